@@ -1,0 +1,1 @@
+//! Millrace's logic, with no socket, thread or clock.

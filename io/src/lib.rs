@@ -1,0 +1,1 @@
+//! Millrace's pinned event loops, sockets and queues between cores.

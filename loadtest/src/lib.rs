@@ -1,0 +1,1 @@
+//! The load generator for Millrace and its peers.

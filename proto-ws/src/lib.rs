@@ -1,0 +1,1 @@
+//! WebSocket (RFC 6455), bytes in and bytes out.

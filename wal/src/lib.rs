@@ -1,0 +1,1 @@
+//! Millrace's log: segments, frames, index, recovery and retention.
