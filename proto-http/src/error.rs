@@ -1,0 +1,87 @@
+//! Why a request was refused, and what to answer.
+
+use crate::body::{EXTENSION_BYTES_MAX, TRAILER_BYTES_MAX};
+use crate::{HEAD_BYTES_MAX, HEADERS_MAX};
+
+/// A request that cannot be read. Where the next one starts is unknown, so answer and close.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant is described by its message")]
+pub enum Error {
+    #[error("the request line must be a method, a target and a version, separated by one space")]
+    RequestLine,
+    #[error("the request target must be a path or an http(s) URL, without a fragment")]
+    Target,
+    #[error("only HTTP/1.1 and HTTP/1.0 are supported")]
+    Version,
+    #[error("a header must be one line of the form `name: value`, without control characters")]
+    Header,
+    #[error("the request head is larger than {HEAD_BYTES_MAX} bytes")]
+    HeadTooLarge,
+    #[error("the request has more than {HEADERS_MAX} headers")]
+    TooManyHeaders,
+    #[error("Host is given more than once")]
+    RepeatedHost,
+    #[error("the only supported value of Expect is 100-continue")]
+    Expectation,
+    #[error("Content-Length must be one decimal number that fits in 64 bits")]
+    ContentLength,
+    #[error("Content-Length is given more than once, with different values")]
+    ConflictingLengths,
+    #[error("send either Content-Length or Transfer-Encoding, not both")]
+    LengthAndEncoding,
+    #[error("Transfer-Encoding needs HTTP/1.1")]
+    EncodingInHttp10,
+    #[error("Transfer-Encoding must name chunked once, and last")]
+    ChunkedNotLast,
+    #[error("the only supported Transfer-Encoding is chunked")]
+    UnknownCoding,
+    #[error("a chunk size must be 1 to 16 hexadecimal digits")]
+    ChunkSize,
+    #[error("a chunk extension holds a control character or an unclosed quote")]
+    ChunkExtension,
+    #[error("a chunk, and each line around it, must end with CRLF")]
+    ChunkTerminator,
+    #[error("the chunk extensions add up to more than {EXTENSION_BYTES_MAX} bytes")]
+    ExtensionsTooLarge,
+    #[error("a trailer must be one line of the form `name: value`, without control characters")]
+    Trailer,
+    #[error("the trailers add up to more than {TRAILER_BYTES_MAX} bytes")]
+    TrailersTooLarge,
+    #[error("the body is larger than {bytes_max} bytes")]
+    BodyTooLarge { bytes_max: usize },
+}
+
+impl Error {
+    /// The status to answer with.
+    pub fn status(&self) -> u16 {
+        self.on_the_wire().0
+    }
+
+    /// A name for programs to match on. Unlike the message, it never changes.
+    pub fn code(&self) -> &'static str {
+        self.on_the_wire().1
+    }
+
+    fn on_the_wire(&self) -> (u16, &'static str) {
+        match self {
+            Self::RequestLine | Self::Target => (400, "bad_request_line"),
+            Self::Header | Self::RepeatedHost => (400, "bad_header"),
+            Self::ContentLength | Self::ConflictingLengths => (400, "bad_content_length"),
+            Self::LengthAndEncoding | Self::EncodingInHttp10 | Self::ChunkedNotLast => {
+                (400, "bad_transfer_encoding")
+            }
+            Self::ChunkSize
+            | Self::ChunkExtension
+            | Self::ChunkTerminator
+            | Self::ExtensionsTooLarge => (400, "bad_chunk"),
+            Self::Trailer => (400, "bad_trailer"),
+            Self::BodyTooLarge { .. } => (413, "body_too_large"),
+            Self::Expectation => (417, "unsupported_expectation"),
+            Self::HeadTooLarge => (431, "head_too_large"),
+            Self::TooManyHeaders => (431, "too_many_headers"),
+            Self::TrailersTooLarge => (431, "trailers_too_large"),
+            Self::UnknownCoding => (501, "unsupported_transfer_encoding"),
+            Self::Version => (505, "unsupported_http_version"),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Whether a well-formed frame is welcome, judged from its header alone.
+
+use crate::Error;
+use crate::header::{CONTROL_BYTES_MAX, Header, Opcode};
+
+/// Which end of the connection is decoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Reads a client's frames, which must be masked.
+    Server,
+    /// Reads a server's frames, which must not be.
+    Client,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) role: Role,
+    pub(crate) message_bytes_max: usize,
+}
+
+impl Rules {
+    /// `unfinished_bytes` is the size so far of a message that waits for more fragments.
+    pub(crate) fn admit(
+        self,
+        header: Header,
+        unfinished_bytes: Option<usize>,
+    ) -> Result<(), Error> {
+        match (self.role, header.mask) {
+            (Role::Server, None) => Err(Error::Unmasked),
+            (Role::Client, Some(_)) => Err(Error::Masked),
+            _ if header.opcode.is_control() => admit_control(header),
+            _ => self.admit_data(header, unfinished_bytes),
+        }
+    }
+
+    fn admit_data(self, header: Header, unfinished_bytes: Option<usize>) -> Result<(), Error> {
+        let bytes_max = self.message_bytes_max;
+        let room = match (header.opcode, unfinished_bytes) {
+            (Opcode::Continuation, Some(received)) => bytes_max - received,
+            (Opcode::Continuation, None) => return Err(Error::StrayContinuation),
+            (_, Some(_)) => return Err(Error::UnfinishedMessage),
+            (_, None) => bytes_max,
+        };
+        if header.payload_bytes > room { Err(Error::MessageTooLarge { bytes_max }) } else { Ok(()) }
+    }
+}
+
+fn admit_control(header: Header) -> Result<(), Error> {
+    if !header.fin {
+        Err(Error::ControlFragmented)
+    } else if header.payload_bytes > CONTROL_BYTES_MAX {
+        Err(Error::ControlTooLarge)
+    } else {
+        Ok(())
+    }
+}
