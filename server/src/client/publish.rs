@@ -1,0 +1,163 @@
+//! `millrace pub`: makes CloudEvents out of what it is given, and publishes them in order.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::value::{RawValue, to_raw_value};
+use uuid::Uuid;
+
+use super::broker::{Broker, DEFAULT_URL};
+
+/// Publish one event, or one for each line of standard input
+#[derive(Debug, clap::Args)]
+pub struct PubArgs {
+    /// The topic to publish to
+    topic: String,
+    /// JSON or text to send as the event's data, or a whole CloudEvent to send as it is
+    #[arg(allow_negative_numbers = true)]
+    data: Option<String>,
+    #[command(flatten)]
+    attributes: Attributes,
+    /// The broker's address
+    #[arg(long, default_value = DEFAULT_URL)]
+    url: String,
+}
+
+#[derive(Debug, clap::Args, Serialize)]
+struct Attributes {
+    /// The event's type
+    #[arg(long, default_value = "millrace.message")]
+    r#type: String,
+    /// The event's source
+    #[arg(long, default_value = "/millrace/pub")]
+    source: String,
+    /// The event's subject: a key inside the topic
+    #[arg(long)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Event<'a> {
+    specversion: &'a str,
+    id: String,
+    #[serde(flatten)]
+    attributes: &'a Attributes,
+    datacontenttype: &'a str,
+    /// Raw, so that no number is rounded on its way through.
+    data: Box<RawValue>,
+}
+
+/// Publishes, printing each of the broker's answers. Stops at the first refusal.
+pub fn publish(args: PubArgs) -> Result<()> {
+    let broker = Broker::at(&args.url)?;
+    let send = |input: &str| {
+        let answer = broker.publish(&args.topic, &event_from(input, &args.attributes)?)?;
+        writeln!(io::stdout(), "{}", answer.trim_end()).context("cannot print the answer")
+    };
+    match &args.data {
+        Some(data) => send(data),
+        None => for_each_line(io::stdin().lock(), send),
+    }
+}
+
+fn for_each_line(input: impl BufRead, mut send: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    for (number, line) in (1_u64..).zip(input.lines()) {
+        let place = || format!("line {number} of standard input");
+        let line = line.with_context(place)?;
+        // On any line, since files that are joined keep their byte-order marks.
+        let line = line.trim_start_matches('\u{feff}');
+        if !line.trim().is_empty() {
+            send(line).with_context(place)?;
+        }
+    }
+    Ok(())
+}
+
+fn event_from(input: &str, attributes: &Attributes) -> serde_json::Result<String> {
+    if is_cloud_event(input) {
+        return Ok(input.to_owned());
+    }
+    let (datacontenttype, data) = match serde_json::from_str(input) {
+        Ok(json) => ("application/json", json),
+        Err(_) => ("text/plain", to_raw_value(input)?),
+    };
+    let id = Uuid::new_v4().to_string();
+    serde_json::to_string(&Event { specversion: "1.0", id, attributes, datacontenttype, data })
+}
+
+fn is_cloud_event(input: &str) -> bool {
+    serde_json::from_str::<HashMap<String, IgnoredAny>>(input)
+        .is_ok_and(|members| members.contains_key("specversion"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn event(input: &str, subject: Option<&str>) -> String {
+        let subject = subject.map(str::to_owned);
+        event_from(input, &Attributes { r#type: "t".into(), source: "/s".into(), subject }).unwrap()
+    }
+
+    #[test]
+    fn a_cloud_event_is_sent_as_it_is() {
+        let whole = r#"{ "id": "1", "specversion": "1.0", "data": 1.10 }"#;
+        assert_eq!(event(whole, Some("unused")), whole);
+    }
+
+    #[test]
+    fn other_json_becomes_data_with_its_digits() {
+        for data in [
+            r#"{"price":1.10,"id":123456789012345678901234567890}"#,
+            r#"{"inner":{"specversion":"1.0"}}"#,
+            r#"["specversion"]"#,
+            r#""quoted""#,
+            "-1E400",
+        ] {
+            let event = event(data, None);
+            let tail =
+                format!(r#""source":"/s","datacontenttype":"application/json","data":{data}}}"#);
+            assert!(event.ends_with(&tail), "{event}");
+        }
+    }
+
+    #[test]
+    fn anything_else_becomes_text() {
+        for text in ["say \"héllo\"\n", "007", "1 2", r#"{"specversion":"#, ""] {
+            let event: Value = serde_json::from_str(&event(text, Some("EUR/USD"))).unwrap();
+            let expected = json!({
+                "specversion": "1.0", "id": event["id"], "type": "t", "source": "/s",
+                "subject": "EUR/USD", "datacontenttype": "text/plain", "data": text,
+            });
+            assert_eq!(event, expected);
+        }
+    }
+
+    #[test]
+    fn each_event_has_its_own_id() {
+        assert_ne!(event("1", None), event("1", None));
+    }
+
+    #[test]
+    fn lines_lose_their_marks_and_endings() {
+        let mut sent = Vec::new();
+        let collect = |line: &str| {
+            sent.push(line.to_owned());
+            Ok(())
+        };
+        for_each_line("\u{feff}{}\r\n\r\n \t\n indented\nlast".as_bytes(), collect).unwrap();
+        assert_eq!(sent, ["{}", " indented", "last"]);
+    }
+
+    #[test]
+    fn a_failure_names_its_line() {
+        let error = for_each_line(&b"fine\n\n\xff\n"[..], |_| Ok(())).unwrap_err();
+        assert_eq!(error.to_string(), "line 3 of standard input");
+    }
+}

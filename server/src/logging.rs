@@ -1,0 +1,117 @@
+//! Log lines, on standard error.
+//!
+//! A shard must never wait for a slow terminal or a full pipe, so lines reach the writing thread
+//! through a bounded queue. When that is full, a line is dropped and counted.
+
+use std::io::{self, IsTerminal, Write};
+
+use tracing::Dispatch;
+use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
+
+use crate::settings::LogFormat;
+
+const QUEUED_LINES_MAX: usize = 8192;
+
+/// Keeps the writing thread alive. Dropping it flushes the queue, waiting about a second at most.
+#[must_use = "logging stops when the guard is dropped"]
+#[derive(Debug)]
+pub struct Guard {
+    dropped_lines: DroppedLines,
+    _writer: WorkerGuard,
+}
+
+impl Guard {
+    /// A counter that any thread can read.
+    pub fn dropped_lines(&self) -> DroppedLines {
+        self.dropped_lines.clone()
+    }
+}
+
+/// Counts the lines that found the queue full.
+#[derive(Clone, Debug)]
+pub struct DroppedLines(ErrorCounter);
+
+impl DroppedLines {
+    /// How many there have been since the start.
+    pub fn count(&self) -> u64 {
+        self.0.dropped_lines() as u64
+    }
+}
+
+/// Sends the process's `tracing` events to standard error.
+///
+/// # Panics
+/// If called twice.
+pub fn init(level: LevelFilter, format: LogFormat) -> Guard {
+    let (dispatch, guard) = log_to(io::stderr(), level, format, io::stderr().is_terminal());
+    tracing::dispatcher::set_global_default(dispatch).expect("logging starts once");
+    guard
+}
+
+fn log_to(
+    output: impl Write + Send + 'static,
+    level: LevelFilter,
+    format: LogFormat,
+    colour: bool,
+) -> (Dispatch, Guard) {
+    let (queue, writer) = NonBlockingBuilder::default()
+        .buffered_lines_limit(QUEUED_LINES_MAX)
+        .lossy(true)
+        .thread_name("millrace-log")
+        .finish(output);
+    let guard = Guard { dropped_lines: DroppedLines(queue.error_counter()), _writer: writer };
+    let lines =
+        tracing_subscriber::fmt().with_writer(queue).with_max_level(level).with_target(false);
+    let dispatch = match format {
+        LogFormat::Text => lines.with_ansi(colour).into(),
+        LogFormat::Json => lines.json().flatten_event(true).into(),
+    };
+    (dispatch, guard)
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::dispatcher::with_default;
+
+    use super::*;
+
+    fn logged(format: LogFormat) -> String {
+        let (reader, writer) = io::pipe().unwrap();
+        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, format, false);
+        with_default(&dispatch, || {
+            tracing::debug!("too fine");
+            tracing::info!(port = 10105, "ready");
+        });
+        drop(guard);
+        io::read_to_string(reader).unwrap()
+    }
+
+    #[test]
+    fn text_is_plain() {
+        let text = logged(LogFormat::Text);
+        assert_eq!(text.split_once(' ').unwrap().1, " INFO ready port=10105\n");
+    }
+
+    #[test]
+    fn json_is_one_flat_object_per_line() {
+        let line: serde_json::Value = serde_json::from_str(&logged(LogFormat::Json)).unwrap();
+        assert_eq!(line["level"], "INFO");
+        assert_eq!(line["message"], "ready");
+        assert_eq!(line["port"], 10105);
+    }
+
+    #[test]
+    fn a_stuck_output_costs_counted_lines_and_no_waiting() {
+        let (reader, writer) = io::pipe().unwrap();
+        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, LogFormat::Text, false);
+        let sent = 4 * QUEUED_LINES_MAX;
+        with_default(&dispatch, || (0..sent).for_each(|line| tracing::info!(line, "unread")));
+        let dropped = guard.dropped_lines().count() as usize;
+        assert!(dropped > 0);
+
+        let drain = std::thread::spawn(|| io::read_to_string(reader).unwrap());
+        drop((guard, dispatch));
+        assert_eq!(drain.join().unwrap().lines().count() + dropped, sent);
+    }
+}

@@ -1,0 +1,24 @@
+//! Why the settings cannot be used. No error carries a secret.
+
+use std::io;
+use std::path::PathBuf;
+
+use java_properties::PropertiesError;
+
+use super::Origin;
+
+/// A mistake that stops the start. Its text is complete, cause included.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message shows what its fields mean")]
+pub enum SettingsError {
+    #[error("cannot read {path}: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("{path} is not a properties file: {cause}")]
+    Malformed { path: PathBuf, cause: PropertiesError },
+    #[error("-D{key} must have the form -Dkey=value")]
+    BadDefine { key: String },
+    #[error("{key} (from {origin}): {value:?} is not allowed; expected {allowed}")]
+    BadValue { key: String, origin: Origin, value: String, allowed: String },
+    #[error("{key} (from {origin}): {feature} is not supported by this version; {remedy}")]
+    Unsupported { key: String, origin: Origin, feature: String, remedy: String },
+}

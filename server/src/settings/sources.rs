@@ -1,0 +1,127 @@
+//! The places where a key can be set, and which of them wins.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use java_properties::{LineContent, PropertiesIter};
+
+use super::SettingsError;
+
+/// Where a value came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// `-Dkey=value` on the command line.
+    Define,
+    /// The environment variable of this name.
+    Environment(String),
+    /// This line of a properties file.
+    File(PathBuf, usize),
+    /// Nowhere: the key was not set.
+    Default,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Define => f.write_str("-D"),
+            Self::Environment(variable) => write!(f, "environment variable {variable}"),
+            Self::File(path, line) => write!(f, "{}:{line}", path.display()),
+            Self::Default => f.write_str("default"),
+        }
+    }
+}
+
+/// One `name=value`, with the name as its author spelled it. Not `Debug`: it may hold a secret.
+pub(super) struct Assignment {
+    pub name: String,
+    pub value: String,
+    pub origin: Origin,
+}
+
+impl Assignment {
+    pub(super) fn new(name: &str, value: &str, origin: Origin) -> Self {
+        Self { name: name.trim().to_owned(), value: value.trim().to_owned(), origin }
+    }
+
+    pub(super) fn is_named(&self, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name)
+    }
+
+    pub(super) fn unsupported(self, feature: &str, remedy: &str) -> SettingsError {
+        let (feature, remedy) = (feature.to_owned(), remedy.to_owned());
+        SettingsError::Unsupported { key: self.name, origin: self.origin, feature, remedy }
+    }
+}
+
+/// The assignments that no key has claimed yet.
+pub(super) struct Sources<'a> {
+    defines: Vec<Assignment>,
+    env: &'a dyn Fn(&str) -> Option<String>,
+    file: Vec<Assignment>,
+}
+
+impl<'a> Sources<'a> {
+    pub(super) fn read(
+        config: Option<&Path>,
+        defines: &[String],
+        env: &'a dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, SettingsError> {
+        let defines = defines.iter().map(|define| read_define(define)).collect::<Result<_, _>>()?;
+        let file = config.map(read_file).transpose()?.unwrap_or_default();
+        Ok(Self { defines, env, file })
+    }
+
+    /// Claims every assignment to `key` or its aliases, and returns the one in force: the last in
+    /// the strongest source.
+    pub(super) fn claim(&mut self, key: &str, aliases: &[&str]) -> Option<Assignment> {
+        let matches = |assignment: &mut Assignment| {
+            assignment.is_named(key) || aliases.iter().any(|alias| assignment.is_named(alias))
+        };
+        let defined = self.defines.extract_if(.., matches).last();
+        let filed = self.file.extract_if(.., matches).last();
+        defined.or_else(|| self.exported(key)).or(filed)
+    }
+
+    /// Only names under our own prefixes are looked up: a variable such as `NAMESPACE` is most
+    /// likely meant for another program.
+    fn exported(&self, key: &str) -> Option<Assignment> {
+        let variable = key.to_ascii_uppercase().replace('.', "_");
+        if !variable.starts_with("MILLRACE_") && !variable.starts_with("EVENTMESH_") {
+            return None;
+        }
+        let value = (self.env)(&variable)?;
+        Some(Assignment::new(key, &value, Origin::Environment(variable)))
+    }
+
+    pub(super) fn unclaimed(self) -> impl Iterator<Item = Assignment> {
+        self.file.into_iter().chain(self.defines)
+    }
+}
+
+fn read_define(define: &str) -> Result<Assignment, SettingsError> {
+    match define.split_once('=') {
+        Some((name, value)) if !name.trim().is_empty() => {
+            Ok(Assignment::new(name, value, Origin::Define))
+        }
+        _ => {
+            // What follows a mistyped separator may be a secret.
+            let key = define.chars().take_while(|&c| !matches!(c, ':' | ' ' | '=')).collect();
+            Err(SettingsError::BadDefine { key })
+        }
+    }
+}
+
+fn read_file(path: &Path) -> Result<Vec<Assignment>, SettingsError> {
+    let bytes =
+        fs::read(path).map_err(|cause| SettingsError::Unreadable { path: path.into(), cause })?;
+    let mut assignments = Vec::new();
+    // The decoder honours a byte-order mark, and drops it.
+    for line in PropertiesIter::new_with_encoding(bytes.as_slice(), encoding_rs::UTF_8) {
+        let line = line.map_err(|cause| SettingsError::Malformed { path: path.into(), cause })?;
+        if let LineContent::KVPair(name, value) = line.content() {
+            let origin = Origin::File(path.into(), line.line_number());
+            assignments.push(Assignment::new(name, value, origin));
+        }
+    }
+    Ok(assignments)
+}

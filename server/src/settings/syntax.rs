@@ -1,0 +1,180 @@
+//! The kinds of value. Each parser travels with the words for what it accepts, so that an error
+//! message cannot drift from the check behind it.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use http::uri::Authority;
+
+/// The size of the kernel's default CPU set, which also bounds shards and logs.
+pub(super) const CPUS_MAX: usize = 1024;
+
+type Parser<T> = Box<dyn Fn(&str) -> Option<T>>;
+
+pub(super) struct Syntax<T> {
+    /// Completes the sentence "expected ...".
+    pub allowed: String,
+    parser: Parser<T>,
+}
+
+impl<T> Syntax<T> {
+    pub(super) fn parse(&self, text: &str) -> Option<T> {
+        (self.parser)(text)
+    }
+}
+
+impl<T: 'static> Syntax<T> {
+    fn new(allowed: impl Into<String>, parser: impl Fn(&str) -> Option<T> + 'static) -> Self {
+        Self { allowed: allowed.into(), parser: Box::new(parser) }
+    }
+
+    pub(super) fn map<U: 'static>(self, convert: fn(T) -> U) -> Syntax<U> {
+        Syntax::new(self.allowed, move |text| (self.parser)(text).map(convert))
+    }
+
+    /// Also takes an empty value, as `None`.
+    pub(super) fn optional(self) -> Syntax<Option<T>> {
+        self.unless(str::is_empty, "")
+    }
+
+    /// Also takes `word`, as `None`.
+    pub(super) fn or_word(self, word: &'static str) -> Syntax<Option<T>> {
+        self.unless(move |text| text.eq_ignore_ascii_case(word), &format!(", or {word}"))
+    }
+
+    /// Also takes any negative number, as `None`.
+    pub(super) fn or_negative(self) -> Syntax<Option<T>> {
+        self.unless(is_negative, ", or a negative number")
+    }
+
+    fn unless(self, is_none: impl Fn(&str) -> bool + 'static, words: &str) -> Syntax<Option<T>> {
+        Syntax::new(self.allowed + words, move |text| {
+            if is_none(text) { Some(None) } else { (self.parser)(text).map(Some) }
+        })
+    }
+}
+
+pub(super) fn text() -> Syntax<String> {
+    Syntax::new("any text", |text| Some(text.to_owned()))
+}
+
+pub(super) fn path() -> Syntax<PathBuf> {
+    Syntax::new("a path", |text| (!text.is_empty()).then(|| text.into()))
+}
+
+pub(super) fn one_of<T: Copy>(words: &'static [(&str, T)]) -> Syntax<T> {
+    let names: Vec<_> = words.iter().map(|(name, _)| *name).collect();
+    Syntax::new(format!("one of {}", names.join(", ")), |text| {
+        words.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
+    })
+}
+
+pub(super) fn number<T>(range: RangeInclusive<T>) -> Syntax<T>
+where
+    T: FromStr + PartialOrd + Display + 'static,
+{
+    Syntax::new(format!("a whole number from {} to {}", range.start(), range.end()), move |text| {
+        text.parse().ok().filter(|number| range.contains(number))
+    })
+}
+
+pub(super) fn duration(min: &str, max: &str) -> Syntax<Duration> {
+    quantity("a duration with its unit", min, max, parse_duration)
+}
+
+pub(super) fn size(min: &str, max: &str) -> Syntax<u64> {
+    quantity("a size", min, max, parse_size)
+}
+
+fn quantity<T>(kind: &str, min: &str, max: &str, parse: fn(&str) -> Option<T>) -> Syntax<T>
+where
+    T: PartialOrd + 'static,
+{
+    let bound = |text| parse(text).expect("the table's bounds are well formed");
+    let range = bound(min)..=bound(max);
+    Syntax::new(format!("{kind} from {min} to {max}"), move |text| {
+        parse(text).filter(|value| range.contains(value))
+    })
+}
+
+pub(super) fn parse_duration(text: &str) -> Option<Duration> {
+    // To humantime, `5M` is five months.
+    humantime::parse_duration(&text.to_ascii_lowercase()).ok()
+}
+
+pub(super) fn parse_size(text: &str) -> Option<u64> {
+    text.parse().ok().map(|size: ByteSize| size.as_u64())
+}
+
+pub(super) fn is_negative(text: &str) -> bool {
+    text.parse().is_ok_and(i64::is_negative)
+}
+
+pub(super) fn ip_address() -> Syntax<IpAddr> {
+    Syntax::new("an IPv4 or IPv6 address", |text| text.parse().ok())
+}
+
+pub(super) fn host_and_port() -> Syntax<String> {
+    Syntax::new("host:port", |text| authority(text)?.port().map(|_| text.to_owned()))
+}
+
+/// Origins in the form in which browsers send them.
+pub(super) fn origins() -> Syntax<Vec<String>> {
+    let origin = |text: &str| {
+        let origin = text.strip_suffix('/').unwrap_or(text).to_ascii_lowercase();
+        let (scheme, rest) = origin.split_once("://")?;
+        (!scheme.is_empty() && authority(rest).is_some()).then_some(origin)
+    };
+    Syntax::new("origins such as https://app.example.com:8443, with commas, or *", move |text| {
+        items(text).map(|item| if item == "*" { Some(item.into()) } else { origin(item) }).collect()
+    })
+}
+
+/// A host, perhaps a port, and nothing else that a URL would allow there.
+fn authority(text: &str) -> Option<Authority> {
+    let authority: Authority = text.parse().ok()?;
+    let host = authority.host();
+    let plain = !host.is_empty() && !text.contains(['@', '*', ',']);
+    let port_is_usable = host == text || authority.port_u16().is_some_and(|port| port != 0);
+    (plain && port_is_usable).then_some(authority)
+}
+
+pub(super) fn cpu_list() -> Syntax<Vec<usize>> {
+    Syntax::new(format!("distinct CPUs below {CPUS_MAX}, such as 0,2-7"), |text| {
+        let mut cpus = Vec::new();
+        for item in items(text) {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            let range = index(first)?..=index(last)?;
+            if range.is_empty() || cpus.iter().any(|cpu| range.contains(cpu)) {
+                return None;
+            }
+            cpus.extend(range);
+        }
+        (!cpus.is_empty()).then_some(cpus)
+    })
+}
+
+pub(super) fn pins() -> Syntax<Vec<(String, usize)>> {
+    let pin = |item: &str| {
+        // A pattern may hold `=` itself.
+        let (pattern, log) = item.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty())?;
+        Some((pattern.trim_end().to_owned(), index(log)?))
+    };
+    Syntax::new("pattern=log pairs such as fx/>=0, with commas", move |text| {
+        items(text).map(pin).collect()
+    })
+}
+
+/// The number of a CPU or a log.
+fn index(text: &str) -> Option<usize> {
+    text.trim().parse().ok().filter(|&index| index < CPUS_MAX)
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}

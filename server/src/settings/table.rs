@@ -1,0 +1,261 @@
+//! Every setting, declared once: its meaning, field, key and syntax.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::SettingsError;
+use super::key::key;
+use super::resolver::Resolver;
+use super::syntax::{
+    CPUS_MAX, cpu_list, duration, host_and_port, ip_address, number, one_of, origins, path, pins,
+    size, text,
+};
+
+// Ceilings for what has no natural one, low enough that sums of times or bytes cannot overflow.
+const AGES: &str = "100y";
+const VAST: &str = "1PiB";
+
+/// Makes the struct, its parser, a `Debug` that keeps secrets, and the docs out of one list.
+macro_rules! settings {
+    ($(#[doc = $meaning:literal] $field:ident: $type:ty = $key:expr, $syntax:expr;)*) => {
+        /// The values that the broker runs with.
+        #[derive(Clone, PartialEq, Eq)]
+        pub struct Settings {
+            $(#[doc = $meaning] pub $field: $type,)*
+        }
+
+        impl Settings {
+            pub(super) fn resolve(resolver: &mut Resolver) -> Result<Self, SettingsError> {
+                Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* })
+            }
+
+            /// Each key, with its meaning and what it allows.
+            #[cfg(test)]
+            pub(super) fn reference() -> Vec<(super::key::Key, &'static str, String)> {
+                vec![$(($key, $meaning.trim(), $syntax.allowed),)*]
+            }
+        }
+
+        impl fmt::Debug for Settings {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let mut fields = f.debug_struct("Settings");
+                $(if !$key.secret {
+                    fields.field(stringify!($field), &self.$field);
+                })*
+                fields.finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+settings! {
+    /// The address of every listener.
+    bind: IpAddr = key("millrace.bind").defaults_to("127.0.0.1"), ip_address();
+
+    /// The port for publishing, subscriptions and feeds. 0 picks a free one.
+    http_port: u16 = key("eventmesh.http.port").defaults_to("10105"), number(0..=u16::MAX);
+
+    /// The port for health checks and metrics. 0 picks a free one.
+    admin_port: u16 = key("eventmesh.admin.port").defaults_to("10106"), number(0..=u16::MAX);
+
+    /// A further port for WebSocket clients. Negative is off, and 0 picks a free one.
+    ws_port: Option<u16> =
+        key("eventmesh.ws.port").defaults_to("-1"),
+        number(0..=u16::MAX).or_negative();
+
+    /// The address that subscribers are told to use, as `instanceUrl`.
+    advertised_addr: Option<String> =
+        key("eventmesh.http.advertisedAddr"),
+        host_and_port().optional();
+
+    /// The admin port's bearer token. Without one, that port is locked unless bound to loopback.
+    admin_token: Option<String> = key("eventmesh.admin.token").secret(), text().optional();
+
+    /// The origins whose pages may call the broker from a browser.
+    cors_origins: Vec<String> = key("millrace.cors.origins"), origins();
+
+    /// How many threads serve connections and logs. Unset, one for each usable core.
+    shards: Option<usize> =
+        key("millrace.shards").aliases(&["Workgroups", "IoThreads"]),
+        number(1..=CPUS_MAX).optional();
+
+    /// The CPUs that shards are pinned to. Unset, they are chosen automatically.
+    cores: Option<Vec<usize>> = key("millrace.cores"), cpu_list().optional();
+
+    /// How shards do their I/O. `auto` says in the log which it took and why.
+    driver: Driver =
+        key("millrace.io.driver").defaults_to("auto"),
+        one_of(&[("auto", Driver::Auto), ("uring", Driver::Uring), ("epoll", Driver::Epoll)]);
+
+    /// Where events are kept: in a log on disk, or in memory until the broker stops.
+    storage: Storage =
+        key("eventmesh.storage.type")
+            .defaults_to("wal")
+            .unsupported(&["kafka", "rocketmq", "rocketmq5"]),
+        one_of(&[("wal", Storage::Wal), ("memory", Storage::Memory)]);
+
+    /// The directory of the logs. Unset, `eventmesh.offset.path` gives it, if that is set.
+    data_dir: PathBuf =
+        key("millrace.data.dir").falls_back_on("eventmesh.offset.path").defaults_to("./data"),
+        path();
+
+    /// `always` syncs before answering a publish. A duration answers first and syncs that often.
+    wal_sync: Option<Duration> =
+        key("millrace.wal.sync").defaults_to("always"),
+        duration("1ms", AGES).or_word("always");
+
+    /// The size of one file of a log. It is raised if needed to fit the largest batch.
+    wal_segment_size: u64 =
+        key("millrace.wal.segment.size").defaults_to("64MiB"),
+        size("4KiB", "1GiB");
+
+    /// How many logs a new directory gets. Unset, the larger of the shards and the usable cores.
+    wal_logs: Option<usize> = key("millrace.wal.logs"), number(1..=CPUS_MAX).optional();
+
+    /// How much the whole broker keeps. With `memory` storage the default is 256MiB.
+    wal_retention_size: u64 =
+        key("millrace.wal.retention.size")
+            .defaults_to("10GiB")
+            .or_to("256MiB", ("eventmesh.storage.type", "memory")),
+        size("64KiB", VAST);
+
+    /// How long events are kept.
+    wal_retention_age: Duration =
+        key("millrace.wal.retention.age").defaults_to("7d"),
+        duration("100ms", AGES);
+
+    /// Places new topics that match a pattern in the given log, instead of by their hash.
+    topic_pins: Vec<(String, usize)> = key("millrace.topic.pins"), pins();
+
+    /// How many topics there may be. A request that would make another gets 429.
+    topics_max: usize =
+        key("millrace.topics.max").defaults_to("2000000"),
+        number(1..=u32::MAX as usize);
+
+    /// The largest event. A batch may be 16 times this.
+    message_size_max: usize =
+        key("millrace.message.size.max").aliases(&["MaxMessageSize"]).defaults_to("1MiB"),
+        size("128B", "32MiB").map(|bytes| bytes as usize);
+
+    /// Within this time, the same topic, `source` and `id` is stored once. 0 is off.
+    dedup_window: Option<Duration> =
+        key("millrace.dedup.window").defaults_to("0"),
+        duration("0", AGES).map(|window| (!window.is_zero()).then_some(window));
+
+    /// The memory for recognising repeated events.
+    dedup_size: u64 = key("millrace.dedup.size").defaults_to("64MiB"), size("0", VAST);
+
+    /// How long a delivery waits for its ack, unless the subscription says otherwise.
+    ack_timeout: Duration =
+        key("millrace.delivery.ack.timeout").defaults_to("30s"),
+        duration("1ms", "12h");
+
+    /// How many deliveries an event gets, unless the subscription says otherwise. 0 is unlimited.
+    attempts_max: u32 =
+        key("millrace.delivery.attempts.max")
+            .aliases(&["max_message_redelivery"])
+            .converted_by(redeliveries_to_attempts)
+            .defaults_to("6"),
+        number(0..=u32::MAX);
+
+    /// How many unacked deliveries a client may hold, unless the subscription says otherwise.
+    inflight_max: u32 =
+        key("millrace.delivery.inflight.max").defaults_to("1000"),
+        number(1..=100_000);
+
+    /// A subscription that nobody uses for this long is removed.
+    subscription_idle_expiry: Duration =
+        key("millrace.subscription.idle.expiry").defaults_to("7d"),
+        duration("100ms", AGES);
+
+    /// A request's head or body must arrive within this time.
+    http_request_timeout: Duration =
+        key("millrace.http.request.timeout").defaults_to("30s"),
+        duration("100ms", AGES);
+
+    /// A connection is closed after this long between requests.
+    http_idle_timeout: Duration =
+        key("millrace.http.idle.timeout").defaults_to("120s"),
+        duration("100ms", AGES);
+
+    /// How often a quiet stream gets an SSE comment or a WebSocket ping.
+    keepalive_interval: Duration =
+        key("millrace.stream.keepalive.interval").defaults_to("15s"),
+        duration("100ms", AGES);
+
+    /// A client that takes no output for this long is closed.
+    stall_timeout: Duration =
+        key("millrace.stream.stall.timeout").defaults_to("60s"),
+        duration("100ms", AGES);
+
+    /// The least severe lines to log.
+    log_level: LevelFilter =
+        key("millrace.log.level")
+            .aliases(&["logLevel"])
+            .converted_by(java_log_level)
+            .defaults_to("info"),
+        one_of(&[
+            ("off", LevelFilter::OFF),
+            ("error", LevelFilter::ERROR),
+            ("warn", LevelFilter::WARN),
+            ("info", LevelFilter::INFO),
+            ("debug", LevelFilter::DEBUG),
+            ("trace", LevelFilter::TRACE),
+        ]);
+
+    /// The form of the lines logged to standard error.
+    log_format: LogFormat =
+        key("millrace.log.format").defaults_to("text"),
+        one_of(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
+}
+
+/// Where events are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    /// In a log on disk.
+    Wal,
+    /// In memory, until the broker stops.
+    Memory,
+}
+
+/// How shards do their I/O.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    /// io_uring where the kernel allows it, else epoll.
+    Auto,
+    /// io_uring, or no start.
+    Uring,
+    /// epoll.
+    Epoll,
+}
+
+/// The form of log lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    /// For people.
+    Text,
+    /// One JSON object per line.
+    Json,
+}
+
+/// Solace does not count the first delivery. 0 is unlimited on both sides.
+fn redeliveries_to_attempts(text: &str) -> Option<String> {
+    let redeliveries: u32 = text.parse().ok()?;
+    (redeliveries > 0).then(|| redeliveries.saturating_add(1).to_string())
+}
+
+/// The levels of `java.util.logging` and Log4j that have another name here.
+fn java_log_level(text: &str) -> Option<String> {
+    let level = match text.to_ascii_uppercase().as_str() {
+        "FATAL" | "SEVERE" => "error",
+        "WARNING" => "warn",
+        "CONFIG" | "FINE" => "debug",
+        "FINER" | "FINEST" | "ALL" => "trace",
+        _ => return None,
+    };
+    Some(level.to_owned())
+}

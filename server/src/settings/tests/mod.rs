@@ -1,0 +1,39 @@
+//! Settings are tested through `load`, as an operator meets them.
+
+mod published;
+mod refusals;
+mod sources;
+mod values;
+
+use super::{Loaded, Settings, SettingsError, load};
+
+/// Loads from all three sources. The file is written to a temporary directory.
+fn load_all(defines: &[&str], env: &[(&str, &str)], file: &str) -> Result<Loaded, SettingsError> {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("test.properties");
+    std::fs::write(&path, file).unwrap();
+    let defines: Vec<_> = defines.iter().map(ToString::to_string).collect();
+    load(Some(&path), &defines, |name| {
+        env.iter().find(|(variable, _)| *variable == name).map(|(_, value)| value.to_string())
+    })
+}
+
+fn define(assignment: &str) -> Result<Loaded, SettingsError> {
+    load(None, &[assignment.to_owned()], |_| None)
+}
+
+fn defaults() -> Settings {
+    load(None, &[], |_| None).unwrap().settings
+}
+
+#[track_caller]
+fn with(assignment: &str) -> Settings {
+    let loaded = define(assignment).unwrap();
+    assert!(loaded.warnings.is_empty(), "{:?}", loaded.warnings);
+    loaded.settings
+}
+
+#[track_caller]
+fn refusal(assignment: &str) -> String {
+    define(assignment).expect_err(assignment).to_string()
+}

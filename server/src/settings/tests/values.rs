@@ -1,0 +1,128 @@
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::*;
+use crate::settings::{Driver, LogFormat, Storage};
+
+#[test]
+fn defaults_are_the_documented_ones() {
+    let expected = Settings {
+        bind: [127, 0, 0, 1].into(),
+        http_port: 10105,
+        admin_port: 10106,
+        ws_port: None,
+        advertised_addr: None,
+        admin_token: None,
+        cors_origins: vec![],
+        shards: None,
+        cores: None,
+        driver: Driver::Auto,
+        storage: Storage::Wal,
+        data_dir: "./data".into(),
+        wal_sync: None,
+        wal_segment_size: 64 << 20,
+        wal_logs: None,
+        wal_retention_size: 10 << 30,
+        wal_retention_age: Duration::from_hours(7 * 24),
+        topic_pins: vec![],
+        topics_max: 2_000_000,
+        message_size_max: 1 << 20,
+        dedup_window: None,
+        dedup_size: 64 << 20,
+        ack_timeout: Duration::from_secs(30),
+        attempts_max: 6,
+        inflight_max: 1000,
+        subscription_idle_expiry: Duration::from_hours(7 * 24),
+        http_request_timeout: Duration::from_secs(30),
+        http_idle_timeout: Duration::from_secs(120),
+        keepalive_interval: Duration::from_secs(15),
+        stall_timeout: Duration::from_secs(60),
+        log_level: LevelFilter::INFO,
+        log_format: LogFormat::Text,
+    };
+    assert_eq!(defaults(), expected);
+    assert_eq!(with("eventmesh.storage.type=Memory").wal_retention_size, 256 << 20);
+}
+
+#[test]
+fn quantities_carry_their_units() {
+    assert_eq!(with("millrace.wal.sync=50ms").wal_sync, Some(Duration::from_millis(50)));
+    assert_eq!(with("millrace.dedup.window=5M").dedup_window, Some(Duration::from_mins(5)));
+    assert_eq!(with("millrace.wal.segment.size=1GB").wal_segment_size, 1_000_000_000);
+    assert_eq!(with("millrace.wal.segment.size=1.5 mib").wal_segment_size, 3 << 19);
+    assert_eq!(with("MaxMessageSize=65536").message_size_max, 65536);
+}
+
+#[test]
+fn some_values_mean_off() {
+    assert_eq!(with("millrace.wal.sync=ALWAYS").wal_sync, None);
+    assert_eq!(with("millrace.dedup.window=0s").dedup_window, None);
+    assert_eq!(with("eventmesh.admin.token=").admin_token, None);
+    assert_eq!(with("eventmesh.ws.port=-7").ws_port, None);
+    assert_eq!(with("eventmesh.ws.port=0").ws_port, Some(0));
+}
+
+#[test]
+fn lists_and_addresses() {
+    assert_eq!(with("millrace.cores=7, 0,2-4").cores.unwrap(), [7, 0, 2, 3, 4]);
+    assert_eq!(
+        with("millrace.topic.pins=fx/>=0, a=b = 3").topic_pins,
+        [("fx/>".to_owned(), 0), ("a=b".to_owned(), 3)]
+    );
+    assert_eq!(
+        with("millrace.cors.origins=HTTPS://App.Example/, http://[::1]:3000,*").cors_origins,
+        ["https://app.example", "http://[::1]:3000", "*"]
+    );
+    assert_eq!(with("eventmesh.http.advertisedAddr=[::1]:80").advertised_addr.unwrap(), "[::1]:80");
+}
+
+#[test]
+fn aliases_take_their_own_products_values() {
+    assert_eq!(with("max_message_redelivery=3").attempts_max, 4);
+    assert_eq!(with("max_message_redelivery=0").attempts_max, 0);
+    assert_eq!(with("millrace.delivery.attempts.max=3").attempts_max, 3);
+    assert_eq!(with("logLevel=SEVERE").log_level, LevelFilter::ERROR);
+    assert_eq!(with("LogLevel=DEBUG").log_level, LevelFilter::DEBUG);
+}
+
+#[test]
+fn a_bad_value_names_its_key_its_origin_and_what_is_allowed() {
+    assert_eq!(
+        load_all(&[], &[("MILLRACE_SHARDS", "many")], "").unwrap_err().to_string(),
+        "millrace.shards (from environment variable MILLRACE_SHARDS): \"many\" is not allowed; \
+         expected a whole number from 1 to 1024"
+    );
+    assert_eq!(refusal("millrace.shards"), "-Dmillrace.shards must have the form -Dkey=value");
+}
+
+#[test]
+fn bad_values_are_refused() {
+    let cases: &[(&str, &[&str])] = &[
+        ("millrace.bind", &["", "localhost", "127.0.0.1:80"]),
+        ("eventmesh.http.port", &["", "-1", "65536"]),
+        ("eventmesh.ws.port", &["off", "65536"]),
+        ("eventmesh.http.advertisedAddr", &["a", ":80", "a:0", "a:65536", "u@a:1", "http://a:1"]),
+        ("millrace.cors.origins", &["a.example", "http://a/b", "http://*.a", "://a", "http://a:x"]),
+        ("millrace.shards", &["0", "1025", "1.5"]),
+        ("millrace.cores", &[",", "3-1", "0-2,1", "-1", "1024", "0-99999999999"]),
+        ("millrace.data.dir", &[""]),
+        ("millrace.wal.sync", &["0", "50", "999us", "never"]),
+        ("millrace.wal.segment.size", &["4095", "2GiB", "-4KiB", "64 pages"]),
+        ("millrace.wal.retention.size", &["63KiB", "99999999999999999999999GiB"]),
+        ("millrace.wal.retention.age", &["99ms", "101y", "99999999999999999999d"]),
+        ("millrace.topic.pins", &["fx", "=1", "fx=", "fx=1024"]),
+        ("MaxMessageSize", &["127", "33MiB"]),
+        ("millrace.delivery.ack.timeout", &["0", "13h"]),
+        ("max_message_redelivery", &["-1", "few"]),
+        ("millrace.delivery.inflight.max", &["0", "100001"]),
+        ("millrace.log.level", &["", "loud"]),
+    ];
+    for (key, values) in cases {
+        for value in *values {
+            let message = refusal(&format!("{key}={value}"));
+            let expected = format!("{key} (from -D): {value:?} is not allowed");
+            assert!(message.starts_with(&expected), "{message}");
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Keys that are known but have no effect in this version.
+//!
+//! A key of a missing feature stops the start, because its author may be relying on it: nobody
+//! should believe that a port has TLS when it has none. A key that was never meant for this broker
+//! or its storage type only warns, so that existing files can be brought along.
+
+use self::Harmless::{Empty, Negative, Never, Off, Only, Zero};
+use super::SettingsError;
+use super::sources::{Assignment, Sources};
+use super::syntax::{is_negative, parse_duration, parse_size};
+
+/// The value of a key that asks for nothing more than this version does anyway.
+#[derive(Clone, Copy)]
+enum Harmless {
+    Never,
+    Empty,
+    Zero,
+    Negative,
+    Off,
+    Only(&'static str),
+}
+
+/// A key, its aliases and its harmless value.
+type Entry = (&'static str, &'static [&'static str], Harmless);
+
+#[rustfmt::skip]
+const MISSING_FEATURES: &[(&str, &[Entry])] = &[
+    ("busy polling", &[("millrace.io.spin", &[], Zero)]),
+    ("event expiry", &[("respect_message_ttl", &[], Off)]),
+    ("the subject cache", &[
+        ("millrace.cache.messages.max", &["MaxCachedMessagesPerSubject"], Never),
+        ("millrace.cache.expiry", &["CacheExpireTime"], Never),
+        ("millrace.cache.size", &[], Never),
+        ("millrace.snapshot.expiry", &["SnapshotExpireTime"], Zero),
+        ("millrace.snapshot.size", &[], Empty),
+    ]),
+    ("output batching", &[
+        ("millrace.batch.size", &["MaxBatchingSpace"], Zero),
+        ("millrace.batch.time", &["MaxBatchingTime"], Zero),
+    ]),
+    ("a bandwidth limit", &[
+        ("millrace.bandwidth.max", &["MaxBandwidthRate"], Zero),
+        ("millrace.bandwidth.client.max", &[], Zero),
+    ]),
+    ("access control", &[
+        ("millrace.publish.allow.from", &["PublishAllowFromAddressList"], Empty),
+        ("millrace.access.file", &[], Empty),
+    ]),
+    ("TLS", &[
+        ("millrace.tls.cert", &[], Empty),
+        ("millrace.tls.key", &[], Empty),
+        ("millrace.tls.client.ca", &[], Empty),
+        ("millrace.tls.protocols", &["SslProtocols"], Empty),
+        ("millrace.tls.ciphers.enabled", &["CipherListEnabled"], Empty),
+        ("millrace.tls.ciphers.excluded", &["CipherListExcluded"], Empty),
+        ("eventmesh.tls.keystore", &[], Empty),
+        ("eventmesh.tls.keystore.password", &[], Empty),
+        ("eventmesh.tls.truststore", &[], Empty),
+        ("eventmesh.tls.truststore.password", &[], Empty),
+        ("eventmesh.tls.protocol", &[], Only("TLSv1.3")),
+        ("eventmesh.tls.needClientAuth", &[], Off),
+    ]),
+    ("changing user", &[("millrace.run.as.user", &["RunAsUser"], Empty)]),
+    ("the statistics line", &[("millrace.stats.log.interval", &["Stats.LogInterval"], Never)]),
+    ("auditing", &[
+        ("millrace.audit.access", &["Extension.Audit.Access"], Off),
+        ("millrace.audit.message", &["Extension.Audit.Message"], Off),
+        ("millrace.audit.cache", &["Extension.Audit.Cache"], Off),
+        ("millrace.audit.stats", &["Extension.Audit.Stats"], Off),
+        ("millrace.audit.file", &[], Empty),
+    ]),
+    ("telemetry export", &[
+        ("millrace.otlp.grpc", &["otlp.grpc"], Empty),
+        ("millrace.otlp.http", &["otlp.http"], Empty),
+        ("millrace.traces.topic", &["tracesTopic"], Empty),
+    ]),
+    ("a path prefix", &[("millrace.context.path", &["contextPath"], Empty)]),
+    ("${ENV} replacement", &[("millrace.environment", &["environment"], Empty)]),
+    ("a backend", &[
+        ("millrace.namespace", &["namespace"], Empty),
+        ("millrace.group.suffix", &["groupIdSuffix"], Empty),
+        ("millrace.forward.topics", &[], Empty),
+        ("millrace.forward.to", &[], Empty),
+        ("millrace.backend.topics", &[], Empty),
+        ("millrace.adapter.cores", &[], Empty),
+        ("millrace.adapter.batch.size", &["batchSize"], Only("100")),
+        ("millrace.adapter.batch.timeout", &["batchTimeout"], Only("50ms")),
+        ("millrace.adapter.throttle", &["throttleTime"], Zero),
+        ("millrace.adapter.reconnect", &["reconnection_strategy"], Only("forever_retry")),
+        ("millrace.adapter.retry.count", &["retry_count"], Only("60")),
+        ("millrace.adapter.retry.interval", &["retry_interval"], Only("5s")),
+        ("millrace.adapter.tls.ca", &["trust_store_path"], Empty),
+        ("millrace.adapter.tls.skip.verify", &["tls_skip_verify"], Off),
+        ("millrace.kafka.record.format", &[], Only("structured")),
+        ("millrace.kafka.partitions", &["kafka.partitions"], Empty),
+        ("millrace.kafka.replication.factor", &["kafka.replication.factor"], Empty),
+        ("millrace.rocketmq.access.key", &[], Empty),
+        ("millrace.rocketmq.secret.key", &[], Empty),
+        ("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000")),
+    ]),
+    ("clustering", &[
+        ("eventmesh.delivery.topology", &[], Only("LOCAL_STICKY_PULL")),
+        ("eventmesh.meta.type", &[], Empty),
+        ("eventmesh.meta.addr", &[], Empty),
+        ("eventmesh.instance.id", &[], Empty),
+        ("eventmesh.offset.meta", &[], Off),
+        ("millrace.etcd.user", &[], Empty),
+        ("millrace.etcd.password", &[], Empty),
+        ("millrace.etcd.tls.ca", &[], Empty),
+        ("millrace.etcd.tls.cert", &[], Empty),
+        ("millrace.etcd.tls.key", &[], Empty),
+        ("millrace.cluster.secret", &[], Empty),
+        ("millrace.cluster.keepalive.interval", &["keepAliveInterval"], Only("10s")),
+        ("millrace.cluster.leader.interval", &["leaderInterval"], Only("10s")),
+    ]),
+    ("scaling advice", &[
+        ("millrace.work.interval", &["work.interval"], Only("1m")),
+        ("millrace.work.averageMessageTimeEstimate", &["work.averageMessageTimeEstimate"], Only("20ms")),
+        ("millrace.work.maximumAppsPerInstance", &["work.maximumAppsPerInstance"], Only("50")),
+        ("millrace.work.maximumMessageLag", &["work.maximumMessageLag"], Empty),
+        ("millrace.work.excessMessageLagTopic", &["work.excessMessageLagTopic"], Empty),
+        ("millrace.work.instancesTopic", &["work.instancesTopic"], Empty),
+    ]),
+    ("webhook delivery", &[("millrace.webhook.allow", &[], Empty)]),
+    ("gRPC", &[("eventmesh.grpc.port", &[], Negative)]),
+    ("A2A", &[
+        ("eventmesh.a2a.enabled", &[], Off),
+        ("eventmesh.a2a.port", &[], Only("10108")),
+        ("eventmesh.a2a.token", &[], Empty),
+        ("eventmesh.a2a.taskstore", &[], Only("local")),
+    ]),
+    ("the connector runtime", &[
+        ("eventmesh.connector.admin.port", &[], Only("8090")),
+        ("eventmesh.connector.poll.interval.ms", &[], Only("1000")),
+        ("eventmesh.connector.sink.max.batch", &[], Only("100")),
+        ("eventmesh.connector.offset.store", &[], Only("memory")),
+        ("eventmesh.connector.offset.path", &[], Only("./data/connector-offsets")),
+    ]),
+];
+
+/// EventMesh reads these only for the matching storage type, and ships with the first one set.
+const BACKEND_KEYS: &[&str] = &[
+    "eventMesh.server.kafka.namesrvAddr",
+    "eventMesh.server.rocketmq.namesrvAddr",
+    "eventMesh.server.rocketmq.cluster",
+    "eventMesh.server.rocketmq5.namesrvAddr",
+    "eventMesh.server.rocketmq5.cluster",
+];
+const BACKEND_PREFIXES: &[&str] =
+    &["eventmesh.server.kafka.", "eventmesh.server.rocketmq", "security.", "sasl.", "ssl."];
+
+/// Keys of Kafkorama, JSON Streams and Solace that have no counterpart here.
+const FOREIGN_KEYS: &[&str] =
+    &["broker_url", "broker_vpn", "dev_mode", "kafka.num.stream.threads", "native.ssl", "plugins"];
+
+impl Harmless {
+    fn admits(self, value: &str) -> bool {
+        let is = |word: &str| value.eq_ignore_ascii_case(word);
+        match self {
+            Never => false,
+            Empty => value.is_empty(),
+            Zero => parse_size(value) == Some(0) || same_duration(value, "0"),
+            Negative => is_negative(value),
+            Off => is("false") || is("off") || is("none"),
+            Only(default) => is(default) || same_duration(value, default),
+        }
+    }
+
+    fn remedy(self) -> String {
+        let value = match self {
+            Never | Empty => return "remove the key".to_owned(),
+            Zero => "0",
+            Negative => "-1",
+            Off => "false",
+            Only(default) => default,
+        };
+        format!("remove the key or set it to {value}")
+    }
+}
+
+fn same_duration(a: &str, b: &str) -> bool {
+    parse_duration(a).is_some_and(|a| parse_duration(b) == Some(a))
+}
+
+pub(super) fn refuse_missing_features(sources: &mut Sources) -> Result<(), SettingsError> {
+    for (feature, entries) in MISSING_FEATURES {
+        for (key, aliases, harmless) in *entries {
+            if let Some(given) = sources.claim(key, aliases)
+                && !harmless.admits(&given.value)
+            {
+                return Err(given.unsupported(feature, &harmless.remedy()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Claimed by name, since only that finds them in the environment too.
+pub(super) fn claim_backend_keys(sources: &mut Sources) -> Vec<Assignment> {
+    BACKEND_KEYS.iter().filter_map(|key| sources.claim(key, &[])).collect()
+}
+
+/// Whether `name` is one of the open-ended family of keys meant for a Kafka client.
+pub(super) fn is_kafka_client_key(name: &str) -> bool {
+    name.to_ascii_lowercase().starts_with("millrace.kafka.") && why_inapplicable(name).is_none()
+}
+
+/// What to say about a key that is known, but meant for another backend or product.
+pub(super) fn why_inapplicable(name: &str) -> Option<&'static str> {
+    let name = name.to_ascii_lowercase();
+    let bare = name.strip_prefix("millrace.").unwrap_or(&name);
+    if BACKEND_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+        Some("does not apply to this storage type")
+    } else if FOREIGN_KEYS.contains(&bare) || bare.starts_with("mongodb.") {
+        Some("does not apply to Millrace")
+    } else {
+        None
+    }
+}
+
+/// The keys and aliases of missing features.
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    let entries = MISSING_FEATURES.iter().flat_map(|(_, entries)| *entries);
+    entries.flat_map(|(key, aliases, _)| [key].into_iter().chain(*aliases).copied())
+}
