@@ -1,0 +1,116 @@
+//! A member of a `LOAD_BALANCE` group, which acks all that one read brought in one message.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::Client;
+use crate::plan::Plan;
+use crate::tally::Tally;
+use crate::wire::multiplex::{self, Incoming, Op, Request};
+use crate::wire::websocket::WebSocket;
+
+const SUBSCRIBE_ID: usize = 1;
+const UNSUBSCRIBE_ID: usize = 2;
+/// Acks take the ids from here up.
+const FIRST_ACK_ID: usize = 3;
+
+#[derive(PartialEq)]
+enum Stage {
+    Connecting,
+    Subscribing,
+    Working,
+    Unsubscribing,
+    Gone,
+}
+
+pub(super) struct Worker {
+    socket: WebSocket,
+    topic: String,
+    client_id: String,
+    stage: Stage,
+    next_ack_id: usize,
+}
+
+impl Worker {
+    pub(super) fn new(plan: &Plan, topic: u32, client_id: String, output: &mut Vec<u8>) -> Self {
+        Self {
+            socket: WebSocket::open(&plan.endpoint.host, multiplex::PATH, output),
+            topic: plan.topic_name(topic),
+            client_id,
+            stage: Stage::Connecting,
+            next_ack_id: FIRST_ACK_ID,
+        }
+    }
+
+    fn subscribe(&mut self, output: &mut Vec<u8>) {
+        let request = Request::Subscribe {
+            id: SUBSCRIBE_ID,
+            client_id: &self.client_id,
+            topic: &self.topic,
+            mode: "LOAD_BALANCE",
+            group: "workers",
+        };
+        self.socket.send(&request.to_json(), output);
+        self.stage = Stage::Subscribing;
+    }
+
+    fn ack(&mut self, delivery_ids: &[String], output: &mut Vec<u8>) {
+        self.socket.send(&Request::Ack { id: self.next_ack_id, delivery_ids }.to_json(), output);
+        self.next_ack_id += 1;
+    }
+}
+
+impl Client for Worker {
+    fn receive(
+        &mut self,
+        input: &mut [u8],
+        output: &mut Vec<u8>,
+        tally: &mut Tally,
+        now: Duration,
+    ) -> Result<()> {
+        let mut delivery_ids = Vec::new();
+        self.socket.receive(input, output, |text| {
+            let message = Incoming::parse(text)?;
+            let lacks = |field| format!("no {field} in the message {text}");
+            match (message.op, message.id) {
+                (Op::Delivery, _) => {
+                    let event = message.event.with_context(|| lacks("event"))?;
+                    tally.worker_got(event.get().as_bytes(), now);
+                    delivery_ids.push(message.delivery_id.with_context(|| lacks("deliveryId"))?);
+                }
+                (Op::Ok, Some(SUBSCRIBE_ID)) => self.stage = Stage::Working,
+                (Op::Ok, Some(UNSUBSCRIBE_ID)) => self.stage = Stage::Gone,
+                (Op::Ok, _) => tally.acked(message.count.with_context(|| lacks("count"))?),
+                (Op::Error, _) => bail!("the server refused a request: {text}"),
+                (Op::Other, _) => {}
+            }
+            Ok(())
+        })?;
+
+        if self.stage == Stage::Connecting && self.socket.is_open() {
+            self.subscribe(output);
+        }
+        if !delivery_ids.is_empty() {
+            self.ack(&delivery_ids, output);
+        }
+        Ok(())
+    }
+
+    fn is_waiting(&self) -> bool {
+        !matches!(self.stage, Stage::Working | Stage::Gone)
+    }
+
+    fn leave(&mut self, output: &mut Vec<u8>) {
+        if self.stage == Stage::Working {
+            let (client_id, topic) = (self.client_id.as_str(), self.topic.as_str());
+            let request = Request::Unsubscribe { id: UNSUBSCRIBE_ID, client_id, topic };
+            self.socket.send(&request.to_json(), output);
+            self.stage = Stage::Unsubscribing;
+        }
+    }
+
+    fn close(&self, output: &mut Vec<u8>) {
+        self.socket.close(output);
+    }
+}

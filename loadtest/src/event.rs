@@ -1,0 +1,122 @@
+//! The events we publish. They differ only in their `id`, which is a [`Stamp`] in hexadecimal:
+//!
+//! ```text
+//! {"id":"| lane 8 | sequence 16 | due, in ns 16 |","specversion":"1.0",…,"data":"xxxx…"}
+//! ```
+//!
+//! Servers pass compact JSON on byte for byte, so a reader needs no JSON parser: it finds the
+//! stamp by position, and checks the rest by comparison.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+const HEAD: &[u8] = br#"{"id":""#;
+const ATTRIBUTES: &[u8] = br#"","specversion":"1.0","source":"/load","type":"load.test","data":""#;
+const END: &[u8] = br#""}"#;
+const STAMP_BYTES: usize = 4 + 8 + 8;
+const EVENT_BYTES_MIN: usize = HEAD.len() + 2 * STAMP_BYTES + ATTRIBUTES.len() + END.len();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub lane: u32,
+    /// Counts the lane's events from 0.
+    pub sequence: u64,
+    /// When the event should have been sent, however late it was.
+    pub due: Duration,
+}
+
+impl Stamp {
+    fn to_bytes(self) -> [u8; STAMP_BYTES] {
+        let mut bytes = [0; STAMP_BYTES];
+        bytes[..4].copy_from_slice(&self.lane.to_be_bytes());
+        bytes[4..12].copy_from_slice(&self.sequence.to_be_bytes());
+        bytes[12..].copy_from_slice(&(self.due.as_nanos() as u64).to_be_bytes());
+        bytes
+    }
+
+    fn from_bytes(bytes: &[u8; STAMP_BYTES]) -> Option<Self> {
+        Some(Self {
+            lane: u32::from_be_bytes(*bytes[..4].as_array()?),
+            sequence: u64::from_be_bytes(*bytes[4..12].as_array()?),
+            due: Duration::from_nanos(u64::from_be_bytes(*bytes[12..].as_array()?)),
+        })
+    }
+}
+
+/// Writes and recognises events of one size.
+pub(crate) struct Template {
+    /// Everything after the stamp.
+    tail: Vec<u8>,
+}
+
+impl Template {
+    pub(crate) fn new(event_bytes: usize) -> Result<Self> {
+        let padding = event_bytes
+            .checked_sub(EVENT_BYTES_MIN)
+            .with_context(|| format!("--size must be at least {EVENT_BYTES_MIN}"))?;
+        Ok(Self { tail: [ATTRIBUTES, &b"x".repeat(padding), END].concat() })
+    }
+
+    pub(crate) fn write(&self, stamp: Stamp, output: &mut Vec<u8>) {
+        let mut digits = const_hex::Buffer::<STAMP_BYTES>::new();
+        output.extend_from_slice(HEAD);
+        output.extend_from_slice(digits.format(&stamp.to_bytes()).as_bytes());
+        output.extend_from_slice(&self.tail);
+    }
+
+    /// The stamp of `event`, unless it is not one of ours or was altered.
+    pub(crate) fn read(&self, event: &[u8]) -> Option<Stamp> {
+        let digits = event.strip_prefix(HEAD)?.strip_suffix(self.tail.as_slice())?;
+        let mut bytes = [0; STAMP_BYTES];
+        const_hex::decode_to_slice(digits, &mut bytes).ok()?;
+        Stamp::from_bytes(&bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STAMP: Stamp = Stamp { lane: 7, sequence: 1 << 40, due: Duration::new(86_400, 1) };
+
+    fn event(bytes: usize) -> (Template, Vec<u8>) {
+        let template = Template::new(bytes).unwrap();
+        let mut event = Vec::new();
+        template.write(STAMP, &mut event);
+        (template, event)
+    }
+
+    #[test]
+    fn an_event_has_the_size_asked_for_and_keeps_its_stamp() {
+        for bytes in [EVENT_BYTES_MIN, 256, 70_000] {
+            let (template, event) = event(bytes);
+            assert_eq!(event.len(), bytes);
+            assert_eq!(template.read(&event), Some(STAMP));
+        }
+        assert!(Template::new(EVENT_BYTES_MIN - 1).is_err());
+    }
+
+    #[test]
+    fn an_event_is_a_compact_cloudevent() {
+        let (_, event) = event(256);
+        let json: serde_json::Value = serde_json::from_slice(&event).unwrap();
+        assert_eq!(json["specversion"], "1.0");
+        for attribute in ["id", "source", "type"] {
+            assert!(json[attribute].as_str().is_some_and(|value| !value.is_empty()), "{attribute}");
+        }
+        assert_eq!(json.to_string().len(), event.len());
+    }
+
+    #[test]
+    fn a_changed_or_missing_byte_is_noticed_wherever_it_is() {
+        let (template, event) = event(256);
+        for at in 0..event.len() {
+            let mut damaged = event.clone();
+            damaged[at] = b'#';
+            assert_eq!(template.read(&damaged), None, "changed byte {at}");
+            damaged.remove(at);
+            assert_eq!(template.read(&damaged), None, "removed byte {at}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What a user can ask for. Whatever is left unset is the scenario's to choose.
+
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use humantime::parse_duration;
+use serde::Serialize;
+
+const URL: &str = "http://127.0.0.1:10105";
+const EVENT_BYTES: usize = 256;
+const TIMEOUT: &str = "10s";
+
+/// A named workload, and the figure by which it is judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Scenario {
+    /// 1 topic, 1000 readers, 64 events in flight: server CPU per delivery
+    Burst,
+    /// 1 topic, 1000 readers, 1 event in flight: server CPU per delivery
+    Tick,
+    /// 1000 topics, 1 reader each, 20,000 events a second: server CPU per event
+    Topics,
+    /// 1 publisher, 1 reader, 10,000 events a second: median latency
+    Latency,
+    /// 10,000 silent readers: server memory per connection
+    Idle,
+    /// 64 publishers, 1 event in flight each: events accepted per second
+    Durable,
+    /// 4 workers that share a subscription: events acked per second
+    Queue,
+}
+
+/// The kind of server under load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Peer {
+    /// The broker
+    Millrace,
+    /// Bun, running benches/peers/bun.js
+    Bun,
+}
+
+/// The settings of one run.
+#[derive(Args, Clone, Debug)]
+pub struct Options {
+    /// What to measure
+    pub scenario: Scenario,
+
+    /// Where the server listens
+    #[arg(long, default_value = URL)]
+    pub url: String,
+
+    /// What the server is
+    #[arg(long, value_enum, default_value_t = Peer::Millrace)]
+    pub peer: Peer,
+
+    /// The server's process, whose CPU time and memory are then reported
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    pub pid: Option<u32>,
+
+    /// Number of topics
+    #[arg(long)]
+    pub topics: Option<u32>,
+
+    /// Readers of each topic; in `queue`, its workers
+    #[arg(long)]
+    pub readers: Option<u32>,
+
+    /// Publishing connections
+    #[arg(long)]
+    pub publishers: Option<u32>,
+
+    /// Publish on /ws without waiting for each answer, instead of over HTTP
+    #[arg(long)]
+    pub pipelined: bool,
+
+    /// Events a second, over all topics, however slowly they are delivered
+    #[arg(long, conflicts_with = "in_flight")]
+    pub rate: Option<u32>,
+
+    /// Publish whenever fewer events than this have yet to reach all their readers
+    #[arg(long)]
+    pub in_flight: Option<u32>,
+
+    /// Size of a whole event
+    #[arg(long, value_name = "BYTES", default_value_t = EVENT_BYTES)]
+    pub size: usize,
+
+    /// How long to measure [default: 5s]
+    #[arg(long, value_parser = parse_duration, conflicts_with = "events")]
+    pub duration: Option<Duration>,
+
+    /// Measure this many events instead of a duration
+    #[arg(long)]
+    pub events: Option<u64>,
+
+    /// How long to run before measuring [default: 1s, or none with --events]
+    #[arg(long, value_parser = parse_duration)]
+    pub warm_up: Option<Duration>,
+
+    /// The longest wait for a connection, an answer or a delivery
+    #[arg(long, value_parser = parse_duration, default_value = TIMEOUT)]
+    pub timeout: Duration,
+
+    /// Show no progress
+    #[arg(long, short)]
+    pub quiet: bool,
+}
+
+impl Options {
+    /// The same as naming `scenario` on the command line, and nothing else.
+    pub fn new(scenario: Scenario) -> Self {
+        Self {
+            scenario,
+            url: URL.to_owned(),
+            peer: Peer::Millrace,
+            pid: None,
+            topics: None,
+            readers: None,
+            publishers: None,
+            pipelined: false,
+            rate: None,
+            in_flight: None,
+            size: EVENT_BYTES,
+            duration: None,
+            events: None,
+            warm_up: None,
+            timeout: parse_duration(TIMEOUT).expect("the default is a duration"),
+            quiet: false,
+        }
+    }
+}

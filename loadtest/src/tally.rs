@@ -1,0 +1,193 @@
+//! What the clients saw: how much, how fast, and what was wrong with it.
+
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use crate::event::{Stamp, Template};
+use crate::ledger::Ledger;
+use crate::order::{Arrival, OrderCheck};
+
+/// How much was done.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Counts {
+    /// Events sent.
+    pub published: u64,
+    /// Events that the server said it took.
+    pub accepted: u64,
+    /// Events received, summed over readers, without repeats.
+    pub delivered: u64,
+    /// Deliveries whose ack the server confirmed.
+    pub acked: u64,
+}
+
+/// What went wrong, warm-up included. A sound run has only zeros.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Faults {
+    /// Events that a reader skipped.
+    pub gaps: u64,
+    /// Events that came again, or after a later one.
+    pub repeats: u64,
+    /// Deliveries that had still not come at the timeout.
+    pub missing: u64,
+    /// Messages that were altered, never published, or from another topic.
+    pub corrupt: u64,
+    /// Publishes that were answered with an error.
+    pub refused: u64,
+    /// Publishes and acks that were never confirmed.
+    pub unanswered: u64,
+    /// Events given up because the server had fallen too far behind.
+    pub unsent: u64,
+    /// What the server said when it first refused a publish.
+    pub first_refusal: Option<String>,
+}
+
+impl Faults {
+    /// Whether the run failed.
+    pub fn any(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+/// Nanoseconds, to three significant digits.
+pub(crate) struct Timings(pub Histogram<u64>);
+
+impl Default for Timings {
+    fn default() -> Self {
+        const HOUR_NANOS: u64 = 3600 * 1_000_000_000;
+        Self(Histogram::new_with_max(HOUR_NANOS, 3).expect("the bounds are valid"))
+    }
+}
+
+impl Timings {
+    fn record(&mut self, stamp: Stamp, now: Duration) {
+        self.0.saturating_record(now.saturating_sub(stamp.due).as_nanos() as u64);
+    }
+}
+
+/// The measurements of one phase. Timings run from when an event was due.
+#[derive(Default)]
+pub(crate) struct Window {
+    pub counts: Counts,
+    pub to_send: Timings,
+    pub to_answer: Timings,
+    pub to_delivery: Timings,
+}
+
+pub(crate) struct Tally {
+    pub window: Window,
+    template: Template,
+    ledger: Ledger,
+    faults: Faults,
+    unanswered: u64,
+    unacked: u64,
+}
+
+impl Tally {
+    pub(crate) fn new(template: Template, ledger: Ledger) -> Self {
+        let (window, faults) = Default::default();
+        Self { window, template, ledger, faults, unanswered: 0, unacked: 0 }
+    }
+
+    /// Writes the next event of `lane` to `event`, and from now on expects its deliveries.
+    pub(crate) fn issue(
+        &mut self,
+        lane: u32,
+        due: Duration,
+        now: Duration,
+        event: &mut Vec<u8>,
+    ) -> Stamp {
+        let stamp = Stamp { lane, sequence: self.ledger.open(lane), due };
+        self.template.write(stamp, event);
+        self.unanswered += 1;
+        self.window.counts.published += 1;
+        self.window.to_send.record(stamp, now);
+        stamp
+    }
+
+    pub(crate) fn accepted(&mut self, stamp: Stamp, now: Duration) {
+        self.unanswered -= 1;
+        self.window.counts.accepted += 1;
+        self.window.to_answer.record(stamp, now);
+    }
+
+    pub(crate) fn refused(&mut self, stamp: Stamp, reason: String) {
+        self.unanswered -= 1;
+        self.ledger.cancel(stamp.lane, stamp.sequence);
+        self.faults.refused += 1;
+        self.faults.first_refusal.get_or_insert(reason);
+    }
+
+    /// A reader, who is owed every event of its topic in order, got `event`.
+    pub(crate) fn reader_got(&mut self, event: &[u8], order: &mut OrderCheck, now: Duration) {
+        let Some(stamp) = self.identify(event) else { return };
+        match order.observe(stamp.lane, stamp.sequence) {
+            Arrival::New { skipped } => {
+                for sequence in skipped {
+                    // A refused event is owed to nobody, so it leaves no gap.
+                    self.faults.gaps += u64::from(self.ledger.settle(stamp.lane, sequence));
+                }
+                self.ledger.settle(stamp.lane, stamp.sequence);
+                self.delivered(stamp, now);
+            }
+            Arrival::Repeat => self.faults.repeats += 1,
+            Arrival::Stray => self.faults.corrupt += 1,
+        }
+    }
+
+    /// A worker got `event`, which is owed to one of its group in no particular order.
+    pub(crate) fn worker_got(&mut self, event: &[u8], now: Duration) {
+        let Some(stamp) = self.identify(event) else { return };
+        if self.ledger.settle(stamp.lane, stamp.sequence) {
+            self.unacked += 1;
+            self.delivered(stamp, now);
+        } else {
+            self.faults.repeats += 1;
+        }
+    }
+
+    pub(crate) fn acked(&mut self, deliveries: u64) {
+        // Repeats are acked too, but must not add to the rate.
+        let deliveries = deliveries.min(self.unacked);
+        self.unacked -= deliveries;
+        self.window.counts.acked += deliveries;
+    }
+
+    pub(crate) fn gave_up(&mut self, unsent: u64) {
+        self.faults.unsent += unsent;
+    }
+
+    pub(crate) fn in_flight(&self) -> u64 {
+        self.ledger.in_flight()
+    }
+
+    /// Whether the server owes us nothing.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.in_flight() + self.unanswered + self.unacked == 0
+    }
+
+    /// The faults, if the run were to end here.
+    pub(crate) fn faults(&self) -> Faults {
+        Faults {
+            missing: self.ledger.deliveries_owed(),
+            unanswered: self.unanswered + self.unacked,
+            ..self.faults.clone()
+        }
+    }
+
+    fn identify(&mut self, event: &[u8]) -> Option<Stamp> {
+        let stamp = self.template.read(event);
+        let stamp = stamp.filter(|stamp| self.ledger.was_opened(stamp.lane, stamp.sequence));
+        self.faults.corrupt += u64::from(stamp.is_none());
+        stamp
+    }
+
+    fn delivered(&mut self, stamp: Stamp, now: Duration) {
+        self.window.counts.delivered += 1;
+        self.window.to_delivery.record(stamp, now);
+    }
+}
+
+#[cfg(test)]
+mod tests;
