@@ -1,0 +1,196 @@
+//! A data directory: its lock, its manifest, and a folder for each log.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::{FORMAT_VERSION, FileDisk};
+
+const LOCK: &str = "lock";
+const MANIFEST: &str = "manifest";
+
+/// The hash that places a topic in a log. Changing it would strand every stored topic.
+const PLACEMENT: &str = "xxh3-64";
+
+/// Why a data directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum DirectoryError {
+    /// Another process has it.
+    #[error("{} is in use by process {holder}", path.display())]
+    Locked {
+        /// The directory.
+        path: PathBuf,
+        /// The id of that process.
+        holder: String,
+    },
+    /// A later release wrote it.
+    #[error("{} is in format version {version}, but this build reads up to {FORMAT_VERSION}; run a newer Millrace", path.display())]
+    NewerFormat {
+        /// The manifest.
+        path: PathBuf,
+        /// The version found there.
+        version: u32,
+    },
+    /// The manifest or a log's folder is damaged or missing.
+    #[error("{} is {problem}; nothing was changed, and `millrace wal salvage` repairs it", path.display())]
+    Damaged {
+        /// The manifest or the folder.
+        path: PathBuf,
+        /// Which of the two.
+        problem: &'static str,
+    },
+    /// There is no data directory there.
+    #[error("{} is not a Millrace data directory", .0.display())]
+    Absent(PathBuf),
+    /// The operating system refused.
+    #[error("cannot use {}: {cause}", path.display())]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// Its answer.
+        cause: io::Error,
+    },
+}
+
+fn io_error(path: &Path) -> impl FnOnce(io::Error) -> DirectoryError {
+    move |cause| DirectoryError::Io { path: path.to_owned(), cause }
+}
+
+/// A data directory that this process has to itself while the value lives.
+#[derive(Debug)]
+pub struct Directory {
+    path: PathBuf,
+    logs: usize,
+    _lock: File,
+}
+
+impl Directory {
+    /// Opens a data directory, or makes one with `logs` logs.
+    pub fn open(path: &Path, logs: usize) -> Result<Self, DirectoryError> {
+        fs::create_dir_all(path).map_err(io_error(path))?;
+        let mut directory = Self::lock(path)?;
+        if directory.is_blank()? {
+            directory.write_manifest(logs)?;
+        }
+        directory.logs = directory.read_manifest()?;
+        Ok(directory)
+    }
+
+    /// Locks an existing directory without trusting its manifest, and counts the logs by their folders.
+    pub(crate) fn open_for_repair(path: &Path) -> Result<Self, DirectoryError> {
+        if !path.join(MANIFEST).exists() && !path.join(folder_name(0)).exists() {
+            return Err(DirectoryError::Absent(path.to_owned()));
+        }
+        let mut directory = Self::lock(path)?;
+        directory.logs = directory.logs.max(directory.manifest_logs().unwrap_or(0));
+        Ok(directory)
+    }
+
+    /// How many logs it has. That is fixed when it is made.
+    pub fn logs(&self) -> usize {
+        self.logs
+    }
+
+    /// The files of one log.
+    pub fn disk(&self, log: usize) -> FileDisk {
+        FileDisk::new(self.folder(log))
+    }
+
+    pub(crate) fn folder(&self, log: usize) -> PathBuf {
+        self.path.join(folder_name(log))
+    }
+
+    fn lock(path: &Path) -> Result<Self, DirectoryError> {
+        let name = path.join(LOCK);
+        let mut lock =
+            File::options().append(true).create(true).open(&name).map_err(io_error(&name))?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(cause)) => return Err(io_error(&name)(cause)),
+            Err(TryLockError::WouldBlock) => {
+                let holder = fs::read_to_string(&name).unwrap_or_default().trim().to_owned();
+                return Err(DirectoryError::Locked { path: path.to_owned(), holder });
+            }
+        }
+        // The id is a courtesy to the next process; a full disk must not stop this one.
+        let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
+
+        let entries = fs::read_dir(path).map_err(io_error(path))?.flatten();
+        let numbers = entries
+            .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("log-")?.parse().ok());
+        let logs = numbers.max().map_or(0, |last: u16| usize::from(last) + 1);
+        Ok(Self { path: path.to_owned(), logs, _lock: lock })
+    }
+
+    /// Whether nothing was ever stored here. A kill during creation leaves empty folders.
+    fn is_blank(&self) -> Result<bool, DirectoryError> {
+        let has_files =
+            |log| fs::read_dir(self.folder(log)).is_ok_and(|mut files| files.next().is_some());
+        let manifest = self.path.join(MANIFEST);
+        Ok(!manifest.try_exists().map_err(io_error(&manifest))? && !(0..self.logs).any(has_files))
+    }
+
+    /// Makes the folders first: a manifest vouches for them.
+    pub(crate) fn write_manifest(&self, logs: usize) -> Result<(), DirectoryError> {
+        let (draft, manifest) = (self.path.join("manifest.new"), self.path.join(MANIFEST));
+        let write = || {
+            (0..logs).try_for_each(|log| fs::create_dir_all(self.folder(log)))?;
+            fs::write(&draft, manifest_text(logs))?;
+            File::open(&draft)?.sync_all()?;
+            self.sync_names()?;
+            fs::rename(&draft, &manifest)?;
+            // The directory may be new too, and so may those above it.
+            let path = self.path.canonicalize()?;
+            path.ancestors().filter_map(|folder| File::open(folder).ok()).skip(1).for_each(
+                |above| {
+                    // Some belong to other file systems, which need not support this.
+                    let _ = above.sync_all();
+                },
+            );
+            self.sync_names()
+        };
+        write().map_err(io_error(&manifest))
+    }
+
+    pub(crate) fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    /// Returns the number of logs, all of whose folders are there.
+    pub(crate) fn read_manifest(&self) -> Result<usize, DirectoryError> {
+        let logs = self.manifest_logs()?;
+        match (0..logs).map(|log| self.folder(log)).find(|folder| !folder.is_dir()) {
+            Some(path) => Err(DirectoryError::Damaged { path, problem: "missing" }),
+            None => Ok(logs),
+        }
+    }
+
+    fn manifest_logs(&self) -> Result<usize, DirectoryError> {
+        let path = self.path.join(MANIFEST);
+        let text = match fs::read(&path) {
+            Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(DirectoryError::Damaged { path, problem: "missing" });
+            }
+            Err(cause) => return Err(DirectoryError::Io { path, cause }),
+        };
+        let number =
+            |key| text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u32>().ok());
+        match (number("format="), number("logs=")) {
+            (Some(version), _) if version > FORMAT_VERSION.into() => {
+                Err(DirectoryError::NewerFormat { path, version })
+            }
+            (_, Some(logs @ 1..)) if text == manifest_text(logs as usize) => Ok(logs as usize),
+            _ => Err(DirectoryError::Damaged { path, problem: "damaged" }),
+        }
+    }
+}
+
+fn folder_name(log: usize) -> String {
+    format!("log-{log:04}")
+}
+
+fn manifest_text(logs: usize) -> String {
+    let facts = format!("format={FORMAT_VERSION}\nlogs={logs}\nplacement={PLACEMENT}\n");
+    format!("{facts}crc32c={:08x}\n", crc32c::crc32c(facts.as_bytes()))
+}

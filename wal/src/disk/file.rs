@@ -1,0 +1,110 @@
+//! A folder of real files.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use memmap2::{Advice, MmapOptions};
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::{Disk, Mapping};
+
+/// Keeps a log in a folder. It holds no descriptor open, however many segments there are.
+#[derive(Debug)]
+pub struct FileDisk {
+    folder: PathBuf,
+}
+
+impl FileDisk {
+    /// Uses a folder that exists.
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
+    fn writable(&self, name: &str, create: bool) -> io::Result<File> {
+        File::options().read(true).write(true).create(create).open(self.folder.join(name))
+    }
+
+    /// Unlinking, unlike truncating, leaves an old mapping of the file intact.
+    fn unlink(&self, name: &str) -> io::Result<()> {
+        match fs::remove_file(self.folder.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.folder)?.sync_all()
+    }
+}
+
+#[expect(private_interfaces, reason = "see `Disk`")]
+impl Disk for FileDisk {
+    fn path(&self, name: &str) -> String {
+        self.folder.join(name).display().to_string()
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.folder)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Mapping> {
+        let raw = MmapOptions::new().map_raw_read_only(&File::open(self.folder.join(name))?)?;
+        let len = raw.len();
+        Ok(Mapping::new(raw, len))
+    }
+
+    fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
+        self.unlink(name)?;
+        let raw = MmapOptions::new().len(capacity).map_raw(&self.writable(name, true)?)?;
+        // Read-ahead would back the mapping with large folios, and a sync writes whole folios:
+        // twenty times the bytes of a small commit.
+        raw.advise(Advice::Random)?;
+        self.sync_names()?;
+        Ok(Mapping::new(raw, 0))
+    }
+
+    fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+        let file = self.writable(name, false)?;
+        fallocate(&file, FallocateFlags::empty(), range.start as u64, range.len() as u64)?;
+        // The page faults happen here and not on the shard, and as errors and not as SIGBUS.
+        mapping.raw().advise_range(Advice::PopulateWrite, range.start, range.len())?;
+        mapping.set_backed(range.end);
+        Ok(())
+    }
+
+    fn sync(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+        // Only the range: the populated pages ahead of it are dirty too, with nothing but zeros.
+        mapping.raw().flush_range(range.start, range.len())
+    }
+
+    fn settle(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
+        let file = self.writable(name, false)?;
+        let mut bytes = vec![0; rewrite.len()];
+        file.read_exact_at(&mut bytes, rewrite.start as u64)?;
+        file.write_all_at(&bytes, rewrite.start as u64)?;
+        file.set_len(rewrite.end as u64)?;
+        file.sync_all()
+    }
+
+    fn overwrite(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let file = self.writable(name, true)?;
+        file.write_all_at(bytes, 0)?;
+        file.sync_data()?;
+        self.sync_names()
+    }
+
+    fn stash(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.unlink(name)?;
+        fs::write(self.folder.join(name), bytes)
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.unlink(name)?;
+        self.sync_names()
+    }
+}

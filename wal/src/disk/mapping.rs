@@ -1,0 +1,113 @@
+//! Memory that one thread appends to while others read what it has published.
+//!
+//! Three marks divide a mapping. Below `published` the bytes never change and anyone may read them.
+//! From there to `backed` they belong to the one [`Appender`]. Beyond `backed` there is no file, and
+//! a touch would raise SIGBUS.
+//!
+//! All of this assumes that no other process changes the files, which the directory lock ensures
+//! among brokers.
+
+#![allow(unsafe_code)]
+
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use memmap2::MmapRaw;
+
+/// Files grow in multiples of this.
+pub(crate) const PAGE_BYTES: usize = 4096;
+
+#[derive(Clone)]
+pub(crate) struct Mapping(Arc<Shared>);
+
+struct Shared {
+    raw: MmapRaw,
+    published: AtomicUsize,
+    backed: AtomicUsize,
+}
+
+impl Mapping {
+    /// A mapping of a file that is `len` bytes long.
+    pub(super) fn new(raw: MmapRaw, len: usize) -> Self {
+        assert!(len <= raw.len());
+        Self(Arc::new(Shared { raw, published: len.into(), backed: len.into() }))
+    }
+
+    pub(super) fn raw(&self) -> &MmapRaw {
+        &self.0.raw
+    }
+
+    /// Records that the file now reaches `len`.
+    pub(super) fn set_backed(&self, len: usize) {
+        assert!(len <= self.capacity());
+        self.0.backed.fetch_max(len, Ordering::Release);
+    }
+
+    pub(crate) fn backed(&self) -> usize {
+        self.0.backed.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.0.raw.len()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        let len = self.0.published.load(Ordering::Acquire);
+        // SAFETY: The range is mapped and backed, and nothing writes below `published`. The acquire
+        // pairs with the release in `Appender::publish`, so what was written there is visible.
+        unsafe { slice::from_raw_parts(self.0.raw.as_ptr(), len) }
+    }
+
+    /// Forgets the bytes from `len` on, before the file is cut there.
+    pub(crate) fn shorten(&mut self, len: usize) {
+        let shared = Arc::get_mut(&mut self.0).expect("a mapping is shortened before it is shared");
+        for mark in [&mut shared.published, &mut shared.backed] {
+            *mark.get_mut() = len.min(*mark.get_mut());
+        }
+    }
+
+    /// Once a segment is full it is only read, and read-ahead helps again.
+    pub(crate) fn allow_read_ahead(&self) {
+        // Advice only: the bytes are the same either way.
+        let _ = self.0.raw.advise(memmap2::Advice::Normal);
+    }
+}
+
+/// The sole right to write to a mapping.
+pub(crate) struct Appender(Mapping);
+
+impl Appender {
+    /// Takes a mapping fresh from `Disk::create`.
+    pub(crate) fn new(mut mapping: Mapping) -> Self {
+        assert!(Arc::get_mut(&mut mapping.0).is_some(), "a mapping has one appender");
+        assert_eq!(mapping.backed(), 0, "only a created mapping is writable");
+        Self(mapping)
+    }
+
+    pub(crate) fn mapping(&self) -> &Mapping {
+        &self.0
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.0.published.load(Ordering::Relaxed)
+    }
+
+    /// How much can be appended before the file has to grow.
+    pub(crate) fn room(&self) -> usize {
+        self.0.backed() - self.len()
+    }
+
+    /// The room, to write into.
+    pub(crate) fn unpublished(&mut self) -> &mut [u8] {
+        // SAFETY: The range is mapped for writing and backed. Readers stay below `published`, which
+        // only this appender moves, and it cannot while the slice borrows it.
+        unsafe { slice::from_raw_parts_mut(self.0.0.raw.as_mut_ptr().add(self.len()), self.room()) }
+    }
+
+    /// Shows the next `bytes` of the room to readers, for good.
+    pub(crate) fn publish(&mut self, bytes: usize) {
+        assert!(bytes <= self.room());
+        self.0.0.published.store(self.len() + bytes, Ordering::Release);
+    }
+}

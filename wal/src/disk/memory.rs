@@ -1,0 +1,57 @@
+//! Anonymous mappings in place of files.
+
+use std::io;
+use std::ops::Range;
+
+use memmap2::{Advice, MmapOptions};
+
+use super::{Disk, Mapping};
+
+/// Keeps a log in memory. A segment lives as long as its mapping; nothing can be opened by name.
+#[derive(Debug)]
+pub struct MemoryDisk;
+
+#[expect(private_interfaces, reason = "see `Disk`")]
+impl Disk for MemoryDisk {
+    fn path(&self, name: &str) -> String {
+        format!("(memory) {name}")
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    fn open(&self, _name: &str) -> io::Result<Mapping> {
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    fn create(&self, _name: &str, capacity: usize) -> io::Result<Mapping> {
+        Ok(Mapping::new(MmapOptions::new().len(capacity).no_reserve_swap().map_anon()?.into(), 0))
+    }
+
+    fn grow(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+        mapping.raw().advise_range(Advice::PopulateWrite, range.start, range.len())?;
+        mapping.set_backed(range.end);
+        Ok(())
+    }
+
+    fn sync(&self, _name: &str, _mapping: &Mapping, _range: Range<usize>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn settle(&self, _name: &str, _rewrite: Range<usize>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn overwrite(&self, _name: &str, _bytes: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn stash(&self, _name: &str, _bytes: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self, _name: &str) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds the events of one topic in one segment.
+//!
+//! The newest segment has an [`OpenIndex`] in memory. A sealed one has an [`Index`] in a file beside
+//! it, which is never trusted without its checksum and is rebuilt from the segment when in doubt.
+
+#![allow(unsafe_code)]
+
+use foldhash::HashMap;
+use rkyv::rancor::Failure;
+use rkyv::rend::u32_le;
+use rkyv::util::AlignedVec;
+use rkyv::{Archive, Serialize};
+
+use crate::Damage;
+use crate::disk::Mapping;
+use crate::frame::{Content, Frame, Header};
+use crate::record::{self, kind};
+use crate::segment::Segment;
+
+/// Events of one topic with consecutive offsets.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    pub(crate) first: u64,
+    /// Where each one's frame starts.
+    pub(crate) places: &'a [u32_le],
+    /// What the frames take up together.
+    pub(crate) bytes: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct OpenIndex {
+    topics: HashMap<Box<str>, Vec<OpenRun>>,
+}
+
+struct OpenRun {
+    first: u64,
+    places: Vec<u32_le>,
+    bytes: u32,
+}
+
+impl OpenIndex {
+    pub(crate) fn add(&mut self, topic: &str, offset: u64, at: usize, bytes: usize) {
+        let (place, bytes) = (u32_le::from_native(at as u32), bytes as u32);
+        let new_run = || OpenRun { first: offset, places: vec![place], bytes };
+        let Some(runs) = self.topics.get_mut(topic) else {
+            self.topics.insert(topic.into(), vec![new_run()]);
+            return;
+        };
+        match runs.last_mut() {
+            Some(run) if offset.checked_sub(run.first) == Some(run.places.len() as u64) => {
+                run.places.push(place);
+                run.bytes += bytes;
+            }
+            _ => runs.push(new_run()),
+        }
+    }
+
+    pub(crate) fn runs(&self, topic: &str) -> impl Iterator<Item = Run<'_>> {
+        let runs = self.topics.get(topic).into_iter().flatten();
+        runs.map(|run| Run { first: run.first, places: &run.places, bytes: run.bytes })
+    }
+
+    fn scan(segment: &Segment) -> Result<Self, Damage> {
+        let (mut index, mut at) = (Self::default(), 0);
+        while at < segment.len() {
+            let damage = |flaw: crate::frame::Flaw| segment.damage(at, flaw.problem());
+            let frame = segment.frame(at).map_err(damage)?;
+            if let Content::Event(event) = frame.content().map_err(damage)? {
+                index.add(event.topic(), event.offset().0, at, frame.bytes().len());
+            }
+            at += frame.bytes().len();
+        }
+        Ok(index)
+    }
+
+    fn into_table(self) -> Table {
+        let mut topics: Vec<_> = self.topics.into_iter().collect();
+        topics.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let mut table = Table { runs: Vec::new(), places: Vec::new() };
+        for (topic, runs) in topics {
+            for OpenRun { first, places, bytes } in runs {
+                let (start, count) = (table.places.len() as u32, places.len() as u32);
+                table.runs.push(TableRun { first, topic: topic.to_string(), start, count, bytes });
+                table.places.extend(places.iter().map(|place| place.to_native()));
+            }
+        }
+        table
+    }
+}
+
+/// The archive in an index file.
+#[derive(Archive, Serialize)]
+struct Table {
+    /// Sorted by topic, then by offset.
+    runs: Vec<TableRun>,
+    places: Vec<u32>,
+}
+
+#[derive(Archive, Serialize)]
+struct TableRun {
+    first: u64,
+    topic: String,
+    /// The run's part of `places`.
+    start: u32,
+    count: u32,
+    bytes: u32,
+}
+
+/// One frame that holds a valid [`Table`].
+pub(crate) enum Index {
+    File(Mapping),
+    /// Where no file could be written.
+    Heap(AlignedVec),
+}
+
+impl Index {
+    /// Loads the index of a sealed segment, or makes it and stores it for the next time.
+    pub(crate) fn of(segment: &Segment, open: Option<OpenIndex>) -> Result<Self, Damage> {
+        let open = match open {
+            Some(open) => open,
+            None => match Self::load(segment) {
+                Some(index) => return Ok(index),
+                None => OpenIndex::scan(segment)?,
+            },
+        };
+        let file = Self::header(segment).to_file(&record::encode(&open.into_table()));
+        let name = segment.id.index_name();
+        if let Err(error) = segment.disk.stash(&name, &file) {
+            tracing::warn!(file = segment.disk.path(&name), %error, "keeping an index in memory");
+            return Ok(Self::Heap(file));
+        }
+        Ok(Self::load(segment).unwrap_or(Self::Heap(file)))
+    }
+
+    /// The index in the segment's index file, if that is whole and was made for this very segment.
+    pub(crate) fn load(segment: &Segment) -> Option<Self> {
+        let file = segment.disk.open(&segment.id.index_name()).ok()?;
+        let frame = Frame::check(file.bytes()).ok()?;
+        let identity = |header: Header| (header.kind, header.position, header.epoch);
+        let valid = identity(frame.header()) == identity(Self::header(segment))
+            && rkyv::access::<ArchivedTable, Failure>(frame.archive()).is_ok();
+        valid.then_some(Self::File(file))
+    }
+
+    /// Ties an index to its segment's number, length and epoch.
+    fn header(segment: &Segment) -> Header {
+        Header {
+            position: segment.position(segment.len()),
+            epoch: segment.frame(0).map(|frame| frame.header().epoch).unwrap_or_default(),
+            kind: kind::INDEX,
+            ..Header::default()
+        }
+    }
+
+    /// The runs of one topic that reach `from` or lie beyond it.
+    pub(crate) fn runs(&self, topic: &str, from: u64) -> impl Iterator<Item = Run<'_>> {
+        let table = self.table();
+        let start = table.runs.partition_point(|run| {
+            let end = run.first.to_native().saturating_add(run.count.to_native().into());
+            (run.topic.as_str(), end) <= (topic, from)
+        });
+        let runs = table.runs[start..].iter().take_while(move |run| run.topic == topic);
+        runs.map(|run| table.run(run))
+    }
+
+    pub(crate) fn all_runs(&self) -> impl Iterator<Item = (&str, Run<'_>)> {
+        let table = self.table();
+        table.runs.iter().map(|run| (run.topic.as_str(), table.run(run)))
+    }
+
+    fn table(&self) -> &ArchivedTable {
+        let file = match self {
+            Self::File(mapping) => mapping.bytes(),
+            Self::Heap(bytes) => bytes,
+        };
+        // SAFETY: `load` validated the archive or `of` serialised it, and it has not changed since.
+        unsafe { rkyv::access_unchecked(Frame::trusted(file).archive()) }
+    }
+}
+
+impl ArchivedTable {
+    fn run(&self, run: &ArchivedTableRun) -> Run<'_> {
+        let (start, count) = (run.start.to_native() as usize, run.count.to_native() as usize);
+        let places = self.places.get(start..start + count).unwrap_or_default();
+        Run { first: run.first.into(), places, bytes: run.bytes.into() }
+    }
+}

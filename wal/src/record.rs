@@ -1,0 +1,246 @@
+//! The records that are not events.
+//!
+//! Each one sets some state outright, so replaying it twice is harmless. That lets a checkpoint be
+//! written in slices, between other records, while the state goes on changing.
+//!
+//! A record's fields are part of the format. To store something new, add a kind.
+
+use rkyv::rancor::Failure;
+use rkyv::util::AlignedVec;
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// What is known of a topic beyond its events. Every field only ever grows.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    /// The topic's key.
+    pub key: String,
+    /// The offset of its newest event.
+    pub head: u64,
+    /// The JSON bytes of all events that it ever had.
+    pub bytes: u64,
+    /// The highest ack floor of the groups that it had.
+    pub floor: u64,
+    /// On a dead-letter topic, the letters that were replayed.
+    pub replayed: Vec<Span>,
+}
+
+/// The offsets from `first` to `last`, both included.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The lowest.
+    pub first: u64,
+    /// The highest.
+    pub last: u64,
+}
+
+/// One position in a topic, shared by the members of a group or private to one subscriber.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    /// Drawn at random.
+    pub id: u64,
+    /// The topic's key.
+    pub topic: String,
+    /// The group's name; empty for a subscriber of its own.
+    pub name: String,
+    /// 0 broadcast, 1 multicast, 2 load balance.
+    pub mode: u8,
+    /// One member gets everything.
+    pub exclusive: bool,
+    /// Events past their `emttl` are skipped.
+    pub respect_ttl: Option<bool>,
+    /// A full backlog drops its oldest events instead of refusing new ones.
+    pub drop_oldest: bool,
+    /// Events that arrived before this Unix time are skipped.
+    pub not_before_ms: u64,
+    /// This and the following are absent where the broker's settings decide.
+    pub ack_timeout_ms: Option<u32>,
+    /// Zero is unlimited.
+    pub attempts_max: Option<u32>,
+    /// For each member.
+    pub inflight_max: Option<u32>,
+    /// In JSON bytes.
+    pub backlog_bytes_max: Option<u64>,
+}
+
+/// A client joined a group.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Joined {
+    /// The group's id.
+    pub group: u64,
+    /// The client's key.
+    pub client: String,
+    /// The id that the client was told.
+    pub subscription: [u8; 16],
+}
+
+/// A client left a group.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Left {
+    /// The group's id.
+    pub group: u64,
+    /// The client's key.
+    pub client: String,
+}
+
+/// A group is gone, with its position.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Disbanded {
+    /// The group's id.
+    pub group: u64,
+}
+
+/// How far a group has come: everything below `next` is settled, except `unsettled`.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// The group's id.
+    pub group: u64,
+    /// The first offset that the group has not taken up.
+    pub next: u64,
+    /// The JSON bytes of the topic that are settled; the rest is the backlog.
+    pub settled_bytes: u64,
+    /// In rising order.
+    pub unsettled: Vec<Unsettled>,
+}
+
+impl Progress {
+    /// An upper bound on what a record with so many unsettled events takes in the log.
+    pub const fn stored_bytes_max(unsettled: usize) -> usize {
+        crate::frame::bytes_for(
+            size_of::<ArchivedProgress>() + unsettled * size_of::<ArchivedUnsettled>(),
+        )
+    }
+}
+
+/// Consecutive unsettled events in the same state.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unsettled {
+    /// The lowest offset.
+    pub first: u64,
+    /// For a replayed event, the offset of its dead letter; otherwise zero.
+    pub letter: u64,
+    /// How many events.
+    pub count: u32,
+    /// How often each was delivered.
+    pub attempts: u32,
+    /// The epoch of their frames, which their delivery ids hold.
+    pub epoch: u32,
+}
+
+/// A slice of the events that deduplication remembers.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Seen {
+    /// Oldest first.
+    pub events: Vec<SeenEvent>,
+}
+
+/// An event that deduplication remembers, and what its publisher was told.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SeenEvent {
+    /// A hash of topic, `source` and `id`.
+    pub identity: [u8; 16],
+    /// When it arrived, in Unix milliseconds.
+    pub time_ms: u64,
+    /// Its offset.
+    pub offset: u64,
+    /// The end of its frame.
+    pub position: u64,
+    /// The epoch of its frame.
+    pub epoch: u32,
+}
+
+/// The first frame of every segment.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+pub(crate) struct Begin {
+    /// Where the segment before it ends, which tells a whole segment from a cut one.
+    pub(crate) previous_end: u64,
+    /// The time of the newest event before it, by which the earlier segment ages.
+    pub(crate) time_ms: u64,
+}
+
+/// Which files make up the log, and which runs wrote it. Written by retention before it removes a
+/// file, and as the first record of a checkpoint.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(crate) struct Layout {
+    /// All segments from this one on are there as they were written.
+    pub(crate) first_whole: u32,
+    /// Older files that hold events which are still needed, oldest first.
+    pub(crate) kept: Vec<Kept>,
+    pub(crate) epochs: Vec<EpochEnd>,
+    /// The time of the newest event.
+    pub(crate) time_ms: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+pub(crate) struct Kept {
+    pub(crate) segment: u32,
+    pub(crate) rewrite: u32,
+    pub(crate) len: u32,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+pub(crate) struct EpochEnd {
+    pub(crate) end: u64,
+    pub(crate) epoch: u32,
+}
+
+/// The `kind` byte of the frames that the log writes for itself.
+pub(crate) mod kind {
+    pub(crate) const EVENT: u8 = 1;
+    pub(crate) const BEGIN: u8 = 2;
+    /// Empty: it is there for the synced position in its header.
+    pub(crate) const STAMP: u8 = 3;
+    pub(crate) const LAYOUT: u8 = 4;
+    pub(crate) const INDEX: u8 = 5;
+    pub(crate) const HEAD: u8 = 6;
+}
+
+macro_rules! records {
+    ($($kind:literal => $name:ident,)*) => {
+        /// Any record that the log stores for its user.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum Record {
+            $(#[doc = concat!("Kind ", $kind, ".")] $name($name),)*
+        }
+
+        impl Record {
+            pub(crate) fn encode(&self) -> (u8, AlignedVec) {
+                match self {
+                    $(Self::$name(record) => ($kind, encode(record)),)*
+                }
+            }
+
+            pub(crate) fn decode(kind: u8, archive: &[u8]) -> Option<Self> {
+                match kind {
+                    $($kind => decode(archive).map(Self::$name),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+records! {
+    16 => Topic,
+    17 => Group,
+    18 => Joined,
+    19 => Left,
+    20 => Disbanded,
+    21 => Progress,
+    22 => Seen,
+}
+
+type Serializer<'a> =
+    rkyv::api::high::HighSerializer<AlignedVec, rkyv::ser::allocator::ArenaHandle<'a>, Failure>;
+
+pub(crate) fn encode(record: &impl for<'a> Serialize<Serializer<'a>>) -> AlignedVec {
+    rkyv::to_bytes(record).expect("a record is far below rkyv's 2 GiB")
+}
+
+pub(crate) fn decode<T>(archive: &[u8]) -> Option<T>
+where
+    T: Archive,
+    T::Archived: for<'a> rkyv::bytecheck::CheckBytes<rkyv::api::high::HighValidator<'a, Failure>>
+        + Deserialize<T, rkyv::api::high::HighDeserializer<Failure>>,
+{
+    rkyv::from_bytes(archive).ok()
+}

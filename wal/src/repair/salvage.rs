@@ -1,0 +1,148 @@
+//! Copies every whole frame of a damaged log into a new one, and keeps the old beside it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use foldhash::HashMap;
+
+use super::{RepairError, Verdict, all_files, manifest_damage, replayed, verify_log};
+use crate::directory::Directory;
+use crate::frame::Content;
+use crate::segment::Segment;
+use crate::{
+    ArchivedEvent, Config, Disk, Event, FileDisk, Log, NoRoom, OpenError, Replayed, Usage,
+};
+
+const SEGMENT_BYTES: usize = 64 << 20;
+
+/// What [`salvage`] did.
+#[derive(Debug, Default)]
+pub struct Salvaged {
+    /// The damage that it found.
+    pub damage: Vec<String>,
+    /// How many events it carried over from damaged logs.
+    pub events: u64,
+    /// Where the damaged logs are now, untouched.
+    pub originals: Vec<PathBuf>,
+}
+
+/// Makes a damaged directory usable again. Whole logs are left alone. `random` gives the epoch of
+/// the new ones, so that no cursor from before the damage is honoured.
+pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
+    let directory = Directory::open_for_repair(path)?;
+    let mut salvaged = Salvaged::default();
+    let manifest_damage = manifest_damage(&directory)?;
+    for log in 0..directory.logs() {
+        let folder = directory.folder(log);
+        let fresh = folder.with_extension("salvaged");
+        let failed = |cause| OpenError::Io { file: fresh.display().to_string(), cause };
+        if folder.is_dir() {
+            let disk: Arc<dyn Disk> = Arc::new(directory.disk(log));
+            let mut verdict = Verdict::default();
+            verify_log(&disk, &mut verdict)?;
+            if verdict.damage.is_empty() {
+                continue;
+            }
+            salvaged.damage.append(&mut verdict.damage);
+            if fresh.exists() {
+                fs::remove_dir_all(&fresh).map_err(failed)?;
+            }
+            fs::create_dir(&fresh).map_err(failed)?;
+            salvaged.events += copy_log(&all_files(&disk)?, FileDisk::new(fresh.clone()), random)?;
+            let mut names =
+                (1..).map(|attempt| folder.with_extension(format!("damaged-{attempt}")));
+            let original = names.find(|name| !name.exists()).expect("the names never run out");
+            fs::rename(&folder, &original).map_err(failed)?;
+            salvaged.originals.push(original);
+        }
+        // This also finishes a salvage that was killed between the two renames.
+        if fresh.is_dir() {
+            fs::rename(&fresh, &folder).and_then(|()| directory.sync_names()).map_err(failed)?;
+        }
+    }
+    if let Some(damage) = manifest_damage {
+        salvaged.damage.push(damage);
+        directory.write_manifest(directory.logs().max(1))?;
+    }
+    Ok(salvaged)
+}
+
+/// Returns how many events it copied.
+fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenError> {
+    let frames =
+        || files.iter().flat_map(|file| file.whole_frames(0).map(move |(_, frame)| (file, frame)));
+    // Retention leaves stale records in the files that it keeps; they would bring back what is gone.
+    let layouts = frames().filter_map(|(_, frame)| match frame.content() {
+        Ok(Content::Layout(layout)) => Some(layout.first_whole),
+        _ => None,
+    });
+    let first_whole = layouts.max().unwrap_or(1);
+    let batch_bytes_max =
+        2 * frames().map(|(_, frame)| frame.bytes().len()).max().unwrap_or(0) + (1 << 20);
+
+    let file = disk.path("");
+    let usage = Arc::new(Usage::new(u64::MAX, 1));
+    let config =
+        Config { segment_bytes: SEGMENT_BYTES, batch_bytes_max, retention_ms: u64::MAX, usage };
+    let mut log = Log::open(Arc::new(disk), config, random, |_| {})?;
+    let mut heads = HashMap::default();
+    let mut copied = 0;
+    let mut copy = || {
+        for (file, frame) in frames() {
+            match replayed(frame) {
+                // A crash during retention leaves some events in two files.
+                Some(Replayed::Event(event, _))
+                    if heads.get(event.topic()) < Some(&event.offset()) =>
+                {
+                    heads.insert(event.topic(), event.offset());
+                    patiently(&mut log, |log| copy_event(log, event))?;
+                    copied += 1;
+                }
+                Some(Replayed::Record(record)) if file.id.segment >= first_whole => {
+                    patiently(&mut log, |log| log.append_records(std::slice::from_ref(&record)))?;
+                }
+                _ => {}
+            }
+        }
+        log.run_jobs();
+        log.stamp();
+        log.run_jobs();
+        log.failure().map_or(Ok(()), |error| Err(io::Error::other(error.to_string())))
+    };
+    copy().map_err(|cause| OpenError::Io { file, cause })?;
+    Ok(copied)
+}
+
+fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>) -> Result<(), NoRoom> {
+    let attributes: Vec<_> = event.table().collect();
+    log.reserve(Event::stored_bytes_max(event.topic.len(), event.text.len(), attributes.len()))?;
+    let copy = Event {
+        offset: event.offset.into(),
+        time_ms: event.time_ms(),
+        bytes_before: event.bytes_before.into(),
+        topic: &event.topic,
+        text: &event.text,
+        attributes: &attributes,
+        json_len: event.json_len.into(),
+        letter: event.letter().map(Box::new),
+    };
+    log.append_event(&copy, false);
+    Ok(())
+}
+
+fn patiently(
+    log: &mut Log,
+    mut append: impl FnMut(&mut Log) -> Result<(), NoRoom>,
+) -> io::Result<()> {
+    loop {
+        match append(log) {
+            Ok(()) => return Ok(()),
+            Err(NoRoom::Wait) => drop(log.run_jobs()),
+            Err(NoRoom::Failed) => return Err(io::Error::other("a sync failed")),
+            Err(NoRoom::DiskFull | NoRoom::BudgetFull) => {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+        }
+    }
+}

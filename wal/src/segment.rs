@@ -1,0 +1,260 @@
+//! One file of frames, and the handle that lets any thread read an event out of it.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::{fmt, io, iter, ops};
+
+use rkyv::rancor::Failure;
+use rkyv::ser::Positional;
+use rkyv::ser::writer::Buffer;
+
+use crate::disk::{Appender, Mapping};
+use crate::files::FileId;
+use crate::frame::{self, Content, Flaw, Frame, Header};
+use crate::index::{Index, OpenIndex};
+use crate::record::kind;
+use crate::{ArchivedEvent, Damage, Disk, Epoch, Event, Mark, Position};
+
+pub(crate) struct Segment {
+    pub(crate) id: FileId,
+    pub(crate) name: String,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) mapping: Mapping,
+    /// How much is on disk. Only the thread that syncs uses it.
+    synced: AtomicUsize,
+    /// Retention has dropped the file from the log.
+    retired: AtomicBool,
+    /// The index as the writer left it, until a helper thread turns it into `index`.
+    open_index: Mutex<Option<OpenIndex>>,
+    index: OnceLock<Result<Index, Damage>>,
+}
+
+impl Segment {
+    pub(crate) fn new(disk: &Arc<dyn Disk>, id: FileId, mapping: Mapping) -> Self {
+        Self {
+            id,
+            name: id.name(),
+            disk: Arc::clone(disk),
+            mapping,
+            synced: AtomicUsize::new(0),
+            retired: AtomicBool::new(false),
+            open_index: Mutex::new(None),
+            index: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn open(disk: &Arc<dyn Disk>, id: FileId) -> io::Result<Self> {
+        Ok(Self::new(disk, id, disk.open(&id.name())?))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.mapping.bytes().len()
+    }
+
+    pub(crate) fn position(&self, at: usize) -> Position {
+        Position::new(self.id.segment, at)
+    }
+
+    pub(crate) fn damage(&self, at: usize, problem: &'static str) -> Damage {
+        Damage { file: self.disk.path(&self.name), at, problem }
+    }
+
+    /// The frame that starts at `at`, if it is whole and belongs there.
+    pub(crate) fn frame(&self, at: usize) -> Result<Frame<'_>, Flaw> {
+        let frame = Frame::check(self.mapping.bytes().get(at..).unwrap_or_default())?;
+        if self.could_hold(at, frame.header().position) {
+            Ok(frame)
+        } else {
+            Err(Flaw::Broken("the frame belongs elsewhere"))
+        }
+    }
+
+    /// Every whole frame from `at` on, with its place, passing over damage.
+    pub(crate) fn whole_frames(&self, mut at: usize) -> impl Iterator<Item = (usize, Frame<'_>)> {
+        let bytes = self.mapping.bytes();
+        iter::from_fn(move || {
+            loop {
+                let start = at;
+                let claimed = Frame::claimed_position(bytes.get(start..)?)?;
+                at += frame::ALIGN;
+                if self.could_hold(start, claimed)
+                    && let Ok(frame) = self.frame(start)
+                {
+                    at = start + frame.bytes().len();
+                    return Some((start, frame));
+                }
+            }
+        })
+    }
+
+    fn could_hold(&self, at: usize, position: Position) -> bool {
+        match self.id.rewrite {
+            0 => position == self.position(at),
+            _ => (1..=self.id.segment).contains(&position.segment()),
+        }
+    }
+
+    /// The event at `at`, validated. Reading it may wait for the disk.
+    pub(crate) fn event(self: &Arc<Self>, at: usize) -> Result<StoredEvent, Damage> {
+        match self.frame(at).and_then(Frame::content) {
+            Ok(Content::Event(_)) => Ok(StoredEvent { segment: Arc::clone(self), at: at as u32 }),
+            Ok(_) => Err(self.damage(at, "the frame should hold an event")),
+            Err(flaw) => Err(self.damage(at, flaw.problem())),
+        }
+    }
+
+    /// The index of a sealed segment. The first call loads or builds it, and so may block.
+    pub(crate) fn index(&self) -> Result<&Index, Damage> {
+        let index = self.index.get_or_init(|| {
+            let open = self.open_index.lock().expect("nothing panics under the lock").take();
+            Index::of(self, open)
+        });
+        index.as_ref().map_err(Damage::clone)
+    }
+
+    /// Puts everything published so far on disk. Returns where that ends.
+    pub(crate) fn sync(&self) -> io::Result<Position> {
+        let range = self.synced.load(Ordering::Relaxed)..self.len();
+        if !range.is_empty() {
+            self.disk.sync(&self.name, &self.mapping, range.clone())?;
+            self.synced.store(range.end, Ordering::Relaxed);
+        }
+        Ok(self.position(range.end))
+    }
+
+    pub(crate) fn retire(&self) {
+        self.retired.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The writing end of the newest segment.
+pub(crate) struct Writer {
+    segment: Arc<Segment>,
+    appender: Appender,
+    /// Bytes of a batch that is not complete, and so not published.
+    pending: usize,
+    /// Only `append_event` adds to it, so each place in it holds a valid event.
+    index: OpenIndex,
+}
+
+impl Writer {
+    pub(crate) fn create(disk: &Arc<dyn Disk>, id: FileId, capacity: usize) -> io::Result<Self> {
+        let appender = Appender::new(disk.create(&id.name(), capacity)?);
+        let segment = Arc::new(Segment::new(disk, id, appender.mapping().clone()));
+        Ok(Self { segment, appender, pending: 0, index: OpenIndex::default() })
+    }
+
+    pub(crate) fn segment(&self) -> &Arc<Segment> {
+        &self.segment
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.appender.len() + self.pending
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.appender.room() - self.pending
+    }
+
+    pub(crate) fn index(&self) -> &OpenIndex {
+        &self.index
+    }
+
+    /// Appends a frame that is not an event. The header's position is filled in here.
+    pub(crate) fn append(&mut self, header: Header, archive: &[u8]) {
+        let header = Header { position: self.segment.position(self.len()), ..header };
+        let bytes = header.write(&mut self.appender.unpublished()[self.pending..], archive);
+        self.advance(bytes, header.continued);
+    }
+
+    /// Serialises an event straight into the mapping. Returns its place.
+    pub(crate) fn append_event(&mut self, header: Header, event: &Event<'_>) -> u32 {
+        let at = self.len();
+        let header = Header { position: self.segment.position(at), kind: kind::EVENT, ..header };
+        let frame = &mut self.appender.unpublished()[self.pending..];
+        let archive = Buffer::from(&mut frame[frame::HEADER_BYTES..]);
+        let written = rkyv::api::high::to_bytes_in::<_, Failure>(event, archive);
+        let archive_len = written.expect("room was reserved for the event").pos();
+        let bytes = header.seal(frame, archive_len);
+        self.index.add(event.topic, event.offset, at, bytes);
+        self.advance(bytes, header.continued);
+        at as u32
+    }
+
+    /// Appends an event of another segment as it is.
+    pub(crate) fn copy(&mut self, event: &StoredEvent) {
+        let frame = event.frame().bytes();
+        self.index.add(event.topic(), event.offset().0, self.len(), frame.len());
+        self.appender.unpublished()[self.pending..][..frame.len()].copy_from_slice(frame);
+        self.advance(frame.len(), false);
+    }
+
+    fn advance(&mut self, bytes: usize, continued: bool) {
+        self.pending += bytes;
+        if !continued {
+            self.appender.publish(std::mem::take(&mut self.pending));
+        }
+    }
+
+    /// The event at `at`, which must be a place that `append_event` returned or `index` holds.
+    pub(crate) fn event(&self, at: u32) -> StoredEvent {
+        StoredEvent { segment: Arc::clone(&self.segment), at }
+    }
+
+    /// Ends the writing.
+    pub(crate) fn seal(self) -> Arc<Segment> {
+        *self.segment.open_index.lock().expect("nothing panics under the lock") = Some(self.index);
+        self.segment
+    }
+}
+
+/// An event in the log. It is cheap to clone and to send to another core, and keeps its segment
+/// mapped while it lives.
+#[derive(Clone)]
+pub struct StoredEvent {
+    segment: Arc<Segment>,
+    at: u32,
+}
+
+impl StoredEvent {
+    /// Marks everything up to and including this event.
+    pub fn mark(&self) -> Mark {
+        self.frame().mark()
+    }
+
+    /// The run that wrote it.
+    pub fn epoch(&self) -> Epoch {
+        self.frame().header().epoch
+    }
+
+    /// Whether retention has dropped this copy, whose space comes free when the last handle goes.
+    pub fn is_retired(&self) -> bool {
+        self.segment.retired.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn stored_bytes(&self) -> usize {
+        self.frame().bytes().len()
+    }
+
+    fn frame(&self) -> Frame<'_> {
+        Frame::trusted(&self.segment.mapping.bytes()[self.at as usize..])
+    }
+}
+
+impl ops::Deref for StoredEvent {
+    type Target = ArchivedEvent<'static>;
+
+    fn deref(&self) -> &Self::Target {
+        // SAFETY: A `StoredEvent` is made only in this file: for an archive that `Segment::event`
+        // has validated, or one that `Writer` wrote itself. Published bytes never change.
+        unsafe { rkyv::access_unchecked(self.frame().archive()) }
+    }
+}
+
+impl fmt::Debug for StoredEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "event {} of {:?}", self.offset(), self.topic())
+    }
+}

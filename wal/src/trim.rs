@@ -1,0 +1,161 @@
+//! Retention's work on files: find what is still needed in old ones, and keep little else.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::disk::PAGE_BYTES;
+use crate::files::FileId;
+use crate::segment::{Segment, Writer};
+use crate::{Damage, Offset};
+
+/// The events that retention must spare.
+#[derive(Debug, Default)]
+pub struct Needs {
+    topics: HashMap<Arc<str>, Vec<Need>>,
+}
+
+#[derive(Debug)]
+struct Need {
+    offsets: RangeInclusive<u64>,
+    not_before_ms: u64,
+}
+
+impl Needs {
+    /// Spares the events with these offsets that arrived at `not_before_ms` or later.
+    pub fn keep(&mut self, topic: &Arc<str>, offsets: RangeInclusive<Offset>, not_before_ms: u64) {
+        let offsets = offsets.start().0..=offsets.end().0;
+        self.topics.entry(Arc::clone(topic)).or_default().push(Need { offsets, not_before_ms });
+    }
+
+    /// Merges the needs that differ only in their offsets, which many groups of one topic have.
+    fn merge(&mut self) {
+        for needs in self.topics.values_mut() {
+            needs.sort_unstable_by_key(|need| (need.not_before_ms, *need.offsets.start()));
+            needs.dedup_by(|later, earlier| {
+                let (start, end) = (*earlier.offsets.start(), *earlier.offsets.end());
+                let joins = later.not_before_ms == earlier.not_before_ms
+                    && *later.offsets.start() <= end.saturating_add(1);
+                if joins {
+                    earlier.offsets = start..=end.max(*later.offsets.end());
+                }
+                joins
+            });
+        }
+    }
+
+    fn survey(&self, file: &Arc<Segment>) -> Result<Survey, Damage> {
+        let mut survey = Survey { file: Arc::clone(file), places: Vec::new(), bytes: 0 };
+        for (topic, run) in file.index()?.all_runs() {
+            let count = run.places.len() as u64;
+            let mut needed = Vec::new();
+            for need in self.topics.get(topic).into_iter().flatten() {
+                let start = need.offsets.start().saturating_sub(run.first).min(count);
+                let end = need.offsets.end().saturating_add(1).saturating_sub(run.first).min(count);
+                for at in run.places.get(start as usize..end as usize).unwrap_or_default() {
+                    let at = at.to_native() as usize;
+                    if need.not_before_ms == 0 || file.event(at)?.time_ms() >= need.not_before_ms {
+                        needed.push(at);
+                    }
+                }
+            }
+            needed.sort_unstable();
+            needed.dedup();
+            survey.bytes += (u64::from(run.bytes) * needed.len() as u64 / count.max(1)) as usize;
+            survey.places.append(&mut needed);
+        }
+        survey.places.sort_unstable();
+        Ok(survey)
+    }
+}
+
+/// What is needed of one file.
+struct Survey {
+    file: Arc<Segment>,
+    places: Vec<usize>,
+    /// An estimate from the index, which spares reading the events.
+    bytes: usize,
+}
+
+impl Survey {
+    fn is_mostly_needed(&self) -> bool {
+        self.bytes >= self.file.len() / 4 * 3
+    }
+}
+
+/// Returns the files that replace `files`, which hold at least what is needed of them, in order.
+///
+/// It cannot fail: a file that cannot be read or rewritten stays as it is. Small files are merged,
+/// or one idle subscriber would leave a file behind for every segment ever written.
+pub(crate) fn trim(
+    files: &[Arc<Segment>],
+    mut needs: Needs,
+    segment_bytes: usize,
+) -> Vec<Arc<Segment>> {
+    needs.merge();
+    let mut kept = Vec::new();
+    let mut merging = Vec::new();
+    for file in files {
+        let stays = match needs.survey(file) {
+            Ok(survey) if survey.places.is_empty() => continue,
+            Ok(survey) if survey.is_mostly_needed() && file.len() >= segment_bytes / 8 => true,
+            Ok(survey) => {
+                merging.push(survey);
+                false
+            }
+            Err(damage) => {
+                tracing::error!(%damage, "retention leaves a damaged file alone");
+                true
+            }
+        };
+        if stays || merging.iter().map(|survey| survey.bytes).sum::<usize>() >= segment_bytes / 2 {
+            merge(&mut merging, &mut kept);
+        }
+        if stays {
+            kept.push(Arc::clone(file));
+        }
+    }
+    merge(&mut merging, &mut kept);
+    kept
+}
+
+fn merge(surveys: &mut Vec<Survey>, kept: &mut Vec<Arc<Segment>>) {
+    let worthwhile =
+        surveys.len() > 1 || surveys.first().is_some_and(|only| !only.is_mostly_needed());
+    if let Some(Survey { file: last, .. }) = surveys.last().filter(|_| worthwhile) {
+        let id = FileId { rewrite: last.id.rewrite + 1, ..last.id };
+        match rewrite(surveys, last, id) {
+            Ok(file) => {
+                kept.push(file);
+                surveys.clear();
+            }
+            Err(error) => {
+                tracing::warn!(file = last.disk.path(&id.name()), %error, "cannot rewrite old segments");
+                // A leftover is removed at the next start.
+                let _ = last.disk.remove(&id.name());
+            }
+        }
+    }
+    kept.extend(surveys.drain(..).map(|survey| survey.file));
+}
+
+fn rewrite(surveys: &[Survey], last: &Segment, id: FileId) -> io::Result<Arc<Segment>> {
+    let events = surveys
+        .iter()
+        .flat_map(|survey| survey.places.iter().map(|&at| survey.file.event(at)))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(io::Error::other)?;
+    let len: usize = events.iter().map(|event| event.stored_bytes()).sum();
+    let capacity = len.next_multiple_of(PAGE_BYTES);
+    let mut writer = Writer::create(&last.disk, id, capacity)?;
+    last.disk.grow(&id.name(), &writer.segment().mapping, 0..capacity)?;
+    events.iter().for_each(|event| writer.copy(event));
+    let file = writer.seal();
+    file.sync()?;
+    file.mapping.allow_read_ahead();
+    file.disk.settle(&file.name, len..len)?;
+    file.index().map_err(io::Error::other)?;
+    Ok(file)
+}
