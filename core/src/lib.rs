@@ -1,1 +1,49 @@
 //! Millrace's logic, with no socket, thread or clock.
+//!
+//! A [`Shard`] is handed requests, messages from other shards, finished disk jobs and the time. It
+//! hands back answers and events through an [`Outlet`], messages for other shards, and disk jobs.
+//! The broker wires that to rings and threads; the simulator wires it to a seed.
+//!
+//! Each shard has two halves, which speak only in messages, even on the same core:
+//!
+//! - its `edge` stands for the clients connected to it: their feeds, polls and streams;
+//! - each of its `store`s owns one log, the topics in it, and the `group`s that consume those.
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod cursor;
+mod delivery;
+mod edge;
+mod event;
+mod group;
+mod message;
+mod name;
+mod outlet;
+mod pattern;
+mod placement;
+mod refusal;
+mod request;
+mod shard;
+mod stats;
+mod store;
+mod switchboard;
+mod time;
+
+pub use config::{Broker, Config};
+pub use cursor::Cursor;
+pub use delivery::{Delivery, DeliveryId};
+pub use edge::{ConsumerId, FeedId};
+pub use event::{BATCH_EVENTS_MAX, Draft, Json, Parser, parse_time};
+pub use message::Message;
+pub use millrace_wal::{Offset, StoredEvent};
+pub use name::Name;
+pub use outlet::{Answer, Conn, FeedNotice, Outlet, Receipt, Ticket};
+pub use pattern::Pattern;
+pub use placement::{LogId, Placement, ShardId};
+pub use refusal::{Code, Refusal};
+pub use request::{Mode, Options, Request, Start, Subscription};
+pub use shard::Shard;
+pub use stats::{Metric, Stats};
+pub use store::Store;
+pub use time::{Millis, Now};

@@ -16,25 +16,25 @@ const QUEUED_LINES_MAX: usize = 8192;
 /// Keeps the writing thread alive. Dropping it flushes the queue, waiting about a second at most.
 #[must_use = "logging stops when the guard is dropped"]
 #[derive(Debug)]
-pub struct Guard {
+pub(crate) struct Guard {
     dropped_lines: DroppedLines,
     _writer: WorkerGuard,
 }
 
 impl Guard {
     /// A counter that any thread can read.
-    pub fn dropped_lines(&self) -> DroppedLines {
+    pub(crate) fn dropped_lines(&self) -> DroppedLines {
         self.dropped_lines.clone()
     }
 }
 
 /// Counts the lines that found the queue full.
 #[derive(Clone, Debug)]
-pub struct DroppedLines(ErrorCounter);
+pub(crate) struct DroppedLines(ErrorCounter);
 
 impl DroppedLines {
     /// How many there have been since the start.
-    pub fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.0.dropped_lines() as u64
     }
 }
@@ -43,7 +43,7 @@ impl DroppedLines {
 ///
 /// # Panics
 /// If called twice.
-pub fn init(level: LevelFilter, format: LogFormat) -> Guard {
+pub(crate) fn init(level: LevelFilter, format: LogFormat) -> Guard {
     let (dispatch, guard) = log_to(io::stderr(), level, format, io::stderr().is_terminal());
     tracing::dispatcher::set_global_default(dispatch).expect("logging starts once");
     guard

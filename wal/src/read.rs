@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rkyv::rend::u32_le;
+
 use crate::index::Run;
 use crate::segment::{Segment, Writer};
 use crate::{Damage, Offset, Position, StoredEvent};
@@ -80,11 +82,8 @@ impl<'a> Found<'a> {
         for run in runs {
             let passed = usize::try_from(self.next.saturating_sub(run.first)).unwrap_or(usize::MAX);
             let mut places = run.places.get(passed..).unwrap_or_default();
-            if self.query.not_before_ms > 0 && self.events.is_empty() {
-                // A damaged event counts as late enough, so that it is met below and not skipped.
-                let is_early = |event: StoredEvent| event.time_ms() < self.query.not_before_ms;
-                let early = places.partition_point(|at| event_at(at.into()).is_ok_and(is_early));
-                places = &places[early..];
+            if self.events.is_empty() {
+                places = &places[count_early(places, self.query.not_before_ms, &event_at)..];
             }
             for at in places {
                 if self.is_full() {
@@ -98,4 +97,19 @@ impl<'a> Found<'a> {
         }
         Ok(())
     }
+}
+
+/// How many of the events at `places` arrived before `not_before_ms`. A damaged one counts as late
+/// enough, so that it is reported or kept, and never passed over.
+pub(crate) fn count_early<E>(
+    places: &[u32_le],
+    not_before_ms: u64,
+    event_at: impl Fn(u32) -> Result<StoredEvent, E>,
+) -> usize {
+    if not_before_ms == 0 {
+        return 0;
+    }
+    places.partition_point(|at| {
+        event_at(at.into()).is_ok_and(|event| event.time_ms() < not_before_ms)
+    })
 }

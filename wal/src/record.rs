@@ -46,13 +46,16 @@ pub struct Group {
     pub mode: u8,
     /// One member gets everything.
     pub exclusive: bool,
-    /// Events past their `emttl` are skipped.
-    pub respect_ttl: Option<bool>,
     /// A full backlog drops its oldest events instead of refusing new ones.
     pub drop_oldest: bool,
+    /// Events below this offset are skipped.
+    pub first: u64,
     /// Events that arrived before this Unix time are skipped.
     pub not_before_ms: u64,
-    /// This and the following are absent where the broker's settings decide.
+    /// Events past their `emttl` are skipped. This and the following are absent where the
+    /// broker's settings decide.
+    pub respect_ttl: Option<bool>,
+    /// How long a delivery may stay unacknowledged.
     pub ack_timeout_ms: Option<u32>,
     /// Zero is unlimited.
     pub attempts_max: Option<u32>,
@@ -96,8 +99,8 @@ pub struct Progress {
     pub group: u64,
     /// The first offset that the group has not taken up.
     pub next: u64,
-    /// The JSON bytes of the topic that are settled; the rest is the backlog.
-    pub settled_bytes: u64,
+    /// The JSON bytes of the topic below `next`.
+    pub taken_bytes: u64,
     /// In rising order.
     pub unsettled: Vec<Unsettled>,
 }

@@ -1,13 +1,16 @@
 //! Retention's work on files: find what is still needed in old ones, and keep little else.
 
 use std::io;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use rkyv::rend::u32_le;
 
 use crate::disk::PAGE_BYTES;
 use crate::files::FileId;
+use crate::index::Run;
+use crate::read::count_early;
 use crate::segment::{Segment, Writer};
 use crate::{Damage, Offset};
 
@@ -46,40 +49,47 @@ impl Needs {
         }
     }
 
-    fn survey(&self, file: &Arc<Segment>) -> Result<Survey, Damage> {
-        let mut survey = Survey { file: Arc::clone(file), places: Vec::new(), bytes: 0 };
+    fn survey<'a>(&self, file: &'a Arc<Segment>) -> Result<Survey<'a>, Damage> {
+        let mut survey = Survey { file, places: Vec::new(), bytes: 0 };
+        let mut needed = Vec::new();
         for (topic, run) in file.index()?.all_runs() {
-            let count = run.places.len() as u64;
-            let mut needed = Vec::new();
-            for need in self.topics.get(topic).into_iter().flatten() {
-                let start = need.offsets.start().saturating_sub(run.first).min(count);
-                let end = need.offsets.end().saturating_add(1).saturating_sub(run.first).min(count);
-                for at in run.places.get(start as usize..end as usize).unwrap_or_default() {
-                    let at = at.to_native() as usize;
-                    if need.not_before_ms == 0 || file.event(at)?.time_ms() >= need.not_before_ms {
-                        needed.push(at);
-                    }
-                }
+            let needs = self.topics.get(topic).into_iter().flatten();
+            needed
+                .extend(needs.map(|need| need.part_of(run, file)).filter(|part| !part.is_empty()));
+            needed.sort_unstable_by_key(|part| part.start);
+            let mut covered = 0;
+            for part in needed.drain(..) {
+                let places = &run.places[part.start.max(covered)..part.end.max(covered)];
+                covered = covered.max(part.end);
+                survey.bytes += run.bytes as usize * places.len() / run.places.len();
+                survey.places.push(places);
             }
-            needed.sort_unstable();
-            needed.dedup();
-            survey.bytes += (u64::from(run.bytes) * needed.len() as u64 / count.max(1)) as usize;
-            survey.places.append(&mut needed);
         }
-        survey.places.sort_unstable();
         Ok(survey)
     }
 }
 
+impl Need {
+    /// The indexes into `run` of the events that are needed.
+    fn part_of(&self, run: Run<'_>, file: &Arc<Segment>) -> Range<usize> {
+        let index =
+            |offset: u64| offset.saturating_sub(run.first).min(run.places.len() as u64) as usize;
+        let (start, end) =
+            (index(*self.offsets.start()), index(self.offsets.end().saturating_add(1)));
+        let places = run.places.get(start..end).unwrap_or_default();
+        start + count_early(places, self.not_before_ms, |at| file.event(at as usize))..end
+    }
+}
+
 /// What is needed of one file.
-struct Survey {
-    file: Arc<Segment>,
-    places: Vec<usize>,
+struct Survey<'a> {
+    file: &'a Arc<Segment>,
+    places: Vec<&'a [u32_le]>,
     /// An estimate from the index, which spares reading the events.
     bytes: usize,
 }
 
-impl Survey {
+impl Survey<'_> {
     fn is_mostly_needed(&self) -> bool {
         self.bytes >= self.file.len() / 4 * 3
     }
@@ -121,7 +131,7 @@ pub(crate) fn trim(
     kept
 }
 
-fn merge(surveys: &mut Vec<Survey>, kept: &mut Vec<Arc<Segment>>) {
+fn merge(surveys: &mut Vec<Survey<'_>>, kept: &mut Vec<Arc<Segment>>) {
     let worthwhile =
         surveys.len() > 1 || surveys.first().is_some_and(|only| !only.is_mostly_needed());
     if let Some(Survey { file: last, .. }) = surveys.last().filter(|_| worthwhile) {
@@ -138,13 +148,17 @@ fn merge(surveys: &mut Vec<Survey>, kept: &mut Vec<Arc<Segment>>) {
             }
         }
     }
-    kept.extend(surveys.drain(..).map(|survey| survey.file));
+    kept.extend(surveys.drain(..).map(|survey| Arc::clone(survey.file)));
 }
 
-fn rewrite(surveys: &[Survey], last: &Segment, id: FileId) -> io::Result<Arc<Segment>> {
+fn rewrite(surveys: &[Survey<'_>], last: &Segment, id: FileId) -> io::Result<Arc<Segment>> {
     let events = surveys
         .iter()
-        .flat_map(|survey| survey.places.iter().map(|&at| survey.file.event(at)))
+        .flat_map(|survey| {
+            let mut places = survey.places.concat();
+            places.sort_unstable();
+            places.into_iter().map(|at| survey.file.event(at.to_native() as usize))
+        })
         .collect::<Result<Vec<_>, _>>()
         .map_err(io::Error::other)?;
     let len: usize = events.iter().map(|event| event.stored_bytes()).sum();

@@ -10,7 +10,7 @@ use super::sse::{Message, next_message};
 
 /// Print a topic's events as they are published, one on each line
 #[derive(Debug, clap::Args)]
-pub struct SubArgs {
+pub(crate) struct SubArgs {
     /// The topic to follow
     topic: String,
     /// End after this many events
@@ -22,7 +22,7 @@ pub struct SubArgs {
 }
 
 /// Prints events until there have been enough, or nobody reads them any more.
-pub fn follow(args: SubArgs) -> Result<()> {
+pub(crate) fn follow(args: SubArgs) -> Result<()> {
     let feed = Broker::at(&args.url)?.feed(&args.topic)?;
     let count = args.count.map_or(u64::MAX, NonZeroU64::get);
     print_feed(feed, count, io::stdout().lock(), io::stderr())

@@ -5,5 +5,5 @@ mod follow;
 mod publish;
 mod sse;
 
-pub use follow::{SubArgs, follow};
-pub use publish::{PubArgs, publish};
+pub(crate) use follow::{SubArgs, follow};
+pub(crate) use publish::{PubArgs, publish};

@@ -13,7 +13,7 @@ use super::broker::{Broker, DEFAULT_URL};
 
 /// Publish one event, or one for each line of standard input
 #[derive(Debug, clap::Args)]
-pub struct PubArgs {
+pub(crate) struct PubArgs {
     /// The topic to publish to
     topic: String,
     /// JSON or text to send as the event's data, or a whole CloudEvent to send as it is
@@ -52,7 +52,7 @@ struct Event<'a> {
 }
 
 /// Publishes, printing each of the broker's answers. Stops at the first refusal.
-pub fn publish(args: PubArgs) -> Result<()> {
+pub(crate) fn publish(args: PubArgs) -> Result<()> {
     let broker = Broker::at(&args.url)?;
     let send = |input: &str| {
         let answer = broker.publish(&args.topic, &event_from(input, &args.attributes)?)?;

@@ -9,8 +9,7 @@ use super::Origin;
 
 /// A mistake that stops the start. Its text is complete, cause included.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message shows what its fields mean")]
-pub enum SettingsError {
+pub(crate) enum SettingsError {
     #[error("cannot read {path}: {cause}")]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("{path} is not a properties file: {cause}")]

@@ -17,15 +17,15 @@ mod unsupported;
 
 use std::path::Path;
 
-pub use error::SettingsError;
+pub(crate) use error::SettingsError;
 use resolver::{Resolver, Row};
-pub use sources::Origin;
+pub(crate) use sources::Origin;
 use sources::Sources;
-pub use table::{Driver, LogFormat, Settings, Storage};
+pub(crate) use table::{Driver, LogFormat, Settings, Storage};
 
 /// Checked settings, and what an operator should know about them.
 #[derive(Debug)]
-pub struct Loaded {
+pub(crate) struct Loaded {
     /// The values in force.
     pub settings: Settings,
     /// One line for each key that was set and has no effect.
@@ -34,7 +34,7 @@ pub struct Loaded {
 }
 
 /// Reads and checks the settings. Each of `defines` is `key=value`; `env` looks up one variable.
-pub fn load(
+pub(crate) fn load(
     config: Option<&Path>,
     defines: &[String],
     env: impl Fn(&str) -> Option<String>,
@@ -47,7 +47,7 @@ pub fn load(
 
 impl Loaded {
     /// One line for each key, with its value and origin. Secrets are masked.
-    pub fn render(&self) -> String {
+    pub(crate) fn render(&self) -> String {
         let line = |row: &Row| {
             let assignment = format!("{}={}", row.key.name, row.shown);
             format!("{assignment:<48} # {}\n", row.origin)

@@ -9,7 +9,7 @@ use super::SettingsError;
 
 /// Where a value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub(crate) enum Origin {
     /// `-Dkey=value` on the command line.
     Define,
     /// The environment variable of this name.

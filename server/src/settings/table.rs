@@ -24,7 +24,7 @@ macro_rules! settings {
     ($(#[doc = $meaning:literal] $field:ident: $type:ty = $key:expr, $syntax:expr;)*) => {
         /// The values that the broker runs with.
         #[derive(Clone, PartialEq, Eq)]
-        pub struct Settings {
+        pub(crate) struct Settings {
             $(#[doc = $meaning] pub $field: $type,)*
         }
 
@@ -215,7 +215,7 @@ settings! {
 
 /// Where events are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Storage {
+pub(crate) enum Storage {
     /// In a log on disk.
     Wal,
     /// In memory, until the broker stops.
@@ -224,7 +224,7 @@ pub enum Storage {
 
 /// How shards do their I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Driver {
+pub(crate) enum Driver {
     /// io_uring where the kernel allows it, else epoll.
     Auto,
     /// io_uring, or no start.
@@ -235,7 +235,7 @@ pub enum Driver {
 
 /// The form of log lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
+pub(crate) enum LogFormat {
     /// For people.
     Text,
     /// One JSON object per line.

@@ -16,10 +16,13 @@ use crate::{Job, frame};
 
 const BEGIN_BYTES: usize = frame::bytes_for(size_of::<record::ArchivedBegin>());
 
+/// Where answers do not wait for the sync, this is what slows publishers to the disk's pace.
+const UNSYNCED_SEGMENTS_MAX: u32 = 3;
+
 /// Why an append cannot happen now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoRoom {
-    /// Room is being made; try again after [`Outcome::Room`](super::Outcome::Room).
+    /// Try again after the next [`Outcome::Room`](super::Outcome::Room) or `Synced`.
     Wait,
     /// The disk would not give more.
     DiskFull,
@@ -83,6 +86,10 @@ impl Log {
         if self.config.usage.is_full() {
             return Err(NoRoom::BudgetFull);
         }
+        let unsynced_segments = self.tail.position.segment() - self.synced.segment();
+        if unsynced_segments > UNSYNCED_SEGMENTS_MAX && self.failure.is_none() {
+            return Err(NoRoom::Wait);
+        }
         self.find_room(bytes, self.room.reserve)
     }
 
@@ -92,7 +99,7 @@ impl Log {
     }
 
     /// Grants room for records, out of the reserve if need be.
-    pub(super) fn claim(&mut self, bytes: usize) -> Result<(), NoRoom> {
+    pub fn claim(&mut self, bytes: usize) -> Result<(), NoRoom> {
         self.find_room(bytes, 0)
     }
 

@@ -1,0 +1,85 @@
+//! What all shards of a broker share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use millrace_wal::Usage;
+
+use crate::event::BATCH_EVENTS_MAX;
+
+/// The settings that the logic depends on. `docs/configuration.md` explains each.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the fields repeat the settings")]
+pub struct Config {
+    pub logs: usize,
+    /// `None` syncs before each answer.
+    pub sync_interval_ms: Option<u64>,
+    pub segment_bytes: u64,
+    pub retention_bytes: u64,
+    pub retention_ms: u64,
+    pub topics_max: usize,
+    pub event_bytes_max: usize,
+    pub dedup_window_ms: Option<u64>,
+    pub dedup_bytes: u64,
+    pub ack_timeout_ms: u32,
+    /// Zero is unlimited.
+    pub attempts_max: u32,
+    pub inflight_max: u32,
+    pub idle_expiry_ms: u64,
+}
+
+impl Config {
+    /// The most JSON that one batch may have.
+    pub fn batch_bytes_max(&self) -> usize {
+        16 * self.event_bytes_max
+    }
+}
+
+/// The configuration, and the few budgets that hold across shards.
+#[derive(Debug)]
+pub struct Broker {
+    /// The settings.
+    pub config: Config,
+    /// What the logs take up.
+    pub usage: Arc<Usage>,
+    topics: AtomicUsize,
+}
+
+impl Broker {
+    /// A broker with no topics yet.
+    pub fn new(config: Config) -> Arc<Self> {
+        let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
+        Arc::new(Self { config, usage, topics: AtomicUsize::new(0) })
+    }
+
+    /// How many topics there are.
+    pub fn topics(&self) -> usize {
+        self.topics.load(Ordering::Relaxed)
+    }
+
+    /// Shards that create topics at the same instant can pass the limit by one each.
+    pub(crate) fn has_room_for_topic(&self) -> bool {
+        self.topics() < self.config.topics_max
+    }
+
+    pub(crate) fn count_topic(&self) {
+        self.topics.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn log_config(&self) -> millrace_wal::Config {
+        const EVENT_OVERHEAD_MAX: usize = 1024;
+        const RECORDS_BYTES_MAX: usize = 32 << 20;
+        let Config { logs, segment_bytes, retention_bytes, retention_ms, .. } = self.config;
+        // Retention frees whole segments, so each log's share of the budget must hold several.
+        let segment_bytes_max = (retention_bytes / logs as u64 / 4).max(4096);
+        millrace_wal::Config {
+            segment_bytes: segment_bytes.min(segment_bytes_max) as usize,
+            // Attribute tables and unescaped values can add three times the JSON.
+            batch_bytes_max: 4 * self.config.batch_bytes_max()
+                + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
+                + RECORDS_BYTES_MAX,
+            retention_ms,
+            usage: Arc::clone(&self.usage),
+        }
+    }
+}

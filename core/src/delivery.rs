@@ -1,0 +1,86 @@
+//! An event on its way to a subscriber, and the id by which it is acknowledged.
+
+use std::fmt;
+use std::str::FromStr;
+
+use millrace_wal::{Epoch, Offset, StoredEvent};
+
+use crate::group::GroupId;
+use crate::{Code, LogId, Name, Refusal};
+
+/// Names the delivery of one event to one group, across attempts and restarts.
+///
+/// It holds the way to its own state, so an ack needs no table. The group is a random number and
+/// the epoch is that of the event's frame, so no wiped directory or reused offset repeats an id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeliveryId {
+    pub(crate) log: LogId,
+    pub(crate) group: GroupId,
+    pub(crate) epoch: Epoch,
+    pub(crate) offset: Offset,
+    /// The dead letter that it is a replay of.
+    pub(crate) letter: Option<Offset>,
+}
+
+impl DeliveryId {
+    /// The refusal for an id that names nothing unsettled.
+    pub fn unknown() -> Refusal {
+        Refusal::new(Code::UnknownDelivery, "deliveryId is unknown or already settled")
+    }
+}
+
+impl fmt::Display for DeliveryId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "d-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
+        self.letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
+    }
+}
+
+impl FromStr for DeliveryId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let mut parts = text.strip_prefix("d-").ok_or(())?.splitn(5, '-');
+        let mut number =
+            || parts.next().map(|part| u64::from_str_radix(part, 16).map_err(drop)).transpose();
+        Ok(Self {
+            log: LogId(number()?.ok_or(())?.try_into().map_err(drop)?),
+            group: GroupId(number()?.ok_or(())?),
+            epoch: Epoch(number()?.ok_or(())?.try_into().map_err(drop)?),
+            offset: Offset(number()?.ok_or(())?),
+            letter: number()?.map(Offset),
+        })
+    }
+}
+
+/// One attempt to hand an event to a subscriber.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The same for every attempt.
+    pub id: DeliveryId,
+    /// The event's topic.
+    pub topic: Name,
+    /// Counts from 1.
+    pub attempt: u32,
+    pub(crate) event: StoredEvent,
+}
+
+impl Delivery {
+    /// The event's offset in its topic.
+    pub fn offset(&self) -> Offset {
+        self.id.offset
+    }
+
+    /// Appends the event's JSON. A replayed event comes without what its dead letter added.
+    pub fn write_event(&self, out: &mut Vec<u8>) {
+        let json = self.event.json().as_bytes();
+        let letter = self.id.letter.and(self.event.letter());
+        match letter.and_then(|letter| json.get(..letter.original_len as usize)) {
+            Some(original) => {
+                out.extend_from_slice(original);
+                out.push(b'}');
+            }
+            None => out.extend_from_slice(json),
+        }
+    }
+}

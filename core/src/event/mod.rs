@@ -1,0 +1,247 @@
+//! Turns what a client sent into a [`Draft`]: a checked CloudEvent on one line, with a table of its
+//! attributes. Only white space between tokens and `null` attributes are removed.
+
+mod binary;
+mod json;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::ops::Range;
+
+pub use json::{Json, Parser};
+use millrace_wal::{Attribute, Value};
+pub use rules::parse_time;
+pub(crate) use rules::{expiry_ms, invalid};
+
+use crate::{Code, Refusal};
+
+/// The most events in one batch.
+pub const BATCH_EVENTS_MAX: usize = 100_000;
+
+/// An event that is ready for the log.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    /// The JSON, followed by those attribute names and values that it holds only escaped.
+    pub(crate) text: String,
+    pub(crate) json_len: usize,
+    pub(crate) attributes: Vec<Attribute>,
+}
+
+impl Draft {
+    /// Checks an event in the CloudEvents JSON format, whose JSON may have `bytes_max`.
+    pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, Refusal> {
+        let members = event.members().ok_or_else(|| invalid("an event must be a JSON object"))?;
+        let mut builder = Builder::new(event.raw().len());
+        let mut checker = rules::Checker::default();
+        for (key, value) in members {
+            let member = Member::new(key, value);
+            if checker.admit(&member)? {
+                builder.push(&member);
+            }
+        }
+        let draft = builder.finish();
+        if draft.json_len > bytes_max {
+            let message =
+                format!("the event is larger than millrace.message.size.max, {bytes_max} bytes");
+            return Err(Refusal::new(Code::TooLarge, message));
+        }
+        checker.finish(&draft)?;
+        Ok(draft)
+    }
+
+    /// Checks an array of events, each of which may have `bytes_max`.
+    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, Refusal> {
+        let events =
+            events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
+        let check = |(index, event)| {
+            if index == BATCH_EVENTS_MAX {
+                return Err(Refusal::new(
+                    Code::TooLarge,
+                    format!("a batch may have {BATCH_EVENTS_MAX} events"),
+                ));
+            }
+            Self::new(event, bytes_max).map_err(|refusal| {
+                Refusal::new(refusal.code, format!("event at index {index}: {refusal}"))
+            })
+        };
+        events.enumerate().map(check).collect()
+    }
+
+    /// The event on one line.
+    pub fn json(&self) -> &str {
+        &self.text[..self.json_len]
+    }
+
+    /// The value of an attribute that is a string.
+    pub fn text_attribute(&self, name: &str) -> Option<&str> {
+        match self.attribute(name)? {
+            Value::Text(text) => Some(text),
+            Value::Integer(_) | Value::Boolean(_) => None,
+        }
+    }
+
+    pub(crate) fn attribute(&self, name: &str) -> Option<Value<'_>> {
+        let found = self.attributes.iter().find(|attribute| attribute.name(&self.text) == name)?;
+        Some(found.value(&self.text))
+    }
+
+    /// An event that was checked before, with `extensions` at its end in place of any by those
+    /// names. Also returns where in the JSON they start.
+    pub(crate) fn extended(
+        parser: &mut Parser,
+        json: &str,
+        extensions: &[(&str, Value<'_>)],
+    ) -> (Self, usize) {
+        let mut builder = Builder::new(json.len() + 256);
+        let members =
+            parser.parse(json.as_bytes()).ok().and_then(Json::members).into_iter().flatten();
+        for member in members.map(|(key, value)| Member::new(key, value)) {
+            if extensions.iter().all(|(name, _)| *name != member.name) {
+                builder.push(&member);
+            }
+        }
+        let original_len = builder.json.len();
+        for (name, value) in extensions {
+            builder.push_extension(name, *value);
+        }
+        (builder.finish(), original_len)
+    }
+}
+
+/// One member of an event's object.
+struct Member<'a> {
+    key: Json<'a>,
+    name: Cow<'a, str>,
+    json: Json<'a>,
+    /// The content of an attribute that is a string.
+    text: Option<Cow<'a, str>>,
+}
+
+impl<'a> Member<'a> {
+    fn new(key: Json<'a>, json: Json<'a>) -> Self {
+        let name = key.as_str().unwrap_or_default();
+        let text = if is_data(&name) { None } else { json.as_str() };
+        Self { key, name, json, text }
+    }
+
+    /// `None` for data, and for what no attribute can be.
+    fn value(&self) -> Option<Value<'_>> {
+        match (&self.text, self.json.raw()) {
+            (Some(text), _) => Some(Value::Text(text)),
+            _ if is_data(&self.name) => None,
+            (None, "true") => Some(Value::Boolean(true)),
+            (None, "false") => Some(Value::Boolean(false)),
+            (None, number) => number.parse().ok().map(Value::Integer),
+        }
+    }
+}
+
+fn is_data(name: &str) -> bool {
+    matches!(name, "data" | "data_base64")
+}
+
+struct Builder {
+    json: String,
+    attributes: Vec<Attribute>,
+    /// Attributes with escapes, whose text goes behind the JSON once that is complete.
+    escaped: Vec<(String, EscapedValue)>,
+}
+
+enum EscapedValue {
+    Text(String),
+    Other(Value<'static>),
+}
+
+impl Builder {
+    fn new(capacity: usize) -> Self {
+        Self {
+            json: String::with_capacity(capacity),
+            attributes: Vec::with_capacity(8),
+            escaped: Vec::new(),
+        }
+    }
+
+    fn push(&mut self, member: &Member<'_>) {
+        let key = self.append(|json| json.push_str(member.key.raw()), self.separator());
+        let written = self.append(|json| member.json.write_compact(json), ':');
+        if let Some(value) = member.value() {
+            self.index(&member.name, key, value, written);
+        }
+    }
+
+    fn push_extension(&mut self, name: &str, value: Value<'_>) {
+        let write = |value: serde_json::Value| move |json: &mut String| _ = write!(json, "{value}");
+        let key = self.append(write(name.into()), self.separator());
+        let json = match value {
+            Value::Text(text) => text.into(),
+            Value::Integer(integer) => integer.into(),
+            Value::Boolean(boolean) => boolean.into(),
+        };
+        let written = self.append(write(json), ':');
+        self.index(name, key, value, written);
+    }
+
+    fn separator(&self) -> char {
+        if self.json.is_empty() { '{' } else { ',' }
+    }
+
+    /// Returns where the token lies, less its first and last byte, which for a string are the quotes.
+    fn append(&mut self, write: impl FnOnce(&mut String), after: char) -> Range<usize> {
+        self.json.push(after);
+        let start = self.json.len();
+        write(&mut self.json);
+        start + 1..self.json.len() - 1
+    }
+
+    fn index(
+        &mut self,
+        name: &str,
+        name_at: Range<usize>,
+        value: Value<'_>,
+        value_at: Range<usize>,
+    ) {
+        // Every escape is longer than what it stands for.
+        let is_plain = name_at.len() == name.len()
+            && !matches!(value, Value::Text(text) if text.len() != value_at.len());
+        if is_plain {
+            self.attributes.push(attribute(name_at, value, value_at));
+            return;
+        }
+        let value = match value {
+            Value::Text(text) => EscapedValue::Text(text.to_owned()),
+            Value::Integer(integer) => EscapedValue::Other(Value::Integer(integer)),
+            Value::Boolean(boolean) => EscapedValue::Other(Value::Boolean(boolean)),
+        };
+        self.escaped.push((name.to_owned(), value));
+    }
+
+    fn finish(self) -> Draft {
+        let Self { json: mut text, mut attributes, escaped } = self;
+        text.push('}');
+        let json_len = text.len();
+        for (name, value) in escaped {
+            let mut append = |part: &str| {
+                text.push_str(part);
+                text.len() - part.len()..text.len()
+            };
+            attributes.push(match &value {
+                EscapedValue::Text(value) => {
+                    attribute(append(&name), Value::Text(value), append(value))
+                }
+                EscapedValue::Other(value) => attribute(append(&name), *value, 0..0),
+            });
+        }
+        Draft { text, json_len, attributes }
+    }
+}
+
+fn attribute(name_at: Range<usize>, value: Value<'_>, value_at: Range<usize>) -> Attribute {
+    match value {
+        Value::Text(_) => Attribute::text(name_at, value_at),
+        Value::Integer(integer) => Attribute::integer(name_at, integer),
+        Value::Boolean(boolean) => Attribute::boolean(name_at, boolean),
+    }
+}

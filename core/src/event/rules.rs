@@ -1,0 +1,167 @@
+//! What CloudEvents 1.0 and its JSON format allow, and the extensions that mean something here.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use fluent_uri::{Iri, IriRef};
+use millrace_wal::{ArchivedEvent, Attribute, Value};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use super::{Draft, Json, Member};
+use crate::{Code, Refusal};
+
+const MEMBERS_MAX: usize = 256;
+
+pub(crate) fn invalid(message: impl Into<String>) -> Refusal {
+    Refusal::new(Code::InvalidEvent, message)
+}
+
+/// An RFC 3339 time in Unix milliseconds. Times before 1970 give zero.
+pub fn parse_time(text: &str) -> Option<u64> {
+    let nanoseconds = OffsetDateTime::parse(text, &Rfc3339).ok()?.unix_timestamp_nanos();
+    Some((nanoseconds / 1_000_000).try_into().unwrap_or(0))
+}
+
+/// The Unix time after which an event is past its `emttl`.
+pub(crate) fn expiry_ms(event: &ArchivedEvent<'_>) -> Option<u64> {
+    let ttl_ms = as_ttl(event.attribute("emttl")?)?;
+    let made_ms = match event.attribute("time") {
+        Some(Value::Text(time)) => parse_time(time)?,
+        _ => event.time_ms(),
+    };
+    Some(made_ms.saturating_add(ttl_ms))
+}
+
+fn as_ttl(value: Value<'_>) -> Option<u64> {
+    match value {
+        Value::Integer(ms) => ms.try_into().ok(),
+        Value::Text(ms) => ms.parse().ok(),
+        Value::Boolean(_) => None,
+    }
+}
+
+fn as_flag(value: Value<'_>) -> Option<bool> {
+    match value {
+        Value::Boolean(flag) => Some(flag),
+        Value::Text(text) => [false, true]
+            .into_iter()
+            .find(|flag| text.eq_ignore_ascii_case(if *flag { "true" } else { "false" })),
+        Value::Integer(_) => None,
+    }
+}
+
+/// The type and subtype of a media type, without its parameters.
+pub(super) fn media_type(content_type: &str) -> Option<(&str, &str)> {
+    let essence = content_type.split(';').next()?.trim();
+    essence.split_once('/').filter(|(kind, subtype)| !kind.is_empty() && !subtype.is_empty())
+}
+
+pub(super) fn is_json(content_type: &str) -> bool {
+    let format = media_type(content_type).and_then(|(_, subtype)| subtype.rsplit('+').next());
+    format.is_some_and(|format| format.eq_ignore_ascii_case("json"))
+}
+
+/// Checks the members of one event as they come.
+#[derive(Default)]
+pub(super) struct Checker<'a> {
+    names: Vec<Cow<'a, str>>,
+    data: Option<Json<'a>>,
+    has_base64: bool,
+}
+
+impl<'a> Checker<'a> {
+    /// Returns whether the member is kept.
+    pub(super) fn admit(&mut self, member: &Member<'a>) -> Result<bool, Refusal> {
+        let name = &*member.name;
+        if name.len() > Attribute::NAME_BYTES_MAX {
+            return Err(invalid(format!(
+                "an attribute's name may have {} bytes",
+                Attribute::NAME_BYTES_MAX
+            )));
+        }
+        if self.names.contains(&member.name) {
+            return Err(invalid(format!("{name} is given twice")));
+        }
+        if self.names.len() == MEMBERS_MAX {
+            return Err(invalid(format!("an event may have {MEMBERS_MAX} members")));
+        }
+        self.names.reserve(8 * usize::from(self.names.is_empty()));
+        self.names.push(member.name.clone());
+        match name {
+            "data" => self.data = Some(member.json),
+            _ if member.json.is_null() => return Ok(false),
+            "data_base64" => {
+                self.has_base64 = true;
+                if member.json.as_str().is_none_or(|text| STANDARD.decode(&*text).is_err()) {
+                    return Err(invalid(
+                        "data_base64 must be a string in standard base64, with padding",
+                    ));
+                }
+            }
+            _ => check_attribute(name, member.value())
+                .map_err(|problem| invalid(format!("{name} {problem}")))?,
+        }
+        Ok(true)
+    }
+
+    pub(super) fn finish(self, draft: &Draft) -> Result<(), Refusal> {
+        let required = ["specversion", "id", "source", "type"];
+        if let Some(name) = required.into_iter().find(|name| draft.attribute(name).is_none()) {
+            return Err(invalid(format!("{name} is required")));
+        }
+        let Some(data) = self.data else { return Ok(()) };
+        if self.has_base64 {
+            return Err(invalid("an event has data or data_base64, not both"));
+        }
+        let is_text = data.is_null() || data.raw().starts_with('"');
+        if !is_text && !draft.text_attribute("datacontenttype").is_none_or(is_json) {
+            return Err(invalid("data must be a string, since datacontenttype is not JSON"));
+        }
+        Ok(())
+    }
+}
+
+fn check_attribute(name: &str, value: Option<Value<'_>>) -> Result<(), &'static str> {
+    let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
+    let text = match value {
+        Some(Value::Text(text)) => text,
+        _ => "",
+    };
+    require(text.len() <= Attribute::VALUE_BYTES_MAX, "may have 65535 bytes")?;
+    require(!text.contains(char::is_control), "must not contain control characters")?;
+    match name {
+        "specversion" => require(matches!(text, "1.0" | "0.3"), r#"must be "1.0" or "0.3""#),
+        "id" | "type" | "subject" => {
+            require(!text.is_empty(), "must be a string that is not empty")
+        }
+        "source" => require(
+            !text.is_empty() && IriRef::parse(text).is_ok(),
+            "must be a URI reference, such as /shop/till-4, without spaces",
+        ),
+        "dataschema" => require(Iri::parse(text).is_ok(), "must be an absolute URI"),
+        "datacontenttype" => {
+            require(media_type(text).is_some(), "must be a media type, such as application/json")
+        }
+        "time" => require(
+            parse_time(text).is_some(),
+            "must be an RFC 3339 time, such as 2026-01-31T09:30:00Z",
+        ),
+        "emttl" => require(
+            value.and_then(as_ttl).is_some(),
+            "must be a whole number of milliseconds; above 2147483647, as a string",
+        ),
+        "emretain" | "emdelete" => {
+            require(value.and_then(as_flag).is_some(), "must be true or false")
+        }
+        _ => {
+            let is_legal = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+            require(
+                !name.is_empty() && name.bytes().all(is_legal),
+                "is no attribute name: those have only a-z and 0-9",
+            )?;
+            require(value.is_some(), "must be a string, a boolean or a 32-bit integer")
+        }
+    }
+}

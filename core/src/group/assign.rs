@@ -1,0 +1,197 @@
+//! Takes events up from the log, and deals them out to the members.
+
+use millrace_wal::{Offset, StoredEvent, Value};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::window::State;
+use super::{Entry, Extent, Group, MemberId, WINDOW_MAX, Want};
+use crate::{Now, Stats, event};
+
+/// How many events may wait for a busy member's key, or sit out a delay, while others go ahead.
+const WINDOW_SLACK: usize = 10_000;
+
+/// How many events to read at a time.
+pub(crate) const READ_EVENTS_MAX: usize = 256;
+
+impl Group {
+    /// Deals out what is waiting, oldest first, until something has to go on waiting.
+    pub(crate) fn assign(&mut self, topic: Extent, now: Now, stats: &Stats) {
+        self.advance_to(Offset(self.definition.first).min(topic.deliverable.next()));
+        if self.next > topic.head {
+            self.taken_bytes = topic.bytes;
+        }
+        self.shed(topic, stats);
+        for member in std::mem::take(&mut self.to_release) {
+            for offset in self.window.queue_of(member) {
+                self.window.set_state(offset, State::Waiting);
+            }
+        }
+        while let Some((offset, _)) =
+            self.window.first_waiting().filter(|(_, entry)| entry.event.is_some())
+        {
+            if self.skip_if_expired(offset, now, stats) {
+                continue;
+            }
+            let Some(member) = self.choose(offset) else { return };
+            self.window.set_state(offset, State::Queued(member));
+        }
+    }
+
+    fn choose(&mut self, offset: Offset) -> Option<MemberId> {
+        let entry = self.window.get(offset).filter(|_| !self.live.is_empty())?;
+        let pinned = entry.key.and_then(|key| self.window.pinned_to(key));
+        if pinned.is_some() || self.limits.exclusive {
+            return pinned.or(self.live.first().copied());
+        }
+        let count = self.live.len();
+        let first = entry.key.map_or(self.rotation, |key| key as usize) % count;
+        let member = |place: usize| self.window.member(self.live[place]);
+        // A key's events queue behind a busy member, where they keep their order.
+        let has_room =
+            |place: &usize| entry.key.is_some() || member(*place).load() < self.limits.inflight_max;
+        let mut candidates = (first..count).chain(0..first).filter(has_room).peekable();
+        let nearest = *candidates.peek()?;
+        let is_another = |place: &usize| Some(&member(*place).client) != entry.last_client.as_ref();
+        let place = candidates.find(is_another).unwrap_or(nearest);
+        if entry.key.is_none() {
+            self.rotation = place + 1;
+        }
+        Some(self.live[place])
+    }
+
+    /// Under `drop-oldest`, skips what no client holds until the backlog fits.
+    fn shed(&mut self, topic: Extent, stats: &Stats) {
+        while self.is_overflowing(topic) {
+            let can_go = |entry: &Entry| {
+                entry.letter.is_none()
+                    && !matches!(entry.state, State::Leased { .. } | State::Doomed(_))
+            };
+            let oldest =
+                self.window.entries().filter(|(_, entry)| can_go(entry)).take(READ_EVENTS_MAX);
+            let oldest: Vec<_> = oldest.map(|(offset, _)| offset).collect();
+            if oldest.is_empty() {
+                return;
+            }
+            for offset in oldest {
+                if self.is_overflowing(topic) {
+                    self.settle(offset);
+                    stats.dropped_oldest.add(1);
+                }
+            }
+        }
+    }
+
+    /// The newest event stays even if it is larger than the cap.
+    fn is_overflowing(&self, topic: Extent) -> bool {
+        let unsettled = self.window.len() as u64 + topic.head.next().0.saturating_sub(self.next.0);
+        self.limits.drop_oldest
+            && unsettled > 1
+            && self.backlog_bytes(topic) > self.limits.backlog_bytes_max
+    }
+
+    /// What to read before more can be assigned or dead-lettered. Call it after `assign`.
+    pub(crate) fn wants(&self, topic: Extent) -> Option<Want> {
+        let waiting = self.window.first_waiting();
+        let mut stuck =
+            self.window.doomed().take(1).chain(waiting.filter(|_| !self.live.is_empty()));
+        if let Some((offset, entry)) = stuck.find(|(_, entry)| entry.event.is_none()) {
+            return Some(Want::Again { offset, letter: entry.letter });
+        }
+        let count = match waiting {
+            _ if self.next > topic.deliverable => 0,
+            _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
+            Some(_) => 0,
+            None => self.room().min(READ_EVENTS_MAX),
+        };
+        (count > 0).then_some(Want::Next { from: self.next, count, hint: self.hint })
+    }
+
+    fn room(&self) -> usize {
+        let takers =
+            &self.live[..self.live.len().min(if self.limits.exclusive { 1 } else { usize::MAX })];
+        let room_of = |member: &MemberId| {
+            self.limits.inflight_max.saturating_sub(self.window.member(*member).load())
+        };
+        let window_max = (takers.len() * self.limits.inflight_max + WINDOW_SLACK).min(WINDOW_MAX);
+        takers.iter().map(room_of).sum::<usize>().min(window_max.saturating_sub(self.window.len()))
+    }
+
+    /// Takes in what the log answered to `want`.
+    pub(crate) fn supply(
+        &mut self,
+        want: Want,
+        events: Vec<StoredEvent>,
+        topic: Extent,
+        stats: &Stats,
+    ) {
+        match want {
+            Want::Next { .. } => self.take_up(events, topic, stats),
+            Want::Again { offset, letter } => {
+                for event in events {
+                    let (offset, letter) = match (letter, event.letter()) {
+                        (Some(_), Some(origin)) => (Offset(origin.offset), Some(event.offset())),
+                        (Some(_), None) => continue,
+                        (None, _) => (event.offset(), None),
+                    };
+                    if self.is_unloaded(offset, letter) {
+                        self.load(offset, event);
+                    }
+                }
+                if self.is_unloaded(offset, letter) {
+                    self.settle(offset);
+                    stats.gone.add(1);
+                }
+            }
+        }
+    }
+
+    fn is_unloaded(&self, offset: Offset, letter: Option<Offset>) -> bool {
+        let is_free = |entry: &Entry| entry.event.is_none() && entry.state.member().is_none();
+        self.window.get(offset).is_some_and(|entry| is_free(entry) && entry.letter == letter)
+    }
+
+    fn take_up(&mut self, events: Vec<StoredEvent>, topic: Extent, stats: &Stats) {
+        if events.is_empty() {
+            self.pass_over(topic.deliverable.next(), stats);
+        }
+        for event in events {
+            let offset = event.offset();
+            self.pass_over(offset.min(topic.deliverable.next()), stats);
+            if offset != self.next || offset > topic.deliverable {
+                continue;
+            }
+            (self.taken_bytes, self.hint) = (event.bytes_through(), event.mark().position);
+            self.advance_to(offset.next());
+            self.window.insert(offset, Entry::new(0, event.epoch(), None));
+            self.load(offset, event);
+            stats.dispatched.add(1);
+        }
+    }
+
+    /// The log has nothing for the group below `offset`. Before its first event that is only where
+    /// it starts; afterwards, events are missing.
+    fn pass_over(&mut self, offset: Offset, stats: &Stats) {
+        if self.next.0 > self.definition.first && self.definition.not_before_ms == 0 {
+            stats.gone.add(offset.0.saturating_sub(self.next.0) as usize);
+        }
+        self.advance_to(offset);
+    }
+
+    fn advance_to(&mut self, next: Offset) {
+        self.changed |= next > self.next;
+        self.next = self.next.max(next);
+    }
+
+    pub(super) fn load(&mut self, offset: Offset, event: StoredEvent) {
+        let key = match event.attribute("partitionkey").filter(|_| self.is_pool()) {
+            // One key for everything is what makes a group exclusive and ordered.
+            _ if self.limits.exclusive => Some(0),
+            Some(Value::Text(key)) => Some(xxh3_64(key.as_bytes())),
+            Some(Value::Integer(key)) => Some(xxh3_64(key.to_string().as_bytes())),
+            Some(Value::Boolean(key)) => Some(xxh3_64(key.to_string().as_bytes())),
+            None => None,
+        };
+        let expiry_ms = event::expiry_ms(&event);
+        self.window.load(offset, event, key, expiry_ms);
+    }
+}

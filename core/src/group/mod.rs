@@ -1,0 +1,385 @@
+//! Progress of one group through one topic. A broadcast subscription is a group of one.
+//!
+//! Everything below `next` is settled, except what is in the window. From `next` on, the backlog is
+//! only in the log and costs no memory. The group reads nothing itself: it says what it
+//! [`wants`](Group::wants), and is handed the events.
+
+mod assign;
+mod progress;
+mod window;
+
+use std::collections::BTreeSet;
+
+use millrace_wal::{Offset, Position, StoredEvent, record};
+
+pub(crate) use self::assign::READ_EVENTS_MAX;
+pub(crate) use self::window::{Entry, Member, MemberId, Reason};
+use self::window::{State, Window};
+use crate::message::Consumer;
+use crate::{Config, Delivery, DeliveryId, LogId, Millis, Mode, Name, Now, Options, Stats};
+
+/// The most events that one group has taken up and not settled.
+const WINDOW_MAX: usize = 200_000;
+
+/// Random, so that it also tells apart the groups of two data directories.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct GroupId(pub(crate) u64);
+
+/// A group's options, with the broker's settings filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub(crate) exclusive: bool,
+    pub(crate) drop_oldest: bool,
+    pub(crate) respect_ttl: bool,
+    pub(crate) ack_timeout_ms: u64,
+    pub(crate) attempts_max: u32,
+    pub(crate) inflight_max: usize,
+    pub(crate) backlog_bytes_max: u64,
+}
+
+impl Limits {
+    pub(crate) fn new(options: &Options, topic: &Name, config: &Config) -> Self {
+        Self {
+            exclusive: options.exclusive,
+            drop_oldest: options.drop_oldest,
+            respect_ttl: options.respect_ttl.unwrap_or(true),
+            ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
+            attempts_max: match options.attempts_max.unwrap_or(config.attempts_max) {
+                1.. if topic.is_dead_letters() => u32::MAX,
+                0 => u32::MAX,
+                max => max,
+            },
+            inflight_max: options.inflight_max.unwrap_or(config.inflight_max) as usize,
+            backlog_bytes_max: options.backlog_bytes_max.unwrap_or(config.retention_bytes / 4),
+        }
+    }
+}
+
+/// How far a topic has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    /// Its newest event.
+    pub(crate) head: Offset,
+    /// Its newest event that subscribers may see: one that is synced, unless nothing waits for syncs.
+    pub(crate) deliverable: Offset,
+    /// The JSON bytes up to `head`.
+    pub(crate) bytes: u64,
+}
+
+/// What a group needs from the log.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Want {
+    /// So many new events.
+    Next { from: Offset, count: usize, hint: Position },
+    /// The event of a window entry that lost it to a restart or to retention, and those after it.
+    Again { offset: Offset, letter: Option<Offset> },
+}
+
+pub(crate) struct Group {
+    log: LogId,
+    pub(crate) topic: Name,
+    pub(crate) definition: record::Group,
+    pub(crate) limits: Limits,
+    next: Offset,
+    /// The JSON bytes of the topic below `next`.
+    taken_bytes: u64,
+    /// Where in the log the last event taken lies.
+    hint: Position,
+    window: Window,
+    /// The members that share the events, longest live first.
+    live: Vec<MemberId>,
+    /// The place in `live` of the member whose turn it is.
+    rotation: usize,
+    /// Members whose queue is to be dealt out again.
+    to_release: BTreeSet<MemberId>,
+    /// Whether `progress` would differ from when it was last taken.
+    pub(crate) changed: bool,
+}
+
+impl Group {
+    pub(crate) fn new(log: LogId, topic: Name, definition: record::Group, config: &Config) -> Self {
+        Self {
+            log,
+            limits: Limits::new(&options_of(&definition), &topic, config),
+            topic,
+            definition,
+            next: Offset(1),
+            taken_bytes: 0,
+            hint: Position::default(),
+            window: Window::default(),
+            live: Vec::new(),
+            rotation: 0,
+            to_release: BTreeSet::new(),
+            changed: false,
+        }
+    }
+
+    pub(crate) fn id(&self) -> GroupId {
+        GroupId(self.definition.id)
+    }
+
+    pub(crate) fn is_pool(&self) -> bool {
+        self.definition.mode == Mode::LoadBalance as u8
+    }
+
+    /// Takes on new options. Whatever is not with a client is judged by them afresh.
+    pub(crate) fn redefine(&mut self, definition: record::Group, config: &Config) {
+        self.limits = Limits::new(&options_of(&definition), &self.topic, config);
+        self.definition = definition;
+        self.take_back(|state| matches!(state, State::Waiting | State::Queued(_)));
+    }
+
+    /// All up to this offset is settled.
+    pub(crate) fn floor(&self) -> Offset {
+        self.window.entries().next().map_or(self.next, |(offset, _)| offset).previous()
+    }
+
+    pub(crate) fn next(&self) -> Offset {
+        self.next
+    }
+
+    pub(crate) fn pending(&self) -> usize {
+        self.window.len()
+    }
+
+    pub(crate) fn backlog_bytes(&self, topic: Extent) -> u64 {
+        topic.bytes.saturating_sub(self.taken_bytes) + self.window.bytes()
+    }
+
+    pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
+        self.window.members()
+    }
+
+    pub(crate) fn member(&self, id: MemberId) -> &Member {
+        self.window.member(id)
+    }
+
+    pub(crate) fn join(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
+        self.window.add_member(client, subscription)
+    }
+
+    /// Whatever the member had goes to the others.
+    pub(crate) fn leave(&mut self, member: MemberId) {
+        self.set_live(member, false);
+        self.take_back(|state| state.member() == Some(member));
+        self.to_release.remove(&member);
+        self.window.remove_member(member);
+    }
+
+    /// Returns whether that changed anything.
+    pub(crate) fn set_live(&mut self, member: MemberId, live: bool) -> bool {
+        if !self.window.set_live(member, live) {
+            return false;
+        }
+        if live {
+            self.live.push(member);
+        } else {
+            self.live.retain(|other| *other != member);
+            self.to_release.insert(member);
+        }
+        true
+    }
+
+    /// The members that may have something to fetch since the last call.
+    pub(crate) fn take_woken(&mut self) -> Vec<MemberId> {
+        self.window.take_woken()
+    }
+
+    /// Hands a member its queued events, oldest first, while `budget` (events, then bytes) lasts.
+    /// Returns whether the budget is what ended it.
+    pub(crate) fn fetch(
+        &mut self,
+        member: MemberId,
+        consumer: Consumer,
+        (now, stats): (Now, &Stats),
+        budget: &mut (usize, usize),
+        out: &mut Vec<Delivery>,
+    ) -> bool {
+        let until = now.steady.after(self.limits.ack_timeout_ms);
+        let client = self.member(member).client.clone();
+        let mut from = Offset(0);
+        while let Some(offset) = self.window.fetchable(member, from, self.limits.inflight_max) {
+            from = offset.next();
+            if self.skip_if_expired(offset, now, stats) {
+                continue;
+            }
+            if budget.0 == 0 || budget.1 == 0 {
+                return true;
+            }
+            self.window.set_state(offset, State::Leased { member, consumer, until });
+            let entry = self.window.count_attempt(offset, client.clone());
+            let event = entry.event.clone().expect("only loaded events are queued");
+            let (attempt, epoch, letter) = (entry.attempts, entry.epoch, entry.letter);
+            *budget = (budget.0 - 1, budget.1.saturating_sub(event.json().len()));
+            stats.redelivered.add(usize::from(attempt > 1));
+            let id = DeliveryId { log: self.log, group: self.id(), epoch, offset, letter };
+            out.push(Delivery { id, topic: self.topic.clone(), attempt, event });
+            self.changed = true;
+        }
+        false
+    }
+
+    /// Settles a delivery, also one that has timed out since. Returns the client that last had it.
+    pub(crate) fn ack(&mut self, id: DeliveryId) -> Option<Option<Name>> {
+        self.delivered(id)?;
+        Some(self.settle(id.offset).last_client)
+    }
+
+    /// Gives a delivery back until `until`, or with `None` for good. Returns whether it is known.
+    pub(crate) fn nack(&mut self, id: DeliveryId, until: Option<Millis>, now: Now) -> bool {
+        let Some(entry) = self.delivered(id) else { return false };
+        match (until, entry.state) {
+            (None, _) => self.put(id.offset, State::Doomed(Reason::Rejected)),
+            (Some(until), State::Leased { member, .. })
+                if until > now.steady && !self.is_exhausted(entry) =>
+            {
+                // A key's later events must not pass it, so it stays with their member.
+                let member = entry.key.map(|_| member);
+                self.put(id.offset, State::Delayed { member, until });
+            }
+            (Some(_), State::Leased { .. }) => self.requeue(id.offset),
+            // It timed out, and is on its way again already.
+            (Some(_), _) => {}
+        }
+        true
+    }
+
+    /// Undoes the fetch of a delivery that never reached its client.
+    pub(crate) fn unfetch(&mut self, id: DeliveryId, by: Consumer) {
+        if self.delivered(id).is_some_and(|entry| entry.state.consumer() == Some(by)) {
+            self.window.refund_attempt(id.offset);
+            self.changed = true;
+            self.requeue(id.offset);
+        }
+    }
+
+    /// Takes back what a stream had not acknowledged when it closed.
+    pub(crate) fn hang_up(&mut self, consumer: Consumer) {
+        self.take_back(|state| state.consumer() == Some(consumer));
+    }
+
+    /// When the next lease or delay ends.
+    pub(crate) fn deadline(&self) -> Option<Millis> {
+        self.window.first_timer().map(|(at, _)| at)
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Now) {
+        while let Some((_, offset)) = self.window.first_timer().filter(|(at, _)| *at <= now.steady)
+        {
+            self.requeue(offset);
+        }
+    }
+
+    /// The oldest events that await their dead letter and are at hand.
+    pub(crate) fn doomed(&self) -> impl Iterator<Item = (Offset, &Entry, &StoredEvent, Reason)> {
+        self.window.doomed().map_while(|(offset, entry)| match entry.state {
+            State::Doomed(reason) => Some((offset, entry, entry.event.as_ref()?, reason)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn settle(&mut self, offset: Offset) -> Entry {
+        self.changed = true;
+        self.put(offset, State::Waiting);
+        self.window.remove(offset)
+    }
+
+    /// Takes up a dead letter again. Returns false if the window has no place for it.
+    pub(crate) fn replay(&mut self, offset: Offset, letter: StoredEvent) -> bool {
+        if self.window.len() >= WINDOW_MAX || self.window.get(offset).is_some() {
+            return false;
+        }
+        self.window.insert(offset, Entry::new(0, letter.epoch(), Some(letter.offset())));
+        self.load(offset, letter);
+        self.changed = true;
+        true
+    }
+
+    /// Lets go of events whose file retention has replaced. They are read again when needed.
+    /// Returns whether there were any.
+    pub(crate) fn release_retired(&mut self) -> bool {
+        let any = self
+            .window
+            .entries()
+            .any(|(_, entry)| entry.event.as_ref().is_some_and(StoredEvent::is_retired));
+        if any {
+            self.take_back(|state| matches!(state, State::Queued(_)));
+            self.window.unload_retired();
+        }
+        any
+    }
+
+    fn delivered(&self, id: DeliveryId) -> Option<&Entry> {
+        let is_same = |entry: &&Entry| {
+            entry.attempts > 0 && (entry.epoch, entry.letter) == (id.epoch, id.letter)
+        };
+        self.window.get(id.offset).filter(is_same)
+    }
+
+    fn is_exhausted(&self, entry: &Entry) -> bool {
+        entry.attempts >= self.limits.attempts_max
+    }
+
+    fn take_back(&mut self, matches: impl Fn(State) -> bool) {
+        let offsets = self
+            .window
+            .entries()
+            .filter(|(_, entry)| matches(entry.state))
+            .map(|(offset, _)| offset);
+        for offset in offsets.collect::<Vec<_>>() {
+            self.requeue(offset);
+        }
+    }
+
+    /// Has an event assigned again, or dead-lettered if that was its last attempt.
+    fn requeue(&mut self, offset: Offset) {
+        let entry = self.window.get(offset).expect("only an unsettled event is requeued");
+        let state = if self.is_exhausted(entry) {
+            State::Doomed(Reason::Exhausted)
+        } else {
+            State::Waiting
+        };
+        // While it is being read again, the events queued behind it must not go first.
+        self.to_release.extend(entry.state.member().filter(|_| entry.event.is_none()));
+        self.put(offset, state);
+    }
+
+    fn put(&mut self, offset: Offset, state: State) {
+        let holder = self.window.set_state(offset, state).member();
+        // An absent member may have had events queued only because this one held their key.
+        self.to_release.extend(holder.filter(|member| !self.window.member(*member).live));
+    }
+
+    fn skip_if_expired(&mut self, offset: Offset, now: Now, stats: &Stats) -> bool {
+        let expiry_ms = self.window.get(offset).and_then(|entry| entry.expiry_ms);
+        let is_expired =
+            self.limits.respect_ttl && expiry_ms.is_some_and(|expiry_ms| expiry_ms < now.unix_ms);
+        if is_expired {
+            self.settle(offset);
+            stats.expired.add(1);
+        }
+        is_expired
+    }
+}
+
+pub(crate) fn options_of(definition: &record::Group) -> Options {
+    let record::Group {
+        exclusive,
+        drop_oldest,
+        respect_ttl,
+        ack_timeout_ms,
+        attempts_max,
+        inflight_max,
+        backlog_bytes_max,
+        ..
+    } = *definition;
+    Options {
+        exclusive,
+        drop_oldest,
+        respect_ttl,
+        ack_timeout_ms,
+        attempts_max,
+        inflight_max,
+        backlog_bytes_max,
+    }
+}

@@ -1,0 +1,218 @@
+//! What edges, stores and switchboards say to each other.
+//!
+//! Messages from one shard to another arrive in order and are never dropped. None of them can pile
+//! up: each is a request that its connection has credit for, the one answer to another, or a live
+//! event within its edge's credit.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use millrace_wal::{Offset, Position, StoredEvent};
+use rand_chacha::ChaCha12Rng;
+use rand_chacha::rand_core::RngCore;
+
+use crate::edge::{ChannelId, ConsumerId, FeedId};
+use crate::store::LetterScan;
+use crate::{
+    Answer, Cursor, Delivery, DeliveryId, Draft, LogId, Name, Now, Placement, Refusal, ShardId,
+    Stats, Subscription, Ticket,
+};
+
+/// Something for another shard. The caller only carries it there.
+#[derive(Debug)]
+pub struct Message(pub(crate) Addressed);
+
+#[derive(Debug)]
+pub(crate) enum Addressed {
+    Store(LogId, Command),
+    Edge(Notice),
+    Switchboard(Call),
+}
+
+/// Where an answer goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ReturnTo {
+    Edge(ShardId, Ticket),
+    Switchboard(ShardId, u64),
+}
+
+/// A poll or stream, as a store knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Consumer {
+    pub(crate) shard: ShardId,
+    pub(crate) id: ConsumerId,
+}
+
+/// An edge's interest in a topic, as a store knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Watcher {
+    pub(crate) shard: ShardId,
+    pub(crate) channel: ChannelId,
+}
+
+/// To a store.
+#[derive(Debug)]
+pub(crate) enum Command {
+    Write(Write, ReturnTo),
+    Ack(Vec<DeliveryId>, ReturnTo),
+    Nack {
+        id: DeliveryId,
+        delay_ms: u64,
+        requeue: bool,
+        to: ReturnTo,
+    },
+    /// Answered by `Fetched`. The consumer keeps its client live from now until `Detach`.
+    Fetch(Fetch),
+    /// These never reached the client, and use up no attempt.
+    Unfetch(Consumer, Vec<DeliveryId>),
+    /// With `hung_up`, what the consumer has not acknowledged comes again at once.
+    Detach {
+        client: Name,
+        consumer: Consumer,
+        hung_up: bool,
+    },
+    /// Answered by `Watching`, after which the watcher gets each new event.
+    Watch {
+        topic: Name,
+        watcher: Watcher,
+        feed: FeedId,
+    },
+    Unwatch {
+        topic: Name,
+        watcher: Watcher,
+    },
+    /// An edge is done with so many live events, which gives it credit for as many more.
+    Consumed(ShardId, usize),
+    /// Answered by `CaughtUp`.
+    CatchUp {
+        topic: Name,
+        watcher: Watcher,
+        feed: FeedId,
+        from: Offset,
+        hint: Position,
+    },
+}
+
+/// A command that may have to wait for the log.
+#[derive(Debug)]
+pub(crate) enum Write {
+    Publish { topic: Name, events: Vec<Draft> },
+    Subscribe(Box<Subscription>),
+    Unsubscribe { client: Name, topic: Option<Name> },
+    ScanLetters(Box<LetterScan>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Fetch {
+    pub(crate) client: Name,
+    pub(crate) consumer: Consumer,
+    pub(crate) events_max: usize,
+    pub(crate) bytes_max: usize,
+}
+
+/// To an edge.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Answer(Ticket, Result<Answer, Refusal>),
+    Stored(Ticket),
+    /// From the edge itself, so that a new consumer first hears what other shards have said.
+    Start(ConsumerId),
+    /// Sent to every edge when a client's first subscription in a log is made, or its last removed.
+    Presence {
+        client: Name,
+        log: LogId,
+        present: bool,
+    },
+    /// Unless there is `more`, `Ready` follows when there is.
+    Fetched {
+        consumer: ConsumerId,
+        log: LogId,
+        deliveries: Result<Vec<Delivery>, Refusal>,
+        more: bool,
+    },
+    Ready(ConsumerId, LogId),
+    Watching {
+        feed: FeedId,
+        head: Cursor,
+    },
+    Event {
+        log: LogId,
+        channel: ChannelId,
+        event: StoredEvent,
+    },
+    /// The edge ran out of credit. The channel gets no more events until a feed has caught up.
+    Lagged(ChannelId),
+    /// With `at_head`, live events follow on from these.
+    CaughtUp {
+        feed: FeedId,
+        events: Result<Vec<StoredEvent>, Refusal>,
+        at_head: bool,
+    },
+}
+
+/// To a switchboard.
+#[derive(Debug)]
+pub(crate) enum Call {
+    Ask(Box<Ask>),
+    Published(u64, Result<Answer, Refusal>),
+    Reply { correlation: Name, event: Box<Draft>, to: ReturnTo },
+}
+
+#[derive(Debug)]
+pub(crate) struct Ask {
+    pub(crate) correlation: Name,
+    pub(crate) topic: Name,
+    pub(crate) event: Draft,
+    pub(crate) timeout_ms: u64,
+    pub(crate) shard: ShardId,
+    pub(crate) ticket: Ticket,
+}
+
+/// What every part of a shard has at hand: the time, the counters, and the way to the other parts.
+pub(crate) struct Context {
+    pub(crate) shard: ShardId,
+    pub(crate) now: Now,
+    pub(crate) placement: Arc<Placement>,
+    pub(crate) stats: Arc<Stats>,
+    pub(crate) rng: ChaCha12Rng,
+    /// For this shard, from itself and from others.
+    pub(crate) inbox: VecDeque<Message>,
+    pub(crate) outboxes: Vec<Vec<Message>>,
+}
+
+impl Context {
+    pub(crate) fn command(&mut self, log: LogId, command: Command) {
+        self.send(self.placement.shard_of(log), Addressed::Store(log, command));
+    }
+
+    pub(crate) fn notify(&mut self, shard: ShardId, notice: Notice) {
+        self.send(shard, Addressed::Edge(notice));
+    }
+
+    pub(crate) fn call(&mut self, shard: ShardId, call: Call) {
+        self.send(shard, Addressed::Switchboard(call));
+    }
+
+    pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, Refusal>) {
+        match to {
+            ReturnTo::Edge(shard, ticket) => self.notify(shard, Notice::Answer(ticket, answer)),
+            ReturnTo::Switchboard(shard, serial) => {
+                self.call(shard, Call::Published(serial, answer))
+            }
+        }
+    }
+
+    fn send(&mut self, shard: ShardId, message: Addressed) {
+        if shard == self.shard {
+            self.inbox.push_back(Message(message));
+        } else {
+            self.outboxes[usize::from(shard.0)].push(Message(message));
+        }
+    }
+
+    pub(crate) fn random_uuid(&mut self) -> uuid::Uuid {
+        let mut bytes = [0; 16];
+        self.rng.fill_bytes(&mut bytes);
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
+    }
+}

@@ -1,0 +1,112 @@
+//! The names of topics and clients.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Refusal;
+
+const NAME_BYTES_MAX: usize = 249;
+/// Dead-letter suffixes do not count towards a name's length, up to this.
+const SUFFIXED_BYTES_MAX: usize = 512;
+const DEAD_LETTER_SUFFIX: &str = "_DLQ";
+/// A control character, so no name can hold it.
+const TENANT_SEPARATOR: char = '\u{1f}';
+
+/// A name within a tenant. Its key, which the log stores, is `tenant`, a separator and the name; for
+/// the default tenant, just the name.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Arc<str>);
+
+impl Name {
+    /// Checks the name of a topic of the default tenant.
+    pub fn topic(name: &str) -> Result<Self, Refusal> {
+        if name.contains(['*', '>']) {
+            return Err(Refusal::parameter("topic must not contain * or >"));
+        }
+        let counted = match name.len() {
+            0..=SUFFIXED_BYTES_MAX => name.trim_end_matches(DEAD_LETTER_SUFFIX).len(),
+            len => len,
+        };
+        Self::checked("topic", name, counted)
+    }
+
+    /// Checks the name of anything else, which messages call `field`.
+    pub fn new(field: &str, name: &str) -> Result<Self, Refusal> {
+        Self::checked(field, name, name.len())
+    }
+
+    fn checked(field: &str, name: &str, counted: usize) -> Result<Self, Refusal> {
+        if name.is_empty() || counted > NAME_BYTES_MAX {
+            return Err(Refusal::parameter(format!(
+                "{field} must be 1 to {NAME_BYTES_MAX} bytes long"
+            )));
+        }
+        if name.contains(char::is_control) {
+            return Err(Refusal::parameter(format!("{field} must not contain control characters")));
+        }
+        Ok(Self(name.into()))
+    }
+
+    pub(crate) fn from_key(key: &str) -> Self {
+        Self(key.into())
+    }
+
+    pub(crate) fn key(&self) -> &Arc<str> {
+        &self.0
+    }
+
+    /// The name as its tenant knows it.
+    pub fn as_str(&self) -> &str {
+        self.0.split_once(TENANT_SEPARATOR).map_or(&self.0, |(_, name)| name)
+    }
+
+    /// The topic that takes this one's dead letters.
+    #[must_use]
+    pub fn dead_letters(&self) -> Self {
+        Self(format!("{}{DEAD_LETTER_SUFFIX}", self.0).into())
+    }
+
+    pub(crate) fn is_dead_letters(&self) -> bool {
+        self.0.ends_with(DEAD_LETTER_SUFFIX)
+    }
+
+    /// The key of the topic that this one holds the dead letters of, or else its own.
+    pub(crate) fn source_key(&self) -> &str {
+        self.0.trim_end_matches(DEAD_LETTER_SUFFIX)
+    }
+}
+
+impl Borrow<str> for Name {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Quoted and escaped, which is how names appear in logs and messages.
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_length_limit_ignores_a_dead_letter_suffix() {
+        let longest = "x".repeat(249);
+        assert!(Name::topic(&longest).is_ok());
+        assert!(Name::topic(&format!("{longest}_DLQ")).is_ok());
+        assert!(Name::topic(&format!("{longest}x")).is_err());
+        assert!(Name::topic(&"_DLQ".repeat(200)).is_err());
+    }
+
+    #[test]
+    fn no_name_can_pose_as_another_tenants() {
+        assert_eq!(Name::from_key("acme\u{1f}fx").as_str(), "fx");
+        assert!(Name::topic("acme\u{1f}fx").is_err());
+        assert!(Name::new("clientId", "acme\u{1f}desk").is_err());
+    }
+}

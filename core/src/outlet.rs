@@ -1,0 +1,96 @@
+//! How a shard speaks to its clients.
+
+use millrace_wal::{Offset, StoredEvent};
+use uuid::Uuid;
+
+use crate::{Cursor, Delivery, Draft, Name, Refusal};
+
+/// The caller's name for one request. It may be used again once that is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub usize);
+
+/// The caller's name for a connection. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Conn(pub u64);
+
+/// A request's success.
+#[derive(Debug)]
+pub enum Answer {
+    /// The events are stored.
+    Accepted(Receipt),
+    /// The subscription with this id is stored.
+    Subscribed(Uuid),
+    /// So many subscriptions were removed, deliveries settled or given back, or replies passed on.
+    Count(usize),
+    /// What a poll found, perhaps nothing.
+    Deliveries(Vec<Delivery>),
+    /// The reply to a request.
+    Reply(Draft),
+    /// The feed is in place. Its notices and events follow.
+    Opened,
+    /// Dead letters, oldest first.
+    Letters(Vec<StoredEvent>),
+    /// What a replay did.
+    Replayed {
+        /// Letters sent back to their groups.
+        replayed: usize,
+        /// Letters whose group is gone.
+        skipped: usize,
+    },
+}
+
+/// What a publisher is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    /// That of the last event.
+    pub cursor: Cursor,
+    /// How many of the events repeated earlier ones, and so were not stored again.
+    pub duplicates: usize,
+}
+
+impl Receipt {
+    /// That of the last event.
+    pub fn offset(&self) -> Offset {
+        self.cursor.offset
+    }
+}
+
+/// Something that a feed is told beside its events.
+#[derive(Clone, Debug)]
+pub enum FeedNotice {
+    /// New events follow, from this place on.
+    Live(Cursor),
+    /// The feed cannot go on, and is closed.
+    Ended(Refusal),
+}
+
+/// The clients of one shard. `Tag` is the caller's own note on a feed or stream, such as its wire
+/// format; the shard only hands it back.
+pub trait Outlet<Tag> {
+    /// Answers a request. Each ticket gets exactly one answer.
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>);
+
+    /// The event of a request that now waits for its reply has been stored.
+    fn stored(&mut self, ticket: Ticket);
+
+    /// Whether the connection takes more output. After a no, the shard sends it no more events until
+    /// [`Shard::drained`](crate::Shard::drained).
+    fn has_room(&mut self, conn: Conn) -> bool;
+
+    /// Asked just before a poll is answered with deliveries, which would be wasted on a client that
+    /// has left.
+    fn is_connected(&mut self, conn: Conn) -> bool;
+
+    /// Sends deliveries on a stream. A refusal ends the stream.
+    fn deliver(&mut self, conn: Conn, tag: Tag, deliveries: Result<&[Delivery], Refusal>);
+
+    /// The following calls to [`Self::events`] all have the same events, which need encoding only
+    /// once for each tag.
+    fn begin_events(&mut self);
+
+    /// Sends a feed all but the first `skip` of `events`.
+    fn events(&mut self, conn: Conn, tag: Tag, topic: &Name, events: &[StoredEvent], skip: usize);
+
+    /// Sends a feed a notice.
+    fn notice(&mut self, conn: Conn, tag: Tag, notice: FeedNotice);
+}

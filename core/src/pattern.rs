@@ -1,0 +1,109 @@
+//! Patterns over names whose levels are separated by `/`.
+
+use crate::Refusal;
+
+/// `*` is one level, `EUR*` a prefix within one level, a final `>` one or more levels, and `\` makes
+/// the next character literal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pattern {
+    levels: Vec<Level>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Level {
+    Exact(String),
+    Prefix(String),
+    Rest,
+}
+
+impl Pattern {
+    /// Parses a pattern, which messages call `field`.
+    pub fn parse(field: &str, text: &str) -> Result<Self, Refusal> {
+        let refuse = |problem: &str| Err(Refusal::parameter(format!("{field} {problem}")));
+        let (mut levels, mut literal) = (Vec::new(), String::new());
+        let mut wildcard = None;
+        let mut chars = text.chars();
+        loop {
+            let next = chars.next();
+            match (next, wildcard) {
+                (None | Some('/'), None) => levels.push(Level::Exact(std::mem::take(&mut literal))),
+                (None | Some('/'), Some('*')) => {
+                    levels.push(Level::Prefix(std::mem::take(&mut literal)))
+                }
+                (_, Some('*')) => {
+                    return refuse(
+                        "may have * only at the end of a level; write \\* for the character",
+                    );
+                }
+                (None, Some(_)) if literal.is_empty() => levels.push(Level::Rest),
+                (_, Some(_)) => {
+                    return refuse(
+                        "may have > only as its whole last level; write \\> for the character",
+                    );
+                }
+                (Some('\\'), None) => match chars.next() {
+                    Some(escaped) => literal.push(escaped),
+                    None => return refuse("ends in a \\ that escapes nothing"),
+                },
+                (Some('*' | '>'), None) => {}
+                (Some(other), None) => literal.push(other),
+            }
+            match next {
+                None => return Ok(Self { levels }),
+                Some(_) => wildcard = next.filter(|char| matches!(char, '*' | '>')),
+            }
+        }
+    }
+
+    /// Whether it selects `name`.
+    pub fn matches(&self, name: &str) -> bool {
+        let mut parts = name.split('/');
+        for level in &self.levels {
+            match (level, parts.next()) {
+                (Level::Rest, Some(_)) => return true,
+                (Level::Exact(exact), Some(part)) if part == exact => {}
+                (Level::Prefix(prefix), Some(part)) if part.starts_with(prefix) => {}
+                _ => return false,
+            }
+        }
+        parts.next().is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selects_by_level() {
+        for (pattern, name, expected) in [
+            ("fx", "fx", true),
+            ("fx", "fx/EUR", false),
+            ("fx/*", "fx/EUR", true),
+            ("fx/*", "fx", false),
+            ("fx/*", "fx/EUR/USD", false),
+            ("fx/EUR*", "fx/EUR", true),
+            ("fx/EUR*", "fx/EURUSD", true),
+            ("fx/EUR*", "fx/EUR/x", false),
+            ("*/USD", "EUR/USD", true),
+            ("fx/>", "fx", false),
+            ("fx/>", "fx/EUR/USD", true),
+            (r"a\*", "a*", true),
+            (r"a\*", "ab", false),
+            (r"a\\*", r"a\b", true),
+        ] {
+            assert_eq!(
+                Pattern::parse("p", pattern).unwrap().matches(name),
+                expected,
+                "{pattern} on {name}"
+            );
+        }
+    }
+
+    #[test]
+    fn refuses_a_wildcard_that_could_mean_two_things() {
+        for pattern in ["*USD", "E*R", "fx>", "a/>/b", ">>", "a\\"] {
+            assert!(Pattern::parse("p", pattern).is_err(), "{pattern}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Why a request was not carried out.
+
+use std::fmt;
+
+use millrace_wal::{Damage, NoRoom};
+
+/// The kind of a refusal. Programs match on these, so a name never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    /// The body or message is not JSON.
+    InvalidJson,
+    /// It is JSON, but no CloudEvent.
+    InvalidEvent,
+    /// A parameter or field is missing or wrong.
+    InvalidParameter,
+    /// An option that this version does not have.
+    Unsupported,
+    /// An event or batch is over its limit.
+    TooLarge,
+    /// No unsettled delivery has this id.
+    UnknownDelivery,
+    /// The request contradicts a subscription or request that exists.
+    Conflict,
+    /// No reply came in time.
+    ReplyTimeout,
+    /// The broker has as many topics as it may.
+    TopicLimit,
+    /// Some other count is at its limit.
+    LimitReached,
+    /// A subscription's backlog is at its cap.
+    BacklogFull,
+    /// The disk has no space.
+    DiskFull,
+    /// Events that are still needed fill the retention budget.
+    RetentionFull,
+    /// A sync failed, and the log has stopped.
+    StorageFailed,
+    /// Stored events cannot be read.
+    StorageDamaged,
+    /// A feed's next event is no longer held.
+    Resync,
+    /// The broker is stopping.
+    Draining,
+}
+
+/// A code for programs, and a sentence for people that names the field or limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// Its kind.
+    pub code: Code,
+    /// What was wrong.
+    pub message: String,
+}
+
+impl Refusal {
+    /// A refusal of this kind.
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// A parameter or field is missing or wrong.
+    pub fn parameter(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidParameter, message)
+    }
+
+    /// The broker is stopping.
+    pub fn draining() -> Self {
+        Self::new(Code::Draining, "the broker is stopping")
+    }
+
+    /// `None` where the request should wait instead.
+    pub(crate) fn for_no_room(no_room: NoRoom) -> Option<Self> {
+        match no_room {
+            NoRoom::Wait => None,
+            NoRoom::DiskFull => Some(Self::new(Code::DiskFull, "the broker's disk is full")),
+            NoRoom::BudgetFull => Some(Self::new(
+                Code::RetentionFull,
+                "events that subscriptions still need fill millrace.wal.retention.size",
+            )),
+            NoRoom::Failed => Some(Self::storage_failed()),
+        }
+    }
+
+    pub(crate) fn storage_failed() -> Self {
+        Self::new(Code::StorageFailed, "the disk failed a sync; the broker must be restarted")
+    }
+
+    /// Logs the file and position, which are the operator's business and not the client's.
+    pub(crate) fn damaged(damage: &Damage) -> Self {
+        tracing::error!(%damage, "cannot read stored events; stop the broker and run `millrace wal verify`");
+        Self::new(
+            Code::StorageDamaged,
+            "stored events are damaged; the broker's log names the file",
+        )
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -1,0 +1,89 @@
+//! What clients ask for, whatever the transport.
+
+use millrace_wal::Offset;
+
+use crate::{DeliveryId, Draft, Name};
+
+/// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "the fields are those of the API")]
+pub enum Request {
+    /// Stores all of the events or none. There is at least one.
+    Publish { topic: Name, events: Vec<Draft> },
+    /// Creates or updates a subscription.
+    Subscribe(Box<Subscription>),
+    /// Removes one subscription of a client, or all.
+    Unsubscribe { client: Name, topic: Option<Name> },
+    /// Settles deliveries.
+    Ack(Vec<DeliveryId>),
+    /// Gives a delivery back, to come again after a delay or to be dead-lettered.
+    Nack { id: DeliveryId, delay_ms: u64, requeue: bool },
+    /// Publishes an event and waits for the reply to it.
+    Ask { topic: Name, event: Draft, timeout_ms: u64 },
+    /// Hands a reply to the request that waits for it.
+    Reply { correlation: Name, event: Draft },
+    /// Lists a topic's dead letters that were not replayed, from the one beyond `after`.
+    BrowseLetters { topic: Name, after: Offset, max: usize },
+    /// Sends a topic's dead letters back to the groups that failed them.
+    ReplayLetters { topic: Name, max: usize },
+}
+
+/// What a client wants of a topic.
+#[derive(Clone, Debug)]
+pub struct Subscription {
+    /// Who subscribes.
+    pub client: Name,
+    /// To what.
+    pub topic: Name,
+    /// How events are shared.
+    pub mode: Mode,
+    /// Which pool to join, under `LoadBalance`.
+    pub group: String,
+    /// Where a new position starts.
+    pub start: Option<Start>,
+    /// What all members of a group must agree on.
+    pub options: Options,
+}
+
+/// Who gets an event. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Each subscriber.
+    Broadcast = 0,
+    /// Each subscriber whose filter matches.
+    Multicast = 1,
+    /// One member of each group.
+    LoadBalance = 2,
+}
+
+/// The first event of a new subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// The oldest that is held.
+    Earliest,
+    /// The next to be published.
+    Latest,
+    /// The one with this offset, or the oldest held beyond it.
+    Offset(Offset),
+    /// The first that arrived at this Unix time in milliseconds, or later.
+    Time(u64),
+}
+
+/// A subscription's own limits. `None` follows the broker's settings, also when they change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// One member gets everything, in order.
+    pub exclusive: bool,
+    /// A full backlog drops its oldest events instead of refusing new ones.
+    pub drop_oldest: bool,
+    /// Events past their `emttl` are skipped.
+    pub respect_ttl: Option<bool>,
+    /// How long a delivery may stay unacknowledged.
+    pub ack_timeout_ms: Option<u32>,
+    /// Zero is unlimited.
+    pub attempts_max: Option<u32>,
+    /// For each member.
+    pub inflight_max: Option<u32>,
+    /// In JSON bytes.
+    pub backlog_bytes_max: Option<u64>,
+}

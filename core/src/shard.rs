@@ -1,0 +1,196 @@
+//! One core's share of the broker, and the only way in to it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use millrace_wal::{Done, Job};
+use rand_chacha::ChaCha12Rng;
+use rand_chacha::rand_core::SeedableRng;
+
+use crate::edge::Edge;
+use crate::message::{Addressed, Context};
+use crate::switchboard::Switchboard;
+use crate::{
+    Conn, ConsumerId, FeedId, LogId, Message, Millis, Name, Now, Outlet, Placement, Request,
+    ShardId, Stats, Store, Ticket,
+};
+
+/// How often a turn goes back to the messages that the shard has sent itself. That lets a local
+/// publish reach a local stream in one turn, and keeps a long catch-up from filling it.
+const ROUNDS_MAX: usize = 16;
+
+/// Each turn, the caller sets the time, hands in what has happened, calls [`Self::turn`], and then
+/// takes out the messages for other shards and the jobs for the disk.
+pub struct Shard<Tag> {
+    cx: Context,
+    edge: Edge<Tag>,
+    stores: Vec<Store>,
+    switchboard: Switchboard,
+    is_draining: bool,
+}
+
+impl<Tag: Copy> Shard<Tag> {
+    /// `stores` are the logs that `placement` gives this shard, in order. Subscription and
+    /// correlation ids are only as unguessable as `seed`.
+    pub fn new(
+        id: ShardId,
+        placement: Arc<Placement>,
+        stores: Vec<Store>,
+        stats: Arc<Stats>,
+        seed: [u8; 32],
+    ) -> Self {
+        let own = placement.logs().filter(|log| placement.shard_of(*log) == id);
+        assert!(own.eq(stores.iter().map(Store::id)), "a shard gets exactly its logs");
+        let cx = Context {
+            shard: id,
+            now: Now::default(),
+            stats,
+            rng: ChaCha12Rng::from_seed(seed),
+            inbox: VecDeque::new(),
+            outboxes: placement.shards().map(|_| Vec::new()).collect(),
+            placement,
+        };
+        Self {
+            cx,
+            edge: Edge::new(),
+            stores,
+            switchboard: Switchboard::default(),
+            is_draining: false,
+        }
+    }
+
+    /// Sets the time for all calls until the next.
+    pub fn set_time(&mut self, now: Now) {
+        self.cx.now = now;
+    }
+
+    /// Starts a request.
+    pub fn request(&mut self, ticket: Ticket, request: Request) {
+        self.edge.request(ticket, request, &mut self.cx);
+    }
+
+    /// Starts a poll for up to `max` deliveries. It is answered when there are some, or after
+    /// `timeout_ms`.
+    pub fn poll(
+        &mut self,
+        ticket: Ticket,
+        conn: Conn,
+        client: Name,
+        max: usize,
+        timeout_ms: u64,
+    ) -> ConsumerId {
+        let deadline = self.cx.now.steady.after(timeout_ms);
+        self.edge.consumers.poll(ticket, conn, client, max, deadline, &mut self.cx)
+    }
+
+    /// Starts pushing a client's deliveries to a connection.
+    pub fn open_stream(&mut self, conn: Conn, tag: Tag, client: Name) -> ConsumerId {
+        self.edge.consumers.stream(conn, tag, client, &mut self.cx)
+    }
+
+    /// Ends a poll or stream whose client has gone. What it had not acknowledged comes again at once.
+    pub fn hang_up(&mut self, consumer: ConsumerId) {
+        self.edge.consumers.hang_up(consumer, &mut self.cx);
+    }
+
+    /// Starts a feed. The ticket is answered when it is in place.
+    pub fn open_feed(&mut self, ticket: Ticket, conn: Conn, tag: Tag, topic: Name) -> FeedId {
+        self.edge.feeds.open(ticket, conn, tag, topic, &mut self.cx)
+    }
+
+    /// Ends a feed. Nothing more is sent for it.
+    pub fn close_feed(&mut self, feed: FeedId) {
+        self.edge.feeds.close(feed, &mut self.cx);
+    }
+
+    /// Says that a connection which had no room has some again.
+    pub fn drained(&mut self, conn: Conn, out: &mut impl Outlet<Tag>) {
+        self.edge.consumers.drained(conn, &mut self.cx);
+        self.edge.feeds.catch_up(conn, &mut self.cx, out);
+    }
+
+    /// Takes in messages from another shard.
+    pub fn receive(&mut self, messages: Vec<Message>) {
+        self.cx.inbox.extend(messages);
+    }
+
+    /// Takes in the result of a job from [`Self::poll_job`].
+    pub fn complete(&mut self, log: LogId, done: Done) {
+        self.stores[self.cx.placement.index_in_shard(log)].complete(done, &mut self.cx);
+    }
+
+    /// Does what is due. Returns when to call it again if nothing happens before then.
+    pub fn turn(&mut self, out: &mut impl Outlet<Tag>) -> Millis {
+        let cx = &mut self.cx;
+        let now = cx.now.steady;
+        self.switchboard.handle_timeout(cx);
+        self.edge.consumers.handle_timeout(
+            if self.is_draining { Millis(u64::MAX) } else { now },
+            cx,
+            out,
+        );
+        for _ in 0..ROUNDS_MAX {
+            for _ in 0..cx.inbox.len() {
+                match cx.inbox.pop_front().expect("they were just counted").0 {
+                    Addressed::Store(log, command) => {
+                        self.stores[cx.placement.index_in_shard(log)].handle(command, cx)
+                    }
+                    Addressed::Edge(notice) => self.edge.handle(notice, cx, out),
+                    Addressed::Switchboard(call) => self.switchboard.handle(call, cx),
+                }
+            }
+            self.stores.iter_mut().for_each(|store| store.dispatch(cx));
+            if self.is_draining {
+                self.switchboard.drain(cx);
+            }
+            if cx.inbox.is_empty() {
+                break;
+            }
+        }
+        let has_more = self.edge.feeds.fan_out(cx, out);
+        let upkeep = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
+        self.report();
+
+        if has_more || !self.cx.inbox.is_empty() {
+            return now;
+        }
+        [upkeep, self.edge.consumers.deadline(), self.switchboard.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(Millis(u64::MAX))
+    }
+
+    fn report(&self) {
+        let sum = |of: fn(&Store) -> usize| self.stores.iter().map(of).sum::<usize>() as u64;
+        self.cx.stats.subscriptions.set(sum(Store::subscriptions));
+        self.cx.stats.logs_failed.set(sum(|store| store.has_failed().into()));
+        self.cx.stats.logs_full.set(sum(|store| store.is_disk_full().into()));
+    }
+
+    /// The messages for each other shard, by its number. Whatever the caller leaves in there keeps
+    /// its place before later ones.
+    pub fn outboxes(&mut self) -> &mut [Vec<Message>] {
+        &mut self.cx.outboxes
+    }
+
+    /// The next job for the disk. Those of one log and lane must run in order.
+    pub fn poll_job(&mut self) -> Option<(LogId, Job)> {
+        self.stores.iter_mut().find_map(|store| Some((store.id(), store.poll_job()?)))
+    }
+
+    /// From now on, polls and requests are answered without waiting.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
+    }
+
+    /// Has the logs saved, synced and stamped. Turns go on until [`Self::is_closed`].
+    pub fn close(&mut self) {
+        self.stores.iter_mut().for_each(Store::close);
+    }
+
+    /// Whether everything that can be on disk is.
+    pub fn is_closed(&self) -> bool {
+        self.cx.inbox.is_empty() && self.stores.iter().all(Store::is_closed)
+    }
+}

@@ -1,0 +1,111 @@
+//! What one shard has counted. Only that shard writes; anyone may read.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A number with one writer, which can therefore change it without a locked instruction.
+#[derive(Debug, Default)]
+pub struct Metric(AtomicU64);
+
+impl Metric {
+    /// Raises it.
+    pub fn add(&self, amount: usize) {
+        self.set(self.get().wrapping_add(amount as u64));
+    }
+
+    /// Lowers it.
+    pub fn subtract(&self, amount: usize) {
+        self.set(self.get().wrapping_sub(amount as u64));
+    }
+
+    /// Replaces it.
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+
+    /// Its present value.
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// Declares a struct of [`Metric`]s, with a table of their Prometheus names, types and meanings.
+#[macro_export]
+macro_rules! metrics {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident {
+        $(#[doc = $help:literal] $field:ident: $kind:ident $exported:literal,)*
+    }) => {
+        $(#[$meta])*
+        #[derive(Debug, Default)]
+        // A cache line of their own keeps one shard's counting from slowing another's.
+        #[repr(align(128))]
+        $vis struct $name {
+            $(#[doc = $help] $vis $field: $crate::Metric,)*
+        }
+
+        impl $name {
+            /// Each metric's name, type and meaning, and how to find it.
+            $vis const TABLE: &[(&str, &str, &str, fn(&Self) -> &$crate::Metric)] =
+                &[$(($exported, stringify!($kind), $help.trim_ascii(), |all| &all.$field),)*];
+        }
+    };
+}
+
+metrics! {
+    /// The figures of one shard. Those that EventMesh has keep its names.
+    pub struct Stats {
+        /// Events stored.
+        published: counter "eventmesh_publish_count",
+        /// Publishes refused because of the disk or the retention budget, or lost to a failed sync.
+        publishes_failed: counter "eventmesh_publish_failed_count",
+        /// Events taken up by a subscription or group.
+        dispatched: counter "eventmesh_dispatched_count",
+        /// Deliveries acknowledged.
+        acked: counter "eventmesh_ack_count",
+        /// Delivery attempts after the first.
+        redelivered: counter "eventmesh_redeliveries_count",
+        /// Dead letters written.
+        dead_lettered: counter "eventmesh_dlq_count",
+        /// Deliveries queued or awaiting an ack.
+        pending: gauge "eventmesh_pending_deliveries",
+        /// Subscriptions.
+        subscriptions: gauge "millrace_subscriptions",
+        /// Subscriptions and groups removed for being idle.
+        subscriptions_expired: counter "millrace_subscriptions_expired_total",
+        /// Publishes refused because a backlog was at its cap.
+        backlog_refusals: counter "millrace_backlog_refusals_total",
+        /// Events skipped by a subscription with overflow set to drop-oldest.
+        dropped_oldest: counter "millrace_events_dropped_oldest_total",
+        /// Events skipped because they were past their emttl.
+        expired: counter "millrace_events_expired_total",
+        /// Events skipped because the log no longer held them, as after a salvage.
+        gone: counter "millrace_events_gone_total",
+        /// Dead letters replayed.
+        replayed: counter "millrace_dead_letters_replayed_total",
+        /// Dead letters that a replay passed over because their subscription was gone.
+        replays_skipped: counter "millrace_dead_letters_skipped_total",
+        /// Events not stored because they repeated an earlier one.
+        duplicates: counter "millrace_duplicates_total",
+        /// Events that deduplication forgot before their window ended, for lack of dedup.size.
+        dedup_evicted: counter "millrace_dedup_evicted_total",
+        /// Requests that got no reply in time.
+        requests_timed_out: counter "millrace_requests_timed_out_total",
+        /// Replies dropped because no request was waiting.
+        replies_dropped: counter "millrace_replies_dropped_total",
+        /// Open feeds.
+        feeds: gauge "millrace_feeds",
+        /// Events sent to feeds.
+        feed_events: counter "millrace_feed_events_total",
+        /// Times that a feed fell behind and went on from the log.
+        feeds_behind: counter "millrace_feeds_behind_total",
+        /// Times that a feed's next event was no longer held.
+        feed_resyncs: counter "millrace_feed_resyncs_total",
+        /// Syncs completed.
+        syncs: counter "millrace_syncs_total",
+        /// Reads that met damaged data.
+        damaged_reads: counter "millrace_damaged_reads_total",
+        /// Logs that stopped after a failed sync.
+        logs_failed: gauge "millrace_logs_failed",
+        /// Logs that the disk has no space for.
+        logs_full: gauge "millrace_logs_full",
+    }
+}

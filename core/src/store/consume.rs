@@ -1,0 +1,176 @@
+//! What subscribers do: fetch, ack, nack and hang up.
+
+use super::Store;
+use super::catalog::{Membership, Reading};
+use crate::group::GroupId;
+use crate::message::{Consumer, Context, Fetch, Notice};
+use crate::{Code, Delivery, DeliveryId, Millis, Name, Refusal};
+
+/// Polls and streams of one `clientId` at a time. Each of them is woken for every event.
+const CONSUMERS_MAX: usize = 1024;
+
+impl Store {
+    /// Notes a sign of life, which brings the client's memberships back into their rotations.
+    pub(super) fn touch(&mut self, name: &Name, cx: &Context) {
+        let Some(client) = self.catalog.clients.get_mut(name) else { return };
+        (client.active_at, client.is_present) = (cx.now.steady, true);
+        let dormant =
+            client.dormant.drain(..).filter_map(|topic| client.memberships.get(&topic).copied());
+        for Membership { group, member, .. } in dormant.collect::<Vec<_>>() {
+            let tracked = self.catalog.mark_dirty(group).expect("a membership's group exists");
+            tracked.group.set_live(member, true);
+            tracked.review_at =
+                tracked.review_at.min(cx.now.steady.after(tracked.group.limits.ack_timeout_ms));
+        }
+    }
+
+    pub(super) fn fetch(&mut self, fetch: Fetch, cx: &mut Context) {
+        if let Some(client) = self.catalog.clients.get_mut(&fetch.client)
+            && client.consumers.iter().all(|(consumer, _)| *consumer != fetch.consumer)
+        {
+            if client.consumers.len() == CONSUMERS_MAX {
+                let message =
+                    format!("a clientId may have {CONSUMERS_MAX} polls and streams at a time");
+                return self.reply(&fetch, Err(Refusal::new(Code::LimitReached, message)), cx);
+            }
+            client.consumers.push((fetch.consumer, false));
+        }
+        self.touch(&fetch.client, cx);
+        // Whatever came before this fetch, an ack that made room for one, must count.
+        self.dispatch(cx);
+
+        let deliveries = self.take(&fetch, cx);
+        let reading =
+            self.groups_of(&fetch.client, deliveries.is_empty() && !self.reads.is_empty());
+        for id in reading {
+            if let Reading::FromDisk(fetches) =
+                &mut self.catalog.groups.get_mut(&id).expect("just found").reading
+            {
+                return fetches.push(fetch);
+            }
+        }
+        self.answer_fetch(&fetch, deliveries, cx);
+    }
+
+    /// Answers a fetch that has waited for a read.
+    pub(super) fn resume_fetch(&mut self, fetch: &Fetch, cx: &mut Context) {
+        let deliveries = self.take(fetch, cx);
+        self.answer_fetch(fetch, deliveries, cx);
+    }
+
+    /// Having nothing because a read failed is an error, never an empty answer.
+    fn answer_fetch(&mut self, fetch: &Fetch, deliveries: Vec<Delivery>, cx: &mut Context) {
+        let groups = self
+            .groups_of(&fetch.client, deliveries.is_empty() && cx.stats.damaged_reads.get() > 0);
+        let failure = groups.iter().find_map(|id| match &self.catalog.groups[id].reading {
+            Reading::Failed { refusal, .. } => Some(refusal.clone()),
+            Reading::No | Reading::FromDisk(_) => None,
+        });
+        self.reply(fetch, failure.map_or(Ok(deliveries), Err), cx);
+    }
+
+    /// A client's groups, or none unless `wanted`, which spares the usual fetch a walk over them.
+    fn groups_of(&self, client: &Name, wanted: bool) -> Vec<GroupId> {
+        let client = self.catalog.clients.get(client).filter(|_| wanted);
+        client
+            .iter()
+            .flat_map(|client| client.memberships.values())
+            .map(|membership| membership.group)
+            .collect()
+    }
+
+    fn take(&mut self, fetch: &Fetch, cx: &Context) -> Vec<Delivery> {
+        let (mut deliveries, mut budget) = (Vec::new(), (fetch.events_max, fetch.bytes_max));
+        while let Some(client) = self.catalog.clients.get_mut(&fetch.client)
+            && let Some(topic) = client.ready.pop_front()
+        {
+            let Some(membership) = client.memberships.get_mut(&topic) else { continue };
+            let id = membership.group;
+            let group =
+                &mut self.catalog.groups.get_mut(&id).expect("a membership's group exists").group;
+            let has_more = group.fetch(
+                membership.member,
+                fetch.consumer,
+                (cx.now, &cx.stats),
+                &mut budget,
+                &mut deliveries,
+            );
+            membership.ready = has_more;
+            // To the back, so that a busy topic does not starve the client's others.
+            client.ready.extend(has_more.then_some(topic));
+            self.catalog.mark_dirty(id);
+            if has_more {
+                break;
+            }
+        }
+        deliveries
+    }
+
+    fn reply(
+        &mut self,
+        fetch: &Fetch,
+        deliveries: Result<Vec<Delivery>, Refusal>,
+        cx: &mut Context,
+    ) {
+        let client = self.catalog.clients.get_mut(&fetch.client);
+        let more = client.is_some_and(|client| {
+            let more = !client.ready.is_empty();
+            let mut consumers = client.consumers.iter_mut();
+            if let Some((_, is_waiting)) =
+                consumers.find(|(consumer, _)| *consumer == fetch.consumer)
+            {
+                *is_waiting = !more;
+            }
+            more
+        });
+        cx.notify(
+            fetch.consumer.shard,
+            Notice::Fetched { consumer: fetch.consumer.id, log: self.id, deliveries, more },
+        );
+    }
+
+    pub(super) fn unfetch(&mut self, consumer: Consumer, ids: &[DeliveryId]) {
+        for id in ids {
+            if let Some(tracked) = self.catalog.mark_dirty(id.group) {
+                tracked.group.unfetch(*id, consumer);
+            }
+        }
+    }
+
+    pub(super) fn detach(&mut self, name: &Name, consumer: Consumer, hung_up: bool, cx: &Context) {
+        let Some(client) = self.catalog.clients.get_mut(name) else { return };
+        client.consumers.retain(|(other, _)| *other != consumer);
+        (client.active_at, client.is_present) = (cx.now.steady, !hung_up);
+        for id in self.groups_of(name, hung_up) {
+            let tracked = self.catalog.mark_dirty(id).expect("a membership's group exists");
+            tracked.group.hang_up(consumer);
+            tracked.review_at = Millis(0);
+        }
+    }
+
+    /// Returns how many of them were unsettled.
+    pub(super) fn ack(&mut self, ids: &[DeliveryId], cx: &Context) -> usize {
+        let (mut count, mut touched) = (0, None);
+        for id in ids {
+            let Some(client) =
+                self.catalog.mark_dirty(id.group).and_then(|tracked| tracked.group.ack(*id))
+            else {
+                continue;
+            };
+            count += 1;
+            if let Some(client) = client.filter(|client| touched.as_ref() != Some(client)) {
+                self.touch(&client, cx);
+                touched = Some(client);
+            }
+        }
+        cx.stats.acked.add(count);
+        count
+    }
+
+    /// Returns whether it was unsettled.
+    pub(super) fn nack(&mut self, id: DeliveryId, until: Option<Millis>, cx: &Context) -> bool {
+        self.catalog
+            .mark_dirty(id.group)
+            .is_some_and(|tracked| tracked.group.nack(id, until, cx.now))
+    }
+}

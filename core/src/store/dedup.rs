@@ -1,0 +1,195 @@
+//! Remembers recent events by topic, `source` and `id`, so that a publisher can safely retry.
+//!
+//! After a restart the memory is rebuilt from the last checkpoint and the events since.
+
+use std::collections::VecDeque;
+
+use foldhash::{HashMap, HashSet};
+use millrace_wal::record::{Record, Seen, SeenEvent};
+use millrace_wal::{ArchivedEvent, Epoch, Mark, Offset, Position, Replayed, StoredEvent, Value};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::{Config, Cursor, Draft, Name, Now, Stats};
+
+/// What one remembered event takes in the queue and the table, with the slack of both.
+const ENTRY_BYTES: u64 = 128;
+
+/// How many expired events to forget at a time, so that forgetting never stalls a shard.
+const EXPIRE_MAX: usize = 16_384;
+
+type Identity = [u8; 16];
+
+#[derive(Clone, Copy)]
+pub(super) enum Verdict {
+    New(Identity),
+    Seen(Cursor),
+    SeenInBatch,
+}
+
+pub(super) struct Dedup {
+    window_ms: u64,
+    capacity: usize,
+    /// In the order of the log.
+    events: VecDeque<SeenEvent>,
+    /// How many events have left the front of `events`.
+    forgotten: u64,
+    /// Each event's place in `events`, plus `forgotten`.
+    places: HashMap<Identity, u64>,
+}
+
+pub(super) fn identity_of(topic: &Name, event: &Draft) -> Identity {
+    identity(topic.key(), event.attribute("source"), event.attribute("id"))
+}
+
+fn identity(topic: &str, source: Option<Value<'_>>, id: Option<Value<'_>>) -> Identity {
+    let mut hasher = Xxh3Default::new();
+    for part in [Some(Value::Text(topic)), source, id] {
+        if let Some(Value::Text(text)) = part {
+            hasher.update(text.as_bytes());
+        }
+        // No part can hold this byte.
+        hasher.update(&[0]);
+    }
+    hasher.digest128().to_le_bytes()
+}
+
+fn seen(
+    identity: Identity,
+    event: &ArchivedEvent<'_>,
+    Mark { epoch, position }: Mark,
+) -> SeenEvent {
+    SeenEvent {
+        identity,
+        time_ms: event.time_ms(),
+        offset: event.offset().0,
+        position: position.0,
+        epoch: epoch.0,
+    }
+}
+
+fn cursor(seen: &SeenEvent) -> Cursor {
+    Cursor {
+        offset: Offset(seen.offset),
+        mark: Mark { epoch: Epoch(seen.epoch), position: Position(seen.position) },
+    }
+}
+
+impl Dedup {
+    /// `None` if deduplication is off.
+    pub(super) fn new(config: &Config) -> Option<Self> {
+        Some(Self {
+            window_ms: config.dedup_window_ms?,
+            capacity: (config.dedup_bytes / config.logs as u64 / ENTRY_BYTES).max(1) as usize,
+            events: VecDeque::new(),
+            forgotten: 0,
+            places: HashMap::default(),
+        })
+    }
+
+    pub(super) fn replay(&mut self, replayed: &Replayed<'_>) {
+        match replayed {
+            Replayed::Event(event, mark) if event.letter().is_none() => {
+                let identity =
+                    identity(event.topic(), event.attribute("source"), event.attribute("id"));
+                self.events.push_back(seen(identity, event, *mark));
+            }
+            Replayed::Record(Record::Seen(slice)) => self.events.extend(&slice.events),
+            _ => {}
+        }
+    }
+
+    /// A checkpoint's slices lie between newer events, and may repeat them.
+    pub(super) fn finish_replay(mut self) -> Self {
+        let mut events = Vec::from(std::mem::take(&mut self.events));
+        events.sort_unstable_by_key(|event| (event.time_ms, event.position));
+        events.dedup();
+        events[events.len().saturating_sub(self.capacity)..]
+            .iter()
+            .for_each(|event| self.push(*event));
+        self
+    }
+
+    /// Says of each event whether it repeats an earlier one. Changes nothing that a retry would see.
+    pub(super) fn judge(&mut self, topic: &Name, events: &[Draft], now: Now) -> Vec<Verdict> {
+        let mut batch = HashSet::default();
+        let judge = |event| {
+            let identity = identity_of(topic, event);
+            match self.find(identity).filter(|seen| !self.is_expired(seen, now)) {
+                Some(seen) => Verdict::Seen(cursor(seen)),
+                None if events.len() > 1 && !batch.insert(identity) => Verdict::SeenInBatch,
+                None => Verdict::New(identity),
+            }
+        };
+        events.iter().map(judge).collect()
+    }
+
+    /// `stored` are the events whose verdict was `New`.
+    pub(super) fn remember<'a>(
+        &mut self,
+        verdicts: &[Verdict],
+        stored: impl Iterator<Item = &'a StoredEvent>,
+        stats: &Stats,
+    ) {
+        let identities = verdicts.iter().filter_map(|verdict| match verdict {
+            Verdict::New(identity) => Some(*identity),
+            Verdict::Seen(_) | Verdict::SeenInBatch => None,
+        });
+        for (identity, event) in identities.zip(stored) {
+            if self.events.len() == self.capacity {
+                let is_early = self.events[0].time_ms + self.window_ms > event.time_ms();
+                stats.dedup_evicted.add(is_early.into());
+                self.pop();
+            }
+            self.push(seen(identity, event, event.mark()));
+        }
+    }
+
+    pub(super) fn cursor_of(&self, identity: Identity) -> Option<Cursor> {
+        self.find(identity).map(cursor)
+    }
+
+    pub(super) fn expire(&mut self, now: Now) {
+        let expired = self
+            .events
+            .iter()
+            .take(EXPIRE_MAX)
+            .take_while(|seen| self.is_expired(seen, now))
+            .count();
+        (0..expired).for_each(|_| self.pop());
+    }
+
+    /// The number that the next event will get. A checkpoint covers those below it.
+    pub(super) fn end(&self) -> u64 {
+        self.forgotten + self.events.len() as u64
+    }
+
+    /// Up to `max` of the events numbered `from` to `end`, and the number to go on from.
+    pub(super) fn slice(&self, from: u64, end: u64, max: usize) -> Option<(Seen, u64)> {
+        let from = from.max(self.forgotten);
+        let to = end.min(from + max as u64);
+        let places = (from - self.forgotten) as usize..to.checked_sub(self.forgotten)? as usize;
+        (from < to).then(|| (Seen { events: self.events.range(places).copied().collect() }, to))
+    }
+
+    fn find(&self, identity: Identity) -> Option<&SeenEvent> {
+        self.places.get(&identity).map(|place| &self.events[(place - self.forgotten) as usize])
+    }
+
+    fn is_expired(&self, seen: &SeenEvent, now: Now) -> bool {
+        seen.time_ms + self.window_ms < now.unix_ms
+    }
+
+    fn push(&mut self, event: SeenEvent) {
+        self.places.insert(event.identity, self.end());
+        self.events.push_back(event);
+    }
+
+    fn pop(&mut self) {
+        let event = self.events.pop_front().expect("only a remembered event is forgotten");
+        // The same identity may have been stored again after this one's window.
+        if self.places.get(&event.identity) == Some(&self.forgotten) {
+            self.places.remove(&event.identity);
+        }
+        self.forgotten += 1;
+    }
+}

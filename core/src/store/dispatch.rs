@@ -1,0 +1,233 @@
+//! Drives the groups: ends their timeouts, reads what they want, and wakes their consumers.
+
+use millrace_wal::{Query, StoredEvent};
+
+use super::catalog::{Reading, Tracked};
+use super::{Reader, Store};
+use crate::group::{GroupId, READ_EVENTS_MAX, Want};
+use crate::message::{Context, Notice};
+use crate::{Millis, Name, Refusal};
+
+/// How many times a group is stepped in one call, for all groups together.
+const STEPS_MAX: usize = 1024;
+const READ_BYTES_MAX: usize = 1 << 20;
+const FAILED_READ_RETRY_MS: u64 = 5000;
+
+/// How soon to try again to write a dead letter or an expiry, when the log had no room.
+const WRITE_RETRY_MS: u64 = 10;
+
+impl Store {
+    pub(crate) fn dispatch(&mut self, cx: &mut Context) {
+        for _ in 0..STEPS_MAX {
+            if let Some((_, id)) =
+                self.timers.first().filter(|(at, _)| *at <= cx.now.steady).copied()
+            {
+                self.timers.pop_first();
+                self.catalog.mark_dirty(id).expect("a timer goes with its group").timer = None;
+            }
+            let Some(id) = self.catalog.dirty.pop_front() else { return };
+            self.step(id, cx);
+        }
+    }
+
+    fn step(&mut self, id: GroupId, cx: &mut Context) {
+        if self.catalog.groups.get(&id).is_some_and(|tracked| tracked.review_at <= cx.now.steady) {
+            self.review(id, cx);
+        }
+        let Some(tracked) = self.catalog.groups.get_mut(&id) else { return };
+        tracked.dirty = false;
+        tracked.group.handle_timeout(cx.now);
+        let letters_wait = self.write_dead_letters(id, cx).is_err();
+
+        let tracked = self.catalog.groups.get_mut(&id).expect("writing letters removes no group");
+        let extent = self.catalog.topics[tracked.topic].extent;
+        tracked.group.assign(extent, cx.now, &cx.stats);
+        if matches!(tracked.reading, Reading::Failed { retry_at, .. } if retry_at <= cx.now.steady)
+        {
+            tracked.reading = Reading::No;
+        }
+        if let Some(want) =
+            tracked.group.wants(extent).filter(|_| matches!(tracked.reading, Reading::No))
+        {
+            let query = query_for(tracked, want);
+            let found = self.read(query, Reader::Group(id, want));
+            let tracked = self.catalog.groups.get_mut(&id).expect("reading removes no group");
+            match found {
+                Some((_, events)) => {
+                    tracked.group.supply(want, events, extent, &cx.stats);
+                    tracked.group.assign(extent, cx.now, &cx.stats);
+                    if tracked.group.wants(extent).is_some()
+                        || tracked.group.doomed().next().is_some()
+                    {
+                        self.catalog.mark_dirty(id);
+                    }
+                }
+                None => tracked.reading = Reading::FromDisk(Vec::new()),
+            }
+        }
+        self.conclude(id, letters_wait, cx);
+    }
+
+    pub(super) fn on_group_read(
+        &mut self,
+        id: GroupId,
+        want: Want,
+        found: Result<Vec<StoredEvent>, Refusal>,
+        cx: &mut Context,
+    ) {
+        let Some(tracked) = self.catalog.groups.get_mut(&id) else { return };
+        let Reading::FromDisk(fetches) = std::mem::replace(&mut tracked.reading, Reading::No)
+        else {
+            panic!("a group has one read at a time");
+        };
+        match found {
+            // Retention has replaced the file meanwhile, so the step below asks again.
+            Ok(events) if events.iter().any(StoredEvent::is_retired) => {}
+            Ok(events) => tracked.group.supply(
+                want,
+                events,
+                self.catalog.topics[tracked.topic].extent,
+                &cx.stats,
+            ),
+            Err(refusal) => {
+                tracked.reading = Reading::Failed {
+                    refusal,
+                    retry_at: cx.now.steady.after(FAILED_READ_RETRY_MS),
+                };
+                for client in tracked
+                    .group
+                    .members()
+                    .map(|(_, member)| member.client.clone())
+                    .collect::<Vec<_>>()
+                {
+                    self.wake(&client, cx);
+                }
+            }
+        }
+        self.step(id, cx);
+        fetches.iter().for_each(|fetch| self.resume_fetch(fetch, cx));
+    }
+
+    /// Passes on what a step has changed: to consumers, the timers, the gauge and the next save.
+    fn conclude(&mut self, id: GroupId, letters_wait: bool, cx: &mut Context) {
+        let tracked = self.catalog.groups.get_mut(&id).expect("the group was just stepped");
+        let pending = tracked.group.pending();
+        cx.stats
+            .pending
+            .add(pending.wrapping_sub(std::mem::replace(&mut tracked.reported_pending, pending)));
+        if tracked.group.changed && !std::mem::replace(&mut tracked.unsaved, true) {
+            self.upkeep.unsaved.push_back(id);
+        }
+
+        let read_retry = match tracked.reading {
+            Reading::Failed { retry_at, .. } => Some(retry_at),
+            Reading::No | Reading::FromDisk(_) => None,
+        };
+        let write_retry = letters_wait.then(|| cx.now.steady.after(WRITE_RETRY_MS));
+        let deadlines = [tracked.group.deadline(), read_retry, write_retry];
+        let deadline = deadlines.into_iter().flatten().fold(tracked.review_at, Millis::min);
+        // A timer that is early costs one idle step, which is less than moving it at every ack.
+        if tracked.timer.is_none_or(|at| deadline < at) {
+            if let Some(at) = tracked.timer.replace(deadline) {
+                self.timers.remove(&(at, id));
+            }
+            self.timers.insert((deadline, id));
+        }
+
+        let topic = tracked.topic;
+        for member in tracked.group.take_woken() {
+            let name = self.catalog.groups[&id].group.member(member).client.clone();
+            let client = self.catalog.clients.get_mut(&name).expect("a member's client exists");
+            let membership =
+                client.memberships.get_mut(&topic).expect("a member has its membership");
+            if !std::mem::replace(&mut membership.ready, true) {
+                client.ready.push_back(topic);
+            }
+            self.wake(&name, cx);
+        }
+    }
+
+    fn wake(&mut self, client: &Name, cx: &mut Context) {
+        let client = self.catalog.clients.get_mut(client).expect("a member's client exists");
+        for (consumer, is_waiting) in &mut client.consumers {
+            if std::mem::take(is_waiting) {
+                cx.notify(consumer.shard, Notice::Ready(consumer.id, self.id));
+            }
+        }
+    }
+
+    /// Takes silent members out of the rotation, and removes what has been idle too long.
+    fn review(&mut self, id: GroupId, cx: &mut Context) {
+        let now = cx.now.steady;
+        let idle_ms = self.broker.config.idle_expiry_ms;
+        let tracked = self.catalog.groups.get_mut(&id).expect("the group is being stepped");
+        let ack_timeout_ms = tracked.group.limits.ack_timeout_ms;
+        let mut group_idle_at = tracked.emptied_at.after(idle_ms);
+        let (mut review_at, mut silent, mut idle) = (Millis(u64::MAX), Vec::new(), Vec::new());
+        for (member_id, member) in tracked.group.members() {
+            let client =
+                self.catalog.clients.get_mut(&member.client).expect("a member's client exists");
+            let is_attached = !client.consumers.is_empty();
+            let active_at = if is_attached { now } else { client.active_at };
+            let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), active_at.after(idle_ms));
+            if member.live && (silent_at <= now || !(is_attached || client.is_present)) {
+                client.dormant.push(tracked.topic);
+                silent.push(member_id);
+            } else if member.live {
+                review_at = review_at.min(silent_at);
+            }
+            if idle_at <= now {
+                idle.push(member.client.clone());
+            } else {
+                review_at = review_at.min(idle_at);
+            }
+            group_idle_at = group_idle_at.max(idle_at);
+        }
+        silent.into_iter().for_each(|member| _ = tracked.group.set_live(member, false));
+        // Members fall silent one by one, and each review walks over all of them.
+        let soonest = now.after(ack_timeout_ms.min(idle_ms) / 16);
+        tracked.review_at =
+            review_at.min(group_idle_at.max(soonest)).max(soonest).max(now.after(1));
+
+        let tracked = &self.catalog.groups[&id];
+        let (topic, group) = (tracked.group.topic.clone(), tracked.group.definition.name.clone());
+        let is_idle = group_idle_at <= now || (!tracked.group.is_pool() && !idle.is_empty());
+        let records = match is_idle {
+            true => self.disbanding(tracked).into(),
+            false => {
+                idle.iter().flat_map(|client| self.leaving(tracked, client)).collect::<Vec<_>>()
+            }
+        };
+        if records.is_empty() {
+            return;
+        }
+        if self.commit(records, cx).is_ok() {
+            tracing::warn!(?topic, ?group, clients = ?idle, "removed for being idle past millrace.subscription.idle.expiry");
+            cx.stats.subscriptions_expired.add(idle.len().max(1));
+        } else if let Some(tracked) = self.catalog.groups.get_mut(&id) {
+            tracked.review_at = now.after(WRITE_RETRY_MS);
+        }
+    }
+}
+
+fn query_for(tracked: &Tracked, want: Want) -> Query {
+    let group = &tracked.group;
+    let query = |topic: &Name, from| Query {
+        topic: topic.key().clone(),
+        from,
+        not_before_ms: 0,
+        hint: Default::default(),
+        events_max: READ_EVENTS_MAX,
+        bytes_max: READ_BYTES_MAX,
+    };
+    match want {
+        Want::Next { from, count, hint } => Query {
+            not_before_ms: group.definition.not_before_ms,
+            hint,
+            events_max: count,
+            ..query(&group.topic, from)
+        },
+        Want::Again { offset, letter: None } => query(&group.topic, offset),
+        Want::Again { letter: Some(letter), .. } => query(&group.topic.dead_letters(), letter),
+    }
+}

@@ -1,0 +1,261 @@
+//! The owner of one log: its topics, and the groups that consume them.
+//!
+//! This file decides *when*: a write waits here for room, and its answer for the sync. The files
+//! beside it decide *what*.
+
+mod catalog;
+mod consume;
+mod dedup;
+mod dispatch;
+mod letters;
+mod publish;
+mod subscribe;
+mod upkeep;
+mod watch;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use millrace_wal::{
+    Disk, Done, Job, Log, NoRoom, Offset, OpenError, Outcome, Position, Query, Replayed,
+    StoredEvent,
+};
+use slab::Slab;
+
+use self::catalog::{Catalog, Recovery, TopicId};
+use self::dedup::Dedup;
+pub(crate) use self::letters::LetterScan;
+use self::upkeep::Upkeep;
+use self::watch::Watchers;
+use crate::edge::FeedId;
+use crate::group::{GroupId, Want};
+use crate::message::{Command, Context, ReturnTo, Write};
+use crate::{Answer, Broker, LogId, Millis, Name, Parser, Refusal, ShardId};
+
+/// One log and everything that is stored in it. Opened before the shards start, then given to one.
+pub struct Store {
+    id: LogId,
+    broker: Arc<Broker>,
+    log: Log,
+    catalog: Catalog,
+    dedup: Option<Dedup>,
+    watchers: Watchers,
+    /// Writes that wait for room in the log, in the order they came.
+    awaiting_room: VecDeque<(Write, ReturnTo)>,
+    /// Writes that would make old events needed again, while retention is deciding what is.
+    awaiting_trim: Vec<(Write, ReturnTo)>,
+    /// What happens once the log is synced up to each position, in rising order.
+    awaiting_sync: VecDeque<(Position, AfterSync)>,
+    /// Reads that went to the disk.
+    reads: Slab<Reader>,
+    timers: BTreeSet<(Millis, GroupId)>,
+    upkeep: Upkeep,
+    parser: Parser,
+}
+
+enum AfterSync {
+    Answer(ReturnTo, Answer),
+    Deliver(TopicId, Offset),
+}
+
+/// Who asked for a read.
+enum Reader {
+    Group(GroupId, Want),
+    Feed(ShardId, FeedId),
+    Letters(Box<LetterScan>, ReturnTo),
+}
+
+/// Why a write did not happen.
+enum Setback {
+    Refused(Refusal),
+    AwaitRoom,
+    AwaitTrim,
+}
+
+impl From<Refusal> for Setback {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<NoRoom> for Setback {
+    fn from(no_room: NoRoom) -> Self {
+        Refusal::for_no_room(no_room).map_or(Self::AwaitRoom, Self::Refused)
+    }
+}
+
+impl Store {
+    /// Recovers a log, which blocks. `random` is where its new epoch comes from.
+    pub fn open(
+        id: LogId,
+        disk: Arc<dyn Disk>,
+        broker: &Arc<Broker>,
+        random: u32,
+    ) -> Result<Self, OpenError> {
+        let mut recovery = Recovery::new(Catalog::new(id, Arc::clone(broker)));
+        let mut dedup = Dedup::new(&broker.config);
+        let log = Log::open(disk, broker.log_config(), random, |replayed: Replayed<'_>| {
+            if let Some(dedup) = &mut dedup {
+                dedup.replay(&replayed);
+            }
+            recovery.replay(replayed);
+        })?;
+        Ok(Self {
+            id,
+            broker: Arc::clone(broker),
+            log,
+            catalog: recovery.finish(),
+            dedup: dedup.map(Dedup::finish_replay),
+            watchers: Watchers::default(),
+            awaiting_room: VecDeque::new(),
+            awaiting_trim: Vec::new(),
+            awaiting_sync: VecDeque::new(),
+            reads: Slab::new(),
+            timers: BTreeSet::new(),
+            upkeep: Upkeep::default(),
+            parser: Parser::default(),
+        })
+    }
+
+    /// Which log it is.
+    pub fn id(&self) -> LogId {
+        self.id
+    }
+
+    pub(crate) fn topic_names(&self) -> impl Iterator<Item = &Name> {
+        self.catalog.topics.keys()
+    }
+
+    pub(crate) fn handle(&mut self, command: Command, cx: &mut Context) {
+        match command {
+            Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
+            Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
+            Command::Ack(ids, to) => {
+                let count = self.ack(&ids, cx);
+                cx.answer(to, Ok(Answer::Count(count)));
+            }
+            Command::Nack { id, delay_ms, requeue, to } => {
+                let known = self.nack(id, requeue.then(|| cx.now.steady.after(delay_ms)), cx);
+                cx.answer(to, Ok(Answer::Count(known.into())));
+            }
+            Command::Fetch(fetch) => self.fetch(fetch, cx),
+            Command::Unfetch(consumer, ids) => self.unfetch(consumer, &ids),
+            Command::Detach { client, consumer, hung_up } => {
+                self.detach(&client, consumer, hung_up, cx)
+            }
+            Command::Watch { topic, watcher, feed } => self.watch(topic, watcher, feed, cx),
+            Command::Unwatch { topic, watcher } => self.watchers.remove(&topic, watcher),
+            Command::Consumed(shard, events) => self.watchers.credit(shard, events),
+            Command::CatchUp { topic, watcher, feed, from, hint } => {
+                self.catch_up(topic, watcher, feed, from, hint, cx)
+            }
+        }
+    }
+
+    fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
+        let result = match write {
+            Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
+            Write::Subscribe(ref subscription) => self.subscribe(subscription, cx),
+            Write::Unsubscribe { ref client, ref topic } => {
+                self.unsubscribe(client, topic.as_ref(), cx)
+            }
+            Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
+        };
+        match result {
+            Ok(answer @ Answer::Accepted(_)) if !self.publishes_await_sync() => {
+                cx.answer(to, Ok(answer))
+            }
+            Ok(answer) => self.after_sync(AfterSync::Answer(to, answer), cx),
+            Err(setback) => self.set_back(write, to, setback, cx),
+        }
+    }
+
+    fn set_back(&mut self, write: Write, to: ReturnTo, setback: Setback, cx: &mut Context) {
+        match setback {
+            Setback::Refused(refusal) => cx.answer(to, Err(refusal)),
+            Setback::AwaitRoom => self.awaiting_room.push_back((write, to)),
+            Setback::AwaitTrim => self.awaiting_trim.push((write, to)),
+        }
+    }
+
+    fn retry(&mut self, writes: impl IntoIterator<Item = (Write, ReturnTo)>, cx: &mut Context) {
+        for (write, to) in writes {
+            self.handle(Command::Write(write, to), cx);
+        }
+    }
+
+    fn publishes_await_sync(&self) -> bool {
+        self.broker.config.sync_interval_ms.is_none()
+    }
+
+    /// The one gate between the log and a promise: does `action` when all that has been appended so
+    /// far is on disk.
+    fn after_sync(&mut self, action: AfterSync, cx: &mut Context) {
+        self.awaiting_sync.push_back((self.log.tail().position, action));
+        self.release_synced(cx);
+    }
+
+    fn release_synced(&mut self, cx: &mut Context) {
+        let synced = self.log.synced();
+        while let Some((_, action)) =
+            self.awaiting_sync.pop_front_if(|(position, _)| *position <= synced)
+        {
+            match action {
+                AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
+                AfterSync::Deliver(topic, offset) => self.catalog.make_deliverable(topic, offset),
+            }
+        }
+        if self.log.failure().is_some() {
+            for (_, action) in self.awaiting_sync.drain(..) {
+                if let AfterSync::Answer(to, answer) = action {
+                    cx.stats.publishes_failed.add(matches!(answer, Answer::Accepted(_)).into());
+                    cx.answer(to, Err(Refusal::storage_failed()));
+                }
+            }
+        }
+    }
+
+    /// The events if they are at hand. Otherwise `reader` gets them when the disk has answered.
+    fn read(&mut self, query: Query, reader: Reader) -> Option<(Reader, Vec<StoredEvent>)> {
+        let Some(events) = self.log.read(query, self.reads.vacant_key() as u64) else {
+            self.reads.insert(reader);
+            return None;
+        };
+        Some((reader, events))
+    }
+
+    fn on_read(
+        &mut self,
+        reader: Reader,
+        found: Result<Vec<StoredEvent>, Refusal>,
+        cx: &mut Context,
+    ) {
+        match reader {
+            Reader::Group(group, want) => self.on_group_read(group, want, found, cx),
+            Reader::Feed(shard, feed) => watch::send_catch_up(shard, feed, found, false, cx),
+            Reader::Letters(scan, to) => self.on_letters_read(scan, to, found, cx),
+        }
+    }
+
+    pub(crate) fn poll_job(&mut self) -> Option<Job> {
+        self.log.poll_job()
+    }
+
+    pub(crate) fn complete(&mut self, done: Done, cx: &mut Context) {
+        match self.log.complete(done) {
+            Outcome::None => return,
+            Outcome::Read { token, found } => {
+                cx.stats.damaged_reads.add(found.is_err().into());
+                let reader = self.reads.remove(token as usize);
+                return self.on_read(reader, found.map_err(|damage| Refusal::damaged(&damage)), cx);
+            }
+            Outcome::Synced => {
+                cx.stats.syncs.add(1);
+                self.release_synced(cx);
+            }
+            Outcome::Room => {}
+        }
+        let writes = std::mem::take(&mut self.awaiting_room);
+        self.retry(writes, cx);
+    }
+}

@@ -1,0 +1,114 @@
+//! Pairs replies with requests.
+//!
+//! A request waits on the shard that its correlation id hashes to, so a reply finds it from any
+//! connection. It is registered before its event is published, so no reply can come too early.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashMap;
+
+use crate::message::{Ask, Call, Command, Context, Notice, ReturnTo, Write};
+use crate::{Answer, Code, Millis, Name, Refusal, ShardId, Ticket};
+
+const WAITING_MAX: usize = 100_000;
+
+#[derive(Default)]
+pub(crate) struct Switchboard {
+    last_serial: u64,
+    waiting: BTreeMap<u64, Waiting>,
+    serials: HashMap<Name, u64>,
+    deadlines: BTreeSet<(Millis, u64)>,
+}
+
+struct Waiting {
+    correlation: Name,
+    deadline: Millis,
+    shard: ShardId,
+    ticket: Ticket,
+}
+
+impl Switchboard {
+    pub(crate) fn handle(&mut self, call: Call, cx: &mut Context) {
+        match call {
+            Call::Ask(ask) => self.ask(*ask, cx),
+            Call::Published(serial, Ok(_)) => {
+                if let Some(waiting) = self.waiting.get(&serial) {
+                    cx.notify(waiting.shard, Notice::Stored(waiting.ticket));
+                }
+            }
+            Call::Published(serial, refused) => self.end(serial, refused, cx),
+            Call::Reply { correlation, event, to } => {
+                let serial = self.serials.get(&correlation).copied();
+                match serial {
+                    Some(serial) => self.end(serial, Ok(Answer::Reply(*event)), cx),
+                    None => cx.stats.replies_dropped.add(1),
+                }
+                cx.answer(to, Ok(Answer::Count(serial.is_some().into())));
+            }
+        }
+    }
+
+    fn ask(&mut self, ask: Ask, cx: &mut Context) {
+        let Ask { correlation, topic, event, timeout_ms, shard, ticket } = ask;
+        let mut refuse = |code, message: String| {
+            cx.notify(shard, Notice::Answer(ticket, Err(Refusal::new(code, message))))
+        };
+        if self.serials.contains_key(&correlation) {
+            return refuse(
+                Code::Conflict,
+                "another request is waiting with this emcorrelationid".into(),
+            );
+        }
+        if self.waiting.len() == WAITING_MAX {
+            return refuse(
+                Code::LimitReached,
+                format!("{WAITING_MAX} requests may wait on one shard"),
+            );
+        }
+        self.last_serial += 1;
+        let (serial, deadline) = (self.last_serial, cx.now.steady.after(timeout_ms));
+        self.serials.insert(correlation.clone(), serial);
+        self.deadlines.insert((deadline, serial));
+        self.waiting.insert(serial, Waiting { correlation, deadline, shard, ticket });
+        let log = cx.placement.log_of(&topic);
+        cx.command(
+            log,
+            Command::Write(
+                Write::Publish { topic, events: vec![event] },
+                ReturnTo::Switchboard(cx.shard, serial),
+            ),
+        );
+    }
+
+    fn end(&mut self, serial: u64, answer: Result<Answer, Refusal>, cx: &mut Context) {
+        if let Some(Waiting { correlation, deadline, shard, ticket }) = self.waiting.remove(&serial)
+        {
+            self.serials.remove(&correlation);
+            self.deadlines.remove(&(deadline, serial));
+            cx.notify(shard, Notice::Answer(ticket, answer));
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Millis> {
+        self.deadlines.first().map(|(at, _)| *at)
+    }
+
+    pub(crate) fn handle_timeout(&mut self, cx: &mut Context) {
+        while let Some((_, serial)) =
+            self.deadlines.first().filter(|(at, _)| *at <= cx.now.steady).copied()
+        {
+            cx.stats.requests_timed_out.add(1);
+            self.end(
+                serial,
+                Err(Refusal::new(Code::ReplyTimeout, "no reply came within timeoutMs")),
+                cx,
+            );
+        }
+    }
+
+    pub(crate) fn drain(&mut self, cx: &mut Context) {
+        while let Some(&serial) = self.waiting.keys().next() {
+            self.end(serial, Err(Refusal::draining()), cx);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Wakes an event loop from another thread, with a system call only if it sleeps.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+const AWAKE: u8 = 0;
+const RUNG: u8 = 1;
+const ASLEEP: u8 = 2;
+
+/// Whatever a thread wrote before [`Doorbell::ring`], the loop sees in a turn that starts after it.
+#[derive(Debug)]
+pub struct Doorbell {
+    /// Every change is a swap, so ringer and sleeper always learn of each other.
+    state: AtomicU8,
+    pub(crate) eventfd: OwnedFd,
+}
+
+impl Doorbell {
+    /// A bell for one loop.
+    pub fn new() -> io::Result<Self> {
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { state: AtomicU8::new(AWAKE), eventfd })
+    }
+
+    /// Makes the loop take another turn.
+    pub fn ring(&self) {
+        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+            // It fails only when the counter is full, and then the loop is woken anyway.
+            let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
+        }
+    }
+
+    pub(crate) fn begin_turn(&self) {
+        self.state.swap(AWAKE, Ordering::AcqRel);
+    }
+
+    /// Returns false if it was rung since the turn began.
+    pub(crate) fn try_sleep(&self) -> bool {
+        self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+
+    pub(crate) fn silence(&self) {
+        // It fails only when the bell is silent already.
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+    }
+}

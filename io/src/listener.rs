@@ -1,0 +1,99 @@
+//! Listening sockets, and the thread that accepts on them.
+//!
+//! One thread accepts for all loops. That deals connections out evenly, which `SO_REUSEPORT` does
+//! not, keeps a second process off the port, and keeps a storm of reconnects off the loops.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, Socket, Type};
+
+/// A process that was just killed may hold its port a little longer.
+const BUSY_PORT_PATIENCE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// Unsent bytes that the kernel may hold for one connection. Left alone it takes megabytes, which a
+/// slow reader would have to work through before it saw anything current.
+const KERNEL_UNSENT_BYTES_MAX: u32 = 64 << 10;
+
+/// Raises the limit on open descriptors as far as allowed, and returns it.
+pub fn raise_descriptor_limit() -> u64 {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // If that is refused, the limit in force is what counts.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Binds a port. Accepted connections inherit the options that are set here.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(KERNEL_UNSENT_BYTES_MAX)?;
+    let deadline = Instant::now() + BUSY_PORT_PATIENCE;
+    while let Err(error) = socket.bind(&address.into()) {
+        if error.kind() != io::ErrorKind::AddrInUse || Instant::now() >= deadline {
+            return Err(error);
+        }
+        thread::sleep(RETRY_PAUSE);
+    }
+    // The kernel lowers this to `net.core.somaxconn`.
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// The accepting thread.
+#[derive(Debug)]
+pub struct Acceptor {
+    /// Closing it wakes the thread.
+    stop: UnixStream,
+    thread: JoinHandle<()>,
+}
+
+impl Acceptor {
+    /// Hands each new connection to `accepted`, with the tag of its listener.
+    pub fn spawn<T: Copy + Send + 'static>(
+        listeners: Vec<(T, TcpListener)>,
+        mut accepted: impl FnMut(T, TcpStream) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (stop, stopped) = UnixStream::pair()?;
+        let thread = thread::Builder::new().name("accept".into()).spawn(move || {
+            let mut watched: Vec<_> =
+                listeners.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
+            watched.push(PollFd::new(&stopped, PollFlags::IN));
+            let mut failing = false;
+            // An interrupted wait is just a look at the listeners that finds nothing.
+            while poll(&mut watched, None).is_err() || watched[listeners.len()].revents().is_empty()
+            {
+                for (tag, listener) in &listeners {
+                    match listener.accept() {
+                        Ok((stream, _)) => {
+                            failing = false;
+                            accepted(*tag, stream);
+                        }
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                        Err(error) => {
+                            if !std::mem::replace(&mut failing, true) {
+                                tracing::warn!(%error, "cannot accept connections for now");
+                            }
+                            // Out of descriptors, the listener stays ready and would be spun on.
+                            thread::sleep(RETRY_PAUSE);
+                        }
+                    }
+                }
+            }
+        })?;
+        Ok(Self { stop, thread })
+    }
+
+    /// Closes the listeners.
+    pub fn stop(self) {
+        drop(self.stop);
+        self.thread.join().expect("the accepting thread does not panic");
+    }
+}

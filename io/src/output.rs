@@ -1,0 +1,81 @@
+//! What a turn has written, until it is sent.
+//!
+//! All connections write into one buffer, and each keeps a chain of the parts that are its own. A
+//! thousand readers of the same bytes thus hold a thousand ranges, and an idle one holds nothing.
+
+use std::ops::Range;
+
+/// A buffer that has grown beyond this is given back after its turn.
+const KEPT_BYTES_MAX: usize = 4 << 20;
+
+/// Bytes that were encoded once for any number of connections. Valid until the turn's flush.
+#[derive(Clone, Debug)]
+pub struct Shared(pub(crate) Range<usize>);
+
+/// One connection's parts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Chain {
+    first: u32,
+    last: u32,
+    pub(crate) bytes: usize,
+}
+
+struct Part {
+    range: Range<usize>,
+    next: Option<u32>,
+}
+
+#[derive(Default)]
+pub(crate) struct Output {
+    bytes: Vec<u8>,
+    parts: Vec<Part>,
+    /// Where a chain of several parts is joined. The copy is small beside the send that it saves.
+    joined: Vec<u8>,
+}
+
+impl Output {
+    pub(crate) fn encode(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Shared {
+        let start = self.bytes.len();
+        fill(&mut self.bytes);
+        Shared(start..self.bytes.len())
+    }
+
+    pub(crate) fn link(&mut self, chain: &mut Chain, Shared(range): Shared) {
+        let (index, was_empty) = (self.parts.len() as u32, chain.bytes == 0);
+        chain.bytes += range.len();
+        if was_empty {
+            chain.first = index;
+        } else {
+            let last = &mut self.parts[chain.last as usize];
+            if last.range.end == range.start {
+                last.range.end = range.end;
+                return;
+            }
+            last.next = Some(index);
+        }
+        chain.last = index;
+        self.parts.push(Part { range, next: None });
+    }
+
+    /// The bytes of a chain that is not empty.
+    pub(crate) fn read(&mut self, chain: Chain) -> &[u8] {
+        if chain.first == chain.last {
+            return &self.bytes[self.parts[chain.first as usize].range.clone()];
+        }
+        self.joined.clear();
+        let mut next = Some(chain.first);
+        while let Some(part) = next.map(|index| &self.parts[index as usize]) {
+            self.joined.extend_from_slice(&self.bytes[part.range.clone()]);
+            next = part.next;
+        }
+        &self.joined
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.parts.clear();
+        for buffer in [&mut self.bytes, &mut self.joined] {
+            buffer.clear();
+            buffer.shrink_to(KEPT_BYTES_MAX);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Who may ask: other sites' pages may not, and the admin port needs its token.
+
+use std::net::IpAddr;
+
+use constant_time_eq::constant_time_eq;
+use millrace_proto_http::Head;
+
+use super::{Failure, Port, Reply, Site};
+
+/// The one admin route that is always open.
+pub(super) const HEALTH_PATH: &str = "/admin/health";
+
+pub(super) fn check(site: &Site, port: Port, head: &Head<'_>) -> Result<(), Failure> {
+    if is_foreign(head) && allowed_origin(site, port, head).is_none() {
+        return Err(Failure::new(
+            403,
+            "origin_not_allowed",
+            "the page's origin is not in millrace.cors.origins",
+        ));
+    }
+    if port == Port::Admin && head.path != HEALTH_PATH {
+        check_admin(site, head)?;
+    }
+    Ok(())
+}
+
+/// The origin to name in `Access-Control-Allow-Origin`, if the request has one that is listed.
+pub(crate) fn allowed_origin<'a>(site: &Site, port: Port, head: &Head<'a>) -> Option<&'a str> {
+    let origin = text(head, "origin").filter(|_| port == Port::Traffic)?;
+    site.settings
+        .cors_origins
+        .iter()
+        .any(|listed| listed == "*" || listed.eq_ignore_ascii_case(origin))
+        .then_some(origin)
+}
+
+pub(super) fn preflight() -> Reply {
+    let headers = &[
+        ("Access-Control-Allow-Methods", "GET, POST"),
+        ("Access-Control-Allow-Headers", "*, Authorization"),
+        ("Access-Control-Max-Age", "600"),
+    ];
+    Reply { headers, ..Reply::json(200, b"{}".into()) }
+}
+
+fn text<'a>(head: &Head<'a>, name: &str) -> Option<&'a str> {
+    head.header(name).map(|value| std::str::from_utf8(value).unwrap_or_default())
+}
+
+/// Whether a browser sent the request for a page that this server did not serve.
+fn is_foreign(head: &Head<'_>) -> bool {
+    match text(head, "origin") {
+        Some(origin) => {
+            let authority = origin.split_once("://").map(|(_, authority)| authority);
+            !authority
+                .zip(text(head, "host"))
+                .is_some_and(|(authority, host)| authority.eq_ignore_ascii_case(host))
+        }
+        // An image or script tag sends no origin, and its poll would still take deliveries.
+        None => {
+            text(head, "sec-fetch-site") == Some("cross-site")
+                && text(head, "sec-fetch-dest") != Some("document")
+        }
+    }
+}
+
+fn check_admin(site: &Site, head: &Head<'_>) -> Result<(), Failure> {
+    let Some(token) = &site.settings.admin_token else {
+        if !site.settings.bind.is_loopback() {
+            return Err(Failure::new(
+                503,
+                "admin_locked",
+                "set eventmesh.admin.token to use the admin port",
+            ));
+        }
+        // Another site can point its own name at loopback, and would then pass for the same origin.
+        let is_local = |host: &str| {
+            let Ok(authority) = host.parse::<http::uri::Authority>() else { return false };
+            authority.host().eq_ignore_ascii_case("localhost")
+                || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        };
+        return match text(head, "host").is_none_or(is_local) {
+            true => Ok(()),
+            false => Err(Failure::new(
+                403,
+                "host_not_allowed",
+                "without eventmesh.admin.token, Host must be localhost or an address",
+            )),
+        };
+    };
+    match text(head, "authorization").and_then(|value| value.split_once(' ')) {
+        Some((scheme, given))
+            if scheme.eq_ignore_ascii_case("bearer")
+                && constant_time_eq(given.trim().as_bytes(), token.as_bytes()) =>
+        {
+            Ok(())
+        }
+        _ => Err(Failure::new(
+            401,
+            "unauthorized",
+            "send Authorization: Bearer with eventmesh.admin.token",
+        )
+        .with_headers(&[("WWW-Authenticate", "Bearer")])),
+    }
+}

@@ -1,0 +1,133 @@
+//! The requests that HTTP and WebSocket have in common, read from their fields.
+
+use millrace_core::{
+    DeliveryId, Draft, Mode, Name, Offset, Options, Refusal, Request, Start, Subscription,
+    parse_time,
+};
+
+use super::Shape;
+use super::fields::{Fields, missing, unsupported};
+
+const HOUR_MS: u32 = 60 * 60 * 1000;
+const INFLIGHT_MAX: u32 = 100_000;
+
+pub(super) type Parsed = Result<(Request, Shape), Refusal>;
+
+pub(super) fn publish(topic: Name, event: Draft) -> Parsed {
+    Ok((Request::Publish { topic, events: vec![event] }, Shape::Publish))
+}
+
+pub(super) fn ask(fields: &Fields<'_>, event: Draft) -> Parsed {
+    let timeout_ms = fields.number("timeoutMs", 0..=HOUR_MS.into())?.unwrap_or(30_000);
+    Ok((Request::Ask { topic: fields.topic()?, event, timeout_ms }, Shape::Ask))
+}
+
+/// The `event` member of a message.
+pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<Draft, Refusal> {
+    Draft::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
+}
+
+pub(super) fn reply(fields: &Fields<'_>, bytes_max: usize) -> Parsed {
+    let request = Request::Reply {
+        correlation: fields.name("correlationId")?,
+        event: event(fields, bytes_max)?,
+    };
+    Ok((request, Shape::Reply { status: 200 }))
+}
+
+pub(super) fn subscription(fields: &Fields<'_>) -> Result<Box<Subscription>, Refusal> {
+    const MODES: [(&str, Mode); 4] = [
+        ("BROADCAST", Mode::Broadcast),
+        ("MULTICAST", Mode::Multicast),
+        ("LOAD_BALANCE", Mode::LoadBalance),
+        ("LOAD_BALANCE_STICKY", Mode::LoadBalance),
+    ];
+    fields.refuse_any(&["filter"])?;
+    let (client, topic) = (fields.name("clientId")?, followed_topic(fields)?);
+    let mode = fields.word("mode", &MODES)?.ok_or_else(|| missing("mode"))?;
+    let group = fields.text("group")?.unwrap_or_default().into_owned();
+    let options = Options {
+        exclusive: fields.flag("exclusive")?.unwrap_or(false),
+        drop_oldest: fields
+            .word("overflow", &[("reject", false), ("drop-oldest", true)])?
+            .unwrap_or(false),
+        respect_ttl: fields.flag("respectTtl")?,
+        ack_timeout_ms: fields.number("ackTimeoutMs", 1..=12 * HOUR_MS)?,
+        attempts_max: fields.number("maxAttempts", 0..=i32::MAX as u32)?,
+        inflight_max: fields.number("maxInFlight", 1..=INFLIGHT_MAX)?,
+        backlog_bytes_max: fields.number("maxBacklogBytes", 1..=i64::MAX as u64)?,
+    };
+    if !group.is_empty() {
+        Name::new("group", &group)?;
+    }
+    if mode != Mode::LoadBalance && (options.exclusive || !group.is_empty()) {
+        return Err(Refusal::parameter("group and exclusive need mode LOAD_BALANCE"));
+    }
+    let start = fields.text("start")?.map(|start| parse_start(start.trim())).transpose()?;
+    Ok(Box::new(Subscription { client, topic, mode, group, start, options }))
+}
+
+fn parse_start(text: &str) -> Result<Start, Refusal> {
+    let words = [("earliest", Start::Earliest), ("latest", Start::Latest)];
+    let word = words
+        .into_iter()
+        .find_map(|(word, start)| text.eq_ignore_ascii_case(word).then_some(start));
+    word.or_else(|| text.parse().ok().map(|offset| Start::Offset(Offset(offset))))
+        .or_else(|| parse_time(text).map(Start::Time))
+        .ok_or_else(|| {
+            Refusal::parameter(
+                r#"start must be "earliest", "latest", an offset or an RFC 3339 time"#,
+            )
+        })
+}
+
+fn followed_topic(fields: &Fields<'_>) -> Result<Name, Refusal> {
+    if fields.required("topic")?.contains(['*', '>']) {
+        return Err(unsupported("a pattern as topic"));
+    }
+    fields.topic()
+}
+
+pub(super) fn feed(fields: &Fields<'_>) -> Result<Name, Refusal> {
+    fields.refuse_any(&[
+        "subject",
+        "filter",
+        "snapshot",
+        "history",
+        "after",
+        "conflate",
+        "interval",
+        "heartbeat",
+    ])?;
+    followed_topic(fields)
+}
+
+pub(super) fn unsubscribe(fields: &Fields<'_>) -> Parsed {
+    let topic = fields.has("topic").then(|| followed_topic(fields)).transpose()?;
+    Ok((Request::Unsubscribe { client: fields.name("clientId")?, topic }, Shape::Unsubscribe))
+}
+
+/// An id that cannot be read is as unknown as one that was never given out.
+pub(super) fn ack(fields: &Fields<'_>) -> Parsed {
+    let one = fields.text("deliveryId")?;
+    let Some(many) = fields.json("deliveryIds") else {
+        let id = one.ok_or_else(|| missing("deliveryId or deliveryIds"))?;
+        return Ok((Request::Ack(id.parse().into_iter().collect()), Shape::AckOne));
+    };
+    let refuse = || Refusal::parameter("deliveryIds must be an array of strings");
+    let mut ids: Vec<_> = one.and_then(|id| id.parse().ok()).into_iter().collect();
+    for id in many.elements().ok_or_else(refuse)? {
+        ids.extend(id.as_str().ok_or_else(refuse)?.parse::<DeliveryId>());
+    }
+    Ok((Request::Ack(ids), Shape::AckMany))
+}
+
+pub(super) fn nack(fields: &Fields<'_>) -> Parsed {
+    let id = fields.required("deliveryId")?;
+    let delay_ms = fields.number("delayMs", 0..=u64::from(7 * 24 * HOUR_MS))?.unwrap_or(0);
+    let requeue = fields.flag("requeue")?.unwrap_or(true);
+    Ok((
+        Request::Nack { id: id.parse().map_err(|()| DeliveryId::unknown())?, delay_ms, requeue },
+        Shape::Nack,
+    ))
+}

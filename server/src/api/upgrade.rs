@@ -1,0 +1,97 @@
+//! How a request becomes a stream: server-sent events, or a WebSocket.
+
+use millrace_proto_http::{Head, Response};
+
+use super::{Failure, Format};
+
+pub(crate) enum Transport {
+    /// HTTP/1.0 has no chunks: there the stream ends when the connection does.
+    Sse {
+        chunked: bool,
+    },
+    WebSocket {
+        accept: String,
+        protocol: Option<&'static str>,
+    },
+}
+
+impl Transport {
+    /// A WebSocket if the request asks for one, and otherwise SSE.
+    pub(super) fn of(head: &Head<'_>, protocol: Option<&'static str>) -> Result<Self, Failure> {
+        if head.has_token("upgrade", "websocket") {
+            Self::websocket(head, protocol)
+        } else {
+            Ok(Self::Sse { chunked: !head.http10 })
+        }
+    }
+
+    /// `protocol` is chosen if the client offers it.
+    pub(super) fn websocket(
+        head: &Head<'_>,
+        protocol: Option<&'static str>,
+    ) -> Result<Self, Failure> {
+        let upgrade_required = |message| {
+            Failure::new(426, "upgrade_required", message)
+                .with_headers(&[("Upgrade", "websocket"), ("Sec-WebSocket-Version", "13")])
+        };
+        let bad = |message| Failure::new(400, "invalid_handshake", message);
+        if !head.has_token("upgrade", "websocket") {
+            return Err(upgrade_required("this route is a WebSocket"));
+        }
+        if head.http10 || !head.has_token("connection", "upgrade") {
+            return Err(bad("a WebSocket needs HTTP/1.1 and Connection: Upgrade"));
+        }
+        if !head.has_token("sec-websocket-version", "13") {
+            return Err(upgrade_required("Sec-WebSocket-Version must be 13"));
+        }
+        let accept = head.header("sec-websocket-key").and_then(millrace_proto_ws::accept_key);
+        Ok(Self::WebSocket {
+            accept: accept.ok_or_else(|| bad("Sec-WebSocket-Key must be 16 bytes in base64"))?,
+            protocol: protocol
+                .filter(|protocol| head.has_token("sec-websocket-protocol", protocol)),
+        })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        match *self {
+            Self::Sse { chunked } => Format::Sse { chunked },
+            Self::WebSocket { .. } => Format::WebSocket,
+        }
+    }
+
+    pub(crate) fn status(&self) -> u16 {
+        match self {
+            Self::Sse { .. } => 200,
+            Self::WebSocket { .. } => 101,
+        }
+    }
+
+    /// Completes the head that opens the stream.
+    pub(crate) fn finish(&self, response: Response<'_>) {
+        match self {
+            Self::Sse { chunked } => {
+                let (name, value) = if *chunked {
+                    ("Transfer-Encoding", "chunked")
+                } else {
+                    ("Connection", "close")
+                };
+                let response = response
+                    .header("Content-Type", "text/event-stream")
+                    .header("Cache-Control", "no-cache");
+                // nginx would otherwise hold events back until its buffer is full.
+                response.header("X-Accel-Buffering", "no").header(name, value).finish();
+            }
+            Self::WebSocket { accept, protocol } => {
+                let response =
+                    response.header("Upgrade", "websocket").header("Connection", "Upgrade");
+                let response = response.header("Sec-WebSocket-Accept", accept);
+                protocol
+                    .iter()
+                    .fold(response, |response, protocol| {
+                        response.header("Sec-WebSocket-Protocol", protocol)
+                    })
+                    .finish();
+            }
+        }
+    }
+}

@@ -1,5 +1,0 @@
-//! A thread-per-core io_uring event broker.
-
-pub mod client;
-pub mod logging;
-pub mod settings;

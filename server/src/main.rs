@@ -1,0 +1,93 @@
+//! Millrace: a thread-per-core event broker.
+//!
+//! `serve` starts the threads. Each runs a `shard`, which moves bytes between its sockets and its
+//! share of the core. `api` is what those bytes mean: routes, fields and the shapes of answers.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod client;
+mod logging;
+mod serve;
+mod settings;
+mod shard;
+mod wal_tool;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::settings::Loaded;
+
+/// A thread-per-core event broker. Without a command, it serves.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    sources: Sources,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the broker
+    Serve(Sources),
+    /// Check the settings, and print each with its value and origin
+    Config(Sources),
+    /// Publish an event, or one for each line of standard input
+    Pub(client::PubArgs),
+    /// Follow a topic's feed
+    Sub(client::SubArgs),
+    /// Check, show or repair a data directory that no broker is using
+    #[command(subcommand)]
+    Wal(wal_tool::Command),
+}
+
+#[derive(Args)]
+struct Sources {
+    /// A properties file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A setting, which overrides the environment and the file
+    #[arg(short = 'D', value_name = "KEY=VALUE")]
+    defines: Vec<String>,
+}
+
+/// The exit code for bad settings, as for a bad command line.
+const USAGE: u8 = 2;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
+        Command::Serve(sources) => with_settings(&sources, serve::run),
+        Command::Config(sources) => with_settings(&sources, |loaded| {
+            loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+            Ok(io::stdout().write_all(loaded.render().as_bytes())?)
+        }),
+        Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
+        Command::Sub(args) => client::follow(args).map(|()| ExitCode::SUCCESS),
+        Command::Wal(command) => wal_tool::run(command),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn with_settings(
+    sources: &Sources,
+    run: impl FnOnce(Loaded) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
+    match settings::load(sources.config.as_deref(), &sources.defines, |name| {
+        std::env::var(name).ok()
+    }) {
+        Ok(loaded) => run(loaded).map(|()| ExitCode::SUCCESS),
+        Err(error) => {
+            eprintln!("error: {error}");
+            Ok(ExitCode::from(USAGE))
+        }
+    }
+}

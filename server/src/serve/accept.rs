@@ -1,0 +1,78 @@
+//! Binds the ports, and deals new connections out to the shards in turn.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::Context;
+use millrace_io::{Acceptor, Mailbox};
+use millrace_proto_http::Response;
+
+use crate::api::{Failure, JSON, Port, Site};
+use crate::settings::Settings;
+use crate::shard::Mail;
+
+/// Connections that only the admin port may use, so that a full broker can still be looked at.
+const ADMIN_RESERVE: usize = 8;
+
+pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(Port, TcpListener)>> {
+    let ports = [
+        ("traffic", "eventmesh.http.port", Port::Traffic, Some(settings.http_port)),
+        ("admin", "eventmesh.admin.port", Port::Admin, Some(settings.admin_port)),
+        ("websocket", "eventmesh.ws.port", Port::Traffic, settings.ws_port),
+    ];
+    let mut listeners = Vec::new();
+    for (name, key, port, number) in ports {
+        let Some(address) = number.map(|number| SocketAddr::new(settings.bind, number)) else {
+            continue;
+        };
+        let listener = millrace_io::listen(address)
+            .with_context(|| format!("cannot listen on {address} ({key})"))?;
+        tracing::info!(listener = %name, address = %listener.local_addr()?, "listening");
+        listeners.push((port, listener));
+    }
+    Ok(listeners)
+}
+
+pub(super) fn spawn(
+    listeners: Vec<(Port, TcpListener)>,
+    site: &Arc<Site>,
+    mailboxes: &Arc<[Mailbox<Mail>]>,
+    descriptors: u64,
+) -> anyhow::Result<Acceptor> {
+    // Clients must never take the descriptors that a log needs to grow.
+    let own = 24 + 4 * (mailboxes.len() + site.broker.config.logs);
+    let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
+    let (site, mailboxes) = (Arc::clone(site), Arc::clone(mailboxes));
+    let mut turns = [0, 0];
+    let accepted = move |port, stream| {
+        let reserve = if port == Port::Admin { 0 } else { ADMIN_RESERVE };
+        if site.connections.load(Ordering::Relaxed) + reserve >= connections_max {
+            site.figures.connections_refused.add(1);
+            return refuse(stream, descriptors);
+        }
+        site.connections.fetch_add(1, Ordering::Relaxed);
+        // Each port has its own turn, or a scraper's rhythm could put all clients on one shard.
+        let turn = &mut turns[port as usize];
+        mailboxes[*turn].post_patiently(Mail::Connection(port, stream));
+        *turn = (*turn + 1) % mailboxes.len();
+    };
+    Ok(Acceptor::spawn(listeners, accepted)?)
+}
+
+fn refuse(mut stream: TcpStream, descriptors: u64) {
+    let (mut body, mut response) = (Vec::new(), Vec::new());
+    let failure = Failure::overloaded(format!(
+        "the broker has all the connections that {descriptors} descriptors allow"
+    ));
+    failure.write_json(&mut body);
+    Response::new(&mut response, failure.status)
+        .header("Connection", "close")
+        .header("Retry-After", "1")
+        .body(JSON, &body);
+    // Closing with the request unread would reset the connection. This is a courtesy either way.
+    let _ = stream
+        .set_nonblocking(true)
+        .map(|()| (stream.read(&mut [0; 4096]), stream.write(&response)));
+}

@@ -1,0 +1,63 @@
+//! Opens the data directory and recovers its logs.
+
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::ensure;
+use millrace_core::{Broker, LogId, Pattern, Store};
+use millrace_wal::{Directory, Disk, MemoryDisk};
+
+use super::{core_config, random_u32};
+use crate::settings::{Settings, Storage};
+
+pub(super) struct Opened {
+    pub(super) broker: Arc<Broker>,
+    pub(super) stores: Vec<Store>,
+    pub(super) pins: Vec<(Pattern, LogId)>,
+    /// Holds the lock.
+    pub(super) directory: Option<Directory>,
+}
+
+pub(super) fn open(settings: &Settings, default_logs: usize) -> anyhow::Result<Opened> {
+    let wanted = settings.wal_logs.unwrap_or(default_logs);
+    let directory = match settings.storage {
+        Storage::Wal => Some(Directory::open(&settings.data_dir, wanted)?),
+        Storage::Memory => None,
+    };
+    let logs = directory.as_ref().map_or(wanted, Directory::logs);
+    if settings.wal_logs.is_some_and(|wanted| wanted != logs) {
+        tracing::warn!("millrace.wal.logs applies only to a new directory; this one has {logs}");
+    }
+    let pin = |(pattern, log): &(String, usize)| {
+        ensure!(
+            *log < logs,
+            "millrace.topic.pins names log {log}, but the logs are 0 to {}",
+            logs - 1
+        );
+        Ok((Pattern::parse("a pattern in millrace.topic.pins", pattern)?, LogId(*log as u16)))
+    };
+    let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
+
+    let broker = Broker::new(core_config(settings, logs));
+    let recover = |log: usize| {
+        let disk: Arc<dyn Disk> = match &directory {
+            Some(directory) => Arc::new(directory.disk(log)),
+            None => Arc::new(MemoryDisk),
+        };
+        Ok(Store::open(LogId(log as u16), disk, &broker, random_u32()?)?)
+    };
+    let stores = thread::scope(|scope| {
+        let threads: Vec<_> = (0..logs).map(|log| scope.spawn(move || recover(log))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("recovery does not panic"))
+            .collect::<anyhow::Result<_>>()
+    })?;
+    match &directory {
+        Some(_) => {
+            tracing::info!(path = %settings.data_dir.display(), bytes = broker.usage.total(), "opened the data directory")
+        }
+        None => tracing::info!("events are kept in memory, and lost when the broker stops"),
+    }
+    Ok(Opened { broker, stores, pins, directory })
+}

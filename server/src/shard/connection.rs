@@ -1,0 +1,282 @@
+//! What a shard knows of each connection, and of each request that the core has not yet answered.
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use millrace_core::{Conn, ConsumerId, FeedId, Millis, Name, Now, ShardId, Ticket};
+use millrace_io::{ConnId, Net};
+use slab::Slab;
+
+use super::http::{Http, Manner};
+use super::websocket::WebSocket;
+use crate::api::{Failure, Format, Port, Shape, Site, Traffic, Transport};
+
+/// Credit. A connection with this much unanswered is not read until some is answered.
+const REQUESTS_MAX: usize = 1024;
+const REQUEST_BYTES_MAX: usize = 4 << 20;
+
+/// With this much unanswered on the whole shard, each connection gets one request at a time.
+const SHARD_REQUEST_BYTES_MAX: usize = 64 << 20;
+
+/// A connection that has this much output waiting is not read, since requests would add to it.
+const UNSENT_BYTES_MAX: usize = 1 << 20;
+
+pub(super) fn key(id: ConnId) -> Conn {
+    Conn(u64::from(id.generation) << 32 | u64::from(id.slot))
+}
+
+pub(super) fn id_of(conn: Conn) -> ConnId {
+    ConnId { slot: conn.0 as u32, generation: (conn.0 >> 32) as u32 }
+}
+
+pub(super) struct Connection {
+    pub(super) id: ConnId,
+    pub(super) protocol: Protocol,
+    /// What its stream or feed is in the core.
+    pub(super) attachment: Option<Attachment>,
+    /// Input that was read and could not be used yet. Empty, and unallocated, on most connections.
+    pub(super) leftover: Vec<u8>,
+    /// What it has added to the shard's count of incomplete input.
+    pub(super) buffered: usize,
+    requests: usize,
+    request_bytes: usize,
+    /// It is not being read, or has leftover input, and wants a look when something changes.
+    pub(super) is_held: bool,
+    /// The client has said that it will send nothing more.
+    pub(super) has_ended: bool,
+    /// When the present wait began: for a request, for a keep-alive, or for the client to hang up.
+    pub(super) since: Millis,
+}
+
+pub(super) enum Protocol {
+    Http(Http),
+    Sse {
+        chunked: bool,
+    },
+    WebSocket(WebSocket),
+    /// All has been said. Input is discarded until the client hangs up, since closing a socket with
+    /// unread input resets it, and the client would lose the last answer.
+    Closing,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Attachment {
+    Consumer(ConsumerId),
+    Feed(FeedId),
+}
+
+impl Connection {
+    pub(super) fn format(&self) -> Option<Format> {
+        match self.protocol {
+            Protocol::Sse { chunked } => Some(Format::Sse { chunked }),
+            Protocol::WebSocket(_) => Some(Format::WebSocket),
+            Protocol::Http(_) | Protocol::Closing => None,
+        }
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        self.requests > 0
+    }
+}
+
+/// A request that is with the core.
+pub(super) struct Pending {
+    pub(super) id: ConnId,
+    pub(super) answer_as: AnswerAs,
+    /// The credit that it holds. A request that only waits for its reply holds none.
+    bytes: Option<usize>,
+}
+
+pub(super) enum AnswerAs {
+    /// The response with this number on its connection.
+    Http {
+        number: u64,
+        manner: Manner,
+        shape: Shape,
+    },
+    /// The head of a feed on this topic.
+    Opening {
+        manner: Manner,
+        transport: Transport,
+        topic: Name,
+    },
+    Multiplexed {
+        id: Option<i64>,
+        shape: Shape,
+        then: Option<FollowUp>,
+    },
+    /// A publish on a feed's WebSocket, which a refusal closes.
+    Published,
+    Nothing,
+}
+
+/// Work for the core that comes up while the core is running.
+pub(super) enum FollowUp {
+    /// The connection may be able to go on.
+    Resume,
+    /// It has said its last word, so its feeds and streams end.
+    Retire,
+    OpenStream(Name),
+    CloseStream(Name),
+}
+
+pub(super) struct Connections {
+    pub(super) site: Arc<Site>,
+    pub(super) traffic: Arc<Traffic>,
+    pub(super) now: Millis,
+    /// The `Date` header, and the Unix second that it is for.
+    date: (String, u64),
+    pub(super) is_draining: bool,
+    /// By slot.
+    table: Vec<Option<Connection>>,
+    pending: Slab<Pending>,
+    request_bytes: usize,
+    /// Incomplete input on all connections.
+    pub(super) buffered: usize,
+    pub(super) follow_ups: Vec<(ConnId, FollowUp)>,
+    /// In the order they are due.
+    pub(super) slow_refusals: VecDeque<(Millis, Ticket, Failure)>,
+}
+
+impl Connections {
+    pub(super) fn new(site: Arc<Site>, shard: ShardId) -> Self {
+        Self {
+            traffic: Arc::clone(&site.figures.shards[usize::from(shard.0)].traffic),
+            site,
+            now: Millis(0),
+            date: (String::new(), u64::MAX),
+            is_draining: false,
+            table: Vec::new(),
+            pending: Slab::new(),
+            request_bytes: 0,
+            buffered: 0,
+            follow_ups: Vec::new(),
+            slow_refusals: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn set_time(&mut self, now: Now) {
+        self.now = now.steady;
+        let second = now.unix_ms / 1000;
+        if second != self.date.1 {
+            self.date = (
+                httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + Duration::from_secs(second)),
+                second,
+            );
+        }
+    }
+
+    pub(super) fn date(&self) -> &str {
+        &self.date.0
+    }
+
+    pub(super) fn adopt(&mut self, net: &mut Net, port: Port, stream: TcpStream) {
+        let id = match net.adopt(stream) {
+            Ok(id) => id,
+            Err(error) => {
+                self.site.connections.fetch_sub(1, Ordering::Relaxed);
+                return tracing::warn!(%error, "cannot watch a new connection");
+            }
+        };
+        let slot = id.slot as usize;
+        self.table.resize_with(self.table.len().max(slot + 1), || None);
+        self.table[slot] = Some(Connection {
+            id,
+            protocol: Protocol::Http(Http::new(port)),
+            attachment: None,
+            leftover: Vec::new(),
+            buffered: 0,
+            requests: 0,
+            request_bytes: 0,
+            is_held: false,
+            has_ended: false,
+            since: self.now,
+        });
+        self.traffic.accepted.add(1);
+        self.traffic.connections.add(1);
+    }
+
+    pub(super) fn remove(&mut self, id: ConnId) {
+        if let Some(connection) =
+            self.table[id.slot as usize].take_if(|connection| connection.id == id)
+        {
+            self.buffered -= connection.buffered;
+            self.traffic.connections.subtract(1);
+            self.site.connections.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn get(&mut self, id: ConnId) -> Option<&mut Connection> {
+        self.table.get_mut(id.slot as usize)?.as_mut().filter(|connection| connection.id == id)
+    }
+
+    pub(super) fn slots(&self) -> usize {
+        self.table.len()
+    }
+
+    pub(super) fn id_in(&self, slot: usize) -> Option<ConnId> {
+        self.table.get(slot)?.as_ref().map(|connection| connection.id)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.traffic.connections.get() == 0
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Whether the connection may start another request. If not, an answer or a drained socket follows.
+    pub(super) fn has_credit(&mut self, net: &mut Net, id: ConnId) -> bool {
+        let shard_has_credit = self.request_bytes < SHARD_REQUEST_BYTES_MAX;
+        let has_credit = |connection: &mut Connection| {
+            let is_within =
+                connection.requests < REQUESTS_MAX && connection.request_bytes < REQUEST_BYTES_MAX;
+            connection.requests == 0 || (is_within && shard_has_credit)
+        };
+        self.get(id).is_some_and(has_credit)
+            && (net.unsent(id) < UNSENT_BYTES_MAX || net.has_room(id))
+    }
+
+    /// Notes a request of so many bytes that is about to go to the core.
+    pub(super) fn issue(&mut self, id: ConnId, bytes: usize, answer_as: AnswerAs) -> Ticket {
+        let connection = self.get(id).expect("only an open connection makes requests");
+        connection.requests += 1;
+        connection.request_bytes += bytes;
+        self.request_bytes += bytes;
+        Ticket(self.pending.insert(Pending { id, answer_as, bytes: Some(bytes) }))
+    }
+
+    /// Gives a request's credit back.
+    pub(super) fn release(&mut self, ticket: Ticket) {
+        let Pending { id, bytes, .. } = &mut self.pending[ticket.0];
+        let (id, Some(bytes)) = (*id, bytes.take()) else { return };
+        self.request_bytes -= bytes;
+        if let Some(connection) = self.get(id) {
+            connection.requests -= 1;
+            connection.request_bytes -= bytes;
+            self.nudge(id);
+        }
+    }
+
+    pub(super) fn redeem(&mut self, ticket: Ticket) -> Pending {
+        self.release(ticket);
+        self.pending.remove(ticket.0)
+    }
+
+    /// Has a held connection looked at again before the turn ends.
+    pub(super) fn nudge(&mut self, id: ConnId) {
+        if self.get(id).is_some_and(|connection| std::mem::take(&mut connection.is_held)) {
+            self.follow_ups.push((id, FollowUp::Resume));
+        }
+    }
+
+    /// Sends nothing after what has been written.
+    pub(super) fn finish(&mut self, net: &mut Net, id: ConnId) {
+        net.finish_output(id);
+        self.follow_ups.push((id, FollowUp::Retire));
+    }
+}

@@ -1,0 +1,182 @@
+//! One shard's loop. Each turn it:
+//!
+//! 1. takes its mail and reads its sockets, which starts requests in the core (`input`);
+//! 2. lets the core run, which writes answers and events (`output`);
+//! 3. passes on messages and disk jobs (`wiring`), and makes one send per connection.
+//!
+//! Nothing in a turn blocks, and each part has a budget.
+
+mod connection;
+mod http;
+mod input;
+mod output;
+mod sweep;
+mod websocket;
+mod wiring;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use millrace_core::{Millis, Now, Parser, Shard};
+use millrace_io::{Event, Net, Next, Service};
+
+use self::connection::Connections;
+use self::input::Input;
+use self::output::{Encodings, Output};
+use self::sweep::Sweep;
+pub(crate) use self::wiring::{Mail, Milestone, Wiring};
+use crate::api::{Format, Site};
+
+/// The most that one connection has read in one turn.
+const READ_BYTES: usize = 64 << 10;
+
+/// The most socket events in one turn. The rest keep their place for the next.
+const EVENTS_MAX: usize = 1024;
+
+/// How long a drained shard waits for its clients to read their last answers and hang up.
+const FAREWELL_MS: u64 = 1000;
+
+pub(crate) struct ShardLoop {
+    core: Shard<Format>,
+    wiring: Wiring,
+    connections: Connections,
+    encodings: Encodings,
+    parser: Parser,
+    read_buffer: Box<[u8]>,
+    sweep: Sweep,
+    started: Instant,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Starting,
+    Serving,
+    Draining { since: Millis },
+    Drained,
+    Closing,
+}
+
+impl ShardLoop {
+    pub(crate) fn new(
+        core: Shard<Format>,
+        wiring: Wiring,
+        site: Arc<Site>,
+        started: Instant,
+    ) -> Self {
+        Self {
+            core,
+            sweep: Sweep::new(&site.settings),
+            connections: Connections::new(site, wiring.shard()),
+            wiring,
+            encodings: Encodings::default(),
+            parser: Parser::default(),
+            read_buffer: vec![0; READ_BYTES].into(),
+            started,
+            phase: Phase::Starting,
+        }
+    }
+
+    fn read_clocks(&mut self) -> Millis {
+        let unix = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let now = Now {
+            steady: Millis(self.started.elapsed().as_millis() as u64),
+            unix_ms: unix.as_millis() as u64,
+        };
+        self.core.set_time(now);
+        self.connections.set_time(now);
+        now.steady
+    }
+
+    fn take_input(&mut self, net: &mut Net, now: Millis) {
+        let Self {
+            core, wiring, connections, encodings, parser, read_buffer, sweep, phase, ..
+        } = self;
+        let mut input = Input { core, net, connections, parser };
+        for mail in wiring.mail() {
+            match mail {
+                Mail::Messages(messages) => input.core.receive(messages),
+                Mail::Done(log, done) => input.core.complete(log, done),
+                Mail::Connection(port, stream) => input.connections.adopt(input.net, port, stream),
+                Mail::Drain => {
+                    *phase = Phase::Draining { since: now };
+                    input.drain();
+                }
+                Mail::Close => {
+                    *phase = Phase::Closing;
+                    input.core.close();
+                }
+            }
+        }
+        for _ in 0..EVENTS_MAX {
+            match input.net.next_event() {
+                Some(Event::Readable(id)) => input.read(id, read_buffer),
+                Some(Event::Broken(id)) => input.close(id),
+                Some(Event::Drained(id)) => {
+                    input.resume(id);
+                    let Input { core, net, connections, .. } = &mut input;
+                    core.drained(connection::key(id), &mut Output { net, connections, encodings });
+                }
+                None => break,
+            }
+        }
+        sweep.run(&mut input, now);
+    }
+
+    /// Returns whether the loop is over.
+    fn advance_phase(&mut self, now: Millis, is_idle: bool) -> bool {
+        match self.phase {
+            // Every shard now knows where each client's subscriptions are, or has it in its mail.
+            Phase::Starting if is_idle => {
+                self.phase = Phase::Serving;
+                self.wiring.reach(Milestone::Started);
+            }
+            Phase::Draining { since }
+                if !self.connections.has_requests()
+                    && (self.connections.is_empty() || now.0 >= since.0 + FAREWELL_MS) =>
+            {
+                self.phase = Phase::Drained;
+                self.wiring.reach(Milestone::Drained);
+            }
+            _ => {}
+        }
+        self.phase == Phase::Closing && self.core.is_closed()
+    }
+}
+
+impl Service for ShardLoop {
+    fn turn(&mut self, net: &mut Net) -> Next {
+        let now = self.read_clocks();
+        self.take_input(net, now);
+
+        let mut output =
+            Output { net, connections: &mut self.connections, encodings: &mut self.encodings };
+        let refusal_due = output.send_slow_refusals();
+        let core_due = self.core.turn(&mut output);
+        let mut input = Input {
+            core: &mut self.core,
+            net,
+            connections: &mut self.connections,
+            parser: &mut self.parser,
+        };
+        let followed_up = input.follow_up();
+
+        // Other threads start on their share while this one sends.
+        let all_passed_on = self.wiring.pass_on(&mut self.core);
+        net.flush();
+
+        let retry_due = (!all_passed_on).then_some(Millis(now.0 + 1));
+        let due = [refusal_due, retry_due]
+            .into_iter()
+            .flatten()
+            .fold(core_due.min(self.sweep.due()), Millis::min);
+        let is_busy = followed_up || due <= now;
+        if self.advance_phase(now, !is_busy && all_passed_on) {
+            Next::Stop
+        } else if is_busy {
+            Next::Now
+        } else {
+            Next::At(self.started + Duration::from_millis(due.0))
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! From the core to the sockets: answers, deliveries and the fan-out.
+
+use foldhash::HashMap;
+use millrace_core::{
+    Answer, Conn, Delivery, FeedNotice, Millis, Name, Outlet, Refusal, StoredEvent, Ticket,
+};
+use millrace_io::{ConnId, Net, Shared};
+
+use super::connection::{AnswerAs, Connections, Pending, id_of};
+use super::websocket::Purpose;
+use crate::api::{self, Failure, Format, Shape};
+
+pub(super) struct Output<'a> {
+    pub(super) net: &'a mut Net,
+    pub(super) connections: &'a mut Connections,
+    pub(super) encodings: &'a mut Encodings,
+}
+
+/// The events being fanned out, in each format that a reader has needed so far.
+#[derive(Default)]
+pub(super) struct Encodings {
+    /// Most often the only one.
+    first: Option<(Format, Shared)>,
+    others: HashMap<Format, Shared>,
+}
+
+impl Output<'_> {
+    /// Returns when the next is due.
+    pub(super) fn send_slow_refusals(&mut self) -> Option<Millis> {
+        let now = self.connections.now;
+        while let Some((_, ticket, failure)) =
+            self.connections.slow_refusals.pop_front_if(|(due, ..)| *due <= now)
+        {
+            self.conclude(ticket, Err(failure));
+        }
+        self.connections.slow_refusals.front().map(|(due, ..)| *due)
+    }
+
+    fn conclude(&mut self, ticket: Ticket, answer: Result<Answer, Failure>) {
+        let Self { net, connections, .. } = self;
+        let Pending { id, answer_as, .. } = connections.redeem(ticket);
+        match answer_as {
+            AnswerAs::Http { number, manner, shape } => {
+                connections.respond(
+                    net,
+                    id,
+                    number,
+                    &manner,
+                    &api::http_answer(&connections.site, &shape, answer),
+                );
+            }
+            AnswerAs::Opening { manner, transport, topic } => {
+                connections.open_stream(net, id, &manner, &transport, Purpose::Feed(topic))
+            }
+            AnswerAs::Multiplexed { id: request_id, shape, then } => {
+                connections.traffic.refused.add(answer.is_err().into());
+                connections
+                    .follow_ups
+                    .extend(then.filter(|_| answer.is_ok()).map(|follow_up| (id, follow_up)));
+                if let Some(state) = connections.multiplexed(id) {
+                    state.asking -= usize::from(matches!(shape, Shape::Ask));
+                    net.write(id, |out| {
+                        api::ws_answer(out, &connections.site, request_id, &shape, answer)
+                    });
+                }
+            }
+            AnswerAs::Published => {
+                if let Err(failure) = answer {
+                    connections.traffic.refused.add(1);
+                    self.end_with(id, Format::WebSocket, &failure);
+                }
+            }
+            AnswerAs::Nothing => {}
+        }
+    }
+
+    fn end_with(&mut self, id: ConnId, format: Format, failure: &Failure) {
+        self.net.write(id, |out| {
+            format.write_failure(out, failure);
+            if matches!(format, Format::Sse { .. }) {
+                format.write_goodbye(out);
+            }
+        });
+        self.connections.finish(self.net, id);
+    }
+}
+
+impl Outlet<Format> for Output<'_> {
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
+        self.conclude(ticket, answer.map_err(Failure::from));
+    }
+
+    fn stored(&mut self, ticket: Ticket) {
+        self.connections.release(ticket);
+    }
+
+    fn has_room(&mut self, conn: Conn) -> bool {
+        self.net.has_room(id_of(conn))
+    }
+
+    fn is_connected(&mut self, conn: Conn) -> bool {
+        !self.net.has_hung_up(id_of(conn))
+    }
+
+    fn deliver(&mut self, conn: Conn, format: Format, deliveries: Result<&[Delivery], Refusal>) {
+        match (deliveries, format) {
+            (Ok(deliveries), _) => {
+                self.net.write(id_of(conn), |out| format.write_deliveries(out, deliveries))
+            }
+            (Err(refusal), Format::Sse { .. }) => {
+                self.end_with(id_of(conn), format, &refusal.into())
+            }
+            // On `/ws` no message stands for a stream, so there too the socket has to close.
+            (Err(refusal), _) => self.end_with(id_of(conn), Format::WebSocket, &refusal.into()),
+        }
+    }
+
+    fn begin_events(&mut self) {
+        self.encodings.first = None;
+        self.encodings.others.clear();
+    }
+
+    fn events(
+        &mut self,
+        conn: Conn,
+        format: Format,
+        topic: &Name,
+        events: &[StoredEvent],
+        skip: usize,
+    ) {
+        let mut encode = || self.net.share(|out| format.write_events(out, topic, &events[skip..]));
+        let bytes = match &self.encodings.first {
+            _ if skip > 0 => encode(),
+            Some((first, bytes)) if *first == format => bytes.clone(),
+            Some(_) => self.encodings.others.entry(format).or_insert_with(encode).clone(),
+            None => self.encodings.first.insert((format, encode())).1.clone(),
+        };
+        self.net.write_shared(id_of(conn), bytes);
+    }
+
+    fn notice(&mut self, conn: Conn, format: Format, notice: FeedNotice) {
+        let id = id_of(conn);
+        match (notice, format) {
+            (FeedNotice::Live(cursor), _) => {
+                self.net.write(id, |out| format.write_live(out, cursor))
+            }
+            (FeedNotice::Ended(refusal), Format::Multiplexed { feed }) => {
+                self.connections.multiplexed(id).map(|state| state.feeds.remove(&feed));
+                self.net.write(id, |out| format.write_failure(out, &refusal.into()));
+            }
+            (FeedNotice::Ended(refusal), _) => self.end_with(id, format, &refusal.into()),
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! A connection once it is a WebSocket.
+
+use foldhash::HashMap;
+use millrace_core::{Answer, Code, ConsumerId, FeedId, Name, Refusal, Request};
+use millrace_io::ConnId;
+use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
+
+use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, key};
+use super::input::{Input, Stop};
+use crate::api::{self, Failure, Format, Op, Shape};
+
+const FEEDS_MAX: usize = 20_000;
+const CLIENT_IDS_MAX: usize = 1024;
+const REQUESTS_WAITING_MAX: usize = 1024;
+
+/// Close codes of RFC 6455.
+const NORMAL: u16 = 1000;
+const UNSUPPORTED_DATA: u16 = 1003;
+
+pub(super) struct WebSocket {
+    decoder: Decoder,
+    purpose: Purpose,
+}
+
+pub(super) enum Purpose {
+    /// `/feed`: messages are published to this topic.
+    Feed(Name),
+    /// `/events/stream`: messages are acks.
+    Stream,
+    /// `/ws`.
+    Multiplexed(Box<Multiplexed>),
+}
+
+#[derive(Default)]
+pub(super) struct Multiplexed {
+    pub(super) feeds: HashMap<i64, FeedId>,
+    /// One for each `clientId` that has subscribed here.
+    streams: HashMap<Name, ConsumerId>,
+    /// Requests that wait for their reply.
+    pub(super) asking: usize,
+}
+
+impl WebSocket {
+    pub(super) fn new(purpose: Purpose, event_bytes_max: usize) -> Self {
+        // Well above the limit for an event, so that one that is too large is refused by name.
+        Self { decoder: Decoder::new(Role::Server, 2 * event_bytes_max.max(1 << 20)), purpose }
+    }
+
+    pub(super) fn buffered(&self) -> usize {
+        self.decoder.buffered()
+    }
+
+    pub(super) fn into_attachments(self) -> Vec<Attachment> {
+        let Purpose::Multiplexed(state) = self.purpose else { return Vec::new() };
+        let feeds = state.feeds.into_values().map(Attachment::Feed);
+        feeds.chain(state.streams.into_values().map(Attachment::Consumer)).collect()
+    }
+}
+
+impl Connections {
+    fn websocket(&mut self, id: ConnId) -> Option<&mut WebSocket> {
+        match &mut self.get(id)?.protocol {
+            Protocol::WebSocket(websocket) => Some(websocket),
+            _ => None,
+        }
+    }
+
+    pub(super) fn multiplexed(&mut self, id: ConnId) -> Option<&mut Multiplexed> {
+        match &mut self.websocket(id)?.purpose {
+            Purpose::Multiplexed(state) => Some(state),
+            Purpose::Feed(_) | Purpose::Stream => None,
+        }
+    }
+}
+
+impl Input<'_> {
+    /// Returns how many bytes it used.
+    pub(super) fn parse_websocket(&mut self, id: ConnId, mut bytes: &mut [u8]) -> (usize, Stop) {
+        let len = bytes.len();
+        let stop = loop {
+            let may_go_on = bytes.is_empty()
+                || (!self.connections.is_draining && self.connections.has_credit(self.net, id));
+            let Some(websocket) = self.connections.websocket(id) else { break Stop::Switched };
+            if !may_go_on {
+                break Stop::Held;
+            }
+            match websocket.decoder.decode(&mut bytes) {
+                Ok(None) => break Stop::Starved,
+                Ok(Some(Message::Text(text))) => self.on_text(id, &text),
+                Ok(Some(Message::Binary(_))) => self.on_binary(id),
+                Ok(Some(Message::Ping(payload))) => {
+                    self.net.write(id, |out| write_pong(out, &payload))
+                }
+                Ok(Some(Message::Pong(_))) => {}
+                Ok(Some(Message::Close { code, .. })) => {
+                    self.close_websocket(id, code.unwrap_or(NORMAL), "")
+                }
+                Err(error) => {
+                    self.connections.traffic.closed_invalid.add(1);
+                    self.close_websocket(id, error.close_code(), &error.to_string());
+                }
+            }
+        };
+        (len - bytes.len(), stop)
+    }
+
+    fn close_websocket(&mut self, id: ConnId, code: u16, reason: &str) {
+        self.net.write(id, |out| write_close(out, code, reason));
+        self.retire(id);
+    }
+
+    fn on_binary(&mut self, id: ConnId) {
+        const PROBLEM: &str = "messages must be text, not binary";
+        match self.connections.websocket(id).expect("the caller found it").purpose {
+            Purpose::Feed(_) => self.close_websocket(id, UNSUPPORTED_DATA, PROBLEM),
+            Purpose::Stream => self.connections.traffic.ignored.add(1),
+            Purpose::Multiplexed(_) => {
+                self.answer_now(id, None, Err(Refusal::parameter(PROBLEM).into()))
+            }
+        }
+    }
+
+    fn on_text(&mut self, id: ConnId, text: &str) {
+        self.connections.traffic.requests.add(1);
+        let event_bytes_max = self.connections.site.broker.config.event_bytes_max;
+        let (request, answer_as) =
+            match &self.connections.websocket(id).expect("the caller found it").purpose {
+                Purpose::Feed(topic) => {
+                    match api::feed_message(self.parser, text, topic, event_bytes_max) {
+                        Ok((request, _)) => (request, AnswerAs::Published),
+                        Err(refusal) => {
+                            self.connections.traffic.refused.add(1);
+                            return self.fail(id, refusal.into());
+                        }
+                    }
+                }
+                Purpose::Stream => match api::stream_message(self.parser, text) {
+                    Some((request, _)) => (request, AnswerAs::Nothing),
+                    None => return self.connections.traffic.ignored.add(1),
+                },
+                Purpose::Multiplexed(_) => {
+                    let (request_id, op) =
+                        api::multiplexed_message(self.parser, text, event_bytes_max);
+                    if let Err(failure) = op
+                        .map_err(Failure::from)
+                        .and_then(|op| self.on_op(id, request_id, op, text.len()))
+                    {
+                        self.answer_now(id, request_id, Err(failure));
+                    }
+                    return;
+                }
+            };
+        self.core.request(self.connections.issue(id, text.len(), answer_as), request);
+    }
+
+    fn on_op(
+        &mut self,
+        id: ConnId,
+        request_id: Option<i64>,
+        op: Op,
+        bytes: usize,
+    ) -> Result<(), Failure> {
+        let state = self.connections.multiplexed(id).expect("the caller found it");
+        match op {
+            Op::Request(request, shape) => {
+                let then = match &request {
+                    Request::Subscribe(wanted) if !state.streams.contains_key(&wanted.client) => {
+                        check_limit(state.streams.len(), CLIENT_IDS_MAX, "clientIds")?;
+                        Some(FollowUp::OpenStream(wanted.client.clone()))
+                    }
+                    // An unsubscribe that is under way may be about to close it.
+                    Request::Subscribe(wanted) => Some(FollowUp::OpenStream(wanted.client.clone())),
+                    Request::Unsubscribe { client, topic: None } => {
+                        Some(FollowUp::CloseStream(client.clone()))
+                    }
+                    Request::Ask { .. } => {
+                        check_limit(
+                            state.asking,
+                            REQUESTS_WAITING_MAX,
+                            "requests waiting for a reply",
+                        )?;
+                        state.asking += 1;
+                        None
+                    }
+                    _ => None,
+                };
+                self.core.request(
+                    self.connections.issue(
+                        id,
+                        bytes,
+                        AnswerAs::Multiplexed { id: request_id, shape, then },
+                    ),
+                    request,
+                );
+            }
+            Op::Feed { id: feed, topic } => {
+                check_limit(state.feeds.len(), FEEDS_MAX, "feeds")?;
+                if state.feeds.contains_key(&feed) {
+                    return Err(Refusal::new(
+                        Code::Conflict,
+                        "id names a feed that is open; cancel that first",
+                    )
+                    .into());
+                }
+                let ticket = self.connections.issue(
+                    id,
+                    bytes,
+                    AnswerAs::Multiplexed { id: request_id, shape: Shape::Plain, then: None },
+                );
+                let opened =
+                    self.core.open_feed(ticket, key(id), Format::Multiplexed { feed }, topic);
+                self.connections.multiplexed(id).expect("just found").feeds.insert(feed, opened);
+            }
+            Op::Cancel { feed } => {
+                let open = state.feeds.remove(&feed).ok_or_else(|| {
+                    Failure::new(404, "unknown_feed", "feed names none that is open")
+                })?;
+                self.core.close_feed(open);
+                self.answer_now(id, request_id, Ok(Answer::Count(1)));
+            }
+        }
+        Ok(())
+    }
+
+    fn answer_now(&mut self, id: ConnId, request_id: Option<i64>, answer: Result<Answer, Failure>) {
+        self.connections.traffic.refused.add(answer.is_err().into());
+        self.net.write(id, |out| {
+            api::ws_answer(out, &self.connections.site, request_id, &Shape::Plain, answer)
+        });
+    }
+
+    pub(super) fn open_multiplexed_stream(&mut self, id: ConnId, client: Name) {
+        if let Some(state) = self.connections.multiplexed(id) {
+            // A delivery names no feed, so the number is never used.
+            let open = |client: &Name| {
+                self.core.open_stream(key(id), Format::Multiplexed { feed: 0 }, client.clone())
+            };
+            state.streams.entry(client).or_insert_with_key(open);
+        }
+    }
+
+    pub(super) fn close_multiplexed_stream(&mut self, id: ConnId, client: &Name) {
+        if let Some(stream) =
+            self.connections.multiplexed(id).and_then(|state| state.streams.remove(client))
+        {
+            self.core.hang_up(stream);
+        }
+    }
+}
+
+fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
+    if count < max {
+        Ok(())
+    } else {
+        Err(Refusal::new(Code::LimitReached, format!("a connection may have {max} {what}")))
+    }
+}

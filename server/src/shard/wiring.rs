@@ -1,0 +1,140 @@
+//! A shard's lines to the other threads. None of them ever blocks it or drops anything: what a full
+//! queue will not take stays here, in order, for the next turn.
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::sync::{Arc, mpsc};
+use std::{io, mem};
+
+use millrace_core::{LogId, Message, Shard, ShardId};
+use millrace_io::{Mailbox, Worker};
+use millrace_wal::{Done, Job, Lane};
+
+use crate::api::{Format, Port};
+
+const JOBS_QUEUED_MAX: usize = 64;
+
+pub(crate) enum Mail {
+    /// All that one turn of another shard had for this one.
+    Messages(Vec<Message>),
+    Done(LogId, Done),
+    Connection(Port, TcpStream),
+    /// Finish what is under way, and take nothing new.
+    Drain,
+    /// Sync the logs, and stop.
+    Close,
+}
+
+/// What a shard tells the main thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Milestone {
+    Started,
+    Drained,
+    Closed,
+}
+
+pub(crate) struct Wiring {
+    shard: ShardId,
+    mailboxes: Arc<[Mailbox<Mail>]>,
+    /// Each of the shard's logs has a thread for each lane.
+    helpers: Vec<(LogId, Vec<Helper>)>,
+    has_waiting_jobs: bool,
+    milestones: mpsc::Sender<anyhow::Result<Milestone>>,
+}
+
+struct Helper {
+    worker: Worker<Job>,
+    waiting: VecDeque<Job>,
+}
+
+impl Wiring {
+    pub(crate) fn new(
+        shard: ShardId,
+        mailboxes: &Arc<[Mailbox<Mail>]>,
+        logs: impl Iterator<Item = LogId>,
+        milestones: mpsc::Sender<anyhow::Result<Milestone>>,
+    ) -> io::Result<Self> {
+        let helper = |log: LogId, lane: Lane| {
+            let (name, mailboxes) =
+                (format!("{lane:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
+            let work = move |job: Job| {
+                mailboxes[usize::from(shard.0)].post_patiently(Mail::Done(log, job.run()))
+            };
+            Ok(Helper {
+                worker: Worker::spawn(name, JOBS_QUEUED_MAX, work)?,
+                waiting: VecDeque::new(),
+            })
+        };
+        let helpers_of = |log| {
+            Ok((
+                log,
+                Lane::ALL.into_iter().map(|lane| helper(log, lane)).collect::<io::Result<_>>()?,
+            ))
+        };
+        let helpers = logs.map(helpers_of).collect::<io::Result<_>>()?;
+        Ok(Self {
+            shard,
+            mailboxes: Arc::clone(mailboxes),
+            helpers,
+            has_waiting_jobs: false,
+            milestones,
+        })
+    }
+
+    pub(super) fn shard(&self) -> ShardId {
+        self.shard
+    }
+
+    pub(super) fn mail(&self) -> impl Iterator<Item = Mail> {
+        self.mailboxes[usize::from(self.shard.0)].take()
+    }
+
+    pub(super) fn reach(&self, milestone: Milestone) {
+        // Nobody listens once the main thread has given up.
+        let _ = self.milestones.send(Ok(milestone));
+    }
+
+    /// Hands on the core's jobs and messages. Returns false if a queue was full.
+    pub(super) fn pass_on(&mut self, core: &mut Shard<Format>) -> bool {
+        while let Some((log, job)) = core.poll_job() {
+            let (_, helpers) = self
+                .helpers
+                .iter_mut()
+                .find(|(own, _)| *own == log)
+                .expect("a shard has jobs only for its logs");
+            helpers[job.lane() as usize].waiting.push_back(job);
+            self.has_waiting_jobs = true;
+        }
+        if self.has_waiting_jobs {
+            let helpers = self.helpers.iter_mut().flat_map(|(_, helpers)| helpers);
+            self.has_waiting_jobs =
+                helpers.map(Helper::offer).filter(|all_taken| !all_taken).count() > 0;
+        }
+        let mut all_taken = !self.has_waiting_jobs;
+        for (outbox, mailbox) in core
+            .outboxes()
+            .iter_mut()
+            .zip(&*self.mailboxes)
+            .filter(|(outbox, _)| !outbox.is_empty())
+        {
+            if let Err(Mail::Messages(refused)) = mailbox.post(Mail::Messages(mem::take(outbox))) {
+                *outbox = refused;
+                all_taken = false;
+            }
+        }
+        all_taken
+    }
+}
+
+impl Helper {
+    /// Returns whether the worker took every waiting job.
+    fn offer(&mut self) -> bool {
+        while let Some(job) = self.waiting.pop_front() {
+            if let Err(refused) = self.worker.offer(job) {
+                self.waiting.push_front(refused);
+                return false;
+            }
+        }
+        true
+    }
+}
