@@ -1,0 +1,163 @@
+/** A broker's traffic port, as an `http`, `https`, `ws` or `wss` URL. `/ws` is added if it is missing. */
+export type Server = string | URL;
+
+/** As much of the standard `WebSocket` as the client uses. */
+export interface Socket {
+  addEventListener(type: "open" | "message" | "error" | "close", listener: (event: any) => void): void;
+  send(text: string): void;
+  close(): void;
+}
+
+export interface ClientOptions {
+  /** Default: the runtime's own. */
+  WebSocket?: new (url: string) => Socket;
+  /** Milliseconds between signs of life; 5000 by default, at least 100. Three missed in a row end a connection. */
+  heartbeat?: number;
+  /** The wait before a reconnect is random, up to a ceiling that starts at this many milliseconds (250)... */
+  backoffMin?: number;
+  /** ...and doubles with each failure, up to this many (10,000). */
+  backoffMax?: number;
+  onConnect?(url: string): void;
+  onDisconnect?(): void;
+  /** Gets the deliveries of all this client's subscriptions. */
+  onDelivery?(delivery: Delivery): void;
+  /** Gets refusals that no promise or feed takes, such as that of a renewed subscription. Default: `console.error`. */
+  onError?(error: MillraceError): void;
+}
+
+/** An event to publish. `specversion` defaults to `1.0`, and `id` to a random one. */
+export interface Draft<Data = unknown> {
+  specversion?: string;
+  id?: string;
+  source: string;
+  type: string;
+  subject?: string;
+  time?: string;
+  data?: Data;
+  /** `false` leaves the subject's snapshot alone. */
+  emretain?: boolean | string;
+  /** `true` removes the subject from the snapshot. */
+  emdelete?: boolean | string;
+  [attribute: string]: unknown;
+}
+
+export interface CloudEvent<Data = unknown> extends Draft<Data> {
+  specversion: string;
+  id: string;
+}
+
+export interface Receipt {
+  offset: number;
+  cursor: string;
+  /** Whether the broker had this `source` and `id` already, within its `dedup.window`. */
+  duplicate: boolean;
+}
+
+/** CloudEvents SQL, a filter of the CloudEvents Subscriptions API, or a list of those that must all hold. */
+export type Filter = string | Dialect | Dialect[];
+
+export type Dialect =
+  | { exact: Record<string, string> }
+  | { prefix: Record<string, string> }
+  | { suffix: Record<string, string> }
+  | { all: Dialect[] }
+  | { any: Dialect[] }
+  | { not: Dialect }
+  | { sql: string };
+
+export interface FeedOptions<Data = unknown> {
+  /** A name or a pattern. */
+  topic: string;
+  /** A name or a pattern. */
+  subject?: string;
+  filter?: Filter;
+  /** Begin with the newest event of each subject. */
+  snapshot?: boolean;
+  /** Begin with up to this many cached events of each subject. */
+  history?: number;
+  /** Begin after this cursor. It overrides `snapshot` and `history`. */
+  after?: string;
+  /** While behind, get only the newest event of each subject. */
+  conflate?: boolean;
+  /** Get at most one event of each subject in this many milliseconds, ending on the newest. */
+  interval?: number;
+  onEvent(event: CloudEvent<Data>, message: FeedEvent<Data>): void;
+  /** The feed has caught up: at first, and again after each `onStale` or `onResync`. */
+  onLive?(): void;
+  /** Discard all that the feed has delivered. It starts over, with a snapshot if the broker asked for this. */
+  onResync?(reason: string): void;
+  /** No broker can be heard, so what the feed has delivered may be out of date. */
+  onStale?(): void;
+  /** The broker refused the feed or ended it, and it is closed. Default: the client's `onError`. */
+  onError?(error: MillraceError): void;
+}
+
+export interface FeedEvent<Data = unknown> {
+  topic: string;
+  offset: number;
+  cursor: string;
+  /** Absent once the feed is live. */
+  kind?: "snapshot" | "history" | "recovered";
+  event: CloudEvent<Data>;
+}
+
+export type FeedState = "syncing" | "live" | "stale" | "closed";
+
+export interface Feed {
+  readonly state: FeedState;
+  /** Where a reconnect would resume. Pass it as `after` to go on in another process or page. */
+  readonly cursor: string | undefined;
+  /** None of the feed's callbacks is called after this. */
+  close(): void;
+}
+
+export interface Subscription {
+  clientId: string;
+  /** A name or a pattern. */
+  topic: string;
+  mode: "BROADCAST" | "MULTICAST" | "LOAD_BALANCE";
+  group?: string;
+  exclusive?: boolean;
+  filter?: Filter;
+  /** `earliest`, `latest`, the first offset wanted, or an RFC 3339 time. */
+  start?: string | number;
+  ackTimeoutMs?: number;
+  maxAttempts?: number;
+  maxInFlight?: number;
+  respectTtl?: boolean;
+  maxBacklogBytes?: number;
+  overflow?: "reject" | "drop-oldest";
+}
+
+export interface Delivery {
+  deliveryId: string;
+  topic: string;
+  offset: number;
+  /** Counts from 1. */
+  attempt: number;
+  event: CloudEvent;
+}
+
+export class MillraceError extends Error {
+  constructor(code: string, message: string);
+  /** One of the broker's codes, or the client's own `connection_lost`, `queue_full` or `closed`. */
+  readonly code: string;
+}
+
+/** A connection that renews itself, with its feeds and subscriptions, until it is closed. */
+export class Client {
+  /** Connects to the first server, and after each failure to the next. */
+  constructor(servers: Server | Server[], options?: ClientOptions);
+  readonly connected: boolean;
+  feed<Data = unknown>(options: FeedOptions<Data>): Feed;
+  /** Waits for a connection if need be. It is never sent twice: after `connection_lost`, the outcome is unknown. */
+  publish(topic: string, event: Draft): Promise<Receipt>;
+  subscribe(subscription: Subscription): Promise<void>;
+  unsubscribe(subscription: { clientId: string; topic: string }): Promise<void>;
+  /** Resolves to how many of these were still unsettled. */
+  ack(deliveryIds: string | string[]): Promise<number>;
+  /** `requeue: false` sends the event to the dead-letter topic at once. */
+  nack(deliveryId: string, options?: { delayMs?: number; requeue?: boolean }): Promise<void>;
+  /** Closes the feeds and rejects what is unanswered. Subscriptions stay on the broker. */
+  close(): void;
+}

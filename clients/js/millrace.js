@@ -1,0 +1,406 @@
+// A client for Millrace's multiplexed WebSocket. millrace.d.ts documents what it exports.
+//
+// A `Link` keeps one socket open, a `Feed` knows how far it has got, and the `Client` routes
+// messages between them. Each updates itself before it calls the application, which may throw or
+// call back in.
+
+/** @import * as Api from "./millrace.js" */
+/** @typedef {Record<string, any>} Message */
+/**
+ * @typedef {object} Request
+ * @property {string} text
+ * @property {boolean} isRepeatable Whether sending it twice does no harm.
+ * @property {(answer: Message) => void} resolve
+ * @property {(error: MillraceError) => void} reject
+ */
+
+const REQUESTS_MAX = 10_000;
+const SILENT_BEATS_MAX = 3;
+/** Refusals that are about the server, so that another server, or a later try, may do better. */
+const PASSING_CODES = ["draining", "overloaded"];
+
+/** @implements {Api.MillraceError} */
+export class MillraceError extends Error {
+  /**
+   * @param {string} code
+   * @param {string} message
+   */
+  constructor(code, message) {
+    super(message);
+    this.name = "MillraceError";
+    this.code = code;
+  }
+}
+
+/** @implements {Api.Client} */
+export class Client {
+  #link;
+  #options;
+  #nextId = 1;
+  #isClosed = false;
+  /** @type {Map<number, Feed>} */
+  #feeds = new Map();
+  /** @type {Map<number, Request>} All are sent while the link is up, and none while it is down. */
+  #requests = new Map();
+  /** @type {Map<string, Api.Subscription>} */
+  #subscriptions = new Map();
+
+  /**
+   * @param {Api.Server | Api.Server[]} servers
+   * @param {Api.ClientOptions} [options]
+   */
+  constructor(servers, options = {}) {
+    this.#options = options;
+    this.#link = new Link([servers].flat().map(socketUrl), options, {
+      onUp: (url) => this.#restore(url),
+      onDown: (wasUp) => this.#suspend(wasUp),
+      onMessage: (message) => this.#route(message),
+    });
+  }
+
+  get connected() {
+    return this.#link.isUp;
+  }
+
+  /** @type {Api.Client["feed"]} */
+  feed(options) {
+    if (this.#isClosed) throw closed();
+    const id = this.#nextId++;
+    const feed = new Feed(options, () => {
+      // The answer is of no interest, and a refusal without an id would reach `onError`.
+      if (this.#feeds.delete(id)) this.#send({ op: "cancel", id: this.#nextId++, feed: id });
+    });
+    this.#feeds.set(id, feed);
+    this.#open(id, feed);
+    return feed;
+  }
+
+  /** @type {Api.Client["publish"]} */
+  async publish(topic, event) {
+    const whole = { ...event, specversion: event.specversion ?? "1.0", id: event.id ?? randomId() };
+    const { offset, cursor, duplicate } = await this.#ask({ op: "publish", topic, event: whole });
+    return { offset, cursor, duplicate: duplicate === true };
+  }
+
+  /** @type {Api.Client["subscribe"]} */
+  async subscribe(subscription) {
+    if (!this.#options.onDelivery) throw new TypeError("subscribing needs the option onDelivery");
+    await this.#ask({ ...subscription, op: "subscribe" }, true);
+    // Said again after a reconnect, `start` could move a group that has emptied.
+    this.#subscriptions.set(subscriptionKey(subscription), { ...subscription, start: undefined });
+  }
+
+  /** @type {Api.Client["unsubscribe"]} */
+  async unsubscribe({ clientId, topic }) {
+    await this.#ask({ op: "unsubscribe", clientId, topic }, true);
+    this.#subscriptions.delete(subscriptionKey({ clientId, topic }));
+  }
+
+  /** @type {Api.Client["ack"]} */
+  async ack(deliveryIds) {
+    return (await this.#ask({ op: "ack", deliveryIds: [deliveryIds].flat() }, true)).count;
+  }
+
+  /** @type {Api.Client["nack"]} */
+  async nack(deliveryId, options) {
+    await this.#ask({ ...options, op: "nack", deliveryId });
+  }
+
+  close() {
+    this.#isClosed = true;
+    this.#link.close();
+    for (const feed of this.#feeds.values()) feed.close();
+    for (const request of this.#requests.values()) request.reject(closed());
+    this.#requests.clear();
+  }
+
+  /**
+   * @param {Message} fields
+   * @returns {Promise<Message>}
+   */
+  #ask(fields, isRepeatable = false) {
+    return new Promise((resolve, reject) => {
+      if (this.#isClosed) throw closed();
+      if (this.#requests.size >= REQUESTS_MAX) {
+        throw new MillraceError("queue_full", `${REQUESTS_MAX} requests are waiting already`);
+      }
+      const id = this.#nextId++;
+      const text = JSON.stringify({ ...fields, id });
+      this.#requests.set(id, { text, isRepeatable, resolve, reject });
+      this.#link.send(text);
+    });
+  }
+
+  /** @param {Message} message */
+  #send(message) {
+    this.#link.send(JSON.stringify(message));
+  }
+
+  /**
+   * @param {number} id
+   * @param {Feed} feed
+   */
+  #open(id, feed) {
+    if (this.connected) this.#send({ ...feed.reopen(), op: "feed", id, heartbeat: this.#link.beat });
+  }
+
+  /** @param {string} url */
+  #restore(url) {
+    for (const each of this.#subscriptions.values()) this.#send({ ...each, op: "subscribe" });
+    for (const [id, feed] of this.#feeds) this.#open(id, feed);
+    for (const { text } of this.#requests.values()) this.#link.send(text);
+    this.#options.onConnect?.(url);
+  }
+
+  /** @param {boolean} wasUp */
+  #suspend(wasUp) {
+    for (const [id, request] of this.#requests) {
+      if (!wasUp || request.isRepeatable) continue;
+      this.#requests.delete(id);
+      request.reject(new MillraceError("connection_lost", "the request may have been carried out"));
+    }
+    for (const feed of [...this.#feeds.values()]) feed.suspend();
+    if (wasUp) this.#options.onDisconnect?.();
+  }
+
+  /** @param {Message} message */
+  #route(message) {
+    const id = message.feed ?? message.id;
+    const [feed, request] = [this.#feeds.get(id), this.#requests.get(id)];
+    const error = message.op === "error" && new MillraceError(message.code, message.error);
+    if (request) {
+      this.#requests.delete(id);
+      if (error) request.reject(error);
+      else request.resolve(message);
+    } else if (message.op === "delivery") {
+      this.#options.onDelivery?.(/** @type {Api.Delivery} */ (message));
+    } else if (!error) {
+      feed?.receive(message);
+    } else if (PASSING_CODES.includes(error.code)) {
+      this.#link.retry();
+    } else if (feed || id === undefined) {
+      feed?.close();
+      (feed?.options.onError ?? this.#options.onError ?? console.error)(error);
+    }
+  }
+}
+
+/** @implements {Api.Feed} */
+class Feed {
+  /** @type {Api.FeedState} */
+  state = "syncing";
+  #cancel;
+  #isPattern;
+  /** Whether the application has been told to start over, and so needs a snapshot. */
+  #wasReset = false;
+  /** Whether it holds events from before the first cursor, and whether a drop has cut those short. */
+  #isPartial = false;
+  #isTorn = false;
+  /** @type {Set<string>} Under a pattern, the events since `cursor`. */
+  #recent = new Set();
+  /** @type {Set<string>} Those that earlier connections delivered, and this one may repeat. */
+  #repeats = new Set();
+
+  /**
+   * @param {Api.FeedOptions<any>} options
+   * @param {() => void} cancel
+   */
+  constructor(options, cancel) {
+    this.options = options;
+    this.cursor = options.after;
+    this.#cancel = cancel;
+    this.#isPattern = /[*>]/.test(options.topic);
+  }
+
+  close() {
+    this.state = "closed";
+    this.#cancel();
+  }
+
+  /** @returns {Message} The options with which a new connection goes on from here. */
+  reopen() {
+    this.state = "syncing";
+    this.#isTorn = this.#isPartial;
+    for (const key of this.#recent) this.#repeats.add(key);
+    const start = this.#wasReset ? { snapshot: true, history: undefined } : {};
+    return { ...this.options, ...start, after: this.cursor };
+  }
+
+  suspend() {
+    if (this.state === "stale" || this.state === "closed") return;
+    this.state = "stale";
+    this.options.onStale?.();
+  }
+
+  /** @param {Message} message */
+  receive(message) {
+    // The snapshot starts again, and would not mention what has been deleted from it since.
+    if (this.#isTorn) this.#reset("interrupted");
+    if (this.state === "closed") return;
+    switch (message.op) {
+      case "event":
+        return this.#deliver(/** @type {Api.FeedEvent<any>} */ (message));
+      case "resync":
+        this.#wasReset = true;
+        return this.#reset(message.reason);
+      case "heartbeat":
+        if (!this.#isPattern) this.cursor = message.cursor ?? this.cursor;
+        return;
+      case "position":
+        return this.#checkpoint(message.cursor);
+      case "live":
+        this.#checkpoint(message.cursor);
+        this.#repeats.clear();
+        this.state = "live";
+        return this.options.onLive?.();
+    }
+  }
+
+  /** @param {Api.FeedEvent<any>} message */
+  #deliver(message) {
+    if (!this.#isPattern) {
+      this.cursor = message.cursor;
+    } else if (this.cursor === undefined) {
+      this.#isPartial = true;
+    } else {
+      const key = `${message.cursor} ${message.topic}`;
+      this.#recent.add(key);
+      if (this.#repeats.delete(key)) return;
+    }
+    this.options.onEvent(message.event, message);
+  }
+
+  /** @param {string | undefined} cursor */
+  #checkpoint(cursor) {
+    this.cursor = cursor;
+    this.#isPartial = this.#isTorn = false;
+    this.#recent.clear();
+  }
+
+  /** @param {string} reason */
+  #reset(reason) {
+    this.#checkpoint(undefined);
+    this.#repeats.clear();
+    this.state = "syncing";
+    this.options.onResync?.(reason);
+  }
+}
+
+/** One socket at a time, to each server in turn. */
+class Link {
+  isUp = false;
+  #urls;
+  #WebSocket;
+  #backoff;
+  #owner;
+  #turn = 0;
+  #failures = 0;
+  #silentBeats = 0;
+  /** @type {Api.Socket | undefined} */
+  #socket;
+  /** @type {ReturnType<typeof setTimeout> | undefined} The next beat, or else the next try. */
+  #timer;
+
+  /**
+   * @param {string[]} urls
+   * @param {Api.ClientOptions} options
+   * @param {{ onUp(url: string): void, onDown(wasUp: boolean): void, onMessage(message: Message): void }} owner
+   */
+  constructor(urls, options, owner) {
+    const { WebSocket = globalThis.WebSocket, heartbeat = 5000 } = options;
+    const { backoffMin = 250, backoffMax = 10_000 } = options;
+    if (urls.length === 0) throw new TypeError("at least one server is needed");
+    if (!WebSocket) throw new TypeError("this runtime has no WebSocket: pass one as an option");
+    if (!(Number.isInteger(heartbeat) && heartbeat >= 100)) {
+      throw new RangeError("heartbeat must be a whole number of milliseconds, at least 100");
+    }
+    this.beat = heartbeat;
+    this.#urls = urls;
+    this.#WebSocket = WebSocket;
+    this.#backoff = { min: backoffMin, max: backoffMax };
+    this.#owner = owner;
+    this.#connect();
+  }
+
+  /** @param {string} text Dropped while the link is down. */
+  send(text) {
+    if (this.isUp) this.#socket?.send(text);
+  }
+
+  /** Gives up on this socket. The wait is random so that a crowd does not come back at once. */
+  retry() {
+    const wasUp = this.isUp;
+    this.close();
+    const ceiling = Math.min(this.#backoff.max, this.#backoff.min * 2 ** this.#failures++);
+    this.#timer = setTimeout(() => this.#connect(), Math.random() * ceiling);
+    this.#owner.onDown(wasUp);
+  }
+
+  close() {
+    const socket = this.#socket;
+    this.#socket = undefined;
+    this.isUp = false;
+    clearTimeout(this.#timer);
+    socket?.close();
+  }
+
+  #connect() {
+    const url = this.#urls[this.#turn++ % this.#urls.length];
+    /** @type {Api.Socket} */
+    const socket = new this.#WebSocket(url);
+    /** @type {Api.Socket["addEventListener"]} A socket that was given up on may still speak. */
+    const on = (type, listener) => {
+      socket.addEventListener(type, (event) => this.#socket === socket && listener(event));
+    };
+    on("open", () => {
+      this.isUp = true;
+      this.#silentBeats = 0;
+      this.#owner.onUp(url);
+    });
+    on("message", ({ data }) => {
+      const message = JSON.parse(data);
+      this.#silentBeats = 0;
+      if (message.op !== "error") this.#failures = 0;
+      this.#owner.onMessage(message);
+    });
+    on("error", () => this.retry());
+    on("close", () => this.retry());
+    this.#socket = socket;
+    this.#silentBeats = 0;
+    this.#watch();
+  }
+
+  /** Counts beats rather than time, so that a page that was busy or asleep does not blame the link. */
+  #watch() {
+    this.#timer = setTimeout(() => {
+      if (++this.#silentBeats > SILENT_BEATS_MAX) return this.retry();
+      // Only feeds have heartbeats, and browsers hide pings. An empty ack asks for a sign of life.
+      if (this.#silentBeats === 2) this.send('{"op":"ack","id":0,"deliveryIds":[]}');
+      this.#watch();
+    }, this.beat);
+  }
+}
+
+/** @param {Api.Server} server */
+function socketUrl(server) {
+  const url = new URL(server, globalThis.location?.href);
+  url.protocol = url.protocol.replace("http", "ws");
+  url.pathname = url.pathname.replace(/(\/ws)?\/?$/, "/ws");
+  if (!/^wss?:$/.test(url.protocol)) throw new TypeError(`${server} is no http or ws URL`);
+  return url.href;
+}
+
+/** @param {{ clientId: string, topic: string }} subscription */
+function subscriptionKey({ clientId, topic }) {
+  return JSON.stringify([clientId, topic]);
+}
+
+/** Browsers keep `crypto.randomUUID` from pages that came over plain HTTP. */
+function randomId() {
+  const words = crypto.getRandomValues(new Uint32Array(4));
+  return Array.from(words, (word) => word.toString(16).padStart(8, "0")).join("");
+}
+
+function closed() {
+  return new MillraceError("closed", "the client is closed");
+}
