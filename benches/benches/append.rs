@@ -1,0 +1,87 @@
+//! Appends to a log on disk: what a shard pays, and what a group commit takes with its sync.
+
+use std::sync::Arc;
+
+use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
+use millrace_benches::{EVENT_BYTES, event_json};
+use millrace_wal::{Attribute, Config, Event, FileDisk, Log, NoRoom, Usage};
+use tempfile::TempDir;
+
+const TOPIC: &str = "fx";
+const SEGMENT_BYTES: usize = 64 << 20;
+
+/// An empty log that has already made room for its events. A new one for each measurement keeps
+/// the bench from filling the disk.
+struct Fixture {
+    log: Log,
+    json: String,
+    attributes: Vec<Attribute>,
+    _folder: TempDir,
+}
+
+impl Fixture {
+    fn new(events: usize) -> Self {
+        // Under `target/`, because `/tmp` may be in memory, where a sync is free.
+        let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let config = Config {
+            segment_bytes: SEGMENT_BYTES,
+            batch_bytes_max: SEGMENT_BYTES,
+            retention_ms: u64::MAX,
+            usage: Arc::new(Usage::new(1 << 40, 1)),
+        };
+        let log =
+            Log::open(Arc::new(FileDisk::new(folder.path().into())), config, 1, |_| {}).unwrap();
+        // The log copies the table without reading it, so only its length matters.
+        let attributes = vec![Attribute::text(2..13, 16..19); 6];
+        let mut fixture = Self { log, json: event_json(EVENT_BYTES), attributes, _folder: folder };
+        while let Err(no_room) = fixture.log.reserve(events * fixture.event_bytes_max()) {
+            assert!(matches!(no_room, NoRoom::Wait), "{no_room:?}");
+            fixture.log.run_jobs();
+        }
+        fixture.log.run_jobs();
+        fixture
+    }
+
+    fn event_bytes_max(&self) -> usize {
+        Event::stored_bytes_max(TOPIC.len(), self.json.len(), self.attributes.len())
+    }
+
+    fn append(&mut self, events: usize) {
+        for before in 0..events as u64 {
+            let event = Event {
+                offset: before + 1,
+                time_ms: 0,
+                bytes_before: before * EVENT_BYTES as u64,
+                topic: TOPIC,
+                text: &self.json,
+                attributes: &self.attributes,
+                json_len: EVENT_BYTES as u32,
+                letter: None,
+            };
+            self.log.reserve(self.event_bytes_max()).unwrap();
+            self.log.append_event(&event, false);
+        }
+    }
+}
+
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    let mut group = criterion.benchmark_group("append");
+    for (name, events, syncs) in
+        [("unsynced", 4096, false), ("synced", 1, true), ("synced", 64, true)]
+    {
+        let run = |fixture: &mut Fixture| {
+            fixture.append(events);
+            if syncs {
+                fixture.log.run_jobs();
+                assert_eq!(fixture.log.synced(), fixture.log.tail().position);
+            }
+        };
+        group.throughput(Throughput::Elements(events as u64));
+        group.bench_function(BenchmarkId::new(name, events), |bencher| {
+            bencher.iter_batched_ref(|| Fixture::new(events), run, BatchSize::PerIteration);
+        });
+    }
+    group.finish();
+    criterion.final_summary();
+}

@@ -1,0 +1,122 @@
+//! One shard's work from a publish to the last of its feeds, on a log in memory. Encoding and
+//! sockets are the server's, and `millrace-load` measures those.
+
+use std::hint::black_box;
+use std::sync::Arc;
+
+use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
+use millrace_benches::{EVENT_BYTES, draft, event_json};
+use millrace_core::{
+    Answer, Broker, Config, Conn, Delivery, Draft, FeedNotice, LogId, Millis, Name, Now, Outlet,
+    Parser, Placement, Refusal, Request, Shard, ShardId, Store, StoredEvent, Ticket,
+};
+use millrace_wal::MemoryDisk;
+
+const CONFIG: Config = Config {
+    logs: 1,
+    sync_interval_ms: Some(100),
+    segment_bytes: 16 << 20,
+    retention_bytes: 256 << 20,
+    retention_ms: 3_600_000,
+    topics_max: 1,
+    event_bytes_max: EVENT_BYTES,
+    dedup_window_ms: None,
+    dedup_bytes: 0,
+    ack_timeout_ms: 30_000,
+    attempts_max: 6,
+    inflight_max: 1000,
+    idle_expiry_ms: 3_600_000,
+};
+
+/// Clients that always have room, and count down what they are owed.
+struct Clients {
+    answers_due: usize,
+    events_due: usize,
+}
+
+impl Outlet<()> for Clients {
+    fn answer(&mut self, _: Ticket, answer: Result<Answer, Refusal>) {
+        answer.unwrap();
+        self.answers_due -= 1;
+    }
+
+    fn events(&mut self, conn: Conn, (): (), _: &Name, events: &[StoredEvent], skip: usize) {
+        self.events_due -= black_box((conn, &events[skip..])).1.len();
+    }
+
+    fn has_room(&mut self, _: Conn) -> bool {
+        true
+    }
+
+    fn is_connected(&mut self, _: Conn) -> bool {
+        true
+    }
+
+    fn stored(&mut self, _: Ticket) {}
+    fn deliver(&mut self, _: Conn, (): (), _: Result<&[Delivery], Refusal>) {}
+    fn begin_events(&mut self) {}
+    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+}
+
+struct Fixture {
+    shard: Shard<()>,
+    clients: Clients,
+    topic: Name,
+    feeds: usize,
+    now_ms: u64,
+}
+
+impl Fixture {
+    fn new(feeds: usize) -> Self {
+        let stores =
+            vec![Store::open(LogId(0), Arc::new(MemoryDisk), &Broker::new(CONFIG), 1).unwrap()];
+        let placement = Arc::new(Placement::new(&stores, 1, Vec::new()));
+        let mut shard = Shard::new(ShardId(0), placement, stores, Arc::default(), [0; 32]);
+        let topic = Name::topic("fx").unwrap();
+        for feed in 0..feeds {
+            shard.open_feed(Ticket(feed), Conn(feed as u64), (), topic.clone());
+        }
+        let clients = Clients { answers_due: feeds, events_due: 0 };
+        let mut fixture = Self { shard, clients, topic, feeds, now_ms: 0 };
+        fixture.settle();
+        fixture
+    }
+
+    /// Each event is a publish of its own, and all arrive in one turn.
+    fn publish(&mut self, events: Vec<Draft>) {
+        self.clients = Clients { answers_due: events.len(), events_due: events.len() * self.feeds };
+        for (ticket, event) in events.into_iter().enumerate() {
+            let request = Request::Publish { topic: self.topic.clone(), events: vec![event] };
+            self.shard.request(Ticket(ticket), request);
+        }
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        while self.clients.answers_due + self.clients.events_due > 0 {
+            // Retention runs by the clock, and without it the log would outgrow the memory.
+            self.now_ms += 1;
+            self.shard.set_time(Now { steady: Millis(self.now_ms), unix_ms: self.now_ms });
+            self.shard.turn(&mut self.clients);
+            while let Some((log, job)) = self.shard.poll_job() {
+                self.shard.complete(log, job.run());
+            }
+        }
+    }
+}
+
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    let mut group = criterion.benchmark_group("fan_out");
+    let event = draft(&mut Parser::default(), &event_json(EVENT_BYTES));
+    for (feeds, events) in [(1, 1), (1, 64), (1000, 1), (1000, 64)] {
+        let mut fixture = Fixture::new(feeds);
+        group.throughput(Throughput::Elements((feeds * events) as u64));
+        group.bench_function(BenchmarkId::new(format!("{feeds}_feeds"), events), |bencher| {
+            let drafts = || vec![event.clone(); events];
+            bencher.iter_batched(drafts, |drafts| fixture.publish(drafts), BatchSize::LargeInput);
+        });
+    }
+    group.finish();
+    criterion.final_summary();
+}
