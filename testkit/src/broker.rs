@@ -1,5 +1,6 @@
 //! The broker's life: start, signals, stop and restart.
 
+use std::env;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -20,11 +21,14 @@ pub struct Launcher {
 
 impl Launcher {
     /// Prefer [`launcher!`](crate::launcher), which knows where the binary is.
+    /// `MILLRACE_TEST_DRIVER` chooses the I/O driver for the tests that do not.
     pub fn new(binary: &str) -> Self {
         let settings = ["eventmesh.http.port=0", "eventmesh.admin.port=0", "millrace.shards=2"];
+        let driver =
+            env::var("MILLRACE_TEST_DRIVER").map(|name| format!("millrace.io.driver={name}"));
         Self {
             program: vec![binary.into()],
-            settings: settings.map(String::from).into(),
+            settings: settings.map(String::from).into_iter().chain(driver).collect(),
             home: Arc::new(TempDir::with_prefix("millrace-").unwrap()),
         }
     }
