@@ -1,6 +1,9 @@
 //! A pretend disk that keeps only what was synced, and any part of what was not.
+//!
+//! A file has two contents: that of the page cache, which outlives a process, and that of the
+//! platter, which outlives the power. The folder's names are cached in the same way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
@@ -8,6 +11,9 @@ use std::sync::{Mutex, MutexGuard};
 use fastrand::Rng;
 
 use super::{Appender, Disk, Mapping, MemoryDisk};
+use crate::files::FileId;
+use crate::frame::{Content, Frame};
+use crate::{Position, Replayed};
 
 const SECTOR_BYTES: usize = 512;
 
@@ -17,38 +23,48 @@ pub struct FaultyDisk(Mutex<State>);
 struct State {
     rng: Rng,
     files: BTreeMap<String, File>,
+    /// What each name stood for when the folder was last synced, if that has changed since.
+    unsynced_names: BTreeMap<String, Option<File>>,
+    /// The segments that this process is writing, oldest first.
+    tails: VecDeque<Tail>,
+    /// What [`FaultyDisk::read_appended`] last found in the newest of them.
+    last_append: Option<(u32, Range<usize>)>,
     space: usize,
     fail_next_sync: bool,
     /// How many more operations succeed before the machine stops.
-    operations_left: Option<u32>,
+    operations_left: Option<u64>,
+    halted_in: Option<String>,
 }
 
 #[derive(Default)]
 struct File {
-    /// What a reader sees: the page cache. A mapping, where there is one, goes before it.
+    /// The page cache. A mapping, where there is one, goes before it.
     cached: Vec<u8>,
     mapping: Option<Mapping>,
-    /// What the platter holds.
     durable: Vec<u8>,
-    /// Whether the file's name would survive a power cut for certain.
-    name_durable: bool,
+    /// What a failed sync covered. As on Linux, no later sync writes it.
+    abandoned: Range<usize>,
+    /// The number of a bit that has flipped.
+    rotten: Option<usize>,
+}
+
+struct Tail {
+    segment: u32,
+    mapping: Mapping,
+    read: usize,
+    synced: usize,
 }
 
 impl File {
-    fn content(&self) -> Vec<u8> {
-        let Some(mapping) = &self.mapping else { return self.cached.clone() };
-        let mut content = mapping.bytes().to_vec();
-        content.resize(self.len(), 0);
-        content
-    }
-
     fn len(&self) -> usize {
         self.mapping.as_ref().map_or(self.cached.len(), Mapping::backed)
     }
 
     fn unmap(&mut self) {
-        self.cached = self.content();
-        self.mapping = None;
+        if let Some(mapping) = self.mapping.take() {
+            self.cached = mapping.bytes().to_vec();
+            self.cached.resize(mapping.backed(), 0);
+        }
     }
 
     fn persist(&mut self, at: usize, bytes: &[u8]) {
@@ -56,17 +72,29 @@ impl File {
         self.durable.resize(self.durable.len().max(end), 0);
         self.durable[at..end].copy_from_slice(bytes);
     }
+
+    fn flip(&mut self, bit: usize) {
+        let copies = [&mut self.cached, &mut self.durable];
+        for byte in copies.into_iter().filter_map(|copy| copy.get_mut(bit / 8)) {
+            *byte ^= 1 << (bit % 8);
+        }
+    }
 }
 
+/// What a simulation can see.
 impl FaultyDisk {
     /// An empty disk of unlimited size.
     pub fn new(seed: u64) -> Self {
         Self(Mutex::new(State {
             rng: Rng::with_seed(seed),
             files: BTreeMap::new(),
+            unsynced_names: BTreeMap::new(),
+            tails: VecDeque::new(),
+            last_append: None,
             space: usize::MAX,
             fail_next_sync: false,
             operations_left: None,
+            halted_in: None,
         }))
     }
 
@@ -75,6 +103,64 @@ impl FaultyDisk {
         self.state().used()
     }
 
+    /// How many files of frames there are.
+    pub fn segments(&self) -> usize {
+        self.state().segments().len()
+    }
+
+    /// Shows what has been appended since the last call, each with the position of its end.
+    pub fn read_appended(&self, mut show: impl FnMut(Replayed<'_>, Position)) {
+        let State { tails, last_append, .. } = &mut *self.state();
+        *last_append = None;
+        for Tail { segment, mapping, read, .. } in &mut *tails {
+            let bytes = mapping.bytes();
+            if *read < bytes.len() {
+                *last_append = Some((*segment, *read..bytes.len()));
+            }
+            while *read < bytes.len() {
+                let frame = Frame::trusted(&bytes[*read..]);
+                *read += frame.bytes().len();
+                let end = Position::new(*segment, *read);
+                match frame.content().expect("a log appends only valid frames") {
+                    Content::Event(event) => show(Replayed::Event(event, frame.mark()), end),
+                    Content::Record(record) => show(Replayed::Record(record), end),
+                    _ => {}
+                }
+            }
+        }
+        while tails.len() > 1 && tails[0].synced == tails[0].read && tails[1].synced > 0 {
+            tails.pop_front();
+        }
+    }
+
+    /// How much of what this process appended is on the platter, with no gap.
+    pub fn synced(&self) -> Position {
+        let mut synced = Position::default();
+        for tail in self.state().tails.iter().take_while(|tail| tail.synced > 0) {
+            synced = Position::new(tail.segment, tail.synced);
+            if tail.synced < tail.mapping.bytes().len() {
+                break;
+            }
+        }
+        synced
+    }
+
+    /// Where the newest segment ends. Just after a recovery, that is the end of the log.
+    pub fn end(&self) -> Position {
+        let state = self.state();
+        let newest = state.segments().into_iter().rfind(|id| id.rewrite == 0);
+        newest.map_or_else(Position::default, |id| {
+            Position::new(id.segment, state.files[&id.name()].len())
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().expect("a simulation has one thread")
+    }
+}
+
+/// What a simulation can do.
+impl FaultyDisk {
     /// Sets the size of the disk.
     pub fn set_space(&self, bytes: usize) {
         self.state().space = bytes;
@@ -85,56 +171,101 @@ impl FaultyDisk {
         self.state().fail_next_sync = true;
     }
 
-    /// Lets so many more operations through and fails the rest, as if the machine had stopped there.
-    pub fn halt_after(&self, operations: u32) {
+    /// Runs `work`, but stops the machine after so many operations: all later ones fail. If it got
+    /// that far, also returns the file that it stopped in.
+    pub fn halt_after<T>(&self, operations: u64, work: impl FnOnce() -> T) -> (T, Option<String>) {
         self.state().operations_left = Some(operations);
-    }
-
-    /// Whether the point set by [`Self::halt_after`] was reached.
-    pub fn halted(&self) -> bool {
-        self.state().operations_left == Some(0)
-    }
-
-    /// The process dies. The page cache stays.
-    pub fn kill(&self) {
+        let result = work();
         let mut state = self.state();
         state.operations_left = None;
-        state.fail_next_sync = false;
-        state.files.values_mut().for_each(File::unmap);
+        (result, state.halted_in.take())
     }
 
-    /// The machine dies. Each unsynced sector is kept, lost, or torn between the two.
+    /// The process dies at any byte of what [`Self::read_appended`] has just shown.
+    pub fn kill_in_last_append(&self) {
+        let State { rng, files, last_append, .. } = &mut *self.state();
+        if let Some((segment, range)) = last_append.take() {
+            let file = files.get_mut(&FileId::whole(segment).name()).expect("it is being written");
+            file.unmap();
+            file.cached[rng.usize(range)..].fill(0);
+        }
+    }
+
+    /// The process dies. The page cache stays, though it may drop what a failed sync abandoned.
+    pub fn kill(&self) {
+        let State { rng, files, tails, fail_next_sync, .. } = &mut *self.state();
+        *fail_next_sync = false;
+        tails.clear();
+        for file in files.values_mut() {
+            file.unmap();
+            let abandoned = std::mem::take(&mut file.abandoned);
+            if !abandoned.is_empty() && rng.bool() {
+                file.cached[abandoned].fill(0);
+            }
+        }
+    }
+
+    /// The machine dies. Each unsynced name and sector is kept or lost, and a sector may be torn.
     pub fn cut_power(&self) {
+        let mut state = self.state();
+        for (name, old) in std::mem::take(&mut state.unsynced_names) {
+            if state.rng.bool() {
+                state.files.remove(&name);
+                state.files.extend(old.map(|file| (name, file)));
+            }
+        }
+        drop(state);
         self.kill();
         let State { rng, files, .. } = &mut *self.state();
-        files.retain(|_, file| file.name_durable || rng.bool());
-        let kept_share = [0.0, 0.3, 0.9, 0.99, 1.0][rng.usize(..5)];
-        for file in files.values_mut() {
+        let kept_share = [0.0, 0.3, 0.7, 0.95, 1.0][rng.usize(..5)];
+        for file in files.values_mut().filter(|file| file.cached != file.durable) {
             let cached = std::mem::take(&mut file.cached);
+            if rng.bool() {
+                file.durable.resize(cached.len(), 0);
+            }
             for (sector, bytes) in cached.chunks(SECTOR_BYTES).enumerate() {
                 if rng.f64() < kept_share {
-                    let len =
-                        if rng.u8(..50) == 0 { rng.usize(..bytes.len()) } else { bytes.len() };
+                    let is_torn = rng.u8(..10) == 0;
+                    let len = if is_torn { rng.usize(..bytes.len()) } else { bytes.len() };
                     file.persist(sector * SECTOR_BYTES, &bytes[..len]);
                 }
             }
             file.cached = file.durable.clone();
-            file.name_durable = true;
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("a simulation has one thread")
-    }
-
-    fn operate(&self) -> io::Result<MutexGuard<'_, State>> {
+    /// Flips one bit while no process runs: in an index, in the `head` file, or in a segment below
+    /// the highest stamp on the platter. Returns the name of the file, if there was any.
+    pub fn rot(&self) -> Option<String> {
         let mut state = self.state();
-        match &mut state.operations_left {
-            Some(0) => return Err(io::Error::other("the machine has stopped")),
-            Some(left) => *left -= 1,
-            None => {}
+        let (stamp, segments) = (state.highest_stamp(), state.segments());
+        let names: Vec<_> = match state.rng.u8(..4) {
+            0 => state.files.keys().cloned().collect(),
+            1 => vec![crate::files::HEAD.to_owned()],
+            2 => segments.iter().map(|id| id.name()).collect(),
+            _ => vec![FileId::whole(stamp.segment()).name()],
+        };
+        let name = state.rng.choice(names)?;
+        let id = segments.iter().find(|id| id.name() == name);
+        let State { rng, files, .. } = &mut *state;
+        let file = files.get_mut(&name)?;
+        let len = match id {
+            Some(id) if id.segment > stamp.segment() => 0,
+            Some(id) if id.segment == stamp.segment() => stamp.at(),
+            _ => file.durable.len(),
+        };
+        let bit = rng.choice(0..8 * len)?;
+        file.flip(bit);
+        file.rotten = id.map(|_| bit);
+        Some(name)
+    }
+
+    /// Undoes [`Self::rot`] in a segment while no process runs, as a backup would.
+    pub fn restore(&self) {
+        let State { files, unsynced_names, .. } = &mut *self.state();
+        for file in files.values_mut().chain(unsynced_names.values_mut().flatten()) {
+            file.rotten.take().into_iter().for_each(|bit| file.flip(bit));
         }
-        Ok(state)
     }
 }
 
@@ -143,17 +274,58 @@ impl State {
         self.files.values().map(File::len).sum()
     }
 
-    fn claim(&self, bytes: usize) -> io::Result<()> {
-        if self.used() + bytes > self.space {
-            Err(io::ErrorKind::StorageFull.into())
-        } else {
-            Ok(())
+    fn segments(&self) -> Vec<FileId> {
+        FileId::among(&self.files.keys().cloned().collect::<Vec<_>>(), "seg")
+    }
+
+    fn highest_stamp(&self) -> Position {
+        let mut stamp = Position::default();
+        for id in self.segments() {
+            let mut rest = &self.files[&id.name()].durable[..];
+            while let Ok(frame) = Frame::check(rest) {
+                stamp = stamp.max(frame.header().synced);
+                rest = &rest[frame.bytes().len()..];
+            }
         }
+        stamp
+    }
+
+    /// Comes before each change, so that the machine can stop between any two.
+    fn operate(&mut self, name: &str) -> io::Result<()> {
+        if self.operations_left == Some(0) {
+            self.halted_in.get_or_insert_with(|| name.to_owned());
+            return Err(io::Error::other("the machine has stopped"));
+        }
+        self.operations_left = self.operations_left.map(|left| left - 1);
+        Ok(())
+    }
+
+    fn claim(&self, bytes: usize) -> io::Result<()> {
+        let fits = self.space == usize::MAX || self.used() + bytes <= self.space;
+        fits.then_some(()).ok_or_else(|| io::ErrorKind::StorageFull.into())
     }
 
     fn file(&mut self, name: &str) -> io::Result<&mut File> {
         self.files.get_mut(name).ok_or_else(|| io::ErrorKind::NotFound.into())
     }
+
+    /// Has `name` stand for another file, or for none.
+    fn link(&mut self, name: &str, file: Option<File>) -> io::Result<()> {
+        self.operate(name)?;
+        let old = self.files.remove(name);
+        self.files.extend(file.map(|file| (name.to_owned(), file)));
+        self.unsynced_names.entry(name.to_owned()).or_insert(old);
+        Ok(())
+    }
+
+    fn sync_names(&mut self, name: &str) -> io::Result<()> {
+        self.operate(name).map(|()| self.unsynced_names.clear())
+    }
+}
+
+/// The number of a segment that the log appends to, as opposed to one that retention writes.
+fn appended_segment(name: &str) -> Option<u32> {
+    name.strip_suffix(".seg")?.parse().ok()
 }
 
 #[expect(private_interfaces, reason = "see `Disk`")]
@@ -167,67 +339,91 @@ impl Disk for FaultyDisk {
     }
 
     fn open(&self, name: &str) -> io::Result<Mapping> {
-        let content = self.state().file(name)?.content();
-        let mut copy = Appender::new(MemoryDisk.create(name, content.len())?);
-        copy.mapping().set_backed(content.len());
-        copy.unpublished().copy_from_slice(&content);
-        copy.publish(content.len());
+        let mut state = self.state();
+        let file = state.file(name)?;
+        let content = file.mapping.as_ref().map_or(&file.cached[..], Mapping::bytes);
+        let mut copy = Appender::new(MemoryDisk.create(name, file.len())?);
+        copy.mapping().set_backed(file.len());
+        copy.unpublished()[..content.len()].copy_from_slice(content);
+        copy.publish(file.len());
         Ok(copy.mapping().clone())
     }
 
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
-        self.operate()?
-            .files
-            .insert(name.to_owned(), File { name_durable: true, ..File::default() });
+        let mut state = self.state();
+        state.link(name, Some(File::default()))?;
+        state.sync_names(name)?;
         MemoryDisk.create(name, capacity)
     }
 
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
-        let mut state = self.operate()?;
+        let mut state = self.state();
+        state.operate(name)?;
         state.claim(range.len())?;
         state.file(name)?.mapping = Some(mapping.clone());
         mapping.set_backed(range.end);
+        if let Some(segment) = appended_segment(name).filter(|_| range.start == 0) {
+            state.tails.push_back(Tail { segment, mapping: mapping.clone(), read: 0, synced: 0 });
+        }
         Ok(())
     }
 
     fn sync(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
-        let mut state = self.operate()?;
+        let mut state = self.state();
+        state.operate(name)?;
         if std::mem::take(&mut state.fail_next_sync) {
+            state.file(name)?.abandoned = range;
             return Err(io::Error::other("the disk failed a write"));
         }
-        state.file(name)?.persist(range.start, &mapping.bytes()[range]);
+        let file = state.file(name)?;
+        let start = range.start.max(file.abandoned.end);
+        file.persist(start, &mapping.bytes()[start..range.end]);
+        let segment = appended_segment(name);
+        let continues = |tail: &&mut Tail| Some(tail.segment) == segment && tail.synced >= start;
+        state.tails.iter_mut().filter(continues).for_each(|tail| tail.synced = range.end);
         Ok(())
     }
 
     fn settle(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
-        let mut state = self.operate()?;
+        let mut state = self.state();
+        state.operate(name)?;
         let file = state.file(name)?;
         file.unmap();
         file.cached.resize(rewrite.end, 0);
+        state.operate(name)?;
+        let file = state.file(name)?;
         file.durable.resize(rewrite.end, 0);
         file.durable[rewrite.clone()].copy_from_slice(&file.cached[rewrite]);
         Ok(())
     }
 
     fn overwrite(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        // Two operations, so that a power cut can fall between the write and its sync.
-        self.operate()?.files.entry(name.to_owned()).or_default().cached = bytes.to_vec();
-        let mut state = self.operate()?;
-        let file = state.file(name)?;
-        file.persist(0, bytes);
-        file.name_durable = true;
-        Ok(())
+        let mut state = self.state();
+        if !state.files.contains_key(name) {
+            state.link(name, Some(File::default()))?;
+        }
+        state.operate(name)?;
+        if state.file(name)?.cached.is_empty() {
+            state.claim(bytes.len())?;
+        }
+        state.file(name)?.cached = bytes.to_vec();
+        state.operate(name)?;
+        state.file(name)?.persist(0, bytes);
+        state.sync_names(name)
     }
 
     fn stash(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut state = self.operate()?;
+        let mut state = self.state();
+        state.link(name, Some(File::default()))?;
+        state.operate(name)?;
         state.claim(bytes.len())?;
-        state.files.insert(name.to_owned(), File { cached: bytes.to_vec(), ..File::default() });
+        state.file(name)?.cached = bytes.to_vec();
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.operate()?.files.remove(name);
-        Ok(())
+        let mut state = self.state();
+        state.link(name, None)?;
+        state.sync_names(name)
     }
 }

@@ -1,0 +1,68 @@
+//! Lists dead letters and replays them.
+
+use fastrand::Rng;
+use millrace_core::{Answer, Offset, Request};
+
+use super::{Client, Context, Phase};
+use crate::dice::Dice;
+use crate::oracle::{Browse, Oracle};
+use crate::wire::Heard;
+
+pub(super) struct Operator {
+    replay_percent: u8,
+    next_at: u64,
+    waiting: Option<Errand>,
+}
+
+enum Errand {
+    Browse(Browse),
+    Replay { max: usize },
+}
+
+impl Operator {
+    pub(super) fn draw(rng: &mut Rng) -> Self {
+        Self { replay_percent: rng.pick(&[0, 30, 70]), next_at: 0, waiting: None }
+    }
+}
+
+impl Client for Operator {
+    fn act(&mut self, cx: &mut Context<'_>) {
+        if cx.now < self.next_at || self.waiting.is_some() || cx.phase == Phase::Calm {
+            return;
+        }
+        self.next_at = cx.within(400);
+        let (topic, max) = (cx.rng.pick(&cx.plan.topics), cx.rng.pick(&[1, 5, 1000]));
+        if cx.rng.percent(self.replay_percent) {
+            self.waiting = Some(Errand::Replay { max });
+            cx.request(Request::ReplayLetters { topic, max });
+        } else {
+            let after = Offset(cx.rng.pick(&[0, 0, 3, 20]));
+            self.waiting = Some(Errand::Browse(cx.oracle.on_browse(&topic, after, max)));
+            cx.request(Request::BrowseLetters { topic, after, max });
+        }
+    }
+
+    fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
+        match (self.waiting.take(), heard) {
+            (Some(Errand::Browse(browse)), Heard::Answer(_, Ok(Answer::Letters(letters)))) => {
+                cx.oracle.on_letters(&browse, &letters);
+            }
+            (
+                Some(Errand::Replay { max }),
+                Heard::Answer(_, Ok(Answer::Replayed { replayed, .. })),
+            ) => {
+                assert!(replayed <= max, "{replayed} letters are replayed, of at most {max}");
+            }
+            (Some(_), Heard::Answer(_, Err(_))) => {}
+            (_, heard) => panic!("the operator is sent {heard:?}"),
+        }
+    }
+
+    fn on_broker_gone(&mut self) {
+        self.waiting = None;
+    }
+
+    fn unfinished(&self, _: &Oracle) -> Option<String> {
+        self.waiting.as_ref().map(|_| "a request for dead letters has no answer".into())
+    }
+}

@@ -1,0 +1,133 @@
+//! Subscribes, takes deliveries, and acks, nacks, rejects or forgets them. Now and then it
+//! unsubscribes, and a worker with another name takes its place.
+
+mod intake;
+mod seats;
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use millrace_core::{Answer, DeliveryId, Request, Ticket};
+
+use self::intake::Intake;
+use self::seats::Seats;
+use super::{Client, Context, Phase};
+use crate::dice::Dice;
+use crate::oracle::{GroupId, Oracle, Verdict};
+use crate::plan::Plan;
+use crate::wire::Heard;
+
+pub(super) struct Worker {
+    seats: Seats,
+    intake: Intake,
+    habits: Habits,
+    /// Deliveries and when it will be done with each. It keeps them when the broker restarts.
+    held: Vec<(u64, DeliveryId)>,
+    waiting: Vec<(Ticket, Verdict, Vec<DeliveryId>)>,
+}
+
+struct Habits {
+    work_ms: u64,
+    forget_percent: u8,
+    nack_percent: u8,
+    reject_percent: u8,
+}
+
+impl Worker {
+    pub(super) fn draw(plan: &Plan, pools: &[GroupId], rng: &mut Rng) -> Self {
+        let intake = Intake::draw(rng);
+        Self {
+            seats: Seats::draw(plan, pools, intake.is_hasty, rng),
+            intake,
+            habits: Habits {
+                work_ms: rng.pick(&[0, 5, 5, 60]),
+                forget_percent: rng.pick(&[0, 0, 0, 2, 2, 20, 100]),
+                nack_percent: rng.pick(&[0, 5, 30]),
+                reject_percent: rng.pick(&[0, 2, 15]),
+            },
+            held: Vec::new(),
+            waiting: Vec::new(),
+        }
+    }
+
+    fn finish_work(&mut self, cx: &mut Context<'_>) {
+        let now = cx.now;
+        let done: Vec<_> = self.held.extract_if(.., |(at, _)| *at <= now).collect();
+        let (mut acks, mut seen) = (Vec::new(), BTreeSet::new());
+        for (_, id) in done.into_iter().filter(|(_, id)| seen.insert(id.to_string())) {
+            let mut is = |percent| cx.phase == Phase::Storm && cx.rng.percent(percent);
+            if is(self.habits.forget_percent) {
+                continue;
+            } else if is(self.habits.reject_percent) {
+                self.send(Verdict::Reject, vec![id], cx);
+            } else if is(self.habits.nack_percent) {
+                let delay_ms = cx.rng.pick(&[0, 10, 300]);
+                self.send(Verdict::Nack { delay_ms }, vec![id], cx);
+            } else {
+                acks.push(id);
+            }
+        }
+        if !acks.is_empty() {
+            self.send(Verdict::Ack, acks, cx);
+        }
+    }
+
+    fn send(&mut self, verdict: Verdict, ids: Vec<DeliveryId>, cx: &mut Context<'_>) {
+        cx.oracle.on_verdict_sent(verdict, &ids);
+        let ticket = cx.request(match verdict {
+            Verdict::Ack => Request::Ack(ids.clone()),
+            Verdict::Nack { delay_ms } => Request::Nack { id: ids[0], delay_ms, requeue: true },
+            Verdict::Reject => Request::Nack { id: ids[0], delay_ms: 0, requeue: false },
+        });
+        self.waiting.push((ticket, verdict, ids));
+    }
+}
+
+impl Client for Worker {
+    fn act(&mut self, cx: &mut Context<'_>) {
+        if self.seats.are_vacated() {
+            self.intake.hang_up(cx);
+            if self.intake.is_closed() {
+                self.seats.take_anew(cx);
+            }
+        }
+        if let Some(member) = self.seats.member().filter(|_| !self.seats.are_vacated()) {
+            self.intake.act(member, cx);
+        }
+        self.seats.act(cx);
+        if self.held.iter().any(|(at, _)| *at <= cx.now) {
+            self.finish_work(cx);
+        }
+    }
+
+    fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
+        let ids = match heard {
+            Heard::Answer(ticket, answer) if self.seats.awaits(ticket) => {
+                return self.seats.on_answer(answer, cx);
+            }
+            Heard::Answer(ticket, Ok(Answer::Count(count))) => {
+                let place = self.waiting.iter().position(|(waiting, ..)| *waiting == ticket);
+                let (_, verdict, ids) = self.waiting.remove(place.expect("the ticket is its own"));
+                return cx.oracle.on_verdict_answered(verdict, &ids, count);
+            }
+            heard => self.intake.hear(heard, cx),
+        };
+        let work_ms = if cx.phase == Phase::Storm { self.habits.work_ms } else { 0 };
+        self.held.extend(ids.into_iter().map(|id| (cx.within(work_ms), id)));
+    }
+
+    fn hang_up(&mut self, cx: &mut Context<'_>) {
+        self.intake.hang_up(cx);
+    }
+
+    fn on_broker_gone(&mut self) {
+        self.waiting.clear();
+        self.seats.on_broker_gone();
+        self.intake.on_broker_gone();
+    }
+
+    fn unfinished(&self, _: &Oracle) -> Option<String> {
+        let is_busy = !self.waiting.is_empty() || !self.held.is_empty();
+        self.seats.unfinished().or_else(|| is_busy.then(|| "a worker is still at work".into()))
+    }
+}

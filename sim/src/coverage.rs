@@ -1,0 +1,119 @@
+//! Counts what happened. A check that no seed reaches proves nothing.
+
+use std::fmt;
+
+macro_rules! happenings {
+    ($($name:ident $label:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Seen {
+            $($name,)*
+        }
+
+        const LABELS: &[&str] = &[$($label,)*];
+    };
+}
+
+happenings! {
+    PowerCut "fault: power cut",
+    Kill "fault: kill",
+    KillInTurn "fault: kill inside a turn",
+    HaltInSync "fault: crash in a sync",
+    HaltInRoll "fault: crash while making a segment",
+    HaltInHead "fault: crash while naming a checkpoint",
+    HaltInRewrite "fault: crash while retention rewrites",
+    HaltInChore "fault: crash while sealing or removing a segment",
+    HaltInRecovery "fault: crash in recovery",
+    CleanStop "fault: clean stop",
+    FailedSync "fault: failed sync",
+    FullDisk "fault: full disk",
+    Rot "fault: flipped bit",
+    StalledShard "fault: stalled shard",
+    StalledLane "fault: stalled disk lane",
+    StalledLink "fault: stalled link between shards",
+    StalledClient "fault: stalled client",
+    VanishedClient "fault: vanished client",
+    Pause "fault: pause past every timeout",
+    ShardsChanged "fault: another shard count",
+    ClockSetBack "fault: clock set back",
+    Stored "log: event stored",
+    TakenBack "log: unsynced event lost in a crash",
+    RotRefused "log: start refused for damage",
+    Rewrite "log: retention kept needed events",
+    Accepted "publish: accepted",
+    Batch "publish: batch accepted",
+    Duplicate "publish: duplicate",
+    DuplicateOfEarlierRun "publish: duplicate of an earlier run",
+    BacklogFull "refusal: backlog full",
+    DiskFull "refusal: disk full",
+    RetentionFull "refusal: retention full",
+    StorageFailed "refusal: storage failed",
+    StorageDamaged "refusal: storage damaged",
+    Polled "delivery: by poll",
+    Streamed "delivery: by stream",
+    Redelivered "delivery: after the first attempt",
+    Ordered "delivery: checked for order",
+    KeyMoved "delivery: key moved to another member",
+    Takeover "delivery: exclusive takeover",
+    Leased "delivery: checked against other leases",
+    Acked "ack: confirmed",
+    AckKept "ack: held to across a crash",
+    AckRepeated "ack: lost in a crash, so repeated",
+    Delayed "nack: with a delay",
+    Exhausted "dead letter: out of attempts",
+    Rejected "dead letter: rejected",
+    Browsed "dead letter: listed",
+    Replayed "dead letter: delivered again",
+    Unsubscribed "subscription: removed",
+    Inherited "subscription: started in another's backlog",
+    Expired "subscription: event past its ttl",
+    Dropped "subscription: oldest event dropped",
+    FeedEvent "feed: event",
+    FeedBehind "feed: fell behind",
+    FeedResync "feed: fell behind retention",
+}
+
+/// How often each fault and each path occurred, over one seed or many.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Coverage {
+    times: [u64; LABELS.len()],
+    seeds: [u64; LABELS.len()],
+}
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self { times: [0; _], seeds: [0; _] }
+    }
+}
+
+impl Coverage {
+    pub(crate) fn note(&mut self, seen: Seen) {
+        self.add(seen, 1);
+    }
+
+    pub(crate) fn add(&mut self, seen: Seen, times: u64) {
+        self.times[seen as usize] += times;
+        self.seeds[seen as usize] |= u64::from(times > 0);
+    }
+
+    /// Adds the counts of other seeds.
+    pub fn merge(&mut self, other: &Self) {
+        for index in 0..LABELS.len() {
+            self.times[index] += other.times[index];
+            self.seeds[index] += other.seeds[index];
+        }
+    }
+
+    /// What never occurred.
+    pub fn missed(&self) -> Vec<&'static str> {
+        let counts = LABELS.iter().zip(self.times);
+        counts.filter(|(_, times)| *times == 0).map(|(label, _)| *label).collect()
+    }
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:>10} {:>8}", "times", "seeds")?;
+        let mut rows = LABELS.iter().zip(self.times).zip(self.seeds);
+        rows.try_for_each(|((label, times), seeds)| writeln!(f, "{times:>10} {seeds:>8}  {label}"))
+    }
+}

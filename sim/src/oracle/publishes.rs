@@ -1,0 +1,139 @@
+//! What was published, and what its publisher was told.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use millrace_core::{Code, Name, Offset, Receipt, Refusal};
+use millrace_wal::ArchivedEvent;
+
+use super::Oracle;
+use super::ledger::{Entry, Origin, integer};
+use crate::clients::ClientId;
+use crate::coverage::Seen;
+
+/// Numbers the requests to publish. A retry has the same events and another number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PublishId(usize);
+
+/// What a publisher chooses of an event.
+#[derive(Clone, Copy)]
+pub(crate) struct EventSpec {
+    pub(crate) id: u64,
+    pub(crate) key: Option<u8>,
+    pub(crate) ttl_ms: Option<u64>,
+    pub(crate) padding: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Publishes {
+    all: Vec<Publish>,
+    /// The newest that was stored of each client and topic.
+    newest: BTreeMap<(usize, Name), PublishId>,
+    /// Where each id was stored, with the publish that stored it. Crashes may have taken some back.
+    copies: BTreeMap<u64, Vec<(Offset, PublishId)>>,
+}
+
+struct Publish {
+    client: ClientId,
+    topic: Name,
+    /// Each event's id and JSON.
+    events: Vec<(u64, String)>,
+    /// The index and offset of each event that was appended.
+    stored: Vec<(usize, Offset)>,
+    is_answered: bool,
+}
+
+impl Oracle {
+    /// Returns the JSON to send. Each event says which publish it is from, and where in it.
+    pub(crate) fn on_publish(
+        &mut self,
+        client: ClientId,
+        topic: &Name,
+        specs: &[EventSpec],
+    ) -> (PublishId, Vec<String>) {
+        let publish = self.publishes.all.len();
+        let json = |(index, EventSpec { id, key, ttl_ms, padding }): (usize, &EventSpec)| {
+            let mut json = format!(r#"{{"id":"{id}","publish":{publish},"index":{index}"#);
+            key.iter().for_each(|key| _ = write!(json, r#","partitionkey":{key}"#));
+            ttl_ms.iter().for_each(|ms| _ = write!(json, r#","emttl":{ms}"#));
+            let data = "x".repeat(*padding);
+            json + r#","specversion":"1.0","source":"/sim","type":"t","data":""# + &data + r#""}"#
+        };
+        let texts: Vec<_> = specs.iter().enumerate().map(json).collect();
+        let events = specs.iter().map(|spec| spec.id).zip(texts.clone()).collect();
+        let (topic, stored) = (topic.clone(), Vec::new());
+        self.publishes.all.push(Publish { client, topic, events, stored, is_answered: false });
+        (PublishId(publish), texts)
+    }
+
+    pub(super) fn on_published(&mut self, event: &ArchivedEvent<'_>, topic: &Name) -> Origin {
+        let number = |name| integer(event, name).expect("every event was published") as usize;
+        let (id, index, offset) = (PublishId(number("publish")), number("index"), event.offset());
+        let publish = &self.publishes.all[id.0];
+        let (event_id, json) = &publish.events[index];
+        assert_eq!((topic, event.json()), (&publish.topic, &**json), "{id:?} is stored altered");
+        assert!(!publish.is_answered, "{id:?} is stored after its answer");
+        if let Some((last_index, last)) = publish.stored.last() {
+            assert!(*last_index < index && last.next() == offset, "{id:?} is stored in pieces");
+        }
+        if let Some(window_ms) = self.plan.config.dedup_window_ms
+            && let Some((first, entry)) = self.copies(topic, *event_id).last()
+            && (self.plan.dedup_is_exact() || entry.origin == Origin::Publish(id))
+        {
+            let is_forgotten = entry.unix_ms + window_ms < self.unix_ms_max;
+            assert!(is_forgotten, "event {offset} of {topic:?} is a duplicate of {first}");
+        }
+
+        let Publishes { all, newest, copies } = &mut self.publishes;
+        let publish = &mut all[id.0];
+        let before = newest.insert((publish.client.0, topic.clone()), id);
+        assert!(before <= Some(id), "{id:?} is stored after {before:?} of the same connection");
+        copies.entry(publish.events[index].0).or_default().push((offset, id));
+        publish.stored.push((index, offset));
+        Origin::Publish(id)
+    }
+
+    /// The events with this id that the ledger holds, oldest first.
+    fn copies(&self, topic: &Name, id: u64) -> impl Iterator<Item = (Offset, &Entry)> {
+        self.publishes.copies.get(&id).into_iter().flatten().filter_map(|(offset, publish)| {
+            let entry = self.ledger.get(topic, *offset)?;
+            (entry.origin == Origin::Publish(*publish)).then_some((*offset, entry))
+        })
+    }
+
+    pub(crate) fn on_accepted(&mut self, id: PublishId, receipt: Receipt) {
+        self.publishes.all[id.0].is_answered = true;
+        let Publish { topic, events, stored, .. } = &self.publishes.all[id.0];
+        assert_eq!(stored.len() + receipt.duplicates, events.len(), "{id:?} is stored in part");
+        let (mut promised, mut seen) = (Vec::new(), vec![Seen::Accepted]);
+        seen.extend((events.len() > 1).then_some(Seen::Batch));
+        for (index, (event_id, _)) in events.iter().enumerate() {
+            // A retry may have overtaken this answer, so a duplicate can be of any copy.
+            let mut copies: Vec<_> = self.copies(topic, *event_id).collect();
+            if let Some((_, offset)) = stored.iter().find(|(stored, _)| *stored == index) {
+                copies.retain(|(copy, _)| copy == offset);
+            } else {
+                assert!(self.plan.config.dedup_window_ms.is_some(), "{id:?} is deduplicated");
+                let is_old = copies.iter().all(|(_, entry)| entry.appended < self.started);
+                seen.push(if is_old { Seen::DuplicateOfEarlierRun } else { Seen::Duplicate });
+            }
+            if index + 1 == events.len() {
+                copies.retain(|(copy, _)| *copy == receipt.offset());
+            }
+            let (offset, _) = copies.first().unwrap_or_else(|| {
+                panic!("{id:?} is accepted as {receipt:?}, but its event {index} is not there")
+            });
+            promised.push(*offset);
+        }
+        let topic = topic.clone();
+        promised.into_iter().for_each(|offset| self.promise(&topic, offset, "accepted"));
+        seen.into_iter().for_each(|seen| self.coverage.note(seen));
+    }
+
+    pub(crate) fn on_refused(&mut self, id: PublishId, refusal: &Refusal) {
+        let publish = &mut self.publishes.all[id.0];
+        publish.is_answered = true;
+        let is_unknown = refusal.code == Code::StorageFailed;
+        assert!(is_unknown || publish.stored.is_empty(), "{id:?} is stored and refused: {refusal}");
+    }
+}

@@ -1,0 +1,99 @@
+//! Who may have which event when: the order of keys, and the leases that are sure to be running.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Arguments;
+
+use millrace_core::Offset;
+
+use super::MemberId;
+use super::groups::Group;
+use super::ledger::Entry;
+use super::tasks::TaskId;
+use crate::coverage::{Coverage, Seen};
+
+/// Events of one key go to one member at a time, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Key {
+    Everything,
+    Partition(i32),
+}
+
+/// A member has been handed a task.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Turn {
+    pub(super) member: MemberId,
+    pub(super) task: TaskId,
+    pub(super) key: Option<Key>,
+    /// Its lease lasts at least until then.
+    pub(super) until_ms: u64,
+}
+
+/// All of it is about the present run of the broker: leases do not outlive one.
+#[derive(Default)]
+pub(super) struct Turns {
+    leases: Vec<Turn>,
+    received: BTreeMap<(Key, MemberId), BTreeSet<Offset>>,
+    holders: BTreeMap<Key, MemberId>,
+}
+
+impl Turns {
+    pub(super) fn release_task(&mut self, task: TaskId) {
+        self.leases.retain(|lease| lease.task != task);
+    }
+
+    pub(super) fn release_member(&mut self, member: MemberId) {
+        self.leases.retain(|lease| lease.member != member);
+    }
+
+    pub(super) fn recover(&mut self) {
+        *self = Self::default();
+    }
+}
+
+impl Group {
+    pub(super) fn key_of(&self, event: &Entry) -> Option<Key> {
+        match self.is_pool() && !self.terms.options.exclusive {
+            true => event.key.map(Key::Partition),
+            false => Some(Key::Everything),
+        }
+    }
+
+    /// A member may get an event again at any time, but gets those that are new to it in order.
+    pub(super) fn check_order(&mut self, turn: Turn, what: Arguments<'_>, coverage: &mut Coverage) {
+        let Some(key) = turn.key.filter(|_| turn.task.letter.is_none()) else { return };
+        let received = self.turns.received.entry((key, turn.member)).or_default();
+        let newest = received.last().copied().unwrap_or_default();
+        let is_new = received.insert(turn.task.offset);
+        assert!(
+            !is_new || turn.task.offset > newest,
+            "{what} comes after event {newest} of {key:?}"
+        );
+        coverage.note(Seen::Ordered);
+        if self.turns.holders.insert(key, turn.member).is_some_and(|last| last != turn.member) {
+            coverage.note(if key == Key::Everything { Seen::Takeover } else { Seen::KeyMoved });
+        }
+    }
+
+    pub(super) fn check_leases(
+        &mut self,
+        turn: Turn,
+        now_ms: u64,
+        what: Arguments<'_>,
+        coverage: &mut Coverage,
+    ) {
+        if turn.until_ms <= now_ms {
+            return;
+        }
+        let leases = &mut self.turns.leases;
+        leases.retain(|lease| lease.until_ms > now_ms);
+        for lease in &*leases {
+            let shares_key = turn.key.is_some() && turn.key == lease.key;
+            let clashes = lease.task == turn.task || (shares_key && lease.member != turn.member);
+            assert!(!clashes, "{what} comes while {lease:?} lasts");
+        }
+        coverage.add(Seen::Leased, (!leases.is_empty()).into());
+        leases.push(turn);
+        let held = leases.iter().filter(|lease| lease.member == turn.member).count();
+        assert!(held <= self.inflight_max, "{what} exceeds maxInFlight");
+    }
+}

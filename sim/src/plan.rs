@@ -1,0 +1,145 @@
+//! What a seed decides before its run begins.
+//!
+//! Each seed leaves out some faults altogether. With all of them always on, the broker would seldom
+//! live long enough to reach its rarer states.
+
+use fastrand::Rng;
+use millrace_core::{Config, Mode, Name, Offset, Options, Start};
+
+use crate::dice::Dice;
+use crate::faults::Fault;
+
+/// The wall clock when a run begins.
+pub(crate) const UNIX_MS_AT_START: u64 = 1_800_000_000_000;
+
+const FOREVER_MS: u64 = 7 * 24 * 3600 * 1000;
+const AMPLE_BYTES: u64 = 10 << 30;
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) config: Config,
+    /// Those that clients follow. Publishers also write to others.
+    pub(crate) topics: Vec<Name>,
+    /// The groups that workers share.
+    pub(crate) pools: Vec<Terms>,
+    pub(crate) publishers: usize,
+    pub(crate) workers: usize,
+    pub(crate) feeds: usize,
+    /// The most that a job or a message takes when nothing is stalled.
+    pub(crate) latency_ms: u64,
+    /// How long faults go on.
+    pub(crate) storm_ms: u64,
+    pub(crate) faults: Vec<Fault>,
+    /// The mean time from one fault to the next.
+    pub(crate) fault_interval_ms: u64,
+    /// How many starts in a hundred find a flipped bit.
+    pub(crate) rot_percent: u8,
+}
+
+/// All of a subscription but its client.
+#[derive(Clone, Debug)]
+pub(crate) struct Terms {
+    pub(crate) topic: Name,
+    pub(crate) mode: Mode,
+    pub(crate) group: String,
+    pub(crate) start: Option<Start>,
+    pub(crate) options: Options,
+}
+
+impl Plan {
+    pub(crate) fn draw(rng: &mut Rng) -> Self {
+        let topics: Vec<_> = (0..rng.usize(1..=4)).map(|n| topic(&format!("t{n}"))).collect();
+        let pools = (0..rng.usize(..=3)).map(|n| {
+            let terms = Terms::draw(rng.pick(&topics), 0, rng);
+            let options = Options { exclusive: rng.percent(30), ..terms.options };
+            Terms { mode: Mode::LoadBalance, group: format!("pool{n}"), options, ..terms }
+        });
+        Self {
+            pools: pools.collect(),
+            topics,
+            config: draw_config(rng),
+            publishers: rng.usize(1..=3),
+            workers: rng.usize(1..=5),
+            feeds: rng.usize(..=2),
+            latency_ms: rng.pick(&[0, 1, 3, 8]),
+            storm_ms: rng.pick(&[1500, 3000, 6000]),
+            faults: Fault::ALL.into_iter().filter(|_| rng.percent(60)).collect(),
+            fault_interval_ms: rng.pick(&[60, 250, 700]),
+            rot_percent: rng.pick(&[0, 0, 20, 60]),
+        }
+    }
+
+    /// Whether retention can remove anything within a run.
+    pub(crate) fn trims(&self) -> bool {
+        self.config.retention_ms < FOREVER_MS
+    }
+
+    /// Whether deduplication has room for every event of its window.
+    pub(crate) fn dedup_is_exact(&self) -> bool {
+        self.config.dedup_bytes == AMPLE_BYTES
+    }
+
+    /// How long an untroubled broker may take to get what it has answered onto the platter: the
+    /// 100 ms and the sync interval that it promises, and a chain of jobs to make room and to sync.
+    pub(crate) fn storing_ms(&self) -> u64 {
+        100 + self.config.sync_interval_ms.unwrap_or(0) + 16 * (self.latency_ms + 1)
+    }
+}
+
+fn draw_config(rng: &mut Rng) -> Config {
+    let logs = rng.usize(1..=3);
+    let (retention_bytes, retention_ms) = match rng.u8(..4) {
+        0 => (AMPLE_BYTES, FOREVER_MS),
+        1 => (AMPLE_BYTES, rng.u64(200..2000)),
+        _ => (logs as u64 * rng.pick(&[16 << 10, 48 << 10, 128 << 10]), rng.u64(500..8000)),
+    };
+    Config {
+        logs,
+        sync_interval_ms: rng.pick(&[None, None, None, None, Some(5), Some(150)]),
+        segment_bytes: rng.pick(&[4 << 10, 8 << 10, 16 << 10, 64 << 10]),
+        retention_bytes,
+        retention_ms,
+        topics_max: 100_000,
+        event_bytes_max: 16 << 10,
+        dedup_window_ms: rng.pick(&[None, None, Some(400), Some(FOREVER_MS)]),
+        dedup_bytes: rng.pick(&[AMPLE_BYTES, AMPLE_BYTES, AMPLE_BYTES, 2048]),
+        ack_timeout_ms: rng.pick(&[40, 200, 1000]),
+        attempts_max: rng.pick(&[0, 2, 6]),
+        inflight_max: rng.pick(&[4, 1000]),
+        idle_expiry_ms: FOREVER_MS,
+    }
+}
+
+impl Terms {
+    /// The terms of a subscriber of its own, who comes `now` milliseconds into the run.
+    pub(crate) fn draw(topic: Name, now: u64, rng: &mut Rng) -> Self {
+        let starts = [
+            None,
+            Some(Start::Latest),
+            Some(Start::Earliest),
+            Some(Start::Earliest),
+            Some(Start::Offset(Offset(rng.u64(..60)))),
+            Some(Start::Time(UNIX_MS_AT_START + rng.u64(..now + 300))),
+        ];
+        let options = Options {
+            exclusive: false,
+            drop_oldest: rng.percent(10),
+            respect_ttl: rng.pick(&[None, Some(false)]),
+            ack_timeout_ms: rng.pick(&[None, Some(15), Some(500)]),
+            attempts_max: rng.pick(&[None, Some(0), Some(1), Some(3)]),
+            inflight_max: rng.pick(&[None, Some(2), Some(16)]),
+            backlog_bytes_max: rng.pick(&[
+                None,
+                Some(10_000),
+                Some(AMPLE_BYTES),
+                Some(AMPLE_BYTES),
+            ]),
+        };
+        let mode = rng.pick(&[Mode::Broadcast, Mode::Multicast]);
+        Self { topic, mode, group: String::new(), start: rng.pick(&starts), options }
+    }
+}
+
+pub(crate) fn topic(name: &str) -> Name {
+    Name::topic(name).expect("the simulator's names are valid")
+}

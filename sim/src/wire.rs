@@ -1,0 +1,117 @@
+//! The connections between clients and shards. It is the shards' [`Outlet`], so whatever is heard
+//! here is what production code decided to send.
+
+use std::collections::BTreeMap;
+
+use millrace_core::{
+    Answer, Conn, Delivery, FeedNotice, Name, Outlet, Refusal, StoredEvent, Ticket,
+};
+use slab::Slab;
+
+use crate::clients::{ClientId, FeedOutput};
+
+/// What a client is sent.
+#[derive(Debug)]
+pub(crate) enum Heard {
+    Answer(Ticket, Result<Answer, Refusal>),
+    Deliveries(Result<Vec<Delivery>, Refusal>),
+    Feed(FeedOutput),
+}
+
+#[derive(Default)]
+pub(crate) struct Wire {
+    pub(crate) now: u64,
+    last_conn: u64,
+    pub(crate) connections: BTreeMap<u64, Connection>,
+    tickets: Slab<ClientId>,
+    pub(crate) heard: Vec<(ClientId, Heard)>,
+}
+
+pub(crate) struct Connection {
+    client: ClientId,
+    pub(crate) shard: usize,
+    /// Its client reads nothing until then.
+    pub(crate) stalled_until: u64,
+    /// The shard was told that there is no room, and waits to hear that there is.
+    is_blocked: bool,
+    /// Its client has gone, and the shard has yet to be told.
+    pub(crate) has_vanished: bool,
+}
+
+impl Wire {
+    pub(crate) fn connect(&mut self, client: ClientId, shard: usize) -> Conn {
+        self.last_conn += 1;
+        let connection =
+            Connection { client, shard, stalled_until: 0, is_blocked: false, has_vanished: false };
+        self.connections.insert(self.last_conn, connection);
+        Conn(self.last_conn)
+    }
+
+    /// Anything that the shard sends on it from now on is a fault, except an answer.
+    pub(crate) fn close(&mut self, conn: Conn) {
+        self.connections.remove(&conn.0);
+    }
+
+    pub(crate) fn connection(&mut self, conn: Conn) -> &mut Connection {
+        self.connections.get_mut(&conn.0).expect("output for a connection that was closed")
+    }
+
+    pub(crate) fn ticket(&mut self, client: ClientId) -> Ticket {
+        Ticket(self.tickets.insert(client))
+    }
+
+    pub(crate) fn unanswered(&self) -> usize {
+        self.tickets.len()
+    }
+
+    /// A blocked connection whose client is reading again.
+    pub(crate) fn next_drained(&mut self) -> Option<Conn> {
+        let mut connections = self.connections.iter_mut();
+        let (conn, connection) =
+            connections.find(|(_, it)| it.is_blocked && it.stalled_until <= self.now)?;
+        connection.is_blocked = false;
+        Some(Conn(*conn))
+    }
+
+    fn send(&mut self, conn: Conn, heard: Heard) {
+        let Connection { client, is_blocked, .. } = *self.connection(conn);
+        assert!(!is_blocked, "output piles up for a connection that has no room");
+        self.heard.push((client, heard));
+    }
+}
+
+impl Outlet<()> for Wire {
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
+        let client = self.tickets.try_remove(ticket.0).expect("a request was answered twice");
+        self.heard.push((client, Heard::Answer(ticket, answer)));
+    }
+
+    fn stored(&mut self, _: Ticket) {
+        panic!("no client waits for a reply");
+    }
+
+    fn has_room(&mut self, conn: Conn) -> bool {
+        let now = self.now;
+        let connection = self.connection(conn);
+        connection.is_blocked |= connection.stalled_until > now;
+        !connection.is_blocked
+    }
+
+    fn is_connected(&mut self, conn: Conn) -> bool {
+        self.connections.get(&conn.0).is_some_and(|connection| !connection.has_vanished)
+    }
+
+    fn deliver(&mut self, conn: Conn, (): (), deliveries: Result<&[Delivery], Refusal>) {
+        self.send(conn, Heard::Deliveries(deliveries.map(<[_]>::to_vec)));
+    }
+
+    fn begin_events(&mut self) {}
+
+    fn events(&mut self, conn: Conn, (): (), _: &Name, events: &[StoredEvent], skip: usize) {
+        self.send(conn, Heard::Feed(FeedOutput::Events(events[skip..].to_vec())));
+    }
+
+    fn notice(&mut self, conn: Conn, (): (), notice: FeedNotice) {
+        self.send(conn, Heard::Feed(FeedOutput::Notice(notice)));
+    }
+}

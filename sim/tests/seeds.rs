@@ -1,0 +1,22 @@
+//! The seeds that every change has to pass.
+
+use millrace_sim::{Coverage, Report};
+
+fn run(seed: u64) -> Report {
+    millrace_sim::run(seed).unwrap_or_else(|failure| panic!("{failure}"))
+}
+
+#[test]
+fn the_first_seeds_keep_every_promise_and_reach_every_fault_and_path() {
+    let mut coverage = Coverage::default();
+    (0..50).for_each(|seed| coverage.merge(&run(seed).coverage));
+    assert!(coverage.missed().is_empty(), "no seed reaches {:?}", coverage.missed());
+}
+
+/// Each hash map of each run has keys of its own, so this also fails if their order shows.
+#[test]
+fn a_seed_replays_exactly() {
+    let reports = [1, 2, 3, 4].map(run);
+    assert_eq!([1, 2, 3, 4].map(run), reports);
+    assert_ne!(reports[0].digest, reports[1].digest);
+}
