@@ -72,7 +72,7 @@ impl Store {
             return Ok(());
         }
         // Finding out now spares building letters again and again while the disk is full.
-        self.log.reserve(0)?;
+        self.log.reserve_in_exchange(0)?;
         let topic = group.topic.dead_letters();
         let (mut letters, mut bytes) = (Vec::new(), 0);
         for (offset, entry, event, reason) in group.doomed().take(READ_EVENTS_MAX) {
@@ -102,7 +102,7 @@ impl Store {
                 break;
             }
         }
-        self.log.reserve(bytes + Progress::stored_bytes_max(group.pending()))?;
+        self.log.reserve_in_exchange(bytes + Progress::stored_bytes_max(group.pending()))?;
 
         let topic = self.catalog.topic(topic.key());
         let stored: Vec<_> = letters

@@ -86,6 +86,11 @@ impl Log {
         if self.config.usage.is_full() {
             return Err(NoRoom::BudgetFull);
         }
+        self.reserve_in_exchange(bytes)
+    }
+
+    /// Grants room for events that let older ones go, which a full budget must not prevent.
+    pub fn reserve_in_exchange(&mut self, bytes: usize) -> Result<(), NoRoom> {
         let unsynced_segments = self.tail.position.segment() - self.synced.segment();
         if unsynced_segments > UNSYNCED_SEGMENTS_MAX && self.failure.is_none() {
             return Err(NoRoom::Wait);
