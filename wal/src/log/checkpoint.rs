@@ -27,8 +27,9 @@ pub(super) struct Checkpoints {
     bytes_since: usize,
     /// The size of the newest one.
     bytes: usize,
+    has_events_since: bool,
     /// Retention is waiting for one.
-    pub(super) wanted: bool,
+    wanted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +56,7 @@ impl Checkpoints {
             note: Note::Idle,
             bytes_since,
             bytes: 0,
+            has_events_since: true,
             wanted: false,
         }
     }
@@ -64,7 +66,14 @@ impl Checkpoints {
         self.noted.checkpoint
     }
 
+    /// Retention cannot go on without a newer checkpoint. It gets one if that frees more than it
+    /// takes, or removes old events; otherwise each checkpoint would call for the next.
+    pub(super) fn want(&mut self, is_for_age: bool) {
+        self.wanted |= self.bytes_since >= 2 * self.bytes || (is_for_age && self.has_events_since);
+    }
+
     pub(super) fn note_frame(&mut self, kind: u8, bytes: usize) {
+        self.has_events_since |= kind == kind::EVENT;
         self.bytes_since += bytes;
         if kind != kind::EVENT && matches!(self.stage, Stage::Writing { .. }) {
             self.bytes += bytes;
@@ -94,6 +103,7 @@ impl Log {
         self.checkpoints.stage = Stage::Writing { start };
         self.checkpoints.bytes_since = 0;
         self.checkpoints.bytes = 0;
+        self.checkpoints.has_events_since = false;
         true
     }
 

@@ -126,7 +126,10 @@ impl Log {
                 && self.unfinished.front().is_none_or(|oldest| segment.id < oldest.id)
         };
         let free = self.sealed[kept..][..due].iter().take_while(is_free).count();
-        self.checkpoints.wanted |= free < due;
+        if free < due {
+            let time_ms = self.retention.times_ms[free];
+            self.checkpoints.want(time_ms.saturating_add(self.config.retention_ms) <= now_ms);
+        }
         if free > 0 || (kept > 0 && now_ms >= self.retention.review_at_ms) {
             self.retention.stage = Stage::Trimming;
             self.retention.review_at_ms = now_ms + REVIEW_INTERVAL_MS;
