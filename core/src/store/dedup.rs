@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use millrace_wal::record::{Record, Seen, SeenEvent};
 use millrace_wal::{ArchivedEvent, Epoch, Mark, Offset, Position, Replayed, StoredEvent, Value};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -23,7 +23,8 @@ type Identity = [u8; 16];
 pub(super) enum Verdict {
     New(Identity),
     Seen(Cursor),
-    SeenInBatch,
+    /// It repeats the one at this place among the new events of its batch.
+    SeenInBatch(usize),
 }
 
 pub(super) struct Dedup {
@@ -37,7 +38,7 @@ pub(super) struct Dedup {
     places: HashMap<Identity, u64>,
 }
 
-pub(super) fn identity_of(topic: &Name, event: &Draft) -> Identity {
+fn identity_of(topic: &Name, event: &Draft) -> Identity {
     identity(topic.key(), event.attribute("source"), event.attribute("id"))
 }
 
@@ -111,13 +112,19 @@ impl Dedup {
 
     /// Says of each event whether it repeats an earlier one. Changes nothing that a retry would see.
     pub(super) fn judge(&mut self, topic: &Name, events: &[Draft], now: Now) -> Vec<Verdict> {
-        let mut batch = HashSet::default();
+        let mut batch = HashMap::default();
         let judge = |event| {
             let identity = identity_of(topic, event);
             match self.find(identity).filter(|seen| !self.is_expired(seen, now)) {
                 Some(seen) => Verdict::Seen(cursor(seen)),
-                None if events.len() > 1 && !batch.insert(identity) => Verdict::SeenInBatch,
-                None => Verdict::New(identity),
+                None if events.len() == 1 => Verdict::New(identity),
+                None => {
+                    let next = batch.len();
+                    match *batch.entry(identity).or_insert(next) {
+                        place if place < next => Verdict::SeenInBatch(place),
+                        _ => Verdict::New(identity),
+                    }
+                }
             }
         };
         events.iter().map(judge).collect()
@@ -132,7 +139,7 @@ impl Dedup {
     ) {
         let identities = verdicts.iter().filter_map(|verdict| match verdict {
             Verdict::New(identity) => Some(*identity),
-            Verdict::Seen(_) | Verdict::SeenInBatch => None,
+            Verdict::Seen(_) | Verdict::SeenInBatch(_) => None,
         });
         for (identity, event) in identities.zip(stored) {
             if self.events.len() == self.capacity {
@@ -142,10 +149,6 @@ impl Dedup {
             }
             self.push(seen(identity, event, event.mark()));
         }
-    }
-
-    pub(super) fn cursor_of(&self, identity: Identity) -> Option<Cursor> {
-        self.find(identity).map(cursor)
     }
 
     pub(super) fn expire(&mut self, now: Now) {

@@ -3,7 +3,7 @@
 use millrace_wal::{Event, Letter, StoredEvent};
 
 use super::catalog::TopicId;
-use super::dedup::{self, Verdict};
+use super::dedup::Verdict;
 use super::{AfterSync, Setback, Store};
 use crate::message::Context;
 use crate::{Answer, Code, Cursor, Draft, Name, Receipt, Refusal};
@@ -25,11 +25,10 @@ impl Store {
         };
         let new = || events.iter().enumerate().filter(|(index, _)| is_new(*index));
         let count = new().count();
-        let mut last = None;
+        // An event of the batch can be read only when the last has been appended.
+        let (mut earlier, mut last) = (Vec::new(), None);
         if count > 0 {
             let topic = self.admit(name, new().map(|(_, event)| event), cx)?;
-            // An event of the batch can be read only when the last has been appended.
-            let mut earlier = Vec::new();
             for (place, (_, event)) in new().enumerate() {
                 earlier.extend(last.replace(self.append(
                     topic,
@@ -46,11 +45,9 @@ impl Store {
             self.announce(topic, stored(), cx);
             cx.stats.published.add(count);
         }
-        let cursor = match (verdicts.as_ref().and_then(|verdicts| verdicts.last()), &self.dedup) {
-            (Some(Verdict::Seen(cursor)), _) => Some(*cursor),
-            (Some(Verdict::SeenInBatch), Some(dedup)) => {
-                dedup.cursor_of(dedup::identity_of(name, &events[events.len() - 1]))
-            }
+        let cursor = match verdicts.as_ref().and_then(|verdicts| verdicts.last()) {
+            Some(Verdict::Seen(cursor)) => Some(*cursor),
+            Some(Verdict::SeenInBatch(place)) => earlier.get(*place).map(Cursor::after),
             _ => None,
         };
         let cursor =
