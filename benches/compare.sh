@@ -72,8 +72,8 @@ mkdir -p target
 for ((round = 1; round <= rounds; round++)); do
   for scenario in "${scenarios[@]}"; do
     if ((round % 2)); then peers=(millrace bun); else peers=(bun millrace); fi
-    # Bun has no log and no acks.
-    [[ $scenario == durable || $scenario == queue ]] && peers=(millrace)
+    # Bun has no log, acks, subjects or cursors.
+    [[ $scenario =~ ^(burst|tick|topics|latency|idle)$ ]] || peers=(millrace)
     for peer in "${peers[@]}"; do
       echo "round $round of $rounds: $scenario on $peer" >&2
       start_server "$peer" "$scenario"
@@ -94,6 +94,6 @@ jq --slurp --raw-output '
   ($ARGS.positional[] as $scenario | map(select(.scenario == $scenario))
     | figure("millrace") as $ours | figure("bun") as $theirs
     | (($ours / $theirs)? // null) as $ratio
-    | [$scenario, ($ours, $theirs | show(10)), ($ratio | show(100)), .[0].figure.unit])
+    | [$scenario, ($ours, $theirs | show(100)), ($ratio | show(100)), .[0].figure.unit])
   | @tsv' "$reports" --args "${scenarios[@]}" |
-  awk -F '\t' '{ printf "%-9s %10s %10s %6s  %s\n", $1, $2, $3, $4, $5 }'
+  awk -F '\t' '{ printf "%-10s %12s %12s %6s  %s\n", $1, $2, $3, $4, $5 }'

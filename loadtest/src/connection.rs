@@ -7,7 +7,7 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
-use crate::client::Client;
+use crate::client::{Client, Follower, Place};
 use crate::clock::Clock;
 use crate::plan::Plan;
 use crate::tally::Tally;
@@ -19,23 +19,29 @@ pub(crate) struct Connection<C: Client + ?Sized> {
     stream: TcpStream,
 }
 
+impl Connection<Follower> {
+    pub(crate) fn follow(plan: &Plan, place: Place) -> Result<Self> {
+        Self::open(plan, |output| Box::new(Follower::new(plan, place, output)))
+    }
+}
+
 impl<C: Client + ?Sized> Connection<C> {
     /// Waits for TCP's handshake only. What the client opens with is sent once it can be.
-    pub(crate) fn open(
-        plan: &Plan,
-        registry: &Registry,
-        token: Token,
-        client: impl FnOnce(&mut Vec<u8>) -> Box<C>,
-    ) -> Result<Self> {
-        let address = plan.endpoint.address;
-        let stream = std::net::TcpStream::connect_timeout(&address, plan.timeout)
-            .with_context(|| format!("cannot connect to a server at {address}"))?;
-        stream.set_nodelay(true)?;
+    pub(crate) fn open(plan: &Plan, client: impl FnOnce(&mut Vec<u8>) -> Box<C>) -> Result<Self> {
+        let stream = plan.endpoint.connect(plan.timeout)?;
         stream.set_nonblocking(true)?;
-        let mut stream = TcpStream::from_std(stream);
-        registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
         let mut output = Vec::new();
-        Ok(Self { client: client(&mut output), output, stream })
+        Ok(Self { client: client(&mut output), output, stream: TcpStream::from_std(stream) })
+    }
+
+    pub(crate) fn register(mut self, registry: &Registry, token: Token) -> Result<Self> {
+        registry.register(&mut self.stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        Ok(self)
+    }
+
+    pub(crate) fn deregister(mut self, registry: &Registry) -> Result<Self> {
+        registry.deregister(&mut self.stream)?;
+        Ok(self)
     }
 
     /// Hands the client all that has arrived, then sends what it has to say.
@@ -48,18 +54,29 @@ impl<C: Client + ?Sized> Connection<C> {
     ) -> Result<()> {
         let mut may_have_input = readiness.is_readable();
         while may_have_input {
-            let bytes = match self.stream.read(buffer) {
-                Ok(0) => bail!("the server closed the connection"),
-                Ok(bytes) => bytes,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error).context("cannot read from the server"),
-            };
-            self.client.receive(&mut buffer[..bytes], &mut self.output, tally, clock.now())?;
+            let Some(bytes) = self.read(buffer, tally, clock)? else { break };
             // A short read has emptied the socket; reading on to `WouldBlock` would double the
             // system calls. Only the end of the stream can hide behind it without a new wake-up.
             may_have_input = bytes == buffer.len() || readiness.is_read_closed();
         }
         self.flush()
+    }
+
+    /// Hands the client one buffer at most, and returns how much of it, unless nothing had come.
+    pub(crate) fn read(
+        &mut self,
+        buffer: &mut [u8],
+        tally: &mut Tally,
+        clock: Clock,
+    ) -> Result<Option<usize>> {
+        let bytes = match self.stream.read(buffer) {
+            Ok(0) => bail!("the server closed the connection"),
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            Err(error) => return Err(error).context("cannot read from the server"),
+        };
+        self.client.receive(&mut buffer[..bytes], &mut self.output, tally, clock.now())?;
+        Ok(Some(bytes))
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {

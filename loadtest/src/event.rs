@@ -1,4 +1,5 @@
-//! The events we publish. They differ only in their `id`, which is a [`Stamp`] in hexadecimal:
+//! The events we publish. They differ only in their `id`, which is a [`Stamp`] in hexadecimal, and in
+//! the `subject` that follows from it, if they have one:
 //!
 //! ```text
 //! {"id":"| lane 8 | sequence 16 | due, in ns 16 |","specversion":"1.0",…,"data":"xxxx…"}
@@ -12,9 +13,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 const HEAD: &[u8] = br#"{"id":""#;
+const SUBJECT: &[u8] = br#"","subject":""#;
 const ATTRIBUTES: &[u8] = br#"","specversion":"1.0","source":"/load","type":"load.test","data":""#;
 const END: &[u8] = br#""}"#;
 const STAMP_BYTES: usize = 4 + 8 + 8;
+pub(crate) const SUBJECT_BYTES: usize = 8;
+/// A prime above any count of subjects, so that its multiples visit them all, in a scattered order.
+const SUBJECT_STRIDE: u128 = 6_949_403_093;
 const EVENT_BYTES_MIN: usize = HEAD.len() + 2 * STAMP_BYTES + ATTRIBUTES.len() + END.len();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,42 +51,60 @@ impl Stamp {
 
 /// Writes and recognises events of one size.
 pub(crate) struct Template {
-    /// Everything after the stamp.
+    subjects: Option<u32>,
+    /// Everything after the stamp and the subject.
     tail: Vec<u8>,
 }
 
 impl Template {
-    pub(crate) fn new(event_bytes: usize) -> Result<Self> {
+    pub(crate) fn new(event_bytes: usize, subjects: Option<u32>) -> Result<Self> {
+        let bytes_min = EVENT_BYTES_MIN + subjects.map_or(0, |_| SUBJECT.len() + SUBJECT_BYTES);
         let padding = event_bytes
-            .checked_sub(EVENT_BYTES_MIN)
-            .with_context(|| format!("--size must be at least {EVENT_BYTES_MIN}"))?;
-        Ok(Self { tail: [ATTRIBUTES, &b"x".repeat(padding), END].concat() })
+            .checked_sub(bytes_min)
+            .with_context(|| format!("--size must be at least {bytes_min}"))?;
+        Ok(Self { subjects, tail: [ATTRIBUTES, &b"x".repeat(padding), END].concat() })
     }
 
     pub(crate) fn write(&self, stamp: Stamp, output: &mut Vec<u8>) {
         let mut digits = const_hex::Buffer::<STAMP_BYTES>::new();
         output.extend_from_slice(HEAD);
         output.extend_from_slice(digits.format(&stamp.to_bytes()).as_bytes());
+        if let Some(subject) = self.subject(stamp) {
+            output.extend_from_slice(SUBJECT);
+            output.extend_from_slice(subject.as_str().as_bytes());
+        }
         output.extend_from_slice(&self.tail);
     }
 
     /// The stamp of `event`, unless it is not one of ours or was altered.
     pub(crate) fn read(&self, event: &[u8]) -> Option<Stamp> {
-        let digits = event.strip_prefix(HEAD)?.strip_suffix(self.tail.as_slice())?;
+        let middle = event.strip_prefix(HEAD)?.strip_suffix(self.tail.as_slice())?;
+        let (digits, rest) = middle.split_at_checked(2 * STAMP_BYTES)?;
         let mut bytes = [0; STAMP_BYTES];
         const_hex::decode_to_slice(digits, &mut bytes).ok()?;
-        Stamp::from_bytes(&bytes)
+        Stamp::from_bytes(&bytes).filter(|stamp| match self.subject(*stamp) {
+            Some(subject) => rest.strip_prefix(SUBJECT) == Some(subject.as_str().as_bytes()),
+            None => rest.is_empty(),
+        })
+    }
+
+    fn subject(&self, stamp: Stamp) -> Option<const_hex::Buffer<{ SUBJECT_BYTES / 2 }>> {
+        let count = u128::from(self.subjects?);
+        let number = (u128::from(stamp.sequence) * SUBJECT_STRIDE % count) as u32;
+        Some(const_hex::Buffer::new().const_format(&number.to_be_bytes()))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
 
     const STAMP: Stamp = Stamp { lane: 7, sequence: 1 << 40, due: Duration::new(86_400, 1) };
 
-    fn event(bytes: usize) -> (Template, Vec<u8>) {
-        let template = Template::new(bytes).unwrap();
+    fn event(bytes: usize, subjects: Option<u32>) -> (Template, Vec<u8>) {
+        let template = Template::new(bytes, subjects).unwrap();
         let mut event = Vec::new();
         template.write(STAMP, &mut event);
         (template, event)
@@ -89,28 +112,39 @@ mod tests {
 
     #[test]
     fn an_event_has_the_size_asked_for_and_keeps_its_stamp() {
-        for bytes in [EVENT_BYTES_MIN, 256, 70_000] {
-            let (template, event) = event(bytes);
+        for (bytes, subjects) in [(EVENT_BYTES_MIN, None), (256, Some(9)), (70_000, None)] {
+            let (template, event) = event(bytes, subjects);
             assert_eq!(event.len(), bytes);
             assert_eq!(template.read(&event), Some(STAMP));
         }
-        assert!(Template::new(EVENT_BYTES_MIN - 1).is_err());
+        assert!(Template::new(EVENT_BYTES_MIN - 1, None).is_err());
     }
 
     #[test]
     fn an_event_is_a_compact_cloudevent() {
-        let (_, event) = event(256);
+        let (_, event) = event(256, Some(9));
         let json: serde_json::Value = serde_json::from_slice(&event).unwrap();
         assert_eq!(json["specversion"], "1.0");
-        for attribute in ["id", "source", "type"] {
+        for attribute in ["id", "source", "type", "subject"] {
             assert!(json[attribute].as_str().is_some_and(|value| !value.is_empty()), "{attribute}");
         }
         assert_eq!(json.to_string().len(), event.len());
     }
 
     #[test]
+    fn every_subject_has_its_turn_before_any_has_another() {
+        for count in [1, 1000, 4096] {
+            let template = Template::new(256, Some(count)).unwrap();
+            let subject = |sequence| template.subject(Stamp { sequence, ..STAMP }).unwrap();
+            let names: HashSet<_> =
+                (0..count.into()).map(|n| subject(n).as_str().to_owned()).collect();
+            assert_eq!(names.len(), count as usize);
+        }
+    }
+
+    #[test]
     fn a_changed_or_missing_byte_is_noticed_wherever_it_is() {
-        let (template, event) = event(256);
+        let (template, event) = event(256, Some(9));
         for at in 0..event.len() {
             let mut damaged = event.clone();
             damaged[at] = b'#';

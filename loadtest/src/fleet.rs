@@ -1,6 +1,6 @@
 //! The connections of one thread, and the poll that serves them.
 //!
-//! Publishers take the first tokens, and consumers those after.
+//! Publishers take the first tokens, consumers those after, and followers the rest.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use mio::{Events, Poll, Token};
 
-use crate::client::{self, Client, Publisher};
+use crate::client::{self, Client, Follower, Place, Publisher};
 use crate::clock::Clock;
 use crate::connection::Connection;
 use crate::plan::Plan;
@@ -31,6 +31,7 @@ pub(crate) struct Fleet<'a> {
     buffer: Box<[u8]>,
     publishers: Vec<Connection<Publisher>>,
     consumers: Vec<Connection<dyn Client>>,
+    followers: Vec<Connection<Follower>>,
     /// A publisher's index, once for each further event that it may send.
     vacancies: VecDeque<usize>,
     unflushed: Vec<usize>,
@@ -47,6 +48,7 @@ impl<'a> Fleet<'a> {
             buffer: vec![0; READ_BYTES].into(),
             publishers: Vec::new(),
             consumers: Vec::new(),
+            followers: Vec::new(),
             vacancies: VecDeque::new(),
             unflushed: Vec::new(),
         })
@@ -57,7 +59,9 @@ impl<'a> Fleet<'a> {
         self.connect_in_waves(plan.workload.consumers() as usize, |fleet, index| {
             let token = Token(plan.workload.publishers as usize + index);
             let client = |output: &mut _| client::consumer(plan, index, output);
-            fleet.consumers.push(Connection::open(plan, fleet.poll.registry(), token, client)?);
+            fleet
+                .consumers
+                .push(Connection::open(plan, client)?.register(fleet.poll.registry(), token)?);
             Ok(())
         })
     }
@@ -66,13 +70,48 @@ impl<'a> Fleet<'a> {
         let plan = self.plan;
         self.connect_in_waves(plan.workload.publishers as usize, |fleet, index| {
             let client = |output: &mut _| Box::new(Publisher::new(plan, index as u32, output));
-            let connection = Connection::open(plan, fleet.poll.registry(), Token(index), client)?;
-            fleet.publishers.push(connection);
+            let connection = Connection::open(plan, client)?;
+            fleet.publishers.push(connection.register(fleet.poll.registry(), Token(index))?);
             Ok(())
         })?;
         let rounds = 0..plan.workload.pipeline_depth();
         self.vacancies = rounds.flat_map(|_| 0..self.publishers.len()).collect();
         Ok(())
+    }
+
+    pub(crate) fn connect_followers(&mut self, count: u32, place: &Place) -> Result<()> {
+        self.connect_in_waves(count as usize, |fleet, _| fleet.add_follower(place.clone()))
+    }
+
+    /// Sends the handshake, and does not wait for its answer.
+    pub(crate) fn add_follower(&mut self, place: Place) -> Result<()> {
+        let mut follower = Connection::follow(self.plan, place)?;
+        follower.flush()?;
+        self.wake_follower(follower)
+    }
+
+    pub(crate) fn followers(&self) -> impl Iterator<Item = &Follower> {
+        self.followers.iter().map(|follower| &*follower.client)
+    }
+
+    /// Cuts their connections, and returns how far each had got.
+    pub(crate) fn drop_followers(&mut self) -> Vec<Place> {
+        self.followers.drain(..).map(|follower| follower.client.place.clone()).collect()
+    }
+
+    /// Stops reading from their connections, which stay open for as long as the caller keeps them.
+    pub(crate) fn stall_followers(&mut self) -> Result<Vec<Connection<Follower>>> {
+        self.followers.drain(..).map(|follower| follower.deregister(self.poll.registry())).collect()
+    }
+
+    pub(crate) fn wake_follower(&mut self, follower: Connection<Follower>) -> Result<()> {
+        let token = Token(self.first_follower_token() + self.followers.len());
+        self.followers.push(follower.register(self.poll.registry(), token)?);
+        Ok(())
+    }
+
+    fn first_follower_token(&self) -> usize {
+        self.plan.workload.publishers as usize + self.plan.workload.consumers() as usize
     }
 
     fn connect_in_waves(
@@ -100,6 +139,7 @@ impl<'a> Fleet<'a> {
         let (start, timeout) = (self.clock.now(), self.plan.timeout);
         // Newest first, since that is where the waiting ones are.
         while self.consumers.iter().rev().any(|each| each.client.is_waiting())
+            || self.followers.iter().rev().any(|each| each.client.is_waiting())
             || self.publishers.iter().rev().any(|each| each.client.is_waiting())
         {
             let Some(patience) = timeout.checked_sub(self.clock.now() - start) else {
@@ -136,7 +176,11 @@ impl<'a> Fleet<'a> {
         }
         for readiness in &self.ready {
             let Token(token) = readiness.token();
-            if let Some(index) = token.checked_sub(self.plan.workload.publishers as usize) {
+            if let Some(index) = token.checked_sub(self.first_follower_token()) {
+                self.followers[index]
+                    .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
+                    .with_context(|| format!("follower {index}"))?;
+            } else if let Some(index) = token.checked_sub(self.plan.workload.publishers as usize) {
                 self.consumers[index]
                     .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
                     .with_context(|| format!("reader {index}"))?;

@@ -13,10 +13,13 @@
 //! ```
 //!
 //! Options become a `Plan`. A `Schedule` says when each event is due, the `Fleet` moves bytes
-//! between sockets and clients, and the clients tell the `Tally` what they saw.
+//! between sockets and clients, and the clients tell the `Tally` what they saw. A [`Ticker`] stands
+//! apart: it publishes prices for the example page.
 
 #![forbid(unsafe_code)]
 
+mod backlog;
+mod batcher;
 mod client;
 mod clock;
 mod connection;
@@ -32,14 +35,17 @@ mod process;
 mod progress;
 mod report;
 mod run;
+mod scenario;
 mod schedule;
 mod table;
 mod tally;
+mod ticker;
 mod wire;
 
-pub use options::{Options, Peer, Scenario};
+pub use options::{Options, Peer, Scenario, Selector};
 pub use plan::Workload;
 pub use process::Memory;
 pub use report::{Figure, Latencies, Percentiles, Rates, Report, ServerUsage};
 pub use run::run;
 pub use tally::{Counts, Faults};
+pub use ticker::Ticker;

@@ -4,21 +4,30 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use millrace_load::Options;
+use clap::{Parser, Subcommand};
+use millrace_load::{Options, Ticker};
 
 /// Puts a broker under load, checks every delivery, and reports what it cost.
 ///
 /// Exits with 1 if the run failed or found a fault, and with 2 if the command line is malformed.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Command {
     #[command(flatten)]
-    options: Options,
+    options: Option<Options>,
+
+    #[command(subcommand)]
+    tool: Option<Tool>,
 
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Subcommand)]
+enum Tool {
+    /// Publish made-up prices, for examples/price-board to show
+    Ticker(Ticker),
 }
 
 fn main() -> ExitCode {
@@ -29,7 +38,12 @@ fn main() -> ExitCode {
 }
 
 fn execute(command: &Command) -> Result<ExitCode> {
-    let report = millrace_load::run(&command.options)?;
+    if let Some(Tool::Ticker(ticker)) = &command.tool {
+        writeln!(io::stdout(), "{}", serde_json::to_string(&ticker.run()?)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let options = command.options.as_ref().expect("without a subcommand, clap requires a scenario");
+    let report = millrace_load::run(options)?;
     let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
     writeln!(io::stdout(), "{text}")?;
     Ok(if report.faults.any() { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use humantime::parse_duration;
 use serde::Serialize;
 
-const URL: &str = "http://127.0.0.1:10105";
+pub(crate) const URL: &str = "http://127.0.0.1:10105";
 const EVENT_BYTES: usize = 256;
 const TIMEOUT: &str = "10s";
 
@@ -28,6 +28,32 @@ pub enum Scenario {
     Durable,
     /// 4 workers that share a subscription: events acked per second
     Queue,
+    /// `topics` beside 100 stalled readers and a replay: the change in median latency
+    Isolation,
+    /// 100,000 subjects in 1 topic: server CPU per event, and memory per subject
+    Subjects,
+    /// 1 reader beside 10,000 whose patterns or filters do not match: server CPU per event
+    Bystanders,
+    /// 20 readers that are always behind: bytes delivered per second, and how evenly
+    Bandwidth,
+    /// 5000 readers that drop and resume at once: time until all are live again
+    Reconnect,
+}
+
+/// How a bystander says what it wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Selector {
+    /// A topic pattern
+    Topic,
+    /// A subject pattern
+    Subject,
+    /// An `exact` filter
+    Exact,
+    /// A `prefix` filter
+    Prefix,
+    /// Each of those in turn
+    Mixed,
 }
 
 /// The kind of server under load.
@@ -66,6 +92,22 @@ pub struct Options {
     #[arg(long)]
     pub readers: Option<u32>,
 
+    /// In `isolation`, readers that stop reading
+    #[arg(long)]
+    pub stalled: Option<u32>,
+
+    /// In `subjects` and `bystanders`, the number of subjects
+    #[arg(long)]
+    pub subjects: Option<u32>,
+
+    /// In `bystanders`, readers that match nothing
+    #[arg(long)]
+    pub bystanders: Option<u32>,
+
+    /// In `bystanders`, what they choose events by [default: mixed]
+    #[arg(long, value_enum)]
+    pub by: Option<Selector>,
+
     /// Publishing connections
     #[arg(long)]
     pub publishers: Option<u32>,
@@ -86,7 +128,7 @@ pub struct Options {
     #[arg(long, value_name = "BYTES", default_value_t = EVENT_BYTES)]
     pub size: usize,
 
-    /// How long to measure [default: 5s]
+    /// How long to measure [default: 5s, or 10s in `bandwidth`]
     #[arg(long, value_parser = parse_duration, conflicts_with = "events")]
     pub duration: Option<Duration>,
 
@@ -117,6 +159,10 @@ impl Options {
             pid: None,
             topics: None,
             readers: None,
+            stalled: None,
+            subjects: None,
+            bystanders: None,
+            by: None,
             publishers: None,
             pipelined: false,
             rate: None,

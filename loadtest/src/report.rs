@@ -15,6 +15,14 @@ pub(crate) struct Measurement {
     /// Of the server, before and after.
     pub samples: Option<(Sample, Sample)>,
     pub window: Window,
+    /// What only its scenario can work out.
+    pub figures: Vec<Figure>,
+}
+
+impl Measurement {
+    pub(crate) fn median_us(&self) -> Option<f64> {
+        Percentiles::of(&self.window.to_delivery).map(|latency| latency.p50)
+    }
 }
 
 /// The result of a run. It displays as a table.
@@ -28,6 +36,8 @@ pub struct Report {
     pub workload: Workload,
     /// The number to compare. Those of CPU and memory need the server's pid.
     pub figure: Option<Figure>,
+    /// What else the scenario found.
+    pub other_figures: Vec<Figure>,
     /// Length of the measured window, from the first publish to the last delivery or answer.
     pub seconds: f64,
     /// What was done in the window; in `idle`, by the check that follows it.
@@ -49,6 +59,12 @@ pub struct Figure {
     pub value: f64,
     /// Of what.
     pub unit: &'static str,
+}
+
+impl Figure {
+    pub(crate) fn new(value: f64, unit: &'static str) -> Self {
+        Self { value, unit }
+    }
 }
 
 /// [`Counts`] per second.
@@ -101,13 +117,14 @@ pub struct ServerUsage {
 
 impl Report {
     pub(crate) fn new(plan: &Plan, measurement: Measurement, faults: Faults) -> Self {
-        let Measurement { elapsed, samples, window } = measurement;
+        let Measurement { elapsed, samples, window, figures } = measurement;
         let had_traffic = plan.scenario != Scenario::Idle;
         let mut report = Self {
             scenario: plan.scenario,
             peer: plan.peer,
             workload: plan.workload,
             figure: None,
+            other_figures: figures,
             seconds: elapsed.as_secs_f64(),
             counts: window.counts,
             per_second: had_traffic
@@ -124,12 +141,17 @@ impl Report {
         report
     }
 
-    fn pick_figure(&self) -> Option<Figure> {
+    fn pick_figure(&mut self) -> Option<Figure> {
         let (value, unit) = match self.scenario {
             Scenario::Burst | Scenario::Tick => {
                 (self.server?.cpu_ns_per_delivery?, "CPU ns per delivery")
             }
-            Scenario::Topics => (self.server?.cpu_ns_per_event? / 1e3, "CPU µs per event"),
+            Scenario::Topics | Scenario::Subjects | Scenario::Bystanders => {
+                (self.server?.cpu_ns_per_event? / 1e3, "CPU µs per event")
+            }
+            Scenario::Isolation | Scenario::Bandwidth | Scenario::Reconnect => {
+                return Some(self.other_figures.remove(0));
+            }
             Scenario::Latency => (self.latency_us.delivery?.p50, "µs median latency"),
             Scenario::Idle => {
                 (self.server?.per_connection?.anonymous_bytes as f64, "bytes per connection")

@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use crate::client::Follower;
 use crate::clock::Clock;
-use crate::event::Template;
 use crate::fleet::Fleet;
 use crate::ledger::Ledger;
 use crate::options::{Options, Scenario};
-use crate::plan::Plan;
+use crate::plan::{Plan, Workload};
 use crate::process::{self, Process, Sample};
 use crate::progress::Progress;
 use crate::report::{Measurement, Report};
-use crate::schedule::{Length, Next, Schedule};
-use crate::tally::Tally;
+use crate::scenario::{self, Replay};
+use crate::schedule::{Length, Next, Pace, Schedule};
+use crate::tally::{Tally, Window};
 
 /// A poll's timeout is rounded up to a millisecond and wakes late, so this last stretch is spun.
 const SPIN: Duration = Duration::from_millis(2);
@@ -37,15 +38,12 @@ pub fn run(options: &Options) -> Result<Report> {
     process::raise_descriptor_limit(plan.workload.connections())?;
     let server = options.pid.map(Process::find).transpose()?;
     let ledger = Ledger::new(plan.workload.lanes().count(), plan.audience());
-    let tally = Tally::new(Template::new(plan.workload.event_bytes)?, ledger);
+    let tally = Tally::new(plan.template()?, ledger);
     let clock = Clock::start();
     let fleet = Fleet::new(&plan, clock, tally)?;
-    let mut run = Run { plan: &plan, clock, fleet, server, quiet: options.quiet };
+    let mut run = Run { plan: &plan, clock, fleet, replay: None, server, quiet: options.quiet };
 
-    let measured = match plan.scenario {
-        Scenario::Idle => run.measure_idling(),
-        _ => run.measure_traffic(),
-    };
+    let measured = run.take_course();
     // Also after a failure, whose error then comes first: a subscription would stay for days.
     let left = run.fleet.leave();
     let report = Report::new(&plan, measured?, run.fleet.tally.faults());
@@ -53,31 +51,48 @@ pub fn run(options: &Options) -> Result<Report> {
     if report.faults.any() { Ok(report) } else { left.map(|()| report) }
 }
 
-struct Run<'a> {
-    plan: &'a Plan,
-    clock: Clock,
-    fleet: Fleet<'a>,
+pub(crate) struct Run<'a> {
+    pub plan: &'a Plan,
+    pub clock: Clock,
+    pub fleet: Fleet<'a>,
+    /// Goes on beside whatever is published.
+    pub replay: Option<Replay<'a>>,
     server: Option<Process>,
     quiet: bool,
 }
 
 impl Run<'_> {
-    fn measure_traffic(&mut self) -> Result<Measurement> {
+    fn take_course(&mut self) -> Result<Measurement> {
+        let Workload { pace, stalled, subjects, .. } = self.plan.workload;
+        match (self.plan.scenario, pace) {
+            (Scenario::Idle, _) => self.measure_idling(),
+            (Scenario::Isolation, _) => scenario::isolation(self, stalled.expect("has a default")),
+            (Scenario::Subjects, _) => scenario::subjects(self, subjects.expect("has a default")),
+            (Scenario::Bandwidth, Pace::InFlight(lead)) => scenario::bandwidth(self, lead),
+            (Scenario::Bandwidth, _) => bail!("`bandwidth` takes --in-flight, not --rate"),
+            (Scenario::Reconnect, Pace::Rate(rate)) => scenario::reconnect(self, rate),
+            (Scenario::Reconnect, _) => bail!("`reconnect` takes --rate, not --in-flight"),
+            _ => self.connect().and_then(|()| self.measure_warm()),
+        }
+    }
+
+    pub(crate) fn connect(&mut self) -> Result<()> {
         self.fleet.connect_consumers()?;
-        self.fleet.connect_publishers()?;
+        self.fleet.connect_publishers()
+    }
+
+    pub(crate) fn measure_warm(&mut self) -> Result<Measurement> {
         let mut measurement = self.measure("warm-up", Length::Time(self.plan.warm_up))?;
         // After a warm-up that timed out, there is nothing to learn from waiting again.
         if self.fleet.tally.is_settled() {
             measurement = self.measure("measuring", self.plan.length)?;
         }
-        self.listen("closing", LINGER)?;
+        self.linger()?;
         Ok(measurement)
     }
 
     fn measure_idling(&mut self) -> Result<Measurement> {
-        let Length::Time(duration) = self.plan.length else {
-            bail!("`idle` takes --duration, not --events");
-        };
+        let duration = self.plan.duration()?;
         // A server that has just started is still growing, or shrinking.
         self.listen("warm-up", self.plan.warm_up)?;
         let before = self.sample()?;
@@ -90,17 +105,34 @@ impl Run<'_> {
         // A connection that the server forgot costs it nothing, so each must prove to be alive.
         self.fleet.connect_publishers()?;
         self.publish("checking", Length::Events(self.plan.workload.lanes().count().into()))?;
-        self.listen("closing", LINGER)?;
-        Ok(Measurement { elapsed, samples, window: std::mem::take(&mut self.fleet.tally.window) })
+        self.linger()?;
+        Ok(self.close_window(elapsed, samples))
     }
 
-    fn measure(&mut self, label: &'static str, length: Length) -> Result<Measurement> {
+    pub(crate) fn measure(&mut self, label: &'static str, length: Length) -> Result<Measurement> {
+        self.measure_with(|run| run.publish(label, length))
+    }
+
+    pub(crate) fn measure_with(
+        &mut self,
+        phase: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Measurement> {
+        self.fleet.tally.window = Window::default();
         let before = self.sample()?;
         let start = self.clock.now();
-        self.publish(label, length)?;
+        phase(self)?;
         let elapsed = self.clock.now() - start;
         let samples = before.zip(self.sample()?);
-        Ok(Measurement { elapsed, samples, window: std::mem::take(&mut self.fleet.tally.window) })
+        Ok(self.close_window(elapsed, samples))
+    }
+
+    fn close_window(
+        &mut self,
+        elapsed: Duration,
+        samples: Option<(Sample, Sample)>,
+    ) -> Measurement {
+        let window = std::mem::take(&mut self.fleet.tally.window);
+        Measurement { elapsed, samples, window, figures: Vec::new() }
     }
 
     /// Publishes for `length` and awaits all that is owed for it, or gives up at the timeout.
@@ -132,12 +164,53 @@ impl Run<'_> {
                 _ => NAP,
             };
             self.fleet.serve(wait)?;
+            if let Some(replay) = &mut self.replay {
+                replay.step(&mut self.fleet.tally, now)?;
+            }
             progress.update(&self.fleet.tally, now);
         }
     }
 
+    pub(crate) fn follow_until(
+        &mut self,
+        awaited: &str,
+        is_done: impl Fn(&Follower) -> bool,
+    ) -> Result<()> {
+        self.follow_while(|_| Ok(()), awaited, is_done)
+    }
+
+    /// Serves the connections until every follower is done, or those that are not hear nothing more.
+    pub(crate) fn follow_while(
+        &mut self,
+        mut each_turn: impl FnMut(&mut Self) -> Result<()>,
+        awaited: &str,
+        is_done: impl Fn(&Follower) -> bool,
+    ) -> Result<()> {
+        let (mut known, mut known_since) = ((0, 0), self.clock.now());
+        loop {
+            let waiting = self.fleet.followers().filter(|follower| !is_done(follower));
+            let state =
+                waiting.fold((0, 0), |(count, bytes), each| (count + 1, bytes + each.bytes));
+            match state {
+                (0, _) => return Ok(()),
+                _ if state != known => (known, known_since) = (state, self.clock.now()),
+                (count, _) if self.clock.now() - known_since > self.plan.timeout => {
+                    let faults = self.fleet.tally.faults();
+                    bail!("{count} readers waited in vain for {awaited}; faults: {faults}");
+                }
+                _ => {}
+            }
+            each_turn(self)?;
+            self.fleet.serve(NAP)?;
+        }
+    }
+
+    pub(crate) fn linger(&mut self) -> Result<()> {
+        self.listen("closing", LINGER)
+    }
+
     /// Serves the connections for `duration` without publishing.
-    fn listen(&mut self, label: &'static str, duration: Duration) -> Result<()> {
+    pub(crate) fn listen(&mut self, label: &'static str, duration: Duration) -> Result<()> {
         let start = self.clock.now();
         let mut progress = Progress::new((!self.quiet).then_some(label), start);
         while let Some(remaining) = duration.checked_sub(self.clock.now() - start) {
@@ -147,7 +220,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn sample(&self) -> Result<Option<Sample>> {
+    pub(crate) fn sample(&self) -> Result<Option<Sample>> {
         self.server.as_ref().map(Process::sample).transpose()
     }
 }

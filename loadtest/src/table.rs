@@ -16,10 +16,20 @@ impl Display for Report {
         if let Some(server) = self.server {
             write_server(f, server)?;
         }
-        if let Some(Figure { value, unit }) = self.figure {
-            writeln!(f, "result: {value:.1} {unit}")?;
-        }
+        self.figure.iter().try_for_each(|figure| writeln!(f, "result: {figure}"))?;
+        self.other_figures.iter().try_for_each(|figure| writeln!(f, "  also: {figure}"))?;
         write!(f, "faults: {}", self.faults)
+    }
+}
+
+impl Display for Figure {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let decimals = match self.value.abs() {
+            value if value.fract() == 0.0 || value >= 1000.0 => 0,
+            10.0.. => 1,
+            _ => 2,
+        };
+        write!(f, "{:.decimals$} {}", self.value, self.unit)
     }
 }
 
@@ -27,8 +37,15 @@ impl Display for Workload {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Self { topics, readers, publishers, event_bytes, .. } = self;
         let transport = if self.pipelined { "/ws" } else { "HTTP" };
-        write!(f, "topics {topics}, readers each {readers}, publishers {publishers} ")?;
-        write!(f, "on {transport}, {event_bytes}-byte events, ")?;
+        write!(f, "topics {topics}, readers each {readers}, ")?;
+        for (label, count) in [
+            ("stalled", self.stalled),
+            ("subjects", self.subjects),
+            ("bystanders", self.bystanders),
+        ] {
+            count.iter().try_for_each(|count| write!(f, "{label} {count}, "))?;
+        }
+        write!(f, "publishers {publishers} on {transport}, {event_bytes}-byte events, ")?;
         match self.pace {
             Pace::Rate(events) => write!(f, "{events} a second"),
             Pace::InFlight(events) => write!(f, "{events} in flight"),
@@ -65,6 +82,9 @@ fn write_counts(f: &mut Formatter, Report { counts, per_second, .. }: &Report) -
 
 fn write_latencies(f: &mut Formatter, latencies: Latencies) -> fmt::Result {
     let Latencies { send, answer, delivery } = latencies;
+    if send.is_none() {
+        return Ok(());
+    }
     write_heading(f, "µs from due time", &["p50", "p90", "p99", "p99.9", "max"])?;
     for (label, stage) in [("to send", send), ("to answer", answer), ("to delivery", delivery)] {
         if let Some(Percentiles { p50, p90, p99, p999, max }) = stage {

@@ -147,6 +147,19 @@ impl Tally {
         }
     }
 
+    /// A follower, who expects the sequence number `next`, got `event`.
+    pub(crate) fn follower_got(&mut self, event: &[u8], next: &mut u64) {
+        match self.template.read(event) {
+            None => self.faults.corrupt += 1,
+            Some(stamp) if stamp.sequence < *next => self.faults.repeats += 1,
+            Some(stamp) => {
+                self.faults.gaps += stamp.sequence - *next;
+                self.window.counts.delivered += 1;
+                *next = stamp.sequence + 1;
+            }
+        }
+    }
+
     pub(crate) fn acked(&mut self, deliveries: u64) {
         // Repeats are acked too, but must not add to the rate.
         let deliveries = deliveries.min(self.unacked);

@@ -1,5 +1,6 @@
 //! The parts that a connection can play. None of them touches a socket or a clock.
 
+mod follower;
 mod publisher;
 mod reader;
 mod worker;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub(crate) use self::follower::{Follower, Place};
 pub(crate) use self::publisher::Publisher;
 use self::reader::Reader;
 use self::worker::Worker;
@@ -38,6 +40,11 @@ pub(crate) trait Client {
 /// The plan's consumer number `index`, with its opening request written to `output`.
 pub(crate) fn consumer(plan: &Plan, index: usize, output: &mut Vec<u8>) -> Box<dyn Client> {
     let topic = (index % plan.workload.topics as usize) as u32;
+    let bystander =
+        index.checked_sub(plan.workload.topics as usize * plan.workload.readers as usize);
+    if let Some((number, by)) = bystander.zip(plan.workload.by) {
+        return Box::new(Reader::bystander(plan, topic, number, by, output));
+    }
     match plan.scenario {
         Scenario::Queue => Box::new(Worker::new(plan, topic, plan.client_id(index), output)),
         _ => Box::new(Reader::new(plan, topic, output)),

@@ -115,7 +115,7 @@ impl Client for Publisher {
                 match op {
                     Op::Ok => tally.accepted(stamp()?, now),
                     Op::Error => tally.refused(stamp()?, text.to_owned()),
-                    Op::Delivery | Op::Other => {}
+                    _ => {}
                 }
                 Ok(())
             }),

@@ -83,7 +83,7 @@ impl Client for Worker {
                 (Op::Ok, Some(UNSUBSCRIBE_ID)) => self.stage = Stage::Gone,
                 (Op::Ok, _) => tally.acked(message.count.with_context(|| lacks("count"))?),
                 (Op::Error, _) => bail!("the server refused a request: {text}"),
-                (Op::Other, _) => {}
+                _ => {}
             }
             Ok(())
         })?;

@@ -3,7 +3,7 @@ use super::*;
 const NOW: Duration = Duration::from_micros(1);
 
 fn tally() -> Tally {
-    Tally::new(Template::new(256).unwrap(), Ledger::new(1, 1))
+    Tally::new(Template::new(256, None).unwrap(), Ledger::new(1, 1))
 }
 
 fn issue(tally: &mut Tally) -> (Stamp, Vec<u8>) {
@@ -76,4 +76,15 @@ fn latency_includes_the_time_that_an_event_waited_to_be_sent() {
     let event = publish(&mut tally);
     tally.reader_got(&event, &mut OrderCheck::new(0..1), NOW + Duration::from_nanos(500));
     assert_eq!(tally.window.to_delivery.0.max(), 1500);
+}
+
+#[test]
+fn a_follower_is_checked_without_the_ledger() {
+    let (mut publisher, mut tally, mut next) = (tally(), tally(), 0);
+    let events = [(); 4].map(|()| publish(&mut publisher));
+    for event in [&events[0], &events[3], &events[1], &b"{}".to_vec()] {
+        tally.follower_got(event, &mut next);
+    }
+    assert_eq!(tally.faults(), Faults { gaps: 2, repeats: 1, corrupt: 1, ..Faults::default() });
+    assert_eq!((next, tally.window.counts.delivered), (4, 2));
 }

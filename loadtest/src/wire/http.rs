@@ -9,11 +9,20 @@ const RESPONSE_BYTES_MAX: usize = 64 * 1024;
 
 /// All of a publish request but its body, the event.
 pub(crate) fn publish_head(host: &str, topic: &str, event_bytes: usize) -> String {
+    head(host, &format!("publish?topic={topic}"), "cloudevents+json", event_bytes)
+}
+
+/// The same for an array of events.
+pub(crate) fn batch_head(host: &str, topic: &str, body_bytes: usize) -> String {
+    head(host, &format!("publish-batch?topic={topic}"), "cloudevents-batch+json", body_bytes)
+}
+
+fn head(host: &str, route: &str, subtype: &str, body_bytes: usize) -> String {
     format!(
-        "POST /events/publish?topic={topic} HTTP/1.1\r\n\
+        "POST /events/{route} HTTP/1.1\r\n\
          Host: {host}\r\n\
-         Content-Type: application/cloudevents+json\r\n\
-         Content-Length: {event_bytes}\r\n\r\n"
+         Content-Type: application/{subtype}\r\n\
+         Content-Length: {body_bytes}\r\n\r\n"
     )
 }
 

@@ -24,11 +24,12 @@ pub(crate) enum Request<'a> {
     Subscribe { id: usize, client_id: &'a str, topic: &'a str, mode: &'a str, group: &'a str },
     Unsubscribe { id: usize, client_id: &'a str, topic: &'a str },
     Ack { id: usize, delivery_ids: &'a [String] },
+    Feed { id: usize, topic: &'a str, snapshot: bool, after: Option<&'a str> },
 }
 
 impl Request<'_> {
     pub(crate) fn to_json(&self) -> Vec<u8> {
-        serde_json::to_vec(self).expect("a request holds only strings and integers")
+        serde_json::to_vec(self).expect("a request holds only strings and scalars")
     }
 }
 
@@ -38,6 +39,9 @@ pub(crate) enum Op {
     Ok,
     Error,
     Delivery,
+    Event,
+    Live,
+    Resync,
     #[serde(other)]
     Other,
 }
@@ -50,6 +54,9 @@ pub(crate) struct Incoming<'a> {
     pub id: Option<usize>,
     pub count: Option<u64>,
     pub delivery_id: Option<String>,
+    pub feed: Option<usize>,
+    pub kind: Option<&'a str>,
+    pub cursor: Option<&'a str>,
     #[serde(borrow)]
     pub event: Option<&'a RawValue>,
 }
