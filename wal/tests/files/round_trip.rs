@@ -1,0 +1,132 @@
+//! What goes in comes out, across rolls, restarts, checkpoints, retention and torn tails.
+
+use millrace_wal::{Directory, DirectoryError, Needs, Offset, Query, Value};
+
+use crate::fixture::*;
+
+#[test]
+fn topics_that_share_a_log_read_back_across_rolls_and_restarts() {
+    let folder = Folder::new();
+    let mut heads = [("a", 0), ("b", 0), ("c", 0)];
+    let mut rng = fastrand::Rng::with_seed(1);
+    for restart in 0..4 {
+        let mut run = folder.open().unwrap();
+        assert_eq!(run.replayed.len() as u64, heads.iter().map(|(_, head)| head).sum::<u64>());
+        for _ in 0..20 {
+            let ((topic, head), count) = (&mut heads[rng.usize(..3)], rng.u64(1..5));
+            run.append(topic, *head + 1..=*head + count);
+            *head += count;
+        }
+        for (topic, head) in heads {
+            let from = rng.u64(1..=head);
+            assert_eq!(run.read_from(topic, from), (offsets(from..=head), None));
+        }
+        if restart % 2 == 0 {
+            run.close();
+        }
+    }
+    let verdict = folder.verify();
+    assert!(verdict.segments > 10 && verdict.damage.is_empty(), "{verdict:?}");
+}
+
+#[test]
+fn a_query_is_bounded_by_time_count_and_bytes() {
+    let folder = Folder::filled();
+    let mut run = folder.open().unwrap();
+    for (query, expected) in [
+        (Query { not_before_ms: 42, ..query(TOPIC, 1) }, offsets(42..=48)),
+        (Query { events_max: 30, ..query(TOPIC, 5) }, offsets(5..=34)),
+        (Query { bytes_max: 1, ..query(TOPIC, 9) }, vec![9]),
+        (query(TOPIC, EVENTS + 1), vec![]),
+        (query("order", 1), vec![]),
+    ] {
+        let events = run.read(query.clone()).unwrap();
+        let found: Vec<_> = events.iter().map(|event| event.offset().0).collect();
+        assert_eq!(found, expected, "{query:?}");
+    }
+    assert_eq!(run.read(query(TOPIC, 9)).unwrap()[0].attribute("id"), Some(Value::Text("0009")));
+}
+
+#[test]
+fn a_start_replays_only_the_checkpoint_and_what_follows() {
+    let folder = Folder::filled();
+    let mut run = folder.open().unwrap();
+    assert_eq!(run.records, [STATE]);
+    assert_eq!(run.replayed, offsets(BEFORE_CHECKPOINT + 1..=EVENTS));
+    assert_eq!(run.read_all(), offsets(1..=EVENTS));
+}
+
+#[test]
+fn retention_keeps_only_what_is_needed_of_old_segments() {
+    let folder = Folder::filled();
+    let mut run = folder.open().unwrap();
+    let mut needs = Needs::default();
+    for needed in [3, 40, 41] {
+        needs.keep(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
+    }
+    run.log.run_jobs();
+    run.log.begin_trim(1_000_000, || needs);
+    run.log.run_jobs();
+    assert!(run.log.end_trim());
+    let kept = run.read_all();
+    run.close();
+
+    // What follows the checkpoint stays, and with it the rest of the checkpoint's segment.
+    assert!((90..=BEFORE_CHECKPOINT + 1).contains(&kept[3]), "{kept:?}");
+    assert_eq!(kept, [vec![3, 40, 41], offsets(kept[3]..=EVENTS)].concat());
+    assert_eq!(folder.open().unwrap().read_all(), kept);
+    assert_eq!(folder.verify().events, kept.len() as u64);
+    assert!(!folder.file("0000000001.seg").exists());
+}
+
+#[test]
+fn a_torn_batch_goes_whole_and_its_marks_are_not_honoured_again() {
+    type Tear = fn(&Place);
+    let tears: [Tear; 3] = [
+        |place| place.flip(100),
+        |place| edit(&place.file, |bytes| bytes.truncate(place.at + 40)),
+        |place| edit(&place.file, |bytes| bytes[place.at..][..64].fill(0)),
+    ];
+    for (tear, torn) in tears.into_iter().flat_map(|tear| (3..=5).map(move |torn| (tear, torn))) {
+        let folder = Folder::new();
+        let mut run = folder.open().unwrap();
+        run.append_each(1..=2);
+        let (synced, lost) = (run.log.tail(), run.append(TOPIC, 3..=5));
+        drop(run);
+        tear(&folder.place_of(torn));
+        let verdict = folder.verify();
+        assert_eq!((verdict.notes.len(), verdict.damage.len()), (1, 0), "{verdict:?}");
+
+        let mut run = folder.open().unwrap();
+        assert_eq!(run.replayed, [1, 2]);
+        run.append_each(3..=20);
+        assert!(run.log.contains(synced) && !run.log.contains(lost));
+        run.close();
+        assert_eq!(folder.open().unwrap().read_all(), offsets(1..=20));
+    }
+}
+
+#[test]
+fn the_directory_is_locked_and_keeps_its_number_of_logs() {
+    let folder = Folder::new();
+    let first = Directory::open(folder.path(), 3).unwrap();
+    let Err(DirectoryError::Locked { holder, .. }) = Directory::open(folder.path(), 3) else {
+        panic!("the directory was opened twice");
+    };
+    assert_eq!(holder, std::process::id().to_string());
+    drop(first);
+    assert_eq!(Directory::open(folder.path(), 5).unwrap().logs(), 3);
+}
+
+#[test]
+fn a_kill_during_creation_leaves_a_directory_that_opens() {
+    let folder = Folder::new();
+    std::fs::create_dir(folder.file("")).unwrap();
+    std::fs::write(folder.path().join("manifest.new"), "form").unwrap();
+    drop(folder.open().unwrap());
+    // The first segment, made and not yet grown.
+    std::fs::write(folder.file("0000000001.seg"), "").unwrap();
+    let mut run = folder.open().unwrap();
+    run.append_each(1..=3);
+    assert_eq!(run.read_all(), [1, 2, 3]);
+}
