@@ -1,0 +1,119 @@
+//! Events in structured, batch and binary mode, against `serde_json`: the same texts are JSON, and
+//! what is accepted comes out on one line with every token as it went in.
+
+#![no_main]
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use libfuzzer_sys::fuzz_target;
+use millrace_core::{Draft, Parser};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+const EVENT_BYTES_MAX: usize = 2048;
+const REQUIRED: [(&str, &[u8]); 4] =
+    [("specversion", b"1.0"), ("id", b"1"), ("source", b"/s"), ("type", b"t")];
+
+fn without_mark(input: &[u8]) -> &[u8] {
+    input.strip_prefix("\u{feff}".as_bytes()).unwrap_or(input)
+}
+
+/// Valid JSON less the white space between its tokens.
+fn compact(json: &str) -> String {
+    let (mut in_string, mut escaped) = (false, false);
+    let keep = |&character: &char| {
+        in_string ^= character == '"' && !escaped;
+        escaped = character == '\\' && !escaped;
+        in_string || !character.is_ascii_whitespace()
+    };
+    json.chars().filter(keep).collect()
+}
+
+/// Values stay text, so that every digit is compared.
+fn members(event: &str) -> serde_json::Result<BTreeMap<String, String>> {
+    let members: BTreeMap<String, &RawValue> = serde_json::from_str(event)?;
+    Ok(members.into_iter().map(|(name, value)| (name, compact(value.get()))).collect())
+}
+
+/// Checks what holds for every draft, and returns its members.
+fn check_draft(draft: &Draft) -> BTreeMap<String, String> {
+    let json = draft.json();
+    assert!(!json.contains(['\n', '\r']));
+    assert_eq!(json, compact(json));
+    let members = members(json).expect("the output is a JSON object");
+    assert!(REQUIRED.iter().all(|(name, _)| members.contains_key(*name)));
+    for (name, value) in
+        members.iter().filter(|(name, _)| !matches!(&name[..], "data" | "data_base64"))
+    {
+        assert_eq!(
+            draft.text_attribute(name),
+            serde_json::from_str::<String>(value).ok().as_deref()
+        );
+    }
+    let again = Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+    assert_eq!(again.expect("the output is accepted in its turn").json(), json);
+    members
+}
+
+fn check_structured(sent: &RawValue, draft: &Draft) {
+    assert!(draft.json().len() <= EVENT_BYTES_MAX);
+    let kept = check_draft(draft);
+    // A name that is half of a surrogate pair is no Rust string.
+    if let Ok(mut sent) = members(sent.get()) {
+        sent.retain(|name, value| name == "data" || value != "null");
+        assert_eq!(kept, sent);
+    }
+}
+
+/// `Value` refuses some valid JSON (huge numbers, deep nesting) and `RawValue` lets through some
+/// that we refuse (half surrogates, any depth), so our verdict must lie between the two.
+fn structured(parser: &mut Parser, input: &[u8]) {
+    let text = without_mark(input);
+    let Ok(json) = parser.parse(input) else {
+        assert!(serde_json::from_slice::<Value>(text).is_err(), "valid JSON was refused");
+        return;
+    };
+    let sent: &RawValue = serde_json::from_slice(text).expect("broken JSON was accepted");
+    assert_eq!(json.raw(), sent.get());
+    if let Ok(draft) = Draft::new(json, EVENT_BYTES_MAX) {
+        check_structured(sent, &draft);
+    }
+    if let Ok(drafts) = Draft::batch(json, EVENT_BYTES_MAX) {
+        let sent: Vec<&RawValue> = serde_json::from_slice(text).expect("a batch is an array");
+        assert_eq!(drafts.len(), sent.len());
+        sent.iter().zip(&drafts).for_each(|(sent, draft)| check_structured(sent, draft));
+    }
+}
+
+/// Reads the input as three lines: a content type, one `name:value` header, and the body.
+fn binary(parser: &mut Parser, input: &[u8]) -> Option<()> {
+    let mut lines = input.splitn(3, |byte| *byte == b'\n');
+    let content_type = Some(str::from_utf8(lines.next()?).ok()?).filter(|text| !text.is_empty());
+    let extra = str::from_utf8(lines.next()?).ok()?.split_once(':');
+    let body = lines.next()?;
+    let headers = REQUIRED.into_iter().chain(extra.map(|(name, value)| (name, value.as_bytes())));
+    let kept = check_draft(&Draft::from_binary(parser, headers, content_type, body).ok()?);
+
+    let text = |json: &String| serde_json::from_str::<String>(json).ok();
+    match (kept.get("data"), kept.get("data_base64")) {
+        (None, None) => assert!(body.is_empty()),
+        (None, Some(encoded)) => assert_eq!(text(encoded), Some(STANDARD.encode(body))),
+        (Some(data), None) => {
+            let is_the_text = text(data).is_some_and(|text| text.as_bytes() == body);
+            assert!(is_the_text || *data == compact(str::from_utf8(without_mark(body)).unwrap()));
+        }
+        (Some(_), Some(_)) => panic!("the event has its data twice"),
+    }
+    Some(())
+}
+
+fuzz_target!(|input: &[u8]| {
+    // One parser, so that whatever it keeps from one input meets the next.
+    let parser = &mut Parser::default();
+    structured(parser, input);
+    binary(parser, input);
+    let head = br#"{"specversion":"1.0","id":"1","source":"/s","type":"t","data":"#;
+    structured(parser, &[head, input, b"}"].concat());
+});
