@@ -51,7 +51,7 @@ impl Publisher {
     fn work(&mut self, topic: &str, run: &Run) -> Option<()> {
         loop {
             let batch = all(self.sent + 1..=self.sent + 1 + self.sent % 7);
-            let events = batch.iter().map(|number| sized(*number, (number * 37 % 900) as usize));
+            let events = batch.iter().map(|number| sized(*number, (number * 397 % 4000) as usize));
             let reply = run.call(
                 "POST",
                 &format!("/events/publish-batch?topic={topic}"),
@@ -192,7 +192,7 @@ fn survives_kills(sync: &str) {
         .set("millrace.topic.pins=a=0,b=0,c=1,retried=2")
         .set("millrace.wal.segment.size=32KiB")
         // The dead letters of every run stay.
-        .set(format!("millrace.wal.retention.size={}KiB", 1024 + 8 * kills))
+        .set(format!("millrace.wal.retention.size={}KiB", 256 + 16 * kills))
         .set("millrace.dedup.window=1h")
         .set("millrace.dedup.size=64KiB");
     let mut rng = Rng::new();
@@ -209,6 +209,10 @@ fn survives_kills(sync: &str) {
         kill_under_load(broker, &mut clients, &mut rng);
     }
     assert_verifies(&launcher);
+    let has_trimmed = files(&launcher.data_dir())
+        .iter()
+        .any(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains('-')));
+    assert!(has_trimmed || kills < KILLS, "the load never made retention rewrite a segment");
 
     let broker = launcher.start();
     for (topic, (publisher, subscriber)) in TOPICS.into_iter().zip(&mut clients) {
