@@ -1,0 +1,104 @@
+//! The largest filters and events that are allowed, and the smallest that are not.
+
+use std::thread;
+
+use millrace_wal::Attribute;
+use millrace_wal::Value::Text;
+
+use super::{EVENT, compile, matches, refusal};
+use crate::filter::evaluate::evaluate;
+use crate::filter::value::{Fault, Value};
+use crate::filter::{DEPTH_MAX, SOURCE_BYTES_MAX};
+
+/// A quarter of what a thread gets by default.
+fn on_a_small_stack(test: fn()) {
+    thread::Builder::new().stack_size(512 << 10).spawn(test).unwrap().join().unwrap();
+}
+
+#[test]
+fn the_source_has_a_longest_length() {
+    let sql = format!("TRUE{}", " ".repeat(SOURCE_BYTES_MAX - 4));
+    assert!(matches(&sql, EVENT));
+    assert_eq!(refusal(&(sql + " ")), "filter may have 65536 bytes, and has 65537");
+}
+
+#[test]
+fn a_watch_list_fits_in_every_form() {
+    for (open, each, separator, close) in [
+        ("subject IN (", "'#'", ", ", ")"),
+        ("", "subject = '#'", " OR ", ""),
+        (r#"{"any":["#, r##"{"exact":{"subject":"#"}}"##, ",", "]}"),
+    ] {
+        let list = (0..1000).map(|number| each.replace('#', &format!("equities.XNAS.{number}")));
+        let source = [open, &list.collect::<Vec<_>>().join(separator), close].concat();
+        assert!(matches(&source, &[("subject", Text("equities.XNAS.999"))]), "{each}");
+        assert!(!matches(&source, &[("subject", Text("equities.XNAS.1000"))]), "{each}");
+        assert_eq!(compile(&source).anchors().unwrap().len(), 1000);
+    }
+}
+
+#[test]
+fn chains_of_any_length_need_no_stack() {
+    on_a_small_stack(|| {
+        for (start, link, end) in [
+            ("5g", " AND 5g", ""),
+            ("5g", " AND 5g OR 5g", ""),
+            ("0", "+1*1", " > 0"),
+            ("5g", "=5g", ""),
+            ("5g", " LIKE 't%' IN (TRUE)", ""),
+            ("", "NOT NOT ", "5g"),
+            ("", "--", "qty = 7"),
+        ] {
+            let links = link.repeat((SOURCE_BYTES_MAX * 2 / 3) / link.len());
+            let source = [start, &links, end].concat();
+            assert!(matches(&source, EVENT), "{link}");
+            assert_eq!(compile(&source).anchors(), None);
+        }
+    });
+}
+
+#[test]
+fn nesting_has_a_greatest_depth() {
+    on_a_small_stack(|| {
+        for (open, middle, close, levels) in [
+            ("(", "5g", ")", DEPTH_MAX),
+            ("5g AND 1 = 0 + 1 * BOOL(", "5g", ")", DEPTH_MAX),
+            ("5g IN (", "5g", ")", DEPTH_MAX),
+            (r#"{"all":[{"sql":"5g"},"#, r#"{"sql":"(5g)"}"#, "]}", DEPTH_MAX - 2),
+            (r#"{"any":["#, r#"{"exact":{"qty":"7"}}"#, "]}", DEPTH_MAX - 1),
+        ] {
+            let nest = |levels| [&open.repeat(levels), middle, &close.repeat(levels)].concat();
+            assert!(matches(&nest(levels), EVENT), "{open}");
+            assert!(refusal(&nest(levels + 1)).contains("at most 32 levels of nesting"), "{open}");
+        }
+    });
+}
+
+#[test]
+fn work_on_the_longest_attribute_is_bounded() {
+    let zeros = "0".repeat(Attribute::VALUE_BYTES_MAX);
+    let many = |test: &str| vec![test; 100].join(" AND ");
+    let costly_like = format!("a LIKE '%{}1%'", "0_".repeat(100));
+    for (source, expected) in [
+        (format!("a LIKE '{}'", "%0".repeat(10_000)), Ok(true)),
+        (format!("a LIKE '{}%1%'", "%0".repeat(10_000)), Ok(false)),
+        (format!("a LIKE '%{}1%'", "0".repeat(10_000)), Ok(false)),
+        ("a LIKE '%0_1%'".to_owned(), Ok(false)),
+        (many("a != 'x' AND a LIKE '0%0' AND a NOT IN ('x')"), Ok(true)),
+        ("LENGTH(CONCAT(a, a, a, a)) > 0".to_owned(), Ok(true)),
+        ("LENGTH(CONCAT(a, a, a, a, a)) > 0".to_owned(), Err(Fault::Limit)),
+        (format!("CONCAT_WS(a{}) = ''", ",1".repeat(30_000)), Err(Fault::Limit)),
+        (format!("a{} > 0", "+a".repeat(30_000)), Err(Fault::Limit)),
+        (many("a = a"), Err(Fault::Limit)),
+        (many("a = 0"), Err(Fault::Limit)),
+        (many("UPPER(a) != ''"), Err(Fault::Limit)),
+        (many("a NOT LIKE '%1%'"), Err(Fault::Limit)),
+        (format!(r#"{{"not":{{"sql":"{costly_like}"}}}}"#), Err(Fault::Limit)),
+        (costly_like, Err(Fault::Limit)),
+    ] {
+        let filter = compile(&source);
+        let attribute = |_: &str| Some(Value::Text(zeros.as_str().into()));
+        let (value, fault) = evaluate(&filter.0.condition, &attribute);
+        assert_eq!(fault.map_or(Ok(value), Err), expected.map(Value::Boolean), "{source:.60}");
+    }
+}

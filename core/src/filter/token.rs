@@ -1,0 +1,124 @@
+//! Cuts SQL into tokens. It cannot fail: what makes no sense is a token that the parser never
+//! expects, and that can describe itself.
+
+const QUOTES: [char; 2] = ['\'', '"'];
+const TYPOGRAPHIC_QUOTES: &str = "‘’‚‛“”„‟«»‹›′″´＇＂";
+const PAIRS: [&str; 7] = ["<=", ">=", "<>", "!=", "==", "&&", "||"];
+
+/// Habits from other languages, and what to do instead.
+const HINTS: [(&[&str], &str); 9] = [
+    (&["'", "\""], "this string needs a closing straight quote"),
+    (&["`"], "strings go in ' or \", and attribute names in nothing"),
+    (&["=="], "write ="),
+    (&["&&", "&", "||", "|", "!"], "write AND, OR or NOT"),
+    (&["IS"], "test for an attribute with EXISTS"),
+    (&["BETWEEN"], "write two comparisons"),
+    (&["["], "a list goes in parentheses"),
+    (&["."], "numbers are whole, and strings go in quotes"),
+    (&["–", "—", "−"], "write a plain -"),
+];
+
+/// A word, a number, a string with its quotes, or a symbol. Empty at the end of the source.
+#[derive(Clone, Copy)]
+pub(super) struct Token<'a> {
+    pub(super) text: &'a str,
+    /// Its first byte in the source.
+    pub(super) at: usize,
+}
+
+impl<'a> Token<'a> {
+    /// The first token at or after byte `from`.
+    pub(super) fn read(source: &'a str, from: usize) -> Self {
+        let rest = source[from..].trim_start();
+        let len = match rest.chars().next() {
+            None => 0,
+            Some(first) if is_in_word(first) => {
+                rest.find(|it| !is_in_word(it)).unwrap_or(rest.len())
+            }
+            Some(first) if QUOTES.contains(&first) => unquote(rest).map_or(1, |(_, len)| len),
+            Some(_) if PAIRS.iter().any(|pair| rest.starts_with(pair)) => 2,
+            Some(first) => first.len_utf8(),
+        };
+        Self { text: &rest[..len], at: source.len() - rest.len() }
+    }
+
+    pub(super) fn is(self, word: &str) -> bool {
+        self.text.eq_ignore_ascii_case(word)
+    }
+
+    pub(super) fn is_word(self) -> bool {
+        self.text.starts_with(is_in_word)
+    }
+
+    pub(super) fn is_number(self) -> bool {
+        self.is_word() && self.text.bytes().all(|byte| byte.is_ascii_digit())
+    }
+
+    pub(super) fn as_string(self) -> Option<String> {
+        unquote(self.text).map(|(content, _)| content)
+    }
+
+    /// For a refusal: the token, and the likely mistake if there is one.
+    pub(super) fn describe(self) -> String {
+        let shown = match self.text.chars().next() {
+            None => return "the end".to_owned(),
+            Some(first) if first.is_ascii_graphic() => excerpt(self.text),
+            Some(first) => name(first),
+        };
+        let hint = HINTS.iter().find(|(habits, _)| habits.iter().any(|habit| self.is(habit)));
+        match hint {
+            Some((_, hint)) => format!("{shown}; {hint}"),
+            None if TYPOGRAPHIC_QUOTES.contains(self.text) => {
+                format!("{shown}; write a straight quote for this typographic one")
+            }
+            None => shown,
+        }
+    }
+}
+
+fn is_in_word(character: char) -> bool {
+    character.is_ascii_alphanumeric() || character == '_'
+}
+
+/// The content of the string that `text` starts with, and its bytes with the quotes. Its own quote
+/// is escaped by a backslash or by doubling. Any other backslash stays, for `LIKE` to read.
+fn unquote(text: &str) -> Option<(String, usize)> {
+    let mut chars = text.chars();
+    let quote = chars.next().filter(|first| QUOTES.contains(first))?;
+    let mut content = String::new();
+    loop {
+        match chars.next()? {
+            '\\' => match chars.next()? {
+                escaped if escaped == quote => content.push(quote),
+                other => content.extend(['\\', other]),
+            },
+            other if other != quote => content.push(other),
+            _ if chars.as_str().starts_with(quote) => content.extend(chars.next()),
+            _ => return Some((content, text.len() - chars.as_str().len())),
+        }
+    }
+}
+
+/// Enough of a client's text to recognise it by, on one line.
+pub(super) fn excerpt(text: &str) -> String {
+    const CHARS_MAX: usize = 40;
+    let more = if text.chars().nth(CHARS_MAX).is_some() { "..." } else { "" };
+    format!("`{}{more}`", format!("{text:.CHARS_MAX$}").replace(char::is_control, " "))
+}
+
+/// With its number, since it may be invisible or look like another.
+fn name(character: char) -> String {
+    format!("`{}` (U+{:04X})", character.escape_debug(), u32::from(character))
+}
+
+/// For text that is not JSON: a clause about the first character that a word processor put in.
+pub(super) fn typography(text: &str) -> Option<String> {
+    text.chars().zip(1..).find_map(|(character, number)| {
+        let what = match character {
+            _ if TYPOGRAPHIC_QUOTES.contains(character) => "a typographic quote",
+            _ if character.is_whitespace() && !character.is_ascii() => "no plain space",
+            _ => return None,
+        };
+        Some(format!("; character {number}, {}, is {what}", name(character)))
+    })
+}
