@@ -7,8 +7,8 @@ use std::sync::Arc;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, draft, event_json};
 use millrace_core::{
-    Answer, Broker, Config, Conn, Delivery, Draft, FeedNotice, LogId, Millis, Name, Now, Outlet,
-    Parser, Placement, Refusal, Request, Shard, ShardId, Store, StoredEvent, Ticket,
+    Answer, Broker, Config, Conn, Delivery, Draft, FeedNotice, FeedRequest, LogId, Millis, Name,
+    Now, Outlet, Parser, Placement, Refusal, Request, Run, Shard, ShardId, Store, Ticket,
 };
 use millrace_wal::MemoryDisk;
 
@@ -26,6 +26,12 @@ const CONFIG: Config = Config {
     attempts_max: 6,
     inflight_max: 1000,
     idle_expiry_ms: 3_600_000,
+    respect_ttl: true,
+    cache_events_max: 1000,
+    cache_expiry_ms: 180_000,
+    cache_bytes: 256 << 20,
+    snapshot_expiry_ms: None,
+    snapshot_bytes: 16 << 20,
 };
 
 /// Clients that always have room, and count down what they are owed.
@@ -40,8 +46,8 @@ impl Outlet<()> for Clients {
         self.answers_due -= 1;
     }
 
-    fn events(&mut self, conn: Conn, (): (), _: &Name, events: &[StoredEvent], skip: usize) {
-        self.events_due -= black_box((conn, &events[skip..])).1.len();
+    fn events(&mut self, conn: Conn, (): (), run: Run<'_>, skip: usize) {
+        self.events_due -= black_box((conn, &run.events[skip..])).1.len();
     }
 
     fn has_room(&mut self, _: Conn) -> bool {
@@ -74,7 +80,12 @@ impl Fixture {
         let mut shard = Shard::new(ShardId(0), placement, stores, Arc::default(), [0; 32]);
         let topic = Name::topic("fx").unwrap();
         for feed in 0..feeds {
-            shard.open_feed(Ticket(feed), Conn(feed as u64), (), topic.clone());
+            shard.open_feed(
+                Ticket(feed),
+                Conn(feed as u64),
+                (),
+                FeedRequest::new(topic.clone().into()),
+            );
         }
         let clients = Clients { answers_due: feeds, events_due: 0 };
         let mut fixture = Self { shard, clients, topic, feeds, now_ms: 0 };

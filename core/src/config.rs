@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use millrace_wal::Usage;
 
+use crate::cache::Budget;
 use crate::event::BATCH_EVENTS_MAX;
 
 /// The settings that the logic depends on. `docs/configuration.md` explains each.
@@ -26,6 +27,13 @@ pub struct Config {
     pub attempts_max: u32,
     pub inflight_max: u32,
     pub idle_expiry_ms: u64,
+    pub respect_ttl: bool,
+    /// For each subject.
+    pub cache_events_max: usize,
+    pub cache_expiry_ms: u64,
+    pub cache_bytes: u64,
+    pub snapshot_expiry_ms: Option<u64>,
+    pub snapshot_bytes: u64,
 }
 
 impl Config {
@@ -42,6 +50,8 @@ pub struct Broker {
     pub config: Config,
     /// What the logs take up.
     pub usage: Arc<Usage>,
+    pub(crate) history: Budget,
+    pub(crate) snapshots: Budget,
     topics: AtomicUsize,
 }
 
@@ -49,7 +59,9 @@ impl Broker {
     /// A broker with no topics yet.
     pub fn new(config: Config) -> Arc<Self> {
         let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
-        Arc::new(Self { config, usage, topics: AtomicUsize::new(0) })
+        let history = Budget::new(config.cache_bytes, config.logs);
+        let snapshots = Budget::new(config.snapshot_bytes, config.logs);
+        Arc::new(Self { config, usage, history, snapshots, topics: AtomicUsize::new(0) })
     }
 
     /// How many topics there are.

@@ -1,37 +1,92 @@
 //! What a client holds on to in order to say "everything up to here".
+//!
+//! ```text
+//! one topic   | form 1 or 2 | seal, 3 bytes | epoch u32 | position u64 | offset u64 |
+//! a pattern   | form 3      | seal, 3 bytes | epoch u32 | position u64 | ... for each log
+//! ```
+//!
+//! Big-endian, in URL-safe base64. The seal is a hash of the topic or pattern and of what follows,
+//! so a cursor that was altered, or that belongs to another feed, is not taken for a place.
 
 use std::fmt;
+use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use millrace_wal::{Mark, Offset, StoredEvent};
+use millrace_wal::{Epoch, Mark, Offset, Position, StoredEvent};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-const VERSION: u8 = 1;
-const BYTES: usize = 21;
+use crate::{Refusal, Resync, Topics};
+
+const IN_TOPIC: u8 = 1;
+const IN_SNAPSHOT: u8 = 2;
+const UNDER_PATTERN: u8 = 3;
+
+const HEAD_BYTES: usize = 4;
+const MARK_BYTES: usize = 12;
+const BYTES: usize = HEAD_BYTES + MARK_BYTES + 8;
 const TEXT_BYTES: usize = BYTES / 3 * 4;
 
-/// A place in one topic. The mark tells apart two histories that gave the offset to different events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cursor {
-    /// The last event that it covers.
-    pub offset: Offset,
+/// How far a reader has come in one log. The mark tells apart two histories that gave an offset to
+/// different events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// The last event that it covers. Under a pattern it means nothing.
+    pub(crate) offset: Offset,
     pub(crate) mark: Mark,
 }
+
+impl Place {
+    pub(crate) fn after(event: &StoredEvent) -> Self {
+        Self { offset: event.offset(), mark: event.mark() }
+    }
+
+    pub(crate) fn before(event: &StoredEvent) -> Self {
+        Self { offset: event.offset().previous(), mark: event.mark_before() }
+    }
+
+    pub(crate) fn position(self) -> Position {
+        self.mark.position
+    }
+
+    pub(crate) fn or_later(self, other: Self) -> Self {
+        if other.position() > self.position() { other } else { self }
+    }
+}
+
+/// A place in one topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cursor([u8; BYTES]);
 
 impl Cursor {
     /// Covers `event` and all before it in its topic.
     pub fn after(event: &StoredEvent) -> Self {
-        Self { offset: event.offset(), mark: event.mark() }
+        Self::new(event.topic(), Place::after(event))
+    }
+
+    pub(crate) fn new(topic: &str, place: Place) -> Self {
+        let mut bytes = [IN_TOPIC; BYTES];
+        bytes[HEAD_BYTES..][..MARK_BYTES].copy_from_slice(&mark_to_bytes(place.mark));
+        bytes[HEAD_BYTES + MARK_BYTES..].copy_from_slice(&place.offset.0.to_be_bytes());
+        apply_seal(topic, &mut bytes);
+        Self(bytes)
+    }
+
+    /// Marks it as lying in the middle of a snapshot, from where nobody can resume.
+    pub(crate) fn in_snapshot(mut self) -> Self {
+        self.0[0] = IN_SNAPSHOT;
+        self
+    }
+
+    /// The last event that it covers.
+    pub fn offset(&self) -> Offset {
+        Offset(u64::from_be_bytes(*self.0.last_chunk().expect("it ends with the offset")))
     }
 
     /// The URL-safe text that clients see.
     pub fn encode(&self) -> impl std::ops::Deref<Target = str> + use<> {
-        let mut bytes = [VERSION; BYTES];
-        bytes[1..5].copy_from_slice(&self.mark.epoch.0.to_be_bytes());
-        bytes[5..13].copy_from_slice(&self.mark.position.0.to_be_bytes());
-        bytes[13..].copy_from_slice(&self.offset.0.to_be_bytes());
         let mut text = Text([0; TEXT_BYTES]);
-        URL_SAFE_NO_PAD.encode_slice(bytes, &mut text.0).expect("the text is sized for the bytes");
+        URL_SAFE_NO_PAD.encode_slice(self.0, &mut text.0).expect("the text is sized for the bytes");
         text
     }
 }
@@ -49,5 +104,134 @@ impl std::ops::Deref for Text {
 
     fn deref(&self) -> &str {
         std::str::from_utf8(&self.0).expect("base64 is ASCII")
+    }
+}
+
+/// A place in a whole feed: in its one topic, or in every log that its pattern covers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FeedCursor(Box<[u8]>);
+
+impl FeedCursor {
+    /// `places` has one for each of the feed's logs.
+    pub(crate) fn new(topics: &Topics, mut places: impl Iterator<Item = Place>) -> Self {
+        let name = topics.name().key();
+        if topics.single().is_some() {
+            return Cursor::new(name, places.next().expect("a topic has a log")).into();
+        }
+        let mut bytes = vec![UNDER_PATTERN; HEAD_BYTES];
+        bytes.extend(places.flat_map(|place| mark_to_bytes(place.mark)));
+        apply_seal(name, &mut bytes);
+        Self(bytes.into())
+    }
+
+    /// One that nobody can resume from.
+    pub(crate) fn in_snapshot(topics: &Topics) -> Self {
+        Cursor::new(topics.name().key(), Place::default()).in_snapshot().into()
+    }
+
+    /// The last event that it covers, if it is a place in one topic.
+    pub fn offset(&self) -> Option<Offset> {
+        let bytes = <[u8; BYTES]>::try_from(&*self.0).ok().filter(|bytes| bytes[0] == IN_TOPIC)?;
+        Some(Cursor(bytes).offset())
+    }
+
+    /// Its place in each of the logs of a feed on `topics`.
+    pub(crate) fn places(&self, topics: &Topics, logs: usize) -> Result<Vec<Place>, Resync> {
+        let (head, body) = self.0.split_at(HEAD_BYTES);
+        if head[0] == IN_SNAPSHOT {
+            return Err(Resync::MidSnapshot);
+        }
+        let place =
+            |mark| Place { offset: self.offset().unwrap_or_default(), mark: mark_from_bytes(mark) };
+        let places: Vec<_> = body.as_chunks().0.iter().map(place).collect();
+        let is_ours = head[1..] == seal(topics.name().key(), body) && places.len() == logs;
+        is_ours.then_some(places).ok_or(Resync::OtherHistory)
+    }
+}
+
+impl From<Cursor> for FeedCursor {
+    fn from(cursor: Cursor) -> Self {
+        Self(cursor.0.into())
+    }
+}
+
+impl FromStr for FeedCursor {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let bytes = URL_SAFE_NO_PAD.decode(text).unwrap_or_default();
+        match (bytes.first(), bytes.len()) {
+            (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) => Ok(Self(bytes.into())),
+            (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => Ok(Self(bytes.into())),
+            _ => Err(Refusal::parameter("must be a cursor, exactly as the broker sent it")),
+        }
+    }
+}
+
+impl fmt::Display for FeedCursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        base64::display::Base64Display::new(&self.0, &URL_SAFE_NO_PAD).fmt(f)
+    }
+}
+
+fn seal(name: &str, body: &[u8]) -> [u8; HEAD_BYTES - 1] {
+    let [seal @ .., _, _, _, _, _] =
+        xxh3_64_with_seed(body, xxh3_64(name.as_bytes())).to_be_bytes();
+    seal
+}
+
+fn apply_seal(name: &str, bytes: &mut [u8]) {
+    let (head, body) = bytes.split_at_mut(HEAD_BYTES);
+    head[1..].copy_from_slice(&seal(name, body));
+}
+
+fn mark_to_bytes(mark: Mark) -> [u8; MARK_BYTES] {
+    let [_, _, _, _, bytes @ ..] =
+        (u128::from(mark.epoch.0) << 64 | u128::from(mark.position.0)).to_be_bytes();
+    bytes
+}
+
+fn mark_from_bytes(bytes: &[u8; MARK_BYTES]) -> Mark {
+    let number = bytes.iter().fold(0, |number, byte| number << 8 | u128::from(*byte));
+    Mark { epoch: Epoch((number >> 64) as u32), position: Position(number as u64) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MARK: Mark = Mark { epoch: Epoch(0xfeed_beef), position: Position(3 << 32 | 4096) };
+
+    fn places_of(text: &str, followed: &str, logs: usize) -> Result<Vec<Place>, Resync> {
+        text.parse::<FeedCursor>().unwrap().places(&Topics::parse(followed).unwrap(), logs)
+    }
+
+    #[test]
+    fn a_cursor_is_a_place_only_in_its_own_topic() {
+        let place = Place { offset: Offset(42), mark: MARK };
+        let text = Cursor::new("fx", place).to_string();
+        assert_eq!(places_of(&text, "fx", 1), Ok(vec![place]));
+        assert_eq!(places_of(&text, "fy", 1), Err(Resync::OtherHistory));
+        assert_eq!(places_of(&text, "f*", 1), Err(Resync::OtherHistory));
+        assert_eq!(places_of(&(text[..31].to_owned() + "A"), "fx", 1), Err(Resync::OtherHistory));
+        let text = Cursor::new("fx", place).in_snapshot().to_string();
+        assert_eq!(places_of(&text, "fx", 1), Err(Resync::MidSnapshot));
+    }
+
+    #[test]
+    fn under_a_pattern_it_has_a_place_in_each_log() {
+        let places = vec![Place { mark: MARK, ..Place::default() }, Place::default()];
+        let text =
+            FeedCursor::new(&Topics::parse("fx/>").unwrap(), places.iter().copied()).to_string();
+        assert_eq!(places_of(&text, "fx/>", 2), Ok(places));
+        assert_eq!(places_of(&text, "fx/>", 3), Err(Resync::OtherHistory));
+        assert_eq!(places_of(&text, "fx/*", 2), Err(Resync::OtherHistory));
+    }
+
+    #[test]
+    fn other_text_is_refused() {
+        for text in ["", "42", "AQ", "Aw", "not a cursor"] {
+            assert!(text.parse::<FeedCursor>().is_err(), "{text}");
+        }
     }
 }

@@ -7,15 +7,18 @@
 //! Each shard has two halves, which speak only in messages, even on the same core:
 //!
 //! - its `edge` stands for the clients connected to it: their feeds, polls and streams;
-//! - each of its `store`s owns one log, the topics in it, and the `group`s that consume those.
+//! - each of its `store`s owns one log, the topics in it, their `cache`, and the `group`s that consume those.
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod config;
 mod cursor;
 mod delivery;
 mod edge;
 mod event;
+mod feed;
+mod filter;
 mod group;
 mod message;
 mod name;
@@ -24,26 +27,32 @@ mod pattern;
 mod placement;
 mod refusal;
 mod request;
+mod selection;
 mod shard;
 mod stats;
 mod store;
 mod switchboard;
 mod time;
+mod topics;
 
 pub use config::{Broker, Config};
-pub use cursor::Cursor;
+pub use cursor::{Cursor, FeedCursor};
 pub use delivery::{Delivery, DeliveryId};
 pub use edge::{ConsumerId, FeedId};
 pub use event::{BATCH_EVENTS_MAX, Draft, Json, Parser, parse_time};
+pub use feed::{FeedNotice, FeedRequest, Kind, Preface, Resync, Run};
+pub use filter::Filter;
 pub use message::Message;
 pub use millrace_wal::{Offset, StoredEvent};
 pub use name::Name;
-pub use outlet::{Answer, Conn, FeedNotice, Outlet, Receipt, Ticket};
+pub use outlet::{Answer, Conn, Outlet, Receipt, Ticket};
 pub use pattern::Pattern;
 pub use placement::{LogId, Placement, ShardId};
 pub use refusal::{Code, Refusal};
 pub use request::{Mode, Options, Request, Start, Subscription};
+pub use selection::Selection;
 pub use shard::Shard;
 pub use stats::{Metric, Stats};
 pub use store::Store;
 pub use time::{Millis, Now};
+pub use topics::Topics;

@@ -9,7 +9,7 @@ use crate::Refusal;
 const NAME_BYTES_MAX: usize = 249;
 /// Dead-letter suffixes do not count towards a name's length, up to this.
 const SUFFIXED_BYTES_MAX: usize = 512;
-const DEAD_LETTER_SUFFIX: &str = "_DLQ";
+pub(crate) const DEAD_LETTER_SUFFIX: &str = "_DLQ";
 /// A control character, so no name can hold it.
 const TENANT_SEPARATOR: char = '\u{1f}';
 
@@ -19,11 +19,18 @@ const TENANT_SEPARATOR: char = '\u{1f}';
 pub struct Name(Arc<str>);
 
 impl Name {
+    pub(crate) const WILDCARDS: [char; 2] = ['*', '>'];
+
     /// Checks the name of a topic of the default tenant.
     pub fn topic(name: &str) -> Result<Self, Refusal> {
-        if name.contains(['*', '>']) {
+        if name.contains(Self::WILDCARDS) {
             return Err(Refusal::parameter("topic must not contain * or >"));
         }
+        Self::followed(name)
+    }
+
+    /// Checks the length and characters of a topic or of a pattern over topics.
+    pub(crate) fn followed(name: &str) -> Result<Self, Refusal> {
         let counted = match name.len() {
             0..=SUFFIXED_BYTES_MAX => name.trim_end_matches(DEAD_LETTER_SUFFIX).len(),
             len => len,
@@ -58,7 +65,17 @@ impl Name {
 
     /// The name as its tenant knows it.
     pub fn as_str(&self) -> &str {
-        self.0.split_once(TENANT_SEPARATOR).map_or(&self.0, |(_, name)| name)
+        Self::in_key(&self.0)
+    }
+
+    /// The name in a key, such as a stored event's topic.
+    pub fn in_key(key: &str) -> &str {
+        key.split_once(TENANT_SEPARATOR).map_or(key, |(_, name)| name)
+    }
+
+    /// Whether it stands in the catalog for a pattern that is subscribed to.
+    pub(crate) fn is_pattern(&self) -> bool {
+        self.0.contains(Self::WILDCARDS)
     }
 
     /// The topic that takes this one's dead letters.

@@ -3,7 +3,7 @@
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
-use crate::{Cursor, Delivery, Draft, Name, Refusal};
+use crate::{Cursor, Delivery, Draft, FeedNotice, Refusal, Run};
 
 /// The caller's name for one request. It may be used again once that is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,17 +51,8 @@ pub struct Receipt {
 impl Receipt {
     /// That of the last event.
     pub fn offset(&self) -> Offset {
-        self.cursor.offset
+        self.cursor.offset()
     }
-}
-
-/// Something that a feed is told beside its events.
-#[derive(Clone, Debug)]
-pub enum FeedNotice {
-    /// New events follow, from this place on.
-    Live(Cursor),
-    /// The feed cannot go on, and is closed.
-    Ended(Refusal),
 }
 
 /// The clients of one shard. `Tag` is the caller's own note on a feed or stream, such as its wire
@@ -84,12 +75,12 @@ pub trait Outlet<Tag> {
     /// Sends deliveries on a stream. A refusal ends the stream.
     fn deliver(&mut self, conn: Conn, tag: Tag, deliveries: Result<&[Delivery], Refusal>);
 
-    /// The following calls to [`Self::events`] all have the same events, which need encoding only
+    /// The following calls to [`Self::events`] all have the same run, which needs encoding only
     /// once for each tag.
     fn begin_events(&mut self);
 
-    /// Sends a feed all but the first `skip` of `events`.
-    fn events(&mut self, conn: Conn, tag: Tag, topic: &Name, events: &[StoredEvent], skip: usize);
+    /// Sends a feed all but the first `skip` of a run's events.
+    fn events(&mut self, conn: Conn, tag: Tag, run: Run<'_>, skip: usize);
 
     /// Sends a feed a notice.
     fn notice(&mut self, conn: Conn, tag: Tag, notice: FeedNotice);

@@ -31,7 +31,7 @@ impl Placement {
         let mut placement = Self { logs: stores.len(), shards, pins, strays: HashMap::default() };
         for store in stores {
             for topic in store.topic_names() {
-                if placement.log_of(topic) != store.id() {
+                if !topic.is_pattern() && placement.log_of(topic) != store.id() {
                     placement.strays.insert(topic.source_key().into(), store.id());
                 }
             }

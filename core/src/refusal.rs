@@ -37,8 +37,6 @@ pub enum Code {
     StorageFailed,
     /// Stored events cannot be read.
     StorageDamaged,
-    /// A feed's next event is no longer held.
-    Resync,
     /// The broker is stopping.
     Draining,
 }

@@ -2,7 +2,7 @@
 
 use millrace_wal::Offset;
 
-use crate::{DeliveryId, Draft, Name};
+use crate::{DeliveryId, Draft, Filter, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
 #[derive(Debug)]
@@ -13,7 +13,7 @@ pub enum Request {
     /// Creates or updates a subscription.
     Subscribe(Box<Subscription>),
     /// Removes one subscription of a client, or all.
-    Unsubscribe { client: Name, topic: Option<Name> },
+    Unsubscribe { client: Name, topics: Option<Topics> },
     /// Settles deliveries.
     Ack(Vec<DeliveryId>),
     /// Gives a delivery back, to come again after a delay or to be dead-lettered.
@@ -34,7 +34,9 @@ pub struct Subscription {
     /// Who subscribes.
     pub client: Name,
     /// To what.
-    pub topic: Name,
+    pub topics: Topics,
+    /// Which of their events.
+    pub filter: Option<Filter>,
     /// How events are shared.
     pub mode: Mode,
     /// Which pool to join, under `LoadBalance`.

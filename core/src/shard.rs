@@ -11,13 +11,16 @@ use crate::edge::Edge;
 use crate::message::{Addressed, Context};
 use crate::switchboard::Switchboard;
 use crate::{
-    Conn, ConsumerId, FeedId, LogId, Message, Millis, Name, Now, Outlet, Placement, Request,
-    ShardId, Stats, Store, Ticket,
+    Conn, ConsumerId, FeedId, FeedRequest, LogId, Message, Millis, Name, Now, Outlet, Placement,
+    Request, ShardId, Stats, Store, Ticket,
 };
 
 /// How often a turn goes back to the messages that the shard has sent itself. That lets a local
 /// publish reach a local stream in one turn, and keeps a long catch-up from filling it.
 const ROUNDS_MAX: usize = 16;
+
+/// A shard with a log asks for ten turns in this time, so a longer gap means that it was not running.
+const PAUSE_MS: u64 = 1000;
 
 /// Each turn, the caller sets the time, hands in what has happened, calls [`Self::turn`], and then
 /// takes out the messages for other shards and the jobs for the disk.
@@ -44,6 +47,7 @@ impl<Tag: Copy> Shard<Tag> {
         let cx = Context {
             shard: id,
             now: Now::default(),
+            resumed_at: Millis(0),
             stats,
             rng: ChaCha12Rng::from_seed(seed),
             inbox: VecDeque::new(),
@@ -61,6 +65,9 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// Sets the time for all calls until the next.
     pub fn set_time(&mut self, now: Now) {
+        if now.steady > self.cx.now.steady.after(PAUSE_MS) {
+            self.cx.resumed_at = now.steady;
+        }
         self.cx.now = now;
     }
 
@@ -94,8 +101,14 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Starts a feed. The ticket is answered when it is in place.
-    pub fn open_feed(&mut self, ticket: Ticket, conn: Conn, tag: Tag, topic: Name) -> FeedId {
-        self.edge.feeds.open(ticket, conn, tag, topic, &mut self.cx)
+    pub fn open_feed(
+        &mut self,
+        ticket: Ticket,
+        conn: Conn,
+        tag: Tag,
+        request: FeedRequest,
+    ) -> FeedId {
+        self.edge.feeds.open(ticket, conn, tag, request, &mut self.cx)
     }
 
     /// Ends a feed. Nothing more is sent for it.
@@ -104,9 +117,9 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Says that a connection which had no room has some again.
-    pub fn drained(&mut self, conn: Conn, out: &mut impl Outlet<Tag>) {
+    pub fn drained(&mut self, conn: Conn) {
         self.edge.consumers.drained(conn, &mut self.cx);
-        self.edge.feeds.catch_up(conn, &mut self.cx, out);
+        self.edge.feeds.drained(conn);
     }
 
     /// Takes in messages from another shard.
@@ -147,14 +160,14 @@ impl<Tag: Copy> Shard<Tag> {
                 break;
             }
         }
-        let has_more = self.edge.feeds.fan_out(cx, out);
+        let feeds = self.edge.feeds.turn(cx, out);
         let upkeep = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
         self.report();
 
-        if has_more || !self.cx.inbox.is_empty() {
+        if !self.cx.inbox.is_empty() {
             return now;
         }
-        [upkeep, self.edge.consumers.deadline(), self.switchboard.deadline()]
+        [upkeep, feeds, self.edge.consumers.deadline(), self.switchboard.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -164,6 +177,7 @@ impl<Tag: Copy> Shard<Tag> {
     fn report(&self) {
         let sum = |of: fn(&Store) -> usize| self.stores.iter().map(of).sum::<usize>() as u64;
         self.cx.stats.subscriptions.set(sum(Store::subscriptions));
+        self.cx.stats.subjects.set(sum(Store::subjects));
         self.cx.stats.logs_failed.set(sum(|store| store.has_failed().into()));
         self.cx.stats.logs_full.set(sum(|store| store.is_disk_full().into()));
     }

@@ -97,8 +97,16 @@ metrics! {
         feed_events: counter "millrace_feed_events_total",
         /// Times that a feed fell behind and went on from the log.
         feeds_behind: counter "millrace_feeds_behind_total",
-        /// Times that a feed's next event was no longer held.
+        /// Times that a feed was told to resync.
         feed_resyncs: counter "millrace_feed_resyncs_total",
+        /// Subjects in the caches.
+        subjects: gauge "millrace_subjects",
+        /// Events that left a subject's history early, for lack of cache.size.
+        history_evicted: counter "millrace_cache_evicted_total",
+        /// Snapshots dropped after snapshot.expiry.
+        snapshots_expired: counter "millrace_snapshots_expired_total",
+        /// Snapshots dropped for lack of snapshot.size.
+        snapshots_evicted: counter "millrace_snapshots_evicted_total",
         /// Syncs completed.
         syncs: counter "millrace_syncs_total",
         /// Reads that met damaged data.

@@ -12,7 +12,7 @@ use monoio::{IoUringDriver, LegacyDriver, RuntimeBuilder};
 
 use crate::net::BELL_TOKEN;
 use crate::watch::{self, Watch};
-use crate::{Doorbell, Net};
+use crate::{Doorbell, Net, Shaping};
 
 const RING_ENTRIES: u32 = 4096;
 
@@ -67,7 +67,12 @@ pub enum Next {
 }
 
 /// Runs `service` on the calling thread until it stops.
-pub fn run(driver: Driver, bell: &Doorbell, service: &mut impl Service) -> io::Result<()> {
+pub fn run(
+    driver: Driver,
+    bell: &Doorbell,
+    shaping: Shaping,
+    service: &mut impl Service,
+) -> io::Result<()> {
     match driver {
         Driver::Uring => {
             let builder = RuntimeBuilder::<IoUringDriver>::new().uring_builder(ring_builder());
@@ -75,18 +80,18 @@ pub fn run(driver: Driver, bell: &Doorbell, service: &mut impl Service) -> io::R
                 .with_entries(RING_ENTRIES)
                 .enable_timer()
                 .build()?
-                .block_on(turns(bell, service))
+                .block_on(turns(bell, shaping, service))
         }
         Driver::Epoll => RuntimeBuilder::<LegacyDriver>::new()
             .enable_timer()
             .build()?
-            .block_on(turns(bell, service)),
+            .block_on(turns(bell, shaping, service)),
     }
 }
 
-async fn turns(bell: &Doorbell, service: &mut impl Service) -> io::Result<()> {
+async fn turns(bell: &Doorbell, shaping: Shaping, service: &mut impl Service) -> io::Result<()> {
     let mut bell_watch = watch_bell(bell)?;
-    let mut net = Net::default();
+    let mut net = Net::new(shaping);
     let mut timer = pin!(monoio::time::sleep_until(Instant::now().into()));
     loop {
         bell.begin_turn();
@@ -97,6 +102,7 @@ async fn turns(bell: &Doorbell, service: &mut impl Service) -> io::Result<()> {
         match service.turn(&mut net) {
             Next::Stop => return Ok(()),
             Next::At(deadline) if !net.has_events() && bell.try_sleep() => {
+                let deadline = net.next_due().map_or(deadline, |due| due.min(deadline));
                 if timer.deadline().into_std() != deadline {
                     timer.as_mut().reset(deadline.into());
                 }

@@ -1,7 +1,7 @@
 //! The connections of one event loop.
 //!
 //! The ring only says when a socket is ready. Reads go straight into the caller's buffer and sends
-//! straight out of the turn's, so a connection owns memory only while its socket is full.
+//! straight out of the turn's, so a connection owns memory only while its output has to wait.
 
 #![allow(unsafe_code)]
 
@@ -13,9 +13,10 @@ use std::{io, mem};
 
 use monoio::net::TcpStream;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, Shutdown};
+use rustix::net::RecvFlags;
 
 use crate::output::{Chain, Output, Shared};
+use crate::sender::{Schedule, Sender, Shaping};
 use crate::watch::{self, Watch};
 
 pub(crate) const BELL_TOKEN: usize = usize::MAX;
@@ -23,8 +24,11 @@ pub(crate) const BELL_TOKEN: usize = usize::MAX;
 /// With this much written in one turn, a connection's output is sent before more is taken.
 const TURN_BYTES_MAX: usize = 32 << 10;
 
+/// What the kernel may hold of a fresh connection's output, beyond what is on its way.
+const FRESH_UNSENT_BYTES: u32 = 16 << 10;
+
 /// Names a connection. Once that is closed, the id names nothing, even if its slot is used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnId {
     /// Small and dense: good for indexing.
     pub slot: u32,
@@ -37,7 +41,7 @@ pub struct ConnId {
 pub enum Event {
     /// [`Net::receive`] has something to say. Follows one [`Net::want_input`].
     Readable(ConnId),
-    /// Its socket was full, and has now taken all that was written.
+    /// It had no room, and has now sent all that was written.
     Drained(ConnId),
     /// A send failed. Output is discarded until the connection is closed.
     Broken(ConnId),
@@ -60,6 +64,7 @@ pub struct Net {
     slots: Vec<Slot>,
     free: Vec<u32>,
     output: Output,
+    schedule: Schedule,
     /// The connections that have output in this turn.
     dirty: Vec<ConnId>,
     woken: Vec<usize>,
@@ -73,25 +78,9 @@ struct Slot {
 }
 
 struct Socket {
-    stream: Rc<TcpStream>,
+    sender: Sender,
     readable: Watch,
     chain: Chain,
-    sending: Sending,
-}
-
-enum Sending {
-    Free,
-    Blocked(Box<Backlog>),
-    Over,
-}
-
-/// What a full socket would not take.
-struct Backlog {
-    bytes: VecDeque<u8>,
-    writable: Watch,
-    progress_at: Instant,
-    /// Nothing is sent after it.
-    is_last: bool,
 }
 
 impl ConnId {
@@ -99,22 +88,14 @@ impl ConnId {
         self.slot as usize * 2
     }
 
-    fn write_token(self) -> usize {
+    pub(crate) fn write_token(self) -> usize {
         self.read_token() + 1
     }
 }
 
-fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
+pub(crate) fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
     // SAFETY: The stream keeps its descriptor open, and the result borrows the stream.
     unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
-}
-
-fn send(stream: &TcpStream, bytes: &[u8]) -> Option<usize> {
-    match rustix::net::send(descriptor(stream), bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-        Ok(sent) => Some(sent),
-        Err(Errno::AGAIN | Errno::INTR) => Some(0),
-        Err(_) => None,
-    }
 }
 
 fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
@@ -122,6 +103,12 @@ fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
 }
 
 impl Net {
+    pub(crate) fn new(shaping: Shaping) -> Self {
+        let mut net = Self::default();
+        net.schedule.shaping = shaping;
+        net
+    }
+
     /// Takes over a connected socket, and waits for its input.
     pub fn adopt(&mut self, stream: std::net::TcpStream) -> io::Result<ConnId> {
         let stream = Rc::new(TcpStream::from_std(stream)?);
@@ -135,9 +122,9 @@ impl Net {
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
-        slot.socket =
-            Some(Socket { stream, readable, chain: Chain::default(), sending: Sending::Free });
         let id = ConnId { slot: index, generation: slot.generation };
+        slot.socket =
+            Some(Socket { sender: Sender::new(id, stream), readable, chain: Chain::default() });
         self.want_input(id);
         Ok(id)
     }
@@ -156,10 +143,30 @@ impl Net {
     /// writes are discarded.
     pub fn finish_output(&mut self, id: ConnId) {
         self.send_now(id);
-        match socket(&mut self.slots, id) {
-            Some(Socket { sending: Sending::Blocked(backlog), .. }) => backlog.is_last = true,
-            Some(socket) => socket.shut_down(),
-            None => {}
+        if let Some(socket) = socket(&mut self.slots, id) {
+            self.events.extend(socket.sender.finish(&mut self.schedule));
+        }
+    }
+
+    /// Puts a connection's output under the bandwidth caps and, with `is_batched`, into batches.
+    pub fn shape(&mut self, id: ConnId, is_batched: bool) {
+        if let Some(socket) = socket(&mut self.slots, id) {
+            socket.sender.shape(is_batched, &self.schedule.shaping);
+        }
+    }
+
+    /// Has this turn's output for a connection end its batch.
+    pub fn hurry(&mut self, id: ConnId) {
+        socket(&mut self.slots, id).into_iter().for_each(|socket| socket.sender.hurry());
+    }
+
+    /// Has a connection run out of room as soon as its link does. The kernel would otherwise queue
+    /// megabytes, which go stale there.
+    pub fn keep_fresh(&mut self, id: ConnId) {
+        if let Some(socket) = socket(&mut self.slots, id) {
+            let descriptor = descriptor(&socket.sender.stream);
+            // It fails only for a socket that is dead, which the next send reports.
+            let _ = socket2::SockRef::from(&descriptor).set_tcp_notsent_lowat(FRESH_UNSENT_BYTES);
         }
     }
 
@@ -187,7 +194,11 @@ impl Net {
 
     fn recv(&mut self, id: ConnId, buffer: &mut [u8], flags: RecvFlags) -> Received {
         let Some(socket) = socket(&mut self.slots, id) else { return Received::Broken };
-        match rustix::net::recv(descriptor(&socket.stream), buffer, flags | RecvFlags::DONTWAIT) {
+        match rustix::net::recv(
+            descriptor(&socket.sender.stream),
+            buffer,
+            flags | RecvFlags::DONTWAIT,
+        ) {
             Ok((0, _)) => Received::End,
             Ok((len, _)) => Received::Bytes(len),
             Err(Errno::AGAIN | Errno::INTR) => Received::Bytes(0),
@@ -222,23 +233,17 @@ impl Net {
         if socket(&mut self.slots, id).is_some_and(|socket| socket.chain.bytes >= TURN_BYTES_MAX) {
             self.send_now(id);
         }
-        socket(&mut self.slots, id).is_some_and(|socket| matches!(socket.sending, Sending::Free))
+        socket(&mut self.slots, id).is_some_and(|socket| socket.sender.has_room())
     }
 
     /// How much has been written to a connection that its socket has not taken.
     pub fn unsent(&mut self, id: ConnId) -> usize {
-        socket(&mut self.slots, id).map_or(0, |socket| match &socket.sending {
-            Sending::Blocked(backlog) => socket.chain.bytes + backlog.bytes.len(),
-            Sending::Free | Sending::Over => socket.chain.bytes,
-        })
+        socket(&mut self.slots, id).map_or(0, |socket| socket.chain.bytes + socket.sender.unsent())
     }
 
-    /// When a connection with a backlog last took any of it.
+    /// When a connection that has no room last took anything.
     pub fn stalled_since(&mut self, id: ConnId) -> Option<Instant> {
-        match &socket(&mut self.slots, id)?.sending {
-            Sending::Blocked(backlog) => Some(backlog.progress_at),
-            Sending::Free | Sending::Over => None,
-        }
+        socket(&mut self.slots, id)?.sender.stalled_since()
     }
 
     /// Sends each connection all that this turn wrote to it, in one call.
@@ -256,23 +261,16 @@ impl Net {
             return;
         };
         let bytes = self.output.read(mem::take(&mut socket.chain));
-        match &mut socket.sending {
-            Sending::Over => {}
-            Sending::Blocked(backlog) if backlog.is_last => {}
-            Sending::Blocked(backlog) => backlog.bytes.extend(bytes),
-            Sending::Free => match send(&socket.stream, bytes) {
-                Some(sent) if sent == bytes.len() => {}
-                Some(sent) => socket.block(id, &bytes[sent..]),
-                None => {
-                    socket.sending = Sending::Over;
-                    self.events.push_back(Event::Broken(id));
-                }
-            },
-        }
+        self.events.extend(socket.sender.send(bytes, &mut self.schedule));
     }
 
     pub(crate) fn has_events(&self) -> bool {
         !self.events.is_empty()
+    }
+
+    /// When some output has waited long enough.
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        self.schedule.next_due()
     }
 
     /// Turns what the kernel reported into events. Returns whether the doorbell was among it.
@@ -289,54 +287,14 @@ impl Net {
             self.events.extend(if token == id.read_token() {
                 socket.readable.fired(token).then_some(Event::Readable(id))
             } else {
-                socket.send_backlog(id)
+                socket.sender.resume(&mut self.schedule)
             });
         }
+        let now = self.next_due().map(|_| Instant::now());
+        while let Some(id) = now.and_then(|now| self.schedule.pop_due(now)) {
+            let socket = socket(&mut self.slots, id);
+            self.events.extend(socket.and_then(|socket| socket.sender.resume(&mut self.schedule)));
+        }
         rang
-    }
-}
-
-impl Socket {
-    fn shut_down(&mut self) {
-        // If it fails, the peer has gone and needs no telling.
-        let _ = rustix::net::shutdown(descriptor(&self.stream), Shutdown::Write);
-        self.sending = Sending::Over;
-    }
-
-    fn block(&mut self, id: ConnId, unsent: &[u8]) {
-        let watched = Rc::clone(&self.stream);
-        let mut writable = Watch::new(move || {
-            let stream = Rc::clone(&watched);
-            async move { stream.writable(false).await }
-        });
-        writable.arm(id.write_token());
-        let (bytes, progress_at) = (unsent.to_vec().into(), Instant::now());
-        let backlog = Backlog { bytes, writable, progress_at, is_last: false };
-        self.sending = Sending::Blocked(Box::new(backlog));
-    }
-
-    fn send_backlog(&mut self, id: ConnId) -> Option<Event> {
-        let Sending::Blocked(backlog) = &mut self.sending else { return None };
-        if !backlog.writable.fired(id.write_token()) {
-            return None;
-        }
-        let Some(sent) = send(&self.stream, backlog.bytes.as_slices().0) else {
-            self.sending = Sending::Over;
-            return Some(Event::Broken(id));
-        };
-        if sent == backlog.bytes.len() {
-            if backlog.is_last {
-                self.shut_down();
-            } else {
-                self.sending = Sending::Free;
-            }
-            return Some(Event::Drained(id));
-        }
-        if sent > 0 {
-            backlog.bytes.drain(..sent);
-            backlog.progress_at = Instant::now();
-        }
-        backlog.writable.arm(id.write_token());
-        None
     }
 }

@@ -107,6 +107,12 @@ fn draw_config(rng: &mut Rng) -> Config {
         attempts_max: rng.pick(&[0, 2, 6]),
         inflight_max: rng.pick(&[4, 1000]),
         idle_expiry_ms: FOREVER_MS,
+        respect_ttl: true,
+        cache_events_max: 1000,
+        cache_expiry_ms: 180_000,
+        cache_bytes: AMPLE_BYTES,
+        snapshot_expiry_ms: None,
+        snapshot_bytes: retention_bytes / 10,
     }
 }
 

@@ -146,7 +146,7 @@ impl Process {
     pub(crate) fn drain_connections(&mut self) {
         while let Some(conn) = self.wire.next_drained() {
             let shard = self.wire.connection(conn).shard;
-            self.nodes[shard].wake(self.clocks).drained(conn, &mut self.wire);
+            self.nodes[shard].wake(self.clocks).drained(conn);
         }
     }
 

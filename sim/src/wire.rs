@@ -3,9 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{
-    Answer, Conn, Delivery, FeedNotice, Name, Outlet, Refusal, StoredEvent, Ticket,
-};
+use millrace_core::{Answer, Conn, Delivery, FeedNotice, Outlet, Refusal, Run, Ticket};
 use slab::Slab;
 
 use crate::clients::{ClientId, FeedOutput};
@@ -107,8 +105,8 @@ impl Outlet<()> for Wire {
 
     fn begin_events(&mut self) {}
 
-    fn events(&mut self, conn: Conn, (): (), _: &Name, events: &[StoredEvent], skip: usize) {
-        self.send(conn, Heard::Feed(FeedOutput::Events(events[skip..].to_vec())));
+    fn events(&mut self, conn: Conn, (): (), run: Run<'_>, skip: usize) {
+        self.send(conn, Heard::Feed(FeedOutput::Events(run.events[skip..].to_vec())));
     }
 
     fn notice(&mut self, conn: Conn, (): (), notice: FeedNotice) {

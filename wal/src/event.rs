@@ -1,6 +1,7 @@
 //! The record of one event. It holds the JSON ready to send and a table of the attributes, so that
 //! routing, filtering and delivery neither parse nor serialise.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use rkyv::with::{InlineAsBox, Niche};
@@ -68,6 +69,17 @@ pub enum Value<'a> {
     Integer(i32),
     /// `true` or `false`.
     Boolean(bool),
+}
+
+impl<'a> Value<'a> {
+    /// Its canonical string, as CloudEvents defines that.
+    pub fn to_text(self) -> Cow<'a, str> {
+        match self {
+            Self::Text(text) => text.into(),
+            Self::Integer(integer) => integer.to_string().into(),
+            Self::Boolean(boolean) => boolean.to_string().into(),
+        }
+    }
 }
 
 /// Points to an attribute's name and value in an event's text.
@@ -164,6 +176,11 @@ impl ArchivedEvent<'_> {
     pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
         let found = self.table().find(|attribute| attribute.name(&self.text) == name)?;
         Some(found.value(&self.text))
+    }
+
+    /// Every attribute, by name.
+    pub fn attributes(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.table().map(|attribute| (attribute.name(&self.text), attribute.value(&self.text)))
     }
 
     /// Where it came from, if it is a dead letter.

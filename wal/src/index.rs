@@ -11,11 +11,11 @@ use rkyv::rend::u32_le;
 use rkyv::util::AlignedVec;
 use rkyv::{Archive, Serialize};
 
-use crate::Damage;
 use crate::disk::Mapping;
 use crate::frame::{Content, Frame, Header};
 use crate::record::{self, kind};
 use crate::segment::Segment;
+use crate::{Damage, Offset};
 
 /// Events of one topic with consecutive offsets.
 #[derive(Clone, Copy)]
@@ -25,6 +25,13 @@ pub(crate) struct Run<'a> {
     pub(crate) places: &'a [u32_le],
     /// What the frames take up together.
     pub(crate) bytes: u32,
+}
+
+impl Run<'_> {
+    pub(crate) fn place_of(self, offset: Offset) -> Option<u32> {
+        let index = usize::try_from(offset.0.checked_sub(self.first)?).ok()?;
+        self.places.get(index).map(|place| place.to_native())
+    }
 }
 
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::files::FileId;
 use crate::head::Head;
 use crate::segment::{Segment, Writer};
-use crate::{Damage, Disk, Needs, Position, Query, StoredEvent, trim};
+use crate::{Damage, Disk, Needs, Position, Query, Route, StoredEvent, Stretch, trim};
 
 /// Jobs of one lane must run one after another, in order. Lanes must not wait for each other: a
 /// long rewrite would hold up a sync, and with it every publisher.
@@ -54,6 +54,12 @@ pub(crate) enum Work {
         query: Query,
         token: u64,
     },
+    Follow {
+        sealed: Sealed,
+        route: Route,
+        bytes_max: usize,
+        token: u64,
+    },
     /// Gives back the room that a full segment did not use, and writes its index.
     Finish(Arc<Segment>),
     Note {
@@ -79,6 +85,10 @@ pub(crate) enum Report {
         query: Query,
         token: u64,
     },
+    Followed {
+        found: Result<Stretch, Damage>,
+        token: u64,
+    },
     Noted(io::Result<Head>),
     Trimmed {
         replaced: usize,
@@ -95,7 +105,7 @@ impl Job {
         match self.0 {
             Work::Sync(_) => Lane::Sync,
             Work::Create { .. } | Work::Grow { .. } => Lane::Room,
-            Work::Read { .. } => Lane::Read,
+            Work::Read { .. } | Work::Follow { .. } => Lane::Read,
             Work::Finish(_)
             | Work::Note { .. }
             | Work::Trim { .. }
@@ -118,6 +128,9 @@ impl Job {
                 let last = sealed.last().map_or(0, |segment| segment.id.segment);
                 query.hint = Position::new(last + 1, 0);
                 Report::Read { found, query, token }
+            }
+            Work::Follow { sealed, route, bytes_max, token } => {
+                Report::Followed { found: route.read_sealed(&sealed, bytes_max), token }
             }
             Work::Finish(segment) => {
                 finish(&segment);

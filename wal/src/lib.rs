@@ -22,6 +22,7 @@ pub mod record;
 mod recovery;
 pub mod repair;
 mod segment;
+mod stretch;
 mod trim;
 
 pub use directory::{Directory, DirectoryError};
@@ -38,6 +39,7 @@ pub use position::{Epoch, Mark, Offset, Position};
 pub use read::Query;
 pub use recovery::Replayed;
 pub use segment::StoredEvent;
+pub use stretch::{Address, Route, Stretch};
 pub use trim::Needs;
 
 /// The version of the data format that this build writes, and the newest that it reads.

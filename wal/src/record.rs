@@ -151,6 +151,39 @@ pub struct SeenEvent {
     pub epoch: u32,
 }
 
+/// The filter of a group.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Filtered {
+    /// The group's id.
+    pub group: u64,
+    /// The filter as it was written; empty for none.
+    pub source: String,
+}
+
+/// A slice of the events that stand for their subjects in snapshots.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Snapshots {
+    /// The topic's key.
+    pub topic: String,
+    /// Oldest first.
+    pub events: Vec<Snapshot>,
+}
+
+/// The event that stands for one subject.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    /// Empty for the events that have none.
+    pub subject: String,
+    /// Its offset.
+    pub offset: u64,
+    /// The end of its frame.
+    pub position: u64,
+    /// When it arrived, in Unix milliseconds.
+    pub time_ms: u64,
+    /// The length of its JSON.
+    pub json_len: u32,
+}
+
 /// The first frame of every segment.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) struct Begin {
@@ -230,6 +263,8 @@ records! {
     20 => Disbanded,
     21 => Progress,
     22 => Seen,
+    23 => Filtered,
+    24 => Snapshots,
 }
 
 type Serializer<'a> =

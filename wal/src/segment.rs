@@ -224,6 +224,12 @@ impl StoredEvent {
         self.frame().mark()
     }
 
+    /// Marks everything before this event.
+    pub fn mark_before(&self) -> Mark {
+        let Header { epoch, position, .. } = self.frame().header();
+        Mark { epoch, position }
+    }
+
     /// The run that wrote it.
     pub fn epoch(&self) -> Epoch {
         self.frame().header().epoch

@@ -18,6 +18,8 @@ use crate::{Damage, Offset};
 #[derive(Debug, Default)]
 pub struct Needs {
     topics: HashMap<Arc<str>, Vec<Need>>,
+    /// Single events, of which there may be millions. Each topic's are in rising order.
+    singles: HashMap<Arc<str>, Vec<u64>>,
 }
 
 #[derive(Debug)]
@@ -31,6 +33,26 @@ impl Needs {
     pub fn keep(&mut self, topic: &Arc<str>, offsets: RangeInclusive<Offset>, not_before_ms: u64) {
         let offsets = offsets.start().0..=offsets.end().0;
         self.topics.entry(Arc::clone(topic)).or_default().push(Need { offsets, not_before_ms });
+    }
+
+    /// Spares one event. Those of one topic must come in rising order.
+    pub fn keep_one(&mut self, topic: &Arc<str>, offset: Offset) {
+        match self.singles.get_mut(topic) {
+            Some(offsets) => offsets.push(offset.0),
+            None => drop(self.singles.insert(Arc::clone(topic), vec![offset.0])),
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.topics.len() + self.singles.values().map(Vec::len).sum::<usize>()
+    }
+
+    /// The indexes into `run` of the single events that are needed.
+    fn singles_in(&self, topic: &str, run: Run<'_>) -> impl Iterator<Item = usize> {
+        let offsets = self.singles.get(topic).map_or(&[][..], Vec::as_slice);
+        let offsets = &offsets[offsets.partition_point(|offset| *offset < run.first)..];
+        let indexes = offsets.iter().map(move |offset| (offset - run.first) as usize);
+        indexes.take_while(move |index| *index < run.places.len())
     }
 
     /// Merges the needs that differ only in their offsets, which many groups of one topic have.
@@ -56,6 +78,7 @@ impl Needs {
             let needs = self.topics.get(topic).into_iter().flatten();
             needed
                 .extend(needs.map(|need| need.part_of(run, file)).filter(|part| !part.is_empty()));
+            needed.extend(self.singles_in(topic, run).map(|index| index..index + 1));
             needed.sort_unstable_by_key(|part| part.start);
             let mut covered = 0;
             for part in needed.drain(..) {

@@ -12,10 +12,13 @@ pub use feeds::FeedId;
 use feeds::Feeds;
 use foldhash::HashMap;
 use millrace_wal::Value;
+use uuid::Uuid;
 
 use crate::message::{Ask, Call, Command, Context, Notice, ReturnTo, Write};
 use crate::store::LetterScan;
-use crate::{Answer, Draft, LogId, Name, Outlet, Parser, Refusal, Request, Ticket};
+use crate::{
+    Answer, Draft, LogId, Name, Outlet, Parser, Refusal, Request, Subscription, Ticket, Topics,
+};
 
 const CORRELATION_ID: &str = "emcorrelationid";
 
@@ -29,7 +32,10 @@ pub(crate) struct Edge<Tag> {
 
 struct Gather {
     answers_left: usize,
-    count: Result<usize, Refusal>,
+    answer: Option<Result<Answer, Refusal>>,
+    /// A subscription to a pattern, and its id if it is new. If some logs refuse a new one, the
+    /// others must forget it.
+    undo: Option<(Box<Subscription>, Uuid)>,
 }
 
 impl<Tag: Copy> Edge<Tag> {
@@ -50,10 +56,14 @@ impl<Tag: Copy> Edge<Tag> {
                 (placement.log_of(&topic), Write::Publish { topic, events })
             }
             Request::Subscribe(wanted) => {
-                (placement.log_of(&wanted.topic), Write::Subscribe(wanted))
+                let (logs, id) = (wanted.topics.logs(placement), cx.random_uuid());
+                let command = |log| (log, Command::Write(Write::Subscribe(wanted.clone(), id), to));
+                self.scatter(ticket, logs.into_iter().map(command).collect(), cx);
+                self.gathering.entry(ticket).and_modify(|gather| gather.undo = Some((wanted, id)));
+                return;
             }
-            Request::Unsubscribe { client, topic: Some(topic) } => {
-                (placement.log_of(&topic), Write::Unsubscribe { client, topic: Some(topic) })
+            Request::Unsubscribe { client, topics } => {
+                return self.scatter(ticket, unsubscribing(&client, topics, to, cx), cx);
             }
             Request::BrowseLetters { topic, after, max } => (
                 placement.log_of(&topic),
@@ -61,19 +71,6 @@ impl<Tag: Copy> Edge<Tag> {
             ),
             Request::ReplayLetters { topic, max } => {
                 (placement.log_of(&topic), Write::ScanLetters(LetterScan::replay(&topic, max)))
-            }
-            // To every log, since a subscribe may be on its way to one that the edge has not heard from.
-            Request::Unsubscribe { client, topic: None } => {
-                let command = |log| {
-                    (
-                        log,
-                        Command::Write(
-                            Write::Unsubscribe { client: client.clone(), topic: None },
-                            to,
-                        ),
-                    )
-                };
-                return self.scatter(ticket, placement.logs().map(command).collect(), cx);
             }
             Request::Ack(ids) => {
                 let mut by_log = BTreeMap::<_, Vec<_>>::new();
@@ -110,16 +107,16 @@ impl<Tag: Copy> Edge<Tag> {
         cx.command(log, Command::Write(write, to));
     }
 
-    /// Sends commands that each answer with a count. The ticket gets the sum.
+    /// Sends commands to several logs. The ticket gets one answer for them all.
     fn scatter(&mut self, ticket: Ticket, mut commands: Vec<(LogId, Command)>, cx: &mut Context) {
         // The log in a delivery id is the client's word.
         commands.retain(|(log, _)| cx.placement.has_log(*log));
         match commands.len() {
             0 => cx.answer(ReturnTo::Edge(cx.shard, ticket), Ok(Answer::Count(0))),
             1 => {}
-            answers_left => {
-                drop(self.gathering.insert(ticket, Gather { answers_left, count: Ok(0) }))
-            }
+            answers_left => drop(
+                self.gathering.insert(ticket, Gather { answers_left, answer: None, undo: None }),
+            ),
         }
         commands.into_iter().for_each(|(log, command)| cx.command(log, command));
     }
@@ -143,7 +140,7 @@ impl<Tag: Copy> Edge<Tag> {
 
     pub(crate) fn handle(&mut self, notice: Notice, cx: &mut Context, out: &mut impl Outlet<Tag>) {
         match notice {
-            Notice::Answer(ticket, answer) => self.on_answer(ticket, answer, out),
+            Notice::Answer(ticket, answer) => self.on_answer(ticket, answer, cx, out),
             Notice::Stored(ticket) => out.stored(ticket),
             Notice::Start(consumer) => self.consumers.start(consumer, cx, out),
             Notice::Presence { client, log, present } => {
@@ -153,12 +150,13 @@ impl<Tag: Copy> Edge<Tag> {
                 self.consumers.on_fetched(consumer, log, deliveries, more, cx, out);
             }
             Notice::Ready(consumer, log) => self.consumers.on_ready(consumer, log, cx, out),
-            Notice::Watching { feed, head } => self.feeds.on_watching(feed, head, out),
-            Notice::Event { log, channel, event } => self.feeds.on_event(log, channel, event, cx),
-            Notice::Lagged(channel) => self.feeds.on_lagged(channel, cx, out),
-            Notice::CaughtUp { feed, events, at_head } => {
-                self.feeds.on_caught_up(feed, events, at_head, cx, out)
+            Notice::Watching { feed, log, place } => {
+                self.feeds.on_watching((feed, log), place, cx, out)
             }
+            Notice::Event { log, channel, event } => self.feeds.on_event(log, channel, event, cx),
+            Notice::Lagged(channel, place) => self.feeds.on_lagged(channel, place, cx),
+            Notice::Tail(log, tail) => self.feeds.on_tail(log, tail),
+            Notice::Page(page) => self.feeds.on_page(*page, cx, out),
         }
     }
 
@@ -166,19 +164,57 @@ impl<Tag: Copy> Edge<Tag> {
         &mut self,
         ticket: Ticket,
         answer: Result<Answer, Refusal>,
+        cx: &mut Context,
         out: &mut impl Outlet<Tag>,
     ) {
-        let Some(mut gather) = self.gathering.remove(&ticket) else {
+        let Some(Gather { answers_left, answer: earlier, mut undo }) =
+            self.gathering.remove(&ticket)
+        else {
             return out.answer(ticket, answer);
         };
-        gather.answers_left -= 1;
-        gather.count = gather.count.and_then(|sum| match answer? {
-            Answer::Count(count) => Ok(sum + count),
+        if let Ok(Answer::Subscribed(stored)) = answer {
+            undo.take_if(|(_, new)| *new != stored);
+        }
+        let is_partial =
+            matches!((&earlier, &answer), (Some(Ok(_)), Err(_)) | (Some(Err(_)), Ok(_)));
+        if let Some((wanted, _)) = undo.take_if(|_| is_partial) {
+            for (log, command) in
+                unsubscribing(&wanted.client, Some(wanted.topics), ReturnTo::Nobody, cx)
+            {
+                cx.command(log, command);
+            }
+        }
+        let answer = match (earlier, answer) {
+            (None, answer) | (Some(answer @ Err(_)), _) | (_, answer @ Err(_)) => answer,
+            (Some(Ok(Answer::Count(sum))), Ok(Answer::Count(count))) => {
+                Ok(Answer::Count(sum + count))
+            }
+            // They differ only if a crash cut the first subscribe short.
+            (Some(Ok(Answer::Subscribed(one))), Ok(Answer::Subscribed(other))) => {
+                Ok(Answer::Subscribed(one.min(other)))
+            }
             other => panic!("a scattered command answered {other:?}"),
-        });
-        match gather.answers_left {
-            0 => out.answer(ticket, gather.count.map(Answer::Count)),
-            _ => drop(self.gathering.insert(ticket, gather)),
+        };
+        match answers_left - 1 {
+            0 => out.answer(ticket, answer),
+            answers_left => drop(
+                self.gathering.insert(ticket, Gather { answers_left, answer: Some(answer), undo }),
+            ),
         }
     }
+}
+
+/// Without `topics` it goes to every log, since a subscribe may be on its way to one that the edge
+/// has not heard from.
+fn unsubscribing(
+    client: &Name,
+    topics: Option<Topics>,
+    to: ReturnTo,
+    cx: &Context,
+) -> Vec<(LogId, Command)> {
+    let logs = topics
+        .as_ref()
+        .map_or_else(|| cx.placement.logs().collect(), |topics| topics.logs(&cx.placement));
+    let write = || Write::Unsubscribe { client: client.clone(), topics: topics.clone() };
+    logs.into_iter().map(|log| (log, Command::Write(write(), to))).collect()
 }

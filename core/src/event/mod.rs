@@ -14,7 +14,7 @@ use std::ops::Range;
 pub use json::{Json, Parser};
 use millrace_wal::{Attribute, Value};
 pub use rules::parse_time;
-pub(crate) use rules::{expiry_ms, invalid};
+pub(crate) use rules::{expiry_ms, flag, invalid, subject_of};
 
 use crate::{Code, Refusal};
 
@@ -81,6 +81,10 @@ impl Draft {
             Value::Text(text) => Some(text),
             Value::Integer(_) | Value::Boolean(_) => None,
         }
+    }
+
+    pub(crate) fn attributes(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.attributes.iter().map(|it| (it.name(&self.text), it.value(&self.text)))
     }
 
     pub(crate) fn attribute(&self, name: &str) -> Option<Value<'_>> {

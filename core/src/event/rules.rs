@@ -34,6 +34,19 @@ pub(crate) fn expiry_ms(event: &ArchivedEvent<'_>) -> Option<u64> {
     Some(made_ms.saturating_add(ttl_ms))
 }
 
+/// Empty for an event that has none.
+pub(crate) fn subject_of<'a>(event: &'a ArchivedEvent<'_>) -> &'a str {
+    match event.attribute("subject") {
+        Some(Value::Text(subject)) => subject,
+        _ => "",
+    }
+}
+
+/// The value of `emretain` or `emdelete`.
+pub(crate) fn flag(event: &ArchivedEvent<'_>, name: &str) -> Option<bool> {
+    as_flag(event.attribute(name)?)
+}
+
 fn as_ttl(value: Value<'_>) -> Option<u64> {
     match value {
         Value::Integer(ms) => ms.try_into().ok(),

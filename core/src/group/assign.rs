@@ -1,6 +1,6 @@
 //! Takes events up from the log, and deals them out to the members.
 
-use millrace_wal::{Offset, StoredEvent, Value};
+use millrace_wal::{Offset, StoredEvent};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::window::State;
@@ -101,6 +101,10 @@ impl Group {
             _ if self.next > topic.deliverable => 0,
             _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
             Some(_) => 0,
+            // With nobody to take them, it still passes what its filter refuses, which is no backlog.
+            None if self.filter.is_some() && self.window.len() == 0 => {
+                self.room().clamp(1, READ_EVENTS_MAX)
+            }
             None => self.room().min(READ_EVENTS_MAX),
         };
         (count > 0).then_some(Want::Next { from: self.next, count, hint: self.hint })
@@ -125,7 +129,7 @@ impl Group {
         stats: &Stats,
     ) {
         match want {
-            Want::Next { .. } => self.take_up(events, topic, stats),
+            Want::Next { count, .. } => self.take_up(events, count, topic, stats),
             Want::Again { offset, letter } => {
                 for event in events {
                     let (offset, letter) = match (letter, event.letter()) {
@@ -150,7 +154,13 @@ impl Group {
         self.window.get(offset).is_some_and(|entry| is_free(entry) && entry.letter == letter)
     }
 
-    fn take_up(&mut self, events: Vec<StoredEvent>, topic: Extent, stats: &Stats) {
+    fn take_up(
+        &mut self,
+        events: Vec<StoredEvent>,
+        mut count: usize,
+        topic: Extent,
+        stats: &Stats,
+    ) {
         if events.is_empty() {
             self.pass_over(topic.deliverable.next(), stats);
         }
@@ -162,9 +172,16 @@ impl Group {
             }
             (self.taken_bytes, self.hint) = (event.bytes_through(), event.mark().position);
             self.advance_to(offset.next());
+            if !self.admits(&event) {
+                continue;
+            }
             self.window.insert(offset, Entry::new(0, event.epoch(), None));
             self.load(offset, event);
             stats.dispatched.add(1);
+            count -= 1;
+            if count == 0 {
+                return;
+            }
         }
     }
 
@@ -177,7 +194,7 @@ impl Group {
         self.advance_to(offset);
     }
 
-    fn advance_to(&mut self, next: Offset) {
+    pub(super) fn advance_to(&mut self, next: Offset) {
         self.changed |= next > self.next;
         self.next = self.next.max(next);
     }
@@ -186,10 +203,7 @@ impl Group {
         let key = match event.attribute("partitionkey").filter(|_| self.is_pool()) {
             // One key for everything is what makes a group exclusive and ordered.
             _ if self.limits.exclusive => Some(0),
-            Some(Value::Text(key)) => Some(xxh3_64(key.as_bytes())),
-            Some(Value::Integer(key)) => Some(xxh3_64(key.to_string().as_bytes())),
-            Some(Value::Boolean(key)) => Some(xxh3_64(key.to_string().as_bytes())),
-            None => None,
+            key => key.map(|key| xxh3_64(key.to_text().as_bytes())),
         };
         let expiry_ms = event::expiry_ms(&event);
         self.window.load(offset, event, key, expiry_ms);

@@ -16,7 +16,7 @@ pub(crate) use self::assign::READ_EVENTS_MAX;
 pub(crate) use self::window::{Entry, Member, MemberId, Reason};
 use self::window::{State, Window};
 use crate::message::Consumer;
-use crate::{Config, Delivery, DeliveryId, LogId, Millis, Mode, Name, Now, Options, Stats};
+use crate::{Config, Delivery, DeliveryId, Filter, LogId, Millis, Mode, Name, Now, Options, Stats};
 
 /// The most events that one group has taken up and not settled.
 const WINDOW_MAX: usize = 200_000;
@@ -42,7 +42,7 @@ impl Limits {
         Self {
             exclusive: options.exclusive,
             drop_oldest: options.drop_oldest,
-            respect_ttl: options.respect_ttl.unwrap_or(true),
+            respect_ttl: options.respect_ttl.unwrap_or(config.respect_ttl),
             ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
             attempts_max: match options.attempts_max.unwrap_or(config.attempts_max) {
                 1.. if topic.is_dead_letters() => u32::MAX,
@@ -80,6 +80,7 @@ pub(crate) struct Group {
     pub(crate) topic: Name,
     pub(crate) definition: record::Group,
     pub(crate) limits: Limits,
+    filter: Option<Filter>,
     next: Offset,
     /// The JSON bytes of the topic below `next`.
     taken_bytes: u64,
@@ -103,6 +104,7 @@ impl Group {
             limits: Limits::new(&options_of(&definition), &topic, config),
             topic,
             definition,
+            filter: None,
             next: Offset(1),
             taken_bytes: 0,
             hint: Position::default(),
@@ -129,6 +131,40 @@ impl Group {
         self.take_back(|state| matches!(state, State::Waiting | State::Queued(_)));
     }
 
+    pub(crate) fn filter(&self) -> Option<&Filter> {
+        self.filter.as_ref()
+    }
+
+    /// Takes on a new filter, also for what is at hand and was never delivered. Returns the old one.
+    pub(crate) fn refilter(&mut self, filter: Option<Filter>) -> Option<Filter> {
+        let old = std::mem::replace(&mut self.filter, filter);
+        let is_unwanted = |entry: &Entry| {
+            entry.attempts == 0
+                && entry.letter.is_none()
+                && entry.event.as_ref().is_some_and(|event| !self.admits(event))
+        };
+        let unwanted = self.window.entries().filter(|(_, entry)| is_unwanted(entry));
+        for offset in unwanted.map(|(offset, _)| offset).collect::<Vec<_>>() {
+            self.settle(offset);
+        }
+        old
+    }
+
+    fn admits(&self, event: &StoredEvent) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.matches(|name| event.attribute(name)))
+    }
+
+    /// Whether it has settled every event that the topic has.
+    pub(crate) fn is_done_with(&self, topic: Extent) -> bool {
+        self.next > topic.head && self.window.len() == 0
+    }
+
+    /// Passes over all events that the topic has, none of which it wants.
+    pub(crate) fn skip_to_head(&mut self, topic: Extent) {
+        self.advance_to(topic.head.next());
+        self.taken_bytes = topic.bytes;
+    }
+
     /// All up to this offset is settled.
     pub(crate) fn floor(&self) -> Offset {
         self.window.entries().next().map_or(self.next, |(offset, _)| offset).previous()
@@ -152,6 +188,11 @@ impl Group {
 
     pub(crate) fn member(&self, id: MemberId) -> &Member {
         self.window.member(id)
+    }
+
+    /// The members that share the events, longest live first.
+    pub(crate) fn live_clients(&self) -> impl Iterator<Item = &Name> {
+        self.live.iter().map(|member| &self.member(*member).client)
     }
 
     pub(crate) fn join(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {

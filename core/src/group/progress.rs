@@ -37,10 +37,13 @@ impl Group {
     /// Sets the progress of a group that has none yet.
     pub(crate) fn restore(&mut self, progress: &Progress) {
         (self.next, self.taken_bytes) = (Offset(progress.next), progress.taken_bytes);
+        let mean_bytes = (progress.taken_bytes / self.next.previous().0.max(1)) as u32;
         for run in &progress.unsettled {
             let letter = (run.letter > 0).then_some(Offset(run.letter));
             for offset in (0..run.count).map(|index| Offset(run.first) + index.into()) {
-                self.window.insert(offset, Entry::new(run.attempts, Epoch(run.epoch), letter));
+                let mut entry = Entry::new(run.attempts, Epoch(run.epoch), letter);
+                entry.bytes = if letter.is_some() { 0 } else { mean_bytes };
+                self.window.insert(offset, entry);
                 self.requeue(offset);
             }
         }

@@ -65,8 +65,8 @@ pub(crate) struct Entry {
     /// Events with the same key go to one member at a time, in order.
     pub(super) key: Option<u64>,
     pub(super) expiry_ms: Option<u64>,
-    /// What it adds to the backlog, once that is known.
-    bytes: u32,
+    /// What it adds to the backlog. After a restart that is an estimate, until it is loaded.
+    pub(super) bytes: u32,
     pub(crate) last_client: Option<Name>,
 }
 
@@ -157,6 +157,7 @@ impl Window {
 
     /// Adds a waiting entry.
     pub(super) fn insert(&mut self, offset: Offset, entry: Entry) {
+        self.bytes += u64::from(entry.bytes);
         self.entries.insert(offset, entry);
         self.waiting.insert(offset);
     }

@@ -9,29 +9,68 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
+use millrace_wal::Offset;
 use millrace_wal::record::{self, Record};
-use millrace_wal::{Offset, Replayed};
 use rangemap::RangeInclusiveSet;
+
+use super::doze::Groups;
 
 use crate::group::{Extent, Group, GroupId, MemberId};
 use crate::message::{Consumer, Fetch};
-use crate::{Broker, LogId, Millis, Name, Refusal};
+use crate::topics::Followers;
+use crate::{Broker, Filter, LogId, Millis, Name, Refusal};
 
 /// A topic's place in `Catalog::topics`. Topics are never removed, since offsets never restart.
 pub(super) type TopicId = usize;
+pub(super) type TopicTable = IndexMap<Name, Topic, RandomState>;
 
 #[derive(Default)]
 pub(super) struct Topic {
     pub(super) extent: Extent,
     /// The highest ack floor of the groups that it has had.
     pub(super) floor: Offset,
-    pub(super) groups: Vec<GroupId>,
+    /// Most topics have none.
+    pub(super) groups: Option<Box<Groups>>,
+}
+
+impl Topic {
+    pub(super) fn groups_mut(&mut self) -> &mut Groups {
+        self.groups.get_or_insert_default()
+    }
+
+    pub(super) fn all_groups(&self) -> impl Iterator<Item = &GroupId> {
+        self.groups.iter().flat_map(|groups| &groups.all)
+    }
+
+    pub(super) fn awake_groups(&self) -> impl Iterator<Item = &GroupId> {
+        self.groups.iter().flat_map(|groups| &groups.awake)
+    }
+}
+
+/// Tells apart the memberships of one client, which may follow a topic through several patterns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Seat {
+    pub(super) topic: TopicId,
+    /// What was subscribed to: the topic itself, or a pattern.
+    pub(super) via: TopicId,
+}
+
+impl Seat {
+    pub(super) fn direct(topic: TopicId) -> Self {
+        Self { topic, via: topic }
+    }
+
+    pub(super) fn is_direct(self) -> bool {
+        self.topic == self.via
+    }
 }
 
 /// A group, and what the store has in hand for it.
 pub(super) struct Tracked {
     pub(super) group: Group,
-    pub(super) topic: TopicId,
+    pub(super) seat: Seat,
+    pub(super) children: Vec<GroupId>,
+    pub(super) is_dozing: bool,
     /// It is in `Catalog::dirty`.
     pub(super) dirty: bool,
     /// It is among the groups whose progress is to be saved.
@@ -60,11 +99,11 @@ pub(super) enum Reading {
 /// A `clientId` with subscriptions in this log.
 #[derive(Default)]
 pub(super) struct Client {
-    pub(super) memberships: BTreeMap<TopicId, Membership>,
+    pub(super) memberships: BTreeMap<Seat, Membership>,
     /// Its memberships that are not live.
-    pub(super) dormant: Vec<TopicId>,
+    pub(super) dormant: Vec<Seat>,
     /// Its memberships that may have something to fetch.
-    pub(super) ready: VecDeque<TopicId>,
+    pub(super) ready: VecDeque<Seat>,
     /// Its polls and streams, and whether each waits to hear that there is something.
     pub(super) consumers: Vec<(Consumer, bool)>,
     /// Its last subscribe, poll or ack.
@@ -84,10 +123,12 @@ pub(super) struct Membership {
 pub(super) struct Catalog {
     log: LogId,
     broker: Arc<Broker>,
-    pub(super) topics: IndexMap<Name, Topic, RandomState>,
+    pub(super) topics: TopicTable,
     /// For each dead-letter topic, the letters that were replayed.
     pub(super) replayed: BTreeMap<TopicId, RangeInclusiveSet<u64>>,
     pub(super) groups: BTreeMap<GroupId, Box<Tracked>>,
+    /// The groups that follow a pattern.
+    pub(super) parents: Followers<GroupId>,
     pub(super) clients: HashMap<Name, Client>,
     pub(super) subscriptions: usize,
     /// Groups to dispatch.
@@ -104,6 +145,7 @@ impl Catalog {
             topics: IndexMap::default(),
             replayed: BTreeMap::new(),
             groups: BTreeMap::new(),
+            parents: Followers::default(),
             clients: HashMap::default(),
             subscriptions: 0,
             dirty: VecDeque::new(),
@@ -127,20 +169,28 @@ impl Catalog {
                 self.replayed.insert(self.topics.len(), RangeInclusiveSet::new());
             }
             self.broker.count_topic();
-            self.topics.insert_full(name, Topic::default()).0
+            let parents = self.parents_for(&name);
+            let id = self.topics.insert_full(name, Topic::default()).0;
+            parents.into_iter().for_each(|parent| self.add_child(parent, id));
+            id
         })
     }
 
     pub(super) fn make_deliverable(&mut self, topic: TopicId, offset: Offset) {
-        self.topics[topic].extent.deliverable = offset;
-        for index in 0..self.topics[topic].groups.len() {
-            self.mark_dirty(self.topics[topic].groups[index]);
+        let topic = &mut self.topics[topic];
+        topic.extent.deliverable = offset;
+        for id in topic.awake_groups() {
+            let tracked = self.groups.get_mut(id).expect("a topic's group exists");
+            if !std::mem::replace(&mut tracked.dirty, true) {
+                self.dirty.push_back(*id);
+            }
         }
     }
 
     /// Finds a group, and has it dispatched once the caller has changed it.
     pub(super) fn mark_dirty(&mut self, id: GroupId) -> Option<&mut Tracked> {
         let tracked = self.groups.get_mut(&id)?;
+        tracked.rouse(&mut self.topics);
         if !std::mem::replace(&mut tracked.dirty, true) {
             self.dirty.push_back(id);
         }
@@ -176,63 +226,89 @@ impl Catalog {
                 }
             }
             Record::Group(definition) => self.define(definition),
-            Record::Joined(joined) => self.join(joined),
-            Record::Left(left) => self.leave(GroupId(left.group), &left.client),
-            Record::Disbanded(disbanded) => self.disband(GroupId(disbanded.group)),
+            Record::Filtered(filtered) => {
+                // Every build reads the filters of earlier ones. Were one not to, too much is better than nothing.
+                let filter = Filter::parse(&filtered.source).ok();
+                let family = self.family(GroupId(filtered.group));
+                family.into_iter().for_each(|id| self.set_filter(id, filter.clone()));
+            }
+            Record::Joined(joined) => {
+                let client = Name::from_key(&joined.client);
+                let family = self.family(GroupId(joined.group));
+                family
+                    .into_iter()
+                    .for_each(|id| self.join(id, client.clone(), joined.subscription));
+            }
+            Record::Left(left) => {
+                self.family(GroupId(left.group))
+                    .into_iter()
+                    .for_each(|id| self.leave(id, &left.client));
+            }
+            Record::Disbanded(disbanded) => {
+                self.family(GroupId(disbanded.group)).into_iter().for_each(|id| self.disband(id));
+            }
             Record::Progress(progress) => {
                 if let Some(tracked) = self.mark_dirty(GroupId(progress.group)) {
                     tracked.group.restore(&progress);
                 }
             }
-            Record::Seen(_) => {}
+            Record::Seen(_) | Record::Snapshots(_) => {}
         }
     }
 
     fn define(&mut self, definition: record::Group) {
         let (id, topic) = (GroupId(definition.id), self.topic(&definition.topic));
-        if let Some(tracked) = self.groups.get_mut(&id) {
-            if tracked.group.definition != definition {
-                tracked.group.redefine(definition, &self.broker.config);
-                tracked.review_at = Millis(0);
+        match self.groups.get(&id) {
+            Some(tracked) if tracked.group.definition == definition => {}
+            Some(_) => {
+                let broker = Arc::clone(&self.broker);
+                for id in self.family(id) {
+                    let tracked = self.mark_dirty(id).expect("a family's groups exist");
+                    tracked
+                        .group
+                        .redefine(record::Group { id: id.0, ..definition.clone() }, &broker.config);
+                    tracked.review_at = Millis(0);
+                }
             }
-        } else {
-            let tracked = Tracked {
-                group: Group::new(
-                    self.log,
-                    self.name_of(topic).clone(),
-                    definition,
-                    &self.broker.config,
-                ),
-                topic,
-                dirty: false,
-                unsaved: false,
-                reading: Reading::No,
-                timer: None,
-                review_at: Millis(0),
-                emptied_at: Millis(0),
-                reported_pending: 0,
-            };
-            self.groups.insert(id, Box::new(tracked));
-            self.topics[topic].groups.push(id);
+            None => {
+                self.add_group(definition, Seat::direct(topic));
+                self.found_family(id);
+            }
         }
+    }
+
+    pub(super) fn add_group(&mut self, definition: record::Group, seat: Seat) {
+        let (id, topic) = (GroupId(definition.id), self.name_of(seat.topic).clone());
+        let tracked = Tracked {
+            group: Group::new(self.log, topic, definition, &self.broker.config),
+            seat,
+            children: Vec::new(),
+            is_dozing: false,
+            dirty: false,
+            unsaved: false,
+            reading: Reading::No,
+            timer: None,
+            review_at: Millis(0),
+            emptied_at: Millis(0),
+            reported_pending: 0,
+        };
+        self.groups.insert(id, Box::new(tracked));
+        let groups = self.topics[seat.topic].groups_mut();
+        groups.all.insert(id);
+        groups.awake.insert(id);
         self.mark_dirty(id);
     }
 
-    fn join(&mut self, joined: record::Joined) {
-        let (group, name) = (GroupId(joined.group), Name::from_key(&joined.client));
-        let Some(tracked) = self.groups.get_mut(&group) else { return };
+    pub(super) fn join(&mut self, group: GroupId, name: Name, subscription: [u8; 16]) {
+        let tracked = self.groups.get_mut(&group).expect("only a known group is joined");
         let client = self.clients.entry(name.clone()).or_insert_with(|| {
             self.presence.push((name.clone(), true));
             Client::default()
         });
-        client.memberships.entry(tracked.topic).or_insert_with(|| {
+        client.memberships.entry(tracked.seat).or_insert_with(|| {
             self.subscriptions += 1;
-            client.dormant.push(tracked.topic);
-            Membership {
-                group,
-                member: tracked.group.join(name, joined.subscription),
-                ready: false,
-            }
+            client.dormant.push(tracked.seat);
+            Membership { group, member: tracked.group.join(name, subscription), ready: false }
         });
     }
 
@@ -242,14 +318,14 @@ impl Catalog {
         else {
             return;
         };
-        let topic = tracked.topic;
+        let seat = tracked.seat;
         let Some(Membership { member, .. }) =
-            client.memberships.get(&topic).filter(|it| it.group == group)
+            client.memberships.get(&seat).filter(|it| it.group == group)
         else {
             return;
         };
         tracked.group.leave(*member);
-        client.memberships.remove(&topic);
+        client.memberships.remove(&seat);
         self.subscriptions -= 1;
         if client.memberships.is_empty() {
             self.presence
@@ -260,53 +336,20 @@ impl Catalog {
 
     fn disband(&mut self, id: GroupId) {
         let Some(tracked) = self.groups.get(&id) else { return };
-        let topic = tracked.topic;
+        let topic = tracked.seat.topic;
         for client in
             tracked.group.members().map(|(_, member)| member.client.clone()).collect::<Vec<_>>()
         {
             self.leave(id, client.key());
         }
+        self.set_filter(id, None);
+        if let Some(pattern) = self.pattern_of(id) {
+            self.parents.remove(&pattern, &id);
+        }
         self.groups.remove(&id);
-        self.topics[topic].groups.retain(|other| *other != id);
-    }
-}
-
-/// Builds a catalog from what a log replays.
-pub(super) struct Recovery {
-    catalog: Catalog,
-    /// Only each group's last one counts, and only under its last options.
-    progress: BTreeMap<u64, record::Progress>,
-}
-
-impl Recovery {
-    pub(super) fn new(catalog: Catalog) -> Self {
-        Self { catalog, progress: BTreeMap::new() }
-    }
-
-    pub(super) fn replay(&mut self, replayed: Replayed<'_>) {
-        match replayed {
-            Replayed::Event(event, _) => {
-                let topic = self.catalog.topic(event.topic());
-                let extent = &mut self.catalog.topics[topic].extent;
-                extent.head = extent.head.max(event.offset());
-                extent.bytes = extent.bytes.max(event.bytes_through());
-            }
-            Replayed::Record(Record::Progress(progress)) => {
-                drop(self.progress.insert(progress.group, progress))
-            }
-            Replayed::Record(record) => self.catalog.apply(record),
-        }
-    }
-
-    pub(super) fn finish(self) -> Catalog {
-        let Self { mut catalog, progress } = self;
-        progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
-        for topic in catalog.topics.values_mut() {
-            // After a salvage, a group may have seen events that are gone. Their offsets stay used.
-            let taken = topic.groups.iter().map(|id| catalog.groups[id].group.next().previous());
-            topic.extent.head = taken.fold(topic.extent.head, Offset::max);
-            topic.extent.deliverable = topic.extent.head;
-        }
-        catalog
+        let groups = self.topics[topic].groups_mut();
+        groups.all.remove(&id);
+        groups.awake.remove(&id);
+        self.topics[topic].groups.take_if(|groups| groups.all.is_empty());
     }
 }

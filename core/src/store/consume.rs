@@ -15,7 +15,7 @@ impl Store {
         let Some(client) = self.catalog.clients.get_mut(name) else { return };
         (client.active_at, client.is_present) = (cx.now.steady, true);
         let dormant =
-            client.dormant.drain(..).filter_map(|topic| client.memberships.get(&topic).copied());
+            client.dormant.drain(..).filter_map(|seat| client.memberships.get(&seat).copied());
         for Membership { group, member, .. } in dormant.collect::<Vec<_>>() {
             let tracked = self.catalog.mark_dirty(group).expect("a membership's group exists");
             tracked.group.set_live(member, true);
@@ -82,9 +82,9 @@ impl Store {
     fn take(&mut self, fetch: &Fetch, cx: &Context) -> Vec<Delivery> {
         let (mut deliveries, mut budget) = (Vec::new(), (fetch.events_max, fetch.bytes_max));
         while let Some(client) = self.catalog.clients.get_mut(&fetch.client)
-            && let Some(topic) = client.ready.pop_front()
+            && let Some(seat) = client.ready.pop_front()
         {
-            let Some(membership) = client.memberships.get_mut(&topic) else { continue };
+            let Some(membership) = client.memberships.get_mut(&seat) else { continue };
             let id = membership.group;
             let group =
                 &mut self.catalog.groups.get_mut(&id).expect("a membership's group exists").group;
@@ -97,7 +97,7 @@ impl Store {
             );
             membership.ready = has_more;
             // To the back, so that a busy topic does not starve the client's others.
-            client.ready.extend(has_more.then_some(topic));
+            client.ready.extend(has_more.then_some(seat));
             self.catalog.mark_dirty(id);
             if has_more {
                 break;

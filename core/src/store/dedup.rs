@@ -9,6 +9,7 @@ use millrace_wal::record::{Record, Seen, SeenEvent};
 use millrace_wal::{ArchivedEvent, Epoch, Mark, Offset, Position, Replayed, StoredEvent, Value};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::cursor::Place;
 use crate::{Config, Cursor, Draft, Name, Now, Stats};
 
 /// What one remembered event takes in the queue and the table, with the slack of both.
@@ -68,11 +69,9 @@ fn seen(
     }
 }
 
-fn cursor(seen: &SeenEvent) -> Cursor {
-    Cursor {
-        offset: Offset(seen.offset),
-        mark: Mark { epoch: Epoch(seen.epoch), position: Position(seen.position) },
-    }
+fn cursor(topic: &Name, seen: &SeenEvent) -> Cursor {
+    let mark = Mark { epoch: Epoch(seen.epoch), position: Position(seen.position) };
+    Cursor::new(topic.key(), Place { offset: Offset(seen.offset), mark })
 }
 
 impl Dedup {
@@ -116,7 +115,7 @@ impl Dedup {
         let judge = |event| {
             let identity = identity_of(topic, event);
             match self.find(identity).filter(|seen| !self.is_expired(seen, now)) {
-                Some(seen) => Verdict::Seen(cursor(seen)),
+                Some(seen) => Verdict::Seen(cursor(topic, seen)),
                 None if events.len() == 1 => Verdict::New(identity),
                 None => {
                     let next = batch.len();

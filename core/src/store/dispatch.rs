@@ -11,10 +11,15 @@ use crate::{Millis, Name, Refusal};
 /// How many times a group is stepped in one call, for all groups together.
 const STEPS_MAX: usize = 1024;
 const READ_BYTES_MAX: usize = 1 << 20;
+/// A group with a filter reads at least this many, however few it has room for.
+const SIFT_EVENTS: usize = 32;
 const FAILED_READ_RETRY_MS: u64 = 5000;
 
 /// How soon to try again to write a dead letter or an expiry, when the log had no room.
 const WRITE_RETRY_MS: u64 = 10;
+
+/// After a pause, clients get this long to show that it was not they who were idle.
+const RESUME_GRACE_MS: u64 = 60_000;
 
 impl Store {
     pub(crate) fn dispatch(&mut self, cx: &mut Context) {
@@ -36,11 +41,12 @@ impl Store {
         }
         let Some(tracked) = self.catalog.groups.get_mut(&id) else { return };
         tracked.dirty = false;
+        tracked.rouse(&mut self.catalog.topics);
         tracked.group.handle_timeout(cx.now);
         let letters_wait = self.write_dead_letters(id, cx).is_err();
 
         let tracked = self.catalog.groups.get_mut(&id).expect("writing letters removes no group");
-        let extent = self.catalog.topics[tracked.topic].extent;
+        let extent = self.catalog.topics[tracked.seat.topic].extent;
         tracked.group.assign(extent, cx.now, &cx.stats);
         if matches!(tracked.reading, Reading::Failed { retry_at, .. } if retry_at <= cx.now.steady)
         {
@@ -66,6 +72,7 @@ impl Store {
             }
         }
         self.conclude(id, letters_wait, cx);
+        self.catalog.let_doze(id);
     }
 
     pub(super) fn on_group_read(
@@ -86,7 +93,7 @@ impl Store {
             Ok(events) => tracked.group.supply(
                 want,
                 events,
-                self.catalog.topics[tracked.topic].extent,
+                self.catalog.topics[tracked.seat.topic].extent,
                 &cx.stats,
             ),
             Err(refusal) => {
@@ -134,14 +141,14 @@ impl Store {
             self.timers.insert((deadline, id));
         }
 
-        let topic = tracked.topic;
+        let seat = tracked.seat;
         for member in tracked.group.take_woken() {
             let name = self.catalog.groups[&id].group.member(member).client.clone();
             let client = self.catalog.clients.get_mut(&name).expect("a member's client exists");
             let membership =
-                client.memberships.get_mut(&topic).expect("a member has its membership");
+                client.memberships.get_mut(&seat).expect("a member has its membership");
             if !std::mem::replace(&mut membership.ready, true) {
-                client.ready.push_back(topic);
+                client.ready.push_back(seat);
             }
             self.wake(&name, cx);
         }
@@ -159,19 +166,23 @@ impl Store {
     /// Takes silent members out of the rotation, and removes what has been idle too long.
     fn review(&mut self, id: GroupId, cx: &mut Context) {
         let now = cx.now.steady;
-        let idle_ms = self.broker.config.idle_expiry_ms;
         let tracked = self.catalog.groups.get_mut(&id).expect("the group is being stepped");
+        // A child goes with its parent.
+        let idle_ms =
+            if tracked.seat.is_direct() { self.broker.config.idle_expiry_ms } else { u64::MAX };
         let ack_timeout_ms = tracked.group.limits.ack_timeout_ms;
-        let mut group_idle_at = tracked.emptied_at.after(idle_ms);
+        let spared_until = cx.resumed_at.after(idle_ms.min(RESUME_GRACE_MS));
+        let idle_after = |active_at: Millis| active_at.after(idle_ms).max(spared_until);
+        let mut group_idle_at = idle_after(tracked.emptied_at);
         let (mut review_at, mut silent, mut idle) = (Millis(u64::MAX), Vec::new(), Vec::new());
         for (member_id, member) in tracked.group.members() {
             let client =
                 self.catalog.clients.get_mut(&member.client).expect("a member's client exists");
             let is_attached = !client.consumers.is_empty();
             let active_at = if is_attached { now } else { client.active_at };
-            let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), active_at.after(idle_ms));
+            let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), idle_after(active_at));
             if member.live && (silent_at <= now || !(is_attached || client.is_present)) {
-                client.dormant.push(tracked.topic);
+                client.dormant.push(tracked.seat);
                 silent.push(member_id);
             } else if member.live {
                 review_at = review_at.min(silent_at);
@@ -193,7 +204,7 @@ impl Store {
         let (topic, group) = (tracked.group.topic.clone(), tracked.group.definition.name.clone());
         let is_idle = group_idle_at <= now || (!tracked.group.is_pool() && !idle.is_empty());
         let records = match is_idle {
-            true => self.disbanding(tracked).into(),
+            true => self.disbanding(tracked),
             false => {
                 idle.iter().flat_map(|client| self.leaving(tracked, client)).collect::<Vec<_>>()
             }
@@ -224,7 +235,7 @@ fn query_for(tracked: &Tracked, want: Want) -> Query {
         Want::Next { from, count, hint } => Query {
             not_before_ms: group.definition.not_before_ms,
             hint,
-            events_max: count,
+            events_max: if group.filter().is_some() { count.max(SIFT_EVENTS) } else { count },
             ..query(&group.topic, from)
         },
         Want::Again { offset, letter: None } => query(&group.topic, offset),

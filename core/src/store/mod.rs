@@ -4,11 +4,17 @@
 //! beside it decide *what*.
 
 mod catalog;
+mod checkpoint;
 mod consume;
 mod dedup;
 mod dispatch;
+mod doze;
+mod families;
 mod letters;
+mod pages;
 mod publish;
+mod recovery;
+mod retain;
 mod subscribe;
 mod upkeep;
 mod watch;
@@ -17,20 +23,22 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use millrace_wal::{
-    Disk, Done, Job, Log, NoRoom, Offset, OpenError, Outcome, Position, Query, Replayed,
+    Damage, Disk, Done, Job, Log, NoRoom, Offset, OpenError, Outcome, Position, Query, Replayed,
     StoredEvent,
 };
 use slab::Slab;
 
-use self::catalog::{Catalog, Recovery, TopicId};
+use self::catalog::{Catalog, TopicId};
 use self::dedup::Dedup;
 pub(crate) use self::letters::LetterScan;
+use self::pages::Paging;
+use self::recovery::Recovery;
 use self::upkeep::Upkeep;
 use self::watch::Watchers;
-use crate::edge::FeedId;
+use crate::cache::Cache;
 use crate::group::{GroupId, Want};
-use crate::message::{Command, Context, ReturnTo, Write};
-use crate::{Answer, Broker, LogId, Millis, Name, Parser, Refusal, ShardId};
+use crate::message::{Command, Context, PageRequest, ReturnTo, Write};
+use crate::{Answer, Broker, LogId, Millis, Name, Parser, Refusal};
 
 /// One log and everything that is stored in it. Opened before the shards start, then given to one.
 pub struct Store {
@@ -38,6 +46,7 @@ pub struct Store {
     broker: Arc<Broker>,
     log: Log,
     catalog: Catalog,
+    cache: Cache,
     dedup: Option<Dedup>,
     watchers: Watchers,
     /// Writes that wait for room in the log, in the order they came.
@@ -48,6 +57,7 @@ pub struct Store {
     awaiting_sync: VecDeque<(Position, AfterSync)>,
     /// Reads that went to the disk.
     reads: Slab<Reader>,
+    follows: Slab<Paging>,
     timers: BTreeSet<(Millis, GroupId)>,
     upkeep: Upkeep,
     parser: Parser,
@@ -61,7 +71,7 @@ enum AfterSync {
 /// Who asked for a read.
 enum Reader {
     Group(GroupId, Want),
-    Feed(ShardId, FeedId),
+    Feed(PageRequest),
     Letters(Box<LetterScan>, ReturnTo),
 }
 
@@ -92,7 +102,10 @@ impl Store {
         broker: &Arc<Broker>,
         random: u32,
     ) -> Result<Self, OpenError> {
-        let mut recovery = Recovery::new(Catalog::new(id, Arc::clone(broker)));
+        let mut recovery = Recovery::new(
+            Catalog::new(id, Arc::clone(broker)),
+            Cache::new(broker.config.cache_events_max),
+        );
         let mut dedup = Dedup::new(&broker.config);
         let log = Log::open(disk, broker.log_config(), random, |replayed: Replayed<'_>| {
             if let Some(dedup) = &mut dedup {
@@ -100,17 +113,20 @@ impl Store {
             }
             recovery.replay(replayed);
         })?;
+        let (catalog, cache) = recovery.finish(log.checkpoint());
         Ok(Self {
             id,
             broker: Arc::clone(broker),
             log,
-            catalog: recovery.finish(),
+            catalog,
+            cache,
             dedup: dedup.map(Dedup::finish_replay),
             watchers: Watchers::default(),
             awaiting_room: VecDeque::new(),
             awaiting_trim: Vec::new(),
             awaiting_sync: VecDeque::new(),
             reads: Slab::new(),
+            follows: Slab::new(),
             timers: BTreeSet::new(),
             upkeep: Upkeep::default(),
             parser: Parser::default(),
@@ -143,21 +159,21 @@ impl Store {
             Command::Detach { client, consumer, hung_up } => {
                 self.detach(&client, consumer, hung_up, cx)
             }
-            Command::Watch { topic, watcher, feed } => self.watch(topic, watcher, feed, cx),
-            Command::Unwatch { topic, watcher } => self.watchers.remove(&topic, watcher),
-            Command::Consumed(shard, events) => self.watchers.credit(shard, events),
-            Command::CatchUp { topic, watcher, feed, from, hint } => {
-                self.catch_up(topic, watcher, feed, from, hint, cx)
+            Command::Watch { topics, watcher, feed, after } => {
+                self.watch(&topics, watcher, feed, after, cx)
             }
+            Command::Unwatch { topics, watcher } => self.watchers.remove(&topics, watcher),
+            Command::Consumed(shard, events) => self.watchers.credit(shard, events),
+            Command::Page(request) => self.page(*request, cx),
         }
     }
 
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
         let result = match write {
             Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
-            Write::Subscribe(ref subscription) => self.subscribe(subscription, cx),
-            Write::Unsubscribe { ref client, ref topic } => {
-                self.unsubscribe(client, topic.as_ref(), cx)
+            Write::Subscribe(ref subscription, id) => self.subscribe(subscription, id, cx),
+            Write::Unsubscribe { ref client, ref topics } => {
+                self.unsubscribe(client, topics.as_ref(), cx)
             }
             Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
         };
@@ -232,7 +248,7 @@ impl Store {
     ) {
         match reader {
             Reader::Group(group, want) => self.on_group_read(group, want, found, cx),
-            Reader::Feed(shard, feed) => watch::send_catch_up(shard, feed, found, false, cx),
+            Reader::Feed(request) => self.on_topic_read(request, found, false, cx),
             Reader::Letters(scan, to) => self.on_letters_read(scan, to, found, cx),
         }
     }
@@ -245,9 +261,12 @@ impl Store {
         match self.log.complete(done) {
             Outcome::None => return,
             Outcome::Read { token, found } => {
-                cx.stats.damaged_reads.add(found.is_err().into());
                 let reader = self.reads.remove(token as usize);
-                return self.on_read(reader, found.map_err(|damage| Refusal::damaged(&damage)), cx);
+                return self.on_read(reader, checked(found, cx), cx);
+            }
+            Outcome::Followed { token, found } => {
+                let paging = self.follows.remove(token as usize);
+                return self.on_followed(paging, checked(found, cx), false, cx);
             }
             Outcome::Synced => {
                 cx.stats.syncs.add(1);
@@ -258,4 +277,10 @@ impl Store {
         let writes = std::mem::take(&mut self.awaiting_room);
         self.retry(writes, cx);
     }
+}
+
+/// Counts and logs damage, and puts it in words for a client.
+fn checked<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, Refusal> {
+    cx.stats.damaged_reads.add(found.is_err().into());
+    found.map_err(|damage| Refusal::damaged(&damage))
 }

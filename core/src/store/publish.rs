@@ -72,7 +72,7 @@ impl Store {
             Some(topic) => self
                 .check_backlogs(topic, json_bytes)
                 .inspect_err(|_| cx.stats.backlog_refusals.add(1))?,
-            None => self.check_topic_limit()?,
+            None => self.check_new_topic(name)?,
         }
         let reserved = self.log.reserve(stored_bytes).map_err(Setback::from);
         cx.stats.publishes_failed.add(matches!(reserved, Err(Setback::Refused(_))).into());
@@ -80,7 +80,10 @@ impl Store {
         Ok(known.unwrap_or_else(|| self.catalog.topic(name.key())))
     }
 
-    pub(super) fn check_topic_limit(&self) -> Result<(), Refusal> {
+    pub(super) fn check_new_topic(&self, name: &Name) -> Result<(), Refusal> {
+        if !self.catalog.parents_for(name).is_empty() {
+            self.check_room_for_subscriptions(1)?;
+        }
         if self.broker.has_room_for_topic() {
             return Ok(());
         }
@@ -93,7 +96,7 @@ impl Store {
 
     fn check_backlogs(&self, topic: TopicId, more_bytes: u64) -> Result<(), Refusal> {
         let topic = &self.catalog.topics[topic];
-        let mut groups = topic.groups.iter().map(|id| &self.catalog.groups[id].group);
+        let mut groups = topic.awake_groups().map(|id| &self.catalog.groups[id].group);
         // An empty backlog takes anything, or a cap below one batch would refuse it for ever.
         let full = groups.find(|group| {
             let backlog = group.backlog_bytes(topic.extent);
@@ -124,6 +127,7 @@ impl Store {
         continued: bool,
         cx: &Context,
     ) -> StoredEvent {
+        self.catalog.rouse_for(topic, draft);
         let (name, topic) =
             self.catalog.topics.get_index_mut(topic).expect("topics are never removed");
         let event = Event {
@@ -148,6 +152,7 @@ impl Store {
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
         cx: &mut Context,
     ) {
+        events.clone().for_each(|event| self.cache.note(topic, event, event.mark().position));
         self.watchers.send(self.id, self.catalog.name_of(topic), events, cx);
         let head = self.catalog.topics[topic].extent.head;
         if self.publishes_await_sync() {

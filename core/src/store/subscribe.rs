@@ -1,27 +1,31 @@
 //! Makes and removes subscriptions.
 
 use millrace_wal::Offset;
-use millrace_wal::record::{self, Disbanded, Joined, Left, Progress, Record};
+use millrace_wal::record::{self, Disbanded, Filtered, Joined, Left, Progress, Record};
 use rand_chacha::rand_core::RngCore;
 use uuid::Uuid;
 
-use super::catalog::{Membership, Reading, Topic, Tracked};
+use super::catalog::{Membership, Reading, Seat, Topic, Tracked};
+use super::families::child_id;
 use super::{Setback, Store};
 use crate::group::{Group, GroupId, Limits};
 use crate::message::{Command, Context, Notice};
-use crate::{Answer, Code, Mode, Name, Options, Refusal, Start, Subscription};
+use crate::{Answer, Code, Filter, Mode, Name, Options, Refusal, Start, Subscription, Topics};
 
+/// A pattern counts once for each topic that it selects, in this and the next.
 const SUBSCRIPTIONS_PER_LOG_MAX: usize = 1_000_000;
-const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 20_000;
+const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
 const MEMBERS_MAX: usize = 10_000;
 
 impl Store {
+    /// `id` is for the subscription if it is new.
     pub(super) fn subscribe(
         &mut self,
         wanted: &Subscription,
+        id: Uuid,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
-        let (id, records) = match self.membership(&wanted.client, &wanted.topic) {
+        let (id, records) = match self.membership(&wanted.client, &wanted.topics) {
             Some(Membership { group, member, .. }) => {
                 let group = &self.catalog.groups[&group].group;
                 if (group.definition.mode, &group.definition.name)
@@ -31,10 +35,10 @@ impl Store {
                     return Err(Refusal::new(Code::Conflict, message).into());
                 }
                 let redefined = self.redefine(group, wanted, group.members().len() - 1)?;
-                (Uuid::from_bytes(group.member(member).subscription), vec![redefined])
+                (Uuid::from_bytes(group.member(member).subscription), redefined)
             }
             None => {
-                let (id, (group, mut records)) = (cx.random_uuid(), self.find_group(wanted, cx)?);
+                let (group, mut records) = self.find_group(wanted, cx)?;
                 let client = wanted.client.key().to_string();
                 records.push(Record::Joined(Joined {
                     group: group.0,
@@ -49,9 +53,14 @@ impl Store {
         Ok(Answer::Subscribed(id))
     }
 
-    fn membership(&self, client: &Name, topic: &Name) -> Option<Membership> {
-        let topic = self.catalog.topics.get_index_of(topic)?;
-        self.catalog.clients.get(client)?.memberships.get(&topic).copied()
+    fn membership(&self, client: &Name, topics: &Topics) -> Option<Membership> {
+        let topic = self.catalog.topics.get_index_of(topics.name())?;
+        self.catalog.clients.get(client)?.memberships.get(&Seat::direct(topic)).copied()
+    }
+
+    pub(super) fn check_room_for_subscriptions(&self, more: usize) -> Result<(), Refusal> {
+        let count = self.catalog.subscriptions.max(self.catalog.groups.len());
+        check_limit(count + more, SUBSCRIPTIONS_PER_LOG_MAX, "subscriptions to topics in one log")
     }
 
     /// The group that a new subscription joins, and the records that make it ready.
@@ -60,72 +69,87 @@ impl Store {
         wanted: &Subscription,
         cx: &mut Context,
     ) -> Result<(GroupId, Vec<Record>), Setback> {
-        let catalog = &self.catalog;
+        let (catalog, name) = (&self.catalog, wanted.topics.name());
+        let selected = match wanted.topics.single() {
+            Some(_) => Vec::new(),
+            None => catalog.selected_by(&wanted.topics),
+        };
         let of_client =
             catalog.clients.get(&wanted.client).map_or(0, |client| client.memberships.len());
+        let more = 1 + selected.len();
         check_limit(
-            of_client,
+            of_client + more,
             SUBSCRIPTIONS_PER_CLIENT_MAX,
-            "subscriptions of one clientId in one log",
+            "subscriptions of one clientId to topics in one log",
         )?;
-        check_limit(
-            catalog.subscriptions.max(catalog.groups.len()),
-            SUBSCRIPTIONS_PER_LOG_MAX,
-            "subscriptions in one log",
-        )?;
+        self.check_room_for_subscriptions(more)?;
         let no_topic = Topic::default();
         let topic = catalog
             .topics
-            .get(&wanted.topic)
-            .map_or_else(|| self.check_topic_limit().map(|()| &no_topic), Ok)?;
+            .get(name)
+            .map_or_else(|| self.check_new_topic(name).map(|()| &no_topic), Ok)?;
 
         let mut records = Vec::new();
-        let pools = topic
-            .groups
-            .iter()
-            .filter(|_| wanted.mode == Mode::LoadBalance)
-            .map(|id| &catalog.groups[id]);
-        if let Some(pool) = { pools }
-            .find(|pool| pool.group.is_pool() && pool.group.definition.name == wanted.group)
+        let is_wanted_pool = |it: &&Tracked| {
+            it.seat.is_direct() && it.group.is_pool() && it.group.definition.name == wanted.group
+        };
+        let mut groups = topic.all_groups().map(|id| &*catalog.groups[id]);
+        if wanted.mode == Mode::LoadBalance
+            && let Some(pool) = groups.find(is_wanted_pool)
         {
             let members = pool.group.members().len();
             // Workers are all started with the same `start`; a late one must not move the others.
             if members > 0 || wanted.start.is_none() {
-                check_limit(members, MEMBERS_MAX, "members of one group")?;
-                return Ok((pool.group.id(), vec![self.redefine(&pool.group, wanted, members)?]));
+                check_limit(members + 1, MEMBERS_MAX, "members of one group")?;
+                return Ok((pool.group.id(), self.redefine(&pool.group, wanted, members)?));
             }
-            records.extend(self.disbanding(pool));
+            records = self.disbanding(pool);
         }
 
-        let (first, not_before_ms) = self.start_of(topic, wanted.start);
+        let id = GroupId(cx.rng.next_u64());
+        // Under a pattern this is 1, so that a later topic is covered from its first event.
+        let first = self.first_of(topic, wanted.start);
+        let not_before_ms = if let Some(Start::Time(unix_ms)) = wanted.start { unix_ms } else { 0 };
+        records.push(Record::Group(definition(id.0, first.0, not_before_ms, wanted)));
+        records.extend(wanted.filter.as_ref().map(|filter| filtered(id, Some(filter))));
+        records.push(self.starting(id, topic, wanted.start)?);
+        for topic in selected {
+            records.push(self.starting(
+                child_id(id, catalog.name_of(topic)),
+                &catalog.topics[topic],
+                wanted.start,
+            )?);
+        }
+        Ok((id, records))
+    }
+
+    /// The progress of a new group.
+    fn starting(
+        &self,
+        group: GroupId,
+        topic: &Topic,
+        start: Option<Start>,
+    ) -> Result<Record, Setback> {
+        let first = self.first_of(topic, start);
         if first <= topic.extent.head && self.log.is_trimming() {
             return Err(Setback::AwaitTrim);
         }
-        let id = cx.rng.next_u64();
-        records.push(Record::Group(definition(id, first.0, not_before_ms, wanted)));
         // What lies before the group is measured when it reads its first event, which is at once.
         let (next, taken_bytes) = (first.min(topic.extent.head.next()).0, topic.extent.bytes);
-        records.push(Record::Progress(Progress {
-            group: id,
-            next,
-            taken_bytes,
-            unsettled: Vec::new(),
-        }));
-        Ok((GroupId(id), records))
+        Ok(Record::Progress(Progress { group: group.0, next, taken_bytes, unsettled: Vec::new() }))
     }
 
-    /// The first offset of a new group, and the time before which it skips events.
-    fn start_of(&self, topic: &Topic, start: Option<Start>) -> (Offset, u64) {
-        let groups = || topic.groups.iter().map(|id| &self.catalog.groups[id].group);
+    /// The first offset of a new group.
+    fn first_of(&self, topic: &Topic, start: Option<Start>) -> Offset {
+        let groups = || topic.all_groups().map(|id| &self.catalog.groups[id].group);
         match start {
-            Some(Start::Earliest) => (Offset(1), 0),
-            Some(Start::Offset(offset)) => (offset.max(Offset(1)), 0),
-            Some(Start::Time(unix_ms)) => (Offset(1), unix_ms),
+            Some(Start::Earliest | Start::Time(_)) => Offset(1),
+            Some(Start::Offset(offset)) => offset.max(Offset(1)),
             // As in EventMesh, what was published while nobody subscribed goes to whoever comes next.
             None if groups().all(|group| group.members().len() == 0) => {
-                (groups().map(Group::floor).fold(topic.floor, Offset::max).next(), 0)
+                groups().map(Group::floor).fold(topic.floor, Offset::max).next()
             }
-            None | Some(Start::Latest) => (topic.extent.head.next(), 0),
+            None | Some(Start::Latest) => topic.extent.head.next(),
         }
     }
 
@@ -134,10 +158,12 @@ impl Store {
         group: &Group,
         wanted: &Subscription,
         other_members: usize,
-    ) -> Result<Record, Refusal> {
+    ) -> Result<Vec<Record>, Refusal> {
         let (theirs, ours) =
-            (group.limits, Limits::new(&wanted.options, &wanted.topic, &self.broker.config));
+            (group.limits, Limits::new(&wanted.options, wanted.topics.name(), &self.broker.config));
+        let is_refiltered = group.filter() != wanted.filter.as_ref();
         let differences = [
+            ("filter", is_refiltered),
             ("exclusive", theirs.exclusive != ours.exclusive),
             ("ackTimeoutMs", theirs.ack_timeout_ms != ours.ack_timeout_ms),
             ("maxAttempts", theirs.attempts_max != ours.attempts_max),
@@ -155,21 +181,26 @@ impl Store {
             ));
         }
         let record::Group { id, first, not_before_ms, .. } = group.definition;
-        Ok(Record::Group(definition(id, first, not_before_ms, wanted)))
+        let refiltered = is_refiltered.then(|| filtered(group.id(), wanted.filter.as_ref()));
+        Ok([Record::Group(definition(id, first, not_before_ms, wanted))]
+            .into_iter()
+            .chain(refiltered)
+            .collect())
     }
 
     pub(super) fn unsubscribe(
         &mut self,
         client: &Name,
-        topic: Option<&Name>,
+        topics: Option<&Topics>,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
-        let groups: Vec<_> = match (topic, self.catalog.clients.get(client)) {
-            (Some(topic), _) => {
-                self.membership(client, topic).iter().map(|membership| membership.group).collect()
+        let groups: Vec<_> = match (topics, self.catalog.clients.get(client)) {
+            (Some(topics), _) => {
+                self.membership(client, topics).iter().map(|it| it.group).collect()
             }
             (None, Some(client)) => {
-                client.memberships.values().map(|membership| membership.group).collect()
+                let direct = client.memberships.iter().filter(|(seat, _)| seat.is_direct());
+                direct.map(|(_, membership)| membership.group).collect()
             }
             (None, None) => Vec::new(),
         };
@@ -192,26 +223,40 @@ impl Store {
                 client: client.key().to_string(),
             })]
         } else {
-            self.disbanding(tracked).into()
+            self.disbanding(tracked)
         }
     }
 
-    pub(super) fn disbanding(&self, tracked: &Tracked) -> [Record; 2] {
-        let topic = record::Topic {
-            floor: tracked.group.floor().0,
-            ..self.catalog.topic_record(tracked.topic)
+    /// The records that remove a group and its children, and leave their ack floors to their topics.
+    pub(super) fn disbanding(&self, tracked: &Tracked) -> Vec<Record> {
+        let floor_of = |id: GroupId| {
+            let Tracked { group, seat, .. } = &*self.catalog.groups[&id];
+            Record::Topic(record::Topic {
+                floor: group.floor().0,
+                ..self.catalog.topic_record(seat.topic)
+            })
         };
-        [Record::Topic(topic), Record::Disbanded(Disbanded { group: tracked.group.id().0 })]
+        let id = tracked.group.id();
+        let floors = self.catalog.family(id).into_iter().map(floor_of);
+        floors.chain([Record::Disbanded(Disbanded { group: id.0 })]).collect()
     }
 
     /// Appends records as one batch, and then makes them true.
-    pub(super) fn commit(&mut self, records: Vec<Record>, cx: &mut Context) -> Result<(), Setback> {
+    pub(super) fn commit(
+        &mut self,
+        mut records: Vec<Record>,
+        cx: &mut Context,
+    ) -> Result<(), Setback> {
+        // A pattern can come to cover more topics than a batch holds floors for. Without its floor,
+        // a topic only offers its next subscriber more.
+        let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
+        records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
         if !records.is_empty() {
             self.log.append_records(&records)?;
         }
         for record in records {
             if let Record::Disbanded(Disbanded { group }) = record {
-                self.forget(GroupId(group), cx);
+                self.catalog.family(GroupId(group)).into_iter().for_each(|id| self.forget(id, cx));
             }
             self.catalog.apply(record);
         }
@@ -244,11 +289,18 @@ impl Store {
 }
 
 fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
-    if count < max {
+    if count <= max {
         Ok(())
     } else {
         Err(Refusal::new(Code::LimitReached, format!("there may be {max} {what}")))
     }
+}
+
+pub(super) fn filtered(group: GroupId, filter: Option<&Filter>) -> Record {
+    Record::Filtered(Filtered {
+        group: group.0,
+        source: filter.map_or("", Filter::source).to_owned(),
+    })
 }
 
 fn definition(id: u64, first: u64, not_before_ms: u64, wanted: &Subscription) -> record::Group {
@@ -263,7 +315,7 @@ fn definition(id: u64, first: u64, not_before_ms: u64, wanted: &Subscription) ->
     } = wanted.options;
     record::Group {
         id,
-        topic: wanted.topic.key().to_string(),
+        topic: wanted.topics.name().key().to_string(),
         name: wanted.group.clone(),
         mode: wanted.mode as u8,
         exclusive,

@@ -1,41 +1,38 @@
-//! The owner's side of feeds. It knows which *shards* want a topic; each of those knows its readers.
+//! The owner's side of live feeds. It knows which *shards* want a topic; each of those knows its readers.
 
-use foldhash::HashMap;
-use millrace_wal::{Offset, Position, Query, StoredEvent};
+use std::collections::BTreeMap;
 
-use super::{Reader, Store};
+use millrace_wal::{Mark, StoredEvent};
+
+use super::Store;
+use crate::cursor::Place;
 use crate::edge::FeedId;
 use crate::message::{Context, Notice, Watcher};
-use crate::{Cursor, LogId, Name, Refusal, ShardId};
+use crate::topics::Followers;
+use crate::{LogId, Name, Resync, ShardId, Topics};
 
 /// How many live events an edge may have from one log and not yet have sent. An edge that is slower
 /// than that reads on from the log, like a slow client, and never holds back the owner.
 const CREDIT_EVENTS: usize = 65_536;
 
-/// A catch-up read brings about as much as a connection takes in one turn.
-const CATCH_UP_BYTES: usize = 48 << 10;
-
 #[derive(Default)]
 pub(super) struct Watchers {
     /// A feed does not create its topic, so these are kept apart from the catalog.
-    topics: HashMap<Name, Vec<Watcher>>,
-    unconsumed: HashMap<ShardId, usize>,
+    followers: Followers<(Watcher, Topics)>,
+    /// Of each shard that has ever watched.
+    unconsumed: BTreeMap<ShardId, usize>,
+    /// The tail that they were last told.
+    told: Mark,
 }
 
 impl Watchers {
-    fn add(&mut self, topic: Name, watcher: Watcher) {
-        let watchers = self.topics.entry(topic).or_default();
-        if !watchers.contains(&watcher) {
-            watchers.push(watcher);
-        }
+    pub(super) fn add(&mut self, topics: &Topics, watcher: Watcher) {
+        self.unconsumed.entry(watcher.shard).or_default();
+        self.followers.add(topics, (watcher, topics.clone()));
     }
 
-    pub(super) fn remove(&mut self, topic: &Name, watcher: Watcher) {
-        let Some(watchers) = self.topics.get_mut(topic) else { return };
-        watchers.retain(|other| *other != watcher);
-        if watchers.is_empty() {
-            self.topics.remove(topic);
-        }
+    pub(super) fn remove(&mut self, topics: &Topics, watcher: Watcher) {
+        self.followers.remove(topics, &(watcher, topics.clone()));
     }
 
     pub(super) fn credit(&mut self, shard: ShardId, events: usize) {
@@ -49,63 +46,59 @@ impl Watchers {
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
         cx: &mut Context,
     ) {
-        let Some(watchers) = self.topics.get_mut(topic) else { return };
-        watchers.retain(|&Watcher { shard, channel }| {
+        let mut lagged = Vec::new();
+        self.followers.visit(topic, |follower| {
+            let (Watcher { shard, channel }, _) = *follower;
             let unconsumed = self.unconsumed.entry(shard).or_default();
-            if *unconsumed >= CREDIT_EVENTS {
-                cx.notify(shard, Notice::Lagged(channel));
-                return false;
-            }
-            for event in events.clone().cloned() {
+            for event in events.clone() {
+                if *unconsumed >= CREDIT_EVENTS {
+                    cx.notify(shard, Notice::Lagged(channel, Place::before(event)));
+                    return lagged.push(follower.clone());
+                }
                 *unconsumed += 1;
-                cx.notify(shard, Notice::Event { log, channel, event });
+                cx.notify(shard, Notice::Event { log, channel, event: event.clone() });
             }
-            true
         });
+        lagged.iter().for_each(|(watcher, topics)| self.remove(topics, *watcher));
+    }
+
+    /// Lets the cursors of quiet feeds keep up with the log.
+    pub(super) fn tell_tail(&mut self, log: LogId, tail: Mark, cx: &mut Context) {
+        if std::mem::replace(&mut self.told, tail) != tail && !self.followers.is_empty() {
+            self.unconsumed.keys().for_each(|shard| cx.notify(*shard, Notice::Tail(log, tail)));
+        }
     }
 }
 
 impl Store {
-    pub(super) fn watch(&mut self, topic: Name, watcher: Watcher, feed: FeedId, cx: &mut Context) {
-        let head = Cursor { offset: self.catalog.extent_of(&topic).head, mark: self.log.tail() };
-        self.watchers.add(topic, watcher);
-        cx.notify(watcher.shard, Notice::Watching { feed, head });
-    }
-
-    pub(super) fn catch_up(
+    pub(super) fn watch(
         &mut self,
-        topic: Name,
+        topics: &Topics,
         watcher: Watcher,
         feed: FeedId,
-        from: Offset,
-        hint: Position,
+        after: Option<Place>,
         cx: &mut Context,
     ) {
-        let head = self.catalog.extent_of(&topic).head;
-        let mut events = Vec::new();
-        if from <= head {
-            let (topic, bytes_max) = (topic.key().clone(), CATCH_UP_BYTES);
-            let query =
-                Query { topic, from, not_before_ms: 0, hint, events_max: usize::MAX, bytes_max };
-            let Some((_, found)) = self.read(query, Reader::Feed(watcher.shard, feed)) else {
-                return;
-            };
-            events = found;
-        }
-        let at_head = events.last().map_or(from.previous(), |event| event.offset()) >= head;
-        if at_head {
-            self.watchers.add(topic, watcher);
-        }
-        send_catch_up(watcher.shard, feed, Ok(events), at_head, cx);
+        let head = self.head_of(topics);
+        let place = match after {
+            None => Ok(head),
+            Some(place) if !self.log.contains(place.mark) || place.offset > head.offset => {
+                Err(Resync::OtherHistory)
+            }
+            // One topic's first page tells. Under a pattern, no log may begin before all are known to.
+            Some(place)
+                if topics.single().is_none() && place.position() < self.log.whole_from() =>
+            {
+                Err(Resync::Retention)
+            }
+            Some(place) => Ok(place),
+        };
+        self.watchers.add(topics, watcher);
+        cx.notify(watcher.shard, Notice::Watching { feed, log: self.id, place });
     }
-}
 
-pub(super) fn send_catch_up(
-    shard: ShardId,
-    feed: FeedId,
-    events: Result<Vec<StoredEvent>, Refusal>,
-    at_head: bool,
-    cx: &mut Context,
-) {
-    cx.notify(shard, Notice::CaughtUp { feed, events, at_head });
+    pub(super) fn head_of(&self, topics: &Topics) -> Place {
+        let extent = topics.single().map(|topic| self.catalog.extent_of(topic)).unwrap_or_default();
+        Place { offset: extent.head, mark: self.log.tail() }
+    }
 }

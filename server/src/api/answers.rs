@@ -59,6 +59,10 @@ pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Fai
         Shape::Reply { status } => *status,
         _ => 200,
     };
+    let next_after = match &answer {
+        Answer::Letters(letters) => letters.last().map(|letter| letter.offset().0),
+        _ => None,
+    };
     match (shape, answer) {
         (_, Answer::Reply(event)) => {
             return Reply {
@@ -96,7 +100,7 @@ pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Fai
             out.push(b'}');
         }
     }
-    Reply::json(status, body)
+    Reply { next_after, ..Reply::json(status, body) }
 }
 
 /// Appends the message that answers a request on `/ws`. Without an `id`, only a failure has one.

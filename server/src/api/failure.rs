@@ -54,7 +54,7 @@ impl From<Refusal> for Failure {
             Code::UnknownDelivery => (404, "unknown_delivery"),
             Code::ReplyTimeout => (408, "reply_timeout"),
             Code::Conflict => (409, "conflict"),
-            Code::Resync => (410, "resync"),
+
             Code::TooLarge => (413, "too_large"),
             Code::TopicLimit => (429, "topic_limit"),
             Code::LimitReached => (429, "limit_reached"),

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use millrace_core::{Code, Json, Name, Parser, Refusal};
+use millrace_core::{Code, Filter, Json, Name, Parser, Refusal, Topics};
 use percent_encoding::percent_decode_str;
 
 /// The first of each name counts, `null` is absent, and names that nobody asks for are ignored.
@@ -93,6 +93,18 @@ impl<'a> Fields<'a> {
         Name::topic(&self.required("topic")?)
     }
 
+    /// A topic or a pattern.
+    pub(super) fn topics(&self) -> Result<Topics, Refusal> {
+        Topics::parse(&self.required("topic")?)
+    }
+
+    pub(super) fn filter(&self) -> Result<Option<Filter>, Refusal> {
+        match self.json("filter") {
+            Some(json) => Filter::from_json(json).map(Some),
+            None => self.text("filter")?.map(|text| Filter::parse(&text)).transpose(),
+        }
+    }
+
     pub(super) fn name(&self, name: &str) -> Result<Name, Refusal> {
         Name::new(name, &self.required(name)?)
     }
@@ -149,11 +161,6 @@ impl<'a> Fields<'a> {
 
     pub(super) fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
         self.word(name, &[("true", true), ("false", false)])
-    }
-
-    /// Refuses options that this version lacks, which must not be ignored.
-    pub(super) fn refuse_any(&self, names: &[&str]) -> Result<(), Refusal> {
-        names.iter().find(|name| self.has(name)).map_or(Ok(()), |name| Err(unsupported(name)))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What clients send on the three kinds of WebSocket.
 
-use millrace_core::{Draft, Name, Parser, Refusal, Request};
+use millrace_core::{Draft, FeedRequest, Parser, Refusal, Request, Topics};
 
 use super::Shape;
 use super::fields::{Fields, missing, unsupported};
@@ -9,7 +9,7 @@ use super::requests::{self, Parsed};
 /// A message on `/ws`.
 pub(crate) enum Op {
     Request(Request, Shape),
-    Feed { id: i64, topic: Name },
+    Feed { id: i64, request: Box<FeedRequest> },
     Cancel { feed: i64 },
 }
 
@@ -43,7 +43,7 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
         "feed" => {
             return Ok(Op::Feed {
                 id: id.ok_or_else(|| missing("id"))?,
-                topic: requests::feed(fields)?,
+                request: Box::new(super::feed::feed(fields, None)?),
             });
         }
         "cancel" => {
@@ -64,9 +64,12 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
 pub(crate) fn feed_message(
     parser: &mut Parser,
     text: &str,
-    topic: &Name,
+    topics: &Topics,
     event_bytes_max: usize,
 ) -> Parsed {
+    let topic = topics
+        .single()
+        .ok_or_else(|| Refusal::parameter("a feed on a pattern has no topic to publish to"))?;
     requests::publish(topic.clone(), Draft::new(parser.parse(text.as_bytes())?, event_bytes_max)?)
 }
 

@@ -3,7 +3,9 @@
 
 mod admin;
 mod answers;
+mod examples;
 mod failure;
+mod feed;
 mod fields;
 mod gate;
 mod messages;
@@ -20,7 +22,7 @@ pub(crate) use answers::{Shape, http_answer, ws_answer};
 pub(crate) use failure::Failure;
 pub(crate) use gate::allowed_origin;
 pub(crate) use messages::{Op, feed_message, multiplexed_message, stream_message};
-use millrace_core::{Broker, Name, Request};
+use millrace_core::{Broker, FeedRequest, Name, Request};
 pub(crate) use push::Format;
 pub(crate) use routes::{body_bytes_max, route};
 pub(crate) use upgrade::Transport;
@@ -61,7 +63,7 @@ pub(crate) enum Action {
         transport: Transport,
     },
     Feed {
-        topic: Name,
+        request: Box<FeedRequest>,
         transport: Transport,
     },
     Multiplex(Transport),
@@ -71,13 +73,15 @@ pub(crate) enum Action {
 pub(crate) struct Reply {
     pub(crate) status: u16,
     pub(crate) headers: &'static [(&'static str, &'static str)],
+    /// The value of `Next-After`, with which a listing goes on.
+    pub(crate) next_after: Option<u64>,
     pub(crate) content_type: &'static str,
     pub(crate) body: Vec<u8>,
 }
 
 impl Reply {
     fn json(status: u16, body: Vec<u8>) -> Self {
-        Self { status, headers: &[], content_type: JSON, body }
+        Self { status, headers: &[], next_after: None, content_type: JSON, body }
     }
 }
 

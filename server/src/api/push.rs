@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use millrace_core::{Cursor, Delivery, Name, StoredEvent};
+use millrace_core::{Delivery, FeedNotice, Kind, Name, Resync, Run, StoredEvent};
 use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
 
@@ -20,53 +20,52 @@ pub(crate) enum Format {
     Multiplexed {
         feed: i64,
     },
+    /// `{"events":[...],"cursor":"..."}`. Only a whole one is JSON, so a cut one cannot pass for it.
+    Document {
+        chunked: bool,
+        has_begun: bool,
+    },
 }
 
 /// RFC 6455's code for a server that is stopping.
 const GOING_AWAY: u16 = 1001;
+/// What a bare WebSocket is closed with in place of a `resync` notice.
+const GONE: u16 = 4410;
 
-fn write_sse(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8>)) {
+const DOCUMENT_START: &str = r#"{"events":["#;
+
+fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8>)) {
     if is_chunked { chunked::write(out, fill) } else { fill(out) }
 }
 
 impl Format {
-    pub(crate) fn write_events(self, out: &mut Vec<u8>, topic: &Name, events: &[StoredEvent]) {
+    pub(crate) fn write_events(self, out: &mut Vec<u8>, run: Run<'_>, skip: usize) {
+        let events = &run.events[skip..];
         let json =
             |event: &StoredEvent, out: &mut Vec<u8>| out.extend_from_slice(event.json().as_bytes());
         match self {
-            Self::Sse { chunked } => write_sse(out, chunked, |out| {
+            Self::Sse { chunked } => write_body(out, chunked, |out| {
                 for event in events {
-                    sse::event(out, None, Some(&Cursor::after(event).encode()), |out| {
-                        json(event, out)
-                    });
+                    let id = (!run.is_under_pattern).then(|| run.cursor(event).encode());
+                    sse::event(out, None, id.as_deref(), |out| json(event, out));
                 }
             }),
             Self::WebSocket => {
                 events.iter().for_each(|event| write_text(out, |out| json(event, out)))
             }
             Self::Multiplexed { feed } => {
-                let mut number = itoa::Buffer::new();
-                for event in events {
-                    write_text(out, |out| {
-                        write_all(
-                            out,
-                            &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#],
-                        );
-                        write_string(out, topic.as_str());
-                        write_all(out, &[r#","offset":"#, number.format(event.offset().0)]);
-                        write_all(
-                            out,
-                            &[
-                                r#","cursor":""#,
-                                &Cursor::after(event).encode(),
-                                r#"","event":"#,
-                                event.json(),
-                                "}",
-                            ],
-                        );
-                    });
-                }
+                events.iter().for_each(|event| {
+                    write_text(out, |out| write_event_message(out, feed, run, event))
+                });
             }
+            Self::Document { chunked, has_begun } => write_body(out, chunked, |out| {
+                for (index, event) in events.iter().enumerate() {
+                    write_all(
+                        out,
+                        &[if has_begun || index > 0 { "," } else { DOCUMENT_START }, event.json()],
+                    );
+                }
+            }),
         }
     }
 
@@ -77,11 +76,12 @@ impl Format {
             out.push(b'}');
         };
         match self {
-            Self::Sse { chunked } => write_sse(out, chunked, |out| {
+            Self::Sse { chunked } => write_body(out, chunked, |out| {
                 deliveries.iter().for_each(|delivery| {
                     sse::event(out, None, None, |out| envelope(out, "{", delivery))
                 });
             }),
+            Self::Document { .. } => unreachable!("a document carries a feed"),
             Self::WebSocket | Self::Multiplexed { .. } => {
                 let start = if self == Self::WebSocket { "{" } else { r#"{"op":"delivery","# };
                 deliveries
@@ -91,11 +91,42 @@ impl Format {
         }
     }
 
-    pub(crate) fn write_live(self, out: &mut Vec<u8>, cursor: Cursor) {
-        let cursor = &*cursor.encode();
-        self.write_notice(out, "live", Some(cursor), |out| {
-            write_all(out, &[r#""cursor":""#, cursor, "\""])
-        });
+    /// Returns whether the feed is over.
+    pub(crate) fn write_feed_notice(self, out: &mut Vec<u8>, notice: FeedNotice) -> bool {
+        let (name, cursor) = match notice {
+            FeedNotice::Live(cursor) => ("live", cursor.to_string()),
+            FeedNotice::Position(cursor) => ("position", cursor.to_string()),
+            FeedNotice::Heartbeat(cursor) => ("heartbeat", cursor.to_string()),
+            FeedNotice::Resync(reason) => return self.write_resync(out, reason),
+            FeedNotice::Ended(refusal) => {
+                self.write_failure(out, &refusal.into());
+                return true;
+            }
+        };
+        let member = [r#""cursor":""#, &cursor, "\""];
+        let Self::Document { chunked, has_begun } = self else {
+            self.write_notice(out, name, Some(&cursor), |out| write_all(out, &member));
+            return false;
+        };
+        let start = if has_begun { "" } else { DOCUMENT_START };
+        write_body(out, chunked, |out| write_all(out, &[start, "],", &member.concat(), "}"]));
+        out.extend_from_slice(if chunked { chunked::LAST } else { &[] });
+        true
+    }
+
+    fn write_resync(self, out: &mut Vec<u8>, reason: Resync) -> bool {
+        let reason = match reason {
+            Resync::Retention => "retention",
+            Resync::OtherHistory => "other_history",
+            Resync::MidSnapshot => "mid_snapshot",
+        };
+        match self {
+            Self::WebSocket => write_close(out, GONE, reason),
+            _ => self.write_notice(out, "resync", None, |out| {
+                write_all(out, &[r#""reason":""#, reason, "\""])
+            }),
+        }
+        self == Self::WebSocket
     }
 
     /// Says why a feed or stream cannot go on. A bare WebSocket can say it only by closing.
@@ -103,6 +134,9 @@ impl Format {
         match self {
             Self::WebSocket => write_close(out, failure.close_code(), &failure.message),
             _ => self.write_notice(out, "error", None, |out| failure.write_members(out)),
+        }
+        if matches!(self, Self::Sse { .. }) {
+            self.write_goodbye(out);
         }
     }
 
@@ -119,10 +153,10 @@ impl Format {
             out.push(b'}');
         };
         match self {
-            Self::Sse { chunked } => write_sse(out, chunked, |out| {
+            Self::Sse { chunked } => write_body(out, chunked, |out| {
                 sse::event(out, Some(name), id, |out| object(out, &["{"]))
             }),
-            Self::WebSocket => {}
+            Self::WebSocket | Self::Document { .. } => {}
             Self::Multiplexed { feed } => write_text(out, |out| {
                 object(
                     out,
@@ -135,20 +169,38 @@ impl Format {
     /// Keeps proxies from closing a quiet stream, and lets the kernel find a peer that has vanished.
     pub(crate) fn write_keep_alive(self, out: &mut Vec<u8>) {
         match self {
-            Self::Sse { chunked } => write_sse(out, chunked, |out| sse::comment(out, "keep-alive")),
+            Self::Sse { chunked } => {
+                write_body(out, chunked, |out| sse::comment(out, "keep-alive"))
+            }
             Self::WebSocket | Self::Multiplexed { .. } => write_ping(out, &[]),
+            Self::Document { .. } => {}
         }
     }
 
     pub(crate) fn write_goodbye(self, out: &mut Vec<u8>) {
         match self {
             Self::Sse { chunked: true } => out.extend_from_slice(chunked::LAST),
-            Self::Sse { chunked: false } => {}
+            Self::Sse { chunked: false } | Self::Document { .. } => {}
             Self::WebSocket | Self::Multiplexed { .. } => {
                 write_close(out, GOING_AWAY, "the broker is stopping")
             }
         }
     }
+}
+
+fn write_event_message(out: &mut Vec<u8>, feed: i64, run: Run<'_>, event: &StoredEvent) {
+    let mut number = itoa::Buffer::new();
+    write_all(out, &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#]);
+    write_string(out, Name::in_key(event.topic()));
+    write_all(out, &[r#","offset":"#, number.format(event.offset().0)]);
+    let kind = match run.kind {
+        Some(Kind::Snapshot) => r#"","kind":"snapshot"#,
+        Some(Kind::History) => r#"","kind":"history"#,
+        Some(Kind::Recovered) => r#"","kind":"recovered"#,
+        None => "",
+    };
+    let cursor = run.cursor(event).encode();
+    write_all(out, &[r#","cursor":""#, &cursor, kind, r#"","event":"#, event.json(), "}"]);
 }
 
 pub(super) fn write_delivery_members(out: &mut Vec<u8>, delivery: &Delivery) {

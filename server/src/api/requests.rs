@@ -6,7 +6,7 @@ use millrace_core::{
 };
 
 use super::Shape;
-use super::fields::{Fields, missing, unsupported};
+use super::fields::{Fields, missing};
 
 const HOUR_MS: u32 = 60 * 60 * 1000;
 const INFLIGHT_MAX: u32 = 100_000;
@@ -42,8 +42,7 @@ pub(super) fn subscription(fields: &Fields<'_>) -> Result<Box<Subscription>, Ref
         ("LOAD_BALANCE", Mode::LoadBalance),
         ("LOAD_BALANCE_STICKY", Mode::LoadBalance),
     ];
-    fields.refuse_any(&["filter"])?;
-    let (client, topic) = (fields.name("clientId")?, followed_topic(fields)?);
+    let (client, topics, filter) = (fields.name("clientId")?, fields.topics()?, fields.filter()?);
     let mode = fields.word("mode", &MODES)?.ok_or_else(|| missing("mode"))?;
     let group = fields.text("group")?.unwrap_or_default().into_owned();
     let options = Options {
@@ -64,7 +63,12 @@ pub(super) fn subscription(fields: &Fields<'_>) -> Result<Box<Subscription>, Ref
         return Err(Refusal::parameter("group and exclusive need mode LOAD_BALANCE"));
     }
     let start = fields.text("start")?.map(|start| parse_start(start.trim())).transpose()?;
-    Ok(Box::new(Subscription { client, topic, mode, group, start, options }))
+    if matches!(start, Some(Start::Offset(_))) && topics.single().is_none() {
+        return Err(Refusal::parameter(
+            "start may be an offset only on one topic, not on a pattern",
+        ));
+    }
+    Ok(Box::new(Subscription { client, topics, filter, mode, group, start, options }))
 }
 
 fn parse_start(text: &str) -> Result<Start, Refusal> {
@@ -81,30 +85,9 @@ fn parse_start(text: &str) -> Result<Start, Refusal> {
         })
 }
 
-fn followed_topic(fields: &Fields<'_>) -> Result<Name, Refusal> {
-    if fields.required("topic")?.contains(['*', '>']) {
-        return Err(unsupported("a pattern as topic"));
-    }
-    fields.topic()
-}
-
-pub(super) fn feed(fields: &Fields<'_>) -> Result<Name, Refusal> {
-    fields.refuse_any(&[
-        "subject",
-        "filter",
-        "snapshot",
-        "history",
-        "after",
-        "conflate",
-        "interval",
-        "heartbeat",
-    ])?;
-    followed_topic(fields)
-}
-
 pub(super) fn unsubscribe(fields: &Fields<'_>) -> Parsed {
-    let topic = fields.has("topic").then(|| followed_topic(fields)).transpose()?;
-    Ok((Request::Unsubscribe { client: fields.name("clientId")?, topic }, Shape::Unsubscribe))
+    let topics = fields.has("topic").then(|| fields.topics()).transpose()?;
+    Ok((Request::Unsubscribe { client: fields.name("clientId")?, topics }, Shape::Unsubscribe))
 }
 
 /// An id that cannot be read is as unknown as one that was never given out.

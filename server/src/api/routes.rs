@@ -3,9 +3,9 @@
 use millrace_core::{Draft, Name, Offset, Parser, Refusal, Request};
 use millrace_proto_http::Head;
 
-use super::fields::{Fields, missing, unsupported};
+use super::fields::{Fields, missing};
 use super::requests::{self, Parsed};
-use super::{Action, Failure, Port, Reply, Shape, Site, Transport, admin, gate};
+use super::{Action, Failure, Port, Reply, Shape, Site, Transport, admin, examples, gate};
 
 /// The most that a request without an event may have: room for 20,000 delivery ids.
 const CONTROL_BYTES_MAX: usize = 1 << 20;
@@ -45,7 +45,7 @@ struct Call<'a> {
 
 #[rustfmt::skip]
 const ROUTES: &[Route] = {
-    use {Kind::*, Port::*};
+    use {Kind::*, Port::*, examples::*};
     &[
         Route { port: Traffic, kind: Event,    path: "/events/publish",       handle: publish },
         Route { port: Traffic, kind: Batch,    path: "/events/publish-batch", handle: publish_batch },
@@ -58,7 +58,13 @@ const ROUTES: &[Route] = {
         Route { port: Traffic, kind: Event,    path: "/events/request",       handle: request },
         Route { port: Traffic, kind: Envelope, path: "/events/reply",         handle: reply },
         Route { port: Traffic, kind: Consume,  path: "/feed",                 handle: feed },
+        Route { port: Traffic, kind: Consume,  path: "/snapshot",             handle: snapshot },
         Route { port: Traffic, kind: Consume,  path: "/ws",                   handle: multiplex },
+        Route { port: Traffic, kind: Read,     path: "/examples/price-board",           handle: |call| examples::redirect(call.site) },
+        Route { port: Traffic, kind: Read,     path: "/examples/price-board/",          handle: |call| file(call.site, HTML, BOARD) },
+        Route { port: Traffic, kind: Read,     path: "/examples/price-board/board.js",  handle: |call| file(call.site, SCRIPT, BOARD_SCRIPT) },
+        Route { port: Traffic, kind: Read,     path: "/examples/price-board/board.css", handle: |call| file(call.site, STYLE, BOARD_STYLE) },
+        Route { port: Traffic, kind: Read,     path: "/clients/js/millrace.js",         handle: |call| file(call.site, SCRIPT, CLIENT) },
         Route { port: Admin,   kind: Read,     path: gate::HEALTH_PATH,       handle: |call| Ok(Action::Respond(admin::health(call.site))) },
         Route { port: Admin,   kind: Read,     path: "/metrics",              handle: |call| Ok(Action::Respond(admin::metrics(call.site))) },
         Route { port: Admin,   kind: Read,     path: "/admin/dlq/browse",     handle: browse_letters },
@@ -239,12 +245,17 @@ fn reply(mut call: Call<'_>) -> Result<Action, Failure> {
 }
 
 fn feed(call: Call<'_>) -> Result<Action, Failure> {
-    if call.head.header("last-event-id").is_some() {
-        return Err(unsupported("Last-Event-ID").into());
-    }
+    let last_event_id = call.head.header("last-event-id").map(String::from_utf8_lossy);
     Ok(Action::Feed {
-        topic: requests::feed(&call.query)?,
+        request: Box::new(super::feed::feed(&call.query, last_event_id.as_deref())?),
         transport: Transport::of(call.head, Some("cloudevents.json"))?,
+    })
+}
+
+fn snapshot(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Feed {
+        request: Box::new(super::feed::snapshot(&call.query)?),
+        transport: Transport::Document { chunked: !call.head.http10 },
     })
 }
 

@@ -1,4 +1,4 @@
-//! How a request becomes a stream: server-sent events, or a WebSocket.
+//! How a request becomes a stream: server-sent events, a WebSocket, or one long document.
 
 use millrace_proto_http::{Head, Response};
 
@@ -12,6 +12,10 @@ pub(crate) enum Transport {
     WebSocket {
         accept: String,
         protocol: Option<&'static str>,
+    },
+    /// A snapshot, which is sent at the socket's pace like a feed, and then ends the connection.
+    Document {
+        chunked: bool,
     },
 }
 
@@ -56,12 +60,13 @@ impl Transport {
         match *self {
             Self::Sse { chunked } => Format::Sse { chunked },
             Self::WebSocket { .. } => Format::WebSocket,
+            Self::Document { chunked } => Format::Document { chunked, has_begun: false },
         }
     }
 
     pub(crate) fn status(&self) -> u16 {
         match self {
-            Self::Sse { .. } => 200,
+            Self::Sse { .. } | Self::Document { .. } => 200,
             Self::WebSocket { .. } => 101,
         }
     }
@@ -69,17 +74,20 @@ impl Transport {
     /// Completes the head that opens the stream.
     pub(crate) fn finish(&self, response: Response<'_>) {
         match self {
-            Self::Sse { chunked } => {
-                let (name, value) = if *chunked {
-                    ("Transfer-Encoding", "chunked")
-                } else {
-                    ("Connection", "close")
-                };
-                let response = response
-                    .header("Content-Type", "text/event-stream")
-                    .header("Cache-Control", "no-cache");
-                // nginx would otherwise hold events back until its buffer is full.
-                response.header("X-Accel-Buffering", "no").header(name, value).finish();
+            Self::Sse { chunked } | Self::Document { chunked } => {
+                let is_sse = matches!(self, Self::Sse { .. });
+                let mut response = response
+                    .header("Content-Type", if is_sse { "text/event-stream" } else { super::JSON })
+                    .header("Cache-Control", "no-cache")
+                    // nginx would otherwise hold events back until its buffer is full.
+                    .header("X-Accel-Buffering", "no");
+                if *chunked {
+                    response = response.header("Transfer-Encoding", "chunked");
+                }
+                if !(*chunked && is_sse) {
+                    response = response.header("Connection", "close");
+                }
+                response.finish();
             }
             Self::WebSocket { accept, protocol } => {
                 let response =

@@ -2,6 +2,7 @@
 
 mod accept;
 mod storage;
+mod tuning;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, mpsc};
@@ -16,7 +17,7 @@ use signal_hook::iterator::Signals;
 
 use crate::api::{Figures, Site};
 use crate::logging;
-use crate::settings::{self, Loaded, Settings};
+use crate::settings::{self, Loaded};
 use crate::shard::{Mail, Milestone, ShardLoop, Wiring};
 
 /// Each item is a whole turn's messages from one shard, a finished job or a new connection.
@@ -104,7 +105,7 @@ impl Fleet {
         let mailboxes: Arc<[_]> =
             (0..shards).map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
         let (reached, milestones) = mpsc::channel();
-        let started = Instant::now();
+        let (started, shaping) = (Instant::now(), tuning::shaping(&site.settings));
         for (index, &core) in cores.iter().cycle().take(shards).enumerate() {
             let id = ShardId(index as u16);
             let own: Vec<_> =
@@ -116,6 +117,7 @@ impl Fleet {
                 .map_err(|error| anyhow!("cannot get random numbers: {error}"))?;
             let (site, placement, mailboxes, reached) =
                 (Arc::clone(site), Arc::clone(placement), Arc::clone(&mailboxes), reached.clone());
+            let shaping = shaping.clone();
             let run = move || {
                 millrace_io::pin_to_core(core)
                     .with_context(|| format!("cannot run on core {core} of millrace.cores"))?;
@@ -127,7 +129,7 @@ impl Fleet {
                     seed,
                 );
                 let mut shard = ShardLoop::new(shard, wiring, site, started);
-                let result = millrace_io::run(driver, mailboxes[index].bell(), &mut shard);
+                let result = millrace_io::run(driver, mailboxes[index].bell(), shaping, &mut shard);
                 // The process is about to end, which frees it all far sooner than dropping would.
                 std::mem::forget(shard);
                 result.with_context(|| format!("cannot start {driver} for shard {index}"))
@@ -166,31 +168,5 @@ impl Fleet {
             "the disk did not finish syncing in time"
         );
         Ok(())
-    }
-}
-
-fn millis(duration: Duration) -> u64 {
-    duration.as_millis() as u64
-}
-
-fn core_config(settings: &Settings, logs: usize) -> millrace_core::Config {
-    millrace_core::Config {
-        logs,
-        sync_interval_ms: match settings.storage {
-            settings::Storage::Wal => settings.wal_sync.map(millis),
-            // There is no sync to wait for, but old segments still go only after one.
-            settings::Storage::Memory => Some(100),
-        },
-        segment_bytes: settings.wal_segment_size,
-        retention_bytes: settings.wal_retention_size,
-        retention_ms: millis(settings.wal_retention_age),
-        topics_max: settings.topics_max,
-        event_bytes_max: settings.message_size_max,
-        dedup_window_ms: settings.dedup_window.map(millis),
-        dedup_bytes: settings.dedup_size,
-        ack_timeout_ms: millis(settings.ack_timeout) as u32,
-        attempts_max: settings.attempts_max,
-        inflight_max: settings.inflight_max,
-        idle_expiry_ms: millis(settings.subscription_idle_expiry),
     }
 }

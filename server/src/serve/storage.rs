@@ -7,7 +7,8 @@ use anyhow::ensure;
 use millrace_core::{Broker, LogId, Pattern, Store};
 use millrace_wal::{Directory, Disk, MemoryDisk};
 
-use super::{core_config, random_u32};
+use super::random_u32;
+use super::tuning::core_config;
 use crate::settings::{Settings, Storage};
 
 pub(super) struct Opened {

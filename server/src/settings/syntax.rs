@@ -59,6 +59,33 @@ impl<T: 'static> Syntax<T> {
     }
 }
 
+impl<T: Default + PartialEq + 'static> Syntax<T> {
+    /// Takes zero as `None`.
+    pub(super) fn zero_is_off(self) -> Syntax<Option<T>> {
+        self.map(|value| (value != T::default()).then_some(value))
+    }
+}
+
+impl Syntax<Duration> {
+    /// Also takes a number without a unit, as so many of `unit`.
+    pub(super) fn or_bare(self, unit: &'static str) -> Self {
+        Self::new(format!("{}; a bare number is in {unit}", self.allowed), move |text| {
+            self.parse(text).or_else(|| self.parse(&format!("{}{unit}", text.parse::<u64>().ok()?)))
+        })
+    }
+}
+
+pub(super) fn flag() -> Syntax<bool> {
+    one_of(&[("true", true), ("false", false), ("on", true), ("off", false)])
+}
+
+/// Bytes a second, with or without saying so.
+pub(super) fn rate(max: &str) -> Syntax<u64> {
+    quantity("a size for each second", "0", max, |text| {
+        parse_size(text.strip_suffix("/s").unwrap_or(text))
+    })
+}
+
 pub(super) fn text() -> Syntax<String> {
     Syntax::new("any text", |text| Some(text.to_owned()))
 }

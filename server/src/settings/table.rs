@@ -11,8 +11,8 @@ use super::SettingsError;
 use super::key::key;
 use super::resolver::Resolver;
 use super::syntax::{
-    CPUS_MAX, cpu_list, duration, host_and_port, ip_address, number, one_of, origins, path, pins,
-    size, text,
+    CPUS_MAX, cpu_list, duration, flag, host_and_port, ip_address, number, one_of, origins, path,
+    pins, rate, size, text,
 };
 
 // Ceilings for what has no natural one, low enough that sums of times or bytes cannot overflow.
@@ -108,7 +108,7 @@ settings! {
         key("millrace.wal.sync").defaults_to("always"),
         duration("1ms", AGES).or_word("always");
 
-    /// The size of one file of a log. It is raised if needed to fit the largest batch.
+    /// A file of a log ends with the batch that reaches this, or a quarter of that log's retention.
     wal_segment_size: u64 =
         key("millrace.wal.segment.size").defaults_to("64MiB"),
         size("4KiB", "1GiB");
@@ -144,7 +144,7 @@ settings! {
     /// Within this time, the same topic, `source` and `id` is stored once. 0 is off.
     dedup_window: Option<Duration> =
         key("millrace.dedup.window").defaults_to("0"),
-        duration("0", AGES).map(|window| (!window.is_zero()).then_some(window));
+        duration("0", AGES).zero_is_off();
 
     /// The memory for recognising repeated events.
     dedup_size: u64 = key("millrace.dedup.size").defaults_to("64MiB"), size("0", VAST);
@@ -167,10 +167,61 @@ settings! {
         key("millrace.delivery.inflight.max").defaults_to("1000"),
         number(1..=100_000);
 
+    /// Whether events past their `emttl` are skipped, unless the subscription says otherwise.
+    respect_ttl: bool =
+        key("millrace.delivery.ttl.respect").aliases(&["respect_message_ttl"]).defaults_to("true"),
+        flag();
+
     /// A subscription that nobody uses for this long is removed.
     subscription_idle_expiry: Duration =
         key("millrace.subscription.idle.expiry").defaults_to("7d"),
         duration("100ms", AGES);
+
+    /// The most events in the history of one subject.
+    cache_messages_max: usize =
+        key("millrace.cache.messages.max")
+            .aliases(&["MaxCachedMessagesPerSubject"])
+            .defaults_to("1000"),
+        number(0..=1_000_000);
+
+    /// How long an event stays in its subject's history.
+    cache_expiry: Duration =
+        key("millrace.cache.expiry").aliases(&["CacheExpireTime"]).defaults_to("180s"),
+        duration("0", AGES).or_bare("s");
+
+    /// The memory for the history of all subjects. Beyond it, the oldest events go early.
+    cache_size: u64 = key("millrace.cache.size").defaults_to("256MiB"), size("0", "64GiB");
+
+    /// A subject leaves the snapshot when it has not changed for this long. 0 is never.
+    snapshot_expiry: Option<Duration> =
+        key("millrace.snapshot.expiry").aliases(&["SnapshotExpireTime"]).defaults_to("0"),
+        duration("0", AGES).or_bare("s").zero_is_off();
+
+    /// The room for all snapshots; the longest unchanged go first. Unset, a tenth of retention.
+    snapshot_size: Option<u64> = key("millrace.snapshot.size"), size("0", VAST).optional();
+
+    /// A feed's or stream's output is held until there is this much. 0 is off.
+    batch_size: Option<u64> =
+        key("millrace.batch.size").aliases(&["MaxBatchingSpace"]).defaults_to("0"),
+        size("0", "16MiB").zero_is_off();
+
+    /// A feed's or stream's output is held until its first byte has waited this long. 0 is off.
+    batch_time: Option<Duration> =
+        key("millrace.batch.time").aliases(&["MaxBatchingTime"]).defaults_to("0"),
+        duration("0", "1h").or_bare("ms").zero_is_off();
+
+    /// The most that all readers together are sent in a second. 0 is off.
+    bandwidth_max: Option<u64> =
+        key("millrace.bandwidth.max").aliases(&["MaxBandwidthRate"]).defaults_to("0"),
+        rate(VAST).zero_is_off();
+
+    /// The most that one reader's connection is sent in a second. 0 is off.
+    bandwidth_client_max: Option<u64> =
+        key("millrace.bandwidth.client.max").defaults_to("0"),
+        rate(VAST).zero_is_off();
+
+    /// Serves the price board at `/examples/price-board/` on the traffic port.
+    examples: bool = key("millrace.examples").defaults_to("false"), flag();
 
     /// A request's head or body must arrive within this time.
     http_request_timeout: Duration =

@@ -26,22 +26,6 @@ type Entry = (&'static str, &'static [&'static str], Harmless);
 #[rustfmt::skip]
 const MISSING_FEATURES: &[(&str, &[Entry])] = &[
     ("busy polling", &[("millrace.io.spin", &[], Zero)]),
-    ("event expiry", &[("respect_message_ttl", &[], Off)]),
-    ("the subject cache", &[
-        ("millrace.cache.messages.max", &["MaxCachedMessagesPerSubject"], Never),
-        ("millrace.cache.expiry", &["CacheExpireTime"], Never),
-        ("millrace.cache.size", &[], Never),
-        ("millrace.snapshot.expiry", &["SnapshotExpireTime"], Zero),
-        ("millrace.snapshot.size", &[], Empty),
-    ]),
-    ("output batching", &[
-        ("millrace.batch.size", &["MaxBatchingSpace"], Zero),
-        ("millrace.batch.time", &["MaxBatchingTime"], Zero),
-    ]),
-    ("a bandwidth limit", &[
-        ("millrace.bandwidth.max", &["MaxBandwidthRate"], Zero),
-        ("millrace.bandwidth.client.max", &[], Zero),
-    ]),
     ("access control", &[
         ("millrace.publish.allow.from", &["PublishAllowFromAddressList"], Empty),
         ("millrace.access.file", &[], Empty),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
-use millrace_core::{Conn, ConsumerId, FeedId, Millis, Name, Now, ShardId, Ticket};
+use millrace_core::{Conn, ConsumerId, FeedId, Millis, Name, Now, ShardId, Ticket, Topics};
 use millrace_io::{ConnId, Net};
 use slab::Slab;
 
@@ -53,9 +53,8 @@ pub(super) struct Connection {
 
 pub(super) enum Protocol {
     Http(Http),
-    Sse {
-        chunked: bool,
-    },
+    /// One response that goes on: server-sent events or a document.
+    Streaming(Format),
     WebSocket(WebSocket),
     /// All has been said. Input is discarded until the client hangs up, since closing a socket with
     /// unread input resets it, and the client would lose the last answer.
@@ -71,7 +70,7 @@ pub(super) enum Attachment {
 impl Connection {
     pub(super) fn format(&self) -> Option<Format> {
         match self.protocol {
-            Protocol::Sse { chunked } => Some(Format::Sse { chunked }),
+            Protocol::Streaming(format) => Some(format),
             Protocol::WebSocket(_) => Some(Format::WebSocket),
             Protocol::Http(_) | Protocol::Closing => None,
         }
@@ -97,11 +96,11 @@ pub(super) enum AnswerAs {
         manner: Manner,
         shape: Shape,
     },
-    /// The head of a feed on this topic.
+    /// The head of a feed on these topics.
     Opening {
         manner: Manner,
         transport: Transport,
-        topic: Name,
+        topics: Topics,
     },
     Multiplexed {
         id: Option<i64>,

@@ -74,6 +74,10 @@ impl Manner {
             .fold(self.start(out, reply.status, date), |response, (name, value)| {
                 response.header(name, value)
             });
+        let response = match reply.next_after {
+            Some(offset) => response.header("Next-After", itoa::Buffer::new().format(offset)),
+            None => response,
+        };
         if self.is_head {
             response.head_only(reply.content_type, reply.body.len());
         } else {
@@ -180,8 +184,15 @@ impl Connections {
             return;
         }
         net.write(id, |out| transport.finish(manner.start(out, transport.status(), self.date())));
+        // `/ws` becomes a reader only with its first feed or subscription.
+        if !matches!(purpose, Purpose::Multiplexed(_)) {
+            net.shape(id, true);
+            net.hurry(id);
+        }
         let protocol = match *transport {
-            Transport::Sse { chunked } => Protocol::Sse { chunked },
+            Transport::Sse { .. } | Transport::Document { .. } => {
+                Protocol::Streaming(transport.format())
+            }
             Transport::WebSocket { .. } => Protocol::WebSocket(WebSocket::new(
                 purpose,
                 self.site.broker.config.event_bytes_max,
@@ -342,6 +353,7 @@ impl Input<'_> {
                 ));
             }
             Action::Poll { client, max, timeout_ms } => {
+                self.net.shape(id, false);
                 let ticket =
                     connections.issue(id, 0, AnswerAs::Http { number, manner, shape: Shape::Poll });
                 Attachment::Consumer(self.core.poll(ticket, conn, client, max, timeout_ms))
@@ -350,14 +362,11 @@ impl Input<'_> {
                 connections.open_stream(self.net, id, &manner, &transport, Purpose::Stream);
                 Attachment::Consumer(self.core.open_stream(conn, transport.format(), client))
             }
-            Action::Feed { topic, transport } => {
-                let format = transport.format();
-                let ticket = connections.issue(
-                    id,
-                    0,
-                    AnswerAs::Opening { manner, transport, topic: topic.clone() },
-                );
-                Attachment::Feed(self.core.open_feed(ticket, conn, format, topic))
+            Action::Feed { request, transport } => {
+                let (format, topics) = (transport.format(), request.topics.clone());
+                let ticket =
+                    connections.issue(id, 0, AnswerAs::Opening { manner, transport, topics });
+                Attachment::Feed(self.open_feed(id, ticket, format, *request))
             }
             Action::Multiplex(transport) => {
                 return connections.open_stream(
@@ -369,7 +378,7 @@ impl Input<'_> {
                 );
             }
         };
-        connections.get(id).expect("the caller found it").attachment = Some(attachment);
+        self.connections.get(id).expect("the caller found it").attachment = Some(attachment);
     }
 
     /// Answers a request that cannot be read to its end, after which nothing on the connection can.

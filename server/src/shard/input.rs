@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use millrace_core::{Parser, Shard};
+use millrace_core::{FeedId, FeedRequest, Parser, Shard, Ticket};
 use millrace_io::{ConnId, Net, Received};
 
-use super::connection::{Attachment, Connections, FollowUp, Protocol};
+use super::connection::{Attachment, Connections, FollowUp, Protocol, key};
 use crate::api::{Failure, Format};
 
 /// A connection that is held goes on being read up to this, so that its hanging up is noticed.
@@ -76,7 +76,7 @@ impl Input<'_> {
             + match &connection.protocol {
                 Protocol::Http(http) => http.buffered(),
                 Protocol::WebSocket(websocket) => websocket.buffered(),
-                Protocol::Sse { .. } | Protocol::Closing => 0,
+                Protocol::Streaming(_) | Protocol::Closing => 0,
             };
         let before = mem::replace(&mut connection.buffered, buffered);
         connection.is_held = stop == Stop::Held || connection.has_ended || is_draining;
@@ -108,7 +108,7 @@ impl Input<'_> {
             {
                 Some(Protocol::Http(_)) => self.parse_http(id, rest),
                 Some(Protocol::WebSocket(_)) => self.parse_websocket(id, rest),
-                Some(Protocol::Sse { .. } | Protocol::Closing) | None => {
+                Some(Protocol::Streaming(_) | Protocol::Closing) | None => {
                     (rest.len(), Stop::Starved)
                 }
             };
@@ -130,6 +130,8 @@ impl Input<'_> {
             }
             Protocol::Closing if has_ended && self.net.unsent(id) == 0 => self.close(id),
             Protocol::Closing => {}
+            // It ends by itself.
+            Protocol::Streaming(Format::Document { .. }) => {}
             _ if connection.has_requests() || (has_ended && stop == Stop::Held) => {}
             Protocol::Http(http)
                 if http.owes_answers() || (!has_ended && connection.buffered > 0) => {}
@@ -177,7 +179,7 @@ impl Input<'_> {
         let multiplexed = match mem::replace(&mut connection.protocol, Protocol::Closing) {
             Protocol::Closing => return false,
             Protocol::WebSocket(websocket) => websocket.into_attachments(),
-            Protocol::Http(_) | Protocol::Sse { .. } => Vec::new(),
+            Protocol::Http(_) | Protocol::Streaming(_) => Vec::new(),
         };
         connection.since = now;
         for attachment in multiplexed.into_iter().chain(connection.attachment.take()) {
@@ -187,6 +189,19 @@ impl Input<'_> {
             }
         }
         true
+    }
+
+    pub(super) fn open_feed(
+        &mut self,
+        id: ConnId,
+        ticket: Ticket,
+        format: Format,
+        request: FeedRequest,
+    ) -> FeedId {
+        if request.conflates() {
+            self.net.keep_fresh(id);
+        }
+        self.core.open_feed(ticket, key(id), format, request)
     }
 
     pub(super) fn drain(&mut self) {

@@ -89,9 +89,7 @@ impl ShardLoop {
     }
 
     fn take_input(&mut self, net: &mut Net, now: Millis) {
-        let Self {
-            core, wiring, connections, encodings, parser, read_buffer, sweep, phase, ..
-        } = self;
+        let Self { core, wiring, connections, parser, read_buffer, sweep, phase, .. } = self;
         let mut input = Input { core, net, connections, parser };
         for mail in wiring.mail() {
             match mail {
@@ -114,8 +112,7 @@ impl ShardLoop {
                 Some(Event::Broken(id)) => input.close(id),
                 Some(Event::Drained(id)) => {
                     input.resume(id);
-                    let Input { core, net, connections, .. } = &mut input;
-                    core.drained(connection::key(id), &mut Output { net, connections, encodings });
+                    input.core.drained(connection::key(id));
                 }
                 None => break,
             }

@@ -1,12 +1,10 @@
 //! From the core to the sockets: answers, deliveries and the fan-out.
 
 use foldhash::HashMap;
-use millrace_core::{
-    Answer, Conn, Delivery, FeedNotice, Millis, Name, Outlet, Refusal, StoredEvent, Ticket,
-};
+use millrace_core::{Answer, Conn, Delivery, FeedNotice, Millis, Outlet, Refusal, Run, Ticket};
 use millrace_io::{ConnId, Net, Shared};
 
-use super::connection::{AnswerAs, Connections, Pending, id_of};
+use super::connection::{AnswerAs, Connections, Pending, Protocol, id_of};
 use super::websocket::Purpose;
 use crate::api::{self, Failure, Format, Shape};
 
@@ -49,8 +47,8 @@ impl Output<'_> {
                     &api::http_answer(&connections.site, &shape, answer),
                 );
             }
-            AnswerAs::Opening { manner, transport, topic } => {
-                connections.open_stream(net, id, &manner, &transport, Purpose::Feed(topic))
+            AnswerAs::Opening { manner, transport, topics } => {
+                connections.open_stream(net, id, &manner, &transport, Purpose::Feed(topics))
             }
             AnswerAs::Multiplexed { id: request_id, shape, then } => {
                 connections.traffic.refused.add(answer.is_err().into());
@@ -58,10 +56,14 @@ impl Output<'_> {
                     .follow_ups
                     .extend(then.filter(|_| answer.is_ok()).map(|follow_up| (id, follow_up)));
                 if let Some(state) = connections.multiplexed(id) {
+                    let is_sent = request_id.is_some() || answer.is_err();
                     state.asking -= usize::from(matches!(shape, Shape::Ask));
                     net.write(id, |out| {
                         api::ws_answer(out, &connections.site, request_id, &shape, answer)
                     });
+                    if is_sent {
+                        net.hurry(id);
+                    }
                 }
             }
             AnswerAs::Published => {
@@ -74,13 +76,19 @@ impl Output<'_> {
         }
     }
 
-    fn end_with(&mut self, id: ConnId, format: Format, failure: &Failure) {
-        self.net.write(id, |out| {
-            format.write_failure(out, failure);
-            if matches!(format, Format::Sse { .. }) {
-                format.write_goodbye(out);
+    /// The format for a feed's next write. That of a document changes with its first.
+    fn advance(&mut self, id: ConnId, format: Format) -> Format {
+        let Format::Document { chunked, .. } = format else { return format };
+        match self.connections.get(id).map(|connection| &mut connection.protocol) {
+            Some(Protocol::Streaming(own)) => {
+                std::mem::replace(own, Format::Document { chunked, has_begun: true })
             }
-        });
+            _ => format,
+        }
+    }
+
+    fn end_with(&mut self, id: ConnId, format: Format, failure: &Failure) {
+        self.net.write(id, |out| format.write_failure(out, failure));
         self.connections.finish(self.net, id);
     }
 }
@@ -120,15 +128,9 @@ impl Outlet<Format> for Output<'_> {
         self.encodings.others.clear();
     }
 
-    fn events(
-        &mut self,
-        conn: Conn,
-        format: Format,
-        topic: &Name,
-        events: &[StoredEvent],
-        skip: usize,
-    ) {
-        let mut encode = || self.net.share(|out| format.write_events(out, topic, &events[skip..]));
+    fn events(&mut self, conn: Conn, format: Format, run: Run<'_>, skip: usize) {
+        let format = self.advance(id_of(conn), format);
+        let mut encode = || self.net.share(|out| format.write_events(out, run, skip));
         let bytes = match &self.encodings.first {
             _ if skip > 0 => encode(),
             Some((first, bytes)) if *first == format => bytes.clone(),
@@ -139,16 +141,15 @@ impl Outlet<Format> for Output<'_> {
     }
 
     fn notice(&mut self, conn: Conn, format: Format, notice: FeedNotice) {
-        let id = id_of(conn);
-        match (notice, format) {
-            (FeedNotice::Live(cursor), _) => {
-                self.net.write(id, |out| format.write_live(out, cursor))
+        let (id, mut is_over) = (id_of(conn), false);
+        let format = self.advance(id, format);
+        self.net.write(id, |out| is_over = format.write_feed_notice(out, notice));
+        match format {
+            _ if !is_over => {}
+            Format::Multiplexed { feed } => {
+                _ = self.connections.multiplexed(id).map(|it| it.feeds.remove(&feed))
             }
-            (FeedNotice::Ended(refusal), Format::Multiplexed { feed }) => {
-                self.connections.multiplexed(id).map(|state| state.feeds.remove(&feed));
-                self.net.write(id, |out| format.write_failure(out, &refusal.into()));
-            }
-            (FeedNotice::Ended(refusal), _) => self.end_with(id, format, &refusal.into()),
+            _ => self.connections.finish(self.net, id),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A connection once it is a WebSocket.
 
 use foldhash::HashMap;
-use millrace_core::{Answer, Code, ConsumerId, FeedId, Name, Refusal, Request};
+use millrace_core::{Answer, Code, ConsumerId, FeedId, Name, Refusal, Request, Topics};
 use millrace_io::ConnId;
 use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
 
@@ -23,8 +23,8 @@ pub(super) struct WebSocket {
 }
 
 pub(super) enum Purpose {
-    /// `/feed`: messages are published to this topic.
-    Feed(Name),
+    /// `/feed`: messages are published to its topic.
+    Feed(Topics),
     /// `/events/stream`: messages are acks.
     Stream,
     /// `/ws`.
@@ -89,7 +89,8 @@ impl Input<'_> {
                 Ok(Some(Message::Text(text))) => self.on_text(id, &text),
                 Ok(Some(Message::Binary(_))) => self.on_binary(id),
                 Ok(Some(Message::Ping(payload))) => {
-                    self.net.write(id, |out| write_pong(out, &payload))
+                    self.net.write(id, |out| write_pong(out, &payload));
+                    self.net.hurry(id);
                 }
                 Ok(Some(Message::Pong(_))) => {}
                 Ok(Some(Message::Close { code, .. })) => {
@@ -170,7 +171,7 @@ impl Input<'_> {
                     }
                     // An unsubscribe that is under way may be about to close it.
                     Request::Subscribe(wanted) => Some(FollowUp::OpenStream(wanted.client.clone())),
-                    Request::Unsubscribe { client, topic: None } => {
+                    Request::Unsubscribe { client, topics: None } => {
                         Some(FollowUp::CloseStream(client.clone()))
                     }
                     Request::Ask { .. } => {
@@ -193,7 +194,7 @@ impl Input<'_> {
                     request,
                 );
             }
-            Op::Feed { id: feed, topic } => {
+            Op::Feed { id: feed, request } => {
                 check_limit(state.feeds.len(), FEEDS_MAX, "feeds")?;
                 if state.feeds.contains_key(&feed) {
                     return Err(Refusal::new(
@@ -207,8 +208,8 @@ impl Input<'_> {
                     bytes,
                     AnswerAs::Multiplexed { id: request_id, shape: Shape::Plain, then: None },
                 );
-                let opened =
-                    self.core.open_feed(ticket, key(id), Format::Multiplexed { feed }, topic);
+                let opened = self.open_feed(id, ticket, Format::Multiplexed { feed }, *request);
+                self.net.shape(id, true);
                 self.connections.multiplexed(id).expect("just found").feeds.insert(feed, opened);
             }
             Op::Cancel { feed } => {
@@ -227,6 +228,7 @@ impl Input<'_> {
         self.net.write(id, |out| {
             api::ws_answer(out, &self.connections.site, request_id, &Shape::Plain, answer)
         });
+        self.net.hurry(id);
     }
 
     pub(super) fn open_multiplexed_stream(&mut self, id: ConnId, client: Name) {
@@ -236,6 +238,7 @@ impl Input<'_> {
                 self.core.open_stream(key(id), Format::Multiplexed { feed: 0 }, client.clone())
             };
             state.streams.entry(client).or_insert_with_key(open);
+            self.net.shape(id, true);
         }
     }
 

@@ -82,7 +82,7 @@ fn an_event_in_flight_comes_again_from_its_rewritten_segment() {
 
 #[test]
 fn age_empties_a_quiet_log_and_offsets_go_on() {
-    let mut broker = short_lived().start();
+    let mut broker = short_lived().set("millrace.snapshot.size=0").start();
     broker.fill(TOPIC, 1..=3);
     await_removal_of_first_segment(&broker);
     broker.kill();
@@ -95,7 +95,7 @@ fn age_empties_a_quiet_log_and_offsets_go_on() {
 
 #[test]
 fn age_spares_an_event_until_it_is_acked_but_not_an_old_letter() {
-    let mut broker = short_lived().start();
+    let mut broker = short_lived().set("millrace.snapshot.size=0").start();
     broker.follow("a", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=3);
     broker.reject(&broker.take("a", 1));

@@ -4,7 +4,9 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use millrace_core::{Answer, Code, Conn, Cursor, FeedId, FeedNotice, Name, Offset, StoredEvent};
+use millrace_core::{
+    Answer, Conn, Cursor, FeedId, FeedNotice, FeedRequest, Name, Offset, StoredEvent,
+};
 
 use super::{Client, Context, Phase};
 use crate::coverage::Seen;
@@ -65,19 +67,25 @@ impl Feed {
     fn on_notice(&mut self, notice: FeedNotice, cx: &mut Context<'_>) {
         let open = self.open.as_mut().expect("only an open feed is sent anything");
         match notice {
-            FeedNotice::Live(Cursor { offset, .. }) => {
+            FeedNotice::Live(cursor) => {
+                let offset = cursor.offset().expect("a feed is live at a place in its topic");
                 let heads = open.head..=cx.oracle.ledger.head(&self.topic);
                 assert!(heads.contains(&offset), "a feed is live at {offset}, not in {heads:?}");
                 assert!(open.next.replace(offset.next()).is_none(), "a feed goes live twice");
             }
-            FeedNotice::Ended(refusal) => {
-                if refusal.code == Code::Resync && cx.plan.trims() {
-                    cx.oracle.coverage.note(Seen::FeedResync);
-                } else {
-                    cx.oracle.check_refusal(&refusal);
-                }
+            FeedNotice::Resync(reason) => {
+                assert!(
+                    cx.plan.trims(),
+                    "a feed must resync, for {reason:?}, where nothing is dropped"
+                );
+                cx.oracle.coverage.note(Seen::FeedResync);
                 self.hang_up(cx);
             }
+            FeedNotice::Ended(refusal) => {
+                cx.oracle.check_refusal(&refusal);
+                self.hang_up(cx);
+            }
+            other => panic!("a plain feed is sent {other:?}"),
         }
     }
 }
@@ -90,7 +98,12 @@ impl Client for Feed {
         self.next_at = cx.within(400);
         let Some(Open { conn, .. }) = self.open else {
             let (conn, ticket) = (cx.connect(), cx.process.wire.ticket(cx.id));
-            let id = cx.process.shard_of(conn).open_feed(ticket, conn, (), self.topic.clone());
+            let id = cx.process.shard_of(conn).open_feed(
+                ticket,
+                conn,
+                (),
+                FeedRequest::new(self.topic.clone().into()),
+            );
             let head = cx.oracle.ledger.head(&self.topic);
             return self.open = Some(Open { conn, id, head, next: None });
         };

@@ -165,7 +165,8 @@ impl Oracle {
             let start = start.filter(|_| is_founder);
             Request::Subscribe(Box::new(Subscription {
                 client,
-                topic,
+                topics: topic.into(),
+                filter: None,
                 mode,
                 group,
                 start,
@@ -223,8 +224,8 @@ impl Oracle {
             group.is_ending = !group.is_pool();
             group.turns.release_member(member);
         }
-        let topic = only.map(|group| groups[group.0].terms.topic.clone());
-        Request::Unsubscribe { client: self.name_of(member).clone(), topic }
+        let topics = only.map(|group| groups[group.0].terms.topic.clone().into());
+        Request::Unsubscribe { client: self.name_of(member).clone(), topics }
     }
 
     pub(crate) fn on_unsubscribed(&mut self, member: MemberId, only: Option<GroupId>) {

@@ -30,6 +30,8 @@ pub(super) struct Checkpoints {
     has_events_since: bool,
     /// Retention is waiting for one.
     wanted: bool,
+    /// From now on the `head` file follows every sync.
+    is_closing: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -58,6 +60,7 @@ impl Checkpoints {
             bytes: 0,
             has_events_since: true,
             wanted: false,
+            is_closing: false,
         }
     }
 
@@ -116,6 +119,18 @@ impl Log {
         self.request_sync();
     }
 
+    /// Has the `head` file vouch for the whole log. Stamps alone would go with a tail that is cut off
+    /// while the broker is stopped, as by a copy that was interrupted.
+    pub fn close(&mut self) {
+        self.checkpoints.is_closing = true;
+    }
+
+    /// Whether all is synced and, as far as the disk allows, vouched for.
+    pub fn is_closed(&self) -> bool {
+        let Checkpoints { noted, note, .. } = self.checkpoints;
+        self.synced == self.tail.position && (noted.synced == self.synced || note == Note::Failed)
+    }
+
     pub(super) fn plan_note(&mut self) {
         let checkpoints = &mut self.checkpoints;
         if let Stage::Syncing { start, end } = checkpoints.stage
@@ -127,7 +142,8 @@ impl Log {
         }
         let head = Head { checkpoint: checkpoints.complete, synced: self.synced };
         let is_news = head.checkpoint != checkpoints.noted.checkpoint
-            || head.synced.segment() != checkpoints.noted.synced.segment();
+            || head.synced.segment() != checkpoints.noted.synced.segment()
+            || (checkpoints.is_closing && head != checkpoints.noted);
         if is_news && checkpoints.note == Note::Idle {
             checkpoints.note = Note::Writing;
             self.jobs.push_back(Job(Work::Note { disk: Arc::clone(&self.disk), head }));

@@ -23,7 +23,8 @@ use crate::record::{EpochEnd, Record, kind};
 use crate::recovery::{self, Recovered};
 use crate::segment::{Segment, Writer};
 use crate::{
-    Damage, Disk, Done, Epoch, Event, Job, Mark, OpenError, Position, Query, Replayed, StoredEvent,
+    Damage, Disk, Done, Epoch, Event, Job, Mark, OpenError, Position, Query, Replayed, Route,
+    StoredEvent, Stretch,
 };
 
 /// Cursors from runs before these are no longer honoured.
@@ -60,6 +61,13 @@ pub enum Outcome {
         token: u64,
         /// The events, or why they cannot be read.
         found: Result<Vec<StoredEvent>, Damage>,
+    },
+    /// The answer to [`Log::follow`].
+    Followed {
+        /// As given there.
+        token: u64,
+        /// The events, or why they cannot be read.
+        found: Result<Stretch, Damage>,
     },
 }
 
@@ -152,6 +160,11 @@ impl Log {
     /// Everything below this survives a power cut.
     pub fn synced(&self) -> Position {
         self.synced
+    }
+
+    /// Where the newest complete checkpoint starts, or zero. A start replays nothing before it.
+    pub fn checkpoint(&self) -> Position {
+        self.checkpoints.noted()
     }
 
     /// The time of the newest event, which the next one must not precede.
@@ -268,6 +281,27 @@ impl Log {
         None
     }
 
+    /// Reads about `bytes_max` along a route. As with [`Self::read`], `None` means that the answer
+    /// follows, as an [`Outcome::Followed`].
+    pub fn follow(
+        &mut self,
+        route: Route,
+        bytes_max: usize,
+        token: u64,
+    ) -> Option<Result<Stretch, Damage>> {
+        let sealed_end = self.sealed.last().map_or(Position(0), |last| last.position(last.len()));
+        let is_past_sealed = match route {
+            Route::After(mark) => mark.position >= sealed_end,
+            Route::Through(_) => route.first_segment() > sealed_end.segment(),
+        };
+        if let Some(writer) = self.newest.as_ref().filter(|_| is_past_sealed) {
+            return Some(route.read_newest(writer, bytes_max));
+        }
+        let sealed = Arc::clone(&self.sealed);
+        self.jobs.push_back(Job(Work::Follow { sealed, route, bytes_max, token }));
+        None
+    }
+
     /// Call this several times a second. It tries again what failed, and starts what time has made due.
     pub fn maintain(&mut self, now_ms: u64) {
         self.stamp();
@@ -317,6 +351,7 @@ impl Log {
                 }
             }
             Report::Read { found, token, .. } => return Outcome::Read { token, found },
+            Report::Followed { found, token } => return Outcome::Followed { token, found },
             Report::Noted(result) => self.on_noted(result),
             Report::Trimmed { replaced, kept } => self.retention.on_trimmed(replaced, kept),
             Report::StillHeld(files) => self.retention.on_still_held(files),

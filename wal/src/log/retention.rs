@@ -16,6 +16,9 @@ use crate::{Job, Needs, Position, frame};
 /// How often the kept files are searched for events that are no longer needed.
 const REVIEW_INTERVAL_MS: u64 = 1000;
 
+/// The interval grows by a millisecond for so many needs, which bounds what the searches cost.
+const NEEDS_PER_REVIEW_MS: u64 = 50;
+
 /// The size budget of a broker, and how much of it all its logs use.
 #[derive(Debug)]
 pub struct Usage {
@@ -113,11 +116,19 @@ impl Retention {
 }
 
 impl Log {
-    /// Starts retention if it has work, asking `needs` what to spare. Until
-    /// [`Self::is_trimming`] is false again, the user must not come to need any older event.
-    pub fn begin_trim(&mut self, now_ms: u64, needs: impl FnOnce() -> Needs) {
+    /// Every frame after this is there as it was written. Before it, only what was needed is.
+    pub fn whole_from(&self) -> Position {
+        match self.retention.first_whole {
+            1 => Position(0),
+            segment => Position::new(segment, 0),
+        }
+    }
+
+    /// If retention has work, the position that it ends at. The user then finds out what it needs
+    /// of the events before that, at its own pace, and calls [`Self::begin_trim`].
+    pub fn plan_trim(&mut self, now_ms: u64) -> Option<Position> {
         if self.is_trimming() || self.failure.is_some() {
-            return;
+            return None;
         }
         let kept = self.kept_count();
         let due = self.segments_due(now_ms);
@@ -130,13 +141,19 @@ impl Log {
             let time_ms = self.retention.times_ms[free];
             self.checkpoints.want(time_ms.saturating_add(self.config.retention_ms) <= now_ms);
         }
-        if free > 0 || (kept > 0 && now_ms >= self.retention.review_at_ms) {
-            self.retention.stage = Stage::Trimming;
-            self.retention.review_at_ms = now_ms + REVIEW_INTERVAL_MS;
-            let (files, segment_bytes) =
-                (self.sealed[..kept + free].to_vec(), self.config.segment_bytes);
-            self.jobs.push_back(Job(Work::Trim { files, needs: needs(), segment_bytes }));
-        }
+        (free > 0 || (kept > 0 && now_ms >= self.retention.review_at_ms))
+            .then(|| Position::new(self.retention.first_whole + free as u32, 0))
+    }
+
+    /// Starts the work that [`Self::plan_trim`] found, sparing `needs`. Until [`Self::is_trimming`]
+    /// is false again, the user must not come to need any other event before `end`.
+    pub fn begin_trim(&mut self, end: Position, needs: Needs, now_ms: u64) {
+        self.retention.stage = Stage::Trimming;
+        self.retention.review_at_ms =
+            now_ms + REVIEW_INTERVAL_MS + needs.count() as u64 / NEEDS_PER_REVIEW_MS;
+        let count = self.sealed.partition_point(|file| file.id.segment < end.segment());
+        let (files, segment_bytes) = (self.sealed[..count].to_vec(), self.config.segment_bytes);
+        self.jobs.push_back(Job(Work::Trim { files, needs, segment_bytes }));
     }
 
     /// Whether retention is acting on what it was last told is needed.

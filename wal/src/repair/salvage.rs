@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use super::{RepairError, Verdict, all_files, manifest_damage, replayed, verify_log};
 use crate::directory::Directory;
 use crate::frame::Content;
+use crate::record::Record;
 use crate::segment::Segment;
 use crate::{
     ArchivedEvent, Config, Disk, Event, FileDisk, Log, NoRoom, OpenError, Replayed, Usage,
@@ -99,6 +100,8 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
                     patiently(&mut log, |log| copy_event(log, event))?;
                     copied += 1;
                 }
+                // These hold positions, which the copy changes. Its events make the snapshots anew.
+                Some(Replayed::Record(Record::Snapshots(_))) => {}
                 Some(Replayed::Record(record)) if file.id.segment >= first_whole => {
                     patiently(&mut log, |log| log.append_records(std::slice::from_ref(&record)))?;
                 }

@@ -65,7 +65,8 @@ fn retention_keeps_only_what_is_needed_of_old_segments() {
         needs.keep(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
     }
     run.log.run_jobs();
-    run.log.begin_trim(1_000_000, || needs);
+    let end = run.log.plan_trim(1_000_000).unwrap();
+    run.log.begin_trim(end, needs, 1_000_000);
     run.log.run_jobs();
     assert!(run.log.end_trim());
     let kept = run.read_all();

@@ -9,7 +9,7 @@ fn a_missing_feature_is_refused_from_any_source() {
         load_all(&[], &[("EVENTMESH_A2A_ENABLED", "true")], ""),
         load_all(&[], &[], "runasuser=nobody"),
         define("millrace.kafka.linger.ms=5"),
-        define("millrace.cache.expiry=180s"),
+        define("millrace.stats.log.interval=60s"),
         define("eventmesh.admin.token=file:token"),
         define("eventmesh.admin.token=arn:aws:secretsmanager:eu-west-1:1:secret:a"),
         define("millrace.data.dir=/srv/${ENV}"),

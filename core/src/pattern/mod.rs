@@ -1,12 +1,22 @@
 //! Patterns over names whose levels are separated by `/`.
 
+mod index;
+
+pub(crate) use index::{PatternIndex, PrefixMap, update_entry};
+
 use crate::Refusal;
+
+const TEXT_BYTES_MAX: usize = 4096;
+const LEVELS_MAX: usize = 256;
 
 /// `*` is one level, `EUR*` a prefix within one level, a final `>` one or more levels, and `\` makes
 /// the next character literal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern {
+    /// Empty if there is no wildcard.
     levels: Vec<Level>,
+    /// Otherwise this is.
+    literal: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +30,12 @@ impl Pattern {
     /// Parses a pattern, which messages call `field`.
     pub fn parse(field: &str, text: &str) -> Result<Self, Refusal> {
         let refuse = |problem: &str| Err(Refusal::parameter(format!("{field} {problem}")));
+        if text.is_empty() || text.len() > TEXT_BYTES_MAX {
+            return refuse(&format!("must be 1 to {TEXT_BYTES_MAX} bytes long"));
+        }
+        if text.matches('/').count() >= LEVELS_MAX {
+            return refuse(&format!("may have {LEVELS_MAX} levels"));
+        }
         let (mut levels, mut literal) = (Vec::new(), String::new());
         let mut wildcard = None;
         let mut chars = text.chars();
@@ -49,14 +65,38 @@ impl Pattern {
                 (Some(other), None) => literal.push(other),
             }
             match next {
-                None => return Ok(Self { levels }),
+                None => return Ok(Self::of_levels(levels)),
                 Some(_) => wildcard = next.filter(|char| matches!(char, '*' | '>')),
             }
         }
     }
 
+    fn of_levels(levels: Vec<Level>) -> Self {
+        let exact = levels.iter().map(|level| match level {
+            Level::Exact(text) => Some(text.as_str()),
+            Level::Prefix(_) | Level::Rest => None,
+        });
+        match exact.collect::<Option<Vec<_>>>() {
+            Some(parts) => Self::of_name(&parts.join("/")),
+            None => Self { levels, literal: String::new() },
+        }
+    }
+
+    /// The pattern that selects this name alone.
+    pub(crate) fn of_name(name: &str) -> Self {
+        Self { levels: Vec::new(), literal: name.into() }
+    }
+
+    /// The one name that it selects, if it has no wildcard.
+    pub(crate) fn literal(&self) -> Option<&str> {
+        self.levels.is_empty().then_some(&self.literal)
+    }
+
     /// Whether it selects `name`.
     pub fn matches(&self, name: &str) -> bool {
+        if let Some(literal) = self.literal() {
+            return literal == name;
+        }
         let mut parts = name.split('/');
         for level in &self.levels {
             match (level, parts.next()) {

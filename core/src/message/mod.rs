@@ -4,18 +4,22 @@
 //! up: each is a request that its connection has credit for, the one answer to another, or a live
 //! event within its edge's credit.
 
+mod page;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use millrace_wal::{Offset, Position, StoredEvent};
+use millrace_wal::{Mark, StoredEvent};
 use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::RngCore;
 
+pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
+use crate::cursor::Place;
 use crate::edge::{ChannelId, ConsumerId, FeedId};
 use crate::store::LetterScan;
 use crate::{
-    Answer, Cursor, Delivery, DeliveryId, Draft, LogId, Name, Now, Placement, Refusal, ShardId,
-    Stats, Subscription, Ticket,
+    Answer, Delivery, DeliveryId, Draft, LogId, Millis, Name, Now, Placement, Refusal, Resync,
+    ShardId, Stats, Subscription, Ticket, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -34,6 +38,7 @@ pub(crate) enum Addressed {
 pub(crate) enum ReturnTo {
     Edge(ShardId, Ticket),
     Switchboard(ShardId, u64),
+    Nobody,
 }
 
 /// A poll or stream, as a store knows it.
@@ -73,32 +78,34 @@ pub(crate) enum Command {
     },
     /// Answered by `Watching`, after which the watcher gets each new event.
     Watch {
-        topic: Name,
+        topics: Topics,
         watcher: Watcher,
         feed: FeedId,
+        after: Option<Place>,
     },
     Unwatch {
-        topic: Name,
+        topics: Topics,
         watcher: Watcher,
     },
     /// An edge is done with so many live events, which gives it credit for as many more.
     Consumed(ShardId, usize),
-    /// Answered by `CaughtUp`.
-    CatchUp {
-        topic: Name,
-        watcher: Watcher,
-        feed: FeedId,
-        from: Offset,
-        hint: Position,
-    },
+    /// Answered by `Page`.
+    Page(Box<PageRequest>),
 }
 
 /// A command that may have to wait for the log.
 #[derive(Debug)]
 pub(crate) enum Write {
-    Publish { topic: Name, events: Vec<Draft> },
-    Subscribe(Box<Subscription>),
-    Unsubscribe { client: Name, topic: Option<Name> },
+    Publish {
+        topic: Name,
+        events: Vec<Draft>,
+    },
+    /// With the id that it gets if it is new.
+    Subscribe(Box<Subscription>, uuid::Uuid),
+    Unsubscribe {
+        client: Name,
+        topics: Option<Topics>,
+    },
     ScanLetters(Box<LetterScan>),
 }
 
@@ -133,21 +140,19 @@ pub(crate) enum Notice {
     Ready(ConsumerId, LogId),
     Watching {
         feed: FeedId,
-        head: Cursor,
+        log: LogId,
+        place: Result<Place, Resync>,
     },
     Event {
         log: LogId,
         channel: ChannelId,
         event: StoredEvent,
     },
-    /// The edge ran out of credit. The channel gets no more events until a feed has caught up.
-    Lagged(ChannelId),
-    /// With `at_head`, live events follow on from these.
-    CaughtUp {
-        feed: FeedId,
-        events: Result<Vec<StoredEvent>, Refusal>,
-        at_head: bool,
-    },
+    /// The edge ran out of credit. The channel gets no events beyond this until a feed has caught up.
+    Lagged(ChannelId, Place),
+    /// The edge has been sent all its events up to here.
+    Tail(LogId, Mark),
+    Page(Box<Page>),
 }
 
 /// To a switchboard.
@@ -172,6 +177,8 @@ pub(crate) struct Ask {
 pub(crate) struct Context {
     pub(crate) shard: ShardId,
     pub(crate) now: Now,
+    /// When the shard last ran again after a pause.
+    pub(crate) resumed_at: Millis,
     pub(crate) placement: Arc<Placement>,
     pub(crate) stats: Arc<Stats>,
     pub(crate) rng: ChaCha12Rng,
@@ -199,6 +206,7 @@ impl Context {
             ReturnTo::Switchboard(shard, serial) => {
                 self.call(shard, Call::Published(serial, answer))
             }
+            ReturnTo::Nobody => {}
         }
     }
 

@@ -1,0 +1,418 @@
+//! The feeds of one shard.
+//!
+//! A feed has a *track* in each log that it follows, and a track is only a place. It is either
+//! *live*, in an audience and sent the same bytes as all the others there, or *behind*, and reading
+//! pages as its connection takes them. Nothing is ever queued for one reader, so a slow one costs
+//! the rest nothing.
+//!
+//! A feed goes through its [`Phase`]s with all tracks together. One that is done with a phase is
+//! *parked* until the others are.
+
+mod channels;
+mod laggards;
+mod timers;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use millrace_wal::{Mark, StoredEvent};
+
+pub(crate) use self::channels::ChannelId;
+use self::channels::{Aftermath, AudienceId, Channels, Reader};
+use self::laggards::Laggards;
+use self::timers::Timing;
+use crate::cursor::Place;
+use crate::message::{Command, Context, Interest, Leg, Page, PageRequest, Reach, ReturnTo, Stop};
+use crate::{
+    Answer, Conn, FeedCursor, FeedNotice, FeedRequest, Kind, LogId, Millis, Outlet, Preface,
+    Resync, Ticket,
+};
+
+/// Names a feed on its shard. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FeedId(u64);
+
+pub(crate) struct Feeds<Tag> {
+    last_id: u64,
+    feeds: HashMap<FeedId, Box<Feed<Tag>>>,
+    channels: Channels<Tag>,
+    laggards: Laggards,
+    timers: BTreeSet<(Millis, FeedId)>,
+    aftermath: Aftermath,
+}
+
+struct Feed<Tag> {
+    id: FeedId,
+    conn: Conn,
+    tag: Tag,
+    interest: Arc<Interest>,
+    conflates: bool,
+    phase: Phase,
+    /// One for its topic's log, or one for every log, in order.
+    tracks: Box<[Track]>,
+    /// Counts its resyncs, each of which makes the reads under way void.
+    generation: u32,
+    /// Absent unless it has an interval, a heartbeat or a pattern.
+    timing: Option<Box<Timing>>,
+}
+
+enum Phase {
+    Opening(Box<Opening>),
+    Preface { preface: Preface, is_all: bool },
+    Recovering,
+    Live,
+}
+
+struct Opening {
+    ticket: Ticket,
+    then: Result<Phase, Resync>,
+}
+
+struct Track {
+    log: LogId,
+    audience: AudienceId,
+    state: State,
+}
+
+enum State {
+    Opening,
+    Parked(Box<Place>),
+    /// Waiting for its turn to read, or for the page.
+    Behind(Box<Leg>),
+    /// Waiting for its interval to end.
+    Resting(Box<Place>),
+    Live,
+}
+
+impl<Tag: Copy> Feeds<Tag> {
+    pub(crate) fn new() -> Self {
+        Self {
+            last_id: 0,
+            feeds: HashMap::default(),
+            channels: Channels::new(),
+            laggards: Laggards::default(),
+            timers: BTreeSet::new(),
+            aftermath: Aftermath::default(),
+        }
+    }
+
+    pub(crate) fn open(
+        &mut self,
+        ticket: Ticket,
+        conn: Conn,
+        tag: Tag,
+        request: FeedRequest,
+        cx: &mut Context,
+    ) -> FeedId {
+        self.last_id += 1;
+        let (id, logs) = (FeedId(self.last_id), request.topics.logs(&cx.placement));
+        let (conflates, timing) =
+            (request.conflates(), Timing::of(&request, logs.len(), cx.now.steady));
+        let FeedRequest { topics, selection, preface, after, preface_only, .. } = request;
+        let (places, then) = match after.map(|cursor| cursor.places(&topics, logs.len())) {
+            Some(Ok(places)) => (places, Ok(Phase::Recovering)),
+            Some(Err(reason)) => (Vec::new(), Err(reason)),
+            None if preface == Preface::default() => (Vec::new(), Ok(Phase::Live)),
+            None => (Vec::new(), Ok(Phase::Preface { preface, is_all: preface_only })),
+        };
+        let mut interest = Arc::new(Interest { topics, selection });
+        let track = |(index, log)| {
+            let audience = self.channels.enrol(&mut interest, log);
+            let (topics, watcher) = (interest.topics.clone(), self.channels.watcher(audience, cx));
+            cx.command(
+                log,
+                Command::Watch { topics, watcher, feed: id, after: places.get(index).copied() },
+            );
+            Track { log, audience, state: State::Opening }
+        };
+        let tracks = logs.into_iter().enumerate().map(track).collect();
+        let phase = Phase::Opening(Box::new(Opening { ticket, then }));
+        let feed =
+            Feed { id, conn, tag, interest, conflates, phase, tracks, generation: 0, timing };
+        self.feeds.insert(id, Box::new(feed));
+        cx.stats.feeds.add(1);
+        id
+    }
+
+    pub(crate) fn close(&mut self, id: FeedId, cx: &mut Context) {
+        let Some(mut feed) = self.feeds.remove(&id) else { return };
+        cx.stats.feeds.subtract(1);
+        feed.halt(&mut self.channels, &mut self.laggards);
+        feed.tracks.iter().for_each(|track| self.channels.withdraw(track.audience, cx));
+        if let Some(at) = feed.timing.and_then(|timing| timing.timer) {
+            self.timers.remove(&(at, id));
+        }
+        if let Phase::Opening(opening) = feed.phase {
+            cx.answer(ReturnTo::Edge(cx.shard, opening.ticket), Ok(Answer::Opened));
+        }
+    }
+
+    /// `place` is the cursor's, or else the log's head.
+    pub(super) fn on_watching(
+        &mut self,
+        (id, log): (FeedId, LogId),
+        place: Result<Place, Resync>,
+        cx: &mut Context,
+        out: &mut impl Outlet<Tag>,
+    ) {
+        let Some(feed) = self.feeds.get_mut(&id) else { return };
+        if let (Phase::Opening(opening), Err(reason)) = (&mut feed.phase, place) {
+            opening.then = Err(reason);
+        }
+        self.park(id, log, place.unwrap_or_default(), true, cx, out);
+    }
+
+    /// Notes that a track is done with a phase, and starts the next if all are. With `is_watched`, its
+    /// channel gets every event beyond `place`.
+    fn park(
+        &mut self,
+        id: FeedId,
+        log: LogId,
+        place: Place,
+        is_watched: bool,
+        cx: &mut Context,
+        out: &mut impl Outlet<Tag>,
+    ) {
+        let feed = self.feeds.get_mut(&id).expect("the caller found it");
+        feed.track(log).state = State::Parked(Box::new(place));
+        if !feed.tracks.iter().all(|track| matches!(track.state, State::Parked(_))) {
+            return;
+        }
+        feed.phase = match std::mem::replace(&mut feed.phase, Phase::Live) {
+            Phase::Opening(opening) => {
+                out.answer(opening.ticket, Ok(Answer::Opened));
+                match opening.then {
+                    Ok(phase) => phase,
+                    Err(reason) => return self.resync(id, reason, cx, out),
+                }
+            }
+            Phase::Preface { is_all: true, .. } => {
+                out.notice(feed.conn, feed.tag, FeedNotice::Live(feed.cursor(&self.channels)));
+                return self.close(id, cx);
+            }
+            Phase::Preface { .. } => Phase::Recovering,
+            Phase::Recovering | Phase::Live => Phase::Live,
+        };
+        let is_live = matches!(feed.phase, Phase::Live);
+        if is_live {
+            out.notice(feed.conn, feed.tag, FeedNotice::Live(feed.cursor(&self.channels)));
+            feed.note_cursor_sent(cx.now.steady);
+        }
+        for index in 0..feed.tracks.len() {
+            let Track { log: own, state: State::Parked(ref place), .. } = feed.tracks[index] else {
+                unreachable!("all are parked");
+            };
+            let place = **place;
+            match is_live && is_watched && own == log {
+                true => feed.go_live(own, place, &mut self.channels),
+                false => feed.fall_behind(own, place, cx.now.steady, &mut self.laggards),
+            }
+        }
+        feed.schedule(&mut self.timers);
+    }
+
+    fn resync(&mut self, id: FeedId, reason: Resync, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+        let feed = self.feeds.get_mut(&id).expect("the caller found it");
+        cx.stats.feed_resyncs.add(1);
+        out.notice(feed.conn, feed.tag, FeedNotice::Resync(reason));
+        feed.halt(&mut self.channels, &mut self.laggards);
+        feed.generation = feed.generation.wrapping_add(1);
+        feed.phase = Phase::Preface { preface: Preface::SNAPSHOT, is_all: false };
+        for index in 0..feed.tracks.len() {
+            feed.fall_behind(
+                feed.tracks[index].log,
+                Place::default(),
+                cx.now.steady,
+                &mut self.laggards,
+            );
+        }
+        feed.schedule(&mut self.timers);
+    }
+
+    pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+        let Page { request, log, found } = page;
+        let (id, leg, now) = (request.feed, request.leg, cx.now.steady);
+        self.laggards.end_read(request.conn);
+        let Some(feed) =
+            self.feeds.get_mut(&id).filter(|feed| feed.generation == request.generation)
+        else {
+            return;
+        };
+        let (events, reach) = match found {
+            Ok(found) => found,
+            Err(Stop::Resync(reason)) => return self.resync(id, reason, cx, out),
+            Err(Stop::Refused(refusal)) => {
+                out.notice(feed.conn, feed.tag, FeedNotice::Ended(refusal));
+                return self.close(id, cx);
+            }
+        };
+        if !events.is_empty() {
+            feed.send(&events, out);
+            feed.note_page_sent(log, now);
+            cx.stats.feed_events.add(events.len());
+        }
+        match (reach, &feed.phase) {
+            (Reach::Partway, _) => feed.read_on(log, leg, &mut self.laggards),
+            (Reach::Head, Phase::Live) => feed.go_live(log, leg.at, &mut self.channels),
+            (Reach::End, Phase::Live) => feed.fall_behind(log, leg.at, now, &mut self.laggards),
+            (Reach::Head | Reach::End, _) => {
+                return self.park(id, log, leg.at, reach == Reach::Head, cx, out);
+            }
+        }
+        feed.schedule(&mut self.timers);
+    }
+
+    pub(super) fn on_event(
+        &mut self,
+        log: LogId,
+        id: ChannelId,
+        event: StoredEvent,
+        cx: &mut Context,
+    ) {
+        self.channels.on_event(log, id, event, cx);
+    }
+
+    pub(super) fn on_tail(&mut self, log: LogId, tail: Mark) {
+        self.channels.on_tail(log, tail);
+    }
+
+    pub(super) fn on_lagged(&mut self, id: ChannelId, place: Place, cx: &mut Context) {
+        self.channels.on_lagged(id, place, &mut self.aftermath, cx);
+        self.settle_aftermath(cx);
+    }
+
+    pub(crate) fn drained(&mut self, conn: Conn) {
+        self.laggards.drained(conn);
+    }
+
+    /// Serves the live readers, and then those that are behind. Returns when there is more to do.
+    pub(crate) fn turn(&mut self, cx: &mut Context, out: &mut impl Outlet<Tag>) -> Option<Millis> {
+        let has_events = self.channels.fan_out(&mut self.aftermath, cx, out);
+        self.settle_aftermath(cx);
+        self.handle_timeout(cx.now.steady, out);
+        let read = |(id, log), bytes_max| {
+            let feed = self.feeds.get_mut(&id).expect("a feed that is behind is open");
+            let request = feed.page_request(log, bytes_max, &self.channels, cx);
+            cx.command(log, Command::Page(Box::new(request)));
+        };
+        let has_reads = self.laggards.start_reads(|conn| out.has_room(conn), read);
+        if has_events || has_reads {
+            Some(cx.now.steady)
+        } else {
+            self.timers.first().map(|(at, _)| *at)
+        }
+    }
+
+    fn settle_aftermath(&mut self, cx: &Context) {
+        for id in self.aftermath.served.drain(..) {
+            let feed = self.feeds.get_mut(&id).expect("a live reader's feed is open");
+            feed.note_events_sent(cx.now.steady);
+            feed.schedule(&mut self.timers);
+        }
+        for (id, log, place) in self.aftermath.behind.drain(..) {
+            let feed = self.feeds.get_mut(&id).expect("a live reader's feed is open");
+            cx.stats.feeds_behind.add((!feed.is_paced()).into());
+            feed.fall_behind(log, place, cx.now.steady, &mut self.laggards);
+            feed.schedule(&mut self.timers);
+        }
+    }
+}
+
+impl<Tag: Copy> Feed<Tag> {
+    fn index_of(&self, log: LogId) -> usize {
+        usize::from(log.0 - self.tracks[0].log.0)
+    }
+
+    fn track(&mut self, log: LogId) -> &mut Track {
+        &mut self.tracks[self.index_of(log)]
+    }
+
+    fn go_live(&mut self, log: LogId, from: Place, channels: &mut Channels<Tag>) {
+        let (is_paced, is_timed) = (self.is_paced(), self.timing.is_some());
+        let reader = Reader { conn: self.conn, tag: self.tag, from, is_paced, is_timed };
+        channels.join(self.track(log).audience, self.id, reader);
+        self.track(log).state = State::Live;
+    }
+
+    fn fall_behind(&mut self, log: LogId, place: Place, now: Millis, laggards: &mut Laggards) {
+        match self.phase {
+            Phase::Live if self.rests_until(log) > now => {
+                self.track(log).state = State::Resting(Box::new(place))
+            }
+            Phase::Preface { preface, .. } => self.read_on(log, Leg::of_preface(preface), laggards),
+            _ => self.read_on(log, Leg::after(place), laggards),
+        }
+    }
+
+    fn read_on(&mut self, log: LogId, leg: Leg, laggards: &mut Laggards) {
+        self.track(log).state = State::Behind(Box::new(leg));
+        laggards.add(self.conn, (self.id, log));
+    }
+
+    /// Takes its tracks out of their audiences and queues.
+    fn halt(&mut self, channels: &mut Channels<Tag>, laggards: &mut Laggards) {
+        for track in &mut self.tracks {
+            match std::mem::replace(&mut track.state, State::Opening) {
+                State::Live => channels.leave(track.audience, self.id),
+                State::Behind(_) => laggards.remove(self.conn, (self.id, track.log)),
+                State::Opening | State::Parked(_) | State::Resting(_) => {}
+            }
+        }
+    }
+
+    fn page_request(
+        &self,
+        log: LogId,
+        bytes_max: usize,
+        channels: &Channels<Tag>,
+        cx: &Context,
+    ) -> PageRequest {
+        let Track { audience, state: State::Behind(leg), .. } = &self.tracks[self.index_of(log)]
+        else {
+            panic!("only a track that is behind reads");
+        };
+        PageRequest {
+            watcher: channels.watcher(*audience, cx),
+            feed: self.id,
+            conn: self.conn,
+            generation: self.generation,
+            interest: Arc::clone(&self.interest),
+            conflates: self.conflates,
+            leg: **leg,
+            bytes_max,
+        }
+    }
+
+    fn send(&self, events: &[StoredEvent], out: &mut impl Outlet<Tag>) {
+        let (kind, is_in_snapshot) = match self.phase {
+            Phase::Preface { preface: Preface { history: 0, .. }, .. } => {
+                (Some(Kind::Snapshot), true)
+            }
+            Phase::Preface { preface, .. } => (Some(Kind::History), preface.snapshot),
+            Phase::Opening(_) | Phase::Recovering => (Some(Kind::Recovered), false),
+            Phase::Live => (None, false),
+        };
+        out.begin_events();
+        out.events(
+            self.conn,
+            self.tag,
+            crate::Run { is_in_snapshot, ..self.interest.run(events, kind) },
+            0,
+        );
+    }
+
+    /// Where a client that has had all that was sent could resume.
+    fn cursor(&self, channels: &Channels<Tag>) -> FeedCursor {
+        let place = |track: &Track| match &track.state {
+            State::Parked(place) | State::Resting(place) => Some(**place),
+            State::Behind(leg) => leg.preface.is_none().then_some(leg.at),
+            State::Live => Some(channels.place_of(track.audience, self.id)),
+            State::Opening => None,
+        };
+        match self.tracks.iter().map(place).collect::<Option<Vec<_>>>() {
+            Some(places) => FeedCursor::new(&self.interest.topics, places.into_iter()),
+            None => FeedCursor::in_snapshot(&self.interest.topics),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What a feed asks for, and what it is sent.
+
+use millrace_wal::StoredEvent;
+
+use crate::{Cursor, FeedCursor, Refusal, Selection, Topics};
+
+/// What a reader wants.
+#[derive(Clone, Debug)]
+pub struct FeedRequest {
+    /// What to follow.
+    pub topics: Topics,
+    /// Which of their events.
+    pub selection: Selection,
+    /// What comes from the caches first.
+    pub preface: Preface,
+    /// Everything after this comes first, instead of the preface.
+    pub after: Option<FeedCursor>,
+    /// While the reader is behind, it gets only the newest event of each subject.
+    pub conflate: bool,
+    /// At most one event of each subject in this time. Zero is off.
+    pub interval_ms: u32,
+    /// A notice after this long with nothing else sent. Zero is off.
+    pub heartbeat_ms: u32,
+    /// The feed ends after its preface, with a [`FeedNotice::Live`].
+    pub preface_only: bool,
+}
+
+impl FeedRequest {
+    /// Every new event.
+    pub fn new(topics: Topics) -> Self {
+        Self {
+            topics,
+            selection: Selection::default(),
+            preface: Preface::default(),
+            after: None,
+            conflate: false,
+            interval_ms: 0,
+            heartbeat_ms: 0,
+            preface_only: false,
+        }
+    }
+
+    /// Whether it may skip events for newer ones.
+    pub fn conflates(&self) -> bool {
+        self.conflate || self.interval_ms > 0
+    }
+}
+
+/// What a feed gets of each matching subject before new events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Preface {
+    /// Its snapshot.
+    pub snapshot: bool,
+    /// Up to so many cached events.
+    pub history: u32,
+}
+
+impl Preface {
+    /// The snapshots alone.
+    pub const SNAPSHOT: Self = Self { snapshot: true, history: 0 };
+}
+
+/// Why an event comes before the `live` notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It stands for its subject.
+    Snapshot,
+    /// It is from the cache.
+    History,
+    /// It came after the cursor, or while the preface was being sent.
+    Recovered,
+}
+
+/// Events that a feed is sent together, in the order of their log.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    /// At least one.
+    pub events: &'a [StoredEvent],
+    /// `None` once the feed is live.
+    pub kind: Option<Kind>,
+    /// Their cursors are then no places in the feed.
+    pub is_under_pattern: bool,
+    pub(crate) is_in_snapshot: bool,
+}
+
+impl Run<'_> {
+    /// The cursor to send with one of its events.
+    pub fn cursor(&self, event: &StoredEvent) -> Cursor {
+        let cursor = Cursor::after(event);
+        if self.is_in_snapshot { cursor.in_snapshot() } else { cursor }
+    }
+}
+
+/// Something that a feed is told beside its events.
+#[derive(Clone, Debug)]
+pub enum FeedNotice {
+    /// New events follow, from this place on.
+    Live(FeedCursor),
+    /// Where a feed under a pattern could resume.
+    Position(FeedCursor),
+    /// Nothing has been sent for a while.
+    Heartbeat(FeedCursor),
+    /// What the reader holds is void. A snapshot follows.
+    Resync(Resync),
+    /// The feed cannot go on, and is closed.
+    Ended(Refusal),
+}
+
+/// Why a feed cannot go on from its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resync {
+    /// Events after it are no longer held.
+    Retention,
+    /// The cursor is from another topic or data directory, or covers events that a crash took back.
+    OtherHistory,
+    /// The cursor is from the middle of a snapshot.
+    MidSnapshot,
+}

@@ -1,0 +1,95 @@
+//! How a feed that is behind asks a store for its next events.
+
+use std::sync::Arc;
+
+use millrace_wal::{Position, StoredEvent};
+
+use super::Watcher;
+use crate::cursor::Place;
+use crate::{Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection, Topics};
+
+/// The events that a feed is about.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Interest {
+    pub(crate) topics: Topics,
+    pub(crate) selection: Selection,
+}
+
+impl Interest {
+    pub(crate) fn run<'a>(&self, events: &'a [StoredEvent], kind: Option<Kind>) -> Run<'a> {
+        Run {
+            events,
+            kind,
+            is_under_pattern: self.topics.single().is_none(),
+            is_in_snapshot: false,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct PageRequest {
+    pub(crate) watcher: Watcher,
+    pub(crate) feed: FeedId,
+    pub(crate) conn: Conn,
+    pub(crate) generation: u32,
+    pub(crate) interest: Arc<Interest>,
+    pub(crate) conflates: bool,
+    pub(crate) leg: Leg,
+    pub(crate) bytes_max: usize,
+}
+
+/// A feed's way through one log, and how far along it has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Leg {
+    /// Absent on the way to the head.
+    pub(crate) preface: Option<Preface>,
+    /// The last event that it has passed.
+    pub(crate) at: Place,
+    /// How far a walk over the cache has come, which may be beyond `at`.
+    pub(crate) walked: Position,
+    /// Where that walk ends: the head, as its first step found it.
+    pub(crate) end: Option<Place>,
+}
+
+impl Leg {
+    pub(crate) fn of_preface(preface: Preface) -> Self {
+        Self { preface: Some(preface), ..Self::default() }
+    }
+
+    pub(crate) fn after(at: Place) -> Self {
+        Self { at, walked: at.position(), ..Self::default() }
+    }
+
+    pub(crate) fn walk_to(&mut self, position: Position) -> Reach {
+        self.walked = position;
+        let Some(end) = self.end.filter(|end| position >= end.position()) else {
+            return Reach::Partway;
+        };
+        self.at = end;
+        Reach::End
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Page {
+    /// With its leg moved on.
+    pub(crate) request: PageRequest,
+    pub(crate) log: LogId,
+    pub(crate) found: Result<(Vec<StoredEvent>, Reach), Stop>,
+}
+
+/// Where a page leaves its feed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Partway,
+    /// At the end of its preface, or of one pass over the newest events.
+    End,
+    /// Live events follow on from it.
+    Head,
+}
+
+#[derive(Debug)]
+pub(crate) enum Stop {
+    Resync(Resync),
+    Refused(Refusal),
+}

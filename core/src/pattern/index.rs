@@ -1,0 +1,186 @@
+//! Finds the patterns that select a name, at a cost that those which do not have no part in.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::{Level, Pattern};
+
+/// A value for each of some patterns.
+pub(crate) struct PatternIndex<T> {
+    /// Patterns without a wildcard, which are most, take one look-up and no nodes.
+    literals: HashMap<Box<str>, T>,
+    root: Node<T>,
+}
+
+struct Node<T> {
+    /// Of the pattern that ends here.
+    here: Option<T>,
+    /// Of the pattern that goes on with `>`.
+    rest: Option<T>,
+    exact: HashMap<Box<str>, Self>,
+    prefixed: PrefixMap<Self>,
+}
+
+impl<T> Default for PatternIndex<T> {
+    fn default() -> Self {
+        Self { literals: HashMap::default(), root: Node::default() }
+    }
+}
+
+impl<T> Default for Node<T> {
+    fn default() -> Self {
+        Self { here: None, rest: None, exact: HashMap::default(), prefixed: PrefixMap::default() }
+    }
+}
+
+impl<T: Default> PatternIndex<T> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.literals.is_empty() && self.root.is_empty()
+    }
+
+    /// Has `change` work on a pattern's value, and say whether that is still wanted.
+    pub(crate) fn update(&mut self, pattern: &Pattern, change: impl FnOnce(&mut T) -> bool) {
+        match pattern.literal() {
+            Some(name) => update_entry(&mut self.literals, name, change),
+            None => drop(self.root.update(&pattern.levels, change)),
+        }
+    }
+
+    /// Visits the value of each pattern that selects `name`, once.
+    pub(crate) fn visit<'a>(&'a self, name: &str, visit: &mut impl FnMut(&'a T)) {
+        self.literals.get(name).into_iter().for_each(&mut *visit);
+        if !self.root.is_empty() {
+            self.root.visit(Some(name), visit);
+        }
+    }
+}
+
+impl<T: Default> Node<T> {
+    fn is_empty(&self) -> bool {
+        self.here.is_none()
+            && self.rest.is_none()
+            && self.exact.is_empty()
+            && self.prefixed.is_empty()
+    }
+
+    /// Returns whether the node is still wanted.
+    fn update(&mut self, levels: &[Level], change: impl FnOnce(&mut T) -> bool) -> bool {
+        match levels {
+            [Level::Exact(text), rest @ ..] => {
+                update_entry(&mut self.exact, text, |node| node.update(rest, change));
+            }
+            [Level::Prefix(text), rest @ ..] => {
+                self.prefixed.update(text, |node| node.update(rest, change));
+            }
+            [] | [Level::Rest, ..] => {
+                let value = if levels.is_empty() { &mut self.here } else { &mut self.rest };
+                if !change(value.get_or_insert_default()) {
+                    *value = None;
+                }
+            }
+        }
+        !self.is_empty()
+    }
+
+    /// `name` is the levels that are left, if any.
+    fn visit<'a>(&'a self, name: Option<&str>, visit: &mut impl FnMut(&'a T)) {
+        let Some(name) = name else { return self.here.iter().for_each(visit) };
+        self.rest.iter().for_each(&mut *visit);
+        let (level, rest) =
+            name.split_once('/').map_or((name, None), |(level, rest)| (level, Some(rest)));
+        for node in self.exact.get(level).into_iter().chain(self.prefixed.of(level)) {
+            node.visit(rest, visit);
+        }
+    }
+}
+
+/// A value for each of some prefixes. A look-up tries each length that is in use.
+pub(crate) struct PrefixMap<T> {
+    values: HashMap<Box<str>, T>,
+    /// How many prefixes have each length.
+    lengths: BTreeMap<usize, usize>,
+}
+
+impl<T> Default for PrefixMap<T> {
+    fn default() -> Self {
+        Self { values: HashMap::default(), lengths: BTreeMap::new() }
+    }
+}
+
+impl<T: Default> PrefixMap<T> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    /// Has `change` work on a prefix's value, and say whether that is still wanted.
+    pub(crate) fn update(&mut self, prefix: &str, change: impl FnOnce(&mut T) -> bool) {
+        let before = self.values.len();
+        update_entry(&mut self.values, prefix, change);
+        let count = self.lengths.entry(prefix.len()).or_default();
+        *count = *count + self.values.len() - before;
+        if *count == 0 {
+            self.lengths.remove(&prefix.len());
+        }
+    }
+
+    /// The values of the prefixes that `text` starts with.
+    pub(crate) fn of<'a>(&'a self, text: &str) -> impl Iterator<Item = &'a T> {
+        self.lengths.range(..=text.len()).filter_map(|(len, _)| self.values.get(text.get(..*len)?))
+    }
+}
+
+/// Has `change` work on a key's value, and say whether that is still wanted.
+pub(crate) fn update_entry<T: Default>(
+    map: &mut HashMap<Box<str>, T>,
+    key: &str,
+    change: impl FnOnce(&mut T) -> bool,
+) {
+    if !change(map.entry(key.into()).or_default()) {
+        map.remove(key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn name(rng: &mut fastrand::Rng, levels: &[&str]) -> String {
+        let levels = (0..rng.usize(1..4)).map(|_| *rng.choice(levels).unwrap());
+        levels.collect::<Vec<_>>().join("/")
+    }
+
+    #[test]
+    fn finds_what_trying_every_pattern_finds() {
+        for seed in 0..100 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut index, mut plain) = (PatternIndex::<String>::default(), BTreeSet::new());
+            for _ in 0..200 {
+                let text = name(&mut rng, &["", "a", "ab", "é", "*", "a*", "ab*", "é*", ">"]);
+                let Ok(pattern) = Pattern::parse("p", &text) else { continue };
+                let is_added = !plain.remove(&text) && plain.insert(text.clone());
+                index.update(&pattern, |value| {
+                    *value = text;
+                    is_added
+                });
+
+                let name = name(&mut rng, &["", "a", "ab", "abc", "é", "éa", "b"]);
+                let mut found = Vec::new();
+                index.visit(&name, &mut |text| found.push(text));
+                found.sort();
+                let selects = |text: &&String| Pattern::parse("p", text).unwrap().matches(&name);
+                assert_eq!(
+                    found,
+                    Vec::from_iter(plain.iter().filter(selects)),
+                    "seed {seed}, {name}"
+                );
+            }
+            plain
+                .iter()
+                .for_each(|text| index.update(&Pattern::parse("p", text).unwrap(), |_| false));
+            assert!(index.is_empty(), "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Serves feeds that are behind, a page at a time, from the cache or from the log.
+//!
+//! The store keeps nothing between two pages: each request says how far its feed has come.
+
+use std::sync::Arc;
+
+use millrace_wal::{Address, Position, Query, Route, StoredEvent, Stretch};
+
+use super::{Reader, Store};
+use crate::cache::{Depth, Pick, Role, Walk};
+use crate::cursor::Place;
+use crate::message::{Context, Leg, Notice, Page, PageRequest, Reach, Stop};
+use crate::{Refusal, Resync};
+
+/// How much of the log one page goes through when most of it may be passed over.
+const SIFT_BYTES: usize = 256 << 10;
+
+/// A page whose events are being read.
+pub(super) struct Paging {
+    request: PageRequest,
+    /// On a walk: its last pick, and how far the step went.
+    step: Option<(Position, Position)>,
+}
+
+type Found = Result<(Vec<StoredEvent>, Reach), Stop>;
+
+impl Store {
+    pub(super) fn page(&mut self, mut request: PageRequest, cx: &mut Context) {
+        let (topics, at) = (&request.interest.topics, request.leg.at);
+        let head = self.head_of(topics);
+        let is_at_head = match topics.single() {
+            Some(_) => at.offset >= head.offset,
+            None => at.position() >= head.position(),
+        };
+        if is_at_head && request.leg.preface.is_none() {
+            return self.send_page(request, Ok((Vec::new(), Reach::End)), true, cx);
+        }
+        if let Some(depth) = self.depth_for(&request) {
+            return self.walk(request, depth, head, cx);
+        }
+        request.leg = Leg::after(at);
+        let is_sifted = request.conflates || !request.interest.selection.is_everything();
+        let bytes_max = if is_sifted { SIFT_BYTES } else { request.bytes_max };
+        match request.interest.topics.single().map(|topic| Arc::clone(topic.key())) {
+            Some(topic) => {
+                let (from, hint) = (at.offset.next(), at.position());
+                let query = Query {
+                    topic,
+                    from,
+                    not_before_ms: 0,
+                    hint,
+                    events_max: usize::MAX,
+                    bytes_max,
+                };
+                if let Some((Reader::Feed(request), events)) =
+                    self.read(query, Reader::Feed(request))
+                {
+                    self.on_topic_read(request, Ok(events), true, cx);
+                }
+            }
+            None if at.position() < self.log.whole_from() => {
+                self.send_page(request, Err(Stop::Resync(Resync::Retention)), true, cx);
+            }
+            None => drop(self.follow(
+                Route::After(at.mark),
+                SIFT_BYTES,
+                Paging { request, step: None },
+                cx,
+            )),
+        }
+    }
+
+    /// What to take from the cache, if that has all that the feed wants next.
+    fn depth_for(&self, request: &PageRequest) -> Option<Depth> {
+        let PageRequest { interest, leg, conflates, .. } = request;
+        if let Some(preface) = leg.preface {
+            let history = (preface.history as usize).min(self.broker.config.cache_events_max);
+            return Some(Depth { role: preface.snapshot.then_some(Role::Snapshot), history });
+        }
+        let position = Some(leg.at.position()).filter(|at| *at >= self.log.whole_from())?;
+        if *conflates {
+            let depth = Depth { role: Some(Role::Newest), history: 0 };
+            return self.cache.knows_newest_after(position).then_some(depth);
+        }
+        let topic = self.catalog.topics.get_index_of(interest.topics.single()?)?;
+        let subject = interest.selection.subject.as_ref()?.literal()?;
+        self.cache
+            .has_history_after(topic, subject, position)
+            .then_some(Depth { role: None, history: usize::MAX })
+    }
+
+    fn walk(&mut self, mut request: PageRequest, depth: Depth, head: Place, cx: &mut Context) {
+        // A feed that gets every event has no passes: it simply goes on until it meets the head.
+        let leg = &mut request.leg;
+        let is_pass = leg.preface.is_some() || depth.role.is_some();
+        let end = *leg.end.insert(leg.end.filter(|_| is_pass).unwrap_or(head));
+        let (interest, catalog) = (&request.interest, &self.catalog);
+        let topic = interest.topics.single().map(|topic| catalog.topics.get_index_of(topic));
+        let (picks, reached) = match topic {
+            Some(None) => (Vec::new(), end.position()),
+            _ => self.cache.walk(&Walk {
+                topic: topic.flatten(),
+                covers: &|id| topic.is_some() || interest.topics.matches(catalog.name_of(id).key()),
+                selection: &interest.selection,
+                depth,
+                after: leg.walked,
+                end: end.position(),
+            }),
+        };
+        let address = |pick: &Pick| Address {
+            topic: Arc::clone(catalog.name_of(pick.topic).key()),
+            offset: pick.offset,
+            position: pick.position,
+        };
+        let addresses: Vec<_> = picks.iter().map(address).collect();
+        let mut is_finished = reached == end.position();
+        match picks.last() {
+            Some(last) => {
+                let (bytes_max, step) = (request.bytes_max, Some((last.position, reached)));
+                let all_read =
+                    self.follow(Route::Through(addresses), bytes_max, Paging { request, step }, cx);
+                is_finished &= all_read == Some(last.position) || picks.len() == 1;
+            }
+            None => {
+                let reach = request.leg.walk_to(reached);
+                self.send_page(request, Ok((Vec::new(), reach)), true, cx);
+            }
+        }
+        if is_pass && !is_finished {
+            self.cache.hold(end.position());
+        }
+    }
+
+    /// Returns how far it came, if that did not have to wait for the disk.
+    fn follow(
+        &mut self,
+        route: Route,
+        bytes_max: usize,
+        paging: Paging,
+        cx: &mut Context,
+    ) -> Option<Position> {
+        let Some(found) = self.log.follow(route, bytes_max, self.follows.vacant_key() as u64)
+        else {
+            self.follows.insert(paging);
+            return None;
+        };
+        let end = found.as_ref().ok().map(|stretch| stretch.end.position);
+        self.on_followed(paging, super::checked(found, cx), true, cx);
+        end
+    }
+
+    pub(super) fn on_followed(
+        &mut self,
+        paging: Paging,
+        found: Result<Stretch, Refusal>,
+        is_prompt: bool,
+        cx: &mut Context,
+    ) {
+        let Paging { mut request, step } = paging;
+        let found = found.map_err(Stop::Refused).map(|Stretch { mut events, end }| {
+            let Some((last_pick, reached)) = step else {
+                let (events, is_all) = self.sift(&mut request, events);
+                if is_all {
+                    request.leg = Leg::after(Place { mark: end, ..Place::default() });
+                }
+                return (events, Reach::Partway);
+            };
+            request.leg.at = events.last().map_or(request.leg.at, Place::after);
+            events.retain(|event| request.interest.selection.matches(event));
+            (
+                events,
+                request.leg.walk_to(if end.position == last_pick { reached } else { end.position }),
+            )
+        });
+        self.send_page(request, found, is_prompt, cx);
+    }
+
+    pub(super) fn on_topic_read(
+        &mut self,
+        mut request: PageRequest,
+        found: Result<Vec<StoredEvent>, Refusal>,
+        is_prompt: bool,
+        cx: &mut Context,
+    ) {
+        let found = found.map_err(Stop::Refused).and_then(|events| {
+            // What retention kept of older segments has holes, which a later page would meet.
+            let is_whole = events
+                .first()
+                .is_some_and(|first| first.mark().position > self.log.whole_from())
+                && events[events.len() - 1].offset() == request.leg.at.offset + events.len() as u64;
+            match is_whole {
+                true => Ok((self.sift(&mut request, events).0, Reach::Partway)),
+                false => Err(Stop::Resync(Resync::Retention)),
+            }
+        });
+        self.send_page(request, found, is_prompt, cx);
+    }
+
+    /// Keeps what a feed wants of some events from the log, until its page is full, and moves it on.
+    /// Also returns whether that was all of them.
+    fn sift(
+        &self,
+        request: &mut PageRequest,
+        mut events: Vec<StoredEvent>,
+    ) -> (Vec<StoredEvent>, bool) {
+        let PageRequest { interest, conflates, leg, bytes_max, .. } = request;
+        let is_outdated = |event: &StoredEvent| {
+            let topic = self.catalog.topics.get_index_of(event.topic());
+            topic.is_some_and(|topic| self.cache.is_outdated(topic, event))
+        };
+        let (mut bytes, mut is_all) = (0, true);
+        events.retain(|event| {
+            is_all &= bytes < *bytes_max;
+            if !is_all {
+                return false;
+            }
+            *leg = Leg::after(Place::after(event));
+            let is_wanted = interest.topics.matches(event.topic())
+                && interest.selection.matches(event)
+                && !(*conflates && is_outdated(event));
+            bytes += if is_wanted { event.json().len() } else { 0 };
+            is_wanted
+        });
+        (events, is_all)
+    }
+
+    /// Only a prompt page may reach the head: after a wait for the disk, the feed may have closed,
+    /// and nothing would ever remove its watcher.
+    fn send_page(
+        &mut self,
+        mut request: PageRequest,
+        mut found: Found,
+        is_prompt: bool,
+        cx: &mut Context,
+    ) {
+        let PageRequest { interest, leg, watcher, conflates, .. } = &mut request;
+        if let Ok((_, reach)) = &mut found
+            && leg.preface.is_none()
+        {
+            let head = self.head_of(&interest.topics);
+            let is_at_head = leg.at.position() >= head.position()
+                || (interest.topics.single().is_some() && leg.at.offset >= head.offset);
+            if is_at_head && is_prompt {
+                self.watchers.add(&interest.topics, *watcher);
+                (*leg, *reach) = (Leg::after(head), Reach::Head);
+            } else if !*conflates {
+                *reach = Reach::Partway;
+            }
+        }
+        cx.notify(watcher.shard, Notice::Page(Box::new(Page { request, log: self.id, found })));
+    }
+}

@@ -1,0 +1,56 @@
+//! Builds a catalog and a cache from what a log replays.
+
+use std::collections::BTreeMap;
+
+use millrace_wal::record::{self, Record};
+use millrace_wal::{Offset, Position, Replayed};
+
+use super::catalog::Catalog;
+use crate::cache::Cache;
+
+pub(super) struct Recovery {
+    catalog: Catalog,
+    cache: Cache,
+    /// Only each group's last one counts, and only under its last options.
+    progress: BTreeMap<u64, record::Progress>,
+}
+
+impl Recovery {
+    pub(super) fn new(catalog: Catalog, cache: Cache) -> Self {
+        Self { catalog, cache, progress: BTreeMap::new() }
+    }
+
+    pub(super) fn replay(&mut self, replayed: Replayed<'_>) {
+        match replayed {
+            Replayed::Event(event, mark) => {
+                let topic = self.catalog.topic(event.topic());
+                let extent = &mut self.catalog.topics[topic].extent;
+                extent.head = extent.head.max(event.offset());
+                extent.bytes = extent.bytes.max(event.bytes_through());
+                self.cache.note(topic, event, mark.position);
+            }
+            Replayed::Record(Record::Snapshots(slice)) => {
+                let topic = self.catalog.topic(&slice.topic);
+                slice.events.iter().for_each(|event| self.cache.restore(topic, event));
+            }
+            Replayed::Record(Record::Progress(progress)) => {
+                drop(self.progress.insert(progress.group, progress))
+            }
+            Replayed::Record(record) => self.catalog.apply(record),
+        }
+    }
+
+    /// `checkpoint` is where the replay began.
+    pub(super) fn finish(self, checkpoint: Position) -> (Catalog, Cache) {
+        let Self { mut catalog, mut cache, progress } = self;
+        cache.finish_replay(checkpoint);
+        progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
+        for topic in catalog.topics.values_mut() {
+            // After a salvage, a group may have seen events that are gone. Their offsets stay used.
+            let taken = topic.all_groups().map(|id| catalog.groups[id].group.next().previous());
+            topic.extent.head = taken.fold(topic.extent.head, Offset::max);
+            topic.extent.deliverable = topic.extent.head;
+        }
+        (catalog, cache)
+    }
+}

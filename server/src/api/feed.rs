@@ -1,0 +1,46 @@
+//! The options of a feed, which are the same in a query and in a message.
+
+use millrace_core::{FeedCursor, FeedRequest, Pattern, Preface, Refusal, Selection};
+
+use super::fields::Fields;
+
+const DAY_MS: u32 = 24 * 60 * 60 * 1000;
+const HEARTBEAT_MS_MIN: u32 = 100;
+
+/// A browser that reconnects repeats its URL, so its `Last-Event-ID` is newer than any `after`.
+pub(super) fn feed(
+    fields: &Fields<'_>,
+    last_event_id: Option<&str>,
+) -> Result<FeedRequest, Refusal> {
+    let after = fields.text("after")?;
+    let after =
+        [("Last-Event-ID", last_event_id), ("after", after.as_deref())].into_iter().find_map(
+            |(name, text)| Some(cursor(name, text.map(str::trim).filter(|text| !text.is_empty())?)),
+        );
+    Ok(FeedRequest {
+        preface: Preface {
+            snapshot: fields.flag("snapshot")?.unwrap_or(false),
+            history: fields.number("history", 0..=i32::MAX as u32)?.unwrap_or(0),
+        },
+        after: after.transpose()?,
+        conflate: fields.flag("conflate")?.unwrap_or(false),
+        interval_ms: fields.number("interval", 0..=DAY_MS)?.unwrap_or(0),
+        heartbeat_ms: fields.number("heartbeat", HEARTBEAT_MS_MIN..=DAY_MS)?.unwrap_or(0),
+        ..followed(fields)?
+    })
+}
+
+pub(super) fn snapshot(fields: &Fields<'_>) -> Result<FeedRequest, Refusal> {
+    Ok(FeedRequest { preface: Preface::SNAPSHOT, preface_only: true, ..followed(fields)? })
+}
+
+fn followed(fields: &Fields<'_>) -> Result<FeedRequest, Refusal> {
+    let subject =
+        fields.text("subject")?.map(|text| Pattern::parse("subject", &text)).transpose()?;
+    let selection = Selection { subject, filter: fields.filter()? };
+    Ok(FeedRequest { selection, ..FeedRequest::new(fields.topics()?) })
+}
+
+fn cursor(name: &str, text: &str) -> Result<FeedCursor, Refusal> {
+    text.parse().map_err(|problem| Refusal::parameter(format!("{name} {problem}")))
+}

@@ -1,0 +1,55 @@
+//! The settings, in the terms of the crates that they are for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_io::{Bandwidth, Shaping};
+
+use crate::settings::{self, Settings};
+
+/// Where only one of `batch.size` and `batch.time` is set, these stand in for the other.
+const BATCH_BYTES_MAX: u64 = 64 << 10;
+const BATCH_TIME_MAX: Duration = Duration::from_secs(1);
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}
+
+pub(super) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Config {
+    millrace_core::Config {
+        logs,
+        sync_interval_ms: match settings.storage {
+            settings::Storage::Wal => settings.wal_sync.map(millis),
+            // There is no sync to wait for, but old segments still go only after one.
+            settings::Storage::Memory => Some(100),
+        },
+        segment_bytes: settings.wal_segment_size,
+        retention_bytes: settings.wal_retention_size,
+        retention_ms: millis(settings.wal_retention_age),
+        topics_max: settings.topics_max,
+        event_bytes_max: settings.message_size_max,
+        dedup_window_ms: settings.dedup_window.map(millis),
+        dedup_bytes: settings.dedup_size,
+        ack_timeout_ms: millis(settings.ack_timeout) as u32,
+        attempts_max: settings.attempts_max,
+        inflight_max: settings.inflight_max,
+        idle_expiry_ms: millis(settings.subscription_idle_expiry),
+        respect_ttl: settings.respect_ttl,
+        cache_events_max: settings.cache_messages_max,
+        cache_expiry_ms: millis(settings.cache_expiry),
+        cache_bytes: settings.cache_size,
+        snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
+        snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
+    }
+}
+
+pub(super) fn shaping(settings: &Settings) -> Shaping {
+    let Settings { batch_size, batch_time, .. } = *settings;
+    let batch =
+        (batch_size.unwrap_or(BATCH_BYTES_MAX) as usize, batch_time.unwrap_or(BATCH_TIME_MAX));
+    Shaping {
+        batch: (batch_size.is_some() || batch_time.is_some()).then_some(batch),
+        connection_rate: settings.bandwidth_client_max,
+        shared: settings.bandwidth_max.map(|rate| Arc::new(Bandwidth::new(rate))),
+    }
+}
