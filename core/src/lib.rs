@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backend;
 mod cache;
 mod config;
 mod cursor;
@@ -35,6 +36,7 @@ mod switchboard;
 mod time;
 mod topics;
 
+pub use backend::{Origin, TailFrom};
 pub use config::{Broker, Config};
 pub use cursor::{Cursor, FeedCursor};
 pub use delivery::{Delivery, DeliveryId};

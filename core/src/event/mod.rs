@@ -87,7 +87,8 @@ impl Draft {
         self.attributes.iter().map(|it| (it.name(&self.text), it.value(&self.text)))
     }
 
-    pub(crate) fn attribute(&self, name: &str) -> Option<Value<'_>> {
+    /// The attribute of this name.
+    pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
         let found = self.attributes.iter().find(|attribute| attribute.name(&self.text) == name)?;
         Some(found.value(&self.text))
     }
