@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+pub mod names;
+pub mod record;
 
 pub use backend::{
     Backend, Common, Fault, FaultKind, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,

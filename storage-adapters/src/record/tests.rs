@@ -1,0 +1,123 @@
+use millrace_core::{Code, Draft, Origin, Parser, Refusal};
+
+use super::*;
+use crate::{FaultKind, Outgoing};
+
+const FORMATS: [Format; 3] = [Format::Structured, Format::Binary, Format::EventMesh];
+const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
+
+fn event(members: &str) -> Outgoing {
+    let json = format!("{HEAD}{members}}}");
+    let draft = Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+    Outgoing::Published(draft.unwrap())
+}
+
+fn read(record: &Record<'_>) -> Result<String, Refusal> {
+    let origin = Origin { partition: 2, offset: 7 };
+    let place = Place { topic: "a%b", origin, time_ms: Some(1_700_000_000_042) };
+    Reader::new("kafka", 1000).read(record, place).map(|draft| draft.json().to_owned())
+}
+
+fn plain<'a>(key: &'a [u8], value: Option<&'a [u8]>) -> Record<'a> {
+    Record { key: Some(key.into()), value: value.map(Cow::from), headers: Vec::new() }
+}
+
+#[test]
+fn events_come_back_from_every_format() {
+    let zeros = format!(r#","datacontenttype":"text/plain","data_base64":"{}""#, "A".repeat(800));
+    let cases = [
+        "",
+        r#","subject":"50%25 \"é\"","data":{"big":123456789012345678901234567890,"e":1.10e999}"#,
+        r#","data":"text""#,
+        r#","data":null"#,
+        r#","emdelete":"true""#,
+        r#","datacontenttype":"text/plain","data":"two\nlines""#,
+        r#","datacontenttype":"application/vnd.a+json; v=1","data":"quoted""#,
+        r#","datacontenttype":"application/json","data_base64":"/wA=""#,
+        r#","data_base64":"/wA=""#,
+        &zeros,
+    ];
+    for (format, members) in FORMATS.into_iter().flat_map(|it| cases.map(|case| (it, case))) {
+        let event = event(members);
+        let back = read(&Writer::new(format).write(&event).unwrap());
+        assert_eq!(back.unwrap(), event.json(), "{format:?}");
+    }
+}
+
+#[test]
+fn an_event_whose_data_is_an_event_stays_the_outer_one() {
+    let event = event(&format!(r#","datacontenttype":"{STRUCTURED_TYPE}","data":{HEAD}}}"#));
+    for format in FORMATS {
+        assert_eq!(read(&Writer::new(format).write(&event).unwrap()).unwrap(), event.json());
+    }
+}
+
+#[test]
+fn the_key_is_the_partition_key_or_else_the_subject() {
+    let cases =
+        [(r#","subject":"s","partitionkey":7"#, Some("7")), (r#","subject":"s""#, Some("s"))];
+    for (members, key) in cases.into_iter().chain([("", None)]) {
+        let (event, mut writer) = (event(members), Writer::new(Format::Structured));
+        assert_eq!(writer.write(&event).unwrap().key.as_deref(), key.map(str::as_bytes));
+    }
+}
+
+#[test]
+fn only_a_deletion_is_written_as_a_tombstone() {
+    let mut writer = Writer::new(Format::Binary);
+    assert_eq!(writer.write(&event("")).unwrap().value.as_deref(), Some(&[][..]));
+    assert_eq!(writer.write(&event(r#","emdelete":true"#)).unwrap().value, None);
+
+    let event = event("");
+    let without_value = Record { value: None, ..writer.write(&event).unwrap() };
+    assert_eq!(read(&without_value).unwrap(), event.json());
+}
+
+#[test]
+fn the_frame_is_laid_out_as_eventmesh_does() {
+    let frame = frame::encode(&[("id".into(), b"7".into())], b"hi").unwrap();
+    assert_eq!(frame, b"\xEF\x01\x03\0\0\0\0\0\0\x01\0\0\0\x02\0\x02id\0\0\0\x017hi");
+    for cut in 0..frame.len() {
+        assert_eq!(frame::decode(&frame[..cut]), None, "cut at {cut}");
+    }
+    let long = event(&format!(r#","note":"{}""#, "x".repeat(4097)));
+    assert_eq!(Writer::new(Format::EventMesh).write(&long).unwrap_err().kind, FaultKind::TooLarge);
+}
+
+#[test]
+fn plain_records_are_wrapped() {
+    let wrapped = |subject: &str, rest: &str| {
+        let head = r#"{"specversion":"1.0","id":"a%25b-2-7","source":"/kafka/a%25b""#;
+        let time = r#""time":"2023-11-14T22:13:20.042Z""#;
+        format!(r#"{head},"type":"millrace.record",{subject}{time},{rest}}}"#)
+    };
+    let json = |data: &str| format!(r#""datacontenttype":"application/json","data":{data}"#);
+    let (named, coded) = (r#""subject":"k","#, r#""subject":"AAE=","emkeybase64":true,"#);
+    let cases = [
+        (plain(b"k", Some(b" [1.0, 1e999]\n")), wrapped(named, &json("[1.0,1e999]"))),
+        (plain(b"k", Some(br#"{"specversion":2}"#)), wrapped(named, &json(r#"{"specversion":2}"#))),
+        (plain(b"k", None), wrapped(named, r#""emdelete":true"#)),
+        (plain(b"", Some(b"hi")), wrapped("", r#""data_base64":"aGk=""#)),
+        (plain(b"\0\x01", Some(b"")), wrapped(coded, r#""data_base64":"""#)),
+        (plain(b"k", Some(b"\xEF\x01\x03")), wrapped(named, r#""data_base64":"7wED""#)),
+    ];
+    for (record, expected) in cases {
+        assert_eq!(read(&record).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_cloudevent_needs_no_header() {
+    let event = event(r#","data":1"#);
+    assert_eq!(read(&plain(b"k", Some(event.json().as_bytes()))).unwrap(), event.json());
+}
+
+#[test]
+fn false_claims_and_large_records_are_unreadable() {
+    for (name, value) in [("Content-Type", STRUCTURED_TYPE), ("ce_specversion", "1.0")] {
+        let headers = vec![(name.into(), value.as_bytes().into())];
+        let record = Record { headers, ..plain(b"k", Some(b"{}")) };
+        assert_eq!(read(&record).unwrap_err().code, Code::InvalidEvent);
+    }
+    assert_eq!(read(&plain(b"k", Some(&[0; 1000]))).unwrap_err().code, Code::TooLarge);
+}
