@@ -1,0 +1,112 @@
+// The price board and a bare EventSource, in headless Chromium. CHROMIUM names one that is not on PATH.
+
+import assert from "node:assert/strict";
+import { existsSync } from "node:fs";
+import { delimiter, join } from "node:path";
+import { after, before, test } from "node:test";
+
+import { chromium } from "playwright-core";
+
+import { becomes, draft, eventually, range, startBroker, startTicker } from "./harness.js";
+
+let browser;
+
+before(async () => {
+  const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
+  const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
+  assert.ok(executablePath, "install chromium, or set CHROMIUM");
+  browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+});
+
+after(() => browser?.close());
+
+async function openBoard(t) {
+  const broker = await startBroker(t, "millrace.examples=true");
+  const page = await browser.newPage();
+  const errors = [];
+  page.on("pageerror", (error) => errors.push(error));
+  t.after(() => page.close().then(() => assert.deepEqual(errors, [])));
+  await page.goto(`${broker.url}/examples/price-board/`);
+  const says = (state) => becomes(() => page.textContent("#state"), state);
+  const prices = () =>
+    page.$$eval("#board li", (tiles) => {
+      const text = (tile, selector) => tile.querySelector(selector).textContent;
+      const price = (tile) => Number(text(tile, ".price").replaceAll(",", ""));
+      return Object.fromEntries(tiles.map((tile) => [text(tile, ".symbol"), price(tile)]));
+    });
+  await says("Live");
+  return { broker, page, says, prices };
+}
+
+/** Restarts the broker where the page cannot find it for as long as `work` takes. */
+async function whileAway(broker, work) {
+  const { port } = broker;
+  await broker.kill();
+  await broker.start(0);
+  const result = await work();
+  await broker.kill();
+  await broker.start(port);
+  return result;
+}
+
+test("the board fills, outlives a kill, and ends on the right prices", async (t) => {
+  const { broker, page, says, prices } = await openBoard(t);
+  const ticker = startTicker(t, broker.url, "--instruments", "500");
+  await becomes(async () => Object.keys(await prices()).length, 500);
+
+  await broker.kill();
+  await says("Stale");
+  assert.match(await page.innerText("#warning"), /not current/);
+  await broker.start();
+  await says("Live");
+  assert.ok(await page.isHidden("#warning"));
+  await eventually(() => assert.match(ticker.stderr, /trying again[^]*publishing/));
+  const resumed = await prices();
+  await eventually(async () => assert.notDeepEqual(await prices(), resumed));
+  await ticker.kill();
+
+  const closing = await whileAway(broker, async () => {
+    await says("Stale");
+    const last = startTicker(t, broker.url, "--instruments", "500", "--duration", "1s");
+    assert.deepEqual(await last.ended, [0, null], last.stderr);
+    return JSON.parse(last.stdout);
+  });
+  await says("Live");
+  assert.deepEqual(await prices(), closing);
+});
+
+test("the board shows names as text, and forgets what is deleted or lost", async (t) => {
+  const { broker, page, says, prices } = await openBoard(t);
+  const markup = "<img src=x>";
+  await broker.publish("prices", ...[markup, "GONE"].map((subject) => draft({ price: 1 }, { subject })));
+  await becomes(prices, { [markup]: 1, GONE: 1 });
+  assert.equal(await page.locator("img").count(), 0);
+  await broker.publish("prices", draft(null, { subject: "GONE", emdelete: true }));
+  await becomes(prices, { [markup]: 1 });
+
+  await broker.kill();
+  await says("Stale");
+  await broker.wipe();
+  await broker.start();
+  await broker.publish("prices", draft({ price: 2 }, { subject: "NEW" }));
+  await becomes(prices, { NEW: 2 });
+});
+
+test("a bare EventSource resumes by itself with no gap", async (t) => {
+  const { broker, page } = await openBoard(t);
+  const publish = (from, to) => broker.publish("fx", ...range(from, to).map((n) => draft(n)));
+  const shows = (expected) => becomes(() => page.evaluate(() => window.log), expected);
+  await page.evaluate(() => {
+    window.log = [];
+    const source = new EventSource("/feed?topic=fx");
+    source.onmessage = ({ data }) => window.log.push(JSON.parse(data).data);
+    for (const name of ["live", "resync"]) source.addEventListener(name, () => window.log.push(name));
+  });
+  await shows(["live"]);
+  await publish(0, 10);
+  await shows(["live", ...range(0, 10)]);
+  await whileAway(broker, () => publish(10, 200));
+  await shows(["live", ...range(0, 200), "live"]);
+  await publish(200, 210);
+  await shows(["live", ...range(0, 200), "live", ...range(200, 210)]);
+});

@@ -1,0 +1,131 @@
+// Orders of events that a real broker cannot be made to show on demand, on a scripted socket and clock.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { connect, draft, follow, range } from "./harness.js";
+
+function scripted(t, servers = "http://a", options = {}) {
+  t.mock.timers.enable({ apis: ["setTimeout"] });
+  const sockets = [];
+  class Socket extends EventTarget {
+    sent = [];
+    constructor(url) {
+      super();
+      sockets.push(Object.assign(this, { url }));
+    }
+    send(text) {
+      this.sent.push(JSON.parse(text));
+    }
+    close() {}
+  }
+  const emit = (type, data) => sockets.at(-1).dispatchEvent(Object.assign(new Event(type), { data }));
+  const say = (op, fields) => emit("message", JSON.stringify({ op, feed: 1, ...fields }));
+  return {
+    client: connect(t, servers, { WebSocket: Socket, ...options }),
+    sockets,
+    emit,
+    say,
+    events: (...numbers) =>
+      numbers.forEach((n) => say("event", { topic: "fx/a", cursor: `c${n}`, event: draft(n) })),
+    /** Returns the first request on the new connection. */
+    reconnect() {
+      emit("close");
+      t.mock.timers.tick(100);
+      emit("open");
+      return sockets.at(-1).sent[0];
+    },
+  };
+}
+
+test("a position in the middle of a recovery does not let repeats through", (t) => {
+  const { client, emit, say, events, reconnect } = scripted(t);
+  const { log } = follow(client, { topic: "fx/*" });
+  emit("open");
+  say("live", { cursor: "p0" });
+  events(1, 2, 3);
+  say("heartbeat", { cursor: "unusable" });
+  assert.equal(reconnect().after, "p0");
+  events(1);
+  say("position", { cursor: "p1" });
+  events(2);
+  assert.equal(reconnect().after, "p1");
+  events(2, 3, 4);
+  say("live", { cursor: "p4" });
+  assert.deepEqual(log, ["live", 1, 2, 3, "stale", "stale", 4, "live"]);
+});
+
+test("a pattern's snapshot that is cut short starts over, with a resync", (t) => {
+  const { client, emit, say, events, reconnect } = scripted(t);
+  const { log } = follow(client, { topic: "fx/*", snapshot: true });
+  emit("open");
+  events(1, 2);
+  const { after, snapshot } = reconnect();
+  assert.deepEqual([after, snapshot], [undefined, true]);
+  events(2);
+  say("live", { cursor: "p2" });
+  assert.deepEqual(log, [1, 2, "stale", "resync", 2, "live"]);
+});
+
+test("after a resync the old cursor is never used, and repeats are wanted", (t) => {
+  const { client, emit, say, events, reconnect } = scripted(t);
+  const { log } = follow(client, { topic: "fx/*", after: "p0" });
+  emit("open");
+  events(1);
+  reconnect();
+  say("resync", { reason: "retention" });
+  const { after, snapshot } = reconnect();
+  assert.deepEqual([after, snapshot], [undefined, true]);
+  events(1);
+  assert.deepEqual(log, [1, "stale", "resync", "stale", 1]);
+});
+
+test("a draining server is left for the next, and its late messages are ignored", (t) => {
+  const { client, sockets, emit, say, events } = scripted(t, ["http://a", "wss://b/mq/?k=v"]);
+  const { log } = follow(client, { topic: "fx" });
+  emit("open");
+  say("error", { code: "draining" });
+  events(1);
+  t.mock.timers.tick(100);
+  assert.deepEqual(sockets.map(({ url }) => url), ["ws://a/ws", "wss://b/mq/ws?k=v"]);
+  assert.deepEqual(log, ["stale"]);
+});
+
+test("the wait is a random part of a ceiling that doubles, until a server speaks", (t) => {
+  t.mock.method(Math, "random", () => 0.5);
+  const { sockets, emit, say } = scripted(t, "http://a", { backoffMin: 100, backoffMax: 500 });
+  const wait = () => {
+    const before = sockets.length;
+    emit("close");
+    return range(1, 1000).find(() => (t.mock.timers.tick(1), sockets.length > before));
+  };
+  assert.deepEqual(range(0, 5).map(wait), [50, 100, 200, 250, 250]);
+  emit("open");
+  say("ok");
+  assert.equal(wait(), 50);
+});
+
+test("three missed heartbeats make a feed stale, and two do not", (t) => {
+  const { client, emit, say } = scripted(t, "http://a", { heartbeat: 1000 });
+  const { feed } = follow(client, { topic: "fx" });
+  const pass = (beats) => range(0, beats).forEach(() => t.mock.timers.tick(1000));
+  emit("open");
+  say("live", { cursor: "c0" });
+  pass(3);
+  say("heartbeat");
+  pass(3);
+  assert.equal(feed.state, "live");
+  pass(1);
+  assert.equal(feed.state, "stale");
+});
+
+test("waiting requests are bounded, and closing rejects them and stops for good", async (t) => {
+  const { client, sockets, emit } = scripted(t);
+  const waiting = Promise.allSettled(range(0, 10_000).map((n) => client.publish("fx", draft(n))));
+  await assert.rejects(client.publish("fx", draft(0)), { code: "queue_full" });
+  emit("close");
+  client.close();
+  assert.ok((await waiting).every(({ reason }) => reason.code === "closed"));
+  t.mock.timers.tick(60_000);
+  assert.equal(sockets.length, 1);
+});
