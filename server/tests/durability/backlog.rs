@@ -32,6 +32,16 @@ fn a_full_backlog_refuses_publishes_until_it_is_acked() {
 }
 
 #[test]
+fn a_full_backlog_is_still_full_after_a_restart() {
+    let mut broker = plain().start();
+    broker.follow("laggard", TOPIC, cap(3));
+    broker.fill(TOPIC, 11..=13);
+    broker.take("laggard", 1);
+    broker.restart();
+    broker.try_publish(TOPIC, &event(99)).refused(429, "backlog_full", "laggard");
+}
+
+#[test]
 fn a_group_without_members_keeps_its_cap() {
     let broker = plain().start();
     broker.join("a", with(cap(2), json!({"group": "billing"})));

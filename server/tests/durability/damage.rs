@@ -103,6 +103,17 @@ fn damage_in_the_last_commit_is_not_taken_for_a_torn_tail() {
     assert_eq!(broker.metric("millrace_events_gone_total"), 1);
 }
 
+/// As an interrupted copy of the directory would leave it.
+#[test]
+fn a_newest_segment_that_is_cut_after_a_clean_stop_stops_the_start() {
+    let mut broker = plain().start();
+    (1..=20).for_each(|number| broker.fill(TOPIC, [number]));
+    broker.stop();
+    let (file, at) = place(&broker.launcher, TOPIC, 10);
+    fs::write(&file, &fs::read(&file).unwrap()[..at]).unwrap();
+    assert_refused(&broker.launcher, "0000000001.seg");
+}
+
 #[test]
 fn a_damaged_old_event_is_an_error_and_never_a_skip() {
     let launcher = filled();

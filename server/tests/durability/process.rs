@@ -63,6 +63,18 @@ fn a_broker_paused_past_its_timeouts_recovers_by_itself() {
     assert_verifies(&broker.launcher);
 }
 
+/// The idle clock measures the client's silence, and a paused broker cannot have heard it.
+#[test]
+fn a_pause_past_the_idle_expiry_removes_no_subscription() {
+    let mut broker = plain().set("millrace.subscription.idle.expiry=2s").start();
+    broker.follow("a", TOPIC, json!({}));
+    broker.fill(TOPIC, [1]);
+    pause(&mut broker);
+    thread::sleep(12 * MOMENT);
+    broker.process.signal(Signal::CONT);
+    assert_eq!(numbers(&broker.poll("a", 1, MOMENT)), [1]);
+}
+
 #[test]
 fn the_shard_count_may_change_between_starts() {
     let launcher = plain().set("millrace.wal.logs=3");
