@@ -13,6 +13,7 @@ mod faults;
 mod oracle;
 mod plan;
 mod process;
+mod restart;
 mod wire;
 mod world;
 

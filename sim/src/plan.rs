@@ -127,22 +127,26 @@ impl Terms {
             Some(Start::Offset(Offset(rng.u64(..60)))),
             Some(Start::Time(UNIX_MS_AT_START + rng.u64(..now + 300))),
         ];
-        let options = Options {
-            exclusive: false,
-            drop_oldest: rng.percent(10),
-            respect_ttl: rng.pick(&[None, Some(false)]),
-            ack_timeout_ms: rng.pick(&[None, Some(15), Some(500)]),
-            attempts_max: rng.pick(&[None, Some(0), Some(1), Some(3)]),
-            inflight_max: rng.pick(&[None, Some(2), Some(16)]),
-            backlog_bytes_max: rng.pick(&[
-                None,
-                Some(10_000),
-                Some(AMPLE_BYTES),
-                Some(AMPLE_BYTES),
-            ]),
-        };
         let mode = rng.pick(&[Mode::Broadcast, Mode::Multicast]);
-        Self { topic, mode, group: String::new(), start: rng.pick(&starts), options }
+        Self {
+            topic,
+            mode,
+            group: String::new(),
+            start: rng.pick(&starts),
+            options: draw_options(rng),
+        }
+    }
+}
+
+pub(crate) fn draw_options(rng: &mut Rng) -> Options {
+    Options {
+        exclusive: false,
+        drop_oldest: rng.percent(10),
+        respect_ttl: rng.pick(&[None, Some(false)]),
+        ack_timeout_ms: rng.pick(&[None, Some(15), Some(500)]),
+        attempts_max: rng.pick(&[None, Some(0), Some(1), Some(3)]),
+        inflight_max: rng.pick(&[None, Some(2), Some(16)]),
+        backlog_bytes_max: rng.pick(&[None, Some(10_000), Some(AMPLE_BYTES), Some(AMPLE_BYTES)]),
     }
 }
 

@@ -9,10 +9,11 @@ use millrace_wal::FaultyDisk;
 use crate::Report;
 use crate::clients::{self, Client, ClientId, Context, Phase};
 use crate::coverage::Seen;
-use crate::faults::{Faults, Stop};
+use crate::faults::Faults;
 use crate::oracle::Oracle;
 use crate::plan::Plan;
 use crate::process::Process;
+use crate::restart::Stop;
 
 /// How long anything may take once no new fault comes.
 const PATIENCE_MS: u64 = 60_000;
@@ -120,6 +121,9 @@ impl World {
                 }
                 self.pass_on_output();
             }
+        }
+        if self.now().is_multiple_of(64) {
+            self.oracle.check_memory(self.process.total(|stats| &stats.pending));
         }
     }
 

@@ -20,3 +20,24 @@ fn a_seed_replays_exactly() {
     assert_eq!([1, 2, 3, 4].map(run), reports);
     assert_ne!(reports[0].digest, reports[1].digest);
 }
+
+/// Seeds that once failed. A change to the broker or the simulator can give a seed another course;
+/// to find it anew, undo the fix and run a range.
+mod regressions {
+    use super::run;
+
+    #[test]
+    fn a_full_retention_budget_does_not_block_the_dead_letters_that_would_free_it() {
+        run(95);
+    }
+
+    #[test]
+    fn a_checkpoint_does_not_call_for_the_next() {
+        run(19);
+    }
+
+    #[test]
+    fn a_repeat_within_a_batch_gets_its_first_copys_offset_however_small_the_dedup_size() {
+        run(119);
+    }
+}

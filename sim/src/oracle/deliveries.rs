@@ -67,7 +67,7 @@ impl Oracle {
         delivery.write_event(&mut json);
         assert!(json == event.json.as_bytes(), "{what} is not what was stored");
         assert!(group.covers(id.offset, event), "{what} lies before the group's start");
-        assert!(*attempt <= group.attempts_max, "{what} comes more often than maxAttempts");
+        assert!(attempt <= group.limits.attempts.end(), "{what} comes more often than maxAttempts");
 
         let entry = match id.letter {
             Some(letter) => self.ledger.entry(&topic.dead_letters(), letter),
@@ -99,7 +99,7 @@ impl Oracle {
         self.coverage.add(Seen::AckRepeated, std::mem::take(&mut task.is_ack_in_doubt).into());
 
         let is_held = task.is_untouched_since(asked) && !seat.is_leaving;
-        let until_ms = if is_held { asked.ms + group.ack_timeout_ms } else { 0 };
+        let until_ms = if is_held { asked.ms + group.limits.ack_timeout_ms } else { 0 };
         let turn = Turn { member, task: id, key: group.key_of(event), until_ms };
         if !members[member.0].is_hasty {
             group.check_order(turn, what, &mut self.coverage);

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use millrace_core::{Mode, Name, Offset, Request, Start, Subscription};
-use millrace_wal::record::Joined;
+use millrace_wal::record::{Joined, Progress, Unsettled};
 
 use super::ledger::{Entry, Ledger};
+use super::limits::Limits;
 use super::tasks::{Task, TaskId};
 use super::turns::Turns;
 use super::{Moment, Oracle};
@@ -27,9 +28,7 @@ pub(super) struct Roster {
 /// A pool, or a subscriber of its own.
 pub(super) struct Group {
     pub(super) terms: Terms,
-    pub(super) attempts_max: u32,
-    pub(super) ack_timeout_ms: u64,
-    pub(super) inflight_max: usize,
+    pub(super) limits: Limits,
     /// The one who says where it starts. Others join once it is confirmed.
     founder: Option<MemberId>,
     /// The number that the log knows it by.
@@ -38,6 +37,7 @@ pub(super) struct Group {
     is_confirmed: bool,
     /// Its only member has asked to leave.
     is_ending: bool,
+    pub(super) has_ended: bool,
     /// It must get no event below this.
     first: Offset,
     pub(super) tasks: BTreeMap<TaskId, Task>,
@@ -116,22 +116,16 @@ impl Roster {
 
 impl Oracle {
     pub(crate) fn add_group(&mut self, terms: Terms) -> GroupId {
-        let (options, config) = (terms.options, &self.plan.config);
-        let attempts_max = match options.attempts_max.unwrap_or(config.attempts_max) {
-            max if max == 0 || terms.topic.as_str().ends_with("_DLQ") => u32::MAX,
-            max => max,
-        };
         let id = GroupId(self.roster.groups.len());
         tracing::debug!("{}: {id:?} has {terms:?}", self.now.ms);
         self.roster.groups.push(Group {
+            limits: Limits::new(&terms, &self.plan.config),
             terms,
-            attempts_max,
-            ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
-            inflight_max: options.inflight_max.unwrap_or(config.inflight_max) as usize,
             founder: None,
             stored_as: None,
             is_confirmed: false,
             is_ending: false,
+            has_ended: false,
             first: Offset(1),
             tasks: BTreeMap::new(),
             turns: Turns::default(),
@@ -208,6 +202,25 @@ impl Oracle {
         }
     }
 
+    /// The log must never call settled what is still open. The end of the run would show that too,
+    /// but only for the groups that last until then.
+    pub(super) fn on_progress(&self, progress: &Progress) {
+        let mut groups = self.roster.groups.iter().enumerate();
+        let found = groups.find(|(_, group)| group.stored_as == Some(progress.group));
+        let Some((id, group)) = found else { return };
+        for task in group.open_tasks().take_while(|task| task.offset.0 < progress.next) {
+            let holds_it = |run: &Unsettled| {
+                (run.first..run.first + u64::from(run.count)).contains(&task.offset.0)
+                    && run.letter == task.letter.unwrap_or_default().0
+            };
+            let topic = &group.terms.topic;
+            assert!(
+                progress.unsettled.iter().any(holds_it),
+                "group {id} skips {task} of {topic:?}"
+            );
+        }
+    }
+
     pub(crate) fn on_subscribed(&mut self, member: MemberId, group: GroupId, id: u128) {
         for seat in self.roster.seats(member, Some(group)) {
             assert_eq!(*seat.id.get_or_insert(id), id, "{member:?} was lost from {group:?}");
@@ -231,6 +244,10 @@ impl Oracle {
     pub(crate) fn on_unsubscribed(&mut self, member: MemberId, only: Option<GroupId>) {
         let now = self.moment();
         self.roster.seats(member, only).for_each(|seat| seat.left = Some(now));
+        let Roster { groups, members } = &mut self.roster;
+        for seat in members[member.0].seats.iter().filter(|seat| seat.left.is_some()) {
+            groups[seat.group.0].has_ended = groups[seat.group.0].is_ending;
+        }
         self.coverage.note(Seen::Unsubscribed);
     }
 

@@ -43,11 +43,10 @@ impl Oracle {
         task.letter = Some((event.offset(), now));
 
         let attempts = integer(event, "emdlqattempts").map(i32::cast_unsigned);
+        let is_exhausted = attempts.is_some_and(|count| group.limits.attempts.contains(&count));
         self.coverage.note(match event.attribute("emdlqreason") {
             Some(Value::Text("rejected")) if task.is_rejected => Seen::Rejected,
-            Some(Value::Text("max_attempts")) if attempts == Some(group.attempts_max) => {
-                Seen::Exhausted
-            }
+            Some(Value::Text("max_attempts")) if is_exhausted => Seen::Exhausted,
             reason => panic!("{what} has no cause: {reason:?} after {attempts:?} attempts"),
         });
         Origin::Letter { group: GroupId(index), offset, replayed: None }

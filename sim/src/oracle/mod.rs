@@ -8,6 +8,7 @@ mod deliveries;
 mod groups;
 mod ledger;
 mod letters;
+mod limits;
 mod publishes;
 mod tasks;
 mod turns;
@@ -29,8 +30,8 @@ pub(crate) use self::publishes::{EventSpec, PublishId};
 pub(crate) use self::tasks::Verdict;
 use crate::Report;
 use crate::coverage::{Coverage, Seen};
-use crate::faults::Stop;
 use crate::plan::{Plan, UNIX_MS_AT_START};
+use crate::restart::Stop;
 use crate::wire::Heard;
 
 pub(crate) struct Oracle {
@@ -147,6 +148,7 @@ impl Oracle {
                         tracing::debug!("{}: {place} gets {record:?}", self.now.ms);
                         match record {
                             Record::Joined(joined) => self.on_joined(&joined),
+                            Record::Progress(progress) => self.on_progress(&progress),
                             Record::Topic(topic) => self.on_replayed(&topic, place),
                             _ => {}
                         }

@@ -94,6 +94,6 @@ impl Group {
         coverage.add(Seen::Leased, (!leases.is_empty()).into());
         leases.push(turn);
         let held = leases.iter().filter(|lease| lease.member == turn.member).count();
-        assert!(held <= self.inflight_max, "{what} exceeds maxInFlight");
+        assert!(held <= self.limits.inflight_max, "{what} exceeds maxInFlight");
     }
 }

@@ -1,13 +1,13 @@
-//! A worker's subscriptions: it makes them, repeats them now and then, and removes them. Each
-//! request is sent until it succeeds, and only then the next.
+//! A worker's subscriptions: it makes them, repeats or changes them now and then, and removes them.
+//! Each request is sent until it succeeds, and only then the next.
 
 use fastrand::Rng;
-use millrace_core::{Answer, Name, Refusal, Request, Ticket};
+use millrace_core::{Answer, Name, Refusal, Ticket};
 
 use crate::clients::{Context, Phase};
 use crate::dice::Dice;
 use crate::oracle::{GroupId, MemberId};
-use crate::plan::{Plan, Terms};
+use crate::plan::{self, Plan, Terms};
 
 pub(super) struct Seats {
     /// What each worker in this place subscribes to: a pool, or a topic on terms of its own.
@@ -85,7 +85,7 @@ impl Seats {
             Some(Step::Leave(group)) => Some(cx.oracle.on_unsubscribe(member, *group)),
             None => return self.draw_steps(cx),
         };
-        self.waiting = request.map(|request: Request| cx.request(request));
+        self.waiting = request.map(|request| cx.request(request));
     }
 
     fn draw_steps(&mut self, cx: &mut Context<'_>) {
@@ -96,7 +96,13 @@ impl Seats {
         self.steps = match self.is_leaving {
             true if cx.rng.bool() => vec![Step::Leave(None)],
             true => self.groups.iter().map(|group| Step::Leave(Some(*group))).collect(),
-            false => cx.rng.choice(&self.groups).into_iter().map(|it| Step::Join(*it)).collect(),
+            false => {
+                let group = cx.rng.choice(&self.groups).copied();
+                if let Some(group) = group.filter(|_| cx.rng.percent(25)) {
+                    cx.oracle.change_limits(group, plan::draw_options(cx.rng));
+                }
+                group.into_iter().map(Step::Join).collect()
+            }
         };
         self.next_at = cx.within(800);
     }
