@@ -104,7 +104,8 @@ function apply({ subject, data, emdelete }) {
   hasNewTiles ||= !tiles.has(subject);
   tiles.set(subject, tile);
   tile.update(data ?? {});
-  if (changed.size === 0) requestAnimationFrame(paint);
+  // While a snapshot comes in, painting would only slow it down.
+  if (changed.size === 0 && document.body.dataset.state === "live") requestAnimationFrame(paint);
   changed.add(tile);
 }
 
@@ -119,11 +120,12 @@ function paint() {
   changed.clear();
   if (!hasNewTiles) return;
   hasNewTiles = false;
-  const sorted = document.createDocumentFragment();
-  for (const tile of [...tiles.values()].sort((a, b) => (a.symbol < b.symbol ? -1 : 1))) {
-    sorted.append(tile.element);
+  const board = find("#board");
+  let next = board.firstElementChild;
+  for (const { element } of [...tiles.values()].sort((a, b) => (a.symbol < b.symbol ? -1 : 1))) {
+    if (element === next) next = element.nextElementSibling;
+    else board.insertBefore(element, next);
   }
-  find("#board").replaceChildren(sorted);
 }
 
 /**
