@@ -221,6 +221,11 @@ impl Group {
         true
     }
 
+    /// Starts its rotation further on. A pattern's topics would otherwise all begin with one member.
+    pub(crate) fn stagger(&mut self, places: usize) {
+        self.rotation = places;
+    }
+
     /// The members that may have something to fetch since the last call.
     pub(crate) fn take_woken(&mut self) -> Vec<MemberId> {
         self.window.take_woken()

@@ -68,6 +68,7 @@ impl Catalog {
         let seat = Seat { topic, via };
         self.add_group(definition, seat);
         self.set_filter(id, filter);
+        self.groups.get_mut(&id).expect("it was just added").group.stagger(topic);
         members.into_iter().for_each(|(client, subscription)| self.join(id, client, subscription));
         // A client that is waiting for deliveries shows no further sign of life.
         for client in live {
