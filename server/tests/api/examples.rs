@@ -95,3 +95,8 @@ fn the_api_page_shows_what_happens() {
 fn the_subscriptions_page_shows_what_happens() {
     run_page("docs/subscriptions.md");
 }
+
+#[test]
+fn the_feeds_page_shows_what_happens() {
+    run_page("docs/feeds.md");
+}

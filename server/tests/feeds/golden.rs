@@ -1,0 +1,81 @@
+//! Every later build must open `format-1-feeds` whole. Never make that folder again.
+//!
+//! `MILLRACE_GOLDEN_OUT=/absolute/folder` keeps what [`write_history`] wrote.
+
+use std::path::Path;
+
+use crate::filtered::{only, try_subscribe};
+use crate::market::*;
+use crate::patterned::drain;
+
+const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/feeds/golden/format-1-feeds");
+
+/// The stored events have a real date, and must not age.
+fn ageless() -> Launcher {
+    split().set("millrace.wal.segment.size=4KiB").set("millrace.wal.retention.age=3650d")
+}
+
+/// Leaves filters, a pattern and snapshots in log 0's checkpoint, and the same in both logs' tails.
+/// Beside the data it leaves a cursor of each form, since clients keep those across an upgrade too.
+fn write_history() -> Launcher {
+    let mut broker = ageless().set("millrace.wal.retention.size=64KiB").start();
+    broker.subscribe_with("sql", "fx/a", "MULTICAST", json!({"filter": "subject LIKE 'G%'"}));
+    broker.subscribe_with("pool", "fx/*", "LOAD_BALANCE", only("EUR/€"));
+    broker.quote("fx/a", 1, "EUR/€ GBP CHF EUR/€");
+    broker.publish_batch("fx/a", [deletion(5, "CHF"), unretained(6, "GBP"), event(7)]);
+    broker.ack(&broker.take("pool", 2)[..1]);
+    broker.churn();
+
+    broker.restart();
+    broker.follow("refiltered", "fx/b", only("EUR/€"));
+    broker.follow("refiltered", "fx/b", only("JPY"));
+    let under_pattern = cursor(&Wire::Sse.open(&broker, "fx/*", json!({})).next());
+    let in_topic = broker.quote("fx/b", 8, "EUR/€");
+    broker.quote("fx/b", 9, "JPY");
+    broker.stop();
+    let cursors = json!({"fx/*": under_pattern, "fx/b": in_topic});
+    std::fs::write(broker.launcher.data_dir().join("cursors.json"), cursors.to_string()).unwrap();
+    std::fs::remove_file(broker.launcher.data_dir().join("lock")).unwrap();
+    broker.launcher
+}
+
+fn assert_holds_history(directory: &Path) {
+    let launcher = ageless();
+    copy_folder(directory, &launcher.data_dir());
+    assert_says(&wal(&launcher, "inspect", &[]).1, &["Filtered", "Snapshots"]);
+    let mut broker = launcher.start();
+
+    assert_eq!(
+        (broker.snapshot("topic=fx/a"), broker.snapshot("topic=fx/b")),
+        (vec![2, 4, 7], vec![8, 9])
+    );
+    let cursors = std::fs::read_to_string(directory.join("cursors.json")).unwrap();
+    let cursors: Value = cursors.parse().unwrap();
+    for (topic, labels) in [("fx/*", "8 9 live"), ("fx/b", "9 live")] {
+        Wire::Sse.open(&broker, topic, json!({"after": cursors[topic]})).expect(labels);
+    }
+
+    broker.quote("fx/a", 10, "EUR/€ GBP");
+    broker.quote("fx/later", 12, "EUR/€ JPY");
+    assert_eq!(broker.snapshot("topic=fx/a"), [7, 10, 11]);
+    assert_eq!(drain(&broker, "sql", 3), [2, 6, 11]);
+    assert_eq!(drain(&broker, "pool", 4), [4, 8, 10, 12]);
+    assert_eq!(drain(&broker, "refiltered", 1), [9]);
+    try_subscribe(&broker, "newcomer", "fx/*", "LOAD_BALANCE", only("EUR/€")).expect(200);
+    broker.stop();
+    assert_verifies(&launcher);
+}
+
+#[test]
+fn format_1_with_feeds_opens_whole() {
+    assert_holds_history(Path::new(GOLDEN));
+}
+
+#[test]
+fn what_this_build_writes_opens_whole() {
+    let written = write_history();
+    assert_holds_history(&written.data_dir());
+    if let Some(folder) = std::env::var_os("MILLRACE_GOLDEN_OUT") {
+        copy_folder(&written.data_dir(), Path::new(&folder));
+    }
+}

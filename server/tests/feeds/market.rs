@@ -1,0 +1,87 @@
+//! Events with subjects, and the brokers and calls that many tests share.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+pub(crate) use crate::reader::{Reader, Wire};
+pub(crate) use crate::support::*;
+
+/// The topic of most tests.
+pub(crate) const FX: &str = "fx";
+
+/// Topics that end in `/a` are on one shard, and those that end in `/b` on the other.
+pub(crate) fn split() -> Launcher {
+    plain().set("millrace.topic.pins=*/a=0,*/b=1,noise=0")
+}
+
+/// One log, in which [`Market::churn`] soon brings checkpoints and retention.
+pub(crate) fn cramped() -> Launcher {
+    tiny_segments()
+        .set("millrace.wal.logs=1")
+        .set("millrace.wal.retention.size=64KiB")
+        .set("millrace.snapshot.size=32KiB")
+}
+
+pub(crate) fn tick(number: u64, subject: &str) -> Value {
+    with(event(number), json!({"subject": subject}))
+}
+
+pub(crate) fn unretained(number: u64, subject: &str) -> Value {
+    with(tick(number, subject), json!({"emretain": false}))
+}
+
+pub(crate) fn deletion(number: u64, subject: &str) -> Value {
+    with(tick(number, subject), json!({"emdelete": true}))
+}
+
+/// An event of 8 KiB, whose subject is its number modulo `subjects`.
+pub(crate) fn heavy(number: u64, subjects: u64) -> Value {
+    with(sized(number, 8 << 10), json!({"subject": format!("s{}", number % subjects)}))
+}
+
+pub(crate) fn cursor(holder: &Value) -> String {
+    text(&holder["cursor"]).into()
+}
+
+pub(crate) trait Market {
+    /// Publishes one event for each word of `subjects`, numbered from `first`. Returns the last cursor.
+    fn quote(&self, topic: &str, first: u64, subjects: &str) -> String;
+    /// Publishes [`heavy`] events.
+    fn flood(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64);
+    /// Publishes to another topic until retention has passed all that is in log 0 now.
+    fn churn(&self);
+    /// The numbers of the events of `GET /snapshot`.
+    fn snapshot(&self, query: &str) -> Vec<u64>;
+}
+
+impl Market for Broker {
+    fn quote(&self, topic: &str, first: u64, subjects: &str) -> String {
+        let ticks = (first..).zip(subjects.split(' ')).map(|(number, name)| tick(number, name));
+        cursor(&self.publish_batch(topic, ticks))
+    }
+
+    fn flood(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64) {
+        for batch in all(numbers).chunks(50) {
+            self.publish_batch(topic, batch.iter().map(|number| heavy(*number, subjects)));
+        }
+    }
+
+    fn churn(&self) {
+        let start = cursor(&self.publish("noise", &event(0)));
+        eventually("retention passes the present", || {
+            self.fill_bulky("noise", 1..=50);
+            let mut feed = Wire::Sse.open(self, "noise", json!({"after": start}));
+            feed.next()["op"] == "resync"
+        });
+    }
+
+    fn snapshot(&self, query: &str) -> Vec<u64> {
+        let document = self.get(&format!("/snapshot?{query}")).expect(200).json();
+        numbers(document["events"].as_array().unwrap())
+    }
+}
+
+/// Makes `to` a copy of the folder `from`.
+pub(crate) fn copy_folder(from: &Path, to: &Path) {
+    assert!(!to.exists() && command("cp").arg("-r").args([from, to]).status().unwrap().success());
+}
