@@ -5,6 +5,8 @@
 mod backend;
 pub mod names;
 pub mod record;
+#[cfg(feature = "rocketmq")]
+pub mod rocketmq;
 
 pub use backend::{
     Backend, Common, Fault, FaultKind, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,

@@ -1,0 +1,199 @@
+//! RocketMQ 4 and 5, over the remoting protocol.
+//!
+//! One thread runs everything as tasks, so that a waiting tail costs a few kilobytes:
+//!
+//! - the `client` reaches name servers and brokers, each over a `link`, and `health` watches them;
+//! - a `topic` knows its queues, and creates them;
+//! - the `writer` keeps one batch in flight for each queue;
+//! - a `tail` merges what its readers bring, by `pull` or by `pop`, into one report at a time.
+
+mod client;
+mod fault;
+mod health;
+mod link;
+mod parcel;
+mod pop;
+mod pull;
+mod tail;
+mod task;
+mod tls;
+mod topic;
+#[doc(hidden)] // Public for the fuzzer and the tests.
+pub mod wire;
+mod writer;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Instant;
+use std::{io, thread};
+
+use async_channel::{Receiver, Sender};
+use millrace_core::{Name, TailFrom};
+
+use self::client::{Client, Groups};
+use self::link::Dialer;
+use self::tail::Tail;
+pub use self::wire::Keys;
+use self::writer::Writer;
+use crate::names::{Alphabet, Names};
+use crate::{Backend, Common, Outgoing, ProduceId, Reporter, TailId};
+
+const ALPHABET: Alphabet = Alphabet {
+    punctuation: "%|-",
+    // As in RocketMQ's own namespaces.
+    separator: '%',
+    bytes_max: 127,
+    is_reserved: |name| {
+        let prefixes = ["rmq_sys_", "RMQ_SYS_", "%RETRY%", "%DLQ%", "%LMQ%"];
+        prefixes.iter().any(|prefix| name.starts_with(prefix))
+            || matches!(name, "TBW102" | "SCHEDULE_TOPIC_XXXX" | "SELF_TEST_TOPIC")
+            || matches!(name, "OFFSET_MOVED_EVENT" | "BenchmarkTest" | "CHECKPOINT_TOPIC")
+            || name == "TRANS_CHECK_MAX_TIME_TOPIC"
+    },
+};
+
+/// The settings that only RocketMQ has.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// Each as `host:port`. The next is tried when one fails.
+    pub name_servers: Vec<String>,
+    /// Where topics are created. By default the only cluster, or else `DefaultCluster`.
+    pub cluster: Option<String>,
+    /// How shared tails read. The others always pull.
+    pub consume: Consume,
+    /// They sign every request.
+    pub keys: Option<Keys>,
+    /// Whether name servers and brokers are reached over TLS.
+    pub tls: bool,
+}
+
+/// A way to read a topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Consume {
+    /// The caller keeps the position.
+    #[default]
+    Pull,
+    /// The broker keeps it, and needs to be of version 5.
+    Pop,
+}
+
+/// Why there can be no client. It holds no secret.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The list of name servers is empty.
+    #[error("RocketMQ needs the address of a name server")]
+    NoNameServer,
+    /// This name server's address is malformed.
+    #[error("the RocketMQ name server {0:?} must be given as host:port")]
+    Address(String),
+    /// No group can be named with this namespace and suffix.
+    #[error("the namespace and the group suffix make no legal name for a RocketMQ group")]
+    Group,
+    /// No server could be verified.
+    #[error("{} holds no certificate authority: {problem}", path.as_deref().unwrap_or("the system".as_ref()).display())]
+    Authorities {
+        /// Where they were looked for, if not in the system's store.
+        path: Option<PathBuf>,
+        /// What was wrong there.
+        problem: String,
+    },
+    /// The system has no thread to spare.
+    #[error("the RocketMQ client cannot start a thread: {0}")]
+    Thread(#[from] io::Error),
+}
+
+/// Checks the settings, and reads the files that they name. It connects to nothing.
+pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
+    prepare(config, common).map(drop)
+}
+
+/// Starts a client, and does not wait for the server.
+pub fn connect(
+    config: Config,
+    common: Common,
+    report: Reporter,
+) -> Result<Box<dyn Backend>, Error> {
+    let (dialer, groups) = prepare(&config, &common)?;
+    let (commands, inbox) = async_channel::unbounded();
+    thread::Builder::new().name("rocketmq".into()).spawn(move || {
+        task::run(serve(Rc::new(Client::new(config, common, report, dialer, groups)), inbox));
+    })?;
+    Ok(Box::new(RocketMq(commands)))
+}
+
+fn prepare(config: &Config, common: &Common) -> Result<(Dialer, Groups), Error> {
+    if config.name_servers.is_empty() {
+        return Err(Error::NoNameServer);
+    }
+    if let Some(address) = config.name_servers.iter().find(|it| link::host(it).is_none()) {
+        return Err(Error::Address(address.clone()));
+    }
+    let names = Names::new(Alphabet { bytes_max: 120, ..ALPHABET }, common.namespace.as_deref());
+    let group = |role| {
+        let name = Name::topic(&format!("millrace-{role}{}", common.group_suffix)).ok();
+        name.and_then(|name| names.to_backend(&name).ok()).ok_or(Error::Group)
+    };
+    let groups = Groups { send: group("send")?, pull: group("pull")?, pop: group("pop")? };
+    let tls = config.tls.then(|| tls::connector(&common.tls)).transpose()?;
+    Ok((Dialer { tls, keys: config.keys.clone() }, groups))
+}
+
+enum Command {
+    Produce { id: ProduceId, topic: Name, events: Vec<Outgoing>, began: Instant },
+    Tail { id: TailId, topic: Name, from: TailFrom, is_shared: bool },
+    Advance(TailId),
+    Untail(TailId),
+    ListTopics,
+}
+
+async fn serve(client: Rc<Client>, inbox: Receiver<Command>) {
+    let _health = task::spawn(health::watch(client.clone()));
+    let writer = Rc::new(Writer::new(client.clone()));
+    let mut tails = HashMap::new();
+    while let Ok(command) = inbox.recv().await {
+        match command {
+            Command::Produce { id, topic, events, began } => {
+                writer.write(id, &topic, events, began);
+            }
+            Command::Tail { id, topic, from, is_shared } => {
+                let consume = if is_shared { client.config.consume } else { Consume::Pull };
+                tails.insert(id, Tail::start(client.clone(), id, &topic, from, consume));
+            }
+            Command::Advance(id) => tails.get(&id).into_iter().for_each(Tail::advance),
+            Command::Untail(id) => drop(tails.remove(&id)),
+            Command::ListTopics => task::spawn(topic::list(client.clone())).detach(),
+        }
+    }
+}
+
+/// Dropping it closes the channel, which ends the thread and all its connections.
+struct RocketMq(Sender<Command>);
+
+impl RocketMq {
+    fn send(&self, command: Command) {
+        self.0.try_send(command).expect("the channel is unbounded, and its thread outlives it");
+    }
+}
+
+impl Backend for RocketMq {
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>) {
+        self.send(Command::Produce { id, topic: topic.clone(), events, began: Instant::now() });
+    }
+
+    fn tail(&mut self, id: TailId, topic: &Name, from: TailFrom, is_shared: bool) {
+        self.send(Command::Tail { id, topic: topic.clone(), from, is_shared });
+    }
+
+    fn advance(&mut self, id: TailId) {
+        self.send(Command::Advance(id));
+    }
+
+    fn untail(&mut self, id: TailId) {
+        self.send(Command::Untail(id));
+    }
+
+    fn list_topics(&mut self) {
+        self.send(Command::ListTopics);
+    }
+}

@@ -1,0 +1,108 @@
+//! How a reader hands messages to its tail: as events, a parcel at a time.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_channel::Sender;
+use millrace_core::{Draft, Origin};
+
+use super::client::Client;
+use super::topic::Topic;
+use super::wire::Message;
+use crate::Fetched;
+use crate::record::{Header, Place, Record};
+
+/// How long a broker may hold a reader's request while it has nothing new.
+pub(super) const HOLD: Duration = Duration::from_secs(15);
+/// How long the answer may take then. Apache looks for expired holds only every five seconds.
+pub(super) const HOLD_PATIENCE: Duration = Duration::from_secs(25);
+const PARCEL_BYTES: usize = 256 << 10;
+
+/// One reader's share of a report. Here `is_caught_up` and `lag` speak of that reader alone.
+#[derive(Default)]
+pub(super) struct Parcel {
+    pub(super) fetched: Fetched,
+    pub(super) bytes: usize,
+}
+
+impl Parcel {
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes >= PARCEL_BYTES
+    }
+}
+
+/// A parcel on its way to the caller.
+pub(super) struct Delivery {
+    pub(super) reader: u32,
+    pub(super) parcel: Parcel,
+    /// Is told once the caller has stored the events.
+    pub(super) stored: Sender<()>,
+}
+
+/// What the readers of one tail share.
+#[derive(Clone)]
+pub(super) struct Courier {
+    pub(super) client: Rc<Client>,
+    pub(super) topic: Rc<Topic>,
+    pub(super) tail: Sender<Delivery>,
+}
+
+impl Courier {
+    /// Adds a message as an event, or counts it as unreadable.
+    pub(super) fn pack(&self, parcel: &mut Parcel, message: &Message, origin: Origin) {
+        match self.read(message, origin) {
+            Ok(draft) => {
+                parcel.bytes += draft.json().len();
+                parcel.fetched.events.push((draft, origin));
+            }
+            Err(problem) => {
+                tracing::debug!(
+                    topic = self.topic.name,
+                    ?origin,
+                    "a message is unreadable: {problem}"
+                );
+                parcel.fetched.unreadable += 1;
+            }
+        }
+    }
+
+    fn read(&self, message: &Message, origin: Origin) -> Result<Draft, String> {
+        // As much again for white space, which an event loses.
+        let bytes_max = self.client.common.event_bytes_max.saturating_mul(2);
+        let body = message.body(bytes_max).map_err(|flaw| flaw.to_string())?;
+        let record = Record {
+            key: message.property("KEYS").map(|key| key.as_bytes().into()),
+            value: Some(body[..].into()),
+            headers: headers(message),
+        };
+        let time_ms = message.stored_at.try_into().ok();
+        let place = Place { topic: &self.topic.name, origin, time_ms };
+        self.client.records.borrow_mut().read(&record, place).map_err(|it| it.to_string())
+    }
+
+    /// Returns once the caller has stored the parcel's events.
+    pub(super) async fn deliver(&self, reader: u32, parcel: Parcel) {
+        let (stored, wait) = async_channel::bounded(1);
+        // A tail that has ended is about to cancel its readers, which must ack nothing meanwhile.
+        _ = self.tail.try_send(Delivery { reader, parcel, stored });
+        if wait.recv().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+/// EventMesh 1.x writes each attribute as a property of the same name. RocketMQ's own are in capitals.
+fn headers(message: &Message) -> Vec<Header<'_>> {
+    let has_attributes = message.property("specversion").is_some();
+    let is_attribute = |name: &str| {
+        has_attributes
+            && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    };
+    let rename = |name| match name {
+        "datacontenttype" if has_attributes => Cow::from("content-type"),
+        _ if is_attribute(name) => format!("ce_{name}").into(),
+        _ => Cow::from(name),
+    };
+    message.properties().map(|(name, value)| (rename(name), value.into())).collect()
+}

@@ -1,0 +1,174 @@
+//! Reads all of a topic's queues on one broker, which keeps the position.
+//!
+//! A popped message is invisible for a while, and then comes again unless it was acked. It is acked
+//! only when the caller has stored it, and kept invisible until then.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all};
+use millrace_core::Origin;
+
+use super::client::{Traffic, call_as};
+use super::fault::{accepted, refusal};
+use super::link::PATIENCE;
+use super::parcel::{Courier, HOLD, HOLD_PATIENCE, Parcel};
+use super::pull::Start;
+use super::task;
+use super::topic::{Queue, RETRY_QUEUE};
+use super::wire::{Message, Receipt, Request, Response, ask, said};
+use crate::Fault;
+
+/// The most that a broker allows.
+const MESSAGES_MAX: u32 = 32;
+/// Also how long the messages that were in flight at a crash are delayed.
+const INVISIBLE: Duration = Duration::from_secs(10);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
+/// The least time between two pops that bring nothing, in case a broker holds none.
+const IDLE_PAUSE: Duration = Duration::from_millis(100);
+
+/// Puts our group at `start`, unless it has a position in that queue already, which then counts.
+pub(super) async fn seat_group(courier: &Courier, mut start: Start) -> Result<Start, Fault> {
+    let Courier { client, topic, .. } = courier;
+    let link = client.broker(&start.queue.broker, Traffic::Reads).await?;
+    let about =
+        |code| Request::new(code).with("topic", &topic.name).with("queueId", start.queue.id);
+    let call = |request| call_as(&client.groups.pop, &link, request, Instant::now() + PATIENCE);
+    let position = call(about(ask::GROUP_OFFSET).with("setZeroIfNotFound", false)).await?;
+    if position.code == said::NOT_FOUND {
+        accepted(call(about(ask::SET_GROUP_OFFSET).with("commitOffset", start.next)).await?)?;
+    } else {
+        (start.next, start.gone) = (accepted(position)?.number("offset")?, 0);
+    }
+    Ok(start)
+}
+
+/// `goals` has the end of each queue, by its id, in which the group is behind.
+pub(super) async fn read(courier: Courier, reader: u32, broker: Rc<str>, goals: HashMap<u32, u64>) {
+    let (client, topic) = (courier.client.clone(), courier.topic.clone());
+    let mut popper = Popper { courier, reader, broker, goals };
+    let mut receipts = Vec::new();
+    loop {
+        // The next pop need not wait for the last one's acks.
+        let began = Instant::now();
+        let pop = client.insist(&topic.name, async || popper.pop().await);
+        let acks = join_all(receipts.iter().map(|receipt| popper.ack(receipt)));
+        let (response, _) = join(pop, acks).await;
+        receipts = popper.take(&response).await;
+        if response.body.is_empty() {
+            task::sleep(IDLE_PAUSE.saturating_sub(began.elapsed())).await;
+        }
+    }
+}
+
+struct Popper {
+    courier: Courier,
+    reader: u32,
+    broker: Rc<str>,
+    goals: HashMap<u32, u64>,
+}
+
+impl Popper {
+    async fn pop(&self) -> Result<Response, Fault> {
+        let Courier { client, topic, .. } = &self.courier;
+        let hold = if self.goals.is_empty() { HOLD } else { Duration::ZERO };
+        let request = Request::new(ask::POP)
+            .with("topic", &topic.name)
+            .with("queueId", -1) // All of them.
+            .with("maxMsgNums", MESSAGES_MAX)
+            .with("invisibleTime", INVISIBLE.as_millis())
+            .with("pollTime", hold.as_millis())
+            .with("bornTime", 0) // The broker's own, so that clocks need not agree.
+            .with("initMode", 0) // Where the group has no position, the oldest message.
+            .with("expType", "TAG")
+            .with("exp", "*");
+        let link = client.broker(&self.broker, Traffic::Reads).await?;
+        let due = Instant::now() + HOLD_PATIENCE;
+        let response = call_as(&client.groups.pop, &link, request, due).await?;
+        match response.code {
+            said::OK | said::NOTHING_NEW | said::POLL_EXPIRED => Ok(response),
+            _ => Err(refusal(&response)),
+        }
+    }
+
+    /// Delivers a response's messages, and returns their receipts once all are stored.
+    async fn take(&mut self, response: &Response) -> Vec<Receipt> {
+        let group = &self.courier.client.groups.pop;
+        let (mut messages, mut receipts, mut garbled) = (Vec::new(), Vec::new(), 0);
+        for message in Message::decode_all(response.body.clone()) {
+            match message.and_then(|it| Ok((Receipt::of(&it, response, &self.broker, group)?, it)))
+            {
+                Ok((receipt, message)) => {
+                    let id = if receipt.is_retry() { RETRY_QUEUE } else { message.queue };
+                    if self.goals.get(&id).is_some_and(|end| message.offset + 1 >= *end) {
+                        self.goals.remove(&id);
+                    }
+                    let queue = Queue { broker: self.broker.clone(), id: id.min(RETRY_QUEUE) };
+                    let origin = Origin { partition: queue.partition(), offset: message.offset };
+                    messages.push((message, origin));
+                    receipts.push(receipt);
+                }
+                Err(_) => garbled += 1,
+            }
+        }
+        // What is left below the goals is in flight from an earlier run, and comes again later.
+        if response.body.is_empty() {
+            self.goals.clear();
+        }
+
+        let rest = response.number("restNum").unwrap_or(0);
+        let mut delivery = pin!(self.deliver(&messages, garbled, rest));
+        // A renewal is never cut short, since its answer holds the only receipt that then counts.
+        while task::until(Instant::now() + RENEWAL_INTERVAL, &mut delivery).await.is_none() {
+            let renewals = join_all(receipts.iter_mut().map(|receipt| self.renew(receipt))).await;
+            if let Some(fault) = renewals.into_iter().find_map(Result::err) {
+                tracing::debug!(
+                    topic = self.courier.topic.name,
+                    "a message may come twice: {fault}"
+                );
+            }
+        }
+        receipts
+    }
+
+    async fn deliver(&self, messages: &[(Message, Origin)], garbled: u64, rest: u64) {
+        let mut parcel = Parcel::default();
+        parcel.fetched.unreadable = garbled;
+        for (index, (message, origin)) in messages.iter().enumerate() {
+            if parcel.is_full() {
+                parcel.fetched.lag = rest + (messages.len() - index) as u64;
+                self.courier.deliver(self.reader, std::mem::take(&mut parcel)).await;
+            }
+            self.courier.pack(&mut parcel, message, *origin);
+        }
+        (parcel.fetched.lag, parcel.fetched.is_caught_up) = (rest, self.goals.is_empty());
+        self.courier.deliver(self.reader, parcel).await;
+    }
+
+    async fn renew(&self, receipt: &mut Receipt) -> Result<(), Fault> {
+        let request = self.about(receipt, ask::SET_INVISIBLE_TIME);
+        let response = self.ask(&request.with("invisibleTime", INVISIBLE.as_millis())).await?;
+        Ok(receipt.renew(&response)?)
+    }
+
+    async fn ack(&self, receipt: &Receipt) {
+        let request = self.about(receipt, ask::ACK);
+        // A second attempt gets a new connection, if that was the trouble.
+        if self.ask(&request).await.is_err()
+            && let Err(fault) = self.ask(&request).await
+        {
+            tracing::debug!(topic = self.courier.topic.name, "a message will come twice: {fault}");
+        }
+    }
+
+    fn about(&self, receipt: &Receipt, code: i32) -> Request {
+        receipt.request(code, &self.courier.client.groups.pop, &self.courier.topic.name)
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Response, Fault> {
+        let link = self.courier.client.broker(&self.broker, Traffic::Reads).await?;
+        accepted(link.ask(request).await?)
+    }
+}

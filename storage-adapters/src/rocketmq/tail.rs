@@ -1,0 +1,203 @@
+//! The reading of one topic: a reader for each queue, or with POP for each broker.
+//!
+//! A reader asks for more only when its last parcel is stored. A tail that is not advanced therefore
+//! holds one response for each reader, and holds up no other tail.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
+use std::time::Instant;
+
+use async_channel::{Receiver, Sender};
+use futures_util::future::{join, try_join_all};
+use millrace_core::{Name, Origin, TailFrom};
+
+use super::client::Client;
+use super::parcel::{Courier, Delivery};
+use super::pull::{self, Start};
+use super::task::{self, Task};
+use super::topic::{Queue, ROUTE_LIFE};
+use super::{Consume, pop};
+use crate::{Fault, Fetched, Report, TailId};
+
+/// A report takes no further parcel once it holds this much.
+const REPORT_BYTES: usize = 768 << 10;
+
+/// Dropping it ends the tail and its readers.
+pub(super) struct Tail {
+    advances: Sender<()>,
+    _task: Task<()>,
+}
+
+impl Tail {
+    pub(super) fn start(
+        client: Rc<Client>,
+        id: TailId,
+        topic: &Name,
+        from: TailFrom,
+        consume: Consume,
+    ) -> Self {
+        let (advances, advanced) = async_channel::bounded(1);
+        let name = client.names.to_backend(topic);
+        let outlet = Outlet { client: client.clone(), id, advanced };
+        let run = async move {
+            // A topic that RocketMQ has no name for does not exist, and never will.
+            let Ok(name) = name else {
+                return outlet.report(Fetched { is_caught_up: true, ..Fetched::default() }).await;
+            };
+            let (tail, deliveries) = async_channel::unbounded();
+            let courier = Courier { topic: client.topics.get(name), client, tail };
+            let mut readers =
+                Readers { courier, from, consume, queues: HashSet::new(), tasks: HashMap::new() };
+            let (first, progress) = readers.begin().await;
+            join(readers.watch(), outlet.serve(first, progress, deliveries)).await;
+        };
+        Self { advances, _task: task::spawn(run) }
+    }
+
+    pub(super) fn advance(&self) {
+        _ = self.advances.try_send(());
+    }
+}
+
+/// How far each reader has to go.
+#[derive(Default)]
+struct Progress {
+    lags: BTreeMap<u32, u64>,
+    /// Those that have not yet had all that was there when the tail began.
+    behind: HashSet<u32>,
+}
+
+struct Readers {
+    courier: Courier,
+    from: TailFrom,
+    consume: Consume,
+    /// Those that have a reader.
+    queues: HashSet<Queue>,
+    tasks: HashMap<u32, Task<()>>,
+}
+
+impl Readers {
+    /// Starts on the queues that the topic has now. Returns what the first report says.
+    async fn begin(&mut self) -> (Fetched, Progress) {
+        let Courier { client, topic, .. } = &self.courier;
+        let locate = async || {
+            topic.find(client).await?;
+            try_join_all(topic.readable().into_iter().map(|queue| self.locate(queue))).await
+        };
+        let starts = client.insist(&topic.name, locate).await;
+
+        let (mut first, mut progress) = (Fetched::default(), Progress::default());
+        for Start { queue, next, end, gone, .. } in &starts {
+            first.gone += gone;
+            if self.consume == Consume::Pull {
+                first.next.push(Origin { partition: queue.partition(), offset: *next });
+            }
+            if next < end {
+                progress.behind.insert(self.reader_of(queue));
+                *progress.lags.entry(self.reader_of(queue)).or_default() += end - next;
+            }
+        }
+        (first.lag, first.is_caught_up) =
+            (progress.lags.values().sum(), progress.behind.is_empty());
+        self.launch(starts);
+        if let TailFrom::Time(_) = self.from {
+            self.from = TailFrom::Records(Vec::new());
+        }
+        (first, progress)
+    }
+
+    /// Starts on each queue that appears.
+    async fn watch(&mut self) {
+        let Courier { client, topic, .. } = self.courier.clone();
+        let mut backoff = client.backoff();
+        loop {
+            let changed = topic.changed.listen();
+            let new = topic.readable().into_iter().filter(|queue| !self.queues.contains(queue));
+            let located = try_join_all(new.map(|queue| self.locate(queue))).await;
+            let is_settled = located.map(|starts| self.launch(starts)).is_ok();
+            let is_settled = is_settled && !self.queues.is_empty();
+            let pause = if is_settled { ROUTE_LIFE } else { backoff.next_pause() };
+            if task::until(Instant::now() + pause, changed).await.is_none() {
+                // The known route serves until the next attempt.
+                _ = topic.refresh(&client).await;
+            }
+        }
+    }
+
+    async fn locate(&self, queue: Queue) -> Result<Start, Fault> {
+        let start = pull::locate(&self.courier, queue, &self.from).await?;
+        match self.consume {
+            Consume::Pull => Ok(start),
+            Consume::Pop => pop::seat_group(&self.courier, start).await,
+        }
+    }
+
+    fn reader_of(&self, queue: &Queue) -> u32 {
+        match self.consume {
+            Consume::Pull => queue.partition(),
+            Consume::Pop => queue.partition() - queue.id,
+        }
+    }
+
+    fn launch(&mut self, starts: Vec<Start>) {
+        self.queues.extend(starts.iter().map(|start| start.queue.clone()));
+        for start in &starts {
+            let (reader, courier) = (self.reader_of(&start.queue), self.courier.clone());
+            self.tasks.entry(reader).or_insert_with(|| match self.consume {
+                Consume::Pull => task::spawn(pull::read(courier, reader, start.clone())),
+                Consume::Pop => {
+                    let broker = start.queue.broker.clone();
+                    let own = starts.iter().filter(|it| it.queue.broker == broker);
+                    let goals = own.filter(|it| it.next < it.end).map(|it| (it.queue.id, it.end));
+                    let goals = goals.collect();
+                    task::spawn(pop::read(courier, reader, broker, goals))
+                }
+            });
+        }
+    }
+}
+
+/// The caller's end of a tail.
+struct Outlet {
+    client: Rc<Client>,
+    id: TailId,
+    advanced: Receiver<()>,
+}
+
+impl Outlet {
+    async fn serve(&self, first: Fetched, mut progress: Progress, deliveries: Receiver<Delivery>) {
+        self.report(first).await;
+        while let Ok(delivery) = deliveries.recv().await {
+            let (mut fetched, mut bytes, mut waiting) = (Fetched::default(), 0, Vec::new());
+            let mut next = Some(delivery);
+            while let Some(Delivery { reader, parcel, stored }) = next {
+                let part = parcel.fetched;
+                fetched.events.extend(part.events);
+                fetched.next.extend(part.next);
+                fetched.unreadable += part.unreadable;
+                fetched.gone += part.gone;
+                progress.lags.insert(reader, part.lag);
+                if part.is_caught_up && progress.behind.remove(&reader) {
+                    fetched.is_caught_up = progress.behind.is_empty();
+                }
+                waiting.push(stored);
+                bytes += parcel.bytes;
+                next = (bytes < REPORT_BYTES).then(|| deliveries.try_recv().ok()).flatten();
+            }
+            fetched.lag = progress.lags.values().fold(0, |sum, lag| sum.saturating_add(*lag));
+            self.report(fetched).await;
+            waiting.iter().for_each(|stored| _ = stored.try_send(()));
+        }
+    }
+
+    /// Returns once the caller has stored it, or at once if it says nothing.
+    async fn report(&self, fetched: Fetched) {
+        let Fetched { events, next, is_caught_up, unreadable, gone, .. } = &fetched;
+        if !events.is_empty() || !next.is_empty() || *is_caught_up || *unreadable > 0 || *gone > 0 {
+            (self.client.report)(Report::Fetched(self.id, fetched));
+            if self.advanced.recv().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! A topic's queues, and their numbers as partitions.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use event_listener::Event;
+use futures_util::future::try_join_all;
+
+use super::client::{Client, Traffic};
+use super::fault::{accepted, unavailable};
+use super::wire::{self, Cluster, Listing, Request, ask, said};
+use crate::{Fault, FaultKind, Report};
+
+/// How often the route of a topic in use is read again.
+pub(super) const ROUTE_LIFE: Duration = Duration::from_secs(10);
+/// How long a broker keeps its queues after the name server has dropped it. Were they to go at once,
+/// every restart would move keys to other queues, and so break their order.
+const GRACE: Duration = Duration::from_secs(120);
+const QUEUES_OF_A_NEW_TOPIC: u32 = 4;
+const PARTITIONS_PER_BROKER: u32 = 1000;
+/// Stands for a broker's retry queue, from which POP delivers a message again.
+pub(super) const RETRY_QUEUE: u32 = PARTITIONS_PER_BROKER - 1;
+
+/// One of a topic's queues.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Queue {
+    pub(super) broker: Rc<str>,
+    pub(super) id: u32,
+}
+
+impl Queue {
+    /// Cursors hold this number, so it depends on nothing but the broker's name, not even on which
+    /// other brokers there are. It fits an `i32`.
+    pub(super) fn partition(&self) -> u32 {
+        crc32fast::hash(self.broker.as_bytes()) % 2_000_000 * PARTITIONS_PER_BROKER + self.id
+    }
+}
+
+/// The topics in use, by RocketMQ's names.
+#[derive(Default)]
+pub(super) struct Topics(RefCell<HashMap<String, Rc<Topic>>>);
+
+impl Topics {
+    pub(super) fn get(&self, name: String) -> Rc<Topic> {
+        let new = |name: &String| Rc::new(Topic { name: name.clone(), ..Topic::default() });
+        self.0.borrow_mut().entry(name).or_insert_with_key(new).clone()
+    }
+
+    pub(super) fn forget_unused(&self) {
+        self.0.borrow_mut().retain(|_, topic| Rc::strong_count(topic) > 1 || topic.age() < GRACE);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Topic {
+    pub(super) name: String,
+    /// By the broker's name, and with the time when it was last listed.
+    route: RefCell<BTreeMap<Rc<str>, (Listing, Instant)>>,
+    /// When the route was last asked for.
+    asked: Cell<Option<Instant>>,
+    /// Tells of new queues.
+    pub(super) changed: Event,
+}
+
+impl Topic {
+    pub(super) fn readable(&self) -> Vec<Queue> {
+        self.queues(|listing| listing.readable)
+    }
+
+    pub(super) fn is_readable(&self, queue: &Queue) -> bool {
+        self.route.borrow().get(&queue.broker).is_some_and(|(it, _)| queue.id < it.readable)
+    }
+
+    pub(super) fn writable(&self) -> Vec<Queue> {
+        self.queues(|listing| listing.writable)
+    }
+
+    fn queues(&self, count: fn(&Listing) -> u32) -> Vec<Queue> {
+        let route = self.route.borrow();
+        let queues = route.iter().flat_map(|(broker, (listing, _))| {
+            (0..count(listing)).map(|id| Queue { broker: broker.clone(), id })
+        });
+        queues.collect()
+    }
+
+    fn age(&self) -> Duration {
+        self.asked.get().map_or(Duration::MAX, |asked| asked.elapsed())
+    }
+
+    /// Whether the route is due to be read again, which the caller must then see to.
+    pub(super) fn claim_refresh(&self) -> bool {
+        let is_due = self.age() >= ROUTE_LIFE;
+        if is_due {
+            self.asked.set(Some(Instant::now()));
+        }
+        is_due
+    }
+
+    /// Reads the route, and returns how many brokers it lists.
+    pub(super) async fn refresh(&self, client: &Client) -> Result<usize, Fault> {
+        self.asked.set(Some(Instant::now()));
+        let request = Request::new(ask::ROUTE).with("topic", &self.name);
+        let response = client.ask_name_server(&request).await?;
+        let listings = match response.code {
+            said::NO_TOPIC => Vec::new(),
+            _ => Listing::decode_all(&accepted(response)?.body)?,
+        };
+        check_numbering(&self.name, &listings)?;
+        let (count, before) = (listings.len(), self.readable());
+        for listing in listings {
+            client.note_master(&listing.broker, listing.master.as_ref());
+            self.route
+                .borrow_mut()
+                .insert(listing.broker.as_str().into(), (listing, Instant::now()));
+        }
+        self.route.borrow_mut().retain(|_, (_, listed)| listed.elapsed() < GRACE);
+        if self.readable() != before {
+            self.changed.notify(usize::MAX);
+        }
+        Ok(count)
+    }
+
+    /// Reads the route. If there is none, returns brokers that are known to lack the topic.
+    pub(super) async fn find(&self, client: &Client) -> Result<Option<Vec<String>>, Fault> {
+        if self.refresh(client).await? > 0 {
+            return Ok(None);
+        }
+        // A name server that has just started knows no topic. But a broker registers together with
+        // its topics, so silence counts for the brokers that were there before it.
+        let brokers = client.cluster().await?;
+        Ok((self.refresh(client).await? == 0).then_some(brokers))
+    }
+
+    /// Creates the topic on every broker of our cluster, unless it exists.
+    pub(super) async fn create(&self, client: &Client) -> Result<(), Fault> {
+        let Some(brokers) = self.find(client).await? else { return Ok(()) };
+        let request = Request::new(ask::CREATE_TOPIC)
+            .with("topic", &self.name)
+            .with("defaultTopic", "TBW102")
+            .with("readQueueNums", QUEUES_OF_A_NEW_TOPIC)
+            .with("writeQueueNums", QUEUES_OF_A_NEW_TOPIC)
+            .with("perm", 6)
+            .with("topicFilterType", "SINGLE_TAG")
+            .with("topicSysFlag", 0)
+            .with("order", false);
+        let due = Instant::now() + client.common.produce_timeout;
+        let create = async |broker: &String| {
+            accepted(client.broker(broker, Traffic::Writes).await?.call(&request, due).await?)
+        };
+        try_join_all(brokers.iter().map(create)).await?;
+        // Keys are spread over the queues that are known, so all must be before the first write.
+        let mut backoff = client.backoff();
+        while self.refresh(client).await? < brokers.len() {
+            if Instant::now() > due {
+                return Err(unavailable("RocketMQ's name server does not list a new topic"));
+            }
+            backoff.pause().await;
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a route in which two queues would have one partition number.
+fn check_numbering(topic: &str, listings: &[Listing]) -> Result<(), Fault> {
+    let mut seen = HashMap::new();
+    for Listing { broker, readable, writable, .. } in listings {
+        let first = Queue { broker: broker.as_str().into(), id: 0 };
+        let problem = match seen.insert(first.partition(), broker) {
+            Some(other) => format!("the brokers {other} and {broker} need less similar names"),
+            None if *readable.max(writable) > RETRY_QUEUE => {
+                format!("the broker {broker} has more than {RETRY_QUEUE}")
+            }
+            None => continue,
+        };
+        let message = format!("the queues of {topic} cannot be numbered: {problem}");
+        return Err(Fault { kind: FaultKind::Invalid, message });
+    }
+    Ok(())
+}
+
+/// Reports the topics in our namespace.
+pub(super) async fn list(client: Rc<Client>) {
+    let body = async |code| {
+        accepted(client.ask_name_server(&Request::new(code)).await?).map(|response| response.body)
+    };
+    let list = async {
+        let mut names = wire::topic_list(&body(ask::TOPICS).await?)?;
+        // Each cluster and each broker has topics of its own.
+        for (name, cluster) in Cluster::decode_all(&body(ask::CLUSTERS).await?)? {
+            let is_clusters =
+                |topic: &str| matches!(topic.strip_prefix(&name), Some("" | "_REPLY_TOPIC"));
+            names.retain(|topic| !is_clusters(topic) && !cluster.brokers.contains_key(topic));
+        }
+        Ok::<_, Fault>(names.iter().filter_map(|name| client.names.to_topic(name)).collect())
+    };
+    match list.await {
+        Ok(topics) => (client.report)(Report::Topics(topics)),
+        Err(fault) => tracing::debug!("cannot list topics: {fault}"),
+    }
+}
