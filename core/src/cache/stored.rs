@@ -44,8 +44,10 @@ impl Cache {
             return;
         }
         if !subject.newest.is_some() {
-            (subject.newest, subject.history_from) = (held, position);
+            subject.newest = held;
         }
+        // It is older than the replay, so no history has it, even if that has met its subject.
+        subject.history_from = position;
         self.current.push(topic, Entry { position, subject: id });
         self.set_snapshot(id, held, stored.json_len);
     }
