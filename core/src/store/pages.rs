@@ -4,11 +4,13 @@
 
 use std::sync::Arc;
 
-use millrace_wal::{Address, Position, Query, Route, StoredEvent, Stretch};
+use foldhash::HashMap;
+use millrace_wal::{Address, Mark, Position, Query, Route, StoredEvent, Stretch};
 
 use super::{Reader, Store};
 use crate::cache::{Depth, Pick, Role, Walk};
 use crate::cursor::Place;
+use crate::event::subject_of;
 use crate::message::{Context, Leg, Notice, Page, PageRequest, Reach, Stop};
 use crate::{Refusal, Resync};
 
@@ -38,7 +40,8 @@ impl Store {
         if let Some(depth) = self.depth_for(&request) {
             return self.walk(request, depth, head, cx);
         }
-        request.leg = Leg::after(at);
+        let end = request.conflates.then(|| request.leg.end.unwrap_or(head));
+        request.leg = Leg { end, ..Leg::after(at) };
         let is_sifted = request.conflates || !request.interest.selection.is_everything();
         let bytes_max = if is_sifted { SIFT_BYTES } else { request.bytes_max };
         match request.interest.topics.single().map(|topic| Arc::clone(topic.key())) {
@@ -159,11 +162,7 @@ impl Store {
         let Paging { mut request, step } = paging;
         let found = found.map_err(Stop::Refused).map(|Stretch { mut events, end }| {
             let Some((last_pick, reached)) = step else {
-                let (events, is_all) = self.sift(&mut request, events);
-                if is_all {
-                    request.leg = Leg::after(Place { mark: end, ..Place::default() });
-                }
-                return (events, Reach::Partway);
+                return self.sift(&mut request, events, Some(end));
             };
             request.leg.at = events.last().map_or(request.leg.at, Place::after);
             events.retain(|event| request.interest.selection.matches(event));
@@ -189,39 +188,60 @@ impl Store {
                 .is_some_and(|first| first.mark().position > self.log.whole_from())
                 && events[events.len() - 1].offset() == request.leg.at.offset + events.len() as u64;
             match is_whole {
-                true => Ok((self.sift(&mut request, events).0, Reach::Partway)),
+                true => Ok(self.sift(&mut request, events, None)),
                 false => Err(Stop::Resync(Resync::Retention)),
             }
         });
         self.send_page(request, found, is_prompt, cx);
     }
 
-    /// Keeps what a feed wants of some events from the log, until its page is full, and moves it on.
-    /// Also returns whether that was all of them.
+    /// Keeps what a feed wants of some events from the log, until its page is full or its pass ends,
+    /// and moves it on. Under a pattern, `scanned` is how far the read went.
     fn sift(
         &self,
         request: &mut PageRequest,
         mut events: Vec<StoredEvent>,
-    ) -> (Vec<StoredEvent>, bool) {
+        scanned: Option<Mark>,
+    ) -> (Vec<StoredEvent>, Reach) {
         let PageRequest { interest, conflates, leg, bytes_max, .. } = request;
-        let is_outdated = |event: &StoredEvent| {
-            let topic = self.catalog.topics.get_index_of(event.topic());
-            topic.is_some_and(|topic| self.cache.is_outdated(topic, event))
-        };
+        let read = events.len();
+        events.retain(|event| leg.end.is_none_or(|end| event.mark().position <= end.position()));
+        let ends_pass = events.len() < read
+            || (scanned.is_none()
+                && events.last().map(|it| it.offset()) == leg.end.map(|it| it.offset));
+        let mut outdated = self.outdated(if *conflates { &events } else { &[] }).into_iter();
         let (mut bytes, mut is_all) = (0, true);
         events.retain(|event| {
             is_all &= bytes < *bytes_max;
             if !is_all {
                 return false;
             }
-            *leg = Leg::after(Place::after(event));
-            let is_wanted = interest.topics.matches(event.topic())
-                && interest.selection.matches(event)
-                && !(*conflates && is_outdated(event));
+            leg.at = Place::after(event);
+            let is_wanted = outdated.next() != Some(true)
+                && interest.topics.matches(event.topic())
+                && interest.selection.matches(event);
             bytes += if is_wanted { event.json().len() } else { 0 };
             is_wanted
         });
-        (events, is_all)
+        if is_all {
+            let scanned = scanned.map(|mark| Place { mark, ..Place::default() });
+            leg.at = leg.end.filter(|_| ends_pass).or(scanned).unwrap_or(leg.at);
+        }
+        (events, leg.walk_to(leg.at.position()))
+    }
+
+    /// Whether each event's subject has a later one: among them, or for all that the cache knows.
+    fn outdated(&self, events: &[StoredEvent]) -> Vec<bool> {
+        let newest: HashMap<_, _> = events
+            .iter()
+            .map(|event| ((event.topic(), subject_of(event)), event.offset()))
+            .collect();
+        let is_outdated = |event: &StoredEvent| {
+            let topic = self.catalog.topics.get_index_of(event.topic());
+            newest[&(event.topic(), subject_of(event))] > event.offset()
+                || topic.is_some_and(|topic| self.cache.is_outdated(topic, event))
+        };
+        events.iter().map(is_outdated).collect()
     }
 
     /// Only a prompt page may reach the head: after a wait for the disk, the feed may have closed,
