@@ -1,7 +1,8 @@
 //! What a feed asks for, and what it is sent.
 
-use millrace_wal::StoredEvent;
+use millrace_wal::{Epoch, Offset, StoredEvent};
 
+use crate::cursor::Place;
 use crate::{Cursor, FeedCursor, Refusal, Selection, Topics};
 
 /// What a reader wants.
@@ -81,12 +82,26 @@ pub struct Run<'a> {
     /// Their cursors are then no places in the feed.
     pub is_under_pattern: bool,
     pub(crate) is_in_snapshot: bool,
+    pub(crate) doubt: Option<Doubt>,
+}
+
+/// Says that events were conflated while their log was not synced.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Doubt {
+    /// Cursors get this instead of their own, so that they do not outlive the run.
+    pub(crate) epoch: Epoch,
+    /// The topic's newest event, whose cursor needs nothing after it. Zero under a pattern.
+    pub(crate) head: Offset,
 }
 
 impl Run<'_> {
     /// The cursor to send with one of its events.
     pub fn cursor(&self, event: &StoredEvent) -> Cursor {
-        let cursor = Cursor::after(event);
+        let mut place = Place::after(event);
+        if let Some(doubt) = self.doubt.filter(|doubt| place.offset < doubt.head) {
+            place.mark.epoch = doubt.epoch;
+        }
+        let cursor = Cursor::new(event.topic(), place);
         if self.is_in_snapshot { cursor.in_snapshot() } else { cursor }
     }
 }
@@ -111,7 +126,8 @@ pub enum FeedNotice {
 pub enum Resync {
     /// Events after it are no longer held.
     Retention,
-    /// The cursor is from another topic or data directory, or covers events that a crash took back.
+    /// The cursor is from another topic or data directory, or relies on events that a crash
+    /// may have taken back.
     OtherHistory,
     /// The cursor is from the middle of a snapshot.
     MidSnapshot,

@@ -6,6 +6,7 @@ use millrace_wal::{Position, StoredEvent};
 
 use super::Watcher;
 use crate::cursor::Place;
+use crate::feed::Doubt;
 use crate::{Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection, Topics};
 
 /// The events that a feed is about.
@@ -22,6 +23,7 @@ impl Interest {
             kind,
             is_under_pattern: self.topics.single().is_none(),
             is_in_snapshot: false,
+            doubt: None,
         }
     }
 }
@@ -76,6 +78,7 @@ pub(crate) struct Page {
     pub(crate) request: PageRequest,
     pub(crate) log: LogId,
     pub(crate) found: Result<(Vec<StoredEvent>, Reach), Stop>,
+    pub(crate) doubt: Option<Doubt>,
 }
 
 /// Where a page leaves its feed.

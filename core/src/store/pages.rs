@@ -11,6 +11,7 @@ use super::{Reader, Store};
 use crate::cache::{Depth, Pick, Role, Walk};
 use crate::cursor::Place;
 use crate::event::subject_of;
+use crate::feed::Doubt;
 use crate::message::{Context, Leg, Notice, Page, PageRequest, Reach, Stop};
 use crate::{Refusal, Resync};
 
@@ -267,6 +268,17 @@ impl Store {
                 *reach = Reach::Partway;
             }
         }
-        cx.notify(watcher.shard, Notice::Page(Box::new(Page { request, log: self.id, found })));
+        // Events were left out for later ones that a crash may yet take back. To go on from a place
+        // between them would then leave the reader with a stale subject, so it has to resync.
+        let mut doubt = None;
+        if *conflates && leg.preface.is_none() && self.log.synced() < self.log.tail().position {
+            let epoch = self.log.fleeting_epoch();
+            doubt = Some(Doubt { epoch, head: self.head_of(&interest.topics).offset });
+            if !matches!(found, Ok((_, Reach::Head))) {
+                leg.at.mark.epoch = epoch;
+            }
+        }
+        let (shard, page) = (watcher.shard, Page { request, log: self.id, found, doubt });
+        cx.notify(shard, Notice::Page(Box::new(page)));
     }
 }

@@ -182,10 +182,18 @@ impl Log {
     pub fn contains(&self, mark: Mark) -> bool {
         let end = match self.epochs.iter().find(|old| old.epoch == mark.epoch.0) {
             Some(old) => Position(old.end),
-            None if mark.epoch == self.epoch => self.tail.position,
+            None if mark.epoch == self.epoch || mark.epoch == self.fleeting_epoch() => {
+                self.tail.position
+            }
             None => Position::default(),
         };
         mark.position <= end
+    }
+
+    /// A second name for this run, which no later one knows. It is for a mark that is right only
+    /// if nothing after it is lost.
+    pub fn fleeting_epoch(&self) -> Epoch {
+        Epoch(!self.epoch.0)
     }
 
     /// Appends an event into room that [`Self::reserve`] has just granted. With `continued`, it

@@ -23,6 +23,7 @@ use self::channels::{Aftermath, AudienceId, Channels, Reader};
 use self::laggards::Laggards;
 use self::timers::Timing;
 use crate::cursor::Place;
+use crate::feed::Doubt;
 use crate::message::{Command, Context, Interest, Leg, Page, PageRequest, Reach, ReturnTo, Stop};
 use crate::{
     Answer, Conn, FeedCursor, FeedNotice, FeedRequest, Kind, LogId, Millis, Outlet, Preface,
@@ -231,7 +232,7 @@ impl<Tag: Copy> Feeds<Tag> {
     }
 
     pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl Outlet<Tag>) {
-        let Page { request, log, found } = page;
+        let Page { request, log, found, doubt } = page;
         let (id, leg, now) = (request.feed, request.leg, cx.now.steady);
         self.laggards.end_read(request.conn);
         let Some(feed) =
@@ -248,7 +249,7 @@ impl<Tag: Copy> Feeds<Tag> {
             }
         };
         if !events.is_empty() {
-            feed.send(&events, out);
+            feed.send(&events, doubt, out);
             feed.note_page_sent(log, now);
             cx.stats.feed_events.add(events.len());
         }
@@ -384,7 +385,7 @@ impl<Tag: Copy> Feed<Tag> {
         }
     }
 
-    fn send(&self, events: &[StoredEvent], out: &mut impl Outlet<Tag>) {
+    fn send(&self, events: &[StoredEvent], doubt: Option<Doubt>, out: &mut impl Outlet<Tag>) {
         let (kind, is_in_snapshot) = match self.phase {
             Phase::Preface { preface: Preface { history: 0, .. }, .. } => {
                 (Some(Kind::Snapshot), true)
@@ -397,7 +398,7 @@ impl<Tag: Copy> Feed<Tag> {
         out.events(
             self.conn,
             self.tag,
-            crate::Run { is_in_snapshot, ..self.interest.run(events, kind) },
+            crate::Run { is_in_snapshot, doubt, ..self.interest.run(events, kind) },
             0,
         );
     }
