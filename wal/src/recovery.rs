@@ -35,6 +35,7 @@ pub(crate) struct Recovered {
     pub(crate) epochs: Vec<EpochEnd>,
     pub(crate) tail: Mark,
     pub(crate) head: Head,
+    pub(crate) replayed_from: Position,
     pub(crate) replayed_bytes: usize,
     pub(crate) time_ms: u64,
 }
@@ -129,8 +130,17 @@ pub(crate) fn examine(
         files.push(cut_to(segment, Position(end.previous_end).at())?);
     }
     let tail = if files.is_empty() { Mark::default() } else { tail };
-    let log =
-        Recovered { files, first_whole, times_ms, epochs, tail, head, replayed_bytes, time_ms };
+    let log = Recovered {
+        files,
+        first_whole,
+        times_ms,
+        epochs,
+        tail,
+        head,
+        replayed_from: start,
+        replayed_bytes,
+        time_ms,
+    };
     Ok(Examined { log, stamp, torn })
 }
 

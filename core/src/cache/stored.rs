@@ -52,10 +52,10 @@ impl Cache {
         self.set_snapshot(id, held, stored.json_len);
     }
 
-    /// Ends a replay that began at `checkpoint`.
-    pub(crate) fn finish_replay(&mut self, checkpoint: Position) {
+    /// Ends a replay that began at `start`.
+    pub(crate) fn finish_replay(&mut self, start: Position) {
         self.current.sort();
-        (self.history_from, self.known_from) = (checkpoint, checkpoint);
+        (self.history_from, self.known_from) = (start, start);
     }
 }
 

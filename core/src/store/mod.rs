@@ -113,7 +113,7 @@ impl Store {
             }
             recovery.replay(replayed);
         })?;
-        let (catalog, cache) = recovery.finish(log.checkpoint());
+        let (catalog, cache) = recovery.finish(log.replayed_from());
         Ok(Self {
             id,
             broker: Arc::clone(broker),

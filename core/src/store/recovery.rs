@@ -40,10 +40,10 @@ impl Recovery {
         }
     }
 
-    /// `checkpoint` is where the replay began.
-    pub(super) fn finish(self, checkpoint: Position) -> (Catalog, Cache) {
+    /// `start` is where the replay began.
+    pub(super) fn finish(self, start: Position) -> (Catalog, Cache) {
         let Self { mut catalog, mut cache, progress } = self;
-        cache.finish_replay(checkpoint);
+        cache.finish_replay(start);
         progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
         for topic in catalog.topics.values_mut() {
             // After a salvage, a group may have seen events that are gone. Their offsets stay used.

@@ -98,6 +98,7 @@ pub struct Log {
     in_batch: bool,
     failure: Option<io::Error>,
     room: Room,
+    replayed_from: Position,
     checkpoints: Checkpoints,
     retention: Retention,
     jobs: VecDeque<Job>,
@@ -119,6 +120,7 @@ impl Log {
             mut epochs,
             tail,
             head,
+            replayed_from,
             replayed_bytes,
             time_ms,
         } = recovery::recover(&disk, replay)?;
@@ -142,6 +144,7 @@ impl Log {
             in_batch: false,
             failure: None,
             room: Room::new(&config),
+            replayed_from,
             checkpoints: Checkpoints::new(head, replayed_bytes),
             retention: Retention::new(first_whole, times_ms),
             jobs: VecDeque::new(),
@@ -162,9 +165,9 @@ impl Log {
         self.synced
     }
 
-    /// Where the newest complete checkpoint starts, or zero. A start replays nothing before it.
-    pub fn checkpoint(&self) -> Position {
-        self.checkpoints.noted()
+    /// Where [`Self::open`] began its replay: at a checkpoint, or without `head`, at a segment.
+    pub fn replayed_from(&self) -> Position {
+        self.replayed_from
     }
 
     /// The time of the newest event, which the next one must not precede.
