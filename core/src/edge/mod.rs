@@ -167,7 +167,7 @@ impl<Tag: Copy> Edge<Tag> {
         cx: &mut Context,
         out: &mut impl Outlet<Tag>,
     ) {
-        let Some(Gather { answers_left, answer: earlier, mut undo }) =
+        let Some(Gather { mut answers_left, answer: earlier, mut undo }) =
             self.gathering.remove(&ticket)
         else {
             return out.answer(ticket, answer);
@@ -178,9 +178,10 @@ impl<Tag: Copy> Edge<Tag> {
         let is_partial =
             matches!((&earlier, &answer), (Some(Ok(_)), Err(_)) | (Some(Err(_)), Ok(_)));
         if let Some((wanted, _)) = undo.take_if(|_| is_partial) {
-            for (log, command) in
-                unsubscribing(&wanted.client, Some(wanted.topics), ReturnTo::Nobody, cx)
-            {
+            // The refusal waits for this, which could otherwise overtake a retry and remove that.
+            let to = ReturnTo::Edge(cx.shard, ticket);
+            for (log, command) in unsubscribing(&wanted.client, Some(wanted.topics), to, cx) {
+                answers_left += 1;
                 cx.command(log, command);
             }
         }

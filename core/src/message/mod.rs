@@ -38,7 +38,6 @@ pub(crate) enum Addressed {
 pub(crate) enum ReturnTo {
     Edge(ShardId, Ticket),
     Switchboard(ShardId, u64),
-    Nobody,
 }
 
 /// A poll or stream, as a store knows it.
@@ -206,7 +205,6 @@ impl Context {
             ReturnTo::Switchboard(shard, serial) => {
                 self.call(shard, Call::Published(serial, answer))
             }
-            ReturnTo::Nobody => {}
         }
     }
 
