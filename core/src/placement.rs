@@ -45,7 +45,7 @@ impl Placement {
     }
 
     /// A topic's dead letters share its log, so that moving an event there is one atomic append.
-    pub(crate) fn log_of(&self, topic: &Name) -> LogId {
+    pub fn log_of(&self, topic: &Name) -> LogId {
         let key = topic.source_key();
         let pinned =
             || self.pins.iter().find(|(pattern, _)| pattern.matches(key)).map(|(_, log)| log);

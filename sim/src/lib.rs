@@ -10,6 +10,7 @@ mod clients;
 mod coverage;
 mod dice;
 mod faults;
+mod interest;
 mod oracle;
 mod plan;
 mod process;
@@ -24,7 +25,7 @@ pub use coverage::Coverage;
 /// What a run that kept every promise leaves behind.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Report {
-    /// A hash of every append and delivery, and of when each happened.
+    /// A hash of every append, delivery and event of a feed, and of when each happened.
     pub digest: u64,
     /// How often each fault and each path occurred.
     pub coverage: Coverage,

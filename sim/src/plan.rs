@@ -8,6 +8,7 @@ use millrace_core::{Config, Mode, Name, Offset, Options, Start};
 
 use crate::dice::Dice;
 use crate::faults::Fault;
+use crate::interest::{Interest, Sieve};
 
 /// The wall clock when a run begins.
 pub(crate) const UNIX_MS_AT_START: u64 = 1_800_000_000_000;
@@ -24,7 +25,8 @@ pub(crate) struct Plan {
     pub(crate) pools: Vec<Terms>,
     pub(crate) publishers: usize,
     pub(crate) workers: usize,
-    pub(crate) feeds: usize,
+    /// What each reader follows. Some follow the same, and so share their audience.
+    pub(crate) feeds: Vec<Interest>,
     /// The most that a job or a message takes when nothing is stalled.
     pub(crate) latency_ms: u64,
     /// How long faults go on.
@@ -40,6 +42,9 @@ pub(crate) struct Plan {
 #[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub(crate) topic: Name,
+    /// The topic is one of those that a pattern selects.
+    pub(crate) is_under_pattern: bool,
+    pub(crate) sieve: Sieve,
     pub(crate) mode: Mode,
     pub(crate) group: String,
     pub(crate) start: Option<Start>,
@@ -54,13 +59,15 @@ impl Plan {
             let options = Options { exclusive: rng.percent(30), ..terms.options };
             Terms { mode: Mode::LoadBalance, group: format!("pool{n}"), options, ..terms }
         });
+        let pools = pools.collect();
+        let interests = [(); 4].map(|()| Interest::draw(&topics, rng));
         Self {
-            pools: pools.collect(),
+            pools,
             topics,
             config: draw_config(rng),
             publishers: rng.usize(1..=3),
             workers: rng.usize(1..=5),
-            feeds: rng.usize(..=2),
+            feeds: (0..rng.usize(..=5)).map(|_| rng.pick(&interests)).collect(),
             latency_ms: rng.pick(&[0, 1, 3, 8]),
             storm_ms: rng.pick(&[1500, 3000, 6000]),
             faults: Fault::ALL.into_iter().filter(|_| rng.percent(60)).collect(),
@@ -77,6 +84,11 @@ impl Plan {
     /// Whether deduplication has room for every event of its window.
     pub(crate) fn dedup_is_exact(&self) -> bool {
         self.config.dedup_bytes == AMPLE_BYTES
+    }
+
+    /// Whether the caches have room for all the history that their other limits allow.
+    pub(crate) fn cache_is_ample(&self) -> bool {
+        self.config.cache_bytes == AMPLE_BYTES
     }
 
     /// How long an untroubled broker may take to get what it has answered onto the platter: the
@@ -108,11 +120,12 @@ fn draw_config(rng: &mut Rng) -> Config {
         inflight_max: rng.pick(&[4, 1000]),
         idle_expiry_ms: FOREVER_MS,
         respect_ttl: true,
-        cache_events_max: 1000,
-        cache_expiry_ms: 180_000,
-        cache_bytes: AMPLE_BYTES,
-        snapshot_expiry_ms: None,
-        snapshot_bytes: retention_bytes / 10,
+        cache_events_max: rng.pick(&[0, 2, 8, 1000, 1000]),
+        cache_expiry_ms: rng.pick(&[150, 1500, 180_000]),
+        cache_bytes: rng.pick(&[AMPLE_BYTES, AMPLE_BYTES, 2048]),
+        snapshot_expiry_ms: rng.pick(&[None, None, None, Some(700)]),
+        snapshot_bytes: (retention_bytes / rng.pick(&[10, 4]))
+            .min(rng.pick(&[AMPLE_BYTES, 16 << 10])),
     }
 }
 
@@ -130,6 +143,8 @@ impl Terms {
         let mode = rng.pick(&[Mode::Broadcast, Mode::Multicast]);
         Self {
             topic,
+            is_under_pattern: false,
+            sieve: Sieve::draw(rng),
             mode,
             group: String::new(),
             start: rng.pick(&starts),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_core::{
-    Broker, Conn, LogId, Message, Metric, Millis, Now, Pattern, Placement, Request, Shard, ShardId,
-    Stats, Store, Ticket,
+    Broker, Conn, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement, Request, Shard,
+    ShardId, Stats, Store, Ticket,
 };
 use millrace_wal::{Done, FaultyDisk, Job, Lane, OpenError};
 
@@ -30,6 +30,7 @@ pub(crate) struct Process {
     pub(crate) helpers: Vec<Helper>,
     /// The machine stops within the next job of this lane that is long enough.
     pub(crate) ambush: Option<Lane>,
+    placement: Arc<Placement>,
     started_at: u64,
     clocks: Now,
     latency_ms: u64,
@@ -110,6 +111,7 @@ impl Process {
             helpers: logs().flat_map(|log| Lane::ALL.map(|_| helper(log))).collect(),
             broker,
             ambush: None,
+            placement,
             started_at: now,
             clocks: Now::default(),
             latency_ms: plan.latency_ms,
@@ -120,6 +122,14 @@ impl Process {
     pub(crate) fn set_time(&mut self, now: u64, unix_ms: u64) {
         self.wire.now = now;
         self.clocks = Now { steady: Millis(now - self.started_at), unix_ms };
+    }
+
+    /// The log of a topic, or with none, all logs.
+    pub(crate) fn logs_of(&self, topic: Option<&Name>) -> Vec<usize> {
+        match topic {
+            Some(topic) => vec![self.placement.log_of(topic).0.into()],
+            None => (0..self.broker.config.logs).collect(),
+        }
     }
 
     /// Connects a client to any shard.

@@ -3,17 +3,20 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{Answer, Conn, Delivery, FeedNotice, Outlet, Refusal, Run, Ticket};
+use millrace_core::{
+    Answer, Conn, Cursor, Delivery, FeedNotice, Kind, Outlet, Refusal, Run, StoredEvent, Ticket,
+};
 use slab::Slab;
 
-use crate::clients::{ClientId, FeedOutput};
+use crate::clients::ClientId;
 
 /// What a client is sent.
 #[derive(Debug)]
 pub(crate) enum Heard {
     Answer(Ticket, Result<Answer, Refusal>),
     Deliveries(Result<Vec<Delivery>, Refusal>),
-    Feed(FeedOutput),
+    Events(Vec<(StoredEvent, Cursor)>, Option<Kind>),
+    Notice(FeedNotice),
 }
 
 #[derive(Default)]
@@ -32,6 +35,9 @@ pub(crate) struct Connection {
     pub(crate) stalled_until: u64,
     /// The shard was told that there is no room, and waits to hear that there is.
     is_blocked: bool,
+    /// A feed is still sent the pages that were being read by then, at most one from each log.
+    pub(crate) pages_max: usize,
+    late_pages: usize,
     /// Its client has gone, and the shard has yet to be told.
     pub(crate) has_vanished: bool,
 }
@@ -39,8 +45,15 @@ pub(crate) struct Connection {
 impl Wire {
     pub(crate) fn connect(&mut self, client: ClientId, shard: usize) -> Conn {
         self.last_conn += 1;
-        let connection =
-            Connection { client, shard, stalled_until: 0, is_blocked: false, has_vanished: false };
+        let connection = Connection {
+            client,
+            shard,
+            stalled_until: 0,
+            is_blocked: false,
+            pages_max: 0,
+            late_pages: 0,
+            has_vanished: false,
+        };
         self.connections.insert(self.last_conn, connection);
         Conn(self.last_conn)
     }
@@ -67,13 +80,23 @@ impl Wire {
         let mut connections = self.connections.iter_mut();
         let (conn, connection) =
             connections.find(|(_, it)| it.is_blocked && it.stalled_until <= self.now)?;
-        connection.is_blocked = false;
+        (connection.is_blocked, connection.late_pages) = (false, 0);
         Some(Conn(*conn))
     }
 
     fn send(&mut self, conn: Conn, heard: Heard) {
-        let Connection { client, is_blocked, .. } = *self.connection(conn);
-        assert!(!is_blocked, "output piles up for a connection that has no room");
+        let connection = self.connection(conn);
+        let may_be_late = match heard {
+            Heard::Events(..) => {
+                connection.late_pages += usize::from(connection.is_blocked);
+                connection.late_pages <= connection.pages_max
+            }
+            Heard::Notice(FeedNotice::Position(_) | FeedNotice::Heartbeat(_)) => false,
+            Heard::Notice(_) => true,
+            Heard::Answer(..) | Heard::Deliveries(_) => false,
+        };
+        let Connection { client, is_blocked, .. } = *connection;
+        assert!(!is_blocked || may_be_late, "output piles up for a connection that has no room");
         self.heard.push((client, heard));
     }
 }
@@ -106,10 +129,11 @@ impl Outlet<()> for Wire {
     fn begin_events(&mut self) {}
 
     fn events(&mut self, conn: Conn, (): (), run: Run<'_>, skip: usize) {
-        self.send(conn, Heard::Feed(FeedOutput::Events(run.events[skip..].to_vec())));
+        let events = run.events[skip..].iter().map(|event| (event.clone(), run.cursor(event)));
+        self.send(conn, Heard::Events(events.collect(), run.kind));
     }
 
     fn notice(&mut self, conn: Conn, (): (), notice: FeedNotice) {
-        self.send(conn, Heard::Feed(FeedOutput::Notice(notice)));
+        self.send(conn, Heard::Notice(notice));
     }
 }

@@ -64,7 +64,8 @@ impl World {
         self.run_until(Self::excess);
         self.run_until(Self::busywork);
 
-        // Whatever was settled has to stay so.
+        // Whatever was settled has to stay so, once the disk has had its chance.
+        self.run_until(|world| world.oracle.is_troubled().then(|| "a stall goes on".into()));
         self.run_for(self.plan.storing_ms());
         let deliveries = self.oracle.deliveries;
         self.restart(Stop::PowerCut);
@@ -213,6 +214,9 @@ impl World {
         coverage.add(Seen::Expired, process.total(|stats| &stats.expired));
         coverage.add(Seen::Dropped, process.total(|stats| &stats.dropped_oldest));
         coverage.add(Seen::FeedBehind, process.total(|stats| &stats.feeds_behind));
+        coverage.add(Seen::HistoryEvicted, process.total(|stats| &stats.history_evicted));
+        coverage.add(Seen::SnapshotEvicted, process.total(|stats| &stats.snapshots_evicted));
+        coverage.add(Seen::SnapshotExpired, process.total(|stats| &stats.snapshots_expired));
         coverage.add(Seen::Rewrite, (process.broker.usage.kept() > 0).into());
     }
 }

@@ -1,92 +1,119 @@
-//! Follows one topic as a feed, and checks what it is sent: from `live` on, each event of the log,
-//! once and in order.
-
-use std::collections::HashMap;
+//! Follows a feed. It stalls, hangs up, and comes back with its cursor or begins anew.
 
 use fastrand::Rng;
-use millrace_core::{
-    Answer, Conn, Cursor, FeedId, FeedNotice, FeedRequest, Name, Offset, StoredEvent,
-};
+use millrace_core::{Answer, Conn, FeedId, FeedNotice, FeedRequest, Preface};
 
 use super::{Client, Context, Phase};
 use crate::coverage::Seen;
 use crate::dice::Dice;
-use crate::oracle::Oracle;
-use crate::plan::Plan;
+use crate::interest::Interest;
+use crate::oracle::{Oracle, Reading, Wish};
 use crate::wire::Heard;
 
-#[derive(Debug)]
-pub(crate) enum FeedOutput {
-    Events(Vec<StoredEvent>),
-    Notice(FeedNotice),
+pub(super) struct Feed {
+    reading: Reading,
+    habits: Habits,
+    open: Option<Open>,
+    /// When to open the feed, or once it is open, to think of stalling or leaving.
+    next_at: u64,
 }
 
-pub(super) struct Feed {
-    topic: Name,
-    open: Option<Open>,
-    /// When to open the feed, or once it is open, to stop reading for a while.
-    next_at: u64,
+struct Habits {
     stall_ms: u64,
-    /// The serial of the event that each cursor has named, in any run.
-    cursors: HashMap<Cursor, u64>,
+    /// How long it stays away once it has left.
+    away_ms: u64,
+    /// How often it stalls or leaves just as it is sent events, so in the middle of things.
+    choke_percent: u8,
+    leave_percent: u8,
+    /// How often it comes back without its cursor.
+    forget_percent: u8,
 }
 
 struct Open {
     conn: Conn,
     id: FeedId,
-    /// The topic's newest event when the feed was asked for.
-    head: Offset,
-    /// Known once the feed is live.
-    next: Option<Offset>,
+    /// It has asked for the snapshot alone, and follows on from that with another feed.
+    is_preface_only: bool,
 }
 
 impl Feed {
-    pub(super) fn draw(plan: &Plan, rng: &mut Rng) -> Self {
-        let topic = rng.pick(&plan.topics);
+    pub(super) fn draw(interest: Interest, rng: &mut Rng) -> Self {
+        let wish = Wish {
+            interest,
+            conflate: rng.percent(25),
+            interval_ms: if rng.percent(20) { rng.pick(&[20, 300]) } else { 0 },
+            heartbeat_ms: rng.pick(&[0, 0, 100]),
+        };
         Self {
-            topic: if rng.percent(15) { topic.dead_letters() } else { topic },
+            reading: Reading::new(wish),
+            habits: Habits {
+                stall_ms: rng.pick(&[0, 100, 1500]),
+                away_ms: rng.pick(&[5, 300, 1500]),
+                choke_percent: rng.pick(&[0, 5, 40]),
+                leave_percent: rng.pick(&[0, 10, 50]),
+                forget_percent: rng.pick(&[0, 20, 70]),
+            },
             open: None,
             next_at: rng.u64(..500),
-            stall_ms: rng.pick(&[0, 100, 1500]),
-            cursors: HashMap::new(),
         }
     }
 
-    fn on_event(&mut self, event: &StoredEvent, cx: &mut Context<'_>) {
-        let next = self.open.as_mut().and_then(|open| open.next.as_mut());
-        let next = next.expect("a feed is sent an event before `live`");
-        assert_eq!(event.offset(), *next, "a feed of {:?} skips or repeats", self.topic);
-        *next = next.next();
-        let entry = cx.oracle.ledger.entry(&self.topic, event.offset());
-        assert_eq!(event.json(), entry.json, "a feed is sent another event than was stored");
-        let named = *self.cursors.entry(Cursor::after(event)).or_insert(entry.serial);
-        assert_eq!(named, entry.serial, "one cursor names two events");
-        cx.oracle.coverage.note(Seen::FeedEvent);
+    fn open(&mut self, cx: &mut Context<'_>) {
+        let logs = cx.process.logs_of(self.reading.interest().topic());
+        let has_forgotten = cx.rng.percent(self.habits.forget_percent);
+        let resumed = (!has_forgotten).then(|| self.reading.resume(&logs, cx.oracle)).flatten();
+        let request = resumed.unwrap_or_else(|| {
+            let history = cx.rng.pick(&[0, 0, 0, 0, 1, 3, 1000]);
+            let preface = Preface { snapshot: cx.rng.percent(70), history };
+            let preface_only = preface == Preface::SNAPSHOT && cx.rng.percent(20);
+            FeedRequest { preface_only, ..self.reading.begin(&logs, preface, cx.oracle) }
+        });
+        tracing::debug!("{}: {:?} opens {request:?}", cx.now, cx.id);
+        let (conn, ticket) = (cx.connect(), cx.process.wire.ticket(cx.id));
+        cx.process.wire.connection(conn).pages_max = logs.len();
+        let is_preface_only = request.preface_only;
+        let id = cx.process.shard_of(conn).open_feed(ticket, conn, (), request);
+        self.open = Some(Open { conn, id, is_preface_only });
+    }
+
+    /// Leaves, or else stops reading for a while.
+    fn misbehave(&mut self, cx: &mut Context<'_>) {
+        let Some(Open { conn, .. }) = self.open.as_ref().filter(|_| cx.phase == Phase::Storm)
+        else {
+            return;
+        };
+        let until = cx.within(self.habits.stall_ms);
+        let connection = cx.process.wire.connection(*conn);
+        if cx.rng.percent(self.habits.leave_percent) {
+            connection.has_vanished = true;
+        } else if connection.stalled_until < cx.now {
+            connection.stalled_until = until;
+        }
     }
 
     fn on_notice(&mut self, notice: FeedNotice, cx: &mut Context<'_>) {
-        let open = self.open.as_mut().expect("only an open feed is sent anything");
         match notice {
             FeedNotice::Live(cursor) => {
-                let offset = cursor.offset().expect("a feed is live at a place in its topic");
-                let heads = open.head..=cx.oracle.ledger.head(&self.topic);
-                assert!(heads.contains(&offset), "a feed is live at {offset}, not in {heads:?}");
-                assert!(open.next.replace(offset.next()).is_none(), "a feed goes live twice");
+                self.reading.on_live(cursor, cx.oracle);
+                if self.open.as_ref().is_some_and(|open| open.is_preface_only) {
+                    cx.oracle.coverage.note(Seen::SnapshotAlone);
+                    self.hang_up(cx);
+                }
             }
-            FeedNotice::Resync(reason) => {
-                assert!(
-                    cx.plan.trims(),
-                    "a feed must resync, for {reason:?}, where nothing is dropped"
-                );
-                cx.oracle.coverage.note(Seen::FeedResync);
-                self.hang_up(cx);
-            }
+            FeedNotice::Position(cursor) => self.reading.on_position(cursor, cx.oracle),
+            FeedNotice::Heartbeat(cursor) => self.reading.on_heartbeat(cursor, cx.oracle),
+            FeedNotice::Resync(reason) => self.reading.on_resync(reason, cx.oracle),
             FeedNotice::Ended(refusal) => {
                 cx.oracle.check_refusal(&refusal);
                 self.hang_up(cx);
             }
-            other => panic!("a plain feed is sent {other:?}"),
         }
+    }
+
+    /// Whether it will never see what is sent from now on.
+    fn has_vanished(&self, cx: &mut Context<'_>) -> bool {
+        let open = self.open.as_ref().expect("only an open feed is sent anything");
+        cx.process.wire.connection(open.conn).has_vanished
     }
 }
 
@@ -96,32 +123,29 @@ impl Client for Feed {
             return;
         }
         self.next_at = cx.within(400);
-        let Some(Open { conn, .. }) = self.open else {
-            let (conn, ticket) = (cx.connect(), cx.process.wire.ticket(cx.id));
-            let id = cx.process.shard_of(conn).open_feed(
-                ticket,
-                conn,
-                (),
-                FeedRequest::new(self.topic.clone().into()),
-            );
-            let head = cx.oracle.ledger.head(&self.topic);
-            return self.open = Some(Open { conn, id, head, next: None });
-        };
-        let until = cx.within(self.stall_ms);
-        let connection = cx.process.wire.connection(conn);
-        if connection.has_vanished {
-            self.hang_up(cx);
-        } else if cx.phase == Phase::Storm && connection.stalled_until + 50 < cx.now {
-            connection.stalled_until = until;
+        match self.open {
+            None => self.open(cx),
+            Some(_) if self.has_vanished(cx) => {
+                self.hang_up(cx);
+                self.next_at = cx.within(self.habits.away_ms);
+            }
+            Some(_) => self.misbehave(cx),
         }
     }
 
     fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
         match heard {
             Heard::Answer(_, Ok(Answer::Opened)) => {}
-            Heard::Feed(FeedOutput::Notice(notice)) => self.on_notice(notice, cx),
-            Heard::Feed(FeedOutput::Events(events)) => {
-                events.iter().for_each(|event| self.on_event(event, cx));
+            Heard::Notice(_) | Heard::Events(..) if self.has_vanished(cx) => {}
+            Heard::Notice(notice) => self.on_notice(notice, cx),
+            Heard::Events(mut events, kind) => {
+                if cx.rng.percent(self.habits.choke_percent) {
+                    self.misbehave(cx);
+                }
+                if self.has_vanished(cx) {
+                    events.truncate(cx.rng.usize(..=events.len()));
+                }
+                self.reading.on_events(&events, kind, cx.oracle);
             }
             other => panic!("a feed is sent {other:?}"),
         }
@@ -139,9 +163,9 @@ impl Client for Feed {
     }
 
     fn unfinished(&self, oracle: &Oracle) -> Option<String> {
-        let (next, head) =
-            (self.open.as_ref().and_then(|it| it.next), oracle.ledger.head(&self.topic));
-        (next != Some(head.next()))
-            .then(|| format!("a feed is at {next:?}, and its topic at {head}"))
+        match self.open {
+            Some(Open { is_preface_only: false, .. }) => self.reading.unfinished(oracle),
+            _ => Some("a feed does not open".into()),
+        }
     }
 }

@@ -9,7 +9,6 @@ mod worker;
 use fastrand::Rng;
 use millrace_core::{Conn, Request, Ticket};
 
-pub(crate) use self::feed::FeedOutput;
 use crate::oracle::Oracle;
 use crate::plan::Plan;
 use crate::process::Process;
@@ -84,8 +83,8 @@ pub(crate) fn draw(plan: &Plan, oracle: &mut Oracle, rng: &mut Rng) -> Vec<Box<d
     for _ in 0..plan.workers {
         clients.push(Box::new(worker::Worker::draw(plan, &pools, rng)));
     }
-    for _ in 0..plan.feeds {
-        clients.push(Box::new(feed::Feed::draw(plan, rng)));
+    for interest in &plan.feeds {
+        clients.push(Box::new(feed::Feed::draw(interest.clone(), rng)));
     }
     clients
 }

@@ -7,12 +7,16 @@ use millrace_core::{Answer, Conn, Draft, Name, Parser, Request, Ticket};
 
 use super::{Client, Context, Phase};
 use crate::dice::Dice;
-use crate::oracle::{EventSpec, Oracle, PublishId};
+use crate::interest::{COLOURS, SUBJECTS};
+use crate::oracle::{Effect, EventSpec, Oracle, PublishId};
 use crate::plan;
 use crate::wire::Heard;
 
 /// Enough for a checkpoint to need several turns.
 const COLD_TOPICS: usize = 2000;
+
+/// Enough for a snapshot to need several pages.
+const RARE_SUBJECTS: usize = 600;
 
 pub(super) struct Publisher {
     habits: Habits,
@@ -31,6 +35,10 @@ struct Habits {
     batch_percent: u8,
     key_percent: u8,
     ttl_percent: u8,
+    rare_percent: u8,
+    /// How often an event leaves the snapshot alone, and how often one deletes its subject.
+    keep_percent: u8,
+    delete_percent: u8,
     /// How often it writes to a topic that nobody follows.
     cold_percent: u8,
 }
@@ -51,6 +59,9 @@ impl Publisher {
                 batch_percent: if is_scatterer { 0 } else { rng.pick(&[0, 10, 40]) },
                 key_percent: rng.pick(&[0, 50, 100]),
                 ttl_percent: rng.pick(&[0, 0, 0, 10]),
+                rare_percent: rng.pick(&[0, 10, 80]),
+                keep_percent: rng.pick(&[0, 10, 50]),
+                delete_percent: rng.pick(&[0, 5, 30]),
                 cold_percent: if is_scatterer { 95 } else { 3 },
             },
             conn: None,
@@ -71,6 +82,16 @@ impl Publisher {
         let count = if rng.percent(self.habits.batch_percent) { rng.usize(2..10) } else { 1 };
         let event = |_| EventSpec {
             id: oracle.new_serial(),
+            subject: match rng.percent(self.habits.rare_percent) {
+                true => format!("w/{}", rng.usize(..RARE_SUBJECTS)),
+                false => rng.pick(&SUBJECTS).into(),
+            },
+            colour: rng.pick(&COLOURS),
+            effect: match rng.u8(..100).checked_sub(self.habits.keep_percent) {
+                None => Effect::Keep,
+                Some(rest) if rest < self.habits.delete_percent => Effect::Delete,
+                Some(_) => Effect::Replace,
+            },
             key: rng.percent(self.habits.key_percent).then(|| rng.u8(..5)),
             ttl_ms: rng.percent(self.habits.ttl_percent).then(|| rng.u64(1..500)),
             padding: if rng.percent(2) { rng.usize(..6000) } else { rng.usize(..150) },

@@ -66,7 +66,7 @@ impl Oracle {
         let mut json = Vec::new();
         delivery.write_event(&mut json);
         assert!(json == event.json.as_bytes(), "{what} is not what was stored");
-        assert!(group.covers(id.offset, event), "{what} lies before the group's start");
+        assert!(group.covers(id.offset, event), "{what} is not the group's to get");
         assert!(attempt <= group.limits.attempts.end(), "{what} comes more often than maxAttempts");
 
         let entry = match id.letter {
@@ -95,6 +95,8 @@ impl Oracle {
         let is_counted = task.attempts.iter().all(|(earlier, _)| earlier != attempt);
         assert!(is_counted, "{what} comes twice as attempt {attempt}");
         task.attempts.push((*attempt, self.now.ms));
+        self.coverage.add(Seen::Filtered, group.terms.sieve.is_some().into());
+        self.coverage.add(Seen::UnderPattern, group.terms.is_under_pattern.into());
         self.coverage.add(Seen::Redelivered, (*attempt > 1).into());
         self.coverage.add(Seen::AckRepeated, std::mem::take(&mut task.is_ack_in_doubt).into());
 

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{Mode, Name, Offset, Request, Start, Subscription};
+use millrace_core::{Mode, Name, Offset, Request, Start, Subscription, Topics};
 use millrace_wal::record::{Joined, Progress, Unsettled};
 
 use super::ledger::{Entry, Ledger};
 use super::limits::Limits;
 use super::tasks::{Task, TaskId};
 use super::turns::Turns;
-use super::{Moment, Oracle};
+use super::{Moment, Oracle, families};
 use crate::coverage::{Coverage, Seen};
 use crate::plan::Terms;
 
@@ -34,12 +34,12 @@ pub(super) struct Group {
     /// The number that the log knows it by.
     pub(super) stored_as: Option<u64>,
     /// A subscribe was answered, so no crash may lose it.
-    is_confirmed: bool,
+    pub(super) is_confirmed: bool,
     /// Its only member has asked to leave.
     is_ending: bool,
     pub(super) has_ended: bool,
     /// It must get no event below this.
-    first: Offset,
+    pub(super) first: Offset,
     pub(super) tasks: BTreeMap<TaskId, Task>,
     pub(super) turns: Turns,
 }
@@ -47,6 +47,10 @@ pub(super) struct Group {
 pub(super) struct Member {
     pub(super) name: Name,
     pub(super) is_hasty: bool,
+    /// Its seats are one subscription, which comes and goes as a whole.
+    pub(super) is_under_pattern: bool,
+    /// The number that each log knows that subscription by.
+    pub(super) parents: BTreeMap<usize, u64>,
     pub(super) seats: Vec<Seat>,
 }
 
@@ -63,10 +67,18 @@ impl Group {
         self.terms.mode == Mode::LoadBalance
     }
 
-    /// Whether the event lies at or after the group's start.
+    fn topics(&self) -> Topics {
+        if self.terms.is_under_pattern {
+            families::pattern()
+        } else {
+            self.terms.topic.clone().into()
+        }
+    }
+
+    /// Whether the event lies at or after the group's start, and passes its filter.
     pub(super) fn covers(&self, offset: Offset, entry: &Entry) -> bool {
         let is_early = matches!(self.terms.start, Some(Start::Time(ms)) if entry.unix_ms < ms);
-        offset >= self.first && !is_early
+        offset >= self.first && !is_early && self.terms.sieve.passes(&entry.colour)
     }
 
     /// When the group may skip the event, if ever.
@@ -95,6 +107,9 @@ impl Group {
 
 impl Roster {
     pub(super) fn on_event(&mut self, topic: &Name, offset: Offset, entry: &Entry) {
+        if offset == Offset(1) {
+            self.on_new_topic(topic, entry.place.log);
+        }
         for group in &mut self.groups {
             let is_standing = group.stored_as.is_some() && !group.is_ending;
             if is_standing && group.terms.topic == *topic && group.covers(offset, entry) {
@@ -109,8 +124,9 @@ impl Roster {
         member: MemberId,
         only: Option<GroupId>,
     ) -> impl Iterator<Item = &mut Seat> {
-        let seats = self.members[member.0].seats.iter_mut();
-        seats.filter(move |seat| only.is_none_or(|group| seat.group == group))
+        let member = &mut self.members[member.0];
+        let only = only.filter(|_| !member.is_under_pattern);
+        member.seats.iter_mut().filter(move |seat| only.is_none_or(|group| seat.group == group))
     }
 }
 
@@ -140,6 +156,10 @@ impl Oracle {
         self.roster.members.push(Member {
             name,
             is_hasty,
+            is_under_pattern: groups
+                .iter()
+                .any(|it| self.roster.groups[it.0].terms.is_under_pattern),
+            parents: BTreeMap::new(),
             seats: groups.iter().map(seat).collect(),
         });
         id
@@ -155,12 +175,13 @@ impl Oracle {
         let group = &mut self.roster.groups[group.0];
         let is_founder = *group.founder.get_or_insert(member) == member;
         (is_founder || group.is_confirmed).then(|| {
-            let Terms { topic, mode, group, start, options } = group.terms.clone();
+            let topics = group.topics();
+            let Terms { sieve, mode, group, start, options, .. } = group.terms.clone();
             let start = start.filter(|_| is_founder);
             Request::Subscribe(Box::new(Subscription {
                 client,
-                topics: topic.into(),
-                filter: None,
+                topics,
+                filter: sieve.filter(),
                 mode,
                 group,
                 start,
@@ -170,23 +191,31 @@ impl Oracle {
     }
 
     /// A subscription is in the log. If it founds its group, that fixes what the group is owed.
-    pub(super) fn on_joined(&mut self, joined: &Joined) {
+    pub(super) fn on_joined(&mut self, joined: &Joined, log: usize) {
         let Roster { groups, members } = &mut self.roster;
         if groups.iter().any(|group| group.stored_as == Some(joined.group)) {
             return;
         }
+        let member = members.iter().position(|member| member.name.as_str() == joined.client);
+        let member = MemberId(member.expect("only workers subscribe"));
+        if members[member.0].is_under_pattern {
+            return self.on_pattern_joined(member, log, joined.group);
+        }
         // A member subscribes to one topic after another, the last seat first.
-        let member = members.iter().find(|member| member.name.as_str() == joined.client);
-        let seat = member.and_then(|member| member.seats.iter().rfind(|seat| seat.id.is_none()));
+        let seat = members[member.0].seats.iter().rfind(|seat| seat.id.is_none());
         let id = seat.map(|seat| seat.group).filter(|id| !groups[id.0].is_confirmed);
         let id = id.unwrap_or_else(|| panic!("a group of {} was lost", joined.client));
+        self.found(id, joined.group);
+    }
 
+    pub(super) fn found(&mut self, id: GroupId, stored_as: u64) {
+        let groups = &mut self.roster.groups;
         // Retention may have removed older events, but not those that another group still needs.
         let topic = groups[id.0].terms.topic.clone();
         let peers = groups.iter().filter(|group| group.terms.topic == topic);
         let needed: Vec<_> = peers.flat_map(Group::open_tasks).collect();
         let group = &mut groups[id.0];
-        (group.stored_as, group.tasks) = (Some(joined.group), BTreeMap::new());
+        (group.stored_as, group.tasks) = (Some(stored_as), BTreeMap::new());
         group.first = match group.terms.start {
             Some(Start::Latest) => self.ledger.head(&topic).next(),
             Some(Start::Offset(offset)) => offset,
@@ -222,10 +251,13 @@ impl Oracle {
     }
 
     pub(crate) fn on_subscribed(&mut self, member: MemberId, group: GroupId, id: u128) {
-        for seat in self.roster.seats(member, Some(group)) {
+        let confirm = |seat: &mut Seat| {
             assert_eq!(*seat.id.get_or_insert(id), id, "{member:?} was lost from {group:?}");
+            seat.group
+        };
+        for group in self.roster.seats(member, Some(group)).map(confirm).collect::<Vec<_>>() {
+            self.roster.groups[group.0].is_confirmed = true;
         }
-        self.roster.groups[group.0].is_confirmed = true;
     }
 
     /// Returns the request to send.
@@ -237,7 +269,7 @@ impl Oracle {
             group.is_ending = !group.is_pool();
             group.turns.release_member(member);
         }
-        let topics = only.map(|group| groups[group.0].terms.topic.clone().into());
+        let topics = only.map(|group| groups[group.0].topics());
         Request::Unsubscribe { client: self.name_of(member).clone(), topics }
     }
 
@@ -258,8 +290,14 @@ impl Oracle {
     }
 
     pub(crate) fn subscriptions(&self) -> u64 {
-        let seats = self.roster.members.iter().flat_map(|member| &member.seats);
-        seats.filter(|seat| seat.id.is_some() && seat.left.is_none()).count() as u64
+        let count = |member: &Member| {
+            let seats = member.seats.iter().filter(|seat| seat.id.is_some() && seat.left.is_none());
+            match seats.count() {
+                1.. if member.is_under_pattern => self.subscriptions_per_pattern(),
+                count => count,
+            }
+        };
+        self.roster.members.iter().map(count).sum::<usize>() as u64
     }
 
     /// An event that its group has neither acked nor dead-lettered.

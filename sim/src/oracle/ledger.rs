@@ -6,6 +6,7 @@ use std::fmt;
 use millrace_core::{Name, Offset};
 use millrace_wal::{ArchivedEvent, Position, Value};
 
+use super::journal::Fact;
 use super::{GroupId, Moment, Oracle, PublishId};
 use crate::coverage::Seen;
 use crate::plan;
@@ -24,6 +25,7 @@ pub(crate) struct Entry {
     pub(super) appended: Moment,
     /// When the broker says that it arrived.
     pub(super) unix_ms: u64,
+    pub(super) colour: String,
     pub(super) key: Option<i32>,
     pub(super) ttl_ms: Option<u64>,
     pub(super) origin: Origin,
@@ -138,11 +140,13 @@ impl Oracle {
             place,
             appended: self.moment(),
             unix_ms: event.time_ms(),
+            colour: text(event, "colour"),
             key: integer(event, "partitionkey"),
             ttl_ms: integer(event, "emttl").map(|ms| ms as u64),
             origin,
             promised_ms: None,
         };
+        self.journals[place.log].push(Fact::new(event, place.end, entry.appended));
         self.roster.on_event(&topic, offset, &entry);
         self.ledger.topics.entry(topic).or_default().push(entry);
         self.coverage.note(Seen::Stored);
@@ -157,6 +161,11 @@ impl Oracle {
         assert!(is_in_time, "event {offset} of {topic:?} is {how} before its sync");
         self.ledger.entry_mut(topic, offset).promised_ms.get_or_insert(self.now.ms);
     }
+}
+
+/// Empty if the event lacks the attribute.
+pub(super) fn text(event: &ArchivedEvent<'_>, name: &str) -> String {
+    event.attribute(name).map(|value| value.to_text().into_owned()).unwrap_or_default()
 }
 
 pub(super) fn integer(event: &ArchivedEvent<'_>, name: &str) -> Option<i32> {

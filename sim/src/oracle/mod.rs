@@ -5,7 +5,10 @@
 //! two outcomes open it allows both, which [`Moment`]s keep to the real races.
 
 mod deliveries;
+mod families;
+mod feeds;
 mod groups;
+mod journal;
 mod ledger;
 mod letters;
 mod limits;
@@ -13,16 +16,20 @@ mod publishes;
 mod tasks;
 mod turns;
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use millrace_core::{Code, Refusal};
+use millrace_core::{Code, Cursor, Refusal};
 use millrace_wal::record::Record;
 use millrace_wal::{FaultyDisk, Replayed};
 
 use self::deliveries::Ids;
+pub(crate) use self::feeds::{Reading, Wish};
 use self::groups::Roster;
 pub(crate) use self::groups::{GroupId, MemberId};
+pub(crate) use self::journal::Effect;
+use self::journal::Journal;
 use self::ledger::Ledger;
 pub(crate) use self::letters::Browse;
 use self::publishes::Publishes;
@@ -45,6 +52,10 @@ pub(crate) struct Oracle {
     publishes: Publishes,
     roster: Roster,
     ids: Ids,
+    /// One for each log.
+    journals: Vec<Journal>,
+    /// The serial of the event that each cursor has named, in any run.
+    cursors: HashMap<Cursor, u64>,
     /// Whatever was answered before this time has had its chance to reach the platter.
     stored_before_ms: u64,
     troubled_until_ms: u64,
@@ -87,6 +98,8 @@ impl Oracle {
             publishes: Publishes::default(),
             roster: Roster::default(),
             ids: Ids::default(),
+            journals: (0..plan.config.logs).map(|_| Journal::new(&plan.config)).collect(),
+            cursors: HashMap::new(),
             stored_before_ms: 0,
             troubled_until_ms: 0,
             started: Moment::default(),
@@ -126,6 +139,10 @@ impl Oracle {
         self.troubled_until_ms = self.troubled_until_ms.max(ms);
     }
 
+    pub(crate) fn is_troubled(&self) -> bool {
+        self.now.ms < self.troubled_until_ms
+    }
+
     pub(crate) fn set_clock_back(&mut self, ms: u64) {
         self.clock_lag_ms += ms;
         self.coverage.note(Seen::ClockSetBack);
@@ -147,7 +164,7 @@ impl Oracle {
                     Replayed::Record(record) => {
                         tracing::debug!("{}: {place} gets {record:?}", self.now.ms);
                         match record {
-                            Record::Joined(joined) => self.on_joined(&joined),
+                            Record::Joined(joined) => self.on_joined(&joined, log),
                             Record::Progress(progress) => self.on_progress(&progress),
                             Record::Topic(topic) => self.on_replayed(&topic, place),
                             _ => {}
@@ -155,6 +172,7 @@ impl Oracle {
                     }
                 }
             });
+            self.journals[log].trimmed_to = disk.trimmed_to();
         }
         self.note_synced(disks);
         found
@@ -199,6 +217,7 @@ impl Oracle {
         tracing::debug!("{}: the logs recover up to {ends:x?}", self.now.ms);
         let lost = self.ledger.recover(&ends, due_before_ms);
         self.coverage.add(Seen::TakenBack, lost);
+        self.journals.iter_mut().zip(ends).for_each(|(journal, end)| journal.recover(end));
         for group in &mut self.roster.groups {
             group.recover(&self.ledger, self.stored_before_ms, &mut self.coverage);
         }

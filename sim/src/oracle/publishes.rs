@@ -6,8 +6,8 @@ use std::fmt::Write;
 use millrace_core::{Code, Name, Offset, Receipt, Refusal};
 use millrace_wal::ArchivedEvent;
 
-use super::Oracle;
 use super::ledger::{Entry, Origin, integer};
+use super::{Effect, Oracle};
 use crate::clients::ClientId;
 use crate::coverage::Seen;
 
@@ -16,9 +16,13 @@ use crate::coverage::Seen;
 pub(crate) struct PublishId(usize);
 
 /// What a publisher chooses of an event.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct EventSpec {
     pub(crate) id: u64,
+    /// Empty for none.
+    pub(crate) subject: String,
+    pub(crate) colour: &'static str,
+    pub(crate) effect: Effect,
     pub(crate) key: Option<u8>,
     pub(crate) ttl_ms: Option<u64>,
     pub(crate) padding: usize,
@@ -52,8 +56,18 @@ impl Oracle {
         specs: &[EventSpec],
     ) -> (PublishId, Vec<String>) {
         let publish = self.publishes.all.len();
-        let json = |(index, EventSpec { id, key, ttl_ms, padding }): (usize, &EventSpec)| {
+        let json = |(index, spec): (usize, &EventSpec)| {
+            let EventSpec { id, subject, colour, effect, key, ttl_ms, padding } = spec;
             let mut json = format!(r#"{{"id":"{id}","publish":{publish},"index":{index}"#);
+            _ = write!(json, r#","colour":"{colour}""#);
+            if !subject.is_empty() {
+                _ = write!(json, r#","subject":"{subject}""#);
+            }
+            json += match effect {
+                Effect::Replace => "",
+                Effect::Keep => r#","emretain":false"#,
+                Effect::Delete => r#","emdelete":true"#,
+            };
             key.iter().for_each(|key| _ = write!(json, r#","partitionkey":{key}"#));
             ttl_ms.iter().for_each(|ms| _ = write!(json, r#","emttl":{ms}"#));
             let data = "x".repeat(*padding);

@@ -29,6 +29,8 @@ struct State {
     tails: VecDeque<Tail>,
     /// What [`FaultyDisk::read_appended`] last found in the newest of them.
     last_append: Option<(u32, Range<usize>)>,
+    /// The highest that a layout among those appends has named as the first whole segment.
+    first_whole: u32,
     space: usize,
     fail_next_sync: bool,
     /// How many more operations succeed before the machine stops.
@@ -91,6 +93,7 @@ impl FaultyDisk {
             unsynced_names: BTreeMap::new(),
             tails: VecDeque::new(),
             last_append: None,
+            first_whole: 1,
             space: usize::MAX,
             fail_next_sync: false,
             operations_left: None,
@@ -110,7 +113,7 @@ impl FaultyDisk {
 
     /// Shows what has been appended since the last call, each with the position of its end.
     pub fn read_appended(&self, mut show: impl FnMut(Replayed<'_>, Position)) {
-        let State { tails, last_append, .. } = &mut *self.state();
+        let State { tails, last_append, first_whole, .. } = &mut *self.state();
         *last_append = None;
         for Tail { segment, mapping, read, .. } in &mut *tails {
             let bytes = mapping.bytes();
@@ -124,12 +127,21 @@ impl FaultyDisk {
                 match frame.content().expect("a log appends only valid frames") {
                     Content::Event(event) => show(Replayed::Event(event, frame.mark()), end),
                     Content::Record(record) => show(Replayed::Record(record), end),
+                    Content::Layout(layout) => *first_whole = layout.first_whole.max(*first_whole),
                     _ => {}
                 }
             }
         }
         while tails.len() > 1 && tails[0].synced == tails[0].read && tails[1].synced > 0 {
             tails.pop_front();
+        }
+    }
+
+    /// The furthest that retention has come, in any run, by what [`Self::read_appended`] has read.
+    pub fn trimmed_to(&self) -> Position {
+        match self.state().first_whole {
+            1 => Position::default(),
+            segment => Position::new(segment, 0),
         }
     }
 
