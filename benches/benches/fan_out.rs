@@ -12,28 +12,6 @@ use millrace_core::{
 };
 use millrace_wal::MemoryDisk;
 
-const CONFIG: Config = Config {
-    logs: 1,
-    sync_interval_ms: Some(100),
-    segment_bytes: 16 << 20,
-    retention_bytes: 256 << 20,
-    retention_ms: 3_600_000,
-    topics_max: 1,
-    event_bytes_max: EVENT_BYTES,
-    dedup_window_ms: None,
-    dedup_bytes: 0,
-    ack_timeout_ms: 30_000,
-    attempts_max: 6,
-    inflight_max: 1000,
-    idle_expiry_ms: 3_600_000,
-    respect_ttl: true,
-    cache_events_max: 1000,
-    cache_expiry_ms: 180_000,
-    cache_bytes: 256 << 20,
-    snapshot_expiry_ms: None,
-    snapshot_bytes: 16 << 20,
-};
-
 /// Clients that always have room, and count down what they are owed.
 struct Clients {
     answers_due: usize,
@@ -74,8 +52,15 @@ struct Fixture {
 
 impl Fixture {
     fn new(feeds: usize) -> Self {
-        let stores =
-            vec![Store::open(LogId(0), Arc::new(MemoryDisk), &Broker::new(CONFIG), 1).unwrap()];
+        let stores = vec![
+            Store::open(
+                LogId(0),
+                Arc::new(MemoryDisk),
+                &Broker::new(Config { sync_interval_ms: Some(100), ..Config::example() }),
+                1,
+            )
+            .unwrap(),
+        ];
         let placement = Arc::new(Placement::new(&stores, 1, Vec::new()));
         let mut shard = Shard::new(ShardId(0), placement, stores, Arc::default(), [0; 32]);
         let topic = Name::topic("fx").unwrap();

@@ -7,6 +7,7 @@ use millrace_wal::Usage;
 
 use crate::cache::Budget;
 use crate::event::BATCH_EVENTS_MAX;
+use crate::{Mirroring, Topics};
 
 /// The settings that the logic depends on. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
@@ -34,9 +35,41 @@ pub struct Config {
     pub cache_bytes: u64,
     pub snapshot_expiry_ms: Option<u64>,
     pub snapshot_bytes: u64,
+    /// Present where a backend is the store.
+    pub mirroring: Option<Mirroring>,
+    /// The topics that are copied to a backend.
+    pub forwarded: Vec<Topics>,
 }
 
 impl Config {
+    /// One log with ample limits, for tests and benches.
+    #[doc(hidden)]
+    pub fn example() -> Self {
+        Self {
+            logs: 1,
+            sync_interval_ms: None,
+            segment_bytes: 16 << 20,
+            retention_bytes: 256 << 20,
+            retention_ms: 3_600_000,
+            topics_max: 1000,
+            event_bytes_max: 1 << 20,
+            dedup_window_ms: None,
+            dedup_bytes: 0,
+            ack_timeout_ms: 30_000,
+            attempts_max: 6,
+            inflight_max: 1000,
+            idle_expiry_ms: 3_600_000,
+            respect_ttl: true,
+            cache_events_max: 1000,
+            cache_expiry_ms: 180_000,
+            cache_bytes: 256 << 20,
+            snapshot_expiry_ms: None,
+            snapshot_bytes: 16 << 20,
+            mirroring: None,
+            forwarded: Vec::new(),
+        }
+    }
+
     /// The most JSON that one batch may have.
     pub fn batch_bytes_max(&self) -> usize {
         16 * self.event_bytes_max

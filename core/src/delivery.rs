@@ -71,6 +71,11 @@ impl Delivery {
         self.id.offset
     }
 
+    /// The event as it is stored.
+    pub fn event(&self) -> &StoredEvent {
+        &self.event
+    }
+
     /// Appends the event's JSON. A replayed event comes without what its dead letter added.
     pub fn write_event(&self, out: &mut Vec<u8>) {
         let json = self.event.json().as_bytes();

@@ -36,7 +36,7 @@ mod switchboard;
 mod time;
 mod topics;
 
-pub use backend::{Origin, TailFrom};
+pub use backend::{Deferred, Errand, Mirrored, Mirroring, Origin, Publisher, TailFrom};
 pub use config::{Broker, Config};
 pub use cursor::{Cursor, FeedCursor};
 pub use delivery::{Delivery, DeliveryId};

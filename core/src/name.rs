@@ -13,6 +13,9 @@ pub(crate) const DEAD_LETTER_SUFFIX: &str = "_DLQ";
 /// A control character, so no name can hold it.
 const TENANT_SEPARATOR: char = '\u{1f}';
 
+/// Another, which stands between a backend's topic and the number of a private mirror of it.
+const PRIVATE_SEPARATOR: char = '\u{1e}';
+
 /// A name within a tenant. Its key, which the log stores, is `tenant`, a separator and the name; for
 /// the default tenant, just the name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -70,7 +73,37 @@ impl Name {
 
     /// The name in a key, such as a stored event's topic.
     pub fn in_key(key: &str) -> &str {
+        let key = shared(key);
         key.split_once(TENANT_SEPARATOR).map_or(key, |(_, name)| name)
+    }
+
+    /// The `clientId` under which events are forwarded to a backend. No client can use it.
+    pub fn forwarder() -> Self {
+        Self(format!("forwarding{PRIVATE_SEPARATOR}").into())
+    }
+
+    pub(crate) fn private(&self, number: u64) -> Self {
+        Self(format!("{}{PRIVATE_SEPARATOR}{number:x}", self.0).into())
+    }
+
+    /// Whether it names a copy of a backend's topic that one subscription has to itself.
+    pub fn is_private(&self) -> bool {
+        self.0.contains(PRIVATE_SEPARATOR)
+    }
+
+    /// The topic that it is a private copy of, or else itself.
+    #[must_use]
+    pub fn to_shared(&self) -> Self {
+        Self::from_key(self.shared())
+    }
+
+    pub(crate) fn shared(&self) -> &str {
+        shared(&self.0)
+    }
+
+    /// Whether it is in the catalog for the broker's own ends, so that no pattern selects it.
+    pub(crate) fn is_internal(&self) -> bool {
+        self.is_pattern() || self.is_private()
     }
 
     /// Whether it stands in the catalog for a pattern that is subscribed to.
@@ -81,17 +114,22 @@ impl Name {
     /// The topic that takes this one's dead letters.
     #[must_use]
     pub fn dead_letters(&self) -> Self {
-        Self(format!("{}{DEAD_LETTER_SUFFIX}", self.0).into())
+        Self(format!("{}{DEAD_LETTER_SUFFIX}", self.shared()).into())
     }
 
-    pub(crate) fn is_dead_letters(&self) -> bool {
+    /// Whether it is a dead-letter topic.
+    pub fn is_dead_letters(&self) -> bool {
         self.0.ends_with(DEAD_LETTER_SUFFIX)
     }
 
     /// The key of the topic that this one holds the dead letters of, or else its own.
     pub(crate) fn source_key(&self) -> &str {
-        self.0.trim_end_matches(DEAD_LETTER_SUFFIX)
+        self.shared().trim_end_matches(DEAD_LETTER_SUFFIX)
     }
+}
+
+fn shared(key: &str) -> &str {
+    key.split_once(PRIVATE_SEPARATOR).map_or(key, |(shared, _)| shared)
 }
 
 impl Borrow<str> for Name {

@@ -3,7 +3,7 @@
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
-use crate::{Cursor, Delivery, Draft, FeedNotice, Refusal, Run};
+use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Run};
 
 /// The caller's name for one request. It may be used again once that is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +18,8 @@ pub struct Conn(pub u64);
 pub enum Answer {
     /// The events are stored.
     Accepted(Receipt),
+    /// The backend has the events, the last of them here.
+    Relayed(Origin),
     /// The subscription with this id is stored.
     Subscribed(Uuid),
     /// So many subscriptions were removed, deliveries settled or given back, or replies passed on.

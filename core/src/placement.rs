@@ -19,6 +19,7 @@ pub struct ShardId(pub u16);
 pub struct Placement {
     logs: usize,
     shards: usize,
+    has_adapter: bool,
     pins: Vec<(Pattern, LogId)>,
     /// Topics that were created under other pins, and stay where their events are.
     strays: HashMap<Box<str>, LogId>,
@@ -28,7 +29,13 @@ impl Placement {
     /// Places new topics by the first of `pins` that matches, or else by hash. `stores` are all the
     /// broker's logs, whose topics stay where they are.
     pub fn new(stores: &[Store], shards: usize, pins: Vec<(Pattern, LogId)>) -> Self {
-        let mut placement = Self { logs: stores.len(), shards, pins, strays: HashMap::default() };
+        let mut placement = Self {
+            logs: stores.len(),
+            shards,
+            has_adapter: false,
+            pins,
+            strays: HashMap::default(),
+        };
         for store in stores {
             for topic in store.topic_names() {
                 if !topic.is_pattern() && placement.log_of(topic) != store.id() {
@@ -37,6 +44,17 @@ impl Placement {
             }
         }
         placement
+    }
+
+    /// Adds a shard that has no logs and no connections, for the adapter.
+    #[must_use]
+    pub fn with_adapter(self) -> Self {
+        Self { has_adapter: true, ..self }
+    }
+
+    /// The adapter's shard, which is numbered after the others.
+    pub fn adapter(&self) -> Option<ShardId> {
+        self.has_adapter.then_some(ShardId(self.shards as u16))
     }
 
     /// The shard that runs `log`.
@@ -67,7 +85,7 @@ impl Placement {
     }
 
     pub(crate) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards as u16).map(ShardId)
+        (0..self.shards as u16).map(ShardId).chain(self.adapter())
     }
 
     /// Where `log` is among the logs of its shard.

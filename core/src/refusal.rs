@@ -37,6 +37,10 @@ pub enum Code {
     StorageFailed,
     /// Stored events cannot be read.
     StorageDamaged,
+    /// The backend is away, or did not answer in time.
+    BackendUnavailable,
+    /// The backend refuses the broker's credentials.
+    BackendDenied,
     /// The broker is stopping.
     Draining,
 }

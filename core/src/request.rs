@@ -2,7 +2,7 @@
 
 use millrace_wal::Offset;
 
-use crate::{DeliveryId, Draft, Filter, Name, Topics};
+use crate::{DeliveryId, Draft, Filter, Mirrored, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
 #[derive(Debug)]
@@ -26,6 +26,10 @@ pub enum Request {
     BrowseLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
     ReplayLetters { topic: Name, max: usize },
+    /// From the adapter: starts mirroring a backend's topic before its first use.
+    Follow(Name),
+    /// From the adapter: stores what a tail has brought. It is answered when the tail may go on.
+    Mirror(Box<Mirrored>),
 }
 
 /// What a client wants of a topic.

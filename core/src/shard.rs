@@ -8,11 +8,11 @@ use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::SeedableRng;
 
 use crate::edge::Edge;
-use crate::message::{Addressed, Context};
+use crate::message::{Addressed, Command, Context};
 use crate::switchboard::Switchboard;
 use crate::{
-    Conn, ConsumerId, FeedId, FeedRequest, LogId, Message, Millis, Name, Now, Outlet, Placement,
-    Request, ShardId, Stats, Store, Ticket,
+    Answer, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LogId, Message, Millis, Name,
+    Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId, Stats, Store, Ticket,
 };
 
 /// How often a turn goes back to the messages that the shard has sent itself. That lets a local
@@ -29,6 +29,7 @@ pub struct Shard<Tag> {
     edge: Edge<Tag>,
     stores: Vec<Store>,
     switchboard: Switchboard,
+    errands: Vec<Errand>,
     is_draining: bool,
 }
 
@@ -59,6 +60,7 @@ impl<Tag: Copy> Shard<Tag> {
             edge: Edge::new(),
             stores,
             switchboard: Switchboard::default(),
+            errands: Vec::new(),
             is_draining: false,
         }
     }
@@ -146,10 +148,11 @@ impl<Tag: Copy> Shard<Tag> {
             for _ in 0..cx.inbox.len() {
                 match cx.inbox.pop_front().expect("they were just counted").0 {
                     Addressed::Store(log, command) => {
-                        self.stores[cx.placement.index_in_shard(log)].handle(command, cx)
+                        self.stores[cx.placement.index_in_shard(log)].receive(command, cx)
                     }
                     Addressed::Edge(notice) => self.edge.handle(notice, cx, out),
                     Addressed::Switchboard(call) => self.switchboard.handle(call, cx),
+                    Addressed::Adapter(errand) => self.errands.push(*errand),
                 }
             }
             self.stores.iter_mut().for_each(|store| store.dispatch(cx));
@@ -191,6 +194,21 @@ impl<Tag: Copy> Shard<Tag> {
     /// The next job for the disk. Those of one log and lane must run in order.
     pub fn poll_job(&mut self) -> Option<(LogId, Job)> {
         self.stores.iter_mut().find_map(|store| Some((store.id(), store.poll_job()?)))
+    }
+
+    /// On the adapter's shard: what the stores have asked of it.
+    pub fn take_errands(&mut self) -> Vec<Errand> {
+        std::mem::take(&mut self.errands)
+    }
+
+    /// Ends an [`Errand::Produce`], with the place of its last event.
+    pub fn answer_publisher(&mut self, publisher: Publisher, outcome: Result<Origin, Refusal>) {
+        self.cx.answer(publisher.0, outcome.map(Answer::Relayed));
+    }
+
+    /// Ends an [`Errand::CatchUp`].
+    pub fn resume(&mut self, Deferred(log, command): Deferred) {
+        self.cx.command(log, Command::Resume(command));
     }
 
     /// From now on, polls and requests are answered without waiting.

@@ -99,6 +99,8 @@ metrics! {
         feeds_behind: counter "millrace_feeds_behind_total",
         /// Times that a feed was told to resync.
         feed_resyncs: counter "millrace_feed_resyncs_total",
+        /// Events that wait to be forwarded to the backend, or for its answer.
+        forward_lag: gauge "millrace_forward_lag",
         /// Subjects in the caches.
         subjects: gauge "millrace_subjects",
         /// Events that left a subject's history early, for lack of cache.size.

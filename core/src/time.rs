@@ -6,7 +6,8 @@ pub struct Millis(pub u64);
 
 impl Millis {
     /// The first reading at which `ms` have surely passed. Readings are rounded down, hence the one.
-    pub(crate) fn after(self, ms: u64) -> Self {
+    #[must_use]
+    pub fn after(self, ms: u64) -> Self {
         Self(self.0.saturating_add(ms).saturating_add(u64::from(ms > 0)))
     }
 }

@@ -35,6 +35,11 @@ impl Topics {
         self.pattern.is_none().then_some(&self.name)
     }
 
+    /// Whether a topic is among them.
+    pub fn covers(&self, topic: &Name) -> bool {
+        self.matches(topic.key())
+    }
+
     pub(crate) fn name(&self) -> &Name {
         &self.name
     }

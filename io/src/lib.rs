@@ -24,5 +24,5 @@ pub use mailbox::Mailbox;
 pub use net::{ConnId, Event, Net, Received};
 pub use output::Shared;
 pub use sender::Shaping;
-pub use thread::{pin_to_core, usable_cores};
+pub use thread::{pin_to_cores, usable_cores};
 pub use worker::Worker;

@@ -12,10 +12,10 @@ pub fn usable_cores() -> io::Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|core| set.is_set(*core)).collect())
 }
 
-/// Keeps the calling thread on one core.
-pub fn pin_to_core(core: usize) -> io::Result<()> {
+/// Keeps the calling thread on these cores, and so the threads that it starts.
+pub fn pin_to_cores(cores: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    set.set(core);
+    cores.iter().for_each(|core| set.set(*core));
     Ok(sched_setaffinity(None, &set)?)
 }
 

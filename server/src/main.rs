@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod backend;
 mod client;
 mod logging;
 mod serve;
@@ -13,12 +14,14 @@ mod settings;
 mod shard;
 mod wal_tool;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::backend::Connect;
 use crate::settings::Loaded;
 
 /// A thread-per-core event broker. Without a command, it serves.
@@ -63,7 +66,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),
-        Command::Config(sources) => with_settings(&sources, |loaded| {
+        Command::Config(sources) => with_settings(&sources, |loaded, _| {
             loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
             Ok(io::stdout().write_all(loaded.render().as_bytes())?)
         }),
@@ -79,12 +82,18 @@ fn main() -> ExitCode {
 
 fn with_settings(
     sources: &Sources,
-    run: impl FnOnce(Loaded) -> anyhow::Result<()>,
+    run: impl FnOnce(Loaded, Option<Connect>) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    match settings::load(sources.config.as_deref(), &sources.defines, |name| {
-        std::env::var(name).ok()
-    }) {
-        Ok(loaded) => run(loaded).map(|()| ExitCode::SUCCESS),
+    let text = |(name, value): (OsString, OsString)| {
+        Some((name.into_string().ok()?, value.into_string().ok()?))
+    };
+    let load = || {
+        let env = std::env::vars_os().filter_map(text).collect();
+        let loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
+        anyhow::Ok((backend::prepare(&loaded.settings, &loaded.kafka_client)?, loaded))
+    };
+    match load() {
+        Ok((backend, loaded)) => run(loaded, backend).map(|()| ExitCode::SUCCESS),
         Err(error) => {
             eprintln!("error: {error}");
             Ok(ExitCode::from(USAGE))

@@ -126,6 +126,8 @@ fn draw_config(rng: &mut Rng) -> Config {
         snapshot_expiry_ms: rng.pick(&[None, None, None, Some(700)]),
         snapshot_bytes: (retention_bytes / rng.pick(&[10, 4]))
             .min(rng.pick(&[AMPLE_BYTES, 16 << 10])),
+        mirroring: None,
+        forwarded: Vec::new(),
     }
 }
 

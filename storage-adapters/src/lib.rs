@@ -2,12 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod backend;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 pub mod names;
 pub mod record;
 #[cfg(feature = "rocketmq")]
 pub mod rocketmq;
+mod stats;
 
+pub use adapter::{Adapter, PRODUCE_TIMEOUT, Tuning};
 pub use backend::{
     Backend, Common, Fault, FaultKind, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,
 };
+pub use stats::{Stats, Status};

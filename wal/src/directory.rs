@@ -8,6 +8,8 @@ use crate::{FORMAT_VERSION, FileDisk};
 
 const LOCK: &str = "lock";
 const MANIFEST: &str = "manifest";
+/// Names the backend that the logs mirror. Without it, they are the truth themselves.
+const BACKEND: &str = "backend";
 
 /// The hash that places a topic in a log. Changing it would strand every stored topic.
 const PLACEMENT: &str = "xxh3-64";
@@ -38,6 +40,16 @@ pub enum DirectoryError {
         path: PathBuf,
         /// Which of the two.
         problem: &'static str,
+    },
+    /// It was used with another storage type.
+    #[error("{} was used with {used}, and cannot be with {wanted}; choose another directory", path.display())]
+    OtherStorage {
+        /// The directory.
+        path: PathBuf,
+        /// What it holds.
+        used: String,
+        /// What was asked for.
+        wanted: String,
     },
     /// There is no data directory there.
     #[error("{} is not a Millrace data directory", .0.display())]
@@ -86,6 +98,30 @@ impl Directory {
         Ok(directory)
     }
 
+    /// Gives an unused directory to a backend, or to none, and refuses a used one to any other.
+    pub fn dedicate(&self, backend: Option<&str>) -> Result<(), DirectoryError> {
+        let path = self.path.join(BACKEND);
+        let dedicate = || {
+            let used = path.try_exists()?.then(|| fs::read_to_string(&path)).transpose()?;
+            let used = used.map(|text| text.trim().to_owned());
+            match backend {
+                _ if used.as_deref() == backend => return Ok(None),
+                _ if self.is_used() => return Ok(Some(used)),
+                Some(backend) => fs::write(&path, format!("{backend}\n"))
+                    .and_then(|()| File::open(&path)?.sync_all())?,
+                None => fs::remove_file(&path)?,
+            }
+            self.sync_names().map(|()| None)
+        };
+        let Some(used) = dedicate().map_err(io_error(&path))? else { return Ok(()) };
+        let describe = |backend: Option<&str>| format!("storage type {}", backend.unwrap_or("wal"));
+        Err(DirectoryError::OtherStorage {
+            path: self.path.clone(),
+            used: describe(used.as_deref()),
+            wanted: describe(backend),
+        })
+    }
+
     /// How many logs it has. That is fixed when it is made.
     pub fn logs(&self) -> usize {
         self.logs
@@ -124,10 +160,13 @@ impl Directory {
 
     /// Whether nothing was ever stored here. A kill during creation leaves empty folders.
     fn is_blank(&self) -> Result<bool, DirectoryError> {
-        let has_files =
-            |log| fs::read_dir(self.folder(log)).is_ok_and(|mut files| files.next().is_some());
         let manifest = self.path.join(MANIFEST);
-        Ok(!manifest.try_exists().map_err(io_error(&manifest))? && !(0..self.logs).any(has_files))
+        Ok(!manifest.try_exists().map_err(io_error(&manifest))? && !self.is_used())
+    }
+
+    fn is_used(&self) -> bool {
+        (0..self.logs)
+            .any(|log| fs::read_dir(self.folder(log)).is_ok_and(|mut files| files.next().is_some()))
     }
 
     /// Makes the folders first: a manifest vouches for them.

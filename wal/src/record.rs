@@ -184,6 +184,37 @@ pub struct Snapshot {
     pub json_len: u32,
 }
 
+/// How far a backend's topic has been copied into the log.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Mirrored {
+    /// The key of the topic that holds the copy.
+    pub topic: String,
+    /// The Unix time from which it is copied, while no partition is known.
+    pub since_ms: u64,
+    /// Where the log was when the copy began, unless that left out some of the backend's records.
+    pub whole_after: Option<u64>,
+    /// The partitions that have moved. Others stay as earlier records left them.
+    pub next: Vec<Next>,
+}
+
+impl Mirrored {
+    /// An upper bound on what it takes in the log.
+    pub fn stored_bytes_max(&self) -> usize {
+        let parts =
+            self.topic.len() + crate::frame::ALIGN + self.next.len() * size_of::<ArchivedNext>();
+        crate::frame::bytes_for(size_of::<ArchivedMirrored>() + parts)
+    }
+}
+
+/// The first record of one partition that has not been copied.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Next {
+    /// The backend's number for it.
+    pub partition: u32,
+    /// The backend's offset.
+    pub offset: u64,
+}
+
 /// The first frame of every segment.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) struct Begin {
@@ -265,6 +296,7 @@ records! {
     22 => Seen,
     23 => Filtered,
     24 => Snapshots,
+    25 => Mirrored,
 }
 
 type Serializer<'a> =

@@ -65,6 +65,10 @@ impl<Tag: Copy> Edge<Tag> {
             Request::Unsubscribe { client, topics } => {
                 return self.scatter(ticket, unsubscribing(&client, topics, to, cx), cx);
             }
+            Request::Follow(topic) => (placement.log_of(&topic), Write::Follow(topic)),
+            Request::Mirror(mirrored) => {
+                (placement.log_of(&mirrored.stream), mirrored.into_write())
+            }
             Request::BrowseLetters { topic, after, max } => (
                 placement.log_of(&topic),
                 Write::ScanLetters(LetterScan::browse(&topic, after, max)),

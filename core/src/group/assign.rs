@@ -83,9 +83,8 @@ impl Group {
 
     /// The newest event stays even if it is larger than the cap.
     fn is_overflowing(&self, topic: Extent) -> bool {
-        let unsettled = self.window.len() as u64 + topic.head.next().0.saturating_sub(self.next.0);
         self.limits.drop_oldest
-            && unsettled > 1
+            && self.unsettled(topic) > 1
             && self.backlog_bytes(topic) > self.limits.backlog_bytes_max
     }
 

@@ -178,6 +178,11 @@ impl Group {
         self.window.len()
     }
 
+    /// How many events it has yet to settle, taken up or not.
+    pub(crate) fn unsettled(&self, topic: Extent) -> u64 {
+        self.window.len() as u64 + topic.head.next().0.saturating_sub(self.next.0)
+    }
+
     pub(crate) fn backlog_bytes(&self, topic: Extent) -> u64 {
         topic.bytes.saturating_sub(self.taken_bytes) + self.window.bytes()
     }

@@ -18,8 +18,8 @@ use crate::cursor::Place;
 use crate::edge::{ChannelId, ConsumerId, FeedId};
 use crate::store::LetterScan;
 use crate::{
-    Answer, Delivery, DeliveryId, Draft, LogId, Millis, Name, Now, Placement, Refusal, Resync,
-    ShardId, Stats, Subscription, Ticket, Topics,
+    Answer, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Origin, Placement,
+    Refusal, Resync, ShardId, Stats, Subscription, Ticket, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -31,6 +31,7 @@ pub(crate) enum Addressed {
     Store(LogId, Command),
     Edge(Notice),
     Switchboard(Call),
+    Adapter(Box<Errand>),
 }
 
 /// Where an answer goes.
@@ -90,6 +91,8 @@ pub(crate) enum Command {
     Consumed(ShardId, usize),
     /// Answered by `Page`.
     Page(Box<PageRequest>),
+    /// One that was deferred, on its way back from the adapter.
+    Resume(Box<Command>),
 }
 
 /// A command that may have to wait for the log.
@@ -106,6 +109,14 @@ pub(crate) enum Write {
         topics: Option<Topics>,
     },
     ScanLetters(Box<LetterScan>),
+    Follow(Name),
+    /// `skips` says that the backend has earlier records than these, in some partition.
+    Mirror {
+        stream: Name,
+        events: Box<[Draft]>,
+        next: Box<[Origin]>,
+        skips: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -197,6 +208,11 @@ impl Context {
 
     pub(crate) fn call(&mut self, shard: ShardId, call: Call) {
         self.send(shard, Addressed::Switchboard(call));
+    }
+
+    pub(crate) fn errand(&mut self, errand: Errand) {
+        let adapter = self.placement.adapter().expect("a broker that mirrors has an adapter");
+        self.send(adapter, Addressed::Adapter(Box::new(errand)));
     }
 
     pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, Refusal>) {

@@ -3,7 +3,7 @@
 //! What is stored changes only through [`Catalog::apply`], whether a record was appended a moment
 //! ago or is being replayed, so a restart cannot arrive at a different state.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -14,6 +14,7 @@ use millrace_wal::record::{self, Record};
 use rangemap::RangeInclusiveSet;
 
 use super::doze::Groups;
+use super::mirror::Mirror;
 
 use crate::group::{Extent, Group, GroupId, MemberId};
 use crate::message::{Consumer, Fetch};
@@ -82,7 +83,7 @@ pub(super) struct Tracked {
     pub(super) review_at: Millis,
     /// When its last member unsubscribed.
     pub(super) emptied_at: Millis,
-    /// What it has added to the gauge of pending deliveries.
+    /// What it has added to the gauge of pending deliveries, or to that of forwarding.
     pub(super) reported_pending: usize,
 }
 
@@ -122,7 +123,7 @@ pub(super) struct Membership {
 
 pub(super) struct Catalog {
     log: LogId,
-    broker: Arc<Broker>,
+    pub(super) broker: Arc<Broker>,
     pub(super) topics: TopicTable,
     /// For each dead-letter topic, the letters that were replayed.
     pub(super) replayed: BTreeMap<TopicId, RangeInclusiveSet<u64>>,
@@ -135,6 +136,11 @@ pub(super) struct Catalog {
     pub(super) dirty: VecDeque<GroupId>,
     /// Clients that have come or gone, of which the edges have not been told.
     pub(super) presence: Vec<(Name, bool)>,
+    /// The topics that are copies of a backend's.
+    pub(super) mirrors: BTreeMap<TopicId, Mirror>,
+    pub(super) private_streams: BTreeSet<TopicId>,
+    /// Mirrors that have begun or ended, of which the adapter has not been told.
+    pub(super) mirror_news: Vec<TopicId>,
 }
 
 impl Catalog {
@@ -150,6 +156,9 @@ impl Catalog {
             subscriptions: 0,
             dirty: VecDeque::new(),
             presence: Vec::new(),
+            mirrors: BTreeMap::new(),
+            private_streams: BTreeSet::new(),
+            mirror_news: Vec::new(),
         }
     }
 
@@ -172,6 +181,7 @@ impl Catalog {
             let parents = self.parents_for(&name);
             let id = self.topics.insert_full(name, Topic::default()).0;
             parents.into_iter().for_each(|parent| self.add_child(parent, id));
+            self.forward(id);
             id
         })
     }
@@ -252,6 +262,7 @@ impl Catalog {
                     tracked.group.restore(&progress);
                 }
             }
+            Record::Mirrored(mirrored) => self.apply_mirrored(&mirrored),
             Record::Seen(_) | Record::Snapshots(_) => {}
         }
     }
@@ -306,10 +317,20 @@ impl Catalog {
             Client::default()
         });
         client.memberships.entry(tracked.seat).or_insert_with(|| {
-            self.subscriptions += 1;
+            self.subscriptions += usize::from(!tracked.seat.is_forwarding());
             client.dormant.push(tracked.seat);
             Membership { group, member: tracked.group.join(name, subscription), ready: false }
         });
+    }
+
+    /// Makes a new member live. A client that is waiting for deliveries shows no further sign of life.
+    pub(super) fn enliven(&mut self, client: &Name, seat: Seat) {
+        let Membership { group, member, .. } = self.clients[client].memberships[&seat];
+        self.groups
+            .get_mut(&group)
+            .expect("a membership's group exists")
+            .group
+            .set_live(member, true);
     }
 
     fn leave(&mut self, group: GroupId, client_key: &str) {
@@ -351,5 +372,6 @@ impl Catalog {
         groups.all.remove(&id);
         groups.awake.remove(&id);
         self.topics[topic].groups.take_if(|groups| groups.all.is_empty());
+        self.review_mirror(topic);
     }
 }

@@ -19,6 +19,8 @@ pub(super) enum Checkpoint {
     Replayed(TopicId, u64),
     /// The snapshots between these positions. Later ones follow from their events.
     Snapshots(Position, Position),
+    /// The mirrors, from that of this topic.
+    Mirrors(TopicId),
     Groups(Bound<GroupId>),
     /// The events that deduplication remembers, by their numbers.
     Seen {
@@ -93,7 +95,7 @@ impl Store {
             }
             Checkpoint::Replayed(topic, from) => {
                 let Some((&id, replayed)) = catalog.replayed.range(topic..).next() else {
-                    return then(Checkpoint::Groups(Bound::Unbounded));
+                    return then(Checkpoint::Mirrors(0));
                 };
                 let spans = replayed.overlapping(from..=u64::MAX).take(SLICE);
                 let spans: Vec<_> =
@@ -108,6 +110,13 @@ impl Store {
                     Some(next),
                 )
             }
+            Checkpoint::Mirrors(from) => match catalog.mirrors.range(from..).next() {
+                Some((&id, _)) => (
+                    vec![Record::Mirrored(catalog.mirror_record(id))],
+                    Some(Checkpoint::Mirrors(id + 1)),
+                ),
+                None => then(Checkpoint::Groups(Bound::Unbounded)),
+            },
             Checkpoint::Groups(after) => {
                 match catalog.groups.range((after, Bound::Unbounded)).next() {
                     Some((&id, _)) => {

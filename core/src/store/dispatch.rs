@@ -118,10 +118,14 @@ impl Store {
     /// Passes on what a step has changed: to consumers, the timers, the gauge and the next save.
     fn conclude(&mut self, id: GroupId, letters_wait: bool, cx: &mut Context) {
         let tracked = self.catalog.groups.get_mut(&id).expect("the group was just stepped");
-        let pending = tracked.group.pending();
-        cx.stats
-            .pending
-            .add(pending.wrapping_sub(std::mem::replace(&mut tracked.reported_pending, pending)));
+        let (gauge, pending) = match tracked.seat.is_forwarding() {
+            true => (
+                &cx.stats.forward_lag,
+                tracked.group.unsettled(self.catalog.topics[tracked.seat.topic].extent) as usize,
+            ),
+            false => (&cx.stats.pending, tracked.group.pending()),
+        };
+        gauge.add(pending.wrapping_sub(std::mem::replace(&mut tracked.reported_pending, pending)));
         if tracked.group.changed && !std::mem::replace(&mut tracked.unsaved, true) {
             self.upkeep.unsaved.push_back(id);
         }

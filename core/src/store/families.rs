@@ -21,7 +21,7 @@ impl Catalog {
     pub(super) fn selected_by(&self, pattern: &Topics) -> Vec<TopicId> {
         let names = self.topics.keys().enumerate();
         names
-            .filter(|(_, name)| !name.is_pattern() && pattern.matches(name.key()))
+            .filter(|(_, name)| !name.is_internal() && pattern.matches(name.key()))
             .map(|(id, _)| id)
             .collect()
     }
@@ -48,7 +48,7 @@ impl Catalog {
 
     pub(super) fn parents_for(&self, topic: &Name) -> Vec<GroupId> {
         let mut parents = Vec::new();
-        if !topic.is_pattern() {
+        if !topic.is_internal() {
             self.parents.visit(topic, |parent| parents.push(*parent));
         }
         parents
@@ -70,10 +70,6 @@ impl Catalog {
         self.set_filter(id, filter);
         self.groups.get_mut(&id).expect("it was just added").group.stagger(topic);
         members.into_iter().for_each(|(client, subscription)| self.join(id, client, subscription));
-        // A client that is waiting for deliveries shows no further sign of life.
-        for client in live {
-            let member = self.clients[&client].memberships[&seat].member;
-            self.groups.get_mut(&id).expect("just added").group.set_live(member, true);
-        }
+        live.iter().for_each(|client| self.enliven(client, seat));
     }
 }

@@ -10,7 +10,9 @@ mod dedup;
 mod dispatch;
 mod doze;
 mod families;
+mod forwarding;
 mod letters;
+mod mirror;
 mod pages;
 mod publish;
 mod recovery;
@@ -38,7 +40,7 @@ use self::watch::Watchers;
 use crate::cache::Cache;
 use crate::group::{GroupId, Want};
 use crate::message::{Command, Context, PageRequest, ReturnTo, Write};
-use crate::{Answer, Broker, LogId, Millis, Name, Parser, Refusal};
+use crate::{Answer, Broker, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal};
 
 /// One log and everything that is stored in it. Opened before the shards start, then given to one.
 pub struct Store {
@@ -53,6 +55,8 @@ pub struct Store {
     awaiting_room: VecDeque<(Write, ReturnTo)>,
     /// Writes that would make old events needed again, while retention is deciding what is.
     awaiting_trim: Vec<(Write, ReturnTo)>,
+    /// Writes of mirrors, which try again at the next upkeep.
+    awaiting_upkeep: Vec<(Write, ReturnTo)>,
     /// What happens once the log is synced up to each position, in rising order.
     awaiting_sync: VecDeque<(Position, AfterSync)>,
     /// Reads that went to the disk.
@@ -66,6 +70,7 @@ pub struct Store {
 enum AfterSync {
     Answer(ReturnTo, Answer),
     Deliver(TopicId, Offset),
+    Errand(Box<Errand>),
 }
 
 /// Who asked for a read.
@@ -80,6 +85,7 @@ enum Setback {
     Refused(Refusal),
     AwaitRoom,
     AwaitTrim,
+    AwaitUpkeep,
 }
 
 impl From<Refusal> for Setback {
@@ -124,6 +130,7 @@ impl Store {
             watchers: Watchers::default(),
             awaiting_room: VecDeque::new(),
             awaiting_trim: Vec::new(),
+            awaiting_upkeep: Vec::new(),
             awaiting_sync: VecDeque::new(),
             reads: Slab::new(),
             follows: Slab::new(),
@@ -142,16 +149,25 @@ impl Store {
         self.catalog.topics.keys()
     }
 
-    pub(crate) fn handle(&mut self, command: Command, cx: &mut Context) {
+    pub(crate) fn receive(&mut self, command: Command, cx: &mut Context) {
+        if let Some(command) = self.defer(command, cx) {
+            self.handle(command, cx);
+        }
+    }
+
+    fn handle(&mut self, command: Command, cx: &mut Context) {
         match command {
+            Command::Resume(command) => self.handle(*command, cx),
             Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
             Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
-            Command::Ack(ids, to) => {
+            Command::Ack(mut ids, to) => {
+                ids.retain(|id| self.may_settle(id, to, cx));
                 let count = self.ack(&ids, cx);
                 cx.answer(to, Ok(Answer::Count(count)));
             }
             Command::Nack { id, delay_ms, requeue, to } => {
-                let known = self.nack(id, requeue.then(|| cx.now.steady.after(delay_ms)), cx);
+                let known = self.may_settle(&id, to, cx)
+                    && self.nack(id, requeue.then(|| cx.now.steady.after(delay_ms)), cx);
                 cx.answer(to, Ok(Answer::Count(known.into())));
             }
             Command::Fetch(fetch) => self.fetch(fetch, cx),
@@ -170,18 +186,36 @@ impl Store {
 
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
         let result = match write {
+            Write::Publish { topic, events } if self.broker.config.mirroring.is_some() => {
+                return self.relay(topic, events, to, cx);
+            }
             Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
-            Write::Subscribe(ref subscription, id) => self.subscribe(subscription, id, cx),
+            Write::Subscribe(ref wanted, id) => {
+                match wanted.topics.single().filter(|it| self.is_mirrored(it)) {
+                    Some(topic) => self.subscribe_to_backend(topic, wanted, id, cx),
+                    None => self.subscribe(wanted, id, Vec::new(), cx),
+                }
+            }
             Write::Unsubscribe { ref client, ref topics } => {
                 self.unsubscribe(client, topics.as_ref(), cx)
             }
+            Write::Follow(ref topic) if !self.is_mirrored(topic) => Ok(Answer::Count(0)),
+            Write::Follow(ref topic) => {
+                self.follow_backend(topic, cx).map(|_| Answer::Count(1)).map_err(Setback::from)
+            }
+            Write::Mirror { ref stream, ref events, ref next, skips } => {
+                self.append_mirrored(stream, events, next, skips, cx)
+            }
             Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
         };
+        let awaits_sync = match write {
+            Write::Publish { .. } => self.publishes_await_sync(),
+            Write::Mirror { .. } => self.broker.config.mirroring == Some(Mirroring::ByAck),
+            _ => true,
+        };
         match result {
-            Ok(answer @ Answer::Accepted(_)) if !self.publishes_await_sync() => {
-                cx.answer(to, Ok(answer))
-            }
-            Ok(answer) => self.after_sync(AfterSync::Answer(to, answer), cx),
+            Ok(answer) if awaits_sync => self.after_sync(AfterSync::Answer(to, answer), cx),
+            Ok(answer) => cx.answer(to, Ok(answer)),
             Err(setback) => self.set_back(write, to, setback, cx),
         }
     }
@@ -191,6 +225,7 @@ impl Store {
             Setback::Refused(refusal) => cx.answer(to, Err(refusal)),
             Setback::AwaitRoom => self.awaiting_room.push_back((write, to)),
             Setback::AwaitTrim => self.awaiting_trim.push((write, to)),
+            Setback::AwaitUpkeep => self.awaiting_upkeep.push((write, to)),
         }
     }
 
@@ -219,14 +254,21 @@ impl Store {
             match action {
                 AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
                 AfterSync::Deliver(topic, offset) => self.catalog.make_deliverable(topic, offset),
+                AfterSync::Errand(errand) => cx.errand(*errand),
             }
         }
         if self.log.failure().is_some() {
             for (_, action) in self.awaiting_sync.drain(..) {
-                if let AfterSync::Answer(to, answer) = action {
-                    cx.stats.publishes_failed.add(matches!(answer, Answer::Accepted(_)).into());
-                    cx.answer(to, Err(Refusal::storage_failed()));
-                }
+                let (to, is_publish) = match action {
+                    AfterSync::Answer(to, answer) => (to, matches!(answer, Answer::Accepted(_))),
+                    AfterSync::Errand(errand) => match *errand {
+                        Errand::Produce { publisher, .. } => (publisher.0, true),
+                        _ => continue,
+                    },
+                    AfterSync::Deliver(..) => continue,
+                };
+                cx.stats.publishes_failed.add(is_publish.into());
+                cx.answer(to, Err(Refusal::storage_failed()));
             }
         }
     }

@@ -94,7 +94,7 @@ impl Store {
         ))
     }
 
-    fn check_backlogs(&self, topic: TopicId, more_bytes: u64) -> Result<(), Refusal> {
+    pub(super) fn check_backlogs(&self, topic: TopicId, more_bytes: u64) -> Result<(), Refusal> {
         let topic = &self.catalog.topics[topic];
         let mut groups = topic.awake_groups().map(|id| &self.catalog.groups[id].group);
         // An empty backlog takes anything, or a cap below one batch would refuse it for ever.
@@ -106,6 +106,9 @@ impl Store {
         });
         let Some(group) = full else { return Ok(()) };
         let mut whose = match group.members().next() {
+            Some((_, member)) if member.client == Name::forwarder() => {
+                "forwarding to the backend".to_owned()
+            }
             Some((_, member)) => format!("clientId {:?}", member.client),
             None => "no member".to_owned(),
         };
@@ -152,8 +155,10 @@ impl Store {
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
         cx: &mut Context,
     ) {
-        events.clone().for_each(|event| self.cache.note(topic, event, event.mark().position));
-        self.watchers.send(self.id, self.catalog.name_of(topic), events, cx);
+        if !self.catalog.private_streams.contains(&topic) {
+            events.clone().for_each(|event| self.cache.note(topic, event, event.mark().position));
+            self.watchers.send(self.id, self.catalog.name_of(topic), events, cx);
+        }
         let head = self.catalog.topics[topic].extent.head;
         if self.publishes_await_sync() {
             self.after_sync(AfterSync::Deliver(topic, head), cx);

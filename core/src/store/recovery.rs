@@ -27,7 +27,9 @@ impl Recovery {
                 let extent = &mut self.catalog.topics[topic].extent;
                 extent.head = extent.head.max(event.offset());
                 extent.bytes = extent.bytes.max(event.bytes_through());
-                self.cache.note(topic, event, mark.position);
+                if !self.catalog.name_of(topic).is_private() {
+                    self.cache.note(topic, event, mark.position);
+                }
             }
             Replayed::Record(Record::Snapshots(slice)) => {
                 let topic = self.catalog.topic(&slice.topic);
@@ -45,6 +47,8 @@ impl Recovery {
         let Self { mut catalog, mut cache, progress } = self;
         cache.finish_replay(start);
         progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
+        // A checkpoint can hold a private mirror whose group was gone before it came to that.
+        catalog.private_streams.clone().into_iter().for_each(|topic| catalog.review_mirror(topic));
         for topic in catalog.topics.values_mut() {
             // After a salvage, a group may have seen events that are gone. Their offsets stay used.
             let taken = topic.all_groups().map(|id| catalog.groups[id].group.next().previous());

@@ -18,11 +18,12 @@ const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
 const MEMBERS_MAX: usize = 10_000;
 
 impl Store {
-    /// `id` is for the subscription if it is new.
+    /// `id` is for the subscription if it is new. `first` are stored in one batch with it.
     pub(super) fn subscribe(
         &mut self,
         wanted: &Subscription,
         id: Uuid,
+        first: Vec<Record>,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let (id, records) = match self.membership(&wanted.client, &wanted.topics) {
@@ -48,7 +49,7 @@ impl Store {
                 (id, records)
             }
         };
-        self.commit(records, cx)?;
+        self.commit([first, records].concat(), cx)?;
         self.touch(&wanted.client, cx);
         Ok(Answer::Subscribed(id))
     }
@@ -141,7 +142,8 @@ impl Store {
 
     /// The first offset of a new group.
     fn first_of(&self, topic: &Topic, start: Option<Start>) -> Offset {
-        let groups = || topic.all_groups().map(|id| &self.catalog.groups[id].group);
+        let tracked = || topic.all_groups().map(|id| &self.catalog.groups[id]);
+        let groups = || tracked().filter(|it| !it.seat.is_forwarding()).map(|it| &it.group);
         match start {
             Some(Start::Earliest | Start::Time(_)) => Offset(1),
             Some(Start::Offset(offset)) => offset.max(Offset(1)),
@@ -194,7 +196,9 @@ impl Store {
         topics: Option<&Topics>,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
-        let groups: Vec<_> = match (topics, self.catalog.clients.get(client)) {
+        let mirrored = topics.and_then(Topics::single).filter(|topic| self.is_mirrored(topic));
+        let stream = mirrored.and_then(|topic| self.catalog.stream_of(client, topic));
+        let groups: Vec<_> = match (stream.as_ref().or(topics), self.catalog.clients.get(client)) {
             (Some(topics), _) => {
                 self.membership(client, topics).iter().map(|it| it.group).collect()
             }
@@ -288,7 +292,7 @@ impl Store {
     }
 }
 
-fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
+pub(super) fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
     if count <= max {
         Ok(())
     } else {

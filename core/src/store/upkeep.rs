@@ -40,12 +40,15 @@ impl Store {
     pub(crate) fn upkeep(&mut self, cx: &mut Context) -> Millis {
         let now = cx.now.steady;
         self.announce_presence(cx);
+        self.announce_mirrors(cx);
         let is_due = now >= self.upkeep.next_at;
         if is_due || self.upkeep.is_closing {
             self.upkeep.next_at = Millis(now.0 + INTERVAL_MS);
             self.upkeep.saving = self.upkeep.unsaved.len();
             self.log.maintain(cx.now.unix_ms);
             self.dedup.iter_mut().for_each(|dedup| dedup.expire(cx.now));
+            let writes = std::mem::take(&mut self.awaiting_upkeep);
+            self.retry(writes, cx);
             self.watchers.tell_tail(self.id, self.log.tail(), cx);
         }
         let now_ms = (is_due || self.upkeep.is_expiring).then_some(cx.now.unix_ms);

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::sync::Arc;
 
 use millrace_core::{Metric, Stats, metrics};
+use millrace_storage_adapters::{self as adapters, Status};
 
-use super::{Reply, Site};
+use super::{Reply, Site, write_string};
 use crate::logging::DroppedLines;
 
 metrics! {
@@ -36,6 +37,7 @@ pub(crate) struct Figures {
     pub(crate) shards: Vec<ShardFigures>,
     /// Counted by the accepting thread.
     pub(crate) connections_refused: Metric,
+    pub(crate) backend: Arc<Status>,
     dropped_lines: DroppedLines,
 }
 
@@ -48,7 +50,12 @@ pub(crate) struct ShardFigures {
 impl Figures {
     pub(crate) fn new(shards: usize, dropped_lines: DroppedLines) -> Self {
         let shards = (0..shards).map(|_| ShardFigures::default()).collect();
-        Self { shards, connections_refused: Metric::default(), dropped_lines }
+        Self {
+            shards,
+            connections_refused: Metric::default(),
+            backend: Arc::default(),
+            dropped_lines,
+        }
     }
 
     pub(crate) fn core_sum(&self, metric: fn(&Stats) -> &Metric) -> u64 {
@@ -56,7 +63,7 @@ impl Figures {
     }
 }
 
-/// A full disk leaves it up: reads and acks go on, and a restart would not help.
+/// A full disk or an absent backend leaves it up: reads and acks go on, and a restart would not help.
 pub(super) fn health(site: &Site) -> Reply {
     let (status, word) = if site.figures.core_sum(|stats| &stats.logs_failed) == 0 {
         (200, "UP")
@@ -64,7 +71,21 @@ pub(super) fn health(site: &Site) -> Reply {
         (503, "DOWN")
     };
     let pending = site.figures.core_sum(|stats| &stats.pending);
-    Reply::json(status, format!(r#"{{"status":"{word}","pendingDeliveries":{pending}}}"#).into())
+    let mut body = format!(r#"{{"status":"{word}","pendingDeliveries":{pending}"#).into_bytes();
+    if let Some(kind) = site.settings.backend() {
+        let (stats, fault) = (&site.figures.backend.stats, site.figures.backend.fault());
+        let (kind, state) = (kind.name(), if stats.up.get() == 1 { "UP" } else { "DOWN" });
+        let lag = stats.lag.get() + site.figures.core_sum(|stats| &stats.forward_lag);
+        write!(body, r#","backend":{{"type":"{kind}","status":"{state}","lag":{lag}"#)
+            .expect("writing to a vector cannot fail");
+        if let Some(fault) = fault {
+            body.extend_from_slice(br#","error":"#);
+            write_string(&mut body, &fault.message);
+        }
+        body.push(b'}');
+    }
+    body.push(b'}');
+    Reply::json(status, body)
 }
 
 pub(super) fn metrics(site: &Site) -> Reply {
@@ -74,6 +95,10 @@ pub(super) fn metrics(site: &Site) -> Reply {
         .map(|&(name, kind, help, metric)| (name, kind, help, figures.core_sum(metric)));
     let traffic = Traffic::TABLE.iter().map(|&(name, kind, help, metric)| {
         (name, kind, help, figures.shards.iter().map(|shard| metric(&shard.traffic).get()).sum())
+    });
+    let backend = adapters::Stats::TABLE.iter().filter(|_| site.settings.backend().is_some());
+    let backend = backend.map(|&(name, kind, help, metric)| {
+        (name, kind, help, metric(&figures.backend.stats).get())
     });
     let whole = [
         (
@@ -98,7 +123,7 @@ pub(super) fn metrics(site: &Site) -> Reply {
         ),
     ];
     let mut body = Vec::new();
-    for (name, kind, help, value) in core.chain(traffic).chain(whole) {
+    for (name, kind, help, value) in core.chain(traffic).chain(backend).chain(whole) {
         writeln!(body, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}")
             .expect("writing to a vector cannot fail");
     }

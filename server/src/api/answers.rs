@@ -5,7 +5,7 @@ use std::io::Write;
 use millrace_core::{Answer, DeliveryId, Name, Receipt, StoredEvent};
 use millrace_wal::Value;
 
-use super::push::write_delivery_members;
+use super::push::{write_delivery_members, write_origin};
 use super::{Failure, Reply, Site, write_all, write_string};
 
 /// What was asked, where the answer alone does not say how to put it.
@@ -135,6 +135,14 @@ pub(crate) fn ws_answer(
 fn write_members(out: &mut Vec<u8>, site: &Site, shape: &Shape, answer: &Answer) {
     let written = match (shape, answer) {
         (_, Answer::Accepted(receipt)) => write_receipt(out, shape, receipt),
+        (_, Answer::Relayed(origin)) => {
+            write_origin(out, *origin);
+            if let Shape::Batch { count } = shape {
+                write!(out, r#","count":{count}"#)
+            } else {
+                Ok(())
+            }
+        }
         (_, Answer::Subscribed(id)) => {
             let url =
                 site.settings.advertised_addr.as_ref().map(|address| format!("http://{address}"));

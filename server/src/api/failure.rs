@@ -61,6 +61,8 @@ impl From<Refusal> for Failure {
             Code::BacklogFull => (429, "backlog_full"),
             Code::StorageFailed => (500, "storage_failed"),
             Code::StorageDamaged => (500, "storage_damaged"),
+            Code::BackendUnavailable => (503, "backend_unavailable"),
+            Code::BackendDenied => (503, "backend_denied"),
             Code::Draining => (503, "draining"),
             Code::DiskFull => (507, "disk_full"),
             Code::RetentionFull => (507, "retention_full"),

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use millrace_core::{Delivery, FeedNotice, Kind, Name, Resync, Run, StoredEvent};
+use millrace_core::{Delivery, FeedNotice, Kind, Name, Offset, Origin, Resync, Run, StoredEvent};
 use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
 
@@ -188,11 +188,24 @@ impl Format {
     }
 }
 
+/// An event that came from a backend goes by the backend's offset, and not by its own.
+fn write_offset(out: &mut Vec<u8>, event: &StoredEvent, own: Offset) {
+    match Origin::of(event) {
+        Some(origin) => write_origin(out, origin),
+        None => write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(own.0)]),
+    }
+}
+
+pub(super) fn write_origin(out: &mut Vec<u8>, origin: Origin) {
+    write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(origin.offset)]);
+    write_all(out, &[r#","partition":"#, itoa::Buffer::new().format(origin.partition)]);
+}
+
 fn write_event_message(out: &mut Vec<u8>, feed: i64, run: Run<'_>, event: &StoredEvent) {
     let mut number = itoa::Buffer::new();
     write_all(out, &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#]);
     write_string(out, Name::in_key(event.topic()));
-    write_all(out, &[r#","offset":"#, number.format(event.offset().0)]);
+    write_offset(out, event, event.offset());
     let kind = match run.kind {
         Some(Kind::Snapshot) => r#"","kind":"snapshot"#,
         Some(Kind::History) => r#"","kind":"history"#,
@@ -207,7 +220,7 @@ pub(super) fn write_delivery_members(out: &mut Vec<u8>, delivery: &Delivery) {
     write!(out, r#""deliveryId":"{}","topic":"#, delivery.id)
         .expect("writing to a vector cannot fail");
     write_string(out, delivery.topic.as_str());
-    write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(delivery.offset().0)]);
+    write_offset(out, delivery.event(), delivery.offset());
     write_all(
         out,
         &[r#","attempt":"#, itoa::Buffer::new().format(delivery.attempt), r#","event":"#],

@@ -16,6 +16,9 @@ use crate::shard::Mail;
 /// Connections that only the admin port may use, so that a full broker can still be looked at.
 const ADMIN_RESERVE: usize = 8;
 
+/// Left for the connections to a backend.
+const BACKEND_DESCRIPTORS: usize = 512;
+
 pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(Port, TcpListener)>> {
     let ports = [
         ("traffic", "eventmesh.http.port", Port::Traffic, Some(settings.http_port)),
@@ -42,7 +45,9 @@ pub(super) fn spawn(
     descriptors: u64,
 ) -> anyhow::Result<Acceptor> {
     // Clients must never take the descriptors that a log needs to grow.
-    let own = 24 + 4 * (mailboxes.len() + site.broker.config.logs);
+    let for_backend =
+        site.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
+    let own = 24 + 4 * (mailboxes.len() + site.broker.config.logs) + for_backend;
     let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
     let (site, mailboxes) = (Arc::clone(site), Arc::clone(mailboxes));
     let mut turns = [0, 0];
@@ -56,7 +61,7 @@ pub(super) fn spawn(
         // Each port has its own turn, or a scraper's rhythm could put all clients on one shard.
         let turn = &mut turns[port as usize];
         mailboxes[*turn].post_patiently(Mail::Connection(port, stream));
-        *turn = (*turn + 1) % mailboxes.len();
+        *turn = (*turn + 1) % site.figures.shards.len();
     };
     Ok(Acceptor::spawn(listeners, accepted)?)
 }

@@ -22,9 +22,14 @@ pub(super) struct Opened {
 pub(super) fn open(settings: &Settings, default_logs: usize) -> anyhow::Result<Opened> {
     let wanted = settings.wal_logs.unwrap_or(default_logs);
     let directory = match settings.storage {
-        Storage::Wal => Some(Directory::open(&settings.data_dir, wanted)?),
+        Storage::Wal | Storage::Backend(_) => Some(Directory::open(&settings.data_dir, wanted)?),
         Storage::Memory => None,
     };
+    // Offsets in one namespace mean nothing in another.
+    let namespace =
+        settings.namespace.as_ref().map(|name| format!(" in namespace {name}")).unwrap_or_default();
+    let backend = settings.store().map(|kind| format!("{}{namespace}", kind.name()));
+    directory.iter().try_for_each(|directory| directory.dedicate(backend.as_deref()))?;
     let logs = directory.as_ref().map_or(wanted, Directory::logs);
     if settings.wal_logs.is_some_and(|wanted| wanted != logs) {
         tracing::warn!("millrace.wal.logs applies only to a new directory; this one has {logs}");

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_core::{Mirroring, Topics};
 use millrace_io::{Bandwidth, Shaping};
+use millrace_storage_adapters::Tuning;
 
-use crate::settings::{self, Settings};
+use crate::settings::{self, BackendKind, Settings};
 
 /// Where only one of `batch.size` and `batch.time` is set, these stand in for the other.
 const BATCH_BYTES_MAX: u64 = 64 << 10;
@@ -19,7 +21,7 @@ pub(super) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Co
     millrace_core::Config {
         logs,
         sync_interval_ms: match settings.storage {
-            settings::Storage::Wal => settings.wal_sync.map(millis),
+            settings::Storage::Wal | settings::Storage::Backend(_) => settings.wal_sync.map(millis),
             // There is no sync to wait for, but old segments still go only after one.
             settings::Storage::Memory => Some(100),
         },
@@ -40,6 +42,15 @@ pub(super) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Co
         cache_bytes: settings.cache_size,
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
         snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
+        mirroring: settings.store().map(|kind| match kind {
+            BackendKind::Kafka | BackendKind::RocketMq => Mirroring::ByPosition,
+            BackendKind::RocketMq5 => Mirroring::ByAck,
+        }),
+        forwarded: match settings.store() {
+            // Dead letters are made here, and the backend is to have them too.
+            Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
+            None => settings.forward_topics.clone(),
+        },
     }
 }
 
@@ -51,5 +62,16 @@ pub(super) fn shaping(settings: &Settings) -> Shaping {
         batch: (batch_size.is_some() || batch_time.is_some()).then_some(batch),
         connection_rate: settings.bandwidth_client_max,
         shared: settings.bandwidth_max.map(|rate| Arc::new(Bandwidth::new(rate))),
+    }
+}
+
+pub(super) fn adapter(settings: &Settings) -> Tuning {
+    Tuning {
+        batch_events: settings.adapter_batch_size,
+        batch_timeout_ms: millis(settings.adapter_batch_timeout),
+        throttle_ms: millis(settings.adapter_throttle),
+        retries_max: settings.adapter_gives_up.then_some(settings.adapter_retry_count),
+        retry_interval_ms: millis(settings.adapter_retry_interval),
+        followed: settings.backend_topics.clone(),
     }
 }

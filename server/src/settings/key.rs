@@ -14,8 +14,6 @@ pub(super) struct Key {
     /// A key that gives the value when no source sets this one.
     pub fallback: Option<&'static str>,
     pub special_default: Option<SpecialDefault>,
-    /// Values that are documented, but need a feature that this version lacks.
-    pub unsupported_values: &'static [&'static str],
     pub secret: bool,
 }
 
@@ -51,10 +49,6 @@ impl Key {
 
     pub(super) fn falls_back_on(self, key: &'static str) -> Self {
         Self { fallback: Some(key), ..self }
-    }
-
-    pub(super) fn unsupported(self, unsupported_values: &'static [&'static str]) -> Self {
-        Self { unsupported_values, ..self }
     }
 
     pub(super) fn secret(self) -> Self {

@@ -5,6 +5,7 @@
 //! tests hold the docs and the sample file to it. Nothing is ignored quietly: a key takes effect,
 //! gives a warning or stops the start.
 
+mod backend;
 mod error;
 mod key;
 mod resolver;
@@ -15,13 +16,15 @@ mod table;
 mod tests;
 mod unsupported;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+pub(crate) use backend::KafkaClient;
 pub(crate) use error::SettingsError;
 use resolver::{Resolver, Row};
 pub(crate) use sources::Origin;
 use sources::Sources;
-pub(crate) use table::{Driver, LogFormat, Settings, Storage};
+pub(crate) use table::{BackendKind, Driver, LogFormat, Settings, Storage};
 
 /// Checked settings, and what an operator should know about them.
 #[derive(Debug)]
@@ -30,28 +33,31 @@ pub(crate) struct Loaded {
     pub settings: Settings,
     /// One line for each key that was set and has no effect.
     pub warnings: Vec<String>,
+    /// Empty unless Kafka is the backend.
+    pub kafka_client: KafkaClient,
     rows: Vec<Row>,
 }
 
-/// Reads and checks the settings. Each of `defines` is `key=value`; `env` looks up one variable.
+/// Reads and checks the settings. Each of `defines` is `key=value`.
 pub(crate) fn load(
     config: Option<&Path>,
     defines: &[String],
-    env: impl Fn(&str) -> Option<String>,
+    env: BTreeMap<String, String>,
 ) -> Result<Loaded, SettingsError> {
-    let mut resolver = Resolver::new(Sources::read(config, defines, &env)?);
+    let mut resolver = Resolver::new(Sources::read(config, defines, env)?);
     let settings = Settings::resolve(&mut resolver)?;
-    let (rows, warnings) = resolver.finish()?;
-    Ok(Loaded { settings, warnings, rows })
+    settings.check_backend()?;
+    resolver.finish(settings)
 }
 
 impl Loaded {
     /// One line for each key, with its value and origin. Secrets are masked.
     pub(crate) fn render(&self) -> String {
-        let line = |row: &Row| {
-            let assignment = format!("{}={}", row.key.name, row.shown);
-            format!("{assignment:<48} # {}\n", row.origin)
-        };
-        self.rows.iter().map(line).collect()
+        let rows = self
+            .rows
+            .iter()
+            .map(|row| (format!("{}={}", row.key.name, row.shown), row.origin.clone()));
+        let lines = rows.chain(self.kafka_client.shown());
+        lines.map(|(assignment, origin)| format!("{assignment:<48} # {origin}\n")).collect()
     }
 }

@@ -3,7 +3,9 @@
 use super::key::Key;
 use super::sources::{Assignment, Origin, Sources};
 use super::syntax::Syntax;
-use super::{SettingsError, unsupported};
+use super::{BackendKind, KafkaClient, Loaded, Settings, SettingsError, unsupported};
+
+const OTHER_STORAGE: &str = "does not apply to this storage type";
 
 /// How one key was settled.
 #[derive(Debug)]
@@ -15,13 +17,13 @@ pub(super) struct Row {
     pub origin: String,
 }
 
-pub(super) struct Resolver<'a> {
-    sources: Sources<'a>,
+pub(super) struct Resolver {
+    sources: Sources,
     rows: Vec<Row>,
 }
 
-impl<'a> Resolver<'a> {
-    pub(super) fn new(sources: Sources<'a>) -> Self {
+impl Resolver {
+    pub(super) fn new(sources: Sources) -> Self {
         Self { sources, rows: Vec::new() }
     }
 
@@ -30,15 +32,7 @@ impl<'a> Resolver<'a> {
         let fallback = key.fallback.and_then(|name| self.sources.claim(name, &[]));
         let given = own.or(fallback).unwrap_or_else(|| self.default(&key));
 
-        if let Some(form) = indirection(&given.value) {
-            return Err(given.unsupported(form, "give the value itself"));
-        }
-        if let Some(value) =
-            key.unsupported_values.iter().find(|value| value.eq_ignore_ascii_case(&given.value))
-        {
-            return Err(given.unsupported(value, &format!("expected {}", syntax.allowed)));
-        }
-
+        let given = literal(given)?;
         let renamed = !given.is_named(key.name);
         let conversion = key.alias_conversion.filter(|_| renamed);
         let converted = conversion.and_then(|convert| convert(&given.value));
@@ -58,25 +52,43 @@ impl<'a> Resolver<'a> {
         Ok(value)
     }
 
-    /// Returns the rows, and a warning for each key that was set to no effect.
-    pub(super) fn finish(mut self) -> Result<(Vec<Row>, Vec<String>), SettingsError> {
+    /// Accounts for each key that was set and is not in the table.
+    pub(super) fn finish(mut self, settings: Settings) -> Result<Loaded, SettingsError> {
         unsupported::refuse_missing_features(&mut self.sources)?;
-        let backends = unsupported::claim_backend_keys(&mut self.sources);
         let known = self.rows.iter().flat_map(|row| row.key.names()).chain(unsupported::names());
         let known: Vec<_> = known.collect();
+        let backend = settings.backend();
 
-        let mut warnings = Vec::new();
-        for stray in backends.into_iter().chain(self.sources.unclaimed()) {
-            if unsupported::is_kafka_client_key(&stray.name) {
-                return Err(stray.unsupported("a backend", "remove the key"));
-            }
-            let problem = match unsupported::why_inapplicable(&stray.name) {
-                Some(reason) => reason.to_owned(),
-                None => format!("is unknown; the nearest key is {}", nearest(&stray.name, &known)),
-            };
-            warnings.push(format!("{} (from {}) {problem}", stray.name, stray.origin));
+        let is_in_vain = |row: &&Row| {
+            row.shown != row.key.default
+                && BackendKind::of_key(row.key.name).is_some_and(|kind| Some(kind) != backend)
+        };
+        let in_vain = |row: &Row| format!("{} (from {}) {OTHER_STORAGE}", row.key.name, row.origin);
+        let mut warnings: Vec<_> = self.rows.iter().filter(is_in_vain).map(in_vain).collect();
+        if settings.adapter_tls_skip_verify {
+            warnings.push(
+                "millrace.adapter.tls.skip.verify is on: anyone can pose as the backend".into(),
+            );
         }
-        Ok((self.rows, warnings))
+        let mut kafka_client = KafkaClient::default();
+        for stray in self.sources.unclaimed() {
+            let name = format!("{} (from {})", stray.name, stray.origin);
+            let is_kafka = backend == Some(BackendKind::Kafka);
+            let problem = match unsupported::is_foreign(&stray.name) {
+                true => "does not apply to Millrace".to_owned(),
+                false => match kafka_client.claim(if is_kafka { literal(stray)? } else { stray }) {
+                    Ok(()) if is_kafka => continue,
+                    Ok(()) => OTHER_STORAGE.to_owned(),
+                    Err(stray) => {
+                        format!("is unknown; the nearest key is {}", nearest(&stray.name, &known))
+                    }
+                },
+            };
+            warnings.push(format!("{name} {problem}"));
+        }
+        let kafka_client =
+            if backend == Some(BackendKind::Kafka) { kafka_client } else { KafkaClient::default() };
+        Ok(Loaded { settings, warnings, kafka_client, rows: self.rows })
     }
 
     fn default(&self, key: &Key) -> Assignment {
@@ -88,6 +100,13 @@ impl<'a> Resolver<'a> {
         });
         let default = special.map_or(key.default, |special| special.default);
         Assignment::new(key.name, default, Origin::Default)
+    }
+}
+
+fn literal(given: Assignment) -> Result<Assignment, SettingsError> {
+    match indirection(&given.value) {
+        Some(form) => Err(given.unsupported(form, "give the value itself")),
+        None => Ok(given),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The places where a key can be set, and which of them wins.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -32,6 +33,7 @@ impl fmt::Display for Origin {
 }
 
 /// One `name=value`, with the name as its author spelled it. Not `Debug`: it may hold a secret.
+#[derive(Clone)]
 pub(super) struct Assignment {
     pub name: String,
     pub value: String,
@@ -54,17 +56,17 @@ impl Assignment {
 }
 
 /// The assignments that no key has claimed yet.
-pub(super) struct Sources<'a> {
+pub(super) struct Sources {
     defines: Vec<Assignment>,
-    env: &'a dyn Fn(&str) -> Option<String>,
+    env: BTreeMap<String, String>,
     file: Vec<Assignment>,
 }
 
-impl<'a> Sources<'a> {
+impl Sources {
     pub(super) fn read(
         config: Option<&Path>,
         defines: &[String],
-        env: &'a dyn Fn(&str) -> Option<String>,
+        env: BTreeMap<String, String>,
     ) -> Result<Self, SettingsError> {
         let defines = defines.iter().map(|define| read_define(define)).collect::<Result<_, _>>()?;
         let file = config.map(read_file).transpose()?.unwrap_or_default();
@@ -79,22 +81,33 @@ impl<'a> Sources<'a> {
         };
         let defined = self.defines.extract_if(.., matches).last();
         let filed = self.file.extract_if(.., matches).last();
-        defined.or_else(|| self.exported(key)).or(filed)
+        let exported = self.exported(key);
+        defined.or(exported).or(filed)
     }
 
     /// Only names under our own prefixes are looked up: a variable such as `NAMESPACE` is most
     /// likely meant for another program.
-    fn exported(&self, key: &str) -> Option<Assignment> {
+    fn exported(&mut self, key: &str) -> Option<Assignment> {
         let variable = key.to_ascii_uppercase().replace('.', "_");
         if !variable.starts_with("MILLRACE_") && !variable.starts_with("EVENTMESH_") {
             return None;
         }
-        let value = (self.env)(&variable)?;
+        let value = self.env.remove(&variable)?;
         Some(Assignment::new(key, &value, Origin::Environment(variable)))
     }
 
+    /// Weakest first. Of the environment, only the open-ended family of Kafka's keys can be known.
     pub(super) fn unclaimed(self) -> impl Iterator<Item = Assignment> {
-        self.file.into_iter().chain(self.defines)
+        let kafka =
+            self.env.into_iter().filter(|(variable, _)| variable.starts_with("MILLRACE_KAFKA_"));
+        let exported = kafka.map(|(variable, value)| {
+            Assignment::new(
+                &variable.to_ascii_lowercase().replace('_', "."),
+                &value,
+                Origin::Environment(variable),
+            )
+        });
+        self.file.into_iter().chain(exported).chain(self.defines)
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use http::uri::Authority;
+use millrace_core::Topics;
 
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
 pub(super) const CPUS_MAX: usize = 1024;
@@ -148,6 +149,35 @@ pub(super) fn ip_address() -> Syntax<IpAddr> {
 
 pub(super) fn host_and_port() -> Syntax<String> {
     Syntax::new("host:port", |text| authority(text)?.port().map(|_| text.to_owned()))
+}
+
+/// Kafka separates them with commas and RocketMQ with semicolons; either will do.
+pub(super) fn servers() -> Syntax<Vec<String>> {
+    Syntax::new("host:port pairs, with commas or semicolons", |text| {
+        let server = |item: &str| {
+            // Kafka's own lists may name a protocol, which its client ignores.
+            let address = item.split_once("://").map_or(item, |(_, address)| address);
+            authority(address)?.port().map(|_| address.to_owned())
+        };
+        items(&text.replace(';', ","))
+            .map(server)
+            .collect::<Option<Vec<_>>>()
+            .filter(|all| !all.is_empty())
+    })
+}
+
+pub(super) fn topics() -> Syntax<Vec<Topics>> {
+    Syntax::new("topics and patterns such as fx/>, with commas", |text| {
+        items(text).map(|item| Topics::parse(item).ok()).collect()
+    })
+}
+
+pub(super) fn namespace() -> Syntax<String> {
+    Syntax::new("up to 100 letters, digits and ._/- with no leading / and no ..", |text| {
+        let is_legal = |char: char| char.is_ascii_alphanumeric() || "._/-".contains(char);
+        let is_plain = text.len() <= 100 && !text.starts_with('/') && !text.contains("..");
+        (is_plain && text.chars().all(is_legal)).then(|| text.to_owned())
+    })
 }
 
 /// Origins in the form in which browsers send them.

@@ -5,14 +5,16 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use millrace_core::Topics;
+use millrace_storage_adapters::record::Format as RecordFormat;
 use tracing::level_filters::LevelFilter;
 
 use super::SettingsError;
 use super::key::key;
 use super::resolver::Resolver;
 use super::syntax::{
-    CPUS_MAX, cpu_list, duration, flag, host_and_port, ip_address, number, one_of, origins, path,
-    pins, rate, size, text,
+    CPUS_MAX, cpu_list, duration, flag, host_and_port, ip_address, namespace, number, one_of,
+    origins, path, pins, rate, servers, size, text, topics,
 };
 
 // Ceilings for what has no natural one, low enough that sums of times or bytes cannot overflow.
@@ -91,12 +93,16 @@ settings! {
         key("millrace.io.driver").defaults_to("auto"),
         one_of(&[("auto", Driver::Auto), ("uring", Driver::Uring), ("epoll", Driver::Epoll)]);
 
-    /// Where events are kept: in a log on disk, or in memory until the broker stops.
+    /// Where events are kept: in a log on disk, in memory until the broker stops, or in a backend.
     storage: Storage =
-        key("eventmesh.storage.type")
-            .defaults_to("wal")
-            .unsupported(&["kafka", "rocketmq", "rocketmq5"]),
-        one_of(&[("wal", Storage::Wal), ("memory", Storage::Memory)]);
+        key("eventmesh.storage.type").defaults_to("wal"),
+        one_of(&[
+            ("wal", Storage::Wal),
+            ("memory", Storage::Memory),
+            ("kafka", Storage::Backend(BackendKind::Kafka)),
+            ("rocketmq", Storage::Backend(BackendKind::RocketMq)),
+            ("rocketmq5", Storage::Backend(BackendKind::RocketMq5)),
+        ]);
 
     /// The directory of the logs. Unset, `eventmesh.offset.path` gives it, if that is set.
     data_dir: PathBuf =
@@ -243,6 +249,133 @@ settings! {
         key("millrace.stream.stall.timeout").defaults_to("60s"),
         duration("100ms", AGES);
 
+    /// The topics whose events are copied to a backend.
+    forward_topics: Vec<Topics> = key("millrace.forward.topics"), topics();
+
+    /// The backend that they are copied to.
+    forward_to: Option<BackendKind> =
+        key("millrace.forward.to"),
+        one_of(&[
+            ("kafka", BackendKind::Kafka),
+            ("rocketmq", BackendKind::RocketMq),
+            ("rocketmq5", BackendKind::RocketMq5),
+        ])
+        .optional();
+
+    /// The backend's topics to follow from the start. Others are followed from their first use.
+    backend_topics: Vec<Topics> = key("millrace.backend.topics"), topics();
+
+    /// The prefix of this deployment's names in a backend.
+    namespace: Option<String> =
+        key("millrace.namespace").aliases(&["namespace"]),
+        namespace().optional();
+
+    /// Added to the ids of the groups that the adapter uses.
+    group_suffix: String = key("millrace.group.suffix").aliases(&["groupIdSuffix"]), text();
+
+    /// The CPUs of the adapter. Unset, it has one of its own on a machine with four or more.
+    adapter_cores: Option<Vec<usize>> = key("millrace.adapter.cores"), cpu_list().optional();
+
+    /// While a topic has a write under way, the next is sent when it has this many events.
+    adapter_batch_size: usize =
+        key("millrace.adapter.batch.size").aliases(&["batchSize"]).defaults_to("100"),
+        number(1..=100_000);
+
+    /// Or when it has waited this long. An idle topic's write is sent at once.
+    adapter_batch_timeout: Duration =
+        key("millrace.adapter.batch.timeout").aliases(&["batchTimeout"]).defaults_to("50ms"),
+        duration("0", "5s").or_bare("ms");
+
+    /// The least time between two writes to the backend.
+    adapter_throttle: Duration =
+        key("millrace.adapter.throttle").aliases(&["throttleTime"]).defaults_to("0"),
+        duration("0", "1h").or_bare("ms");
+
+    /// Whether the broker waits for its backend for ever, or stops with exit code 1.
+    adapter_gives_up: bool =
+        key("millrace.adapter.reconnect")
+            .aliases(&["reconnection_strategy"])
+            .defaults_to("forever_retry"),
+        one_of(&[("forever_retry", false), ("parametrized_retry", true)]);
+
+    /// How many attempts in a row may follow a failed one under `parametrized_retry`.
+    adapter_retry_count: u32 =
+        key("millrace.adapter.retry.count").aliases(&["retry_count"]).defaults_to("60"),
+        number(0..=u32::MAX);
+
+    /// The longest pause between two attempts to reach the backend.
+    adapter_retry_interval: Duration =
+        key("millrace.adapter.retry.interval").aliases(&["retry_interval"]).defaults_to("5s"),
+        duration("10ms", "1h").or_bare("ms");
+
+    /// A PEM file or folder of the authorities that vouch for the backend. Unset, the system's.
+    adapter_tls_ca: Option<PathBuf> =
+        key("millrace.adapter.tls.ca").aliases(&["trust_store_path"]),
+        path().optional();
+
+    /// Accepts any certificate from the backend.
+    adapter_tls_skip_verify: bool =
+        key("millrace.adapter.tls.skip.verify").aliases(&["tls_skip_verify"]).defaults_to("false"),
+        flag();
+
+    /// The Kafka brokers to start from.
+    kafka_servers: Vec<String> =
+        key("eventMesh.server.kafka.namesrvAddr")
+            .aliases(&["kafka.bootstrap.servers"])
+            .falls_back_on("millrace.kafka.bootstrap.servers")
+            .defaults_to("localhost:9092"),
+        servers();
+
+    /// How events are written to Kafka: in a mode of the CloudEvents binding, or as EventMesh's frame.
+    kafka_record_format: RecordFormat =
+        key("millrace.kafka.record.format").defaults_to("structured"),
+        one_of(&[
+            ("structured", RecordFormat::Structured),
+            ("binary", RecordFormat::Binary),
+            ("eventmesh", RecordFormat::EventMesh),
+        ]);
+
+    /// The partitions of a Kafka topic that the broker creates. Unset, the cluster decides.
+    kafka_partitions: Option<u32> =
+        key("millrace.kafka.partitions").aliases(&["kafka.partitions"]),
+        number(1..=10_000).optional();
+
+    /// The replicas of such a topic. Unset, the cluster decides.
+    kafka_replication_factor: Option<u16> =
+        key("millrace.kafka.replication.factor").aliases(&["kafka.replication.factor"]),
+        number(1..=100).optional();
+
+    /// The name servers for `rocketmq`.
+    rocketmq_servers: Vec<String> =
+        key("eventMesh.server.rocketmq.namesrvAddr").defaults_to("127.0.0.1:9876"),
+        servers();
+
+    /// The cluster in which `rocketmq` creates topics.
+    rocketmq_cluster: String =
+        key("eventMesh.server.rocketmq.cluster").defaults_to("DefaultCluster"),
+        text();
+
+    /// The name servers for `rocketmq5`.
+    rocketmq5_servers: Vec<String> =
+        key("eventMesh.server.rocketmq5.namesrvAddr").defaults_to("127.0.0.1:9876"),
+        servers();
+
+    /// The cluster in which `rocketmq5` creates topics.
+    rocketmq5_cluster: String =
+        key("eventMesh.server.rocketmq5.cluster").defaults_to("DefaultCluster"),
+        text();
+
+    /// The access key for RocketMQ's ACL.
+    rocketmq_access_key: Option<String> = key("millrace.rocketmq.access.key"), text().optional();
+
+    /// The secret key for RocketMQ's ACL.
+    rocketmq_secret_key: Option<String> =
+        key("millrace.rocketmq.secret.key").secret(),
+        text().optional();
+
+    /// Speaks to RocketMQ over TLS.
+    rocketmq_tls: bool = key("millrace.rocketmq.tls").defaults_to("false"), flag();
+
     /// The least severe lines to log.
     log_level: LevelFilter =
         key("millrace.log.level")
@@ -271,6 +404,19 @@ pub(crate) enum Storage {
     Wal,
     /// In memory, until the broker stops.
     Memory,
+    /// In a backend, which the log mirrors.
+    Backend(BackendKind),
+}
+
+/// A system that stores events, and how it is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BackendKind {
+    /// Apache Kafka.
+    Kafka,
+    /// RocketMQ, by pulling.
+    RocketMq,
+    /// RocketMQ 5, by POP.
+    RocketMq5,
 }
 
 /// How shards do their I/O.

@@ -2,11 +2,11 @@
 //!
 //! A key of a missing feature stops the start, because its author may be relying on it: nobody
 //! should believe that a port has TLS when it has none. A key that was never meant for this broker
-//! or its storage type only warns, so that existing files can be brought along.
+//! only warns, so that existing files can be brought along.
 
 use self::Harmless::{Empty, Negative, Never, Off, Only, Zero};
 use super::SettingsError;
-use super::sources::{Assignment, Sources};
+use super::sources::Sources;
 use super::syntax::{is_negative, parse_duration, parse_size};
 
 /// The value of a key that asks for nothing more than this version does anyway.
@@ -60,28 +60,7 @@ const MISSING_FEATURES: &[(&str, &[Entry])] = &[
     ]),
     ("a path prefix", &[("millrace.context.path", &["contextPath"], Empty)]),
     ("${ENV} replacement", &[("millrace.environment", &["environment"], Empty)]),
-    ("a backend", &[
-        ("millrace.namespace", &["namespace"], Empty),
-        ("millrace.group.suffix", &["groupIdSuffix"], Empty),
-        ("millrace.forward.topics", &[], Empty),
-        ("millrace.forward.to", &[], Empty),
-        ("millrace.backend.topics", &[], Empty),
-        ("millrace.adapter.cores", &[], Empty),
-        ("millrace.adapter.batch.size", &["batchSize"], Only("100")),
-        ("millrace.adapter.batch.timeout", &["batchTimeout"], Only("50ms")),
-        ("millrace.adapter.throttle", &["throttleTime"], Zero),
-        ("millrace.adapter.reconnect", &["reconnection_strategy"], Only("forever_retry")),
-        ("millrace.adapter.retry.count", &["retry_count"], Only("60")),
-        ("millrace.adapter.retry.interval", &["retry_interval"], Only("5s")),
-        ("millrace.adapter.tls.ca", &["trust_store_path"], Empty),
-        ("millrace.adapter.tls.skip.verify", &["tls_skip_verify"], Off),
-        ("millrace.kafka.record.format", &[], Only("structured")),
-        ("millrace.kafka.partitions", &["kafka.partitions"], Empty),
-        ("millrace.kafka.replication.factor", &["kafka.replication.factor"], Empty),
-        ("millrace.rocketmq.access.key", &[], Empty),
-        ("millrace.rocketmq.secret.key", &[], Empty),
-        ("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000")),
-    ]),
+    ("lite topics", &[("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000"))]),
     ("clustering", &[
         ("eventmesh.delivery.topology", &[], Only("LOCAL_STICKY_PULL")),
         ("eventmesh.meta.type", &[], Empty),
@@ -121,17 +100,6 @@ const MISSING_FEATURES: &[(&str, &[Entry])] = &[
         ("eventmesh.connector.offset.path", &[], Only("./data/connector-offsets")),
     ]),
 ];
-
-/// EventMesh reads these only for the matching storage type, and ships with the first one set.
-const BACKEND_KEYS: &[&str] = &[
-    "eventMesh.server.kafka.namesrvAddr",
-    "eventMesh.server.rocketmq.namesrvAddr",
-    "eventMesh.server.rocketmq.cluster",
-    "eventMesh.server.rocketmq5.namesrvAddr",
-    "eventMesh.server.rocketmq5.cluster",
-];
-const BACKEND_PREFIXES: &[&str] =
-    &["eventmesh.server.kafka.", "eventmesh.server.rocketmq", "security.", "sasl.", "ssl."];
 
 /// Keys of Kafkorama, JSON Streams and Solace that have no counterpart here.
 const FOREIGN_KEYS: &[&str] =
@@ -179,27 +147,11 @@ pub(super) fn refuse_missing_features(sources: &mut Sources) -> Result<(), Setti
     Ok(())
 }
 
-/// Claimed by name, since only that finds them in the environment too.
-pub(super) fn claim_backend_keys(sources: &mut Sources) -> Vec<Assignment> {
-    BACKEND_KEYS.iter().filter_map(|key| sources.claim(key, &[])).collect()
-}
-
-/// Whether `name` is one of the open-ended family of keys meant for a Kafka client.
-pub(super) fn is_kafka_client_key(name: &str) -> bool {
-    name.to_ascii_lowercase().starts_with("millrace.kafka.") && why_inapplicable(name).is_none()
-}
-
-/// What to say about a key that is known, but meant for another backend or product.
-pub(super) fn why_inapplicable(name: &str) -> Option<&'static str> {
+/// Whether a key is known, but meant for another product.
+pub(super) fn is_foreign(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let bare = name.strip_prefix("millrace.").unwrap_or(&name);
-    if BACKEND_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-        Some("does not apply to this storage type")
-    } else if FOREIGN_KEYS.contains(&bare) || bare.starts_with("mongodb.") {
-        Some("does not apply to Millrace")
-    } else {
-        None
-    }
+    FOREIGN_KEYS.contains(&bare) || bare.starts_with("mongodb.")
 }
 
 /// The keys and aliases of missing features.

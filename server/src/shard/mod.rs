@@ -6,6 +6,7 @@
 //!
 //! Nothing in a turn blocks, and each part has a budget.
 
+mod adapter;
 mod connection;
 mod http;
 mod input;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 use millrace_core::{Millis, Now, Parser, Shard};
 use millrace_io::{Event, Net, Next, Service};
 
+pub(crate) use self::adapter::AdapterLoop;
 use self::connection::Connections;
 use self::input::Input;
 use self::output::{Encodings, Output};
@@ -78,11 +80,7 @@ impl ShardLoop {
     }
 
     fn read_clocks(&mut self) -> Millis {
-        let unix = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let now = Now {
-            steady: Millis(self.started.elapsed().as_millis() as u64),
-            unix_ms: unix.as_millis() as u64,
-        };
+        let now = read_clocks(self.started);
         self.core.set_time(now);
         self.connections.set_time(now);
         now.steady
@@ -176,4 +174,9 @@ impl Service for ShardLoop {
             Next::At(self.started + Duration::from_millis(due.0))
         }
     }
+}
+
+fn read_clocks(started: Instant) -> Now {
+    let unix = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    Now { steady: Millis(started.elapsed().as_millis() as u64), unix_ms: unix.as_millis() as u64 }
 }

@@ -10,7 +10,7 @@ use millrace_core::{LogId, Message, Shard, ShardId};
 use millrace_io::{Mailbox, Worker};
 use millrace_wal::{Done, Job, Lane};
 
-use crate::api::{Format, Port};
+use crate::api::Port;
 
 const JOBS_QUEUED_MAX: usize = 64;
 
@@ -94,8 +94,22 @@ impl Wiring {
         let _ = self.milestones.send(Ok(milestone));
     }
 
+    /// Has the broker stop, and end with this error.
+    pub(super) fn give_up(&self, error: anyhow::Error) {
+        // The main thread waits for signals, and hears of the reason once it has had one.
+        if self.milestones.send(Err(error)).is_ok() {
+            let _ = signal_hook::low_level::raise(signal_hook::consts::SIGTERM);
+        }
+    }
+
+    /// Lets any thread bring on this one's next turn.
+    pub(super) fn ringer(&self) -> impl Fn() + Send + Sync + use<> {
+        let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
+        move || mailboxes[index].bell().ring()
+    }
+
     /// Hands on the core's jobs and messages. Returns false if a queue was full.
-    pub(super) fn pass_on(&mut self, core: &mut Shard<Format>) -> bool {
+    pub(super) fn pass_on<Tag: Copy>(&mut self, core: &mut Shard<Tag>) -> bool {
         while let Some((log, job)) = core.poll_job() {
             let (_, helpers) = self
                 .helpers

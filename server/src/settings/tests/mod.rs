@@ -1,5 +1,6 @@
 //! Settings are tested through `load`, as an operator meets them.
 
+mod backend;
 mod published;
 mod refusals;
 mod sources;
@@ -13,17 +14,19 @@ fn load_all(defines: &[&str], env: &[(&str, &str)], file: &str) -> Result<Loaded
     let path = directory.path().join("test.properties");
     std::fs::write(&path, file).unwrap();
     let defines: Vec<_> = defines.iter().map(ToString::to_string).collect();
-    load(Some(&path), &defines, |name| {
-        env.iter().find(|(variable, _)| *variable == name).map(|(_, value)| value.to_string())
-    })
+    load(
+        Some(&path),
+        &defines,
+        env.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
+    )
 }
 
 fn define(assignment: &str) -> Result<Loaded, SettingsError> {
-    load(None, &[assignment.to_owned()], |_| None)
+    load(None, &[assignment.to_owned()], [].into())
 }
 
 fn defaults() -> Settings {
-    load(None, &[], |_| None).unwrap().settings
+    load(None, &[], [].into()).unwrap().settings
 }
 
 #[track_caller]

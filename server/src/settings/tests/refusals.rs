@@ -8,7 +8,7 @@ fn a_missing_feature_is_refused_from_any_source() {
         load_all(&["millrace.tls.cert=a.pem"], &[], ""),
         load_all(&[], &[("EVENTMESH_A2A_ENABLED", "true")], ""),
         load_all(&[], &[], "runasuser=nobody"),
-        define("millrace.kafka.linger.ms=5"),
+        load_all(&["eventmesh.storage.type=kafka"], &[], "sasl.password=${PASSWORD}"),
         define("millrace.stats.log.interval=60s"),
         define("eventmesh.admin.token=file:token"),
         define("eventmesh.admin.token=arn:aws:secretsmanager:eu-west-1:1:secret:a"),
@@ -25,12 +25,6 @@ fn a_refusal_points_to_the_remedy() {
         refusal("eventmesh.grpc.port=10205"),
         format!(
             "eventmesh.grpc.port (from -D): gRPC {UNSUPPORTED}; remove the key or set it to -1"
-        )
-    );
-    assert_eq!(
-        refusal("eventmesh.storage.type=Kafka"),
-        format!(
-            "eventmesh.storage.type (from -D): kafka {UNSUPPORTED}; expected one of wal, memory"
         )
     );
 }
@@ -56,8 +50,7 @@ fn a_missing_feature_may_be_turned_off() {
 #[test]
 fn keys_without_effect_warn() {
     for (key, problem) in [
-        ("eventMesh.server.kafka.namesrvAddr", "does not apply to this storage type"),
-        ("eventMesh.server.rocketmq5.cluster", "does not apply to this storage type"),
+        ("millrace.kafka.linger.ms", "does not apply to this storage type"),
         ("sasl.mechanism", "does not apply to this storage type"),
         ("mongodb.uri", "does not apply to Millrace"),
         ("kafka.num.stream.threads", "does not apply to Millrace"),

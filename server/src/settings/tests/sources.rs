@@ -56,7 +56,7 @@ fn files_read_the_same_however_they_were_saved() {
 
 #[test]
 fn an_unusable_file_is_named() {
-    let missing = load(Some(Path::new("missing.properties")), &[], |_| None).unwrap_err();
+    let missing = load(Some(Path::new("missing.properties")), &[], [].into()).unwrap_err();
     assert!(missing.to_string().starts_with("cannot read missing.properties: No such file"));
     let malformed = load_all(&[], &[], "\nkey=\\u12").unwrap_err().to_string();
     assert!(malformed.contains("test.properties is not a properties file"), "{malformed}");

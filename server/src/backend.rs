@@ -1,0 +1,75 @@
+//! Makes the backend that the settings ask for.
+
+use anyhow::bail;
+use millrace_storage_adapters::{Backend, Common, PRODUCE_TIMEOUT, Reporter, Tls};
+
+use crate::settings::{BackendKind, KafkaClient, Settings};
+
+/// Makes the backend, on the thread whose cores its own threads are to have.
+pub(crate) type Connect = Box<dyn FnOnce(Reporter) -> anyhow::Result<Box<dyn Backend>> + Send>;
+
+/// Checks what can be checked without a server.
+#[cfg_attr(not(all(feature = "kafka", feature = "rocketmq")), allow(unused_variables))]
+pub(crate) fn prepare(
+    settings: &Settings,
+    client: &KafkaClient,
+) -> anyhow::Result<Option<Connect>> {
+    let common = Common {
+        namespace: settings.namespace.clone(),
+        group_suffix: settings.group_suffix.clone(),
+        event_bytes_max: settings.message_size_max,
+        produce_timeout: PRODUCE_TIMEOUT,
+        retry_interval: settings.adapter_retry_interval,
+        tls: Tls {
+            ca: settings.adapter_tls_ca.clone(),
+            skip_verify: settings.adapter_tls_skip_verify,
+        },
+    };
+    match settings.backend() {
+        None => Ok(None),
+        #[cfg(feature = "kafka")]
+        Some(BackendKind::Kafka) => kafka(settings, client, common).map(Some),
+        #[cfg(feature = "rocketmq")]
+        Some(kind @ (BackendKind::RocketMq | BackendKind::RocketMq5)) => {
+            Ok(Some(rocketmq(settings, kind, common)))
+        }
+        #[allow(unreachable_patterns, reason = "it is reached in a build without some backend")]
+        Some(kind) => bail!("this build was made without {}", BackendKind::name(kind)),
+    }
+}
+
+#[cfg(feature = "kafka")]
+fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::Result<Connect> {
+    use millrace_storage_adapters::kafka;
+
+    let config = kafka::Config {
+        servers: settings.kafka_servers.join(","),
+        format: settings.kafka_record_format,
+        partitions: settings.kafka_partitions,
+        replication_factor: settings.kafka_replication_factor,
+        properties: client.properties(),
+    };
+    kafka::check(&config, &common)?;
+    Ok(Box::new(|reporter| Ok(kafka::connect(config, common, reporter)?)))
+}
+
+#[cfg(feature = "rocketmq")]
+fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> Connect {
+    use millrace_storage_adapters::rocketmq::{self, Consume, Keys};
+
+    let (name_servers, cluster, consume) = match kind {
+        BackendKind::RocketMq5 => {
+            (&settings.rocketmq5_servers, &settings.rocketmq5_cluster, Consume::Pop)
+        }
+        _ => (&settings.rocketmq_servers, &settings.rocketmq_cluster, Consume::Pull),
+    };
+    let keys = settings.rocketmq_access_key.clone().zip(settings.rocketmq_secret_key.clone());
+    let config = rocketmq::Config {
+        name_servers: name_servers.clone(),
+        cluster: Some(cluster.clone()),
+        consume,
+        keys: keys.map(|(access, secret)| Keys { access, secret }),
+        tls: settings.rocketmq_tls,
+    };
+    Box::new(|reporter| Ok(rocketmq::connect(config, common, reporter)?))
+}

@@ -1,0 +1,184 @@
+//! The threads of the shards and the adapter, as the main thread sees them.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, ensure};
+use millrace_core::{Placement, Shard, ShardId, Stats, Store};
+use millrace_io::{Driver, Mailbox, Shaping};
+use millrace_storage_adapters::Adapter;
+
+use super::cores::Cores;
+use super::tuning;
+use crate::api::Site;
+use crate::backend::Connect;
+use crate::shard::{AdapterLoop, Mail, Milestone, ShardLoop, Wiring};
+
+/// Each item is a whole turn's messages from one shard, a finished job or a new connection.
+const MAILBOX_ITEMS: usize = 4096;
+
+/// How long requests get to finish, and then how long the logs get to sync.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) struct Fleet {
+    /// Those of the shards, and then that of the adapter.
+    pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
+    milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
+    reached: mpsc::Sender<anyhow::Result<Milestone>>,
+    site: Arc<Site>,
+    placement: Arc<Placement>,
+    driver: Driver,
+    started: Instant,
+}
+
+impl Fleet {
+    /// Returns when every thread is ready.
+    pub(super) fn start(
+        site: &Arc<Site>,
+        placement: Placement,
+        mut stores: Vec<Store>,
+        backend: Option<Connect>,
+        cores: Cores,
+        driver: Driver,
+    ) -> anyhow::Result<Self> {
+        let shards = site.figures.shards.len();
+        let threads = 0..shards + usize::from(backend.is_some());
+        let mailboxes = threads.map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
+        let (reached, milestones) = mpsc::channel();
+        let (site, placement) = (Arc::clone(site), Arc::new(placement));
+        let fleet = Self {
+            mailboxes,
+            milestones,
+            reached,
+            site,
+            placement,
+            driver,
+            started: Instant::now(),
+        };
+        let shaping = tuning::shaping(&fleet.site.settings);
+        for (id, &core) in (0..shards as u16).map(ShardId).zip(cores.shards.iter().cycle()) {
+            let own =
+                stores.extract_if(.., |store| fleet.placement.shard_of(store.id()) == id).collect();
+            fleet.start_shard(id, own, core, shaping.clone())?;
+        }
+        if let Some((id, connect)) = fleet.placement.adapter().zip(backend) {
+            fleet.start_adapter(id, connect, cores.adapter)?;
+        }
+        fleet.await_all(Milestone::Started, Duration::MAX)?;
+        Ok(fleet)
+    }
+
+    fn start_shard(
+        &self,
+        id: ShardId,
+        stores: Vec<Store>,
+        core: usize,
+        shaping: Shaping,
+    ) -> anyhow::Result<()> {
+        let index = usize::from(id.0);
+        // Its helper threads are spawned from here, so that they are not tied to its core.
+        let wiring =
+            Wiring::new(id, &self.mailboxes, stores.iter().map(Store::id), self.reached.clone())?;
+        let (site, placement, seed) =
+            (Arc::clone(&self.site), Arc::clone(&self.placement), seed()?);
+        let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
+        self.spawn(format!("shard-{index}"), move || {
+            millrace_io::pin_to_cores(&[core])
+                .with_context(|| format!("cannot run on core {core} of millrace.cores"))?;
+            let stats = Arc::clone(&site.figures.shards[index].core);
+            let mut shard = ShardLoop::new(
+                Shard::new(id, placement, stores, stats, seed),
+                wiring,
+                site,
+                started,
+            );
+            let result = millrace_io::run(driver, mailboxes[index].bell(), shaping, &mut shard);
+            // The process is about to end, which frees it all far sooner than dropping would.
+            std::mem::forget(shard);
+            result.with_context(|| format!("cannot start {driver} for shard {index}"))
+        })
+    }
+
+    fn start_adapter(
+        &self,
+        id: ShardId,
+        connect: Connect,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<()> {
+        let wiring = Wiring::new(id, &self.mailboxes, [].into_iter(), self.reached.clone())?;
+        let core = Shard::new(
+            id,
+            Arc::clone(&self.placement),
+            Vec::new(),
+            Arc::<Stats>::default(),
+            seed()?,
+        );
+        let (tuning, status) =
+            (tuning::adapter(&self.site.settings), Arc::clone(&self.site.figures.backend));
+        let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
+        self.spawn("adapter".into(), move || {
+            // The backend's threads are started from this one, and so inherit its cores.
+            millrace_io::pin_to_cores(&cores).with_context(|| {
+                format!("cannot run on cores {cores:?} of millrace.adapter.cores")
+            })?;
+            let (reporter, reports) = AdapterLoop::reporter(&wiring);
+            let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
+            let mut adapter = AdapterLoop::new(adapter, wiring, reports, started);
+            millrace_io::run(
+                driver,
+                mailboxes[usize::from(id.0)].bell(),
+                Shaping::default(),
+                &mut adapter,
+            )
+            .with_context(|| format!("cannot start {driver} for the adapter"))
+        })
+    }
+
+    fn spawn(
+        &self,
+        name: String,
+        run: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let reached = self.reached.clone();
+        // Nobody listens once the main thread has given up.
+        let report = move || drop(reached.send(run().map(|()| Milestone::Closed)));
+        Ok(thread::Builder::new().name(name).spawn(report).map(drop)?)
+    }
+
+    /// Returns whether every thread got there in time.
+    fn await_all(&self, wanted: Milestone, patience: Duration) -> anyhow::Result<bool> {
+        let (since, mut left) = (Instant::now(), self.mailboxes.len());
+        while left > 0 {
+            let Ok(milestone) =
+                self.milestones.recv_timeout(patience.saturating_sub(since.elapsed()))
+            else {
+                return Ok(false);
+            };
+            left -= usize::from(milestone? == wanted);
+        }
+        Ok(true)
+    }
+
+    /// No log closes before every thread has drained, since any of them may still have work for it.
+    /// Ends in the error of a thread that gave up, if one did.
+    pub(super) fn stop(self) -> anyhow::Result<()> {
+        let failure = self.milestones.try_iter().find_map(Result::err);
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Drain));
+        if !self.await_all(Milestone::Drained, STOP_PATIENCE)? {
+            tracing::warn!("some requests were not answered in time");
+        }
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Close));
+        ensure!(
+            self.await_all(Milestone::Closed, STOP_PATIENCE)?,
+            "the disk did not finish syncing in time"
+        );
+        failure.map_or(Ok(()), Err)
+    }
+}
+
+fn seed() -> anyhow::Result<[u8; 32]> {
+    let mut seed = [0; 32];
+    getrandom::fill(&mut seed).map_err(|error| anyhow!("cannot get random numbers: {error}"))?;
+    Ok(seed)
+}

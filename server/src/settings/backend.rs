@@ -1,0 +1,115 @@
+//! The settings of a backend: which one is meant, and whether they go together.
+
+use std::fmt;
+
+use super::sources::Assignment;
+use super::{BackendKind, Settings, SettingsError, Storage};
+
+/// What the names of the Kafka client's own properties start with, and whether that is part of them.
+const KAFKA_PREFIXES: [(&str, bool); 6] = [
+    ("millrace.kafka.", false),
+    ("eventmesh.server.kafka.", false),
+    ("kafka.", false),
+    ("security.", true),
+    ("sasl.", true),
+    ("ssl.", true),
+];
+
+/// The properties that go to the Kafka client, by its names for them.
+#[derive(Clone, Default)]
+pub(crate) struct KafkaClient(Vec<(String, Assignment)>);
+
+impl KafkaClient {
+    /// Takes an assignment that no key of the table has, or gives it back. A later one wins.
+    pub(super) fn claim(&mut self, given: Assignment) -> Result<(), Assignment> {
+        let name = given.name.to_ascii_lowercase();
+        let property = KAFKA_PREFIXES.iter().find_map(|&(prefix, is_kept)| {
+            name.strip_prefix(prefix).map(|rest| if is_kept { &name[..] } else { rest })
+        });
+        let Some(property) = property else { return Err(given) };
+        self.0.retain(|(other, _)| other != property);
+        self.0.push((property.to_owned(), given));
+        Ok(())
+    }
+
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code, reason = "only that backend asks"))]
+    pub(crate) fn properties(&self) -> Vec<(String, String)> {
+        self.0.iter().map(|(name, given)| (name.clone(), given.value.clone())).collect()
+    }
+
+    /// Each with its value as it may be shown, and its origin.
+    pub(super) fn shown(&self) -> impl Iterator<Item = (String, String)> {
+        self.0.iter().map(|(name, given)| {
+            let is_secret = ["password", "secret", "jaas", ".key", "token", "config"]
+                .iter()
+                .any(|part| name.contains(part));
+            let value = if is_secret { "********" } else { &given.value };
+            (format!("millrace.kafka.{name}={value}"), given.origin.to_string())
+        })
+    }
+}
+
+impl fmt::Debug for KafkaClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.shown()).finish()
+    }
+}
+
+impl BackendKind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Kafka => "kafka",
+            Self::RocketMq => "rocketmq",
+            Self::RocketMq5 => "rocketmq5",
+        }
+    }
+
+    /// The backend that a key of EventMesh's is for.
+    pub(super) fn of_key(key: &str) -> Option<Self> {
+        let name = key.strip_prefix("eventMesh.server.")?.split('.').next()?;
+        [Self::Kafka, Self::RocketMq, Self::RocketMq5].into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+impl Settings {
+    /// The backend that is the store.
+    pub(crate) fn store(&self) -> Option<BackendKind> {
+        match self.storage {
+            Storage::Backend(kind) => Some(kind),
+            Storage::Wal | Storage::Memory => None,
+        }
+    }
+
+    /// The backend in either role.
+    pub(crate) fn backend(&self) -> Option<BackendKind> {
+        self.store().or(self.forward_to)
+    }
+
+    pub(super) fn check_backend(&self) -> Result<(), SettingsError> {
+        let is_store = self.store().is_some();
+        let conflicts = [
+            (
+                self.forward_topics.is_empty() != self.forward_to.is_none(),
+                "millrace.forward.topics and millrace.forward.to are set together or not at all",
+            ),
+            (
+                is_store && self.forward_to.is_some(),
+                "millrace.forward.to copies the broker's own log, so eventmesh.storage.type must be wal or memory",
+            ),
+            (
+                !is_store && !self.backend_topics.is_empty(),
+                "millrace.backend.topics needs a backend as eventmesh.storage.type",
+            ),
+            (
+                is_store && self.dedup_window.is_some(),
+                "millrace.dedup.window works on the broker's own log, so eventmesh.storage.type must be wal or memory",
+            ),
+            (
+                self.rocketmq_access_key.is_some() != self.rocketmq_secret_key.is_some(),
+                "millrace.rocketmq.access.key and millrace.rocketmq.secret.key are set together or not at all",
+            ),
+        ];
+        let conflict = conflicts.into_iter().find_map(|(holds, problem)| holds.then_some(problem));
+        conflict.map_or(Ok(()), |problem| Err(SettingsError::Conflict(problem.into())))
+    }
+}

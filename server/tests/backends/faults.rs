@@ -1,0 +1,147 @@
+//! The backend or the broker goes away.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread;
+
+use crate::servers::*;
+
+on_every_backend! {
+    killing_the_broker_under_load_loses_nothing,
+    killing_the_backend_under_load_loses_nothing_and_forwarding_catches_up,
+    a_hung_backend_gets_no_202_and_holds_up_no_feed,
+    a_backend_that_comes_back_empty_is_used_again,
+}
+
+/// Publishers that each have a subject, and note what got a 202.
+#[derive(Default)]
+struct Load {
+    next: AtomicU64,
+    accepted: Mutex<Vec<u64>>,
+}
+
+impl Load {
+    /// Publishes on four connections for as long as `meanwhile` takes.
+    fn run(&self, broker: &Client, meanwhile: impl FnOnce()) {
+        /// Ends the publishers also if the test fails.
+        struct Stop<'a>(&'a AtomicBool);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+        let is_over = &AtomicBool::new(false);
+        thread::scope(|scope| {
+            let _stop = Stop(is_over);
+            for subject in ["a", "b", "c", "d"] {
+                scope.spawn(move || {
+                    while !is_over.load(Ordering::Relaxed) {
+                        self.publish(broker, subject);
+                    }
+                });
+            }
+            meanwhile();
+        });
+    }
+
+    fn publish(&self, broker: &Client, subject: &str) {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        let body = tick(number, subject).to_string();
+        match broker.try_call("POST", "/events/publish?topic=orders", &[], body.as_bytes()) {
+            Ok(reply) if reply.status == 202 => self.accepted.lock().unwrap().push(number),
+            Ok(reply) => {
+                reply.refused(503, "backend_unavailable", "");
+                thread::sleep(MOMENT);
+            }
+            Err(_) => thread::sleep(MOMENT),
+        }
+    }
+
+    fn await_more(&self) {
+        let goal = self.accepted.lock().unwrap().len() + 200;
+        eventually("publishes are accepted", || self.accepted.lock().unwrap().len() >= goal);
+    }
+
+    fn accepted(self) -> Vec<u64> {
+        self.accepted.into_inner().unwrap()
+    }
+}
+
+fn killing_the_broker_under_load_loses_nothing(backend: Backend) {
+    let deployment = backend.shared();
+    let (mut broker, load) = (deployment.store().start(), Load::default());
+    broker.follow("c", TOPIC, json!({}));
+    for _ in 0..3 {
+        load.run(&broker.traffic.clone(), || {
+            load.await_more();
+            broker.kill();
+        });
+        broker.restart();
+    }
+    let deliveries = collect(&broker, "c", &load.accepted());
+    // POP hands out again what a dead consumer held, after what followed it.
+    if backend != Backend::Pop {
+        assert_in_order(&deliveries);
+        assert!(
+            sorted(&deliveries).windows(2).all(|pair| pair[0] != pair[1]),
+            "an event came twice"
+        );
+    }
+}
+
+fn killing_the_backend_under_load_loses_nothing_and_forwarding_catches_up(backend: Backend) {
+    let Some(deployment) = backend.exclusive() else { return };
+    let (broker, load) = (deployment.store().start(), Load::default());
+    let mut copier = deployment.copy("copied").start();
+    let ticks = |first: u64| (first..first + 500).map(|it| tick(it, &format!("s{}", it % 7)));
+    broker.follow("c", TOPIC, json!({}));
+    load.run(&broker, || {
+        load.await_more();
+        copier.publish_batch("copied", ticks(0));
+        deployment.server("kill");
+        await_backend(&broker, "DOWN");
+        copier.publish_batch("copied", ticks(500));
+        copier.kill();
+        copier.restart();
+        eventually("the lag shows", || backend_health(&copier)["lag"].as_u64() >= Some(500));
+        deployment.server("restart");
+        load.await_more();
+    });
+    collect(&broker, "c", &load.accepted());
+
+    copier.await_metric("millrace_forward_lag", 0);
+    let witness = deployment.witness();
+    witness.follow("c", "copied", json!({"start": "earliest"}));
+    assert_in_order(&collect(&witness, "c", &all(0..1000)));
+}
+
+fn a_hung_backend_gets_no_202_and_holds_up_no_feed(backend: Backend) {
+    let Some(deployment) = backend.exclusive() else { return };
+    let (broker, copier) = (deployment.store().start(), deployment.copy("fx").start());
+    broker.follow("c", TOPIC, json!({}));
+    broker.publish(TOPIC, &event(1));
+    let mut feed = copier.socket("/feed?topic=fx");
+
+    deployment.server("pause");
+    copier.publish("fx", &event(1));
+    let (seen, refused) = (feed.json(), broker.try_publish(TOPIC, &event(2)));
+    deployment.server("resume");
+    assert_eq!(seen, event(1));
+    refused.refused(503, "backend_unavailable", "");
+
+    eventually("it recovers", || broker.try_publish(TOPIC, &event(3)).status == 202);
+    collect(&broker, "c", &[1, 3]);
+    copier.await_metric("millrace_forward_lag", 0);
+}
+
+fn a_backend_that_comes_back_empty_is_used_again(backend: Backend) {
+    let Some(deployment) = backend.exclusive() else { return };
+    let broker = deployment.store().start();
+    broker.follow("c", TOPIC, json!({}));
+    broker.fill(TOPIC, 1..=20);
+    broker.consume("c", 20);
+
+    deployment.server("wipe");
+    eventually("it recovers", || broker.try_publish(TOPIC, &event(21)).status == 202);
+    collect(&broker, "c", &[21]);
+}

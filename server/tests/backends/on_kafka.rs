@@ -1,0 +1,195 @@
+//! Kafka as its own clients see it, with `kcat` as the other party.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use crate::servers::*;
+
+const JAAS: &str = "sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule";
+
+struct Kcat {
+    arguments: Vec<String>,
+}
+
+impl Kcat {
+    fn plain(deployment: &Deployment, topic: &str) -> Self {
+        let topic = format!("{}.{topic}", deployment.namespace);
+        Self { arguments: ["-b", &variable("KAFKA"), "-t", &topic].map(String::from).into() }
+    }
+
+    fn secured(mut self) -> Self {
+        let files = variable("KAFKA_FILES");
+        self.arguments[1] = variable("KAFKA_SASL_TLS");
+        let properties = format!(
+            "security.protocol=SASL_SSL sasl.mechanism=SCRAM-SHA-512 sasl.username=alice \
+             sasl.password=wonderland ssl.ca.location={files}/cert.pem \
+             ssl.certificate.location={files}/cert.pem ssl.key.location={files}/key.pem"
+        );
+        self.arguments.extend(properties.split(' ').map(|property| format!("-X{property}")));
+        self
+    }
+
+    fn run(&self, arguments: &[&str], input: &[u8]) -> Vec<u8> {
+        let mut kcat = command("kcat");
+        kcat.args(&self.arguments).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = kcat.spawn().expect("kcat is installed");
+        child.stdin.take().unwrap().write_all(input).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success(), "kcat {arguments:?} failed");
+        output.stdout
+    }
+
+    /// Each line is a key, `|` and a value, which is none if it is empty.
+    fn produce(&self, more: &[&str], lines: &[u8]) {
+        self.run(&[&["-P", "-K|", "-Z", "-Xpartitioner=murmur2"], more].concat(), lines);
+    }
+
+    fn consume(&self, format: &str) -> String {
+        String::from_utf8_lossy(&self.run(&["-C", "-e", "-q", "-f", format], b"")).into_owned()
+    }
+}
+
+fn secured(deployment: &Deployment, password: &str) -> Launcher {
+    let files = variable("KAFKA_FILES");
+    [
+        format!("kafka.bootstrap.servers={}", variable("KAFKA_SASL_TLS")),
+        "security.protocol=SASL_SSL".into(),
+        "sasl.mechanism=SCRAM-SHA-256".into(),
+        format!(r#"{JAAS} required username="alice" password="{password}";"#),
+        format!("ssl.truststore.location={files}/trust.jks"),
+        "ssl.truststore.password=storepass".into(),
+        "millrace.log.level=debug".into(),
+    ]
+    .into_iter()
+    .fold(deployment.store(), Launcher::set)
+}
+
+fn assert_interoperates(broker: &Broker, kcat: &Kcat) {
+    let mut feed = broker.socket("/feed?topic=fx");
+    broker.publish("fx", &tick(1, "EUR"));
+    assert_eq!(feed.json(), tick(1, "EUR"));
+    assert_eq!(kcat.consume("%k %s"), format!("EUR {}", tick(1, "EUR")));
+
+    kcat.produce(&[], b"GBP|{\"px\":1.10}\n");
+    assert_says(&feed.text(), &[r#""subject":"GBP""#, r#""data":{"px":1.10}"#]);
+    kcat.produce(&[], b"CHF|\xff\x00\n");
+    assert_eq!(feed.json()["data_base64"], "/wA=");
+    kcat.produce(&[], b"EUR|\n");
+    assert_eq!(feed.json()["emdelete"], true);
+    let snapshot = broker.get("/snapshot?topic=fx").expect(200).json();
+    let subjects = snapshot["events"].as_array().unwrap().iter().map(|it| text(&it["subject"]));
+    assert_eq!(subjects.collect::<Vec<_>>(), ["GBP", "CHF"]);
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn kcat_reads_what_we_write_and_we_what_it_writes() {
+    let deployment = Backend::Kafka.shared();
+    assert_interoperates(&deployment.store().start(), &Kcat::plain(&deployment, "fx"));
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn the_same_over_scram_and_tls_with_javas_settings() {
+    let deployment = Backend::Kafka.shared();
+    let mut broker = secured(&deployment, "wonderland").start();
+    assert_interoperates(&broker, &Kcat::plain(&deployment, "fx").secured());
+    let log = broker.stop().log;
+    assert!(!log.contains("wonderland") && !log.contains("storepass"), "{log}");
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_wrong_password_is_named_and_never_shown() {
+    let deployment = Backend::Kafka.shared();
+    let mut broker = secured(&deployment, "rabbit-hole").start();
+    broker.try_publish("fx", &event(1)).refused(503, "backend_denied", "password");
+    let health = backend_health(&broker).to_string();
+    assert_says(&health, &["password"]);
+    assert!(!(health + &broker.stop().log).contains("rabbit-hole"));
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_client_certificate_comes_from_either_kind_of_key_store() {
+    let (deployment, files) = (Backend::Kafka.shared(), variable("KAFKA_FILES"));
+    let anonymous = (deployment.store().set("security.protocol=SSL"))
+        .set(format!("kafka.bootstrap.servers={}", variable("KAFKA_TLS")))
+        .set(format!("ssl.truststore.location={files}/trust.p12"))
+        .set("ssl.truststore.password=storepass");
+    for (store, key_password) in [("key.jks", "keypass"), ("key.p12", "storepass")] {
+        let launcher = (anonymous.clone().set(format!("ssl.keystore.location={files}/{store}")))
+            .set("ssl.keystore.password=storepass")
+            .set(format!("ssl.key.password={key_password}"));
+        launcher.start().publish("fx", &event(1));
+    }
+    anonymous.start().try_publish("fx", &event(1)).expect(503);
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn each_format_is_written_and_all_are_read() {
+    let deployment = Backend::Kafka.shared();
+    let sample = |number| {
+        let more = json!({"datacontenttype": "application/json", "data": {"px": 5}});
+        with(keyed(number, "desk"), more)
+    };
+    for (number, format) in (1..).zip(["structured", "binary", "eventmesh"]) {
+        let launcher = deployment.store().set(format!("millrace.kafka.record.format={format}"));
+        launcher.set("kafka.partitions=2").start().publish("fx", &sample(number));
+    }
+    let kcat = Kcat::plain(&deployment, "fx");
+    let records = kcat.consume("%k %h %s\n");
+    assert_says(
+        &records,
+        &["desk content-type=application/cloudevents+json", "ce_id=2", r#" {"px":5}"#],
+    );
+    assert_says(&String::from_utf8_lossy(&kcat.run(&["-L"], b"")), &["with 2 partitions"]);
+
+    let witness = deployment.witness();
+    witness.follow("c", "fx", json!({"start": "earliest"}));
+    let events: Vec<_> = witness.consume("c", 3).iter().map(|it| it["event"].clone()).collect();
+    assert_eq!(events, [1, 2, 3].map(sample));
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn every_codec_is_read_and_an_unreadable_record_is_counted_and_passed() {
+    let deployment = Backend::Kafka.shared();
+    let broker = deployment.store().set("kafka.compression.type=zstd").start();
+    broker.follow("c", "fx", json!({}));
+    broker.publish("fx", &with(sized(0, 2000), json!({"subject": "k"})));
+    let kcat = Kcat::plain(&deployment, "fx");
+    kcat.produce(&["-Hcontent-type=application/cloudevents+json"], b"k|not an event\n");
+    for (number, codec) in (1..).zip(["gzip", "snappy", "lz4", "zstd"]) {
+        let line = format!("k|{}\n", sized(number, 2000));
+        kcat.produce(&[&format!("-Xcompression.codec={codec}")], line.as_bytes());
+    }
+    assert_eq!(numbers(&broker.consume("c", 5)), all(0..=4));
+    assert_eq!(broker.metric("millrace_backend_records_unreadable_total"), 1);
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_subscription_can_start_before_what_the_log_mirrors() {
+    let deployment = Backend::Kafka.shared();
+    let launcher = deployment.store().set("kafka.partitions=1").set("millrace.cache.expiry=0");
+    deployment.store().set("kafka.partitions=1").start().fill(TOPIC, 0..10);
+    // A new mirror looks back this far at least.
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    let mut broker = launcher.start();
+    broker.follow("default", TOPIC, json!({}));
+    broker.follow("earliest", TOPIC, json!({"start": "earliest"}));
+    broker.follow("offset", TOPIC, json!({"start": 7}));
+    broker.restart();
+    broker.fill(TOPIC, [10]);
+    for (client, first) in [("default", 10), ("earliest", 0), ("offset", 7)] {
+        assert_eq!(
+            numbers(&broker.consume(client, 11 - first as usize)),
+            all(first..=10),
+            "{client}"
+        );
+    }
+    assert!(broker.unsubscribe("earliest", TOPIC) && broker.unsubscribe("offset", TOPIC));
+    broker.await_metric("millrace_backend_tails", 1);
+}

@@ -1,0 +1,155 @@
+//! The servers that `scripts/test-servers` runs, and brokers in front of them.
+
+use std::env;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+pub(crate) use crate::support::*;
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/test-servers");
+
+/// A test that stops a server has it to itself.
+static SERVERS: RwLock<()> = RwLock::new(());
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Backend {
+    Kafka,
+    Pull,
+    Pop,
+}
+
+/// A namespace of one test's own in a backend.
+pub(crate) struct Deployment {
+    backend: Backend,
+    pub(crate) namespace: String,
+    _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+}
+
+pub(crate) fn variable(name: &str) -> String {
+    let name = format!("MILLRACE_TEST_{name}");
+    env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; see docs/backends.md"))
+}
+
+impl Backend {
+    pub(crate) fn shared(self) -> Deployment {
+        self.deploy(Ok(SERVERS.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    /// Only a server that the script started may be stopped, so with any other this says so and is `None`.
+    pub(crate) fn exclusive(self) -> Option<Deployment> {
+        if env::var_os("MILLRACE_TEST_STATE").is_none() {
+            eprintln!(
+                "SKIPPED: this test stops the server, which scripts/test-servers did not start"
+            );
+            return None;
+        }
+        Some(self.deploy(Err(SERVERS.write().unwrap_or_else(PoisonError::into_inner))))
+    }
+
+    fn deploy(
+        self,
+        turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+    ) -> Deployment {
+        Deployment { backend: self, namespace: format!("t{}", fastrand::u32(..)), _turn: turn }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Kafka => "kafka",
+            Self::Pull => "rocketmq",
+            Self::Pop => "rocketmq5",
+        }
+    }
+
+    fn server(self) -> &'static str {
+        if self == Self::Kafka { "kafka" } else { "rocketmq" }
+    }
+
+    /// A broker that knows this backend by `address`, and does not use it yet.
+    pub(crate) fn at(self, address: &str) -> Launcher {
+        plain()
+            .set(format!("eventMesh.server.{}.namesrvAddr={address}", self.name()))
+            .set("millrace.adapter.retry.interval=200ms")
+    }
+}
+
+impl Deployment {
+    fn launcher(&self, backend: Backend) -> Launcher {
+        let address = variable(&backend.server().to_uppercase());
+        backend.at(&address).set(format!("millrace.namespace={}", self.namespace))
+    }
+
+    /// A broker with a new directory, whose store is the backend.
+    pub(crate) fn store(&self) -> Launcher {
+        self.launcher(self.backend).set(format!("eventmesh.storage.type={}", self.backend.name()))
+    }
+
+    /// A broker that forwards these topics.
+    pub(crate) fn copy(&self, topics: &str) -> Launcher {
+        (self.launcher(self.backend).set(format!("millrace.forward.to={}", self.backend.name())))
+            .set(format!("millrace.forward.topics={topics}"))
+    }
+
+    /// Another broker, which reads by position and so takes nothing from the first.
+    pub(crate) fn witness(&self) -> Broker {
+        let backend = if self.backend == Backend::Pop { Backend::Pull } else { self.backend };
+        self.launcher(backend).set(format!("eventmesh.storage.type={}", backend.name())).start()
+    }
+
+    /// Runs a command of `scripts/test-servers`.
+    pub(crate) fn server(&self, action: &str) {
+        let mut script = std::process::Command::new(SCRIPT);
+        let output = script.args([action, self.backend.server()]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+pub(crate) fn tick(number: u64, subject: &str) -> Value {
+    with(event(number), json!({"subject": subject}))
+}
+
+pub(crate) fn sorted(events: &[Value]) -> Vec<u64> {
+    let mut found = numbers(events);
+    found.sort_unstable();
+    found
+}
+
+pub(crate) fn backend_health(broker: &Broker) -> Value {
+    broker.admin.get("/admin/health").expect(200).json()["backend"].clone()
+}
+
+pub(crate) fn await_backend(broker: &Broker, status: &str) {
+    eventually(&format!("the backend is {status}"), || backend_health(broker)["status"] == status);
+}
+
+/// Waits until a topic's snapshot is that of these numbers.
+pub(crate) fn await_snapshot(broker: &Broker, topic: &str, wanted: &[u64]) {
+    eventually(&format!("the snapshot of {topic} is {wanted:?}"), || {
+        let document = broker.get(&format!("/snapshot?topic={}", encode(topic))).expect(200).json();
+        sorted(document["events"].as_array().unwrap()) == wanted
+    });
+}
+
+/// Takes and acks deliveries until it has had each of `wanted`. Returns all, in order.
+pub(crate) fn collect(broker: &Broker, client: &str, wanted: &[u64]) -> Vec<Value> {
+    let mut missing: std::collections::BTreeSet<_> = wanted.iter().copied().collect();
+    let mut found = Vec::new();
+    eventually(&format!("{client} has had all {} events", wanted.len()), || {
+        let taken = broker.poll(client, 1000, MOMENT);
+        broker.ack(&taken);
+        numbers(&taken).iter().for_each(|number| _ = missing.remove(number));
+        found.extend(taken);
+        missing.is_empty()
+    });
+    found
+}
+
+/// Asserts that the events of each subject first came in the order of their numbers.
+pub(crate) fn assert_in_order(deliveries: &[Value]) {
+    let (mut seen, mut last) = (std::collections::HashSet::new(), std::collections::HashMap::new());
+    for (delivery, number) in deliveries.iter().zip(numbers(deliveries)) {
+        if seen.insert(number) {
+            let before = last.insert(delivery["event"]["subject"].to_string(), number);
+            assert!(before < Some(number), "{number} came after {before:?}");
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Joins a backend to the stores. Like the core, it is handed the time and never blocks.
+
+mod tails;
+#[cfg(test)]
+mod tests;
+mod writes;
+
+use std::sync::Arc;
+
+use millrace_core::{
+    Answer, Conn, Delivery, Errand, FeedNotice, Millis, Name, Now, Outlet, Refusal, Run, Shard,
+    Ticket, Topics,
+};
+
+use self::tails::Tails;
+pub use self::writes::PRODUCE_TIMEOUT;
+use self::writes::Writes;
+use crate::{Backend, Fault, Report, Status};
+
+/// For requests whose answer changes nothing.
+const NO_TICKET: Ticket = Ticket(usize::MAX);
+
+/// How the adapter goes about its work. `docs/configuration.md` explains each.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the fields repeat the settings")]
+pub struct Tuning {
+    pub batch_events: usize,
+    pub batch_timeout_ms: u64,
+    pub throttle_ms: u64,
+    /// `None` is for ever.
+    pub retries_max: Option<u32>,
+    pub retry_interval_ms: u64,
+    /// Topics to follow without waiting for their first use.
+    pub followed: Vec<Topics>,
+}
+
+/// Each turn, the caller hands in the time, the backend's reports and the stores' messages, calls
+/// [`Self::turn`], and passes on the messages in [`Self::core`].
+pub struct Adapter {
+    link: Link,
+    writes: Writes,
+    tails: Tails,
+    /// Attempts to reach the backend that have failed in a row.
+    failures: u32,
+}
+
+/// What both directions work with.
+struct Link {
+    core: Shard<()>,
+    backend: Box<dyn Backend>,
+    tuning: Tuning,
+    status: Arc<Status>,
+    now: Millis,
+    /// Why the backend cannot be reached.
+    fault: Option<Fault>,
+}
+
+impl Adapter {
+    /// `core` is the adapter's own, without logs.
+    pub fn new(
+        mut core: Shard<()>,
+        backend: Box<dyn Backend>,
+        tuning: Tuning,
+        status: Arc<Status>,
+    ) -> Self {
+        core.open_stream(Conn(0), (), Name::forwarder());
+        let link = Link { core, backend, tuning, status, now: Millis(0), fault: None };
+        Self { link, writes: Writes::default(), tails: Tails::default(), failures: 0 }
+    }
+
+    /// Its way to the stores.
+    pub fn core(&mut self) -> &mut Shard<()> {
+        &mut self.link.core
+    }
+
+    /// Sets the time for all calls until the next.
+    pub fn set_time(&mut self, now: Now) {
+        self.link.now = now.steady;
+        self.link.core.set_time(now);
+    }
+
+    /// Takes in what the backend has said.
+    pub fn report(&mut self, report: Report) {
+        let link = &mut self.link;
+        match report {
+            Report::Produced(id, outcomes) => {
+                self.writes.on_produced(id, outcomes, link, |topic, origin| {
+                    self.tails.expect(topic, origin)
+                });
+            }
+            Report::Fetched(id, fetched) => self.tails.on_fetched(id, fetched, link),
+            Report::Topics(topics) => self.tails.on_topics(topics, link),
+            Report::Up => {
+                tracing::info!("the backend answers");
+                (self.failures, link.fault) = (0, None);
+                link.status.set_fault(None);
+            }
+            Report::Down(fault) => {
+                if link.fault.as_ref().is_none_or(|known| known.kind != fault.kind) {
+                    tracing::error!(%fault, "cannot reach the backend");
+                }
+                self.failures = self.failures.saturating_add(1);
+                link.status.stats.faults.add(1);
+                link.status.set_fault(Some(fault.clone()));
+                link.fault = Some(fault);
+            }
+        }
+    }
+
+    /// Does what is due. Returns when to call it again if nothing happens before then.
+    pub fn turn(&mut self) -> Millis {
+        let link = &mut self.link;
+        let mut heard = Heard { has_room: self.writes.has_room(), ..Heard::default() };
+        if heard.has_room {
+            link.core.drained(Conn(0));
+        }
+        let core_due = link.core.turn(&mut heard);
+        heard.deliveries.into_iter().for_each(|delivery| self.writes.forward(delivery, link.now));
+        heard.stored.into_iter().for_each(|ticket| self.tails.on_stored(ticket, link));
+        for errand in link.core.take_errands() {
+            match errand {
+                Errand::Produce { topic, events, publisher } => {
+                    self.writes.publish(topic, events, publisher, link)
+                }
+                Errand::Tail { stream, from } => self.tails.start(stream, from, link),
+                Errand::Untail { stream } => self.tails.end(&stream, link),
+                Errand::CatchUp { topics, deferred } => {
+                    self.tails.defer(&topics, deferred, link.now)
+                }
+            }
+        }
+        core_due.min(self.writes.turn(link)).min(self.tails.turn(link))
+    }
+
+    /// The fault, once the backend has been away for more attempts than it is given.
+    pub fn has_given_up(&self) -> Option<&Fault> {
+        self.link
+            .fault
+            .as_ref()
+            .filter(|_| self.link.tuning.retries_max.is_some_and(|max| self.failures > max))
+    }
+
+    /// From now on nothing is held back, and no more is forwarded.
+    pub fn drain(&mut self) {
+        self.writes.drain();
+        self.tails.drain();
+    }
+
+    /// Whether the backend owes no answer.
+    pub fn is_idle(&self) -> bool {
+        self.writes.is_idle()
+    }
+}
+
+/// What the stores have said in one turn.
+#[derive(Default)]
+struct Heard {
+    has_room: bool,
+    deliveries: Vec<Delivery>,
+    stored: Vec<Ticket>,
+}
+
+impl Outlet<()> for Heard {
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
+        match answer {
+            Ok(_) => self.stored.extend((ticket != NO_TICKET).then_some(ticket)),
+            Err(refusal) => tracing::warn!(%refusal, "a log refuses the adapter"),
+        }
+    }
+
+    fn has_room(&mut self, _: Conn) -> bool {
+        self.has_room
+    }
+
+    fn is_connected(&mut self, _: Conn) -> bool {
+        true
+    }
+
+    fn deliver(&mut self, _: Conn, (): (), deliveries: Result<&[Delivery], Refusal>) {
+        match deliveries {
+            Ok(deliveries) => self.deliveries.extend_from_slice(deliveries),
+            Err(refusal) => {
+                tracing::error!(%refusal, "forwarding has stopped until the next start")
+            }
+        }
+    }
+
+    // It makes no requests that wait for a reply, and has no feeds.
+    fn stored(&mut self, _: Ticket) {}
+    fn begin_events(&mut self) {}
+    fn events(&mut self, _: Conn, (): (), _: Run<'_>, _: usize) {}
+    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+}

@@ -1,0 +1,164 @@
+//! Kafka, through librdkafka.
+//!
+//! Many of that library's calls block, so the work is split between threads, which speak in messages:
+//!
+//! - the `writer` hands events to an idempotent producer, and its `ledger` awaits their receipts;
+//! - the `creator` makes sure of a topic before its first write;
+//! - the `reader` drains each `tail`'s partitions, which are assigned by hand: no group is joined;
+//! - the `survey` finds partitions and offsets for the reader, and thereby learns the server's `health`.
+
+mod client;
+mod creator;
+mod health;
+mod ledger;
+mod reader;
+mod settings;
+mod survey;
+mod tail;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::time::Instant;
+use std::{fmt, io};
+
+use millrace_core::{Name, TailFrom};
+
+use self::health::Health;
+use self::settings::Settings;
+use crate::names::{Alphabet, Names};
+use crate::record::Format;
+use crate::{Backend, Common, Outgoing, ProduceId, Reporter, TailId};
+
+const ALPHABET: Alphabet = Alphabet {
+    punctuation: ".-",
+    separator: '.',
+    bytes_max: 249,
+    is_reserved: |name| {
+        matches!(name, "." | ".." | "__consumer_offsets" | "__transaction_state")
+            || matches!(name, "__cluster_metadata" | "__share_group_state")
+    },
+};
+
+/// The settings that only Kafka has.
+#[derive(Clone, Default)]
+pub struct Config {
+    /// Each as `host:port`, with commas between them.
+    pub servers: String,
+    /// How events are written.
+    pub format: Format,
+    /// For the topics that we create, in place of the cluster's default.
+    pub partitions: Option<u32>,
+    /// Likewise.
+    pub replication_factor: Option<u16>,
+    /// Further client properties, by librdkafka's names or, for security, by Java's. Of two by one
+    /// name the later counts.
+    pub properties: Vec<(String, String)>,
+}
+
+/// Without the properties' values, which may be secret.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("servers", &self.servers)
+            .field("format", &self.format)
+            .field("partitions", &self.partitions)
+            .field("replication_factor", &self.replication_factor)
+            .field("properties", &self.properties.iter().map(|(key, _)| key).collect::<Vec<_>>())
+            .finish()
+    }
+}
+
+/// Why there can be no client. It holds no secret.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// One property is at fault.
+    #[error("the Kafka setting {key} is refused: {problem}")]
+    Property {
+        /// Its name.
+        key: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The properties do not go together.
+    #[error("the Kafka client cannot start: {0}")]
+    Client(String),
+    /// The system has no thread to spare.
+    #[error("the Kafka client cannot start a thread: {0}")]
+    Thread(#[from] io::Error),
+}
+
+/// Checks the settings, and reads the files that they name. It connects to nothing.
+pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
+    Settings::new(config, common)?.try_offline()
+}
+
+/// Starts a client, and does not wait for the server.
+pub fn connect(
+    config: Config,
+    common: Common,
+    report: Reporter,
+) -> Result<Box<dyn Backend>, Error> {
+    let shared = Arc::new(Shared {
+        settings: Settings::new(&config, &common)?,
+        names: Names::new(ALPHABET, common.namespace.as_deref()),
+        health: Health::new(report.clone(), common.retry_interval),
+        config,
+        common,
+        report,
+    });
+    let (writer, writer_inbox) = mpsc::channel();
+    let (reader, reader_inbox) = mpsc::channel();
+    // If a later thread fails to start, dropping this ends the earlier ones.
+    let kafka = Kafka { writer, reader, survey: survey::start(&shared)? };
+    reader::start(&shared, reader_inbox, kafka.reader.clone(), kafka.survey.clone())?;
+    writer::start(&shared, writer_inbox, kafka.writer.clone(), kafka.reader.clone())?;
+    Ok(Box::new(kafka))
+}
+
+/// What every thread needs.
+struct Shared {
+    config: Config,
+    common: Common,
+    settings: Settings,
+    names: Names,
+    health: Health,
+    report: Reporter,
+}
+
+struct Kafka {
+    writer: Sender<writer::Message>,
+    reader: Sender<reader::Message>,
+    survey: Sender<survey::Job>,
+}
+
+impl Backend for Kafka {
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>) {
+        let write = writer::Write { id, topic: topic.clone(), events, began: Instant::now() };
+        _ = self.writer.send(writer::Message::Write(write));
+    }
+
+    fn tail(&mut self, id: TailId, topic: &Name, from: TailFrom, is_shared: bool) {
+        _ = self.reader.send(reader::Message::Tail { id, topic: topic.clone(), from, is_shared });
+    }
+
+    fn advance(&mut self, id: TailId) {
+        _ = self.reader.send(reader::Message::Advance(id));
+    }
+
+    fn untail(&mut self, id: TailId) {
+        _ = self.reader.send(reader::Message::Untail(id));
+    }
+
+    fn list_topics(&mut self) {
+        _ = self.survey.send(survey::Job::ListTopics);
+    }
+}
+
+/// The threads are not joined, since closing a client waits for a server that hangs.
+impl Drop for Kafka {
+    fn drop(&mut self) {
+        _ = self.writer.send(writer::Message::Stop);
+        _ = self.reader.send(reader::Message::Stop);
+    }
+}

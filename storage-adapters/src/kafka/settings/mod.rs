@@ -1,0 +1,158 @@
+//! The properties of each of librdkafka's clients: our defaults, then the user's, then those that the
+//! guarantees rest on.
+
+mod jaas;
+mod jks;
+mod stores;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::producer::{BaseProducer, DefaultProducerContext};
+
+use super::client::{Fetcher, Quiet};
+use super::{Config, Error};
+use crate::Common;
+
+type Properties = BTreeMap<String, String>;
+
+/// Well below what a topic takes by default, and enough to fill a fast link.
+const BATCH_BYTES: usize = 256 << 10;
+
+/// librdkafka's other names for properties that are set here.
+const ALIASES: [(&str, &str); 7] = [
+    ("request.required.acks", "acks"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("delivery.timeout.ms", "message.timeout.ms"),
+    ("metadata.broker.list", "bootstrap.servers"),
+    ("sasl.mechanisms", "sasl.mechanism"),
+    ("fetch.max.wait.ms", "fetch.wait.max.ms"),
+    ("auto.commit.enable", "enable.auto.commit"),
+];
+
+/// A property, the values that the user may give it, and why there is no choice.
+const FIXED: [(&str, &[&str], &str); 11] = [
+    ("acks", &["all", "-1"], "a write counts only when every replica in sync has it"),
+    ("enable.idempotence", &["true"], "retries must neither repeat nor reorder events"),
+    ("partitioner", &["murmur2"], "events with the same key, or none, must share a partition"),
+    ("delivery.report.only.error", &["false"], "every write needs its receipt"),
+    ("transactional.id", &[], "events are not written in transactions"),
+    ("message.timeout.ms", &[], "the broker sets the time that a write may take"),
+    ("allow.auto.create.topics", &["false"], "writes create topics, and reads never do"),
+    ("enable.auto.commit", &["false"], "the broker keeps its own positions"),
+    ("enable.auto.offset.store", &["false"], "the broker keeps its own positions"),
+    ("auto.offset.reset", &["error"], "records that are gone must be counted"),
+    ("enable.partition.eof", &["true"], "a tail must know when it has caught up"),
+];
+
+pub(super) struct Settings {
+    properties: Properties,
+    group_id: String,
+    batch_bytes: usize,
+}
+
+impl Settings {
+    pub(super) fn new(config: &Config, common: &Common) -> Result<Self, Error> {
+        let mut given = Properties::new();
+        for (key, value) in &config.properties {
+            let alias = ALIASES.iter().find(|(alias, _)| alias == key);
+            given.insert(alias.map_or(&**key, |(_, name)| name).to_owned(), value.clone());
+        }
+        for (key, allowed, reason) in FIXED {
+            let is_allowed =
+                |value: &&String| allowed.iter().any(|it| it.eq_ignore_ascii_case(value));
+            if given.get(key).is_some_and(|value| !is_allowed(&value)) {
+                return Err(refuse(key, reason));
+            }
+            given.extend(allowed.first().map(|value| (key.to_owned(), (*value).to_owned())));
+        }
+        jaas::translate(&mut given)?;
+        stores::translate(&mut given, &common.tls)?;
+
+        let batch_bytes = given.remove("batch.size").map_or(Ok(BATCH_BYTES), |it| it.parse());
+        let batch_bytes = batch_bytes.map_err(|error| refuse("batch.size", error))?;
+        // librdkafka wants a group even for partitions that are assigned by hand. It never joins it.
+        let group_id = given.remove("group.id").unwrap_or_else(|| match &common.namespace {
+            Some(namespace) => format!("{namespace}.millrace"),
+            None => "millrace".to_owned(),
+        });
+        let mut properties = defaults(config, common);
+        properties.extend(given);
+        if properties["bootstrap.servers"].trim().is_empty() {
+            return Err(refuse("bootstrap.servers", "it names no server"));
+        }
+        Ok(Self { properties, group_id: group_id + &common.group_suffix, batch_bytes })
+    }
+
+    /// Makes clients that know no server, since librdkafka checks much only then.
+    pub(super) fn try_offline(mut self) -> Result<(), Error> {
+        self.properties.remove("bootstrap.servers");
+        let _: BaseProducer<_> =
+            self.producer(self.batch_bytes).create_with_context(DefaultProducerContext)?;
+        let _: Fetcher = self.fetcher().create_with_context(Quiet)?;
+        Ok(())
+    }
+
+    pub(super) fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    pub(super) fn producer(&self, batch_bytes: usize) -> ClientConfig {
+        let mut config = self.observer();
+        config.set("batch.size", batch_bytes.to_string()).set("enable.idempotence", "true");
+        config
+    }
+
+    pub(super) fn fetcher(&self) -> ClientConfig {
+        let mut config = self.observer();
+        config.set("group.id", &self.group_id);
+        config
+    }
+
+    /// For a client that neither writes nor reads records.
+    pub(super) fn observer(&self) -> ClientConfig {
+        let mut config: ClientConfig = self.properties.clone().into_iter().collect();
+        config.remove("enable.idempotence").set_log_level(RDKafkaLogLevel::Debug);
+        config
+    }
+}
+
+fn defaults(config: &Config, common: &Common) -> Properties {
+    let retry_ms = common.retry_interval.as_millis().clamp(1, 3_600_000);
+    // The server is to judge what is too large, so our own limit leaves room for a key and headers.
+    let record_bytes = common.event_bytes_max.saturating_mul(2).clamp(1 << 20, 1_000_000_000);
+    let defaults: [(_, &dyn Display); _] = [
+        ("bootstrap.servers", &config.servers),
+        ("client.id", &"millrace"),
+        ("enable.metrics.push", &false),
+        ("socket.keepalive.enable", &true),
+        ("socket.nagle.disable", &true),
+        ("reconnect.backoff.ms", &retry_ms.min(100)),
+        ("reconnect.backoff.max.ms", &retry_ms),
+        // This is how soon the producer uses a partition that was added.
+        ("topic.metadata.refresh.interval.ms", &5000),
+        ("message.max.bytes", &record_bytes),
+        ("message.timeout.ms", &common.produce_timeout.as_millis().clamp(1, i32::MAX as u128)),
+        // Batches still form while earlier requests are under way.
+        ("linger.ms", &0),
+        // The caller bounds what is under way.
+        ("queue.buffering.max.messages", &i32::MAX),
+        ("queue.buffering.max.kbytes", &i32::MAX),
+        // A record is sent as soon as there is one. But a partition that is new, or whose queue has
+        // room again, must wait for the fetch that is under way.
+        ("fetch.wait.max.ms", &50),
+        ("fetch.queue.backoff.ms", &10),
+        // For each partition.
+        ("queued.max.messages.kbytes", &2048),
+        ("fetch.max.bytes", &record_bytes.max(16 << 20)),
+    ];
+    defaults.into_iter().map(|(key, value)| (key.to_owned(), value.to_string())).collect()
+}
+
+fn refuse(key: &str, problem: impl Display) -> Error {
+    Error::Property { key: key.to_owned(), problem: problem.to_string() }
+}

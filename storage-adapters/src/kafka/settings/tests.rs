@@ -1,0 +1,62 @@
+use std::time::Duration;
+
+use super::*;
+use crate::Tls;
+
+fn translated(properties: &[(&str, &str)]) -> Result<Properties, String> {
+    let properties = properties.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    let config = Config { servers: "127.0.0.1:1".into(), properties, ..Config::default() };
+    let common = Common {
+        namespace: Some("eu".into()),
+        group_suffix: "-blue".into(),
+        event_bytes_max: 1 << 20,
+        produce_timeout: Duration::from_secs(8),
+        retry_interval: Duration::from_secs(5),
+        tls: Tls::default(),
+    };
+    super::super::check(&config, &common).map_err(|error| error.to_string())?;
+    let Settings { mut properties, group_id, .. } = Settings::new(&config, &common).unwrap();
+    properties.insert("group.id".into(), group_id);
+    Ok(properties)
+}
+
+#[test]
+fn the_users_properties_override_the_defaults_under_any_of_their_names() {
+    let properties = translated(&[("queue.buffering.max.ms", "7"), ("acks", "-1")]).unwrap();
+    assert_eq!((&*properties["linger.ms"], &*properties["acks"]), ("7", "all"));
+    assert_eq!(properties["group.id"], "eu.millrace-blue");
+}
+
+#[test]
+fn jaas_is_read_as_people_write_it() {
+    for entry in [
+        r#"org.apache.kafka.common.security.plain.PlainLoginModule required username="al" password="a\"; b";"#,
+        "PlainLoginModule required\n\tpassword = 'a\"; b'\r\n\tusername=al",
+    ] {
+        let properties = translated(&[("sasl.jaas.config", entry)]).unwrap();
+        let found =
+            ["mechanism", "username", "password"].map(|it| &properties[&format!("sasl.{it}")]);
+        assert_eq!(found, ["PLAIN", "al", "a\"; b"]);
+    }
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name_and_without_its_value() {
+    for (key, value) in [
+        ("acks", "1"),
+        ("enable.idempotence", "false"),
+        ("transactional.id", "hush"),
+        ("no.such.property", "hush"),
+        ("sasl.jaas.config", r#"Krb5LoginModule required keyTab="hush";"#),
+        ("sasl.jaas.config", r#"ScramLoginModule required username="al" password="hush"#),
+        ("ssl.truststore.type", "BKS"),
+        ("ssl.truststore.location", "/no/such/file"),
+        ("ssl.keystore.key", "hush"),
+        ("ssl.enabled.protocols", "TLSv1.1"),
+    ] {
+        let problem = translated(&[(key, value)]).unwrap_err();
+        assert!(problem.contains(key) && !problem.contains("hush"), "{key}: {problem}");
+    }
+    let kerberos = translated(&[("security.protocol", "SASL_SSL"), ("sasl.mechanism", "GSSAPI")]);
+    assert!(kerberos.unwrap_err().contains("sasl.mechanism"));
+}
