@@ -28,16 +28,31 @@ mod regressions {
 
     #[test]
     fn a_full_retention_budget_does_not_block_the_dead_letters_that_would_free_it() {
-        run(95);
+        run(219);
     }
 
     #[test]
     fn a_checkpoint_does_not_call_for_the_next() {
-        run(19);
+        run(13);
     }
 
     #[test]
     fn a_repeat_within_a_batch_gets_its_first_copys_offset_however_small_the_dedup_size() {
-        run(119);
+        run(169);
+    }
+
+    #[test]
+    fn an_interval_holds_for_a_reader_that_is_further_behind_than_the_cache_reaches() {
+        run(47);
+    }
+
+    #[test]
+    fn a_conflated_reader_is_not_left_stale_when_a_crash_takes_back_a_newer_event() {
+        run(1018);
+    }
+
+    #[test]
+    fn a_restored_snapshot_is_not_taken_for_history_after_the_head_file_is_damaged() {
+        run(234);
     }
 }
