@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use async_lock::Semaphore;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use serde_json::json;
@@ -22,6 +23,7 @@ use crate::{Common, Fault, FaultKind, Reporter};
 const DEFAULT_CLUSTER: &str = "DefaultCluster";
 /// However many tasks want a server that is away, it is dialled once in this time.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+const LOOKUPS_MAX: usize = 8;
 
 /// The names under which we write and read.
 pub(super) struct Groups {
@@ -47,6 +49,8 @@ pub(super) struct Client {
     pub(super) groups: Groups,
     pub(super) topics: Topics,
     pub(super) records: RefCell<Reader>,
+    /// Tails take turns to look for queues. Thousands at once would all time out, again and again.
+    pub(super) lookups: Semaphore,
     dialer: Dialer,
     links: RefCell<HashMap<(String, Traffic), Dialled>>,
     /// The index of the name server that answered last.
@@ -67,6 +71,7 @@ impl Client {
             names: Names::new(ALPHABET, common.namespace.as_deref()),
             records: Reader::new("rocketmq", common.event_bytes_max).into(),
             topics: Topics::default(),
+            lookups: Semaphore::new(LOOKUPS_MAX),
             links: RefCell::default(),
             name_server: Cell::new(0),
             masters: RefCell::default(),

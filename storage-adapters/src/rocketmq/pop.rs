@@ -24,8 +24,10 @@ use crate::Fault;
 /// The most that a broker allows.
 const MESSAGES_MAX: u32 = 32;
 /// Also how long the messages that were in flight at a crash are delayed.
-const INVISIBLE: Duration = Duration::from_secs(10);
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
+const INVISIBLE: Duration = Duration::from_secs(15);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
+/// The hold until the tail has caught up. Without any, a busy broker may answer without looking.
+const SHORT_HOLD: Duration = Duration::from_secs(1);
 /// The least time between two pops that bring nothing, in case a broker holds none.
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -73,7 +75,7 @@ struct Popper {
 impl Popper {
     async fn pop(&self) -> Result<Response, Fault> {
         let Courier { client, topic, .. } = &self.courier;
-        let hold = if self.goals.is_empty() { HOLD } else { Duration::ZERO };
+        let hold = if self.goals.is_empty() { HOLD } else { SHORT_HOLD };
         let request = Request::new(ask::POP)
             .with("topic", &topic.name)
             .with("queueId", -1) // All of them.
@@ -113,9 +115,10 @@ impl Popper {
                 Err(_) => garbled += 1,
             }
         }
-        // What is left below the goals is in flight from an earlier run, and comes again later.
-        if response.body.is_empty() {
-            self.goals.clear();
+        if response.body.is_empty()
+            && let Err(fault) = self.review_goals().await
+        {
+            tracing::debug!(topic = self.courier.topic.name, "cannot read: {fault}");
         }
 
         let rest = response.number("restNum").unwrap_or(0);
@@ -131,6 +134,21 @@ impl Popper {
             }
         }
         receipts
+    }
+
+    /// An empty answer proves nothing, since a busy broker gives one too. But what is below a goal may
+    /// be in flight from an earlier run, or lost, so the group's position decides.
+    async fn review_goals(&mut self) -> Result<(), Fault> {
+        let Courier { client, topic, .. } = &self.courier;
+        for (id, goal) in self.goals.clone() {
+            let about = |code| Request::new(code).with("topic", &topic.name).with("queueId", id);
+            let position = about(ask::GROUP_OFFSET).with("consumerGroup", &client.groups.pop);
+            let end = self.ask(&about(ask::END_OFFSET)).await?.number("offset")?;
+            if end < goal || self.ask(&position).await?.number("offset")? >= goal {
+                self.goals.remove(&id);
+            }
+        }
+        Ok(())
     }
 
     async fn deliver(&self, messages: &[(Message, Origin)], garbled: u64, rest: u64) {
@@ -155,11 +173,13 @@ impl Popper {
 
     async fn ack(&self, receipt: &Receipt) {
         let request = self.about(receipt, ask::ACK);
-        // A second attempt gets a new connection, if that was the trouble.
-        if self.ask(&request).await.is_err()
-            && let Err(fault) = self.ask(&request).await
-        {
-            tracing::debug!(topic = self.courier.topic.name, "a message will come twice: {fault}");
+        let (began, mut backoff) = (Instant::now(), self.courier.client.backoff());
+        while let Err(fault) = self.ask(&request).await {
+            if began.elapsed() > INVISIBLE {
+                let topic = &self.courier.topic.name;
+                return tracing::debug!(topic, "a message will come twice: {fault}");
+            }
+            backoff.pause().await;
         }
     }
 
@@ -169,6 +189,6 @@ impl Popper {
 
     async fn ask(&self, request: &Request) -> Result<Response, Fault> {
         let link = self.courier.client.broker(&self.broker, Traffic::Reads).await?;
-        accepted(link.ask(request).await?)
+        accepted(link.call(request, Instant::now() + INVISIBLE).await?)
     }
 }

@@ -81,6 +81,7 @@ impl Readers {
     async fn begin(&mut self) -> (Fetched, Progress) {
         let Courier { client, topic, .. } = &self.courier;
         let locate = async || {
+            let _turn = client.lookups.acquire().await;
             topic.find(client).await?;
             try_join_all(topic.readable().into_iter().map(|queue| self.locate(queue))).await
         };
@@ -109,15 +110,16 @@ impl Readers {
     /// Starts on each queue that appears.
     async fn watch(&mut self) {
         let Courier { client, topic, .. } = self.courier.clone();
-        let mut backoff = client.backoff();
+        let retry_interval = client.common.retry_interval.min(ROUTE_LIFE);
         loop {
             let changed = topic.changed.listen();
             let new = topic.readable().into_iter().filter(|queue| !self.queues.contains(queue));
             let located = try_join_all(new.map(|queue| self.locate(queue))).await;
             let is_settled = located.map(|starts| self.launch(starts)).is_ok();
             let is_settled = is_settled && !self.queues.is_empty();
-            let pause = if is_settled { ROUTE_LIFE } else { backoff.next_pause() };
+            let pause = if is_settled { ROUTE_LIFE } else { retry_interval };
             if task::until(Instant::now() + pause, changed).await.is_none() {
+                let _turn = client.lookups.acquire().await;
                 // The known route serves until the next attempt.
                 _ = topic.refresh(&client).await;
             }

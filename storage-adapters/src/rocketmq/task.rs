@@ -53,13 +53,9 @@ impl Backoff {
         Self { next: Self::FIRST, max: max.max(Self::FIRST) }
     }
 
-    pub(super) fn next_pause(&mut self) -> Duration {
+    pub(super) async fn pause(&mut self) {
         let pause = self.next;
         self.next = self.max.min(pause * 2);
-        pause
-    }
-
-    pub(super) async fn pause(&mut self) {
-        sleep(self.next_pause()).await;
+        sleep(pause).await;
     }
 }
