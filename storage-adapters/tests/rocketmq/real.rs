@@ -1,0 +1,159 @@
+//! Signatures, and other producers' messages, on a real server.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use bytes::BytesMut;
+use millrace_storage_adapters::rocketmq::wire::{Listing, Request, Response, ask, said};
+use millrace_storage_adapters::rocketmq::{Config, Consume, Keys};
+use millrace_storage_adapters::{Common, FaultKind};
+use serde_json::{Value, json};
+
+use crate::support::{FROM_START, common, events, variable};
+use crate::{config, connect};
+
+/// Another client, which writes to the topic `t` on its first broker.
+struct Stranger {
+    broker: String,
+    topic: String,
+}
+
+impl Stranger {
+    fn new(name_server: &str, common: &Common) -> Self {
+        let topic = format!("{}%t", common.namespace.as_ref().unwrap());
+        let route = call(name_server, &Request::new(ask::ROUTE).with("topic", &topic));
+        let broker = Listing::decode_all(&route.body).unwrap().remove(0).master.unwrap();
+        Self { broker, topic }
+    }
+
+    fn send(&self, queue: u32, flags: u32, properties: &[(&str, &str)], body: &[u8]) {
+        let properties = properties.iter().map(|(name, value)| format!("{name}\x01{value}\x02"));
+        let request = Request::new(ask::SEND)
+            .with("a", "stranger")
+            .with("b", &self.topic)
+            .with("c", "TBW102")
+            .with("d", 4)
+            .with("e", queue)
+            .with("f", flags)
+            .with("g", 1)
+            .with("h", 0)
+            .with("i", properties.collect::<String>());
+        call(&self.broker, &request.with_body(body));
+    }
+
+    fn set_queues(&self, count: u32) {
+        let request = Request::new(ask::CREATE_TOPIC)
+            .with("topic", &self.topic)
+            .with("defaultTopic", "TBW102")
+            .with("readQueueNums", count)
+            .with("writeQueueNums", count)
+            .with("perm", 6)
+            .with("topicFilterType", "SINGLE_TAG")
+            .with("order", false);
+        call(&self.broker, &request);
+    }
+}
+
+fn call(address: &str, request: &Request) -> Response {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.write_all(&request.encode(1, None)).unwrap();
+    let (mut input, mut chunk) = (BytesMut::new(), [0; 4096]);
+    loop {
+        let len = stream.read(&mut chunk).unwrap();
+        assert_ne!(len, 0, "{address} hung up");
+        input.extend_from_slice(&chunk[..len]);
+        if let Some(response) = Response::decode(&mut input).unwrap() {
+            assert_eq!(response.code, said::OK, "{}", response.remark);
+            return response;
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs RocketMQ: scripts/test-servers start rocketmq"]
+fn other_producers_messages_become_events() {
+    let (address, common) = (variable("MILLRACE_TEST_ROCKETMQ"), common());
+    let mut driver = connect(Config { consume: Consume::Pop, ..config(&address) }, &common);
+    let position = driver.fill("t", events(0..1)).position();
+    let stranger = Stranger::new(&address, &common);
+
+    let mut packer = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+    packer.write_all(br#"{"px":1.5}"#).unwrap();
+    stranger.send(0, 0x301, &[("KEYS", "EUR")], &packer.finish().unwrap());
+    stranger.send(0, 0, &[], b"\xFF\x00");
+    stranger.send(0, 1, &[], b"not zlib");
+    stranger.send(0, 0, &[], br#"{"specversion":"1.0","id":"bare","source":"/s","type":"t"}"#);
+    let attributes = [("specversion", "1.0"), ("id", "old"), ("source", "/s"), ("type", "t")];
+    stranger.send(0, 0, &[&attributes[..], &[("datacontenttype", "text/plain")]].concat(), b"hi");
+    let mut frame = b"\xEF\x01\x03\0\0\0\0\0\0\x04\0\0\0\0".to_vec();
+    for (name, value) in attributes {
+        frame.extend([&[0, name.len() as u8], name.as_bytes()].concat());
+        frame.extend([&[0, 0, 0, value.len() as u8], value.as_bytes()].concat());
+    }
+    stranger.send(0, 0, &[], &frame);
+
+    let expected = [
+        json!({ "type": "millrace.record", "subject": "EUR", "data": { "px": 1.5 } }),
+        json!({ "type": "millrace.record", "data_base64": "/wA=" }),
+        json!({ "id": "bare" }),
+        json!({ "id": "old", "datacontenttype": "text/plain", "data": "hi" }),
+        json!({ "id": "old", "source": "/s" }),
+    ];
+    for tail in [driver.private_tail("t", position.clone()), driver.tail("t", position)] {
+        let seen = driver.read(tail, expected.len());
+        assert_eq!((seen.events.len(), seen.unreadable), (expected.len(), 1));
+        for ((event, _), expected) in seen.events.iter().zip(&expected) {
+            let event: Value = serde_json::from_str(event.json()).unwrap();
+            for (name, value) in expected.as_object().unwrap() {
+                assert_eq!(&event[name], value, "{event}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs RocketMQ: scripts/test-servers start rocketmq"]
+fn an_added_queue_is_read_from_its_start() {
+    let (address, common) = (variable("MILLRACE_TEST_ROCKETMQ"), common());
+    let mut driver = connect(Config { consume: Consume::Pop, ..config(&address) }, &common);
+    driver.fill("t", events(0..1));
+    let tails = [driver.private_tail("t", FROM_START), driver.tail("t", FROM_START)];
+    tails.iter().for_each(|tail| driver.catch_up(*tail).assert_has(0..1));
+
+    let stranger = Stranger::new(&address, &common);
+    stranger.set_queues(6);
+    stranger.send(5, 0, &[], events(1..2)[0].json().as_bytes());
+    for tail in tails {
+        let seen = driver.read(tail, 1);
+        seen.assert_has(1..2);
+        assert_eq!((seen.events[0].1.partition % 1000, seen.events[0].1.offset), (5, 0));
+    }
+}
+
+fn signed(access: &str, secret: &str) -> Config {
+    let keys = Some(Keys { access: access.into(), secret: secret.into() });
+    Config { keys, consume: Consume::Pop, ..config(&variable("MILLRACE_TEST_ROCKETMQ_ACL")) }
+}
+
+#[test]
+#[ignore = "needs RocketMQ with ACL: scripts/test-servers start rocketmq"]
+fn the_right_keys_may_write_pull_and_pop() {
+    let mut driver = connect(signed("alice-key", "wonderland"), &common());
+    driver.up();
+    driver.fill("t", events(0..40)).assert_has(0..40);
+    let tail = driver.tail("t", FROM_START);
+    driver.catch_up(tail).assert_has(0..40);
+}
+
+#[test]
+#[ignore = "needs RocketMQ with ACL: scripts/test-servers start rocketmq"]
+fn wrong_keys_are_denied_and_not_repeated() {
+    let unsigned = Config { keys: None, ..signed("", "") };
+    for config in [signed("alice-key", "hunter2"), signed("bob-key", "hunter2"), unsigned] {
+        let mut driver = connect(config, &common());
+        for fault in [driver.down(), driver.try_write("t", events(0..1)).remove(0).unwrap_err()] {
+            assert_eq!(fault.kind, FaultKind::Denied, "{fault}");
+            assert!(fault.message.contains("secret key") && !fault.message.contains("hunter2"));
+        }
+    }
+}
