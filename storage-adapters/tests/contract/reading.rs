@@ -1,9 +1,11 @@
 //! Tails.
 
+use std::ops::Range;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use millrace_core::{Origin, TailFrom};
+use millrace_storage_adapters::Outgoing;
 
 use crate::harness::Subject;
 use crate::support::{FROM_START, Seen, common, event_of_size, events, id_of};
@@ -105,13 +107,19 @@ pub(crate) fn an_unreadable_record_is_counted_and_passed(subject: &Subject) {
     driver.read(tail, 1).assert_has(4..5);
 }
 
+/// For tests that outlast an ack. These go to a topic's first queue, the only one in which acks count
+/// for rocketmq-rust.
+fn keyless(ids: Range<usize>) -> Vec<Outgoing> {
+    ids.map(|id| event_of_size(id, 1)).collect()
+}
+
 pub(crate) fn a_held_report_stops_its_own_tail_only(subject: &Subject) {
     let (mut driver, _turn) = subject.start();
-    driver.write("held", events(0..1));
+    driver.write("held", keyless(0..1));
     let (held, other) = (driver.tail("held", FROM_START), driver.tail("other", FROM_START));
     assert_eq!(driver.hold(held).events.len(), 1);
-    driver.write("held", events(1..5));
-    driver.write("other", events(0..5));
+    driver.write("held", keyless(1..5));
+    driver.write("other", keyless(0..5));
     driver.read(other, 5).assert_has(0..5);
 
     let silence = if subject.keeps_positions { LONG_SILENCE } else { SILENCE };
@@ -129,20 +137,20 @@ pub(crate) fn a_held_report_stops_its_own_tail_only(subject: &Subject) {
 pub(crate) fn a_later_run_gets_what_was_not_stored(subject: &Subject) {
     let (_turn, common) = (subject.share(), common());
     let mut driver = subject.connect(&common);
-    driver.fill("t", events(0..40));
+    driver.fill("t", keyless(0..10));
     let tail = driver.tail("t", FROM_START);
     let stored = driver.catch_up(tail);
-    stored.assert_has(0..40);
+    stored.assert_has(0..10);
     assert!(driver.fetched_within(tail, SILENCE).is_none());
-    driver.write("t", events(40..50));
+    driver.write("t", keyless(10..20));
     driver.hold(tail);
     drop(driver);
 
     let mut driver = subject.connect(&common);
-    driver.write("t", events(50..60));
+    driver.write("t", keyless(20..30));
     // A position that the server keeps counts for more than the caller's.
     let tail = driver.tail("t", if subject.keeps_positions { now() } else { stored.position() });
-    driver.read(tail, 20).assert_has(40..60);
+    driver.read(tail, 20).assert_has(10..30);
 }
 
 pub(crate) fn an_ended_tail_falls_silent(subject: &Subject) {
