@@ -1,4 +1,4 @@
-// Run from the repository's root (`npm run lint` does), so that it reaches the examples too.
+// Run from the repository's root (`npm run lint` does), so that it reaches the examples and the console too.
 
 import js from "@eslint/js";
 import globals from "globals";

@@ -8,7 +8,8 @@ import { Chart, bytes, compact, count, percent, seconds } from "./charts.js";
 import { Table, element, find } from "./tables.js";
 
 /** @import { Metric, Shard, Subscription, Topic } from "./api.js" */
-/** @import { Series } from "./charts.js" */
+/** @import { Format, Series } from "./charts.js" */
+/** @import { Column } from "./tables.js" */
 /** @typedef {{ time: number, metrics: Metric[], shards: Shard[] }} Sample Its time is in seconds. */
 
 /** A quantile covers this many samples: one second's events are too few for a steady p99. */
@@ -107,7 +108,7 @@ find("#figures").append(...figures.map(({ label, value }) => element("div", {}, 
 
 /**
  * @param {string} selector
- * @param {import("./charts.js").Format} format
+ * @param {Format} format
  * @param {number} floor
  * @param {(Series & { read: Reading })[]} series
  * @returns {(period: Period) => void}
@@ -204,16 +205,14 @@ class Ranking {
   /**
    * @param {string} selector
    * @param {{ path: string, key: (row: Row) => unknown, scores: (rows: Row[]) => number[], title: string }} source
-   * @param {import("./tables.js").Column<Row>[]} columns
+   * @param {Column<Row>[]} columns
    */
   constructor(selector, source, columns) {
     this.#selector = selector;
     this.#source = source;
-    /** @type {Table<Row & { score: number, share: number }>} */
-    this.#table = new Table(find(selector), source.key, [
-      ...columns,
-      { title: source.title, kind: "bar", text: (row) => count(row.score), share: (row) => row.share },
-    ]);
+    /** @type {Column<Row & { score: number, share: number }>} */
+    const bar = { title: source.title, kind: "bar", text: (row) => count(row.score), share: (row) => row.share };
+    this.#table = new Table(find(selector), source.key, [...columns, bar]);
   }
 
   async refresh() {

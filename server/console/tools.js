@@ -7,7 +7,13 @@ import { Listing, Table, button, element, find } from "./tables.js";
 
 /** @import { Connection, Subscription, Topic } from "./api.js" */
 /** @import { Column } from "./tables.js" */
-/** @typedef {{ text: string, fields: Map<string, string> }} Event As sent, and cut into its attributes. */
+/**
+ * @typedef {object} Event
+ * @property {number} number Its place among those that were read.
+ * @property {number} time When it was read.
+ * @property {string} text As it was sent.
+ * @property {Map<string, string>} [fields] Cut from the text when first shown, which most of a fast topic never is.
+ */
 
 const TAIL_ROWS = 200;
 const TAIL_PAINT_MS = 200;
@@ -122,16 +128,17 @@ class Tail {
   #form = find("#tail form", HTMLFormElement);
   #pause = find("#tail [name=pause]", HTMLButtonElement);
   #stop = find("#tail [name=stop]", HTMLButtonElement);
-  /** @type {Table<Event & { number: number, time: number }>} */
+  /** @type {Table<Event>} */
   #table = new Table(find("#tail"), (row) => row.number, [
     { title: "Received", text: (row) => clock(row.time) },
     attributeColumn("Subject", "subject"),
     attributeColumn("Type", "type"),
     dataColumn(),
   ]);
-  /** @type {{ text: string, number: number, time: number, fields?: Map<string, string> }[]} Oldest first. */
+  /** @type {Event[]} Oldest first. */
   #recent = [];
   #received = 0;
+  #isLive = false;
   #isPaused = false;
   /** @type {AbortController | undefined} Set while following. */
   #feed;
@@ -160,6 +167,7 @@ class Tail {
     this.#end("Not following");
     this.#recent = [];
     this.#received = 0;
+    this.#isLive = false;
     this.#table.show([], "Follow a topic to see its events as they arrive.");
   }
 
@@ -171,7 +179,9 @@ class Tail {
     try {
       await api.tail({ ...query, snapshot: snapshot && "true" }, signal, (name, text) => {
         if (name === "error") throw new Error(JSON.parse(text).error);
-        if (name !== "" || signal.aborted) return;
+        if (signal.aborted) return;
+        if (name === "live") this.#isLive = true;
+        if (name !== "") return;
         if (this.#recent.push({ text, number: ++this.#received, time: Date.now() }) > TAIL_ROWS) this.#recent.shift();
       });
       throw new Error("the broker closed the stream");
@@ -197,10 +207,10 @@ class Tail {
   }
 
   #paint() {
-    report("#tail output", `${this.#isPaused ? "Paused" : "Following"}, ${count(this.#received)} received`);
+    const state = this.#isLive ? "Following" : "Catching up";
+    report("#tail output", `${this.#isPaused ? "Paused" : state}, ${count(this.#received)} received`);
     if (this.#isPaused) return;
-    const rows = this.#recent.map((row) => ({ ...row, fields: (row.fields ??= api.fields(row.text)) }));
-    this.#table.show(rows.reverse(), "No events yet.");
+    this.#table.show([...this.#recent].reverse(), "No events yet.");
   }
 }
 
@@ -247,8 +257,8 @@ class Letters {
       { title: "", kind: "actions", nodes: (row) => [button("Browse", () => this.#browse(row))] },
     ],
   );
-  /** @type {Table<Event & { index: number }>} One event can be a letter twice, so its text is no key. */
-  #table = new Table(find("#letter-list"), (row) => [row.index, row.text], [
+  /** @type {Table<Event>} One event can be a letter twice, so its text is no key. */
+  #table = new Table(find("#letter-list"), (row) => [row.number, row.text], [
     attributeColumn("Id", "id"),
     attributeColumn("Type", "type"),
     attributeColumn("Client", "emdlqclient"),
@@ -298,7 +308,7 @@ class Letters {
    * @param {string} whenEmpty
    */
   #show(topic, texts, whenEmpty) {
-    this.#table.show(texts.map((text, index) => ({ index, text, fields: api.fields(text) })), whenEmpty);
+    this.#table.show(texts.map((text, number) => ({ number, time: Date.now(), text })), whenEmpty);
     find("#letter-list small").textContent = texts.length < LETTERS_MAX ? topic : `${topic}, the oldest ${LETTERS_MAX}`;
     this.#replay.disabled = texts.length === 0;
   }
@@ -328,12 +338,20 @@ function origin({ topic }) {
 // What the tools share
 
 /**
+ * @param {Event} event
+ * @param {string} name
+ */
+function field(event, name) {
+  return (event.fields ??= api.fields(event.text)).get(name);
+}
+
+/**
  * @param {string} title
  * @param {string} name
  * @returns {Column<Event>}
  */
 function attributeColumn(title, name) {
-  return { title, kind: "name", text: ({ fields }) => String(JSON.parse(fields.get(name) ?? "null") ?? "–") };
+  return { title, kind: "name", text: (event) => String(JSON.parse(field(event, name) ?? "null") ?? "–") };
 }
 
 /** @returns {Column<Event>} The data on one line, which unfolds to the whole event. */
@@ -341,10 +359,10 @@ function dataColumn() {
   return {
     title: "Data",
     kind: "code",
-    nodes({ text, fields }) {
-      const data = fields.get("data") ?? fields.get("data_base64") ?? "–";
+    nodes(event) {
+      const data = field(event, "data") ?? field(event, "data_base64") ?? "–";
       const details = element("details", {}, element("summary", {}, data.slice(0, SUMMARY_CHARS)));
-      details.addEventListener("toggle", () => details.append(element("p", {}, text)), { once: true });
+      details.addEventListener("toggle", () => details.append(element("p", {}, event.text)), { once: true });
       return [details];
     },
   };
