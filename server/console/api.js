@@ -145,8 +145,9 @@ export async function metrics() {
 /** @returns {Promise<string | undefined>} Why the broker is not fit to serve, if it is not. */
 export async function trouble() {
   try {
-    const read = async (/** @type {string} */ path) => (await request(path, {})).json();
-    const [{ backend }] = await Promise.all([read("admin/health"), read("admin/ready")]);
+    // Readiness first, because its refusal gives a reason.
+    await (await request("admin/ready", {})).json();
+    const { backend } = await (await request("admin/health", {})).json();
     return backend?.error ? `${backend.type}: ${backend.error}` : undefined;
   } catch (error) {
     if (error instanceof Refusal && error.status === 503) return error.message;

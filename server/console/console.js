@@ -24,9 +24,7 @@ const tenantField = find("#tenant", HTMLInputElement);
 /** @type {number | undefined} */
 let lastHeard;
 
-/**
- * @param {keyof typeof LABELS} state
- */
+/** @param {keyof typeof LABELS} state */
 function show(state, warning = "") {
   if (document.body.dataset.state === state && find("#warning").textContent === warning) return;
   document.body.dataset.state = state;

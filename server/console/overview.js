@@ -101,7 +101,7 @@ const figures = [
   { label: "Feeds", read: gauge("millrace_feeds") },
   { label: "Subscriptions", read: gauge("millrace_subscriptions") },
   { label: "Topics", read: gauge("millrace_topics") },
-  { label: "Dead letters since start", read: gauge("eventmesh_dlq_count"), isFault: true },
+  { label: "Dead-lettered", read: gauge("eventmesh_dlq_count"), isFault: true },
   { label: "Log size", read: gauge("millrace_log_bytes"), format: bytes },
 ].map((figure) => ({ ...figure, value: element("dd") }));
 find("#figures").append(...figures.map(({ label, value }) => element("div", {}, element("dt", {}, label), value)));

@@ -36,7 +36,7 @@ export class Table {
   constructor(panel, key, columns) {
     this.#columns = columns;
     this.#key = key;
-    const titles = columns.map(({ title, kind }) => element("th", { className: kind === "code" ? "" : kind ?? "" }, title));
+    const titles = columns.map(({ title, kind = "" }) => element("th", { className: kind }, title));
     const table = element("table", {}, element("thead", {}, element("tr", {}, ...titles)), this.#body);
     panel.append(element("div", { className: "rows" }, table, this.#note));
   }

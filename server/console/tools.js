@@ -276,13 +276,18 @@ class Letters {
   async refresh() {
     await this.#topics.refresh();
     const { rows } = this.#topics;
-    const current = this.#shown ? rows.find((row) => row.topic === this.#shown?.topic) : rows[0];
+    const current = rows.find((row) => row.topic === this.#shown?.topic) ?? rows.at(0);
+    if (!current) return this.#clear();
     // Letters can be large, so they are read again only when there are new ones.
-    if (current && current.head !== this.#shown?.head) await this.#browse(current);
+    if (current.topic !== this.#shown?.topic || current.head !== this.#shown.head) await this.#browse(current);
   }
 
   reset() {
     this.#topics.reset();
+    this.#clear();
+  }
+
+  #clear() {
     this.#shown = undefined;
     this.#show("", [], "Events that run out of attempts, or are rejected, wait here.");
   }
@@ -297,6 +302,7 @@ class Letters {
       this.#replay.onclick = () => this.#confirmReplay(row, texts.length);
     } catch (error) {
       if (this.#shown !== row) return;
+      // No head equals this one, so the next refresh tries again.
       this.#shown = { ...row, head: NaN };
       this.#show(origin(row), [], `Not available: ${api.explain(error)}.`);
     }
