@@ -30,9 +30,15 @@ export const count = (value) => (Number.isFinite(value) ? whole.format(value) : 
 export const percent = (share) => (Number.isFinite(share) ? `${whole.format(100 * share)}%` : "–");
 export const compact = scaled([1, ""], [1e3, "k"], [1e6, "M"], [1e9, "G"]);
 export const bytes = scaled([1, " B"], [1e3, " kB"], [1e6, " MB"], [1e9, " GB"], [1e12, " TB"]);
-export const seconds = scaled([1e-6, " µs"], [1e-3, " ms"], [1, " s"], [60, " min"], [3600, " h"], [86_400, " d"]);
+export const seconds = scaled([1e-6, " µs"], [1e-3, " ms"], [1, " s"]);
 /** @type {Format} */
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/** @type {Format} */
+export function age(total) {
+  const time = new Date(total * 1000).toISOString().slice(11, 19);
+  return total < 86_400 ? time : `${Math.floor(total / 86_400)} d ${time}`;
+}
 
 export class Chart {
   /** @type {{ time: number, values: number[] }[]} */

@@ -2,7 +2,7 @@
 // and dead letters. Whatever cannot be undone is confirmed first.
 
 import * as api from "./api.js";
-import { bytes, clock, count, seconds } from "./charts.js";
+import { age, bytes, clock, count } from "./charts.js";
 import { Listing, Table, button, element, find } from "./tables.js";
 
 /** @import { Connection, Subscription, Topic } from "./api.js" */
@@ -54,7 +54,7 @@ export const subscriptions = new Listing(
   { path: "subscriptions", whenEmpty: "No subscriptions found.", key: api.subscriptionKey },
   [
     { title: "Client", kind: "name", text: (row) => row.clientId ?? "(no members)" },
-    { title: "Topic", kind: "name", text: (row) => (row.pattern ? `${row.topic} (${row.pattern})` : row.topic) },
+    { title: "Topic", kind: "name", text: ({ topic, pattern }) => (pattern && pattern !== topic ? `${topic} (${pattern})` : topic) },
     { title: "Mode", text: (row) => row.mode.toLowerCase().replaceAll("_", " ") },
     { title: "Group", kind: "name", text: (row) => row.group || "–" },
     { title: "Filter", kind: "name", text: ({ filter }) => (filter instanceof Object ? JSON.stringify(filter) : `${filter ?? "–"}`) },
@@ -88,7 +88,7 @@ export const connections = new Listing(
     { title: "Shard", kind: "number", text: (row) => String(row.shard) },
     { title: "Feeds", kind: "number", text: (row) => count(row.feeds) },
     { title: "Unsent", kind: "number", text: (row) => bytes(row.unsentBytes) },
-    { title: "Age", kind: "number", text: (row) => seconds(Math.round(row.ageSeconds)) },
+    { title: "Age", kind: "number", text: (row) => age(row.ageSeconds) },
   ],
 );
 
