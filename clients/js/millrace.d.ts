@@ -8,7 +8,12 @@ export interface Socket {
   close(): void;
 }
 
+/** Gives a token that is good now. It is asked before each connect, and when the broker warns that a JWT is about to end. */
+export type TokenSource = () => string | Promise<string>;
+
 export interface ClientOptions {
+  /** A user's token or a JWT, for a broker with an access file. Only a function can renew one that expires. */
+  token?: string | TokenSource;
   /** Default: the runtime's own. */
   WebSocket?: new (url: string) => Socket;
   /** Milliseconds between signs of life; 5000 by default, at least 100. Three missed in a row end a connection. */
@@ -17,11 +22,12 @@ export interface ClientOptions {
   backoffMin?: number;
   /** ...and doubles with each failure, up to this many (10,000). */
   backoffMax?: number;
+  /** The URL is without the token. */
   onConnect?(url: string): void;
   onDisconnect?(): void;
   /** Gets the deliveries of all this client's subscriptions. */
   onDelivery?(delivery: Delivery): void;
-  /** Gets refusals that no promise or feed takes, such as that of a renewed subscription. Default: `console.error`. */
+  /** Gets refusals that no promise or feed takes, such as that of a renewed subscription or token. Default: `console.error`. */
   onError?(error: MillraceError): void;
 }
 
@@ -84,11 +90,14 @@ export interface FeedOptions<Data = unknown> {
   onEvent(event: CloudEvent<Data>, message: FeedEvent<Data>): void;
   /** The feed has caught up: at first, and again after each `onStale` or `onResync`. */
   onLive?(): void;
-  /** Discard all that the feed has delivered. It starts over, with a snapshot if the broker asked for this. */
+  /**
+   * Discard all that the feed has delivered. It starts over, with a snapshot if the broker asked for this. The broker's reasons are
+   * `retention`, `other_history`, `mid_snapshot` and `rights_changed`; the client's own is `interrupted`.
+   */
   onResync?(reason: string): void;
   /** No broker can be heard, so what the feed has delivered may be out of date. */
   onStale?(): void;
-  /** The broker refused the feed or ended it, and it is closed. Default: the client's `onError`. */
+  /** The broker refused the feed or ended it, as with `forbidden`, and it is closed for good. Default: the client's `onError`. */
   onError?(error: MillraceError): void;
 }
 
@@ -140,7 +149,7 @@ export interface Delivery {
 
 export class MillraceError extends Error {
   constructor(code: string, message: string);
-  /** One of the broker's codes, or the client's own `connection_lost`, `queue_full` or `closed`. */
+  /** One of the broker's codes, or the client's own `connection_lost`, `queue_full`, `token_failed` or `closed`. */
   readonly code: string;
 }
 
@@ -158,6 +167,8 @@ export class Client {
   ack(deliveryIds: string | string[]): Promise<number>;
   /** `requeue: false` sends the event to the dead-letter topic at once. */
   nack(deliveryId: string, options?: { delayMs?: number; requeue?: boolean }): Promise<void>;
+  /** Replaces the option `token`, on this connection and later ones. If the broker refuses it, the old one stays. */
+  auth(token: string | TokenSource): Promise<void>;
   /** Closes the feeds and rejects what is unanswered. Subscriptions stay on the broker. */
   close(): void;
 }

@@ -16,8 +16,11 @@
 
 const REQUESTS_MAX = 10_000;
 const SILENT_BEATS_MAX = 3;
-/** Refusals that are about the server, so that another server, or a later try, may do better. */
-const PASSING_CODES = ["draining", "overloaded"];
+/** Refusals that another server, a later try or a fresh token may do away with. */
+const PASSING_CODES = ["draining", "overloaded", "unauthorized"];
+const CLOSE_UNAUTHORIZED = 4401;
+/** A token that lasts under a minute is expiring from the start, and would be renewed without end. */
+const RENEWAL_PAUSE_MS = 5000;
 
 /** @implements {Api.MillraceError} */
 export class MillraceError extends Error {
@@ -44,6 +47,11 @@ export class Client {
   #requests = new Map();
   /** @type {Map<string, Api.Subscription>} */
   #subscriptions = new Map();
+  /** What the link goes back to if the broker refuses a token given to `auth`. */
+  #trustedToken;
+  #nextRenewal = 0;
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  #renewalTimer;
 
   /**
    * @param {Api.Server | Api.Server[]} servers
@@ -51,10 +59,12 @@ export class Client {
    */
   constructor(servers, options = {}) {
     this.#options = options;
+    this.#trustedToken = options.token;
     this.#link = new Link([servers].flat().map(socketUrl), options, {
       onUp: (url) => this.#restore(url),
       onDown: (wasUp) => this.#suspend(wasUp),
       onMessage: (message) => this.#route(message),
+      onError: (error) => this.#report(error),
     });
   }
 
@@ -106,8 +116,22 @@ export class Client {
     await this.#ask({ ...options, op: "nack", deliveryId });
   }
 
+  /** @type {Api.Client["auth"]} */
+  async auth(token) {
+    // At once, since the old token may be what keeps the link down.
+    this.#link.token = token;
+    try {
+      await this.#ask({ op: "auth", token: typeof token === "string" ? token : await obtain(token) }, true);
+      this.#trustedToken = token;
+    } catch (error) {
+      if (this.#link.token === token) this.#link.token = this.#trustedToken;
+      throw error;
+    }
+  }
+
   close() {
     this.#isClosed = true;
+    clearTimeout(this.#renewalTimer);
     this.#link.close();
     for (const feed of this.#feeds.values()) feed.close();
     for (const request of this.#requests.values()) request.reject(closed());
@@ -144,6 +168,31 @@ export class Client {
     if (this.connected) this.#send({ ...feed.reopen(), op: "feed", id, heartbeat: this.#link.beat });
   }
 
+  #renewSoon() {
+    clearTimeout(this.#renewalTimer);
+    this.#renewalTimer = setTimeout(() => this.#renew(), Math.max(this.#nextRenewal - Date.now(), 0));
+  }
+
+  async #renew() {
+    const source = this.#link.token;
+    if (typeof source !== "function") return;
+    this.#nextRenewal = Date.now() + RENEWAL_PAUSE_MS;
+    try {
+      const token = await obtain(source);
+      if (this.connected && this.#link.token === source) await this.#ask({ op: "auth", token });
+    } catch (error) {
+      // The next connection asks for a token of its own.
+      if (!this.connected) return;
+      this.#renewSoon();
+      this.#report(/** @type {MillraceError} */ (error));
+    }
+  }
+
+  /** @param {MillraceError} error */
+  #report(error) {
+    (this.#options.onError ?? console.error)(error);
+  }
+
   /** @param {string} url */
   #restore(url) {
     for (const each of this.#subscriptions.values()) this.#send({ ...each, op: "subscribe" });
@@ -154,6 +203,7 @@ export class Client {
 
   /** @param {boolean} wasUp */
   #suspend(wasUp) {
+    clearTimeout(this.#renewalTimer);
     for (const [id, request] of this.#requests) {
       if (!wasUp || request.isRepeatable) continue;
       this.#requests.delete(id);
@@ -174,13 +224,16 @@ export class Client {
       else request.resolve(message);
     } else if (message.op === "delivery") {
       this.#options.onDelivery?.(/** @type {Api.Delivery} */ (message));
+    } else if (message.op === "expiring") {
+      this.#renewSoon();
     } else if (!error) {
       feed?.receive(message);
     } else if (PASSING_CODES.includes(error.code)) {
       this.#link.retry();
     } else if (feed || id === undefined) {
       feed?.close();
-      (feed?.options.onError ?? this.#options.onError ?? console.error)(error);
+      if (feed?.options.onError) feed.options.onError(error);
+      else this.#report(error);
     }
   }
 }
@@ -298,13 +351,19 @@ class Link {
   #silentBeats = 0;
   /** @type {Api.Socket | undefined} */
   #socket;
+  /** @type {Promise<string> | undefined} The token that this try is waiting for. */
+  #awaited;
   /** @type {ReturnType<typeof setTimeout> | undefined} The next beat, or else the next try. */
   #timer;
 
   /**
    * @param {string[]} urls
    * @param {Api.ClientOptions} options
-   * @param {{ onUp(url: string): void, onDown(wasUp: boolean): void, onMessage(message: Message): void }} owner
+   * @param {object} owner
+   * @param {(url: string) => void} owner.onUp
+   * @param {(wasUp: boolean) => void} owner.onDown
+   * @param {(message: Message) => void} owner.onMessage
+   * @param {(error: MillraceError) => void} owner.onError
    */
   constructor(urls, options, owner) {
     const { WebSocket = globalThis.WebSocket, heartbeat = 5000 } = options;
@@ -315,6 +374,7 @@ class Link {
       throw new RangeError("heartbeat must be a whole number of milliseconds, at least 100");
     }
     this.beat = heartbeat;
+    this.token = options.token;
     this.#urls = urls;
     this.#WebSocket = WebSocket;
     this.#backoff = { min: backoffMin, max: backoffMax };
@@ -338,16 +398,40 @@ class Link {
 
   close() {
     const socket = this.#socket;
-    this.#socket = undefined;
+    this.#socket = this.#awaited = undefined;
     this.isUp = false;
     clearTimeout(this.#timer);
     socket?.close();
   }
 
+  /** @param {MillraceError} error */
+  #fail(error) {
+    this.retry();
+    this.#owner.onError(error);
+  }
+
   #connect() {
+    if (typeof this.token === "function") {
+      const awaited = (this.#awaited = obtain(this.token));
+      awaited.then(
+        (token) => this.#awaited === awaited && this.#dial(token),
+        (error) => this.#awaited === awaited && this.#fail(error),
+      );
+    } else {
+      this.#dial(this.token);
+    }
+    // The watch also gives up on a token that never comes.
+    this.#silentBeats = 0;
+    this.#watch();
+  }
+
+  /** @param {string | undefined} token In the URL, because a browser's WebSocket takes no headers. */
+  #dial(token) {
     const url = this.#urls[this.#turn++ % this.#urls.length];
+    const target = new URL(url);
+    if (token !== undefined) target.searchParams.set("access_token", token);
     /** @type {Api.Socket} */
-    const socket = new this.#WebSocket(url);
+    const socket = new this.#WebSocket(target.href);
     /** @type {Api.Socket["addEventListener"]} A socket that was given up on may still speak. */
     const on = (type, listener) => {
       socket.addEventListener(type, (event) => this.#socket === socket && listener(event));
@@ -364,10 +448,11 @@ class Link {
       this.#owner.onMessage(message);
     });
     on("error", () => this.retry());
-    on("close", () => this.retry());
+    on("close", ({ code, reason }) => {
+      if (code !== CLOSE_UNAUTHORIZED) return this.retry();
+      this.#fail(new MillraceError("unauthorized", reason || "the token has expired or was withdrawn"));
+    });
     this.#socket = socket;
-    this.#silentBeats = 0;
-    this.#watch();
   }
 
   /** Counts beats rather than time, so that a page that was busy or asleep does not blame the link. */
@@ -388,6 +473,17 @@ function socketUrl(server) {
   url.pathname = url.pathname.replace(/(\/ws)?\/?$/, "/ws");
   if (!/^wss?:$/.test(url.protocol)) throw new TypeError(`${server} is no http or ws URL`);
   return url.href;
+}
+
+/** @param {Api.TokenSource} source */
+async function obtain(source) {
+  try {
+    const token = await source();
+    if (typeof token !== "string") throw new TypeError(`it gave ${typeof token}, not a string`);
+    return token;
+  } catch (cause) {
+    throw Object.assign(new MillraceError("token_failed", `the token function failed: ${cause}`), { cause });
+  }
 }
 
 /** @param {{ clientId: string, topic: string }} subscription */
