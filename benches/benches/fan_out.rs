@@ -7,8 +7,8 @@ use std::sync::Arc;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, draft, event_json};
 use millrace_core::{
-    Answer, Broker, Config, Conn, Delivery, Draft, FeedNotice, FeedRequest, LogId, Millis, Name,
-    Now, Outlet, Parser, Placement, Refusal, Request, Run, Shard, ShardId, Store, Ticket,
+    Answer, Broker, Caller, Config, Conn, Delivery, Draft, FeedNotice, FeedRequest, LogId, Millis,
+    Name, Now, Outlet, Parser, Placement, Refusal, Request, Run, Shard, ShardId, Store, Ticket,
 };
 use millrace_wal::MemoryDisk;
 
@@ -69,6 +69,7 @@ impl Fixture {
                 Ticket(feed),
                 Conn(feed as u64),
                 (),
+                &Caller::default(),
                 FeedRequest::new(topic.clone().into()),
             );
         }
@@ -83,7 +84,7 @@ impl Fixture {
         self.clients = Clients { answers_due: events.len(), events_due: events.len() * self.feeds };
         for (ticket, event) in events.into_iter().enumerate() {
             let request = Request::Publish { topic: self.topic.clone(), events: vec![event] };
-            self.shard.request(Ticket(ticket), request);
+            self.shard.request(Ticket(ticket), &Caller::default(), request);
         }
         self.settle();
     }

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use millrace_wal::Usage;
 
+use crate::access::Tenants;
 use crate::cache::Budget;
 use crate::event::BATCH_EVENTS_MAX;
-use crate::{Mirroring, Topics};
+use crate::{Mirroring, Tenant, Topics};
 
 /// The settings that the logic depends on. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
@@ -86,6 +87,9 @@ pub struct Broker {
     pub(crate) history: Budget,
     pub(crate) snapshots: Budget,
     topics: AtomicUsize,
+    /// Each log keeps a subscription's pattern as it would a topic, so these count towards the limit too.
+    patterns: AtomicUsize,
+    tenants: Tenants,
 }
 
 impl Broker {
@@ -94,7 +98,13 @@ impl Broker {
         let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
         let snapshots = Budget::new(config.snapshot_bytes, config.logs);
-        Arc::new(Self { config, usage, history, snapshots, topics: AtomicUsize::new(0) })
+        let (topics, patterns, tenants) = Default::default();
+        Arc::new(Self { config, usage, history, snapshots, topics, patterns, tenants })
+    }
+
+    /// The tenant of this name, which has no control character.
+    pub fn tenant(&self, name: &str) -> Arc<Tenant> {
+        self.tenants.get(name)
     }
 
     /// How many topics there are.
@@ -104,11 +114,12 @@ impl Broker {
 
     /// Shards that create topics at the same instant can pass the limit by one each.
     pub(crate) fn has_room_for_topic(&self) -> bool {
-        self.topics() < self.config.topics_max
+        self.topics() + self.patterns.load(Ordering::Relaxed) < self.config.topics_max
     }
 
-    pub(crate) fn count_topic(&self) {
-        self.topics.fetch_add(1, Ordering::Relaxed);
+    pub(crate) fn count_topic(&self, name: &crate::Name) {
+        let count = if name.is_pattern() { &self.patterns } else { &self.topics };
+        count.fetch_add(1, Ordering::Relaxed);
     }
 
     pub(crate) fn log_config(&self) -> millrace_wal::Config {

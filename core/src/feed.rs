@@ -131,4 +131,18 @@ pub enum Resync {
     OtherHistory,
     /// The cursor is from the middle of a snapshot.
     MidSnapshot,
+    /// The reader may now see other events than before.
+    RightsChanged,
+}
+
+impl Resync {
+    /// As clients are told it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Retention => "retention",
+            Self::OtherHistory => "other_history",
+            Self::MidSnapshot => "mid_snapshot",
+            Self::RightsChanged => "rights_changed",
+        }
+    }
 }

@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod backend;
 mod cache;
 mod config;
@@ -21,6 +22,7 @@ mod event;
 mod feed;
 mod filter;
 mod group;
+mod listing;
 mod message;
 mod name;
 mod outlet;
@@ -36,6 +38,7 @@ mod switchboard;
 mod time;
 mod topics;
 
+pub use access::{Admission, Caller, Quota, Rule, Rules, Tenant, Verb};
 pub use backend::{Deferred, Errand, Mirrored, Mirroring, Origin, Publisher, TailFrom};
 pub use config::{Broker, Config};
 pub use cursor::{Cursor, FeedCursor};
@@ -44,6 +47,7 @@ pub use edge::{ConsumerId, FeedId};
 pub use event::{BATCH_EVENTS_MAX, Draft, Json, Parser, parse_time};
 pub use feed::{FeedNotice, FeedRequest, Kind, Preface, Resync, Run};
 pub use filter::Filter;
+pub use listing::{Bookmark, Listed, Listing, Rows, SubscriptionRow, TopicRow};
 pub use message::Message;
 pub use millrace_wal::{Offset, StoredEvent};
 pub use name::Name;
@@ -51,7 +55,7 @@ pub use outlet::{Answer, Conn, Outlet, Receipt, Ticket};
 pub use pattern::Pattern;
 pub use placement::{LogId, Placement, ShardId};
 pub use refusal::{Code, Refusal};
-pub use request::{Mode, Options, Request, Start, Subscription};
+pub use request::{Mode, Options, RateLimit, Request, Start, Subscription};
 pub use selection::Selection;
 pub use shard::Shard;
 pub use stats::{Metric, Stats};

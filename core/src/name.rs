@@ -66,6 +66,16 @@ impl Name {
         &self.0
     }
 
+    /// The same name, which must be one of the default tenant, in another.
+    pub(crate) fn within(&self, tenant: &str) -> Self {
+        Self(format!("{tenant}{TENANT_SEPARATOR}{}", self.0).into())
+    }
+
+    /// Absent for the default tenant.
+    pub fn tenant(&self) -> Option<&str> {
+        split_tenant(&self.0).0
+    }
+
     /// The name as its tenant knows it.
     pub fn as_str(&self) -> &str {
         Self::in_key(&self.0)
@@ -73,8 +83,7 @@ impl Name {
 
     /// The name in a key, such as a stored event's topic.
     pub fn in_key(key: &str) -> &str {
-        let key = shared(key);
-        key.split_once(TENANT_SEPARATOR).map_or(key, |(_, name)| name)
+        split_tenant(shared(key)).1
     }
 
     /// The `clientId` under which events are forwarded to a backend. No client can use it.
@@ -126,6 +135,10 @@ impl Name {
     pub(crate) fn source_key(&self) -> &str {
         self.shared().trim_end_matches(DEAD_LETTER_SUFFIX)
     }
+}
+
+pub(crate) fn split_tenant(key: &str) -> (Option<&str>, &str) {
+    key.split_once(TENANT_SEPARATOR).map_or((None, key), |(tenant, name)| (Some(tenant), name))
 }
 
 fn shared(key: &str) -> &str {

@@ -3,7 +3,7 @@
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
-use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Run};
+use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run};
 
 /// The caller's name for one request. It may be used again once that is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,6 +32,8 @@ pub enum Answer {
     Opened,
     /// Dead letters, oldest first.
     Letters(Vec<StoredEvent>),
+    /// One page of a listing.
+    Rows(Box<Rows>),
     /// What a replay did.
     Replayed {
         /// Letters sent back to their groups.

@@ -65,8 +65,12 @@ impl Placement {
     /// A topic's dead letters share its log, so that moving an event there is one atomic append.
     pub fn log_of(&self, topic: &Name) -> LogId {
         let key = topic.source_key();
-        let pinned =
-            || self.pins.iter().find(|(pattern, _)| pattern.matches(key)).map(|(_, log)| log);
+        let pinned = || {
+            self.pins
+                .iter()
+                .find(|(pattern, _)| pattern.matches(Name::in_key(key)))
+                .map(|(_, log)| log)
+        };
         let hashed = || LogId((xxh3_64(key.as_bytes()) % self.logs as u64) as u16);
         self.strays.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
     }

@@ -15,6 +15,8 @@ pub enum Code {
     InvalidParameter,
     /// An option that this version does not have.
     Unsupported,
+    /// The caller may not do this.
+    Forbidden,
     /// An event or batch is over its limit.
     TooLarge,
     /// No unsettled delivery has this id.
@@ -27,6 +29,10 @@ pub enum Code {
     TopicLimit,
     /// Some other count is at its limit.
     LimitReached,
+    /// A topic's rate limit lets no more through for now.
+    RateLimited,
+    /// A tenant is at one of its quotas.
+    QuotaExceeded,
     /// A subscription's backlog is at its cap.
     BacklogFull,
     /// The disk has no space.

@@ -2,7 +2,7 @@
 
 use millrace_wal::Offset;
 
-use crate::{DeliveryId, Draft, Filter, Mirrored, Name, Topics};
+use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
 #[derive(Debug)]
@@ -26,10 +26,29 @@ pub enum Request {
     BrowseLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
     ReplayLetters { topic: Name, max: usize },
+    /// Lists topics, rate limits or subscriptions.
+    List(Box<Listing>),
+    /// Sets a topic's rate limit, or removes it. The answer counts the limits that it had.
+    Limit { topic: Name, limit: Option<RateLimit> },
+    /// Moves a subscription, and with it its group. The answer is a count of zero if there is none.
+    Seek { client: Name, topics: Topics, start: Start },
+    /// Deletes a topic. The answer is a count of zero if there is none.
+    DeleteTopic(Name),
     /// From the adapter: starts mirroring a backend's topic before its first use.
     Follow(Name),
     /// From the adapter: stores what a tail has brought. It is answered when the tail may go on.
     Mirror(Box<Mirrored>),
+}
+
+impl Request {
+    /// The topic and the events of a request that stores any.
+    pub fn events(&self) -> Option<(&Name, &[Draft])> {
+        match self {
+            Self::Publish { topic, events } => Some((topic, events)),
+            Self::Ask { topic, event, .. } => Some((topic, std::slice::from_ref(event))),
+            _ => None,
+        }
+    }
 }
 
 /// What a client wants of a topic.
@@ -60,6 +79,24 @@ pub enum Mode {
     Multicast = 1,
     /// One member of each group.
     LoadBalance = 2,
+}
+
+impl Mode {
+    pub(crate) fn of(stored: u8) -> Self {
+        [Self::Multicast, Self::LoadBalance]
+            .into_iter()
+            .find(|it| *it as u8 == stored)
+            .unwrap_or(Self::Broadcast)
+    }
+}
+
+/// A token bucket, of which each event takes one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RateLimit {
+    /// The burst. Zero blocks the topic.
+    pub capacity: u64,
+    /// The refill, in each second.
+    pub rate: f64,
 }
 
 /// The first event of a new subscription.

@@ -30,11 +30,6 @@ impl Selection {
     pub(crate) fn passes_filter(&self, event: &ArchivedEvent<'_>) -> bool {
         self.filter.as_ref().is_none_or(|filter| filter.matches(|name| event.attribute(name)))
     }
-
-    pub(crate) fn matches(&self, event: &ArchivedEvent<'_>) -> bool {
-        (self.subject.is_none() || self.matches_subject(subject_of(event)))
-            && self.passes_filter(event)
-    }
 }
 
 /// Narrows selections down to those that an event may match: by subject, and then by filter.

@@ -8,11 +8,12 @@ use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::SeedableRng;
 
 use crate::edge::Edge;
-use crate::message::{Addressed, Command, Context};
+use crate::message::{Addressed, Command, Context, Notice};
 use crate::switchboard::Switchboard;
 use crate::{
-    Answer, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LogId, Message, Millis, Name,
-    Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId, Stats, Store, Ticket,
+    Answer, Caller, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LogId, Message,
+    Millis, Name, Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId, Stats,
+    Store, Ticket,
 };
 
 /// How often a turn goes back to the messages that the shard has sent itself. That lets a local
@@ -74,8 +75,8 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Starts a request.
-    pub fn request(&mut self, ticket: Ticket, request: Request) {
-        self.edge.request(ticket, request, &mut self.cx);
+    pub fn request(&mut self, ticket: Ticket, caller: &Caller, request: Request) {
+        self.edge.request(ticket, caller, request, &mut self.cx);
     }
 
     /// Starts a poll for up to `max` deliveries. It is answered when there are some, or after
@@ -84,17 +85,40 @@ impl<Tag: Copy> Shard<Tag> {
         &mut self,
         ticket: Ticket,
         conn: Conn,
+        caller: &Caller,
         client: Name,
         max: usize,
         timeout_ms: u64,
     ) -> ConsumerId {
         let deadline = self.cx.now.steady.after(timeout_ms);
-        self.edge.consumers.poll(ticket, conn, client, max, deadline, &mut self.cx)
+        self.edge.consumers.poll(ticket, conn, (caller, client), max, deadline, &mut self.cx)
+    }
+
+    /// Refuses a `clientId` that is known to be another user's. A stream would only end when it fetched.
+    pub fn check_client(&self, caller: &Caller, mut client: Name) -> Result<(), Refusal> {
+        caller.scope(&mut client);
+        self.edge.consumers.check_owner(&client, caller)
     }
 
     /// Starts pushing a client's deliveries to a connection.
-    pub fn open_stream(&mut self, conn: Conn, tag: Tag, client: Name) -> ConsumerId {
-        self.edge.consumers.stream(conn, tag, client, &mut self.cx)
+    pub fn open_stream(
+        &mut self,
+        conn: Conn,
+        tag: Tag,
+        caller: &Caller,
+        client: Name,
+    ) -> ConsumerId {
+        self.edge.consumers.stream(conn, tag, (caller, client), &mut self.cx)
+    }
+
+    /// Gives a poll or stream the present rights of the user who started it.
+    pub fn review_consumer(&mut self, consumer: ConsumerId, caller: &Caller) {
+        self.cx.notify(self.cx.shard, Notice::ReviewConsumer(consumer, caller.clone()));
+    }
+
+    /// Gives a feed the present rights of the user who opened it. It may end, or be told to resync.
+    pub fn review_feed(&mut self, feed: FeedId, caller: &Caller) {
+        self.cx.notify(self.cx.shard, Notice::ReviewFeed(feed, caller.clone()));
     }
 
     /// Ends a poll or stream whose client has gone. What it had not acknowledged comes again at once.
@@ -102,15 +126,16 @@ impl<Tag: Copy> Shard<Tag> {
         self.edge.consumers.hang_up(consumer, &mut self.cx);
     }
 
-    /// Starts a feed. The ticket is answered when it is in place.
+    /// Starts a feed. The ticket is answered when it is in place, or refused.
     pub fn open_feed(
         &mut self,
         ticket: Ticket,
         conn: Conn,
         tag: Tag,
+        caller: &Caller,
         request: FeedRequest,
     ) -> FeedId {
-        self.edge.feeds.open(ticket, conn, tag, request, &mut self.cx)
+        self.edge.feeds.open(ticket, conn, tag, (caller, request), &mut self.cx)
     }
 
     /// Ends a feed. Nothing more is sent for it.

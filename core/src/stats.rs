@@ -57,12 +57,16 @@ metrics! {
         published: counter "eventmesh_publish_count",
         /// Publishes refused because of the disk or the retention budget, or lost to a failed sync.
         publishes_failed: counter "eventmesh_publish_failed_count",
+        /// Events refused by a topic's rate limit.
+        rate_limited: counter "eventmesh_rate_limited_count",
         /// Events taken up by a subscription or group.
         dispatched: counter "eventmesh_dispatched_count",
         /// Deliveries acknowledged.
         acked: counter "eventmesh_ack_count",
         /// Delivery attempts after the first.
         redelivered: counter "eventmesh_redeliveries_count",
+        /// Deliveries handed to clients.
+        delivered: counter "millrace_deliveries_total",
         /// Dead letters written.
         dead_lettered: counter "eventmesh_dlq_count",
         /// Deliveries queued or awaiting an ack.
@@ -79,6 +83,8 @@ metrics! {
         expired: counter "millrace_events_expired_total",
         /// Events skipped because the log no longer held them, as after a salvage.
         gone: counter "millrace_events_gone_total",
+        /// Events that a subscription had taken up and dropped, because its rights no longer cover them.
+        withheld: counter "millrace_events_withheld_total",
         /// Dead letters replayed.
         replayed: counter "millrace_dead_letters_replayed_total",
         /// Dead letters that a replay passed over because their subscription was gone.
@@ -97,6 +103,10 @@ metrics! {
         feed_events: counter "millrace_feed_events_total",
         /// Times that a feed fell behind and went on from the log.
         feeds_behind: counter "millrace_feeds_behind_total",
+        /// Feeds that came with a cursor and were given all that followed it.
+        feeds_resumed: counter "millrace_feed_recoveries_total",
+        /// Feeds that came with a cursor and were told to resync.
+        feeds_not_resumed: counter "millrace_feed_recoveries_failed_total",
         /// Times that a feed was told to resync.
         feed_resyncs: counter "millrace_feed_resyncs_total",
         /// Events that wait to be forwarded to the backend, or for its answer.

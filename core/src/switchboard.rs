@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use crate::message::{Ask, Call, Command, Context, Notice, ReturnTo, Write};
-use crate::{Answer, Code, Millis, Name, Refusal, ShardId, Ticket};
+use crate::{Answer, Caller, Code, Millis, Name, Refusal, ShardId, Ticket, Verb};
 
 const WAITING_MAX: usize = 100_000;
 
@@ -25,6 +25,17 @@ struct Waiting {
     deadline: Millis,
     shard: ShardId,
     ticket: Ticket,
+    asker: Option<Name>,
+    topic: Name,
+    subject: Box<str>,
+}
+
+impl Waiting {
+    /// Its asker, or one to whom the request can have been delivered.
+    fn takes_reply_from(&self, caller: &Caller) -> bool {
+        caller.name() == self.asker.as_ref()
+            || caller.may(Verb::Subscribe, &self.topic, &self.subject)
+    }
 }
 
 impl Switchboard {
@@ -37,8 +48,9 @@ impl Switchboard {
                 }
             }
             Call::Published(serial, refused) => self.end(serial, refused, cx),
-            Call::Reply { correlation, event, to } => {
+            Call::Reply { correlation, event, caller, to } => {
                 let serial = self.serials.get(&correlation).copied();
+                let serial = serial.filter(|serial| self.waiting[serial].takes_reply_from(&caller));
                 match serial {
                     Some(serial) => self.end(serial, Ok(Answer::Reply(*event)), cx),
                     None => cx.stats.replies_dropped.add(1),
@@ -49,7 +61,7 @@ impl Switchboard {
     }
 
     fn ask(&mut self, ask: Ask, cx: &mut Context) {
-        let Ask { correlation, topic, event, timeout_ms, shard, ticket } = ask;
+        let Ask { correlation, topic, event, timeout_ms, asker, shard, ticket } = ask;
         let mut refuse = |code, message: String| {
             cx.notify(shard, Notice::Answer(ticket, Err(Refusal::new(code, message))))
         };
@@ -69,7 +81,11 @@ impl Switchboard {
         let (serial, deadline) = (self.last_serial, cx.now.steady.after(timeout_ms));
         self.serials.insert(correlation.clone(), serial);
         self.deadlines.insert((deadline, serial));
-        self.waiting.insert(serial, Waiting { correlation, deadline, shard, ticket });
+        let subject = event.subject().into();
+        self.waiting.insert(
+            serial,
+            Waiting { correlation, deadline, shard, ticket, asker, topic: topic.clone(), subject },
+        );
         let log = cx.placement.log_of(&topic);
         cx.command(
             log,
@@ -81,7 +97,8 @@ impl Switchboard {
     }
 
     fn end(&mut self, serial: u64, answer: Result<Answer, Refusal>, cx: &mut Context) {
-        if let Some(Waiting { correlation, deadline, shard, ticket }) = self.waiting.remove(&serial)
+        if let Some(Waiting { correlation, deadline, shard, ticket, .. }) =
+            self.waiting.remove(&serial)
         {
             self.serials.remove(&correlation);
             self.deadlines.remove(&(deadline, serial));

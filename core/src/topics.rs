@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::name::DEAD_LETTER_SUFFIX;
-use crate::pattern::PatternIndex;
+use foldhash::HashMap;
+
+use crate::name::{DEAD_LETTER_SUFFIX, split_tenant};
+use crate::pattern::{PatternIndex, update_entry};
 use crate::{LogId, Name, Pattern, Placement, Refusal};
 
 /// One topic, or a pattern. No topic holds `*` or `>`, so either of those makes it a pattern.
@@ -30,6 +32,14 @@ impl Topics {
         Ok(Self { name, pattern: Some(Arc::new(Pattern::parse("topic", split(text).0)?)) })
     }
 
+    /// What a stored group follows.
+    pub(crate) fn from_key(key: &str) -> Self {
+        let name = Name::from_key(key);
+        let pattern =
+            name.is_pattern().then(|| Pattern::parse("topic", split(name.as_str()).0).ok());
+        Self { pattern: pattern.flatten().map(Arc::new), name }
+    }
+
     /// The topic, unless it is a pattern.
     pub fn single(&self) -> Option<&Name> {
         self.pattern.is_none().then_some(&self.name)
@@ -40,14 +50,41 @@ impl Topics {
         self.matches(topic.key())
     }
 
-    pub(crate) fn name(&self) -> &Name {
+    /// The topic, or the pattern as it was written.
+    pub fn name(&self) -> &Name {
         &self.name
+    }
+
+    /// Only its tenant may be changed.
+    pub(crate) fn name_mut(&mut self) -> &mut Name {
+        &mut self.name
+    }
+
+    fn as_pattern(&self) -> Arc<Pattern> {
+        self.pattern
+            .clone()
+            .unwrap_or_else(|| Arc::new(Pattern::of_name(split(self.name.as_str()).0)))
+    }
+
+    /// Whether some topic is among both, whatever their tenants.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.name.is_dead_letters() == other.name.is_dead_letters()
+            && self.as_pattern().overlaps(&other.as_pattern())
+    }
+
+    /// Whether it has every topic that `other` has, whatever their tenants.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.name.is_dead_letters() == other.name.is_dead_letters()
+            && self.as_pattern().includes(&other.as_pattern())
     }
 
     pub(crate) fn matches(&self, topic: &str) -> bool {
         let Some(pattern) = &self.pattern else { return **self.name.key() == *topic };
+        let (tenant, topic) = split_tenant(topic);
         let (source, are_letters) = split(topic);
-        are_letters == self.name.is_dead_letters() && pattern.matches(source)
+        tenant == self.name.tenant()
+            && are_letters == self.name.is_dead_letters()
+            && pattern.matches(source)
     }
 
     /// The logs that its topics may be in.
@@ -67,19 +104,22 @@ impl From<Name> for Topics {
 
 /// Finds who follows a topic.
 pub(crate) struct Followers<T> {
-    /// Of other topics, and of dead letters.
-    indexes: [PatternIndex<Vec<T>>; 2],
+    default_tenant: Indexes<T>,
+    tenants: HashMap<Box<str>, Indexes<T>>,
 }
+
+/// Of other topics, and of dead letters.
+type Indexes<T> = [PatternIndex<Vec<T>>; 2];
 
 impl<T> Default for Followers<T> {
     fn default() -> Self {
-        Self { indexes: Default::default() }
+        Self { default_tenant: Default::default(), tenants: HashMap::default() }
     }
 }
 
 impl<T: PartialEq> Followers<T> {
     pub(crate) fn is_empty(&self) -> bool {
-        self.indexes.iter().all(PatternIndex::is_empty)
+        self.tenants.is_empty() && self.default_tenant.iter().all(PatternIndex::is_empty)
     }
 
     pub(crate) fn add(&mut self, topics: &Topics, follower: T) {
@@ -95,18 +135,31 @@ impl<T: PartialEq> Followers<T> {
     }
 
     fn update(&mut self, topics: &Topics, change: impl FnOnce(&mut Vec<T>)) {
-        let (source, are_letters) = split(topics.name.key());
-        let pattern = topics.pattern.clone().unwrap_or_else(|| Arc::new(Pattern::of_name(source)));
-        self.indexes[usize::from(are_letters)].update(&pattern, |all| {
-            change(all);
-            !all.is_empty()
-        });
+        let update = |indexes: &mut Indexes<T>| {
+            indexes[usize::from(topics.name.is_dead_letters())].update(
+                &topics.as_pattern(),
+                |all| {
+                    change(all);
+                    !all.is_empty()
+                },
+            );
+            !indexes.iter().all(PatternIndex::is_empty)
+        };
+        match topics.name.tenant() {
+            Some(tenant) => update_entry(&mut self.tenants, tenant, update),
+            None => drop(update(&mut self.default_tenant)),
+        }
     }
 
-    pub(crate) fn visit<'a>(&'a self, topic: &Name, mut visit: impl FnMut(&'a T)) {
-        let (source, are_letters) = split(topic.key());
-        self.indexes[usize::from(are_letters)]
-            .visit(source, &mut |all| all.iter().for_each(&mut visit));
+    /// Visits those who follow the topic with this key.
+    pub(crate) fn visit<'a>(&'a self, key: &str, mut visit: impl FnMut(&'a T)) {
+        let (tenant, topic) = split_tenant(key);
+        let (source, are_letters) = split(topic);
+        if let Some(indexes) = tenant.map_or(Some(&self.default_tenant), |it| self.tenants.get(it))
+        {
+            indexes[usize::from(are_letters)]
+                .visit(source, &mut |all| all.iter().for_each(&mut visit));
+        }
     }
 }
 
@@ -115,7 +168,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn dead_letters_are_selected_only_by_name() {
+    fn a_pattern_stays_in_its_tenant_and_selects_dead_letters_only_by_name() {
         for (followed, topic, expected) in [
             (">", "orders", true),
             (">", "orders_DLQ", false),
@@ -126,11 +179,16 @@ mod tests {
             ("*/orders_DLQ", "eu/orders_DLQ", true),
             ("orders_DLQ", "orders_DLQ", true),
             (r"a\b", r"a\b", true),
+            (">", "acme\u{1f}fx", false),
+            ("acme\u{1f}>", "acme\u{1f}fx", true),
+            ("acme\u{1f}fx", "acme\u{1f}fx", true),
+            ("acme\u{1f}>", "fx", false),
+            ("acme\u{1f}>", "other\u{1f}fx", false),
         ] {
-            let (topics, mut followers) = (Topics::parse(followed).unwrap(), Followers::default());
+            let (topics, mut followers) = (Topics::from_key(followed), Followers::default());
             followers.add(&topics, ());
             let mut found = false;
-            followers.visit(&Name::topic(topic).unwrap(), |()| found = true);
+            followers.visit(topic, |()| found = true);
             assert_eq!(
                 (topics.matches(topic), found),
                 (expected, expected),

@@ -13,6 +13,7 @@ mod net;
 mod output;
 mod sender;
 mod thread;
+mod tls;
 mod watch;
 mod worker;
 
@@ -21,7 +22,7 @@ pub use doorbell::Doorbell;
 pub use event_loop::{Driver, Next, Service, run};
 pub use listener::{Acceptor, listen, raise_descriptor_limit};
 pub use mailbox::Mailbox;
-pub use net::{ConnId, Event, Net, Received};
+pub use net::{ConnId, Event, Net, Received, Totals};
 pub use output::Shared;
 pub use sender::Shaping;
 pub use thread::{pin_to_cores, usable_cores};

@@ -8,15 +8,18 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 use std::{io, mem};
 
 use monoio::net::TcpStream;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
+use rustls::ServerConfig;
 
-use crate::output::{Chain, Output, Shared};
+use crate::output::{Chain, KEPT_BYTES_MAX, Output, Shared};
 use crate::sender::{Schedule, Sender, Shaping};
+use crate::tls::{RECORD_BYTES_MAX, Tls};
 use crate::watch::{self, Watch};
 
 pub(crate) const BELL_TOKEN: usize = usize::MAX;
@@ -26,6 +29,9 @@ const TURN_BYTES_MAX: usize = 32 << 10;
 
 /// What the kernel may hold of a fresh connection's output, beyond what is on its way.
 const FRESH_UNSENT_BYTES: u32 = 16 << 10;
+
+/// A step of a TLS handshake costs as much as a hundred sends, so a turn takes no more than this.
+const TURN_HANDSHAKES_MAX: usize = 4;
 
 /// Names a connection. Once that is closed, the id names nothing, even if its slot is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,6 +64,17 @@ pub enum Received {
     Broken,
 }
 
+/// What has passed through one thread's sockets. Bytes are counted without TLS.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Bytes read.
+    pub received: u64,
+    /// Bytes written.
+    pub sent: u64,
+    /// Connections that broke the rules of TLS, or whose handshake either side refused.
+    pub tls_failures: u64,
+}
+
 /// Owns the sockets of one thread. Calls for a closed connection do nothing.
 #[derive(Default)]
 pub struct Net {
@@ -69,6 +86,12 @@ pub struct Net {
     dirty: Vec<ConnId>,
     woken: Vec<usize>,
     events: VecDeque<Event>,
+    /// Readable connections that wait for their turn to go on with a handshake.
+    handshakes: VecDeque<ConnId>,
+    /// TLS records on their way in, and on their way out.
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+    totals: Totals,
 }
 
 #[derive(Default)]
@@ -81,6 +104,7 @@ struct Socket {
     sender: Sender,
     readable: Watch,
     chain: Chain,
+    tls: Option<Box<Tls>>,
 }
 
 impl ConnId {
@@ -102,6 +126,15 @@ fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
     slots.get_mut(id.slot as usize).filter(|slot| slot.generation == id.generation)?.socket.as_mut()
 }
 
+fn recv(stream: &TcpStream, buffer: &mut [u8], flags: RecvFlags) -> Received {
+    match rustix::net::recv(descriptor(stream), buffer, flags | RecvFlags::DONTWAIT) {
+        Ok((0, _)) => Received::End,
+        Ok((len, _)) => Received::Bytes(len),
+        Err(Errno::AGAIN | Errno::INTR) => Received::Bytes(0),
+        Err(_) => Received::Broken,
+    }
+}
+
 impl Net {
     pub(crate) fn new(shaping: Shaping) -> Self {
         let mut net = Self::default();
@@ -110,7 +143,12 @@ impl Net {
     }
 
     /// Takes over a connected socket, and waits for its input.
-    pub fn adopt(&mut self, stream: std::net::TcpStream) -> io::Result<ConnId> {
+    pub fn adopt(
+        &mut self,
+        stream: std::net::TcpStream,
+        tls: Option<Arc<ServerConfig>>,
+    ) -> io::Result<ConnId> {
+        let tls = tls.map(Tls::new).transpose().map_err(io::Error::other)?.map(Box::new);
         let stream = Rc::new(TcpStream::from_std(stream)?);
         let watched = Rc::clone(&stream);
         let readable = Watch::new(move || {
@@ -123,8 +161,12 @@ impl Net {
         });
         let slot = &mut self.slots[index as usize];
         let id = ConnId { slot: index, generation: slot.generation };
-        slot.socket =
-            Some(Socket { sender: Sender::new(id, stream), readable, chain: Chain::default() });
+        slot.socket = Some(Socket {
+            sender: Sender::new(id, stream),
+            readable,
+            chain: Chain::default(),
+            tls,
+        });
         self.want_input(id);
         Ok(id)
     }
@@ -132,7 +174,7 @@ impl Net {
     /// Closes a connection. This turn's output is offered to the socket first; a backlog is dropped.
     pub fn close(&mut self, id: ConnId) {
         if socket(&mut self.slots, id).is_some() {
-            self.send_now(id);
+            self.send_last(id);
             let generation = id.generation.wrapping_add(1);
             self.slots[id.slot as usize] = Slot { generation, socket: None };
             self.free.push(id.slot);
@@ -142,7 +184,7 @@ impl Net {
     /// Sends what has been written, and then tells the peer that nothing more will come. Later
     /// writes are discarded.
     pub fn finish_output(&mut self, id: ConnId) {
-        self.send_now(id);
+        self.send_last(id);
         if let Some(socket) = socket(&mut self.slots, id) {
             self.events.extend(socket.sender.finish(&mut self.schedule));
         }
@@ -177,33 +219,60 @@ impl Net {
 
     /// Asks for one [`Event::Readable`]. Not asking is how a client is held back.
     pub fn want_input(&mut self, id: ConnId) {
-        if let Some(socket) = socket(&mut self.slots, id) {
-            socket.readable.arm(id.read_token());
+        match socket(&mut self.slots, id) {
+            // Its peer may be waiting for our last word before it closes.
+            Some(Socket { tls: Some(tls), .. }) if tls.has_ended => {
+                self.events.push_back(Event::Readable(id))
+            }
+            Some(socket) => socket.readable.arm(id.read_token()),
+            None => {}
         }
     }
 
-    /// Reads what has arrived.
+    /// Reads what has arrived. With TLS, the buffer must have more than 18 KiB.
     pub fn receive(&mut self, id: ConnId, buffer: &mut [u8]) -> Received {
-        self.recv(id, buffer, RecvFlags::empty())
+        let Some(socket) = socket(&mut self.slots, id) else { return Received::Broken };
+        let received = match &mut socket.tls {
+            None => recv(&socket.sender.stream, buffer, RecvFlags::empty()),
+            Some(tls) if tls.has_ended => Received::End,
+            Some(tls) => {
+                self.incoming.resize(buffer.len() - RECORD_BYTES_MAX, 0);
+                let opened =
+                    match recv(&socket.sender.stream, &mut self.incoming, RecvFlags::empty()) {
+                        Received::Bytes(len) => tls.open(&self.incoming[..len], buffer),
+                        ended => return ended,
+                    };
+                self.send_protocol(id);
+                opened.map_or_else(
+                    |error| {
+                        self.totals.tls_failures += 1;
+                        tracing::debug!(%error, "closing a TLS connection");
+                        Received::Broken
+                    },
+                    Received::Bytes,
+                )
+            }
+        };
+        if let Received::Bytes(len) = received {
+            self.totals.received += len as u64;
+        }
+        received
     }
 
     /// Whether the peer has hung up, as far as the kernel knows at this instant.
     pub fn has_hung_up(&mut self, id: ConnId) -> bool {
-        !matches!(self.recv(id, &mut [0], RecvFlags::PEEK), Received::Bytes(_))
+        let peek = |socket: &mut Socket| recv(&socket.sender.stream, &mut [0], RecvFlags::PEEK);
+        !matches!(socket(&mut self.slots, id).map(peek), Some(Received::Bytes(_)))
     }
 
-    fn recv(&mut self, id: ConnId, buffer: &mut [u8], flags: RecvFlags) -> Received {
-        let Some(socket) = socket(&mut self.slots, id) else { return Received::Broken };
-        match rustix::net::recv(
-            descriptor(&socket.sender.stream),
-            buffer,
-            flags | RecvFlags::DONTWAIT,
-        ) {
-            Ok((0, _)) => Received::End,
-            Ok((len, _)) => Received::Bytes(len),
-            Err(Errno::AGAIN | Errno::INTR) => Received::Bytes(0),
-            Err(_) => Received::Broken,
-        }
+    /// The certificate, in DER, that the peer has proved to be its own.
+    pub fn peer_certificate(&mut self, id: ConnId) -> Option<&[u8]> {
+        socket(&mut self.slots, id)?.tls.as_ref()?.peer_certificate()
+    }
+
+    /// Since the start.
+    pub fn totals(&self) -> Totals {
+        self.totals
     }
 
     /// Writes to one connection. `fill` appends to the buffer that it is given.
@@ -253,6 +322,8 @@ impl Net {
         }
         self.dirty.clear();
         self.output.clear();
+        self.outgoing.clear();
+        self.outgoing.shrink_to(KEPT_BYTES_MAX);
     }
 
     fn send_now(&mut self, id: ConnId) {
@@ -260,12 +331,37 @@ impl Net {
         else {
             return;
         };
-        let bytes = self.output.read(mem::take(&mut socket.chain));
+        let mut bytes = self.output.read(mem::take(&mut socket.chain));
+        self.totals.sent += bytes.len() as u64;
+        if let Some(tls) = &mut socket.tls {
+            tls.seal(bytes, &mut self.outgoing);
+            bytes = &self.outgoing;
+        }
         self.events.extend(socket.sender.send(bytes, &mut self.schedule));
     }
 
+    fn send_last(&mut self, id: ConnId) {
+        self.send_now(id);
+        if let Some(Socket { tls: Some(tls), .. }) = socket(&mut self.slots, id) {
+            tls.finish();
+            self.send_protocol(id);
+        }
+    }
+
+    /// Sends what TLS itself has to say: a step of the handshake, or an alert.
+    fn send_protocol(&mut self, id: ConnId) {
+        let Some(Socket { tls: Some(tls), sender, .. }) = socket(&mut self.slots, id) else {
+            return;
+        };
+        tls.seal(&[], &mut self.outgoing);
+        if !self.outgoing.is_empty() {
+            sender.hurry();
+            self.events.extend(sender.send(&self.outgoing, &mut self.schedule));
+        }
+    }
+
     pub(crate) fn has_events(&self) -> bool {
-        !self.events.is_empty()
+        !(self.events.is_empty() && self.handshakes.is_empty())
     }
 
     /// When some output has waited long enough.
@@ -284,12 +380,16 @@ impl Net {
                 continue;
             };
             let id = ConnId { slot: (token / 2) as u32, generation: *generation };
-            self.events.extend(if token == id.read_token() {
-                socket.readable.fired(token).then_some(Event::Readable(id))
+            if token != id.read_token() {
+                self.events.extend(socket.sender.resume(&mut self.schedule));
+            } else if socket.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+                self.handshakes.extend(socket.readable.fired(token).then_some(id));
             } else {
-                socket.sender.resume(&mut self.schedule)
-            });
+                self.events.extend(socket.readable.fired(token).then_some(Event::Readable(id)));
+            }
         }
+        let handshakes = self.handshakes.len().min(TURN_HANDSHAKES_MAX);
+        self.events.extend(self.handshakes.drain(..handshakes).map(Event::Readable));
         let now = self.next_due().map(|_| Instant::now());
         while let Some(id) = now.and_then(|now| self.schedule.pop_due(now)) {
             let socket = socket(&mut self.slots, id);

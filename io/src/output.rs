@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 /// A buffer that has grown beyond this is given back after its turn.
-const KEPT_BYTES_MAX: usize = 4 << 20;
+pub(crate) const KEPT_BYTES_MAX: usize = 4 << 20;
 
 /// Bytes that were encoded once for any number of connections. Valid until the turn's flush.
 #[derive(Clone, Debug)]

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Stream};
 use crate::wire::http::{self, Response};
 
 pub(crate) struct Batcher {
-    stream: TcpStream,
-    host: String,
+    stream: Stream<TcpStream>,
+    headers: String,
     topic: String,
 }
 
@@ -23,15 +23,13 @@ struct Receipt {
 
 impl Batcher {
     pub(crate) fn connect(endpoint: &Endpoint, topic: &str, timeout: Duration) -> Result<Self> {
-        let stream = endpoint.connect(timeout)?;
-        stream.set_read_timeout(Some(timeout))?;
-        stream.set_write_timeout(Some(timeout))?;
-        Ok(Self { stream, host: endpoint.host.clone(), topic: topic.to_owned() })
+        let stream = endpoint.connect(timeout, Ok)?;
+        Ok(Self { stream, headers: endpoint.headers.clone(), topic: topic.to_owned() })
     }
 
     /// Takes a JSON array of events, and returns the cursor of the last.
     pub(crate) fn publish(&mut self, events: &[u8]) -> Result<String> {
-        let head = http::batch_head(&self.host, &self.topic, events.len());
+        let head = http::batch_head(&self.headers, &self.topic, events.len());
         self.stream.write_all(&[head.as_bytes(), events].concat()).context("cannot publish")?;
         let (mut received, mut buffer) = (Vec::new(), [0; 1024]);
         loop {

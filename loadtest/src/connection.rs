@@ -9,6 +9,7 @@ use mio::{Interest, Registry, Token};
 
 use crate::client::{Client, Follower, Place};
 use crate::clock::Clock;
+use crate::endpoint::Stream;
 use crate::plan::Plan;
 use crate::tally::Tally;
 
@@ -16,7 +17,7 @@ pub(crate) struct Connection<C: Client + ?Sized> {
     pub client: Box<C>,
     /// What the client has written and the socket has yet to take.
     pub output: Vec<u8>,
-    stream: TcpStream,
+    stream: Stream<TcpStream>,
 }
 
 impl Connection<Follower> {
@@ -26,21 +27,22 @@ impl Connection<Follower> {
 }
 
 impl<C: Client + ?Sized> Connection<C> {
-    /// Waits for TCP's handshake only. What the client opens with is sent once it can be.
+    /// Waits for the handshakes of TCP and TLS only. What the client opens with is sent once it can be.
     pub(crate) fn open(plan: &Plan, client: impl FnOnce(&mut Vec<u8>) -> Box<C>) -> Result<Self> {
-        let stream = plan.endpoint.connect(plan.timeout)?;
-        stream.set_nonblocking(true)?;
+        let stream = plan.endpoint.connect(plan.timeout, |socket| {
+            socket.set_nonblocking(true).map(|()| TcpStream::from_std(socket))
+        })?;
         let mut output = Vec::new();
-        Ok(Self { client: client(&mut output), output, stream: TcpStream::from_std(stream) })
+        Ok(Self { client: client(&mut output), output, stream })
     }
 
     pub(crate) fn register(mut self, registry: &Registry, token: Token) -> Result<Self> {
-        registry.register(&mut self.stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        registry.register(self.stream.socket(), token, Interest::READABLE | Interest::WRITABLE)?;
         Ok(self)
     }
 
     pub(crate) fn deregister(mut self, registry: &Registry) -> Result<Self> {
-        registry.deregister(&mut self.stream)?;
+        registry.deregister(self.stream.socket())?;
         Ok(self)
     }
 
@@ -52,12 +54,14 @@ impl<C: Client + ?Sized> Connection<C> {
         tally: &mut Tally,
         clock: Clock,
     ) -> Result<()> {
-        let mut may_have_input = readiness.is_readable();
+        // TLS holds input of its own, of which the socket says nothing.
+        let is_tls = matches!(self.stream, Stream::Tls(_));
+        let mut may_have_input = is_tls || readiness.is_readable();
         while may_have_input {
             let Some(bytes) = self.read(buffer, tally, clock)? else { break };
             // A short read has emptied the socket; reading on to `WouldBlock` would double the
             // system calls. Only the end of the stream can hide behind it without a new wake-up.
-            may_have_input = bytes == buffer.len() || readiness.is_read_closed();
+            may_have_input = is_tls || bytes == buffer.len() || readiness.is_read_closed();
         }
         self.flush()
     }
@@ -87,7 +91,12 @@ impl<C: Client + ?Sized> Connection<C> {
                 Err(error) => return Err(error).context("cannot write to the server"),
             }
         }
-        Ok(())
+        match self.stream.flush() {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                Err(error).context("cannot write to the server")
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -1,29 +1,160 @@
-//! Where the server is.
+//! Where the server is, and how to get in.
 
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+/// What a guarded server asks for.
+#[derive(clap::Args, Clone, Default)]
+pub struct Credentials {
+    /// A token from the access file, or a JWT
+    #[arg(long, global = true, env = "MILLRACE_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+
+    /// The authorities that vouch for an https:// server, in PEM [default: the system's]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub ca: Option<PathBuf>,
+
+    /// A client certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", requires = "key")]
+    pub cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, global = true, value_name = "FILE", requires = "cert")]
+    pub key: Option<PathBuf>,
+}
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Credentials").finish_non_exhaustive()
+    }
+}
+
+impl Credentials {
+    fn tls(&self) -> Result<ClientConfig> {
+        let certificates = |path: &Path| {
+            let found = CertificateDer::pem_file_iter(path)
+                .and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            found.with_context(|| format!("cannot read {}", path.display()))
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &self.ca {
+            Some(path) => certificates(path)?,
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds without cmake"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let builder = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) else {
+            return Ok(builder.with_no_client_auth());
+        };
+        let key =
+            PrivateKeyDer::from_pem_file(key).ok().context("--key holds no private key in PEM")?;
+        Ok(builder.with_client_auth_cert(certificates(cert)?, key)?)
+    }
+}
 
 pub(crate) struct Endpoint {
-    /// The value of the `Host` header.
-    pub host: String,
+    /// The lines that every request has, each with its line end.
+    pub headers: String,
     address: SocketAddr,
+    tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+}
+
+pub(crate) enum Stream<S: Read + Write> {
+    Plain(S),
+    Tls(Box<StreamOwned<ClientConnection, S>>),
 }
 
 impl Endpoint {
-    pub(crate) fn resolve(url: &str) -> Result<Self> {
-        let bad_url = || format!("--url must be http://HOST:PORT, not {url}");
-        let host = url.strip_prefix("http://").with_context(bad_url)?.trim_end_matches('/');
+    pub(crate) fn resolve(url: &str, credentials: &Credentials) -> Result<Self> {
+        let bad_url = || format!("--url must be http://HOST:PORT or https://HOST:PORT, not {url}");
+        let parts = url.trim_end_matches('/').split_once("://");
+        let (scheme, host) =
+            parts.filter(|(it, _)| matches!(*it, "http" | "https")).with_context(bad_url)?;
         // `localhost` may also name ::1, but servers bind 127.0.0.1 unless told otherwise.
         let address = host.to_socket_addrs().with_context(bad_url)?.min_by_key(SocketAddr::is_ipv6);
-        Ok(Self { host: host.to_owned(), address: address.with_context(bad_url)? })
+        let has_files = credentials.ca.is_some() || credentials.cert.is_some();
+        ensure!(
+            scheme == "https" || !has_files,
+            "--ca and --cert need an https:// address as --url"
+        );
+        let tls = (scheme == "https").then(|| {
+            let name =
+                host.rsplit_once(':').map_or(host, |(name, _)| name).trim_matches(['[', ']']);
+            anyhow::Ok((Arc::new(credentials.tls()?), ServerName::try_from(name.to_owned())?))
+        });
+        let token =
+            credentials.token.as_ref().map(|it| format!("Authorization: Bearer {}\r\n", it.trim()));
+        Ok(Self {
+            headers: format!("Host: {host}\r\n{}", token.unwrap_or_default()),
+            address: address.with_context(bad_url)?,
+            tls: tls.transpose()?,
+        })
     }
 
-    pub(crate) fn connect(&self, timeout: Duration) -> Result<TcpStream> {
-        let stream = TcpStream::connect_timeout(&self.address, timeout)
+    /// Waits for the handshakes, and then has `adopt` make the socket into the kind that is wanted.
+    pub(crate) fn connect<S: Read + Write>(
+        &self,
+        timeout: Duration,
+        adopt: impl FnOnce(TcpStream) -> io::Result<S>,
+    ) -> Result<Stream<S>> {
+        let mut socket = TcpStream::connect_timeout(&self.address, timeout)
             .with_context(|| format!("cannot connect to a server at {}", self.address))?;
-        stream.set_nodelay(true)?;
-        Ok(stream)
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        let Some((config, name)) = self.tls.clone() else {
+            return Ok(Stream::Plain(adopt(socket)?));
+        };
+        let mut tls = ClientConnection::new(config, name)?;
+        tls.complete_io(&mut socket).context("the TLS handshake failed")?;
+        Ok(Stream::Tls(Box::new(StreamOwned::new(tls, adopt(socket)?))))
+    }
+}
+
+impl<S: Read + Write> Stream<S> {
+    pub(crate) fn socket(&mut self) -> &mut S {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => &mut stream.sock,
+        }
+    }
+}
+
+impl<S: Read + Write> Read for Stream<S> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Plain(socket) => socket.read(buffer),
+            Self::Tls(stream) => stream.read(buffer),
+        }
+    }
+}
+
+impl<S: Read + Write> Write for Stream<S> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Plain(socket) => socket.write(bytes),
+            Self::Tls(stream) => stream.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self {
+            Self::Plain(_) => Ok(()),
+            Self::Tls(stream) => stream.flush(),
+        }
     }
 }

@@ -42,6 +42,7 @@ mod tally;
 mod ticker;
 mod wire;
 
+pub use endpoint::Credentials;
 pub use options::{Options, Peer, Scenario, Selector};
 pub use plan::Workload;
 pub use process::Memory;

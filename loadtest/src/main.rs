@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use millrace_load::{Options, Ticker};
+use millrace_load::{Credentials, Options, Ticker};
 
 /// Puts a broker under load, checks every delivery, and reports what it cost.
 ///
@@ -19,6 +19,9 @@ struct Command {
     #[command(subcommand)]
     tool: Option<Tool>,
 
+    #[command(flatten)]
+    credentials: Credentials,
+
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
@@ -31,20 +34,21 @@ enum Tool {
 }
 
 fn main() -> ExitCode {
-    execute(&Command::parse()).unwrap_or_else(|error| {
+    execute(Command::parse()).unwrap_or_else(|error| {
         eprintln!("millrace-load: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn execute(command: &Command) -> Result<ExitCode> {
-    if let Some(Tool::Ticker(ticker)) = &command.tool {
+fn execute(Command { options, tool, credentials, json }: Command) -> Result<ExitCode> {
+    if let Some(Tool::Ticker(ticker)) = tool {
+        let ticker = Ticker { credentials, ..ticker };
         writeln!(io::stdout(), "{}", serde_json::to_string(&ticker.run()?)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-    let options = command.options.as_ref().expect("without a subcommand, clap requires a scenario");
-    let report = millrace_load::run(options)?;
-    let text = if command.json { serde_json::to_string(&report)? } else { report.to_string() };
+    let options = options.expect("without a subcommand, clap requires a scenario");
+    let report = millrace_load::run(&Options { credentials, ..options })?;
+    let text = if json { serde_json::to_string(&report)? } else { report.to_string() };
     writeln!(io::stdout(), "{text}")?;
     Ok(if report.faults.any() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use humantime::parse_duration;
 use serde::Serialize;
 
+use crate::Credentials;
+
 pub(crate) const URL: &str = "http://127.0.0.1:10105";
 const EVENT_BYTES: usize = 256;
 const TIMEOUT: &str = "10s";
@@ -75,6 +77,10 @@ pub struct Options {
     /// Where the server listens
     #[arg(long, default_value = URL)]
     pub url: String,
+
+    /// How to get in
+    #[arg(skip)]
+    pub credentials: Credentials,
 
     /// What the server is
     #[arg(long, value_enum, default_value_t = Peer::Millrace)]
@@ -155,6 +161,7 @@ impl Options {
         Self {
             scenario,
             url: URL.to_owned(),
+            credentials: Credentials::default(),
             peer: Peer::Millrace,
             pid: None,
             topics: None,

@@ -134,7 +134,7 @@ impl Plan {
         let plan = Self {
             scenario: options.scenario,
             peer: options.peer,
-            endpoint: Endpoint::resolve(&options.url)?,
+            endpoint: Endpoint::resolve(&options.url, &options.credentials)?,
             workload: Workload::new(options),
             warm_up: options.warm_up.unwrap_or(warm_up),
             length: options.events.map_or(Length::Time(duration), Length::Events),

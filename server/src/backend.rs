@@ -31,7 +31,7 @@ pub(crate) fn prepare(
         Some(BackendKind::Kafka) => kafka(settings, client, common).map(Some),
         #[cfg(feature = "rocketmq")]
         Some(kind @ (BackendKind::RocketMq | BackendKind::RocketMq5)) => {
-            Ok(Some(rocketmq(settings, kind, common)))
+            rocketmq(settings, kind, common).map(Some)
         }
         #[allow(unreachable_patterns, reason = "it is reached in a build without some backend")]
         Some(kind) => bail!("this build was made without {}", BackendKind::name(kind)),
@@ -42,19 +42,21 @@ pub(crate) fn prepare(
 fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::Result<Connect> {
     use millrace_storage_adapters::kafka;
 
+    // Nobody waits for a copy, and fuller requests cost both sides far less.
+    let linger = settings.forward_to.map(|_| ("linger.ms".into(), "5".into()));
     let config = kafka::Config {
         servers: settings.kafka_servers.join(","),
         format: settings.kafka_record_format,
         partitions: settings.kafka_partitions,
         replication_factor: settings.kafka_replication_factor,
-        properties: client.properties(),
+        properties: linger.into_iter().chain(client.properties()).collect(),
     };
     kafka::check(&config, &common)?;
     Ok(Box::new(|reporter| Ok(kafka::connect(config, common, reporter)?)))
 }
 
 #[cfg(feature = "rocketmq")]
-fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> Connect {
+fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::Result<Connect> {
     use millrace_storage_adapters::rocketmq::{self, Consume, Keys};
 
     let (name_servers, cluster, consume) = match kind {
@@ -71,5 +73,6 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> Connect {
         keys: keys.map(|(access, secret)| Keys { access, secret }),
         tls: settings.rocketmq_tls,
     };
-    Box::new(|reporter| Ok(rocketmq::connect(config, common, reporter)?))
+    rocketmq::check(&config, &common)?;
+    Ok(Box::new(|reporter| Ok(rocketmq::connect(config, common, reporter)?)))
 }

@@ -1,13 +1,19 @@
-//! Log lines, on standard error.
+//! Log lines, on standard error and to a collector.
 //!
 //! A shard must never wait for a slow terminal or a full pipe, so lines reach the writing thread
 //! through a bounded queue. When that is full, a line is dropped and counted.
 
+use std::fmt;
 use std::io::{self, IsTerminal, Write};
+use std::time::SystemTime;
 
-use tracing::Dispatch;
+use millrace_bridges::telemetry::{Item, Line, Outbox};
+use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
+use tracing::{Dispatch, Event, Subscriber};
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::settings::LogFormat;
 
@@ -43,8 +49,8 @@ impl DroppedLines {
 ///
 /// # Panics
 /// If called twice.
-pub(crate) fn init(level: LevelFilter, format: LogFormat) -> Guard {
-    let (dispatch, guard) = log_to(io::stderr(), level, format, io::stderr().is_terminal());
+pub(crate) fn init(level: LevelFilter, format: LogFormat, otlp: Option<Outbox>) -> Guard {
+    let (dispatch, guard) = log_to(io::stderr(), level, format, io::stderr().is_terminal(), otlp);
     tracing::dispatcher::set_global_default(dispatch).expect("logging starts once");
     guard
 }
@@ -54,6 +60,7 @@ fn log_to(
     level: LevelFilter,
     format: LogFormat,
     colour: bool,
+    otlp: Option<Outbox>,
 ) -> (Dispatch, Guard) {
     let (queue, writer) = NonBlockingBuilder::default()
         .buffered_lines_limit(QUEUED_LINES_MAX)
@@ -61,13 +68,41 @@ fn log_to(
         .thread_name("millrace-log")
         .finish(output);
     let guard = Guard { dropped_lines: DroppedLines(queue.error_counter()), _writer: writer };
-    let lines =
-        tracing_subscriber::fmt().with_writer(queue).with_max_level(level).with_target(false);
-    let dispatch = match format {
-        LogFormat::Text => lines.with_ansi(colour).into(),
-        LogFormat::Json => lines.json().flatten_event(true).into(),
+    let lines = tracing_subscriber::fmt::layer().with_writer(queue).with_target(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_ansi(colour).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    (dispatch, guard)
+    // The libraries' own lines may quote headers, and those of the export would feed it for ever.
+    let ours = Targets::new().with_targets([("millrace", level), ("librdkafka", level)]);
+    (tracing_subscriber::registry().with(lines).with(otlp.map(Export)).with(ours).into(), guard)
+}
+
+struct Export(Outbox);
+
+impl<S: Subscriber> Layer<S> for Export {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let (message, attributes) = Default::default();
+        let mut line = Recording(Line {
+            time: SystemTime::now(),
+            level: *event.metadata().level(),
+            message,
+            attributes,
+        });
+        event.record(&mut line);
+        self.0.post(Item::Line(line.0));
+    }
+}
+
+struct Recording(Line);
+
+impl Visit for Recording {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        match field.name() {
+            "message" => self.0.message = format!("{value:?}"),
+            name => self.0.attributes.push((name, format!("{value:?}"))),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -78,7 +113,7 @@ mod tests {
 
     fn logged(format: LogFormat) -> String {
         let (reader, writer) = io::pipe().unwrap();
-        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, format, false);
+        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, format, false, None);
         with_default(&dispatch, || {
             tracing::debug!("too fine");
             tracing::info!(port = 10105, "ready");
@@ -104,7 +139,7 @@ mod tests {
     #[test]
     fn a_stuck_output_costs_counted_lines_and_no_waiting() {
         let (reader, writer) = io::pipe().unwrap();
-        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, LogFormat::Text, false);
+        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, LogFormat::Text, false, None);
         let sent = 4 * QUEUED_LINES_MAX;
         with_default(&dispatch, || (0..sent).for_each(|line| tracing::info!(line, "unread")));
         let dropped = guard.dropped_lines().count() as usize;

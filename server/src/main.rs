@@ -2,16 +2,23 @@
 //!
 //! `serve` starts the threads. Each runs a `shard`, which moves bytes between its sockets and its
 //! share of the core. `api` is what those bytes mean: routes, fields and the shapes of answers.
+//! `access` says whose they are.
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod api;
+mod audit;
 mod backend;
 mod client;
+mod figures;
+mod guards;
 mod logging;
 mod serve;
 mod settings;
 mod shard;
+mod tls;
+mod traceparent;
 mod wal_tool;
 
 use std::ffi::OsString;
@@ -21,8 +28,8 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::backend::Connect;
-use crate::settings::Loaded;
+use crate::guards::Guards;
+use crate::serve::Prepared;
 
 /// A thread-per-core event broker. Without a command, it serves.
 #[derive(Parser)]
@@ -66,7 +73,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),
-        Command::Config(sources) => with_settings(&sources, |loaded, _| {
+        Command::Config(sources) => with_settings(&sources, |Prepared { loaded, .. }| {
             loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
             Ok(io::stdout().write_all(loaded.render().as_bytes())?)
         }),
@@ -82,20 +89,22 @@ fn main() -> ExitCode {
 
 fn with_settings(
     sources: &Sources,
-    run: impl FnOnce(Loaded, Option<Connect>) -> anyhow::Result<()>,
+    run: impl FnOnce(Prepared) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
     let text = |(name, value): (OsString, OsString)| {
         Some((name.into_string().ok()?, value.into_string().ok()?))
     };
     let load = || {
         let env = std::env::vars_os().filter_map(text).collect();
-        let loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
-        anyhow::Ok((backend::prepare(&loaded.settings, &loaded.kafka_client)?, loaded))
+        let mut loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
+        let guards = Guards::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
+        let backend = backend::prepare(&loaded.settings, &loaded.kafka_client)?;
+        anyhow::Ok(Prepared { loaded, guards, backend })
     };
     match load() {
-        Ok((backend, loaded)) => run(loaded, backend).map(|()| ExitCode::SUCCESS),
+        Ok(prepared) => run(prepared).map(|()| ExitCode::SUCCESS),
         Err(error) => {
-            eprintln!("error: {error}");
+            eprintln!("error: {error:#}");
             Ok(ExitCode::from(USAGE))
         }
     }

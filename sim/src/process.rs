@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_core::{
-    Broker, Conn, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement, Request, Shard,
-    ShardId, Stats, Store, Ticket,
+    Broker, Caller, Conn, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement, Request,
+    Shard, ShardId, Stats, Store, Ticket,
 };
 use millrace_wal::{Done, FaultyDisk, Job, Lane, OpenError};
 
@@ -148,7 +148,7 @@ impl Process {
 
     pub(crate) fn request(&mut self, client: ClientId, conn: Conn, request: Request) -> Ticket {
         let ticket = self.wire.ticket(client);
-        self.shard_of(conn).request(ticket, request);
+        self.shard_of(conn).request(ticket, &Caller::default(), request);
         ticket
     }
 

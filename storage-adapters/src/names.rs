@@ -47,6 +47,10 @@ impl Names {
     /// The backend's name for a topic. There is none if it would be too long, or reserved.
     pub fn to_backend(&self, topic: &Name) -> Result<String, Fault> {
         let mut name = self.prefix.clone();
+        if let Some(tenant) = topic.tenant() {
+            self.alphabet.escape(tenant, &mut name);
+            name.push(self.alphabet.separator);
+        }
         self.alphabet.escape(topic.as_str(), &mut name);
         let Alphabet { bytes_max, is_reserved, .. } = self.alphabet;
         let problem = if name.len() > bytes_max {

@@ -17,6 +17,7 @@ pub fn encode(value: &str) -> String {
 pub struct Client {
     /// Where it connects.
     pub address: SocketAddr,
+    pub(crate) authorization: Option<String>,
     agent: Agent,
 }
 
@@ -24,7 +25,18 @@ impl Client {
     /// A client with connections of its own.
     pub fn new(address: SocketAddr) -> Self {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        Self { address, agent: config.timeout_global(Some(PATIENCE)).build().new_agent() }
+        let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+        Self { address, authorization: None, agent }
+    }
+
+    /// Another client, whose calls and WebSockets all have this `Authorization`.
+    pub fn authorized(&self, value: impl Into<String>) -> Self {
+        Self { authorization: Some(value.into()), ..Self::new(self.address) }
+    }
+
+    /// Another client, which has this token.
+    pub fn bearing(&self, token: &str) -> Self {
+        self.authorized(format!("Bearer {token}"))
     }
 
     /// The URL of a path with its query.
@@ -74,6 +86,8 @@ impl Client {
         let request = Request::builder().method(method).uri(self.url(target));
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let request =
+            self.authorization.iter().fold(request, |it, value| it.header("authorization", value));
         match method {
             "POST" | "PUT" => self.agent.run(request.body(body)?),
             _ => self.agent.run(request.body(())?),

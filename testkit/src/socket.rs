@@ -32,6 +32,10 @@ impl Client {
         let request = headers
             .iter()
             .fold(request, |request, (name, value)| request.with_header(*name, *value));
+        let request = self
+            .authorization
+            .iter()
+            .fold(request, |it, value| it.with_header("authorization", value));
         match tungstenite::client(request, self.connect()) {
             Ok((inner, response)) => Ok(Socket { headers: response.into_parts().0.headers, inner }),
             Err(HandshakeError::Failure(Error::Http(response))) => Err(response.status().as_u16()),

@@ -215,6 +215,57 @@ pub struct Next {
     pub offset: u64,
 }
 
+/// A client belongs to a user, for as long as it has a subscription.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Owned {
+    /// The client's key.
+    pub client: String,
+    /// The user's key.
+    pub user: String,
+}
+
+/// What the members of a group may see.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Viewed {
+    /// The group's id.
+    pub group: u64,
+    /// Empty if they may see everything.
+    pub rules: Vec<ViewRule>,
+}
+
+/// Of the rules that match an event, the highest priority decides. Without any, it is not seen.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct ViewRule {
+    /// A topic or a pattern, without its tenant.
+    pub topics: String,
+    /// A pattern.
+    pub subject: Option<String>,
+    /// Otherwise it denies.
+    pub allows: bool,
+    /// Rules of one priority have one effect.
+    pub priority: i64,
+}
+
+/// A topic's rate limit.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Limited {
+    /// The topic's key.
+    pub topic: String,
+    /// Absent if it has no limit.
+    pub capacity: Option<u64>,
+    /// The events a second, as the bits of an `f64`.
+    pub rate_bits: u64,
+}
+
+/// A topic was deleted.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Deleted {
+    /// The topic's key.
+    pub topic: String,
+    /// The offset of its last event then.
+    pub through: u64,
+}
+
 /// The first frame of every segment.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) struct Begin {
@@ -297,6 +348,10 @@ records! {
     23 => Filtered,
     24 => Snapshots,
     25 => Mirrored,
+    26 => Owned,
+    27 => Viewed,
+    28 => Limited,
+    29 => Deleted,
 }
 
 type Serializer<'a> =

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
+use crate::access::foreign_client;
 use crate::message::{Command, Consumer, Context, Fetch, Notice};
-use crate::{Answer, Conn, Delivery, LogId, Millis, Name, Outlet, Refusal, Ticket};
+use crate::{Answer, Caller, Conn, Delivery, LogId, Millis, Name, Outlet, Refusal, Ticket};
 
 /// A poll's answer ends with the event that reaches this much JSON.
 const POLL_BYTES_MAX: usize = 8 << 20;
@@ -26,12 +27,15 @@ pub(crate) struct Consumers<Tag> {
     by_client: BTreeSet<(Name, ConsumerId)>,
     /// The logs that hold subscriptions of each client of the broker.
     directory: HashMap<Name, Vec<LogId>>,
+    /// A log knows only the owners of its own clients, so these keep a `clientId` to one user.
+    owners: HashMap<Name, Name>,
     deadlines: BTreeSet<(Millis, ConsumerId)>,
     /// Streams whose connection has no room.
     blocked: HashMap<Conn, Vec<ConsumerId>>,
 }
 
 struct Taker<Tag> {
+    caller: Caller,
     client: Name,
     conn: Conn,
     kind: Kind<Tag>,
@@ -74,6 +78,7 @@ impl<Tag: Copy> Consumers<Tag> {
             takers: HashMap::default(),
             by_client: BTreeSet::new(),
             directory: HashMap::default(),
+            owners: HashMap::default(),
             deadlines: BTreeSet::new(),
             blocked: HashMap::default(),
         }
@@ -83,7 +88,7 @@ impl<Tag: Copy> Consumers<Tag> {
         &mut self,
         ticket: Ticket,
         conn: Conn,
-        client: Name,
+        client: (&Caller, Name),
         max: usize,
         deadline: Millis,
         cx: &mut Context,
@@ -107,20 +112,55 @@ impl<Tag: Copy> Consumers<Tag> {
         &mut self,
         conn: Conn,
         tag: Tag,
-        client: Name,
+        client: (&Caller, Name),
         cx: &mut Context,
     ) -> ConsumerId {
         self.open(conn, client, Kind::Stream(tag), cx)
     }
 
-    fn open(&mut self, conn: Conn, client: Name, kind: Kind<Tag>, cx: &mut Context) -> ConsumerId {
+    pub(crate) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), Refusal> {
+        if caller.may_act_for(self.owners.get(client)) { Ok(()) } else { Err(foreign_client()) }
+    }
+
+    /// Has every log look at a consumer's new rights, also those with nothing to deliver.
+    pub(crate) fn review(
+        &mut self,
+        id: ConsumerId,
+        caller: Caller,
+        cx: &mut Context,
+        out: &mut impl Outlet<Tag>,
+    ) {
+        let Some(taker) = self.takers.get_mut(&id) else { return };
+        taker.caller = caller;
+        for log in taker.attached.clone() {
+            self.on_ready(id, log, cx, out);
+        }
+    }
+
+    fn open(
+        &mut self,
+        conn: Conn,
+        (caller, mut client): (&Caller, Name),
+        kind: Kind<Tag>,
+        cx: &mut Context,
+    ) -> ConsumerId {
+        caller.scope(&mut client);
         self.last_id += 1;
         let id = ConsumerId(self.last_id);
         self.by_client.insert((client.clone(), id));
         let (ready, attached) = (VecDeque::new(), Vec::new());
         self.takers.insert(
             id,
-            Taker { client, conn, kind, ready, attached, state: State::Starting, hung_up: false },
+            Taker {
+                caller: caller.clone(),
+                client,
+                conn,
+                kind,
+                ready,
+                attached,
+                state: State::Starting,
+                hung_up: false,
+            },
         );
         cx.notify(cx.shard, Notice::Start(id));
         id
@@ -158,7 +198,7 @@ impl<Tag: Copy> Consumers<Tag> {
 
     pub(super) fn on_presence(
         &mut self,
-        client: Name,
+        (client, owner): (Name, Option<Name>),
         log: LogId,
         present: bool,
         cx: &mut Context,
@@ -169,6 +209,9 @@ impl<Tag: Copy> Consumers<Tag> {
         logs.extend(present.then_some(log));
         if logs.is_empty() {
             self.directory.remove(&client);
+            self.owners.remove(&client);
+        } else if let Some(owner) = owner {
+            self.owners.insert(client.clone(), owner);
         }
         if present {
             let of_client = self
@@ -284,7 +327,13 @@ impl<Tag: Copy> Consumers<Tag> {
         let consumer = Consumer { shard: cx.shard, id };
         cx.command(
             log,
-            Command::Fetch(Fetch { client: taker.client.clone(), consumer, events_max, bytes_max }),
+            Command::Fetch(Fetch {
+                caller: taker.caller.clone(),
+                client: taker.client.clone(),
+                consumer,
+                events_max,
+                bytes_max,
+            }),
         );
     }
 

@@ -12,12 +12,12 @@ pub use feeds::FeedId;
 use feeds::Feeds;
 use foldhash::HashMap;
 use millrace_wal::Value;
-use uuid::Uuid;
 
-use crate::message::{Ask, Call, Command, Context, Notice, ReturnTo, Write};
-use crate::store::LetterScan;
+use crate::message::{Applicant, Ask, Call, Command, Context, Notice, ReturnTo, Write};
+use crate::store::{LetterScan, Tour};
 use crate::{
-    Answer, Draft, LogId, Name, Outlet, Parser, Refusal, Request, Subscription, Ticket, Topics,
+    Answer, Caller, Draft, LogId, Name, Outlet, Parser, Refusal, Request, Rows, Subscription,
+    Ticket, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
@@ -33,9 +33,9 @@ pub(crate) struct Edge<Tag> {
 struct Gather {
     answers_left: usize,
     answer: Option<Result<Answer, Refusal>>,
-    /// A subscription to a pattern, and its id if it is new. If some logs refuse a new one, the
+    /// A subscription to a pattern, while it may be new. If some logs refuse a new one, the
     /// others must forget it.
-    undo: Option<(Box<Subscription>, Uuid)>,
+    undo: Option<(Box<Subscription>, Applicant)>,
 }
 
 impl<Tag: Copy> Edge<Tag> {
@@ -48,27 +48,73 @@ impl<Tag: Copy> Edge<Tag> {
         }
     }
 
-    pub(crate) fn request(&mut self, ticket: Ticket, request: Request, cx: &mut Context) {
-        let to = ReturnTo::Edge(cx.shard, ticket);
-        let placement = &cx.placement;
+    pub(crate) fn request(
+        &mut self,
+        ticket: Ticket,
+        caller: &Caller,
+        request: Request,
+        cx: &mut Context,
+    ) {
+        if let Err(refusal) = self.route(ticket, caller, request, cx) {
+            cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+        }
+    }
+
+    fn route(
+        &mut self,
+        ticket: Ticket,
+        caller: &Caller,
+        mut request: Request,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        caller.admit(&mut request, cx)?;
+        let (to, placement) = (ReturnTo::Edge(cx.shard, ticket), &cx.placement);
         let (log, write) = match request {
             Request::Publish { topic, events } => {
                 (placement.log_of(&topic), Write::Publish { topic, events })
             }
             Request::Subscribe(wanted) => {
-                let (logs, id) = (wanted.topics.logs(placement), cx.random_uuid());
-                let command = |log| (log, Command::Write(Write::Subscribe(wanted.clone(), id), to));
+                self.consumers.check_owner(&wanted.client, caller)?;
+                let (logs, view) =
+                    (wanted.topics.logs(placement), caller.view(&wanted.topics, None)?);
+                let applicant = Applicant { id: cx.random_uuid(), caller: caller.clone(), view };
+                let command = |log| {
+                    (log, Command::Write(Write::Subscribe(wanted.clone(), applicant.clone()), to))
+                };
                 self.scatter(ticket, logs.into_iter().map(command).collect(), cx);
-                self.gathering.entry(ticket).and_modify(|gather| gather.undo = Some((wanted, id)));
-                return;
+                self.gathering.entry(ticket).and_modify(|it| it.undo = Some((wanted, applicant)));
+                return Ok(());
             }
             Request::Unsubscribe { client, topics } => {
-                return self.scatter(ticket, unsubscribing(&client, topics, to, cx), cx);
+                self.consumers.check_owner(&client, caller)?;
+                self.scatter(ticket, unsubscribing(&client, topics, caller, to, cx), cx);
+                return Ok(());
             }
-            Request::Follow(topic) => (placement.log_of(&topic), Write::Follow(topic)),
-            Request::Mirror(mirrored) => {
-                (placement.log_of(&mirrored.stream), mirrored.into_write())
+            Request::Seek { client, topics, start } => {
+                let seek = || Write::Seek { client: client.clone(), topics: topics.clone(), start };
+                let commands =
+                    topics.logs(placement).into_iter().map(|log| (log, Command::Write(seek(), to)));
+                self.scatter(ticket, commands.collect(), cx);
+                return Ok(());
             }
+            Request::List(listing) => {
+                let single = listing.topics.as_ref().and_then(Topics::single);
+                let log = single.map_or(LogId(listing.from.log), |topic| placement.log_of(topic));
+                if !placement.has_log(log) {
+                    return Err(Refusal::parameter("after must be as Next-After gave it"));
+                }
+                let tour = Tour {
+                    listing: *listing,
+                    tenant: caller.tenant().cloned(),
+                    rows: Rows::default(),
+                };
+                cx.command(log, Command::List(Box::new(tour), to));
+                return Ok(());
+            }
+            Request::Limit { topic, limit } => {
+                (placement.log_of(&topic), Write::Limit(topic, limit))
+            }
+            Request::DeleteTopic(topic) => (placement.log_of(&topic), Write::DeleteTopic(topic)),
             Request::BrowseLetters { topic, after, max } => (
                 placement.log_of(&topic),
                 Write::ScanLetters(LetterScan::browse(&topic, after, max)),
@@ -79,36 +125,37 @@ impl<Tag: Copy> Edge<Tag> {
             Request::Ack(ids) => {
                 let mut by_log = BTreeMap::<_, Vec<_>>::new();
                 ids.into_iter().for_each(|id| by_log.entry(id.log).or_default().push(id));
-                return self.scatter(
-                    ticket,
-                    by_log.into_iter().map(|(log, ids)| (log, Command::Ack(ids, to))).collect(),
-                    cx,
-                );
+                let ack = |(log, ids)| (log, Command::Ack(ids, caller.clone(), to));
+                self.scatter(ticket, by_log.into_iter().map(ack).collect(), cx);
+                return Ok(());
             }
             Request::Nack { id, delay_ms, requeue } => {
-                return self.scatter(
-                    ticket,
-                    vec![(id.log, Command::Nack { id, delay_ms, requeue, to })],
-                    cx,
-                );
+                let nack = Command::Nack { id, delay_ms, requeue, caller: caller.clone(), to };
+                self.scatter(ticket, vec![(id.log, nack)], cx);
+                return Ok(());
             }
             Request::Ask { topic, event, timeout_ms } => {
-                return match self.correlate(event, cx) {
-                    Ok((correlation, event)) => {
-                        let home = cx.placement.switchboard_of(&correlation);
-                        let ask =
-                            Ask { correlation, topic, event, timeout_ms, shard: cx.shard, ticket };
-                        cx.call(home, Call::Ask(Box::new(ask)));
-                    }
-                    Err(refusal) => cx.answer(to, Err(refusal)),
-                };
+                let (mut correlation, event) = self.correlate(event, cx)?;
+                caller.scope(&mut correlation);
+                let home = cx.placement.switchboard_of(&correlation);
+                let (asker, shard) = (caller.name().cloned(), cx.shard);
+                let ask = Ask { correlation, topic, event, timeout_ms, asker, shard, ticket };
+                cx.call(home, Call::Ask(Box::new(ask)));
+                return Ok(());
             }
             Request::Reply { correlation, event } => {
                 let home = placement.switchboard_of(&correlation);
-                return cx.call(home, Call::Reply { correlation, event: Box::new(event), to });
+                let (event, caller) = (Box::new(event), caller.clone());
+                cx.call(home, Call::Reply { correlation, event, caller, to });
+                return Ok(());
+            }
+            Request::Follow(topic) => (placement.log_of(&topic), Write::Follow(topic)),
+            Request::Mirror(mirrored) => {
+                (placement.log_of(&mirrored.stream), mirrored.into_write())
             }
         };
         cx.command(log, Command::Write(write, to));
+        Ok(())
     }
 
     /// Sends commands to several logs. The ticket gets one answer for them all.
@@ -145,10 +192,12 @@ impl<Tag: Copy> Edge<Tag> {
     pub(crate) fn handle(&mut self, notice: Notice, cx: &mut Context, out: &mut impl Outlet<Tag>) {
         match notice {
             Notice::Answer(ticket, answer) => self.on_answer(ticket, answer, cx, out),
+            Notice::ReviewFeed(feed, caller) => self.feeds.review(feed, &caller, cx, out),
+            Notice::ReviewConsumer(id, caller) => self.consumers.review(id, caller, cx, out),
             Notice::Stored(ticket) => out.stored(ticket),
             Notice::Start(consumer) => self.consumers.start(consumer, cx, out),
-            Notice::Presence { client, log, present } => {
-                self.consumers.on_presence(client, log, present, cx, out)
+            Notice::Presence { client, log, present, owner } => {
+                self.consumers.on_presence((client, owner), log, present, cx, out)
             }
             Notice::Fetched { consumer, log, deliveries, more } => {
                 self.consumers.on_fetched(consumer, log, deliveries, more, cx, out);
@@ -177,14 +226,16 @@ impl<Tag: Copy> Edge<Tag> {
             return out.answer(ticket, answer);
         };
         if let Ok(Answer::Subscribed(stored)) = answer {
-            undo.take_if(|(_, new)| *new != stored);
+            undo.take_if(|(_, new)| new.id != stored);
         }
         let is_partial =
             matches!((&earlier, &answer), (Some(Ok(_)), Err(_)) | (Some(Err(_)), Ok(_)));
-        if let Some((wanted, _)) = undo.take_if(|_| is_partial) {
+        if let Some((wanted, applicant)) = undo.take_if(|_| is_partial) {
             // The refusal waits for this, which could otherwise overtake a retry and remove that.
             let to = ReturnTo::Edge(cx.shard, ticket);
-            for (log, command) in unsubscribing(&wanted.client, Some(wanted.topics), to, cx) {
+            for (log, command) in
+                unsubscribing(&wanted.client, Some(wanted.topics), &applicant.caller, to, cx)
+            {
                 answers_left += 1;
                 cx.command(log, command);
             }
@@ -214,12 +265,17 @@ impl<Tag: Copy> Edge<Tag> {
 fn unsubscribing(
     client: &Name,
     topics: Option<Topics>,
+    caller: &Caller,
     to: ReturnTo,
     cx: &Context,
 ) -> Vec<(LogId, Command)> {
     let logs = topics
         .as_ref()
         .map_or_else(|| cx.placement.logs().collect(), |topics| topics.logs(&cx.placement));
-    let write = || Write::Unsubscribe { client: client.clone(), topics: topics.clone() };
+    let write = || Write::Unsubscribe {
+        client: client.clone(),
+        topics: topics.clone(),
+        caller: caller.clone(),
+    };
     logs.into_iter().map(|log| (log, Command::Write(write(), to))).collect()
 }

@@ -93,6 +93,18 @@ impl Draft {
         Some(found.value(&self.text))
     }
 
+    /// Empty if it has none.
+    pub fn subject(&self) -> &str {
+        self.text_attribute("subject").unwrap_or_default()
+    }
+
+    /// Adds extensions that are strings, in place of any by those names.
+    pub fn extend(&mut self, parser: &mut Parser, extensions: &[(&str, &str)]) {
+        let extensions: Vec<_> =
+            extensions.iter().map(|&(name, it)| (name, Value::Text(it))).collect();
+        (*self, _) = Self::extended(parser, self.json(), &extensions);
+    }
+
     /// An event that was checked before, with `extensions` at its end in place of any by those
     /// names. Also returns where in the JSON they start.
     pub(crate) fn extended(

@@ -101,7 +101,7 @@ impl Group {
             _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
             Some(_) => 0,
             // With nobody to take them, it still passes what its filter refuses, which is no backlog.
-            None if self.filter.is_some() && self.window.len() == 0 => {
+            None if self.is_selective() && self.window.len() == 0 => {
                 self.room().clamp(1, READ_EVENTS_MAX)
             }
             None => self.room().min(READ_EVENTS_MAX),

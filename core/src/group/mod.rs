@@ -15,6 +15,8 @@ use millrace_wal::{Offset, Position, StoredEvent, record};
 pub(crate) use self::assign::READ_EVENTS_MAX;
 pub(crate) use self::window::{Entry, Member, MemberId, Reason};
 use self::window::{State, Window};
+use crate::access::View;
+use crate::event::subject_of;
 use crate::message::Consumer;
 use crate::{Config, Delivery, DeliveryId, Filter, LogId, Millis, Mode, Name, Now, Options, Stats};
 
@@ -81,6 +83,8 @@ pub(crate) struct Group {
     pub(crate) definition: record::Group,
     pub(crate) limits: Limits,
     filter: Option<Filter>,
+    /// Absent if its members may see all of the topic.
+    view: Option<View>,
     next: Offset,
     /// The JSON bytes of the topic below `next`.
     taken_bytes: u64,
@@ -105,6 +109,7 @@ impl Group {
             topic,
             definition,
             filter: None,
+            view: None,
             next: Offset(1),
             taken_bytes: 0,
             hint: Position::default(),
@@ -152,6 +157,29 @@ impl Group {
 
     fn admits(&self, event: &StoredEvent) -> bool {
         self.filter.as_ref().is_none_or(|filter| filter.matches(|name| event.attribute(name)))
+            && self.may_see(event)
+    }
+
+    pub(crate) fn view(&self) -> Option<&View> {
+        self.view.as_ref()
+    }
+
+    pub(crate) fn set_view(&mut self, view: Option<View>) {
+        self.view = view;
+    }
+
+    /// Whether it may pass over events.
+    pub(crate) fn is_selective(&self) -> bool {
+        self.filter.is_some() || self.view.is_some()
+    }
+
+    fn may_see(&self, event: &StoredEvent) -> bool {
+        self.view.as_ref().is_none_or(|view| view.shows(self.topic.as_str(), subject_of(event)))
+    }
+
+    /// Who had a delivery last, if that is known.
+    pub(crate) fn last_client(&self, id: DeliveryId) -> Option<&Name> {
+        self.delivered(id)?.last_client.as_ref()
     }
 
     /// Whether it has settled every event that the topic has.
@@ -254,6 +282,13 @@ impl Group {
             if self.skip_if_expired(offset, now, stats) {
                 continue;
             }
+            // It may have been taken up, or dead-lettered, under a wider view.
+            let event = self.view.as_ref().and_then(|_| self.window.get(offset)?.event.as_ref());
+            if event.is_some_and(|event| !self.may_see(event)) {
+                self.settle(offset);
+                stats.withheld.add(1);
+                continue;
+            }
             if budget.0 == 0 || budget.1 == 0 {
                 return true;
             }
@@ -262,6 +297,7 @@ impl Group {
             let event = entry.event.clone().expect("only loaded events are queued");
             let (attempt, epoch, letter) = (entry.attempts, entry.epoch, entry.letter);
             *budget = (budget.0 - 1, budget.1.saturating_sub(event.json().len()));
+            stats.delivered.add(1);
             stats.redelivered.add(usize::from(attempt > 1));
             let id = DeliveryId { log: self.log, group: self.id(), epoch, offset, letter };
             out.push(Delivery { id, topic: self.topic.clone(), attempt, event });

@@ -34,8 +34,11 @@ impl Group {
         }
     }
 
-    /// Sets the progress of a group that has none yet.
+    /// Sets its progress, in place of any that it had.
     pub(crate) fn restore(&mut self, progress: &Progress) {
+        let held: Vec<_> = self.window.entries().map(|(offset, _)| offset).collect();
+        held.into_iter().for_each(|offset| drop(self.settle(offset)));
+        self.hint = Default::default();
         (self.next, self.taken_bytes) = (Offset(progress.next), progress.taken_bytes);
         let mean_bytes = (progress.taken_bytes / self.next.previous().0.max(1)) as u32;
         for run in &progress.unsettled {

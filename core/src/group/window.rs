@@ -3,7 +3,7 @@
 //! An entry's [`State`] is the truth. Every queue, timer and count here is an index of it, kept by
 //! [`Window::set_state`] alone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use millrace_wal::{Epoch, Offset, StoredEvent};
@@ -98,6 +98,10 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    pub(crate) fn queued_and_out(&self) -> (usize, usize) {
+        (self.queue.len(), self.out)
+    }
+
     pub(super) fn load(&self) -> usize {
         self.queue.len() + self.out
     }
@@ -112,7 +116,9 @@ struct Pin {
 
 #[derive(Default)]
 pub(super) struct Window {
-    entries: BTreeMap<Offset, Entry>,
+    /// An event is looked up a dozen times on its way through, and its order is seldom asked for.
+    entries: HashMap<Offset, Entry>,
+    order: BTreeSet<Offset>,
     bytes: u64,
     members: Slab<Member>,
     waiting: BTreeSet<Offset>,
@@ -136,7 +142,7 @@ impl Window {
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (Offset, &Entry)> {
-        self.entries.iter().map(|(offset, entry)| (*offset, entry))
+        self.order.iter().map(|offset| (*offset, &self.entries[offset]))
     }
 
     pub(super) fn first_waiting(&self) -> Option<(Offset, &Entry)> {
@@ -159,6 +165,7 @@ impl Window {
     pub(super) fn insert(&mut self, offset: Offset, entry: Entry) {
         self.bytes += u64::from(entry.bytes);
         self.entries.insert(offset, entry);
+        self.order.insert(offset);
         self.waiting.insert(offset);
     }
 
@@ -167,6 +174,10 @@ impl Window {
         assert!(self.waiting.remove(&offset), "an entry is unlinked before it is removed");
         let entry = self.entries.remove(&offset).expect("a waiting entry is in the window");
         self.bytes -= u64::from(entry.bytes);
+        self.order.remove(&offset);
+        if self.entries.is_empty() {
+            self.entries.shrink_to(1);
+        }
         entry
     }
 

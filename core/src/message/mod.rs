@@ -14,12 +14,13 @@ use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::RngCore;
 
 pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
+use crate::access::View;
 use crate::cursor::Place;
 use crate::edge::{ChannelId, ConsumerId, FeedId};
-use crate::store::LetterScan;
+use crate::store::{LetterScan, Tour};
 use crate::{
-    Answer, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Origin, Placement,
-    Refusal, Resync, ShardId, Stats, Subscription, Ticket, Topics,
+    Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Origin,
+    Placement, RateLimit, Refusal, Resync, ShardId, Start, Stats, Subscription, Ticket, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -59,11 +60,13 @@ pub(crate) struct Watcher {
 #[derive(Debug)]
 pub(crate) enum Command {
     Write(Write, ReturnTo),
-    Ack(Vec<DeliveryId>, ReturnTo),
+    List(Box<Tour>, ReturnTo),
+    Ack(Vec<DeliveryId>, Caller, ReturnTo),
     Nack {
         id: DeliveryId,
         delay_ms: u64,
         requeue: bool,
+        caller: Caller,
         to: ReturnTo,
     },
     /// Answered by `Fetched`. The consumer keeps its client live from now until `Detach`.
@@ -102,12 +105,19 @@ pub(crate) enum Write {
         topic: Name,
         events: Vec<Draft>,
     },
-    /// With the id that it gets if it is new.
-    Subscribe(Box<Subscription>, uuid::Uuid),
+    Subscribe(Box<Subscription>, Applicant),
     Unsubscribe {
         client: Name,
         topics: Option<Topics>,
+        caller: Caller,
     },
+    Limit(Name, Option<RateLimit>),
+    Seek {
+        client: Name,
+        topics: Topics,
+        start: Start,
+    },
+    DeleteTopic(Name),
     ScanLetters(Box<LetterScan>),
     Follow(Name),
     /// `skips` says that the backend has earlier records than these, in some partition.
@@ -119,8 +129,18 @@ pub(crate) enum Write {
     },
 }
 
+/// Who subscribes.
+#[derive(Clone, Debug)]
+pub(crate) struct Applicant {
+    /// For the subscription, if it is new.
+    pub(crate) id: uuid::Uuid,
+    pub(crate) caller: Caller,
+    pub(crate) view: Option<View>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Fetch {
+    pub(crate) caller: Caller,
     pub(crate) client: Name,
     pub(crate) consumer: Consumer,
     pub(crate) events_max: usize,
@@ -134,11 +154,15 @@ pub(crate) enum Notice {
     Stored(Ticket),
     /// From the edge itself, so that a new consumer first hears what other shards have said.
     Start(ConsumerId),
+    /// From the edge itself, when the rights of a feed's reader or of a consumer may have changed.
+    ReviewFeed(FeedId, Caller),
+    ReviewConsumer(ConsumerId, Caller),
     /// Sent to every edge when a client's first subscription in a log is made, or its last removed.
     Presence {
         client: Name,
         log: LogId,
         present: bool,
+        owner: Option<Name>,
     },
     /// Unless there is `more`, `Ready` follows when there is.
     Fetched {
@@ -170,7 +194,7 @@ pub(crate) enum Notice {
 pub(crate) enum Call {
     Ask(Box<Ask>),
     Published(u64, Result<Answer, Refusal>),
-    Reply { correlation: Name, event: Box<Draft>, to: ReturnTo },
+    Reply { correlation: Name, event: Box<Draft>, caller: Caller, to: ReturnTo },
 }
 
 #[derive(Debug)]
@@ -179,6 +203,7 @@ pub(crate) struct Ask {
     pub(crate) topic: Name,
     pub(crate) event: Draft,
     pub(crate) timeout_ms: u64,
+    pub(crate) asker: Option<Name>,
     pub(crate) shard: ShardId,
     pub(crate) ticket: Ticket,
 }

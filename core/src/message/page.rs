@@ -5,7 +5,9 @@ use std::sync::Arc;
 use millrace_wal::{Position, StoredEvent};
 
 use super::Watcher;
+use crate::access::View;
 use crate::cursor::Place;
+use crate::event::subject_of;
 use crate::feed::Doubt;
 use crate::{Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection, Topics};
 
@@ -14,9 +16,26 @@ use crate::{Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection,
 pub(crate) struct Interest {
     pub(crate) topics: Topics,
     pub(crate) selection: Selection,
+    /// Absent if its reader may see all of that.
+    pub(crate) view: Option<View>,
 }
 
 impl Interest {
+    pub(crate) fn is_everything(&self) -> bool {
+        self.selection.is_everything() && self.view.is_none()
+    }
+
+    /// Whether it wants an event of its topics whose subject is known to match.
+    pub(crate) fn passes(&self, event: &StoredEvent) -> bool {
+        self.selection.passes_filter(event) && self.view.as_ref().is_none_or(|it| it.admits(event))
+    }
+
+    /// Whether it wants an event of its topics.
+    pub(crate) fn matches(&self, event: &StoredEvent) -> bool {
+        (self.selection.subject.is_none() || self.selection.matches_subject(subject_of(event)))
+            && self.passes(event)
+    }
+
     pub(crate) fn run<'a>(&self, events: &'a [StoredEvent], kind: Option<Kind>) -> Run<'a> {
         Run {
             events,

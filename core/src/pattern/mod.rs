@@ -2,6 +2,9 @@
 
 mod index;
 
+use std::borrow::Cow;
+use std::fmt;
+
 pub(crate) use index::{PatternIndex, PrefixMap, update_entry};
 
 use crate::Refusal;
@@ -107,6 +110,68 @@ impl Pattern {
             }
         }
         parts.next().is_none()
+    }
+
+    fn all_levels(&self) -> Cow<'_, [Level]> {
+        match self.literal() {
+            Some(name) => name.split('/').map(|level| Level::Exact(level.into())).collect(),
+            None => Cow::Borrowed(&self.levels),
+        }
+    }
+
+    /// Whether some name is selected by both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.all_levels(), other.all_levels());
+        for pair in ours.iter().zip(&*theirs) {
+            match pair {
+                (Level::Rest, _) | (_, Level::Rest) => return true,
+                (one, other) if one.includes(other) || other.includes(one) => {}
+                _ => return false,
+            }
+        }
+        ours.len() == theirs.len()
+    }
+
+    /// Whether it selects every name that `other` does.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.all_levels(), other.all_levels());
+        for pair in ours.iter().zip(&*theirs) {
+            match pair {
+                (Level::Rest, _) => return true,
+                (one, other) if one.includes(other) => {}
+                _ => return false,
+            }
+        }
+        ours.len() == theirs.len()
+    }
+}
+
+impl Level {
+    fn includes(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Prefix(prefix), Self::Exact(text) | Self::Prefix(text)) => {
+                text.starts_with(prefix)
+            }
+            _ => self == other,
+        }
+    }
+}
+
+/// Text from which [`Pattern::parse`] makes an equal one.
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let escape = |text: &str| {
+            let specials = ["\\", "*", ">", "/"].iter();
+            specials.fold(text.to_owned(), |text, special| {
+                text.replace(special, &format!("\\{special}"))
+            })
+        };
+        let text = |level: &Level| match level {
+            Level::Exact(text) => escape(text),
+            Level::Prefix(text) => escape(text) + "*",
+            Level::Rest => ">".to_owned(),
+        };
+        f.write_str(&self.all_levels().iter().map(text).collect::<Vec<_>>().join("/"))
     }
 }
 

@@ -13,13 +13,15 @@ use millrace_wal::Offset;
 use millrace_wal::record::{self, Record};
 use rangemap::RangeInclusiveSet;
 
+use super::buckets::Bucket;
 use super::doze::Groups;
 use super::mirror::Mirror;
 
+use crate::access::View;
 use crate::group::{Extent, Group, GroupId, MemberId};
 use crate::message::{Consumer, Fetch};
 use crate::topics::Followers;
-use crate::{Broker, Filter, LogId, Millis, Name, Refusal};
+use crate::{Broker, Caller, Filter, LogId, Millis, Name, Refusal, Tenant};
 
 /// A topic's place in `Catalog::topics`. Topics are never removed, since offsets never restart.
 pub(super) type TopicId = usize;
@@ -85,6 +87,20 @@ pub(super) struct Tracked {
     pub(super) emptied_at: Millis,
     /// What it has added to the gauge of pending deliveries, or to that of forwarding.
     pub(super) reported_pending: usize,
+    /// Its tenant, unless that is the default one, and what it has added to that one's backlog.
+    pub(super) tenant: Option<(Arc<Tenant>, u64)>,
+}
+
+impl Tracked {
+    /// Counts subscriptions as clients made them: a pattern is in every log, and counts in the first.
+    fn count_subscription(&self, log: LogId, total: &mut usize, change: isize) {
+        if self.seat.is_direct() && (log.0 == 0 || !self.group.topic.is_pattern()) {
+            *total = total.wrapping_add_signed(change);
+            if let Some((tenant, _)) = &self.tenant {
+                tenant.subscriptions.add(change as u64);
+            }
+        }
+    }
 }
 
 pub(super) enum Reading {
@@ -111,6 +127,12 @@ pub(super) struct Client {
     pub(super) active_at: Millis,
     /// Whether that keeps it live for an ack timeout. It does not once the client has hung up.
     pub(super) is_present: bool,
+    /// The user who first came with it, on a broker with access rules.
+    pub(super) owner: Option<Name>,
+    /// Who last came with it in this run.
+    pub(super) caller: Option<Caller>,
+    /// Its groups have the views that this caller's rights make.
+    pub(super) is_cleared: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -132,6 +154,8 @@ pub(super) struct Catalog {
     pub(super) parents: Followers<GroupId>,
     pub(super) clients: HashMap<Name, Client>,
     pub(super) subscriptions: usize,
+    /// With one for each topic that a pattern covers.
+    pub(super) memberships: usize,
     /// Groups to dispatch.
     pub(super) dirty: VecDeque<GroupId>,
     /// Clients that have come or gone, of which the edges have not been told.
@@ -141,6 +165,9 @@ pub(super) struct Catalog {
     pub(super) private_streams: BTreeSet<TopicId>,
     /// Mirrors that have begun or ended, of which the adapter has not been told.
     pub(super) mirror_news: Vec<TopicId>,
+    pub(super) buckets: BTreeMap<TopicId, Bucket>,
+    /// The last event of each topic when it was last deleted.
+    pub(super) deleted: BTreeMap<TopicId, Offset>,
 }
 
 impl Catalog {
@@ -154,11 +181,14 @@ impl Catalog {
             parents: Followers::default(),
             clients: HashMap::default(),
             subscriptions: 0,
+            memberships: 0,
             dirty: VecDeque::new(),
             presence: Vec::new(),
             mirrors: BTreeMap::new(),
             private_streams: BTreeSet::new(),
             mirror_news: Vec::new(),
+            buckets: BTreeMap::new(),
+            deleted: BTreeMap::new(),
         }
     }
 
@@ -177,7 +207,7 @@ impl Catalog {
             if name.is_dead_letters() {
                 self.replayed.insert(self.topics.len(), RangeInclusiveSet::new());
             }
-            self.broker.count_topic();
+            self.broker.count_topic(&name);
             let parents = self.parents_for(&name);
             let id = self.topics.insert_full(name, Topic::default()).0;
             parents.into_iter().for_each(|parent| self.add_child(parent, id));
@@ -263,6 +293,17 @@ impl Catalog {
                 }
             }
             Record::Mirrored(mirrored) => self.apply_mirrored(&mirrored),
+            Record::Owned(owned) => self.apply_owned(&owned),
+            Record::Viewed(viewed) => {
+                let (family, view) =
+                    (self.family(GroupId(viewed.group)), View::from_record(&viewed.rules));
+                family.into_iter().for_each(|id| self.set_view(id, view.clone()));
+            }
+            Record::Limited(limited) => self.apply_limited(&limited),
+            Record::Deleted(deleted) => {
+                let topic = self.topic(&deleted.topic);
+                self.deleted.insert(topic, Offset(deleted.through));
+            }
             Record::Seen(_) | Record::Snapshots(_) => {}
         }
     }
@@ -290,6 +331,7 @@ impl Catalog {
 
     pub(super) fn add_group(&mut self, definition: record::Group, seat: Seat) {
         let (id, topic) = (GroupId(definition.id), self.name_of(seat.topic).clone());
+        let tenant = topic.tenant().map(|name| (self.broker.tenant(name), 0));
         let tracked = Tracked {
             group: Group::new(self.log, topic, definition, &self.broker.config),
             seat,
@@ -302,6 +344,7 @@ impl Catalog {
             review_at: Millis(0),
             emptied_at: Millis(0),
             reported_pending: 0,
+            tenant,
         };
         self.groups.insert(id, Box::new(tracked));
         let groups = self.topics[seat.topic].groups_mut();
@@ -317,7 +360,8 @@ impl Catalog {
             Client::default()
         });
         client.memberships.entry(tracked.seat).or_insert_with(|| {
-            self.subscriptions += usize::from(!tracked.seat.is_forwarding());
+            self.memberships += usize::from(!tracked.seat.is_forwarding());
+            tracked.count_subscription(self.log, &mut self.subscriptions, 1);
             client.dormant.push(tracked.seat);
             Membership { group, member: tracked.group.join(name, subscription), ready: false }
         });
@@ -347,7 +391,8 @@ impl Catalog {
         };
         tracked.group.leave(*member);
         client.memberships.remove(&seat);
-        self.subscriptions -= 1;
+        self.memberships -= 1;
+        tracked.count_subscription(self.log, &mut self.subscriptions, -1);
         if client.memberships.is_empty() {
             self.presence
                 .extend(self.clients.remove_entry(client_key).map(|(name, _)| (name, false)));
@@ -367,7 +412,9 @@ impl Catalog {
         if let Some(pattern) = self.pattern_of(id) {
             self.parents.remove(&pattern, &id);
         }
-        self.groups.remove(&id);
+        if let Some((tenant, reported)) = self.groups.remove(&id).and_then(|it| it.tenant) {
+            tenant.backlog_bytes.add(reported.wrapping_neg());
+        }
         let groups = self.topics[topic].groups_mut();
         groups.all.remove(&id);
         groups.awake.remove(&id);

@@ -2,12 +2,12 @@
 
 use std::ops::Bound;
 
-use millrace_wal::record::{self, Joined, Record, Snapshots, Span};
-use millrace_wal::{NoRoom, Position};
+use millrace_wal::record::{self, Deleted, Record, Snapshots, Span};
+use millrace_wal::{NoRoom, Offset, Position};
 
 use super::Store;
+use super::buckets::limited;
 use super::catalog::{Catalog, TopicId};
-use super::subscribe::filtered;
 use super::upkeep::SLICE;
 use crate::group::GroupId;
 
@@ -65,6 +65,9 @@ impl Store {
                 let mut records = Vec::new();
                 let reached =
                     self.cache.visit_snapshots((after, end), SLICE / 2, |topic, snapshot| {
+                        if snapshot.offset() <= catalog.deleted_through(topic) {
+                            return;
+                        }
                         let topic = &**catalog.name_of(topic).key();
                         match records.last_mut() {
                             Some(Record::Snapshots(last)) if last.topic == topic => {
@@ -89,7 +92,7 @@ impl Store {
             Checkpoint::Topics(from) => {
                 let end = catalog.topics.len().min(from + SLICE / 8);
                 (
-                    (from..end).map(|id| Record::Topic(catalog.topic_record(id))).collect(),
+                    (from..end).flat_map(|id| topic_records(catalog, id)).collect(),
                     Some(Checkpoint::Topics(end)),
                 )
             }
@@ -140,6 +143,17 @@ impl Store {
     }
 }
 
+fn topic_records(catalog: &Catalog, id: TopicId) -> impl Iterator<Item = Record> {
+    let name = catalog.name_of(id);
+    let deleted = |through: &Offset| {
+        Record::Deleted(Deleted { topic: name.key().to_string(), through: through.0 })
+    };
+    [Record::Topic(catalog.topic_record(id))]
+        .into_iter()
+        .chain(catalog.buckets.get(&id).map(|bucket| limited(name, Some(bucket.limit))))
+        .chain(catalog.deleted.get(&id).map(deleted))
+}
+
 fn group_records(catalog: &mut Catalog, id: GroupId) -> Vec<Record> {
     if catalog.groups[&id].is_dozing {
         catalog.mark_dirty(id);
@@ -148,16 +162,6 @@ fn group_records(catalog: &mut Catalog, id: GroupId) -> Vec<Record> {
     if !seat.is_direct() {
         return vec![Record::Progress(group.progress())];
     }
-    let members = group.members().map(|(_, member)| {
-        Record::Joined(Joined {
-            group: id.0,
-            client: member.client.key().to_string(),
-            subscription: member.subscription,
-        })
-    });
-    [Record::Group(group.definition.clone()), Record::Progress(group.progress())]
-        .into_iter()
-        .chain(group.filter().map(|filter| filtered(id, Some(filter))))
-        .chain(members)
-        .collect()
+    let own = [Record::Group(group.definition.clone()), Record::Progress(group.progress())];
+    own.into_iter().chain(catalog.standing_of(group)).collect()
 }

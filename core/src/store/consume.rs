@@ -24,7 +24,18 @@ impl Store {
         }
     }
 
+    /// Has a client leave its rotations now, unless it has a poll or a stream open.
+    pub(super) fn absent(&mut self, name: &Name) {
+        self.catalog.clients.entry(name.clone()).and_modify(|client| client.is_present = false);
+        for id in self.groups_of(name, true) {
+            self.catalog.mark_dirty(id).expect("a membership's group exists").review_at = Millis(0);
+        }
+    }
+
     pub(super) fn fetch(&mut self, fetch: Fetch, cx: &mut Context) {
+        if let Err(refusal) = self.clear(&fetch.client, &fetch.caller, cx) {
+            return self.reply(&fetch, Err(refusal), cx);
+        }
         if let Some(client) = self.catalog.clients.get_mut(&fetch.client)
             && client.consumers.iter().all(|(consumer, _)| *consumer != fetch.consumer)
         {
@@ -139,7 +150,12 @@ impl Store {
 
     pub(super) fn detach(&mut self, name: &Name, consumer: Consumer, hung_up: bool, cx: &Context) {
         let Some(client) = self.catalog.clients.get_mut(name) else { return };
-        client.consumers.retain(|(other, _)| *other != consumer);
+        // One that was refused says nothing about the client, which may be another user's.
+        if client.consumers.extract_if(.., |(other, _)| *other == consumer).count() == 0
+            && client.owner.is_some()
+        {
+            return;
+        }
         (client.active_at, client.is_present) = (cx.now.steady, !hung_up);
         for id in self.groups_of(name, hung_up) {
             let tracked = self.catalog.mark_dirty(id).expect("a membership's group exists");

@@ -126,6 +126,10 @@ impl Store {
             false => (&cx.stats.pending, tracked.group.pending()),
         };
         gauge.add(pending.wrapping_sub(std::mem::replace(&mut tracked.reported_pending, pending)));
+        if let Some((tenant, reported)) = &mut tracked.tenant {
+            let bytes = tracked.group.backlog_bytes(self.catalog.topics[tracked.seat.topic].extent);
+            tenant.backlog_bytes.add(bytes.wrapping_sub(std::mem::replace(reported, bytes)));
+        }
         if tracked.group.changed && !std::mem::replace(&mut tracked.unsaved, true) {
             self.upkeep.unsaved.push_back(id);
         }
@@ -239,7 +243,7 @@ fn query_for(tracked: &Tracked, want: Want) -> Query {
         Want::Next { from, count, hint } => Query {
             not_before_ms: group.definition.not_before_ms,
             hint,
-            events_max: if group.filter().is_some() { count.max(SIFT_EVENTS) } else { count },
+            events_max: if group.is_selective() { count.max(SIFT_EVENTS) } else { count },
             ..query(&group.topic, from)
         },
         Want::Again { offset, letter: None } => query(&group.topic, offset),

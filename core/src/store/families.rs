@@ -29,7 +29,7 @@ impl Catalog {
     /// What a group follows, if it is a parent.
     pub(super) fn pattern_of(&self, id: GroupId) -> Option<Topics> {
         let name = Some(&self.groups[&id].group.topic).filter(|name| name.is_pattern())?;
-        Topics::parse(name.as_str()).ok()
+        Some(Topics::from_key(name.key()))
     }
 
     /// A group, and then its children.
@@ -49,7 +49,7 @@ impl Catalog {
     pub(super) fn parents_for(&self, topic: &Name) -> Vec<GroupId> {
         let mut parents = Vec::new();
         if !topic.is_internal() {
-            self.parents.visit(topic, |parent| parents.push(*parent));
+            self.parents.visit(topic.key(), |parent| parents.push(*parent));
         }
         parents
     }
@@ -61,13 +61,14 @@ impl Catalog {
         tracked.children.push(id);
         let (group, via) = (&tracked.group, tracked.seat.topic);
         let definition = record::Group { id: id.0, ..group.definition.clone() };
-        let filter = group.filter().cloned();
+        let (filter, view) = (group.filter().cloned(), group.view().cloned());
         let members: Vec<_> =
             group.members().map(|(_, it)| (it.client.clone(), it.subscription)).collect();
         let live: Vec<_> = group.live_clients().cloned().collect();
         let seat = Seat { topic, via };
         self.add_group(definition, seat);
         self.set_filter(id, filter);
+        self.set_view(id, view);
         self.groups.get_mut(&id).expect("it was just added").group.stagger(topic);
         members.into_iter().for_each(|(client, subscription)| self.join(id, client, subscription));
         live.iter().for_each(|client| self.enliven(client, seat));

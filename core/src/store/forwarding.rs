@@ -29,7 +29,7 @@ impl Catalog {
     pub(super) fn forward(&mut self, topic: TopicId) {
         let name = self.name_of(topic);
         let mut forwarded = self.broker.config.forwarded.iter();
-        if name.is_internal() || !forwarded.any(|topics| topics.matches(name.key())) {
+        if name.is_internal() || !forwarded.any(|topics| topics.matches(name.as_str())) {
             return;
         }
         let id = child_id(GroupId(0), name);
@@ -58,7 +58,12 @@ impl Catalog {
 
 impl Store {
     /// The ids of forwarded deliveries can be guessed, so only the adapter may settle them.
-    pub(super) fn may_settle(&self, id: &DeliveryId, by: ReturnTo, cx: &Context) -> bool {
+    pub(super) fn is_adapters_or_not_forwarded(
+        &self,
+        id: &DeliveryId,
+        by: ReturnTo,
+        cx: &Context,
+    ) -> bool {
         cx.placement.adapter().is_none_or(|adapter| {
             matches!(by, ReturnTo::Edge(shard, _) if shard == adapter)
                 || self.catalog.groups.get(&id.group).is_none_or(|it| !it.seat.is_forwarding())

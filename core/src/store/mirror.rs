@@ -12,14 +12,13 @@ use std::collections::BTreeMap;
 use millrace_wal::Position;
 use millrace_wal::record::{self, Record};
 use rand_chacha::rand_core::RngCore;
-use uuid::Uuid;
 
 use super::catalog::{Catalog, TopicId, Tracked};
 use super::publish::stored_bytes_max;
 use super::subscribe::check_limit;
 use super::{AfterSync, Setback, Store};
 use crate::backend::{Deferred, Publisher};
-use crate::message::{Command, Context, ReturnTo, Write};
+use crate::message::{Applicant, Command, Context, ReturnTo, Write};
 use crate::{
     Answer, Draft, Errand, Mirroring, Mode, Name, Origin, Refusal, Start, Subscription, TailFrom,
     Topics,
@@ -209,6 +208,8 @@ impl Store {
             let (id, stored_at) = self.follow_for_good(&topic, cx)?;
             let bytes = events.iter().map(|event| event.json_len as u64).sum();
             self.check_backlogs(id, bytes).inspect_err(|_| cx.stats.backlog_refusals.add(1))?;
+            self.catalog.check_rate(id, events.len(), cx)?;
+            self.catalog.spend_rate(id, events.len());
             Ok(stored_at)
         };
         match admit() {
@@ -286,12 +287,12 @@ impl Store {
         &mut self,
         topic: &Name,
         wanted: &Subscription,
-        id: Uuid,
+        applicant: &Applicant,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let through = |topics, start| Subscription { topics, start, ..wanted.clone() };
         if let Some(stream) = self.catalog.stream_of(&wanted.client, topic) {
-            return self.subscribe(&through(stream, None), id, Vec::new(), cx);
+            return self.subscribe(&through(stream, None), applicant, Vec::new(), cx);
         }
         let mirror = self.follow_for_good(topic, cx)?.0;
         let is_wanted_pool = |it: &&Tracked| {
@@ -304,7 +305,7 @@ impl Store {
         {
             return self.subscribe(
                 &through(pool.group.topic.clone().into(), None),
-                id,
+                applicant,
                 Vec::new(),
                 cx,
             );
@@ -313,7 +314,9 @@ impl Store {
         // Only within the shared mirror does a subscribe move an empty pool by itself.
         let left = pool.filter(|pool| start.is_some() || pool.group.topic.is_private());
         let mut records = left.map(|pool| self.disbanding(pool)).unwrap_or_default();
-        let Some((since_ms, next)) = start else { return self.subscribe(wanted, id, records, cx) };
+        let Some((since_ms, next)) = start else {
+            return self.subscribe(wanted, applicant, records, cx);
+        };
         let what =
             "subscriptions in one log that start further back than it holds a backend's topic";
         check_limit(self.catalog.private_streams.len() + 1, PRIVATE_PER_LOG_MAX, what)?;
@@ -325,7 +328,7 @@ impl Store {
             whole_after: None,
             next,
         }));
-        self.subscribe(&through(stream.into(), Some(Start::Earliest)), id, records, cx)
+        self.subscribe(&through(stream.into(), Some(Start::Earliest)), applicant, records, cx)
     }
 
     /// Where a private mirror starts, if the shared one will not do.

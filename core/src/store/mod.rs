@@ -3,6 +3,7 @@
 //! This file decides *when*: a write waits here for room, and its answer for the sync. The files
 //! beside it decide *what*.
 
+mod buckets;
 mod catalog;
 mod checkpoint;
 mod consume;
@@ -11,12 +12,15 @@ mod dispatch;
 mod doze;
 mod families;
 mod forwarding;
+mod interventions;
 mod letters;
+mod listings;
 mod mirror;
 mod pages;
 mod publish;
 mod recovery;
 mod retain;
+mod rights;
 mod subscribe;
 mod upkeep;
 mod watch;
@@ -33,6 +37,7 @@ use slab::Slab;
 use self::catalog::{Catalog, TopicId};
 use self::dedup::Dedup;
 pub(crate) use self::letters::LetterScan;
+pub(crate) use self::listings::Tour;
 use self::pages::Paging;
 use self::recovery::Recovery;
 use self::upkeep::Upkeep;
@@ -40,7 +45,9 @@ use self::watch::Watchers;
 use crate::cache::Cache;
 use crate::group::{GroupId, Want};
 use crate::message::{Command, Context, PageRequest, ReturnTo, Write};
-use crate::{Answer, Broker, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal};
+use crate::{
+    Answer, Broker, Caller, DeliveryId, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal,
+};
 
 /// One log and everything that is stored in it. Opened before the shards start, then given to one.
 pub struct Store {
@@ -78,6 +85,8 @@ enum Reader {
     Group(GroupId, Want),
     Feed(PageRequest),
     Letters(Box<LetterScan>, ReturnTo),
+    /// It was a group that has since been disbanded or moved.
+    Nobody,
 }
 
 /// Why a write did not happen.
@@ -160,13 +169,14 @@ impl Store {
             Command::Resume(command) => self.handle(*command, cx),
             Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
             Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
-            Command::Ack(mut ids, to) => {
-                ids.retain(|id| self.may_settle(id, to, cx));
+            Command::List(tour, to) => self.list(tour, to, cx),
+            Command::Ack(mut ids, caller, to) => {
+                ids.retain(|id| self.may_settle(id, &caller, to, cx));
                 let count = self.ack(&ids, cx);
                 cx.answer(to, Ok(Answer::Count(count)));
             }
-            Command::Nack { id, delay_ms, requeue, to } => {
-                let known = self.may_settle(&id, to, cx)
+            Command::Nack { id, delay_ms, requeue, caller, to } => {
+                let known = self.may_settle(&id, &caller, to, cx)
                     && self.nack(id, requeue.then(|| cx.now.steady.after(delay_ms)), cx);
                 cx.answer(to, Ok(Answer::Count(known.into())));
             }
@@ -184,21 +194,29 @@ impl Store {
         }
     }
 
+    fn may_settle(&self, id: &DeliveryId, caller: &Caller, by: ReturnTo, cx: &Context) -> bool {
+        caller.name().is_none_or(|user| self.catalog.was_delivered_to(id, user))
+            && self.is_adapters_or_not_forwarded(id, by, cx)
+    }
+
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
         let result = match write {
             Write::Publish { topic, events } if self.broker.config.mirroring.is_some() => {
                 return self.relay(topic, events, to, cx);
             }
             Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
-            Write::Subscribe(ref wanted, id) => {
+            Write::Subscribe(ref wanted, ref applicant) => {
                 match wanted.topics.single().filter(|it| self.is_mirrored(it)) {
-                    Some(topic) => self.subscribe_to_backend(topic, wanted, id, cx),
-                    None => self.subscribe(wanted, id, Vec::new(), cx),
+                    Some(topic) => self.subscribe_to_backend(topic, wanted, applicant, cx),
+                    None => self.subscribe(wanted, applicant, Vec::new(), cx),
                 }
             }
-            Write::Unsubscribe { ref client, ref topics } => {
-                self.unsubscribe(client, topics.as_ref(), cx)
+            Write::Unsubscribe { ref client, ref topics, ref caller } => {
+                self.unsubscribe(client, topics.as_ref(), caller, cx)
             }
+            Write::Limit(ref topic, limit) => self.limit(topic, limit, cx),
+            Write::Seek { ref client, ref topics, start } => self.seek(client, topics, start, cx),
+            Write::DeleteTopic(ref topic) => self.delete_topic(topic, cx),
             Write::Follow(ref topic) if !self.is_mirrored(topic) => Ok(Answer::Count(0)),
             Write::Follow(ref topic) => {
                 self.follow_backend(topic, cx).map(|_| Answer::Count(1)).map_err(Setback::from)
@@ -290,6 +308,7 @@ impl Store {
     ) {
         match reader {
             Reader::Group(group, want) => self.on_group_read(group, want, found, cx),
+            Reader::Nobody => {}
             Reader::Feed(request) => self.on_topic_read(request, found, false, cx),
             Reader::Letters(scan, to) => self.on_letters_read(scan, to, found, cx),
         }

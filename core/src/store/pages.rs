@@ -43,7 +43,7 @@ impl Store {
         }
         let end = request.conflates.then(|| request.leg.end.unwrap_or(head));
         request.leg = Leg { end, ..Leg::after(at) };
-        let is_sifted = request.conflates || !request.interest.selection.is_everything();
+        let is_sifted = request.conflates || !request.interest.is_everything();
         let bytes_max = if is_sifted { SIFT_BYTES } else { request.bytes_max };
         match request.interest.topics.single().map(|topic| Arc::clone(topic.key())) {
             Some(topic) => {
@@ -100,7 +100,7 @@ impl Store {
         let end = *leg.end.insert(leg.end.filter(|_| is_pass).unwrap_or(head));
         let (interest, catalog) = (&request.interest, &self.catalog);
         let topic = interest.topics.single().map(|topic| catalog.topics.get_index_of(topic));
-        let (picks, reached) = match topic {
+        let (mut picks, reached) = match topic {
             Some(None) => (Vec::new(), end.position()),
             _ => self.cache.walk(&Walk {
                 topic: topic.flatten(),
@@ -111,6 +111,7 @@ impl Store {
                 end: end.position(),
             }),
         };
+        picks.retain(|pick| pick.offset > catalog.deleted_through(pick.topic));
         let address = |pick: &Pick| Address {
             topic: Arc::clone(catalog.name_of(pick.topic).key()),
             offset: pick.offset,
@@ -166,7 +167,7 @@ impl Store {
                 return self.sift(&mut request, events, Some(end));
             };
             request.leg.at = events.last().map_or(request.leg.at, Place::after);
-            events.retain(|event| request.interest.selection.matches(event));
+            events.retain(|event| request.interest.matches(event));
             (
                 events,
                 request.leg.walk_to(if end.position == last_pick { reached } else { end.position }),
@@ -220,7 +221,8 @@ impl Store {
             leg.at = Place::after(event);
             let is_wanted = outdated.next() != Some(true)
                 && interest.topics.matches(event.topic())
-                && interest.selection.matches(event);
+                && interest.matches(event)
+                && !self.is_deleted(event);
             bytes += if is_wanted { event.json().len() } else { 0 };
             is_wanted
         });
@@ -229,6 +231,15 @@ impl Store {
             leg.at = leg.end.filter(|_| ends_pass).or(scanned).unwrap_or(leg.at);
         }
         (events, leg.walk_to(leg.at.position()))
+    }
+
+    fn is_deleted(&self, event: &StoredEvent) -> bool {
+        let catalog = &self.catalog;
+        !catalog.deleted.is_empty()
+            && catalog
+                .topics
+                .get_index_of(event.topic())
+                .is_some_and(|topic| event.offset() <= catalog.deleted_through(topic))
     }
 
     /// Whether each event's subject has a later one: among them, or for all that the cache knows.

@@ -29,6 +29,7 @@ impl Store {
         let (mut earlier, mut last) = (Vec::new(), None);
         if count > 0 {
             let topic = self.admit(name, new().map(|(_, event)| event), cx)?;
+            self.catalog.spend_rate(topic, count);
             for (place, (_, event)) in new().enumerate() {
                 earlier.extend(last.replace(self.append(
                     topic,
@@ -64,14 +65,17 @@ impl Store {
         events: impl Iterator<Item = &'a Draft>,
         cx: &mut Context,
     ) -> Result<TopicId, Setback> {
-        let (json_bytes, stored_bytes) = events.fold((0, 0), |(json, stored), event| {
-            (json + event.json_len as u64, stored + stored_bytes_max(name, event))
-        });
+        let (count, json_bytes, stored_bytes) =
+            events.fold((0, 0, 0), |(count, json, stored), event| {
+                (count + 1, json + event.json_len as u64, stored + stored_bytes_max(name, event))
+            });
         let known = self.catalog.topics.get_index_of(name);
         match known {
-            Some(topic) => self
-                .check_backlogs(topic, json_bytes)
-                .inspect_err(|_| cx.stats.backlog_refusals.add(1))?,
+            Some(topic) => {
+                self.catalog.check_rate(topic, count, cx)?;
+                self.check_backlogs(topic, json_bytes)
+                    .inspect_err(|_| cx.stats.backlog_refusals.add(1))?
+            }
             None => self.check_new_topic(name)?,
         }
         let reserved = self.log.reserve(stored_bytes).map_err(Setback::from);

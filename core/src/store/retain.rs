@@ -50,7 +50,9 @@ impl Store {
     fn survey(&mut self, now_ms: u64) {
         let Some(Survey { at, end, mut needs }) = self.upkeep.survey.take() else { return };
         let reached = self.cache.visit_snapshots((at, end), SURVEY_STEPS, |topic, snapshot| {
-            needs.keep_one(self.catalog.name_of(topic).key(), snapshot.offset());
+            if snapshot.offset() > self.catalog.deleted_through(topic) {
+                needs.keep_one(self.catalog.name_of(topic).key(), snapshot.offset());
+            }
         });
         if let Some(at) = reached {
             self.upkeep.survey = Some(Survey { at, end, needs });

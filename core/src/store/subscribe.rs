@@ -5,12 +5,15 @@ use millrace_wal::record::{self, Disbanded, Filtered, Joined, Left, Progress, Re
 use rand_chacha::rand_core::RngCore;
 use uuid::Uuid;
 
-use super::catalog::{Membership, Reading, Seat, Topic, Tracked};
+use super::catalog::{Membership, Reading, Seat, TopicId, Tracked};
 use super::families::child_id;
-use super::{Setback, Store};
+use super::rights::viewed;
+use super::{Reader, Setback, Store};
 use crate::group::{Group, GroupId, Limits};
-use crate::message::{Command, Context, Notice};
-use crate::{Answer, Code, Filter, Mode, Name, Options, Refusal, Start, Subscription, Topics};
+use crate::message::{Applicant, Command, Context, Notice};
+use crate::{
+    Answer, Caller, Code, Filter, Mode, Name, Options, Refusal, Start, Subscription, Topics,
+};
 
 /// A pattern counts once for each topic that it selects, in this and the next.
 const SUBSCRIPTIONS_PER_LOG_MAX: usize = 1_000_000;
@@ -18,14 +21,15 @@ const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
 const MEMBERS_MAX: usize = 10_000;
 
 impl Store {
-    /// `id` is for the subscription if it is new. `first` are stored in one batch with it.
+    /// `first` are stored in one batch with it.
     pub(super) fn subscribe(
         &mut self,
         wanted: &Subscription,
-        id: Uuid,
+        applicant: &Applicant,
         first: Vec<Record>,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
+        let owned = self.catalog.present(&wanted.client, &applicant.caller)?;
         let (id, records) = match self.membership(&wanted.client, &wanted.topics) {
             Some(Membership { group, member, .. }) => {
                 let group = &self.catalog.groups[&group].group;
@@ -35,32 +39,34 @@ impl Store {
                     let message = "clientId already subscribes to this topic with another mode or group; unsubscribe first";
                     return Err(Refusal::new(Code::Conflict, message).into());
                 }
-                let redefined = self.redefine(group, wanted, group.members().len() - 1)?;
+                let redefined =
+                    self.redefine(group, wanted, applicant, group.members().len() - 1)?;
                 (Uuid::from_bytes(group.member(member).subscription), redefined)
             }
             None => {
-                let (group, mut records) = self.find_group(wanted, cx)?;
+                let (group, mut records) = self.find_group(wanted, applicant, cx)?;
                 let client = wanted.client.key().to_string();
                 records.push(Record::Joined(Joined {
                     group: group.0,
                     client,
-                    subscription: id.into_bytes(),
+                    subscription: applicant.id.into_bytes(),
                 }));
-                (id, records)
+                (applicant.id, records)
             }
         };
-        self.commit([first, records].concat(), cx)?;
+        self.commit(first.into_iter().chain(records).chain(owned).collect(), cx)?;
+        self.catalog.present(&wanted.client, &applicant.caller)?;
         self.touch(&wanted.client, cx);
         Ok(Answer::Subscribed(id))
     }
 
-    fn membership(&self, client: &Name, topics: &Topics) -> Option<Membership> {
+    pub(super) fn membership(&self, client: &Name, topics: &Topics) -> Option<Membership> {
         let topic = self.catalog.topics.get_index_of(topics.name())?;
         self.catalog.clients.get(client)?.memberships.get(&Seat::direct(topic)).copied()
     }
 
     pub(super) fn check_room_for_subscriptions(&self, more: usize) -> Result<(), Refusal> {
-        let count = self.catalog.subscriptions.max(self.catalog.groups.len());
+        let count = self.catalog.memberships.max(self.catalog.groups.len());
         check_limit(count + more, SUBSCRIPTIONS_PER_LOG_MAX, "subscriptions to topics in one log")
     }
 
@@ -68,6 +74,7 @@ impl Store {
     fn find_group(
         &self,
         wanted: &Subscription,
+        applicant: &Applicant,
         cx: &mut Context,
     ) -> Result<(GroupId, Vec<Record>), Setback> {
         let (catalog, name) = (&self.catalog, wanted.topics.name());
@@ -84,17 +91,20 @@ impl Store {
             "subscriptions of one clientId to topics in one log",
         )?;
         self.check_room_for_subscriptions(more)?;
-        let no_topic = Topic::default();
-        let topic = catalog
-            .topics
-            .get(name)
-            .map_or_else(|| self.check_new_topic(name).map(|()| &no_topic), Ok)?;
+        if self.id.0 == 0 || wanted.topics.single().is_some() {
+            applicant.caller.tenant().iter().try_for_each(|tenant| tenant.subscriptions.check())?;
+        }
+        let topic = catalog.topics.get_index_of(name);
+        if topic.is_none() {
+            self.check_new_topic(name)?;
+        }
 
         let mut records = Vec::new();
         let is_wanted_pool = |it: &&Tracked| {
             it.seat.is_direct() && it.group.is_pool() && it.group.definition.name == wanted.group
         };
-        let mut groups = topic.all_groups().map(|id| &*catalog.groups[id]);
+        let groups = topic.into_iter().flat_map(|topic| catalog.topics[topic].all_groups());
+        let mut groups = groups.map(|id| &*catalog.groups[id]);
         if wanted.mode == Mode::LoadBalance
             && let Some(pool) = groups.find(is_wanted_pool)
         {
@@ -102,56 +112,65 @@ impl Store {
             // Workers are all started with the same `start`; a late one must not move the others.
             if members > 0 || wanted.start.is_none() {
                 check_limit(members + 1, MEMBERS_MAX, "members of one group")?;
-                return Ok((pool.group.id(), self.redefine(&pool.group, wanted, members)?));
+                return Ok((
+                    pool.group.id(),
+                    self.redefine(&pool.group, wanted, applicant, members)?,
+                ));
             }
             records = self.disbanding(pool);
         }
 
         let id = GroupId(cx.rng.next_u64());
-        // Under a pattern this is 1, so that a later topic is covered from its first event.
-        let first = self.first_of(topic, wanted.start);
-        let not_before_ms = if let Some(Start::Time(unix_ms)) = wanted.start { unix_ms } else { 0 };
-        records.push(Record::Group(definition(id.0, first.0, not_before_ms, wanted)));
+        let (first, not_before_ms) = self.beginning(topic, wanted.start);
+        records.push(Record::Group(definition(id.0, first, not_before_ms, wanted)));
         records.extend(wanted.filter.as_ref().map(|filter| filtered(id, Some(filter))));
+        records.extend(applicant.view.as_ref().map(|view| viewed(id, Some(view))));
         records.push(self.starting(id, topic, wanted.start)?);
         for topic in selected {
-            records.push(self.starting(
-                child_id(id, catalog.name_of(topic)),
-                &catalog.topics[topic],
-                wanted.start,
-            )?);
+            let child = child_id(id, catalog.name_of(topic));
+            records.push(self.starting(child, Some(topic), wanted.start)?);
         }
         Ok((id, records))
     }
 
-    /// The progress of a new group.
-    fn starting(
+    /// The offset and the time before which a new group skips events. Under a pattern the offset is 1,
+    /// so that a later topic is covered from its first event.
+    pub(super) fn beginning(&self, topic: Option<TopicId>, start: Option<Start>) -> (u64, u64) {
+        let not_before_ms = if let Some(Start::Time(unix_ms)) = start { unix_ms } else { 0 };
+        (self.first_of(topic, start).0, not_before_ms)
+    }
+
+    /// The progress of a new group, on a topic that may be new too.
+    pub(super) fn starting(
         &self,
         group: GroupId,
-        topic: &Topic,
+        topic: Option<TopicId>,
         start: Option<Start>,
     ) -> Result<Record, Setback> {
+        let extent = topic.map(|topic| self.catalog.topics[topic].extent).unwrap_or_default();
         let first = self.first_of(topic, start);
-        if first <= topic.extent.head && self.log.is_trimming() {
+        if first <= extent.head && self.log.is_trimming() {
             return Err(Setback::AwaitTrim);
         }
         // What lies before the group is measured when it reads its first event, which is at once.
-        let (next, taken_bytes) = (first.min(topic.extent.head.next()).0, topic.extent.bytes);
+        let (next, taken_bytes) = (first.min(extent.head.next()).0, extent.bytes);
         Ok(Record::Progress(Progress { group: group.0, next, taken_bytes, unsettled: Vec::new() }))
     }
 
     /// The first offset of a new group.
-    fn first_of(&self, topic: &Topic, start: Option<Start>) -> Offset {
+    fn first_of(&self, id: Option<TopicId>, start: Option<Start>) -> Offset {
+        let oldest = id.map(|id| self.catalog.deleted_through(id)).unwrap_or_default().next();
+        let topic = match (start, id) {
+            (Some(Start::Offset(offset)), _) => return offset.max(oldest),
+            (Some(Start::Earliest | Start::Time(_)), _) | (_, None) => return oldest,
+            (None | Some(Start::Latest), Some(id)) => &self.catalog.topics[id],
+        };
         let tracked = || topic.all_groups().map(|id| &self.catalog.groups[id]);
         let groups = || tracked().filter(|it| !it.seat.is_forwarding()).map(|it| &it.group);
-        match start {
-            Some(Start::Earliest | Start::Time(_)) => Offset(1),
-            Some(Start::Offset(offset)) => offset.max(Offset(1)),
-            // As in EventMesh, what was published while nobody subscribed goes to whoever comes next.
-            None if groups().all(|group| group.members().len() == 0) => {
-                groups().map(Group::floor).fold(topic.floor, Offset::max).next()
-            }
-            None | Some(Start::Latest) => topic.extent.head.next(),
+        // As in EventMesh, what was published while nobody subscribed goes to whoever comes next.
+        match start.is_none() && groups().all(|group| group.members().len() == 0) {
+            true => groups().map(Group::floor).fold(topic.floor, Offset::max).next().max(oldest),
+            false => topic.extent.head.next(),
         }
     }
 
@@ -159,8 +178,10 @@ impl Store {
         &self,
         group: &Group,
         wanted: &Subscription,
+        applicant: &Applicant,
         other_members: usize,
     ) -> Result<Vec<Record>, Refusal> {
+        let viewed = self.catalog.adopt_view(group, &wanted.client, applicant.view.as_ref())?;
         let (theirs, ours) =
             (group.limits, Limits::new(&wanted.options, wanted.topics.name(), &self.broker.config));
         let is_refiltered = group.filter() != wanted.filter.as_ref();
@@ -187,6 +208,7 @@ impl Store {
         Ok([Record::Group(definition(id, first, not_before_ms, wanted))]
             .into_iter()
             .chain(refiltered)
+            .chain(viewed)
             .collect())
     }
 
@@ -194,8 +216,10 @@ impl Store {
         &mut self,
         client: &Name,
         topics: Option<&Topics>,
+        caller: &Caller,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
+        self.catalog.check_owner(client, caller)?;
         let mirrored = topics.and_then(Topics::single).filter(|topic| self.is_mirrored(topic));
         let stream = mirrored.and_then(|topic| self.catalog.stream_of(client, topic));
         let groups: Vec<_> = match (stream.as_ref().or(topics), self.catalog.clients.get(client)) {
@@ -210,13 +234,18 @@ impl Store {
         };
         let records =
             groups.iter().flat_map(|id| self.leaving(&self.catalog.groups[id], client)).collect();
+        // Every log has a pattern's subscription, and the first counts it.
+        let count = groups
+            .iter()
+            .filter(|id| self.id.0 == 0 || !self.catalog.groups[id].group.topic.is_pattern())
+            .count();
         self.commit(records, cx)?;
         for id in &groups {
             if let Some(tracked) = self.catalog.groups.get_mut(id) {
                 tracked.emptied_at = cx.now.steady;
             }
         }
-        Ok(Answer::Count(groups.len()))
+        Ok(Answer::Count(count))
     }
 
     /// The records that take `client` out of a group. A pool's position outlives its members.
@@ -277,15 +306,26 @@ impl Store {
         }
         if let Reading::FromDisk(fetches) = &mut tracked.reading {
             fetches.drain(..).for_each(|fetch| cx.command(self.id, Command::Fetch(fetch)));
+            for (_, reader) in &mut self.reads {
+                if matches!(reader, Reader::Group(group, _) if *group == id) {
+                    *reader = Reader::Nobody;
+                }
+            }
         }
     }
 
     pub(super) fn announce_presence(&mut self, cx: &mut Context) {
         for (client, present) in self.catalog.presence.drain(..) {
+            let owner = self.catalog.clients.get(&client).and_then(|client| client.owner.as_ref());
             for shard in cx.placement.shards() {
                 cx.notify(
                     shard,
-                    Notice::Presence { client: client.clone(), log: self.id, present },
+                    Notice::Presence {
+                        client: client.clone(),
+                        log: self.id,
+                        present,
+                        owner: owner.cloned(),
+                    },
                 );
             }
         }

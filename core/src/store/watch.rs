@@ -47,7 +47,7 @@ impl Watchers {
         cx: &mut Context,
     ) {
         let mut lagged = Vec::new();
-        self.followers.visit(topic, |follower| {
+        self.followers.visit(topic.key(), |follower| {
             let (Watcher { shard, channel }, _) = *follower;
             let unconsumed = self.unconsumed.entry(shard).or_default();
             for event in events.clone() {
@@ -80,6 +80,8 @@ impl Store {
         cx: &mut Context,
     ) {
         let head = self.head_of(topics);
+        let topic = topics.single().and_then(|topic| self.catalog.topics.get_index_of(topic));
+        let deleted_through = topic.map(|id| self.catalog.deleted_through(id)).unwrap_or_default();
         let place = match after {
             None => Ok(head),
             Some(place) if !self.log.contains(place.mark) || place.offset > head.offset => {
@@ -91,6 +93,7 @@ impl Store {
             {
                 Err(Resync::Retention)
             }
+            Some(place) if place.offset < deleted_through => Err(Resync::Retention),
             Some(place) => Ok(place),
         };
         self.watchers.add(topics, watcher);

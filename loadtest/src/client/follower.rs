@@ -41,7 +41,7 @@ pub(crate) struct Follower {
 impl Follower {
     pub(crate) fn new(plan: &Plan, place: Place, output: &mut Vec<u8>) -> Self {
         Self {
-            socket: WebSocket::open(&plan.endpoint.host, multiplex::PATH, output),
+            socket: WebSocket::open(&plan.endpoint.headers, multiplex::PATH, output),
             unconfirmed: 1 + usize::from(place.side_topic.is_some()),
             place,
             is_live: false,

@@ -34,9 +34,9 @@ struct Route {
 
 impl Publisher {
     pub(crate) fn new(plan: &Plan, index: u32, output: &mut Vec<u8>) -> Self {
-        let (host, lanes) = (&plan.endpoint.host, plan.workload.lanes());
+        let (headers, lanes) = (&plan.endpoint.headers, plan.workload.lanes());
         let transport = if plan.workload.pipelined {
-            let socket = WebSocket::open(host, multiplex::PATH, output);
+            let socket = WebSocket::open(headers, multiplex::PATH, output);
             Transport::Multiplex { socket, request: Vec::new() }
         } else {
             Transport::Http { response: Vec::new() }
@@ -45,7 +45,7 @@ impl Publisher {
             let topic = plan.topic_name(lanes.topic(lane));
             let head = match transport {
                 Transport::Http { .. } => {
-                    http::publish_head(host, &topic, plan.workload.event_bytes)
+                    http::publish_head(headers, &topic, plan.workload.event_bytes)
                 }
                 Transport::Multiplex { .. } => multiplex::publish_head(&topic),
             };

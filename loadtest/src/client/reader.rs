@@ -21,7 +21,7 @@ impl Reader {
     pub(super) fn new(plan: &Plan, topic: u32, output: &mut Vec<u8>) -> Self {
         let target = format!("/feed?topic={}", plan.topic_name(topic));
         Self {
-            socket: WebSocket::open(&plan.endpoint.host, &target, output),
+            socket: WebSocket::open(&plan.endpoint.headers, &target, output),
             order: OrderCheck::new(plan.workload.lanes().to_topic(topic)),
         }
     }
@@ -53,7 +53,7 @@ impl Reader {
         }
         // With no lane of its own, whatever it gets counts as a stray.
         Self {
-            socket: WebSocket::open(&plan.endpoint.host, &target, output),
+            socket: WebSocket::open(&plan.endpoint.headers, &target, output),
             order: OrderCheck::new(0..0),
         }
     }

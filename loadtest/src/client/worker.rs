@@ -35,7 +35,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn new(plan: &Plan, topic: u32, client_id: String, output: &mut Vec<u8>) -> Self {
         Self {
-            socket: WebSocket::open(&plan.endpoint.host, multiplex::PATH, output),
+            socket: WebSocket::open(&plan.endpoint.headers, multiplex::PATH, output),
             topic: plan.topic_name(topic),
             client_id,
             stage: Stage::Connecting,

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use self::market::{INSTRUMENTS_MAX, Market};
 use crate::batcher::Batcher;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Credentials, Endpoint};
 use crate::options::URL;
 
 const TOPIC: &str = "prices";
@@ -29,6 +29,10 @@ pub struct Ticker {
     /// Where the broker listens
     #[arg(long, default_value = URL)]
     pub url: String,
+
+    /// How to get in
+    #[arg(skip)]
+    pub credentials: Credentials,
 
     /// Number of instruments, each a subject of the topic `prices`
     #[arg(long, default_value_t = 48, value_parser = value_parser!(u32).range(1..=INSTRUMENTS_MAX.into()))]
@@ -50,7 +54,7 @@ impl Ticker {
     ///
     /// If the URL is bad, or the broker is away at the end and so may lack those prices.
     pub fn run(&self) -> Result<BTreeMap<String, f64>> {
-        let endpoint = Endpoint::resolve(&self.url)?;
+        let endpoint = Endpoint::resolve(&self.url, &self.credentials)?;
         let mut market = Market::new(self.instruments, Rng::new());
         let start = Instant::now();
         let is_over = || self.duration.is_some_and(|duration| start.elapsed() >= duration);

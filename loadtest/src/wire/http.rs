@@ -8,19 +8,19 @@ const HEADERS_MAX: usize = 32;
 const RESPONSE_BYTES_MAX: usize = 64 * 1024;
 
 /// All of a publish request but its body, the event.
-pub(crate) fn publish_head(host: &str, topic: &str, event_bytes: usize) -> String {
-    head(host, &format!("publish?topic={topic}"), "cloudevents+json", event_bytes)
+pub(crate) fn publish_head(headers: &str, topic: &str, event_bytes: usize) -> String {
+    head(headers, &format!("publish?topic={topic}"), "cloudevents+json", event_bytes)
 }
 
 /// The same for an array of events.
-pub(crate) fn batch_head(host: &str, topic: &str, body_bytes: usize) -> String {
-    head(host, &format!("publish-batch?topic={topic}"), "cloudevents-batch+json", body_bytes)
+pub(crate) fn batch_head(headers: &str, topic: &str, body_bytes: usize) -> String {
+    head(headers, &format!("publish-batch?topic={topic}"), "cloudevents-batch+json", body_bytes)
 }
 
-fn head(host: &str, route: &str, subtype: &str, body_bytes: usize) -> String {
+fn head(headers: &str, route: &str, subtype: &str, body_bytes: usize) -> String {
     format!(
         "POST /events/{route} HTTP/1.1\r\n\
-         Host: {host}\r\n\
+         {headers}\
          Content-Type: application/{subtype}\r\n\
          Content-Length: {body_bytes}\r\n\r\n"
     )

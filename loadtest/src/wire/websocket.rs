@@ -16,11 +16,11 @@ pub(crate) enum WebSocket {
 }
 
 impl WebSocket {
-    pub(crate) fn open(host: &str, target: &str, output: &mut Vec<u8>) -> Self {
+    pub(crate) fn open(headers: &str, target: &str, output: &mut Vec<u8>) -> Self {
         let key = BASE64_STANDARD.encode(fastrand::u128(..).to_ne_bytes());
         let request = format!(
             "GET {target} HTTP/1.1\r\n\
-             Host: {host}\r\n\
+             {headers}\
              Connection: Upgrade\r\n\
              Upgrade: websocket\r\n\
              Sec-WebSocket-Version: 13\r\n\

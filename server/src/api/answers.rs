@@ -5,6 +5,7 @@ use std::io::Write;
 use millrace_core::{Answer, DeliveryId, Name, Receipt, StoredEvent};
 use millrace_wal::Value;
 
+use super::admin::rows::{self, Rendering};
 use super::push::{write_delivery_members, write_origin};
 use super::{Failure, Reply, Site, write_all, write_string};
 
@@ -30,6 +31,14 @@ pub(crate) enum Shape {
     Replay {
         topic: Name,
     },
+    Rows(Rendering),
+    Reject {
+        client: Name,
+    },
+    Seek,
+    DeleteTopic,
+    /// An operator's change that has nothing to report.
+    Done,
     /// A feed is opened or cancelled.
     Plain,
 }
@@ -42,6 +51,12 @@ fn check(shape: &Shape, answer: Answer) -> Result<Answer, Failure> {
             404,
             "unknown_correlation",
             "no request is waiting with this correlation id",
+        )),
+        (Shape::DeleteTopic, Answer::Count(0)) => Err(rows::unknown_topic()),
+        (Shape::Seek, Answer::Count(0)) => Err(Failure::new(
+            404,
+            "unknown_subscription",
+            "clientId does not subscribe to this topic or pattern",
         )),
         _ => Ok(answer),
     }
@@ -70,6 +85,7 @@ pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Fai
                 ..Reply::json(200, event.json().into())
             };
         }
+        (Shape::Rows(rendering), Answer::Rows(page)) => return rows::render(*rendering, &page),
         (_, Answer::Deliveries(deliveries)) => write_array(out, &deliveries, |out, delivery| {
             out.push(b'{');
             write_delivery_members(out, delivery);
@@ -86,7 +102,7 @@ pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Fai
         (_, answer) => {
             let word = match shape {
                 Shape::Publish | Shape::Batch { .. } => "accepted",
-                Shape::Reply { .. } => "ok",
+                Shape::Reply { .. } | Shape::Seek | Shape::DeleteTopic | Shape::Done => "ok",
                 Shape::AckOne | Shape::AckMany => "acked",
                 Shape::Nack => "nacked",
                 _ => "",
@@ -100,7 +116,7 @@ pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Fai
             out.push(b'}');
         }
     }
-    Reply { next_after, ..Reply::json(status, body) }
+    Reply::json(status, body).continued_by(next_after)
 }
 
 /// Appends the message that answers a request on `/ws`. Without an `id`, only a failure has one.
@@ -144,12 +160,16 @@ fn write_members(out: &mut Vec<u8>, site: &Site, shape: &Shape, answer: &Answer)
             }
         }
         (_, Answer::Subscribed(id)) => {
-            let url =
-                site.settings.advertised_addr.as_ref().map(|address| format!("http://{address}"));
+            let url = site.settings.advertised_url();
             write!(out, r#","subscriptionId":"{id}","instanceUrl":"#)
                 .map(|()| write_string(out, &url.unwrap_or_default()))
         }
         (Shape::Unsubscribe, Answer::Count(count)) => write!(out, r#","removed":{}"#, *count > 0),
+        (Shape::Reject { client }, Answer::Count(count)) => {
+            out.extend_from_slice(br#","clientId":"#);
+            write_string(out, client.as_str());
+            write!(out, r#","removed":{count}"#)
+        }
         (Shape::AckMany, Answer::Count(count)) => write!(out, r#","count":{count}"#),
         (_, Answer::Reply(event)) => write!(out, r#","event":{}"#, event.json()),
         (Shape::Replay { topic }, Answer::Replayed { replayed, skipped }) => {

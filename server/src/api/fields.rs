@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use millrace_core::{Code, Filter, Json, Name, Parser, Refusal, Topics};
+use millrace_core::{Filter, Json, Name, Parser, Refusal, Topics};
 use percent_encoding::percent_decode_str;
 
 /// The first of each name counts, `null` is absent, and names that nobody asks for are ignored.
@@ -53,6 +53,11 @@ impl<'a> Fields<'a> {
                 .filter_map(|(name, value)| Some((name.as_str()?, Field::Json(value))))
                 .collect(),
         ))
+    }
+
+    pub(super) fn followed_by(mut self, more: Self) -> Self {
+        self.0.extend(more.0);
+        self
     }
 
     fn get(&self, name: &str) -> Option<&Field<'a>> {
@@ -162,8 +167,4 @@ impl<'a> Fields<'a> {
     pub(super) fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
         self.word(name, &[("true", true), ("false", false)])
     }
-}
-
-pub(super) fn unsupported(what: &str) -> Refusal {
-    Refusal::new(Code::Unsupported, format!("{what} is not supported by this version"))
 }

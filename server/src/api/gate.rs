@@ -1,27 +1,41 @@
-//! Who may ask: other sites' pages may not, and the admin port needs its token.
+//! What a request's head says about who is asking: its page, its credential, the admin port's token.
 
 use std::net::IpAddr;
 
 use constant_time_eq::constant_time_eq;
+use millrace_core::{Caller, Refusal};
 use millrace_proto_http::Head;
+use ring::digest::{SHA256, digest};
 
+use super::fields::Fields;
 use super::{Failure, Port, Reply, Site};
+use crate::access::{Credential, check_tenant};
 
-/// The one admin route that is always open.
-pub(super) const HEALTH_PATH: &str = "/admin/health";
-
-pub(super) fn check(site: &Site, port: Port, head: &Head<'_>) -> Result<(), Failure> {
-    if is_foreign(head) && allowed_origin(site, port, head).is_none() {
-        return Err(Failure::new(
+pub(super) fn check_origin(site: &Site, port: Port, head: &Head<'_>) -> Result<(), Failure> {
+    match is_foreign(head) && allowed_origin(site, port, head).is_none() {
+        true => Err(Failure::new(
             403,
             "origin_not_allowed",
             "the page's origin is not in millrace.cors.origins",
-        ));
+        )),
+        false => Ok(()),
     }
-    if port == Port::Admin && head.path != HEALTH_PATH {
-        check_admin(site, head)?;
-    }
-    Ok(())
+}
+
+pub(crate) fn credential<'a>(head: &Head<'a>) -> Credential<&'a [u8]> {
+    let in_query = || head.query.split('&').find_map(|pair| pair.strip_prefix("access_token="));
+    let in_header = head.header("authorization").map(Credential::Header);
+    in_header
+        .or_else(|| in_query().map(|token| Credential::Query(token.as_bytes())))
+        .unwrap_or(Credential::Absent)
+}
+
+/// Who a request on the admin port is from, in the tenant that it names.
+pub(crate) fn operator(site: &Site, head: &Head<'_>) -> Result<Caller, Failure> {
+    check_admin(site, head)?;
+    let tenant = Fields::of_query(head.query).text("tenant")?.filter(|name| !name.is_empty());
+    tenant.iter().try_for_each(|name| check_tenant(name)).map_err(Refusal::parameter)?;
+    Ok(Caller::operator(tenant.map(|name| site.broker.tenant(&name))))
 }
 
 /// The origin to name in `Access-Control-Allow-Origin`, if the request has one that is listed.
@@ -88,18 +102,18 @@ fn check_admin(site: &Site, head: &Head<'_>) -> Result<(), Failure> {
             )),
         };
     };
+    // As digests, which hides the token's length too.
+    let digest = |text: &str| digest(&SHA256, text.as_bytes());
     match text(head, "authorization").and_then(|value| value.split_once(' ')) {
         Some((scheme, given))
             if scheme.eq_ignore_ascii_case("bearer")
-                && constant_time_eq(given.trim().as_bytes(), token.as_bytes()) =>
+                && constant_time_eq(digest(given.trim()).as_ref(), digest(token).as_ref()) =>
         {
             Ok(())
         }
-        _ => Err(Failure::new(
-            401,
+        _ => Err(Failure::unauthorized(
             "unauthorized",
             "send Authorization: Bearer with eventmesh.admin.token",
-        )
-        .with_headers(&[("WWW-Authenticate", "Bearer")])),
+        )),
     }
 }

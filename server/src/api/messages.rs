@@ -3,7 +3,7 @@
 use millrace_core::{Draft, FeedRequest, Parser, Refusal, Request, Topics};
 
 use super::Shape;
-use super::fields::{Fields, missing, unsupported};
+use super::fields::{Fields, missing};
 use super::requests::{self, Parsed};
 
 /// A message on `/ws`.
@@ -11,6 +11,7 @@ pub(crate) enum Op {
     Request(Request, Shape),
     Feed { id: i64, request: Box<FeedRequest> },
     Cancel { feed: i64 },
+    Auth { token: String },
 }
 
 /// Returns the message's `id` even when it refuses the rest.
@@ -32,7 +33,7 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
     let event = || requests::event(fields, event_bytes_max);
     let (request, shape) = match &*fields.required("op")? {
         "publish" => requests::publish(fields.topic()?, event()?)?,
-        "subscribe" => (Request::Subscribe(requests::subscription(fields)?), Shape::Subscribe),
+        "subscribe" => requests::subscribe(fields)?,
         "unsubscribe" => requests::unsubscribe(fields)?,
         "ack" => requests::ack(fields)?,
         "nack" => requests::nack(fields)?,
@@ -51,9 +52,10 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
                 feed: fields.number("feed", i64::MIN..=i64::MAX)?.ok_or_else(|| missing("feed"))?,
             });
         }
-        "auth" => return Err(unsupported("auth")),
+        "auth" => return Ok(Op::Auth { token: fields.required("token")?.into_owned() }),
         _ => {
-            let ops = "publish, feed, cancel, subscribe, unsubscribe, ack, nack, request, reply";
+            let ops =
+                "publish, feed, cancel, subscribe, unsubscribe, ack, nack, request, reply, auth";
             return Err(Refusal::parameter(format!("op must be one of {ops}")));
         }
     };

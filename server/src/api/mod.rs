@@ -3,30 +3,35 @@
 
 mod admin;
 mod answers;
-mod examples;
 mod failure;
 mod feed;
 mod fields;
 mod gate;
 mod messages;
+mod pages;
 mod push;
 mod requests;
 mod routes;
+mod traffic;
 mod upgrade;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-pub(crate) use admin::{Figures, Traffic};
 pub(crate) use answers::{Shape, http_answer, ws_answer};
 pub(crate) use failure::Failure;
-pub(crate) use gate::allowed_origin;
+pub(crate) use gate::{allowed_origin, credential, operator};
 pub(crate) use messages::{Op, feed_message, multiplexed_message, stream_message};
+use millrace_bridges::telemetry::Outbox;
 use millrace_core::{Broker, FeedRequest, Name, Request};
-pub(crate) use push::Format;
-pub(crate) use routes::{body_bytes_max, route};
+pub(crate) use push::{Format, write_expiring};
+pub(crate) use routes::{Target, route};
 pub(crate) use upgrade::Transport;
 
+use crate::access::Passwords;
+use crate::audit::Audit;
+use crate::figures::Figures;
+use crate::guards::InForce;
 use crate::settings::Settings;
 
 pub(crate) const JSON: &str = "application/json";
@@ -38,6 +43,16 @@ pub(crate) struct Site {
     pub(crate) figures: Figures,
     /// Open connections, on all shards.
     pub(crate) connections: AtomicUsize,
+    pub(crate) guards: InForce,
+    pub(crate) passwords: Passwords,
+    pub(crate) audit: Audit,
+    pub(crate) otlp: Option<Outbox>,
+}
+
+impl Site {
+    pub(crate) fn is_tracing(&self) -> bool {
+        self.otlp.is_some() || self.settings.traces_topic.is_some()
+    }
 }
 
 /// Which routes a listener serves.
@@ -50,6 +65,7 @@ pub(crate) enum Port {
 /// What an HTTP request comes to.
 pub(crate) enum Action {
     Respond(Reply),
+    Refuse(Failure),
     Request(Request, Shape),
     Poll {
         client: Name,
@@ -67,21 +83,35 @@ pub(crate) enum Action {
         transport: Transport,
     },
     Multiplex(Transport),
+    /// Lists connections, from this place on.
+    Census {
+        from: u64,
+        max: usize,
+    },
 }
 
 /// An HTTP response with a body.
 pub(crate) struct Reply {
     pub(crate) status: u16,
     pub(crate) headers: &'static [(&'static str, &'static str)],
-    /// The value of `Next-After`, with which a listing goes on.
-    pub(crate) next_after: Option<u64>,
+    /// One more, whose value is the broker's own.
+    pub(crate) header: Option<(&'static str, String)>,
     pub(crate) content_type: &'static str,
     pub(crate) body: Vec<u8>,
 }
 
 impl Reply {
     fn json(status: u16, body: Vec<u8>) -> Self {
-        Self { status, headers: &[], next_after: None, content_type: JSON, body }
+        Self { status, headers: &[], header: None, content_type: JSON, body }
+    }
+
+    pub(crate) fn of(body: &serde_json::Value) -> Self {
+        Self::json(200, body.to_string().into())
+    }
+
+    /// Says with which `after` a listing goes on, if it may.
+    pub(crate) fn continued_by(self, after: Option<impl ToString>) -> Self {
+        Self { header: after.map(|after| ("Next-After", after.to_string())), ..self }
     }
 }
 

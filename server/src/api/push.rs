@@ -115,11 +115,7 @@ impl Format {
     }
 
     fn write_resync(self, out: &mut Vec<u8>, reason: Resync) -> bool {
-        let reason = match reason {
-            Resync::Retention => "retention",
-            Resync::OtherHistory => "other_history",
-            Resync::MidSnapshot => "mid_snapshot",
-        };
+        let reason = reason.name();
         match self {
             Self::WebSocket => write_close(out, GONE, reason),
             _ => self.write_notice(out, "resync", None, |out| {
@@ -199,6 +195,15 @@ fn write_offset(out: &mut Vec<u8>, event: &StoredEvent, own: Offset) {
 pub(super) fn write_origin(out: &mut Vec<u8>, origin: Origin) {
     write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(origin.offset)]);
     write_all(out, &[r#","partition":"#, itoa::Buffer::new().format(origin.partition)]);
+}
+
+pub(crate) fn write_expiring(out: &mut Vec<u8>, left_ms: u64) {
+    write_text(out, |out| {
+        write_all(
+            out,
+            &[r#"{"op":"expiring","expiresInMs":"#, itoa::Buffer::new().format(left_ms), "}"],
+        )
+    });
 }
 
 fn write_event_message(out: &mut Vec<u8>, feed: i64, run: Run<'_>, event: &StoredEvent) {

@@ -1,7 +1,7 @@
 //! The requests that HTTP and WebSocket have in common, read from their fields.
 
 use millrace_core::{
-    DeliveryId, Draft, Mode, Name, Offset, Options, Refusal, Request, Start, Subscription,
+    DeliveryId, Draft, Mode, Name, Offset, Options, Refusal, Request, Start, Subscription, Topics,
     parse_time,
 };
 
@@ -35,7 +35,7 @@ pub(super) fn reply(fields: &Fields<'_>, bytes_max: usize) -> Parsed {
     Ok((request, Shape::Reply { status: 200 }))
 }
 
-pub(super) fn subscription(fields: &Fields<'_>) -> Result<Box<Subscription>, Refusal> {
+pub(super) fn subscribe(fields: &Fields<'_>) -> Parsed {
     const MODES: [(&str, Mode); 4] = [
         ("BROADCAST", Mode::Broadcast),
         ("MULTICAST", Mode::Multicast),
@@ -62,16 +62,22 @@ pub(super) fn subscription(fields: &Fields<'_>) -> Result<Box<Subscription>, Ref
     if mode != Mode::LoadBalance && (options.exclusive || !group.is_empty()) {
         return Err(Refusal::parameter("group and exclusive need mode LOAD_BALANCE"));
     }
-    let start = fields.text("start")?.map(|start| parse_start(start.trim())).transpose()?;
+    let start = parse_start(fields, &topics)?;
+    let wanted = Subscription { client, topics, filter, mode, group, start, options };
+    Ok((Request::Subscribe(Box::new(wanted)), Shape::Subscribe))
+}
+
+pub(super) fn parse_start(fields: &Fields<'_>, topics: &Topics) -> Result<Option<Start>, Refusal> {
+    let start = fields.text("start")?.map(|start| start_of(start.trim())).transpose()?;
     if matches!(start, Some(Start::Offset(_))) && topics.single().is_none() {
         return Err(Refusal::parameter(
             "start may be an offset only on one topic, not on a pattern",
         ));
     }
-    Ok(Box::new(Subscription { client, topics, filter, mode, group, start, options }))
+    Ok(start)
 }
 
-fn parse_start(text: &str) -> Result<Start, Refusal> {
+fn start_of(text: &str) -> Result<Start, Refusal> {
     let words = [("earliest", Start::Earliest), ("latest", Start::Latest)];
     let word = words
         .into_iter()

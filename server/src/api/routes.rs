@@ -1,33 +1,37 @@
-//! The table of HTTP routes. Every request passes the gate before it reaches one.
+//! The table of HTTP routes. A handler is reached only through [`route`], and that only with the
+//! gate's verdict in hand.
 
-use millrace_core::{Draft, Name, Offset, Parser, Refusal, Request};
+use millrace_core::Parser;
 use millrace_proto_http::Head;
 
-use super::fields::{Fields, missing};
-use super::requests::{self, Parsed};
-use super::{Action, Failure, Port, Reply, Shape, Site, Transport, admin, examples, gate};
+use super::admin::rows::Rendering;
+use super::admin::{self, status};
+use super::fields::Fields;
+use super::pages::{self, BOARD, CLIENT, CONSOLE};
+use super::traffic::{self, Call};
+use super::{Action, Failure, Port, Reply, Site, gate, requests};
 
 /// The most that a request without an event may have: room for 20,000 delivery ids.
 const CONTROL_BYTES_MAX: usize = 1 << 20;
 /// What a reply's envelope may add to its event.
 const ENVELOPE_BYTES_MAX: usize = 4096;
-const POLL_EVENTS_MAX: i64 = 10_000;
-const POLL_TIMEOUT_MS_MAX: i64 = 10 * 60 * 1000;
-const LETTERS_MAX: usize = 100_000;
 
 struct Route {
     port: Port,
+    method: &'static str,
+    /// One that ends in `/*` stands for a folder and the files in it.
     path: &'static str,
     kind: Kind,
     handle: fn(Call<'_>) -> Result<Action, Failure>,
 }
 
-/// A route's method, and what its body may be.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// GET or HEAD.
+    /// It also takes HEAD.
     Read,
-    /// GET alone, since it takes deliveries or never ends.
+    /// Likewise, and it needs no credential.
+    Public,
+    /// It takes deliveries or never ends, so HEAD would do harm.
     Consume,
     Control,
     Event,
@@ -35,245 +39,178 @@ enum Kind {
     Batch,
 }
 
-struct Call<'a> {
-    site: &'a Site,
-    head: &'a Head<'a>,
-    query: Fields<'a>,
-    body: &'a [u8],
-    parser: &'a mut Parser,
+const fn on(
+    port: Port,
+    method: &'static str,
+    path: &'static str,
+    kind: Kind,
+    handle: fn(Call<'_>) -> Result<Action, Failure>,
+) -> Route {
+    Route { port, method, path, kind, handle }
 }
 
 #[rustfmt::skip]
 const ROUTES: &[Route] = {
-    use {Kind::*, Port::*, examples::*};
+    use {Kind::*, Port::*};
     &[
-        Route { port: Traffic, kind: Event,    path: "/events/publish",       handle: publish },
-        Route { port: Traffic, kind: Batch,    path: "/events/publish-batch", handle: publish_batch },
-        Route { port: Traffic, kind: Control,  path: "/events/subscribe",     handle: subscribe },
-        Route { port: Traffic, kind: Control,  path: "/events/unsubscribe",   handle: |call| control(call, requests::unsubscribe) },
-        Route { port: Traffic, kind: Consume,  path: "/events/poll",          handle: poll },
-        Route { port: Traffic, kind: Consume,  path: "/events/stream",        handle: stream },
-        Route { port: Traffic, kind: Control,  path: "/events/ack",           handle: |call| control(call, requests::ack) },
-        Route { port: Traffic, kind: Control,  path: "/events/nack",          handle: |call| control(call, requests::nack) },
-        Route { port: Traffic, kind: Event,    path: "/events/request",       handle: request },
-        Route { port: Traffic, kind: Envelope, path: "/events/reply",         handle: reply },
-        Route { port: Traffic, kind: Consume,  path: "/feed",                 handle: feed },
-        Route { port: Traffic, kind: Consume,  path: "/snapshot",             handle: snapshot },
-        Route { port: Traffic, kind: Consume,  path: "/ws",                   handle: multiplex },
-        Route { port: Traffic, kind: Read,     path: "/examples/price-board",           handle: |call| examples::redirect(call.site) },
-        Route { port: Traffic, kind: Read,     path: "/examples/price-board/",          handle: |call| file(call.site, HTML, BOARD) },
-        Route { port: Traffic, kind: Read,     path: "/examples/price-board/board.js",  handle: |call| file(call.site, SCRIPT, BOARD_SCRIPT) },
-        Route { port: Traffic, kind: Read,     path: "/examples/price-board/board.css", handle: |call| file(call.site, STYLE, BOARD_STYLE) },
-        Route { port: Traffic, kind: Read,     path: "/clients/js/millrace.js",         handle: |call| file(call.site, SCRIPT, CLIENT) },
-        Route { port: Admin,   kind: Read,     path: gate::HEALTH_PATH,       handle: |call| Ok(Action::Respond(admin::health(call.site))) },
-        Route { port: Admin,   kind: Read,     path: "/metrics",              handle: |call| Ok(Action::Respond(admin::metrics(call.site))) },
-        Route { port: Admin,   kind: Read,     path: "/admin/dlq/browse",     handle: browse_letters },
-        Route { port: Admin,   kind: Control,  path: "/admin/dlq/replay",     handle: replay_letters },
+        on(Traffic, "POST",   "/events/publish",           Event,    traffic::publish),
+        on(Traffic, "POST",   "/events/publish-batch",     Batch,    traffic::publish_batch),
+        on(Traffic, "POST",   "/events/subscribe",         Control,  |call| call.control(requests::subscribe)),
+        on(Traffic, "POST",   "/events/unsubscribe",       Control,  |call| call.control(requests::unsubscribe)),
+        on(Traffic, "GET",    "/events/poll",              Consume,  traffic::poll),
+        on(Traffic, "GET",    "/events/stream",            Consume,  traffic::stream),
+        on(Traffic, "POST",   "/events/ack",               Control,  |call| call.control(requests::ack)),
+        on(Traffic, "POST",   "/events/nack",              Control,  |call| call.control(requests::nack)),
+        on(Traffic, "POST",   "/events/request",           Event,    traffic::request),
+        on(Traffic, "POST",   "/events/reply",             Envelope, traffic::reply),
+        on(Traffic, "GET",    "/feed",                     Consume,  traffic::feed),
+        on(Traffic, "GET",    "/snapshot",                 Consume,  traffic::snapshot),
+        on(Traffic, "GET",    "/ws",                       Consume,  traffic::multiplex),
+        on(Traffic, "GET",    "/examples/price-board",     Read,     |call| pages::example(call.site, pages::redirect("price-board/"))),
+        on(Traffic, "GET",    "/examples/price-board/*",   Read,     |call| pages::example(call.site, pages::file(BOARD, call.head.path))),
+        on(Traffic, "GET",    "/clients/js/*",             Read,     |call| pages::example(call.site, pages::file(CLIENT, call.head.path))),
+        on(Admin,   "GET",    "/admin/health",             Public,   |call| respond(status::health(call.site))),
+        on(Admin,   "GET",    "/admin/ready",              Read,     |call| respond(status::readiness(call.site))),
+        on(Admin,   "GET",    "/metrics",                  Read,     |call| respond(status::prometheus(call.site))),
+        on(Admin,   "GET",    "/admin/metrics",            Read,     |call| respond(status::eventmesh_metrics(call.site))),
+        on(Admin,   "GET",    "/admin/shards",             Read,     |call| respond(status::shards(call.site))),
+        on(Admin,   "GET",    "/admin/connections",        Read,     |call| admin::list_connections(&call.query)),
+        on(Admin,   "GET",    "/admin/topics",             Read,     |call| admin::list(&call.query, Rendering::Topics)),
+        on(Admin,   "DELETE", "/admin/topics",             Control,  |call| call.command(admin::delete_topic)),
+        on(Admin,   "GET",    "/admin/topic",              Read,     |call| admin::list(&call.query, Rendering::Topic)),
+        on(Admin,   "GET",    "/admin/subscriptions",      Read,     |call| admin::list(&call.query, Rendering::Subscriptions)),
+        on(Admin,   "POST",   "/admin/subscriptions/seek", Control,  |call| call.command(admin::seek)),
+        on(Admin,   "GET",    "/admin/offsets",            Read,     |call| admin::list(&call.query, Rendering::Offsets)),
+        on(Admin,   "GET",    "/admin/clients",            Read,     |call| admin::list(&call.query, Rendering::Clients)),
+        on(Admin,   "POST",   "/admin/client/reject",      Control,  |call| call.command(admin::reject_client)),
+        on(Admin,   "GET",    "/admin/dlq/browse",         Read,     |call| admin::browse_letters(&call.query)),
+        on(Admin,   "POST",   "/admin/dlq/replay",         Control,  |call| call.command(admin::replay_letters)),
+        on(Admin,   "GET",    "/admin/ratelimit",          Read,     |call| admin::list(&call.query, Rendering::RateLimits)),
+        on(Admin,   "PUT",    "/admin/ratelimit",          Control,  |call| call.command(admin::set_limit)),
+        on(Admin,   "POST",   "/admin/ratelimit",          Control,  |call| call.command(admin::set_limit)),
+        on(Admin,   "DELETE", "/admin/ratelimit",          Control,  |call| call.command(admin::remove_limit)),
+        on(Admin,   "GET",    "/admin/tail",               Consume,  traffic::tail),
+        on(Admin,   "POST",   "/admin/publish",            Event,    traffic::publish),
+        on(Admin,   "GET",    "/",                         Public,   |call| pages::redirect(format!("{}/console/", call.site.settings.context_path))),
+        on(Admin,   "GET",    "/console",                  Public,   |_| pages::redirect("console/")),
+        on(Admin,   "GET",    "/console/*",                Public,   |call| pages::file(CONSOLE, call.head.path)),
     ]
 };
 
-fn find(port: Port, head: &Head<'_>) -> Option<&'static Route> {
-    ROUTES.iter().find(|route| route.port == port && route.path == head.path)
+fn respond(reply: Reply) -> Result<Action, Failure> {
+    Ok(Action::Respond(reply))
 }
 
-/// The largest body that the request may have, and the name of that limit.
-pub(crate) fn body_bytes_max(site: &Site, port: Port, head: &Head<'_>) -> (usize, &'static str) {
-    let config = &site.broker.config;
-    match find(port, head).map(|route| route.kind) {
-        Some(Kind::Event) => (config.event_bytes_max, "millrace.message.size.max"),
-        Some(Kind::Envelope) => (
-            config.event_bytes_max + ENVELOPE_BYTES_MAX,
-            "millrace.message.size.max and an envelope",
-        ),
-        Some(Kind::Batch) => (config.batch_bytes_max(), "16 times millrace.message.size.max"),
-        _ => (CONTROL_BYTES_MAX, "the limit for a request without an event"),
+impl Route {
+    fn is_at(&self, path: &str) -> bool {
+        match self.path.strip_suffix('*') {
+            Some(folder) => path.strip_prefix(folder).is_some_and(|name| !name.contains('/')),
+            None => self.path == path,
+        }
+    }
+
+    fn methods(&self) -> impl Iterator<Item = &'static str> {
+        [self.method]
+            .into_iter()
+            .chain(matches!(self.kind, Kind::Read | Kind::Public).then_some("HEAD"))
+    }
+}
+
+/// Where a request's head leads.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub(crate) port: Port,
+    pub(crate) head: &'a Head<'a>,
+    /// Without `millrace.context.path`, which a proxy may or may not have taken off.
+    path: &'a str,
+    route: Option<&'static Route>,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) fn of(site: &Site, port: Port, head: &'a Head<'a>) -> Self {
+        let path = match head.path.strip_prefix(&*site.settings.context_path) {
+            Some("") => "/",
+            Some(rest) if rest.starts_with('/') => rest,
+            _ => head.path,
+        };
+        let is_it = |it: &&Route| {
+            it.port == port && it.is_at(path) && it.methods().any(|it| it == head.method)
+        };
+        Self { port, head, path, route: ROUTES.iter().find(is_it) }
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        self.route.map(|route| route.kind)
+    }
+
+    /// A browser asks without its credential whether it may send that, and reaches no handler.
+    fn is_preflight(&self) -> bool {
+        self.head.method == "OPTIONS" && self.head.header("origin").is_some()
+    }
+
+    pub(crate) fn needs_credential(&self) -> bool {
+        self.kind() != Some(Kind::Public) && !self.is_preflight()
+    }
+
+    pub(crate) fn is_publish(&self) -> bool {
+        matches!(self.kind(), Some(Kind::Event | Kind::Batch))
+    }
+
+    /// The largest body that the request may have, and the name of that limit.
+    pub(crate) fn body_bytes_max(&self, site: &Site) -> (usize, &'static str) {
+        let config = &site.broker.config;
+        match self.kind() {
+            Some(Kind::Event) => (config.event_bytes_max, "millrace.message.size.max"),
+            Some(Kind::Envelope) => (
+                config.event_bytes_max + ENVELOPE_BYTES_MAX,
+                "millrace.message.size.max and an envelope",
+            ),
+            Some(Kind::Batch) => (config.batch_bytes_max(), "16 times millrace.message.size.max"),
+            _ => (CONTROL_BYTES_MAX, "the limit for a request without an event"),
+        }
+    }
+
+    fn without_route(&self) -> Result<Action, Failure> {
+        let at_path = || ROUTES.iter().filter(|route| route.is_at(self.path));
+        let methods: Vec<_> =
+            at_path().filter(|it| it.port == self.port).flat_map(Route::methods).collect();
+        if methods.is_empty() {
+            return Err(Failure::new(
+                404,
+                "not_found",
+                match at_path().next().map(|route| route.port) {
+                    Some(Port::Admin) => "this route is on the admin port, eventmesh.admin.port",
+                    Some(Port::Traffic) => "this route is on the traffic port, eventmesh.http.port",
+                    None => "there is no such route",
+                },
+            ));
+        }
+        if self.is_preflight() {
+            return respond(gate::preflight());
+        }
+        let allow = methods.join(", ");
+        Err(Failure::new(405, "method_not_allowed", format!("{} takes {allow}", self.path))
+            .with_header("Allow", allow))
     }
 }
 
 pub(crate) fn route<'a>(
     site: &'a Site,
-    port: Port,
-    head: &'a Head<'a>,
+    target: Target<'a>,
+    verdict: Result<(), Failure>,
     body: &'a [u8],
     parser: &'a mut Parser,
 ) -> Action {
-    let route = find(port, head);
-    let mut dispatch = move || {
-        gate::check(site, port, head)?;
-        let route = route.ok_or_else(|| not_found(head))?;
-        let allow: &[_] = match (route.kind, head.method) {
-            (_, "OPTIONS") if head.header("origin").is_some() => {
-                return Ok(Action::Respond(gate::preflight()));
-            }
-            (Kind::Read, "GET" | "HEAD")
-            | (Kind::Consume, "GET")
-            | (Kind::Control | Kind::Event | Kind::Envelope | Kind::Batch, "POST") => {
-                return (route.handle)(Call {
-                    site,
-                    head,
-                    query: Fields::of_query(head.query),
-                    body,
-                    parser,
-                });
-            }
-            (Kind::Read, _) => &[("Allow", "GET, HEAD")],
-            (Kind::Consume, _) => &[("Allow", "GET")],
-            _ => &[("Allow", "POST")],
-        };
-        Err(Failure::new(405, "method_not_allowed", format!("{} takes {}", route.path, allow[0].1))
-            .with_headers(allow))
-    };
-    dispatch().unwrap_or_else(|failure| match head.path {
-        "/events/poll" => Action::RefuseSlowly(failure),
-        _ => Action::Respond(failure.into()),
-    })
-}
-
-fn not_found(head: &Head<'_>) -> Failure {
-    let message = match ROUTES.iter().find(|route| route.path == head.path).map(|route| route.port)
-    {
-        Some(Port::Admin) => "this route is on the admin port, eventmesh.admin.port",
-        Some(Port::Traffic) => "this route is on the traffic port, eventmesh.http.port",
-        None => "there is no such route",
-    };
-    Failure::new(404, "not_found", message)
-}
-
-fn act(parsed: Parsed) -> Result<Action, Failure> {
-    let (request, shape) = parsed?;
-    Ok(Action::Request(request, shape))
-}
-
-fn control(call: Call<'_>, parse: fn(&Fields<'_>) -> Parsed) -> Result<Action, Failure> {
-    act(parse(&Fields::of_body(call.parser, call.body)?))
-}
-
-impl Call<'_> {
-    fn attribute_headers(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        attribute_headers(self.head)
-    }
-
-    /// Any content type but CloudEvents' own can be that of the data, so the headers decide.
-    fn is_binary_mode(&self) -> bool {
-        const STRUCTURED: &[u8] = b"application/cloudevents";
-        let content_type =
-            self.head.header("content-type").and_then(|value| value.get(..STRUCTURED.len()));
-        self.attribute_headers().next().is_some()
-            && !content_type.is_some_and(|start| start.eq_ignore_ascii_case(STRUCTURED))
-    }
-
-    fn event(&mut self) -> Result<Draft, Refusal> {
-        if !self.is_binary_mode() {
-            return Draft::new(
-                self.parser.parse(self.body)?,
-                self.site.broker.config.event_bytes_max,
-            );
+    let Target { port, head, path, route } = target;
+    let outcome = gate::check_origin(site, port, head).and(verdict).and_then(|()| match route {
+        Some(route) => {
+            (route.handle)(Call { site, head, query: Fields::of_query(head.query), body, parser })
         }
-        let content_type = self
-            .head
-            .header("content-type")
-            .filter(|value| !value.is_empty())
-            .map(String::from_utf8_lossy);
-        Draft::from_binary(
-            self.parser,
-            attribute_headers(self.head),
-            content_type.as_deref(),
-            self.body,
-        )
-    }
-}
-
-fn attribute_headers<'a>(head: &Head<'a>) -> impl Iterator<Item = (&'a str, &'a [u8])> {
-    head.headers().filter_map(|(name, value)| {
-        let (prefix, attribute) = name.split_at_checked(3)?;
-        prefix.eq_ignore_ascii_case("ce-").then_some((attribute, value))
+        None => target.without_route(),
+    });
+    outcome.unwrap_or_else(if path == "/events/poll" {
+        Action::RefuseSlowly
+    } else {
+        Action::Refuse
     })
-}
-
-fn publish(mut call: Call<'_>) -> Result<Action, Failure> {
-    act(requests::publish(call.query.topic()?, call.event()?))
-}
-
-fn publish_batch(call: Call<'_>) -> Result<Action, Failure> {
-    let topic = call.query.topic()?;
-    let events =
-        Draft::batch(call.parser.parse(call.body)?, call.site.broker.config.event_bytes_max)?;
-    Ok(match events.len() {
-        0 => Action::Respond(Reply::json(202, br#"{"status":"accepted","count":0}"#.into())),
-        count => Action::Request(Request::Publish { topic, events }, Shape::Batch { count }),
-    })
-}
-
-fn subscribe(call: Call<'_>) -> Result<Action, Failure> {
-    control(call, |fields| {
-        Ok((Request::Subscribe(requests::subscription(fields)?), Shape::Subscribe))
-    })
-}
-
-fn poll(call: Call<'_>) -> Result<Action, Failure> {
-    Ok(Action::Poll {
-        client: call.query.name("clientId")?,
-        max: call.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize,
-        timeout_ms: call.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?,
-    })
-}
-
-fn stream(call: Call<'_>) -> Result<Action, Failure> {
-    Ok(Action::Stream {
-        client: call.query.name("clientId")?,
-        transport: Transport::of(call.head, None)?,
-    })
-}
-
-fn request(mut call: Call<'_>) -> Result<Action, Failure> {
-    let event = call.event()?;
-    act(requests::ask(&call.query, event))
-}
-
-/// Takes EventMesh's envelope, or a bare event that carries its `emcorrelationid`.
-fn reply(mut call: Call<'_>) -> Result<Action, Failure> {
-    if !call.is_binary_mode() {
-        let fields = Fields::of_body(call.parser, call.body)?;
-        if !fields.has("specversion") {
-            return act(requests::reply(&fields, call.site.broker.config.event_bytes_max));
-        }
-    }
-    let event = call.event()?;
-    let id = event.text_attribute("emcorrelationid").ok_or_else(|| missing("emcorrelationid"))?;
-    let correlation = Name::new("emcorrelationid", id)?;
-    Ok(Action::Request(Request::Reply { correlation, event }, Shape::Reply { status: 202 }))
-}
-
-fn feed(call: Call<'_>) -> Result<Action, Failure> {
-    let last_event_id = call.head.header("last-event-id").map(String::from_utf8_lossy);
-    Ok(Action::Feed {
-        request: Box::new(super::feed::feed(&call.query, last_event_id.as_deref())?),
-        transport: Transport::of(call.head, Some("cloudevents.json"))?,
-    })
-}
-
-fn snapshot(call: Call<'_>) -> Result<Action, Failure> {
-    Ok(Action::Feed {
-        request: Box::new(super::feed::snapshot(&call.query)?),
-        transport: Transport::Document { chunked: !call.head.http10 },
-    })
-}
-
-fn multiplex(call: Call<'_>) -> Result<Action, Failure> {
-    Ok(Action::Multiplex(Transport::websocket(call.head, None)?))
-}
-
-fn browse_letters(Call { query, .. }: Call<'_>) -> Result<Action, Failure> {
-    let after = Offset(query.number("after", 0..=u64::MAX)?.unwrap_or(0));
-    let max = query.number("max", 0..=LETTERS_MAX)?.unwrap_or(100);
-    let shape = Shape::Letters { full: query.flag("full")?.unwrap_or(false) };
-    Ok(Action::Request(Request::BrowseLetters { topic: query.topic()?, after, max }, shape))
-}
-
-fn replay_letters(Call { query, .. }: Call<'_>) -> Result<Action, Failure> {
-    let (topic, max) = (query.topic()?, query.number("max", 0..=LETTERS_MAX)?.unwrap_or(100));
-    Ok(Action::Request(
-        Request::ReplayLetters { topic: topic.clone(), max },
-        Shape::Replay { topic },
-    ))
 }

@@ -5,25 +5,24 @@ use std::num::NonZeroU64;
 
 use anyhow::{Context, Result};
 
-use super::broker::{Broker, DEFAULT_URL};
+use super::broker::{Broker, Reach};
 use super::sse::{Message, next_message};
 
 /// Print a topic's events as they are published, one on each line
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 pub(crate) struct SubArgs {
     /// The topic to follow
     topic: String,
     /// End after this many events
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
-    /// The broker's address
-    #[arg(long, default_value = DEFAULT_URL)]
-    url: String,
+    #[command(flatten)]
+    reach: Reach,
 }
 
 /// Prints events until there have been enough, or nobody reads them any more.
 pub(crate) fn follow(args: SubArgs) -> Result<()> {
-    let feed = Broker::at(&args.url)?.feed(&args.topic)?;
+    let feed = Broker::at(&args.reach)?.feed(&args.topic)?;
     let count = args.count.map_or(u64::MAX, NonZeroU64::get);
     print_feed(feed, count, io::stdout().lock(), io::stderr())
 }

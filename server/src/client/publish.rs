@@ -9,10 +9,10 @@ use serde::de::IgnoredAny;
 use serde_json::value::{RawValue, to_raw_value};
 use uuid::Uuid;
 
-use super::broker::{Broker, DEFAULT_URL};
+use super::broker::{Broker, Reach};
 
 /// Publish one event, or one for each line of standard input
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 pub(crate) struct PubArgs {
     /// The topic to publish to
     topic: String,
@@ -21,9 +21,8 @@ pub(crate) struct PubArgs {
     data: Option<String>,
     #[command(flatten)]
     attributes: Attributes,
-    /// The broker's address
-    #[arg(long, default_value = DEFAULT_URL)]
-    url: String,
+    #[command(flatten)]
+    reach: Reach,
 }
 
 #[derive(Debug, clap::Args, Serialize)]
@@ -53,7 +52,7 @@ struct Event<'a> {
 
 /// Publishes, printing each of the broker's answers. Stops at the first refusal.
 pub(crate) fn publish(args: PubArgs) -> Result<()> {
-    let broker = Broker::at(&args.url)?;
+    let broker = Broker::at(&args.reach)?;
     let send = |input: &str| {
         let answer = broker.publish(&args.topic, &event_from(input, &args.attributes)?)?;
         writeln!(io::stdout(), "{}", answer.trim_end()).context("cannot print the answer")

@@ -49,13 +49,21 @@ pub(super) fn spawn(
         site.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
     let own = 24 + 4 * (mailboxes.len() + site.broker.config.logs) + for_backend;
     let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
+    let wanted_max = site.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
+    let limit = if wanted_max < connections_max {
+        "millrace.connections.max allows".to_owned()
+    } else {
+        format!("{descriptors} descriptors allow")
+    };
+    let connections_max = connections_max.min(wanted_max);
     let (site, mailboxes) = (Arc::clone(site), Arc::clone(mailboxes));
     let mut turns = [0, 0];
     let accepted = move |port, stream| {
         let reserve = if port == Port::Admin { 0 } else { ADMIN_RESERVE };
         if site.connections.load(Ordering::Relaxed) + reserve >= connections_max {
             site.figures.connections_refused.add(1);
-            return refuse(stream, descriptors);
+            // A handshake is too much work for a refusal, so under TLS the close has to say it.
+            return if site.settings.has_tls() { drop(stream) } else { refuse(stream, &limit) };
         }
         site.connections.fetch_add(1, Ordering::Relaxed);
         // Each port has its own turn, or a scraper's rhythm could put all clients on one shard.
@@ -66,11 +74,9 @@ pub(super) fn spawn(
     Ok(Acceptor::spawn(listeners, accepted)?)
 }
 
-fn refuse(mut stream: TcpStream, descriptors: u64) {
+fn refuse(mut stream: TcpStream, limit: &str) {
     let (mut body, mut response) = (Vec::new(), Vec::new());
-    let failure = Failure::overloaded(format!(
-        "the broker has all the connections that {descriptors} descriptors allow"
-    ));
+    let failure = Failure::overloaded(format!("the broker has all the connections that {limit}"));
     failure.write_json(&mut body);
     Response::new(&mut response, failure.status)
         .header("Connection", "close")

@@ -9,7 +9,6 @@ use millrace_core::{Placement, Shard, ShardId, Stats, Store};
 use millrace_io::{Driver, Mailbox, Shaping};
 use millrace_storage_adapters::Adapter;
 
-use super::cores::Cores;
 use super::tuning;
 use crate::api::Site;
 use crate::backend::Connect;
@@ -39,7 +38,7 @@ impl Fleet {
         placement: Placement,
         mut stores: Vec<Store>,
         backend: Option<Connect>,
-        cores: Cores,
+        adapter_cores: Vec<usize>,
         driver: Driver,
     ) -> anyhow::Result<Self> {
         let shards = site.figures.shards.len();
@@ -57,29 +56,29 @@ impl Fleet {
             started: Instant::now(),
         };
         let shaping = tuning::shaping(&fleet.site.settings);
-        for (id, &core) in (0..shards as u16).map(ShardId).zip(cores.shards.iter().cycle()) {
+        for id in (0..shards as u16).map(ShardId) {
             let own =
                 stores.extract_if(.., |store| fleet.placement.shard_of(store.id()) == id).collect();
-            fleet.start_shard(id, own, core, shaping.clone())?;
+            fleet.start_shard(id, own, shaping.clone())?;
         }
         if let Some((id, connect)) = fleet.placement.adapter().zip(backend) {
-            fleet.start_adapter(id, connect, cores.adapter)?;
+            fleet.start_adapter(id, connect, adapter_cores)?;
         }
         fleet.await_all(Milestone::Started, Duration::MAX)?;
         Ok(fleet)
     }
 
-    fn start_shard(
-        &self,
-        id: ShardId,
-        stores: Vec<Store>,
-        core: usize,
-        shaping: Shaping,
-    ) -> anyhow::Result<()> {
-        let index = usize::from(id.0);
+    fn start_shard(&self, id: ShardId, stores: Vec<Store>, shaping: Shaping) -> anyhow::Result<()> {
+        let (index, figures) = (usize::from(id.0), &self.site.figures);
+        let core = figures.shards[index].cpu;
         // Its helper threads are spawned from here, so that they are not tied to its core.
-        let wiring =
-            Wiring::new(id, &self.mailboxes, stores.iter().map(Store::id), self.reached.clone())?;
+        let wiring = Wiring::new(
+            id,
+            &self.mailboxes,
+            stores.iter().map(Store::id),
+            &figures.syncs,
+            self.reached.clone(),
+        )?;
         let (site, placement, seed) =
             (Arc::clone(&self.site), Arc::clone(&self.placement), seed()?);
         let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
@@ -106,7 +105,13 @@ impl Fleet {
         connect: Connect,
         cores: Vec<usize>,
     ) -> anyhow::Result<()> {
-        let wiring = Wiring::new(id, &self.mailboxes, [].into_iter(), self.reached.clone())?;
+        let wiring = Wiring::new(
+            id,
+            &self.mailboxes,
+            [].into_iter(),
+            &self.site.figures.syncs,
+            self.reached.clone(),
+        )?;
         let core = Shard::new(
             id,
             Arc::clone(&self.placement),

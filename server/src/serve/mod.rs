@@ -4,12 +4,13 @@ mod accept;
 mod cores;
 mod fleet;
 mod storage;
+mod telemetry;
 mod tuning;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use millrace_core::Placement;
 use millrace_io::Driver;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
@@ -17,14 +18,26 @@ use signal_hook::iterator::Signals;
 
 use self::cores::Cores;
 use self::fleet::Fleet;
-use crate::api::{Figures, Site};
+use crate::access::Passwords;
+use crate::api::Site;
+use crate::audit::Audit;
 use crate::backend::Connect;
+use crate::figures::{self, Figures};
+use crate::guards::{Guards, InForce};
 use crate::logging;
-use crate::settings::{self, Loaded};
+use crate::settings::{self, Loaded, References};
 
-pub(crate) fn run(loaded: Loaded, backend: Option<Connect>) -> anyhow::Result<()> {
-    let Loaded { settings, warnings, .. } = loaded;
-    let logging = logging::init(settings.log_level, settings.log_format);
+/// All that can be checked before anything is started.
+pub(crate) struct Prepared {
+    pub(crate) loaded: Loaded,
+    pub(crate) guards: Guards,
+    pub(crate) backend: Option<Connect>,
+}
+
+pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Result<()> {
+    let Loaded { settings, warnings, references, .. } = loaded;
+    let (otlp, otlp_inbox) = telemetry::queue(&settings).unzip();
+    let logging = logging::init(settings.log_level, settings.log_format, otlp.clone());
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     // Handling SIGXFSZ turns a file size limit into an error from the disk, instead of death.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
@@ -32,23 +45,42 @@ pub(crate) fn run(loaded: Loaded, backend: Option<Connect>) -> anyhow::Result<()
     let usable = millrace_io::usable_cores()?;
     let cores = Cores::of(&settings, &usable);
     let shards = settings.shards.unwrap_or(cores.shards.len());
-    let driver = choose_driver(settings.driver)?;
     let descriptors = millrace_io::raise_descriptor_limit();
+    // Root binds the ports, and the data belongs to the user. Otherwise the ports come last, so that a
+    // second broker hears of the first, and no client waits for a recovery.
+    let mut listeners = None;
+    if let Some(user) = &settings.run_as_user {
+        listeners = Some(accept::listen(&settings)?);
+        become_user(user)?;
+    }
+    let driver = choose_driver(settings.driver)?;
     let storage::Opened { broker, stores, pins, directory: _locked } =
         storage::open(&settings, shards.max(usable.len()))?;
-    let listeners = accept::listen(&settings)?;
+    let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
 
     let placement = Placement::new(&stores, shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
-    let figures = Figures::new(shards, logging.dropped_lines());
-    let site = Arc::new(Site { settings, broker, figures, connections: AtomicUsize::new(0) });
-    let fleet = Fleet::start(&site, placement, stores, backend, cores, driver)?;
+    let cpus = cores.shards.iter().copied().cycle().take(shards);
+    let (audit, _audit_guard) = Audit::start(&settings)?;
+    let site = Arc::new(Site {
+        figures: Figures::new(cpus, broker.config.logs, logging.dropped_lines()),
+        guards: InForce::new(guards, &broker),
+        passwords: Passwords::start()?,
+        connections: AtomicUsize::new(0),
+        settings,
+        broker,
+        audit,
+        otlp,
+    });
+    let _exporter = otlp_inbox.map(|inbox| telemetry::export(&site, inbox)).transpose()?;
+    let fleet = Fleet::start(&site, placement, stores, backend, cores.adapter, driver)?;
     let acceptor = accept::spawn(listeners, &site, &fleet.mailboxes, descriptors)?;
+    figures::report_periodically(Arc::clone(&site))?;
     tracing::info!(shards, logs = site.broker.config.logs, topics = site.broker.topics(), "ready");
 
     for signal in &mut signals {
         match signal {
-            SIGHUP => tracing::info!("SIGHUP: there is nothing to reload"),
+            SIGHUP => reload(&site, &references),
             SIGXFSZ => {}
             _ => break,
         }
@@ -62,6 +94,29 @@ pub(crate) fn run(loaded: Loaded, backend: Option<Connect>) -> anyhow::Result<()
     );
     tracing::info!("stopped");
     Ok(())
+}
+
+fn become_user(user: &str) -> anyhow::Result<()> {
+    let change =
+        privdrop::PrivDrop::default().user(user).include_default_supplementary_groups().apply();
+    change.with_context(|| format!("cannot run as {user:?} (millrace.run.as.user)"))?;
+    tracing::info!(?user, "no longer root");
+    Ok(())
+}
+
+fn reload(site: &Site, references: &References) {
+    let Site { settings, guards, broker, figures, .. } = site;
+    if settings.access_file.is_none() && !settings.has_tls() {
+        return tracing::info!("SIGHUP: there is nothing to reload");
+    }
+    let failures = guards.reload(settings, references, broker);
+    figures.reloads_failed.add(failures.len().min(1));
+    for error in &failures {
+        tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what was in force stays");
+    }
+    if failures.is_empty() {
+        tracing::info!("reloaded");
+    }
 }
 
 pub(crate) fn random_u32() -> anyhow::Result<u32> {

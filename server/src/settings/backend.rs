@@ -40,9 +40,10 @@ impl KafkaClient {
     /// Each with its value as it may be shown, and its origin.
     pub(super) fn shown(&self) -> impl Iterator<Item = (String, String)> {
         self.0.iter().map(|(name, given)| {
-            let is_secret = ["password", "secret", "jaas", ".key", "token", "config"]
-                .iter()
-                .any(|part| name.contains(part));
+            let is_secret = given.is_secret
+                || ["password", "secret", "jaas", ".key", "token", "config"]
+                    .iter()
+                    .any(|part| name.contains(part));
             let value = if is_secret { "********" } else { &given.value };
             (format!("millrace.kafka.{name}={value}"), given.origin.to_string())
         })

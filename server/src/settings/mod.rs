@@ -8,6 +8,7 @@
 mod backend;
 mod error;
 mod key;
+mod references;
 mod resolver;
 mod sources;
 mod syntax;
@@ -21,9 +22,11 @@ use std::path::Path;
 
 pub(crate) use backend::KafkaClient;
 pub(crate) use error::SettingsError;
+pub(crate) use references::References;
 use resolver::{Resolver, Row};
 pub(crate) use sources::Origin;
 use sources::Sources;
+pub(crate) use syntax::parse_size;
 pub(crate) use table::{BackendKind, Driver, LogFormat, Settings, Storage};
 
 /// Checked settings, and what an operator should know about them.
@@ -35,6 +38,8 @@ pub(crate) struct Loaded {
     pub warnings: Vec<String>,
     /// Empty unless Kafka is the backend.
     pub kafka_client: KafkaClient,
+    /// For the values of the access file.
+    pub references: References,
     rows: Vec<Row>,
 }
 
@@ -44,10 +49,23 @@ pub(crate) fn load(
     defines: &[String],
     env: BTreeMap<String, String>,
 ) -> Result<Loaded, SettingsError> {
-    let mut resolver = Resolver::new(Sources::read(config, defines, env)?);
+    let references = References::new(env.clone());
+    let mut resolver = Resolver::new(Sources::read(config, defines, env)?, references)?;
     let settings = Settings::resolve(&mut resolver)?;
     settings.check_backend()?;
     resolver.finish(settings)
+}
+
+impl Settings {
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls_cert.is_some() || self.tls_keystore.is_some()
+    }
+
+    /// What subscribers are told as `instanceUrl`.
+    pub(crate) fn advertised_url(&self) -> Option<String> {
+        let scheme = if self.has_tls() { "https" } else { "http" };
+        Some(format!("{scheme}://{}{}", self.advertised_addr.as_ref()?, self.context_path))
+    }
 }
 
 impl Loaded {

@@ -3,7 +3,7 @@
 use super::key::Key;
 use super::sources::{Assignment, Origin, Sources};
 use super::syntax::Syntax;
-use super::{BackendKind, KafkaClient, Loaded, Settings, SettingsError, unsupported};
+use super::{BackendKind, KafkaClient, Loaded, References, Settings, SettingsError, unsupported};
 
 const OTHER_STORAGE: &str = "does not apply to this storage type";
 
@@ -19,12 +19,17 @@ pub(super) struct Row {
 
 pub(super) struct Resolver {
     sources: Sources,
+    references: References,
     rows: Vec<Row>,
 }
 
 impl Resolver {
-    pub(super) fn new(sources: Sources) -> Self {
-        Self { sources, rows: Vec::new() }
+    pub(super) fn new(sources: Sources, mut references: References) -> Result<Self, SettingsError> {
+        // Any other value may need it, so it cannot wait for its place in the table.
+        if let Some(given) = sources.clone().claim("millrace.environment", &["environment"]) {
+            references.name_environment(given.resolved(&references)?.value);
+        }
+        Ok(Self { sources, references, rows: Vec::new() })
     }
 
     pub(super) fn resolve<T>(&mut self, key: Key, syntax: Syntax<T>) -> Result<T, SettingsError> {
@@ -32,7 +37,8 @@ impl Resolver {
         let fallback = key.fallback.and_then(|name| self.sources.claim(name, &[]));
         let given = own.or(fallback).unwrap_or_else(|| self.default(&key));
 
-        let given = literal(given)?;
+        let given = given.resolved(&self.references)?;
+        let key = Key { secret: key.secret || given.is_secret, ..key };
         let renamed = !given.is_named(key.name);
         let conversion = key.alias_conversion.filter(|_| renamed);
         let converted = conversion.and_then(|convert| convert(&given.value));
@@ -76,7 +82,11 @@ impl Resolver {
             let is_kafka = backend == Some(BackendKind::Kafka);
             let problem = match unsupported::is_foreign(&stray.name) {
                 true => "does not apply to Millrace".to_owned(),
-                false => match kafka_client.claim(if is_kafka { literal(stray)? } else { stray }) {
+                false => match kafka_client.claim(if is_kafka {
+                    stray.resolved(&self.references)?
+                } else {
+                    stray
+                }) {
                     Ok(()) if is_kafka => continue,
                     Ok(()) => OTHER_STORAGE.to_owned(),
                     Err(stray) => {
@@ -88,7 +98,13 @@ impl Resolver {
         }
         let kafka_client =
             if backend == Some(BackendKind::Kafka) { kafka_client } else { KafkaClient::default() };
-        Ok(Loaded { settings, warnings, kafka_client, rows: self.rows })
+        Ok(Loaded {
+            settings,
+            warnings,
+            kafka_client,
+            references: self.references,
+            rows: self.rows,
+        })
     }
 
     fn default(&self, key: &Key) -> Assignment {
@@ -100,28 +116,6 @@ impl Resolver {
         });
         let default = special.map_or(key.default, |special| special.default);
         Assignment::new(key.name, default, Origin::Default)
-    }
-}
-
-fn literal(given: Assignment) -> Result<Assignment, SettingsError> {
-    match indirection(&given.value) {
-        Some(form) => Err(given.unsupported(form, "give the value itself")),
-        None => Ok(given),
-    }
-}
-
-/// Names the way in which `value` points elsewhere, if it does. Taking such a value literally
-/// would make a guessable token out of `${TOKEN}`.
-fn indirection(value: &str) -> Option<&'static str> {
-    let value = value.to_ascii_lowercase();
-    if value.contains("${") {
-        Some("a ${...} reference")
-    } else if value.starts_with("file:") {
-        Some("a file: reference")
-    } else if value.starts_with("arn:aws") {
-        Some("an AWS ARN")
-    } else {
-        None
     }
 }
 

@@ -7,6 +7,7 @@ use std::{fmt, fs};
 use java_properties::{LineContent, PropertiesIter};
 
 use super::SettingsError;
+use super::references::{References, Resolved};
 
 /// Where a value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,11 +39,28 @@ pub(super) struct Assignment {
     pub name: String,
     pub value: String,
     pub origin: Origin,
+    /// Its value came from a place where secrets are kept, whatever its key.
+    pub is_secret: bool,
 }
 
 impl Assignment {
     pub(super) fn new(name: &str, value: &str, origin: Origin) -> Self {
-        Self { name: name.trim().to_owned(), value: value.trim().to_owned(), origin }
+        Self {
+            name: name.trim().to_owned(),
+            value: value.trim().to_owned(),
+            origin,
+            is_secret: false,
+        }
+    }
+
+    /// Fills in what its value points to.
+    pub(super) fn resolved(self, references: &References) -> Result<Self, SettingsError> {
+        match references.resolve(&self.value) {
+            Ok(Resolved { text, is_secret }) => Ok(Self { value: text, is_secret, ..self }),
+            Err(problem) => {
+                Err(SettingsError::Unresolved { key: self.name, origin: self.origin, problem })
+            }
+        }
     }
 
     pub(super) fn is_named(&self, name: &str) -> bool {
@@ -56,6 +74,7 @@ impl Assignment {
 }
 
 /// The assignments that no key has claimed yet.
+#[derive(Clone)]
 pub(super) struct Sources {
     defines: Vec<Assignment>,
     env: BTreeMap<String, String>,

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use http::uri::Authority;
-use millrace_core::Topics;
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use ipnet::IpNet;
+use millrace_core::{Name, Topics};
 
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
 pub(super) const CPUS_MAX: usize = 1024;
@@ -80,6 +82,67 @@ pub(super) fn flag() -> Syntax<bool> {
     one_of(&[("true", true), ("false", false), ("on", true), ("off", false)])
 }
 
+/// Kafkorama turns an audit on by naming its logger.
+pub(super) fn audit_flag() -> Syntax<bool> {
+    one_of(&[
+        ("true", true),
+        ("false", false),
+        ("on", true),
+        ("off", false),
+        ("log4j", true),
+        ("none", false),
+    ])
+}
+
+pub(super) fn names(of: &str) -> Syntax<Vec<String>> {
+    Syntax::new(format!("{of}, with commas"), |text| {
+        Some(text.split([',', ':', ' ']).filter(|it| !it.is_empty()).map(String::from).collect())
+    })
+}
+
+pub(super) fn blocks() -> Syntax<Vec<IpNet>> {
+    Syntax::new("IPv4 and IPv6 addresses and CIDR blocks, with commas", |text| {
+        items(text)
+            .map(|item| item.parse().or_else(|_| item.parse::<IpAddr>().map(IpNet::from)).ok())
+            .collect()
+    })
+}
+
+pub(super) fn topic() -> Syntax<Name> {
+    Syntax::new("a topic", |text| Name::topic(text).ok())
+}
+
+/// Without a scheme it is `http`.
+pub(super) fn url() -> Syntax<Uri> {
+    Syntax::new("an http:// or https:// address", |text| {
+        let url: Uri =
+            if text.contains("://") { text.parse() } else { format!("http://{text}").parse() }
+                .ok()?;
+        (matches!(url.scheme_str()?, "http" | "https")
+            && authority(url.authority()?.as_str()).is_some())
+        .then_some(url)
+    })
+}
+
+pub(super) fn headers() -> Syntax<HeaderMap> {
+    let header = |item: &str| {
+        let (name, value) = item.split_once('=')?;
+        Some((name.trim().parse::<HeaderName>().ok()?, value.trim().parse::<HeaderValue>().ok()?))
+    };
+    Syntax::new("name=value pairs, with commas", move |text| items(text).map(header).collect())
+}
+
+/// Empty, or with a slash before each part and none after.
+pub(super) fn path_prefix() -> Syntax<String> {
+    Syntax::new("a path such as /mesh, of letters, digits and ._~-", |text| {
+        let is_legal = |char: char| char.is_ascii_alphanumeric() || "._~-".contains(char);
+        let parts = text.split('/').filter(|part| !part.is_empty());
+        parts
+            .map(|part| (part.chars().all(is_legal) && part != "..").then(|| format!("/{part}")))
+            .collect()
+    })
+}
+
 /// Bytes a second, with or without saying so.
 pub(super) fn rate(max: &str) -> Syntax<u64> {
     quantity("a size for each second", "0", max, |text| {
@@ -135,7 +198,7 @@ pub(super) fn parse_duration(text: &str) -> Option<Duration> {
     humantime::parse_duration(&text.to_ascii_lowercase()).ok()
 }
 
-pub(super) fn parse_size(text: &str) -> Option<u64> {
+pub(crate) fn parse_size(text: &str) -> Option<u64> {
     text.parse().ok().map(|size: ByteSize| size.as_u64())
 }
 

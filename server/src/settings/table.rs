@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use millrace_core::Topics;
+use http::{HeaderMap, Uri};
+use ipnet::IpNet;
+use millrace_core::{Name, Topics};
 use millrace_storage_adapters::record::Format as RecordFormat;
 use tracing::level_filters::LevelFilter;
 
@@ -13,8 +15,9 @@ use super::SettingsError;
 use super::key::key;
 use super::resolver::Resolver;
 use super::syntax::{
-    CPUS_MAX, cpu_list, duration, flag, host_and_port, ip_address, namespace, number, one_of,
-    origins, path, pins, rate, servers, size, text, topics,
+    CPUS_MAX, audit_flag, blocks, cpu_list, duration, flag, headers, host_and_port, ip_address,
+    names, namespace, number, one_of, origins, path, path_prefix, pins, rate, servers, size, text,
+    topic, topics, url,
 };
 
 // Ceilings for what has no natural one, low enough that sums of times or bytes cannot overflow.
@@ -74,11 +77,86 @@ settings! {
         key("eventmesh.http.advertisedAddr"),
         host_and_port().optional();
 
+    /// The path under which a reverse proxy serves the broker. Routes work with and without it.
+    context_path: String = key("millrace.context.path").aliases(&["contextPath"]), path_prefix();
+
+    /// Replaces `${ENV}` in other values.
+    environment: Option<String> =
+        key("millrace.environment").aliases(&["environment"]),
+        text().optional();
+
     /// The admin port's bearer token. Without one, that port is locked unless bound to loopback.
     admin_token: Option<String> = key("eventmesh.admin.token").secret(), text().optional();
 
     /// The origins whose pages may call the broker from a browser.
     cors_origins: Vec<String> = key("millrace.cors.origins"), origins();
+
+    /// The users, rules and tenants, in TOML. Unset, the traffic port is open to all.
+    access_file: Option<PathBuf> = key("millrace.access.file"), path().optional();
+
+    /// The addresses that may publish. Unset, any may.
+    publish_allow_from: Vec<IpNet> =
+        key("millrace.publish.allow.from").aliases(&["PublishAllowFromAddressList"]),
+        blocks();
+
+    /// How many connections there may be. Unset, as many as the descriptor limit allows.
+    connections_max: Option<usize> =
+        key("millrace.connections.max"),
+        number(1..=u32::MAX as usize).optional();
+
+    /// How many feeds one `/ws` may have.
+    connection_feeds_max: usize =
+        key("millrace.connection.feeds.max").defaults_to("20000"),
+        number(0..=1_000_000);
+
+    /// The certificate chain of every listener, in PEM. It turns TLS on.
+    tls_cert: Option<PathBuf> = key("millrace.tls.cert"), path().optional();
+
+    /// Its private key, in PEM.
+    tls_key: Option<PathBuf> = key("millrace.tls.key"), path().optional();
+
+    /// The authorities, in PEM, from one of which every client must have a certificate.
+    tls_client_ca: Option<PathBuf> = key("millrace.tls.client.ca"), path().optional();
+
+    /// The versions of TLS to offer.
+    tls_protocols: Vec<String> =
+        key("millrace.tls.protocols").aliases(&["SslProtocols"]).defaults_to("TLSv1.3,TLSv1.2"),
+        names("versions");
+
+    /// The only cipher suites to offer. Unset, all that rustls has.
+    tls_ciphers_enabled: Vec<String> =
+        key("millrace.tls.ciphers.enabled").aliases(&["CipherListEnabled"]),
+        names("IANA's names");
+
+    /// Cipher suites not to offer.
+    tls_ciphers_excluded: Vec<String> =
+        key("millrace.tls.ciphers.excluded").aliases(&["CipherListExcluded"]),
+        names("IANA's names");
+
+    /// The key and its chain in PKCS#12, in place of the two PEM files. It turns TLS on.
+    tls_keystore: Option<PathBuf> = key("eventmesh.tls.keystore"), path().optional();
+
+    /// The key store's password.
+    tls_keystore_password: String = key("eventmesh.tls.keystore.password").secret(), text();
+
+    /// The authorities for client certificates, in PKCS#12.
+    tls_truststore: Option<PathBuf> = key("eventmesh.tls.truststore"), path().optional();
+
+    /// The trust store's password.
+    tls_truststore_password: String = key("eventmesh.tls.truststore.password").secret(), text();
+
+    /// Whether the trust store requires a certificate of every client, or only accepts one.
+    tls_needs_client: bool = key("eventmesh.tls.needClientAuth").defaults_to("false"), flag();
+
+    /// The highest version of TLS to offer.
+    tls_allows_1_3: bool =
+        key("eventmesh.tls.protocol").defaults_to("TLSv1.3"),
+        one_of(&[("TLSv1.3", true), ("TLSv1.2", false), ("TLS", true)]);
+
+    /// The user that root becomes once the ports are bound.
+    run_as_user: Option<String> =
+        key("millrace.run.as.user").aliases(&["RunAsUser"]),
+        text().optional();
 
     /// How many threads serve connections and logs. Unset, one for each usable core.
     shards: Option<usize> =
@@ -375,6 +453,53 @@ settings! {
 
     /// Speaks to RocketMQ over TLS.
     rocketmq_tls: bool = key("millrace.rocketmq.tls").defaults_to("false"), flag();
+
+    /// How often a line of statistics is logged.
+    stats_interval: Duration =
+        key("millrace.stats.log.interval").aliases(&["Stats.LogInterval"]).defaults_to("60s"),
+        duration("5s", AGES).or_bare("s");
+
+    /// Audits logins, refusals, feeds and changes. Unset, it is on with an access file.
+    audit_access: Option<bool> =
+        key("millrace.audit.access").aliases(&["Extension.Audit.Access"]),
+        audit_flag().optional();
+
+    /// Audits each publish and each delivery to a subscription.
+    audit_message: bool =
+        key("millrace.audit.message").aliases(&["Extension.Audit.Message"]).defaults_to("false"),
+        audit_flag();
+
+    /// Audits what feeds ask of the caches, each resync, and what leaves the caches.
+    audit_cache: bool =
+        key("millrace.audit.cache").aliases(&["Extension.Audit.Cache"]).defaults_to("false"),
+        audit_flag();
+
+    /// Audits the statistics.
+    audit_stats: bool =
+        key("millrace.audit.stats").aliases(&["Extension.Audit.Stats"]).defaults_to("false"),
+        audit_flag();
+
+    /// The file that audit lines are appended to. Unset, they go to standard error.
+    audit_file: Option<PathBuf> = key("millrace.audit.file"), path().optional();
+
+    /// An OpenTelemetry collector that takes metrics, logs and traces over gRPC.
+    otlp_grpc: Option<Uri> = key("millrace.otlp.grpc").aliases(&["otlp.grpc"]), url().optional();
+
+    /// One that takes them over HTTP, below this address.
+    otlp_http: Option<Uri> = key("millrace.otlp.http").aliases(&["otlp.http"]), url().optional();
+
+    /// Headers for the collector, such as its key.
+    otlp_headers: HeaderMap = key("millrace.otlp.headers").secret(), headers();
+
+    /// How often metrics are exported.
+    otlp_interval: Duration =
+        key("millrace.otlp.interval").defaults_to("10s"),
+        duration("1s", "1h");
+
+    /// A topic that gets an event for each span.
+    traces_topic: Option<Name> =
+        key("millrace.traces.topic").aliases(&["tracesTopic"]),
+        topic().optional();
 
     /// The least severe lines to log.
     log_level: LevelFilter =

@@ -1,10 +1,10 @@
 //! Keys that are known but have no effect in this version.
 //!
 //! A key of a missing feature stops the start, because its author may be relying on it: nobody
-//! should believe that a port has TLS when it has none. A key that was never meant for this broker
+//! should believe that a broker is part of a cluster when it is alone. A key that was never meant for this broker
 //! only warns, so that existing files can be brought along.
 
-use self::Harmless::{Empty, Negative, Never, Off, Only, Zero};
+use self::Harmless::{Empty, Negative, Off, Only, Zero};
 use super::SettingsError;
 use super::sources::Sources;
 use super::syntax::{is_negative, parse_duration, parse_size};
@@ -12,7 +12,6 @@ use super::syntax::{is_negative, parse_duration, parse_size};
 /// The value of a key that asks for nothing more than this version does anyway.
 #[derive(Clone, Copy)]
 enum Harmless {
-    Never,
     Empty,
     Zero,
     Negative,
@@ -26,40 +25,6 @@ type Entry = (&'static str, &'static [&'static str], Harmless);
 #[rustfmt::skip]
 const MISSING_FEATURES: &[(&str, &[Entry])] = &[
     ("busy polling", &[("millrace.io.spin", &[], Zero)]),
-    ("access control", &[
-        ("millrace.publish.allow.from", &["PublishAllowFromAddressList"], Empty),
-        ("millrace.access.file", &[], Empty),
-    ]),
-    ("TLS", &[
-        ("millrace.tls.cert", &[], Empty),
-        ("millrace.tls.key", &[], Empty),
-        ("millrace.tls.client.ca", &[], Empty),
-        ("millrace.tls.protocols", &["SslProtocols"], Empty),
-        ("millrace.tls.ciphers.enabled", &["CipherListEnabled"], Empty),
-        ("millrace.tls.ciphers.excluded", &["CipherListExcluded"], Empty),
-        ("eventmesh.tls.keystore", &[], Empty),
-        ("eventmesh.tls.keystore.password", &[], Empty),
-        ("eventmesh.tls.truststore", &[], Empty),
-        ("eventmesh.tls.truststore.password", &[], Empty),
-        ("eventmesh.tls.protocol", &[], Only("TLSv1.3")),
-        ("eventmesh.tls.needClientAuth", &[], Off),
-    ]),
-    ("changing user", &[("millrace.run.as.user", &["RunAsUser"], Empty)]),
-    ("the statistics line", &[("millrace.stats.log.interval", &["Stats.LogInterval"], Never)]),
-    ("auditing", &[
-        ("millrace.audit.access", &["Extension.Audit.Access"], Off),
-        ("millrace.audit.message", &["Extension.Audit.Message"], Off),
-        ("millrace.audit.cache", &["Extension.Audit.Cache"], Off),
-        ("millrace.audit.stats", &["Extension.Audit.Stats"], Off),
-        ("millrace.audit.file", &[], Empty),
-    ]),
-    ("telemetry export", &[
-        ("millrace.otlp.grpc", &["otlp.grpc"], Empty),
-        ("millrace.otlp.http", &["otlp.http"], Empty),
-        ("millrace.traces.topic", &["tracesTopic"], Empty),
-    ]),
-    ("a path prefix", &[("millrace.context.path", &["contextPath"], Empty)]),
-    ("${ENV} replacement", &[("millrace.environment", &["environment"], Empty)]),
     ("lite topics", &[("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000"))]),
     ("clustering", &[
         ("eventmesh.delivery.topology", &[], Only("LOCAL_STICKY_PULL")),
@@ -109,7 +74,6 @@ impl Harmless {
     fn admits(self, value: &str) -> bool {
         let is = |word: &str| value.eq_ignore_ascii_case(word);
         match self {
-            Never => false,
             Empty => value.is_empty(),
             Zero => parse_size(value) == Some(0) || same_duration(value, "0"),
             Negative => is_negative(value),
@@ -120,7 +84,7 @@ impl Harmless {
 
     fn remedy(self) -> String {
         let value = match self {
-            Never | Empty => return "remove the key".to_owned(),
+            Empty => return "remove the key".to_owned(),
             Zero => "0",
             Negative => "-1",
             Off => "false",

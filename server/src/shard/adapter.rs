@@ -53,7 +53,7 @@ impl AdapterLoop {
 impl Service for AdapterLoop {
     fn turn(&mut self, _: &mut Net) -> Next {
         let Self { adapter, wiring, reports, heading_for, .. } = self;
-        let clocks = read_clocks(self.started);
+        let (clocks, _) = read_clocks(self.started);
         let now = clocks.steady;
         adapter.set_time(clocks);
         for mail in wiring.mail() {
@@ -64,7 +64,7 @@ impl Service for AdapterLoop {
                     *heading_for = Some((Milestone::Drained, now.after(FAREWELL_MS)));
                 }
                 Mail::Close => return Next::Stop,
-                Mail::Done(..) | Mail::Connection(..) => {
+                Mail::Done(..) | Mail::Connection(..) | Mail::Verified(..) | Mail::Census(_) => {
                     unreachable!("it has neither logs nor connections")
                 }
             }

@@ -1,18 +1,24 @@
 //! What a shard knows of each connection, and of each request that the core has not yet answered.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use millrace_core::{Conn, ConsumerId, FeedId, Millis, Name, Now, ShardId, Ticket, Topics};
-use millrace_io::{ConnId, Net};
+use millrace_io::{ConnId, Net, Totals};
 use slab::Slab;
 
 use super::http::{Http, Manner};
+use super::session::Session;
+use super::traces::Traces;
 use super::websocket::WebSocket;
-use crate::api::{Failure, Format, Port, Shape, Site, Traffic, Transport};
+use super::wiring::{Mail, Postbox};
+use super::witness::Note;
+use crate::api::{Failure, Format, Port, Shape, Site, Transport};
+use crate::figures::{ShardFigures, Wire};
+use crate::guards::Guards;
 
 /// Credit. A connection with this much unanswered is not read until some is answered.
 const REQUESTS_MAX: usize = 1024;
@@ -34,6 +40,11 @@ pub(super) fn id_of(conn: Conn) -> ConnId {
 
 pub(super) struct Connection {
     pub(super) id: ConnId,
+    pub(super) port: Port,
+    pub(super) peer: SocketAddr,
+    pub(super) opened_at: Millis,
+    pub(super) wire: Wire,
+    pub(super) session: Option<Box<Session>>,
     pub(super) protocol: Protocol,
     /// What its stream or feed is in the core.
     pub(super) attachment: Option<Attachment>,
@@ -79,12 +90,18 @@ impl Connection {
     pub(super) fn has_requests(&self) -> bool {
         self.requests > 0
     }
+
+    pub(super) fn has_feed(&self) -> bool {
+        matches!(self.attachment, Some(Attachment::Feed(_)))
+    }
 }
 
 /// A request that is with the core.
 pub(super) struct Pending {
     pub(super) id: ConnId,
     pub(super) answer_as: AnswerAs,
+    pub(super) began: Instant,
+    pub(super) note: Option<Box<Note>>,
     /// The credit that it holds. A request that only waits for its reply holds none.
     bytes: Option<usize>,
 }
@@ -98,6 +115,7 @@ pub(super) enum AnswerAs {
     },
     /// The head of a feed on these topics.
     Opening {
+        number: u64,
         manner: Manner,
         transport: Transport,
         topics: Topics,
@@ -112,6 +130,18 @@ pub(super) enum AnswerAs {
     Nothing,
 }
 
+impl AnswerAs {
+    pub(super) fn is_for_publish(&self) -> bool {
+        match self {
+            Self::Http { shape, .. } | Self::Multiplexed { shape, .. } => {
+                matches!(shape, Shape::Publish | Shape::Batch { .. })
+            }
+            Self::Published => true,
+            Self::Opening { .. } | Self::Nothing => false,
+        }
+    }
+}
+
 /// Work for the core that comes up while the core is running.
 pub(super) enum FollowUp {
     /// The connection may be able to go on.
@@ -124,8 +154,16 @@ pub(super) enum FollowUp {
 
 pub(super) struct Connections {
     pub(super) site: Arc<Site>,
-    pub(super) traffic: Arc<Traffic>,
+    pub(super) shard: ShardId,
+    pub(super) figures: Arc<ShardFigures>,
+    pub(super) guards: Guards,
+    pub(super) postbox: Postbox,
+    /// For other shards, and this one.
+    pub(super) outgoing: Vec<(ShardId, Mail)>,
+    pub(super) traces: Traces,
     pub(super) now: Millis,
+    pub(super) unix_ms: u64,
+    turn_began: Instant,
     /// The `Date` header, and the Unix second that it is for.
     date: (String, u64),
     pub(super) is_draining: bool,
@@ -141,10 +179,17 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    pub(super) fn new(site: Arc<Site>, shard: ShardId) -> Self {
+    pub(super) fn new(site: Arc<Site>, shard: ShardId, postbox: Postbox) -> Self {
         Self {
-            traffic: Arc::clone(&site.figures.shards[usize::from(shard.0)].traffic),
+            figures: Arc::clone(&site.figures.shards[usize::from(shard.0)]),
+            guards: site.guards.get(),
             site,
+            shard,
+            postbox,
+            outgoing: Vec::new(),
+            traces: Traces::default(),
+            unix_ms: 0,
+            turn_began: Instant::now(),
             now: Millis(0),
             date: (String::new(), u64::MAX),
             is_draining: false,
@@ -157,8 +202,9 @@ impl Connections {
         }
     }
 
-    pub(super) fn set_time(&mut self, now: Now) {
-        self.now = now.steady;
+    pub(super) fn begin_turn(&mut self, now: Now, instant: Instant) {
+        (self.now, self.unix_ms, self.turn_began) = (now.steady, now.unix_ms, instant);
+        self.site.guards.refresh(&mut self.guards);
         let second = now.unix_ms / 1000;
         if second != self.date.1 {
             self.date = (
@@ -168,23 +214,42 @@ impl Connections {
         }
     }
 
+    pub(super) fn end_turn(&self, totals: Totals) {
+        let traffic = &self.figures.traffic;
+        traffic.received_bytes.set(totals.received);
+        traffic.sent_bytes.set(totals.sent);
+        traffic.closed_tls.set(totals.tls_failures);
+        self.figures.turns.observe(self.turn_began.elapsed());
+    }
+
     pub(super) fn date(&self) -> &str {
         &self.date.0
     }
 
     pub(super) fn adopt(&mut self, net: &mut Net, port: Port, stream: TcpStream) {
-        let id = match net.adopt(stream) {
-            Ok(id) => id,
+        let adopt = || {
+            Ok::<_, std::io::Error>((
+                stream.peer_addr()?,
+                net.adopt(stream, self.guards.tls.clone())?,
+            ))
+        };
+        let (peer, id) = match adopt() {
+            Ok(adopted) => adopted,
             Err(error) => {
                 self.site.connections.fetch_sub(1, Ordering::Relaxed);
-                return tracing::warn!(%error, "cannot watch a new connection");
+                return tracing::debug!(%error, "a new connection is gone already");
             }
         };
         let slot = id.slot as usize;
         self.table.resize_with(self.table.len().max(slot + 1), || None);
         self.table[slot] = Some(Connection {
             id,
-            protocol: Protocol::Http(Http::new(port)),
+            port,
+            peer,
+            opened_at: self.now,
+            wire: Wire::Http,
+            session: None,
+            protocol: Protocol::Http(Http::new()),
             attachment: None,
             leftover: Vec::new(),
             buffered: 0,
@@ -194,8 +259,9 @@ impl Connections {
             has_ended: false,
             since: self.now,
         });
-        self.traffic.accepted.add(1);
-        self.traffic.connections.add(1);
+        self.figures.traffic.accepted.add(1);
+        self.figures.traffic.connections.add(1);
+        self.figures.by_wire[Wire::Http as usize].add(1);
     }
 
     pub(super) fn remove(&mut self, id: ConnId) {
@@ -203,13 +269,23 @@ impl Connections {
             self.table[id.slot as usize].take_if(|connection| connection.id == id)
         {
             self.buffered -= connection.buffered;
-            self.traffic.connections.subtract(1);
+            self.figures.traffic.connections.subtract(1);
+            self.figures.by_wire[connection.wire as usize].subtract(1);
             self.site.connections.fetch_sub(1, Ordering::Relaxed);
         }
     }
 
     pub(super) fn get(&mut self, id: ConnId) -> Option<&mut Connection> {
         self.table.get_mut(id.slot as usize)?.as_mut().filter(|connection| connection.id == id)
+    }
+
+    pub(super) fn peek(&self, id: ConnId) -> Option<&Connection> {
+        self.table.get(id.slot as usize)?.as_ref().filter(|connection| connection.id == id)
+    }
+
+    /// One that the caller knows to be open.
+    pub(super) fn connection(&mut self, id: ConnId) -> &mut Connection {
+        self.get(id).expect("the caller found it")
     }
 
     pub(super) fn slots(&self) -> usize {
@@ -221,7 +297,7 @@ impl Connections {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.traffic.connections.get() == 0
+        self.figures.traffic.connections.get() == 0
     }
 
     pub(super) fn has_requests(&self) -> bool {
@@ -241,12 +317,29 @@ impl Connections {
     }
 
     /// Notes a request of so many bytes that is about to go to the core.
-    pub(super) fn issue(&mut self, id: ConnId, bytes: usize, answer_as: AnswerAs) -> Ticket {
+    pub(super) fn issue(
+        &mut self,
+        id: ConnId,
+        bytes: usize,
+        answer_as: AnswerAs,
+        note: Option<Box<Note>>,
+    ) -> Ticket {
         let connection = self.get(id).expect("only an open connection makes requests");
         connection.requests += 1;
         connection.request_bytes += bytes;
         self.request_bytes += bytes;
-        Ticket(self.pending.insert(Pending { id, answer_as, bytes: Some(bytes) }))
+        Ticket(self.pending.insert(Pending {
+            id,
+            answer_as,
+            began: self.turn_began,
+            note,
+            bytes: Some(bytes),
+        }))
+    }
+
+    /// Has a request refused before the turn ends, without the core.
+    pub(super) fn refuse(&mut self, ticket: Ticket, failure: Failure) {
+        self.slow_refusals.push_front((Millis(0), ticket, failure));
     }
 
     /// Gives a request's credit back.

@@ -1,15 +1,17 @@
 //! A connection while it speaks HTTP: requests in, and their responses out in the same order.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 
-use millrace_core::{Millis, Refusal, Request};
+use millrace_core::{Name, Refusal, Request};
 use millrace_io::{ConnId, Net};
 use millrace_proto_http::{Body, Head, HeaderSlots, Response};
 
 use super::connection::{AnswerAs, Attachment, Connections, Protocol, key};
 use super::input::{Input, Stop};
 use super::websocket::{Purpose, WebSocket};
-use crate::api::{self, Action, Failure, Port, Reply, Shape, Transport};
+use crate::api::{self, Action, Failure, Reply, Shape, Target, Transport};
+use crate::figures::Wire;
 
 const SLOW_REFUSAL_MS: u64 = 250;
 
@@ -17,7 +19,6 @@ const SLOW_REFUSAL_MS: u64 = 250;
 const OWED_MAX: usize = 1024;
 
 pub(super) struct Http {
-    port: Port,
     incoming: Option<Box<Incoming>>,
     /// The responses that are owed, in order. Those that are ready wait here for the ones before.
     owed: VecDeque<Option<Vec<u8>>>,
@@ -74,10 +75,10 @@ impl Manner {
             .fold(self.start(out, reply.status, date), |response, (name, value)| {
                 response.header(name, value)
             });
-        let response = match reply.next_after {
-            Some(offset) => response.header("Next-After", itoa::Buffer::new().format(offset)),
-            None => response,
-        };
+        let response = reply
+            .header
+            .iter()
+            .fold(response, |response, (name, value)| response.header(name, value));
         if self.is_head {
             response.head_only(reply.content_type, reply.body.len());
         } else {
@@ -87,9 +88,8 @@ impl Manner {
 }
 
 impl Http {
-    pub(super) fn new(port: Port) -> Self {
+    pub(super) fn new() -> Self {
         Self {
-            port,
             incoming: None,
             owed: VecDeque::new(),
             first_owed: 0,
@@ -128,7 +128,6 @@ impl Connections {
         manner: &Manner,
         reply: &Reply,
     ) {
-        self.traffic.refused.add((reply.status >= 400).into());
         self.send_in_order(net, id, number, |out, date| manner.write(out, reply, date));
     }
 
@@ -198,9 +197,15 @@ impl Connections {
                 self.site.broker.config.event_bytes_max,
             )),
         };
-        let now = self.now;
-        let connection = self.get(id).expect("just found");
-        (connection.protocol, connection.since) = (protocol, now);
+        let wire = match transport {
+            Transport::Sse { .. } => Wire::Sse,
+            Transport::WebSocket { .. } => Wire::WebSocket,
+            Transport::Document { .. } => Wire::Http,
+        };
+        self.figures.by_wire[Wire::Http as usize].subtract(1);
+        self.figures.by_wire[wire as usize].add(1);
+        let (now, connection) = (self.now, self.connection(id));
+        (connection.protocol, connection.wire, connection.since) = (protocol, wire, now);
         self.nudge(id);
     }
 }
@@ -218,10 +223,10 @@ impl Input<'_> {
                 }
                 Flow::Open if has_credit && http.owed.len() < OWED_MAX => {
                     match self.next_request(id, &mut rest) {
-                        Ok(true) => {}
-                        Ok(false) => break Stop::Starved,
+                        Ok(None) => {}
+                        Ok(Some(stop)) => break stop,
                         Err(failure) => {
-                            self.connections.traffic.closed_invalid.add(1);
+                            self.connections.figures.traffic.closed_invalid.add(1);
                             self.fail_http(id, failure);
                         }
                     }
@@ -241,38 +246,49 @@ impl Input<'_> {
         (bytes.len() - rest.len(), stop)
     }
 
-    /// Returns whether a whole request has arrived, and been started.
-    fn next_request(&mut self, id: ConnId, input: &mut &[u8]) -> Result<bool, Failure> {
-        let http = self.connections.http(id).expect("the caller found it");
-        let port = http.port;
-        if let Some(mut incoming) = http.incoming.take() {
+    /// Starts the next request, or says why it cannot.
+    fn next_request(&mut self, id: ConnId, input: &mut &[u8]) -> Result<Option<Stop>, Failure> {
+        let port = self.connections.connection(id).port;
+        if let Some(mut incoming) =
+            self.connections.http(id).expect("the caller found it").incoming.take()
+        {
             let Some(body) =
                 incoming.body.decode(input).map_err(|error| explain(error, incoming.limit_name))?
             else {
                 self.await_more(id, Some(incoming));
-                return Ok(false);
+                return Ok(Some(Stop::Starved));
             };
             let mut slots = HeaderSlots::new();
             let head =
                 Head::parse(&mut &incoming.head[..], &mut slots)?.expect("it was whole before");
-            self.handle(id, port, &head, &body);
-            return Ok(true);
+            // Only a head that passed the gate gets to send its body.
+            self.handle(id, Target::of(&self.connections.site, port, &head), Ok(()), Some(&body));
+            return Ok(None);
         }
         if input.is_empty() {
-            return Ok(false);
+            return Ok(Some(Stop::Starved));
         }
         let (start, mut slots) = (*input, HeaderSlots::new());
         let Some(head) = Head::parse(input, &mut slots)? else {
             self.await_more(id, None);
-            return Ok(false);
+            return Ok(Some(Stop::Starved));
         };
-        let head_bytes = &start[..start.len() - input.len()];
-        let (bytes_max, limit_name) = api::body_bytes_max(&self.connections.site, port, &head);
-        let mut decoder =
-            Body::new(head.framing, bytes_max).map_err(|error| explain(error, limit_name))?;
-        if let Some(body) = decoder.decode(input).map_err(|error| explain(error, limit_name))? {
-            self.handle(id, port, &head, &body);
-            return Ok(true);
+        let (head_bytes, target) =
+            (&start[..start.len() - input.len()], Target::of(&self.connections.site, port, &head));
+        let Poll::Ready(verdict) = self.connections.authenticate(self.net, id, target) else {
+            *input = start;
+            return Ok(Some(Stop::Held));
+        };
+        let (bytes_max, limit_name) = target.body_bytes_max(&self.connections.site);
+        let too_large = |error| {
+            self.connections.figures.traffic.publishes_refused.add(target.is_publish().into());
+            explain(error, limit_name)
+        };
+        let mut decoder = Body::new(head.framing, bytes_max).map_err(too_large)?;
+        let body = decoder.decode(input).map_err(too_large)?;
+        if body.is_some() || verdict.is_err() {
+            self.handle(id, target, verdict, body.as_deref());
+            return Ok(None);
         }
         self.await_more(
             id,
@@ -283,7 +299,7 @@ impl Input<'_> {
             self.connections
                 .send_in_order(self.net, id, number, |out, _| Response::new(out, 100).finish());
         }
-        Ok(false)
+        Ok(Some(Stop::Starved))
     }
 
     fn await_more(&mut self, id: ConnId, incoming: Option<Box<Incoming>>) {
@@ -296,22 +312,32 @@ impl Input<'_> {
         }
     }
 
-    fn handle(&mut self, id: ConnId, port: Port, head: &Head<'_>, body: &[u8]) {
-        let Connections { site, traffic, is_draining, .. } = &*self.connections;
-        traffic.requests.add(1);
+    /// A request that is refused before its body has come is the connection's last.
+    fn handle(
+        &mut self,
+        id: ConnId,
+        target: Target<'_>,
+        verdict: Result<(), Failure>,
+        body: Option<&[u8]>,
+    ) {
+        let (Connections { site, figures, is_draining, .. }, Target { port, head, .. }) =
+            (&*self.connections, target);
+        let (is_last, body) =
+            (*is_draining || !head.keep_alive || body.is_none(), body.unwrap_or_default());
+        figures.traffic.requests.add(1);
         let manner = Manner {
-            connection: if *is_draining || !head.keep_alive {
-                CLOSE
-            } else {
-                head.http10.then_some("keep-alive")
-            },
+            connection: if is_last { CLOSE } else { head.http10.then_some("keep-alive") },
             is_head: head.method == "HEAD",
             origin: api::allowed_origin(site, port, head).map(Box::from),
         };
         let action = match is_draining {
-            true => Action::Respond(Failure::from(Refusal::draining()).into()),
-            false => api::route(site, port, head, body, self.parser),
+            true => Action::Refuse(Refusal::draining().into()),
+            false => api::route(site, target, verdict, body, self.parser),
         };
+        figures
+            .traffic
+            .publishes_refused
+            .add((target.is_publish() && matches!(action, Action::Refuse(_))).into());
         let http = self.connections.http(id).expect("the caller found it");
         http.is_mid_request = false;
         if runs_alone(&action) && !http.owed.is_empty() {
@@ -323,6 +349,19 @@ impl Input<'_> {
 
     fn start(&mut self, id: ConnId, action: Action, manner: Manner, bytes: usize) {
         let (connections, conn) = (&mut *self.connections, key(id));
+        let mut check_client = |client: &Name| {
+            self.core.check_client(&connections.connection(id).caller(), client.clone())
+        };
+        let action = match &action {
+            Action::Poll { client, .. } => {
+                check_client(client).err().map(|it| Action::RefuseSlowly(it.into()))
+            }
+            Action::Stream { client, .. } => {
+                check_client(client).err().map(|it| Action::Refuse(it.into()))
+            }
+            _ => None,
+        }
+        .unwrap_or(action);
         let http = connections.http(id).expect("the caller found it");
         http.flow = match manner.connection {
             CLOSE => Flow::Last,
@@ -334,39 +373,57 @@ impl Input<'_> {
             Action::Respond(reply) => {
                 return connections.respond(self.net, id, number, &manner, &reply);
             }
+            Action::Refuse(failure) => {
+                connections.witness_refusal(id, &failure);
+                return connections.respond(self.net, id, number, &manner, &failure.into());
+            }
             Action::Request(request, shape) => {
-                return self.core.request(
-                    connections.issue(id, bytes, AnswerAs::Http { number, manner, shape }),
-                    request,
-                );
+                return self.submit(id, bytes, AnswerAs::Http { number, manner, shape }, request);
             }
             Action::RefuseSlowly(failure) => {
                 let ticket = connections.issue(
                     id,
                     0,
                     AnswerAs::Http { number, manner, shape: Shape::Plain },
+                    None,
                 );
-                return connections.slow_refusals.push_back((
-                    Millis(connections.now.0 + SLOW_REFUSAL_MS),
-                    ticket,
-                    failure,
-                ));
+                let due = connections.now.after(SLOW_REFUSAL_MS);
+                return connections.slow_refusals.push_back((due, ticket, failure));
+            }
+            Action::Census { from, max } => {
+                let ticket = connections.issue(
+                    id,
+                    0,
+                    AnswerAs::Http { number, manner, shape: Shape::Plain },
+                    None,
+                );
+                return self.start_census(ticket, from, max);
             }
             Action::Poll { client, max, timeout_ms } => {
                 self.net.shape(id, false);
-                let ticket =
-                    connections.issue(id, 0, AnswerAs::Http { number, manner, shape: Shape::Poll });
-                Attachment::Consumer(self.core.poll(ticket, conn, client, max, timeout_ms))
+                let ticket = connections.issue(
+                    id,
+                    0,
+                    AnswerAs::Http { number, manner, shape: Shape::Poll },
+                    None,
+                );
+                let caller = connections.connection(id).caller();
+                Attachment::Consumer(self.core.poll(ticket, conn, &caller, client, max, timeout_ms))
             }
             Action::Stream { client, transport } => {
                 connections.open_stream(self.net, id, &manner, &transport, Purpose::Stream);
-                Attachment::Consumer(self.core.open_stream(conn, transport.format(), client))
+                let caller = connections.connection(id).caller();
+                Attachment::Consumer(self.core.open_stream(
+                    conn,
+                    transport.format(),
+                    &caller,
+                    client,
+                ))
             }
             Action::Feed { request, transport } => {
                 let (format, topics) = (transport.format(), request.topics.clone());
-                let ticket =
-                    connections.issue(id, 0, AnswerAs::Opening { manner, transport, topics });
-                Attachment::Feed(self.open_feed(id, ticket, format, *request))
+                let answer_as = AnswerAs::Opening { number, manner, transport, topics };
+                Attachment::Feed(self.open_feed(id, 0, answer_as, format, *request))
             }
             Action::Multiplex(transport) => {
                 return connections.open_stream(
@@ -389,7 +446,7 @@ impl Input<'_> {
             (http.incoming, http.is_mid_request) = (None, false);
             self.start(
                 id,
-                Action::Respond(failure.into()),
+                Action::Refuse(failure),
                 Manner { connection: CLOSE, ..Manner::default() },
                 0,
             );
@@ -399,9 +456,12 @@ impl Input<'_> {
 
 fn runs_alone(action: &Action) -> bool {
     match action {
-        Action::Respond(_) => false,
+        Action::Respond(_) | Action::Refuse(_) => false,
         Action::Request(request, _) => {
-            matches!(request, Request::Ask { .. } | Request::BrowseLetters { .. })
+            matches!(
+                request,
+                Request::Ask { .. } | Request::BrowseLetters { .. } | Request::List(_)
+            )
         }
         _ => true,
     }

@@ -2,11 +2,11 @@
 
 use std::mem;
 
-use millrace_core::{FeedId, FeedRequest, Parser, Shard, Ticket};
+use millrace_core::{FeedId, FeedRequest, Parser, Request, Shard};
 use millrace_io::{ConnId, Net, Received};
 
-use super::connection::{Attachment, Connections, FollowUp, Protocol, key};
-use crate::api::{Failure, Format};
+use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, key};
+use crate::api::{Failure, Format, Port};
 
 /// A connection that is held goes on being read up to this, so that its hanging up is noticed.
 const LEFTOVER_BYTES_MAX: usize = 128 << 10;
@@ -92,7 +92,7 @@ impl Input<'_> {
         if buffered > before.max(SMALL_BUFFER_BYTES)
             && self.connections.buffered > SHARD_BUFFERED_BYTES_MAX
         {
-            self.connections.traffic.closed_overloaded.add(1);
+            self.connections.figures.traffic.closed_overloaded.add(1);
             self.fail(id, Failure::overloaded("the broker holds too many incomplete requests"));
         } else if has_ended || is_draining {
             self.wind_down(id, stop);
@@ -178,7 +178,7 @@ impl Input<'_> {
         let Some(connection) = self.connections.get(id) else { return false };
         let multiplexed = match mem::replace(&mut connection.protocol, Protocol::Closing) {
             Protocol::Closing => return false,
-            Protocol::WebSocket(websocket) => websocket.into_attachments(),
+            Protocol::WebSocket(websocket) => websocket.attachments(),
             Protocol::Http(_) | Protocol::Streaming(_) => Vec::new(),
         };
         connection.since = now;
@@ -191,17 +191,63 @@ impl Input<'_> {
         true
     }
 
+    /// The one way from a connection to the core for a request.
+    pub(super) fn submit(
+        &mut self,
+        id: ConnId,
+        bytes: usize,
+        answer_as: AnswerAs,
+        request: Request,
+    ) {
+        let (verdict, note) =
+            (self.check_events(id, &request), self.connections.note_request(id, &request));
+        let ticket = self.connections.issue(id, bytes, answer_as, note);
+        match verdict {
+            Ok(()) => self.core.request(ticket, &self.connections.connection(id).caller(), request),
+            Err(failure) => self.connections.refuse(ticket, failure),
+        }
+    }
+
+    /// What only the server can judge of a publish: where it comes from, and its signature.
+    fn check_events(&self, id: ConnId, request: &Request) -> Result<(), Failure> {
+        let connection = self.connections.peek(id).filter(|it| it.port == Port::Traffic);
+        let Some(((_, events), connection)) = request.events().zip(connection) else {
+            return Ok(());
+        };
+        let (allowed, address) = (
+            &self.connections.site.settings.publish_allow_from,
+            connection.peer.ip().to_canonical(),
+        );
+        if !allowed.is_empty() && !allowed.iter().any(|block| block.contains(&address)) {
+            return Err(Failure::new(
+                403,
+                "address_not_allowed",
+                format!("{address} is not in millrace.publish.allow.from"),
+            ));
+        }
+        self.connections.guards.policy.iter().try_for_each(|policy| policy.check_signatures(events))
+    }
+
     pub(super) fn open_feed(
         &mut self,
         id: ConnId,
-        ticket: Ticket,
+        bytes: usize,
+        answer_as: AnswerAs,
         format: Format,
         request: FeedRequest,
     ) -> FeedId {
         if request.conflates() {
             self.net.keep_fresh(id);
         }
-        self.core.open_feed(ticket, key(id), format, request)
+        let ticket =
+            self.connections.issue(id, bytes, answer_as, self.connections.note_feed(&request));
+        self.core.open_feed(
+            ticket,
+            key(id),
+            format,
+            &self.connections.connection(id).caller(),
+            request,
+        )
     }
 
     pub(super) fn drain(&mut self) {

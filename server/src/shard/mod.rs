@@ -7,13 +7,17 @@
 //! Nothing in a turn blocks, and each part has a budget.
 
 mod adapter;
+mod census;
 mod connection;
 mod http;
 mod input;
 mod output;
+mod session;
 mod sweep;
+mod traces;
 mod websocket;
 mod wiring;
+mod witness;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -69,7 +73,7 @@ impl ShardLoop {
         Self {
             core,
             sweep: Sweep::new(&site.settings),
-            connections: Connections::new(site, wiring.shard()),
+            connections: Connections::new(site, wiring.shard(), wiring.postbox()),
             wiring,
             encodings: Encodings::default(),
             parser: Parser::default(),
@@ -80,9 +84,9 @@ impl ShardLoop {
     }
 
     fn read_clocks(&mut self) -> Millis {
-        let now = read_clocks(self.started);
+        let (now, instant) = read_clocks(self.started);
         self.core.set_time(now);
-        self.connections.set_time(now);
+        self.connections.begin_turn(now, instant);
         now.steady
     }
 
@@ -94,6 +98,8 @@ impl ShardLoop {
                 Mail::Messages(messages) => input.core.receive(messages),
                 Mail::Done(log, done) => input.core.complete(log, done),
                 Mail::Connection(port, stream) => input.connections.adopt(input.net, port, stream),
+                Mail::Verified(id, is_right) => input.on_verified(id, is_right),
+                Mail::Census(census) => input.on_census(*census),
                 Mail::Drain => {
                     *phase = Phase::Draining { since: now };
                     input.drain();
@@ -154,11 +160,13 @@ impl Service for ShardLoop {
             connections: &mut self.connections,
             parser: &mut self.parser,
         };
-        let followed_up = input.follow_up();
+        let followed_up = input.follow_up() | input.publish_traces();
 
         // Other threads start on their share while this one sends.
-        let all_passed_on = self.wiring.pass_on(&mut self.core);
+        let all_passed_on =
+            self.wiring.pass_on(&mut self.core) & self.wiring.post(&mut self.connections.outgoing);
         net.flush();
+        self.connections.end_turn(net.totals());
 
         let retry_due = (!all_passed_on).then_some(Millis(now.0 + 1));
         let due = [refusal_due, retry_due]
@@ -176,7 +184,16 @@ impl Service for ShardLoop {
     }
 }
 
-fn read_clocks(started: Instant) -> Now {
-    let unix = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    Now { steady: Millis(started.elapsed().as_millis() as u64), unix_ms: unix.as_millis() as u64 }
+fn read_clocks(started: Instant) -> (Now, Instant) {
+    let (instant, unix) = (
+        Instant::now(),
+        SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
+    );
+    (
+        Now {
+            steady: Millis((instant - started).as_millis() as u64),
+            unix_ms: unix.as_millis() as u64,
+        },
+        instant,
+    )
 }

@@ -5,8 +5,10 @@ use millrace_core::{Answer, Conn, Delivery, FeedNotice, Millis, Outlet, Refusal,
 use millrace_io::{ConnId, Net, Shared};
 
 use super::connection::{AnswerAs, Connections, Pending, Protocol, id_of};
+use super::traces;
 use super::websocket::Purpose;
 use crate::api::{self, Failure, Format, Shape};
+use crate::audit::Trail;
 
 pub(super) struct Output<'a> {
     pub(super) net: &'a mut Net,
@@ -36,7 +38,9 @@ impl Output<'_> {
 
     fn conclude(&mut self, ticket: Ticket, answer: Result<Answer, Failure>) {
         let Self { net, connections, .. } = self;
-        let Pending { id, answer_as, .. } = connections.redeem(ticket);
+        let mut pending = connections.redeem(ticket);
+        connections.witness_answer(&mut pending, &answer);
+        let Pending { id, answer_as, .. } = pending;
         match answer_as {
             AnswerAs::Http { number, manner, shape } => {
                 connections.respond(
@@ -47,16 +51,21 @@ impl Output<'_> {
                     &api::http_answer(&connections.site, &shape, answer),
                 );
             }
-            AnswerAs::Opening { manner, transport, topics } => {
-                connections.open_stream(net, id, &manner, &transport, Purpose::Feed(topics))
-            }
+            AnswerAs::Opening { number, manner, transport, topics } => match answer {
+                Ok(_) => {
+                    connections.open_stream(net, id, &manner, &transport, Purpose::Feed(topics))
+                }
+                Err(failure) => connections.respond(net, id, number, &manner, &failure.into()),
+            },
             AnswerAs::Multiplexed { id: request_id, shape, then } => {
-                connections.traffic.refused.add(answer.is_err().into());
                 connections
                     .follow_ups
                     .extend(then.filter(|_| answer.is_ok()).map(|follow_up| (id, follow_up)));
                 if let Some(state) = connections.multiplexed(id) {
                     let is_sent = request_id.is_some() || answer.is_err();
+                    if let (Shape::Plain, Some(feed), Err(_)) = (&shape, request_id, &answer) {
+                        state.feeds.remove(&feed);
+                    }
                     state.asking -= usize::from(matches!(shape, Shape::Ask));
                     net.write(id, |out| {
                         api::ws_answer(out, &connections.site, request_id, &shape, answer)
@@ -68,7 +77,6 @@ impl Output<'_> {
             }
             AnswerAs::Published => {
                 if let Err(failure) = answer {
-                    connections.traffic.refused.add(1);
                     self.end_with(id, Format::WebSocket, &failure);
                 }
             }
@@ -95,7 +103,10 @@ impl Output<'_> {
 
 impl Outlet<Format> for Output<'_> {
     fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
-        self.conclude(ticket, answer.map_err(Failure::from));
+        match ticket {
+            traces::TICKET => self.connections.on_traces_answered(answer.is_ok()),
+            _ => self.conclude(ticket, answer.map_err(Failure::from)),
+        }
     }
 
     fn stored(&mut self, ticket: Ticket) {
@@ -111,6 +122,10 @@ impl Outlet<Format> for Output<'_> {
     }
 
     fn deliver(&mut self, conn: Conn, format: Format, deliveries: Result<&[Delivery], Refusal>) {
+        match &deliveries {
+            Ok(deliveries) => self.connections.witness_deliveries(id_of(conn), deliveries),
+            Err(refusal) => self.connections.witness_refusal(id_of(conn), &refusal.clone().into()),
+        }
         match (deliveries, format) {
             (Ok(deliveries), _) => {
                 self.net.write(id_of(conn), |out| format.write_deliveries(out, deliveries))
@@ -142,6 +157,18 @@ impl Outlet<Format> for Output<'_> {
 
     fn notice(&mut self, conn: Conn, format: Format, notice: FeedNotice) {
         let (id, mut is_over) = (id_of(conn), false);
+        match &notice {
+            FeedNotice::Ended(refusal) => {
+                self.connections.witness_refusal(id, &refusal.clone().into())
+            }
+            FeedNotice::Resync(reason) => self.connections.audit(
+                Trail::Cache,
+                id,
+                "resync",
+                || serde_json::json!({"reason": reason.name()}),
+            ),
+            _ => {}
+        }
         let format = self.advance(id, format);
         self.net.write(id, |out| is_over = format.write_feed_notice(out, notice));
         match format {

@@ -1,4 +1,4 @@
-//! Timeouts and keep-alives. None needs to be exact, so instead of a timer for each connection, the
+//! Timeouts, keep-alives and changed rights. None needs to be exact, so instead of a timer for each connection, the
 //! shard walks over all of them about once a second, a slice at a time.
 
 use std::time::Duration;
@@ -54,6 +54,7 @@ impl Sweep {
         for _ in 0..slots.div_ceil(self.steps_per_round) {
             self.next_slot = (self.next_slot + 1) % slots;
             if let Some(id) = input.connections.id_in(self.next_slot) {
+                input.review(id);
                 check(input, id, now);
             }
         }
@@ -69,7 +70,7 @@ fn check(input: &mut Input<'_>, id: ConnId, now: Millis) {
         // Its other waits begin when it has read what it was sent.
         connection.since = now;
         if since.elapsed() >= stall_timeout {
-            input.connections.traffic.closed_stalled.add(1);
+            input.connections.figures.traffic.closed_stalled.add(1);
             input.close(id);
         }
         return;
@@ -81,13 +82,13 @@ fn check(input: &mut Input<'_>, id: ConnId, now: Millis) {
                 >= http_request_timeout
                     + Duration::from_millis((http.buffered() / SLOWEST_BYTES_PER_MS) as u64)
             {
-                input.connections.traffic.closed_timeout.add(1);
+                input.connections.figures.traffic.closed_timeout.add(1);
                 let message = "the request did not arrive within millrace.http.request.timeout";
                 input.fail(id, Failure::new(408, "request_timeout", message));
             }
         }
         Protocol::Http(http) if !http.owes_answers() && waited >= http_idle_timeout => {
-            input.connections.traffic.closed_timeout.add(1);
+            input.connections.figures.traffic.closed_timeout.add(1);
             input.close(id);
         }
         Protocol::Closing if waited >= LINGER => input.close(id),

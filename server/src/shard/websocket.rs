@@ -9,7 +9,6 @@ use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, k
 use super::input::{Input, Stop};
 use crate::api::{self, Failure, Format, Op, Shape};
 
-const FEEDS_MAX: usize = 20_000;
 const CLIENT_IDS_MAX: usize = 1024;
 const REQUESTS_WAITING_MAX: usize = 1024;
 
@@ -50,10 +49,14 @@ impl WebSocket {
         self.decoder.buffered()
     }
 
-    pub(super) fn into_attachments(self) -> Vec<Attachment> {
-        let Purpose::Multiplexed(state) = self.purpose else { return Vec::new() };
-        let feeds = state.feeds.into_values().map(Attachment::Feed);
-        feeds.chain(state.streams.into_values().map(Attachment::Consumer)).collect()
+    pub(super) fn attachments(&self) -> Vec<Attachment> {
+        let Purpose::Multiplexed(state) = &self.purpose else { return Vec::new() };
+        let feeds = state.feeds.values().copied().map(Attachment::Feed);
+        feeds.chain(state.streams.values().copied().map(Attachment::Consumer)).collect()
+    }
+
+    pub(super) fn feeds(&self) -> usize {
+        if let Purpose::Multiplexed(state) = &self.purpose { state.feeds.len() } else { 0 }
     }
 }
 
@@ -77,6 +80,7 @@ impl Input<'_> {
     /// Returns how many bytes it used.
     pub(super) fn parse_websocket(&mut self, id: ConnId, mut bytes: &mut [u8]) -> (usize, Stop) {
         let len = bytes.len();
+        self.review(id);
         let stop = loop {
             let may_go_on = bytes.is_empty()
                 || (!self.connections.is_draining && self.connections.has_credit(self.net, id));
@@ -97,7 +101,7 @@ impl Input<'_> {
                     self.close_websocket(id, code.unwrap_or(NORMAL), "")
                 }
                 Err(error) => {
-                    self.connections.traffic.closed_invalid.add(1);
+                    self.connections.figures.traffic.closed_invalid.add(1);
                     self.close_websocket(id, error.close_code(), &error.to_string());
                 }
             }
@@ -114,7 +118,7 @@ impl Input<'_> {
         const PROBLEM: &str = "messages must be text, not binary";
         match self.connections.websocket(id).expect("the caller found it").purpose {
             Purpose::Feed(_) => self.close_websocket(id, UNSUPPORTED_DATA, PROBLEM),
-            Purpose::Stream => self.connections.traffic.ignored.add(1),
+            Purpose::Stream => self.connections.figures.traffic.ignored.add(1),
             Purpose::Multiplexed(_) => {
                 self.answer_now(id, None, Err(Refusal::parameter(PROBLEM).into()))
             }
@@ -122,7 +126,7 @@ impl Input<'_> {
     }
 
     fn on_text(&mut self, id: ConnId, text: &str) {
-        self.connections.traffic.requests.add(1);
+        self.connections.figures.traffic.requests.add(1);
         let event_bytes_max = self.connections.site.broker.config.event_bytes_max;
         let (request, answer_as) =
             match &self.connections.websocket(id).expect("the caller found it").purpose {
@@ -130,18 +134,25 @@ impl Input<'_> {
                     match api::feed_message(self.parser, text, topic, event_bytes_max) {
                         Ok((request, _)) => (request, AnswerAs::Published),
                         Err(refusal) => {
-                            self.connections.traffic.refused.add(1);
-                            return self.fail(id, refusal.into());
+                            let failure = refusal.into();
+                            self.connections.figures.traffic.publishes_refused.add(1);
+                            self.connections.witness_refusal(id, &failure);
+                            return self.fail(id, failure);
                         }
                     }
                 }
                 Purpose::Stream => match api::stream_message(self.parser, text) {
                     Some((request, _)) => (request, AnswerAs::Nothing),
-                    None => return self.connections.traffic.ignored.add(1),
+                    None => return self.connections.figures.traffic.ignored.add(1),
                 },
                 Purpose::Multiplexed(_) => {
                     let (request_id, op) =
                         api::multiplexed_message(self.parser, text, event_bytes_max);
+                    let is_bad_event = matches!(
+                        op,
+                        Err(Refusal { code: Code::InvalidEvent | Code::TooLarge, .. })
+                    );
+                    self.connections.figures.traffic.publishes_refused.add(is_bad_event.into());
                     if let Err(failure) = op
                         .map_err(Failure::from)
                         .and_then(|op| self.on_op(id, request_id, op, text.len()))
@@ -151,7 +162,7 @@ impl Input<'_> {
                     return;
                 }
             };
-        self.core.request(self.connections.issue(id, text.len(), answer_as), request);
+        self.submit(id, text.len(), answer_as, request);
     }
 
     fn on_op(
@@ -161,6 +172,7 @@ impl Input<'_> {
         op: Op,
         bytes: usize,
     ) -> Result<(), Failure> {
+        let feeds_max = self.connections.site.settings.connection_feeds_max;
         let state = self.connections.multiplexed(id).expect("the caller found it");
         match op {
             Op::Request(request, shape) => {
@@ -185,17 +197,15 @@ impl Input<'_> {
                     }
                     _ => None,
                 };
-                self.core.request(
-                    self.connections.issue(
-                        id,
-                        bytes,
-                        AnswerAs::Multiplexed { id: request_id, shape, then },
-                    ),
+                self.submit(
+                    id,
+                    bytes,
+                    AnswerAs::Multiplexed { id: request_id, shape, then },
                     request,
                 );
             }
             Op::Feed { id: feed, request } => {
-                check_limit(state.feeds.len(), FEEDS_MAX, "feeds")?;
+                check_limit(state.feeds.len(), feeds_max, "feeds (millrace.connection.feeds.max)")?;
                 if state.feeds.contains_key(&feed) {
                     return Err(Refusal::new(
                         Code::Conflict,
@@ -203,14 +213,16 @@ impl Input<'_> {
                     )
                     .into());
                 }
-                let ticket = self.connections.issue(
-                    id,
-                    bytes,
-                    AnswerAs::Multiplexed { id: request_id, shape: Shape::Plain, then: None },
-                );
-                let opened = self.open_feed(id, ticket, Format::Multiplexed { feed }, *request);
+                let answer_as =
+                    AnswerAs::Multiplexed { id: request_id, shape: Shape::Plain, then: None };
+                let opened =
+                    self.open_feed(id, bytes, answer_as, Format::Multiplexed { feed }, *request);
                 self.net.shape(id, true);
                 self.connections.multiplexed(id).expect("just found").feeds.insert(feed, opened);
+            }
+            Op::Auth { token } => {
+                self.swap_token(id, &token)?;
+                self.answer_now(id, request_id, Ok(Answer::Count(1)));
             }
             Op::Cancel { feed } => {
                 let open = state.feeds.remove(&feed).ok_or_else(|| {
@@ -224,7 +236,11 @@ impl Input<'_> {
     }
 
     fn answer_now(&mut self, id: ConnId, request_id: Option<i64>, answer: Result<Answer, Failure>) {
-        self.connections.traffic.refused.add(answer.is_err().into());
+        answer
+            .as_ref()
+            .err()
+            .into_iter()
+            .for_each(|failure| self.connections.witness_refusal(id, failure));
         self.net.write(id, |out| {
             api::ws_answer(out, &self.connections.site, request_id, &Shape::Plain, answer)
         });
@@ -232,10 +248,16 @@ impl Input<'_> {
     }
 
     pub(super) fn open_multiplexed_stream(&mut self, id: ConnId, client: Name) {
-        if let Some(state) = self.connections.multiplexed(id) {
+        let caller = self.connections.peek(id).map(|it| it.caller());
+        if let Some((state, caller)) = self.connections.multiplexed(id).zip(caller) {
             // A delivery names no feed, so the number is never used.
             let open = |client: &Name| {
-                self.core.open_stream(key(id), Format::Multiplexed { feed: 0 }, client.clone())
+                self.core.open_stream(
+                    key(id),
+                    Format::Multiplexed { feed: 0 },
+                    &caller,
+                    client.clone(),
+                )
             };
             state.streams.entry(client).or_insert_with_key(open);
             self.net.shape(id, true);

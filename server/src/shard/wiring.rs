@@ -4,13 +4,16 @@
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 use std::{io, mem};
 
 use millrace_core::{LogId, Message, Shard, ShardId};
-use millrace_io::{Mailbox, Worker};
+use millrace_io::{ConnId, Mailbox, Worker};
 use millrace_wal::{Done, Job, Lane};
 
+use super::census::Census;
 use crate::api::Port;
+use crate::figures::Histogram;
 
 const JOBS_QUEUED_MAX: usize = 64;
 
@@ -19,11 +22,17 @@ pub(crate) enum Mail {
     Messages(Vec<Message>),
     Done(LogId, Done),
     Connection(Port, TcpStream),
+    /// Whether a connection's password is right.
+    Verified(ConnId, bool),
+    Census(Box<Census>),
     /// Finish what is under way, and take nothing new.
     Drain,
     /// Sync the logs, and stop.
     Close,
 }
+
+/// Lets a thread that may wait post to one shard.
+pub(super) type Postbox = Arc<dyn Fn(Mail) + Send + Sync>;
 
 /// What a shard tells the main thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,13 +61,17 @@ impl Wiring {
         shard: ShardId,
         mailboxes: &Arc<[Mailbox<Mail>]>,
         logs: impl Iterator<Item = LogId>,
+        syncs: &Arc<[Histogram]>,
         milestones: mpsc::Sender<anyhow::Result<Milestone>>,
     ) -> io::Result<Self> {
         let helper = |log: LogId, lane: Lane| {
             let (name, mailboxes) =
                 (format!("{lane:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
+            let syncs = (lane == Lane::Sync).then(|| Arc::clone(syncs));
             let work = move |job: Job| {
-                mailboxes[usize::from(shard.0)].post_patiently(Mail::Done(log, job.run()))
+                let (began, done) = (Instant::now(), job.run());
+                syncs.iter().for_each(|syncs| syncs[usize::from(log.0)].observe(began.elapsed()));
+                mailboxes[usize::from(shard.0)].post_patiently(Mail::Done(log, done))
             };
             Ok(Helper {
                 worker: Worker::spawn(name, JOBS_QUEUED_MAX, work)?,
@@ -106,6 +119,20 @@ impl Wiring {
     pub(super) fn ringer(&self) -> impl Fn() + Send + Sync + use<> {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
         move || mailboxes[index].bell().ring()
+    }
+
+    pub(super) fn postbox(&self) -> Postbox {
+        let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
+        Arc::new(move |mail| mailboxes[index].post_patiently(mail))
+    }
+
+    /// Leaves what a full queue did not take, and then returns false.
+    pub(super) fn post(&self, letters: &mut Vec<(ShardId, Mail)>) -> bool {
+        for (to, mail) in mem::take(letters) {
+            letters
+                .extend(self.mailboxes[usize::from(to.0)].post(mail).err().map(|mail| (to, mail)));
+        }
+        letters.is_empty()
     }
 
     /// Hands on the core's jobs and messages. Returns false if a queue was full.

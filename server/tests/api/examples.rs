@@ -100,3 +100,8 @@ fn the_subscriptions_page_shows_what_happens() {
 fn the_feeds_page_shows_what_happens() {
     run_page("docs/feeds.md");
 }
+
+#[test]
+fn the_operations_page_shows_what_happens() {
+    run_page("docs/operations.md");
+}

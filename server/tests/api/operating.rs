@@ -191,3 +191,11 @@ fn sighup_leaves_it_running_and_sigint_stops_it_cleanly() {
     broker.process.signal(Signal::INT);
     assert_eq!(broker.process.wait().code, Some(0));
 }
+
+#[test]
+fn a_pattern_counts_as_one_subscription_and_as_no_topic() {
+    let broker = broker!("millrace.shards=2");
+    broker.subscribe("c", "fx/*", "BROADCAST");
+    broker.await_metric("millrace_subscriptions", 1);
+    assert_eq!(broker.metric("millrace_topics"), 0);
+}

@@ -163,7 +163,12 @@ fn a_feed_that_is_cancelled_while_behind_leaves_the_others_going() {
     for id in [1, 7] {
         socket.send(json!({"op": "feed", "id": id, "topic": FX, "snapshot": true}));
     }
-    while socket.json()["op"] != "event" {}
+    let (mut answers, mut events) = (0, 0);
+    while answers < 2 || events == 0 {
+        let message = socket.json();
+        answers += usize::from(message["op"] == "ok");
+        events += usize::from(message["op"] == "event");
+    }
     socket.send(json!({"op": "cancel", "id": 2, "feed": 1}));
     while socket.json()["id"] != 2 {}
     let (events, _) = Reader::Multiplexed(socket).until("live");

@@ -1,7 +1,7 @@
 //! Follows a feed. It stalls, hangs up, and comes back with its cursor or begins anew.
 
 use fastrand::Rng;
-use millrace_core::{Answer, Conn, FeedId, FeedNotice, FeedRequest, Preface};
+use millrace_core::{Answer, Caller, Conn, FeedId, FeedNotice, FeedRequest, Preface};
 
 use super::{Client, Context, Phase};
 use crate::coverage::Seen;
@@ -72,7 +72,7 @@ impl Feed {
         let (conn, ticket) = (cx.connect(), cx.process.wire.ticket(cx.id));
         cx.process.wire.connection(conn).pages_max = logs.len();
         let is_preface_only = request.preface_only;
-        let id = cx.process.shard_of(conn).open_feed(ticket, conn, (), request);
+        let id = cx.process.shard_of(conn).open_feed(ticket, conn, (), &Caller::default(), request);
         self.open = Some(Open { conn, id, is_preface_only });
     }
 

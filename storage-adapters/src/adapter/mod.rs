@@ -8,8 +8,8 @@ mod writes;
 use std::sync::Arc;
 
 use millrace_core::{
-    Answer, Conn, Delivery, Errand, FeedNotice, Millis, Name, Now, Outlet, Refusal, Run, Shard,
-    Ticket, Topics,
+    Answer, Caller, Conn, Delivery, Errand, FeedNotice, Millis, Name, Now, Outlet, Refusal,
+    Request, Run, Shard, Ticket, Topics,
 };
 
 use self::tails::Tails;
@@ -55,6 +55,12 @@ struct Link {
     fault: Option<Fault>,
 }
 
+impl Link {
+    fn request(&mut self, ticket: Ticket, request: Request) {
+        self.core.request(ticket, &Caller::default(), request);
+    }
+}
+
 impl Adapter {
     /// `core` is the adapter's own, without logs.
     pub fn new(
@@ -63,7 +69,7 @@ impl Adapter {
         tuning: Tuning,
         status: Arc<Status>,
     ) -> Self {
-        core.open_stream(Conn(0), (), Name::forwarder());
+        core.open_stream(Conn(0), (), &Caller::default(), Name::forwarder());
         let link = Link { core, backend, tuning, status, now: Millis(0), fault: None };
         Self { link, writes: Writes::default(), tails: Tails::default(), failures: 0 }
     }

@@ -102,7 +102,7 @@ impl Tails {
             self.behind.remove(&id);
         }
         let mirrored = Mirrored { stream: tail.stream.clone(), events, next };
-        link.core.request(Ticket(id.0 as usize), Request::Mirror(Box::new(mirrored)));
+        link.request(Ticket(id.0 as usize), Request::Mirror(Box::new(mirrored)));
     }
 
     pub(super) fn on_stored(&mut self, ticket: Ticket, link: &mut Link) {
@@ -115,7 +115,7 @@ impl Tails {
     pub(super) fn on_topics(&self, topics: Vec<Name>, link: &mut Link) {
         for topic in topics.into_iter().filter(|topic| !self.by_stream.contains_key(topic)) {
             if link.tuning.followed.iter().any(|followed| followed.covers(&topic)) {
-                link.core.request(NO_TICKET, Request::Follow(topic));
+                link.request(NO_TICKET, Request::Follow(topic));
             }
         }
     }

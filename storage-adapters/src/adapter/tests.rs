@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use millrace_core::{
-    Broker, Code, Config, Draft, LogId, Mirroring, Origin, Parser, Placement, Request, ShardId,
-    Store, TailFrom,
+    Broker, Caller, Code, Config, Draft, LogId, Mirroring, Origin, Parser, Placement, Request,
+    ShardId, Store, TailFrom,
 };
 use millrace_wal::{MemoryDisk, Value};
 
@@ -123,7 +123,7 @@ impl Rig {
             Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap()
         };
         let (topic, events) = (Name::topic(topic).unwrap(), ids.into_iter().map(draft).collect());
-        self.shard.request(Ticket(0), Request::Publish { topic, events });
+        self.shard.request(Ticket(0), &Caller::default(), Request::Publish { topic, events });
         self.wait(0);
     }
 
@@ -192,8 +192,11 @@ fn an_event_that_the_backend_will_never_take_becomes_a_dead_letter() {
     rig.conclude(ids[0], &[TOO_LARGE, None]);
     rig.wait(500);
     rig.expect(&[]);
-    rig.shard
-        .request(Ticket(0), Request::ReplayLetters { topic: Name::topic("f").unwrap(), max: 9 });
+    rig.shard.request(
+        Ticket(0),
+        &Caller::default(),
+        Request::ReplayLetters { topic: Name::topic("f").unwrap(), max: 9 },
+    );
     rig.wait(0);
     rig.expect(&["f1"]);
 }

@@ -270,11 +270,11 @@ impl Lane {
                 link.status.stats.letters_refused.add(1);
                 acked.push(id);
             } else {
-                link.core.request(NO_TICKET, Request::Nack { id, delay_ms: 0, requeue: false });
+                link.request(NO_TICKET, Request::Nack { id, delay_ms: 0, requeue: false });
             }
         }
         if !acked.is_empty() {
-            link.core.request(NO_TICKET, Request::Ack(acked));
+            link.request(NO_TICKET, Request::Ack(acked));
         }
         bytes
     }

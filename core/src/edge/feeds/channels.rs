@@ -257,9 +257,8 @@ impl<Tag: Copy> Channels<Tag> {
                 if let Some(index) = &channel.selective {
                     index.find(event, candidates);
                     turn_bytes += candidates.len() * FILTER_BYTES;
-                    let selection =
-                        |id: &AudienceId| &self.audiences[id.0 as usize].interest.selection;
-                    let passing = candidates.iter().filter(|id| selection(id).passes_filter(event));
+                    let interest = |id: &AudienceId| &self.audiences[id.0 as usize].interest;
+                    let passing = candidates.iter().filter(|id| interest(id).passes(event));
                     matches.extend(passing.map(|id| (*id, len)));
                 }
                 (len, run_bytes) = (len + 1, run_bytes + event.json().len());
@@ -300,7 +299,7 @@ impl Channel {
     /// Lists an audience, or takes it off the lists.
     fn list(&mut self, interest: &Interest, id: AudienceId, is_listed: bool) {
         let _ = if is_listed { self.audiences.insert(id) } else { self.audiences.remove(&id) };
-        if interest.selection.is_everything() {
+        if interest.is_everything() {
             self.everything = is_listed.then_some(id);
         } else {
             self.selective.get_or_insert_default().set(&interest.selection, id, is_listed);

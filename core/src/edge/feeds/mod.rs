@@ -10,6 +10,7 @@
 
 mod channels;
 mod laggards;
+mod rights;
 mod timers;
 
 use std::collections::BTreeSet;
@@ -26,8 +27,8 @@ use crate::cursor::Place;
 use crate::feed::Doubt;
 use crate::message::{Command, Context, Interest, Leg, Page, PageRequest, Reach, ReturnTo, Stop};
 use crate::{
-    Answer, Conn, FeedCursor, FeedNotice, FeedRequest, Kind, LogId, Millis, Outlet, Preface,
-    Resync, Ticket,
+    Answer, Caller, Conn, FeedCursor, FeedNotice, FeedRequest, Kind, LogId, Millis, Outlet,
+    Preface, Resync, Ticket,
 };
 
 /// Names a feed on its shard. It is never used again.
@@ -49,6 +50,8 @@ struct Feed<Tag> {
     tag: Tag,
     interest: Arc<Interest>,
     conflates: bool,
+    /// It came with a cursor, and has yet to be live or be told to resync.
+    is_resuming: bool,
     phase: Phase,
     /// One for its topic's log, or one for every log, in order.
     tracks: Box<[Track]>,
@@ -103,10 +106,19 @@ impl<Tag: Copy> Feeds<Tag> {
         ticket: Ticket,
         conn: Conn,
         tag: Tag,
-        request: FeedRequest,
+        (caller, mut request): (&Caller, FeedRequest),
         cx: &mut Context,
     ) -> FeedId {
         self.last_id += 1;
+        caller.scope_topics(&mut request.topics);
+        let view = match caller.view(&request.topics, request.selection.subject.as_ref()) {
+            Ok(view) => view,
+            Err(refusal) => {
+                cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+                return FeedId(self.last_id);
+            }
+        };
+        let is_resuming = request.after.is_some();
         let (id, logs) = (FeedId(self.last_id), request.topics.logs(&cx.placement));
         let (conflates, timing) =
             (request.conflates(), Timing::of(&request, logs.len(), cx.now.steady));
@@ -117,7 +129,7 @@ impl<Tag: Copy> Feeds<Tag> {
             None if preface == Preface::default() => (Vec::new(), Ok(Phase::Live)),
             None => (Vec::new(), Ok(Phase::Preface { preface, is_all: preface_only })),
         };
-        let mut interest = Arc::new(Interest { topics, selection });
+        let mut interest = Arc::new(Interest { topics, selection, view });
         let track = |(index, log)| {
             let audience = self.channels.enrol(&mut interest, log);
             let (topics, watcher) = (interest.topics.clone(), self.channels.watcher(audience, cx));
@@ -129,8 +141,18 @@ impl<Tag: Copy> Feeds<Tag> {
         };
         let tracks = logs.into_iter().enumerate().map(track).collect();
         let phase = Phase::Opening(Box::new(Opening { ticket, then }));
-        let feed =
-            Feed { id, conn, tag, interest, conflates, phase, tracks, generation: 0, timing };
+        let feed = Feed {
+            id,
+            conn,
+            tag,
+            interest,
+            conflates,
+            is_resuming,
+            phase,
+            tracks,
+            generation: 0,
+            timing,
+        };
         self.feeds.insert(id, Box::new(feed));
         cx.stats.feeds.add(1);
         id
@@ -199,6 +221,7 @@ impl<Tag: Copy> Feeds<Tag> {
         if is_live {
             out.notice(feed.conn, feed.tag, FeedNotice::Live(feed.cursor(&self.channels)));
             feed.note_cursor_sent(cx.now.steady);
+            cx.stats.feeds_resumed.add(std::mem::take(&mut feed.is_resuming).into());
         }
         for index in 0..feed.tracks.len() {
             let Track { log: own, state: State::Parked(ref place), .. } = feed.tracks[index] else {
@@ -216,6 +239,7 @@ impl<Tag: Copy> Feeds<Tag> {
     fn resync(&mut self, id: FeedId, reason: Resync, cx: &mut Context, out: &mut impl Outlet<Tag>) {
         let feed = self.feeds.get_mut(&id).expect("the caller found it");
         cx.stats.feed_resyncs.add(1);
+        cx.stats.feeds_not_resumed.add(std::mem::take(&mut feed.is_resuming).into());
         out.notice(feed.conn, feed.tag, FeedNotice::Resync(reason));
         feed.halt(&mut self.channels, &mut self.laggards);
         feed.generation = feed.generation.wrapping_add(1);

@@ -2,6 +2,7 @@
 
 mod backend;
 mod published;
+mod references;
 mod refusals;
 mod sources;
 mod values;

@@ -5,14 +5,9 @@ const UNSUPPORTED: &str = "is not supported by this version";
 #[test]
 fn a_missing_feature_is_refused_from_any_source() {
     for result in [
-        load_all(&["millrace.tls.cert=a.pem"], &[], ""),
+        load_all(&["eventmesh.meta.type=etcd"], &[], ""),
         load_all(&[], &[("EVENTMESH_A2A_ENABLED", "true")], ""),
-        load_all(&[], &[], "runasuser=nobody"),
-        load_all(&["eventmesh.storage.type=kafka"], &[], "sasl.password=${PASSWORD}"),
-        define("millrace.stats.log.interval=60s"),
-        define("eventmesh.admin.token=file:token"),
-        define("eventmesh.admin.token=arn:aws:secretsmanager:eu-west-1:1:secret:a"),
-        define("millrace.data.dir=/srv/${ENV}"),
+        load_all(&[], &[], "millrace.webhook.allow=example.com"),
     ] {
         let message = result.unwrap_err().to_string();
         assert!(message.contains(UNSUPPORTED), "{message}");

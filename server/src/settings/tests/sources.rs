@@ -88,7 +88,7 @@ fn secrets_are_never_shown() {
     for shown in [
         loaded.render(),
         format!("{loaded:?}"),
-        format!("{:?}", define("eventmesh.admin.token=${hunter2}")),
+        format!("{:?}", define("eventmesh.admin.token=${hunter2")),
         format!("{:?}", define("eventmesh.admin.token:hunter2")),
         format!("{:?}", define("eventmesh.admin.tokn=hunter2")),
         format!("{:?}", define("eventmesh.tls.keystore.password=hunter2")),

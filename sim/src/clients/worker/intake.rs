@@ -1,7 +1,7 @@
 //! A worker's polls or its stream, one at a time.
 
 use fastrand::Rng;
-use millrace_core::{Answer, Conn, ConsumerId, DeliveryId};
+use millrace_core::{Answer, Caller, Conn, ConsumerId, DeliveryId};
 
 use crate::clients::{Context, Phase};
 use crate::coverage::Seen;
@@ -64,10 +64,17 @@ impl Intake {
         let (conn, client) = (cx.connect(), cx.oracle.name_of(member).clone());
         let max = if self.streams { usize::MAX } else { cx.rng.pick(&[1, 3, 100, 100]) };
         let consumer = if self.streams {
-            cx.process.shard_of(conn).open_stream(conn, (), client)
+            cx.process.shard_of(conn).open_stream(conn, (), &Caller::default(), client)
         } else {
             let (ticket, timeout_ms) = (cx.process.wire.ticket(cx.id), cx.rng.pick(&[0, 50, 2000]));
-            cx.process.shard_of(conn).poll(ticket, conn, client, max, timeout_ms)
+            cx.process.shard_of(conn).poll(
+                ticket,
+                conn,
+                &Caller::default(),
+                client,
+                max,
+                timeout_ms,
+            )
         };
         tracing::debug!("{}: {:?} opens {consumer:?} for {member:?}", cx.now, cx.id);
         self.open = Some(Open { member, conn, consumer, max, asked: cx.oracle.moment() });

@@ -246,6 +246,7 @@ impl Reading {
             Resync::Retention => Seen::ResyncRetention,
             Resync::OtherHistory => Seen::ResyncOtherHistory,
             Resync::MidSnapshot => Seen::ResyncMidSnapshot,
+            Resync::RightsChanged => panic!("a resync for rights, though nobody has any"),
         });
         self.tracks.iter_mut().for_each(|it| *it = Track::new(it.log, Preface::SNAPSHOT));
         (self.bookmark, self.outlook, self.is_live) = (None, None, false);

@@ -1,0 +1,10 @@
+//! Links to other systems. Each blocks or needs tokio, and so runs before the shards start or beside them.
+
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "aws")]
+pub mod aws;
+#[cfg(feature = "otlp")]
+pub mod otlp;
+pub mod telemetry;
+pub mod web;

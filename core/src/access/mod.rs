@@ -1,0 +1,170 @@
+//! Who is asking, and what they may do.
+//!
+//! Every way into a [`Shard`](crate::Shard) takes a [`Caller`], and the edge admits it before anything
+//! else, so no transport can forget to. Names come in as their tenant knows them, and leave here as keys.
+//! A reader's rights are decided once, as a [`View`], and again only when its caller changes.
+
+mod rules;
+mod tenant;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub(crate) use self::rules::View;
+pub use self::rules::{Rule, Rules, Verb};
+pub(crate) use self::tenant::Tenants;
+pub use self::tenant::{Admission, Quota, Tenant};
+use crate::message::Context;
+use crate::{Code, Draft, Name, Pattern, Refusal, Request, Topics};
+
+/// The default is anyone at all, on a broker without access rules.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Caller(Option<Arc<Identity>>);
+
+#[derive(Debug, PartialEq, Eq)]
+struct Identity {
+    tenant: Option<Arc<Tenant>>,
+    /// An operator is no user, and may do anything.
+    user: Option<User>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct User {
+    key: Name,
+    /// Judged as one list. They are apart so that users can share those for everyone.
+    rules: Vec<Arc<Rules>>,
+}
+
+pub(crate) fn forbidden(message: impl Into<String>) -> Refusal {
+    Refusal::new(Code::Forbidden, message)
+}
+
+pub(crate) fn foreign_client() -> Refusal {
+    forbidden("clientId belongs to another user")
+}
+
+impl Caller {
+    /// Someone who may do what `rules` allow, and nothing else.
+    pub fn user(name: &Name, tenant: Option<Arc<Tenant>>, rules: Vec<Arc<Rules>>) -> Self {
+        let key = tenant.as_ref().map_or_else(|| name.clone(), |it| name.within(it.name()));
+        Self(Some(Arc::new(Identity { tenant, user: Some(User { key, rules }) })))
+    }
+
+    /// Someone who may do anything within a tenant.
+    pub fn operator(tenant: Option<Arc<Tenant>>) -> Self {
+        Self(Some(Arc::new(Identity { tenant, user: None })))
+    }
+
+    /// The same user, with no rights left.
+    #[must_use]
+    pub fn stripped(&self) -> Self {
+        let key = self.name().cloned().unwrap_or_else(|| Name::from_key(""));
+        let user = Some(User { key, rules: Vec::new() });
+        Self(Some(Arc::new(Identity { tenant: self.tenant().cloned(), user })))
+    }
+
+    /// Absent for the default tenant.
+    pub fn tenant(&self) -> Option<&Arc<Tenant>> {
+        self.0.as_ref()?.tenant.as_ref()
+    }
+
+    /// Absent for one whom no rule binds.
+    pub fn name(&self) -> Option<&Name> {
+        self.as_user().map(|user| &user.key)
+    }
+
+    fn as_user(&self) -> Option<&User> {
+        self.0.as_ref()?.user.as_ref()
+    }
+
+    /// Whether it may use what `owner` has. What has no owner is anyone's to take.
+    pub(crate) fn may_act_for(&self, owner: Option<&Name>) -> bool {
+        self.name().zip(owner).is_none_or(|(user, owner)| user == owner)
+    }
+
+    pub(crate) fn scope(&self, name: &mut Name) {
+        if let Some(tenant) = self.tenant() {
+            *name = name.within(tenant.name());
+        }
+    }
+
+    pub(crate) fn scope_topics(&self, topics: &mut Topics) {
+        self.scope(topics.name_mut());
+    }
+
+    pub(crate) fn may(&self, verb: Verb, topic: &Name, subject: &str) -> bool {
+        self.as_user().is_none_or(|user| rules::allow(&user.rules, verb, topic.as_str(), subject))
+    }
+
+    /// What it may read of these topics and subjects, unless that is all of them.
+    pub(crate) fn view(
+        &self,
+        topics: &Topics,
+        subject: Option<&Pattern>,
+    ) -> Result<Option<View>, Refusal> {
+        let Some(user) = self.as_user() else { return Ok(None) };
+        View::of(&user.rules, topics, subject)
+            .map_err(|()| forbidden(format!("no rule lets you subscribe to {:?}", topics.name())))
+    }
+
+    /// Puts a request's names into the tenant, and refuses events that the caller may not publish.
+    pub(crate) fn admit(&self, request: &mut Request, cx: &Context) -> Result<(), Refusal> {
+        match request {
+            _ if self.0.is_none() => {}
+            Request::Publish { topic, events } => {
+                self.admit_events(Verb::Publish, topic, events, cx)?
+            }
+            Request::Ask { topic, event, .. } => {
+                self.admit_events(Verb::Request, topic, std::slice::from_ref(event), cx)?
+            }
+            Request::Subscribe(wanted) => {
+                self.scope(&mut wanted.client);
+                self.scope_topics(&mut wanted.topics);
+            }
+            Request::Unsubscribe { client, topics } => {
+                self.scope(client);
+                topics.iter_mut().for_each(|topics| self.scope_topics(topics));
+            }
+            Request::Reply { correlation, .. } => self.scope(correlation),
+            // Their ids hold no name. The store checks whose they are.
+            Request::Ack(_) | Request::Nack { .. } => {}
+            _ if self.as_user().is_some() => return Err(forbidden("only an operator may do this")),
+            Request::BrowseLetters { topic, .. }
+            | Request::ReplayLetters { topic, .. }
+            | Request::DeleteTopic(topic)
+            | Request::Limit { topic, .. }
+            | Request::Follow(topic) => self.scope(topic),
+            Request::Seek { client, topics, .. } => {
+                self.scope(client);
+                self.scope_topics(topics);
+            }
+            Request::List(listing) => {
+                listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))
+            }
+            Request::Mirror(mirrored) => self.scope(&mut mirrored.stream),
+        }
+        Ok(())
+    }
+
+    fn admit_events(
+        &self,
+        verb: Verb,
+        topic: &mut Name,
+        events: &[Draft],
+        cx: &Context,
+    ) -> Result<(), Refusal> {
+        if let Some(subject) =
+            events.iter().map(Draft::subject).find(|it| !self.may(verb, topic, it))
+        {
+            let verb = if verb == Verb::Request { "send a request" } else { "publish" };
+            return Err(forbidden(match subject {
+                "" => format!("no rule lets you {verb} to {topic:?} without a subject"),
+                _ => format!("no rule lets you {verb} to {topic:?} with the subject {subject:?}"),
+            }));
+        }
+        self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), cx.now.steady))?;
+        self.scope(topic);
+        Ok(())
+    }
+}

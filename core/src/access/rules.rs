@@ -1,0 +1,180 @@
+//! Rules, and what they come to for one reader.
+//!
+//! Of the rules that match, the highest priority decides, and a denial wins a tie. Without any, the
+//! answer is no. Rules know no tenants: they are about names as the user's own tenant knows them.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use millrace_wal::{ArchivedEvent, record};
+
+use crate::event::subject_of;
+use crate::topics::Followers;
+use crate::{Name, Pattern, Topics};
+
+/// What a rule is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Verb {
+    /// Storing events.
+    Publish,
+    /// Reading them, by a subscription, a feed or a snapshot.
+    Subscribe,
+    /// Publishing an event and waiting for its reply.
+    Request,
+}
+
+/// Allows or denies one thing.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rule {
+    /// The action.
+    pub verb: Verb,
+    /// The topics.
+    pub topics: Topics,
+    /// Without one it is about every event; with one, never about an event without a subject.
+    pub subject: Option<Pattern>,
+    /// Otherwise it denies.
+    pub allows: bool,
+    /// Higher wins.
+    pub priority: i64,
+}
+
+impl Rule {
+    fn rank(&self) -> (i64, bool) {
+        (self.priority, !self.allows)
+    }
+}
+
+/// Rules with an index by topic, so that those about other topics cost nothing.
+#[derive(Default)]
+pub struct Rules {
+    list: Vec<Rule>,
+    by_topic: Followers<usize>,
+}
+
+impl FromIterator<Rule> for Rules {
+    fn from_iter<T: IntoIterator<Item = Rule>>(rules: T) -> Self {
+        let (list, mut by_topic) = (Vec::from_iter(rules), Followers::default());
+        list.iter().enumerate().for_each(|(index, rule)| by_topic.add(&rule.topics, index));
+        Self { list, by_topic }
+    }
+}
+
+pub(super) fn allow(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &str) -> bool {
+    let mut best = None;
+    for rules in all {
+        rules.by_topic.visit(topic, |index| {
+            let rule = &rules.list[*index];
+            let fits = |pattern: &Pattern| !subject.is_empty() && pattern.matches(subject);
+            if rule.verb == verb && rule.subject.as_ref().is_none_or(fits) {
+                best = best.max(Some(rule.rank()));
+            }
+        });
+    }
+    best.is_some_and(|(_, denies)| !denies)
+}
+
+/// The part of some topics that a reader may see, in a form that is the same for equal rights.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct View(Arc<Rules>);
+
+impl View {
+    /// `None` if the reader may see all that it asks for, and an error if none of it.
+    pub(super) fn of(
+        all: &[Arc<Rules>],
+        topics: &Topics,
+        subject: Option<&Pattern>,
+    ) -> Result<Option<Self>, ()> {
+        let mut topics = topics.clone();
+        *topics.name_mut() = Name::from_key(topics.name().as_str());
+        let mut near: Vec<&Rule> = Vec::new();
+        for rules in all {
+            match topics.single() {
+                Some(topic) => rules.by_topic.visit(topic.key(), |it| near.push(&rules.list[*it])),
+                None => near.extend(rules.list.iter().filter(|it| it.topics.overlaps(&topics))),
+            }
+        }
+        let overlaps = |own: &Pattern| subject.is_none_or(|wanted| own.overlaps(wanted));
+        near.retain(|it| it.verb == Verb::Subscribe && it.subject.as_ref().is_none_or(overlaps));
+        near.sort_by_key(|rule| std::cmp::Reverse(rule.rank()));
+
+        let mut deciding: Vec<Rule> = Vec::new();
+        for rule in near {
+            let has_all_topics = rule.topics.includes(&topics);
+            let has_all_subjects = |own: &&Pattern| subject.is_some_and(|it| own.includes(it));
+            let subject = rule.subject.as_ref().filter(|own| !has_all_subjects(own)).cloned();
+            let is_last = has_all_topics && subject.is_none();
+            // Only where the effect changes does the order matter.
+            let priority =
+                deciding.last().map_or(0, |it| it.priority - i64::from(it.allows != rule.allows));
+            let topics = if has_all_topics { &topics } else { &rule.topics }.clone();
+            deciding.push(Rule { topics, subject, priority, ..*rule });
+            if is_last {
+                if deciding.iter().all(|rule| rule.allows) {
+                    return Ok(None);
+                }
+                break;
+            }
+        }
+        while deciding.pop_if(|rule| !rule.allows).is_some() {}
+        let text = |rule: &Rule| rule.subject.as_ref().map(Pattern::to_string);
+        deciding.sort_by_cached_key(|it| (-it.priority, it.topics.name().clone(), text(it)));
+        deciding.dedup();
+        if deciding.is_empty() {
+            Err(())
+        } else {
+            Ok(Some(Self(Arc::new(Rules::from_iter(deciding)))))
+        }
+    }
+
+    pub(crate) fn admits(&self, event: &ArchivedEvent<'_>) -> bool {
+        self.shows(Name::in_key(event.topic()), subject_of(event))
+    }
+
+    pub(crate) fn shows(&self, topic: &str, subject: &str) -> bool {
+        allow(std::slice::from_ref(&self.0), Verb::Subscribe, topic, subject)
+    }
+
+    pub(crate) fn to_record(&self) -> Vec<record::ViewRule> {
+        let stored = |rule: &Rule| record::ViewRule {
+            topics: rule.topics.name().as_str().to_owned(),
+            subject: rule.subject.as_ref().map(Pattern::to_string),
+            allows: rule.allows,
+            priority: rule.priority,
+        };
+        self.0.list.iter().map(stored).collect()
+    }
+
+    /// Every build reads the rules of earlier ones. Were one not to, the view would show nothing.
+    pub(crate) fn from_record(stored: &[record::ViewRule]) -> Option<Self> {
+        let rule = |stored: &record::ViewRule| {
+            let subject = stored.subject.as_deref().map(|text| Pattern::parse("subject", text));
+            let record::ViewRule { allows, priority, .. } = *stored;
+            let (topics, subject) =
+                (Topics::parse(&stored.topics).ok()?, subject.transpose().ok()?);
+            Some(Rule { verb: Verb::Subscribe, topics, subject, allows, priority })
+        };
+        let rules: Option<Rules> = stored.iter().map(rule).collect();
+        (!stored.is_empty()).then(|| Self(Arc::new(rules.unwrap_or_default())))
+    }
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.list.fmt(f)
+    }
+}
+
+impl PartialEq for Rules {
+    fn eq(&self, other: &Self) -> bool {
+        self.list == other.list
+    }
+}
+
+impl Eq for Rules {}
+
+impl Hash for Rules {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.list.hash(state);
+    }
+}

@@ -1,0 +1,80 @@
+use fastrand::Rng;
+
+use super::*;
+use crate::Millis;
+
+fn draw(rng: &mut Rng, levels: &[&str]) -> String {
+    Vec::from_iter((0..rng.usize(1..3)).map(|_| *rng.choice(levels).unwrap())).join("/")
+}
+
+fn pattern(rng: &mut Rng) -> String {
+    let text = draw(rng, &["a", "ab", "b", "*", "a*", ">"]);
+    if text.starts_with(">/") { ">".into() } else { text }
+}
+
+fn topics(rng: &mut Rng) -> Topics {
+    Topics::parse(&(pattern(rng) + if rng.u8(..8) == 0 { "_DLQ" } else { "" })).unwrap()
+}
+
+fn subject(rng: &mut Rng) -> Option<Pattern> {
+    rng.bool().then(|| Pattern::parse("subject", &pattern(rng)).unwrap())
+}
+
+#[test]
+fn a_view_shows_what_trying_every_rule_in_order_allows() {
+    let mut outcomes = [0; 3];
+    for seed in 0..3000 {
+        let rng = &mut Rng::with_seed(seed);
+        let rule = |rng: &mut Rng| Rule {
+            verb: if rng.u8(..6) == 0 { Verb::Publish } else { Verb::Subscribe },
+            topics: topics(rng),
+            subject: subject(rng),
+            allows: rng.u8(..3) > 0,
+            priority: rng.i64(-1..2),
+        };
+        let mut list: Vec<_> = (0..rng.usize(..12)).map(|_| rule(rng)).collect();
+        let layers = list.chunks(5).map(|part| Arc::new(part.iter().cloned().collect())).collect();
+        let caller = Caller::user(&Name::from_key("al"), None, layers);
+        list.sort_by_key(|rule| (-rule.priority, rule.allows));
+
+        let (wanted, wanted_subject) = (topics(rng), subject(rng));
+        let view = caller.view(&wanted, wanted_subject.as_ref());
+        outcomes[view.as_ref().map_or(0, |view| 1 + usize::from(view.is_some()))] += 1;
+        if let Ok(Some(view)) = &view {
+            assert_eq!(View::from_record(&view.to_record()).as_ref(), Some(view), "seed {seed}");
+        }
+        for _ in 0..60 {
+            let topic = draw(rng, &["a", "ab", "b"]) + if rng.u8(..4) == 0 { "_DLQ" } else { "" };
+            let subject =
+                if rng.u8(..4) == 0 { String::new() } else { draw(rng, &["a", "ab", "b"]) };
+            let fits = |it: &Option<Pattern>| {
+                it.iter().all(|it| !subject.is_empty() && it.matches(&subject))
+            };
+            let is_about = |it: &&Rule| {
+                it.verb == Verb::Subscribe && it.topics.matches(&topic) && fits(&it.subject)
+            };
+            let is_allowed = list.iter().find(is_about).is_some_and(|rule| rule.allows);
+            assert_eq!(caller.may(Verb::Subscribe, &Name::from_key(&topic), &subject), is_allowed);
+            if wanted.matches(&topic) && fits(&wanted_subject) {
+                let is_shown =
+                    view.as_ref().is_ok_and(|it| it.iter().all(|it| it.shows(&topic, &subject)));
+                assert_eq!(is_shown, is_allowed, "seed {seed}: {subject:?} in {topic}");
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");
+}
+
+#[test]
+fn a_tenants_rate_allows_a_seconds_burst_and_then_refills() {
+    let tenant = Tenants::default().get("acme");
+    tenant.set_quota(Quota { events_per_second: Some(10), ..Quota::default() });
+    let admitted =
+        |count, at| (0..99).filter(|_| tenant.admit_events(count, Millis(at)).is_ok()).count();
+    assert_eq!(
+        [admitted(1, 0), admitted(1, 99), admitted(1, 300), admitted(1, 9000)],
+        [10, 0, 3, 10]
+    );
+    // A batch above the burst passes when nothing is spent, and is paid for afterwards.
+    assert_eq!([admitted(30, 20_000), admitted(1, 22_000), admitted(1, 22_100)], [1, 0, 1]);
+}

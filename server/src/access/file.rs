@@ -1,0 +1,281 @@
+//! Reads the access file. A mistake is reported by its line, and never with its value, which may be secret.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use foldhash::HashMap;
+use millrace_core::{Name, Pattern, Quota, Rule, Topics, Verb};
+use ring::hmac;
+use serde::Deserialize;
+use toml::{Spanned, Table, Value};
+
+use super::jwt::Jwt;
+use super::passwords::Password;
+use super::{Policy, User, check_tenant, digest_of};
+use crate::settings::{References, parse_size};
+use crate::tls::read_text;
+
+const RULES_MAX: usize = 100_000;
+
+/// Each entry stays a table for now, so that a mistake in it can name its line.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default, alias = "User", alias = "USER")]
+    user: Vec<Spanned<Table>>,
+    #[serde(default, alias = "Rule", alias = "RULE")]
+    rule: Vec<Spanned<Table>>,
+    #[serde(default, alias = "Tenant", alias = "TENANT")]
+    tenant: BTreeMap<String, Spanned<Table>>,
+    #[serde(alias = "Jwt", alias = "JWT")]
+    jwt: Option<Spanned<Table>>,
+    #[serde(alias = "Signature", alias = "SIGNATURE")]
+    signature: Option<Spanned<Table>>,
+}
+
+/// The keys of one table, in any letter case, that have not been asked for.
+struct Entry<'a> {
+    fields: BTreeMap<String, Value>,
+    references: &'a References,
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    text: &'a str,
+    references: &'a References,
+}
+
+pub(crate) fn load(path: &Path, references: &References, has_backend: bool) -> Result<Policy> {
+    let text = read_text(path).context("millrace.access.file")?;
+    let reader = Reader { path, text: &text, references };
+    let file: File = toml::from_str(&text).map_err(|error| {
+        // What follows these words quotes the value.
+        let problem = error.message().split("invalid type").next().filter(|it| !it.is_empty());
+        anyhow!(
+            "{}: {}",
+            reader.place(error.span().unwrap_or_default()),
+            problem.unwrap_or("a table is expected")
+        )
+    })?;
+    ensure!(file.rule.len() <= RULES_MAX, "{} may have {RULES_MAX} rules", path.display());
+
+    let mut policy = Policy {
+        users: Vec::new(),
+        by_token: HashMap::default(),
+        by_name: HashMap::default(),
+        jwt: file.jwt.map(|table| reader.read(table, |entry| jwt(entry, path))).transpose()?,
+        signature: file.signature.map(|table| reader.read(table, signature)).transpose()?,
+        rules: HashMap::default(),
+        quotas: HashMap::default(),
+        only_named_tenants: has_backend,
+    };
+    for (name, table) in file.tenant {
+        let quota = reader.read(table, |entry| quota(&name, entry))?;
+        policy.quotas.insert(name, quota);
+    }
+    for table in file.user {
+        reader.read(table, |entry| add_user(&mut policy, entry))?;
+    }
+    let mut rules: HashMap<_, Vec<Rule>> = HashMap::default();
+    for table in file.rule {
+        let (audience, more) = reader.read(table, rule)?;
+        rules.entry(audience).or_default().extend(more);
+    }
+    if has_backend {
+        let fences = policy.quotas.keys().flat_map(|tenant| fences(tenant));
+        rules.entry((Some(String::new()), None)).or_default().extend(fences);
+    }
+    policy.rules = rules
+        .into_iter()
+        .map(|(audience, list)| (audience, Arc::new(list.into_iter().collect())))
+        .collect();
+    Ok(policy)
+}
+
+impl Reader<'_> {
+    fn place(&self, span: Range<usize>) -> String {
+        let line = self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+        format!("{}:{line}", self.path.display())
+    }
+
+    fn read<T>(
+        &self,
+        table: Spanned<Table>,
+        read: impl FnOnce(&mut Entry<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (span, table) = (table.span(), table.into_inner());
+        let keys = table.len();
+        let fields: BTreeMap<_, _> =
+            table.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
+        let (is_ambiguous, mut entry) =
+            (fields.len() < keys, Entry { fields, references: self.references });
+        let read_all = || {
+            ensure!(!is_ambiguous, "a key is given twice, in different letter case");
+            let found = read(&mut entry)?;
+            // A misspelt `subject` would otherwise allow every subject.
+            entry
+                .fields
+                .keys()
+                .next()
+                .map_or(Ok(found), |key| bail!("{key:?} is not a key of this table"))
+        };
+        read_all().with_context(|| self.place(span))
+    }
+}
+
+impl Entry<'_> {
+    fn text(&mut self, key: &str) -> Result<Option<String>> {
+        match self.fields.remove(key) {
+            Some(Value::String(text)) => {
+                let resolved = self
+                    .references
+                    .resolve(&text)
+                    .map_err(|problem| anyhow!("{key}: {problem}"))?;
+                Ok(Some(resolved.text))
+            }
+            Some(_) => bail!("{key} must be text in quotes"),
+            None => Ok(None),
+        }
+    }
+
+    fn required(&mut self, key: &str) -> Result<String> {
+        self.secret(key)?.with_context(|| format!("{key} is required"))
+    }
+
+    fn secret(&mut self, key: &str) -> Result<Option<String>> {
+        let text = self.text(key)?;
+        ensure!(text.as_ref().is_none_or(|text| !text.is_empty()), "{key} must not be empty");
+        Ok(text)
+    }
+
+    fn number<T: TryFrom<i64>>(
+        &mut self,
+        key: &str,
+        parse: fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let number = match self.fields.get(key) {
+            Some(&Value::Integer(number)) => self.fields.remove(key).and(T::try_from(number).ok()),
+            Some(_) => self.text(key).ok().flatten().and_then(|text| parse(&text)),
+            None => return Ok(None),
+        };
+        number.map(Some).with_context(|| format!("{key} must be a whole number in its range"))
+    }
+
+    /// The empty name is the default tenant's.
+    fn tenant(&mut self) -> Result<Option<String>> {
+        let name = self.text("tenant")?;
+        name.iter().try_for_each(|name| check_tenant(name)).map_err(anyhow::Error::msg)?;
+        Ok(name)
+    }
+}
+
+fn add_user(policy: &mut Policy, entry: &mut Entry<'_>) -> Result<()> {
+    let (name, index) = (entry.required("name")?, policy.users.len());
+    let (token, password) = (entry.secret("token")?, entry.secret("password")?);
+    let attribute = |part: &str| {
+        let (name, value) = part
+            .split_once('=')
+            .context("certificate must be attributes such as CN=desk-a, with commas")?;
+        Ok(format!("{}={}", name.trim().to_ascii_uppercase(), value.trim()))
+    };
+    let certificate = entry.secret("certificate")?;
+    let user = User {
+        name: Name::new("name", &name)?,
+        tenant: entry.tenant()?.filter(|name| !name.is_empty()),
+        password: password.as_deref().map(Password::parse).transpose()?,
+        certificate: certificate
+            .iter()
+            .flat_map(|it| it.split(','))
+            .map(attribute)
+            .collect::<Result<_>>()?,
+    };
+    ensure!(
+        token.is_some() || password.is_some() || certificate.is_some(),
+        "a user needs a token, a password or a certificate"
+    );
+    ensure!(name != "*", "name must not be *, which rules take for everyone");
+    ensure!(policy.by_name.insert(name, index).is_none(), "another user has this name");
+    if let Some(token) = token {
+        ensure!(
+            policy.by_token.insert(digest_of(token.as_bytes()), index).is_none(),
+            "another user has this token"
+        );
+    }
+    user.tenant.iter().for_each(|name| _ = policy.quotas.entry(name.clone()).or_default());
+    policy.users.push(user);
+    Ok(())
+}
+
+type Audience = (Option<String>, Option<String>);
+
+fn rule(entry: &mut Entry<'_>) -> Result<(Audience, Vec<Rule>)> {
+    const ACTIONS: &str = "actions must be a list of publish, subscribe and request";
+    let audience = (entry.tenant()?, Some(entry.required("user")?).filter(|user| user != "*"));
+    let topics = Topics::parse(&entry.required("topic")?)?;
+    let subject =
+        entry.text("subject")?.map(|text| Pattern::parse("subject", &text)).transpose()?;
+    let allows = match &*entry.required("effect")?.to_ascii_lowercase() {
+        "allow" => true,
+        "deny" => false,
+        _ => bail!("effect must be allow or deny"),
+    };
+    let priority = entry.number::<i32>("priority", |text| text.parse().ok())?.unwrap_or(0).into();
+    let rule = |action: &Value| {
+        let verb = match &*action.as_str().context(ACTIONS)?.to_ascii_lowercase() {
+            "publish" => Verb::Publish,
+            "subscribe" => Verb::Subscribe,
+            "request" => Verb::Request,
+            _ => bail!(ACTIONS),
+        };
+        Ok(Rule { verb, topics: topics.clone(), subject: subject.clone(), allows, priority })
+    };
+    let actions = entry.fields.remove("actions");
+    let actions = actions.as_ref().and_then(Value::as_array).filter(|all| !all.is_empty());
+    Ok((audience, actions.context(ACTIONS)?.iter().map(rule).collect::<Result<_>>()?))
+}
+
+/// Keeps the default tenant from the topics whose names in a backend are those of `tenant`'s.
+fn fences(tenant: &str) -> impl Iterator<Item = Rule> {
+    let patterns = itertools::iproduct!([".", "%"], ["*", "*/>"], ["", "_DLQ"]);
+    let patterns = patterns
+        .map(move |(separator, rest, letters)| format!("{tenant}{separator}{rest}{letters}"));
+    itertools::iproduct!(patterns, [Verb::Publish, Verb::Subscribe, Verb::Request]).map(
+        |(pattern, verb)| {
+            let topics = Topics::parse(&pattern).expect("a tenant's name has no wildcard");
+            Rule { verb, topics, subject: None, allows: false, priority: i64::MAX }
+        },
+    )
+}
+
+fn quota(name: &str, entry: &mut Entry<'_>) -> Result<Quota> {
+    check_tenant(name).map_err(anyhow::Error::msg)?;
+    ensure!(!name.is_empty(), "the default tenant has no quotas");
+    let count = |text: &str| text.parse().ok();
+    Ok(Quota {
+        connections: entry.number("connections", count)?,
+        subscriptions: entry.number("subscriptions", count)?,
+        events_per_second: entry.number("events_per_second", count)?,
+        backlog_bytes: entry.number("backlog_bytes", parse_size)?,
+    })
+}
+
+/// A key's path is relative to the access file.
+fn jwt(entry: &mut Entry<'_>, file: &Path) -> Result<Jwt> {
+    let jwt = match (entry.secret("secret")?, entry.secret("public_key")?) {
+        (Some(secret), None) => Jwt::with_secret(secret.as_bytes())?,
+        (None, Some(pem)) if pem.starts_with("-----") => Jwt::with_public_key(pem.as_bytes())?,
+        (None, Some(path)) => {
+            let path = file.parent().map_or_else(PathBuf::new, Path::to_owned).join(path);
+            Jwt::with_public_key(read_text(&path)?.as_bytes())?
+        }
+        _ => bail!("give secret or public_key"),
+    };
+    Ok(jwt.requiring(entry.secret("issuer")?, entry.secret("audience")?))
+}
+
+fn signature(entry: &mut Entry<'_>) -> Result<hmac::Key> {
+    Ok(hmac::Key::new(hmac::HMAC_SHA256, entry.required("secret")?.as_bytes()))
+}

@@ -1,0 +1,242 @@
+//! Turns credentials into callers, by the access file. What a caller may then do is the core's to decide.
+
+mod file;
+mod jwt;
+mod passwords;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use foldhash::HashMap;
+use millrace_core::{Broker, Caller, Draft, Name, Quota, Rules, Tenant};
+use percent_encoding::percent_decode;
+use ring::{digest, hmac};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+pub(crate) use self::file::load;
+use self::jwt::Jwt;
+use self::passwords::Password;
+pub(crate) use self::passwords::{Challenge, Passwords};
+use crate::api::Failure;
+
+/// Secrets are compared as these, so the time that it takes says nothing about them.
+type Digest = [u8; 32];
+
+fn digest_of(secret: &[u8]) -> Digest {
+    digest::digest(&digest::SHA256, secret).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+/// What a request shows for itself. Not `Debug`.
+#[derive(Clone, Copy)]
+pub(crate) enum Credential<B> {
+    /// The value of `Authorization`.
+    Header(B),
+    /// That of `access_token`, still percent-encoded.
+    Query(B),
+    /// At most the connection's certificate.
+    Absent,
+}
+
+impl<B: AsRef<[u8]>> Credential<B> {
+    pub(crate) fn map<'a, C>(&'a self, convert: impl FnOnce(&'a [u8]) -> C) -> Credential<C> {
+        match self {
+            Self::Header(bytes) => Credential::Header(convert(bytes.as_ref())),
+            Self::Query(bytes) => Credential::Query(convert(bytes.as_ref())),
+            Self::Absent => Credential::Absent,
+        }
+    }
+
+    pub(crate) fn is(&self, other: Credential<&[u8]>) -> bool {
+        match (self, other) {
+            (Self::Header(one), Credential::Header(other))
+            | (Self::Query(one), Credential::Query(other)) => {
+                constant_time_eq::constant_time_eq(one.as_ref(), other)
+            }
+            (one, other) => matches!((one, other), (Self::Absent, Credential::Absent)),
+        }
+    }
+}
+
+/// One reading of the access file.
+pub(crate) struct Policy {
+    users: Vec<User>,
+    by_token: HashMap<Digest, usize>,
+    by_name: HashMap<String, usize>,
+    jwt: Option<Jwt>,
+    signature: Option<hmac::Key>,
+    /// By whom they are for, where `None` is everyone: a tenant, and a user.
+    rules: HashMap<(Option<String>, Option<String>), Arc<Rules>>,
+    /// Every tenant that the file names.
+    quotas: HashMap<String, Quota>,
+    /// With a backend, a tenant's topics could otherwise be reached by their names there.
+    only_named_tenants: bool,
+}
+
+struct User {
+    name: Name,
+    tenant: Option<String>,
+    password: Option<Password>,
+    /// Attributes that its certificate's subject must have, such as `CN=desk-a`.
+    certificate: Vec<String>,
+}
+
+pub(crate) struct Login {
+    pub(crate) caller: Caller,
+    /// In Unix milliseconds.
+    pub(crate) expires_at: Option<u64>,
+}
+
+/// Why there is no login.
+pub(crate) enum Hitch {
+    Refused(Failure),
+    /// A password must first be checked against its hash, which is too slow for a shard.
+    Unverified(Challenge),
+}
+
+impl From<Failure> for Hitch {
+    fn from(failure: Failure) -> Self {
+        Self::Refused(failure)
+    }
+}
+
+pub(crate) fn wrong_credential() -> Failure {
+    Failure::unauthorized("unauthorized", "the credential is not one that the broker knows")
+}
+
+/// What a login is judged by, beside the policy.
+pub(crate) struct Circumstances<'a> {
+    pub(crate) broker: &'a Broker,
+    pub(crate) passwords: &'a Passwords,
+    pub(crate) certificate: Option<&'a [u8]>,
+    pub(crate) unix_ms: u64,
+}
+
+impl Policy {
+    pub(crate) fn login(
+        &self,
+        credential: Credential<&[u8]>,
+        given: &Circumstances<'_>,
+    ) -> Result<Login, Hitch> {
+        let user = match credential {
+            Credential::Query(token) => return Ok(self.by_token(&Vec::from_iter(percent_decode(token)), given)?),
+            Credential::Header(value) => {
+                let (scheme, rest) = value.split_at(value.iter().position(|byte| *byte == b' ').unwrap_or(0));
+                match &*scheme.to_ascii_lowercase() {
+                    b"basic" => self.by_password(rest.trim_ascii(), given.passwords)?,
+                    // EventMesh's clients send a token without a scheme.
+                    b"bearer" | b"" => return Ok(self.by_token(rest.trim_ascii(), given)?),
+                    _ => None,
+                }
+            }
+            Credential::Absent => Some(given.certificate.and_then(|der| self.by_certificate(der)).ok_or_else(|| {
+                Failure::unauthorized("unauthorized", "send Authorization, access_token, or a client certificate that the access file names")
+            })?),
+        };
+        Ok(self.login_of(user.ok_or_else(wrong_credential)?, given.broker))
+    }
+
+    fn by_token(&self, token: &[u8], given: &Circumstances<'_>) -> Result<Login, Failure> {
+        if let Some(user) = self.by_token.get(&digest_of(token)) {
+            return Ok(self.login_of(&self.users[*user], given.broker));
+        }
+        let grant = self.jwt.as_ref().ok_or_else(wrong_credential)?.verify(token, given.unix_ms)?;
+        if self.only_named_tenants
+            && grant.tenant.as_ref().is_some_and(|it| !self.quotas.contains_key(it))
+        {
+            return Err(Failure::unauthorized(
+                "unauthorized",
+                "the access file does not name the token's tenant",
+            ));
+        }
+        let caller = self.caller(&grant.user, grant.tenant, Some(grant.rules), given.broker);
+        Ok(Login { caller, expires_at: grant.expires_at })
+    }
+
+    fn by_password(&self, encoded: &[u8], passwords: &Passwords) -> Result<Option<&User>, Hitch> {
+        let pair = STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let Some((name, password)) = pair.as_ref().and_then(|pair| pair.split_once(':')) else {
+            return Ok(None);
+        };
+        let Some(user) = self.by_name.get(name).map(|user| &self.users[*user]) else {
+            return Ok(None);
+        };
+        let is_right = user.password.as_ref().map(|own| passwords.check(own, password)).transpose();
+        Ok((is_right.map_err(Hitch::Unverified)? == Some(true)).then_some(user))
+    }
+
+    fn by_certificate(&self, der: &[u8]) -> Option<&User> {
+        let (_, certificate) = X509Certificate::from_der(der).ok()?;
+        let registry = x509_parser::objects::oid_registry();
+        let attributes = certificate.subject().iter_attributes().filter_map(|attribute| {
+            let name = x509_parser::objects::oid2abbrev(attribute.attr_type(), registry).ok()?;
+            Some(format!("{}={}", name.to_ascii_uppercase(), attribute.as_str().ok()?))
+        });
+        let subject: Vec<_> = attributes.collect();
+        let fitting =
+            self.users.iter().filter(|user| user.certificate.iter().all(|it| subject.contains(it)));
+        fitting
+            .rev()
+            .max_by_key(|user| user.certificate.len())
+            .filter(|user| !user.certificate.is_empty())
+    }
+
+    fn login_of(&self, user: &User, broker: &Broker) -> Login {
+        Login {
+            caller: self.caller(&user.name, user.tenant.clone(), None, broker),
+            expires_at: None,
+        }
+    }
+
+    fn caller(
+        &self,
+        user: &Name,
+        tenant: Option<String>,
+        own: Option<Rules>,
+        broker: &Broker,
+    ) -> Caller {
+        let tenants = [None, Some(tenant.clone().unwrap_or_default())];
+        let audiences = tenants
+            .into_iter()
+            .flat_map(|it| [(it.clone(), None), (it, Some(user.as_str().to_owned()))]);
+        let rules = audiences.filter_map(|audience| self.rules.get(&audience).cloned());
+        let rules = rules.chain(own.map(Arc::new)).collect();
+        Caller::user(user, tenant.map(|name| broker.tenant(&name)), rules)
+    }
+
+    /// Puts its quotas in force, and lifts those of `earlier` tenants. Returns the tenants that it names,
+    /// which keep their quotas for as long as they are held.
+    pub(crate) fn set_quotas(&self, broker: &Broker, earlier: &[Arc<Tenant>]) -> Vec<Arc<Tenant>> {
+        let named: Vec<_> = self.quotas.keys().map(|name| broker.tenant(name)).collect();
+        for tenant in earlier.iter().chain(&named) {
+            tenant.set_quota(self.quotas.get(tenant.name()).copied().unwrap_or_default());
+        }
+        named
+    }
+
+    /// EventMesh's signature covers `id`, `source` and `type`, and neither the topic nor the data.
+    pub(crate) fn check_signatures(&self, events: &[Draft]) -> Result<(), Failure> {
+        let Some(key) = &self.signature else { return Ok(()) };
+        let is_signed = |event: &Draft| {
+            let text = |name| event.text_attribute(name).unwrap_or_default();
+            let signed = [text("id"), text("source"), text("type")].join("|");
+            const_hex::decode(text("emsignature"))
+                .is_ok_and(|tag| hmac::verify(key, signed.as_bytes(), &tag).is_ok())
+        };
+        match events.iter().all(is_signed) {
+            true => Ok(()),
+            false => Err(Failure::unauthorized("bad_signature", "emsignature is missing or wrong")),
+        }
+    }
+}
+
+/// No tenant's name holds the separators of a backend's names, so none can begin another's topics there.
+pub(crate) fn check_tenant(name: &str) -> Result<(), &'static str> {
+    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-');
+    match name.len() <= 64 && name.bytes().all(is_legal) {
+        true => Ok(()),
+        false => Err("tenant must be up to 64 letters, digits, _ and -"),
+    }
+}

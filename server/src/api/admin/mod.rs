@@ -1,0 +1,106 @@
+//! The admin port's routes. `docs/operations.md` describes each.
+
+pub(super) mod rows;
+pub(super) mod status;
+
+use millrace_core::{Listed, Listing, Offset, RateLimit, Refusal, Request};
+
+use self::rows::Rendering;
+use super::fields::{Fields, missing};
+use super::requests::parse_start;
+use super::{Action, Failure, Shape};
+
+const LETTERS_MAX: usize = 100_000;
+const ROWS_MAX: usize = 1000;
+const ROWS_DEFAULT: usize = 100;
+
+/// EventMesh's clients know of no pages, so a listing of one topic has room for all its subscriptions.
+const ROWS_OF_ONE_TOPIC: usize = 20_000;
+
+type Outcome = Result<Action, Failure>;
+
+fn page_size(fields: &Fields<'_>) -> Result<Option<usize>, Refusal> {
+    fields.number("max", 1..=ROWS_MAX)
+}
+
+fn bookmark<T: std::str::FromStr + Default>(fields: &Fields<'_>) -> Result<T, Refusal> {
+    let parsed = fields.text("after")?.map(|text| text.parse()).transpose();
+    Ok(parsed
+        .map_err(|_| Refusal::parameter("after must be as Next-After gave it"))?
+        .unwrap_or_default())
+}
+
+pub(super) fn list(fields: &Fields<'_>, rendering: Rendering) -> Outcome {
+    let (of, needs_topic) = match rendering {
+        Rendering::Topics => (Listed::Topics, false),
+        Rendering::Topic => (Listed::Topics, true),
+        Rendering::RateLimits => (Listed::RateLimits, false),
+        Rendering::Subscriptions => (Listed::Subscriptions, false),
+        Rendering::Offsets | Rendering::Clients => (Listed::Subscriptions, true),
+    };
+    let topics = match needs_topic {
+        true => Some(fields.topic()?.into()),
+        false => fields.has("topic").then(|| fields.topics()).transpose()?,
+    };
+    let is_of_one = topics.as_ref().is_some_and(|topics| topics.single().is_some());
+    let max =
+        page_size(fields)?.unwrap_or(if is_of_one { ROWS_OF_ONE_TOPIC } else { ROWS_DEFAULT });
+    let listing = Listing { of, topics, from: bookmark(fields)?, max };
+    Ok(Action::Request(Request::List(Box::new(listing)), Shape::Rows(rendering)))
+}
+
+pub(super) fn list_connections(fields: &Fields<'_>) -> Outcome {
+    let from: u64 = bookmark(fields)?;
+    Ok(Action::Census { from, max: page_size(fields)?.unwrap_or(ROWS_DEFAULT) })
+}
+
+pub(super) fn delete_topic(fields: &Fields<'_>) -> Outcome {
+    Ok(Action::Request(Request::DeleteTopic(fields.topic()?), Shape::DeleteTopic))
+}
+
+pub(super) fn seek(fields: &Fields<'_>) -> Outcome {
+    let (client, topics) = (fields.name("clientId")?, fields.topics()?);
+    let start = parse_start(fields, &topics)?.ok_or_else(|| missing("start"))?;
+    Ok(Action::Request(Request::Seek { client, topics, start }, Shape::Seek))
+}
+
+pub(super) fn reject_client(fields: &Fields<'_>) -> Outcome {
+    let client = fields.name("clientId")?;
+    Ok(Action::Request(
+        Request::Unsubscribe { client: client.clone(), topics: None },
+        Shape::Reject { client },
+    ))
+}
+
+/// As in EventMesh, a number that is left out is zero.
+pub(super) fn set_limit(fields: &Fields<'_>) -> Outcome {
+    let rate = fields.text("rate")?.map(|text| text.trim().parse::<f64>()).transpose().ok();
+    let rate = rate.map(Option::unwrap_or_default).filter(|rate| (0.0..=1e15).contains(rate));
+    let limit = RateLimit {
+        capacity: fields.number("capacity", 0..=1 << 50)?.unwrap_or(0),
+        rate: rate.ok_or_else(|| {
+            Refusal::parameter("rate must be a number of events a second, from 0")
+        })?,
+    };
+    Ok(Action::Request(Request::Limit { topic: fields.topic()?, limit: Some(limit) }, Shape::Done))
+}
+
+pub(super) fn remove_limit(fields: &Fields<'_>) -> Outcome {
+    Ok(Action::Request(Request::Limit { topic: fields.topic()?, limit: None }, Shape::Unsubscribe))
+}
+
+pub(super) fn browse_letters(fields: &Fields<'_>) -> Outcome {
+    let after = Offset(fields.number("after", 0..=u64::MAX)?.unwrap_or(0));
+    let max = fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);
+    let shape = Shape::Letters { full: fields.flag("full")?.unwrap_or(false) };
+    Ok(Action::Request(Request::BrowseLetters { topic: fields.topic()?, after, max }, shape))
+}
+
+pub(super) fn replay_letters(fields: &Fields<'_>) -> Outcome {
+    let (topic, max) =
+        (fields.topic()?, fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT));
+    Ok(Action::Request(
+        Request::ReplayLetters { topic: topic.clone(), max },
+        Shape::Replay { topic },
+    ))
+}

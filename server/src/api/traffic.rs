@@ -1,0 +1,182 @@
+//! The handlers of the traffic port's routes.
+
+use millrace_core::{Draft, Name, Parser, Refusal, Request};
+use millrace_proto_http::Head;
+
+use super::fields::{Fields, missing};
+use super::requests::{self, Parsed};
+use super::{Action, Failure, Reply, Shape, Site, Transport};
+use crate::traceparent::TraceParent;
+
+const POLL_EVENTS_MAX: i64 = 10_000;
+const POLL_TIMEOUT_MS_MAX: i64 = 10 * 60 * 1000;
+/// W3C Trace Context lets a longer `tracestate` be left behind.
+const TRACE_STATE_BYTES_MAX: usize = 512;
+
+/// A request that has passed the gate.
+pub(super) struct Call<'a> {
+    pub(super) site: &'a Site,
+    pub(super) head: &'a Head<'a>,
+    pub(super) query: Fields<'a>,
+    pub(super) body: &'a [u8],
+    pub(super) parser: &'a mut Parser,
+}
+
+fn act(parsed: Parsed) -> Result<Action, Failure> {
+    let (request, shape) = parsed?;
+    Ok(Action::Request(request, shape))
+}
+
+impl Call<'_> {
+    pub(super) fn control(self, parse: fn(&Fields<'_>) -> Parsed) -> Result<Action, Failure> {
+        act(parse(&Fields::of_body(self.parser, self.body)?))
+    }
+
+    /// An operator's fields may be in the query or in the body.
+    pub(super) fn command(
+        self,
+        handle: fn(&Fields<'_>) -> Result<Action, Failure>,
+    ) -> Result<Action, Failure> {
+        handle(&self.query.followed_by(Fields::of_body(self.parser, self.body)?))
+    }
+
+    /// Carries the request's trace on in the events that have none of their own.
+    fn carry_trace(&mut self, events: &mut [Draft]) {
+        let text = |name| self.head.header(name).and_then(|value| str::from_utf8(value).ok());
+        let Some(parent) =
+            text("traceparent").filter(|it| TraceParent::parse(it).is_some() && it.len() == 55)
+        else {
+            return;
+        };
+        let is_fit = |state: &&str| {
+            (1..=TRACE_STATE_BYTES_MAX).contains(&state.len()) && !state.contains(char::is_control)
+        };
+        let state = text("tracestate").filter(is_fit).map(|state| ("tracestate", state));
+        let extensions: Vec<_> = [("traceparent", parent)].into_iter().chain(state).collect();
+        for event in events.iter_mut().filter(|event| event.attribute("traceparent").is_none()) {
+            event.extend(self.parser, &extensions);
+        }
+    }
+
+    fn event(&mut self) -> Result<Draft, Refusal> {
+        let mut event = self.event_as_sent()?;
+        self.carry_trace(std::slice::from_mut(&mut event));
+        Ok(event)
+    }
+
+    fn attribute_headers(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        attribute_headers(self.head)
+    }
+
+    /// Any content type but CloudEvents' own can be that of the data, so the headers decide.
+    fn is_binary_mode(&self) -> bool {
+        const STRUCTURED: &[u8] = b"application/cloudevents";
+        let content_type =
+            self.head.header("content-type").and_then(|value| value.get(..STRUCTURED.len()));
+        self.attribute_headers().next().is_some()
+            && !content_type.is_some_and(|start| start.eq_ignore_ascii_case(STRUCTURED))
+    }
+
+    fn event_as_sent(&mut self) -> Result<Draft, Refusal> {
+        if !self.is_binary_mode() {
+            return Draft::new(
+                self.parser.parse(self.body)?,
+                self.site.broker.config.event_bytes_max,
+            );
+        }
+        let content_type = self
+            .head
+            .header("content-type")
+            .filter(|value| !value.is_empty())
+            .map(String::from_utf8_lossy);
+        Draft::from_binary(
+            self.parser,
+            attribute_headers(self.head),
+            content_type.as_deref(),
+            self.body,
+        )
+    }
+}
+
+fn attribute_headers<'a>(head: &Head<'a>) -> impl Iterator<Item = (&'a str, &'a [u8])> {
+    head.headers().filter_map(|(name, value)| {
+        let (prefix, attribute) = name.split_at_checked(3)?;
+        prefix.eq_ignore_ascii_case("ce-").then_some((attribute, value))
+    })
+}
+
+pub(super) fn publish(mut call: Call<'_>) -> Result<Action, Failure> {
+    act(requests::publish(call.query.topic()?, call.event()?))
+}
+
+pub(super) fn publish_batch(mut call: Call<'_>) -> Result<Action, Failure> {
+    let topic = call.query.topic()?;
+    let mut events =
+        Draft::batch(call.parser.parse(call.body)?, call.site.broker.config.event_bytes_max)?;
+    call.carry_trace(&mut events);
+    Ok(match events.len() {
+        0 => Action::Respond(Reply::json(202, br#"{"status":"accepted","count":0}"#.into())),
+        count => Action::Request(Request::Publish { topic, events }, Shape::Batch { count }),
+    })
+}
+
+pub(super) fn poll(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Poll {
+        client: call.query.name("clientId")?,
+        max: call.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize,
+        timeout_ms: call.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?,
+    })
+}
+
+pub(super) fn stream(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Stream {
+        client: call.query.name("clientId")?,
+        transport: Transport::of(call.head, None)?,
+    })
+}
+
+pub(super) fn request(mut call: Call<'_>) -> Result<Action, Failure> {
+    let event = call.event()?;
+    act(requests::ask(&call.query, event))
+}
+
+/// Takes EventMesh's envelope, or a bare event that carries its `emcorrelationid`.
+pub(super) fn reply(mut call: Call<'_>) -> Result<Action, Failure> {
+    if !call.is_binary_mode() {
+        let fields = Fields::of_body(call.parser, call.body)?;
+        if !fields.has("specversion") {
+            return act(requests::reply(&fields, call.site.broker.config.event_bytes_max));
+        }
+    }
+    let event = call.event()?;
+    let id = event.text_attribute("emcorrelationid").ok_or_else(|| missing("emcorrelationid"))?;
+    let correlation = Name::new("emcorrelationid", id)?;
+    Ok(Action::Request(Request::Reply { correlation, event }, Shape::Reply { status: 202 }))
+}
+
+pub(super) fn feed(call: Call<'_>) -> Result<Action, Failure> {
+    let last_event_id = call.head.header("last-event-id").map(String::from_utf8_lossy);
+    Ok(Action::Feed {
+        request: Box::new(super::feed::feed(&call.query, last_event_id.as_deref())?),
+        transport: Transport::of(call.head, Some("cloudevents.json"))?,
+    })
+}
+
+/// A feed for an operator, which is never a WebSocket, and so never publishes.
+pub(super) fn tail(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Feed {
+        request: Box::new(super::feed::feed(&call.query, None)?),
+        transport: Transport::Sse { chunked: !call.head.http10 },
+    })
+}
+
+pub(super) fn snapshot(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Feed {
+        request: Box::new(super::feed::snapshot(&call.query)?),
+        transport: Transport::Document { chunked: !call.head.http10 },
+    })
+}
+
+pub(super) fn multiplex(call: Call<'_>) -> Result<Action, Failure> {
+    Ok(Action::Multiplex(Transport::websocket(call.head, None)?))
+}

@@ -1,0 +1,86 @@
+//! What SIGHUP reads again: the access file and the certificates.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::Result;
+use millrace_core::{Broker, Tenant};
+use rustls::ServerConfig;
+
+use crate::access::{self, Policy};
+use crate::settings::{References, Settings};
+use crate::tls;
+
+/// Whether each is present is fixed by the settings.
+#[derive(Clone)]
+pub(crate) struct Guards {
+    pub(crate) policy: Option<Arc<Policy>>,
+    pub(crate) tls: Option<Arc<ServerConfig>>,
+    /// Counts the reloads.
+    pub(crate) edition: u64,
+}
+
+/// The guards in force. Each shard keeps a copy, and takes the lock only when the edition has changed.
+pub(crate) struct InForce {
+    edition: AtomicU64,
+    held: Mutex<(Guards, Vec<Arc<Tenant>>)>,
+}
+
+fn policy(settings: &Settings, references: &References) -> Result<Option<Arc<Policy>>> {
+    let load = |path| access::load(path, references, settings.backend().is_some()).map(Arc::new);
+    settings.access_file.as_deref().map(load).transpose()
+}
+
+impl Guards {
+    pub(crate) fn load(
+        settings: &Settings,
+        references: &References,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        Ok(Self {
+            policy: policy(settings, references)?,
+            tls: tls::load(settings, warnings)?,
+            edition: 0,
+        })
+    }
+}
+
+impl InForce {
+    pub(crate) fn new(guards: Guards, broker: &Broker) -> Self {
+        let tenants =
+            guards.policy.iter().flat_map(|policy| policy.set_quotas(broker, &[])).collect();
+        Self { edition: guards.edition.into(), held: Mutex::new((guards, tenants)) }
+    }
+
+    fn held(&self) -> MutexGuard<'_, (Guards, Vec<Arc<Tenant>>)> {
+        self.held.lock().expect("nothing panics under the lock")
+    }
+
+    pub(crate) fn get(&self) -> Guards {
+        self.held().0.clone()
+    }
+
+    pub(crate) fn refresh(&self, copy: &mut Guards) {
+        if self.edition.load(Ordering::Acquire) != copy.edition {
+            *copy = self.get();
+        }
+    }
+
+    /// What cannot be read stays as it was, and does not hold up the other. Returns why.
+    pub(crate) fn reload(
+        &self,
+        settings: &Settings,
+        references: &References,
+        broker: &Broker,
+    ) -> Vec<anyhow::Error> {
+        let (policy, tls) = (policy(settings, references), tls::load(settings, &mut Vec::new()));
+        let (guards, tenants) = &mut *self.held();
+        if let Ok(Some(policy)) = &policy {
+            *tenants = policy.set_quotas(broker, tenants);
+        }
+        let outcomes = [policy.map(|it| guards.policy = it), tls.map(|it| guards.tls = it)];
+        guards.edition += 1;
+        self.edition.store(guards.edition, Ordering::Release);
+        outcomes.into_iter().filter_map(Result::err).collect()
+    }
+}

@@ -1,0 +1,41 @@
+//! Starts the export to an OpenTelemetry collector.
+
+use std::sync::Arc;
+
+use millrace_bridges::telemetry::{Inbox, Outbox};
+
+use crate::api::Site;
+use crate::settings::Settings;
+
+/// Absent unless a collector is named.
+pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
+    (settings.otlp_grpc.is_some() || settings.otlp_http.is_some()).then(Outbox::new)
+}
+
+/// Dropping the result exports what is left.
+#[cfg(feature = "otlp")]
+pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Sized + use<>> {
+    use millrace_bridges::otlp::{Config, Exporter};
+
+    let (settings, site) = (&site.settings, Arc::clone(site));
+    let mut resource = vec![
+        ("service.name", "millrace".to_owned()),
+        ("service.version", env!("CARGO_PKG_VERSION").to_owned()),
+        ("service.instance.id", uuid::Uuid::new_v4().to_string()),
+    ];
+    resource.extend(settings.namespace.clone().map(|name| ("service.namespace", name)));
+    resource.extend(settings.environment.clone().map(|name| ("deployment.environment.name", name)));
+    let config = Config {
+        grpc: settings.otlp_grpc.clone(),
+        http: settings.otlp_http.clone(),
+        headers: settings.otlp_headers.clone(),
+        interval: settings.otlp_interval,
+        resource,
+    };
+    Exporter::start(config, inbox, move || crate::figures::read(&site))
+}
+
+#[cfg(not(feature = "otlp"))]
+pub(super) fn export(_: &Arc<Site>, _: Inbox) -> anyhow::Result<std::convert::Infallible> {
+    anyhow::bail!("millrace.otlp.* is set, but this build was made without the feature otlp")
+}

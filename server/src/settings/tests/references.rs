@@ -1,0 +1,45 @@
+use super::*;
+
+#[test]
+fn variables_defaults_and_the_environments_name_are_filled_in() {
+    let env = [("ROOT", "/srv"), ("BLANK", " "), ("STAGE", "test")];
+    for (value, expected) in [
+        ("${ROOT}/${ENV}", "/srv/test"),
+        ("${ MISSING , /var/a,b }", "/var/a,b"),
+        ("${BLANK, x}${MISSING,}", "x"),
+        ("$${ROOT}$ROOT", "${ROOT}$ROOT"),
+    ] {
+        let loaded =
+            load_all(&[&format!("millrace.data.dir={value}")], &env, "environment=${STAGE}");
+        assert_eq!(loaded.unwrap().settings.data_dir.to_str(), Some(expected));
+    }
+}
+
+#[test]
+fn a_file_gives_a_secret_that_is_never_shown_whatever_its_key() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}hush\r\n").unwrap();
+    let reference = format!("file:{}", file.path().display());
+    let defines = ["eventmesh.admin.token=${WHERE}", &format!("millrace.group.suffix={reference}")];
+    let loaded = load_all(&defines, &[("WHERE", &reference)], "").unwrap();
+    assert_eq!(loaded.settings.admin_token.as_deref(), Some("hush"));
+    assert!(!loaded.render().contains("hush"));
+    assert!(!refusal(&format!("millrace.shards={reference}")).contains("hush"));
+}
+
+#[test]
+fn a_reference_that_leads_nowhere_stops_the_start() {
+    for (value, cause) in [
+        ("${TOKEN}", "TOKEN is not set"),
+        ("${ENV}", "millrace.environment"),
+        ("${TOKEN", "never closed"),
+        ("file:/no/such/file", "cannot read /no/such/file"),
+        ("arn:aws:s3:::bucket", "cannot get arn:aws:s3:::bucket"),
+    ] {
+        let message = refusal(&format!("eventmesh.admin.token={value}"));
+        assert!(
+            message.starts_with("eventmesh.admin.token (from -D): ") && message.contains(cause),
+            "{message}"
+        );
+    }
+}

@@ -1,0 +1,239 @@
+//! What is told of requests and deliveries: counters, audit lines and spans.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use millrace_bridges::telemetry::{Attributes, Span};
+use millrace_core::{Answer, Delivery, Draft, FeedRequest, Name, Preface, Request};
+use millrace_io::ConnId;
+use millrace_wal::Value as Attribute;
+use serde_json::{Value, json};
+
+use super::connection::{Connections, Pending};
+use crate::api::Failure;
+use crate::audit::Trail;
+use crate::traceparent::TraceParent;
+
+/// A batch gets spans for so many of its events.
+const SPANS_PER_REQUEST_MAX: usize = 128;
+
+/// What is kept of a request until its outcome is known.
+#[derive(Default)]
+pub(super) struct Note {
+    lines: Vec<(Trail, &'static str, Value)>,
+    spans: Vec<Span>,
+}
+
+fn identity(event: &Draft) -> Value {
+    let text = |name| event.text_attribute(name);
+    json!({"id": text("id"), "source": text("source"), "type": text("type"), "subject": text("subject")})
+}
+
+/// The name and the fields of a request that changes what others get, or who gets it.
+fn access_line(request: &Request) -> Option<(&'static str, Value)> {
+    Some(match request {
+        Request::Subscribe(it) => (
+            "subscribe",
+            json!({"clientId": it.client.as_str(), "topic": it.topics.name().as_str()}),
+        ),
+        Request::Unsubscribe { client, topics } => (
+            "unsubscribe",
+            json!({"clientId": client.as_str(), "topic": topics.as_ref().map(|it| it.name().as_str())}),
+        ),
+        Request::Seek { client, topics, .. } => {
+            ("seek", json!({"clientId": client.as_str(), "topic": topics.name().as_str()}))
+        }
+        Request::DeleteTopic(topic) => ("delete", json!({"topic": topic.as_str()})),
+        Request::ReplayLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),
+        Request::Limit { topic, limit } => (
+            "ratelimit",
+            json!({"topic": topic.as_str(), "capacity": limit.map(|it| it.capacity), "rate": limit.map(|it| it.rate)}),
+        ),
+        _ => return None,
+    })
+}
+
+impl Connections {
+    /// Writes an audit line, with who is at the other end.
+    pub(super) fn audit(
+        &self,
+        trail: Trail,
+        id: ConnId,
+        event: &'static str,
+        fields: impl FnOnce() -> Value,
+    ) {
+        self.site.audit.write(trail, event, || {
+            let (mut fields, connection) = (fields(), self.peek(id));
+            let caller = connection.map(|it| it.caller()).unwrap_or_default();
+            fields["user"] = json!(caller.name().map(Name::as_str).filter(|name| !name.is_empty()));
+            fields["tenant"] = json!(caller.tenant().map(|tenant| tenant.name()));
+            fields["remote"] = json!(connection.map(|it| it.peer));
+            fields
+        });
+    }
+
+    pub(super) fn witness_login(&self, id: ConnId) {
+        self.audit(Trail::Access, id, "login", || json!({}));
+    }
+
+    pub(super) fn witness_refusal(&self, id: ConnId, failure: &Failure) {
+        let traffic = &self.figures.traffic;
+        traffic.refused.add(1);
+        let (event, count) = match (failure.status, failure.code) {
+            (401 | 403, _) => ("denied", &traffic.denied),
+            (_, "quota_exceeded") => ("quota", &traffic.over_quota),
+            _ => return,
+        };
+        count.add(1);
+        self.audit(
+            Trail::Access,
+            id,
+            event,
+            || json!({"code": failure.code, "reason": failure.message}),
+        );
+    }
+
+    pub(super) fn note_request(&self, id: ConnId, request: &Request) -> Option<Box<Note>> {
+        let (audit, mut note) = (&self.site.audit, Note::default());
+        if let Some((topic, events)) = request.events() {
+            if audit.is_on(Trail::Message) {
+                let events = Value::from_iter(events.iter().map(identity));
+                note.lines.push((
+                    Trail::Message,
+                    "publish",
+                    json!({"topic": topic.as_str(), "events": events}),
+                ));
+            }
+            if self.site.is_tracing() {
+                let span =
+                    |event: &Draft| self.span(id, "publish", topic, |name| event.attribute(name));
+                note.spans.extend(events.iter().filter_map(span).take(SPANS_PER_REQUEST_MAX));
+            }
+        } else if audit.is_on(Trail::Access) {
+            note.lines
+                .extend(access_line(request).map(|(event, fields)| (Trail::Access, event, fields)));
+        }
+        note.boxed()
+    }
+
+    pub(super) fn note_feed(&self, request: &FeedRequest) -> Option<Box<Note>> {
+        let FeedRequest { topics, selection, preface, after, .. } = request;
+        let uses_cache = *preface != Preface::default() || after.is_some();
+        let trails = [Trail::Access].into_iter().chain(uses_cache.then_some(Trail::Cache));
+        let line = |trail| {
+            let subject = selection.subject.as_ref().map(ToString::to_string);
+            let Preface { snapshot, history } = preface;
+            (
+                trail,
+                "feed",
+                json!({"topic": topics.name().as_str(), "subject": subject, "snapshot": snapshot, "history": history, "resumes": after.is_some()}),
+            )
+        };
+        Note {
+            lines: trails.filter(|it| self.site.audit.is_on(*it)).map(line).collect(),
+            ..Note::default()
+        }
+        .boxed()
+    }
+
+    pub(super) fn witness_answer(
+        &mut self,
+        pending: &mut Pending,
+        answer: &Result<Answer, Failure>,
+    ) {
+        let (id, figures) = (pending.id, &self.figures);
+        match answer {
+            Ok(Answer::Accepted(_) | Answer::Relayed(_)) => {
+                figures.publishes.observe(pending.began.elapsed())
+            }
+            Ok(Answer::Deliveries(deliveries)) => self.witness_deliveries(id, deliveries),
+            Ok(_) => {}
+            Err(failure) => {
+                figures.traffic.publishes_refused.add(pending.answer_as.is_for_publish().into());
+                self.witness_refusal(id, failure);
+            }
+        }
+        let Some(note) = pending.note.take() else { return };
+        // The event of a request that timed out was stored all the same.
+        let failure = answer.as_ref().err().filter(|failure| failure.status != 408);
+        for (trail, event, mut fields) in note.lines.into_iter().filter(|_| failure.is_none()) {
+            match answer {
+                Ok(Answer::Accepted(receipt)) => fields["offset"] = receipt.offset().0.into(),
+                Ok(Answer::Relayed(origin)) => fields["offset"] = origin.offset.into(),
+                _ => {}
+            }
+            self.audit(trail, id, event, || fields);
+        }
+        for span in note.spans {
+            self.export(Span {
+                end: SystemTime::now(),
+                error: failure.map(|it| it.message.clone()),
+                ..span
+            });
+        }
+    }
+
+    pub(super) fn witness_deliveries(&mut self, id: ConnId, deliveries: &[Delivery]) {
+        for delivery in deliveries {
+            let event = delivery.event();
+            if delivery.attempt == 1 {
+                self.figures
+                    .deliveries
+                    .observe(Duration::from_millis(self.unix_ms.saturating_sub(event.time_ms())));
+            }
+            self.audit(Trail::Message, id, "deliver", || {
+                let (topic, id) = (delivery.topic.as_str(), event.attribute("id").map(Attribute::to_text));
+                json!({"topic": topic, "id": id, "offset": delivery.offset().0, "attempt": delivery.attempt})
+            });
+            if self.site.is_tracing()
+                && let Some(mut span) =
+                    self.span(id, "deliver", &delivery.topic, |name| event.attribute(name))
+            {
+                span.attributes.push(("millrace.attempt", delivery.attempt.to_string()));
+                self.export(Span {
+                    start: UNIX_EPOCH + Duration::from_millis(event.time_ms()),
+                    is_incoming: false,
+                    ..span
+                });
+            }
+        }
+    }
+
+    /// A span that begins and ends now, if the event is part of a trace that is sampled.
+    fn span<'a>(
+        &self,
+        id: ConnId,
+        operation: &'static str,
+        topic: &Name,
+        attribute: impl Fn(&str) -> Option<Attribute<'a>>,
+    ) -> Option<Span> {
+        let parent =
+            TraceParent::parse(&attribute("traceparent")?.to_text()).filter(|it| it.is_sampled)?;
+        let caller = self.peek(id).map(|connection| connection.caller()).unwrap_or_default();
+        let mut attributes: Attributes = vec![
+            ("messaging.system", "millrace".into()),
+            ("messaging.operation.name", operation.into()),
+            ("messaging.destination.name", topic.as_str().into()),
+        ];
+        attributes.extend(attribute("id").map(|id| ("messaging.message.id", id.to_text().into())));
+        attributes.extend(caller.name().map(|user| ("user.name", user.as_str().into())));
+        attributes.extend(caller.tenant().map(|tenant| ("millrace.tenant", tenant.name().into())));
+        let now = SystemTime::now();
+        Some(Span {
+            trace_id: parent.trace_id,
+            span_id: fastrand::u64(1..).to_be_bytes(),
+            parent_id: parent.parent_id,
+            name: format!("{operation} {}", topic.as_str()),
+            is_incoming: true,
+            start: now,
+            end: now,
+            attributes,
+            error: None,
+        })
+    }
+}
+
+impl Note {
+    fn boxed(self) -> Option<Box<Self>> {
+        (!self.lines.is_empty() || !self.spans.is_empty()).then(|| Box::new(self))
+    }
+}

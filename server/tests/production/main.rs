@@ -1,0 +1,15 @@
+//! Access, TLS, the admin port and what the broker tells of itself, through the real binary with two shards.
+
+mod admin;
+mod audit;
+mod credentials;
+mod guarded;
+mod limits;
+mod reloads;
+mod rights;
+#[expect(dead_code, reason = "the durability tests use the rest")]
+#[path = "../durability/support.rs"]
+mod support;
+mod tenants;
+mod tls;
+mod traces;
