@@ -1,0 +1,74 @@
+"""Starts the real broker, which MILLRACE names, for programs and libraries that are not ours."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import time
+import urllib.request
+
+import pytest
+
+PATIENCE = 60
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def eventually(find):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def call(url, body=None, headers=None):
+    data = None if body is None else json.dumps(body).encode()
+    with direct.open(urllib.request.Request(url, data, headers or {}), timeout=PATIENCE) as answer:
+        return answer.read().decode()
+
+
+class Broker:
+    def __init__(self, folder, settings, env):
+        self.log = folder / "log"
+        settings = ["eventmesh.http.port=0", "eventmesh.admin.port=0", "millrace.shards=2", *settings]
+        command = [os.environ["MILLRACE"], *(f"-D{setting}" for setting in settings)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=folder, stderr=log, env=env or {})
+
+    def await_ready(self):
+        eventually(lambda: " ready " in self.log.read_text() or self.process.poll() is not None)
+        ports = dict(re.findall(r"listener=(\w+) address=(\S+)", self.log.read_text()))
+        assert ports, self.log.read_text()
+        self.traffic, self.admin = f"http://{ports['traffic']}", f"http://{ports['admin']}"
+
+    def publish(self, topic, headers=None):
+        event = {"specversion": "1.0", "id": "1", "source": "/test", "type": "test"}
+        call(f"{self.traffic}/events/publish?topic={topic}", event, headers)
+
+    def metric(self, name):
+        return float(re.search(rf"^{name} (\S+)$", call(f"{self.admin}/metrics"), re.M)[1])
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
+
+
+@pytest.fixture
+def start(tmp_path):
+    brokers = []
+
+    def start(*settings, env=None):
+        brokers.append(Broker(tmp_path, settings, env))
+        brokers[-1].await_ready()
+        return brokers[-1]
+
+    yield start
+    for broker in brokers:
+        broker.process.kill()
+        broker.process.wait()
