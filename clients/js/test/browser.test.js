@@ -1,23 +1,13 @@
-// The price board and a bare EventSource, in headless Chromium. CHROMIUM names one that is not on PATH.
+// The price board and a bare EventSource, in headless Chromium.
 
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
-import { delimiter, join } from "node:path";
 import { after, before, test } from "node:test";
 
-import { chromium } from "playwright-core";
-
-import { becomes, draft, eventually, range, startBroker, startTicker } from "./harness.js";
+import { becomes, draft, eventually, launchChromium, range, startBroker, startTicker } from "./harness.js";
 
 let browser;
 
-before(async () => {
-  const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
-  const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
-  assert.ok(executablePath, "install chromium, or set CHROMIUM");
-  browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
-});
-
+before(async () => (browser = await launchChromium()));
 after(() => browser?.close());
 
 async function openBoard(t) {

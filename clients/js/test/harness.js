@@ -3,10 +3,11 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { existsSync } from "node:fs";
 import { mkdtemp, rm } from "node:fs/promises";
 import net from "node:net";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { delimiter, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 
@@ -42,6 +43,7 @@ function launch(t, program, args) {
   const running = { stdout: "", stderr: "", ended: once(child, "close") };
   child.stdout.on("data", (text) => (running.stdout += text));
   child.stderr.on("data", (text) => (running.stderr += text));
+  running.signal = (name) => child.kill(name);
   running.kill = () => (child.kill("SIGKILL"), running.ended);
   t.after(running.kill);
   return running;
@@ -55,17 +57,19 @@ export async function startBroker(t, ...settings) {
   const broker = {
     port: 0,
     kill: () => running.kill(),
+    signal: (name) => running.signal(name),
     wipe: () => rm(home, { recursive: true, force: true }),
 
-    /** On the same directory and, unless told otherwise, the same port. */
-    async start(port = broker.port) {
-      const usual = [`eventmesh.http.port=${port}`, "eventmesh.admin.port=0", "millrace.shards=2"];
+    /** On the same directory and, unless told otherwise, the same traffic port. */
+    async start(port = broker.port, adminPort = 0) {
+      const usual = [`eventmesh.http.port=${port}`, `eventmesh.admin.port=${adminPort}`, "millrace.shards=2"];
       const all = [...usual, `millrace.data.dir=${home}`, ...settings];
       running = launch(t, MILLRACE, all.map((setting) => `-D${setting}`));
       await Promise.race([eventually(() => assert.match(running.stderr, / ready\b/)), running.ended]);
       assert.match(running.stderr, / ready\b/);
       broker.port = Number(/listener=traffic address=\S+:(\d+)/.exec(running.stderr)[1]);
       broker.url = `http://127.0.0.1:${broker.port}`;
+      broker.adminPort = Number(/listener=admin address=\S+:(\d+)/.exec(running.stderr)[1]);
     },
 
     /** Over HTTP, so that it does not depend on the client under test. */
@@ -82,6 +86,16 @@ export async function startBroker(t, ...settings) {
   t.after(() => broker.kill().then(broker.wipe));
   await broker.start();
   return broker;
+}
+
+/** CHROMIUM names one that is not on PATH. */
+export async function launchChromium() {
+  // Here, so that tests without a browser do not wait for it to load.
+  const { chromium } = await import("playwright-core");
+  const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
+  const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
+  assert.ok(executablePath, "install chromium, or set CHROMIUM");
+  return chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 }
 
 /** Stands between clients and a broker. */

@@ -2,11 +2,12 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { setImmediate as settle } from "node:timers/promises";
 
 import { connect, draft, follow, range } from "./harness.js";
 
 function scripted(t, servers = "http://a", options = {}) {
-  t.mock.timers.enable({ apis: ["setTimeout"] });
+  t.mock.timers.enable({ apis: ["setTimeout", "Date"] });
   const sockets = [];
   class Socket extends EventTarget {
     sent = [];
@@ -19,8 +20,8 @@ function scripted(t, servers = "http://a", options = {}) {
     }
     close() {}
   }
-  const emit = (type, data) => sockets.at(-1).dispatchEvent(Object.assign(new Event(type), { data }));
-  const say = (op, fields) => emit("message", JSON.stringify({ op, feed: 1, ...fields }));
+  const emit = (type, fields) => sockets.at(-1).dispatchEvent(Object.assign(new Event(type), fields));
+  const say = (op, fields) => emit("message", { data: JSON.stringify({ op, feed: 1, ...fields }) });
   return {
     client: connect(t, servers, { WebSocket: Socket, ...options }),
     sockets,
@@ -128,4 +129,71 @@ test("waiting requests are bounded, and closing rejects them and stops for good"
   assert.ok((await waiting).every(({ reason }) => reason.code === "closed"));
   t.mock.timers.tick(60_000);
   assert.equal(sockets.length, 1);
+});
+
+test("a token function that fails or hangs is asked again, and a late answer opens nothing", async (t) => {
+  let answerLate;
+  const answers = [() => Promise.reject(new Error("no")), () => new Promise((resolve) => (answerLate = resolve)), () => "a&b"];
+  const errors = [];
+  const options = { token: () => answers.shift()(), heartbeat: 1000, onError: ({ code }) => errors.push(code) };
+  const { sockets } = scripted(t, "http://a", options);
+  for (const wait of [100, 1000, 1000, 1000, 1000, 100]) {
+    await settle();
+    t.mock.timers.tick(wait);
+  }
+  answerLate("late");
+  await settle();
+  assert.deepEqual(sockets.map(({ url }) => url), ["ws://a/ws?access_token=a%26b"]);
+  assert.deepEqual(errors, ["token_failed"]);
+});
+
+test("a client that is closed while it waits for a token never connects", async (t) => {
+  const { client, sockets } = scripted(t, "http://a", { token: async () => "a" });
+  client.close();
+  await settle();
+  assert.equal(sockets.length, 0);
+});
+
+test("renewals keep their distance, and one that is refused is made again", async (t) => {
+  let issued = 0;
+  const errors = [];
+  const options = { token: () => `t${issued++}`, heartbeat: 60_000, onError: ({ code }) => errors.push(code) };
+  const { sockets, emit, say } = scripted(t, "http://a", options);
+  const answer = (op, fields) => say(op, { feed: undefined, id: sockets[0].sent.at(-1).id, ...fields });
+  const sentAfter = async (wait) => {
+    await settle();
+    t.mock.timers.tick(wait);
+    await settle();
+    return sockets[0].sent.map(({ op, token }) => `${op} ${token}`);
+  };
+  await settle();
+  emit("open");
+  say("expiring");
+  assert.deepEqual(await sentAfter(1), ["auth t1"]);
+  answer("ok");
+  say("expiring");
+  assert.deepEqual(await sentAfter(4000), ["auth t1"]);
+  assert.deepEqual(await sentAfter(1000), ["auth t1", "auth t2"]);
+  answer("error", { code: "unauthorized" });
+  assert.deepEqual(await sentAfter(5000), ["auth t1", "auth t2", "auth t3"]);
+  assert.deepEqual(errors, ["unauthorized"]);
+});
+
+test("a close with 4401 is reported, and each new try waits longer and has a fresh token", async (t) => {
+  t.mock.method(Math, "random", () => 0.5);
+  let issued = 0;
+  const errors = [];
+  const options = { token: () => `t${issued++}`, backoffMin: 100, backoffMax: 1000, onError: ({ code }) => errors.push(code) };
+  const { sockets, emit } = scripted(t, "http://a", options);
+  for (const wait of [50, 100, 200]) {
+    await settle();
+    emit("open");
+    emit("close", { code: 4401 });
+    t.mock.timers.tick(wait - 1);
+    assert.equal(issued, sockets.length);
+    t.mock.timers.tick(1);
+  }
+  await settle();
+  assert.deepEqual(sockets.map(({ url }) => url.split("=")[1]), ["t0", "t1", "t2", "t3"]);
+  assert.deepEqual(errors, ["unauthorized", "unauthorized", "unauthorized"]);
 });
