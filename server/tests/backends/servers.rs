@@ -133,13 +133,15 @@ pub(crate) fn await_snapshot(broker: &Broker, topic: &str, wanted: &[u64]) {
 pub(crate) fn collect(broker: &Broker, client: &str, wanted: &[u64]) -> Vec<Value> {
     let mut missing: std::collections::BTreeSet<_> = wanted.iter().copied().collect();
     let mut found = Vec::new();
-    eventually(&format!("{client} has had all {} events", wanted.len()), || {
+    // The RocketMQ test server keeps a queue locked for up to two minutes if its reader dies in a pop.
+    let deadline = std::time::Instant::now() + 3 * millrace_testkit::PATIENCE;
+    while !missing.is_empty() {
+        assert!(std::time::Instant::now() < deadline, "{client} never had {missing:?}");
         let taken = broker.poll(client, 1000, MOMENT);
         broker.ack(&taken);
         numbers(&taken).iter().for_each(|number| _ = missing.remove(number));
         found.extend(taken);
-        missing.is_empty()
-    });
+    }
     found
 }
 
