@@ -2,7 +2,6 @@
 //!
 //! For a new format, `MILLRACE_GOLDEN_OUT=/absolute/folder` keeps what [`write_history`] wrote.
 
-use std::fs;
 use std::path::Path;
 
 use crate::support::*;
@@ -60,7 +59,7 @@ fn write_history() -> Launcher {
 
 fn assert_holds_history(directory: &Path) {
     let launcher = ageless();
-    copy(directory, &launcher.data_dir());
+    copy_folder(directory, &launcher.data_dir());
     assert_verifies(&launcher);
     let mut broker = launcher.start();
 
@@ -86,14 +85,6 @@ fn assert_holds_history(directory: &Path) {
     assert_verifies(&launcher);
 }
 
-fn copy(from: &Path, to: &Path) {
-    for file in files(from) {
-        let copy = to.join(file.strip_prefix(from).unwrap());
-        fs::create_dir_all(copy.parent().unwrap()).unwrap();
-        fs::copy(file, copy).unwrap();
-    }
-}
-
 #[test]
 fn format_1_opens_whole() {
     assert_holds_history(Path::new(GOLDEN));
@@ -103,8 +94,5 @@ fn format_1_opens_whole() {
 fn what_this_build_writes_opens_whole() {
     let written = write_history();
     assert_holds_history(&written.data_dir());
-    if let Some(folder) = std::env::var_os("MILLRACE_GOLDEN_OUT") {
-        fs::create_dir(&folder).expect("MILLRACE_GOLDEN_OUT names a new folder");
-        copy(&written.data_dir(), Path::new(&folder));
-    }
+    keep_if_asked(&written);
 }

@@ -75,7 +75,5 @@ fn format_1_with_feeds_opens_whole() {
 fn what_this_build_writes_opens_whole() {
     let written = write_history();
     assert_holds_history(&written.data_dir());
-    if let Some(folder) = std::env::var_os("MILLRACE_GOLDEN_OUT") {
-        copy_folder(&written.data_dir(), Path::new(&folder));
-    }
+    keep_if_asked(&written);
 }

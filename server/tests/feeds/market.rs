@@ -1,7 +1,6 @@
 //! Events with subjects, and the brokers and calls that many tests share.
 
 use std::ops::RangeInclusive;
-use std::path::Path;
 
 pub(crate) use crate::reader::{Reader, Wire};
 pub(crate) use crate::support::*;
@@ -79,9 +78,4 @@ impl Market for Broker {
         let document = self.get(&format!("/snapshot?{query}")).expect(200).json();
         numbers(document["events"].as_array().unwrap())
     }
-}
-
-/// Makes `to` a copy of the folder `from`.
-pub(crate) fn copy_folder(from: &Path, to: &Path) {
-    assert!(!to.exists() && command("cp").arg("-r").args([from, to]).status().unwrap().success());
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod audit;
 mod credentials;
+mod golden;
 mod guarded;
 mod limits;
 mod reloads;
