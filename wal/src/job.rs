@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use crate::disk::PAGE_BYTES;
 use crate::files::FileId;
 use crate::head::Head;
 use crate::segment::{Segment, Writer};
@@ -152,9 +153,13 @@ impl Job {
 
 /// Grows in steps, so that the last free space of a disk is still put to use.
 fn grow(segment: &Segment, to: usize, step: usize) -> io::Result<()> {
-    (segment.mapping.backed()..to).step_by(step).try_for_each(|start| {
-        segment.disk.grow(&segment.name, &segment.mapping, start..to.min(start + step))
-    })
+    let grow_by = |step| {
+        (segment.mapping.backed()..to).step_by(step).try_for_each(|start| {
+            segment.disk.grow(&segment.name, &segment.mapping, start..to.min(start + step))
+        })
+    };
+    // A start on a full disk has only what its last segment gave back, which acks need.
+    grow_by(step).or_else(|_| grow_by(PAGE_BYTES))
 }
 
 fn finish(segment: &Segment) {
