@@ -104,8 +104,10 @@ impl Caller {
         subject: Option<&Pattern>,
     ) -> Result<Option<View>, Refusal> {
         let Some(user) = self.as_user() else { return Ok(None) };
-        View::of(&user.rules, topics, subject)
-            .map_err(|()| forbidden(format!("no rule lets you subscribe to {:?}", topics.name())))
+        View::of(&user.rules, topics, subject).map_err(|()| {
+            let part = if subject.is_some() { "these subjects of " } else { "" };
+            forbidden(format!("no rule lets you subscribe to {part}{:?}", topics.name()))
+        })
     }
 
     /// Puts a request's names into the tenant, and refuses events that the caller may not publish.

@@ -90,12 +90,13 @@ impl Catalog {
             let theirs = self.clients[other].caller.as_ref().map(|it| it.view(&topics, None));
             other == client || theirs.is_some_and(|it| it.is_ok_and(|it| it.as_ref() == view))
         };
-        if group.members().all(|(_, member)| agrees(&member.client)) {
+        // An empty group's backlog is for those who come back with the rights that it has.
+        if group.members().len() > 0 && group.members().all(|(_, member)| agrees(&member.client)) {
             return Ok(Some(viewed(group.id(), view)));
         }
         let (topic, group) = (&group.topic, &group.definition.name);
         Err(forbidden(format!(
-            "your rights on {topic:?} differ from those that the other members of group {group:?} last came with"
+            "your rights on {topic:?} differ from those that the members of group {group:?} last came with"
         )))
     }
 

@@ -178,6 +178,7 @@ fn add_user(policy: &mut Policy, entry: &mut Entry<'_>) -> Result<()> {
     let attribute = |part: &str| {
         let (name, value) = part
             .split_once('=')
+            .filter(|(name, _)| !name.contains('/'))
             .context("certificate must be attributes such as CN=desk-a, with commas")?;
         Ok(format!("{}={}", name.trim().to_ascii_uppercase(), value.trim()))
     };

@@ -130,7 +130,8 @@ impl<'a> Target<'a> {
     pub(crate) fn of(site: &Site, port: Port, head: &'a Head<'a>) -> Self {
         let path = match head.path.strip_prefix(&*site.settings.context_path) {
             Some("") => "/",
-            Some(rest) if rest.starts_with('/') => rest,
+            // A prefix such as `/events` must not hide the routes that begin with it.
+            Some(rest) if ROUTES.iter().any(|it| it.port == port && it.is_at(rest)) => rest,
             _ => head.path,
         };
         let is_it = |it: &&Route| {

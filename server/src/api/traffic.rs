@@ -32,12 +32,16 @@ impl Call<'_> {
         act(parse(&Fields::of_body(self.parser, self.body)?))
     }
 
-    /// An operator's fields may be in the query or in the body.
+    /// An operator's fields may be in the query or in the body, but the gate has taken the tenant from the query.
     pub(super) fn command(
         self,
         handle: fn(&Fields<'_>) -> Result<Action, Failure>,
     ) -> Result<Action, Failure> {
-        handle(&self.query.followed_by(Fields::of_body(self.parser, self.body)?))
+        let body = Fields::of_body(self.parser, self.body)?;
+        if body.has("tenant") {
+            return Err(Refusal::parameter("tenant must be in the query, not in the body").into());
+        }
+        handle(&self.query.followed_by(body))
     }
 
     /// Carries the request's trace on in the events that have none of their own.

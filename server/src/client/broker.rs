@@ -88,7 +88,8 @@ impl Broker {
             .timeout_connect(STEP_TIMEOUT)
             .timeout_send_body(STEP_TIMEOUT)
             .timeout_recv_response(STEP_TIMEOUT);
-        Ok(Self { agent: config.build().into(), url: url.to_owned(), token: reach.token.clone() })
+        let token = reach.token.clone().filter(|token| !token.trim().is_empty());
+        Ok(Self { agent: config.build().into(), url: url.to_owned(), token })
     }
 
     fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {

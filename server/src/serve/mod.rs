@@ -112,7 +112,7 @@ fn reload(site: &Site, references: &References) {
     let failures = guards.reload(settings, references, broker);
     figures.reloads_failed.add(failures.len().min(1));
     for error in &failures {
-        tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what was in force stays");
+        tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what this file put in force stays");
     }
     if failures.is_empty() {
         tracing::info!("reloaded");

@@ -62,6 +62,7 @@ impl Key {
 
     /// `value` as it may be shown.
     pub(super) fn mask(&self, value: &str) -> String {
-        if self.secret && !value.is_empty() { "********" } else { value }.to_owned()
+        let has_login = value.contains("://") && value.contains('@');
+        if has_login || self.secret && !value.is_empty() { "********" } else { value }.to_owned()
     }
 }

@@ -36,6 +36,10 @@ impl References {
         } else {
             return Ok(Resolved { text, is_secret: false });
         };
+        // An empty token would be no token, and that must not happen by accident.
+        if secret.is_empty() {
+            return Err(format!("{text} is empty"));
+        }
         Ok(Resolved { text: secret, is_secret: true })
     }
 
@@ -55,7 +59,6 @@ impl References {
                 None => (reference.trim(), None),
             };
             let found = self.0.get(name).map(|it| it.trim()).filter(|it| !it.is_empty());
-            // An empty token would be no token, and that must not happen by accident.
             let found = found.or(default).ok_or_else(|| match name {
                 "ENV" => "${ENV} needs millrace.environment".to_owned(),
                 _ => format!("the environment variable {name} is not set, or is empty"),

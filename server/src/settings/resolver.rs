@@ -38,6 +38,14 @@ impl Resolver {
         let given = own.or(fallback).unwrap_or_else(|| self.default(&key));
 
         let given = given.resolved(&self.references)?;
+        if given.is_secret && syntax.is_path {
+            let problem = "it takes a path, not a file's text or a secret; leave out file:".into();
+            return Err(SettingsError::Unresolved {
+                key: given.name,
+                origin: given.origin,
+                problem,
+            });
+        }
         let key = Key { secret: key.secret || given.is_secret, ..key };
         let renamed = !given.is_named(key.name);
         let conversion = key.alias_conversion.filter(|_| renamed);

@@ -22,6 +22,8 @@ type Parser<T> = Box<dyn Fn(&str) -> Option<T>>;
 pub(super) struct Syntax<T> {
     /// Completes the sentence "expected ...".
     pub allowed: String,
+    /// A path is named in messages, so it cannot be a secret.
+    pub is_path: bool,
     parser: Parser<T>,
 }
 
@@ -33,11 +35,15 @@ impl<T> Syntax<T> {
 
 impl<T: 'static> Syntax<T> {
     fn new(allowed: impl Into<String>, parser: impl Fn(&str) -> Option<T> + 'static) -> Self {
-        Self { allowed: allowed.into(), parser: Box::new(parser) }
+        Self { allowed: allowed.into(), is_path: false, parser: Box::new(parser) }
     }
 
     pub(super) fn map<U: 'static>(self, convert: fn(T) -> U) -> Syntax<U> {
-        Syntax::new(self.allowed, move |text| (self.parser)(text).map(convert))
+        let is_path = self.is_path;
+        Syntax {
+            is_path,
+            ..Syntax::new(self.allowed, move |text| (self.parser)(text).map(convert))
+        }
     }
 
     /// Also takes an empty value, as `None`.
@@ -56,9 +62,11 @@ impl<T: 'static> Syntax<T> {
     }
 
     fn unless(self, is_none: impl Fn(&str) -> bool + 'static, words: &str) -> Syntax<Option<T>> {
-        Syntax::new(self.allowed + words, move |text| {
+        let (allowed, is_path) = (self.allowed + words, self.is_path);
+        let parser = move |text: &str| {
             if is_none(text) { Some(None) } else { (self.parser)(text).map(Some) }
-        })
+        };
+        Syntax { is_path, ..Syntax::new(allowed, parser) }
     }
 }
 
@@ -155,7 +163,8 @@ pub(super) fn text() -> Syntax<String> {
 }
 
 pub(super) fn path() -> Syntax<PathBuf> {
-    Syntax::new("a path", |text| (!text.is_empty()).then(|| text.into()))
+    let syntax = Syntax::new("a path", |text| (!text.is_empty()).then(|| text.into()));
+    Syntax { is_path: true, ..syntax }
 }
 
 pub(super) fn one_of<T: Copy>(words: &'static [(&str, T)]) -> Syntax<T> {

@@ -159,6 +159,7 @@ impl Connections {
             match answer {
                 Ok(Answer::Accepted(receipt)) => fields["offset"] = receipt.offset().0.into(),
                 Ok(Answer::Relayed(origin)) => fields["offset"] = origin.offset.into(),
+                Ok(Answer::Count(count)) => fields["count"] = (*count).into(),
                 _ => {}
             }
             self.audit(trail, id, event, || fields);

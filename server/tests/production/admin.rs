@@ -285,3 +285,19 @@ fn the_sample_settings_pass_the_check() {
         assert!(!String::from_utf8_lossy(&output.stdout).contains("hush"), "{name}");
     }
 }
+
+#[test]
+fn a_context_path_hides_no_route() {
+    let broker = broker!("contextPath=events");
+    for path in ["/events/publish?topic=t", "/events/events/publish?topic=t"] {
+        broker.post(path, event(1)).expect(202);
+    }
+}
+
+#[test]
+fn a_tenant_in_the_body_changes_no_other_tenants_topic() {
+    let broker = broker!();
+    let reply = broker.admin.post("/admin/ratelimit?topic=fx", json!({"tenant": "acme"}));
+    reply.refused(400, "invalid_parameter", "tenant");
+    assert_eq!(get(&broker, "/admin/ratelimit"), json!([]));
+}

@@ -135,6 +135,18 @@ fn a_groups_members_must_have_equal_rights() {
 }
 
 #[test]
+fn an_empty_groups_backlog_is_not_passed_over_for_a_newcomer_with_fewer_rights() {
+    let broker = guarded(&desks());
+    let (all, eur) = (login(&broker, "all"), login(&broker, "eur"));
+    all.subscribe("a", "fx/spot", "LOAD_BALANCE");
+    all.publish("fx/spot", &with(event(1), json!({"subject": "GBP/USD"})));
+    assert!(all.unsubscribe("a", "fx/spot"));
+    try_subscribe(&eur, "b", "fx/spot", "LOAD_BALANCE").refused(403, "forbidden", "group");
+    all.subscribe("a", "fx/spot", "LOAD_BALANCE");
+    assert_eq!(numbers(&all.take("a", 1)), [1]);
+}
+
+#[test]
 fn a_client_id_is_its_users_alone_on_every_transport_and_after_a_restart() {
     let launcher = guard(plain(), &[user("al", ""), user("bo", ""), allow_all("*")]);
     let mut broker = launcher.set("millrace.topic.pins=orders=0,other=1").start();

@@ -43,3 +43,16 @@ fn a_reference_that_leads_nowhere_stops_the_start() {
         );
     }
 }
+
+#[test]
+fn an_empty_file_is_no_secret_and_a_secret_is_no_path() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let refusal_of = |key| refusal(&format!("{key}=file:{}", file.path().display()));
+    assert!(refusal_of("eventmesh.admin.token").contains("is empty"));
+    std::fs::write(&file, "hush").unwrap();
+    for key in ["millrace.tls.key", "millrace.access.file", "millrace.data.dir"] {
+        let message = refusal_of(key);
+        assert!(message.contains("takes a path") && !message.contains("hush"), "{message}");
+    }
+    assert!(!refusal("millrace.otlp.http=http://me:hush@collector").contains("hush"));
+}
