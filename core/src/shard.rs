@@ -205,6 +205,7 @@ impl<Tag: Copy> Shard<Tag> {
     fn report(&self) {
         let sum = |of: fn(&Store) -> usize| self.stores.iter().map(of).sum::<usize>() as u64;
         self.cx.stats.subscriptions.set(sum(Store::subscriptions));
+        self.cx.stats.memberships.set(sum(Store::memberships));
         self.cx.stats.subjects.set(sum(Store::subjects));
         self.cx.stats.logs_failed.set(sum(|store| store.has_failed().into()));
         self.cx.stats.logs_full.set(sum(|store| store.is_disk_full().into()));

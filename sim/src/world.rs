@@ -172,12 +172,15 @@ impl World {
     fn unsettled(&mut self) -> Option<String> {
         let pending = self.process.total(|stats| &stats.pending);
         let subscriptions = self.process.total(|stats| &stats.subscriptions);
+        let memberships = self.process.total(|stats| &stats.memberships);
         let unsettled = (self.clients.iter().find_map(|client| client.unfinished(&self.oracle)))
             .or_else(|| self.oracle.unsettled())
             .or_else(|| (pending > 0).then(|| format!("{pending} deliveries are pending")))
             .or_else(|| self.oracle.is_restless().then(|| "deliveries go on".into()));
         if unsettled.is_none() {
-            assert_eq!(subscriptions, self.oracle.subscriptions(), "the count of subscriptions");
+            assert_eq!(subscriptions, self.oracle.subscriptions(1), "the count of subscriptions");
+            let expected = self.oracle.subscriptions(self.oracle.memberships_per_pattern());
+            assert_eq!(memberships, expected, "the count of memberships");
         }
         unsettled
     }

@@ -128,6 +128,10 @@ impl Store {
         self.cache.subjects()
     }
 
+    pub(crate) fn memberships(&self) -> usize {
+        self.catalog.memberships
+    }
+
     pub(crate) fn subscriptions(&self) -> usize {
         self.catalog.subscriptions
     }

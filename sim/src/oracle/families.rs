@@ -49,7 +49,7 @@ impl Oracle {
     }
 
     /// The broker counts a pattern once in each log, and once for each topic that exists.
-    pub(super) fn subscriptions_per_pattern(&self) -> usize {
+    pub(crate) fn memberships_per_pattern(&self) -> usize {
         let groups = self.roster.groups.iter();
         let direct = groups.filter(|group| group.is_confirmed && !group.terms.is_under_pattern);
         let exists = |topic: &&Name| {

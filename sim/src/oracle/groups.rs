@@ -289,11 +289,11 @@ impl Oracle {
         seats.for_each(|seat| groups[seat.group.0].turns.release_member(member));
     }
 
-    pub(crate) fn subscriptions(&self) -> u64 {
+    pub(crate) fn subscriptions(&self, per_pattern: usize) -> u64 {
         let count = |member: &Member| {
             let seats = member.seats.iter().filter(|seat| seat.id.is_some() && seat.left.is_none());
             match seats.count() {
-                1.. if member.is_under_pattern => self.subscriptions_per_pattern(),
+                1.. if member.is_under_pattern => per_pattern,
                 count => count,
             }
         };
