@@ -214,7 +214,8 @@ fn survives_kills(sync: &str) {
         .any(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains('-')));
     assert!(has_trimmed || kills < KILLS, "the load never made retention rewrite a segment");
 
-    let broker = launcher.start();
+    // The acks that the last kill took back can fill the small budget, and topics settle one by one.
+    let broker = launcher.set("millrace.wal.retention.size=64MiB").start();
     for (topic, (publisher, subscriber)) in TOPICS.into_iter().zip(&mut clients) {
         settle(&broker, topic, publisher, subscriber);
     }
