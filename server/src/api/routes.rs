@@ -128,7 +128,8 @@ pub(crate) struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub(crate) fn of(site: &Site, port: Port, head: &'a Head<'a>) -> Self {
-        let path = match head.path.strip_prefix(&*site.settings.context_path) {
+        let prefix = Some(&*site.settings.context_path).filter(|prefix| !prefix.is_empty());
+        let path = match prefix.and_then(|prefix| head.path.strip_prefix(prefix)) {
             Some("") => "/",
             // A prefix such as `/events` must not hide the routes that begin with it.
             Some(rest) if ROUTES.iter().any(|it| it.port == port && it.is_at(rest)) => rest,
