@@ -90,7 +90,13 @@ pub enum Error {
 
 /// Checks the settings, and reads the files that they name. It connects to nothing.
 pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
+    keep_openssl_until_the_end();
     Settings::new(config, common)?.try_offline()
+}
+
+/// Started by librdkafka, OpenSSL would free itself at exit, under threads that still use it.
+fn keep_openssl_until_the_end() {
+    openssl::init();
 }
 
 /// Starts a client, and does not wait for the server.
@@ -99,6 +105,7 @@ pub fn connect(
     common: Common,
     report: Reporter,
 ) -> Result<Box<dyn Backend>, Error> {
+    keep_openssl_until_the_end();
     let shared = Arc::new(Shared {
         settings: Settings::new(&config, &common)?,
         names: Names::new(ALPHABET, common.namespace.as_deref()),
