@@ -1,6 +1,7 @@
 //! A client on a non-blocking socket.
 
 use std::io::{ErrorKind, Read, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mio::event::Event;
@@ -9,7 +10,7 @@ use mio::{Interest, Registry, Token};
 
 use crate::client::{Client, Follower, Place};
 use crate::clock::Clock;
-use crate::endpoint::Stream;
+use crate::endpoint::{Endpoint, Stream};
 use crate::plan::Plan;
 use crate::tally::Tally;
 
@@ -22,14 +23,18 @@ pub(crate) struct Connection<C: Client + ?Sized> {
 
 impl Connection<Follower> {
     pub(crate) fn follow(plan: &Plan, place: Place) -> Result<Self> {
-        Self::open(plan, |output| Box::new(Follower::new(plan, place, output)))
+        Self::open(&plan.feeds, plan.timeout, |output| Box::new(Follower::new(plan, place, output)))
     }
 }
 
 impl<C: Client + ?Sized> Connection<C> {
     /// Waits for the handshakes of TCP and TLS only. What the client opens with is sent once it can be.
-    pub(crate) fn open(plan: &Plan, client: impl FnOnce(&mut Vec<u8>) -> Box<C>) -> Result<Self> {
-        let stream = plan.endpoint.connect(plan.timeout, |socket| {
+    pub(crate) fn open(
+        endpoint: &Endpoint,
+        timeout: Duration,
+        client: impl FnOnce(&mut Vec<u8>) -> Box<C>,
+    ) -> Result<Self> {
+        let stream = endpoint.connect(timeout, |socket| {
             socket.set_nonblocking(true).map(|()| TcpStream::from_std(socket))
         })?;
         let mut output = Vec::new();

@@ -1,15 +1,22 @@
 //! Where the server is, and how to get in.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use ipnet::IpNet;
+use nix::sys::socket::{setsockopt, sockopt};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use socket2::{Domain, Socket, Type};
+
+/// Of a larger block, the first so many are used: at 28,000 ports each, more than enough.
+const SOURCES_MAX: usize = 4096;
 
 /// What a guarded server asks for.
 #[derive(clap::Args, Clone, Default)]
@@ -70,6 +77,8 @@ pub(crate) struct Endpoint {
     /// The lines that every request has, each with its line end.
     pub headers: String,
     address: SocketAddr,
+    sources: Vec<IpAddr>,
+    connections: AtomicUsize,
     tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
 }
 
@@ -80,10 +89,12 @@ pub(crate) enum Stream<S: Read + Write> {
 
 impl Endpoint {
     pub(crate) fn resolve(url: &str, credentials: &Credentials) -> Result<Self> {
-        let bad_url = || format!("--url must be http://HOST:PORT or https://HOST:PORT, not {url}");
+        let bad_url =
+            || format!("a URL must be http, https, nats or redis, then ://HOST:PORT, not {url}");
         let parts = url.trim_end_matches('/').split_once("://");
-        let (scheme, host) =
-            parts.filter(|(it, _)| matches!(*it, "http" | "https")).with_context(bad_url)?;
+        let (scheme, host) = parts
+            .filter(|(it, _)| matches!(*it, "http" | "https" | "nats" | "redis"))
+            .with_context(bad_url)?;
         // `localhost` may also name ::1, but servers bind 127.0.0.1 unless told otherwise.
         let address = host.to_socket_addrs().with_context(bad_url)?.min_by_key(SocketAddr::is_ipv6);
         let has_files = credentials.ca.is_some() || credentials.cert.is_some();
@@ -101,8 +112,40 @@ impl Endpoint {
         Ok(Self {
             headers: format!("Host: {host}\r\n{}", token.unwrap_or_default()),
             address: address.with_context(bad_url)?,
+            sources: Vec::new(),
+            connections: AtomicUsize::new(0),
             tls: tls.transpose()?,
         })
+    }
+
+    /// Has connections come from each of these addresses in turn.
+    pub(crate) fn with_sources(self, blocks: &[IpNet]) -> Result<Self> {
+        let sources: Vec<_> = blocks.iter().flat_map(IpNet::hosts).take(SOURCES_MAX).collect();
+        let fits = |source: &IpAddr| source.is_ipv4() == self.address.is_ipv4();
+        ensure!(
+            sources.iter().all(fits),
+            "--source and the server must both be IPv4, or both IPv6"
+        );
+        Ok(Self { sources, ..self })
+    }
+
+    fn dial(&self, timeout: Duration) -> Result<TcpStream> {
+        let socket = Socket::new(Domain::for_address(self.address), Type::STREAM, None)?;
+        let turn = self.connections.fetch_add(1, Ordering::Relaxed).checked_rem(self.sources.len());
+        if let Some(source) = turn.map(|index| self.sources[index]) {
+            // Otherwise `bind` searches for a port that no connection to any server uses.
+            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+            let unusable = || format!("cannot connect from {source}: is it this machine's?");
+            socket.bind(&SocketAddr::new(source, 0).into()).with_context(unusable)?;
+        }
+        match socket.connect_timeout(&self.address.into(), timeout) {
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+                bail!("no port is left to connect from; give more addresses with --source")
+            }
+            connected => connected
+                .with_context(|| format!("cannot connect to a server at {}", self.address))?,
+        }
+        Ok(socket.into())
     }
 
     /// Waits for the handshakes, and then has `adopt` make the socket into the kind that is wanted.
@@ -111,8 +154,7 @@ impl Endpoint {
         timeout: Duration,
         adopt: impl FnOnce(TcpStream) -> io::Result<S>,
     ) -> Result<Stream<S>> {
-        let mut socket = TcpStream::connect_timeout(&self.address, timeout)
-            .with_context(|| format!("cannot connect to a server at {}", self.address))?;
+        let mut socket = self.dial(timeout)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;

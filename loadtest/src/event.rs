@@ -49,15 +49,30 @@ impl Stamp {
     }
 }
 
+/// How an event comes by its subject.
+#[derive(Clone, Copy)]
+pub(crate) enum Subjects {
+    /// Each lane goes through so many.
+    InTurn(u32),
+    /// So many neighbouring lanes have the same one.
+    ByLane(u32),
+}
+
+pub(crate) type SubjectName = const_hex::Buffer<{ SUBJECT_BYTES / 2 }>;
+
+pub(crate) fn subject_name(number: u32) -> SubjectName {
+    SubjectName::new().const_format(&number.to_be_bytes())
+}
+
 /// Writes and recognises events of one size.
 pub(crate) struct Template {
-    subjects: Option<u32>,
+    subjects: Option<Subjects>,
     /// Everything after the stamp and the subject.
     tail: Vec<u8>,
 }
 
 impl Template {
-    pub(crate) fn new(event_bytes: usize, subjects: Option<u32>) -> Result<Self> {
+    pub(crate) fn new(event_bytes: usize, subjects: Option<Subjects>) -> Result<Self> {
         let bytes_min = EVENT_BYTES_MIN + subjects.map_or(0, |_| SUBJECT.len() + SUBJECT_BYTES);
         let padding = event_bytes
             .checked_sub(bytes_min)
@@ -88,10 +103,13 @@ impl Template {
         })
     }
 
-    fn subject(&self, stamp: Stamp) -> Option<const_hex::Buffer<{ SUBJECT_BYTES / 2 }>> {
-        let count = u128::from(self.subjects?);
-        let number = (u128::from(stamp.sequence) * SUBJECT_STRIDE % count) as u32;
-        Some(const_hex::Buffer::new().const_format(&number.to_be_bytes()))
+    fn subject(&self, stamp: Stamp) -> Option<SubjectName> {
+        Some(subject_name(match self.subjects? {
+            Subjects::InTurn(count) => {
+                (u128::from(stamp.sequence) * SUBJECT_STRIDE % u128::from(count)) as u32
+            }
+            Subjects::ByLane(lanes) => stamp.lane / lanes,
+        }))
     }
 }
 
@@ -104,7 +122,7 @@ mod tests {
     const STAMP: Stamp = Stamp { lane: 7, sequence: 1 << 40, due: Duration::new(86_400, 1) };
 
     fn event(bytes: usize, subjects: Option<u32>) -> (Template, Vec<u8>) {
-        let template = Template::new(bytes, subjects).unwrap();
+        let template = Template::new(bytes, subjects.map(Subjects::InTurn)).unwrap();
         let mut event = Vec::new();
         template.write(STAMP, &mut event);
         (template, event)
@@ -134,7 +152,7 @@ mod tests {
     #[test]
     fn every_subject_has_its_turn_before_any_has_another() {
         for count in [1, 1000, 4096] {
-            let template = Template::new(256, Some(count)).unwrap();
+            let template = Template::new(256, Some(Subjects::InTurn(count))).unwrap();
             let subject = |sequence| template.subject(Stamp { sequence, ..STAMP }).unwrap();
             let names: HashSet<_> =
                 (0..count.into()).map(|n| subject(n).as_str().to_owned()).collect();

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
-use std::iter::repeat_n;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +13,7 @@ use mio::{Events, Poll, Token};
 use crate::client::{self, Client, Follower, Place, Publisher};
 use crate::clock::Clock;
 use crate::connection::Connection;
+use crate::crew::{Crew, WAKE_UP};
 use crate::plan::Plan;
 use crate::tally::Tally;
 
@@ -20,63 +21,92 @@ use crate::tally::Tally;
 const WAVE: usize = 128;
 const READ_BYTES: usize = 256 * 1024;
 const READY_SOCKETS_MAX: usize = 1024;
+/// A publisher with this much that its socket has not taken is given no more.
+const UNSENT_BYTES_MAX: usize = 256 * 1024;
 
 pub(crate) struct Fleet<'a> {
     pub tally: Tally,
+    /// The time that it has spent looking for work without sleeping, and finding none.
+    pub spun: Duration,
+    served_at: Duration,
     plan: &'a Plan,
+    crew: &'a Crew,
     clock: Clock,
     poll: Poll,
     ready: Events,
     /// Shared by all connections, so that it stays in the cache.
     buffer: Box<[u8]>,
+    /// Their numbers in the plan.
+    own_publishers: Range<u64>,
+    own_consumers: Range<u64>,
     publishers: Vec<Connection<Publisher>>,
     consumers: Vec<Connection<dyn Client>>,
     followers: Vec<Connection<Follower>>,
-    /// A publisher's index, once for each further event that it may send.
-    vacancies: VecDeque<usize>,
+    /// The publishers that have room.
+    vacant: VecDeque<usize>,
     unflushed: Vec<usize>,
 }
 
+impl Connection<Publisher> {
+    fn has_room(&self) -> bool {
+        self.client.may_publish() && self.output.len() < UNSENT_BYTES_MAX
+    }
+}
+
+fn count(numbers: &Range<u64>) -> usize {
+    (numbers.end - numbers.start) as usize
+}
+
 impl<'a> Fleet<'a> {
-    pub(crate) fn new(plan: &'a Plan, clock: Clock, tally: Tally) -> Result<Self> {
-        Ok(Self {
+    pub(crate) fn new(
+        plan: &'a Plan,
+        crew: &'a Crew,
+        thread: usize,
+        poll: Poll,
+        clock: Clock,
+        tally: Tally,
+    ) -> Self {
+        Self {
             tally,
+            spun: Duration::ZERO,
+            served_at: clock.now(),
             plan,
+            crew,
             clock,
-            poll: Poll::new().context("cannot create a poll")?,
+            poll,
             ready: Events::with_capacity(READY_SOCKETS_MAX),
             buffer: vec![0; READ_BYTES].into(),
+            own_publishers: plan.publishers_of(thread),
+            own_consumers: plan.consumers_of(thread),
             publishers: Vec::new(),
             consumers: Vec::new(),
             followers: Vec::new(),
-            vacancies: VecDeque::new(),
+            vacant: VecDeque::new(),
             unflushed: Vec::new(),
-        })
+        }
     }
 
     pub(crate) fn connect_consumers(&mut self) -> Result<()> {
-        let plan = self.plan;
-        self.connect_in_waves(plan.workload.consumers() as usize, |fleet, index| {
-            let token = Token(plan.workload.publishers as usize + index);
-            let client = |output: &mut _| client::consumer(plan, index, output);
-            fleet
-                .consumers
-                .push(Connection::open(plan, client)?.register(fleet.poll.registry(), token)?);
+        let (plan, first) = (self.plan, self.own_consumers.start as usize);
+        self.connect_in_waves(count(&self.own_consumers), |fleet, index| {
+            let token = Token(count(&fleet.own_publishers) + index);
+            let client = |output: &mut _| client::consumer(plan, first + index, output);
+            let connection = Connection::open(&plan.feeds, plan.timeout, client)?;
+            fleet.consumers.push(connection.register(fleet.poll.registry(), token)?);
             Ok(())
         })
     }
 
     pub(crate) fn connect_publishers(&mut self) -> Result<()> {
-        let plan = self.plan;
-        self.connect_in_waves(plan.workload.publishers as usize, |fleet, index| {
-            let client = |output: &mut _| Box::new(Publisher::new(plan, index as u32, output));
-            let connection = Connection::open(plan, client)?;
+        let (plan, first) = (self.plan, self.own_publishers.start as u32);
+        self.connect_in_waves(count(&self.own_publishers), |fleet, index| {
+            let client =
+                |output: &mut _| Box::new(Publisher::new(plan, first + index as u32, output));
+            let connection = Connection::open(&plan.endpoint, plan.timeout, client)?;
             fleet.publishers.push(connection.register(fleet.poll.registry(), Token(index))?);
+            fleet.vacant.push_back(index);
             Ok(())
-        })?;
-        let rounds = 0..plan.workload.pipeline_depth();
-        self.vacancies = rounds.flat_map(|_| 0..self.publishers.len()).collect();
-        Ok(())
+        })
     }
 
     pub(crate) fn connect_followers(&mut self, count: u32, place: &Place) -> Result<()> {
@@ -111,7 +141,7 @@ impl<'a> Fleet<'a> {
     }
 
     fn first_follower_token(&self) -> usize {
-        self.plan.workload.publishers as usize + self.plan.workload.consumers() as usize
+        count(&self.own_publishers) + count(&self.own_consumers)
     }
 
     fn connect_in_waves(
@@ -151,46 +181,66 @@ impl<'a> Fleet<'a> {
     }
 
     pub(crate) fn can_publish(&self) -> bool {
-        !self.vacancies.is_empty()
+        !self.vacant.is_empty()
     }
 
     /// Queues an event on the publisher that has been free longest. The next `serve` sends it.
     pub(crate) fn publish(&mut self, due: Duration, now: Duration) {
-        let index = self.vacancies.pop_front().expect("the caller has checked `can_publish`");
+        let index = self.vacant.pop_front().expect("the caller has checked `can_publish`");
         let publisher = &mut self.publishers[index];
         // Output that is already there is either listed or waiting for room in the socket.
         if publisher.output.is_empty() {
             self.unflushed.push(index);
         }
         publisher.client.publish(&mut publisher.output, &mut self.tally, due, now);
+        self.vacant.extend(publisher.has_room().then_some(index));
     }
 
     /// Sends what is queued, then serves the sockets that are ready, waiting a while if none is.
-    pub(crate) fn serve(&mut self, wait: Duration) -> Result<()> {
+    pub(crate) fn serve(&mut self, mut wait: Duration) -> Result<()> {
+        let had_output = !self.unflushed.is_empty();
         for index in self.unflushed.drain(..) {
-            self.publishers[index].flush().with_context(|| format!("publisher {index}"))?;
+            let publisher = &mut self.publishers[index];
+            let had_room = publisher.has_room();
+            publisher.flush().with_context(|| format!("publisher {index}"))?;
+            if !had_room && publisher.has_room() {
+                self.vacant.push_back(index);
+                wait = Duration::ZERO;
+            }
         }
         match self.poll.poll(&mut self.ready, Some(wait)) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
             polled => polled.context("cannot poll")?,
         }
-        for readiness in &self.ready {
+        self.serve_ready()?;
+        while let Some(thread) = self.tally.to_wake.pop_first() {
+            self.crew.wake(thread);
+        }
+        let before = std::mem::replace(&mut self.served_at, self.clock.now());
+        if wait.is_zero() && !had_output && self.ready.is_empty() {
+            self.spun += self.served_at - before;
+        }
+        Ok(())
+    }
+
+    fn serve_ready(&mut self) -> Result<()> {
+        for readiness in self.ready.iter().filter(|it| it.token() != WAKE_UP) {
             let Token(token) = readiness.token();
             if let Some(index) = token.checked_sub(self.first_follower_token()) {
                 self.followers[index]
                     .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
                     .with_context(|| format!("follower {index}"))?;
-            } else if let Some(index) = token.checked_sub(self.plan.workload.publishers as usize) {
+            } else if let Some(index) = token.checked_sub(count(&self.own_publishers)) {
                 self.consumers[index]
                     .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
                     .with_context(|| format!("reader {index}"))?;
             } else {
                 let publisher = &mut self.publishers[token];
-                let unanswered = publisher.client.unanswered();
+                let had_room = publisher.has_room();
                 publisher
                     .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
                     .with_context(|| format!("publisher {token}"))?;
-                self.vacancies.extend(repeat_n(token, unanswered - publisher.client.unanswered()));
+                self.vacant.extend((!had_room && publisher.has_room()).then_some(token));
             }
         }
         Ok(())

@@ -1,32 +1,37 @@
-//! A lane is the traffic from one publisher to one topic.
+//! A channel is what a reader follows: a topic, or one subject of it. A lane is the traffic from one
+//! publisher to one channel.
 //!
 //! Separate connections race, so a lane is the widest scope in which a server owes us an order.
-//! There are just enough lanes for every topic and every publisher to have one.
+//! There are just enough lanes for every channel and every publisher to have one.
 
 use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Lanes {
-    topics: u32,
+    channels: u32,
     publishers: u32,
-    per_topic: u32,
+    per_channel: u32,
 }
 
 impl Lanes {
-    pub(crate) fn new(topics: u32, publishers: u32) -> Self {
-        Self { topics, publishers, per_topic: publishers.div_ceil(topics) }
+    pub(crate) fn new(channels: u32, publishers: u32) -> Self {
+        Self { channels, publishers, per_channel: publishers.div_ceil(channels) }
     }
 
     pub(crate) fn count(self) -> u32 {
-        self.topics * self.per_topic
+        self.channels * self.per_channel
     }
 
-    pub(crate) fn topic(self, lane: u32) -> u32 {
-        lane / self.per_topic
+    pub(crate) fn channel(self, lane: u32) -> u32 {
+        lane / self.per_channel
     }
 
-    pub(crate) fn to_topic(self, topic: u32) -> Range<u32> {
-        topic * self.per_topic..(topic + 1) * self.per_topic
+    pub(crate) fn to_channel(self, channel: u32) -> Range<u32> {
+        channel * self.per_channel..(channel + 1) * self.per_channel
+    }
+
+    pub(crate) fn publisher(self, lane: u32) -> u32 {
+        lane % self.publishers
     }
 
     pub(crate) fn of_publisher(self, publisher: u32) -> impl Iterator<Item = u32> {
@@ -39,15 +44,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_lane_has_one_publisher_and_one_topic() {
-        for (topics, publishers) in [(1, 1), (1, 64), (1000, 50), (3, 7), (7, 3)] {
-            let lanes = Lanes::new(topics, publishers);
+    fn every_lane_has_one_publisher_and_one_channel() {
+        for (channels, publishers) in [(1, 1), (1, 64), (1000, 50), (3, 7), (7, 3)] {
+            let lanes = Lanes::new(channels, publishers);
             assert!((0..publishers).all(|each| lanes.of_publisher(each).next().is_some()));
 
             let mut all: Vec<_> = (0..publishers).flat_map(|p| lanes.of_publisher(p)).collect();
             all.sort_unstable();
-            assert_eq!(all, (0..topics).flat_map(|t| lanes.to_topic(t)).collect::<Vec<_>>());
-            assert!(all.iter().all(|lane| lanes.to_topic(lanes.topic(*lane)).contains(lane)));
+            assert_eq!(all, (0..channels).flat_map(|c| lanes.to_channel(c)).collect::<Vec<_>>());
+            assert!(all.iter().all(|lane| lanes.to_channel(lanes.channel(*lane)).contains(lane)));
         }
     }
 }

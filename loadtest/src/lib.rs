@@ -1,6 +1,6 @@
 //! The load generator for Millrace and its peers.
 //!
-//! One thread publishes, receives, and checks every delivery.
+//! Each thread publishes, receives, and checks every delivery.
 //!
 //! ```no_run
 //! use millrace_load::{Options, Scenario};
@@ -13,8 +13,8 @@
 //! ```
 //!
 //! Options become a `Plan`. A `Schedule` says when each event is due, the `Fleet` moves bytes
-//! between sockets and clients, and the clients tell the `Tally` what they saw. A [`Ticker`] stands
-//! apart: it publishes prices for the example page.
+//! between sockets and clients, the clients speak a peer's `dialect`, and they tell the `Tally`
+//! what they saw. A [`Ticker`] stands apart: it publishes prices for the example page.
 
 #![forbid(unsafe_code)]
 
@@ -23,9 +23,12 @@ mod batcher;
 mod client;
 mod clock;
 mod connection;
+mod crew;
+mod dialect;
 mod endpoint;
 mod event;
 mod fleet;
+mod jetstream;
 mod lanes;
 mod ledger;
 mod options;
@@ -40,13 +43,18 @@ mod schedule;
 mod table;
 mod tally;
 mod ticker;
+mod timeline;
+mod timings;
 mod wire;
+mod workload;
 
 pub use endpoint::Credentials;
-pub use options::{Options, Peer, Scenario, Selector};
-pub use plan::Workload;
+pub use options::{Options, Peer, Scenario, Selector, Transport};
 pub use process::Memory;
-pub use report::{Figure, Latencies, Percentiles, Rates, Report, ServerUsage};
+pub use report::{Figure, Generator, Rates, Report, ServerUsage};
 pub use run::run;
-pub use tally::{Counts, Faults};
+pub use tally::{Counts, Faults, Stages};
 pub use ticker::Ticker;
+pub use timeline::Moment;
+pub use timings::{Percentiles, Timings};
+pub use workload::Workload;

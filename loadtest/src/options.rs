@@ -1,19 +1,20 @@
 //! What a user can ask for. Whatever is left unset is the scenario's to choose.
 
-use std::time::Duration;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
 
 use clap::{Args, ValueEnum};
-use humantime::parse_duration;
-use serde::Serialize;
+use humantime::{parse_duration, parse_rfc3339_weak};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::Credentials;
 
 pub(crate) const URL: &str = "http://127.0.0.1:10105";
-const EVENT_BYTES: usize = 256;
 const TIMEOUT: &str = "10s";
 
 /// A named workload, and the figure by which it is judged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Scenario {
     /// 1 topic, 1000 readers, 64 events in flight: server CPU per delivery
@@ -22,7 +23,7 @@ pub enum Scenario {
     Tick,
     /// 1000 topics, 1 reader each, 20,000 events a second: server CPU per event
     Topics,
-    /// 1 publisher, 1 reader, 10,000 events a second: median latency
+    /// 1 topic, 1 reader, 10,000 events a second: median latency
     Latency,
     /// 10,000 silent readers: server memory per connection
     Idle,
@@ -40,10 +41,38 @@ pub enum Scenario {
     Bandwidth,
     /// 5000 readers that drop and resume at once: time until all are live again
     Reconnect,
+    /// 10,000 subjects with a 512-byte event a second, and 100,000 readers of one each: server CPU per delivery
+    Market,
+    /// Twice the events that the server can take: its rate against its best, and its memory over time
+    Overload,
+    /// `topics` for 20 minutes: the drift in median latency and memory
+    Soak,
+}
+
+impl Scenario {
+    /// Whether it can be shared out among threads and machines. The others go through stages.
+    pub(crate) fn adds_up(self) -> bool {
+        use Scenario::{Bandwidth, Isolation, Overload, Reconnect, Soak, Subjects};
+
+        !matches!(self, Isolation | Subjects | Bandwidth | Reconnect | Overload | Soak)
+    }
+}
+
+/// How readers get their events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// /feed as a WebSocket, or the peer's own way
+    #[default]
+    Websocket,
+    /// /feed as server-sent events
+    Sse,
+    /// A feed on /ws
+    Multiplexed,
 }
 
 /// How a bystander says what it wants.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Selector {
     /// A topic pattern
@@ -59,13 +88,23 @@ pub enum Selector {
 }
 
 /// The kind of server under load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Peer {
     /// The broker
     Millrace,
     /// Bun, running benches/peers/bun.js
     Bun,
+    /// nginx, with benches/peers/nchan.conf
+    Nchan,
+    /// Any other server with /events/publish and /feed
+    Other,
+    /// NATS without acks. --url is nats://HOST:PORT, and --feed-url its WebSocket
+    Nats,
+    /// NATS with a file stream for each topic
+    Jetstream,
+    /// Redis's channels or, in `durable`, a stream. --url is redis://HOST:PORT
+    Redis,
 }
 
 /// The settings of one run.
@@ -78,6 +117,18 @@ pub struct Options {
     #[arg(long, default_value = URL)]
     pub url: String,
 
+    /// Where readers and workers connect, if elsewhere
+    #[arg(long)]
+    pub feed_url: Option<String>,
+
+    /// Addresses or CIDR blocks of this machine to connect from in turn, each with ports of its own
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_block)]
+    pub source: Vec<IpNet>,
+
+    /// Threads, which share the connections out among them
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub threads: u32,
+
     /// How to get in
     #[arg(skip)]
     pub credentials: Credentials,
@@ -86,7 +137,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = Peer::Millrace)]
     pub peer: Peer,
 
-    /// The server's process, whose CPU time and memory are then reported
+    /// The server's process. Its CPU time and memory, with its children's, are then reported
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
 
@@ -102,9 +153,17 @@ pub struct Options {
     #[arg(long)]
     pub stalled: Option<u32>,
 
-    /// In `subjects` and `bystanders`, the number of subjects
+    /// Subjects of each topic
     #[arg(long)]
     pub subjects: Option<u32>,
+
+    /// Have each reader follow one subject, instead of a whole topic
+    #[arg(long)]
+    pub by_subject: bool,
+
+    /// How readers get their events
+    #[arg(long, value_enum, default_value_t)]
+    pub transport: Transport,
 
     /// In `bystanders`, readers that match nothing
     #[arg(long)]
@@ -118,7 +177,7 @@ pub struct Options {
     #[arg(long)]
     pub publishers: Option<u32>,
 
-    /// Publish on /ws without waiting for each answer, instead of over HTTP
+    /// Publish without waiting for each answer; to Millrace, on /ws instead of over HTTP
     #[arg(long)]
     pub pipelined: bool,
 
@@ -130,11 +189,11 @@ pub struct Options {
     #[arg(long)]
     pub in_flight: Option<u32>,
 
-    /// Size of a whole event
-    #[arg(long, value_name = "BYTES", default_value_t = EVENT_BYTES)]
-    pub size: usize,
+    /// Size of a whole event [default: 256, or 512 in `market`]
+    #[arg(long, value_name = "BYTES")]
+    pub size: Option<usize>,
 
-    /// How long to measure [default: 5s, or 10s in `bandwidth`]
+    /// How long to measure [default: 5s; 10s in `bandwidth`, 20s in `overload`, 20m in `soak`]
     #[arg(long, value_parser = parse_duration, conflicts_with = "events")]
     pub duration: Option<Duration>,
 
@@ -146,6 +205,10 @@ pub struct Options {
     #[arg(long, value_parser = parse_duration)]
     pub warm_up: Option<Duration>,
 
+    /// Connect, and then wait until this time (UTC) to begin, as the other machines do
+    #[arg(long, value_name = "TIME", value_parser = parse_rfc3339_weak)]
+    pub start_at: Option<SystemTime>,
+
     /// The longest wait for a connection, an answer or a delivery
     #[arg(long, value_parser = parse_duration, default_value = TIMEOUT)]
     pub timeout: Duration,
@@ -153,6 +216,11 @@ pub struct Options {
     /// Show no progress
     #[arg(long, short)]
     pub quiet: bool,
+}
+
+fn parse_block(text: &str) -> Result<IpNet, &'static str> {
+    let address = || text.parse::<IpAddr>().map(IpNet::from);
+    text.parse().or_else(|_| address()).or(Err("expected an address or a CIDR block"))
 }
 
 impl Options {
@@ -174,7 +242,13 @@ impl Options {
             pipelined: false,
             rate: None,
             in_flight: None,
-            size: EVENT_BYTES,
+            size: None,
+            feed_url: None,
+            source: Vec::new(),
+            threads: 1,
+            by_subject: false,
+            transport: Transport::default(),
+            start_at: None,
             duration: None,
             events: None,
             warm_up: None,

@@ -1,124 +1,29 @@
-//! The scenarios' shapes, and what is left of one once the user's options are laid over it.
+//! Everything about a run that is settled before the first connection.
 
 use std::fmt::Display;
-use std::time::Duration;
+use std::ops::Range;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail, ensure};
-use serde::Serialize;
 
 use crate::endpoint::Endpoint;
 use crate::event::Template;
-use crate::lanes::Lanes;
-use crate::options::{Options, Peer, Scenario, Selector};
+use crate::ledger::{Ledger, Terms};
+use crate::options::{Options, Peer, Scenario, Transport};
 use crate::schedule::{Length, Pace};
+use crate::workload::{PIPELINED_IN_FLIGHT, Workload};
 
-const DURATION: Duration = Duration::from_secs(5);
 const WARM_UP: Duration = Duration::from_secs(1);
-/// Enough to keep a broker busy through a sync of its log.
-const PIPELINED_IN_FLIGHT: u32 = 2048;
-/// Few enough that a reader stays live, and enough that system calls do not hide an event's cost.
-const LOOKUP_IN_FLIGHT: u32 = 128;
-/// How far `bandwidth` publishes ahead: far more than a server queues for one reader.
-const LEAD: u32 = 8192;
 
-/// The shape of the load.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Workload {
-    /// Number of topics.
-    pub topics: u32,
-    /// Readers of each topic; in `queue`, its workers.
-    pub readers: u32,
-    /// In `isolation`, readers that stop reading.
-    pub stalled: Option<u32>,
-    /// Subjects of each topic, if events have any.
-    pub subjects: Option<u32>,
-    /// In `bystanders`, readers that match nothing.
-    pub bystanders: Option<u32>,
-    /// What those choose events by.
-    pub by: Option<Selector>,
-    /// Publishing connections.
-    pub publishers: u32,
-    /// Whether they use `/ws` rather than HTTP.
-    pub pipelined: bool,
-    /// Size of a whole event.
-    pub event_bytes: usize,
-    #[serde(flatten)]
-    pub(crate) pace: Pace,
-}
-
-impl Workload {
-    fn new(options: &Options) -> Self {
-        use Pace::{InFlight, Rate};
-
-        let (topics, readers, publishers, pace) = match options.scenario {
-            Scenario::Burst => (1, 1000, 64, InFlight(64)),
-            Scenario::Tick => (1, 1000, 1, InFlight(1)),
-            Scenario::Topics | Scenario::Isolation => (1000, 1, 50, Rate(20_000)),
-            Scenario::Latency => (1, 1, 1, Rate(10_000)),
-            Scenario::Idle => (1, 10_000, 1, InFlight(1)),
-            Scenario::Durable if options.pipelined => (1, 0, 1, InFlight(PIPELINED_IN_FLIGHT)),
-            Scenario::Durable => (1, 0, 64, InFlight(options.publishers.unwrap_or(64))),
-            Scenario::Queue => (1, 4, 1, InFlight(PIPELINED_IN_FLIGHT)),
-            Scenario::Subjects | Scenario::Bystanders => (1, 1, 1, InFlight(LOOKUP_IN_FLIGHT)),
-            Scenario::Bandwidth => (1, 20, 1, InFlight(LEAD)),
-            Scenario::Reconnect => (1, 5000, 1, Rate(10)),
-        };
-        let (stalled, subjects, bystanders) = match options.scenario {
-            Scenario::Isolation => (Some(100), None, None),
-            Scenario::Subjects => (None, Some(100_000), None),
-            Scenario::Bystanders => (None, Some(1000), Some(10_000)),
-            _ => (None, None, None),
-        };
-        let pipelined =
-            options.pipelined || options.scenario == Scenario::Queue || subjects.is_some();
-        // Over HTTP, each event in flight needs a connection to itself.
-        let is_batched = options.scenario == Scenario::Bandwidth;
-        let publishers =
-            options.in_flight.filter(|_| !pipelined && !is_batched).unwrap_or(publishers);
-        Self {
-            topics: options.topics.unwrap_or(topics),
-            readers: options.readers.unwrap_or(readers),
-            stalled: stalled.and(options.stalled.or(stalled)),
-            subjects: subjects.and(options.subjects.or(subjects)),
-            bystanders: bystanders.and(options.bystanders.or(bystanders)),
-            by: bystanders.and(options.by.or(Some(Selector::Mixed))),
-            publishers: options.publishers.unwrap_or(publishers),
-            pipelined,
-            event_bytes: options.size,
-            pace: options.rate.map(Rate).or(options.in_flight.map(InFlight)).unwrap_or(pace),
-        }
-    }
-
-    /// The readers or workers, and after them the bystanders.
-    pub(crate) fn consumers(&self) -> u64 {
-        u64::from(self.topics) * u64::from(self.readers) + u64::from(self.bystanders.unwrap_or(0))
-    }
-
-    pub(crate) fn connections(&self) -> u64 {
-        self.consumers() + u64::from(self.publishers) + u64::from(self.stalled.unwrap_or(0))
-    }
-
-    pub(crate) fn lanes(&self) -> Lanes {
-        Lanes::new(self.topics, self.publishers)
-    }
-
-    /// How many publishes one connection may have unanswered.
-    pub(crate) fn pipeline_depth(&self) -> u32 {
-        match self.pace {
-            // Not every server takes pipelined HTTP, and all must see the same traffic.
-            _ if !self.pipelined => 1,
-            Pace::InFlight(events) => events.div_ceil(self.publishers),
-            Pace::Rate(_) => PIPELINED_IN_FLIGHT,
-        }
-    }
-}
-
-/// Everything about a run that is settled before the first connection.
 pub(crate) struct Plan {
     pub scenario: Scenario,
     pub peer: Peer,
+    /// Where publishers connect, and where the others do.
     pub endpoint: Endpoint,
+    pub feeds: Endpoint,
     pub workload: Workload,
+    pub threads: usize,
+    pub start_at: Option<SystemTime>,
     pub warm_up: Duration,
     pub length: Length,
     pub timeout: Duration,
@@ -126,65 +31,85 @@ pub(crate) struct Plan {
     run_id: u32,
 }
 
+/// Part `index` of `total`, cut into `parts` that differ by one at most.
+fn part(total: u64, parts: usize, index: usize) -> Range<u64> {
+    let cut = |index| (u128::from(total) * index as u128).div_ceil(parts as u128) as u64;
+    cut(index.min(parts))..cut((index + 1).min(parts))
+}
+
 impl Plan {
     pub(crate) fn new(options: &Options) -> Result<Self> {
-        let usual = if options.scenario == Scenario::Bandwidth { 2 * DURATION } else { DURATION };
-        let duration = options.duration.unwrap_or(usual);
+        let seconds = match options.scenario {
+            Scenario::Bandwidth => 10,
+            Scenario::Overload => 20,
+            Scenario::Soak => 20 * 60,
+            _ => 5,
+        };
+        let duration = options.duration.unwrap_or(Duration::from_secs(seconds));
         let warm_up = if options.events.is_some() { Duration::ZERO } else { WARM_UP };
+        let endpoint =
+            |url| Endpoint::resolve(url, &options.credentials)?.with_sources(&options.source);
         let plan = Self {
             scenario: options.scenario,
             peer: options.peer,
-            endpoint: Endpoint::resolve(&options.url, &options.credentials)?,
-            workload: Workload::new(options),
+            endpoint: endpoint(&options.url)?,
+            feeds: endpoint(options.feed_url.as_ref().unwrap_or(&options.url))?,
+            workload: Workload::new(options)?,
+            threads: options.threads as usize,
+            start_at: options.start_at,
             warm_up: options.warm_up.unwrap_or(warm_up),
             length: options.events.map_or(Length::Time(duration), Length::Events),
             timeout: options.timeout,
             run_id: fastrand::u32(..),
         };
-        plan.check()?;
-        plan.check_feed_options(options)?;
-        Ok(plan)
+        ensure!(!plan.length.is_zero(), "--duration and --events must be more than 0");
+        ensure!(!plan.timeout.is_zero(), "--timeout must be more than 0");
+        plan.check_threads()?;
+        plan.check_peer(options).map(|()| plan)
     }
 
-    fn check(&self) -> Result<()> {
-        let Workload { topics, readers, publishers, pipelined, pace, .. } = self.workload;
-        let (Pace::Rate(pace) | Pace::InFlight(pace)) = pace;
-        ensure!(topics > 0, "--topics must be at least 1");
-        ensure!(pace > 0, "--rate and --in-flight must be at least 1");
-        ensure!(publishers > 0, "--publishers must be at least 1");
-        ensure!(readers > 0 || self.scenario == Scenario::Durable, "--readers must be at least 1");
-        ensure!(!self.length.is_zero(), "--duration and --events must be more than 0");
-        ensure!(!self.timeout.is_zero(), "--timeout must be more than 0");
+    fn check_threads(&self) -> Result<()> {
+        ensure!(self.threads > 0, "--threads must be at least 1");
         ensure!(
-            !pipelined || self.peer == Peer::Millrace,
-            "this scenario, or --pipelined, needs /ws, which only Millrace has"
+            self.scenario.adds_up() || (self.threads == 1 && self.start_at.is_none()),
+            "--threads and --start-at are not for this scenario"
         );
         Ok(())
     }
 
-    fn check_feed_options(&self, options: &Options) -> Result<()> {
-        use Scenario::{Bandwidth, Isolation, Reconnect, Subjects};
+    fn check_peer(&self, options: &Options) -> Result<()> {
+        use Peer::{Bun, Jetstream, Millrace, Nats, Nchan, Other, Redis};
+        use Scenario::{Burst, Durable, Idle, Latency, Queue, Soak, Tick, Topics};
 
-        let Workload { topics, publishers, stalled, subjects, bystanders, by, .. } = self.workload;
-        for (name, given, taken) in [
-            ("--stalled", options.stalled, stalled),
-            ("--subjects", options.subjects, subjects),
-            ("--bystanders", options.bystanders, bystanders),
+        let Workload { readers, transport, by_subject, pipelined, .. } = self.workload;
+        let can_run = matches!(
+            (self.scenario, self.peer),
+            (_, Millrace)
+                | (Burst | Tick | Topics | Latency | Idle | Soak, _)
+                | (Durable, Jetstream | Redis)
+                | (Queue, Jetstream)
+        );
+        let can_read = matches!(
+            (transport, self.peer),
+            (_, Millrace) | (Transport::Websocket, _) | (Transport::Sse, Nchan | Other)
+        );
+        for (what, is_there) in [
+            ("this scenario", can_run),
+            ("this --transport", can_read),
+            ("--by-subject", !by_subject || self.peer == Millrace),
+            ("--pipelined", !pipelined || !matches!(self.peer, Bun | Nchan | Other)),
+            (
+                "--readers in `durable`",
+                readers == 0 || (self.scenario, self.peer) != (Durable, Redis),
+            ),
         ] {
-            ensure!(given.is_none() || taken.is_some(), "{name} is not for this scenario");
+            ensure!(is_there, "{:?} has nothing for {what}", self.peer);
         }
-        ensure!(options.by.is_none() || by.is_some(), "--by is not for this scenario");
-        ensure!(stalled != Some(0), "--stalled must be at least 1");
-        ensure!(subjects != Some(0), "--subjects must be at least 1");
-        if matches!(self.scenario, Subjects | Bandwidth | Reconnect) {
-            ensure!((topics, publishers) == (1, 1), "this scenario has 1 topic and 1 publisher");
-        }
-        if matches!(self.scenario, Isolation | Bandwidth | Reconnect) {
-            ensure!(
-                self.peer == Peer::Millrace,
-                "this scenario needs /ws, which only Millrace has"
-            );
-        }
+        let has_feeds = readers > 0 && self.scenario != Queue;
+        ensure!(
+            !(has_feeds && matches!(self.peer, Nats | Jetstream)) || options.feed_url.is_some(),
+            "give the WebSocket of NATS as --feed-url http://HOST:PORT"
+        );
         Ok(())
     }
 
@@ -197,12 +122,53 @@ impl Plan {
     }
 
     pub(crate) fn template(&self) -> Result<Template> {
-        Template::new(self.workload.event_bytes, self.workload.subjects)
+        Template::new(self.workload.event_bytes, self.workload.subject_rule())
     }
 
-    /// How many deliveries each event is due.
-    pub(crate) fn audience(&self) -> u32 {
-        if self.scenario == Scenario::Queue { 1 } else { self.workload.readers }
+    pub(crate) fn ledger(&self) -> Ledger {
+        let lanes = self.workload.lanes();
+        let threads: Vec<usize> = (0..self.threads)
+            .flat_map(|thread| self.publishers_of(thread).map(move |_| thread))
+            .collect();
+        let terms = |lane| Terms {
+            thread: threads[lanes.publisher(lane) as usize],
+            audience: match self.scenario {
+                Scenario::Queue => 1,
+                _ => self.workload.readers_of(lanes.channel(lane)),
+            },
+        };
+        Ledger::new(self.threads, (0..lanes.count()).map(terms))
+    }
+
+    /// How many publishes one connection may have unanswered.
+    pub(crate) fn pipeline_depth(&self) -> u32 {
+        match self.workload.pace {
+            // Not every server takes pipelined HTTP, and all must see the same traffic.
+            _ if !self.workload.pipelined => 1,
+            // Only the server is to hold its publishers back.
+            _ if self.scenario == Scenario::Overload => u32::MAX,
+            Pace::InFlight(events) => events.div_ceil(self.workload.publishers),
+            Pace::Rate(_) => PIPELINED_IN_FLIGHT,
+        }
+    }
+
+    pub(crate) fn consumers_of(&self, thread: usize) -> Range<u64> {
+        part(self.workload.consumers(), self.threads, thread)
+    }
+
+    pub(crate) fn publishers_of(&self, thread: usize) -> Range<u64> {
+        part(self.workload.publishers.into(), self.publishing_threads(), thread)
+    }
+
+    /// A thread's part of some number of events.
+    pub(crate) fn events_of(&self, thread: usize, events: u64) -> u64 {
+        let part = part(events, self.publishing_threads(), thread);
+        part.end - part.start
+    }
+
+    /// Each needs a publisher, and some of the pace.
+    fn publishing_threads(&self) -> usize {
+        self.threads.min(self.workload.publishers.min(self.workload.pace.events()) as usize)
     }
 
     pub(crate) fn topic_name(&self, topic: u32) -> String {
@@ -215,5 +181,17 @@ impl Plan {
 
     pub(crate) fn name(&self, part: impl Display) -> String {
         format!("load-{:08x}-{part}", self.run_id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_are_even_and_leave_nothing_out() {
+        let parts = |total| [0, 1, 2, 3].map(|index| part(total, 3, index));
+        assert_eq!(parts(10), [0..4, 4..7, 7..10, 10..10]);
+        assert_eq!(parts(1), [0..1, 1..1, 1..1, 1..1]);
     }
 }

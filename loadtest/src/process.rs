@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// A process's memory, or a change in it. The kernel's socket buffers are not included.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Memory {
     /// All that is resident, with code and mapped files.
     pub rss_bytes: i64,
-    /// The part of it that no file backs.
+    /// The part of it that no file backs. What processes share is counted once.
     pub anonymous_bytes: i64,
 }
 
@@ -27,35 +27,44 @@ impl Memory {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Sample {
     pub cpu: Duration,
     pub memory: Memory,
 }
 
-pub(crate) struct Process {
-    pid: u32,
-    /// Counts nanoseconds, over all threads, even those that have ended.
-    cpu_clock: ClockId,
-}
+/// A process and its children. Each clock counts nanoseconds over all threads, even those that have ended.
+pub(crate) struct Server(Vec<(u32, ClockId)>);
 
-impl Process {
+impl Server {
     pub(crate) fn find(pid: u32) -> Result<Self> {
-        let cpu_clock = clock_getcpuclockid(Pid::from_raw(pid.cast_signed()))
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
             .with_context(|| format!("cannot find process {pid}"))?;
-        Ok(Self { pid, cpu_clock })
+        let pids = children.split_whitespace().flat_map(str::parse).chain([pid]);
+        let clocked = |pid: u32| Ok((pid, clock_getcpuclockid(Pid::from_raw(pid.cast_signed()))?));
+        pids.map(clocked).collect::<Result<_>>().map(Self)
     }
 
     pub(crate) fn sample(&self) -> Result<Sample> {
-        let cpu = self.cpu_clock.now().with_context(|| format!("process {} is gone", self.pid))?;
-        // This file walks the page tables, whereas the counters in `status` are approximate.
-        let path = format!("/proc/{}/smaps_rollup", self.pid);
-        let rollup = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
-        let bytes =
-            |field| field_bytes(&rollup, field).with_context(|| format!("{path}: no {field}"));
-        let memory = Memory { rss_bytes: bytes("Rss:")?, anonymous_bytes: bytes("Anonymous:")? };
-        Ok(Sample { cpu: cpu.into(), memory })
+        let mut sample = Sample::default();
+        for (pid, clock) in &self.0 {
+            sample.cpu += clock.now().with_context(|| format!("process {pid} is gone"))?.into();
+            // This file walks the page tables, whereas the counters in `status` are approximate.
+            let path = format!("/proc/{pid}/smaps_rollup");
+            let rollup =
+                fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+            let bytes =
+                |field| field_bytes(&rollup, field).with_context(|| format!("{path}: no {field}"));
+            sample.memory.rss_bytes += bytes("Rss:")?;
+            sample.memory.anonymous_bytes += bytes("Pss_Anon:")? + bytes("Pss_Shmem:")?;
+        }
+        Ok(sample)
     }
+}
+
+/// Of the calling thread.
+pub(crate) fn own_cpu() -> Result<Duration> {
+    Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
 }
 
 fn field_bytes(rollup: &str, field: &str) -> Option<i64> {

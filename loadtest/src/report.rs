@@ -1,32 +1,49 @@
 //! The result of a run. Its JSON has the same names; what was not measured is `null`.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use serde::Serialize;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::options::{Peer, Scenario};
-use crate::plan::{Plan, Workload};
+use crate::plan::Plan;
 use crate::process::{Memory, Sample};
-use crate::tally::{Counts, Faults, Timings, Window};
+use crate::tally::{Counts, Faults, Stages, Window};
+use crate::timeline::Moment;
+use crate::timings::{Percentiles, Timings};
+use crate::workload::Workload;
 
-/// What a phase leaves behind.
+/// A thread that is busier than this has delayed events, or published fewer than it might have.
+const BUSY_LIMIT: f64 = 0.9;
+/// Results describe one load only if this much of the time is common to all.
+const OVERLAP_MIN: f64 = 0.9;
+
+/// What a phase leaves behind on one thread.
 pub(crate) struct Measurement {
+    pub began: SystemTime,
     pub elapsed: Duration,
+    pub busy: Duration,
     /// Of the server, before and after.
     pub samples: Option<(Sample, Sample)>,
     pub window: Window,
-    /// What only its scenario can work out.
-    pub figures: Vec<Figure>,
+    /// These three are for the scenarios that have a course of their own.
+    pub timeline: Vec<Moment>,
+    pub figure: Option<Figure>,
+    pub other_figures: Vec<Figure>,
 }
 
 impl Measurement {
     pub(crate) fn median_us(&self) -> Option<f64> {
-        Percentiles::of(&self.window.to_delivery).map(|latency| latency.p50)
+        self.window.timings.delivery.percentiles().map(|latency| latency.p50)
+    }
+
+    pub(crate) fn accepted_per_second(&self) -> f64 {
+        self.window.counts.accepted as f64 / self.elapsed.as_secs_f64()
     }
 }
 
 /// The result of a run. It displays as a table.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Report {
     /// What was run.
     pub scenario: Scenario,
@@ -38,37 +55,45 @@ pub struct Report {
     pub figure: Option<Figure>,
     /// What else the scenario found.
     pub other_figures: Vec<Figure>,
-    /// Length of the measured window, from the first publish to the last delivery or answer.
+    /// When the measured window began, in seconds since 1970.
+    pub began: f64,
+    /// Its length, from the first publish to the last delivery or answer.
     pub seconds: f64,
     /// What was done in the window; in `idle`, by the check that follows it.
     pub counts: Counts,
     /// The same, as rates.
     pub per_second: Option<Rates>,
     /// Microseconds, from when each event was due.
-    pub latency_us: Latencies,
+    pub latency_us: Stages<Option<Percentiles>>,
     /// What the window cost the server.
     pub server: Option<ServerUsage>,
+    /// What it cost the generator.
+    pub generator: Generator,
     /// What went wrong.
     pub faults: Faults,
+    /// In `overload` and `soak`, how things went over time.
+    pub timeline: Vec<Moment>,
+    /// All that `latency_us` sums up.
+    pub latency_ns: Stages<Timings>,
 }
 
 /// The number by which a scenario is judged.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Figure {
     /// How much.
     pub value: f64,
     /// Of what.
-    pub unit: &'static str,
+    pub unit: String,
 }
 
 impl Figure {
-    pub(crate) fn new(value: f64, unit: &'static str) -> Self {
-        Self { value, unit }
+    pub(crate) fn new(value: f64, unit: &str) -> Self {
+        Self { value, unit: unit.to_owned() }
     }
 }
 
 /// [`Counts`] per second.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Rates {
     /// Events that the server took.
     pub accepted: f64,
@@ -78,30 +103,19 @@ pub struct Rates {
     pub acked: f64,
 }
 
-/// How long events took to reach each stage.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Latencies {
-    /// Until it was handed to a connection: the pacing error, plus any wait for a free publisher.
-    pub send: Option<Percentiles>,
-    /// Until the server accepted it.
-    pub answer: Option<Percentiles>,
-    /// Until a reader had it.
-    pub delivery: Option<Percentiles>,
-}
-
-/// A distribution, to three significant digits.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub struct Percentiles {
-    pub p50: f64,
-    pub p90: f64,
-    pub p99: f64,
-    pub p999: f64,
-    pub max: f64,
+/// How hard the generator worked.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Generator {
+    /// On all machines.
+    pub threads: u32,
+    /// The share of the window in which the busiest of them had work.
+    pub busy: f64,
+    /// If so, rates and latencies describe the generator as much as the server.
+    pub was_the_limit: bool,
 }
 
 /// The resources that the server used, over all its threads.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct ServerUsage {
     /// User and system time.
     pub cpu_seconds: f64,
@@ -111,55 +125,123 @@ pub struct ServerUsage {
     pub cpu_ns_per_delivery: Option<f64>,
     /// At the end of the window.
     pub memory: Memory,
-    /// In `idle`, the growth in memory divided by the connections that caused it.
+    /// How much of that is new since its beginning.
+    pub growth: Memory,
+    /// In `idle`, the growth divided by the connections that caused it.
     pub per_connection: Option<Memory>,
 }
 
 impl Report {
     pub(crate) fn new(plan: &Plan, measurement: Measurement, faults: Faults) -> Self {
-        let Measurement { elapsed, samples, window, figures } = measurement;
-        let had_traffic = plan.scenario != Scenario::Idle;
-        let mut report = Self {
+        let Measurement { began, elapsed, busy, samples, window, .. } = measurement;
+        let busy = busy.as_secs_f64() / elapsed.as_secs_f64();
+        let usage = |(before, after): (Sample, Sample)| ServerUsage {
+            cpu_seconds: (after.cpu - before.cpu).as_secs_f64(),
+            cpu_ns_per_event: None,
+            cpu_ns_per_delivery: None,
+            memory: after.memory,
+            growth: after.memory.growth_since(before.memory, 1),
+            per_connection: None,
+        };
+        let report = Self {
             scenario: plan.scenario,
             peer: plan.peer,
             workload: plan.workload,
-            figure: None,
-            other_figures: figures,
+            figure: measurement.figure,
+            other_figures: measurement.other_figures,
+            began: began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             seconds: elapsed.as_secs_f64(),
             counts: window.counts,
-            per_second: had_traffic
-                .then(|| Rates::between(Counts::default(), window.counts, elapsed)),
-            latency_us: Latencies {
-                send: Percentiles::of(&window.to_send),
-                answer: Percentiles::of(&window.to_answer),
-                delivery: Percentiles::of(&window.to_delivery),
-            },
-            server: samples.map(|samples| ServerUsage::new(plan, samples, window.counts)),
+            per_second: None,
+            latency_us: Stages::default(),
+            server: samples.map(usage),
+            generator: Generator { threads: 1, busy, was_the_limit: false },
             faults,
+            timeline: measurement.timeline,
+            latency_ns: window.timings,
         };
-        report.figure = report.pick_figure();
-        report
+        report.concluded()
     }
 
-    fn pick_figure(&mut self) -> Option<Figure> {
+    /// Adds up what several machines measured of one server at one time, each with topics of its own.
+    ///
+    /// # Errors
+    ///
+    /// If there are none, or they differ in their shape or their time.
+    pub fn merge(reports: Vec<Self>) -> Result<Self> {
+        let latest = |time: fn(&Self) -> f64| reports.iter().map(time).fold(f64::MIN, f64::max);
+        let common = -latest(|it| -(it.began + it.seconds)) - latest(|it| it.began);
+        let overlap = common / latest(|it| it.seconds);
+        let mut reports = reports.into_iter();
+        let first = reports.next().context("there is nothing to merge")?;
+        let merged = reports.try_fold(first, |mut sum, report| {
+            ensure!(
+                (sum.scenario, sum.peer) == (report.scenario, report.peer),
+                "the scenarios or peers differ"
+            );
+            ensure!(sum.scenario.adds_up(), "results of this scenario do not add up");
+            sum.workload.absorb(report.workload)?;
+            Ok(sum.absorb(report))
+        })?;
+        ensure!(
+            overlap >= OVERLAP_MIN,
+            "the runs have only {:.0}% of their time in common; give each the same --start-at and --duration",
+            overlap.max(0.0) * 100.0
+        );
+        Ok(merged)
+    }
+
+    /// Adds what another thread or machine has measured.
+    pub(crate) fn absorb(mut self, other: Self) -> Self {
+        self.began = self.began.min(other.began);
+        self.seconds = self.seconds.max(other.seconds);
+        self.counts.absorb(other.counts);
+        self.latency_ns.absorb(&other.latency_ns);
+        self.faults.absorb(other.faults);
+        // Whoever watched the server saw all of its work.
+        self.server = self.server.or(other.server);
+        self.generator.threads += other.generator.threads;
+        self.generator.busy = self.generator.busy.max(other.generator.busy);
+        self.concluded()
+    }
+
+    /// Works out whatever follows from the measurements.
+    fn concluded(mut self) -> Self {
+        let (is_idle, counts) = (self.scenario == Scenario::Idle, self.counts);
+        let elapsed = Duration::try_from_secs_f64(self.seconds).ok().filter(|_| !is_idle);
+        self.per_second = elapsed.map(|it| Rates::between(Counts::default(), counts, it));
+        let Stages { send, answer, delivery } = &self.latency_ns;
+        let [send, answer, delivery] = [send, answer, delivery].map(Timings::percentiles);
+        self.latency_us = Stages { send, answer, delivery };
+        self.generator.was_the_limit = !is_idle && self.generator.busy > BUSY_LIMIT;
+        if let Some(server) = &mut self.server {
+            let cpu_ns = server.cpu_seconds * 1e9;
+            let cpu_ns_per = |count| (count > 0 && !is_idle).then(|| cpu_ns / count as f64);
+            server.cpu_ns_per_event = cpu_ns_per(counts.accepted);
+            server.cpu_ns_per_delivery = cpu_ns_per(counts.delivered);
+            let connections = Some(self.workload.consumers()).filter(|it| is_idle && *it > 0);
+            server.per_connection =
+                connections.map(|it| server.growth.growth_since(Memory::default(), it));
+        }
+        self.figure = self.plain_figure().or(self.figure);
+        self
+    }
+
+    fn plain_figure(&self) -> Option<Figure> {
+        use Scenario::*;
+
         let (value, unit) = match self.scenario {
-            Scenario::Burst | Scenario::Tick => {
-                (self.server?.cpu_ns_per_delivery?, "CPU ns per delivery")
-            }
-            Scenario::Topics | Scenario::Subjects | Scenario::Bystanders => {
+            Burst | Tick | Market => (self.server?.cpu_ns_per_delivery?, "CPU ns per delivery"),
+            Topics | Subjects | Bystanders => {
                 (self.server?.cpu_ns_per_event? / 1e3, "CPU µs per event")
             }
-            Scenario::Isolation | Scenario::Bandwidth | Scenario::Reconnect => {
-                return Some(self.other_figures.remove(0));
-            }
-            Scenario::Latency => (self.latency_us.delivery?.p50, "µs median latency"),
-            Scenario::Idle => {
-                (self.server?.per_connection?.anonymous_bytes as f64, "bytes per connection")
-            }
-            Scenario::Durable => (self.per_second?.accepted, "accepted per second"),
-            Scenario::Queue => (self.per_second?.acked, "acked per second"),
+            Latency => (self.latency_us.delivery?.p50, "µs median latency"),
+            Idle => (self.server?.per_connection?.anonymous_bytes as f64, "bytes per connection"),
+            Durable => (self.per_second?.accepted, "accepted per second"),
+            Queue => (self.per_second?.acked, "acked per second"),
+            Isolation | Bandwidth | Reconnect | Overload | Soak => return None,
         };
-        Some(Figure { value, unit })
+        Some(Figure::new(value, unit))
     }
 }
 
@@ -170,35 +252,6 @@ impl Rates {
             accepted: rate(after.accepted - before.accepted),
             delivered: rate(after.delivered - before.delivered),
             acked: rate(after.acked - before.acked),
-        }
-    }
-}
-
-impl Percentiles {
-    fn of(Timings(nanos): &Timings) -> Option<Self> {
-        let at = |quantile| nanos.value_at_quantile(quantile) as f64 / 1e3;
-        (!nanos.is_empty()).then(|| Self {
-            p50: at(0.5),
-            p90: at(0.9),
-            p99: at(0.99),
-            p999: at(0.999),
-            max: at(1.0),
-        })
-    }
-}
-
-impl ServerUsage {
-    fn new(plan: &Plan, (before, after): (Sample, Sample), counts: Counts) -> Self {
-        let idle = plan.scenario == Scenario::Idle;
-        let cpu = after.cpu - before.cpu;
-        let cpu_ns_per = |count| (count > 0 && !idle).then(|| cpu.as_nanos() as f64 / count as f64);
-        Self {
-            cpu_seconds: cpu.as_secs_f64(),
-            cpu_ns_per_event: cpu_ns_per(counts.accepted),
-            cpu_ns_per_delivery: cpu_ns_per(counts.delivered),
-            memory: after.memory,
-            per_connection: idle
-                .then(|| after.memory.growth_since(before.memory, plan.workload.consumers())),
         }
     }
 }

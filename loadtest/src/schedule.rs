@@ -6,9 +6,9 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Pace {
     /// An open loop: this many events a second.
@@ -17,10 +17,27 @@ pub(crate) enum Pace {
     InFlight(u32),
 }
 
+impl Pace {
+    pub(crate) fn events(self) -> u32 {
+        let (Self::Rate(events) | Self::InFlight(events)) = self;
+        events
+    }
+
+    /// The same kind of pace, with another number.
+    pub(crate) fn of(self, events: u32) -> Self {
+        match self {
+            Self::Rate(_) => Self::Rate(events),
+            Self::InFlight(_) => Self::InFlight(events),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Length {
     Time(Duration),
     Events(u64),
+    /// Ends on time, and lets the server off the events that it has held back.
+    Cutoff(Duration),
 }
 
 impl Length {
@@ -51,6 +68,8 @@ impl Schedule {
             (Pace::Rate(rate), Length::Time(time)) => {
                 Length::Events((time.as_nanos() * u128::from(rate)).div_ceil(1_000_000_000) as u64)
             }
+            // A thread that only reads.
+            _ if pace.events() == 0 => Length::Events(0),
             _ => length,
         };
         Self { pace, length, start, sent: 0 }
@@ -58,7 +77,7 @@ impl Schedule {
 
     pub(crate) fn next(&self, now: Duration, in_flight: u64) -> Next {
         let finished = match self.length {
-            Length::Time(time) => now - self.start >= time,
+            Length::Time(time) | Length::Cutoff(time) => now - self.start >= time,
             Length::Events(events) => self.sent >= events,
         };
         match self.pace {
@@ -70,6 +89,11 @@ impl Schedule {
         }
     }
 
+    /// Whether every event has to be sent, however late.
+    pub(crate) fn is_binding(&self) -> bool {
+        !matches!(self.length, Length::Cutoff(_))
+    }
+
     pub(crate) fn advance(&mut self) {
         self.sent += 1;
     }
@@ -77,7 +101,7 @@ impl Schedule {
     /// Ends the schedule early, and returns how many events it had left.
     pub(crate) fn abandon(&mut self) -> u64 {
         match std::mem::replace(&mut self.length, Length::Events(self.sent)) {
-            Length::Time(_) => 0,
+            Length::Time(_) | Length::Cutoff(_) => 0,
             Length::Events(events) => events - self.sent,
         }
     }

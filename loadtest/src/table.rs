@@ -2,23 +2,41 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::plan::Workload;
-use crate::report::{Figure, Latencies, Percentiles, Report, ServerUsage};
+use crate::report::{Figure, Generator, Report, ServerUsage};
 use crate::schedule::Pace;
-use crate::tally::Faults;
+use crate::tally::{Faults, Stages};
+use crate::timeline::Moment;
+use crate::timings::Percentiles;
+use crate::workload::Workload;
+
+const MIB: f64 = 1024.0 * 1024.0;
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let title = format!("{:?} on {:?}", self.scenario, self.peer).to_lowercase();
         writeln!(f, "{title} for {:.2} s\n{}\n", self.seconds, self.workload)?;
         write_counts(f, self)?;
-        write_latencies(f, self.latency_us)?;
+        write_latencies(f, &self.latency_us)?;
+        write_timeline(f, &self.timeline)?;
         if let Some(server) = self.server {
             write_server(f, server)?;
         }
         self.figure.iter().try_for_each(|figure| writeln!(f, "result: {figure}"))?;
         self.other_figures.iter().try_for_each(|figure| writeln!(f, "  also: {figure}"))?;
-        write!(f, "faults: {}", self.faults)
+        write!(f, "generator: {}\nfaults: {}", self.generator, self.faults)
+    }
+}
+
+impl Display for Generator {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "threads {}, the busiest at {:.0}%", self.threads, self.busy * 100.0)?;
+        if self.was_the_limit {
+            write!(
+                f,
+                ". IT WAS THE LIMIT: the server may be quicker. Try more --threads, or machines"
+            )?;
+        }
+        Ok(())
     }
 }
 
@@ -36,8 +54,10 @@ impl Display for Figure {
 impl Display for Workload {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Self { topics, readers, publishers, event_bytes, .. } = self;
-        let transport = if self.pipelined { "/ws" } else { "HTTP" };
-        write!(f, "topics {topics}, readers each {readers}, ")?;
+        let manner = if self.pipelined { "pipelined" } else { "waiting for each answer" };
+        let transport = format!("{:?}", self.transport).to_lowercase();
+        let choice = if self.by_subject { ", by subject" } else { "" };
+        write!(f, "topics {topics}, readers each {readers} ({transport}{choice}), ")?;
         for (label, count) in [
             ("stalled", self.stalled),
             ("subjects", self.subjects),
@@ -45,7 +65,7 @@ impl Display for Workload {
         ] {
             count.iter().try_for_each(|count| write!(f, "{label} {count}, "))?;
         }
-        write!(f, "publishers {publishers} on {transport}, {event_bytes}-byte events, ")?;
+        write!(f, "publishers {publishers} ({manner}), {event_bytes}-byte events, ")?;
         match self.pace {
             Pace::Rate(events) => write!(f, "{events} a second"),
             Pace::InFlight(events) => write!(f, "{events} in flight"),
@@ -80,8 +100,8 @@ fn write_counts(f: &mut Formatter, Report { counts, per_second, .. }: &Report) -
     writeln!(f)
 }
 
-fn write_latencies(f: &mut Formatter, latencies: Latencies) -> fmt::Result {
-    let Latencies { send, answer, delivery } = latencies;
+fn write_latencies(f: &mut Formatter, latencies: &Stages<Option<Percentiles>>) -> fmt::Result {
+    let Stages { send, answer, delivery } = *latencies;
     if send.is_none() {
         return Ok(());
     }
@@ -94,8 +114,21 @@ fn write_latencies(f: &mut Formatter, latencies: Latencies) -> fmt::Result {
     writeln!(f)
 }
 
+fn write_timeline(f: &mut Formatter, moments: &[Moment]) -> fmt::Result {
+    if moments.is_empty() {
+        return Ok(());
+    }
+    write_heading(f, "over time", &["accepted/s", "p50 µs", "p99 µs", "anon. MiB"])?;
+    for Moment { seconds, accepted_per_second, delivery_us, memory } in moments {
+        let latencies = delivery_us.map_or([f64::NAN; 2], |it| [it.p50, it.p99]);
+        let memory = memory.map(|it| it.anonymous_bytes as f64 / MIB);
+        let values = [*accepted_per_second].into_iter().chain(latencies).chain(memory);
+        write_row(f, &format!("{seconds:.1} s"), 1, values)?;
+    }
+    writeln!(f)
+}
+
 fn write_server(f: &mut Formatter, server: ServerUsage) -> fmt::Result {
-    const MIB: f64 = 1024.0 * 1024.0;
     writeln!(f, "server CPU")?;
     for (label, value) in [
         ("ms in all", Some(server.cpu_seconds * 1e3)),

@@ -1,16 +1,18 @@
 //! What the clients saw: how much, how fast, and what was wrong with it.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::event::{Stamp, Template};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Struck};
 use crate::order::{Arrival, OrderCheck};
+use crate::timings::Timings;
 
 /// How much was done.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Counts {
     /// Events sent.
     pub published: u64,
@@ -23,7 +25,7 @@ pub struct Counts {
 }
 
 /// What went wrong, warm-up included. A sound run has only zeros.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Faults {
     /// Events that a reader skipped.
     pub gaps: u64,
@@ -43,51 +45,76 @@ pub struct Faults {
     pub first_refusal: Option<String>,
 }
 
+impl Counts {
+    pub(crate) fn absorb(&mut self, other: Self) {
+        self.published += other.published;
+        self.accepted += other.accepted;
+        self.delivered += other.delivered;
+        self.acked += other.acked;
+    }
+}
+
 impl Faults {
     /// Whether the run failed.
     pub fn any(&self) -> bool {
         *self != Self::default()
     }
-}
 
-/// Nanoseconds, to three significant digits.
-pub(crate) struct Timings(pub Histogram<u64>);
-
-impl Default for Timings {
-    fn default() -> Self {
-        const HOUR_NANOS: u64 = 3600 * 1_000_000_000;
-        Self(Histogram::new_with_max(HOUR_NANOS, 3).expect("the bounds are valid"))
+    pub(crate) fn absorb(&mut self, other: Self) {
+        self.gaps += other.gaps;
+        self.repeats += other.repeats;
+        self.missing += other.missing;
+        self.corrupt += other.corrupt;
+        self.refused += other.refused;
+        self.unanswered += other.unanswered;
+        self.unsent += other.unsent;
+        self.first_refusal = self.first_refusal.take().or(other.first_refusal);
     }
 }
 
-impl Timings {
-    fn record(&mut self, stamp: Stamp, now: Duration) {
-        self.0.saturating_record(now.saturating_sub(stamp.due).as_nanos() as u64);
+/// How long events took to reach each stage, from when they were due.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Stages<T> {
+    /// Until it was handed to a connection: the pacing error, plus any wait for a free publisher.
+    pub send: T,
+    /// Until the server accepted it.
+    pub answer: T,
+    /// Until a reader had it.
+    pub delivery: T,
+}
+
+impl Stages<Timings> {
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        self.send.absorb(&other.send);
+        self.answer.absorb(&other.answer);
+        self.delivery.absorb(&other.delivery);
     }
 }
 
-/// The measurements of one phase. Timings run from when an event was due.
+/// The measurements of one phase.
 #[derive(Default)]
 pub(crate) struct Window {
     pub counts: Counts,
-    pub to_send: Timings,
-    pub to_answer: Timings,
-    pub to_delivery: Timings,
+    pub timings: Stages<Timings>,
 }
 
+/// Each thread has its own.
 pub(crate) struct Tally {
     pub window: Window,
+    /// Other threads, whose events have landed here.
+    pub to_wake: BTreeSet<usize>,
+    thread: usize,
     template: Template,
-    ledger: Ledger,
+    ledger: Arc<Ledger>,
     faults: Faults,
     unanswered: u64,
     unacked: u64,
 }
 
 impl Tally {
-    pub(crate) fn new(template: Template, ledger: Ledger) -> Self {
-        let (window, faults) = Default::default();
-        Self { window, template, ledger, faults, unanswered: 0, unacked: 0 }
+    pub(crate) fn new(thread: usize, template: Template, ledger: Arc<Ledger>) -> Self {
+        let (window, to_wake, faults) = Default::default();
+        Self { window, to_wake, thread, template, ledger, faults, unanswered: 0, unacked: 0 }
     }
 
     /// Writes the next event of `lane` to `event`, and from now on expects its deliveries.
@@ -102,19 +129,24 @@ impl Tally {
         self.template.write(stamp, event);
         self.unanswered += 1;
         self.window.counts.published += 1;
-        self.window.to_send.record(stamp, now);
+        self.window.timings.send.record(now.saturating_sub(due));
         stamp
     }
 
     pub(crate) fn accepted(&mut self, stamp: Stamp, now: Duration) {
+        self.presume_accepted();
+        self.window.timings.answer.record(now.saturating_sub(stamp.due));
+    }
+
+    /// For a server that never answers. Only the deliveries can tell.
+    pub(crate) fn presume_accepted(&mut self) {
         self.unanswered -= 1;
         self.window.counts.accepted += 1;
-        self.window.to_answer.record(stamp, now);
     }
 
     pub(crate) fn refused(&mut self, stamp: Stamp, reason: String) {
         self.unanswered -= 1;
-        self.ledger.cancel(stamp.lane, stamp.sequence);
+        self.ledger.strike(stamp.lane, stamp.sequence, u32::MAX);
         self.faults.refused += 1;
         self.faults.first_refusal.get_or_insert(reason);
     }
@@ -126,9 +158,9 @@ impl Tally {
             Arrival::New { skipped } => {
                 for sequence in skipped {
                     // A refused event is owed to nobody, so it leaves no gap.
-                    self.faults.gaps += u64::from(self.ledger.settle(stamp.lane, sequence));
+                    self.faults.gaps += u64::from(self.settle(stamp.lane, sequence));
                 }
-                self.ledger.settle(stamp.lane, stamp.sequence);
+                self.settle(stamp.lane, stamp.sequence);
                 self.delivered(stamp, now);
             }
             Arrival::Repeat => self.faults.repeats += 1,
@@ -139,7 +171,7 @@ impl Tally {
     /// A worker got `event`, which is owed to one of its group in no particular order.
     pub(crate) fn worker_got(&mut self, event: &[u8], now: Duration) {
         let Some(stamp) = self.identify(event) else { return };
-        if self.ledger.settle(stamp.lane, stamp.sequence) {
+        if self.settle(stamp.lane, stamp.sequence) {
             self.unacked += 1;
             self.delivered(stamp, now);
         } else {
@@ -172,7 +204,7 @@ impl Tally {
     }
 
     pub(crate) fn in_flight(&self) -> u64 {
-        self.ledger.in_flight()
+        self.ledger.in_flight(self.thread)
     }
 
     /// Whether the server owes us nothing.
@@ -183,7 +215,7 @@ impl Tally {
     /// The faults, if the run were to end here.
     pub(crate) fn faults(&self) -> Faults {
         Faults {
-            missing: self.ledger.deliveries_owed(),
+            missing: self.ledger.deliveries_owed(self.thread),
             unanswered: self.unanswered + self.unacked,
             ..self.faults.clone()
         }
@@ -196,9 +228,20 @@ impl Tally {
         stamp
     }
 
+    /// Strikes off one delivery of an event. Returns whether any was owed.
+    fn settle(&mut self, lane: u32, sequence: u64) -> bool {
+        let struck = self.ledger.strike(lane, sequence, 1);
+        if let Struck::Last { thread } = struck
+            && thread != self.thread
+        {
+            self.to_wake.insert(thread);
+        }
+        struck != Struck::NotOwed
+    }
+
     fn delivered(&mut self, stamp: Stamp, now: Duration) {
         self.window.counts.delivered += 1;
-        self.window.to_delivery.record(stamp, now);
+        self.window.timings.delivery.record(now.saturating_sub(stamp.due));
     }
 }
 

@@ -41,7 +41,7 @@ pub(crate) struct Follower {
 impl Follower {
     pub(crate) fn new(plan: &Plan, place: Place, output: &mut Vec<u8>) -> Self {
         Self {
-            socket: WebSocket::open(&plan.endpoint.headers, multiplex::PATH, output),
+            socket: WebSocket::open(&plan.feeds.headers, multiplex::PATH, output),
             unconfirmed: 1 + usize::from(place.side_topic.is_some()),
             place,
             is_live: false,
@@ -52,11 +52,22 @@ impl Follower {
 
     fn open_feeds(&self, output: &mut Vec<u8>) {
         let Place { topic, side_topic, wants_snapshot: snapshot, cursor, .. } = &self.place;
-        let feed =
-            Request::Feed { id: FEED_ID, topic, snapshot: *snapshot, after: cursor.as_deref() };
+        let feed = Request::Feed {
+            id: FEED_ID,
+            topic,
+            subject: None,
+            snapshot: *snapshot,
+            after: cursor.as_deref(),
+        };
         self.socket.send(&feed.to_json(), output);
         if let Some(topic) = side_topic {
-            let feed = Request::Feed { id: SIDE_FEED_ID, topic, snapshot: false, after: None };
+            let feed = Request::Feed {
+                id: SIDE_FEED_ID,
+                topic,
+                subject: None,
+                snapshot: false,
+                after: None,
+            };
             self.socket.send(&feed.to_json(), output);
         }
     }
@@ -72,8 +83,8 @@ impl Client for Follower {
     ) -> Result<()> {
         self.bytes += input.len() as u64;
         let was_open = self.socket.is_open();
-        self.socket.receive(input, output, |text| {
-            let message = Incoming::parse(text)?;
+        self.socket.receive(input, output, |bytes| {
+            let (message, text) = Incoming::parse(bytes)?;
             match message.op {
                 Op::Ok => self.unconfirmed = self.unconfirmed.saturating_sub(1),
                 Op::Error | Op::Resync => bail!("the server broke off a feed: {text}"),

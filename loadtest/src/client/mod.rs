@@ -2,6 +2,7 @@
 
 mod follower;
 mod publisher;
+mod puller;
 mod reader;
 mod worker;
 
@@ -11,9 +12,10 @@ use anyhow::Result;
 
 pub(crate) use self::follower::{Follower, Place};
 pub(crate) use self::publisher::Publisher;
+use self::puller::Puller;
 use self::reader::Reader;
 use self::worker::Worker;
-use crate::options::Scenario;
+use crate::options::{Peer, Scenario};
 use crate::plan::Plan;
 use crate::tally::Tally;
 
@@ -45,8 +47,11 @@ pub(crate) fn consumer(plan: &Plan, index: usize, output: &mut Vec<u8>) -> Box<d
     if let Some((number, by)) = bystander.zip(plan.workload.by) {
         return Box::new(Reader::bystander(plan, topic, number, by, output));
     }
-    match plan.scenario {
-        Scenario::Queue => Box::new(Worker::new(plan, topic, plan.client_id(index), output)),
-        _ => Box::new(Reader::new(plan, topic, output)),
+    match (plan.scenario, plan.peer) {
+        (Scenario::Queue, Peer::Jetstream) => {
+            Box::new(Puller::new(plan, topic, plan.client_id(index), output))
+        }
+        (Scenario::Queue, _) => Box::new(Worker::new(plan, topic, plan.client_id(index), output)),
+        _ => Box::new(Reader::new(plan, index as u32 % plan.workload.channels(), output)),
     }
 }

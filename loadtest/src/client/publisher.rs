@@ -2,61 +2,48 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use slab::Slab;
 
 use super::Client;
+use crate::dialect::{self, Outlet};
 use crate::event::Stamp;
+use crate::options::Peer;
 use crate::plan::Plan;
 use crate::tally::Tally;
-use crate::wire::http::{self, Response};
-use crate::wire::multiplex::{self, Incoming, Op};
-use crate::wire::websocket::WebSocket;
 
 pub(crate) struct Publisher {
-    transport: Transport,
-    routes: Vec<Route>,
-    next_route: usize,
-    /// Keyed by request id. HTTP has none, but then never more than one entry.
+    outlet: Box<dyn Outlet>,
+    /// Each lane, with its route.
+    lanes: Vec<(u32, String)>,
+    next_lane: usize,
+    event: Vec<u8>,
+    is_answered: bool,
+    /// Keyed by request id.
     unanswered: Slab<Stamp>,
-}
-
-enum Transport {
-    Http { response: Vec<u8> },
-    Multiplex { socket: WebSocket, request: Vec<u8> },
-}
-
-struct Route {
-    lane: u32,
-    /// The bytes of a request that come before the event.
-    head: String,
+    unanswered_max: usize,
 }
 
 impl Publisher {
     pub(crate) fn new(plan: &Plan, index: u32, output: &mut Vec<u8>) -> Self {
-        let (headers, lanes) = (&plan.endpoint.headers, plan.workload.lanes());
-        let transport = if plan.workload.pipelined {
-            let socket = WebSocket::open(headers, multiplex::PATH, output);
-            Transport::Multiplex { socket, request: Vec::new() }
-        } else {
-            Transport::Http { response: Vec::new() }
+        let (outlet, lanes) = (dialect::outlet(plan, index, output), plan.workload.lanes());
+        let routed = |lane| {
+            let topic = plan.workload.topic_of(lanes.channel(lane));
+            (lane, outlet.route(&plan.topic_name(topic)))
         };
-        let route = |lane| {
-            let topic = plan.topic_name(lanes.topic(lane));
-            let head = match transport {
-                Transport::Http { .. } => {
-                    http::publish_head(headers, &topic, plan.workload.event_bytes)
-                }
-                Transport::Multiplex { .. } => multiplex::publish_head(&topic),
-            };
-            Route { lane, head }
-        };
-        let routes = lanes.of_publisher(index).map(route).collect();
-        Self { transport, routes, next_route: 0, unanswered: Slab::new() }
+        Self {
+            lanes: lanes.of_publisher(index).map(routed).collect(),
+            outlet,
+            next_lane: 0,
+            event: Vec::new(),
+            is_answered: plan.peer != Peer::Nats,
+            unanswered: Slab::new(),
+            unanswered_max: plan.pipeline_depth() as usize,
+        }
     }
 
-    pub(crate) fn unanswered(&self) -> usize {
-        self.unanswered.len()
+    pub(crate) fn may_publish(&self) -> bool {
+        self.unanswered.len() < self.unanswered_max
     }
 
     pub(crate) fn publish(
@@ -66,20 +53,14 @@ impl Publisher {
         due: Duration,
         now: Duration,
     ) {
-        let Route { lane, head } = &self.routes[self.next_route];
-        self.next_route = (self.next_route + 1) % self.routes.len();
-        match &mut self.transport {
-            Transport::Http { .. } => {
-                output.extend_from_slice(head.as_bytes());
-                self.unanswered.insert(tally.issue(*lane, due, now, output));
-            }
-            Transport::Multiplex { socket, request } => {
-                request.clear();
-                request.extend_from_slice(head.as_bytes());
-                let id = self.unanswered.insert(tally.issue(*lane, due, now, request));
-                multiplex::write_publish_tail(id, request);
-                socket.send(request, output);
-            }
+        let (lane, route) = &self.lanes[self.next_lane];
+        self.next_lane = (self.next_lane + 1) % self.lanes.len();
+        self.event.clear();
+        let stamp = tally.issue(*lane, due, now, &mut self.event);
+        self.outlet.write(route, self.unanswered.vacant_key(), &self.event, output);
+        match self.is_answered {
+            true => drop(self.unanswered.insert(stamp)),
+            false => tally.presume_accepted(),
         }
     }
 }
@@ -92,43 +73,21 @@ impl Client for Publisher {
         tally: &mut Tally,
         now: Duration,
     ) -> Result<()> {
-        match &mut self.transport {
-            Transport::Http { response: received } => {
-                received.extend_from_slice(input);
-                let Some(response) = Response::parse(received)? else { return Ok(()) };
-                let unasked = || format!("the server answered no request with {response}");
-                let stamp = self.unanswered.drain().next().with_context(unasked)?;
-                ensure!(response.length == received.len(), "the server answered a request twice");
-                match response.status {
-                    202 => tally.accepted(stamp, now),
-                    _ => tally.refused(stamp, response.to_string()),
-                }
-                received.clear();
-                Ok(())
+        self.outlet.receive(input, output, &mut |id, refusal| {
+            let stamp = self.unanswered.try_remove(id).context("the server answered no request")?;
+            match refusal {
+                None => tally.accepted(stamp, now),
+                Some(reason) => tally.refused(stamp, reason),
             }
-            Transport::Multiplex { socket, .. } => socket.receive(input, output, |text| {
-                let Incoming { op, id, .. } = Incoming::parse(text)?;
-                let mut stamp = || {
-                    id.and_then(|id| self.unanswered.try_remove(id))
-                        .with_context(|| format!("the server answered no request with {text}"))
-                };
-                match op {
-                    Op::Ok => tally.accepted(stamp()?, now),
-                    Op::Error => tally.refused(stamp()?, text.to_owned()),
-                    _ => {}
-                }
-                Ok(())
-            }),
-        }
+            Ok(())
+        })
     }
 
     fn is_waiting(&self) -> bool {
-        matches!(&self.transport, Transport::Multiplex { socket, .. } if !socket.is_open())
+        !self.outlet.is_open()
     }
 
     fn close(&self, output: &mut Vec<u8>) {
-        if let Transport::Multiplex { socket, .. } = &self.transport {
-            socket.close(output);
-        }
+        self.outlet.close(output);
     }
 }

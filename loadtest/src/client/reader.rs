@@ -1,28 +1,32 @@
-//! Follows one topic on the bare WebSocket feed.
+//! Follows one channel, and is owed each of its events in order.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Client;
+use crate::dialect::{self, Feed, Interest};
+use crate::event::subject_name;
 use crate::options::Selector;
 use crate::order::OrderCheck;
 use crate::plan::Plan;
 use crate::tally::Tally;
-use crate::wire::websocket::WebSocket;
 
 pub(super) struct Reader {
-    socket: WebSocket,
+    feed: Box<dyn Feed>,
     order: OrderCheck,
 }
 
 impl Reader {
-    pub(super) fn new(plan: &Plan, topic: u32, output: &mut Vec<u8>) -> Self {
-        let target = format!("/feed?topic={}", plan.topic_name(topic));
+    pub(super) fn new(plan: &Plan, channel: u32, output: &mut Vec<u8>) -> Self {
+        let interest = Interest {
+            topic: plan.topic_name(plan.workload.topic_of(channel)),
+            subject: plan.workload.subject_of(channel).map(|it| subject_name(it).as_str().into()),
+            filter: None,
+        };
         Self {
-            socket: WebSocket::open(&plan.endpoint.headers, &target, output),
-            order: OrderCheck::new(plan.workload.lanes().to_topic(topic)),
+            feed: dialect::feed(plan, interest, output),
+            order: OrderCheck::new(plan.workload.lanes().to_channel(channel)),
         }
     }
 
@@ -36,26 +40,23 @@ impl Reader {
     ) -> Self {
         use Selector::{Exact, Mixed, Prefix, Subject, Topic};
 
-        let name = plan.topic_name(topic);
-        let (key, value) = match by {
-            Topic => ("topic", plan.name(format_args!("other{number}*"))),
-            Subject => ("subject", format!("other{number}/>")),
-            Exact => ("filter", format!(r#"{{"exact":{{"type":"load.other{number}"}}}}"#)),
-            Prefix => ("filter", format!(r#"{{"prefix":{{"subject":"other{number}/"}}}}"#)),
+        let mut interest = Interest { topic: plan.topic_name(topic), ..Interest::default() };
+        match by {
+            Topic => interest.topic = plan.name(format_args!("other{number}*")),
+            Subject => interest.subject = Some(format!("other{number}/>")),
+            Exact => {
+                interest.filter = Some(format!(r#"{{"exact":{{"type":"load.other{number}"}}}}"#))
+            }
+            Prefix => {
+                interest.filter = Some(format!(r#"{{"prefix":{{"subject":"other{number}/"}}}}"#))
+            }
             Mixed => {
                 let by = [Topic, Subject, Exact, Prefix][number % 4];
                 return Self::bystander(plan, topic, number, by, output);
             }
-        };
-        let mut target = format!("/feed?{key}={}", utf8_percent_encode(&value, NON_ALPHANUMERIC));
-        if by != Topic {
-            target += &format!("&topic={name}");
         }
         // With no lane of its own, whatever it gets counts as a stray.
-        Self {
-            socket: WebSocket::open(&plan.endpoint.headers, &target, output),
-            order: OrderCheck::new(0..0),
-        }
+        Self { feed: dialect::feed(plan, interest, output), order: OrderCheck::new(0..0) }
     }
 }
 
@@ -67,18 +68,14 @@ impl Client for Reader {
         tally: &mut Tally,
         now: Duration,
     ) -> Result<()> {
-        self.socket.receive(input, output, |event| {
-            tally.reader_got(event.as_bytes(), &mut self.order, now);
-            Ok(())
-        })
+        self.feed.receive(input, output, &mut |event| tally.reader_got(event, &mut self.order, now))
     }
 
     fn is_waiting(&self) -> bool {
-        // The feed is in place before the 101.
-        !self.socket.is_open()
+        !self.feed.is_open()
     }
 
     fn close(&self, output: &mut Vec<u8>) {
-        self.socket.close(output);
+        self.feed.close(output);
     }
 }

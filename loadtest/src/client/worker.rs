@@ -35,7 +35,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn new(plan: &Plan, topic: u32, client_id: String, output: &mut Vec<u8>) -> Self {
         Self {
-            socket: WebSocket::open(&plan.endpoint.headers, multiplex::PATH, output),
+            socket: WebSocket::open(&plan.feeds.headers, multiplex::PATH, output),
             topic: plan.topic_name(topic),
             client_id,
             stage: Stage::Connecting,
@@ -70,8 +70,8 @@ impl Client for Worker {
         now: Duration,
     ) -> Result<()> {
         let mut delivery_ids = Vec::new();
-        self.socket.receive(input, output, |text| {
-            let message = Incoming::parse(text)?;
+        self.socket.receive(input, output, |bytes| {
+            let (message, text) = Incoming::parse(bytes)?;
             let lacks = |field| format!("no {field} in the message {text}");
             match (message.op, message.id) {
                 (Op::Delivery, _) => {

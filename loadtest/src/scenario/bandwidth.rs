@@ -31,8 +31,8 @@ pub(crate) fn bandwidth(run: &mut Run, lead: u32) -> Result<Measurement> {
         .collect();
     let slowest = rates.iter().copied().fold(f64::INFINITY, f64::min);
     let fastest = rates.iter().copied().fold(0.0, f64::max);
-    measurement.figures = vec![
-        Figure::new(rates.iter().sum(), "bytes per second"),
+    measurement.figure = Some(Figure::new(rates.iter().sum(), "bytes per second"));
+    measurement.other_figures = vec![
         Figure::new(slowest, "bytes per second to the slowest reader"),
         Figure::new(fastest, "bytes per second to the fastest reader"),
         Figure::new(slowest / fastest, "fairness, slowest to fastest"),

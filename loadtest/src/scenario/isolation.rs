@@ -62,7 +62,6 @@ pub(crate) fn isolation(run: &mut Run, stalled: u32) -> Result<Measurement> {
         Some(Figure::new(memory.anonymous_bytes as f64, unit))
     };
     let figures = [
-        Some(Figure::new(beside_us / alone_us, "times the median latency alone")),
         Some(Figure::new(alone_us, "µs median latency alone")),
         Some(Figure::new(beside_us, "µs median latency beside the others")),
         growth(unstalled.zip(after_one), stalled, "bytes per stalled reader, 8 MiB behind"),
@@ -71,7 +70,8 @@ pub(crate) fn isolation(run: &mut Run, stalled: u32) -> Result<Measurement> {
         growth(alone.samples, 1, "bytes of growth in the window alone"),
         replay_rate.map(|rate| Figure::new(rate, "bytes per second replayed")),
     ];
-    measurement.figures = figures.into_iter().flatten().collect();
+    measurement.figure = Some(Figure::new(beside_us / alone_us, "times the median latency alone"));
+    measurement.other_figures = figures.into_iter().flatten().collect();
     Ok(measurement)
 }
 

@@ -42,8 +42,9 @@ pub(crate) fn reconnect(run: &mut Run, rate: u32) -> Result<Measurement> {
     run.follow_until("the last event", |follower| follower.place.next == backlog.published)?;
     run.linger()?;
 
-    measurement.figures = vec![
-        Figure::new(measurement.elapsed.as_secs_f64() * 1e3, "ms until all were live again"),
+    measurement.figure =
+        Some(Figure::new(measurement.elapsed.as_secs_f64() * 1e3, "ms until all were live again"));
+    measurement.other_figures = vec![
         Figure::new(run.fleet.followers().count() as f64, "readers resumed"),
         Figure::new(missed as f64, "deliveries missed while away"),
     ];

@@ -20,7 +20,7 @@ pub(crate) fn subjects(run: &mut Run, subjects: u32) -> Result<Measurement> {
     let held = run.fleet.followers().map(|follower| follower.snapshot_events).sum::<u64>();
     ensure!(held == u64::from(subjects), "the snapshot has {held} subjects, and not {subjects}");
 
-    measurement.figures.extend(filling.samples.map(|(before, after)| {
+    measurement.other_figures.extend(filling.samples.map(|(before, after)| {
         let each = after.memory.growth_since(before.memory, subjects.into()).anonymous_bytes;
         Figure::new(each as f64 - SUBJECT_BYTES as f64, "bytes per subject, beside its name")
     }));

@@ -1,9 +1,11 @@
 use super::*;
+use crate::ledger::Terms;
 
 const NOW: Duration = Duration::from_micros(1);
 
 fn tally() -> Tally {
-    Tally::new(Template::new(256, None).unwrap(), Ledger::new(1, 1))
+    let ledger = Ledger::new(1, [Terms { thread: 0, audience: 1 }]);
+    Tally::new(0, Template::new(256, None).unwrap(), ledger.into())
 }
 
 fn issue(tally: &mut Tally) -> (Stamp, Vec<u8>) {
@@ -75,7 +77,7 @@ fn latency_includes_the_time_that_an_event_waited_to_be_sent() {
     let mut tally = tally();
     let event = publish(&mut tally);
     tally.reader_got(&event, &mut OrderCheck::new(0..1), NOW + Duration::from_nanos(500));
-    assert_eq!(tally.window.to_delivery.0.max(), 1500);
+    assert_eq!(tally.window.timings.delivery.quantile_us(1.0), 1.5);
 }
 
 #[test]

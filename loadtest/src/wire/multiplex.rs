@@ -21,10 +21,29 @@ pub(crate) fn write_publish_tail(id: usize, request: &mut Vec<u8>) {
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "lowercase", rename_all_fields = "camelCase")]
 pub(crate) enum Request<'a> {
-    Subscribe { id: usize, client_id: &'a str, topic: &'a str, mode: &'a str, group: &'a str },
-    Unsubscribe { id: usize, client_id: &'a str, topic: &'a str },
-    Ack { id: usize, delivery_ids: &'a [String] },
-    Feed { id: usize, topic: &'a str, snapshot: bool, after: Option<&'a str> },
+    Subscribe {
+        id: usize,
+        client_id: &'a str,
+        topic: &'a str,
+        mode: &'a str,
+        group: &'a str,
+    },
+    Unsubscribe {
+        id: usize,
+        client_id: &'a str,
+        topic: &'a str,
+    },
+    Ack {
+        id: usize,
+        delivery_ids: &'a [String],
+    },
+    Feed {
+        id: usize,
+        topic: &'a str,
+        subject: Option<&'a str>,
+        snapshot: bool,
+        after: Option<&'a str>,
+    },
 }
 
 impl Request<'_> {
@@ -62,7 +81,10 @@ pub(crate) struct Incoming<'a> {
 }
 
 impl<'a> Incoming<'a> {
-    pub(crate) fn parse(text: &'a str) -> Result<Self> {
-        serde_json::from_str(text).with_context(|| format!("cannot read the message {text}"))
+    /// Returns the message's text too, for complaints about it.
+    pub(crate) fn parse(bytes: &'a [u8]) -> Result<(Self, &'a str)> {
+        let text = str::from_utf8(bytes).context("the server sent a binary message")?;
+        let unreadable = || format!("cannot read the message {text}");
+        Ok((serde_json::from_str(text).with_context(unreadable)?, text))
     }
 }

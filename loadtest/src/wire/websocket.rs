@@ -1,4 +1,4 @@
-//! A WebSocket of text messages, which sees to its own handshake and pongs.
+//! A WebSocket, which sees to its own handshake and pongs.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -34,12 +34,12 @@ impl WebSocket {
         matches!(self, Self::Open(_))
     }
 
-    /// Consumes `input`, and calls `on_text` with each message that it completes.
+    /// Consumes `input`, and calls `on_message` with each message that it completes.
     pub(crate) fn receive(
         &mut self,
         mut input: &mut [u8],
         output: &mut Vec<u8>,
-        mut on_text: impl FnMut(&str) -> Result<()>,
+        mut on_message: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         if let Self::Opening { key, response } = self {
             let earlier_bytes = response.len();
@@ -54,10 +54,11 @@ impl WebSocket {
                 decoder.decode(&mut input).context("the server sent a bad frame")?
         {
             match message {
-                Message::Text(text) => on_text(&text)?,
+                Message::Text(text) => on_message(text.as_bytes())?,
+                Message::Binary(bytes) => on_message(&bytes)?,
                 Message::Ping(payload) => client::write_pong(output, mask(), &payload),
                 Message::Pong(_) => {}
-                Message::Binary(_) => bail!("the server sent a binary message"),
+
                 Message::Close { code, reason } => {
                     let code = code.unwrap_or(NO_STATUS);
                     bail!("the server closed the WebSocket with code {code} {reason:?}")

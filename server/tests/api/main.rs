@@ -26,6 +26,7 @@ mod feeds;
 mod fidelity;
 mod framing;
 mod gate;
+mod load;
 mod multiplexed;
 mod operating;
 mod pressure;

@@ -162,7 +162,7 @@ fn websockets_over_it_lose_nothing_under_the_load_generator() {
             credentials,
             readers,
             events,
-            size: 3000,
+            size: Some(3000),
             timeout: PATIENCE,
             quiet: true,
             ..Options::new(scenario)

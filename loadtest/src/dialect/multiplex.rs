@@ -1,0 +1,101 @@
+//! Millrace's `/ws`.
+
+use anyhow::{Context, Result, bail};
+
+use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
+use crate::plan::Plan;
+use crate::wire::multiplex::{self, Incoming, Op, Request};
+use crate::wire::websocket::WebSocket;
+
+pub(super) struct Publish {
+    socket: WebSocket,
+    request: Vec<u8>,
+}
+
+impl Publish {
+    pub(super) fn open(plan: &Plan, output: &mut Vec<u8>) -> Self {
+        let socket = WebSocket::open(&plan.endpoint.headers, multiplex::PATH, output);
+        Self { socket, request: Vec::new() }
+    }
+}
+
+impl Outlet for Publish {
+    fn route(&self, topic: &str) -> String {
+        multiplex::publish_head(topic)
+    }
+
+    fn write(&mut self, head: &str, id: usize, event: &[u8], output: &mut Vec<u8>) {
+        self.request.clear();
+        self.request.extend_from_slice(head.as_bytes());
+        self.request.extend_from_slice(event);
+        multiplex::write_publish_tail(id, &mut self.request);
+        self.socket.send(&self.request, output);
+    }
+
+    fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnAnswer) -> Result<()> {
+        self.socket.receive(input, output, |bytes| {
+            let (Incoming { op, id, .. }, text) = Incoming::parse(bytes)?;
+            let id = || id.with_context(|| format!("the server answered no request with {text}"));
+            match op {
+                Op::Ok => on(id()?, None),
+                Op::Error => on(id()?, Some(text.to_owned())),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    fn is_open(&self) -> bool {
+        self.socket.is_open()
+    }
+
+    fn close(&self, output: &mut Vec<u8>) {
+        self.socket.close(output);
+    }
+}
+
+pub(super) struct Follow {
+    socket: WebSocket,
+    /// Until the socket is open, and it can be asked for.
+    interest: Option<Interest>,
+    is_live: bool,
+}
+
+impl Follow {
+    pub(super) fn open(headers: &str, interest: Interest, output: &mut Vec<u8>) -> Self {
+        let socket = WebSocket::open(headers, multiplex::PATH, output);
+        Self { socket, interest: Some(interest), is_live: false }
+    }
+}
+
+impl Feed for Follow {
+    fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
+        self.socket.receive(input, output, |bytes| {
+            let (Incoming { op, event, .. }, text) = Incoming::parse(bytes)?;
+            match op {
+                Op::Event => {
+                    on(event.with_context(|| format!("no event in {text}"))?.get().as_bytes())
+                }
+                Op::Live => self.is_live = true,
+                Op::Error | Op::Resync => bail!("the server broke off a feed: {text}"),
+                Op::Ok | Op::Delivery | Op::Other => {}
+            }
+            Ok(())
+        })?;
+        if let Some(Interest { topic, subject, .. }) =
+            &self.interest.take_if(|_| self.socket.is_open())
+        {
+            let subject = subject.as_deref();
+            let feed = Request::Feed { id: 1, topic, subject, snapshot: false, after: None };
+            self.socket.send(&feed.to_json(), output);
+        }
+        Ok(())
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_live
+    }
+
+    fn close(&self, output: &mut Vec<u8>) {
+        self.socket.close(output);
+    }
+}

@@ -1,0 +1,107 @@
+//! NATS. Publishers stream over TCP, and only JetStream answers them. Readers use its WebSocket.
+
+use anyhow::{Context, Result};
+
+use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
+use crate::wire::Reassembly;
+use crate::wire::nats::{self, Operation};
+use crate::wire::websocket::WebSocket;
+
+pub(super) struct Publish {
+    inbox: Option<String>,
+    input: Reassembly,
+    is_open: bool,
+}
+
+impl Publish {
+    pub(super) fn open(inbox: Option<String>, output: &mut Vec<u8>) -> Self {
+        output.extend(nats::opening(inbox.as_ref().map(|inbox| format!("{inbox}.*")).as_deref()));
+        Self { inbox, input: Reassembly::default(), is_open: false }
+    }
+}
+
+impl Outlet for Publish {
+    fn route(&self, topic: &str) -> String {
+        topic.to_owned()
+    }
+
+    fn write(&mut self, topic: &str, id: usize, event: &[u8], output: &mut Vec<u8>) {
+        let reply = self.inbox.as_deref().map(|inbox| (inbox, id));
+        nats::write_publish(topic.as_bytes(), reply, event, output);
+    }
+
+    fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnAnswer) -> Result<()> {
+        self.input.feed(input, |bytes| {
+            let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
+            match operation {
+                Operation::Message { subject, payload, .. } => {
+                    let is_refusal = !payload.starts_with(br#"{"stream""#);
+                    let id =
+                        nats::reply_number(subject).context("the server answered no request")?;
+                    on(id, is_refusal.then(|| String::from_utf8_lossy(payload).into()))?;
+                }
+                Operation::Ping => output.extend_from_slice(nats::PONG),
+                Operation::Pong => self.is_open = true,
+                Operation::Other => {}
+            }
+            Ok(Some(length))
+        })
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_open
+    }
+}
+
+pub(super) struct Follow {
+    socket: WebSocket,
+    /// Until the socket is open, and it can be asked for.
+    topic: Option<String>,
+    input: Reassembly,
+    is_subscribed: bool,
+}
+
+impl Follow {
+    pub(super) fn open(headers: &str, interest: Interest, output: &mut Vec<u8>) -> Self {
+        let socket = WebSocket::open(headers, "/", output);
+        Self {
+            socket,
+            topic: Some(interest.topic),
+            input: Reassembly::default(),
+            is_subscribed: false,
+        }
+    }
+}
+
+impl Feed for Follow {
+    fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
+        let mut owes_pong = false;
+        self.socket.receive(input, output, |message| {
+            self.input.feed(message, |bytes| {
+                let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
+                match operation {
+                    Operation::Message { payload, .. } => on(payload),
+                    Operation::Ping => owes_pong = true,
+                    Operation::Pong => self.is_subscribed = true,
+                    Operation::Other => {}
+                }
+                Ok(Some(length))
+            })
+        })?;
+        if let Some(topic) = self.topic.take_if(|_| self.socket.is_open()) {
+            self.socket.send(&nats::opening(Some(&topic)), output);
+        }
+        if owes_pong {
+            self.socket.send(nats::PONG, output);
+        }
+        Ok(())
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_subscribed
+    }
+
+    fn close(&self, output: &mut Vec<u8>) {
+        self.socket.close(output);
+    }
+}
