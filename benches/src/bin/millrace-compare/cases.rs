@@ -1,0 +1,121 @@
+//! What is run, against whom, and what is claimed of the outcome.
+
+use serde::{Deserialize, Serialize};
+
+use crate::servers::Kind::{self, Bun, Glommio, Jetstream, Millrace, Monoio, Nats, Nchan, Redis};
+use crate::servers::Setup;
+
+const FAN_OUT: &[Kind] = &[Millrace, Bun, Nats, Nchan, Redis, Monoio, Glommio];
+const RIVALS: &[Kind] = &[Bun, Nats, Nchan];
+const ON_THE_CURVE: &[Kind] = &[Millrace, Bun, Nats, Nchan];
+const OURS: &[Kind] = &[Millrace];
+
+/// In events a second, for the chart of latency against load.
+const OFFERED: [u32; 5] = [5_000, 10_000, 20_000, 40_000, 80_000];
+
+pub(crate) struct Case {
+    pub name: String,
+    /// For `millrace-load`.
+    pub arguments: String,
+    pub servers: &'static [Kind],
+    pub setup: Setup,
+    /// So many events are published first. The server is then killed, and its next start is timed.
+    pub stored_events: u64,
+}
+
+pub(crate) fn all() -> Vec<Case> {
+    let case = |name: &str, arguments: &str, servers, setup| Case {
+        name: name.to_owned(),
+        arguments: arguments.to_owned(),
+        servers,
+        setup,
+        stored_events: 0,
+    };
+    let (usual, synced) = (Setup::default(), Setup { syncs_first: true, ..Setup::default() });
+    let mut cases = vec![
+        case("burst", "burst", FAN_OUT, synced),
+        case("burst-two-shards", "burst", OURS, Setup { has_two_shards: true, ..synced }),
+        case("burst-more-readers", "burst --readers 10000", OURS, synced),
+        case("tick", "tick", FAN_OUT, usual),
+        case("topics", "topics", FAN_OUT, usual),
+        case("topics-two-shards", "topics", OURS, Setup { has_two_shards: true, ..usual }),
+        case("topics-more", "topics --topics 10000", OURS, usual),
+        case("latency", "latency", FAN_OUT, usual),
+        case("latency-spin", "latency", OURS, Setup { spins: true, ..usual }),
+        case("idle", "idle", FAN_OUT, usual),
+        case("durable", "durable", &[Millrace, Redis, Jetstream], synced),
+        case("durable-pipelined", "durable --pipelined", &[Millrace, Redis, Jetstream], synced),
+        case("queue", "queue", &[Millrace, Jetstream], usual),
+        case("isolation", "isolation", OURS, usual),
+        case("subjects", "subjects", OURS, usual),
+        case("subjects-more", "subjects --subjects 1000000", OURS, usual),
+        Case { stored_events: 200_000, ..case("stored", "topics", OURS, usual) },
+        Case { stored_events: 2_000_000, ..case("stored-more", "topics", OURS, usual) },
+    ];
+    let offering =
+        |rate| case(&format!("load-{rate}"), &format!("topics --rate {rate}"), ON_THE_CURVE, usual);
+    cases.extend(OFFERED.map(offering));
+    cases
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+/// Millrace's figure in one case, as a ratio to the best of some others.
+pub(crate) struct Target {
+    pub title: &'static str,
+    pub case: &'static str,
+    /// A case and its servers. With none, the figure stands as it is.
+    pub against: (&'static str, &'static [Kind]),
+    pub bound: Bound,
+}
+
+#[rustfmt::skip]
+pub(crate) const TARGETS: &[Target] = {
+    use Bound::{AtLeast, AtMost};
+
+    const fn target(title: &'static str, case: &'static str, against: (&'static str, &'static [Kind]), bound: Bound) -> Target {
+        Target { title, case, against, bound }
+    }
+    &[
+        target("burst: CPU, to Bun's", "burst", ("burst", &[Bun]), AtMost(0.85)),
+        target("burst: CPU, to NATS's", "burst", ("burst", &[Nats]), AtMost(0.25)),
+        target("tick: CPU, to Bun's", "tick", ("tick", &[Bun]), AtMost(0.9)),
+        target("topics: CPU, to the best of Bun, NATS and nchan", "topics", ("topics", RIVALS), AtMost(0.85)),
+        target("latency: median, to the best of those", "latency", ("latency", RIVALS), AtMost(0.9)),
+        target("latency: the same, with io.spin=200", "latency-spin", ("latency", RIVALS), AtMost(0.6)),
+        target("idle: bytes for each connection", "idle", ("", &[]), AtMost(1500.0)),
+        target("idle: memory, to Bun's", "idle", ("idle", &[Bun]), AtMost(1.0)),
+        target("durable: rate, to Redis's", "durable", ("durable", &[Redis]), AtLeast(1.0)),
+        target("durable: pipelined rate, to JetStream's", "durable-pipelined", ("durable-pipelined", &[Jetstream]), AtLeast(3.0)),
+        target("queue: rate, to JetStream's", "queue", ("queue", &[Jetstream]), AtLeast(2.0)),
+        target("isolation: median, to that without stalled readers", "isolation", ("", &[]), AtMost(1.2)),
+        target("ten times the readers: CPU", "burst-more-readers", ("burst", OURS), AtMost(1.2)),
+        target("ten times the topics: CPU", "topics-more", ("topics", OURS), AtMost(1.2)),
+        target("ten times the subjects: CPU", "subjects-more", ("subjects", OURS), AtMost(1.2)),
+        target("ten times the stored events: CPU", "stored-more", ("stored", OURS), AtMost(1.2)),
+        target("two shards, to one: CPU in burst", "burst-two-shards", ("burst", OURS), AtMost(1.25)),
+        target("two shards, to one: CPU in topics", "topics-two-shards", ("topics", OURS), AtMost(1.25)),
+    ]
+};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_target_is_about_servers_that_run_in_its_cases() {
+        let cases = all();
+        let runs = |name, kind| cases.iter().any(|it| it.name == name && it.servers.contains(kind));
+        for Target { title, case, against: (other, servers), .. } in TARGETS {
+            assert!(
+                runs(*case, &Millrace) && servers.iter().all(|kind| runs(*other, kind)),
+                "{title}"
+            );
+        }
+    }
+}
