@@ -26,7 +26,7 @@ impl Name {
 
     /// Checks the name of a topic of the default tenant.
     pub fn topic(name: &str) -> Result<Self, Refusal> {
-        if name.contains(Self::WILDCARDS) {
+        if has_wildcard(name) {
             return Err(Refusal::parameter("topic must not contain * or >"));
         }
         Self::followed(name)
@@ -35,7 +35,7 @@ impl Name {
     /// Checks the length and characters of a topic or of a pattern over topics.
     pub(crate) fn followed(name: &str) -> Result<Self, Refusal> {
         let counted = match name.len() {
-            0..=SUFFIXED_BYTES_MAX => name.trim_end_matches(DEAD_LETTER_SUFFIX).len(),
+            0..=SUFFIXED_BYTES_MAX => without_suffixes(name).len(),
             len => len,
         };
         Self::checked("topic", name, counted)
@@ -52,7 +52,7 @@ impl Name {
                 "{field} must be 1 to {NAME_BYTES_MAX} bytes long"
             )));
         }
-        if name.contains(char::is_control) {
+        if has_control(name) {
             return Err(Refusal::parameter(format!("{field} must not contain control characters")));
         }
         Ok(Self(name.into()))
@@ -117,7 +117,7 @@ impl Name {
 
     /// Whether it stands in the catalog for a pattern that is subscribed to.
     pub(crate) fn is_pattern(&self) -> bool {
-        self.0.contains(Self::WILDCARDS)
+        has_wildcard(&self.0)
     }
 
     /// The topic that takes this one's dead letters.
@@ -133,8 +133,26 @@ impl Name {
 
     /// The key of the topic that this one holds the dead letters of, or else its own.
     pub(crate) fn source_key(&self) -> &str {
-        self.shared().trim_end_matches(DEAD_LETTER_SUFFIX)
+        without_suffixes(self.shared())
     }
+}
+
+/// The first test is there because it compiles to vector instructions.
+pub(crate) fn has_control(text: &str) -> bool {
+    let is_plain = text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    !is_plain && text.contains(char::is_control)
+}
+
+fn has_wildcard(name: &str) -> bool {
+    name.bytes().fold(false, |any, byte| any | Name::WILDCARDS.contains(&char::from(byte)))
+}
+
+/// `trim_end_matches` would first prepare a search, which costs more than the rest of a lookup.
+fn without_suffixes(mut name: &str) -> &str {
+    while let Some(rest) = name.strip_suffix(DEAD_LETTER_SUFFIX) {
+        name = rest;
+    }
+    name
 }
 
 pub(crate) fn split_tenant(key: &str) -> (Option<&str>, &str) {

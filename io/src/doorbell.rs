@@ -28,7 +28,7 @@ impl Doorbell {
     /// Makes the loop take another turn.
     pub fn ring(&self) {
         if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
-            // It fails only when the counter is full, and then the loop is woken anyway.
+            // Each write is reported, so the counter is never read. It is full after 2^64 of them.
             let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
         }
     }
@@ -42,8 +42,7 @@ impl Doorbell {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
-    pub(crate) fn silence(&self) {
-        // It fails only when the bell is silent already.
-        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+    pub(crate) fn is_rung(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == RUNG
     }
 }

@@ -1,53 +1,16 @@
 //! The loop of one thread: take a turn, then wait for a socket, the doorbell or a deadline.
 
-use std::future::poll_fn;
-use std::os::unix::net::UnixStream;
-use std::pin::pin;
-use std::rc::Rc;
-use std::task::Poll;
-use std::time::Instant;
-use std::{fmt, io};
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
-use monoio::{IoUringDriver, LegacyDriver, RuntimeBuilder};
+use crate::alarm::Alarm;
+use crate::reactor::Reactor;
+use crate::{ConnId, Doorbell, Driver, Net, Shaping};
 
-use crate::net::BELL_TOKEN;
-use crate::watch::{self, Watch};
-use crate::{Doorbell, Net, Shaping};
-
-const RING_ENTRIES: u32 = 4096;
-
-/// How a loop waits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Driver {
-    /// io_uring, on Linux 5.19 and later.
-    Uring,
-    /// For where io_uring is missing or forbidden, as it is in Docker by default.
-    Epoll,
-}
-
-impl Driver {
-    /// Says why io_uring cannot be used, if it cannot.
-    pub fn probe_uring() -> io::Result<()> {
-        ring_builder().build(RING_ENTRIES).map(drop)
-    }
-}
-
-impl fmt::Display for Driver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Uring => "io_uring",
-            Self::Epoll => "epoll",
-        })
-    }
-}
-
-fn ring_builder() -> io_uring::Builder {
-    let mut builder = io_uring::IoUring::builder();
-    // Completions wait for the turn to end instead of interrupting it. (With `defer_taskrun`, a
-    // loop that never sleeps would see none: monoio does not ask for them when it only submits.)
-    builder.setup_coop_taskrun();
-    builder
-}
+/// They only end a wait. No connection has these slots, so their reports come to nothing.
+const BELL: ConnId = ConnId { slot: u32::MAX, generation: 0 };
+const ALARM: ConnId = ConnId { slot: u32::MAX - 1, generation: 0 };
 
 /// What a loop runs.
 pub trait Service {
@@ -60,81 +23,60 @@ pub trait Service {
 pub enum Next {
     /// As soon as the sockets have been looked at.
     Now,
-    /// Within about a millisecond after this.
+    /// Soon after this.
     At(Instant),
     /// Never: the loop ends.
     Stop,
 }
 
-/// Runs `service` on the calling thread until it stops.
-pub fn run(
-    driver: Driver,
-    bell: &Doorbell,
-    shaping: Shaping,
-    service: &mut impl Service,
-) -> io::Result<()> {
-    match driver {
-        Driver::Uring => {
-            let builder = RuntimeBuilder::<IoUringDriver>::new().uring_builder(ring_builder());
-            builder
-                .with_entries(RING_ENTRIES)
-                .enable_timer()
-                .build()?
-                .block_on(turns(bell, shaping, service))
-        }
-        Driver::Epoll => RuntimeBuilder::<LegacyDriver>::new()
-            .enable_timer()
-            .build()?
-            .block_on(turns(bell, shaping, service)),
-    }
+/// How a loop waits and sends.
+#[derive(Clone, Debug)]
+pub struct Style {
+    /// What it waits on.
+    pub driver: Driver,
+    /// How long it keeps looking for work before it sleeps.
+    pub spin: Duration,
+    /// The limits on its connections.
+    pub shaping: Shaping,
 }
 
-async fn turns(bell: &Doorbell, shaping: Shaping, service: &mut impl Service) -> io::Result<()> {
-    let mut bell_watch = watch_bell(bell)?;
-    let mut net = Net::new(shaping);
-    let mut timer = pin!(monoio::time::sleep_until(Instant::now().into()));
+/// Runs `service` on the calling thread until it stops.
+pub fn run(style: Style, bell: &Doorbell, service: &mut impl Service) -> io::Result<()> {
+    let (mut reactor, mut alarm) = (Reactor::new(style.driver)?, Alarm::new()?);
+    reactor.watch(bell.eventfd.as_fd(), BELL)?;
+    reactor.watch(alarm.as_fd(), ALARM)?;
+    let mut net = Net::new(reactor, style.shaping);
     loop {
         bell.begin_turn();
-        if net.begin_turn() && bell_watch.fired(BELL_TOKEN) {
-            bell.silence();
-        }
-        bell_watch.arm(BELL_TOKEN);
-        match service.turn(&mut net) {
+        net.begin_turn();
+        let deadline = match service.turn(&mut net) {
             Next::Stop => return Ok(()),
-            Next::At(deadline) if !net.has_events() && bell.try_sleep() => {
-                let deadline = net.next_due().map_or(deadline, |due| due.min(deadline));
-                if timer.deadline().into_std() != deadline {
-                    timer.as_mut().reset(deadline.into());
-                }
-                let mut slept = false;
-                poll_fn(|context| match watch::poll_any_woken(context) {
-                    Poll::Pending if timer.as_mut().poll(context).is_pending() => {
-                        slept = true;
-                        Poll::Pending
-                    }
-                    _ => Poll::Ready(()),
-                })
-                .await;
-                if !slept {
-                    look_at_sockets().await;
-                }
+            Next::At(deadline) if !net.has_events() => {
+                net.next_due().map_or(deadline, |due| due.min(deadline))
             }
-            Next::At(_) | Next::Now => look_at_sockets().await,
+            Next::At(_) | Next::Now => {
+                net.poll(false)?;
+                continue;
+            }
+        };
+        let has_work = !style.spin.is_zero() && spin(&mut net, bell, deadline, style.spin)?;
+        let now = Instant::now();
+        let may_sleep = !has_work && now < deadline && bell.try_sleep();
+        if may_sleep {
+            alarm.ring_by(deadline, now)?;
         }
+        net.poll(may_sleep)?;
     }
 }
 
-/// monoio polls the kernel, without waiting, whenever another task is left to run.
-async fn look_at_sockets() {
-    monoio::spawn(async {}).await;
-}
-
-fn watch_bell(bell: &Doorbell) -> io::Result<Watch> {
-    // monoio has no type for a bare descriptor, and only ever polls this one.
-    let stream =
-        Rc::new(monoio::net::UnixStream::from_std(UnixStream::from(bell.eventfd.try_clone()?))?);
-    Ok(Watch::new(move || {
-        let stream = Rc::clone(&stream);
-        async move { stream.readable(false).await }
-    }))
+/// Returns whether it found work. Nobody has to wake a thread that has not gone to sleep.
+fn spin(net: &mut Net, bell: &Doorbell, deadline: Instant, time: Duration) -> io::Result<bool> {
+    let until = deadline.min(Instant::now() + time);
+    while Instant::now() < until {
+        if net.poll(false)? || bell.is_rung() {
+            return Ok(true);
+        }
+        std::hint::spin_loop();
+    }
+    Ok(false)
 }

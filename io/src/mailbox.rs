@@ -39,6 +39,11 @@ impl<T> Mailbox<T> {
         (0..self.queue.len()).map_while(|_| self.queue.pop())
     }
 
+    /// Whether there is nothing to take.
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     /// The bell that [`crate::run`] listens to.
     pub fn bell(&self) -> &Doorbell {
         &self.bell

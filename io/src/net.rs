@@ -1,28 +1,28 @@
 //! The connections of one event loop.
 //!
-//! The ring only says when a socket is ready. Reads go straight into the caller's buffer and sends
+//! The reactor only says when a socket is ready. Reads go straight into the caller's buffer and sends
 //! straight out of the turn's, so a connection owns memory only while its output has to wait.
 
-#![allow(unsafe_code)]
-
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::rc::Rc;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 use std::{io, mem};
 
-use monoio::net::TcpStream;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustls::ServerConfig;
 
+use crate::Lull;
 use crate::output::{Chain, KEPT_BYTES_MAX, Output, Shared};
+use crate::reactor::{Change, Reactor, Send};
 use crate::sender::{Schedule, Sender, Shaping};
 use crate::tls::{RECORD_BYTES_MAX, Tls};
-use crate::watch::{self, Watch};
 
-pub(crate) const BELL_TOKEN: usize = usize::MAX;
+/// Sends go to the kernel together until there are this many, or so much has been joined for them.
+const BATCH_SENDS_MAX: usize = 128;
+const BATCH_JOINED_BYTES_MAX: usize = 128 << 10;
 
 /// With this much written in one turn, a connection's output is sent before more is taken.
 const TURN_BYTES_MAX: usize = 32 << 10;
@@ -71,20 +71,33 @@ pub struct Totals {
     pub received: u64,
     /// Bytes written.
     pub sent: u64,
+    /// How many pieces those were, each of them all that a turn had for one connection.
+    pub sends: u64,
     /// Connections that broke the rules of TLS, or whose handshake either side refused.
     pub tls_failures: u64,
 }
 
+impl Totals {
+    fn count_send(&mut self, bytes: usize) {
+        self.sent += bytes as u64;
+        self.sends += 1;
+    }
+}
+
 /// Owns the sockets of one thread. Calls for a closed connection do nothing.
-#[derive(Default)]
 pub struct Net {
+    reactor: Reactor,
     slots: Vec<Slot>,
     free: Vec<u32>,
     output: Output,
     schedule: Schedule,
-    /// The connections that have output in this turn.
-    dirty: Vec<ConnId>,
-    woken: Vec<usize>,
+    /// The connections that have output in this turn: those that began with shared bytes, and the others.
+    readers: Vec<ConnId>,
+    askers: Vec<ConnId>,
+    batch: Vec<Send>,
+    changes: Vec<Change>,
+    /// Connections that may have both input and the wish for it.
+    unread: Vec<ConnId>,
     events: VecDeque<Event>,
     /// Readable connections that wait for their turn to go on with a handshake.
     handshakes: VecDeque<ConnId>,
@@ -102,24 +115,35 @@ struct Slot {
 
 struct Socket {
     sender: Sender,
-    readable: Watch,
     chain: Chain,
     tls: Option<Box<Tls>>,
+    /// The kernel has reported input, and no read has come to its end since.
+    has_input: bool,
+    /// The end of the input is there to be read, also after a read that came up short.
+    has_hung_up: bool,
+    wants_input: bool,
 }
 
 impl ConnId {
-    fn read_token(self) -> usize {
-        self.slot as usize * 2
+    /// The id as one number.
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.slot)
     }
 
-    pub(crate) fn write_token(self) -> usize {
-        self.read_token() + 1
+    /// Undoes [`Self::to_bits`].
+    pub fn from_bits(bits: u64) -> Self {
+        Self { slot: bits as u32, generation: (bits >> 32) as u32 }
     }
 }
 
-pub(crate) fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
-    // SAFETY: The stream keeps its descriptor open, and the result borrows the stream.
-    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
+impl Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> Received {
+        let received = recv(&self.sender.stream, buffer, RecvFlags::empty());
+        // A short read has emptied the socket, which spares the call that would say so.
+        self.has_input =
+            self.has_hung_up || !matches!(received, Received::Bytes(len) if len < buffer.len());
+        received
+    }
 }
 
 fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
@@ -127,7 +151,7 @@ fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
 }
 
 fn recv(stream: &TcpStream, buffer: &mut [u8], flags: RecvFlags) -> Received {
-    match rustix::net::recv(descriptor(stream), buffer, flags | RecvFlags::DONTWAIT) {
+    match rustix::net::recv(stream, buffer, flags | RecvFlags::DONTWAIT) {
         Ok((0, _)) => Received::End,
         Ok((len, _)) => Received::Bytes(len),
         Err(Errno::AGAIN | Errno::INTR) => Received::Bytes(0),
@@ -136,38 +160,51 @@ fn recv(stream: &TcpStream, buffer: &mut [u8], flags: RecvFlags) -> Received {
 }
 
 impl Net {
-    pub(crate) fn new(shaping: Shaping) -> Self {
-        let mut net = Self::default();
-        net.schedule.shaping = shaping;
-        net
+    pub(crate) fn new(reactor: Reactor, shaping: Shaping) -> Self {
+        let (slots, free, output, readers, askers, batch, changes, unread) = Default::default();
+        let (events, handshakes, incoming, outgoing, totals) = Default::default();
+        let schedule = Schedule::new(shaping);
+        Self {
+            reactor,
+            slots,
+            free,
+            output,
+            schedule,
+            readers,
+            askers,
+            batch,
+            changes,
+            unread,
+            events,
+            handshakes,
+            incoming,
+            outgoing,
+            totals,
+        }
     }
 
     /// Takes over a connected socket, and waits for its input.
     pub fn adopt(
         &mut self,
-        stream: std::net::TcpStream,
+        stream: TcpStream,
         tls: Option<Arc<ServerConfig>>,
     ) -> io::Result<ConnId> {
         let tls = tls.map(Tls::new).transpose().map_err(io::Error::other)?.map(Box::new);
-        let stream = Rc::new(TcpStream::from_std(stream)?);
-        let watched = Rc::clone(&stream);
-        let readable = Watch::new(move || {
-            let stream = Rc::clone(&watched);
-            async move { stream.readable(false).await }
-        });
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
         let id = ConnId { slot: index, generation: slot.generation };
+        self.reactor.watch(stream.as_fd(), id).inspect_err(|_| self.free.push(index))?;
         slot.socket = Some(Socket {
             sender: Sender::new(id, stream),
-            readable,
             chain: Chain::default(),
             tls,
+            has_input: false,
+            has_hung_up: false,
+            wants_input: true,
         });
-        self.want_input(id);
         Ok(id)
     }
 
@@ -175,6 +212,7 @@ impl Net {
     pub fn close(&mut self, id: ConnId) {
         if socket(&mut self.slots, id).is_some() {
             self.send_last(id);
+            self.reactor.forget(id);
             let generation = id.generation.wrapping_add(1);
             self.slots[id.slot as usize] = Slot { generation, socket: None };
             self.free.push(id.slot);
@@ -206,9 +244,9 @@ impl Net {
     /// megabytes, which go stale there.
     pub fn keep_fresh(&mut self, id: ConnId) {
         if let Some(socket) = socket(&mut self.slots, id) {
-            let descriptor = descriptor(&socket.sender.stream);
             // It fails only for a socket that is dead, which the next send reports.
-            let _ = socket2::SockRef::from(&descriptor).set_tcp_notsent_lowat(FRESH_UNSENT_BYTES);
+            let _ = socket2::SockRef::from(&socket.sender.stream)
+                .set_tcp_notsent_lowat(FRESH_UNSENT_BYTES);
         }
     }
 
@@ -219,29 +257,27 @@ impl Net {
 
     /// Asks for one [`Event::Readable`]. Not asking is how a client is held back.
     pub fn want_input(&mut self, id: ConnId) {
-        match socket(&mut self.slots, id) {
-            // Its peer may be waiting for our last word before it closes.
-            Some(Socket { tls: Some(tls), .. }) if tls.has_ended => {
-                self.events.push_back(Event::Readable(id))
-            }
-            Some(socket) => socket.readable.arm(id.read_token()),
-            None => {}
+        if let Some(socket) = socket(&mut self.slots, id) {
+            socket.wants_input = true;
+            // The peer may be waiting for our last word before it closes.
+            socket.has_input |= socket.tls.as_ref().is_some_and(|tls| tls.has_ended);
+            // It is read in the next turn, so that one busy client cannot take all of this one.
+            self.unread.extend(socket.has_input.then_some(id));
         }
     }
 
     /// Reads what has arrived. With TLS, the buffer must have more than 18 KiB.
     pub fn receive(&mut self, id: ConnId, buffer: &mut [u8]) -> Received {
         let Some(socket) = socket(&mut self.slots, id) else { return Received::Broken };
-        let received = match &mut socket.tls {
-            None => recv(&socket.sender.stream, buffer, RecvFlags::empty()),
+        let received = match &socket.tls {
+            None => socket.read(buffer),
             Some(tls) if tls.has_ended => Received::End,
-            Some(tls) => {
+            Some(_) => {
                 self.incoming.resize(buffer.len() - RECORD_BYTES_MAX, 0);
-                let opened =
-                    match recv(&socket.sender.stream, &mut self.incoming, RecvFlags::empty()) {
-                        Received::Bytes(len) => tls.open(&self.incoming[..len], buffer),
-                        ended => return ended,
-                    };
+                let opened = match (socket.read(&mut self.incoming), &mut socket.tls) {
+                    (Received::Bytes(len), Some(tls)) => tls.open(&self.incoming[..len], buffer),
+                    (ended, _) => return ended,
+                };
                 self.send_protocol(id);
                 opened.map_or_else(
                     |error| {
@@ -278,7 +314,8 @@ impl Net {
     /// Writes to one connection. `fill` appends to the buffer that it is given.
     pub fn write(&mut self, id: ConnId, fill: impl FnOnce(&mut Vec<u8>)) {
         let bytes = self.output.encode(fill);
-        self.write_shared(id, bytes);
+        let is_first = self.link(id, bytes);
+        self.askers.extend(is_first.then_some(id));
     }
 
     /// Encodes bytes for [`Self::write_shared`]. `fill` appends to the buffer that it is given.
@@ -288,12 +325,18 @@ impl Net {
 
     /// Writes shared bytes to one more connection, without copying them.
     pub fn write_shared(&mut self, id: ConnId, bytes: Shared) {
-        if let Some(socket) = socket(&mut self.slots, id).filter(|_| !bytes.0.is_empty()) {
-            if socket.chain.bytes == 0 {
-                self.dirty.push(id);
-            }
-            self.output.link(&mut socket.chain, bytes);
-        }
+        let is_first = self.link(id, bytes);
+        self.readers.extend(is_first.then_some(id));
+    }
+
+    /// Returns whether these are the first bytes that the connection has to send.
+    fn link(&mut self, id: ConnId, bytes: Shared) -> bool {
+        let Some(socket) = socket(&mut self.slots, id).filter(|_| !bytes.0.is_empty()) else {
+            return false;
+        };
+        let is_first = socket.chain.bytes == 0;
+        self.output.link(&mut socket.chain, bytes);
+        is_first
     }
 
     /// Whether the connection keeps up with its output. If not, [`Event::Drained`] or
@@ -315,29 +358,83 @@ impl Net {
         socket(&mut self.slots, id)?.sender.stalled_since()
     }
 
-    /// Sends each connection all that this turn wrote to it, in one call.
-    pub fn flush(&mut self) {
-        for index in 0..self.dirty.len() {
-            self.send_now(self.dirty[index]);
+    /// If so much is to be sent that it pays to wait for more input first.
+    pub fn lull(&self) -> Option<Lull> {
+        Lull::before(self.readers.len())
+    }
+
+    /// Looks at the sockets within a turn. Returns whether there are events.
+    pub fn look_again(&mut self) -> bool {
+        // An error comes again when the turn is over.
+        if self.poll(false).unwrap_or(false) || !self.unread.is_empty() {
+            self.take_changes();
         }
-        self.dirty.clear();
+        !self.events.is_empty()
+    }
+
+    /// Sends each connection all that this turn wrote to it, in one piece. Readers come first: an
+    /// event goes stale, and the answer to its publisher does not.
+    pub fn flush(&mut self) {
+        let written = self.output.bytes().len();
+        self.readers.append(&mut self.askers);
+        for index in 0..self.readers.len() {
+            self.send_soon(self.readers[index]);
+            let joined = self.output.bytes().len() - written;
+            if self.batch.len() == BATCH_SENDS_MAX || joined >= BATCH_JOINED_BYTES_MAX {
+                self.send_batch();
+                self.output.truncate(written);
+            }
+        }
+        self.send_batch();
+        self.readers.clear();
         self.output.clear();
         self.outgoing.clear();
         self.outgoing.shrink_to(KEPT_BYTES_MAX);
     }
 
-    fn send_now(&mut self, id: ConnId) {
-        let Some(socket) = socket(&mut self.slots, id).filter(|socket| socket.chain.bytes > 0)
-        else {
+    fn send_soon(&mut self, id: ConnId) {
+        let Some(socket) = socket(&mut self.slots, id).filter(|it| it.chain.bytes > 0) else {
             return;
         };
-        let mut bytes = self.output.read(mem::take(&mut socket.chain));
-        self.totals.sent += bytes.len() as u64;
+        if self.reactor.ring().is_none() || socket.tls.is_some() || !socket.sender.is_unhindered() {
+            return self.send_now(id);
+        }
+        let bytes = self.output.join(mem::take(&mut socket.chain));
+        self.totals.count_send(bytes.len());
+        self.batch.push(Send {
+            id,
+            socket: socket.sender.stream.as_raw_fd(),
+            bytes,
+            outcome: Ok(0),
+        });
+    }
+
+    fn send_batch(&mut self) {
+        let Some(ring) = self.reactor.ring() else { return };
+        ring.send_all(self.output.bytes(), &mut self.batch);
+        for Send { id, bytes, outcome, .. } in self.batch.drain(..) {
+            if outcome != Ok(bytes.len())
+                && let Some(socket) = socket(&mut self.slots, id)
+            {
+                self.events.extend(socket.sender.on_sent(&self.output.bytes()[bytes], outcome));
+            }
+        }
+    }
+
+    fn send_now(&mut self, id: ConnId) {
+        let Some(socket) = socket(&mut self.slots, id).filter(|it| it.chain.bytes > 0) else {
+            return;
+        };
+        let written = self.output.bytes().len();
+        let joined = self.output.join(mem::take(&mut socket.chain));
+        let mut bytes = &self.output.bytes()[joined];
+        self.totals.count_send(bytes.len());
         if let Some(tls) = &mut socket.tls {
             tls.seal(bytes, &mut self.outgoing);
             bytes = &self.outgoing;
         }
         self.events.extend(socket.sender.send(bytes, &mut self.schedule));
+        self.output.truncate(written);
     }
 
     fn send_last(&mut self, id: ConnId) {
@@ -361,7 +458,7 @@ impl Net {
     }
 
     pub(crate) fn has_events(&self) -> bool {
-        !(self.events.is_empty() && self.handshakes.is_empty())
+        !(self.events.is_empty() && self.handshakes.is_empty() && self.unread.is_empty())
     }
 
     /// When some output has waited long enough.
@@ -369,32 +466,44 @@ impl Net {
         self.schedule.next_due()
     }
 
-    /// Turns what the kernel reported into events. Returns whether the doorbell was among it.
-    pub(crate) fn begin_turn(&mut self) -> bool {
-        let mut rang = false;
-        watch::take_woken(&mut self.woken);
-        for token in self.woken.drain(..) {
-            rang |= token == BELL_TOKEN;
-            let Some(Slot { generation, socket: Some(socket) }) = self.slots.get_mut(token / 2)
-            else {
-                continue;
-            };
-            let id = ConnId { slot: (token / 2) as u32, generation: *generation };
-            if token != id.read_token() {
-                self.events.extend(socket.sender.resume(&mut self.schedule));
-            } else if socket.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
-                self.handshakes.extend(socket.readable.fired(token).then_some(id));
-            } else {
-                self.events.extend(socket.readable.fired(token).then_some(Event::Readable(id)));
+    /// Asks the kernel what has changed. Returns whether anything has since the last turn.
+    pub(crate) fn poll(&mut self, may_wait: bool) -> io::Result<bool> {
+        self.reactor.poll(may_wait, &mut self.changes)?;
+        Ok(!self.changes.is_empty())
+    }
+
+    /// Turns what the kernel reported into events.
+    fn take_changes(&mut self) {
+        for change in self.changes.drain(..) {
+            let Some(socket) = socket(&mut self.slots, change.id) else { continue };
+            socket.has_hung_up |= change.is_hang_up();
+            if change.brings_input() && !mem::replace(&mut socket.has_input, true) {
+                self.unread.push(change.id);
+            }
+            if change.brings_room() {
+                self.events.extend(socket.sender.on_room(&mut self.schedule));
             }
         }
+        for id in self.unread.drain(..) {
+            let Some(socket) = socket(&mut self.slots, id).filter(|it| it.has_input) else {
+                continue;
+            };
+            match (mem::take(&mut socket.wants_input), &socket.tls) {
+                (false, _) => {}
+                (true, Some(tls)) if tls.is_handshaking() => self.handshakes.push_back(id),
+                (true, _) => self.events.push_back(Event::Readable(id)),
+            }
+        }
+    }
+
+    pub(crate) fn begin_turn(&mut self) {
+        self.take_changes();
         let handshakes = self.handshakes.len().min(TURN_HANDSHAKES_MAX);
         self.events.extend(self.handshakes.drain(..handshakes).map(Event::Readable));
         let now = self.next_due().map(|_| Instant::now());
         while let Some(id) = now.and_then(|now| self.schedule.pop_due(now)) {
             let socket = socket(&mut self.slots, id);
-            self.events.extend(socket.and_then(|socket| socket.sender.resume(&mut self.schedule)));
+            self.events.extend(socket.and_then(|socket| socket.sender.on_time(&mut self.schedule)));
         }
-        rang
     }
 }

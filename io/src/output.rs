@@ -29,8 +29,6 @@ struct Part {
 pub(crate) struct Output {
     bytes: Vec<u8>,
     parts: Vec<Part>,
-    /// Where a chain of several parts is joined. The copy is small beside the send that it saves.
-    joined: Vec<u8>,
 }
 
 impl Output {
@@ -57,25 +55,32 @@ impl Output {
         self.parts.push(Part { range, next: None });
     }
 
-    /// The bytes of a chain that is not empty.
-    pub(crate) fn read(&mut self, chain: Chain) -> &[u8] {
+    /// Where the bytes of a chain that is not empty lie in one piece. Several parts are joined at
+    /// the end of the buffer: the copy is small beside the send that it saves.
+    pub(crate) fn join(&mut self, chain: Chain) -> Range<usize> {
         if chain.first == chain.last {
-            return &self.bytes[self.parts[chain.first as usize].range.clone()];
+            return self.parts[chain.first as usize].range.clone();
         }
-        self.joined.clear();
-        let mut next = Some(chain.first);
+        let (start, mut next) = (self.bytes.len(), Some(chain.first));
         while let Some(part) = next.map(|index| &self.parts[index as usize]) {
-            self.joined.extend_from_slice(&self.bytes[part.range.clone()]);
+            self.bytes.extend_from_within(part.range.clone());
             next = part.next;
         }
-        &self.joined
+        start..self.bytes.len()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Forgets what was joined since the buffer had this length.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.bytes.truncate(len);
     }
 
     pub(crate) fn clear(&mut self) {
         self.parts.clear();
-        for buffer in [&mut self.bytes, &mut self.joined] {
-            buffer.clear();
-            buffer.shrink_to(KEPT_BYTES_MAX);
-        }
+        self.bytes.clear();
+        self.bytes.shrink_to(KEPT_BYTES_MAX);
     }
 }

@@ -5,17 +5,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::rc::Rc;
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use monoio::net::TcpStream;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 
 use crate::bandwidth::{Allowance, Bandwidth};
-use crate::net::descriptor;
-use crate::watch::Watch;
 use crate::{ConnId, Event};
 
 /// The limits that connections can be put under.
@@ -30,7 +27,6 @@ pub struct Shaping {
 }
 
 /// What the senders of one thread have in common.
-#[derive(Default)]
 pub(crate) struct Schedule {
     pub(crate) shaping: Shaping,
     /// An entry may outlive its wait.
@@ -38,6 +34,10 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
+    pub(crate) fn new(shaping: Shaping) -> Self {
+        Self { shaping, timers: BinaryHeap::new() }
+    }
+
     pub(crate) fn next_due(&self) -> Option<Instant> {
         self.timers.peek().map(|Reverse((at, _))| *at)
     }
@@ -50,7 +50,7 @@ impl Schedule {
 
 pub(crate) struct Sender {
     id: ConnId,
-    pub(crate) stream: Rc<TcpStream>,
+    pub(crate) stream: TcpStream,
     state: State,
     shaper: Option<Box<Shaper>>,
 }
@@ -69,7 +69,7 @@ struct Backlog {
 }
 
 enum Wait {
-    Socket { writable: Watch, since: Instant },
+    Socket { since: Instant },
     Bandwidth(Instant),
     Batch(Instant),
 }
@@ -83,7 +83,7 @@ struct Shaper {
 }
 
 impl Sender {
-    pub(crate) fn new(id: ConnId, stream: Rc<TcpStream>) -> Self {
+    pub(crate) fn new(id: ConnId, stream: TcpStream) -> Self {
         Self { id, stream, state: State::Free, shaper: None }
     }
 
@@ -118,7 +118,7 @@ impl Sender {
     pub(crate) fn stalled_since(&self) -> Option<Instant> {
         let State::Waiting(backlog) = &self.state else { return None };
         match backlog.wait {
-            Wait::Socket { since, .. } => Some(since),
+            Wait::Socket { since } => Some(since),
             Wait::Bandwidth(_) => Some(Instant::now()),
             Wait::Batch(_) => None,
         }
@@ -149,11 +149,27 @@ impl Sender {
                 None => return self.break_off(),
             },
         };
-        if let Some(wait) = wait {
-            let bytes = bytes[sent..].to_vec().into();
-            self.state = State::Waiting(Box::new(Backlog { bytes, wait, is_last: false }));
+        wait.into_iter().for_each(|wait| self.keep(&bytes[sent..], wait));
+        None
+    }
+
+    /// Whether output may go to the socket without passing through [`Self::send`].
+    pub(crate) fn is_unhindered(&self) -> bool {
+        matches!(self.state, State::Free) && self.shaper.is_none()
+    }
+
+    /// Takes the outcome of a send that was made that way.
+    pub(crate) fn on_sent(&mut self, bytes: &[u8], outcome: Result<usize, Errno>) -> Option<Event> {
+        let Some(sent) = taken(outcome) else { return self.break_off() };
+        if sent < bytes.len() {
+            self.keep(&bytes[sent..], Wait::Socket { since: Instant::now() });
         }
         None
+    }
+
+    fn keep(&mut self, bytes: &[u8], wait: Wait) {
+        let bytes = bytes.to_vec().into();
+        self.state = State::Waiting(Box::new(Backlog { bytes, wait, is_last: false }));
     }
 
     /// Has what is waiting sent, and then tells the peer that nothing more will come.
@@ -167,14 +183,17 @@ impl Sender {
         event
     }
 
-    /// Goes on, if what it was waiting for has come.
-    pub(crate) fn resume(&mut self, schedule: &mut Schedule) -> Option<Event> {
-        let State::Waiting(backlog) = &mut self.state else { return None };
-        let is_due = match &mut backlog.wait {
-            Wait::Socket { writable, .. } => writable.fired(self.id.write_token()),
-            Wait::Bandwidth(at) | Wait::Batch(at) => *at <= Instant::now(),
-        };
-        if is_due { self.send_backlog(schedule) } else { None }
+    /// Goes on, if it was waiting for room in the socket.
+    pub(crate) fn on_room(&mut self, schedule: &mut Schedule) -> Option<Event> {
+        let State::Waiting(backlog) = &self.state else { return None };
+        matches!(backlog.wait, Wait::Socket { .. }).then(|| self.send_backlog(schedule))?
+    }
+
+    /// Goes on, if it was waiting for a time that has come.
+    pub(crate) fn on_time(&mut self, schedule: &mut Schedule) -> Option<Event> {
+        let State::Waiting(backlog) = &self.state else { return None };
+        let (Wait::Bandwidth(at) | Wait::Batch(at)) = backlog.wait else { return None };
+        (at <= Instant::now()).then(|| self.send_backlog(schedule))?
     }
 
     fn send_backlog(&mut self, schedule: &mut Schedule) -> Option<Event> {
@@ -191,7 +210,7 @@ impl Sender {
             }
             return (!had_room).then_some(Event::Drained(self.id));
         };
-        if let (Wait::Socket { since, .. }, Wait::Socket { since: before, .. }, 0) =
+        if let (Wait::Socket { since }, Wait::Socket { since: before }, 0) =
             (&mut wait, &backlog.wait, sent)
         {
             *since = *before;
@@ -212,16 +231,13 @@ impl Sender {
             None => (bytes.len(), None),
         };
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let sent = match (allowed > 0)
-            .then(|| rustix::net::send(descriptor(&self.stream), &bytes[..allowed], flags))
-        {
-            Some(Ok(sent)) => sent,
-            None | Some(Err(Errno::AGAIN | Errno::INTR)) => 0,
-            Some(Err(_)) => return None,
+        let sent = match allowed {
+            0 => 0,
+            _ => taken(rustix::net::send(&self.stream, &bytes[..allowed], flags))?,
         };
         self.shaper.iter_mut().for_each(|shaper| shaper.allowance.spend(sent));
         let wait = match sent < allowed {
-            true => Some(self.await_socket()),
+            true => Some(Wait::Socket { since: Instant::now() }),
             false => more_at.map(|at| self.await_time(Wait::Bandwidth, at, schedule)),
         };
         Some((sent, wait))
@@ -232,16 +248,6 @@ impl Sender {
         wait(at)
     }
 
-    fn await_socket(&self) -> Wait {
-        let watched = Rc::clone(&self.stream);
-        let mut writable = Watch::new(move || {
-            let stream = Rc::clone(&watched);
-            async move { stream.writable(false).await }
-        });
-        writable.arm(self.id.write_token());
-        Wait::Socket { writable, since: Instant::now() }
-    }
-
     fn break_off(&mut self) -> Option<Event> {
         self.state = State::Over;
         Some(Event::Broken(self.id))
@@ -249,7 +255,16 @@ impl Sender {
 
     fn shut_down(&mut self) {
         // If it fails, the peer has gone and needs no telling.
-        let _ = rustix::net::shutdown(descriptor(&self.stream), Shutdown::Write);
+        let _ = rustix::net::shutdown(&self.stream, Shutdown::Write);
         self.state = State::Over;
+    }
+}
+
+/// How much a socket took. `None` if the connection is dead.
+fn taken(outcome: Result<usize, Errno>) -> Option<usize> {
+    match outcome {
+        Ok(sent) => Some(sent),
+        Err(Errno::AGAIN | Errno::INTR) => Some(0),
+        Err(_) => None,
     }
 }

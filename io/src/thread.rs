@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::{fs, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -10,6 +10,13 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub fn usable_cores() -> io::Result<Vec<usize>> {
     let set = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|core| set.is_set(*core)).collect())
+}
+
+/// The NUMA node of a core. A kernel without NUMA has only node 0.
+pub fn node_of(core: usize) -> usize {
+    let entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{core}")).into_iter().flatten();
+    let node = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
+    entries.flatten().find_map(node).unwrap_or(0)
 }
 
 /// Keeps the calling thread on these cores, and so the threads that it starts.

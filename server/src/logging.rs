@@ -38,6 +38,13 @@ impl Guard {
 #[derive(Clone, Debug)]
 pub(crate) struct DroppedLines(ErrorCounter);
 
+#[cfg(test)]
+impl Default for DroppedLines {
+    fn default() -> Self {
+        Self(tracing_appender::non_blocking(std::io::sink()).0.error_counter())
+    }
+}
+
 impl DroppedLines {
     /// How many there have been since the start.
     pub(crate) fn count(&self) -> u64 {

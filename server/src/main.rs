@@ -11,6 +11,7 @@ mod api;
 mod audit;
 mod backend;
 mod client;
+mod doctor;
 mod figures;
 mod guards;
 mod logging;
@@ -47,6 +48,8 @@ enum Command {
     Serve(Sources),
     /// Check the settings, and print each with its value and origin
     Config(Sources),
+    /// Check this machine for a broker with these settings, and say what to change
+    Doctor(Sources),
     /// Publish an event, or one for each line of standard input
     Pub(client::PubArgs),
     /// Follow a topic's feed
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
             loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
             Ok(io::stdout().write_all(loaded.render().as_bytes())?)
         }),
+        Command::Doctor(sources) => with_settings(&sources, |it| doctor::run(&it.loaded.settings)),
         Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
         Command::Sub(args) => client::follow(args).map(|()| ExitCode::SUCCESS),
         Command::Wal(command) => wal_tool::run(command),

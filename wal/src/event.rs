@@ -132,6 +132,12 @@ impl Attribute {
         part(text, self.name_at, self.name_len.into())
     }
 
+    /// Whether that is `name`. Most are told apart by their length alone.
+    #[inline]
+    pub fn is_named(self, text: &str, name: &str) -> bool {
+        usize::from(self.name_len) == name.len() && self.name(text) == name
+    }
+
     /// The value, out of the text that the attribute was made for.
     pub fn value(self, text: &str) -> Value<'_> {
         match self.kind {
@@ -174,7 +180,7 @@ impl ArchivedEvent<'_> {
 
     /// The attribute of this name.
     pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
-        let found = self.table().find(|attribute| attribute.name(&self.text) == name)?;
+        let found = self.table().find(|attribute| attribute.is_named(&self.text, name))?;
         Some(found.value(&self.text))
     }
 

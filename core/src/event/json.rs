@@ -42,7 +42,13 @@ impl Parser {
             checked = self.check_copy();
         }
         checked.map_err(|error| refuse(describe(&error, text)))?;
-        Ok(Json { text, tokens: self.buffers.structural_indexes(), end: text.len() })
+        let tokens = self.buffers.structural_indexes();
+        Ok(Json {
+            text,
+            tokens,
+            end: text.trim_ascii_end().len() as u32,
+            has_escapes: input.contains(&b'\\'),
+        })
     }
 
     fn check_copy(&mut self) -> simd_json::Result<()> {
@@ -93,14 +99,17 @@ pub struct Json<'a> {
     text: &'a str,
     /// Where each of the value's tokens starts: brackets, commas, colons and scalars.
     tokens: &'a [u32],
-    /// Where the next token after the value starts.
-    end: usize,
+    /// Where the last of them ends.
+    end: u32,
+    /// Anywhere in the document. Most have none, and then no string has to be searched for one.
+    has_escapes: bool,
 }
 
 impl<'a> Json<'a> {
     /// The value as it was written.
+    #[inline]
     pub fn raw(self) -> &'a str {
-        self.text[self.tokens[0] as usize..self.end].trim_ascii_end()
+        &self.text[self.tokens[0] as usize..self.end as usize]
     }
 
     /// Whether it is `null`.
@@ -109,10 +118,15 @@ impl<'a> Json<'a> {
     }
 
     /// The content of a string.
+    #[inline]
     pub fn as_str(self) -> Option<Cow<'a, str>> {
         let raw = self.raw();
         let content = raw.strip_prefix('"')?.strip_suffix('"')?;
-        if content.contains('\\') { serde_json::from_str(raw).ok() } else { Some(content.into()) }
+        if self.has_escapes && content.contains('\\') {
+            serde_json::from_str(raw).ok()
+        } else {
+            Some(content.into())
+        }
     }
 
     /// The elements of an array.
@@ -137,7 +151,7 @@ impl<'a> Json<'a> {
                 start = token;
             }
         }
-        out.push_str(self.text[start..self.end].trim_ascii_end());
+        out.push_str(&self.text[start..self.end as usize]);
     }
 
     fn first_byte(self) -> u8 {
@@ -161,7 +175,8 @@ impl<'a> Json<'a> {
             let (tokens, after) = rest.split_at(rest.iter().position(closes)? + 1);
             let (&end, after) = after.split_first()?;
             rest = after;
-            Some(Self { text: self.text, tokens, end: end as usize })
+            let end = self.text.as_bytes()[..end as usize].trim_ascii_end().len() as u32;
+            Some(Self { tokens, end, ..self })
         })
     }
 }

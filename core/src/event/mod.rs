@@ -89,7 +89,8 @@ impl Draft {
 
     /// The attribute of this name.
     pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
-        let found = self.attributes.iter().find(|attribute| attribute.name(&self.text) == name)?;
+        let found =
+            self.attributes.iter().find(|attribute| attribute.is_named(&self.text, name))?;
         Some(found.value(&self.text))
     }
 

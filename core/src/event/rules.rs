@@ -6,13 +6,16 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fluent_uri::{Iri, IriRef};
 use millrace_wal::{ArchivedEvent, Attribute, Value};
+use smallvec::SmallVec;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::{Draft, Json, Member};
+use crate::name::has_control;
 use crate::{Code, Refusal};
 
 const MEMBERS_MAX: usize = 256;
+const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 
 pub(crate) fn invalid(message: impl Into<String>) -> Refusal {
     Refusal::new(Code::InvalidEvent, message)
@@ -79,7 +82,9 @@ pub(super) fn is_json(content_type: &str) -> bool {
 /// Checks the members of one event as they come.
 #[derive(Default)]
 pub(super) struct Checker<'a> {
-    names: Vec<Cow<'a, str>>,
+    names: SmallVec<[Cow<'a, str>; 12]>,
+    /// How many of the required attributes have come.
+    required: usize,
     data: Option<Json<'a>>,
     has_base64: bool,
 }
@@ -100,7 +105,7 @@ impl<'a> Checker<'a> {
         if self.names.len() == MEMBERS_MAX {
             return Err(invalid(format!("an event may have {MEMBERS_MAX} members")));
         }
-        self.names.reserve(8 * usize::from(self.names.is_empty()));
+
         self.names.push(member.name.clone());
         match name {
             "data" => self.data = Some(member.json),
@@ -116,12 +121,14 @@ impl<'a> Checker<'a> {
             _ => check_attribute(name, member.value())
                 .map_err(|problem| invalid(format!("{name} {problem}")))?,
         }
+        self.required += usize::from(REQUIRED.contains(&name));
         Ok(true)
     }
 
     pub(super) fn finish(self, draft: &Draft) -> Result<(), Refusal> {
-        let required = ["specversion", "id", "source", "type"];
-        if let Some(name) = required.into_iter().find(|name| draft.attribute(name).is_none()) {
+        if self.required < REQUIRED.len()
+            && let Some(name) = REQUIRED.into_iter().find(|name| draft.attribute(name).is_none())
+        {
             return Err(invalid(format!("{name} is required")));
         }
         let Some(data) = self.data else { return Ok(()) };
@@ -143,7 +150,7 @@ fn check_attribute(name: &str, value: Option<Value<'_>>) -> Result<(), &'static 
         _ => "",
     };
     require(text.len() <= Attribute::VALUE_BYTES_MAX, "may have 65535 bytes")?;
-    require(!text.contains(char::is_control), "must not contain control characters")?;
+    require(!has_control(text), "must not contain control characters")?;
     match name {
         "specversion" => require(matches!(text, "1.0" | "0.3"), r#"must be "1.0" or "0.3""#),
         "id" | "type" | "subject" => {

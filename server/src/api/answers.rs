@@ -62,12 +62,18 @@ fn check(shape: &Shape, answer: Answer) -> Result<Answer, Failure> {
     }
 }
 
-pub(crate) fn http_answer(site: &Site, shape: &Shape, answer: Result<Answer, Failure>) -> Reply {
+/// `body` is an empty buffer to use.
+pub(crate) fn http_answer(
+    site: &Site,
+    shape: &Shape,
+    answer: Result<Answer, Failure>,
+    mut body: Vec<u8>,
+) -> Reply {
     let answer = match answer.and_then(|answer| check(shape, answer)) {
         Ok(answer) => answer,
         Err(failure) => return failure.into(),
     };
-    let mut body = Vec::with_capacity(128);
+
     let out = &mut body;
     let status = match shape {
         Shape::Publish | Shape::Batch { .. } => 202,

@@ -8,9 +8,10 @@ use std::str::FromStr;
 
 use millrace_core::{Filter, Json, Name, Parser, Refusal, Topics};
 use percent_encoding::percent_decode_str;
+use smallvec::SmallVec;
 
 /// The first of each name counts, `null` is absent, and names that nobody asks for are ignored.
-pub(super) struct Fields<'a>(Vec<(Cow<'a, str>, Field<'a>)>);
+pub(super) struct Fields<'a>(SmallVec<[(Cow<'a, str>, Field<'a>); 4]>);
 
 enum Field<'a> {
     /// Still form-encoded.
@@ -19,8 +20,8 @@ enum Field<'a> {
 }
 
 fn decode(text: &str) -> Option<Cow<'_, str>> {
-    if !text.contains('+') {
-        return percent_decode_str(text).decode_utf8().ok();
+    if !text.bytes().any(|byte| matches!(byte, b'+' | b'%')) {
+        return Some(text.into());
     }
     Some(percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned().into())
 }
@@ -38,7 +39,7 @@ impl<'a> Fields<'a> {
     /// An empty body is an empty object.
     pub(super) fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, Refusal> {
         if body.trim_ascii().is_empty() {
-            Ok(Self(Vec::new()))
+            Ok(Self(SmallVec::new()))
         } else {
             Self::of_object(parser.parse(body)?)
         }

@@ -25,6 +25,8 @@ metrics! {
         received_bytes: counter "millrace_received_bytes_total",
         /// Bytes written to clients, without TLS.
         sent_bytes: counter "millrace_sent_bytes_total",
+        /// Pieces in which those were handed to sockets. Fewer for each delivery is cheaper.
+        sends: counter "millrace_sends_total",
         /// HTTP requests and WebSocket messages received.
         requests: counter "millrace_requests_total",
         /// Requests and messages that were refused.

@@ -1,4 +1,10 @@
 //! Which threads run where.
+//!
+//! Linux takes memory from the node of the thread that first touches it. So whatever makes a
+//! shard's memory runs on that shard's node: its recovery, and the helpers that fault its log in.
+
+use itertools::Itertools;
+use millrace_io::node_of;
 
 use crate::settings::Settings;
 
@@ -6,16 +12,33 @@ use crate::settings::Settings;
 const CORES_FOR_ADAPTER_MIN: usize = 4;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Cores {
-    pub(super) shards: Vec<usize>,
+pub(crate) struct Cores {
+    /// One for each shard.
+    pub(crate) shards: Vec<usize>,
     /// The adapter and its client library share these.
     pub(super) adapter: Vec<usize>,
 }
 
 impl Cores {
-    pub(super) fn of(settings: &Settings, usable: &[usize]) -> Self {
+    pub(crate) fn of(settings: &Settings, usable: &[usize]) -> Self {
         let adapter = settings.backend().map(|_| settings.adapter_cores.as_deref());
-        Self::divide(usable, settings.cores.as_deref(), adapter)
+        let Self { shards, adapter } = Self::divide(usable, settings.cores.as_deref(), adapter);
+        let count = settings.shards.unwrap_or(shards.len());
+        Self { shards: shards.into_iter().cycle().take(count).collect(), adapter }
+    }
+
+    /// For the helper threads of each shard.
+    pub(crate) fn helpers(&self, settings: &Settings, usable: &[usize]) -> Vec<Vec<usize>> {
+        let allowed = settings.helper_cores.as_deref().unwrap_or(usable);
+        let nodes: Vec<_> = allowed.iter().map(|core| (*core, node_of(*core))).collect();
+        self.shards.iter().map(|core| self.best_for(node_of(*core), &nodes)).collect()
+    }
+
+    /// Of some cores, each with its node, the ones that are on `node`, and then that have no shard.
+    fn best_for(&self, node: usize, cores: &[(usize, usize)]) -> Vec<usize> {
+        let drawbacks =
+            |(core, its_node): &&(usize, usize)| (*its_node != node, self.shards.contains(core));
+        cores.iter().min_set_by_key(drawbacks).into_iter().map(|(core, _)| *core).collect()
     }
 
     /// `adapter` is absent without a backend.
@@ -45,6 +68,15 @@ impl Cores {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn helpers_stay_on_the_node_of_their_shard_and_off_the_shards_if_they_can() {
+        let machine = [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)];
+        let cores = Cores { shards: vec![1, 3, 4], adapter: Vec::new() };
+        assert_eq!(cores.best_for(0, &machine), [0, 2]);
+        assert_eq!(cores.best_for(1, &machine), [3, 4]);
+        assert_eq!(cores.best_for(1, &machine[..3]), [0, 2]);
+    }
 
     #[test]
     fn the_adapter_gets_cores_of_its_own_where_there_are_some_to_spare() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use millrace_core::{Placement, Shard, ShardId, Stats, Store};
-use millrace_io::{Driver, Mailbox, Shaping};
+use millrace_io::{Driver, Mailbox, Shaping, Style};
 use millrace_storage_adapters::Adapter;
 
 use super::tuning;
@@ -38,6 +38,7 @@ impl Fleet {
         placement: Placement,
         mut stores: Vec<Store>,
         backend: Option<Connect>,
+        helper_cores: &[Vec<usize>],
         adapter_cores: Vec<usize>,
         driver: Driver,
     ) -> anyhow::Result<Self> {
@@ -55,11 +56,12 @@ impl Fleet {
             driver,
             started: Instant::now(),
         };
-        let shaping = tuning::shaping(&fleet.site.settings);
-        for id in (0..shards as u16).map(ShardId) {
+        let settings = &fleet.site.settings;
+        let style = Style { driver, spin: settings.spin, shaping: tuning::shaping(settings) };
+        for (id, helper_cores) in (0..).map(ShardId).zip(helper_cores) {
             let own =
                 stores.extract_if(.., |store| fleet.placement.shard_of(store.id()) == id).collect();
-            fleet.start_shard(id, own, shaping.clone())?;
+            fleet.start_shard(id, own, helper_cores.clone(), style.clone())?;
         }
         if let Some((id, connect)) = fleet.placement.adapter().zip(backend) {
             fleet.start_adapter(id, connect, adapter_cores)?;
@@ -68,21 +70,25 @@ impl Fleet {
         Ok(fleet)
     }
 
-    fn start_shard(&self, id: ShardId, stores: Vec<Store>, shaping: Shaping) -> anyhow::Result<()> {
-        let (index, figures) = (usize::from(id.0), &self.site.figures);
-        let core = figures.shards[index].cpu;
-        // Its helper threads are spawned from here, so that they are not tied to its core.
-        let wiring = Wiring::new(
-            id,
-            &self.mailboxes,
-            stores.iter().map(Store::id),
-            &figures.syncs,
-            self.reached.clone(),
-        )?;
+    fn start_shard(
+        &self,
+        id: ShardId,
+        stores: Vec<Store>,
+        helper_cores: Vec<usize>,
+        style: Style,
+    ) -> anyhow::Result<()> {
+        let (index, reached) = (usize::from(id.0), self.reached.clone());
         let (site, placement, seed) =
             (Arc::clone(&self.site), Arc::clone(&self.placement), seed()?);
         let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
         self.spawn(format!("shard-{index}"), move || {
+            // The helper threads inherit these.
+            millrace_io::pin_to_cores(&helper_cores).with_context(|| {
+                format!("cannot run on cores {helper_cores:?} of millrace.helper.cores")
+            })?;
+            let logs = stores.iter().map(Store::id);
+            let wiring = Wiring::new(id, &mailboxes, logs, &site.figures.syncs, reached)?;
+            let core = site.figures.shards[index].cpu;
             millrace_io::pin_to_cores(&[core])
                 .with_context(|| format!("cannot run on core {core} of millrace.cores"))?;
             let stats = Arc::clone(&site.figures.shards[index].core);
@@ -92,7 +98,7 @@ impl Fleet {
                 site,
                 started,
             );
-            let result = millrace_io::run(driver, mailboxes[index].bell(), shaping, &mut shard);
+            let result = millrace_io::run(style, mailboxes[index].bell(), &mut shard);
             // The process is about to end, which frees it all far sooner than dropping would.
             std::mem::forget(shard);
             result.with_context(|| format!("cannot start {driver} for shard {index}"))
@@ -130,13 +136,9 @@ impl Fleet {
             let (reporter, reports) = AdapterLoop::reporter(&wiring);
             let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
             let mut adapter = AdapterLoop::new(adapter, wiring, reports, started);
-            millrace_io::run(
-                driver,
-                mailboxes[usize::from(id.0)].bell(),
-                Shaping::default(),
-                &mut adapter,
-            )
-            .with_context(|| format!("cannot start {driver} for the adapter"))
+            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            millrace_io::run(style, mailboxes[usize::from(id.0)].bell(), &mut adapter)
+                .with_context(|| format!("cannot start {driver} for the adapter"))
         })
     }
 

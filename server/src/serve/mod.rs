@@ -5,7 +5,7 @@ mod cores;
 mod fleet;
 mod storage;
 mod telemetry;
-mod tuning;
+pub(crate) mod tuning;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,7 +16,7 @@ use millrace_io::Driver;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
-use self::cores::Cores;
+pub(crate) use self::cores::Cores;
 use self::fleet::Fleet;
 use crate::access::Passwords;
 use crate::api::Site;
@@ -44,7 +44,7 @@ pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Res
 
     let usable = millrace_io::usable_cores()?;
     let cores = Cores::of(&settings, &usable);
-    let shards = settings.shards.unwrap_or(cores.shards.len());
+    let (shards, helper_cores) = (cores.shards.len(), cores.helpers(&settings, &usable));
     let descriptors = millrace_io::raise_descriptor_limit();
     // Root binds the ports, and the data belongs to the user. Otherwise the ports come last, so that a
     // second broker hears of the first, and no client waits for a recovery.
@@ -55,15 +55,18 @@ pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Res
     }
     let driver = choose_driver(settings.driver)?;
     let storage::Opened { broker, stores, pins, directory: _locked } =
-        storage::open(&settings, shards.max(usable.len()))?;
+        storage::open(&settings, shards.max(usable.len()), &cores.shards)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
 
     let placement = Placement::new(&stores, shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
-    let cpus = cores.shards.iter().copied().cycle().take(shards);
     let (audit, _audit_guard) = Audit::start(&settings)?;
     let site = Arc::new(Site {
-        figures: Figures::new(cpus, broker.config.logs, logging.dropped_lines()),
+        figures: Figures::new(
+            cores.shards.into_iter(),
+            broker.config.logs,
+            logging.dropped_lines(),
+        ),
         guards: InForce::new(guards, &broker),
         passwords: Passwords::start()?,
         connections: AtomicUsize::new(0),
@@ -73,7 +76,8 @@ pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Res
         otlp,
     });
     let _exporter = otlp_inbox.map(|inbox| telemetry::export(&site, inbox)).transpose()?;
-    let fleet = Fleet::start(&site, placement, stores, backend, cores.adapter, driver)?;
+    let fleet =
+        Fleet::start(&site, placement, stores, backend, &helper_cores, cores.adapter, driver)?;
     let acceptor = accept::spawn(listeners, &site, &fleet.mailboxes, descriptors)?;
     figures::report_periodically(Arc::clone(&site))?;
     tracing::info!(shards, logs = site.broker.config.logs, topics = site.broker.topics(), "ready");

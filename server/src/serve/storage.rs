@@ -19,7 +19,11 @@ pub(super) struct Opened {
     pub(super) directory: Option<Directory>,
 }
 
-pub(super) fn open(settings: &Settings, default_logs: usize) -> anyhow::Result<Opened> {
+pub(super) fn open(
+    settings: &Settings,
+    default_logs: usize,
+    shard_cores: &[usize],
+) -> anyhow::Result<Opened> {
     let wanted = settings.wal_logs.unwrap_or(default_logs);
     let directory = match settings.storage {
         Storage::Wal | Storage::Backend(_) => Some(Directory::open(&settings.data_dir, wanted)?),
@@ -46,6 +50,8 @@ pub(super) fn open(settings: &Settings, default_logs: usize) -> anyhow::Result<O
 
     let broker = Broker::new(core_config(settings, logs));
     let recover = |log: usize| {
+        // For the sake of memory on the shard's node. If the core is wrong, the shard will say so.
+        let _ = millrace_io::pin_to_cores(&[shard_cores[log % shard_cores.len()]]);
         let disk: Arc<dyn Disk> = match &directory {
             Some(directory) => Arc::new(directory.disk(log)),
             None => Arc::new(MemoryDisk),

@@ -17,7 +17,7 @@ fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-pub(super) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Config {
+pub(crate) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Config {
     millrace_core::Config {
         logs,
         sync_interval_ms: match settings.storage {

@@ -20,6 +20,7 @@ mod unsupported;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub(crate) use self::syntax::parse_cores;
 pub(crate) use backend::KafkaClient;
 pub(crate) use error::SettingsError;
 pub(crate) use references::References;

@@ -274,18 +274,20 @@ fn authority(text: &str) -> Option<Authority> {
 }
 
 pub(super) fn cpu_list() -> Syntax<Vec<usize>> {
-    Syntax::new(format!("distinct CPUs below {CPUS_MAX}, such as 0,2-7"), |text| {
-        let mut cpus = Vec::new();
-        for item in items(text) {
-            let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let range = index(first)?..=index(last)?;
-            if range.is_empty() || cpus.iter().any(|cpu| range.contains(cpu)) {
-                return None;
-            }
-            cpus.extend(range);
+    Syntax::new(format!("distinct CPUs below {CPUS_MAX}, such as 0,2-7"), parse_cores)
+}
+
+pub(crate) fn parse_cores(text: &str) -> Option<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for item in items(text) {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let range = index(first)?..=index(last)?;
+        if range.is_empty() || cpus.iter().any(|cpu| range.contains(cpu)) {
+            return None;
         }
-        (!cpus.is_empty()).then_some(cpus)
-    })
+        cpus.extend(range);
+    }
+    (!cpus.is_empty()).then_some(cpus)
 }
 
 pub(super) fn pins() -> Syntax<Vec<(String, usize)>> {

@@ -166,6 +166,12 @@ settings! {
     /// The CPUs that shards are pinned to. Unset, they are chosen automatically.
     cores: Option<Vec<usize>> = key("millrace.cores"), cpu_list().optional();
 
+    /// The CPUs for syncing and reading the logs. Unset, those near the shard that have no shard.
+    helper_cores: Option<Vec<usize>> = key("millrace.helper.cores"), cpu_list().optional();
+
+    /// How long a shard looks for more work before it sleeps. It trades CPU for latency.
+    spin: Duration = key("millrace.io.spin").defaults_to("0"), duration("0", "1s").or_bare("us");
+
     /// How shards do their I/O. `auto` says in the log which it took and why.
     driver: Driver =
         key("millrace.io.driver").defaults_to("auto"),

@@ -4,16 +4,15 @@
 //! should believe that a broker is part of a cluster when it is alone. A key that was never meant for this broker
 //! only warns, so that existing files can be brought along.
 
-use self::Harmless::{Empty, Negative, Off, Only, Zero};
+use self::Harmless::{Empty, Negative, Off, Only};
 use super::SettingsError;
 use super::sources::Sources;
-use super::syntax::{is_negative, parse_duration, parse_size};
+use super::syntax::{is_negative, parse_duration};
 
 /// The value of a key that asks for nothing more than this version does anyway.
 #[derive(Clone, Copy)]
 enum Harmless {
     Empty,
-    Zero,
     Negative,
     Off,
     Only(&'static str),
@@ -24,7 +23,6 @@ type Entry = (&'static str, &'static [&'static str], Harmless);
 
 #[rustfmt::skip]
 const MISSING_FEATURES: &[(&str, &[Entry])] = &[
-    ("busy polling", &[("millrace.io.spin", &[], Zero)]),
     ("lite topics", &[("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000"))]),
     ("clustering", &[
         ("eventmesh.delivery.topology", &[], Only("LOCAL_STICKY_PULL")),
@@ -75,7 +73,6 @@ impl Harmless {
         let is = |word: &str| value.eq_ignore_ascii_case(word);
         match self {
             Empty => value.is_empty(),
-            Zero => parse_size(value) == Some(0) || same_duration(value, "0"),
             Negative => is_negative(value),
             Off => is("false") || is("off") || is("none"),
             Only(default) => is(default) || same_duration(value, default),
@@ -85,7 +82,6 @@ impl Harmless {
     fn remedy(self) -> String {
         let value = match self {
             Empty => return "remove the key".to_owned(),
-            Zero => "0",
             Negative => "-1",
             Off => "false",
             Only(default) => default,

@@ -31,11 +31,11 @@ const SHARD_REQUEST_BYTES_MAX: usize = 64 << 20;
 const UNSENT_BYTES_MAX: usize = 1 << 20;
 
 pub(super) fn key(id: ConnId) -> Conn {
-    Conn(u64::from(id.generation) << 32 | u64::from(id.slot))
+    Conn(id.to_bits())
 }
 
 pub(super) fn id_of(conn: Conn) -> ConnId {
-    ConnId { slot: conn.0 as u32, generation: (conn.0 >> 32) as u32 }
+    ConnId::from_bits(conn.0)
 }
 
 pub(super) struct Connection {
@@ -218,6 +218,7 @@ impl Connections {
         let traffic = &self.figures.traffic;
         traffic.received_bytes.set(totals.received);
         traffic.sent_bytes.set(totals.sent);
+        traffic.sends.set(totals.sends);
         traffic.closed_tls.set(totals.tls_failures);
         self.figures.turns.observe(self.turn_began.elapsed());
     }

@@ -261,9 +261,9 @@ impl Input<'_> {
     /// Does what came up while the core ran. Returns whether there was anything, in which case the
     /// core needs another turn.
     pub(super) fn follow_up(&mut self) -> bool {
-        let follow_ups = mem::take(&mut self.connections.follow_ups);
+        let mut follow_ups = mem::take(&mut self.connections.follow_ups);
         let any = !follow_ups.is_empty();
-        for (id, follow_up) in follow_ups {
+        for (id, follow_up) in follow_ups.drain(..) {
             match follow_up {
                 FollowUp::Resume => self.resume(id),
                 FollowUp::Retire => self.retire(id),
@@ -271,6 +271,9 @@ impl Input<'_> {
                 FollowUp::CloseStream(client) => self.close_multiplexed_stream(id, &client),
             }
         }
+        // The buffer is kept, with whatever has come up since.
+        follow_ups.append(&mut self.connections.follow_ups);
+        self.connections.follow_ups = follow_ups;
         any
     }
 }

@@ -14,6 +14,8 @@ mod input;
 mod output;
 mod session;
 mod sweep;
+#[cfg(test)]
+mod tests;
 mod traces;
 mod websocket;
 mod wiring;
@@ -143,17 +145,30 @@ impl ShardLoop {
         }
         self.phase == Phase::Closing && self.core.is_closed()
     }
-}
 
-impl Service for ShardLoop {
-    fn turn(&mut self, net: &mut Net) -> Next {
-        let now = self.read_clocks();
-        self.take_input(net, now);
-
+    /// Returns when it next has work.
+    fn run_core(&mut self, net: &mut Net) -> Millis {
         let mut output =
             Output { net, connections: &mut self.connections, encodings: &mut self.encodings };
         let refusal_due = output.send_slow_refusals();
-        let core_due = self.core.turn(&mut output);
+        self.core.turn(&mut output).min(refusal_due.unwrap_or(Millis(u64::MAX)))
+    }
+
+    /// Before a wide fan-out, takes in what follows closely. Returns whether anything did.
+    fn gather(&mut self, net: &mut Net, now: Millis) -> bool {
+        let (Some(lull), mut has_more) = (net.lull(), false) else { return false };
+        while lull.await_input(|| net.look_again() || self.wiring.has_mail()) {
+            self.take_input(net, now);
+            has_more = true;
+        }
+        has_more
+    }
+
+    fn respond(&mut self, net: &mut Net, now: Millis) -> Next {
+        let mut core_due = self.run_core(net);
+        if self.gather(net, now) {
+            core_due = self.run_core(net);
+        }
         let mut input = Input {
             core: &mut self.core,
             net,
@@ -169,10 +184,7 @@ impl Service for ShardLoop {
         self.connections.end_turn(net.totals());
 
         let retry_due = (!all_passed_on).then_some(Millis(now.0 + 1));
-        let due = [refusal_due, retry_due]
-            .into_iter()
-            .flatten()
-            .fold(core_due.min(self.sweep.due()), Millis::min);
+        let due = retry_due.into_iter().fold(core_due.min(self.sweep.due()), Millis::min);
         let is_busy = followed_up || due <= now;
         if self.advance_phase(now, !is_busy && all_passed_on) {
             Next::Stop
@@ -181,6 +193,14 @@ impl Service for ShardLoop {
         } else {
             Next::At(self.started + Duration::from_millis(due.0))
         }
+    }
+}
+
+impl Service for ShardLoop {
+    fn turn(&mut self, net: &mut Net) -> Next {
+        let now = self.read_clocks();
+        self.take_input(net, now);
+        self.respond(net, now)
     }
 }
 

@@ -1,5 +1,7 @@
 //! From the core to the sockets: answers, deliveries and the fan-out.
 
+use std::mem;
+
 use foldhash::HashMap;
 use millrace_core::{Answer, Conn, Delivery, FeedNotice, Millis, Outlet, Refusal, Run, Ticket};
 use millrace_io::{ConnId, Net, Shared};
@@ -9,6 +11,8 @@ use super::traces;
 use super::websocket::Purpose;
 use crate::api::{self, Failure, Format, Shape};
 use crate::audit::Trail;
+
+const KEPT_BODY_BYTES: usize = 64 << 10;
 
 pub(super) struct Output<'a> {
     pub(super) net: &'a mut Net,
@@ -22,6 +26,8 @@ pub(super) struct Encodings {
     /// Most often the only one.
     first: Option<(Format, Shared)>,
     others: HashMap<Format, Shared>,
+    /// For the body of the next HTTP answer.
+    body: Vec<u8>,
 }
 
 impl Output<'_> {
@@ -37,19 +43,22 @@ impl Output<'_> {
     }
 
     fn conclude(&mut self, ticket: Ticket, answer: Result<Answer, Failure>) {
-        let Self { net, connections, .. } = self;
+        let Self { net, connections, encodings } = self;
         let mut pending = connections.redeem(ticket);
         connections.witness_answer(&mut pending, &answer);
         let Pending { id, answer_as, .. } = pending;
         match answer_as {
             AnswerAs::Http { number, manner, shape } => {
-                connections.respond(
-                    net,
-                    id,
-                    number,
-                    &manner,
-                    &api::http_answer(&connections.site, &shape, answer),
+                let mut reply = api::http_answer(
+                    &connections.site,
+                    &shape,
+                    answer,
+                    mem::take(&mut encodings.body),
                 );
+                connections.respond(net, id, number, &manner, &reply);
+                reply.body.clear();
+                reply.body.shrink_to(KEPT_BODY_BYTES);
+                encodings.body = reply.body;
             }
             AnswerAs::Opening { number, manner, transport, topics } => match answer {
                 Ok(_) => {
@@ -89,7 +98,7 @@ impl Output<'_> {
         let Format::Document { chunked, .. } = format else { return format };
         match self.connections.get(id).map(|connection| &mut connection.protocol) {
             Some(Protocol::Streaming(own)) => {
-                std::mem::replace(own, Format::Document { chunked, has_begun: true })
+                mem::replace(own, Format::Document { chunked, has_begun: true })
             }
             _ => format,
         }

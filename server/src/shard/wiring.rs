@@ -102,6 +102,10 @@ impl Wiring {
         self.mailboxes[usize::from(self.shard.0)].take()
     }
 
+    pub(super) fn has_mail(&self) -> bool {
+        !self.mailboxes[usize::from(self.shard.0)].is_empty()
+    }
+
     pub(super) fn reach(&self, milestone: Milestone) {
         // Nobody listens once the main thread has given up.
         let _ = self.milestones.send(Ok(milestone));

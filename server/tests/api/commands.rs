@@ -95,3 +95,22 @@ fn pub_and_sub_pass_on_the_brokers_refusal() {
         assert!(code == 1 && out.is_empty() && error.contains(naming), "{code} {out} {error}");
     }
 }
+
+#[test]
+fn doctor_leaves_nothing_behind_and_fails_only_where_the_broker_would() {
+    let folder = tempfile::tempdir().unwrap();
+    let doctor = |settings: &[&str]| {
+        run(command(binary!()).current_dir(folder.path()).arg("doctor").args(settings))
+    };
+    let (code, out, _) = doctor(&[]);
+    assert!(code == 0 && out.contains("a sync takes") && out.contains("io_uring"), "{out}");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+
+    File::create(folder.path().join("file")).unwrap();
+    let (code, out, _) = doctor(&["-Dmillrace.cores=1023", "-Dmillrace.data.dir=file/data"]);
+    let faults: Vec<_> = out.lines().filter(|line| line.starts_with("FAULT")).collect();
+    assert!(
+        code == 1 && faults[0].contains("core 1023") && faults[1].contains("file/data"),
+        "{out}"
+    );
+}

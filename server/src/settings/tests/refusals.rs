@@ -28,7 +28,6 @@ fn a_refusal_points_to_the_remedy() {
 fn a_missing_feature_may_be_turned_off() {
     for assignment in [
         "eventmesh.grpc.port=-1",
-        "millrace.io.spin=0",
         "MaxBatchingTime=0ms",
         "millrace.bandwidth.max=0KiB",
         "eventmesh.tls.keystore=",

@@ -8,6 +8,8 @@ use crate::settings::{Driver, LogFormat, Storage};
 #[test]
 fn defaults_are_the_documented_ones() {
     let expected = Settings {
+        helper_cores: None,
+        spin: Duration::ZERO,
         bind: [127, 0, 0, 1].into(),
         http_port: 10105,
         admin_port: 10106,

@@ -1,0 +1,172 @@
+//! The reactor on io_uring.
+//!
+//! Each descriptor has one multishot poll. Sends never wait, so the kernel is done with their
+//! bytes when the call that submits them returns, and the ring owns no buffer.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+
+use io_uring::types::Fd;
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+
+use super::{Change, Send, WATCHED};
+use crate::ConnId;
+
+const SUBMISSIONS: u32 = 256;
+const COMPLETIONS: u32 = 8192;
+
+/// A completion carries a [`ConnId`]. These slots stand for what is no connection's poll.
+const SEND_SLOT: u32 = u32::MAX - 8;
+const REMOVAL_SLOT: u32 = u32::MAX - 9;
+
+pub(crate) struct Ring {
+    ring: IoUring,
+    /// By slot, for renewing a poll that the kernel has ended.
+    watched: Vec<Option<(ConnId, RawFd)>>,
+    /// Those that are not connections, and have slots at the far end.
+    own: Vec<(ConnId, RawFd)>,
+    changes: Vec<Change>,
+    ended: Vec<ConnId>,
+}
+
+impl Ring {
+    pub(super) fn new() -> io::Result<Self> {
+        let ring = IoUring::builder()
+            // Completions are made when we ask for them, instead of interrupting a turn.
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            // Whether there are any can then be seen without a system call.
+            .setup_taskrun_flag()
+            .setup_submit_all()
+            .setup_cqsize(COMPLETIONS)
+            .build(SUBMISSIONS)?;
+        let (watched, own, changes, ended) = Default::default();
+        Ok(Self { ring, watched, own, changes, ended })
+    }
+
+    pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: ConnId) -> io::Result<()> {
+        let (slot, descriptor) = (id.slot as usize, descriptor.as_raw_fd());
+        if id.slot > SEND_SLOT {
+            self.own.push((id, descriptor));
+        } else {
+            self.watched.resize(self.watched.len().max(slot + 1), None);
+            self.watched[slot] = Some((id, descriptor));
+        }
+        self.arm(id, descriptor);
+        Ok(())
+    }
+
+    fn arm(&mut self, id: ConnId, descriptor: RawFd) {
+        let poll = opcode::PollAdd::new(Fd(descriptor), WATCHED.bits()).multi(true);
+        // SAFETY: A poll refers to no memory.
+        unsafe { self.push(&poll.build().user_data(id.to_bits())) };
+    }
+
+    pub(super) fn forget(&mut self, id: ConnId) {
+        self.watched[id.slot as usize] = None;
+        // The poll holds the socket open.
+        let removal = opcode::PollRemove::new(id.to_bits()).build();
+        let tag = ConnId { slot: REMOVAL_SLOT, generation: 0 };
+        // SAFETY: A removal refers to no memory.
+        unsafe { self.push(&removal.user_data(tag.to_bits())) };
+    }
+
+    pub(super) fn poll(&mut self, may_wait: bool, changes: &mut Vec<Change>) -> io::Result<()> {
+        while let Some(id) = self.ended.pop() {
+            let connection = self.watched.get(id.slot as usize).into_iter().flatten();
+            if let Some(&(_, descriptor)) = connection.chain(&self.own).find(|it| it.0 == id) {
+                self.arm(id, descriptor);
+            }
+        }
+        let may_wait = may_wait && self.changes.is_empty();
+        let queue = self.ring.submission();
+        let has_work = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if may_wait || has_work {
+            self.enter(may_wait.into(), EnterFlags::GETEVENTS)?;
+        }
+        self.reap(&mut []);
+        changes.append(&mut self.changes);
+        Ok(())
+    }
+
+    /// Offers each socket its part of `bytes`, in order, and notes how much it took.
+    pub(crate) fn send_all(&mut self, bytes: &[u8], sends: &mut [Send]) {
+        for (index, send) in sends.iter().enumerate() {
+            let bytes = &bytes[send.bytes.clone()];
+            let len = bytes.len().min(i32::MAX as usize) as u32;
+            let entry = opcode::Send::new(Fd(send.socket), bytes.as_ptr(), len)
+                .flags(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
+                .build()
+                .user_data(ConnId { slot: SEND_SLOT, generation: index as u32 }.to_bits());
+            // SAFETY: The loop below ends only when each of these sends has completed, and `bytes`
+            // is borrowed until then.
+            unsafe { self.push(&entry) };
+        }
+        let mut flags = EnterFlags::empty();
+        let mut left = sends.len();
+        while left > 0 {
+            self.enter_or_abort(flags);
+            left -= self.reap(sends);
+            // Some are left only if the completion queue overflowed.
+            flags = EnterFlags::GETEVENTS;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Whatever memory the entry refers to must stay valid until its completion.
+    unsafe fn push(&mut self, entry: &squeue::Entry) {
+        // SAFETY: The caller vouches for the entry.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
+            self.enter_or_abort(EnterFlags::empty());
+        }
+    }
+
+    /// To return or unwind would free bytes that a queued send still points to.
+    fn enter_or_abort(&mut self, flags: EnterFlags) {
+        if let Err(error) = self.enter(0, flags) {
+            eprintln!("error: io_uring takes no more requests: {error}");
+            std::process::abort();
+        }
+    }
+
+    fn enter(&mut self, wanted: u32, flags: EnterFlags) -> io::Result<()> {
+        let queued = self.ring.submission().len() as u32;
+        // SAFETY: No argument is passed, and whoever pushed an entry has vouched for it.
+        let entered =
+            unsafe { self.ring.submitter().enter::<()>(queued, wanted, flags.bits(), None) };
+        match entered.as_ref().err().and_then(Errno::from_io_error) {
+            // A signal, or a kernel that is short of memory: what was not taken stays queued.
+            Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM) => Ok(()),
+            _ => entered.map(drop),
+        }
+    }
+
+    /// Returns how many of `sends` have completed.
+    fn reap(&mut self, sends: &mut [Send]) -> usize {
+        let mut sent = 0;
+        for completion in self.ring.completion() {
+            let (id, result) = (ConnId::from_bits(completion.user_data()), completion.result());
+            let outcome = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
+            match id.slot {
+                SEND_SLOT => {
+                    sends[id.generation as usize].outcome = outcome.map(|len| len as usize);
+                    sent += 1;
+                }
+                REMOVAL_SLOT => {}
+                _ => {
+                    // An overflowing completion queue ends polls. A new one reports the present state.
+                    self.ended.extend((!cqueue::more(completion.flags())).then_some(id));
+                    let flags = outcome.ok().map(EventFlags::from_bits_retain);
+                    self.changes.extend(flags.map(|flags| Change { id, flags }));
+                }
+            }
+        }
+        sent
+    }
+}

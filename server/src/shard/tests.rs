@@ -1,0 +1,124 @@
+//! Counts what a shard allocates, on its real sockets, under the load generator.
+
+use std::net::TcpListener;
+use std::sync::atomic::AtomicUsize;
+use std::sync::mpsc;
+use std::thread::{self, ScopedJoinHandle};
+
+use allocation_counter::measure;
+use millrace_core::{Broker, Config, LogId, Placement, ShardId, Store};
+use millrace_io::{Driver, Mailbox, Shaping, Style};
+use millrace_load::{Options, Report, Scenario, Transport};
+use millrace_wal::MemoryDisk;
+
+use super::*;
+use crate::access::Passwords;
+use crate::api::Port;
+use crate::audit::Audit;
+use crate::figures::Figures;
+use crate::guards::{Guards, InForce};
+use crate::logging::DroppedLines;
+use crate::serve::tuning::core_config;
+use crate::settings::{self, Loaded};
+
+const READERS: u32 = 20;
+/// In which buffers find their size.
+const FIRST_EVENTS: u64 = 200;
+const STEADY_EVENTS: u64 = 2000;
+
+struct Counted<'a> {
+    shard: ShardLoop,
+    site: Arc<Site>,
+    listener: TcpListener,
+    load: ScopedJoinHandle<'a, Report>,
+    /// For each turn that delivered an event: allocations in taking input, and in all that follows.
+    turns: Vec<(u64, u64)>,
+}
+
+impl Service for Counted<'_> {
+    fn turn(&mut self, net: &mut Net) -> Next {
+        while let Ok((stream, _)) = self.listener.accept() {
+            stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
+            self.shard.connections.adopt(net, Port::Traffic, stream);
+        }
+        let delivered = || self.site.figures.core_sum(|stats| &stats.feed_events);
+        let (before, now, mut next) = (delivered(), self.shard.read_clocks(), Next::Now);
+        let input = measure(|| self.shard.take_input(net, now)).count_total;
+        let rest = measure(|| next = self.shard.respond(net, now)).count_total;
+        self.turns.extend((delivered() > before).then_some((input, rest)));
+        match next {
+            _ if self.load.is_finished() => Next::Stop,
+            Next::At(due) => Next::At(due.min(Instant::now() + Duration::from_millis(5))),
+            next => next,
+        }
+    }
+}
+
+fn site() -> Arc<Site> {
+    let Loaded { settings, references, .. } =
+        settings::load(None, &[], Default::default()).unwrap();
+    let guards = Guards::load(&settings, &references, &mut Vec::new()).unwrap();
+    let broker = Broker::new(Config { sync_interval_ms: Some(1000), ..core_config(&settings, 1) });
+    Arc::new(Site {
+        figures: Figures::new([0].into_iter(), 1, DroppedLines::default()),
+        guards: InForce::new(guards, &broker),
+        passwords: Passwords::start().unwrap(),
+        connections: AtomicUsize::new(usize::MAX),
+        audit: Audit::start(&settings).unwrap().0,
+        settings,
+        broker,
+        otlp: None,
+    })
+}
+
+/// Of the steady turns, each of which delivers one event to all readers.
+fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
+    let (site, listener) = (site(), TcpListener::bind("127.0.0.1:0").unwrap());
+    listener.set_nonblocking(true).unwrap();
+    let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &site.broker, 1).unwrap()];
+    let placement = Arc::new(Placement::new(&stores, 1, Vec::new()));
+    let mailboxes: Arc<[_]> = Arc::new([Mailbox::new(64).unwrap()]);
+    let logs = [LogId(0)].into_iter();
+    let wiring = Wiring::new(ShardId(0), &mailboxes, logs, &site.figures.syncs, mpsc::channel().0);
+    let core = Shard::new(
+        ShardId(0),
+        placement,
+        stores,
+        Arc::clone(&site.figures.shards[0].core),
+        [0; 32],
+    );
+    let shard = ShardLoop::new(core, wiring.unwrap(), Arc::clone(&site), Instant::now());
+    let options = Options {
+        url: format!("http://{}", listener.local_addr().unwrap()),
+        readers: Some(READERS),
+        events: Some(FIRST_EVENTS + STEADY_EVENTS),
+        transport,
+        timeout: Duration::from_secs(60),
+        quiet: true,
+        ..Options::new(Scenario::Tick)
+    };
+    thread::scope(|scope| {
+        let load = scope.spawn(|| millrace_load::run(&options).unwrap());
+        let mut counted = Counted { shard, site, listener, load, turns: Vec::new() };
+        let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+        millrace_io::run(style, mailboxes[0].bell(), &mut counted).unwrap();
+        let report = counted.load.join().unwrap();
+        assert!(!report.faults.any(), "{report}");
+        counted.turns.split_off(FIRST_EVENTS as usize)
+    })
+}
+
+#[test]
+fn steady_delivery_allocates_nothing() {
+    let drivers = [Some(Driver::Epoll), Driver::probe_uring().ok().map(|()| Driver::Uring)];
+    for driver in drivers.into_iter().flatten() {
+        for transport in [Transport::Websocket, Transport::Sse, Transport::Multiplexed] {
+            let turns = allocations(driver, transport);
+            assert_eq!(turns.len(), STEADY_EVENTS as usize);
+            // A publish owns its topic's name, its text, its attributes and the list that it is in.
+            let unusual: Vec<_> = turns.iter().filter(|turn| **turn != (4, 0)).collect();
+            // The log's index and the cache grow by doubling, and a sync is a job.
+            assert!(unusual.len() < turns.len() / 20, "{driver}, {transport:?}: {unusual:?}");
+        }
+    }
+}
