@@ -8,33 +8,7 @@
 # The difference between a long and a short run leaves out starting and connecting.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-
-millrace=${MILLRACE:-target/release/millrace}
-load=${MILLRACE_LOAD:-target/release/millrace-load}
-port=${PORT:-18105}
-
-ulimit -n hard
-mkdir -p target
-scratch=$(mktemp -d target/guards.XXXXXX)
-trap 'stop; rm -rf "$scratch"' EXIT
-
-# Takes the command that runs the broker.
-start() {
-  rm -rf "$scratch/data"
-  : >"$scratch/log"
-  taskset -c 0 "$@" "-Dmillrace.data.dir=$scratch/data" -Dmillrace.shards=1 -Dmillrace.wal.sync=1s \
-    "-Deventmesh.http.port=$port" -Deventmesh.admin.port=0 2>"$scratch/log" &
-  server=$!
-  until grep -qw ready "$scratch/log"; do
-    kill -0 "$server"
-    sleep 0.1
-  done
-}
-
-stop() {
-  if [[ -n ${server-} ]]; then { kill "$server" && wait "$server"; } || true; fi
-  server=
-}
+source benches/common.sh
 
 # Every rule is about the generator's user, and the one that allows its topics comes last.
 write_rules() {
