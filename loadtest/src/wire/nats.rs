@@ -20,7 +20,8 @@ pub(crate) enum Operation<'a> {
 pub(crate) fn parse(input: &[u8]) -> Result<Option<(Operation<'_>, usize)>> {
     let Some((head, head_bytes)) = line(input) else { return Ok(None) };
     let text = || String::from_utf8_lossy(head);
-    let mut words = head.split(|byte| *byte == b' ');
+    // JetStream leaves two spaces where a message has no reply subject.
+    let mut words = head.split(|byte| *byte == b' ').filter(|word| !word.is_empty());
     let operation = match words.next().unwrap_or_default() {
         b"MSG" => {
             let bytes = words.next_back().and_then(number).filter(|it| *it <= u32::MAX as usize);
@@ -67,4 +68,19 @@ pub(crate) fn write_publish(
 /// Undoes what [`write_publish`] made of an inbox and a number.
 pub(crate) fn reply_number(subject: &[u8]) -> Option<usize> {
     subject.rsplit(|byte| *byte == b'.').next().and_then(number)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_blank_is_no_reply_subject() {
+        let reply = |input| match parse(input).unwrap().unwrap().0 {
+            Operation::Message { reply, .. } => reply,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(reply(b"MSG inbox.3 1  0\r\n\r\n"), None);
+        assert_eq!(reply(b"MSG fx 1 ack.7 2\r\n{}\r\n"), Some(&b"ack.7"[..]));
+    }
 }
