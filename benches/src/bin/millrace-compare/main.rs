@@ -54,8 +54,8 @@ struct Arguments {
     #[arg(long, value_delimiter = ',', default_value = "1")]
     load_cores: Vec<usize>,
 
-    /// The servers use this port and the next, on loopback
-    #[arg(long, default_value_t = 18105, value_parser = clap::value_parser!(u16).range(1..65535))]
+    /// The servers use this port and the next two, on loopback
+    #[arg(long, default_value_t = 18105, value_parser = clap::value_parser!(u16).range(1..65534))]
     port: u16,
 
     /// The broker [default: the one beside this program]

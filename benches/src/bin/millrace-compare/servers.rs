@@ -84,8 +84,14 @@ impl Kind {
         }
     }
 
+    /// glommio listens without `SO_REUSEADDR`, so its closed connections bar the port to others for a minute.
+    fn port(self, arguments: &Arguments) -> u16 {
+        arguments.port + if self == Self::Glommio { 2 } else { 0 }
+    }
+
     /// How `millrace-load` reaches it.
-    pub(crate) fn address(self, port: u16) -> String {
+    pub(crate) fn address(self, arguments: &Arguments) -> String {
+        let port = self.port(arguments);
         let (peer, scheme) = match self {
             Self::Millrace => ("millrace", "http"),
             Self::Bun => ("bun", "http"),
@@ -132,7 +138,8 @@ impl Program {
     }
 
     /// Paths are relative to the server's folder, where its settings are in the file `settings`.
-    pub(crate) fn options(&self, setup: Setup, port: u16) -> String {
+    pub(crate) fn options(&self, setup: Setup, arguments: &Arguments) -> String {
+        let port = self.kind.port(arguments);
         match self.kind {
             Kind::Millrace => format!(
                 "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}",
@@ -157,7 +164,7 @@ impl Program {
         arguments: &Arguments,
         folder: &Path,
     ) -> Result<Running> {
-        let port = arguments.port;
+        let port = self.kind.port(arguments);
         ensure!(!listens(port), "port {port} is in use; choose another with --port");
         let settings = self.kind.settings().unwrap_or_default().replace("$PORT", &port.to_string());
         fs::write(
@@ -174,7 +181,7 @@ impl Program {
         };
         let log = File::create(folder.join("log"))?;
         let mut command = Command::new("taskset");
-        command.args(["-c", &cores]).arg(&self.path).args(self.options(setup, port).split(' '));
+        command.args(["-c", &cores]).arg(&self.path).args(self.options(setup, arguments).split(' '));
         command.current_dir(folder).stdout(log.try_clone()?).stderr(log).process_group(0);
 
         let began = Instant::now();
