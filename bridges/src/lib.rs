@@ -4,6 +4,7 @@
 
 #[cfg(feature = "aws")]
 pub mod aws;
+pub mod cluster;
 #[cfg(feature = "otlp")]
 pub mod otlp;
 pub mod telemetry;

@@ -104,6 +104,8 @@ export interface FeedOptions<Data = unknown> {
 export interface FeedEvent<Data = unknown> {
   topic: string;
   offset: number;
+  /** With a backend, whose offset it then is. */
+  partition?: number;
   cursor: string;
   /** Absent once the feed is live. */
   kind?: "snapshot" | "history" | "recovered";
@@ -142,6 +144,8 @@ export interface Delivery {
   deliveryId: string;
   topic: string;
   offset: number;
+  /** With a backend, whose offset it then is. */
+  partition?: number;
   /** Counts from 1. */
   attempt: number;
   event: CloudEvent;

@@ -21,6 +21,7 @@ const PASSING_CODES = ["draining", "overloaded", "unauthorized"];
 const CLOSE_UNAUTHORIZED = 4401;
 /** A token that lasts under a minute is expiring from the start, and would be renewed without end. */
 const RENEWAL_PAUSE_MS = 5000;
+const RESUBSCRIBE_MS = 1000;
 
 /** @implements {Api.MillraceError} */
 export class MillraceError extends Error {
@@ -52,6 +53,8 @@ export class Client {
   #nextRenewal = 0;
   /** @type {ReturnType<typeof setTimeout> | undefined} */
   #renewalTimer;
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  #resubscribeTimer;
 
   /**
    * @param {Api.Server | Api.Server[]} servers
@@ -132,6 +135,7 @@ export class Client {
   close() {
     this.#isClosed = true;
     clearTimeout(this.#renewalTimer);
+    clearTimeout(this.#resubscribeTimer);
     this.#link.close();
     for (const feed of this.#feeds.values()) feed.close();
     for (const request of this.#requests.values()) request.reject(closed());
@@ -193,9 +197,14 @@ export class Client {
     (this.#options.onError ?? console.error)(error);
   }
 
+  #resubscribe() {
+    clearTimeout(this.#resubscribeTimer);
+    for (const each of this.#subscriptions.values()) this.#send({ ...each, op: "subscribe" });
+  }
+
   /** @param {string} url */
   #restore(url) {
-    for (const each of this.#subscriptions.values()) this.#send({ ...each, op: "subscribe" });
+    this.#resubscribe();
     for (const [id, feed] of this.#feeds) this.#open(id, feed);
     for (const { text } of this.#requests.values()) this.#link.send(text);
     this.#options.onConnect?.(url);
@@ -230,6 +239,10 @@ export class Client {
       feed?.receive(message);
     } else if (PASSING_CODES.includes(error.code)) {
       this.#link.retry();
+    } else if (error.code === "cluster_unavailable" && id === undefined) {
+      // The feeds on this socket are not affected, so it stays.
+      clearTimeout(this.#resubscribeTimer);
+      this.#resubscribeTimer = setTimeout(() => this.#resubscribe(), RESUBSCRIBE_MS);
     } else if (feed || id === undefined) {
       feed?.close();
       if (feed?.options.onError) feed.options.onError(error);
@@ -316,7 +329,9 @@ class Feed {
     } else if (this.cursor === undefined) {
       this.#isPartial = true;
     } else {
-      const key = `${message.cursor} ${message.topic}`;
+      // A backend's place, unlike a cursor, is the same on every instance of a cluster.
+      const place = message.partition === undefined ? message.cursor : `${message.partition}:${message.offset}`;
+      const key = `${place} ${message.topic}`;
       this.#recent.add(key);
       if (this.#repeats.delete(key)) return;
     }

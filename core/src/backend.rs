@@ -5,11 +5,13 @@
 
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 
-use crate::message::{Command, ReturnTo, Write};
-use crate::{Draft, LogId, Name, Topics};
+use crate::frontier::{FRONTIER, PARTITIONS_MAX};
+use crate::message::{Command, ReturnTo};
+use crate::{Draft, Frontier, LogId, Name, Topics};
 
-/// No event can have an attribute of this name, and it is not in the JSON.
+/// No event can have an attribute of these names, and they are not in the JSON.
 const ORIGIN: &str = "@";
+const ORIGINAL: &str = "@o";
 
 /// The place of a record in a backend's topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,18 +25,38 @@ pub struct Origin {
 impl Origin {
     /// Where a stored event came from, if that was a backend.
     pub fn of(event: &ArchivedEvent<'_>) -> Option<Self> {
-        let Value::Text(text) = event.attribute(ORIGIN)? else { return None };
+        Self::read(event, ORIGIN)
+    }
+
+    /// The same, but for a dead letter that of the event which it stands for.
+    pub(crate) fn behind(event: &ArchivedEvent<'_>) -> Option<Self> {
+        Self::of(event).or_else(|| Self::read(event, ORIGINAL))
+    }
+
+    pub(crate) fn note_in_letter(self, letter: &mut Draft) {
+        self.note(letter, ORIGINAL);
+    }
+
+    fn read(event: &ArchivedEvent<'_>, name: &str) -> Option<Self> {
+        let Value::Text(text) = event.attribute(name)? else { return None };
         let (partition, offset) = text.split_once(':')?;
         Some(Self { partition: partition.parse().ok()?, offset: offset.parse().ok()? })
     }
 
-    fn note_in(self, event: &mut Draft) {
-        let name = event.text.len()..event.text.len() + ORIGIN.len();
-        let mut number = itoa::Buffer::new();
-        event.text.extend([ORIGIN, number.format(self.partition), ":"]);
-        event.text.push_str(number.format(self.offset));
-        event.attributes.push(Attribute::text(name.clone(), name.end..event.text.len()));
+    fn note(self, event: &mut Draft, name: &str) {
+        add_note(event, name, |text| {
+            let mut number = itoa::Buffer::new();
+            text.extend([number.format(self.partition), ":"]);
+            text.push_str(number.format(self.offset));
+        });
     }
+}
+
+fn add_note(event: &mut Draft, name: &str, write: impl FnOnce(&mut String)) {
+    let name_at = event.text.len()..event.text.len() + name.len();
+    event.text.push_str(name);
+    write(&mut event.text);
+    event.attributes.push(Attribute::text(name_at.clone(), name_at.end..event.text.len()));
 }
 
 /// Where reading a backend's topic begins.
@@ -68,6 +90,8 @@ pub enum Errand {
     /// Send `deferred` back when the log has caught up with what the backend is known to hold of
     /// these topics, so that a new reader neither misses its own writes nor takes old events for new.
     CatchUp { topics: Topics, deferred: Deferred },
+    /// Follow these topics, and for a pattern also those that the backend comes to have.
+    Follow(Topics),
 }
 
 /// Whoever waits for the outcome of a write.
@@ -87,23 +111,42 @@ pub struct Mirrored {
     pub events: Vec<(Draft, Origin)>,
     /// Where a later tail would go on, in each partition where that has changed.
     pub next: Vec<Origin>,
+    /// In a cluster: the same, in every partition.
+    pub frontier: Option<Frontier>,
+    /// How many records the backend has beyond these.
+    pub lag: u64,
 }
 
-impl Mirrored {
-    pub(crate) fn into_write(self) -> Write {
-        let Self { stream, events, next } = self;
+/// A tail's progress, as its store takes it.
+#[derive(Debug)]
+pub(crate) struct Haul {
+    pub(crate) stream: Name,
+    pub(crate) events: Vec<Draft>,
+    pub(crate) next: Vec<Origin>,
+    /// The backend has earlier records than these, in some partition.
+    pub(crate) skips: bool,
+    /// In a cluster: where the topic stood before these events.
+    pub(crate) before: Option<Frontier>,
+    pub(crate) lag: u64,
+}
+
+impl From<Mirrored> for Haul {
+    fn from(Mirrored { stream, events, next, frontier: mut before, lag }: Mirrored) -> Self {
         let starts_at_zero =
             |partition| events.iter().any(|(_, it)| *it == Origin { partition, offset: 0 });
         let skips = next.iter().any(|next| next.offset > 0 && !starts_at_zero(next.partition));
+        if let Some(before) = &mut before {
+            events.iter().for_each(|(_, origin)| before.retreat_to(*origin));
+        }
+        let mut frontier = before.clone().filter(|it| it.0.len() <= PARTITIONS_MAX);
         let noted = |(mut event, origin): (Draft, Origin)| {
-            origin.note_in(&mut event);
+            origin.note(&mut event, ORIGIN);
+            if let Some(frontier) = &mut frontier {
+                frontier.pass(origin);
+                add_note(&mut event, FRONTIER, |text| frontier.write(text));
+            }
             event
         };
-        Write::Mirror {
-            stream,
-            events: events.into_iter().map(noted).collect(),
-            next: next.into(),
-            skips,
-        }
+        Self { stream, events: events.into_iter().map(noted).collect(), next, skips, before, lag }
     }
 }

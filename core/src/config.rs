@@ -1,14 +1,15 @@
 //! What all shards of a broker share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use millrace_wal::Usage;
 
 use crate::access::Tenants;
 use crate::cache::Budget;
+use crate::cluster::Home;
 use crate::event::BATCH_EVENTS_MAX;
-use crate::{Mirroring, Tenant, Topics};
+use crate::{Millis, Mirroring, Tenant, Topics};
 
 /// The settings that the logic depends on. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
@@ -40,6 +41,8 @@ pub struct Config {
     pub mirroring: Option<Mirroring>,
     /// The topics that are copied to a backend.
     pub forwarded: Vec<Topics>,
+    /// Present in a cluster.
+    pub home: Option<Home>,
 }
 
 impl Config {
@@ -68,6 +71,7 @@ impl Config {
             snapshot_bytes: 16 << 20,
             mirroring: None,
             forwarded: Vec::new(),
+            home: None,
         }
     }
 
@@ -90,6 +94,7 @@ pub struct Broker {
     /// Each log keeps a subscription's pattern as it would a topic, so these count towards the limit too.
     patterns: AtomicUsize,
     tenants: Tenants,
+    mandate_until: AtomicU64,
 }
 
 impl Broker {
@@ -98,8 +103,27 @@ impl Broker {
         let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
         let snapshots = Budget::new(config.snapshot_bytes, config.logs);
-        let (topics, patterns, tenants) = Default::default();
-        Arc::new(Self { config, usage, history, snapshots, topics, patterns, tenants })
+        let (topics, patterns, tenants, mandate_until) = Default::default();
+        Arc::new(Self {
+            config,
+            usage,
+            history,
+            snapshots,
+            topics,
+            patterns,
+            tenants,
+            mandate_until,
+        })
+    }
+
+    /// In a cluster, groups deliver, settle and dead-letter only until this time. An instance that was
+    /// paused or cut off thus stops by itself, before any other can own them.
+    pub fn set_mandate(&self, until: Millis) {
+        self.mandate_until.store(until.0, Ordering::Release);
+    }
+
+    pub(crate) fn has_mandate(&self, now: Millis) -> bool {
+        self.config.home.is_none() || now.0 < self.mandate_until.load(Ordering::Acquire)
     }
 
     /// The tenant of this name, which has no control character.

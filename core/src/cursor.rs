@@ -3,10 +3,13 @@
 //! ```text
 //! one topic   | form 1 or 2 | seal, 3 bytes | epoch u32 | position u64 | offset u64 |
 //! a pattern   | form 3      | seal, 3 bytes | epoch u32 | position u64 | ... for each log
+//! no place    | form 4      | seal, 3 bytes |
 //! ```
 //!
 //! Big-endian, in URL-safe base64. The seal is a hash of the topic or pattern and of what follows,
 //! so a cursor that was altered, or that belongs to another feed, is not taken for a place.
+//!
+//! In a cluster, a dot and the feed's [`Bearings`] follow, by which any other instance can go on.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,11 +19,13 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use millrace_wal::{Epoch, Mark, Offset, Position, StoredEvent};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::frontier::Bearings;
 use crate::{Refusal, Resync, Topics};
 
 const IN_TOPIC: u8 = 1;
 const IN_SNAPSHOT: u8 = 2;
 const UNDER_PATTERN: u8 = 3;
+const PLACELESS: u8 = 4;
 
 const HEAD_BYTES: usize = 4;
 const MARK_BYTES: usize = 12;
@@ -109,7 +114,10 @@ impl std::ops::Deref for Text {
 
 /// A place in a whole feed: in its one topic, or in every log that its pattern covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FeedCursor(Box<[u8]>);
+pub struct FeedCursor {
+    bytes: Box<[u8]>,
+    bearings: Option<String>,
+}
 
 impl FeedCursor {
     /// `places` has one for each of the feed's logs.
@@ -121,7 +129,29 @@ impl FeedCursor {
         let mut bytes = vec![UNDER_PATTERN; HEAD_BYTES];
         bytes.extend(places.flat_map(|place| mark_to_bytes(place.mark)));
         apply_seal(name, &mut bytes);
-        Self(bytes.into())
+        Self { bytes: bytes.into(), bearings: None }
+    }
+
+    /// For a reader that has had more than any place in this instance's logs stands for.
+    pub(crate) fn placeless(name: &str) -> Self {
+        let mut bytes = [PLACELESS; HEAD_BYTES];
+        apply_seal(name, &mut bytes);
+        Self { bytes: bytes.into(), bearings: None }
+    }
+
+    pub(crate) fn with_bearings(self, bearings: Option<String>) -> Self {
+        Self { bearings, ..self }
+    }
+
+    /// Its bearings, if it has any and is one of a feed on `topics`.
+    pub(crate) fn bearings(&self, topics: &Topics) -> Option<Bearings> {
+        let text = self.bearings.as_ref().filter(|_| self.is_sealed_for(topics))?;
+        Bearings::parse(text, topics).filter(|_| self.bytes[0] != IN_SNAPSHOT)
+    }
+
+    fn is_sealed_for(&self, topics: &Topics) -> bool {
+        let (head, body) = self.bytes.split_at(HEAD_BYTES);
+        head[1..] == seal(topics.name().key(), body)
     }
 
     /// One that nobody can resume from.
@@ -131,27 +161,28 @@ impl FeedCursor {
 
     /// The last event that it covers, if it is a place in one topic.
     pub fn offset(&self) -> Option<Offset> {
-        let bytes = <[u8; BYTES]>::try_from(&*self.0).ok().filter(|bytes| bytes[0] == IN_TOPIC)?;
+        let bytes =
+            <[u8; BYTES]>::try_from(&*self.bytes).ok().filter(|bytes| bytes[0] == IN_TOPIC)?;
         Some(Cursor(bytes).offset())
     }
 
     /// Its place in each of the logs of a feed on `topics`.
     pub(crate) fn places(&self, topics: &Topics, logs: usize) -> Result<Vec<Place>, Resync> {
-        let (head, body) = self.0.split_at(HEAD_BYTES);
+        let (head, body) = self.bytes.split_at(HEAD_BYTES);
         if head[0] == IN_SNAPSHOT {
             return Err(Resync::MidSnapshot);
         }
         let place =
             |mark| Place { offset: self.offset().unwrap_or_default(), mark: mark_from_bytes(mark) };
         let places: Vec<_> = body.as_chunks().0.iter().map(place).collect();
-        let is_ours = head[1..] == seal(topics.name().key(), body) && places.len() == logs;
+        let is_ours = self.is_sealed_for(topics) && places.len() == logs;
         is_ours.then_some(places).ok_or(Resync::OtherHistory)
     }
 }
 
 impl From<Cursor> for FeedCursor {
     fn from(cursor: Cursor) -> Self {
-        Self(cursor.0.into())
+        Self { bytes: cursor.0.into(), bearings: None }
     }
 }
 
@@ -159,10 +190,16 @@ impl FromStr for FeedCursor {
     type Err = Refusal;
 
     fn from_str(text: &str) -> Result<Self, Refusal> {
-        let bytes = URL_SAFE_NO_PAD.decode(text).unwrap_or_default();
+        let (text, bearings) =
+            text.split_once('.').map_or((text, None), |(text, rest)| (text, Some(rest.into())));
+        let bytes: Box<[u8]> = URL_SAFE_NO_PAD.decode(text).unwrap_or_default().into();
         match (bytes.first(), bytes.len()) {
-            (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) => Ok(Self(bytes.into())),
-            (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => Ok(Self(bytes.into())),
+            (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) | (Some(&PLACELESS), HEAD_BYTES) => {
+                Ok(Self { bytes, bearings })
+            }
+            (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => {
+                Ok(Self { bytes, bearings })
+            }
             _ => Err(Refusal::parameter("must be a cursor, exactly as the broker sent it")),
         }
     }
@@ -170,7 +207,8 @@ impl FromStr for FeedCursor {
 
 impl fmt::Display for FeedCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        base64::display::Base64Display::new(&self.0, &URL_SAFE_NO_PAD).fmt(f)
+        base64::display::Base64Display::new(&self.bytes, &URL_SAFE_NO_PAD).fmt(f)?;
+        self.bearings.iter().try_for_each(|bearings| write!(f, ".{bearings}"))
     }
 }
 

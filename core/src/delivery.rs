@@ -3,8 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use millrace_wal::{Epoch, Offset, StoredEvent};
+use millrace_wal::{ArchivedEvent, Epoch, LooseEvent, Offset, StoredEvent};
 
+use crate::cluster::Home;
 use crate::group::GroupId;
 use crate::{Code, LogId, Name, Refusal};
 
@@ -14,6 +15,8 @@ use crate::{Code, LogId, Name, Refusal};
 /// the epoch is that of the event's frame, so no wiped directory or reused offset repeats an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeliveryId {
+    /// In a cluster, the instance that has its log.
+    pub(crate) home: Option<Home>,
     pub(crate) log: LogId,
     pub(crate) group: GroupId,
     pub(crate) epoch: Epoch,
@@ -31,7 +34,9 @@ impl DeliveryId {
 
 impl fmt::Display for DeliveryId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "d-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
+        f.write_str("d")?;
+        self.home.iter().try_for_each(|home| home.fmt(f))?;
+        write!(f, "-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
         self.letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
     }
 }
@@ -40,10 +45,12 @@ impl FromStr for DeliveryId {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        let mut parts = text.strip_prefix("d-").ok_or(())?.splitn(5, '-');
+        let (home, rest) = text.strip_prefix('d').and_then(|it| it.split_once('-')).ok_or(())?;
+        let mut parts = rest.splitn(5, '-');
         let mut number =
             || parts.next().map(|part| u64::from_str_radix(part, 16).map_err(drop)).transpose();
         Ok(Self {
+            home: (!home.is_empty()).then(|| home.parse()).transpose()?,
             log: LogId(number()?.ok_or(())?.try_into().map_err(drop)?),
             group: GroupId(number()?.ok_or(())?),
             epoch: Epoch(number()?.ok_or(())?.try_into().map_err(drop)?),
@@ -62,7 +69,14 @@ pub struct Delivery {
     pub topic: Name,
     /// Counts from 1.
     pub attempt: u32,
-    pub(crate) event: StoredEvent,
+    pub(crate) event: Cargo,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Cargo {
+    Stored(StoredEvent),
+    /// From the instance that owns the group.
+    Relayed(LooseEvent),
 }
 
 impl Delivery {
@@ -72,14 +86,23 @@ impl Delivery {
     }
 
     /// The event as it is stored.
-    pub fn event(&self) -> &StoredEvent {
-        &self.event
+    pub fn event(&self) -> &ArchivedEvent<'static> {
+        match &self.event {
+            Cargo::Stored(event) => event,
+            Cargo::Relayed(event) => event,
+        }
+    }
+
+    /// The event in this broker's log, unless it came from another instance.
+    pub fn stored(&self) -> Option<&StoredEvent> {
+        let Cargo::Stored(event) = &self.event else { return None };
+        Some(event)
     }
 
     /// Appends the event's JSON. A replayed event comes without what its dead letter added.
     pub fn write_event(&self, out: &mut Vec<u8>) {
-        let json = self.event.json().as_bytes();
-        let letter = self.id.letter.and(self.event.letter());
+        let json = self.event().json().as_bytes();
+        let letter = self.id.letter.and(self.event().letter());
         match letter.and_then(|letter| json.get(..letter.original_len as usize)) {
             Some(original) => {
                 out.extend_from_slice(original);

@@ -3,7 +3,8 @@
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
 use crate::cursor::Place;
-use crate::{Cursor, FeedCursor, Refusal, Selection, Topics};
+use crate::frontier::Bearings;
+use crate::{Cursor, FeedCursor, Frontier, Refusal, Selection, Topics};
 
 /// What a reader wants.
 #[derive(Clone, Debug)]
@@ -83,6 +84,8 @@ pub struct Run<'a> {
     pub is_under_pattern: bool,
     pub(crate) is_in_snapshot: bool,
     pub(crate) doubt: Option<Doubt>,
+    /// What its reader has had from another instance, while that is beyond these events.
+    pub(crate) had: Option<&'a Bearings>,
 }
 
 /// Says that events were conflated while their log was not synced.
@@ -95,7 +98,21 @@ pub(crate) struct Doubt {
 }
 
 impl Run<'_> {
-    /// The cursor to send with one of its events.
+    /// Replaces `text` with the cursor to send with one of its events.
+    pub fn write_cursor(&self, event: &StoredEvent, text: &mut String) {
+        text.clear();
+        let stored = Frontier::text_of(event).filter(|_| !self.is_in_snapshot);
+        if let Some(had) = self.had.and_then(|had| had.of(event.topic())) {
+            let mut frontier = stored.and_then(Frontier::parse).unwrap_or_default();
+            frontier.advance_to(had);
+            *text = format!("{}.", FeedCursor::placeless(event.topic()));
+            return frontier.write(text);
+        }
+        text.push_str(&self.cursor(event).encode());
+        text.extend(stored.into_iter().flat_map(|frontier| [".", frontier]));
+    }
+
+    /// The place in this broker's log that that cursor stands for.
     pub fn cursor(&self, event: &StoredEvent) -> Cursor {
         let mut place = Place::after(event);
         if let Some(doubt) = self.doubt.filter(|doubt| place.offset < doubt.head) {

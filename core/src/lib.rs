@@ -8,12 +8,15 @@
 //!
 //! - its `edge` stands for the clients connected to it: their feeds, polls and streams;
 //! - each of its `store`s owns one log, the topics in it, their `cache`, and the `group`s that consume those.
+//!
+//! In a [`cluster`], one more shard stands for the logs of the other instances.
 
 #![forbid(unsafe_code)]
 
 mod access;
 mod backend;
 mod cache;
+pub mod cluster;
 mod config;
 mod cursor;
 mod delivery;
@@ -21,6 +24,7 @@ mod edge;
 mod event;
 mod feed;
 mod filter;
+mod frontier;
 mod group;
 mod listing;
 mod message;
@@ -47,6 +51,7 @@ pub use edge::{ConsumerId, FeedId};
 pub use event::{BATCH_EVENTS_MAX, Draft, Json, Parser, parse_time};
 pub use feed::{FeedNotice, FeedRequest, Kind, Preface, Resync, Run};
 pub use filter::Filter;
+pub use frontier::Frontier;
 pub use listing::{Bookmark, Listed, Listing, Rows, SubscriptionRow, TopicRow};
 pub use message::Message;
 pub use millrace_wal::{Offset, StoredEvent};

@@ -3,6 +3,7 @@
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
+use crate::cluster::Findings;
 use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run};
 
 /// The caller's name for one request. It may be used again once that is answered.
@@ -22,6 +23,10 @@ pub enum Answer {
     Relayed(Origin),
     /// The subscription with this id is stored.
     Subscribed(Uuid),
+    /// Likewise in a cluster, with the URL of the instance that owns it.
+    SubscribedAt(Uuid, String),
+    /// What a log has to tell the cluster. No client gets this.
+    Findings(Box<Findings>),
     /// So many subscriptions were removed, deliveries settled or given back, or replies passed on.
     Count(usize),
     /// What a poll found, perhaps nothing.

@@ -2,16 +2,25 @@
 //! can route without asking.
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Name, Pattern, Store};
+use crate::cluster::Home;
+use crate::{DeliveryId, Name, Pattern, Store};
 
 /// Numbers the logs of a data directory, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogId(pub u16);
 
+impl LogId {
+    /// From here on, numbers stand for the logs of other instances, and lead to the relay.
+    pub(crate) const FIRST_ALIAS: u16 = 0x8000;
+    /// Whichever of those a delivery id names.
+    const ABROAD: Self = Self(u16::MAX);
+}
+
 /// Numbers the shards of a running broker, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u16);
 
 /// The map from topics to shards.
@@ -20,6 +29,7 @@ pub struct Placement {
     logs: usize,
     shards: usize,
     has_adapter: bool,
+    home: Option<Home>,
     pins: Vec<(Pattern, LogId)>,
     /// Topics that were created under other pins, and stay where their events are.
     strays: HashMap<Box<str>, LogId>,
@@ -33,6 +43,7 @@ impl Placement {
             logs: stores.len(),
             shards,
             has_adapter: false,
+            home: None,
             pins,
             strays: HashMap::default(),
         };
@@ -57,9 +68,29 @@ impl Placement {
         self.has_adapter.then_some(ShardId(self.shards as u16))
     }
 
+    /// Adds a last shard, for the [`Relay`](crate::cluster::Relay) of an instance of a cluster.
+    #[must_use]
+    pub fn with_relay(self, home: Home) -> Self {
+        Self { home: Some(home), ..self }
+    }
+
+    /// The relay's shard.
+    pub fn relay(&self) -> Option<ShardId> {
+        self.home.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
+    }
+
     /// The shard that runs `log`.
     pub fn shard_of(&self, log: LogId) -> ShardId {
-        ShardId(log.0 % self.shards as u16)
+        let relay = self.relay().filter(|_| log.0 >= LogId::FIRST_ALIAS);
+        relay.unwrap_or(ShardId(log.0 % self.shards as u16))
+    }
+
+    /// Where a delivery is settled, if anywhere: its id is only the client's word.
+    pub(crate) fn log_for(&self, id: &DeliveryId) -> Option<LogId> {
+        match id.home == self.home {
+            true => self.has_log(id.log).then_some(id.log),
+            false => self.home.and(id.home).map(|_| LogId::ABROAD),
+        }
     }
 
     /// A topic's dead letters share its log, so that moving an event there is one atomic append.
@@ -89,7 +120,12 @@ impl Placement {
     }
 
     pub(crate) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards as u16).map(ShardId).chain(self.adapter())
+        self.edges().chain(self.adapter()).chain(self.relay())
+    }
+
+    /// The shards that have connections.
+    pub(crate) fn edges(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.shards as u16).map(ShardId)
     }
 
     /// Where `log` is among the logs of its shard.

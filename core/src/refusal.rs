@@ -3,9 +3,10 @@
 use std::fmt;
 
 use millrace_wal::{Damage, NoRoom};
+use serde::{Deserialize, Serialize};
 
 /// The kind of a refusal. Programs match on these, so a name never changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Code {
     /// The body or message is not JSON.
     InvalidJson,
@@ -47,12 +48,14 @@ pub enum Code {
     BackendUnavailable,
     /// The backend refuses the broker's credentials.
     BackendDenied,
+    /// The meta store, or the instance that owns a group, is away.
+    ClusterUnavailable,
     /// The broker is stopping.
     Draining,
 }
 
 /// A code for programs, and a sentence for people that names the field or limit.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     /// Its kind.
     pub code: Code,

@@ -1,7 +1,9 @@
 //! What clients ask for, whatever the transport.
 
 use millrace_wal::Offset;
+use serde::{Deserialize, Serialize};
 
+use crate::cluster::OffsetCodec;
 use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
@@ -34,6 +36,8 @@ pub enum Request {
     Seek { client: Name, topics: Topics, start: Start },
     /// Deletes a topic. The answer is a count of zero if there is none.
     DeleteTopic(Name),
+    /// Replaces the access rules that all instances of a cluster share.
+    ShareRules(String),
     /// From the adapter: starts mirroring a backend's topic before its first use.
     Follow(Name),
     /// From the adapter: stores what a tail has brought. It is answered when the tail may go on.
@@ -52,7 +56,7 @@ impl Request {
 }
 
 /// What a client wants of a topic.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscription {
     /// Who subscribes.
     pub client: Name,
@@ -71,7 +75,7 @@ pub struct Subscription {
 }
 
 /// Who gets an event. The numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     /// Each subscriber.
     Broadcast = 0,
@@ -91,7 +95,7 @@ impl Mode {
 }
 
 /// A token bucket, of which each event takes one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RateLimit {
     /// The burst. Zero blocks the topic.
     pub capacity: u64,
@@ -100,20 +104,20 @@ pub struct RateLimit {
 }
 
 /// The first event of a new subscription.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Start {
     /// The oldest that is held.
     Earliest,
     /// The next to be published.
     Latest,
     /// The one with this offset, or the oldest held beyond it.
-    Offset(Offset),
+    Offset(#[serde(with = "OffsetCodec")] Offset),
     /// The first that arrived at this Unix time in milliseconds, or later.
     Time(u64),
 }
 
 /// A subscription's own limits. `None` follows the broker's settings, also when they change.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
     /// One member gets everything, in order.
     pub exclusive: bool,

@@ -1,11 +1,8 @@
 //! One core's share of the broker, and the only way in to it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use millrace_wal::{Done, Job};
-use rand_chacha::ChaCha12Rng;
-use rand_chacha::rand_core::SeedableRng;
 
 use crate::edge::Edge;
 use crate::message::{Addressed, Command, Context, Notice};
@@ -46,18 +43,8 @@ impl<Tag: Copy> Shard<Tag> {
     ) -> Self {
         let own = placement.logs().filter(|log| placement.shard_of(*log) == id);
         assert!(own.eq(stores.iter().map(Store::id)), "a shard gets exactly its logs");
-        let cx = Context {
-            shard: id,
-            now: Now::default(),
-            resumed_at: Millis(0),
-            stats,
-            rng: ChaCha12Rng::from_seed(seed),
-            inbox: VecDeque::new(),
-            outboxes: placement.shards().map(|_| Vec::new()).collect(),
-            placement,
-        };
         Self {
-            cx,
+            cx: Context::new(id, placement, stats, seed),
             edge: Edge::new(),
             stores,
             switchboard: Switchboard::default(),
@@ -178,6 +165,7 @@ impl<Tag: Copy> Shard<Tag> {
                     Addressed::Edge(notice) => self.edge.handle(notice, cx, out),
                     Addressed::Switchboard(call) => self.switchboard.handle(call, cx),
                     Addressed::Adapter(errand) => self.errands.push(*errand),
+                    Addressed::Cluster(..) => unreachable!("a petition goes to the relay"),
                 }
             }
             self.stores.iter_mut().for_each(|store| store.dispatch(cx));

@@ -12,6 +12,11 @@ impl Metric {
         self.set(self.get().wrapping_add(amount as u64));
     }
 
+    /// Raises it by one, for the few that have several writers.
+    pub fn count_shared(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// Lowers it.
     pub fn subtract(&self, amount: usize) {
         self.set(self.get().wrapping_sub(amount as u64));

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use crate::message::{Ask, Call, Command, Context, Notice, ReturnTo, Write};
+use crate::message::{Ask, Call, Command, Context, IfUnknown, Notice, Reply, ReturnTo, Write};
 use crate::{Answer, Caller, Code, Millis, Name, Refusal, ShardId, Ticket, Verb};
 
 const WAITING_MAX: usize = 100_000;
@@ -48,16 +48,20 @@ impl Switchboard {
                 }
             }
             Call::Published(serial, refused) => self.end(serial, refused, cx),
-            Call::Reply { correlation, event, caller, to } => {
-                let serial = self.serials.get(&correlation).copied();
-                let serial = serial.filter(|serial| self.waiting[serial].takes_reply_from(&caller));
-                match serial {
-                    Some(serial) => self.end(serial, Ok(Answer::Reply(*event)), cx),
-                    None => cx.stats.replies_dropped.add(1),
-                }
-                cx.answer(to, Ok(Answer::Count(serial.is_some().into())));
-            }
+            Call::Reply(reply) => self.reply(reply, cx),
         }
+    }
+
+    fn reply(&mut self, reply: Box<Reply>, cx: &mut Context) {
+        let serial = self.serials.get(&reply.correlation).copied();
+        let serial = serial.filter(|serial| self.waiting[serial].takes_reply_from(&reply.caller));
+        match (serial, reply.if_unknown, cx.placement.relay()) {
+            (Some(serial), ..) => self.end(serial, Ok(Answer::Reply(reply.event)), cx),
+            (None, IfUnknown::Search, Some(relay)) => return cx.call(relay, Call::Reply(reply)),
+            (None, IfUnknown::Decline, _) => {}
+            (None, ..) => cx.stats.replies_dropped.add(1),
+        }
+        cx.answer(reply.to, Ok(Answer::Count(serial.is_some().into())));
     }
 
     fn ask(&mut self, ask: Ask, cx: &mut Context) {

@@ -50,6 +50,18 @@ impl Topics {
         self.matches(topic.key())
     }
 
+    /// The topic among them that a backend lists under this name, which begins with any tenant's.
+    pub fn find_listed(&self, listed: &Name) -> Option<Name> {
+        let topic = match self.name.tenant() {
+            Some(tenant) => {
+                let name = listed.as_str().strip_prefix(tenant)?.strip_prefix(['.', '%'])?;
+                Name::topic(name).ok()?.within(tenant)
+            }
+            None => listed.clone(),
+        };
+        self.covers(&topic).then_some(topic)
+    }
+
     /// The topic, or the pattern as it was written.
     pub fn name(&self) -> &Name {
         &self.name

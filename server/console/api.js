@@ -52,6 +52,26 @@
  * @property {number} delivered
  * @property {number} busySeconds
  */
+/**
+ * @typedef {object} Member
+ * @property {string} id
+ * @property {string} address
+ * @property {string} version
+ * @property {boolean} self
+ * @property {boolean} leader
+ * @property {boolean} able
+ * @property {boolean} linked
+ * @property {number} groups
+ */
+/**
+ * @typedef {object} Cluster
+ * @property {boolean} enabled
+ * @property {Member[]} [members]
+ * @property {{ status: string, error: string | null }} [meta]
+ * @property {number} [groups]
+ * @property {number} [unownedGroups]
+ * @property {{ desired: number } | null} [advice]
+ */
 
 const TOKEN_KEY = "millrace.admin.token";
 const READ_TIMEOUT_MS = 5000;
@@ -133,6 +153,11 @@ export async function change(method, path, query, body) {
 /** @returns {Promise<Shard[]>} */
 export async function shards() {
   return (await request("admin/shards", { max: 1000 })).json();
+}
+
+/** @returns {Promise<Cluster>} */
+export async function cluster() {
+  return (await request("admin/cluster", {})).json();
 }
 
 /** @returns {Promise<Metric[]>} */

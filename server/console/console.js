@@ -5,6 +5,7 @@
 
 import { Refusal, caller, explain, trouble } from "./api.js";
 import { clock } from "./charts.js";
+import { cluster } from "./cluster.js";
 import { overview, sample } from "./overview.js";
 import { find } from "./tables.js";
 import { connections, letters, subscriptions, tail, topics } from "./tools.js";
@@ -16,7 +17,7 @@ const REFRESH_MS = 2000;
 const LABELS = { live: "Live", degraded: "Degraded", disconnected: "Disconnected", locked: "Signed out" };
 
 /** @type {Map<string, View>} */
-const views = new Map(Object.entries({ overview, topics, subscriptions, connections, events: tail, letters }));
+const views = new Map(Object.entries({ overview, topics, subscriptions, connections, events: tail, letters, cluster }));
 const signIn = find("#sign-in", HTMLDialogElement);
 const tokenField = find("#sign-in input", HTMLInputElement);
 const tenantField = find("#tenant", HTMLInputElement);

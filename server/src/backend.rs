@@ -61,7 +61,8 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::R
 
     let (name_servers, cluster, consume) = match kind {
         BackendKind::RocketMq5 => {
-            (&settings.rocketmq5_servers, &settings.rocketmq5_cluster, Consume::Pop)
+            let consume = if settings.is_in_cluster() { Consume::Pull } else { Consume::Pop };
+            (&settings.rocketmq5_servers, &settings.rocketmq5_cluster, consume)
         }
         _ => (&settings.rocketmq_servers, &settings.rocketmq_cluster, Consume::Pull),
     };

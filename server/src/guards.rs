@@ -1,9 +1,14 @@
 //! What SIGHUP reads again: the access file and the certificates.
+//!
+//! In a cluster, shared rules are added to those of the file. A copy in the data directory keeps them
+//! in force after a start while the meta store is away.
 
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use millrace_core::{Broker, Tenant};
 use rustls::ServerConfig;
 
@@ -27,8 +32,32 @@ pub(crate) struct InForce {
 }
 
 fn policy(settings: &Settings, references: &References) -> Result<Option<Arc<Policy>>> {
-    let load = |path| access::load(path, references, settings.backend().is_some()).map(Arc::new);
+    let load = |path| {
+        let shared = shared_rules(settings)?;
+        access::load(path, &shared, references, settings.backend().is_some()).map(Arc::new)
+    };
     settings.access_file.as_deref().map(load).transpose()
+}
+
+fn shared_rules_path(settings: &Settings) -> PathBuf {
+    settings.data_dir.join("shared-rules.toml")
+}
+
+fn shared_rules(settings: &Settings) -> Result<String> {
+    let path = Some(shared_rules_path(settings)).filter(|path| path.exists());
+    Ok(path.as_deref().map(tls::read_text).transpose()?.unwrap_or_default())
+}
+
+pub(crate) fn check_shared_rules(
+    settings: &Settings,
+    references: &References,
+    rules: &str,
+) -> Result<()> {
+    let path = settings
+        .access_file
+        .as_deref()
+        .context("shared rules need the users of a millrace.access.file")?;
+    access::load(path, rules, references, true).map(drop)
 }
 
 impl Guards {
@@ -64,6 +93,24 @@ impl InForce {
         if self.edition.load(Ordering::Acquire) != copy.edition {
             *copy = self.get();
         }
+    }
+
+    pub(crate) fn share_rules(
+        &self,
+        settings: &Settings,
+        references: &References,
+        broker: &Broker,
+        rules: &str,
+    ) -> Result<()> {
+        if shared_rules(settings).is_ok_and(|kept| kept == rules) {
+            return Ok(());
+        }
+        check_shared_rules(settings, references, rules)?;
+        let mut copy = tempfile::NamedTempFile::new_in(&settings.data_dir)?;
+        copy.write_all(rules.as_bytes())?;
+        copy.as_file().sync_all()?;
+        copy.persist(shared_rules_path(settings))?;
+        self.reload(settings, references, broker).pop().map_or(Ok(()), Err)
     }
 
     /// What cannot be read stays as it was, and does not hold up the other. Returns why.

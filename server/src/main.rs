@@ -11,6 +11,7 @@ mod api;
 mod audit;
 mod backend;
 mod client;
+mod cluster;
 mod doctor;
 mod figures;
 mod guards;
@@ -103,7 +104,8 @@ fn with_settings(
         let mut loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
         let guards = Guards::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
         let backend = backend::prepare(&loaded.settings, &loaded.kafka_client)?;
-        anyhow::Ok(Prepared { loaded, guards, backend })
+        let cluster = cluster::Plan::of(&loaded.settings)?;
+        anyhow::Ok(Prepared { loaded, guards, backend, cluster })
     };
     match load() {
         Ok(prepared) => run(prepared).map(|()| ExitCode::SUCCESS),

@@ -127,6 +127,7 @@ fn draw_config(rng: &mut Rng) -> Config {
         snapshot_bytes: (retention_bytes / rng.pick(&[10, 4]))
             .min(rng.pick(&[AMPLE_BYTES, 16 << 10])),
         mirroring: None,
+        home: None,
         forwarded: Vec::new(),
     }
 }

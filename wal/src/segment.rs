@@ -240,6 +240,11 @@ impl StoredEvent {
         self.segment.retired.load(Ordering::Relaxed)
     }
 
+    /// Its bytes, which mean the same anywhere.
+    pub fn archive(&self) -> &[u8] {
+        self.frame().archive()
+    }
+
     pub(crate) fn stored_bytes(&self) -> usize {
         self.frame().bytes().len()
     }

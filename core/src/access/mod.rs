@@ -4,6 +4,7 @@
 //! else, so no transport can forget to. Names come in as their tenant knows them, and leave here as keys.
 //! A reader's rights are decided once, as a [`View`], and again only when its caller changes.
 
+mod passport;
 mod rules;
 mod tenant;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 
 use std::sync::Arc;
 
+pub use self::passport::Passport;
 pub(crate) use self::rules::View;
 pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
@@ -144,6 +146,7 @@ impl Caller {
             Request::List(listing) => {
                 listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))
             }
+            Request::ShareRules(_) => {}
             Request::Mirror(mirrored) => self.scope(&mut mirrored.stream),
         }
         Ok(())

@@ -8,13 +8,14 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use millrace_wal::{ArchivedEvent, record};
+use serde::{Deserialize, Serialize};
 
 use crate::event::subject_of;
 use crate::topics::Followers;
 use crate::{Name, Pattern, Topics};
 
 /// What a rule is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Verb {
     /// Storing events.
     Publish,
@@ -25,7 +26,7 @@ pub enum Verb {
 }
 
 /// Allows or denies one thing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rule {
     /// The action.
     pub verb: Verb,
@@ -48,7 +49,7 @@ impl Rule {
 /// Rules with an index by topic, so that those about other topics cost nothing.
 #[derive(Default)]
 pub struct Rules {
-    list: Vec<Rule>,
+    pub(super) list: Vec<Rule>,
     by_topic: Followers<usize>,
 }
 
@@ -75,8 +76,21 @@ pub(super) fn allow(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &str) 
 }
 
 /// The part of some topics that a reader may see, in a form that is the same for equal rights.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "Vec<Rule>", into = "Vec<Rule>")]
 pub(crate) struct View(Arc<Rules>);
+
+impl From<Vec<Rule>> for View {
+    fn from(rules: Vec<Rule>) -> Self {
+        Self(Arc::new(Rules::from_iter(rules)))
+    }
+}
+
+impl From<View> for Vec<Rule> {
+    fn from(view: View) -> Self {
+        view.0.list.clone()
+    }
+}
 
 impl View {
     /// `None` if the reader may see all that it asks for, and an error if none of it.
@@ -120,11 +134,7 @@ impl View {
         let text = |rule: &Rule| rule.subject.as_ref().map(Pattern::to_string);
         deciding.sort_by_cached_key(|it| (-it.priority, it.topics.name().clone(), text(it)));
         deciding.dedup();
-        if deciding.is_empty() {
-            Err(())
-        } else {
-            Ok(Some(Self(Arc::new(Rules::from_iter(deciding)))))
-        }
+        if deciding.is_empty() { Err(()) } else { Ok(Some(deciding.into())) }
     }
 
     pub(crate) fn admits(&self, event: &ArchivedEvent<'_>) -> bool {

@@ -3,9 +3,10 @@
 //! A client's subscriptions may be in several logs. A consumer fetches from one at a time, and only
 //! from those that said they have something, so it never takes more than it can hand on.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::access::foreign_client;
 use crate::message::{Command, Consumer, Context, Fetch, Notice};
@@ -18,8 +19,8 @@ const POLL_BYTES_MAX: usize = 8 << 20;
 const STREAM_FETCH_BYTES: usize = 32 << 10;
 
 /// Names a poll or stream on its shard. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConsumerId(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ConsumerId(pub(crate) u64);
 
 pub(crate) struct Consumers<Tag> {
     last_id: u64,
@@ -255,7 +256,7 @@ impl<Tag: Copy> Consumers<Tag> {
         }
         match (&mut taker.kind, deliveries) {
             (Kind::Poll(poll), Ok(mut deliveries)) => {
-                let bytes = deliveries.iter().map(|delivery| delivery.event.json().len()).sum();
+                let bytes = deliveries.iter().map(|delivery| delivery.event().json().len()).sum();
                 poll.events_left -= deliveries.len();
                 poll.bytes_left = poll.bytes_left.saturating_sub(bytes);
                 poll.found.append(&mut deliveries);
@@ -373,11 +374,8 @@ impl<Tag: Copy> Consumers<Tag> {
 }
 
 fn unfetch(id: ConsumerId, deliveries: &[Delivery], cx: &mut Context) {
-    let mut by_log = BTreeMap::<_, Vec<_>>::new();
-    deliveries
-        .iter()
-        .for_each(|delivery| by_log.entry(delivery.id.log).or_default().push(delivery.id));
-    for (log, ids) in by_log {
+    let ids = deliveries.iter().map(|delivery| delivery.id);
+    for (log, ids) in super::by_log(ids, &cx.placement).collect::<Vec<_>>() {
         cx.command(log, Command::Unfetch(Consumer { shard: cx.shard, id }, ids));
     }
 }

@@ -13,11 +13,15 @@ use feeds::Feeds;
 use foldhash::HashMap;
 use millrace_wal::Value;
 
-use crate::message::{Applicant, Ask, Call, Command, Context, Notice, ReturnTo, Write};
+use crate::access::Passport;
+use crate::cluster::Petition;
+use crate::message::{
+    Applicant, Ask, Call, Command, Context, IfUnknown, Notice, Reply, ReturnTo, Write,
+};
 use crate::store::{LetterScan, Tour};
 use crate::{
-    Answer, Caller, Draft, LogId, Name, Outlet, Parser, Refusal, Request, Rows, Subscription,
-    Ticket, Topics,
+    Answer, Caller, DeliveryId, Draft, LogId, Name, Outlet, Parser, Placement, Refusal, Request,
+    Rows, Subscription, Ticket, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
@@ -69,7 +73,32 @@ impl<Tag: Copy> Edge<Tag> {
     ) -> Result<(), Refusal> {
         caller.admit(&mut request, cx)?;
         let (to, placement) = (ReturnTo::Edge(cx.shard, ticket), &cx.placement);
+        let is_shared = placement.relay().is_some();
         let (log, write) = match request {
+            Request::ShareRules(text) => {
+                cx.petition(Petition::Rules(text), to);
+                return Ok(());
+            }
+            Request::Subscribe(wanted) if is_shared => {
+                self.consumers.check_owner(&wanted.client, caller)?;
+                caller.view(&wanted.topics, None)?;
+                cx.petition(Petition::Subscribe(wanted, Passport::of(caller)), to);
+                return Ok(());
+            }
+            Request::Unsubscribe { client, topics } if is_shared => {
+                self.consumers.check_owner(&client, caller)?;
+                let passport = Passport::of(caller);
+                cx.petition(Petition::Unsubscribe { client, topics, passport }, to);
+                return Ok(());
+            }
+            Request::Seek { client, topics, start } if is_shared => {
+                cx.petition(Petition::Seek { client, topics, start }, to);
+                return Ok(());
+            }
+            Request::Limit { topic, limit } if is_shared => {
+                cx.petition(Petition::Limit(topic, limit), to);
+                return Ok(());
+            }
             Request::Publish { topic, events } => {
                 (placement.log_of(&topic), Write::Publish { topic, events })
             }
@@ -123,15 +152,17 @@ impl<Tag: Copy> Edge<Tag> {
                 (placement.log_of(&topic), Write::ScanLetters(LetterScan::replay(&topic, max)))
             }
             Request::Ack(ids) => {
-                let mut by_log = BTreeMap::<_, Vec<_>>::new();
-                ids.into_iter().for_each(|id| by_log.entry(id.log).or_default().push(id));
                 let ack = |(log, ids)| (log, Command::Ack(ids, caller.clone(), to));
-                self.scatter(ticket, by_log.into_iter().map(ack).collect(), cx);
+                self.scatter(ticket, by_log(ids, placement).map(ack).collect(), cx);
                 return Ok(());
             }
             Request::Nack { id, delay_ms, requeue } => {
                 let nack = Command::Nack { id, delay_ms, requeue, caller: caller.clone(), to };
-                self.scatter(ticket, vec![(id.log, nack)], cx);
+                self.scatter(
+                    ticket,
+                    Vec::from_iter(placement.log_for(&id).map(|log| (log, nack))),
+                    cx,
+                );
                 return Ok(());
             }
             Request::Ask { topic, event, timeout_ms } => {
@@ -145,13 +176,16 @@ impl<Tag: Copy> Edge<Tag> {
             }
             Request::Reply { correlation, event } => {
                 let home = placement.switchboard_of(&correlation);
-                let (event, caller) = (Box::new(event), caller.clone());
-                cx.call(home, Call::Reply { correlation, event, caller, to });
+                let (caller, if_unknown) = (caller.clone(), IfUnknown::Search);
+                cx.call(
+                    home,
+                    Call::Reply(Box::new(Reply { correlation, event, caller, to, if_unknown })),
+                );
                 return Ok(());
             }
             Request::Follow(topic) => (placement.log_of(&topic), Write::Follow(topic)),
             Request::Mirror(mirrored) => {
-                (placement.log_of(&mirrored.stream), mirrored.into_write())
+                (placement.log_of(&mirrored.stream), Write::Mirror(Box::new((*mirrored).into())))
             }
         };
         cx.command(log, Command::Write(write, to));
@@ -159,9 +193,7 @@ impl<Tag: Copy> Edge<Tag> {
     }
 
     /// Sends commands to several logs. The ticket gets one answer for them all.
-    fn scatter(&mut self, ticket: Ticket, mut commands: Vec<(LogId, Command)>, cx: &mut Context) {
-        // The log in a delivery id is the client's word.
-        commands.retain(|(log, _)| cx.placement.has_log(*log));
+    fn scatter(&mut self, ticket: Ticket, commands: Vec<(LogId, Command)>, cx: &mut Context) {
         match commands.len() {
             0 => cx.answer(ReturnTo::Edge(cx.shard, ticket), Ok(Answer::Count(0))),
             1 => {}
@@ -203,8 +235,8 @@ impl<Tag: Copy> Edge<Tag> {
                 self.consumers.on_fetched(consumer, log, deliveries, more, cx, out);
             }
             Notice::Ready(consumer, log) => self.consumers.on_ready(consumer, log, cx, out),
-            Notice::Watching { feed, log, place } => {
-                self.feeds.on_watching((feed, log), place, cx, out)
+            Notice::Watching { feed, log, outset } => {
+                self.feeds.on_watching((feed, log), *outset, cx, out)
             }
             Notice::Event { log, channel, event } => self.feeds.on_event(log, channel, event, cx),
             Notice::Lagged(channel, place) => self.feeds.on_lagged(channel, place, cx),
@@ -258,6 +290,16 @@ impl<Tag: Copy> Edge<Tag> {
             ),
         }
     }
+}
+
+/// Deliveries by the log that settles them, without those that name none.
+fn by_log(
+    ids: impl IntoIterator<Item = DeliveryId>,
+    placement: &Placement,
+) -> impl Iterator<Item = (LogId, Vec<DeliveryId>)> {
+    let mut sorted = BTreeMap::<_, Vec<_>>::new();
+    ids.into_iter().for_each(|id| sorted.entry((id.home, id.log)).or_default().push(id));
+    sorted.into_values().filter_map(|ids| Some((placement.log_for(&ids[0])?, ids)))
 }
 
 /// Without `topics` it goes to every log, since a subscribe may be on its way to one that the edge

@@ -5,7 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::window::State;
 use super::{Entry, Extent, Group, MemberId, WINDOW_MAX, Want};
-use crate::{Now, Stats, event};
+use crate::{Now, Origin, Stats, event};
 
 /// How many events may wait for a busy member's key, or sit out a delay, while others go ahead.
 const WINDOW_SLACK: usize = 10_000;
@@ -171,17 +171,25 @@ impl Group {
             }
             (self.taken_bytes, self.hint) = (event.bytes_through(), event.mark().position);
             self.advance_to(offset.next());
-            if !self.admits(&event) {
-                continue;
-            }
-            self.window.insert(offset, Entry::new(0, event.epoch(), None));
+            let origin = self.origin_of(&event);
+            let attempts = self.course.as_mut().zip(origin).map_or(Some(0), |(it, at)| it.meet(at));
+            let Some(attempts) = attempts.filter(|_| self.admits(&event)) else { continue };
+            self.window
+                .insert(offset, Entry { origin, ..Entry::new(attempts, event.epoch(), None) });
             self.load(offset, event);
+            if attempts > 0 {
+                self.requeue(offset);
+            }
             stats.dispatched.add(1);
             count -= 1;
             if count == 0 {
                 return;
             }
         }
+    }
+
+    pub(super) fn origin_of(&self, event: &StoredEvent) -> Option<Origin> {
+        self.course.as_ref().and_then(|_| Origin::behind(event))
     }
 
     /// The log has nothing for the group below `offset`. Before its first event that is only where

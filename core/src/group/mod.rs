@@ -5,6 +5,7 @@
 //! [`wants`](Group::wants), and is handed the events.
 
 mod assign;
+mod course;
 mod progress;
 mod window;
 
@@ -13,9 +14,13 @@ use std::collections::BTreeSet;
 use millrace_wal::{Offset, Position, StoredEvent, record};
 
 pub(crate) use self::assign::READ_EVENTS_MAX;
+pub(crate) use self::course::Course;
+pub use self::course::Standing;
 pub(crate) use self::window::{Entry, Member, MemberId, Reason};
 use self::window::{State, Window};
 use crate::access::View;
+use crate::cluster::Home;
+use crate::delivery::Cargo;
 use crate::event::subject_of;
 use crate::message::Consumer;
 use crate::{Config, Delivery, DeliveryId, Filter, LogId, Millis, Mode, Name, Now, Options, Stats};
@@ -47,7 +52,7 @@ impl Limits {
             respect_ttl: options.respect_ttl.unwrap_or(config.respect_ttl),
             ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
             attempts_max: match options.attempts_max.unwrap_or(config.attempts_max) {
-                1.. if topic.is_dead_letters() => u32::MAX,
+                1.. if topic.to_shared().is_dead_letters() => u32::MAX,
                 0 => u32::MAX,
                 max => max,
             },
@@ -78,6 +83,7 @@ pub(crate) enum Want {
 }
 
 pub(crate) struct Group {
+    home: Option<Home>,
     log: LogId,
     pub(crate) topic: Name,
     pub(crate) definition: record::Group,
@@ -91,6 +97,8 @@ pub(crate) struct Group {
     /// Where in the log the last event taken lies.
     hint: Position,
     window: Window,
+    /// In a cluster, once it is known where in the backend the group began.
+    course: Option<Box<Course>>,
     /// The members that share the events, longest live first.
     live: Vec<MemberId>,
     /// The place in `live` of the member whose turn it is.
@@ -104,6 +112,7 @@ pub(crate) struct Group {
 impl Group {
     pub(crate) fn new(log: LogId, topic: Name, definition: record::Group, config: &Config) -> Self {
         Self {
+            home: config.home,
             log,
             limits: Limits::new(&options_of(&definition), &topic, config),
             topic,
@@ -114,6 +123,7 @@ impl Group {
             taken_bytes: 0,
             hint: Position::default(),
             window: Window::default(),
+            course: None,
             live: Vec::new(),
             rotation: 0,
             to_release: BTreeSet::new(),
@@ -170,7 +180,9 @@ impl Group {
 
     /// Whether it may pass over events.
     pub(crate) fn is_selective(&self) -> bool {
-        self.filter.is_some() || self.view.is_some()
+        self.filter.is_some()
+            || self.view.is_some()
+            || self.course.as_ref().is_some_and(|it| it.is_inheriting())
     }
 
     fn may_see(&self, event: &StoredEvent) -> bool {
@@ -299,8 +311,20 @@ impl Group {
             *budget = (budget.0 - 1, budget.1.saturating_sub(event.json().len()));
             stats.delivered.add(1);
             stats.redelivered.add(usize::from(attempt > 1));
-            let id = DeliveryId { log: self.log, group: self.id(), epoch, offset, letter };
-            out.push(Delivery { id, topic: self.topic.clone(), attempt, event });
+            let id = DeliveryId {
+                home: self.home,
+                log: self.log,
+                group: self.id(),
+                epoch,
+                offset,
+                letter,
+            };
+            out.push(Delivery {
+                id,
+                topic: self.topic.clone(),
+                attempt,
+                event: Cargo::Stored(event),
+            });
             self.changed = true;
         }
         false
@@ -376,7 +400,8 @@ impl Group {
         if self.window.len() >= WINDOW_MAX || self.window.get(offset).is_some() {
             return false;
         }
-        self.window.insert(offset, Entry::new(0, letter.epoch(), Some(letter.offset())));
+        let entry = Entry::new(0, letter.epoch(), Some(letter.offset()));
+        self.window.insert(offset, Entry { origin: self.origin_of(&letter), ..entry });
         self.load(offset, letter);
         self.changed = true;
         true

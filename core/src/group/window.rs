@@ -10,7 +10,7 @@ use millrace_wal::{Epoch, Offset, StoredEvent};
 use slab::Slab;
 
 use crate::message::Consumer;
-use crate::{Millis, Name};
+use crate::{Millis, Name, Origin};
 
 /// Names a member within its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +65,8 @@ pub(crate) struct Entry {
     /// Events with the same key go to one member at a time, in order.
     pub(super) key: Option<u64>,
     pub(super) expiry_ms: Option<u64>,
+    /// Only in a cluster.
+    pub(super) origin: Option<Origin>,
     /// What it adds to the backlog. After a restart that is an estimate, until it is loaded.
     pub(super) bytes: u32,
     pub(crate) last_client: Option<Name>,
@@ -81,6 +83,7 @@ impl Entry {
             event: None,
             key: None,
             expiry_ms: None,
+            origin: None,
             bytes: 0,
             last_client: None,
         }

@@ -11,16 +11,20 @@ use std::sync::Arc;
 
 use millrace_wal::{Mark, StoredEvent};
 use rand_chacha::ChaCha12Rng;
-use rand_chacha::rand_core::RngCore;
+use rand_chacha::rand_core::{RngCore, SeedableRng};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
 use crate::access::View;
+use crate::backend::Haul;
+use crate::cluster::{Adoption, Duty, Petition};
 use crate::cursor::Place;
 use crate::edge::{ChannelId, ConsumerId, FeedId};
+use crate::frontier::Bearings;
 use crate::store::{LetterScan, Tour};
 use crate::{
-    Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Origin,
-    Placement, RateLimit, Refusal, Resync, ShardId, Start, Stats, Subscription, Ticket, Topics,
+    Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Placement,
+    RateLimit, Refusal, Resync, ShardId, Start, Stats, Subscription, Ticket, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -33,6 +37,7 @@ pub(crate) enum Addressed {
     Edge(Notice),
     Switchboard(Call),
     Adapter(Box<Errand>),
+    Cluster(Box<Petition>, ReturnTo),
 }
 
 /// Where an answer goes.
@@ -43,7 +48,7 @@ pub(crate) enum ReturnTo {
 }
 
 /// A poll or stream, as a store knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Consumer {
     pub(crate) shard: ShardId,
     pub(crate) id: ConsumerId,
@@ -61,6 +66,7 @@ pub(crate) struct Watcher {
 pub(crate) enum Command {
     Write(Write, ReturnTo),
     List(Box<Tour>, ReturnTo),
+    Duty(Box<Duty>, ReturnTo),
     Ack(Vec<DeliveryId>, Caller, ReturnTo),
     Nack {
         id: DeliveryId,
@@ -84,7 +90,7 @@ pub(crate) enum Command {
         topics: Topics,
         watcher: Watcher,
         feed: FeedId,
-        after: Option<Place>,
+        after: Option<Box<Resumption>>,
     },
     Unwatch {
         topics: Topics,
@@ -98,35 +104,37 @@ pub(crate) enum Command {
     Resume(Box<Command>),
 }
 
+/// What a feed's cursor says about one log: at least one of these.
+#[derive(Debug)]
+pub(crate) struct Resumption {
+    pub(crate) place: Option<Place>,
+    pub(crate) bearings: Option<Arc<Bearings>>,
+}
+
+/// Where a feed begins in one log.
+#[derive(Debug)]
+pub(crate) struct Outset {
+    /// The cursor's, or else the log's head.
+    pub(crate) place: Result<Place, Resync>,
+    /// The place was found by the cursor's bearings, and may lie before them.
+    pub(crate) is_early: bool,
+    /// In a cluster: where the log's head is in the backend.
+    pub(crate) head: Option<Bearings>,
+}
+
 /// A command that may have to wait for the log.
 #[derive(Debug)]
 pub(crate) enum Write {
-    Publish {
-        topic: Name,
-        events: Vec<Draft>,
-    },
+    Publish { topic: Name, events: Vec<Draft> },
     Subscribe(Box<Subscription>, Applicant),
-    Unsubscribe {
-        client: Name,
-        topics: Option<Topics>,
-        caller: Caller,
-    },
+    Unsubscribe { client: Name, topics: Option<Topics>, caller: Caller },
     Limit(Name, Option<RateLimit>),
-    Seek {
-        client: Name,
-        topics: Topics,
-        start: Start,
-    },
+    Seek { client: Name, topics: Topics, start: Start },
     DeleteTopic(Name),
     ScanLetters(Box<LetterScan>),
     Follow(Name),
-    /// `skips` says that the backend has earlier records than these, in some partition.
-    Mirror {
-        stream: Name,
-        events: Box<[Draft]>,
-        next: Box<[Origin]>,
-        skips: bool,
-    },
+    Mirror(Box<Haul>),
+    Adopt(Arc<Adoption>),
 }
 
 /// Who subscribes.
@@ -175,7 +183,7 @@ pub(crate) enum Notice {
     Watching {
         feed: FeedId,
         log: LogId,
-        place: Result<Place, Resync>,
+        outset: Box<Outset>,
     },
     Event {
         log: LogId,
@@ -194,7 +202,26 @@ pub(crate) enum Notice {
 pub(crate) enum Call {
     Ask(Box<Ask>),
     Published(u64, Result<Answer, Refusal>),
-    Reply { correlation: Name, event: Box<Draft>, caller: Caller, to: ReturnTo },
+    Reply(Box<Reply>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Reply {
+    pub(crate) correlation: Name,
+    pub(crate) event: Draft,
+    pub(crate) caller: Caller,
+    pub(crate) to: ReturnTo,
+    pub(crate) if_unknown: IfUnknown,
+}
+
+/// What becomes of a reply that no request here waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IfUnknown {
+    /// In a cluster, it goes to the other instances.
+    Search,
+    /// It is one of theirs, and they are told.
+    Decline,
+    Drop,
 }
 
 #[derive(Debug)]
@@ -223,6 +250,24 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    pub(crate) fn new(
+        shard: ShardId,
+        placement: Arc<Placement>,
+        stats: Arc<Stats>,
+        seed: [u8; 32],
+    ) -> Self {
+        Self {
+            shard,
+            now: Now::default(),
+            resumed_at: Millis(0),
+            stats,
+            rng: ChaCha12Rng::from_seed(seed),
+            inbox: VecDeque::new(),
+            outboxes: placement.shards().map(|_| Vec::new()).collect(),
+            placement,
+        }
+    }
+
     pub(crate) fn command(&mut self, log: LogId, command: Command) {
         self.send(self.placement.shard_of(log), Addressed::Store(log, command));
     }
@@ -238,6 +283,16 @@ impl Context {
     pub(crate) fn errand(&mut self, errand: Errand) {
         let adapter = self.placement.adapter().expect("a broker that mirrors has an adapter");
         self.send(adapter, Addressed::Adapter(Box::new(errand)));
+    }
+
+    pub(crate) fn petition(&mut self, petition: Petition, to: ReturnTo) {
+        match self.placement.relay() {
+            Some(relay) => self.send(relay, Addressed::Cluster(Box::new(petition), to)),
+            None => self.answer(
+                to,
+                Err(Refusal::new(crate::Code::Unsupported, "this broker is in no cluster")),
+            ),
+        }
     }
 
     pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, Refusal>) {

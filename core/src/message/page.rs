@@ -9,6 +9,7 @@ use crate::access::View;
 use crate::cursor::Place;
 use crate::event::subject_of;
 use crate::feed::Doubt;
+use crate::frontier::Bearings;
 use crate::{Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection, Topics};
 
 /// The events that a feed is about.
@@ -43,6 +44,7 @@ impl Interest {
             is_under_pattern: self.topics.single().is_none(),
             is_in_snapshot: false,
             doubt: None,
+            had: None,
         }
     }
 }
@@ -98,6 +100,8 @@ pub(crate) struct Page {
     pub(crate) log: LogId,
     pub(crate) found: Result<(Vec<StoredEvent>, Reach), Stop>,
     pub(crate) doubt: Option<Doubt>,
+    /// In a cluster, with a page that reaches the head: where that is in the backend.
+    pub(crate) head: Option<Bearings>,
 }
 
 /// Where a page leaves its feed.

@@ -78,6 +78,8 @@ pub(super) struct Tracked {
     pub(super) dirty: bool,
     /// It is among the groups whose progress is to be saved.
     pub(super) unsaved: bool,
+    /// Likewise, to be reported to the cluster.
+    pub(super) unreported: bool,
     pub(super) reading: Reading,
     /// Its entry in the store's timers.
     pub(super) timer: Option<Millis>,
@@ -339,6 +341,7 @@ impl Catalog {
             is_dozing: false,
             dirty: false,
             unsaved: false,
+            unreported: false,
             reading: Reading::No,
             timer: None,
             review_at: Millis(0),
@@ -400,7 +403,7 @@ impl Catalog {
         self.mark_dirty(group);
     }
 
-    fn disband(&mut self, id: GroupId) {
+    pub(super) fn disband(&mut self, id: GroupId) {
         let Some(tracked) = self.groups.get(&id) else { return };
         let topic = tracked.seat.topic;
         for client in

@@ -92,6 +92,9 @@ impl Store {
 
     fn take(&mut self, fetch: &Fetch, cx: &Context) -> Vec<Delivery> {
         let (mut deliveries, mut budget) = (Vec::new(), (fetch.events_max, fetch.bytes_max));
+        if self.must_wait_for_mandate(&fetch.client, cx) {
+            return deliveries;
+        }
         while let Some(client) = self.catalog.clients.get_mut(&fetch.client)
             && let Some(seat) = client.ready.pop_front()
         {
@@ -123,9 +126,10 @@ impl Store {
         deliveries: Result<Vec<Delivery>, Refusal>,
         cx: &mut Context,
     ) {
+        let must_wait = self.must_wait_for_mandate(&fetch.client, cx);
         let client = self.catalog.clients.get_mut(&fetch.client);
         let more = client.is_some_and(|client| {
-            let more = !client.ready.is_empty();
+            let more = !client.ready.is_empty() && !must_wait;
             let mut consumers = client.consumers.iter_mut();
             if let Some((_, is_waiting)) =
                 consumers.find(|(consumer, _)| *consumer == fetch.consumer)

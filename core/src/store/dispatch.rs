@@ -43,7 +43,11 @@ impl Store {
         tracked.dirty = false;
         tracked.rouse(&mut self.catalog.topics);
         tracked.group.handle_timeout(cx.now);
-        let letters_wait = self.write_dead_letters(id, cx).is_err();
+        let may_act = tracked.seat.is_forwarding() || self.broker.has_mandate(cx.now.steady);
+        let letters_wait = match may_act {
+            true => self.write_dead_letters(id, cx).is_err(),
+            false => tracked.group.doomed().next().is_some(),
+        };
 
         let tracked = self.catalog.groups.get_mut(&id).expect("writing letters removes no group");
         let extent = self.catalog.topics[tracked.seat.topic].extent;
@@ -133,6 +137,9 @@ impl Store {
         if tracked.group.changed && !std::mem::replace(&mut tracked.unsaved, true) {
             self.upkeep.unsaved.push_back(id);
         }
+        if tracked.group.changed && tracked.group.has_course() {
+            self.custody.note_progress(tracked);
+        }
 
         let read_retry = match tracked.reading {
             Reading::Failed { retry_at, .. } => Some(retry_at),
@@ -162,7 +169,7 @@ impl Store {
         }
     }
 
-    fn wake(&mut self, client: &Name, cx: &mut Context) {
+    pub(super) fn wake(&mut self, client: &Name, cx: &mut Context) {
         let client = self.catalog.clients.get_mut(client).expect("a member's client exists");
         for (consumer, is_waiting) in &mut client.consumers {
             if std::mem::take(is_waiting) {

@@ -90,7 +90,8 @@ impl Store {
             super::buckets::limited(name, None),
             Record::Deleted(Deleted { topic: name.key().to_string(), through: head }),
         ]);
-        self.commit(records, cx)?;
+        self.log.append_records(&records)?;
+        self.enact(records, cx);
         Ok(Answer::Count(1))
     }
 }

@@ -9,7 +9,7 @@ use super::publish::stored_bytes_max;
 use super::{AfterSync, Reader, Setback, Store};
 use crate::group::{GroupId, READ_EVENTS_MAX, Reason};
 use crate::message::{Command, Context, ReturnTo, Write};
-use crate::{Answer, Draft, Name, Refusal};
+use crate::{Answer, Draft, Name, Origin, Refusal};
 
 /// The most JSON in one batch of dead letters, and in one page of a scan.
 const PAGE_BYTES_MAX: usize = 1 << 20;
@@ -91,8 +91,9 @@ impl Store {
                 ("emdlqreason", Value::Text(reason)),
                 ("emdlqattempts", Value::Integer(entry.attempts.try_into().unwrap_or(i32::MAX))),
             ];
-            let (draft, original_len) =
+            let (mut draft, original_len) =
                 Draft::extended(&mut self.parser, event.json(), &extensions);
+            Origin::behind(event).into_iter().for_each(|origin| origin.note_in_letter(&mut draft));
             bytes += stored_bytes_max(&topic, &draft);
             letters.push((
                 draft,
@@ -105,12 +106,15 @@ impl Store {
         self.log.reserve_in_exchange(bytes + Progress::stored_bytes_max(group.pending()))?;
 
         let topic = self.catalog.topic(topic.key());
+        let first = self.catalog.topics[topic].extent.head.next();
         let stored: Vec<_> = letters
             .iter()
             .map(|(draft, letter)| self.append(topic, draft, Some(*letter), true, cx))
             .collect();
         let group = &mut self.catalog.mark_dirty(id).expect("just found").group;
-        letters.iter().for_each(|(_, letter)| drop(group.settle(Offset(letter.offset))));
+        for (place, (_, letter)) in (0..).zip(&letters) {
+            group.settle_by_letter(Offset(letter.offset), first + place);
+        }
         self.log
             .append_records(&[Record::Progress(group.progress())])
             .expect("the batch reserved room for it");

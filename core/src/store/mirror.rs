@@ -7,8 +7,6 @@
 //! A subscription that starts further back than the mirror gets a *private* one, which only it reads
 //! and which is filled no faster than that. Dead letters are written here, and forwarded.
 
-use std::collections::BTreeMap;
-
 use millrace_wal::Position;
 use millrace_wal::record::{self, Record};
 use rand_chacha::rand_core::RngCore;
@@ -16,12 +14,13 @@ use rand_chacha::rand_core::RngCore;
 use super::catalog::{Catalog, TopicId, Tracked};
 use super::publish::stored_bytes_max;
 use super::subscribe::check_limit;
+use super::waypoints::Waypoints;
 use super::{AfterSync, Setback, Store};
-use crate::backend::{Deferred, Publisher};
+use crate::backend::{Deferred, Haul, Publisher};
 use crate::message::{Applicant, Command, Context, ReturnTo, Write};
 use crate::{
-    Answer, Draft, Errand, Mirroring, Mode, Name, Origin, Refusal, Start, Subscription, TailFrom,
-    Topics,
+    Answer, Draft, Errand, Frontier, Mirroring, Mode, Name, Origin, Refusal, Start, Subscription,
+    TailFrom, Topics,
 };
 
 /// However short `cache.expiry` is, a mirror must reach back to the publish that began it, by a
@@ -36,15 +35,17 @@ const PRIVATE_BACKLOG_BYTES: u64 = 8 << 20;
 #[derive(Default)]
 pub(super) struct Mirror {
     /// Where it starts, until `next` is known.
-    since_ms: u64,
-    /// By partition.
-    next: BTreeMap<u32, u64>,
+    pub(super) since_ms: u64,
+    pub(super) next: Frontier,
     /// Where the log was when it began, unless it left out some of the backend's records.
     whole_after: Option<Position>,
     /// The end of a record of it, unless it has only just begun.
     stored_at: Option<Position>,
     /// The backend has said in this run which partitions there are.
-    is_surveyed: bool,
+    pub(super) is_surveyed: bool,
+    pub(super) waypoints: Waypoints,
+    /// How many records the backend has beyond it.
+    pub(super) lag: u64,
 }
 
 impl Catalog {
@@ -52,7 +53,7 @@ impl Catalog {
         let topic = self.topic(&record.topic);
         let mirror = self.mirror(topic);
         (mirror.since_ms, mirror.whole_after) = (record.since_ms, record.whole_after.map(Position));
-        mirror.next.extend(record.next.iter().map(|next| (next.partition, next.offset)));
+        mirror.next.0.extend(record.next.iter().map(|next| (next.partition, next.offset)));
         mirror.stored_at.get_or_insert_default();
     }
 
@@ -80,6 +81,7 @@ impl Catalog {
             since_ms,
             whole_after: whole_after.map(|position| position.0),
             next: next
+                .0
                 .iter()
                 .map(|(&partition, &offset)| record::Next { partition, offset })
                 .collect(),
@@ -87,7 +89,7 @@ impl Catalog {
     }
 
     /// The groups that read a topic, from its mirror or from a private one.
-    fn readers_of(&self, topic: &Name) -> impl Iterator<Item = &Tracked> {
+    pub(super) fn readers_of(&self, topic: &Name) -> impl Iterator<Item = &Tracked> {
         let private = self
             .private_streams
             .iter()
@@ -116,11 +118,12 @@ impl Store {
         for topic in std::mem::take(&mut self.catalog.mirror_news) {
             let stream = self.catalog.name_of(topic).clone();
             let from =
-                self.catalog.mirrors.get(&topic).map(|mirror| match mirror.next.is_empty() {
+                self.catalog.mirrors.get(&topic).map(|mirror| match mirror.next.0.is_empty() {
                     true => TailFrom::Time(mirror.since_ms),
                     false => TailFrom::Records(
                         mirror
                             .next
+                            .0
                             .iter()
                             .map(|(&partition, &offset)| Origin { partition, offset })
                             .collect(),
@@ -174,6 +177,7 @@ impl Store {
             _ if self.broker.config.mirroring.is_none() => return Some(command),
             Command::Watch { topics, .. } => (topics.clone(), true),
             Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
+            Command::Write(Write::Adopt(adoption), _) => (adoption.charter.topics.clone(), true),
             Command::Unwatch { topics, .. }
             | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
                 (topics.clone(), false)
@@ -231,10 +235,7 @@ impl Store {
     /// Appends what a tail has brought. It is never refused: while it cannot be stored, the tail waits.
     pub(super) fn append_mirrored(
         &mut self,
-        stream: &Name,
-        events: &[Draft],
-        next: &[Origin],
-        skips: bool,
+        Haul { stream, events, next, skips, before, lag }: &Haul,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let Some(topic) = self
@@ -255,7 +256,7 @@ impl Store {
             return Err(Setback::AwaitUpkeep);
         }
         let mut record = self.catalog.mirror_record(topic);
-        record.whole_after.take_if(|_| skips && record.next.is_empty());
+        record.whole_after.take_if(|_| *skips && record.next.is_empty());
         record.next = next
             .iter()
             .map(|&Origin { partition, offset }| record::Next { partition, offset })
@@ -268,6 +269,11 @@ impl Store {
             }
         })?;
 
+        if let Some(before) = before {
+            self.begin_courses(topic, before);
+            let (place, whole_from) = (self.head_of(&stream.clone().into()), self.log.whole_from());
+            self.catalog.mirror(topic).waypoints.note(place, before, cx.now.steady, whole_from);
+        }
         let stored: Vec<_> =
             events.iter().map(|event| self.append(topic, event, None, true, cx)).collect();
         self.log
@@ -275,7 +281,7 @@ impl Store {
             .expect("the batch reserved room for it");
         let mirror = self.catalog.mirror(topic);
         mirror.stored_at.get_or_insert(self.log.tail().position);
-        mirror.is_surveyed = true;
+        (mirror.is_surveyed, mirror.lag) = (true, *lag);
         self.catalog.apply_mirrored(&record);
         self.announce(topic, stored.iter(), cx);
         cx.stats.published.add(if stream.is_private() { 0 } else { stored.len() });
@@ -317,18 +323,16 @@ impl Store {
         let Some((since_ms, next)) = start else {
             return self.subscribe(wanted, applicant, records, cx);
         };
+        self.check_room_for_private_mirrors(1)?;
+        let (stream, record) = private_mirror(topic, since_ms, next, cx);
+        records.push(record);
+        self.subscribe(&through(stream.into(), Some(Start::Earliest)), applicant, records, cx)
+    }
+
+    pub(super) fn check_room_for_private_mirrors(&self, more: usize) -> Result<(), Refusal> {
         let what =
             "subscriptions in one log that start further back than it holds a backend's topic";
-        check_limit(self.catalog.private_streams.len() + 1, PRIVATE_PER_LOG_MAX, what)?;
-        let stream = topic.private(cx.rng.next_u64());
-        let topic = stream.key().to_string();
-        records.push(Record::Mirrored(record::Mirrored {
-            topic,
-            since_ms,
-            whole_after: None,
-            next,
-        }));
-        self.subscribe(&through(stream.into(), Some(Start::Earliest)), applicant, records, cx)
+        check_limit(self.catalog.private_streams.len() + more, PRIVATE_PER_LOG_MAX, what)
     }
 
     /// Where a private mirror starts, if the shared one will not do.
@@ -345,13 +349,28 @@ impl Store {
             None | Some(Start::Latest) => Ok(None),
             Some(Start::Earliest) => Ok((!is_whole).then_some((0, Vec::new()))),
             Some(Start::Time(unix_ms)) => Ok(Some((unix_ms, Vec::new()))),
-            Some(Start::Offset(offset)) if is_known && shared.next.len() <= 1 => {
-                let partition = shared.next.keys().next().copied().unwrap_or(0);
+            Some(Start::Offset(offset)) if is_known && shared.next.0.len() <= 1 => {
+                let partition = shared.next.0.keys().next().copied().unwrap_or(0);
                 Ok(Some((0, vec![record::Next { partition, offset: offset.0 }])))
             }
-            Some(Start::Offset(_)) => Err(Refusal::parameter(
-                "start may be an offset only on a topic that is known to have one partition",
-            )),
+            Some(Start::Offset(_)) => Err(offset_needs_one_partition()),
         }
     }
+}
+
+pub(super) fn offset_needs_one_partition() -> Refusal {
+    Refusal::parameter("start may be an offset only on a topic that is known to have one partition")
+}
+
+/// The name of a new private mirror, and the record that begins it.
+pub(super) fn private_mirror(
+    topic: &Name,
+    since_ms: u64,
+    next: Vec<record::Next>,
+    cx: &mut Context,
+) -> (Name, Record) {
+    let stream = topic.private(cx.rng.next_u64());
+    let record =
+        record::Mirrored { topic: stream.key().to_string(), since_ms, whole_after: None, next };
+    (stream, Record::Mirrored(record))
 }

@@ -3,10 +3,12 @@
 //! This file decides *when*: a write waits here for room, and its answer for the sync. The files
 //! beside it decide *what*.
 
+mod adoption;
 mod buckets;
 mod catalog;
 mod checkpoint;
 mod consume;
+mod custody;
 mod dedup;
 mod dispatch;
 mod doze;
@@ -24,6 +26,7 @@ mod rights;
 mod subscribe;
 mod upkeep;
 mod watch;
+mod waypoints;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -35,6 +38,7 @@ use millrace_wal::{
 use slab::Slab;
 
 use self::catalog::{Catalog, TopicId};
+use self::custody::Custody;
 use self::dedup::Dedup;
 pub(crate) use self::letters::LetterScan;
 pub(crate) use self::listings::Tour;
@@ -71,6 +75,7 @@ pub struct Store {
     follows: Slab<Paging>,
     timers: BTreeSet<(Millis, GroupId)>,
     upkeep: Upkeep,
+    custody: Custody,
     parser: Parser,
 }
 
@@ -145,6 +150,7 @@ impl Store {
             follows: Slab::new(),
             timers: BTreeSet::new(),
             upkeep: Upkeep::default(),
+            custody: Custody::default(),
             parser: Parser::default(),
         })
     }
@@ -170,6 +176,12 @@ impl Store {
             Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
             Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
             Command::List(tour, to) => self.list(tour, to, cx),
+            Command::Duty(duty, to) => self.perform(*duty, to, cx),
+            Command::Ack(.., to) | Command::Nack { to, .. }
+                if !self.takes_settling_from(to, cx) =>
+            {
+                cx.answer(to, Err(custody::no_mandate()));
+            }
             Command::Ack(mut ids, caller, to) => {
                 ids.retain(|id| self.may_settle(id, &caller, to, cx));
                 let count = self.ack(&ids, cx);
@@ -186,7 +198,7 @@ impl Store {
                 self.detach(&client, consumer, hung_up, cx)
             }
             Command::Watch { topics, watcher, feed, after } => {
-                self.watch(&topics, watcher, feed, after, cx)
+                self.watch(&topics, watcher, feed, after.as_deref(), cx)
             }
             Command::Unwatch { topics, watcher } => self.watchers.remove(&topics, watcher),
             Command::Consumed(shard, events) => self.watchers.credit(shard, events),
@@ -205,6 +217,10 @@ impl Store {
                 return self.relay(topic, events, to, cx);
             }
             Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
+            Write::Adopt(ref adoption) => self.adopt(adoption, cx),
+            Write::Subscribe(ref wanted, ref applicant) if self.is_in_cluster() => {
+                self.subscribe_in_cluster(wanted, applicant, cx)
+            }
             Write::Subscribe(ref wanted, ref applicant) => {
                 match wanted.topics.single().filter(|it| self.is_mirrored(it)) {
                     Some(topic) => self.subscribe_to_backend(topic, wanted, applicant, cx),
@@ -221,15 +237,14 @@ impl Store {
             Write::Follow(ref topic) => {
                 self.follow_backend(topic, cx).map(|_| Answer::Count(1)).map_err(Setback::from)
             }
-            Write::Mirror { ref stream, ref events, ref next, skips } => {
-                self.append_mirrored(stream, events, next, skips, cx)
-            }
+            Write::Mirror(ref haul) => self.append_mirrored(haul, cx),
             Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
         };
         let awaits_sync = match write {
             Write::Publish { .. } => self.publishes_await_sync(),
-            Write::Mirror { .. } => self.broker.config.mirroring == Some(Mirroring::ByAck),
-            _ => true,
+            Write::Mirror(_) => self.broker.config.mirroring == Some(Mirroring::ByAck),
+            Write::DeleteTopic(_) => true,
+            _ => !self.is_in_cluster(),
         };
         match result {
             Ok(answer) if awaits_sync => self.after_sync(AfterSync::Answer(to, answer), cx),

@@ -289,7 +289,9 @@ impl Store {
                 leg.at.mark.epoch = epoch;
             }
         }
-        let (shard, page) = (watcher.shard, Page { request, log: self.id, found, doubt });
+        let is_at_head = matches!(found, Ok((_, Reach::Head)));
+        let head = is_at_head.then(|| self.head_bearings(&interest.topics)).flatten();
+        let (shard, page) = (watcher.shard, Page { request, log: self.id, found, doubt, head });
         cx.notify(shard, Notice::Page(Box::new(page)));
     }
 }

@@ -47,6 +47,9 @@ impl Recovery {
         let Self { mut catalog, mut cache, progress } = self;
         cache.finish_replay(start);
         progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
+        if catalog.broker.config.home.is_some() {
+            catalog.disown();
+        }
         // A checkpoint can hold a private mirror whose group was gone before it came to that.
         catalog.private_streams.clone().into_iter().for_each(|topic| catalog.review_mirror(topic));
         for topic in catalog.topics.values_mut() {

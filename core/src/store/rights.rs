@@ -18,7 +18,7 @@ pub(super) fn viewed(group: GroupId, view: Option<&View>) -> Record {
     Record::Viewed(Viewed { group: group.0, rules: view.map(View::to_record).unwrap_or_default() })
 }
 
-fn owned(client: &Name, user: &Name) -> Record {
+pub(super) fn owned(client: &Name, user: &Name) -> Record {
     Record::Owned(Owned { client: client.key().to_string(), user: user.key().to_string() })
 }
 

@@ -122,7 +122,7 @@ impl Store {
 
         let id = GroupId(cx.rng.next_u64());
         let (first, not_before_ms) = self.beginning(topic, wanted.start);
-        records.push(Record::Group(definition(id.0, first, not_before_ms, wanted)));
+        records.push(Record::Group(definition(id.0, (first, not_before_ms), wanted.terms())));
         records.extend(wanted.filter.as_ref().map(|filter| filtered(id, Some(filter))));
         records.extend(applicant.view.as_ref().map(|view| viewed(id, Some(view))));
         records.push(self.starting(id, topic, wanted.start)?);
@@ -205,7 +205,7 @@ impl Store {
         }
         let record::Group { id, first, not_before_ms, .. } = group.definition;
         let refiltered = is_refiltered.then(|| filtered(group.id(), wanted.filter.as_ref()));
-        Ok([Record::Group(definition(id, first, not_before_ms, wanted))]
+        Ok([Record::Group(definition(id, (first, not_before_ms), wanted.terms()))]
             .into_iter()
             .chain(refiltered)
             .chain(viewed)
@@ -220,7 +220,8 @@ impl Store {
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         self.catalog.check_owner(client, caller)?;
-        let mirrored = topics.and_then(Topics::single).filter(|topic| self.is_mirrored(topic));
+        let mirrored =
+            topics.and_then(Topics::single).filter(|_| self.broker.config.mirroring.is_some());
         let stream = mirrored.and_then(|topic| self.catalog.stream_of(client, topic));
         let groups: Vec<_> = match (stream.as_ref().or(topics), self.catalog.clients.get(client)) {
             (Some(topics), _) => {
@@ -274,7 +275,7 @@ impl Store {
         floors.chain([Record::Disbanded(Disbanded { group: id.0 })]).collect()
     }
 
-    /// Appends records as one batch, and then makes them true.
+    /// Appends records as one batch, and then makes them true. In a cluster, the meta store keeps them instead.
     pub(super) fn commit(
         &mut self,
         mut records: Vec<Record>,
@@ -284,17 +285,22 @@ impl Store {
         // a topic only offers its next subscriber more.
         let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
         records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
-        if !records.is_empty() {
+        if !records.is_empty() && !self.is_in_cluster() {
             self.log.append_records(&records)?;
         }
+        self.enact(records, cx);
+        Ok(())
+    }
+
+    pub(super) fn enact(&mut self, records: Vec<Record>, cx: &mut Context) {
         for record in records {
+            self.note_amendment(&record);
             if let Record::Disbanded(Disbanded { group }) = record {
                 self.catalog.family(GroupId(group)).into_iter().for_each(|id| self.forget(id, cx));
             }
             self.catalog.apply(record);
         }
         self.announce_presence(cx);
-        Ok(())
     }
 
     /// Lets go of what the store has in hand for a group that is about to be disbanded.
@@ -347,7 +353,17 @@ pub(super) fn filtered(group: GroupId, filter: Option<&Filter>) -> Record {
     })
 }
 
-fn definition(id: u64, first: u64, not_before_ms: u64, wanted: &Subscription) -> record::Group {
+impl Subscription {
+    fn terms(&self) -> (&Name, Mode, &str, Options) {
+        (self.topics.name(), self.mode, &self.group, self.options)
+    }
+}
+
+pub(super) fn definition(
+    id: u64,
+    (first, not_before_ms): (u64, u64),
+    (topic, mode, name, options): (&Name, Mode, &str, Options),
+) -> record::Group {
     let Options {
         exclusive,
         drop_oldest,
@@ -356,12 +372,12 @@ fn definition(id: u64, first: u64, not_before_ms: u64, wanted: &Subscription) ->
         attempts_max,
         inflight_max,
         backlog_bytes_max,
-    } = wanted.options;
+    } = options;
     record::Group {
         id,
-        topic: wanted.topics.name().key().to_string(),
-        name: wanted.group.clone(),
-        mode: wanted.mode as u8,
+        topic: topic.key().to_string(),
+        name: name.to_owned(),
+        mode: mode as u8,
         exclusive,
         drop_oldest,
         first,

@@ -41,6 +41,7 @@ impl Store {
         let now = cx.now.steady;
         self.announce_presence(cx);
         self.announce_mirrors(cx);
+        self.resume_under_mandate(cx);
         let is_due = now >= self.upkeep.next_at;
         if is_due || self.upkeep.is_closing {
             self.upkeep.next_at = Millis(now.0 + INTERVAL_MS);

@@ -7,7 +7,7 @@ use millrace_wal::{Mark, StoredEvent};
 use super::Store;
 use crate::cursor::Place;
 use crate::edge::FeedId;
-use crate::message::{Context, Notice, Watcher};
+use crate::message::{Context, Notice, Outset, Resumption, Watcher};
 use crate::topics::Followers;
 use crate::{LogId, Name, Resync, ShardId, Topics};
 
@@ -76,13 +76,18 @@ impl Store {
         topics: &Topics,
         watcher: Watcher,
         feed: FeedId,
-        after: Option<Place>,
+        after: Option<&Resumption>,
         cx: &mut Context,
     ) {
         let head = self.head_of(topics);
         let topic = topics.single().and_then(|topic| self.catalog.topics.get_index_of(topic));
         let deleted_through = topic.map(|id| self.catalog.deleted_through(id)).unwrap_or_default();
-        let place = match after {
+        // The start of an empty log is a place in every log, and so says nothing beside bearings.
+        let is_telling = |after: &Resumption, place: &Place| {
+            after.bearings.is_none() || place.mark != Mark::default()
+        };
+        let place = match after.and_then(|after| after.place.filter(|it| is_telling(after, it))) {
+            None if after.is_some() => Err(Resync::OtherHistory),
             None => Ok(head),
             Some(place) if !self.log.contains(place.mark) || place.offset > head.offset => {
                 Err(Resync::OtherHistory)
@@ -96,8 +101,14 @@ impl Store {
             Some(place) if place.offset < deleted_through => Err(Resync::Retention),
             Some(place) => Ok(place),
         };
+        let bearings = after
+            .and_then(|after| after.bearings.as_ref())
+            .filter(|_| place == Err(Resync::OtherHistory));
+        let place = bearings.map_or(place, |bearings| self.place_before(topics, bearings, cx));
+        let outset =
+            Outset { place, is_early: bearings.is_some(), head: self.head_bearings(topics) };
         self.watchers.add(topics, watcher);
-        cx.notify(watcher.shard, Notice::Watching { feed, log: self.id, place });
+        cx.notify(watcher.shard, Notice::Watching { feed, log: self.id, outset: Box::new(outset) });
     }
 
     pub(super) fn head_of(&self, topics: &Topics) -> Place {

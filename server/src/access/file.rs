@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use millrace_core::{Name, Pattern, Quota, Rule, Topics, Verb};
 use ring::hmac;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use toml::{Spanned, Table, Value};
 
 use super::jwt::Jwt;
@@ -36,6 +37,13 @@ struct File {
     signature: Option<Spanned<Table>>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Shared {
+    #[serde(default, alias = "Rule", alias = "RULE")]
+    rule: Vec<Spanned<Table>>,
+}
+
 /// The keys of one table, in any letter case, that have not been asked for.
 struct Entry<'a> {
     fields: BTreeMap<String, Value>,
@@ -48,19 +56,22 @@ struct Reader<'a> {
     references: &'a References,
 }
 
-pub(crate) fn load(path: &Path, references: &References, has_backend: bool) -> Result<Policy> {
+/// `shared` has further rules, or is empty.
+pub(crate) fn load(
+    path: &Path,
+    shared: &str,
+    references: &References,
+    has_backend: bool,
+) -> Result<Policy> {
     let text = read_text(path).context("millrace.access.file")?;
     let reader = Reader { path, text: &text, references };
-    let file: File = toml::from_str(&text).map_err(|error| {
-        // What follows these words quotes the value.
-        let problem = error.message().split("invalid type").next().filter(|it| !it.is_empty());
-        anyhow!(
-            "{}: {}",
-            reader.place(error.span().unwrap_or_default()),
-            problem.unwrap_or("a table is expected")
-        )
-    })?;
-    ensure!(file.rule.len() <= RULES_MAX, "{} may have {RULES_MAX} rules", path.display());
+    let shared = Reader { path: Path::new("the shared rules"), text: shared, references };
+    let (file, Shared { rule: shared_rules }): (File, _) = (reader.parse()?, shared.parse()?);
+    ensure!(
+        file.rule.len() + shared_rules.len() <= RULES_MAX,
+        "{} may have {RULES_MAX} rules",
+        path.display()
+    );
 
     let mut policy = Policy {
         users: Vec::new(),
@@ -80,9 +91,11 @@ pub(crate) fn load(path: &Path, references: &References, has_backend: bool) -> R
         reader.read(table, |entry| add_user(&mut policy, entry))?;
     }
     let mut rules: HashMap<_, Vec<Rule>> = HashMap::default();
-    for table in file.rule {
-        let (audience, more) = reader.read(table, rule)?;
-        rules.entry(audience).or_default().extend(more);
+    for (reader, tables) in [(&reader, file.rule), (&shared, shared_rules)] {
+        for table in tables {
+            let (audience, more) = reader.read(table, rule)?;
+            rules.entry(audience).or_default().extend(more);
+        }
     }
     if has_backend {
         let fences = policy.quotas.keys().flat_map(|tenant| fences(tenant));
@@ -96,6 +109,18 @@ pub(crate) fn load(path: &Path, references: &References, has_backend: bool) -> R
 }
 
 impl Reader<'_> {
+    fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(self.text).map_err(|error| {
+            // What follows these words quotes the value.
+            let problem = error.message().split("invalid type").next().filter(|it| !it.is_empty());
+            anyhow!(
+                "{}: {}",
+                self.place(error.span().unwrap_or_default()),
+                problem.unwrap_or("a table is expected")
+            )
+        })
+    }
+
     fn place(&self, span: Range<usize>) -> String {
         let line = self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
         format!("{}:{line}", self.path.display())

@@ -21,7 +21,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Policy, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let references = References::new([("TOKEN".to_owned(), "hush".to_owned())].into());
-    load(file.path(), &references, false).map_err(|error| format!("{error:#}"))
+    load(file.path(), "", &references, false).map_err(|error| format!("{error:#}"))
 }
 
 #[test]

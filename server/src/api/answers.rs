@@ -166,10 +166,9 @@ fn write_members(out: &mut Vec<u8>, site: &Site, shape: &Shape, answer: &Answer)
             }
         }
         (_, Answer::Subscribed(id)) => {
-            let url = site.settings.advertised_url();
-            write!(out, r#","subscriptionId":"{id}","instanceUrl":"#)
-                .map(|()| write_string(out, &url.unwrap_or_default()))
+            write_subscribed(out, id, &site.settings.advertised_url().unwrap_or_default())
         }
+        (_, Answer::SubscribedAt(id, url)) => write_subscribed(out, id, url),
         (Shape::Unsubscribe, Answer::Count(count)) => write!(out, r#","removed":{}"#, *count > 0),
         (Shape::Reject { client }, Answer::Count(count)) => {
             out.extend_from_slice(br#","clientId":"#);
@@ -186,6 +185,10 @@ fn write_members(out: &mut Vec<u8>, site: &Site, shape: &Shape, answer: &Answer)
         _ => Ok(()),
     };
     written.expect("writing to a vector cannot fail");
+}
+
+fn write_subscribed(out: &mut Vec<u8>, id: &uuid::Uuid, url: &str) -> std::io::Result<()> {
+    write!(out, r#","subscriptionId":"{id}","instanceUrl":"#).map(|()| write_string(out, url))
 }
 
 fn write_receipt(out: &mut Vec<u8>, shape: &Shape, receipt: &Receipt) -> std::io::Result<()> {

@@ -75,6 +75,7 @@ impl From<Refusal> for Failure {
             Code::StorageDamaged => (500, "storage_damaged"),
             Code::BackendUnavailable => (503, "backend_unavailable"),
             Code::BackendDenied => (503, "backend_denied"),
+            Code::ClusterUnavailable => (503, "cluster_unavailable"),
             Code::Draining => (503, "draining"),
             Code::DiskFull => (507, "disk_full"),
             Code::RetentionFull => (507, "retention_full"),

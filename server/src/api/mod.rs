@@ -47,6 +47,7 @@ pub(crate) struct Site {
     pub(crate) passwords: Passwords,
     pub(crate) audit: Audit,
     pub(crate) otlp: Option<Outbox>,
+    pub(crate) cluster: Option<Arc<millrace_bridges::cluster::Status>>,
 }
 
 impl Site {

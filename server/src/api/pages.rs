@@ -11,7 +11,7 @@ macro_rules! folder {
     };
 }
 
-pub(super) const CONSOLE: Folder = folder!("server/console": "index.html", "console.css", "console.js", "api.js", "charts.js", "overview.js", "tables.js", "tools.js", "icon.svg");
+pub(super) const CONSOLE: Folder = folder!("server/console": "index.html", "console.css", "console.js", "api.js", "charts.js", "cluster.js", "overview.js", "tables.js", "tools.js", "icon.svg");
 pub(super) const BOARD: Folder =
     folder!("examples/price-board": "index.html", "board.css", "board.js");
 pub(super) const CLIENT: Folder = folder!("clients/js": "millrace.js");

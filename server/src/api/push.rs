@@ -1,10 +1,12 @@
 //! What the broker sends unasked: events, deliveries and notices, in each wire format.
 
+use std::cell::RefCell;
 use std::io::Write;
 
 use millrace_core::{Delivery, FeedNotice, Kind, Name, Offset, Origin, Resync, Run, StoredEvent};
 use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
+use millrace_wal::ArchivedEvent;
 
 use super::{Failure, write_all, write_string};
 
@@ -34,6 +36,15 @@ const GONE: u16 = 4410;
 
 const DOCUMENT_START: &str = r#"{"events":["#;
 
+/// In a cluster a cursor has any length, and a delivery must not allocate.
+fn with_cursor(run: Run<'_>, event: &StoredEvent, write: impl FnOnce(&str)) {
+    thread_local!(static TEXT: RefCell<String> = const { RefCell::new(String::new()) });
+    TEXT.with_borrow_mut(|text| {
+        run.write_cursor(event, text);
+        write(text);
+    });
+}
+
 fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8>)) {
     if is_chunked { chunked::write(out, fill) } else { fill(out) }
 }
@@ -46,8 +57,13 @@ impl Format {
         match self {
             Self::Sse { chunked } => write_body(out, chunked, |out| {
                 for event in events {
-                    let id = (!run.is_under_pattern).then(|| run.cursor(event).encode());
-                    sse::event(out, None, id.as_deref(), |out| json(event, out));
+                    let mut write =
+                        |id: Option<&str>| sse::event(out, None, id, |out| json(event, out));
+                    if run.is_under_pattern {
+                        write(None)
+                    } else {
+                        with_cursor(run, event, |id| write(Some(id)))
+                    }
                 }
             }),
             Self::WebSocket => {
@@ -185,7 +201,7 @@ impl Format {
 }
 
 /// An event that came from a backend goes by the backend's offset, and not by its own.
-fn write_offset(out: &mut Vec<u8>, event: &StoredEvent, own: Offset) {
+fn write_offset(out: &mut Vec<u8>, event: &ArchivedEvent<'_>, own: Offset) {
     match Origin::of(event) {
         Some(origin) => write_origin(out, origin),
         None => write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(own.0)]),
@@ -217,8 +233,9 @@ fn write_event_message(out: &mut Vec<u8>, feed: i64, run: Run<'_>, event: &Store
         Some(Kind::Recovered) => r#"","kind":"recovered"#,
         None => "",
     };
-    let cursor = run.cursor(event).encode();
-    write_all(out, &[r#","cursor":""#, &cursor, kind, r#"","event":"#, event.json(), "}"]);
+    with_cursor(run, event, |cursor| {
+        write_all(out, &[r#","cursor":""#, cursor, kind, r#"","event":"#, event.json(), "}"])
+    });
 }
 
 pub(super) fn write_delivery_members(out: &mut Vec<u8>, delivery: &Delivery) {

@@ -9,7 +9,7 @@ use super::Finding;
 const SYNCS: usize = 200;
 const TIME_MAX: Duration = Duration::from_secs(2);
 /// A commit of 64 small events.
-const COMMIT: [u8; 24 << 10] = [1; _];
+static COMMIT: [u8; 24 << 10] = [1; _];
 /// No device answers this soon.
 const TOO_QUICK: Duration = Duration::from_micros(10);
 const SLOW: Duration = Duration::from_millis(2);

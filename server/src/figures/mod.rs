@@ -76,7 +76,6 @@ pub(crate) struct Figures {
     pub(crate) syncs: Arc<[Histogram]>,
     /// Counted by the accepting thread.
     pub(crate) connections_refused: Metric,
-    /// Counted by the main thread.
     pub(crate) reloads_failed: Metric,
     pub(crate) backend: Arc<Status>,
     dropped_lines: DroppedLines,

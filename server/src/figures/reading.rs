@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use millrace_bridges::cluster;
 use millrace_bridges::telemetry::{Attributes, Metric, Outbox, Samples};
 use millrace_core::Stats;
 use millrace_storage_adapters as adapters;
@@ -20,6 +21,11 @@ pub(crate) fn read(site: &Site) -> Vec<Metric> {
     let backend = adapters::Stats::TABLE.iter().filter(|_| site.settings.backend().is_some());
     let backend =
         backend.map(|&(name, kind, help, of)| (name, kind, help, of(&figures.backend.stats).get()));
+    let cluster = site.cluster.iter().flat_map(|status| {
+        cluster::Stats::TABLE
+            .iter()
+            .map(|&(name, kind, help, of)| (name, kind, help, of(&status.stats).get()))
+    });
     #[rustfmt::skip]
     let whole = [
         ("millrace_topics", "gauge", "Topics.", broker.topics() as u64),
@@ -31,10 +37,12 @@ pub(crate) fn read(site: &Site) -> Vec<Metric> {
         ("millrace_audit_lines_dropped_total", "counter", "Audit lines dropped because their file was too slow.", site.audit.dropped_lines()),
         ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", site.otlp.as_ref().map_or(0, Outbox::dropped)),
     ];
-    let plain = core.chain(traffic).chain(backend).chain(whole).map(|(name, kind, help, value)| {
-        let samples = if kind == "counter" { Samples::Counter } else { Samples::Gauge };
-        (name, help, samples(vec![(Vec::new(), value as f64)]))
-    });
+    let plain = core.chain(traffic).chain(backend).chain(cluster).chain(whole).map(
+        |(name, kind, help, value)| {
+            let samples = if kind == "counter" { Samples::Counter } else { Samples::Gauge };
+            (name, help, samples(vec![(Vec::new(), value as f64)]))
+        },
+    );
 
     let shards = || figures.shards.iter().map(Arc::as_ref);
     let merged = |of: fn(&ShardFigures) -> &Histogram| Histogram::merge(shards().map(of));

@@ -1,10 +1,12 @@
-//! The threads of the shards and the adapter, as the main thread sees them.
+//! The threads of the shards, the adapter and the relay, as the main thread sees them.
 
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use millrace_bridges::cluster::Instance;
+use millrace_core::cluster::Relay;
 use millrace_core::{Placement, Shard, ShardId, Stats, Store};
 use millrace_io::{Driver, Mailbox, Shaping, Style};
 use millrace_storage_adapters::Adapter;
@@ -12,7 +14,8 @@ use millrace_storage_adapters::Adapter;
 use super::tuning;
 use crate::api::Site;
 use crate::backend::Connect;
-use crate::shard::{AdapterLoop, Mail, Milestone, ShardLoop, Wiring};
+use crate::cluster::Applicant;
+use crate::shard::{AdapterLoop, Mail, Milestone, RelayLoop, ShardLoop, Wiring};
 
 /// Each item is a whole turn's messages from one shard, a finished job or a new connection.
 const MAILBOX_ITEMS: usize = 4096;
@@ -21,7 +24,7 @@ const MAILBOX_ITEMS: usize = 4096;
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Fleet {
-    /// Those of the shards, and then that of the adapter.
+    /// Those of the shards, and then those of the adapter and the relay.
     pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
     milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
     reached: mpsc::Sender<anyhow::Result<Milestone>>,
@@ -29,6 +32,7 @@ pub(super) struct Fleet {
     placement: Arc<Placement>,
     driver: Driver,
     started: Instant,
+    instance: Option<Arc<Instance>>,
 }
 
 impl Fleet {
@@ -37,17 +41,17 @@ impl Fleet {
         site: &Arc<Site>,
         placement: Placement,
         mut stores: Vec<Store>,
-        backend: Option<Connect>,
+        (backend, cluster): (Option<Connect>, Option<Applicant>),
         helper_cores: &[Vec<usize>],
         adapter_cores: Vec<usize>,
         driver: Driver,
     ) -> anyhow::Result<Self> {
         let shards = site.figures.shards.len();
-        let threads = 0..shards + usize::from(backend.is_some());
+        let threads = 0..shards + usize::from(backend.is_some()) + usize::from(cluster.is_some());
         let mailboxes = threads.map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
         let (reached, milestones) = mpsc::channel();
         let (site, placement) = (Arc::clone(site), Arc::new(placement));
-        let fleet = Self {
+        let mut fleet = Self {
             mailboxes,
             milestones,
             reached,
@@ -55,6 +59,7 @@ impl Fleet {
             placement,
             driver,
             started: Instant::now(),
+            instance: None,
         };
         let settings = &fleet.site.settings;
         let style = Style { driver, spin: settings.spin, shaping: tuning::shaping(settings) };
@@ -64,7 +69,10 @@ impl Fleet {
             fleet.start_shard(id, own, helper_cores.clone(), style.clone())?;
         }
         if let Some((id, connect)) = fleet.placement.adapter().zip(backend) {
-            fleet.start_adapter(id, connect, adapter_cores)?;
+            fleet.start_adapter(id, connect, adapter_cores.clone())?;
+        }
+        if let Some((id, applicant)) = fleet.placement.relay().zip(cluster) {
+            fleet.instance = fleet.start_relay(id, applicant, adapter_cores)?;
         }
         fleet.await_all(Milestone::Started, Duration::MAX)?;
         Ok(fleet)
@@ -142,6 +150,38 @@ impl Fleet {
         })
     }
 
+    /// If its thread fails, that says why.
+    fn start_relay(
+        &self,
+        id: ShardId,
+        applicant: Applicant,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<Option<Arc<Instance>>> {
+        let (site, mailboxes, driver, started) =
+            (Arc::clone(&self.site), Arc::clone(&self.mailboxes), self.driver, self.started);
+        let wiring =
+            Wiring::new(id, &mailboxes, [].into_iter(), &site.figures.syncs, self.reached.clone())?;
+        let relay = Relay::new(Arc::clone(&self.placement), Arc::clone(&site.broker), seed()?);
+        let (joined, instance) = mpsc::channel();
+        self.spawn("relay".into(), move || {
+            // The cluster's threads are started from this one, and so inherit its cores.
+            millrace_io::pin_to_cores(&cores).with_context(|| {
+                format!("cannot run on cores {cores:?} of millrace.adapter.cores")
+            })?;
+            let (post, inputs) = mpsc::channel();
+            let instance = applicant.join(&site, post, wiring.ringer(), started);
+            joined.send(Arc::clone(&instance)).ok();
+            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            millrace_io::run(
+                style,
+                mailboxes[usize::from(id.0)].bell(),
+                &mut RelayLoop::new(relay, wiring, inputs, instance),
+            )
+            .with_context(|| format!("cannot start {driver} for the relay"))
+        })?;
+        Ok(instance.recv().ok())
+    }
+
     fn spawn(
         &self,
         name: String,
@@ -171,6 +211,7 @@ impl Fleet {
     /// Ends in the error of a thread that gave up, if one did.
     pub(super) fn stop(self) -> anyhow::Result<()> {
         let failure = self.milestones.try_iter().find_map(Result::err);
+        self.instance.iter().for_each(|instance| instance.leave());
         self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Drain));
         if !self.await_all(Milestone::Drained, STOP_PATIENCE)? {
             tracing::warn!("some requests were not answered in time");

@@ -22,6 +22,7 @@ use crate::access::Passwords;
 use crate::api::Site;
 use crate::audit::Audit;
 use crate::backend::Connect;
+use crate::cluster;
 use crate::figures::{self, Figures};
 use crate::guards::{Guards, InForce};
 use crate::logging;
@@ -32,9 +33,10 @@ pub(crate) struct Prepared {
     pub(crate) loaded: Loaded,
     pub(crate) guards: Guards,
     pub(crate) backend: Option<Connect>,
+    pub(crate) cluster: Option<cluster::Plan>,
 }
 
-pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Result<()> {
+pub(crate) fn run(Prepared { loaded, guards, backend, cluster }: Prepared) -> anyhow::Result<()> {
     let Loaded { settings, warnings, references, .. } = loaded;
     let (otlp, otlp_inbox) = telemetry::queue(&settings).unzip();
     let logging = logging::init(settings.log_level, settings.log_format, otlp.clone());
@@ -54,12 +56,18 @@ pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Res
         become_user(user)?;
     }
     let driver = choose_driver(settings.driver)?;
+    let (home, cluster_status) =
+        cluster.as_ref().map(|it| (it.home, Arc::clone(&it.status))).unzip();
     let storage::Opened { broker, stores, pins, directory: _locked } =
-        storage::open(&settings, shards.max(usable.len()), &cores.shards)?;
+        storage::open(&settings, shards.max(usable.len()), &cores.shards, home)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
+    let traffic_port = listeners[0].1.local_addr()?.port();
+    let cluster =
+        cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
     let placement = Placement::new(&stores, shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
+    let placement = home.into_iter().fold(placement, Placement::with_relay);
     let (audit, _audit_guard) = Audit::start(&settings)?;
     let site = Arc::new(Site {
         figures: Figures::new(
@@ -74,10 +82,18 @@ pub(crate) fn run(Prepared { loaded, guards, backend }: Prepared) -> anyhow::Res
         broker,
         audit,
         otlp,
+        cluster: cluster_status,
     });
     let _exporter = otlp_inbox.map(|inbox| telemetry::export(&site, inbox)).transpose()?;
-    let fleet =
-        Fleet::start(&site, placement, stores, backend, &helper_cores, cores.adapter, driver)?;
+    let fleet = Fleet::start(
+        &site,
+        placement,
+        stores,
+        (backend, cluster),
+        &helper_cores,
+        cores.adapter,
+        driver,
+    )?;
     let acceptor = accept::spawn(listeners, &site, &fleet.mailboxes, descriptors)?;
     figures::report_periodically(Arc::clone(&site))?;
     tracing::info!(shards, logs = site.broker.config.logs, topics = site.broker.topics(), "ready");
@@ -114,7 +130,9 @@ fn reload(site: &Site, references: &References) {
         return tracing::info!("SIGHUP: there is nothing to reload");
     }
     let failures = guards.reload(settings, references, broker);
-    figures.reloads_failed.add(failures.len().min(1));
+    if !failures.is_empty() {
+        figures.reloads_failed.count_shared();
+    }
     for error in &failures {
         tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what this file put in force stays");
     }

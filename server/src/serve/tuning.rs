@@ -43,14 +43,15 @@ pub(crate) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Co
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
         snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
         mirroring: settings.store().map(|kind| match kind {
-            BackendKind::Kafka | BackendKind::RocketMq => Mirroring::ByPosition,
-            BackendKind::RocketMq5 => Mirroring::ByAck,
+            BackendKind::RocketMq5 if !settings.is_in_cluster() => Mirroring::ByAck,
+            _ => Mirroring::ByPosition,
         }),
         forwarded: match settings.store() {
             // Dead letters are made here, and the backend is to have them too.
             Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
             None => settings.forward_topics.clone(),
         },
+        home: None,
     }
 }
 
@@ -73,5 +74,6 @@ pub(super) fn adapter(settings: &Settings) -> Tuning {
         retries_max: settings.adapter_gives_up.then_some(settings.adapter_retry_count),
         retry_interval_ms: millis(settings.adapter_retry_interval),
         followed: settings.backend_topics.clone(),
+        is_in_cluster: settings.is_in_cluster(),
     }
 }

@@ -1,11 +1,14 @@
 //! The broker's settings, from `-D`, the environment, a properties file and the defaults, in that
 //! order.
 //!
-//! `table` declares each key once; the struct, its parser and the report all come from there, and
+//! `table` and `cluster` declare each key once; the struct, its parser and the report all come from there, and
 //! tests hold the docs and the sample file to it. Nothing is ignored quietly: a key takes effect,
 //! gives a warning or stops the start.
 
 mod backend;
+mod choices;
+mod cluster;
+mod declare;
 mod error;
 mod key;
 mod references;
@@ -22,13 +25,14 @@ use std::path::Path;
 
 pub(crate) use self::syntax::parse_cores;
 pub(crate) use backend::KafkaClient;
+pub(crate) use choices::{BackendKind, Driver, LogFormat, Storage};
 pub(crate) use error::SettingsError;
 pub(crate) use references::References;
 use resolver::{Resolver, Row};
 pub(crate) use sources::Origin;
 use sources::Sources;
 pub(crate) use syntax::parse_size;
-pub(crate) use table::{BackendKind, Driver, LogFormat, Settings, Storage};
+pub(crate) use table::Settings;
 
 /// Checked settings, and what an operator should know about them.
 #[derive(Debug)]
@@ -54,6 +58,7 @@ pub(crate) fn load(
     let mut resolver = Resolver::new(Sources::read(config, defines, env)?, references)?;
     let settings = Settings::resolve(&mut resolver)?;
     settings.check_backend()?;
+    settings.check_cluster()?;
     resolver.finish(settings)
 }
 

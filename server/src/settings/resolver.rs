@@ -79,6 +79,16 @@ impl Resolver {
         };
         let in_vain = |row: &Row| format!("{} (from {}) {OTHER_STORAGE}", row.key.name, row.origin);
         let mut warnings: Vec<_> = self.rows.iter().filter(is_in_vain).map(in_vain).collect();
+        if !settings.is_in_cluster() {
+            let rows = self.rows.iter().skip_while(|row| row.key.name != super::cluster::FIRST_KEY);
+            let rows = rows.filter(|Row { shown, key, .. }| {
+                !shown.eq_ignore_ascii_case(key.default)
+                    && !unsupported::same_duration(shown, key.default)
+            });
+            warnings.extend(rows.map(|row| {
+                format!("{} (from {}) applies only in a cluster", row.key.name, row.origin)
+            }));
+        }
         if settings.adapter_tls_skip_verify {
             warnings.push(
                 "millrace.adapter.tls.skip.verify is on: anyone can pose as the backend".into(),

@@ -12,6 +12,7 @@ use bytesize::ByteSize;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use ipnet::IpNet;
+use millrace_bridges::cluster::LagLimit;
 use millrace_core::{Name, Topics};
 
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
@@ -129,6 +130,24 @@ pub(super) fn url() -> Syntax<Uri> {
         (matches!(url.scheme_str()?, "http" | "https")
             && authority(url.authority()?.as_str()).is_some())
         .then_some(url)
+    })
+}
+
+pub(super) fn urls() -> Syntax<Vec<String>> {
+    Syntax::new("host:port pairs or URLs, with commas", |text| {
+        items(&text.replace(';', ","))
+            .map(|item| url().parse(item).map(|_| item.to_owned()))
+            .collect()
+    })
+}
+
+pub(super) fn name() -> Syntax<Name> {
+    Syntax::new("up to 249 bytes of text", |text| Name::new("", text).ok())
+}
+
+pub(super) fn lag_limit() -> Syntax<LagLimit> {
+    Syntax::new(r#"a number of events, or JSON such as {"group":{"topic":100}}"#, |text| {
+        text.parse().ok()
     })
 }
 

@@ -1,6 +1,5 @@
 //! Every setting, declared once: its meaning, field, key and syntax.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,9 +10,12 @@ use millrace_core::{Name, Topics};
 use millrace_storage_adapters::record::Format as RecordFormat;
 use tracing::level_filters::LevelFilter;
 
-use super::SettingsError;
+use super::choices::{
+    BackendKind, Driver, LogFormat, Storage, java_log_level, redeliveries_to_attempts,
+};
+use super::cluster::Cluster;
+use super::declare::settings;
 use super::key::key;
-use super::resolver::Resolver;
 use super::syntax::{
     CPUS_MAX, audit_flag, blocks, cpu_list, duration, flag, headers, host_and_port, ip_address,
     names, namespace, number, one_of, origins, path, path_prefix, pins, rate, servers, size, text,
@@ -24,40 +26,10 @@ use super::syntax::{
 const AGES: &str = "100y";
 const VAST: &str = "1PiB";
 
-/// Makes the struct, its parser, a `Debug` that keeps secrets, and the docs out of one list.
-macro_rules! settings {
-    ($(#[doc = $meaning:literal] $field:ident: $type:ty = $key:expr, $syntax:expr;)*) => {
-        /// The values that the broker runs with.
-        #[derive(Clone, PartialEq, Eq)]
-        pub(crate) struct Settings {
-            $(#[doc = $meaning] pub $field: $type,)*
-        }
-
-        impl Settings {
-            pub(super) fn resolve(resolver: &mut Resolver) -> Result<Self, SettingsError> {
-                Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* })
-            }
-
-            /// Each key, with its meaning and what it allows.
-            #[cfg(test)]
-            pub(super) fn reference() -> Vec<(super::key::Key, &'static str, String)> {
-                vec![$(($key, $meaning.trim(), $syntax.allowed),)*]
-            }
-        }
-
-        impl fmt::Debug for Settings {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let mut fields = f.debug_struct("Settings");
-                $(if !$key.secret {
-                    fields.field(stringify!($field), &self.$field);
-                })*
-                fields.finish_non_exhaustive()
-            }
-        }
-    };
-}
-
 settings! {
+    /// The values that the broker runs with.
+    struct Settings, with cluster: Cluster;
+
     /// The address of every listener.
     bind: IpAddr = key("millrace.bind").defaults_to("127.0.0.1"), ip_address();
 
@@ -526,64 +498,4 @@ settings! {
     log_format: LogFormat =
         key("millrace.log.format").defaults_to("text"),
         one_of(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
-}
-
-/// Where events are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Storage {
-    /// In a log on disk.
-    Wal,
-    /// In memory, until the broker stops.
-    Memory,
-    /// In a backend, which the log mirrors.
-    Backend(BackendKind),
-}
-
-/// A system that stores events, and how it is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum BackendKind {
-    /// Apache Kafka.
-    Kafka,
-    /// RocketMQ, by pulling.
-    RocketMq,
-    /// RocketMQ 5, by POP.
-    RocketMq5,
-}
-
-/// How shards do their I/O.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Driver {
-    /// io_uring where the kernel allows it, else epoll.
-    Auto,
-    /// io_uring, or no start.
-    Uring,
-    /// epoll.
-    Epoll,
-}
-
-/// The form of log lines.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LogFormat {
-    /// For people.
-    Text,
-    /// One JSON object per line.
-    Json,
-}
-
-/// Solace does not count the first delivery. 0 is unlimited on both sides.
-fn redeliveries_to_attempts(text: &str) -> Option<String> {
-    let redeliveries: u32 = text.parse().ok()?;
-    (redeliveries > 0).then(|| redeliveries.saturating_add(1).to_string())
-}
-
-/// The levels of `java.util.logging` and Log4j that have another name here.
-fn java_log_level(text: &str) -> Option<String> {
-    let level = match text.to_ascii_uppercase().as_str() {
-        "FATAL" | "SEVERE" => "error",
-        "WARNING" => "warn",
-        "CONFIG" | "FINE" => "debug",
-        "FINER" | "FINEST" | "ALL" => "trace",
-        _ => return None,
-    };
-    Some(level.to_owned())
 }

@@ -1,7 +1,7 @@
 //! Keys that are known but have no effect in this version.
 //!
 //! A key of a missing feature stops the start, because its author may be relying on it: nobody
-//! should believe that a broker is part of a cluster when it is alone. A key that was never meant for this broker
+//! should believe that a port is open when it is not. A key that was never meant for this broker
 //! only warns, so that existing files can be brought along.
 
 use self::Harmless::{Empty, Negative, Off, Only};
@@ -24,29 +24,6 @@ type Entry = (&'static str, &'static [&'static str], Harmless);
 #[rustfmt::skip]
 const MISSING_FEATURES: &[(&str, &[Entry])] = &[
     ("lite topics", &[("eventmesh.rocketmq5.lite.checkpoint.interval.ms", &[], Only("5000"))]),
-    ("clustering", &[
-        ("eventmesh.delivery.topology", &[], Only("LOCAL_STICKY_PULL")),
-        ("eventmesh.meta.type", &[], Empty),
-        ("eventmesh.meta.addr", &[], Empty),
-        ("eventmesh.instance.id", &[], Empty),
-        ("eventmesh.offset.meta", &[], Off),
-        ("millrace.etcd.user", &[], Empty),
-        ("millrace.etcd.password", &[], Empty),
-        ("millrace.etcd.tls.ca", &[], Empty),
-        ("millrace.etcd.tls.cert", &[], Empty),
-        ("millrace.etcd.tls.key", &[], Empty),
-        ("millrace.cluster.secret", &[], Empty),
-        ("millrace.cluster.keepalive.interval", &["keepAliveInterval"], Only("10s")),
-        ("millrace.cluster.leader.interval", &["leaderInterval"], Only("10s")),
-    ]),
-    ("scaling advice", &[
-        ("millrace.work.interval", &["work.interval"], Only("1m")),
-        ("millrace.work.averageMessageTimeEstimate", &["work.averageMessageTimeEstimate"], Only("20ms")),
-        ("millrace.work.maximumAppsPerInstance", &["work.maximumAppsPerInstance"], Only("50")),
-        ("millrace.work.maximumMessageLag", &["work.maximumMessageLag"], Empty),
-        ("millrace.work.excessMessageLagTopic", &["work.excessMessageLagTopic"], Empty),
-        ("millrace.work.instancesTopic", &["work.instancesTopic"], Empty),
-    ]),
     ("webhook delivery", &[("millrace.webhook.allow", &[], Empty)]),
     ("gRPC", &[("eventmesh.grpc.port", &[], Negative)]),
     ("A2A", &[
@@ -90,7 +67,7 @@ impl Harmless {
     }
 }
 
-fn same_duration(a: &str, b: &str) -> bool {
+pub(super) fn same_duration(a: &str, b: &str) -> bool {
     parse_duration(a).is_some_and(|a| parse_duration(b) == Some(a))
 }
 

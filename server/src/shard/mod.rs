@@ -12,6 +12,7 @@ mod connection;
 mod http;
 mod input;
 mod output;
+mod relay;
 mod session;
 mod sweep;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub(crate) use self::adapter::AdapterLoop;
 use self::connection::Connections;
 use self::input::Input;
 use self::output::{Encodings, Output};
+pub(crate) use self::relay::RelayLoop;
 use self::sweep::Sweep;
 pub(crate) use self::wiring::{Mail, Milestone, Wiring};
 use crate::api::{Format, Site};

@@ -60,6 +60,7 @@ fn site() -> Arc<Site> {
     let guards = Guards::load(&settings, &references, &mut Vec::new()).unwrap();
     let broker = Broker::new(Config { sync_interval_ms: Some(1000), ..core_config(&settings, 1) });
     Arc::new(Site {
+        cluster: None,
         figures: Figures::new([0].into_iter(), 1, DroppedLines::default()),
         guards: InForce::new(guards, &broker),
         passwords: Passwords::start().unwrap(),

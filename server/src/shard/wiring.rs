@@ -120,7 +120,7 @@ impl Wiring {
     }
 
     /// Lets any thread bring on this one's next turn.
-    pub(super) fn ringer(&self) -> impl Fn() + Send + Sync + use<> {
+    pub(crate) fn ringer(&self) -> impl Fn() + Send + Sync + use<> {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
         move || mailboxes[index].bell().ring()
     }
@@ -155,12 +155,14 @@ impl Wiring {
             self.has_waiting_jobs =
                 helpers.map(Helper::offer).filter(|all_taken| !all_taken).count() > 0;
         }
-        let mut all_taken = !self.has_waiting_jobs;
-        for (outbox, mailbox) in core
-            .outboxes()
-            .iter_mut()
-            .zip(&*self.mailboxes)
-            .filter(|(outbox, _)| !outbox.is_empty())
+        self.pass_messages(core.outboxes()) && !self.has_waiting_jobs
+    }
+
+    /// Returns false if a queue was full.
+    pub(super) fn pass_messages(&self, outboxes: &mut [Vec<Message>]) -> bool {
+        let mut all_taken = true;
+        for (outbox, mailbox) in
+            outboxes.iter_mut().zip(&*self.mailboxes).filter(|(outbox, _)| !outbox.is_empty())
         {
             if let Err(Mail::Messages(refused)) = mailbox.post(Mail::Messages(mem::take(outbox))) {
                 *outbox = refused;

@@ -42,6 +42,7 @@ fn access_line(request: &Request) -> Option<(&'static str, Value)> {
         Request::Seek { client, topics, .. } => {
             ("seek", json!({"clientId": client.as_str(), "topic": topics.name().as_str()}))
         }
+        Request::ShareRules(rules) => ("rules", json!({"bytes": rules.len()})),
         Request::DeleteTopic(topic) => ("delete", json!({"topic": topic.as_str()})),
         Request::ReplayLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),
         Request::Limit { topic, limit } => (

@@ -68,12 +68,10 @@ fn results_merge_only_if_they_are_of_one_load_at_one_time() {
         events: Some(50),
         ..options(&broker, Scenario::Topics)
     };
-    let start_at = Some(SystemTime::now() + Duration::from_secs(3));
-    let (first, second) = (sound(&Options { start_at, ..usual.clone() }), sound(&usual));
-    assert!(
-        first.began
-            >= start_at.unwrap().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64()
-    );
+    let start = SystemTime::now() + Duration::from_secs(3);
+    let (first, second) =
+        (sound(&Options { start_at: Some(start), ..usual.clone() }), sound(&usual));
+    assert!(first.began >= start.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64());
     let refusal =
         |other: &Report| Report::merge(vec![first.clone(), other.clone()]).unwrap_err().to_string();
     assert!(refusal(&second).contains("--start-at"));

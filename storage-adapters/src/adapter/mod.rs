@@ -32,6 +32,8 @@ pub struct Tuning {
     pub retry_interval_ms: u64,
     /// Topics to follow without waiting for their first use.
     pub followed: Vec<Topics>,
+    /// A reader must then find the same topics and places on every instance.
+    pub is_in_cluster: bool,
 }
 
 /// Each turn, the caller hands in the time, the backend's reports and the stores' messages, calls
@@ -130,9 +132,8 @@ impl Adapter {
                 }
                 Errand::Tail { stream, from } => self.tails.start(stream, from, link),
                 Errand::Untail { stream } => self.tails.end(&stream, link),
-                Errand::CatchUp { topics, deferred } => {
-                    self.tails.defer(&topics, deferred, link.now)
-                }
+                Errand::CatchUp { topics, deferred } => self.tails.defer(topics, deferred, link),
+                Errand::Follow(topics) => self.tails.follow(topics, link),
             }
         }
         core_due.min(self.writes.turn(link)).min(self.tails.turn(link))

@@ -63,6 +63,7 @@ struct Rig {
 }
 
 const TUNING: Tuning = Tuning {
+    is_in_cluster: false,
     batch_events: 3,
     batch_timeout_ms: 50,
     throttle_ms: 0,

@@ -236,7 +236,9 @@ impl Lane {
                     events.extend(drafts.into_iter().map(Outgoing::Published));
                 }
                 Item::Forward(delivery) => {
-                    events.push(Outgoing::Forwarded(delivery.event().clone()));
+                    events.push(Outgoing::Forwarded(
+                        delivery.stored().expect("it forwards its own logs").clone(),
+                    ));
                     flight.deliveries.push(delivery);
                 }
             }

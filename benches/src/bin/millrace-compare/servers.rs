@@ -181,7 +181,10 @@ impl Program {
         };
         let log = File::create(folder.join("log"))?;
         let mut command = Command::new("taskset");
-        command.args(["-c", &cores]).arg(&self.path).args(self.options(setup, arguments).split(' '));
+        command
+            .args(["-c", &cores])
+            .arg(&self.path)
+            .args(self.options(setup, arguments).split(' '));
         command.current_dir(folder).stdout(log.try_clone()?).stderr(log).process_group(0);
 
         let began = Instant::now();

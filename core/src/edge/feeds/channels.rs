@@ -15,6 +15,7 @@ use slab::Slab;
 
 use super::FeedId;
 use crate::cursor::Place;
+use crate::frontier::Bearings;
 use crate::message::{Command, Context, Interest, Watcher};
 use crate::selection::SelectionIndex;
 use crate::{Conn, LogId, Outlet, Topics};
@@ -63,6 +64,8 @@ struct Channel {
     events: VecDeque<StoredEvent>,
     /// The last event that they have.
     passed: Place,
+    /// In a cluster, the same in the backend, for the partitions that have had events.
+    bearings: Option<Box<Bearings>>,
 }
 
 struct Audience<Tag> {
@@ -78,7 +81,7 @@ pub(super) struct Reader<Tag> {
     pub(super) tag: Tag,
     /// Where it joined. Events up to there may still be on their way to the channel.
     pub(super) from: Place,
-    /// It has an interval: an event only wakes it, and it then fetches what it is due.
+    /// It has an interval, or is ahead of the log: an event only wakes it, and it then fetches what it is due.
     pub(super) is_paced: bool,
     /// Its feed wants to know when it was sent something.
     pub(super) is_timed: bool,
@@ -189,6 +192,10 @@ impl<Tag: Copy> Channels<Tag> {
         }
     }
 
+    pub(super) fn bearings_of(&self, id: AudienceId) -> Option<&Bearings> {
+        self.channels[&self.audiences[id.0 as usize].channel].bearings.as_deref()
+    }
+
     pub(super) fn on_tail(&mut self, log: LogId, tail: Mark) {
         self.tails.insert(log, tail);
     }
@@ -282,6 +289,10 @@ impl<Tag: Copy> Channels<Tag> {
             matches.clear();
 
             channel.passed = Place::after(&events[len - 1]);
+            if cx.placement.relay().is_some() {
+                let bearings = channel.bearings.get_or_insert_default();
+                events[..len].iter().for_each(|event| bearings.pass(event));
+            }
             channel.events.drain(..len);
             self.busy.extend((!channel.events.is_empty()).then_some(id));
             self.consume(log, len, cx);
@@ -293,7 +304,7 @@ impl<Tag: Copy> Channels<Tag> {
 impl Channel {
     fn new(log: LogId) -> Self {
         let (audiences, events, passed) = Default::default();
-        Self { log, audiences, everything: None, selective: None, events, passed }
+        Self { log, audiences, everything: None, selective: None, events, passed, bearings: None }
     }
 
     /// Lists an audience, or takes it off the lists.

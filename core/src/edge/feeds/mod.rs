@@ -10,6 +10,7 @@
 
 mod channels;
 mod laggards;
+mod portage;
 mod rights;
 mod timers;
 
@@ -22,10 +23,13 @@ use millrace_wal::{Mark, StoredEvent};
 pub(crate) use self::channels::ChannelId;
 use self::channels::{Aftermath, AudienceId, Channels, Reader};
 use self::laggards::Laggards;
+use self::portage::Portage;
 use self::timers::Timing;
 use crate::cursor::Place;
 use crate::feed::Doubt;
-use crate::message::{Command, Context, Interest, Leg, Page, PageRequest, Reach, ReturnTo, Stop};
+use crate::message::{
+    Command, Context, Interest, Leg, Outset, Page, PageRequest, Reach, Resumption, ReturnTo, Stop,
+};
 use crate::{
     Answer, Caller, Conn, FeedCursor, FeedNotice, FeedRequest, Kind, LogId, Millis, Outlet,
     Preface, Resync, Ticket,
@@ -59,6 +63,8 @@ struct Feed<Tag> {
     generation: u32,
     /// Absent unless it has an interval, a heartbeat or a pattern.
     timing: Option<Box<Timing>>,
+    /// Present in a cluster.
+    portage: Option<Box<Portage>>,
 }
 
 enum Phase {
@@ -123,8 +129,13 @@ impl<Tag: Copy> Feeds<Tag> {
         let (conflates, timing) =
             (request.conflates(), Timing::of(&request, logs.len(), cx.now.steady));
         let FeedRequest { topics, selection, preface, after, preface_only, .. } = request;
+        let relay = cx.placement.relay();
+        let bearings = relay.and_then(|_| after.as_ref()?.bearings(&topics));
+        let portage = relay.map(|_| Box::new(Portage::new(bearings.clone().unwrap_or_default())));
+        let bearings = bearings.map(Arc::new);
         let (places, then) = match after.map(|cursor| cursor.places(&topics, logs.len())) {
             Some(Ok(places)) => (places, Ok(Phase::Recovering)),
+            Some(Err(_)) if bearings.is_some() => (Vec::new(), Ok(Phase::Recovering)),
             Some(Err(reason)) => (Vec::new(), Err(reason)),
             None if preface == Preface::default() => (Vec::new(), Ok(Phase::Live)),
             None => (Vec::new(), Ok(Phase::Preface { preface, is_all: preface_only })),
@@ -133,10 +144,10 @@ impl<Tag: Copy> Feeds<Tag> {
         let track = |(index, log)| {
             let audience = self.channels.enrol(&mut interest, log);
             let (topics, watcher) = (interest.topics.clone(), self.channels.watcher(audience, cx));
-            cx.command(
-                log,
-                Command::Watch { topics, watcher, feed: id, after: places.get(index).copied() },
-            );
+            let (place, bearings) = (places.get(index).copied(), bearings.clone());
+            let after = (place.is_some() || bearings.is_some())
+                .then(|| Box::new(Resumption { place, bearings }));
+            cx.command(log, Command::Watch { topics, watcher, feed: id, after });
             Track { log, audience, state: State::Opening }
         };
         let tracks = logs.into_iter().enumerate().map(track).collect();
@@ -152,6 +163,7 @@ impl<Tag: Copy> Feeds<Tag> {
             tracks,
             generation: 0,
             timing,
+            portage,
         };
         self.feeds.insert(id, Box::new(feed));
         cx.stats.feeds.add(1);
@@ -171,17 +183,21 @@ impl<Tag: Copy> Feeds<Tag> {
         }
     }
 
-    /// `place` is the cursor's, or else the log's head.
     pub(super) fn on_watching(
         &mut self,
         (id, log): (FeedId, LogId),
-        place: Result<Place, Resync>,
+        Outset { place, is_early, head }: Outset,
         cx: &mut Context,
         out: &mut impl Outlet<Tag>,
     ) {
         let Some(feed) = self.feeds.get_mut(&id) else { return };
         if let (Phase::Opening(opening), Err(reason)) = (&mut feed.phase, place) {
             opening.then = Err(reason);
+        }
+        match (&mut feed.portage, head) {
+            (Some(portage), _) if is_early => portage.start_early(log),
+            (Some(portage), Some(head)) if !feed.is_resuming => portage.had.advance_to(&head),
+            _ => {}
         }
         self.park(id, log, place.unwrap_or_default(), true, cx, out);
     }
@@ -243,6 +259,7 @@ impl<Tag: Copy> Feeds<Tag> {
         out.notice(feed.conn, feed.tag, FeedNotice::Resync(reason));
         feed.halt(&mut self.channels, &mut self.laggards);
         feed.generation = feed.generation.wrapping_add(1);
+        feed.portage.iter_mut().for_each(|portage| **portage = Portage::new(Default::default()));
         feed.phase = Phase::Preface { preface: Preface::SNAPSHOT, is_all: false };
         for index in 0..feed.tracks.len() {
             feed.fall_behind(
@@ -256,7 +273,7 @@ impl<Tag: Copy> Feeds<Tag> {
     }
 
     pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl Outlet<Tag>) {
-        let Page { request, log, found, doubt } = page;
+        let Page { request, log, found, doubt, head } = page;
         let (id, leg, now) = (request.feed, request.leg, cx.now.steady);
         self.laggards.end_read(request.conn);
         let Some(feed) =
@@ -264,7 +281,7 @@ impl<Tag: Copy> Feeds<Tag> {
         else {
             return;
         };
-        let (events, reach) = match found {
+        let (mut events, reach) = match found {
             Ok(found) => found,
             Err(Stop::Resync(reason)) => return self.resync(id, reason, cx, out),
             Err(Stop::Refused(refusal)) => {
@@ -272,10 +289,17 @@ impl<Tag: Copy> Feeds<Tag> {
                 return self.close(id, cx);
             }
         };
+        feed.portage.iter().for_each(|portage| portage.sift(log, &mut events));
         if !events.is_empty() {
             feed.send(&events, doubt, out);
             feed.note_page_sent(log, now);
             cx.stats.feed_events.add(events.len());
+        }
+        if let Some(portage) = &mut feed.portage {
+            events.iter().for_each(|event| portage.had.pass(event));
+            if head.is_some_and(|head| !portage.reach(log, &head, now)) {
+                return self.resync(id, Resync::OtherHistory, cx, out);
+            }
         }
         match (reach, &feed.phase) {
             (Reach::Partway, _) => feed.read_on(log, leg, &mut self.laggards),
@@ -354,7 +378,8 @@ impl<Tag: Copy> Feed<Tag> {
     }
 
     fn go_live(&mut self, log: LogId, from: Place, channels: &mut Channels<Tag>) {
-        let (is_paced, is_timed) = (self.is_paced(), self.timing.is_some());
+        let is_ahead = self.portage.as_ref().is_some_and(|portage| portage.is_ahead_of(log));
+        let (is_paced, is_timed) = (self.is_paced() || is_ahead, self.timing.is_some());
         let reader = Reader { conn: self.conn, tag: self.tag, from, is_paced, is_timed };
         channels.join(self.track(log).audience, self.id, reader);
         self.track(log).state = State::Live;
@@ -418,11 +443,12 @@ impl<Tag: Copy> Feed<Tag> {
             Phase::Opening(_) | Phase::Recovering => (Some(Kind::Recovered), false),
             Phase::Live => (None, false),
         };
+        let had = self.portage.as_ref().filter(|it| it.is_ahead()).map(|portage| &portage.had);
         out.begin_events();
         out.events(
             self.conn,
             self.tag,
-            crate::Run { is_in_snapshot, doubt, ..self.interest.run(events, kind) },
+            crate::Run { is_in_snapshot, doubt, had, ..self.interest.run(events, kind) },
             0,
         );
     }
@@ -435,9 +461,18 @@ impl<Tag: Copy> Feed<Tag> {
             State::Live => Some(channels.place_of(track.audience, self.id)),
             State::Opening => None,
         };
-        match self.tracks.iter().map(place).collect::<Option<Vec<_>>>() {
-            Some(places) => FeedCursor::new(&self.interest.topics, places.into_iter()),
-            None => FeedCursor::in_snapshot(&self.interest.topics),
-        }
+        let topics = &self.interest.topics;
+        let Some(places) = self.tracks.iter().map(place).collect::<Option<Vec<_>>>() else {
+            return FeedCursor::in_snapshot(topics);
+        };
+        let cursor = FeedCursor::new(topics, places.into_iter());
+        let Some(portage) = &self.portage else { return cursor };
+        let mut had = portage.had.clone();
+        let live = self.tracks.iter().filter(|track| matches!(track.state, State::Live));
+        live.flat_map(|track| channels.bearings_of(track.audience))
+            .for_each(|it| had.advance_to(it));
+        let cursor =
+            if portage.is_ahead() { FeedCursor::placeless(topics.name().key()) } else { cursor };
+        cursor.with_bearings(had.to_text(topics))
     }
 }

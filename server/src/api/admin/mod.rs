@@ -89,6 +89,12 @@ pub(super) fn remove_limit(fields: &Fields<'_>) -> Outcome {
     Ok(Action::Request(Request::Limit { topic: fields.topic()?, limit: None }, Shape::Unsubscribe))
 }
 
+pub(super) fn share_rules(body: &[u8]) -> Outcome {
+    let rules = String::from_utf8(body.into())
+        .map_err(|_| Refusal::parameter("the rules must be TOML in UTF-8"))?;
+    Ok(Action::Request(Request::ShareRules(rules), Shape::Done))
+}
+
 pub(super) fn browse_letters(fields: &Fields<'_>) -> Outcome {
     let after = Offset(fields.number("after", 0..=u64::MAX)?.unwrap_or(0));
     let max = fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);

@@ -42,6 +42,21 @@ pub(in crate::api) fn readiness(site: &Site) -> Reply {
     }
 }
 
+pub(in crate::api) fn cluster(site: &Site) -> Reply {
+    let Some(status) = &site.cluster else {
+        return Reply::of(&json!({"enabled": false, "members": []}));
+    };
+    let (mut summary, is_up) = ((*status.summary()).clone(), status.stats.meta_up.get() == 1);
+    summary["enabled"] = true.into();
+    summary["meta"] = json!({"type": "etcd", "status": if is_up { "UP" } else { "DOWN" }, "error": status.fault()});
+    Reply::of(&summary)
+}
+
+pub(in crate::api) fn shared_rules(site: &Site) -> Reply {
+    let rules = site.cluster.as_ref().map(|status| status.rules()).unwrap_or_default();
+    Reply { content_type: "application/toml", ..Reply::json(200, rules.as_bytes().into()) }
+}
+
 pub(in crate::api) fn prometheus(site: &Site) -> Reply {
     let text = figures::prometheus_text(&figures::read(site));
     Reply {

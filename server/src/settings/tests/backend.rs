@@ -8,7 +8,8 @@ fn kafka_s_own_keys_reach_its_client_from_every_source_and_stay_secret() {
     let loaded =
         load_all(&defines, &[("MILLRACE_KAFKA_SSL_KEY_PASSWORD", "hunter2")], file).unwrap();
     let shown = loaded.render();
-    let lines = shown.lines().skip_while(|line| !line.starts_with("millrace.log.format")).skip(1);
+    let lines =
+        shown.lines().skip_while(|line| !line.starts_with("millrace.work.instancesTopic")).skip(1);
     let assignments: Vec<_> = lines.filter_map(|line| line.split(' ').next()).collect();
     let expected = [
         "security.protocol=SASL_SSL",

@@ -1,6 +1,7 @@
 //! Settings are tested through `load`, as an operator meets them.
 
 mod backend;
+mod cluster;
 mod published;
 mod references;
 mod refusals;

@@ -5,7 +5,7 @@ const UNSUPPORTED: &str = "is not supported by this version";
 #[test]
 fn a_missing_feature_is_refused_from_any_source() {
     for result in [
-        load_all(&["eventmesh.meta.type=etcd"], &[], ""),
+        load_all(&["eventmesh.grpc.port=10205"], &[], ""),
         load_all(&[], &[("EVENTMESH_A2A_ENABLED", "true")], ""),
         load_all(&[], &[], "millrace.webhook.allow=example.com"),
     ] {

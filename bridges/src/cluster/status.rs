@@ -1,0 +1,79 @@
+//! How the cluster looks from here. Any thread may read it, and is never kept waiting for long.
+
+use std::sync::{Arc, Mutex};
+
+use millrace_core::metrics;
+use serde_json::Value;
+
+use super::lock;
+
+metrics! {
+    /// The figures of one instance.
+    pub struct Stats {
+        /// Instances in the cluster.
+        members: gauge "millrace_cluster_members",
+        /// Other instances that this one has a link to.
+        links: gauge "millrace_cluster_links",
+        /// Links that came to nothing, as for a wrong secret.
+        links_refused: counter "millrace_cluster_links_refused_total",
+        /// 1 on the leader.
+        is_leader: gauge "millrace_cluster_leader",
+        /// Groups that this instance owns.
+        groups_owned: gauge "millrace_cluster_groups_owned",
+        /// Groups that no instance owns.
+        groups_unowned: gauge "millrace_cluster_groups_unowned",
+        /// Groups that this instance has taken over.
+        groups_adopted: counter "millrace_cluster_groups_adopted_total",
+        /// Times that this instance's lease ran out.
+        leases_lost: counter "millrace_cluster_leases_lost_total",
+        /// Writes that the meta store refused, because their group had another owner.
+        writes_fenced: counter "millrace_cluster_writes_fenced_total",
+        /// The instances that the leader advises, or 0 while there is no advice.
+        desired_instances: gauge "millrace_cluster_desired_instances",
+        /// 1 while the meta store answers.
+        meta_up: gauge "millrace_meta_up",
+        /// Requests to the meta store.
+        meta_requests: counter "millrace_meta_requests_total",
+        /// Those that failed.
+        meta_faults: counter "millrace_meta_faults_total",
+    }
+}
+
+/// What an operator can see.
+#[derive(Default)]
+pub struct Status {
+    /// The figures.
+    pub stats: Stats,
+    summary: Mutex<Arc<Value>>,
+    rules: Mutex<Arc<str>>,
+    fault: Mutex<Option<String>>,
+}
+
+impl Status {
+    /// The members, the leader and the advice.
+    pub fn summary(&self) -> Arc<Value> {
+        Arc::clone(&lock(&self.summary))
+    }
+
+    /// The shared access rules.
+    pub fn rules(&self) -> Arc<str> {
+        Arc::clone(&lock(&self.rules))
+    }
+
+    /// Why the meta store cannot be reached.
+    pub fn fault(&self) -> Option<String> {
+        lock(&self.fault).clone()
+    }
+
+    pub(super) fn set_summary(&self, summary: Value) {
+        *lock(&self.summary) = Arc::new(summary);
+    }
+
+    pub(super) fn set_rules(&self, rules: &str) {
+        *lock(&self.rules) = rules.into();
+    }
+
+    pub(super) fn set_fault(&self, fault: Option<String>) {
+        *lock(&self.fault) = fault;
+    }
+}

@@ -1,0 +1,34 @@
+//! A caller, as one instance of a cluster vouches for it to another.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Caller, Identity, Rule, User, Verb};
+use crate::{Broker, Name};
+
+/// Who a caller is, and what it may read. It does nothing else through another instance.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Passport {
+    tenant: Option<String>,
+    user: Option<(Name, Vec<Rule>)>,
+}
+
+impl Passport {
+    pub(crate) fn of(caller: &Caller) -> Self {
+        let user = caller.as_user().map(|user| {
+            let rules = user.rules.iter().flat_map(|rules| &rules.list);
+            (user.key.clone(), rules.filter(|it| it.verb == Verb::Subscribe).cloned().collect())
+        });
+        Self { tenant: caller.tenant().map(|tenant| tenant.name().to_owned()), user }
+    }
+
+    pub(crate) fn into_caller(self, broker: &Broker) -> Caller {
+        let user = |(key, rules): (_, Vec<_>)| User {
+            key,
+            rules: vec![Arc::new(rules.into_iter().collect())],
+        };
+        let tenant = self.tenant.map(|name| broker.tenant(&name));
+        Caller(Some(Arc::new(Identity { tenant, user: self.user.map(user) })))
+    }
+}

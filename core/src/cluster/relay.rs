@@ -1,0 +1,238 @@
+//! The shard through which an instance's edges and stores reach the cluster, and are reached by it.
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::guest::Guest;
+use super::host::{Host, tell};
+use super::wire::Told;
+use super::{Duty, Findings, Home, Instruction, Petition, Plea, Response};
+use crate::message::{Addressed, Applicant, Call, Command, Context, Notice, ReturnTo, Write};
+use crate::{Answer, Broker, Errand, LogId, Message, Placement, Refusal, Ticket};
+
+/// The caller's name for a link to another instance. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkId(pub u64);
+
+/// Whoever waits for the answer to a petition.
+#[derive(Debug)]
+pub struct Petitioner(ReturnTo);
+
+/// What the relay is handed.
+#[derive(Debug)]
+pub enum Input {
+    /// This instance has become a guest of that one.
+    GuestOf(LinkId, Home),
+    /// It has become the host of another.
+    HostTo(LinkId),
+    /// A link of either kind has broken.
+    Down(LinkId),
+    /// From a guest.
+    Plea(LinkId, Plea),
+    /// From a host.
+    Response(LinkId, Response),
+    /// It ends in [`Output::Done`] with this number.
+    Instruction(u64, Instruction),
+    /// Ends a petition.
+    Answer(Petitioner, Result<Answer, Refusal>),
+}
+
+/// What the relay hands back.
+#[derive(Debug)]
+pub enum Output {
+    /// For a host.
+    Plea(LinkId, Plea),
+    /// For a guest.
+    Response(LinkId, Response),
+    /// Every store that an instruction was for has answered. This has the first refusal, if any.
+    Done(u64, Result<Findings, Refusal>),
+    /// It needs exactly one [`Input::Answer`].
+    Petition(Petitioner, Petition),
+}
+
+/// The caller hands in messages and inputs, and then takes out messages and outputs.
+pub struct Relay {
+    broker: Arc<Broker>,
+    guest: Guest,
+    host: Host,
+    post: Post,
+}
+
+/// The ways out of the relay.
+pub(super) struct Post {
+    pub(super) cx: Context,
+    pub(super) outputs: Vec<Output>,
+    /// By ticket.
+    awaited: Slab<Purpose>,
+}
+
+/// What an answer from this instance is for.
+pub(super) enum Purpose {
+    Count(LinkId, u64),
+    Instruction { serial: u64, answers_left: usize, found: Box<Result<Findings, Refusal>> },
+}
+
+impl Post {
+    pub(super) fn expect(&mut self, purpose: Purpose) -> ReturnTo {
+        ReturnTo::Edge(self.cx.shard, Ticket(self.awaited.insert(purpose)))
+    }
+
+    fn scatter(&mut self, serial: u64, logs: Vec<LogId>, command: impl Fn(ReturnTo) -> Command) {
+        let found = Box::new(Ok(Findings::default()));
+        let to = self.expect(Purpose::Instruction { serial, answers_left: logs.len(), found });
+        logs.into_iter().for_each(|log| self.cx.command(log, command(to)));
+    }
+
+    fn on_answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
+        if let Purpose::Instruction { answers_left, found, .. } = &mut self.awaited[ticket.0] {
+            *answers_left -= 1;
+            match (&mut **found, answer) {
+                (Ok(found), Ok(answer)) => found.add(answer),
+                (Ok(_), Err(refusal)) => **found = Err(refusal),
+                (Err(_), _) => {}
+            }
+            if *answers_left == 0
+                && let Purpose::Instruction { serial, found, .. } = self.awaited.remove(ticket.0)
+            {
+                self.outputs.push(Output::Done(serial, *found));
+            }
+        } else if let Purpose::Count(link, serial) = self.awaited.remove(ticket.0) {
+            let count =
+                answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 });
+            tell(link, Told::Counted(serial, count), self);
+        }
+    }
+}
+
+impl Findings {
+    fn add(&mut self, answer: Answer) {
+        match answer {
+            Answer::Count(count) => self.count += count,
+            Answer::Subscribed(id) => self.subscription = Some(id),
+            Answer::Findings(more) => {
+                let Self { charter, stands, amended, reports_left, lags, .. } = *more;
+                self.charter = self.charter.take().or(charter);
+                self.reports_left = self.reports_left.max(reports_left);
+                self.stands.extend(stands);
+                self.amended.extend(amended);
+                self.lags.extend(lags);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Relay {
+    /// Subscription ids are only as unguessable as `seed`.
+    pub fn new(placement: Arc<Placement>, broker: Arc<Broker>, seed: [u8; 32]) -> Self {
+        let shard = placement.relay().expect("the placement is one of a cluster");
+        let cx = Context::new(shard, placement, Arc::default(), seed);
+        let post = Post { cx, outputs: Vec::new(), awaited: Slab::new() };
+        Self { guest: Guest::default(), host: Host::new(Arc::clone(&broker)), broker, post }
+    }
+
+    /// Takes in messages from another shard.
+    pub fn receive(&mut self, messages: Vec<Message>) {
+        let Self { guest, host, post, .. } = self;
+        for Message(message) in messages {
+            match message {
+                Addressed::Store(alias, command) => guest.command(alias, command, post),
+                Addressed::Switchboard(Call::Reply(reply)) => guest.search(reply, post),
+                Addressed::Edge(Notice::Answer(ticket, answer)) => post.on_answer(ticket, answer),
+                Addressed::Edge(notice) => host.on_notice(notice, post),
+                Addressed::Cluster(petition, to) => {
+                    post.outputs.push(Output::Petition(Petitioner(to), *petition))
+                }
+                other => unreachable!("the relay was sent {other:?}"),
+            }
+        }
+    }
+
+    /// Takes in what the cluster has for it.
+    pub fn handle(&mut self, input: Input) {
+        let Self { guest, host, post, .. } = self;
+        match input {
+            Input::GuestOf(link, home) => guest.link_up(link, home),
+            Input::HostTo(link) => host.link_up(link, post),
+            Input::Down(link) => {
+                guest.link_down(link, post);
+                host.link_down(link, post);
+            }
+            Input::Plea(link, Plea(asked)) => host.hear(link, asked, post),
+            Input::Response(link, Response(told)) => guest.hear(link, told, post),
+            Input::Answer(Petitioner(to), answer) => post.cx.answer(to, answer),
+            Input::Instruction(serial, instruction) => {
+                if let Err(refusal) = self.instruct(serial, instruction) {
+                    self.post.outputs.push(Output::Done(serial, Err(refusal)));
+                }
+            }
+        }
+    }
+
+    fn instruct(&mut self, serial: u64, instruction: Instruction) -> Result<(), Refusal> {
+        let post = &mut self.post;
+        let placement = Arc::clone(&post.cx.placement);
+        match instruction {
+            Instruction::Subscribe(wanted, passport) => {
+                let caller = passport.into_caller(&self.broker);
+                let view = caller.view(&wanted.topics, None)?;
+                let applicant = Applicant { id: post.cx.random_uuid(), caller, view };
+                let write = || Write::Subscribe(wanted.clone(), applicant.clone());
+                post.scatter(serial, wanted.topics.logs(&placement), |to| {
+                    Command::Write(write(), to)
+                });
+            }
+            Instruction::Unsubscribe(client, topics, passport) => {
+                let caller = passport.into_caller(&self.broker);
+                let write = || Write::Unsubscribe {
+                    client: client.clone(),
+                    topics: Some(topics.clone()),
+                    caller: caller.clone(),
+                };
+                post.scatter(serial, topics.logs(&placement), |to| Command::Write(write(), to));
+            }
+            Instruction::Adopt(adoption) => {
+                let logs = adoption.charter.topics.logs(&placement);
+                post.scatter(serial, logs, |to| {
+                    Command::Write(Write::Adopt(Arc::clone(&adoption)), to)
+                });
+            }
+            Instruction::Duty(duty) => {
+                let logs = match &duty {
+                    Duty::Describe(key) => key.topics.logs(&placement)[..1].to_vec(),
+                    Duty::Release(key) => key.topics.logs(&placement),
+                    Duty::Report | Duty::Lags => placement.logs().collect(),
+                };
+                post.scatter(serial, logs, |to| Command::Duty(Box::new(duty.clone()), to));
+            }
+            Instruction::Limit(topic, limit) => {
+                let write = || Write::Limit(topic.clone(), limit);
+                post.scatter(serial, vec![placement.log_of(&topic)], |to| {
+                    Command::Write(write(), to)
+                });
+            }
+            Instruction::Publish(topic, event) => {
+                let write = || Write::Publish { topic: topic.clone(), events: vec![event.clone()] };
+                post.scatter(serial, vec![placement.log_of(&topic)], |to| {
+                    Command::Write(write(), to)
+                });
+            }
+            Instruction::Follow(topics) => {
+                post.cx.errand(Errand::Follow(topics));
+                post.outputs.push(Output::Done(serial, Ok(Findings::default())));
+            }
+        }
+        Ok(())
+    }
+
+    /// The messages for each other shard, by its number.
+    pub fn outboxes(&mut self) -> &mut [Vec<Message>] {
+        &mut self.post.cx.outboxes
+    }
+
+    /// What it has for the cluster, in order.
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.post.outputs)
+    }
+}

@@ -1,0 +1,79 @@
+//! What the relays of two instances say to each other. On each link one is the *guest*, whose clients
+//! consume, and the other the *host*, whose stores hold their groups. Messages arrive in order, until
+//! the link breaks.
+
+use serde::{Deserialize, Serialize};
+
+use super::Passport;
+use crate::message::Consumer;
+use crate::{DeliveryId, LogId, Name, Refusal};
+
+/// From a guest. The caller only carries it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Plea(pub(super) Asked);
+
+/// From a host. The caller only carries it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Response(pub(super) Told);
+
+/// Stands for a caller on one link, so that its rules cross once and not with every fetch.
+pub(super) type Badge = u8;
+
+/// Most mean what the command of that name means.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Asked {
+    Introduce(Badge, Passport),
+    Fetch {
+        consumer: Consumer,
+        log: LogId,
+        client: Name,
+        caller: Badge,
+        events_max: usize,
+        bytes_max: usize,
+    },
+    Unfetch(Consumer, Vec<DeliveryId>),
+    Detach {
+        consumer: Consumer,
+        log: LogId,
+        hung_up: bool,
+    },
+    /// Answered by `Counted`.
+    Count {
+        serial: u64,
+        caller: Badge,
+        deed: Deed,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Deed {
+    /// All of one log.
+    Ack(Vec<DeliveryId>),
+    Nack {
+        id: DeliveryId,
+        delay_ms: u64,
+        requeue: bool,
+    },
+    Reply {
+        correlation: Name,
+        json: String,
+    },
+}
+
+/// Most mean what the notice of that name means.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Told {
+    Presence { client: Name, log: LogId, present: bool, owner: Option<Name> },
+    Fetched { consumer: Consumer, log: LogId, deliveries: Result<Vec<Parcel>, Refusal>, more: bool },
+    Ready(Consumer, LogId),
+    Counted(u64, Result<usize, Refusal>),
+}
+
+/// A delivery's id, topic and attempt, and its event as that is stored.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Parcel(
+    pub(super) DeliveryId,
+    pub(super) Name,
+    pub(super) u32,
+    #[serde(with = "serde_bytes")] pub(super) Vec<u8>,
+);

@@ -1,0 +1,198 @@
+//! Places in a backend's topics. Unlike a place in a log, these mean the same on every instance.
+//!
+//! ```text
+//! a frontier   0_41-1_7-2_903         partition_offset, for each partition
+//! bearings     Zng~0_41.ZXE~0_3-1_5   a topic in base64 and its frontier, for each topic
+//! ```
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use millrace_wal::{ArchivedEvent, Value};
+use serde::{Deserialize, Serialize};
+
+use crate::{Name, Origin, Topics};
+
+/// No event can have an attribute of this name, and it is not in the JSON.
+pub(crate) const FRONTIER: &str = "@f";
+
+/// With more of either, a cursor would outgrow a URL. It then works only where it was made.
+pub(crate) const PARTITIONS_MAX: usize = 256;
+const TOPICS_MAX: usize = 128;
+const TEXT_BYTES_MAX: usize = 4096;
+
+/// The first record of each partition that lies ahead. One that is not named lies ahead whole.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frontier(pub(crate) BTreeMap<u32, u64>);
+
+impl From<BTreeMap<u32, u64>> for Frontier {
+    fn from(next: BTreeMap<u32, u64>) -> Self {
+        Self(next)
+    }
+}
+
+impl Frontier {
+    /// Where its topic stood just after an event, as that was stored.
+    pub(crate) fn text_of<'a>(event: &'a ArchivedEvent<'_>) -> Option<&'a str> {
+        let Value::Text(text) = event.attribute(FRONTIER)? else { return None };
+        Some(text)
+    }
+
+    pub(crate) fn next_in(&self, partition: u32) -> u64 {
+        self.0.get(&partition).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn has_passed(&self, origin: Origin) -> bool {
+        origin.offset < self.next_in(origin.partition)
+    }
+
+    /// Whether it has passed all that `other` has.
+    pub(crate) fn has_reached(&self, other: &Self) -> bool {
+        other.0.iter().all(|(partition, next)| *next <= self.next_in(*partition))
+    }
+
+    /// Moves it to just after a record. That is backwards if the backend has lost its data.
+    pub(crate) fn pass(&mut self, origin: Origin) {
+        self.0.insert(origin.partition, origin.offset + 1);
+    }
+
+    pub(crate) fn advance_to(&mut self, other: &Self) {
+        for (&partition, &next) in &other.0 {
+            self.0.insert(partition, next.max(self.next_in(partition)));
+        }
+    }
+
+    pub(crate) fn retreat_to(&mut self, origin: Origin) {
+        self.0.insert(origin.partition, origin.offset.min(self.next_in(origin.partition)));
+    }
+
+    /// The partitions that do not lie ahead whole.
+    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> {
+        let begun = self.0.iter().filter(|(_, next)| **next > 0);
+        begun.map(|(&partition, &offset)| Origin { partition, offset })
+    }
+
+    pub(crate) fn write(&self, out: &mut String) {
+        let mut number = itoa::Buffer::new();
+        for (index, Origin { partition, offset }) in self.origins().enumerate() {
+            out.extend([if index > 0 { "-" } else { "" }, number.format(partition), "_"]);
+            out.push_str(number.format(offset));
+        }
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let part = |part: &str| {
+            let (partition, next) = part.split_once('_')?;
+            Some((partition.parse().ok()?, next.parse().ok()?))
+        };
+        text.split_terminator('-').map(part).collect::<Option<_>>().map(Self)
+    }
+}
+
+/// A frontier for each topic of a feed. A topic that is not named lies ahead whole.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Bearings(BTreeMap<Name, Frontier>);
+
+impl Bearings {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Name, &Frontier)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn of(&self, topic: &str) -> Option<&Frontier> {
+        self.0.get(topic)
+    }
+
+    /// It then takes no more topics, and cannot be written.
+    pub(crate) fn is_overfull(&self) -> bool {
+        self.0.len() > TOPICS_MAX
+    }
+
+    pub(crate) fn change(&mut self, topic: &str, change: impl FnOnce(&mut Frontier)) {
+        if let Some(frontier) = self.0.get_mut(topic) {
+            change(frontier);
+        } else if !self.is_overfull() {
+            change(self.0.entry(Name::from_key(topic)).or_default());
+        }
+    }
+
+    pub(crate) fn pass(&mut self, event: &ArchivedEvent<'_>) {
+        if let Some(origin) = Origin::of(event) {
+            self.change(event.topic(), |frontier| frontier.pass(origin));
+        }
+    }
+
+    pub(crate) fn has_passed(&self, event: &ArchivedEvent<'_>) -> bool {
+        self.of(event.topic()).zip(Origin::of(event)).is_some_and(|(it, at)| it.has_passed(at))
+    }
+
+    pub(crate) fn advance_to(&mut self, other: &Self) {
+        other.iter().for_each(|(topic, to)| self.change(topic.key(), |it| it.advance_to(to)));
+    }
+
+    /// A single topic goes without its name.
+    pub(crate) fn to_text(&self, topics: &Topics) -> Option<String> {
+        let mut text = String::new();
+        for (topic, frontier) in &self.0 {
+            if topics.single().is_none() {
+                text.push_str(if text.is_empty() { "" } else { "." });
+                URL_SAFE_NO_PAD.encode_string(topic.as_str(), &mut text);
+                text.push('~');
+            }
+            frontier.write(&mut text);
+        }
+        (!self.is_overfull() && text.len() <= TEXT_BYTES_MAX).then_some(text)
+    }
+
+    pub(crate) fn parse(text: &str, topics: &Topics) -> Option<Self> {
+        if let Some(topic) = topics.single() {
+            return Some(Self([(topic.clone(), Frontier::parse(text)?)].into()));
+        }
+        let part = |part: &str| {
+            let (topic, frontier) = part.split_once('~')?;
+            let topic =
+                Name::topic(str::from_utf8(&URL_SAFE_NO_PAD.decode(topic).ok()?).ok()?).ok()?;
+            let topic = topics.name().tenant().map_or_else(|| topic.clone(), |it| topic.within(it));
+            Some((topic, Frontier::parse(frontier)?)).filter(|(topic, _)| topics.covers(topic))
+        };
+        let parsed = text.split_terminator('.').map(part).collect::<Option<_>>().map(Self);
+        parsed.filter(|bearings| !bearings.is_overfull())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bearings(topics: impl IntoIterator<Item = String>) -> Bearings {
+        let mut bearings = Bearings::default();
+        for topic in topics {
+            bearings.change(&topic, |it| *it = Frontier::parse("0_41-7_3").unwrap());
+        }
+        bearings
+    }
+
+    #[test]
+    fn bearings_survive_their_text_but_not_another_feed() {
+        for (topics, names) in
+            [("fx/é", &["fx/é"][..]), ("fx/>", &["fx/é", "fx/a.b~c"]), ("fx/>", &[])]
+        {
+            let (topics, bearings) =
+                (Topics::parse(topics).unwrap(), bearings(names.iter().map(|it| it.to_string())));
+            let text = bearings.to_text(&topics).unwrap();
+            assert_eq!(Bearings::parse(&text, &topics).unwrap().0, bearings.0);
+            assert_eq!(
+                Bearings::parse(&text, &Topics::parse("eq/>").unwrap()).is_some(),
+                names.is_empty()
+            );
+        }
+    }
+
+    #[test]
+    fn bearings_that_lack_a_topic_are_not_written() {
+        let (topics, many) =
+            (Topics::parse(">").unwrap(), |count| (0..count).map(|it| format!("{it}")));
+        assert!(bearings(many(TOPICS_MAX)).to_text(&topics).is_some());
+        assert!(bearings(many(TOPICS_MAX + 5)).to_text(&topics).is_none());
+    }
+}

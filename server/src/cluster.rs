@@ -1,0 +1,169 @@
+//! Joins the broker to the cluster that the settings ask for.
+
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use millrace_bridges::cluster::{Config, Etcd, EtcdTls, Host, Instance, Status, Work};
+use millrace_core::cluster::{Home, Input};
+use millrace_core::{Millis, Refusal};
+
+use crate::api::Site;
+use crate::guards;
+use crate::settings::{References, Settings};
+
+/// All that can be checked without a server.
+pub(crate) struct Plan {
+    pub(crate) home: Home,
+    pub(crate) status: Arc<Status>,
+    etcd: Etcd,
+}
+
+/// A plan whose port is bound.
+pub(crate) struct Applicant {
+    plan: Plan,
+    config: Config,
+    listener: TcpListener,
+    references: References,
+}
+
+impl Plan {
+    pub(crate) fn of(settings: &Settings) -> Result<Option<Self>> {
+        let (cluster, status) = (&settings.cluster, Arc::<Status>::default());
+        if !settings.is_in_cluster() {
+            return Ok(None);
+        }
+        let login = cluster.etcd_user.as_deref().zip(cluster.etcd_password.as_deref());
+        let identity = cluster.etcd_tls_cert.clone().zip(cluster.etcd_tls_key.clone());
+        let (tls, namespace) =
+            (EtcdTls { ca: cluster.etcd_tls_ca.clone(), identity }, settings.namespace.as_deref());
+        let etcd = Etcd::new(
+            &cluster.etcd_endpoints(),
+            login,
+            &tls,
+            namespace.unwrap_or_default(),
+            Arc::clone(&status),
+        );
+        Ok(Some(Self {
+            home: Home(crate::serve::random_u32()?),
+            etcd: etcd.context("millrace.etcd.tls")?,
+            status,
+        }))
+    }
+
+    pub(crate) fn listen(
+        self,
+        settings: &Settings,
+        traffic_port: u16,
+        references: References,
+    ) -> Result<Applicant> {
+        let (cluster, address) =
+            (&settings.cluster, SocketAddr::new(settings.bind, settings.cluster.port));
+        let listener = TcpListener::bind(address)
+            .with_context(|| format!("cannot listen on {address} (millrace.cluster.port)"))?;
+        let bound = listener.local_addr()?;
+        tracing::info!(listener = %"cluster", address = %bound, "listening");
+        let at = |port: u16| match settings
+            .advertised_addr
+            .as_ref()
+            .and_then(|it| it.rsplit_once(':'))
+        {
+            Some((host, _)) => Ok(format!("{host}:{port}")),
+            None => own_address(settings).map(|ip| SocketAddr::new(ip, port).to_string()),
+        };
+        let id = cluster
+            .instance_id
+            .as_ref()
+            .map(|id| id.as_str().to_owned())
+            .or(settings.advertised_addr.clone());
+        let config = Config {
+            home: self.home,
+            id: id.map_or_else(|| at(traffic_port), Ok)?,
+            address: cluster.advertised_addr.clone().map_or_else(|| at(bound.port()), Ok)?,
+            url: settings.advertised_url().unwrap_or_default(),
+            secret: cluster.secret.clone().unwrap_or_default(),
+            namespace: settings.namespace.clone().unwrap_or_default(),
+            keepalive_interval: cluster.keepalive_interval,
+            leader_interval: cluster.leader_interval,
+            work: Work {
+                interval: cluster.work_interval,
+                event_time: cluster.work_event_time,
+                groups_per_instance: cluster.work_groups_per_instance,
+                lag_max: cluster.work_lag_max.clone(),
+                lag_topic: cluster.work_lag_topic.clone(),
+                instances_topic: cluster.work_instances_topic.clone(),
+            },
+        };
+        Ok(Applicant { plan: self, config, listener, references })
+    }
+}
+
+/// The address that is bound or, if that is all of them, the one from which etcd would be called.
+fn own_address(settings: &Settings) -> Result<IpAddr> {
+    if !settings.bind.is_unspecified() {
+        return Ok(settings.bind);
+    }
+    let towards = |etcd: &http::Uri| {
+        // To connect a datagram socket chooses a route, and sends nothing.
+        let socket = UdpSocket::bind((settings.bind, 0)).ok()?;
+        socket.connect(format!("{}:1", etcd.host()?)).and_then(|()| socket.local_addr()).ok()
+    };
+    let found =
+        settings.cluster.etcd_endpoints().iter().find_map(towards).map(|address| address.ip());
+    found.context("cannot tell this machine's address; set eventmesh.http.advertisedAddr")
+}
+
+impl Applicant {
+    /// `ring` wakes the relay, which reads `inputs`. `started` is when the shards' clock was zero.
+    pub(crate) fn join(
+        self,
+        site: &Arc<Site>,
+        inputs: mpsc::Sender<Input>,
+        ring: impl Fn() + Send + Sync + 'static,
+        started: Instant,
+    ) -> Arc<Instance> {
+        let Self { plan: Plan { etcd, status, .. }, config, listener, references } = self;
+        let host = Broker { site: Arc::clone(site), references, inputs, ring, started };
+        Instance::start(config, listener, Box::new(etcd), Box::new(host), status)
+    }
+}
+
+struct Broker<Ring> {
+    site: Arc<Site>,
+    references: References,
+    inputs: mpsc::Sender<Input>,
+    ring: Ring,
+    started: Instant,
+}
+
+impl<Ring: Fn() + Send + Sync> Host for Broker<Ring> {
+    fn post(&self, input: Input) {
+        // Nobody listens once the relay has ended.
+        let _ = self.inputs.send(input);
+        (self.ring)();
+    }
+
+    fn set_mandate(&self, until: Instant) {
+        self.site
+            .broker
+            .set_mandate(Millis(until.saturating_duration_since(self.started).as_millis() as u64));
+    }
+
+    fn is_able(&self) -> bool {
+        self.site.figures.backend.stats.up.get() == 1
+    }
+
+    fn check_rules(&self, rules: &str) -> Result<(), Refusal> {
+        guards::check_shared_rules(&self.site.settings, &self.references, rules)
+            .map_err(|error| Refusal::parameter(format!("{error:#}")))
+    }
+
+    fn apply_rules(&self, rules: &str) {
+        let Site { guards, settings, broker, figures, .. } = &*self.site;
+        if let Err(error) = guards.share_rules(settings, &self.references, broker, rules) {
+            figures.reloads_failed.count_shared();
+            tracing::error!(error = ?format!("{error:#}"), "cannot put the shared rules in force");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Makes a struct, its parser, a `Debug` that keeps secrets, and the docs out of one list.
+
+macro_rules! settings {
+    (
+        #[doc = $about:literal] struct $name:ident $(, with $part:ident: $part_type:ty)?;
+        $(#[doc = $meaning:literal] $field:ident: $type:ty = $key:expr, $syntax:expr;)*
+    ) => {
+        #[doc = $about]
+        #[derive(Clone, PartialEq, Eq)]
+        pub(crate) struct $name {
+            $(#[doc = $meaning] pub $field: $type,)*
+            $(pub $part: $part_type,)?
+        }
+
+        impl $name {
+            pub(super) fn resolve(resolver: &mut super::Resolver) -> Result<Self, super::SettingsError> {
+                Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* $($part: <$part_type>::resolve(resolver)?,)? })
+            }
+
+            /// Each key, with its meaning and what it allows.
+            #[cfg(test)]
+            pub(super) fn reference() -> Vec<(super::key::Key, &'static str, String)> {
+                [$(($key, $meaning.trim(), $syntax.allowed),)*].into_iter()$(.chain(<$part_type>::reference()))?.collect()
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let mut fields = f.debug_struct(stringify!($name));
+                $(if !$key.secret {
+                    fields.field(stringify!($field), &self.$field);
+                })*
+                $(fields.field(stringify!($part), &self.$part);)?
+                fields.finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+pub(super) use settings;

@@ -1,0 +1,54 @@
+//! The loop of the relay's thread, which in a cluster stands for the logs of the other instances.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use millrace_bridges::cluster::Instance;
+use millrace_core::cluster::{Input, Relay};
+use millrace_io::{Net, Next, Service};
+
+use super::{Mail, Milestone, Wiring};
+
+/// It has no timers, and is woken for all else.
+const IDLE: Duration = Duration::from_secs(60);
+const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);
+
+pub(crate) struct RelayLoop {
+    relay: Relay,
+    wiring: Wiring,
+    inputs: mpsc::Receiver<Input>,
+    instance: Arc<Instance>,
+}
+
+impl RelayLoop {
+    pub(crate) fn new(
+        relay: Relay,
+        wiring: Wiring,
+        inputs: mpsc::Receiver<Input>,
+        instance: Arc<Instance>,
+    ) -> Self {
+        wiring.reach(Milestone::Started);
+        Self { relay, wiring, inputs, instance }
+    }
+}
+
+impl Service for RelayLoop {
+    fn turn(&mut self, _: &mut Net) -> Next {
+        let Self { relay, wiring, inputs, instance } = self;
+        for mail in wiring.mail() {
+            match mail {
+                Mail::Messages(messages) => relay.receive(messages),
+                // The shards wait for what their clients have asked of it.
+                Mail::Drain => wiring.reach(Milestone::Drained),
+                Mail::Close => return Next::Stop,
+                Mail::Done(..) | Mail::Connection(..) | Mail::Verified(..) | Mail::Census(_) => {
+                    unreachable!("it has neither logs nor connections")
+                }
+            }
+        }
+        inputs.try_iter().for_each(|input| relay.handle(input));
+        relay.take_outputs().into_iter().for_each(|output| instance.hear(output));
+        let all_passed_on = wiring.pass_messages(relay.outboxes());
+        Next::At(Instant::now() + if all_passed_on { IDLE } else { FULL_QUEUE_RETRY })
+    }
+}
