@@ -50,6 +50,13 @@ impl Topics {
         self.matches(topic.key())
     }
 
+    /// Every topic of its tenant, but the dead letters.
+    #[must_use]
+    pub fn widened(&self) -> Self {
+        let all = Name::from_key(">");
+        Self::from_key(self.name.tenant().map_or_else(|| all.clone(), |it| all.within(it)).key())
+    }
+
     /// The topic among them that a backend lists under this name, which begins with any tenant's.
     pub fn find_listed(&self, listed: &Name) -> Option<Name> {
         let topic = match self.name.tenant() {

@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use millrace_core::Name;
 use millrace_core::cluster::{Adoption, Charter, Duty, GroupKey, Instruction, Petition, Stand};
+use millrace_core::{Name, Start};
 
 use super::meta::{Change, Lease, Revision};
 use super::rulings::Verdict;
@@ -152,7 +152,9 @@ impl Instance {
         self.instruct(Instruction::Adopt(Arc::new(Adoption {
             charter,
             stands,
-            otherwise: Stand::Oldest,
+            // A topic without a stand has appeared since the last was written.
+            otherwise: Stand::Start(Start::Earliest),
+            is_takeover: true,
         })))?;
         self.status.stats.groups_adopted.count_shared();
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use millrace_core::cluster::{GroupKey, Input, Petition, Petitioner};
+use millrace_core::cluster::{GroupKey, Input, Passport, Petition, Petitioner};
 use millrace_core::{Answer, Code, Name, Refusal, Subscription, Topics};
 
 use super::custody::Chore;
@@ -33,7 +33,7 @@ impl Instance {
     fn handle(&self, petition: Petition) -> Result<Answer> {
         self.catch_up()?;
         let keys = match &petition {
-            Petition::Subscribe(wanted, _) => vec![self.admit(wanted)?],
+            Petition::Subscribe(wanted, passport) => vec![self.admit(wanted, passport)?],
             Petition::Unsubscribe { client, topics, .. } => self.groups_of(client, topics.as_ref()),
             Petition::Seek { client, topics, .. } => self.groups_of(client, Some(topics)),
             Petition::Limit(topic, limit) => {
@@ -95,7 +95,8 @@ impl Instance {
     }
 
     /// Checks what no single owner can.
-    fn admit(&self, wanted: &Subscription) -> Result<GroupKey, Refusal> {
+    fn admit(&self, wanted: &Subscription, passport: &Passport) -> Result<GroupKey, Refusal> {
+        passport.check_owner(lock(&self.view).users.get(&wanted.client))?;
         let key = GroupKey::of(wanted);
         if key.topics.single().is_none() && key.topics.name().is_dead_letters() {
             return Err(Refusal::new(

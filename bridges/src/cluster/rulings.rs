@@ -115,12 +115,16 @@ impl Instance {
         Ok(floor.flatten().map_or(Stand::Oldest, |floor| Stand::At(floor.into())))
     }
 
-    fn place(&self, key: &GroupKey, charter: Charter, stand: Stand) -> Result<()> {
-        self.instruct(Instruction::Adopt(Arc::new(Adoption {
-            charter,
-            stands: BTreeMap::new(),
-            otherwise: stand,
-        })))?;
-        self.voiding_on_error(key, || self.record_progress(&mut lock(&self.pen)))
+    fn place(&self, key: &GroupKey, charter: Charter, otherwise: Stand) -> Result<()> {
+        let adoption = Adoption { charter, stands: BTreeMap::new(), otherwise, is_takeover: false };
+        let adopted = self.instruct(Instruction::Adopt(Arc::new(adoption)));
+        // Under a pattern, the other logs may have moved when one refuses.
+        if key.topics.single().is_some() {
+            adopted.as_ref().map_err(Refusal::clone)?;
+        }
+        self.voiding_on_error(key, || {
+            adopted?;
+            self.record_progress(&mut lock(&self.pen))
+        })
     }
 }

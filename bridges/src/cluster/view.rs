@@ -29,6 +29,8 @@ pub(super) struct View {
     pub(super) rules: String,
     pub(super) leader: Option<Home>,
     pub(super) advice: Option<Advice>,
+    /// By `clientId`.
+    pub(super) users: HashMap<Name, Name>,
     by_client: HashMap<Name, HashSet<GroupKey>>,
     /// How many subscriptions each topic or pattern has.
     subscribers: HashMap<Topics, usize>,
@@ -111,9 +113,16 @@ impl View {
                 .is_some_and(|keys| keys.remove(&key) && keys.is_empty())
             {
                 self.by_client.remove(&client);
+                self.users.remove(&client);
             }
         }
         if let Some(charter) = charter {
+            self.users.extend(
+                charter
+                    .members
+                    .iter()
+                    .filter_map(|seat| Some((seat.client.clone(), seat.user.clone()?))),
+            );
             let clients: Vec<_> = charter.members.into_iter().map(|seat| seat.client).collect();
             subscribers += clients.len();
             clients.iter().for_each(|client| {

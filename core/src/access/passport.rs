@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Identity, Rule, User, Verb};
-use crate::{Broker, Name};
+use crate::{Broker, Name, Refusal};
 
 /// Who a caller is, and what it may read. It does nothing else through another instance.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +21,13 @@ impl Passport {
             (user.key.clone(), rules.filter(|it| it.verb == Verb::Subscribe).cloned().collect())
         });
         Self { tenant: caller.tenant().map(|tenant| tenant.name().to_owned()), user }
+    }
+
+    /// Refuses a `clientId` that is another user's.
+    pub fn check_owner(&self, owner: Option<&Name>) -> Result<(), Refusal> {
+        let is_foreign =
+            self.user.as_ref().zip(owner).is_some_and(|((user, _), owner)| user != owner);
+        if is_foreign { Err(super::foreign_client()) } else { Ok(()) }
     }
 
     pub(crate) fn into_caller(self, broker: &Broker) -> Caller {

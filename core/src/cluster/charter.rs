@@ -65,7 +65,8 @@ pub struct Seat {
     /// Its `clientId`.
     pub client: Name,
     pub(crate) subscription: Uuid,
-    pub(crate) user: Option<Name>,
+    /// Whose that is, on a broker with access rules.
+    pub user: Option<Name>,
 }
 
 impl Charter {

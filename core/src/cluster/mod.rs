@@ -97,6 +97,8 @@ pub struct Adoption {
     pub stands: BTreeMap<Name, Stand>,
     /// For its other topics.
     pub otherwise: Stand,
+    /// No client has asked for this, and so none could be told of a refusal.
+    pub is_takeover: bool,
 }
 
 /// What the stores found, all together.

@@ -127,9 +127,11 @@ impl Group {
 
     /// `passed` is the mirror's frontier, if the group has passed all its events, perhaps without a look.
     pub(crate) fn standing(&mut self, passed: Option<&Frontier>) -> Option<Standing> {
-        let Course { next, owed, lettered, .. } = self.course.as_deref_mut()?;
+        let Course { next, inherited, owed, lettered } = self.course.as_deref_mut()?;
         if let Some(passed) = passed {
-            next.advance_to(passed);
+            // That is backwards if the backend has lost its data.
+            next.clone_from(passed);
+            next.advance_to(inherited);
             owed.retain(|origin, _| !passed.has_passed(*origin));
         }
         let mut unsettled = owed.clone();

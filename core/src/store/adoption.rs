@@ -35,7 +35,13 @@ impl Store {
         adoption: &Adoption,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
-        let Adoption { charter, stands, otherwise } = adoption;
+        let Adoption { charter, stands, otherwise, is_takeover } = adoption;
+        // To go on without one of its topics would lose the stand in that.
+        for topic in stands.keys() {
+            if cx.placement.log_of(topic) == self.id && self.is_mirrored(topic) {
+                self.follow_backend(topic, cx)?;
+            }
+        }
         let topics: Vec<_> = match charter.topics.single() {
             Some(topic) => vec![topic.clone()],
             None => self.mirrors_of(&charter.topics).map(|(_, name)| name.clone()).collect(),
@@ -44,7 +50,7 @@ impl Store {
             |topic: &Name| self.source_for(topic, stands.get(topic).unwrap_or(otherwise), cx);
         let mut sources = topics.iter().map(source).collect::<Result<Vec<_>, _>>()?;
         let beginnings: Vec<_> = sources.iter_mut().filter_map(|it| it.beginning.take()).collect();
-        self.check_room_for_private_mirrors(beginnings.len())?;
+        self.check_room_for_private_mirrors(beginnings.len(), *is_takeover)?;
         self.check_room_for_subscriptions(sources.len() * charter.members.len())?;
 
         let single = sources.first().filter(|_| charter.topics.single().is_some());
@@ -78,6 +84,7 @@ impl Store {
             let client = self.catalog.clients.get_mut(&seat.client).expect("it has just joined");
             client.active_at = cx.now.steady;
         }
+        self.enliven_attached(id, cx);
         Ok(Answer::Count(1))
     }
 

@@ -24,6 +24,13 @@ impl Store {
         }
     }
 
+    /// After a group was founded anew. A member that waits for deliveries shows no further sign of life.
+    pub(super) fn enliven_attached(&mut self, id: GroupId, cx: &Context) {
+        let members = self.catalog.groups[&id].group.members().map(|(_, member)| &member.client);
+        let attached = members.filter(|client| !self.catalog.clients[*client].consumers.is_empty());
+        attached.cloned().collect::<Vec<_>>().iter().for_each(|client| self.touch(client, cx));
+    }
+
     /// Has a client leave its rotations now, unless it has a poll or a stream open.
     pub(super) fn absent(&mut self, name: &Name) {
         self.catalog.clients.entry(name.clone()).and_modify(|client| client.is_present = false);

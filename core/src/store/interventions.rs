@@ -43,6 +43,7 @@ impl Store {
         };
         let records = self.founding_again(id, Some(start))?;
         self.commit(records, cx)?;
+        self.enliven_attached(id, cx);
         Ok(Answer::Count(1))
     }
 

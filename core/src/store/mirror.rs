@@ -28,6 +28,8 @@ use crate::{
 const LOOK_BACK_MS_MIN: u64 = 5000;
 
 const PRIVATE_PER_LOG_MAX: usize = 64;
+/// So that there is room for the groups of instances that have gone.
+const PRIVATE_AFTER_TAKEOVER_MAX: usize = 4 * PRIVATE_PER_LOG_MAX;
 
 /// A private mirror waits while its subscription has this much to do.
 const PRIVATE_BACKLOG_BYTES: u64 = 8 << 20;
@@ -323,16 +325,25 @@ impl Store {
         let Some((since_ms, next)) = start else {
             return self.subscribe(wanted, applicant, records, cx);
         };
-        self.check_room_for_private_mirrors(1)?;
+        self.check_room_for_private_mirrors(1, false)?;
         let (stream, record) = private_mirror(topic, since_ms, next, cx);
         records.push(record);
         self.subscribe(&through(stream.into(), Some(Start::Earliest)), applicant, records, cx)
     }
 
-    pub(super) fn check_room_for_private_mirrors(&self, more: usize) -> Result<(), Refusal> {
+    pub(super) fn check_room_for_private_mirrors(
+        &self,
+        more: usize,
+        is_takeover: bool,
+    ) -> Result<(), Refusal> {
         let what =
             "subscriptions in one log that start further back than it holds a backend's topic";
-        check_limit(self.catalog.private_streams.len() + more, PRIVATE_PER_LOG_MAX, what)
+        let max = if is_takeover { PRIVATE_AFTER_TAKEOVER_MAX } else { PRIVATE_PER_LOG_MAX };
+        if more == 0 {
+            Ok(())
+        } else {
+            check_limit(self.catalog.private_streams.len() + more, max, what)
+        }
     }
 
     /// Where a private mirror starts, if the shared one will not do.

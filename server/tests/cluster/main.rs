@@ -2,15 +2,6 @@
 
 #![cfg(feature = "kafka")]
 
-/// Makes an ignored test of each function.
-macro_rules! with_servers {
-    ($(fn $name:ident() $body:block)*) => {
-        $(#[test]
-        #[ignore = "needs Kafka and etcd"]
-        fn $name() $body)*
-    };
-}
-
 mod faults;
 mod feeds;
 mod rig;

@@ -1,5 +1,6 @@
 //! Events on their way from the backend into the logs, and the readers that wait for them.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use millrace_core::{Deferred, Millis, Mirrored, Name, Origin, Request, TailFrom, Ticket, Topics};
@@ -13,8 +14,9 @@ const CATCH_UP_MS_MAX: u64 = 10_000;
 /// How often the backend is asked for new topics, if a pattern follows them.
 const LIST_INTERVAL_MS: u64 = 2000;
 
-/// In a cluster, how many patterns of readers are followed, each until the broker stops.
-const PATTERNS_MAX: usize = 10_000;
+/// In a cluster, a reader's pattern is followed until the broker stops. Beyond so many, all of its
+/// tenant's topics are instead.
+const PATTERNS_MAX: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Tails {
@@ -132,12 +134,13 @@ impl Tails {
         match topics.single() {
             Some(topic) => link.request(NO_TICKET, Request::Follow(topic.clone())),
             None if self.patterns.contains_key(&topics) => {}
-            None if self.patterns.len() == PATTERNS_MAX => {
-                tracing::warn!(pattern = ?topics.name(), "{PATTERNS_MAX} patterns are followed, so this one covers only mirrored topics");
-            }
             None => {
-                self.patterns.insert(topics, false);
-                self.list_at = Some(link.now);
+                let topics =
+                    if self.patterns.len() < PATTERNS_MAX { topics } else { topics.widened() };
+                if let Entry::Vacant(new) = self.patterns.entry(topics) {
+                    new.insert(false);
+                    self.list_at = Some(link.now);
+                }
             }
         }
     }
