@@ -216,12 +216,23 @@ impl Run<'_> {
         let (cpu, spun) = (process::own_cpu()?, self.fleet.spun);
         phase(self)?;
         self.meet()?;
+        self.await_late_acks()?;
         let elapsed = self.clock.now() - start;
         let busy = (process::own_cpu()? - cpu).saturating_sub(self.fleet.spun - spun);
         let samples = before.zip(self.sample()?);
         let (window, (timeline, figure, other_figures)) =
             (mem::take(&mut self.fleet.tally.window), Default::default());
         Ok(Measurement { began, elapsed, busy, samples, window, timeline, figure, other_figures })
+    }
+
+    /// A thread's workers may have taken the events of another, after its own were done.
+    fn await_late_acks(&mut self) -> Result<()> {
+        let deadline = self.clock.now() + self.plan.timeout;
+        while self.plan.threads > 1 && self.fleet.tally.awaits_acks() && self.clock.now() < deadline
+        {
+            self.fleet.serve(NAP)?;
+        }
+        self.meet()
     }
 
     /// Publishes for `length` and awaits all that is owed for it, or gives up at the timeout.

@@ -207,6 +207,10 @@ impl Tally {
         self.ledger.in_flight(self.thread)
     }
 
+    pub(crate) fn awaits_acks(&self) -> bool {
+        self.unacked > 0
+    }
+
     /// Whether the server owes us nothing.
     pub(crate) fn is_settled(&self) -> bool {
         self.in_flight() + self.unanswered + self.unacked == 0
