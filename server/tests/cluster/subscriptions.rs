@@ -161,9 +161,9 @@ fn a_stale_owner_delivers_settles_and_records_nothing() {
     eventually("both are there", || {
         cluster[stale].admin.get("/admin/subscriptions").json()[0]["lag"] == 2
     });
-    cluster.instances[stale].to_etcd.set_shut(true);
-    // The write of this attempt is held up on its way.
+    // Taken first: an owner that has yet to hear from etcd would leave this delivery to its heir.
     let held = cluster[stale].take("a", 1);
+    cluster.instances[stale].to_etcd.set_shut(true);
 
     cluster[heir].await_metric("millrace_cluster_groups_adopted_total", 1);
     let ack = json!({"deliveryId": held[0]["deliveryId"]});
