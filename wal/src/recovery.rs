@@ -58,6 +58,8 @@ pub(crate) fn recover(
     if torn {
         tracing::warn!(log = disk.path(""), %tail, "cutting off a torn tail, which no sync had covered");
     }
+    // A file that a killed process removed could come back, and leave a gap after the removals below.
+    disk.sync_names().map_err(OpenError::io(&**disk, ""))?;
     let names = disk.list().map_err(OpenError::io(&**disk, ""))?;
     let remove = |name: String| disk.remove(&name).map_err(OpenError::io(&**disk, &name));
     let is_stray = |id: &FileId| log.files.binary_search_by_key(id, |file| file.id).is_err();
@@ -293,5 +295,28 @@ impl<F: FnMut(Replayed<'_>)> Scan<F> {
             }
         }
         (stamp, torn)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::FaultyDisk;
+
+    #[test]
+    fn a_log_opens_after_one_recovery_is_killed_and_the_next_loses_power() {
+        for seed in 0..200 {
+            let faulty = Arc::new(FaultyDisk::new(seed));
+            let disk: Arc<dyn Disk> = faulty.clone();
+            for segment in [1, 2] {
+                disk.create(&FileId::whole(segment).name(), 4096).unwrap();
+            }
+            faulty.halt_after(seed % 5, || recover(&disk, |_| {}).is_ok());
+            faulty.kill();
+            faulty.halt_after(seed / 5 % 5, || recover(&disk, |_| {}).is_ok());
+            faulty.cut_power();
+            let files = recover(&disk, |_| {}).map(|log| log.files.len());
+            assert_eq!(files.map_err(|error| error.to_string()), Ok(0), "seed {seed}");
+        }
     }
 }

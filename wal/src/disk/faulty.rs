@@ -438,4 +438,10 @@ impl Disk for FaultyDisk {
         state.link(name, None)?;
         state.sync_names(name)
     }
+
+    fn sync_names(&self) -> io::Result<()> {
+        // No place to halt: a recovery that stops here has done nothing.
+        self.state().unsynced_names.clear();
+        Ok(())
+    }
 }

@@ -34,10 +34,6 @@ impl FileDisk {
             result => result,
         }
     }
-
-    fn sync_names(&self) -> io::Result<()> {
-        File::open(&self.folder)?.sync_all()
-    }
 }
 
 #[expect(private_interfaces, reason = "see `Disk`")]
@@ -71,10 +67,7 @@ impl Disk for FileDisk {
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
         let file = self.writable(name, false)?;
         fallocate(&file, FallocateFlags::empty(), range.start as u64, range.len() as u64)?;
-        // The page faults happen here and not on the shard, and as errors and not as SIGBUS.
-        mapping.raw().advise_range(Advice::PopulateWrite, range.start, range.len())?;
-        mapping.set_backed(range.end);
-        Ok(())
+        mapping.populate(range)
     }
 
     fn sync(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
@@ -106,5 +99,9 @@ impl Disk for FileDisk {
     fn remove(&self, name: &str) -> io::Result<()> {
         self.unlink(name)?;
         self.sync_names()
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.folder)?.sync_all()
     }
 }

@@ -9,11 +9,12 @@
 
 #![allow(unsafe_code)]
 
-use std::slice;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, slice};
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
 
 /// Files grow in multiples of this.
 pub(crate) const PAGE_BYTES: usize = 4096;
@@ -36,6 +37,18 @@ impl Mapping {
 
     pub(super) fn raw(&self) -> &MmapRaw {
         &self.0.raw
+    }
+
+    /// Takes the page faults of a range that has just been reserved: here and not on the shard, and
+    /// as errors and not as SIGBUS.
+    pub(super) fn populate(&self, range: Range<usize>) -> io::Result<()> {
+        match self.0.raw.advise_range(Advice::PopulateWrite, range.start, range.len()) {
+            // Linux before 5.14 does not know this advice. The range is reserved all the same.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+            outcome => outcome?,
+        }
+        self.set_backed(range.end);
+        Ok(())
     }
 
     /// Records that the file now reaches `len`.
@@ -70,7 +83,7 @@ impl Mapping {
     /// Once a segment is full it is only read, and read-ahead helps again.
     pub(crate) fn allow_read_ahead(&self) {
         // Advice only: the bytes are the same either way.
-        let _ = self.0.raw.advise(memmap2::Advice::Normal);
+        let _ = self.0.raw.advise(Advice::Normal);
     }
 }
 

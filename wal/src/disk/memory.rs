@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use memmap2::{Advice, MmapOptions};
+use memmap2::MmapOptions;
 
 use super::{Disk, Mapping};
 
@@ -30,9 +30,7 @@ impl Disk for MemoryDisk {
     }
 
     fn grow(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
-        mapping.raw().advise_range(Advice::PopulateWrite, range.start, range.len())?;
-        mapping.set_backed(range.end);
-        Ok(())
+        mapping.populate(range)
     }
 
     fn sync(&self, _name: &str, _mapping: &Mapping, _range: Range<usize>) -> io::Result<()> {
@@ -52,6 +50,10 @@ impl Disk for MemoryDisk {
     }
 
     fn remove(&self, _name: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
         Ok(())
     }
 }

@@ -53,4 +53,7 @@ pub trait Disk: Send + Sync {
 
     /// Removes a file, if it is there.
     fn remove(&self, name: &str) -> io::Result<()>;
+
+    /// Puts on disk which files there are.
+    fn sync_names(&self) -> io::Result<()>;
 }
