@@ -1,10 +1,13 @@
 """Starts the real broker, which MILLRACE names, for programs and libraries that are not ours."""
 
+import http.server
 import json
 import os
+import queue
 import re
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 
@@ -46,6 +49,7 @@ class Broker:
         ports = dict(re.findall(r"listener=(\w+) address=(\S+)", self.log.read_text()))
         assert ports, self.log.read_text()
         self.traffic, self.admin = f"http://{ports['traffic']}", f"http://{ports['admin']}"
+        self.gateway, self.grpc = f"http://{ports.get('a2a')}", ports.get("grpc")
 
     def publish(self, topic, headers=None):
         event = {"specversion": "1.0", "id": "1", "source": "/test", "type": "test"}
@@ -72,3 +76,27 @@ def start(tmp_path):
     for broker in brokers:
         broker.process.kill()
         broker.process.wait()
+
+
+@pytest.fixture
+def receiver():
+    """Makes webhooks on loopback. Each is its URL and a queue of the headers and bodies that it got."""
+    servers = []
+
+    def receiver():
+        pushes = queue.Queue()
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                pushes.put((self.headers, self.rfile.read(int(self.headers.get("content-length", 0)))))
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(b'{"retCode":1}')
+
+        servers.append(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}/", pushes
+
+    yield receiver
+    for server in servers:
+        server.shutdown()

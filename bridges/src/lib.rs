@@ -5,6 +5,7 @@
 #[cfg(feature = "aws")]
 pub mod aws;
 pub mod cluster;
+pub mod eventmesh;
 #[cfg(feature = "otlp")]
 pub mod otlp;
 pub mod telemetry;

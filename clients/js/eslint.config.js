@@ -9,5 +9,5 @@ export default [
     languageOptions: { globals: globals.browser },
     rules: { eqeqeq: "error", "no-var": "error", "prefer-const": "error" },
   },
-  { files: ["clients/js/test/**"], languageOptions: { globals: globals.node } },
+  { files: ["clients/js/test/**", "examples/*.mjs"], languageOptions: { globals: globals.node } },
 ];

@@ -183,7 +183,11 @@ export class Client {
     this.#nextRenewal = Date.now() + RENEWAL_PAUSE_MS;
     try {
       const token = await obtain(source);
-      if (this.connected && this.#link.token === source) await this.#ask({ op: "auth", token });
+      if (!this.connected || this.#link.token !== source) return;
+      // A cache may go on giving the old one, and the broker warns only once of that.
+      if (token === this.#link.shown) return this.#renewSoon();
+      await this.#ask({ op: "auth", token });
+      this.#link.shown = token;
     } catch (error) {
       // The next connection asks for a token of its own.
       if (!this.connected) return;
@@ -366,6 +370,8 @@ class Link {
   #silentBeats = 0;
   /** @type {Api.Socket | undefined} */
   #socket;
+  /** @type {string | undefined} The token that the broker has. */
+  shown;
   /** @type {Promise<string> | undefined} The token that this try is waiting for. */
   #awaited;
   /** @type {ReturnType<typeof setTimeout> | undefined} The next beat, or else the next try. */
@@ -444,7 +450,8 @@ class Link {
   #dial(token) {
     const url = this.#urls[this.#turn++ % this.#urls.length];
     const target = new URL(url);
-    if (token !== undefined) target.searchParams.set("access_token", token);
+    this.shown = token?.trim();
+    if (this.shown !== undefined) target.searchParams.set("access_token", this.shown);
     /** @type {Api.Socket} */
     const socket = new this.#WebSocket(target.href);
     /** @type {Api.Socket["addEventListener"]} A socket that was given up on may still speak. */
@@ -495,7 +502,7 @@ async function obtain(source) {
   try {
     const token = await source();
     if (typeof token !== "string") throw new TypeError(`it gave ${typeof token}, not a string`);
-    return token;
+    return token.trim();
   } catch (cause) {
     throw Object.assign(new MillraceError("token_failed", `the token function failed: ${cause}`), { cause });
   }

@@ -37,6 +37,10 @@ pub struct Config {
     pub cache_bytes: u64,
     pub snapshot_expiry_ms: Option<u64>,
     pub snapshot_bytes: u64,
+    /// `None` saves the positions of lite topics only at a stop.
+    pub lite_save_interval_ms: Option<u64>,
+    /// How far back a new mirror begins.
+    pub look_back_ms: u64,
     /// Present where a backend is the store.
     pub mirroring: Option<Mirroring>,
     /// The topics that are copied to a backend.
@@ -69,6 +73,8 @@ impl Config {
             cache_bytes: 256 << 20,
             snapshot_expiry_ms: None,
             snapshot_bytes: 16 << 20,
+            lite_save_interval_ms: Some(0),
+            look_back_ms: 180_000,
             mirroring: None,
             forwarded: Vec::new(),
             home: None,
@@ -122,7 +128,8 @@ impl Broker {
         self.mandate_until.store(until.0, Ordering::Release);
     }
 
-    pub(crate) fn has_mandate(&self, now: Millis) -> bool {
+    /// Whether that time is yet to come, or there is no cluster.
+    pub fn has_mandate(&self, now: Millis) -> bool {
         self.config.home.is_none() || now.0 < self.mandate_until.load(Ordering::Acquire)
     }
 

@@ -16,6 +16,10 @@ const TENANT_SEPARATOR: char = '\u{1f}';
 /// Another, which stands between a backend's topic and the number of a private mirror of it.
 const PRIVATE_SEPARATOR: char = '\u{1e}';
 
+/// A third, which ends the name of the topic that carries a parent's lite topics. Each of those is
+/// named like a private copy of its carrier, and so is placed with it and selected by no pattern.
+const CARRIER_MARK: char = '\u{1d}';
+
 /// A name within a tenant. Its key, which the log stores, is `tenant`, a separator and the name; for
 /// the default tenant, just the name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,6 +99,32 @@ impl Name {
         Self(format!("{}{PRIVATE_SEPARATOR}{number:x}", self.0).into())
     }
 
+    /// The topic in which a backend carries this one's lite topics.
+    pub(crate) fn carrier(&self) -> Self {
+        Self(format!("{}{CARRIER_MARK}", self.0).into())
+    }
+
+    /// Whether it is a carrier, or a lite topic in one.
+    pub fn is_lite(&self) -> bool {
+        self.0.ends_with(CARRIER_MARK)
+    }
+
+    /// The parent, if it is a carrier.
+    pub fn lite_parent(&self) -> Option<Self> {
+        self.0.strip_suffix(CARRIER_MARK).map(Self::from_key)
+    }
+
+    /// A lite topic in this carrier. No name makes it pass for a pattern or for dead letters.
+    pub(crate) fn lite(&self, name: &str) -> Self {
+        let name = name.replace('*', "\u{1}").replace('>', "\u{2}");
+        Self(format!("{}{PRIVATE_SEPARATOR}{name}{CARRIER_MARK}", self.0).into())
+    }
+
+    /// Whether a topic's or a carrier's name can hold this character.
+    pub fn can_hold(char: char) -> bool {
+        char == CARRIER_MARK || !(char.is_control() || Self::WILDCARDS.contains(&char))
+    }
+
     /// Whether it names a copy of a backend's topic that one subscription has to itself.
     pub fn is_private(&self) -> bool {
         self.0.contains(PRIVATE_SEPARATOR)
@@ -112,7 +142,7 @@ impl Name {
 
     /// Whether it is in the catalog for the broker's own ends, so that no pattern selects it.
     pub(crate) fn is_internal(&self) -> bool {
-        self.is_pattern() || self.is_private()
+        self.is_pattern() || self.is_private() || self.is_lite()
     }
 
     /// Whether it stands in the catalog for a pattern that is subscribed to.
@@ -172,7 +202,7 @@ impl Borrow<str> for Name {
 /// Quoted and escaped, which is how names appear in logs and messages.
 impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_str().fmt(f)
+        self.as_str().trim_end_matches(CARRIER_MARK).fmt(f)
     }
 }
 

@@ -4,6 +4,7 @@ use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
 use crate::cluster::Findings;
+use crate::lite::StoredEntry;
 use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run};
 
 /// The caller's name for one request. It may be used again once that is answered.
@@ -31,6 +32,10 @@ pub enum Answer {
     Count(usize),
     /// What a poll found, perhaps nothing.
     Deliveries(Vec<Delivery>),
+    /// What a poll of a lite topic found, perhaps nothing.
+    Entries(Vec<StoredEntry>),
+    /// The offset of a lite topic's newest entry.
+    LiteHead(Offset),
     /// The reply to a request.
     Reply(Draft),
     /// The feed is in place. Its notices and events follow.

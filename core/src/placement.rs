@@ -30,6 +30,8 @@ pub struct Placement {
     shards: usize,
     has_adapter: bool,
     home: Option<Home>,
+    has_bridge: bool,
+    task_reply_bytes_max: Option<usize>,
     pins: Vec<(Pattern, LogId)>,
     /// Topics that were created under other pins, and stay where their events are.
     strays: HashMap<Box<str>, LogId>,
@@ -44,6 +46,8 @@ impl Placement {
             shards,
             has_adapter: false,
             home: None,
+            has_bridge: false,
+            task_reply_bytes_max: None,
             pins,
             strays: HashMap::default(),
         };
@@ -68,7 +72,7 @@ impl Placement {
         self.has_adapter.then_some(ShardId(self.shards as u16))
     }
 
-    /// Adds a last shard, for the [`Relay`](crate::cluster::Relay) of an instance of a cluster.
+    /// Adds another, for the [`Relay`](crate::cluster::Relay) of an instance of a cluster.
     #[must_use]
     pub fn with_relay(self, home: Home) -> Self {
         Self { home: Some(home), ..self }
@@ -77,6 +81,29 @@ impl Placement {
     /// The relay's shard.
     pub fn relay(&self) -> Option<ShardId> {
         self.home.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
+    }
+
+    /// Adds a last shard without logs, for EventMesh's other protocols.
+    #[must_use]
+    pub fn with_bridge(self) -> Self {
+        Self { has_bridge: true, ..self }
+    }
+
+    /// The bridge's shard.
+    pub fn bridge(&self) -> Option<ShardId> {
+        let before = self.shards + usize::from(self.has_adapter) + usize::from(self.home.is_some());
+        self.has_bridge.then_some(ShardId(before as u16))
+    }
+
+    /// Sends the replies to A2A tasks to [`Lite::task_replies`](crate::lite::Lite::task_replies), in
+    /// entries of at most this size.
+    #[must_use]
+    pub fn with_tasks(self, entry_bytes_max: usize) -> Self {
+        Self { task_reply_bytes_max: Some(entry_bytes_max), ..self }
+    }
+
+    pub(crate) fn task_reply_bytes_max(&self) -> Option<usize> {
+        self.task_reply_bytes_max
     }
 
     /// The shard that runs `log`.
@@ -119,13 +146,15 @@ impl Placement {
         (0..self.logs as u16).map(LogId)
     }
 
-    pub(crate) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
-        self.edges().chain(self.adapter()).chain(self.relay())
+    /// Every shard, in order.
+    pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        let own = (0..self.shards as u16).map(ShardId);
+        own.chain(self.adapter()).chain(self.relay()).chain(self.bridge())
     }
 
-    /// The shards that have connections.
+    /// The shards that have clients.
     pub(crate) fn edges(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards as u16).map(ShardId)
+        (0..self.shards as u16).map(ShardId).chain(self.bridge())
     }
 
     /// Where `log` is among the logs of its shard.

@@ -52,6 +52,39 @@ pub enum Code {
     ClusterUnavailable,
     /// The broker is stopping.
     Draining,
+    /// The body is not one of EventMesh's binary frames.
+    InvalidFrame,
+}
+
+impl Code {
+    /// The HTTP status and the name by which clients know it. `docs/api.md` lists them.
+    pub fn on_the_wire(self) -> (u16, &'static str) {
+        match self {
+            Self::InvalidJson => (400, "invalid_json"),
+            Self::InvalidEvent => (400, "invalid_event"),
+            Self::InvalidFrame => (400, "invalid_frame"),
+            Self::InvalidParameter => (400, "invalid_parameter"),
+            Self::Unsupported => (400, "unsupported"),
+            Self::Forbidden => (403, "forbidden"),
+            Self::UnknownDelivery => (404, "unknown_delivery"),
+            Self::ReplyTimeout => (408, "reply_timeout"),
+            Self::Conflict => (409, "conflict"),
+            Self::TooLarge => (413, "too_large"),
+            Self::TopicLimit => (429, "topic_limit"),
+            Self::LimitReached => (429, "limit_reached"),
+            Self::RateLimited => (429, "rate_limited"),
+            Self::QuotaExceeded => (429, "quota_exceeded"),
+            Self::BacklogFull => (429, "backlog_full"),
+            Self::StorageFailed => (500, "storage_failed"),
+            Self::StorageDamaged => (500, "storage_damaged"),
+            Self::BackendUnavailable => (503, "backend_unavailable"),
+            Self::BackendDenied => (503, "backend_denied"),
+            Self::ClusterUnavailable => (503, "cluster_unavailable"),
+            Self::Draining => (503, "draining"),
+            Self::DiskFull => (507, "disk_full"),
+            Self::RetentionFull => (507, "retention_full"),
+        }
+    }
 }
 
 /// A code for programs, and a sentence for people that names the field or limit.

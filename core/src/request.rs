@@ -4,6 +4,7 @@ use millrace_wal::Offset;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::OffsetCodec;
+use crate::lite::{Entry, Lite};
 use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
@@ -12,6 +13,12 @@ use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
 pub enum Request {
     /// Stores all of the events or none. There is at least one.
     Publish { topic: Name, events: Vec<Draft> },
+    /// Appends to a lite topic.
+    PublishLite(Box<(Lite, Entry)>),
+    /// Makes ready to write and read a lite topic. The answer has the offset of its newest entry.
+    OpenLite(Lite),
+    /// Moves a lite topic's position past this entry, after a peek.
+    PassLite(Lite, Offset),
     /// Creates or updates a subscription.
     Subscribe(Box<Subscription>),
     /// Removes one subscription of a client, or all.
@@ -50,6 +57,7 @@ impl Request {
         match self {
             Self::Publish { topic, events } => Some((topic, events)),
             Self::Ask { topic, event, .. } => Some((topic, std::slice::from_ref(event))),
+            Self::PublishLite(it) => Some((it.0.parent(), it.1.event.as_slice())),
             _ => None,
         }
     }

@@ -1,5 +1,7 @@
 //! Which events of its topics a reader wants, and the indexes that find the readers of an event.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use millrace_wal::{ArchivedEvent, Value};
 
@@ -78,18 +80,18 @@ impl<T: Copy + Ord> SelectionIndex<T> {
 
 /// Narrows filters down to those that an event may match, by their [`Anchor`]s.
 pub(crate) struct FilterIndex<T> {
-    unanchored: Vec<T>,
+    unanchored: BTreeSet<T>,
     by_attribute: HashMap<Box<str>, Anchored<T>>,
 }
 
 struct Anchored<T> {
-    exact: HashMap<Box<str>, Vec<T>>,
-    prefixed: PrefixMap<Vec<T>>,
+    exact: HashMap<Box<str>, BTreeSet<T>>,
+    prefixed: PrefixMap<BTreeSet<T>>,
 }
 
 impl<T> Default for FilterIndex<T> {
     fn default() -> Self {
-        Self { unanchored: Vec::new(), by_attribute: HashMap::default() }
+        Self { unanchored: BTreeSet::new(), by_attribute: HashMap::default() }
     }
 }
 
@@ -106,11 +108,11 @@ impl<T: Copy + Ord> FilterIndex<T> {
 
     /// Lists `item` under a filter, or takes it off that list.
     pub(crate) fn set(&mut self, filter: Option<&Filter>, item: T, is_listed: bool) {
-        let change = |items: &mut Vec<T>| {
+        let change = |items: &mut BTreeSet<T>| {
             match is_listed {
-                true => items.push(item),
-                false => items.retain(|other| *other != item),
-            }
+                true => items.insert(item),
+                false => items.remove(&item),
+            };
             !items.is_empty()
         };
         let Some(anchors) = filter.and_then(Filter::anchors) else {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use millrace_wal::{Done, Job};
 
 use crate::edge::Edge;
+use crate::lite::LitePoll;
 use crate::message::{Addressed, Command, Context, Notice};
 use crate::switchboard::Switchboard;
 use crate::{
-    Answer, Caller, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LogId, Message,
-    Millis, Name, Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId, Stats,
-    Store, Ticket,
+    Answer, Caller, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LitePollId, LogId,
+    Message, Millis, Name, Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId,
+    Stats, Store, Ticket,
 };
 
 /// How often a turn goes back to the messages that the shard has sent itself. That lets a local
@@ -81,10 +82,40 @@ impl<Tag: Copy> Shard<Tag> {
         self.edge.consumers.poll(ticket, conn, (caller, client), max, deadline, &mut self.cx)
     }
 
+    /// Starts a poll of a lite topic.
+    pub fn poll_lite(
+        &mut self,
+        ticket: Ticket,
+        conn: Conn,
+        caller: &Caller,
+        mut poll: LitePoll,
+    ) -> LitePollId {
+        if self.is_draining {
+            poll.timeout_ms = 0;
+        }
+        self.edge.lites.open((ticket, conn), caller, poll, &mut self.cx)
+    }
+
+    /// Has a poll of a lite topic answered now. It takes nothing.
+    pub fn abandon(&mut self, poll: LitePollId) {
+        self.edge.lites.abandon(poll, &mut self.cx);
+    }
+
+    /// Refuses a poll of a lite topic if its user has lost the right to it.
+    pub fn review_lite_poll(&mut self, poll: LitePollId, caller: &Caller) {
+        self.edge.lites.review(poll, caller, &mut self.cx);
+    }
+
     /// Refuses a `clientId` that is known to be another user's. A stream would only end when it fetched.
     pub fn check_client(&self, caller: &Caller, mut client: Name) -> Result<(), Refusal> {
         caller.scope(&mut client);
         self.edge.consumers.check_owner(&client, caller)
+    }
+
+    /// As far as this shard has heard.
+    pub fn has_subscriptions(&self, caller: &Caller, mut client: Name) -> bool {
+        caller.scope(&mut client);
+        self.edge.consumers.knows(&client)
     }
 
     /// Starts pushing a client's deliveries to a connection.
@@ -228,6 +259,7 @@ impl<Tag: Copy> Shard<Tag> {
     /// From now on, polls and requests are answered without waiting.
     pub fn drain(&mut self) {
         self.is_draining = true;
+        self.edge.lites.drain(&mut self.cx);
     }
 
     /// Has the logs saved, synced and stamped. Turns go on until [`Self::is_closed`].

@@ -104,6 +104,10 @@ metrics! {
         requests_timed_out: counter "millrace_requests_timed_out_total",
         /// Replies dropped because no request was waiting.
         replies_dropped: counter "millrace_replies_dropped_total",
+        /// Entries stored in lite topics.
+        lite_entries: counter "millrace_lite_entries_total",
+        /// Entries of lite topics that retention took before they were read.
+        lite_skipped: counter "millrace_lite_skipped_total",
         /// Open feeds.
         feeds: gauge "millrace_feeds",
         /// Events sent to feeds.

@@ -121,45 +121,32 @@ impl From<Name> for Topics {
     }
 }
 
-/// Finds who follows a topic.
-pub(crate) struct Followers<T> {
-    default_tenant: Indexes<T>,
-    tenants: HashMap<Box<str>, Indexes<T>>,
+/// Finds who follows a topic. Those who follow the same topic or pattern are one `Crowd`: a `Vec`
+/// where they are few, and a set where they may be many and come and go.
+#[derive(Default)]
+pub(crate) struct Followers<Crowd> {
+    default_tenant: Indexes<Crowd>,
+    tenants: HashMap<Box<str>, Indexes<Crowd>>,
 }
 
 /// Of other topics, and of dead letters.
-type Indexes<T> = [PatternIndex<Vec<T>>; 2];
+type Indexes<Crowd> = [PatternIndex<Crowd>; 2];
 
-impl<T> Default for Followers<T> {
-    fn default() -> Self {
-        Self { default_tenant: Default::default(), tenants: HashMap::default() }
-    }
-}
-
-impl<T: PartialEq> Followers<T> {
+impl<Crowd: Default> Followers<Crowd>
+where
+    for<'a> &'a Crowd: IntoIterator,
+{
     pub(crate) fn is_empty(&self) -> bool {
         self.tenants.is_empty() && self.default_tenant.iter().all(PatternIndex::is_empty)
     }
 
-    pub(crate) fn add(&mut self, topics: &Topics, follower: T) {
-        self.update(topics, |all| {
-            if !all.contains(&follower) {
-                all.push(follower);
-            }
-        });
-    }
-
-    pub(crate) fn remove(&mut self, topics: &Topics, follower: &T) {
-        self.update(topics, |all| all.retain(|other| other != follower));
-    }
-
-    fn update(&mut self, topics: &Topics, change: impl FnOnce(&mut Vec<T>)) {
-        let update = |indexes: &mut Indexes<T>| {
+    pub(crate) fn update(&mut self, topics: &Topics, change: impl FnOnce(&mut Crowd)) {
+        let update = |indexes: &mut Indexes<Crowd>| {
             indexes[usize::from(topics.name.is_dead_letters())].update(
                 &topics.as_pattern(),
-                |all| {
-                    change(all);
-                    !all.is_empty()
+                |crowd| {
+                    change(crowd);
+                    (&*crowd).into_iter().next().is_some()
                 },
             );
             !indexes.iter().all(PatternIndex::is_empty)
@@ -171,13 +158,17 @@ impl<T: PartialEq> Followers<T> {
     }
 
     /// Visits those who follow the topic with this key.
-    pub(crate) fn visit<'a>(&'a self, key: &str, mut visit: impl FnMut(&'a T)) {
+    pub(crate) fn visit<'a>(
+        &'a self,
+        key: &str,
+        mut visit: impl FnMut(<&'a Crowd as IntoIterator>::Item),
+    ) {
         let (tenant, topic) = split_tenant(key);
         let (source, are_letters) = split(topic);
         if let Some(indexes) = tenant.map_or(Some(&self.default_tenant), |it| self.tenants.get(it))
         {
             indexes[usize::from(are_letters)]
-                .visit(source, &mut |all| all.iter().for_each(&mut visit));
+                .visit(source, &mut |crowd| crowd.into_iter().for_each(&mut visit));
         }
     }
 }
@@ -204,8 +195,9 @@ mod tests {
             ("acme\u{1f}>", "fx", false),
             ("acme\u{1f}>", "other\u{1f}fx", false),
         ] {
-            let (topics, mut followers) = (Topics::from_key(followed), Followers::default());
-            followers.add(&topics, ());
+            let (topics, mut followers) =
+                (Topics::from_key(followed), Followers::<Vec<_>>::default());
+            followers.update(&topics, |crowd| crowd.push(()));
             let mut found = false;
             followers.visit(topic, |()| found = true);
             assert_eq!(

@@ -33,12 +33,18 @@ impl Doorbell {
         }
     }
 
-    pub(crate) fn begin_turn(&self) {
+    /// For a loop of another kind, which must watch it edge-triggered.
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.eventfd.try_clone()
+    }
+
+    /// The loop calls this before it looks for work.
+    pub fn begin_turn(&self) {
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
 
     /// Returns false if it was rung since the turn began.
-    pub(crate) fn try_sleep(&self) -> bool {
+    pub fn try_sleep(&self) -> bool {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 

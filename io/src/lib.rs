@@ -8,6 +8,8 @@ mod alarm;
 mod bandwidth;
 mod doorbell;
 mod event_loop;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod listener;
 mod lull;
 mod mailbox;

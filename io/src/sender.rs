@@ -248,7 +248,7 @@ impl Sender {
         wait(at)
     }
 
-    fn break_off(&mut self) -> Option<Event> {
+    pub(crate) fn break_off(&mut self) -> Option<Event> {
         self.state = State::Over;
         Some(Event::Broken(self.id))
     }

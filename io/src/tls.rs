@@ -44,13 +44,16 @@ impl Tls {
         Ok(len)
     }
 
-    /// Sets `records` to whatever the protocol itself has to say, and then `plain`.
-    pub(crate) fn seal(&mut self, plain: &[u8], records: &mut Vec<u8>) {
+    /// Sets `records` to whatever the protocol itself has to say, and then `plain`. Returns false if it
+    /// takes no more: after any error, and on TLS 1.2 once a key has sealed all that it safely can.
+    #[must_use]
+    pub(crate) fn seal(&mut self, plain: &[u8], records: &mut Vec<u8>) -> bool {
         records.clear();
-        self.connection.writer().write_all(plain).expect("its buffer has no limit");
+        let is_sealed = self.connection.writer().write_all(plain).is_ok();
         while self.connection.wants_write() {
             self.connection.write_tls(records).expect("writing to a vector cannot fail");
         }
+        is_sealed
     }
 
     /// Has the next records say that nothing was cut off.

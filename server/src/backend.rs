@@ -71,6 +71,7 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::R
         name_servers: name_servers.clone(),
         cluster: Some(cluster.clone()),
         consume,
+        has_lite_topics: kind == BackendKind::RocketMq5,
         keys: keys.map(|(access, secret)| Keys { access, secret }),
         tls: settings.rocketmq_tls,
     };

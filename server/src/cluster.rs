@@ -5,13 +5,13 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use millrace_bridges::cluster::{Config, Etcd, EtcdTls, Host, Instance, Status, Work};
+use millrace_bridges::cluster::{Config, Etcd, Host, Instance, Status, Work};
 use millrace_core::cluster::{Home, Input};
 use millrace_core::{Millis, Refusal};
 
 use crate::api::Site;
-use crate::guards;
 use crate::settings::{References, Settings};
+use crate::{guards, tls};
 
 /// All that can be checked without a server.
 pub(crate) struct Plan {
@@ -35,21 +35,12 @@ impl Plan {
             return Ok(None);
         }
         let login = cluster.etcd_user.as_deref().zip(cluster.etcd_password.as_deref());
-        let identity = cluster.etcd_tls_cert.clone().zip(cluster.etcd_tls_key.clone());
-        let (tls, namespace) =
-            (EtcdTls { ca: cluster.etcd_tls_ca.clone(), identity }, settings.namespace.as_deref());
-        let etcd = Etcd::new(
-            &cluster.etcd_endpoints(),
-            login,
-            &tls,
-            namespace.unwrap_or_default(),
-            Arc::clone(&status),
-        );
-        Ok(Some(Self {
-            home: Home(crate::serve::random_u32()?),
-            etcd: etcd.context("millrace.etcd.tls")?,
-            status,
-        }))
+        let identity = cluster.etcd_tls_cert.as_deref().zip(cluster.etcd_tls_key.as_deref());
+        let tls = tls::for_calls(cluster.etcd_tls_ca.as_deref(), identity)
+            .context("millrace.etcd.tls")?;
+        let namespace = settings.namespace.as_deref().unwrap_or_default();
+        let etcd = Etcd::new(&cluster.etcd_endpoints(), login, tls, namespace, Arc::clone(&status));
+        Ok(Some(Self { home: Home(crate::serve::random_u32()?), etcd, status }))
     }
 
     pub(crate) fn listen(
@@ -125,7 +116,7 @@ impl Applicant {
     ) -> Arc<Instance> {
         let Self { plan: Plan { etcd, status, .. }, config, listener, references } = self;
         let host = Broker { site: Arc::clone(site), references, inputs, ring, started };
-        Instance::start(config, listener, Box::new(etcd), Box::new(host), status)
+        Instance::start(config, listener, Arc::new(etcd), Box::new(host), status)
     }
 }
 

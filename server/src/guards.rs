@@ -4,16 +4,18 @@
 //! in force after a start while the meta store is away.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
-use millrace_core::{Broker, Tenant};
+use millrace_core::{Broker, Draft, Tenant};
 use rustls::ServerConfig;
 
 use crate::access::{self, Policy};
-use crate::settings::{References, Settings};
+use crate::api::Failure;
+use crate::settings::{References, Settings, read_text};
 use crate::tls;
 
 /// Whether each is present is fixed by the settings.
@@ -45,7 +47,7 @@ fn shared_rules_path(settings: &Settings) -> PathBuf {
 
 fn shared_rules(settings: &Settings) -> Result<String> {
     let path = Some(shared_rules_path(settings)).filter(|path| path.exists());
-    Ok(path.as_deref().map(tls::read_text).transpose()?.unwrap_or_default())
+    Ok(path.as_deref().map(read_text).transpose()?.unwrap_or_default())
 }
 
 pub(crate) fn check_shared_rules(
@@ -66,11 +68,24 @@ impl Guards {
         references: &References,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        Ok(Self {
-            policy: policy(settings, references)?,
-            tls: tls::load(settings, warnings)?,
-            edition: 0,
-        })
+        let policy = policy(settings, references)?;
+        warnings.extend(policy.iter().flat_map(|policy| policy.warnings()));
+        Ok(Self { policy, tls: tls::load(settings, warnings)?, edition: 0 })
+    }
+
+    /// What only the server can judge of a publish: where it comes from, and its signatures.
+    pub(crate) fn check_publish(
+        &self,
+        settings: &Settings,
+        peer: SocketAddr,
+        events: &[Draft],
+    ) -> Result<(), Failure> {
+        let (allowed, address) = (&settings.publish_allow_from, peer.ip().to_canonical());
+        if !allowed.is_empty() && !allowed.iter().any(|block| block.contains(&address)) {
+            let message = format!("{address} is not in millrace.publish.allow.from");
+            return Err(Failure::new(403, "address_not_allowed", message));
+        }
+        self.policy.iter().try_for_each(|policy| policy.check_signatures(events))
     }
 }
 
@@ -123,6 +138,7 @@ impl InForce {
         let (policy, tls) = (policy(settings, references), tls::load(settings, &mut Vec::new()));
         let (guards, tenants) = &mut *self.held();
         if let Ok(Some(policy)) = &policy {
+            policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
             *tenants = policy.set_quotas(broker, tenants);
         }
         let outcomes = [policy.map(|it| guards.policy = it), tls.map(|it| guards.tls = it)];

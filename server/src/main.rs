@@ -28,14 +28,15 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use anyhow::Context;
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::guards::Guards;
 use crate::serve::Prepared;
 
 /// A thread-per-core event broker. Without a command, it serves.
 #[derive(Parser)]
-#[command(version, args_conflicts_with_subcommands = true)]
+#[command(version, after_long_help = MORE_HELP, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -58,6 +59,16 @@ enum Command {
     /// Check, show or repair a data directory that no broker is using
     #[command(subcommand)]
     Wal(wal_tool::Command),
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages
+    Man {
+        /// A directory that exists
+        dir: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -70,21 +81,43 @@ struct Sources {
     defines: Vec<String>,
 }
 
+const MORE_HELP: &str = "\
+A setting comes from -D, else from the environment (MILLRACE_WAL_SYNC for millrace.wal.sync), else from the file. \
+`millrace config` lists them all.
+
+The broker listens on 127.0.0.1:10105, has its console on 127.0.0.1:10106, and keeps its data in ./data. \
+SIGTERM stops it, and SIGHUP reloads the access file and the certificates.
+
+It exits with 2 for a bad command line or setting, and with 1 for any other failure.";
+
 /// The exit code for bad settings, as for a bad command line.
 const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    tls::install_provider();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),
         Command::Config(sources) => with_settings(&sources, |Prepared { loaded, .. }| {
             loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-            Ok(io::stdout().write_all(loaded.render().as_bytes())?)
+            io::stdout().write_all(loaded.render().as_bytes())?;
+            Ok(ExitCode::SUCCESS)
         }),
-        Command::Doctor(sources) => with_settings(&sources, |it| doctor::run(&it.loaded.settings)),
+        Command::Doctor(sources) => with_settings(&sources, |it| {
+            doctor::run(&it.loaded.settings).map(|()| ExitCode::SUCCESS)
+        }),
         Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
         Command::Sub(args) => client::follow(args).map(|()| ExitCode::SUCCESS),
         Command::Wal(command) => wal_tool::run(command),
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);
+            io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
+        Command::Man { dir } => clap_mangen::generate_to(Cli::command(), &dir)
+            .map(|()| ExitCode::SUCCESS)
+            .with_context(|| format!("cannot write to {}", dir.display())),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -94,7 +127,7 @@ fn main() -> ExitCode {
 
 fn with_settings(
     sources: &Sources,
-    run: impl FnOnce(Prepared) -> anyhow::Result<()>,
+    run: impl FnOnce(Prepared) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
     let text = |(name, value): (OsString, OsString)| {
         Some((name.into_string().ok()?, value.into_string().ok()?))
@@ -108,7 +141,7 @@ fn with_settings(
         anyhow::Ok(Prepared { loaded, guards, backend, cluster })
     };
     match load() {
-        Ok(prepared) => run(prepared).map(|()| ExitCode::SUCCESS),
+        Ok(prepared) => run(prepared),
         Err(error) => {
             eprintln!("error: {error:#}");
             Ok(ExitCode::from(USAGE))

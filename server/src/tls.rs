@@ -1,6 +1,5 @@
-//! Reads the certificates and keys that the settings name, and makes every listener's TLS of them.
+//! Reads certificates and keys, and makes of them the TLS of listeners and of our own calls.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,10 +11,21 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, TlsConfig};
 
-use crate::settings::Settings;
+use crate::settings::{Settings, read_bytes, read_text};
 
 type Certificates = Vec<CertificateDer<'static>>;
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
+/// For the libraries that call other servers.
+pub(crate) fn install_provider() {
+    provider().install_default().expect("nothing has used TLS yet");
+}
 
 /// `None` if the settings ask for no TLS. Names that are not known go to `warnings`.
 pub(crate) fn load(
@@ -23,18 +33,17 @@ pub(crate) fn load(
     warnings: &mut Vec<String>,
 ) -> Result<Option<Arc<ServerConfig>>> {
     let Some((chain, key)) = identity(settings)? else {
-        let wants_clients = settings.tls_client_ca.is_some() || settings.tls_truststore.is_some();
+        let wants_clients = settings.tls_client_ca.is_some()
+            || settings.tls_truststore.is_some()
+            || settings.tls_needs_client;
         ensure!(
             !wants_clients,
             "client certificates need millrace.tls.cert and millrace.tls.key, or eventmesh.tls.keystore"
         );
         return Ok(None);
     };
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
-    let provider = Arc::new(CryptoProvider {
-        cipher_suites: ciphers(settings, warnings),
-        ..ring::default_provider()
-    });
+    let provider =
+        Arc::new(CryptoProvider { cipher_suites: ciphers(settings, warnings), ..provider() });
     let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
         .with_protocol_versions(&versions(settings, warnings))
         .ok()
@@ -110,16 +119,27 @@ fn client_authorities(settings: &Settings) -> Result<Option<(Certificates, bool)
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+/// Trusts `ca`, or else the system's authorities. `identity` is a certificate to show, and its key.
+pub(crate) fn for_calls(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<TlsConfig> {
+    let certificates = |path| -> Result<Vec<_>> {
+        Ok(pem_certificates(path)?
+            .iter()
+            .map(|der| Certificate::from_der(der).to_owned())
+            .collect())
+    };
+    let roots = match ca {
+        Some(path) => certificates(path)?.into(),
+        None => millrace_bridges::web::system_roots(),
+    };
+    let own = identity.map(|(cert, key)| {
+        let found = PrivateKey::from_pem(read_text(key)?.as_bytes()).ok();
+        let key = found.with_context(|| no_key_in(key))?;
+        anyhow::Ok(ClientCert::new_with_certs(&certificates(cert)?, key))
+    });
+    Ok(TlsConfig::builder().root_certs(roots).client_cert(own.transpose()?).build())
 }
 
-/// The file as UTF-8, without a byte-order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&read(path)?).0.into_owned())
-}
-
-pub(crate) fn pem_certificates(path: &Path) -> Result<Certificates> {
+fn pem_certificates(path: &Path) -> Result<Certificates> {
     let found: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect();
     found
@@ -129,14 +149,18 @@ pub(crate) fn pem_certificates(path: &Path) -> Result<Certificates> {
 }
 
 fn pem_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    // The parser's own error may quote a line of the key.
     let key = PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes()).ok();
-    key.with_context(|| format!("{} holds no unencrypted private key in PEM", path.display()))
+    key.with_context(|| no_key_in(path))
+}
+
+/// Stands in for the parser's own error, which may quote a line of the key.
+fn no_key_in(path: &Path) -> String {
+    format!("{} holds no unencrypted private key in PEM", path.display())
 }
 
 fn pkcs12(path: &Path, password: &str, policy: Pkcs12ImportPolicy) -> Result<KeyStore> {
     const HINT: &str = "keytool -importkeystore converts JKS";
-    KeyStore::from_pkcs12(&read(path)?, password, policy).with_context(|| {
+    KeyStore::from_pkcs12(&read_bytes(path)?, password, policy).with_context(|| {
         format!("the password is wrong, or {} is not PKCS#12 ({HINT})", path.display())
     })
 }

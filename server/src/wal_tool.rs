@@ -80,9 +80,13 @@ fn inspect(dir: &Path, only: Option<&str>, out: &mut impl Write) -> anyhow::Resu
         result.is_ok()
     })?;
     match result.and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+        Ok(()) if !repair::verify(dir)?.damage.is_empty() => {
+            eprintln!("warning: damage was passed over; `millrace wal verify` lists it");
+        }
+        _ => {}
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn salvage(dir: &Path, out: &mut impl Write) -> anyhow::Result<ExitCode> {

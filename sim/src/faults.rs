@@ -57,11 +57,16 @@ pub(crate) struct Faults {
 }
 
 impl World {
-    pub(crate) fn inject_faults(&mut self) {
+    /// Also while the broker stops: the model expects it to store again from that time on.
+    pub(crate) fn free_disks_when_due(&mut self) {
         let now = self.now();
         if self.faults.free_at.take_if(|at| *at <= now).is_some() {
             self.disks.iter().for_each(|disk| disk.set_space(usize::MAX));
         }
+    }
+
+    pub(crate) fn inject_faults(&mut self) {
+        let now = self.now();
         if self.faults.restart_at.is_some_and(|at| at <= now) {
             return if self.rng.bool() { self.crash() } else { self.stop_cleanly() };
         }

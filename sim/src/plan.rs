@@ -126,6 +126,8 @@ fn draw_config(rng: &mut Rng) -> Config {
         snapshot_expiry_ms: rng.pick(&[None, None, None, Some(700)]),
         snapshot_bytes: (retention_bytes / rng.pick(&[10, 4]))
             .min(rng.pick(&[AMPLE_BYTES, 16 << 10])),
+        lite_save_interval_ms: Some(0),
+        look_back_ms: 180_000,
         mirroring: None,
         home: None,
         forwarded: Vec::new(),

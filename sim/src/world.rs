@@ -60,12 +60,13 @@ impl World {
         self.run_for(self.plan.storm_ms);
         self.run_until(|world| (!world.end_faults()).then(|| "a fault goes on".into()));
         self.phase = Phase::Calm;
+        // A stalled read holds back deliveries, which would look like the end of them.
+        self.run_until(|world| world.oracle.is_troubled().then(|| "a stall goes on".into()));
         self.run_until(Self::unsettled);
         self.run_until(Self::excess);
         self.run_until(Self::busywork);
 
         // Whatever was settled has to stay so, once the disk has had its chance.
-        self.run_until(|world| world.oracle.is_troubled().then(|| "a stall goes on".into()));
         self.run_for(self.plan.storing_ms());
         let deliveries = self.oracle.deliveries;
         self.restart(Stop::PowerCut);
@@ -94,6 +95,7 @@ impl World {
     }
 
     fn tick(&mut self) {
+        self.free_disks_when_due();
         if !self.is_stopping {
             self.inject_faults();
         }

@@ -55,4 +55,9 @@ mod regressions {
     fn a_restored_snapshot_is_not_taken_for_history_after_the_head_file_is_damaged() {
         run(234);
     }
+
+    #[test]
+    fn a_checkpoint_that_waits_for_room_at_a_dozing_group_does_not_spin() {
+        run(108597);
+    }
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_core::{Draft, Name, Origin, StoredEvent, TailFrom};
+use millrace_core::{Code, Draft, Name, Origin, Refusal, StoredEvent, TailFrom};
 use millrace_wal::Value;
 
 /// A store of topics, each of numbered partitions.
@@ -169,5 +169,12 @@ pub enum FaultKind {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(Refusal { code, message }: Refusal) -> Self {
+        let kind = if code == Code::TooLarge { FaultKind::TooLarge } else { FaultKind::Invalid };
+        Self { kind, message }
     }
 }

@@ -6,7 +6,8 @@ mod adapter;
 mod backend;
 #[cfg(feature = "kafka")]
 pub mod kafka;
-pub mod names;
+#[cfg(any(feature = "kafka", feature = "rocketmq"))]
+mod names;
 pub mod record;
 #[cfg(feature = "rocketmq")]
 pub mod rocketmq;

@@ -2,7 +2,8 @@
 //!
 //! A character that the backend forbids becomes `_x` and its UTF-8 in upper-case hex, so `fx/EUR` is
 //! `fx_x2FEUR`. All else stays as it is, unless it would read as such an escape: then `x5F` goes in
-//! behind its underscore. Every legal name therefore stands for exactly one topic.
+//! behind its underscore. Every legal name therefore stands for exactly one topic, or for the
+//! carrier of one topic's lite topics, which ends in `_x1D`.
 
 use std::fmt::Write;
 
@@ -15,7 +16,7 @@ const QUOTE: &str = "x5F";
 
 /// What a backend allows in a topic's name.
 #[derive(Clone, Copy, Debug)]
-pub struct Alphabet {
+pub(crate) struct Alphabet {
     /// Legal besides ASCII letters, digits and `_`.
     pub punctuation: &'static str,
     /// Follows the namespace. It is among the `punctuation`.
@@ -28,14 +29,14 @@ pub struct Alphabet {
 
 /// The names of one deployment in one backend.
 #[derive(Clone, Debug)]
-pub struct Names {
+pub(crate) struct Names {
     alphabet: Alphabet,
     prefix: String,
 }
 
 impl Names {
     /// With a namespace, every name starts with it and the separator.
-    pub fn new(alphabet: Alphabet, namespace: Option<&str>) -> Self {
+    pub(crate) fn new(alphabet: Alphabet, namespace: Option<&str>) -> Self {
         let mut prefix = String::new();
         if let Some(namespace) = namespace {
             alphabet.escape(namespace, &mut prefix);
@@ -45,7 +46,7 @@ impl Names {
     }
 
     /// The backend's name for a topic. There is none if it would be too long, or reserved.
-    pub fn to_backend(&self, topic: &Name) -> Result<String, Fault> {
+    pub(crate) fn to_backend(&self, topic: &Name) -> Result<String, Fault> {
         let mut name = self.prefix.clone();
         if let Some(tenant) = topic.tenant() {
             self.alphabet.escape(tenant, &mut name);
@@ -65,7 +66,7 @@ impl Names {
     }
 
     /// The topic that a backend's name stands for, unless it is reserved or outside the namespace.
-    pub fn to_topic(&self, name: &str) -> Option<Name> {
+    pub(crate) fn to_topic(&self, name: &str) -> Option<Name> {
         let topic = Name::topic(&self.alphabet.unescape(name.strip_prefix(&self.prefix)?)).ok()?;
         self.to_backend(&topic).is_ok_and(|reached| reached == name).then_some(topic)
     }
@@ -120,7 +121,7 @@ impl Alphabet {
             rest = &rest[2..];
             if let Ok(coded) = str::from_utf8(&bytes[..len]) {
                 let char = coded.chars().next()?;
-                return (!self.allows(char) && Name::topic(coded).is_ok()).then_some((char, rest));
+                return (!self.allows(char) && Name::can_hold(char)).then_some((char, rest));
             }
         }
         None

@@ -85,6 +85,8 @@ impl Launcher {
             traffic: client("traffic").expect("a traffic listener"),
             admin: client("admin").expect("an admin listener"),
             websocket: client("websocket"),
+            gateway: client("a2a"),
+            grpc: client("grpc").map(|client| client.address),
             process,
             launcher: self.clone(),
         })
@@ -125,6 +127,10 @@ pub struct Broker {
     pub admin: Client,
     /// The port that `eventmesh.ws.port` opens.
     pub websocket: Option<Client>,
+    /// The A2A gateway's port, if that is on.
+    pub gateway: Option<Client>,
+    /// The port that `eventmesh.grpc.port` opens.
+    pub grpc: Option<SocketAddr>,
     /// For its id, its log and signals.
     pub process: Process,
     /// What started it, and can start another on the same directory. Dropped after the process.

@@ -13,8 +13,11 @@
 mod broker;
 mod calls;
 mod http;
+mod numbered;
 mod process;
 mod raw;
+mod receiver;
+mod servers;
 mod socket;
 mod sse;
 
@@ -23,10 +26,13 @@ use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Launcher};
 pub use http::{Client, Reply, encode};
+pub use numbered::{all, numbers, sorted, tick};
 pub use process::{Exit, Process, command};
 pub use raw::Raw;
+pub use receiver::{Received, Receiver};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
+pub use servers::{control_server, variable};
 pub use socket::Socket;
 pub use sse::{Sse, SseEvent};
 pub use tungstenite;

@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, BufReader, Lines};
 
-use ureq::BodyReader;
-use ureq::http::HeaderMap;
+use ureq::http::{HeaderMap, Response};
+use ureq::{Body, BodyReader};
 
 use crate::{Client, Value, encode, parse};
 
@@ -43,9 +43,13 @@ impl Client {
     /// Opens a stream with these request headers.
     #[track_caller]
     pub fn sse_with(&self, target: &str, headers: &[(&str, &str)]) -> Sse {
-        let (head, mut body) = self.open("GET", target, headers, b"").unwrap().into_parts();
-        assert_eq!(head.status, 200, "{:?}", body.read_to_string());
-        Sse { headers: head.headers, lines: BufReader::new(body.into_reader()).lines() }
+        Sse::of(self.open("GET", target, headers, b"").unwrap())
+    }
+
+    /// Posts something that is answered with a stream.
+    #[track_caller]
+    pub fn post_for_sse(&self, target: &str, body: impl ToString) -> Sse {
+        Sse::of(self.open("POST", target, &[], body.to_string().as_bytes()).unwrap())
     }
 
     /// Opens a topic's feed, and reads the `live` notice that must come first.
@@ -58,6 +62,13 @@ impl Client {
 }
 
 impl Sse {
+    #[track_caller]
+    fn of(response: Response<Body>) -> Self {
+        let (head, mut body) = response.into_parts();
+        assert_eq!(head.status, 200, "{:?}", body.read_to_string());
+        Self { headers: head.headers, lines: BufReader::new(body.into_reader()).lines() }
+    }
+
     /// The next line, or `None` if the stream has ended properly.
     #[track_caller]
     pub fn line(&mut self) -> Option<String> {

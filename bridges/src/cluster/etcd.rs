@@ -2,7 +2,6 @@
 //! 64-bit numbers as strings, and a field with its default value is left out.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read};
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,11 +12,10 @@ use base64::engine::general_purpose::STANDARD;
 use http::{StatusCode, Uri};
 use serde_json::{Value, json};
 use ureq::Agent;
-use ureq::tls::{ClientCert, PemItem, PrivateKey, TlsConfig, parse_pem};
+use ureq::tls::TlsConfig;
 
 use super::meta::{Change, Entry, Lease, MetaStore, Revision};
 use super::{Status, lock};
-use crate::web;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const PAGE_KEYS: usize = 2000;
@@ -35,43 +33,18 @@ pub struct Etcd {
     status: Arc<Status>,
 }
 
-/// The files, in PEM, for TLS to etcd.
-#[derive(Default)]
-pub struct EtcdTls {
-    /// In place of the system's authorities.
-    pub ca: Option<PathBuf>,
-    /// A certificate to show, and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-}
-
 impl Etcd {
-    /// Reads the files, and calls nobody.
+    /// Calls nobody yet.
     pub fn new(
         endpoints: &[Uri],
         login: Option<(&str, &str)>,
-        tls: &EtcdTls,
+        tls: TlsConfig,
         namespace: &str,
         status: Arc<Status>,
-    ) -> Result<Self> {
-        let roots = tls
-            .ca
-            .as_deref()
-            .map(certificates)
-            .transpose()?
-            .map_or_else(web::system_roots, Into::into);
-        let identity = |(cert, key): &(PathBuf, PathBuf)| {
-            let key = PrivateKey::from_pem(&read(key)?)
-                .with_context(|| format!("{} has no private key", key.display()))?;
-            anyhow::Ok(ClientCert::new_with_certs(&certificates(cert)?, key))
-        };
-        let tls = TlsConfig::builder()
-            .root_certs(roots)
-            .client_cert(tls.identity.as_ref().map(identity).transpose()?);
-        let agent = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(None)
-            .timeout_connect(Some(CALL_TIMEOUT));
-        Ok(Self {
+    ) -> Self {
+        let agent =
+            Agent::config_builder().tls_config(tls).proxy(None).timeout_connect(Some(CALL_TIMEOUT));
+        Self {
             endpoints: endpoints
                 .iter()
                 .map(|url| url.to_string().trim_end_matches('/').to_owned())
@@ -82,7 +55,7 @@ impl Etcd {
             token: Mutex::default(),
             root: format!("/millrace/{namespace}:"),
             status,
-        })
+        }
     }
 
     fn post(
@@ -270,15 +243,4 @@ fn number(value: &Value) -> i64 {
 
 fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn certificates(path: &Path) -> Result<Vec<ureq::tls::Certificate<'static>>> {
-    let certificate = |item| if let PemItem::Certificate(it) = item { Some(it) } else { None };
-    let found: Vec<_> = parse_pem(&read(path)?).flatten().filter_map(certificate).collect();
-    ensure!(!found.is_empty(), "{} has no certificate in PEM", path.display());
-    Ok(found)
 }

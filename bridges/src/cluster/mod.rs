@@ -44,7 +44,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::advice::{LagLimit, Work};
 use self::custody::{Chore, Holding};
-pub use self::etcd::{Etcd, EtcdTls};
+pub use self::etcd::Etcd;
 use self::keys::Member;
 use self::links::{Frame, Links};
 pub use self::meta::{Change, Entry, Lease, MetaStore, Revision};
@@ -114,9 +114,9 @@ pub struct Instance {
     member: Member,
     secret: Secret,
     config: Config,
-    meta: Box<dyn MetaStore>,
+    pub(crate) meta: Arc<dyn MetaStore>,
     host: Box<dyn Host>,
-    status: Arc<Status>,
+    pub(crate) status: Arc<Status>,
 }
 
 impl Instance {
@@ -125,7 +125,7 @@ impl Instance {
     pub fn start(
         config: Config,
         listener: TcpListener,
-        meta: Box<dyn MetaStore>,
+        meta: Arc<dyn MetaStore>,
         host: Box<dyn Host>,
         status: Arc<Status>,
     ) -> Arc<Self> {

@@ -55,6 +55,17 @@ impl Status {
         Arc::clone(&lock(&self.summary))
     }
 
+    /// Where clients reach the members that reach their backend.
+    pub(crate) fn able_urls(&self) -> Vec<String> {
+        let summary = self.summary();
+        let able =
+            summary["members"].as_array().into_iter().flatten().filter(|it| it["able"] == true);
+        able.filter_map(|it| it["url"].as_str())
+            .filter(|url| !url.is_empty())
+            .map(Into::into)
+            .collect()
+    }
+
     /// The shared access rules.
     pub fn rules(&self) -> Arc<str> {
         Arc::clone(&lock(&self.rules))

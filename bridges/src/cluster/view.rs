@@ -135,6 +135,11 @@ impl View {
 }
 
 impl Instance {
+    /// On any instance, as far as this one has heard.
+    pub(crate) fn has_subscribers(&self, topic: Name) -> bool {
+        lock(&self.view).has_subscribers(&topic.into())
+    }
+
     /// Keeps the view current, for ever. After any break it reads everything again.
     pub(super) fn watch(&self) {
         loop {

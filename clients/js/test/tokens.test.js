@@ -102,11 +102,12 @@ test("auth swaps rights in place and for later connections, unless it is refused
   assert.equal((await client.publish("orders", draft(2))).offset, 2);
 });
 
-test("a JWT that is about to end is renewed on the same connection", async (t) => {
+test("a JWT that is about to end is renewed on the same connection, also from a cache that lags", async (t) => {
   const { broker, publish } = await startGuarded(t);
-  const tokens = [jwt(45), jwt(3600, ["fx", "orders"])];
+  const first = `${jwt(45)}\n`;
+  const tokens = [first, first, jwt(3600, ["fx", "orders"])];
   const { client, history } = observed(t, broker.url, { token: async () => tokens.shift() });
-  // Only the second token allows this.
+  // Only the last token allows this.
   await becomes(async () => (await client.publish("orders", draft(1))).offset, 1);
   const { reaches, shows } = follow(client, { topic: "fx" });
   await reaches("live");

@@ -17,6 +17,7 @@ pub(crate) use self::rules::View;
 pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
 pub use self::tenant::{Admission, Quota, Tenant};
+use crate::lite::Lite;
 use crate::message::Context;
 use crate::{Code, Draft, Name, Pattern, Refusal, Request, Topics};
 
@@ -85,7 +86,8 @@ impl Caller {
         self.name().zip(owner).is_none_or(|(user, owner)| user == owner)
     }
 
-    pub(crate) fn scope(&self, name: &mut Name) {
+    /// Puts a name into its tenant.
+    pub fn scope(&self, name: &mut Name) {
         if let Some(tenant) = self.tenant() {
             *name = name.within(tenant.name());
         }
@@ -95,8 +97,18 @@ impl Caller {
         self.scope(topics.name_mut());
     }
 
-    pub(crate) fn may(&self, verb: Verb, topic: &Name, subject: &str) -> bool {
+    /// Whether the rules let it do this. An empty subject is none.
+    pub fn may(&self, verb: Verb, topic: &Name, subject: &str) -> bool {
         self.as_user().is_none_or(|user| rules::allow(&user.rules, verb, topic.as_str(), subject))
+    }
+
+    /// Refuses what the rules do not let it do with a lite topic.
+    pub fn check_lite(&self, verb: Verb, lite: &Lite) -> Result<(), Refusal> {
+        let (parent, name) = (lite.parent(), lite.name());
+        let action = if verb == Verb::Subscribe { "subscribe" } else { "publish" };
+        self.may(verb, parent, name).then_some(()).ok_or_else(|| {
+            forbidden(format!("no rule lets you {action} to {parent:?} with the subject {name:?}"))
+        })
     }
 
     /// What it may read of these topics and subjects, unless that is all of them.
@@ -121,6 +133,20 @@ impl Caller {
             }
             Request::Ask { topic, event, .. } => {
                 self.admit_events(Verb::Request, topic, std::slice::from_ref(event), cx)?
+            }
+            Request::PublishLite(publication) => {
+                self.check_lite(Verb::Publish, &publication.0)?;
+                self.tenant().iter().try_for_each(|it| it.admit_events(1, cx.now.steady))?;
+                self.scope(&mut publication.0.parent);
+            }
+            Request::OpenLite(lite) => {
+                self.check_lite(Verb::Subscribe, lite)
+                    .or_else(|_| self.check_lite(Verb::Publish, lite))?;
+                self.scope(&mut lite.parent);
+            }
+            Request::PassLite(lite, _) => {
+                self.check_lite(Verb::Subscribe, lite)?;
+                self.scope(&mut lite.parent);
             }
             Request::Subscribe(wanted) => {
                 self.scope(&mut wanted.client);
@@ -152,13 +178,8 @@ impl Caller {
         Ok(())
     }
 
-    fn admit_events(
-        &self,
-        verb: Verb,
-        topic: &mut Name,
-        events: &[Draft],
-        cx: &Context,
-    ) -> Result<(), Refusal> {
+    /// Refuses events of which the rules do not let it publish all.
+    pub fn check_events(&self, verb: Verb, topic: &Name, events: &[Draft]) -> Result<(), Refusal> {
         if let Some(subject) =
             events.iter().map(Draft::subject).find(|it| !self.may(verb, topic, it))
         {
@@ -168,6 +189,17 @@ impl Caller {
                 _ => format!("no rule lets you {verb} to {topic:?} with the subject {subject:?}"),
             }));
         }
+        Ok(())
+    }
+
+    fn admit_events(
+        &self,
+        verb: Verb,
+        topic: &mut Name,
+        events: &[Draft],
+        cx: &Context,
+    ) -> Result<(), Refusal> {
+        self.check_events(verb, topic, events)?;
         self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), cx.now.steady))?;
         self.scope(topic);
         Ok(())

@@ -50,13 +50,15 @@ impl Rule {
 #[derive(Default)]
 pub struct Rules {
     pub(super) list: Vec<Rule>,
-    by_topic: Followers<usize>,
+    by_topic: Followers<Vec<usize>>,
 }
 
 impl FromIterator<Rule> for Rules {
     fn from_iter<T: IntoIterator<Item = Rule>>(rules: T) -> Self {
-        let (list, mut by_topic) = (Vec::from_iter(rules), Followers::default());
-        list.iter().enumerate().for_each(|(index, rule)| by_topic.add(&rule.topics, index));
+        let (list, mut by_topic) = (Vec::from_iter(rules), Followers::<Vec<_>>::default());
+        for (index, rule) in list.iter().enumerate() {
+            by_topic.update(&rule.topics, |crowd| crowd.push(index));
+        }
         Self { list, by_topic }
     }
 }

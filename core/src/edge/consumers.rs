@@ -119,6 +119,10 @@ impl<Tag: Copy> Consumers<Tag> {
         self.open(conn, client, Kind::Stream(tag), cx)
     }
 
+    pub(crate) fn knows(&self, client: &Name) -> bool {
+        self.directory.contains_key(client)
+    }
+
     pub(crate) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), Refusal> {
         if caller.may_act_for(self.owners.get(client)) { Ok(()) } else { Err(foreign_client()) }
     }

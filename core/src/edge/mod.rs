@@ -2,6 +2,7 @@
 
 mod consumers;
 mod feeds;
+mod lites;
 
 use std::collections::BTreeMap;
 
@@ -11,12 +12,14 @@ pub(crate) use feeds::ChannelId;
 pub use feeds::FeedId;
 use feeds::Feeds;
 use foldhash::HashMap;
+pub use lites::LitePollId;
+use lites::LitePolls;
 use millrace_wal::Value;
 
 use crate::access::Passport;
 use crate::cluster::Petition;
 use crate::message::{
-    Applicant, Ask, Call, Command, Context, IfUnknown, Notice, Reply, ReturnTo, Write,
+    Applicant, Ask, Call, Command, Context, IfUnknown, LiteCommand, Notice, Reply, ReturnTo, Write,
 };
 use crate::store::{LetterScan, Tour};
 use crate::{
@@ -29,6 +32,7 @@ const CORRELATION_ID: &str = "emcorrelationid";
 pub(crate) struct Edge<Tag> {
     pub(crate) feeds: Feeds<Tag>,
     pub(crate) consumers: Consumers<Tag>,
+    pub(crate) lites: LitePolls,
     /// Requests that went to several logs.
     gathering: HashMap<Ticket, Gather>,
     parser: Parser,
@@ -47,6 +51,7 @@ impl<Tag: Copy> Edge<Tag> {
         Self {
             feeds: Feeds::new(),
             consumers: Consumers::new(),
+            lites: LitePolls::default(),
             gathering: HashMap::default(),
             parser: Parser::default(),
         }
@@ -99,8 +104,25 @@ impl<Tag: Copy> Edge<Tag> {
                 cx.petition(Petition::Limit(topic, limit), to);
                 return Ok(());
             }
-            Request::Publish { topic, events } => {
-                (placement.log_of(&topic), Write::Publish { topic, events })
+            Request::Publish { topic, events } => match placement.task_reply_bytes_max() {
+                Some(max) if lites::is_task_reply(&topic) => {
+                    let (stream, write) =
+                        lites::fold_task_replies(&mut self.parser, caller, (&topic, &events), max)?;
+                    (placement.log_of(&stream), write)
+                }
+                _ => (placement.log_of(&topic), Write::Publish { topic, events }),
+            },
+            Request::PublishLite(publication) => {
+                let (stream, entry) = (publication.0.stream(), publication.1.envelope);
+                (placement.log_of(&stream), Write::PublishLite(stream, vec![entry]))
+            }
+            Request::OpenLite(lite) => {
+                lites::send(LiteCommand::Open(lite.stream(), to), cx);
+                return Ok(());
+            }
+            Request::PassLite(lite, through) => {
+                lites::send(LiteCommand::Pass(lite.stream(), through, to), cx);
+                return Ok(());
             }
             Request::Subscribe(wanted) => {
                 self.consumers.check_owner(&wanted.client, caller)?;
@@ -233,6 +255,9 @@ impl<Tag: Copy> Edge<Tag> {
             }
             Notice::Fetched { consumer, log, deliveries, more } => {
                 self.consumers.on_fetched(consumer, log, deliveries, more, cx, out);
+            }
+            Notice::Entries { poll, loan, entries } => {
+                self.lites.on_entries((poll, loan), entries, cx, out)
             }
             Notice::Ready(consumer, log) => self.consumers.on_ready(consumer, log, cx, out),
             Notice::Watching { feed, log, outset } => {

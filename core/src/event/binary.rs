@@ -48,7 +48,7 @@ impl Draft {
     }
 }
 
-fn push_data(
+pub(super) fn push_data(
     json: &mut String,
     parser: &mut Parser,
     content_type: Option<&str>,
@@ -72,7 +72,7 @@ fn push_data(
     }
     match std::str::from_utf8(body).ok().filter(|_| content_type.is_some_and(is_utf8_text)) {
         Some(text) => push_text(json, "data", text),
-        None => push_text(json, "data_base64", &STANDARD.encode(body)),
+        None => push_bytes(json, body),
     }
     Ok(())
 }
@@ -87,13 +87,20 @@ fn is_utf8_text(content_type: &str) -> bool {
         && charset.is_none_or(|charset| matches!(charset.trim_matches('"'), "utf-8" | "us-ascii"))
 }
 
-fn push_name(json: &mut String, name: &str) {
+pub(super) fn push_name(json: &mut String, name: &str) {
     json.push(if json.is_empty() { '{' } else { ',' });
     json.push_str(&serde_json::Value::from(name).to_string());
     json.push(':');
 }
 
-fn push_text(json: &mut String, name: &str, text: &str) {
+pub(super) fn push_text(json: &mut String, name: &str, text: &str) {
     push_name(json, name);
     json.push_str(&serde_json::Value::from(text).to_string());
+}
+
+pub(super) fn push_bytes(json: &mut String, data: &[u8]) {
+    push_name(json, "data_base64");
+    json.push('"');
+    STANDARD.encode_string(data, json);
+    json.push('"');
 }

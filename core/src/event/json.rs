@@ -141,7 +141,7 @@ impl<'a> Json<'a> {
     }
 
     /// Appends the value without the white space between its tokens.
-    pub(crate) fn write_compact(self, out: &mut String) {
+    pub fn write_compact(self, out: &mut String) {
         let mut start = self.tokens[0] as usize;
         for &token in &self.tokens[1..] {
             let token = token as usize;

@@ -3,6 +3,7 @@
 
 mod binary;
 mod json;
+mod parts;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,9 @@ use std::ops::Range;
 
 pub use json::{Json, Parser};
 use millrace_wal::{Attribute, Value};
-pub use rules::parse_time;
+pub use parts::{Parts, into_bytes};
 pub(crate) use rules::{expiry_ms, flag, invalid, subject_of};
+pub use rules::{is_json, parse_time};
 
 use crate::{Code, Refusal};
 

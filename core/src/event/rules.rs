@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fluent_uri::{Iri, IriRef};
+use foldhash::HashSet;
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 use smallvec::SmallVec;
 use time::OffsetDateTime;
@@ -74,7 +75,8 @@ pub(super) fn media_type(content_type: &str) -> Option<(&str, &str)> {
     essence.split_once('/').filter(|(kind, subtype)| !kind.is_empty() && !subtype.is_empty())
 }
 
-pub(super) fn is_json(content_type: &str) -> bool {
+/// Whether data of this media type is JSON.
+pub fn is_json(content_type: &str) -> bool {
     let format = media_type(content_type).and_then(|(_, subtype)| subtype.rsplit('+').next());
     format.is_some_and(|format| format.eq_ignore_ascii_case("json"))
 }
@@ -82,7 +84,9 @@ pub(super) fn is_json(content_type: &str) -> bool {
 /// Checks the members of one event as they come.
 #[derive(Default)]
 pub(super) struct Checker<'a> {
+    /// The first few, which are quicker to search than to hash.
     names: SmallVec<[Cow<'a, str>; 12]>,
+    more_names: Option<HashSet<Cow<'a, str>>>,
     /// How many of the required attributes have come.
     required: usize,
     data: Option<Json<'a>>,
@@ -90,6 +94,19 @@ pub(super) struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
+    /// Returns whether the name is not among the later ones.
+    fn note_name(&mut self, member: &Member<'a>) -> Result<bool, Refusal> {
+        if self.names.len() < self.names.inline_size() {
+            self.names.push(member.name.clone());
+            return Ok(true);
+        }
+        let more = self.more_names.get_or_insert_default();
+        if self.names.len() + more.len() == MEMBERS_MAX {
+            return Err(invalid(format!("an event may have {MEMBERS_MAX} members")));
+        }
+        Ok(more.insert(member.name.clone()))
+    }
+
     /// Returns whether the member is kept.
     pub(super) fn admit(&mut self, member: &Member<'a>) -> Result<bool, Refusal> {
         let name = &*member.name;
@@ -99,14 +116,9 @@ impl<'a> Checker<'a> {
                 Attribute::NAME_BYTES_MAX
             )));
         }
-        if self.names.contains(&member.name) {
+        if self.names.contains(&member.name) || !self.note_name(member)? {
             return Err(invalid(format!("{name} is given twice")));
         }
-        if self.names.len() == MEMBERS_MAX {
-            return Err(invalid(format!("an event may have {MEMBERS_MAX} members")));
-        }
-
-        self.names.push(member.name.clone());
         match name {
             "data" => self.data = Some(member.json),
             _ if member.json.is_null() => return Ok(false),

@@ -119,3 +119,16 @@ fn agrees_with_another_parser_on_mangled_events() {
     }
     assert!(accepted > 1000, "only {accepted} texts were valid");
 }
+
+#[test]
+fn a_name_that_is_given_twice_is_found_among_many() {
+    let extensions = String::from_iter((0..40).map(|number| format!(r#","x{number}":1"#)));
+    for twice in ["x0", "x30"] {
+        let json = format!(
+            r#"{{"specversion":"1.0","id":"1","source":"/","type":"t"{extensions},"{twice}":2}}"#
+        );
+        let refusal =
+            Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX).unwrap_err();
+        assert_eq!(refusal.message, format!("{twice} is given twice"));
+    }
+}

@@ -59,7 +59,7 @@ impl Filter {
     }
 
     /// A member of a request: a string (as for [`parse`](Self::parse)), a dialect object, or a list.
-    pub fn from_json(json: Json<'_>) -> Result<Self, Refusal> {
+    pub(crate) fn from_json(json: Json<'_>) -> Result<Self, Refusal> {
         if let Some(text) = json.as_str() {
             return Self::parse(&text);
         }

@@ -22,7 +22,7 @@ impl Group {
         }
         self.shed(topic, stats);
         for member in std::mem::take(&mut self.to_release) {
-            for offset in self.window.queue_of(member) {
+            for offset in self.member(member).queue.clone() {
                 self.window.set_state(offset, State::Waiting);
             }
         }
@@ -38,25 +38,16 @@ impl Group {
     }
 
     fn choose(&mut self, offset: Offset) -> Option<MemberId> {
-        let entry = self.window.get(offset).filter(|_| !self.live.is_empty())?;
+        let (senior, entry) = (self.window.members.live().next()?, self.window.get(offset)?);
         let pinned = entry.key.and_then(|key| self.window.pinned_to(key));
         if pinned.is_some() || self.limits.exclusive {
-            return pinned.or(self.live.first().copied());
+            return Some(pinned.unwrap_or(senior));
         }
-        let count = self.live.len();
-        let first = entry.key.map_or(self.rotation, |key| key as usize) % count;
-        let member = |place: usize| self.window.member(self.live[place]);
-        // A key's events queue behind a busy member, where they keep their order.
-        let has_room =
-            |place: &usize| entry.key.is_some() || member(*place).load() < self.limits.inflight_max;
-        let mut candidates = (first..count).chain(0..first).filter(has_room).peekable();
-        let nearest = *candidates.peek()?;
-        let is_another = |place: &usize| Some(&member(*place).client) != entry.last_client.as_ref();
-        let place = candidates.find(is_another).unwrap_or(nearest);
-        if entry.key.is_none() {
-            self.rotation = place + 1;
+        let avoided = entry.last_client.clone();
+        match entry.key {
+            Some(key) => self.window.members.for_key(key, avoided.as_ref()),
+            None => self.window.members.take_turn(avoided.as_ref()),
         }
-        Some(self.live[place])
     }
 
     /// Under `drop-oldest`, skips what no client holds until the backlog fits.
@@ -91,8 +82,8 @@ impl Group {
     /// What to read before more can be assigned or dead-lettered. Call it after `assign`.
     pub(crate) fn wants(&self, topic: Extent) -> Option<Want> {
         let waiting = self.window.first_waiting();
-        let mut stuck =
-            self.window.doomed().take(1).chain(waiting.filter(|_| !self.live.is_empty()));
+        let has_takers = self.window.members.live().len() > 0;
+        let mut stuck = self.window.doomed().take(1).chain(waiting.filter(|_| has_takers));
         if let Some((offset, entry)) = stuck.find(|(_, entry)| entry.event.is_none()) {
             return Some(Want::Again { offset, letter: entry.letter });
         }
@@ -101,22 +92,23 @@ impl Group {
             _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
             Some(_) => 0,
             // With nobody to take them, it still passes what its filter refuses, which is no backlog.
-            None if self.is_selective() && self.window.len() == 0 => {
-                self.room().clamp(1, READ_EVENTS_MAX)
-            }
-            None => self.room().min(READ_EVENTS_MAX),
+            None if self.is_selective() && self.window.len() == 0 => self.room(topic).max(1),
+            None => self.room(topic),
         };
         (count > 0).then_some(Want::Next { from: self.next, count, hint: self.hint })
     }
 
-    fn room(&self) -> usize {
-        let takers =
-            &self.live[..self.live.len().min(if self.limits.exclusive { 1 } else { usize::MAX })];
-        let room_of = |member: &MemberId| {
-            self.limits.inflight_max.saturating_sub(self.window.member(*member).load())
-        };
-        let window_max = (takers.len() * self.limits.inflight_max + WINDOW_SLACK).min(WINDOW_MAX);
-        takers.iter().map(room_of).sum::<usize>().min(window_max.saturating_sub(self.window.len()))
+    /// How many more events to take up now.
+    fn room(&self, topic: Extent) -> usize {
+        let members = &self.window.members;
+        let takers = members.live().len().min(if self.limits.exclusive { 1 } else { usize::MAX });
+        let window_max = (takers * self.limits.inflight_max + WINDOW_SLACK).min(WINDOW_MAX);
+        let ready = (topic.deliverable.next().0 - self.next.0) as usize;
+        let wanted = ready.min(READ_EVENTS_MAX).min(window_max.saturating_sub(self.window.len()));
+        match members.live().next().filter(|_| self.limits.exclusive) {
+            Some(senior) => members.room_of(senior).min(wanted),
+            None => members.room_for(wanted),
+        }
     }
 
     /// Takes in what the log answered to `want`.

@@ -6,6 +6,8 @@
 
 mod assign;
 mod course;
+mod limits;
+mod members;
 mod progress;
 mod window;
 
@@ -16,14 +18,17 @@ use millrace_wal::{Offset, Position, StoredEvent, record};
 pub(crate) use self::assign::READ_EVENTS_MAX;
 pub(crate) use self::course::Course;
 pub use self::course::Standing;
-pub(crate) use self::window::{Entry, Member, MemberId, Reason};
+pub(crate) use self::limits::{Limits, options_of};
+use self::members::Members;
+pub(crate) use self::members::{Member, MemberId};
+pub(crate) use self::window::{Entry, Reason};
 use self::window::{State, Window};
 use crate::access::View;
 use crate::cluster::Home;
 use crate::delivery::Cargo;
 use crate::event::subject_of;
 use crate::message::Consumer;
-use crate::{Config, Delivery, DeliveryId, Filter, LogId, Millis, Mode, Name, Now, Options, Stats};
+use crate::{Config, Delivery, DeliveryId, Filter, LogId, Millis, Mode, Name, Now, Stats};
 
 /// The most events that one group has taken up and not settled.
 const WINDOW_MAX: usize = 200_000;
@@ -31,36 +36,6 @@ const WINDOW_MAX: usize = 200_000;
 /// Random, so that it also tells apart the groups of two data directories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct GroupId(pub(crate) u64);
-
-/// A group's options, with the broker's settings filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Limits {
-    pub(crate) exclusive: bool,
-    pub(crate) drop_oldest: bool,
-    pub(crate) respect_ttl: bool,
-    pub(crate) ack_timeout_ms: u64,
-    pub(crate) attempts_max: u32,
-    pub(crate) inflight_max: usize,
-    pub(crate) backlog_bytes_max: u64,
-}
-
-impl Limits {
-    pub(crate) fn new(options: &Options, topic: &Name, config: &Config) -> Self {
-        Self {
-            exclusive: options.exclusive,
-            drop_oldest: options.drop_oldest,
-            respect_ttl: options.respect_ttl.unwrap_or(config.respect_ttl),
-            ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
-            attempts_max: match options.attempts_max.unwrap_or(config.attempts_max) {
-                1.. if topic.to_shared().is_dead_letters() => u32::MAX,
-                0 => u32::MAX,
-                max => max,
-            },
-            inflight_max: options.inflight_max.unwrap_or(config.inflight_max) as usize,
-            backlog_bytes_max: options.backlog_bytes_max.unwrap_or(config.retention_bytes / 4),
-        }
-    }
-}
 
 /// How far a topic has come.
 #[derive(Clone, Copy, Debug, Default)]
@@ -99,10 +74,6 @@ pub(crate) struct Group {
     window: Window,
     /// In a cluster, once it is known where in the backend the group began.
     course: Option<Box<Course>>,
-    /// The members that share the events, longest live first.
-    live: Vec<MemberId>,
-    /// The place in `live` of the member whose turn it is.
-    rotation: usize,
     /// Members whose queue is to be dealt out again.
     to_release: BTreeSet<MemberId>,
     /// Whether `progress` would differ from when it was last taken.
@@ -111,10 +82,11 @@ pub(crate) struct Group {
 
 impl Group {
     pub(crate) fn new(log: LogId, topic: Name, definition: record::Group, config: &Config) -> Self {
+        let limits = Limits::new(&options_of(&definition), &topic, config);
         Self {
             home: config.home,
             log,
-            limits: Limits::new(&options_of(&definition), &topic, config),
+            limits,
             topic,
             definition,
             filter: None,
@@ -122,10 +94,8 @@ impl Group {
             next: Offset(1),
             taken_bytes: 0,
             hint: Position::default(),
-            window: Window::default(),
+            window: Window::new(Members::new(limits.inflight_max)),
             course: None,
-            live: Vec::new(),
-            rotation: 0,
             to_release: BTreeSet::new(),
             changed: false,
         }
@@ -143,6 +113,7 @@ impl Group {
     pub(crate) fn redefine(&mut self, definition: record::Group, config: &Config) {
         self.limits = Limits::new(&options_of(&definition), &self.topic, config);
         self.definition = definition;
+        self.window.members.set_load_max(self.limits.inflight_max);
         self.take_back(|state| matches!(state, State::Waiting | State::Queued(_)));
     }
 
@@ -228,52 +199,44 @@ impl Group {
     }
 
     pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
-        self.window.members()
+        self.window.members.iter()
     }
 
     pub(crate) fn member(&self, id: MemberId) -> &Member {
-        self.window.member(id)
+        &self.window.members[id]
     }
 
     /// The members that share the events, longest live first.
     pub(crate) fn live_clients(&self) -> impl Iterator<Item = &Name> {
-        self.live.iter().map(|member| &self.member(*member).client)
+        self.window.members.live().map(|member| &self.member(member).client)
     }
 
     pub(crate) fn join(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
-        self.window.add_member(client, subscription)
+        self.window.members.add(client, subscription)
     }
 
     /// Whatever the member had goes to the others.
     pub(crate) fn leave(&mut self, member: MemberId) {
-        self.set_live(member, false);
-        self.take_back(|state| state.member() == Some(member));
+        self.member(member).held().into_iter().for_each(|offset| self.requeue(offset));
         self.to_release.remove(&member);
-        self.window.remove_member(member);
+        self.window.members.remove(member);
     }
 
     /// Returns whether that changed anything.
     pub(crate) fn set_live(&mut self, member: MemberId, live: bool) -> bool {
-        if !self.window.set_live(member, live) {
-            return false;
-        }
-        if live {
-            self.live.push(member);
-        } else {
-            self.live.retain(|other| *other != member);
-            self.to_release.insert(member);
-        }
-        true
+        let has_changed = self.window.members.set_live(member, live);
+        self.to_release.extend((has_changed && !live).then_some(member));
+        has_changed
     }
 
     /// Starts its rotation further on. A pattern's topics would otherwise all begin with one member.
     pub(crate) fn stagger(&mut self, places: usize) {
-        self.rotation = places;
+        self.window.members.turn = places;
     }
 
     /// The members that may have something to fetch since the last call.
     pub(crate) fn take_woken(&mut self) -> Vec<MemberId> {
-        self.window.take_woken()
+        self.window.members.take_woken()
     }
 
     /// Hands a member its queued events, oldest first, while `budget` (events, then bytes) lasts.
@@ -365,8 +328,12 @@ impl Group {
     }
 
     /// Takes back what a stream had not acknowledged when it closed.
-    pub(crate) fn hang_up(&mut self, consumer: Consumer) {
-        self.take_back(|state| state.consumer() == Some(consumer));
+    pub(crate) fn hang_up(&mut self, member: MemberId, consumer: Consumer) {
+        for offset in self.member(member).held() {
+            if self.window.get(offset).is_some_and(|it| it.state.consumer() == Some(consumer)) {
+                self.requeue(offset);
+            }
+        }
     }
 
     /// When the next lease or delay ends.
@@ -459,7 +426,7 @@ impl Group {
     fn put(&mut self, offset: Offset, state: State) {
         let holder = self.window.set_state(offset, state).member();
         // An absent member may have had events queued only because this one held their key.
-        self.to_release.extend(holder.filter(|member| !self.window.member(*member).live));
+        self.to_release.extend(holder.filter(|member| !self.window.members[*member].is_live()));
     }
 
     fn skip_if_expired(&mut self, offset: Offset, now: Now, stats: &Stats) -> bool {
@@ -471,27 +438,5 @@ impl Group {
             stats.expired.add(1);
         }
         is_expired
-    }
-}
-
-pub(crate) fn options_of(definition: &record::Group) -> Options {
-    let record::Group {
-        exclusive,
-        drop_oldest,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
-        ..
-    } = *definition;
-    Options {
-        exclusive,
-        drop_oldest,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
     }
 }

@@ -7,14 +7,10 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use millrace_wal::{Epoch, Offset, StoredEvent};
-use slab::Slab;
 
+use super::members::{MemberId, Members};
 use crate::message::Consumer;
 use crate::{Millis, Name, Origin};
-
-/// Names a member within its group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct MemberId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -90,26 +86,6 @@ impl Entry {
     }
 }
 
-pub(crate) struct Member {
-    pub(crate) client: Name,
-    pub(crate) subscription: [u8; 16],
-    pub(crate) live: bool,
-    queue: BTreeSet<Offset>,
-    /// Leased to it, or delayed with it.
-    out: usize,
-    woken: bool,
-}
-
-impl Member {
-    pub(crate) fn queued_and_out(&self) -> (usize, usize) {
-        (self.queue.len(), self.out)
-    }
-
-    pub(super) fn load(&self) -> usize {
-        self.queue.len() + self.out
-    }
-}
-
 /// A key that has events with a member.
 struct Pin {
     member: MemberId,
@@ -117,21 +93,24 @@ struct Pin {
     delayed: usize,
 }
 
-#[derive(Default)]
 pub(super) struct Window {
     /// An event is looked up a dozen times on its way through, and its order is seldom asked for.
     entries: HashMap<Offset, Entry>,
     order: BTreeSet<Offset>,
     bytes: u64,
-    members: Slab<Member>,
+    pub(super) members: Members,
     waiting: BTreeSet<Offset>,
     doomed: BTreeSet<Offset>,
     timers: BTreeSet<(Millis, Offset)>,
     pins: HashMap<u64, Pin>,
-    woken: Vec<MemberId>,
 }
 
 impl Window {
+    pub(super) fn new(members: Members) -> Self {
+        let (entries, order, bytes, waiting, doomed, timers, pins) = Default::default();
+        Self { entries, order, bytes, members, waiting, doomed, timers, pins }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -226,6 +205,12 @@ impl Window {
             self.index(offset, key, old, false);
             self.index(offset, key, state, true);
         }
+        if old.member() != state.member() {
+            old.member()
+                .into_iter()
+                .chain(state.member())
+                .for_each(|id| self.members.review_room(id));
+        }
         old
     }
 
@@ -240,23 +225,19 @@ impl Window {
         match state {
             State::Waiting => mark(&mut self.waiting, offset, add),
             State::Doomed(_) => mark(&mut self.doomed, offset, add),
-            State::Queued(member) => mark(&mut self.members[member.0].queue, offset, add),
+            State::Queued(member) => mark(&mut self.members.get_mut(member).queue, offset, add),
             State::Leased { until, .. } | State::Delayed { until, .. } => {
                 mark(&mut self.timers, (until, offset), add)
             }
         }
         let Some(id) = state.member() else { return };
-        let member = &mut self.members[id.0];
         let is_queued = matches!(state, State::Queued(_));
         if !is_queued {
-            count(&mut member.out);
+            mark(&mut self.members.get_mut(id).out, offset, add);
         }
         // It has something new to fetch, or room to fetch what it had.
-        if is_queued == add
-            && !member.queue.is_empty()
-            && !std::mem::replace(&mut member.woken, true)
-        {
-            self.woken.push(id);
+        if is_queued == add {
+            self.members.wake(id);
         }
         let Some(key) = key else { return };
         let pin = self.pins.entry(key).or_insert(Pin { member: id, held: 0, delayed: 0 });
@@ -277,7 +258,8 @@ impl Window {
         from: Offset,
         inflight_max: usize,
     ) -> Option<Offset> {
-        let member = Some(self.member(member)).filter(|member| member.out < inflight_max)?;
+        let member =
+            Some(&self.members[member]).filter(|member| member.out.len() < inflight_max)?;
         let is_held_up =
             |offset| self.entries[offset].key.is_some_and(|key| self.pins[&key].delayed > 0);
         member
@@ -285,48 +267,5 @@ impl Window {
             .range(from..)
             .find(|offset| self.pins.is_empty() || !is_held_up(*offset))
             .copied()
-    }
-
-    pub(super) fn queue_of(&self, member: MemberId) -> Vec<Offset> {
-        self.member(member).queue.iter().copied().collect()
-    }
-
-    pub(super) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
-        self.members.iter().map(|(id, member)| (MemberId(id), member))
-    }
-
-    pub(super) fn member(&self, id: MemberId) -> &Member {
-        &self.members[id.0]
-    }
-
-    pub(super) fn add_member(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
-        let member = Member {
-            client,
-            subscription,
-            live: false,
-            queue: BTreeSet::new(),
-            out: 0,
-            woken: false,
-        };
-        MemberId(self.members.insert(member))
-    }
-
-    pub(super) fn remove_member(&mut self, id: MemberId) {
-        assert_eq!(
-            self.members.remove(id.0).load(),
-            0,
-            "a member gives everything back before it leaves"
-        );
-        self.woken.retain(|woken| *woken != id);
-    }
-
-    /// Returns whether that changed anything.
-    pub(super) fn set_live(&mut self, id: MemberId, live: bool) -> bool {
-        std::mem::replace(&mut self.members[id.0].live, live) != live
-    }
-
-    pub(super) fn take_woken(&mut self) -> Vec<MemberId> {
-        self.woken.iter().for_each(|id| self.members[id.0].woken = false);
-        std::mem::take(&mut self.woken)
     }
 }

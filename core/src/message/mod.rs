@@ -4,16 +4,15 @@
 //! up: each is a request that its connection has credit for, the one answer to another, or a live
 //! event within its edge's credit.
 
+mod context;
 mod page;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use millrace_wal::{Mark, StoredEvent};
-use rand_chacha::ChaCha12Rng;
-use rand_chacha::rand_core::{RngCore, SeedableRng};
+use millrace_wal::{Mark, Offset, StoredEvent};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::context::Context;
 pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
 use crate::access::View;
 use crate::backend::Haul;
@@ -21,10 +20,11 @@ use crate::cluster::{Adoption, Duty, Petition};
 use crate::cursor::Place;
 use crate::edge::{ChannelId, ConsumerId, FeedId};
 use crate::frontier::Bearings;
+use crate::lite::{Reading, StoredEntry};
 use crate::store::{LetterScan, Tour};
 use crate::{
-    Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, Now, Placement,
-    RateLimit, Refusal, Resync, ShardId, Start, Stats, Subscription, Ticket, Topics,
+    Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, RateLimit, Refusal,
+    Resync, ShardId, Start, Subscription, Ticket, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -100,8 +100,48 @@ pub(crate) enum Command {
     Consumed(ShardId, usize),
     /// Answered by `Page`.
     Page(Box<PageRequest>),
+    Lite(Box<LiteCommand>),
     /// One that was deferred, on its way back from the adapter.
     Resume(Box<Command>),
+}
+
+/// To a store, about the lite topic with this stream.
+#[derive(Debug)]
+pub(crate) enum LiteCommand {
+    Open(Name, ReturnTo),
+    /// Answered by `Entries`, unless it is abandoned while it waits.
+    Fetch(LiteFetch),
+    Abandon(Name, Consumer),
+    /// Ends a loan, of which the entries up to this one have been handed out.
+    Return(Name, Offset),
+    Pass(Name, Offset, ReturnTo),
+}
+
+#[derive(Debug)]
+pub(crate) struct LiteFetch {
+    pub(crate) stream: Name,
+    pub(crate) consumer: Consumer,
+    pub(crate) reading: Reading,
+    pub(crate) max: usize,
+    pub(crate) deadline: Millis,
+}
+
+impl LiteCommand {
+    pub(crate) fn stream(&self) -> &Name {
+        match self {
+            Self::Fetch(LiteFetch { stream, .. })
+            | Self::Open(stream, _)
+            | Self::Abandon(stream, _)
+            | Self::Return(stream, _)
+            | Self::Pass(stream, ..) => stream,
+        }
+    }
+}
+
+impl From<LiteCommand> for Command {
+    fn from(command: LiteCommand) -> Self {
+        Self::Lite(Box::new(command))
+    }
 }
 
 /// What a feed's cursor says about one log: at least one of these.
@@ -126,6 +166,7 @@ pub(crate) struct Outset {
 #[derive(Debug)]
 pub(crate) enum Write {
     Publish { topic: Name, events: Vec<Draft> },
+    PublishLite(Name, Vec<Draft>),
     Subscribe(Box<Subscription>, Applicant),
     Unsubscribe { client: Name, topics: Option<Topics>, caller: Caller },
     Limit(Name, Option<RateLimit>),
@@ -180,6 +221,12 @@ pub(crate) enum Notice {
         more: bool,
     },
     Ready(ConsumerId, LogId),
+    /// With a `loan`, that lite topic waits for its `Return`.
+    Entries {
+        poll: ConsumerId,
+        loan: Option<Name>,
+        entries: Result<Vec<StoredEntry>, Refusal>,
+    },
     Watching {
         feed: FeedId,
         log: LogId,
@@ -233,88 +280,4 @@ pub(crate) struct Ask {
     pub(crate) asker: Option<Name>,
     pub(crate) shard: ShardId,
     pub(crate) ticket: Ticket,
-}
-
-/// What every part of a shard has at hand: the time, the counters, and the way to the other parts.
-pub(crate) struct Context {
-    pub(crate) shard: ShardId,
-    pub(crate) now: Now,
-    /// When the shard last ran again after a pause.
-    pub(crate) resumed_at: Millis,
-    pub(crate) placement: Arc<Placement>,
-    pub(crate) stats: Arc<Stats>,
-    pub(crate) rng: ChaCha12Rng,
-    /// For this shard, from itself and from others.
-    pub(crate) inbox: VecDeque<Message>,
-    pub(crate) outboxes: Vec<Vec<Message>>,
-}
-
-impl Context {
-    pub(crate) fn new(
-        shard: ShardId,
-        placement: Arc<Placement>,
-        stats: Arc<Stats>,
-        seed: [u8; 32],
-    ) -> Self {
-        Self {
-            shard,
-            now: Now::default(),
-            resumed_at: Millis(0),
-            stats,
-            rng: ChaCha12Rng::from_seed(seed),
-            inbox: VecDeque::new(),
-            outboxes: placement.shards().map(|_| Vec::new()).collect(),
-            placement,
-        }
-    }
-
-    pub(crate) fn command(&mut self, log: LogId, command: Command) {
-        self.send(self.placement.shard_of(log), Addressed::Store(log, command));
-    }
-
-    pub(crate) fn notify(&mut self, shard: ShardId, notice: Notice) {
-        self.send(shard, Addressed::Edge(notice));
-    }
-
-    pub(crate) fn call(&mut self, shard: ShardId, call: Call) {
-        self.send(shard, Addressed::Switchboard(call));
-    }
-
-    pub(crate) fn errand(&mut self, errand: Errand) {
-        let adapter = self.placement.adapter().expect("a broker that mirrors has an adapter");
-        self.send(adapter, Addressed::Adapter(Box::new(errand)));
-    }
-
-    pub(crate) fn petition(&mut self, petition: Petition, to: ReturnTo) {
-        match self.placement.relay() {
-            Some(relay) => self.send(relay, Addressed::Cluster(Box::new(petition), to)),
-            None => self.answer(
-                to,
-                Err(Refusal::new(crate::Code::Unsupported, "this broker is in no cluster")),
-            ),
-        }
-    }
-
-    pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, Refusal>) {
-        match to {
-            ReturnTo::Edge(shard, ticket) => self.notify(shard, Notice::Answer(ticket, answer)),
-            ReturnTo::Switchboard(shard, serial) => {
-                self.call(shard, Call::Published(serial, answer))
-            }
-        }
-    }
-
-    fn send(&mut self, shard: ShardId, message: Addressed) {
-        if shard == self.shard {
-            self.inbox.push_back(Message(message));
-        } else {
-            self.outboxes[usize::from(shard.0)].push(Message(message));
-        }
-    }
-
-    pub(crate) fn random_uuid(&mut self) -> uuid::Uuid {
-        let mut bytes = [0; 16];
-        self.rng.fill_bytes(&mut bytes);
-        uuid::Builder::from_random_bytes(bytes).into_uuid()
-    }
 }

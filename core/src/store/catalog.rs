@@ -125,10 +125,8 @@ pub(super) struct Client {
     pub(super) ready: VecDeque<Seat>,
     /// Its polls and streams, and whether each waits to hear that there is something.
     pub(super) consumers: Vec<(Consumer, bool)>,
-    /// Its last subscribe, poll or ack.
+    /// Its last subscribe, poll or ack. That keeps it live for an ack timeout, unless it hangs up.
     pub(super) active_at: Millis,
-    /// Whether that keeps it live for an ack timeout. It does not once the client has hung up.
-    pub(super) is_present: bool,
     /// The user who first came with it, on a broker with access rules.
     pub(super) owner: Option<Name>,
     /// Who last came with it in this run.
@@ -149,11 +147,15 @@ pub(super) struct Catalog {
     log: LogId,
     pub(super) broker: Arc<Broker>,
     pub(super) topics: TopicTable,
+    /// Those that a pattern can select, in the order of their keys.
+    pub(super) selectable: BTreeMap<Name, TopicId>,
+    /// The pools that were subscribed to directly, by their topics and names.
+    pools: BTreeSet<(TopicId, String, GroupId)>,
     /// For each dead-letter topic, the letters that were replayed.
     pub(super) replayed: BTreeMap<TopicId, RangeInclusiveSet<u64>>,
     pub(super) groups: BTreeMap<GroupId, Box<Tracked>>,
     /// The groups that follow a pattern.
-    pub(super) parents: Followers<GroupId>,
+    pub(super) parents: Followers<BTreeSet<GroupId>>,
     pub(super) clients: HashMap<Name, Client>,
     pub(super) subscriptions: usize,
     /// With one for each topic that a pattern covers.
@@ -178,6 +180,8 @@ impl Catalog {
             log,
             broker,
             topics: IndexMap::default(),
+            selectable: BTreeMap::new(),
+            pools: BTreeSet::new(),
             replayed: BTreeMap::new(),
             groups: BTreeMap::new(),
             parents: Followers::default(),
@@ -211,6 +215,9 @@ impl Catalog {
             }
             self.broker.count_topic(&name);
             let parents = self.parents_for(&name);
+            if !name.is_internal() {
+                self.selectable.insert(name.clone(), self.topics.len());
+            }
             let id = self.topics.insert_full(name, Topic::default()).0;
             parents.into_iter().for_each(|parent| self.add_child(parent, id));
             self.forward(id);
@@ -349,11 +356,19 @@ impl Catalog {
             reported_pending: 0,
             tenant,
         };
+        if seat.is_direct() && tracked.group.is_pool() {
+            self.pools.insert((seat.topic, tracked.group.definition.name.clone(), id));
+        }
         self.groups.insert(id, Box::new(tracked));
         let groups = self.topics[seat.topic].groups_mut();
         groups.all.insert(id);
         groups.awake.insert(id);
         self.mark_dirty(id);
+    }
+
+    pub(super) fn pool(&self, topic: TopicId, name: &str) -> Option<&Tracked> {
+        let bound = |id| (topic, name.to_owned(), GroupId(id));
+        self.pools.range(bound(0)..=bound(u64::MAX)).next().map(|(.., id)| &*self.groups[id])
     }
 
     pub(super) fn join(&mut self, group: GroupId, name: Name, subscription: [u8; 16]) {
@@ -406,6 +421,7 @@ impl Catalog {
     pub(super) fn disband(&mut self, id: GroupId) {
         let Some(tracked) = self.groups.get(&id) else { return };
         let topic = tracked.seat.topic;
+        self.pools.remove(&(topic, tracked.group.definition.name.clone(), id));
         for client in
             tracked.group.members().map(|(_, member)| member.client.clone()).collect::<Vec<_>>()
         {
@@ -413,7 +429,7 @@ impl Catalog {
         }
         self.set_filter(id, None);
         if let Some(pattern) = self.pattern_of(id) {
-            self.parents.remove(&pattern, &id);
+            self.parents.update(&pattern, |crowd| _ = crowd.remove(&id));
         }
         if let Some((tenant, reported)) = self.groups.remove(&id).and_then(|it| it.tenant) {
             tenant.backlog_bytes.add(reported.wrapping_neg());

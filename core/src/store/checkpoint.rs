@@ -121,8 +121,11 @@ impl Store {
                 None => then(Checkpoint::Groups(Bound::Unbounded)),
             },
             Checkpoint::Groups(after) => {
-                match catalog.groups.range((after, Bound::Unbounded)).next() {
-                    Some((&id, _)) => {
+                match catalog.groups.range_mut((after, Bound::Unbounded)).next() {
+                    Some((&id, tracked)) => {
+                        // Not roused: that asks for a turn, which on a full disk would end here again.
+                        tracked.catch_up(&catalog.topics);
+                        self.custody.note_change(tracked);
                         (group_records(catalog, id), Some(Checkpoint::Groups(Bound::Excluded(id))))
                     }
                     None => then(Checkpoint::Seen {
@@ -154,10 +157,7 @@ fn topic_records(catalog: &Catalog, id: TopicId) -> impl Iterator<Item = Record>
         .chain(catalog.deleted.get(&id).map(deleted))
 }
 
-fn group_records(catalog: &mut Catalog, id: GroupId) -> Vec<Record> {
-    if catalog.groups[&id].is_dozing {
-        catalog.mark_dirty(id);
-    }
+fn group_records(catalog: &Catalog, id: GroupId) -> Vec<Record> {
     let (group, seat) = (&catalog.groups[&id].group, catalog.groups[&id].seat);
     if !seat.is_direct() {
         return vec![Record::Progress(group.progress())];

@@ -13,7 +13,7 @@ impl Store {
     /// Notes a sign of life, which brings the client's memberships back into their rotations.
     pub(super) fn touch(&mut self, name: &Name, cx: &Context) {
         let Some(client) = self.catalog.clients.get_mut(name) else { return };
-        (client.active_at, client.is_present) = (cx.now.steady, true);
+        client.active_at = cx.now.steady;
         let dormant =
             client.dormant.drain(..).filter_map(|seat| client.memberships.get(&seat).copied());
         for Membership { group, member, .. } in dormant.collect::<Vec<_>>() {
@@ -33,9 +33,15 @@ impl Store {
 
     /// Has a client leave its rotations now, unless it has a poll or a stream open.
     pub(super) fn absent(&mut self, name: &Name) {
-        self.catalog.clients.entry(name.clone()).and_modify(|client| client.is_present = false);
-        for id in self.groups_of(name, true) {
-            self.catalog.mark_dirty(id).expect("a membership's group exists").review_at = Millis(0);
+        let Some(client) = self.catalog.clients.get_mut(name).filter(|it| it.consumers.is_empty())
+        else {
+            return;
+        };
+        client.dormant = client.memberships.keys().copied().collect();
+        for Membership { group, member, .. } in Vec::from_iter(client.memberships.values().copied())
+        {
+            let tracked = self.catalog.mark_dirty(group).expect("a membership's group exists");
+            tracked.group.set_live(member, false);
         }
     }
 
@@ -167,12 +173,16 @@ impl Store {
         {
             return;
         }
-        (client.active_at, client.is_present) = (cx.now.steady, !hung_up);
-        for id in self.groups_of(name, hung_up) {
-            let tracked = self.catalog.mark_dirty(id).expect("a membership's group exists");
-            tracked.group.hang_up(consumer);
-            tracked.review_at = Millis(0);
+        client.active_at = cx.now.steady;
+        if !hung_up {
+            return;
         }
+        for Membership { group, member, .. } in Vec::from_iter(client.memberships.values().copied())
+        {
+            let tracked = self.catalog.mark_dirty(group).expect("a membership's group exists");
+            tracked.group.hang_up(member, consumer);
+        }
+        self.absent(name);
     }
 
     /// Returns how many of them were unsettled.

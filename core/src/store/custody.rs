@@ -27,6 +27,13 @@ pub(super) struct Custody {
 }
 
 impl Custody {
+    /// Has a group of a cluster reported, if it has moved on.
+    pub(super) fn note_change(&mut self, tracked: &mut Tracked) {
+        if tracked.group.changed && tracked.group.has_course() {
+            self.note_progress(tracked);
+        }
+    }
+
     pub(super) fn note_progress(&mut self, tracked: &mut Tracked) {
         if !std::mem::replace(&mut tracked.unreported, true) {
             self.unreported.push_back(tracked.group.id());

@@ -137,9 +137,7 @@ impl Store {
         if tracked.group.changed && !std::mem::replace(&mut tracked.unsaved, true) {
             self.upkeep.unsaved.push_back(id);
         }
-        if tracked.group.changed && tracked.group.has_course() {
-            self.custody.note_progress(tracked);
-        }
+        self.custody.note_change(tracked);
 
         let read_retry = match tracked.reading {
             Reading::Failed { retry_at, .. } => Some(retry_at),
@@ -193,13 +191,12 @@ impl Store {
         for (member_id, member) in tracked.group.members() {
             let client =
                 self.catalog.clients.get_mut(&member.client).expect("a member's client exists");
-            let is_attached = !client.consumers.is_empty();
-            let active_at = if is_attached { now } else { client.active_at };
+            let active_at = if client.consumers.is_empty() { client.active_at } else { now };
             let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), idle_after(active_at));
-            if member.live && (silent_at <= now || !(is_attached || client.is_present)) {
+            if member.is_live() && silent_at <= now {
                 client.dormant.push(tracked.seat);
                 silent.push(member_id);
-            } else if member.live {
+            } else if member.is_live() {
                 review_at = review_at.min(silent_at);
             }
             if idle_at <= now {

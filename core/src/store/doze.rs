@@ -2,7 +2,7 @@
 //!
 //! A group that has settled everything *dozes*: the topic's events pass it by, at no cost and
 //! without becoming its backlog, until the index finds one that it wants. Its own idea of how far it
-//! has come is stale meanwhile, so whatever needs that rouses it first.
+//! has come is stale meanwhile, so whatever needs that has it catch up first.
 
 use std::collections::BTreeSet;
 
@@ -21,12 +21,18 @@ pub(super) struct Groups {
 }
 
 impl Tracked {
-    /// Brings a dozing group up to the head of its topic.
+    /// Brings a dozing group up to the head of its topic, and lets it doze on.
+    pub(super) fn catch_up(&mut self, topics: &TopicTable) {
+        if self.is_dozing {
+            self.group.skip_to_head(topics[self.seat.topic].extent);
+        }
+    }
+
+    /// Has a dozing group follow its topic again, from the head.
     pub(super) fn rouse(&mut self, topics: &mut TopicTable) {
+        self.catch_up(topics);
         if std::mem::take(&mut self.is_dozing) {
-            let topic = &mut topics[self.seat.topic];
-            self.group.skip_to_head(topic.extent);
-            topic.groups_mut().awake.insert(self.group.id());
+            topics[self.seat.topic].groups_mut().awake.insert(self.group.id());
         }
     }
 }

@@ -5,6 +5,8 @@
 //! with the parent's options and members. Children follow from their parent and the topics, so only
 //! their progress is stored, and a topic that appears later needs no record to be covered.
 
+use std::ops::Bound;
+
 use millrace_wal::record;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -19,11 +21,11 @@ pub(super) fn child_id(parent: GroupId, topic: &Name) -> GroupId {
 impl Catalog {
     /// The topics of this log that a pattern selects.
     pub(super) fn selected_by(&self, pattern: &Topics) -> Vec<TopicId> {
-        let names = self.topics.keys().enumerate();
-        names
-            .filter(|(_, name)| !name.is_internal() && pattern.matches(name.key()))
-            .map(|(id, _)| id)
-            .collect()
+        let key = pattern.name().key();
+        let start = key.split(['*', '>', '\\']).next().unwrap_or_default();
+        let from = self.selectable.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+        let near = from.take_while(|(name, _)| name.key().starts_with(start));
+        near.filter(|(name, _)| pattern.matches(name.key())).map(|(_, id)| *id).collect()
     }
 
     /// What a group follows, if it is a parent.
@@ -41,7 +43,7 @@ impl Catalog {
     /// Gives a new group its children, if it is a parent.
     pub(super) fn found_family(&mut self, parent: GroupId) {
         if let Some(pattern) = self.pattern_of(parent) {
-            self.parents.add(&pattern, parent);
+            self.parents.update(&pattern, |crowd| _ = crowd.insert(parent));
             self.selected_by(&pattern).into_iter().for_each(|topic| self.add_child(parent, topic));
         }
     }

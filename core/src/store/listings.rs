@@ -112,7 +112,7 @@ impl Store {
                 mode: Mode::of(group.definition.mode),
                 group: group.definition.name.clone(),
                 filter: group.filter().map(|filter| filter.source().to_owned()),
-                is_live: member.is_some_and(|it| it.live),
+                is_live: member.is_some_and(Member::is_live),
                 floor,
                 lag,
                 backlog_bytes,

@@ -17,7 +17,7 @@ use super::subscribe::check_limit;
 use super::waypoints::Waypoints;
 use super::{AfterSync, Setback, Store};
 use crate::backend::{Deferred, Haul, Publisher};
-use crate::message::{Applicant, Command, Context, ReturnTo, Write};
+use crate::message::{Applicant, Command, Context, LiteCommand, ReturnTo, Write};
 use crate::{
     Answer, Draft, Errand, Frontier, Mirroring, Mode, Name, Origin, Refusal, Start, Subscription,
     TailFrom, Topics,
@@ -150,10 +150,10 @@ impl Store {
         let topic = self.catalog.topic(name.key());
         if !self.catalog.mirrors.contains_key(&topic) {
             let mirror = self.catalog.mirror(topic);
-            mirror.since_ms = cx
-                .now
-                .unix_ms
-                .saturating_sub(self.broker.config.cache_expiry_ms.max(LOOK_BACK_MS_MIN));
+            let look_back_ms = self.broker.config.look_back_ms.max(LOOK_BACK_MS_MIN);
+            // A lite topic is read from its oldest entry.
+            mirror.since_ms =
+                if name.is_lite() { 0 } else { cx.now.unix_ms.saturating_sub(look_back_ms) };
             mirror.whole_after = Some(self.log.tail().position);
             self.announce_mirrors(cx);
         }
@@ -180,6 +180,9 @@ impl Store {
             Command::Watch { topics, .. } => (topics.clone(), true),
             Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
             Command::Write(Write::Adopt(adoption), _) => (adoption.charter.topics.clone(), true),
+            Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
+                (it.stream().to_shared().into(), true)
+            }
             Command::Unwatch { topics, .. }
             | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
                 (topics.clone(), false)
@@ -263,7 +266,12 @@ impl Store {
             .iter()
             .map(|&Origin { partition, offset }| record::Next { partition, offset })
             .collect();
-        let bytes = events.iter().map(|event| stored_bytes_max(stream, event)).sum::<usize>();
+        let is_carrier = stream.is_lite();
+        let bytes_of = |event: &Draft| match is_carrier {
+            true => stored_bytes_max(&stream.lite(event.subject()), event),
+            false => stored_bytes_max(stream, event),
+        };
+        let bytes = events.iter().map(bytes_of).sum::<usize>();
         self.log.reserve(bytes + record.stored_bytes_max()).map_err(|no_room| {
             match no_room.into() {
                 Setback::Refused(_) => Setback::AwaitUpkeep,
@@ -271,11 +279,13 @@ impl Store {
             }
         })?;
 
-        if let Some(before) = before {
+        if let Some(before) = before.as_ref().filter(|_| !is_carrier) {
             self.begin_courses(topic, before);
             let (place, whole_from) = (self.head_of(&stream.clone().into()), self.log.whole_from());
             self.catalog.mirror(topic).waypoints.note(place, before, cx.now.steady, whole_from);
         }
+        let (entries, events) = events.split_at(if is_carrier { events.len() } else { 0 });
+        let lites = self.deal_entries(stream, entries, cx);
         let stored: Vec<_> =
             events.iter().map(|event| self.append(topic, event, None, true, cx)).collect();
         self.log
@@ -286,6 +296,7 @@ impl Store {
         (mirror.is_surveyed, mirror.lag) = (true, *lag);
         self.catalog.apply_mirrored(&record);
         self.announce(topic, stored.iter(), cx);
+        lites.into_iter().for_each(|lite| self.announce_lite(lite, cx));
         cx.stats.published.add(if stream.is_private() { 0 } else { stored.len() });
         Ok(Answer::Count(stored.len()))
     }

@@ -7,6 +7,7 @@ mod adoption;
 mod buckets;
 mod catalog;
 mod checkpoint;
+mod commit;
 mod consume;
 mod custody;
 mod dedup;
@@ -17,6 +18,7 @@ mod forwarding;
 mod interventions;
 mod letters;
 mod listings;
+mod lites;
 mod mirror;
 mod pages;
 mod publish;
@@ -42,13 +44,14 @@ use self::custody::Custody;
 use self::dedup::Dedup;
 pub(crate) use self::letters::LetterScan;
 pub(crate) use self::listings::Tour;
+use self::lites::Lites;
 use self::pages::Paging;
 use self::recovery::Recovery;
 use self::upkeep::Upkeep;
 use self::watch::Watchers;
 use crate::cache::Cache;
 use crate::group::{GroupId, Want};
-use crate::message::{Command, Context, PageRequest, ReturnTo, Write};
+use crate::message::{Command, Context, LiteFetch, PageRequest, ReturnTo, Write};
 use crate::{
     Answer, Broker, Caller, DeliveryId, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal,
 };
@@ -62,6 +65,7 @@ pub struct Store {
     cache: Cache,
     dedup: Option<Dedup>,
     watchers: Watchers,
+    lites: Lites,
     /// Writes that wait for room in the log, in the order they came.
     awaiting_room: VecDeque<(Write, ReturnTo)>,
     /// Writes that would make old events needed again, while retention is deciding what is.
@@ -82,6 +86,7 @@ pub struct Store {
 enum AfterSync {
     Answer(ReturnTo, Answer),
     Deliver(TopicId, Offset),
+    DeliverLite(TopicId, Offset),
     Errand(Box<Errand>),
 }
 
@@ -90,6 +95,7 @@ enum Reader {
     Group(GroupId, Want),
     Feed(PageRequest),
     Letters(Box<LetterScan>, ReturnTo),
+    Lite(Box<LiteFetch>, (Offset, Offset)),
     /// It was a group that has since been disbanded or moved.
     Nobody,
 }
@@ -142,6 +148,7 @@ impl Store {
             cache,
             dedup: dedup.map(Dedup::finish_replay),
             watchers: Watchers::default(),
+            lites: Lites::default(),
             awaiting_room: VecDeque::new(),
             awaiting_trim: Vec::new(),
             awaiting_upkeep: Vec::new(),
@@ -202,6 +209,7 @@ impl Store {
             }
             Command::Unwatch { topics, watcher } => self.watchers.remove(&topics, watcher),
             Command::Consumed(shard, events) => self.watchers.credit(shard, events),
+            Command::Lite(command) => self.handle_lite(*command, cx),
             Command::Page(request) => self.page(*request, cx),
         }
     }
@@ -217,6 +225,10 @@ impl Store {
                 return self.relay(topic, events, to, cx);
             }
             Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
+            Write::PublishLite(stream, entries) if self.broker.config.mirroring.is_some() => {
+                return self.relay(stream.to_shared(), entries, to, cx);
+            }
+            Write::PublishLite(ref stream, ref entries) => self.publish_lite(stream, entries, cx),
             Write::Adopt(ref adoption) => self.adopt(adoption, cx),
             Write::Subscribe(ref wanted, ref applicant) if self.is_in_cluster() => {
                 self.subscribe_in_cluster(wanted, applicant, cx)
@@ -241,7 +253,7 @@ impl Store {
             Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
         };
         let awaits_sync = match write {
-            Write::Publish { .. } => self.publishes_await_sync(),
+            Write::Publish { .. } | Write::PublishLite(..) => self.publishes_await_sync(),
             Write::Mirror(_) => self.broker.config.mirroring == Some(Mirroring::ByAck),
             Write::DeleteTopic(_) => true,
             _ => !self.is_in_cluster(),
@@ -287,6 +299,7 @@ impl Store {
             match action {
                 AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
                 AfterSync::Deliver(topic, offset) => self.catalog.make_deliverable(topic, offset),
+                AfterSync::DeliverLite(topic, offset) => self.deliver_lite(topic, offset, cx),
                 AfterSync::Errand(errand) => cx.errand(*errand),
             }
         }
@@ -298,7 +311,7 @@ impl Store {
                         Errand::Produce { publisher, .. } => (publisher.0, true),
                         _ => continue,
                     },
-                    AfterSync::Deliver(..) => continue,
+                    AfterSync::Deliver(..) | AfterSync::DeliverLite(..) => continue,
                 };
                 cx.stats.publishes_failed.add(is_publish.into());
                 cx.answer(to, Err(Refusal::storage_failed()));
@@ -323,6 +336,7 @@ impl Store {
     ) {
         match reader {
             Reader::Group(group, want) => self.on_group_read(group, want, found, cx),
+            Reader::Lite(fetch, span) => self.on_lite_read(*fetch, span, found, cx),
             Reader::Nobody => {}
             Reader::Feed(request) => self.on_topic_read(request, found, false, cx),
             Reader::Letters(scan, to) => self.on_letters_read(scan, to, found, cx),

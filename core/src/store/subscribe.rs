@@ -5,19 +5,19 @@ use millrace_wal::record::{self, Disbanded, Filtered, Joined, Left, Progress, Re
 use rand_chacha::rand_core::RngCore;
 use uuid::Uuid;
 
-use super::catalog::{Membership, Reading, Seat, TopicId, Tracked};
+use super::catalog::{Membership, Seat, TopicId, Tracked};
 use super::families::child_id;
 use super::rights::viewed;
-use super::{Reader, Setback, Store};
+use super::{Setback, Store};
 use crate::group::{Group, GroupId, Limits};
-use crate::message::{Applicant, Command, Context, Notice};
+use crate::message::{Applicant, Context};
 use crate::{
     Answer, Caller, Code, Filter, Mode, Name, Options, Refusal, Start, Subscription, Topics,
 };
 
 /// A pattern counts once for each topic that it selects, in this and the next.
 const SUBSCRIPTIONS_PER_LOG_MAX: usize = 1_000_000;
-const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
+pub(super) const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
 const MEMBERS_MAX: usize = 10_000;
 
 impl Store {
@@ -100,13 +100,8 @@ impl Store {
         }
 
         let mut records = Vec::new();
-        let is_wanted_pool = |it: &&Tracked| {
-            it.seat.is_direct() && it.group.is_pool() && it.group.definition.name == wanted.group
-        };
-        let groups = topic.into_iter().flat_map(|topic| catalog.topics[topic].all_groups());
-        let mut groups = groups.map(|id| &*catalog.groups[id]);
         if wanted.mode == Mode::LoadBalance
-            && let Some(pool) = groups.find(is_wanted_pool)
+            && let Some(pool) = topic.and_then(|topic| catalog.pool(topic, &wanted.group))
         {
             let members = pool.group.members().len();
             // Workers are all started with the same `start`; a late one must not move the others.
@@ -200,7 +195,9 @@ impl Store {
         {
             return Err(Refusal::new(
                 Code::Conflict,
-                format!("{field} differs from that of the group's other members"),
+                format!(
+                    "{field} differs from that of the group's other members; to change it, they must unsubscribe first"
+                ),
             ));
         }
         let record::Group { id, first, not_before_ms, .. } = group.definition;
@@ -273,68 +270,6 @@ impl Store {
         let id = tracked.group.id();
         let floors = self.catalog.family(id).into_iter().map(floor_of);
         floors.chain([Record::Disbanded(Disbanded { group: id.0 })]).collect()
-    }
-
-    /// Appends records as one batch, and then makes them true. In a cluster, the meta store keeps them instead.
-    pub(super) fn commit(
-        &mut self,
-        mut records: Vec<Record>,
-        cx: &mut Context,
-    ) -> Result<(), Setback> {
-        // A pattern can come to cover more topics than a batch holds floors for. Without its floor,
-        // a topic only offers its next subscriber more.
-        let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
-        records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
-        if !records.is_empty() && !self.is_in_cluster() {
-            self.log.append_records(&records)?;
-        }
-        self.enact(records, cx);
-        Ok(())
-    }
-
-    pub(super) fn enact(&mut self, records: Vec<Record>, cx: &mut Context) {
-        for record in records {
-            self.note_amendment(&record);
-            if let Record::Disbanded(Disbanded { group }) = record {
-                self.catalog.family(GroupId(group)).into_iter().for_each(|id| self.forget(id, cx));
-            }
-            self.catalog.apply(record);
-        }
-        self.announce_presence(cx);
-    }
-
-    /// Lets go of what the store has in hand for a group that is about to be disbanded.
-    fn forget(&mut self, id: GroupId, cx: &mut Context) {
-        let tracked = self.catalog.groups.get_mut(&id).expect("only a known group is disbanded");
-        cx.stats.pending.subtract(tracked.reported_pending);
-        if let Some(at) = tracked.timer {
-            self.timers.remove(&(at, id));
-        }
-        if let Reading::FromDisk(fetches) = &mut tracked.reading {
-            fetches.drain(..).for_each(|fetch| cx.command(self.id, Command::Fetch(fetch)));
-            for (_, reader) in &mut self.reads {
-                if matches!(reader, Reader::Group(group, _) if *group == id) {
-                    *reader = Reader::Nobody;
-                }
-            }
-        }
-    }
-
-    pub(super) fn announce_presence(&mut self, cx: &mut Context) {
-        for (client, present) in self.catalog.presence.drain(..) {
-            let owner = self.catalog.clients.get(&client).and_then(|client| client.owner.as_ref());
-            for shard in cx.placement.shards() {
-                cx.notify(
-                    shard,
-                    Notice::Presence {
-                        client: client.clone(),
-                        log: self.id,
-                        present,
-                        owner: owner.cloned(),
-                    },
-                );
-            }
-        }
     }
 }
 

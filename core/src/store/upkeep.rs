@@ -42,11 +42,16 @@ impl Store {
         self.announce_presence(cx);
         self.announce_mirrors(cx);
         self.resume_under_mandate(cx);
+        if self.lites.deadline().is_some() {
+            self.end_lite_polls(cx);
+        }
         let is_due = now >= self.upkeep.next_at;
         if is_due || self.upkeep.is_closing {
             self.upkeep.next_at = Millis(now.0 + INTERVAL_MS);
             self.upkeep.saving = self.upkeep.unsaved.len();
             self.log.maintain(cx.now.unix_ms);
+            // Without room they stay unsaved, for the next interval.
+            let _ = self.save_lites(now);
             self.dedup.iter_mut().for_each(|dedup| dedup.expire(cx.now));
             let writes = std::mem::take(&mut self.awaiting_upkeep);
             self.retry(writes, cx);
@@ -69,7 +74,8 @@ impl Store {
         {
             return now;
         }
-        let deadlines = [self.upkeep.sync_at, self.timers.first().map(|(at, _)| *at)];
+        let deadlines =
+            [self.upkeep.sync_at, self.lites.deadline(), self.timers.first().map(|(at, _)| *at)];
         deadlines.into_iter().flatten().fold(self.upkeep.next_at, Millis::min)
     }
 
@@ -112,6 +118,7 @@ impl Store {
 
     pub(crate) fn is_closed(&self) -> bool {
         let is_saved = self.upkeep.unsaved.is_empty()
+            && self.lites.is_saved()
             && self.catalog.dirty.is_empty()
             && self.awaiting_room.is_empty();
         self.has_failed() || (self.log.is_closed() && (is_saved || self.is_disk_full()))

@@ -17,8 +17,9 @@ const CREDIT_EVENTS: usize = 65_536;
 
 #[derive(Default)]
 pub(super) struct Watchers {
-    /// A feed does not create its topic, so these are kept apart from the catalog.
-    followers: Followers<(Watcher, Topics)>,
+    /// A feed does not create its topic, so these are kept apart from the catalog. A shard
+    /// watches once for all its readers, so a crowd is small.
+    followers: Followers<Vec<(Watcher, Topics)>>,
     /// Of each shard that has ever watched.
     unconsumed: BTreeMap<ShardId, usize>,
     /// The tail that they were last told.
@@ -28,11 +29,15 @@ pub(super) struct Watchers {
 impl Watchers {
     pub(super) fn add(&mut self, topics: &Topics, watcher: Watcher) {
         self.unconsumed.entry(watcher.shard).or_default();
-        self.followers.add(topics, (watcher, topics.clone()));
+        self.followers.update(topics, |crowd| {
+            if crowd.iter().all(|(other, _)| *other != watcher) {
+                crowd.push((watcher, topics.clone()));
+            }
+        });
     }
 
     pub(super) fn remove(&mut self, topics: &Topics, watcher: Watcher) {
-        self.followers.remove(topics, &(watcher, topics.clone()));
+        self.followers.update(topics, |crowd| crowd.retain(|(other, _)| *other != watcher));
     }
 
     pub(super) fn credit(&mut self, shard: ShardId, events: usize) {

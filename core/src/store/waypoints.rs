@@ -82,7 +82,7 @@ impl Store {
         };
         let mirrors =
             self.catalog.mirrors.range(ids).map(|(id, _)| (*id, self.catalog.name_of(*id)));
-        mirrors.filter(|(_, name)| !name.is_private() && topics.covers(name))
+        mirrors.filter(|(_, name)| !name.is_internal() && topics.covers(name))
     }
 
     /// In a cluster: where the head is in the backend.

@@ -68,8 +68,8 @@ impl Ring {
 
     pub(super) fn forget(&mut self, id: ConnId) {
         self.watched[id.slot as usize] = None;
-        // The poll holds the socket open.
-        let removal = opcode::PollRemove::new(id.to_bits()).build();
+        // The poll holds the socket open. `PollRemove` would leave one armed whose wake-up is pending.
+        let removal = opcode::AsyncCancel::new(id.to_bits()).build();
         let tag = ConnId { slot: REMOVAL_SLOT, generation: 0 };
         // SAFETY: A removal refers to no memory.
         unsafe { self.push(&removal.user_data(tag.to_bits())) };

@@ -16,8 +16,7 @@ use toml::{Spanned, Table, Value};
 use super::jwt::Jwt;
 use super::passwords::Password;
 use super::{Policy, User, check_tenant, digest_of};
-use crate::settings::{References, parse_size};
-use crate::tls::read_text;
+use crate::settings::{References, parse_size, read_text};
 
 const RULES_MAX: usize = 100_000;
 

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{DecodingKey, Validation};
-use millrace_core::{Name, Rule, Rules, Topics, Verb};
+use millrace_bridges::eventmesh::Grant;
+use millrace_core::{Name, Refusal, Rule, Rules, Topics, Verb};
 use serde::Deserialize;
 
 use super::{check_tenant, wrong_credential};
@@ -16,11 +17,11 @@ pub(super) struct Jwt {
 }
 
 /// What a token says.
-pub(super) struct Grant {
+pub(super) struct Bearer {
     pub(super) user: Name,
     pub(super) tenant: Option<String>,
     pub(super) rules: Rules,
-    pub(super) expires_at: Option<u64>,
+    pub(super) grant: Grant,
 }
 
 #[derive(Deserialize)]
@@ -75,13 +76,16 @@ impl Jwt {
         self
     }
 
-    pub(super) fn verify(&self, token: &[u8], unix_ms: u64) -> Result<Grant, Failure> {
+    pub(super) fn verify(&self, token: &[u8], unix_ms: u64) -> Result<Bearer, Failure> {
         let refuse = |problem: &dyn std::fmt::Display| {
             Failure::unauthorized("unauthorized", format!("the token is refused: {problem}"))
         };
         let decoded = jsonwebtoken::decode::<serde_json::Value>(token, &self.key, &self.validation);
         let claims = decoded.map_err(|error| match error.kind() {
             ErrorKind::ImmatureSignature => refuse(&"it is not valid yet"),
+            ErrorKind::InvalidSignature => {
+                refuse(&"it is not signed with the key of the access file")
+            }
             ErrorKind::InvalidIssuer
             | ErrorKind::InvalidAudience
             | ErrorKind::MissingRequiredClaim(_) => {
@@ -105,20 +109,20 @@ impl Jwt {
         let patterns = lists
             .into_iter()
             .flat_map(|(verb, list)| list.iter().chain(all).map(move |it| (verb, it)));
-        let rules = patterns.map(|(verb, pattern)| {
-            Topics::parse(pattern).map(|topics| Rule {
-                verb,
-                topics,
-                subject: None,
-                allows: true,
-                priority: 0,
-            })
-        });
-        Ok(Grant {
+        Ok(Bearer {
             user: Name::new("sub", &sub).map_err(|problem| refuse(&problem))?,
             tenant: tenant.filter(|name| !name.is_empty()),
-            rules: rules.collect::<Result<_, _>>().map_err(|problem| refuse(&problem))?,
-            expires_at,
+            rules: rules_of(patterns).map_err(|problem| refuse(&problem))?,
+            grant: Grant { readable: [&**read, all].concat(), expires_at },
         })
     }
+}
+
+pub(super) fn rules_of<'a>(
+    allowed: impl Iterator<Item = (Verb, &'a String)>,
+) -> Result<Rules, Refusal> {
+    let rule = |(verb, pattern): (_, &String)| {
+        Ok(Rule { verb, topics: Topics::parse(pattern)?, subject: None, allows: true, priority: 0 })
+    };
+    allowed.map(rule).collect()
 }

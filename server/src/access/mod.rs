@@ -10,17 +10,21 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use foldhash::HashMap;
-use millrace_core::{Broker, Caller, Draft, Name, Quota, Rules, Tenant};
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+use millrace_bridges::eventmesh::{Badge, Grant};
+use millrace_core::{Broker, Caller, Draft, Name, Quota, Rules, Tenant, Verb};
 use percent_encoding::percent_decode;
 use ring::{digest, hmac};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 pub(crate) use self::file::load;
-use self::jwt::Jwt;
+use self::jwt::{Bearer, Jwt};
 use self::passwords::Password;
 pub(crate) use self::passwords::{Challenge, Passwords};
 use crate::api::Failure;
+
+const GATEWAY_USER: &str = "a2a";
 
 /// Secrets are compared as these, so the time that it takes says nothing about them.
 type Digest = [u8; 32];
@@ -36,17 +40,33 @@ pub(crate) enum Credential<B> {
     Header(B),
     /// That of `access_token`, still percent-encoded.
     Query(B),
+    /// The user and the password of EventMesh's 1.x clients. A password without a user is a token.
+    Pair(B, B),
     /// At most the connection's certificate.
     Absent,
 }
 
 impl<B: AsRef<[u8]>> Credential<B> {
-    pub(crate) fn map<'a, C>(&'a self, convert: impl FnOnce(&'a [u8]) -> C) -> Credential<C> {
+    pub(crate) fn map<'a, C>(&'a self, convert: impl Fn(&'a [u8]) -> C) -> Credential<C> {
         match self {
             Self::Header(bytes) => Credential::Header(convert(bytes.as_ref())),
             Self::Query(bytes) => Credential::Query(convert(bytes.as_ref())),
+            Self::Pair(user, password) => {
+                Credential::Pair(convert(user.as_ref()), convert(password.as_ref()))
+            }
             Self::Absent => Credential::Absent,
         }
+    }
+
+    /// Whether it is a header with this token. Digests hide the token's length too.
+    pub(crate) fn bears(&self, token: &str) -> bool {
+        let Self::Header(value) = self else { return false };
+        let (scheme, given) = value.as_ref().split_at_checked("bearer ".len()).unwrap_or_default();
+        scheme.eq_ignore_ascii_case(b"bearer ")
+            && constant_time_eq::constant_time_eq(
+                &digest_of(given.trim_ascii()),
+                &digest_of(token.as_bytes()),
+            )
     }
 
     pub(crate) fn is(&self, other: Credential<&[u8]>) -> bool {
@@ -54,6 +74,9 @@ impl<B: AsRef<[u8]>> Credential<B> {
             (Self::Header(one), Credential::Header(other))
             | (Self::Query(one), Credential::Query(other)) => {
                 constant_time_eq::constant_time_eq(one.as_ref(), other)
+            }
+            (Self::Pair(user, one), Credential::Pair(name, other)) => {
+                user.as_ref() == name && constant_time_eq::constant_time_eq(one.as_ref(), other)
             }
             (one, other) => matches!((one, other), (Self::Absent, Credential::Absent)),
         }
@@ -87,6 +110,8 @@ pub(crate) struct Login {
     pub(crate) caller: Caller,
     /// In Unix milliseconds.
     pub(crate) expires_at: Option<u64>,
+    /// Present for a JWT.
+    pub(crate) grant: Option<Arc<Grant>>,
 }
 
 /// Why there is no login.
@@ -106,6 +131,12 @@ pub(crate) fn wrong_credential() -> Failure {
     Failure::unauthorized("unauthorized", "the credential is not one that the broker knows")
 }
 
+fn no_credential() -> Failure {
+    let message =
+        "send Authorization, access_token, or a client certificate that the access file names";
+    Failure::unauthorized("unauthorized", message)
+}
+
 /// What a login is judged by, beside the policy.
 pub(crate) struct Circumstances<'a> {
     pub(crate) broker: &'a Broker,
@@ -121,19 +152,32 @@ impl Policy {
         given: &Circumstances<'_>,
     ) -> Result<Login, Hitch> {
         let user = match credential {
-            Credential::Query(token) => return Ok(self.by_token(&Vec::from_iter(percent_decode(token)), given)?),
+            Credential::Query(token) => {
+                return Ok(self.by_token(&Vec::from_iter(percent_decode(token)), given)?);
+            }
             Credential::Header(value) => {
-                let (scheme, rest) = value.split_at(value.iter().position(|byte| *byte == b' ').unwrap_or(0));
+                let (scheme, rest) =
+                    value.split_at(value.iter().position(|byte| *byte == b' ').unwrap_or(0));
                 match &*scheme.to_ascii_lowercase() {
-                    b"basic" => self.by_password(rest.trim_ascii(), given.passwords)?,
+                    b"basic" => {
+                        let pair = STANDARD.decode(rest.trim_ascii()).unwrap_or_default();
+                        let mut parts = pair.splitn(2, |byte| *byte == b':');
+                        let login = parts.next().zip(parts.next());
+                        login.map(|it| self.by_password(it, given.passwords)).transpose()?.flatten()
+                    }
                     // EventMesh's clients send a token without a scheme.
                     b"bearer" | b"" => return Ok(self.by_token(rest.trim_ascii(), given)?),
                     _ => None,
                 }
             }
-            Credential::Absent => Some(given.certificate.and_then(|der| self.by_certificate(der)).ok_or_else(|| {
-                Failure::unauthorized("unauthorized", "send Authorization, access_token, or a client certificate that the access file names")
-            })?),
+            Credential::Pair(b"", token) => return Ok(self.by_token(token, given)?),
+            Credential::Pair(name, password) => {
+                self.by_password((name, password), given.passwords)?
+            }
+            Credential::Absent => {
+                let user = given.certificate.and_then(|der| self.by_certificate(der));
+                Some(user.ok_or_else(no_credential)?)
+            }
         };
         Ok(self.login_of(user.ok_or_else(wrong_credential)?, given.broker))
     }
@@ -142,22 +186,53 @@ impl Policy {
         if let Some(user) = self.by_token.get(&digest_of(token)) {
             return Ok(self.login_of(&self.users[*user], given.broker));
         }
-        let grant = self.jwt.as_ref().ok_or_else(wrong_credential)?.verify(token, given.unix_ms)?;
-        if self.only_named_tenants
-            && grant.tenant.as_ref().is_some_and(|it| !self.quotas.contains_key(it))
-        {
+        let jwt = self.jwt.as_ref().ok_or_else(wrong_credential)?;
+        let Bearer { user, tenant, rules, grant } = jwt.verify(token, given.unix_ms)?;
+        if !self.has_tenant(&tenant) {
             return Err(Failure::unauthorized(
                 "unauthorized",
                 "the access file does not name the token's tenant",
             ));
         }
-        let caller = self.caller(&grant.user, grant.tenant, Some(grant.rules), given.broker);
-        Ok(Login { caller, expires_at: grant.expires_at })
+        let caller = self.caller(&user, tenant, Some(rules), given.broker);
+        Ok(Login { caller, expires_at: grant.expires_at, grant: Some(Arc::new(grant)) })
     }
 
-    fn by_password(&self, encoded: &[u8], passwords: &Passwords) -> Result<Option<&User>, Hitch> {
-        let pair = STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-        let Some((name, password)) = pair.as_ref().and_then(|pair| pair.split_once(':')) else {
+    fn has_tenant(&self, tenant: &Option<String>) -> bool {
+        !self.only_named_tenants || tenant.as_ref().is_none_or(|it| self.quotas.contains_key(it))
+    }
+
+    /// For one who has shown `eventmesh.a2a.token`. The file need not have this user.
+    pub(crate) fn login_to_gateway(&self, broker: &Broker) -> Login {
+        let name = Name::new("user", GATEWAY_USER).expect("it is a name");
+        let tenant =
+            self.by_name.get(GATEWAY_USER).and_then(|user| self.users[*user].tenant.clone());
+        Login { caller: self.caller(&name, tenant, None, broker), expires_at: None, grant: None }
+    }
+
+    /// The present rights of one who logged in earlier, unless their user or their token is gone.
+    pub(crate) fn recall(&self, badge: &Badge, broker: &Broker, unix_ms: u64) -> Option<Caller> {
+        let (name, tenant) = (badge.user.as_ref()?, &badge.tenant);
+        let Some(Grant { readable, expires_at }) = &badge.grant else {
+            let user =
+                self.users.iter().find(|it| it.name.as_str() == name && it.tenant == *tenant);
+            return Some(self.login_of(user?, broker).caller);
+        };
+        let is_valid = self.jwt.is_some()
+            && self.has_tenant(tenant)
+            && expires_at.is_none_or(|at| unix_ms < at);
+        let rules = jwt::rules_of(readable.iter().map(|it| (Verb::Subscribe, it)))
+            .ok()
+            .filter(|_| is_valid)?;
+        Some(self.caller(&Name::new("sub", name).ok()?, tenant.clone(), Some(rules), broker))
+    }
+
+    fn by_password(
+        &self,
+        (name, password): (&[u8], &[u8]),
+        passwords: &Passwords,
+    ) -> Result<Option<&User>, Hitch> {
+        let (Ok(name), Ok(password)) = (str::from_utf8(name), str::from_utf8(password)) else {
             return Ok(None);
         };
         let Some(user) = self.by_name.get(name).map(|user| &self.users[*user]) else {
@@ -187,6 +262,7 @@ impl Policy {
         Login {
             caller: self.caller(&user.name, user.tenant.clone(), None, broker),
             expires_at: None,
+            grant: None,
         }
     }
 
@@ -204,6 +280,23 @@ impl Policy {
         let rules = audiences.filter_map(|audience| self.rules.get(&audience).cloned());
         let rules = rules.chain(own.map(Arc::new)).collect();
         Caller::user(user, tenant.map(|name| broker.tenant(&name)), rules)
+    }
+
+    /// Without JWTs, a name that no user has is most likely misspelt.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let users = self.rules.keys().filter_map(|(_, user)| user.as_ref());
+        let users = users.filter(|name| *name != GATEWAY_USER && !self.by_name.contains_key(*name));
+        let in_use = HashSet::from_iter(self.users.iter().filter_map(|user| user.tenant.as_ref()));
+        let tenants =
+            self.rules.keys().filter_map(|(tenant, _)| tenant.as_ref()).chain(self.quotas.keys());
+        let tenants = tenants.filter(|name| !name.is_empty() && !in_use.contains(name));
+        let strays = users.map(|name| ("user", name)).chain(tenants.map(|name| ("tenant", name)));
+        let strays = strays.filter(|_| self.jwt.is_none()).sorted().dedup();
+        strays
+            .map(|(kind, name)| {
+                format!("the access file names the {kind} {name:?}, which no [[user]] has")
+            })
+            .collect()
     }
 
     /// Puts its quotas in force, and lifts those of `earlier` tenants. Returns the tenants that it names,

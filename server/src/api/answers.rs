@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use millrace_core::{Answer, DeliveryId, Name, Receipt, StoredEvent};
+use millrace_core::{Answer, DeliveryId, Name, Parser, Receipt, StoredEvent};
 use millrace_wal::Value;
 
 use super::admin::rows::{self, Rendering};
@@ -21,6 +21,11 @@ pub(crate) enum Shape {
     AckMany,
     Nack,
     Poll,
+    LiteCreated,
+    LitePublish,
+    Entries {
+        as_frames: bool,
+    },
     Ask,
     Reply {
         status: u16,
@@ -76,7 +81,7 @@ pub(crate) fn http_answer(
 
     let out = &mut body;
     let status = match shape {
-        Shape::Publish | Shape::Batch { .. } => 202,
+        Shape::Publish | Shape::Batch { .. } | Shape::LitePublish => 202,
         Shape::Reply { status } => *status,
         _ => 200,
     };
@@ -97,6 +102,17 @@ pub(crate) fn http_answer(
             write_delivery_members(out, delivery);
             out.push(b'}');
         }),
+        (_, Answer::Entries(entries)) => {
+            let mut parser = Parser::default();
+            write_array(out, &entries, |out, entry| match shape {
+                Shape::Entries { as_frames: true } => {
+                    write_string(out, &entry.to_base64(&mut parser))
+                }
+                _ => out.extend(entry.to_event(&mut parser)),
+            });
+        }
+        (Shape::LiteCreated, _) => out.extend_from_slice(br#"{"status":"created"}"#),
+        (Shape::LitePublish, _) => out.extend_from_slice(br#"{"status":"accepted"}"#),
         (Shape::Letters { full: true }, Answer::Letters(letters)) => {
             write_array(out, &letters, |out, letter| {
                 out.extend_from_slice(letter.json().as_bytes())
@@ -217,7 +233,7 @@ fn write_receipt(out: &mut Vec<u8>, shape: &Shape, receipt: &Receipt) -> std::io
     Ok(())
 }
 
-fn write_array<T>(out: &mut Vec<u8>, items: &[T], write: impl Fn(&mut Vec<u8>, &T)) {
+fn write_array<T>(out: &mut Vec<u8>, items: &[T], mut write: impl FnMut(&mut Vec<u8>, &T)) {
     out.push(b'[');
     for (index, item) in items.iter().enumerate() {
         if index > 0 {

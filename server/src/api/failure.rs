@@ -1,6 +1,7 @@
 //! Every way to say no, with its status and its stable code. `docs/api.md` lists them.
 
-use millrace_core::{Code, Refusal};
+use millrace_bridges::eventmesh::{self, Dialect};
+use millrace_core::Refusal;
 
 use super::{Reply, write_all, write_string};
 
@@ -11,17 +12,34 @@ pub(crate) struct Failure {
     pub(crate) message: String,
     headers: &'static [(&'static str, &'static str)],
     header: Option<(&'static str, String)>,
+    /// In whose words an HTTP response puts it.
+    dialect: Dialect,
 }
 
 impl Failure {
     pub(crate) fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        let headers: &[_] = if matches!(status, 429 | 503) { &[("Retry-After", "1")] } else { &[] };
-        Self { status, code, message: message.into(), headers, header: None }
+        let headers: &[_] = match status {
+            // `Basic` is not offered: a browser would prompt for it, and then send it for any page.
+            401 => &[("WWW-Authenticate", "Bearer")],
+            429 | 503 => &[("Retry-After", "1")],
+            _ => &[],
+        };
+        Self {
+            status,
+            code,
+            message: message.into(),
+            headers,
+            header: None,
+            dialect: Dialect::Plain,
+        }
     }
 
-    /// `Basic` is not offered: a browser would prompt for it, and then send it for any page.
     pub(crate) fn unauthorized(code: &'static str, message: impl Into<String>) -> Self {
-        Self::new(401, code, message).with_headers(&[("WWW-Authenticate", "Bearer")])
+        Self::new(401, code, message)
+    }
+
+    pub(crate) fn in_dialect(self, dialect: Dialect) -> Self {
+        Self { dialect, ..self }
     }
 
     pub(crate) fn overloaded(message: impl Into<String>) -> Self {
@@ -56,30 +74,7 @@ impl Failure {
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        let (status, code) = match refusal.code {
-            Code::InvalidJson => (400, "invalid_json"),
-            Code::InvalidEvent => (400, "invalid_event"),
-            Code::InvalidParameter => (400, "invalid_parameter"),
-            Code::Unsupported => (400, "unsupported"),
-            Code::Forbidden => (403, "forbidden"),
-            Code::UnknownDelivery => (404, "unknown_delivery"),
-            Code::ReplyTimeout => (408, "reply_timeout"),
-            Code::Conflict => (409, "conflict"),
-            Code::TooLarge => (413, "too_large"),
-            Code::TopicLimit => (429, "topic_limit"),
-            Code::LimitReached => (429, "limit_reached"),
-            Code::RateLimited => (429, "rate_limited"),
-            Code::QuotaExceeded => (429, "quota_exceeded"),
-            Code::BacklogFull => (429, "backlog_full"),
-            Code::StorageFailed => (500, "storage_failed"),
-            Code::StorageDamaged => (500, "storage_damaged"),
-            Code::BackendUnavailable => (503, "backend_unavailable"),
-            Code::BackendDenied => (503, "backend_denied"),
-            Code::ClusterUnavailable => (503, "cluster_unavailable"),
-            Code::Draining => (503, "draining"),
-            Code::DiskFull => (507, "disk_full"),
-            Code::RetentionFull => (507, "retention_full"),
-        };
+        let (status, code) = refusal.code.on_the_wire();
         Self::new(status, code, refusal.message)
     }
 }
@@ -91,14 +86,35 @@ impl From<millrace_proto_http::Error> for Failure {
     }
 }
 
+impl From<eventmesh::Failure> for Failure {
+    fn from(eventmesh::Failure { status, code, message }: eventmesh::Failure) -> Self {
+        Self::new(status, code, message)
+    }
+}
+
+impl From<Failure> for eventmesh::Failure {
+    fn from(Failure { status, code, message, .. }: Failure) -> Self {
+        Self { status, code, message }
+    }
+}
+
 impl From<Failure> for Reply {
-    fn from(failure: Failure) -> Self {
-        let mut body = Vec::new();
-        failure.write_json(&mut body);
-        Self {
-            headers: failure.headers,
-            header: failure.header,
-            ..Self::json(failure.status, body)
-        }
+    fn from(mut failure: Failure) -> Self {
+        let (headers, header, mut body) = (failure.headers, failure.header.take(), Vec::new());
+        let reply = match failure.dialect {
+            Dialect::Plain => {
+                failure.write_json(&mut body);
+                Self::json(failure.status, body)
+            }
+            dialect => dialect.refuse(failure.into()).into(),
+        };
+        Self { headers, header, ..reply }
+    }
+}
+
+impl From<eventmesh::Response> for Reply {
+    fn from(eventmesh::Response { status, body, failure }: eventmesh::Response) -> Self {
+        let headers = failure.map_or(&[][..], |failure| Failure::from(failure).headers);
+        Self { headers, ..Self::json(status, body) }
     }
 }

@@ -1,8 +1,6 @@
 //! The options of a feed, which are the same in a query and in a message.
 
-use millrace_core::{FeedCursor, FeedRequest, Pattern, Preface, Refusal, Selection};
-
-use super::fields::Fields;
+use millrace_core::{FeedCursor, FeedRequest, Fields, Pattern, Preface, Refusal, Selection};
 
 const DAY_MS: u32 = 24 * 60 * 60 * 1000;
 const HEARTBEAT_MS_MIN: u32 = 100;

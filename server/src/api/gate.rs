@@ -2,12 +2,9 @@
 
 use std::net::IpAddr;
 
-use constant_time_eq::constant_time_eq;
-use millrace_core::{Caller, Refusal};
+use millrace_core::{Caller, Fields, Refusal};
 use millrace_proto_http::Head;
-use ring::digest::{SHA256, digest};
 
-use super::fields::Fields;
 use super::{Failure, Port, Reply, Site};
 use crate::access::{Credential, check_tenant};
 
@@ -16,7 +13,10 @@ pub(super) fn check_origin(site: &Site, port: Port, head: &Head<'_>) -> Result<(
         true => Err(Failure::new(
             403,
             "origin_not_allowed",
-            "the page's origin is not in millrace.cors.origins",
+            format!(
+                "the page's origin, {:?}, is not in millrace.cors.origins",
+                text(head, "origin").unwrap_or("unknown")
+            ),
         )),
         false => Ok(()),
     }
@@ -27,7 +27,23 @@ pub(crate) fn credential<'a>(head: &Head<'a>) -> Credential<&'a [u8]> {
     let in_header = head.header("authorization").map(Credential::Header);
     in_header
         .or_else(|| in_query().map(|token| Credential::Query(token.as_bytes())))
+        .or_else(|| {
+            let password = head.header("passwd").filter(|password| !password.is_empty())?;
+            Some(Credential::Pair(head.header("username").unwrap_or_default(), password))
+        })
         .unwrap_or(Credential::Absent)
+}
+
+/// On a broker without access rules.
+pub(crate) fn check_gateway_token(site: &Site, head: &Head<'_>) -> Result<(), Failure> {
+    let mut token = site.settings.mesh.a2a_token.iter();
+    token.try_for_each(|token| check_token(head, token, "eventmesh.a2a.token"))
+}
+
+fn check_token(head: &Head<'_>, token: &str, key: &str) -> Result<(), Failure> {
+    let refuse =
+        || Failure::unauthorized("unauthorized", format!("send Authorization: Bearer with {key}"));
+    credential(head).bears(token).then_some(()).ok_or_else(refuse)
 }
 
 /// Who a request on the admin port is from, in the tenant that it names.
@@ -40,7 +56,7 @@ pub(crate) fn operator(site: &Site, head: &Head<'_>) -> Result<Caller, Failure> 
 
 /// The origin to name in `Access-Control-Allow-Origin`, if the request has one that is listed.
 pub(crate) fn allowed_origin<'a>(site: &Site, port: Port, head: &Head<'a>) -> Option<&'a str> {
-    let origin = text(head, "origin").filter(|_| port == Port::Traffic)?;
+    let origin = text(head, "origin").filter(|_| port != Port::Admin)?;
     site.settings
         .cors_origins
         .iter()
@@ -50,7 +66,7 @@ pub(crate) fn allowed_origin<'a>(site: &Site, port: Port, head: &Head<'a>) -> Op
 
 pub(super) fn preflight() -> Reply {
     let headers = &[
-        ("Access-Control-Allow-Methods", "GET, POST"),
+        ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
         ("Access-Control-Allow-Headers", "*, Authorization"),
         ("Access-Control-Max-Age", "600"),
     ];
@@ -102,18 +118,5 @@ fn check_admin(site: &Site, head: &Head<'_>) -> Result<(), Failure> {
             )),
         };
     };
-    // As digests, which hides the token's length too.
-    let digest = |text: &str| digest(&SHA256, text.as_bytes());
-    match text(head, "authorization").and_then(|value| value.split_once(' ')) {
-        Some((scheme, given))
-            if scheme.eq_ignore_ascii_case("bearer")
-                && constant_time_eq(digest(given.trim()).as_ref(), digest(token).as_ref()) =>
-        {
-            Ok(())
-        }
-        _ => Err(Failure::unauthorized(
-            "unauthorized",
-            "send Authorization: Bearer with eventmesh.admin.token",
-        )),
-    }
+    check_token(head, token, "eventmesh.admin.token")
 }

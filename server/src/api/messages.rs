@@ -1,9 +1,8 @@
 //! What clients send on the three kinds of WebSocket.
 
-use millrace_core::{Draft, FeedRequest, Parser, Refusal, Request, Topics};
+use millrace_core::{Draft, FeedRequest, Fields, Parser, Refusal, Request, Topics, missing};
 
 use super::Shape;
-use super::fields::{Fields, missing};
 use super::requests::{self, Parsed};
 
 /// A message on `/ws`.

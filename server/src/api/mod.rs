@@ -3,10 +3,11 @@
 
 mod admin;
 mod answers;
+mod descriptions;
 mod failure;
 mod feed;
-mod fields;
 mod gate;
+mod lite;
 mod messages;
 mod pages;
 mod push;
@@ -19,10 +20,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 pub(crate) use answers::{Shape, http_answer, ws_answer};
+pub(crate) use descriptions::prepare_descriptions;
 pub(crate) use failure::Failure;
-pub(crate) use gate::{allowed_origin, credential, operator};
+pub(crate) use gate::{allowed_origin, check_gateway_token, credential, operator};
 pub(crate) use messages::{Op, feed_message, multiplexed_message, stream_message};
+use millrace_bridges::eventmesh::Inquiry;
 use millrace_bridges::telemetry::Outbox;
+use millrace_core::lite::LitePoll;
 use millrace_core::{Broker, FeedRequest, Name, Request};
 pub(crate) use push::{Format, write_expiring};
 pub(crate) use routes::{Target, route};
@@ -61,6 +65,7 @@ impl Site {
 pub(crate) enum Port {
     Traffic,
     Admin,
+    A2a,
 }
 
 /// What an HTTP request comes to.
@@ -72,6 +77,14 @@ pub(crate) enum Action {
         client: Name,
         max: usize,
         timeout_ms: u64,
+    },
+    PollLite(Box<LitePoll>, Shape),
+    /// The bridge answers it.
+    Visit {
+        inquiry: Box<Inquiry>,
+        is_publish: bool,
+        /// If that is with a stream, whether the client knows chunks.
+        chunked: bool,
     },
     /// A refusal that is held back a moment: EventMesh's SDK polls again at once after any status.
     RefuseSlowly(Failure),

@@ -178,6 +178,11 @@ impl Format {
         }
     }
 
+    /// Events that the bridge has put together.
+    pub(crate) fn write_verbatim(self, out: &mut Vec<u8>, events: &[u8]) {
+        write_body(out, self == Self::Sse { chunked: true }, |out| out.extend_from_slice(events));
+    }
+
     /// Keeps proxies from closing a quiet stream, and lets the kernel find a peer that has vanished.
     pub(crate) fn write_keep_alive(self, out: &mut Vec<u8>) {
         match self {

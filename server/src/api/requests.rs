@@ -1,12 +1,11 @@
 //! The requests that HTTP and WebSocket have in common, read from their fields.
 
 use millrace_core::{
-    DeliveryId, Draft, Mode, Name, Offset, Options, Refusal, Request, Start, Subscription, Topics,
-    parse_time,
+    DeliveryId, Draft, Fields, Mode, Name, Offset, Options, Refusal, Request, Start, Subscription,
+    Topics, missing, parse_time,
 };
 
 use super::Shape;
-use super::fields::{Fields, missing};
 
 const HOUR_MS: u32 = 60 * 60 * 1000;
 const INFLIGHT_MAX: u32 = 100_000;

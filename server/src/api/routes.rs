@@ -1,28 +1,36 @@
 //! The table of HTTP routes. A handler is reached only through [`route`], and that only with the
 //! gate's verdict in hand.
 
-use millrace_core::Parser;
+use millrace_bridges::eventmesh::{Dialect, Endpoint, Inquiry};
+use millrace_core::{Fields, Parser, Refusal};
 use millrace_proto_http::Head;
+use percent_encoding::percent_decode_str;
 
 use super::admin::rows::Rendering;
 use super::admin::{self, status};
-use super::fields::Fields;
 use super::pages::{self, BOARD, CLIENT, CONSOLE};
 use super::traffic::{self, Call};
-use super::{Action, Failure, Port, Reply, Site, gate, requests};
+use super::{Action, Failure, Port, Reply, Site, descriptions, gate, lite, requests};
 
 /// The most that a request without an event may have: room for 20,000 delivery ids.
 const CONTROL_BYTES_MAX: usize = 1 << 20;
 /// What a reply's envelope may add to its event.
 const ENVELOPE_BYTES_MAX: usize = 4096;
+const GATEWAY_BYTES_MAX: usize = 64 << 10;
 
 struct Route {
     port: Port,
     method: &'static str,
-    /// One that ends in `/*` stands for a folder and the files in it.
+    /// One that ends in `/*` stands for a folder and the files in it. `{name}` is any one segment.
     path: &'static str,
     kind: Kind,
-    handle: fn(Call<'_>) -> Result<Action, Failure>,
+    handler: Handler,
+}
+
+#[derive(Clone, Copy)]
+enum Handler {
+    Own(fn(Call<'_>) -> Result<Action, Failure>),
+    Bridge(Endpoint),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +45,7 @@ enum Kind {
     Event,
     Envelope,
     Batch,
+    Gateway,
 }
 
 const fn on(
@@ -46,12 +55,22 @@ const fn on(
     kind: Kind,
     handle: fn(Call<'_>) -> Result<Action, Failure>,
 ) -> Route {
-    Route { port, method, path, kind, handle }
+    Route { port, method, path, kind, handler: Handler::Own(handle) }
+}
+
+const fn via(
+    port: Port,
+    method: &'static str,
+    path: &'static str,
+    kind: Kind,
+    endpoint: Endpoint,
+) -> Route {
+    Route { port, method, path, kind, handler: Handler::Bridge(endpoint) }
 }
 
 #[rustfmt::skip]
 const ROUTES: &[Route] = {
-    use {Kind::*, Port::*};
+    use {Endpoint::*, Kind::*, Port::*};
     &[
         on(Traffic, "POST",   "/events/publish",           Event,    traffic::publish),
         on(Traffic, "POST",   "/events/publish-batch",     Batch,    traffic::publish_batch),
@@ -66,6 +85,15 @@ const ROUTES: &[Route] = {
         on(Traffic, "GET",    "/feed",                     Consume,  traffic::feed),
         on(Traffic, "GET",    "/snapshot",                 Consume,  traffic::snapshot),
         on(Traffic, "GET",    "/ws",                       Consume,  traffic::multiplex),
+        on(Traffic, "POST",   "/events/lite/create",       Control,  lite::create),
+        on(Traffic, "POST",   "/events/lite/publish",      Event,    lite::publish),
+        on(Traffic, "POST",   "/events/lite/publish-bytes", Event,    lite::publish_frame),
+        on(Traffic, "GET",    "/events/lite/poll",         Consume,  |call| lite::poll(call, false)),
+        on(Traffic, "GET",    "/events/lite/poll-bytes",   Consume,  |call| lite::poll(call, true)),
+        on(Traffic, "GET",    "/asyncapi.json",            Read,     descriptions::async_api),
+        on(Traffic, "GET",    "/openapi.json",             Read,     |call| descriptions::open_api(&call, Traffic)),
+        on(A2a,     "GET",    "/openapi.json",             Read,     |call| descriptions::open_api(&call, A2a)),
+        on(Admin,   "GET",    "/openapi.json",             Read,     |call| descriptions::open_api(&call, Admin)),
         on(Traffic, "GET",    "/examples/price-board",     Read,     |call| pages::example(call.site, pages::redirect("price-board/"))),
         on(Traffic, "GET",    "/examples/price-board/*",   Read,     |call| pages::example(call.site, pages::file(BOARD, call.head.path))),
         on(Traffic, "GET",    "/clients/js/*",             Read,     |call| pages::example(call.site, pages::file(CLIENT, call.head.path))),
@@ -97,8 +125,60 @@ const ROUTES: &[Route] = {
         on(Admin,   "GET",    "/",                         Public,   |call| pages::redirect(format!("{}/console/", call.site.settings.context_path))),
         on(Admin,   "GET",    "/console",                  Public,   |_| pages::redirect("console/")),
         on(Admin,   "GET",    "/console/*",                Public,   |call| pages::file(CONSOLE, call.head.path)),
+
+        via(Traffic, "POST",   "/agent/register",                                 Control,  RegisterAgent),
+        via(Traffic, "POST",   "/agent/ready",                                    Control,  AgentReady),
+        via(Traffic, "POST",   "/agent/heartbeat",                                Control,  AgentHeartbeat),
+        via(Traffic, "POST",   "/agent/unregister",                               Control,  UnregisterAgent),
+        via(Traffic, "POST",   "/session/open",                                   Control,  OpenSession),
+        via(Traffic, "GET",    "/session/recommend",                              Read,     Recommend),
+        via(Traffic, "POST",   "/session/close/{id}",                             Control,  CloseSession),
+        via(Traffic, "POST",   "/session/stream/{id}",                            Event,    Turn),
+        via(Traffic, "POST",   "/session/publish/{id}",                           Event,    PublishChunk),
+        via(Traffic, "GET",    "/session/subscribe/{id}",                         Consume,  SubscribeToChunks),
+        via(Traffic, "POST",   "/eventmesh/publish",                              Batch,    LegacyPublish),
+        via(Traffic, "POST",   "/eventmesh/subscribe",                            Control,  LegacySubscribe),
+        via(Traffic, "POST",   "/eventmesh/unsubscribe",                          Control,  LegacyUnsubscribe),
+        via(Traffic, "POST",   "/eventmesh/subscribe/local",                      Control,  LocalSubscribe),
+        via(Traffic, "POST",   "/eventmesh/unsubscribe/local",                    Control,  LocalUnsubscribe),
+        via(Traffic, "POST",   "/",                                               Batch,    LegacyForm),
+        via(Traffic, "POST",   "/admin/connector-workers/heartbeat",              Control,  WorkerHeartbeat),
+        via(Traffic, "POST",   "/admin/connector-workers/leave",                  Control,  WorkerLeaves),
+        via(Traffic, "GET",    "/connector/offset",                               Read,     GetOffset),
+        via(Traffic, "POST",   "/connector/offset",                               Control,  SetOffset),
+        via(Admin,   "GET",    "/admin/connectors",                               Read,     ListConnectors),
+        via(Admin,   "POST",   "/admin/connectors",                               Control,  PutConnector),
+        via(Admin,   "DELETE", "/admin/connectors",                               Control,  DeleteConnector),
+        via(Admin,   "GET",    "/admin/connector-workers",                        Read,     ListWorkers),
+        via(Admin,   "POST",   "/admin/connector-workers/register",               Control,  RegisterWorker),
+        via(Admin,   "POST",   "/admin/connector-workers/heartbeat",              Control,  WorkerHeartbeat),
+        via(Admin,   "POST",   "/admin/connector-workers/leave",                  Control,  WorkerLeaves),
+        via(Admin,   "GET",    "/connector/offset",                               Read,     GetOffset),
+        via(Admin,   "POST",   "/connector/offset",                               Control,  SetOffset),
+        via(A2a,     "GET",    "/a2a/health",                                     Read,     GatewayHealth),
+        via(A2a,     "POST",   "/a2a/tasks",                                      Gateway,  SubmitTask),
+        via(A2a,     "GET",    "/a2a/tasks",                                      Read,     ListTasks),
+        via(A2a,     "GET",    "/a2a/tasks/{id}",                                 Read,     GetTask),
+        via(A2a,     "DELETE", "/a2a/tasks/{id}",                                 Gateway,  CancelTask),
+        via(A2a,     "GET",    "/a2a/tasks/{id}/wait",                            Consume,  AwaitTask),
+        via(A2a,     "GET",    "/a2a/tasks/{id}/stream",                          Consume,  StreamTask),
+        via(A2a,     "POST",   "/a2a/cards/card/{org}/{unit}/{agent}",            Gateway,  PutCard),
+        via(A2a,     "GET",    "/a2a/cards/card/{org}/{unit}/{agent}",            Read,     GetCard),
+        via(A2a,     "DELETE", "/a2a/cards/card/{org}/{unit}/{agent}",            Gateway,  DeleteCard),
+        via(A2a,     "GET",    "/a2a/cards/list",                                 Read,     ListCards),
+        via(A2a,     "GET",    "/a2a/agents",                                     Read,     ListCards),
+        via(A2a,     "POST",   "/a2a/heartbeat",                                  Gateway,  CardHeartbeat),
+        via(A2a,     "GET",    "/a2a/agents/{agent}/.well-known/agent-card.json", Read,     PublicCard),
+        via(A2a,     "POST",   "/a2a/agents/{agent}",                             Envelope, Rpc),
     ]
 };
+
+/// `path` is as the table has it.
+pub(super) fn serves(port: Port, method: &str, path: &str) -> bool {
+    ROUTES
+        .iter()
+        .any(|it| it.port == port && it.path == path && it.method.eq_ignore_ascii_case(method))
+}
 
 fn respond(reply: Reply) -> Result<Action, Failure> {
     Ok(Action::Respond(reply))
@@ -108,8 +188,27 @@ impl Route {
     fn is_at(&self, path: &str) -> bool {
         match self.path.strip_suffix('*') {
             Some(folder) => path.strip_prefix(folder).is_some_and(|name| !name.contains('/')),
-            None => self.path == path,
+            None => self.path == path || (self.path.contains('{') && self.fits(path)),
         }
+    }
+
+    fn fits(&self, path: &str) -> bool {
+        let (own, given) = (self.path.split('/'), path.split('/'));
+        let fits = |(own, given): (&str, &str)| {
+            own == given || (own.starts_with('{') && !given.is_empty())
+        };
+        own.clone().count() == given.clone().count() && own.zip(given).all(fits)
+    }
+
+    /// The segments of `path` that stand for its own in braces.
+    fn params(&self, path: &str) -> Result<Vec<String>, Refusal> {
+        let segments =
+            self.path.split('/').zip(path.split('/')).filter(|(own, _)| own.starts_with('{'));
+        let decoded =
+            segments.map(|(_, given)| percent_decode_str(given).decode_utf8().map(String::from));
+        decoded
+            .collect::<Result<_, _>>()
+            .map_err(|_| Refusal::parameter("the path must be UTF-8 once it is decoded"))
     }
 
     fn methods(&self) -> impl Iterator<Item = &'static str> {
@@ -161,6 +260,33 @@ impl<'a> Target<'a> {
         matches!(self.kind(), Some(Kind::Event | Kind::Batch))
     }
 
+    /// How its refusals look.
+    pub(crate) fn dialect(&self) -> Dialect {
+        match self.route.map(|route| route.handler) {
+            Some(Handler::Bridge(endpoint)) => endpoint.dialect(),
+            _ if self.port == Port::A2a => Dialect::Gateway,
+            _ => Dialect::Plain,
+        }
+    }
+
+    fn visit(&self, route: &Route, endpoint: Endpoint, body: &[u8]) -> Result<Action, Failure> {
+        let header =
+            |(name, value): (&str, _)| Some((name.into(), str::from_utf8(value).ok()?.into()));
+        let inquiry = Inquiry {
+            endpoint,
+            params: route.params(self.path)?,
+            query: self.head.query.into(),
+            headers: self.head.headers().filter_map(header).collect(),
+            body: body.into(),
+            is_from_operator: self.port == Port::Admin,
+        };
+        Ok(Action::Visit {
+            inquiry: Box::new(inquiry),
+            is_publish: self.is_publish(),
+            chunked: !self.head.http10,
+        })
+    }
+
     /// The largest body that the request may have, and the name of that limit.
     pub(crate) fn body_bytes_max(&self, site: &Site) -> (usize, &'static str) {
         let config = &site.broker.config;
@@ -171,6 +297,7 @@ impl<'a> Target<'a> {
                 "millrace.message.size.max and an envelope",
             ),
             Some(Kind::Batch) => (config.batch_bytes_max(), "16 times millrace.message.size.max"),
+            Some(Kind::Gateway) => (GATEWAY_BYTES_MAX, "the limit of the A2A gateway's own routes"),
             _ => (CONTROL_BYTES_MAX, "the limit for a request without an event"),
         }
     }
@@ -186,6 +313,9 @@ impl<'a> Target<'a> {
                 match at_path().next().map(|route| route.port) {
                     Some(Port::Admin) => "this route is on the admin port, eventmesh.admin.port",
                     Some(Port::Traffic) => "this route is on the traffic port, eventmesh.http.port",
+                    Some(Port::A2a) => {
+                        "this route is on the A2A gateway's port, eventmesh.a2a.port"
+                    }
                     None => "there is no such route",
                 },
             ));
@@ -208,14 +338,41 @@ pub(crate) fn route<'a>(
 ) -> Action {
     let Target { port, head, path, route } = target;
     let outcome = gate::check_origin(site, port, head).and(verdict).and_then(|()| match route {
-        Some(route) => {
-            (route.handle)(Call { site, head, query: Fields::of_query(head.query), body, parser })
-        }
+        Some(route) => match route.handler {
+            Handler::Own(handle) => {
+                handle(Call { site, head, query: Fields::of_query(head.query), body, parser })
+            }
+            Handler::Bridge(endpoint) => target.visit(route, endpoint, body),
+        },
         None => target.without_route(),
     });
-    outcome.unwrap_or_else(if path == "/events/poll" {
-        Action::RefuseSlowly
-    } else {
-        Action::Refuse
+    outcome.unwrap_or_else(|failure| match path {
+        "/events/poll" | "/events/lite/poll" | "/events/lite/poll-bytes" => {
+            Action::RefuseSlowly(failure)
+        }
+        _ => Action::Refuse(failure.in_dialect(target.dialect())),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_openapi_description_has_exactly_the_routes_that_are_not_pages() {
+        let is_page = |route: &&Route| {
+            let folders = ["/console", "/examples/", "/clients/"];
+            (route.method, route.path) == ("GET", "/")
+                || folders.iter().any(|it| route.path.starts_with(it))
+        };
+        let served = ROUTES.iter().filter(|route| !is_page(route));
+        let served = BTreeSet::from_iter(served.map(|it| (it.path, it.method.to_lowercase())));
+        let paths = descriptions::OPEN_API["paths"].as_object().unwrap();
+        let described = paths.iter().flat_map(|(path, item)| {
+            item.as_object().unwrap().keys().map(move |method| (&**path, method.clone()))
+        });
+        assert_eq!(BTreeSet::from_iter(described), served);
+    }
 }

@@ -1,15 +1,16 @@
 //! The handlers of the traffic port's routes.
 
-use millrace_core::{Draft, Name, Parser, Refusal, Request};
+use millrace_core::{Draft, Fields, Name, Parser, Refusal, Request, missing};
 use millrace_proto_http::Head;
 
-use super::fields::{Fields, missing};
 use super::requests::{self, Parsed};
 use super::{Action, Failure, Reply, Shape, Site, Transport};
 use crate::traceparent::TraceParent;
 
 const POLL_EVENTS_MAX: i64 = 10_000;
 const POLL_TIMEOUT_MS_MAX: i64 = 10 * 60 * 1000;
+/// A later version of `traceparent` may be longer, and is then not carried on.
+const TRACE_PARENT_BYTES: usize = 55;
 /// W3C Trace Context lets a longer `tracestate` be left behind.
 const TRACE_STATE_BYTES_MAX: usize = 512;
 
@@ -47,8 +48,8 @@ impl Call<'_> {
     /// Carries the request's trace on in the events that have none of their own.
     fn carry_trace(&mut self, events: &mut [Draft]) {
         let text = |name| self.head.header(name).and_then(|value| str::from_utf8(value).ok());
-        let Some(parent) =
-            text("traceparent").filter(|it| TraceParent::parse(it).is_some() && it.len() == 55)
+        let Some(parent) = text("traceparent")
+            .filter(|it| TraceParent::parse(it).is_some() && it.len() == TRACE_PARENT_BYTES)
         else {
             return;
         };
@@ -62,14 +63,16 @@ impl Call<'_> {
         }
     }
 
-    fn event(&mut self) -> Result<Draft, Refusal> {
+    /// How much a poll takes, and how long it waits.
+    pub(super) fn poll_limits(&self) -> Result<(usize, u64), Refusal> {
+        let max = self.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize;
+        Ok((max, self.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?))
+    }
+
+    pub(super) fn event(&mut self) -> Result<Draft, Refusal> {
         let mut event = self.event_as_sent()?;
         self.carry_trace(std::slice::from_mut(&mut event));
         Ok(event)
-    }
-
-    fn attribute_headers(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        attribute_headers(self.head)
     }
 
     /// Any content type but CloudEvents' own can be that of the data, so the headers decide.
@@ -77,7 +80,7 @@ impl Call<'_> {
         const STRUCTURED: &[u8] = b"application/cloudevents";
         let content_type =
             self.head.header("content-type").and_then(|value| value.get(..STRUCTURED.len()));
-        self.attribute_headers().next().is_some()
+        attribute_headers(self.head).next().is_some()
             && !content_type.is_some_and(|start| start.eq_ignore_ascii_case(STRUCTURED))
     }
 
@@ -125,11 +128,8 @@ pub(super) fn publish_batch(mut call: Call<'_>) -> Result<Action, Failure> {
 }
 
 pub(super) fn poll(call: Call<'_>) -> Result<Action, Failure> {
-    Ok(Action::Poll {
-        client: call.query.name("clientId")?,
-        max: call.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize,
-        timeout_ms: call.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?,
-    })
+    let (client, (max, timeout_ms)) = (call.query.name("clientId")?, call.poll_limits()?);
+    Ok(Action::Poll { client, max, timeout_ms })
 }
 
 pub(super) fn stream(call: Call<'_>) -> Result<Action, Failure> {

@@ -84,10 +84,7 @@ impl Transport {
                 if *chunked {
                     response = response.header("Transfer-Encoding", "chunked");
                 }
-                if !(*chunked && is_sse) {
-                    response = response.header("Connection", "close");
-                }
-                response.finish();
+                response.header("Connection", "close").finish();
             }
             Self::WebSocket { accept, protocol } => {
                 let response =

@@ -1,13 +1,13 @@
 //! HTTP calls to a broker, with its refusals turned into errors.
 
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use http::{Response, Uri};
 use serde::Deserialize;
-use ureq::tls::{Certificate, ClientCert, PrivateKey, TlsConfig};
+use ureq::tls::TlsConfig;
 use ureq::{Agent, Body, RequestBuilder};
 
 use crate::tls;
@@ -37,29 +37,6 @@ pub(super) struct Reach {
     key: Option<PathBuf>,
 }
 
-fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>> {
-    Ok(tls::pem_certificates(path)?
-        .iter()
-        .map(|der| Certificate::from_der(der).to_owned())
-        .collect())
-}
-
-impl Reach {
-    fn tls(&self) -> Result<TlsConfig> {
-        let roots = match &self.ca {
-            Some(path) => certificates(path)?.into(),
-            None => millrace_bridges::web::system_roots(),
-        };
-        let own = self.cert.as_ref().zip(self.key.as_ref()).map(|(cert, key)| {
-            let key = PrivateKey::from_pem(tls::read_text(key)?.as_bytes())
-                .ok()
-                .context("--key holds no private key in PEM")?;
-            anyhow::Ok(ClientCert::new_with_certs(&certificates(cert)?, key))
-        });
-        Ok(TlsConfig::builder().root_certs(roots).client_cert(own.transpose()?).build())
-    }
-}
-
 pub(super) struct Broker {
     agent: Agent,
     url: String,
@@ -74,8 +51,9 @@ struct Refusal {
 impl Broker {
     pub(super) fn at(reach: &Reach) -> Result<Self> {
         let url = reach.url.trim_end_matches('/');
+        let identity = reach.cert.as_deref().zip(reach.key.as_deref());
         let tls = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
-            Some("https") => reach.tls()?,
+            Some("https") => tls::for_calls(reach.ca.as_deref(), identity)?,
             Some("http") if reach.ca.is_none() && reach.cert.is_none() => TlsConfig::default(),
             Some("http") => bail!("--ca and --cert need an https:// address as --url"),
             _ => bail!("--url must be an http:// or https:// address such as {DEFAULT_URL}"),
@@ -114,7 +92,16 @@ impl Broker {
     }
 
     fn accepted(&self, outcome: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let response = outcome.with_context(|| format!("no answer from {}", self.url))?;
+        let response = outcome.map_err(|error| {
+            let hint = match &error {
+                ureq::Error::Protocol(_) => " (if it speaks TLS, use https://)",
+                other if other.to_string().contains("certificate") => {
+                    " (--ca names the authority to trust)"
+                }
+                _ => "",
+            };
+            anyhow::Error::new(error).context(format!("no answer from {}{hint}", self.url))
+        })?;
         let (status, mut body) = (response.status(), response.into_body());
         if status.is_success() {
             return Ok(body);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::{RawValue, to_raw_value};
@@ -76,8 +76,12 @@ fn for_each_line(input: impl BufRead, mut send: impl FnMut(&str) -> Result<()>) 
     Ok(())
 }
 
-fn event_from(input: &str, attributes: &Attributes) -> serde_json::Result<String> {
+fn event_from(input: &str, attributes: &Attributes) -> Result<String> {
     if is_cloud_event(input) {
+        ensure!(
+            attributes.subject.is_none(),
+            "a whole CloudEvent is sent as it is, so it takes no --subject"
+        );
         return Ok(input.to_owned());
     }
     let (datacontenttype, data) = match serde_json::from_str(input) {
@@ -85,7 +89,7 @@ fn event_from(input: &str, attributes: &Attributes) -> serde_json::Result<String
         Err(_) => ("text/plain", to_raw_value(input)?),
     };
     let id = Uuid::new_v4().to_string();
-    serde_json::to_string(&Event { specversion: "1.0", id, attributes, datacontenttype, data })
+    Ok(serde_json::to_string(&Event { specversion: "1.0", id, attributes, datacontenttype, data })?)
 }
 
 fn is_cloud_event(input: &str) -> bool {
@@ -107,7 +111,10 @@ mod tests {
     #[test]
     fn a_cloud_event_is_sent_as_it_is() {
         let whole = r#"{ "id": "1", "specversion": "1.0", "data": 1.10 }"#;
-        assert_eq!(event(whole, Some("unused")), whole);
+        assert_eq!(event(whole, None), whole);
+        let attributes =
+            Attributes { r#type: "t".into(), source: "/s".into(), subject: Some("s".into()) };
+        assert!(event_from(whole, &attributes).unwrap_err().to_string().contains("--subject"));
     }
 
     #[test]

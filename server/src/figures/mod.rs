@@ -6,6 +6,7 @@ mod reading;
 
 use std::sync::Arc;
 
+use millrace_bridges::eventmesh;
 use millrace_core::{Metric, Stats, metrics};
 use millrace_storage_adapters::Status;
 
@@ -78,6 +79,9 @@ pub(crate) struct Figures {
     pub(crate) connections_refused: Metric,
     pub(crate) reloads_failed: Metric,
     pub(crate) backend: Arc<Status>,
+    pub(crate) bridge: Arc<eventmesh::Stats>,
+    /// Those of the bridge's share of the core.
+    pub(crate) bridge_core: Arc<Stats>,
     dropped_lines: DroppedLines,
 }
 
@@ -107,12 +111,15 @@ impl Figures {
             connections_refused: Metric::default(),
             reloads_failed: Metric::default(),
             backend: Arc::default(),
+            bridge: Arc::default(),
+            bridge_core: Arc::default(),
             dropped_lines,
         }
     }
 
     pub(crate) fn core_sum(&self, metric: fn(&Stats) -> &Metric) -> u64 {
-        self.shards.iter().map(|shard| metric(&shard.core).get()).sum()
+        let cores = self.shards.iter().map(|shard| &shard.core).chain([&self.bridge_core]);
+        cores.map(|core| metric(core).get()).sum()
     }
 
     fn traffic_sum(&self, metric: fn(&Traffic) -> &Metric) -> u64 {

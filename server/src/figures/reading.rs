@@ -3,8 +3,8 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use millrace_bridges::cluster;
 use millrace_bridges::telemetry::{Attributes, Metric, Outbox, Samples};
+use millrace_bridges::{cluster, eventmesh};
 use millrace_core::Stats;
 use millrace_storage_adapters as adapters;
 
@@ -21,6 +21,9 @@ pub(crate) fn read(site: &Site) -> Vec<Metric> {
     let backend = adapters::Stats::TABLE.iter().filter(|_| site.settings.backend().is_some());
     let backend =
         backend.map(|&(name, kind, help, of)| (name, kind, help, of(&figures.backend.stats).get()));
+    let bridge = eventmesh::Stats::TABLE
+        .iter()
+        .map(|&(name, kind, help, of)| (name, kind, help, of(&figures.bridge).get()));
     let cluster = site.cluster.iter().flat_map(|status| {
         cluster::Stats::TABLE
             .iter()
@@ -37,7 +40,7 @@ pub(crate) fn read(site: &Site) -> Vec<Metric> {
         ("millrace_audit_lines_dropped_total", "counter", "Audit lines dropped because their file was too slow.", site.audit.dropped_lines()),
         ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", site.otlp.as_ref().map_or(0, Outbox::dropped)),
     ];
-    let plain = core.chain(traffic).chain(backend).chain(cluster).chain(whole).map(
+    let plain = core.chain(traffic).chain(backend).chain(bridge).chain(cluster).chain(whole).map(
         |(name, kind, help, value)| {
             let samples = if kind == "counter" { Samples::Counter } else { Samples::Gauge };
             (name, help, samples(vec![(Vec::new(), value as f64)]))

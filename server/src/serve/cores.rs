@@ -15,7 +15,7 @@ const CORES_FOR_ADAPTER_MIN: usize = 4;
 pub(crate) struct Cores {
     /// One for each shard.
     pub(crate) shards: Vec<usize>,
-    /// The adapter and its client library share these.
+    /// The adapter, its client library and the bridge share these. Empty without a backend.
     pub(super) adapter: Vec<usize>,
 }
 

@@ -1,11 +1,12 @@
-//! The threads of the shards, the adapter and the relay, as the main thread sees them.
+//! The threads of the shards, the adapter, the relay and the bridge, as the main thread sees them.
 
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, iter, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use millrace_bridges::cluster::Instance;
+use millrace_bridges::eventmesh::Bridge;
 use millrace_core::cluster::Relay;
 use millrace_core::{Placement, Shard, ShardId, Stats, Store};
 use millrace_io::{Driver, Mailbox, Shaping, Style};
@@ -15,16 +16,18 @@ use super::tuning;
 use crate::api::Site;
 use crate::backend::Connect;
 use crate::cluster::Applicant;
-use crate::shard::{AdapterLoop, Mail, Milestone, RelayLoop, ShardLoop, Wiring};
+use crate::shard::{
+    AdapterLoop, BridgeLines, Doorman, Mail, Milestone, RelayLoop, ShardLoop, Wiring,
+};
 
-/// Each item is a whole turn's messages from one shard, a finished job or a new connection.
+/// One item can be a whole turn's messages from another shard.
 const MAILBOX_ITEMS: usize = 4096;
 
 /// How long requests get to finish, and then how long the logs get to sync.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Fleet {
-    /// Those of the shards, and then those of the adapter and the relay.
+    /// Those of the shards, and then those of the adapter, the relay and the bridge.
     pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
     milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
     reached: mpsc::Sender<anyhow::Result<Milestone>>,
@@ -41,14 +44,13 @@ impl Fleet {
         site: &Arc<Site>,
         placement: Placement,
         mut stores: Vec<Store>,
-        (backend, cluster): (Option<Connect>, Option<Applicant>),
+        (backend, cluster, a2a_port): (Option<Connect>, Option<Applicant>, Option<u16>),
         helper_cores: &[Vec<usize>],
         adapter_cores: Vec<usize>,
         driver: Driver,
     ) -> anyhow::Result<Self> {
-        let shards = site.figures.shards.len();
-        let threads = 0..shards + usize::from(backend.is_some()) + usize::from(cluster.is_some());
-        let mailboxes = threads.map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
+        let mailboxes =
+            placement.shards().map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
         let (reached, milestones) = mpsc::channel();
         let (site, placement) = (Arc::clone(site), Arc::new(placement));
         let mut fleet = Self {
@@ -72,7 +74,12 @@ impl Fleet {
             fleet.start_adapter(id, connect, adapter_cores.clone())?;
         }
         if let Some((id, applicant)) = fleet.placement.relay().zip(cluster) {
-            fleet.instance = fleet.start_relay(id, applicant, adapter_cores)?;
+            fleet.instance = fleet.start_relay(id, applicant, adapter_cores.clone())?;
+        }
+        if let Some(id) = fleet.placement.bridge() {
+            let cores =
+                if adapter_cores.is_empty() { helper_cores.concat() } else { adapter_cores };
+            fleet.start_bridge(id, a2a_port, cores)?;
         }
         fleet.await_all(Milestone::Started, Duration::MAX)?;
         Ok(fleet)
@@ -119,13 +126,7 @@ impl Fleet {
         connect: Connect,
         cores: Vec<usize>,
     ) -> anyhow::Result<()> {
-        let wiring = Wiring::new(
-            id,
-            &self.mailboxes,
-            [].into_iter(),
-            &self.site.figures.syncs,
-            self.reached.clone(),
-        )?;
+        let wiring = self.wiring_without_logs(id)?;
         let core = Shard::new(
             id,
             Arc::clone(&self.placement),
@@ -137,10 +138,7 @@ impl Fleet {
             (tuning::adapter(&self.site.settings), Arc::clone(&self.site.figures.backend));
         let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
         self.spawn("adapter".into(), move || {
-            // The backend's threads are started from this one, and so inherit its cores.
-            millrace_io::pin_to_cores(&cores).with_context(|| {
-                format!("cannot run on cores {cores:?} of millrace.adapter.cores")
-            })?;
+            pin_beside_adapter(&cores)?;
             let (reporter, reports) = AdapterLoop::reporter(&wiring);
             let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
             let mut adapter = AdapterLoop::new(adapter, wiring, reports, started);
@@ -159,15 +157,11 @@ impl Fleet {
     ) -> anyhow::Result<Option<Arc<Instance>>> {
         let (site, mailboxes, driver, started) =
             (Arc::clone(&self.site), Arc::clone(&self.mailboxes), self.driver, self.started);
-        let wiring =
-            Wiring::new(id, &mailboxes, [].into_iter(), &site.figures.syncs, self.reached.clone())?;
+        let wiring = self.wiring_without_logs(id)?;
         let relay = Relay::new(Arc::clone(&self.placement), Arc::clone(&site.broker), seed()?);
         let (joined, instance) = mpsc::channel();
         self.spawn("relay".into(), move || {
-            // The cluster's threads are started from this one, and so inherit its cores.
-            millrace_io::pin_to_cores(&cores).with_context(|| {
-                format!("cannot run on cores {cores:?} of millrace.adapter.cores")
-            })?;
+            pin_beside_adapter(&cores)?;
             let (post, inputs) = mpsc::channel();
             let instance = applicant.join(&site, post, wiring.ringer(), started);
             joined.send(Arc::clone(&instance)).ok();
@@ -180,6 +174,30 @@ impl Fleet {
             .with_context(|| format!("cannot start {driver} for the relay"))
         })?;
         Ok(instance.recv().ok())
+    }
+
+    fn start_bridge(
+        &self,
+        id: ShardId,
+        a2a_port: Option<u16>,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<()> {
+        let (site, started) = (Arc::clone(&self.site), self.started);
+        let wiring = self.wiring_without_logs(id)?;
+        let stats = Arc::clone(&site.figures.bridge_core);
+        let core = Shard::new(id, Arc::clone(&self.placement), Vec::new(), stats, seed()?);
+        let config = tuning::bridge(&site.settings, self.instance.clone(), a2a_port);
+        self.spawn("bridge".into(), move || {
+            pin_beside_adapter(&cores)?;
+            let (broker, stats) = (Arc::clone(&site.broker), Arc::clone(&site.figures.bridge));
+            let gate = Box::new(Doorman::new(site));
+            Bridge { config, core, broker, gate, stats, started }.run(BridgeLines::new(wiring))
+        })
+    }
+
+    fn wiring_without_logs(&self, id: ShardId) -> io::Result<Wiring> {
+        let (syncs, reached) = (&self.site.figures.syncs, self.reached.clone());
+        Wiring::new(id, &self.mailboxes, iter::empty(), syncs, reached)
     }
 
     fn spawn(
@@ -223,6 +241,12 @@ impl Fleet {
         );
         failure.map_or(Ok(()), Err)
     }
+}
+
+/// The threads that are started from this one inherit its cores.
+fn pin_beside_adapter(cores: &[usize]) -> anyhow::Result<()> {
+    millrace_io::pin_to_cores(cores)
+        .with_context(|| format!("cannot run on cores {cores:?} of millrace.adapter.cores"))
 }
 
 fn seed() -> anyhow::Result<[u8; 32]> {

@@ -7,26 +7,30 @@ mod storage;
 mod telemetry;
 pub(crate) mod tuning;
 
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use millrace_bridges::telemetry::{Inbox, Outbox};
 use millrace_core::Placement;
 use millrace_io::Driver;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
 
+use self::accept::Door;
 pub(crate) use self::cores::Cores;
 use self::fleet::Fleet;
 use crate::access::Passwords;
-use crate::api::Site;
+use crate::api::{self, Port, Site};
 use crate::audit::Audit;
 use crate::backend::Connect;
 use crate::cluster;
 use crate::figures::{self, Figures};
 use crate::guards::{Guards, InForce};
 use crate::logging;
-use crate::settings::{self, Loaded, References};
+use crate::settings::{self, Loaded, LogFormat, References, Settings};
 
 /// All that can be checked before anything is started.
 pub(crate) struct Prepared {
@@ -36,11 +40,34 @@ pub(crate) struct Prepared {
     pub(crate) cluster: Option<cluster::Plan>,
 }
 
-pub(crate) fn run(Prepared { loaded, guards, backend, cluster }: Prepared) -> anyhow::Result<()> {
+pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
+    let Settings { log_level, log_format, .. } = prepared.loaded.settings;
+    let (otlp, otlp_inbox) = telemetry::queue(&prepared.loaded.settings).unzip();
+    let logging = logging::init(log_level, log_format, otlp.clone());
+    match serve(prepared, &logging, otlp, otlp_inbox) {
+        // Whatever collects the log must be able to read its last line too.
+        Err(error) if log_format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        outcome => outcome.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn serve(
+    Prepared { loaded, guards, backend, cluster }: Prepared,
+    logging: &logging::Guard,
+    otlp: Option<Outbox>,
+    otlp_inbox: Option<Inbox>,
+) -> anyhow::Result<()> {
     let Loaded { settings, warnings, references, .. } = loaded;
-    let (otlp, otlp_inbox) = telemetry::queue(&settings).unzip();
-    let logging = logging::init(settings.log_level, settings.log_format, otlp.clone());
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        // A misspelt key may leave the broker open, so a quiet log has these too.
+        match settings.log_level {
+            LevelFilter::ERROR => tracing::error!("{warning}"),
+            _ => tracing::warn!("{warning}"),
+        }
+    }
     // Handling SIGXFSZ turns a file size limit into an error from the disk, instead of death.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
 
@@ -62,12 +89,18 @@ pub(crate) fn run(Prepared { loaded, guards, backend, cluster }: Prepared) -> an
         storage::open(&settings, shards.max(usable.len()), &cores.shards, home)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
+    let a2a = listeners.iter().find(|(door, _)| *door == Door::Http(Port::A2a));
+    let a2a_port = a2a.map(|(_, listener)| listener.local_addr()).transpose()?.map(|it| it.port());
     let cluster =
         cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
     let placement = Placement::new(&stores, shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
-    let placement = home.into_iter().fold(placement, Placement::with_relay);
+    let placement = home.into_iter().fold(placement, Placement::with_relay).with_bridge();
+    let placement = a2a_port
+        .map(|_| settings.message_size_max)
+        .into_iter()
+        .fold(placement, Placement::with_tasks);
     let (audit, _audit_guard) = Audit::start(&settings)?;
     let site = Arc::new(Site {
         figures: Figures::new(
@@ -89,7 +122,7 @@ pub(crate) fn run(Prepared { loaded, guards, backend, cluster }: Prepared) -> an
         &site,
         placement,
         stores,
-        (backend, cluster),
+        (backend, cluster, a2a_port),
         &helper_cores,
         cores.adapter,
         driver,
@@ -97,6 +130,7 @@ pub(crate) fn run(Prepared { loaded, guards, backend, cluster }: Prepared) -> an
     let acceptor = accept::spawn(listeners, &site, &fleet.mailboxes, descriptors)?;
     figures::report_periodically(Arc::clone(&site))?;
     tracing::info!(shards, logs = site.broker.config.logs, topics = site.broker.topics(), "ready");
+    api::prepare_descriptions();
 
     for signal in &mut signals {
         match signal {

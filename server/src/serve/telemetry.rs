@@ -37,5 +37,5 @@ pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Size
 
 #[cfg(not(feature = "otlp"))]
 pub(super) fn export(_: &Arc<Site>, _: Inbox) -> anyhow::Result<std::convert::Infallible> {
-    anyhow::bail!("millrace.otlp.* is set, but this build was made without the feature otlp")
+    unreachable!("the settings refuse a collector in this build")
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_bridges::cluster::Instance;
+use millrace_bridges::eventmesh;
 use millrace_core::{Mirroring, Topics};
 use millrace_io::{Bandwidth, Shaping};
 use millrace_storage_adapters::Tuning;
@@ -42,6 +44,12 @@ pub(crate) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Co
         cache_bytes: settings.cache_size,
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
         snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
+        lite_save_interval_ms: match settings.store() {
+            Some(BackendKind::RocketMq5) => settings.mesh.lite_checkpoint_interval.map(millis),
+            // At each upkeep, as acks are.
+            _ => Some(0),
+        },
+        look_back_ms: millis(settings.backend_look_back.unwrap_or(settings.cache_expiry)),
         mirroring: settings.store().map(|kind| match kind {
             BackendKind::RocketMq5 if !settings.is_in_cluster() => Mirroring::ByAck,
             _ => Mirroring::ByPosition,
@@ -75,5 +83,35 @@ pub(super) fn adapter(settings: &Settings) -> Tuning {
         retry_interval_ms: millis(settings.adapter_retry_interval),
         followed: settings.backend_topics.clone(),
         is_in_cluster: settings.is_in_cluster(),
+    }
+}
+
+pub(super) fn bridge(
+    settings: &Settings,
+    cluster: Option<Arc<Instance>>,
+    a2a_port: Option<u16>,
+) -> eventmesh::Config {
+    let (mesh, is_on_disk) = (&settings.mesh, settings.storage != settings::Storage::Memory);
+    eventmesh::Config {
+        registry_path: is_on_disk.then(|| settings.data_dir.join("registry.redb")),
+        cluster,
+        url: settings.advertised_url().unwrap_or_default(),
+        has_tls: settings.has_tls(),
+        context_path: settings.context_path.clone(),
+        request_timeout: settings.http_request_timeout,
+        idle_timeout: settings.http_idle_timeout,
+        allowed: mesh.webhook_allow.clone(),
+        webhook_secret: mesh.webhook_secret.clone(),
+        webhook_timeout: mesh.webhook_timeout,
+        webhook_retry_interval: mesh.webhook_retry_interval,
+        agent_liveness: mesh.agent_liveness,
+        session_idle_expiry: mesh.session_idle_expiry,
+        grpc_idle_expiry: mesh.grpc_idle_expiry,
+        worker_liveness: mesh.worker_liveness,
+        serves_workers_on_traffic_port: mesh.serves_workers_on_traffic_port,
+        a2a_port,
+        a2a_needs_credential: mesh.a2a_token.is_some() || settings.access_file.is_some(),
+        shares_tasks: mesh.shares_tasks,
+        task_timeout: mesh.task_timeout,
     }
 }

@@ -37,6 +37,26 @@ impl KafkaClient {
         self.0.iter().map(|(name, given)| (name.clone(), given.value.clone())).collect()
     }
 
+    /// Whether `security.protocol` names this layer: `ssl` or `sasl`.
+    pub(super) fn protocol_has(&self, layer: &str) -> bool {
+        let protocol = self.0.iter().find(|(name, _)| name == "security.protocol");
+        protocol.is_some_and(|(_, given)| given.value.to_ascii_lowercase().contains(layer))
+    }
+
+    /// The client passes over a layer's properties unless its protocol has that layer.
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.0.iter().filter_map(|(name, Assignment { origin, .. })| {
+            let layer = name
+                .split('.')
+                .next()
+                .filter(|it| ["ssl", "sasl"].contains(it) && !self.protocol_has(it))?;
+            Some(format!(
+                "{name} (from {origin}) is unused, since security.protocol has no {}",
+                layer.to_uppercase()
+            ))
+        })
+    }
+
     /// Each with its value as it may be shown, and its origin.
     pub(super) fn shown(&self) -> impl Iterator<Item = (String, String)> {
         self.0.iter().map(|(name, given)| {
@@ -63,12 +83,6 @@ impl BackendKind {
             Self::RocketMq => "rocketmq",
             Self::RocketMq5 => "rocketmq5",
         }
-    }
-
-    /// The backend that a key of EventMesh's is for.
-    pub(super) fn of_key(key: &str) -> Option<Self> {
-        let name = key.strip_prefix("eventMesh.server.")?.split('.').next()?;
-        [Self::Kafka, Self::RocketMq, Self::RocketMq5].into_iter().find(|kind| kind.name() == name)
     }
 }
 

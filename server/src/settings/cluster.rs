@@ -152,6 +152,3 @@ impl Settings {
         conflict.map_or(Ok(()), |problem| Err(SettingsError::Conflict(problem.into())))
     }
 }
-
-/// The keys from this one on mean nothing outside a cluster.
-pub(super) const FIRST_KEY: &str = "eventmesh.meta.type";

@@ -2,25 +2,25 @@
 
 macro_rules! settings {
     (
-        #[doc = $about:literal] struct $name:ident $(, with $part:ident: $part_type:ty)?;
+        #[doc = $about:literal] struct $name:ident $(, with $part:ident: $part_type:ty)*;
         $(#[doc = $meaning:literal] $field:ident: $type:ty = $key:expr, $syntax:expr;)*
     ) => {
         #[doc = $about]
         #[derive(Clone, PartialEq, Eq)]
         pub(crate) struct $name {
             $(#[doc = $meaning] pub $field: $type,)*
-            $(pub $part: $part_type,)?
+            $(pub $part: $part_type,)*
         }
 
         impl $name {
             pub(super) fn resolve(resolver: &mut super::Resolver) -> Result<Self, super::SettingsError> {
-                Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* $($part: <$part_type>::resolve(resolver)?,)? })
+                Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* $($part: <$part_type>::resolve(resolver)?,)* })
             }
 
             /// Each key, with its meaning and what it allows.
             #[cfg(test)]
             pub(super) fn reference() -> Vec<(super::key::Key, &'static str, String)> {
-                [$(($key, $meaning.trim(), $syntax.allowed),)*].into_iter()$(.chain(<$part_type>::reference()))?.collect()
+                [$(($key, $meaning.trim(), $syntax.allowed),)*].into_iter()$(.chain(<$part_type>::reference()))*.collect()
             }
         }
 
@@ -30,7 +30,7 @@ macro_rules! settings {
                 $(if !$key.secret {
                     fields.field(stringify!($field), &self.$field);
                 })*
-                $(fields.field(stringify!($part), &self.$part);)?
+                $(fields.field(stringify!($part), &self.$part);)*
                 fields.finish_non_exhaustive()
             }
         }

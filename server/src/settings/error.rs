@@ -18,8 +18,6 @@ pub(crate) enum SettingsError {
     BadDefine { key: String },
     #[error("{key} (from {origin}): {value:?} is not allowed; expected {allowed}")]
     BadValue { key: String, origin: Origin, value: String, allowed: String },
-    #[error("{key} (from {origin}): {feature} is not supported by this version; {remedy}")]
-    Unsupported { key: String, origin: Origin, feature: String, remedy: String },
     #[error("{key} (from {origin}): {problem}")]
     Unresolved { key: String, origin: Origin, problem: String },
     #[error("{0}")]

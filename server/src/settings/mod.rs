@@ -1,7 +1,7 @@
 //! The broker's settings, from `-D`, the environment, a properties file and the defaults, in that
 //! order.
 //!
-//! `table` and `cluster` declare each key once; the struct, its parser and the report all come from there, and
+//! `table`, `mesh` and `cluster` declare each key once; the struct, its parser and the report all come from there, and
 //! tests hold the docs and the sample file to it. Nothing is ignored quietly: a key takes effect,
 //! gives a warning or stops the start.
 
@@ -10,28 +10,30 @@ mod choices;
 mod cluster;
 mod declare;
 mod error;
+mod files;
 mod key;
+mod mesh;
 mod references;
 mod resolver;
+mod scope;
 mod sources;
 mod syntax;
 mod table;
 #[cfg(test)]
 mod tests;
-mod unsupported;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub(crate) use self::syntax::parse_cores;
 pub(crate) use backend::KafkaClient;
 pub(crate) use choices::{BackendKind, Driver, LogFormat, Storage};
 pub(crate) use error::SettingsError;
+pub(crate) use files::{read_bytes, read_text};
 pub(crate) use references::References;
 use resolver::{Resolver, Row};
 pub(crate) use sources::Origin;
 use sources::Sources;
-pub(crate) use syntax::parse_size;
+pub(crate) use syntax::{parse_cores, parse_size};
 pub(crate) use table::Settings;
 
 /// Checked settings, and what an operator should know about them.
@@ -57,6 +59,7 @@ pub(crate) fn load(
     let references = References::new(env.clone());
     let mut resolver = Resolver::new(Sources::read(config, defines, env)?, references)?;
     let settings = Settings::resolve(&mut resolver)?;
+    settings.check_build()?;
     settings.check_backend()?;
     settings.check_cluster()?;
     resolver.finish(settings)
@@ -65,6 +68,19 @@ pub(crate) fn load(
 impl Settings {
     pub(crate) fn has_tls(&self) -> bool {
         self.tls_cert.is_some() || self.tls_keystore.is_some()
+    }
+
+    fn check_build(&self) -> Result<(), SettingsError> {
+        let features = [
+            ("grpc", cfg!(feature = "grpc"), self.mesh.grpc_port.is_some()),
+            ("otlp", cfg!(feature = "otlp"), self.otlp_grpc.is_some() || self.otlp_http.is_some()),
+        ];
+        match features.into_iter().find(|(_, is_built, is_wanted)| *is_wanted && !is_built) {
+            Some((name, ..)) => Err(SettingsError::Conflict(format!(
+                "the settings ask for {name}, but this build was made without that feature"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// What subscribers are told as `instanceUrl`.

@@ -1,7 +1,10 @@
 //! Values that point elsewhere: `${VAR}`, `${VAR, default}`, `file:PATH` and the ARN of an AWS secret.
 
 use std::collections::BTreeMap;
-use std::{fmt, fs};
+use std::fmt;
+use std::path::Path;
+
+use super::read_text;
 
 /// The variables that values may refer to.
 #[derive(Clone)]
@@ -29,8 +32,7 @@ impl References {
         let text = self.expand(value)?;
         // What a variable holds may point elsewhere in turn, but no further.
         let secret = if let Some(path) = text.strip_prefix("file:") {
-            let bytes = fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?;
-            encoding_rs::UTF_8.decode(&bytes).0.trim().to_owned()
+            read_text(Path::new(path)).map_err(|error| format!("{error:#}"))?.trim().to_owned()
         } else if text.starts_with("arn:aws") {
             aws_secret(&text).map_err(|problem| format!("cannot get {text}: {problem}"))?
         } else {

@@ -1,11 +1,10 @@
 //! Gives each key of the table its value, then accounts for whatever else was set.
 
 use super::key::Key;
+use super::scope::{self, OTHER_STORAGE};
 use super::sources::{Assignment, Origin, Sources};
 use super::syntax::Syntax;
-use super::{BackendKind, KafkaClient, Loaded, References, Settings, SettingsError, unsupported};
-
-const OTHER_STORAGE: &str = "does not apply to this storage type";
+use super::{BackendKind, KafkaClient, Loaded, References, Settings, SettingsError};
 
 /// How one key was settled.
 #[derive(Debug)]
@@ -67,38 +66,15 @@ impl Resolver {
     }
 
     /// Accounts for each key that was set and is not in the table.
-    pub(super) fn finish(mut self, settings: Settings) -> Result<Loaded, SettingsError> {
-        unsupported::refuse_missing_features(&mut self.sources)?;
-        let known = self.rows.iter().flat_map(|row| row.key.names()).chain(unsupported::names());
-        let known: Vec<_> = known.collect();
+    pub(super) fn finish(self, settings: Settings) -> Result<Loaded, SettingsError> {
+        let known = Vec::from_iter(self.rows.iter().flat_map(|row| row.key.names()));
         let backend = settings.backend();
 
-        let is_in_vain = |row: &&Row| {
-            row.shown != row.key.default
-                && BackendKind::of_key(row.key.name).is_some_and(|kind| Some(kind) != backend)
-        };
-        let in_vain = |row: &Row| format!("{} (from {}) {OTHER_STORAGE}", row.key.name, row.origin);
-        let mut warnings: Vec<_> = self.rows.iter().filter(is_in_vain).map(in_vain).collect();
-        if !settings.is_in_cluster() {
-            let rows = self.rows.iter().skip_while(|row| row.key.name != super::cluster::FIRST_KEY);
-            let rows = rows.filter(|Row { shown, key, .. }| {
-                !shown.eq_ignore_ascii_case(key.default)
-                    && !unsupported::same_duration(shown, key.default)
-            });
-            warnings.extend(rows.map(|row| {
-                format!("{} (from {}) applies only in a cluster", row.key.name, row.origin)
-            }));
-        }
-        if settings.adapter_tls_skip_verify {
-            warnings.push(
-                "millrace.adapter.tls.skip.verify is on: anyone can pose as the backend".into(),
-            );
-        }
-        let mut kafka_client = KafkaClient::default();
+        let (mut kafka_client, mut warnings) = (KafkaClient::default(), Vec::new());
         for stray in self.sources.unclaimed() {
             let name = format!("{} (from {})", stray.name, stray.origin);
             let is_kafka = backend == Some(BackendKind::Kafka);
-            let problem = match unsupported::is_foreign(&stray.name) {
+            let problem = match is_foreign(&stray.name) {
                 true => "does not apply to Millrace".to_owned(),
                 false => match kafka_client.claim(if is_kafka {
                     stray.resolved(&self.references)?
@@ -116,6 +92,7 @@ impl Resolver {
         }
         let kafka_client =
             if backend == Some(BackendKind::Kafka) { kafka_client } else { KafkaClient::default() };
+        warnings.extend(scope::warnings(&settings, &kafka_client, &self.rows));
         Ok(Loaded {
             settings,
             warnings,
@@ -135,6 +112,23 @@ impl Resolver {
         let default = special.map_or(key.default, |special| special.default);
         Assignment::new(key.name, default, Origin::Default)
     }
+}
+
+/// Whether a key is meant for Kafkorama, JSON Streams, Solace or EventMesh's connector worker. It only
+/// warns, so that existing files can be brought along.
+fn is_foreign(name: &str) -> bool {
+    const KEYS: [&str; 6] = [
+        "broker_url",
+        "broker_vpn",
+        "dev_mode",
+        "kafka.num.stream.threads",
+        "native.ssl",
+        "plugins",
+    ];
+    let name = name.to_ascii_lowercase();
+    let bare = name.strip_prefix("millrace.").unwrap_or(&name);
+    KEYS.contains(&bare)
+        || ["mongodb.", "eventmesh.connector."].iter().any(|it| bare.starts_with(it))
 }
 
 /// Leaves the prefixes out of the comparison, since they are easily forgotten or mixed up.

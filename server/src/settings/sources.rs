@@ -66,11 +66,6 @@ impl Assignment {
     pub(super) fn is_named(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name)
     }
-
-    pub(super) fn unsupported(self, feature: &str, remedy: &str) -> SettingsError {
-        let (feature, remedy) = (feature.to_owned(), remedy.to_owned());
-        SettingsError::Unsupported { key: self.name, origin: self.origin, feature, remedy }
-    }
 }
 
 /// The assignments that no key has claimed yet.
@@ -111,7 +106,8 @@ impl Sources {
         if !variable.starts_with("MILLRACE_") && !variable.starts_with("EVENTMESH_") {
             return None;
         }
-        let value = self.env.remove(&variable)?;
+        // A script that passes on an unset variable must not turn off what the file asks for.
+        let value = self.env.remove(&variable).filter(|value| !value.trim().is_empty())?;
         Some(Assignment::new(key, &value, Origin::Environment(variable)))
     }
 

@@ -13,7 +13,8 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use ipnet::IpNet;
 use millrace_bridges::cluster::LagLimit;
-use millrace_core::{Name, Topics};
+use millrace_bridges::eventmesh::Allowlist;
+use millrace_core::{Name, Pattern, Topics};
 
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
 pub(super) const CPUS_MAX: usize = 1024;
@@ -114,6 +115,12 @@ pub(super) fn blocks() -> Syntax<Vec<IpNet>> {
         items(text)
             .map(|item| item.parse().or_else(|_| item.parse::<IpAddr>().map(IpNet::from)).ok())
             .collect()
+    })
+}
+
+pub(super) fn allowlist() -> Syntax<Allowlist> {
+    Syntax::new("host names, addresses and CIDR blocks, with commas", |text| {
+        Allowlist::parse(items(text))
     })
 }
 
@@ -221,7 +228,11 @@ where
     })
 }
 
-pub(super) fn parse_duration(text: &str) -> Option<Duration> {
+pub(super) fn same_duration(a: &str, b: &str) -> bool {
+    parse_duration(a).is_some_and(|a| parse_duration(b) == Some(a))
+}
+
+fn parse_duration(text: &str) -> Option<Duration> {
     // To humantime, `5M` is five months.
     humantime::parse_duration(&text.to_ascii_lowercase()).ok()
 }
@@ -230,7 +241,7 @@ pub(crate) fn parse_size(text: &str) -> Option<u64> {
     text.parse().ok().map(|size: ByteSize| size.as_u64())
 }
 
-pub(super) fn is_negative(text: &str) -> bool {
+fn is_negative(text: &str) -> bool {
     text.parse().is_ok_and(i64::is_negative)
 }
 
@@ -313,6 +324,7 @@ pub(super) fn pins() -> Syntax<Vec<(String, usize)>> {
     let pin = |item: &str| {
         // A pattern may hold `=` itself.
         let (pattern, log) = item.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty())?;
+        Pattern::parse("", pattern.trim_end()).ok()?;
         Some((pattern.trim_end().to_owned(), index(log)?))
     };
     Syntax::new("pattern=log pairs such as fx/>=0, with commas", move |text| {

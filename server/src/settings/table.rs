@@ -16,6 +16,7 @@ use super::choices::{
 use super::cluster::Cluster;
 use super::declare::settings;
 use super::key::key;
+use super::mesh::Mesh;
 use super::syntax::{
     CPUS_MAX, audit_flag, blocks, cpu_list, duration, flag, headers, host_and_port, ip_address,
     names, namespace, number, one_of, origins, path, path_prefix, pins, rate, servers, size, text,
@@ -28,7 +29,7 @@ const VAST: &str = "1PiB";
 
 settings! {
     /// The values that the broker runs with.
-    struct Settings, with cluster: Cluster;
+    struct Settings, with mesh: Mesh, with cluster: Cluster;
 
     /// The address of every listener.
     bind: IpAddr = key("millrace.bind").defaults_to("127.0.0.1"), ip_address();
@@ -320,6 +321,9 @@ settings! {
 
     /// The backend's topics to follow from the start. Others are followed from their first use.
     backend_topics: Vec<Topics> = key("millrace.backend.topics"), topics();
+
+    /// How far back a topic is read when it is first followed; `100y` is all of it. Unset, `millrace.cache.expiry`.
+    backend_look_back: Option<Duration> = key("millrace.backend.lookback"), duration("0", AGES).optional();
 
     /// The prefix of this deployment's names in a backend.
     namespace: Option<String> =

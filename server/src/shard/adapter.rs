@@ -64,7 +64,7 @@ impl Service for AdapterLoop {
                     *heading_for = Some((Milestone::Drained, now.after(FAREWELL_MS)));
                 }
                 Mail::Close => return Next::Stop,
-                Mail::Done(..) | Mail::Connection(..) | Mail::Verified(..) | Mail::Census(_) => {
+                _ => {
                     unreachable!("it has neither logs nor connections")
                 }
             }

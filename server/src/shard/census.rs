@@ -62,7 +62,11 @@ impl Input<'_> {
         Some(json!({
             "shard": self.connections.shard.0,
             "remote": connection.peer,
-            "port": if connection.port == Port::Admin { "admin" } else { "traffic" },
+            "port": match connection.port {
+                Port::Traffic => "traffic",
+                Port::Admin => "admin",
+                Port::A2a => "a2a",
+            },
             "transport": connection.wire.name(),
             "tls": self.connections.guards.tls.is_some(),
             "user": caller.name().map(Name::as_str).filter(|name| !name.is_empty()),

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
-use millrace_core::{Conn, ConsumerId, FeedId, Millis, Name, Now, ShardId, Ticket, Topics};
+use millrace_core::{
+    Conn, ConsumerId, FeedId, LitePollId, Millis, Name, Now, ShardId, Ticket, Topics,
+};
 use millrace_io::{ConnId, Net, Totals};
 use slab::Slab;
 
@@ -14,7 +16,7 @@ use super::http::{Http, Manner};
 use super::session::Session;
 use super::traces::Traces;
 use super::websocket::WebSocket;
-use super::wiring::{Mail, Postbox};
+use super::wiring::{Mail, Postbox, Wiring};
 use super::witness::Note;
 use crate::api::{Failure, Format, Port, Shape, Site, Transport};
 use crate::figures::{ShardFigures, Wire};
@@ -30,7 +32,7 @@ const SHARD_REQUEST_BYTES_MAX: usize = 64 << 20;
 /// A connection that has this much output waiting is not read, since requests would add to it.
 const UNSENT_BYTES_MAX: usize = 1 << 20;
 
-pub(super) fn key(id: ConnId) -> Conn {
+pub(super) fn conn_of(id: ConnId) -> Conn {
     Conn(id.to_bits())
 }
 
@@ -76,6 +78,11 @@ pub(super) enum Protocol {
 pub(super) enum Attachment {
     Consumer(ConsumerId),
     Feed(FeedId),
+    LitePoll(LitePollId),
+    /// A request that is with the bridge. One that `lingers` only waits, as a poll does.
+    Visit {
+        lingers: bool,
+    },
 }
 
 impl Connection {
@@ -89,6 +96,11 @@ impl Connection {
 
     pub(super) fn has_requests(&self) -> bool {
         self.requests > 0
+    }
+
+    /// Whether it has something open that is of no use to a client that has closed its half.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.attachment.is_some_and(|it| !matches!(it, Attachment::Visit { lingers: false }))
     }
 
     pub(super) fn has_feed(&self) -> bool {
@@ -125,6 +137,13 @@ pub(super) enum AnswerAs {
         shape: Shape,
         then: Option<FollowUp>,
     },
+    /// The bridge's answer, or the head of its stream.
+    Visit {
+        number: u64,
+        manner: Manner,
+        is_publish: bool,
+        chunked: bool,
+    },
     /// A publish on a feed's WebSocket, which a refusal closes.
     Published,
     Nothing,
@@ -134,8 +153,9 @@ impl AnswerAs {
     pub(super) fn is_for_publish(&self) -> bool {
         match self {
             Self::Http { shape, .. } | Self::Multiplexed { shape, .. } => {
-                matches!(shape, Shape::Publish | Shape::Batch { .. })
+                matches!(shape, Shape::Publish | Shape::Batch { .. } | Shape::LitePublish)
             }
+            Self::Visit { is_publish, .. } => *is_publish,
             Self::Published => true,
             Self::Opening { .. } | Self::Nothing => false,
         }
@@ -155,6 +175,7 @@ pub(super) enum FollowUp {
 pub(super) struct Connections {
     pub(super) site: Arc<Site>,
     pub(super) shard: ShardId,
+    pub(super) bridge: ShardId,
     pub(super) figures: Arc<ShardFigures>,
     pub(super) guards: Guards,
     pub(super) postbox: Postbox,
@@ -174,17 +195,19 @@ pub(super) struct Connections {
     /// Incomplete input on all connections.
     pub(super) buffered: usize,
     pub(super) follow_ups: Vec<(ConnId, FollowUp)>,
-    /// In the order they are due.
-    pub(super) slow_refusals: VecDeque<(Millis, Ticket, Failure)>,
+    /// Refusals that do not come from the core, in the order they are due.
+    pub(super) refusals: VecDeque<(Millis, Ticket, Failure)>,
 }
 
 impl Connections {
-    pub(super) fn new(site: Arc<Site>, shard: ShardId, postbox: Postbox) -> Self {
+    pub(super) fn new(site: Arc<Site>, wiring: &Wiring) -> Self {
+        let (shard, bridge, postbox) = (wiring.shard(), wiring.bridge(), wiring.postbox());
         Self {
             figures: Arc::clone(&site.figures.shards[usize::from(shard.0)]),
             guards: site.guards.get(),
             site,
             shard,
+            bridge,
             postbox,
             outgoing: Vec::new(),
             traces: Traces::default(),
@@ -198,7 +221,7 @@ impl Connections {
             request_bytes: 0,
             buffered: 0,
             follow_ups: Vec::new(),
-            slow_refusals: VecDeque::new(),
+            refusals: VecDeque::new(),
         }
     }
 
@@ -340,7 +363,7 @@ impl Connections {
 
     /// Has a request refused before the turn ends, without the core.
     pub(super) fn refuse(&mut self, ticket: Ticket, failure: Failure) {
-        self.slow_refusals.push_front((Millis(0), ticket, failure));
+        self.refusals.push_front((Millis(0), ticket, failure));
     }
 
     /// Gives a request's credit back.

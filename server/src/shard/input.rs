@@ -2,10 +2,11 @@
 
 use std::mem;
 
+use millrace_bridges::eventmesh::Signal;
 use millrace_core::{FeedId, FeedRequest, Parser, Request, Shard};
 use millrace_io::{ConnId, Net, Received};
 
-use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, key};
+use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, conn_of};
 use crate::api::{Failure, Format, Port};
 
 /// A connection that is held goes on being read up to this, so that its hanging up is noticed.
@@ -125,13 +126,16 @@ impl Input<'_> {
         let has_ended = connection.has_ended;
         match &connection.protocol {
             // Nobody would read the answer to a poll, or a stream.
-            _ if has_ended && connection.attachment.is_some() && connection.leftover.is_empty() => {
+            _ if has_ended && connection.is_waiting() && connection.leftover.is_empty() => {
                 self.close(id)
             }
             Protocol::Closing if has_ended && self.net.unsent(id) == 0 => self.close(id),
             Protocol::Closing => {}
-            // It ends by itself.
+            // These end by themselves.
             Protocol::Streaming(Format::Document { .. }) => {}
+            Protocol::Streaming(_)
+                if !has_ended
+                    && matches!(connection.attachment, Some(Attachment::Visit { .. })) => {}
             _ if connection.has_requests() || (has_ended && stop == Stop::Held) => {}
             Protocol::Http(http)
                 if http.owes_answers() || (!has_ended && connection.buffered > 0) => {}
@@ -186,6 +190,8 @@ impl Input<'_> {
             match attachment {
                 Attachment::Consumer(consumer) => self.core.hang_up(consumer),
                 Attachment::Feed(feed) => self.core.close_feed(feed),
+                Attachment::LitePoll(poll) => self.core.abandon(poll),
+                Attachment::Visit { .. } => self.connections.signal(id, Signal::HangUp),
             }
         }
         true
@@ -208,24 +214,13 @@ impl Input<'_> {
         }
     }
 
-    /// What only the server can judge of a publish: where it comes from, and its signature.
     fn check_events(&self, id: ConnId, request: &Request) -> Result<(), Failure> {
-        let connection = self.connections.peek(id).filter(|it| it.port == Port::Traffic);
-        let Some(((_, events), connection)) = request.events().zip(connection) else {
-            return Ok(());
-        };
-        let (allowed, address) = (
-            &self.connections.site.settings.publish_allow_from,
-            connection.peer.ip().to_canonical(),
-        );
-        if !allowed.is_empty() && !allowed.iter().any(|block| block.contains(&address)) {
-            return Err(Failure::new(
-                403,
-                "address_not_allowed",
-                format!("{address} is not in millrace.publish.allow.from"),
-            ));
-        }
-        self.connections.guards.policy.iter().try_for_each(|policy| policy.check_signatures(events))
+        let Connections { site, guards, .. } = &*self.connections;
+        let connection = self.connections.peek(id).filter(|it| it.port != Port::Admin);
+        let publish = request.events().zip(connection);
+        publish.map_or(Ok(()), |((_, events), it)| {
+            guards.check_publish(&site.settings, it.peer, events)
+        })
     }
 
     pub(super) fn open_feed(
@@ -243,7 +238,7 @@ impl Input<'_> {
             self.connections.issue(id, bytes, answer_as, self.connections.note_feed(&request));
         self.core.open_feed(
             ticket,
-            key(id),
+            conn_of(id),
             format,
             &self.connections.connection(id).caller(),
             request,

@@ -1,14 +1,17 @@
 //! One shard's loop. Each turn it:
 //!
-//! 1. takes its mail and reads its sockets, which starts requests in the core (`input`);
+//! 1. takes its mail and reads its sockets, which starts requests in the core (`input`, and then
+//!    `http` or `websocket`);
 //! 2. lets the core run, which writes answers and events (`output`);
 //! 3. passes on messages and disk jobs (`wiring`), and makes one send per connection.
 //!
 //! Nothing in a turn blocks, and each part has a budget.
 
 mod adapter;
+mod bridge;
 mod census;
 mod connection;
+mod doorman;
 mod http;
 mod input;
 mod output;
@@ -18,6 +21,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 mod traces;
+mod visits;
 mod websocket;
 mod wiring;
 mod witness;
@@ -29,7 +33,9 @@ use millrace_core::{Millis, Now, Parser, Shard};
 use millrace_io::{Event, Net, Next, Service};
 
 pub(crate) use self::adapter::AdapterLoop;
+pub(crate) use self::bridge::BridgeLines;
 use self::connection::Connections;
+pub(crate) use self::doorman::Doorman;
 use self::input::Input;
 use self::output::{Encodings, Output};
 pub(crate) use self::relay::RelayLoop;
@@ -77,7 +83,7 @@ impl ShardLoop {
         Self {
             core,
             sweep: Sweep::new(&site.settings),
-            connections: Connections::new(site, wiring.shard(), wiring.postbox()),
+            connections: Connections::new(site, &wiring),
             wiring,
             encodings: Encodings::default(),
             parser: Parser::default(),
@@ -104,6 +110,8 @@ impl ShardLoop {
                 Mail::Connection(port, stream) => input.connections.adopt(input.net, port, stream),
                 Mail::Verified(id, is_right) => input.on_verified(id, is_right),
                 Mail::Census(census) => input.on_census(*census),
+                Mail::FromBridge(mail) => input.on_utterance(mail.0, mail.1),
+                Mail::ToBridge(_) => unreachable!("a shard is not the bridge"),
                 Mail::Drain => {
                     *phase = Phase::Draining { since: now };
                     input.drain();
@@ -120,7 +128,8 @@ impl ShardLoop {
                 Some(Event::Broken(id)) => input.close(id),
                 Some(Event::Drained(id)) => {
                     input.resume(id);
-                    input.core.drained(connection::key(id));
+                    input.core.drained(connection::conn_of(id));
+                    input.offer_room(id);
                 }
                 None => break,
             }
@@ -152,13 +161,14 @@ impl ShardLoop {
     fn run_core(&mut self, net: &mut Net) -> Millis {
         let mut output =
             Output { net, connections: &mut self.connections, encodings: &mut self.encodings };
-        let refusal_due = output.send_slow_refusals();
+        let refusal_due = output.send_due_refusals();
         self.core.turn(&mut output).min(refusal_due.unwrap_or(Millis(u64::MAX)))
     }
 
     /// Before a wide fan-out, takes in what follows closely. Returns whether anything did.
     fn gather(&mut self, net: &mut Net, now: Millis) -> bool {
-        let (Some(lull), mut has_more) = (net.lull(), false) else { return false };
+        let Some(lull) = net.lull() else { return false };
+        let mut has_more = false;
         while lull.await_input(|| net.look_again() || self.wiring.has_mail()) {
             self.take_input(net, now);
             has_more = true;

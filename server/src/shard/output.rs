@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use millrace_core::{Answer, Conn, Delivery, FeedNotice, Millis, Outlet, Refusal, Run, Ticket};
 use millrace_io::{ConnId, Net, Shared};
 
-use super::connection::{AnswerAs, Connections, Pending, Protocol, id_of};
+use super::connection::{AnswerAs, Connections, FollowUp, Pending, Protocol, id_of};
 use super::traces;
 use super::websocket::Purpose;
 use crate::api::{self, Failure, Format, Shape};
@@ -32,14 +32,14 @@ pub(super) struct Encodings {
 
 impl Output<'_> {
     /// Returns when the next is due.
-    pub(super) fn send_slow_refusals(&mut self) -> Option<Millis> {
+    pub(super) fn send_due_refusals(&mut self) -> Option<Millis> {
         let now = self.connections.now;
         while let Some((_, ticket, failure)) =
-            self.connections.slow_refusals.pop_front_if(|(due, ..)| *due <= now)
+            self.connections.refusals.pop_front_if(|(due, ..)| *due <= now)
         {
             self.conclude(ticket, Err(failure));
         }
-        self.connections.slow_refusals.front().map(|(due, ..)| *due)
+        self.connections.refusals.front().map(|(due, ..)| *due)
     }
 
     fn conclude(&mut self, ticket: Ticket, answer: Result<Answer, Failure>) {
@@ -67,6 +67,9 @@ impl Output<'_> {
                 Err(failure) => connections.respond(net, id, number, &manner, &failure.into()),
             },
             AnswerAs::Multiplexed { id: request_id, shape, then } => {
+                if let (Some(FollowUp::OpenStream(client)), Err(_)) = (&then, &answer) {
+                    connections.multiplexed(id).map(|state| state.joining.remove(client));
+                }
                 connections
                     .follow_ups
                     .extend(then.filter(|_| answer.is_ok()).map(|follow_up| (id, follow_up)));
@@ -89,6 +92,7 @@ impl Output<'_> {
                     self.end_with(id, Format::WebSocket, &failure);
                 }
             }
+            AnswerAs::Visit { .. } => unreachable!("the bridge answers a visit"),
             AnswerAs::Nothing => {}
         }
     }

@@ -41,7 +41,7 @@ impl Service for RelayLoop {
                 // The shards wait for what their clients have asked of it.
                 Mail::Drain => wiring.reach(Milestone::Drained),
                 Mail::Close => return Next::Stop,
-                Mail::Done(..) | Mail::Connection(..) | Mail::Verified(..) | Mail::Census(_) => {
+                _ => {
                     unreachable!("it has neither logs nor connections")
                 }
             }

@@ -1,8 +1,10 @@
 //! Whose a connection is. A credential is judged when it is first shown, and again when the rules
 //! change or it expires; the requests in between only compare bytes.
 
+use std::sync::Arc;
 use std::task::Poll;
 
+use millrace_bridges::eventmesh::{Grant, Signal, Visitor};
 use millrace_core::{Admission, Caller};
 use millrace_io::{ConnId, Net};
 
@@ -19,6 +21,7 @@ pub(super) struct Session {
     credential: Credential<Box<[u8]>>,
     /// Has no rights unless the standing is good.
     caller: Caller,
+    grant: Option<Arc<Grant>>,
     standing: Standing,
     admission: Option<Admission>,
 }
@@ -43,12 +46,18 @@ impl Connection {
         self.session.as_ref().map(|session| session.caller.clone()).unwrap_or_default()
     }
 
+    pub(super) fn visitor(&self) -> Visitor {
+        let grant = self.session.as_ref().and_then(|session| session.grant.clone());
+        Visitor { caller: self.caller(), grant, peer: self.peer }
+    }
+
     fn session(&mut self) -> &mut Session {
         self.session.get_or_insert_with(|| {
             let caller = Caller::default().stripped();
             Box::new(Session {
                 credential: Credential::Absent,
                 caller,
+                grant: None,
                 standing: Standing::Open,
                 admission: None,
             })
@@ -66,11 +75,18 @@ impl Connection {
 
 impl Session {
     fn is_current(&self, current_edition: u64, unix_ms: u64) -> bool {
-        matches!(self.standing, Standing::Good { edition, expires_at, .. } if edition == current_edition && expires_at.is_none_or(|at| unix_ms < at))
+        let Standing::Good { edition, expires_at, .. } = self.standing else { return false };
+        edition == current_edition && expires_at.is_none_or(|at| unix_ms < at)
     }
 
-    fn accept(&mut self, Login { caller, expires_at }: Login, edition: u64) {
-        let is_warned = matches!(self.standing, Standing::Good { is_warned: true, expires_at: before, .. } if before == expires_at);
+    fn accept(&mut self, Login { caller, expires_at, grant }: Login, edition: u64) {
+        self.grant = grant;
+        let is_warned = match self.standing {
+            Standing::Good { is_warned, expires_at: before, .. } => {
+                is_warned && before == expires_at
+            }
+            _ => false,
+        };
         (self.caller, self.standing) = (caller, Standing::Good { edition, expires_at, is_warned });
     }
 }
@@ -84,6 +100,12 @@ impl Connections {
     ) -> Result<Login, Hitch> {
         let (site, policy) =
             (&self.site, self.guards.policy.as_ref().expect("only a policy has logins"));
+        let is_gateway = self.peek(id).is_some_and(|connection| connection.port == Port::A2a);
+        if is_gateway
+            && site.settings.mesh.a2a_token.as_ref().is_some_and(|it| credential.bears(it))
+        {
+            return Ok(policy.login_to_gateway(&site.broker));
+        }
         let (certificate, unix_ms) = (net.peer_certificate(id), self.unix_ms);
         policy.login(
             credential,
@@ -112,6 +134,9 @@ impl Connections {
                 api::operator(&self.site, head)
                     .map(|caller| self.connection(id).session().caller = caller),
             );
+        }
+        if self.guards.policy.is_none() {
+            return Poll::Ready(api::check_gateway_token(&self.site, head));
         }
         let (credential, edition, unix_ms) =
             (api::credential(head), self.guards.edition, self.unix_ms);
@@ -241,6 +266,10 @@ impl Input<'_> {
             match attachment {
                 Attachment::Consumer(consumer) => self.core.review_consumer(consumer, &caller),
                 Attachment::Feed(feed) => self.core.review_feed(feed, &caller),
+                Attachment::LitePoll(poll) => self.core.review_lite_poll(poll, &caller),
+                Attachment::Visit { .. } => {
+                    self.connections.signal(id, Signal::Rights(caller.clone()))
+                }
             }
         }
     }

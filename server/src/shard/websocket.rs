@@ -1,11 +1,11 @@
 //! A connection once it is a WebSocket.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use millrace_core::{Answer, Code, ConsumerId, FeedId, Name, Refusal, Request, Topics};
 use millrace_io::ConnId;
 use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
 
-use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, key};
+use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, conn_of};
 use super::input::{Input, Stop};
 use crate::api::{self, Failure, Format, Op, Shape};
 
@@ -35,6 +35,8 @@ pub(super) struct Multiplexed {
     pub(super) feeds: HashMap<i64, FeedId>,
     /// One for each `clientId` that has subscribed here.
     streams: HashMap<Name, ConsumerId>,
+    /// Those whose first subscribe is under way.
+    pub(super) joining: HashSet<Name>,
     /// Requests that wait for their reply.
     pub(super) asking: usize,
 }
@@ -178,7 +180,14 @@ impl Input<'_> {
             Op::Request(request, shape) => {
                 let then = match &request {
                     Request::Subscribe(wanted) if !state.streams.contains_key(&wanted.client) => {
-                        check_limit(state.streams.len(), CLIENT_IDS_MAX, "clientIds")?;
+                        if !state.joining.contains(&wanted.client) {
+                            check_limit(
+                                state.streams.len() + state.joining.len(),
+                                CLIENT_IDS_MAX,
+                                "clientIds",
+                            )?;
+                            state.joining.insert(wanted.client.clone());
+                        }
                         Some(FollowUp::OpenStream(wanted.client.clone()))
                     }
                     // An unsubscribe that is under way may be about to close it.
@@ -253,12 +262,13 @@ impl Input<'_> {
             // A delivery names no feed, so the number is never used.
             let open = |client: &Name| {
                 self.core.open_stream(
-                    key(id),
+                    conn_of(id),
                     Format::Multiplexed { feed: 0 },
                     &caller,
                     client.clone(),
                 )
             };
+            state.joining.remove(&client);
             state.streams.entry(client).or_insert_with_key(open);
             self.net.shape(id, true);
         }

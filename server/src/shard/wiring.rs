@@ -7,8 +7,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 use std::{io, mem};
 
+use millrace_bridges::eventmesh::{Arrival, ReturnAddress, Utterance};
 use millrace_core::{LogId, Message, Shard, ShardId};
-use millrace_io::{ConnId, Mailbox, Worker};
+use millrace_io::{ConnId, Doorbell, Mailbox, Worker};
 use millrace_wal::{Done, Job, Lane};
 
 use super::census::Census;
@@ -25,6 +26,8 @@ pub(crate) enum Mail {
     /// Whether a connection's password is right.
     Verified(ConnId, bool),
     Census(Box<Census>),
+    ToBridge(Box<Arrival>),
+    FromBridge(Box<(ReturnAddress, Utterance)>),
     /// Finish what is under way, and take nothing new.
     Drain,
     /// Sync the logs, and stop.
@@ -98,6 +101,15 @@ impl Wiring {
         self.shard
     }
 
+    /// Its mailbox is the last.
+    pub(super) fn bridge(&self) -> ShardId {
+        ShardId(self.mailboxes.len() as u16 - 1)
+    }
+
+    pub(super) fn bell(&self) -> &Doorbell {
+        self.mailboxes[usize::from(self.shard.0)].bell()
+    }
+
     pub(super) fn mail(&self) -> impl Iterator<Item = Mail> {
         self.mailboxes[usize::from(self.shard.0)].take()
     }
@@ -132,9 +144,17 @@ impl Wiring {
 
     /// Leaves what a full queue did not take, and then returns false.
     pub(super) fn post(&self, letters: &mut Vec<(ShardId, Mail)>) -> bool {
+        let mut full = Vec::new();
         for (to, mail) in mem::take(letters) {
-            letters
-                .extend(self.mailboxes[usize::from(to.0)].post(mail).err().map(|mail| (to, mail)));
+            let outcome = if full.contains(&to) {
+                Err(mail)
+            } else {
+                self.mailboxes[usize::from(to.0)].post(mail)
+            };
+            if let Err(refused) = outcome {
+                full.extend(Some(to).filter(|to| !full.contains(to)));
+                letters.push((to, refused));
+            }
         }
         letters.is_empty()
     }

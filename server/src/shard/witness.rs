@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::connection::{Connections, Pending};
 use crate::api::Failure;
-use crate::audit::Trail;
+use crate::audit::{Line, Trail};
 use crate::traceparent::TraceParent;
 
 /// A batch gets spans for so many of its events.
@@ -19,38 +19,8 @@ const SPANS_PER_REQUEST_MAX: usize = 128;
 /// What is kept of a request until its outcome is known.
 #[derive(Default)]
 pub(super) struct Note {
-    lines: Vec<(Trail, &'static str, Value)>,
+    lines: Vec<Line>,
     spans: Vec<Span>,
-}
-
-fn identity(event: &Draft) -> Value {
-    let text = |name| event.text_attribute(name);
-    json!({"id": text("id"), "source": text("source"), "type": text("type"), "subject": text("subject")})
-}
-
-/// The name and the fields of a request that changes what others get, or who gets it.
-fn access_line(request: &Request) -> Option<(&'static str, Value)> {
-    Some(match request {
-        Request::Subscribe(it) => (
-            "subscribe",
-            json!({"clientId": it.client.as_str(), "topic": it.topics.name().as_str()}),
-        ),
-        Request::Unsubscribe { client, topics } => (
-            "unsubscribe",
-            json!({"clientId": client.as_str(), "topic": topics.as_ref().map(|it| it.name().as_str())}),
-        ),
-        Request::Seek { client, topics, .. } => {
-            ("seek", json!({"clientId": client.as_str(), "topic": topics.name().as_str()}))
-        }
-        Request::ShareRules(rules) => ("rules", json!({"bytes": rules.len()})),
-        Request::DeleteTopic(topic) => ("delete", json!({"topic": topic.as_str()})),
-        Request::ReplayLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),
-        Request::Limit { topic, limit } => (
-            "ratelimit",
-            json!({"topic": topic.as_str(), "capacity": limit.map(|it| it.capacity), "rate": limit.map(|it| it.rate)}),
-        ),
-        _ => return None,
-    })
 }
 
 impl Connections {
@@ -62,14 +32,15 @@ impl Connections {
         event: &'static str,
         fields: impl FnOnce() -> Value,
     ) {
-        self.site.audit.write(trail, event, || {
-            let (mut fields, connection) = (fields(), self.peek(id));
+        self.write_line(id, self.site.audit.is_on(trail).then(|| (trail, event, fields())));
+    }
+
+    fn write_line(&self, id: ConnId, line: Option<Line>) {
+        if let Some(line) = line {
+            let connection = self.peek(id);
             let caller = connection.map(|it| it.caller()).unwrap_or_default();
-            fields["user"] = json!(caller.name().map(Name::as_str).filter(|name| !name.is_empty()));
-            fields["tenant"] = json!(caller.tenant().map(|tenant| tenant.name()));
-            fields["remote"] = json!(connection.map(|it| it.peer));
-            fields
-        });
+            self.site.audit.write_about(line, &caller, connection.map(|it| it.peer));
+        }
     }
 
     pub(super) fn witness_login(&self, id: ConnId) {
@@ -79,39 +50,23 @@ impl Connections {
     pub(super) fn witness_refusal(&self, id: ConnId, failure: &Failure) {
         let traffic = &self.figures.traffic;
         traffic.refused.add(1);
-        let (event, count) = match (failure.status, failure.code) {
-            (401 | 403, _) => ("denied", &traffic.denied),
-            (_, "quota_exceeded") => ("quota", &traffic.over_quota),
-            _ => return,
-        };
-        count.add(1);
-        self.audit(
-            Trail::Access,
+        traffic.denied.add(matches!(failure.status, 401 | 403).into());
+        traffic.over_quota.add((failure.code == "quota_exceeded").into());
+        self.write_line(
             id,
-            event,
-            || json!({"code": failure.code, "reason": failure.message}),
+            self.site.audit.line_of_refusal(failure.status, failure.code, &failure.message),
         );
     }
 
     pub(super) fn note_request(&self, id: ConnId, request: &Request) -> Option<Box<Note>> {
-        let (audit, mut note) = (&self.site.audit, Note::default());
-        if let Some((topic, events)) = request.events() {
-            if audit.is_on(Trail::Message) {
-                let events = Value::from_iter(events.iter().map(identity));
-                note.lines.push((
-                    Trail::Message,
-                    "publish",
-                    json!({"topic": topic.as_str(), "events": events}),
-                ));
-            }
-            if self.site.is_tracing() {
-                let span =
-                    |event: &Draft| self.span(id, "publish", topic, |name| event.attribute(name));
-                note.spans.extend(events.iter().filter_map(span).take(SPANS_PER_REQUEST_MAX));
-            }
-        } else if audit.is_on(Trail::Access) {
-            note.lines
-                .extend(access_line(request).map(|(event, fields)| (Trail::Access, event, fields)));
+        let mut note = Note::default();
+        if let Some(line) = self.site.audit.line_of(request) {
+            note.lines.push(line);
+        }
+        if let Some((topic, events)) = request.events().filter(|_| self.site.is_tracing()) {
+            let span =
+                |event: &Draft| self.span(id, "publish", topic, |name| event.attribute(name));
+            note.spans.extend(events.iter().filter_map(span).take(SPANS_PER_REQUEST_MAX));
         }
         note.boxed()
     }
@@ -182,10 +137,7 @@ impl Connections {
                     .deliveries
                     .observe(Duration::from_millis(self.unix_ms.saturating_sub(event.time_ms())));
             }
-            self.audit(Trail::Message, id, "deliver", || {
-                let (topic, id) = (delivery.topic.as_str(), event.attribute("id").map(Attribute::to_text));
-                json!({"topic": topic, "id": id, "offset": delivery.offset().0, "attempt": delivery.attempt})
-            });
+            self.write_line(id, self.site.audit.line_of_delivery(delivery));
             if self.site.is_tracing()
                 && let Some(mut span) =
                     self.span(id, "deliver", &delivery.topic, |name| event.attribute(name))

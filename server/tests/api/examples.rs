@@ -105,3 +105,8 @@ fn the_feeds_page_shows_what_happens() {
 fn the_operations_page_shows_what_happens() {
     run_page("docs/operations.md");
 }
+
+#[test]
+fn the_agents_page_shows_what_happens() {
+    run_page("docs/agents.md");
+}

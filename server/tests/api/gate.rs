@@ -28,7 +28,7 @@ fn a_listed_origin_and_the_brokers_own_are_served() {
     let broker = broker!(format!("millrace.cors.origins={APP}"));
     let preflight = broker.call("OPTIONS", PUBLISH, &[("origin", APP)], b"").expect(200);
     assert_eq!(preflight.header("access-control-allow-origin"), Some(APP));
-    assert_eq!(preflight.header("access-control-allow-methods"), Some("GET, POST"));
+    assert_eq!(preflight.header("access-control-allow-methods"), Some("GET, POST, DELETE"));
     let feed = broker.sse_with("/feed?topic=t", &[("origin", APP)]);
     assert_eq!(feed.headers["access-control-allow-origin"], APP);
     for origin in [APP, &broker.url("")] {

@@ -144,3 +144,13 @@ fn a_bad_message_is_refused_and_leaves_the_socket_open() {
     }
     assert_eq!(socket.ask(with(publish("t", event(1)), json!({"id": 1})))["offset"], 1);
 }
+
+#[test]
+fn the_limit_on_client_ids_holds_for_subscribes_that_are_pipelined() {
+    let broker = broker!();
+    let mut socket = broker.socket("/ws");
+    for id in 0..1100 {
+        socket.send(json!({"op": "subscribe", "id": id, "clientId": format!("c{id}"), "topic": "t", "mode": "BROADCAST"}));
+    }
+    assert_eq!(socket.values(1100).iter().filter(|answer| answer["op"] == "ok").count(), 1024);
+}

@@ -36,6 +36,16 @@ fn a_busy_port_stops_the_start_and_names_its_setting() {
 }
 
 #[test]
+fn a_json_log_ends_with_the_cause_of_a_failure_in_json() {
+    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let port = format!("eventmesh.admin.port={}", taken.local_addr().unwrap().port());
+    let exit = launcher!(port, "millrace.log.format=json").fail();
+    let last: Value = exit.log.lines().last().unwrap().parse().unwrap();
+    assert_eq!((exit.code, &last["level"]), (Some(1), &json!("ERROR")));
+    assert!(last["message"].to_string().contains("eventmesh.admin.port"), "{last}");
+}
+
+#[test]
 fn a_bad_setting_stops_the_start_before_anything_is_written() {
     let launcher = launcher!("millrace.wal.sync=sometimes");
     let exit = launcher.fail();
@@ -166,10 +176,10 @@ fn sigterm_takes_leave_of_every_client_and_exits_with_0(launcher: Launcher) {
     let sockets =
         ["/feed?topic=t", "/events/stream?clientId=w", "/ws"].map(|target| broker.socket(target));
     let (mut idle, mut poller) = (broker.raw(), broker.raw());
-    idle.request("GET", "/", "").reply().expect(404);
+    idle.request("GET", "/nothing", "").reply().expect(404);
     // They arrive together, so the first one's answer shows that the poll has been read.
     poller.send(
-        "GET / HTTP/1.1\r\n\r\nGET /events/poll?clientId=p&timeoutMs=600000 HTTP/1.1\r\n\r\n",
+        "GET /nothing HTTP/1.1\r\n\r\nGET /events/poll?clientId=p&timeoutMs=600000 HTTP/1.1\r\n\r\n",
     );
     poller.reply().expect(404);
 

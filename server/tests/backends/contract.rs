@@ -11,6 +11,7 @@ on_every_backend! {
     a_pool_shares_the_events_and_keeps_its_position_across_a_kill,
     a_dead_letter_reaches_the_backend_and_can_be_replayed,
     a_request_gets_its_reply,
+    lite_topics_keep_their_order_and_their_positions,
     any_name_survives_the_backend_and_patterns_follow_it,
     an_event_too_large_for_the_backend_gets_413,
     forwarding_copies_the_chosen_topics_in_order,
@@ -154,4 +155,33 @@ fn forwarding_copies_the_chosen_topics_in_order(backend: Backend) {
     let copied = witness.consume("c", 2000);
     assert_eq!(sorted(&copied), all(0..2000));
     assert_in_order(&copied);
+}
+
+fn lite_topics_keep_their_order_and_their_positions(backend: Backend) {
+    const CHUNK: &[u8] = b"\xef\x01\x02\x01\0\0\0\x03\0\x01\0\0\0\x02\0\x03sid\0\0\0\x02s1hi";
+    let deployment = backend.shared();
+    let mut broker = deployment.store().start();
+    let target =
+        |route: &str, lite: &str| format!("/events/lite/{route}?topic=chat&lite={}", encode(lite));
+    let take = |broker: &Broker, route, lite, count| {
+        let mut taken = Vec::new();
+        eventually("the entries come", || {
+            taken.extend(
+                broker.get(&target(route, lite)).expect(200).json().as_array().unwrap().clone(),
+            );
+            taken.len() >= count
+        });
+        taken
+    };
+    for number in 0..20 {
+        broker.post(&target("publish", ["a", "b:*é"][number % 2]), event(number)).expect(202);
+    }
+    broker.call("POST", &target("publish-bytes", "c"), &[], CHUNK).expect(202);
+    assert_eq!(take(&broker, "poll", "a", 10), Vec::from_iter((0..20).step_by(2).map(event)));
+    assert_eq!(take(&broker, "poll-bytes", "c", 1), ["7wECAQAAAAMAAQAAAAIAA3NpZAAAAAJzMWhp"]);
+
+    broker.restart();
+    broker.post(&target("publish", "a"), event(20)).expect(202);
+    assert_eq!(numbers(&take(&broker, "poll", "a", 1)), [20]);
+    assert_eq!(numbers(&take(&broker, "poll", "b:*é", 10)), all((1..20).step_by(2)));
 }

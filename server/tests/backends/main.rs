@@ -1,4 +1,4 @@
-//! The real binary in front of a backend. `docs/backends.md` says how to start the servers.
+//! The real binary in front of a backend. `CONTRIBUTING.md` says how to start the servers.
 
 #![cfg(all(feature = "kafka", feature = "rocketmq"))]
 

@@ -90,7 +90,21 @@ fn kcat_reads_what_we_write_and_we_what_it_writes() {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn the_same_over_scram_and_tls_with_javas_settings() {
+fn a_header_whose_name_is_not_text_is_left_out() {
+    let deployment = Backend::Kafka.shared();
+    let (broker, kcat) = (deployment.store().start(), Kcat::plain(&deployment, "fx"));
+    let mut feed = broker.socket("/feed?topic=fx");
+    broker.publish("fx", &event(1));
+    let script = r#"echo 7 | kcat "$@" -P -H "$(printf '\377')=x""#;
+    assert!(
+        command("sh").args(["-c", script, "sh"]).args(&kcat.arguments).status().unwrap().success()
+    );
+    assert!(feed.values(2).iter().any(|event| event["data"] == 7));
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn kcat_does_so_over_scram_and_tls_with_javas_settings() {
     let deployment = Backend::Kafka.shared();
     let mut broker = secured(&deployment, "wonderland").start();
     assert_interoperates(&broker, &Kcat::plain(&deployment, "fx").secured());
@@ -192,4 +206,22 @@ fn a_subscription_can_start_before_what_the_log_mirrors() {
     }
     assert!(broker.unsubscribe("earliest", TOPIC) && broker.unsubscribe("offset", TOPIC));
     broker.await_metric("millrace_backend_tails", 1);
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn with_the_consistent_partitioner_a_key_goes_where_kcat_puts_it() {
+    let deployment = Backend::Kafka.shared();
+    let settings =
+        ["kafka.partitions=7", "kafka.partitioner=consistent", "millrace.backend.lookback=100y"];
+    let (broker, kcat) = (
+        settings.into_iter().fold(deployment.store(), Launcher::set).start(),
+        Kcat::plain(&deployment, "fx"),
+    );
+    for key in ["a", "b", "c"] {
+        broker.publish("fx", &tick(1, key));
+        kcat.run(&["-P", "-k", key], b"2\n");
+    }
+    let places = kcat.consume("%k %p\n");
+    assert_eq!(std::collections::HashSet::<_>::from_iter(places.lines()).len(), 3, "{places}");
 }

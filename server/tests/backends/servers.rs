@@ -5,8 +5,6 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub(crate) use crate::support::*;
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/test-servers");
-
 /// A test that stops a server has it to itself.
 static SERVERS: RwLock<()> = RwLock::new(());
 
@@ -22,11 +20,6 @@ pub(crate) struct Deployment {
     backend: Backend,
     pub(crate) namespace: String,
     _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
-}
-
-pub(crate) fn variable(name: &str) -> String {
-    let name = format!("MILLRACE_TEST_{name}");
-    env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; see docs/backends.md"))
 }
 
 impl Backend {
@@ -97,20 +90,8 @@ impl Deployment {
 
     /// Runs a command of `scripts/test-servers`.
     pub(crate) fn server(&self, action: &str) {
-        let mut script = std::process::Command::new(SCRIPT);
-        let output = script.args([action, self.backend.server()]).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        control_server(action, self.backend.server());
     }
-}
-
-pub(crate) fn tick(number: u64, subject: &str) -> Value {
-    with(event(number), json!({"subject": subject}))
-}
-
-pub(crate) fn sorted(events: &[Value]) -> Vec<u64> {
-    let mut found = numbers(events);
-    found.sort_unstable();
-    found
 }
 
 pub(crate) fn backend_health(broker: &Broker) -> Value {

@@ -20,7 +20,7 @@ fn recover(broker: &Broker, query: &str) -> (Vec<Value>, String) {
 fn every_cursor_of_a_topic_resumes_exactly_on_an_instance_that_never_had_it() {
     let cluster = Cluster::of(2, &[]);
     let mut feed = cluster[0].feed("fx");
-    cluster[0].publish_batch("fx", (0..30).map(tick));
+    cluster[0].publish_batch("fx", (0..30).map(spread));
     let seen: Vec<_> = (0..30).map(|_| feed.event()).collect();
     for (index, last) in seen.iter().enumerate() {
         let rest: Vec<_> = seen[index + 1..].iter().map(SseEvent::json).collect();
@@ -35,12 +35,12 @@ fn every_cursor_of_a_topic_resumes_exactly_on_an_instance_that_never_had_it() {
 #[ignore = "needs Kafka and etcd"]
 fn a_snapshot_and_a_pattern_go_on_elsewhere() {
     let cluster = Cluster::of(2, &[]);
-    cluster[0].publish_batch("fx/a", (0..7).map(tick));
+    cluster[0].publish_batch("fx/a", (0..7).map(spread));
     let snapshot = cluster[1].get("/snapshot?topic=fx/%3E").expect(200).json();
     assert_eq!(sorted(snapshot["events"].as_array().unwrap()), all(0..7));
 
-    cluster[0].publish_batch("fx/a", (7..10).map(tick));
-    cluster[0].publish_batch("fx/b", (10..20).map(tick));
+    cluster[0].publish_batch("fx/a", (7..10).map(spread));
+    cluster[0].publish_batch("fx/b", (10..20).map(spread));
     let (found, _) =
         recover(&cluster[0], &format!("topic=fx/%3E&after={}", text(&snapshot["cursor"])));
     assert_eq!(sorted(&found), all(7..20));
@@ -51,7 +51,7 @@ fn a_snapshot_and_a_pattern_go_on_elsewhere() {
 fn a_cursor_from_before_an_instance_s_mirror_is_told_to_resync() {
     let cluster = Cluster::of(2, &["millrace.cache.expiry=1s"]);
     let cursor = cluster[0].sse("/feed?topic=fx").event().id.unwrap();
-    cluster[0].publish("fx", &tick(0));
+    cluster[0].publish("fx", &spread(0));
     // A mirror always begins at least 5 s back.
     std::thread::sleep(std::time::Duration::from_secs(6));
     let notice = cluster[1].sse(&format!("/feed?topic=fx&after={cursor}")).event();

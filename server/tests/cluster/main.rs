@@ -1,7 +1,8 @@
-//! Three real instances on Kafka and etcd. `docs/cluster.md` says how to start the servers.
+//! Three real instances on Kafka and etcd. `CONTRIBUTING.md` says how to start the servers.
 
 #![cfg(feature = "kafka")]
 
+mod eventmesh;
 mod faults;
 mod feeds;
 mod rig;

@@ -11,7 +11,6 @@ pub(crate) use millrace_testkit::*;
 use crate::valve::Valve;
 
 pub(crate) const LEASE: Duration = Duration::from_secs(3);
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/test-servers");
 
 /// A test that stops etcd has it to itself.
 static ETCD: RwLock<()> = RwLock::new(());
@@ -28,11 +27,6 @@ pub(crate) struct Instance {
     pub(crate) to_etcd: Valve,
     pub(crate) to_kafka: Valve,
     pub(crate) from_peers: Valve,
-}
-
-pub(crate) fn variable(name: &str) -> String {
-    let name = format!("MILLRACE_TEST_{name}");
-    env::var(&name).unwrap_or_else(|_| panic!("{name} is not set; see docs/cluster.md"))
 }
 
 fn server(name: &str) -> SocketAddr {
@@ -68,8 +62,8 @@ impl Cluster {
 
     /// Each has another number of logs, so that no place in one means anything in another.
     pub(crate) fn add(&mut self, settings: &[&str]) {
-        let [to_etcd, to_kafka, from_peers] =
-            [Some(server("ETCD")), Some(server("KAFKA")), None].map(Valve::new);
+        let [to_etcd, from_peers] = [Some(server("ETCD")), None].map(Valve::new);
+        let to_kafka = Valve::to_kafka(server("KAFKA"));
         let number = self.instances.len();
         let launcher = launcher!(
             "eventmesh.storage.type=kafka",
@@ -129,8 +123,7 @@ impl Cluster {
 
     /// Runs a command of `scripts/test-servers`.
     pub(crate) fn etcd(&self, action: &str) {
-        let output = std::process::Command::new(SCRIPT).args([action, "etcd"]).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        control_server(action, "etcd");
     }
 
     /// Has etcd forget all but its present state.
@@ -165,16 +158,6 @@ pub(crate) fn status(broker: &Broker) -> Value {
 }
 
 /// Its subject spreads the numbers over the partitions.
-pub(crate) fn tick(number: u64) -> Value {
-    with(event(number), json!({"subject": format!("s{}", number % 7)}))
-}
-
-pub(crate) fn sorted(events: &[Value]) -> Vec<u64> {
-    let mut numbers: Vec<_> = ids(events).iter().map(|id| id.parse().unwrap()).collect();
-    numbers.sort_unstable();
-    numbers
-}
-
-pub(crate) fn all(numbers: std::ops::Range<u64>) -> Vec<u64> {
-    numbers.collect()
+pub(crate) fn spread(number: u64) -> Value {
+    tick(number, &format!("s{}", number % 7))
 }

@@ -61,15 +61,21 @@ fn another_namespace_is_another_cluster_and_another_secret_gets_no_link() {
 #[test]
 #[ignore = "needs Kafka and etcd"]
 fn etcd_may_want_tls_a_certificate_and_a_password() {
-    let file = |key, name| format!("millrace.etcd.tls.{key}={}/{name}.pem", variable("ETCD_FILES"));
+    let folder = tempfile::tempdir().unwrap();
+    // As an editor on Windows saves it.
+    let file = |name| {
+        let pem =
+            std::fs::read_to_string(format!("{}/{name}.pem", variable("ETCD_FILES"))).unwrap();
+        let path = folder.path().join(name);
+        std::fs::write(&path, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
+        format!("millrace.etcd.tls.{name}={}", path.display())
+    };
     let address = format!("eventmesh.meta.addr=127.0.0.1:1,{}", variable("ETCD_GUARDED"));
     let (user, password) = ("millrace.etcd.user=alice", "millrace.etcd.password=wonderland");
-    let mut cluster = Cluster::of(
-        2,
-        &[&address, &file("ca", "ca"), &file("cert", "cert"), &file("key", "key"), user, password],
-    );
+    let mut cluster =
+        Cluster::of(2, &[&address, &file("ca"), &file("cert"), &file("key"), user, password]);
     cluster[0].subscribe("a", "sales", "BROADCAST");
-    cluster[0].publish("sales", &tick(1));
+    cluster[0].publish("sales", &spread(1));
     assert_eq!(ids(&cluster[1].take("a", 1)), ["1"]);
 
     cluster.add(&["millrace.etcd.password=looking-glass"]);
@@ -81,7 +87,8 @@ fn etcd_may_want_tls_a_certificate_and_a_password() {
 #[ignore = "needs Kafka and etcd"]
 fn a_rate_limit_holds_on_every_instance() {
     let cluster = Cluster::of(2, &[]);
-    let publish = |number: usize| cluster[number].post("/events/publish?topic=fx", tick(1)).status;
+    let publish =
+        |number: usize| cluster[number].post("/events/publish?topic=fx", spread(1)).status;
     cluster[0].admin.post("/admin/ratelimit", json!({"topic": "fx", "capacity": 0})).expect(200);
     assert_eq!(publish(0), 429);
     eventually("it holds on the other", || publish(1) == 429);
@@ -109,8 +116,8 @@ fn rights_and_shared_rules_hold_on_every_instance_and_without_etcd() {
         ["al's", "bo's"].map(|token| [0, 1].map(|number| cluster[number].bearing(token)));
     al[0].subscribe("desk", "fx", "BROADCAST");
     for number in [0, 1] {
-        al[number].post("/events/publish?topic=fx", tick(1)).refused(403, "forbidden", "s1");
-        bo[number].publish_batch("fx", [tick(1), tick(2)]);
+        al[number].post("/events/publish?topic=fx", spread(1)).refused(403, "forbidden", "s1");
+        bo[number].publish_batch("fx", [spread(1), spread(2)]);
         let taken = al[number].take("desk", 1);
         bo[number].get("/events/poll?clientId=desk").refused(403, "forbidden", "another user");
         assert_eq!(
@@ -122,7 +129,7 @@ fn rights_and_shared_rules_hold_on_every_instance_and_without_etcd() {
     cluster.instances[1].broker.kill();
     cluster.instances[1].to_etcd.set_shut(true);
     cluster.restart(1);
-    cluster[1].bearing("al's").post("/events/publish?topic=fx", tick(1)).refused(
+    cluster[1].bearing("al's").post("/events/publish?topic=fx", spread(1)).refused(
         403,
         "forbidden",
         "s1",
@@ -141,7 +148,7 @@ fn lag_makes_the_leader_advise_more_instances() {
     let cluster = Cluster::of(2, &work);
     cluster[0].subscribe_with("a", "sales", "LOAD_BALANCE", json!({"group": "billing"}));
     cluster[1].await_metric("millrace_cluster_desired_instances", 1);
-    cluster[0].publish_batch("sales", (0..500).map(tick));
+    cluster[0].publish_batch("sales", (0..500).map(spread));
     // As many as the topic has partitions.
     cluster[1].await_metric("millrace_cluster_desired_instances", 3);
 
@@ -165,7 +172,7 @@ fn requests_to_etcd_follow_the_clock_and_not_the_events() {
     cluster[0].subscribe("a", "sales", "BROADCAST");
     let (began, before) = (Instant::now(), cluster[0].metric("millrace_meta_requests_total"));
     for round in 0..200 {
-        cluster[0].publish_batch("sales", (10 * round..10 * round + 10).map(tick));
+        cluster[0].publish_batch("sales", (10 * round..10 * round + 10).map(spread));
         assert_eq!(cluster[0].ack(&cluster[0].take("a", 10)), 10);
     }
     let requests = cluster[0].metric("millrace_meta_requests_total") - before;

@@ -25,13 +25,13 @@ fn any_instance_serves_a_subscription_and_names_its_owner() {
     let other_mode = json!({"clientId": "a", "topic": "sales", "mode": "LOAD_BALANCE"});
     cluster[owner + 2].post("/events/subscribe", other_mode).refused(409, "conflict", "mode");
 
-    cluster[owner + 2].publish_batch("sales", (0..20).map(tick));
+    cluster[owner + 2].publish_batch("sales", (0..20).map(spread));
     let taken = cluster[owner + 1].take("a", 20);
     assert_eq!(sorted(&taken), all(0..20));
     assert_eq!((cluster[owner + 2].ack(&taken), cluster[owner].ack(&taken)), (20, 0));
 
     let mut stream = cluster[owner + 1].sse("/events/stream?clientId=a");
-    cluster[owner].publish("sales", &tick(20));
+    cluster[owner].publish("sales", &spread(20));
     assert_eq!(tries(&stream.values(1)), [("20", 1)]);
     drop(stream);
     let again = cluster[owner + 2].take("a", 1);
@@ -41,7 +41,7 @@ fn any_instance_serves_a_subscription_and_names_its_owner() {
         cluster[owner + 1].unsubscribe("a", "sales")
             && !cluster[owner + 2].unsubscribe("a", "sales")
     );
-    cluster[0].publish("sales", &tick(21));
+    cluster[0].publish("sales", &spread(21));
     cluster[0].subscribe("next", "sales", "BROADCAST");
     assert_eq!(ids(&cluster[1].take("next", 1)), ["21"]);
 }
@@ -52,11 +52,11 @@ fn an_heir_repeats_only_what_was_unacked_even_from_before_its_mirror() {
     for topics in ["fx/a", "fx/*"] {
         let mut cluster = Cluster::of(1, &["millrace.cache.expiry=1s"]);
         cluster[0].subscribe_with("a", topics, "MULTICAST", json!({"filter": "id <> '9'"}));
-        cluster[0].publish_batch("fx/a", (0..10).map(tick));
+        cluster[0].publish_batch("fx/a", (0..10).map(spread));
         let mut taken = cluster[0].take("a", 9);
         taken.retain(|it| !["2", "5"].contains(&text(&it["event"]["id"])));
         cluster[0].ack(&taken);
-        cluster[0].publish("fx/a", &tick(10));
+        cluster[0].publish("fx/a", &spread(10));
         cluster.instances[0].broker.stop();
 
         // A mirror always begins at least 5 s back.
@@ -80,7 +80,7 @@ fn a_stream_that_waits_on_the_heir_gets_the_groups_that_move_there() {
     );
     let moving = cluster[1].admin.get("/admin/subscriptions").json()[0]["topic"].clone();
     cluster.instances[1].broker.stop();
-    cluster[0].publish(text(&moving), &tick(1));
+    cluster[0].publish(text(&moving), &spread(1));
     assert_eq!(stream.event().json()["topic"], moving);
 }
 
@@ -88,7 +88,7 @@ fn a_stream_that_waits_on_the_heir_gets_the_groups_that_move_there() {
 #[ignore = "needs Kafka and etcd"]
 fn a_start_and_a_seek_are_kept_by_the_cluster() {
     let mut cluster = Cluster::of(2, &[]);
-    cluster[0].publish_batch("sales", (0..5).map(tick));
+    cluster[0].publish_batch("sales", (0..5).map(spread));
     cluster[1].subscribe_with("a", "sales", "BROADCAST", json!({"start": "earliest"}));
     assert_eq!(cluster[0].ack(&cluster[1].take("a", 5)), 5);
     let owner = cluster.owner_of("a");
@@ -105,7 +105,7 @@ fn dead_letters_reach_a_subscriber_anywhere_and_are_replayed_by_their_owner() {
     cluster[0].subscribe("a", "sales", "BROADCAST");
     cluster[1].subscribe("undertaker", "sales_DLQ", "BROADCAST");
     let owner = cluster.owner_of("a");
-    cluster[0].publish("sales", &tick(1));
+    cluster[0].publish("sales", &spread(1));
     let id = cluster[owner + 1].take("a", 1)[0]["deliveryId"].clone();
     cluster[owner + 1]
         .post("/events/nack", json!({"deliveryId": id, "requeue": false}))
@@ -115,7 +115,7 @@ fn dead_letters_reach_a_subscriber_anywhere_and_are_replayed_by_their_owner() {
         cluster[owner].admin.post("/admin/dlq/replay?topic=sales", "").json()["replayed"],
         1
     );
-    assert_eq!(cluster[owner + 1].take("a", 1)[0]["event"], tick(1));
+    assert_eq!(cluster[owner + 1].take("a", 1)[0]["event"], spread(1));
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn an_event_whose_dead_letter_the_backend_lacks_is_not_lost_with_its_owner() {
     let mut cluster = Cluster::of(2, &[]);
     cluster[0].subscribe("a", "sales", "BROADCAST");
     let owner = cluster.owner_of("a");
-    cluster[0].publish("sales", &tick(1));
+    cluster[0].publish("sales", &spread(1));
     let id = cluster[owner].take("a", 1)[0]["deliveryId"].clone();
     cluster.instances[owner].to_kafka.set_shut(true);
     cluster[owner].post("/events/nack", json!({"deliveryId": id, "requeue": false})).expect(200);
@@ -157,7 +157,7 @@ fn a_stale_owner_delivers_settles_and_records_nothing() {
     let cluster = Cluster::of(2, &[]);
     cluster[0].subscribe("a", "sales", "BROADCAST");
     let (stale, heir) = (cluster.owner_of("a"), cluster.owner_of("a") + 1);
-    cluster[0].publish_batch("sales", (0..2).map(tick));
+    cluster[0].publish_batch("sales", (0..2).map(spread));
     eventually("both are there", || {
         cluster[stale].admin.get("/admin/subscriptions").json()[0]["lag"] == 2
     });
@@ -175,7 +175,7 @@ fn a_stale_owner_delivers_settles_and_records_nothing() {
     thread::sleep(Duration::from_secs(1));
     cluster.instances[stale].to_etcd.set_shut(false);
     cluster[stale].await_metric("millrace_cluster_groups_adopted_total", 1);
-    cluster[0].publish("sales", &tick(2));
+    cluster[0].publish("sales", &spread(2));
     assert_eq!(tries(&cluster[stale].take("a", 1)), [("2", 1)]);
     cluster[stale].assert_drained("a");
 }

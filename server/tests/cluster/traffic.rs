@@ -160,7 +160,7 @@ impl Shared {
     fn publish(&self, instance: usize) {
         while !self.stops_publishing.load(Relaxed) {
             let first = self.last_number.fetch_add(4, Relaxed) + 1;
-            let batch = Value::from_iter((first..first + 4).map(tick)).to_string();
+            let batch = Value::from_iter((first..first + 4).map(spread)).to_string();
             if self
                 .call(instance, "POST", &format!("/events/publish-batch?topic={TOPIC}"), &batch)
                 .is_some()

@@ -2,6 +2,7 @@
 //! Power cuts and failed syncs are left to the simulator, since a kill spares the page cache.
 
 mod backlog;
+mod backup;
 mod damage;
 mod dedup;
 mod full_disk;

@@ -37,15 +37,6 @@ pub(crate) fn with_digits(number: u64) -> String {
     format!("{},{DIGITS}}}", event(number).to_string().trim_end_matches('}'))
 }
 
-pub(crate) fn all(numbers: impl IntoIterator<Item = u64>) -> Vec<u64> {
-    numbers.into_iter().collect()
-}
-
-/// The ids of some events or deliveries, as numbers.
-pub(crate) fn numbers(events: &[Value]) -> Vec<u64> {
-    ids(events).iter().map(|id| id.parse().unwrap()).collect()
-}
-
 /// Each delivery's number and attempt.
 pub(crate) fn tries(deliveries: &[Value]) -> Vec<(u64, u64)> {
     let attempts = deliveries.iter().map(|delivery| delivery["attempt"].as_u64().unwrap());
@@ -155,7 +146,11 @@ pub(crate) fn assert_verifies(launcher: &Launcher) {
 pub(crate) fn stored(launcher: &Launcher, topic: &str) -> Vec<Value> {
     let (code, lines) = wal(launcher, "inspect", &["--topic", topic]);
     assert_eq!(code, 0, "{lines}");
-    lines.lines().map(|line| line.parse().unwrap()).collect()
+    lines
+        .lines()
+        .filter(|line| !line.starts_with("warning: damage"))
+        .map(|line| line.parse().unwrap())
+        .collect()
 }
 
 /// Every file below `folder` but the lock, sorted.

@@ -21,10 +21,6 @@ pub(crate) fn cramped() -> Launcher {
         .set("millrace.snapshot.size=32KiB")
 }
 
-pub(crate) fn tick(number: u64, subject: &str) -> Value {
-    with(event(number), json!({"subject": subject}))
-}
-
 pub(crate) fn unretained(number: u64, subject: &str) -> Value {
     with(tick(number, subject), json!({"emretain": false}))
 }

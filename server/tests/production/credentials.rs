@@ -8,13 +8,14 @@ use crate::guarded::*;
 const ROUTES: &str = include_str!("../../src/api/routes.rs");
 
 /// The port, method and path of each row of the broker's own table.
-fn routes() -> Vec<(bool, &'static str, String)> {
-    let rows = ROUTES.lines().filter_map(|line| line.trim().strip_prefix("on("));
+fn routes() -> Vec<(&'static str, &'static str, String)> {
+    let rows = ROUTES.lines().map(str::trim);
+    let rows = rows.filter_map(|line| line.strip_prefix("on(").or(line.strip_prefix("via(")));
     let routes = Vec::from_iter(rows.map(|row| {
         let parts: Vec<_> = row.split('"').collect();
-        (row.starts_with("Admin"), parts[1], parts[3].replace('*', ""))
+        (parts[0].trim_end_matches([',', ' ']), parts[1], parts[3].replace(['*', '{', '}'], ""))
     }));
-    assert!(routes.len() > 40 && routes.iter().any(|(.., path)| path == "/ws"), "{routes:?}");
+    assert!(routes.len() > 90 && routes.iter().any(|(.., path)| path == "/ws"), "{routes:?}");
     routes
 }
 
@@ -24,18 +25,19 @@ fn no_route_answers_without_a_credential_but_health_and_the_consoles_files() {
     let settings = [
         "eventmesh.admin.token=root-token",
         "eventmesh.ws.port=0",
+        "eventmesh.a2a.enabled=true",
+        "eventmesh.a2a.port=0",
         "millrace.examples=true",
         "contextPath=/mesh",
     ];
     let broker = settings.into_iter().fold(launcher, Launcher::set).start();
     let mut open = Vec::new();
-    for (is_admin, method, path) in routes() {
+    for (port, method, path) in routes() {
         // Each port's own token is wrong on the other.
-        let (ports, wrong) = match is_admin {
-            true => (vec![&broker.admin], "Bearer al-token"),
-            false => {
-                (vec![&broker.traffic, broker.websocket.as_ref().unwrap()], "Bearer root-token")
-            }
+        let (ports, wrong) = match port {
+            "Admin" => (vec![&broker.admin], "Bearer al-token"),
+            "A2a" => (vec![broker.gateway.as_ref().unwrap()], "Bearer root-token"),
+            _ => (vec![&broker.traffic, broker.websocket.as_ref().unwrap()], "Bearer root-token"),
         };
         for (port, prefix, header) in
             itertools::iproduct!(ports, ["", "/mesh"], [("x-none", ""), ("authorization", wrong)])

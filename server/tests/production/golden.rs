@@ -25,18 +25,14 @@ fn limit() -> Value {
     json!({"topic": "slow", "capacity": 5, "rate": 0.5})
 }
 
-fn about(number: u64, subject: &str) -> Value {
-    with(event(number), json!({"subject": subject}))
-}
-
 /// Leaves a tenant, owners of `clientId`s, a partial view, a rate limit and a deleted topic.
 fn write_history() -> Launcher {
     let mut broker = ageless().start();
     let [eur, all, acme] = ["eur", "all", "acme"].map(|name| login(&broker, name));
     eur.subscribe("c", "fx", "BROADCAST");
     acme.subscribe("c", "fx", "BROADCAST");
-    all.publish_batch("fx", [about(1, "GBP"), about(2, "EUR")]);
-    acme.publish("fx", &about(3, "GBP"));
+    all.publish_batch("fx", [tick(1, "GBP"), tick(2, "EUR")]);
+    acme.publish("fx", &tick(3, "GBP"));
     all.publish("gone", &event(4));
     broker.admin.call("DELETE", "/admin/topics?topic=gone", &[], b"").expect(200);
     broker.admin.call("PUT", "/admin/ratelimit", &[], limit().to_string().as_bytes()).expect(200);

@@ -80,10 +80,6 @@ pub(crate) fn jwt(claims: Value) -> String {
     signed_with(JWT_SECRET.as_bytes(), &claims)
 }
 
-pub(crate) fn tick(number: u64, subject: &str) -> Value {
-    with(event(number), json!({"subject": subject}))
-}
-
 pub(crate) fn try_publish(client: &Client, topic: &str, event: &Value) -> Reply {
     client.post(&format!("/events/publish?topic={}", encode(topic)), event)
 }
@@ -95,12 +91,6 @@ pub(crate) fn try_subscribe(client: &Client, id: &str, topic: &str, mode: &str) 
 pub(crate) fn snapshot(client: &Client, topic: &str) -> Vec<u64> {
     let document = client.get(&format!("/snapshot?topic={}", encode(topic))).expect(200).json();
     sorted(document["events"].as_array().unwrap())
-}
-
-pub(crate) fn sorted(events: &[Value]) -> Vec<u64> {
-    let mut found = numbers(events);
-    found.sort_unstable();
-    found
 }
 
 /// Runs `openssl` in the broker's folder, and returns what it printed.

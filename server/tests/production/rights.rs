@@ -217,3 +217,14 @@ fn only_listed_addresses_may_publish() {
     broker.feed("fx");
     assert_eq!(broker.metric("millrace_publishes_refused_total"), 2);
 }
+
+#[test]
+fn a_rule_or_a_quota_for_nobody_warns_also_in_a_quiet_log() {
+    let tables = [user("desk-a", "tenant = 'acme'"), allow_all("desk_a"), "[tenant.Acme]\n".into()];
+    let launcher = guard(plain().set("logLevel=SEVERE"), &tables);
+    let mut process = launcher.spawn();
+    for stray in [r#"the user "desk_a""#, r#"the tenant "Acme""#] {
+        eventually(stray, || process.log().contains(stray));
+    }
+    assert!(process.is_running());
+}

@@ -120,8 +120,15 @@ impl Survey {
         let mut answers = Vec::new();
         for Inquiry { fetcher, questions } in inquiries {
             let found = questions.iter().map(|it| (it, topics.get(&*it.topic).copied()));
-            match self.inquire(fetcher, &found.collect::<Vec<_>>()) {
+            let found = Vec::from_iter(found);
+            match self.inquire(fetcher, &found) {
                 Ok(more) => answers.extend(more),
+                // One partition's error fails the whole lookup. So one at random asks alone.
+                Err(_) if found.len() > 1 => {
+                    let chosen = fastrand::usize(..found.len());
+                    answers
+                        .extend(self.inquire(fetcher, &found[chosen..=chosen]).unwrap_or_default());
+                }
                 Err(error) => tracing::debug!("Kafka does not tell its offsets: {error}"),
             }
         }

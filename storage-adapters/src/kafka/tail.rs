@@ -230,13 +230,19 @@ impl Partition {
                     continue;
                 }
                 Err(KafkaError::MessageConsumption(Code::AutoOffsetReset)) => return false,
-                // librdkafka goes on after a batch that it cannot decode.
+                // librdkafka would fetch that batch again for ever, so it is passed a record at a time.
                 Err(KafkaError::MessageConsumption(
-                    Code::BadMessage | Code::BadCompression | Code::NotImplemented,
+                    code @ (Code::BadMessage | Code::BadCompression | Code::NotImplemented),
                 )) => {
+                    tracing::warn!(
+                        topic,
+                        partition = id,
+                        offset = self.next,
+                        "a record cannot be decoded: {code}"
+                    );
                     fetched.unreadable += 1;
-                    *room = room.saturating_sub(RECORD_BYTES_MIN);
-                    continue;
+                    self.next += 1;
+                    return false;
                 }
                 Err(error) => {
                     tracing::warn!(topic, partition = id, "Kafka refuses a fetch: {error}");
@@ -264,7 +270,11 @@ impl Partition {
 }
 
 fn to_record<'a>(message: &'a BorrowedMessage<'_>) -> Record<'a> {
-    let headers = message.headers().into_iter().flat_map(Headers::iter);
+    let headers = message.headers().into_iter().flat_map(|all| {
+        let legible =
+            (0..all.count()).filter(|index| millrace_io::kafka::has_text_name(message, *index));
+        legible.filter_map(|index| all.try_get(index))
+    });
     Record {
         key: message.key().map(Into::into),
         value: message.payload().map(Into::into),

@@ -2,7 +2,6 @@
 //!
 //! One [`Format`] is written. All are read, and a record in none of them is wrapped in an event.
 
-mod frame;
 mod read;
 #[cfg(test)]
 mod tests;

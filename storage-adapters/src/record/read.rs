@@ -1,20 +1,18 @@
 //! Makes an event of any record.
 
-use std::borrow::Cow;
 use std::fmt::Write;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_core::{Code, Draft, Json, Origin, Parser, Refusal};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode, utf8_percent_encode};
+use millrace_core::{Code, Draft, Frame, FrameKind, Json, Origin, Parser, Refusal, Value};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use time::UtcDateTime;
 
-use super::{ATTRIBUTE_PREFIX, CONTENT_TYPE, Record, frame, is_structured};
+use super::{ATTRIBUTE_PREFIX, CONTENT_TYPE, Record, is_structured};
 
 /// The `type` of an event that wraps a plain record.
 const PLAIN_TYPE: &str = "millrace.record";
 const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
-const PERCENT: &AsciiSet = &AsciiSet::EMPTY.add(b'%');
 
 /// Where a record was found.
 #[derive(Clone, Copy, Debug)]
@@ -61,9 +59,11 @@ impl Reader {
             });
             return self.binary(attributes, content_type.as_deref(), value.unwrap_or_default());
         }
-        if let Some((attributes, payload)) = value.and_then(frame::decode) {
-            let attributes = attributes.iter().map(|(name, value)| (&**name, &**value));
-            return self.binary(attributes, None, payload);
+        let mut rest = value.unwrap_or_default();
+        if let Ok(Frame { kind: FrameKind::Event, parts, .. }) = Frame::decode(&mut rest)
+            && rest.is_empty()
+        {
+            return parts.to_event(&mut self.parser, self.event_bytes_max);
         }
         self.plain(record, place)
     }
@@ -75,27 +75,16 @@ impl Reader {
     fn binary<'a>(
         &mut self,
         attributes: impl Iterator<Item = (&'a str, &'a [u8])>,
-        content_type: Option<&str>,
+        content_type: Option<&'a str>,
         data: &[u8],
     ) -> Result<Draft, Refusal> {
-        // Attributes are as in HTTP's binary mode, except that those are percent-encoded.
-        let encode = |(name, value)| (name, percent_encode(value, PERCENT).into());
-        let attributes: Vec<(_, Cow<'_, str>)> = attributes.map(encode).collect();
-        let mut with_data = |data| {
-            let attributes = attributes.iter().map(|(name, value)| (*name, value.as_bytes()));
-            Draft::from_binary(&mut self.parser, attributes, content_type, data)
+        let text = |(name, value): (&'a str, _)| match str::from_utf8(value) {
+            Ok(text) => Ok((name, Value::Text(text))),
+            Err(_) => Err(Refusal::new(Code::InvalidEvent, format!("ce_{name} is not UTF-8"))),
         };
-        match with_data(data) {
-            Ok(draft) if draft.json().len() <= self.event_bytes_max => Ok(draft),
-            // Data that is not what its type says, or that swells as a string, can still go as bytes.
-            _ => {
-                let mut json = with_data(&[])?.json().to_owned();
-                json.pop();
-                push_bytes(&mut json, data);
-                json.push('}');
-                self.structured(json.as_bytes())
-            }
-        }
+        let mut attributes = attributes.map(text).collect::<Result<Vec<_>, _>>()?;
+        attributes.extend(content_type.map(|it| ("datacontenttype", Value::Text(it))));
+        Draft::from_parts(&mut self.parser, attributes, data, self.event_bytes_max)
     }
 
     fn plain(&mut self, record: &Record<'_>, place: Place<'_>) -> Result<Draft, Refusal> {

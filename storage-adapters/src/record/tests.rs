@@ -74,12 +74,7 @@ fn only_a_deletion_is_written_as_a_tombstone() {
 }
 
 #[test]
-fn the_frame_is_laid_out_as_eventmesh_does() {
-    let frame = frame::encode(&[("id".into(), b"7".into())], b"hi").unwrap();
-    assert_eq!(frame, b"\xEF\x01\x03\0\0\0\0\0\0\x01\0\0\0\x02\0\x02id\0\0\0\x017hi");
-    for cut in 0..frame.len() {
-        assert_eq!(frame::decode(&frame[..cut]), None, "cut at {cut}");
-    }
+fn what_no_frame_can_hold_is_refused() {
     let long = event(&format!(r#","note":"{}""#, "x".repeat(4097)));
     assert_eq!(Writer::new(Format::EventMesh).write(&long).unwrap_err().kind, FaultKind::TooLarge);
 }

@@ -11,6 +11,7 @@ mod client;
 mod fault;
 mod health;
 mod link;
+mod lite;
 mod parcel;
 mod pop;
 mod pull;
@@ -60,8 +61,10 @@ pub struct Config {
     pub name_servers: Vec<String>,
     /// Where topics are created. By default the only cluster, or else `DefaultCluster`.
     pub cluster: Option<String>,
-    /// How shared tails read. The others always pull.
+    /// How shared tails read. The others, and those of lite topics, always pull.
     pub consume: Consume,
+    /// Lite topics are the server's own, which needs version 5.
+    pub has_lite_topics: bool,
     /// They sign every request.
     pub keys: Option<Keys>,
     /// Whether name servers and brokers are reached over TLS.
@@ -157,7 +160,9 @@ async fn serve(client: Rc<Client>, inbox: Receiver<Command>) {
                 writer.write(id, &topic, events, began);
             }
             Command::Tail { id, topic, from, is_shared } => {
-                let consume = if is_shared { client.config.consume } else { Consume::Pull };
+                // POP may reorder, and a lite topic keeps its order.
+                let may_pop = is_shared && !topic.is_lite();
+                let consume = if may_pop { client.config.consume } else { Consume::Pull };
                 tails.insert(id, Tail::start(client.clone(), id, &topic, from, consume));
             }
             Command::Advance(id) => tails.get(&id).into_iter().for_each(Tail::advance),

@@ -8,6 +8,7 @@ use async_channel::Sender;
 use millrace_core::{Draft, Origin};
 
 use super::client::Client;
+use super::lite;
 use super::topic::Topic;
 use super::wire::Message;
 use crate::Fetched;
@@ -45,12 +46,17 @@ pub(super) struct Delivery {
 pub(super) struct Courier {
     pub(super) client: Rc<Client>,
     pub(super) topic: Rc<Topic>,
+    /// The tail wants the topic's Lite Topics, and not its other messages.
+    pub(super) is_lite: bool,
     pub(super) tail: Sender<Delivery>,
 }
 
 impl Courier {
     /// Adds a message as an event, or counts it as unreadable.
     pub(super) fn pack(&self, parcel: &mut Parcel, message: &Message, origin: Origin) {
+        if self.client.lite_of(message).is_some() != self.is_lite {
+            return;
+        }
         match self.read(message, origin) {
             Ok(draft) => {
                 parcel.bytes += draft.json().len();
@@ -78,7 +84,12 @@ impl Courier {
         };
         let time_ms = message.stored_at.try_into().ok();
         let place = Place { topic: &self.topic.name, origin, time_ms };
-        self.client.records.borrow_mut().read(&record, place).map_err(|it| it.to_string())
+        let as_event = || self.client.records.borrow_mut().read(&record, place);
+        let event = match self.client.lite_of(message) {
+            Some(name) => lite::read(name, &body, as_event),
+            None => as_event(),
+        };
+        event.map_err(|refusal| refusal.to_string())
     }
 
     /// Returns once the caller has stored the parcel's events.

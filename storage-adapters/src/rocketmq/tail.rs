@@ -37,15 +37,15 @@ impl Tail {
         consume: Consume,
     ) -> Self {
         let (advances, advanced) = async_channel::bounded(1);
-        let name = client.names.to_backend(topic);
+        let name = client.name_of(topic);
         let outlet = Outlet { client: client.clone(), id, advanced };
         let run = async move {
             // A topic that RocketMQ has no name for does not exist, and never will.
-            let Ok(name) = name else {
+            let Ok((name, is_lite)) = name else {
                 return outlet.report(Fetched { is_caught_up: true, ..Fetched::default() }).await;
             };
             let (tail, deliveries) = async_channel::unbounded();
-            let courier = Courier { topic: client.topics.get(name), client, tail };
+            let courier = Courier { topic: client.topics.get(name), is_lite, client, tail };
             let mut readers =
                 Readers { courier, from, consume, queues: HashSet::new(), tasks: HashMap::new() };
             let (first, progress) = readers.begin().await;

@@ -10,6 +10,7 @@ use futures_util::future::try_join_all;
 
 use super::client::{Client, Traffic};
 use super::fault::{accepted, unavailable};
+use super::lite;
 use super::wire::{self, Cluster, Listing, Request, ask, said};
 use crate::{Fault, FaultKind, Report};
 
@@ -60,6 +61,8 @@ pub(super) struct Topic {
     route: RefCell<BTreeMap<Rc<str>, (Listing, Instant)>>,
     /// When the route was last asked for.
     asked: Cell<Option<Instant>>,
+    /// Lite Topics have been written to it, so if it is missing it is created as their parent.
+    pub(super) is_lite: Cell<bool>,
     /// Tells of new queues.
     pub(super) changed: Event,
 }
@@ -145,6 +148,8 @@ impl Topic {
             .with("topicFilterType", "SINGLE_TAG")
             .with("topicSysFlag", 0)
             .with("order", false);
+        let request =
+            if self.is_lite.get() { request.with("attributes", lite::ATTRIBUTES) } else { request };
         let due = Instant::now() + client.common.produce_timeout;
         let create = async |broker: &String| {
             accepted(client.broker(broker, Traffic::Writes).await?.call(&request, due).await?)

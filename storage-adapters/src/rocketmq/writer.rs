@@ -13,9 +13,9 @@ use millrace_core::{Name, Origin};
 
 use super::client::{Client, Traffic};
 use super::fault::{accepted, refusal, unavailable};
-use super::task;
 use super::topic::{Queue, Topic};
 use super::wire::{Outbound, REQUEST_BYTES_MAX, Request, Response, ask, said};
+use super::{lite, task};
 use crate::{Fault, FaultKind, Outgoing, ProduceId, Report, Reporter};
 
 /// Well below a broker's default limit of 4 MiB, which holds for a batch as a whole.
@@ -30,6 +30,8 @@ struct Write {
     id: ProduceId,
     due: Instant,
     events: Vec<Outgoing>,
+    /// For Lite Topics, the properties and the body of each event's message. Otherwise empty.
+    lites: Vec<(String, Vec<u8>)>,
     outcomes: RefCell<Vec<Option<Result<Origin, Fault>>>>,
     report: Reporter,
 }
@@ -65,6 +67,9 @@ impl Entry {
 
     /// A structured CloudEvent, which RocketMQ's tools can find by its key.
     fn message(&self) -> Outbound<'_> {
+        if let Some((properties, body)) = self.write.lites.get(self.index) {
+            return Outbound { body, properties: properties.clone() };
+        }
         let event = self.event();
         let mut message = Outbound { body: event.json().as_bytes(), properties: String::new() };
         message.push_property("content-type", "application/cloudevents+json");
@@ -119,13 +124,20 @@ impl Writer {
         let client = &self.client;
         let outcomes = RefCell::new(vec![None; events.len()]);
         let due = began + client.common.produce_timeout;
-        let write = Rc::new(Write { id, due, events, outcomes, report: client.report.clone() });
-        match client.names.to_backend(topic) {
-            Ok(name) if self.topics.join(&name, [write.clone()]) => {
-                task::spawn(self.clone().serve_topic(client.topics.get(name))).detach();
-            }
-            Ok(_) => {}
-            Err(fault) => write.fail(&fault),
+        let mut write =
+            Write { id, due, events, lites: Vec::new(), outcomes, report: client.report.clone() };
+        let prepared = client.name_of(topic).and_then(|(name, is_lite)| {
+            let lites = write.events.iter().filter(|_| is_lite).map(lite::write);
+            write.lites = lites.collect::<Result<_, _>>()?;
+            Ok((client.topics.get(name), is_lite))
+        });
+        let (topic, is_lite) = match prepared {
+            Ok(prepared) => prepared,
+            Err(fault) => return write.fail(&fault),
+        };
+        topic.is_lite.set(topic.is_lite.get() || is_lite);
+        if self.topics.join(&topic.name, [Rc::new(write)]) {
+            task::spawn(self.clone().serve_topic(topic)).detach();
         }
     }
 
@@ -281,12 +293,12 @@ enum Setback {
     Final(Fault),
 }
 
-/// At least one entry, unless the line is empty.
+/// At least one entry, unless the line is empty. A broker would not deal a batch out to Lite Topics.
 fn take_batch(line: &mut VecDeque<Entry>, bytes_max: usize) -> Option<Vec<Entry>> {
     let mut bytes = 0;
     let fitting = line.iter().take_while(|entry| {
         bytes += entry.event().json().len();
-        bytes <= bytes_max
+        bytes <= bytes_max && entry.write.lites.is_empty()
     });
     let len = fitting.count().max(1);
     (!line.is_empty()).then(|| line.drain(..len).collect())

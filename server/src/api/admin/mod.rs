@@ -3,10 +3,9 @@
 pub(super) mod rows;
 pub(super) mod status;
 
-use millrace_core::{Listed, Listing, Offset, RateLimit, Refusal, Request};
+use millrace_core::{Fields, Listed, Listing, Offset, RateLimit, Refusal, Request, missing};
 
 use self::rows::Rendering;
-use super::fields::{Fields, missing};
 use super::requests::parse_start;
 use super::{Action, Failure, Shape};
 

@@ -34,11 +34,15 @@ const ALIASES: [(&str, &str); 7] = [
     ("auto.commit.enable", "enable.auto.commit"),
 ];
 
-/// A property, the values that the user may give it, and why there is no choice.
+/// A property, the values that the user may give it (the first is the default), and why no others.
 const FIXED: [(&str, &[&str], &str); 11] = [
     ("acks", &["all", "-1"], "a write counts only when every replica in sync has it"),
     ("enable.idempotence", &["true"], "retries must neither repeat nor reorder events"),
-    ("partitioner", &["murmur2"], "events with the same key, or none, must share a partition"),
+    (
+        "partitioner",
+        &["murmur2", "consistent", "fnv1a"],
+        "events with the same key, or none, must share a partition, as with murmur2, consistent and fnv1a",
+    ),
     ("delivery.report.only.error", &["false"], "every write needs its receipt"),
     ("transactional.id", &[], "events are not written in transactions"),
     ("message.timeout.ms", &[], "the broker sets the time that a write may take"),
@@ -63,12 +67,14 @@ impl Settings {
             given.insert(alias.map_or(&**key, |(_, name)| name).to_owned(), value.clone());
         }
         for (key, allowed, reason) in FIXED {
-            let is_allowed =
-                |value: &&String| allowed.iter().any(|it| it.eq_ignore_ascii_case(value));
-            if given.get(key).is_some_and(|value| !is_allowed(&value)) {
-                return Err(refuse(key, reason));
-            }
-            given.extend(allowed.first().map(|value| (key.to_owned(), (*value).to_owned())));
+            let value = match given.get(key) {
+                None => allowed.first(),
+                Some(value) => {
+                    let chosen = allowed.iter().find(|it| it.eq_ignore_ascii_case(value));
+                    Some(chosen.ok_or_else(|| refuse(key, reason))?)
+                }
+            };
+            given.extend(value.map(|value| (key.to_owned(), (*value).to_owned())));
         }
         jaas::translate(&mut given)?;
         stores::translate(&mut given, &common.tls)?;

@@ -23,8 +23,14 @@ fn translated(properties: &[(&str, &str)]) -> Result<Properties, String> {
 #[test]
 fn the_users_properties_override_the_defaults_under_any_of_their_names() {
     let properties = translated(&[("queue.buffering.max.ms", "7"), ("acks", "-1")]).unwrap();
-    assert_eq!((&*properties["linger.ms"], &*properties["acks"]), ("7", "all"));
+    assert_eq!((&*properties["linger.ms"], &*properties["acks"]), ("7", "-1"));
     assert_eq!(properties["group.id"], "eu.millrace-blue");
+}
+
+#[test]
+fn the_partitioner_is_javas_unless_another_is_chosen() {
+    assert_eq!(translated(&[]).unwrap()["partitioner"], "murmur2");
+    assert_eq!(translated(&[("partitioner", "Consistent")]).unwrap()["partitioner"], "consistent");
 }
 
 #[test]

@@ -6,12 +6,13 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use millrace_core::{Filter, Json, Name, Parser, Refusal, Topics};
 use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
 
+use crate::{Filter, Json, Name, Parser, Refusal, Topics};
+
 /// The first of each name counts, `null` is absent, and names that nobody asks for are ignored.
-pub(super) struct Fields<'a>(SmallVec<[(Cow<'a, str>, Field<'a>); 4]>);
+pub struct Fields<'a>(SmallVec<[(Cow<'a, str>, Field<'a>); 4]>);
 
 enum Field<'a> {
     /// Still form-encoded.
@@ -26,18 +27,20 @@ fn decode(text: &str) -> Option<Cow<'_, str>> {
     Some(percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned().into())
 }
 
-pub(super) fn missing(name: &str) -> Refusal {
+/// The refusal for a field that is not there.
+pub fn missing(name: &str) -> Refusal {
     Refusal::parameter(format!("{name} is required"))
 }
 
 impl<'a> Fields<'a> {
-    pub(super) fn of_query(query: &'a str) -> Self {
+    /// The fields of a query string or of a form.
+    pub fn of_query(query: &'a str) -> Self {
         let pairs = query.split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         Self(pairs.filter_map(|(name, value)| Some((decode(name)?, Field::Query(value)))).collect())
     }
 
     /// An empty body is an empty object.
-    pub(super) fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, Refusal> {
+    pub fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, Refusal> {
         if body.trim_ascii().is_empty() {
             Ok(Self(SmallVec::new()))
         } else {
@@ -45,7 +48,8 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub(super) fn of_object(json: Json<'a>) -> Result<Self, Refusal> {
+    /// The members of an object.
+    pub fn of_object(json: Json<'a>) -> Result<Self, Refusal> {
         let members =
             json.members().ok_or_else(|| Refusal::parameter("a JSON object is expected"))?;
         let present = members.filter(|(_, value)| !value.is_null());
@@ -56,7 +60,8 @@ impl<'a> Fields<'a> {
         ))
     }
 
-    pub(super) fn followed_by(mut self, more: Self) -> Self {
+    /// These, and then those.
+    pub fn followed_by(mut self, more: Self) -> Self {
         self.0.extend(more.0);
         self
     }
@@ -65,11 +70,13 @@ impl<'a> Fields<'a> {
         self.0.iter().find(|(found, _)| found == name).map(|(_, field)| field)
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    /// Whether the field is there.
+    pub fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
     }
 
-    pub(super) fn json(&self, name: &str) -> Option<Json<'a>> {
+    /// A field as it was written, unless it is from a query.
+    pub fn json(&self, name: &str) -> Option<Json<'a>> {
         match self.get(name)? {
             Field::Json(json) => Some(*json),
             Field::Query(_) => None,
@@ -77,7 +84,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Any scalar, as text.
-    pub(super) fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
+    pub fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
         let text = |field: &Field<'a>| match *field {
             Field::Query(text) => decode(text).ok_or("must be UTF-8 once it is decoded"),
             Field::Json(json) if json.raw().starts_with(['{', '[']) => {
@@ -91,31 +98,72 @@ impl<'a> Fields<'a> {
             .map_err(|problem| Refusal::parameter(format!("{name} {problem}")))
     }
 
-    pub(super) fn required(&self, name: &str) -> Result<Cow<'a, str>, Refusal> {
+    /// Any scalar that must be there.
+    pub fn required(&self, name: &str) -> Result<Cow<'a, str>, Refusal> {
         self.text(name)?.ok_or_else(|| missing(name))
     }
 
-    pub(super) fn topic(&self) -> Result<Name, Refusal> {
+    /// Any scalar, unless it is empty.
+    pub fn filled(&self, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
+        Ok(self.text(name)?.filter(|text| !text.is_empty()))
+    }
+
+    /// The elements of an array, of which an absent one has none.
+    pub fn elements(&self, name: &str) -> Result<Vec<Json<'a>>, Refusal> {
+        let refuse = || Refusal::parameter(format!("{name} must be an array"));
+        let elements =
+            self.json(name).map(|json| json.elements().ok_or_else(refuse)).transpose()?;
+        Ok(elements.into_iter().flatten().collect())
+    }
+
+    /// The same, where all must be strings.
+    pub fn texts(&self, name: &str) -> Result<Vec<Cow<'a, str>>, Refusal> {
+        let refuse = || Refusal::parameter(format!("{name} must be an array of strings"));
+        self.elements(name)?.into_iter().map(|json| json.as_str().ok_or_else(refuse)).collect()
+    }
+
+    /// The members of an object, of which an absent one has none.
+    pub fn object(&self, name: &str) -> Result<Self, Refusal> {
+        let members = self.json(name).map_or(Ok(Self(SmallVec::new())), Self::of_object);
+        members.map_err(|_| Refusal::parameter(format!("{name} must be an object")))
+    }
+
+    /// Every name, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
+    /// The same fields under their names in lower case.
+    #[must_use]
+    pub fn in_lower_case(self) -> Self {
+        Self(self.0.into_iter().map(|(name, it)| (name.to_ascii_lowercase().into(), it)).collect())
+    }
+
+    /// The field `topic`.
+    pub fn topic(&self) -> Result<Name, Refusal> {
         Name::topic(&self.required("topic")?)
     }
 
     /// A topic or a pattern.
-    pub(super) fn topics(&self) -> Result<Topics, Refusal> {
+    pub fn topics(&self) -> Result<Topics, Refusal> {
         Topics::parse(&self.required("topic")?)
     }
 
-    pub(super) fn filter(&self) -> Result<Option<Filter>, Refusal> {
+    /// The field `filter`.
+    pub fn filter(&self) -> Result<Option<Filter>, Refusal> {
         match self.json("filter") {
             Some(json) => Filter::from_json(json).map(Some),
             None => self.text("filter")?.map(|text| Filter::parse(&text)).transpose(),
         }
     }
 
-    pub(super) fn name(&self, name: &str) -> Result<Name, Refusal> {
+    /// A name that must be there.
+    pub fn name(&self, name: &str) -> Result<Name, Refusal> {
         Name::new(name, &self.required(name)?)
     }
 
-    pub(super) fn number<T: FromStr + PartialOrd + Display>(
+    /// A number that must be in `range`.
+    pub fn number<T: FromStr + PartialOrd + Display>(
         &self,
         name: &str,
         range: RangeInclusive<T>,
@@ -134,7 +182,7 @@ impl<'a> Fields<'a> {
     }
 
     /// A number that is brought into `range`, where a client loses nothing by that.
-    pub(super) fn clamped(
+    pub fn clamped(
         &self,
         name: &str,
         range: RangeInclusive<i64>,
@@ -150,11 +198,7 @@ impl<'a> Fields<'a> {
     }
 
     /// One of some words, in any letter case.
-    pub(super) fn word<T: Copy>(
-        &self,
-        name: &str,
-        words: &[(&str, T)],
-    ) -> Result<Option<T>, Refusal> {
+    pub fn word<T: Copy>(&self, name: &str, words: &[(&str, T)]) -> Result<Option<T>, Refusal> {
         let Some(text) = self.text(name)? else { return Ok(None) };
         match words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim())) {
             Some((_, value)) => Ok(Some(*value)),
@@ -165,7 +209,8 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub(super) fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
+    /// `true` or `false`.
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
         self.word(name, &[("true", true), ("false", false)])
     }
 }

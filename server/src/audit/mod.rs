@@ -1,6 +1,8 @@
 //! Audit lines: one JSON object each, on standard error or in a file. Like log lines, they pass through
 //! a bounded queue, and are dropped and counted when it is full.
 
+mod lines;
+
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,6 +12,7 @@ use anyhow::Context;
 use serde_json::Value;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
+pub(crate) use self::lines::Line;
 use crate::settings::Settings;
 
 const QUEUED_LINES_MAX: usize = 32_768;

@@ -1,0 +1,226 @@
+//! Streams of chunks: a session's turns, and the pair of routes that needs no agent.
+//!
+//! A chunk does not say which turn it belongs to. So after a turn that its agent has not finished, the
+//! session moves on to the next *generation* of its client's lite topic, and late chunks stay behind.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use millrace_core::lite::{Lite, LitePoll, Reading, StoredEntry};
+use millrace_core::{Answer, Caller, Frame, FrameKind, Name, Offset, Parser, Parts, Request, Verb};
+use serde_json::json;
+
+use super::chunk::Chunk;
+use super::sessions::Session;
+use super::{ANSWERS, Agents, CHUNKS, lite, prompts_of};
+use crate::eventmesh::visit::Visit;
+use crate::eventmesh::{Failure, Response, Visitor};
+
+const TURN_MS: u64 = 120_000;
+const TURN_MS_MIN: u64 = 1000;
+const TURN_MS_MAX: i64 = 24 * 60 * 60 * 1000;
+/// Lite topics are never removed, so generations come round again.
+const GENERATIONS: u16 = 1024;
+
+const CHUNKS_AT_ONCE_MAX: usize = 256;
+/// Each poll is judged by the rights of its time, and by whether its session is still open.
+const POLL_TIME_MAX: Duration = Duration::from_secs(1);
+/// A client that has hung up may be back before its shard has noticed.
+const SEAT_PATIENCE: Duration = Duration::from_millis(300);
+
+impl Agents {
+    pub(crate) async fn turn(&self, visit: &Visit) -> Result<Response, Failure> {
+        let (parser, visitor, id) = (&mut Parser::default(), visit.visitor(), visit.param(0));
+        let fields = visit.fields(parser)?;
+        let (prompt, model) = (fields.required("prompt")?, fields.filled("model")?);
+        let turn_ms = match fields.clamped("timeoutMs", 0..=TURN_MS_MAX, 0)? {
+            0 => TURN_MS,
+            asked => asked.max(TURN_MS_MIN),
+        };
+        let (key, deadline) = (visitor.key(id), Instant::now() + Duration::from_millis(turn_ms));
+        self.own_session(&visitor, id).await?;
+        let _seat =
+            take_seat(&self.in_turn, &key, "the session is in the middle of a turn").await?;
+        let mut session = self.own_session(&visitor, id).await?;
+        self.check_open(&visitor, id)?;
+        if session.unfinished_turn_ms.replace(turn_ms).is_some() {
+            session.generation = (session.generation + 1) % GENERATIONS;
+        }
+        let answers = answers_of(&session)?;
+        let reply_to = format!("{ANSWERS}#{}", answers.name());
+        let mut attributes = vec![("sid".into(), id.into()), ("replyTo".into(), reply_to.into())];
+        let model = model.or(session.model.as_deref().map(Into::into));
+        attributes.extend(model.map(|model| ("model".into(), model)));
+        let frame = Frame::new(
+            FrameKind::Prompt,
+            Parts { attributes, data: Some(prompt.as_bytes().into()) },
+        );
+        frame.check()?;
+
+        let before = self.head_of(&visitor.as_operator(), &answers).await?;
+        self.check_open(&visitor, id)?;
+        self.sessions.put(&key, &session).await?;
+        self.common.publish_frame(&visitor, prompts_of(&session.agent)?, &frame).await?;
+        visit.open_stream();
+        let last = self.relay_answer(visit, (&answers, before), deadline).await;
+        match &last {
+            Ok(_) if self.open_row(&key).is_some() => {
+                // Without this, the next turn only takes a new generation for nothing.
+                let _ =
+                    self.sessions.jot(&key, &Session { unfinished_turn_ms: None, ..session }).await;
+            }
+            Ok(_) => {}
+            Err(_) => self.common.stats.turns_unfinished.add(1),
+        }
+        visit.send_last(last.unwrap_or_else(|it| Chunk::of_failure(id, &it.message).to_line()));
+        Ok(Response::empty())
+    }
+
+    /// Sends the chunks beyond `after`. Returns the lines that end in the last one, unsent.
+    async fn relay_answer(
+        &self,
+        visit: &Visit,
+        (answers, mut after): (&Lite, Offset),
+        deadline: Instant,
+    ) -> Result<String, Failure> {
+        let (operator, mut in_time) = (visit.visitor().as_operator(), None);
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            // What the agent has written in time is not lost to a client that reads slowly.
+            if left.is_zero() && in_time.is_none() {
+                in_time = Some(self.head_of(&operator, answers).await?);
+            }
+            if in_time.is_some_and(|head| head <= after) {
+                return Err(Failure::new(504, "timeout", "timeout"));
+            }
+            let wait = if left.is_zero() { POLL_TIME_MAX } else { left.min(POLL_TIME_MAX) };
+            let entries = self.read(visit, &operator, answers, Reading::After(after), wait).await?;
+            if entries.is_empty() {
+                self.check_open(&visit.visitor(), visit.param(0))?;
+            }
+            let is_stuck = entries.is_empty() && left.is_zero();
+            if is_stuck || entries.first().is_some_and(|first| first.offset() != after.next()) {
+                let message = "retention has taken chunks that were not yet read";
+                return Err(Failure::new(410, "chunks_gone", message));
+            }
+            let (lines, is_done) = lines_of(&entries, Some(visit.param(0)), &mut after);
+            if is_done {
+                return Ok(lines);
+            }
+            visit.send(lines).await?;
+        }
+    }
+
+    pub(crate) async fn publish_chunk(&self, visit: &Visit) -> Result<Response, Failure> {
+        let (visitor, id) = (visit.visitor(), visit.param(0));
+        let chunk = Chunk::of_fields(id, &visit.fields(&mut Parser::default())?)?;
+        let chunks = self.chunks_of(&visitor, id).await?;
+        self.common.publish_frame(&visitor, chunks, &chunk.to_frame()).await?;
+        Ok(Response::new(201, json!({"status": "published"})))
+    }
+
+    /// The position moves only past a whole answer, so a subscriber that comes back in the middle gets all of it.
+    pub(crate) async fn subscribe_to_chunks(&self, visit: &Visit) -> Result<Response, Failure> {
+        let (visitor, id) = (visit.visitor(), visit.param(0));
+        let (chunks, key) = (self.chunks_of(&visitor, id).await?, visitor.key(id));
+        visitor.caller.check_lite(Verb::Subscribe, &chunks)?;
+        let _seat = take_seat(&self.subscribed, &key, "the session has a subscriber").await?;
+        visit.open_stream();
+        let relay = async {
+            let (mut reading, mut after) = (Reading::Peek, Offset(0));
+            loop {
+                let caller = visit.visitor().caller;
+                let entries = self.read(visit, &caller, &chunks, reading, POLL_TIME_MAX).await?;
+                let (lines, is_done) = lines_of(&entries, None, &mut after);
+                if is_done {
+                    // A client that hangs up as soon as it has these must not get them again.
+                    self.common
+                        .link
+                        .request(&caller, Request::PassLite(chunks.clone(), after))
+                        .await?;
+                    return Ok::<_, Failure>(lines);
+                }
+                visit.send(lines).await?;
+                reading = if entries.is_empty() { reading } else { Reading::After(after) };
+            }
+        };
+        visit.send_last(
+            relay.await.unwrap_or_else(|it| Chunk::of_failure(id, &it.message).to_line()),
+        );
+        Ok(Response::empty())
+    }
+
+    /// The id of an open session is for its owner and for its agent. Any other is up to the rules.
+    async fn chunks_of(&self, visitor: &Visitor, id: &str) -> Result<Lite, Failure> {
+        let name = format!("session.{id}");
+        Name::new("sessionId, with the prefix \"session.\",", &name)?;
+        if visitor.caller.name().is_some()
+            && let Some(session) = self.sessions.fetch(&visitor.key(id)).await?
+        {
+            let agent = self.agents.get(&visitor.key(&session.agent));
+            if !agent.is_some_and(|agent| visitor.may_act_for(&agent.owner)) {
+                visitor.check_owner("sessionId", &session.owner)?;
+            }
+        }
+        Ok(lite(CHUNKS, &name)?)
+    }
+
+    async fn head_of(&self, caller: &Caller, lite: &Lite) -> Result<Offset, Failure> {
+        match self.common.link.request(caller, Request::OpenLite(lite.clone())).await? {
+            Answer::LiteHead(head) => Ok(head),
+            other => unreachable!("opening a lite topic was answered with {other:?}"),
+        }
+    }
+
+    async fn read(
+        &self,
+        visit: &Visit,
+        caller: &Caller,
+        lite: &Lite,
+        reading: Reading,
+        wait: Duration,
+    ) -> Result<Vec<StoredEntry>, Failure> {
+        let timeout_ms = wait.as_millis() as u64 + 1;
+        let poll = LitePoll { lite: lite.clone(), reading, max: CHUNKS_AT_ONCE_MAX, timeout_ms };
+        Ok(visit.while_wanted(self.common.link.poll_lite(caller, poll)).await??)
+    }
+}
+
+fn answers_of(Session { client, generation, .. }: &Session) -> Result<Lite, Failure> {
+    let suffix = if *generation == 0 { String::new() } else { format!("~{generation}") };
+    Ok(lite(ANSWERS, &format!("client.{client}{suffix}"))?)
+}
+
+/// The chunks among `entries`, of one session or of any, up to a last one, and whether that came.
+/// It moves `after` as far as it has read.
+fn lines_of(entries: &[StoredEntry], session: Option<&str>, after: &mut Offset) -> (String, bool) {
+    let (mut parser, mut lines) = (Parser::default(), String::new());
+    for entry in entries {
+        *after = entry.offset();
+        let chunk = Chunk::of_entry(&mut parser, entry);
+        if let Some(chunk) = chunk.filter(|it| session.is_none_or(|id| id == it.session_id)) {
+            lines += &chunk.to_line();
+            if chunk.done {
+                return (lines, true);
+            }
+        }
+    }
+    (lines, false)
+}
+
+/// Keeps others from `key` until it is dropped.
+async fn take_seat<'a>(
+    seats: &'a RefCell<HashSet<String>>,
+    key: &'a str,
+    if_taken: &str,
+) -> Result<impl Drop + use<'a>, Failure> {
+    let began = Instant::now();
+    while !seats.borrow_mut().insert(key.to_owned()) {
+        if began.elapsed() > SEAT_PATIENCE {
+            return Err(Failure::new(409, "conflict", if_taken));
+        }
+        tokio::time::sleep(SEAT_PATIENCE / 20).await;
+    }
+    Ok(scopeguard::guard((), move |()| _ = seats.borrow_mut().remove(key)))
+}

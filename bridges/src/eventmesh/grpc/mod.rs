@@ -1,0 +1,40 @@
+//! EventMesh's gRPC services.
+//!
+//! `connection` speaks HTTP/2, and `call` reads one call and lets its caller in. `unary` and `stream` are
+//! the methods, and `proto` is their messages.
+
+mod call;
+mod connection;
+mod proto;
+mod stream;
+mod unary;
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use super::common::Common;
+use super::subscribers::Subscribers;
+
+pub(super) struct Server {
+    common: Rc<Common>,
+    subscribers: Rc<Subscribers>,
+    /// The keys of the clients that have a stream on this instance.
+    streaming: RefCell<HashSet<String>>,
+    /// What has arrived of the messages that are not yet dealt with.
+    held_bytes: Arc<AtomicUsize>,
+}
+
+impl Server {
+    pub(super) fn new(common: &Rc<Common>, subscribers: &Rc<Subscribers>) -> Rc<Self> {
+        let (common, subscribers) = (Rc::clone(common), Rc::clone(subscribers));
+        Rc::new(Self {
+            common,
+            subscribers,
+            streaming: RefCell::default(),
+            held_bytes: Arc::default(),
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! `subscribeStream`: subscriptions, acks and replies come in, and events go out.
+//!
+//! The 1.x SDK never acks. So an event counts as acknowledged once the connection has taken it, unless
+//! the client has subscribed with `emacks` set to `true`.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+use millrace_core::{Admission, Delivery, DeliveryId, Name, Request};
+use prost::Message;
+use tokio::sync::mpsc::Sender;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+use tonic::{Status, Streaming};
+
+use super::call::{Call, status_of};
+use super::proto::{CloudEvent, DELIVERY_ID, MESSAGE_TYPE, Outcome};
+use super::unary::Consumer;
+use crate::eventmesh::link::Deliveries;
+use crate::eventmesh::payload::{CORRELATION_ID, json_of};
+use crate::eventmesh::subscribers::{Application, Item};
+use crate::eventmesh::{Failure, Visitor};
+
+/// A client that leaves so many answers unread is not read either.
+const NOTICES_MAX: usize = 16;
+/// How often its rights are looked at, and its subscriptions kept from expiring.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+
+type Out = Sender<Result<Bytes, Status>>;
+
+struct Stream<'a> {
+    call: &'a Call,
+    credential: Option<Vec<u8>>,
+    visitor: Visitor,
+    member: Option<Member<'a>>,
+    notices: VecDeque<CloudEvent>,
+    deliveries: VecDeque<Delivery>,
+    /// Waits in the queue to the connection, which holds one message.
+    offered: Option<DeliveryId>,
+}
+
+/// A stream's place in its group. Each stream of one process has its own.
+struct Member<'a> {
+    call: &'a Call,
+    client: Name,
+    key: String,
+    family: String,
+    sends_acks: bool,
+    /// From its first subscription on.
+    deliveries: Option<Deliveries<'a>>,
+    _admission: Option<Admission>,
+}
+
+impl Call {
+    pub(super) async fn stream(&self, mut incoming: Streaming<Bytes>, out: Out) {
+        let common = &self.server.common;
+        let whole = async {
+            let first = timeout(common.config.request_timeout, incoming.message()).await;
+            let first =
+                first.map_err(|_| Status::deadline_exceeded("no subscription came in time"))?;
+            let Some(first) = first?.map(|bytes| self.decode(bytes)).transpose()? else {
+                return Ok(());
+            };
+            let credential = self.credential(&first);
+            let visitor = self.login(credential.clone()).await.map_err(|failure| {
+                let envelope = self.refuse(None, &failure, Outcome::SubscribeFailed).about(&[]);
+                drop(out.try_send(Ok(envelope.encode_to_vec().into())));
+                status_of(failure)
+            })?;
+            let (member, notices, deliveries, offered) = Default::default();
+            let mut stream =
+                Stream { call: self, credential, visitor, member, notices, deliveries, offered };
+            stream.take_subscription(&first).await;
+            stream.run(incoming, &out).await
+        };
+        let outcome = common.unless_draining(whole).await;
+        if let Err(status) = outcome.unwrap_or_else(|refusal| Err(status_of(refusal.into()))) {
+            drop(out.send(Err(status)).await);
+        }
+    }
+}
+
+impl<'a> Member<'a> {
+    fn new(call: &'a Call, visitor: &Visitor, consumer: &Consumer) -> Result<Self, Failure> {
+        let _admission = visitor.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
+        let (mut streaming, family) = (call.server.streaming.borrow_mut(), consumer.family.clone());
+        let first = format!("{family}@{}", consumer.process);
+        let mut names =
+            [first.clone()].into_iter().chain((2..).map(|it: u64| format!("{first}#{it}")));
+        let name = names.find(|name| !streaming.contains(&visitor.key(name))).unwrap_or_default();
+        let (client, key) =
+            (Name::new("consumergroup, with env, idc, ip and pid,", &name)?, visitor.key(&name));
+        streaming.insert(key.clone());
+        Ok(Self { call, client, key, family, sends_acks: false, deliveries: None, _admission })
+    }
+}
+
+impl Drop for Member<'_> {
+    fn drop(&mut self) {
+        self.call.server.streaming.borrow_mut().remove(&self.key);
+    }
+}
+
+impl Stream<'_> {
+    /// A client that closes its half still gets its events.
+    async fn run(&mut self, mut incoming: Streaming<Bytes>, out: &Out) -> Result<(), Status> {
+        let (mut reviews, mut is_heard) = (interval(REVIEW_INTERVAL), true);
+        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let source = self.member.as_ref().and_then(|member| member.deliveries.as_ref());
+            let has_output =
+                !(self.notices.is_empty() && self.deliveries.is_empty() && self.offered.is_none());
+            if !is_heard && !has_output && source.is_none() {
+                return Ok(());
+            }
+            tokio::select! {
+                () = out.closed() => return Ok(()),
+                Ok(room) = out.reserve(), if has_output => {
+                    if let Some(message) = self.next_message() {
+                        room.send(Ok(message.encode_to_vec().into()));
+                    }
+                }
+                Some(more) = async { Some(source?.next().await) }, if self.deliveries.is_empty() => {
+                    self.deliveries = more.map_err(|refusal| self.fail(refusal.into()))?.into();
+                }
+                message = incoming.message(), if is_heard && self.notices.len() < NOTICES_MAX => match message? {
+                    Some(bytes) => self.take(&self.call.decode(bytes)?).await,
+                    None => is_heard = false,
+                },
+                _ = reviews.tick() => self.review().await.map_err(|failure| self.fail(failure))?,
+            }
+        }
+    }
+
+    fn fail(&self, failure: Failure) -> Status {
+        self.call.witness_refusal(Some(&self.visitor), &failure);
+        status_of(failure)
+    }
+
+    /// There is room for it, so the connection has taken the one before.
+    fn next_message(&mut self) -> Option<CloudEvent> {
+        let common = &self.call.server.common;
+        self.offered.take().into_iter().for_each(|id| self.ack(id));
+        if let Some(notice) = self.notices.pop_front() {
+            return Some(notice);
+        }
+        let delivery = self.deliveries.pop_front()?;
+        let mut message = CloudEvent::of_event(&delivery.topic, &json_of(&delivery)).ok()?;
+        message.set(DELIVERY_ID, delivery.id.to_string());
+        common.gate.witness_delivery(&self.visitor.caller, &delivery);
+        self.offered = self.member.as_ref().filter(|it| !it.sends_acks).map(|_| delivery.id);
+        Some(message)
+    }
+
+    fn ack(&self, id: DeliveryId) {
+        drop(self.call.server.common.link.request(&self.visitor.caller, Request::Ack(vec![id])));
+    }
+
+    async fn take(&mut self, message: &CloudEvent) {
+        let (common, has) = (&self.call.server.common, |name| message.text(name).is_some());
+        message
+            .text(DELIVERY_ID)
+            .and_then(|id| id.parse().ok())
+            .into_iter()
+            .for_each(|id| self.ack(id));
+        if has(CORRELATION_ID) && (has(MESSAGE_TYPE) || !has(DELIVERY_ID)) {
+            let reply = async {
+                common.reply(&self.visitor, message.to_event(common.event_bytes_max())?).await
+            };
+            match reply.await {
+                // The request has timed out, which the core counts.
+                Err(failure) if failure.status != 404 => {
+                    let notice = self.call.refuse(Some(&self.visitor), &failure, Outcome::Failed);
+                    self.notices.push_back(notice.about(&[]));
+                }
+                _ => {}
+            }
+        } else if has(DELIVERY_ID) || has(MESSAGE_TYPE) {
+            // The SDK answers any event for which its listener returns something.
+        } else if has("consumergroup") {
+            self.take_subscription(message).await;
+        } else {
+            common.stats.grpc_refused.add(1);
+        }
+        self.call.repay();
+    }
+
+    async fn take_subscription(&mut self, message: &CloudEvent) {
+        let notice = match self.subscribe(message).await {
+            Ok(()) => CloudEvent::success(),
+            Err(failure) => {
+                self.call.refuse(Some(&self.visitor), &failure, Outcome::SubscribeFailed)
+            }
+        };
+        self.notices.push_back(notice.about(message.bytes()));
+        self.call.repay();
+    }
+
+    async fn subscribe(&mut self, message: &CloudEvent) -> Result<(), Failure> {
+        let (consumer, items) = (Consumer::of(message)?, Item::list("the data", message.bytes())?);
+        let (server, visitor) = (&self.call.server, &self.visitor);
+        let member = match &mut self.member {
+            Some(member) if member.family == consumer.family => member,
+            Some(_) => {
+                return Err(Failure::parameter("a stream is for one consumergroup, env and idc"));
+            }
+            none => none.insert(Member::new(self.call, visitor, &consumer)?),
+        };
+        member.sends_acks |=
+            message.text("emacks").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let (client, group, process) = (&member.client, &*consumer.group, Some(consumer.process));
+        server
+            .subscribers
+            .subscribe(visitor, Application { client, group, items, hook: None, process })
+            .await?;
+        member.deliveries.get_or_insert_with(|| {
+            Deliveries::open(&server.common.link, &visitor.caller, client.clone())
+        });
+        Ok(())
+    }
+
+    async fn review(&mut self) -> Result<(), Failure> {
+        let visitor = self.call.login(self.credential.clone()).await?;
+        if visitor.caller.name() != self.visitor.caller.name() {
+            return Err(Failure::forbidden(
+                "the credential is no longer that of the stream's user",
+            ));
+        }
+        let has_changed =
+            visitor.caller != std::mem::replace(&mut self.visitor, visitor.clone()).caller;
+        let Some(member) = &self.member else { return Ok(()) };
+        member.deliveries.iter().filter(|_| has_changed).for_each(|it| it.review(&visitor.caller));
+        // The next review tries again.
+        let _ = self.call.server.subscribers.touch(&visitor, &member.client).await;
+        Ok(())
+    }
+}

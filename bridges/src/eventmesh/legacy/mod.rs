@@ -1,0 +1,137 @@
+//! The old HTTP protocols: the JSON routes under `/eventmesh`, and in `form` what the 1.x SDK sends.
+
+mod form;
+mod message;
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use millrace_core::{Fields, Json, Mode, Name, Parser, Refusal, Topics, missing};
+use serde_json::json;
+
+use self::message::Message;
+use super::common::Common;
+use super::subscribers::{Application, Hook, Item, Style, Subscribers, member_at};
+use super::visit::Visit;
+use super::{Failure, Response, RetCode, Visitor};
+
+pub(super) struct Legacy {
+    common: Rc<Common>,
+    subscribers: Rc<Subscribers>,
+}
+
+/// Has the members that either generation of clients looks for.
+fn success(removed: Option<usize>) -> Response {
+    let mut body = RetCode::Success.with_message("success");
+    body["status"] = json!("ok");
+    removed.into_iter().for_each(|removed| body["removed"] = json!(removed));
+    Response::ok(body)
+}
+
+fn either<'a>(fields: &Fields<'a>, name: &str, alias: &str) -> Result<Cow<'a, str>, Refusal> {
+    fields.filled(name)?.or(fields.filled(alias)?).ok_or_else(|| missing(name))
+}
+
+/// What a 1.x client says to subscribe or to unsubscribe. Each URL is a member of its group.
+struct Enrolment<'a> {
+    group: Cow<'a, str>,
+    url: Cow<'a, str>,
+    secret: Option<Cow<'a, str>>,
+    items: Vec<Item>,
+}
+
+impl<'a> Enrolment<'a> {
+    fn of(fields: Fields<'a>) -> Result<Self, Refusal> {
+        let fields = fields.in_lower_case();
+        let array = fields.json("topic").map(Json::raw).filter(|raw| raw.starts_with('['));
+        let items = array.map_or_else(|| fields.required("topic"), |raw| Ok(raw.into()))?;
+        Ok(Self {
+            group: fields.filled("consumergroup")?.ok_or_else(|| missing("consumerGroup"))?,
+            url: fields.required("url")?,
+            secret: fields.filled("secret")?,
+            items: Item::list("topic", items.as_bytes())?,
+        })
+    }
+}
+
+impl Legacy {
+    pub(super) fn new(common: &Rc<Common>, subscribers: Rc<Subscribers>) -> Self {
+        Self { common: Rc::clone(common), subscribers }
+    }
+
+    pub(super) async fn publish(&self, visit: &Visit) -> Result<Response, Failure> {
+        let (mut parser, bytes_max) = (Parser::default(), self.common.event_bytes_max());
+        let body = parser.parse(&visit.inquiry.body)?;
+        // 1.x took any JSON as the data, and the topic from a header.
+        if let Some(topic) = visit.header("subject") {
+            let message = Message::of_data(topic, body.raw(), visit.header("id"));
+            self.common
+                .publish_all(&visit.visitor(), [message.to_event(bytes_max)].into_iter())
+                .await?;
+            return Ok(success(None));
+        }
+        let is_array = body.elements().is_some();
+        let messages = body.elements().into_iter().flatten().chain((!is_array).then_some(body));
+        let event = |json| match Fields::of_object(json)? {
+            fields if fields.has("specversion") => message::cloud_event(json, None, bytes_max),
+            fields => Message::of(&fields.in_lower_case(), "topic", "content")?.to_event(bytes_max),
+        };
+        self.common.publish_all(&visit.visitor(), messages.map(event)).await?;
+        Ok(success(None))
+    }
+
+    pub(super) async fn subscribe(&self, visit: &Visit) -> Result<Response, Failure> {
+        let mut parser = Parser::default();
+        let fields = visit.fields(&mut parser)?;
+        let group = either(&fields, "consumerGroup", "groupName")?;
+        let url = either(&fields, "url", "callbackUrl")?.into();
+        let item = |name: Cow<'_, str>| {
+            Ok(Item { topics: Topics::parse(&name)?, mode: Mode::Broadcast, is_sync: false })
+        };
+        let application = Application {
+            client: &Name::new("consumerGroup", &group)?,
+            group: &group,
+            items: fields.texts("topics")?.into_iter().map(item).collect::<Result<_, Refusal>>()?,
+            hook: Some(Hook {
+                url,
+                secret: fields.filled("secret")?.map(Into::into),
+                style: Style::Bare,
+            }),
+            process: None,
+        };
+        self.subscribers.subscribe(&visit.visitor(), application).await?;
+        Ok(success(None))
+    }
+
+    pub(super) async fn unsubscribe(&self, visit: &Visit) -> Result<Response, Failure> {
+        let mut parser = Parser::default();
+        let group = either(&visit.fields(&mut parser)?, "consumerGroup", "groupName")?;
+        let client = Name::new("consumerGroup", &group)?;
+        Ok(success(Some(self.subscribers.unsubscribe(&visit.visitor(), &client, &[]).await?)))
+    }
+
+    pub(super) async fn subscribe_local(&self, visit: &Visit) -> Result<Response, Failure> {
+        self.enrol(&visit.visitor(), visit.fields(&mut Parser::default())?).await?;
+        Ok(success(None))
+    }
+
+    pub(super) async fn unsubscribe_local(&self, visit: &Visit) -> Result<Response, Failure> {
+        let removed =
+            self.withdraw(&visit.visitor(), visit.fields(&mut Parser::default())?).await?;
+        Ok(success(Some(removed)))
+    }
+
+    async fn enrol(&self, visitor: &Visitor, fields: Fields<'_>) -> Result<(), Failure> {
+        let Enrolment { group, url, secret, items } = Enrolment::of(fields)?;
+        let client = &member_at(&group, &url)?;
+        let hook =
+            Some(Hook { url: url.into(), secret: secret.map(Into::into), style: Style::Form });
+        let application = Application { client, group: &group, items, hook, process: None };
+        self.subscribers.subscribe(visitor, application).await
+    }
+
+    async fn withdraw(&self, visitor: &Visitor, fields: Fields<'_>) -> Result<usize, Failure> {
+        let Enrolment { group, url, items, .. } = Enrolment::of(fields)?;
+        self.subscribers.unsubscribe(visitor, &member_at(&group, &url)?, &items).await
+    }
+}

@@ -1,0 +1,128 @@
+//! The request that pushes one event to a webhook, and what its answer means.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::request::Builder;
+use http::{Request, Response};
+use millrace_core::{Delivery, Fields, Parser, Parts};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use ring::hmac;
+
+use super::{Hook, Style};
+use crate::eventmesh::payload::{self, content_type_of, json_of, unix_ms};
+
+/// What the CloudEvents binding wants escaped in a header, beside all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
+const RETRY_AFTER_MAX: Duration = Duration::from_secs(60 * 60);
+
+pub(super) enum Verdict {
+    Done,
+    /// With the pause that the receiver has asked for.
+    Retry(Option<Duration>),
+    /// It becomes a dead letter at once.
+    Hopeless,
+}
+
+pub(super) fn request(
+    hook: &Hook,
+    secret: Option<&[u8]>,
+    delivery: &Delivery,
+    is_sync: bool,
+) -> anyhow::Result<Request<Vec<u8>>> {
+    let (json, mut parser, now) = (json_of(delivery), Parser::default(), unix_ms().to_string());
+    let (parts, topic) = (Parts::of(&mut parser, &json)?, delivery.topic.as_str());
+    let head = Request::post(&hook.url)
+        .header("X-Em-Timestamp", &now)
+        .header("X-Em-Delivery-Id", delivery.id.to_string())
+        .header("X-Em-Topic", escaped(topic))
+        .header("X-Em-Attempt", delivery.attempt);
+    let (mut head, body) = match hook.style {
+        Style::Bare => (bare_head(head, &parts)?, parts.bytes().to_vec()),
+        Style::Form => (form_head(head, is_sync), form(topic, &parts).into()),
+    };
+    if let Some(key) = secret.map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret)) {
+        let sign = |signed: &[u8]| const_hex::encode(hmac::sign(&key, signed));
+        // EventMesh's own covers only the body, and so can be replayed.
+        head = head
+            .header("X-Em-Signature", sign(&body))
+            .header("X-Em-Signature-V2", sign(&[now.as_bytes(), b".", &body].concat()));
+    }
+    Ok(head.body(body)?)
+}
+
+fn escaped(text: &str) -> String {
+    utf8_percent_encode(text, ESCAPED).to_string()
+}
+
+fn bare_head(mut head: Builder, parts: &Parts<'_>) -> anyhow::Result<Builder> {
+    let headers = head.headers_mut().ok_or_else(|| anyhow::anyhow!("the URL cannot be used"))?;
+    for (name, value) in parts.attributes.iter().filter(|(name, _)| name != payload::CONTENT_TYPE) {
+        // Unlike the builder, this does not panic at an event with very many attributes.
+        headers.try_insert(
+            format!("ce-{name}").parse::<http::HeaderName>()?,
+            escaped(value).parse()?,
+        )?;
+    }
+    let guessed =
+        || parts.data.as_ref().map(|data| content_type_of(Some("application/json"), data));
+    if let Some(content_type) = parts.get(payload::CONTENT_TYPE).or_else(guessed) {
+        headers.try_insert(CONTENT_TYPE, content_type.parse()?)?;
+    }
+    Ok(head)
+}
+
+fn form_head(head: Builder, is_sync: bool) -> Builder {
+    let headers = [
+        ("content-type", "application/x-www-form-urlencoded; charset=UTF-8"),
+        ("code", if is_sync { "106" } else { "105" }),
+        ("language", "RUST"),
+        ("version", "1.0"),
+        ("eventmeshcluster", "millrace"),
+        ("eventmeship", "0.0.0.0"),
+        ("eventmeshenv", "millrace"),
+        ("eventmeshidc", "millrace"),
+    ];
+    headers.into_iter().fold(head, |head, (name, value)| head.header(name, value))
+}
+
+fn form(topic: &str, parts: &Parts<'_>) -> String {
+    let or_id = |name| parts.get(name).or(parts.get("id")).unwrap_or_default().as_bytes();
+    let attributes = BTreeMap::from_iter(parts.attributes.iter().cloned());
+    let attributes = serde_json::to_vec(&attributes).expect("text is JSON");
+    let random = fastrand::u32(..).to_string();
+    let fields = [
+        ("content", parts.bytes()),
+        ("bizseqno", or_id("bizseqno")),
+        ("uniqueId", or_id("uniqueid")),
+        ("randomNo", random.as_bytes()),
+        ("topic", topic.as_bytes()),
+        ("extFields", &attributes),
+    ];
+    let encoded = |value| String::from_iter(form_urlencoded::byte_serialize(value));
+    fields.map(|(name, value)| format!("{name}={}", encoded(value))).join("&")
+}
+
+pub(super) fn verdict(style: Style, answer: &Response<Bytes>) -> Verdict {
+    let ret_code = || {
+        let mut parser = Parser::default();
+        Fields::of_body(&mut parser, answer.body()).ok()?.number("retCode", 0..=u8::MAX).ok()?
+    };
+    let retry_after = || {
+        let seconds = answer.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+        Some(Duration::from_secs(seconds).min(RETRY_AFTER_MAX))
+    };
+    match (style, answer.status().as_u16()) {
+        (Style::Bare, 200..=299) => Verdict::Done,
+        (Style::Form, 200..=202 | 204) => match ret_code() {
+            Some(0 | 1) => Verdict::Done,
+            Some(2 | 5) => Verdict::Retry(None),
+            _ => Verdict::Hopeless,
+        },
+        (Style::Form, 410 | 415) => Verdict::Hopeless,
+        (_, 429) => Verdict::Retry(retry_after()),
+        _ => Verdict::Retry(None),
+    }
+}

@@ -1,0 +1,313 @@
+//! The old clients' subscriptions. Each is an ordinary one in the core, and a row here that says where
+//! its events are pushed to, and whose heartbeats keep it.
+
+mod envelope;
+mod pusher;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
+
+use millrace_core::{Answer, Mode, Name, Options, Refusal, Request, Subscription, Topics};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, MutexGuard};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::common::{Common, start_upkeep};
+use super::host::split_key;
+use super::registry::{Registry, Table};
+use super::{Badge, Failure, Visitor};
+
+const SUBSCRIBERS_MAX: usize = 100_000;
+/// Each may have a connection open.
+const WEBHOOKS_MAX: usize = 4096;
+const TOPICS_MAX: usize = 1024;
+const SECRET_BYTES_MAX: usize = 1024;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Subscriber {
+    badge: Badge,
+    /// With whether each was asked for as `SYNC`.
+    topics: BTreeMap<String, bool>,
+    pub(super) hook: Option<Hook>,
+    /// The gRPC client whose silence ends it.
+    pub(super) process: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Hook {
+    pub(super) url: String,
+    pub(super) secret: Option<String>,
+    pub(super) style: Style,
+}
+
+/// What a webhook's receiver expects.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Style {
+    /// The event's data, with its attributes as headers.
+    Bare,
+    /// The form of EventMesh 1.x.
+    Form,
+}
+
+/// One topic in a request to subscribe or to unsubscribe.
+pub(super) struct Item {
+    pub(super) topics: Topics,
+    pub(super) mode: Mode,
+    pub(super) is_sync: bool,
+}
+
+impl Item {
+    /// Reads an array of names or of objects. `field` names it.
+    pub(super) fn list(field: &str, json: &[u8]) -> Result<Vec<Self>, Refusal> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Name(String),
+            Object { topic: String, mode: Option<String>, r#type: Option<String> },
+        }
+        let refuse = || {
+            Refusal::parameter(format!(
+                "{field} must be a JSON array of up to {TOPICS_MAX} topics, or of objects that have one"
+            ))
+        };
+        let written: Vec<Written> = serde_json::from_slice(json).map_err(|_| refuse())?;
+        let is =
+            |given: Option<String>, word| given.is_some_and(|it| it.eq_ignore_ascii_case(word));
+        let item = |written| {
+            let (topic, mode, kind) = match written {
+                Written::Name(topic) => (topic, None, None),
+                Written::Object { topic, mode, r#type } => (topic, mode, r#type),
+            };
+            let mode = if is(mode, "BROADCASTING") { Mode::Broadcast } else { Mode::LoadBalance };
+            Ok(Self { topics: Topics::parse(&topic)?, mode, is_sync: is(kind, "SYNC") })
+        };
+        if written.len() > TOPICS_MAX {
+            return Err(refuse());
+        }
+        written.into_iter().map(item).collect()
+    }
+
+    fn name(&self) -> &str {
+        self.topics.name().as_str()
+    }
+}
+
+/// A request to subscribe.
+pub(super) struct Application<'a> {
+    pub(super) client: &'a Name,
+    /// The pool of the items that are not broadcast.
+    pub(super) group: &'a str,
+    pub(super) items: Vec<Item>,
+    pub(super) hook: Option<Hook>,
+    pub(super) process: Option<String>,
+}
+
+/// The `clientId` of one of the webhooks that share `group`.
+pub(super) fn member_at(group: &str, url: &str) -> Result<Name, Refusal> {
+    Name::new("the consumer group", &format!("{group}@{:016x}", xxh3_64(url.as_bytes())))
+}
+
+pub(super) struct Subscribers {
+    common: Rc<Common>,
+    rows: Rc<Table<Subscriber>>,
+    /// A row is read, changed and written under the lock that its key hashes to.
+    locks: [Mutex<()>; 64],
+    /// The rows that have a pusher on this instance.
+    pushing: RefCell<HashSet<String>>,
+}
+
+impl Subscribers {
+    pub(super) fn start(common: &Rc<Common>, registry: &Rc<Registry>) -> Rc<Self> {
+        let this = Rc::new(Self {
+            common: Rc::clone(common),
+            rows: Table::new(registry, "subscribers", SUBSCRIBERS_MAX),
+            locks: std::array::from_fn(|_| Mutex::default()),
+            pushing: RefCell::default(),
+        });
+        start_upkeep(&this, async |this| {
+            this.common.stats.subscribers.set(this.rows.len() as u64);
+            if this.common.is_in_charge() {
+                this.webhooks().into_iter().for_each(|key| this.start_pusher(key));
+                this.expire().await?;
+            }
+            Ok(())
+        });
+        this
+    }
+
+    fn webhooks(&self) -> Vec<String> {
+        self.rows.select("", |row, _| row.hook.is_some()).into_iter().map(|(key, _)| key).collect()
+    }
+
+    async fn lock(&self, key: &str) -> MutexGuard<'_, ()> {
+        self.locks[xxh3_64(key.as_bytes()) as usize % self.locks.len()].lock().await
+    }
+
+    async fn own_row(&self, visitor: &Visitor, key: &str) -> Result<Option<Subscriber>, Failure> {
+        let row = self.rows.fetch(key).await?;
+        row.iter()
+            .try_for_each(|row| visitor.check_owner("the consumer group", &row.badge.user))?;
+        Ok(row.as_deref().cloned())
+    }
+
+    /// Adds to the client's topics, all or none.
+    pub(super) async fn subscribe(
+        self: &Rc<Self>,
+        visitor: &Visitor,
+        Application { client, group, items, hook, process }: Application<'_>,
+    ) -> Result<(), Failure> {
+        Name::new("the consumer group", group)?;
+        if items.is_empty() {
+            return Err(Failure::parameter("at least one topic is required"));
+        }
+        if let Some(Hook { url, secret, .. }) = &hook {
+            if secret.as_ref().is_some_and(|secret| secret.len() > SECRET_BYTES_MAX) {
+                return Err(Failure::parameter(format!(
+                    "secret may have {SECRET_BYTES_MAX} bytes"
+                )));
+            }
+            self.common.outbound.check("url", url).await?;
+        }
+        let key = visitor.key(client.as_str());
+        let _lock = self.lock(&key).await;
+        let before = self.own_row(visitor, &key).await?;
+        let is_new_hook = hook.is_some() && before.as_ref().is_none_or(|row| row.hook.is_none());
+        let held = before.map(|row| row.topics).unwrap_or_default();
+        let mut topics = held.clone();
+        topics.extend(items.iter().map(|item| (item.name().to_owned(), item.is_sync)));
+        if topics.len() > TOPICS_MAX
+            || (is_new_hook
+                && self.rows.len() >= WEBHOOKS_MAX
+                && self.webhooks().len() >= WEBHOOKS_MAX)
+        {
+            let message = format!(
+                "there may be {WEBHOOKS_MAX} webhooks, and {TOPICS_MAX} topics for a subscriber"
+            );
+            return Err(Failure::new(429, "limit_reached", message));
+        }
+
+        let (row, mut added) =
+            (Subscriber { badge: visitor.badge(), topics, hook, process }, Vec::new());
+        let enrol = async {
+            for item in &items {
+                let group = if item.mode == Mode::LoadBalance { group } else { "" };
+                let request = subscription(client.clone(), item.topics.clone(), item.mode, group);
+                self.common.submit(visitor, request).await?;
+                added.extend((!held.contains_key(item.name())).then(|| item.topics.clone()));
+            }
+            Ok(self.rows.put(&key, &row).await?)
+        };
+        let outcome = enrol.await;
+        for topics in added.into_iter().filter(|_| outcome.is_err()) {
+            // What cannot be taken back lapses by being idle.
+            let _ = self.drop_topics(visitor, client, Some(topics)).await;
+        }
+        self.start_pusher(key);
+        outcome
+    }
+
+    /// Removes these topics of a client, or all if there are none. Returns how many it had.
+    pub(super) async fn unsubscribe(
+        &self,
+        visitor: &Visitor,
+        client: &Name,
+        items: &[Item],
+    ) -> Result<usize, Failure> {
+        let key = visitor.key(client.as_str());
+        let _lock = self.lock(&key).await;
+        let (row, mut removed) = (self.own_row(visitor, &key).await?, 0);
+        let named = items.iter().map(|item| Some(item.topics.clone()));
+        for topics in named.chain(items.is_empty().then_some(None)) {
+            removed += self.drop_topics(visitor, client, topics).await?;
+        }
+        let Some(mut row) = row else { return Ok(removed) };
+        items.iter().for_each(|item| _ = row.topics.remove(item.name()));
+        match items.is_empty() || row.topics.is_empty() {
+            true => self.rows.remove(&key).await?,
+            false => self.rows.put(&key, &row).await?,
+        }
+        Ok(removed)
+    }
+
+    async fn drop_topics(
+        &self,
+        visitor: &Visitor,
+        client: &Name,
+        topics: Option<Topics>,
+    ) -> Result<usize, Failure> {
+        let request = Request::Unsubscribe { client: client.clone(), topics };
+        let Answer::Count(count) = self.common.submit(visitor, request).await? else {
+            return Ok(0);
+        };
+        Ok(count)
+    }
+
+    /// The visitor's wanted clients among those of `group`, without any whose subscriptions have been removed.
+    pub(super) async fn members(
+        &self,
+        visitor: &Visitor,
+        group: &str,
+        is_wanted: impl Fn(&Subscriber) -> bool,
+    ) -> Result<Vec<Name>, Refusal> {
+        self.rows.registry().refresh().await?;
+        let is_own = |row: &Subscriber, _| visitor.may_act_for(&row.badge.user) && is_wanted(row);
+        let rows = self.rows.select(&visitor.key(&format!("{group}@")), is_own);
+        let clients = rows.iter().flat_map(|(key, _)| client_in(key));
+        Ok(clients
+            .filter(|client| self.common.link.has_subscriptions(&visitor.caller, client))
+            .collect())
+    }
+
+    /// Notes a sign of life.
+    #[cfg(feature = "grpc")]
+    pub(super) async fn touch(&self, visitor: &Visitor, client: &Name) -> Result<(), Refusal> {
+        let (key, expiry) = (visitor.key(client.as_str()), self.common.config.grpc_idle_expiry);
+        let stale = || self.rows.get_if(&key, |_, silence| silence > expiry / 10);
+        if stale().is_some() {
+            let _lock = self.lock(&key).await;
+            if let Some(row) = stale() {
+                self.rows.jot(&key, &row).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn expire(&self) -> Result<(), Refusal> {
+        let expiry = self.common.config.grpc_idle_expiry;
+        for (key, _) in self.rows.select("", |_, silence| silence > expiry) {
+            let (operator, client) = (self.common.operator(split_key(&key).0), client_in(&key)?);
+            let is_over = |row: &Subscriber, silence| {
+                // In a cluster, a subscription that is between two owners looks as if it were gone.
+                let is_gone = self.common.config.cluster.is_none()
+                    && !self.common.link.has_subscriptions(&operator, &client);
+                silence > expiry && (row.process.is_some() || is_gone)
+            };
+            let _lock = self.lock(&key).await;
+            if self.rows.get_if(&key, is_over).is_some() {
+                tracing::info!(
+                    ?client,
+                    "an old client is removed, being silent or without subscriptions"
+                );
+                self.common
+                    .link
+                    .request(&operator, Request::Unsubscribe { client, topics: None })
+                    .await?;
+                self.rows.remove(&key).await?;
+                self.common.stats.subscribers_expired.add(1);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn client_in(key: &str) -> Result<Name, Refusal> {
+    Name::new("clientId", split_key(key).1)
+}
+
+/// A subscription with the broker's own limits.
+pub(super) fn subscription(client: Name, topics: Topics, mode: Mode, group: &str) -> Request {
+    let (group, options) = (group.to_owned(), Options::default());
+    let wanted = Subscription { client, topics, filter: None, mode, group, start: None, options };
+    Request::Subscribe(Box::new(wanted))
+}

@@ -1,0 +1,119 @@
+//! Requests about lite topics, and the polls that wait for their entries.
+
+use std::collections::BTreeMap;
+
+use millrace_wal::Offset;
+
+use crate::lite::{Entry, Lite, LitePoll, StoredEntry, TASK_REPLIES};
+use crate::message::{Consumer, Context, LiteCommand, LiteFetch, ReturnTo, Write};
+use crate::{Answer, Caller, Conn, ConsumerId, Draft, Name, Outlet, Parser, Refusal, Ticket, Verb};
+
+/// Names a poll of a lite topic on its shard. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LitePollId(ConsumerId);
+
+#[derive(Default)]
+pub(crate) struct LitePolls {
+    last_id: u64,
+    waiting: BTreeMap<ConsumerId, Waiting>,
+}
+
+struct Waiting {
+    ticket: Ticket,
+    conn: Conn,
+    lite: Lite,
+}
+
+impl LitePolls {
+    pub(crate) fn open(
+        &mut self,
+        (ticket, conn): (Ticket, Conn),
+        caller: &Caller,
+        LitePoll { mut lite, reading, max, timeout_ms }: LitePoll,
+        cx: &mut Context,
+    ) -> LitePollId {
+        self.last_id += 1;
+        let id = ConsumerId(self.last_id);
+        if let Err(refusal) = caller.check_lite(Verb::Subscribe, &lite) {
+            cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+            return LitePollId(id);
+        }
+        caller.scope(&mut lite.parent);
+        let (consumer, deadline) =
+            (Consumer { shard: cx.shard, id }, cx.now.steady.after(timeout_ms));
+        let fetch =
+            LiteFetch { stream: lite.stream(), consumer, reading, max: max.max(1), deadline };
+        send(LiteCommand::Fetch(fetch), cx);
+        self.waiting.insert(id, Waiting { ticket, conn, lite });
+        LitePollId(id)
+    }
+
+    /// Answers a poll at once, with nothing.
+    pub(crate) fn abandon(&mut self, LitePollId(id): LitePollId, cx: &mut Context) {
+        self.end(id, Ok(Answer::Entries(Vec::new())), cx);
+    }
+
+    pub(crate) fn review(&mut self, LitePollId(id): LitePollId, caller: &Caller, cx: &mut Context) {
+        let verdict = self.waiting.get(&id).map(|it| caller.check_lite(Verb::Subscribe, &it.lite));
+        if let Some(Err(refusal)) = verdict {
+            self.end(id, Err(refusal), cx);
+        }
+    }
+
+    pub(crate) fn drain(&mut self, cx: &mut Context) {
+        while let Some(&id) = self.waiting.keys().next() {
+            self.abandon(LitePollId(id), cx);
+        }
+    }
+
+    fn end(&mut self, id: ConsumerId, answer: Result<Answer, Refusal>, cx: &mut Context) {
+        if let Some(Waiting { ticket, lite, .. }) = self.waiting.remove(&id) {
+            send(LiteCommand::Abandon(lite.stream(), Consumer { shard: cx.shard, id }), cx);
+            cx.answer(ReturnTo::Edge(cx.shard, ticket), answer);
+        }
+    }
+
+    pub(super) fn on_entries<Tag>(
+        &mut self,
+        (id, loan): (ConsumerId, Option<Name>),
+        entries: Result<Vec<StoredEntry>, Refusal>,
+        cx: &mut Context,
+        out: &mut impl Outlet<Tag>,
+    ) {
+        let waiting = self.waiting.remove(&id);
+        if let Some(stream) = loan {
+            let is_there = waiting.as_ref().is_some_and(|it| out.is_connected(it.conn));
+            let last = entries.iter().flatten().last().filter(|_| is_there);
+            send(LiteCommand::Return(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
+            // A client that has only closed its half must not see what the next poll gets too.
+            if let Some(waiting) = waiting.as_ref().filter(|_| !is_there) {
+                return out.answer(waiting.ticket, Ok(Answer::Entries(Vec::new())));
+            }
+        }
+        if let Some(waiting) = waiting {
+            out.answer(waiting.ticket, entries.map(Answer::Entries));
+        }
+    }
+}
+
+pub(super) fn send(command: LiteCommand, cx: &mut Context) {
+    cx.command(cx.placement.log_of(command.stream()), command.into());
+}
+
+pub(super) fn is_task_reply(topic: &Name) -> bool {
+    topic.as_str().strip_prefix(TASK_REPLIES).is_some_and(|rest| rest.starts_with('/'))
+}
+
+/// What stores a publish to a task's topic in its tenant's [`Lite::task_replies`].
+#[cold]
+pub(super) fn fold_task_replies(
+    parser: &mut Parser,
+    caller: &Caller,
+    (topic, events): (&Name, &[Draft]),
+    bytes_max: usize,
+) -> Result<(Name, Write), Refusal> {
+    let mut lite = Lite::task_replies();
+    caller.scope(&mut lite.parent);
+    let entries = events.iter().map(|event| Entry::of_task_reply(parser, topic, event, bytes_max));
+    Ok((lite.stream(), Write::PublishLite(lite.stream(), entries.collect::<Result<_, _>>()?)))
+}

@@ -1,0 +1,57 @@
+//! A group's options: as they are stored, and as they are in force.
+
+use millrace_wal::record;
+
+use crate::{Config, Name, Options};
+
+/// A group's options, with the broker's settings filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub(crate) exclusive: bool,
+    pub(crate) drop_oldest: bool,
+    pub(crate) respect_ttl: bool,
+    pub(crate) ack_timeout_ms: u64,
+    pub(crate) attempts_max: u32,
+    pub(crate) inflight_max: usize,
+    pub(crate) backlog_bytes_max: u64,
+}
+
+impl Limits {
+    pub(crate) fn new(options: &Options, topic: &Name, config: &Config) -> Self {
+        Self {
+            exclusive: options.exclusive,
+            drop_oldest: options.drop_oldest,
+            respect_ttl: options.respect_ttl.unwrap_or(config.respect_ttl),
+            ack_timeout_ms: options.ack_timeout_ms.unwrap_or(config.ack_timeout_ms).into(),
+            attempts_max: match options.attempts_max.unwrap_or(config.attempts_max) {
+                1.. if topic.to_shared().is_dead_letters() => u32::MAX,
+                0 => u32::MAX,
+                max => max,
+            },
+            inflight_max: options.inflight_max.unwrap_or(config.inflight_max) as usize,
+            backlog_bytes_max: options.backlog_bytes_max.unwrap_or(config.retention_bytes / 4),
+        }
+    }
+}
+
+pub(crate) fn options_of(definition: &record::Group) -> Options {
+    let record::Group {
+        exclusive,
+        drop_oldest,
+        respect_ttl,
+        ack_timeout_ms,
+        attempts_max,
+        inflight_max,
+        backlog_bytes_max,
+        ..
+    } = *definition;
+    Options {
+        exclusive,
+        drop_oldest,
+        respect_ttl,
+        ack_timeout_ms,
+        attempts_max,
+        inflight_max,
+        backlog_bytes_max,
+    }
+}

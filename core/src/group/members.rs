@@ -1,0 +1,282 @@
+//! The members of one group: what each holds, which are live, and whose turn it is.
+//!
+//! Nothing here searches the members, so an event costs the same among 10,000 as among ten.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Index;
+
+use millrace_wal::Offset;
+use slab::Slab;
+
+use crate::Name;
+
+/// Names a member within its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct MemberId(usize);
+
+/// Orders the live members, longest live first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    arrival: u64,
+    member: MemberId,
+}
+
+pub(crate) struct Member {
+    pub(crate) client: Name,
+    pub(crate) subscription: [u8; 16],
+    pub(super) queue: BTreeSet<Offset>,
+    /// Leased to it, or delayed with it.
+    pub(super) out: BTreeSet<Offset>,
+    /// Only while it is live.
+    rank: Option<Rank>,
+    /// It is in `Members::with_room`.
+    has_room: bool,
+    /// It is in `Members::woken`.
+    is_woken: bool,
+}
+
+impl Member {
+    pub(crate) fn is_live(&self) -> bool {
+        self.rank.is_some()
+    }
+
+    fn load(&self) -> usize {
+        self.queue.len() + self.out.len()
+    }
+
+    pub(crate) fn queued_and_out(&self) -> (usize, usize) {
+        (self.queue.len(), self.out.len())
+    }
+
+    /// The events that it has in any way, oldest first.
+    pub(super) fn held(&self) -> Vec<Offset> {
+        self.queue.union(&self.out).copied().collect()
+    }
+}
+
+pub(super) struct Members {
+    all: Slab<Member>,
+    /// In order.
+    live: VecDeque<Rank>,
+    /// Those of the live that hold less than `load_max`.
+    with_room: BTreeSet<Rank>,
+    load_max: usize,
+    /// The place in `live` of the member whose turn it is.
+    pub(super) turn: usize,
+    woken: Vec<MemberId>,
+}
+
+impl Index<MemberId> for Members {
+    type Output = Member;
+
+    fn index(&self, id: MemberId) -> &Member {
+        &self.all[id.0]
+    }
+}
+
+impl Members {
+    pub(super) fn new(load_max: usize) -> Self {
+        let (all, live, with_room, turn, woken) = Default::default();
+        Self { all, live, with_room, load_max, turn, woken }
+    }
+
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
+        self.all.iter().map(|(id, member)| (MemberId(id), member))
+    }
+
+    /// Longest live first.
+    pub(super) fn live(&self) -> impl ExactSizeIterator<Item = MemberId> {
+        self.live.iter().map(|rank| rank.member)
+    }
+
+    pub(super) fn add(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
+        let (queue, out, rank, has_room, is_woken) = Default::default();
+        let member = Member { client, subscription, queue, out, rank, has_room, is_woken };
+        MemberId(self.all.insert(member))
+    }
+
+    pub(super) fn remove(&mut self, id: MemberId) {
+        self.set_live(id, false);
+        let load = self.all.remove(id.0).load();
+        assert_eq!(load, 0, "a member gives everything back before it leaves");
+    }
+
+    /// Returns whether that changed anything.
+    pub(super) fn set_live(&mut self, id: MemberId, live: bool) -> bool {
+        match (self[id].rank, live) {
+            (None, true) => {
+                let arrival = self.live.back().map_or(0, |last| last.arrival + 1);
+                let rank = Rank { arrival, member: id };
+                self.live.push_back(rank);
+                self.all[id.0].rank = Some(rank);
+                self.review_room(id);
+            }
+            (Some(rank), false) => {
+                self.live.remove(self.place_of(rank));
+                self.with_room.remove(&rank);
+                (self.all[id.0].rank, self.all[id.0].has_room) = (None, false);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn place_of(&self, rank: Rank) -> usize {
+        self.live.binary_search(&rank).expect("a member with a rank is live")
+    }
+
+    pub(super) fn set_load_max(&mut self, load_max: usize) {
+        self.load_max = load_max;
+        Vec::from_iter(self.live()).into_iter().for_each(|id| self.review_room(id));
+    }
+
+    /// To change what a member holds. [`Self::review_room`] must follow.
+    pub(super) fn get_mut(&mut self, id: MemberId) -> &mut Member {
+        &mut self.all[id.0]
+    }
+
+    pub(super) fn review_room(&mut self, id: MemberId) {
+        let member = &mut self.all[id.0];
+        let has_room = member.load() < self.load_max;
+        if let Some(rank) = member.rank.filter(|_| has_room != member.has_room) {
+            member.has_room = has_room;
+            match has_room {
+                true => self.with_room.insert(rank),
+                false => self.with_room.remove(&rank),
+            };
+        }
+    }
+
+    pub(super) fn room_of(&self, id: MemberId) -> usize {
+        self.load_max.saturating_sub(self[id].load())
+    }
+
+    /// For how many of `wanted` events the live members have room.
+    pub(super) fn room_for(&self, wanted: usize) -> usize {
+        let mut rooms = self.with_room.iter().map(|rank| self.room_of(rank.member));
+        let total = rooms.try_fold(0, |sum, room| Some(sum + room).filter(|sum| *sum < wanted));
+        total.unwrap_or(wanted)
+    }
+
+    /// The next in the rotation that has room. It is `avoided` only if no other has.
+    pub(super) fn take_turn(&mut self, avoided: Option<&Name>) -> Option<MemberId> {
+        let first = self.live[self.turn.checked_rem(self.live.len())?];
+        let candidates = self.with_room.range(first..).chain(&self.with_room);
+        let rank = self.first_but(avoided, candidates)?;
+        self.turn = self.place_of(rank) + 1;
+        Some(rank.member)
+    }
+
+    /// The one that a key falls to, or its neighbour in place of `avoided`. It need not have room:
+    /// a key's events queue behind a busy member, where they keep their order.
+    pub(super) fn for_key(&self, key: u64, avoided: Option<&Name>) -> Option<MemberId> {
+        let place = (key as usize).checked_rem(self.live.len())?;
+        Some(self.first_but(avoided, self.live.range(place..).chain(&self.live))?.member)
+    }
+
+    fn first_but<'a>(
+        &self,
+        avoided: Option<&Name>,
+        mut candidates: impl Iterator<Item = &'a Rank>,
+    ) -> Option<Rank> {
+        let first = candidates.next()?;
+        let is_avoided = avoided == Some(&self[first.member].client);
+        Some(*is_avoided.then(|| candidates.next()).flatten().unwrap_or(first))
+    }
+
+    /// Notes that a member may be able to fetch, if it has anything queued.
+    pub(super) fn wake(&mut self, id: MemberId) {
+        let member = &mut self.all[id.0];
+        if !member.queue.is_empty() && !std::mem::replace(&mut member.is_woken, true) {
+            self.woken.push(id);
+        }
+    }
+
+    /// Those that were woken since the last call, and have not left.
+    pub(super) fn take_woken(&mut self) -> Vec<MemberId> {
+        let mut woken = std::mem::take(&mut self.woken);
+        let clear = |member: &mut Member| std::mem::take(&mut member.is_woken);
+        woken.retain(|id| self.all.get_mut(id.0).is_some_and(clear));
+        woken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The same rules, by a walk over all members.
+    #[derive(Default)]
+    struct Plain {
+        live: Vec<MemberId>,
+        turn: usize,
+    }
+
+    impl Plain {
+        fn choose(&mut self, of: &Members, key: Option<u64>, avoided: &Name) -> Option<MemberId> {
+            let count = self.live.len();
+            let first = key.map_or(self.turn, |key| key as usize).checked_rem(count)?;
+            let may_take = |place: &usize| key.is_some() || of.room_of(self.live[*place]) > 0;
+            let places = Vec::from_iter((first..count).chain(0..first).filter(may_take));
+            let other = places.iter().find(|place| of[self.live[**place]].client != *avoided);
+            let place = *other.or(places.first())?;
+            self.turn = if key.is_some() { self.turn } else { place + 1 };
+            Some(self.live[place])
+        }
+    }
+
+    #[test]
+    fn the_indexes_choose_as_a_walk_over_all_members_does() {
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut members, mut plain) = (Members::new(2), Plain::default());
+            let add = |number: usize| members.add(Name::from_key(&number.to_string()), [0; 16]);
+            let ids = Vec::from_iter((0..rng.usize(1..8)).map(add));
+            for step in 0..300 {
+                let id = *rng.choice(&ids).unwrap();
+                match rng.u8(..10) {
+                    0..2 if members.set_live(id, true) => plain.live.push(id),
+                    2 if members.set_live(id, false) => plain.live.retain(|other| *other != id),
+                    3 => members.set_load_max(rng.usize(1..4)),
+                    4..7 => {
+                        members.get_mut(id).queue.pop_first();
+                        members.review_room(id);
+                    }
+                    _ => {
+                        let (key, avoided) =
+                            (rng.bool().then(|| rng.u64(..)), members[id].client.clone());
+                        let chosen = match key {
+                            Some(key) => members.for_key(key, Some(&avoided)),
+                            None => members.take_turn(Some(&avoided)),
+                        };
+                        assert_eq!(chosen, plain.choose(&members, key, &avoided), "seed {seed}");
+                        if let Some(id) = chosen {
+                            members.get_mut(id).queue.insert(Offset(step));
+                            members.review_room(id);
+                        }
+                    }
+                }
+                let (room, wanted) =
+                    (plain.live.iter().map(|id| members.room_of(*id)), rng.usize(..9));
+                assert_eq!(
+                    members.room_for(wanted),
+                    room.sum::<usize>().min(wanted),
+                    "seed {seed}"
+                );
+                assert!(members.live().eq(plain.live.iter().copied()), "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_member_is_not_woken_for_the_one_whose_place_it_took() {
+        let mut members = Members::new(1);
+        let gone = members.add(Name::from_key("gone"), [0; 16]);
+        members.get_mut(gone).queue.insert(Offset(1));
+        members.wake(gone);
+        members.get_mut(gone).queue.clear();
+        members.remove(gone);
+        assert_eq!(members.add(Name::from_key("new"), [0; 16]), gone);
+        assert_eq!(members.take_woken(), []);
+    }
+}

@@ -1,0 +1,56 @@
+//! RocketMQ 5's Lite Topics. A carrier is there its parent, and an entry is a message to that parent
+//! which names its lite topic in a property, and has the bare event or frame for its body.
+
+use millrace_core::lite::{Content, Entry};
+use millrace_core::{Draft, Name, Parser, Refusal};
+
+use super::client::Client;
+use super::wire::{Message, Outbound};
+use crate::{Fault, FaultKind, Outgoing};
+
+const PROPERTY: &str = "__LITE_TOPIC";
+/// What a file name leaves beside `%LMQ%`, two separators and the longest parent.
+const NAME_BYTES_MAX: usize = 255 - 7 - 127;
+/// What a parent is created with.
+pub(super) const ATTRIBUTES: &str = "+message.type=LITE";
+
+impl Client {
+    /// RocketMQ's name for a topic, and whether it stands there for the parent of Lite Topics.
+    pub(super) fn name_of(&self, topic: &Name) -> Result<(String, bool), Fault> {
+        let parent = topic.lite_parent().filter(|_| self.config.has_lite_topics);
+        Ok((self.names.to_backend(parent.as_ref().unwrap_or(topic))?, parent.is_some()))
+    }
+
+    /// The lite topic that a message belongs to.
+    pub(super) fn lite_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
+        message.property(PROPERTY).filter(|_| self.config.has_lite_topics)
+    }
+}
+
+/// The properties and the body of an entry's message.
+pub(super) fn write(envelope: &Outgoing) -> Result<(String, Vec<u8>), Fault> {
+    let (lite, mut message) =
+        (envelope.key().unwrap_or_default(), Outbound { body: &[], properties: String::new() });
+    // The broker joins parent and name with `$`, keeps lists with commas, and names a directory after it.
+    if lite.len() > NAME_BYTES_MAX || lite.contains(['$', ',', '/']) {
+        let message =
+            format!("on RocketMQ 5, lite may have {NAME_BYTES_MAX} bytes, and no $, / or comma");
+        return Err(Fault { kind: FaultKind::Invalid, message });
+    }
+    message.push_property(PROPERTY, &lite);
+    let (Content::Event(body) | Content::Frame(body)) =
+        Entry::unwrap(&mut Parser::default(), envelope.json())?;
+    Ok((message.properties, body))
+}
+
+/// The envelope of a message's entry. `as_event` reads a body that is no frame.
+pub(super) fn read(
+    lite: &str,
+    body: &[u8],
+    as_event: impl FnOnce() -> Result<Draft, Refusal>,
+) -> Result<Draft, Refusal> {
+    let parser = &mut Parser::default();
+    let entry = Entry::of_frame(parser, lite, body, usize::MAX)
+        .or_else(|_| Entry::of_event(parser, lite, as_event()?, usize::MAX));
+    entry.map(Entry::into_envelope)
+}
