@@ -1,6 +1,8 @@
 //! Kafka as its own clients see it, with `kcat` as the other party.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use crate::servers::*;
@@ -181,6 +183,32 @@ fn every_codec_is_read_and_an_unreadable_record_is_counted_and_passed() {
     }
     assert_eq!(numbers(&broker.consume("c", 5)), all(0..=4));
     assert_eq!(broker.metric("millrace_backend_records_unreadable_total"), 1);
+}
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_batch_that_is_damaged_on_kafkas_disk_is_counted_and_passed() {
+    const BATCH_HEADER_BYTES: u64 = 61;
+    let Some(deployment) = Backend::Kafka.exclusive() else { return };
+    let kcat = Kcat::plain(&deployment, "fx");
+    let produce = |codec: &str, number| {
+        let line = format!("k|{}\n", sized(number, 2000));
+        kcat.produce(&["-p0", &format!("-Xcompression.codec={codec}")], line.as_bytes());
+    };
+    produce("none", 0);
+    let folder = format!("{}/data/kafka/{}.fx-0", variable("KAFKA_FILES"), deployment.namespace);
+    let segment = File::options().write(true).open(format!("{folder}/{:020}.log", 0)).unwrap();
+    for (number, codec) in (1..).zip(["gzip", "snappy", "lz4", "zstd"]) {
+        let batch = segment.metadata().unwrap().len();
+        produce(codec, 100 + number);
+        segment.write_all_at(&[0xFF; 8], batch + BATCH_HEADER_BYTES).unwrap();
+        produce(codec, number);
+    }
+
+    let broker = deployment.store().start();
+    broker.follow("c", "fx", json!({"start": "earliest"}));
+    assert_eq!(numbers(&broker.consume("c", 5)), all(0..=4));
+    assert_eq!(broker.metric("millrace_backend_records_unreadable_total"), 4);
 }
 
 #[test]

@@ -27,11 +27,12 @@ impl Backend {
         self.deploy(Ok(SERVERS.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
-    /// Only a server that the script started may be stopped, so with any other this says so and is `None`.
+    /// Only a server that the script started may be stopped or damaged. With any other this says so,
+    /// and is `None`.
     pub(crate) fn exclusive(self) -> Option<Deployment> {
         if env::var_os("MILLRACE_TEST_STATE").is_none() {
             eprintln!(
-                "SKIPPED: this test stops the server, which scripts/test-servers did not start"
+                "SKIPPED: this test harms the server, which scripts/test-servers did not start"
             );
             return None;
         }
