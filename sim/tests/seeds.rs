@@ -60,4 +60,9 @@ mod regressions {
     fn a_checkpoint_that_waits_for_room_at_a_dozing_group_does_not_spin() {
         run(108597);
     }
+
+    #[test]
+    fn a_subjects_snapshot_still_comes_if_it_is_replaced_while_its_history_is_sent() {
+        run(80011054);
+    }
 }

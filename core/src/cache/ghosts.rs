@@ -5,9 +5,8 @@
 //! Walks are not tracked, so a ghost simply stays for a while. Losing one early is safe: the event
 //! that replaced it reaches the reader after the walk.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use foldhash::HashMap;
 use millrace_wal::Position;
 
 use super::subjects::{Held, SubjectId};
@@ -19,7 +18,7 @@ const GHOST_MS: u64 = 60_000;
 const GHOSTS_MAX: usize = 65_536;
 
 /// What an event was to its subject.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Newest,
     Snapshot,
@@ -32,33 +31,39 @@ pub(super) struct Ghost {
     pub(super) replaced_by: Held,
 }
 
+/// In this order, a subject's ghosts in one role lie together, the oldest first.
+type Key = (SubjectId, Role, Position);
+
 #[derive(Default)]
 pub(super) struct Ghosts {
     /// The latest end of a walk that took more than one step.
     pub(super) wanted_through: Position,
-    all: HashMap<(Position, Role), Ghost>,
+    all: BTreeMap<Key, Ghost>,
     /// In the order in which they were replaced.
-    order: VecDeque<(Position, Role)>,
+    order: VecDeque<Key>,
 }
 
 impl Ghosts {
     /// Keeps a replaced event, if a walk may want it.
     pub(super) fn offer(&mut self, role: Role, ghost: Ghost) {
         if ghost.held.is_some() && ghost.held.position <= self.wanted_through {
-            self.order.push_back((ghost.held.position, role));
-            self.all.insert((ghost.held.position, role), ghost);
+            let key = (ghost.subject, role, ghost.held.position);
+            self.order.push_back(key);
+            self.all.insert(key, ghost);
         }
     }
 
-    pub(super) fn get(&self, position: Position, role: Role) -> Option<&Ghost> {
-        self.all.get(&(position, role))
+    /// The one that had this role when the log ended at `end`.
+    pub(super) fn as_of(&self, subject: SubjectId, role: Role, end: Position) -> Option<&Ghost> {
+        let mut earlier = self.all.range((subject, role, Position(0))..=(subject, role, end));
+        earlier.next_back().map(|(_, ghost)| ghost).filter(|it| it.replaced_by.position > end)
     }
 
-    pub(super) fn contains(&self, position: Position) -> bool {
+    pub(super) fn contains(&self, subject: SubjectId, position: Position) -> bool {
         position <= self.wanted_through
             && [Role::Newest, Role::Snapshot]
                 .into_iter()
-                .any(|role| self.get(position, role).is_some())
+                .any(|role| self.all.contains_key(&(subject, role, position)))
     }
 
     pub(super) fn pop_expired(&mut self, subjects: usize, now_ms: u64) -> Option<Ghost> {

@@ -129,7 +129,7 @@ impl Cache {
     fn release(&mut self, subject: SubjectId, topic: usize, held: Held) {
         let is_alive = |Entry { position, subject }| {
             self.subjects.get(subject).is_some_and(|subject| subject.is_current(position))
-                || self.ghosts.contains(position)
+                || self.ghosts.contains(subject, position)
         };
         if held.is_some() && !is_alive(Entry { position: held.position, subject }) {
             self.current.bury(topic, is_alive);

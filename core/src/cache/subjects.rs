@@ -9,7 +9,7 @@ use hashbrown::HashTable;
 use millrace_wal::{Offset, Position};
 use slab::Slab;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SubjectId(u32);
 
 /// An event in the log. The default stands for none.

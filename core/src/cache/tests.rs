@@ -125,6 +125,32 @@ fn history_comes_in_order_with_or_without_the_snapshot() {
 }
 
 #[test]
+fn one_subjects_snapshot_is_kept_for_a_reader_that_is_still_in_its_history() {
+    let one = Selection { subject: Some(Pattern::of_name("2")), filter: None };
+    let depth = Depth { role: Some(Role::Snapshot), history: HISTORY_MAX };
+    let is_wanted = |event: &Event| (event.pick.topic, event.subject) == (0, 2);
+    for seed in 0..60 {
+        let mut twins = Twins::new(seed);
+        twins.publish(2000);
+        let allowed = twins.expected(depth, is_wanted);
+        let snapshot = twins.expected(Depth { history: 0, ..depth }, is_wanted).pop();
+        let end = twins.head();
+        let walk =
+            |after| Walk { topic: Some(0), covers: &|_| true, selection: &one, depth, after, end };
+        // Each page has room for one event.
+        let (mut after, mut found) = (Position(0), Vec::new());
+        while let Some(pick) = twins.cache.walk(&walk(after)).0.first().copied() {
+            found.push(pick);
+            after = pick.position;
+            twins.cache.hold(end);
+            twins.publish(300);
+        }
+        assert!(snapshot.is_none_or(|it| found.contains(&it)), "seed {seed}");
+        assert!(found.iter().all(|it| allowed.contains(it)), "seed {seed}");
+    }
+}
+
+#[test]
 fn memory_follows_what_is_held_and_all_of_it_comes_back() {
     for seed in 0..20 {
         let mut twins = Twins::new(seed);

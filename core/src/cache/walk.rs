@@ -99,18 +99,22 @@ impl Cache {
                 .matches_subject(&subject.name)
                 .then(|| pick(subject.topic(), held));
         }
-        let ghost = self.ghosts.get(position, walk.depth.role?)?;
-        (ghost.replaced_by.position > walk.end).then(|| pick(ghost.topic, ghost.held))
+        let ghost = self.ghosts.as_of(subject, walk.depth.role?, position)?;
+        (ghost.held.position == position && ghost.replaced_by.position > walk.end)
+            .then(|| pick(ghost.topic, ghost.held))
     }
 
-    /// One subject needs no trail. Its first step settles its role, so it needs no ghost either.
+    /// One subject needs no trail.
     fn walk_subject(&self, walk: &Walk<'_>, topic: usize, name: &str) -> (Vec<Pick>, Position) {
-        let Some(subject) = self.subjects.find(topic, name).map(|id| &self.subjects[id]) else {
-            return (Vec::new(), walk.end);
-        };
+        let Some(id) = self.subjects.find(topic, name) else { return (Vec::new(), walk.end) };
+        let subject = &self.subjects[id];
         let wanted = wanted_history(subject, walk);
         let history = wanted.start.max(subject.history_through(walk.after))..wanted.end;
-        let in_role = walk.depth.role.map(|role| in_role(subject, role));
+        let in_role = walk.depth.role.map(|role| {
+            // A ghost may be of the slot's last holder. Within one topic, the reader sifts that out.
+            let ghost = self.ghosts.as_of(id, role, walk.end).filter(|it| it.topic == topic);
+            ghost.map_or(in_role(subject, role), |ghost| ghost.held)
+        });
         let picks: Vec<_> = in_role
             .into_iter()
             .filter(|held| walk.after < held.position && held.position <= walk.end)
