@@ -78,6 +78,8 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::R
         has_lite_topics: kind == BackendKind::RocketMq5,
         keys: keys.map(|(access, secret)| Keys { access, secret }),
         tls: settings.rocketmq_tls,
+        routes_dir: (settings.storage != crate::settings::Storage::Memory)
+            .then(|| settings.data_dir.join("rocketmq-routes")),
     };
     rocketmq::check(&config, &common)?;
     Ok(Box::new(|reporter| Ok(rocketmq::connect(config, common, reporter)?)))

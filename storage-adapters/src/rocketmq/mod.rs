@@ -17,6 +17,7 @@ mod lite;
 mod parcel;
 mod pop;
 mod pull;
+mod saved_routes;
 mod seek;
 mod tail;
 mod task;
@@ -75,6 +76,8 @@ pub struct Config {
     pub keys: Option<Keys>,
     /// Whether name servers and brokers are reached over TLS.
     pub tls: bool,
+    /// The folder that keeps the queues of each topic that is written to, across restarts.
+    pub routes_dir: Option<PathBuf>,
 }
 
 /// A way to read a topic.

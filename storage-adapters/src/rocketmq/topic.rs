@@ -11,6 +11,7 @@ use futures_util::future::try_join_all;
 use super::client::Client;
 use super::create;
 use super::fault::{accepted, denied, unavailable};
+use super::saved_routes::{self, QueueCounts};
 use super::wire::{self, Cluster, Listing, Request, ask, said};
 use crate::{Fault, FaultKind, Report};
 
@@ -56,8 +57,10 @@ impl Topics {
 #[derive(Default)]
 pub(super) struct Topic {
     pub(super) name: String,
-    /// By the broker's name, and with the time when it was last listed.
-    route: RefCell<BTreeMap<Rc<str>, (Listing, Instant)>>,
+    /// By the broker's name. A broker that is not listed has the time since when that is so.
+    route: RefCell<BTreeMap<Rc<str>, (Listing, Option<Instant>)>>,
+    /// What the topic's file of saved routes holds, once the first write has read it.
+    saved: RefCell<Option<QueueCounts>>,
     /// When the route was last asked for.
     asked: Cell<Option<Instant>>,
     /// Lite Topics have been written to it, so if it is missing it is created as their parent.
@@ -111,17 +114,62 @@ impl Topic {
         };
         check_numbering(&self.name, &listings)?;
         let (count, before) = (listings.len(), self.readable());
+        // While the whole cluster is away, the keys have nowhere to move, so no broker's time runs.
+        let is_outage =
+            count == 0 && !self.route.borrow().is_empty() && client.cluster().await.is_err();
+        let mut route = self.route.borrow_mut();
+        for (_, missing_since) in route.values_mut() {
+            *missing_since = (!is_outage).then(|| missing_since.unwrap_or_else(Instant::now));
+        }
         for listing in listings {
             client.note_master(&listing.broker, listing.master.as_ref());
-            self.route
-                .borrow_mut()
-                .insert(listing.broker.as_str().into(), (listing, Instant::now()));
+            route.insert(listing.broker.as_str().into(), (listing, None));
         }
-        self.route.borrow_mut().retain(|_, (_, listed)| listed.elapsed() < GRACE);
+        route.retain(|_, (_, missing_since)| missing_since.is_none_or(|it| it.elapsed() < GRACE));
+        drop(route);
         if self.readable() != before {
             self.changed.notify(usize::MAX);
         }
         Ok(count)
+    }
+
+    /// Before the first write, reads the route and adds the brokers that an earlier process wrote to.
+    pub(super) async fn load_saved_route(&self, client: &Client) -> Result<(), Fault> {
+        let Some(folder) = &client.config.routes_dir else { return Ok(()) };
+        if self.saved.borrow().is_some() {
+            return Ok(());
+        }
+        let saved = saved_routes::load(folder, &self.name).unwrap_or_else(|error| {
+            tracing::warn!(topic = self.name, "cannot read the saved route: {error}");
+            QueueCounts::new()
+        });
+        if !saved.is_empty() {
+            self.refresh(client).await?;
+        }
+        for (broker, &writable) in &saved {
+            let listing = Listing { broker: broker.clone(), master: None, readable: 0, writable };
+            self.route.borrow_mut().entry(broker.as_str().into()).or_insert((listing, None));
+        }
+        self.saved.replace(Some(saved));
+        Ok(())
+    }
+
+    /// Saves the queues that keys are about to be spread over, if they have changed.
+    pub(super) fn save_route(&self, client: &Client) {
+        let Some(folder) = &client.config.routes_dir else { return };
+        let route = self.route.borrow();
+        let counts = || route.iter().map(|(broker, (listing, _))| (&**broker, listing.writable));
+        let is_saved = self.saved.borrow().as_ref().is_some_and(|saved| {
+            saved.len() == route.len()
+                && counts().all(|(broker, count)| saved.get(broker) == Some(&count))
+        });
+        if !is_saved {
+            let counts = counts().map(|(broker, count)| (broker.to_owned(), count)).collect();
+            if let Err(error) = saved_routes::save(folder, &self.name, &counts) {
+                tracing::warn!(topic = self.name, "cannot save the route: {error}");
+            }
+            self.saved.replace(Some(counts));
+        }
     }
 
     /// Reads the route. If there is none, returns brokers that are known to lack the topic.

@@ -153,6 +153,7 @@ impl Writer {
 
     /// At least one queue.
     async fn queues_of(&self, topic: &Rc<Topic>) -> Result<Vec<Queue>, Fault> {
+        topic.load_saved_route(&self.client).await?;
         let mut queues = topic.writable();
         if queues.is_empty() {
             topic.create(&self.client).await?;
@@ -161,8 +162,11 @@ impl Writer {
             let (topic, client) = (topic.clone(), self.client.clone());
             task::spawn(async move { topic.refresh(&client).await }).detach();
         }
-        let read_only = || unavailable(format!("RocketMQ has no writable queue of {}", topic.name));
-        if queues.is_empty() { Err(read_only()) } else { Ok(queues) }
+        if queues.is_empty() {
+            return Err(unavailable(format!("RocketMQ has no writable queue of {}", topic.name)));
+        }
+        topic.save_route(&self.client);
+        Ok(queues)
     }
 
     fn deal(self: &Rc<Self>, topic: &Rc<Topic>, queues: &[Queue], write: &Rc<Write>) {

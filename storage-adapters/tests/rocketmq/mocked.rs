@@ -266,3 +266,43 @@ fn the_list_leaves_out_the_servers_own_topics() {
     let mut driver = connect(config(&address), &Common { namespace: None, ..common() });
     assert_eq!(driver.topics(), ["fx/EUR", "orders"]);
 }
+
+#[test]
+fn keys_keep_their_queues_when_a_process_starts_while_a_broker_is_away() {
+    let is_away = Arc::new(AtomicBool::new(false));
+    let (broker, hidden) = (mock::start(None, |_| None), is_away.clone());
+    let address = mock::start(None, move |asked| {
+        let names = if hidden.load(SeqCst) { &["a"][..] } else { &["a", "b"] };
+        let list = |item: &str| {
+            Vec::from_iter(names.iter().map(|name| item.replace("NAME", name))).join(",")
+        };
+        let about =
+            format!(r#"{{"cluster":"c","brokerName":"NAME","brokerAddrs":{{0:"{broker}"}}}}"#);
+        let queues = list(r#"{"brokerName":"NAME","readQueueNums":2,"writeQueueNums":2,"perm":6}"#);
+        let body = match asked.code {
+            ask::CLUSTERS => {
+                format!(r#"{{"brokerAddrTable":{{{}}}}}"#, list(&format!(r#""NAME":{about}"#)))
+            }
+            ask::ROUTE => {
+                format!(r#"{{"brokerDatas":[{}],"queueDatas":[{queues}]}}"#, list(&about))
+            }
+            _ => return None,
+        };
+        Some(Answer::new(said::OK).with_body(body))
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let partitions_after_a_start = || {
+        let config = Config { routes_dir: Some(folder.path().into()), ..config(&address) };
+        let produce_timeout = Duration::from_secs(1);
+        let common = Common { namespace: None, produce_timeout, ..common() };
+        let outcomes = connect(config, &common).try_write("t", events(0..40));
+        Vec::from_iter(outcomes.into_iter().map(|it| it.ok().map(|origin| origin.partition)))
+    };
+    let before = partitions_after_a_start();
+    is_away.store(true, SeqCst);
+    let after = partitions_after_a_start();
+
+    assert!(before.iter().all(Option::is_some));
+    assert!(after.contains(&None) && after.iter().any(Option::is_some), "{after:?}");
+    assert!(before.iter().zip(&after).all(|(before, after)| after.is_none() || after == before));
+}
