@@ -83,7 +83,7 @@ impl Mirror {
     /// Makes of a report what the store is to append.
     pub(super) fn take_in(
         &mut self,
-        fetched: Fetched,
+        mut fetched: Fetched,
         unix_ms: u64,
         is_in_cluster: bool,
     ) -> Mirrored {
@@ -91,7 +91,8 @@ impl Mirror {
             return self.rebuild(fetched, since_ms, is_whole);
         }
         self.next.extend(ends(&fetched));
-        self.checks.extend(fetched.checks.iter().map(|check| (check.partition, *check)));
+        // Only the checks that have changed are worth a record in the log.
+        fetched.checks.retain(|check| self.checks.insert(check.partition, *check) != Some(*check));
         let is_first = std::mem::replace(&mut self.stage, Stage::Following) == Stage::Locating;
         if let Some(coverage) = &mut self.coverage {
             if is_first {

@@ -127,7 +127,9 @@ impl Adapter {
     /// Does what is due. Returns when to call it again if nothing happens before then.
     pub fn turn(&mut self) -> Millis {
         let link = &mut self.link;
-        let mut heard = Heard { has_room: self.writes.has_room(), ..Heard::default() };
+        let takes_more_at = self.writes.takes_more_at(link.now);
+        let has_room = takes_more_at.is_some_and(|at| at <= link.now);
+        let mut heard = Heard { has_room, ..Heard::default() };
         if heard.has_room {
             link.core.drained(Conn(0));
         }
@@ -147,7 +149,8 @@ impl Adapter {
                 Errand::Follow(topics) => self.tails.follow(topics, link),
             }
         }
-        core_due.min(self.writes.turn(link)).min(self.tails.turn(link))
+        let due = core_due.min(self.writes.turn(link)).min(self.tails.turn(link));
+        takes_more_at.filter(|_| !has_room).map_or(due, |at| at.min(due))
     }
 
     /// The fault, once the backend has been away for more attempts than it is given.

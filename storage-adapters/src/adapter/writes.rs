@@ -20,6 +20,10 @@ pub const PRODUCE_TIMEOUT: Duration = Duration::from_secs(8);
 /// Forwarding takes no more from the logs while it holds this much. Publishers have their own credit.
 const FORWARD_BYTES_MAX: usize = 32 << 20;
 
+/// When the backend has stored nothing of what waits for this long, forwarding takes events from the
+/// logs only once in this time. They could only queue up, and each would cost its shard a wake-up.
+const STALL_MS: u64 = 100;
+
 const FIRST_RETRY_MS: u64 = 50;
 
 type Outcome = Result<Origin, Fault>;
@@ -34,6 +38,10 @@ pub(super) struct Writes {
     forward_bytes: usize,
     /// The end of the throttle's pause.
     paused_until: Millis,
+    /// When the backend last stored an event, or when forwarding last had nothing waiting.
+    progressed_at: Millis,
+    /// When forwarding last took events from the logs.
+    taken_at: Millis,
     is_draining: bool,
 }
 
@@ -65,8 +73,11 @@ struct Flight {
 }
 
 impl Writes {
-    pub(super) fn has_room(&self) -> bool {
-        self.forward_bytes < FORWARD_BYTES_MAX && !self.is_draining
+    /// From when forwarding takes more events from the logs, unless it has to hear something first.
+    pub(super) fn takes_more_at(&self, now: Millis) -> Option<Millis> {
+        let is_stalled = self.forward_bytes > 0 && now >= self.progressed_at.after(STALL_MS);
+        let has_room = self.forward_bytes < FORWARD_BYTES_MAX && !self.is_draining;
+        has_room.then(|| if is_stalled { self.taken_at.after(STALL_MS) } else { now })
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -88,6 +99,10 @@ impl Writes {
     }
 
     pub(super) fn forward(&mut self, delivery: Delivery, now: Millis) {
+        if self.forward_bytes == 0 {
+            self.progressed_at = now;
+        }
+        self.taken_at = now;
         self.forward_bytes += delivery.event().json().len();
         self.enqueue(&delivery.topic.clone(), Item::Forward(delivery), now);
     }
@@ -157,6 +172,9 @@ impl Writes {
         let topic = self.topics.remove(&id).expect("a backend reports on a write once");
         let lane = self.lanes.get_mut(&topic).expect("a lane lives while it has flights");
         let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
+        if failed < outcomes.len() {
+            self.progressed_at = link.now;
+        }
         link.status.stats.produced.add(outcomes.len() - failed);
         link.status.stats.produce_failed.add(failed);
         let flight =
