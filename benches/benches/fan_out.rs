@@ -61,7 +61,8 @@ impl Fixture {
             )
             .unwrap(),
         ];
-        let placement = Arc::new(Placement::new(&stores, 1, Vec::new()));
+        let placement =
+            Arc::new(Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()));
         let mut shard = Shard::new(ShardId(0), placement, stores, Arc::default(), [0; 32]);
         let topic = Name::topic("fx").unwrap();
         for feed in 0..feeds {

@@ -4,9 +4,5 @@
 
 #[cfg(feature = "aws")]
 pub mod aws;
-pub mod cluster;
 pub mod eventmesh;
-#[cfg(feature = "otlp")]
-pub mod otlp;
-pub mod telemetry;
 pub mod web;

@@ -1,14 +1,13 @@
 //! What the stores and the adapter say to each other about a backend.
 //!
 //! The adapter runs a [`Shard`](crate::Shard) without logs, on a core of its own. Through it, it
-//! takes [`Errand`]s from the stores, and is their client like any other.
+//! takes [`Errand`](crate::Errand)s from the stores, and is their client like any other.
 
 pub use millrace_wal::record::Check;
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 
 use crate::frontier::{FRONTIER, PARTITIONS_MAX};
-use crate::message::{Command, ReturnTo};
-use crate::{Draft, Frontier, LogId, Name, Topics};
+use crate::{Draft, Frontier, Name};
 
 /// No event can have an attribute of these names, and they are not in the JSON.
 const ORIGIN: &str = "@";
@@ -95,32 +94,6 @@ pub enum Mirroring {
     ByAck,
 }
 
-/// Something that a store needs of the backend.
-#[derive(Debug)]
-#[expect(missing_docs, reason = "each variant explains its fields")]
-pub enum Errand {
-    /// Write these events, and give the `publisher` its answer.
-    Produce { topic: Name, events: Vec<Draft>, publisher: Publisher },
-    /// Copy the backend's topic into this stream, whose [`Name::as_str`] is that topic. Without
-    /// `coverage`, it has no snapshots, or no way to read a record twice.
-    Tail { stream: Name, from: TailFrom, coverage: Option<Coverage> },
-    /// Stop that.
-    Untail { stream: Name },
-    /// Send `deferred` back when the log has caught up with what the backend is known to hold of
-    /// these topics, so that a new reader neither misses its own writes nor takes old events for new.
-    CatchUp { topics: Topics, deferred: Deferred },
-    /// Follow these topics, and for a pattern also those that the backend comes to have.
-    Follow(Topics),
-}
-
-/// Whoever waits for the outcome of a write.
-#[derive(Debug)]
-pub struct Publisher(pub(crate) ReturnTo);
-
-/// A command that its store has put off.
-#[derive(Debug)]
-pub struct Deferred(pub(crate) LogId, pub(crate) Box<Command>);
-
 /// What a tail's progress is to its mirror.
 ///
 /// A log cannot take events before those that it has. So to reach further back, a mirror drops its
@@ -139,7 +112,7 @@ pub enum MirrorStep {
 /// A tail's progress.
 #[derive(Debug)]
 pub struct Mirrored {
-    /// As in [`Errand::Tail`].
+    /// As in [`Errand::Tail`](crate::Errand::Tail).
     pub stream: Name,
     /// What it is to the mirror.
     pub step: MirrorStep,

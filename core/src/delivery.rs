@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use millrace_wal::{ArchivedEvent, Epoch, LooseEvent, Offset, StoredEvent};
 
-use crate::cluster::Home;
-use crate::group::GroupId;
+use crate::ids::GroupId;
+use crate::ids::Home;
 use crate::{Code, LogId, Name, Refusal};
 
 /// Names the delivery of one event to one group, across attempts and restarts.

@@ -15,8 +15,11 @@
 
 mod access;
 mod backend;
+mod broker;
+mod budget;
 mod cache;
 pub mod cluster;
+mod codec;
 mod config;
 mod cursor;
 mod delivery;
@@ -28,15 +31,17 @@ mod filter;
 mod frame;
 mod frontier;
 mod group;
+mod ids;
 mod leases;
 mod listing;
 pub mod lite;
+mod log_errors;
 mod message;
 mod name;
 mod outlet;
 mod pattern;
 mod placement;
-mod refusal;
+pub mod relay;
 mod request;
 mod selection;
 mod shard;
@@ -47,13 +52,12 @@ mod time;
 mod topics;
 
 pub use access::{Admission, Caller, Quota, Rule, Rules, Tenant, Verb};
-pub use backend::{
-    Check, Coverage, Deferred, Errand, MirrorStep, Mirrored, Mirroring, Origin, Publisher, TailFrom,
-};
-pub use config::{Broker, Config};
+pub use backend::{Check, Coverage, MirrorStep, Mirrored, Mirroring, Origin, TailFrom};
+pub use broker::Broker;
+pub use config::Config;
 pub use cursor::{Cursor, FeedCursor};
 pub use delivery::{Delivery, DeliveryId};
-pub use edge::{ConsumerId, FeedId, LitePollId};
+pub use edge::LitePollId;
 pub use event::{
     BATCH_EVENTS_MAX, Draft, Json, Parser, Parts, into_bytes, is_json, is_login, parse_time,
 };
@@ -62,14 +66,15 @@ pub use fields::{Fields, missing};
 pub use filter::Filter;
 pub use frame::{Frame, FrameKind};
 pub use frontier::Frontier;
+pub use ids::{Conn, ConsumerId, FeedId, LogId, ShardId, Ticket};
 pub use listing::{Bookmark, Listed, Listing, Rows, SubscriptionRow, TopicRow};
-pub use message::Message;
+pub use message::{Deferred, Errand, Message, Publisher};
+pub use millrace_protocol::{Code, Refusal};
 pub use millrace_wal::{Offset, StoredEvent, Value};
 pub use name::Name;
-pub use outlet::{Answer, Conn, Outlet, Receipt, Ticket};
+pub use outlet::{Answer, Outlet, Receipt};
 pub use pattern::Pattern;
-pub use placement::{LogId, Placement, ShardId};
-pub use refusal::{Code, Refusal};
+pub use placement::Placement;
 pub use request::{Amendment, Mode, Options, RateLimit, Request, Start, Subscription};
 pub use selection::Selection;
 pub use shard::Shard;

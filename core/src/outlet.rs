@@ -5,15 +5,7 @@ use uuid::Uuid;
 
 use crate::cluster::Findings;
 use crate::lite::StoredEntry;
-use crate::{Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run};
-
-/// The caller's name for one request. It may be used again once that is answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ticket(pub usize);
-
-/// The caller's name for a connection. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Conn(pub u64);
+use crate::{Conn, Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run, Ticket};
 
 /// A request's success.
 #[derive(Debug)]

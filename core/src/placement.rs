@@ -2,26 +2,10 @@
 //! can route without asking.
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cluster::Home;
-use crate::{DeliveryId, Name, Pattern, Store};
-
-/// Numbers the logs of a data directory, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct LogId(pub u16);
-
-impl LogId {
-    /// From here on, numbers stand for the logs of other instances, and lead to the relay.
-    pub(crate) const FIRST_ALIAS: u16 = 0x8000;
-    /// Whichever of those a delivery id names.
-    const ABROAD: Self = Self(u16::MAX);
-}
-
-/// Numbers the shards of a running broker, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ShardId(pub u16);
+use crate::ids::Home;
+use crate::{DeliveryId, LogId, Name, Pattern, ShardId, Topics};
 
 /// The map from topics to shards.
 #[derive(Debug)]
@@ -38,11 +22,15 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Places new topics by the first of `pins` that matches, or else by hash. `stores` are all the
-    /// broker's logs, whose topics stay where they are.
-    pub fn new(stores: &[Store], shards: usize, pins: Vec<(Pattern, LogId)>) -> Self {
+    /// Places new topics by the first of `pins` that matches, or else by hash. `stored` has the topics of
+    /// each of the broker's logs, in order, and those stay where they are.
+    pub fn new<'a>(
+        stored: impl ExactSizeIterator<Item = impl Iterator<Item = &'a Name>>,
+        shards: usize,
+        pins: Vec<(Pattern, LogId)>,
+    ) -> Self {
         let mut placement = Self {
-            logs: stores.len(),
+            logs: stored.len(),
             shards,
             has_adapter: false,
             home: None,
@@ -51,10 +39,10 @@ impl Placement {
             pins,
             strays: HashMap::default(),
         };
-        for store in stores {
-            for topic in store.topic_names() {
-                if !topic.is_pattern() && placement.log_of(topic) != store.id() {
-                    placement.strays.insert(topic.source_key().into(), store.id());
+        for (log, topics) in placement.logs().zip(stored) {
+            for topic in topics {
+                if !topic.is_pattern() && placement.log_of(topic) != log {
+                    placement.strays.insert(topic.source_key().into(), log);
                 }
             }
         }
@@ -72,7 +60,7 @@ impl Placement {
         self.has_adapter.then_some(ShardId(self.shards as u16))
     }
 
-    /// Adds another, for the [`Relay`](crate::cluster::Relay) of an instance of a cluster.
+    /// Adds another, for the [`Relay`](crate::relay::Relay) of an instance of a cluster.
     #[must_use]
     pub fn with_relay(self, home: Home) -> Self {
         Self { home: Some(home), ..self }
@@ -131,6 +119,11 @@ impl Placement {
         };
         let hashed = || LogId((xxh3_64(key.as_bytes()) % self.logs as u64) as u16);
         self.strays.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
+    }
+
+    /// The logs that these topics may be in.
+    pub(crate) fn logs_of(&self, topics: &Topics) -> Vec<LogId> {
+        topics.single().map_or_else(|| self.logs().collect(), |topic| vec![self.log_of(topic)])
     }
 
     /// The shard where a request waits for the reply with this correlation id.

@@ -3,7 +3,7 @@
 use millrace_wal::Offset;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::OffsetCodec;
+use crate::codec::OffsetCodec;
 use crate::lite::{Entry, Lite};
 use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
 

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::name::{DEAD_LETTER_SUFFIX, split_tenant};
 use crate::pattern::{PatternIndex, update_entry};
-use crate::{LogId, Name, Pattern, Placement, Refusal};
+use crate::{Name, Pattern, Refusal};
 
 /// One topic, or a pattern. No topic holds `*` or `>`, so either of those makes it a pattern.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -109,14 +109,6 @@ impl Topics {
         tenant == self.name.tenant()
             && are_letters == self.name.is_dead_letters()
             && pattern.matches(source)
-    }
-
-    /// The logs that its topics may be in.
-    pub(crate) fn logs(&self, placement: &Placement) -> Vec<LogId> {
-        match self.single() {
-            Some(topic) => vec![placement.log_of(topic)],
-            None => placement.logs().collect(),
-        }
     }
 }
 

@@ -5,8 +5,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use millrace_bridges::cluster::{Config, Etcd, Host, Instance, Status, Work};
-use millrace_core::cluster::{Home, Input};
+use millrace_cluster::{Config, Etcd, Host, Instance, Status, Work};
+use millrace_core::cluster::Home;
+use millrace_core::relay::Input;
 use millrace_core::{Millis, Refusal};
 
 use crate::api::Site;

@@ -7,7 +7,7 @@ use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::time::SystemTime;
 
-use millrace_bridges::telemetry::{Item, Line, Outbox};
+use millrace_telemetry::{Item, Line, Outbox};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Event, Subscriber};

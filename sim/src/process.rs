@@ -92,7 +92,8 @@ impl Process {
         let pattern =
             Pattern::parse("a pin", rng.pick(&["t0", "t*", "none"])).expect("it is valid");
         let pins = vec![(pattern, LogId(rng.u16(..disks.len() as u16)))];
-        let placement = Arc::new(Placement::new(&stores, shards, pins));
+        let placement =
+            Arc::new(Placement::new(stores.iter().map(Store::topic_names), shards, pins));
 
         let node = |id: ShardId| {
             let own = stores.extract_if(.., |store| placement.shard_of(store.id()) == id).collect();

@@ -42,7 +42,7 @@ pub use self::host::{Arrival, Badge, Gate, Grant, Lines, Proof, Visitor};
 pub use self::outbound::Allowlist;
 pub use self::pump::Bridge;
 pub use self::visit::{Inquiry, ReturnAddress, Signal, Utterance};
-use crate::cluster::Instance;
+use millrace_cluster::Instance;
 
 /// What the bridge goes by. `docs/configuration.md` explains each setting. Not `Debug`.
 #[expect(missing_docs, reason = "the fields repeat the settings")]

@@ -19,8 +19,7 @@ pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
 pub use self::tenant::{Admission, Quota, Tenant};
 use crate::lite::Lite;
-use crate::message::Context;
-use crate::{Code, Draft, Name, Pattern, Refusal, Request, Topics};
+use crate::{Code, Draft, Millis, Name, Pattern, Refusal, Request, Topics};
 
 /// The default is anyone at all, on a broker without access rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -150,20 +149,20 @@ impl Caller {
     }
 
     /// Puts a request's names into the tenant, and refuses events that the caller may not publish.
-    pub(crate) fn admit(&self, request: &mut Request, cx: &Context) -> Result<(), Refusal> {
+    pub(crate) fn admit(&self, request: &mut Request, now: Millis) -> Result<(), Refusal> {
         match request {
             _ if self.0.is_none() => {}
             Request::Publish { topic, events } => {
-                self.admit_events(Verb::Publish, topic, events, cx)?
+                self.admit_events(Verb::Publish, topic, events, now)?
             }
             Request::Ask { topic, event, .. } => {
-                self.admit_events(Verb::Request, topic, std::slice::from_ref(event), cx)?
+                self.admit_events(Verb::Request, topic, std::slice::from_ref(event), now)?
             }
             Request::PublishLite(publication) => {
                 let (lite, entry) = &mut **publication;
                 self.check_lite(Verb::Publish, lite)?;
                 self.admit_answer(lite, entry)?;
-                self.tenant().iter().try_for_each(|it| it.admit_events(1, cx.now.steady))?;
+                self.tenant().iter().try_for_each(|it| it.admit_events(1, now))?;
                 self.scope(&mut lite.parent);
             }
             Request::OpenLite(lite) => {
@@ -224,10 +223,10 @@ impl Caller {
         verb: Verb,
         topic: &mut Name,
         events: &[Draft],
-        cx: &Context,
+        now: Millis,
     ) -> Result<(), Refusal> {
         self.check_events(verb, topic, events)?;
-        self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), cx.now.steady))?;
+        self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), now))?;
         self.scope(topic);
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Identity, Rule, User, Verb};
-use crate::{Broker, Name, Refusal};
+use super::{Caller, Identity, Rule, Tenants, User, Verb};
+use crate::{Name, Refusal};
 
 /// Who a caller is, and what it may read. It does nothing else through another instance.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,12 +33,12 @@ impl Passport {
         if is_foreign { Err(super::foreign_client()) } else { Ok(()) }
     }
 
-    pub(crate) fn into_caller(self, broker: &Broker) -> Caller {
+    pub(crate) fn into_caller(self, tenants: &Tenants) -> Caller {
         let user = |(key, rules): (_, Vec<_>)| User {
             key,
             rules: vec![Arc::new(rules.into_iter().collect())],
         };
-        let tenant = self.tenant.map(|name| broker.tenant(&name));
+        let tenant = self.tenant.map(|name| tenants.get(&name));
         Caller(Some(Arc::new(Identity { tenant, user: self.user.map(user) })))
     }
 }

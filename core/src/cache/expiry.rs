@@ -1,7 +1,5 @@
 //! Keeps the cache within its ages and sizes. The oldest always goes first.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use millrace_wal::Position;
 
 use super::subjects::{Subject, SubjectId};
@@ -16,31 +14,6 @@ const SNAPSHOT_OVERHEAD_BYTES: u64 = 160;
 
 /// How many entries of each kind are looked at in one turn, beyond one for each new event.
 const STEPS_MAX: usize = 4096;
-
-/// A size that all logs share.
-#[derive(Debug)]
-pub(crate) struct Budget {
-    bytes: u64,
-    logs: u64,
-    used: AtomicU64,
-}
-
-impl Budget {
-    pub(crate) fn new(bytes: u64, logs: usize) -> Self {
-        Self { bytes, logs: logs as u64, used: AtomicU64::new(0) }
-    }
-
-    /// Notes that a log uses `own` instead of `reported`. Returns how much it may: what the others
-    /// leave, and at least an equal share.
-    fn allowance(&self, own: u64, reported: &mut u64) -> u64 {
-        if own != *reported {
-            self.used
-                .fetch_add(own.wrapping_sub(std::mem::replace(reported, own)), Ordering::Relaxed);
-        }
-        let others = self.used.load(Ordering::Relaxed).saturating_sub(own);
-        self.bytes.saturating_sub(others).max(self.bytes / self.logs)
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Tally {

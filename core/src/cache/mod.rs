@@ -19,7 +19,6 @@ use millrace_wal::{ArchivedEvent, Corrections, Offset, Position};
 
 pub(crate) use self::drops::Cause;
 use self::evicted::Evicted;
-pub(crate) use self::expiry::Budget;
 pub(crate) use self::ghosts::Role;
 use self::ghosts::{Ghost, Ghosts};
 use self::subjects::{Held, SubjectId, Subjects};

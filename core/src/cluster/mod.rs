@@ -1,49 +1,23 @@
 //! An instance's part in a cluster, whose events are in a backend and whose groups are in a meta store.
 //!
-//! Each group is held by one instance, where it is an ordinary group in the stores. The [`Relay`] makes
+//! Each group is held by one instance, where it is an ordinary group in the stores. The [`Relay`](crate::relay::Relay) makes
 //! it look like one to the edges of all the others. Whoever drives the relay decides which instance
 //! that is, and keeps each group's [`Charter`] and [`Stand`]s.
 
 mod charter;
-mod codec;
-mod guest;
-mod host;
-mod relay;
-mod wire;
+pub(crate) mod progress;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::charter::{Charter, GroupKey, Holder, Seat, Stand};
-pub(crate) use self::codec::OffsetCodec;
-pub use self::relay::{Input, LinkId, Output, Petitioner, Relay};
-pub use self::wire::{Plea, Response};
+pub use self::progress::Standing;
 pub use crate::access::Passport;
-pub use crate::group::Standing;
+pub use crate::ids::Home;
 use crate::{Draft, Name, RateLimit, Start, Subscription, Topics};
-
-/// Names one run of one instance. It is drawn at random.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Home(pub u32);
-
-impl fmt::Display for Home {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:08x}", self.0)
-    }
-}
-
-impl FromStr for Home {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        u32::from_str_radix(text, 16).map(Self).map_err(drop)
-    }
-}
 
 /// A client's request that changes what the instances share.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 
 use crate::access::foreign_client;
+use crate::ids::ConsumerId;
 use crate::leases::Isolation;
 use crate::message::{Command, Consumer, Context, Fetch, Fetched, Notice};
 use crate::{Answer, Caller, Conn, Delivery, LogId, Millis, Name, Outlet, Refusal, Ticket};
@@ -18,10 +18,6 @@ const POLL_BYTES_MAX: usize = 8 << 20;
 
 /// About what a connection takes in one turn.
 const STREAM_FETCH_BYTES: usize = 32 << 10;
-
-/// Names a poll or stream on its shard. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ConsumerId(pub(crate) u64);
 
 pub(crate) struct Consumers<Tag> {
     last_id: u64,

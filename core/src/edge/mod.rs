@@ -7,11 +7,8 @@ mod publishes;
 
 use std::collections::BTreeMap;
 
-pub use consumers::ConsumerId;
 use consumers::Consumers;
 pub(crate) use consumers::unfetch;
-pub(crate) use feeds::ChannelId;
-pub use feeds::FeedId;
 use feeds::Feeds;
 use foldhash::HashMap;
 pub use lites::LitePollId;
@@ -24,7 +21,7 @@ use crate::cluster::Petition;
 use crate::message::{
     Applicant, Ask, Call, Command, Context, IfUnknown, LiteCommand, Notice, Reply, ReturnTo, Write,
 };
-use crate::store::{LetterScan, Tour};
+use crate::message::{LetterScan, Tour};
 use crate::{
     Answer, Caller, DeliveryId, Draft, LogId, Name, Outlet, Parser, Placement, Refusal, Request,
     Rows, Subscription, Ticket, Topics,
@@ -81,7 +78,7 @@ impl<Tag: Copy> Edge<Tag> {
         mut request: Request,
         cx: &mut Context,
     ) -> Result<(), Refusal> {
-        caller.admit(&mut request, cx)?;
+        caller.admit(&mut request, cx.now.steady)?;
         cx.stats.repaired.add(request.repaired_events());
         let (to, placement) = (ReturnTo::Edge(cx.shard, ticket), &cx.placement);
         let is_shared = placement.relay().is_some();
@@ -136,7 +133,7 @@ impl<Tag: Copy> Edge<Tag> {
             Request::Subscribe(wanted) => {
                 self.consumers.check_owner(&wanted.client, caller)?;
                 let (logs, view) =
-                    (wanted.topics.logs(placement), caller.view(&wanted.topics, None)?);
+                    (placement.logs_of(&wanted.topics), caller.view(&wanted.topics, None)?);
                 let applicant = Applicant { id: cx.random_uuid(), caller: caller.clone(), view };
                 let command = |log| {
                     (log, Command::Write(Write::Subscribe(wanted.clone(), applicant.clone()), to))
@@ -152,8 +149,10 @@ impl<Tag: Copy> Edge<Tag> {
             }
             Request::Seek { client, topics, start } => {
                 let seek = || Write::Seek { client: client.clone(), topics: topics.clone(), start };
-                let commands =
-                    topics.logs(placement).into_iter().map(|log| (log, Command::Write(seek(), to)));
+                let commands = placement
+                    .logs_of(&topics)
+                    .into_iter()
+                    .map(|log| (log, Command::Write(seek(), to)));
                 self.scatter(ticket, commands.collect(), cx);
                 return Ok(());
             }
@@ -354,7 +353,7 @@ fn unsubscribing(
 ) -> Vec<(LogId, Command)> {
     let logs = topics
         .as_ref()
-        .map_or_else(|| cx.placement.logs().collect(), |topics| topics.logs(&cx.placement));
+        .map_or_else(|| cx.placement.logs().collect(), |topics| cx.placement.logs_of(&topics));
     let write = || Write::Unsubscribe {
         client: client.clone(),
         topics: topics.clone(),

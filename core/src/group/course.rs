@@ -3,59 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use millrace_wal::Offset;
-use serde::{Deserialize, Serialize};
 
 use super::Group;
+use crate::cluster::progress::{Run, Standing};
 use crate::{Frontier, Origin};
-
-/// Keeps a standing small. Beyond it, settled events between unsettled ones would come again.
-const RUNS_MAX: usize = 4096;
-
-/// Everything before `next` is settled, except `unsettled`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
-    next: Frontier,
-    unsettled: Vec<Run>,
-}
-
-/// A partition, an offset in it, how many records from there on, and how often each was delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Run(u32, u64, u16, u32);
-
-impl From<Frontier> for Standing {
-    fn from(next: Frontier) -> Self {
-        Self { next, unsettled: Vec::new() }
-    }
-}
-
-impl Standing {
-    fn new(mut next: Frontier, unsettled: BTreeMap<Origin, u32>) -> Self {
-        let mut runs = Vec::<Run>::new();
-        for (origin @ Origin { partition, offset }, attempts) in unsettled {
-            let continues = |run: &&mut Run| {
-                (run.0, run.1 + u64::from(run.2), run.3) == (partition, offset, attempts)
-                    && run.2 < u16::MAX
-            };
-            if let Some(run) = runs.last_mut().filter(continues) {
-                run.2 += 1;
-            } else if runs.len() < RUNS_MAX {
-                runs.push(Run(partition, offset, 1, attempts));
-            } else {
-                next.retreat_to(origin);
-            }
-        }
-        Self { next, unsettled: runs }
-    }
-
-    /// Everything before this is settled.
-    pub fn floor(&self) -> Frontier {
-        let mut floor = self.next.clone();
-        self.unsettled
-            .iter()
-            .for_each(|&Run(partition, offset, ..)| floor.retreat_to(Origin { partition, offset }));
-        floor
-    }
-}
 
 pub(crate) struct Course {
     next: Frontier,
@@ -145,6 +96,7 @@ impl Group {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::progress::RUNS_MAX;
 
     /// An heir reads from anywhere before the floor, in another order of the partitions.
     #[test]

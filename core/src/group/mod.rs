@@ -20,7 +20,6 @@ use millrace_wal::{Offset, Position, StoredEvent, record};
 pub(crate) use self::assign::READ_EVENTS_MAX;
 pub(crate) use self::attempts::{Batch, Recipient};
 pub(crate) use self::course::Course;
-pub use self::course::Standing;
 pub(crate) use self::limits::{Limits, options_of};
 use self::members::Members;
 pub(crate) use self::members::{Member, MemberId};
@@ -29,14 +28,11 @@ use self::window::{State, Window};
 use crate::access::View;
 use crate::cluster::Home;
 use crate::event::subject_of;
+pub(crate) use crate::ids::GroupId;
 use crate::{Config, Filter, LogId, Mode, Name, Now, Stats};
 
 /// The most events that one group has taken up and not settled.
 const WINDOW_MAX: usize = 200_000;
-
-/// Random, so that it also tells apart the groups of two data directories.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct GroupId(pub(crate) u64);
 
 /// How far a topic has come.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,27 +4,30 @@
 //! up: each is a request that its connection has credit for, the one answer to another, or a live
 //! event within its edge's credit.
 
+mod backend;
 mod context;
 mod page;
+mod scans;
 
 use std::sync::Arc;
 
 use millrace_wal::{Mark, Offset, StoredEvent};
 use serde::{Deserialize, Serialize};
 
+pub use self::backend::{Deferred, Errand, Publisher};
 pub(crate) use self::context::Context;
 pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
+pub(crate) use self::scans::{LetterScan, Purpose, Tour};
 use crate::access::View;
 use crate::backend::Haul;
 use crate::cluster::{Adoption, Duty, Petition};
 use crate::cursor::Place;
-use crate::edge::{ChannelId, ConsumerId, FeedId};
 use crate::frontier::Bearings;
+use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{Reading, StoredEntry};
-use crate::store::{LetterScan, Tour};
 use crate::{
-    Amendment, Answer, Caller, Delivery, DeliveryId, Draft, Errand, LogId, Millis, Name, RateLimit,
+    Amendment, Answer, Caller, Delivery, DeliveryId, Draft, LogId, Millis, Name, RateLimit,
     Refusal, Resync, ShardId, Start, Subscription, Ticket, Topics,
 };
 

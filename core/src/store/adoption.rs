@@ -13,9 +13,10 @@ use super::mirror::{offset_needs_one_partition, private_mirror};
 use super::rights::{owned, viewed};
 use super::subscribe::{definition, filtered};
 use super::{Setback, Store};
+use crate::cluster::Standing;
 use crate::cluster::{Adoption, Charter, Stand};
 use crate::cursor::Place;
-use crate::group::{Course, GroupId, Standing};
+use crate::group::{Course, GroupId};
 use crate::message::Context;
 use crate::{Answer, Code, Frontier, Name, Refusal, Start};
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use millrace_wal::record::{self, Progress, Record, Span};
-use millrace_wal::{Letter, NoRoom, Offset, Position, Query, StoredEvent, Value};
+use millrace_wal::{Letter, NoRoom, Offset, Query, StoredEvent, Value};
 
 use super::publish::stored_bytes_max;
 use super::{AfterSync, Reader, Setback, Store};
 use crate::group::{GroupId, READ_EVENTS_MAX, Reason};
-use crate::message::{Command, Context, ReturnTo, Write};
+use crate::message::{Command, Context, LetterScan, Purpose, ReturnTo, Write};
 use crate::{Answer, Draft, Name, Origin, Refusal};
 
 /// The most JSON in one batch of dead letters, and in one page of a scan.
@@ -17,47 +17,6 @@ const PAGE_BYTES_MAX: usize = 1 << 20;
 const BROWSE_BYTES_MAX: usize = 16 << 20;
 /// A page of a replay ends early if its groups' progress would take more than this.
 const PROGRESS_BYTES_MAX: usize = 8 << 20;
-
-/// A walk over the letters of one dead-letter topic that were not replayed, a page per turn.
-#[derive(Debug)]
-pub(crate) struct LetterScan {
-    topic: Name,
-    from: Offset,
-    hint: Position,
-    /// How many more are wanted.
-    left: usize,
-    purpose: Purpose,
-}
-
-#[derive(Debug)]
-enum Purpose {
-    Browse { letters: Vec<StoredEvent>, bytes: usize },
-    Replay { replayed: usize, skipped: usize },
-}
-
-impl LetterScan {
-    pub(crate) fn browse(topic: &Name, after: Offset, max: usize) -> Box<Self> {
-        Self::new(topic, after, max, Purpose::Browse { letters: Vec::new(), bytes: 0 })
-    }
-
-    pub(crate) fn replay(topic: &Name, max: usize) -> Box<Self> {
-        Self::new(topic, Offset(0), max, Purpose::Replay { replayed: 0, skipped: 0 })
-    }
-
-    fn new(topic: &Name, after: Offset, left: usize, purpose: Purpose) -> Box<Self> {
-        Box::new(Self {
-            topic: topic.dead_letters(),
-            from: after.next(),
-            hint: Position::default(),
-            left,
-            purpose,
-        })
-    }
-
-    fn pass(&mut self, letter: &StoredEvent) {
-        (self.from, self.hint) = (letter.offset().next(), letter.mark().position);
-    }
-}
 
 impl Store {
     /// Appends a group's doomed events to the dead-letter topic, in one batch with the progress that

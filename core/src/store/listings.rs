@@ -1,36 +1,16 @@
 //! Fills a listing's page. It travels from log to log, and does a slice of work at each step.
 
-use std::sync::Arc;
-
 use uuid::Uuid;
 
 use super::Store;
 use super::catalog::{TopicId, Tracked};
 use crate::group::{GroupId, Member};
 use crate::listing::{SubscriptionRow, TopicRow};
-use crate::message::{Command, Context, ReturnTo};
-use crate::{Answer, Bookmark, Listed, Listing, LogId, Mode, Name, Rows, Tenant, Topics};
+use crate::message::{Command, Context, ReturnTo, Tour};
+use crate::{Answer, Bookmark, Listed, LogId, Mode, Rows, Topics};
 
 /// How many topics or groups one step looks at.
 const STEPS_MAX: usize = 512;
-
-#[derive(Debug)]
-pub(crate) struct Tour {
-    pub(crate) listing: Listing,
-    pub(crate) tenant: Option<Arc<Tenant>>,
-    pub(crate) rows: Rows,
-}
-
-impl Tour {
-    fn is_about(&self, topic: &Name) -> bool {
-        topic.tenant() == self.tenant.as_deref().map(Tenant::name)
-            && self.listing.topics.as_ref().is_none_or(|topics| topics.matches(topic.shared()))
-    }
-
-    fn is_full(&self) -> bool {
-        self.rows.topics.len() + self.rows.subscriptions.len() >= self.listing.max
-    }
-}
 
 impl Store {
     pub(super) fn list(&self, mut tour: Box<Tour>, to: ReturnTo, cx: &mut Context) {

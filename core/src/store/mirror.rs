@@ -18,8 +18,9 @@ use super::publish::stored_bytes_max;
 use super::subscribe::check_limit;
 use super::waypoints::Waypoints;
 use super::{AfterSync, Setback, Store};
-use crate::backend::{Deferred, Haul, Publisher};
+use crate::backend::Haul;
 use crate::message::{Applicant, Command, Context, LiteCommand, ReturnTo, Write};
+use crate::message::{Deferred, Publisher};
 use crate::{
     Answer, Check, Draft, Errand, Frontier, MirrorStep, Mirroring, Mode, Name, Origin, Refusal,
     Start, Subscription, TailFrom, Topics,

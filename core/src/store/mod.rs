@@ -47,8 +47,6 @@ use self::catalog::{Catalog, TopicId};
 use self::custody::Custody;
 use self::dedup::Dedup;
 use self::drops::Drops;
-pub(crate) use self::letters::LetterScan;
-pub(crate) use self::listings::Tour;
 use self::lites::Lites;
 use self::pages::Paging;
 use self::recovery::Recovery;
@@ -56,7 +54,7 @@ use self::upkeep::Upkeep;
 use self::watch::Watchers;
 use crate::cache::Cache;
 use crate::group::{GroupId, Want};
-use crate::message::{Command, Context, LiteFetch, PageRequest, ReturnTo, Write};
+use crate::message::{Command, Context, LetterScan, LiteFetch, PageRequest, ReturnTo, Write};
 use crate::{
     Answer, Broker, Caller, DeliveryId, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal,
 };
@@ -123,7 +121,7 @@ impl From<Refusal> for Setback {
 
 impl From<NoRoom> for Setback {
     fn from(no_room: NoRoom) -> Self {
-        Refusal::for_no_room(no_room).map_or(Self::AwaitRoom, Self::Refused)
+        crate::log_errors::for_no_room(no_room).map_or(Self::AwaitRoom, Self::Refused)
     }
 }
 
@@ -177,7 +175,8 @@ impl Store {
         self.id
     }
 
-    pub(crate) fn topic_names(&self) -> impl Iterator<Item = &Name> {
+    /// The topics that it holds.
+    pub fn topic_names(&self) -> impl Iterator<Item = &Name> {
         self.catalog.topics.keys()
     }
 
@@ -328,7 +327,7 @@ impl Store {
                     AfterSync::Deliver(..) | AfterSync::DeliverLite(..) => continue,
                 };
                 cx.stats.publishes_failed.add(is_publish.into());
-                cx.answer(to, Err(Refusal::storage_failed()));
+                cx.answer(to, Err(crate::log_errors::storage_failed()));
             }
         }
     }
@@ -386,5 +385,5 @@ impl Store {
 /// Counts and logs damage, and puts it in words for a client.
 fn checked<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, Refusal> {
     cx.stats.damaged_reads.add(found.is_err().into());
-    found.map_err(|damage| Refusal::damaged(&damage))
+    found.map_err(|damage| crate::log_errors::damaged(&damage))
 }

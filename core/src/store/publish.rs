@@ -61,7 +61,7 @@ impl Store {
     fn check_log(&self, cx: &Context) -> Result<(), Refusal> {
         if self.log.failure().is_some() {
             cx.stats.publishes_failed.add(1);
-            return Err(Refusal::storage_failed());
+            return Err(crate::log_errors::storage_failed());
         }
         Ok(())
     }

@@ -4,7 +4,6 @@ use millrace_wal::{Needs, Offset, Position};
 
 use super::Store;
 use super::catalog::Catalog;
-use crate::Refusal;
 use crate::message::Context;
 
 /// How many entries of the cache are looked at in one turn.
@@ -32,7 +31,9 @@ impl Store {
             // They go before the next trim, so that a busy retention cannot keep them waiting.
             let writes = std::mem::take(&mut self.awaiting_trim);
             self.retry(writes, cx);
-        } else if is_due && let Some(refusal) = self.log.shortage().and_then(Refusal::for_no_room) {
+        } else if is_due
+            && let Some(refusal) = self.log.shortage().and_then(crate::log_errors::for_no_room)
+        {
             for (_, to) in self.awaiting_trim.drain(..) {
                 cx.answer(to, Err(refusal.clone()));
             }

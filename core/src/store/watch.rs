@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use millrace_wal::{Mark, StoredEvent};
 
 use super::Store;
+use crate::FeedId;
 use crate::cursor::Place;
-use crate::edge::FeedId;
 use crate::message::{Context, Interest, Notice, Outset, Resumption, Watcher};
 use crate::topics::Followers;
 use crate::{LogId, Name, Resync, ShardId, Topics};

@@ -27,9 +27,9 @@ pub(crate) use failure::Failure;
 pub(crate) use gate::{allowed_origin, check_gateway_token, credential, operator};
 pub(crate) use messages::{Op, feed_message, multiplexed_message, stream_message};
 use millrace_bridges::eventmesh::Inquiry;
-use millrace_bridges::telemetry::Outbox;
 use millrace_core::lite::LitePoll;
 use millrace_core::{Broker, FeedRequest, Name, Request};
+use millrace_telemetry::Outbox;
 pub(crate) use push::{Format, write_expiring};
 pub(crate) use routes::{Target, route};
 pub(crate) use upgrade::Transport;
@@ -53,7 +53,7 @@ pub(crate) struct Site {
     pub(crate) passwords: Passwords,
     pub(crate) audit: Audit,
     pub(crate) otlp: Option<Outbox>,
-    pub(crate) cluster: Option<Arc<millrace_bridges::cluster::Status>>,
+    pub(crate) cluster: Option<Arc<millrace_cluster::Status>>,
 }
 
 impl Site {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use millrace_bridges::telemetry::Samples;
 use millrace_core::Metric;
+use millrace_telemetry::Samples;
 
 #[rustfmt::skip]
 const BOUNDS_US: [u64; 21] = [

@@ -3,10 +3,11 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use millrace_bridges::telemetry::{Attributes, Metric, Outbox, Samples};
-use millrace_bridges::{cluster, eventmesh};
+use millrace_bridges::eventmesh;
+use millrace_cluster as cluster;
 use millrace_core::Stats;
 use millrace_storage_adapters as adapters;
+use millrace_telemetry::{Attributes, Metric, Outbox, Samples};
 
 use super::{Histogram, ShardFigures, Traffic, Wire};
 use crate::api::Site;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use std::{io, iter, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use millrace_bridges::cluster::Instance;
 use millrace_bridges::eventmesh::Bridge;
-use millrace_core::cluster::Relay;
+use millrace_cluster::Instance;
+use millrace_core::relay::Relay;
 use millrace_core::{Placement, Shard, ShardId, Stats, Store};
 use millrace_io::{Driver, Mailbox, Shaping, Style};
 use millrace_storage_adapters::Adapter;

@@ -13,9 +13,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use millrace_bridges::telemetry::{Inbox, Outbox};
 use millrace_core::Placement;
 use millrace_io::Driver;
+use millrace_telemetry::{Inbox, Outbox};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -95,7 +95,7 @@ fn serve(
     let cluster =
         cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
-    let placement = Placement::new(&stores, shards, pins);
+    let placement = Placement::new(stores.iter().map(millrace_core::Store::topic_names), shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
     let placement = home.into_iter().fold(placement, Placement::with_relay).with_bridge();
     let placement = a2a_port

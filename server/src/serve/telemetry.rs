@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_bridges::telemetry::{Inbox, Outbox};
+use millrace_telemetry::{Inbox, Outbox};
 
 use crate::api::Site;
 use crate::settings::Settings;
@@ -15,7 +15,7 @@ pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
 /// Dropping the result exports what is left.
 #[cfg(feature = "otlp")]
 pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Sized + use<>> {
-    use millrace_bridges::otlp::{Config, Exporter};
+    use millrace_telemetry::otlp::{Config, Exporter, TIMEOUT};
 
     let (settings, site) = (&site.settings, Arc::clone(site));
     let mut resource = vec![
@@ -28,6 +28,7 @@ pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Size
     let config = Config {
         grpc: settings.otlp_grpc.clone(),
         http: settings.otlp_http.clone(),
+        agent: millrace_bridges::web::agent(TIMEOUT),
         headers: settings.otlp_headers.clone(),
         interval: settings.otlp_interval,
         resource,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_bridges::cluster::Instance;
 use millrace_bridges::eventmesh;
+use millrace_cluster::Instance;
 use millrace_core::{Mirroring, Topics};
 use millrace_io::{Bandwidth, Shaping};
 use millrace_storage_adapters::Tuning;

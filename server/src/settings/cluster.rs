@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Uri;
-use millrace_bridges::cluster::LagLimit;
+use millrace_cluster::LagLimit;
 use millrace_core::Name;
 
 use super::declare::settings;

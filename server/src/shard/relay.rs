@@ -3,8 +3,8 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use millrace_bridges::cluster::Instance;
-use millrace_core::cluster::{Input, Relay};
+use millrace_cluster::Instance;
+use millrace_core::relay::{Input, Relay};
 use millrace_io::{Net, Next, Service};
 
 use super::{Mail, Milestone, Wiring};

@@ -77,7 +77,7 @@ fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
     let (site, listener) = (site(), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
     let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &site.broker, 1).unwrap()];
-    let placement = Arc::new(Placement::new(&stores, 1, Vec::new()));
+    let placement = Arc::new(Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()));
     let mailboxes: Arc<[_]> = Arc::new([Mailbox::new(64).unwrap()]);
     let logs = [LogId(0)].into_iter();
     let wiring = Wiring::new(ShardId(0), &mailboxes, logs, &site.figures.syncs, mpsc::channel().0);

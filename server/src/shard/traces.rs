@@ -2,8 +2,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use millrace_bridges::telemetry::{Item, Span};
 use millrace_core::{Caller, Draft, Request, Ticket};
+use millrace_telemetry::{Item, Span};
 use serde_json::{Map, Value, json};
 
 use super::connection::Connections;

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use millrace_bridges::telemetry::{Attributes, Span};
 use millrace_core::{Answer, Delivery, Draft, FeedRequest, Name, Preface, Request};
 use millrace_io::ConnId;
+use millrace_telemetry::{Attributes, Span};
 use millrace_wal::Value as Attribute;
 use serde_json::{Value, json};
 

@@ -87,7 +87,9 @@ impl Rig {
     fn new(config: Config, tuning: Tuning) -> Self {
         let stores =
             vec![Store::open(LogId(0), Arc::new(MemoryDisk), &Broker::new(config), 1).unwrap()];
-        let placement = Arc::new(Placement::new(&stores, 1, Vec::new()).with_adapter());
+        let placement = Arc::new(
+            Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()).with_adapter(),
+        );
         let shard = |id, stores| {
             Shard::new(ShardId(id), Arc::clone(&placement), stores, Arc::default(), [0; 32])
         };

@@ -11,7 +11,7 @@ use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableTable, TableDefinition};
 
 use super::{Edit, Herald, News, Shelf};
-use crate::cluster::Revision;
+use millrace_cluster::Revision;
 
 const ROWS: TableDefinition<'_, &str, &[u8]> = TableDefinition::new("rows");
 /// Rows are read from it only at the start.

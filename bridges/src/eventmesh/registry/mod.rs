@@ -22,7 +22,7 @@ use tokio::sync::{oneshot, watch};
 
 use self::table::Listener;
 pub(super) use self::table::Table;
-use crate::cluster::{MetaStore, Revision};
+use millrace_cluster::{MetaStore, Revision};
 
 /// etcd takes 128 operations and 1.5 MiB at once.
 const COMMIT_KEYS_MAX: usize = 100;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use millrace_core::Refusal;
 
 use super::{Edit, Herald, News, Shelf, away};
-use crate::cluster::{Change, Entry, MetaStore, Revision};
+use millrace_cluster::{Change, Entry, MetaStore, Revision};
 
 const PREFIX: &str = "registry/";
 /// Written with every commit, so that each has news, and one read tells which news is the latest.

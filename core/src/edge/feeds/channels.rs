@@ -16,6 +16,7 @@ use slab::Slab;
 use super::FeedId;
 use crate::cursor::Place;
 use crate::frontier::Bearings;
+use crate::ids::ChannelId;
 use crate::message::{Command, Context, Interest, Watcher};
 use crate::selection::SelectionIndex;
 use crate::{Conn, LogId, Outlet, Topics};
@@ -31,10 +32,6 @@ const FILTER_BYTES: usize = 1024;
 
 /// Credit goes back to a log in portions of this many events.
 const CREDIT_PORTION: usize = 4096;
-
-/// It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ChannelId(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct AudienceId(u32);

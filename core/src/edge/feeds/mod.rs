@@ -22,13 +22,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use millrace_wal::{Mark, StoredEvent};
 
-pub(crate) use self::channels::ChannelId;
 use self::channels::{Aftermath, AudienceId, Channels};
 use self::laggards::Laggards;
 use self::portage::Portage;
 use self::stale::Staleness;
 use self::timers::Timing;
 use crate::cursor::Place;
+use crate::ids::{ChannelId, FeedId};
 use crate::message::{
     Command, Context, Interest, Leg, Outset, Page, Reach, Resumption, ReturnTo, Stop,
 };
@@ -36,10 +36,6 @@ use crate::{
     Answer, Caller, Code, Conn, FeedNotice, FeedRequest, LogId, Millis, Outlet, Preface, Refusal,
     Resync, StateOptions, Ticket,
 };
-
-/// Names a feed on its shard. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FeedId(u64);
 
 pub(crate) struct Feeds<Tag> {
     last_id: u64,
@@ -132,7 +128,7 @@ impl<Tag: Copy> Feeds<Tag> {
             }
         };
         let is_resuming = request.after.is_some();
-        let (id, logs) = (FeedId(self.last_id), request.topics.logs(&cx.placement));
+        let (id, logs) = (FeedId(self.last_id), cx.placement.logs_of(&request.topics));
         let (conflates, timing) =
             (request.conflates(), Timing::of(&request, logs.len(), cx.now.steady));
         let FeedRequest { topics, selection, preface, state, after, preface_only, .. } = request;

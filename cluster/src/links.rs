@@ -14,7 +14,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use millrace_core::cluster::{GroupKey, Home, Input, LinkId, Petition, Plea, Response};
+use millrace_core::cluster::{GroupKey, Home, Petition};
+use millrace_core::relay::{Input, LinkId, Plea, Response};
 use serde::{Deserialize, Serialize};
 
 use super::custody::Chore;

@@ -47,7 +47,7 @@ impl FromStr for LagLimit {
 
 /// The copies that some groups need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Demand {
+pub(super) struct Demand {
     largest: u64,
     sum: u64,
 }

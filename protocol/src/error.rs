@@ -1,8 +1,7 @@
 //! Why a request was not carried out.
 
-use std::{fmt, io};
+use std::fmt;
 
-use millrace_wal::{Damage, NoRoom};
 use serde::{Deserialize, Serialize};
 
 /// The kind of a refusal. Programs match on these, so a name never changes.
@@ -116,39 +115,6 @@ impl Refusal {
     /// The broker is stopping.
     pub fn draining() -> Self {
         Self::new(Code::Draining, "the broker is stopping")
-    }
-
-    /// `None` where the request should wait instead.
-    pub(crate) fn for_no_room(no_room: NoRoom) -> Option<Self> {
-        match no_room {
-            NoRoom::Wait => None,
-            NoRoom::DiskFull => Some(Self::new(Code::DiskFull, "the broker's disk is full")),
-            NoRoom::CannotGrow(errno) => Some(Self::new(
-                Code::StorageFailed,
-                format!("the broker cannot grow its log: {}", io::Error::from_raw_os_error(errno)),
-            )),
-            NoRoom::BudgetFull => Some(Self::new(
-                Code::RetentionFull,
-                "events that subscriptions still need fill millrace.wal.retention.size",
-            )),
-            NoRoom::Failed => Some(Self::storage_failed()),
-        }
-    }
-
-    pub(crate) fn storage_failed() -> Self {
-        Self::new(
-            Code::StorageFailed,
-            "the disk failed a write or a sync; the broker must be restarted",
-        )
-    }
-
-    /// Logs the file and position, which are the operator's business and not the client's.
-    pub(crate) fn damaged(damage: &Damage) -> Self {
-        tracing::error!(%damage, "cannot read stored events; stop the broker and run `millrace wal verify`");
-        Self::new(
-            Code::StorageDamaged,
-            "stored events are damaged; the broker's log names the file",
-        )
     }
 }
 

@@ -15,7 +15,8 @@ use tokio::runtime::{Builder, Runtime};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, ClientTlsConfig};
 
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest that one call to a collector may take.
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(super) enum Signal {
@@ -41,9 +42,9 @@ impl Transport {
         Ok(Self::Grpc { runtime, channel, headers })
     }
 
-    pub(super) fn http(url: &Uri, headers: HeaderMap) -> Self {
+    pub(super) fn http(agent: ureq::Agent, url: &Uri, headers: HeaderMap) -> Self {
         let url = url.to_string().trim_end_matches('/').to_owned();
-        Self::Http { agent: crate::web::agent(TIMEOUT), url, headers }
+        Self::Http { agent, url, headers }
     }
 
     pub(super) fn send(&self, signal: Signal) -> Result<()> {

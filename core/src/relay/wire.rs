@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Passport;
+use crate::access::Passport;
 use crate::leases::Isolation;
 use crate::message::Consumer;
 use crate::{DeliveryId, LogId, Name, Refusal};

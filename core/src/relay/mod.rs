@@ -1,13 +1,18 @@
 //! The shard through which an instance's edges and stores reach the cluster, and are reached by it.
 
+mod guest;
+mod host;
+mod wire;
+
 use std::sync::Arc;
 
 use slab::Slab;
 
-use super::guest::Guest;
-use super::host::{Host, tell};
-use super::wire::Told;
-use super::{Duty, Findings, Home, Instruction, Petition, Plea, Response};
+use self::guest::Guest;
+use self::host::{Host, tell};
+use self::wire::Told;
+pub use self::wire::{Plea, Response};
+use crate::cluster::{Duty, Findings, Home, Instruction, Petition};
 use crate::message::{Addressed, Applicant, Call, Command, Context, Notice, ReturnTo, Write};
 use crate::{Answer, Broker, Errand, LogId, Message, Placement, Refusal, Ticket};
 
@@ -60,21 +65,21 @@ pub struct Relay {
 }
 
 /// The ways out of the relay.
-pub(super) struct Post {
-    pub(super) cx: Context,
-    pub(super) outputs: Vec<Output>,
+struct Post {
+    cx: Context,
+    outputs: Vec<Output>,
     /// By ticket.
     awaited: Slab<Purpose>,
 }
 
 /// What an answer from this instance is for.
-pub(super) enum Purpose {
+enum Purpose {
     Count(LinkId, u64),
     Instruction { serial: u64, answers_left: usize, found: Box<Result<Findings, Refusal>> },
 }
 
 impl Post {
-    pub(super) fn expect(&mut self, purpose: Purpose) -> ReturnTo {
+    fn expect(&mut self, purpose: Purpose) -> ReturnTo {
         ReturnTo::Edge(self.cx.shard, Ticket(self.awaited.insert(purpose)))
     }
 
@@ -175,33 +180,33 @@ impl Relay {
         let placement = Arc::clone(&post.cx.placement);
         match instruction {
             Instruction::Subscribe(wanted, passport) => {
-                let caller = passport.into_caller(&self.broker);
+                let caller = passport.into_caller(&self.broker.tenants);
                 let view = caller.view(&wanted.topics, None)?;
                 let applicant = Applicant { id: post.cx.random_uuid(), caller, view };
                 let write = || Write::Subscribe(wanted.clone(), applicant.clone());
-                post.scatter(serial, wanted.topics.logs(&placement), |to| {
+                post.scatter(serial, placement.logs_of(&wanted.topics), |to| {
                     Command::Write(write(), to)
                 });
             }
             Instruction::Unsubscribe(client, topics, passport) => {
-                let caller = passport.into_caller(&self.broker);
+                let caller = passport.into_caller(&self.broker.tenants);
                 let write = || Write::Unsubscribe {
                     client: client.clone(),
                     topics: Some(topics.clone()),
                     caller: caller.clone(),
                 };
-                post.scatter(serial, topics.logs(&placement), |to| Command::Write(write(), to));
+                post.scatter(serial, placement.logs_of(&topics), |to| Command::Write(write(), to));
             }
             Instruction::Adopt(adoption) => {
-                let logs = adoption.charter.topics.logs(&placement);
+                let logs = placement.logs_of(&adoption.charter.topics);
                 post.scatter(serial, logs, |to| {
                     Command::Write(Write::Adopt(Arc::clone(&adoption)), to)
                 });
             }
             Instruction::Duty(duty) => {
                 let logs = match &duty {
-                    Duty::Describe(key) => key.topics.logs(&placement)[..1].to_vec(),
-                    Duty::Release(key) => key.topics.logs(&placement),
+                    Duty::Describe(key) => placement.logs_of(&key.topics)[..1].to_vec(),
+                    Duty::Release(key) => placement.logs_of(&key.topics),
                     Duty::Report | Duty::Lags => placement.logs().collect(),
                 };
                 post.scatter(serial, logs, |to| Command::Duty(Box::new(duty.clone()), to));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::relay::{LinkId, Output, Post, Purpose};
 use super::wire::{Asked, Badge, Deed, Parcel, Response, Told, VERSION};
+use super::{LinkId, Output, Post, Purpose};
 use crate::message::{Call, Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply};
 use crate::{Amendment, Broker, Caller, ConsumerId, Delivery, Draft, LogId, Name, Parser};
 
@@ -88,7 +88,7 @@ impl Host {
         };
         match asked {
             Asked::Introduce(badge, passport) => {
-                drop(link.badges.insert(badge, passport.into_caller(&self.broker)))
+                drop(link.badges.insert(badge, passport.into_caller(&self.broker.tenants)))
             }
             Asked::Fetch { consumer, log, client, caller, events_max, bytes_max, has_company }
                 if post.cx.placement.has_log(log) =>

@@ -136,7 +136,7 @@ impl View {
 
 impl Instance {
     /// On any instance, as far as this one has heard.
-    pub(crate) fn has_subscribers(&self, topic: Name) -> bool {
+    pub fn has_subscribers(&self, topic: Name) -> bool {
         lock(&self.view).has_subscribers(&topic.into())
     }
 

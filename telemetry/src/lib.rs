@@ -1,5 +1,10 @@
 //! What the broker tells of itself, apart from any format.
 
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "otlp")]
+pub mod otlp;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};

@@ -13,7 +13,7 @@ use opentelemetry_proto::tonic::trace::v1::{self as trace, span::SpanKind, statu
 use tracing::Level;
 
 use super::transport::Signal;
-use crate::telemetry::{Attributes, Line, Metric, Samples, Span};
+use crate::{Attributes, Line, Metric, Samples, Span};
 
 pub(super) struct Encoder {
     resource: Option<Resource>,

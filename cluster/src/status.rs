@@ -56,7 +56,7 @@ impl Status {
     }
 
     /// Where clients reach the members that reach their backend.
-    pub(crate) fn able_urls(&self) -> Vec<String> {
+    pub fn able_urls(&self) -> Vec<String> {
         let summary = self.summary();
         let able =
             summary["members"].as_array().into_iter().flatten().filter(|it| it["able"] == true);

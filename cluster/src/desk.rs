@@ -4,7 +4,8 @@ use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use millrace_core::cluster::{GroupKey, Input, Passport, Petition, Petitioner};
+use millrace_core::cluster::{GroupKey, Passport, Petition};
+use millrace_core::relay::{Input, Petitioner};
 use millrace_core::{Answer, Code, Name, Refusal, Subscription, Topics};
 
 use super::custody::Chore;

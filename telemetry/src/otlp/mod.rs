@@ -12,8 +12,9 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use self::encode::Encoder;
+pub use self::transport::TIMEOUT;
 use self::transport::{Signal, Transport};
-use crate::telemetry::{Attributes, Inbox, Item, Metric};
+use crate::{Attributes, Inbox, Item, Metric};
 
 /// How long spans and lines gather, and how many go in one call.
 const GATHER: Duration = Duration::from_millis(500);
@@ -28,6 +29,8 @@ pub struct Config {
     pub grpc: Option<http::Uri>,
     /// A collector's HTTP endpoint, below which are `/v1/traces` and the like.
     pub http: Option<http::Uri>,
+    /// Makes the calls to that endpoint.
+    pub agent: ureq::Agent,
     /// Sent with each call.
     pub headers: http::HeaderMap,
     /// Between two readings of the metrics.
@@ -58,7 +61,7 @@ impl Exporter {
     ) -> anyhow::Result<Self> {
         let grpc =
             config.grpc.map(|url| Transport::grpc(url, config.headers.clone())).transpose()?;
-        let http = config.http.map(|url| Transport::http(&url, config.headers));
+        let http = config.http.map(|url| Transport::http(config.agent, &url, config.headers));
         let transports = grpc.into_iter().chain(http).map(|transport| (transport, false)).collect();
         let encoder = Encoder::new(config.resource, SystemTime::now());
         let mut worker = Worker { encoder, transports, inbox };

@@ -10,9 +10,9 @@ use foldhash::{HashMap, HashSet};
 use millrace_wal::LooseEvent;
 use slab::Slab;
 
-use super::relay::{LinkId, Output, Post};
 use super::wire::{Asked, Badge, Deed, Parcel, Plea, Told};
-use super::{Home, Passport};
+use super::{LinkId, Output, Post};
+use crate::cluster::{Home, Passport};
 use crate::delivery::Cargo;
 use crate::message::{Call, Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, ReturnTo};
 use crate::{Amendment, Answer, Caller, Code, Delivery, LogId, Name, Refusal};

@@ -13,10 +13,14 @@
 //!
 //! Locks are taken in the order of [`Instance`]'s fields. Only the first two are held across a call.
 
+#![forbid(unsafe_code)]
+
 mod advice;
 mod custody;
 mod desk;
 mod etcd;
+#[cfg(test)]
+mod golden;
 mod keys;
 mod links;
 mod meta;
@@ -36,9 +40,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millrace_core::cluster::{
-    Findings, GroupKey, Home, Input, Instruction, Output, Petition, Petitioner,
-};
+use millrace_core::cluster::{Findings, GroupKey, Home, Instruction, Petition};
+use millrace_core::relay::{Input, Output, Petitioner};
 use millrace_core::{Code, Refusal};
 use serde::de::DeserializeOwned;
 
@@ -114,9 +117,11 @@ pub struct Instance {
     member: Member,
     secret: Secret,
     config: Config,
-    pub(crate) meta: Arc<dyn MetaStore>,
+    /// The meta store, which other parts of the broker keep rows in too.
+    pub meta: Arc<dyn MetaStore>,
     host: Box<dyn Host>,
-    pub(crate) status: Arc<Status>,
+    /// What this instance knows of its cluster.
+    pub status: Arc<Status>,
 }
 
 impl Instance {

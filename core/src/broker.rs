@@ -1,0 +1,95 @@
+//! What all shards of a broker share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use millrace_wal::Usage;
+
+use crate::access::Tenants;
+use crate::budget::Budget;
+use crate::event::BATCH_EVENTS_MAX;
+use crate::{Config, Millis, Tenant};
+
+/// The configuration, and the few budgets that hold across shards.
+#[derive(Debug)]
+pub struct Broker {
+    /// The settings.
+    pub config: Config,
+    /// What the logs take up.
+    pub usage: Arc<Usage>,
+    pub(crate) history: Budget,
+    pub(crate) snapshots: Budget,
+    topics: AtomicUsize,
+    /// Each log keeps a subscription's pattern as it would a topic, so these count towards the limit too.
+    patterns: AtomicUsize,
+    pub(crate) tenants: Tenants,
+    mandate_until: AtomicU64,
+}
+
+impl Broker {
+    /// A broker with no topics yet.
+    pub fn new(config: Config) -> Arc<Self> {
+        let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
+        let history = Budget::new(config.cache_bytes, config.logs);
+        let snapshots = Budget::new(config.snapshot_bytes, config.logs);
+        let (topics, patterns, tenants, mandate_until) = Default::default();
+        Arc::new(Self {
+            config,
+            usage,
+            history,
+            snapshots,
+            topics,
+            patterns,
+            tenants,
+            mandate_until,
+        })
+    }
+
+    /// In a cluster, groups deliver, settle and dead-letter only until this time. An instance that was
+    /// paused or cut off thus stops by itself, before any other can own them.
+    pub fn set_mandate(&self, until: Millis) {
+        self.mandate_until.store(until.0, Ordering::Release);
+    }
+
+    /// Whether that time is yet to come, or there is no cluster.
+    pub fn has_mandate(&self, now: Millis) -> bool {
+        self.config.home.is_none() || now.0 < self.mandate_until.load(Ordering::Acquire)
+    }
+
+    /// The tenant of this name, which has no control character.
+    pub fn tenant(&self, name: &str) -> Arc<Tenant> {
+        self.tenants.get(name)
+    }
+
+    /// How many topics there are.
+    pub fn topics(&self) -> usize {
+        self.topics.load(Ordering::Relaxed)
+    }
+
+    /// Shards that create topics at the same instant can pass the limit by one each.
+    pub(crate) fn has_room_for_topic(&self) -> bool {
+        self.topics() + self.patterns.load(Ordering::Relaxed) < self.config.topics_max
+    }
+
+    pub(crate) fn count_topic(&self, name: &crate::Name) {
+        let count = if name.is_pattern() { &self.patterns } else { &self.topics };
+        count.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn log_config(&self) -> millrace_wal::Config {
+        const EVENT_OVERHEAD_MAX: usize = 1024;
+        const RECORDS_BYTES_MAX: usize = 32 << 20;
+        let Config { logs, segment_bytes, retention_bytes, retention_ms, .. } = self.config;
+        // Retention frees whole segments, so each log's share of the budget must hold several.
+        let segment_bytes_max = (retention_bytes / logs as u64 / 4).max(4096);
+        millrace_wal::Config {
+            segment_bytes: segment_bytes.min(segment_bytes_max) as usize,
+            // Attribute tables and unescaped values can add three times the JSON.
+            batch_bytes_max: 4 * self.config.batch_bytes_max()
+                + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
+                + RECORDS_BYTES_MAX,
+            retention_ms,
+            usage: Arc::clone(&self.usage),
+        }
+    }
+}

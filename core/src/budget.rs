@@ -1,0 +1,28 @@
+//! A limit in bytes that all logs share.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A size that all logs share.
+#[derive(Debug)]
+pub(crate) struct Budget {
+    bytes: u64,
+    logs: u64,
+    used: AtomicU64,
+}
+
+impl Budget {
+    pub(crate) fn new(bytes: u64, logs: usize) -> Self {
+        Self { bytes, logs: logs as u64, used: AtomicU64::new(0) }
+    }
+
+    /// Notes that a log uses `own` instead of `reported`. Returns how much it may: what the others
+    /// leave, and at least an equal share.
+    pub(crate) fn allowance(&self, own: u64, reported: &mut u64) -> u64 {
+        if own != *reported {
+            self.used
+                .fetch_add(own.wrapping_sub(std::mem::replace(reported, own)), Ordering::Relaxed);
+        }
+        let others = self.used.load(Ordering::Relaxed).saturating_sub(own);
+        self.bytes.saturating_sub(others).max(self.bytes / self.logs)
+    }
+}

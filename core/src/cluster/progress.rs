@@ -1,0 +1,56 @@
+//! How far a group has come in a backend's topic, in a form that another instance can go on from.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Frontier, Origin};
+
+/// Keeps a standing small. Beyond it, settled events between unsettled ones would come again.
+pub(crate) const RUNS_MAX: usize = 4096;
+
+/// Everything before `next` is settled, except `unsettled`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub(crate) next: Frontier,
+    pub(crate) unsettled: Vec<Run>,
+}
+
+/// A partition, an offset in it, how many records from there on, and how often each was delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Run(pub(crate) u32, pub(crate) u64, pub(crate) u16, pub(crate) u32);
+
+impl From<Frontier> for Standing {
+    fn from(next: Frontier) -> Self {
+        Self { next, unsettled: Vec::new() }
+    }
+}
+
+impl Standing {
+    pub(crate) fn new(mut next: Frontier, unsettled: BTreeMap<Origin, u32>) -> Self {
+        let mut runs = Vec::<Run>::new();
+        for (origin @ Origin { partition, offset }, attempts) in unsettled {
+            let continues = |run: &&mut Run| {
+                (run.0, run.1 + u64::from(run.2), run.3) == (partition, offset, attempts)
+                    && run.2 < u16::MAX
+            };
+            if let Some(run) = runs.last_mut().filter(continues) {
+                run.2 += 1;
+            } else if runs.len() < RUNS_MAX {
+                runs.push(Run(partition, offset, 1, attempts));
+            } else {
+                next.retreat_to(origin);
+            }
+        }
+        Self { next, unsettled: runs }
+    }
+
+    /// Everything before this is settled.
+    pub fn floor(&self) -> Frontier {
+        let mut floor = self.next.clone();
+        self.unsettled
+            .iter()
+            .for_each(|&Run(partition, offset, ..)| floor.retreat_to(Origin { partition, offset }));
+        floor
+    }
+}

@@ -1,0 +1,66 @@
+//! The state of an operator's scan, which travels in a message from one step to the next.
+
+use std::sync::Arc;
+
+use millrace_wal::{Offset, Position, StoredEvent};
+
+use crate::{Listing, Name, Rows, Tenant};
+
+/// A walk over the letters of one dead-letter topic that were not replayed, a page per turn.
+#[derive(Debug)]
+pub(crate) struct LetterScan {
+    pub(crate) topic: Name,
+    pub(crate) from: Offset,
+    pub(crate) hint: Position,
+    /// How many more are wanted.
+    pub(crate) left: usize,
+    pub(crate) purpose: Purpose,
+}
+
+#[derive(Debug)]
+pub(crate) enum Purpose {
+    Browse { letters: Vec<StoredEvent>, bytes: usize },
+    Replay { replayed: usize, skipped: usize },
+}
+
+impl LetterScan {
+    pub(crate) fn browse(topic: &Name, after: Offset, max: usize) -> Box<Self> {
+        Self::new(topic, after, max, Purpose::Browse { letters: Vec::new(), bytes: 0 })
+    }
+
+    pub(crate) fn replay(topic: &Name, max: usize) -> Box<Self> {
+        Self::new(topic, Offset(0), max, Purpose::Replay { replayed: 0, skipped: 0 })
+    }
+
+    fn new(topic: &Name, after: Offset, left: usize, purpose: Purpose) -> Box<Self> {
+        Box::new(Self {
+            topic: topic.dead_letters(),
+            from: after.next(),
+            hint: Position::default(),
+            left,
+            purpose,
+        })
+    }
+
+    pub(crate) fn pass(&mut self, letter: &StoredEvent) {
+        (self.from, self.hint) = (letter.offset().next(), letter.mark().position);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Tour {
+    pub(crate) listing: Listing,
+    pub(crate) tenant: Option<Arc<Tenant>>,
+    pub(crate) rows: Rows,
+}
+
+impl Tour {
+    pub(crate) fn is_about(&self, topic: &Name) -> bool {
+        topic.tenant() == self.tenant.as_deref().map(Tenant::name)
+            && self.listing.topics.as_ref().is_none_or(|topics| topics.matches(topic.shared()))
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.rows.topics.len() + self.rows.subscriptions.len() >= self.listing.max
+    }
+}
