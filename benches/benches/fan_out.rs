@@ -7,8 +7,9 @@ use std::sync::Arc;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, draft, event_json};
 use millrace_core::{
-    Answer, Broker, Caller, Config, Conn, Delivery, Draft, FeedNotice, FeedRequest, LogId, Millis,
-    Name, Now, Outlet, Parser, Placement, Refusal, Request, Run, Shard, ShardId, Store, Ticket,
+    Answer, ApiError, Broker, Caller, ClientSink, Config, ConnectionId, Delivery, EventBatch,
+    EventBuf, FeedNotice, FeedRequest, LogId, Millis, Name, Now, Parser, Placement, Request,
+    RequestId, Shard, ShardId, Store,
 };
 use millrace_wal::MemoryDisk;
 
@@ -18,28 +19,28 @@ struct Clients {
     events_due: usize,
 }
 
-impl Outlet<()> for Clients {
-    fn answer(&mut self, _: Ticket, answer: Result<Answer, Refusal>) {
+impl ClientSink<()> for Clients {
+    fn answer(&mut self, _: RequestId, answer: Result<Answer, ApiError>) {
         answer.unwrap();
         self.answers_due -= 1;
     }
 
-    fn events(&mut self, conn: Conn, (): (), run: Run<'_>, skip: usize) {
+    fn events(&mut self, conn: ConnectionId, (): (), run: EventBatch<'_>, skip: usize) {
         self.events_due -= black_box((conn, &run.events[skip..])).1.len();
     }
 
-    fn has_room(&mut self, _: Conn) -> bool {
+    fn has_room(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn is_connected(&mut self, _: Conn) -> bool {
+    fn is_connected(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn stored(&mut self, _: Ticket) {}
-    fn deliver(&mut self, _: Conn, (): (), _: Result<&[Delivery], Refusal>) {}
+    fn stored(&mut self, _: RequestId) {}
+    fn deliver(&mut self, _: ConnectionId, (): (), _: Result<&[Delivery], ApiError>) {}
     fn begin_events(&mut self) {}
-    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+    fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
 }
 
 struct Fixture {
@@ -67,8 +68,8 @@ impl Fixture {
         let topic = Name::topic("fx").unwrap();
         for feed in 0..feeds {
             shard.open_feed(
-                Ticket(feed),
-                Conn(feed as u64),
+                RequestId(feed),
+                ConnectionId(feed as u64),
                 (),
                 &Caller::default(),
                 FeedRequest::new(topic.clone().into()),
@@ -81,11 +82,11 @@ impl Fixture {
     }
 
     /// Each event is a publish of its own, and all arrive in one turn.
-    fn publish(&mut self, events: Vec<Draft>) {
+    fn publish(&mut self, events: Vec<EventBuf>) {
         self.clients = Clients { answers_due: events.len(), events_due: events.len() * self.feeds };
-        for (ticket, event) in events.into_iter().enumerate() {
+        for (request_id, event) in events.into_iter().enumerate() {
             let request = Request::Publish { topic: self.topic.clone(), events: vec![event] };
-            self.shard.request(Ticket(ticket), &Caller::default(), request);
+            self.shard.request(RequestId(request_id), &Caller::default(), request);
         }
         self.settle();
     }

@@ -1,6 +1,6 @@
 //! What the microbenchmarks in `benches/` have in common.
 
-use millrace_core::{Draft, Parser};
+use millrace_core::{EventBuf, Parser};
 
 /// The size of the usual event, as in `millrace-load`.
 pub const EVENT_BYTES: usize = 256;
@@ -19,7 +19,7 @@ pub fn event_json(bytes: usize) -> String {
 }
 
 /// Checks an event as a publish does.
-pub fn draft(parser: &mut Parser, json: &str) -> Draft {
-    let checked = parser.parse(json.as_bytes()).and_then(|event| Draft::new(event, json.len()));
+pub fn draft(parser: &mut Parser, json: &str) -> EventBuf {
+    let checked = parser.parse(json.as_bytes()).and_then(|event| EventBuf::new(event, json.len()));
     checked.expect("the event is valid")
 }

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use millrace_core::cluster::{Duty, GroupKey, Instruction, Lag};
-use millrace_core::{Draft, Name, Parser};
+use millrace_core::cluster::{GroupKey, GroupQuery, Instruction, Lag};
+use millrace_core::{EventBuf, Name, Parser};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -100,10 +100,11 @@ impl Instance {
 
     fn give_advice(&self) -> Result<()> {
         let (work, Some(lease)) = (&self.config.work, self.lease()) else { return Ok(()) };
-        let lags = self.instruct(Instruction::Duty(Duty::Lags))?.lags;
+        let lags = self.instruct(Instruction::GroupQuery(GroupQuery::Lags))?.lags;
         let demand = work.demand(lock(&self.holdings).len(), &lags);
-        self.meta.commit(&[], &[keys::put(keys::demand(self.home), &demand, Some(lease))])?;
-        if lock(&self.view).leader != Some(self.home) {
+        self.meta
+            .commit(&[], &[keys::put(keys::demand(self.instance_id), &demand, Some(lease))])?;
+        if lock(&self.view).leader != Some(self.instance_id) {
             return Ok(());
         }
         let demands = self
@@ -140,11 +141,11 @@ impl Instance {
 
     fn groups_by_instance(&self) -> serde_json::Map<String, Value> {
         let view = lock(&self.view);
-        let groups_of = |home| {
+        let groups_of = |instance_id| {
             let mut groups: Vec<_> = view
                 .owners
                 .iter()
-                .filter(|(_, it)| it.0 == home)
+                .filter(|(_, it)| it.0 == instance_id)
                 .map(|(key, _)| key.label())
                 .collect();
             groups.sort_unstable();
@@ -153,13 +154,14 @@ impl Instance {
         };
         view.members
             .iter()
-            .map(|(home, (member, _))| (member.id.clone(), groups_of(*home)))
+            .map(|(instance_id, (member, _))| (member.id.clone(), groups_of(*instance_id)))
             .collect()
     }
 
     fn announce(&self, topic: &Name, kind: &str, data: Value) -> Result<()> {
         let event = json!({"specversion": "1.0", "id": Uuid::new_v4(), "source": "/millrace/cluster", "type": kind, "subject": data["_id"], "data": data});
-        let event = Draft::new(Parser::default().parse(event.to_string().as_bytes())?, usize::MAX)?;
+        let event =
+            EventBuf::new(Parser::default().parse(event.to_string().as_bytes())?, usize::MAX)?;
         self.instruct(Instruction::Publish(topic.clone(), event))?;
         Ok(())
     }
@@ -168,7 +170,7 @@ impl Instance {
 #[cfg(test)]
 mod tests {
     use millrace_core::Topics;
-    use millrace_core::cluster::Holder;
+    use millrace_core::cluster::GroupName;
 
     use super::*;
 
@@ -186,7 +188,7 @@ mod tests {
         };
         let key = GroupKey {
             topics: Topics::parse("orders").unwrap(),
-            holder: Holder::Pool("billing".into()),
+            name: GroupName::Queue("billing".into()),
         };
         let lag = Lag { key, topic: Name::topic("orders").unwrap(), events, partitions };
         work.desired(&[work.demand(groups, &[lag]), Demand::default()])

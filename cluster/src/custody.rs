@@ -8,7 +8,9 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use millrace_core::cluster::{Adoption, Charter, Duty, GroupKey, Instruction, Petition, Stand};
+use millrace_core::cluster::{
+    ControlRequest, GroupConfig, GroupKey, GroupPosition, GroupQuery, Instruction, OwnedGroup,
+};
 use millrace_core::{Name, Start};
 
 use super::meta::{Change, Lease, Revision};
@@ -26,7 +28,7 @@ pub(super) struct Holding {
     /// Absent once it is known that the meta store and the stores may disagree.
     pub(super) lease: Option<Lease>,
     /// As the meta store has it.
-    pub(super) charter: Option<Charter>,
+    pub(super) group_config: Option<GroupConfig>,
 }
 
 pub(super) enum Chore {
@@ -34,7 +36,7 @@ pub(super) enum Chore {
     Settle,
     /// Writes its charter, if the stores have changed that.
     Amend,
-    Decide(Petition, Box<dyn FnOnce(Verdict) + Send>),
+    Decide(ControlRequest, Box<dyn FnOnce(Verdict) + Send>),
 }
 
 impl Instance {
@@ -46,7 +48,9 @@ impl Instance {
     pub(super) fn work(&self, chores: mpsc::Receiver<(GroupKey, Chore)>) {
         for (key, chore) in chores {
             match chore {
-                Chore::Decide(petition, answer) => answer(self.decide(&key, petition)),
+                Chore::Decide(control_request, answer) => {
+                    answer(self.decide(&key, control_request))
+                }
                 Chore::Amend => {
                     self.write_charter(&key).unwrap_or_else(|error| tracing::debug!("{error:#}"))
                 }
@@ -93,14 +97,16 @@ impl Instance {
         self.drop_if_void(key)?;
         let view = lock(&self.view);
         let (first, owner) = (view.candidates(key).first().copied(), view.owners.get(key).copied());
-        let is_wanted = first == Some(self.home) && view.groups.contains_key(key);
+        let is_wanted = first == Some(self.instance_id) && view.groups.contains_key(key);
         drop(view);
         match (self.holding(key), owner) {
-            (Some(_), _) if first.is_some_and(|first| first != self.home) => self.hand_over(key),
+            (Some(_), _) if first.is_some_and(|first| first != self.instance_id) => {
+                self.hand_over(key)
+            }
             (Some(_), _) => Ok(()),
             (None, _) if is_wanted => self.take_on(key).and_then(|_| self.write_charter(key)),
             // A claim that had timed out, or a hand-over that had.
-            (None, Some((home, revision))) if home == self.home => self
+            (None, Some((instance_id, revision))) if instance_id == self.instance_id => self
                 .meta
                 .commit(&[(keys::owner(key), revision)], &[Change::Delete(keys::owner(key))])
                 .map(drop),
@@ -115,7 +121,7 @@ impl Instance {
             .filter(|_| !self.is_leaving.load(SeqCst))
             .context("this instance is no member")?;
         let earlier = match lock(&self.view).owners.get(key) {
-            Some(&(home, revision)) if home == self.home => Some(revision),
+            Some(&(instance_id, revision)) if instance_id == self.instance_id => Some(revision),
             Some(_) => return Ok(false),
             None => None,
         };
@@ -124,36 +130,37 @@ impl Instance {
             self.meta
                 .commit(&[(keys::owner(key), revision)], &[Change::Delete(keys::owner(key))])?;
         }
-        let claim = keys::put(keys::owner(key), &self.home.to_string(), Some(lease));
+        let claim = keys::put(keys::owner(key), &self.instance_id.to_string(), Some(lease));
         let Some(revision) = self.meta.commit(&[(keys::owner(key), 0)], &[claim])? else {
             return Ok(false);
         };
-        let charter = self.read(&keys::charter(key))?;
+        let group_config = self.read(&keys::group_config(key))?;
         lock(&self.holdings).insert(
             key.clone(),
-            Holding { revision, lease: Some(lease), charter: charter.clone() },
+            Holding { revision, lease: Some(lease), group_config: group_config.clone() },
         );
-        self.voiding_on_error(key, || match charter {
-            Some(charter) => self.adopt_where_it_stood(key, charter),
+        self.voiding_on_error(key, || match group_config {
+            Some(group_config) => self.adopt_where_it_stood(key, group_config),
             // A subscribe that was cut short may have left some.
             None => self.commit_as_owner(
                 &[(keys::owner(key), revision)],
-                &[Change::Delete(keys::stands(key))],
+                &[Change::Delete(keys::group_positions(key))],
             ),
         })?;
         Ok(true)
     }
 
-    fn adopt_where_it_stood(&self, key: &GroupKey, charter: Charter) -> Result<()> {
-        let prefix = keys::stands(key);
-        let stand =
+    fn adopt_where_it_stood(&self, key: &GroupKey, group_config: GroupConfig) -> Result<()> {
+        let prefix = keys::group_positions(key);
+        let group_position =
             |entry: &super::meta::Entry| Ok((entry.name::<Name>(&prefix)?, entry.parsed()?));
-        let stands = self.meta.list(&prefix)?.0.iter().map(stand).collect::<Result<_>>()?;
-        self.instruct(Instruction::Adopt(Arc::new(Adoption {
-            charter,
-            stands,
+        let group_positions =
+            self.meta.list(&prefix)?.0.iter().map(group_position).collect::<Result<_>>()?;
+        self.instruct(Instruction::TakeOwnership(Arc::new(OwnedGroup {
+            group_config,
+            group_positions,
             // A topic without a stand has appeared since the last was written.
-            otherwise: Stand::Start(Start::Earliest),
+            otherwise: GroupPosition::Start(Start::Earliest),
             is_takeover: true,
         })))?;
         self.status.stats.groups_adopted.count_shared();
@@ -178,7 +185,7 @@ impl Instance {
         let is_held = lock(&self.holdings).contains_key(key);
         if is_held && self.fence(key).is_none() {
             let mut pen = lock(&self.pen);
-            self.instruct(Instruction::Duty(Duty::Release(key.clone())))?;
+            self.instruct(Instruction::GroupQuery(GroupQuery::Release(key.clone())))?;
             pen.forget(key);
             lock(&self.holdings).remove(key);
         }
@@ -190,35 +197,38 @@ impl Instance {
         let Some(fence) = self.fence(key) else { return Ok(()) };
         self.voiding_on_error(key, || {
             let mut pen = lock(&self.pen);
-            pen.note(self.instruct(Instruction::Duty(Duty::Release(key.clone())))?.stands);
+            pen.note(
+                self.instruct(Instruction::GroupQuery(GroupQuery::Release(key.clone())))?
+                    .group_positions,
+            );
             self.write_stands(&mut pen)?;
             lock(&self.holdings).remove(key);
             self.commit_as_owner(&[fence], &[Change::Delete(keys::owner(key))])
         })
     }
 
-    pub(super) fn describe(&self, key: &GroupKey) -> Result<Option<Charter>> {
-        Ok(self.instruct(Instruction::Duty(Duty::Describe(key.clone())))?.charter)
+    pub(super) fn describe(&self, key: &GroupKey) -> Result<Option<GroupConfig>> {
+        Ok(self.instruct(Instruction::GroupQuery(GroupQuery::Describe(key.clone())))?.group_config)
     }
 
     /// Has the meta store say what the stores do. A group that they no longer have is removed.
     pub(super) fn write_charter(&self, key: &GroupKey) -> Result<()> {
-        let Some(Holding { revision, charter: written, .. }) = self.holding(key) else {
+        let Some(Holding { revision, group_config: written, .. }) = self.holding(key) else {
             return Ok(());
         };
         let fence = [(keys::owner(key), revision)];
         self.voiding_on_error(key, || {
-            let Some(charter) = self.describe(key)? else {
+            let Some(group_config) = self.describe(key)? else {
                 return self.remove(key, &fence, written.is_some());
             };
-            if written.as_ref() != Some(&charter) {
+            if written.as_ref() != Some(&group_config) {
                 self.commit_as_owner(
                     &fence,
-                    &[keys::put(keys::charter(key), &charter, None), keys::new_edition()],
+                    &[keys::put(keys::group_config(key), &group_config, None), keys::new_edition()],
                 )?;
                 lock(&self.holdings)
                     .entry(key.clone())
-                    .and_modify(|holding| holding.charter = Some(charter));
+                    .and_modify(|holding| holding.group_config = Some(group_config));
             }
             Ok(())
         })
@@ -230,17 +240,19 @@ impl Instance {
         fence: &[(String, Revision)],
         has_existed: bool,
     ) -> Result<()> {
-        let mut changes =
-            [keys::charter(key), keys::stands(key), keys::owner(key)].map(Change::Delete).to_vec();
+        let mut changes = [keys::group_config(key), keys::group_positions(key), keys::owner(key)]
+            .map(Change::Delete)
+            .to_vec();
         changes.push(keys::new_edition());
         if let Some(topic) = key.topics.single().filter(|_| has_existed)
-            && let Some(Stand::At(standing)) = self.read(&keys::stand(key, topic))?
+            && let Some(GroupPosition::At(standing)) =
+                self.read(&keys::group_position(key, topic))?
         {
             changes.push(keys::put(keys::floor(topic), &standing.floor(), None));
         }
         let mut pen = lock(&self.pen);
         // Under a pattern, some logs may still have it.
-        self.instruct(Instruction::Duty(Duty::Release(key.clone())))?;
+        self.instruct(Instruction::GroupQuery(GroupQuery::Release(key.clone())))?;
         pen.forget(key);
         lock(&self.holdings).remove(key);
         drop(pen);

@@ -4,9 +4,9 @@ use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use millrace_core::cluster::{GroupKey, Passport, Petition};
-use millrace_core::relay::{Input, Petitioner};
-use millrace_core::{Answer, Code, Name, Refusal, Subscription, Topics};
+use millrace_core::cluster::{ControlRequest, ForwardedIdentity, GroupKey};
+use millrace_core::relay::{ControlRequester, Input};
+use millrace_core::{Answer, ApiError, ErrorCode, Name, Subscription, Topics};
 
 use super::custody::Chore;
 use super::meta::Change;
@@ -24,20 +24,26 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(20);
 
 impl Instance {
-    pub(super) fn serve_desk(&self, queue: &Mutex<mpsc::Receiver<(Petitioner, Petition)>>) {
+    pub(super) fn serve_desk(
+        &self,
+        queue: &Mutex<mpsc::Receiver<(ControlRequester, ControlRequest)>>,
+    ) {
         loop {
-            let Ok((petitioner, petition)) = lock(queue).recv() else { return };
-            self.host.post(Input::Answer(petitioner, self.handle(petition).map_err(to_refusal)));
+            let Ok((requester, control_request)) = lock(queue).recv() else { return };
+            self.host
+                .post(Input::Answer(requester, self.handle(control_request).map_err(to_refusal)));
         }
     }
 
-    fn handle(&self, petition: Petition) -> Result<Answer> {
+    fn handle(&self, control_request: ControlRequest) -> Result<Answer> {
         self.catch_up()?;
-        let keys = match &petition {
-            Petition::Subscribe(wanted, passport) => vec![self.admit(wanted, passport)?],
-            Petition::Unsubscribe { client, topics, .. } => self.groups_of(client, topics.as_ref()),
-            Petition::Seek { client, topics, .. } => self.groups_of(client, Some(topics)),
-            Petition::Limit(topic, limit) => {
+        let keys = match &control_request {
+            ControlRequest::Subscribe(wanted, identity) => vec![self.admit(wanted, identity)?],
+            ControlRequest::Unsubscribe { client, topics, .. } => {
+                self.groups_of(client, topics.as_ref())
+            }
+            ControlRequest::Seek { client, topics, .. } => self.groups_of(client, Some(topics)),
+            ControlRequest::Limit(topic, limit) => {
                 let (had_one, count) = {
                     let view = lock(&self.view);
                     (view.limits.contains_key(topic), view.limits.len())
@@ -52,7 +58,7 @@ impl Instance {
                 )?;
                 return Ok(Answer::Count(had_one.into()));
             }
-            Petition::Rules(text) => {
+            ControlRequest::Rules(text) => {
                 self.host.check_rules(text)?;
                 self.share(keys::put(keys::RULES, text, None))?;
                 return Ok(Answer::Count(1));
@@ -60,7 +66,7 @@ impl Instance {
         };
         let mut count = 0;
         for key in keys {
-            match self.take_to_owner(&key, &petition)? {
+            match self.take_to_owner(&key, &control_request)? {
                 Ruling::Subscribed(id, url) => return Ok(Answer::SubscribedAt(id, url)),
                 Ruling::Count(more) => count += more,
                 Ruling::Elsewhere => bail!("the instance that owns the group cannot be reached"),
@@ -96,18 +102,22 @@ impl Instance {
     }
 
     /// Checks what no single owner can.
-    fn admit(&self, wanted: &Subscription, passport: &Passport) -> Result<GroupKey, Refusal> {
-        passport.check_owner(lock(&self.view).users.get(&wanted.client))?;
+    fn admit(
+        &self,
+        wanted: &Subscription,
+        identity: &ForwardedIdentity,
+    ) -> Result<GroupKey, ApiError> {
+        identity.check_owner(lock(&self.view).users.get(&wanted.client))?;
         let key = GroupKey::of(wanted);
         if key.topics.single().is_none() && key.topics.name().is_dead_letters() {
-            return Err(Refusal::new(
-                Code::Unsupported,
+            return Err(ApiError::new(
+                ErrorCode::Unsupported,
                 "in a cluster, subscribe to each dead-letter topic by its name",
             ));
         }
         if self.groups_of(&wanted.client, Some(&key.topics)).iter().any(|other| *other != key) {
             let message = "clientId already subscribes to this topic with another mode or group; unsubscribe first";
-            return Err(Refusal::new(Code::Conflict, message));
+            return Err(ApiError::new(ErrorCode::Conflict, message));
         }
         let view = lock(&self.view);
         match view.groups.len() < GROUPS_MAX || view.groups.contains_key(&key) {
@@ -116,25 +126,28 @@ impl Instance {
         }
     }
 
-    fn take_to_owner(&self, key: &GroupKey, petition: &Petition) -> Result<Ruling> {
+    fn take_to_owner(&self, key: &GroupKey, control_request: &ControlRequest) -> Result<Ruling> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             let view = lock(&self.view);
             let owner = view
                 .owners
                 .get(key)
-                .map(|(home, _)| *home)
+                .map(|(instance_id, _)| *instance_id)
                 .or_else(|| view.candidates(key).first().copied());
             drop(view);
             let (answer, verdict) = mpsc::channel();
             match owner {
-                Some(home) if home == self.home => {
+                Some(instance_id) if instance_id == self.instance_id => {
                     self.assign(
                         key.clone(),
-                        Chore::Decide(petition.clone(), Box::new(move |it| _ = answer.send(it))),
+                        Chore::Decide(
+                            control_request.clone(),
+                            Box::new(move |it| _ = answer.send(it)),
+                        ),
                     );
                 }
-                Some(home) => self.links.sue(home, key, petition, answer),
+                Some(instance_id) => self.links.sue(instance_id, key, control_request, answer),
                 None => drop(answer),
             }
             // A link that breaks drops the sender. To ask again does no harm.
@@ -147,6 +160,6 @@ impl Instance {
     }
 }
 
-fn too_many(max: usize, what: &str) -> Refusal {
-    Refusal::new(Code::LimitReached, format!("a cluster may have {max} {what}"))
+fn too_many(max: usize, what: &str) -> ApiError {
+    ApiError::new(ErrorCode::LimitReached, format!("a cluster may have {max} {what}"))
 }

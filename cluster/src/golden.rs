@@ -3,8 +3,8 @@
 //! Instances of two releases share both during an upgrade, so a line there never changes. Rust names may,
 //! if `#[serde(rename)]` keeps the old ones.
 
-use millrace_core::cluster::{Charter, GroupKey, Home, Stand};
-use millrace_core::{Frontier, Name, RateLimit};
+use millrace_core::cluster::{GroupConfig, GroupKey, GroupPosition, InstanceId};
+use millrace_core::{Name, PartitionOffsets, RateLimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,10 +23,10 @@ fn values_in_the_meta_store_do_not_change() {
         let (kind, json) = line.split_once(' ').unwrap();
         let written = match kind {
             "member" => round_trip::<Member>(json),
-            "group" => round_trip::<Charter>(json),
+            "group" => round_trip::<GroupConfig>(json),
             "key" => round_trip::<GroupKey>(json),
-            "position" => round_trip::<Stand>(json),
-            "floor" => round_trip::<Frontier>(json),
+            "position" => round_trip::<GroupPosition>(json),
+            "floor" => round_trip::<PartitionOffsets>(json),
             "limit" => round_trip::<RateLimit>(json),
             "demand" => round_trip::<Demand>(json),
             "advice" => round_trip::<Advice>(json),
@@ -40,11 +40,11 @@ fn values_in_the_meta_store_do_not_change() {
 fn keys_in_the_meta_store_do_not_change() {
     let group = r#"{"topics":"orders/>","holder":{"pool":"billing"}}"#;
     let (key, topic) = (serde_json::from_str(group).unwrap(), Name::topic("orders/eu").unwrap());
-    assert_eq!(keys::member(Home(42)), r#"state/members/"0000002a""#);
-    assert_eq!(keys::demand(Home(42)), r#"demands/"0000002a""#);
-    assert_eq!(keys::charter(&key), format!("state/groups/{group}"));
+    assert_eq!(keys::member(InstanceId(42)), r#"state/members/"0000002a""#);
+    assert_eq!(keys::demand(InstanceId(42)), r#"demands/"0000002a""#);
+    assert_eq!(keys::group_config(&key), format!("state/groups/{group}"));
     assert_eq!(keys::owner(&key), format!("state/owners/{group}"));
-    assert_eq!(keys::stand(&key, &topic), format!(r#"positions/{group}"orders/eu""#));
+    assert_eq!(keys::group_position(&key, &topic), format!(r#"positions/{group}"orders/eu""#));
     assert_eq!(keys::limit(&topic), r#"state/limits/"orders/eu""#);
     assert_eq!(keys::floor(&topic), r#"floors/"orders/eu""#);
     assert_eq!(

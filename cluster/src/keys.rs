@@ -4,7 +4,7 @@
 
 use anyhow::{Context, Result};
 use millrace_core::Name;
-use millrace_core::cluster::{GroupKey, Home};
+use millrace_core::cluster::{GroupKey, InstanceId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use super::meta::{Change, Entry, Lease};
 /// Every instance watches the keys under this. The others change too often.
 pub(super) const STATE: &str = "state/";
 pub(super) const MEMBERS: &str = "state/members/";
-pub(super) const CHARTERS: &str = "state/groups/";
+pub(super) const GROUP_CONFIGS: &str = "state/groups/";
 pub(super) const OWNERS: &str = "state/owners/";
 pub(super) const LIMITS: &str = "state/limits/";
 pub(super) const RULES: &str = "state/rules";
@@ -40,16 +40,16 @@ fn under(prefix: &str, name: &impl Serialize) -> String {
     format!("{prefix}{}", serde_json::to_string(name).expect("a name is JSON"))
 }
 
-pub(super) fn member(home: Home) -> String {
-    under(MEMBERS, &home.to_string())
+pub(super) fn member(instance_id: InstanceId) -> String {
+    under(MEMBERS, &instance_id.to_string())
 }
 
-pub(super) fn demand(home: Home) -> String {
-    under(DEMANDS, &home.to_string())
+pub(super) fn demand(instance_id: InstanceId) -> String {
+    under(DEMANDS, &instance_id.to_string())
 }
 
-pub(super) fn charter(key: &GroupKey) -> String {
-    under(CHARTERS, key)
+pub(super) fn group_config(key: &GroupKey) -> String {
+    under(GROUP_CONFIGS, key)
 }
 
 pub(super) fn owner(key: &GroupKey) -> String {
@@ -61,12 +61,12 @@ pub(super) fn limit(topic: &Name) -> String {
 }
 
 /// A topic follows this.
-pub(super) fn stands(key: &GroupKey) -> String {
+pub(super) fn group_positions(key: &GroupKey) -> String {
     under("positions/", key)
 }
 
-pub(super) fn stand(key: &GroupKey, topic: &Name) -> String {
-    under(&stands(key), topic)
+pub(super) fn group_position(key: &GroupKey, topic: &Name) -> String {
+    under(&group_positions(key), topic)
 }
 
 /// Where the last group to leave a topic had come to.

@@ -40,9 +40,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millrace_core::cluster::{Findings, GroupKey, Home, Instruction, Petition};
-use millrace_core::relay::{Input, Output, Petitioner};
-use millrace_core::{Code, Refusal};
+use millrace_core::cluster::{ControlRequest, GroupKey, GroupReport, InstanceId, Instruction};
+use millrace_core::relay::{ControlRequester, Input, Output};
+use millrace_core::{ApiError, ErrorCode};
 use serde::de::DeserializeOwned;
 
 pub use self::advice::{LagLimit, Work};
@@ -57,7 +57,7 @@ pub use self::status::{Stats, Status};
 /// Who this instance is, and its timing. Not `Debug`.
 pub struct Config {
     /// Names this run.
-    pub home: Home,
+    pub instance_id: InstanceId,
     /// Names the instance from run to run.
     pub id: String,
     /// Where other instances reach its listener.
@@ -87,11 +87,11 @@ pub trait Host: Send + Sync {
     /// Hands the relay something, without blocking.
     fn post(&self, input: Input);
     /// Lets the groups deliver and settle until then.
-    fn set_mandate(&self, until: Instant);
+    fn set_delivery_lease(&self, until: Instant);
     /// Whether it reaches its backend.
     fn is_able(&self) -> bool;
     /// Refuses shared access rules that could not be put in force.
-    fn check_rules(&self, rules: &str) -> Result<(), Refusal>;
+    fn check_rules(&self, rules: &str) -> Result<(), ApiError>;
     /// Puts them in force.
     fn apply_rules(&self, rules: &str);
 }
@@ -105,15 +105,15 @@ pub struct Instance {
     holdings: Mutex<HashMap<GroupKey, Holding>>,
     /// The groups that a lane is about to settle, or that rest until some time after it has.
     settling: Mutex<HashMap<GroupKey, Option<Instant>>>,
-    instructed: Mutex<HashMap<u64, mpsc::Sender<Result<Findings, Refusal>>>>,
+    instructed: Mutex<HashMap<u64, mpsc::Sender<Result<GroupReport, ApiError>>>>,
     links: Links,
 
     view_changed: Condvar,
     is_leaving: AtomicBool,
     serials: AtomicU64,
     lanes: Vec<mpsc::Sender<(GroupKey, Chore)>>,
-    desk: mpsc::SyncSender<(Petitioner, Petition)>,
-    home: Home,
+    desk: mpsc::SyncSender<(ControlRequester, ControlRequest)>,
+    instance_id: InstanceId,
     member: Member,
     secret: Secret,
     config: Config,
@@ -136,14 +136,15 @@ impl Instance {
     ) -> Arc<Self> {
         let (lanes, chores): (Vec<_>, Vec<_>) =
             (0..custody::LANES).map(|_| mpsc::channel()).unzip();
-        let (desk, petitions) = mpsc::sync_channel(desk::PETITIONS_QUEUED_MAX);
+        let (desk, control_requests) = mpsc::sync_channel(desk::PETITIONS_QUEUED_MAX);
         let (enforced, pen, view, session, holdings, settling, instructed, links) =
             Default::default();
         let (view_changed, is_leaving, serials) = Default::default();
         let (id, address, url) = (config.id.clone(), config.address.clone(), config.url.clone());
         let member =
             Member { id, address, url, version: env!("CARGO_PKG_VERSION").into(), able: false };
-        let (home, secret) = (config.home, Secret::new(&config.secret, &config.namespace));
+        let (instance_id, secret) =
+            (config.instance_id, Secret::new(&config.secret, &config.namespace));
         let this = Arc::new(Self {
             enforced,
             pen,
@@ -158,7 +159,7 @@ impl Instance {
             serials,
             lanes,
             desk,
-            home,
+            instance_id,
             member,
             secret,
             config,
@@ -174,8 +175,10 @@ impl Instance {
         this.spawn("advice", |this| this.advise());
         this.spawn("links", move |this| this.welcome_guests(&listener));
         chores.into_iter().for_each(|chores| this.spawn("custody", |this| this.work(chores)));
-        for petitions in std::iter::repeat_n(Arc::new(Mutex::new(petitions)), desk::CLERKS) {
-            this.spawn("desk", move |this| this.serve_desk(&petitions));
+        for control_requests in
+            std::iter::repeat_n(Arc::new(Mutex::new(control_requests)), desk::CLERKS)
+        {
+            this.spawn("desk", move |this| this.serve_desk(&control_requests));
         }
         this
     }
@@ -183,24 +186,28 @@ impl Instance {
     /// Takes what the relay hands back. It never blocks for long.
     pub fn hear(&self, output: Output) {
         match output {
-            Output::Plea(link, plea) => self.links.send(link, Frame::Plea(plea)),
-            Output::Response(link, response) => self.links.send(link, Frame::Response(response)),
+            Output::PeerRequest(link, peer_request) => {
+                self.links.send(link, Frame::PeerRequest(peer_request))
+            }
+            Output::PeerResponse(link, response) => {
+                self.links.send(link, Frame::PeerResponse(response))
+            }
             Output::Done(serial, found) => {
                 if let Some(waiting) = lock(&self.instructed).remove(&serial) {
                     let _ = waiting.send(found);
                 }
             }
-            Output::Petition(petitioner, petition) => {
-                if let Err(TrySendError::Full((petitioner, _))) =
-                    self.desk.try_send((petitioner, petition))
+            Output::ControlRequest(requester, control_request) => {
+                if let Err(TrySendError::Full((requester, _))) =
+                    self.desk.try_send((requester, control_request))
                 {
                     let message = format!(
                         "{} changes to subscriptions are waiting already",
                         desk::PETITIONS_QUEUED_MAX
                     );
                     self.host.post(Input::Answer(
-                        petitioner,
-                        Err(Refusal::new(Code::LimitReached, message)),
+                        requester,
+                        Err(ApiError::new(ErrorCode::LimitReached, message)),
                     ));
                 }
             }
@@ -212,7 +219,7 @@ impl Instance {
     pub fn leave(&self) {
         self.is_leaving.store(true, Ordering::SeqCst);
         let mut pen = lock(&self.pen);
-        self.host.set_mandate(Instant::now() - Duration::from_secs(1));
+        self.host.set_delivery_lease(Instant::now() - Duration::from_secs(1));
         let recorded = self.record_progress(&mut pen);
         let revoked = self.lease().map_or(Ok(()), |lease| self.meta.revoke(lease));
         match recorded.and(revoked) {
@@ -232,12 +239,12 @@ impl Instance {
     }
 
     /// It has no timeout: a group that the stores took on late would run without an owner.
-    fn instruct(&self, instruction: Instruction) -> Result<Findings, Refusal> {
+    fn instruct(&self, instruction: Instruction) -> Result<GroupReport, ApiError> {
         let (serial, (answer, found)) =
             (self.serials.fetch_add(1, Ordering::Relaxed), mpsc::channel());
         lock(&self.instructed).insert(serial, answer);
         self.host.post(Input::Instruction(serial, instruction));
-        found.recv().unwrap_or_else(|_| Err(Refusal::draining()))
+        found.recv().unwrap_or_else(|_| Err(ApiError::draining()))
     }
 
     fn read<T: DeserializeOwned>(&self, key: &str) -> anyhow::Result<Option<T>> {
@@ -250,11 +257,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// What the stores did not refuse is the cluster's fault. Its details are the operator's business.
-fn to_refusal(error: anyhow::Error) -> Refusal {
+fn to_refusal(error: anyhow::Error) -> ApiError {
     error.downcast().unwrap_or_else(|error| {
         tracing::warn!(error = ?format!("{error:#}"), "cannot change what the cluster shares");
-        Refusal::new(
-            Code::ClusterUnavailable,
+        ApiError::new(
+            ErrorCode::ClusterUnavailable,
             "the meta store, the backend or the instance that owns the group is away",
         )
     })

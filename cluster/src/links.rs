@@ -14,8 +14,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use millrace_core::cluster::{GroupKey, Home, Petition};
-use millrace_core::relay::{Input, LinkId, Plea, Response};
+use millrace_core::cluster::{ControlRequest, GroupKey, InstanceId};
+use millrace_core::relay::{Input, LinkId, PeerRequest, PeerResponse};
 use serde::{Deserialize, Serialize};
 
 use super::custody::Chore;
@@ -35,11 +35,13 @@ const GUESTS_MAX: usize = 256;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame {
     /// The first from each side, with the host's name.
-    Hello(Home),
+    Hello(InstanceId),
     Pulse,
-    Plea(Plea),
-    Response(Response),
-    Suit(u64, GroupKey, Petition),
+    #[serde(rename = "Plea")]
+    PeerRequest(PeerRequest),
+    #[serde(rename = "Response")]
+    PeerResponse(PeerResponse),
+    Suit(u64, GroupKey, ControlRequest),
     Verdict(u64, Verdict),
 }
 
@@ -47,20 +49,20 @@ pub(super) enum Frame {
 pub(super) struct Links {
     serials: AtomicU64,
     guests: AtomicUsize,
-    dialled: Mutex<HashSet<Home>>,
+    dialled: Mutex<HashSet<InstanceId>>,
     open: Mutex<HashMap<LinkId, Link>>,
 }
 
 struct Link {
     /// Present where this instance is the guest.
-    host: Option<Home>,
+    host: Option<InstanceId>,
     frames: mpsc::Sender<Frame>,
     suits: HashMap<u64, mpsc::Sender<Verdict>>,
 }
 
 impl Links {
-    pub(super) fn reaches(&self, home: Home) -> bool {
-        lock(&self.open).values().any(|link| link.host == Some(home))
+    pub(super) fn reaches(&self, instance_id: InstanceId) -> bool {
+        lock(&self.open).values().any(|link| link.host == Some(instance_id))
     }
 
     /// If the link has broken, the relay is about to hear of that.
@@ -73,14 +75,15 @@ impl Links {
     /// `answer` is dropped if there is no link, or if it breaks.
     pub(super) fn sue(
         &self,
-        home: Home,
+        instance_id: InstanceId,
         key: &GroupKey,
-        petition: &Petition,
+        control_request: &ControlRequest,
         answer: mpsc::Sender<Verdict>,
     ) {
         let serial = self.serials.fetch_add(1, Relaxed);
-        let suit = Frame::Suit(serial, key.clone(), petition.clone());
-        if let Some(link) = lock(&self.open).values_mut().find(|link| link.host == Some(home))
+        let suit = Frame::Suit(serial, key.clone(), control_request.clone());
+        if let Some(link) =
+            lock(&self.open).values_mut().find(|link| link.host == Some(instance_id))
             && link.frames.send(suit).is_ok()
         {
             link.suits.insert(serial, answer);
@@ -107,27 +110,27 @@ impl Instance {
     }
 
     pub(super) fn dial_members(self: &Arc<Self>, view: &View) {
-        for &home in view
+        for &instance_id in view
             .members
             .keys()
-            .filter(|it| **it != self.home && lock(&self.links.dialled).insert(**it))
+            .filter(|it| **it != self.instance_id && lock(&self.links.dialled).insert(**it))
         {
-            self.spawn("link", move |this| this.dial(home));
+            self.spawn("link", move |this| this.dial(instance_id));
         }
     }
 
     /// Calls an instance for as long as it is a member.
-    fn dial(self: &Arc<Self>, home: Home) {
+    fn dial(self: &Arc<Self>, instance_id: InstanceId) {
         let mut last_fault = String::new();
         loop {
             let view = lock(&self.view);
-            let Some((member, _)) = view.members.get(&home).cloned() else {
-                lock(&self.links.dialled).remove(&home);
+            let Some((member, _)) = view.members.get(&instance_id).cloned() else {
+                lock(&self.links.dialled).remove(&instance_id);
                 return;
             };
             drop(view);
-            let Err(error) =
-                connect(&member.address).and_then(|stream| self.converse(stream, Some(home)));
+            let Err(error) = connect(&member.address)
+                .and_then(|stream| self.converse(stream, Some(instance_id)));
             let fault = format!("{error:#}");
             if fault != last_fault {
                 tracing::warn!(instance = ?member.id, address = ?member.address, ?fault, "no link to an instance");
@@ -140,7 +143,7 @@ impl Instance {
     fn converse(
         self: &Arc<Self>,
         stream: TcpStream,
-        host: Option<Home>,
+        host: Option<InstanceId>,
     ) -> Result<std::convert::Infallible> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(SILENCE_MAX))?;
@@ -157,7 +160,8 @@ impl Instance {
             let _ = stream.shutdown(Shutdown::Both);
         });
         lock(&self.links.open).insert(id, Link { host, frames, suits: HashMap::new() });
-        self.host.post(host.map_or(Input::HostTo(id), |home| Input::GuestOf(id, home)));
+        self.host
+            .post(host.map_or(Input::HostTo(id), |instance_id| Input::GuestOf(id, instance_id)));
         let outcome = self.read_frames(id, &mut input);
         lock(&self.links.open).remove(&id);
         self.host.post(Input::Down(id));
@@ -165,9 +169,13 @@ impl Instance {
     }
 
     /// A handshake can be replayed, and the frame after it cannot.
-    fn greet(&self, stream: TcpStream, host: Option<Home>) -> Result<(Opener, BufWriter<Sealer>)> {
+    fn greet(
+        &self,
+        stream: TcpStream,
+        host: Option<InstanceId>,
+    ) -> Result<(Opener, BufWriter<Sealer>)> {
         let (mut input, mut output) = self.secret.shake_hands(stream, host.is_some())?;
-        let host = host.unwrap_or(self.home);
+        let host = host.unwrap_or(self.instance_id);
         rmp_serde::encode::write_named(&mut output, &Frame::Hello(host))?;
         output.flush()?;
         match rmp_serde::from_read(&mut input)? {
@@ -184,13 +192,15 @@ impl Instance {
         loop {
             match rmp_serde::from_read(&mut *input).context("the link broke")? {
                 Frame::Hello(_) | Frame::Pulse => {}
-                Frame::Plea(plea) => self.host.post(Input::Plea(id, plea)),
-                Frame::Response(response) => self.host.post(Input::Response(id, response)),
-                Frame::Suit(serial, key, petition) => {
+                Frame::PeerRequest(peer_request) => {
+                    self.host.post(Input::PeerRequest(id, peer_request))
+                }
+                Frame::PeerResponse(response) => self.host.post(Input::PeerResponse(id, response)),
+                Frame::Suit(serial, key, control_request) => {
                     let this = Arc::clone(self);
                     let answer =
                         move |verdict| this.links.send(id, Frame::Verdict(serial, verdict));
-                    self.assign(key, Chore::Decide(petition, Box::new(answer)));
+                    self.assign(key, Chore::Decide(control_request, Box::new(answer)));
                 }
                 Frame::Verdict(serial, verdict) => {
                     let answer = lock(&self.links.open)

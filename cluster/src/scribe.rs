@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use millrace_core::Name;
-use millrace_core::cluster::{Duty, GroupKey, Instruction, Stand};
+use millrace_core::cluster::{GroupKey, GroupPosition, GroupQuery, Instruction};
 
 use super::custody::Chore;
 use super::{Instance, keys, lock};
@@ -26,11 +26,15 @@ const COMMIT_BYTES_MAX: usize = 1 << 20;
 /// The stands that have yet to be written. Whoever takes any from the stores holds its lock from before
 /// asking, so an older one never overwrites a newer.
 #[derive(Default)]
-pub(super) struct Pen(HashMap<(GroupKey, Name), Stand>);
+pub(super) struct Pen(HashMap<(GroupKey, Name), GroupPosition>);
 
 impl Pen {
-    pub(super) fn note(&mut self, stands: Vec<(GroupKey, Name, Stand)>) {
-        self.0.extend(stands.into_iter().map(|(key, topic, stand)| ((key, topic), stand)));
+    pub(super) fn note(&mut self, group_positions: Vec<(GroupKey, Name, GroupPosition)>) {
+        self.0.extend(
+            group_positions
+                .into_iter()
+                .map(|(key, topic, group_position)| ((key, topic), group_position)),
+        );
     }
 
     pub(super) fn forget(&mut self, key: &GroupKey) {
@@ -48,7 +52,7 @@ impl Instance {
             }
             let began = Instant::now();
             match self.record_progress(&mut pen).and_then(|()| self.lease_end()) {
-                Ok(lease_end) => self.host.set_mandate(lease_end.min(began + MANDATE)),
+                Ok(lease_end) => self.host.set_delivery_lease(lease_end.min(began + MANDATE)),
                 Err(error) => tracing::debug!("{error:#}"),
             }
             drop(pen);
@@ -69,10 +73,10 @@ impl Instance {
     pub(super) fn record_progress(&self, pen: &mut Pen) -> Result<()> {
         let mut reports_left = usize::MAX;
         while reports_left > 0 {
-            let findings = self.instruct(Instruction::Duty(Duty::Report))?;
-            reports_left = (reports_left - 1).min(findings.reports_left);
-            pen.note(findings.stands);
-            findings.amended.into_iter().for_each(|key| self.assign(key, Chore::Amend));
+            let report = self.instruct(Instruction::GroupQuery(GroupQuery::Report))?;
+            reports_left = (reports_left - 1).min(report.reports_left);
+            pen.note(report.group_positions);
+            report.amended.into_iter().for_each(|key| self.assign(key, Chore::Amend));
         }
         self.write_stands(pen)
     }
@@ -81,13 +85,17 @@ impl Instance {
         while !pen.0.is_empty() {
             let (mut taken, mut fences, mut changes, mut bytes) =
                 (Vec::new(), Vec::new(), Vec::new(), 0);
-            for (place @ (key, topic), stand) in pen.0.iter().take(COMMIT_KEYS_MAX) {
+            for (place @ (key, topic), group_position) in pen.0.iter().take(COMMIT_KEYS_MAX) {
                 taken.push(place.clone());
                 if let Some(fence) = self.fence(key) {
-                    let value = serde_json::to_vec(stand)?;
+                    let value = serde_json::to_vec(group_position)?;
                     bytes += value.len();
                     fences.push(fence);
-                    changes.push(super::meta::Change::Put(keys::stand(key, topic), value, None));
+                    changes.push(super::meta::Change::Put(
+                        keys::group_position(key, topic),
+                        value,
+                        None,
+                    ));
                 }
                 if bytes >= COMMIT_BYTES_MAX {
                     break;

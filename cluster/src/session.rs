@@ -27,8 +27,10 @@ impl Instance {
             let outcome = self.keep_lease().and_then(|lease| {
                 let member = Member { able: self.host.is_able(), ..self.member.clone() };
                 if introduced != Some((lease, member.able)) {
-                    self.meta
-                        .commit(&[], &[keys::put(keys::member(self.home), &member, Some(lease))])?;
+                    self.meta.commit(
+                        &[],
+                        &[keys::put(keys::member(self.instance_id), &member, Some(lease))],
+                    )?;
                     introduced = Some((lease, member.able));
                 }
                 if Instant::now() >= next_bid {
@@ -65,7 +67,7 @@ impl Instance {
 
     fn bid_for_leadership(&self, lease: Lease) -> Result<()> {
         if lock(&self.view).leader.is_none() {
-            let claim = keys::put(keys::LEADER, &self.home.to_string(), Some(lease));
+            let claim = keys::put(keys::LEADER, &self.instance_id.to_string(), Some(lease));
             self.meta.commit(&[(keys::LEADER.into(), 0)], &[claim])?;
         }
         Ok(())

@@ -61,21 +61,27 @@ impl Instance {
         };
         for (key, holding) in holdings.iter_mut() {
             if view.revision >= holding.revision
-                && view.owners.get(key) != Some(&(self.home, holding.revision))
+                && view.owners.get(key) != Some(&(self.instance_id, holding.revision))
             {
                 holding.lease = None;
             }
             let is_void = holding.lease.is_none() || holding.lease != lease;
-            if is_void || view.candidates(key).first().is_some_and(|first| *first != self.home) {
+            if is_void
+                || view.candidates(key).first().is_some_and(|first| *first != self.instance_id)
+            {
                 settle(key);
             }
         }
-        let is_left_over = |(key, (home, _)): &(&GroupKey, &(_, _))| {
-            *home == self.home && !holdings.contains_key(*key)
+        let is_left_over = |(key, (instance_id, _)): &(&GroupKey, &(_, _))| {
+            *instance_id == self.instance_id && !holdings.contains_key(*key)
         };
         view.owners.iter().filter(is_left_over).for_each(|(key, _)| settle(key));
         for key in view.groups.keys().filter(|key| !holdings.contains_key(*key)) {
-            match view.candidates(key).iter().position(|home| *home == self.home) {
+            match view
+                .candidates(key)
+                .iter()
+                .position(|instance_id| *instance_id == self.instance_id)
+            {
                 Some(0) if !view.owners.contains_key(key) => settle(key),
                 Some(0 | 1) => drop(standby.insert(key.topics.clone())),
                 _ => {}
@@ -113,35 +119,38 @@ impl Instance {
 
     fn publish_status(&self, view: &View) {
         let mut groups = HashMap::<_, usize>::new();
-        view.owners.values().for_each(|(home, _)| *groups.entry(*home).or_default() += 1);
+        view.owners
+            .values()
+            .for_each(|(instance_id, _)| *groups.entry(*instance_id).or_default() += 1);
         let mut members: Vec<_> = view.members.iter().collect();
         members.sort_by_key(|(_, (member, joined))| (&member.id, joined));
-        let members = members.into_iter().map(|(home, (member, _))| {
+        let members = members.into_iter().map(|(instance_id, (member, _))| {
             json!({
                 "id": member.id,
                 "address": member.address,
                 "url": member.url,
                 "version": member.version,
-                "self": *home == self.home,
-                "leader": view.leader == Some(*home),
+                "self": *instance_id == self.instance_id,
+                "leader": view.leader == Some(*instance_id),
                 "able": member.able,
-                "linked": *home == self.home || self.links.reaches(*home),
-                "groups": groups.get(home).unwrap_or(&0),
+                "linked": *instance_id == self.instance_id || self.links.reaches(*instance_id),
+                "groups": groups.get(instance_id).unwrap_or(&0),
             })
         });
         let unowned = view.groups.keys().filter(|key| !view.owners.contains_key(*key)).count();
         let stats = &self.status.stats;
         stats.members.set(view.members.len() as u64);
-        stats
-            .links
-            .set(view.members.keys().filter(|home| self.links.reaches(**home)).count() as u64);
-        stats.is_leader.set((view.leader == Some(self.home)).into());
+        stats.links.set(
+            view.members.keys().filter(|instance_id| self.links.reaches(**instance_id)).count()
+                as u64,
+        );
+        stats.is_leader.set((view.leader == Some(self.instance_id)).into());
         stats.meta_up.set(view.is_current.into());
         stats.groups_unowned.set(unowned as u64);
         stats.desired_instances.set(view.advice.as_ref().map_or(0, |advice| advice.desired));
         self.status.set_summary(json!({
             "instance": self.member.id,
-            "leader": view.leader.and_then(|home| view.members.get(&home)).map(|(member, _)| &member.id),
+            "leader": view.leader.and_then(|instance_id| view.members.get(&instance_id)).map(|(member, _)| &member.id),
             "members": Vec::from_iter(members),
             "groups": view.groups.len(),
             "unownedGroups": unowned,

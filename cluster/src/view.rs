@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use millrace_core::cluster::{Charter, GroupKey, Home};
+use millrace_core::cluster::{GroupConfig, GroupKey, InstanceId};
 use millrace_core::{Name, RateLimit, Topics};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -21,13 +21,13 @@ pub(super) struct View {
     /// Otherwise it is as it was when the meta store last answered.
     pub(super) is_current: bool,
     /// Each with when it joined.
-    pub(super) members: BTreeMap<Home, (Member, Revision)>,
+    pub(super) members: BTreeMap<InstanceId, (Member, Revision)>,
     pub(super) groups: HashMap<GroupKey, Vec<Name>>,
     /// Each with the revision that fences it.
-    pub(super) owners: HashMap<GroupKey, (Home, Revision)>,
+    pub(super) owners: HashMap<GroupKey, (InstanceId, Revision)>,
     pub(super) limits: HashMap<Name, RateLimit>,
     pub(super) rules: String,
-    pub(super) leader: Option<Home>,
+    pub(super) leader: Option<InstanceId>,
     pub(super) advice: Option<Advice>,
     /// By `clientId`.
     pub(super) users: HashMap<Name, Name>,
@@ -43,15 +43,15 @@ pub(super) fn hash(key: &GroupKey) -> u64 {
 impl View {
     /// The instances that could own a group, the one that should first. Each instance scores each
     /// group by a hash, so one that comes or goes moves only its own share.
-    pub(super) fn candidates(&self, key: &GroupKey) -> Vec<Home> {
+    pub(super) fn candidates(&self, key: &GroupKey) -> Vec<InstanceId> {
         let (hash, able) = (hash(key), self.members.iter().filter(|(_, (member, _))| member.able));
         // Of two with one id, the earlier has been killed and its lease has yet to run out.
-        let score = |(home, (member, joined)): (&Home, &(Member, Revision))| {
-            (xxh3_64_with_seed(member.id.as_bytes(), hash), *joined, *home)
+        let score = |(instance_id, (member, joined)): (&InstanceId, &(Member, Revision))| {
+            (xxh3_64_with_seed(member.id.as_bytes(), hash), *joined, *instance_id)
         };
         let mut scores: Vec<_> = able.map(score).collect();
         scores.sort_unstable();
-        scores.into_iter().rev().map(|(.., home)| home).collect()
+        scores.into_iter().rev().map(|(.., instance_id)| instance_id).collect()
     }
 
     pub(super) fn groups_of(&self, client: &Name) -> impl Iterator<Item = &GroupKey> {
@@ -71,20 +71,25 @@ impl View {
     }
 
     fn apply(&mut self, entry: &Entry) -> Result<()> {
-        let home = |text: String| {
-            text.parse::<Home>().map_err(|()| anyhow!("{:?} names no instance", entry.key))
+        let instance_id = |text: String| {
+            text.parse::<InstanceId>().map_err(|()| anyhow!("{:?} names no instance", entry.key))
         };
         match &*entry.key {
             key if key.starts_with(keys::MEMBERS) => {
-                let home = home(entry.name(keys::MEMBERS)?)?;
-                self.members.remove(&home);
-                self.members.extend(entry.news()?.map(|member| (home, (member, entry.created))));
+                let instance_id = instance_id(entry.name(keys::MEMBERS)?)?;
+                self.members.remove(&instance_id);
+                self.members
+                    .extend(entry.news()?.map(|member| (instance_id, (member, entry.created))));
             }
             key if key.starts_with(keys::OWNERS) => {
                 let key = entry.name(keys::OWNERS)?;
                 self.owners.remove(&key);
                 self.owners.extend(
-                    entry.news()?.map(home).transpose()?.map(|home| (key, (home, entry.created))),
+                    entry
+                        .news()?
+                        .map(instance_id)
+                        .transpose()?
+                        .map(|instance_id| (key, (instance_id, entry.created))),
                 );
             }
             key if key.starts_with(keys::LIMITS) => {
@@ -92,18 +97,18 @@ impl View {
                 self.limits.remove(&topic);
                 self.limits.extend(entry.news()?.map(|limit| (topic, limit)));
             }
-            key if key.starts_with(keys::CHARTERS) => {
-                self.set_charter(entry.name(keys::CHARTERS)?, entry.news()?)
+            key if key.starts_with(keys::GROUP_CONFIGS) => {
+                self.set_charter(entry.name(keys::GROUP_CONFIGS)?, entry.news()?)
             }
             keys::RULES => self.rules = entry.news()?.unwrap_or_default(),
-            keys::LEADER => self.leader = entry.news()?.map(home).transpose()?,
+            keys::LEADER => self.leader = entry.news()?.map(instance_id).transpose()?,
             keys::ADVICE => self.advice = entry.news()?,
             _ => {}
         }
         Ok(())
     }
 
-    fn set_charter(&mut self, key: GroupKey, charter: Option<Charter>) {
+    fn set_charter(&mut self, key: GroupKey, group_config: Option<GroupConfig>) {
         let mut subscribers = self.subscribers.remove(&key.topics).unwrap_or(0);
         for client in self.groups.remove(&key).unwrap_or_default() {
             subscribers -= 1;
@@ -116,14 +121,15 @@ impl View {
                 self.users.remove(&client);
             }
         }
-        if let Some(charter) = charter {
+        if let Some(group_config) = group_config {
             self.users.extend(
-                charter
+                group_config
                     .members
                     .iter()
                     .filter_map(|seat| Some((seat.client.clone(), seat.user.clone()?))),
             );
-            let clients: Vec<_> = charter.members.into_iter().map(|seat| seat.client).collect();
+            let clients: Vec<_> =
+                group_config.members.into_iter().map(|seat| seat.client).collect();
             subscribers += clients.len();
             clients.iter().for_each(|client| {
                 _ = self.by_client.entry(client.clone()).or_default().insert(key.clone())
@@ -181,7 +187,7 @@ impl Instance {
 
 #[cfg(test)]
 mod tests {
-    use millrace_core::cluster::Holder;
+    use millrace_core::cluster::GroupName;
 
     use super::*;
 
@@ -193,7 +199,7 @@ mod tests {
             version: String::new(),
             able: true,
         };
-        let members = ids.iter().map(|id| (Home(id.as_bytes()[0].into()), (member(id), 1)));
+        let members = ids.iter().map(|id| (InstanceId(id.as_bytes()[0].into()), (member(id), 1)));
         View { members: members.collect(), ..View::default() }
     }
 
@@ -204,11 +210,11 @@ mod tests {
         for number in 0..3000 {
             let key = GroupKey {
                 topics: Topics::parse("fx").unwrap(),
-                holder: Holder::Pool(format!("g{number}")),
+                name: GroupName::Queue(format!("g{number}")),
             };
             let mut candidates = three.candidates(&key);
             *shares.entry(candidates[0]).or_insert(0) += 1;
-            candidates.retain(|home| *home != Home(b'c'.into()));
+            candidates.retain(|instance_id| *instance_id != InstanceId(b'c'.into()));
             assert_eq!(two.candidates(&key), candidates);
         }
         assert!(

@@ -1,13 +1,13 @@
 //! What the stores and the adapter say to each other about a backend.
 //!
 //! The adapter runs a [`Shard`](crate::Shard) without logs, on a core of its own. Through it, it
-//! takes [`Errand`](crate::Errand)s from the stores, and is their client like any other.
+//! takes [`BackendRequest`](crate::BackendRequest)s from the stores, and is their client like any other.
 
 pub use millrace_wal::record::Check;
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 
-use crate::frontier::{FRONTIER, PARTITIONS_MAX};
-use crate::{Draft, Frontier, Name};
+use crate::partition_offsets::{FRONTIER, PARTITIONS_MAX};
+use crate::{EventBuf, Name, PartitionOffsets};
 
 /// No event can have an attribute of these names, and they are not in the JSON.
 const ORIGIN: &str = "@";
@@ -21,14 +21,14 @@ pub(crate) fn is_for_snapshot(event: &ArchivedEvent<'_>) -> bool {
 
 /// The place of a record in a backend's topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Origin {
+pub struct BackendOffset {
     /// Counts from 0.
     pub partition: u32,
     /// The backend's own, within the partition.
     pub offset: u64,
 }
 
-impl Origin {
+impl BackendOffset {
     /// Where a stored event came from, if that was a backend.
     pub fn of(event: &ArchivedEvent<'_>) -> Option<Self> {
         Self::read(event, ORIGIN)
@@ -39,7 +39,7 @@ impl Origin {
         Self::of(event).or_else(|| Self::read(event, ORIGINAL))
     }
 
-    pub(crate) fn note_in_letter(self, letter: &mut Draft) {
+    pub(crate) fn note_in_letter(self, letter: &mut EventBuf) {
         self.note(letter, ORIGINAL);
     }
 
@@ -49,7 +49,7 @@ impl Origin {
         Some(Self { partition: partition.parse().ok()?, offset: offset.parse().ok()? })
     }
 
-    fn note(self, event: &mut Draft, name: &str) {
+    fn note(self, event: &mut EventBuf, name: &str) {
         add_note(event, name, |text| {
             let mut number = itoa::Buffer::new();
             text.extend([number.format(self.partition), ":"]);
@@ -58,7 +58,7 @@ impl Origin {
     }
 }
 
-fn add_note(event: &mut Draft, name: &str, write: impl FnOnce(&mut String)) {
+fn add_note(event: &mut EventBuf, name: &str, write: impl FnOnce(&mut String)) {
     let name_at = event.text.len()..event.text.len() + name.len();
     event.text.push_str(name);
     write(&mut event.text);
@@ -71,7 +71,7 @@ pub enum TailFrom {
     /// In each partition, at the first record of this Unix time in milliseconds, or later.
     Time(u64),
     /// At these records, as far as the checks hold. A partition that is not named is read from its start.
-    Records(Vec<Origin>, Vec<Check>),
+    Records(Vec<BackendOffset>, Vec<Check>),
 }
 
 /// How much of a backend's topic the snapshots of its mirror stand for.
@@ -111,56 +111,57 @@ pub enum MirrorStep {
 
 /// A tail's progress.
 #[derive(Debug)]
-pub struct Mirrored {
-    /// As in [`Errand::Tail`](crate::Errand::Tail).
+pub struct MirrorUpdate {
+    /// As in [`BackendRequest::Tail`](crate::BackendRequest::Tail).
     pub stream: Name,
     /// What it is to the mirror.
     pub step: MirrorStep,
     /// Perhaps none.
-    pub events: Vec<(Draft, Origin)>,
+    pub events: Vec<(EventBuf, BackendOffset)>,
     /// Where a later tail would go on, in each partition where that has changed.
-    pub next: Vec<Origin>,
+    pub next: Vec<BackendOffset>,
     /// Those that have changed.
     pub checks: Vec<Check>,
     /// In a cluster: `next` in every partition.
-    pub frontier: Option<Frontier>,
+    pub partition_offsets: Option<PartitionOffsets>,
     /// How many records the backend has beyond these.
     pub lag: u64,
 }
 
 /// A tail's progress, as its store takes it.
 #[derive(Debug)]
-pub(crate) struct Haul {
+pub(crate) struct MirrorBatch {
     pub(crate) stream: Name,
     pub(crate) step: MirrorStep,
-    pub(crate) events: Vec<Draft>,
-    pub(crate) next: Vec<Origin>,
+    pub(crate) events: Vec<EventBuf>,
+    pub(crate) next: Vec<BackendOffset>,
     pub(crate) checks: Vec<Check>,
     /// The backend has earlier records than these, in some partition.
     pub(crate) skips: bool,
     /// In a cluster: where the topic stood before these events.
-    pub(crate) before: Option<Frontier>,
+    pub(crate) before: Option<PartitionOffsets>,
     pub(crate) lag: u64,
 }
 
-impl From<Mirrored> for Haul {
-    fn from(mirrored: Mirrored) -> Self {
-        let Mirrored { stream, step, events, next, checks, frontier: mut before, lag } = mirrored;
+impl From<MirrorUpdate> for MirrorBatch {
+    fn from(mirrored: MirrorUpdate) -> Self {
+        let MirrorUpdate { stream, step, events, next, checks, partition_offsets: mut before, lag } =
+            mirrored;
         let starts_at_zero =
-            |partition| events.iter().any(|(_, it)| *it == Origin { partition, offset: 0 });
+            |partition| events.iter().any(|(_, it)| *it == BackendOffset { partition, offset: 0 });
         let skips = next.iter().any(|next| next.offset > 0 && !starts_at_zero(next.partition));
         if let Some(before) = &mut before {
             events.iter().for_each(|(_, origin)| before.retreat_to(*origin));
         }
-        let mut frontier = before.clone().filter(|it| it.0.len() <= PARTITIONS_MAX);
-        let noted = |(mut event, origin): (Draft, Origin)| {
+        let mut partition_offsets = before.clone().filter(|it| it.0.len() <= PARTITIONS_MAX);
+        let noted = |(mut event, origin): (EventBuf, BackendOffset)| {
             origin.note(&mut event, ORIGIN);
             if let MirrorStep::Rebuild { .. } = step {
                 add_note(&mut event, EARLIER, |text| text.push('1'));
             }
-            if let Some(frontier) = &mut frontier {
-                frontier.pass(origin);
-                add_note(&mut event, FRONTIER, |text| frontier.write(text));
+            if let Some(partition_offsets) = &mut partition_offsets {
+                partition_offsets.pass(origin);
+                add_note(&mut event, FRONTIER, |text| partition_offsets.write(text));
             }
             event
         };

@@ -23,7 +23,7 @@ pub struct Broker {
     /// Each log keeps a subscription's pattern as it would a topic, so these count towards the limit too.
     patterns: AtomicUsize,
     pub(crate) tenants: Tenants,
-    mandate_until: AtomicU64,
+    delivery_lease_until: AtomicU64,
 }
 
 impl Broker {
@@ -32,7 +32,7 @@ impl Broker {
         let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
         let snapshots = Budget::new(config.snapshot_bytes, config.logs);
-        let (topics, patterns, tenants, mandate_until) = Default::default();
+        let (topics, patterns, tenants, delivery_lease_until) = Default::default();
         Arc::new(Self {
             config,
             usage,
@@ -41,19 +41,20 @@ impl Broker {
             topics,
             patterns,
             tenants,
-            mandate_until,
+            delivery_lease_until,
         })
     }
 
     /// In a cluster, groups deliver, settle and dead-letter only until this time. An instance that was
     /// paused or cut off thus stops by itself, before any other can own them.
-    pub fn set_mandate(&self, until: Millis) {
-        self.mandate_until.store(until.0, Ordering::Release);
+    pub fn set_delivery_lease(&self, until: Millis) {
+        self.delivery_lease_until.store(until.0, Ordering::Release);
     }
 
     /// Whether that time is yet to come, or there is no cluster.
-    pub fn has_mandate(&self, now: Millis) -> bool {
-        self.config.home.is_none() || now.0 < self.mandate_until.load(Ordering::Acquire)
+    pub fn has_delivery_lease(&self, now: Millis) -> bool {
+        self.config.instance_id.is_none()
+            || now.0 < self.delivery_lease_until.load(Ordering::Acquire)
     }
 
     /// The tenant of this name, which has no control character.

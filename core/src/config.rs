@@ -1,6 +1,6 @@
 //! The settings that the logic depends on.
 
-use crate::ids::Home;
+use crate::ids::InstanceId;
 use crate::{Mirroring, Topics};
 
 /// The settings that the logic depends on. `docs/configuration.md` explains each.
@@ -38,7 +38,7 @@ pub struct Config {
     /// The topics that are copied to a backend.
     pub forwarded: Vec<Topics>,
     /// Present in a cluster.
-    pub home: Option<Home>,
+    pub instance_id: Option<InstanceId>,
 }
 
 impl Config {
@@ -69,7 +69,7 @@ impl Config {
             look_back_ms: 180_000,
             mirroring: None,
             forwarded: Vec::new(),
-            home: None,
+            instance_id: None,
         }
     }
 

@@ -9,7 +9,7 @@
 //! Big-endian, in URL-safe base64. The seal is a hash of the topic or pattern and of what follows,
 //! so a cursor that was altered, or that belongs to another feed, is not taken for a place.
 //!
-//! In a cluster, a dot and the feed's [`Bearings`] follow, by which any other instance can go on.
+//! In a cluster, a dot and the feed's [`TopicOffsets`] follow, by which any other instance can go on.
 
 use std::fmt;
 use std::str::FromStr;
@@ -19,8 +19,8 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use millrace_wal::{Epoch, Mark, Offset, Position, StoredEvent};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::frontier::Bearings;
-use crate::{Refusal, Resync, Topics};
+use crate::partition_offsets::TopicOffsets;
+use crate::{ApiError, Resync, Topics};
 
 const IN_TOPIC: u8 = 1;
 const IN_SNAPSHOT: u8 = 2;
@@ -35,13 +35,13 @@ const TEXT_BYTES: usize = BYTES / 3 * 4;
 /// How far a reader has come in one log. The mark tells apart two histories that gave an offset to
 /// different events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct FeedPosition {
     /// The last event that it covers. Under a pattern it means nothing.
     pub(crate) offset: Offset,
     pub(crate) mark: Mark,
 }
 
-impl Place {
+impl FeedPosition {
     pub(crate) fn after(event: &StoredEvent) -> Self {
         Self { offset: event.offset(), mark: event.mark() }
     }
@@ -66,10 +66,10 @@ pub struct Cursor([u8; BYTES]);
 impl Cursor {
     /// Covers `event` and all before it in its topic.
     pub fn after(event: &StoredEvent) -> Self {
-        Self::new(event.topic(), Place::after(event))
+        Self::new(event.topic(), FeedPosition::after(event))
     }
 
-    pub(crate) fn new(topic: &str, place: Place) -> Self {
+    pub(crate) fn new(topic: &str, place: FeedPosition) -> Self {
         let mut bytes = [IN_TOPIC; BYTES];
         bytes[HEAD_BYTES..][..MARK_BYTES].copy_from_slice(&mark_to_bytes(place.mark));
         bytes[HEAD_BYTES + MARK_BYTES..].copy_from_slice(&place.offset.0.to_be_bytes());
@@ -116,12 +116,12 @@ impl std::ops::Deref for Text {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FeedCursor {
     bytes: Box<[u8]>,
-    bearings: Option<String>,
+    topic_offsets: Option<String>,
 }
 
 impl FeedCursor {
     /// `places` has one for each of the feed's logs.
-    pub(crate) fn new(topics: &Topics, mut places: impl Iterator<Item = Place>) -> Self {
+    pub(crate) fn new(topics: &Topics, mut places: impl Iterator<Item = FeedPosition>) -> Self {
         let name = topics.name().key();
         if topics.single().is_some() {
             return Cursor::new(name, places.next().expect("a topic has a log")).into();
@@ -129,24 +129,24 @@ impl FeedCursor {
         let mut bytes = vec![UNDER_PATTERN; HEAD_BYTES];
         bytes.extend(places.flat_map(|place| mark_to_bytes(place.mark)));
         apply_seal(name, &mut bytes);
-        Self { bytes: bytes.into(), bearings: None }
+        Self { bytes: bytes.into(), topic_offsets: None }
     }
 
     /// For a reader that has had more than any place in this instance's logs stands for.
     pub(crate) fn placeless(name: &str) -> Self {
         let mut bytes = [PLACELESS; HEAD_BYTES];
         apply_seal(name, &mut bytes);
-        Self { bytes: bytes.into(), bearings: None }
+        Self { bytes: bytes.into(), topic_offsets: None }
     }
 
-    pub(crate) fn with_bearings(self, bearings: Option<String>) -> Self {
-        Self { bearings, ..self }
+    pub(crate) fn with_bearings(self, topic_offsets: Option<String>) -> Self {
+        Self { topic_offsets, ..self }
     }
 
     /// Its bearings, if it has any and is one of a feed on `topics`.
-    pub(crate) fn bearings(&self, topics: &Topics) -> Option<Bearings> {
-        let text = self.bearings.as_ref().filter(|_| self.is_sealed_for(topics))?;
-        Bearings::parse(text, topics).filter(|_| self.bytes[0] != IN_SNAPSHOT)
+    pub(crate) fn topic_offsets(&self, topics: &Topics) -> Option<TopicOffsets> {
+        let text = self.topic_offsets.as_ref().filter(|_| self.is_sealed_for(topics))?;
+        TopicOffsets::parse(text, topics).filter(|_| self.bytes[0] != IN_SNAPSHOT)
     }
 
     fn is_sealed_for(&self, topics: &Topics) -> bool {
@@ -156,7 +156,7 @@ impl FeedCursor {
 
     /// One that nobody can resume from.
     pub(crate) fn in_snapshot(topics: &Topics) -> Self {
-        Cursor::new(topics.name().key(), Place::default()).in_snapshot().into()
+        Cursor::new(topics.name().key(), FeedPosition::default()).in_snapshot().into()
     }
 
     /// The last event that it covers, if it is a place in one topic.
@@ -167,13 +167,15 @@ impl FeedCursor {
     }
 
     /// Its place in each of the logs of a feed on `topics`.
-    pub(crate) fn places(&self, topics: &Topics, logs: usize) -> Result<Vec<Place>, Resync> {
+    pub(crate) fn places(&self, topics: &Topics, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
         let (head, body) = self.bytes.split_at(HEAD_BYTES);
         if head[0] == IN_SNAPSHOT {
             return Err(Resync::MidSnapshot);
         }
-        let place =
-            |mark| Place { offset: self.offset().unwrap_or_default(), mark: mark_from_bytes(mark) };
+        let place = |mark| FeedPosition {
+            offset: self.offset().unwrap_or_default(),
+            mark: mark_from_bytes(mark),
+        };
         let places: Vec<_> = body.as_chunks().0.iter().map(place).collect();
         let is_ours = self.is_sealed_for(topics) && places.len() == logs;
         is_ours.then_some(places).ok_or(Resync::OtherHistory)
@@ -182,25 +184,25 @@ impl FeedCursor {
 
 impl From<Cursor> for FeedCursor {
     fn from(cursor: Cursor) -> Self {
-        Self { bytes: cursor.0.into(), bearings: None }
+        Self { bytes: cursor.0.into(), topic_offsets: None }
     }
 }
 
 impl FromStr for FeedCursor {
-    type Err = Refusal;
+    type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, Refusal> {
-        let (text, bearings) =
+    fn from_str(text: &str) -> Result<Self, ApiError> {
+        let (text, topic_offsets) =
             text.split_once('.').map_or((text, None), |(text, rest)| (text, Some(rest.into())));
         let bytes: Box<[u8]> = URL_SAFE_NO_PAD.decode(text).unwrap_or_default().into();
         match (bytes.first(), bytes.len()) {
             (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) | (Some(&PLACELESS), HEAD_BYTES) => {
-                Ok(Self { bytes, bearings })
+                Ok(Self { bytes, topic_offsets })
             }
             (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => {
-                Ok(Self { bytes, bearings })
+                Ok(Self { bytes, topic_offsets })
             }
-            _ => Err(Refusal::parameter("must be a cursor, exactly as the broker sent it")),
+            _ => Err(ApiError::parameter("must be a cursor, exactly as the broker sent it")),
         }
     }
 }
@@ -208,7 +210,7 @@ impl FromStr for FeedCursor {
 impl fmt::Display for FeedCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         base64::display::Base64Display::new(&self.bytes, &URL_SAFE_NO_PAD).fmt(f)?;
-        self.bearings.iter().try_for_each(|bearings| write!(f, ".{bearings}"))
+        self.topic_offsets.iter().try_for_each(|topic_offsets| write!(f, ".{topic_offsets}"))
     }
 }
 
@@ -240,13 +242,13 @@ mod tests {
 
     const MARK: Mark = Mark { epoch: Epoch(0xfeed_beef), position: Position(3 << 32 | 4096) };
 
-    fn places_of(text: &str, followed: &str, logs: usize) -> Result<Vec<Place>, Resync> {
+    fn places_of(text: &str, followed: &str, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
         text.parse::<FeedCursor>().unwrap().places(&Topics::parse(followed).unwrap(), logs)
     }
 
     #[test]
     fn a_cursor_is_a_place_only_in_its_own_topic() {
-        let place = Place { offset: Offset(42), mark: MARK };
+        let place = FeedPosition { offset: Offset(42), mark: MARK };
         let text = Cursor::new("fx", place).to_string();
         assert_eq!(places_of(&text, "fx", 1), Ok(vec![place]));
         assert_eq!(places_of(&text, "fy", 1), Err(Resync::OtherHistory));
@@ -258,7 +260,8 @@ mod tests {
 
     #[test]
     fn under_a_pattern_it_has_a_place_in_each_log() {
-        let places = vec![Place { mark: MARK, ..Place::default() }, Place::default()];
+        let places =
+            vec![FeedPosition { mark: MARK, ..FeedPosition::default() }, FeedPosition::default()];
         let text =
             FeedCursor::new(&Topics::parse("fx/>").unwrap(), places.iter().copied()).to_string();
         assert_eq!(places_of(&text, "fx/>", 2), Ok(places));

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use millrace_wal::{ArchivedEvent, Epoch, LooseEvent, Offset, StoredEvent};
 
 use crate::ids::GroupId;
-use crate::ids::Home;
-use crate::{Code, LogId, Name, Refusal};
+use crate::ids::InstanceId;
+use crate::{ApiError, ErrorCode, LogId, Name};
 
 /// Names the delivery of one event to one group, across attempts and restarts.
 ///
@@ -16,7 +16,7 @@ use crate::{Code, LogId, Name, Refusal};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeliveryId {
     /// In a cluster, the instance that has its log.
-    pub(crate) home: Option<Home>,
+    pub(crate) instance_id: Option<InstanceId>,
     pub(crate) log: LogId,
     pub(crate) group: GroupId,
     pub(crate) epoch: Epoch,
@@ -27,15 +27,15 @@ pub struct DeliveryId {
 
 impl DeliveryId {
     /// The refusal for an id that names nothing unsettled.
-    pub fn unknown() -> Refusal {
-        Refusal::new(Code::UnknownDelivery, "deliveryId is unknown or already settled")
+    pub fn unknown() -> ApiError {
+        ApiError::new(ErrorCode::UnknownDelivery, "deliveryId is unknown or already settled")
     }
 }
 
 impl fmt::Display for DeliveryId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("d")?;
-        self.home.iter().try_for_each(|home| home.fmt(f))?;
+        self.instance_id.iter().try_for_each(|instance_id| instance_id.fmt(f))?;
         write!(f, "-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
         self.letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
     }
@@ -45,12 +45,13 @@ impl FromStr for DeliveryId {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        let (home, rest) = text.strip_prefix('d').and_then(|it| it.split_once('-')).ok_or(())?;
+        let (instance_id, rest) =
+            text.strip_prefix('d').and_then(|it| it.split_once('-')).ok_or(())?;
         let mut parts = rest.splitn(5, '-');
         let mut number =
             || parts.next().map(|part| u64::from_str_radix(part, 16).map_err(drop)).transpose();
         Ok(Self {
-            home: (!home.is_empty()).then(|| home.parse()).transpose()?,
+            instance_id: (!instance_id.is_empty()).then(|| instance_id.parse()).transpose()?,
             log: LogId(number()?.ok_or(())?.try_into().map_err(drop)?),
             group: GroupId(number()?.ok_or(())?),
             epoch: Epoch(number()?.ok_or(())?.try_into().map_err(drop)?),
@@ -69,11 +70,11 @@ pub struct Delivery {
     pub topic: Name,
     /// Counts from 1.
     pub attempt: u32,
-    pub(crate) event: Cargo,
+    pub(crate) event: DeliveredEvent,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Cargo {
+pub(crate) enum DeliveredEvent {
     Stored(StoredEvent),
     /// From the instance that owns the group.
     Relayed(LooseEvent),
@@ -88,14 +89,14 @@ impl Delivery {
     /// The event as it is stored.
     pub fn event(&self) -> &ArchivedEvent<'static> {
         match &self.event {
-            Cargo::Stored(event) => event,
-            Cargo::Relayed(event) => event,
+            DeliveredEvent::Stored(event) => event,
+            DeliveredEvent::Relayed(event) => event,
         }
     }
 
     /// The event in this broker's log, unless it came from another instance.
     pub fn stored(&self) -> Option<&StoredEvent> {
-        let Cargo::Stored(event) = &self.event else { return None };
+        let DeliveredEvent::Stored(event) = &self.event else { return None };
         Some(event)
     }
 

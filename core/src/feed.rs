@@ -2,9 +2,9 @@
 
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
-use crate::cursor::Place;
-use crate::frontier::Bearings;
-use crate::{Cursor, FeedCursor, Frontier, Refusal, Selection, Topics};
+use crate::cursor::FeedPosition;
+use crate::partition_offsets::TopicOffsets;
+use crate::{ApiError, Cursor, FeedCursor, PartitionOffsets, Selection, Topics};
 
 /// What a reader wants.
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct FeedRequest {
     /// Which of their events.
     pub selection: Selection,
     /// What comes from the caches first.
-    pub preface: Preface,
+    pub initial: InitialState,
     /// How exact its copy of the state must be.
     pub state: StateOptions,
     /// Everything after this comes first, instead of the preface.
@@ -26,7 +26,7 @@ pub struct FeedRequest {
     /// A notice after this long with nothing else sent. Zero is off.
     pub heartbeat_ms: u32,
     /// The feed ends after its preface, with a [`FeedNotice::Live`].
-    pub preface_only: bool,
+    pub initial_only: bool,
 }
 
 impl FeedRequest {
@@ -35,13 +35,13 @@ impl FeedRequest {
         Self {
             topics,
             selection: Selection::default(),
-            preface: Preface::default(),
+            initial: InitialState::default(),
             state: StateOptions::default(),
             after: None,
             conflate: false,
             interval_ms: 0,
             heartbeat_ms: 0,
-            preface_only: false,
+            initial_only: false,
         }
     }
 
@@ -62,21 +62,21 @@ pub struct StateOptions {
 
 /// What a feed gets of each matching subject before new events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Preface {
+pub struct InitialState {
     /// Its snapshot.
     pub snapshot: bool,
     /// Up to so many cached events.
     pub history: u32,
 }
 
-impl Preface {
+impl InitialState {
     /// The snapshots alone.
     pub const SNAPSHOT: Self = Self { snapshot: true, history: 0 };
 }
 
 /// Why an event comes before the `live` notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum InitialKind {
     /// It stands for its subject.
     Snapshot,
     /// It is from the cache.
@@ -87,48 +87,49 @@ pub enum Kind {
 
 /// Events that a feed is sent together, in the order of their log.
 #[derive(Clone, Copy, Debug)]
-pub struct Run<'a> {
+pub struct EventBatch<'a> {
     /// At least one.
     pub events: &'a [StoredEvent],
     /// `None` once the feed is live.
-    pub kind: Option<Kind>,
+    pub kind: Option<InitialKind>,
     /// Their cursors are then no places in the feed.
     pub is_under_pattern: bool,
     pub(crate) is_in_snapshot: bool,
-    pub(crate) doubt: Option<Doubt>,
+    pub(crate) unsynced: Option<UnsyncedEpoch>,
     /// What its reader has had from another instance, while that is beyond these events.
-    pub(crate) had: Option<&'a Bearings>,
+    pub(crate) had: Option<&'a TopicOffsets>,
 }
 
 /// Says that events were conflated while their log was not synced.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Doubt {
+pub(crate) struct UnsyncedEpoch {
     /// Cursors get this instead of their own, so that they do not outlive the run.
     pub(crate) epoch: Epoch,
     /// The topic's newest event, whose cursor needs nothing after it. Zero under a pattern.
     pub(crate) head: Offset,
 }
 
-impl Run<'_> {
+impl EventBatch<'_> {
     /// Replaces `text` with the cursor to send with one of its events.
     pub fn write_cursor(&self, event: &StoredEvent, text: &mut String) {
         text.clear();
-        let stored = Frontier::text_of(event).filter(|_| !self.is_in_snapshot);
+        let stored = PartitionOffsets::text_of(event).filter(|_| !self.is_in_snapshot);
         if let Some(had) = self.had.and_then(|had| had.of(event.topic())) {
-            let mut frontier = stored.and_then(Frontier::parse).unwrap_or_default();
-            frontier.advance_to(had);
+            let mut partition_offsets =
+                stored.and_then(PartitionOffsets::parse).unwrap_or_default();
+            partition_offsets.advance_to(had);
             *text = format!("{}.", FeedCursor::placeless(event.topic()));
-            return frontier.write(text);
+            return partition_offsets.write(text);
         }
         text.push_str(&self.cursor(event).encode());
-        text.extend(stored.into_iter().flat_map(|frontier| [".", frontier]));
+        text.extend(stored.into_iter().flat_map(|partition_offsets| [".", partition_offsets]));
     }
 
     /// The place in this broker's log that that cursor stands for.
     pub fn cursor(&self, event: &StoredEvent) -> Cursor {
-        let mut place = Place::after(event);
-        if let Some(doubt) = self.doubt.filter(|doubt| place.offset < doubt.head) {
-            place.mark.epoch = doubt.epoch;
+        let mut place = FeedPosition::after(event);
+        if let Some(unsynced) = self.unsynced.filter(|unsynced| place.offset < unsynced.head) {
+            place.mark.epoch = unsynced.epoch;
         }
         let cursor = Cursor::new(event.topic(), place);
         if self.is_in_snapshot { cursor.in_snapshot() } else { cursor }
@@ -149,7 +150,7 @@ pub enum FeedNotice {
     /// What the reader holds is void. A snapshot follows.
     Resync(Resync),
     /// The feed cannot go on, and is closed.
-    Ended(Refusal),
+    Ended(ApiError),
 }
 
 /// Why a feed cannot go on from its place.

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
 
-use crate::{Filter, Json, Name, Parser, Refusal, Topics};
+use crate::{ApiError, Filter, Json, Name, Parser, Topics};
 
 /// The first of each name counts, and `null` is absent.
 pub struct Fields<'a>(SmallVec<[(Cow<'a, str>, Field<'a>); 4]>);
@@ -28,8 +28,8 @@ fn decode(text: &str) -> Option<Cow<'_, str>> {
 }
 
 /// The refusal for a field that is not there.
-pub fn missing(name: &str) -> Refusal {
-    Refusal::parameter(format!("{name} is required"))
+pub fn missing(name: &str) -> ApiError {
+    ApiError::parameter(format!("{name} is required"))
 }
 
 impl<'a> Fields<'a> {
@@ -40,7 +40,7 @@ impl<'a> Fields<'a> {
     }
 
     /// An empty body is an empty object.
-    pub fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, Refusal> {
+    pub fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, ApiError> {
         if body.trim_ascii().is_empty() {
             Ok(Self(SmallVec::new()))
         } else {
@@ -49,9 +49,9 @@ impl<'a> Fields<'a> {
     }
 
     /// The members of an object.
-    pub fn of_object(json: Json<'a>) -> Result<Self, Refusal> {
+    pub fn of_object(json: Json<'a>) -> Result<Self, ApiError> {
         let members =
-            json.members().ok_or_else(|| Refusal::parameter("a JSON object is expected"))?;
+            json.members().ok_or_else(|| ApiError::parameter("a JSON object is expected"))?;
         let present = members.filter(|(_, value)| !value.is_null());
         Ok(Self(
             present
@@ -94,7 +94,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Any scalar, as text.
-    pub fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
+    pub fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, ApiError> {
         let text = |field: &Field<'a>| match *field {
             Field::Query(text) => decode(text).ok_or("must be UTF-8 once it is decoded"),
             Field::Json(json) if json.raw().starts_with(['{', '[']) => {
@@ -105,37 +105,37 @@ impl<'a> Fields<'a> {
         self.get(name)
             .map(text)
             .transpose()
-            .map_err(|problem| Refusal::parameter(format!("{name} {problem}")))
+            .map_err(|problem| ApiError::parameter(format!("{name} {problem}")))
     }
 
     /// Any scalar that must be there.
-    pub fn required(&self, name: &str) -> Result<Cow<'a, str>, Refusal> {
+    pub fn required(&self, name: &str) -> Result<Cow<'a, str>, ApiError> {
         self.text(name)?.ok_or_else(|| missing(name))
     }
 
     /// Any scalar, unless it is empty.
-    pub fn filled(&self, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
+    pub fn filled(&self, name: &str) -> Result<Option<Cow<'a, str>>, ApiError> {
         Ok(self.text(name)?.filter(|text| !text.is_empty()))
     }
 
     /// The elements of an array, of which an absent one has none.
-    pub fn elements(&self, name: &str) -> Result<Vec<Json<'a>>, Refusal> {
-        let refuse = || Refusal::parameter(format!("{name} must be an array"));
+    pub fn elements(&self, name: &str) -> Result<Vec<Json<'a>>, ApiError> {
+        let refuse = || ApiError::parameter(format!("{name} must be an array"));
         let elements =
             self.json(name).map(|json| json.elements().ok_or_else(refuse)).transpose()?;
         Ok(elements.into_iter().flatten().collect())
     }
 
     /// The same, where all must be strings.
-    pub fn texts(&self, name: &str) -> Result<Vec<Cow<'a, str>>, Refusal> {
-        let refuse = || Refusal::parameter(format!("{name} must be an array of strings"));
+    pub fn texts(&self, name: &str) -> Result<Vec<Cow<'a, str>>, ApiError> {
+        let refuse = || ApiError::parameter(format!("{name} must be an array of strings"));
         self.elements(name)?.into_iter().map(|json| json.as_str().ok_or_else(refuse)).collect()
     }
 
     /// The members of an object, of which an absent one has none.
-    pub fn object(&self, name: &str) -> Result<Self, Refusal> {
+    pub fn object(&self, name: &str) -> Result<Self, ApiError> {
         let members = self.json(name).map_or(Ok(Self(SmallVec::new())), Self::of_object);
-        members.map_err(|_| Refusal::parameter(format!("{name} must be an object")))
+        members.map_err(|_| ApiError::parameter(format!("{name} must be an object")))
     }
 
     /// Every name, in order.
@@ -150,17 +150,17 @@ impl<'a> Fields<'a> {
     }
 
     /// The field `topic`.
-    pub fn topic(&self) -> Result<Name, Refusal> {
+    pub fn topic(&self) -> Result<Name, ApiError> {
         Name::topic(&self.required("topic")?)
     }
 
     /// A topic or a pattern.
-    pub fn topics(&self) -> Result<Topics, Refusal> {
+    pub fn topics(&self) -> Result<Topics, ApiError> {
         Topics::parse(&self.required("topic")?)
     }
 
     /// The field `filter`.
-    pub fn filter(&self) -> Result<Option<Filter>, Refusal> {
+    pub fn filter(&self) -> Result<Option<Filter>, ApiError> {
         match self.json("filter") {
             Some(json) => Filter::from_json(json).map(Some),
             None => self.text("filter")?.map(|text| Filter::from_text(&text)).transpose(),
@@ -168,7 +168,7 @@ impl<'a> Fields<'a> {
     }
 
     /// A name that must be there.
-    pub fn name(&self, name: &str) -> Result<Name, Refusal> {
+    pub fn name(&self, name: &str) -> Result<Name, ApiError> {
         Name::new(name, &self.required(name)?)
     }
 
@@ -177,9 +177,9 @@ impl<'a> Fields<'a> {
         &self,
         name: &str,
         range: RangeInclusive<T>,
-    ) -> Result<Option<T>, Refusal> {
+    ) -> Result<Option<T>, ApiError> {
         let refuse = || {
-            Refusal::parameter(format!(
+            ApiError::parameter(format!(
                 "{name} must be a whole number from {} to {}",
                 range.start(),
                 range.end()
@@ -197,30 +197,30 @@ impl<'a> Fields<'a> {
         name: &str,
         range: RangeInclusive<i64>,
         default: i64,
-    ) -> Result<u64, Refusal> {
+    ) -> Result<u64, ApiError> {
         let parse = |text: Cow<'_, str>| {
             text.trim()
                 .parse::<i128>()
-                .map_err(|_| Refusal::parameter(format!("{name} must be a whole number")))
+                .map_err(|_| ApiError::parameter(format!("{name} must be a whole number")))
         };
         let number = self.text(name)?.map(parse).transpose()?.unwrap_or(default.into());
         Ok(number.clamp((*range.start()).into(), (*range.end()).into()) as u64)
     }
 
     /// One of some words, in any letter case.
-    pub fn word<T: Copy>(&self, name: &str, words: &[(&str, T)]) -> Result<Option<T>, Refusal> {
+    pub fn word<T: Copy>(&self, name: &str, words: &[(&str, T)]) -> Result<Option<T>, ApiError> {
         let Some(text) = self.text(name)? else { return Ok(None) };
         match words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim())) {
             Some((_, value)) => Ok(Some(*value)),
             None => {
                 let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
-                Err(Refusal::parameter(format!("{name} must be one of {}", words.join(", "))))
+                Err(ApiError::parameter(format!("{name} must be one of {}", words.join(", "))))
             }
         }
     }
 
     /// `true` or `false`.
-    pub fn flag(&self, name: &str) -> Result<Option<bool>, Refusal> {
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
         self.word(name, &[("true", true), ("false", false)])
     }
 }

@@ -22,15 +22,15 @@ pub struct ShardId(pub u16);
 
 /// Names one run of one instance. It is drawn at random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Home(pub u32);
+pub struct InstanceId(pub u32);
 
-impl fmt::Display for Home {
+impl fmt::Display for InstanceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:08x}", self.0)
     }
 }
 
-impl FromStr for Home {
+impl FromStr for InstanceId {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
@@ -40,11 +40,11 @@ impl FromStr for Home {
 
 /// The caller's name for one request. It may be used again once that is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ticket(pub usize);
+pub struct RequestId(pub usize);
 
 /// The caller's name for a connection. It is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Conn(pub u64);
+pub struct ConnectionId(pub u64);
 
 /// Names a poll or stream on its shard. It is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

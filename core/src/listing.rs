@@ -12,18 +12,18 @@ use crate::{LogId, Mode, Name, RateLimit, ShardId, Topics};
 #[derive(Debug)]
 pub struct Listing {
     /// What its rows are.
-    pub of: Listed,
+    pub of: ListKind,
     /// Only those about these topics.
     pub topics: Option<Topics>,
     /// Where it starts.
-    pub from: Bookmark,
+    pub from: PageToken,
     /// A page ends with the topic or group that brings it to so many rows.
     pub max: usize,
 }
 
 /// The kinds of listing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Listed {
+pub enum ListKind {
     /// In the order in which each log came to have them.
     Topics,
     /// The topics that have one.
@@ -34,7 +34,7 @@ pub enum Listed {
 
 /// A place in a listing. The default is its start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Bookmark {
+pub struct PageToken {
     pub(crate) log: u16,
     pub(crate) key: u64,
 }
@@ -47,7 +47,7 @@ pub struct Rows {
     /// Of subscriptions.
     pub subscriptions: Vec<SubscriptionRow>,
     /// Where the next page starts, if there may be one.
-    pub next: Option<Bookmark>,
+    pub next: Option<PageToken>,
 }
 
 /// A topic.
@@ -82,13 +82,13 @@ pub struct SubscriptionRow {
     pub in_flight: usize,
 }
 
-impl fmt::Display for Bookmark {
+impl fmt::Display for PageToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{:x}", self.log, self.key)
     }
 }
 
-impl FromStr for Bookmark {
+impl FromStr for PageToken {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {

@@ -13,7 +13,7 @@ use base64::engine::general_purpose::STANDARD;
 use millrace_wal::{Offset, StoredEvent, Value};
 
 use crate::event::invalid;
-use crate::{Code, Draft, Frame, FrameKind, Name, Parser, Parts, Refusal};
+use crate::{ApiError, ErrorCode, EventBuf, Frame, FrameKind, Name, Parser, Parts};
 
 const ENVELOPE: [(&str, &str); 4] =
     [("specversion", "1.0"), ("id", "0"), ("source", "/lite"), ("type", "millrace.lite.entry")];
@@ -66,16 +66,16 @@ pub struct Lite {
 
 impl Lite {
     /// Checks a lite topic's name.
-    pub fn new(parent: Name, name: &str) -> Result<Self, Refusal> {
+    pub fn new(parent: Name, name: &str) -> Result<Self, ApiError> {
         if parent.is_dead_letters() || parent.as_str() == task::REPLIES {
             let message = format!("{parent:?} is the broker's own, and can have no lite topics");
-            return Err(Refusal::parameter(message));
+            return Err(ApiError::parameter(message));
         }
         Ok(Self { parent, name: Name::new("lite", name)?.as_str().into(), is_from_session: false })
     }
 
     /// The lite topic of the agent, client or session with this id, for the session routes alone.
-    pub fn of_session(traffic: Traffic, id: &str) -> Result<Self, Refusal> {
+    pub fn of_session(traffic: Traffic, id: &str) -> Result<Self, ApiError> {
         let lite = Self::new(Name::from_key(traffic.parent()), &[traffic.prefix(), id].concat())?;
         Ok(Self { is_from_session: true, ..lite })
     }
@@ -114,9 +114,9 @@ impl Lite {
 /// An event or a frame, wrapped in an event whose subject is the lite topic's name.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    pub(crate) envelope: Draft,
+    pub(crate) envelope: EventBuf,
     /// What a publisher sent, if that was an event.
-    pub(crate) event: Option<Draft>,
+    pub(crate) event: Option<EventBuf>,
     bytes_max: usize,
 }
 
@@ -125,9 +125,9 @@ impl Entry {
     pub fn of_event(
         parser: &mut Parser,
         lite: &str,
-        event: Draft,
+        event: EventBuf,
         bytes_max: usize,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         Frame::new(FrameKind::Event, Parts::of(parser, event.json().as_bytes())?).check()?;
         let envelope = wrap(parser, &[("subject", lite)], event.json().as_bytes(), bytes_max)?;
         Ok(Self { envelope, event: Some(event), bytes_max })
@@ -139,7 +139,7 @@ impl Entry {
         lite: &str,
         bytes: &[u8],
         bytes_max: usize,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let frame = Frame::decode(&mut { bytes })?;
         let is_event = frame.kind == FrameKind::Event;
         let event = is_event.then(|| frame.parts.to_event(parser, usize::MAX)).transpose()?;
@@ -148,14 +148,14 @@ impl Entry {
     }
 
     /// Notes on the envelope, where no publisher can, which user's it is.
-    pub fn set_owner(&mut self, parser: &mut Parser, user: &str) -> Result<(), Refusal> {
+    pub fn set_owner(&mut self, parser: &mut Parser, user: &str) -> Result<(), ApiError> {
         self.envelope.extend(parser, &[(OWNER, user)]);
         // A larger one could not be read back from a backend.
         if self.envelope.json().len() > self.bytes_max {
             let max = self.bytes_max;
             let message =
                 format!("the entry is larger than millrace.message.size.max, {max} bytes");
-            return Err(Refusal::new(Code::TooLarge, message));
+            return Err(ApiError::new(ErrorCode::TooLarge, message));
         }
         Ok(())
     }
@@ -163,20 +163,20 @@ impl Entry {
     pub(crate) fn of_task_reply(
         parser: &mut Parser,
         topic: &Name,
-        event: &Draft,
+        event: &EventBuf,
         bytes_max: usize,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<EventBuf, ApiError> {
         let attributes = [("subject", &*Lite::task_replies().name), (TOPIC, topic.as_str())];
         wrap(parser, &attributes, event.json().as_bytes(), bytes_max)
     }
 
     /// The event that stands for it in a carrier.
-    pub fn into_envelope(self) -> Draft {
+    pub fn into_envelope(self) -> EventBuf {
         self.envelope
     }
 
     /// What the envelope with this JSON holds.
-    pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, Refusal> {
+    pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, ApiError> {
         let parts = Parts::of(parser, envelope.as_bytes())?;
         let is_frame = parts.get("datacontenttype").is_some();
         let bytes = parts.data.map(Cow::into_owned).ok_or_else(|| invalid("an entry is empty"))?;
@@ -189,9 +189,9 @@ fn wrap(
     attributes: &[(&str, &str)],
     data: &[u8],
     bytes_max: usize,
-) -> Result<Draft, Refusal> {
+) -> Result<EventBuf, ApiError> {
     let attributes = ENVELOPE.iter().chain(attributes).map(|&(name, it)| (name, Value::Text(it)));
-    Draft::from_parts(parser, attributes, data, bytes_max)
+    EventBuf::from_parts(parser, attributes, data, bytes_max)
 }
 
 /// What was published to a lite topic.
@@ -238,11 +238,11 @@ impl StoredEntry {
         };
         let frame = Frame::decode(&mut &bytes[..]).ok().filter(|it| it.kind == FrameKind::Event);
         let event = frame.and_then(|frame| frame.parts.to_event(parser, usize::MAX).ok());
-        event.as_ref().map_or(self.0.json(), Draft::json).into()
+        event.as_ref().map_or(self.0.json(), EventBuf::json).into()
     }
 
     /// The bytes of its frame. Only another producer's event can fail to make one.
-    pub fn to_frame(&self, parser: &mut Parser) -> Result<Vec<u8>, Refusal> {
+    pub fn to_frame(&self, parser: &mut Parser) -> Result<Vec<u8>, ApiError> {
         match self.content(parser) {
             Content::Frame(bytes) => Ok(bytes),
             Content::Event(json) => {

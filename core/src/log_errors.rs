@@ -4,34 +4,37 @@ use std::io;
 
 use millrace_wal::{Damage, NoRoom};
 
-use crate::{Code, Refusal};
+use crate::{ApiError, ErrorCode};
 
 /// `None` where the request should wait instead.
-pub(crate) fn for_no_room(no_room: NoRoom) -> Option<Refusal> {
+pub(crate) fn for_no_room(no_room: NoRoom) -> Option<ApiError> {
     match no_room {
         NoRoom::Wait => None,
-        NoRoom::DiskFull => Some(Refusal::new(Code::DiskFull, "the broker's disk is full")),
-        NoRoom::CannotGrow(errno) => Some(Refusal::new(
-            Code::StorageFailed,
+        NoRoom::DiskFull => Some(ApiError::new(ErrorCode::DiskFull, "the broker's disk is full")),
+        NoRoom::CannotGrow(errno) => Some(ApiError::new(
+            ErrorCode::StorageFailed,
             format!("the broker cannot grow its log: {}", io::Error::from_raw_os_error(errno)),
         )),
-        NoRoom::BudgetFull => Some(Refusal::new(
-            Code::RetentionFull,
+        NoRoom::BudgetFull => Some(ApiError::new(
+            ErrorCode::RetentionFull,
             "events that subscriptions still need fill millrace.wal.retention.size",
         )),
         NoRoom::Failed => Some(storage_failed()),
     }
 }
 
-pub(crate) fn storage_failed() -> Refusal {
-    Refusal::new(
-        Code::StorageFailed,
+pub(crate) fn storage_failed() -> ApiError {
+    ApiError::new(
+        ErrorCode::StorageFailed,
         "the disk failed a write or a sync; the broker must be restarted",
     )
 }
 
 /// Logs the file and position, which are the operator's business and not the client's.
-pub(crate) fn damaged(damage: &Damage) -> Refusal {
+pub(crate) fn damaged(damage: &Damage) -> ApiError {
     tracing::error!(%damage, "cannot read stored events; stop the broker and run `millrace wal verify`");
-    Refusal::new(Code::StorageDamaged, "stored events are damaged; the broker's log names the file")
+    ApiError::new(
+        ErrorCode::StorageDamaged,
+        "stored events are damaged; the broker's log names the file",
+    )
 }

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Refusal;
+use crate::ApiError;
 
 const NAME_BYTES_MAX: usize = 249;
 /// Dead-letter suffixes do not count towards a name's length, up to this.
@@ -29,15 +29,15 @@ impl Name {
     pub(crate) const WILDCARDS: [char; 2] = ['*', '>'];
 
     /// Checks the name of a topic of the default tenant.
-    pub fn topic(name: &str) -> Result<Self, Refusal> {
+    pub fn topic(name: &str) -> Result<Self, ApiError> {
         if has_wildcard(name) {
-            return Err(Refusal::parameter("topic must not contain * or >"));
+            return Err(ApiError::parameter("topic must not contain * or >"));
         }
         Self::followed(name)
     }
 
     /// Checks the length and characters of a topic or of a pattern over topics.
-    pub(crate) fn followed(name: &str) -> Result<Self, Refusal> {
+    pub(crate) fn followed(name: &str) -> Result<Self, ApiError> {
         let counted = match name.len() {
             0..=SUFFIXED_BYTES_MAX => without_suffixes(name).len(),
             len => len,
@@ -46,18 +46,20 @@ impl Name {
     }
 
     /// Checks the name of anything else, which messages call `field`.
-    pub fn new(field: &str, name: &str) -> Result<Self, Refusal> {
+    pub fn new(field: &str, name: &str) -> Result<Self, ApiError> {
         Self::checked(field, name, name.len())
     }
 
-    fn checked(field: &str, name: &str, counted: usize) -> Result<Self, Refusal> {
+    fn checked(field: &str, name: &str, counted: usize) -> Result<Self, ApiError> {
         if name.is_empty() || counted > NAME_BYTES_MAX {
-            return Err(Refusal::parameter(format!(
+            return Err(ApiError::parameter(format!(
                 "{field} must be 1 to {NAME_BYTES_MAX} bytes long"
             )));
         }
         if has_control(name) {
-            return Err(Refusal::parameter(format!("{field} must not contain control characters")));
+            return Err(ApiError::parameter(format!(
+                "{field} must not contain control characters"
+            )));
         }
         Ok(Self(name.into()))
     }

@@ -4,7 +4,7 @@
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::ids::Home;
+use crate::ids::InstanceId;
 use crate::{DeliveryId, LogId, Name, Pattern, ShardId, Topics};
 
 /// The map from topics to shards.
@@ -13,8 +13,8 @@ pub struct Placement {
     logs: usize,
     shards: usize,
     has_adapter: bool,
-    home: Option<Home>,
-    has_bridge: bool,
+    instance_id: Option<InstanceId>,
+    has_gateway: bool,
     task_reply_bytes_max: Option<usize>,
     pins: Vec<(Pattern, LogId)>,
     /// Topics that were created under other pins, and stay where their events are.
@@ -33,8 +33,8 @@ impl Placement {
             logs: stored.len(),
             shards,
             has_adapter: false,
-            home: None,
-            has_bridge: false,
+            instance_id: None,
+            has_gateway: false,
             task_reply_bytes_max: None,
             pins,
             strays: HashMap::default(),
@@ -62,25 +62,26 @@ impl Placement {
 
     /// Adds another, for the [`Relay`](crate::relay::Relay) of an instance of a cluster.
     #[must_use]
-    pub fn with_relay(self, home: Home) -> Self {
-        Self { home: Some(home), ..self }
+    pub fn with_relay(self, instance_id: InstanceId) -> Self {
+        Self { instance_id: Some(instance_id), ..self }
     }
 
     /// The relay's shard.
     pub fn relay(&self) -> Option<ShardId> {
-        self.home.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
+        self.instance_id.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
     }
 
     /// Adds a last shard without logs, for EventMesh's other protocols.
     #[must_use]
-    pub fn with_bridge(self) -> Self {
-        Self { has_bridge: true, ..self }
+    pub fn with_gateway(self) -> Self {
+        Self { has_gateway: true, ..self }
     }
 
     /// The bridge's shard.
-    pub fn bridge(&self) -> Option<ShardId> {
-        let before = self.shards + usize::from(self.has_adapter) + usize::from(self.home.is_some());
-        self.has_bridge.then_some(ShardId(before as u16))
+    pub fn gateway(&self) -> Option<ShardId> {
+        let before =
+            self.shards + usize::from(self.has_adapter) + usize::from(self.instance_id.is_some());
+        self.has_gateway.then_some(ShardId(before as u16))
     }
 
     /// Sends the replies to A2A tasks to [`Lite::task_replies`](crate::lite::Lite::task_replies), in
@@ -102,9 +103,9 @@ impl Placement {
 
     /// Where a delivery is settled, if anywhere: its id is only the client's word.
     pub(crate) fn log_for(&self, id: &DeliveryId) -> Option<LogId> {
-        match id.home == self.home {
+        match id.instance_id == self.instance_id {
             true => self.has_log(id.log).then_some(id.log),
-            false => self.home.and(id.home).map(|_| LogId::ABROAD),
+            false => self.instance_id.and(id.instance_id).map(|_| LogId::ABROAD),
         }
     }
 
@@ -127,7 +128,7 @@ impl Placement {
     }
 
     /// The shard where a request waits for the reply with this correlation id.
-    pub(crate) fn switchboard_of(&self, correlation: &Name) -> ShardId {
+    pub(crate) fn reply_router_of(&self, correlation: &Name) -> ShardId {
         ShardId((xxh3_64(correlation.key().as_bytes()) % self.shards as u64) as u16)
     }
 
@@ -142,12 +143,12 @@ impl Placement {
     /// Every shard, in order.
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
         let own = (0..self.shards as u16).map(ShardId);
-        own.chain(self.adapter()).chain(self.relay()).chain(self.bridge())
+        own.chain(self.adapter()).chain(self.relay()).chain(self.gateway())
     }
 
     /// The shards that have clients.
-    pub(crate) fn edges(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards as u16).map(ShardId).chain(self.bridge())
+    pub(crate) fn client_shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.shards as u16).map(ShardId).chain(self.gateway())
     }
 
     /// Where `log` is among the logs of its shard.

@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::OffsetCodec;
 use crate::lite::{Entry, Lite};
-use crate::{DeliveryId, Draft, Filter, Listing, Mirrored, Name, Topics};
+use crate::{DeliveryId, EventBuf, Filter, Listing, MirrorUpdate, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the fields are those of the API")]
 pub enum Request {
     /// Stores all of the events or none. There is at least one.
-    Publish { topic: Name, events: Vec<Draft> },
+    Publish { topic: Name, events: Vec<EventBuf> },
     /// Appends to a lite topic.
     PublishLite(Box<(Lite, Entry)>),
     /// Makes ready to write and read a lite topic. The answer has the offset of its newest entry.
@@ -26,11 +26,11 @@ pub enum Request {
     /// Settles deliveries.
     Ack(Vec<DeliveryId>),
     /// Nacks or extends a delivery. With `attempt`, it is refused if another attempt has begun.
-    Amend { id: DeliveryId, attempt: Option<u32>, amendment: Amendment },
+    UpdateDelivery { id: DeliveryId, attempt: Option<u32>, update: DeliveryUpdate },
     /// Publishes an event and waits for the reply to it.
-    Ask { topic: Name, event: Draft, timeout_ms: u64 },
+    RequestReply { topic: Name, event: EventBuf, timeout_ms: u64 },
     /// Hands a reply to the request that waits for it.
-    Reply { correlation: Name, event: Draft },
+    Reply { correlation: Name, event: EventBuf },
     /// Lists a topic's dead letters that were not replayed, from the one beyond `after`.
     BrowseLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
@@ -48,15 +48,15 @@ pub enum Request {
     /// From the adapter: starts mirroring a backend's topic before its first use.
     Follow(Name),
     /// From the adapter: stores what a tail has brought. It is answered when the tail may go on.
-    Mirror(Box<Mirrored>),
+    Mirror(Box<MirrorUpdate>),
 }
 
 impl Request {
     /// The topic and the events of a request that stores any.
-    pub fn events(&self) -> Option<(&Name, &[Draft])> {
+    pub fn events(&self) -> Option<(&Name, &[EventBuf])> {
         match self {
             Self::Publish { topic, events } => Some((topic, events)),
-            Self::Ask { topic, event, .. } => Some((topic, std::slice::from_ref(event))),
+            Self::RequestReply { topic, event, .. } => Some((topic, std::slice::from_ref(event))),
             Self::PublishLite(it) => Some((it.0.parent(), it.1.event.as_slice())),
             _ => None,
         }
@@ -75,7 +75,7 @@ impl Request {
 
 /// What a client says of an attempt, other than that the event is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Amendment {
+pub enum DeliveryUpdate {
     /// A nack: the event is to come again.
     Retry {
         /// Not before this time has passed.
@@ -90,7 +90,7 @@ pub enum Amendment {
     },
 }
 
-impl Amendment {
+impl DeliveryUpdate {
     /// What the fields of a nack ask for.
     pub fn of_nack(delay_ms: u64, requeue: bool) -> Self {
         if requeue { Self::Retry { delay_ms } } else { Self::Reject }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use millrace_wal::{Done, Job};
 
-use crate::edge::Edge;
+use crate::client_router::ClientRouter;
 use crate::lite::LitePoll;
 use crate::message::{Addressed, Command, Context, Notice};
-use crate::switchboard::Switchboard;
+use crate::reply_router::ReplyRouter;
 use crate::{
-    Answer, Caller, Conn, ConsumerId, Deferred, Errand, FeedId, FeedRequest, LitePollId, LogId,
-    Message, Millis, Name, Now, Origin, Outlet, Placement, Publisher, Refusal, Request, ShardId,
-    Stats, Store, Ticket,
+    Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
+    Deferred, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now, Placement,
+    Publisher, Request, RequestId, ShardId, Stats, Store,
 };
 
 /// How often a turn goes back to the messages that the shard has sent itself. That lets a local
@@ -25,10 +25,10 @@ const PAUSE_MS: u64 = 1000;
 /// takes out the messages for other shards and the jobs for the disk.
 pub struct Shard<Tag> {
     cx: Context,
-    edge: Edge<Tag>,
+    client_router: ClientRouter<Tag>,
     stores: Vec<Store>,
-    switchboard: Switchboard,
-    errands: Vec<Errand>,
+    reply_router: ReplyRouter,
+    backend_requests: Vec<BackendRequest>,
     is_draining: bool,
 }
 
@@ -46,10 +46,10 @@ impl<Tag: Copy> Shard<Tag> {
         assert!(own.eq(stores.iter().map(Store::id)), "a shard gets exactly its logs");
         Self {
             cx: Context::new(id, placement, stats, seed),
-            edge: Edge::new(),
+            client_router: ClientRouter::new(),
             stores,
-            switchboard: Switchboard::default(),
-            errands: Vec::new(),
+            reply_router: ReplyRouter::default(),
+            backend_requests: Vec::new(),
             is_draining: false,
         }
     }
@@ -63,70 +63,77 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Starts a request.
-    pub fn request(&mut self, ticket: Ticket, caller: &Caller, request: Request) {
-        self.edge.request(ticket, caller, request, &mut self.cx);
+    pub fn request(&mut self, request_id: RequestId, caller: &Caller, request: Request) {
+        self.client_router.request(request_id, caller, request, &mut self.cx);
     }
 
     /// Starts a poll for up to `max` deliveries. It is answered when there are some, or after
     /// `timeout_ms`.
     pub fn poll(
         &mut self,
-        ticket: Ticket,
-        conn: Conn,
+        request_id: RequestId,
+        conn: ConnectionId,
         caller: &Caller,
         client: Name,
         max: usize,
         timeout_ms: u64,
     ) -> ConsumerId {
         let deadline = self.cx.now.steady.after(timeout_ms);
-        self.edge.consumers.poll(ticket, conn, (caller, client), max, deadline, &mut self.cx)
+        self.client_router.consumers.poll(
+            request_id,
+            conn,
+            (caller, client),
+            max,
+            deadline,
+            &mut self.cx,
+        )
     }
 
     /// Starts a poll of a lite topic.
     pub fn poll_lite(
         &mut self,
-        ticket: Ticket,
-        conn: Conn,
+        request_id: RequestId,
+        conn: ConnectionId,
         caller: &Caller,
         mut poll: LitePoll,
     ) -> LitePollId {
         if self.is_draining {
             poll.timeout_ms = 0;
         }
-        self.edge.lites.open((ticket, conn), caller, poll, &mut self.cx)
+        self.client_router.lites.open((request_id, conn), caller, poll, &mut self.cx)
     }
 
     /// Has a poll of a lite topic answered now. It takes nothing.
     pub fn abandon(&mut self, poll: LitePollId) {
-        self.edge.lites.abandon(poll, &mut self.cx);
+        self.client_router.lites.abandon(poll, &mut self.cx);
     }
 
     /// Refuses a poll of a lite topic if its user has lost the right to it.
     pub fn review_lite_poll(&mut self, poll: LitePollId, caller: &Caller) {
-        self.edge.lites.review(poll, caller, &mut self.cx);
+        self.client_router.lites.review(poll, caller, &mut self.cx);
     }
 
     /// Refuses a `clientId` that is known to be another user's. A stream would only end when it fetched.
-    pub fn check_client(&self, caller: &Caller, mut client: Name) -> Result<(), Refusal> {
+    pub fn check_client(&self, caller: &Caller, mut client: Name) -> Result<(), ApiError> {
         caller.scope(&mut client);
-        self.edge.consumers.check_owner(&client, caller)
+        self.client_router.consumers.check_owner(&client, caller)
     }
 
     /// As far as this shard has heard.
     pub fn has_subscriptions(&self, caller: &Caller, mut client: Name) -> bool {
         caller.scope(&mut client);
-        self.edge.consumers.knows(&client)
+        self.client_router.consumers.knows(&client)
     }
 
     /// Starts pushing a client's deliveries to a connection.
     pub fn open_stream(
         &mut self,
-        conn: Conn,
+        conn: ConnectionId,
         tag: Tag,
         caller: &Caller,
         client: Name,
     ) -> ConsumerId {
-        self.edge.consumers.stream(conn, tag, (caller, client), &mut self.cx)
+        self.client_router.consumers.stream(conn, tag, (caller, client), &mut self.cx)
     }
 
     /// Gives a poll or stream the present rights of the user who started it.
@@ -142,35 +149,35 @@ impl<Tag: Copy> Shard<Tag> {
     /// Takes back deliveries that a stream's client has not read, with no attempt used. Call
     /// [`hang_up`](Self::hang_up) next, or the stream may be handed them again.
     pub fn give_back(&mut self, consumer: ConsumerId, unread: &[crate::Delivery]) {
-        crate::edge::unfetch(consumer, unread, &mut self.cx);
+        crate::client_router::unfetch(consumer, unread, &mut self.cx);
     }
 
     /// Ends a poll or stream whose client has gone. What it had not acknowledged comes again at once.
     pub fn hang_up(&mut self, consumer: ConsumerId) {
-        self.edge.consumers.hang_up(consumer, &mut self.cx);
+        self.client_router.consumers.hang_up(consumer, &mut self.cx);
     }
 
     /// Starts a feed. The ticket is answered when it is in place, or refused.
     pub fn open_feed(
         &mut self,
-        ticket: Ticket,
-        conn: Conn,
+        request_id: RequestId,
+        conn: ConnectionId,
         tag: Tag,
         caller: &Caller,
         request: FeedRequest,
     ) -> FeedId {
-        self.edge.feeds.open(ticket, conn, tag, (caller, request), &mut self.cx)
+        self.client_router.feeds.open(request_id, conn, tag, (caller, request), &mut self.cx)
     }
 
     /// Ends a feed. Nothing more is sent for it.
     pub fn close_feed(&mut self, feed: FeedId) {
-        self.edge.feeds.close(feed, &mut self.cx);
+        self.client_router.feeds.close(feed, &mut self.cx);
     }
 
     /// Says that a connection which had no room has some again.
-    pub fn drained(&mut self, conn: Conn) {
-        self.edge.consumers.drained(conn, &mut self.cx);
-        self.edge.feeds.drained(conn);
+    pub fn drained(&mut self, conn: ConnectionId) {
+        self.client_router.consumers.drained(conn, &mut self.cx);
+        self.client_router.feeds.drained(conn);
     }
 
     /// Takes in messages from another shard.
@@ -184,11 +191,11 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Does what is due. Returns when to call it again if nothing happens before then.
-    pub fn turn(&mut self, out: &mut impl Outlet<Tag>) -> Millis {
+    pub fn turn(&mut self, out: &mut impl ClientSink<Tag>) -> Millis {
         let cx = &mut self.cx;
         let now = cx.now.steady;
-        self.switchboard.handle_timeout(cx);
-        self.edge.consumers.handle_timeout(
+        self.reply_router.handle_timeout(cx);
+        self.client_router.consumers.handle_timeout(
             if self.is_draining { Millis(u64::MAX) } else { now },
             cx,
             out,
@@ -199,28 +206,30 @@ impl<Tag: Copy> Shard<Tag> {
                     Addressed::Store(log, command) => {
                         self.stores[cx.placement.index_in_shard(log)].receive(command, cx)
                     }
-                    Addressed::Edge(notice) => self.edge.handle(notice, cx, out),
-                    Addressed::Switchboard(call) => self.switchboard.handle(call, cx),
-                    Addressed::Adapter(errand) => self.errands.push(*errand),
+                    Addressed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
+                    Addressed::ReplyRouter(call) => self.reply_router.handle(call, cx),
+                    Addressed::Adapter(backend_request) => {
+                        self.backend_requests.push(*backend_request)
+                    }
                     Addressed::Cluster(..) => unreachable!("a petition goes to the relay"),
                 }
             }
             self.stores.iter_mut().for_each(|store| store.dispatch(cx));
             if self.is_draining {
-                self.switchboard.drain(cx);
+                self.reply_router.drain(cx);
             }
             if cx.inbox.is_empty() {
                 break;
             }
         }
-        let feeds = self.edge.feeds.turn(cx, out);
+        let feeds = self.client_router.feeds.turn(cx, out);
         let upkeep = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
         self.report();
 
         if !self.cx.inbox.is_empty() {
             return now;
         }
-        [upkeep, feeds, self.edge.consumers.deadline(), self.switchboard.deadline()]
+        [upkeep, feeds, self.client_router.consumers.deadline(), self.reply_router.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -248,16 +257,20 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// On the adapter's shard: what the stores have asked of it.
-    pub fn take_errands(&mut self) -> Vec<Errand> {
-        std::mem::take(&mut self.errands)
+    pub fn take_backend_requests(&mut self) -> Vec<BackendRequest> {
+        std::mem::take(&mut self.backend_requests)
     }
 
-    /// Ends an [`Errand::Produce`], with the place of its last event.
-    pub fn answer_publisher(&mut self, publisher: Publisher, outcome: Result<Origin, Refusal>) {
+    /// Ends an [`BackendRequest::Produce`], with the place of its last event.
+    pub fn answer_publisher(
+        &mut self,
+        publisher: Publisher,
+        outcome: Result<BackendOffset, ApiError>,
+    ) {
         self.cx.answer(publisher.0, outcome.map(Answer::Relayed));
     }
 
-    /// Ends an [`Errand::CatchUp`].
+    /// Ends an [`BackendRequest::CatchUp`].
     pub fn resume(&mut self, Deferred(log, command): Deferred) {
         self.cx.command(log, Command::Resume(command));
     }
@@ -273,7 +286,7 @@ impl<Tag: Copy> Shard<Tag> {
     /// From now on, polls and requests are answered without waiting.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.edge.lites.drain(&mut self.cx);
+        self.client_router.lites.drain(&mut self.cx);
     }
 
     /// Has the logs saved, synced and stamped. Turns go on until [`Self::is_closed`].

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::name::{DEAD_LETTER_SUFFIX, split_tenant};
 use crate::pattern::{PatternIndex, update_entry};
-use crate::{Name, Pattern, Refusal};
+use crate::{ApiError, Name, Pattern};
 
 /// One topic, or a pattern. No topic holds `*` or `>`, so either of those makes it a pattern.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +24,7 @@ fn split(name: &str) -> (&str, bool) {
 
 impl Topics {
     /// Checks the `topic` of a feed or subscription.
-    pub fn parse(text: &str) -> Result<Self, Refusal> {
+    pub fn parse(text: &str) -> Result<Self, ApiError> {
         if !text.contains(Name::WILDCARDS) {
             return Name::topic(text).map(Self::from);
         }

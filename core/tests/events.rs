@@ -2,7 +2,7 @@
 //! without a seed.
 
 use fastrand::Rng;
-use millrace_core::{Code, Draft, Parser, Refusal};
+use millrace_core::{ApiError, ErrorCode, EventBuf, Parser};
 
 const SEEDS: u64 = 2000;
 const REQUIRED: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
@@ -50,12 +50,12 @@ fn every_token_comes_out_as_it_went_in_alone_or_in_a_batch() {
         let events = [event(rng), event(rng)];
         let sent = events.each_ref().map(|tokens| spaced(rng, tokens));
 
-        let alone = Draft::new(parser.parse(sent[0].as_bytes()).unwrap(), usize::MAX).unwrap();
+        let alone = EventBuf::new(parser.parse(sent[0].as_bytes()).unwrap(), usize::MAX).unwrap();
         assert_eq!(alone.json(), events[0].concat(), "seed {seed}");
 
         let batch = format!("[{}]", sent.join(","));
-        let batch = Draft::batch(parser.parse(batch.as_bytes()).unwrap(), usize::MAX).unwrap();
-        let kept: Vec<_> = batch.iter().map(Draft::json).collect();
+        let batch = EventBuf::batch(parser.parse(batch.as_bytes()).unwrap(), usize::MAX).unwrap();
+        let kept: Vec<_> = batch.iter().map(EventBuf::json).collect();
         assert_eq!(kept, events.map(|tokens| tokens.concat()), "seed {seed}");
     }
 }
@@ -72,7 +72,7 @@ fn an_event_that_is_cut_short_or_lacks_a_bracket_is_not_json() {
         tokens.remove(rng.choice(brackets).unwrap());
         for broken in [&whole[..rng.usize(..whole.len())], spaced(rng, &tokens).as_bytes()] {
             let refusal = parser.parse(broken).err().map(|refusal| refusal.code);
-            assert_eq!(refusal, Some(Code::InvalidJson), "seed {seed}");
+            assert_eq!(refusal, Some(ErrorCode::InvalidJson), "seed {seed}");
         }
     }
 }
@@ -99,22 +99,22 @@ fn binary_mode_keeps_the_tokens_of_its_body_and_decodes_a_header_once() {
         let body = spaced(rng, &tokens);
 
         let draft =
-            Draft::from_binary(&mut parser, headers, Some("application/json"), body.as_bytes())
+            EventBuf::from_binary(&mut parser, headers, Some("application/json"), body.as_bytes())
                 .unwrap();
         assert_eq!(draft.text_attribute("subject"), Some(&*subject), "seed {seed}");
         assert!(draft.json().contains(&format!(r#""data":{}"#, tokens.concat())), "seed {seed}");
     }
 }
 
-fn with(members: &str) -> Result<Draft, Refusal> {
+fn with(members: &str) -> Result<EventBuf, ApiError> {
     let json = format!("{{{REQUIRED},{members}}}");
-    Draft::new(Parser::default().parse(json.as_bytes())?, usize::MAX)
+    EventBuf::new(Parser::default().parse(json.as_bytes())?, usize::MAX)
 }
 
 /// Asserts that the event is repaired to this, and that this needs no repair.
 #[track_caller]
 fn assert_repaired(sent: &str, expected: &str) {
-    let check = |json: &str| Draft::new(Parser::default().parse(json.as_bytes())?, usize::MAX);
+    let check = |json: &str| EventBuf::new(Parser::default().parse(json.as_bytes())?, usize::MAX);
     let (repaired, valid) = (check(sent).unwrap(), check(expected).unwrap());
     assert_eq!((repaired.json(), repaired.is_repaired()), (expected, true));
     assert_eq!((valid.json(), valid.is_repaired()), (expected, false));
@@ -233,7 +233,7 @@ fn what_has_two_readings_is_not_repaired() {
 #[test]
 fn a_repair_counts_against_the_size_limit() {
     let json = br#"{"specversion":"1.0","id":"1","source":"a b","type":"t"}"#;
-    let check = |bytes_max| Draft::new(Parser::default().parse(json).unwrap(), bytes_max);
-    assert_eq!(check(json.len() + 1).unwrap_err().code, Code::TooLarge);
+    let check = |bytes_max| EventBuf::new(Parser::default().parse(json).unwrap(), bytes_max);
+    assert_eq!(check(json.len() + 1).unwrap_err().code, ErrorCode::TooLarge);
     assert!(check(json.len() + 2).unwrap().is_repaired());
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use libfuzzer_sys::fuzz_target;
-use millrace_core::{Draft, Parser};
+use millrace_core::{EventBuf, Parser};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -39,7 +39,7 @@ fn members(event: &str) -> serde_json::Result<BTreeMap<String, String>> {
 }
 
 /// Checks what holds for every draft, and returns its members.
-fn check_draft(draft: &Draft) -> BTreeMap<String, String> {
+fn check_draft(draft: &EventBuf) -> BTreeMap<String, String> {
     let json = draft.json();
     assert!(!json.contains(['\n', '\r']));
     assert_eq!(json, compact(json));
@@ -53,13 +53,13 @@ fn check_draft(draft: &Draft) -> BTreeMap<String, String> {
             serde_json::from_str::<String>(value).ok().as_deref()
         );
     }
-    let again = Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+    let again = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
     let again = again.expect("the output is accepted in its turn");
     assert_eq!((again.json(), again.is_repaired()), (json, false));
     members
 }
 
-fn check_structured(sent: &RawValue, draft: &Draft) {
+fn check_structured(sent: &RawValue, draft: &EventBuf) {
     assert!(draft.json().len() <= EVENT_BYTES_MAX);
     let kept = check_draft(draft);
     // A name that is half of a surrogate pair is no Rust string.
@@ -88,10 +88,10 @@ fn structured(parser: &mut Parser, input: &[u8]) {
     };
     let sent: &RawValue = serde_json::from_slice(text).expect("broken JSON was accepted");
     assert_eq!(json.raw(), sent.get());
-    if let Ok(draft) = Draft::new(json, EVENT_BYTES_MAX) {
+    if let Ok(draft) = EventBuf::new(json, EVENT_BYTES_MAX) {
         check_structured(sent, &draft);
     }
-    if let Ok(drafts) = Draft::batch(json, EVENT_BYTES_MAX) {
+    if let Ok(drafts) = EventBuf::batch(json, EVENT_BYTES_MAX) {
         let sent: Vec<&RawValue> = serde_json::from_slice(text).expect("a batch is an array");
         assert_eq!(drafts.len(), sent.len());
         sent.iter().zip(&drafts).for_each(|(sent, draft)| check_structured(sent, draft));
@@ -105,7 +105,7 @@ fn binary(parser: &mut Parser, input: &[u8]) -> Option<()> {
     let extra = str::from_utf8(lines.next()?).ok()?.split_once(':');
     let body = lines.next()?;
     let headers = REQUIRED.into_iter().chain(extra.map(|(name, value)| (name, value.as_bytes())));
-    let kept = check_draft(&Draft::from_binary(parser, headers, content_type, body).ok()?);
+    let kept = check_draft(&EventBuf::from_binary(parser, headers, content_type, body).ok()?);
 
     let text = |json: &String| serde_json::from_str::<String>(json).ok();
     match (kept.get("data"), kept.get("data_base64")) {

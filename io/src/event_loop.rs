@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use crate::alarm::Alarm;
 use crate::reactor::Reactor;
-use crate::{ConnId, Doorbell, Driver, Net, Shaping};
+use crate::{Driver, Net, Shaping, SocketId, Waker};
 
 /// They only end a wait. No connection has these slots, so their reports come to nothing.
-const BELL: ConnId = ConnId { slot: u32::MAX, generation: 0 };
-const ALARM: ConnId = ConnId { slot: u32::MAX - 1, generation: 0 };
+const BELL: SocketId = SocketId { slot: u32::MAX, generation: 0 };
+const ALARM: SocketId = SocketId { slot: u32::MAX - 1, generation: 0 };
 
 /// What a loop runs.
 pub trait Service {
@@ -41,13 +41,13 @@ pub struct Style {
 }
 
 /// Runs `service` on the calling thread until it stops.
-pub fn run(style: Style, bell: &Doorbell, service: &mut impl Service) -> io::Result<()> {
+pub fn run(style: Style, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
     let (mut reactor, mut alarm) = (Reactor::new(style.driver)?, Alarm::new()?);
-    reactor.watch(bell.eventfd.as_fd(), BELL)?;
+    reactor.watch(waker.eventfd.as_fd(), BELL)?;
     reactor.watch(alarm.as_fd(), ALARM)?;
     let mut net = Net::new(reactor, style.shaping);
     loop {
-        bell.begin_turn();
+        waker.begin_turn();
         net.begin_turn();
         let deadline = match service.turn(&mut net) {
             Next::Stop => return Ok(()),
@@ -59,9 +59,9 @@ pub fn run(style: Style, bell: &Doorbell, service: &mut impl Service) -> io::Res
                 continue;
             }
         };
-        let has_work = !style.spin.is_zero() && spin(&mut net, bell, deadline, style.spin)?;
+        let has_work = !style.spin.is_zero() && spin(&mut net, waker, deadline, style.spin)?;
         let now = Instant::now();
-        let may_sleep = !has_work && now < deadline && bell.try_sleep();
+        let may_sleep = !has_work && now < deadline && waker.try_sleep();
         if may_sleep {
             alarm.ring_by(deadline, now)?;
         }
@@ -70,10 +70,10 @@ pub fn run(style: Style, bell: &Doorbell, service: &mut impl Service) -> io::Res
 }
 
 /// Returns whether it found work. Nobody has to wake a thread that has not gone to sleep.
-fn spin(net: &mut Net, bell: &Doorbell, deadline: Instant, time: Duration) -> io::Result<bool> {
+fn spin(net: &mut Net, waker: &Waker, deadline: Instant, time: Duration) -> io::Result<bool> {
     let until = deadline.min(Instant::now() + time);
     while Instant::now() < until {
-        if net.poll(false)? || bell.is_rung() {
+        if net.poll(false)? || waker.is_rung() {
             return Ok(true);
         }
         std::hint::spin_loop();

@@ -6,12 +6,11 @@
 
 mod alarm;
 mod bandwidth;
-mod doorbell;
 mod event_loop;
 #[cfg(feature = "kafka")]
 pub mod kafka;
+mod linger;
 mod listener;
-mod lull;
 mod mailbox;
 mod net;
 mod output;
@@ -19,17 +18,18 @@ mod reactor;
 mod sender;
 mod thread;
 mod tls;
+mod waker;
 mod worker;
 
 pub use bandwidth::Bandwidth;
-pub use doorbell::Doorbell;
 pub use event_loop::{Next, Service, Style, run};
+pub use linger::Linger;
 pub use listener::{Acceptor, listen, raise_descriptor_limit};
-pub use lull::Lull;
 pub use mailbox::Mailbox;
-pub use net::{ConnId, Event, Net, Received, Totals};
-pub use output::Shared;
+pub use net::{Event, Net, Received, SocketId, Totals};
+pub use output::SharedId;
 pub use reactor::Driver;
 pub use sender::Shaping;
 pub use thread::{node_of, pin_to_cores, usable_cores};
+pub use waker::Waker;
 pub use worker::Worker;

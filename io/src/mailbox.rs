@@ -4,25 +4,25 @@ use std::io;
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::Doorbell;
+use crate::Waker;
 
 /// Any thread may post; the loop that owns the bell takes. One sender's items keep their order.
 #[derive(Debug)]
 pub struct Mailbox<T> {
     queue: ArrayQueue<T>,
-    bell: Doorbell,
+    waker: Waker,
 }
 
 impl<T> Mailbox<T> {
     /// A mailbox for so many items.
     pub fn new(capacity: usize) -> io::Result<Self> {
-        Ok(Self { queue: ArrayQueue::new(capacity), bell: Doorbell::new()? })
+        Ok(Self { queue: ArrayQueue::new(capacity), waker: Waker::new()? })
     }
 
     /// Never blocks. A full mailbox gives the item back.
     pub fn post(&self, item: T) -> Result<(), T> {
         let result = self.queue.push(item);
-        self.bell.ring();
+        self.waker.ring();
         result
     }
 
@@ -45,7 +45,7 @@ impl<T> Mailbox<T> {
     }
 
     /// The bell that [`crate::run`] listens to.
-    pub fn bell(&self) -> &Doorbell {
-        &self.bell
+    pub fn waker(&self) -> &Waker {
+        &self.waker
     }
 }

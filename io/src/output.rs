@@ -10,7 +10,7 @@ pub(crate) const KEPT_BYTES_MAX: usize = 4 << 20;
 
 /// Bytes that were encoded once for any number of connections. Valid until the turn's flush.
 #[derive(Clone, Debug)]
-pub struct Shared(pub(crate) Range<usize>);
+pub struct SharedId(pub(crate) Range<usize>);
 
 /// One connection's parts.
 #[derive(Clone, Copy, Default)]
@@ -32,13 +32,13 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    pub(crate) fn encode(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Shared {
+    pub(crate) fn encode(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> SharedId {
         let start = self.bytes.len();
         fill(&mut self.bytes);
-        Shared(start..self.bytes.len())
+        SharedId(start..self.bytes.len())
     }
 
-    pub(crate) fn link(&mut self, chain: &mut Chain, Shared(range): Shared) {
+    pub(crate) fn link(&mut self, chain: &mut Chain, SharedId(range): SharedId) {
         let (index, was_empty) = (self.parts.len() as u32, chain.bytes == 0);
         chain.bytes += range.len();
         if was_empty {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 
 use crate::bandwidth::{Allowance, Bandwidth};
-use crate::{ConnId, Event};
+use crate::{Event, SocketId};
 
 /// The limits that connections can be put under.
 #[derive(Clone, Debug, Default)]
@@ -30,7 +30,7 @@ pub struct Shaping {
 pub(crate) struct Schedule {
     pub(crate) shaping: Shaping,
     /// An entry may outlive its wait.
-    timers: BinaryHeap<Reverse<(Instant, ConnId)>>,
+    timers: BinaryHeap<Reverse<(Instant, SocketId)>>,
 }
 
 impl Schedule {
@@ -42,14 +42,14 @@ impl Schedule {
         self.timers.peek().map(|Reverse((at, _))| *at)
     }
 
-    pub(crate) fn pop_due(&mut self, now: Instant) -> Option<ConnId> {
+    pub(crate) fn pop_due(&mut self, now: Instant) -> Option<SocketId> {
         self.next_due().filter(|at| *at <= now)?;
         self.timers.pop().map(|Reverse((_, id))| id)
     }
 }
 
 pub(crate) struct Sender {
-    id: ConnId,
+    id: SocketId,
     pub(crate) stream: TcpStream,
     state: State,
     shaper: Option<Box<Shaper>>,
@@ -83,7 +83,7 @@ struct Shaper {
 }
 
 impl Sender {
-    pub(crate) fn new(id: ConnId, stream: TcpStream) -> Self {
+    pub(crate) fn new(id: SocketId, stream: TcpStream) -> Self {
         Self { id, stream, state: State::Free, shaper: None }
     }
 

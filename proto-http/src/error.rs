@@ -65,15 +65,15 @@ pub enum Error {
 impl Error {
     /// The status to answer with.
     pub fn status(&self) -> u16 {
-        self.on_the_wire().0
+        self.status_and_name().0
     }
 
     /// A name for programs to match on. Unlike the message, it never changes.
     pub fn code(&self) -> &'static str {
-        self.on_the_wire().1
+        self.status_and_name().1
     }
 
-    fn on_the_wire(&self) -> (u16, &'static str) {
+    fn status_and_name(&self) -> (u16, &'static str) {
         match self {
             Self::RequestLine | Self::Target => (400, "bad_request_line"),
             Self::Header | Self::RepeatedHost | Self::MissingHost | Self::Host => {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The kind of a refusal. Programs match on these, so a name never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Code {
+pub enum ErrorCode {
     /// The body or message is not JSON.
     InvalidJson,
     /// It is JSON, but no CloudEvent.
@@ -59,9 +59,9 @@ pub enum Code {
     StaleAttempt,
 }
 
-impl Code {
+impl ErrorCode {
     /// The HTTP status and the name by which clients know it. `docs/api.md` lists them.
-    pub fn on_the_wire(self) -> (u16, &'static str) {
+    pub fn status_and_name(self) -> (u16, &'static str) {
         match self {
             Self::InvalidJson => (400, "invalid_json"),
             Self::InvalidEvent => (400, "invalid_event"),
@@ -94,34 +94,34 @@ impl Code {
 
 /// A code for programs, and a sentence for people that names the field or limit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct ApiError {
     /// Its kind.
-    pub code: Code,
+    pub code: ErrorCode,
     /// What was wrong.
     pub message: String,
 }
 
-impl Refusal {
+impl ApiError {
     /// A refusal of this kind.
-    pub fn new(code: Code, message: impl Into<String>) -> Self {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
 
     /// A parameter or field is missing or wrong.
     pub fn parameter(message: impl Into<String>) -> Self {
-        Self::new(Code::InvalidParameter, message)
+        Self::new(ErrorCode::InvalidParameter, message)
     }
 
     /// The broker is stopping.
     pub fn draining() -> Self {
-        Self::new(Code::Draining, "the broker is stopping")
+        Self::new(ErrorCode::Draining, "the broker is stopping")
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ApiError {}

@@ -4,4 +4,4 @@
 
 mod error;
 
-pub use error::{Code, Refusal};
+pub use error::{ApiError, ErrorCode};

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use millrace_cluster::{Config, Etcd, Host, Instance, Status, Work};
-use millrace_core::cluster::Home;
+use millrace_core::cluster::InstanceId;
 use millrace_core::relay::Input;
-use millrace_core::{Millis, Refusal};
+use millrace_core::{ApiError, Millis};
 
 use crate::api::Site;
 use crate::settings::{References, Settings};
@@ -16,7 +16,7 @@ use crate::{guards, tls};
 
 /// All that can be checked without a server.
 pub(crate) struct Plan {
-    pub(crate) home: Home,
+    pub(crate) instance_id: InstanceId,
     pub(crate) status: Arc<Status>,
     etcd: Etcd,
 }
@@ -41,7 +41,7 @@ impl Plan {
             .context("millrace.etcd.tls")?;
         let namespace = settings.namespace.as_deref().unwrap_or_default();
         let etcd = Etcd::new(&cluster.etcd_endpoints(), login, tls, namespace, Arc::clone(&status));
-        Ok(Some(Self { home: Home(crate::serve::random_u32()?), etcd, status }))
+        Ok(Some(Self { instance_id: InstanceId(crate::serve::random_u32()?), etcd, status }))
     }
 
     pub(crate) fn listen(
@@ -70,7 +70,7 @@ impl Plan {
             .map(|id| id.as_str().to_owned())
             .or(settings.advertised_addr.clone());
         let config = Config {
-            home: self.home,
+            instance_id: self.instance_id,
             id: id.map_or_else(|| at(traffic_port), Ok)?,
             address: cluster.advertised_addr.clone().map_or_else(|| at(bound.port()), Ok)?,
             url: settings.advertised_url().unwrap_or_default(),
@@ -136,19 +136,19 @@ impl<Ring: Fn() + Send + Sync> Host for Broker<Ring> {
         (self.ring)();
     }
 
-    fn set_mandate(&self, until: Instant) {
-        self.site
-            .broker
-            .set_mandate(Millis(until.saturating_duration_since(self.started).as_millis() as u64));
+    fn set_delivery_lease(&self, until: Instant) {
+        self.site.broker.set_delivery_lease(Millis(
+            until.saturating_duration_since(self.started).as_millis() as u64,
+        ));
     }
 
     fn is_able(&self) -> bool {
         self.site.figures.backend.stats.up.get() == 1
     }
 
-    fn check_rules(&self, rules: &str) -> Result<(), Refusal> {
+    fn check_rules(&self, rules: &str) -> Result<(), ApiError> {
         guards::check_shared_rules(&self.site.settings, &self.references, rules)
-            .map_err(|error| Refusal::parameter(format!("{error:#}")))
+            .map_err(|error| ApiError::parameter(format!("{error:#}")))
     }
 
     fn apply_rules(&self, rules: &str) {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
-use millrace_core::{Broker, Draft, Tenant};
+use millrace_core::{Broker, EventBuf, Tenant};
 use rustls::ServerConfig;
 
 use crate::access::{self, Demand, Jwks, Keys, Policy, Source, Surroundings};
@@ -120,7 +120,7 @@ impl Guards {
         &self,
         settings: &Settings,
         peer: SocketAddr,
-        events: &[Draft],
+        events: &[EventBuf],
     ) -> Result<(), Failure> {
         let (allowed, address) = (&settings.publish_allow_from, peer.ip().to_canonical());
         if !allowed.is_empty() && !allowed.iter().any(|block| block.contains(&address)) {

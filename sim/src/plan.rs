@@ -129,7 +129,7 @@ fn draw_config(rng: &mut Rng) -> Config {
         lite_save_interval_ms: Some(0),
         look_back_ms: 180_000,
         mirroring: None,
-        home: None,
+        instance_id: None,
         forwarded: Vec::new(),
     }
 }

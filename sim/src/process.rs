@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_core::{
-    Broker, Caller, Conn, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement, Request,
-    Shard, ShardId, Stats, Store, Ticket,
+    Broker, Caller, ConnectionId, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement,
+    Request, RequestId, Shard, ShardId, Stats, Store,
 };
 use millrace_wal::{Done, FaultyDisk, Job, Lane, OpenError};
 
@@ -134,12 +134,12 @@ impl Process {
     }
 
     /// Connects a client to any shard.
-    pub(crate) fn connect(&mut self, client: ClientId) -> Conn {
+    pub(crate) fn connect(&mut self, client: ClientId) -> ConnectionId {
         self.wire.connect(client, self.rng.usize(..self.nodes.len()))
     }
 
     /// The shard of a connection, to hand it some input.
-    pub(crate) fn shard_of(&mut self, conn: Conn) -> &mut Shard<()> {
+    pub(crate) fn shard_of(&mut self, conn: ConnectionId) -> &mut Shard<()> {
         self.nodes[self.wire.connection(conn).shard].wake(self.clocks)
     }
 
@@ -147,10 +147,15 @@ impl Process {
         self.nodes.iter_mut().map(|node| node.wake(self.clocks))
     }
 
-    pub(crate) fn request(&mut self, client: ClientId, conn: Conn, request: Request) -> Ticket {
-        let ticket = self.wire.ticket(client);
-        self.shard_of(conn).request(ticket, &Caller::default(), request);
-        ticket
+    pub(crate) fn request(
+        &mut self,
+        client: ClientId,
+        conn: ConnectionId,
+        request: Request,
+    ) -> RequestId {
+        let request_id = self.wire.request_id(client);
+        self.shard_of(conn).request(request_id, &Caller::default(), request);
+        request_id
     }
 
     /// Tells the shards of the connections that have room again.

@@ -1,10 +1,11 @@
-//! The connections between clients and shards. It is the shards' [`Outlet`], so whatever is heard
+//! The connections between clients and shards. It is the shards' [`ClientSink`], so whatever is heard
 //! here is what production code decided to send.
 
 use std::collections::BTreeMap;
 
 use millrace_core::{
-    Answer, Conn, Cursor, Delivery, FeedNotice, Kind, Outlet, Refusal, Run, StoredEvent, Ticket,
+    Answer, ApiError, ClientSink, ConnectionId, Cursor, Delivery, EventBatch, FeedNotice,
+    InitialKind, RequestId, StoredEvent,
 };
 use slab::Slab;
 
@@ -13,9 +14,9 @@ use crate::clients::ClientId;
 /// What a client is sent.
 #[derive(Debug)]
 pub(crate) enum Heard {
-    Answer(Ticket, Result<Answer, Refusal>),
-    Deliveries(Result<Vec<Delivery>, Refusal>),
-    Events(Vec<(StoredEvent, Cursor)>, Option<Kind>),
+    Answer(RequestId, Result<Answer, ApiError>),
+    Deliveries(Result<Vec<Delivery>, ApiError>),
+    Events(Vec<(StoredEvent, Cursor)>, Option<InitialKind>),
     Notice(FeedNotice),
 }
 
@@ -24,7 +25,7 @@ pub(crate) struct Wire {
     pub(crate) now: u64,
     last_conn: u64,
     pub(crate) connections: BTreeMap<u64, Connection>,
-    tickets: Slab<ClientId>,
+    request_ids: Slab<ClientId>,
     pub(crate) heard: Vec<(ClientId, Heard)>,
 }
 
@@ -43,7 +44,7 @@ pub(crate) struct Connection {
 }
 
 impl Wire {
-    pub(crate) fn connect(&mut self, client: ClientId, shard: usize) -> Conn {
+    pub(crate) fn connect(&mut self, client: ClientId, shard: usize) -> ConnectionId {
         self.last_conn += 1;
         let connection = Connection {
             client,
@@ -55,36 +56,36 @@ impl Wire {
             has_vanished: false,
         };
         self.connections.insert(self.last_conn, connection);
-        Conn(self.last_conn)
+        ConnectionId(self.last_conn)
     }
 
     /// Anything that the shard sends on it from now on is a fault, except an answer.
-    pub(crate) fn close(&mut self, conn: Conn) {
+    pub(crate) fn close(&mut self, conn: ConnectionId) {
         self.connections.remove(&conn.0);
     }
 
-    pub(crate) fn connection(&mut self, conn: Conn) -> &mut Connection {
+    pub(crate) fn connection(&mut self, conn: ConnectionId) -> &mut Connection {
         self.connections.get_mut(&conn.0).expect("output for a connection that was closed")
     }
 
-    pub(crate) fn ticket(&mut self, client: ClientId) -> Ticket {
-        Ticket(self.tickets.insert(client))
+    pub(crate) fn request_id(&mut self, client: ClientId) -> RequestId {
+        RequestId(self.request_ids.insert(client))
     }
 
     pub(crate) fn unanswered(&self) -> usize {
-        self.tickets.len()
+        self.request_ids.len()
     }
 
     /// A blocked connection whose client is reading again.
-    pub(crate) fn next_drained(&mut self) -> Option<Conn> {
+    pub(crate) fn next_drained(&mut self) -> Option<ConnectionId> {
         let mut connections = self.connections.iter_mut();
         let (conn, connection) =
             connections.find(|(_, it)| it.is_blocked && it.stalled_until <= self.now)?;
         (connection.is_blocked, connection.late_pages) = (false, 0);
-        Some(Conn(*conn))
+        Some(ConnectionId(*conn))
     }
 
-    fn send(&mut self, conn: Conn, heard: Heard) {
+    fn send(&mut self, conn: ConnectionId, heard: Heard) {
         let connection = self.connection(conn);
         let may_be_late = match heard {
             Heard::Events(..) => {
@@ -101,39 +102,40 @@ impl Wire {
     }
 }
 
-impl Outlet<()> for Wire {
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
-        let client = self.tickets.try_remove(ticket.0).expect("a request was answered twice");
-        self.heard.push((client, Heard::Answer(ticket, answer)));
+impl ClientSink<()> for Wire {
+    fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
+        let client =
+            self.request_ids.try_remove(request_id.0).expect("a request was answered twice");
+        self.heard.push((client, Heard::Answer(request_id, answer)));
     }
 
-    fn stored(&mut self, _: Ticket) {
+    fn stored(&mut self, _: RequestId) {
         panic!("no client waits for a reply");
     }
 
-    fn has_room(&mut self, conn: Conn) -> bool {
+    fn has_room(&mut self, conn: ConnectionId) -> bool {
         let now = self.now;
         let connection = self.connection(conn);
         connection.is_blocked |= connection.stalled_until > now;
         !connection.is_blocked
     }
 
-    fn is_connected(&mut self, conn: Conn) -> bool {
+    fn is_connected(&mut self, conn: ConnectionId) -> bool {
         self.connections.get(&conn.0).is_some_and(|connection| !connection.has_vanished)
     }
 
-    fn deliver(&mut self, conn: Conn, (): (), deliveries: Result<&[Delivery], Refusal>) {
+    fn deliver(&mut self, conn: ConnectionId, (): (), deliveries: Result<&[Delivery], ApiError>) {
         self.send(conn, Heard::Deliveries(deliveries.map(<[_]>::to_vec)));
     }
 
     fn begin_events(&mut self) {}
 
-    fn events(&mut self, conn: Conn, (): (), run: Run<'_>, skip: usize) {
+    fn events(&mut self, conn: ConnectionId, (): (), run: EventBatch<'_>, skip: usize) {
         let events = run.events[skip..].iter().map(|event| (event.clone(), run.cursor(event)));
         self.send(conn, Heard::Events(events.collect(), run.kind));
     }
 
-    fn notice(&mut self, conn: Conn, (): (), notice: FeedNotice) {
+    fn notice(&mut self, conn: ConnectionId, (): (), notice: FeedNotice) {
         self.send(conn, Heard::Notice(notice));
     }
 }

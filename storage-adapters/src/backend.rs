@@ -11,7 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_core::{Check, Code, Draft, Name, Origin, Refusal, StoredEvent, TailFrom};
+use millrace_core::{
+    ApiError, BackendOffset, Check, ErrorCode, EventBuf, Name, StoredEvent, TailFrom,
+};
 use millrace_wal::Value;
 
 /// A store of topics, each of numbered partitions.
@@ -77,7 +79,7 @@ pub struct TailId(pub u64);
 #[derive(Clone, Debug)]
 pub enum Outgoing {
     /// From a publisher.
-    Published(Draft),
+    Published(EventBuf),
     /// From the log.
     Forwarded(StoredEvent),
 }
@@ -112,7 +114,7 @@ pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 #[derive(Debug)]
 pub enum Report {
     /// For each event of a write, where the server has stored it for good, or why that is not known.
-    Produced(ProduceId, Vec<Result<Origin, Fault>>),
+    Produced(ProduceId, Vec<Result<BackendOffset, Fault>>),
     /// A tail's next events.
     Fetched(TailId, Fetched),
     /// The topics in this deployment's namespace, without the server's own.
@@ -128,10 +130,10 @@ pub enum Report {
 #[derive(Debug, Default)]
 pub struct Fetched {
     /// Perhaps none.
-    pub events: Vec<(Draft, Origin)>,
+    pub events: Vec<(EventBuf, BackendOffset)>,
     /// Where a later tail would go on, in each partition where that has changed. The first report
     /// has every partition. Empty if the server keeps the position.
-    pub next: Vec<Origin>,
+    pub next: Vec<BackendOffset>,
     /// Those that have changed, for a later tail's [`TailFrom::Records`].
     pub checks: Vec<Check>,
     /// In the first report, and in one with `gone`: the server is known to have no record before those
@@ -181,9 +183,10 @@ impl fmt::Display for Fault {
     }
 }
 
-impl From<Refusal> for Fault {
-    fn from(Refusal { code, message }: Refusal) -> Self {
-        let kind = if code == Code::TooLarge { FaultKind::TooLarge } else { FaultKind::Invalid };
+impl From<ApiError> for Fault {
+    fn from(ApiError { code, message }: ApiError) -> Self {
+        let kind =
+            if code == ErrorCode::TooLarge { FaultKind::TooLarge } else { FaultKind::Invalid };
         Self { kind, message }
     }
 }

@@ -32,7 +32,7 @@ pub struct Event<'a> {
     pub json_len: u32,
     /// Present on a dead letter.
     #[rkyv(with = Niche)]
-    pub letter: Option<Box<Letter>>,
+    pub letter: Option<Box<DeadLetter>>,
 }
 
 impl Event<'_> {
@@ -41,7 +41,7 @@ impl Event<'_> {
         const PADDING_MAX: usize = 4 * frame::ALIGN;
         frame::HEADER_BYTES
             + size_of::<ArchivedEvent<'_>>()
-            + size_of::<ArchivedLetter>()
+            + size_of::<ArchivedDeadLetter>()
             + PADDING_MAX
             + topic
             + text
@@ -51,7 +51,7 @@ impl Event<'_> {
 
 /// Where a dead letter came from.
 #[derive(Archive, Serialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Letter {
+pub struct DeadLetter {
     /// The group that failed to process it.
     pub group: u64,
     /// Its offset in the topic that it came from.
@@ -191,8 +191,8 @@ impl ArchivedEvent<'_> {
     }
 
     /// Where it came from, if it is a dead letter.
-    pub fn letter(&self) -> Option<Letter> {
-        self.letter.as_ref().map(|letter| Letter {
+    pub fn letter(&self) -> Option<DeadLetter> {
+        self.letter.as_ref().map(|letter| DeadLetter {
             group: letter.group.into(),
             offset: letter.offset.into(),
             original_len: letter.original_len.into(),

@@ -34,7 +34,7 @@ pub use directory::{Directory, DirectoryError};
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
 pub use error::{Damage, OpenError};
-pub use event::{ArchivedEvent, Attribute, Event, Letter, Value};
+pub use event::{ArchivedEvent, Attribute, DeadLetter, Event, Value};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
 pub use job::{Done, Job, Lane};

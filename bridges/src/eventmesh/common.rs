@@ -9,8 +9,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_core::lite::{Entry, Lite};
 use millrace_core::{
-    Answer, BATCH_EVENTS_MAX, Broker, Caller, Draft, Frame, Name, Parser, Refusal, Request, Verb,
-    missing,
+    Answer, ApiError, BATCH_EVENTS_MAX, Broker, Caller, EventBuf, Frame, Name, Parser, Request,
+    Verb, missing,
 };
 use tokio::sync::watch;
 
@@ -60,7 +60,7 @@ impl Common {
         let Some(witness) = witness else { return Ok(answer.await?) };
         // In a task of its own, so that a client that gives up is audited all the same.
         let witnessed = tokio::task::spawn_local(async { answer.await.inspect(|_| witness()) });
-        Ok(witnessed.await.map_err(|_| Refusal::draining())??)
+        Ok(witnessed.await.map_err(|_| ApiError::draining())??)
     }
 
     /// Publishes events with one request for each topic, which stores all of its own or none.
@@ -68,7 +68,7 @@ impl Common {
     pub(super) async fn publish_all(
         &self,
         visitor: &Visitor,
-        events: impl Iterator<Item = Result<(Name, Draft), Refusal>>,
+        events: impl Iterator<Item = Result<(Name, EventBuf), ApiError>>,
     ) -> Result<(), Failure> {
         let mut by_topic = BTreeMap::<_, Vec<_>>::new();
         for (index, event) in events.enumerate() {
@@ -93,7 +93,7 @@ impl Common {
     }
 
     /// Hands a reply to the request that waits for it.
-    pub(super) async fn reply(&self, visitor: &Visitor, event: Draft) -> Result<(), Failure> {
+    pub(super) async fn reply(&self, visitor: &Visitor, event: EventBuf) -> Result<(), Failure> {
         let id = event.text_attribute(CORRELATION_ID).ok_or_else(|| missing(CORRELATION_ID))?;
         let correlation = Name::new(CORRELATION_ID, id)?;
         if let Answer::Count(0) =
@@ -110,7 +110,7 @@ impl Common {
         &self,
         visitor: &Visitor,
         topic: Name,
-        event: Draft,
+        event: EventBuf,
     ) -> Result<(), Failure> {
         self.gate.check_publish(visitor.peer, &[])?;
         self.submit_checked(visitor, Request::Publish { topic, events: vec![event] })
@@ -136,10 +136,10 @@ impl Common {
     pub(super) async fn ask(
         &self,
         visitor: &Visitor,
-        (topic, event): (Name, Draft),
+        (topic, event): (Name, EventBuf),
         timeout_ms: u64,
-    ) -> Result<Draft, Failure> {
-        let answer = self.submit(visitor, Request::Ask { topic, event, timeout_ms });
+    ) -> Result<EventBuf, Failure> {
+        let answer = self.submit(visitor, Request::RequestReply { topic, event, timeout_ms });
         match self.unless_draining(answer).await?? {
             Answer::Reply(event) => Ok(event),
             other => unreachable!("a request was answered with {other:?}"),
@@ -155,18 +155,18 @@ impl Common {
     pub(super) fn is_in_charge(&self) -> bool {
         let mut cluster = self.config.cluster.iter();
         cluster.all(|instance| instance.status.stats.is_leader.get() == 1)
-            && self.broker.has_mandate(self.link.now())
+            && self.broker.has_delivery_lease(self.link.now())
             && !*self.is_draining.borrow()
     }
 
     pub(super) async fn unless_draining<T>(
         &self,
         wait: impl Future<Output = T>,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let mut is_draining = self.is_draining.subscribe();
         tokio::select! {
             biased;
-            _ = is_draining.wait_for(|is_draining| *is_draining) => Err(Refusal::draining()),
+            _ = is_draining.wait_for(|is_draining| *is_draining) => Err(ApiError::draining()),
             outcome = wait => Ok(outcome),
         }
     }
@@ -189,7 +189,7 @@ impl Common {
 /// Has a service look after itself, twice a second. What fails is tried again then.
 pub(super) fn start_upkeep<S: 'static>(
     service: &Rc<S>,
-    upkeep: impl AsyncFn(&Rc<S>) -> Result<(), Refusal> + 'static,
+    upkeep: impl AsyncFn(&Rc<S>) -> Result<(), ApiError> + 'static,
 ) {
     let service = Rc::clone(service);
     tokio::task::spawn_local(async move {

@@ -1,6 +1,6 @@
 //! Responses, and how each protocol says no.
 
-use millrace_core::Refusal;
+use millrace_core::ApiError;
 use serde_json::{Value, json};
 
 use super::payload::unix_ms;
@@ -22,7 +22,7 @@ impl Failure {
     }
 
     pub(super) fn parameter(message: impl Into<String>) -> Self {
-        Refusal::parameter(message).into()
+        ApiError::parameter(message).into()
     }
 
     pub(super) fn forbidden(message: impl Into<String>) -> Self {
@@ -34,9 +34,9 @@ impl Failure {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        let (status, code) = refusal.code.on_the_wire();
+impl From<ApiError> for Failure {
+    fn from(refusal: ApiError) -> Self {
+        let (status, code) = refusal.code.status_and_name();
         Self::new(status, code, refusal.message)
     }
 }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use millrace_core::{Caller, Conn, Delivery, Draft, Message, Name, Request, ShardId};
+use millrace_core::{Caller, ConnectionId, Delivery, EventBuf, Message, Name, Request, ShardId};
 use rustls::ServerConfig;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use crate::web::Proxies;
 /// The bridge's queues to and from the other threads. No call blocks.
 pub trait Lines {
     /// Becomes readable anew with each arrival after [`Self::may_sleep`].
-    fn bell(&self) -> io::Result<OwnedFd>;
+    fn waker(&self) -> io::Result<OwnedFd>;
     /// Begins a turn.
     fn collect(&mut self) -> Vec<Arrival>;
     /// Takes what it can, and returns false if a queue was full.
@@ -39,7 +39,7 @@ pub enum Arrival {
     /// A request that has passed the gate.
     Visit(ReturnAddress, Box<(Visitor, Inquiry)>),
     /// News of the connection that a visit came on.
-    Signal(ShardId, Conn, Signal),
+    Signal(ShardId, ConnectionId, Signal),
     /// A connection to the gRPC port, and what is to be dropped when it ends.
     Grpc(TcpStream, Box<dyn Send>),
     /// Finish what is under way, and take nothing new.
@@ -58,7 +58,7 @@ pub trait Gate {
     /// The present rights of one who has long since gone, if they have any.
     fn recall(&self, badge: &Badge) -> Option<Caller>;
     /// Refuses a publish for where it comes from, or for the signatures of these events.
-    fn check_publish(&self, peer: SocketAddr, events: &[Draft]) -> Result<(), Failure>;
+    fn check_publish(&self, peer: SocketAddr, events: &[EventBuf]) -> Result<(), Failure>;
     /// What writes the audit line of a request, once that has succeeded.
     fn witness_request(&self, visitor: &Visitor, request: &Request) -> Option<Box<dyn FnOnce()>>;
     /// Audits a delivery.

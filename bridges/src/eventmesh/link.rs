@@ -8,25 +8,25 @@ use std::time::{Duration, Instant};
 
 use millrace_core::lite::{LitePoll, StoredEntry};
 use millrace_core::{
-    Answer, Caller, Conn, Delivery, FeedNotice, Message, Millis, Name, Now, Outlet, Refusal,
-    Request, Run, Shard, Ticket,
+    Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, EventBatch, FeedNotice, Message,
+    Millis, Name, Now, Request, RequestId, Shard,
 };
 use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 
 use super::payload::unix_ms;
 
-type Outcome = Result<Answer, Refusal>;
+type Outcome = Result<Answer, ApiError>;
 
 /// Polls have no connection of their own.
-const NO_CONN: Conn = Conn(0);
+const NO_CONN: ConnectionId = ConnectionId(0);
 
 pub(super) struct Link {
     core: RefCell<Shard<()>>,
     /// When the shards' clock was zero.
     started: Instant,
     awaited: RefCell<Slab<oneshot::Sender<Outcome>>>,
-    trays: RefCell<HashMap<Conn, Rc<Tray>>>,
+    trays: RefCell<HashMap<ConnectionId, Rc<Tray>>>,
     /// There is work for the pump.
     pub(super) stirred: Notify,
     last_conn: Cell<u64>,
@@ -37,7 +37,7 @@ pub(super) struct Link {
 struct Tray {
     held: RefCell<Vec<Delivery>>,
     is_awaited: Cell<bool>,
-    failure: RefCell<Option<Refusal>>,
+    failure: RefCell<Option<ApiError>>,
     filled: Notify,
 }
 
@@ -79,10 +79,10 @@ impl Link {
         self.core.borrow().has_subscriptions(caller, client.clone())
     }
 
-    fn issue(&self) -> (Ticket, impl Future<Output = Outcome> + use<>) {
+    fn issue(&self) -> (RequestId, impl Future<Output = Outcome> + use<>) {
         let (sender, answer) = oneshot::channel();
-        let ticket = Ticket(self.awaited.borrow_mut().insert(sender));
-        (ticket, async { answer.await.unwrap_or_else(|_| Err(Refusal::draining())) })
+        let request_id = RequestId(self.awaited.borrow_mut().insert(sender));
+        (request_id, async { answer.await.unwrap_or_else(|_| Err(ApiError::draining())) })
     }
 
     /// The request is under way whether or not its answer is awaited.
@@ -91,8 +91,8 @@ impl Link {
         caller: &Caller,
         request: Request,
     ) -> impl Future<Output = Outcome> + use<> {
-        let (ticket, answer) = self.issue();
-        self.core().request(ticket, caller, request);
+        let (request_id, answer) = self.issue();
+        self.core().request(request_id, caller, request);
         answer
     }
 
@@ -102,9 +102,10 @@ impl Link {
         caller: &Caller,
         client: Name,
         timeout: Duration,
-    ) -> Result<Option<Delivery>, Refusal> {
-        let (ticket, answer) = self.issue();
-        let id = self.core().poll(ticket, NO_CONN, caller, client, 1, timeout.as_millis() as u64);
+    ) -> Result<Option<Delivery>, ApiError> {
+        let (request_id, answer) = self.issue();
+        let id =
+            self.core().poll(request_id, NO_CONN, caller, client, 1, timeout.as_millis() as u64);
         let _withdrawal = scopeguard::guard((), |()| self.core().hang_up(id));
         let Answer::Deliveries(mut found) = answer.await? else { return Ok(None) };
         Ok(found.pop())
@@ -114,9 +115,9 @@ impl Link {
         &self,
         caller: &Caller,
         poll: LitePoll,
-    ) -> Result<Vec<StoredEntry>, Refusal> {
-        let (ticket, answer) = self.issue();
-        let id = self.core().poll_lite(ticket, NO_CONN, caller, poll);
+    ) -> Result<Vec<StoredEntry>, ApiError> {
+        let (request_id, answer) = self.issue();
+        let id = self.core().poll_lite(request_id, NO_CONN, caller, poll);
         let _withdrawal = scopeguard::guard((), |()| self.core().abandon(id));
         let Answer::Entries(found) = answer.await? else { return Ok(Vec::new()) };
         Ok(found)
@@ -126,7 +127,7 @@ impl Link {
 /// A client's deliveries. When it is dropped, those that were not acknowledged come again at once.
 pub(super) struct Deliveries<'a> {
     link: &'a Link,
-    conn: Conn,
+    conn: ConnectionId,
     id: millrace_core::ConsumerId,
     tray: Rc<Tray>,
 }
@@ -135,13 +136,13 @@ pub(super) struct Deliveries<'a> {
 impl<'a> Deliveries<'a> {
     pub(super) fn open(link: &'a Link, caller: &Caller, client: Name) -> Self {
         link.last_conn.set(link.last_conn.get() + 1);
-        let (conn, tray) = (Conn(link.last_conn.get()), Rc::<Tray>::default());
+        let (conn, tray) = (ConnectionId(link.last_conn.get()), Rc::<Tray>::default());
         link.trays.borrow_mut().insert(conn, Rc::clone(&tray));
         Self { link, conn, id: link.core().open_stream(conn, (), caller, client), tray }
     }
 
     /// At least one. More are fetched only while this is awaited.
-    pub(super) async fn next(&self) -> Result<Vec<Delivery>, Refusal> {
+    pub(super) async fn next(&self) -> Result<Vec<Delivery>, ApiError> {
         self.tray.is_awaited.set(self.tray.held.borrow().is_empty());
         self.link.core().drained(self.conn);
         while self.tray.held.borrow().is_empty() {
@@ -169,21 +170,21 @@ impl Drop for Deliveries<'_> {
     }
 }
 
-impl Outlet<()> for &Link {
-    fn answer(&mut self, ticket: Ticket, answer: Outcome) {
+impl ClientSink<()> for &Link {
+    fn answer(&mut self, request_id: RequestId, answer: Outcome) {
         // Its future may have been dropped.
-        let _ = self.awaited.borrow_mut().remove(ticket.0).send(answer);
+        let _ = self.awaited.borrow_mut().remove(request_id.0).send(answer);
     }
 
-    fn has_room(&mut self, conn: Conn) -> bool {
+    fn has_room(&mut self, conn: ConnectionId) -> bool {
         self.trays.borrow().get(&conn).is_some_and(|tray| tray.is_awaited.get())
     }
 
-    fn is_connected(&mut self, _: Conn) -> bool {
+    fn is_connected(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn deliver(&mut self, conn: Conn, (): (), deliveries: Result<&[Delivery], Refusal>) {
+    fn deliver(&mut self, conn: ConnectionId, (): (), deliveries: Result<&[Delivery], ApiError>) {
         let Some(tray) = self.trays.borrow().get(&conn).cloned() else { return };
         match deliveries {
             Ok(deliveries) => tray.held.borrow_mut().extend_from_slice(deliveries),
@@ -194,8 +195,8 @@ impl Outlet<()> for &Link {
     }
 
     // Its requests hold no credit, and it has no feeds.
-    fn stored(&mut self, _: Ticket) {}
+    fn stored(&mut self, _: RequestId) {}
     fn begin_events(&mut self) {}
-    fn events(&mut self, _: Conn, (): (), _: Run<'_>, _: usize) {}
-    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+    fn events(&mut self, _: ConnectionId, (): (), _: EventBatch<'_>, _: usize) {}
+    fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
 }

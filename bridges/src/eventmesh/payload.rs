@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use millrace_core::{Delivery, Draft, Parser, Refusal, Value, is_json};
+use millrace_core::{ApiError, Delivery, EventBuf, Parser, Value, is_json};
 
 pub(super) const CONTENT_TYPE: &str = "datacontenttype";
 /// Twice what an event may have, since some may be repeated or left out.
@@ -40,7 +40,7 @@ pub(super) fn event_of<'a>(
     attributes: impl IntoIterator<Item = (&'a str, Value<'a>)>,
     data: &[u8],
     bytes_max: usize,
-) -> Result<Draft, Refusal> {
+) -> Result<EventBuf, ApiError> {
     let mut all = vec![("specversion", Value::Text("1.0"))];
     all.extend(attributes);
     let declared = all.iter().rev().find_map(|attribute| match *attribute {
@@ -50,7 +50,7 @@ pub(super) fn event_of<'a>(
     if !data.is_empty() {
         all.push((CONTENT_TYPE, Value::Text(content_type_of(declared, data))));
     }
-    Draft::from_parts(&mut Parser::default(), all, data, bytes_max)
+    EventBuf::from_parts(&mut Parser::default(), all, data, bytes_max)
 }
 
 /// Attributes that are text, without those that are absent.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_core::{Broker, Conn, Shard, ShardId};
+use millrace_core::{Broker, ConnectionId, Shard, ShardId};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{LocalSet, spawn_local};
@@ -41,7 +41,7 @@ pub struct Bridge {
 struct Pump {
     common: Rc<Common>,
     services: Services,
-    visits: RefCell<HashMap<(ShardId, Conn), Rc<Visit>>>,
+    visits: RefCell<HashMap<(ShardId, ConnectionId), Rc<Visit>>>,
 }
 
 impl Bridge {
@@ -74,7 +74,7 @@ impl Bridge {
 impl Pump {
     async fn run(self: Rc<Self>, lines: &mut impl Lines) -> anyhow::Result<()> {
         #[allow(deprecated, reason = "it is unsound only with a descriptor that is not owned")]
-        let bell = AsyncFd::with_interest(lines.bell()?, Interest::READABLE)?;
+        let waker = AsyncFd::with_interest(lines.waker()?, Interest::READABLE)?;
         let (common, mut farewell_ends) = (&self.common, None);
         lines.report_started();
         loop {
@@ -111,7 +111,7 @@ impl Pump {
                 continue;
             }
             tokio::select! {
-                rung = bell.readable() => rung?.clear_ready(),
+                rung = waker.readable() => rung?.clear_ready(),
                 () = common.link.stirred.notified() => {}
                 () = tokio::time::sleep(idle.min(if all_sent { SLEEP_MAX } else { FULL_QUEUE_RETRY })) => {}
             }

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use millrace_core::{Caller, Conn, Fields, Parser, Refusal, ShardId, Ticket};
+use millrace_core::{ApiError, Caller, ConnectionId, Fields, Parser, RequestId, ShardId};
 use tokio::sync::{Notify, watch};
 
 use super::common::Common;
@@ -34,9 +34,9 @@ pub struct ReturnAddress {
     /// The shard.
     pub shard: ShardId,
     /// Its connection there, which has one visit at a time.
-    pub conn: Conn,
+    pub conn: ConnectionId,
     /// What the first utterance answers.
-    pub ticket: Ticket,
+    pub request_id: RequestId,
 }
 
 /// From the bridge to a shard.
@@ -102,7 +102,7 @@ impl Visit {
     }
 
     /// The members of its body.
-    pub(super) fn fields<'a>(&'a self, parser: &'a mut Parser) -> Result<Fields<'a>, Refusal> {
+    pub(super) fn fields<'a>(&'a self, parser: &'a mut Parser) -> Result<Fields<'a>, ApiError> {
         Fields::of_body(parser, &self.inquiry.body)
     }
 

@@ -5,11 +5,11 @@
 
 use super::{Caller, Verb, forbidden};
 use crate::lite::{Content, Entry, Lite, Traffic, task};
-use crate::{Draft, Frame, FrameKind, Name, Parser, Refusal};
+use crate::{ApiError, EventBuf, Frame, FrameKind, Name, Parser};
 
 impl Caller {
     /// Refuses the lite routes where they would pass by the check of a session's owner.
-    pub(super) fn check_route(&self, verb: Verb, lite: &Lite) -> Result<(), Refusal> {
+    pub(super) fn check_route(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         if self.name().is_none() || lite.is_from_session {
             return Ok(());
         }
@@ -25,7 +25,7 @@ impl Caller {
     }
 
     /// Refuses a chunk from one who may not be its session's agent, and notes the user on any other.
-    pub(super) fn admit_answer(&self, lite: &Lite, entry: &mut Entry) -> Result<(), Refusal> {
+    pub(super) fn admit_answer(&self, lite: &Lite, entry: &mut Entry) -> Result<(), ApiError> {
         let Some(user) = self.name().filter(|_| lite.traffic() == Some(Traffic::Answers)) else {
             return Ok(());
         };
@@ -42,11 +42,15 @@ impl Caller {
     }
 
     /// Refuses replies to the tasks of an agent whose requests it may not read.
-    pub(super) fn check_task_replies(&self, topic: &Name, events: &[Draft]) -> Result<(), Refusal> {
+    pub(super) fn check_task_replies(
+        &self,
+        topic: &Name,
+        events: &[EventBuf],
+    ) -> Result<(), ApiError> {
         if !task::is_reply(topic) {
             return Ok(());
         }
-        let path_of = |event| task::reply_path(topic.as_str(), Draft::subject(event));
+        let path_of = |event| task::reply_path(topic.as_str(), EventBuf::subject(event));
         for agent in events.iter().map(path_of).filter_map(task::agent_in) {
             let requests = task::agent_topic("request", agent)?;
             if !self.may(Verb::Subscribe, &requests, requests.as_str()) {

@@ -5,7 +5,7 @@
 //! A reader's rights are decided once, as a [`View`], and again only when its caller changes.
 
 mod agents;
-mod passport;
+mod identity;
 mod rules;
 mod tenant;
 #[cfg(test)]
@@ -13,13 +13,13 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use self::passport::Passport;
+pub use self::identity::ForwardedIdentity;
 pub(crate) use self::rules::View;
 pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
 pub use self::tenant::{Admission, Quota, Tenant};
 use crate::lite::Lite;
-use crate::{Code, Draft, Millis, Name, Pattern, Refusal, Request, Topics};
+use crate::{ApiError, ErrorCode, EventBuf, Millis, Name, Pattern, Request, Topics};
 
 /// The default is anyone at all, on a broker without access rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,11 +39,11 @@ struct User {
     rules: Vec<Arc<Rules>>,
 }
 
-pub(crate) fn forbidden(message: impl Into<String>) -> Refusal {
-    Refusal::new(Code::Forbidden, message)
+pub(crate) fn forbidden(message: impl Into<String>) -> ApiError {
+    ApiError::new(ErrorCode::Forbidden, message)
 }
 
-pub(crate) fn foreign_client() -> Refusal {
+pub(crate) fn foreign_client() -> ApiError {
     forbidden("clientId belongs to another user")
 }
 
@@ -103,12 +103,12 @@ impl Caller {
     }
 
     /// Refuses what it may not do with a lite topic.
-    pub fn check_lite(&self, verb: Verb, lite: &Lite) -> Result<(), Refusal> {
+    pub fn check_lite(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         self.check_lite_rules(verb, lite)?;
         self.check_route(verb, lite)
     }
 
-    fn check_lite_rules(&self, verb: Verb, lite: &Lite) -> Result<(), Refusal> {
+    fn check_lite_rules(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         let (parent, name) = (lite.parent(), lite.name());
         let action = if verb == Verb::Subscribe { "subscribe" } else { "publish" };
         self.may(verb, parent, name).then_some(()).ok_or_else(|| {
@@ -121,7 +121,7 @@ impl Caller {
         &self,
         topics: &Topics,
         subject: Option<&Pattern>,
-    ) -> Result<Option<View>, Refusal> {
+    ) -> Result<Option<View>, ApiError> {
         self.view_for(Verb::Subscribe, topics, subject)
     }
 
@@ -130,7 +130,7 @@ impl Caller {
         &self,
         topics: &Topics,
         subject: Option<&Pattern>,
-    ) -> Result<Option<View>, Refusal> {
+    ) -> Result<Option<View>, ApiError> {
         self.view_for(Verb::Watch, topics, subject)
     }
 
@@ -139,7 +139,7 @@ impl Caller {
         verb: Verb,
         topics: &Topics,
         subject: Option<&Pattern>,
-    ) -> Result<Option<View>, Refusal> {
+    ) -> Result<Option<View>, ApiError> {
         let Some(user) = self.as_user() else { return Ok(None) };
         View::of(&user.rules, verb, topics, subject).map_err(|()| {
             let action = if verb == Verb::Watch { "watch or subscribe" } else { "subscribe" };
@@ -149,13 +149,13 @@ impl Caller {
     }
 
     /// Puts a request's names into the tenant, and refuses events that the caller may not publish.
-    pub(crate) fn admit(&self, request: &mut Request, now: Millis) -> Result<(), Refusal> {
+    pub(crate) fn admit(&self, request: &mut Request, now: Millis) -> Result<(), ApiError> {
         match request {
             _ if self.0.is_none() => {}
             Request::Publish { topic, events } => {
                 self.admit_events(Verb::Publish, topic, events, now)?
             }
-            Request::Ask { topic, event, .. } => {
+            Request::RequestReply { topic, event, .. } => {
                 self.admit_events(Verb::Request, topic, std::slice::from_ref(event), now)?
             }
             Request::PublishLite(publication) => {
@@ -184,7 +184,7 @@ impl Caller {
             }
             Request::Reply { correlation, .. } => self.scope(correlation),
             // Their ids hold no name. The store checks whose they are.
-            Request::Ack(_) | Request::Amend { .. } => {}
+            Request::Ack(_) | Request::UpdateDelivery { .. } => {}
             _ if self.as_user().is_some() => return Err(forbidden("only an operator may do this")),
             Request::BrowseLetters { topic, .. }
             | Request::ReplayLetters { topic, .. }
@@ -205,9 +205,14 @@ impl Caller {
     }
 
     /// Refuses events of which the rules do not let it publish all.
-    pub fn check_events(&self, verb: Verb, topic: &Name, events: &[Draft]) -> Result<(), Refusal> {
+    pub fn check_events(
+        &self,
+        verb: Verb,
+        topic: &Name,
+        events: &[EventBuf],
+    ) -> Result<(), ApiError> {
         if let Some(subject) =
-            events.iter().map(Draft::subject).find(|it| !self.may(verb, topic, it))
+            events.iter().map(EventBuf::subject).find(|it| !self.may(verb, topic, it))
         {
             let verb = if verb == Verb::Request { "send a request" } else { "publish" };
             return Err(forbidden(match subject {
@@ -222,9 +227,9 @@ impl Caller {
         &self,
         verb: Verb,
         topic: &mut Name,
-        events: &[Draft],
+        events: &[EventBuf],
         now: Millis,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         self.check_events(verb, topic, events)?;
         self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), now))?;
         self.scope(topic);

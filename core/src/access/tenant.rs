@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 
-use crate::{Code, Millis, Refusal};
+use crate::{ApiError, ErrorCode, Millis};
 
 const SECOND_NS: u64 = 1_000_000_000;
 
@@ -55,7 +55,7 @@ impl Allowance {
         self.used.fetch_add(amount, Relaxed);
     }
 
-    pub(crate) fn check(&self) -> Result<(), Refusal> {
+    pub(crate) fn check(&self) -> Result<(), ApiError> {
         if self.used.load(Relaxed) < self.limit.load(Relaxed) {
             Ok(())
         } else {
@@ -63,9 +63,12 @@ impl Allowance {
         }
     }
 
-    fn refusal(&self) -> Refusal {
+    fn refusal(&self) -> ApiError {
         let (key, limit) = (self.key, self.limit.load(Relaxed));
-        Refusal::new(Code::QuotaExceeded, format!("the tenant is at its quota of {key}, {limit}"))
+        ApiError::new(
+            ErrorCode::QuotaExceeded,
+            format!("the tenant is at its quota of {key}, {limit}"),
+        )
     }
 }
 
@@ -88,14 +91,14 @@ impl Tenant {
     }
 
     /// Counts a connection, unless there are as many as there may be.
-    pub fn connect(self: &Arc<Self>) -> Result<Admission, Refusal> {
+    pub fn connect(self: &Arc<Self>) -> Result<Admission, ApiError> {
         let Allowance { limit, used, .. } = &self.connections;
         let one_more = |used| (used < limit.load(Relaxed)).then_some(used + 1);
         used.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| self.connections.refusal())?;
         Ok(Admission(Arc::clone(self)))
     }
 
-    pub(super) fn admit_events(&self, count: usize, now: Millis) -> Result<(), Refusal> {
+    pub(super) fn admit_events(&self, count: usize, now: Millis) -> Result<(), ApiError> {
         self.backlog_bytes.check()?;
         let (rate, now_ns) = (self.rate.limit.load(Relaxed), now.0 * 1_000_000);
         if rate == u64::MAX {

@@ -77,14 +77,14 @@ fn another_instance_is_told_of_a_denied_watch_in_words_that_every_version_knows(
         allows,
         priority: 0,
     };
-    let passport = |rules: Vec<Rule>| {
+    let identity = |rules: Vec<Rule>| {
         let caller =
             Caller::user(&Name::from_key("al"), None, vec![Arc::new(Rules::from_iter(rules))]);
-        format!("{:?}", Passport::of(&caller))
+        format!("{:?}", ForwardedIdentity::of(&caller))
     };
     assert_eq!(
-        passport(vec![rule(Verb::Watch, "fx", true), rule(Verb::Watch, "hr", false)]),
-        passport(vec![rule(Verb::Subscribe, "hr", false)])
+        identity(vec![rule(Verb::Watch, "fx", true), rule(Verb::Watch, "hr", false)]),
+        identity(vec![rule(Verb::Subscribe, "hr", false)])
     );
 }
 

@@ -2,9 +2,9 @@
 //!
 //! Each group is held by one instance, where it is an ordinary group in the stores. The [`Relay`](crate::relay::Relay) makes
 //! it look like one to the edges of all the others. Whoever drives the relay decides which instance
-//! that is, and keeps each group's [`Charter`] and [`Stand`]s.
+//! that is, and keeps each group's [`GroupConfig`] and [`GroupPosition`]s.
 
-mod charter;
+mod group_config;
 pub(crate) mod progress;
 
 use std::collections::BTreeMap;
@@ -13,45 +13,54 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub use self::charter::{Charter, GroupKey, Holder, Seat, Stand};
-pub use self::progress::Standing;
-pub use crate::access::Passport;
-pub use crate::ids::Home;
-use crate::{Draft, Name, RateLimit, Start, Subscription, Topics};
+pub use self::group_config::{GroupConfig, GroupKey, GroupMember, GroupName, GroupPosition};
+pub use self::progress::GroupProgress;
+pub use crate::access::ForwardedIdentity;
+pub use crate::ids::InstanceId;
+use crate::{EventBuf, Name, RateLimit, Start, Subscription, Topics};
 
 /// A client's request that changes what the instances share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each is the request of that name")]
-pub enum Petition {
-    Subscribe(Box<Subscription>, Passport),
-    Unsubscribe { client: Name, topics: Option<Topics>, passport: Passport },
-    Seek { client: Name, topics: Topics, start: Start },
+pub enum ControlRequest {
+    Subscribe(Box<Subscription>, ForwardedIdentity),
+    Unsubscribe {
+        client: Name,
+        topics: Option<Topics>,
+        #[serde(rename = "passport")]
+        identity: ForwardedIdentity,
+    },
+    Seek {
+        client: Name,
+        topics: Topics,
+        start: Start,
+    },
     Limit(Name, Option<RateLimit>),
     Rules(String),
 }
 
-/// What this instance's stores are to do. It ends in [`Findings`].
+/// What this instance's stores are to do. It ends in [`GroupReport`].
 #[derive(Debug)]
 pub enum Instruction {
     /// Adds a member to a group that is held here, or makes the group.
-    Subscribe(Box<Subscription>, Passport),
+    Subscribe(Box<Subscription>, ForwardedIdentity),
     /// Takes a client out of one.
-    Unsubscribe(Name, Topics, Passport),
+    Unsubscribe(Name, Topics, ForwardedIdentity),
     /// Holds a group, in place of any with its key.
-    Adopt(Arc<Adoption>),
+    TakeOwnership(Arc<OwnedGroup>),
     /// Something about the groups that are held.
-    Duty(Duty),
+    GroupQuery(GroupQuery),
     /// Sets a topic's rate limit, or removes it.
     Limit(Name, Option<RateLimit>),
     /// Mirrors topics before their first use.
     Follow(Topics),
     /// Publishes an event of the broker's own.
-    Publish(Name, Draft),
+    Publish(Name, EventBuf),
 }
 
 /// What the stores are asked about their groups.
 #[derive(Clone, Debug)]
-pub enum Duty {
+pub enum GroupQuery {
     /// Finds its charter.
     Describe(GroupKey),
     /// Lets it go, and finds its stands.
@@ -64,28 +73,28 @@ pub enum Duty {
 
 /// A group, and where it goes on.
 #[derive(Debug)]
-pub struct Adoption {
+pub struct OwnedGroup {
     /// The group.
-    pub charter: Charter,
+    pub group_config: GroupConfig,
     /// By topic.
-    pub stands: BTreeMap<Name, Stand>,
+    pub group_positions: BTreeMap<Name, GroupPosition>,
     /// For its other topics.
-    pub otherwise: Stand,
+    pub otherwise: GroupPosition,
     /// No client has asked for this, and so none could be told of a refusal.
     pub is_takeover: bool,
 }
 
 /// What the stores found, all together.
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct GroupReport {
     /// How many subscriptions were removed.
     pub count: usize,
     /// The id of one that was made.
     pub subscription: Option<Uuid>,
     /// Absent if there is no such group.
-    pub charter: Option<Charter>,
+    pub group_config: Option<GroupConfig>,
     /// For each group and topic.
-    pub stands: Vec<(GroupKey, Name, Stand)>,
+    pub group_positions: Vec<(GroupKey, Name, GroupPosition)>,
     /// The groups whose charters may have changed.
     pub amended: Vec<GroupKey>,
     /// How many more reports it would take to cover all that had changed.

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Frontier, Origin};
+use crate::{BackendOffset, PartitionOffsets};
 
 /// Keeps a standing small. Beyond it, settled events between unsettled ones would come again.
 pub(crate) const RUNS_MAX: usize = 4096;
 
 /// Everything before `next` is settled, except `unsettled`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
-    pub(crate) next: Frontier,
+pub struct GroupProgress {
+    pub(crate) next: PartitionOffsets,
     pub(crate) unsettled: Vec<Run>,
 }
 
@@ -20,16 +20,16 @@ pub struct Standing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run(pub(crate) u32, pub(crate) u64, pub(crate) u16, pub(crate) u32);
 
-impl From<Frontier> for Standing {
-    fn from(next: Frontier) -> Self {
+impl From<PartitionOffsets> for GroupProgress {
+    fn from(next: PartitionOffsets) -> Self {
         Self { next, unsettled: Vec::new() }
     }
 }
 
-impl Standing {
-    pub(crate) fn new(mut next: Frontier, unsettled: BTreeMap<Origin, u32>) -> Self {
+impl GroupProgress {
+    pub(crate) fn new(mut next: PartitionOffsets, unsettled: BTreeMap<BackendOffset, u32>) -> Self {
         let mut runs = Vec::<Run>::new();
-        for (origin @ Origin { partition, offset }, attempts) in unsettled {
+        for (origin @ BackendOffset { partition, offset }, attempts) in unsettled {
             let continues = |run: &&mut Run| {
                 (run.0, run.1 + u64::from(run.2), run.3) == (partition, offset, attempts)
                     && run.2 < u16::MAX
@@ -46,11 +46,11 @@ impl Standing {
     }
 
     /// Everything before this is settled.
-    pub fn floor(&self) -> Frontier {
+    pub fn floor(&self) -> PartitionOffsets {
         let mut floor = self.next.clone();
-        self.unsettled
-            .iter()
-            .for_each(|&Run(partition, offset, ..)| floor.retreat_to(Origin { partition, offset }));
+        self.unsettled.iter().for_each(|&Run(partition, offset, ..)| {
+            floor.retreat_to(BackendOffset { partition, offset })
+        });
         floor
     }
 }

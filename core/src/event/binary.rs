@@ -7,10 +7,10 @@ use base64::engine::general_purpose::STANDARD;
 use percent_encoding::percent_decode_str;
 
 use super::rules::{is_json, media_type};
-use super::{Draft, Parser, invalid, is_data};
-use crate::Refusal;
+use super::{EventBuf, Parser, invalid, is_data};
+use crate::ApiError;
 
-impl Draft {
+impl EventBuf {
     /// Builds an event from `ce-*` headers, given without that prefix and still encoded. It
     /// then passes the same checks as one in structured mode.
     pub fn from_binary<'a>(
@@ -18,7 +18,7 @@ impl Draft {
         headers: impl Iterator<Item = (&'a str, &'a [u8])>,
         content_type: Option<&str>,
         body: &[u8],
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let (mut json, mut declared) = (String::with_capacity(body.len() + 256), None);
         let mut is_repaired = false;
         for (name, value) in headers {
@@ -82,7 +82,7 @@ pub(super) fn push_data(
     parser: &mut Parser,
     content_type: Option<&str>,
     body: &[u8],
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     if content_type.is_none_or(is_json) {
         match parser.parse(body) {
             Ok(data) => {
@@ -91,7 +91,7 @@ pub(super) fn push_data(
                 return Ok(());
             }
             Err(refusal) if content_type.is_some_and(is_utf8) => {
-                return Err(Refusal::new(
+                return Err(ApiError::new(
                     refusal.code,
                     format!("Content-Type says JSON, but the body is {refusal}"),
                 ));

@@ -8,7 +8,7 @@ use std::iter;
 
 use simd_json::{Buffers, ErrorType, Tape};
 
-use crate::{Code, Refusal};
+use crate::{ApiError, ErrorCode};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -25,10 +25,11 @@ pub struct Parser {
 
 impl Parser {
     /// Checks one JSON text, which may start with a byte-order mark.
-    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, Refusal> {
+    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, ApiError> {
         let input = input.strip_prefix(BYTE_ORDER_MARK).unwrap_or(input);
-        let refuse =
-            |problem: String| Refusal::new(Code::InvalidJson, format!("not valid JSON: {problem}"));
+        let refuse = |problem: String| {
+            ApiError::new(ErrorCode::InvalidJson, format!("not valid JSON: {problem}"))
+        };
         let text = simdutf8::compat::from_utf8(input)
             .map_err(|error| refuse(format!("byte {} is not UTF-8", error.valid_up_to())))?;
         if self.copy.capacity() > KEPT_BYTES_MAX.max(4 * input.len()) {

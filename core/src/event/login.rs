@@ -1,6 +1,6 @@
 //! EventMesh 1.x and its SDKs put the publisher's credentials into each event.
 
-use super::{Draft, Parser};
+use super::{EventBuf, Parser};
 
 const NAMES: [&str; 5] = ["username", "passwd", "password", "token", "authorization"];
 
@@ -9,7 +9,7 @@ pub fn is_login(name: &str) -> bool {
     NAMES.iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
-impl Draft {
+impl EventBuf {
     /// Whether it has the marks of EventMesh 1.x. In other events, `username` or `token` are ordinary names.
     pub fn may_have_login(&self) -> bool {
         self.attributes()

@@ -1,4 +1,4 @@
-//! Turns what a client sent into a [`Draft`]: a checked CloudEvent on one line, with a table of its
+//! Turns what a client sent into a [`EventBuf`]: a checked CloudEvent on one line, with a table of its
 //! attributes. Of a valid event, only white space between tokens and `null` attributes are removed.
 
 mod binary;
@@ -22,14 +22,14 @@ pub use parts::{Parts, into_bytes};
 pub(crate) use rules::{expiry_ms, flag, invalid, subject_of};
 pub use rules::{is_json, parse_time};
 
-use crate::{Code, Refusal};
+use crate::{ApiError, ErrorCode};
 
 /// The most events in one batch.
 pub const BATCH_EVENTS_MAX: usize = 100_000;
 
 /// An event that is ready for the log.
 #[derive(Clone, Debug)]
-pub struct Draft {
+pub struct EventBuf {
     /// The JSON, followed by those attribute names and values that it holds only escaped.
     pub(crate) text: String,
     pub(crate) json_len: usize,
@@ -37,16 +37,16 @@ pub struct Draft {
     pub(crate) is_repaired: bool,
 }
 
-impl Draft {
+impl EventBuf {
     /// Checks an event in the CloudEvents JSON format, whose JSON may have `bytes_max`. One that
     /// is not valid is repaired, if its meaning is plain.
-    pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, Refusal> {
+    pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
         Self::valid(event, bytes_max).or_else(|refusal| Self::repaired(event, bytes_max, refusal))
     }
 
     #[cold]
-    fn repaired(event: Json<'_>, bytes_max: usize, refusal: Refusal) -> Result<Self, Refusal> {
-        if refusal.code != Code::InvalidEvent {
+    fn repaired(event: Json<'_>, bytes_max: usize, refusal: ApiError) -> Result<Self, ApiError> {
+        if refusal.code != ErrorCode::InvalidEvent {
             return Err(refusal);
         }
         let json = repair::repair(event)?.ok_or(refusal)?;
@@ -54,7 +54,7 @@ impl Draft {
         Ok(Self { is_repaired: true, ..draft })
     }
 
-    fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, Refusal> {
+    fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
         let members = event.members().ok_or_else(|| invalid("an event must be a JSON object"))?;
         let mut builder = Builder::new(event.raw().len());
         let mut checker = rules::Checker::default();
@@ -68,25 +68,25 @@ impl Draft {
         if draft.json_len > bytes_max {
             let message =
                 format!("the event is larger than millrace.message.size.max, {bytes_max} bytes");
-            return Err(Refusal::new(Code::TooLarge, message));
+            return Err(ApiError::new(ErrorCode::TooLarge, message));
         }
         checker.finish(&draft)?;
         Ok(draft)
     }
 
     /// Checks an array of events, each of which may have `bytes_max`.
-    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, Refusal> {
+    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, ApiError> {
         let events =
             events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
         let check = |(index, event)| {
             if index == BATCH_EVENTS_MAX {
-                return Err(Refusal::new(
-                    Code::TooLarge,
+                return Err(ApiError::new(
+                    ErrorCode::TooLarge,
                     format!("a batch may have {BATCH_EVENTS_MAX} events"),
                 ));
             }
             Self::new(event, bytes_max).map_err(|refusal| {
-                Refusal::new(refusal.code, format!("event at index {index}: {refusal}"))
+                ApiError::new(refusal.code, format!("event at index {index}: {refusal}"))
             })
         };
         events.enumerate().map(check).collect()
@@ -277,7 +277,7 @@ impl Builder {
         self.escaped.push((name.to_owned(), value));
     }
 
-    fn finish(self) -> Draft {
+    fn finish(self) -> EventBuf {
         let Self { json: mut text, mut attributes, escaped } = self;
         text.push('}');
         let json_len = text.len();
@@ -293,7 +293,7 @@ impl Builder {
                 EscapedValue::Other(value) => attribute(append(&name), *value, 0..0),
             });
         }
-        Draft { text, json_len, attributes, is_repaired: false }
+        EventBuf { text, json_len, attributes, is_repaired: false }
     }
 }
 

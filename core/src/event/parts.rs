@@ -8,8 +8,8 @@ use millrace_wal::Value;
 
 use super::binary::{push_bytes, push_data, push_name, push_text};
 use super::rules::is_json;
-use super::{Draft, Json, Parser, invalid, is_data};
-use crate::Refusal;
+use super::{EventBuf, Json, Parser, invalid, is_data};
+use crate::ApiError;
 
 /// Attributes and data, of an event or of a [`Frame`](crate::Frame).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     /// Takes apart the JSON of an event that has been checked.
-    pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, Refusal> {
+    pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, ApiError> {
         let damaged = || invalid("not a CloudEvent");
         let text = |value: Json<'a>| value.as_str().unwrap_or(value.raw().into());
         let (mut parts, mut data) = (Self::default(), None);
@@ -57,9 +57,9 @@ impl<'a> Parts<'a> {
     }
 
     /// Puts an event together, whose JSON may have `bytes_max`.
-    pub fn to_event(&self, parser: &mut Parser, bytes_max: usize) -> Result<Draft, Refusal> {
+    pub fn to_event(&self, parser: &mut Parser, bytes_max: usize) -> Result<EventBuf, ApiError> {
         let attributes = self.attributes.iter().map(|(name, value)| (&**name, Value::Text(value)));
-        Draft::from_parts(parser, attributes, self.bytes(), bytes_max)
+        EventBuf::from_parts(parser, attributes, self.bytes(), bytes_max)
     }
 }
 
@@ -71,14 +71,14 @@ pub fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
     }
 }
 
-impl Draft {
+impl EventBuf {
     /// Builds and checks an event. Names may be in any letter case, and the last of each counts.
     pub fn from_parts<'a>(
         parser: &mut Parser,
         attributes: impl IntoIterator<Item = (&'a str, Value<'a>)>,
         data: &[u8],
         bytes_max: usize,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let lower = |(name, value): (&str, _)| (name.to_ascii_lowercase(), value);
         let attributes: indexmap::IndexMap<_, _> = attributes.into_iter().map(lower).collect();
         let mut head = String::with_capacity(data.len() + 256);

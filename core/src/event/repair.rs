@@ -14,7 +14,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::binary::push_name;
 use super::rules::{MEMBERS_MAX, is_legal_name, media_type};
 use super::{Json, Member, invalid, is_data, timestamp};
-use crate::Refusal;
+use crate::ApiError;
 use crate::name::has_control;
 
 /// Holds a `dataschema` that is relative, and so cannot be made valid.
@@ -49,7 +49,7 @@ enum Change {
 }
 
 /// The JSON of the repaired event, or `None` if there is nothing to repair.
-pub(super) fn repair(event: Json<'_>) -> Result<Option<String>, Refusal> {
+pub(super) fn repair(event: Json<'_>) -> Result<Option<String>, ApiError> {
     let members = event.members().into_iter().flatten().take(MEMBERS_MAX + 1);
     let sent = Vec::from_iter(members.map(|(key, value)| Member::new(key, value)));
     if sent.len() > MEMBERS_MAX || sent.iter().any(|it| it.name.len() > Attribute::NAME_BYTES_MAX) {

@@ -11,15 +11,15 @@ use smallvec::SmallVec;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::{Draft, Json, Member};
+use super::{EventBuf, Json, Member};
 use crate::name::has_control;
-use crate::{Code, Refusal};
+use crate::{ApiError, ErrorCode};
 
 pub(super) const MEMBERS_MAX: usize = 256;
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 
-pub(crate) fn invalid(message: impl Into<String>) -> Refusal {
-    Refusal::new(Code::InvalidEvent, message)
+pub(crate) fn invalid(message: impl Into<String>) -> ApiError {
+    ApiError::new(ErrorCode::InvalidEvent, message)
 }
 
 /// An RFC 3339 time in Unix milliseconds. Times before 1970 give zero.
@@ -95,7 +95,7 @@ pub(super) struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     /// Returns whether the name is not among the later ones.
-    fn note_name(&mut self, member: &Member<'a>) -> Result<bool, Refusal> {
+    fn note_name(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         if self.names.len() < self.names.inline_size() {
             self.names.push(member.name.clone());
             return Ok(true);
@@ -108,7 +108,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Returns whether the member is kept.
-    pub(super) fn admit(&mut self, member: &Member<'a>) -> Result<bool, Refusal> {
+    pub(super) fn admit(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         let name = &*member.name;
         if name.len() > Attribute::NAME_BYTES_MAX {
             return Err(invalid(format!(
@@ -137,7 +137,7 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
-    pub(super) fn finish(self, draft: &Draft) -> Result<(), Refusal> {
+    pub(super) fn finish(self, draft: &EventBuf) -> Result<(), ApiError> {
         if self.required < REQUIRED.len()
             && let Some(name) = REQUIRED.into_iter().find(|name| draft.attribute(name).is_none())
         {

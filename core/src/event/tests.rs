@@ -1,16 +1,16 @@
 use fastrand::Rng;
 use millrace_wal::Value;
 
-use super::{Draft, Parser};
-use crate::{Code, Refusal};
+use super::{EventBuf, Parser};
+use crate::{ApiError, ErrorCode};
 
 const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
-fn check(text: &str) -> Result<Draft, Refusal> {
-    Draft::new(Parser::default().parse(text.as_bytes())?, 1 << 20)
+fn check(text: &str) -> Result<EventBuf, ApiError> {
+    EventBuf::new(Parser::default().parse(text.as_bytes())?, 1 << 20)
 }
 
-fn with(members: &str) -> Result<Draft, Refusal> {
+fn with(members: &str) -> Result<EventBuf, ApiError> {
     check(&format!("{HEAD},{members}}}"))
 }
 
@@ -25,7 +25,7 @@ fn a_huge_number_does_not_excuse_a_malformed_one() {
     for bad in ["01", "1.", "-", "1e", "+1", ".5", "1.5.5", "1e5x", "--1"] {
         assert_eq!(
             with(&format!(r#""data":[1e999,{bad}]"#)).unwrap_err().code,
-            Code::InvalidJson,
+            ErrorCode::InvalidJson,
             "{bad}"
         );
     }
@@ -67,7 +67,7 @@ fn a_refusal_names_the_member() {
         (r#""datacontenttype":"text/xml","data":{}"#, "data must be a string"),
     ] {
         let refusal = with(members).unwrap_err();
-        assert_eq!(refusal.code, Code::InvalidEvent, "{members}");
+        assert_eq!(refusal.code, ErrorCode::InvalidEvent, "{members}");
         assert!(refusal.message.contains(named), "{members}: {refusal}");
     }
     assert_eq!(check("{}").unwrap_err().message, "specversion is required");
@@ -77,7 +77,7 @@ fn a_refusal_names_the_member() {
 fn extending_replaces_and_can_be_undone() {
     let json = format!(r#"{HEAD},"emdlqreason":"old","data":[1]}}"#);
     let added = [("emdlqreason", Value::Text("a\"b")), ("emdlqattempts", Value::Integer(6))];
-    let (draft, original_len) = Draft::extended(&mut Parser::default(), &json, &added);
+    let (draft, original_len) = EventBuf::extended(&mut Parser::default(), &json, &added);
     assert_eq!(
         draft.json(),
         format!(r#"{HEAD},"data":[1],"emdlqreason":"a\"b","emdlqattempts":6}}"#)
@@ -107,7 +107,7 @@ fn agrees_with_another_parser_on_mangled_events() {
         let expected = serde_json::from_str::<serde_json::Value>(&text).ok();
         let parsed = parser.parse(text.as_bytes());
         assert_eq!(parsed.is_ok(), expected.is_some(), "seed {seed}: {text}");
-        if let Ok(draft) = parsed.and_then(|json| Draft::new(json, 1 << 20)) {
+        if let Ok(draft) = parsed.and_then(|json| EventBuf::new(json, 1 << 20)) {
             let expected = expected.unwrap();
             let kept: serde_json::Value = serde_json::from_str(draft.json()).unwrap();
             assert_eq!(kept["data"], expected["data"], "seed {seed}");
@@ -125,8 +125,8 @@ fn a_name_that_is_given_twice_is_found_among_many() {
         let json = format!(
             r#"{{"specversion":"1.0","id":"1","source":"/","type":"t"{extensions},"{twice}":2}}"#
         );
-        let refusal =
-            Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX).unwrap_err();
+        let refusal = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX)
+            .unwrap_err();
         assert_eq!(refusal.message, format!("{twice} is given twice"));
     }
 }

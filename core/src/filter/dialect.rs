@@ -5,12 +5,12 @@ use super::like::Like;
 use super::token::excerpt;
 use super::value::Value;
 use super::{DEPTH_MAX, Origin, sql};
-use crate::{Json, Refusal};
+use crate::{ApiError, Json};
 
 const DIALECTS: &str = "exact, prefix, suffix, all, any, not or sql";
 
 /// One dialect object, or a list of them that must all hold.
-pub(super) fn condition(json: Json<'_>, origin: Origin) -> Result<Expr, Refusal> {
+pub(super) fn condition(json: Json<'_>, origin: Origin) -> Result<Expr, ApiError> {
     let top = Place { json, path: "filter".to_owned(), depth: 0, origin };
     match json.elements().map(Iterator::count) {
         Some(0) => Ok(Expr::literal(Value::Boolean(true))),
@@ -29,7 +29,7 @@ struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    fn dialect(&self) -> Result<Expr, Refusal> {
+    fn dialect(&self) -> Result<Expr, ApiError> {
         if self.depth >= DEPTH_MAX {
             return Err(self.expected(&format!("at most {DEPTH_MAX} levels of nesting")));
         }
@@ -55,13 +55,13 @@ impl<'a> Place<'a> {
         }
     }
 
-    fn list(&self, operator: Operator) -> Result<Expr, Refusal> {
+    fn list(&self, operator: Operator) -> Result<Expr, ApiError> {
         let elements = self.json.elements().into_iter().flatten().enumerate();
         let parts = elements.map(|(index, json)| self.step(json, &format!("[{index}]")).dialect());
         self.join(parts, operator, "a list of at least one filter")
     }
 
-    fn attributes(&self, pattern: fn(&str) -> Like) -> Result<Expr, Refusal> {
+    fn attributes(&self, pattern: fn(&str) -> Like) -> Result<Expr, ApiError> {
         let parts = self.json.members().into_iter().flatten().map(|(key, json)| {
             let name = attribute_name(&key.as_str().unwrap_or_default())
                 .map_err(|expected| self.step(key, "").expected(expected))?;
@@ -75,10 +75,10 @@ impl<'a> Place<'a> {
 
     fn join(
         &self,
-        mut parts: impl Iterator<Item = Result<Expr, Refusal>>,
+        mut parts: impl Iterator<Item = Result<Expr, ApiError>>,
         operator: Operator,
         expected: &str,
-    ) -> Result<Expr, Refusal> {
+    ) -> Result<Expr, ApiError> {
         let first = parts.next().ok_or_else(|| self.expected(expected))??;
         parts.try_fold(first, |joined, part| Ok(joined.then(Operation::Binary(operator, part?))))
     }
@@ -87,8 +87,8 @@ impl<'a> Place<'a> {
         Self { json, path: format!("{}{step}", self.path), depth: self.depth, origin: self.origin }
     }
 
-    fn expected(&self, expected: &str) -> Refusal {
+    fn expected(&self, expected: &str) -> ApiError {
         let found = excerpt(self.json.raw());
-        Refusal::parameter(format!("{}: expected {expected}, found {found}", self.path))
+        ApiError::parameter(format!("{}: expected {expected}, found {found}", self.path))
     }
 }

@@ -27,7 +27,7 @@ use expr::Expr;
 pub(crate) use value::Fault;
 use value::Value;
 
-use crate::{Json, Parser, Refusal, Stats};
+use crate::{ApiError, Json, Parser, Stats};
 
 const SOURCE_BYTES_MAX: usize = 64 << 10;
 /// How deep parentheses and dialects may nest, together.
@@ -57,25 +57,25 @@ enum Origin {
 
 impl Filter {
     /// A source from the log or from another node.
-    pub fn parse(source: &str) -> Result<Self, Refusal> {
+    pub fn parse(source: &str) -> Result<Self, ApiError> {
         Self::compile_text(source, Origin::Stored)
     }
 
     /// A parameter of a request: JSON if it starts with `{` or `[`, else SQL.
-    pub fn from_text(text: &str) -> Result<Self, Refusal> {
+    pub fn from_text(text: &str) -> Result<Self, ApiError> {
         Self::compile_text(text, Origin::Request)
     }
 
     /// A member of a request: a string (as for [`from_text`](Self::from_text)), a dialect object,
     /// or a list.
-    pub(crate) fn from_json(json: Json<'_>) -> Result<Self, Refusal> {
+    pub(crate) fn from_json(json: Json<'_>) -> Result<Self, ApiError> {
         match json.as_str() {
             Some(text) => Self::from_text(&text),
             None => Self::compile_dialect(json, Origin::Request),
         }
     }
 
-    fn compile_text(text: &str, origin: Origin) -> Result<Self, Refusal> {
+    fn compile_text(text: &str, origin: Origin) -> Result<Self, ApiError> {
         check_length(text)?;
         let source = text.trim();
         if !source.starts_with(['{', '[']) {
@@ -84,12 +84,12 @@ impl Filter {
         let mut parser = Parser::default();
         let json = parser.parse(source.as_bytes()).map_err(|refusal| {
             let cause = token::typography(text).unwrap_or_default();
-            Refusal::parameter(format!("filter is {refusal}{cause}"))
+            ApiError::parameter(format!("filter is {refusal}{cause}"))
         })?;
         Self::compile_dialect(json, origin)
     }
 
-    fn compile_dialect(json: Json<'_>, origin: Origin) -> Result<Self, Refusal> {
+    fn compile_dialect(json: Json<'_>, origin: Origin) -> Result<Self, ApiError> {
         let mut source = String::new();
         json.write_compact(&mut source);
         check_length(&source)?;
@@ -135,10 +135,10 @@ pub(crate) fn count(fault: Fault, stats: &Stats) {
     stats.filter_missing_attributes.add((fault == Fault::MissingAttribute).into());
 }
 
-fn check_length(source: &str) -> Result<(), Refusal> {
+fn check_length(source: &str) -> Result<(), ApiError> {
     match source.len() {
         ..=SOURCE_BYTES_MAX => Ok(()),
-        bytes => Err(Refusal::parameter(format!(
+        bytes => Err(ApiError::parameter(format!(
             "filter may have {SOURCE_BYTES_MAX} bytes, and has {bytes}"
         ))),
     }

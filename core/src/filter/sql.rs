@@ -13,7 +13,7 @@ use super::set::Set;
 use super::token::Token;
 use super::value::{Kind, Value};
 use super::{DEPTH_MAX, Origin};
-use crate::Refusal;
+use crate::ApiError;
 
 /// Each with how tightly it binds. Unlike in SQL proper, `AND` and `OR` are level.
 const OPERATORS: [(&str, u8, Operator); 15] = [
@@ -42,14 +42,14 @@ pub(super) fn condition(
     path: &str,
     depth: usize,
     origin: Origin,
-) -> Result<Expr, Refusal> {
+) -> Result<Expr, ApiError> {
     let expr = expression(source, path, depth, origin)?;
     let found = match expr.kind() {
         Kind::Boolean => return Ok(expr),
         Kind::Text => "a string",
         Kind::Number => "a number",
     };
-    Err(Refusal::parameter(format!(
+    Err(ApiError::parameter(format!(
         "{path}: at character 1, expected a condition such as type = 'x', found {found}"
     )))
 }
@@ -60,7 +60,7 @@ pub(super) fn expression(
     path: &str,
     depth: usize,
     origin: Origin,
-) -> Result<Expr, Refusal> {
+) -> Result<Expr, ApiError> {
     let next = Token::read(source, 0);
     let mut parser = Parser { source, path, depth, origin, next, last_string: next };
     let expr = parser.binary(0)?;
@@ -79,7 +79,7 @@ struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     /// Takes the operators that bind at least as tightly as `binding_min`.
-    fn binary(&mut self, binding_min: u8) -> Result<Expr, Refusal> {
+    fn binary(&mut self, binding_min: u8) -> Result<Expr, ApiError> {
         let (mut expr, mut previous) = (self.postfix()?, None);
         while let Some((binding, operator)) = self.operator(binding_min, &expr, previous)? {
             expr.operations.push(Operation::Binary(operator, self.binary(binding + 1)?));
@@ -94,7 +94,7 @@ impl<'a> Parser<'a> {
         binding_min: u8,
         left: &Expr,
         previous: Option<Operator>,
-    ) -> Result<Option<(u8, Operator)>, Refusal> {
+    ) -> Result<Option<(u8, Operator)>, ApiError> {
         if let (Some(previous), Some(Operation::Binary(_, right))) =
             (previous, left.operations.last())
         {
@@ -111,7 +111,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Refuses two operators in a row that SQL proper, or mathematics, would read in another way.
-    fn check_order(&self, previous: Option<Operator>, next: Operator) -> Result<(), Refusal> {
+    fn check_order(&self, previous: Option<Operator>, next: Operator) -> Result<(), ApiError> {
         use Operator::{And, Compare, Equal, NotEqual, Or, Xor};
         let advice = match (previous, next) {
             (Some(Or), And) => "write (a OR b) AND c, or a OR (b AND c)",
@@ -124,7 +124,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Refuses a string just read that could only ever fail its cast, as in `time > '2026-01-01'`.
-    fn check_operand(&self, operator: Operator, operand: &Expr) -> Result<(), Refusal> {
+    fn check_operand(&self, operator: Operator, operand: &Expr) -> Result<(), ApiError> {
         let needs_number = matches!(operator, Operator::Compare(_) | Operator::Compute(_));
         if needs_number && operand.as_literal().is_some_and(|it| it.to_number().is_err()) {
             return self.mistake(
@@ -137,7 +137,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Refuses `NOT a = b`, which the specification reads as `(NOT a) = b`, unlike SQL proper.
-    fn check_not(&self) -> Result<(), Refusal> {
+    fn check_not(&self) -> Result<(), ApiError> {
         let is_operator = |(word, binding, _): &(&str, u8, _)| *binding > 0 && self.next.is(word);
         if OPERATORS.iter().any(is_operator)
             || ["NOT", "LIKE", "IN"].iter().any(|it| self.next.is(it))
@@ -147,7 +147,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn postfix(&mut self) -> Result<Expr, Refusal> {
+    fn postfix(&mut self) -> Result<Expr, ApiError> {
         let mut expr = self.prefix()?;
         loop {
             let is_negated = self.take("NOT");
@@ -166,7 +166,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn prefix(&mut self) -> Result<Expr, Refusal> {
+    fn prefix(&mut self) -> Result<Expr, ApiError> {
         let mut operations = Vec::new();
         loop {
             if self.take("NOT") {
@@ -183,7 +183,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn operand(&mut self) -> Result<Expr, Refusal> {
+    fn operand(&mut self) -> Result<Expr, ApiError> {
         let operand = if self.next.is("(") {
             return self.parenthesized(|parser| parser.binary(0));
         } else if self.is_at_number() {
@@ -206,7 +206,7 @@ impl<'a> Parser<'a> {
     }
 
     /// The sign is part of the literal, or the lowest integer could not be written.
-    fn number(&mut self) -> Result<Value<'static>, Refusal> {
+    fn number(&mut self) -> Result<Value<'static>, ApiError> {
         let is_negative = !self.next.is_number() && self.advance().is("-");
         let text = [if is_negative { "-" } else { "" }, self.next.text].concat();
         let value = match Number::parse(&text) {
@@ -224,14 +224,14 @@ impl<'a> Parser<'a> {
         Some(content)
     }
 
-    fn attribute(&mut self, expected: &str) -> Result<String, Refusal> {
+    fn attribute(&mut self, expected: &str) -> Result<String, ApiError> {
         let name = if self.is_at_name() { attribute_name(self.next.text) } else { Err(expected) };
         let name = name.map_err(|expected| self.expected(expected))?;
         self.advance();
         Ok(name)
     }
 
-    fn call(&mut self) -> Result<Operand, Refusal> {
+    fn call(&mut self) -> Result<Operand, ApiError> {
         let name = self.advance();
         let arguments = self
             .parenthesized(|parser| if parser.next.is(")") { Ok(vec![]) } else { parser.list() })?;
@@ -252,7 +252,7 @@ impl<'a> Parser<'a> {
         Ok(Operand::Call(function, arguments))
     }
 
-    fn list(&mut self) -> Result<Vec<Expr>, Refusal> {
+    fn list(&mut self) -> Result<Vec<Expr>, ApiError> {
         let mut elements = vec![self.binary(0)?];
         while self.take(",") {
             elements.push(self.binary(0)?);
@@ -263,8 +263,8 @@ impl<'a> Parser<'a> {
     /// All recursion that the source can repeat goes through here.
     fn parenthesized<T>(
         &mut self,
-        inside: fn(&mut Self) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        inside: fn(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
         if self.depth >= DEPTH_MAX {
             return Err(self.expected(format_args!("at most {DEPTH_MAX} levels of nesting")));
         }
@@ -298,16 +298,16 @@ impl<'a> Parser<'a> {
         self.next.is(word).then(|| self.advance()).is_some()
     }
 
-    fn expect(&mut self, word: &str, expected: &str) -> Result<(), Refusal> {
+    fn expect(&mut self, word: &str, expected: &str) -> Result<(), ApiError> {
         if self.take(word) { Ok(()) } else { Err(self.expected(expected)) }
     }
 
-    fn expected(&self, expected: impl Display) -> Refusal {
+    fn expected(&self, expected: impl Display) -> ApiError {
         self.refuse(self.next, expected, self.next.describe())
     }
 
     /// Refuses what is valid, but would not do what its author meant.
-    fn mistake(&self, token: Token<'_>, expected: &str, advice: &str) -> Result<(), Refusal> {
+    fn mistake(&self, token: Token<'_>, expected: &str, advice: &str) -> Result<(), ApiError> {
         match self.origin {
             Origin::Request => {
                 Err(self.refuse(token, expected, format!("{}; {advice}", token.describe())))
@@ -316,9 +316,9 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn refuse(&self, token: Token<'_>, expected: impl Display, found: String) -> Refusal {
+    fn refuse(&self, token: Token<'_>, expected: impl Display, found: String) -> ApiError {
         let (path, number) = (self.path, self.source[..token.at].chars().count() + 1);
-        Refusal::parameter(format!(
+        ApiError::parameter(format!(
             "{path}: at character {number}, expected {expected}, found {found}"
         ))
     }

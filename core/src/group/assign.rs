@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::window::State;
 use super::{Entry, Extent, Group, MemberId, WINDOW_MAX, Want};
 use crate::backend::is_for_snapshot;
-use crate::{Now, Origin, Stats, event};
+use crate::{BackendOffset, Now, Stats, event};
 
 /// How many events may wait for their key, or sit out a delay, while others go ahead.
 const WINDOW_SLACK: usize = 10_000;
@@ -197,8 +197,8 @@ impl Group {
         }
     }
 
-    pub(super) fn origin_of(&self, event: &StoredEvent) -> Option<Origin> {
-        self.course.as_ref().and_then(|_| Origin::behind(event))
+    pub(super) fn origin_of(&self, event: &StoredEvent) -> Option<BackendOffset> {
+        self.course.as_ref().and_then(|_| BackendOffset::behind(event))
     }
 
     /// The log has nothing for the group below `offset`. Before its first event that is only where

@@ -4,10 +4,10 @@ use millrace_wal::Offset;
 
 use super::window::{Lease, State};
 use super::{Entry, Group, MemberId, Reason};
-use crate::delivery::Cargo;
+use crate::delivery::DeliveredEvent;
 use crate::leases::{Isolation, Leases, Sequence};
 use crate::message::{Consumer, Fetch};
-use crate::{Amendment, Code, Delivery, DeliveryId, Millis, Name, Now, Refusal, Stats};
+use crate::{ApiError, Delivery, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name, Now, Stats};
 
 /// What one fetch has taken so far, from all the groups of its client.
 pub(crate) struct Batch {
@@ -82,10 +82,10 @@ impl Group {
             if !batch.admits(isolation) {
                 return true;
             }
-            let (home, log, group) = (self.home, self.log, self.id());
+            let (instance_id, log, group) = (self.instance_id, self.log, self.id());
             let (epoch, letter) = (entry.epoch, entry.letter);
-            let id = DeliveryId { home, log, group, epoch, offset, letter };
-            let (topic, event) = (self.topic.clone(), Cargo::Stored(event.clone()));
+            let id = DeliveryId { instance_id, log, group, epoch, offset, letter };
+            let (topic, event) = (self.topic.clone(), DeliveredEvent::Stored(event.clone()));
             let sequence = leases.begin(isolation, timeout_ms, now.steady);
             let attempt = self.window.count_attempt(offset, (client.clone(), sequence));
             let (consumer, until) = (batch.consumer, now.steady.after(timeout_ms));
@@ -116,34 +116,34 @@ impl Group {
         &mut self,
         id: DeliveryId,
         attempt: Option<u32>,
-        amendment: Amendment,
+        update: DeliveryUpdate,
         now: Millis,
-    ) -> Option<Result<Recipient, Refusal>> {
+    ) -> Option<Result<Recipient, ApiError>> {
         let entry = self.delivered(id)?;
         if let Some(attempt) = attempt.filter(|attempt| *attempt != entry.attempts) {
             let message = format!("this is attempt {}, not {attempt}", entry.attempts);
-            return Some(Err(Refusal::new(Code::StaleAttempt, message)));
+            return Some(Err(ApiError::new(ErrorCode::StaleAttempt, message)));
         }
         let (recipient, offset) = (entry.recipient.clone(), id.offset);
-        match (amendment, entry.state) {
-            (Amendment::Reject, _) => self.put(offset, State::Doomed(Reason::Rejected)),
-            (Amendment::Retry { delay_ms: delay_ms @ 1.. }, State::Leased(_))
+        match (update, entry.state) {
+            (DeliveryUpdate::Reject, _) => self.put(offset, State::Doomed(Reason::Rejected)),
+            (DeliveryUpdate::Retry { delay_ms: delay_ms @ 1.. }, State::Leased(_))
                 if !self.is_exhausted(entry) =>
             {
                 self.put(offset, State::Delayed { until: now.after(delay_ms) });
                 self.window.isolate(offset, Isolation::None);
             }
-            (Amendment::Retry { .. }, State::Leased(_)) => self.retry(offset, Isolation::None),
+            (DeliveryUpdate::Retry { .. }, State::Leased(_)) => self.retry(offset, Isolation::None),
             // It timed out, and is on its way again already.
-            (Amendment::Retry { .. }, _) => {}
-            (Amendment::Extend { timeout_ms }, State::Leased(lease)) => {
+            (DeliveryUpdate::Retry { .. }, _) => {}
+            (DeliveryUpdate::Extend { timeout_ms }, State::Leased(lease)) => {
                 let until = now.after(timeout_ms.unwrap_or(self.limits.ack_timeout_ms));
                 let lease = Lease { until, is_extended: true, ..lease };
                 self.window.set_state(offset, State::Leased(lease));
             }
-            (Amendment::Extend { .. }, _) => {
+            (DeliveryUpdate::Extend { .. }, _) => {
                 let message = "the attempt has ended, and the event is to be delivered again";
-                return Some(Err(Refusal::new(Code::StaleAttempt, message)));
+                return Some(Err(ApiError::new(ErrorCode::StaleAttempt, message)));
             }
         }
         Some(Ok(recipient))

@@ -26,7 +26,7 @@ pub(crate) use self::members::{Member, MemberId};
 pub(crate) use self::window::{Entry, Reason};
 use self::window::{State, Window};
 use crate::access::View;
-use crate::cluster::Home;
+use crate::cluster::InstanceId;
 use crate::event::subject_of;
 pub(crate) use crate::ids::GroupId;
 use crate::{Config, Filter, LogId, Mode, Name, Now, Stats};
@@ -55,7 +55,7 @@ pub(crate) enum Want {
 }
 
 pub(crate) struct Group {
-    home: Option<Home>,
+    instance_id: Option<InstanceId>,
     log: LogId,
     pub(crate) topic: Name,
     pub(crate) definition: record::Group,
@@ -83,7 +83,7 @@ impl Group {
     pub(crate) fn new(log: LogId, topic: Name, definition: record::Group, config: &Config) -> Self {
         let limits = Limits::new(&options_of(&definition), &topic, config);
         Self {
-            home: config.home,
+            instance_id: config.instance_id,
             log,
             limits,
             topic,

@@ -13,7 +13,7 @@ use super::keys::{Keys, Use};
 use super::members::{MemberId, Members};
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
-use crate::{Millis, Name, Origin};
+use crate::{BackendOffset, Millis, Name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -85,7 +85,7 @@ pub(crate) struct Entry {
     pub(super) key: Option<u64>,
     pub(super) expiry_ms: Option<u64>,
     /// Only in a cluster.
-    pub(super) origin: Option<Origin>,
+    pub(super) origin: Option<BackendOffset>,
     /// What it adds to the backlog. After a restart that is an estimate, until it is loaded.
     pub(super) bytes: u32,
     pub(super) recipient: Recipient,

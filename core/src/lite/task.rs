@@ -1,6 +1,6 @@
 //! The ids and topics of A2A tasks, which the gateway and the access rules must read alike.
 
-use crate::{Name, Refusal};
+use crate::{ApiError, Name};
 
 /// Agents answer tasks on topics below this, one for each task.
 pub(super) const REPLIES: &str = "a2a/v1/gateway";
@@ -11,7 +11,7 @@ pub fn id(agent: &str, random: &str) -> String {
 }
 
 /// Where an agent gets its tasks (`request`), or hears that one is not wanted (`cancel`).
-pub fn agent_topic(purpose: &str, agent: &str) -> Result<Name, Refusal> {
+pub fn agent_topic(purpose: &str, agent: &str) -> Result<Name, ApiError> {
     Name::topic(&format!("a2a/v1/agent/{purpose}/{agent}"))
 }
 

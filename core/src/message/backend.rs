@@ -1,14 +1,14 @@
 //! What a store asks of the adapter.
 
 use super::{Command, ReturnTo};
-use crate::{Coverage, Draft, LogId, Name, TailFrom, Topics};
+use crate::{Coverage, EventBuf, LogId, Name, TailFrom, Topics};
 
 /// Something that a store needs of the backend.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
-pub enum Errand {
+pub enum BackendRequest {
     /// Write these events, and give the `publisher` its answer.
-    Produce { topic: Name, events: Vec<Draft>, publisher: Publisher },
+    Produce { topic: Name, events: Vec<EventBuf>, publisher: Publisher },
     /// Copy the backend's topic into this stream, whose [`Name::as_str`] is that topic. Without
     /// `coverage`, it has no snapshots, or no way to read a record twice.
     Tail { stream: Name, from: TailFrom, coverage: Option<Coverage> },

@@ -7,8 +7,10 @@ use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
 use super::{Addressed, Call, Command, Message, Notice, ReturnTo};
-use crate::cluster::Petition;
-use crate::{Answer, Code, Errand, LogId, Millis, Now, Placement, Refusal, ShardId, Stats};
+use crate::cluster::ControlRequest;
+use crate::{
+    Answer, ApiError, BackendRequest, ErrorCode, LogId, Millis, Now, Placement, ShardId, Stats,
+};
 
 /// What every part of a shard has at hand: the time, the counters, and the way to the other parts.
 pub(crate) struct Context {
@@ -48,30 +50,34 @@ impl Context {
     }
 
     pub(crate) fn notify(&mut self, shard: ShardId, notice: Notice) {
-        self.send(shard, Addressed::Edge(notice));
+        self.send(shard, Addressed::ClientRouter(notice));
     }
 
     pub(crate) fn call(&mut self, shard: ShardId, call: Call) {
-        self.send(shard, Addressed::Switchboard(call));
+        self.send(shard, Addressed::ReplyRouter(call));
     }
 
-    pub(crate) fn errand(&mut self, errand: Errand) {
+    pub(crate) fn backend_request(&mut self, backend_request: BackendRequest) {
         let adapter = self.placement.adapter().expect("a broker that mirrors has an adapter");
-        self.send(adapter, Addressed::Adapter(Box::new(errand)));
+        self.send(adapter, Addressed::Adapter(Box::new(backend_request)));
     }
 
-    pub(crate) fn petition(&mut self, petition: Petition, to: ReturnTo) {
+    pub(crate) fn control_request(&mut self, control_request: ControlRequest, to: ReturnTo) {
         match self.placement.relay() {
-            Some(relay) => self.send(relay, Addressed::Cluster(Box::new(petition), to)),
-            None => self
-                .answer(to, Err(Refusal::new(Code::Unsupported, "this broker is in no cluster"))),
+            Some(relay) => self.send(relay, Addressed::Cluster(Box::new(control_request), to)),
+            None => self.answer(
+                to,
+                Err(ApiError::new(ErrorCode::Unsupported, "this broker is in no cluster")),
+            ),
         }
     }
 
-    pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, Refusal>) {
+    pub(crate) fn answer(&mut self, to: ReturnTo, answer: Result<Answer, ApiError>) {
         match to {
-            ReturnTo::Edge(shard, ticket) => self.notify(shard, Notice::Answer(ticket, answer)),
-            ReturnTo::Switchboard(shard, serial) => {
+            ReturnTo::ClientRouter(shard, request_id) => {
+                self.notify(shard, Notice::Answer(request_id, answer))
+            }
+            ReturnTo::ReplyRouter(shard, serial) => {
                 self.call(shard, Call::Published(serial, answer))
             }
         }

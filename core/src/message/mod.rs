@@ -14,21 +14,21 @@ use std::sync::Arc;
 use millrace_wal::{Mark, Offset, StoredEvent};
 use serde::{Deserialize, Serialize};
 
-pub use self::backend::{Deferred, Errand, Publisher};
+pub use self::backend::{BackendRequest, Deferred, Publisher};
 pub(crate) use self::context::Context;
-pub(crate) use self::page::{Interest, Leg, Page, PageRequest, Reach, Stop};
-pub(crate) use self::scans::{LetterScan, Purpose, Tour};
+pub(crate) use self::page::{Interest, Page, PageCursor, PageEnd, PageError, PageRequest};
+pub(crate) use self::scans::{LetterScan, ListScan, Purpose};
 use crate::access::View;
-use crate::backend::Haul;
-use crate::cluster::{Adoption, Duty, Petition};
-use crate::cursor::Place;
-use crate::frontier::Bearings;
+use crate::backend::MirrorBatch;
+use crate::cluster::{ControlRequest, GroupQuery, OwnedGroup};
+use crate::cursor::FeedPosition;
 use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{Reading, StoredEntry};
+use crate::partition_offsets::TopicOffsets;
 use crate::{
-    Amendment, Answer, Caller, Delivery, DeliveryId, Draft, LogId, Millis, Name, RateLimit,
-    Refusal, Resync, ShardId, Start, Subscription, Ticket, Topics,
+    Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, LogId, Millis, Name,
+    RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
 };
 
 /// Something for another shard. The caller only carries it there.
@@ -38,17 +38,17 @@ pub struct Message(pub(crate) Addressed);
 #[derive(Debug)]
 pub(crate) enum Addressed {
     Store(LogId, Command),
-    Edge(Notice),
-    Switchboard(Call),
-    Adapter(Box<Errand>),
-    Cluster(Box<Petition>, ReturnTo),
+    ClientRouter(Notice),
+    ReplyRouter(Call),
+    Adapter(Box<BackendRequest>),
+    Cluster(Box<ControlRequest>, ReturnTo),
 }
 
 /// Where an answer goes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum ReturnTo {
-    Edge(ShardId, Ticket),
-    Switchboard(ShardId, u64),
+    ClientRouter(ShardId, RequestId),
+    ReplyRouter(ShardId, u64),
 }
 
 /// A poll or stream, as a store knows it.
@@ -69,13 +69,13 @@ pub(crate) struct Watcher {
 #[derive(Debug)]
 pub(crate) enum Command {
     Write(Write, ReturnTo),
-    List(Box<Tour>, ReturnTo),
-    Duty(Box<Duty>, ReturnTo),
+    List(Box<ListScan>, ReturnTo),
+    GroupQuery(Box<GroupQuery>, ReturnTo),
     Ack(Vec<DeliveryId>, Caller, ReturnTo),
-    Amend {
+    UpdateDelivery {
         id: DeliveryId,
         attempt: Option<u32>,
-        amendment: Amendment,
+        update: DeliveryUpdate,
         caller: Caller,
         to: ReturnTo,
     },
@@ -96,7 +96,7 @@ pub(crate) enum Command {
         topics: Topics,
         watcher: Watcher,
         feed: FeedId,
-        after: Option<Box<Resumption>>,
+        after: Option<Box<ResumeFrom>>,
         /// Present if the feed begins with a snapshot that must be whole.
         snapshot_of: Option<Arc<Interest>>,
     },
@@ -156,43 +156,43 @@ impl From<LiteCommand> for Command {
 
 /// What a feed's cursor says about one log: at least one of these.
 #[derive(Debug)]
-pub(crate) struct Resumption {
-    pub(crate) place: Option<Place>,
-    pub(crate) bearings: Option<Arc<Bearings>>,
+pub(crate) struct ResumeFrom {
+    pub(crate) place: Option<FeedPosition>,
+    pub(crate) topic_offsets: Option<Arc<TopicOffsets>>,
 }
 
 /// Where a feed begins in one log.
 #[derive(Debug)]
-pub(crate) struct Outset {
+pub(crate) struct FeedStart {
     /// The cursor's, or else the log's head.
-    pub(crate) place: Result<Place, Resync>,
+    pub(crate) place: Result<FeedPosition, Resync>,
     /// The place was found by the cursor's bearings, and may lie before them.
     pub(crate) is_early: bool,
     /// In a cluster: where the log's head is in the backend.
-    pub(crate) head: Option<Bearings>,
+    pub(crate) head: Option<TopicOffsets>,
     /// Why the feed cannot open.
-    pub(crate) refusal: Option<Refusal>,
+    pub(crate) refusal: Option<ApiError>,
 }
 
 /// A command that may have to wait for the log.
 #[derive(Debug)]
 pub(crate) enum Write {
-    Publish { topic: Name, events: Vec<Draft> },
-    PublishLite(Name, Vec<Draft>),
-    Subscribe(Box<Subscription>, Applicant),
+    Publish { topic: Name, events: Vec<EventBuf> },
+    PublishLite(Name, Vec<EventBuf>),
+    Subscribe(Box<Subscription>, Subscriber),
     Unsubscribe { client: Name, topics: Option<Topics>, caller: Caller },
     Limit(Name, Option<RateLimit>),
     Seek { client: Name, topics: Topics, start: Start },
     DeleteTopic(Name),
     ScanLetters(Box<LetterScan>),
     Follow(Name),
-    Mirror(Box<Haul>),
-    Adopt(Arc<Adoption>),
+    Mirror(Box<MirrorBatch>),
+    TakeOwnership(Arc<OwnedGroup>),
 }
 
 /// Who subscribes.
 #[derive(Clone, Debug)]
-pub(crate) struct Applicant {
+pub(crate) struct Subscriber {
     /// For the subscription, if it is new.
     pub(crate) id: uuid::Uuid,
     pub(crate) caller: Caller,
@@ -220,7 +220,7 @@ impl Fetch {
 /// What a fetch has brought.
 #[derive(Debug)]
 pub(crate) struct Fetched {
-    pub(crate) deliveries: Result<Vec<Delivery>, Refusal>,
+    pub(crate) deliveries: Result<Vec<Delivery>, ApiError>,
     /// Otherwise `Ready` follows when there is.
     pub(crate) more: bool,
     /// With `Separate`, a poll takes no more. With `Alone`, the client has a suspect from this log, and
@@ -237,14 +237,14 @@ impl Fetched {
 /// To an edge.
 #[derive(Debug)]
 pub(crate) enum Notice {
-    Answer(Ticket, Result<Answer, Refusal>),
+    Answer(RequestId, Result<Answer, ApiError>),
     /// A request waits for its reply, and its event may be published. Without `to`, it was refused.
     Registered {
         topic: Name,
         number: usize,
         to: Option<ReturnTo>,
     },
-    Stored(Ticket),
+    Stored(RequestId),
     /// From the edge itself, so that a new consumer first hears what other shards have said.
     Start(ConsumerId),
     /// From the edge itself, when the rights of a feed's reader or of a consumer may have changed.
@@ -275,12 +275,12 @@ pub(crate) enum Notice {
     Entries {
         poll: ConsumerId,
         loan: Option<Name>,
-        entries: Result<Vec<StoredEntry>, Refusal>,
+        entries: Result<Vec<StoredEntry>, ApiError>,
     },
     Watching {
         feed: FeedId,
         log: LogId,
-        outset: Box<Outset>,
+        feed_start: Box<FeedStart>,
     },
     Event {
         log: LogId,
@@ -288,7 +288,7 @@ pub(crate) enum Notice {
         event: StoredEvent,
     },
     /// The edge ran out of credit, or snapshots were dropped. The channel gets no events beyond this until a feed has caught up.
-    Lagged(ChannelId, Place),
+    Lagged(ChannelId, FeedPosition),
     /// The edge has been sent all its events up to here.
     Tail(LogId, Mark),
     Page(Box<Page>),
@@ -298,14 +298,14 @@ pub(crate) enum Notice {
 #[derive(Debug)]
 pub(crate) enum Call {
     Ask(Box<Ask>),
-    Published(u64, Result<Answer, Refusal>),
+    Published(u64, Result<Answer, ApiError>),
     Reply(Box<Reply>),
 }
 
 #[derive(Debug)]
 pub(crate) struct Reply {
     pub(crate) correlation: Name,
-    pub(crate) event: Draft,
+    pub(crate) event: EventBuf,
     pub(crate) caller: Caller,
     pub(crate) to: ReturnTo,
     pub(crate) if_unknown: IfUnknown,
@@ -331,5 +331,5 @@ pub(crate) struct Ask {
     pub(crate) timeout_ms: u64,
     pub(crate) asker: Option<Name>,
     pub(crate) shard: ShardId,
-    pub(crate) ticket: Ticket,
+    pub(crate) request_id: RequestId,
 }

@@ -6,13 +6,13 @@ use millrace_wal::{Position, StoredEvent};
 
 use super::Watcher;
 use crate::access::View;
-use crate::cursor::Place;
+use crate::cursor::FeedPosition;
 use crate::event::subject_of;
-use crate::feed::Doubt;
-use crate::frontier::Bearings;
+use crate::feed::UnsyncedEpoch;
+use crate::partition_offsets::TopicOffsets;
 use crate::{
-    Conn, FeedId, Kind, LogId, Preface, Refusal, Resync, Run, Selection, StateOptions, Stats,
-    Topics,
+    ApiError, ConnectionId, EventBatch, FeedId, InitialKind, InitialState, LogId, Resync,
+    Selection, StateOptions, Stats, Topics,
 };
 
 /// The events that a feed is about.
@@ -41,13 +41,17 @@ impl Interest {
             && self.passes(event, stats)
     }
 
-    pub(crate) fn run<'a>(&self, events: &'a [StoredEvent], kind: Option<Kind>) -> Run<'a> {
-        Run {
+    pub(crate) fn run<'a>(
+        &self,
+        events: &'a [StoredEvent],
+        kind: Option<InitialKind>,
+    ) -> EventBatch<'a> {
+        EventBatch {
             events,
             kind,
             is_under_pattern: self.topics.single().is_none(),
             is_in_snapshot: false,
-            doubt: None,
+            unsynced: None,
             had: None,
         }
     }
@@ -57,44 +61,44 @@ impl Interest {
 pub(crate) struct PageRequest {
     pub(crate) watcher: Watcher,
     pub(crate) feed: FeedId,
-    pub(crate) conn: Conn,
+    pub(crate) conn: ConnectionId,
     pub(crate) generation: u32,
     pub(crate) interest: Arc<Interest>,
     pub(crate) conflates: bool,
     pub(crate) state: StateOptions,
-    pub(crate) leg: Leg,
+    pub(crate) page_cursor: PageCursor,
     pub(crate) bytes_max: usize,
 }
 
 /// A feed's way through one log, and how far along it has come.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Leg {
+pub(crate) struct PageCursor {
     /// Absent on the way to the head.
-    pub(crate) preface: Option<Preface>,
+    pub(crate) initial: Option<InitialState>,
     /// The last event that it has passed.
-    pub(crate) at: Place,
+    pub(crate) at: FeedPosition,
     /// How far a walk over the cache has come, which may be beyond `at`.
     pub(crate) walked: Position,
     /// Where that walk ends: the head, as its first step found it.
-    pub(crate) end: Option<Place>,
+    pub(crate) end: Option<FeedPosition>,
 }
 
-impl Leg {
-    pub(crate) fn of_preface(preface: Preface) -> Self {
-        Self { preface: Some(preface), ..Self::default() }
+impl PageCursor {
+    pub(crate) fn of_initial_state(initial: InitialState) -> Self {
+        Self { initial: Some(initial), ..Self::default() }
     }
 
-    pub(crate) fn after(at: Place) -> Self {
+    pub(crate) fn after(at: FeedPosition) -> Self {
         Self { at, walked: at.position(), ..Self::default() }
     }
 
-    pub(crate) fn walk_to(&mut self, position: Position) -> Reach {
+    pub(crate) fn walk_to(&mut self, position: Position) -> PageEnd {
         self.walked = position;
         let Some(end) = self.end.filter(|end| position >= end.position()) else {
-            return Reach::Partway;
+            return PageEnd::Partway;
         };
         self.at = end;
-        Reach::End
+        PageEnd::End
     }
 }
 
@@ -103,15 +107,15 @@ pub(crate) struct Page {
     /// With its leg moved on.
     pub(crate) request: PageRequest,
     pub(crate) log: LogId,
-    pub(crate) found: Result<(Vec<StoredEvent>, Reach), Stop>,
-    pub(crate) doubt: Option<Doubt>,
+    pub(crate) found: Result<(Vec<StoredEvent>, PageEnd), PageError>,
+    pub(crate) unsynced: Option<UnsyncedEpoch>,
     /// In a cluster, with a page that reaches the head: where that is in the backend.
-    pub(crate) head: Option<Bearings>,
+    pub(crate) head: Option<TopicOffsets>,
 }
 
 /// Where a page leaves its feed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum PageEnd {
     Partway,
     /// At the end of its preface, or of one pass over the newest events.
     End,
@@ -120,7 +124,7 @@ pub(crate) enum Reach {
 }
 
 #[derive(Debug)]
-pub(crate) enum Stop {
+pub(crate) enum PageError {
     Resync(Resync),
-    Refused(Refusal),
+    Refused(ApiError),
 }

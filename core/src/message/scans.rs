@@ -48,13 +48,13 @@ impl LetterScan {
 }
 
 #[derive(Debug)]
-pub(crate) struct Tour {
+pub(crate) struct ListScan {
     pub(crate) listing: Listing,
     pub(crate) tenant: Option<Arc<Tenant>>,
     pub(crate) rows: Rows,
 }
 
-impl Tour {
+impl ListScan {
     pub(crate) fn is_about(&self, topic: &Name) -> bool {
         topic.tenant() == self.tenant.as_deref().map(Tenant::name)
             && self.listing.topics.as_ref().is_none_or(|topics| topics.matches(topic.shared()))

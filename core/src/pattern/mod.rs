@@ -7,7 +7,7 @@ use std::fmt;
 
 pub(crate) use index::{PatternIndex, PrefixMap, update_entry};
 
-use crate::Refusal;
+use crate::ApiError;
 
 const TEXT_BYTES_MAX: usize = 4096;
 const LEVELS_MAX: usize = 256;
@@ -31,8 +31,8 @@ enum Level {
 
 impl Pattern {
     /// Parses a pattern, which messages call `field`.
-    pub fn parse(field: &str, text: &str) -> Result<Self, Refusal> {
-        let refuse = |problem: &str| Err(Refusal::parameter(format!("{field} {problem}")));
+    pub fn parse(field: &str, text: &str) -> Result<Self, ApiError> {
+        let refuse = |problem: &str| Err(ApiError::parameter(format!("{field} {problem}")));
         if text.is_empty() || text.len() > TEXT_BYTES_MAX {
             return refuse(&format!("must be 1 to {TEXT_BYTES_MAX} bytes long"));
         }

@@ -10,12 +10,12 @@ use foldhash::{HashMap, HashSet};
 use millrace_wal::LooseEvent;
 use slab::Slab;
 
-use super::wire::{Asked, Badge, Deed, Parcel, Plea, Told};
+use super::wire::{Asked, Badge, Deed, Parcel, PeerRequest, Told};
 use super::{LinkId, Output, Post};
-use crate::cluster::{Home, Passport};
-use crate::delivery::Cargo;
+use crate::cluster::{ForwardedIdentity, InstanceId};
+use crate::delivery::DeliveredEvent;
 use crate::message::{Call, Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, ReturnTo};
-use crate::{Amendment, Answer, Caller, Code, Delivery, LogId, Name, Refusal};
+use crate::{Answer, ApiError, Caller, Delivery, DeliveryUpdate, ErrorCode, LogId, Name};
 
 const ALIASES_MAX: usize = (u16::MAX - LogId::FIRST_ALIAS) as usize;
 
@@ -29,7 +29,7 @@ pub(super) struct Guest {
 
 struct Link {
     id: LinkId,
-    home: Home,
+    instance_id: InstanceId,
     /// That of the host's messages, once it has named a client.
     version: u8,
     /// By the host's own numbers.
@@ -50,23 +50,24 @@ struct Counting {
 
 impl Link {
     fn ask(&self, asked: Asked, post: &mut Post) {
-        post.outputs.push(Output::Plea(self.id, Plea(asked)));
+        post.outputs.push(Output::PeerRequest(self.id, PeerRequest(asked)));
     }
 
     fn badge(&mut self, caller: &Caller, post: &mut Post) -> Badge {
         let badge = FixedState::default().hash_one(caller.name()) as Badge;
         if self.badges.get(&badge) != Some(caller) {
             self.badges.insert(badge, caller.clone());
-            self.ask(Asked::Introduce(badge, Passport::of(caller)), post);
+            self.ask(Asked::Introduce(badge, ForwardedIdentity::of(caller)), post);
         }
         badge
     }
 }
 
 impl Guest {
-    pub(super) fn link_up(&mut self, id: LinkId, home: Home) {
+    pub(super) fn link_up(&mut self, id: LinkId, instance_id: InstanceId) {
         let (aliases, clients, fetching, badges) = Default::default();
-        self.links.insert(id, Link { id, home, version: 0, aliases, clients, fetching, badges });
+        self.links
+            .insert(id, Link { id, instance_id, version: 0, aliases, clients, fetching, badges });
     }
 
     pub(super) fn link_down(&mut self, id: LinkId, post: &mut Post) {
@@ -78,8 +79,8 @@ impl Guest {
             .into_iter()
             .for_each(|(consumer, log)| fetched(consumer, log, Fetched::nothing(), post));
         self.aliases.retain(|_, (link, _)| *link != id);
-        let lost = Refusal::new(
-            Code::ClusterUnavailable,
+        let lost = ApiError::new(
+            ErrorCode::ClusterUnavailable,
             "the link to the instance that owns the subscription broke",
         );
         for serial in self.counting.keys().copied().collect::<Vec<_>>() {
@@ -93,8 +94,8 @@ impl Guest {
         Some((self.links.get_mut(link)?, *log))
     }
 
-    fn link_to(&self, home: Option<Home>) -> Option<LinkId> {
-        self.links.values().find(|link| Some(link.home) == home).map(|link| link.id)
+    fn link_to(&self, instance_id: Option<InstanceId>) -> Option<LinkId> {
+        self.links.values().find(|link| Some(link.instance_id) == instance_id).map(|link| link.id)
     }
 
     pub(super) fn command(&mut self, alias: LogId, command: Command, post: &mut Post) {
@@ -131,30 +132,33 @@ impl Guest {
                 }
             }
             Command::Unfetch(consumer, ids) => {
-                if let Some(link) = self.link_to(ids[0].home) {
+                if let Some(link) = self.link_to(ids[0].instance_id) {
                     self.links[&link].ask(Asked::Unfetch(consumer, ids), post);
                 }
             }
             Command::Ack(ids, caller, to) => {
-                let links = Vec::from_iter(self.link_to(ids[0].home));
+                let links = Vec::from_iter(self.link_to(ids[0].instance_id));
                 self.count(Deed::Ack(ids), &caller, Counting { to, links, reply: None }, post);
             }
-            Command::Amend { id, attempt, amendment, caller, to } => {
-                let link = self.link_to(id.home);
+            Command::UpdateDelivery { id, attempt, update, caller, to } => {
+                let link = self.link_to(id.instance_id);
                 let nack = |delay_ms, requeue| Deed::Nack { id, delay_ms, requeue, attempt };
-                let deed = match amendment {
-                    Amendment::Retry { delay_ms } => nack(delay_ms, true),
-                    Amendment::Reject => nack(0, false),
-                    Amendment::Extend { .. }
+                let deed = match update {
+                    DeliveryUpdate::Retry { delay_ms } => nack(delay_ms, true),
+                    DeliveryUpdate::Reject => nack(0, false),
+                    DeliveryUpdate::Extend { .. }
                         if link.is_some_and(|it| self.links[&it].version < 1) =>
                     {
                         let message =
                             "the instance that owns the subscription cannot extend it yet";
-                        return post
-                            .cx
-                            .answer(to, Err(Refusal::new(Code::ClusterUnavailable, message)));
+                        return post.cx.answer(
+                            to,
+                            Err(ApiError::new(ErrorCode::ClusterUnavailable, message)),
+                        );
                     }
-                    Amendment::Extend { timeout_ms } => Deed::Extend { id, timeout_ms, attempt },
+                    DeliveryUpdate::Extend { timeout_ms } => {
+                        Deed::Extend { id, timeout_ms, attempt }
+                    }
                 };
                 let links = Vec::from_iter(link);
                 self.count(deed, &caller, Counting { to, links, reply: None }, post);
@@ -197,7 +201,7 @@ impl Guest {
         &mut self,
         serial: u64,
         link: LinkId,
-        count: Result<usize, Refusal>,
+        count: Result<usize, ApiError>,
         post: &mut Post,
     ) {
         let Some(counting) = self.counting.get_mut(&serial).filter(|it| it.links.contains(&link))
@@ -249,21 +253,21 @@ impl Guest {
 }
 
 impl Counting {
-    fn end(self, count: Result<usize, Refusal>, Post { cx, .. }: &mut Post) {
+    fn end(self, count: Result<usize, ApiError>, Post { cx, .. }: &mut Post) {
         match self.reply.filter(|_| !matches!(count, Ok(1..))) {
             Some(mut reply) => {
                 reply.if_unknown = IfUnknown::Drop;
-                cx.call(cx.placement.switchboard_of(&reply.correlation), Call::Reply(reply));
+                cx.call(cx.placement.reply_router_of(&reply.correlation), Call::Reply(reply));
             }
             None => cx.answer(self.to, count.map(Answer::Count)),
         }
     }
 }
 
-fn unpack(Parcel(id, topic, attempt, archive): Parcel) -> Result<Delivery, Refusal> {
+fn unpack(Parcel(id, topic, attempt, archive): Parcel) -> Result<Delivery, ApiError> {
     let unreadable = || {
-        Refusal::new(
-            Code::ClusterUnavailable,
+        ApiError::new(
+            ErrorCode::ClusterUnavailable,
             "another instance sent an event in an unknown format",
         )
     };
@@ -271,7 +275,7 @@ fn unpack(Parcel(id, topic, attempt, archive): Parcel) -> Result<Delivery, Refus
         id,
         topic,
         attempt,
-        event: Cargo::Relayed(LooseEvent::new(&archive).ok_or_else(unreadable)?),
+        event: DeliveredEvent::Relayed(LooseEvent::new(&archive).ok_or_else(unreadable)?),
     })
 }
 
@@ -286,7 +290,7 @@ fn announce(
     owner: Option<Name>,
     Post { cx, .. }: &mut Post,
 ) {
-    for shard in cx.placement.edges() {
+    for shard in cx.placement.client_shards() {
         cx.notify(
             shard,
             Notice::Presence { client: client.clone(), log, present, owner: owner.clone() },

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::wire::{Asked, Badge, Deed, Parcel, Response, Told, VERSION};
+use super::wire::{Asked, Badge, Deed, Parcel, PeerResponse, Told, VERSION};
 use super::{LinkId, Output, Post, Purpose};
 use crate::message::{Call, Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply};
-use crate::{Amendment, Broker, Caller, ConsumerId, Delivery, Draft, LogId, Name, Parser};
+use crate::{Broker, Caller, ConsumerId, Delivery, DeliveryUpdate, EventBuf, LogId, Name, Parser};
 
 pub(super) struct Host {
     broker: Arc<Broker>,
@@ -37,7 +37,7 @@ struct Visitor {
 }
 
 pub(super) fn tell(link: LinkId, told: Told, post: &mut Post) {
-    post.outputs.push(Output::Response(link, Response(told)));
+    post.outputs.push(Output::PeerResponse(link, PeerResponse(told)));
 }
 
 impl Host {
@@ -87,8 +87,8 @@ impl Host {
             link.badges.get(&badge).cloned().unwrap_or_else(|| Caller::default().stripped())
         };
         match asked {
-            Asked::Introduce(badge, passport) => {
-                drop(link.badges.insert(badge, passport.into_caller(&self.broker.tenants)))
+            Asked::Introduce(badge, identity) => {
+                drop(link.badges.insert(badge, identity.into_caller(&self.broker.tenants)))
             }
             Asked::Fetch { consumer, log, client, caller, events_max, bytes_max, has_company }
                 if post.cx.placement.has_log(log) =>
@@ -163,17 +163,17 @@ impl Host {
             }
             Deed::Nack { id, delay_ms, requeue, attempt } => {
                 let (log, to) = (log_for(&id)?, post.expect(purpose));
-                let amendment = Amendment::of_nack(delay_ms, requeue);
-                post.cx.command(log, Command::Amend { id, attempt, amendment, caller, to });
+                let update = DeliveryUpdate::of_nack(delay_ms, requeue);
+                post.cx.command(log, Command::UpdateDelivery { id, attempt, update, caller, to });
             }
             Deed::Extend { id, timeout_ms, attempt } => {
                 let (log, to) = (log_for(&id)?, post.expect(purpose));
-                let amendment = Amendment::Extend { timeout_ms };
-                post.cx.command(log, Command::Amend { id, attempt, amendment, caller, to });
+                let update = DeliveryUpdate::Extend { timeout_ms };
+                post.cx.command(log, Command::UpdateDelivery { id, attempt, update, caller, to });
             }
             Deed::Reply { correlation, json } => {
-                let event = Draft::extended(&mut self.parser, &json, &[]).0;
-                let (shard, to) = (placement.switchboard_of(&correlation), post.expect(purpose));
+                let event = EventBuf::extended(&mut self.parser, &json, &[]).0;
+                let (shard, to) = (placement.reply_router_of(&correlation), post.expect(purpose));
                 let reply =
                     Reply { correlation, event, caller, to, if_unknown: IfUnknown::Decline };
                 post.cx.call(shard, Call::Reply(Box::new(reply)));

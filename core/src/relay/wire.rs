@@ -4,10 +4,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Passport;
+use crate::access::ForwardedIdentity;
 use crate::leases::Isolation;
 use crate::message::Consumer;
-use crate::{DeliveryId, LogId, Name, Refusal};
+use crate::{ApiError, DeliveryId, LogId, Name};
 
 /// What a host understands. A cluster is upgraded one instance at a time, and a message of an unknown
 /// kind would break the link. Version 1 has `Asked::Answered` and `Deed::Extend`.
@@ -15,11 +15,11 @@ pub(super) const VERSION: u8 = 1;
 
 /// From a guest. The caller only carries it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Plea(pub(super) Asked);
+pub struct PeerRequest(pub(super) Asked);
 
 /// From a host. The caller only carries it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Response(pub(super) Told);
+pub struct PeerResponse(pub(super) Told);
 
 /// Stands for a caller on one link, so that its rules cross once and not with every fetch.
 pub(super) type Badge = u8;
@@ -27,7 +27,7 @@ pub(super) type Badge = u8;
 /// Most mean what the command of that name means.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Asked {
-    Introduce(Badge, Passport),
+    Introduce(Badge, ForwardedIdentity),
     Fetch {
         consumer: Consumer,
         log: LogId,
@@ -92,13 +92,13 @@ pub(super) enum Told {
     Fetched {
         consumer: Consumer,
         log: LogId,
-        deliveries: Result<Vec<Parcel>, Refusal>,
+        deliveries: Result<Vec<Parcel>, ApiError>,
         more: bool,
         #[serde(default)]
         isolation: Isolation,
     },
     Ready(Consumer, LogId),
-    Counted(u64, Result<usize, Refusal>),
+    Counted(u64, Result<usize, ApiError>),
 }
 
 /// A delivery's id, topic and attempt, and its event as that is stored.

@@ -3,7 +3,7 @@
 use super::Store;
 use crate::group::Recipient;
 use crate::message::{Context, Notice};
-use crate::{Amendment, DeliveryId, Millis, Name, Refusal};
+use crate::{ApiError, DeliveryId, DeliveryUpdate, Millis, Name};
 
 /// How often a client's answers are reported to its other logs.
 const REPORT_INTERVAL_MS: u64 = 50;
@@ -34,11 +34,11 @@ impl Store {
         &mut self,
         id: DeliveryId,
         attempt: Option<u32>,
-        amendment: Amendment,
+        update: DeliveryUpdate,
         cx: &Context,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, ApiError> {
         let Some(tracked) = self.catalog.mark_dirty(id.group) else { return Ok(0) };
-        let Some(outcome) = tracked.group.amend(id, attempt, amendment, cx.now.steady) else {
+        let Some(outcome) = tracked.group.amend(id, attempt, update, cx.now.steady) else {
             return Ok(0);
         };
         let recipient = outcome.inspect_err(|_| cx.stats.stale_answers.add(1))?;

@@ -5,7 +5,7 @@ use millrace_wal::record::{Limited, Record};
 use super::catalog::{Catalog, TopicId};
 use super::{Setback, Store};
 use crate::message::Context;
-use crate::{Answer, Code, Millis, Name, RateLimit, Refusal};
+use crate::{Answer, ApiError, ErrorCode, Millis, Name, RateLimit};
 
 /// It starts full, also after a restart.
 pub(super) struct Bucket {
@@ -31,7 +31,7 @@ impl Catalog {
         topic: TopicId,
         events: usize,
         cx: &Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         let Some(bucket) = self.buckets.get_mut(&topic) else { return Ok(()) };
         let RateLimit { capacity, rate } = bucket.limit;
         let elapsed_ms =
@@ -44,7 +44,7 @@ impl Catalog {
         let topic = self.name_of(topic);
         let message =
             format!("topic {topic:?} is limited to {rate} events a second, and {capacity} at once");
-        Err(Refusal::new(Code::RateLimited, message))
+        Err(ApiError::new(ErrorCode::RateLimited, message))
     }
 
     pub(super) fn spend_rate(&mut self, topic: TopicId, events: usize) {

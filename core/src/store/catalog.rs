@@ -22,7 +22,7 @@ use crate::group::{Extent, Group, GroupId, MemberId};
 use crate::leases::{Leases, Sequence};
 use crate::message::{Consumer, Fetch};
 use crate::topics::Followers;
-use crate::{Broker, Caller, Filter, LogId, Millis, Name, Refusal, Tenant};
+use crate::{ApiError, Broker, Caller, Filter, LogId, Millis, Name, Tenant};
 
 /// A topic's place in `Catalog::topics`. Topics are never removed, since offsets never restart.
 pub(super) type TopicId = usize;
@@ -111,7 +111,7 @@ pub(super) enum Reading {
     /// With the fetches that would otherwise report that there is nothing.
     FromDisk(Vec<Fetch>),
     Failed {
-        refusal: Refusal,
+        refusal: ApiError,
         retry_at: Millis,
     },
 }

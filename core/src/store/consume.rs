@@ -5,7 +5,7 @@ use super::catalog::{Membership, Reading};
 use crate::group::{Batch, GroupId};
 use crate::leases::Isolation;
 use crate::message::{Consumer, Context, Fetch, Fetched, Notice};
-use crate::{Code, DeliveryId, Name, Refusal};
+use crate::{ApiError, DeliveryId, ErrorCode, Name};
 
 /// Polls and streams of one `clientId` at a time. Each of them is woken for every event.
 const CONSUMERS_MAX: usize = 1024;
@@ -56,7 +56,11 @@ impl Store {
             if client.consumers.len() == CONSUMERS_MAX {
                 let message =
                     format!("a clientId may have {CONSUMERS_MAX} polls and streams at a time");
-                return self.reply(&fetch, Err(Refusal::new(Code::LimitReached, message)), cx);
+                return self.reply(
+                    &fetch,
+                    Err(ApiError::new(ErrorCode::LimitReached, message)),
+                    cx,
+                );
             }
             client.consumers.push((fetch.consumer, false));
         }
@@ -130,7 +134,7 @@ impl Store {
         batch
     }
 
-    fn reply(&mut self, fetch: &Fetch, batch: Result<Batch, Refusal>, cx: &mut Context) {
+    fn reply(&mut self, fetch: &Fetch, batch: Result<Batch, ApiError>, cx: &mut Context) {
         let must_wait = self.must_wait_for_mandate(&fetch.client, cx);
         let mut isolation = batch.as_ref().map_or(Isolation::None, |batch| batch.isolation);
         let client = self.catalog.clients.get_mut(&fetch.client);

@@ -75,7 +75,7 @@ impl Store {
     /// Passes on to every shard that a mirror, or without a topic every one, is stale or current again.
     pub(super) fn tell_staleness(&self, topic: Option<&Name>, is_stale: bool, cx: &mut Context) {
         if self.broker.config.mirroring.is_some() {
-            for shard in cx.placement.edges() {
+            for shard in cx.placement.client_shards() {
                 cx.notify(shard, Notice::Stale { log: self.id, topic: topic.cloned(), is_stale });
             }
         }

@@ -10,10 +10,12 @@ use uuid::Uuid;
 use super::catalog::{Catalog, Tracked};
 use super::families::child_id;
 use super::{Setback, Store};
-use crate::cluster::{Charter, Duty, Findings, GroupKey, Holder, Lag, Seat, Stand};
+use crate::cluster::{
+    GroupConfig, GroupKey, GroupMember, GroupName, GroupPosition, GroupQuery, GroupReport, Lag,
+};
 use crate::group::{GroupId, options_of};
-use crate::message::{Applicant, Context, ReturnTo};
-use crate::{Answer, Code, Mode, Name, Refusal, Start, Subscription, Topics};
+use crate::message::{Context, ReturnTo, Subscriber};
+use crate::{Answer, ApiError, ErrorCode, Mode, Name, Start, Subscription, Topics};
 
 /// How many groups one report is about.
 const REPORT_GROUPS_MAX: usize = 512;
@@ -41,9 +43,9 @@ impl Custody {
     }
 }
 
-pub(super) fn no_mandate() -> Refusal {
-    Refusal::new(
-        Code::ClusterUnavailable,
+pub(super) fn no_mandate() -> ApiError {
+    ApiError::new(
+        ErrorCode::ClusterUnavailable,
         "the instance that owns the subscription cannot record its progress",
     )
 }
@@ -62,11 +64,11 @@ impl Catalog {
         let is_it = |it: &&Tracked| {
             it.seat.is_direct() && *it.group.topic.shared() == **key.topics.name().key()
         };
-        let found = match &key.holder {
-            Holder::Pool(name) => self
+        let found = match &key.name {
+            GroupName::Queue(name) => self
                 .readers_of(key.topics.name())
                 .find(|it| it.group.is_pool() && it.group.definition.name == *name),
-            Holder::Client(client) => {
+            GroupName::Client(client) => {
                 let groups = self
                     .clients
                     .get(client)?
@@ -82,21 +84,21 @@ impl Catalog {
     fn key_of(&self, id: GroupId) -> Option<GroupKey> {
         let Tracked { group, seat, .. } =
             &**self.groups.get(&id).filter(|it| !it.seat.is_forwarding())?;
-        let holder = match group.is_pool() {
-            true => Holder::Pool(group.definition.name.clone()),
-            false => Holder::Client(group.members().next()?.1.client.clone()),
+        let name = match group.is_pool() {
+            true => GroupName::Queue(group.definition.name.clone()),
+            false => GroupName::Client(group.members().next()?.1.client.clone()),
         };
-        Some(GroupKey { topics: Topics::from_key(self.name_of(seat.via).shared()), holder })
+        Some(GroupKey { topics: Topics::from_key(self.name_of(seat.via).shared()), name })
     }
 
-    fn charter_of(&self, id: GroupId) -> Charter {
+    fn charter_of(&self, id: GroupId) -> GroupConfig {
         let group = &self.groups[&id].group;
-        let seats = group.members().map(|(_, member)| Seat {
+        let seats = group.members().map(|(_, member)| GroupMember {
             client: member.client.clone(),
             subscription: Uuid::from_bytes(member.subscription),
             user: self.clients[&member.client].owner.clone(),
         });
-        Charter {
+        GroupConfig {
             id: id.0,
             topics: Topics::from_key(group.topic.shared()),
             mode: Mode::of(group.definition.mode),
@@ -111,14 +113,14 @@ impl Catalog {
 
 impl Store {
     pub(super) fn is_in_cluster(&self) -> bool {
-        self.broker.config.home.is_some()
+        self.broker.config.instance_id.is_some()
     }
 
     /// Where a new group begins is left to the adoption that follows.
     pub(super) fn subscribe_in_cluster(
         &mut self,
         wanted: &Subscription,
-        applicant: &Applicant,
+        subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let stream = self
@@ -129,41 +131,46 @@ impl Store {
             Some(stream) => (Topics::from_key(stream.key()), None),
             None => (wanted.topics.clone(), Some(Start::Latest)),
         };
-        self.subscribe(&Subscription { topics, start, ..wanted.clone() }, applicant, Vec::new(), cx)
+        self.subscribe(
+            &Subscription { topics, start, ..wanted.clone() },
+            subscriber,
+            Vec::new(),
+            cx,
+        )
     }
 
-    pub(super) fn perform(&mut self, duty: Duty, to: ReturnTo, cx: &mut Context) {
+    pub(super) fn perform(&mut self, group_query: GroupQuery, to: ReturnTo, cx: &mut Context) {
         // An ack that has been answered must be in the report.
         self.dispatch(cx);
-        let mut findings = Findings::default();
-        match duty {
-            Duty::Describe(key) => {
-                findings.charter =
+        let mut report = GroupReport::default();
+        match group_query {
+            GroupQuery::Describe(key) => {
+                report.group_config =
                     self.catalog.chartered(&key).map(|id| self.catalog.charter_of(id))
             }
-            Duty::Release(key) => {
+            GroupQuery::Release(key) => {
                 if let Some(id) = self.catalog.chartered(&key) {
-                    findings.stands.extend(
+                    report.group_positions.extend(
                         self.catalog.family(id).into_iter().filter_map(|id| self.stand_of(id)),
                     );
                     self.enact(vec![Record::Disbanded(Disbanded { group: id.0 })], cx);
                 }
             }
-            Duty::Report => {
+            GroupQuery::Report => {
                 let count = self.custody.unreported.len().min(REPORT_GROUPS_MAX);
                 let due: Vec<_> = self.custody.unreported.drain(..count).collect();
-                findings.reports_left = self.custody.unreported.len().div_ceil(REPORT_GROUPS_MAX);
-                findings.stands.extend(due.into_iter().filter_map(|id| self.stand_of(id)));
-                findings.amended.extend(self.custody.amended.drain());
+                report.reports_left = self.custody.unreported.len().div_ceil(REPORT_GROUPS_MAX);
+                report.group_positions.extend(due.into_iter().filter_map(|id| self.stand_of(id)));
+                report.amended.extend(self.custody.amended.drain());
             }
-            Duty::Lags => {
-                findings.lags.extend(self.catalog.groups.keys().filter_map(|id| self.lag_of(*id)))
+            GroupQuery::Lags => {
+                report.lags.extend(self.catalog.groups.keys().filter_map(|id| self.lag_of(*id)))
             }
         }
-        cx.answer(to, Ok(Answer::Findings(Box::new(findings))));
+        cx.answer(to, Ok(Answer::GroupReport(Box::new(report))));
     }
 
-    fn stand_of(&mut self, id: GroupId) -> Option<(GroupKey, Name, Stand)> {
+    fn stand_of(&mut self, id: GroupId) -> Option<(GroupKey, Name, GroupPosition)> {
         let key = self.catalog.key_of(id)?;
         let Catalog { groups, topics, mirrors, .. } = &mut self.catalog;
         let forwarding = child_id(GroupId(0), &groups[&id].group.topic.dead_letters());
@@ -177,8 +184,9 @@ impl Store {
         let has_passed_all =
             tracked.is_dozing || tracked.group.next() > topics[tracked.seat.topic].extent.head;
         let standing = tracked.group.standing(Some(&mirror.next).filter(|_| has_passed_all));
-        let stand = standing.map_or(Stand::Start(Start::Time(mirror.since_ms)), Stand::At);
-        Some((key, tracked.group.topic.to_shared(), stand))
+        let group_position =
+            standing.map_or(GroupPosition::Start(Start::Time(mirror.since_ms)), GroupPosition::At);
+        Some((key, tracked.group.topic.to_shared(), group_position))
     }
 
     fn lag_of(&self, id: GroupId) -> Option<Lag> {
@@ -207,13 +215,14 @@ impl Store {
 
     /// Forwarding is this instance's own business, and needs no mandate.
     pub(super) fn takes_settling_from(&self, by: ReturnTo, cx: &Context) -> bool {
-        self.broker.has_mandate(cx.now.steady)
-            || matches!(by, ReturnTo::Edge(shard, _) if Some(shard) == cx.placement.adapter())
+        self.broker.has_delivery_lease(cx.now.steady)
+            || matches!(by, ReturnTo::ClientRouter(shard, _) if Some(shard) == cx.placement.adapter())
     }
 
     /// If so, the client is woken when there is one again.
     pub(super) fn must_wait_for_mandate(&mut self, client: &Name, cx: &Context) -> bool {
-        let must_wait = !self.broker.has_mandate(cx.now.steady) && *client != Name::forwarder();
+        let must_wait =
+            !self.broker.has_delivery_lease(cx.now.steady) && *client != Name::forwarder();
         if must_wait && self.catalog.clients.contains_key(client) {
             self.custody.waiting.insert(client.clone());
         }
@@ -221,7 +230,7 @@ impl Store {
     }
 
     pub(super) fn resume_under_mandate(&mut self, cx: &mut Context) {
-        if !self.custody.waiting.is_empty() && self.broker.has_mandate(cx.now.steady) {
+        if !self.custody.waiting.is_empty() && self.broker.has_delivery_lease(cx.now.steady) {
             for client in std::mem::take(&mut self.custody.waiting) {
                 if self.catalog.clients.contains_key(&client) {
                     self.wake(&client, cx);

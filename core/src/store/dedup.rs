@@ -11,8 +11,8 @@ use millrace_wal::{
 };
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::cursor::Place;
-use crate::{Config, Cursor, Draft, Name, Now, Stats};
+use crate::cursor::FeedPosition;
+use crate::{Config, Cursor, EventBuf, Name, Now, Stats};
 
 /// What one remembered event takes in the queue and the table, with the slack of both.
 const ENTRY_BYTES: u64 = 128;
@@ -41,7 +41,7 @@ pub(super) struct Dedup {
     places: HashMap<Identity, u64>,
 }
 
-fn identity_of(topic: &Name, event: &Draft) -> Identity {
+fn identity_of(topic: &Name, event: &EventBuf) -> Identity {
     identity(topic.key(), event.attribute("source"), event.attribute("id"))
 }
 
@@ -77,7 +77,7 @@ fn arrival_ms(seen: &SeenEvent, corrections: &Corrections) -> u64 {
 
 fn cursor(topic: &Name, seen: &SeenEvent) -> Cursor {
     let mark = Mark { epoch: Epoch(seen.epoch), position: Position(seen.position) };
-    Cursor::new(topic.key(), Place { offset: Offset(seen.offset), mark })
+    Cursor::new(topic.key(), FeedPosition { offset: Offset(seen.offset), mark })
 }
 
 impl Dedup {
@@ -119,7 +119,7 @@ impl Dedup {
     pub(super) fn judge(
         &mut self,
         topic: &Name,
-        events: &[Draft],
+        events: &[EventBuf],
         now: Now,
         corrections: &Corrections,
     ) -> Vec<Verdict> {

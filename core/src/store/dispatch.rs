@@ -6,7 +6,7 @@ use super::catalog::{Reading, Tracked};
 use super::{Reader, Store};
 use crate::group::{GroupId, READ_EVENTS_MAX, Want};
 use crate::message::{Context, Notice};
-use crate::{Millis, Name, Refusal};
+use crate::{ApiError, Millis, Name};
 
 /// How many times a group is stepped in one call, for all groups together.
 const STEPS_MAX: usize = 1024;
@@ -48,7 +48,7 @@ impl Store {
             let client = client.and_then(|name| self.catalog.clients.get_mut(name));
             tracked.group.handle_timeout(client.map(|it| &mut it.leases), cx.now.steady);
         }
-        let may_act = tracked.seat.is_forwarding() || self.broker.has_mandate(cx.now.steady);
+        let may_act = tracked.seat.is_forwarding() || self.broker.has_delivery_lease(cx.now.steady);
         let letters_wait = match may_act {
             true => self.write_dead_letters(id, cx).is_err(),
             false => tracked.group.doomed().next().is_some(),
@@ -88,7 +88,7 @@ impl Store {
         &mut self,
         id: GroupId,
         want: Want,
-        found: Result<Vec<StoredEvent>, Refusal>,
+        found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
     ) {
         let Some(tracked) = self.catalog.groups.get_mut(&id) else { return };

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use super::catalog::{Catalog, TopicId, TopicTable, Tracked};
 use crate::group::GroupId;
 use crate::selection::FilterIndex;
-use crate::{Draft, Filter, Stats};
+use crate::{EventBuf, Filter, Stats};
 
 /// The groups of one topic.
 #[derive(Default)]
@@ -62,7 +62,7 @@ impl Catalog {
     }
 
     /// Rouses the groups that want an event which is about to be appended.
-    pub(super) fn rouse_for(&mut self, topic: TopicId, event: &Draft, stats: &Stats) {
+    pub(super) fn rouse_for(&mut self, topic: TopicId, event: &EventBuf, stats: &Stats) {
         let Some(groups) =
             self.topics[topic].groups.as_ref().filter(|it| it.awake.len() < it.all.len())
         else {

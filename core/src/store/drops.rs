@@ -13,9 +13,9 @@ use super::Store;
 use super::catalog::{Catalog, TopicId};
 use super::families::near;
 use crate::cache::{Cache, Cause};
-use crate::cursor::Place;
-use crate::message::{Context, Interest, PageRequest, Stop};
-use crate::{Code, Millis, Name, Now, Refusal, Resync};
+use crate::cursor::FeedPosition;
+use crate::message::{Context, Interest, PageError, PageRequest};
+use crate::{ApiError, ErrorCode, Millis, Name, Now, Resync};
 
 /// Each expiry makes readers start over, so snapshots expire together, in so many steps of
 /// `snapshot.expiry`, but at least once a minute.
@@ -122,7 +122,7 @@ impl Store {
                 (self.catalog.name_of(topic), self.catalog.topics[topic].extent.head);
             match cause {
                 Cause::Evicted => self.drops.suspect(topic, name),
-                _ => self.watchers.interrupt(name, Place { offset, mark: tail }, cx),
+                _ => self.watchers.interrupt(name, FeedPosition { offset, mark: tail }, cx),
             }
             if let Cause::Deleted | Cause::Rebuilt = cause {
                 self.drops.deleting.push_back((topic, Position::default()));
@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// Refuses a snapshot that may lack subjects.
-    pub(super) fn check_snapshot(&mut self, interest: &Interest, now: Now) -> Result<(), Refusal> {
+    pub(super) fn check_snapshot(&mut self, interest: &Interest, now: Now) -> Result<(), ApiError> {
         let subject = interest.selection.subject.as_ref().and_then(|it| it.literal());
         let (cache, mut healed) = (&self.cache, Vec::new());
         let cause = |topic: TopicId, subject| match self.leaves_out_records(topic, now) {
@@ -184,22 +184,22 @@ impl Store {
         healed.iter().for_each(|name| _ = self.drops.incomplete.remove(name));
         let Some(cause) = found else { return Ok(()) };
         let message = format!("{cause}; pass partial=true to take what there is");
-        Err(Refusal::new(Code::SnapshotIncomplete, message))
+        Err(ApiError::new(ErrorCode::SnapshotIncomplete, message))
     }
 
     /// Stops a feed before its next page, if that would leave it with a wrong state.
-    pub(super) fn check_state(&mut self, request: &PageRequest, now: Now) -> Result<(), Stop> {
-        let PageRequest { interest, leg, state, .. } = request;
-        let (place, hears_expiry) = match (leg.preface, leg.end) {
-            (None, _) => (leg.at.position(), state.hears_expiry),
+    pub(super) fn check_state(&mut self, request: &PageRequest, now: Now) -> Result<(), PageError> {
+        let PageRequest { interest, page_cursor, state, .. } = request;
+        let (place, hears_expiry) = match (page_cursor.initial, page_cursor.end) {
+            (None, _) => (page_cursor.at.position(), state.hears_expiry),
             // An expiry is found after the snapshot, so that a long one can come to an end.
             (Some(_), end) => (end.unwrap_or(self.head_of(&interest.topics)).position(), false),
         };
         if let Some(reason) = self.dropped_since(interest, place, hears_expiry) {
-            return Err(Stop::Resync(reason));
+            return Err(PageError::Resync(reason));
         }
-        match leg.preface.is_some_and(|preface| preface.snapshot) && !state.is_partial {
-            true => self.check_snapshot(interest, now).map_err(Stop::Refused),
+        match page_cursor.initial.is_some_and(|initial| initial.snapshot) && !state.is_partial {
+            true => self.check_snapshot(interest, now).map_err(PageError::Refused),
             false => Ok(()),
         }
     }

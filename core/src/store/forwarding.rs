@@ -67,7 +67,7 @@ impl Store {
         cx: &Context,
     ) -> bool {
         cx.placement.adapter().is_none_or(|adapter| {
-            matches!(by, ReturnTo::Edge(shard, _) if shard == adapter)
+            matches!(by, ReturnTo::ClientRouter(shard, _) if shard == adapter)
                 || self.catalog.groups.get(&id.group).is_none_or(|it| !it.seat.is_forwarding())
         })
     }

@@ -8,7 +8,7 @@ use super::{Setback, Store};
 use crate::cache::Cause;
 use crate::group::GroupId;
 use crate::message::Context;
-use crate::{Answer, Code, Name, Refusal, Start, Topics};
+use crate::{Answer, ApiError, ErrorCode, Name, Start, Topics};
 
 /// How far an operator's clock may be ahead of the broker's.
 const SKEW_MS: u64 = 1000;
@@ -40,7 +40,7 @@ impl Store {
         if self.broker.config.mirroring.is_some() && start != Start::Latest {
             let message =
                 "with a backend, start must be latest; to go back, subscribe anew with a start";
-            return Err(Refusal::new(Code::Unsupported, message).into());
+            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
         }
         let Some(id) = self.membership(client, topics).map(|membership| membership.group) else {
             return Ok(Answer::Count(0));
@@ -56,7 +56,7 @@ impl Store {
             _ => String::new(),
         };
         if !beyond.is_empty() {
-            return Err(Refusal::parameter(format!("start is beyond the head: {beyond}")).into());
+            return Err(ApiError::parameter(format!("start is beyond the head: {beyond}")).into());
         }
         let records = self.founding_again(id, Some(start))?;
         self.commit(records, cx)?;
@@ -86,7 +86,7 @@ impl Store {
     ) -> Result<Answer, Setback> {
         if self.is_mirrored(name) {
             let message = "the backend has this topic, and it must be deleted there";
-            return Err(Refusal::new(Code::Unsupported, message).into());
+            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
         }
         let catalog = &self.catalog;
         let Some(id) = catalog.topics.get_index_of(name).filter(|id| !catalog.is_gone(*id)) else {

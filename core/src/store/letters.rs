@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use millrace_wal::record::{self, Progress, Record, Span};
-use millrace_wal::{Letter, NoRoom, Offset, Query, StoredEvent, Value};
+use millrace_wal::{DeadLetter, NoRoom, Offset, Query, StoredEvent, Value};
 
 use super::publish::stored_bytes_max;
 use super::{AfterSync, Reader, Setback, Store};
 use crate::group::{GroupId, READ_EVENTS_MAX, Reason};
 use crate::message::{Command, Context, LetterScan, Purpose, ReturnTo, Write};
-use crate::{Answer, Draft, Name, Origin, Refusal};
+use crate::{Answer, ApiError, BackendOffset, EventBuf, Name};
 
 /// The most JSON in one batch of dead letters, and in one page of a scan.
 const PAGE_BYTES_MAX: usize = 1 << 20;
@@ -50,12 +50,14 @@ impl Store {
                 ("emdlqattempts", Value::Integer(entry.attempts.try_into().unwrap_or(i32::MAX))),
             ];
             let (mut draft, original_len) =
-                Draft::extended(&mut self.parser, event.json(), &extensions);
-            Origin::behind(event).into_iter().for_each(|origin| origin.note_in_letter(&mut draft));
+                EventBuf::extended(&mut self.parser, event.json(), &extensions);
+            BackendOffset::behind(event)
+                .into_iter()
+                .for_each(|origin| origin.note_in_letter(&mut draft));
             bytes += stored_bytes_max(&topic, &draft);
             letters.push((
                 draft,
-                Letter { group: id.0, offset: offset.0, original_len: original_len as u32 },
+                DeadLetter { group: id.0, offset: offset.0, original_len: original_len as u32 },
             ));
             if bytes >= PAGE_BYTES_MAX {
                 break;
@@ -113,7 +115,7 @@ impl Store {
         &mut self,
         mut scan: Box<LetterScan>,
         to: ReturnTo,
-        found: Result<Vec<StoredEvent>, Refusal>,
+        found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
     ) {
         let result = found.map_err(Setback::from).and_then(|mut page| {

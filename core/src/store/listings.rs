@@ -6,59 +6,63 @@ use super::Store;
 use super::catalog::{TopicId, Tracked};
 use crate::group::{GroupId, Member};
 use crate::listing::{SubscriptionRow, TopicRow};
-use crate::message::{Command, Context, ReturnTo, Tour};
-use crate::{Answer, Bookmark, Listed, LogId, Mode, Rows, Topics};
+use crate::message::{Command, Context, ListScan, ReturnTo};
+use crate::{Answer, ListKind, LogId, Mode, PageToken, Rows, Topics};
 
 /// How many topics or groups one step looks at.
 const STEPS_MAX: usize = 512;
 
 impl Store {
-    pub(super) fn list(&self, mut tour: Box<Tour>, to: ReturnTo, cx: &mut Context) {
-        let (catalog, from) = (&self.catalog, tour.listing.from.key);
-        let single = tour.listing.topics.as_ref().and_then(Topics::single).cloned();
-        let keys: Box<dyn Iterator<Item = u64>> = match (tour.listing.of, &single) {
-            (Listed::Subscriptions, _) => {
+    pub(super) fn list(&self, mut scan: Box<ListScan>, to: ReturnTo, cx: &mut Context) {
+        let (catalog, from) = (&self.catalog, scan.listing.from.key);
+        let single = scan.listing.topics.as_ref().and_then(Topics::single).cloned();
+        let keys: Box<dyn Iterator<Item = u64>> = match (scan.listing.of, &single) {
+            (ListKind::Subscriptions, _) => {
                 Box::new(catalog.groups.range(GroupId(from)..).map(|it| it.0.0))
             }
-            (Listed::RateLimits, _) => {
+            (ListKind::RateLimits, _) => {
                 Box::new(catalog.buckets.range(from as usize..).map(|it| *it.0 as u64))
             }
-            (Listed::Topics, Some(topic)) => {
+            (ListKind::Topics, Some(topic)) => {
                 Box::new(catalog.topics.get_index_of(topic).into_iter().map(|id| id as u64))
             }
-            (Listed::Topics, None) => Box::new(from..catalog.topics.len() as u64),
+            (ListKind::Topics, None) => Box::new(from..catalog.topics.len() as u64),
         };
         let next_log = LogId(self.id.0 + 1);
         let mut next = (single.is_none() && cx.placement.has_log(next_log))
-            .then_some(Bookmark { log: next_log.0, key: 0 });
+            .then_some(PageToken { log: next_log.0, key: 0 });
         for (step, key) in keys.enumerate() {
-            if step == STEPS_MAX || tour.is_full() {
-                next = Some(Bookmark { log: self.id.0, key });
+            if step == STEPS_MAX || scan.is_full() {
+                next = Some(PageToken { log: self.id.0, key });
                 break;
             }
-            match tour.listing.of {
-                Listed::Subscriptions => self.list_group(&catalog.groups[&GroupId(key)], &mut tour),
-                Listed::Topics | Listed::RateLimits => self.list_topic(key as usize, &mut tour, cx),
+            match scan.listing.of {
+                ListKind::Subscriptions => {
+                    self.list_group(&catalog.groups[&GroupId(key)], &mut scan)
+                }
+                ListKind::Topics | ListKind::RateLimits => {
+                    self.list_topic(key as usize, &mut scan, cx)
+                }
             }
         }
-        match next.filter(|_| !tour.is_full()) {
+        match next.filter(|_| !scan.is_full()) {
             Some(next) => {
-                tour.listing.from = next;
-                cx.command(LogId(next.log), Command::List(tour, to));
+                scan.listing.from = next;
+                cx.command(LogId(next.log), Command::List(scan, to));
             }
-            None => cx.answer(to, Ok(Answer::Rows(Box::new(Rows { next, ..tour.rows })))),
+            None => cx.answer(to, Ok(Answer::Rows(Box::new(Rows { next, ..scan.rows })))),
         }
     }
 
-    fn list_topic(&self, id: TopicId, tour: &mut Tour, cx: &Context) {
+    fn list_topic(&self, id: TopicId, scan: &mut ListScan, cx: &Context) {
         let (catalog, topic) = (&self.catalog, self.catalog.name_of(id));
-        if topic.is_internal() || catalog.is_gone(id) || !tour.is_about(topic) {
+        if topic.is_internal() || catalog.is_gone(id) || !scan.is_about(topic) {
             return;
         }
         let groups = catalog.topics[id].all_groups().map(|id| &catalog.groups[id]);
         let members =
             groups.filter(|it| !it.seat.is_forwarding()).map(|it| it.group.members().len());
-        tour.rows.topics.push(TopicRow {
+        scan.rows.topics.push(TopicRow {
             topic: topic.clone(),
             log: self.id,
             shard: cx.shard,
@@ -69,12 +73,12 @@ impl Store {
         });
     }
 
-    fn list_group(&self, tracked: &Tracked, tour: &mut Tour) {
+    fn list_group(&self, tracked: &Tracked, scan: &mut ListScan) {
         let (Tracked { group, seat, .. }, catalog) = (tracked, &self.catalog);
         // Every log has a pattern's parent. It needs a row only where no child speaks for it.
         let is_redundant =
             group.topic.is_pattern() && (self.id.0 > 0 || !tracked.children.is_empty());
-        if seat.is_forwarding() || is_redundant || !tour.is_about(&group.topic) {
+        if seat.is_forwarding() || is_redundant || !scan.is_about(&group.topic) {
             return;
         }
         let extent = catalog.topics[seat.topic].extent;
@@ -102,6 +106,6 @@ impl Store {
         };
         let members = group.members().map(|(_, member)| Some(member));
         let nobody = (group.members().len() == 0).then_some(None);
-        tour.rows.subscriptions.extend(members.chain(nobody).map(row));
+        scan.rows.subscriptions.extend(members.chain(nobody).map(row));
     }
 }

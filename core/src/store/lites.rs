@@ -15,7 +15,7 @@ use super::upkeep::SLICE;
 use super::{AfterSync, Reader, Setback, Store};
 use crate::lite::{Reading, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, Notice};
-use crate::{Answer, Code, Cursor, Draft, Millis, Name, Receipt, Refusal};
+use crate::{Answer, ApiError, Cursor, ErrorCode, EventBuf, Millis, Name, Receipt};
 
 /// A poll's answer ends with the entry that reaches this many bytes.
 const POLL_BYTES_MAX: usize = 1 << 20;
@@ -81,7 +81,7 @@ impl Store {
                     .is_some_and(|it| it.len() >= POLLS_MAX) =>
             {
                 let message = format!("a lite topic may have {POLLS_MAX} polls at a time");
-                answer(&fetch, None, Err(Refusal::new(Code::LimitReached, message)), cx);
+                answer(&fetch, None, Err(ApiError::new(ErrorCode::LimitReached, message)), cx);
             }
             LiteCommand::Fetch(fetch) => self.fetch_lite(fetch, cx),
             LiteCommand::Abandon(stream, consumer) => {
@@ -105,7 +105,7 @@ impl Store {
     pub(super) fn publish_lite(
         &mut self,
         stream: &Name,
-        entries: &[Draft],
+        entries: &[EventBuf],
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         if !self.catalog.topics.contains_key(stream) {
@@ -127,11 +127,11 @@ impl Store {
     pub(super) fn deal_entries(
         &mut self,
         carrier: &Name,
-        entries: &[Draft],
+        entries: &[EventBuf],
         cx: &Context,
     ) -> BTreeSet<TopicId> {
         cx.stats.lite_entries.add(entries.len());
-        let deal = |entry: &Draft| {
+        let deal = |entry: &EventBuf| {
             let topic = self.catalog.topic(carrier.lite(entry.subject()).key());
             self.append(topic, entry, None, true, cx);
             topic
@@ -197,7 +197,7 @@ impl Store {
         &mut self,
         mut fetch: LiteFetch,
         (first, last): (Offset, Offset),
-        found: Result<Vec<StoredEvent>, Refusal>,
+        found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
     ) {
         let entries = found.map(|events| {
@@ -263,7 +263,7 @@ impl Store {
 fn answer(
     fetch: &LiteFetch,
     loan: Option<Name>,
-    entries: Result<Vec<StoredEntry>, Refusal>,
+    entries: Result<Vec<StoredEntry>, ApiError>,
     cx: &mut Context,
 ) {
     cx.notify(fetch.consumer.shard, Notice::Entries { poll: fetch.consumer.id, loan, entries });

@@ -18,12 +18,12 @@ use super::publish::stored_bytes_max;
 use super::subscribe::check_limit;
 use super::waypoints::Waypoints;
 use super::{AfterSync, Setback, Store};
-use crate::backend::Haul;
-use crate::message::{Applicant, Command, Context, LiteCommand, ReturnTo, Write};
+use crate::backend::MirrorBatch;
+use crate::message::{Command, Context, LiteCommand, ReturnTo, Subscriber, Write};
 use crate::message::{Deferred, Publisher};
 use crate::{
-    Answer, Check, Draft, Errand, Frontier, MirrorStep, Mirroring, Mode, Name, Origin, Refusal,
-    Start, Subscription, TailFrom, Topics,
+    Answer, ApiError, BackendOffset, BackendRequest, Check, EventBuf, MirrorStep, Mirroring, Mode,
+    Name, PartitionOffsets, Start, Subscription, TailFrom, Topics,
 };
 
 const PRIVATE_PER_LOG_MAX: usize = 64;
@@ -37,7 +37,7 @@ const PRIVATE_BACKLOG_BYTES: u64 = 8 << 20;
 pub(super) struct Mirror {
     /// The time from which it has the backend's records. 0 if it has them all.
     pub(super) since_ms: u64,
-    pub(super) next: Frontier,
+    pub(super) next: PartitionOffsets,
     pub(super) checks: BTreeMap<u32, Check>,
     pub(super) is_rebuilding: bool,
     /// Where the log was when it began, unless it left out some of the backend's records.
@@ -58,7 +58,7 @@ impl Mirror {
     }
 
     fn tail_from(&self) -> TailFrom {
-        let origin = |(&partition, &offset)| Origin { partition, offset };
+        let origin = |(&partition, &offset)| BackendOffset { partition, offset };
         match self.next.0.is_empty() {
             true => TailFrom::Time(self.since_ms),
             false => TailFrom::Records(
@@ -139,9 +139,9 @@ impl Store {
         for topic in std::mem::take(&mut self.catalog.mirror_news) {
             let stream = self.catalog.name_of(topic).clone();
             let coverage = self.coverage_of(topic, cx.now);
-            cx.errand(match self.catalog.mirrors.get(&topic) {
-                Some(mirror) => Errand::Tail { stream, from: mirror.tail_from(), coverage },
-                None => Errand::Untail { stream },
+            cx.backend_request(match self.catalog.mirrors.get(&topic) {
+                Some(mirror) => BackendRequest::Tail { stream, from: mirror.tail_from(), coverage },
+                None => BackendRequest::Untail { stream },
             });
         }
     }
@@ -151,7 +151,7 @@ impl Store {
         &mut self,
         name: &Name,
         cx: &mut Context,
-    ) -> Result<TopicId, Refusal> {
+    ) -> Result<TopicId, ApiError> {
         if !self.catalog.topics.contains_key(name) {
             self.check_new_topic(name)?;
         }
@@ -187,7 +187,9 @@ impl Store {
             _ if self.broker.config.mirroring.is_none() => return Some(command),
             Command::Watch { topics, .. } => (topics.clone(), true),
             Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
-            Command::Write(Write::Adopt(adoption), _) => (adoption.charter.topics.clone(), true),
+            Command::Write(Write::TakeOwnership(adoption), _) => {
+                (adoption.group_config.topics.clone(), true)
+            }
             Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
                 (it.stream().to_shared().into(), true)
             }
@@ -203,7 +205,10 @@ impl Store {
             // A subscribe is refused by name. A feed waits for the topic, as it would without a backend.
             tracing::warn!(?topic, %refusal, "cannot follow a topic of the backend");
         }
-        cx.errand(Errand::CatchUp { topics, deferred: Deferred(self.id, Box::new(command)) });
+        cx.backend_request(BackendRequest::CatchUp {
+            topics,
+            deferred: Deferred(self.id, Box::new(command)),
+        });
         None
     }
 
@@ -211,13 +216,13 @@ impl Store {
     pub(super) fn relay(
         &mut self,
         topic: Name,
-        events: Vec<Draft>,
+        events: Vec<EventBuf>,
         to: ReturnTo,
         cx: &mut Context,
     ) {
         let mut admit = || {
             if topic.is_dead_letters() {
-                return Err(Refusal::parameter(
+                return Err(ApiError::parameter(
                     "with a backend, topic must not end in _DLQ: those are the broker's own",
                 )
                 .into());
@@ -231,14 +236,18 @@ impl Store {
         };
         match admit() {
             Ok(stored_at) => {
-                let errand = Errand::Produce { topic, events, publisher: Publisher(to) };
+                let backend_request =
+                    BackendRequest::Produce { topic, events, publisher: Publisher(to) };
                 if stored_at <= self.log.synced() {
-                    return cx.errand(errand);
+                    return cx.backend_request(backend_request);
                 }
                 // All that wait for the record go the moment it is synced, so no later one passes them.
                 let place =
                     self.awaiting_sync.partition_point(|(position, _)| *position <= stored_at);
-                self.awaiting_sync.insert(place, (stored_at, AfterSync::Errand(Box::new(errand))));
+                self.awaiting_sync.insert(
+                    place,
+                    (stored_at, AfterSync::BackendRequest(Box::new(backend_request))),
+                );
                 self.release_synced(cx);
             }
             Err(setback) => self.set_back(Write::Publish { topic, events }, to, setback, cx),
@@ -248,7 +257,7 @@ impl Store {
     /// Appends what a tail has brought. It is never refused: while it cannot be stored, the tail waits.
     pub(super) fn append_mirrored(
         &mut self,
-        Haul { stream, step, events, next, checks, skips, before, lag }: &Haul,
+        MirrorBatch { stream, step, events, next, checks, skips, before, lag }: &MirrorBatch,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let Some(topic) = self
@@ -292,10 +301,10 @@ impl Store {
             record::Checked { topic: record.topic.clone(), is_rebuilding, checks: checks.clone() };
         record.next = next
             .iter()
-            .map(|&Origin { partition, offset }| record::Next { partition, offset })
+            .map(|&BackendOffset { partition, offset }| record::Next { partition, offset })
             .collect();
         let is_carrier = stream.is_lite();
-        let bytes_of = |event: &Draft| match is_carrier {
+        let bytes_of = |event: &EventBuf| match is_carrier {
             true => stored_bytes_max(&stream.lite(event.subject()), event),
             false => stored_bytes_max(stream, event),
         };
@@ -339,12 +348,12 @@ impl Store {
         &mut self,
         topic: &Name,
         wanted: &Subscription,
-        applicant: &Applicant,
+        subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         let through = |topics, start| Subscription { topics, start, ..wanted.clone() };
         if let Some(stream) = self.catalog.stream_of(&wanted.client, topic) {
-            return self.subscribe(&through(stream, None), applicant, Vec::new(), cx);
+            return self.subscribe(&through(stream, None), subscriber, Vec::new(), cx);
         }
         let mirror = self.follow_for_good(topic, cx)?.0;
         let is_wanted_pool = |it: &&Tracked| {
@@ -357,7 +366,7 @@ impl Store {
         {
             return self.subscribe(
                 &through(pool.group.topic.clone().into(), None),
-                applicant,
+                subscriber,
                 Vec::new(),
                 cx,
             );
@@ -367,19 +376,19 @@ impl Store {
         let left = pool.filter(|pool| start.is_some() || pool.group.topic.is_private());
         let mut records = left.map(|pool| self.disbanding(pool)).unwrap_or_default();
         let Some((since_ms, next)) = start else {
-            return self.subscribe(wanted, applicant, records, cx);
+            return self.subscribe(wanted, subscriber, records, cx);
         };
         self.check_room_for_private_mirrors(1, false)?;
         let (stream, record) = private_mirror(topic, since_ms, next, cx);
         records.push(record);
-        self.subscribe(&through(stream.into(), Some(Start::Earliest)), applicant, records, cx)
+        self.subscribe(&through(stream.into(), Some(Start::Earliest)), subscriber, records, cx)
     }
 
     pub(super) fn check_room_for_private_mirrors(
         &self,
         more: usize,
         is_takeover: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         let what =
             "subscriptions in one log that start further back than it holds a backend's topic";
         let max = if is_takeover { PRIVATE_AFTER_TAKEOVER_MAX } else { PRIVATE_PER_LOG_MAX };
@@ -395,7 +404,7 @@ impl Store {
         &self,
         shared: &Mirror,
         start: Option<Start>,
-    ) -> Result<Option<(u64, Vec<record::Next>)>, Refusal> {
+    ) -> Result<Option<(u64, Vec<record::Next>)>, ApiError> {
         let is_known =
             shared.is_surveyed && self.broker.config.mirroring == Some(Mirroring::ByPosition);
         let is_whole =
@@ -413,8 +422,10 @@ impl Store {
     }
 }
 
-pub(super) fn offset_needs_one_partition() -> Refusal {
-    Refusal::parameter("start may be an offset only on a topic that is known to have one partition")
+pub(super) fn offset_needs_one_partition() -> ApiError {
+    ApiError::parameter(
+        "start may be an offset only on a topic that is known to have one partition",
+    )
 }
 
 /// The name of a new private mirror, and the record that begins it.

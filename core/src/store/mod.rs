@@ -56,7 +56,8 @@ use crate::cache::Cache;
 use crate::group::{GroupId, Want};
 use crate::message::{Command, Context, LetterScan, LiteFetch, PageRequest, ReturnTo, Write};
 use crate::{
-    Answer, Broker, Caller, DeliveryId, Errand, LogId, Millis, Mirroring, Name, Parser, Refusal,
+    Answer, ApiError, BackendRequest, Broker, Caller, DeliveryId, LogId, Millis, Mirroring, Name,
+    Parser,
 };
 
 /// One log and everything that is stored in it. Opened before the shards start, then given to one.
@@ -92,7 +93,7 @@ enum AfterSync {
     Answer(ReturnTo, Answer),
     Deliver(TopicId, Offset),
     DeliverLite(TopicId, Offset),
-    Errand(Box<Errand>),
+    BackendRequest(Box<BackendRequest>),
 }
 
 /// Who asked for a read.
@@ -107,14 +108,14 @@ enum Reader {
 
 /// Why a write did not happen.
 enum Setback {
-    Refused(Refusal),
+    Refused(ApiError),
     AwaitRoom,
     AwaitTrim,
     AwaitUpkeep,
 }
 
-impl From<Refusal> for Setback {
-    fn from(refusal: Refusal) -> Self {
+impl From<ApiError> for Setback {
+    fn from(refusal: ApiError) -> Self {
         Self::Refused(refusal)
     }
 }
@@ -191,9 +192,9 @@ impl Store {
             Command::Resume(command) => self.handle(*command, cx),
             Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
             Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
-            Command::List(tour, to) => self.list(tour, to, cx),
-            Command::Duty(duty, to) => self.perform(*duty, to, cx),
-            Command::Ack(.., to) | Command::Amend { to, .. }
+            Command::List(scan, to) => self.list(scan, to, cx),
+            Command::GroupQuery(group_query, to) => self.perform(*group_query, to, cx),
+            Command::Ack(.., to) | Command::UpdateDelivery { to, .. }
                 if !self.takes_settling_from(to, cx) =>
             {
                 cx.answer(to, Err(custody::no_mandate()));
@@ -203,9 +204,9 @@ impl Store {
                 let count = self.ack(&ids, cx);
                 cx.answer(to, Ok(Answer::Count(count)));
             }
-            Command::Amend { id, attempt, amendment, caller, to } => {
+            Command::UpdateDelivery { id, attempt, update, caller, to } => {
                 let count = match self.may_settle(&id, &caller, to, cx) {
-                    true => self.amend(id, attempt, amendment, cx),
+                    true => self.amend(id, attempt, update, cx),
                     false => Ok(0),
                 };
                 cx.answer(to, count.map(Answer::Count));
@@ -242,14 +243,14 @@ impl Store {
                 return self.relay(stream.to_shared(), entries, to, cx);
             }
             Write::PublishLite(ref stream, ref entries) => self.publish_lite(stream, entries, cx),
-            Write::Adopt(ref adoption) => self.adopt(adoption, cx),
-            Write::Subscribe(ref wanted, ref applicant) if self.is_in_cluster() => {
-                self.subscribe_in_cluster(wanted, applicant, cx)
+            Write::TakeOwnership(ref adoption) => self.adopt(adoption, cx),
+            Write::Subscribe(ref wanted, ref subscriber) if self.is_in_cluster() => {
+                self.subscribe_in_cluster(wanted, subscriber, cx)
             }
-            Write::Subscribe(ref wanted, ref applicant) => {
+            Write::Subscribe(ref wanted, ref subscriber) => {
                 match wanted.topics.single().filter(|it| self.is_mirrored(it)) {
-                    Some(topic) => self.subscribe_to_backend(topic, wanted, applicant, cx),
-                    None => self.subscribe(wanted, applicant, Vec::new(), cx),
+                    Some(topic) => self.subscribe_to_backend(topic, wanted, subscriber, cx),
+                    None => self.subscribe(wanted, subscriber, Vec::new(), cx),
                 }
             }
             Write::Unsubscribe { ref client, ref topics, ref caller } => {
@@ -313,15 +314,15 @@ impl Store {
                 AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
                 AfterSync::Deliver(topic, offset) => self.catalog.make_deliverable(topic, offset),
                 AfterSync::DeliverLite(topic, offset) => self.deliver_lite(topic, offset, cx),
-                AfterSync::Errand(errand) => cx.errand(*errand),
+                AfterSync::BackendRequest(backend_request) => cx.backend_request(*backend_request),
             }
         }
         if self.log.failure().is_some() {
             for (_, action) in self.awaiting_sync.drain(..) {
                 let (to, is_publish) = match action {
                     AfterSync::Answer(to, answer) => (to, matches!(answer, Answer::Accepted(_))),
-                    AfterSync::Errand(errand) => match *errand {
-                        Errand::Produce { publisher, .. } => (publisher.0, true),
+                    AfterSync::BackendRequest(backend_request) => match *backend_request {
+                        BackendRequest::Produce { publisher, .. } => (publisher.0, true),
                         _ => continue,
                     },
                     AfterSync::Deliver(..) | AfterSync::DeliverLite(..) => continue,
@@ -344,7 +345,7 @@ impl Store {
     fn on_read(
         &mut self,
         reader: Reader,
-        found: Result<Vec<StoredEvent>, Refusal>,
+        found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
     ) {
         match reader {
@@ -383,7 +384,7 @@ impl Store {
 }
 
 /// Counts and logs damage, and puts it in words for a client.
-fn checked<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, Refusal> {
+fn checked<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, ApiError> {
     cx.stats.damaged_reads.add(found.is_err().into());
     found.map_err(|damage| crate::log_errors::damaged(&damage))
 }

@@ -9,11 +9,11 @@ use millrace_wal::{Address, Mark, Position, Query, Route, StoredEvent, Stretch};
 
 use super::{Reader, Store};
 use crate::cache::{Depth, Pick, Role, Walk};
-use crate::cursor::Place;
+use crate::cursor::FeedPosition;
 use crate::event::subject_of;
-use crate::feed::Doubt;
-use crate::message::{Context, Leg, Notice, Page, PageRequest, Reach, Stop};
-use crate::{Refusal, Resync, Stats};
+use crate::feed::UnsyncedEpoch;
+use crate::message::{Context, Notice, Page, PageCursor, PageEnd, PageError, PageRequest};
+use crate::{ApiError, Resync, Stats};
 
 /// How much of the log one page goes through when most of it may be passed over.
 const SIFT_BYTES: usize = 256 << 10;
@@ -25,27 +25,27 @@ pub(super) struct Paging {
     step: Option<(Position, Position)>,
 }
 
-type Found = Result<(Vec<StoredEvent>, Reach), Stop>;
+type Found = Result<(Vec<StoredEvent>, PageEnd), PageError>;
 
 impl Store {
     pub(super) fn page(&mut self, mut request: PageRequest, cx: &mut Context) {
         if let Err(stop) = self.check_state(&request, cx.now) {
             return self.send_page(request, Err(stop), true, cx);
         }
-        let (topics, at) = (&request.interest.topics, request.leg.at);
+        let (topics, at) = (&request.interest.topics, request.page_cursor.at);
         let head = self.head_of(topics);
         let is_at_head = match topics.single() {
             Some(_) => at.offset >= head.offset,
             None => at.position() >= head.position(),
         };
-        if is_at_head && request.leg.preface.is_none() {
-            return self.send_page(request, Ok((Vec::new(), Reach::End)), true, cx);
+        if is_at_head && request.page_cursor.initial.is_none() {
+            return self.send_page(request, Ok((Vec::new(), PageEnd::End)), true, cx);
         }
         if let Some(depth) = self.depth_for(&request) {
             return self.walk(request, depth, head, cx);
         }
-        let end = request.conflates.then(|| request.leg.end.unwrap_or(head));
-        request.leg = Leg { end, ..Leg::after(at) };
+        let end = request.conflates.then(|| request.page_cursor.end.unwrap_or(head));
+        request.page_cursor = PageCursor { end, ..PageCursor::after(at) };
         let is_sifted = request.conflates || !request.interest.is_everything();
         let bytes_max = if is_sifted { SIFT_BYTES } else { request.bytes_max };
         match request.interest.topics.single().map(|topic| Arc::clone(topic.key())) {
@@ -66,7 +66,7 @@ impl Store {
                 }
             }
             None if at.position() < self.log.whole_from() => {
-                self.send_page(request, Err(Stop::Resync(Resync::Retention)), true, cx);
+                self.send_page(request, Err(PageError::Resync(Resync::Retention)), true, cx);
             }
             None => drop(self.follow(
                 Route::After(at.mark),
@@ -79,12 +79,12 @@ impl Store {
 
     /// What to take from the cache, if that has all that the feed wants next.
     fn depth_for(&self, request: &PageRequest) -> Option<Depth> {
-        let PageRequest { interest, leg, conflates, .. } = request;
-        if let Some(preface) = leg.preface {
-            let history = (preface.history as usize).min(self.broker.config.cache_events_max);
-            return Some(Depth { role: preface.snapshot.then_some(Role::Snapshot), history });
+        let PageRequest { interest, page_cursor, conflates, .. } = request;
+        if let Some(initial) = page_cursor.initial {
+            let history = (initial.history as usize).min(self.broker.config.cache_events_max);
+            return Some(Depth { role: initial.snapshot.then_some(Role::Snapshot), history });
         }
-        let position = Some(leg.at.position()).filter(|at| *at >= self.log.whole_from())?;
+        let position = Some(page_cursor.at.position()).filter(|at| *at >= self.log.whole_from())?;
         if *conflates {
             let depth = Depth { role: Some(Role::Newest), history: 0 };
             return self.cache.knows_newest_after(position).then_some(depth);
@@ -96,11 +96,17 @@ impl Store {
             .then_some(Depth { role: None, history: usize::MAX })
     }
 
-    fn walk(&mut self, mut request: PageRequest, depth: Depth, head: Place, cx: &mut Context) {
+    fn walk(
+        &mut self,
+        mut request: PageRequest,
+        depth: Depth,
+        head: FeedPosition,
+        cx: &mut Context,
+    ) {
         // A feed that gets every event has no passes: it simply goes on until it meets the head.
-        let leg = &mut request.leg;
-        let is_pass = leg.preface.is_some() || depth.role.is_some();
-        let end = *leg.end.insert(leg.end.filter(|_| is_pass).unwrap_or(head));
+        let page_cursor = &mut request.page_cursor;
+        let is_pass = page_cursor.initial.is_some() || depth.role.is_some();
+        let end = *page_cursor.end.insert(page_cursor.end.filter(|_| is_pass).unwrap_or(head));
         let (interest, catalog) = (&request.interest, &self.catalog);
         let topic = interest.topics.single().map(|topic| catalog.topics.get_index_of(topic));
         let (mut picks, reached) = match topic {
@@ -110,7 +116,7 @@ impl Store {
                 covers: &|id| topic.is_some() || interest.topics.matches(catalog.name_of(id).key()),
                 selection: &interest.selection,
                 depth,
-                after: leg.walked,
+                after: page_cursor.walked,
                 end: end.position(),
             }),
         };
@@ -130,8 +136,8 @@ impl Store {
                 is_finished &= all_read == Some(last.position) || picks.len() == 1;
             }
             None => {
-                let reach = request.leg.walk_to(reached);
-                self.send_page(request, Ok((Vec::new(), reach)), true, cx);
+                let page_end = request.page_cursor.walk_to(reached);
+                self.send_page(request, Ok((Vec::new(), page_end)), true, cx);
             }
         }
         if is_pass && !is_finished {
@@ -160,20 +166,25 @@ impl Store {
     pub(super) fn on_followed(
         &mut self,
         paging: Paging,
-        found: Result<Stretch, Refusal>,
+        found: Result<Stretch, ApiError>,
         is_prompt: bool,
         cx: &mut Context,
     ) {
         let Paging { mut request, step } = paging;
-        let found = found.map_err(Stop::Refused).map(|Stretch { mut events, end }| {
+        let found = found.map_err(PageError::Refused).map(|Stretch { mut events, end }| {
             let Some((last_pick, reached)) = step else {
                 return self.sift(&mut request, events, Some(end), &cx.stats);
             };
-            request.leg.at = events.last().map_or(request.leg.at, Place::after);
+            request.page_cursor.at =
+                events.last().map_or(request.page_cursor.at, FeedPosition::after);
             events.retain(|event| request.interest.matches(event, &cx.stats));
             (
                 events,
-                request.leg.walk_to(if end.position == last_pick { reached } else { end.position }),
+                request.page_cursor.walk_to(if end.position == last_pick {
+                    reached
+                } else {
+                    end.position
+                }),
             )
         });
         self.send_page(request, found, is_prompt, cx);
@@ -182,19 +193,19 @@ impl Store {
     pub(super) fn on_topic_read(
         &mut self,
         mut request: PageRequest,
-        found: Result<Vec<StoredEvent>, Refusal>,
+        found: Result<Vec<StoredEvent>, ApiError>,
         is_prompt: bool,
         cx: &mut Context,
     ) {
-        let found = found.map_err(Stop::Refused).and_then(|events| {
+        let found = found.map_err(PageError::Refused).and_then(|events| {
             // What retention kept of older segments has holes, which a later page would meet.
-            let is_whole = events
-                .first()
-                .is_some_and(|first| first.mark().position > self.log.whole_from())
-                && events[events.len() - 1].offset() == request.leg.at.offset + events.len() as u64;
+            let is_whole =
+                events.first().is_some_and(|first| first.mark().position > self.log.whole_from())
+                    && events[events.len() - 1].offset()
+                        == request.page_cursor.at.offset + events.len() as u64;
             match is_whole {
                 true => Ok(self.sift(&mut request, events, None, &cx.stats)),
-                false => Err(Stop::Resync(Resync::Retention)),
+                false => Err(PageError::Resync(Resync::Retention)),
             }
         });
         self.send_page(request, found, is_prompt, cx);
@@ -208,13 +219,15 @@ impl Store {
         mut events: Vec<StoredEvent>,
         scanned: Option<Mark>,
         stats: &Stats,
-    ) -> (Vec<StoredEvent>, Reach) {
-        let PageRequest { interest, conflates, leg, bytes_max, .. } = request;
+    ) -> (Vec<StoredEvent>, PageEnd) {
+        let PageRequest { interest, conflates, page_cursor, bytes_max, .. } = request;
         let read = events.len();
-        events.retain(|event| leg.end.is_none_or(|end| event.mark().position <= end.position()));
+        events.retain(|event| {
+            page_cursor.end.is_none_or(|end| event.mark().position <= end.position())
+        });
         let ends_pass = events.len() < read
             || (scanned.is_none()
-                && events.last().map(|it| it.offset()) == leg.end.map(|it| it.offset));
+                && events.last().map(|it| it.offset()) == page_cursor.end.map(|it| it.offset));
         let mut outdated = self.outdated(if *conflates { &events } else { &[] }).into_iter();
         let (mut bytes, mut is_all) = (0, true);
         events.retain(|event| {
@@ -222,7 +235,7 @@ impl Store {
             if !is_all {
                 return false;
             }
-            leg.at = Place::after(event);
+            page_cursor.at = FeedPosition::after(event);
             let is_wanted = outdated.next() != Some(true)
                 && interest.topics.matches(event.topic())
                 && interest.matches(event, stats)
@@ -231,10 +244,11 @@ impl Store {
             is_wanted
         });
         if is_all {
-            let scanned = scanned.map(|mark| Place { mark, ..Place::default() });
-            leg.at = leg.end.filter(|_| ends_pass).or(scanned).unwrap_or(leg.at);
+            let scanned = scanned.map(|mark| FeedPosition { mark, ..FeedPosition::default() });
+            page_cursor.at =
+                page_cursor.end.filter(|_| ends_pass).or(scanned).unwrap_or(page_cursor.at);
         }
-        (events, leg.walk_to(leg.at.position()))
+        (events, page_cursor.walk_to(page_cursor.at.position()))
     }
 
     fn is_deleted(&self, event: &StoredEvent) -> bool {
@@ -269,33 +283,36 @@ impl Store {
         is_prompt: bool,
         cx: &mut Context,
     ) {
-        let PageRequest { interest, leg, watcher, conflates, .. } = &mut request;
-        if let Ok((_, reach)) = &mut found
-            && leg.preface.is_none()
+        let PageRequest { interest, page_cursor, watcher, conflates, .. } = &mut request;
+        if let Ok((_, page_end)) = &mut found
+            && page_cursor.initial.is_none()
         {
             let head = self.head_of(&interest.topics);
-            let is_at_head = leg.at.position() >= head.position()
-                || (interest.topics.single().is_some() && leg.at.offset >= head.offset);
+            let is_at_head = page_cursor.at.position() >= head.position()
+                || (interest.topics.single().is_some() && page_cursor.at.offset >= head.offset);
             if is_at_head && is_prompt {
                 self.watchers.add(&interest.topics, *watcher);
-                (*leg, *reach) = (Leg::after(head), Reach::Head);
+                (*page_cursor, *page_end) = (PageCursor::after(head), PageEnd::Head);
             } else if !*conflates {
-                *reach = Reach::Partway;
+                *page_end = PageEnd::Partway;
             }
         }
         // Events were left out for later ones that a crash may yet take back. To go on from a place
         // between them would then leave the reader with a stale subject, so it has to resync.
-        let mut doubt = None;
-        if *conflates && leg.preface.is_none() && self.log.synced() < self.log.tail().position {
+        let mut unsynced = None;
+        if *conflates
+            && page_cursor.initial.is_none()
+            && self.log.synced() < self.log.tail().position
+        {
             let epoch = self.log.fleeting_epoch();
-            doubt = Some(Doubt { epoch, head: self.head_of(&interest.topics).offset });
-            if !matches!(found, Ok((_, Reach::Head))) {
-                leg.at.mark.epoch = epoch;
+            unsynced = Some(UnsyncedEpoch { epoch, head: self.head_of(&interest.topics).offset });
+            if !matches!(found, Ok((_, PageEnd::Head))) {
+                page_cursor.at.mark.epoch = epoch;
             }
         }
-        let is_at_head = matches!(found, Ok((_, Reach::Head)));
+        let is_at_head = matches!(found, Ok((_, PageEnd::Head)));
         let head = is_at_head.then(|| self.head_bearings(&interest.topics)).flatten();
-        let (shard, page) = (watcher.shard, Page { request, log: self.id, found, doubt, head });
+        let (shard, page) = (watcher.shard, Page { request, log: self.id, found, unsynced, head });
         cx.notify(shard, Notice::Page(Box::new(page)));
     }
 }

@@ -1,18 +1,18 @@
 //! Gives events their offsets and appends them.
 
-use millrace_wal::{Event, Letter, StoredEvent};
+use millrace_wal::{DeadLetter, Event, StoredEvent};
 
 use super::catalog::TopicId;
 use super::dedup::Verdict;
 use super::{AfterSync, Setback, Store};
 use crate::message::Context;
-use crate::{Answer, Code, Cursor, Draft, Name, Receipt, Refusal};
+use crate::{Answer, ApiError, Cursor, ErrorCode, EventBuf, Name, Receipt};
 
 impl Store {
     pub(super) fn publish(
         &mut self,
         name: &Name,
-        events: &[Draft],
+        events: &[EventBuf],
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
         self.check_log(cx)?;
@@ -58,7 +58,7 @@ impl Store {
         Ok(Answer::Accepted(Receipt { cursor, duplicates }))
     }
 
-    fn check_log(&self, cx: &Context) -> Result<(), Refusal> {
+    fn check_log(&self, cx: &Context) -> Result<(), ApiError> {
         if self.log.failure().is_some() {
             cx.stats.publishes_failed.add(1);
             return Err(crate::log_errors::storage_failed());
@@ -70,7 +70,7 @@ impl Store {
     fn admit<'a>(
         &mut self,
         name: &Name,
-        events: impl Iterator<Item = &'a Draft>,
+        events: impl Iterator<Item = &'a EventBuf>,
         cx: &mut Context,
     ) -> Result<TopicId, Setback> {
         let (count, json_bytes, stored_bytes) =
@@ -92,7 +92,7 @@ impl Store {
         Ok(known.unwrap_or_else(|| self.catalog.topic(name.key())))
     }
 
-    pub(super) fn check_new_topic(&self, name: &Name) -> Result<(), Refusal> {
+    pub(super) fn check_new_topic(&self, name: &Name) -> Result<(), ApiError> {
         if !self.catalog.parents_for(name).is_empty() {
             self.check_room_for_subscriptions(1)?;
         }
@@ -100,13 +100,13 @@ impl Store {
             return Ok(());
         }
         let max = self.broker.config.topics_max;
-        Err(Refusal::new(
-            Code::TopicLimit,
+        Err(ApiError::new(
+            ErrorCode::TopicLimit,
             format!("the broker has millrace.topics.max topics, {max}"),
         ))
     }
 
-    pub(super) fn check_backlogs(&self, topic: TopicId, more_bytes: u64) -> Result<(), Refusal> {
+    pub(super) fn check_backlogs(&self, topic: TopicId, more_bytes: u64) -> Result<(), ApiError> {
         let topic = &self.catalog.topics[topic];
         let mut groups = topic.awake_groups().map(|id| &self.catalog.groups[id].group);
         // An empty backlog takes anything, or a cap below one batch would refuse it for ever.
@@ -130,15 +130,15 @@ impl Store {
         let (topic, cap) = (&group.topic, group.limits.backlog_bytes_max);
         let message =
             format!("the backlog of {whose} on topic {topic:?} is at its maxBacklogBytes, {cap}");
-        Err(Refusal::new(Code::BacklogFull, message))
+        Err(ApiError::new(ErrorCode::BacklogFull, message))
     }
 
     /// Appends one event into room that was reserved for it.
     pub(super) fn append(
         &mut self,
         topic: TopicId,
-        draft: &Draft,
-        letter: Option<Letter>,
+        draft: &EventBuf,
+        letter: Option<DeadLetter>,
         continued: bool,
         cx: &Context,
     ) -> StoredEvent {
@@ -184,6 +184,6 @@ impl Store {
     }
 }
 
-pub(super) fn stored_bytes_max(topic: &Name, event: &Draft) -> usize {
+pub(super) fn stored_bytes_max(topic: &Name, event: &EventBuf) -> usize {
     Event::stored_bytes_max(topic.key().len(), event.text.len(), event.attributes.len())
 }

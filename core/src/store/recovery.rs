@@ -56,7 +56,7 @@ impl Recovery {
         cache.finish_replay(start);
         drops.finish_replay(&catalog, &mut cache);
         progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
-        if catalog.broker.config.home.is_some() {
+        if catalog.broker.config.instance_id.is_some() {
             catalog.disown();
         }
         // A checkpoint can hold a private mirror whose group was gone before it came to that.

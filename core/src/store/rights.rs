@@ -12,7 +12,7 @@ use super::subscribe::filtered;
 use crate::access::{View, forbidden, foreign_client};
 use crate::group::{Group, GroupId};
 use crate::message::Context;
-use crate::{Caller, DeliveryId, Name, Refusal, Topics};
+use crate::{ApiError, Caller, DeliveryId, Name, Topics};
 
 pub(super) fn viewed(group: GroupId, view: Option<&View>) -> Record {
     Record::Viewed(Viewed { group: group.0, rules: view.map(View::to_record).unwrap_or_default() })
@@ -54,7 +54,7 @@ impl Catalog {
         records
     }
 
-    pub(super) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), Refusal> {
+    pub(super) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), ApiError> {
         let owner = self.clients.get(client).and_then(|client| client.owner.as_ref());
         if caller.may_act_for(owner) { Ok(()) } else { Err(foreign_client()) }
     }
@@ -65,7 +65,7 @@ impl Catalog {
         &mut self,
         name: &Name,
         caller: &Caller,
-    ) -> Result<Option<Record>, Refusal> {
+    ) -> Result<Option<Record>, ApiError> {
         self.check_owner(name, caller)?;
         let mut is_owned = false;
         if let Some(client) = self.clients.get_mut(name) {
@@ -81,7 +81,7 @@ impl Catalog {
         group: &Group,
         client: &Name,
         view: Option<&View>,
-    ) -> Result<Option<Record>, Refusal> {
+    ) -> Result<Option<Record>, ApiError> {
         if group.view() == view {
             return Ok(None);
         }
@@ -100,7 +100,7 @@ impl Catalog {
         )))
     }
 
-    fn adopt_views(&self, name: &Name, caller: &Caller) -> Result<Vec<Record>, Refusal> {
+    fn adopt_views(&self, name: &Name, caller: &Caller) -> Result<Vec<Record>, ApiError> {
         let mut records = Vec::new();
         for (_, membership) in
             self.clients[name].memberships.iter().filter(|(seat, _)| seat.is_direct())
@@ -131,7 +131,7 @@ impl Store {
         name: &Name,
         caller: &Caller,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         let known = self.catalog.clients.get(name);
         if known.is_none_or(|client| client.is_cleared && client.caller.as_ref() == Some(caller)) {
             return Ok(());

@@ -10,9 +10,9 @@ use super::families::child_id;
 use super::rights::viewed;
 use super::{Setback, Store};
 use crate::group::{Group, GroupId, Limits};
-use crate::message::{Applicant, Context};
+use crate::message::{Context, Subscriber};
 use crate::{
-    Answer, Caller, Code, Filter, Mode, Name, Options, Refusal, Start, Subscription, Topics,
+    Answer, ApiError, Caller, ErrorCode, Filter, Mode, Name, Options, Start, Subscription, Topics,
 };
 
 /// A pattern counts once for each topic that it selects, in this and the next.
@@ -25,11 +25,11 @@ impl Store {
     pub(super) fn subscribe(
         &mut self,
         wanted: &Subscription,
-        applicant: &Applicant,
+        subscriber: &Subscriber,
         first: Vec<Record>,
         cx: &mut Context,
     ) -> Result<Answer, Setback> {
-        let owned = self.catalog.present(&wanted.client, &applicant.caller)?;
+        let owned = self.catalog.present(&wanted.client, &subscriber.caller)?;
         let (id, records) = match self.membership(&wanted.client, &wanted.topics) {
             Some(Membership { group, member, .. }) => {
                 let group = &self.catalog.groups[&group].group;
@@ -37,25 +37,25 @@ impl Store {
                     != (wanted.mode as u8, &wanted.group)
                 {
                     let message = "clientId already subscribes to this topic with another mode or group; unsubscribe first";
-                    return Err(Refusal::new(Code::Conflict, message).into());
+                    return Err(ApiError::new(ErrorCode::Conflict, message).into());
                 }
                 let redefined =
-                    self.redefine(group, wanted, applicant, group.members().len() - 1)?;
+                    self.redefine(group, wanted, subscriber, group.members().len() - 1)?;
                 (Uuid::from_bytes(group.member(member).subscription), redefined)
             }
             None => {
-                let (group, mut records) = self.find_group(wanted, applicant, cx)?;
+                let (group, mut records) = self.find_group(wanted, subscriber, cx)?;
                 let client = wanted.client.key().to_string();
                 records.push(Record::Joined(Joined {
                     group: group.0,
                     client,
-                    subscription: applicant.id.into_bytes(),
+                    subscription: subscriber.id.into_bytes(),
                 }));
-                (applicant.id, records)
+                (subscriber.id, records)
             }
         };
         self.commit(first.into_iter().chain(records).chain(owned).collect(), cx)?;
-        self.catalog.present(&wanted.client, &applicant.caller)?;
+        self.catalog.present(&wanted.client, &subscriber.caller)?;
         self.touch(&wanted.client, cx);
         Ok(Answer::Subscribed(id))
     }
@@ -65,7 +65,7 @@ impl Store {
         self.catalog.clients.get(client)?.memberships.get(&Seat::direct(topic)).copied()
     }
 
-    pub(super) fn check_room_for_subscriptions(&self, more: usize) -> Result<(), Refusal> {
+    pub(super) fn check_room_for_subscriptions(&self, more: usize) -> Result<(), ApiError> {
         let count = self.catalog.memberships.max(self.catalog.groups.len());
         check_limit(count + more, SUBSCRIPTIONS_PER_LOG_MAX, "subscriptions to topics in one log")
     }
@@ -74,7 +74,7 @@ impl Store {
     fn find_group(
         &self,
         wanted: &Subscription,
-        applicant: &Applicant,
+        subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<(GroupId, Vec<Record>), Setback> {
         let (catalog, name) = (&self.catalog, wanted.topics.name());
@@ -92,7 +92,11 @@ impl Store {
         )?;
         self.check_room_for_subscriptions(more)?;
         if self.id.0 == 0 || wanted.topics.single().is_some() {
-            applicant.caller.tenant().iter().try_for_each(|tenant| tenant.subscriptions.check())?;
+            subscriber
+                .caller
+                .tenant()
+                .iter()
+                .try_for_each(|tenant| tenant.subscriptions.check())?;
         }
         let topic = catalog.topics.get_index_of(name);
         if topic.is_none() {
@@ -109,7 +113,7 @@ impl Store {
                 check_limit(members + 1, MEMBERS_MAX, "members of one group")?;
                 return Ok((
                     pool.group.id(),
-                    self.redefine(&pool.group, wanted, applicant, members)?,
+                    self.redefine(&pool.group, wanted, subscriber, members)?,
                 ));
             }
             records = self.disbanding(pool);
@@ -119,7 +123,7 @@ impl Store {
         let (first, not_before_ms) = self.beginning(topic, wanted.start);
         records.push(Record::Group(definition(id.0, (first, not_before_ms), wanted.terms())));
         records.extend(wanted.filter.as_ref().map(|filter| filtered(id, Some(filter))));
-        records.extend(applicant.view.as_ref().map(|view| viewed(id, Some(view))));
+        records.extend(subscriber.view.as_ref().map(|view| viewed(id, Some(view))));
         records.push(self.starting(id, topic, wanted.start)?);
         for topic in selected {
             let child = child_id(id, catalog.name_of(topic));
@@ -173,10 +177,10 @@ impl Store {
         &self,
         group: &Group,
         wanted: &Subscription,
-        applicant: &Applicant,
+        subscriber: &Subscriber,
         other_members: usize,
-    ) -> Result<Vec<Record>, Refusal> {
-        let viewed = self.catalog.adopt_view(group, &wanted.client, applicant.view.as_ref())?;
+    ) -> Result<Vec<Record>, ApiError> {
+        let viewed = self.catalog.adopt_view(group, &wanted.client, subscriber.view.as_ref())?;
         let (theirs, ours) =
             (group.limits, Limits::new(&wanted.options, wanted.topics.name(), &self.broker.config));
         let is_refiltered = group.filter() != wanted.filter.as_ref();
@@ -194,8 +198,8 @@ impl Store {
         if let Some((field, _)) =
             differences.iter().find(|(_, differs)| *differs && other_members > 0)
         {
-            return Err(Refusal::new(
-                Code::Conflict,
+            return Err(ApiError::new(
+                ErrorCode::Conflict,
                 format!(
                     "{field} differs from that of the group's other members; to change it, they must unsubscribe first"
                 ),
@@ -274,11 +278,11 @@ impl Store {
     }
 }
 
-pub(super) fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
+pub(super) fn check_limit(count: usize, max: usize, what: &str) -> Result<(), ApiError> {
     if count <= max {
         Ok(())
     } else {
-        Err(Refusal::new(Code::LimitReached, format!("there may be {max} {what}")))
+        Err(ApiError::new(ErrorCode::LimitReached, format!("there may be {max} {what}")))
     }
 }
 

@@ -6,8 +6,8 @@ use millrace_wal::{Mark, StoredEvent};
 
 use super::Store;
 use crate::FeedId;
-use crate::cursor::Place;
-use crate::message::{Context, Interest, Notice, Outset, Resumption, Watcher};
+use crate::cursor::FeedPosition;
+use crate::message::{Context, FeedStart, Interest, Notice, ResumeFrom, Watcher};
 use crate::topics::Followers;
 use crate::{LogId, Name, Resync, ShardId, Topics};
 
@@ -57,7 +57,7 @@ impl Watchers {
             let unconsumed = self.unconsumed.entry(shard).or_default();
             for event in events.clone() {
                 if *unconsumed >= CREDIT_EVENTS {
-                    cx.notify(shard, Notice::Lagged(channel, Place::before(event)));
+                    cx.notify(shard, Notice::Lagged(channel, FeedPosition::before(event)));
                     return lagged.push(follower.clone());
                 }
                 *unconsumed += 1;
@@ -68,7 +68,7 @@ impl Watchers {
     }
 
     /// Has a topic's live readers go on from `place` by pages, so that each is checked.
-    pub(super) fn interrupt(&mut self, topic: &Name, place: Place, cx: &mut Context) {
+    pub(super) fn interrupt(&mut self, topic: &Name, place: FeedPosition, cx: &mut Context) {
         let mut all = Vec::new();
         self.followers.visit(topic.key(), |follower| all.push(follower.clone()));
         for (watcher, topics) in all {
@@ -90,7 +90,7 @@ impl Store {
         &mut self,
         topics: &Topics,
         (watcher, feed): (Watcher, FeedId),
-        after: Option<&Resumption>,
+        after: Option<&ResumeFrom>,
         snapshot_of: Option<&Interest>,
         cx: &mut Context,
     ) {
@@ -98,8 +98,8 @@ impl Store {
         let topic = topics.single().and_then(|topic| self.catalog.topics.get_index_of(topic));
         let deleted_through = topic.map(|id| self.catalog.deleted_through(id)).unwrap_or_default();
         // The start of an empty log is a place in every log, and so says nothing beside bearings.
-        let is_telling = |after: &Resumption, place: &Place| {
-            after.bearings.is_none() || place.mark != Mark::default()
+        let is_telling = |after: &ResumeFrom, place: &FeedPosition| {
+            after.topic_offsets.is_none() || place.mark != Mark::default()
         };
         let place = match after.and_then(|after| after.place.filter(|it| is_telling(after, it))) {
             None if after.is_some() => Err(Resync::OtherHistory),
@@ -122,19 +122,23 @@ impl Store {
             Some(place) if place.offset < deleted_through => Err(Resync::Retention),
             Some(place) => Ok(place),
         };
-        let bearings = after
-            .and_then(|after| after.bearings.as_ref())
+        let topic_offsets = after
+            .and_then(|after| after.topic_offsets.as_ref())
             .filter(|_| place == Err(Resync::OtherHistory));
-        let place = bearings.map_or(place, |bearings| self.place_before(topics, bearings, cx));
+        let place = topic_offsets
+            .map_or(place, |topic_offsets| self.place_before(topics, topic_offsets, cx));
         let refusal = snapshot_of.and_then(|interest| self.check_snapshot(interest, cx.now).err());
-        let (is_early, head) = (bearings.is_some(), self.head_bearings(topics));
-        let outset = Outset { place, is_early, head, refusal };
+        let (is_early, head) = (topic_offsets.is_some(), self.head_bearings(topics));
+        let feed_start = FeedStart { place, is_early, head, refusal };
         self.watchers.add(topics, watcher);
-        cx.notify(watcher.shard, Notice::Watching { feed, log: self.id, outset: Box::new(outset) });
+        cx.notify(
+            watcher.shard,
+            Notice::Watching { feed, log: self.id, feed_start: Box::new(feed_start) },
+        );
     }
 
-    pub(super) fn head_of(&self, topics: &Topics) -> Place {
+    pub(super) fn head_of(&self, topics: &Topics) -> FeedPosition {
         let extent = topics.single().map(|topic| self.catalog.extent_of(topic)).unwrap_or_default();
-        Place { offset: extent.head, mark: self.log.tail() }
+        FeedPosition { offset: extent.head, mark: self.log.tail() }
     }
 }

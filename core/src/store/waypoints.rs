@@ -7,10 +7,10 @@ use millrace_wal::Position;
 
 use super::Store;
 use super::catalog::TopicId;
-use crate::cursor::Place;
-use crate::frontier::Bearings;
+use crate::cursor::FeedPosition;
 use crate::message::Context;
-use crate::{Frontier, Millis, Name, Resync, Topics};
+use crate::partition_offsets::TopicOffsets;
+use crate::{Millis, Name, PartitionOffsets, Resync, Topics};
 
 const WAYPOINTS_MAX: usize = 24;
 const APART_MS_MIN: u64 = 250;
@@ -20,16 +20,16 @@ pub(super) struct Waypoints(Vec<Waypoint>);
 
 struct Waypoint {
     at: Millis,
-    place: Place,
-    frontier: Frontier,
+    place: FeedPosition,
+    partition_offsets: PartitionOffsets,
 }
 
 impl Waypoints {
     /// The log is whole from `whole_from` on, and nobody can go on from before that.
     pub(super) fn note(
         &mut self,
-        place: Place,
-        frontier: &Frontier,
+        place: FeedPosition,
+        partition_offsets: &PartitionOffsets,
         now: Millis,
         whole_from: Position,
     ) {
@@ -38,7 +38,7 @@ impl Waypoints {
             return;
         }
         all.retain(|waypoint| waypoint.place.position() >= whole_from);
-        all.push(Waypoint { at: now, place, frontier: frontier.clone() });
+        all.push(Waypoint { at: now, place, partition_offsets: partition_offsets.clone() });
         if all.len() > WAYPOINTS_MAX {
             let gap_for_its_age = |index: &usize| {
                 let (before, after) = (all[index - 1].at.0, all[index + 1].at.0);
@@ -56,23 +56,24 @@ impl Store {
     pub(super) fn waypoints(
         &self,
         topic: TopicId,
-    ) -> impl DoubleEndedIterator<Item = (Place, &Frontier)> {
-        let head = Place { offset: self.catalog.topics[topic].extent.head, mark: self.log.tail() };
+    ) -> impl DoubleEndedIterator<Item = (FeedPosition, &PartitionOffsets)> {
+        let head =
+            FeedPosition { offset: self.catalog.topics[topic].extent.head, mark: self.log.tail() };
         let mirror = self.catalog.mirrors.get(&topic).filter(|mirror| mirror.is_surveyed);
         mirror.into_iter().flat_map(move |mirror| {
-            let earlier = mirror.waypoints.0.iter().map(|it| (it.place, &it.frontier));
+            let earlier = mirror.waypoints.0.iter().map(|it| (it.place, &it.partition_offsets));
             let earlier = earlier.filter(|(place, _)| place.position() >= self.log.whole_from());
             earlier.chain([(head, &mirror.next)])
         })
     }
 
-    /// The latest of them from which everything beyond `frontier` follows.
+    /// The latest of them from which everything beyond `partition_offsets` follows.
     pub(super) fn waypoint_before(
         &self,
         topic: TopicId,
-        frontier: &Frontier,
-    ) -> Option<(Place, &Frontier)> {
-        self.waypoints(topic).rfind(|(_, there)| frontier.has_reached(there))
+        partition_offsets: &PartitionOffsets,
+    ) -> Option<(FeedPosition, &PartitionOffsets)> {
+        self.waypoints(topic).rfind(|(_, there)| partition_offsets.has_reached(there))
     }
 
     pub(super) fn mirrors_of(&self, topics: &Topics) -> impl Iterator<Item = (TopicId, &Name)> {
@@ -86,24 +87,26 @@ impl Store {
     }
 
     /// In a cluster: where the head is in the backend.
-    pub(super) fn head_bearings(&self, topics: &Topics) -> Option<Bearings> {
+    pub(super) fn head_bearings(&self, topics: &Topics) -> Option<TopicOffsets> {
         self.is_in_cluster().then(|| {
-            let mut bearings = Bearings::default();
+            let mut topic_offsets = TopicOffsets::default();
             for (id, name) in self.mirrors_of(topics) {
-                bearings.change(name.key(), |it| it.clone_from(&self.catalog.mirrors[&id].next));
+                topic_offsets
+                    .change(name.key(), |it| it.clone_from(&self.catalog.mirrors[&id].next));
             }
-            bearings
+            topic_offsets
         })
     }
 
-    /// A place from which everything beyond `bearings` follows.
+    /// A place from which everything beyond `topic_offsets` follows.
     pub(super) fn place_before(
         &self,
         topics: &Topics,
-        bearings: &Bearings,
+        topic_offsets: &TopicOffsets,
         cx: &Context,
-    ) -> Result<Place, Resync> {
-        let mut own = bearings.iter().filter(|(topic, _)| cx.placement.log_of(topic) == self.id);
+    ) -> Result<FeedPosition, Resync> {
+        let mut own =
+            topic_offsets.iter().filter(|(topic, _)| cx.placement.log_of(topic) == self.id);
         let is_unknown = |topic: &Name| {
             self.catalog
                 .topics
@@ -113,15 +116,16 @@ impl Store {
         if topics.name().is_dead_letters() || own.any(|(topic, _)| is_unknown(topic)) {
             return Err(Resync::OtherHistory);
         }
-        let (mut earliest, unread) = (self.head_of(topics), Frontier::default());
+        let (mut earliest, unread) = (self.head_of(topics), PartitionOffsets::default());
         for (id, name) in self.mirrors_of(topics) {
-            let frontier = bearings.of(name.key()).unwrap_or(&unread);
-            let (place, _) = self.waypoint_before(id, frontier).ok_or(Resync::Retention)?;
+            let partition_offsets = topic_offsets.of(name.key()).unwrap_or(&unread);
+            let (place, _) =
+                self.waypoint_before(id, partition_offsets).ok_or(Resync::Retention)?;
             if place.position() < earliest.position() {
                 earliest = if topics.single().is_some() {
                     place
                 } else {
-                    Place { mark: place.mark, ..earliest }
+                    FeedPosition { mark: place.mark, ..earliest }
                 };
             }
         }

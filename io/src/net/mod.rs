@@ -29,7 +29,7 @@ const TURN_HANDSHAKES_MAX: usize = 4;
 
 /// Names a connection. Once that is closed, the id names nothing, even if its slot is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnId {
+pub struct SocketId {
     /// Small and dense: good for indexing.
     pub slot: u32,
     /// Tells apart the connections that had this slot.
@@ -40,11 +40,11 @@ pub struct ConnId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// [`Net::receive`] has something to say. Follows one [`Net::want_input`].
-    Readable(ConnId),
+    Readable(SocketId),
     /// It had no room, and has now sent all that was written.
-    Drained(ConnId),
+    Drained(SocketId),
     /// A send failed. Output is discarded until the connection is closed.
-    Broken(ConnId),
+    Broken(SocketId),
 }
 
 /// The result of a read.
@@ -86,15 +86,15 @@ pub struct Net {
     output: Output,
     schedule: Schedule,
     /// The connections that have output in this turn: those that began with shared bytes, and the others.
-    readers: Vec<ConnId>,
-    askers: Vec<ConnId>,
+    readers: Vec<SocketId>,
+    askers: Vec<SocketId>,
     batch: Vec<Send>,
     changes: Vec<Change>,
     /// Connections that may have both input and the wish for it.
-    unread: Vec<ConnId>,
+    unread: Vec<SocketId>,
     events: VecDeque<Event>,
     /// Readable connections that wait for their turn to go on with a handshake.
-    handshakes: VecDeque<ConnId>,
+    handshakes: VecDeque<SocketId>,
     /// TLS records on their way in, and on their way out.
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
@@ -118,7 +118,7 @@ struct Socket {
     wants_input: bool,
 }
 
-impl ConnId {
+impl SocketId {
     /// The id as one number.
     pub fn to_bits(self) -> u64 {
         u64::from(self.generation) << 32 | u64::from(self.slot)
@@ -140,7 +140,7 @@ impl Socket {
     }
 }
 
-fn socket(slots: &mut [Slot], id: ConnId) -> Option<&mut Socket> {
+fn socket(slots: &mut [Slot], id: SocketId) -> Option<&mut Socket> {
     slots.get_mut(id.slot as usize).filter(|slot| slot.generation == id.generation)?.socket.as_mut()
 }
 
@@ -182,14 +182,14 @@ impl Net {
         &mut self,
         stream: TcpStream,
         tls: Option<Arc<ServerConfig>>,
-    ) -> io::Result<ConnId> {
+    ) -> io::Result<SocketId> {
         let tls = tls.map(Tls::new).transpose().map_err(io::Error::other)?.map(Box::new);
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
-        let id = ConnId { slot: index, generation: slot.generation };
+        let id = SocketId { slot: index, generation: slot.generation };
         self.reactor.watch(stream.as_fd(), id).inspect_err(|_| self.free.push(index))?;
         slot.socket = Some(Socket {
             sender: Sender::new(id, stream),
@@ -203,7 +203,7 @@ impl Net {
     }
 
     /// Closes a connection. This turn's output is offered to the socket first; a backlog is dropped.
-    pub fn close(&mut self, id: ConnId) {
+    pub fn close(&mut self, id: SocketId) {
         if socket(&mut self.slots, id).is_some() {
             self.send_last(id);
             self.reactor.forget(id);
@@ -215,7 +215,7 @@ impl Net {
 
     /// Sends what has been written, and then tells the peer that nothing more will come. Later
     /// writes are discarded.
-    pub fn finish_output(&mut self, id: ConnId) {
+    pub fn finish_output(&mut self, id: SocketId) {
         self.send_last(id);
         if let Some(socket) = socket(&mut self.slots, id) {
             self.events.extend(socket.sender.finish(&mut self.schedule));
@@ -223,20 +223,20 @@ impl Net {
     }
 
     /// Puts a connection's output under the bandwidth caps and, with `is_batched`, into batches.
-    pub fn shape(&mut self, id: ConnId, is_batched: bool) {
+    pub fn shape(&mut self, id: SocketId, is_batched: bool) {
         if let Some(socket) = socket(&mut self.slots, id) {
             socket.sender.shape(is_batched, &self.schedule.shaping);
         }
     }
 
     /// Has this turn's output for a connection end its batch.
-    pub fn hurry(&mut self, id: ConnId) {
+    pub fn hurry(&mut self, id: SocketId) {
         socket(&mut self.slots, id).into_iter().for_each(|socket| socket.sender.hurry());
     }
 
     /// Has a connection run out of room as soon as its link does. The kernel would otherwise queue
     /// megabytes, which go stale there.
-    pub fn keep_fresh(&mut self, id: ConnId) {
+    pub fn keep_fresh(&mut self, id: SocketId) {
         if let Some(socket) = socket(&mut self.slots, id) {
             // It fails only for a socket that is dead, which the next send reports.
             let _ = socket2::SockRef::from(&socket.sender.stream)
@@ -250,7 +250,7 @@ impl Net {
     }
 
     /// Asks for one [`Event::Readable`]. Not asking is how a client is held back.
-    pub fn want_input(&mut self, id: ConnId) {
+    pub fn want_input(&mut self, id: SocketId) {
         if let Some(socket) = socket(&mut self.slots, id) {
             socket.wants_input = true;
             // The peer may be waiting for our last word before it closes.
@@ -261,7 +261,7 @@ impl Net {
     }
 
     /// Reads what has arrived. With TLS, the buffer must have more than 18 KiB.
-    pub fn receive(&mut self, id: ConnId, buffer: &mut [u8]) -> Received {
+    pub fn receive(&mut self, id: SocketId, buffer: &mut [u8]) -> Received {
         let Some(socket) = socket(&mut self.slots, id) else { return Received::Broken };
         let received = match &socket.tls {
             None => socket.read(buffer),
@@ -290,13 +290,13 @@ impl Net {
     }
 
     /// Whether the peer has hung up, as far as the kernel knows at this instant.
-    pub fn has_hung_up(&mut self, id: ConnId) -> bool {
+    pub fn has_hung_up(&mut self, id: SocketId) -> bool {
         let peek = |socket: &mut Socket| recv(&socket.sender.stream, &mut [0], RecvFlags::PEEK);
         !matches!(socket(&mut self.slots, id).map(peek), Some(Received::Bytes(_)))
     }
 
     /// The certificate, in DER, that the peer has proved to be its own.
-    pub fn peer_certificate(&mut self, id: ConnId) -> Option<&[u8]> {
+    pub fn peer_certificate(&mut self, id: SocketId) -> Option<&[u8]> {
         socket(&mut self.slots, id)?.tls.as_ref()?.peer_certificate()
     }
 

@@ -4,9 +4,9 @@ use std::mem;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
-use super::{ConnId, Net, Socket, socket};
-use crate::Lull;
-use crate::output::{KEPT_BYTES_MAX, Shared};
+use super::{Net, Socket, SocketId, socket};
+use crate::Linger;
+use crate::output::{KEPT_BYTES_MAX, SharedId};
 use crate::reactor::Send;
 
 /// Sends go to the kernel together until there are this many, or so much has been joined for them.
@@ -18,25 +18,25 @@ const TURN_BYTES_MAX: usize = 32 << 10;
 
 impl Net {
     /// Writes to one connection. `fill` appends to the buffer that it is given.
-    pub fn write(&mut self, id: ConnId, fill: impl FnOnce(&mut Vec<u8>)) {
+    pub fn write(&mut self, id: SocketId, fill: impl FnOnce(&mut Vec<u8>)) {
         let bytes = self.output.encode(fill);
         let is_first = self.link(id, bytes);
         self.askers.extend(is_first.then_some(id));
     }
 
     /// Encodes bytes for [`Self::write_shared`]. `fill` appends to the buffer that it is given.
-    pub fn share(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Shared {
+    pub fn share(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> SharedId {
         self.output.encode(fill)
     }
 
     /// Writes shared bytes to one more connection, without copying them.
-    pub fn write_shared(&mut self, id: ConnId, bytes: Shared) {
+    pub fn write_shared(&mut self, id: SocketId, bytes: SharedId) {
         let is_first = self.link(id, bytes);
         self.readers.extend(is_first.then_some(id));
     }
 
     /// Returns whether these are the first bytes that the connection has to send.
-    fn link(&mut self, id: ConnId, bytes: Shared) -> bool {
+    fn link(&mut self, id: SocketId, bytes: SharedId) -> bool {
         let Some(socket) = socket(&mut self.slots, id).filter(|_| !bytes.0.is_empty()) else {
             return false;
         };
@@ -48,7 +48,7 @@ impl Net {
     /// Whether the connection keeps up with its output. If not, [`Drained`](super::Event::Drained) or
     /// [`Broken`](super::Event::Broken) follows. Writing works either way; asking first is what
     /// bounds memory.
-    pub fn has_room(&mut self, id: ConnId) -> bool {
+    pub fn has_room(&mut self, id: SocketId) -> bool {
         if socket(&mut self.slots, id).is_some_and(|socket| socket.chain.bytes >= TURN_BYTES_MAX) {
             self.send_now(id);
         }
@@ -56,18 +56,18 @@ impl Net {
     }
 
     /// How much has been written to a connection that its socket has not taken.
-    pub fn unsent(&mut self, id: ConnId) -> usize {
+    pub fn unsent(&mut self, id: SocketId) -> usize {
         socket(&mut self.slots, id).map_or(0, |socket| socket.chain.bytes + socket.sender.unsent())
     }
 
     /// When a connection that has no room last took anything.
-    pub fn stalled_since(&mut self, id: ConnId) -> Option<Instant> {
+    pub fn stalled_since(&mut self, id: SocketId) -> Option<Instant> {
         socket(&mut self.slots, id)?.sender.stalled_since()
     }
 
     /// If so much is to be sent that it pays to wait for more input first.
-    pub fn lull(&self) -> Option<Lull> {
-        Lull::before(self.readers.len())
+    pub fn linger(&self) -> Option<Linger> {
+        Linger::before(self.readers.len())
     }
 
     /// Sends each connection all that this turn wrote to it, in one piece. Readers come first: an
@@ -90,7 +90,7 @@ impl Net {
         self.outgoing.shrink_to(KEPT_BYTES_MAX);
     }
 
-    fn send_soon(&mut self, id: ConnId) {
+    fn send_soon(&mut self, id: SocketId) {
         let Some(socket) = socket(&mut self.slots, id).filter(|it| it.chain.bytes > 0) else {
             return;
         };
@@ -119,7 +119,7 @@ impl Net {
         }
     }
 
-    fn send_now(&mut self, id: ConnId) {
+    fn send_now(&mut self, id: SocketId) {
         let Some(socket) = socket(&mut self.slots, id).filter(|it| it.chain.bytes > 0) else {
             return;
         };
@@ -139,7 +139,7 @@ impl Net {
         self.output.truncate(written);
     }
 
-    pub(super) fn send_last(&mut self, id: ConnId) {
+    pub(super) fn send_last(&mut self, id: SocketId) {
         self.send_now(id);
         if let Some(Socket { tls: Some(tls), .. }) = socket(&mut self.slots, id) {
             tls.finish();
@@ -148,7 +148,7 @@ impl Net {
     }
 
     /// Sends what TLS itself has to say: a step of the handshake, or an alert.
-    pub(super) fn send_protocol(&mut self, id: ConnId) {
+    pub(super) fn send_protocol(&mut self, id: SocketId) {
         let Some(Socket { tls: Some(tls), sender, .. }) = socket(&mut self.slots, id) else {
             return;
         };

@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::{Change, WATCHED};
-use crate::ConnId;
+use crate::SocketId;
 
 const CHANGES_MAX: usize = 1024;
 
@@ -24,7 +24,7 @@ impl Epoll {
         Ok(Self { descriptor, events: Vec::with_capacity(CHANGES_MAX) })
     }
 
-    pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: ConnId) -> io::Result<()> {
+    pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
         let data = EventData::new_u64(id.to_bits());
         Ok(epoll::add(&self.descriptor, descriptor, data, WATCHED | EventFlags::ET)?)
     }
@@ -36,7 +36,7 @@ impl Epoll {
             Err(error) => return Err(error.into()),
         }
         let change =
-            |Event { flags, data, .. }| Change { id: ConnId::from_bits(data.u64()), flags };
+            |Event { flags, data, .. }| Change { id: SocketId::from_bits(data.u64()), flags };
         changes.extend(self.events.drain(..).map(change));
         Ok(())
     }

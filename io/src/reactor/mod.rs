@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use self::epoll::Epoll;
 use self::ring::Ring;
-use crate::ConnId;
+use crate::SocketId;
 
 /// How a loop waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl fmt::Display for Driver {
 /// A change in the state of a descriptor.
 #[derive(Clone, Copy)]
 pub(crate) struct Change {
-    pub(crate) id: ConnId,
+    pub(crate) id: SocketId,
     flags: EventFlags,
 }
 
@@ -65,7 +65,7 @@ impl Change {
 
 /// One of the sends that are made together.
 pub(crate) struct Send {
-    pub(crate) id: ConnId,
+    pub(crate) id: SocketId,
     pub(crate) socket: RawFd,
     pub(crate) bytes: Range<usize>,
     pub(crate) outcome: Result<usize, Errno>,
@@ -85,7 +85,7 @@ impl Reactor {
     }
 
     /// Reports the descriptor's present state, and from then on each change.
-    pub(crate) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: ConnId) -> io::Result<()> {
+    pub(crate) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
         match self {
             Self::Ring(ring) => ring.watch(descriptor, id),
             Self::Epoll(epoll) => epoll.watch(descriptor, id),
@@ -93,7 +93,7 @@ impl Reactor {
     }
 
     /// Must come before the descriptor is closed. A change may still be reported afterwards.
-    pub(crate) fn forget(&mut self, id: ConnId) {
+    pub(crate) fn forget(&mut self, id: SocketId) {
         match self {
             Self::Ring(ring) => ring.forget(id),
             // Closing is enough.

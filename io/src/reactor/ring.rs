@@ -14,23 +14,23 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use super::{Change, Send, WATCHED};
-use crate::ConnId;
+use crate::SocketId;
 
 const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 8192;
 
-/// A completion carries a [`ConnId`]. These slots stand for what is no connection's poll.
+/// A completion carries a [`SocketId`]. These slots stand for what is no connection's poll.
 const SEND_SLOT: u32 = u32::MAX - 8;
 const REMOVAL_SLOT: u32 = u32::MAX - 9;
 
 pub(crate) struct Ring {
     ring: IoUring,
     /// By slot, for renewing a poll that the kernel has ended.
-    watched: Vec<Option<(ConnId, RawFd)>>,
+    watched: Vec<Option<(SocketId, RawFd)>>,
     /// Those that are not connections, and have slots at the far end.
-    own: Vec<(ConnId, RawFd)>,
+    own: Vec<(SocketId, RawFd)>,
     changes: Vec<Change>,
-    ended: Vec<ConnId>,
+    ended: Vec<SocketId>,
 }
 
 impl Ring {
@@ -48,7 +48,7 @@ impl Ring {
         Ok(Self { ring, watched, own, changes, ended })
     }
 
-    pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: ConnId) -> io::Result<()> {
+    pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
         let (slot, descriptor) = (id.slot as usize, descriptor.as_raw_fd());
         if id.slot > SEND_SLOT {
             self.own.push((id, descriptor));
@@ -60,17 +60,17 @@ impl Ring {
         Ok(())
     }
 
-    fn arm(&mut self, id: ConnId, descriptor: RawFd) {
+    fn arm(&mut self, id: SocketId, descriptor: RawFd) {
         let poll = opcode::PollAdd::new(Fd(descriptor), WATCHED.bits()).multi(true);
         // SAFETY: A poll refers to no memory.
         unsafe { self.push(&poll.build().user_data(id.to_bits())) };
     }
 
-    pub(super) fn forget(&mut self, id: ConnId) {
+    pub(super) fn forget(&mut self, id: SocketId) {
         self.watched[id.slot as usize] = None;
         // The poll holds the socket open. `PollRemove` would leave one armed whose wake-up is pending.
         let removal = opcode::AsyncCancel::new(id.to_bits()).build();
-        let tag = ConnId { slot: REMOVAL_SLOT, generation: 0 };
+        let tag = SocketId { slot: REMOVAL_SLOT, generation: 0 };
         // SAFETY: A removal refers to no memory.
         unsafe { self.push(&removal.user_data(tag.to_bits())) };
     }
@@ -102,7 +102,7 @@ impl Ring {
             let entry = opcode::Send::new(Fd(send.socket), bytes.as_ptr(), len)
                 .flags(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
                 .build()
-                .user_data(ConnId { slot: SEND_SLOT, generation: index as u32 }.to_bits());
+                .user_data(SocketId { slot: SEND_SLOT, generation: index as u32 }.to_bits());
             // SAFETY: The loop below ends only when each of these sends has completed, and `bytes`
             // is borrowed until then.
             unsafe { self.push(&entry) };
@@ -151,7 +151,7 @@ impl Ring {
     fn reap(&mut self, sends: &mut [Send]) -> usize {
         let mut sent = 0;
         for completion in self.ring.completion() {
-            let (id, result) = (ConnId::from_bits(completion.user_data()), completion.result());
+            let (id, result) = (SocketId::from_bits(completion.user_data()), completion.result());
             let outcome = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
             match id.slot {
                 SEND_SLOT => {

@@ -15,7 +15,7 @@ use base64::engine::general_purpose::STANDARD;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use millrace_bridges::eventmesh::{Badge, Grant};
-use millrace_core::{Broker, Caller, Draft, Name, Quota, Rules, Tenant, Topics, Verb};
+use millrace_core::{Broker, Caller, EventBuf, Name, Quota, Rules, Tenant, Topics, Verb};
 use percent_encoding::percent_decode;
 use ring::{digest, hmac};
 use x509_parser::prelude::{FromDer, X509Certificate};
@@ -359,9 +359,9 @@ impl Policy {
     }
 
     /// EventMesh's signature covers `id`, `source` and `type`, and neither the topic nor the data.
-    pub(crate) fn check_signatures(&self, events: &[Draft]) -> Result<(), Failure> {
+    pub(crate) fn check_signatures(&self, events: &[EventBuf]) -> Result<(), Failure> {
         let Some(key) = &self.signature else { return Ok(()) };
-        let is_signed = |event: &Draft| {
+        let is_signed = |event: &EventBuf| {
             let text = |name| event.text_attribute(name).unwrap_or_default();
             let signed = [text("id"), text("source"), text("type")].join("|");
             const_hex::decode(text("emsignature"))

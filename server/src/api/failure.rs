@@ -1,7 +1,7 @@
 //! Every way to say no, with its status and its stable code. `docs/api.md` lists them.
 
 use millrace_bridges::eventmesh::{self, Dialect};
-use millrace_core::Refusal;
+use millrace_core::ApiError;
 use millrace_proto_http::Coding;
 
 use super::{Reply, write_all, write_string};
@@ -73,9 +73,9 @@ impl Failure {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        let (status, code) = refusal.code.on_the_wire();
+impl From<ApiError> for Failure {
+    fn from(refusal: ApiError) -> Self {
+        let (status, code) = refusal.code.status_and_name();
         Self::new(status, code, refusal.message)
     }
 }

@@ -1,7 +1,7 @@
 //! The options of a feed, which are the same in a query and in a message.
 
 use millrace_core::{
-    FeedCursor, FeedRequest, Fields, Pattern, Preface, Refusal, Selection, StateOptions,
+    ApiError, FeedCursor, FeedRequest, Fields, InitialState, Pattern, Selection, StateOptions,
 };
 
 use super::known::LAST_EVENT_ID;
@@ -11,7 +11,7 @@ const DAY_MS: u32 = 24 * 60 * 60 * 1000;
 const HEARTBEAT_MS_MIN: u32 = 100;
 
 /// A browser that reconnects repeats its URL, so the id of its last event is newer than any `after`.
-pub(super) fn of_request(call: &Call<'_>) -> Result<FeedRequest, Refusal> {
+pub(super) fn of_request(call: &Call<'_>) -> Result<FeedRequest, ApiError> {
     let header = call.head.header("last-event-id").map(String::from_utf8_lossy);
     let mut last_event_id = header.filter(|text| !text.trim().is_empty());
     for name in LAST_EVENT_ID {
@@ -23,7 +23,7 @@ pub(super) fn of_request(call: &Call<'_>) -> Result<FeedRequest, Refusal> {
 pub(super) fn feed(
     fields: &Fields<'_>,
     last_event_id: Option<&str>,
-) -> Result<FeedRequest, Refusal> {
+) -> Result<FeedRequest, ApiError> {
     let after = fields.text("after")?;
     let after =
         [("Last-Event-ID", last_event_id), ("after", after.as_deref())].into_iter().find_map(
@@ -31,7 +31,7 @@ pub(super) fn feed(
         );
     let snapshot = fields.flag("snapshot")?;
     let mut request = FeedRequest {
-        preface: Preface {
+        initial: InitialState {
             snapshot: snapshot.unwrap_or(false),
             history: fields.number("history", 0..=i32::MAX as u32)?.unwrap_or(0),
         },
@@ -43,16 +43,16 @@ pub(super) fn feed(
     };
     // A cursor may be that of a snapshot which the reader took before.
     let may_hold_state =
-        request.after.is_some() || request.preface.history > 0 || request.conflates();
+        request.after.is_some() || request.initial.history > 0 || request.conflates();
     request.state.hears_expiry = snapshot.unwrap_or(may_hold_state);
     Ok(request)
 }
 
-pub(super) fn snapshot(fields: &Fields<'_>) -> Result<FeedRequest, Refusal> {
-    Ok(FeedRequest { preface: Preface::SNAPSHOT, preface_only: true, ..followed(fields)? })
+pub(super) fn snapshot(fields: &Fields<'_>) -> Result<FeedRequest, ApiError> {
+    Ok(FeedRequest { initial: InitialState::SNAPSHOT, initial_only: true, ..followed(fields)? })
 }
 
-fn followed(fields: &Fields<'_>) -> Result<FeedRequest, Refusal> {
+fn followed(fields: &Fields<'_>) -> Result<FeedRequest, ApiError> {
     let subject =
         fields.text("subject")?.map(|text| Pattern::parse("subject", &text)).transpose()?;
     let selection = Selection { subject, filter: fields.filter()? };
@@ -61,6 +61,6 @@ fn followed(fields: &Fields<'_>) -> Result<FeedRequest, Refusal> {
     Ok(FeedRequest { selection, state, ..FeedRequest::new(fields.topics()?) })
 }
 
-fn cursor(name: &str, text: &str) -> Result<FeedCursor, Refusal> {
-    text.parse().map_err(|problem| Refusal::parameter(format!("{name} {problem}")))
+fn cursor(name: &str, text: &str) -> Result<FeedCursor, ApiError> {
+    text.parse().map_err(|problem| ApiError::parameter(format!("{name} {problem}")))
 }

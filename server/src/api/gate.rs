@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use millrace_core::{Caller, Fields, Refusal};
+use millrace_core::{ApiError, Caller, Fields};
 use millrace_proto_http::Head;
 
 use super::{Failure, Port, Reply, Site, Target};
@@ -51,11 +51,11 @@ pub(crate) fn operator(site: &Site, target: Target<'_>) -> Result<Caller, Failur
     check_admin(site, target)?;
     let tenant =
         Fields::of_query(target.head.query).text("tenant")?.filter(|name| !name.is_empty());
-    tenant.iter().try_for_each(|name| check_tenant(name)).map_err(Refusal::parameter)?;
+    tenant.iter().try_for_each(|name| check_tenant(name)).map_err(ApiError::parameter)?;
     Ok(Caller::operator(tenant.map(|name| site.broker.tenant(&name))))
 }
 
-/// The origin to name in `Access-Control-Allow-Origin`, if the request has one that is listed.
+/// The origin to name in `Access-Control-Allow-BackendOffset`, if the request has one that is listed.
 pub(crate) fn allowed_origin<'a>(site: &Site, port: Port, head: &Head<'a>) -> Option<&'a str> {
     let origin = text(head, "origin").filter(|_| port != Port::Admin)?;
     site.settings

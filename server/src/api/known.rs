@@ -1,7 +1,7 @@
 //! Refuses fields that a route or message does not have, since a misspelt option would otherwise be left
 //! out and widen the call. The fields that are known are those in the API's descriptions.
 
-use millrace_core::{Fields, Refusal};
+use millrace_core::{ApiError, Fields};
 use serde_json::Value;
 
 /// Each name beyond these would cost a search for the nearest known one.
@@ -94,7 +94,7 @@ impl Known {
         !self.body.is_empty() && !self.body.contains(&"specversion")
     }
 
-    pub(super) fn check_query(&self, query: &Fields<'_>, is_read: bool) -> Result<(), Refusal> {
+    pub(super) fn check_query(&self, query: &Fields<'_>, is_read: bool) -> Result<(), ApiError> {
         // With no option to get wrong, a route takes whatever a probe or a scraper adds.
         if self.query.is_empty() && (is_read || !self.has_body_fields()) {
             return Ok(());
@@ -106,15 +106,17 @@ impl Known {
         self.check(query, &self.query, (elsewhere, "body"), is_added)
     }
 
-    pub(super) fn check_body(&self, body: &Fields<'_>) -> Result<(), Refusal> {
+    pub(super) fn check_body(&self, body: &Fields<'_>) -> Result<(), ApiError> {
         self.check(body, &self.body, (&self.query, "query"), |_| false)
     }
 
     /// Only one value of a field could count. EventMesh takes the first, and so do its routes here.
-    pub(super) fn check_repeats(&self, fields: &Fields<'_>) -> Result<(), Refusal> {
+    pub(super) fn check_repeats(&self, fields: &Fields<'_>) -> Result<(), ApiError> {
         let mut known = self.query.iter().chain(&self.body).filter(|_| self.refuse == Refuse::All);
         match known.find(|name| fields.has_two_values(name)) {
-            Some(name) => Err(Refusal::parameter(format!("{name} is given twice, and is no list"))),
+            Some(name) => {
+                Err(ApiError::parameter(format!("{name} is given twice, and is no list")))
+            }
             None => Ok(()),
         }
     }
@@ -125,17 +127,17 @@ impl Known {
         known: &[&str],
         (elsewhere, place): (&[&str], &str),
         is_added: impl Fn(&str) -> bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         self.check_repeats(fields)?;
         let unknown = fields.names().filter(|name| !known.contains(name) && !is_added(name));
         for (count, name) in unknown.enumerate() {
             if count == FIELDS_MAX {
-                return Err(Refusal::parameter(format!(
+                return Err(ApiError::parameter(format!(
                     "there are over {FIELDS_MAX} unknown fields"
                 )));
             }
             if elsewhere.contains(&name) {
-                return Err(Refusal::parameter(format!("{name} must be in the {place}")));
+                return Err(ApiError::parameter(format!("{name} must be in the {place}")));
             }
             let name = String::from_iter(name.chars().take(NAME_CHARS_MAX));
             let is_meant = |known: &&&str| !fields.has(known) && is_near(&name, known);
@@ -148,7 +150,7 @@ impl Known {
                 }),
             };
             let nearest = nearest.map(|it| format!("; the nearest is {it}")).unwrap_or_default();
-            return Err(Refusal::parameter(format!("{name:?} is not a known field{nearest}")));
+            return Err(ApiError::parameter(format!("{name:?} is not a known field{nearest}")));
         }
         Ok(())
     }

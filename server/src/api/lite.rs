@@ -1,12 +1,12 @@
 //! The handlers of the routes for lite topics.
 
 use millrace_core::lite::{Entry, Lite, LitePoll, Reading};
-use millrace_core::{Refusal, Request};
+use millrace_core::{ApiError, Request};
 
 use super::traffic::Call;
 use super::{Action, Failure, Shape};
 
-fn lite_in(call: &Call<'_>) -> Result<Lite, Refusal> {
+fn lite_in(call: &Call<'_>) -> Result<Lite, ApiError> {
     Lite::new(call.query.topic()?, &call.query.required("lite")?)
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use millrace_core::{Draft, FeedRequest, Fields, Parser, Refusal, Request, Topics, missing};
+use millrace_core::{ApiError, EventBuf, FeedRequest, Fields, Parser, Request, Topics, missing};
 
 use super::Shape;
 use super::descriptions::ASYNC_API;
@@ -44,21 +44,21 @@ pub(crate) fn multiplexed_message(
     parser: &mut Parser,
     text: &str,
     event_bytes_max: usize,
-) -> (Option<i64>, Result<Op, Refusal>) {
+) -> (Option<i64>, Result<Op, ApiError>) {
     let fields = parser.parse(text.as_bytes()).and_then(Fields::of_object);
     let id = |fields: &Fields<'_>| fields.json("id").map(|id| id.raw().parse()).transpose();
     match fields.map(|fields| (id(&fields), fields)) {
         Ok((Ok(id), fields)) => (id, op(&fields, id, event_bytes_max)),
-        Ok((Err(_), _)) => (None, Err(Refusal::parameter("id must be a 64-bit integer"))),
+        Ok((Err(_), _)) => (None, Err(ApiError::parameter("id must be a 64-bit integer"))),
         Err(refusal) => (None, Err(refusal)),
     }
 }
 
-fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op, Refusal> {
+fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op, ApiError> {
     let event = || requests::event(fields, event_bytes_max);
     let op = fields.required("op")?;
     let Some(number) = OPS.iter().position(|known| *known == op) else {
-        return Err(Refusal::parameter(format!("op must be one of {}", OPS.join(", "))));
+        return Err(ApiError::parameter(format!("op must be one of {}", OPS.join(", "))));
     };
     KNOWN[number].check_body(fields)?;
     let (request, shape) = match OPS[number] {
@@ -98,13 +98,16 @@ pub(crate) fn feed_message(
 ) -> Parsed {
     let topic = topics
         .single()
-        .ok_or_else(|| Refusal::parameter("a feed on a pattern has no topic to publish to"))?;
-    requests::publish(topic.clone(), Draft::new(parser.parse(text.as_bytes())?, event_bytes_max)?)
+        .ok_or_else(|| ApiError::parameter("a feed on a pattern has no topic to publish to"))?;
+    requests::publish(
+        topic.clone(),
+        EventBuf::new(parser.parse(text.as_bytes())?, event_bytes_max)?,
+    )
 }
 
 /// A message on `/events/stream` is an ack, a nack or an extend. EventMesh ignores anything else, and
 /// its clients send extra fields, so only a misspelt one is refused.
-pub(crate) fn stream_message(parser: &mut Parser, text: &str) -> Result<Option<Request>, Refusal> {
+pub(crate) fn stream_message(parser: &mut Parser, text: &str) -> Result<Option<Request>, ApiError> {
     type Parse = fn(&Fields<'_>) -> Parsed;
     static TYPES: LazyLock<[(&str, Parse, Known); 3]> = LazyLock::new(|| {
         [("ack", requests::ack as Parse), ("nack", requests::nack), ("extend", requests::extend)]

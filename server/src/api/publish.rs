@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
-use millrace_core::{Draft, Json, Refusal, Request, is_json};
+use millrace_core::{ApiError, EventBuf, Json, Request, is_json};
 use millrace_proto_http::Head;
 
 use super::traffic::{Call, act};
@@ -20,7 +20,7 @@ const TRACE_STATE_BYTES_MAX: usize = 512;
 
 impl Call<'_> {
     /// Carries the request's trace on in the events that have none of their own.
-    fn carry_trace(&mut self, events: &mut [Draft]) {
+    fn carry_trace(&mut self, events: &mut [EventBuf]) {
         let text = |name| self.head.header(name).and_then(|value| str::from_utf8(value).ok());
         let Some(parent) = text("traceparent")
             .filter(|it| TraceParent::parse(it).is_some() && it.len() == TRACE_PARENT_BYTES)
@@ -37,10 +37,10 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn event(&mut self) -> Result<Draft, Failure> {
+    pub(super) fn event(&mut self) -> Result<EventBuf, Failure> {
         let mut event = match self.is_binary_mode() {
             true => self.binary()?,
-            false => self.structured(Draft::new)?,
+            false => self.structured(EventBuf::new)?,
         };
         self.carry_trace(std::slice::from_mut(&mut event));
         Ok(event)
@@ -51,13 +51,13 @@ impl Call<'_> {
         attribute_headers(self.head).next().is_some() && !has_type(self.head, STRUCTURED)
     }
 
-    fn binary(&mut self) -> Result<Draft, Refusal> {
+    fn binary(&mut self) -> Result<EventBuf, ApiError> {
         let content_type = self
             .head
             .header("content-type")
             .filter(|value| !value.is_empty())
             .map(String::from_utf8_lossy);
-        Draft::from_binary(
+        EventBuf::from_binary(
             self.parser,
             attribute_headers(self.head),
             content_type.as_deref(),
@@ -68,7 +68,7 @@ impl Call<'_> {
     /// Reads the body as JSON in UTF-8. Only if it is not does its content type matter.
     fn structured<T>(
         &mut self,
-        check: impl Fn(Json<'_>, usize) -> Result<T, Refusal>,
+        check: impl Fn(Json<'_>, usize) -> Result<T, ApiError>,
     ) -> Result<T, Failure> {
         let bytes_max = self.site.broker.config.event_bytes_max;
         let refusal = match self.parser.parse(self.body) {
@@ -87,15 +87,15 @@ impl Call<'_> {
     }
 
     /// The events of a request to publish several, which may be one in either mode.
-    fn events(&mut self) -> Result<Vec<Draft>, Failure> {
+    fn events(&mut self) -> Result<Vec<EventBuf>, Failure> {
         // Otherwise the data of an event, if that is an array, would pass for the batch.
         if self.is_binary_mode() && self.head.header("ce-specversion").is_some() {
             return Ok(vec![self.event()?]);
         }
         let may_be_one = has_type(self.head, STRUCTURED) && !is_batch(self.head);
         let mut events = self.structured(|json, bytes_max| match json.members() {
-            Some(_) if may_be_one => Ok(vec![Draft::new(json, bytes_max)?]),
-            _ => Draft::batch(json, bytes_max),
+            Some(_) if may_be_one => Ok(vec![EventBuf::new(json, bytes_max)?]),
+            _ => EventBuf::batch(json, bytes_max),
         })?;
         self.carry_trace(&mut events);
         Ok(events)

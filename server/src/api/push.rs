@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::io::Write;
 
-use millrace_core::{Delivery, FeedNotice, Kind, Name, Offset, Origin, Resync, Run, StoredEvent};
+use millrace_core::{
+    BackendOffset, Delivery, EventBatch, FeedNotice, InitialKind, Name, Offset, Resync, StoredEvent,
+};
 use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
 use millrace_wal::ArchivedEvent;
@@ -37,7 +39,7 @@ const GONE: u16 = 4410;
 const DOCUMENT_START: &str = r#"{"events":["#;
 
 /// In a cluster a cursor has any length, and a delivery must not allocate.
-fn with_cursor(run: Run<'_>, event: &StoredEvent, write: impl FnOnce(&str)) {
+fn with_cursor(run: EventBatch<'_>, event: &StoredEvent, write: impl FnOnce(&str)) {
     thread_local!(static TEXT: RefCell<String> = const { RefCell::new(String::new()) });
     TEXT.with_borrow_mut(|text| {
         run.write_cursor(event, text);
@@ -50,7 +52,7 @@ fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8
 }
 
 impl Format {
-    pub(crate) fn write_events(self, out: &mut Vec<u8>, run: Run<'_>, skip: usize) {
+    pub(crate) fn write_events(self, out: &mut Vec<u8>, run: EventBatch<'_>, skip: usize) {
         let events = &run.events[skip..];
         let json =
             |event: &StoredEvent, out: &mut Vec<u8>| out.extend_from_slice(event.json().as_bytes());
@@ -213,13 +215,13 @@ impl Format {
 
 /// An event that came from a backend goes by the backend's offset, and not by its own.
 fn write_offset(out: &mut Vec<u8>, event: &ArchivedEvent<'_>, own: Offset) {
-    match Origin::of(event) {
+    match BackendOffset::of(event) {
         Some(origin) => write_origin(out, origin),
         None => write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(own.0)]),
     }
 }
 
-pub(super) fn write_origin(out: &mut Vec<u8>, origin: Origin) {
+pub(super) fn write_origin(out: &mut Vec<u8>, origin: BackendOffset) {
     write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(origin.offset)]);
     write_all(out, &[r#","partition":"#, itoa::Buffer::new().format(origin.partition)]);
 }
@@ -233,15 +235,15 @@ pub(crate) fn write_expiring(out: &mut Vec<u8>, left_ms: u64) {
     });
 }
 
-fn write_event_message(out: &mut Vec<u8>, feed: i64, run: Run<'_>, event: &StoredEvent) {
+fn write_event_message(out: &mut Vec<u8>, feed: i64, run: EventBatch<'_>, event: &StoredEvent) {
     let mut number = itoa::Buffer::new();
     write_all(out, &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#]);
     write_string(out, Name::in_key(event.topic()));
     write_offset(out, event, event.offset());
     let kind = match run.kind {
-        Some(Kind::Snapshot) => r#"","kind":"snapshot"#,
-        Some(Kind::History) => r#"","kind":"history"#,
-        Some(Kind::Recovered) => r#"","kind":"recovered"#,
+        Some(InitialKind::Snapshot) => r#"","kind":"snapshot"#,
+        Some(InitialKind::History) => r#"","kind":"history"#,
+        Some(InitialKind::Recovered) => r#"","kind":"recovered"#,
         None => "",
     };
     with_cursor(run, event, |cursor| {

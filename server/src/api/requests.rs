@@ -1,8 +1,8 @@
 //! The requests that HTTP and WebSocket have in common, read from their fields.
 
 use millrace_core::{
-    Amendment, DeliveryId, Draft, Fields, Mode, Name, Offset, Options, Refusal, Request, Start,
-    Subscription, Topics, missing, parse_time,
+    ApiError, DeliveryId, DeliveryUpdate, EventBuf, Fields, Mode, Name, Offset, Options, Request,
+    Start, Subscription, Topics, missing, parse_time,
 };
 
 use super::Shape;
@@ -11,20 +11,20 @@ const HOUR_MS: u32 = 60 * 60 * 1000;
 const ACK_TIMEOUT_MS_MAX: u32 = 12 * HOUR_MS;
 const INFLIGHT_MAX: u32 = 100_000;
 
-pub(super) type Parsed = Result<(Request, Shape), Refusal>;
+pub(super) type Parsed = Result<(Request, Shape), ApiError>;
 
-pub(super) fn publish(topic: Name, event: Draft) -> Parsed {
+pub(super) fn publish(topic: Name, event: EventBuf) -> Parsed {
     Ok((Request::Publish { topic, events: vec![event] }, Shape::Publish))
 }
 
-pub(super) fn ask(fields: &Fields<'_>, event: Draft) -> Parsed {
+pub(super) fn ask(fields: &Fields<'_>, event: EventBuf) -> Parsed {
     let timeout_ms = fields.number("timeoutMs", 0..=HOUR_MS.into())?.unwrap_or(30_000);
-    Ok((Request::Ask { topic: fields.topic()?, event, timeout_ms }, Shape::Ask))
+    Ok((Request::RequestReply { topic: fields.topic()?, event, timeout_ms }, Shape::Ask))
 }
 
 /// The `event` member of a message.
-pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<Draft, Refusal> {
-    Draft::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
+pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<EventBuf, ApiError> {
+    EventBuf::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
 }
 
 pub(super) fn reply(fields: &Fields<'_>, bytes_max: usize) -> Parsed {
@@ -61,24 +61,24 @@ pub(super) fn subscribe(fields: &Fields<'_>) -> Parsed {
         Name::new("group", &group)?;
     }
     if mode != Mode::LoadBalance && (options.exclusive || !group.is_empty()) {
-        return Err(Refusal::parameter("group and exclusive need mode LOAD_BALANCE"));
+        return Err(ApiError::parameter("group and exclusive need mode LOAD_BALANCE"));
     }
     let start = parse_start(fields, &topics)?;
     let wanted = Subscription { client, topics, filter, mode, group, start, options };
     Ok((Request::Subscribe(Box::new(wanted)), Shape::Subscribe))
 }
 
-pub(super) fn parse_start(fields: &Fields<'_>, topics: &Topics) -> Result<Option<Start>, Refusal> {
+pub(super) fn parse_start(fields: &Fields<'_>, topics: &Topics) -> Result<Option<Start>, ApiError> {
     let start = fields.text("start")?.map(|start| start_of(start.trim())).transpose()?;
     if matches!(start, Some(Start::Offset(_))) && topics.single().is_none() {
-        return Err(Refusal::parameter(
+        return Err(ApiError::parameter(
             "start may be an offset only on one topic, not on a pattern",
         ));
     }
     Ok(start)
 }
 
-fn start_of(text: &str) -> Result<Start, Refusal> {
+fn start_of(text: &str) -> Result<Start, ApiError> {
     let words = [("earliest", Start::Earliest), ("latest", Start::Latest)];
     let word = words
         .into_iter()
@@ -86,7 +86,7 @@ fn start_of(text: &str) -> Result<Start, Refusal> {
     word.or_else(|| text.parse().ok().map(|offset| Start::Offset(Offset(offset))))
         .or_else(|| parse_time(text).map(Start::Time))
         .ok_or_else(|| {
-            Refusal::parameter(
+            ApiError::parameter(
                 r#"start must be "earliest", "latest", an offset or an RFC 3339 time"#,
             )
         })
@@ -104,7 +104,7 @@ pub(super) fn ack(fields: &Fields<'_>) -> Parsed {
         let id = one.ok_or_else(|| missing("deliveryId or deliveryIds"))?;
         return Ok((Request::Ack(id.parse().into_iter().collect()), Shape::AckOne));
     };
-    let refuse = || Refusal::parameter("deliveryIds must be an array of strings");
+    let refuse = || ApiError::parameter("deliveryIds must be an array of strings");
     let mut ids: Vec<_> = one.and_then(|id| id.parse().ok()).into_iter().collect();
     for id in many.elements().ok_or_else(refuse)? {
         ids.extend(id.as_str().ok_or_else(refuse)?.parse::<DeliveryId>());
@@ -115,15 +115,19 @@ pub(super) fn ack(fields: &Fields<'_>) -> Parsed {
 pub(super) fn nack(fields: &Fields<'_>) -> Parsed {
     let delay_ms = fields.number("delayMs", 0..=u64::from(7 * 24 * HOUR_MS))?.unwrap_or(0);
     let requeue = fields.flag("requeue")?.unwrap_or(true);
-    Ok((amend(fields, Amendment::of_nack(delay_ms, requeue))?, Shape::Nack))
+    Ok((amend(fields, DeliveryUpdate::of_nack(delay_ms, requeue))?, Shape::Nack))
 }
 
 pub(super) fn extend(fields: &Fields<'_>) -> Parsed {
     let timeout_ms = fields.number("timeoutMs", 1..=ACK_TIMEOUT_MS_MAX.into())?;
-    Ok((amend(fields, Amendment::Extend { timeout_ms })?, Shape::Extend))
+    Ok((amend(fields, DeliveryUpdate::Extend { timeout_ms })?, Shape::Extend))
 }
 
-fn amend(fields: &Fields<'_>, amendment: Amendment) -> Result<Request, Refusal> {
+fn amend(fields: &Fields<'_>, update: DeliveryUpdate) -> Result<Request, ApiError> {
     let (id, attempt) = (fields.required("deliveryId")?, fields.number("attempt", 1..=u32::MAX)?);
-    Ok(Request::Amend { id: id.parse().map_err(|()| DeliveryId::unknown())?, attempt, amendment })
+    Ok(Request::UpdateDelivery {
+        id: id.parse().map_err(|()| DeliveryId::unknown())?,
+        attempt,
+        update,
+    })
 }

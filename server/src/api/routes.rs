@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use millrace_bridges::eventmesh::{Dialect, Endpoint, Inquiry};
-use millrace_core::{Fields, Parser, Refusal};
+use millrace_core::{ApiError, Fields, Parser};
 use millrace_proto_http::Head;
 use percent_encoding::percent_decode_str;
 
@@ -230,14 +230,14 @@ impl Route {
     }
 
     /// The segments of `path` that stand for its own in braces.
-    fn params(&self, path: &str) -> Result<Vec<String>, Refusal> {
+    fn params(&self, path: &str) -> Result<Vec<String>, ApiError> {
         let segments =
             self.path.split('/').zip(path.split('/')).filter(|(own, _)| own.starts_with('{'));
         let decoded =
             segments.map(|(_, given)| percent_decode_str(given).decode_utf8().map(String::from));
         decoded
             .collect::<Result<_, _>>()
-            .map_err(|_| Refusal::parameter("the path must be UTF-8 once it is decoded"))
+            .map_err(|_| ApiError::parameter("the path must be UTF-8 once it is decoded"))
     }
 
     fn methods(&self) -> impl Iterator<Item = &'static str> {

@@ -1,6 +1,6 @@
 //! The handlers of the traffic port's routes.
 
-use millrace_core::{Fields, Name, Parser, Refusal, Request, missing};
+use millrace_core::{ApiError, Fields, Name, Parser, Request, missing};
 use millrace_proto_http::Head;
 
 use super::known::Known;
@@ -40,7 +40,7 @@ impl Call<'_> {
     ) -> Result<Action, Failure> {
         let body = Fields::of_body(self.parser, self.body)?;
         if body.has("tenant") {
-            return Err(Refusal::parameter("tenant must be in the query, not in the body").into());
+            return Err(ApiError::parameter("tenant must be in the query, not in the body").into());
         }
         self.known.check_body(&body)?;
         let fields = self.query.followed_by(body);
@@ -58,7 +58,7 @@ impl Call<'_> {
     }
 
     /// How much a poll takes, and how long it waits.
-    pub(super) fn poll_limits(&self) -> Result<(usize, u64), Refusal> {
+    pub(super) fn poll_limits(&self) -> Result<(usize, u64), ApiError> {
         let max = self.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize;
         Ok((max, self.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?))
     }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use millrace_core::{Caller, Delivery, Draft, Name, Request};
+use millrace_core::{Caller, Delivery, EventBuf, Name, Request};
 use millrace_wal::Value as Attribute;
 use serde_json::{Value, json};
 
@@ -70,7 +70,7 @@ impl Audit {
     }
 }
 
-fn identity(event: &Draft) -> Value {
+fn identity(event: &EventBuf) -> Value {
     let text = |name| event.text_attribute(name);
     json!({"id": text("id"), "source": text("source"), "type": text("type"), "subject": text("subject")})
 }

@@ -76,7 +76,7 @@ impl Fleet {
         if let Some((id, applicant)) = fleet.placement.relay().zip(cluster) {
             fleet.instance = fleet.start_relay(id, applicant, adapter_cores.clone())?;
         }
-        if let Some(id) = fleet.placement.bridge() {
+        if let Some(id) = fleet.placement.gateway() {
             let cores =
                 if adapter_cores.is_empty() { helper_cores.concat() } else { adapter_cores };
             fleet.start_bridge(id, a2a_port, cores)?;
@@ -113,7 +113,7 @@ impl Fleet {
                 site,
                 started,
             );
-            let result = millrace_io::run(style, mailboxes[index].bell(), &mut shard);
+            let result = millrace_io::run(style, mailboxes[index].waker(), &mut shard);
             // The process is about to end, which frees it all far sooner than dropping would.
             std::mem::forget(shard);
             result.with_context(|| format!("cannot start {driver} for shard {index}"))
@@ -143,7 +143,7 @@ impl Fleet {
             let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
             let mut adapter = AdapterLoop::new(adapter, wiring, reports, started);
             let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
-            millrace_io::run(style, mailboxes[usize::from(id.0)].bell(), &mut adapter)
+            millrace_io::run(style, mailboxes[usize::from(id.0)].waker(), &mut adapter)
                 .with_context(|| format!("cannot start {driver} for the adapter"))
         })
     }
@@ -168,7 +168,7 @@ impl Fleet {
             let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
             millrace_io::run(
                 style,
-                mailboxes[usize::from(id.0)].bell(),
+                mailboxes[usize::from(id.0)].waker(),
                 &mut RelayLoop::new(relay, wiring, inputs, instance),
             )
             .with_context(|| format!("cannot start {driver} for the relay"))

@@ -84,10 +84,10 @@ fn serve(
         become_user(user)?;
     }
     let driver = choose_driver(settings.driver)?;
-    let (home, cluster_status) =
-        cluster.as_ref().map(|it| (it.home, Arc::clone(&it.status))).unzip();
+    let (instance_id, cluster_status) =
+        cluster.as_ref().map(|it| (it.instance_id, Arc::clone(&it.status))).unzip();
     let storage::Opened { broker, stores, pins, directory: _locked } =
-        storage::open(&settings, shards.max(usable.len()), &cores.shards, home)?;
+        storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
     let a2a = listeners.iter().find(|(door, _)| *door == Door::Http(Port::A2a));
@@ -95,9 +95,10 @@ fn serve(
     let cluster =
         cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
-    let placement = Placement::new(stores.iter().map(millrace_core::Store::topic_names), shards, pins);
+    let placement =
+        Placement::new(stores.iter().map(millrace_core::Store::topic_names), shards, pins);
     let placement = if backend.is_some() { placement.with_adapter() } else { placement };
-    let placement = home.into_iter().fold(placement, Placement::with_relay).with_bridge();
+    let placement = instance_id.into_iter().fold(placement, Placement::with_relay).with_gateway();
     let placement = a2a_port
         .map(|_| settings.message_size_max)
         .into_iter()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::ensure;
-use millrace_core::cluster::Home;
+use millrace_core::cluster::InstanceId;
 use millrace_core::{Broker, Config, LogId, Pattern, Store};
 use millrace_wal::{Directory, Disk, MemoryDisk};
 
@@ -24,7 +24,7 @@ pub(super) fn open(
     settings: &Settings,
     default_logs: usize,
     shard_cores: &[usize],
-    home: Option<Home>,
+    instance_id: Option<InstanceId>,
 ) -> anyhow::Result<Opened> {
     let wanted = settings.wal_logs.unwrap_or(default_logs);
     let directory = match settings.storage {
@@ -35,7 +35,7 @@ pub(super) fn open(
     let namespace =
         settings.namespace.as_ref().map(|name| format!(" in namespace {name}")).unwrap_or_default();
     // An instance forgets the subscriptions that it finds in its logs.
-    let cluster = if home.is_some() { " in a cluster" } else { "" };
+    let cluster = if instance_id.is_some() { " in a cluster" } else { "" };
     let backend = settings.store().map(|kind| format!("{}{namespace}{cluster}", kind.name()));
     directory.iter().try_for_each(|directory| directory.dedicate(backend.as_deref()))?;
     let logs = directory.as_ref().map_or(wanted, Directory::logs);
@@ -52,7 +52,7 @@ pub(super) fn open(
     };
     let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
 
-    let broker = Broker::new(Config { home, ..core_config(settings, logs) });
+    let broker = Broker::new(Config { instance_id, ..core_config(settings, logs) });
     let recover = |log: usize| {
         // For the sake of memory on the shard's node. If the core is wrong, the shard will say so.
         let _ = millrace_io::pin_to_cores(&[shard_cores[log % shard_cores.len()]]);

@@ -59,7 +59,7 @@ pub(crate) fn core_config(settings: &Settings, logs: usize) -> millrace_core::Co
             Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
             None => settings.forward_topics.clone(),
         },
-        home: None,
+        instance_id: None,
     }
 }
 

@@ -20,12 +20,12 @@ impl BridgeLines {
 }
 
 impl Lines for BridgeLines {
-    fn bell(&self) -> io::Result<OwnedFd> {
-        self.wiring.bell().descriptor()
+    fn waker(&self) -> io::Result<OwnedFd> {
+        self.wiring.waker().descriptor()
     }
 
     fn collect(&mut self) -> Vec<Arrival> {
-        self.wiring.bell().begin_turn();
+        self.wiring.waker().begin_turn();
         let arrival = |mail| match mail {
             Mail::Messages(messages) => Arrival::Messages(messages),
             Mail::ToBridge(arrival) => *arrival,
@@ -47,7 +47,7 @@ impl Lines for BridgeLines {
     }
 
     fn may_sleep(&self) -> bool {
-        self.wiring.bell().try_sleep()
+        self.wiring.waker().try_sleep()
     }
 
     fn report_started(&self) {

@@ -1,6 +1,6 @@
 //! The listing of connections. Only a shard knows its own, so the page goes round them all.
 
-use millrace_core::{Name, ShardId, Ticket};
+use millrace_core::{Name, RequestId, ShardId};
 use serde_json::{Value, json};
 
 use super::connection::{AnswerAs, Protocol};
@@ -9,8 +9,8 @@ use super::wiring::Mail;
 use crate::api::{Port, Reply};
 
 pub(crate) struct Census {
-    home: ShardId,
-    ticket: Ticket,
+    instance_id: ShardId,
+    request_id: RequestId,
     /// A shard in its upper half and a slot in its lower. `None` when all have been seen.
     next: Option<u64>,
     max: usize,
@@ -18,22 +18,22 @@ pub(crate) struct Census {
 }
 
 impl Input<'_> {
-    pub(super) fn start_census(&mut self, ticket: Ticket, from: u64, max: usize) {
-        let home = self.connections.shard;
-        self.pass_on(Census { home, ticket, next: Some(from), max, rows: Vec::new() });
+    pub(super) fn start_census(&mut self, request_id: RequestId, from: u64, max: usize) {
+        let instance_id = self.connections.shard;
+        self.pass_on(Census { instance_id, request_id, next: Some(from), max, rows: Vec::new() });
     }
 
     fn pass_on(&mut self, mut census: Census) {
         let shards = self.connections.site.figures.shards.len() as u64;
         census.next.take_if(|next| *next >> 32 >= shards);
         let next = census.next.filter(|_| census.rows.len() < census.max);
-        let to = next.map_or(census.home, |next| ShardId((next >> 32) as u16));
+        let to = next.map_or(census.instance_id, |next| ShardId((next >> 32) as u16));
         self.connections.outgoing.push((to, Mail::Census(Box::new(census))));
     }
 
     pub(super) fn on_census(&mut self, mut census: Census) {
         let Some(from) = census.next.filter(|_| census.rows.len() < census.max) else {
-            let pending = self.connections.redeem(census.ticket);
+            let pending = self.connections.redeem(census.request_id);
             if let AnswerAs::Http { number, manner, .. } = pending.answer_as {
                 let reply = Reply::of(&census.rows.into()).continued_by(census.next);
                 self.connections.respond(self.net, pending.id, number, &manner, &reply);

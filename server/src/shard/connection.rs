@@ -8,9 +8,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use millrace_bridges::web::Proxies;
 use millrace_core::{
-    Conn, ConsumerId, FeedId, LitePollId, Millis, Name, Now, ShardId, Ticket, Topics,
+    ConnectionId, ConsumerId, FeedId, LitePollId, Millis, Name, Now, RequestId, ShardId, Topics,
 };
-use millrace_io::{ConnId, Net, Totals};
+use millrace_io::{Net, SocketId, Totals};
 use slab::Slab;
 
 use super::http::{Http, Manner};
@@ -33,16 +33,16 @@ const SHARD_REQUEST_BYTES_MAX: usize = 64 << 20;
 /// A connection that has this much output waiting is not read, since requests would add to it.
 const UNSENT_BYTES_MAX: usize = 1 << 20;
 
-pub(super) fn conn_of(id: ConnId) -> Conn {
-    Conn(id.to_bits())
+pub(super) fn conn_of(id: SocketId) -> ConnectionId {
+    ConnectionId(id.to_bits())
 }
 
-pub(super) fn id_of(conn: Conn) -> ConnId {
-    ConnId::from_bits(conn.0)
+pub(super) fn id_of(conn: ConnectionId) -> SocketId {
+    SocketId::from_bits(conn.0)
 }
 
 pub(super) struct Connection {
-    pub(super) id: ConnId,
+    pub(super) id: SocketId,
     pub(super) port: Port,
     /// The client. Behind a trusted proxy, that of the latest request.
     pub(super) peer: SocketAddr,
@@ -114,7 +114,7 @@ impl Connection {
 
 /// A request that is with the core.
 pub(super) struct Pending {
-    pub(super) id: ConnId,
+    pub(super) id: SocketId,
     pub(super) answer_as: AnswerAs,
     pub(super) began: Instant,
     pub(super) note: Option<Box<Note>>,
@@ -198,9 +198,9 @@ pub(super) struct Connections {
     request_bytes: usize,
     /// Incomplete input on all connections.
     pub(super) buffered: usize,
-    pub(super) follow_ups: Vec<(ConnId, FollowUp)>,
+    pub(super) follow_ups: Vec<(SocketId, FollowUp)>,
     /// Refusals that do not come from the core, in the order they are due.
-    pub(super) refusals: VecDeque<(Millis, Ticket, Failure)>,
+    pub(super) refusals: VecDeque<(Millis, RequestId, Failure)>,
 }
 
 impl Connections {
@@ -294,7 +294,7 @@ impl Connections {
         self.figures.by_wire[Wire::Http as usize].add(1);
     }
 
-    pub(super) fn remove(&mut self, id: ConnId) {
+    pub(super) fn remove(&mut self, id: SocketId) {
         if let Some(connection) =
             self.table[id.slot as usize].take_if(|connection| connection.id == id)
         {
@@ -305,16 +305,16 @@ impl Connections {
         }
     }
 
-    pub(super) fn get(&mut self, id: ConnId) -> Option<&mut Connection> {
+    pub(super) fn get(&mut self, id: SocketId) -> Option<&mut Connection> {
         self.table.get_mut(id.slot as usize)?.as_mut().filter(|connection| connection.id == id)
     }
 
-    pub(super) fn peek(&self, id: ConnId) -> Option<&Connection> {
+    pub(super) fn peek(&self, id: SocketId) -> Option<&Connection> {
         self.table.get(id.slot as usize)?.as_ref().filter(|connection| connection.id == id)
     }
 
     /// One that the caller knows to be open.
-    pub(super) fn connection(&mut self, id: ConnId) -> &mut Connection {
+    pub(super) fn connection(&mut self, id: SocketId) -> &mut Connection {
         self.get(id).expect("the caller found it")
     }
 
@@ -322,7 +322,7 @@ impl Connections {
         self.table.len()
     }
 
-    pub(super) fn id_in(&self, slot: usize) -> Option<ConnId> {
+    pub(super) fn id_in(&self, slot: usize) -> Option<SocketId> {
         self.table.get(slot)?.as_ref().map(|connection| connection.id)
     }
 
@@ -335,7 +335,7 @@ impl Connections {
     }
 
     /// Whether the connection may start another request. If not, an answer or a drained socket follows.
-    pub(super) fn has_credit(&mut self, net: &mut Net, id: ConnId) -> bool {
+    pub(super) fn has_credit(&mut self, net: &mut Net, id: SocketId) -> bool {
         let shard_has_credit = self.request_bytes < SHARD_REQUEST_BYTES_MAX;
         let has_credit = |connection: &mut Connection| {
             let is_within =
@@ -349,16 +349,16 @@ impl Connections {
     /// Notes a request of so many bytes that is about to go to the core.
     pub(super) fn issue(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         bytes: usize,
         answer_as: AnswerAs,
         note: Option<Box<Note>>,
-    ) -> Ticket {
+    ) -> RequestId {
         let connection = self.get(id).expect("only an open connection makes requests");
         connection.requests += 1;
         connection.request_bytes += bytes;
         self.request_bytes += bytes;
-        Ticket(self.pending.insert(Pending {
+        RequestId(self.pending.insert(Pending {
             id,
             answer_as,
             began: self.turn_began,
@@ -368,13 +368,13 @@ impl Connections {
     }
 
     /// Has a request refused before the turn ends, without the core.
-    pub(super) fn refuse(&mut self, ticket: Ticket, failure: Failure) {
-        self.refusals.push_front((Millis(0), ticket, failure));
+    pub(super) fn refuse(&mut self, request_id: RequestId, failure: Failure) {
+        self.refusals.push_front((Millis(0), request_id, failure));
     }
 
     /// Gives a request's credit back.
-    pub(super) fn release(&mut self, ticket: Ticket) {
-        let Pending { id, bytes, .. } = &mut self.pending[ticket.0];
+    pub(super) fn release(&mut self, request_id: RequestId) {
+        let Pending { id, bytes, .. } = &mut self.pending[request_id.0];
         let (id, Some(bytes)) = (*id, bytes.take()) else { return };
         self.request_bytes -= bytes;
         if let Some(connection) = self.get(id) {
@@ -384,20 +384,20 @@ impl Connections {
         }
     }
 
-    pub(super) fn redeem(&mut self, ticket: Ticket) -> Pending {
-        self.release(ticket);
-        self.pending.remove(ticket.0)
+    pub(super) fn redeem(&mut self, request_id: RequestId) -> Pending {
+        self.release(request_id);
+        self.pending.remove(request_id.0)
     }
 
     /// Has a held connection looked at again before the turn ends.
-    pub(super) fn nudge(&mut self, id: ConnId) {
+    pub(super) fn nudge(&mut self, id: SocketId) {
         if self.get(id).is_some_and(|connection| std::mem::take(&mut connection.is_held)) {
             self.follow_ups.push((id, FollowUp::Resume));
         }
     }
 
     /// Sends nothing after what has been written.
-    pub(super) fn finish(&mut self, net: &mut Net, id: ConnId) {
+    pub(super) fn finish(&mut self, net: &mut Net, id: SocketId) {
         net.finish_output(id);
         self.follow_ups.push((id, FollowUp::Retire));
     }

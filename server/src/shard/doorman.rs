@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use millrace_bridges::eventmesh::{Badge, Failure, Gate, Proof, Visitor};
 use millrace_bridges::web::Proxies;
-use millrace_core::{Caller, Delivery, Draft, Request};
+use millrace_core::{Caller, Delivery, EventBuf, Request};
 use rustls::ServerConfig;
 use serde_json::json;
 
@@ -90,7 +90,7 @@ impl Gate for Doorman {
         }
     }
 
-    fn check_publish(&self, peer: SocketAddr, events: &[Draft]) -> Result<(), Failure> {
+    fn check_publish(&self, peer: SocketAddr, events: &[EventBuf]) -> Result<(), Failure> {
         Ok(self.guards().check_publish(&self.site.settings, peer, events)?)
     }
 

@@ -4,7 +4,7 @@ use std::mem;
 
 use millrace_bridges::eventmesh::Signal;
 use millrace_core::{FeedId, FeedRequest, Parser, Request, Shard};
-use millrace_io::{ConnId, Net, Received};
+use millrace_io::{Net, Received, SocketId};
 
 use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, conn_of};
 use crate::api::{Failure, Format, Port};
@@ -35,7 +35,7 @@ pub(super) enum Stop {
 }
 
 impl Input<'_> {
-    pub(super) fn read(&mut self, id: ConnId, buffer: &mut [u8]) {
+    pub(super) fn read(&mut self, id: SocketId, buffer: &mut [u8]) {
         match (self.net.receive(id, buffer), self.connections.get(id)) {
             (Received::Bytes(len), Some(_)) => self.take(id, &mut buffer[..len]),
             // An HTTP client may close its half and still wait for its answers.
@@ -50,12 +50,12 @@ impl Input<'_> {
         }
     }
 
-    pub(super) fn resume(&mut self, id: ConnId) {
+    pub(super) fn resume(&mut self, id: SocketId) {
         self.take(id, &mut []);
     }
 
     /// Handles leftover and new input as far as the connection may go, and keeps the rest.
-    fn take(&mut self, id: ConnId, new: &mut [u8]) {
+    fn take(&mut self, id: SocketId, new: &mut [u8]) {
         let Some(connection) = self.connections.get(id) else { return };
         let mut leftover = mem::take(&mut connection.leftover);
         let stop = if leftover.is_empty() {
@@ -101,7 +101,7 @@ impl Input<'_> {
     }
 
     /// Returns how many bytes it used.
-    fn parse(&mut self, id: ConnId, bytes: &mut [u8]) -> (usize, Stop) {
+    fn parse(&mut self, id: SocketId, bytes: &mut [u8]) -> (usize, Stop) {
         let mut used = 0;
         loop {
             let rest = &mut bytes[used..];
@@ -121,7 +121,7 @@ impl Input<'_> {
     }
 
     /// Ends a connection whose client or broker is leaving, once nothing is owed to it.
-    fn wind_down(&mut self, id: ConnId, stop: Stop) {
+    fn wind_down(&mut self, id: SocketId, stop: Stop) {
         let Some(connection) = self.connections.get(id) else { return };
         let has_ended = connection.has_ended;
         match &connection.protocol {
@@ -150,7 +150,7 @@ impl Input<'_> {
     }
 
     /// Says what went wrong, in whatever way the protocol has, and ends the connection.
-    pub(super) fn fail(&mut self, id: ConnId, failure: Failure) {
+    pub(super) fn fail(&mut self, id: SocketId, failure: Failure) {
         match self.connections.get(id).map(|connection| connection.format()) {
             Some(Some(format)) => {
                 self.net.write(id, |out| format.write_failure(out, &failure));
@@ -162,7 +162,7 @@ impl Input<'_> {
     }
 
     /// Ends the connection's feeds and streams, and sends nothing after what has been written.
-    pub(super) fn retire(&mut self, id: ConnId) {
+    pub(super) fn retire(&mut self, id: SocketId) {
         if self.detach(id) {
             self.net.finish_output(id);
             // Whatever held it back, it must now be read until the client hangs up.
@@ -170,14 +170,14 @@ impl Input<'_> {
         }
     }
 
-    pub(super) fn close(&mut self, id: ConnId) {
+    pub(super) fn close(&mut self, id: SocketId) {
         self.detach(id);
         self.connections.remove(id);
         self.net.close(id);
     }
 
     /// Returns false if it was done before.
-    fn detach(&mut self, id: ConnId) -> bool {
+    fn detach(&mut self, id: SocketId) -> bool {
         let now = self.connections.now;
         let Some(connection) = self.connections.get(id) else { return false };
         let multiplexed = match mem::replace(&mut connection.protocol, Protocol::Closing) {
@@ -200,21 +200,23 @@ impl Input<'_> {
     /// The one way from a connection to the core for a request.
     pub(super) fn submit(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         bytes: usize,
         answer_as: AnswerAs,
         request: Request,
     ) {
         let (verdict, note) =
             (self.check_events(id, &request), self.connections.note_request(id, &request));
-        let ticket = self.connections.issue(id, bytes, answer_as, note);
+        let request_id = self.connections.issue(id, bytes, answer_as, note);
         match verdict {
-            Ok(()) => self.core.request(ticket, &self.connections.connection(id).caller(), request),
-            Err(failure) => self.connections.refuse(ticket, failure),
+            Ok(()) => {
+                self.core.request(request_id, &self.connections.connection(id).caller(), request)
+            }
+            Err(failure) => self.connections.refuse(request_id, failure),
         }
     }
 
-    fn check_events(&self, id: ConnId, request: &Request) -> Result<(), Failure> {
+    fn check_events(&self, id: SocketId, request: &Request) -> Result<(), Failure> {
         let Connections { site, guards, .. } = &*self.connections;
         let connection = self.connections.peek(id).filter(|it| it.port != Port::Admin);
         let publish = request.events().zip(connection);
@@ -225,7 +227,7 @@ impl Input<'_> {
 
     pub(super) fn open_feed(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         bytes: usize,
         answer_as: AnswerAs,
         format: Format,
@@ -234,10 +236,10 @@ impl Input<'_> {
         if request.conflates() {
             self.net.keep_fresh(id);
         }
-        let ticket =
+        let request_id =
             self.connections.issue(id, bytes, answer_as, self.connections.note_feed(&request));
         self.core.open_feed(
-            ticket,
+            request_id,
             conn_of(id),
             format,
             &self.connections.connection(id).caller(),

@@ -167,9 +167,9 @@ impl ShardLoop {
 
     /// Before a wide fan-out, takes in what follows closely. Returns whether anything did.
     fn gather(&mut self, net: &mut Net, now: Millis) -> bool {
-        let Some(lull) = net.lull() else { return false };
+        let Some(linger) = net.linger() else { return false };
         let mut has_more = false;
-        while lull.await_input(|| net.look_again() || self.wiring.has_mail()) {
+        while linger.await_input(|| net.look_again() || self.wiring.has_mail()) {
             self.take_input(net, now);
             has_more = true;
         }

@@ -3,8 +3,10 @@
 use std::mem;
 
 use foldhash::HashMap;
-use millrace_core::{Answer, Conn, Delivery, FeedNotice, Millis, Outlet, Refusal, Run, Ticket};
-use millrace_io::{ConnId, Net, Shared};
+use millrace_core::{
+    Answer, ApiError, ClientSink, ConnectionId, Delivery, EventBatch, FeedNotice, Millis, RequestId,
+};
+use millrace_io::{Net, SharedId, SocketId};
 
 use super::connection::{AnswerAs, Connections, FollowUp, Pending, Protocol, id_of};
 use super::traces;
@@ -24,8 +26,8 @@ pub(super) struct Output<'a> {
 #[derive(Default)]
 pub(super) struct Encodings {
     /// Most often the only one.
-    first: Option<(Format, Shared)>,
-    others: HashMap<Format, Shared>,
+    first: Option<(Format, SharedId)>,
+    others: HashMap<Format, SharedId>,
     /// For the body of the next HTTP answer.
     body: Vec<u8>,
 }
@@ -34,17 +36,17 @@ impl Output<'_> {
     /// Returns when the next is due.
     pub(super) fn send_due_refusals(&mut self) -> Option<Millis> {
         let now = self.connections.now;
-        while let Some((_, ticket, failure)) =
+        while let Some((_, request_id, failure)) =
             self.connections.refusals.pop_front_if(|(due, ..)| *due <= now)
         {
-            self.conclude(ticket, Err(failure));
+            self.conclude(request_id, Err(failure));
         }
         self.connections.refusals.front().map(|(due, ..)| *due)
     }
 
-    fn conclude(&mut self, ticket: Ticket, answer: Result<Answer, Failure>) {
+    fn conclude(&mut self, request_id: RequestId, answer: Result<Answer, Failure>) {
         let Self { net, connections, encodings } = self;
-        let mut pending = connections.redeem(ticket);
+        let mut pending = connections.redeem(request_id);
         connections.witness_answer(&mut pending, &answer);
         let Pending { id, answer_as, .. } = pending;
         match answer_as {
@@ -68,7 +70,7 @@ impl Output<'_> {
                 }
                 Err(failure) => connections.respond(net, id, number, &manner, &failure.into()),
             },
-            AnswerAs::Multiplexed { id: request_id, shape, then } => {
+            AnswerAs::Multiplexed { id: message_id, shape, then } => {
                 if let (Some(FollowUp::OpenStream(client)), Err(_)) = (&then, &answer) {
                     connections.multiplexed(id).map(|state| state.joining.remove(client));
                 }
@@ -76,13 +78,13 @@ impl Output<'_> {
                     .follow_ups
                     .extend(then.filter(|_| answer.is_ok()).map(|follow_up| (id, follow_up)));
                 if let Some(state) = connections.multiplexed(id) {
-                    let is_sent = request_id.is_some() || answer.is_err();
-                    if let (Shape::Plain, Some(feed), Err(_)) = (&shape, request_id, &answer) {
+                    let is_sent = message_id.is_some() || answer.is_err();
+                    if let (Shape::Plain, Some(feed), Err(_)) = (&shape, message_id, &answer) {
                         state.feeds.remove(&feed);
                     }
                     state.asking -= usize::from(matches!(shape, Shape::Ask));
                     net.write(id, |out| {
-                        api::ws_answer(out, &connections.site, request_id, &shape, answer)
+                        api::ws_answer(out, &connections.site, message_id, &shape, answer)
                     });
                     if is_sent {
                         net.hurry(id);
@@ -100,7 +102,7 @@ impl Output<'_> {
     }
 
     /// The format for a feed's next write. That of a document changes with its first.
-    fn advance(&mut self, id: ConnId, format: Format) -> Format {
+    fn advance(&mut self, id: SocketId, format: Format) -> Format {
         let Format::Document { chunked, .. } = format else { return format };
         match self.connections.get(id).map(|connection| &mut connection.protocol) {
             Some(Protocol::Streaming(own)) => {
@@ -110,33 +112,38 @@ impl Output<'_> {
         }
     }
 
-    fn end_with(&mut self, id: ConnId, format: Format, failure: &Failure) {
+    fn end_with(&mut self, id: SocketId, format: Format, failure: &Failure) {
         self.net.write(id, |out| format.write_failure(out, failure));
         self.connections.finish(self.net, id);
     }
 }
 
-impl Outlet<Format> for Output<'_> {
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
-        match ticket {
+impl ClientSink<Format> for Output<'_> {
+    fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
+        match request_id {
             traces::TICKET => self.connections.on_traces_answered(answer.is_ok()),
-            _ => self.conclude(ticket, answer.map_err(Failure::from)),
+            _ => self.conclude(request_id, answer.map_err(Failure::from)),
         }
     }
 
-    fn stored(&mut self, ticket: Ticket) {
-        self.connections.release(ticket);
+    fn stored(&mut self, request_id: RequestId) {
+        self.connections.release(request_id);
     }
 
-    fn has_room(&mut self, conn: Conn) -> bool {
+    fn has_room(&mut self, conn: ConnectionId) -> bool {
         self.net.has_room(id_of(conn))
     }
 
-    fn is_connected(&mut self, conn: Conn) -> bool {
+    fn is_connected(&mut self, conn: ConnectionId) -> bool {
         !self.net.has_hung_up(id_of(conn))
     }
 
-    fn deliver(&mut self, conn: Conn, format: Format, deliveries: Result<&[Delivery], Refusal>) {
+    fn deliver(
+        &mut self,
+        conn: ConnectionId,
+        format: Format,
+        deliveries: Result<&[Delivery], ApiError>,
+    ) {
         match &deliveries {
             Ok(deliveries) => self.connections.witness_deliveries(id_of(conn), deliveries),
             Err(refusal) => self.connections.witness_refusal(id_of(conn), &refusal.clone().into()),
@@ -158,7 +165,7 @@ impl Outlet<Format> for Output<'_> {
         self.encodings.others.clear();
     }
 
-    fn events(&mut self, conn: Conn, format: Format, run: Run<'_>, skip: usize) {
+    fn events(&mut self, conn: ConnectionId, format: Format, run: EventBatch<'_>, skip: usize) {
         let format = self.advance(id_of(conn), format);
         let mut encode = || self.net.share(|out| format.write_events(out, run, skip));
         let bytes = match &self.encodings.first {
@@ -170,7 +177,7 @@ impl Outlet<Format> for Output<'_> {
         self.net.write_shared(id_of(conn), bytes);
     }
 
-    fn notice(&mut self, conn: Conn, format: Format, notice: FeedNotice) {
+    fn notice(&mut self, conn: ConnectionId, format: Format, notice: FeedNotice) {
         let (id, mut is_over) = (id_of(conn), false);
         match &notice {
             FeedNotice::Ended(refusal) => {

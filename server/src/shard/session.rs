@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 use millrace_bridges::eventmesh::{Grant, Signal, Visitor};
 use millrace_bridges::web::Proxies;
 use millrace_core::{Admission, Caller};
-use millrace_io::{ConnId, Net};
+use millrace_io::{Net, SocketId};
 use millrace_proto_http::Head;
 
 use super::connection::{Attachment, Connection, Connections, Protocol};
@@ -97,7 +97,7 @@ impl Connections {
     fn login(
         &self,
         net: &mut Net,
-        id: ConnId,
+        id: SocketId,
         credential: Credential<&[u8]>,
     ) -> Result<Login, Hitch> {
         let (site, policy) =
@@ -123,7 +123,7 @@ impl Connections {
 
     /// A proxy sends the requests of many clients over one connection. Those of another client wait
     /// until the earlier ones are answered, so that each is audited with its own address.
-    fn find_client(&mut self, id: ConnId, head: &Head<'_>) -> Poll<()> {
+    fn find_client(&mut self, id: SocketId, head: &Head<'_>) -> Poll<()> {
         let Some(proxy) = self.connection(id).proxy else { return Poll::Ready(()) };
         let values = head.headers().filter(|(name, _)| name.eq_ignore_ascii_case(Proxies::HEADER));
         let client =
@@ -149,7 +149,7 @@ impl Connections {
     pub(super) fn authenticate(
         &mut self,
         net: &mut Net,
-        id: ConnId,
+        id: SocketId,
         target: Target<'_>,
     ) -> Poll<Result<(), Failure>> {
         let Target { port, head, .. } = target;
@@ -217,7 +217,7 @@ impl Connections {
 }
 
 impl Input<'_> {
-    pub(super) fn on_verified(&mut self, id: ConnId, is_right: bool) {
+    pub(super) fn on_verified(&mut self, id: SocketId, is_right: bool) {
         // The keys that it waited for may have come since the turn began.
         self.connections.site.guards.refresh(&mut self.connections.guards);
         if let Some(connection) = self.connections.get(id) {
@@ -228,7 +228,7 @@ impl Input<'_> {
     }
 
     /// Judges an open connection again if the rules have changed or its token has ended.
-    pub(super) fn review(&mut self, id: ConnId) {
+    pub(super) fn review(&mut self, id: SocketId) {
         let (edition, unix_ms) = (self.connections.guards.edition, self.connections.unix_ms);
         let is_multiplexed = self.connections.multiplexed(id).is_some();
         let Some(session) = self.connections.get(id).and_then(|it| it.session.as_mut()) else {
@@ -262,7 +262,7 @@ impl Input<'_> {
     }
 
     /// Puts another token in place of the connection's credential.
-    pub(super) fn swap_token(&mut self, id: ConnId, token: &str) -> Result<(), Failure> {
+    pub(super) fn swap_token(&mut self, id: SocketId, token: &str) -> Result<(), Failure> {
         if self.connections.guards.policy.is_none() {
             return Ok(());
         }
@@ -276,7 +276,7 @@ impl Input<'_> {
     }
 
     /// What a connection has open is its user's, so a credential of another user cannot take it over.
-    fn renew(&mut self, id: ConnId, credential: Credential<Box<[u8]>>) -> Result<(), Hitch> {
+    fn renew(&mut self, id: SocketId, credential: Credential<Box<[u8]>>) -> Result<(), Hitch> {
         let login = self.connections.login(self.net, id, credential.map(|bytes| bytes))?;
         let edition = self.connections.guards.edition;
         let session = self.connections.connection(id).session();
@@ -297,7 +297,7 @@ impl Input<'_> {
         Ok(())
     }
 
-    fn review_attachments(&mut self, id: ConnId) {
+    fn review_attachments(&mut self, id: SocketId) {
         let connection = self.connections.connection(id);
         let caller = connection.caller();
         for attachment in connection.attachments() {

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use millrace_core::Millis;
-use millrace_io::ConnId;
+use millrace_io::SocketId;
 
 use super::connection::Protocol;
 use super::input::Input;
@@ -61,7 +61,7 @@ impl Sweep {
     }
 }
 
-fn check(input: &mut Input<'_>, id: ConnId, now: Millis) {
+fn check(input: &mut Input<'_>, id: SocketId, now: Millis) {
     let Settings {
         http_request_timeout, http_idle_timeout, keepalive_interval, stall_timeout, ..
     } = input.connections.site.settings;

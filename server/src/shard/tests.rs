@@ -102,7 +102,7 @@ fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
         let load = scope.spawn(|| millrace_load::run(&options).unwrap());
         let mut counted = Counted { shard, site, listener, load, turns: Vec::new() };
         let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
-        millrace_io::run(style, mailboxes[0].bell(), &mut counted).unwrap();
+        millrace_io::run(style, mailboxes[0].waker(), &mut counted).unwrap();
         let report = counted.load.join().unwrap();
         assert!(!report.faults.any(), "{report}");
         counted.turns.split_off(FIRST_EVENTS as usize)

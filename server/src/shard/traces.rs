@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use millrace_core::{Caller, Draft, Request, Ticket};
+use millrace_core::{Caller, EventBuf, Request, RequestId};
 use millrace_telemetry::{Item, Span};
 use serde_json::{Map, Value, json};
 
@@ -10,7 +10,7 @@ use super::connection::Connections;
 use super::input::Input;
 
 /// That of a batch of spans, which belongs to no connection.
-pub(super) const TICKET: Ticket = Ticket(usize::MAX);
+pub(super) const TICKET: RequestId = RequestId(usize::MAX);
 
 const WAITING_MAX: usize = 4096;
 
@@ -52,7 +52,7 @@ impl Input<'_> {
             let json = event(span, site.settings.namespace.as_deref()).to_string();
             self.parser
                 .parse(json.as_bytes())
-                .and_then(|json| Draft::new(json, usize::MAX))
+                .and_then(|json| EventBuf::new(json, usize::MAX))
                 .expect("it is a CloudEvent")
         };
         let events: Vec<_> = traces.waiting.drain(..).map(draft).collect();

@@ -2,7 +2,7 @@
 //! whatever the bridge says to it.
 
 use millrace_bridges::eventmesh::{Arrival, Endpoint, Inquiry, ReturnAddress, Signal, Utterance};
-use millrace_io::ConnId;
+use millrace_io::SocketId;
 
 use super::connection::{AnswerAs, Attachment, Connections, conn_of, id_of};
 use super::input::Input;
@@ -13,20 +13,20 @@ use crate::api::{Format, Transport};
 impl Connections {
     pub(super) fn begin_visit(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         answer_as: AnswerAs,
         inquiry: Inquiry,
     ) -> Attachment {
         use Endpoint::{AwaitTask, StreamTask, SubscribeToChunks, Turn};
         let lingers = matches!(inquiry.endpoint, AwaitTask | StreamTask | SubscribeToChunks | Turn);
-        let ticket = self.issue(id, inquiry.body.len(), answer_as, None);
-        let from = ReturnAddress { shard: self.shard, conn: conn_of(id), ticket };
+        let request_id = self.issue(id, inquiry.body.len(), answer_as, None);
+        let from = ReturnAddress { shard: self.shard, conn: conn_of(id), request_id };
         let visitor = self.connection(id).visitor();
         self.tell_bridge(Arrival::Visit(from, Box::new((visitor, inquiry))));
         Attachment::Visit { lingers }
     }
 
-    pub(super) fn signal(&mut self, id: ConnId, signal: Signal) {
+    pub(super) fn signal(&mut self, id: SocketId, signal: Signal) {
         self.tell_bridge(Arrival::Signal(self.shard, conn_of(id), signal));
     }
 
@@ -35,7 +35,7 @@ impl Connections {
     }
 
     /// Present while the connection carries a stream from the bridge.
-    fn visit_format(&self, id: ConnId) -> Option<Format> {
+    fn visit_format(&self, id: SocketId) -> Option<Format> {
         self.peek(id).filter(|it| matches!(it.attachment, Some(Attachment::Visit { .. })))?.format()
     }
 }
@@ -55,7 +55,7 @@ impl Input<'_> {
             (Utterance::More(_) | Utterance::End, None) => {}
             (first, _) => {
                 let AnswerAs::Visit { number, manner, is_publish, chunked } =
-                    connections.redeem(to.ticket).answer_as
+                    connections.redeem(to.request_id).answer_as
                 else {
                     unreachable!("the bridge has only the tickets of visits")
                 };
@@ -78,7 +78,7 @@ impl Input<'_> {
     }
 
     /// If there is none now, the socket's draining brings this call again.
-    pub(super) fn offer_room(&mut self, id: ConnId) {
+    pub(super) fn offer_room(&mut self, id: SocketId) {
         if self.connections.visit_format(id).is_some() && self.net.has_room(id) {
             self.connections.signal(id, Signal::Room);
         }

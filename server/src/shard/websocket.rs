@@ -1,8 +1,8 @@
 //! A connection once it is a WebSocket.
 
 use foldhash::{HashMap, HashSet};
-use millrace_core::{Answer, Code, ConsumerId, FeedId, Name, Refusal, Request, Topics};
-use millrace_io::ConnId;
+use millrace_core::{Answer, ApiError, ConsumerId, ErrorCode, FeedId, Name, Request, Topics};
+use millrace_io::SocketId;
 use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
 
 use super::connection::{AnswerAs, Attachment, Connections, FollowUp, Protocol, conn_of};
@@ -63,14 +63,14 @@ impl WebSocket {
 }
 
 impl Connections {
-    fn websocket(&mut self, id: ConnId) -> Option<&mut WebSocket> {
+    fn websocket(&mut self, id: SocketId) -> Option<&mut WebSocket> {
         match &mut self.get(id)?.protocol {
             Protocol::WebSocket(websocket) => Some(websocket),
             _ => None,
         }
     }
 
-    pub(super) fn multiplexed(&mut self, id: ConnId) -> Option<&mut Multiplexed> {
+    pub(super) fn multiplexed(&mut self, id: SocketId) -> Option<&mut Multiplexed> {
         match &mut self.websocket(id)?.purpose {
             Purpose::Multiplexed(state) => Some(state),
             Purpose::Feed(_) | Purpose::Stream => None,
@@ -80,7 +80,7 @@ impl Connections {
 
 impl Input<'_> {
     /// Returns how many bytes it used.
-    pub(super) fn parse_websocket(&mut self, id: ConnId, mut bytes: &mut [u8]) -> (usize, Stop) {
+    pub(super) fn parse_websocket(&mut self, id: SocketId, mut bytes: &mut [u8]) -> (usize, Stop) {
         let len = bytes.len();
         self.review(id);
         let stop = loop {
@@ -111,23 +111,23 @@ impl Input<'_> {
         (len - bytes.len(), stop)
     }
 
-    fn close_websocket(&mut self, id: ConnId, code: u16, reason: &str) {
+    fn close_websocket(&mut self, id: SocketId, code: u16, reason: &str) {
         self.net.write(id, |out| write_close(out, code, reason));
         self.retire(id);
     }
 
-    fn on_binary(&mut self, id: ConnId) {
+    fn on_binary(&mut self, id: SocketId) {
         const PROBLEM: &str = "messages must be text, not binary";
         match self.connections.websocket(id).expect("the caller found it").purpose {
             Purpose::Feed(_) => self.close_websocket(id, UNSUPPORTED_DATA, PROBLEM),
             Purpose::Stream => self.connections.figures.traffic.ignored.add(1),
             Purpose::Multiplexed(_) => {
-                self.answer_now(id, None, Err(Refusal::parameter(PROBLEM).into()))
+                self.answer_now(id, None, Err(ApiError::parameter(PROBLEM).into()))
             }
         }
     }
 
-    fn on_text(&mut self, id: ConnId, text: &str) {
+    fn on_text(&mut self, id: SocketId, text: &str) {
         self.connections.figures.traffic.requests.add(1);
         let event_bytes_max = self.connections.site.broker.config.event_bytes_max;
         let (request, answer_as) =
@@ -153,7 +153,7 @@ impl Input<'_> {
                         api::multiplexed_message(self.parser, text, event_bytes_max);
                     let is_bad_event = matches!(
                         op,
-                        Err(Refusal { code: Code::InvalidEvent | Code::TooLarge, .. })
+                        Err(ApiError { code: ErrorCode::InvalidEvent | ErrorCode::TooLarge, .. })
                     );
                     self.connections.figures.traffic.publishes_refused.add(is_bad_event.into());
                     if let Err(failure) = op
@@ -170,7 +170,7 @@ impl Input<'_> {
 
     fn on_op(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         request_id: Option<i64>,
         op: Op,
         bytes: usize,
@@ -196,7 +196,7 @@ impl Input<'_> {
                     Request::Unsubscribe { client, topics: None } => {
                         Some(FollowUp::CloseStream(client.clone()))
                     }
-                    Request::Ask { .. } => {
+                    Request::RequestReply { .. } => {
                         check_limit(
                             state.asking,
                             REQUESTS_WAITING_MAX,
@@ -217,8 +217,8 @@ impl Input<'_> {
             Op::Feed { id: feed, request } => {
                 check_limit(state.feeds.len(), feeds_max, "feeds (millrace.connection.feeds.max)")?;
                 if state.feeds.contains_key(&feed) {
-                    return Err(Refusal::new(
-                        Code::Conflict,
+                    return Err(ApiError::new(
+                        ErrorCode::Conflict,
                         "id names a feed that is open; cancel that first",
                     )
                     .into());
@@ -245,7 +245,12 @@ impl Input<'_> {
         Ok(())
     }
 
-    fn answer_now(&mut self, id: ConnId, request_id: Option<i64>, answer: Result<Answer, Failure>) {
+    fn answer_now(
+        &mut self,
+        id: SocketId,
+        request_id: Option<i64>,
+        answer: Result<Answer, Failure>,
+    ) {
         answer
             .as_ref()
             .err()
@@ -257,7 +262,7 @@ impl Input<'_> {
         self.net.hurry(id);
     }
 
-    pub(super) fn open_multiplexed_stream(&mut self, id: ConnId, client: Name) {
+    pub(super) fn open_multiplexed_stream(&mut self, id: SocketId, client: Name) {
         let caller = self.connections.peek(id).map(|it| it.caller());
         if let Some((state, caller)) = self.connections.multiplexed(id).zip(caller) {
             // A delivery names no feed, so the number is never used.
@@ -275,7 +280,7 @@ impl Input<'_> {
         }
     }
 
-    pub(super) fn close_multiplexed_stream(&mut self, id: ConnId, client: &Name) {
+    pub(super) fn close_multiplexed_stream(&mut self, id: SocketId, client: &Name) {
         if let Some(stream) =
             self.connections.multiplexed(id).and_then(|state| state.streams.remove(client))
         {
@@ -284,10 +289,10 @@ impl Input<'_> {
     }
 }
 
-fn check_limit(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
+fn check_limit(count: usize, max: usize, what: &str) -> Result<(), ApiError> {
     if count < max {
         Ok(())
     } else {
-        Err(Refusal::new(Code::LimitReached, format!("a connection may have {max} {what}")))
+        Err(ApiError::new(ErrorCode::LimitReached, format!("a connection may have {max} {what}")))
     }
 }

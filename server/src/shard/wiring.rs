@@ -9,7 +9,7 @@ use std::{io, mem};
 
 use millrace_bridges::eventmesh::{Arrival, ReturnAddress, Utterance};
 use millrace_core::{LogId, Message, Shard, ShardId};
-use millrace_io::{ConnId, Doorbell, Mailbox, Worker};
+use millrace_io::{Mailbox, SocketId, Waker, Worker};
 use millrace_wal::{Done, Job, Lane};
 
 use super::census::Census;
@@ -24,7 +24,7 @@ pub(crate) enum Mail {
     Done(LogId, Done),
     Connection(Port, TcpStream),
     /// Whether a connection's password is right.
-    Verified(ConnId, bool),
+    Verified(SocketId, bool),
     Census(Box<Census>),
     ToBridge(Box<Arrival>),
     FromBridge(Box<(ReturnAddress, Utterance)>),
@@ -106,8 +106,8 @@ impl Wiring {
         ShardId(self.mailboxes.len() as u16 - 1)
     }
 
-    pub(super) fn bell(&self) -> &Doorbell {
-        self.mailboxes[usize::from(self.shard.0)].bell()
+    pub(super) fn waker(&self) -> &Waker {
+        self.mailboxes[usize::from(self.shard.0)].waker()
     }
 
     pub(super) fn mail(&self) -> impl Iterator<Item = Mail> {
@@ -134,7 +134,7 @@ impl Wiring {
     /// Lets any thread bring on this one's next turn.
     pub(crate) fn ringer(&self) -> impl Fn() + Send + Sync + use<> {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
-        move || mailboxes[index].bell().ring()
+        move || mailboxes[index].waker().ring()
     }
 
     pub(super) fn postbox(&self) -> Postbox {

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use millrace_core::{Answer, Delivery, Draft, FeedRequest, Name, Preface, Request};
-use millrace_io::ConnId;
+use millrace_core::{Answer, Delivery, EventBuf, FeedRequest, InitialState, Name, Request};
+use millrace_io::SocketId;
 use millrace_telemetry::{Attributes, Span};
 use millrace_wal::Value as Attribute;
 use serde_json::{Value, json};
@@ -28,14 +28,14 @@ impl Connections {
     pub(super) fn audit(
         &self,
         trail: Trail,
-        id: ConnId,
+        id: SocketId,
         event: &'static str,
         fields: impl FnOnce() -> Value,
     ) {
         self.write_line(id, self.site.audit.is_on(trail).then(|| (trail, event, fields())));
     }
 
-    fn write_line(&self, id: ConnId, line: Option<Line>) {
+    fn write_line(&self, id: SocketId, line: Option<Line>) {
         if let Some(line) = line {
             let connection = self.peek(id);
             let caller = connection.map(|it| it.caller()).unwrap_or_default();
@@ -43,11 +43,11 @@ impl Connections {
         }
     }
 
-    pub(super) fn witness_login(&self, id: ConnId) {
+    pub(super) fn witness_login(&self, id: SocketId) {
         self.audit(Trail::Access, id, "login", || json!({}));
     }
 
-    pub(super) fn witness_refusal(&self, id: ConnId, failure: &Failure) {
+    pub(super) fn witness_refusal(&self, id: SocketId, failure: &Failure) {
         let traffic = &self.figures.traffic;
         traffic.refused.add(1);
         traffic.denied.add(matches!(failure.status, 401 | 403).into());
@@ -58,26 +58,26 @@ impl Connections {
         );
     }
 
-    pub(super) fn note_request(&self, id: ConnId, request: &Request) -> Option<Box<Note>> {
+    pub(super) fn note_request(&self, id: SocketId, request: &Request) -> Option<Box<Note>> {
         let mut note = Note::default();
         if let Some(line) = self.site.audit.line_of(request) {
             note.lines.push(line);
         }
         if let Some((topic, events)) = request.events().filter(|_| self.site.is_tracing()) {
             let span =
-                |event: &Draft| self.span(id, "publish", topic, |name| event.attribute(name));
+                |event: &EventBuf| self.span(id, "publish", topic, |name| event.attribute(name));
             note.spans.extend(events.iter().filter_map(span).take(SPANS_PER_REQUEST_MAX));
         }
         note.boxed()
     }
 
     pub(super) fn note_feed(&self, request: &FeedRequest) -> Option<Box<Note>> {
-        let FeedRequest { topics, selection, preface, after, .. } = request;
-        let uses_cache = *preface != Preface::default() || after.is_some();
+        let FeedRequest { topics, selection, initial, after, .. } = request;
+        let uses_cache = *initial != InitialState::default() || after.is_some();
         let trails = [Trail::Access].into_iter().chain(uses_cache.then_some(Trail::Cache));
         let line = |trail| {
             let subject = selection.subject.as_ref().map(ToString::to_string);
-            let Preface { snapshot, history } = preface;
+            let InitialState { snapshot, history } = initial;
             (
                 trail,
                 "feed",
@@ -129,7 +129,7 @@ impl Connections {
         }
     }
 
-    pub(super) fn witness_deliveries(&mut self, id: ConnId, deliveries: &[Delivery]) {
+    pub(super) fn witness_deliveries(&mut self, id: SocketId, deliveries: &[Delivery]) {
         for delivery in deliveries {
             let event = delivery.event();
             let arrival_ms = delivery.stored().map_or(event.time_ms(), |it| it.arrival_ms());
@@ -156,7 +156,7 @@ impl Connections {
     /// A span that begins and ends now, if the event is part of a trace that is sampled.
     fn span<'a>(
         &self,
-        id: ConnId,
+        id: SocketId,
         operation: &'static str,
         topic: &Name,
         attribute: impl Fn(&str) -> Option<Attribute<'a>>,

@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 use millrace_core::{
-    Answer, Caller, Code, Conn, FeedId, FeedNotice, FeedRequest, Preface, Refusal, StateOptions,
+    Answer, ApiError, Caller, ConnectionId, ErrorCode, FeedId, FeedNotice, FeedRequest,
+    InitialState, StateOptions,
 };
 
 use super::{Client, Context, Phase};
@@ -32,7 +33,7 @@ struct Habits {
 }
 
 struct Open {
-    conn: Conn,
+    conn: ConnectionId,
     id: FeedId,
     /// It has asked for the snapshot alone, and follows on from that with another feed.
     is_preface_only: bool,
@@ -67,15 +68,16 @@ impl Feed {
         let resumed = (!has_forgotten).then(|| self.reading.resume(&logs, cx.oracle)).flatten();
         let request = resumed.unwrap_or_else(|| {
             let history = cx.rng.pick(&[0, 0, 0, 0, 1, 3, 1000]);
-            let preface = Preface { snapshot: cx.rng.percent(70), history };
-            let preface_only = preface == Preface::SNAPSHOT && cx.rng.percent(20);
-            FeedRequest { preface_only, ..self.reading.begin(&logs, preface, cx.oracle) }
+            let initial = InitialState { snapshot: cx.rng.percent(70), history };
+            let initial_only = initial == InitialState::SNAPSHOT && cx.rng.percent(20);
+            FeedRequest { initial_only, ..self.reading.begin(&logs, initial, cx.oracle) }
         });
         tracing::debug!("{}: {:?} opens {request:?}", cx.now, cx.id);
-        let (conn, ticket) = (cx.connect(), cx.process.wire.ticket(cx.id));
+        let (conn, request_id) = (cx.connect(), cx.process.wire.request_id(cx.id));
         cx.process.wire.connection(conn).pages_max = logs.len();
-        let is_preface_only = request.preface_only;
-        let id = cx.process.shard_of(conn).open_feed(ticket, conn, (), &Caller::default(), request);
+        let is_preface_only = request.initial_only;
+        let id =
+            cx.process.shard_of(conn).open_feed(request_id, conn, (), &Caller::default(), request);
         self.open = Some(Open { conn, id, is_preface_only });
     }
 
@@ -114,8 +116,8 @@ impl Feed {
         }
     }
 
-    fn on_refusal(&mut self, refusal: &Refusal, cx: &mut Context<'_>) {
-        if refusal.code == Code::SnapshotIncomplete {
+    fn on_refusal(&mut self, refusal: &ApiError, cx: &mut Context<'_>) {
+        if refusal.code == ErrorCode::SnapshotIncomplete {
             self.reading.on_incomplete();
         }
         self.hang_up(cx);

@@ -7,7 +7,7 @@ mod publisher;
 mod worker;
 
 use fastrand::Rng;
-use millrace_core::{Conn, Request, Ticket};
+use millrace_core::{ConnectionId, Request, RequestId};
 
 use crate::oracle::Oracle;
 use crate::plan::Plan;
@@ -55,17 +55,17 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    fn connect(&mut self) -> Conn {
+    fn connect(&mut self) -> ConnectionId {
         self.process.connect(self.id)
     }
 
     /// Sends a request on a connection of its own, so through any shard.
-    fn request(&mut self, request: Request) -> Ticket {
+    fn request(&mut self, request: Request) -> RequestId {
         tracing::debug!("{}: {:?} asks {request:?}", self.now, self.id);
         let conn = self.connect();
-        let ticket = self.process.request(self.id, conn, request);
+        let request_id = self.process.request(self.id, conn, request);
         self.process.wire.close(conn);
-        ticket
+        request_id
     }
 
     /// Any time within `ms` from now.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use millrace_core::{Answer, Conn, Draft, Name, Parser, Request, Ticket};
+use millrace_core::{Answer, ConnectionId, EventBuf, Name, Parser, Request, RequestId};
 
 use super::{Client, Context, Phase};
 use crate::dice::Dice;
@@ -20,9 +20,9 @@ const RARE_SUBJECTS: usize = 600;
 
 pub(super) struct Publisher {
     habits: Habits,
-    conn: Option<Conn>,
+    conn: Option<ConnectionId>,
     next_at: u64,
-    waiting: Vec<(Ticket, PublishId, Batch)>,
+    waiting: Vec<(RequestId, PublishId, Batch)>,
     retries: VecDeque<Batch>,
     /// Writing has to resume in the calm, which one accepted publish shows.
     has_resumed: bool,
@@ -108,13 +108,13 @@ impl Publisher {
         let (publish, texts) = cx.oracle.on_publish(cx.id, &batch.topic, &batch.events);
         let draft = |text: &String| {
             let json = self.parser.parse(text.as_bytes())?;
-            Draft::new(json, cx.plan.config.event_bytes_max)
+            EventBuf::new(json, cx.plan.config.event_bytes_max)
         };
         let events = texts.iter().map(draft).collect::<Result<_, _>>().expect("they are valid");
         let request = Request::Publish { topic: batch.topic.clone(), events };
-        let ticket = cx.process.request(cx.id, conn, request);
-        tracing::debug!("{}: {:?} sends {publish:?} as {ticket:?}", cx.now, cx.id);
-        self.waiting.push((ticket, publish, batch));
+        let request_id = cx.process.request(cx.id, conn, request);
+        tracing::debug!("{}: {:?} sends {publish:?} as {request_id:?}", cx.now, cx.id);
+        self.waiting.push((request_id, publish, batch));
     }
 }
 
@@ -132,8 +132,10 @@ impl Client for Publisher {
     }
 
     fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
-        let Heard::Answer(ticket, answer) = heard else { panic!("a publisher is sent {heard:?}") };
-        let place = self.waiting.iter().position(|(waiting, ..)| *waiting == ticket);
+        let Heard::Answer(request_id, answer) = heard else {
+            panic!("a publisher is sent {heard:?}")
+        };
+        let place = self.waiting.iter().position(|(waiting, ..)| *waiting == request_id);
         let (_, publish, mut batch) = self.waiting.remove(place.expect("the ticket is its own"));
         match answer {
             Ok(Answer::Accepted(receipt)) => {

@@ -74,7 +74,7 @@ impl Oracle {
             None => event,
         };
         if id.letter.is_some() {
-            let is_replayed = matches!(entry.origin, Origin::Letter { group, offset, replayed: Some(_) }
+            let is_replayed = matches!(entry.origin, Origin::DeadLetter { group, offset, replayed: Some(_) }
                 if (group, offset) == (seat.group, id.offset));
             assert!(is_replayed, "{what} was not replayed to this group");
             self.coverage.note(Seen::Replayed);

@@ -36,7 +36,7 @@ pub(crate) struct Entry {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
     Publish(PublishId),
-    Letter { group: GroupId, offset: Offset, replayed: Option<Place> },
+    DeadLetter { group: GroupId, offset: Offset, replayed: Option<Place> },
 }
 
 /// The end of a frame.
@@ -111,7 +111,7 @@ impl Ledger {
                 assert!(last.origin != next.origin, "half a batch of {topic:?} has survived");
             }
             for entry in entries {
-                if let Origin::Letter { replayed, .. } = &mut entry.origin {
+                if let Origin::DeadLetter { replayed, .. } = &mut entry.origin {
                     replayed.take_if(|place| is_lost(*place));
                 }
             }

@@ -1,7 +1,7 @@
 //! Dead letters: each has a cause, settles one task, and stays until it is replayed or too old.
 
 use millrace_core::{Name, Offset, StoredEvent};
-use millrace_wal::{ArchivedEvent, Letter, Value, record};
+use millrace_wal::{ArchivedEvent, DeadLetter, Value, record};
 
 use super::ledger::{Origin, Place, integer};
 use super::tasks::{Task, TaskId};
@@ -19,7 +19,7 @@ pub(crate) struct Browse {
 }
 
 impl Oracle {
-    pub(super) fn on_letter(&mut self, event: &ArchivedEvent<'_>, letter: Letter) -> Origin {
+    pub(super) fn on_letter(&mut self, event: &ArchivedEvent<'_>, letter: DeadLetter) -> Origin {
         let (now, groups) = (self.moment(), &mut self.roster.groups);
         let index = groups.iter().position(|group| group.stored_as == Some(letter.group));
         let index = index.expect("a dead letter is from a group that exists");
@@ -50,14 +50,16 @@ impl Oracle {
             Some(Value::Text("max_attempts")) if is_exhausted => Seen::Exhausted,
             reason => panic!("{what} has no cause: {reason:?} after {attempts:?} attempts"),
         });
-        Origin::Letter { group: GroupId(index), offset, replayed: None }
+        Origin::DeadLetter { group: GroupId(index), offset, replayed: None }
     }
 
     /// Each letter that the log says is replayed is owed to its group again.
     pub(super) fn on_replayed(&mut self, record: &record::Topic, place: Place) {
         for letter in record.replayed.iter().flat_map(|span| span.first..=span.last).map(Offset) {
             let entry = self.ledger.entry_mut(&plan::topic(&record.key), letter);
-            if let Origin::Letter { group, offset, replayed: replayed @ None } = &mut entry.origin {
+            if let Origin::DeadLetter { group, offset, replayed: replayed @ None } =
+                &mut entry.origin
+            {
                 *replayed = Some(place);
                 let (group, offset) = (&mut self.roster.groups[group.0], *offset);
                 group.owe(TaskId { offset, letter: Some(letter) }, entry);
@@ -81,7 +83,7 @@ impl Oracle {
         }
         let last = offsets.get(max - 1).copied().unwrap_or(Offset(u64::MAX));
         for (offset, entry) in self.ledger.entries(topic) {
-            let is_due = matches!(entry.origin, Origin::Letter { replayed: None, .. })
+            let is_due = matches!(entry.origin, Origin::DeadLetter { replayed: None, .. })
                 && (after.next()..=last).contains(&offset)
                 && entry.appended.ms < *stored_before_ms
                 && entry.unix_ms + self.plan.config.retention_ms >= self.unix_ms_max;

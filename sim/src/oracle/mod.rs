@@ -20,7 +20,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use millrace_core::{Code, Cursor, Refusal};
+use millrace_core::{ApiError, Cursor, ErrorCode};
 use millrace_wal::record::Record;
 use millrace_wal::{FaultyDisk, Replayed};
 
@@ -194,17 +194,19 @@ impl Oracle {
     }
 
     /// Clients ask for nothing wrong, so each refusal needs a fault or a limit as its reason.
-    pub(crate) fn check_refusal(&mut self, refusal: &Refusal) {
+    pub(crate) fn check_refusal(&mut self, refusal: &ApiError) {
         self.coverage.note(match refusal.code {
-            Code::StaleAttempt => Seen::Stale,
-            Code::SnapshotIncomplete if self.journals.iter().any(Journal::may_have_evicted) => {
+            ErrorCode::StaleAttempt => Seen::Stale,
+            ErrorCode::SnapshotIncomplete
+                if self.journals.iter().any(Journal::may_have_evicted) =>
+            {
                 Seen::Incomplete
             }
-            Code::BacklogFull => Seen::BacklogFull,
-            Code::RetentionFull if self.plan.trims() => Seen::RetentionFull,
-            Code::DiskFull if self.excuses.full_disk => Seen::DiskFull,
-            Code::StorageFailed if self.excuses.failed_sync => Seen::StorageFailed,
-            Code::StorageDamaged if self.excuses.rotten_file.is_some() => Seen::StorageDamaged,
+            ErrorCode::BacklogFull => Seen::BacklogFull,
+            ErrorCode::RetentionFull if self.plan.trims() => Seen::RetentionFull,
+            ErrorCode::DiskFull if self.excuses.full_disk => Seen::DiskFull,
+            ErrorCode::StorageFailed if self.excuses.failed_sync => Seen::StorageFailed,
+            ErrorCode::StorageDamaged if self.excuses.rotten_file.is_some() => Seen::StorageDamaged,
             _ => panic!("a refusal has no reason: {refusal}"),
         });
     }

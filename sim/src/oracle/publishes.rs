@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use millrace_core::{Code, Name, Offset, Receipt, Refusal};
+use millrace_core::{ApiError, ErrorCode, Name, Offset, Receipt};
 use millrace_wal::ArchivedEvent;
 
 use super::ledger::{Entry, Origin, integer};
@@ -144,10 +144,10 @@ impl Oracle {
         seen.into_iter().for_each(|seen| self.coverage.note(seen));
     }
 
-    pub(crate) fn on_refused(&mut self, id: PublishId, refusal: &Refusal) {
+    pub(crate) fn on_refused(&mut self, id: PublishId, refusal: &ApiError) {
         let publish = &mut self.publishes.all[id.0];
         publish.is_answered = true;
-        let is_unknown = refusal.code == Code::StorageFailed;
+        let is_unknown = refusal.code == ErrorCode::StorageFailed;
         assert!(is_unknown || publish.stored.is_empty(), "{id:?} is stored and refused: {refusal}");
     }
 }

@@ -91,8 +91,8 @@ impl Task {
         coverage: &mut Coverage,
     ) -> bool {
         let Some(entry) = id.entry(topics, ledger) else { return false };
-        self.is_owed &=
-            !matches!(entry.origin, Origin::Letter { replayed: None, .. }) || id.letter.is_none();
+        self.is_owed &= !matches!(entry.origin, Origin::DeadLetter { replayed: None, .. })
+            || id.letter.is_none();
         self.letter.take_if(|(letter, _)| *letter > ledger.head(topics.1));
         self.attempts.retain(|(_, ms)| *ms < stored_before_ms);
         self.is_ack_in_doubt |= self.acked.take_if(|acked| acked.ms >= stored_before_ms).is_some();

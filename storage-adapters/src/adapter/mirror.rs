@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{Check, Coverage, MirrorStep, Mirrored, Name, Origin, TailFrom};
+use millrace_core::{BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Name, TailFrom};
 
 use crate::Fetched;
 
@@ -44,7 +44,7 @@ impl Mirror {
         Self { stream, start, next, checks, coverage, stage, is_caught_up, must_restart }
     }
 
-    pub(super) fn has_passed(&self, Origin { partition, offset }: Origin) -> bool {
+    pub(super) fn has_passed(&self, BackendOffset { partition, offset }: BackendOffset) -> bool {
         self.next.get(&partition) > Some(&offset)
     }
 
@@ -76,8 +76,8 @@ impl Mirror {
         }
     }
 
-    fn origins(&self) -> Vec<Origin> {
-        self.next.iter().map(|(&partition, &offset)| Origin { partition, offset }).collect()
+    fn origins(&self) -> Vec<BackendOffset> {
+        self.next.iter().map(|(&partition, &offset)| BackendOffset { partition, offset }).collect()
     }
 
     /// Makes of a report what the store is to append.
@@ -86,7 +86,7 @@ impl Mirror {
         mut fetched: Fetched,
         unix_ms: u64,
         is_in_cluster: bool,
-    ) -> Mirrored {
+    ) -> MirrorUpdate {
         if let Stage::Rebuilding { since_ms, is_whole } = self.stage {
             return self.rebuild(fetched, since_ms, is_whole);
         }
@@ -114,23 +114,35 @@ impl Mirror {
         let leaves_out_none = next.is_empty() && (!is_first || starts_at_oldest);
         let is_whole = self.coverage.map_or(leaves_out_none, |coverage| coverage.is_whole);
         let step = MirrorStep::Advance { is_whole };
-        let frontier = is_in_cluster.then(|| self.next.clone().into());
-        Mirrored { stream: self.stream.clone(), step, events, next, checks, frontier, lag }
+        let partition_offsets = is_in_cluster.then(|| self.next.clone().into());
+        MirrorUpdate {
+            stream: self.stream.clone(),
+            step,
+            events,
+            next,
+            checks,
+            partition_offsets,
+            lag,
+        }
     }
 
     /// The report's events are left for the tail that follows the rebuild.
-    fn begin_rebuild(&mut self, fetched: &Fetched, since_ms: u64) -> Mirrored {
-        for (_, Origin { partition, offset }) in fetched.events.iter().rev() {
+    fn begin_rebuild(&mut self, fetched: &Fetched, since_ms: u64) -> MirrorUpdate {
+        for (_, BackendOffset { partition, offset }) in fetched.events.iter().rev() {
             self.next.insert(*partition, *offset);
             self.checks.entry(*partition).and_modify(|check| check.epoch = None);
         }
         self.stage = Stage::Rebuilding { since_ms, is_whole: (since_ms == 0).then_some(true) };
         (self.is_caught_up, self.must_restart) = (false, true);
         let (next, checks) = (self.origins(), self.checks.values().copied().collect());
-        Mirrored { next, checks, ..self.bare(MirrorStep::BeginRebuild { since_ms }, fetched.lag) }
+        MirrorUpdate {
+            next,
+            checks,
+            ..self.bare(MirrorStep::BeginRebuild { since_ms }, fetched.lag)
+        }
     }
 
-    fn rebuild(&mut self, fetched: Fetched, since_ms: u64, is_whole: Option<bool>) -> Mirrored {
+    fn rebuild(&mut self, fetched: Fetched, since_ms: u64, is_whole: Option<bool>) -> MirrorUpdate {
         let is_whole = is_whole.unwrap_or_else(|| starts_at_oldest(&fetched));
         self.stage = Stage::Rebuilding { since_ms, is_whole: Some(is_whole) };
         let Fetched { mut events, is_caught_up: is_last, lag, .. } = fetched;
@@ -139,12 +151,20 @@ impl Mirror {
             (self.stage, self.must_restart) = (Stage::Following, true);
             self.coverage.iter_mut().for_each(|coverage| coverage.is_whole = is_whole);
         }
-        Mirrored { events, ..self.bare(MirrorStep::Rebuild { is_whole, is_last }, lag) }
+        MirrorUpdate { events, ..self.bare(MirrorStep::Rebuild { is_whole, is_last }, lag) }
     }
 
-    fn bare(&self, step: MirrorStep, lag: u64) -> Mirrored {
+    fn bare(&self, step: MirrorStep, lag: u64) -> MirrorUpdate {
         let (events, next, checks) = Default::default();
-        Mirrored { stream: self.stream.clone(), step, events, next, checks, frontier: None, lag }
+        MirrorUpdate {
+            stream: self.stream.clone(),
+            step,
+            events,
+            next,
+            checks,
+            partition_offsets: None,
+            lag,
+        }
     }
 }
 

@@ -10,8 +10,8 @@ mod writes;
 use std::sync::Arc;
 
 use millrace_core::{
-    Answer, Caller, Conn, Delivery, Errand, FeedNotice, Millis, Name, Now, Outlet, Refusal,
-    Request, Run, Shard, Ticket, Topics,
+    Answer, ApiError, BackendRequest, Caller, ClientSink, ConnectionId, Delivery, EventBatch,
+    FeedNotice, Millis, Name, Now, Request, RequestId, Shard, Topics,
 };
 
 use self::tails::Tails;
@@ -20,7 +20,7 @@ use self::writes::Writes;
 use crate::{Backend, Fault, Report, Status};
 
 /// For requests whose answer changes nothing.
-const NO_TICKET: Ticket = Ticket(usize::MAX);
+const NO_REQUEST_ID: RequestId = RequestId(usize::MAX);
 
 /// How the adapter goes about its work. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
@@ -61,8 +61,8 @@ struct Link {
 }
 
 impl Link {
-    fn request(&mut self, ticket: Ticket, request: Request) {
-        self.core.request(ticket, &Caller::default(), request);
+    fn request(&mut self, request_id: RequestId, request: Request) {
+        self.core.request(request_id, &Caller::default(), request);
     }
 }
 
@@ -74,7 +74,7 @@ impl Adapter {
         tuning: Tuning,
         status: Arc<Status>,
     ) -> Self {
-        core.open_stream(Conn(0), (), &Caller::default(), Name::forwarder());
+        core.open_stream(ConnectionId(0), (), &Caller::default(), Name::forwarder());
         let link = Link { core, backend, tuning, status, now: Millis(0), unix_ms: 0, fault: None };
         Self { link, writes: Writes::default(), tails: Tails::default(), failures: 0 }
     }
@@ -131,22 +131,24 @@ impl Adapter {
         let has_room = takes_more_at.is_some_and(|at| at <= link.now);
         let mut heard = Heard { has_room, ..Heard::default() };
         if heard.has_room {
-            link.core.drained(Conn(0));
+            link.core.drained(ConnectionId(0));
         }
         let core_due = link.core.turn(&mut heard);
         heard.deliveries.into_iter().for_each(|delivery| self.writes.forward(delivery, link.now));
-        heard.stored.into_iter().for_each(|ticket| self.tails.on_stored(ticket, link));
-        for errand in link.core.take_errands() {
-            match errand {
-                Errand::Produce { topic, events, publisher } => {
+        heard.stored.into_iter().for_each(|request_id| self.tails.on_stored(request_id, link));
+        for backend_request in link.core.take_backend_requests() {
+            match backend_request {
+                BackendRequest::Produce { topic, events, publisher } => {
                     self.writes.publish(topic, events, publisher, link)
                 }
-                Errand::Tail { stream, from, coverage } => {
+                BackendRequest::Tail { stream, from, coverage } => {
                     self.tails.start(stream, from, coverage, link)
                 }
-                Errand::Untail { stream } => self.tails.end(&stream, link),
-                Errand::CatchUp { topics, deferred } => self.tails.defer(topics, deferred, link),
-                Errand::Follow(topics) => self.tails.follow(topics, link),
+                BackendRequest::Untail { stream } => self.tails.end(&stream, link),
+                BackendRequest::CatchUp { topics, deferred } => {
+                    self.tails.defer(topics, deferred, link)
+                }
+                BackendRequest::Follow(topics) => self.tails.follow(topics, link),
             }
         }
         let due = core_due.min(self.writes.turn(link)).min(self.tails.turn(link));
@@ -178,26 +180,26 @@ impl Adapter {
 struct Heard {
     has_room: bool,
     deliveries: Vec<Delivery>,
-    stored: Vec<Ticket>,
+    stored: Vec<RequestId>,
 }
 
-impl Outlet<()> for Heard {
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>) {
+impl ClientSink<()> for Heard {
+    fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
         match answer {
-            Ok(_) => self.stored.extend((ticket != NO_TICKET).then_some(ticket)),
+            Ok(_) => self.stored.extend((request_id != NO_REQUEST_ID).then_some(request_id)),
             Err(refusal) => tracing::warn!(%refusal, "a log refuses the adapter"),
         }
     }
 
-    fn has_room(&mut self, _: Conn) -> bool {
+    fn has_room(&mut self, _: ConnectionId) -> bool {
         self.has_room
     }
 
-    fn is_connected(&mut self, _: Conn) -> bool {
+    fn is_connected(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn deliver(&mut self, _: Conn, (): (), deliveries: Result<&[Delivery], Refusal>) {
+    fn deliver(&mut self, _: ConnectionId, (): (), deliveries: Result<&[Delivery], ApiError>) {
         match deliveries {
             Ok(deliveries) => self.deliveries.extend_from_slice(deliveries),
             Err(refusal) => {
@@ -207,8 +209,8 @@ impl Outlet<()> for Heard {
     }
 
     // It makes no requests that wait for a reply, and has no feeds.
-    fn stored(&mut self, _: Ticket) {}
+    fn stored(&mut self, _: RequestId) {}
     fn begin_events(&mut self) {}
-    fn events(&mut self, _: Conn, (): (), _: Run<'_>, _: usize) {}
-    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+    fn events(&mut self, _: ConnectionId, (): (), _: EventBatch<'_>, _: usize) {}
+    fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
 }

@@ -4,12 +4,13 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use millrace_core::{
-    Coverage, Deferred, Millis, MirrorStep, Name, Origin, Request, TailFrom, Ticket, Topics,
+    BackendOffset, Coverage, Deferred, Millis, MirrorStep, Name, Request, RequestId, TailFrom,
+    Topics,
 };
 
 use super::lateness::Lateness;
 use super::mirror::Mirror;
-use super::{Link, NO_TICKET};
+use super::{Link, NO_REQUEST_ID};
 use crate::{Fetched, TailId};
 
 /// The longest that a new reader waits for the log to catch up. A feed is then told that it is stale.
@@ -68,7 +69,8 @@ struct Waiter {
 
 impl Tail {
     fn has_brought(&self, writes: &BTreeMap<u32, u64>) -> bool {
-        let has_come = |(&partition, &offset)| self.mirror.has_passed(Origin { partition, offset });
+        let has_come =
+            |(&partition, &offset)| self.mirror.has_passed(BackendOffset { partition, offset });
         self.mirror.is_caught_up()
             && !self.is_storing
             && !self.is_stale
@@ -156,7 +158,7 @@ impl Tails {
     }
 
     /// Notes that the backend has confirmed a write, which the topic's tail will bring.
-    pub(super) fn expect(&mut self, topic: &Name, origin: Origin) {
+    pub(super) fn expect(&mut self, topic: &Name, origin: BackendOffset) {
         let Some(tail) = self.tails.get_mut(topic) else { return };
         let has_come = tail.mirror.has_passed(origin);
         tail.expected.extend((!has_come).then_some((origin.partition, origin.offset)));
@@ -185,18 +187,19 @@ impl Tails {
             tail.lateness.set_late();
         }
         // A write that the backend has lost since will never come.
-        let is_awaited = |partition, offset| !tail.mirror.has_passed(Origin { partition, offset });
+        let is_awaited =
+            |partition, offset| !tail.mirror.has_passed(BackendOffset { partition, offset });
         tail.expected.retain(|partition, offset| gone == 0 && is_awaited(*partition, *offset));
         (tail.is_storing, tail.is_cut_off) = (true, is_cut_off);
         // It is current again only when these events are in the log.
         if !tail.is_stale && tail.review(stream, link) {
             self.behind.insert(stream.clone());
         }
-        link.request(Ticket(id.0 as usize), Request::Mirror(Box::new(mirrored)));
+        link.request(RequestId(id.0 as usize), Request::Mirror(Box::new(mirrored)));
     }
 
-    pub(super) fn on_stored(&mut self, ticket: Ticket, link: &mut Link) {
-        let id = TailId(ticket.0 as u64);
+    pub(super) fn on_stored(&mut self, request_id: RequestId, link: &mut Link) {
+        let id = TailId(request_id.0 as u64);
         let Some(stream) = self.by_id.get(&id).cloned() else { return };
         let tail = self.tails.get_mut(&stream).expect("a listed tail exists");
         tail.is_storing = false;
@@ -213,7 +216,7 @@ impl Tails {
 
     pub(super) fn follow(&mut self, topics: Topics, link: &mut Link) {
         match topics.single() {
-            Some(topic) => link.request(NO_TICKET, Request::Follow(topic.clone())),
+            Some(topic) => link.request(NO_REQUEST_ID, Request::Follow(topic.clone())),
             None if self.patterns.contains_key(&topics) => {}
             None => {
                 let topics =
@@ -232,7 +235,9 @@ impl Tails {
             .flat_map(|name| self.patterns.keys().filter_map(|it| it.find_listed(name)));
         self.found =
             selected.filter(|it| !it.is_dead_letters() && !self.tails.contains_key(it)).collect();
-        self.found.iter().for_each(|topic| link.request(NO_TICKET, Request::Follow(topic.clone())));
+        self.found
+            .iter()
+            .for_each(|topic| link.request(NO_REQUEST_ID, Request::Follow(topic.clone())));
         self.patterns.values_mut().for_each(|is_listed| *is_listed = true);
     }
 

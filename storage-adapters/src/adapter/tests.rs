@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use millrace_core::{
-    Broker, Caller, Code, Config, Draft, LogId, Mirroring, Origin, Parser, Placement, Request,
-    ShardId, Store, TailFrom,
+    BackendOffset, Broker, Caller, Config, ErrorCode, EventBuf, LogId, Mirroring, Parser,
+    Placement, Request, ShardId, Store, TailFrom,
 };
 use millrace_wal::{MemoryDisk, Value};
 
@@ -32,26 +32,26 @@ impl Backend for Played {
 }
 
 #[derive(Default)]
-struct Answers(Vec<Result<Answer, Refusal>>);
+struct Answers(Vec<Result<Answer, ApiError>>);
 
-impl Outlet<()> for Answers {
-    fn answer(&mut self, _: Ticket, answer: Result<Answer, Refusal>) {
+impl ClientSink<()> for Answers {
+    fn answer(&mut self, _: RequestId, answer: Result<Answer, ApiError>) {
         self.0.push(answer);
     }
 
-    fn has_room(&mut self, _: Conn) -> bool {
+    fn has_room(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn is_connected(&mut self, _: Conn) -> bool {
+    fn is_connected(&mut self, _: ConnectionId) -> bool {
         true
     }
 
-    fn deliver(&mut self, _: Conn, (): (), _: Result<&[Delivery], Refusal>) {}
-    fn stored(&mut self, _: Ticket) {}
+    fn deliver(&mut self, _: ConnectionId, (): (), _: Result<&[Delivery], ApiError>) {}
+    fn stored(&mut self, _: RequestId) {}
     fn begin_events(&mut self) {}
-    fn events(&mut self, _: Conn, (): (), _: Run<'_>, _: usize) {}
-    fn notice(&mut self, _: Conn, (): (), _: FeedNotice) {}
+    fn events(&mut self, _: ConnectionId, (): (), _: EventBatch<'_>, _: usize) {}
+    fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
 }
 
 struct Rig {
@@ -123,10 +123,10 @@ impl Rig {
     fn publish(&mut self, topic: &str, ids: impl IntoIterator<Item = u32>) {
         let draft = |id| {
             let json = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"}}"#);
-            Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap()
+            EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap()
         };
         let (topic, events) = (Name::topic(topic).unwrap(), ids.into_iter().map(draft).collect());
-        self.shard.request(Ticket(0), &Caller::default(), Request::Publish { topic, events });
+        self.shard.request(RequestId(0), &Caller::default(), Request::Publish { topic, events });
         self.wait(0);
     }
 
@@ -141,13 +141,13 @@ impl Rig {
 
     fn conclude(&mut self, id: ProduceId, faults: &[Option<FaultKind>]) {
         let outcome = |(kind, offset): (&Option<_>, _)| {
-            kind.map(fault).map_or(Ok(Origin { partition: 2, offset }), Err)
+            kind.map(fault).map_or(Ok(BackendOffset { partition: 2, offset }), Err)
         };
         self.adapter.report(Report::Produced(id, faults.iter().zip(0..).map(outcome).collect()));
         self.wait(0);
     }
 
-    fn codes(&mut self) -> Vec<Option<Code>> {
+    fn codes(&mut self) -> Vec<Option<ErrorCode>> {
         self.answers.0.drain(..).map(|answer| answer.err().map(|refusal| refusal.code)).collect()
     }
 }
@@ -196,7 +196,7 @@ fn an_event_that_the_backend_will_never_take_becomes_a_dead_letter() {
     rig.wait(500);
     rig.expect(&[]);
     rig.shard.request(
-        Ticket(0),
+        RequestId(0),
         &Caller::default(),
         Request::ReplayLetters { topic: Name::topic("f").unwrap(), max: 9 },
     );
@@ -220,9 +220,9 @@ fn a_publisher_is_told_only_what_the_backend_has_said() {
     let mut rig = Rig::mirroring(TUNING);
     for (faults, code) in [
         ([None, None], None),
-        ([TOO_LARGE, TOO_LARGE], Some(Code::TooLarge)),
-        ([TOO_LARGE, None], Some(Code::BackendUnavailable)),
-        ([None, AWAY], Some(Code::BackendUnavailable)),
+        ([TOO_LARGE, TOO_LARGE], Some(ErrorCode::TooLarge)),
+        ([TOO_LARGE, None], Some(ErrorCode::BackendUnavailable)),
+        ([None, AWAY], Some(ErrorCode::BackendUnavailable)),
     ] {
         rig.publish("t", 1..=2);
         let ids = rig.expect(&["t1 t2"]);
@@ -241,7 +241,10 @@ fn an_absent_backend_refuses_at_once_and_is_given_so_many_attempts() {
         rig.adapter.report(report);
     }
     rig.publish("t", [1]);
-    assert_eq!((rig.codes(), rig.adapter.has_given_up()), (vec![Some(Code::BackendDenied)], None));
+    assert_eq!(
+        (rig.codes(), rig.adapter.has_given_up()),
+        (vec![Some(ErrorCode::BackendDenied)], None)
+    );
     rig.adapter.report(Report::Down(fault(FaultKind::Denied)));
     assert!(rig.adapter.has_given_up().is_some());
 }

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use millrace_core::{
-    Amendment, Code, Delivery, Draft, Millis, Name, Origin, Publisher, Refusal, Request,
+    ApiError, BackendOffset, Delivery, DeliveryUpdate, ErrorCode, EventBuf, Millis, Name,
+    Publisher, Request,
 };
 
-use super::{Link, NO_TICKET};
+use super::{Link, NO_REQUEST_ID};
 use crate::{Fault, FaultKind, Outgoing, ProduceId};
 
 /// How long a publish may wait for its turn, and then how long for the backend.
@@ -26,7 +27,7 @@ const STALL_MS: u64 = 100;
 
 const FIRST_RETRY_MS: u64 = 50;
 
-type Outcome = Result<Origin, Fault>;
+type Outcome = Result<BackendOffset, Fault>;
 
 #[derive(Default)]
 pub(super) struct Writes {
@@ -60,7 +61,7 @@ struct Lane {
 }
 
 enum Item {
-    Publish(Vec<Draft>, Publisher),
+    Publish(Vec<EventBuf>, Publisher),
     Forward(Delivery),
 }
 
@@ -91,7 +92,7 @@ impl Writes {
     pub(super) fn publish(
         &mut self,
         topic: Name,
-        events: Vec<Draft>,
+        events: Vec<EventBuf>,
         publisher: Publisher,
         link: &Link,
     ) {
@@ -167,7 +168,7 @@ impl Writes {
         id: ProduceId,
         outcomes: Vec<Outcome>,
         link: &mut Link,
-        mut note: impl FnMut(&Name, Origin),
+        mut note: impl FnMut(&Name, BackendOffset),
     ) {
         let topic = self.topics.remove(&id).expect("a backend reports on a write once");
         let lane = self.lanes.get_mut(&topic).expect("a lane lives while it has flights");
@@ -231,8 +232,8 @@ impl Lane {
         {
             link.status.stats.produce_failed.add(events.len());
             let throttled = || {
-                Refusal::new(
-                    Code::BackendUnavailable,
+                ApiError::new(
+                    ErrorCode::BackendUnavailable,
                     "millrace.adapter.throttle lets no more through",
                 )
             };
@@ -293,13 +294,13 @@ impl Lane {
                 acked.push(id);
             } else {
                 link.request(
-                    NO_TICKET,
-                    Request::Amend { id, attempt: None, amendment: Amendment::Reject },
+                    NO_REQUEST_ID,
+                    Request::UpdateDelivery { id, attempt: None, update: DeliveryUpdate::Reject },
                 );
             }
         }
         if !acked.is_empty() {
-            link.request(NO_TICKET, Request::Ack(acked));
+            link.request(NO_REQUEST_ID, Request::Ack(acked));
         }
         bytes
     }
@@ -316,7 +317,7 @@ impl Lane {
 }
 
 /// A refusal other than 503 says that nothing was stored, so a batch gets one only if that is so.
-fn verdict(outcomes: &[Outcome]) -> Result<Origin, Refusal> {
+fn verdict(outcomes: &[Outcome]) -> Result<BackendOffset, ApiError> {
     let last = outcomes.last().expect("a publish has an event");
     let Some(fault) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) else {
         return last.clone().map_err(|fault| refusal(&fault));
@@ -325,19 +326,19 @@ fn verdict(outcomes: &[Outcome]) -> Result<Origin, Refusal> {
         outcomes.iter().map(|it| it.as_ref().err().map(|fault| fault.kind as u8)).collect();
     match kinds.len() {
         1 => Err(refusal(fault)),
-        _ => Err(Refusal::new(
-            Code::BackendUnavailable,
+        _ => Err(ApiError::new(
+            ErrorCode::BackendUnavailable,
             format!("the backend may have stored a part of the batch: {fault}"),
         )),
     }
 }
 
-fn refusal(fault: &Fault) -> Refusal {
+fn refusal(fault: &Fault) -> ApiError {
     let code = match fault.kind {
-        FaultKind::Unavailable => Code::BackendUnavailable,
-        FaultKind::Denied => Code::BackendDenied,
-        FaultKind::TooLarge => Code::TooLarge,
-        FaultKind::Invalid => Code::InvalidParameter,
+        FaultKind::Unavailable => ErrorCode::BackendUnavailable,
+        FaultKind::Denied => ErrorCode::BackendDenied,
+        FaultKind::TooLarge => ErrorCode::TooLarge,
+        FaultKind::Invalid => ErrorCode::InvalidParameter,
     };
-    Refusal::new(code, &*fault.message)
+    ApiError::new(code, &*fault.message)
 }

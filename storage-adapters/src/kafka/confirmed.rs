@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use millrace_core::Origin;
+use millrace_core::BackendOffset;
 
 /// A record that has not been fetched by then holds up no other partition.
 const KEPT_FOR: Duration = Duration::from_secs(1);
@@ -21,7 +21,11 @@ impl Confirmed {
         self.0.lock().expect("no holder panics")
     }
 
-    pub(super) fn note<'a>(&self, topic: Arc<str>, origins: impl Iterator<Item = &'a Origin>) {
+    pub(super) fn note<'a>(
+        &self,
+        topic: Arc<str>,
+        origins: impl Iterator<Item = &'a BackendOffset>,
+    ) {
         let now = Instant::now();
         let ends = origins.map(|origin| (origin.partition, (origin.offset + 1, now)));
         self.topics().entry(topic).or_default().extend(ends);

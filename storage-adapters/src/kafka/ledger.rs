@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use millrace_core::Origin;
+use millrace_core::BackendOffset;
 
 use super::Shared;
 use crate::{Fault, ProduceId, Report};
@@ -23,7 +23,7 @@ struct Entry {
     id: ProduceId,
     topic: Arc<str>,
     deadline: Instant,
-    outcomes: Vec<Option<Result<Origin, Fault>>>,
+    outcomes: Vec<Option<Result<BackendOffset, Fault>>>,
     missing: usize,
 }
 
@@ -52,7 +52,7 @@ impl Ledger {
     }
 
     /// Does nothing if the event's write was given up.
-    pub(super) fn settle(&self, serial: Serial, outcome: Result<Origin, Fault>) {
+    pub(super) fn settle(&self, serial: Serial, outcome: Result<BackendOffset, Fault>) {
         let mut entries = self.entries();
         let Some((&first, entry)) = entries.range_mut(..=serial).next_back() else { return };
         let Some(slot @ None) = entry.outcomes.get_mut(serial - first) else { return };

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_core::{Draft, Origin};
+use millrace_core::{BackendOffset, EventBuf};
 use millrace_io::kafka::{headers, leader_epoch};
 use rdkafka::consumer::Consumer;
 use rdkafka::consumer::base_consumer::PartitionQueue;
@@ -56,7 +56,7 @@ struct Waiting {
     time_ms: i64,
     bytes: usize,
     /// Absent if it is unreadable.
-    event: Option<Draft>,
+    event: Option<EventBuf>,
 }
 
 #[derive(Default)]
@@ -225,7 +225,7 @@ impl Partition {
         topic: &str,
     ) -> usize {
         let (after, time_ms) = (position_after(message), message.timestamp().to_millis());
-        let origin = Origin { partition: self.id, offset: after.next - 1 };
+        let origin = BackendOffset { partition: self.id, offset: after.next - 1 };
         let place = Place { topic, origin, time_ms };
         let event = records.read_raw(message.key(), message.payload(), headers(message), place);
         let event =
@@ -234,7 +234,7 @@ impl Partition {
         self.push(after, time_ms, event.ok())
     }
 
-    fn push(&mut self, after: Position, time_ms: Option<i64>, event: Option<Draft>) -> usize {
+    fn push(&mut self, after: Position, time_ms: Option<i64>, event: Option<EventBuf>) -> usize {
         let bytes = event.as_ref().map_or(0, |it| it.json().len()).max(RECORD_BYTES_MIN);
         self.waiting.push_back(Waiting { after, time_ms: time_ms.unwrap_or(0), bytes, event });
         self.waiting_bytes += bytes;
@@ -293,9 +293,9 @@ impl Partition {
     pub(super) fn report_first(&mut self, fetched: &mut Fetched) -> usize {
         let Some(Waiting { after, bytes, event, .. }) = self.waiting.pop_front() else { return 0 };
         match event {
-            Some(event) => {
-                fetched.events.push((event, Origin { partition: self.id, offset: after.next - 1 }))
-            }
+            Some(event) => fetched
+                .events
+                .push((event, BackendOffset { partition: self.id, offset: after.next - 1 })),
             None => fetched.unreadable += 1,
         }
         self.position = after;

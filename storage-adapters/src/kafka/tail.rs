@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_core::{Check, Origin, TailFrom};
+use millrace_core::{BackendOffset, Check, TailFrom};
 
 use super::client::Fetcher;
 use super::confirmed::Confirmed;
@@ -171,7 +171,7 @@ impl Tail {
     /// Forgets positions that belong to a topic or a cluster which is no more.
     pub(super) fn start_over(&mut self) {
         if let (TailFrom::Records(origins, _), Stage::Locating) = (&self.from, self.stage) {
-            for &Origin { partition: id, offset: next } in origins {
+            for &BackendOffset { partition: id, offset: next } in origins {
                 self.partitions
                     .insert(id, Entry::new(Partition::new(id, Position { next, epoch: None })));
             }
@@ -215,7 +215,7 @@ impl Tail {
         for (&id, Entry { partition, goal, reported, .. }) in &mut self.partitions {
             let (position, topic_id) = (partition.position, self.topic_id);
             if reported.replace((position, topic_id)) != Some((position, topic_id)) {
-                fetched.next.push(Origin { partition: id, offset: position.next });
+                fetched.next.push(BackendOffset { partition: id, offset: position.next });
                 fetched.checks.push(Check { partition: id, topic_id, epoch: position.epoch });
             }
             goal.take_if(|goal| partition.has_reached(*goal));

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
 use foldhash::HashMap;
-use millrace_core::{Name, Origin};
+use millrace_core::{BackendOffset, Name};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
@@ -280,7 +280,7 @@ impl ProducerContext for Receipts {
     fn delivery(&self, receipt: &DeliveryResult<'_>, serial: Serial) {
         let outcome = match receipt {
             Ok(record) => match (record.partition().try_into(), record.offset().try_into()) {
-                (Ok(partition), Ok(offset)) => Ok(Origin { partition, offset }),
+                (Ok(partition), Ok(offset)) => Ok(BackendOffset { partition, offset }),
                 // librdkafka has only inferred this from a later batch's receipt, and can be wrong.
                 _ => Err(unavailable("Kafka has not said where it stored the event")),
             },

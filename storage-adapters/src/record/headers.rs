@@ -3,7 +3,7 @@
 //! `emheaders` lists them all without loss, and `header<name>` repeats each for filters. No other
 //! attribute is added and none is replaced, so a header cannot change what an event means.
 
-use millrace_core::{Draft, Parser, Refusal};
+use millrace_core::{ApiError, EventBuf, Parser};
 use millrace_wal::Attribute;
 use percent_encoding::percent_encode;
 
@@ -18,18 +18,18 @@ type Extension = (String, String);
 
 /// Fails if the event has no room for the list.
 pub(super) fn attach(
-    event: &Draft,
+    event: &EventBuf,
     headers: &[RawHeader<'_>],
     parser: &mut Parser,
     bytes_max: usize,
-) -> Result<Draft, Refusal> {
+) -> Result<EventBuf, ApiError> {
     let mut with = |extensions: &[Extension]| {
         let mut json = event.json().strip_suffix('}').unwrap_or_default().to_owned();
         for (name, value) in extensions {
             json += &format!(r#","{name}":{}"#, serde_json::Value::from(&**value));
         }
         json.push('}');
-        Draft::new(parser.parse(json.as_bytes())?, bytes_max)
+        EventBuf::new(parser.parse(json.as_bytes())?, bytes_max)
     };
     let mut extensions = list(event, headers);
     let list_len = extensions.len();
@@ -39,7 +39,7 @@ pub(super) fn attach(
 
 /// The headers as a query string, in `emheaders`, `emheaders2` and so on, since an attribute has a limit.
 /// An event that has come from another record has such a list already, which is continued.
-fn list(event: &Draft, headers: &[RawHeader<'_>]) -> Vec<Extension> {
+fn list(event: &EventBuf, headers: &[RawHeader<'_>]) -> Vec<Extension> {
     let mut text = String::new();
     for (index, (name, value)) in headers.iter().enumerate() {
         if index > 0 || event.attribute(LIST).is_some() {
@@ -58,7 +58,7 @@ fn list(event: &Draft, headers: &[RawHeader<'_>]) -> Vec<Extension> {
 }
 
 /// Of the headers that come to one name and that an attribute can hold, the last counts.
-fn copies(event: &Draft, headers: &[RawHeader<'_>]) -> Vec<Extension> {
+fn copies(event: &EventBuf, headers: &[RawHeader<'_>]) -> Vec<Extension> {
     let mut copies = Vec::<Extension>::new();
     let is_new = |(name, _): &Extension| event.attribute(name).is_none();
     for copy in headers.iter().filter_map(copy_of).filter(is_new) {

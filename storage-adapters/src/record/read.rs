@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millrace_core::lite::NOTES;
 use millrace_core::{
-    Code, Draft, Frame, FrameKind, Json, Origin, Parser, Refusal, Value, is_login,
+    ApiError, BackendOffset, ErrorCode, EventBuf, Frame, FrameKind, Json, Parser, Value, is_login,
 };
 use percent_encoding::utf8_percent_encode;
 use time::UtcDateTime;
@@ -21,7 +21,7 @@ const PLAIN_TYPE: &str = "millrace.record";
 const ATTRIBUTES_MAX: usize = 256;
 
 /// An event, and the headers that have not gone into it.
-type Reading<'a> = (Draft, Vec<RawHeader<'a>>);
+type Reading<'a> = (EventBuf, Vec<RawHeader<'a>>);
 
 /// Where a record was found.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub struct Place<'a> {
     /// As the backend names it.
     pub topic: &'a str,
     /// Its partition and offset.
-    pub origin: Origin,
+    pub origin: BackendOffset,
     /// Its timestamp, in Unix milliseconds.
     pub time_ms: Option<i64>,
 }
@@ -49,7 +49,7 @@ impl Reader {
 
     /// Fails for a record that claims to be a CloudEvent and is none, and for an event that would be
     /// too large.
-    pub fn read(&mut self, record: &Record<'_>, place: Place<'_>) -> Result<Draft, Refusal> {
+    pub fn read(&mut self, record: &Record<'_>, place: Place<'_>) -> Result<EventBuf, ApiError> {
         let headers = record.headers.iter().map(|(name, value)| (name.as_bytes(), Some(&**value)));
         self.read_raw(record.key.as_deref(), record.value.as_deref(), headers, place)
     }
@@ -61,7 +61,7 @@ impl Reader {
         value: Option<&[u8]>,
         headers: impl Iterator<Item = RawHeader<'a>> + Clone,
         place: Place<'_>,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<EventBuf, ApiError> {
         let (mut event, mut others) = self.interpret(key, value, headers, place)?;
         others.retain(|(name, _)| !self.is_bookkeeping(name));
         let is_named = |(name, _): &RawHeader<'_>, test: fn(&str) -> bool| {
@@ -85,7 +85,7 @@ impl Reader {
         value: Option<&[u8]>,
         headers: impl Iterator<Item = RawHeader<'a>> + Clone,
         place: Place<'_>,
-    ) -> Result<Reading<'a>, Refusal> {
+    ) -> Result<Reading<'a>, ApiError> {
         let header = |wanted: &str| {
             let is_wanted =
                 |(name, _): &RawHeader<'_>| name.eq_ignore_ascii_case(wanted.as_bytes());
@@ -97,7 +97,7 @@ impl Reader {
         {
             // EventMesh 1.x gives this type to bare data, and the binding lets the structured mode
             // repeat its attributes as headers. Only then does the value have the headers' id.
-            let is_whole = |event: &Draft| {
+            let is_whole = |event: &EventBuf| {
                 header("ce_id").is_none_or(|id| repeats(event, (b"ce_id", Some(id))))
             };
             match self.structured(value) {
@@ -137,8 +137,8 @@ impl Reader {
                 || NOTES.iter().any(|note| note.as_bytes() == name))
     }
 
-    fn structured(&mut self, json: &[u8]) -> Result<Draft, Refusal> {
-        Draft::new(self.parser.parse(json)?, self.event_bytes_max)
+    fn structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {
+        EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)
     }
 
     /// Of the headers for one attribute, the last counts, and `content-type` before any other.
@@ -146,8 +146,8 @@ impl Reader {
         &mut self,
         mut headers: Vec<RawHeader<'a>>,
         data: &[u8],
-    ) -> Result<Reading<'a>, Refusal> {
-        let invalid = |problem: String| Refusal::new(Code::InvalidEvent, problem);
+    ) -> Result<Reading<'a>, ApiError> {
+        let invalid = |problem: String| ApiError::new(ErrorCode::InvalidEvent, problem);
         let content_type = headers.iter().rposition(|(name, value)| {
             name.eq_ignore_ascii_case(CONTENT_TYPE.as_bytes()) && value.is_some()
         });
@@ -178,15 +178,15 @@ impl Reader {
         &mut self,
         attributes: impl Iterator<Item = (&'a str, Value<'a>)> + Clone,
         data: &[u8],
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<EventBuf, ApiError> {
         // Data without a type is taken for JSON if it parses, which would turn ` 12 ` into `12`.
         let is_altered = data.trim_ascii().len() != data.len()
             && !is_container(data)
             && !attributes.clone().any(|(name, _)| name.eq_ignore_ascii_case("datacontenttype"));
         if !is_altered {
-            return Draft::from_parts(&mut self.parser, attributes, data, self.event_bytes_max);
+            return EventBuf::from_parts(&mut self.parser, attributes, data, self.event_bytes_max);
         }
-        let head = Draft::from_parts(&mut self.parser, attributes, &[], self.event_bytes_max)?;
+        let head = EventBuf::from_parts(&mut self.parser, attributes, &[], self.event_bytes_max)?;
         let mut json = head.json().strip_suffix('}').unwrap_or_default().to_owned();
         push_bytes(&mut json, data);
         json.push('}');
@@ -198,7 +198,7 @@ impl Reader {
         key: &[u8],
         value: Option<&[u8]>,
         place: Place<'_>,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<EventBuf, ApiError> {
         let mut json = self.envelope(key, place);
         let data = value.filter(|it| is_container(it)).and_then(|it| self.parser.parse(it).ok());
         match (value, data) {
@@ -207,8 +207,8 @@ impl Reader {
             (_, Some(data)) => {
                 // Many producers write the structured mode without its header.
                 if has_specversion(data) {
-                    match Draft::new(data, self.event_bytes_max) {
-                        Err(refusal) if refusal.code != Code::TooLarge => {}
+                    match EventBuf::new(data, self.event_bytes_max) {
+                        Err(refusal) if refusal.code != ErrorCode::TooLarge => {}
                         outcome => return outcome,
                     }
                 }
@@ -223,7 +223,7 @@ impl Reader {
     /// The attributes of a plain record, in an object that is still open.
     fn envelope(&self, key: &[u8], Place { topic, origin, time_ms }: Place<'_>) -> String {
         let (system, topic) = (self.system, utf8_percent_encode(topic, NOT_IN_A_PATH));
-        let Origin { partition, offset } = origin;
+        let BackendOffset { partition, offset } = origin;
         let mut json = String::with_capacity(512);
         _ = write!(json, r#"{{"specversion":"1.0","id":"{topic}-{partition}-{offset}""#);
         _ = write!(json, r#","source":"/{system}/{topic}","type":"{PLAIN_TYPE}""#);
@@ -248,7 +248,7 @@ fn attribute_in(header: &[u8]) -> Option<&[u8]> {
 }
 
 /// Whether a header only says again what an attribute does.
-fn repeats(event: &Draft, (name, value): RawHeader<'_>) -> bool {
+fn repeats(event: &EventBuf, (name, value): RawHeader<'_>) -> bool {
     let attribute = attribute_in(name).and_then(|it| event.attribute(str::from_utf8(it).ok()?));
     attribute.is_some_and(|it| Some(it.to_text().as_bytes()) == value)
 }

@@ -1,6 +1,6 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_core::{Code, Draft, Origin, Parser, Refusal};
+use millrace_core::{ApiError, BackendOffset, ErrorCode, EventBuf, Parser};
 use serde_json::{Value, json};
 
 use super::*;
@@ -11,12 +11,12 @@ const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
 fn event(members: &str) -> Outgoing {
     let json = format!("{HEAD}{members}}}");
-    let draft = Draft::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+    let draft = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
     Outgoing::Published(draft.unwrap())
 }
 
-fn read(record: &Record<'_>) -> Result<String, Refusal> {
-    let origin = Origin { partition: 2, offset: 7 };
+fn read(record: &Record<'_>) -> Result<String, ApiError> {
+    let origin = BackendOffset { partition: 2, offset: 7 };
     let place = Place { topic: "a%b", origin, time_ms: Some(1_700_000_000_042) };
     Reader::new("kafka", 1000).read(record, place).map(|draft| draft.json().to_owned())
 }
@@ -131,9 +131,9 @@ fn false_claims_and_large_records_are_unreadable() {
     for (name, value) in [("Content-Type", STRUCTURED_TYPE), ("ce_specversion", "1.0")] {
         let headers = vec![(name.into(), value.as_bytes().into())];
         let record = Record { headers, ..plain(b"k", Some(b"{}")) };
-        assert_eq!(read(&record).unwrap_err().code, Code::InvalidEvent);
+        assert_eq!(read(&record).unwrap_err().code, ErrorCode::InvalidEvent);
     }
-    assert_eq!(read(&plain(b"k", Some(&[0; 1000]))).unwrap_err().code, Code::TooLarge);
+    assert_eq!(read(&plain(b"k", Some(&[0; 1000]))).unwrap_err().code, ErrorCode::TooLarge);
 }
 
 const BINARY: [RawHeader<'_>; 4] = [
@@ -149,7 +149,8 @@ fn text<'a>(name: &'a str, value: &'a str) -> RawHeader<'a> {
 }
 
 fn read_from(system: &'static str, value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
-    let place = Place { topic: "t", origin: Origin { partition: 0, offset: 0 }, time_ms: None };
+    let place =
+        Place { topic: "t", origin: BackendOffset { partition: 0, offset: 0 }, time_ms: None };
     let (mut reader, headers) = (Reader::new(system, 1 << 20), headers.concat());
     let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), place);
     serde_json::from_str(event.unwrap().json()).unwrap()

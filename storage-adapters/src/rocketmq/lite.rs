@@ -3,7 +3,7 @@
 //! What the broker has noted on its envelope travels in further properties.
 
 use millrace_core::lite::{Content, Entry, NOTES};
-use millrace_core::{Draft, Name, Parser, Refusal};
+use millrace_core::{ApiError, EventBuf, Name, Parser};
 
 use super::client::Client;
 use super::wire::{Message, Outbound};
@@ -71,8 +71,8 @@ pub(super) fn read(
     lite: &str,
     message: &Message,
     body: &[u8],
-    as_event: impl FnOnce() -> Result<Draft, Refusal>,
-) -> Result<Draft, Refusal> {
+    as_event: impl FnOnce() -> Result<EventBuf, ApiError>,
+) -> Result<EventBuf, ApiError> {
     let parser = &mut Parser::default();
     let entry = Entry::of_frame(parser, lite, body, usize::MAX)
         .or_else(|_| Entry::of_event(parser, lite, as_event()?, usize::MAX));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_channel::Sender;
-use millrace_core::{Draft, Origin};
+use millrace_core::{BackendOffset, EventBuf};
 
 use super::client::Client;
 use super::lite;
@@ -55,7 +55,7 @@ pub(super) struct Courier {
 
 impl Courier {
     /// Adds a message as an event, or counts it as unreadable.
-    pub(super) fn pack(&self, parcel: &mut Parcel, message: &Message, origin: Origin) {
+    pub(super) fn pack(&self, parcel: &mut Parcel, message: &Message, origin: BackendOffset) {
         if self.client.lite_of(message).is_some() != self.is_lite {
             return;
         }
@@ -75,7 +75,7 @@ impl Courier {
         }
     }
 
-    fn read(&self, message: &Message, origin: Origin) -> Result<Draft, String> {
+    fn read(&self, message: &Message, origin: BackendOffset) -> Result<EventBuf, String> {
         // As much again for white space, which an event loses.
         let bytes_max = self.client.common.event_bytes_max.saturating_mul(2);
         let body = message.body(bytes_max).map_err(|flaw| flaw.to_string())?;

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join, join_all};
-use millrace_core::Origin;
+use millrace_core::BackendOffset;
 
 use super::client::{Traffic, call_as};
 use super::fault::{accepted, refusal};
@@ -137,7 +137,8 @@ impl Popper {
                         self.goals.remove(&id);
                     }
                     let queue = Queue { broker: self.broker.clone(), id: id.min(RETRY_QUEUE) };
-                    let origin = Origin { partition: queue.partition(), offset: message.offset };
+                    let origin =
+                        BackendOffset { partition: queue.partition(), offset: message.offset };
                     messages.push((message, origin));
                     receipts.push(receipt);
                 }
@@ -180,7 +181,7 @@ impl Popper {
         Ok(())
     }
 
-    async fn deliver(&self, messages: &[(Message, Origin)], garbled: u64, rest: u64) {
+    async fn deliver(&self, messages: &[(Message, BackendOffset)], garbled: u64, rest: u64) {
         let mut parcel = Parcel::default();
         parcel.fetched.unreadable = garbled;
         for (index, (message, origin)) in messages.iter().enumerate() {

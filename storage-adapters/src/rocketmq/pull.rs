@@ -3,7 +3,7 @@
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use millrace_core::Origin;
+use millrace_core::BackendOffset;
 
 use super::link::Link;
 use super::parcel::{Courier, HOLD, Parcel};
@@ -123,7 +123,7 @@ impl Puller<'_> {
                     let Message { offset, stored_at, .. } = message;
                     if stored_at >= self.not_before || offset >= self.goal {
                         self.not_before = 0;
-                        let origin = Origin { partition: self.reader, offset };
+                        let origin = BackendOffset { partition: self.reader, offset };
                         self.courier.pack(&mut parcel, &message, origin);
                     }
                     self.position = Position { next: offset + 1, stored_at: Some(stored_at) };

@@ -7,7 +7,7 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use millrace_core::{Check, Origin, TailFrom};
+use millrace_core::{BackendOffset, Check, TailFrom};
 
 use super::client::{Traffic, call_as};
 use super::fault::{accepted, refusal};
@@ -31,7 +31,7 @@ pub(super) struct Position {
 impl Position {
     /// Adds it to a report, from which a later tail gets it back.
     pub(super) fn note(self, partition: u32, fetched: &mut Fetched) {
-        fetched.next.push(Origin { partition, offset: self.next });
+        fetched.next.push(BackendOffset { partition, offset: self.next });
         fetched.checks.push(Check { partition, topic_id: 0, epoch: self.stored_at });
     }
 }

@@ -9,7 +9,7 @@ use std::hash::Hash;
 use std::rc::Rc;
 use std::time::Instant;
 
-use millrace_core::{Name, Origin};
+use millrace_core::{BackendOffset, Name};
 
 use super::client::{Client, Traffic};
 use super::fault::{accepted, refusal, unavailable};
@@ -32,7 +32,7 @@ struct Write {
     events: Vec<Outgoing>,
     /// For Lite Topics, the properties and the body of each event's message. Otherwise empty.
     lites: Vec<(String, Vec<u8>)>,
-    outcomes: RefCell<Vec<Option<Result<Origin, Fault>>>>,
+    outcomes: RefCell<Vec<Option<Result<BackendOffset, Fault>>>>,
     report: Reporter,
 }
 
@@ -61,7 +61,7 @@ impl Entry {
         &self.write.events[self.index]
     }
 
-    fn settle(self, outcome: Result<Origin, Fault>) {
+    fn settle(self, outcome: Result<BackendOffset, Fault>) {
         self.write.outcomes.borrow_mut()[self.index] = Some(outcome);
     }
 
@@ -202,7 +202,7 @@ impl Writer {
             match self.persist(due, async || self.send(&topic, &queue, &request, due).await).await {
                 Ok(first) => {
                     for (entry, offset) in batch.into_iter().zip(first..) {
-                        entry.settle(Ok(Origin { partition, offset }));
+                        entry.settle(Ok(BackendOffset { partition, offset }));
                     }
                 }
                 // The broker's limit is lower than usual, and each event alone may be within it.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use millrace_core::{Origin, TailFrom};
+use millrace_core::{BackendOffset, TailFrom};
 use millrace_storage_adapters::Outgoing;
 
 use crate::harness::Subject;
@@ -70,8 +70,10 @@ pub(crate) fn a_tail_starts_at_records(subject: &Subject) {
 pub(crate) fn a_position_beyond_the_end_starts_over(subject: &Subject) {
     let (mut driver, _turn) = subject.start();
     let (_, origin) = driver.fill("t", events(0..20)).events[0];
-    let tail = driver
-        .private_tail("t", TailFrom::Records(vec![Origin { offset: 900, ..origin }], Vec::new()));
+    let tail = driver.private_tail(
+        "t",
+        TailFrom::Records(vec![BackendOffset { offset: 900, ..origin }], Vec::new()),
+    );
     let seen = driver.catch_up(tail);
     seen.assert_has(0..20);
     assert_eq!(seen.gone, 1);

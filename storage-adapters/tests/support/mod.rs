@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use millrace_core::{Draft, Name, Origin, Parser, TailFrom};
+use millrace_core::{BackendOffset, EventBuf, Name, Parser, TailFrom};
 use millrace_storage_adapters::{
     Backend, Common, Fault, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,
 };
@@ -16,7 +16,7 @@ use millrace_storage_adapters::{
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const FROM_START: TailFrom = TailFrom::Records(Vec::new(), Vec::new());
 
-pub(crate) type Outcomes = Vec<Result<Origin, Fault>>;
+pub(crate) type Outcomes = Vec<Result<BackendOffset, Fault>>;
 
 /// Settings with a namespace that no other test has.
 pub(crate) fn common() -> Common {
@@ -39,7 +39,7 @@ pub(crate) fn variable(name: &str) -> String {
 pub(crate) fn event_with(id: usize, members: &str) -> Outgoing {
     let json = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"{members}}}"#);
     let mut parser = Parser::default();
-    Outgoing::Published(Draft::new(parser.parse(json.as_bytes()).unwrap(), usize::MAX).unwrap())
+    Outgoing::Published(EventBuf::new(parser.parse(json.as_bytes()).unwrap(), usize::MAX).unwrap())
 }
 
 /// One without a key, so that all such keep their order.
@@ -53,14 +53,14 @@ pub(crate) fn events(ids: Range<usize>) -> Vec<Outgoing> {
     ids.map(|id| event_with(id, &format!(r#","subject":"s{}""#, id % 31))).collect()
 }
 
-pub(crate) fn id_of(event: &Draft) -> usize {
+pub(crate) fn id_of(event: &EventBuf) -> usize {
     event.text_attribute("id").unwrap().parse().unwrap()
 }
 
 /// The sum of a tail's reports.
 #[derive(Debug, Default)]
 pub(crate) struct Seen {
-    pub(crate) events: Vec<(Draft, Origin)>,
+    pub(crate) events: Vec<(EventBuf, BackendOffset)>,
     pub(crate) next: BTreeMap<u32, u64>,
     pub(crate) times_caught_up: usize,
     pub(crate) unreadable: u64,
@@ -77,7 +77,7 @@ impl Seen {
     }
 
     pub(crate) fn position(&self) -> TailFrom {
-        let origin = |(&partition, &offset)| Origin { partition, offset };
+        let origin = |(&partition, &offset)| BackendOffset { partition, offset };
         TailFrom::Records(self.next.iter().map(origin).collect(), Vec::new())
     }
 
@@ -181,7 +181,7 @@ impl Driver {
     }
 
     #[track_caller]
-    pub(crate) fn write(&mut self, topic: &str, events: Vec<Outgoing>) -> Vec<Origin> {
+    pub(crate) fn write(&mut self, topic: &str, events: Vec<Outgoing>) -> Vec<BackendOffset> {
         self.try_write(topic, events).into_iter().collect::<Result<_, _>>().unwrap()
     }
 

@@ -4,7 +4,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_core::{Answer, Bookmark, Fields, Listed, Listing, Parser, Refusal, Request, Verb};
+use millrace_core::{
+    Answer, ApiError, Fields, ListKind, Listing, PageToken, Parser, Request, Verb,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -28,13 +30,13 @@ pub(super) struct Card {
     json: Box<RawValue>,
 }
 
-fn key_of(visitor: &Visitor, [org, unit, agent]: [&str; 3]) -> Result<String, Refusal> {
+fn key_of(visitor: &Visitor, [org, unit, agent]: [&str; 3]) -> Result<String, ApiError> {
     let segments = [("orgId", org), ("unitId", unit), ("agentId", agent)];
     segments.into_iter().try_for_each(|(field, name)| check_segment(field, name))?;
     Ok(visitor.key(&format!("{agent}/{org}/{unit}")))
 }
 
-fn key_in_path(visit: &Visit) -> Result<String, Refusal> {
+fn key_in_path(visit: &Visit) -> Result<String, ApiError> {
     key_of(&visit.visitor(), [0, 1, 2].map(|place| visit.param(place)))
 }
 
@@ -57,7 +59,7 @@ impl Gateway {
     }
 
     /// Clients call an agent by its id or by the name on its card.
-    async fn card_of(&self, visitor: &Visitor, agent: &str) -> Result<Option<Rc<Card>>, Refusal> {
+    async fn card_of(&self, visitor: &Visitor, agent: &str) -> Result<Option<Rc<Card>>, ApiError> {
         self.cards.registry().refresh().await?;
         let by_id =
             self.cards.select(&visitor.key(&format!("{agent}/")), |_, age| age < self.card_life());
@@ -70,7 +72,7 @@ impl Gateway {
         Ok(found.map(|(_, card)| card))
     }
 
-    pub(super) async fn knows(&self, visitor: &Visitor, agent: &str) -> Result<bool, Refusal> {
+    pub(super) async fn knows(&self, visitor: &Visitor, agent: &str) -> Result<bool, ApiError> {
         if self.card_of(visitor, agent).await?.is_some() {
             return Ok(true);
         }
@@ -81,7 +83,7 @@ impl Gateway {
         }
         let topics = Some(topic.into());
         let listing =
-            Listing { of: Listed::Subscriptions, topics, from: Bookmark::default(), max: 1 };
+            Listing { of: ListKind::Subscriptions, topics, from: PageToken::default(), max: 1 };
         let answer =
             self.common.link.request(&visitor.as_operator(), Request::List(Box::new(listing)));
         Ok(matches!(answer.await?, Answer::Rows(rows) if !rows.subscriptions.is_empty()))
@@ -180,7 +182,7 @@ impl Gateway {
         Ok(Response::ok(shapes::card(agent, &own, &url, config.a2a_needs_credential)))
     }
 
-    pub(super) async fn purge_cards(&self) -> Result<(), Refusal> {
+    pub(super) async fn purge_cards(&self) -> Result<(), ApiError> {
         let is_gone =
             |_: &Card, age| age > self.card_life() * PURGE_FACTOR && self.common.is_in_charge();
         self.cards.remove_where("", is_gone).await.map(drop)

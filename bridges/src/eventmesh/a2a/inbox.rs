@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use millrace_core::lite::task::reply_path;
 use millrace_core::lite::{Lite, LitePoll, Reading, StoredEntry};
-use millrace_core::{Code, Parser, Parts, Refusal, Request, is_json};
+use millrace_core::{ApiError, ErrorCode, Parser, Parts, Request, is_json};
 
 use super::Gateway;
 use super::tasks::{State, Task};
@@ -61,7 +61,7 @@ impl Gateway {
         });
     }
 
-    async fn read_inbox(&self, tenant: &str) -> Result<(), Refusal> {
+    async fn read_inbox(&self, tenant: &str) -> Result<(), ApiError> {
         let (link, operator) = (&self.common.link, self.common.operator(tenant));
         let (lite, reading) = (Lite::task_replies(), Reading::Peek);
         let entries =
@@ -83,7 +83,7 @@ impl Gateway {
         outcome
     }
 
-    async fn take_in(&self, tenant: &str, entry: &StoredEntry) -> Result<(), Refusal> {
+    async fn take_in(&self, tenant: &str, entry: &StoredEntry) -> Result<(), ApiError> {
         let open = Reply::of(entry).and_then(|reply| {
             let report = self.report(&format!("{tenant}/{}", reply.task))?;
             report.ending.is_none().then_some((reply, report))
@@ -94,7 +94,7 @@ impl Gateway {
         };
         if state != State::Working {
             return match self.end(&report.key, state, Some(text)).await {
-                Err(refusal) if refusal.code == Code::TooLarge => {
+                Err(refusal) if refusal.code == ErrorCode::TooLarge => {
                     let reason = "the agent's response is too large to keep".into();
                     self.end(&report.key, State::Failed, Some(reason)).await
                 }

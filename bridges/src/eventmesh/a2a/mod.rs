@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::{Rc, Weak};
 use std::time::Instant;
 
-use millrace_core::Refusal;
+use millrace_core::ApiError;
 use millrace_core::lite::task::agent_topic;
 
 use self::cards::Card;
@@ -85,11 +85,11 @@ impl Gateway {
 }
 
 /// Refuses what cannot be one level of a topic. `field` names it.
-fn check_segment(field: &str, name: &str) -> Result<(), Refusal> {
+fn check_segment(field: &str, name: &str) -> Result<(), ApiError> {
     let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     match (1..=SEGMENT_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_legal) {
         true => Ok(()),
-        false => Err(Refusal::parameter(format!(
+        false => Err(ApiError::parameter(format!(
             "{field} must be 1 to {SEGMENT_BYTES_MAX} letters, digits and ._-"
         ))),
     }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use millrace_core::{Fields, Json, Parser, Refusal, missing};
+use millrace_core::{ApiError, Fields, Json, Parser, missing};
 use serde_json::{Value, json};
 
 use super::tasks::{Order, Report};
@@ -42,8 +42,8 @@ impl From<Failure> for Fault {
     }
 }
 
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
+impl From<ApiError> for Fault {
+    fn from(refusal: ApiError) -> Self {
         Failure::from(refusal).into()
     }
 }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use millrace_core::lite::{self, Lite};
-use millrace_core::{Draft, Name, Refusal, Request, Verb};
+use millrace_core::{ApiError, EventBuf, Name, Request, Verb};
 use serde::{Deserialize, Serialize};
 
 use super::{Gateway, TASKS_MAX, agent_topic, check_segment};
@@ -79,7 +79,7 @@ impl Report {
 pub(super) struct Order {
     pub(super) report: Report,
     topic: Name,
-    event: Draft,
+    event: EventBuf,
 }
 
 impl Gateway {
@@ -121,7 +121,7 @@ impl Gateway {
         (purpose, method): (&str, &str),
         topic: &Name,
         data: &str,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<EventBuf, ApiError> {
         let (source, kind) =
             (format!("gateway/{}", self.id()), format!("org.apache.eventmesh.a2a.task.{purpose}"));
         let attributes = [
@@ -168,13 +168,13 @@ impl Gateway {
         &self,
         visitor: &Visitor,
         id: &str,
-    ) -> Result<Option<Report>, Refusal> {
+    ) -> Result<Option<Report>, ApiError> {
         self.tasks.registry().refresh().await?;
         Ok(self.report(&visitor.key(id)).filter(|report| visitor.may_act_for(&report.task.owner)))
     }
 
     /// The visitor's tasks, the newest first.
-    pub(super) async fn all(&self, visitor: &Visitor) -> Result<Vec<Report>, Refusal> {
+    pub(super) async fn all(&self, visitor: &Visitor) -> Result<Vec<Report>, ApiError> {
         self.tasks.registry().refresh().await?;
         let tasks = self.tasks.select(&visitor.key(""), |task, _| visitor.may_act_for(&task.owner));
         let report =
@@ -190,7 +190,7 @@ impl Gateway {
         key: &str,
         state: State,
         output: Option<String>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         self.endings.put_first(key, &Ending { state, output, at_ms: unix_ms() }).await
     }
 
@@ -199,7 +199,7 @@ impl Gateway {
         &self,
         visitor: &Visitor,
         report: &Report,
-    ) -> Result<Option<Report>, Refusal> {
+    ) -> Result<Option<Report>, ApiError> {
         if report.ending.is_some() {
             return Ok(None);
         }
@@ -218,7 +218,7 @@ impl Gateway {
         Ok(Some(report))
     }
 
-    pub(super) async fn time_out_tasks(&self) -> Result<(), Refusal> {
+    pub(super) async fn time_out_tasks(&self) -> Result<(), ApiError> {
         let timeout = self.common.config.task_timeout;
         if self.started.elapsed() < START_GRACE.min(timeout) {
             return Ok(());
@@ -244,7 +244,7 @@ impl Gateway {
         Ok(())
     }
 
-    pub(super) async fn sweep_tasks(&self) -> Result<(), Refusal> {
+    pub(super) async fn sweep_tasks(&self) -> Result<(), ApiError> {
         let is_full = self.tasks.fullness().max(self.endings.fullness()) > FULLNESS_MAX;
         if !is_full && self.swept_at.get().is_some_and(|at| at.elapsed() < SWEEP_INTERVAL) {
             return Ok(());

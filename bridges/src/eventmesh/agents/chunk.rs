@@ -1,7 +1,7 @@
 //! A piece of an answer: a frame to agents, and JSON to clients.
 
 use millrace_core::lite::StoredEntry;
-use millrace_core::{Fields, Frame, FrameKind, Json, Parser, Parts, Refusal};
+use millrace_core::{ApiError, Fields, Frame, FrameKind, Json, Parser, Parts};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -25,7 +25,7 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    pub(super) fn of_fields(session: &str, fields: &Fields<'_>) -> Result<Self, Refusal> {
+    pub(super) fn of_fields(session: &str, fields: &Fields<'_>) -> Result<Self, ApiError> {
         fields.object("meta")?;
         Ok(Self {
             session_id: session.into(),

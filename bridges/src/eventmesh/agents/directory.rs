@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use millrace_core::lite::Traffic;
-use millrace_core::{Fields, Parser, Refusal, Request, Verb};
+use millrace_core::{ApiError, Fields, Parser, Request, Verb};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -29,7 +29,7 @@ pub(super) struct Agent {
     pub(super) load: Cell<u32>,
 }
 
-fn count_in(fields: &Fields<'_>, name: &str) -> Result<Option<u32>, Refusal> {
+fn count_in(fields: &Fields<'_>, name: &str) -> Result<Option<u32>, ApiError> {
     fields.number(name, 0..=i32::MAX as u32)
 }
 
@@ -135,7 +135,7 @@ impl Agents {
         Ok(split_key(key).1.to_owned())
     }
 
-    pub(super) async fn expire_agents(&self) -> Result<(), Refusal> {
+    pub(super) async fn expire_agents(&self) -> Result<(), ApiError> {
         let patience = self.common.config.agent_liveness * PURGE_FACTOR;
         let removed = self.agents.remove_where("", |_, silence| silence > patience).await?;
         self.common.stats.agents_expired.add(removed);

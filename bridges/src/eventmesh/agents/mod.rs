@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use millrace_core::lite::{Lite, Traffic};
-use millrace_core::{Fields, Name, Refusal};
+use millrace_core::{ApiError, Fields, Name};
 
 use self::directory::Agent;
 use self::sessions::Session;
@@ -59,14 +59,14 @@ impl Agents {
     }
 }
 
-fn id_in(fields: &Fields<'_>, field: &str) -> Result<String, Refusal> {
+fn id_in(fields: &Fields<'_>, field: &str) -> Result<String, ApiError> {
     let id = fields.required(field)?;
     if id.is_empty() || id.len() > ID_BYTES_MAX {
-        return Err(Refusal::parameter(format!("{field} must be 1 to {ID_BYTES_MAX} bytes long")));
+        return Err(ApiError::parameter(format!("{field} must be 1 to {ID_BYTES_MAX} bytes long")));
     }
     Name::new(field, &id).map(|_| id.into_owned())
 }
 
-fn prompts_of(agent: &str) -> Result<Lite, Refusal> {
+fn prompts_of(agent: &str) -> Result<Lite, ApiError> {
     Lite::of_session(Traffic::Prompts, agent)
 }

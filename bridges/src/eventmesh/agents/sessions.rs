@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_core::{Name, Parser, Refusal};
+use millrace_core::{ApiError, Name, Parser};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -94,7 +94,7 @@ impl Agents {
         idle > self.common.config.session_idle_expiry + turn
     }
 
-    pub(super) async fn expire_sessions(&self) -> Result<(), Refusal> {
+    pub(super) async fn expire_sessions(&self) -> Result<(), ApiError> {
         let removed = self.sessions.remove_where("", |it, idle| self.has_expired(it, idle)).await?;
         self.common.stats.sessions_expired.add(removed);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{Fields, Json, Name, Refusal, Topics};
+use millrace_core::{ApiError, Fields, Json, Name, Topics};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -23,12 +23,12 @@ pub(super) struct Definition {
 }
 
 impl Definition {
-    pub(super) fn of(fields: &Fields<'_>) -> Result<Self, Refusal> {
+    pub(super) fn of(fields: &Fields<'_>) -> Result<Self, ApiError> {
         if let Some(stray) = fields.names().find(|name| !FIELDS.contains(name)) {
-            return Err(Refusal::parameter(format!("{stray:?} is no field of a connector")));
+            return Err(ApiError::parameter(format!("{stray:?} is no field of a connector")));
         }
         fields.word("mode", &[("source", ()), ("sink", ()), ("both", ())])?;
-        let text = |name| Ok::<_, Refusal>(fields.filled(name)?.map(String::from));
+        let text = |name| Ok::<_, ApiError>(fields.filled(name)?.map(String::from));
         Ok(Self {
             id: fields.name("id")?.as_str().into(),
             class_name: text("className")?,
@@ -41,7 +41,7 @@ impl Definition {
     }
 
     /// The client that it polls as and the topic that it names, if it has a sink.
-    pub(super) fn sink(&self) -> Result<Option<(Name, Topics)>, Refusal> {
+    pub(super) fn sink(&self) -> Result<Option<(Name, Topics)>, ApiError> {
         let has_sink = self.mode.as_ref().is_some_and(|mode| !mode.eq_ignore_ascii_case("source"));
         let Some(topic) = self.topic.as_ref().filter(|_| has_sink) else { return Ok(None) };
         let client = Name::new("clientId", self.client_id.as_ref().unwrap_or(&self.id))?;
@@ -55,12 +55,12 @@ impl Definition {
     }
 }
 
-fn config_of(json: Json<'_>) -> Result<BTreeMap<String, String>, Refusal> {
+fn config_of(json: Json<'_>) -> Result<BTreeMap<String, String>, ApiError> {
     let entry = |(name, value): (Json<'_>, Json<'_>)| {
         let scalar = || (!value.raw().starts_with(['{', '['])).then(|| value.raw().into());
         Some((name.as_str()?.into(), value.as_str().or_else(scalar)?.into()))
     };
     let config =
         json.members().and_then(|all| all.filter(|(_, it)| !it.is_null()).map(entry).collect());
-    config.ok_or_else(|| Refusal::parameter("config must be an object of strings"))
+    config.ok_or_else(|| ApiError::parameter("config must be an object of strings"))
 }

@@ -14,10 +14,10 @@ pub(super) fn should_move(placed: &[(&str, usize)], workers: usize) -> Vec<bool>
     let mut loads = vec![0_usize; workers];
     placed.iter().for_each(|(_, place)| loads[*place] += 1);
     let judge = |&(connector, place): &(&str, usize)| {
-        let home = home_of(connector, workers);
-        let moves = loads[place] > loads[home] + 1;
+        let instance_id = home_of(connector, workers);
+        let moves = loads[place] > loads[instance_id] + 1;
         loads[place] -= usize::from(moves);
-        loads[home] += usize::from(moves);
+        loads[instance_id] += usize::from(moves);
         moves
     };
     placed.iter().map(judge).collect()
@@ -41,7 +41,7 @@ mod tests {
         let moves = should_move(&placed, 4);
         let moved = placed.iter().zip(moves).filter(|(_, moves)| *moves);
         let homes = Vec::from_iter(moved.map(|((id, _), _)| home_of(id, 4)));
-        let to_newcomer = homes.iter().filter(|home| **home == 3).count();
+        let to_newcomer = homes.iter().filter(|instance_id| **instance_id == 3).count();
         assert!(to_newcomer >= 25 && homes.len() < 60, "{to_newcomer} of {}", homes.len());
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use http::{Request, header};
-use millrace_core::Refusal;
+use millrace_core::ApiError;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -57,7 +57,7 @@ struct Orders {
 }
 
 impl Connectors {
-    pub(super) async fn schedule(self: &Rc<Self>) -> Result<(), Refusal> {
+    pub(super) async fn schedule(self: &Rc<Self>) -> Result<(), ApiError> {
         let _lock = self.scheduling.lock().await;
         if !self.common.is_in_charge() {
             self.contacts.take();
@@ -91,7 +91,7 @@ impl Connectors {
         Ok(())
     }
 
-    async fn place(&self, prefix: &str, workers: &[(String, Rc<Worker>)]) -> Result<(), Refusal> {
+    async fn place(&self, prefix: &str, workers: &[(String, Rc<Worker>)]) -> Result<(), ApiError> {
         let connectors = self.connectors.select(prefix, |_, _| true);
         let idle = connectors.iter().filter(|(key, _)| self.runs.get(key).is_none());
         let placings = idle.map(async |(key, connector)| {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_core::{Draft, Name, Parser, Parts, Refusal, Value, is_login, missing};
+use millrace_core::{ApiError, EventBuf, Name, Parser, Parts, Value, is_login, missing};
 use prost::{Message, Oneof};
 use prost_types::{Any, Timestamp};
 
@@ -139,13 +139,13 @@ impl CloudEvent {
     }
 
     /// Its subject names it.
-    pub(super) fn topic(&self) -> Result<Name, Refusal> {
+    pub(super) fn topic(&self) -> Result<Name, ApiError> {
         Name::topic(&self.text("subject").ok_or_else(|| missing("subject"))?)
     }
 
-    pub(super) fn to_event(&self, bytes_max: usize) -> Result<Draft, Refusal> {
+    pub(super) fn to_event(&self, bytes_max: usize) -> Result<EventBuf, ApiError> {
         if self.attributes.len() > ATTRIBUTES_MAX {
-            return Err(Refusal::parameter("the message has more attributes than an event may"));
+            return Err(ApiError::parameter("the message has more attributes than an event may"));
         }
         let is_kept =
             |name: &str| !is_login(name) && ![DELIVERY_ID, MESSAGE_TYPE, TOPIC].contains(&name);
@@ -182,7 +182,7 @@ impl CloudEvent {
     }
 
     /// The old SDKs read every attribute as a string.
-    pub(super) fn of_event(topic: &Name, json: &[u8]) -> Result<Self, Refusal> {
+    pub(super) fn of_event(topic: &Name, json: &[u8]) -> Result<Self, ApiError> {
         let mut parser = Parser::default();
         let parts = Parts::of(&mut parser, json)?;
         let text = |name| java::readable(name, parts.get(name).unwrap_or_default()).into_owned();

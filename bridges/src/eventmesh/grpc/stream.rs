@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_core::{Admission, Amendment, Delivery, DeliveryId, Name, Request};
+use millrace_core::{Admission, Delivery, DeliveryId, DeliveryUpdate, Name, Request};
 use prost::Message;
 use tokio::sync::mpsc::Sender;
 use tokio::time::{MissedTickBehavior, interval, timeout};
@@ -219,8 +219,8 @@ impl Stream<'_> {
         let oldest =
             self.unread.oldest().or(self.deliveries.front().filter(|_| !self.sends_acks()));
         let Some(&Delivery { id, attempt, .. }) = oldest else { return };
-        let amendment = Amendment::Extend { timeout_ms: Some(EXTENSION_MS) };
-        let request = Request::Amend { id, attempt: Some(attempt), amendment };
+        let update = DeliveryUpdate::Extend { timeout_ms: Some(EXTENSION_MS) };
+        let request = Request::UpdateDelivery { id, attempt: Some(attempt), update };
         drop(self.call.server.common.link.request(&self.visitor.caller, request));
     }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use millrace_core::{Name, Refusal, missing};
+use millrace_core::{ApiError, Name, missing};
 use prost::Message;
 use tonic::Status;
 
@@ -71,7 +71,7 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
-    pub(super) fn of(message: &CloudEvent) -> Result<Self, Refusal> {
+    pub(super) fn of(message: &CloudEvent) -> Result<Self, ApiError> {
         let group = message.text("consumergroup").ok_or_else(|| missing("consumergroup"))?;
         let [env, idc, ip, pid] =
             ["env", "idc", "ip", "pid"].map(|it| message.text(it).unwrap_or_default());
@@ -132,7 +132,7 @@ impl Server {
         let first_topic = first.topic()?;
         let event = |bytes| {
             let message =
-                CloudEvent::decode(bytes).map_err(|it| Refusal::parameter(it.to_string()))?;
+                CloudEvent::decode(bytes).map_err(|it| ApiError::parameter(it.to_string()))?;
             let topic =
                 message.text("subject").map_or(Ok(first_topic.clone()), |_| message.topic())?;
             Ok((topic, message.to_event(self.common.event_bytes_max())?))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{Draft, Fields, Name, Parser, Parts, Refusal, missing};
+use millrace_core::{ApiError, EventBuf, Fields, Name, Parser, Parts, missing};
 use serde_json::json;
 
 use super::Legacy;
@@ -55,7 +55,7 @@ impl Legacy {
         visit: &Visit,
         form: &Fields<'_>,
         content: &str,
-    ) -> Result<(Name, Draft), Refusal> {
+    ) -> Result<(Name, EventBuf), ApiError> {
         let bytes_max = self.common.event_bytes_max();
         if visit.header("protocoltype").is_some_and(|it| it.eq_ignore_ascii_case("cloudevents")) {
             let (json, topic) = (form.required(content)?, form.filled("topic")?);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use millrace_core::{Draft, Fields, Json, Name, Parser, Refusal, is_login, missing};
+use millrace_core::{ApiError, EventBuf, Fields, Json, Name, Parser, is_login, missing};
 
 use crate::eventmesh::payload::{
     ATTRIBUTES_MAX, CONTENT_TYPE, MESSAGE_TYPE, event_of, random_id, texts,
@@ -22,17 +22,19 @@ pub(super) struct Message<'a> {
 
 impl<'a> Message<'a> {
     /// The names of `fields` are in lower case. `topic` and `content` are those of two of them.
-    pub(super) fn of(fields: &Fields<'a>, topic: &str, content: &str) -> Result<Self, Refusal> {
+    pub(super) fn of(fields: &Fields<'a>, topic: &str, content: &str) -> Result<Self, ApiError> {
         let mut extensions = Vec::new();
         if let Some(json) = text_or_json(fields, "extfields")?.filter(|json| !json.is_empty()) {
             let mut parser = Parser::default();
             let members = parser.parse(json.as_bytes()).ok().and_then(Json::members);
             let members =
-                members.ok_or_else(|| Refusal::parameter("extFields must be a JSON object"))?;
+                members.ok_or_else(|| ApiError::parameter("extFields must be a JSON object"))?;
             for (index, (name, value)) in members.filter(|(_, value)| !value.is_null()).enumerate()
             {
                 if index == ATTRIBUTES_MAX {
-                    return Err(Refusal::parameter("extFields has more members than an event may"));
+                    return Err(ApiError::parameter(
+                        "extFields has more members than an event may",
+                    ));
                 }
                 let name = name.as_str().unwrap_or_default().to_ascii_lowercase();
                 if !is_login(&name) && !NOT_INHERITED.contains(&&*name) {
@@ -54,7 +56,7 @@ impl<'a> Message<'a> {
         Self { topic: topic.into(), content: data.into(), extensions }
     }
 
-    pub(super) fn to_event(&self, bytes_max: usize) -> Result<(Name, Draft), Refusal> {
+    pub(super) fn to_event(&self, bytes_max: usize) -> Result<(Name, EventBuf), ApiError> {
         let extensions = self.extensions.iter().map(|(name, value)| (&**name, Some(&**value)));
         let get = |wanted| extensions.clone().rfind(|(name, _)| *name == wanted)?.1;
         let id = get("bizseqno").or(get("uniqueid")).map_or_else(random_id, str::to_owned);
@@ -71,7 +73,7 @@ impl<'a> Message<'a> {
     }
 }
 
-fn text_or_json<'a>(fields: &Fields<'a>, name: &str) -> Result<Option<Cow<'a, str>>, Refusal> {
+fn text_or_json<'a>(fields: &Fields<'a>, name: &str) -> Result<Option<Cow<'a, str>>, ApiError> {
     match fields.json(name) {
         Some(json) => Ok(Some(json.as_str().unwrap_or(json.raw().into()))),
         None => fields.text(name),
@@ -83,8 +85,8 @@ pub(super) fn cloud_event(
     json: Json<'_>,
     topic: Option<&str>,
     bytes_max: usize,
-) -> Result<(Name, Draft), Refusal> {
-    let mut event = Draft::new(json, bytes_max)?;
+) -> Result<(Name, EventBuf), ApiError> {
+    let mut event = EventBuf::new(json, bytes_max)?;
     if event.may_have_login() {
         event.remove_login(&mut Parser::default());
     }

@@ -6,7 +6,7 @@ mod message;
 use std::borrow::Cow;
 use std::rc::Rc;
 
-use millrace_core::{Fields, Json, Mode, Name, Parser, Refusal, Topics, missing};
+use millrace_core::{ApiError, Fields, Json, Mode, Name, Parser, Topics, missing};
 use serde_json::json;
 
 use self::message::Message;
@@ -28,7 +28,7 @@ fn success(removed: Option<usize>) -> Response {
     Response::ok(body)
 }
 
-fn either<'a>(fields: &Fields<'a>, name: &str, alias: &str) -> Result<Cow<'a, str>, Refusal> {
+fn either<'a>(fields: &Fields<'a>, name: &str, alias: &str) -> Result<Cow<'a, str>, ApiError> {
     fields.filled(name)?.or(fields.filled(alias)?).ok_or_else(|| missing(name))
 }
 
@@ -41,7 +41,7 @@ struct Enrolment<'a> {
 }
 
 impl<'a> Enrolment<'a> {
-    fn of(fields: Fields<'a>) -> Result<Self, Refusal> {
+    fn of(fields: Fields<'a>) -> Result<Self, ApiError> {
         let fields = fields.in_lower_case();
         let array = fields.json("topic").map(Json::raw).filter(|raw| raw.starts_with('['));
         let items = array.map_or_else(|| fields.required("topic"), |raw| Ok(raw.into()))?;
@@ -91,7 +91,11 @@ impl Legacy {
         let application = Application {
             client: &Name::new("consumerGroup", &group)?,
             group: &group,
-            items: fields.texts("topics")?.into_iter().map(item).collect::<Result<_, Refusal>>()?,
+            items: fields
+                .texts("topics")?
+                .into_iter()
+                .map(item)
+                .collect::<Result<_, ApiError>>()?,
             hook: Some(Hook {
                 url,
                 secret: fields.filled("secret")?.map(Into::into),

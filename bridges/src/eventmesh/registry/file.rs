@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use millrace_core::{Code, Refusal};
+use millrace_core::{ApiError, ErrorCode};
 use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableTable, TableDefinition};
 
@@ -90,15 +90,17 @@ fn create(builder: &redb::Builder, path: &Path) -> Result<Database, redb::Error>
 }
 
 impl Shelf for File {
-    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, Refusal> {
+    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, ApiError> {
         let is_written = self.write(&edits, unless).map_err(|error| {
             self.database = None;
             tracing::error!(path = ?self.path, %error, "cannot write the registry");
             match error {
                 redb::Error::Io(cause) if cause.kind() == ErrorKind::StorageFull => {
-                    Refusal::new(Code::DiskFull, "the broker's disk is full")
+                    ApiError::new(ErrorCode::DiskFull, "the broker's disk is full")
                 }
-                _ => Refusal::new(Code::StorageFailed, "the broker cannot write its registry"),
+                _ => {
+                    ApiError::new(ErrorCode::StorageFailed, "the broker cannot write its registry")
+                }
             }
         })?;
         if is_written {

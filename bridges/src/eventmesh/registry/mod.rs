@@ -16,7 +16,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use millrace_core::{Code, Refusal};
+use millrace_core::{ApiError, ErrorCode};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
@@ -37,7 +37,7 @@ type Edit = (String, Option<Vec<u8>>);
 /// Where rows are stored. Each call blocks, and returns the revision of the news that covers it.
 trait Shelf: Send + 'static {
     /// Makes all of the edits, or none if `unless` names a key that is present. No edits are a read.
-    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, Refusal>;
+    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, ApiError>;
 }
 
 struct News {
@@ -53,7 +53,7 @@ type Herald = UnboundedSender<News>;
 struct Errand {
     edit: Option<Edit>,
     is_only_if_absent: bool,
-    done: oneshot::Sender<Result<Revision, Refusal>>,
+    done: oneshot::Sender<Result<Revision, ApiError>>,
 }
 
 pub(super) struct Registry {
@@ -117,7 +117,7 @@ impl Registry {
     }
 
     /// Returns when the tables have every write that was answered before the call, by any instance.
-    pub(super) async fn refresh(&self) -> Result<(), Refusal> {
+    pub(super) async fn refresh(&self) -> Result<(), ApiError> {
         match self.is_shared {
             true => self.send(None, false).await,
             false => self.await_news(0).await,
@@ -129,7 +129,7 @@ impl Registry {
         &self,
         edit: Option<Edit>,
         is_only_if_absent: bool,
-    ) -> impl Future<Output = Result<(), Refusal>> {
+    ) -> impl Future<Output = Result<(), ApiError>> {
         let (done, outcome) = oneshot::channel();
         self.errands
             .send(Errand { edit, is_only_if_absent, done })
@@ -143,14 +143,14 @@ impl Registry {
         }
     }
 
-    async fn await_news(&self, revision: Revision) -> Result<(), Refusal> {
+    async fn await_news(&self, revision: Revision) -> Result<(), ApiError> {
         let mut heard = self.heard.subscribe();
-        heard.wait_for(|heard| *heard >= revision).await.map(drop).map_err(|_| Refusal::draining())
+        heard.wait_for(|heard| *heard >= revision).await.map(drop).map_err(|_| ApiError::draining())
     }
 }
 
-fn away() -> Refusal {
-    Refusal::new(Code::ClusterUnavailable, "the meta store is away")
+fn away() -> ApiError {
+    ApiError::new(ErrorCode::ClusterUnavailable, "the meta store is away")
 }
 
 fn keep(mut shelf: impl Shelf, inbox: &mpsc::Receiver<Errand>) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use millrace_core::Refusal;
+use millrace_core::ApiError;
 
 use super::{Edit, Herald, News, Shelf, away};
 use millrace_cluster::{Change, Entry, MetaStore, Revision};
@@ -50,7 +50,7 @@ impl Shared {
 }
 
 impl Shelf for Shared {
-    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, Refusal> {
+    fn commit(&mut self, edits: Vec<Edit>, unless: Option<&str>) -> Result<Revision, ApiError> {
         self.try_commit(edits, unless).map_err(|error| {
             tracing::debug!("{error:#}");
             away()

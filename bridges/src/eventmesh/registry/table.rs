@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use millrace_core::{Code, Refusal};
+use millrace_core::{ApiError, ErrorCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -88,7 +88,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
     }
 
     /// As the latest write by any instance has left it.
-    pub(crate) async fn fetch(&self, key: &str) -> Result<Option<Rc<T>>, Refusal> {
+    pub(crate) async fn fetch(&self, key: &str) -> Result<Option<Rc<T>>, ApiError> {
         self.registry.refresh().await.map(|()| self.get(key))
     }
 
@@ -113,17 +113,17 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
     }
 
     /// Returns when the row is durable.
-    pub(crate) async fn put(&self, key: &str, value: &T) -> Result<(), Refusal> {
+    pub(crate) async fn put(&self, key: &str, value: &T) -> Result<(), ApiError> {
         self.write(key, Some(self.admit(key, value)?), false).await
     }
 
     /// The same, unless there is such a row. Of writers that race, one wins.
-    pub(crate) async fn put_first(&self, key: &str, value: &T) -> Result<(), Refusal> {
+    pub(crate) async fn put_first(&self, key: &str, value: &T) -> Result<(), ApiError> {
         self.write(key, Some(self.admit(key, value)?), true).await
     }
 
     /// For what other instances must see, but a restart may forget.
-    pub(crate) async fn jot(&self, key: &str, value: &T) -> Result<(), Refusal> {
+    pub(crate) async fn jot(&self, key: &str, value: &T) -> Result<(), ApiError> {
         let json = self.admit(key, value)?;
         if self.registry.is_shared {
             return self.write(key, Some(json), false).await;
@@ -132,11 +132,11 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
         Ok(())
     }
 
-    pub(crate) async fn remove(&self, key: &str) -> Result<(), Refusal> {
+    pub(crate) async fn remove(&self, key: &str) -> Result<(), ApiError> {
         self.write(key, None, false).await
     }
 
-    pub(crate) async fn remove_all(&self, keys: &[String]) -> Result<(), Refusal> {
+    pub(crate) async fn remove_all(&self, keys: &[String]) -> Result<(), ApiError> {
         try_join_all(keys.iter().map(|key| self.remove(key))).await.map(drop)
     }
 
@@ -145,29 +145,34 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
         &self,
         prefix: &str,
         is_done: impl Fn(&T, Duration) -> bool,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, ApiError> {
         let keys = Vec::from_iter(self.select(prefix, is_done).into_iter().map(|(key, _)| key));
         self.remove_all(&keys).await.map(|()| keys.len())
     }
 
-    fn admit(&self, key: &str, value: &T) -> Result<Vec<u8>, Refusal> {
+    fn admit(&self, key: &str, value: &T) -> Result<Vec<u8>, ApiError> {
         let (name, rows_max) = (self.name, self.rows_max);
         let json = serde_json::to_vec(value).expect("a row is JSON");
         if json.len() > ROW_BYTES_MAX {
             let message = format!("each of the {name} may take {ROW_BYTES_MAX} bytes");
-            return Err(Refusal::new(Code::TooLarge, message));
+            return Err(ApiError::new(ErrorCode::TooLarge, message));
         }
         let before = self.rows.borrow().get(key).map(|row| row.bytes);
         let is_over = self.bytes.get() > TABLE_BYTES_MAX && before < Some(key.len() + json.len());
         if is_over || (before.is_none() && self.len() >= rows_max) {
             let message =
                 format!("there may be {rows_max} {name}, of {TABLE_BYTES_MAX} bytes in all");
-            return Err(Refusal::new(Code::LimitReached, message));
+            return Err(ApiError::new(ErrorCode::LimitReached, message));
         }
         Ok(json)
     }
 
-    async fn write(&self, key: &str, json: Option<Vec<u8>>, is_first: bool) -> Result<(), Refusal> {
+    async fn write(
+        &self,
+        key: &str,
+        json: Option<Vec<u8>>,
+        is_first: bool,
+    ) -> Result<(), ApiError> {
         let key = format!("{}/{}", self.name, serde_json::Value::from(key));
         self.registry.send(Some((key, json)), is_first).await
     }

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use millrace_core::{Answer, Mode, Name, Options, Refusal, Request, Subscription, Topics};
+use millrace_core::{Answer, ApiError, Mode, Name, Options, Request, Subscription, Topics};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, MutexGuard};
 use xxhash_rust::xxh3::xxh3_64;
@@ -69,7 +69,7 @@ pub(super) struct Item {
 
 impl Item {
     /// Reads an array of names or of objects. `field` names it.
-    pub(super) fn list(field: &str, json: &[u8]) -> Result<Vec<Self>, Refusal> {
+    pub(super) fn list(field: &str, json: &[u8]) -> Result<Vec<Self>, ApiError> {
         #[derive(Deserialize)]
         #[serde(untagged)]
         enum Written {
@@ -77,7 +77,7 @@ impl Item {
             Object { topic: String, mode: Option<String>, r#type: Option<String> },
         }
         let refuse = || {
-            Refusal::parameter(format!(
+            ApiError::parameter(format!(
                 "{field} must be a JSON array of up to {TOPICS_MAX} topics, or of objects that have one"
             ))
         };
@@ -114,7 +114,7 @@ pub(super) struct Application<'a> {
 }
 
 /// The `clientId` of one of the webhooks that share `group`.
-pub(super) fn member_at(group: &str, url: &str) -> Result<Name, Refusal> {
+pub(super) fn member_at(group: &str, url: &str) -> Result<Name, ApiError> {
     Name::new("the consumer group", &format!("{group}@{:016x}", xxh3_64(url.as_bytes())))
 }
 
@@ -261,7 +261,7 @@ impl Subscribers {
         visitor: &Visitor,
         group: &str,
         is_wanted: impl Fn(&Subscriber) -> bool,
-    ) -> Result<Vec<Name>, Refusal> {
+    ) -> Result<Vec<Name>, ApiError> {
         self.rows.registry().refresh().await?;
         let is_own = |row: &Subscriber, _| visitor.may_act_for(&row.badge.user) && is_wanted(row);
         let rows = self.rows.select(&visitor.key(&format!("{group}@")), is_own);
@@ -273,7 +273,7 @@ impl Subscribers {
 
     /// Notes a sign of life.
     #[cfg(feature = "grpc")]
-    pub(super) async fn touch(&self, visitor: &Visitor, client: &Name) -> Result<(), Refusal> {
+    pub(super) async fn touch(&self, visitor: &Visitor, client: &Name) -> Result<(), ApiError> {
         let (key, expiry) = (visitor.key(client.as_str()), self.common.config.grpc_idle_expiry);
         let stale = || self.rows.get_if(&key, |_, silence| silence > expiry / 10);
         if stale().is_some() {
@@ -285,7 +285,7 @@ impl Subscribers {
         Ok(())
     }
 
-    async fn expire(&self) -> Result<(), Refusal> {
+    async fn expire(&self) -> Result<(), ApiError> {
         let expiry = self.common.config.grpc_idle_expiry;
         for (key, _) in self.rows.select("", |_, silence| silence > expiry) {
             let (operator, client) = (self.common.operator(split_key(&key).0), client_in(&key)?);
@@ -313,7 +313,7 @@ impl Subscribers {
     }
 }
 
-fn client_in(key: &str) -> Result<Name, Refusal> {
+fn client_in(key: &str) -> Result<Name, ApiError> {
     Name::new("clientId", split_key(key).1)
 }
 

@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_core::{Amendment, Caller, Delivery, Request};
+use millrace_core::{Caller, Delivery, DeliveryUpdate, Request};
 use tokio::time::Instant;
 
 use super::envelope::{self, Verdict};
@@ -67,11 +67,12 @@ impl Subscribers {
             tracing::debug!(?topic, ?error, "a push has failed");
             Verdict::Retry(Duration::ZERO)
         });
-        let nack = |amendment| {
+        let nack = |update| {
             let attempt = Some(delivery.attempt);
-            (&common.stats.pushes_failed, Request::Amend { id, attempt, amendment })
+            (&common.stats.pushes_failed, Request::UpdateDelivery { id, attempt, update })
         };
-        let retry = |delay: Duration| nack(Amendment::Retry { delay_ms: delay.as_millis() as u64 });
+        let retry =
+            |delay: Duration| nack(DeliveryUpdate::Retry { delay_ms: delay.as_millis() as u64 });
         let (count, request) = match verdict {
             Verdict::Done => (&common.stats.pushes, Request::Ack(vec![id])),
             Verdict::Retry(Duration::ZERO) => retry(self.pause_after(delivery.attempt)),
@@ -79,7 +80,7 @@ impl Subscribers {
             // members of a group from using up its attempts at once.
             Verdict::Retry(asked) => retry(self.pause_after(delivery.attempt).min(asked / 2)),
             Verdict::Gone => retry(Duration::ZERO),
-            Verdict::Hopeless => nack(Amendment::Reject),
+            Verdict::Hopeless => nack(DeliveryUpdate::Reject),
         };
         count.add(1);
         // If this is lost, the ack timeout brings the event again.

@@ -6,7 +6,7 @@ mod properties;
 use millrace_wal::Value::{self, Boolean, Integer, Text};
 
 use super::{Fault, Filter};
-use crate::{Code, Parser};
+use crate::{ErrorCode, Parser};
 
 type Event<'a> = [(&'a str, Value<'a>)];
 
@@ -37,7 +37,7 @@ fn matches(source: &str, event: &Event<'_>) -> bool {
 
 fn refusal(source: &str) -> String {
     let refusal = Filter::from_text(source).expect_err(source);
-    assert_eq!(refusal.code, Code::InvalidParameter);
+    assert_eq!(refusal.code, ErrorCode::InvalidParameter);
     assert!(refusal.message.starts_with("filter"), "{refusal}");
     refusal.message
 }

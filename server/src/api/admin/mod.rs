@@ -3,7 +3,7 @@
 pub(super) mod rows;
 pub(super) mod status;
 
-use millrace_core::{Fields, Listed, Listing, Offset, RateLimit, Refusal, Request, missing};
+use millrace_core::{ApiError, Fields, ListKind, Listing, Offset, RateLimit, Request, missing};
 
 use self::rows::Rendering;
 use super::requests::parse_start;
@@ -18,24 +18,24 @@ const ROWS_OF_ONE_TOPIC: usize = 20_000;
 
 type Outcome = Result<Action, Failure>;
 
-fn page_size(fields: &Fields<'_>) -> Result<Option<usize>, Refusal> {
+fn page_size(fields: &Fields<'_>) -> Result<Option<usize>, ApiError> {
     fields.number("max", 1..=ROWS_MAX)
 }
 
-fn bookmark<T: std::str::FromStr + Default>(fields: &Fields<'_>) -> Result<T, Refusal> {
+fn bookmark<T: std::str::FromStr + Default>(fields: &Fields<'_>) -> Result<T, ApiError> {
     let parsed = fields.text("after")?.map(|text| text.parse()).transpose();
     Ok(parsed
-        .map_err(|_| Refusal::parameter("after must be as Next-After gave it"))?
+        .map_err(|_| ApiError::parameter("after must be as Next-After gave it"))?
         .unwrap_or_default())
 }
 
 pub(super) fn list(fields: &Fields<'_>, rendering: Rendering) -> Outcome {
     let (of, needs_topic) = match rendering {
-        Rendering::Topics => (Listed::Topics, false),
-        Rendering::Topic => (Listed::Topics, true),
-        Rendering::RateLimits => (Listed::RateLimits, false),
-        Rendering::Subscriptions => (Listed::Subscriptions, false),
-        Rendering::Offsets | Rendering::Clients => (Listed::Subscriptions, true),
+        Rendering::Topics => (ListKind::Topics, false),
+        Rendering::Topic => (ListKind::Topics, true),
+        Rendering::RateLimits => (ListKind::RateLimits, false),
+        Rendering::Subscriptions => (ListKind::Subscriptions, false),
+        Rendering::Offsets | Rendering::Clients => (ListKind::Subscriptions, true),
     };
     let topics = match needs_topic {
         true => Some(fields.topic()?.into()),
@@ -78,7 +78,7 @@ pub(super) fn set_limit(fields: &Fields<'_>) -> Outcome {
     let limit = RateLimit {
         capacity: fields.number("capacity", 0..=1 << 50)?.unwrap_or(0),
         rate: rate.ok_or_else(|| {
-            Refusal::parameter("rate must be a number of events a second, from 0")
+            ApiError::parameter("rate must be a number of events a second, from 0")
         })?,
     };
     Ok(Action::Request(Request::Limit { topic: fields.topic()?, limit: Some(limit) }, Shape::Done))
@@ -90,7 +90,7 @@ pub(super) fn remove_limit(fields: &Fields<'_>) -> Outcome {
 
 pub(super) fn share_rules(body: &[u8]) -> Outcome {
     let rules = String::from_utf8(body.into())
-        .map_err(|_| Refusal::parameter("the rules must be TOML in UTF-8"))?;
+        .map_err(|_| ApiError::parameter("the rules must be TOML in UTF-8"))?;
     Ok(Action::Request(Request::ShareRules(rules), Shape::Done))
 }
 

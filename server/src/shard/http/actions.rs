@@ -1,7 +1,7 @@
 //! Starts what a request has come to: a response at once, or work for the core or the bridge.
 
 use millrace_core::{Name, Request};
-use millrace_io::ConnId;
+use millrace_io::SocketId;
 
 use super::{CLOSE, Flow, Manner};
 use crate::api::{Action, Shape};
@@ -12,7 +12,7 @@ use crate::shard::websocket::Purpose;
 const SLOW_REFUSAL_MS: u64 = 250;
 
 impl Input<'_> {
-    pub(super) fn start(&mut self, id: ConnId, action: Action, manner: Manner, bytes: usize) {
+    pub(super) fn start(&mut self, id: SocketId, action: Action, manner: Manner, bytes: usize) {
         let (connections, conn) = (&mut *self.connections, conn_of(id));
         let mut check_client = |client: &Name| {
             self.core.check_client(&connections.connection(id).caller(), client.clone())
@@ -46,41 +46,43 @@ impl Input<'_> {
                 return self.submit(id, bytes, AnswerAs::Http { number, manner, shape }, request);
             }
             Action::RefuseSlowly(failure) => {
-                let ticket = connections.issue(
+                let request_id = connections.issue(
                     id,
                     0,
                     AnswerAs::Http { number, manner, shape: Shape::Plain },
                     None,
                 );
                 let due = connections.now.after(SLOW_REFUSAL_MS);
-                return connections.refusals.push_back((due, ticket, failure));
+                return connections.refusals.push_back((due, request_id, failure));
             }
             Action::Census { from, max } => {
-                let ticket = connections.issue(
+                let request_id = connections.issue(
                     id,
                     0,
                     AnswerAs::Http { number, manner, shape: Shape::Plain },
                     None,
                 );
-                return self.start_census(ticket, from, max);
+                return self.start_census(request_id, from, max);
             }
             Action::Poll { client, max, timeout_ms } => {
                 self.net.shape(id, false);
-                let ticket = connections.issue(
+                let request_id = connections.issue(
                     id,
                     0,
                     AnswerAs::Http { number, manner, shape: Shape::Poll },
                     None,
                 );
                 let caller = connections.connection(id).caller();
-                Attachment::Consumer(self.core.poll(ticket, conn, &caller, client, max, timeout_ms))
+                Attachment::Consumer(
+                    self.core.poll(request_id, conn, &caller, client, max, timeout_ms),
+                )
             }
             Action::PollLite(poll, shape) => {
                 self.net.shape(id, false);
-                let ticket =
+                let request_id =
                     connections.issue(id, 0, AnswerAs::Http { number, manner, shape }, None);
                 let caller = connections.connection(id).caller();
-                Attachment::LitePoll(self.core.poll_lite(ticket, conn, &caller, *poll))
+                Attachment::LitePoll(self.core.poll_lite(request_id, conn, &caller, *poll))
             }
             Action::Visit { inquiry, is_publish, chunked } => connections.begin_visit(
                 id,
@@ -122,7 +124,7 @@ pub(super) fn runs_alone(action: &Action) -> bool {
         Action::Request(request, _) => {
             matches!(
                 request,
-                Request::Ask { .. } | Request::BrowseLetters { .. } | Request::List(_)
+                Request::RequestReply { .. } | Request::BrowseLetters { .. } | Request::List(_)
             )
         }
         _ => true,

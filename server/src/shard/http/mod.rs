@@ -8,7 +8,7 @@ mod unpacking;
 use std::collections::VecDeque;
 
 use millrace_bridges::eventmesh::Dialect;
-use millrace_io::ConnId;
+use millrace_io::SocketId;
 use millrace_proto_http::{Body, Unpacker};
 
 use super::connection::{Connections, Protocol};
@@ -89,7 +89,7 @@ impl Http {
 }
 
 impl Connections {
-    fn http(&mut self, id: ConnId) -> Option<&mut Http> {
+    fn http(&mut self, id: SocketId) -> Option<&mut Http> {
         match &mut self.get(id)?.protocol {
             Protocol::Http(http) => Some(http),
             _ => None,

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::task::Poll;
 
 use millrace_bridges::eventmesh::Dialect;
-use millrace_core::Refusal;
-use millrace_io::ConnId;
+use millrace_core::ApiError;
+use millrace_io::SocketId;
 use millrace_proto_http::{Body, Coding, Head, HeaderSlots, Response, Unpacker};
 
 use super::actions::runs_alone;
@@ -19,7 +19,7 @@ const OWED_MAX: usize = 1024;
 
 impl Input<'_> {
     /// Returns how many bytes it used.
-    pub(in crate::shard) fn parse_http(&mut self, id: ConnId, bytes: &[u8]) -> (usize, Stop) {
+    pub(in crate::shard) fn parse_http(&mut self, id: SocketId, bytes: &[u8]) -> (usize, Stop) {
         let mut rest = bytes;
         let stop = loop {
             let has_credit = self.connections.has_credit(self.net, id);
@@ -54,7 +54,7 @@ impl Input<'_> {
     }
 
     /// Starts the next request, or says why it cannot.
-    fn next_request(&mut self, id: ConnId, input: &mut &[u8]) -> Result<Option<Stop>, Failure> {
+    fn next_request(&mut self, id: SocketId, input: &mut &[u8]) -> Result<Option<Stop>, Failure> {
         let port = self.connections.connection(id).port;
         let http = self.connections.http(id).expect("the caller found it");
         if let Some(request) = http.unpacking.take() {
@@ -126,7 +126,7 @@ impl Input<'_> {
         Ok(Some(Stop::Starved))
     }
 
-    fn await_more(&mut self, id: ConnId, incoming: Option<Box<Incoming>>) {
+    fn await_more(&mut self, id: SocketId, incoming: Option<Box<Incoming>>) {
         let now = self.connections.now;
         let Some(connection) = self.connections.get(id) else { return };
         let Protocol::Http(http) = &mut connection.protocol else { return };
@@ -139,7 +139,7 @@ impl Input<'_> {
     /// Takes a request that has passed the gate and has arrived whole.
     fn accept(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         target: Target<'_>,
         (head, coding): (&[u8], Option<Coding>),
         body: Cow<'_, [u8]>,
@@ -158,7 +158,7 @@ impl Input<'_> {
     /// A request that is refused before its body has come is the connection's last.
     pub(super) fn handle(
         &mut self,
-        id: ConnId,
+        id: SocketId,
         target: Target<'_>,
         verdict: Result<(), Failure>,
         body: Option<&[u8]>,
@@ -174,7 +174,9 @@ impl Input<'_> {
             origin: api::allowed_origin(site, port, head).map(Box::from),
         };
         let action = match is_draining {
-            true => Action::Refuse(Failure::from(Refusal::draining()).in_dialect(target.dialect())),
+            true => {
+                Action::Refuse(Failure::from(ApiError::draining()).in_dialect(target.dialect()))
+            }
             false => api::route(site, target, verdict, body, self.parser),
         };
         figures
@@ -191,7 +193,7 @@ impl Input<'_> {
     }
 
     /// Answers a request that cannot be read to its end, after which nothing on the connection can.
-    pub(in crate::shard) fn fail_http(&mut self, id: ConnId, failure: Failure) {
+    pub(in crate::shard) fn fail_http(&mut self, id: SocketId, failure: Failure) {
         if let Some(http) =
             self.connections.http(id).filter(|http| !matches!(http.flow, Flow::Last))
         {

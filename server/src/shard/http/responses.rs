@@ -1,6 +1,6 @@
 //! Writes responses in the order of their requests, whatever the order in which they come.
 
-use millrace_io::{ConnId, Net};
+use millrace_io::{Net, SocketId};
 use millrace_proto_http::Response;
 
 use super::{Flow, Manner};
@@ -45,7 +45,7 @@ impl Connections {
     pub(in crate::shard) fn respond(
         &mut self,
         net: &mut Net,
-        id: ConnId,
+        id: SocketId,
         number: u64,
         manner: &Manner,
         reply: &Reply,
@@ -56,7 +56,7 @@ impl Connections {
     pub(super) fn send_in_order(
         &mut self,
         net: &mut Net,
-        id: ConnId,
+        id: SocketId,
         number: u64,
         write: impl FnOnce(&mut Vec<u8>, &str),
     ) {
@@ -96,7 +96,7 @@ impl Connections {
     pub(in crate::shard) fn open_stream(
         &mut self,
         net: &mut Net,
-        id: ConnId,
+        id: SocketId,
         manner: &Manner,
         transport: &Transport,
         purpose: Purpose,

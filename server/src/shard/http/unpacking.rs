@@ -1,7 +1,7 @@
 //! Unpacks compressed bodies. A connection gets one step in each turn, so that it takes about as
 //! much of a turn as one that sends its body plain.
 
-use millrace_io::ConnId;
+use millrace_io::SocketId;
 use millrace_proto_http::{Head, HeaderSlots};
 
 use super::Unpacking;
@@ -12,7 +12,7 @@ use crate::shard::input::{Input, Stop};
 
 impl Input<'_> {
     /// Takes this turn's step, and starts the request if that was the last.
-    pub(super) fn unpack(&mut self, id: ConnId, mut request: Box<Unpacking>) -> Option<Stop> {
+    pub(super) fn unpack(&mut self, id: SocketId, mut request: Box<Unpacking>) -> Option<Stop> {
         // A connection that is already due to be resumed takes its step then.
         let follow_ups = &mut self.connections.follow_ups;
         let mut outcome = None;

@@ -1,7 +1,7 @@
 //! A worker's polls or its stream, one at a time.
 
 use fastrand::Rng;
-use millrace_core::{Answer, Caller, Conn, ConsumerId, DeliveryId};
+use millrace_core::{Answer, Caller, ConnectionId, ConsumerId, DeliveryId};
 
 use crate::clients::{Context, Phase};
 use crate::coverage::Seen;
@@ -25,7 +25,7 @@ pub(super) struct Intake {
 
 struct Open {
     member: MemberId,
-    conn: Conn,
+    conn: ConnectionId,
     consumer: ConsumerId,
     max: usize,
     /// The next deliveries are fetched after this.
@@ -66,9 +66,10 @@ impl Intake {
         let consumer = if self.streams {
             cx.process.shard_of(conn).open_stream(conn, (), &Caller::default(), client)
         } else {
-            let (ticket, timeout_ms) = (cx.process.wire.ticket(cx.id), cx.rng.pick(&[0, 50, 2000]));
+            let (request_id, timeout_ms) =
+                (cx.process.wire.request_id(cx.id), cx.rng.pick(&[0, 50, 2000]));
             cx.process.shard_of(conn).poll(
-                ticket,
+                request_id,
                 conn,
                 &Caller::default(),
                 client,

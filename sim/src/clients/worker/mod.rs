@@ -7,7 +7,7 @@ mod seats;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use millrace_core::{Amendment, Answer, Code, DeliveryId, Request, Ticket};
+use millrace_core::{Answer, DeliveryId, DeliveryUpdate, ErrorCode, Request, RequestId};
 
 use self::intake::Intake;
 use self::seats::Seats;
@@ -23,7 +23,7 @@ pub(super) struct Worker {
     habits: Habits,
     /// Deliveries and when it will be done with each. It keeps them when the broker restarts.
     held: Vec<(u64, DeliveryId, u32)>,
-    waiting: Vec<(Ticket, Sent)>,
+    waiting: Vec<(RequestId, Sent)>,
 }
 
 struct Sent {
@@ -96,20 +96,20 @@ impl Worker {
         cx: &mut Context<'_>,
     ) {
         cx.oracle.on_verdict_sent(verdict, &ids, attempt);
-        let amend = |amendment| Request::Amend { id: ids[0], attempt, amendment };
-        let ticket = cx.request(match verdict {
+        let amend = |update| Request::UpdateDelivery { id: ids[0], attempt, update };
+        let request_id = cx.request(match verdict {
             Verdict::Ack => Request::Ack(ids.clone()),
-            Verdict::Nack { delay_ms } => amend(Amendment::Retry { delay_ms }),
-            Verdict::Reject => amend(Amendment::Reject),
+            Verdict::Nack { delay_ms } => amend(DeliveryUpdate::Retry { delay_ms }),
+            Verdict::Reject => amend(DeliveryUpdate::Reject),
             Verdict::Extend { timeout_ms } => {
-                amend(Amendment::Extend { timeout_ms: Some(timeout_ms) })
+                amend(DeliveryUpdate::Extend { timeout_ms: Some(timeout_ms) })
             }
         });
-        self.waiting.push((ticket, Sent { verdict, ids, attempt, ms: cx.now }));
+        self.waiting.push((request_id, Sent { verdict, ids, attempt, ms: cx.now }));
     }
 
-    fn on_answer(&mut self, ticket: Ticket, count: usize, cx: &mut Context<'_>) {
-        let place = self.waiting.iter().position(|(waiting, _)| *waiting == ticket);
+    fn on_answer(&mut self, request_id: RequestId, count: usize, cx: &mut Context<'_>) {
+        let place = self.waiting.iter().position(|(waiting, _)| *waiting == request_id);
         let (_, sent) = self.waiting.remove(place.expect("the ticket is its own"));
         cx.oracle.on_verdict_answered(sent.verdict, &sent.ids, (sent.attempt, sent.ms), count);
     }
@@ -134,14 +134,14 @@ impl Client for Worker {
 
     fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
         let ids = match heard {
-            Heard::Answer(ticket, answer) if self.seats.awaits(ticket) => {
+            Heard::Answer(request_id, answer) if self.seats.awaits(request_id) => {
                 return self.seats.on_answer(answer, cx);
             }
-            Heard::Answer(ticket, Ok(Answer::Count(count))) => {
-                return self.on_answer(ticket, count, cx);
+            Heard::Answer(request_id, Ok(Answer::Count(count))) => {
+                return self.on_answer(request_id, count, cx);
             }
-            Heard::Answer(ticket, Err(refusal)) if refusal.code == Code::StaleAttempt => {
-                return self.on_answer(ticket, 0, cx);
+            Heard::Answer(request_id, Err(refusal)) if refusal.code == ErrorCode::StaleAttempt => {
+                return self.on_answer(request_id, 0, cx);
             }
             heard => self.intake.hear(heard, cx),
         };

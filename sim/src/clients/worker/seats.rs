@@ -2,7 +2,7 @@
 //! Each request is sent until it succeeds, and only then the next.
 
 use fastrand::Rng;
-use millrace_core::{Answer, Name, Refusal, Start, Ticket};
+use millrace_core::{Answer, ApiError, Name, RequestId, Start};
 
 use crate::clients::{Context, Phase};
 use crate::dice::Dice;
@@ -22,7 +22,7 @@ pub(super) struct Seats {
     steps: Vec<Step>,
     has_joined: bool,
     is_leaving: bool,
-    waiting: Option<Ticket>,
+    waiting: Option<RequestId>,
     next_at: u64,
 }
 
@@ -126,11 +126,11 @@ impl Seats {
         self.next_at = cx.within(800);
     }
 
-    pub(super) fn awaits(&self, ticket: Ticket) -> bool {
-        self.waiting == Some(ticket)
+    pub(super) fn awaits(&self, request_id: RequestId) -> bool {
+        self.waiting == Some(request_id)
     }
 
-    pub(super) fn on_answer(&mut self, answer: Result<Answer, Refusal>, cx: &mut Context<'_>) {
+    pub(super) fn on_answer(&mut self, answer: Result<Answer, ApiError>, cx: &mut Context<'_>) {
         self.waiting = None;
         let member = self.member.expect("it has asked");
         let Ok(answer) = answer else { return self.next_at = cx.within(100) };

@@ -4,14 +4,15 @@
 //! would resume from. A `resync` voids both, and has to have a cause.
 
 mod bookmark;
+mod initial;
 mod pace;
-mod preface;
 mod track;
 
 use std::hash::Hash;
 
 use millrace_core::{
-    Cursor, FeedCursor, FeedRequest, Kind, Offset, Preface, Resync, StateOptions, StoredEvent,
+    Cursor, FeedCursor, FeedRequest, InitialKind, InitialState, Offset, Resync, StateOptions,
+    StoredEvent,
 };
 use millrace_wal::Position;
 
@@ -96,12 +97,12 @@ impl Reading {
     pub(crate) fn begin(
         &mut self,
         logs: &[usize],
-        preface: Preface,
+        initial: InitialState,
         oracle: &Oracle,
     ) -> FeedRequest {
-        self.tracks = logs.iter().map(|log| Track::new(*log, preface)).collect();
+        self.tracks = logs.iter().map(|log| Track::new(*log, initial)).collect();
         (self.bookmark, self.outlook) = (None, None);
-        FeedRequest { preface, ..self.open(oracle) }
+        FeedRequest { initial, ..self.open(oracle) }
     }
 
     /// The request that goes on from the reader's cursor, if it has one.
@@ -125,8 +126,8 @@ impl Reading {
         let places = self.tracks.iter_mut().zip(&bookmark.places);
         places.for_each(|(track, (_, place))| track.resume(*place));
         // A browser repeats its first request, so the cursor has a preface to override.
-        let preface = self.tracks[0].preface;
-        Some(FeedRequest { preface, after: Some(bookmark.cursor), ..self.open(oracle) })
+        let initial = self.tracks[0].initial;
+        Some(FeedRequest { initial, after: Some(bookmark.cursor), ..self.open(oracle) })
     }
 
     fn open(&mut self, oracle: &Oracle) -> FeedRequest {
@@ -147,7 +148,7 @@ impl Reading {
     pub(crate) fn on_events(
         &mut self,
         events: &[(StoredEvent, Cursor)],
-        kind: Option<Kind>,
+        kind: Option<InitialKind>,
         oracle: &mut Oracle,
     ) {
         self.pace.runs += 1;
@@ -158,7 +159,7 @@ impl Reading {
         &mut self,
         event: &StoredEvent,
         cursor: Cursor,
-        kind: Option<Kind>,
+        kind: Option<InitialKind>,
         oracle: &mut Oracle,
     ) {
         self.on_output(oracle);
@@ -170,8 +171,8 @@ impl Reading {
         assert!(view.wants(fact), "{:?} does not select {fact}", self.wish.interest);
         assert_eq!(kind.is_none(), self.is_live, "{fact} comes as {kind:?}");
 
-        let is_preface = matches!(kind, Some(Kind::Snapshot | Kind::History));
-        let is_in_snapshot = is_preface && track.preface.snapshot;
+        let is_preface = matches!(kind, Some(InitialKind::Snapshot | InitialKind::History));
+        let is_in_snapshot = is_preface && track.initial.snapshot;
         let mut spared = 0;
         match is_preface {
             true => track.on_preface_event(fact),
@@ -181,11 +182,11 @@ impl Reading {
         if is_paced {
             self.pace.on_paced_event(fact, view);
         }
-        let (interest, is_snapshot) = (&self.wish.interest, kind == Some(Kind::Snapshot));
+        let (interest, is_snapshot) = (&self.wish.interest, kind == Some(InitialKind::Snapshot));
         let seen = [
             (Seen::FeedLiveEvent, kind.is_none()),
-            (Seen::FeedRecovered, kind == Some(Kind::Recovered)),
-            (Seen::FeedHistory, kind == Some(Kind::History)),
+            (Seen::FeedRecovered, kind == Some(InitialKind::Recovered)),
+            (Seen::FeedHistory, kind == Some(InitialKind::History)),
             (Seen::FeedSnapshot, is_snapshot),
             (Seen::SnapshotOfEarlierRun, is_snapshot && fact.appended < oracle.started),
             (Seen::SnapshotPastRetention, is_snapshot && end <= view.journal.trimmed_to),
@@ -285,7 +286,7 @@ impl Reading {
             Resync::TopicDeleted => panic!("a resync for a deletion, though nobody deletes"),
             Resync::RightsChanged => panic!("a resync for rights, though nobody has any"),
         });
-        self.tracks.iter_mut().for_each(|it| *it = Track::new(it.log, Preface::SNAPSHOT));
+        self.tracks.iter_mut().for_each(|it| *it = Track::new(it.log, InitialState::SNAPSHOT));
         (self.bookmark, self.outlook, self.is_live) = (None, None, false);
         self.note_heads(oracle);
     }

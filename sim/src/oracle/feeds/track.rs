@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::Preface;
+use millrace_core::InitialState;
 use millrace_wal::Position;
 
 use super::View;
@@ -12,7 +12,7 @@ pub(super) const END: Position = Position(u64::MAX);
 
 pub(super) struct Track {
     pub(super) log: usize,
-    pub(super) preface: Preface,
+    pub(super) initial: InitialState,
     /// The log's last event when the feed last opened or began anew, and when that was.
     pub(super) asked_at: (Position, u64),
     /// Where the preface ended. Only what follows it can tell.
@@ -24,9 +24,9 @@ pub(super) struct Track {
 }
 
 impl Track {
-    pub(super) fn new(log: usize, preface: Preface) -> Self {
+    pub(super) fn new(log: usize, initial: InitialState) -> Self {
         let (asked_at, start, through, received) = Default::default();
-        Self { log, preface, asked_at, start, through, received }
+        Self { log, initial, asked_at, start, through, received }
     }
 
     /// Goes back to a cursor's place.
@@ -97,7 +97,7 @@ impl Track {
     /// A snapshot that the reader holds, though it had expired by `place`.
     pub(super) fn expired<'a>(&self, place: Position, view: View<'a>) -> Option<&'a Fact> {
         let View { journal, wish, .. } = view;
-        let is_told = wish.state.hears_expiry && self.preface == Preface::SNAPSHOT;
+        let is_told = wish.state.hears_expiry && self.initial == InitialState::SNAPSHOT;
         let mut held = self.received.iter().filter(|_| is_told).map(|end| journal.at(*end));
         held.find(|fact| {
             journal.has_expired(fact, place)
@@ -125,7 +125,7 @@ impl Track {
                 let is_due = |it: &&Fact| start < it.end && it.end <= place && view.wants(it);
                 let Some(newest) = story.next().filter(is_due) else { continue };
                 (held, Some(newest))
-            } else if self.preface == Preface::SNAPSHOT && !wish.interest.sieve.is_some() {
+            } else if self.initial == InitialState::SNAPSHOT && !wish.interest.sieve.is_some() {
                 let held = snapshot_of(held.into_iter());
                 let is_due = |it: &&Fact| held.is_some() || it.end > start || view.keeps(it, self);
                 (held, snapshot_of(story.filter(|fact| fact.end <= place)).filter(is_due))

@@ -11,7 +11,9 @@ use crate::access::foreign_client;
 use crate::ids::ConsumerId;
 use crate::leases::Isolation;
 use crate::message::{Command, Consumer, Context, Fetch, Fetched, Notice};
-use crate::{Answer, Caller, Conn, Delivery, LogId, Millis, Name, Outlet, Refusal, Ticket};
+use crate::{
+    Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, LogId, Millis, Name, RequestId,
+};
 
 /// A poll's answer ends with the event that reaches this much JSON.
 const POLL_BYTES_MAX: usize = 8 << 20;
@@ -29,13 +31,13 @@ pub(crate) struct Consumers<Tag> {
     owners: HashMap<Name, Name>,
     deadlines: BTreeSet<(Millis, ConsumerId)>,
     /// Streams whose connection has no room.
-    blocked: HashMap<Conn, Vec<ConsumerId>>,
+    blocked: HashMap<ConnectionId, Vec<ConsumerId>>,
 }
 
 struct Taker<Tag> {
     caller: Caller,
     client: Name,
-    conn: Conn,
+    conn: ConnectionId,
     kind: Kind<Tag>,
     /// The logs to fetch from.
     ready: VecDeque<LogId>,
@@ -62,13 +64,13 @@ enum Kind<Tag> {
 }
 
 struct Poll {
-    ticket: Ticket,
+    request_id: RequestId,
     deadline: Millis,
     is_due: bool,
     events_left: usize,
     bytes_left: usize,
     found: Vec<Delivery>,
-    failure: Option<Refusal>,
+    failure: Option<ApiError>,
 }
 
 impl<Tag: Copy> Consumers<Tag> {
@@ -86,8 +88,8 @@ impl<Tag: Copy> Consumers<Tag> {
 
     pub(crate) fn poll(
         &mut self,
-        ticket: Ticket,
-        conn: Conn,
+        request_id: RequestId,
+        conn: ConnectionId,
         client: (&Caller, Name),
         max: usize,
         deadline: Millis,
@@ -95,7 +97,7 @@ impl<Tag: Copy> Consumers<Tag> {
     ) -> ConsumerId {
         let (events_left, bytes_left) = (max.max(1), POLL_BYTES_MAX);
         let poll = Poll {
-            ticket,
+            request_id,
             deadline,
             is_due: false,
             events_left,
@@ -110,7 +112,7 @@ impl<Tag: Copy> Consumers<Tag> {
 
     pub(crate) fn stream(
         &mut self,
-        conn: Conn,
+        conn: ConnectionId,
         tag: Tag,
         client: (&Caller, Name),
         cx: &mut Context,
@@ -122,7 +124,7 @@ impl<Tag: Copy> Consumers<Tag> {
         self.directory.contains_key(client)
     }
 
-    pub(crate) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), Refusal> {
+    pub(crate) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), ApiError> {
         if caller.may_act_for(self.owners.get(client)) { Ok(()) } else { Err(foreign_client()) }
     }
 
@@ -132,7 +134,7 @@ impl<Tag: Copy> Consumers<Tag> {
         id: ConsumerId,
         caller: Caller,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let Some(taker) = self.takers.get_mut(&id) else { return };
         taker.caller = caller;
@@ -143,7 +145,7 @@ impl<Tag: Copy> Consumers<Tag> {
 
     fn open(
         &mut self,
-        conn: Conn,
+        conn: ConnectionId,
         (caller, mut client): (&Caller, Name),
         kind: Kind<Tag>,
         cx: &mut Context,
@@ -178,7 +180,7 @@ impl<Tag: Copy> Consumers<Tag> {
         }
     }
 
-    pub(crate) fn drained(&mut self, conn: Conn, cx: &mut Context) {
+    pub(crate) fn drained(&mut self, conn: ConnectionId, cx: &mut Context) {
         self.blocked
             .remove(&conn)
             .into_iter()
@@ -186,7 +188,12 @@ impl<Tag: Copy> Consumers<Tag> {
             .for_each(|id| cx.notify(cx.shard, Notice::Start(id)));
     }
 
-    pub(super) fn start(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    pub(super) fn start(
+        &mut self,
+        id: ConsumerId,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
         let Some(taker) = self.takers.get_mut(&id).filter(|taker| taker.state != State::Fetching)
         else {
             return;
@@ -207,7 +214,7 @@ impl<Tag: Copy> Consumers<Tag> {
         log: LogId,
         present: bool,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let logs = self.directory.entry(client.clone()).or_default();
         logs.retain(|other| *other != log);
@@ -239,7 +246,7 @@ impl<Tag: Copy> Consumers<Tag> {
         id: ConsumerId,
         log: LogId,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let Some(taker) = self.takers.get_mut(&id) else { return };
         let is_due = matches!(&taker.kind, Kind::Poll(poll) if poll.is_due);
@@ -255,7 +262,7 @@ impl<Tag: Copy> Consumers<Tag> {
         log: LogId,
         Fetched { deliveries, more, isolation }: Fetched,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let taker =
             self.takers.get_mut(&id).expect("a consumer waits for its fetch before it ends");
@@ -299,7 +306,7 @@ impl<Tag: Copy> Consumers<Tag> {
         &mut self,
         now: Millis,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         while let Some((_, id)) = self.deadlines.first().filter(|(at, _)| *at <= now).copied() {
             self.deadlines.pop_first();
@@ -311,7 +318,7 @@ impl<Tag: Copy> Consumers<Tag> {
     }
 
     /// Has an idle consumer fetch, wait or end.
-    fn advance(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    fn advance(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
         let Some(taker) = self.takers.get_mut(&id).filter(|taker| taker.state == State::Idle)
         else {
             return;
@@ -356,7 +363,7 @@ impl<Tag: Copy> Consumers<Tag> {
         );
     }
 
-    fn end(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    fn end(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
         let Taker { client, conn, kind, attached, mut hung_up, .. } =
             self.takers.remove(&id).expect("it was just advanced");
         if let Some(blocked) = self.blocked.get_mut(&conn) {
@@ -366,14 +373,14 @@ impl<Tag: Copy> Consumers<Tag> {
             }
         }
         if let Kind::Poll(poll) = kind {
-            let Poll { ticket, deadline, mut found, failure, .. } = *poll;
+            let Poll { request_id, deadline, mut found, failure, .. } = *poll;
             self.deadlines.remove(&(deadline, id));
             hung_up |= !found.is_empty() && !out.is_connected(conn);
             if hung_up {
                 unfetch(id, &std::mem::take(&mut found), cx);
             }
             out.answer(
-                ticket,
+                request_id,
                 failure.filter(|_| found.is_empty()).map_or(Ok(Answer::Deliveries(found)), Err),
             );
         }

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use super::{Feed, FeedId, Feeds, Phase, State};
-use crate::cursor::Place;
-use crate::{Code, FeedNotice, LogId, Millis, Name, Outlet, Refusal, Topics};
+use crate::cursor::FeedPosition;
+use crate::{ApiError, ClientSink, ErrorCode, FeedNotice, LogId, Millis, Name, Topics};
 
 /// A review looks at every feed, and many mirrors change together.
 const REVIEW_INTERVAL_MS: u64 = 50;
@@ -37,24 +37,24 @@ impl Staleness {
         from.take_while(|topic| topic.key().starts_with(start)).any(|topic| topics.covers(topic))
     }
 
-    pub(super) fn refusal(&self) -> Refusal {
+    pub(super) fn refusal(&self) -> ApiError {
         let message = match self.away.is_empty() {
             true => "the mirror is behind the backend, so no snapshot would be current",
             false => "the backend is away, so no snapshot would be current",
         };
-        Refusal::new(Code::BackendUnavailable, message)
+        ApiError::new(ErrorCode::BackendUnavailable, message)
     }
 }
 
 impl<Tag: Copy> Feed<Tag> {
-    pub(super) fn tell_stale(&mut self, out: &mut impl Outlet<Tag>) {
+    pub(super) fn tell_stale(&mut self, out: &mut impl ClientSink<Tag>) {
         if !std::mem::replace(&mut self.is_stale, true) {
             out.notice(self.conn, self.tag, FeedNotice::Stale);
         }
     }
 
     fn is_awaiting_preface(&self) -> bool {
-        matches!((&self.phase, &self.tracks[0].state), (Phase::Preface { .. }, State::Opening))
+        matches!((&self.phase, &self.tracks[0].state), (Phase::InitialState { .. }, State::Opening))
     }
 
     fn is_at_head(&self) -> bool {
@@ -63,7 +63,12 @@ impl<Tag: Copy> Feed<Tag> {
 }
 
 impl<Tag: Copy> Feeds<Tag> {
-    pub(in crate::edge) fn on_stale(&mut self, log: LogId, topic: Option<Name>, is_stale: bool) {
+    pub(in crate::client_router) fn on_stale(
+        &mut self,
+        log: LogId,
+        topic: Option<Name>,
+        is_stale: bool,
+    ) {
         let Staleness { away, topics, has_changed, .. } = &mut self.staleness;
         *has_changed |= match (topic, is_stale) {
             (Some(topic), true) => topics.insert(topic),
@@ -74,14 +79,24 @@ impl<Tag: Copy> Feeds<Tag> {
     }
 
     /// Starts a feed's preface, unless that must wait.
-    pub(super) fn begin_preface(&mut self, id: FeedId, now: Millis, out: &mut impl Outlet<Tag>) {
+    pub(super) fn begin_preface(
+        &mut self,
+        id: FeedId,
+        now: Millis,
+        out: &mut impl ClientSink<Tag>,
+    ) {
         let feed = self.feeds.get_mut(&id).expect("the caller found it");
         if self.staleness.affects(&feed.interest.topics) {
             feed.halt(&mut self.channels, &mut self.laggards);
             feed.tell_stale(out);
         } else {
             for index in 0..feed.tracks.len() {
-                feed.fall_behind(feed.tracks[index].log, Place::default(), now, &mut self.laggards);
+                feed.fall_behind(
+                    feed.tracks[index].log,
+                    FeedPosition::default(),
+                    now,
+                    &mut self.laggards,
+                );
             }
         }
         feed.schedule(&mut self.timers);
@@ -93,7 +108,7 @@ impl<Tag: Copy> Feeds<Tag> {
         &mut self,
         has_events: bool,
         now: Millis,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) -> Option<Millis> {
         let staleness = &mut self.staleness;
         if staleness.has_changed && staleness.next_review_at <= now {

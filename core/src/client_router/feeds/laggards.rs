@@ -9,7 +9,7 @@ use std::ops::Bound;
 use foldhash::HashMap;
 
 use super::FeedId;
-use crate::{Conn, LogId};
+use crate::{ConnectionId, LogId};
 
 /// What one connection's reads bring together, beside one event each.
 const PAGE_BYTES: usize = 48 << 10;
@@ -24,9 +24,9 @@ pub(super) type TrackId = (FeedId, LogId);
 
 #[derive(Default)]
 pub(super) struct Laggards {
-    connections: HashMap<Conn, Lagging>,
+    connections: HashMap<ConnectionId, Lagging>,
     /// Connections that may be able to start reads.
-    ready: VecDeque<Conn>,
+    ready: VecDeque<ConnectionId>,
 }
 
 #[derive(Default)]
@@ -39,23 +39,23 @@ struct Lagging {
 }
 
 impl Laggards {
-    pub(super) fn add(&mut self, conn: Conn, track: TrackId) {
+    pub(super) fn add(&mut self, conn: ConnectionId, track: TrackId) {
         self.update(conn, |lagging| _ = lagging.waiting.insert(track));
     }
 
-    pub(super) fn remove(&mut self, conn: Conn, track: TrackId) {
+    pub(super) fn remove(&mut self, conn: ConnectionId, track: TrackId) {
         self.update(conn, |lagging| _ = lagging.waiting.remove(&track));
     }
 
-    pub(super) fn end_read(&mut self, conn: Conn) {
+    pub(super) fn end_read(&mut self, conn: ConnectionId) {
         self.update(conn, |lagging| lagging.reads -= 1);
     }
 
-    pub(super) fn drained(&mut self, conn: Conn) {
+    pub(super) fn drained(&mut self, conn: ConnectionId) {
         self.update(conn, |_| {});
     }
 
-    fn update(&mut self, conn: Conn, change: impl FnOnce(&mut Lagging)) {
+    fn update(&mut self, conn: ConnectionId, change: impl FnOnce(&mut Lagging)) {
         let lagging = self.connections.entry(conn).or_default();
         change(lagging);
         if lagging.reads > 0 {
@@ -71,7 +71,7 @@ impl Laggards {
     /// Has `read` start this turn's reads, each of so many bytes. Returns whether more are waiting.
     pub(super) fn start_reads(
         &mut self,
-        mut has_room: impl FnMut(Conn) -> bool,
+        mut has_room: impl FnMut(ConnectionId) -> bool,
         mut read: impl FnMut(TrackId, usize),
     ) -> bool {
         let mut served = 0;

@@ -7,10 +7,12 @@ use millrace_wal::StoredEvent;
 use super::channels::{Channels, Reader};
 use super::laggards::Laggards;
 use super::{Feed, Phase, State, Track};
-use crate::cursor::Place;
-use crate::feed::Doubt;
-use crate::message::{Context, Leg, PageRequest};
-use crate::{FeedCursor, FeedNotice, Kind, LogId, Millis, Outlet, Preface, Run};
+use crate::cursor::FeedPosition;
+use crate::feed::UnsyncedEpoch;
+use crate::message::{Context, PageCursor, PageRequest};
+use crate::{
+    ClientSink, EventBatch, FeedCursor, FeedNotice, InitialKind, InitialState, LogId, Millis,
+};
 
 impl<Tag: Copy> Feed<Tag> {
     pub(super) fn index_of(&self, log: LogId) -> usize {
@@ -21,7 +23,7 @@ impl<Tag: Copy> Feed<Tag> {
         &mut self.tracks[self.index_of(log)]
     }
 
-    pub(super) fn go_live(&mut self, log: LogId, from: Place, channels: &mut Channels<Tag>) {
+    pub(super) fn go_live(&mut self, log: LogId, from: FeedPosition, channels: &mut Channels<Tag>) {
         let is_ahead = self.portage.as_ref().is_some_and(|portage| portage.is_ahead_of(log));
         let (is_paced, is_timed) = (self.is_paced() || is_ahead, self.timing.is_some());
         let reader = Reader { conn: self.conn, tag: self.tag, from, is_paced, is_timed };
@@ -32,7 +34,7 @@ impl<Tag: Copy> Feed<Tag> {
     pub(super) fn fall_behind(
         &mut self,
         log: LogId,
-        place: Place,
+        place: FeedPosition,
         now: Millis,
         laggards: &mut Laggards,
     ) {
@@ -40,13 +42,15 @@ impl<Tag: Copy> Feed<Tag> {
             Phase::Live if self.rests_until(log) > now => {
                 self.track(log).state = State::Resting(Box::new(place))
             }
-            Phase::Preface { preface, .. } => self.read_on(log, Leg::of_preface(preface), laggards),
-            _ => self.read_on(log, Leg::after(place), laggards),
+            Phase::InitialState { initial, .. } => {
+                self.read_on(log, PageCursor::of_initial_state(initial), laggards)
+            }
+            _ => self.read_on(log, PageCursor::after(place), laggards),
         }
     }
 
-    pub(super) fn read_on(&mut self, log: LogId, leg: Leg, laggards: &mut Laggards) {
-        self.track(log).state = State::Behind(Box::new(leg));
+    pub(super) fn read_on(&mut self, log: LogId, page_cursor: PageCursor, laggards: &mut Laggards) {
+        self.track(log).state = State::Behind(Box::new(page_cursor));
         laggards.add(self.conn, (self.id, log));
     }
 
@@ -68,7 +72,8 @@ impl<Tag: Copy> Feed<Tag> {
         channels: &Channels<Tag>,
         cx: &Context,
     ) -> PageRequest {
-        let Track { audience, state: State::Behind(leg), .. } = &self.tracks[self.index_of(log)]
+        let Track { audience, state: State::Behind(page_cursor), .. } =
+            &self.tracks[self.index_of(log)]
         else {
             panic!("only a track that is behind reads");
         };
@@ -80,7 +85,7 @@ impl<Tag: Copy> Feed<Tag> {
             interest: Arc::clone(&self.interest),
             conflates: self.conflates,
             state: self.state,
-            leg: **leg,
+            page_cursor: **page_cursor,
             bytes_max,
         }
     }
@@ -88,15 +93,15 @@ impl<Tag: Copy> Feed<Tag> {
     pub(super) fn send(
         &self,
         events: &[StoredEvent],
-        doubt: Option<Doubt>,
-        out: &mut impl Outlet<Tag>,
+        unsynced: Option<UnsyncedEpoch>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let (kind, is_in_snapshot) = match self.phase {
-            Phase::Preface { preface: Preface { history: 0, .. }, .. } => {
-                (Some(Kind::Snapshot), true)
+            Phase::InitialState { initial: InitialState { history: 0, .. }, .. } => {
+                (Some(InitialKind::Snapshot), true)
             }
-            Phase::Preface { preface, .. } => (Some(Kind::History), preface.snapshot),
-            Phase::Opening(_) | Phase::Recovering => (Some(Kind::Recovered), false),
+            Phase::InitialState { initial, .. } => (Some(InitialKind::History), initial.snapshot),
+            Phase::Opening(_) | Phase::Recovering => (Some(InitialKind::Recovered), false),
             Phase::Live => (None, false),
         };
         let had = self.portage.as_ref().filter(|it| it.is_ahead()).map(|portage| &portage.had);
@@ -104,7 +109,7 @@ impl<Tag: Copy> Feed<Tag> {
         out.events(
             self.conn,
             self.tag,
-            Run { is_in_snapshot, doubt, had, ..self.interest.run(events, kind) },
+            EventBatch { is_in_snapshot, unsynced, had, ..self.interest.run(events, kind) },
             0,
         );
     }
@@ -113,7 +118,7 @@ impl<Tag: Copy> Feed<Tag> {
         &mut self,
         channels: &Channels<Tag>,
         now: Millis,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         self.is_stale = false;
         out.notice(self.conn, self.tag, FeedNotice::Live(self.cursor(channels)));
@@ -124,7 +129,7 @@ impl<Tag: Copy> Feed<Tag> {
     pub(super) fn cursor(&self, channels: &Channels<Tag>) -> FeedCursor {
         let place = |track: &Track| match &track.state {
             State::Parked(place) | State::Resting(place) => Some(**place),
-            State::Behind(leg) => leg.preface.is_none().then_some(leg.at),
+            State::Behind(page_cursor) => page_cursor.initial.is_none().then_some(page_cursor.at),
             State::Live => Some(channels.place_of(track.audience, self.id)),
             State::Opening => None,
         };

@@ -6,7 +6,7 @@
 
 use millrace_wal::StoredEvent;
 
-use crate::frontier::Bearings;
+use crate::partition_offsets::TopicOffsets;
 use crate::{LogId, Millis};
 
 /// A cursor that the log has not reached by then is not one of this backend.
@@ -14,7 +14,7 @@ const OVERTAKE_MS: u64 = 30_000;
 
 pub(super) struct Portage {
     /// The reader needs nothing before these. They may lag, which would only repeat events.
-    pub(super) had: Bearings,
+    pub(super) had: TopicOffsets,
     /// The logs that may still bring what it has had.
     trailing: Vec<LogId>,
     /// When such a log was first found to have nothing more.
@@ -22,7 +22,7 @@ pub(super) struct Portage {
 }
 
 impl Portage {
-    pub(super) fn new(had: Bearings) -> Self {
+    pub(super) fn new(had: TopicOffsets) -> Self {
         Self { had, trailing: Vec::new(), waits_since: None }
     }
 
@@ -45,8 +45,8 @@ impl Portage {
     }
 
     /// Notes that the reader has had all that a log holds. Returns false if it is time to give up.
-    pub(super) fn reach(&mut self, log: LogId, head: &Bearings, now: Millis) -> bool {
-        let is_overtaken = |(topic, head): (&crate::Name, &crate::Frontier)| {
+    pub(super) fn page_end(&mut self, log: LogId, head: &TopicOffsets, now: Millis) -> bool {
+        let is_overtaken = |(topic, head): (&crate::Name, &crate::PartitionOffsets)| {
             self.had.of(topic.key()).is_none_or(|had| head.has_reached(had))
         };
         if head.iter().all(is_overtaken) {

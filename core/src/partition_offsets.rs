@@ -12,7 +12,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use millrace_wal::{ArchivedEvent, Value};
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Origin, Topics};
+use crate::{BackendOffset, Name, Topics};
 
 /// No event can have an attribute of this name, and it is not in the JSON.
 pub(crate) const FRONTIER: &str = "@f";
@@ -24,15 +24,15 @@ const TEXT_BYTES_MAX: usize = 4096;
 
 /// The first record of each partition that lies ahead. One that is not named lies ahead whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Frontier(pub(crate) BTreeMap<u32, u64>);
+pub struct PartitionOffsets(pub(crate) BTreeMap<u32, u64>);
 
-impl From<BTreeMap<u32, u64>> for Frontier {
+impl From<BTreeMap<u32, u64>> for PartitionOffsets {
     fn from(next: BTreeMap<u32, u64>) -> Self {
         Self(next)
     }
 }
 
-impl Frontier {
+impl PartitionOffsets {
     /// Where its topic stood just after an event, as that was stored.
     pub(crate) fn text_of<'a>(event: &'a ArchivedEvent<'_>) -> Option<&'a str> {
         let Value::Text(text) = event.attribute(FRONTIER)? else { return None };
@@ -43,7 +43,7 @@ impl Frontier {
         self.0.get(&partition).copied().unwrap_or(0)
     }
 
-    pub(crate) fn has_passed(&self, origin: Origin) -> bool {
+    pub(crate) fn has_passed(&self, origin: BackendOffset) -> bool {
         origin.offset < self.next_in(origin.partition)
     }
 
@@ -53,7 +53,7 @@ impl Frontier {
     }
 
     /// Moves it to just after a record. That is backwards if the backend has lost its data.
-    pub(crate) fn pass(&mut self, origin: Origin) {
+    pub(crate) fn pass(&mut self, origin: BackendOffset) {
         self.0.insert(origin.partition, origin.offset + 1);
     }
 
@@ -63,19 +63,19 @@ impl Frontier {
         }
     }
 
-    pub(crate) fn retreat_to(&mut self, origin: Origin) {
+    pub(crate) fn retreat_to(&mut self, origin: BackendOffset) {
         self.0.insert(origin.partition, origin.offset.min(self.next_in(origin.partition)));
     }
 
     /// The partitions that do not lie ahead whole.
-    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> {
+    pub(crate) fn origins(&self) -> impl Iterator<Item = BackendOffset> {
         let begun = self.0.iter().filter(|(_, next)| **next > 0);
-        begun.map(|(&partition, &offset)| Origin { partition, offset })
+        begun.map(|(&partition, &offset)| BackendOffset { partition, offset })
     }
 
     pub(crate) fn write(&self, out: &mut String) {
         let mut number = itoa::Buffer::new();
-        for (index, Origin { partition, offset }) in self.origins().enumerate() {
+        for (index, BackendOffset { partition, offset }) in self.origins().enumerate() {
             out.extend([if index > 0 { "-" } else { "" }, number.format(partition), "_"]);
             out.push_str(number.format(offset));
         }
@@ -92,14 +92,14 @@ impl Frontier {
 
 /// A frontier for each topic of a feed. A topic that is not named lies ahead whole.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Bearings(BTreeMap<Name, Frontier>);
+pub(crate) struct TopicOffsets(BTreeMap<Name, PartitionOffsets>);
 
-impl Bearings {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Name, &Frontier)> {
+impl TopicOffsets {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Name, &PartitionOffsets)> {
         self.0.iter()
     }
 
-    pub(crate) fn of(&self, topic: &str) -> Option<&Frontier> {
+    pub(crate) fn of(&self, topic: &str) -> Option<&PartitionOffsets> {
         self.0.get(topic)
     }
 
@@ -108,22 +108,24 @@ impl Bearings {
         self.0.len() > TOPICS_MAX
     }
 
-    pub(crate) fn change(&mut self, topic: &str, change: impl FnOnce(&mut Frontier)) {
-        if let Some(frontier) = self.0.get_mut(topic) {
-            change(frontier);
+    pub(crate) fn change(&mut self, topic: &str, change: impl FnOnce(&mut PartitionOffsets)) {
+        if let Some(partition_offsets) = self.0.get_mut(topic) {
+            change(partition_offsets);
         } else if !self.is_overfull() {
             change(self.0.entry(Name::from_key(topic)).or_default());
         }
     }
 
     pub(crate) fn pass(&mut self, event: &ArchivedEvent<'_>) {
-        if let Some(origin) = Origin::of(event) {
-            self.change(event.topic(), |frontier| frontier.pass(origin));
+        if let Some(origin) = BackendOffset::of(event) {
+            self.change(event.topic(), |partition_offsets| partition_offsets.pass(origin));
         }
     }
 
     pub(crate) fn has_passed(&self, event: &ArchivedEvent<'_>) -> bool {
-        self.of(event.topic()).zip(Origin::of(event)).is_some_and(|(it, at)| it.has_passed(at))
+        self.of(event.topic())
+            .zip(BackendOffset::of(event))
+            .is_some_and(|(it, at)| it.has_passed(at))
     }
 
     pub(crate) fn advance_to(&mut self, other: &Self) {
@@ -133,30 +135,31 @@ impl Bearings {
     /// A single topic goes without its name.
     pub(crate) fn to_text(&self, topics: &Topics) -> Option<String> {
         let mut text = String::new();
-        for (topic, frontier) in &self.0 {
+        for (topic, partition_offsets) in &self.0 {
             if topics.single().is_none() {
                 text.push_str(if text.is_empty() { "" } else { "." });
                 URL_SAFE_NO_PAD.encode_string(topic.as_str(), &mut text);
                 text.push('~');
             }
-            frontier.write(&mut text);
+            partition_offsets.write(&mut text);
         }
         (!self.is_overfull() && text.len() <= TEXT_BYTES_MAX).then_some(text)
     }
 
     pub(crate) fn parse(text: &str, topics: &Topics) -> Option<Self> {
         if let Some(topic) = topics.single() {
-            return Some(Self([(topic.clone(), Frontier::parse(text)?)].into()));
+            return Some(Self([(topic.clone(), PartitionOffsets::parse(text)?)].into()));
         }
         let part = |part: &str| {
-            let (topic, frontier) = part.split_once('~')?;
+            let (topic, partition_offsets) = part.split_once('~')?;
             let topic =
                 Name::topic(str::from_utf8(&URL_SAFE_NO_PAD.decode(topic).ok()?).ok()?).ok()?;
             let topic = topics.name().tenant().map_or_else(|| topic.clone(), |it| topic.within(it));
-            Some((topic, Frontier::parse(frontier)?)).filter(|(topic, _)| topics.covers(topic))
+            Some((topic, PartitionOffsets::parse(partition_offsets)?))
+                .filter(|(topic, _)| topics.covers(topic))
         };
         let parsed = text.split_terminator('.').map(part).collect::<Option<_>>().map(Self);
-        parsed.filter(|bearings| !bearings.is_overfull())
+        parsed.filter(|topic_offsets| !topic_offsets.is_overfull())
     }
 }
 
@@ -164,12 +167,12 @@ impl Bearings {
 mod tests {
     use super::*;
 
-    fn bearings(topics: impl IntoIterator<Item = String>) -> Bearings {
-        let mut bearings = Bearings::default();
+    fn topic_offsets(topics: impl IntoIterator<Item = String>) -> TopicOffsets {
+        let mut topic_offsets = TopicOffsets::default();
         for topic in topics {
-            bearings.change(&topic, |it| *it = Frontier::parse("0_41-7_3").unwrap());
+            topic_offsets.change(&topic, |it| *it = PartitionOffsets::parse("0_41-7_3").unwrap());
         }
-        bearings
+        topic_offsets
     }
 
     #[test]
@@ -177,12 +180,14 @@ mod tests {
         for (topics, names) in
             [("fx/é", &["fx/é"][..]), ("fx/>", &["fx/é", "fx/a.b~c"]), ("fx/>", &[])]
         {
-            let (topics, bearings) =
-                (Topics::parse(topics).unwrap(), bearings(names.iter().map(|it| it.to_string())));
-            let text = bearings.to_text(&topics).unwrap();
-            assert_eq!(Bearings::parse(&text, &topics).unwrap().0, bearings.0);
+            let (topics, topic_offsets) = (
+                Topics::parse(topics).unwrap(),
+                topic_offsets(names.iter().map(|it| it.to_string())),
+            );
+            let text = topic_offsets.to_text(&topics).unwrap();
+            assert_eq!(TopicOffsets::parse(&text, &topics).unwrap().0, topic_offsets.0);
             assert_eq!(
-                Bearings::parse(&text, &Topics::parse("eq/>").unwrap()).is_some(),
+                TopicOffsets::parse(&text, &Topics::parse("eq/>").unwrap()).is_some(),
                 names.is_empty()
             );
         }
@@ -192,7 +197,7 @@ mod tests {
     fn bearings_that_lack_a_topic_are_not_written() {
         let (topics, many) =
             (Topics::parse(">").unwrap(), |count| (0..count).map(|it| format!("{it}")));
-        assert!(bearings(many(TOPICS_MAX)).to_text(&topics).is_some());
-        assert!(bearings(many(TOPICS_MAX + 5)).to_text(&topics).is_none());
+        assert!(topic_offsets(many(TOPICS_MAX)).to_text(&topics).is_some());
+        assert!(topic_offsets(many(TOPICS_MAX + 5)).to_text(&topics).is_none());
     }
 }

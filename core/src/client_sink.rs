@@ -3,9 +3,12 @@
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
 
-use crate::cluster::Findings;
+use crate::cluster::GroupReport;
 use crate::lite::StoredEntry;
-use crate::{Conn, Cursor, Delivery, Draft, FeedNotice, Origin, Refusal, Rows, Run, Ticket};
+use crate::{
+    ApiError, BackendOffset, ConnectionId, Cursor, Delivery, EventBatch, EventBuf, FeedNotice,
+    RequestId, Rows,
+};
 
 /// A request's success.
 #[derive(Debug)]
@@ -13,13 +16,13 @@ pub enum Answer {
     /// The events are stored.
     Accepted(Receipt),
     /// The backend has the events, the last of them here.
-    Relayed(Origin),
+    Relayed(BackendOffset),
     /// The subscription with this id is stored.
     Subscribed(Uuid),
     /// Likewise in a cluster, with the URL of the instance that owns it.
     SubscribedAt(Uuid, String),
     /// What a log has to tell the cluster. No client gets this.
-    Findings(Box<Findings>),
+    GroupReport(Box<GroupReport>),
     /// So many subscriptions were removed, deliveries settled or given back, or replies passed on.
     Count(usize),
     /// What a poll found, perhaps nothing.
@@ -29,7 +32,7 @@ pub enum Answer {
     /// The offset of a lite topic's newest entry.
     LiteHead(Offset),
     /// The reply to a request.
-    Reply(Draft),
+    Reply(EventBuf),
     /// The feed is in place. Its notices and events follow.
     Opened,
     /// Dead letters, oldest first.
@@ -63,31 +66,31 @@ impl Receipt {
 
 /// The clients of one shard. `Tag` is the caller's own note on a feed or stream, such as its wire
 /// format; the shard only hands it back.
-pub trait Outlet<Tag> {
+pub trait ClientSink<Tag> {
     /// Answers a request. Each ticket gets exactly one answer.
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer, Refusal>);
+    fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>);
 
     /// The event of a request that now waits for its reply has been stored.
-    fn stored(&mut self, ticket: Ticket);
+    fn stored(&mut self, request_id: RequestId);
 
     /// Whether the connection takes more output. After a no, the shard sends it no more events until
     /// [`Shard::drained`](crate::Shard::drained).
-    fn has_room(&mut self, conn: Conn) -> bool;
+    fn has_room(&mut self, conn: ConnectionId) -> bool;
 
     /// Asked just before a poll is answered with deliveries, which would be wasted on a client that
     /// has left.
-    fn is_connected(&mut self, conn: Conn) -> bool;
+    fn is_connected(&mut self, conn: ConnectionId) -> bool;
 
     /// Sends deliveries on a stream. A refusal ends the stream.
-    fn deliver(&mut self, conn: Conn, tag: Tag, deliveries: Result<&[Delivery], Refusal>);
+    fn deliver(&mut self, conn: ConnectionId, tag: Tag, deliveries: Result<&[Delivery], ApiError>);
 
     /// The following calls to [`Self::events`] all have the same run, which needs encoding only
     /// once for each tag.
     fn begin_events(&mut self);
 
     /// Sends a feed all but the first `skip` of a run's events.
-    fn events(&mut self, conn: Conn, tag: Tag, run: Run<'_>, skip: usize);
+    fn events(&mut self, conn: ConnectionId, tag: Tag, run: EventBatch<'_>, skip: usize);
 
     /// Sends a feed a notice.
-    fn notice(&mut self, conn: Conn, tag: Tag, notice: FeedNotice);
+    fn notice(&mut self, conn: ConnectionId, tag: Tag, notice: FeedNotice);
 }

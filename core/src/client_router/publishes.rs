@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::message::{Command, Context, ReturnTo, Write};
-use crate::{Draft, Name};
+use crate::{EventBuf, Name};
 
 /// It has only the topics with a request that is not yet confirmed.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct Publishes(HashMap<Name, Queue>);
 struct Queue {
     /// The number of the first in `waiting`.
     first: usize,
-    waiting: VecDeque<(Vec<Draft>, State)>,
+    waiting: VecDeque<(Vec<EventBuf>, State)>,
 }
 
 enum State {
@@ -32,7 +32,7 @@ impl Publishes {
     pub(super) fn publish(
         &mut self,
         topic: Name,
-        events: Vec<Draft>,
+        events: Vec<EventBuf>,
         to: ReturnTo,
         cx: &mut Context,
     ) {
@@ -43,7 +43,7 @@ impl Publishes {
     }
 
     /// Holds a request's event. Returns the number by which to [confirm](Self::confirm) it.
-    pub(super) fn hold(&mut self, topic: &Name, event: Draft) -> usize {
+    pub(super) fn hold(&mut self, topic: &Name, event: EventBuf) -> usize {
         let queue = self.0.entry(topic.clone()).or_default();
         queue.waiting.push_back((vec![event], State::Unconfirmed));
         queue.first + queue.waiting.len() - 1
@@ -73,7 +73,7 @@ impl Publishes {
     }
 }
 
-fn send(topic: Name, events: Vec<Draft>, to: ReturnTo, cx: &mut Context) {
+fn send(topic: Name, events: Vec<EventBuf>, to: ReturnTo, cx: &mut Context) {
     let log = cx.placement.log_of(&topic);
     cx.command(log, Command::Write(Write::Publish { topic, events }, to));
 }

@@ -10,15 +10,15 @@ const AWAKE: u8 = 0;
 const RUNG: u8 = 1;
 const ASLEEP: u8 = 2;
 
-/// Whatever a thread wrote before [`Doorbell::ring`], the loop sees in a turn that starts after it.
+/// Whatever a thread wrote before [`Waker::ring`], the loop sees in a turn that starts after it.
 #[derive(Debug)]
-pub struct Doorbell {
+pub struct Waker {
     /// Every change is a swap, so ringer and sleeper always learn of each other.
     state: AtomicU8,
     pub(crate) eventfd: OwnedFd,
 }
 
-impl Doorbell {
+impl Waker {
     /// A bell for one loop.
     pub fn new() -> io::Result<Self> {
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

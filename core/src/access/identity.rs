@@ -5,16 +5,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Identity, Rule, Tenants, User, Verb};
-use crate::{Name, Refusal};
+use crate::{ApiError, Name};
 
 /// Who a caller is, and what it may read. It does nothing else through another instance.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Passport {
+pub struct ForwardedIdentity {
     tenant: Option<String>,
     user: Option<(Name, Vec<Rule>)>,
 }
 
-impl Passport {
+impl ForwardedIdentity {
     pub(crate) fn of(caller: &Caller) -> Self {
         let user = caller.as_user().map(|user| {
             let rules = user.rules.iter().flat_map(|rules| &rules.list);
@@ -27,7 +27,7 @@ impl Passport {
     }
 
     /// Refuses a `clientId` that is another user's.
-    pub fn check_owner(&self, owner: Option<&Name>) -> Result<(), Refusal> {
+    pub fn check_owner(&self, owner: Option<&Name>) -> Result<(), ApiError> {
         let is_foreign =
             self.user.as_ref().zip(owner).is_some_and(|((user, _), owner)| user != owner);
         if is_foreign { Err(super::foreign_client()) } else { Ok(()) }

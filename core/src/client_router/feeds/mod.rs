@@ -27,14 +27,15 @@ use self::laggards::Laggards;
 use self::portage::Portage;
 use self::stale::Staleness;
 use self::timers::Timing;
-use crate::cursor::Place;
+use crate::cursor::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{
-    Command, Context, Interest, Leg, Outset, Page, Reach, Resumption, ReturnTo, Stop,
+    Command, Context, FeedStart, Interest, Page, PageCursor, PageEnd, PageError, ResumeFrom,
+    ReturnTo,
 };
 use crate::{
-    Answer, Caller, Code, Conn, FeedNotice, FeedRequest, LogId, Millis, Outlet, Preface, Refusal,
-    Resync, StateOptions, Ticket,
+    Answer, ApiError, Caller, ClientSink, ConnectionId, ErrorCode, FeedNotice, FeedRequest,
+    InitialState, LogId, Millis, RequestId, Resync, StateOptions,
 };
 
 pub(crate) struct Feeds<Tag> {
@@ -49,7 +50,7 @@ pub(crate) struct Feeds<Tag> {
 
 struct Feed<Tag> {
     id: FeedId,
-    conn: Conn,
+    conn: ConnectionId,
     tag: Tag,
     interest: Arc<Interest>,
     conflates: bool,
@@ -71,13 +72,13 @@ struct Feed<Tag> {
 
 enum Phase {
     Opening(Box<Opening>),
-    Preface { preface: Preface, is_all: bool },
+    InitialState { initial: InitialState, is_all: bool },
     Recovering,
     Live,
 }
 
 struct Opening {
-    ticket: Ticket,
+    request_id: RequestId,
     then: Result<Phase, Resync>,
 }
 
@@ -89,11 +90,11 @@ struct Track {
 
 enum State {
     Opening,
-    Parked(Box<Place>),
+    Parked(Box<FeedPosition>),
     /// Waiting for its turn to read, or for the page.
-    Behind(Box<Leg>),
+    Behind(Box<PageCursor>),
     /// Waiting for its interval to end.
-    Resting(Box<Place>),
+    Resting(Box<FeedPosition>),
     Live,
 }
 
@@ -112,8 +113,8 @@ impl<Tag: Copy> Feeds<Tag> {
 
     pub(crate) fn open(
         &mut self,
-        ticket: Ticket,
-        conn: Conn,
+        request_id: RequestId,
+        conn: ConnectionId,
         tag: Tag,
         (caller, mut request): (&Caller, FeedRequest),
         cx: &mut Context,
@@ -123,7 +124,7 @@ impl<Tag: Copy> Feeds<Tag> {
         let view = match caller.feed_view(&request.topics, request.selection.subject.as_ref()) {
             Ok(view) => view,
             Err(refusal) => {
-                cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+                cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(refusal));
                 return FeedId(self.last_id);
             }
         };
@@ -131,32 +132,33 @@ impl<Tag: Copy> Feeds<Tag> {
         let (id, logs) = (FeedId(self.last_id), cx.placement.logs_of(&request.topics));
         let (conflates, timing) =
             (request.conflates(), Timing::of(&request, logs.len(), cx.now.steady));
-        let FeedRequest { topics, selection, preface, state, after, preface_only, .. } = request;
+        let FeedRequest { topics, selection, initial, state, after, initial_only, .. } = request;
         let relay = cx.placement.relay();
-        let bearings = relay.and_then(|_| after.as_ref()?.bearings(&topics));
-        let portage = relay.map(|_| Box::new(Portage::new(bearings.clone().unwrap_or_default())));
-        let bearings = bearings.map(Arc::new);
+        let topic_offsets = relay.and_then(|_| after.as_ref()?.topic_offsets(&topics));
+        let portage =
+            relay.map(|_| Box::new(Portage::new(topic_offsets.clone().unwrap_or_default())));
+        let topic_offsets = topic_offsets.map(Arc::new);
         let (places, then) = match after.map(|cursor| cursor.places(&topics, logs.len())) {
             Some(Ok(places)) => (places, Ok(Phase::Recovering)),
-            Some(Err(_)) if bearings.is_some() => (Vec::new(), Ok(Phase::Recovering)),
+            Some(Err(_)) if topic_offsets.is_some() => (Vec::new(), Ok(Phase::Recovering)),
             Some(Err(reason)) => (Vec::new(), Err(reason)),
-            None if preface == Preface::default() => (Vec::new(), Ok(Phase::Live)),
-            None => (Vec::new(), Ok(Phase::Preface { preface, is_all: preface_only })),
+            None if initial == InitialState::default() => (Vec::new(), Ok(Phase::Live)),
+            None => (Vec::new(), Ok(Phase::InitialState { initial, is_all: initial_only })),
         };
         let mut interest = Arc::new(Interest { topics, selection, view });
-        let needs_whole = preface.snapshot && !is_resuming && !state.is_partial;
+        let needs_whole = initial.snapshot && !is_resuming && !state.is_partial;
         let track = |(index, log)| {
             let audience = self.channels.enrol(&mut interest, log);
             let (topics, watcher) = (interest.topics.clone(), self.channels.watcher(audience, cx));
-            let (place, bearings) = (places.get(index).copied(), bearings.clone());
-            let after = (place.is_some() || bearings.is_some())
-                .then(|| Box::new(Resumption { place, bearings }));
+            let (place, topic_offsets) = (places.get(index).copied(), topic_offsets.clone());
+            let after = (place.is_some() || topic_offsets.is_some())
+                .then(|| Box::new(ResumeFrom { place, topic_offsets }));
             let snapshot_of = needs_whole.then(|| Arc::clone(&interest));
             cx.command(log, Command::Watch { topics, watcher, feed: id, after, snapshot_of });
             Track { log, audience, state: State::Opening }
         };
         let tracks = logs.into_iter().enumerate().map(track).collect();
-        let phase = Phase::Opening(Box::new(Opening { ticket, then }));
+        let phase = Phase::Opening(Box::new(Opening { request_id, then }));
         let feed = Feed {
             id,
             conn,
@@ -186,14 +188,20 @@ impl<Tag: Copy> Feeds<Tag> {
             self.timers.remove(&(at, id));
         }
         if let Phase::Opening(opening) = feed.phase {
-            cx.answer(ReturnTo::Edge(cx.shard, opening.ticket), Ok(Answer::Opened));
+            cx.answer(ReturnTo::ClientRouter(cx.shard, opening.request_id), Ok(Answer::Opened));
         }
     }
 
-    fn end(&mut self, id: FeedId, refusal: Refusal, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    fn end(
+        &mut self,
+        id: FeedId,
+        refusal: ApiError,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
         let feed = self.feeds.get_mut(&id).expect("the caller found it");
         match std::mem::replace(&mut feed.phase, Phase::Live) {
-            Phase::Opening(opening) => out.answer(opening.ticket, Err(refusal)),
+            Phase::Opening(opening) => out.answer(opening.request_id, Err(refusal)),
             _ => out.notice(feed.conn, feed.tag, FeedNotice::Ended(refusal)),
         }
         self.close(id, cx);
@@ -202,13 +210,13 @@ impl<Tag: Copy> Feeds<Tag> {
     pub(super) fn on_watching(
         &mut self,
         (id, log): (FeedId, LogId),
-        Outset { place, is_early, head, refusal }: Outset,
+        FeedStart { place, is_early, head, refusal }: FeedStart,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let Some(feed) = self.feeds.get_mut(&id) else { return };
         let is_snapshot = matches!(&feed.phase, Phase::Opening(opening)
-            if matches!(opening.then, Ok(Phase::Preface { is_all: true, .. })));
+            if matches!(opening.then, Ok(Phase::InitialState { is_all: true, .. })));
         let is_stale = is_snapshot && self.staleness.affects(&feed.interest.topics);
         if let Some(refusal) = is_stale.then(|| self.staleness.refusal()).or(refusal) {
             return self.end(id, refusal, cx, out);
@@ -230,10 +238,10 @@ impl<Tag: Copy> Feeds<Tag> {
         &mut self,
         id: FeedId,
         log: LogId,
-        place: Place,
+        place: FeedPosition,
         is_watched: bool,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let feed = self.feeds.get_mut(&id).expect("the caller found it");
         feed.track(log).state = State::Parked(Box::new(place));
@@ -242,20 +250,20 @@ impl<Tag: Copy> Feeds<Tag> {
         }
         feed.phase = match std::mem::replace(&mut feed.phase, Phase::Live) {
             Phase::Opening(opening) => {
-                out.answer(opening.ticket, Ok(Answer::Opened));
+                out.answer(opening.request_id, Ok(Answer::Opened));
                 match opening.then {
                     Ok(phase) => phase,
                     Err(reason) => return self.resync(id, reason, cx, out),
                 }
             }
-            Phase::Preface { is_all: true, .. } => {
+            Phase::InitialState { is_all: true, .. } => {
                 out.notice(feed.conn, feed.tag, FeedNotice::Live(feed.cursor(&self.channels)));
                 return self.close(id, cx);
             }
-            Phase::Preface { .. } => Phase::Recovering,
+            Phase::InitialState { .. } => Phase::Recovering,
             Phase::Recovering | Phase::Live => Phase::Live,
         };
-        if let Phase::Preface { .. } = feed.phase {
+        if let Phase::InitialState { .. } = feed.phase {
             return self.begin_preface(id, cx.now.steady, out);
         }
         let is_live = matches!(feed.phase, Phase::Live);
@@ -279,7 +287,13 @@ impl<Tag: Copy> Feeds<Tag> {
         feed.schedule(&mut self.timers);
     }
 
-    fn resync(&mut self, id: FeedId, reason: Resync, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    fn resync(
+        &mut self,
+        id: FeedId,
+        reason: Resync,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
         let feed = self.feeds.get_mut(&id).expect("the caller found it");
         cx.stats.feed_resyncs.add(1);
         cx.stats.feeds_not_resumed.add(std::mem::take(&mut feed.is_resuming).into());
@@ -287,48 +301,52 @@ impl<Tag: Copy> Feeds<Tag> {
         feed.halt(&mut self.channels, &mut self.laggards);
         feed.generation = feed.generation.wrapping_add(1);
         feed.portage.iter_mut().for_each(|portage| **portage = Portage::new(Default::default()));
-        feed.phase = Phase::Preface { preface: Preface::SNAPSHOT, is_all: false };
+        feed.phase = Phase::InitialState { initial: InitialState::SNAPSHOT, is_all: false };
         self.begin_preface(id, cx.now.steady, out);
     }
 
-    pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl Outlet<Tag>) {
-        let Page { request, log, found, doubt, head } = page;
-        let (id, leg, now) = (request.feed, request.leg, cx.now.steady);
+    pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
+        let Page { request, log, found, unsynced, head } = page;
+        let (id, page_cursor, now) = (request.feed, request.page_cursor, cx.now.steady);
         self.laggards.end_read(request.conn);
         let Some(feed) =
             self.feeds.get_mut(&id).filter(|feed| feed.generation == request.generation)
         else {
             return;
         };
-        let (mut events, reach) = match found {
+        let (mut events, page_end) = match found {
             Ok(found) => found,
             // One that is only a snapshot has no way to say that it starts over.
-            Err(Stop::Resync(_)) if matches!(feed.phase, Phase::Preface { is_all: true, .. }) => {
+            Err(PageError::Resync(_))
+                if matches!(feed.phase, Phase::InitialState { is_all: true, .. }) =>
+            {
                 let refusal =
-                    Refusal::new(Code::Conflict, "a topic was deleted meanwhile; ask again");
+                    ApiError::new(ErrorCode::Conflict, "a topic was deleted meanwhile; ask again");
                 return self.end(id, refusal, cx, out);
             }
-            Err(Stop::Resync(reason)) => return self.resync(id, reason, cx, out),
-            Err(Stop::Refused(refusal)) => return self.end(id, refusal, cx, out),
+            Err(PageError::Resync(reason)) => return self.resync(id, reason, cx, out),
+            Err(PageError::Refused(refusal)) => return self.end(id, refusal, cx, out),
         };
         feed.portage.iter().for_each(|portage| portage.sift(log, &mut events));
         if !events.is_empty() {
-            feed.send(&events, doubt, out);
+            feed.send(&events, unsynced, out);
             feed.note_page_sent(log, now);
             cx.stats.feed_events.add(events.len());
         }
         if let Some(portage) = &mut feed.portage {
             events.iter().for_each(|event| portage.had.pass(event));
-            if head.is_some_and(|head| !portage.reach(log, &head, now)) {
+            if head.is_some_and(|head| !portage.page_end(log, &head, now)) {
                 return self.resync(id, Resync::OtherHistory, cx, out);
             }
         }
-        match (reach, &feed.phase) {
-            (Reach::Partway, _) => feed.read_on(log, leg, &mut self.laggards),
-            (Reach::Head, Phase::Live) => feed.go_live(log, leg.at, &mut self.channels),
-            (Reach::End, Phase::Live) => feed.fall_behind(log, leg.at, now, &mut self.laggards),
-            (Reach::Head | Reach::End, _) => {
-                return self.park(id, log, leg.at, reach == Reach::Head, cx, out);
+        match (page_end, &feed.phase) {
+            (PageEnd::Partway, _) => feed.read_on(log, page_cursor, &mut self.laggards),
+            (PageEnd::Head, Phase::Live) => feed.go_live(log, page_cursor.at, &mut self.channels),
+            (PageEnd::End, Phase::Live) => {
+                feed.fall_behind(log, page_cursor.at, now, &mut self.laggards)
+            }
+            (PageEnd::Head | PageEnd::End, _) => {
+                return self.park(id, log, page_cursor.at, page_end == PageEnd::Head, cx, out);
             }
         }
         feed.schedule(&mut self.timers);
@@ -348,17 +366,21 @@ impl<Tag: Copy> Feeds<Tag> {
         self.channels.on_tail(log, tail);
     }
 
-    pub(super) fn on_lagged(&mut self, id: ChannelId, place: Place, cx: &mut Context) {
+    pub(super) fn on_lagged(&mut self, id: ChannelId, place: FeedPosition, cx: &mut Context) {
         self.channels.on_lagged(id, place, &mut self.aftermath, cx);
         self.settle_aftermath(cx);
     }
 
-    pub(crate) fn drained(&mut self, conn: Conn) {
+    pub(crate) fn drained(&mut self, conn: ConnectionId) {
         self.laggards.drained(conn);
     }
 
     /// Serves the live readers, and then those that are behind. Returns when there is more to do.
-    pub(crate) fn turn(&mut self, cx: &mut Context, out: &mut impl Outlet<Tag>) -> Option<Millis> {
+    pub(crate) fn turn(
+        &mut self,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) -> Option<Millis> {
         let has_events = self.channels.fan_out(&mut self.aftermath, cx, out);
         self.settle_aftermath(cx);
         self.handle_timeout(cx.now.steady, out);

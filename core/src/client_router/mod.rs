@@ -16,38 +16,38 @@ use lites::LitePolls;
 use millrace_wal::Value;
 use publishes::Publishes;
 
-use crate::access::Passport;
-use crate::cluster::Petition;
+use crate::access::ForwardedIdentity;
+use crate::cluster::ControlRequest;
 use crate::message::{
-    Applicant, Ask, Call, Command, Context, IfUnknown, LiteCommand, Notice, Reply, ReturnTo, Write,
+    Ask, Call, Command, Context, IfUnknown, LiteCommand, Notice, Reply, ReturnTo, Subscriber, Write,
 };
-use crate::message::{LetterScan, Tour};
+use crate::message::{LetterScan, ListScan};
 use crate::{
-    Answer, Caller, DeliveryId, Draft, LogId, Name, Outlet, Parser, Placement, Refusal, Request,
-    Rows, Subscription, Ticket, Topics,
+    Answer, ApiError, Caller, ClientSink, DeliveryId, EventBuf, LogId, Name, Parser, Placement,
+    Request, RequestId, Rows, Subscription, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
 
-pub(crate) struct Edge<Tag> {
+pub(crate) struct ClientRouter<Tag> {
     pub(crate) feeds: Feeds<Tag>,
     pub(crate) consumers: Consumers<Tag>,
     pub(crate) lites: LitePolls,
     publishes: Publishes,
     /// Requests that went to several logs.
-    gathering: HashMap<Ticket, Gather>,
+    gathering: HashMap<RequestId, Gather>,
     parser: Parser,
 }
 
 struct Gather {
     answers_left: usize,
-    answer: Option<Result<Answer, Refusal>>,
+    answer: Option<Result<Answer, ApiError>>,
     /// A subscription to a pattern, while it may be new. If some logs refuse a new one, the
     /// others must forget it.
-    undo: Option<(Box<Subscription>, Applicant)>,
+    undo: Option<(Box<Subscription>, Subscriber)>,
 }
 
-impl<Tag: Copy> Edge<Tag> {
+impl<Tag: Copy> ClientRouter<Tag> {
     pub(crate) fn new() -> Self {
         Self {
             feeds: Feeds::new(),
@@ -61,50 +61,53 @@ impl<Tag: Copy> Edge<Tag> {
 
     pub(crate) fn request(
         &mut self,
-        ticket: Ticket,
+        request_id: RequestId,
         caller: &Caller,
         request: Request,
         cx: &mut Context,
     ) {
-        if let Err(refusal) = self.route(ticket, caller, request, cx) {
-            cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+        if let Err(refusal) = self.route(request_id, caller, request, cx) {
+            cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(refusal));
         }
     }
 
     fn route(
         &mut self,
-        ticket: Ticket,
+        request_id: RequestId,
         caller: &Caller,
         mut request: Request,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         caller.admit(&mut request, cx.now.steady)?;
         cx.stats.repaired.add(request.repaired_events());
-        let (to, placement) = (ReturnTo::Edge(cx.shard, ticket), &cx.placement);
+        let (to, placement) = (ReturnTo::ClientRouter(cx.shard, request_id), &cx.placement);
         let is_shared = placement.relay().is_some();
         let (log, write) = match request {
             Request::ShareRules(text) => {
-                cx.petition(Petition::Rules(text), to);
+                cx.control_request(ControlRequest::Rules(text), to);
                 return Ok(());
             }
             Request::Subscribe(wanted) if is_shared => {
                 self.consumers.check_owner(&wanted.client, caller)?;
                 caller.view(&wanted.topics, None)?;
-                cx.petition(Petition::Subscribe(wanted, Passport::of(caller)), to);
+                cx.control_request(
+                    ControlRequest::Subscribe(wanted, ForwardedIdentity::of(caller)),
+                    to,
+                );
                 return Ok(());
             }
             Request::Unsubscribe { client, topics } if is_shared => {
                 self.consumers.check_owner(&client, caller)?;
-                let passport = Passport::of(caller);
-                cx.petition(Petition::Unsubscribe { client, topics, passport }, to);
+                let identity = ForwardedIdentity::of(caller);
+                cx.control_request(ControlRequest::Unsubscribe { client, topics, identity }, to);
                 return Ok(());
             }
             Request::Seek { client, topics, start } if is_shared => {
-                cx.petition(Petition::Seek { client, topics, start }, to);
+                cx.control_request(ControlRequest::Seek { client, topics, start }, to);
                 return Ok(());
             }
             Request::Limit { topic, limit } if is_shared => {
-                cx.petition(Petition::Limit(topic, limit), to);
+                cx.control_request(ControlRequest::Limit(topic, limit), to);
                 return Ok(());
             }
             Request::Publish { topic, events } => match placement.task_reply_bytes_max() {
@@ -134,17 +137,19 @@ impl<Tag: Copy> Edge<Tag> {
                 self.consumers.check_owner(&wanted.client, caller)?;
                 let (logs, view) =
                     (placement.logs_of(&wanted.topics), caller.view(&wanted.topics, None)?);
-                let applicant = Applicant { id: cx.random_uuid(), caller: caller.clone(), view };
+                let subscriber = Subscriber { id: cx.random_uuid(), caller: caller.clone(), view };
                 let command = |log| {
-                    (log, Command::Write(Write::Subscribe(wanted.clone(), applicant.clone()), to))
+                    (log, Command::Write(Write::Subscribe(wanted.clone(), subscriber.clone()), to))
                 };
-                self.scatter(ticket, logs.into_iter().map(command).collect(), cx);
-                self.gathering.entry(ticket).and_modify(|it| it.undo = Some((wanted, applicant)));
+                self.scatter(request_id, logs.into_iter().map(command).collect(), cx);
+                self.gathering
+                    .entry(request_id)
+                    .and_modify(|it| it.undo = Some((wanted, subscriber)));
                 return Ok(());
             }
             Request::Unsubscribe { client, topics } => {
                 self.consumers.check_owner(&client, caller)?;
-                self.scatter(ticket, unsubscribing(&client, topics, caller, to, cx), cx);
+                self.scatter(request_id, unsubscribing(&client, topics, caller, to, cx), cx);
                 return Ok(());
             }
             Request::Seek { client, topics, start } => {
@@ -153,21 +158,21 @@ impl<Tag: Copy> Edge<Tag> {
                     .logs_of(&topics)
                     .into_iter()
                     .map(|log| (log, Command::Write(seek(), to)));
-                self.scatter(ticket, commands.collect(), cx);
+                self.scatter(request_id, commands.collect(), cx);
                 return Ok(());
             }
             Request::List(listing) => {
                 let single = listing.topics.as_ref().and_then(Topics::single);
                 let log = single.map_or(LogId(listing.from.log), |topic| placement.log_of(topic));
                 if !placement.has_log(log) {
-                    return Err(Refusal::parameter("after must be as Next-After gave it"));
+                    return Err(ApiError::parameter("after must be as Next-After gave it"));
                 }
-                let tour = Tour {
+                let scan = ListScan {
                     listing: *listing,
                     tenant: caller.tenant().cloned(),
                     rows: Rows::default(),
                 };
-                cx.command(log, Command::List(Box::new(tour), to));
+                cx.command(log, Command::List(Box::new(scan), to));
                 return Ok(());
             }
             Request::Limit { topic, limit } => {
@@ -183,32 +188,41 @@ impl<Tag: Copy> Edge<Tag> {
             }
             Request::Ack(ids) => {
                 let ack = |(log, ids)| (log, Command::Ack(ids, caller.clone(), to));
-                self.scatter(ticket, by_log(ids, placement).map(ack).collect(), cx);
+                self.scatter(request_id, by_log(ids, placement).map(ack).collect(), cx);
                 return Ok(());
             }
-            Request::Amend { id, attempt, amendment } => {
-                let amend = Command::Amend { id, attempt, amendment, caller: caller.clone(), to };
+            Request::UpdateDelivery { id, attempt, update } => {
+                let amend =
+                    Command::UpdateDelivery { id, attempt, update, caller: caller.clone(), to };
                 let commands = Vec::from_iter(placement.log_for(&id).map(|log| (log, amend)));
-                self.scatter(ticket, commands, cx);
+                self.scatter(request_id, commands, cx);
                 return Ok(());
             }
-            Request::Ask { topic, event, timeout_ms } => {
+            Request::RequestReply { topic, event, timeout_ms } => {
                 let (mut correlation, event) = self.correlate(event, cx)?;
                 caller.scope(&mut correlation);
-                let home = cx.placement.switchboard_of(&correlation);
+                let instance_id = cx.placement.reply_router_of(&correlation);
                 let (asker, shard) = (caller.name().cloned(), cx.shard);
                 let (subject, number) =
                     (event.subject().into(), self.publishes.hold(&topic, event));
-                let ask =
-                    Ask { correlation, topic, subject, number, timeout_ms, asker, shard, ticket };
-                cx.call(home, Call::Ask(Box::new(ask)));
+                let ask = Ask {
+                    correlation,
+                    topic,
+                    subject,
+                    number,
+                    timeout_ms,
+                    asker,
+                    shard,
+                    request_id,
+                };
+                cx.call(instance_id, Call::Ask(Box::new(ask)));
                 return Ok(());
             }
             Request::Reply { correlation, event } => {
-                let home = placement.switchboard_of(&correlation);
+                let instance_id = placement.reply_router_of(&correlation);
                 let (caller, if_unknown) = (caller.clone(), IfUnknown::Search);
                 cx.call(
-                    home,
+                    instance_id,
                     Call::Reply(Box::new(Reply { correlation, event, caller, to, if_unknown })),
                 );
                 return Ok(());
@@ -223,25 +237,35 @@ impl<Tag: Copy> Edge<Tag> {
     }
 
     /// Sends commands to several logs. The ticket gets one answer for them all.
-    fn scatter(&mut self, ticket: Ticket, commands: Vec<(LogId, Command)>, cx: &mut Context) {
+    fn scatter(
+        &mut self,
+        request_id: RequestId,
+        commands: Vec<(LogId, Command)>,
+        cx: &mut Context,
+    ) {
         match commands.len() {
-            0 => cx.answer(ReturnTo::Edge(cx.shard, ticket), Ok(Answer::Count(0))),
+            0 => cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Ok(Answer::Count(0))),
             1 => {}
             answers_left => drop(
-                self.gathering.insert(ticket, Gather { answers_left, answer: None, undo: None }),
+                self.gathering
+                    .insert(request_id, Gather { answers_left, answer: None, undo: None }),
             ),
         }
         commands.into_iter().for_each(|(log, command)| cx.command(log, command));
     }
 
     /// A request's own correlation id, or an unguessable one that is added to its event.
-    fn correlate(&mut self, event: Draft, cx: &mut Context) -> Result<(Name, Draft), Refusal> {
+    fn correlate(
+        &mut self,
+        event: EventBuf,
+        cx: &mut Context,
+    ) -> Result<(Name, EventBuf), ApiError> {
         match event.attribute(CORRELATION_ID) {
             Some(Value::Text(id)) => Ok((Name::new(CORRELATION_ID, id)?, event)),
             Some(_) => Err(crate::event::invalid("emcorrelationid must be a string")),
             None => {
                 let id = format!("req-{}", cx.random_uuid().simple());
-                let (event, _) = Draft::extended(
+                let (event, _) = EventBuf::extended(
                     &mut self.parser,
                     event.json(),
                     &[(CORRELATION_ID, Value::Text(&id))],
@@ -251,15 +275,20 @@ impl<Tag: Copy> Edge<Tag> {
         }
     }
 
-    pub(crate) fn handle(&mut self, notice: Notice, cx: &mut Context, out: &mut impl Outlet<Tag>) {
+    pub(crate) fn handle(
+        &mut self,
+        notice: Notice,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
         match notice {
-            Notice::Answer(ticket, answer) => self.on_answer(ticket, answer, cx, out),
+            Notice::Answer(request_id, answer) => self.on_answer(request_id, answer, cx, out),
             Notice::ReviewFeed(feed, caller) => self.feeds.review(feed, &caller, cx, out),
             Notice::ReviewConsumer(id, caller) => self.consumers.review(id, caller, cx, out),
             Notice::Registered { topic, number, to } => {
                 self.publishes.confirm(&topic, number, to, cx)
             }
-            Notice::Stored(ticket) => out.stored(ticket),
+            Notice::Stored(request_id) => out.stored(request_id),
             Notice::Start(consumer) => self.consumers.start(consumer, cx, out),
             Notice::Presence { client, log, present, owner } => {
                 self.consumers.on_presence((client, owner), log, present, cx, out)
@@ -274,8 +303,8 @@ impl<Tag: Copy> Edge<Tag> {
                 self.lites.on_entries((poll, loan), entries, cx, out)
             }
             Notice::Ready(consumer, log) => self.consumers.on_ready(consumer, log, cx, out),
-            Notice::Watching { feed, log, outset } => {
-                self.feeds.on_watching((feed, log), *outset, cx, out)
+            Notice::Watching { feed, log, feed_start } => {
+                self.feeds.on_watching((feed, log), *feed_start, cx, out)
             }
             Notice::Event { log, channel, event } => self.feeds.on_event(log, channel, event, cx),
             Notice::Lagged(channel, place) => self.feeds.on_lagged(channel, place, cx),
@@ -287,26 +316,26 @@ impl<Tag: Copy> Edge<Tag> {
 
     fn on_answer(
         &mut self,
-        ticket: Ticket,
-        answer: Result<Answer, Refusal>,
+        request_id: RequestId,
+        answer: Result<Answer, ApiError>,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let Some(Gather { mut answers_left, answer: earlier, mut undo }) =
-            self.gathering.remove(&ticket)
+            self.gathering.remove(&request_id)
         else {
-            return out.answer(ticket, answer);
+            return out.answer(request_id, answer);
         };
         if let Ok(Answer::Subscribed(stored)) = answer {
             undo.take_if(|(_, new)| new.id != stored);
         }
         let is_partial =
             matches!((&earlier, &answer), (Some(Ok(_)), Err(_)) | (Some(Err(_)), Ok(_)));
-        if let Some((wanted, applicant)) = undo.take_if(|_| is_partial) {
+        if let Some((wanted, subscriber)) = undo.take_if(|_| is_partial) {
             // The refusal waits for this, which could otherwise overtake a retry and remove that.
-            let to = ReturnTo::Edge(cx.shard, ticket);
+            let to = ReturnTo::ClientRouter(cx.shard, request_id);
             for (log, command) in
-                unsubscribing(&wanted.client, Some(wanted.topics), &applicant.caller, to, cx)
+                unsubscribing(&wanted.client, Some(wanted.topics), &subscriber.caller, to, cx)
             {
                 answers_left += 1;
                 cx.command(log, command);
@@ -324,9 +353,10 @@ impl<Tag: Copy> Edge<Tag> {
             other => panic!("a scattered command answered {other:?}"),
         };
         match answers_left - 1 {
-            0 => out.answer(ticket, answer),
+            0 => out.answer(request_id, answer),
             answers_left => drop(
-                self.gathering.insert(ticket, Gather { answers_left, answer: Some(answer), undo }),
+                self.gathering
+                    .insert(request_id, Gather { answers_left, answer: Some(answer), undo }),
             ),
         }
     }
@@ -338,7 +368,7 @@ fn by_log(
     placement: &Placement,
 ) -> impl Iterator<Item = (LogId, Vec<DeliveryId>)> {
     let mut sorted = BTreeMap::<_, Vec<_>>::new();
-    ids.into_iter().for_each(|id| sorted.entry((id.home, id.log)).or_default().push(id));
+    ids.into_iter().for_each(|id| sorted.entry((id.instance_id, id.log)).or_default().push(id));
     sorted.into_values().filter_map(|ids| Some((placement.log_for(&ids[0])?, ids)))
 }
 

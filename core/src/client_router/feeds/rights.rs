@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{FeedId, Feeds, Phase};
 use crate::access::forbidden;
 use crate::message::{Context, Interest};
-use crate::{Caller, Outlet, Resync};
+use crate::{Caller, ClientSink, Resync};
 
 impl<Tag: Copy> Feeds<Tag> {
     pub(crate) fn review(
@@ -13,7 +13,7 @@ impl<Tag: Copy> Feeds<Tag> {
         id: FeedId,
         caller: &Caller,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let Some(feed) = self.feeds.get_mut(&id) else { return };
         let Interest { topics, selection, view } = &*feed.interest;
@@ -23,7 +23,7 @@ impl<Tag: Copy> Feeds<Tag> {
             Ok(_)
                 if matches!(
                     feed.phase,
-                    Phase::Opening(_) | Phase::Preface { is_all: true, .. }
+                    Phase::Opening(_) | Phase::InitialState { is_all: true, .. }
                 ) =>
             {
                 return self.end(

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use super::{Feed, FeedId, Feeds, Phase, State};
-use crate::{FeedNotice, FeedRequest, LogId, Millis, Outlet};
+use crate::{ClientSink, FeedNotice, FeedRequest, LogId, Millis};
 
 /// How long after the last cursor a feed under a pattern is sent a `position`, if it has had events.
 const POSITION_MS: u64 = 1000;
@@ -106,7 +106,7 @@ impl<Tag: Copy> Feed<Tag> {
 }
 
 impl<Tag: Copy> Feeds<Tag> {
-    pub(super) fn handle_timeout(&mut self, now: Millis, out: &mut impl Outlet<Tag>) {
+    pub(super) fn handle_timeout(&mut self, now: Millis, out: &mut impl ClientSink<Tag>) {
         while let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= now).copied() {
             self.timers.pop_first();
             let feed = self.feeds.get_mut(&id).expect("a timer goes with its feed");

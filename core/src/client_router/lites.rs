@@ -7,7 +7,10 @@ use millrace_wal::Offset;
 pub(super) use crate::lite::task::is_reply as is_task_reply;
 use crate::lite::{Entry, Lite, LitePoll, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, ReturnTo, Write};
-use crate::{Answer, Caller, Conn, ConsumerId, Draft, Name, Outlet, Parser, Refusal, Ticket, Verb};
+use crate::{
+    Answer, ApiError, Caller, ClientSink, ConnectionId, ConsumerId, EventBuf, Name, Parser,
+    RequestId, Verb,
+};
 
 /// Names a poll of a lite topic on its shard. It is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,15 +23,15 @@ pub(crate) struct LitePolls {
 }
 
 struct Waiting {
-    ticket: Ticket,
-    conn: Conn,
+    request_id: RequestId,
+    conn: ConnectionId,
     lite: Lite,
 }
 
 impl LitePolls {
     pub(crate) fn open(
         &mut self,
-        (ticket, conn): (Ticket, Conn),
+        (request_id, conn): (RequestId, ConnectionId),
         caller: &Caller,
         LitePoll { mut lite, reading, max, timeout_ms }: LitePoll,
         cx: &mut Context,
@@ -36,7 +39,7 @@ impl LitePolls {
         self.last_id += 1;
         let id = ConsumerId(self.last_id);
         if let Err(refusal) = caller.check_lite(Verb::Subscribe, &lite) {
-            cx.answer(ReturnTo::Edge(cx.shard, ticket), Err(refusal));
+            cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(refusal));
             return LitePollId(id);
         }
         caller.scope(&mut lite.parent);
@@ -45,7 +48,7 @@ impl LitePolls {
         let fetch =
             LiteFetch { stream: lite.stream(), consumer, reading, max: max.max(1), deadline };
         send(LiteCommand::Fetch(fetch), cx);
-        self.waiting.insert(id, Waiting { ticket, conn, lite });
+        self.waiting.insert(id, Waiting { request_id, conn, lite });
         LitePollId(id)
     }
 
@@ -67,19 +70,19 @@ impl LitePolls {
         }
     }
 
-    fn end(&mut self, id: ConsumerId, answer: Result<Answer, Refusal>, cx: &mut Context) {
-        if let Some(Waiting { ticket, lite, .. }) = self.waiting.remove(&id) {
+    fn end(&mut self, id: ConsumerId, answer: Result<Answer, ApiError>, cx: &mut Context) {
+        if let Some(Waiting { request_id, lite, .. }) = self.waiting.remove(&id) {
             send(LiteCommand::Abandon(lite.stream(), Consumer { shard: cx.shard, id }), cx);
-            cx.answer(ReturnTo::Edge(cx.shard, ticket), answer);
+            cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), answer);
         }
     }
 
     pub(super) fn on_entries<Tag>(
         &mut self,
         (id, loan): (ConsumerId, Option<Name>),
-        entries: Result<Vec<StoredEntry>, Refusal>,
+        entries: Result<Vec<StoredEntry>, ApiError>,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) {
         let waiting = self.waiting.remove(&id);
         if let Some(stream) = loan {
@@ -88,11 +91,11 @@ impl LitePolls {
             send(LiteCommand::Return(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
             // A client that has only closed its half must not see what the next poll gets too.
             if let Some(waiting) = waiting.as_ref().filter(|_| !is_there) {
-                return out.answer(waiting.ticket, Ok(Answer::Entries(Vec::new())));
+                return out.answer(waiting.request_id, Ok(Answer::Entries(Vec::new())));
             }
         }
         if let Some(waiting) = waiting {
-            out.answer(waiting.ticket, entries.map(Answer::Entries));
+            out.answer(waiting.request_id, entries.map(Answer::Entries));
         }
     }
 }
@@ -106,9 +109,9 @@ pub(super) fn send(command: LiteCommand, cx: &mut Context) {
 pub(super) fn fold_task_replies(
     parser: &mut Parser,
     caller: &Caller,
-    (topic, events): (&Name, &[Draft]),
+    (topic, events): (&Name, &[EventBuf]),
     bytes_max: usize,
-) -> Result<(Name, Write), Refusal> {
+) -> Result<(Name, Write), ApiError> {
     let mut lite = Lite::task_replies();
     caller.scope(&mut lite.parent);
     let entries = events.iter().map(|event| Entry::of_task_reply(parser, topic, event, bytes_max));

@@ -1,6 +1,6 @@
 //! What a snapshot and a history must hold, and what they may.
 
-use millrace_core::Preface;
+use millrace_core::InitialState;
 use millrace_wal::Position;
 
 use super::View;
@@ -13,7 +13,7 @@ const GHOST_MS: u64 = 60_000;
 impl View<'_> {
     /// Whether all that `track` has received shows the log as it was at `end`, and if not, why.
     pub(super) fn check_preface(self, track: &Track, end: Position) -> Result<(), String> {
-        let Preface { snapshot, history } = track.preface;
+        let InitialState { snapshot, history } = track.initial;
         let history_max = self.oracle.plan.config.cache_events_max;
         let mut allowed = Vec::new();
         for key in self.journal.keys().filter(|key| self.covers(key)) {

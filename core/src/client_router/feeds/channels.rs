@@ -14,12 +14,12 @@ use millrace_wal::{Mark, StoredEvent};
 use slab::Slab;
 
 use super::FeedId;
-use crate::cursor::Place;
-use crate::frontier::Bearings;
+use crate::cursor::FeedPosition;
 use crate::ids::ChannelId;
 use crate::message::{Command, Context, Interest, Watcher};
+use crate::partition_offsets::TopicOffsets;
 use crate::selection::SelectionIndex;
-use crate::{Conn, LogId, Outlet, Topics};
+use crate::{ClientSink, ConnectionId, LogId, Topics};
 
 /// The most JSON that a reader is sent before it is asked again whether it has room.
 const RUN_BYTES_MAX: usize = 32 << 10;
@@ -60,9 +60,9 @@ struct Channel {
     /// What the live readers have not been sent.
     events: VecDeque<StoredEvent>,
     /// The last event that they have.
-    passed: Place,
+    passed: FeedPosition,
     /// In a cluster, the same in the backend, for the partitions that have had events.
-    bearings: Option<Box<Bearings>>,
+    topic_offsets: Option<Box<TopicOffsets>>,
 }
 
 struct Audience<Tag> {
@@ -74,10 +74,10 @@ struct Audience<Tag> {
 }
 
 pub(super) struct Reader<Tag> {
-    pub(super) conn: Conn,
+    pub(super) conn: ConnectionId,
     pub(super) tag: Tag,
     /// Where it joined. Events up to there may still be on their way to the channel.
-    pub(super) from: Place,
+    pub(super) from: FeedPosition,
     /// It has an interval, or is ahead of the log: an event only wakes it, and it then fetches what it is due.
     pub(super) is_paced: bool,
     /// Its feed wants to know when it was sent something.
@@ -88,7 +88,7 @@ pub(super) struct Reader<Tag> {
 #[derive(Default)]
 pub(super) struct Aftermath {
     /// Readers that are no longer live, and how far each has come.
-    pub(super) behind: Vec<(FeedId, LogId, Place)>,
+    pub(super) behind: Vec<(FeedId, LogId, FeedPosition)>,
     pub(super) served: Vec<FeedId>,
 }
 
@@ -179,18 +179,18 @@ impl<Tag: Copy> Channels<Tag> {
     }
 
     /// How far a live reader has come.
-    pub(super) fn place_of(&self, id: AudienceId, feed: FeedId) -> Place {
+    pub(super) fn place_of(&self, id: AudienceId, feed: FeedId) -> FeedPosition {
         let audience = &self.audiences[id.0 as usize];
         let channel = &self.channels[&audience.channel];
         let place = audience.live[&feed].from.or_later(channel.passed);
         match self.tails.get(&channel.log).filter(|_| channel.events.is_empty()) {
-            Some(&mark) => place.or_later(Place { mark, ..place }),
+            Some(&mark) => place.or_later(FeedPosition { mark, ..place }),
             None => place,
         }
     }
 
-    pub(super) fn bearings_of(&self, id: AudienceId) -> Option<&Bearings> {
-        self.channels[&self.audiences[id.0 as usize].channel].bearings.as_deref()
+    pub(super) fn bearings_of(&self, id: AudienceId) -> Option<&TopicOffsets> {
+        self.channels[&self.audiences[id.0 as usize].channel].topic_offsets.as_deref()
     }
 
     pub(super) fn on_tail(&mut self, log: LogId, tail: Mark) {
@@ -215,13 +215,13 @@ impl<Tag: Copy> Channels<Tag> {
     pub(super) fn on_lagged(
         &mut self,
         id: ChannelId,
-        place: Place,
+        place: FeedPosition,
         after: &mut Aftermath,
         cx: &mut Context,
     ) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
         let (log, unsent) = (channel.log, std::mem::take(&mut channel.events));
-        let place = unsent.front().map_or(place, Place::before);
+        let place = unsent.front().map_or(place, FeedPosition::before);
         for audience in &channel.audiences {
             let live = self.audiences[audience.0 as usize].live.drain(..);
             after
@@ -244,7 +244,7 @@ impl<Tag: Copy> Channels<Tag> {
         &mut self,
         after: &mut Aftermath,
         cx: &mut Context,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) -> bool {
         let mut turn_bytes = 0;
         while turn_bytes < TURN_BYTES_MAX
@@ -286,10 +286,10 @@ impl<Tag: Copy> Channels<Tag> {
             }
             matches.clear();
 
-            channel.passed = Place::after(&events[len - 1]);
+            channel.passed = FeedPosition::after(&events[len - 1]);
             if cx.placement.relay().is_some() {
-                let bearings = channel.bearings.get_or_insert_default();
-                events[..len].iter().for_each(|event| bearings.pass(event));
+                let topic_offsets = channel.topic_offsets.get_or_insert_default();
+                events[..len].iter().for_each(|event| topic_offsets.pass(event));
             }
             channel.events.drain(..len);
             self.busy.extend((!channel.events.is_empty()).then_some(id));
@@ -302,7 +302,15 @@ impl<Tag: Copy> Channels<Tag> {
 impl Channel {
     fn new(log: LogId) -> Self {
         let (audiences, events, passed) = Default::default();
-        Self { log, audiences, everything: None, selective: None, events, passed, bearings: None }
+        Self {
+            log,
+            audiences,
+            everything: None,
+            selective: None,
+            events,
+            passed,
+            topic_offsets: None,
+        }
     }
 
     /// Lists an audience, or takes it off the lists.
@@ -324,7 +332,7 @@ impl<Tag: Copy> Audience<Tag> {
         events: &[StoredEvent],
         log: LogId,
         after: &mut Aftermath,
-        out: &mut impl Outlet<Tag>,
+        out: &mut impl ClientSink<Tag>,
     ) -> usize {
         let run = self.interest.run(events, None);
         let (first, were_behind) = (events[0].mark().position, after.behind.len());
@@ -337,7 +345,7 @@ impl<Tag: Copy> Audience<Tag> {
             };
             let Some(next) = events.get(skip) else { continue };
             if reader.is_paced || !out.has_room(reader.conn) {
-                after.behind.push((*feed, log, Place::before(next)));
+                after.behind.push((*feed, log, FeedPosition::before(next)));
                 continue;
             }
             out.events(reader.conn, reader.tag, run, skip);

@@ -12,12 +12,12 @@ const QUIET: Duration = Duration::from_nanos(100);
 const LENGTH: Duration = Duration::from_nanos(2000);
 
 /// It costs a lone event a fiftieth of its fan-out.
-pub struct Lull {
+pub struct Linger {
     quiet: Duration,
     ends_at: Instant,
 }
 
-impl Lull {
+impl Linger {
     pub(crate) fn before(sends: usize) -> Option<Self> {
         let sends = (sends >= SENDS_MIN).then_some(sends as u32)?;
         Some(Self { quiet: QUIET * sends, ends_at: Instant::now() + LENGTH * sends })

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Standing;
+use super::GroupProgress;
 use crate::access::View;
 use crate::{Filter, Mode, Name, Options, Start, Subscription, Topics};
 
@@ -13,15 +13,17 @@ pub struct GroupKey {
     /// What it follows.
     pub topics: Topics,
     /// Whose it is.
-    pub holder: Holder,
+    #[serde(rename = "holder")]
+    pub name: GroupName,
 }
 
 /// Whose a group is.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Holder {
+pub enum GroupName {
     /// That of all who subscribe with this `group`.
-    Pool(String),
+    #[serde(rename = "pool")]
+    Queue(String),
     /// That of one subscriber.
     Client(Name),
 }
@@ -29,25 +31,25 @@ pub enum Holder {
 impl GroupKey {
     /// The group that a subscription is in.
     pub fn of(wanted: &Subscription) -> Self {
-        let holder = match wanted.mode {
-            Mode::LoadBalance => Holder::Pool(wanted.group.clone()),
-            Mode::Broadcast | Mode::Multicast => Holder::Client(wanted.client.clone()),
+        let name = match wanted.mode {
+            Mode::LoadBalance => GroupName::Queue(wanted.group.clone()),
+            Mode::Broadcast | Mode::Multicast => GroupName::Client(wanted.client.clone()),
         };
-        Self { topics: wanted.topics.clone(), holder }
+        Self { topics: wanted.topics.clone(), name }
     }
 
     /// The `group`, or else the `clientId`.
     pub fn label(&self) -> &str {
-        match &self.holder {
-            Holder::Pool(name) => name,
-            Holder::Client(client) => client.as_str(),
+        match &self.name {
+            GroupName::Queue(name) => name,
+            GroupName::Client(client) => client.as_str(),
         }
     }
 }
 
 /// All of a group but its progress.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Charter {
+pub struct GroupConfig {
     pub(crate) id: u64,
     pub(crate) topics: Topics,
     pub(crate) mode: Mode,
@@ -56,12 +58,12 @@ pub struct Charter {
     pub(crate) filter: Option<Filter>,
     pub(crate) view: Option<View>,
     /// Only a pool may have none, or several.
-    pub members: Vec<Seat>,
+    pub members: Vec<GroupMember>,
 }
 
 /// A member of a group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct GroupMember {
     /// Its `clientId`.
     pub client: Name,
     pub(crate) subscription: Uuid,
@@ -69,14 +71,14 @@ pub struct Seat {
     pub user: Option<Name>,
 }
 
-impl Charter {
+impl GroupConfig {
     pub(crate) fn key(&self) -> GroupKey {
         let member = self.members.first().filter(|_| self.mode != Mode::LoadBalance);
-        let holder = member.map_or_else(
-            || Holder::Pool(self.group.clone()),
-            |it| Holder::Client(it.client.clone()),
+        let name = member.map_or_else(
+            || GroupName::Queue(self.group.clone()),
+            |it| GroupName::Client(it.client.clone()),
         );
-        GroupKey { topics: self.topics.clone(), holder }
+        GroupKey { topics: self.topics.clone(), name }
     }
 
     /// Whether a client is a member.
@@ -88,9 +90,9 @@ impl Charter {
 /// Where a group goes on in one topic.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stand {
+pub enum GroupPosition {
     /// Where it has come to.
-    At(Standing),
+    At(GroupProgress),
     /// Where it has asked to begin.
     Start(Start),
     /// At the oldest event that its instance holds.

@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use crate::message::{Ask, Call, Context, IfUnknown, Notice, Reply, ReturnTo};
-use crate::{Answer, Caller, Code, Millis, Name, Refusal, ShardId, Ticket, Verb};
+use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, RequestId, ShardId, Verb};
 
 const WAITING_MAX: usize = 100_000;
 
 #[derive(Default)]
-pub(crate) struct Switchboard {
+pub(crate) struct ReplyRouter {
     last_serial: u64,
     waiting: BTreeMap<u64, Waiting>,
     serials: HashMap<Name, u64>,
@@ -24,7 +24,7 @@ struct Waiting {
     correlation: Name,
     deadline: Millis,
     shard: ShardId,
-    ticket: Ticket,
+    request_id: RequestId,
     asker: Option<Name>,
     topic: Name,
     subject: Box<str>,
@@ -38,13 +38,13 @@ impl Waiting {
     }
 }
 
-impl Switchboard {
+impl ReplyRouter {
     pub(crate) fn handle(&mut self, call: Call, cx: &mut Context) {
         match call {
             Call::Ask(ask) => self.ask(*ask, cx),
             Call::Published(serial, Ok(_)) => {
                 if let Some(waiting) = self.waiting.get(&serial) {
-                    cx.notify(waiting.shard, Notice::Stored(waiting.ticket));
+                    cx.notify(waiting.shard, Notice::Stored(waiting.request_id));
                 }
             }
             Call::Published(serial, refused) => self.end(serial, refused, cx),
@@ -65,20 +65,20 @@ impl Switchboard {
     }
 
     fn ask(&mut self, ask: Ask, cx: &mut Context) {
-        let Ask { correlation, topic, subject, number, timeout_ms, asker, shard, ticket } = ask;
+        let Ask { correlation, topic, subject, number, timeout_ms, asker, shard, request_id } = ask;
         let mut refuse = |code, message: String| {
             cx.notify(shard, Notice::Registered { topic: topic.clone(), number, to: None });
-            cx.notify(shard, Notice::Answer(ticket, Err(Refusal::new(code, message))))
+            cx.notify(shard, Notice::Answer(request_id, Err(ApiError::new(code, message))))
         };
         if self.serials.contains_key(&correlation) {
             return refuse(
-                Code::Conflict,
+                ErrorCode::Conflict,
                 "another request is waiting with this emcorrelationid".into(),
             );
         }
         if self.waiting.len() == WAITING_MAX {
             return refuse(
-                Code::LimitReached,
+                ErrorCode::LimitReached,
                 format!("{WAITING_MAX} requests may wait on one shard"),
             );
         }
@@ -88,19 +88,27 @@ impl Switchboard {
         self.deadlines.insert((deadline, serial));
         self.waiting.insert(
             serial,
-            Waiting { correlation, deadline, shard, ticket, asker, topic: topic.clone(), subject },
+            Waiting {
+                correlation,
+                deadline,
+                shard,
+                request_id,
+                asker,
+                topic: topic.clone(),
+                subject,
+            },
         );
-        let to = Some(ReturnTo::Switchboard(cx.shard, serial));
+        let to = Some(ReturnTo::ReplyRouter(cx.shard, serial));
         cx.notify(shard, Notice::Registered { topic, number, to });
     }
 
-    fn end(&mut self, serial: u64, answer: Result<Answer, Refusal>, cx: &mut Context) {
-        if let Some(Waiting { correlation, deadline, shard, ticket, .. }) =
+    fn end(&mut self, serial: u64, answer: Result<Answer, ApiError>, cx: &mut Context) {
+        if let Some(Waiting { correlation, deadline, shard, request_id, .. }) =
             self.waiting.remove(&serial)
         {
             self.serials.remove(&correlation);
             self.deadlines.remove(&(deadline, serial));
-            cx.notify(shard, Notice::Answer(ticket, answer));
+            cx.notify(shard, Notice::Answer(request_id, answer));
         }
     }
 
@@ -115,7 +123,7 @@ impl Switchboard {
             cx.stats.requests_timed_out.add(1);
             self.end(
                 serial,
-                Err(Refusal::new(Code::ReplyTimeout, "no reply came within timeoutMs")),
+                Err(ApiError::new(ErrorCode::ReplyTimeout, "no reply came within timeoutMs")),
                 cx,
             );
         }
@@ -123,7 +131,7 @@ impl Switchboard {
 
     pub(crate) fn drain(&mut self, cx: &mut Context) {
         while let Some(&serial) = self.waiting.keys().next() {
-            self.end(serial, Err(Refusal::draining()), cx);
+            self.end(serial, Err(ApiError::draining()), cx);
         }
     }
 }
