@@ -49,6 +49,7 @@ mod shard;
 mod stats;
 mod store;
 mod time;
+mod timers;
 mod topics;
 
 pub use access::{Admission, Caller, Quota, Rule, Rules, Tenant, Verb};

@@ -185,19 +185,19 @@ impl Group {
 
     /// When the next lease or delay ends.
     pub(crate) fn deadline(&self) -> Option<Millis> {
-        self.window.first_timer().map(|(at, _)| at)
+        self.window.timers().deadline()
     }
 
     /// The client whose lease or delay is the next to end, if that is due: `None` for a delay.
     pub(crate) fn due(&self, now: Millis) -> Option<Option<&Name>> {
-        let (_, offset) = self.window.first_timer().filter(|(at, _)| *at <= now)?;
+        let offset = *self.window.timers().peek_due(now)?;
         let lease = self.window.get(offset)?.state.lease();
         Some(lease.map(|lease| &self.member(lease.member).client))
     }
 
     /// Ends what is [due](Self::due), with the leases of the client that it named.
     pub(crate) fn handle_timeout(&mut self, leases: Option<&mut Leases>, now: Millis) {
-        let (_, offset) = self.window.first_timer().expect("the caller found it due");
+        let offset = *self.window.timers().peek_due(now).expect("the caller found it due");
         let entry = self.window.get(offset).expect("a timer goes with its event");
         let (Some(leases), Some(lease), Some((_, sequence))) =
             (leases, entry.state.lease(), &entry.recipient)

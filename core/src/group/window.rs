@@ -13,6 +13,7 @@ use super::keys::{Keys, Use};
 use super::members::{MemberId, Members};
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
+use crate::timers::Timers;
 use crate::{BackendOffset, Millis, Name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +126,7 @@ pub(super) struct Window {
     pub(super) members: Members,
     waiting: BTreeSet<Offset>,
     doomed: BTreeSet<Offset>,
-    timers: BTreeSet<(Millis, Offset)>,
+    timers: Timers<Offset>,
     pub(super) keys: Keys,
     /// Attempts that were extended or a suspect's, and have ended.
     pub(super) ended: Vec<(Name, Sequence)>,
@@ -162,8 +163,8 @@ impl Window {
         self.doomed.iter().map(|offset| (*offset, &self.entries[offset]))
     }
 
-    pub(super) fn first_timer(&self) -> Option<(Millis, Offset)> {
-        self.timers.first().copied()
+    pub(super) fn timers(&self) -> &Timers<Offset> {
+        &self.timers
     }
 
     /// Adds a waiting entry.
@@ -274,12 +275,17 @@ impl Window {
             assert!(changed, "an index disagrees with an entry's state");
         }
 
+        let mut mark_timer = |at| {
+            let changed =
+                if add { self.timers.insert(at, offset) } else { self.timers.remove(at, offset) };
+            assert!(changed, "a timer disagrees with an entry's state");
+        };
         let to_key = match state {
             State::Waiting => return mark(&mut self.waiting, offset, add),
             State::Doomed(_) => return mark(&mut self.doomed, offset, add),
             State::Blocked => Use::Blocked(offset),
             State::Delayed { until } => {
-                mark(&mut self.timers, (until, offset), add);
+                mark_timer(until);
                 Use::Delayed
             }
             State::Queued(member) => {
@@ -289,7 +295,7 @@ impl Window {
                 Use::Held(member)
             }
             State::Leased(Lease { member, until, .. }) => {
-                mark(&mut self.timers, (until, offset), add);
+                mark_timer(until);
                 mark(&mut self.members.get_mut(member).out, offset, add);
                 // It has room to fetch what it had queued.
                 (!add).then(|| self.members.wake(member));

@@ -42,7 +42,7 @@ impl Store {
         let tracked = self.catalog.groups.get_mut(&id).expect("only a known group is disbanded");
         cx.stats.pending.subtract(tracked.reported_pending);
         if let Some(at) = tracked.timer {
-            self.timers.remove(&(at, id));
+            self.timers.remove(at, id);
         }
         if let Reading::FromDisk(fetches) = &mut tracked.reading {
             fetches.drain(..).for_each(|fetch| cx.command(self.id, Command::Fetch(fetch)));

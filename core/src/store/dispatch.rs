@@ -26,10 +26,7 @@ impl Store {
         self.report_answers(cx);
         self.end_attempts(cx);
         for _ in 0..STEPS_MAX {
-            if let Some((_, id)) =
-                self.timers.first().filter(|(at, _)| *at <= cx.now.steady).copied()
-            {
-                self.timers.pop_first();
+            if let Some(id) = self.timers.pop_due(cx.now.steady) {
                 self.catalog.mark_dirty(id).expect("a timer goes with its group").timer = None;
             }
             let Some(id) = self.catalog.dirty.pop_front() else { return };
@@ -151,13 +148,7 @@ impl Store {
         let write_retry = letters_wait.then(|| cx.now.steady.after(WRITE_RETRY_MS));
         let deadlines = [tracked.group.deadline(), read_retry, write_retry];
         let deadline = deadlines.into_iter().flatten().fold(tracked.review_at, Millis::min);
-        // A timer that is early costs one idle step, which is less than moving it at every ack.
-        if tracked.timer.is_none_or(|at| deadline < at) {
-            if let Some(at) = tracked.timer.replace(deadline) {
-                self.timers.remove(&(at, id));
-            }
-            self.timers.insert((deadline, id));
-        }
+        self.timers.set_no_later_than(deadline, id, &mut tracked.timer);
 
         self.catalog.ended.extend(tracked.group.take_ended());
         let seat = tracked.seat;

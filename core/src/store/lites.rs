@@ -15,6 +15,7 @@ use super::upkeep::SLICE;
 use super::{AfterSync, Reader, Setback, Store};
 use crate::lite::{Reading, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, Notice};
+use crate::timers::Timers;
 use crate::{Answer, ApiError, Cursor, ErrorCode, EventBuf, Millis, Name, Receipt};
 
 /// A poll's answer ends with the entry that reaches this many bytes.
@@ -30,7 +31,7 @@ pub(super) struct Lites {
     /// By their numbers, so in the order they came.
     waiting: HashMap<Name, BTreeMap<u64, LiteFetch>>,
     last_number: u64,
-    deadlines: BTreeMap<(Millis, u64), Name>,
+    deadlines: Timers<(u64, Name)>,
     numbers: HashMap<Consumer, u64>,
     lent: HashSet<Name>,
     /// Those whose position has moved since it was saved.
@@ -40,7 +41,7 @@ pub(super) struct Lites {
 
 impl Lites {
     pub(super) fn deadline(&self) -> Option<Millis> {
-        self.deadlines.first_key_value().map(|((at, _), _)| *at)
+        self.deadlines.deadline()
     }
 
     pub(super) fn is_saved(&self) -> bool {
@@ -50,7 +51,7 @@ impl Lites {
     fn park(&mut self, fetch: LiteFetch) {
         self.last_number += 1;
         self.numbers.insert(fetch.consumer, self.last_number);
-        self.deadlines.insert((fetch.deadline, self.last_number), fetch.stream.clone());
+        self.deadlines.insert(fetch.deadline, (self.last_number, fetch.stream.clone()));
         self.waiting.entry(fetch.stream.clone()).or_default().insert(self.last_number, fetch);
     }
 
@@ -61,7 +62,7 @@ impl Lites {
             self.waiting.remove(stream);
         }
         self.numbers.remove(&fetch.consumer);
-        self.deadlines.remove(&(fetch.deadline, number));
+        self.deadlines.remove(fetch.deadline, (number, stream.clone()));
         fetch
     }
 }
@@ -234,10 +235,8 @@ impl Store {
     }
 
     pub(super) fn end_lite_polls(&mut self, cx: &mut Context) {
-        while let Some((&(at, number), stream)) = self.lites.deadlines.first_key_value()
-            && at <= cx.now.steady
-        {
-            answer(&self.lites.unpark(&stream.clone(), number), None, Ok(Vec::new()), cx);
+        while let Some((number, stream)) = self.lites.deadlines.pop_due(cx.now.steady) {
+            answer(&self.lites.unpark(&stream, number), None, Ok(Vec::new()), cx);
         }
     }
 

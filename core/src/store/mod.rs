@@ -33,7 +33,7 @@ mod upkeep;
 mod watch;
 mod waypoints;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use millrace_wal::{
@@ -55,9 +55,9 @@ use self::watch::Watchers;
 use crate::cache::Cache;
 use crate::group::{GroupId, Want};
 use crate::message::{Command, Context, LetterScan, LiteFetch, PageRequest, ReturnTo, Write};
+use crate::timers::Timers;
 use crate::{
-    Answer, ApiError, BackendRequest, Broker, Caller, DeliveryId, LogId, Millis, Mirroring, Name,
-    Parser,
+    Answer, ApiError, BackendRequest, Broker, Caller, DeliveryId, LogId, Mirroring, Name, Parser,
 };
 
 /// One log and everything that is stored in it. Opened before the shards start, then given to one.
@@ -82,7 +82,7 @@ pub struct Store {
     /// Reads that went to the disk.
     reads: Slab<Reader>,
     follows: Slab<Paging>,
-    timers: BTreeSet<(Millis, GroupId)>,
+    timers: Timers<GroupId>,
     reports: Reports,
     upkeep: Upkeep,
     custody: Custody,
@@ -163,7 +163,7 @@ impl Store {
             awaiting_sync: VecDeque::new(),
             reads: Slab::new(),
             follows: Slab::new(),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             reports: Reports::default(),
             upkeep: Upkeep::default(),
             custody: Custody::default(),

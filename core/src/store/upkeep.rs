@@ -77,8 +77,7 @@ impl Store {
         {
             return now;
         }
-        let deadlines =
-            [self.upkeep.sync_at, self.lites.deadline(), self.timers.first().map(|(at, _)| *at)];
+        let deadlines = [self.upkeep.sync_at, self.lites.deadline(), self.timers.deadline()];
         deadlines.into_iter().flatten().fold(self.upkeep.next_at, Millis::min)
     }
 
