@@ -9,7 +9,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-rounds=${1:-3}
+rounds=${1:-6}
 events=1000000
 millrace=${MILLRACE:-target/release/millrace}
 load=${MILLRACE_LOAD:-target/release/millrace-load}
@@ -36,11 +36,17 @@ stop() {
 
 forwarding=(-Dmillrace.forward.to=kafka '-Dmillrace.forward.topics=>' "-Dkafka.bootstrap.servers=$MILLRACE_TEST_KAFKA")
 
-# Prints the events a second that a command moved.
+# Prints the events a second that a command moved. Earlier writes reach the disk before its time starts.
 rate() {
+  sync
   local began=${EPOCHREALTIME/./}
   "$@"
   echo $((events * 1000000 / (${EPOCHREALTIME/./} - began)))
+}
+
+produce_with_kcat() {
+  kcat -b "$MILLRACE_TEST_KAFKA" -P -t "$topic-kcat" -K'|' -Xenable.idempotence=true -Xacks=all \
+    -Hcontent-type=application/cloudevents+json -l "$scratch/records"
 }
 
 forward() {
@@ -73,9 +79,12 @@ for ((round = 1; round <= rounds; round++)); do
   # Neither is to be timed while Kafka makes its topic.
   for name in "$topic" "$topic-kcat"; do echo | kcat -b "$MILLRACE_TEST_KAFKA" -P -t "$name" /dev/stdin; done
 
-  theirs=$(rate kcat -b "$MILLRACE_TEST_KAFKA" -P -t "$topic-kcat" -K'|' -Xenable.idempotence=true -Xacks=all \
-    -Hcontent-type=application/cloudevents+json -l "$scratch/records")
-  ours=$(rate forward)
+  # Whoever goes second meets brokers that are still busy with the first, so they take turns.
+  if ((round % 2)); then
+    theirs=$(rate produce_with_kcat) ours=$(rate forward)
+  else
+    ours=$(rate forward) theirs=$(rate produce_with_kcat)
+  fi
   scripts/test-servers pause kafka
   printf '%s\t' "$round" "$theirs" "$ours" "$(median_latency)" "$(median_latency "${forwarding[@]}")"
   echo
