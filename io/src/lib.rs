@@ -7,8 +7,6 @@
 mod alarm;
 mod bandwidth;
 mod event_loop;
-#[cfg(feature = "kafka")]
-pub mod kafka;
 mod linger;
 mod listener;
 mod mailbox;

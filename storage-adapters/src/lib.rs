@@ -1,7 +1,5 @@
 //! Kafka and RocketMQ behind one trait, and the adapter that joins a [`Backend`] to the shards.
 
-#![forbid(unsafe_code)]
-
 mod adapter;
 mod backend;
 #[cfg(feature = "kafka")]

@@ -12,6 +12,7 @@ mod admin;
 mod client;
 mod confirmed;
 mod creator;
+mod ffi;
 mod health;
 mod ledger;
 mod oauth;

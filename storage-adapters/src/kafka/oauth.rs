@@ -13,8 +13,8 @@ use rdkafka::client::Client;
 use serde_json::Value;
 use ureq::Agent;
 
-use super::Shared;
 use super::client::{self, TICK, unavailable};
+use super::{Shared, ffi};
 use crate::{Fault, FaultKind};
 
 /// For a token that does not say when it ends.
@@ -52,8 +52,7 @@ pub(super) fn supply<C: ClientContext>(shared: &Shared, client: &Client<C>, give
     let Some(Grant { client_id, extensions, .. }) = &shared.settings.grant else { return };
     if let (Some(Token { text, ends_at_ms }), count) = &*shared.tokens.state()
         && std::mem::replace(given, *count) != *count
-        && let Err(problem) =
-            millrace_io::kafka::set_token(client, (text, *ends_at_ms), client_id, extensions)
+        && let Err(problem) = ffi::set_oauth_token(client, text, *ends_at_ms, client_id, extensions)
     {
         shared.health.blame(denied(format!("the OAuth token cannot be used: {problem}")));
     }

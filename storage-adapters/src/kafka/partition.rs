@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_core::{BackendOffset, EventBuf};
-use millrace_io::kafka::{headers, leader_epoch};
 use rdkafka::consumer::Consumer;
 use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -17,6 +16,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::client::{Fetcher, Quiet};
+use super::ffi::{headers, leader_epoch};
 use super::survey::Span;
 use crate::Fetched;
 use crate::record::{self, Place};

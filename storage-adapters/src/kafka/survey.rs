@@ -14,7 +14,7 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
 use super::admin::Admin;
 use super::client::{self, Fetcher, Quiet, SILENCE, TICK};
-use super::{Error, Shared, oauth, reader};
+use super::{Error, Shared, ffi, oauth, reader};
 use crate::{Report, TailId};
 
 /// How often an idle survey checks on the server.
@@ -136,7 +136,7 @@ impl Survey {
         let names = Vec::from_iter(HashSet::from_iter(questions.clone().map(|it| &*it.topic)));
         let metadata = self.describe(&names)?;
         let topics: HashMap<_, _> = metadata.topics().iter().map(|it| (it.name(), it)).collect();
-        let ids = millrace_io::kafka::topic_ids(self.client.client(), &names, SILENCE);
+        let ids = ffi::topic_ids(self.client.client(), &names, SILENCE);
         let ids = HashMap::from_iter(ids.map_err(KafkaError::MetadataFetch)?);
         let asking =
             questions.filter(|it| it.asks_policy && ids.get(&*it.topic).is_some_and(Result::is_ok));

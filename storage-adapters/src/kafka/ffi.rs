@@ -1,6 +1,7 @@
-//! The calls to librdkafka that its Rust binding lacks, or cannot make safely.
+//! The crate's only `unsafe` code: four calls to librdkafka that the `rdkafka` crate lacks, or
+//! wraps in a way that we cannot use.
 
-#![expect(unsafe_code, reason = "the binding has no way to ask")]
+#![expect(unsafe_code, reason = "the `rdkafka` crate has no safe form of these calls")]
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
@@ -13,9 +14,9 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 
-/// A record's headers, as names and values. `rdkafka` panics at a name that is not UTF-8, and Kafka
-/// stores whatever a producer sends.
-pub fn headers<'a>(
+/// Returns a record's headers, as names and values. `rdkafka`'s own accessor panics on a name that
+/// is not UTF-8, and Kafka stores whatever a producer sends.
+pub(super) fn headers<'a>(
     message: &'a BorrowedMessage<'_>,
 ) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + Clone {
     (0..).map_while(|index| {
@@ -36,17 +37,17 @@ pub fn headers<'a>(
     })
 }
 
-/// The epoch of the leader that stored a record, if the server has said.
-pub fn leader_epoch(message: &BorrowedMessage<'_>) -> Option<u64> {
+/// Returns the epoch of the leader that stored a record, if the broker sent it.
+pub(super) fn leader_epoch(message: &BorrowedMessage<'_>) -> Option<u64> {
     // SAFETY: The message is borrowed, and was fetched by a consumer.
     unsafe { rd_kafka_message_leader_epoch(message.ptr()) }.try_into().ok()
 }
 
-/// A topic's name, and half of its random id. That is 0 before Kafka 2.8.
-pub type TopicId = (String, Result<u64, Code>);
+/// A topic's name, and the low half of its random id. The id is 0 before Kafka 2.8.
+pub(super) type TopicId = (String, Result<u64, Code>);
 
-/// Asks the server for the ids of these topics, no two of which are the same, and waits for its answer.
-pub fn topic_ids<C: ClientContext>(
+/// Fetches the ids of these topics, which must be distinct. Blocks until the broker responds.
+pub(super) fn topic_ids<C: ClientContext>(
     client: &Client<C>,
     topics: &[&str],
     timeout: Duration,
@@ -59,16 +60,17 @@ pub fn topic_ids<C: ClientContext>(
     // always puts one event on its queue, at the latest when it times out. Each object is destroyed once,
     // after its last use.
     unsafe {
-        let wanted = rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let collection =
+            rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let options = rd_kafka_AdminOptions_new(
             handle,
             rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
         );
         rd_kafka_AdminOptions_set_request_timeout(options, timeout_ms, null_mut(), 0);
         let queue = rd_kafka_queue_new(handle);
-        rd_kafka_DescribeTopics(handle, wanted, options, queue);
+        rd_kafka_DescribeTopics(handle, collection, options, queue);
         rd_kafka_AdminOptions_destroy(options);
-        rd_kafka_TopicCollection_destroy(wanted);
+        rd_kafka_TopicCollection_destroy(collection);
         let event = rd_kafka_queue_poll(queue, 2 * timeout_ms);
         let ids = if event.is_null() { Err(Code::OperationTimedOut) } else { read_ids(event) };
         rd_kafka_event_destroy(event);
@@ -79,9 +81,9 @@ pub fn topic_ids<C: ClientContext>(
 
 /// # Safety
 ///
-/// `event` is the live answer to a `DescribeTopics` request.
+/// `event` must be the response to a `DescribeTopics` request, and not yet destroyed.
 unsafe fn read_ids(event: *mut rd_kafka_event_t) -> Result<Vec<TopicId>, Code> {
-    // SAFETY: An answer without an error has a result with `count` descriptions, each with a name and
+    // SAFETY: A response without an error has a result with `count` descriptions, each with a name and
     // an id, and with an error or else null. The event owns them all, and nothing is kept of them.
     unsafe {
         if rd_kafka_event_error(event) != NO_ERROR {
@@ -106,11 +108,12 @@ unsafe fn read_ids(event: *mut rd_kafka_event_t) -> Result<Vec<TopicId>, Code> {
     }
 }
 
-/// Gives a client the OAuth token for its next logins, with the Unix milliseconds at which that ends.
-/// `extensions` are names and values in turn.
-pub fn set_token<C: ClientContext>(
+/// Sets the OAuth token for a client's next logins. `extensions` holds names and values in turn.
+/// `rdkafka`'s token callback cannot pass extensions, and is never called for an admin client.
+pub(super) fn set_oauth_token<C: ClientContext>(
     client: &Client<C>,
-    (token, ends_at_ms): (&str, u64),
+    token: &str,
+    expires_at_ms: u64,
     principal: &str,
     extensions: &[String],
 ) -> Result<(), Code> {
@@ -119,13 +122,13 @@ pub fn set_token<C: ClientContext>(
         texts.map(CString::new).collect::<Result<_, _>>().map_err(|_| Code::InvalidArgument)?;
     let mut pointers = Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
     let (token, principal, extensions) = (pointers[0], pointers[1], &mut pointers[2..]);
-    let (ends_at_ms, mut reason) = (ends_at_ms.cast_signed(), [0; 256]);
+    let (expires_at_ms, mut reason) = (expires_at_ms.cast_signed(), [0; 256]);
     // SAFETY: The client and the texts outlive the call, which copies them. Each length is that of its array.
     let error = unsafe {
         rd_kafka_oauthbearer_set_token(
             client.native_ptr(),
             token,
-            ends_at_ms,
+            expires_at_ms,
             principal,
             extensions.as_mut_ptr(),
             extensions.len(),
