@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use async_lock::Semaphore;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
 use super::fault::{accepted, denied, is_denied, unavailable};
 use super::link::{Dialer, Link};
@@ -106,7 +107,7 @@ impl Client {
                 // An outage is reported once, not for each of thousands of queues.
                 Err(fault) => tracing::debug!(topic, "cannot read: {fault}"),
             }
-            backoff.pause().await;
+            backoff.wait().await;
         }
     }
 
@@ -118,10 +119,10 @@ impl Client {
         let known = self.links.borrow().get(&key).filter(|it| is_usable(it)).cloned();
         let dial = || {
             let dialling = self.dialer.clone().dial(address.to_owned());
-            let dialling = task::spawn(async {
+            let dialling = task::spawn_detached(async {
                 let link = dialling.await;
                 if link.is_err() {
-                    task::sleep(REDIAL_PAUSE).await;
+                    sleep(REDIAL_PAUSE).await;
                 }
                 link
             });

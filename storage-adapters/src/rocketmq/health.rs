@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{join, select_ok};
 use serde_json::json;
+use tokio::time::sleep;
 
 use super::client::{Client, Traffic};
 use super::fault::{is_denied, refusal};
-use super::task::{self, Task};
+use super::task;
 use super::wire::{Request, ask};
 use crate::{Fault, Report};
 
@@ -29,7 +30,7 @@ pub(super) async fn watch(client: Rc<Client>) {
                     (client.report)(Report::Up);
                     (is_up, said_down, backoff) = (true, None, client.backoff());
                 }
-                task::sleep(PROBE_INTERVAL).await;
+                sleep(PROBE_INTERVAL).await;
             }
             Err(fault) => {
                 // The first attempts come quickly, but the caller counts reports towards giving up.
@@ -37,7 +38,7 @@ pub(super) async fn watch(client: Rc<Client>) {
                     (client.report)(Report::Down(fault));
                     (is_up, said_down) = (false, Some(Instant::now()));
                 }
-                backoff.pause().await;
+                backoff.wait().await;
             }
         }
     }
@@ -48,17 +49,16 @@ async fn probe(client: &Rc<Client>, brokers: &mut Vec<String>) -> Result<(), Fau
     if brokers.is_empty() {
         *brokers = client.cluster().await?;
     }
-    let greetings = brokers.iter().map(|broker| task::spawn(greet(client.clone(), broker.clone())));
-    let greetings = select_ok(greetings);
-    // The others go on, since a greeting without an answer closes the link on which readers wait.
-    let greeted =
-        async { greetings.await.map(|((), rest)| rest.into_iter().for_each(Task::detach)) };
-    let (greeted, cluster) = join(greeted, client.cluster()).await;
+    // The slower ones keep running, since a heartbeat that times out closes the connection on which
+    // readers wait.
+    let greetings =
+        brokers.iter().map(|broker| task::spawn_detached(greet(client.clone(), broker.clone())));
+    let (greeted, cluster) = join(select_ok(greetings), client.cluster()).await;
     match cluster {
         Ok(cluster) => *brokers = cluster,
         Err(fault) => tracing::debug!("{fault}"),
     }
-    greeted
+    greeted.map(drop)
 }
 
 async fn greet(client: Rc<Client>, broker: String) -> Result<(), Fault> {

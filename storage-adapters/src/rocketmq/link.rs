@@ -6,12 +6,13 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use async_channel::{Receiver, Sender};
-use async_net::TcpStream;
 use bytes::BytesMut;
-use event_listener::Event;
-use futures_rustls::{TlsConnector, rustls};
-use futures_util::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::spawn_local;
+use tokio_rustls::{TlsConnector, rustls};
 
 use super::fault::unavailable;
 use super::task;
@@ -44,7 +45,7 @@ impl Dialer {
     }
 
     async fn open(self, address: &str) -> io::Result<Rc<Link>> {
-        let (outbox, unsent) = async_channel::bounded(UNSENT_FRAMES_MAX);
+        let (outbox, unsent) = mpsc::channel(UNSENT_FRAMES_MAX);
         let link = Rc::new(Link {
             address: address.to_owned(),
             keys: self.keys,
@@ -53,16 +54,16 @@ impl Dialer {
             waiting: RefCell::default(),
             heard: Cell::new(Instant::now()),
             fault: OnceCell::new(),
-            closed: Event::new(),
+            closed: Notify::new(),
         });
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         if let Some(tls) = self.tls {
             let name = host(address).unwrap_or_default().to_owned();
             let stream = tls.connect(name.try_into().map_err(io::Error::other)?, stream).await?;
-            task::spawn(link.clone().drive(stream, unsent)).detach();
+            spawn_local(link.clone().drive(stream, unsent));
         } else {
-            task::spawn(link.clone().drive(stream, unsent)).detach();
+            spawn_local(link.clone().drive(stream, unsent));
         }
         Ok(link)
     }
@@ -73,12 +74,12 @@ pub(super) struct Link {
     keys: Option<Keys>,
     outbox: Sender<Vec<u8>>,
     last_id: Cell<i32>,
-    waiting: RefCell<HashMap<i32, Sender<Response>>>,
+    waiting: RefCell<HashMap<i32, oneshot::Sender<Response>>>,
     /// When bytes last came.
     heard: Cell<Instant>,
     /// Why it is closed, if it is.
     fault: OnceCell<Fault>,
-    closed: Event,
+    closed: Notify,
 }
 
 impl Link {
@@ -93,15 +94,18 @@ impl Link {
 
     /// After a fault, the server may or may not have acted on the request.
     pub(super) async fn call(&self, request: &Request, due: Instant) -> Result<Response, Fault> {
+        if let Some(fault) = self.fault.get() {
+            return Err(fault.clone());
+        }
         let began = Instant::now();
         let id = self.last_id.get().wrapping_add(1);
         self.last_id.set(id);
-        let (reply, replies) = async_channel::bounded(1);
+        let (reply, response) = oneshot::channel();
         self.waiting.borrow_mut().insert(id, reply);
         let _wait = Wait { link: self, id };
         let exchange = async {
             self.outbox.send(request.encode(id, self.keys.as_ref())).await.ok()?;
-            replies.recv().await.ok()
+            response.await.ok()
         };
         if let Some(response) = task::until(due, exchange).await.flatten() {
             return Ok(response);
@@ -116,41 +120,44 @@ impl Link {
 
     fn close(&self, fault: Fault) {
         _ = self.fault.set(fault);
-        self.outbox.close();
         self.waiting.borrow_mut().clear();
-        self.closed.notify(usize::MAX);
+        self.closed.notify_one();
     }
 
     async fn drive(self: Rc<Self>, stream: impl AsyncRead + AsyncWrite, unsent: Receiver<Vec<u8>>) {
-        let (reader, writer) = stream.split();
-        let traffic = async {
-            if let Err(error) = task::race(self.receive(reader), send(writer, &unsent)).await {
-                self.close(broken(&self.address, &error));
-            }
+        let (reader, writer) = tokio::io::split(stream);
+        let result = tokio::select! {
+            // No queued request may go out after its caller has seen the connection fail.
+            biased;
+            () = self.closed.notified() => return,
+            result = self.receive(reader) => result,
+            result = send(writer, unsent) => result,
         };
-        task::race(self.closed.listen(), traffic).await;
+        if let Err(error) = result {
+            self.close(broken(&self.address, &error));
+        }
     }
 
     async fn receive(&self, mut reader: impl AsyncRead + Unpin) -> io::Result<()> {
-        let (mut input, mut chunk) = (BytesMut::new(), vec![0; BUFFER_BYTES]);
+        let mut input = BytesMut::new();
         loop {
-            match reader.read(&mut chunk).await? {
-                0 => return Err(io::Error::other("it closed the connection")),
-                len => input.extend_from_slice(&chunk[..len]),
+            input.reserve(BUFFER_BYTES);
+            if reader.read_buf(&mut input).await? == 0 {
+                return Err(io::Error::other("it closed the connection"));
             }
             self.heard.set(Instant::now());
             while let Some(response) = Response::decode(&mut input).map_err(io::Error::other)? {
                 if let Some(reply) = self.waiting.borrow_mut().remove(&response.id) {
-                    _ = reply.try_send(response);
+                    _ = reply.send(response);
                 }
             }
         }
     }
 }
 
-async fn send(writer: impl AsyncWrite + Unpin, unsent: &Receiver<Vec<u8>>) -> io::Result<()> {
+async fn send(writer: impl AsyncWrite + Unpin, mut unsent: Receiver<Vec<u8>>) -> io::Result<()> {
     let mut writer = BufWriter::with_capacity(BUFFER_BYTES, writer);
-    while let Ok(frame) = unsent.recv().await {
+    while let Some(frame) = unsent.recv().await {
         writer.write_all(&frame).await?;
         if unsent.is_empty() {
             writer.flush().await?;

@@ -28,13 +28,14 @@ pub mod wire;
 mod writer;
 
 use std::collections::HashMap;
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
-use std::{io, thread};
 
-use async_channel::{Receiver, Sender};
 use millrace_core::{Name, TailFrom};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::task::spawn_local;
 
 use self::client::{Client, Groups};
 use self::link::Dialer;
@@ -127,9 +128,9 @@ pub fn connect(
     report: Reporter,
 ) -> Result<Box<dyn Backend>, Error> {
     let (dialer, groups) = prepare(&config, &common)?;
-    let (commands, inbox) = async_channel::unbounded();
-    thread::Builder::new().name("rocketmq".into()).spawn(move || {
-        task::run(serve(Rc::new(Client::new(config, common, report, dialer, groups)), inbox));
+    let (commands, inbox) = mpsc::unbounded_channel();
+    task::start_thread(async move || {
+        serve(Rc::new(Client::new(config, common, report, dialer, groups)), inbox).await;
     })?;
     Ok(Box::new(RocketMq(commands)))
 }
@@ -159,11 +160,11 @@ enum Command {
     ListTopics,
 }
 
-async fn serve(client: Rc<Client>, inbox: Receiver<Command>) {
+async fn serve(client: Rc<Client>, mut inbox: UnboundedReceiver<Command>) {
     let _health = task::spawn(health::watch(client.clone()));
     let writer = Rc::new(Writer::new(client.clone()));
     let mut tails = HashMap::new();
-    while let Ok(command) = inbox.recv().await {
+    while let Some(command) = inbox.recv().await {
         match command {
             Command::Produce { id, topic, events, began } => {
                 writer.write(id, &topic, events, began);
@@ -176,17 +177,17 @@ async fn serve(client: Rc<Client>, inbox: Receiver<Command>) {
             }
             Command::Advance(id) => tails.get(&id).into_iter().for_each(Tail::advance),
             Command::Untail(id) => drop(tails.remove(&id)),
-            Command::ListTopics => task::spawn(topic::list(client.clone())).detach(),
+            Command::ListTopics => drop(spawn_local(topic::list(client.clone()))),
         }
     }
 }
 
 /// Dropping it closes the channel, which ends the thread and all its connections.
-struct RocketMq(Sender<Command>);
+struct RocketMq(UnboundedSender<Command>);
 
 impl RocketMq {
     fn send(&self, command: Command) {
-        self.0.try_send(command).expect("the channel is unbounded, and its thread outlives it");
+        self.0.send(command).expect("the thread runs until this sender is dropped");
     }
 }
 

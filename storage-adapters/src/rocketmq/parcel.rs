@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::rc::Rc;
 use std::time::Duration;
 
-use async_channel::Sender;
 use millrace_core::{BackendOffset, EventBuf};
+use tokio::sync::{mpsc, oneshot};
 
 use super::client::Client;
 use super::lite;
@@ -40,7 +40,7 @@ pub(super) struct Delivery {
     pub(super) reader: u32,
     pub(super) parcel: Parcel,
     /// Is told once the caller has stored the events.
-    pub(super) stored: Sender<()>,
+    pub(super) stored: oneshot::Sender<()>,
 }
 
 /// What the readers of one tail share.
@@ -50,7 +50,7 @@ pub(super) struct Courier {
     pub(super) topic: Rc<Topic>,
     /// The tail wants the topic's Lite Topics, and not its other messages.
     pub(super) is_lite: bool,
-    pub(super) tail: Sender<Delivery>,
+    pub(super) tail: mpsc::UnboundedSender<Delivery>,
 }
 
 impl Courier {
@@ -122,10 +122,10 @@ impl Courier {
 
     /// Returns once the caller has stored the parcel's events.
     pub(super) async fn deliver(&self, reader: u32, parcel: Parcel) {
-        let (stored, wait) = async_channel::bounded(1);
+        let (stored, wait) = oneshot::channel();
         // A tail that has ended is about to cancel its readers, which must ack nothing meanwhile.
-        _ = self.tail.try_send(Delivery { reader, parcel, stored });
-        if wait.recv().await.is_err() {
+        _ = self.tail.send(Delivery { reader, parcel, stored });
+        if wait.await.is_err() {
             std::future::pending::<()>().await;
         }
     }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{join, join_all};
 use millrace_core::BackendOffset;
+use tokio::time::sleep;
 
 use super::client::{Traffic, call_as};
 use super::fault::{accepted, refusal};
@@ -63,7 +64,7 @@ pub(super) async fn read(courier: Courier, reader: u32, broker: Rc<str>, goals: 
         };
         receipts = popper.take(&response).await;
         if response.body.is_empty() {
-            task::sleep(popper.courier.idle_pause(&response).saturating_sub(began.elapsed())).await;
+            sleep(popper.courier.idle_pause(&response).saturating_sub(began.elapsed())).await;
         }
     }
 }
@@ -112,7 +113,7 @@ impl Popper {
         self.goals.clear();
         self.deliver(&[], 0, 0).await;
         loop {
-            let changed = self.courier.topic.changed.listen();
+            let changed = self.courier.topic.changed.notified();
             if self.is_listed() {
                 return;
             }
@@ -209,7 +210,7 @@ impl Popper {
                 let topic = &self.courier.topic.name;
                 return tracing::debug!(topic, "a message will come twice: {fault}");
             }
-            backoff.pause().await;
+            backoff.wait().await;
         }
     }
 

@@ -4,11 +4,11 @@ use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use millrace_core::BackendOffset;
+use tokio::time::sleep;
 
 use super::link::Link;
 use super::parcel::{Courier, HOLD, Parcel};
 use super::seek::{Correction, Position, Seeker, Start, bounds};
-use super::task;
 use super::topic::Queue;
 use super::wire::{Message, Response, said};
 use crate::Fault;
@@ -52,15 +52,14 @@ struct Puller<'a> {
 impl Puller<'_> {
     async fn step(&mut self, has_failed: bool) -> Result<(), Fault> {
         let Courier { client, topic, .. } = self.courier;
-        let changed = topic.changed.listen();
         if !topic.is_readable(self.queue) {
+            let changed = topic.changed.notified();
             // A queue that has left the topic holds its tail back no longer.
             (self.end, self.goal) = (self.position.next, 0);
             self.deliver(Parcel::default()).await;
             changed.await;
             return Ok(());
         }
-        drop(changed);
         let seeker = Seeker::new(self.courier, self.queue).await?;
         let is_checkable = self.position.stored_at.is_some();
         // The broker may have restarted with fewer messages, and been filled again past our offset.
@@ -93,7 +92,7 @@ impl Puller<'_> {
             if has_failed {
                 self.deliver(Parcel::default()).await;
             }
-            task::sleep(self.courier.idle_pause(&response).saturating_sub(began.elapsed())).await;
+            sleep(self.courier.idle_pause(&response).saturating_sub(began.elapsed())).await;
         }
         Ok(())
     }

@@ -3,14 +3,14 @@
 //! A reader asks for more only when its last parcel is stored. A tail that is not advanced therefore
 //! holds one response for each reader, and holds up no other tail.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 use std::time::Instant;
 
-use async_channel::{Receiver, Sender};
 use futures_util::future::{join, try_join_all};
 use millrace_core::{Name, TailFrom};
+use tokio::sync::Notify;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::client::Client;
 use super::parcel::{Courier, Delivery};
@@ -25,8 +25,8 @@ const REPORT_BYTES: usize = 768 << 10;
 
 /// Dropping it ends the tail and its readers.
 pub(super) struct Tail {
-    advances: Sender<()>,
-    _task: Task<()>,
+    advanced: Rc<Notify>,
+    _task: Task,
 }
 
 impl Tail {
@@ -37,9 +37,10 @@ impl Tail {
         from: TailFrom,
         consume: Consume,
     ) -> Self {
-        let (advances, advanced) = async_channel::bounded(1);
+        let advanced = Rc::new(Notify::new());
         let name = client.name_of(topic);
-        let outlet = Outlet { client: client.clone(), id, advanced, said: Cell::default() };
+        let mut outlet =
+            Outlet { client: client.clone(), id, advanced: advanced.clone(), said: (0, false) };
         let run = async move {
             // A topic that RocketMQ has no name for does not exist, and never will.
             let Ok((name, is_lite)) = name else {
@@ -48,18 +49,18 @@ impl Tail {
                     .report(Fetched { is_caught_up, starts_at_oldest, ..Fetched::default() })
                     .await;
             };
-            let (tail, deliveries) = async_channel::unbounded();
+            let (tail, deliveries) = mpsc::unbounded_channel();
             let courier = Courier { topic: client.topics.get(name), is_lite, client, tail };
             let mut readers =
                 Readers { courier, from, consume, queues: HashSet::new(), tasks: HashMap::new() };
             let (first, progress) = readers.begin().await;
             join(readers.watch(), outlet.serve(first, progress, deliveries)).await;
         };
-        Self { advances, _task: task::spawn(run) }
+        Self { advanced, _task: task::spawn(run) }
     }
 
     pub(super) fn advance(&self) {
-        _ = self.advances.try_send(());
+        self.advanced.notify_one();
     }
 }
 
@@ -79,7 +80,7 @@ struct Readers {
     consume: Consume,
     /// Those that have a reader.
     queues: HashSet<Queue>,
-    tasks: HashMap<u32, Task<()>>,
+    tasks: HashMap<u32, Task>,
 }
 
 impl Readers {
@@ -120,7 +121,7 @@ impl Readers {
         let Courier { client, topic, .. } = self.courier.clone();
         let retry_interval = client.common.retry_interval.min(ROUTE_LIFE);
         loop {
-            let changed = topic.changed.listen();
+            let changed = topic.changed.notified();
             let new = topic.readable().into_iter().filter(|queue| !self.queues.contains(queue));
             let located = try_join_all(new.map(|queue| self.locate(queue))).await;
             let is_settled = located.map(|starts| self.launch(starts)).is_ok();
@@ -171,15 +172,20 @@ impl Readers {
 struct Outlet {
     client: Rc<Client>,
     id: TailId,
-    advanced: Receiver<()>,
+    advanced: Rc<Notify>,
     /// The `lag` and `is_cut_off` of the last report.
-    said: Cell<(u64, bool)>,
+    said: (u64, bool),
 }
 
 impl Outlet {
-    async fn serve(&self, first: Fetched, mut progress: Progress, deliveries: Receiver<Delivery>) {
+    async fn serve(
+        &mut self,
+        first: Fetched,
+        mut progress: Progress,
+        mut deliveries: UnboundedReceiver<Delivery>,
+    ) {
         self.report(first).await;
-        while let Ok(delivery) = deliveries.recv().await {
+        while let Some(delivery) = deliveries.recv().await {
             let (mut fetched, mut bytes, mut waiting) = (Fetched::default(), 0, Vec::new());
             let mut next = Some(delivery);
             while let Some(Delivery { reader, parcel, stored }) = next {
@@ -205,20 +211,20 @@ impl Outlet {
             fetched.lag = progress.lags.values().fold(0, |sum, lag| sum.saturating_add(*lag));
             fetched.is_cut_off = !progress.cut_off.is_empty();
             self.report(fetched).await;
-            waiting.iter().for_each(|stored| _ = stored.try_send(()));
+            for stored in waiting {
+                _ = stored.send(());
+            }
         }
     }
 
     /// Returns once the caller has stored it, or at once if it says nothing.
-    async fn report(&self, fetched: Fetched) {
+    async fn report(&mut self, fetched: Fetched) {
         let Fetched { events, next, is_caught_up, unreadable, gone, .. } = &fetched;
         let state = (fetched.lag, fetched.is_cut_off);
-        let is_news = self.said.replace(state) != state || *is_caught_up;
+        let is_news = std::mem::replace(&mut self.said, state) != state || *is_caught_up;
         if is_news || !events.is_empty() || !next.is_empty() || *unreadable > 0 || *gone > 0 {
             (self.client.report)(Report::Fetched(self.id, fetched));
-            if self.advanced.recv().await.is_err() {
-                std::future::pending().await
-            }
+            self.advanced.notified().await;
         }
     }
 }

@@ -1,46 +1,55 @@
-//! Tasks and timers on the client's thread.
+//! Tasks and timers on the client's thread, which runs a tokio `LocalSet`.
+//!
+//! A task from [`spawn`] is cancelled when its handle is dropped. Any other runs to its end, or until
+//! the thread stops.
 
-use std::pin::pin;
 use std::time::{Duration, Instant};
+use std::{io, panic, thread};
 
-use async_executor::LocalExecutor;
-pub(super) use async_executor::Task;
-use async_io::Timer;
-use futures_util::future::select;
+use futures_util::FutureExt;
+use tokio::runtime::Builder;
+use tokio::task::{AbortHandle, LocalSet, spawn_local};
+use tokio::time::{sleep, timeout_at};
 
-thread_local! {
-    static EXECUTOR: LocalExecutor<'static> = const { LocalExecutor::new() };
+/// Starts a thread that runs `main`. When `main` returns, the thread drops its other tasks and ends.
+pub(super) fn start_thread(main: impl AsyncFnOnce() + Send + 'static) -> io::Result<()> {
+    let runtime = Builder::new_current_thread().enable_all().thread_name("rocketmq-dns").build()?;
+    thread::Builder::new().name("rocketmq".into()).spawn(move || {
+        LocalSet::new().block_on(&runtime, main());
+        // Dropping the runtime would wait for a DNS lookup that hangs.
+        runtime.shutdown_background();
+    })?;
+    Ok(())
 }
 
-/// Runs the thread's tasks until `main` ends. The others end with the thread.
-pub(super) fn run(main: impl Future<Output = ()>) {
-    EXECUTOR.with(|executor| async_io::block_on(executor.run(main)));
+/// Cancels its task when it is dropped.
+#[must_use]
+pub(super) struct Task(AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
 }
 
-/// The task ends when its handle is dropped, unless that is detached.
-pub(super) fn spawn<T: 'static>(future: impl Future<Output = T> + 'static) -> Task<T> {
-    EXECUTOR.with(|executor| executor.spawn(future))
+pub(super) fn spawn(future: impl Future<Output = ()> + 'static) -> Task {
+    Task(spawn_local(future).abort_handle())
 }
 
-pub(super) async fn sleep(duration: Duration) {
-    Timer::after(duration).await;
+/// Starts a task and returns its result. The task keeps running if the result is dropped.
+pub(super) fn spawn_detached<T: 'static>(
+    future: impl Future<Output = T> + 'static,
+) -> impl Future<Output = T> + Unpin {
+    spawn_local(future)
+        .map(|result| result.unwrap_or_else(|error| panic::resume_unwind(error.into_panic())))
 }
 
-/// The result of whichever ends first. The other is dropped.
-pub(super) async fn race<T>(first: impl Future<Output = T>, second: impl Future<Output = T>) -> T {
-    select(pin!(first), pin!(second)).await.factor_first().0
-}
-
-/// The result of `future`, if it ends in time.
+/// Returns the result of `future`, or `None` if the deadline passes first.
 pub(super) async fn until<T>(deadline: Instant, future: impl Future<Output = T>) -> Option<T> {
-    let expiry = async {
-        Timer::at(deadline).await;
-        None
-    };
-    race(async { Some(future.await) }, expiry).await
+    timeout_at(deadline.into(), future).await.ok()
 }
 
-/// Pauses that double.
+/// Exponential backoff between retries.
 pub(super) struct Backoff {
     next: Duration,
     max: Duration,
@@ -53,9 +62,9 @@ impl Backoff {
         Self { next: Self::FIRST, max: max.max(Self::FIRST) }
     }
 
-    pub(super) async fn pause(&mut self) {
-        let pause = self.next;
-        self.next = self.max.min(pause * 2);
-        sleep(pause).await;
+    pub(super) async fn wait(&mut self) {
+        let delay = self.next;
+        self.next = self.max.min(delay * 2);
+        sleep(delay).await;
     }
 }

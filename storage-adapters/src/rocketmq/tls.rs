@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use futures_rustls::TlsConnector;
-use futures_rustls::rustls::client::danger::{
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
 };
-use futures_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use futures_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use futures_rustls::rustls::{
+use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use tokio_rustls::rustls::{
     self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use event_listener::Event;
 use futures_util::future::try_join_all;
+use tokio::sync::Notify;
 
 use super::client::Client;
 use super::create;
@@ -66,7 +66,7 @@ pub(super) struct Topic {
     /// Lite Topics have been written to it, so if it is missing it is created as their parent.
     pub(super) is_lite: Cell<bool>,
     /// Tells of new queues.
-    pub(super) changed: Event,
+    pub(super) changed: Notify,
 }
 
 impl Topic {
@@ -128,7 +128,7 @@ impl Topic {
         route.retain(|_, (_, missing_since)| missing_since.is_none_or(|it| it.elapsed() < GRACE));
         drop(route);
         if self.readable() != before {
-            self.changed.notify(usize::MAX);
+            self.changed.notify_waiters();
         }
         Ok(count)
     }
@@ -214,7 +214,7 @@ impl Topic {
             if Instant::now() > due {
                 return Err(unavailable("RocketMQ's name server does not list a new topic"));
             }
-            backoff.pause().await;
+            backoff.wait().await;
         }
         Ok(())
     }

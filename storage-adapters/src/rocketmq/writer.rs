@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use millrace_core::{BackendOffset, Name};
+use tokio::task::spawn_local;
 
 use super::client::{Client, Traffic};
 use super::fault::{accepted, refusal, unavailable};
@@ -137,7 +138,7 @@ impl Writer {
         };
         topic.is_lite.set(topic.is_lite.get() || is_lite);
         if self.topics.join(&topic.name, [Rc::new(write)]) {
-            task::spawn(self.clone().serve_topic(topic)).detach();
+            spawn_local(self.clone().serve_topic(topic));
         }
     }
 
@@ -160,7 +161,7 @@ impl Writer {
             queues = topic.writable();
         } else if topic.claim_refresh() {
             let (topic, client) = (topic.clone(), self.client.clone());
-            task::spawn(async move { topic.refresh(&client).await }).detach();
+            spawn_local(async move { topic.refresh(&client).await });
         }
         if queues.is_empty() {
             return Err(unavailable(format!("RocketMQ has no writable queue of {}", topic.name)));
@@ -188,7 +189,7 @@ impl Writer {
         }
         for (queue, hand) in queues.iter().zip(hands).filter(|(_, hand)| !hand.is_empty()) {
             if self.queues.join(&(topic.name.clone(), queue.clone()), hand) {
-                task::spawn(self.clone().serve_queue(topic.clone(), queue.clone())).detach();
+                spawn_local(self.clone().serve_queue(topic.clone(), queue.clone()));
             }
         }
     }
@@ -276,7 +277,7 @@ impl Writer {
                 Some(Ok(done)) => return Ok(done),
                 Some(Err(Setback::Passing(fault))) if fault.kind == FaultKind::Unavailable => {
                     last = Some(fault);
-                    task::until(due, backoff.pause()).await;
+                    task::until(due, backoff.wait()).await;
                 }
                 Some(Err(Setback::Passing(fault) | Setback::Final(fault))) => return Err(fault),
                 None => break,

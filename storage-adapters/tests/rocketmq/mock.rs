@@ -5,9 +5,9 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
 
-use futures_rustls::rustls::{ServerConfig, ServerConnection, StreamOwned};
 use millrace_storage_adapters::rocketmq::wire::{ask, said};
 use serde_json::{Value, json};
+use tokio_rustls::rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 const HANG_UP: i32 = -1;
 

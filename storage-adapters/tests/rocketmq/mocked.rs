@@ -2,18 +2,19 @@
 
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
-use futures_rustls::rustls::{ServerConfig, crypto};
-use millrace_core::TailFrom;
+use millrace_core::{Name, TailFrom};
 use millrace_storage_adapters::rocketmq::wire::{ask, said};
-use millrace_storage_adapters::rocketmq::{Config, Consume, Error, Keys, check};
-use millrace_storage_adapters::{Common, FaultKind, Tls};
+use millrace_storage_adapters::rocketmq::{self, Config, Consume, Error, Keys, check};
+use millrace_storage_adapters::{Common, FaultKind, ProduceId, TailId, Tls};
+use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::mock::{self, Answer, Asked, stored};
-use crate::support::{FROM_START, common, event_of_size, events};
+use crate::support::{FROM_START, PATIENCE, common, event_of_size, events};
 use crate::{config, connect};
 
 #[test]
@@ -72,6 +73,25 @@ fn a_silent_name_server_is_passed_over() {
     let mut driver = connect(Config { name_servers, ..Config::default() }, &common());
     assert_eq!(driver.write("t", events(0..3)).len(), 3);
     driver.up();
+}
+
+#[test]
+fn dropping_the_backend_ends_its_thread_while_requests_are_in_flight() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = config(&silent.local_addr().unwrap().to_string());
+    let (sender, reports) = mpsc::channel();
+    let reporter = Arc::new(move |report| _ = sender.send(report));
+    let common = Common { produce_timeout: 2 * PATIENCE, ..common() };
+    let mut backend = rocketmq::connect(config, common, reporter).unwrap();
+    let topic = Name::topic("t").unwrap();
+    backend.produce(ProduceId(1), &topic, events(0..1));
+    backend.tail(TailId(2), &topic, FROM_START, true);
+    let _connection = silent.accept().unwrap();
+
+    drop(backend);
+    // Every task holds the reporter, so the channel disconnects only when all of them are gone.
+    let end = std::iter::repeat_with(|| reports.recv_timeout(PATIENCE)).find_map(Result::err);
+    assert_eq!(end, Some(RecvTimeoutError::Disconnected));
 }
 
 #[test]
