@@ -101,14 +101,3 @@ pub(super) fn fault_of_code(code: Code) -> Fault {
     };
     Fault { kind, message: format!("Kafka: {code}") }
 }
-
-impl From<KafkaError> for Error {
-    fn from(error: KafkaError) -> Self {
-        match error {
-            // The last field is the value, which may be secret.
-            KafkaError::ClientConfig(_, problem, key, _) => Self::Property { key, problem },
-            KafkaError::ClientCreation(problem) => Self::Client(problem),
-            other => Self::Client(other.to_string()),
-        }
-    }
-}

@@ -10,6 +10,7 @@
 
 mod admin;
 mod client;
+mod config;
 mod confirmed;
 mod creator;
 mod ffi;
@@ -26,15 +27,17 @@ mod writer;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
-use std::{fmt, io};
 
 use millrace_core::{Name, TailFrom};
+use rdkafka::producer::BaseProducer;
+
+use self::client::{Fetcher, Quiet};
+pub use self::config::{Config, Error};
 
 use self::confirmed::Confirmed;
 use self::health::Health;
 use self::settings::Settings;
 use crate::names::{Alphabet, Names};
-use crate::record::Format;
 use crate::{Backend, Common, Outgoing, ProduceId, Reporter, TailId};
 
 const ALPHABET: Alphabet = Alphabet {
@@ -47,60 +50,14 @@ const ALPHABET: Alphabet = Alphabet {
     },
 };
 
-/// The settings that only Kafka has.
-#[derive(Clone, Default)]
-pub struct Config {
-    /// Each as `host:port`, with commas between them.
-    pub servers: String,
-    /// How events are written.
-    pub format: Format,
-    /// For the topics that we create, in place of the cluster's default.
-    pub partitions: Option<u32>,
-    /// Likewise.
-    pub replication_factor: Option<u16>,
-    /// Further client properties, by librdkafka's names or, for security, by Java's. Of two by one
-    /// name the later counts.
-    pub properties: Vec<(String, String)>,
-    /// For calls to an OAuth token server.
-    pub web: Option<ureq::Agent>,
-}
-
-/// Without the properties' values, which may be secret.
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config")
-            .field("servers", &self.servers)
-            .field("format", &self.format)
-            .field("partitions", &self.partitions)
-            .field("replication_factor", &self.replication_factor)
-            .field("properties", &self.properties.iter().map(|(key, _)| key).collect::<Vec<_>>())
-            .finish_non_exhaustive()
-    }
-}
-
-/// Why there can be no client. It holds no secret.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// One property is at fault.
-    #[error("the Kafka setting {key} is refused: {problem}")]
-    Property {
-        /// Its name.
-        key: String,
-        /// What is wrong with it.
-        problem: String,
-    },
-    /// The properties do not go together.
-    #[error("the Kafka client cannot start: {0}")]
-    Client(String),
-    /// The system has no thread to spare.
-    #[error("the Kafka client cannot start a thread: {0}")]
-    Thread(#[from] io::Error),
-}
-
 /// Checks the settings, and reads the files that they name. It connects to nothing.
 pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
     keep_openssl_until_the_end();
-    Settings::new(config, common)?.try_offline()
+    // librdkafka checks many properties only when it creates a client.
+    let settings = Settings::new(config, common)?.offline();
+    let _: BaseProducer = settings.producer(settings.batch_bytes()).create()?;
+    let _: Fetcher = settings.fetcher().create_with_context(Quiet)?;
+    Ok(())
 }
 
 /// Started by librdkafka, OpenSSL would free itself at exit, under threads that still use it.

@@ -14,6 +14,7 @@ use serde_json::Value;
 use ureq::Agent;
 
 use super::client::{self, TICK, unavailable};
+use super::settings::Grant;
 use super::{Shared, ffi};
 use crate::{Fault, FaultKind};
 
@@ -21,16 +22,6 @@ use crate::{Fault, FaultKind};
 const LIFE_UNKNOWN: Duration = Duration::from_secs(300);
 const LIFE_MAX: Duration = Duration::from_secs(24 * 3600);
 const ANSWER_BYTES_MAX: u64 = 1 << 20;
-
-/// What the settings say.
-pub(super) struct Grant {
-    pub(super) url: String,
-    pub(super) client_id: String,
-    pub(super) secret: String,
-    pub(super) scope: Option<String>,
-    /// Names and values in turn, which go to Kafka with the token.
-    pub(super) extensions: Vec<String>,
-}
 
 struct Token {
     text: String,

@@ -3,26 +3,23 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared};
+use millrace_core::Name;
 use serde_json::json;
 use tokio::sync::Semaphore;
-use tokio::time::sleep;
 
 use super::fault::{accepted, denied, is_denied, unavailable};
 use super::link::{Dialer, Link};
-use super::task::{self, Backoff};
+use super::pool::{ConnectionPool, Traffic};
+use super::task::Backoff;
 use super::topic::Topics;
-use super::wire::{Cluster, Request, Response, ask, said};
-use super::{ALPHABET, Config, DEFAULT_CLUSTER};
+use super::wire::{Cluster, Message, Request, Response, ask, said};
+use super::{ALPHABET, Config, DEFAULT_CLUSTER, lite};
 use crate::names::Names;
 use crate::record::Reader;
 use crate::{Common, Fault, FaultKind, Reporter};
 
-/// However many tasks want a server that is away, it is dialled once in this time.
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const LOOKUPS_MAX: usize = 8;
 
 /// The names under which we write and read.
@@ -31,15 +28,6 @@ pub(super) struct Groups {
     pub(super) pull: String,
     pub(super) pop: String,
 }
-
-/// Writes have a connection of their own, so that a receipt never waits behind a backlog.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Traffic {
-    Writes,
-    Reads,
-}
-
-type Dialled = Shared<LocalBoxFuture<'static, Result<Rc<Link>, Fault>>>;
 
 pub(super) struct Client {
     pub(super) config: Config,
@@ -51,8 +39,7 @@ pub(super) struct Client {
     pub(super) records: RefCell<Reader>,
     /// Tails take turns to look for queues. Thousands at once would all time out, again and again.
     pub(super) lookups: Semaphore,
-    dialer: Dialer,
-    links: RefCell<HashMap<(String, Traffic), Dialled>>,
+    pool: ConnectionPool,
     /// The index of the name server that answered last.
     name_server: Cell<usize>,
     /// The cluster that was chosen for want of a configured one.
@@ -74,14 +61,13 @@ impl Client {
             records: Reader::new("rocketmq", common.event_bytes_max).into(),
             topics: Topics::default(),
             lookups: Semaphore::new(LOOKUPS_MAX),
-            links: RefCell::default(),
+            pool: ConnectionPool::new(dialer),
             name_server: Cell::new(0),
             chosen_cluster: RefCell::default(),
             masters: RefCell::default(),
             config,
             common,
             report,
-            dialer,
             groups,
         }
     }
@@ -111,35 +97,22 @@ impl Client {
         }
     }
 
-    async fn link(&self, address: &str, traffic: Traffic) -> Result<Rc<Link>, Fault> {
-        let is_usable = |dialled: &Dialled| {
-            dialled.peek().is_none_or(|link| link.as_ref().is_ok_and(|link| link.is_open()))
-        };
-        let key = (address.to_owned(), traffic);
-        let known = self.links.borrow().get(&key).filter(|it| is_usable(it)).cloned();
-        let dial = || {
-            let dialling = self.dialer.clone().dial(address.to_owned());
-            let dialling = task::spawn_detached(async {
-                let link = dialling.await;
-                if link.is_err() {
-                    sleep(REDIAL_PAUSE).await;
-                }
-                link
-            });
-            let dialled = dialling.boxed_local().shared();
-            let mut links = self.links.borrow_mut();
-            links.retain(|_, dialled| is_usable(dialled));
-            links.insert(key, dialled.clone());
-            dialled
-        };
-        known.unwrap_or_else(dial).await
+    /// Returns RocketMQ's name for a topic, and whether that name is the parent of Lite Topics.
+    pub(super) fn name_of(&self, topic: &Name) -> Result<(String, bool), Fault> {
+        let parent = topic.lite_parent().filter(|_| self.config.has_lite_topics);
+        Ok((self.names.to_backend(parent.as_ref().unwrap_or(topic))?, parent.is_some()))
+    }
+
+    /// Returns the lite topic that a message belongs to.
+    pub(super) fn lite_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
+        message.property(lite::PROPERTY).filter(|_| self.config.has_lite_topics)
     }
 
     /// The link to a broker's master.
     pub(super) async fn broker(&self, name: &str, traffic: Traffic) -> Result<Rc<Link>, Fault> {
         let master = self.masters.borrow().get(name).cloned();
         let away = || unavailable(format!("the RocketMQ broker {name} has no master"));
-        self.link(&master.ok_or_else(away)?, traffic).await
+        self.pool.get(&master.ok_or_else(away)?, traffic).await
     }
 
     pub(super) fn note_master(&self, broker: &str, master: Option<&String>) {
@@ -153,7 +126,7 @@ impl Client {
         let (servers, first) = (&self.config.name_servers, self.name_server.get());
         let mut outcome = Err(unavailable("RocketMQ has no name server"));
         for index in (first..servers.len()).chain(0..first) {
-            let link = self.link(&servers[index], Traffic::Reads).await;
+            let link = self.pool.get(&servers[index], Traffic::Reads).await;
             outcome = async { link?.ask(request).await }.await;
             if outcome.is_ok() {
                 self.name_server.set(index);

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use super::client::{Client, Traffic};
+use super::client::Client;
 use super::fault::{accepted, is_denied, refusal};
 use super::lite;
+use super::pool::Traffic;
 use super::topic::Topic;
 use super::wire::{Request, Response, ask, said};
 use crate::Fault;

@@ -10,8 +10,9 @@ use futures_util::future::{join, select_ok};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::client::{Client, Traffic};
+use super::client::Client;
 use super::fault::{is_denied, refusal};
+use super::pool::Traffic;
 use super::task;
 use super::wire::{Request, ask};
 use crate::{Fault, Report};

@@ -3,30 +3,16 @@
 //! What the broker has noted on its envelope travels in further properties.
 
 use millrace_core::lite::{Content, Entry, NOTES};
-use millrace_core::{ApiError, EventBuf, Name, Parser};
+use millrace_core::{ApiError, EventBuf, Parser};
 
-use super::client::Client;
 use super::wire::{Message, Outbound};
 use crate::{Fault, FaultKind, Outgoing};
 
-const PROPERTY: &str = "__LITE_TOPIC";
+pub(super) const PROPERTY: &str = "__LITE_TOPIC";
 /// What a file name leaves beside `%LMQ%`, two separators and the longest parent.
 const NAME_BYTES_MAX: usize = 255 - 7 - 127;
 /// What a parent is created with.
 pub(super) const ATTRIBUTES: &str = "+message.type=LITE";
-
-impl Client {
-    /// RocketMQ's name for a topic, and whether it stands there for the parent of Lite Topics.
-    pub(super) fn name_of(&self, topic: &Name) -> Result<(String, bool), Fault> {
-        let parent = topic.lite_parent().filter(|_| self.config.has_lite_topics);
-        Ok((self.names.to_backend(parent.as_ref().unwrap_or(topic))?, parent.is_some()))
-    }
-
-    /// The lite topic that a message belongs to.
-    pub(super) fn lite_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
-        message.property(PROPERTY).filter(|_| self.config.has_lite_topics)
-    }
-}
 
 /// The index of a lite topic's queue among its parent's. RocketMQ's own consumers look for it on that
 /// queue's broker alone, so this must be their choice: Guava's consistent hash of Java's hash code.

@@ -15,6 +15,7 @@ mod health;
 mod link;
 mod lite;
 mod parcel;
+mod pool;
 mod pop;
 mod pull;
 mod saved_routes;

@@ -12,10 +12,11 @@ use futures_util::future::{join, join_all};
 use millrace_core::BackendOffset;
 use tokio::time::sleep;
 
-use super::client::{Traffic, call_as};
+use super::client::call_as;
 use super::fault::{accepted, refusal};
 use super::link::PATIENCE;
 use super::parcel::{Courier, HOLD, HOLD_PATIENCE, Parcel};
+use super::pool::Traffic;
 use super::seek::{Position, Seeker, Start};
 use super::task;
 use super::topic::{Queue, RETRY_QUEUE};

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use millrace_core::{BackendOffset, Check, TailFrom};
 
-use super::client::{Traffic, call_as};
+use super::client::call_as;
 use super::fault::{accepted, refusal};
 use super::link::Link;
 use super::parcel::{Courier, HOLD_PATIENCE};
+use super::pool::Traffic;
 use super::topic::Queue;
 use super::wire::{Message, Request, Response, ask, said};
 use crate::{Fault, Fetched};

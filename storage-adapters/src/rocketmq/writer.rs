@@ -12,8 +12,9 @@ use std::time::Instant;
 use millrace_core::{BackendOffset, Name};
 use tokio::task::spawn_local;
 
-use super::client::{Client, Traffic};
+use super::client::Client;
 use super::fault::{accepted, refusal, unavailable};
+use super::pool::Traffic;
 use super::topic::{Queue, Topic};
 use super::wire::{Outbound, REQUEST_BYTES_MAX, Request, Response, ask, said};
 use super::{lite, task};

@@ -1,7 +1,6 @@
 //! Translates Java's SASL properties. No error quotes `sasl.jaas.config`, which holds the password.
 
 use super::{Error, Properties, refuse};
-use crate::kafka::oauth::Grant;
 
 const JAAS: &str = "sasl.jaas.config";
 const MECHANISM: &str = "sasl.mechanism";
@@ -12,6 +11,16 @@ const EXTENSIONS: &str = "sasl.oauthbearer.extensions";
 const OAUTH_METHOD: &str = "sasl.oauthbearer.method";
 /// With 0, librdkafka never runs `kinit`.
 pub(super) const RELOGIN: &str = "sasl.kerberos.min.time.before.relogin";
+
+/// What the settings say.
+pub(in crate::kafka) struct Grant {
+    pub url: String,
+    pub client_id: String,
+    pub secret: String,
+    pub scope: Option<String>,
+    /// Names and values in turn, which go to Kafka with the token.
+    pub extensions: Vec<String>,
+}
 
 /// One of Java's login modules.
 struct Module {

@@ -12,11 +12,9 @@ use std::fmt::Display;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::producer::{BaseProducer, DefaultProducerContext};
 
-use super::client::{Fetcher, Quiet};
-use super::oauth::Grant;
-use super::{Config, Error};
+pub(super) use self::jaas::Grant;
+use super::config::{Config, Error};
 use crate::Common;
 
 type Properties = BTreeMap<String, String>;
@@ -96,15 +94,11 @@ impl Settings {
         Ok(Self { properties, group_id: group_id + &common.group_suffix, batch_bytes, grant })
     }
 
-    /// Makes clients that know no server, since librdkafka checks much only then.
-    pub(super) fn try_offline(mut self) -> Result<(), Error> {
+    /// Returns settings for clients that contact no server and request no Kerberos ticket.
+    pub(super) fn offline(mut self) -> Self {
         self.properties.remove("bootstrap.servers");
-        // Nor do they ask for a ticket.
         self.properties.insert(jaas::RELOGIN.into(), "0".into());
-        let _: BaseProducer<_> =
-            self.producer(self.batch_bytes).create_with_context(DefaultProducerContext)?;
-        let _: Fetcher = self.fetcher().create_with_context(Quiet)?;
-        Ok(())
+        self
     }
 
     pub(super) fn batch_bytes(&self) -> usize {
