@@ -1,6 +1,7 @@
-//! How many instances the groups' lag calls for, by the formula of JSON Streams.
+//! Scaling advice: how many instances the groups' lag calls for, by the formula of JSON Streams.
 //!
-//! Each instance works out the *copies* that its own groups would need, and the leader adds them up.
+//! Each instance computes its *demand*, the number of consumer copies that its own groups would
+//! need. The leader adds the demands up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::str::FromStr;
@@ -18,7 +19,7 @@ use super::{Instance, keys, lock};
 /// The `work.*` settings. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the fields repeat the settings")]
-pub struct Work {
+pub struct AdviceConfig {
     pub interval: Duration,
     pub event_time: Duration,
     pub groups_per_instance: u64,
@@ -27,13 +28,13 @@ pub struct Work {
     pub instances_topic: Option<Name>,
 }
 
-/// The lag beyond which a group needs more copies.
+/// The lag beyond which a group needs more consumer copies.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(untagged)]
 pub enum LagLimit {
-    /// For every group and topic.
+    /// One limit for every group and topic.
     All(u64),
-    /// By group, and then by topic. The others have none.
+    /// Limits by group and then by topic. What is not listed has no limit.
     Each(BTreeMap<String, BTreeMap<String, u64>>),
 }
 
@@ -45,13 +46,14 @@ impl FromStr for LagLimit {
     }
 }
 
-/// The copies that some groups need.
+/// The consumer copies that one instance's groups need: the most for any one group, and the total.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Demand {
     largest: u64,
     sum: u64,
 }
 
+/// What the leader publishes: how many instances should run, and how many do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Advice {
     pub(super) desired: u64,
@@ -59,8 +61,8 @@ pub(super) struct Advice {
     time: String,
 }
 
-impl Work {
-    /// That of `groups` groups, of which those in `lags` are behind.
+impl AdviceConfig {
+    /// Returns the demand of `groups` groups, of which those in `lags` are behind.
     fn demand(&self, groups: usize, lags: &[Lag]) -> Demand {
         let capacity = (1000 / self.event_time.as_millis()) as u64;
         let mut behind = HashMap::<&GroupKey, (u64, u64)>::new();
@@ -73,12 +75,15 @@ impl Work {
                 None => None,
             };
             let extra = limit.map_or(0, |limit| events.saturating_sub(*limit).div_ceil(capacity));
-            let most = behind.entry(key).or_default();
-            *most = (most.0.max(*partitions as u64), most.1.max(extra));
+            let largest = behind.entry(key).or_default();
+            *largest = (largest.0.max(*partitions as u64), largest.1.max(extra));
         }
-        let more =
+        let extra_copies =
             || behind.values().map(|(partitions, extra)| partitions.saturating_sub(1).min(*extra));
-        Demand { largest: 1 + more().max().unwrap_or(0), sum: groups as u64 + more().sum::<u64>() }
+        Demand {
+            largest: 1 + extra_copies().max().unwrap_or(0),
+            sum: groups as u64 + extra_copies().sum::<u64>(),
+        }
     }
 
     fn desired(&self, demands: &[Demand]) -> u64 {
@@ -91,20 +96,21 @@ impl Work {
 }
 
 impl Instance {
-    pub(super) fn advise(&self) {
+    pub(super) fn run_advisor(&self) {
         loop {
             std::thread::sleep(self.config.work.interval);
-            self.give_advice().unwrap_or_else(|error| tracing::debug!("{error:#}"));
+            self.update_advice().unwrap_or_else(|error| tracing::debug!("{error:#}"));
         }
     }
 
-    fn give_advice(&self) -> Result<()> {
-        let (work, Some(lease)) = (&self.config.work, self.lease()) else { return Ok(()) };
+    fn update_advice(&self) -> Result<()> {
+        let Some(lease) = self.lease() else { return Ok(()) };
+        let work = &self.config.work;
         let lags = self.instruct(Instruction::GroupQuery(GroupQuery::Lags))?.lags;
-        let demand = work.demand(lock(&self.holdings).len(), &lags);
+        let demand = work.demand(lock(&self.claims).len(), &lags);
         self.meta
             .commit(&[], &[keys::put(keys::demand(self.instance_id), &demand, Some(lease))])?;
-        if lock(&self.view).leader != Some(self.instance_id) {
+        if lock(&self.state).leader != Some(self.instance_id) {
             return Ok(());
         }
         let demands = self
@@ -112,20 +118,20 @@ impl Instance {
             .list(keys::DEMANDS)?
             .0
             .iter()
-            .map(|it| it.parsed())
+            .map(|it| it.parse_value())
             .collect::<Result<Vec<_>>>()?;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let advice = Advice {
             desired: work.desired(&demands),
-            running: lock(&self.view).members.len(),
+            running: lock(&self.state).members.len(),
             time,
         };
-        // With the lease, so that a leader who has lost it advises nothing.
+        // The key is tied to the lease, so a leader that has lost its lease cannot write it.
         self.meta.commit(&[], &[keys::put(keys::ADVICE, &advice, Some(lease))])?;
 
         let Advice { desired, running, time } = advice;
         if let Some(topic) = &work.lag_topic {
-            self.announce(topic, "millrace.cluster.lag", json!({"_id": self.member.id, "desired": desired, "running": running, "time": time}))?;
+            self.publish_event(topic, "millrace.cluster.lag", json!({"_id": self.member.id, "desired": desired, "running": running, "time": time}))?;
         }
         if let Some(topic) = &work.instances_topic {
             let mut message = self.groups_by_instance();
@@ -134,15 +140,15 @@ impl Instance {
                 ("time".into(), json!(time)),
                 ("leader".into(), json!(self.member.id)),
             ]);
-            self.announce(topic, "millrace.cluster.instances", message.into())?;
+            self.publish_event(topic, "millrace.cluster.instances", message.into())?;
         }
         Ok(())
     }
 
     fn groups_by_instance(&self) -> serde_json::Map<String, Value> {
-        let view = lock(&self.view);
+        let state = lock(&self.state);
         let groups_of = |instance_id| {
-            let mut groups: Vec<_> = view
+            let mut groups: Vec<_> = state
                 .owners
                 .iter()
                 .filter(|(_, it)| it.0 == instance_id)
@@ -152,13 +158,14 @@ impl Instance {
             groups.dedup();
             json!(groups)
         };
-        view.members
+        state
+            .members
             .iter()
             .map(|(instance_id, (member, _))| (member.id.clone(), groups_of(*instance_id)))
             .collect()
     }
 
-    fn announce(&self, topic: &Name, kind: &str, data: Value) -> Result<()> {
+    fn publish_event(&self, topic: &Name, kind: &str, data: Value) -> Result<()> {
         let event = json!({"specversion": "1.0", "id": Uuid::new_v4(), "source": "/millrace/cluster", "type": kind, "subject": data["_id"], "data": data});
         let event =
             EventBuf::new(Parser::default().parse(event.to_string().as_bytes())?, usize::MAX)?;
@@ -178,7 +185,7 @@ mod tests {
         let (lag_topic, instances_topic) = (None, None);
         let (interval, event_time) = (Duration::from_secs(60), Duration::from_millis(20));
         let lag_max = limit.map(|text| text.parse().unwrap());
-        let work = Work {
+        let work = AdviceConfig {
             interval,
             event_time,
             groups_per_instance: 50,
@@ -195,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn lag_beyond_its_limit_calls_for_copies_up_to_the_partitions() {
+    fn lag_beyond_the_limit_adds_copies_up_to_the_partition_count() {
         assert_eq!(desired(Some("100"), 1, 1100, 12), 12);
         assert_eq!(desired(Some("100"), 1, 1100, 64), 21);
         assert_eq!(desired(Some("100"), 1, 101, 12), 2);

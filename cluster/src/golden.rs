@@ -1,4 +1,5 @@
-//! Holds the meta store's keys and values, and the messages between instances, to the files in `golden/`.
+//! Checks the meta store's keys and values, and the messages between instances, against the files
+//! in `golden/`.
 //!
 //! Instances of two releases share both during an upgrade, so a line there never changes. Rust names may,
 //! if `#[serde(rename)]` keeps the old ones.
@@ -48,7 +49,7 @@ fn keys_in_the_meta_store_do_not_change() {
     assert_eq!(keys::limit(&topic), r#"state/limits/"orders/eu""#);
     assert_eq!(keys::floor(&topic), r#"floors/"orders/eu""#);
     assert_eq!(
-        [keys::RULES, keys::LEADER, keys::ADVICE, keys::EDITION],
+        [keys::RULES, keys::LEADER, keys::ADVICE, keys::CONFIG_VERSION],
         ["state/rules", "state/leader", "state/advice", "state/edition"]
     );
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::meta::{Change, Entry, Lease};
 
-/// Every instance watches the keys under this. The others change too often.
+/// Every instance watches the keys under this prefix. Keys outside it change too often for that.
 pub(super) const STATE: &str = "state/";
 pub(super) const MEMBERS: &str = "state/members/";
 pub(super) const GROUP_CONFIGS: &str = "state/groups/";
@@ -19,82 +19,84 @@ pub(super) const LIMITS: &str = "state/limits/";
 pub(super) const RULES: &str = "state/rules";
 pub(super) const LEADER: &str = "state/leader";
 pub(super) const ADVICE: &str = "state/advice";
-/// Written with every charter, limit and rule, so that one read tells whether a view has them all.
-pub(super) const EDITION: &str = "state/edition";
+/// Rewritten with every group config, rate limit and rule, so that one read of its revision shows
+/// whether an instance has seen them all.
+pub(super) const CONFIG_VERSION: &str = "state/edition";
 pub(super) const DEMANDS: &str = "demands/";
 
-/// An instance, as it introduces itself.
+/// The value that an instance registers under its member key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Member {
     pub(super) id: String,
-    /// Where other instances reach it.
+    /// The address at which other instances reach it.
     pub(super) address: String,
-    /// Where clients do, or empty.
+    /// The URL at which clients reach it, or empty.
     pub(super) url: String,
     pub(super) version: String,
-    /// It reaches its backend, and so takes groups.
-    pub(super) able: bool,
+    /// Whether it reaches its backend. Only then can it own groups.
+    #[serde(rename = "able")]
+    pub(super) is_backend_up: bool,
 }
 
-fn under(prefix: &str, name: &impl Serialize) -> String {
+fn join_key(prefix: &str, name: &impl Serialize) -> String {
     format!("{prefix}{}", serde_json::to_string(name).expect("a name is JSON"))
 }
 
 pub(super) fn member(instance_id: InstanceId) -> String {
-    under(MEMBERS, &instance_id.to_string())
+    join_key(MEMBERS, &instance_id.to_string())
 }
 
 pub(super) fn demand(instance_id: InstanceId) -> String {
-    under(DEMANDS, &instance_id.to_string())
+    join_key(DEMANDS, &instance_id.to_string())
 }
 
 pub(super) fn group_config(key: &GroupKey) -> String {
-    under(GROUP_CONFIGS, key)
+    join_key(GROUP_CONFIGS, key)
 }
 
 pub(super) fn owner(key: &GroupKey) -> String {
-    under(OWNERS, key)
+    join_key(OWNERS, key)
 }
 
 pub(super) fn limit(topic: &Name) -> String {
-    under(LIMITS, topic)
+    join_key(LIMITS, topic)
 }
 
-/// A topic follows this.
+/// The prefix of a group's positions, which has one key for each topic.
 pub(super) fn group_positions(key: &GroupKey) -> String {
-    under("positions/", key)
+    join_key("positions/", key)
 }
 
 pub(super) fn group_position(key: &GroupKey, topic: &Name) -> String {
-    under(&group_positions(key), topic)
+    join_key(&group_positions(key), topic)
 }
 
-/// Where the last group to leave a topic had come to.
+/// The key of the ack floor of the last group that left a topic.
 pub(super) fn floor(topic: &Name) -> String {
-    under("floors/", topic)
+    join_key("floors/", topic)
 }
 
 pub(super) fn put(key: impl Into<String>, value: &impl Serialize, lease: Option<Lease>) -> Change {
     Change::Put(key.into(), serde_json::to_vec(value).expect("a value is JSON"), lease)
 }
 
-pub(super) fn new_edition() -> Change {
-    put(EDITION, &0, None)
+pub(super) fn bump_config_version() -> Change {
+    put(CONFIG_VERSION, &0, None)
 }
 
 impl Entry {
-    /// What follows `prefix` in its key.
-    pub(super) fn name<T: DeserializeOwned>(&self, prefix: &str) -> Result<T> {
+    /// Parses what follows `prefix` in the key.
+    pub(super) fn parse_key<T: DeserializeOwned>(&self, prefix: &str) -> Result<T> {
         serde_json::from_str(&self.key[prefix.len()..]).with_context(|| self.unreadable())
     }
 
-    pub(super) fn parsed<T: DeserializeOwned>(&self) -> Result<T> {
+    pub(super) fn parse_value<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.value).with_context(|| self.unreadable())
     }
 
-    /// `None` in the news that it was deleted.
-    pub(super) fn news<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        (!self.value.is_empty()).then(|| self.parsed()).transpose()
+    /// Parses the value in a watch event, which is `None` if the key was deleted.
+    pub(super) fn parse_change<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        (!self.value.is_empty()).then(|| self.parse_value()).transpose()
     }
 
     fn unreadable(&self) -> String {

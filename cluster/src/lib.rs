@@ -1,23 +1,26 @@
-//! Makes this broker an instance of a cluster. It drives the core's relay, from threads that block.
+//! Makes this broker an instance of a cluster. It drives the core's relay from blocking threads.
 //!
-//! | File | Its threads |
+//! | Module | What its threads do |
 //! |---|---|
-//! | `session` | keep the lease |
-//! | `view` | watch the meta store |
-//! | `steward` | see what the view asks of this instance |
-//! | `custody`, `rulings` | take groups on, decide petitions about them, and hand them over |
-//! | `scribe` | write their progress |
-//! | `desk` | take clients' petitions to the owners |
-//! | `links` | carry petitions and deliveries between instances |
-//! | `advice` | say how many instances there should be |
+//! | `session` | keep the lease alive, register this instance and campaign for leader |
+//! | `state` | watch the meta store and keep a copy of the cluster state |
+//! | `reconciler` | compare that state with what this instance has, after each change |
+//! | `ownership` | acquire groups and hand them over |
+//! | `committer` | commit the owned groups' positions |
+//! | `control_router` | send clients' control requests to the owners of their groups |
+//! | `control_handler` | handle those requests on the owner, on the threads of `ownership` |
+//! | `links` | carry control requests and deliveries between instances |
+//! | `advice` | compute how many instances there should be |
 //!
-//! Locks are taken in the order of [`Instance`]'s fields. Only the first two are held across a call.
+//! Locks are taken in the order of [`Instance`]'s fields. Only the first two are held across a call to
+//! the meta store or the stores.
 
 #![forbid(unsafe_code)]
 
 mod advice;
-mod custody;
-mod desk;
+mod committer;
+mod control_handler;
+mod control_router;
 mod etcd;
 #[cfg(test)]
 mod golden;
@@ -25,12 +28,11 @@ mod keys;
 mod links;
 mod meta;
 mod noise;
-mod rulings;
-mod scribe;
+mod ownership;
+mod reconciler;
 mod session;
+mod state;
 mod status;
-mod steward;
-mod view;
 
 use std::collections::HashMap;
 use std::net::TcpListener;
@@ -45,145 +47,155 @@ use millrace_core::relay::{ControlRequester, Input, Output};
 use millrace_core::{ApiError, ErrorCode};
 use serde::de::DeserializeOwned;
 
-pub use self::advice::{LagLimit, Work};
-use self::custody::{Chore, Holding};
+pub use self::LocalBroker as Host;
+pub use self::advice::{AdviceConfig, AdviceConfig as Work, LagLimit};
 pub use self::etcd::Etcd;
 use self::keys::Member;
 use self::links::{Frame, Links};
 pub use self::meta::{Change, Entry, Lease, MetaStore, Revision};
 use self::noise::Secret;
+use self::ownership::{Claim, GroupJob};
 pub use self::status::{Stats, Status};
 
-/// Who this instance is, and its timing. Not `Debug`.
+/// This instance's identity and timing. It is not `Debug`, because it holds the secret.
 pub struct Config {
-    /// Names this run.
+    /// Identifies this process. A restart gets a new one.
     pub instance_id: InstanceId,
-    /// Names the instance from run to run.
+    /// The instance's name, which stays the same across restarts.
     pub id: String,
-    /// Where other instances reach its listener.
+    /// The address at which other instances reach its listener.
     pub address: String,
-    /// Where clients are to reach it, or empty.
+    /// The URL at which clients reach it, or empty.
     pub url: String,
-    /// What instances know each other by.
+    /// The shared secret with which instances authenticate each other.
     pub secret: String,
-    /// Empty for none.
+    /// The deployment's namespace, or empty.
     pub namespace: String,
-    /// How often the lease is renewed. It lasts three times this.
+    /// How often the lease is kept alive. Its TTL is three times this.
     pub keepalive_interval: Duration,
-    /// How often a missing leader is replaced.
+    /// How often this instance campaigns if there is no leader.
     pub leader_interval: Duration,
-    /// For the scaling advice.
-    pub work: Work,
+    /// The settings of the scaling advice.
+    pub work: AdviceConfig,
 }
 
 impl Config {
-    fn lease_time(&self) -> Duration {
+    fn lease_ttl(&self) -> Duration {
         3 * self.keepalive_interval
     }
 }
 
-/// The broker around the instance. Any thread may call it.
-pub trait Host: Send + Sync {
-    /// Hands the relay something, without blocking.
+/// What an instance needs from the broker that it runs in. Any thread may call it.
+pub trait LocalBroker: Send + Sync {
+    /// Sends an input to the relay, without blocking.
     fn post(&self, input: Input);
-    /// Lets the groups deliver and settle until then.
+    /// Allows the owned groups to deliver and settle events until this time.
     fn set_delivery_lease(&self, until: Instant);
-    /// Whether it reaches its backend.
+    /// Whether the broker reaches its backend.
     fn is_able(&self) -> bool;
-    /// Refuses shared access rules that could not be put in force.
+    /// Validates shared access rules without applying them.
     fn check_rules(&self, rules: &str) -> Result<(), ApiError>;
-    /// Puts them in force.
+    /// Applies shared access rules.
     fn apply_rules(&self, rules: &str);
 }
 
 /// This broker's part in its cluster.
 pub struct Instance {
-    enforced: Mutex<steward::Enforced>,
-    pen: Mutex<scribe::Pen>,
-    view: Mutex<view::View>,
+    applied: Mutex<reconciler::AppliedSettings>,
+    positions: Mutex<committer::PendingPositions>,
+    state: Mutex<state::ClusterState>,
     session: Mutex<Option<session::Session>>,
-    holdings: Mutex<HashMap<GroupKey, Holding>>,
-    /// The groups that a lane is about to settle, or that rest until some time after it has.
-    settling: Mutex<HashMap<GroupKey, Option<Instant>>>,
-    instructed: Mutex<HashMap<u64, mpsc::Sender<Result<GroupReport, ApiError>>>>,
+    claims: Mutex<HashMap<GroupKey, Claim>>,
+    /// The groups that must not get another reconcile job yet: `None` while one is queued, and then
+    /// the time until which the next one waits.
+    reconciling: Mutex<HashMap<GroupKey, Option<Instant>>>,
+    /// The threads that wait for the stores to carry out an instruction, by its id.
+    pending_instructions: Mutex<HashMap<u64, mpsc::Sender<Result<GroupReport, ApiError>>>>,
     links: Links,
 
-    view_changed: Condvar,
+    state_changed: Condvar,
     is_leaving: AtomicBool,
-    serials: AtomicU64,
-    lanes: Vec<mpsc::Sender<(GroupKey, Chore)>>,
-    desk: mpsc::SyncSender<(ControlRequester, ControlRequest)>,
+    next_instruction_id: AtomicU64,
+    workers: Vec<mpsc::Sender<(GroupKey, GroupJob)>>,
+    control_queue: mpsc::SyncSender<(ControlRequester, ControlRequest)>,
     instance_id: InstanceId,
     member: Member,
     secret: Secret,
     config: Config,
-    /// The meta store, which other parts of the broker keep rows in too.
+    /// The meta store. Other parts of the broker keep rows in it too.
     pub meta: Arc<dyn MetaStore>,
-    host: Box<dyn Host>,
+    broker: Box<dyn LocalBroker>,
     /// What this instance knows of its cluster.
     pub status: Arc<Status>,
 }
 
 impl Instance {
-    /// Starts the threads, which run on the caller's cores until the process ends. It joins when the
-    /// meta store answers.
+    /// Starts the threads, which run on the caller's cores until the process ends. The instance
+    /// joins the cluster once the meta store responds.
     pub fn start(
         config: Config,
         listener: TcpListener,
         meta: Arc<dyn MetaStore>,
-        host: Box<dyn Host>,
+        broker: Box<dyn LocalBroker>,
         status: Arc<Status>,
     ) -> Arc<Self> {
-        let (lanes, chores): (Vec<_>, Vec<_>) =
-            (0..custody::LANES).map(|_| mpsc::channel()).unzip();
-        let (desk, control_requests) = mpsc::sync_channel(desk::PETITIONS_QUEUED_MAX);
-        let (enforced, pen, view, session, holdings, settling, instructed, links) =
+        let (workers, job_queues): (Vec<_>, Vec<_>) =
+            (0..ownership::WORKERS).map(|_| mpsc::channel()).unzip();
+        let (control_queue, control_requests) =
+            mpsc::sync_channel(control_router::QUEUED_REQUESTS_MAX);
+        let (applied, positions, state, session, claims, reconciling, pending_instructions, links) =
             Default::default();
-        let (view_changed, is_leaving, serials) = Default::default();
+        let (state_changed, is_leaving, next_instruction_id) = Default::default();
         let (id, address, url) = (config.id.clone(), config.address.clone(), config.url.clone());
-        let member =
-            Member { id, address, url, version: env!("CARGO_PKG_VERSION").into(), able: false };
+        let member = Member {
+            id,
+            address,
+            url,
+            version: env!("CARGO_PKG_VERSION").into(),
+            is_backend_up: false,
+        };
         let (instance_id, secret) =
             (config.instance_id, Secret::new(&config.secret, &config.namespace));
         let this = Arc::new(Self {
-            enforced,
-            pen,
-            view,
+            applied,
+            positions,
+            state,
             session,
-            holdings,
-            settling,
-            instructed,
+            claims,
+            reconciling,
+            pending_instructions,
             links,
-            view_changed,
+            state_changed,
             is_leaving,
-            serials,
-            lanes,
-            desk,
+            next_instruction_id,
+            workers,
+            control_queue,
             instance_id,
             member,
             secret,
             config,
             meta,
-            host,
+            broker,
             status,
         });
 
-        this.spawn("session", |this| this.attend());
-        this.spawn("view", |this| this.watch());
-        this.spawn("steward", Self::steward);
-        this.spawn("scribe", |this| this.keep_record());
-        this.spawn("advice", |this| this.advise());
-        this.spawn("links", move |this| this.welcome_guests(&listener));
-        chores.into_iter().for_each(|chores| this.spawn("custody", |this| this.work(chores)));
-        for control_requests in
-            std::iter::repeat_n(Arc::new(Mutex::new(control_requests)), desk::CLERKS)
-        {
-            this.spawn("desk", move |this| this.serve_desk(&control_requests));
+        this.spawn("session", |this| this.run_session());
+        this.spawn("watch", |this| this.run_watch());
+        this.spawn("reconciler", Self::run_reconciler);
+        this.spawn("committer", |this| this.run_committer());
+        this.spawn("advice", |this| this.run_advisor());
+        this.spawn("links", move |this| this.accept_links(&listener));
+        for jobs in job_queues {
+            this.spawn("ownership", |this| this.run_worker(jobs));
+        }
+        let control_requests = Arc::new(Mutex::new(control_requests));
+        for queue in std::iter::repeat_n(control_requests, control_router::THREADS) {
+            this.spawn("control", move |this| this.run_control_router(&queue));
         }
         this
     }
 
-    /// Takes what the relay hands back. It never blocks for long.
+    /// Handles an output of the relay. It never blocks for long.
     pub fn hear(&self, output: Output) {
         match output {
             Output::PeerRequest(link, peer_request) => {
@@ -192,20 +204,20 @@ impl Instance {
             Output::PeerResponse(link, response) => {
                 self.links.send(link, Frame::PeerResponse(response))
             }
-            Output::Done(serial, found) => {
-                if let Some(waiting) = lock(&self.instructed).remove(&serial) {
-                    let _ = waiting.send(found);
+            Output::Done(id, report) => {
+                if let Some(waiting) = lock(&self.pending_instructions).remove(&id) {
+                    let _ = waiting.send(report);
                 }
             }
             Output::ControlRequest(requester, control_request) => {
                 if let Err(TrySendError::Full((requester, _))) =
-                    self.desk.try_send((requester, control_request))
+                    self.control_queue.try_send((requester, control_request))
                 {
                     let message = format!(
                         "{} changes to subscriptions are waiting already",
-                        desk::PETITIONS_QUEUED_MAX
+                        control_router::QUEUED_REQUESTS_MAX
                     );
-                    self.host.post(Input::Answer(
+                    self.broker.post(Input::Answer(
                         requester,
                         Err(ApiError::new(ErrorCode::LimitReached, message)),
                     ));
@@ -214,18 +226,18 @@ impl Instance {
         }
     }
 
-    /// Stops all groups, writes how far they have come, and ends the lease, so that the other instances
-    /// take them on at once. The relay must still be running.
+    /// Stops all groups, commits their positions and revokes the lease, so that the other instances
+    /// take them over at once. The relay must still be running.
     pub fn leave(&self) {
         self.is_leaving.store(true, Ordering::SeqCst);
-        let mut pen = lock(&self.pen);
-        self.host.set_delivery_lease(Instant::now() - Duration::from_secs(1));
-        let recorded = self.record_progress(&mut pen);
+        let mut positions = lock(&self.positions);
+        self.broker.set_delivery_lease(Instant::now() - Duration::from_secs(1));
+        let committed = self.commit_positions(&mut positions);
         let revoked = self.lease().map_or(Ok(()), |lease| self.meta.revoke(lease));
-        match recorded.and(revoked) {
+        match committed.and(revoked) {
             Ok(()) => tracing::info!("left the cluster"),
             Err(error) => {
-                tracing::warn!(error = ?format!("{error:#}"), "the groups move only when the lease runs out")
+                tracing::warn!(error = ?format!("{error:#}"), "cannot leave cleanly, so the groups move only when the lease expires")
             }
         }
     }
@@ -235,20 +247,21 @@ impl Instance {
         thread::Builder::new()
             .name(name.into())
             .spawn(move || run(&this))
-            .expect("the system has room for a thread");
+            .expect("the system can start a thread");
     }
 
-    /// It has no timeout: a group that the stores took on late would run without an owner.
+    /// Has the stores carry out an instruction, and waits for their report. There is no timeout,
+    /// because a group that the stores acquired after one would run without an owner.
     fn instruct(&self, instruction: Instruction) -> Result<GroupReport, ApiError> {
-        let (serial, (answer, found)) =
-            (self.serials.fetch_add(1, Ordering::Relaxed), mpsc::channel());
-        lock(&self.instructed).insert(serial, answer);
-        self.host.post(Input::Instruction(serial, instruction));
-        found.recv().unwrap_or_else(|_| Err(ApiError::draining()))
+        let id = self.next_instruction_id.fetch_add(1, Ordering::Relaxed);
+        let (sender, report) = mpsc::channel();
+        lock(&self.pending_instructions).insert(id, sender);
+        self.broker.post(Input::Instruction(id, instruction));
+        report.recv().unwrap_or_else(|_| Err(ApiError::draining()))
     }
 
     fn read<T: DeserializeOwned>(&self, key: &str) -> anyhow::Result<Option<T>> {
-        self.meta.list(key)?.0.first().map(Entry::parsed).transpose()
+        self.meta.list(key)?.0.first().map(Entry::parse_value).transpose()
     }
 }
 
@@ -256,10 +269,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic aborts")
 }
 
-/// What the stores did not refuse is the cluster's fault. Its details are the operator's business.
-fn to_refusal(error: anyhow::Error) -> ApiError {
+/// Passes on an error from the stores. Any other error is logged for the operator, and the client
+/// learns only that the cluster is unavailable.
+fn to_api_error(error: anyhow::Error) -> ApiError {
     error.downcast().unwrap_or_else(|error| {
-        tracing::warn!(error = ?format!("{error:#}"), "cannot change what the cluster shares");
+        tracing::warn!(error = ?format!("{error:#}"), "cannot change the cluster's shared state");
         ApiError::new(
             ErrorCode::ClusterUnavailable,
             "the meta store, the backend or the instance that owns the group is away",

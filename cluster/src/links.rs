@@ -1,10 +1,11 @@
-//! The links between instances. Each calls every other, as its guest, so a pair has two links, and
-//! each end of a link has a thread that reads and one that writes.
+//! The links between instances. Each instance connects to every other as a client, so a pair has
+//! two links. Each end of a link has one thread that reads and one that writes.
 //!
-//! A queue to a writer needs no limit of its own: all in it answers or is a request that a client has
-//! credit for, and a link that takes nothing breaks.
+//! A writer's queue needs no limit of its own. It holds only requests that a client has credit for,
+//! and responses to such requests, and a link whose peer stops reading is closed.
 
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 use std::io::{BufWriter, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -18,168 +19,180 @@ use millrace_core::cluster::{ControlRequest, GroupKey, InstanceId};
 use millrace_core::relay::{Input, LinkId, PeerRequest, PeerResponse};
 use serde::{Deserialize, Serialize};
 
-use super::custody::Chore;
-use super::noise::{Opener, Sealer};
-use super::rulings::Verdict;
-use super::view::View;
+use super::control_handler::ControlResult;
+use super::noise::{EncryptedReader, EncryptedWriter};
+use super::ownership::GroupJob;
+use super::state::ClusterState;
 use super::{Instance, lock};
 
-const PULSE: Duration = Duration::from_millis(500);
-/// A link that has been silent or full for this long is broken.
-const SILENCE_MAX: Duration = Duration::from_secs(3);
-const REDIAL: Duration = Duration::from_millis(200);
-/// Those that are still shaking hands count too.
-const GUESTS_MAX: usize = 256;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// A link is closed when a read or a write has blocked for this long.
+const IO_TIMEOUT: Duration = Duration::from_secs(3);
+const RECONNECT_DELAY: Duration = Duration::from_millis(200);
+/// The most incoming links, including those that are still in their handshake.
+const INCOMING_MAX: usize = 256;
 
-/// In MessagePack, with the names of fields, so that a later version can add some.
+/// A message on a link. It is MessagePack with field names, so that a later version can add fields.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame {
-    /// The first from each side, with the host's name.
+    /// The first frame from each side. Both name the instance on the server side.
     Hello(InstanceId),
-    Pulse,
+    #[serde(rename = "Pulse")]
+    Heartbeat,
     #[serde(rename = "Plea")]
     PeerRequest(PeerRequest),
     #[serde(rename = "Response")]
     PeerResponse(PeerResponse),
-    Suit(u64, GroupKey, ControlRequest),
-    Verdict(u64, Verdict),
+    #[serde(rename = "Suit")]
+    ControlRequest(u64, GroupKey, ControlRequest),
+    #[serde(rename = "Verdict")]
+    ControlResponse(u64, ControlResult),
 }
 
 #[derive(Default)]
 pub(super) struct Links {
-    serials: AtomicU64,
-    guests: AtomicUsize,
-    dialled: Mutex<HashSet<InstanceId>>,
+    /// Numbers both links and control requests.
+    next_id: AtomicU64,
+    incoming_count: AtomicUsize,
+    /// The members that have a thread which keeps connecting to them.
+    connectors: Mutex<HashSet<InstanceId>>,
     open: Mutex<HashMap<LinkId, Link>>,
 }
 
 struct Link {
-    /// Present where this instance is the guest.
-    host: Option<InstanceId>,
+    /// The instance at the other end, if this end is the client.
+    server: Option<InstanceId>,
     frames: mpsc::Sender<Frame>,
-    suits: HashMap<u64, mpsc::Sender<Verdict>>,
+    /// The control requests that wait for a response, by their id.
+    pending_requests: HashMap<u64, mpsc::Sender<ControlResult>>,
 }
 
 impl Links {
-    pub(super) fn reaches(&self, instance_id: InstanceId) -> bool {
-        lock(&self.open).values().any(|link| link.host == Some(instance_id))
+    pub(super) fn is_connected_to(&self, instance_id: InstanceId) -> bool {
+        lock(&self.open).values().any(|link| link.server == Some(instance_id))
     }
 
-    /// If the link has broken, the relay is about to hear of that.
+    /// Drops the frame if the link has broken, in which case the relay is about to be notified.
     pub(super) fn send(&self, id: LinkId, frame: Frame) {
         if let Some(link) = lock(&self.open).get(&id) {
             let _ = link.frames.send(frame);
         }
     }
 
-    /// `answer` is dropped if there is no link, or if it breaks.
-    pub(super) fn sue(
+    /// Sends a control request to another instance. `respond` is dropped if there is no link, or if
+    /// the link breaks.
+    pub(super) fn send_control_request(
         &self,
         instance_id: InstanceId,
         key: &GroupKey,
         control_request: &ControlRequest,
-        answer: mpsc::Sender<Verdict>,
+        respond: mpsc::Sender<ControlResult>,
     ) {
-        let serial = self.serials.fetch_add(1, Relaxed);
-        let suit = Frame::Suit(serial, key.clone(), control_request.clone());
+        let request_id = self.next_id.fetch_add(1, Relaxed);
+        let frame = Frame::ControlRequest(request_id, key.clone(), control_request.clone());
         if let Some(link) =
-            lock(&self.open).values_mut().find(|link| link.host == Some(instance_id))
-            && link.frames.send(suit).is_ok()
+            lock(&self.open).values_mut().find(|link| link.server == Some(instance_id))
+            && link.frames.send(frame).is_ok()
         {
-            link.suits.insert(serial, answer);
+            link.pending_requests.insert(request_id, respond);
         }
     }
 }
 
 impl Instance {
-    pub(super) fn welcome_guests(self: &Arc<Self>, listener: &TcpListener) {
+    pub(super) fn accept_links(self: &Arc<Self>, listener: &TcpListener) {
         for stream in listener.incoming() {
-            let Some(stream) = stream.ok().filter(|_| self.links.guests.load(Relaxed) < GUESTS_MAX)
+            let Some(stream) =
+                stream.ok().filter(|_| self.links.incoming_count.load(Relaxed) < INCOMING_MAX)
             else {
                 self.status.stats.links_refused.count_shared();
-                thread::sleep(REDIAL);
+                thread::sleep(RECONNECT_DELAY);
                 continue;
             };
-            self.links.guests.fetch_add(1, Relaxed);
+            self.links.incoming_count.fetch_add(1, Relaxed);
             self.spawn("link", move |this| {
-                let Err(error) = this.converse(stream, None);
-                tracing::debug!("a guest has gone: {error:#}");
-                this.links.guests.fetch_sub(1, Relaxed);
+                let Err(error) = this.run_link(stream, None);
+                tracing::debug!("an incoming link has closed: {error:#}");
+                this.links.incoming_count.fetch_sub(1, Relaxed);
             });
         }
     }
 
-    pub(super) fn dial_members(self: &Arc<Self>, view: &View) {
-        for &instance_id in view
+    pub(super) fn connect_to_members(self: &Arc<Self>, state: &ClusterState) {
+        for &instance_id in state
             .members
             .keys()
-            .filter(|it| **it != self.instance_id && lock(&self.links.dialled).insert(**it))
+            .filter(|it| **it != self.instance_id && lock(&self.links.connectors).insert(**it))
         {
-            self.spawn("link", move |this| this.dial(instance_id));
+            self.spawn("link", move |this| this.keep_connected(instance_id));
         }
     }
 
-    /// Calls an instance for as long as it is a member.
-    fn dial(self: &Arc<Self>, instance_id: InstanceId) {
-        let mut last_fault = String::new();
+    /// Connects to an instance, and reconnects for as long as it is a member.
+    fn keep_connected(self: &Arc<Self>, instance_id: InstanceId) {
+        let mut last_error = String::new();
         loop {
-            let view = lock(&self.view);
-            let Some((member, _)) = view.members.get(&instance_id).cloned() else {
-                lock(&self.links.dialled).remove(&instance_id);
+            let state = lock(&self.state);
+            let Some((member, _)) = state.members.get(&instance_id).cloned() else {
+                lock(&self.links.connectors).remove(&instance_id);
                 return;
             };
-            drop(view);
+            drop(state);
             let Err(error) = connect(&member.address)
-                .and_then(|stream| self.converse(stream, Some(instance_id)));
-            let fault = format!("{error:#}");
-            if fault != last_fault {
-                tracing::warn!(instance = ?member.id, address = ?member.address, ?fault, "no link to an instance");
+                .and_then(|stream| self.run_link(stream, Some(instance_id)));
+            let error = format!("{error:#}");
+            if error != last_error {
+                tracing::warn!(instance = ?member.id, address = ?member.address, ?error, "no link to an instance");
             }
-            last_fault = fault;
-            thread::sleep(REDIAL);
+            last_error = error;
+            thread::sleep(RECONNECT_DELAY);
         }
     }
 
-    fn converse(
+    fn run_link(
         self: &Arc<Self>,
         stream: TcpStream,
-        host: Option<InstanceId>,
-    ) -> Result<std::convert::Infallible> {
+        server: Option<InstanceId>,
+    ) -> Result<Infallible> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(SILENCE_MAX))?;
-        stream.set_write_timeout(Some(SILENCE_MAX))?;
+        stream.set_read_timeout(Some(IO_TIMEOUT))?;
+        stream.set_write_timeout(Some(IO_TIMEOUT))?;
         let (mut input, output) = self
-            .greet(stream.try_clone()?, host)
+            .handshake(stream.try_clone()?, server)
             .inspect_err(|_| self.status.stats.links_refused.count_shared())?;
 
-        let (id, (frames, queue)) =
-            (LinkId(self.links.serials.fetch_add(1, Relaxed)), mpsc::channel());
+        let id = LinkId(self.links.next_id.fetch_add(1, Relaxed));
+        let (frames, queue) = mpsc::channel();
         self.spawn("link", move |_| {
-            // Either way the reader then ends, and reports it.
+            // The shutdown ends the reader too, which reports the link as down.
             let _ = write_frames(&queue, output);
             let _ = stream.shutdown(Shutdown::Both);
         });
-        lock(&self.links.open).insert(id, Link { host, frames, suits: HashMap::new() });
-        self.host
-            .post(host.map_or(Input::HostTo(id), |instance_id| Input::GuestOf(id, instance_id)));
-        let outcome = self.read_frames(id, &mut input);
+        lock(&self.links.open)
+            .insert(id, Link { server, frames, pending_requests: HashMap::new() });
+        self.broker.post(match server {
+            Some(instance_id) => Input::GuestOf(id, instance_id),
+            None => Input::HostTo(id),
+        });
+        let result = self.read_frames(id, &mut input);
         lock(&self.links.open).remove(&id);
-        self.host.post(Input::Down(id));
-        outcome
+        self.broker.post(Input::Down(id));
+        result
     }
 
-    /// A handshake can be replayed, and the frame after it cannot.
-    fn greet(
+    /// Runs the Noise handshake and exchanges `Hello` frames. A handshake could be a replay, but
+    /// the frame after it cannot.
+    fn handshake(
         &self,
         stream: TcpStream,
-        host: Option<InstanceId>,
-    ) -> Result<(Opener, BufWriter<Sealer>)> {
-        let (mut input, mut output) = self.secret.shake_hands(stream, host.is_some())?;
-        let host = host.unwrap_or(self.instance_id);
-        rmp_serde::encode::write_named(&mut output, &Frame::Hello(host))?;
+        server: Option<InstanceId>,
+    ) -> Result<(EncryptedReader, BufWriter<EncryptedWriter>)> {
+        let (mut input, mut output) = self.secret.handshake(stream, server.is_some())?;
+        let server = server.unwrap_or(self.instance_id);
+        rmp_serde::encode::write_named(&mut output, &Frame::Hello(server))?;
         output.flush()?;
         match rmp_serde::from_read(&mut input)? {
-            Frame::Hello(named) if named == host => Ok((input, output)),
+            Frame::Hello(named) if named == server => Ok((input, output)),
             _ => bail!("another instance has that address"),
         }
     }
@@ -187,26 +200,33 @@ impl Instance {
     fn read_frames(
         self: &Arc<Self>,
         id: LinkId,
-        input: &mut Opener,
-    ) -> Result<std::convert::Infallible> {
+        input: &mut EncryptedReader,
+    ) -> Result<Infallible> {
         loop {
             match rmp_serde::from_read(&mut *input).context("the link broke")? {
-                Frame::Hello(_) | Frame::Pulse => {}
+                Frame::Hello(_) | Frame::Heartbeat => {}
                 Frame::PeerRequest(peer_request) => {
-                    self.host.post(Input::PeerRequest(id, peer_request))
+                    self.broker.post(Input::PeerRequest(id, peer_request))
                 }
-                Frame::PeerResponse(response) => self.host.post(Input::PeerResponse(id, response)),
-                Frame::Suit(serial, key, control_request) => {
+                Frame::PeerResponse(response) => {
+                    self.broker.post(Input::PeerResponse(id, response))
+                }
+                Frame::ControlRequest(request_id, key, control_request) => {
                     let this = Arc::clone(self);
-                    let answer =
-                        move |verdict| this.links.send(id, Frame::Verdict(serial, verdict));
-                    self.assign(key, Chore::Decide(control_request, Box::new(answer)));
+                    let respond = move |result| {
+                        this.links.send(id, Frame::ControlResponse(request_id, result))
+                    };
+                    self.queue_job(
+                        key,
+                        GroupJob::HandleRequest(control_request, Box::new(respond)),
+                    );
                 }
-                Frame::Verdict(serial, verdict) => {
-                    let answer = lock(&self.links.open)
-                        .get_mut(&id)
-                        .and_then(|link| link.suits.remove(&serial));
-                    let _ = answer.map(|answer| answer.send(verdict));
+                Frame::ControlResponse(request_id, result) => {
+                    if let Some(link) = lock(&self.links.open).get_mut(&id)
+                        && let Some(respond) = link.pending_requests.remove(&request_id)
+                    {
+                        let _ = respond.send(result);
+                    }
                 }
             }
         }
@@ -214,21 +234,24 @@ impl Instance {
 }
 
 fn connect(address: &str) -> Result<TcpStream> {
-    let mut failure = None;
+    let mut last_error = None;
     for address in address.to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, SILENCE_MAX) {
+        match TcpStream::connect_timeout(&address, IO_TIMEOUT) {
             Ok(stream) => return Ok(stream),
-            Err(error) => failure = Some(error),
+            Err(error) => last_error = Some(error),
         }
     }
-    Err(failure.context("the name has no address")?.into())
+    Err(last_error.context("the name has no address")?.into())
 }
 
-fn write_frames(queue: &mpsc::Receiver<Frame>, mut output: BufWriter<Sealer>) -> Result<()> {
+fn write_frames(
+    queue: &mpsc::Receiver<Frame>,
+    mut output: BufWriter<EncryptedWriter>,
+) -> Result<()> {
     loop {
-        let first = match queue.recv_timeout(PULSE) {
+        let first = match queue.recv_timeout(HEARTBEAT_INTERVAL) {
             Ok(frame) => frame,
-            Err(RecvTimeoutError::Timeout) => Frame::Pulse,
+            Err(RecvTimeoutError::Timeout) => Frame::Heartbeat,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
         for frame in [first].into_iter().chain(queue.try_iter()) {

@@ -4,60 +4,61 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-/// Counts the store's changes.
+/// A version of the whole store. Each change increases it.
 pub type Revision = i64;
 
-/// Keeps keys alive for as long as it is renewed.
+/// A lease id. The keys that are tied to a lease exist for as long as it is kept alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease(pub i64);
 
-/// A key as it stands.
+/// A key and its value.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    /// Without the deployment's prefix.
+    /// The key, without the deployment's prefix.
     pub key: String,
-    /// Empty in the news that the key was deleted.
+    /// The value. It is empty in a watch event for a deleted key.
     pub value: Vec<u8>,
-    /// When it last came into being.
+    /// The revision at which the key was last created.
     pub created: Revision,
-    /// When it was last written or deleted.
+    /// The revision at which the key was last written or deleted.
     pub modified: Revision,
 }
 
-/// A part of a commit.
+/// One operation of a transaction.
 #[derive(Clone, Debug)]
 pub enum Change {
-    /// With a lease, the key goes when that does.
+    /// Writes a key. With a lease, the key is deleted when the lease ends.
     Put(String, Vec<u8>, Option<Lease>),
-    /// Every key that starts like this.
+    /// Deletes every key with this prefix.
     Delete(String),
 }
 
-/// A linearizable store of keys. Every call blocks, for a few seconds at most.
+/// A linearizable key-value store. Every call blocks, for a few seconds at most.
 pub trait MetaStore: Send + Sync {
-    /// Every key that starts with `prefix`, as of one revision.
+    /// Lists every key that starts with `prefix`, as of one revision.
     fn list(&self, prefix: &str) -> Result<(Vec<Entry>, Revision)>;
 
-    /// Makes all changes at once, if each key in `fences` was created at that revision, where zero
-    /// means that it is absent. After an error they may still be made, on the same condition.
+    /// Applies all changes atomically, if each key in `fences` has that create revision, where zero
+    /// means that the key does not exist. Returns `None` if one differs. After an error the changes
+    /// may still be applied, on the same condition.
     fn commit(&self, fences: &[(String, Revision)], changes: &[Change])
     -> Result<Option<Revision>>;
 
-    /// Hands on the changes beyond `after`, in order, for about `time`. After an error some may be
-    /// missing for good.
+    /// Passes the changes after the revision `after` to `on_changes`, in order, for about
+    /// `timeout`. After an error, some changes may never be passed.
     fn watch(
         &self,
         prefix: &str,
         after: Revision,
-        time: Duration,
-        on: &mut dyn FnMut(Vec<Entry>),
+        timeout: Duration,
+        on_changes: &mut dyn FnMut(Vec<Entry>),
     ) -> Result<()>;
 
-    /// A lease that lasts at least `time` from now, and from each renewal.
-    fn grant(&self, time: Duration) -> Result<Lease>;
+    /// Grants a lease that lasts at least `ttl` from now, and from each keepalive.
+    fn grant(&self, ttl: Duration) -> Result<Lease>;
 
-    /// Returns false if it has run out.
-    fn renew(&self, lease: Lease) -> Result<bool>;
+    /// Restarts a lease's TTL. Returns false if the lease has expired.
+    fn keepalive(&self, lease: Lease) -> Result<bool>;
 
     /// Ends a lease, and deletes its keys.
     fn revoke(&self, lease: Lease) -> Result<()>;

@@ -1,5 +1,5 @@
-//! A TCP connection that only instances with the cluster's secret can make or read, by the Noise
-//! protocol. Each of its messages goes behind a length of two bytes.
+//! Authenticates and encrypts a TCP connection with the Noise protocol, so that only instances with
+//! the cluster's secret can open or read it. Each Noise message follows a length of two bytes.
 
 use std::io::{self, BufReader, BufWriter, Cursor, Read, Write};
 use std::net::TcpStream;
@@ -15,17 +15,17 @@ const TAG_BYTES: usize = 16;
 
 pub(super) struct Secret([u8; 32]);
 
-pub(super) struct Sealer {
+pub(super) struct EncryptedWriter {
     stream: TcpStream,
     keys: Arc<StatelessTransportState>,
     nonce: u64,
 }
 
-pub(super) struct Opener {
+pub(super) struct EncryptedReader {
     stream: BufReader<TcpStream>,
     keys: Arc<StatelessTransportState>,
     nonce: u64,
-    opened: Cursor<Vec<u8>>,
+    plaintext: Cursor<Vec<u8>>,
 }
 
 impl Secret {
@@ -35,14 +35,14 @@ impl Secret {
         Self(key.as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
-    pub(super) fn shake_hands(
+    pub(super) fn handshake(
         &self,
         mut stream: TcpStream,
-        is_caller: bool,
-    ) -> Result<(Opener, BufWriter<Sealer>)> {
+        is_initiator: bool,
+    ) -> Result<(EncryptedReader, BufWriter<EncryptedWriter>)> {
         let builder = snow::Builder::new(PATTERN.parse()?).psk(0, &self.0)?;
         let mut handshake =
-            if is_caller { builder.build_initiator() } else { builder.build_responder() }?;
+            if is_initiator { builder.build_initiator() } else { builder.build_responder() }?;
         let mut buffer = [0; 128];
         while !handshake.is_handshake_finished() {
             if handshake.is_my_turn() {
@@ -58,17 +58,17 @@ impl Secret {
             }
         }
         let keys = Arc::new(handshake.into_stateless_transport_mode()?);
-        let opener = Opener {
+        let reader = EncryptedReader {
             stream: BufReader::new(stream.try_clone()?),
             keys: Arc::clone(&keys),
             nonce: 0,
-            opened: Cursor::default(),
+            plaintext: Cursor::default(),
         };
         Ok((
-            opener,
+            reader,
             BufWriter::with_capacity(
                 MESSAGE_BYTES_MAX - TAG_BYTES,
-                Sealer { stream, keys, nonce: 0 },
+                EncryptedWriter { stream, keys, nonce: 0 },
             ),
         ))
     }
@@ -85,13 +85,13 @@ fn read_message(stream: &mut impl Read) -> io::Result<Vec<u8>> {
     stream.read_exact(&mut message).map(|()| message)
 }
 
-impl Write for Sealer {
+impl Write for EncryptedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(MESSAGE_BYTES_MAX - TAG_BYTES)];
-        let mut sealed = vec![0; bytes.len() + TAG_BYTES];
-        self.keys.write_message(self.nonce, bytes, &mut sealed).map_err(io::Error::other)?;
+        let mut ciphertext = vec![0; bytes.len() + TAG_BYTES];
+        self.keys.write_message(self.nonce, bytes, &mut ciphertext).map_err(io::Error::other)?;
         self.nonce += 1;
-        write_message(&mut self.stream, &sealed).map(|()| bytes.len())
+        write_message(&mut self.stream, &ciphertext).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -99,18 +99,18 @@ impl Write for Sealer {
     }
 }
 
-impl Read for Opener {
+impl Read for EncryptedReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.opened.position() == self.opened.get_ref().len() as u64 {
-            let sealed = read_message(&mut self.stream)?;
-            let mut opened = vec![0; sealed.len()];
+        if self.plaintext.position() == self.plaintext.get_ref().len() as u64 {
+            let ciphertext = read_message(&mut self.stream)?;
+            let mut plaintext = vec![0; ciphertext.len()];
             let len = self
                 .keys
-                .read_message(self.nonce, &sealed, &mut opened)
+                .read_message(self.nonce, &ciphertext, &mut plaintext)
                 .map_err(io::Error::other)?;
-            opened.truncate(len);
-            (self.nonce, self.opened) = (self.nonce + 1, Cursor::new(opened));
+            plaintext.truncate(len);
+            (self.nonce, self.plaintext) = (self.nonce + 1, Cursor::new(plaintext));
         }
-        self.opened.read(buffer)
+        self.plaintext.read(buffer)
     }
 }

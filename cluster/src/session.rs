@@ -1,4 +1,5 @@
-//! This instance's lease, and what hangs on it: its membership, and perhaps the leadership.
+//! This instance's etcd lease, and the keys that are tied to it: its membership, and perhaps the
+//! leadership.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
@@ -10,65 +11,66 @@ use super::keys::{self, Member};
 use super::meta::Lease;
 use super::{Instance, lock};
 
-const STEP: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub(super) struct Session {
     pub(super) lease: Lease,
-    /// When the call began that last renewed it, which is before the meta store started its clock.
-    pub(super) renewed: Instant,
+    /// When the last successful grant or keepalive was sent, which is before the meta store
+    /// restarted the TTL.
+    pub(super) renewed_at: Instant,
 }
 
 impl Instance {
-    /// Goes on until the instance leaves.
-    pub(super) fn attend(&self) {
-        let (mut introduced, mut next_bid) = (None, Instant::now());
+    /// Runs until the instance leaves.
+    pub(super) fn run_session(&self) {
+        let (mut registered, mut next_campaign) = (None, Instant::now());
         while !self.is_leaving.load(SeqCst) {
-            let outcome = self.keep_lease().and_then(|lease| {
-                let member = Member { able: self.host.is_able(), ..self.member.clone() };
-                if introduced != Some((lease, member.able)) {
+            let result = self.keep_lease_alive().and_then(|lease| {
+                let member = Member { is_backend_up: self.broker.is_able(), ..self.member.clone() };
+                if registered != Some((lease, member.is_backend_up)) {
                     self.meta.commit(
                         &[],
                         &[keys::put(keys::member(self.instance_id), &member, Some(lease))],
                     )?;
-                    introduced = Some((lease, member.able));
+                    registered = Some((lease, member.is_backend_up));
                 }
-                if Instant::now() >= next_bid {
-                    self.bid_for_leadership(lease)?;
-                    next_bid = Instant::now() + self.config.leader_interval;
+                if Instant::now() >= next_campaign {
+                    self.campaign(lease)?;
+                    next_campaign = Instant::now() + self.config.leader_interval;
                 }
                 Ok(())
             });
-            outcome.unwrap_or_else(|error| tracing::debug!("{error:#}"));
-            thread::sleep(STEP);
+            result.unwrap_or_else(|error| tracing::debug!("{error:#}"));
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
-    fn keep_lease(&self) -> Result<Lease> {
-        let (session, renewed) = (*lock(&self.session), Instant::now());
+    fn keep_lease_alive(&self) -> Result<Lease> {
+        let (session, now) = (*lock(&self.session), Instant::now());
         let lease = match session {
-            Some(it) if renewed < it.renewed + self.config.keepalive_interval => {
+            Some(it) if now < it.renewed_at + self.config.keepalive_interval => {
                 return Ok(it.lease);
             }
-            Some(it) if self.meta.renew(it.lease)? => it.lease,
+            Some(it) if self.meta.keepalive(it.lease)? => it.lease,
             _ => {
                 if lock(&self.session).take().is_some() {
                     tracing::warn!(
-                        "the lease has run out, so this instance gives up its groups and joins anew"
+                        "the lease has expired, so this instance releases its groups and joins again"
                     );
                     self.status.stats.leases_lost.count_shared();
                 }
-                self.meta.grant(self.config.lease_time())?
+                self.meta.grant(self.config.lease_ttl())?
             }
         };
-        *lock(&self.session) = Some(Session { lease, renewed });
+        *lock(&self.session) = Some(Session { lease, renewed_at: now });
         Ok(lease)
     }
 
-    fn bid_for_leadership(&self, lease: Lease) -> Result<()> {
-        if lock(&self.view).leader.is_none() {
-            let claim = keys::put(keys::LEADER, &self.instance_id.to_string(), Some(lease));
-            self.meta.commit(&[(keys::LEADER.into(), 0)], &[claim])?;
+    fn campaign(&self, lease: Lease) -> Result<()> {
+        if lock(&self.state).leader.is_none() {
+            let put_leader = keys::put(keys::LEADER, &self.instance_id.to_string(), Some(lease));
+            self.meta.commit(&[(keys::LEADER.into(), 0)], &[put_leader])?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! How the cluster looks from here. Any thread may read it, and is never kept waiting for long.
+//! The cluster as this instance sees it. Any thread may read this, and never blocks for long.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,13 +8,13 @@ use serde_json::Value;
 use super::lock;
 
 metrics! {
-    /// The figures of one instance.
+    /// The metrics of one instance.
     pub struct Stats {
         /// Instances in the cluster.
         members: gauge "millrace_cluster_members",
         /// Other instances that this one has a link to.
         links: gauge "millrace_cluster_links",
-        /// Links that came to nothing, as for a wrong secret.
+        /// Links whose setup failed, as with a wrong secret.
         links_refused: counter "millrace_cluster_links_refused_total",
         /// 1 on the leader.
         is_leader: gauge "millrace_cluster_leader",
@@ -23,7 +23,7 @@ metrics! {
         /// Groups that no instance owns.
         groups_unowned: gauge "millrace_cluster_groups_unowned",
         /// Groups that this instance has taken over.
-        groups_adopted: counter "millrace_cluster_groups_adopted_total",
+        groups_taken_over: counter "millrace_cluster_groups_adopted_total",
         /// Times that this instance's lease ran out.
         leases_lost: counter "millrace_cluster_leases_lost_total",
         /// Writes that the meta store refused, because their group had another owner.
@@ -34,19 +34,19 @@ metrics! {
         meta_up: gauge "millrace_meta_up",
         /// Requests to the meta store.
         meta_requests: counter "millrace_meta_requests_total",
-        /// Those that failed.
-        meta_faults: counter "millrace_meta_faults_total",
+        /// Requests to the meta store that failed.
+        meta_errors: counter "millrace_meta_faults_total",
     }
 }
 
-/// What an operator can see.
+/// What the admin API and the metrics show of the cluster.
 #[derive(Default)]
 pub struct Status {
-    /// The figures.
+    /// The metrics.
     pub stats: Stats,
     summary: Mutex<Arc<Value>>,
     rules: Mutex<Arc<str>>,
-    fault: Mutex<Option<String>>,
+    error: Mutex<Option<String>>,
 }
 
 impl Status {
@@ -55,12 +55,13 @@ impl Status {
         Arc::clone(&lock(&self.summary))
     }
 
-    /// Where clients reach the members that reach their backend.
+    /// The client URLs of the members that reach their backend.
     pub fn able_urls(&self) -> Vec<String> {
         let summary = self.summary();
-        let able =
+        let ready =
             summary["members"].as_array().into_iter().flatten().filter(|it| it["able"] == true);
-        able.filter_map(|it| it["url"].as_str())
+        ready
+            .filter_map(|it| it["url"].as_str())
             .filter(|url| !url.is_empty())
             .map(Into::into)
             .collect()
@@ -71,9 +72,9 @@ impl Status {
         Arc::clone(&lock(&self.rules))
     }
 
-    /// Why the meta store cannot be reached.
+    /// Why the meta store cannot be reached, if it cannot.
     pub fn fault(&self) -> Option<String> {
-        lock(&self.fault).clone()
+        lock(&self.error).clone()
     }
 
     pub(super) fn set_summary(&self, summary: Value) {
@@ -84,7 +85,7 @@ impl Status {
         *lock(&self.rules) = rules.into();
     }
 
-    pub(super) fn set_fault(&self, fault: Option<String>) {
-        *lock(&self.fault) = fault;
+    pub(super) fn set_error(&self, error: Option<String>) {
+        *lock(&self.error) = error;
     }
 }

@@ -1,6 +1,7 @@
-//! What the meta store says of the cluster, as far as this instance has heard.
+//! This instance's copy of the cluster state in the meta store, which a watch keeps current.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -13,23 +14,24 @@ use super::keys::{self, Member};
 use super::meta::{Entry, Revision};
 use super::{Instance, lock};
 
-const RETRY: Duration = Duration::from_millis(200);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub(super) struct View {
+pub(super) struct ClusterState {
     pub(super) revision: Revision,
-    /// Otherwise it is as it was when the meta store last answered.
+    /// False while the meta store is unreachable. The state is then as it was at the last response.
     pub(super) is_current: bool,
-    /// Each with when it joined.
+    /// Each member, with the revision at which it joined.
     pub(super) members: BTreeMap<InstanceId, (Member, Revision)>,
+    /// The clients in each group.
     pub(super) groups: HashMap<GroupKey, Vec<Name>>,
-    /// Each with the revision that fences it.
+    /// Each group's owner, with the create revision of its owner key.
     pub(super) owners: HashMap<GroupKey, (InstanceId, Revision)>,
     pub(super) limits: HashMap<Name, RateLimit>,
     pub(super) rules: String,
     pub(super) leader: Option<InstanceId>,
     pub(super) advice: Option<Advice>,
-    /// By `clientId`.
+    /// The user that each `clientId` belongs to.
     pub(super) users: HashMap<Name, Name>,
     by_client: HashMap<Name, HashSet<GroupKey>>,
     /// How many subscriptions each topic or pattern has.
@@ -40,16 +42,18 @@ pub(super) fn hash(key: &GroupKey) -> u64 {
     xxh3_64_with_seed(key.label().as_bytes(), xxh3_64(key.topics.name().as_str().as_bytes()))
 }
 
-impl View {
-    /// The instances that could own a group, the one that should first. Each instance scores each
-    /// group by a hash, so one that comes or goes moves only its own share.
+impl ClusterState {
+    /// Returns the instances that could own a group, the preferred one first. This is rendezvous
+    /// hashing, so an instance that joins or leaves moves only its own share of the groups.
     pub(super) fn candidates(&self, key: &GroupKey) -> Vec<InstanceId> {
-        let (hash, able) = (hash(key), self.members.iter().filter(|(_, (member, _))| member.able));
-        // Of two with one id, the earlier has been killed and its lease has yet to run out.
+        let hash = hash(key);
+        let eligible = self.members.iter().filter(|(_, (member, _))| member.is_backend_up);
+        // If two members have the same id, the earlier one was killed and its lease has not yet
+        // expired.
         let score = |(instance_id, (member, joined)): (&InstanceId, &(Member, Revision))| {
             (xxh3_64_with_seed(member.id.as_bytes(), hash), *joined, *instance_id)
         };
-        let mut scores: Vec<_> = able.map(score).collect();
+        let mut scores: Vec<_> = eligible.map(score).collect();
         scores.sort_unstable();
         scores.into_iter().rev().map(|(.., instance_id)| instance_id).collect()
     }
@@ -62,8 +66,8 @@ impl View {
         self.subscribers.contains_key(topics)
     }
 
-    /// A key that it cannot read is passed over, and so is one that a later version has added.
-    fn take_in(&mut self, entries: Vec<Entry>) {
+    /// Skips a key that cannot be parsed, and one that a later version has added.
+    fn apply_all(&mut self, entries: Vec<Entry>) {
         for entry in entries {
             self.revision = self.revision.max(entry.modified);
             self.apply(&entry).unwrap_or_else(|error| tracing::error!("{error:#}"));
@@ -76,39 +80,36 @@ impl View {
         };
         match &*entry.key {
             key if key.starts_with(keys::MEMBERS) => {
-                let instance_id = instance_id(entry.name(keys::MEMBERS)?)?;
+                let instance_id = instance_id(entry.parse_key(keys::MEMBERS)?)?;
                 self.members.remove(&instance_id);
-                self.members
-                    .extend(entry.news()?.map(|member| (instance_id, (member, entry.created))));
+                if let Some(member) = entry.parse_change()? {
+                    self.members.insert(instance_id, (member, entry.created));
+                }
             }
             key if key.starts_with(keys::OWNERS) => {
-                let key = entry.name(keys::OWNERS)?;
+                let key = entry.parse_key(keys::OWNERS)?;
                 self.owners.remove(&key);
-                self.owners.extend(
-                    entry
-                        .news()?
-                        .map(instance_id)
-                        .transpose()?
-                        .map(|instance_id| (key, (instance_id, entry.created))),
-                );
+                if let Some(owner) = entry.parse_change()? {
+                    self.owners.insert(key, (instance_id(owner)?, entry.created));
+                }
             }
             key if key.starts_with(keys::LIMITS) => {
-                let topic = entry.name(keys::LIMITS)?;
+                let topic = entry.parse_key(keys::LIMITS)?;
                 self.limits.remove(&topic);
-                self.limits.extend(entry.news()?.map(|limit| (topic, limit)));
+                self.limits.extend(entry.parse_change()?.map(|limit| (topic, limit)));
             }
             key if key.starts_with(keys::GROUP_CONFIGS) => {
-                self.set_charter(entry.name(keys::GROUP_CONFIGS)?, entry.news()?)
+                self.set_group(entry.parse_key(keys::GROUP_CONFIGS)?, entry.parse_change()?)
             }
-            keys::RULES => self.rules = entry.news()?.unwrap_or_default(),
-            keys::LEADER => self.leader = entry.news()?.map(instance_id).transpose()?,
-            keys::ADVICE => self.advice = entry.news()?,
+            keys::RULES => self.rules = entry.parse_change()?.unwrap_or_default(),
+            keys::LEADER => self.leader = entry.parse_change()?.map(instance_id).transpose()?,
+            keys::ADVICE => self.advice = entry.parse_change()?,
             _ => {}
         }
         Ok(())
     }
 
-    fn set_charter(&mut self, key: GroupKey, group_config: Option<GroupConfig>) {
+    fn set_group(&mut self, key: GroupKey, group_config: Option<GroupConfig>) {
         let mut subscribers = self.subscribers.remove(&key.topics).unwrap_or(0);
         for client in self.groups.remove(&key).unwrap_or_default() {
             subscribers -= 1;
@@ -122,18 +123,15 @@ impl View {
             }
         }
         if let Some(group_config) = group_config {
-            self.users.extend(
-                group_config
-                    .members
-                    .iter()
-                    .filter_map(|seat| Some((seat.client.clone(), seat.user.clone()?))),
-            );
-            let clients: Vec<_> =
-                group_config.members.into_iter().map(|seat| seat.client).collect();
+            let mut clients = Vec::new();
+            for member in group_config.members {
+                if let Some(user) = member.user {
+                    self.users.insert(member.client.clone(), user);
+                }
+                self.by_client.entry(member.client.clone()).or_default().insert(key.clone());
+                clients.push(member.client);
+            }
             subscribers += clients.len();
-            clients.iter().for_each(|client| {
-                _ = self.by_client.entry(client.clone()).or_default().insert(key.clone())
-            });
             self.groups.insert(key.clone(), clients);
         }
         self.subscribers.extend((subscribers > 0).then_some((key.topics, subscribers)));
@@ -141,47 +139,47 @@ impl View {
 }
 
 impl Instance {
-    /// On any instance, as far as this one has heard.
+    /// Whether a topic has a subscriber on any instance, as far as this one knows.
     pub fn has_subscribers(&self, topic: Name) -> bool {
-        lock(&self.view).has_subscribers(&topic.into())
+        lock(&self.state).has_subscribers(&topic.into())
     }
 
-    /// Keeps the view current, for ever. After any break it reads everything again.
-    pub(super) fn watch(&self) {
+    /// Keeps the cluster state current, and never returns. After any error it lists all keys again.
+    pub(super) fn run_watch(&self) {
         loop {
-            let Err(error) = self.follow_changes();
+            let Err(error) = self.list_and_watch();
             tracing::debug!("{error:#}");
-            std::thread::sleep(RETRY);
+            std::thread::sleep(RETRY_DELAY);
         }
     }
 
-    fn follow_changes(&self) -> Result<std::convert::Infallible> {
+    fn list_and_watch(&self) -> Result<Infallible> {
         let (entries, revision) =
-            self.meta.list(keys::STATE).inspect_err(|error| self.lose_contact(error))?;
-        let mut view = View { revision, is_current: true, ..View::default() };
-        view.take_in(entries);
-        if !std::mem::replace(&mut *lock(&self.view), view).is_current {
-            tracing::info!("the meta store answers");
+            self.meta.list(keys::STATE).inspect_err(|error| self.on_unreachable(error))?;
+        let mut state = ClusterState { revision, is_current: true, ..ClusterState::default() };
+        state.apply_all(entries);
+        if !std::mem::replace(&mut *lock(&self.state), state).is_current {
+            tracing::info!("the meta store is reachable");
         }
-        self.status.set_fault(None);
-        self.view_changed.notify_all();
+        self.status.set_error(None);
+        self.state_changed.notify_all();
         loop {
-            let after = lock(&self.view).revision;
-            self.meta.watch(keys::STATE, after, self.config.lease_time(), &mut |entries| {
-                lock(&self.view).take_in(entries);
-                self.view_changed.notify_all();
+            let after = lock(&self.state).revision;
+            self.meta.watch(keys::STATE, after, self.config.lease_ttl(), &mut |entries| {
+                lock(&self.state).apply_all(entries);
+                self.state_changed.notify_all();
             })?;
         }
     }
 
-    fn lose_contact(&self, error: &anyhow::Error) {
-        let fault = format!("{error:#}");
+    fn on_unreachable(&self, error: &anyhow::Error) {
+        let message = format!("{error:#}");
         if self.status.fault().is_none() {
-            tracing::error!(?fault, "cannot reach the meta store");
+            tracing::error!(error = ?message, "cannot reach the meta store");
         }
-        self.status.set_fault(Some(fault));
-        lock(&self.view).is_current = false;
-        self.view_changed.notify_all();
+        self.status.set_error(Some(message));
+        lock(&self.state).is_current = false;
+        self.state_changed.notify_all();
     }
 }
 
@@ -191,22 +189,22 @@ mod tests {
 
     use super::*;
 
-    fn view_of(ids: &[&str]) -> View {
+    fn state_of(ids: &[&str]) -> ClusterState {
         let member = |id: &&str| Member {
             id: (*id).into(),
             address: String::new(),
             url: String::new(),
             version: String::new(),
-            able: true,
+            is_backend_up: true,
         };
         let members = ids.iter().map(|id| (InstanceId(id.as_bytes()[0].into()), (member(id), 1)));
-        View { members: members.collect(), ..View::default() }
+        ClusterState { members: members.collect(), ..ClusterState::default() }
     }
 
     #[test]
-    fn groups_are_spread_evenly_and_a_loss_moves_only_its_own_to_their_runners_up() {
+    fn groups_are_spread_evenly_and_only_those_of_a_lost_member_move() {
         let (three, two, mut shares) =
-            (view_of(&["a", "b", "c"]), view_of(&["a", "b"]), BTreeMap::new());
+            (state_of(&["a", "b", "c"]), state_of(&["a", "b"]), BTreeMap::new());
         for number in 0..3000 {
             let key = GroupKey {
                 topics: Topics::parse("fx").unwrap(),
