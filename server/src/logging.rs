@@ -1,4 +1,4 @@
-//! Log lines, on standard error and to a collector.
+//! Writes log lines to standard error, and exports them to an OpenTelemetry collector.
 //!
 //! A shard must never wait for a slow terminal or a full pipe, so lines reach the writing thread
 //! through a bounded queue. When that is full, a line is dropped and counted.
@@ -28,13 +28,13 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    /// A counter that any thread can read.
+    /// Returns the counter of dropped lines, which any thread can read.
     pub(crate) fn dropped_lines(&self) -> DroppedLines {
         self.dropped_lines.clone()
     }
 }
 
-/// Counts the lines that found the queue full.
+/// Counts the lines that were dropped because the queue was full.
 #[derive(Clone, Debug)]
 pub(crate) struct DroppedLines(ErrorCounter);
 
@@ -46,7 +46,6 @@ impl Default for DroppedLines {
 }
 
 impl DroppedLines {
-    /// How many there have been since the start.
     pub(crate) fn count(&self) -> u64 {
         self.0.dropped_lines() as u64
     }
@@ -57,12 +56,13 @@ impl DroppedLines {
 /// # Panics
 /// If called twice.
 pub(crate) fn init(level: LevelFilter, format: LogFormat, otlp: Option<Outbox>) -> Guard {
-    let (dispatch, guard) = log_to(io::stderr(), level, format, io::stderr().is_terminal(), otlp);
+    let (dispatch, guard) =
+        build_dispatch(io::stderr(), level, format, io::stderr().is_terminal(), otlp);
     tracing::dispatcher::set_global_default(dispatch).expect("logging starts once");
     guard
 }
 
-fn log_to(
+fn build_dispatch(
     output: impl Write + Send + 'static,
     level: LevelFilter,
     format: LogFormat,
@@ -80,30 +80,33 @@ fn log_to(
         LogFormat::Text => lines.with_ansi(colour).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    // The libraries' own lines may quote headers, and those of the export would feed it for ever.
-    let ours = Targets::new().with_targets([("millrace", level), ("librdkafka", level)]);
-    (tracing_subscriber::registry().with(lines).with(otlp.map(Export)).with(ours).into(), guard)
+    // Other libraries are not logged: their lines may quote headers, and exporting the exporter's
+    // own lines would loop for ever.
+    let targets = Targets::new().with_targets([("millrace", level), ("librdkafka", level)]);
+    (
+        tracing_subscriber::registry().with(lines).with(otlp.map(OtlpLayer)).with(targets).into(),
+        guard,
+    )
 }
 
-struct Export(Outbox);
+struct OtlpLayer(Outbox);
 
-impl<S: Subscriber> Layer<S> for Export {
+impl<S: Subscriber> Layer<S> for OtlpLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (message, attributes) = Default::default();
-        let mut line = Recording(Line {
+        let mut line = LineVisitor(Line {
             time: SystemTime::now(),
             level: *event.metadata().level(),
-            message,
-            attributes,
+            message: String::new(),
+            attributes: Vec::new(),
         });
         event.record(&mut line);
         self.0.post(Item::Line(line.0));
     }
 }
 
-struct Recording(Line);
+struct LineVisitor(Line);
 
-impl Visit for Recording {
+impl Visit for LineVisitor {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             "message" => self.0.message = format!("{value:?}"),
@@ -120,7 +123,7 @@ mod tests {
 
     fn logged(format: LogFormat) -> String {
         let (reader, writer) = io::pipe().unwrap();
-        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, format, false, None);
+        let (dispatch, guard) = build_dispatch(writer, LevelFilter::INFO, format, false, None);
         with_default(&dispatch, || {
             tracing::debug!("too fine");
             tracing::info!(port = 10105, "ready");
@@ -144,9 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn a_stuck_output_costs_counted_lines_and_no_waiting() {
+    fn a_blocked_output_drops_and_counts_lines_without_blocking() {
         let (reader, writer) = io::pipe().unwrap();
-        let (dispatch, guard) = log_to(writer, LevelFilter::INFO, LogFormat::Text, false, None);
+        let (dispatch, guard) =
+            build_dispatch(writer, LevelFilter::INFO, LogFormat::Text, false, None);
         let sent = 4 * QUEUED_LINES_MAX;
         with_default(&dispatch, || (0..sent).for_each(|line| tracing::info!(line, "unread")));
         let dropped = guard.dropped_lines().count() as usize;

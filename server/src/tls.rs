@@ -1,4 +1,5 @@
-//! Reads certificates and keys, and makes of them the TLS of listeners and of our own calls.
+//! Reads certificates and keys, and builds the TLS configuration of listeners and of outgoing
+//! calls.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,22 +23,23 @@ fn provider() -> CryptoProvider {
     ring::default_provider()
 }
 
-/// For the libraries that call other servers.
+/// Installs the process-wide crypto provider, which the HTTP and gRPC clients use.
 pub(crate) fn install_provider() {
     provider().install_default().expect("nothing has used TLS yet");
 }
 
-/// `None` if the settings ask for no TLS. Names that are not known go to `warnings`.
+/// Builds the listeners' configuration, or returns `None` if TLS is off. Unknown protocols and
+/// ciphers are reported in `warnings`.
 pub(crate) fn load(
     settings: &Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Arc<ServerConfig>>> {
-    let Some((chain, key)) = identity(settings)? else {
-        let wants_clients = settings.tls_client_ca.is_some()
+    let Some((chain, key)) = load_identity(settings)? else {
+        let wants_client_certificates = settings.tls_client_ca.is_some()
             || settings.tls_truststore.is_some()
             || settings.tls_needs_client;
         ensure!(
-            !wants_clients,
+            !wants_client_certificates,
             "client certificates need millrace.tls.cert and millrace.tls.key, or eventmesh.tls.keystore"
         );
         return Ok(None);
@@ -48,7 +50,7 @@ pub(crate) fn load(
         .with_protocol_versions(&versions(settings, warnings))
         .ok()
         .context("millrace.tls.protocols and millrace.tls.ciphers.* leave no cipher to use")?;
-    let builder = match client_authorities(settings)? {
+    let builder = match load_client_authorities(settings)? {
         None => builder.with_no_client_auth(),
         Some((authorities, are_required)) => {
             let mut roots = RootCertStore::empty();
@@ -67,21 +69,22 @@ pub(crate) fn load(
     Ok(Some(Arc::new(config)))
 }
 
-fn identity(settings: &Settings) -> Result<Option<(Certificates, PrivateKeyDer<'static>)>> {
+fn load_identity(settings: &Settings) -> Result<Option<(Certificates, PrivateKeyDer<'static>)>> {
     match (&settings.tls_cert, &settings.tls_key, &settings.tls_keystore) {
         (None, None, None) => Ok(None),
         (Some(cert), Some(key), None) => {
-            let chain = pem_certificates(cert).context("millrace.tls.cert")?;
-            Ok(Some((chain, pem_key(key).context("millrace.tls.key")?)))
+            let chain = read_pem_certificates(cert).context("millrace.tls.cert")?;
+            Ok(Some((chain, read_pem_key(key).context("millrace.tls.key")?)))
         }
         (None, None, Some(path)) => {
             // This policy joins a key to its chain.
-            let store = pkcs12(path, &settings.tls_keystore_password, Pkcs12ImportPolicy::Strict)
-                .context("eventmesh.tls.keystore")?;
-            let (_, own) =
+            let store =
+                read_pkcs12(path, &settings.tls_keystore_password, Pkcs12ImportPolicy::Strict)
+                    .context("eventmesh.tls.keystore")?;
+            let (_, key_chain) =
                 store.private_key_chain().context("eventmesh.tls.keystore holds no key")?;
-            let chain = own.certs().iter().map(|it| it.as_der().to_vec().into()).collect();
-            Ok(Some((chain, PrivatePkcs8KeyDer::from(own.key().as_der().to_vec()).into())))
+            let chain = key_chain.certs().iter().map(|it| it.as_der().to_vec().into()).collect();
+            Ok(Some((chain, PrivatePkcs8KeyDer::from(key_chain.key().as_der().to_vec()).into())))
         }
         _ => {
             bail!("set both millrace.tls.cert and millrace.tls.key, or else eventmesh.tls.keystore")
@@ -89,23 +92,24 @@ fn identity(settings: &Settings) -> Result<Option<(Certificates, PrivateKeyDer<'
     }
 }
 
-/// Also returns whether a client must have a certificate.
-fn client_authorities(settings: &Settings) -> Result<Option<(Certificates, bool)>> {
+/// Returns the authorities for client certificates, and whether a certificate is required.
+fn load_client_authorities(settings: &Settings) -> Result<Option<(Certificates, bool)>> {
     match (&settings.tls_client_ca, &settings.tls_truststore) {
         (None, None) if settings.tls_needs_client => {
             bail!("eventmesh.tls.needClientAuth needs eventmesh.tls.truststore")
         }
         (None, None) => Ok(None),
         (Some(path), None) => {
-            Ok(Some((pem_certificates(path).context("millrace.tls.client.ca")?, true)))
+            Ok(Some((read_pem_certificates(path).context("millrace.tls.client.ca")?, true)))
         }
         (None, Some(path)) => {
-            // Only this policy keeps a certificate that is not marked as Java marks trusted ones.
-            let store = pkcs12(path, &settings.tls_truststore_password, Pkcs12ImportPolicy::Raw)
-                .context("eventmesh.tls.truststore")?;
+            // Only this policy keeps certificates that lack Java's "trusted" attribute.
+            let store =
+                read_pkcs12(path, &settings.tls_truststore_password, Pkcs12ImportPolicy::Raw)
+                    .context("eventmesh.tls.truststore")?;
             let certificates = store.entries().filter_map(|(_, entry)| match entry {
                 KeyStoreEntry::Certificate(certificate) => Some(certificate),
-                KeyStoreEntry::PrivateKeyChain(own) => own.certs().first(),
+                KeyStoreEntry::PrivateKeyChain(key_chain) => key_chain.certs().first(),
                 KeyStoreEntry::Secret(_) => None,
             });
             Ok(Some((
@@ -119,10 +123,11 @@ fn client_authorities(settings: &Settings) -> Result<Option<(Certificates, bool)
     }
 }
 
-/// Trusts `ca`, or else the system's authorities. `identity` is a certificate to show, and its key.
+/// Builds the configuration for outgoing calls. It trusts `ca`, or else the system's authorities.
+/// `identity` is a client certificate and its key.
 pub(crate) fn for_calls(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<TlsConfig> {
     let certificates = |path| -> Result<Vec<_>> {
-        Ok(pem_certificates(path)?
+        Ok(read_pem_certificates(path)?
             .iter()
             .map(|der| Certificate::from_der(der).to_owned())
             .collect())
@@ -131,15 +136,15 @@ pub(crate) fn for_calls(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> 
         Some(path) => certificates(path)?.into(),
         None => millrace_bridges::web::system_roots(),
     };
-    let own = identity.map(|(cert, key)| {
+    let client_cert = identity.map(|(cert, key)| {
         let found = PrivateKey::from_pem(read_text(key)?.as_bytes()).ok();
-        let key = found.with_context(|| no_key_in(key))?;
+        let key = found.with_context(|| missing_key_message(key))?;
         anyhow::Ok(ClientCert::new_with_certs(&certificates(cert)?, key))
     });
-    Ok(TlsConfig::builder().root_certs(roots).client_cert(own.transpose()?).build())
+    Ok(TlsConfig::builder().root_certs(roots).client_cert(client_cert.transpose()?).build())
 }
 
-fn pem_certificates(path: &Path) -> Result<Certificates> {
+fn read_pem_certificates(path: &Path) -> Result<Certificates> {
     let found: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect();
     found
@@ -148,17 +153,17 @@ fn pem_certificates(path: &Path) -> Result<Certificates> {
         .with_context(|| format!("{} holds no certificate in PEM", path.display()))
 }
 
-fn pem_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+fn read_pem_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     let key = PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes()).ok();
-    key.with_context(|| no_key_in(path))
+    key.with_context(|| missing_key_message(path))
 }
 
-/// Stands in for the parser's own error, which may quote a line of the key.
-fn no_key_in(path: &Path) -> String {
+/// Replaces the parser's own error, which may quote a line of the key.
+fn missing_key_message(path: &Path) -> String {
     format!("{} holds no unencrypted private key in PEM", path.display())
 }
 
-fn pkcs12(path: &Path, password: &str, policy: Pkcs12ImportPolicy) -> Result<KeyStore> {
+fn read_pkcs12(path: &Path, password: &str, policy: Pkcs12ImportPolicy) -> Result<KeyStore> {
     const HINT: &str = "keytool -importkeystore converts JKS";
     KeyStore::from_pkcs12(&read_bytes(path)?, password, policy).with_context(|| {
         format!("the password is wrong, or {} is not PKCS#12 ({HINT})", path.display())
@@ -185,9 +190,10 @@ fn versions(
 
 fn ciphers(settings: &Settings, warnings: &mut Vec<String>) -> Vec<SupportedCipherSuite> {
     let is_named = |suite: &SupportedCipherSuite, name: &String| {
-        let own = suite.suite().as_str().unwrap_or_default();
-        // IANA and Java do not mark the suites of TLS 1.3.
-        own.eq_ignore_ascii_case(name) || own.replace("TLS13_", "TLS_").eq_ignore_ascii_case(name)
+        let suite_name = suite.suite().as_str().unwrap_or_default();
+        // rustls prefixes the suites of TLS 1.3 with `TLS13_`, where IANA and Java use `TLS_`.
+        suite_name.eq_ignore_ascii_case(name)
+            || suite_name.replace("TLS13_", "TLS_").eq_ignore_ascii_case(name)
     };
     let (all, enabled, excluded) =
         (ring::ALL_CIPHER_SUITES, &settings.tls_ciphers_enabled, &settings.tls_ciphers_excluded);
@@ -196,9 +202,9 @@ fn ciphers(settings: &Settings, warnings: &mut Vec<String>) -> Vec<SupportedCiph
     warnings.extend(
         unknown.map(|name| format!("the TLS cipher {name:?} is not supported, and is never used")),
     );
-    let is_among = |suite, names: &[String]| names.iter().any(|name| is_named(suite, name));
+    let is_listed = |suite, names: &[String]| names.iter().any(|name| is_named(suite, name));
     let chosen = all
         .iter()
-        .filter(|it| (enabled.is_empty() || is_among(it, enabled)) && !is_among(it, excluded));
+        .filter(|it| (enabled.is_empty() || is_listed(it, enabled)) && !is_listed(it, excluded));
     chosen.copied().collect()
 }

@@ -55,12 +55,18 @@ fn verify(dir: &Path, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-fn inspect(dir: &Path, only: Option<&str>, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+fn inspect(
+    dir: &Path,
+    topic_filter: Option<&str>,
+    out: &mut impl Write,
+) -> anyhow::Result<ExitCode> {
     let mut result = Ok(());
     repair::inspect(dir, |Inspected { file, at, content }| {
         let file = Value::from(file);
         result = match content {
-            Replayed::Event(event, _) if only.is_none_or(|topic| topic == event.topic()) => {
+            Replayed::Event(event, _)
+                if topic_filter.is_none_or(|topic| topic == event.topic()) =>
+            {
                 let (topic, offset, time, json) =
                     (Value::from(event.topic()), event.offset(), event.time_ms(), event.json());
                 writeln!(
@@ -68,7 +74,7 @@ fn inspect(dir: &Path, only: Option<&str>, out: &mut impl Write) -> anyhow::Resu
                     r#"{{"file":{file},"at":{at},"topic":{topic},"offset":{offset},"timeMs":{time},"event":{json}}}"#
                 )
             }
-            Replayed::Record(record) if only.is_none() => {
+            Replayed::Record(record) if topic_filter.is_none() => {
                 writeln!(
                     out,
                     r#"{{"file":{file},"at":{at},"record":{}}}"#,

@@ -1,4 +1,4 @@
-//! HTTP calls to a broker, with its refusals turned into errors.
+//! A blocking HTTP client for a broker. A response that is not a success becomes an error.
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -14,12 +14,12 @@ use crate::tls;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:10105";
 
-/// Applies to each step up to the head of the answer. A feed's body has no end to wait for.
+/// Limits each step up to the response's head. The body has no limit, since a feed never ends.
 const STEP_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
 
-/// How to reach a broker. Not `Debug`: it holds a token.
+/// The options that say how to connect to a broker. Not `Debug`, since it holds a token.
 #[derive(clap::Args)]
-pub(super) struct Reach {
+pub(super) struct ConnectArgs {
     /// The broker's address
     #[arg(long, default_value = DEFAULT_URL)]
     url: String,
@@ -44,17 +44,17 @@ pub(super) struct Broker {
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ErrorBody {
     error: String,
 }
 
 impl Broker {
-    pub(super) fn at(reach: &Reach) -> Result<Self> {
-        let url = reach.url.trim_end_matches('/');
-        let identity = reach.cert.as_deref().zip(reach.key.as_deref());
+    pub(super) fn new(connect: &ConnectArgs) -> Result<Self> {
+        let url = connect.url.trim_end_matches('/');
+        let identity = connect.cert.as_deref().zip(connect.key.as_deref());
         let tls = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
-            Some("https") => tls::for_calls(reach.ca.as_deref(), identity)?,
-            Some("http") if reach.ca.is_none() && reach.cert.is_none() => TlsConfig::default(),
+            Some("https") => tls::for_calls(connect.ca.as_deref(), identity)?,
+            Some("http") if connect.ca.is_none() && connect.cert.is_none() => TlsConfig::default(),
             Some("http") => bail!("--ca and --cert need an https:// address as --url"),
             _ => bail!("--url must be an http:// or https:// address such as {DEFAULT_URL}"),
         };
@@ -66,33 +66,35 @@ impl Broker {
             .timeout_connect(STEP_TIMEOUT)
             .timeout_send_body(STEP_TIMEOUT)
             .timeout_recv_response(STEP_TIMEOUT);
-        let token = reach.token.clone().filter(|token| !token.trim().is_empty());
+        let token = connect.token.clone().filter(|token| !token.trim().is_empty());
         Ok(Self { agent: config.build().into(), url: url.to_owned(), token })
     }
 
-    fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        let value = self.token.iter().map(|token| format!("Bearer {}", token.trim()));
-        value.fold(request, |request, value| request.header("authorization", value))
+    fn with_token<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {}", token.trim())),
+            None => request,
+        }
     }
 
-    /// Publishes one CloudEvent and returns the broker's answer.
+    /// Publishes one CloudEvent and returns the body of the response.
     pub(super) fn publish(&self, topic: &str, event: &str) -> Result<String> {
-        let request = self.authorized(self.agent.post(format!("{}/events/publish", self.url)));
+        let request = self.with_token(self.agent.post(format!("{}/events/publish", self.url)));
         let request = request.query("topic", topic).content_type("application/cloudevents+json");
-        self.accepted(request.send(event))?.read_to_string().context("cannot read the answer")
+        self.check_response(request.send(event))?.read_to_string().context("cannot read the answer")
     }
 
     /// Opens a feed of server-sent events.
     pub(super) fn feed(&self, topic: &str) -> Result<impl BufRead + use<>> {
-        let request = self.authorized(self.agent.get(format!("{}/feed", self.url)));
+        let request = self.with_token(self.agent.get(format!("{}/feed", self.url)));
         let request = request.query("topic", topic).header("accept", "text/event-stream");
-        let body = self.accepted(request.call())?;
+        let body = self.check_response(request.call())?;
         ensure!(body.mime_type() == Some("text/event-stream"), "{} sent no feed", self.url);
         Ok(BufReader::new(body.into_reader()))
     }
 
-    fn accepted(&self, outcome: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let response = outcome.map_err(|error| {
+    fn check_response(&self, result: Result<Response<Body>, ureq::Error>) -> Result<Body> {
+        let response = result.map_err(|error| {
             let hint = match &error {
                 ureq::Error::Protocol(_) => " (if it speaks TLS, use https://)",
                 other if other.to_string().contains("certificate") => {
@@ -107,7 +109,7 @@ impl Broker {
             return Ok(body);
         }
         match serde_json::from_slice(&body.read_to_vec().unwrap_or_default()) {
-            Ok(Refusal { error }) => bail!("the broker refused: {error} ({status})"),
+            Ok(ErrorBody { error }) => bail!("the broker refused: {error} ({status})"),
             Err(_) => bail!("{} answered {status}", self.url),
         }
     }

@@ -1,9 +1,9 @@
-//! `millrace pub` and `millrace sub`: a broker's events from the command line.
+//! `millrace pub` and `millrace sub`, which publish and read events from the command line.
 
 mod broker;
-mod follow;
 mod publish;
 mod sse;
+mod subscribe;
 
-pub(crate) use follow::{SubArgs, follow};
 pub(crate) use publish::{PubArgs, publish};
+pub(crate) use subscribe::{SubArgs, follow};

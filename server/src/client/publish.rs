@@ -1,4 +1,4 @@
-//! `millrace pub`: makes CloudEvents out of what it is given, and publishes them in order.
+//! `millrace pub`: wraps its input in CloudEvents and publishes them in order.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::{RawValue, to_raw_value};
 use uuid::Uuid;
 
-use super::broker::{Broker, Reach};
+use super::broker::{Broker, ConnectArgs};
 
 /// Publish one event, or one for each line of standard input
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(crate) struct PubArgs {
     #[command(flatten)]
     attributes: Attributes,
     #[command(flatten)]
-    reach: Reach,
+    connect: ConnectArgs,
 }
 
 #[derive(Debug, clap::Args, Serialize)]
@@ -46,16 +46,16 @@ struct Event<'a> {
     #[serde(flatten)]
     attributes: &'a Attributes,
     datacontenttype: &'a str,
-    /// Raw, so that no number is rounded on its way through.
+    /// Kept as raw JSON, so that no number is rounded.
     data: Box<RawValue>,
 }
 
-/// Publishes, printing each of the broker's answers. Stops at the first refusal.
+/// Publishes each event and prints the broker's response. Stops at the first error.
 pub(crate) fn publish(args: PubArgs) -> Result<()> {
-    let broker = Broker::at(&args.reach)?;
+    let broker = Broker::new(&args.connect)?;
     let send = |input: &str| {
-        let answer = broker.publish(&args.topic, &event_from(input, &args.attributes)?)?;
-        writeln!(io::stdout(), "{}", answer.trim_end()).context("cannot print the answer")
+        let response = broker.publish(&args.topic, &build_event(input, &args.attributes)?)?;
+        writeln!(io::stdout(), "{}", response.trim_end()).context("cannot print the answer")
     };
     match &args.data {
         Some(data) => send(data),
@@ -65,18 +65,18 @@ pub(crate) fn publish(args: PubArgs) -> Result<()> {
 
 fn for_each_line(input: impl BufRead, mut send: impl FnMut(&str) -> Result<()>) -> Result<()> {
     for (number, line) in (1_u64..).zip(input.lines()) {
-        let place = || format!("line {number} of standard input");
-        let line = line.with_context(place)?;
-        // On any line, since files that are joined keep their byte-order marks.
+        let location = || format!("line {number} of standard input");
+        let line = line.with_context(location)?;
+        // Any line may start with a byte-order mark, since concatenated files keep theirs.
         let line = line.trim_start_matches('\u{feff}');
         if !line.trim().is_empty() {
-            send(line).with_context(place)?;
+            send(line).with_context(location)?;
         }
     }
     Ok(())
 }
 
-fn event_from(input: &str, attributes: &Attributes) -> Result<String> {
+fn build_event(input: &str, attributes: &Attributes) -> Result<String> {
     if is_cloud_event(input) {
         ensure!(
             attributes.subject.is_none(),
@@ -105,7 +105,8 @@ mod tests {
 
     fn event(input: &str, subject: Option<&str>) -> String {
         let subject = subject.map(str::to_owned);
-        event_from(input, &Attributes { r#type: "t".into(), source: "/s".into(), subject }).unwrap()
+        build_event(input, &Attributes { r#type: "t".into(), source: "/s".into(), subject })
+            .unwrap()
     }
 
     #[test]
@@ -114,7 +115,7 @@ mod tests {
         assert_eq!(event(whole, None), whole);
         let attributes =
             Attributes { r#type: "t".into(), source: "/s".into(), subject: Some("s".into()) };
-        assert!(event_from(whole, &attributes).unwrap_err().to_string().contains("--subject"));
+        assert!(build_event(whole, &attributes).unwrap_err().to_string().contains("--subject"));
     }
 
     #[test]
@@ -151,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn lines_lose_their_marks_and_endings() {
+    fn byte_order_marks_and_line_endings_are_stripped() {
         let mut sent = Vec::new();
         let collect = |line: &str| {
             sent.push(line.to_owned());
@@ -162,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_names_its_line() {
+    fn an_error_names_its_line() {
         let error = for_each_line(&b"fine\n\n\xff\n"[..], |_| Ok(())).unwrap_err();
         assert_eq!(error.to_string(), "line 3 of standard input");
     }

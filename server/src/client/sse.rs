@@ -6,11 +6,11 @@ use std::io::{self, BufRead};
 pub(super) enum Message {
     /// A CloudEvent's JSON.
     Event(String),
-    /// Word from the broker about the feed itself, such as `live`.
+    /// A message about the feed itself, such as `live`.
     Notice { name: String, data: String },
 }
 
-/// Returns `None` at the end of the stream. A message that the end cut short is not returned.
+/// Returns `None` at the end of the stream. An incomplete last message is dropped.
 pub(super) fn next_message(stream: &mut impl BufRead) -> io::Result<Option<Message>> {
     let mut name = None;
     let mut data_lines = Vec::new();

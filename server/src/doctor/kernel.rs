@@ -1,22 +1,23 @@
-//! What `/proc` and `/sys` say about the cores that the shards would have.
+//! Checks the kernel's settings for the shards' cores, as `/proc` and `/sys` show them.
 
 use std::fs;
 use std::path::Path;
 
 use itertools::Itertools;
 
-use super::{Finding, listed};
+use super::{Check, format_cores};
 use crate::settings::parse_cores;
 
 const ACCEPT_QUEUE_WANTED: u64 = 4096;
 const INTERRUPTS_NAMED_MAX: usize = 4;
 
 pub(super) struct Kernel<'a> {
+    /// The directory that holds `proc` and `sys`. Tests pass a temporary one.
     root: &'a Path,
 }
 
 impl<'a> Kernel<'a> {
-    pub(super) fn under(root: &'a Path) -> Self {
+    pub(super) fn new(root: &'a Path) -> Self {
         Self { root }
     }
 
@@ -24,80 +25,81 @@ impl<'a> Kernel<'a> {
         Some(fs::read_to_string(self.root.join(path)).ok()?.trim().to_owned())
     }
 
-    fn cores_in(&self, path: &str) -> Vec<usize> {
+    fn read_cores(&self, path: &str) -> Vec<usize> {
         self.read(path).as_deref().and_then(parse_cores).unwrap_or_default()
     }
 
-    pub(super) fn check_accept_queue(&self) -> Finding {
+    pub(super) fn check_accept_queue(&self) -> Check {
         match self.read("proc/sys/net/core/somaxconn").and_then(|it| it.parse().ok()) {
-            None => Finding::Unknown("cannot read net.core.somaxconn".into()),
-            Some(length @ ACCEPT_QUEUE_WANTED..) => Finding::Good(format!("{length} connections")),
-            Some(length) => Finding::Advice(
+            None => Check::Unknown("cannot read net.core.somaxconn".into()),
+            Some(length @ ACCEPT_QUEUE_WANTED..) => Check::Pass(format!("{length} connections")),
+            Some(length) => Check::Advice(
                 format!("{length} connections, too few for a crowd that reconnects"),
                 format!("sysctl net.core.somaxconn={ACCEPT_QUEUE_WANTED}"),
             ),
         }
     }
 
-    pub(super) fn check_governor(&self, shards: &[usize]) -> Finding {
+    pub(super) fn check_governor(&self, shards: &[usize]) -> Check {
         let governor =
             |core| self.read(&format!("sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"));
         let known = shards.iter().filter_map(|core| Some((*core, governor(core)?))).collect_vec();
         let (cores, names): (Vec<_>, Vec<_>) =
             known.iter().filter(|it| it.1 != "performance").cloned().unzip();
-        match (&known[..], names.first(), listed(&cores)) {
-            ([], ..) => Finding::Unknown("this kernel does not set the clock speed".into()),
-            (_, None, _) => Finding::Good("performance".into()),
-            (_, Some(name), cores) => Finding::Advice(
+        match (&known[..], names.first(), format_cores(&cores)) {
+            ([], ..) => Check::Unknown("this kernel does not set the clock speed".into()),
+            (_, None, _) => Check::Pass("performance".into()),
+            (_, Some(name), cores) => Check::Advice(
                 format!("{name} on {cores}"),
                 format!("cpupower -c {cores} frequency-set -g performance"),
             ),
         }
     }
 
-    pub(super) fn check_isolation(&self, shards: &[usize]) -> Finding {
-        let isolated = self.cores_in("sys/devices/system/cpu/isolated");
+    pub(super) fn check_isolation(&self, shards: &[usize]) -> Check {
+        let isolated = self.read_cores("sys/devices/system/cpu/isolated");
         let shared = shards.iter().copied().filter(|core| !isolated.contains(core)).collect_vec();
         if shared.is_empty() {
-            return Finding::Good("the scheduler puts nothing else on the shards' cores".into());
+            return Check::Pass("the scheduler puts nothing else on the shards' cores".into());
         }
-        let wanted = listed(shards);
-        let remedy = match self
-            .cores_in("sys/devices/system/cpu/online")
-            .iter()
-            .all(|it| shards.contains(it))
-        {
-            true => {
-                "leave a core out of millrace.cores for the system, and isolate the others".into()
-            }
-            false => format!(
+        let wanted = format_cores(shards);
+        let online = self.read_cores("sys/devices/system/cpu/online");
+        let remedy = if online.iter().all(|core| shards.contains(core)) {
+            "leave a core out of millrace.cores for the system, and isolate the others".into()
+        } else {
+            format!(
                 "boot with isolcpus=managed_irq,domain,{wanted} nohz_full={wanted}, and set millrace.cores={wanted}"
-            ),
+            )
         };
-        Finding::Advice(format!("other processes may run on {}", listed(&shared)), remedy)
+        Check::Advice(format!("other processes may run on {}", format_cores(&shared)), remedy)
     }
 
-    /// Only those of devices that have raised any, and may still do so there.
-    pub(super) fn check_interrupts(&self, shards: &[usize]) -> Finding {
+    /// Counts only devices that have raised an interrupt and are still routed to a shard's core.
+    pub(super) fn check_interrupts(&self, shards: &[usize]) -> Check {
         let Some(table) = self.read("proc/interrupts") else {
-            return Finding::Unknown("cannot read /proc/interrupts".into());
+            return Check::Unknown("cannot read /proc/interrupts".into());
         };
-        let on_a_shard = |line: &str| {
+        let interrupt_on_shard = |line: &str| {
             let (number, rest) = line.trim_start().split_once(':')?;
             let count: u64 = rest.split_whitespace().map_while(|it| it.parse::<u64>().ok()).sum();
             let affinity = ["effective_affinity_list", "smp_affinity_list"]
-                .map(|file| self.cores_in(&format!("proc/irq/{number}/{file}")));
+                .map(|file| self.read_cores(&format!("proc/irq/{number}/{file}")));
             let cores = affinity.into_iter().find(|cores| !cores.is_empty())?;
             let device = rest.split_whitespace().last()?;
             (count > 0 && cores.iter().any(|it| shards.contains(it)))
                 .then(|| (count, format!("{number} ({device})")))
         };
-        let found =
-            table.lines().filter_map(on_a_shard).sorted().rev().map(|it| it.1).collect_vec();
+        let found = table
+            .lines()
+            .filter_map(interrupt_on_shard)
+            .sorted()
+            .rev()
+            .map(|it| it.1)
+            .collect_vec();
         if found.is_empty() {
-            return Finding::Good("no device interrupts the shards' cores".into());
+            return Check::Pass("no device interrupts the shards' cores".into());
         }
-        Finding::Advice(
+        Check::Advice(
             format!(
                 "{} on the shards' cores, led by {}",
                 found.len(),
@@ -105,7 +107,7 @@ impl<'a> Kernel<'a> {
             ),
             format!(
                 "write other cores to /proc/irq/N/smp_affinity_list, and give irqbalance IRQBALANCE_BANNED_CPULIST={}",
-                listed(shards)
+                format_cores(shards)
             ),
         )
     }
@@ -122,7 +124,7 @@ mod tests {
   27:   5    0    0    0  PCI-MSIX 4-edge  usb
  LOC:  10   10   10   10  Local timer interrupts";
 
-    fn machine() -> tempfile::TempDir {
+    fn fake_root() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in [
             ("proc/interrupts", INTERRUPTS),
@@ -144,8 +146,8 @@ mod tests {
         root
     }
 
-    fn findings(root: &Path, shards: &[usize]) -> [Finding; 3] {
-        let kernel = Kernel::under(root);
+    fn checks(root: &Path, shards: &[usize]) -> [Check; 3] {
+        let kernel = Kernel::new(root);
         [
             kernel.check_governor(shards),
             kernel.check_isolation(shards),
@@ -155,26 +157,26 @@ mod tests {
 
     #[test]
     fn only_the_cores_of_the_shards_count() {
-        let root = machine();
-        assert!(findings(root.path(), &[1]).iter().all(|it| matches!(it, Finding::Good(_))));
+        let root = fake_root();
+        assert!(checks(root.path(), &[1]).iter().all(|it| matches!(it, Check::Pass(_))));
 
         let expected = [
             ("powersave on 2-3", "cpupower -c 2-3 "),
             ("other processes may run on 2-3", "nohz_full=1-3,"),
             ("2 on the shards' cores, led by 25 (eth0-rx), 24 (nvme0q1)", "CPULIST=1-3"),
         ];
-        for (finding, (what, cure)) in findings(root.path(), &[1, 2, 3]).iter().zip(expected) {
+        for (check, (what, fix)) in checks(root.path(), &[1, 2, 3]).iter().zip(expected) {
             assert!(
-                matches!(finding, Finding::Advice(found, remedy) if found == what && remedy.contains(cure)),
-                "{finding:?}"
+                matches!(check, Check::Advice(found, remedy) if found == what && remedy.contains(fix)),
+                "{check:?}"
             );
         }
-        assert!(matches!(Kernel::under(root.path()).check_accept_queue(), Finding::Advice(..)));
+        assert!(matches!(Kernel::new(root.path()).check_accept_queue(), Check::Advice(..)));
     }
 
     #[test]
-    fn what_the_kernel_does_not_say_is_not_called_good() {
+    fn a_value_that_the_kernel_hides_does_not_pass() {
         let root = tempfile::tempdir().unwrap();
-        assert!(findings(root.path(), &[0]).iter().all(|it| !matches!(it, Finding::Good(_))));
+        assert!(checks(root.path(), &[0]).iter().all(|it| !matches!(it, Check::Pass(_))));
     }
 }

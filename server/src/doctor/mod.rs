@@ -1,4 +1,4 @@
-//! `millrace doctor`: what on this machine would slow the broker down, and what to change.
+//! `millrace doctor`: reports what on this machine would slow the broker down, and how to fix it.
 
 mod disk;
 mod kernel;
@@ -14,25 +14,26 @@ use self::kernel::Kernel;
 use crate::serve::Cores;
 use crate::settings::{self, Settings, Storage};
 
-/// Room for 100,000 readers.
+/// Enough file descriptors for 100,000 connections.
 const DESCRIPTORS_WANTED: u64 = 131_072;
 
+/// The result of one check. The first string says what was found, and the second how to fix it.
 #[derive(Debug, PartialEq, Eq)]
-enum Finding {
-    Good(String),
-    /// The machine does not say, as a virtual one often does not.
+enum Check {
+    Pass(String),
+    /// The kernel does not expose the value, as is common in a virtual machine.
     Unknown(String),
-    /// What was found, and what to change.
+    /// The broker would run, but more slowly than it could.
     Advice(String, String),
     /// The broker would not start.
-    Fault(String, String),
+    Fatal(String, String),
 }
 
 pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
     let usable = millrace_io::usable_cores()?;
     let cores = Cores::of(settings, &usable);
-    let (kernel, shards) = (Kernel::under(Path::new("/")), &cores.shards);
-    let findings = [
+    let (kernel, shards) = (Kernel::new(Path::new("/")), &cores.shards);
+    let checks = [
         ("io_uring", check_uring(settings)),
         ("descriptors", check_descriptors(millrace_io::raise_descriptor_limit())),
         ("accept queue", kernel.check_accept_queue()),
@@ -43,50 +44,50 @@ pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
         (
             "disk",
             match settings.storage {
-                Storage::Memory => Finding::Good("not used: events are kept in memory".into()),
+                Storage::Memory => Check::Pass("not used: events are kept in memory".into()),
                 _ => disk::check(&settings.data_dir),
             },
         ),
     ];
     let mut out = io::stdout().lock();
-    for (subject, finding) in &findings {
-        let (word, found, remedy) = match finding {
-            Finding::Good(found) => ("ok", found, None),
-            Finding::Unknown(found) => ("unknown", found, None),
-            Finding::Advice(found, remedy) => ("advice", found, Some(remedy)),
-            Finding::Fault(found, remedy) => ("FAULT", found, Some(remedy)),
+    for (name, check) in &checks {
+        let (label, found, remedy) = match check {
+            Check::Pass(found) => ("ok", found, None),
+            Check::Unknown(found) => ("unknown", found, None),
+            Check::Advice(found, remedy) => ("advice", found, Some(remedy)),
+            Check::Fatal(found, remedy) => ("FAULT", found, Some(remedy)),
         };
-        writeln!(out, "{word:<8}{subject:<14}{found}")?;
-        remedy.into_iter().try_for_each(|remedy| writeln!(out, "{:22}-> {remedy}", ""))?;
+        writeln!(out, "{label:<8}{name:<14}{found}")?;
+        if let Some(remedy) = remedy {
+            writeln!(out, "{:22}-> {remedy}", "")?;
+        }
     }
-    let can_start = !findings.iter().any(|(_, it)| matches!(it, Finding::Fault(..)));
+    let can_start = !checks.iter().any(|(_, it)| matches!(it, Check::Fatal(..)));
     ensure!(can_start, "the broker would not start with these settings");
     Ok(())
 }
 
-fn check_uring(settings: &Settings) -> Finding {
+fn check_uring(settings: &Settings) -> Check {
     let remedy = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow it in any seccomp profile";
     match (Driver::probe_uring(), settings.driver) {
         (Ok(()), settings::Driver::Epoll) => {
-            Finding::Advice("available, but not used".into(), "unset millrace.io.driver".into())
+            Check::Advice("available, but not used".into(), "unset millrace.io.driver".into())
         }
-        (Ok(()), _) => Finding::Good("available".into()),
-        (Err(error), settings::Driver::Uring) => Finding::Fault(error.to_string(), remedy.into()),
-        (Err(error), _) => Finding::Advice(format!("{error}, so epoll is used"), remedy.into()),
+        (Ok(()), _) => Check::Pass("available".into()),
+        (Err(error), settings::Driver::Uring) => Check::Fatal(error.to_string(), remedy.into()),
+        (Err(error), _) => Check::Advice(format!("{error}, so epoll is used"), remedy.into()),
     }
 }
 
-fn check_descriptors(limit: u64) -> Finding {
+fn check_descriptors(limit: u64) -> Check {
     let found = format!("{limit}, and each connection takes one");
     match limit {
-        DESCRIPTORS_WANTED.. => Finding::Good(found),
-        _ => {
-            Finding::Advice(found, "raise the hard limit: LimitNOFILE=1048576 under systemd".into())
-        }
+        DESCRIPTORS_WANTED.. => Check::Pass(found),
+        _ => Check::Advice(found, "raise the hard limit: LimitNOFILE=1048576 under systemd".into()),
     }
 }
 
-fn check_cores(shards: &[usize], helpers: &[usize]) -> Finding {
+fn check_cores(shards: &[usize], helpers: &[usize]) -> Check {
     let can_run_on = |core: &&usize| {
         let core = **core;
         std::thread::spawn(move || millrace_io::pin_to_cores(&[core]).is_ok())
@@ -95,24 +96,24 @@ fn check_cores(shards: &[usize], helpers: &[usize]) -> Finding {
     };
     if let Some(core) = shards.iter().chain(helpers).find(|core| !can_run_on(core)) {
         let remedy = "name only cores of this machine in millrace.cores and millrace.helper.cores";
-        return Finding::Fault(format!("cannot run on core {core}"), remedy.into());
+        return Check::Fatal(format!("cannot run on core {core}"), remedy.into());
     }
-    let found = format!("shards on {}", listed(shards));
+    let found = format!("shards on {}", format_cores(shards));
     if !shards.iter().all_unique() {
-        Finding::Advice(
+        Check::Advice(
             format!("{} {found}", shards.len()),
             "have no more millrace.shards than cores".into(),
         )
     } else if helpers.iter().any(|core| shards.contains(core)) {
         let remedy = "leave a core on each node out of millrace.cores, or name some in millrace.helper.cores";
-        Finding::Advice(format!("{found}, where syncs interrupt them"), remedy.into())
+        Check::Advice(format!("{found}, where syncs interrupt them"), remedy.into())
     } else {
-        Finding::Good(format!("{found}, helpers on {}", listed(helpers)))
+        Check::Pass(format!("{found}, helpers on {}", format_cores(helpers)))
     }
 }
 
-/// As the kernel's parameters take them.
-fn listed(cores: &[usize]) -> String {
+/// Formats cores as the kernel's parameters take them, such as `0,2-7`.
+fn format_cores(cores: &[usize]) -> String {
     let cores = cores.iter().copied().sorted().dedup().collect_vec();
     let range = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),

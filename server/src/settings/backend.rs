@@ -1,11 +1,12 @@
-//! The settings of a backend: which one is meant, and whether they go together.
+//! The backend's settings: which backend is used, the Kafka client's properties, and conflicts.
 
 use std::fmt;
 
 use super::sources::Assignment;
-use super::{BackendKind, Settings, SettingsError, Storage};
+use super::{BackendKind, Settings, SettingsError, Storage, check_conflicts};
 
-/// What the names of the Kafka client's own properties start with, and whether that is part of them.
+/// The prefixes that mark a key as a Kafka client property, and whether each prefix is part of the
+/// property's name.
 const KAFKA_PREFIXES: [(&str, bool); 6] = [
     ("millrace.kafka.", false),
     ("eventmesh.server.kafka.", false),
@@ -15,43 +16,49 @@ const KAFKA_PREFIXES: [(&str, bool); 6] = [
     ("ssl.", true),
 ];
 
-/// The properties that go to the Kafka client, by its names for them.
+/// The properties that are passed on to the Kafka client, under the client's own names.
 #[derive(Clone, Default)]
 pub(crate) struct KafkaClient(Vec<(String, Assignment)>);
 
 impl KafkaClient {
-    /// The client's name for a key that is not in the table.
-    fn property(key: &str) -> Option<String> {
+    /// Returns the client's name for `key`, or `None` if it is not a Kafka property.
+    fn property_name(key: &str) -> Option<String> {
         let name = key.to_ascii_lowercase();
-        KAFKA_PREFIXES.iter().find_map(|&(prefix, is_kept)| {
-            name.strip_prefix(prefix).map(|rest| if is_kept { &name[..] } else { rest }.to_owned())
+        KAFKA_PREFIXES.iter().find_map(|&(prefix, keeps_prefix)| {
+            name.strip_prefix(prefix)
+                .map(|rest| if keeps_prefix { &name[..] } else { rest }.to_owned())
         })
     }
 
-    pub(super) fn takes(key: &str) -> bool {
-        Self::property(key).is_some()
+    pub(super) fn is_property(key: &str) -> bool {
+        Self::property_name(key).is_some()
     }
 
-    /// Adds an assignment that it takes. A later one wins.
-    pub(super) fn add(&mut self, given: Assignment) {
-        if let Some(property) = Self::property(&given.name) {
+    /// Adds an assignment if it is a Kafka property, replacing any earlier one of that name.
+    pub(super) fn add(&mut self, assignment: Assignment) {
+        if let Some(property) = Self::property_name(&assignment.name) {
             self.0.retain(|(other, _)| *other != property);
-            self.0.push((property, given));
+            self.0.push((property, assignment));
         }
     }
 
-    #[cfg_attr(not(feature = "kafka"), expect(dead_code, reason = "only that backend asks"))]
+    #[cfg_attr(
+        not(feature = "kafka"),
+        expect(dead_code, reason = "only the Kafka backend reads them")
+    )]
     pub(crate) fn properties(&self) -> Vec<(String, String)> {
-        self.0.iter().map(|(name, given)| (name.clone(), given.value.clone())).collect()
+        self.0.iter().map(|(name, assignment)| (name.clone(), assignment.value.clone())).collect()
     }
 
     /// Whether `security.protocol` names this layer: `ssl` or `sasl`.
     pub(super) fn protocol_has(&self, layer: &str) -> bool {
         let protocol = self.0.iter().find(|(name, _)| name == "security.protocol");
-        protocol.is_some_and(|(_, given)| given.value.to_ascii_lowercase().contains(layer))
+        protocol
+            .is_some_and(|(_, assignment)| assignment.value.to_ascii_lowercase().contains(layer))
     }
 
-    /// The client passes over a layer's properties unless its protocol has that layer.
+    /// Warns of `ssl.*` and `sasl.*` properties, which the client ignores unless
+    /// `security.protocol` includes that layer.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter_map(|(name, Assignment { origin, .. })| {
             let layer = name
@@ -65,15 +72,15 @@ impl KafkaClient {
         })
     }
 
-    /// Each with its value as it may be shown, and its origin.
+    /// Returns each property as `key=value`, with secrets masked, and its origin.
     pub(super) fn shown(&self) -> impl Iterator<Item = (String, String)> {
-        self.0.iter().map(|(name, given)| {
-            let is_secret = given.is_secret
+        self.0.iter().map(|(name, assignment)| {
+            let is_secret = assignment.is_secret
                 || ["password", "secret", "jaas", ".key", "token", "config"]
                     .iter()
                     .any(|part| name.contains(part));
-            let value = if is_secret { "********" } else { &given.value };
-            (format!("millrace.kafka.{name}={value}"), given.origin.to_string())
+            let value = if is_secret { "********" } else { &assignment.value };
+            (format!("millrace.kafka.{name}={value}"), assignment.origin.to_string())
         })
     }
 }
@@ -95,7 +102,7 @@ impl BackendKind {
 }
 
 impl Settings {
-    /// The backend that is the store.
+    /// The backend that stores the events, if `eventmesh.storage.type` names one.
     pub(crate) fn store(&self) -> Option<BackendKind> {
         match self.storage {
             Storage::Backend(kind) => Some(kind),
@@ -103,14 +110,14 @@ impl Settings {
         }
     }
 
-    /// The backend in either role.
+    /// The backend that stores the events, or that they are forwarded to.
     pub(crate) fn backend(&self) -> Option<BackendKind> {
         self.store().or(self.forward_to)
     }
 
     pub(super) fn check_backend(&self) -> Result<(), SettingsError> {
         let is_store = self.store().is_some();
-        let conflicts = [
+        check_conflicts(&[
             (
                 self.forward_topics.is_empty() != self.forward_to.is_none(),
                 "millrace.forward.topics and millrace.forward.to are set together or not at all",
@@ -131,8 +138,6 @@ impl Settings {
                 self.rocketmq_access_key.is_some() != self.rocketmq_secret_key.is_some(),
                 "millrace.rocketmq.access.key and millrace.rocketmq.secret.key are set together or not at all",
             ),
-        ];
-        let conflict = conflicts.into_iter().find_map(|(holds, problem)| holds.then_some(problem));
-        conflict.map_or(Ok(()), |problem| Err(SettingsError::Conflict(problem.into())))
+        ])
     }
 }

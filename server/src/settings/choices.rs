@@ -1,4 +1,4 @@
-//! The settings that are one of a few words, and other products' words for ours.
+//! The settings that take one of a few words, and conversions from other products' values.
 
 /// Where events are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub(crate) enum BackendKind {
 pub(crate) enum Driver {
     /// io_uring where the kernel allows it, else epoll.
     Auto,
-    /// io_uring, or no start.
+    /// io_uring. The broker refuses to start without it.
     Uring,
     /// epoll.
     Epoll,
@@ -36,7 +36,7 @@ pub(crate) enum Driver {
 /// The form of log lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LogFormat {
-    /// For people.
+    /// Plain text.
     Text,
     /// One JSON object per line.
     Json,

@@ -1,4 +1,4 @@
-//! The settings of a cluster, and whether they go together.
+//! The cluster's settings, and the conflicts among them.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,11 +12,11 @@ use super::key::key;
 use super::syntax::{
     duration, flag, host_and_port, lag_limit, name, number, one_of, path, text, topic, urls,
 };
-use super::{Settings, SettingsError};
+use super::{Settings, SettingsError, check_conflicts};
 
 settings! {
-    /// Those of a cluster.
-    struct Cluster;
+    /// The settings of a cluster.
+    struct ClusterSettings;
 
     /// The meta store. With its address, it makes the broker an instance of a cluster.
     meta_type: Option<()> = key("eventmesh.meta.type"), one_of(&[("etcd", ())]).optional();
@@ -100,7 +100,7 @@ settings! {
         topic().optional();
 }
 
-impl Cluster {
+impl ClusterSettings {
     pub(crate) fn etcd_endpoints(&self) -> Vec<Uri> {
         let has_tls = self.etcd_tls_ca.is_some() || self.etcd_tls_cert.is_some();
         let scheme = |address: &str| match (address.contains("://"), has_tls) {
@@ -121,34 +121,32 @@ impl Settings {
     }
 
     pub(super) fn check_cluster(&self) -> Result<(), SettingsError> {
-        let (it, is_on) = (&self.cluster, self.is_in_cluster());
-        let conflicts = [
+        let (cluster, is_in_cluster) = (&self.cluster, self.is_in_cluster());
+        check_conflicts(&[
             (
-                is_on == it.meta_addr.is_empty(),
+                is_in_cluster == cluster.meta_addr.is_empty(),
                 "eventmesh.meta.type and eventmesh.meta.addr are set together or not at all",
             ),
             (
-                it.needs_cluster && !is_on,
+                cluster.needs_cluster && !is_in_cluster,
                 "eventmesh.delivery.topology=PARTITION_OWNED_PULL needs a cluster: set eventmesh.meta.type=etcd",
             ),
             (
-                is_on && self.store().is_none(),
+                is_in_cluster && self.store().is_none(),
                 "a cluster keeps its events in a backend, so eventmesh.storage.type must be kafka, rocketmq or rocketmq5",
             ),
             (
-                is_on && it.secret.is_none(),
+                is_in_cluster && cluster.secret.is_none(),
                 "a cluster needs millrace.cluster.secret, the same on every instance",
             ),
             (
-                it.etcd_user.is_some() != it.etcd_password.is_some(),
+                cluster.etcd_user.is_some() != cluster.etcd_password.is_some(),
                 "millrace.etcd.user and millrace.etcd.password are set together or not at all",
             ),
             (
-                it.etcd_tls_cert.is_some() != it.etcd_tls_key.is_some(),
+                cluster.etcd_tls_cert.is_some() != cluster.etcd_tls_key.is_some(),
                 "millrace.etcd.tls.cert and millrace.etcd.tls.key are set together or not at all",
             ),
-        ];
-        let conflict = conflicts.into_iter().find_map(|(holds, problem)| holds.then_some(problem));
-        conflict.map_or(Ok(()), |problem| Err(SettingsError::Conflict(problem.into())))
+        ])
     }
 }

@@ -1,4 +1,5 @@
-//! Makes a struct, its parser, a `Debug` that keeps secrets, and the docs out of one list.
+//! The `settings!` macro. From one list of keys it generates a struct, its parser, a `Debug` that
+//! omits secrets, and the rows of the reference table in the docs.
 
 macro_rules! settings {
     (
@@ -17,7 +18,7 @@ macro_rules! settings {
                 Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* $($part: <$part_type>::resolve(resolver)?,)* })
             }
 
-            /// Each key, with its meaning and what it allows.
+            /// Returns each key with its description and its allowed values.
             #[cfg(test)]
             pub(super) fn reference() -> Vec<(super::key::Key, &'static str, String)> {
                 [$(($key, $meaning.trim(), $syntax.allowed),)*].into_iter()$(.chain(<$part_type>::reference()))*.collect()

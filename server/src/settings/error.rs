@@ -1,4 +1,4 @@
-//! Why the settings cannot be used. No error carries a secret.
+//! Why the settings cannot be used. No error contains a secret.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use java_properties::PropertiesError;
 
 use super::Origin;
 
-/// A mistake that stops the start. Its text is complete, cause included.
+/// An error that stops the broker from starting. Its message already includes the cause.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SettingsError {
     #[error("cannot read {path}: {cause}")]

@@ -9,7 +9,7 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The file as UTF-8, without a byte-order mark.
+/// Reads the file as UTF-8, and drops any byte-order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     Ok(encoding_rs::UTF_8.decode(&read_bytes(path)?).0.into_owned())
 }

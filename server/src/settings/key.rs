@@ -1,6 +1,6 @@
-//! What the table can say about a key, apart from the syntax of its values.
+//! The builder with which the table describes a key: its names, defaults and secrecy.
 
-/// Turns the value of another product's key into ours. `None` leaves it as it is.
+/// Converts the value of another product's key to ours. `None` leaves it unchanged.
 pub(super) type Conversion = fn(&str) -> Option<String>;
 
 /// A key's names and defaults. Defaults are text, so they pass the same checks as any value.
@@ -13,13 +13,13 @@ pub(super) struct Key {
     pub alias_conversion: Option<Conversion>,
     /// A key that gives the value when no source sets this one.
     pub fallback: Option<&'static str>,
-    pub special_default: Option<SpecialDefault>,
+    pub conditional_default: Option<ConditionalDefault>,
     pub secret: bool,
 }
 
-/// The default that holds while `key`, which comes earlier in the table, has `value`.
+/// A default that applies when `key`, which must come earlier in the table, has `value`.
 #[derive(Debug)]
-pub(super) struct SpecialDefault {
+pub(super) struct ConditionalDefault {
     pub key: &'static str,
     pub value: &'static str,
     pub default: &'static str,
@@ -34,9 +34,13 @@ impl Key {
         Self { default, ..self }
     }
 
-    pub(super) fn or_to(self, default: &'static str, when: (&'static str, &'static str)) -> Self {
+    pub(super) fn defaults_to_when(
+        self,
+        default: &'static str,
+        when: (&'static str, &'static str),
+    ) -> Self {
         let (key, value) = when;
-        Self { special_default: Some(SpecialDefault { key, value, default }), ..self }
+        Self { conditional_default: Some(ConditionalDefault { key, value, default }), ..self }
     }
 
     pub(super) fn aliases(self, aliases: &'static [&'static str]) -> Self {
@@ -60,7 +64,7 @@ impl Key {
         [self.name].into_iter().chain(self.fallback).chain(self.aliases.iter().copied())
     }
 
-    /// `value` as it may be shown.
+    /// Returns `value`, or asterisks if the key is secret or the value is a URL with a login.
     pub(super) fn mask(&self, value: &str) -> String {
         let has_login = value.contains("://") && value.contains('@');
         if has_login || self.secret && !value.is_empty() { "********" } else { value }.to_owned()

@@ -1,9 +1,9 @@
-//! The broker's settings, from `-D`, the environment, a properties file and the defaults, in that
-//! order.
+//! The broker's settings. `-D` overrides the environment, which overrides the properties file,
+//! which overrides the defaults.
 //!
-//! `table`, `mesh` and `cluster` declare each key once; the struct, its parser and the report all come from there, and
-//! tests hold the docs and the sample file to it. Nothing is ignored quietly: a key takes effect,
-//! gives a warning or stops the start.
+//! `table`, `gateway` and `cluster` declare each key once. The struct, its parser and the report
+//! are generated from that, and tests compare the docs and the sample file with it. No key is
+//! ignored quietly: it takes effect, gives a warning, or stops the broker from starting.
 
 mod backend;
 mod choices;
@@ -11,11 +11,10 @@ mod cluster;
 mod declare;
 mod error;
 mod files;
+mod gateway;
 mod key;
-mod mesh;
 mod references;
 mod resolver;
-mod scope;
 pub(crate) mod slips;
 mod sources;
 mod syntax;
@@ -23,6 +22,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod unknown;
+mod unused;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -32,29 +32,37 @@ pub(crate) use choices::{BackendKind, Driver, LogFormat, Storage};
 pub(crate) use error::SettingsError;
 pub(crate) use files::{read_bytes, read_text};
 pub(crate) use references::References;
-use resolver::{Resolver, Row};
+use resolver::{ResolvedKey, Resolver};
 pub(crate) use sources::Origin;
 use sources::Sources;
 pub(crate) use syntax::{parse_cores, parse_duration, parse_size};
 pub(crate) use table::Settings;
 
-/// Checked settings, and what an operator should know about them.
+/// The validated settings, with their warnings and the origin of each value.
 #[derive(Debug)]
 pub(crate) struct Loaded {
-    /// The values in force.
+    /// The effective values.
     pub settings: Settings,
     /// One line for each key that was set and has no effect.
     pub warnings: Vec<String>,
-    /// Empty unless Kafka is the backend.
+    /// The Kafka client's properties. Empty unless Kafka is the backend.
     pub kafka_client: KafkaClient,
-    /// For the values of the access file.
+    /// Resolves the references in the access file, which is read later.
     pub references: References,
-    rows: Vec<Row>,
-    /// The environment variables that look meant for a key and are none, each with its warning.
+    keys: Vec<ResolvedKey>,
+    /// Environment variables that look like a misspelled key, each with its warning.
     unknown_variables: Vec<(String, String)>,
 }
 
-/// Reads and checks the settings. Each of `defines` is `key=value`.
+/// Returns the message of the first pair whose condition holds, as an error.
+fn check_conflicts(conflicts: &[(bool, &str)]) -> Result<(), SettingsError> {
+    match conflicts.iter().find(|(is_conflict, _)| *is_conflict) {
+        Some((_, message)) => Err(SettingsError::Conflict((*message).into())),
+        None => Ok(()),
+    }
+}
+
+/// Reads and validates the settings. Each of `defines` is `key=value`.
 pub(crate) fn load(
     config: Option<&Path>,
     defines: &[String],
@@ -74,6 +82,7 @@ impl Settings {
         self.tls_cert.is_some() || self.tls_keystore.is_some()
     }
 
+    /// Refuses settings that need a Cargo feature which this build lacks.
     fn check_build(&self) -> Result<(), SettingsError> {
         let features = [
             ("grpc", cfg!(feature = "grpc"), self.mesh.grpc_port.is_some()),
@@ -87,7 +96,7 @@ impl Settings {
         }
     }
 
-    /// What subscribers are told as `instanceUrl`.
+    /// The URL that subscribers are given as `instanceUrl`.
     pub(crate) fn advertised_url(&self) -> Option<String> {
         let scheme = if self.has_tls() { "https" } else { "http" };
         Some(format!("{scheme}://{}{}", self.advertised_addr.as_ref()?, self.context_path))
@@ -95,20 +104,20 @@ impl Settings {
 }
 
 impl Loaded {
-    /// To be called once the access file has been read, since a variable may be there for a reference.
+    /// Adds a warning for each unknown variable that no value refers to. Call it after reading the
+    /// access file, whose values may refer to variables too.
     pub(crate) fn warn_of_unknown_variables(&mut self) {
         let unused =
             self.unknown_variables.drain(..).filter(|(it, _)| !self.references.has_used(it));
         self.warnings.extend(unused.map(|(_, warning)| warning));
     }
 
-    /// One line for each key, with its value and origin. Secrets are masked.
+    /// Renders one line for each key, with its value and origin. Secrets are masked.
     pub(crate) fn render(&self) -> String {
-        let rows = self
-            .rows
-            .iter()
-            .map(|row| (format!("{}={}", row.key.name, row.shown), row.origin.clone()));
-        let lines = rows.chain(self.kafka_client.shown());
+        let keys = self.keys.iter().map(|resolved| {
+            (format!("{}={}", resolved.key.name, resolved.shown), resolved.origin.clone())
+        });
+        let lines = keys.chain(self.kafka_client.shown());
         lines.map(|(assignment, origin)| format!("{assignment:<48} # {origin}\n")).collect()
     }
 }

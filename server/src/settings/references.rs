@@ -1,4 +1,5 @@
-//! Values that point elsewhere: `${VAR}`, `${VAR, default}`, `file:PATH` and the ARN of an AWS secret.
+//! Resolves references in values: `${VAR}`, `${VAR, default}`, `file:PATH` and the ARN of an AWS
+//! secret.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -11,14 +12,14 @@ use super::{read_text, slips};
 #[derive(Clone)]
 pub(crate) struct References {
     variables: BTreeMap<String, String>,
-    /// Those of them that a value has referred to.
+    /// The variables that some value has referred to.
     used: Arc<Mutex<BTreeSet<String>>>,
 }
 
-/// A value, with whatever it pointed to filled in. Not `Debug`.
-pub(crate) struct Resolved {
+/// A value with its references replaced. Not `Debug`, since it may be a secret.
+pub(crate) struct ResolvedValue {
     pub(crate) text: String,
-    /// It came from a place where secrets are kept.
+    /// Whether the text came from a file or from AWS Secrets Manager.
     pub(crate) is_secret: bool,
 }
 
@@ -36,38 +37,38 @@ impl References {
     }
 
     /// Sets `${ENV}`.
-    pub(super) fn name_environment(&mut self, name: String) {
+    pub(super) fn set_environment(&mut self, name: String) {
         self.variables.insert("ENV".into(), name);
     }
 
-    /// The error says what is wrong, and holds no secret.
-    pub(crate) fn resolve(&self, value: &str) -> Result<Resolved, String> {
-        self.check_form(value).map_err(|problem| {
+    /// Replaces the references in `value`. The error message contains no secret.
+    pub(crate) fn resolve(&self, value: &str) -> Result<ResolvedValue, String> {
+        self.check_syntax(value).map_err(|problem| {
             format!(
                 "{problem}; if the text is meant as it stands, write \\ before it in a rule, and \
                  elsewhere take it from a variable or a file"
             )
         })?;
         let text = self.expand(value)?;
-        // What a variable holds may point elsewhere in turn, but no further.
+        // A variable may hold a `file:` or ARN reference. What that yields is not resolved again.
         let secret = if let Some(path) = text.strip_prefix("file:") {
             slips::check_path(path)?;
             read_text(Path::new(path)).map_err(|error| format!("{error:#}"))?.trim().to_owned()
         } else if text.starts_with("arn:aws") {
             aws_secret(&text).map_err(|problem| format!("cannot get {text}: {problem}"))?
         } else {
-            return Ok(Resolved { text, is_secret: false });
+            return Ok(ResolvedValue { text, is_secret: false });
         };
-        // An empty token would be no token, and that must not happen by accident.
+        // An empty token turns authentication off, which must not happen by accident.
         if secret.is_empty() {
             return Err(format!("{text} is empty"));
         }
-        Ok(Resolved { text: secret, is_secret: true })
+        Ok(ResolvedValue { text: secret, is_secret: true })
     }
 
-    /// Refuses a reference in another program's syntax, which would make a credential of its name.
-    /// Only the name of a variable that is set is shown, since any other may be a password.
-    fn check_form(&self, value: &str) -> Result<(), String> {
+    /// Refuses a reference in another program's syntax, since the variable's name would then become
+    /// the credential. The message names only a variable that is set: other text may be a password.
+    fn check_syntax(&self, value: &str) -> Result<(), String> {
         const FORMS: [(&str, &str); 7] = [
             ("$", ""),
             ("$env:", ""),
@@ -77,9 +78,9 @@ impl References {
             ("{{", "}}"),
             ("%", "%"),
         ];
-        let is_in_name = |char: char| char.is_ascii_alphanumeric() || char == '_';
+        let is_name_char = |char: char| char.is_ascii_alphanumeric() || char == '_';
         let is_name = |name: &&str| {
-            name.starts_with(|it: char| it.is_ascii_alphabetic()) && name.chars().all(is_in_name)
+            name.starts_with(|it: char| it.is_ascii_alphabetic()) && name.chars().all(is_name_char)
         };
         let whole = FORMS.iter().find_map(|(open, close)| {
             Some(value.trim().strip_prefix(open)?.strip_suffix(close)?.trim()).filter(is_name)
@@ -88,7 +89,7 @@ impl References {
         let within =
             value.match_indices('$').filter(|(at, _)| !value[..*at].ends_with(['\\', '$']));
         let within =
-            within.filter_map(|(at, _)| value[at + 1..].split(|it| !is_in_name(it)).next());
+            within.filter_map(|(at, _)| value[at + 1..].split(|it| !is_name_char(it)).next());
         let within =
             within.filter(|name| name.len() > 1 && is_name(name) && name.to_uppercase() == *name);
         let is_file =

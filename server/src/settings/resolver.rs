@@ -1,127 +1,136 @@
-//! Gives each key of the table its value, then accounts for whatever else was set.
+//! Resolves each key of the table to its value, then checks the keys that are left over.
 
 use super::key::Key;
-use super::scope::{self, OTHER_STORAGE};
 use super::sources::{Assignment, Origin, Sources};
 use super::syntax::Syntax;
+use super::unused::{self, OTHER_STORAGE};
 use super::{
     BackendKind, KafkaClient, Loaded, References, Settings, SettingsError, slips, unknown,
 };
 
-/// How one key was settled.
+/// A key with its effective value, for the report and the warnings.
 #[derive(Debug)]
-pub(super) struct Row {
+pub(super) struct ResolvedKey {
     pub key: Key,
     /// The value, masked if it is a secret.
     pub shown: String,
-    /// Where it was set, and under which name if not its own.
+    /// Where the key was set, and under which alias, if any.
     pub origin: String,
 }
 
 pub(super) struct Resolver {
     sources: Sources,
     references: References,
-    rows: Vec<Row>,
+    keys: Vec<ResolvedKey>,
 }
 
 impl Resolver {
     pub(super) fn new(sources: Sources, mut references: References) -> Result<Self, SettingsError> {
-        // Any other value may need it, so it cannot wait for its place in the table.
-        if let Some(given) = sources.clone().claim("millrace.environment", &["environment"]) {
-            references.name_environment(given.resolved(&references)?.value);
+        // Any value may refer to `${ENV}`, so this key is resolved ahead of the table.
+        if let Some(assignment) = sources.clone().take("millrace.environment", &["environment"]) {
+            references.set_environment(assignment.resolved(&references)?.value);
         }
-        Ok(Self { sources, references, rows: Vec::new() })
+        Ok(Self { sources, references, keys: Vec::new() })
     }
 
     pub(super) fn resolve<T>(&mut self, key: Key, syntax: Syntax<T>) -> Result<T, SettingsError> {
-        let own = self.sources.claim(key.name, key.aliases);
-        let fallback = key.fallback.and_then(|name| self.sources.claim(name, &[]));
-        let given = own.or(fallback).unwrap_or_else(|| self.default(&key));
+        let own = self.sources.take(key.name, key.aliases);
+        let fallback = key.fallback.and_then(|name| self.sources.take(name, &[]));
+        let assignment = own.or(fallback).unwrap_or_else(|| self.default_assignment(&key));
 
-        let given = given.undecorated(|text| syntax.parse(text).is_some())?;
-        let given = given.resolved(&self.references)?;
+        let assignment =
+            assignment.strip_quotes_and_comment(|text| syntax.parse(text).is_some())?;
+        let assignment = assignment.resolved(&self.references)?;
         if syntax.is_path {
-            let problem = match given.is_secret {
-                true => Some("it takes a path, not a file's text or a secret; leave out file:"),
-                false => slips::check_path(&given.value).err(),
+            let problem = if assignment.is_secret {
+                Some("it takes a path, not a file's text or a secret; leave out file:")
+            } else {
+                slips::check_path(&assignment.value).err()
             };
             if let Some(problem) = problem {
-                return Err(given.refused(problem));
+                return Err(assignment.into_error(problem));
             }
         }
-        let key = Key { secret: key.secret || given.is_secret, ..key };
-        let renamed = !given.is_named(key.name);
-        let conversion = key.alias_conversion.filter(|_| renamed);
-        let converted = conversion.and_then(|convert| convert(&given.value));
-        let text = converted.as_deref().unwrap_or(&given.value);
+        let key = Key { secret: key.secret || assignment.is_secret, ..key };
+        let is_alias = !assignment.is_named(key.name);
+        let conversion = key.alias_conversion.filter(|_| is_alias);
+        let converted = conversion.and_then(|convert| convert(&assignment.value));
+        let text = converted.as_deref().unwrap_or(&assignment.value);
         let Some(value) = syntax.parse(text) else {
             return Err(SettingsError::BadValue {
-                value: key.mask(&given.value),
-                key: given.name,
-                origin: given.origin,
+                value: key.mask(&assignment.value),
+                key: assignment.name,
+                origin: assignment.origin,
                 allowed: syntax.allowed,
             });
         };
 
-        let alias = if renamed { format!(", as {}", given.name) } else { String::new() };
-        let origin = format!("{}{alias}", given.origin);
-        self.rows.push(Row { shown: key.mask(text), origin, key });
+        let alias = if is_alias { format!(", as {}", assignment.name) } else { String::new() };
+        let origin = format!("{}{alias}", assignment.origin);
+        self.keys.push(ResolvedKey { shown: key.mask(text), origin, key });
         Ok(value)
     }
 
-    /// Accounts for each key that was set and is not in the table.
+    /// Handles each key that was set but is not in the table: it goes to the Kafka client, gives a
+    /// warning, or is an error.
     pub(super) fn finish(self, settings: Settings) -> Result<Loaded, SettingsError> {
-        let known = Vec::from_iter(self.rows.iter().flat_map(|row| row.key.names()));
+        let known = Vec::from_iter(self.keys.iter().flat_map(|resolved| resolved.key.names()));
         let backend = settings.backend();
 
         let (mut kafka_client, mut warnings) = (KafkaClient::default(), Vec::new());
-        let unknown_variables = self.sources.unclaimed_variables().filter_map(|variable| {
+        let unknown_variables = self.sources.remaining_variables().filter_map(|variable| {
             Some((variable.to_owned(), unknown::variable_warning(variable, &known)?))
         });
         let unknown_variables = unknown_variables.collect();
         let is_kafka = backend == Some(BackendKind::Kafka);
-        for stray in self.sources.unclaimed() {
-            let name = format!("{} (from {})", stray.name, stray.origin);
-            if unknown::is_foreign(&stray.name) {
+        for assignment in self.sources.into_remaining() {
+            let name = format!("{} (from {})", assignment.name, assignment.origin);
+            if unknown::is_foreign(&assignment.name) {
                 warnings.push(format!("{name} does not apply to Millrace"));
-            } else if !KafkaClient::takes(&stray.name) {
-                warnings.push(judge_unknown(stray, &known)?);
+            } else if !KafkaClient::is_property(&assignment.name) {
+                warnings.push(unknown_key_warning(assignment, &known)?);
             } else if is_kafka {
-                kafka_client.add(stray.undecorated(|_| true)?.resolved(&self.references)?);
+                kafka_client.add(
+                    assignment.strip_quotes_and_comment(|_| true)?.resolved(&self.references)?,
+                );
             } else {
                 warnings.push(format!("{name} {OTHER_STORAGE}"));
             }
         }
-        warnings.extend(scope::warnings(&settings, &kafka_client, &self.rows));
+        warnings.extend(unused::warnings(&settings, &kafka_client, &self.keys));
         Ok(Loaded {
             settings,
             warnings,
             kafka_client,
             references: self.references,
-            rows: self.rows,
+            keys: self.keys,
             unknown_variables,
         })
     }
 
-    fn default(&self, key: &Key) -> Assignment {
-        let special = key.special_default.as_ref().filter(|special| {
-            let mut rows = self.rows.iter();
-            rows.any(|row| {
-                row.key.name == special.key && row.shown.eq_ignore_ascii_case(special.value)
+    fn default_assignment(&self, key: &Key) -> Assignment {
+        let conditional = key.conditional_default.as_ref().filter(|conditional| {
+            let mut keys = self.keys.iter();
+            keys.any(|resolved| {
+                resolved.key.name == conditional.key
+                    && resolved.shown.eq_ignore_ascii_case(conditional.value)
             })
         });
-        let default = special.map_or(key.default, |special| special.default);
+        let default = conditional.map_or(key.default, |conditional| conditional.default);
         Assignment::new(key.name, default, Origin::Default)
     }
 }
 
-/// The warning for a key that nothing takes, or the error.
-fn judge_unknown(stray: Assignment, known: &[&'static str]) -> Result<String, SettingsError> {
+/// Returns the warning for an unknown key, or an error if it must stop the broker from starting.
+fn unknown_key_warning(
+    assignment: Assignment,
+    known: &[&'static str],
+) -> Result<String, SettingsError> {
     // A shell's `export NAME=value` reads as the key `export`.
-    let exported = stray.value.split_once('=').filter(|_| stray.is_named("export"));
-    let key = exported.map_or(stray.name.clone(), |(name, _)| format!("export {name}"));
+    let exported = assignment.value.split_once('=').filter(|_| assignment.is_named("export"));
+    let key = exported.map_or(assignment.name.clone(), |(name, _)| format!("export {name}"));
     let name = key.trim_start_matches("export ").trim_start_matches("-D");
-    let (stops, nearest) = (unknown::stops_the_start(name), unknown::nearest(name, known));
-    let error = SettingsError::Unknown { key, origin: stray.origin, nearest };
-    if stops { Err(error) } else { Ok(error.to_string()) }
+    let (is_fatal, nearest) = (unknown::is_fatal(name), unknown::nearest(name, known));
+    let error = SettingsError::Unknown { key, origin: assignment.origin, nearest };
+    if is_fatal { Err(error) } else { Ok(error.to_string()) }
 }

@@ -1,4 +1,4 @@
-//! The places where a key can be set, and which of them wins.
+//! The sources in which a key can be set, and their precedence.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::{fmt, fs};
 
 use java_properties::{LineContent, PropertiesIter};
 
-use super::references::{References, Resolved};
+use super::references::{References, ResolvedValue};
 use super::{SettingsError, slips, unknown};
 
 const KAFKA_VARIABLES: &str = "MILLRACE_KAFKA_";
@@ -41,7 +41,7 @@ pub(super) struct Assignment {
     pub name: String,
     pub value: String,
     pub origin: Origin,
-    /// Its value came from a place where secrets are kept, whatever its key.
+    /// Whether the value came from a file or a secret store, which makes it secret under any key.
     pub is_secret: bool,
 }
 
@@ -55,30 +55,31 @@ impl Assignment {
         }
     }
 
-    /// Fills in what its value points to.
+    /// Replaces the references in the value.
     pub(super) fn resolved(self, references: &References) -> Result<Self, SettingsError> {
         match references.resolve(&self.value) {
-            Ok(Resolved { text, is_secret }) => Ok(Self { value: text, is_secret, ..self }),
-            Err(problem) => Err(self.refused(problem)),
+            Ok(ResolvedValue { text, is_secret }) => Ok(Self { value: text, is_secret, ..self }),
+            Err(problem) => Err(self.into_error(problem)),
         }
     }
 
-    pub(super) fn refused(self, problem: impl Into<String>) -> SettingsError {
+    pub(super) fn into_error(self, problem: impl Into<String>) -> SettingsError {
         SettingsError::Unresolved { key: self.name, origin: self.origin, problem: problem.into() }
     }
 
-    /// Drops quotes and a trailing comment where the value cannot hold them, which `is_valid` tells.
-    /// Where it can, they may be meant, and an earlier start may have made a folder of that name.
-    pub(super) fn undecorated(
+    /// Strips quotes and a trailing comment if the value is invalid with them. If it is valid with
+    /// them it is refused as ambiguous: they may be intended, and an earlier run may have created a
+    /// folder of that name.
+    pub(super) fn strip_quotes_and_comment(
         self,
         is_valid: impl Fn(&str) -> bool,
     ) -> Result<Self, SettingsError> {
-        match slips::undecorated(&self.value) {
-            Some((_, problem)) if is_valid(&self.value) => Err(self.refused(format!(
+        match slips::strip_quotes_and_comment(&self.value) {
+            Some((_, problem)) if is_valid(&self.value) => Err(self.into_error(format!(
                 "{problem}, or take the value from a variable, as ${{NAME}}, if it is meant so"
             ))),
             Some((value, _)) => Ok(Self { value: value.trim().to_owned(), ..self }),
-            None if unknown::holds_guard(&self.value) => Err(self.refused(
+            None if unknown::contains_security_key(&self.value) => Err(self.into_error(
                 "its value holds another setting; look for a missing line break, or a final \\",
             )),
             None => Ok(self),
@@ -90,7 +91,7 @@ impl Assignment {
     }
 }
 
-/// The assignments that no key has claimed yet.
+/// The assignments that no key of the table has taken yet.
 #[derive(Clone)]
 pub(super) struct Sources {
     defines: Vec<Assignment>,
@@ -109,43 +110,45 @@ impl Sources {
         Ok(Self { defines, env, file })
     }
 
-    /// Claims every assignment to `key` or its aliases, and returns the one in force: the last in
-    /// the strongest source.
-    pub(super) fn claim(&mut self, key: &str, aliases: &[&str]) -> Option<Assignment> {
+    /// Removes every assignment to `key` or its aliases, and returns the effective one: the last in
+    /// the source of highest precedence.
+    pub(super) fn take(&mut self, key: &str, aliases: &[&str]) -> Option<Assignment> {
         let matches = |assignment: &mut Assignment| {
             assignment.is_named(key) || aliases.iter().any(|alias| assignment.is_named(alias))
         };
-        let defined = self.defines.extract_if(.., matches).last();
-        let filed = self.file.extract_if(.., matches).last();
-        let exported = self.exported(key);
-        defined.or(exported).or(filed)
+        let from_defines = self.defines.extract_if(.., matches).last();
+        let from_file = self.file.extract_if(.., matches).last();
+        let from_env = self.take_variable(key);
+        from_defines.or(from_env).or(from_file)
     }
 
-    fn exported(&mut self, key: &str) -> Option<Assignment> {
+    fn take_variable(&mut self, key: &str) -> Option<Assignment> {
         let variable = unknown::variable_of(key)?;
-        // A script that passes on an unset variable must not turn off what the file asks for.
+        // An empty variable counts as unset, so that a script which passes one on does not override
+        // the file.
         let value = self.env.remove(&variable).filter(|value| !value.trim().is_empty())?;
         Some(Assignment::new(key, &value, Origin::Environment(variable)))
     }
 
-    /// The variables that are set, and that neither a key nor Kafka's client takes.
-    pub(super) fn unclaimed_variables(&self) -> impl Iterator<Item = &str> {
+    /// Returns the variables that are set, and belong neither to a key nor to the Kafka client.
+    pub(super) fn remaining_variables(&self) -> impl Iterator<Item = &str> {
         let set = self.env.iter().filter(|(_, value)| !value.trim().is_empty());
         set.map(|(variable, _)| variable.as_str()).filter(|it| !it.starts_with(KAFKA_VARIABLES))
     }
 
-    /// Weakest first. Of the environment, only the open-ended family of Kafka's keys can be known.
-    pub(super) fn unclaimed(self) -> impl Iterator<Item = Assignment> {
+    /// Returns the assignments that are left, lowest precedence first. Of the environment it
+    /// includes only `MILLRACE_KAFKA_*`, since no other variable can be mapped back to a key.
+    pub(super) fn into_remaining(self) -> impl Iterator<Item = Assignment> {
         let kafka =
             self.env.into_iter().filter(|(variable, _)| variable.starts_with(KAFKA_VARIABLES));
-        let exported = kafka.map(|(variable, value)| {
+        let from_env = kafka.map(|(variable, value)| {
             Assignment::new(
                 &variable.to_ascii_lowercase().replace('_', "."),
                 &value,
                 Origin::Environment(variable),
             )
         });
-        self.file.into_iter().chain(exported).chain(self.defines)
+        self.file.into_iter().chain(from_env).chain(self.defines)
     }
 }
 

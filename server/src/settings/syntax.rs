@@ -1,5 +1,5 @@
-//! The kinds of value. Each parser travels with the words for what it accepts, so that an error
-//! message cannot drift from the check behind it.
+//! The syntax of each kind of value. A parser is paired with the description of what it accepts, so
+//! that an error message cannot drift from its check.
 
 use std::fmt::Display;
 use std::net::IpAddr;
@@ -26,7 +26,7 @@ type Parser<T> = Box<dyn Fn(&str) -> Option<T>>;
 pub(super) struct Syntax<T> {
     /// Completes the sentence "expected ...".
     pub allowed: String,
-    /// A path is named in messages, so it cannot be a secret.
+    /// Whether the value is a path. Paths appear in messages, so they cannot be secrets.
     pub is_path: bool,
     parser: Parser<T>,
 }
@@ -52,21 +52,21 @@ impl<T: 'static> Syntax<T> {
 
     /// Also takes an empty value, as `None`.
     pub(super) fn optional(self) -> Syntax<Option<T>> {
-        self.unless(str::is_empty, "")
+        self.none_if(str::is_empty, "")
     }
 
     /// Also takes `word`, as `None`.
     pub(super) fn or_word(self, word: &'static str) -> Syntax<Option<T>> {
-        self.unless(move |text| text.eq_ignore_ascii_case(word), &format!(", or {word}"))
+        self.none_if(move |text| text.eq_ignore_ascii_case(word), &format!(", or {word}"))
     }
 
     /// Also takes any negative number, as `None`.
     pub(super) fn or_negative(self) -> Syntax<Option<T>> {
-        self.unless(is_negative, ", or a negative number")
+        self.none_if(is_negative, ", or a negative number")
     }
 
-    fn unless(self, is_none: impl Fn(&str) -> bool + 'static, words: &str) -> Syntax<Option<T>> {
-        let (allowed, is_path) = (self.allowed + words, self.is_path);
+    fn none_if(self, is_none: impl Fn(&str) -> bool + 'static, suffix: &str) -> Syntax<Option<T>> {
+        let (allowed, is_path) = (self.allowed + suffix, self.is_path);
         let parser = move |text: &str| {
             if is_none(text) { Some(None) } else { (self.parser)(text).map(Some) }
         };
@@ -82,8 +82,8 @@ impl<T: Default + PartialEq + 'static> Syntax<T> {
 }
 
 impl Syntax<Duration> {
-    /// Also takes a number without a unit, as so many of `unit`.
-    pub(super) fn or_bare(self, unit: &'static str) -> Self {
+    /// Also takes a number without a unit, and reads it in `unit`.
+    pub(super) fn default_unit(self, unit: &'static str) -> Self {
         Self::new(format!("{}; a bare number is in {unit}", self.allowed), move |text| {
             self.parse(text).or_else(|| self.parse(&format!("{}{unit}", text.parse::<u64>().ok()?)))
         })
@@ -117,7 +117,8 @@ pub(super) fn blocks() -> Syntax<Vec<IpNet>> {
         // A client's address is compared in its IPv4 form, if it has one.
         let address = |item: &str| item.parse::<IpAddr>().map(|it| it.to_canonical().into());
         let blocks = items(text).map(|item| item.parse().or_else(|_| address(item)).ok());
-        // Commas alone are left of variables that are empty, and no block at all would mean anyone.
+        // A list of only commas, left by empty variables, is refused: an empty list allows
+        // everyone.
         blocks.collect::<Option<Vec<_>>>().filter(|all| all.is_empty() == text.is_empty())
     })
 }
@@ -132,7 +133,7 @@ pub(super) fn topic() -> Syntax<Name> {
     Syntax::new("a topic", |text| Name::topic(text).ok())
 }
 
-/// Without a scheme it is `http`.
+/// An HTTP or HTTPS URL. The scheme defaults to `http`.
 pub(super) fn url() -> Syntax<Uri> {
     Syntax::new("an http:// or https:// address", |text| {
         let url: Uri =
@@ -170,7 +171,7 @@ pub(super) fn headers() -> Syntax<HeaderMap> {
     Syntax::new("name=value pairs, with commas", move |text| items(text).map(header).collect())
 }
 
-/// Empty, or with a slash before each part and none after.
+/// A URL path, normalised to be empty or to have a slash before each part and none at the end.
 pub(super) fn path_prefix() -> Syntax<String> {
     Syntax::new("a path such as /mesh, of letters, digits and ._~-", |text| {
         let is_legal = |char: char| char.is_ascii_alphanumeric() || "._~-".contains(char);
@@ -181,7 +182,7 @@ pub(super) fn path_prefix() -> Syntax<String> {
     })
 }
 
-/// Bytes a second, with or without saying so.
+/// Bytes per second. The suffix `/s` is optional.
 pub(super) fn rate(max: &str) -> Syntax<u64> {
     quantity("a size for each second", "0", max, |text| {
         parse_size(text.strip_suffix("/s").unwrap_or(text))
@@ -197,10 +198,10 @@ pub(super) fn path() -> Syntax<PathBuf> {
     Syntax { is_path: true, ..syntax }
 }
 
-pub(super) fn one_of<T: Copy>(words: &'static [(&str, T)]) -> Syntax<T> {
-    let names: Vec<_> = words.iter().map(|(name, _)| *name).collect();
+pub(super) fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> Syntax<T> {
+    let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
     Syntax::new(format!("one of {}", names.join(", ")), |text| {
-        words.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
     })
 }
 
@@ -237,7 +238,7 @@ pub(super) fn same_duration(a: &str, b: &str) -> bool {
 }
 
 pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
-    // To humantime, `5M` is five months.
+    // humantime reads `5M` as five months, so the text is put in lower case first.
     humantime::parse_duration(&text.to_ascii_lowercase()).ok()
 }
 
@@ -257,7 +258,7 @@ pub(super) fn host_and_port() -> Syntax<String> {
     Syntax::new("host:port", |text| authority(text)?.port().map(|_| text.to_owned()))
 }
 
-/// Kafka separates them with commas and RocketMQ with semicolons; either will do.
+/// A list of servers, separated by commas as in Kafka or by semicolons as in RocketMQ.
 pub(super) fn servers() -> Syntax<Vec<String>> {
     Syntax::new("host:port pairs, with commas or semicolons", |text| {
         let server = |item: &str| {
@@ -303,7 +304,7 @@ pub(super) fn origins() -> Syntax<Vec<String>> {
     })
 }
 
-/// A host, perhaps a port, and nothing else that a URL would allow there.
+/// Parses a host and an optional port, and refuses the rest of what a URL allows there.
 fn authority(text: &str) -> Option<Authority> {
     let authority: Authority = text.parse().ok()?;
     let host = authority.host();
@@ -341,7 +342,7 @@ pub(super) fn pins() -> Syntax<Vec<(String, usize)>> {
     })
 }
 
-/// The number of a CPU or a log.
+/// Parses the number of a CPU or a log.
 fn index(text: &str) -> Option<usize> {
     text.trim().parse().ok().filter(|&index| index < CPUS_MAX)
 }

@@ -13,23 +13,23 @@ use tracing::level_filters::LevelFilter;
 use super::choices::{
     BackendKind, Driver, LogFormat, Storage, java_log_level, redeliveries_to_attempts,
 };
-use super::cluster::Cluster;
+use super::cluster::ClusterSettings;
 use super::declare::settings;
+use super::gateway::GatewaySettings;
 use super::key::key;
-use super::mesh::Mesh;
 use super::syntax::{
     CPUS_MAX, audit_flag, blocks, cpu_list, duration, flag, headers, host_and_port, ip_address,
     names, namespace, number, one_of, origins, path, path_prefix, pins, rate, servers, size, text,
     topic, topics, url,
 };
 
-// Ceilings for what has no natural one, low enough that sums of times or bytes cannot overflow.
-const AGES: &str = "100y";
-const VAST: &str = "1PiB";
+// Upper bounds for values without a natural one, low enough that sums of them cannot overflow.
+const DURATION_MAX: &str = "100y";
+const SIZE_MAX: &str = "1PiB";
 
 settings! {
     /// The values that the broker runs with.
-    struct Settings, with mesh: Mesh, with cluster: Cluster;
+    struct Settings, with mesh: GatewaySettings, with cluster: ClusterSettings;
 
     /// The address of every listener.
     bind: IpAddr = key("millrace.bind").defaults_to("127.0.0.1"), ip_address();
@@ -146,7 +146,7 @@ settings! {
     helper_cores: Option<Vec<usize>> = key("millrace.helper.cores"), cpu_list().optional();
 
     /// How long a shard looks for more work before it sleeps. It trades CPU for latency.
-    spin: Duration = key("millrace.io.spin").defaults_to("0"), duration("0", "1s").or_bare("us");
+    spin: Duration = key("millrace.io.spin").defaults_to("0"), duration("0", "1s").default_unit("us");
 
     /// How shards do their I/O. `auto` says in the log which it took and why.
     driver: Driver =
@@ -172,7 +172,7 @@ settings! {
     /// `always` syncs before answering a publish. A duration answers first and syncs that often.
     wal_sync: Option<Duration> =
         key("millrace.wal.sync").defaults_to("always"),
-        duration("1ms", AGES).or_word("always");
+        duration("1ms", DURATION_MAX).or_word("always");
 
     /// A file of a log ends with the batch that reaches this, or a quarter of that log's retention.
     wal_segment_size: u64 =
@@ -186,13 +186,13 @@ settings! {
     wal_retention_size: u64 =
         key("millrace.wal.retention.size")
             .defaults_to("10GiB")
-            .or_to("256MiB", ("eventmesh.storage.type", "memory")),
-        size("64KiB", VAST);
+            .defaults_to_when("256MiB", ("eventmesh.storage.type", "memory")),
+        size("64KiB", SIZE_MAX);
 
     /// How long events are kept.
     wal_retention_age: Duration =
         key("millrace.wal.retention.age").defaults_to("7d"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// Places new topics that match a pattern in the given log, instead of by their hash.
     topic_pins: Vec<(String, usize)> = key("millrace.topic.pins"), pins();
@@ -210,10 +210,10 @@ settings! {
     /// Within this time, the same topic, `source` and `id` is stored once. 0 is off.
     dedup_window: Option<Duration> =
         key("millrace.dedup.window").defaults_to("0"),
-        duration("0", AGES).zero_is_off();
+        duration("0", DURATION_MAX).zero_is_off();
 
     /// The memory for recognising repeated events.
-    dedup_size: u64 = key("millrace.dedup.size").defaults_to("64MiB"), size("0", VAST);
+    dedup_size: u64 = key("millrace.dedup.size").defaults_to("64MiB"), size("0", SIZE_MAX);
 
     /// How long a delivery waits for its ack, unless the subscription says otherwise.
     ack_timeout: Duration =
@@ -241,7 +241,7 @@ settings! {
     /// A subscription that nobody uses for this long is removed.
     subscription_idle_expiry: Duration =
         key("millrace.subscription.idle.expiry").defaults_to("7d"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// The most events in the history of one subject.
     cache_messages_max: usize =
@@ -253,7 +253,7 @@ settings! {
     /// How long an event stays in its subject's history.
     cache_expiry: Duration =
         key("millrace.cache.expiry").aliases(&["CacheExpireTime"]).defaults_to("180s"),
-        duration("0", AGES).or_bare("s");
+        duration("0", DURATION_MAX).default_unit("s");
 
     /// The memory for the history of all subjects. Beyond it, the oldest events go early.
     cache_size: u64 = key("millrace.cache.size").defaults_to("256MiB"), size("0", "64GiB");
@@ -261,10 +261,10 @@ settings! {
     /// A subject leaves the snapshot when it has not changed for this long. 0 is never.
     snapshot_expiry: Option<Duration> =
         key("millrace.snapshot.expiry").aliases(&["SnapshotExpireTime"]).defaults_to("0"),
-        duration("0", AGES).or_bare("s").zero_is_off();
+        duration("0", DURATION_MAX).default_unit("s").zero_is_off();
 
     /// The room for all snapshots; the longest unchanged go first. Unset, a tenth of retention.
-    snapshot_size: Option<u64> = key("millrace.snapshot.size"), size("0", VAST).optional();
+    snapshot_size: Option<u64> = key("millrace.snapshot.size"), size("0", SIZE_MAX).optional();
 
     /// A feed's or stream's output is held until there is this much. 0 is off.
     batch_size: Option<u64> =
@@ -274,17 +274,17 @@ settings! {
     /// A feed's or stream's output is held until its first byte has waited this long. 0 is off.
     batch_time: Option<Duration> =
         key("millrace.batch.time").aliases(&["MaxBatchingTime"]).defaults_to("0"),
-        duration("0", "1h").or_bare("ms").zero_is_off();
+        duration("0", "1h").default_unit("ms").zero_is_off();
 
     /// The most that all readers together are sent in a second. 0 is off.
     bandwidth_max: Option<u64> =
         key("millrace.bandwidth.max").aliases(&["MaxBandwidthRate"]).defaults_to("0"),
-        rate(VAST).zero_is_off();
+        rate(SIZE_MAX).zero_is_off();
 
     /// The most that one reader's connection is sent in a second. 0 is off.
     bandwidth_client_max: Option<u64> =
         key("millrace.bandwidth.client.max").defaults_to("0"),
-        rate(VAST).zero_is_off();
+        rate(SIZE_MAX).zero_is_off();
 
     /// Serves the price board at `/examples/price-board/` on the traffic port.
     examples: bool = key("millrace.examples").defaults_to("false"), flag();
@@ -292,22 +292,22 @@ settings! {
     /// A request's head or body must arrive within this time.
     http_request_timeout: Duration =
         key("millrace.http.request.timeout").defaults_to("30s"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// A connection is closed after this long between requests.
     http_idle_timeout: Duration =
         key("millrace.http.idle.timeout").defaults_to("120s"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// How often a quiet stream gets an SSE comment or a WebSocket ping.
     keepalive_interval: Duration =
         key("millrace.stream.keepalive.interval").defaults_to("15s"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// A client that takes no output for this long is closed.
     stall_timeout: Duration =
         key("millrace.stream.stall.timeout").defaults_to("60s"),
-        duration("100ms", AGES);
+        duration("100ms", DURATION_MAX);
 
     /// The topics whose events are copied to a backend.
     forward_topics: Vec<Topics> = key("millrace.forward.topics"), topics();
@@ -326,7 +326,7 @@ settings! {
     backend_topics: Vec<Topics> = key("millrace.backend.topics"), topics();
 
     /// How far back a mirror reaches, unless its topic is compacted; `100y` is all of it. Unset, `millrace.cache.expiry`.
-    backend_look_back: Option<Duration> = key("millrace.backend.lookback"), duration("0", AGES).optional();
+    backend_look_back: Option<Duration> = key("millrace.backend.lookback"), duration("0", DURATION_MAX).optional();
 
     /// The prefix of this deployment's names in a backend.
     namespace: Option<String> =
@@ -347,12 +347,12 @@ settings! {
     /// Or when it has waited this long. An idle topic's write is sent at once.
     adapter_batch_timeout: Duration =
         key("millrace.adapter.batch.timeout").aliases(&["batchTimeout"]).defaults_to("50ms"),
-        duration("0", "5s").or_bare("ms");
+        duration("0", "5s").default_unit("ms");
 
     /// The least time between two writes to the backend.
     adapter_throttle: Duration =
         key("millrace.adapter.throttle").aliases(&["throttleTime"]).defaults_to("0"),
-        duration("0", "1h").or_bare("ms");
+        duration("0", "1h").default_unit("ms");
 
     /// Whether the broker waits for its backend for ever, or stops with exit code 1.
     adapter_gives_up: bool =
@@ -369,7 +369,7 @@ settings! {
     /// The longest pause between two attempts to reach the backend.
     adapter_retry_interval: Duration =
         key("millrace.adapter.retry.interval").aliases(&["retry_interval"]).defaults_to("5s"),
-        duration("10ms", "1h").or_bare("ms");
+        duration("10ms", "1h").default_unit("ms");
 
     /// A PEM file or folder of the authorities that vouch for the backend. Unset, the system's.
     adapter_tls_ca: Option<PathBuf> =
@@ -442,7 +442,7 @@ settings! {
     /// How often a line of statistics is logged.
     stats_interval: Duration =
         key("millrace.stats.log.interval").aliases(&["Stats.LogInterval"]).defaults_to("60s"),
-        duration("5s", AGES).or_bare("s");
+        duration("5s", DURATION_MAX).default_unit("s");
 
     /// Audits logins, refusals, feeds and changes. Unset, it is on with an access file.
     audit_access: Option<bool> =

@@ -1,12 +1,14 @@
-//! What becomes of a key or a variable that the table does not have.
+//! Decides whether an unknown key or variable is an error, a warning or unrelated, and finds the
+//! nearest known key.
 
 use strsim::{damerau_levenshtein, normalized_damerau_levenshtein};
 
-/// So many wrong letters still make a misspelling, and not another word.
+/// The largest edit distance that still counts as a misspelling.
 const TYPOS_MAX: usize = 2;
 
-/// Without one of these the broker is open, so a misspelling stops the start under any prefix.
-const GUARDS: [&str; 11] = [
+/// Keys that restrict access. Ignoring one would leave the broker open, so a misspelling of one is
+/// an error under any prefix.
+const SECURITY_KEYS: [&str; 11] = [
     "millrace.access.file",
     "millrace.publish.allow.from",
     "PublishAllowFromAddressList",
@@ -20,8 +22,8 @@ const GUARDS: [&str; 11] = [
     "eventmesh.tls.needClientAuth",
 ];
 
-/// Whether a key is meant for Kafkorama, JSON Streams, Solace or EventMesh's connector worker. It only
-/// warns, so that existing files can be brought along.
+/// Whether a key belongs to Kafkorama, JSON Streams, Solace or EventMesh's connector worker. Such a
+/// key only gives a warning, so that existing files keep working.
 pub(super) fn is_foreign(name: &str) -> bool {
     const KEYS: [&str; 6] = [
         "broker_url",
@@ -32,47 +34,52 @@ pub(super) fn is_foreign(name: &str) -> bool {
         "plugins",
     ];
     let name = name.to_ascii_lowercase();
-    let bare = name.strip_prefix("millrace.").unwrap_or(&name);
-    KEYS.contains(&bare)
-        || ["mongodb.", "eventmesh.connector."].iter().any(|it| bare.starts_with(it))
+    let unprefixed = name.strip_prefix("millrace.").unwrap_or(&name);
+    KEYS.contains(&unprefixed)
+        || ["mongodb.", "eventmesh.connector."].iter().any(|it| unprefixed.starts_with(it))
 }
 
-/// The words of a key or a variable, in lower case, whatever separates or surrounds them.
+/// Splits a key or a variable into lower-case words, at any punctuation.
 fn words(name: &str) -> Vec<String> {
     let words = name.split(|char: char| !char.is_ascii_alphanumeric());
     words.filter(|word| !word.is_empty()).map(str::to_ascii_lowercase).collect()
 }
 
-fn is_like(word: &str, other: &str) -> bool {
+fn is_similar(word: &str, other: &str) -> bool {
     damerau_levenshtein(word, other) <= TYPOS_MAX
 }
 
-/// Without the prefixes, since they are easily forgotten or mixed up.
-fn bare(name: &str) -> String {
+/// Drops the words `millrace` and `eventmesh`, which are easily forgotten or mixed up.
+fn without_prefix(name: &str) -> String {
     let mut words = words(name);
-    words.retain(|word| !is_like(word, "millrace") && !is_like(word, "eventmesh"));
+    words.retain(|word| !is_similar(word, "millrace") && !is_similar(word, "eventmesh"));
     words.join(".")
 }
 
-/// Whether an unknown key can only have been meant for this broker, or for a guard of it. Other keys
-/// may be those of a file that EventMesh has used.
-pub(super) fn stops_the_start(name: &str) -> bool {
-    let own = bare(name);
-    words(name).first().is_some_and(|word| is_like(word, "millrace"))
-        || GUARDS.iter().any(|guard| is_like(&own, &bare(guard)))
+/// Whether an unknown key is an error: it starts with `millrace` or resembles a security key. Any
+/// other may be left over from a file that EventMesh used.
+pub(super) fn is_fatal(name: &str) -> bool {
+    let unprefixed = without_prefix(name);
+    words(name).first().is_some_and(|word| is_similar(word, "millrace"))
+        || SECURITY_KEYS
+            .iter()
+            .any(|security_key| is_similar(&unprefixed, &without_prefix(security_key)))
 }
 
-/// Whether a value has swallowed the line of a guard, for a lost line break or a final `\`.
-pub(super) fn holds_guard(value: &str) -> bool {
+/// Whether a value contains the assignment of a security key, as happens after a lost line break or
+/// a trailing `\`.
+pub(super) fn contains_security_key(value: &str) -> bool {
     let value = value.to_ascii_lowercase();
-    GUARDS.iter().any(|guard| value.contains(&format!("{}=", guard.to_ascii_lowercase())))
+    SECURITY_KEYS
+        .iter()
+        .any(|security_key| value.contains(&format!("{}=", security_key.to_ascii_lowercase())))
 }
 
 pub(super) fn nearest<'k>(name: &str, known: &[&'k str]) -> &'k str {
-    let name = bare(name);
-    let likeness = |key| normalized_damerau_levenshtein(&name, &bare(key));
-    // Of equals `max_by` takes the last, and a key is listed before its aliases.
-    let best = known.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let name = without_prefix(name);
+    let similarity = |key| normalized_damerau_levenshtein(&name, &without_prefix(key));
+    // `max_by` takes the last of equals. Reversing prefers a key to its aliases, which follow it.
+    let best = known.iter().rev().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
     best.expect("the table has keys")
 }
 
@@ -83,22 +90,24 @@ pub(super) fn variable_of(key: &str) -> Option<String> {
     (variable.starts_with("MILLRACE_") || variable.starts_with("EVENTMESH_")).then_some(variable)
 }
 
-/// The warning for a variable that no key has taken, if it looks meant for one.
+/// Returns the warning for an unknown variable, if it looks like a misspelled key.
 pub(super) fn variable_warning(variable: &str, known: &[&str]) -> Option<String> {
     let prefix = words(variable).into_iter().next()?;
-    let (is_ours, own) = (is_like(&prefix, "millrace"), bare(variable));
-    if !(is_ours || prefix == "eventmesh") || has_other_use(variable) {
+    let (is_ours, unprefixed) = (is_similar(&prefix, "millrace"), without_prefix(variable));
+    if !(is_ours || prefix == "eventmesh") || is_reserved_variable(variable) {
         return None;
     }
     let settable = Vec::from_iter(known.iter().copied().filter(|key| variable_of(key).is_some()));
     let key = nearest(variable, &settable);
     // EventMesh's scripts have variables of their own, such as `EVENTMESH_HOME`.
-    let near = variable_of(key).filter(|_| is_ours || is_like(&own, &bare(key)))?;
+    let near =
+        variable_of(key).filter(|_| is_ours || is_similar(&unprefixed, &without_prefix(key)))?;
     Some(format!("the environment variable {variable} is unknown; the nearest is {near}"))
 }
 
-/// Those of the commands and the tests, and those that Kubernetes sets for a service named `millrace`.
-fn has_other_use(variable: &str) -> bool {
+/// Whether the variable is used by the commands or the tests, or is set by Kubernetes for a service
+/// named `millrace`.
+fn is_reserved_variable(variable: &str) -> bool {
     const NAMES: [&str; 7] =
         ["TOKEN", "LOAD", "KILLS", "FUZZ_EXAMPLES", "CONFORMANCE_DIR", "GOLDEN_OUT", "PORT"];
     let Some(name) = variable.strip_prefix("MILLRACE_") else { return variable == "MILLRACE" };

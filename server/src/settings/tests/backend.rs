@@ -1,7 +1,7 @@
 use super::*;
 
 #[test]
-fn kafka_s_own_keys_reach_its_client_from_every_source_and_stay_secret() {
+fn kafka_properties_reach_the_client_from_every_source_and_stay_secret() {
     let file =
         "kafka.linger.ms=1\nsecurity.protocol=SASL_SSL\nsasl.jaas.config=a password=hunter2;";
     let defines = ["eventmesh.storage.type=Kafka", "millrace.kafka.linger.ms=3"];

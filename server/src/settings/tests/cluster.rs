@@ -26,12 +26,12 @@ fn a_cluster_that_cannot_work_says_what_is_missing() {
         assert!(message.contains(named), "{assignment}: {message}");
     }
     assert!(
-        refusal("eventmesh.delivery.topology=PARTITION_OWNED_PULL").contains("needs a cluster")
+        error_for("eventmesh.delivery.topology=PARTITION_OWNED_PULL").contains("needs a cluster")
     );
 }
 
 #[test]
-fn eventmesh_s_choices_are_accepted_in_a_cluster_and_warn_outside() {
+fn eventmesh_cluster_keys_are_accepted_in_a_cluster_and_warn_outside() {
     for assignment in
         ["eventmesh.delivery.topology=PARTITION_OWNED_PULL", "eventmesh.offset.meta=true"]
     {

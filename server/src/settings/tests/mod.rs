@@ -1,13 +1,13 @@
-//! Settings are tested through `load`, as an operator meets them.
+//! Tests of the settings, all through `load`, as an operator would use them.
 
 mod backend;
 mod cluster;
-mod published;
+mod docs;
+mod lint;
 mod references;
-mod refusals;
-mod slips;
 mod sources;
 mod values;
+mod warnings;
 
 use super::{Loaded, Settings, SettingsError, load};
 
@@ -33,13 +33,13 @@ fn defaults() -> Settings {
 }
 
 #[track_caller]
-fn with(assignment: &str) -> Settings {
+fn settings_with(assignment: &str) -> Settings {
     let loaded = define(assignment).unwrap();
     assert!(loaded.warnings.is_empty(), "{:?}", loaded.warnings);
     loaded.settings
 }
 
 #[track_caller]
-fn refusal(assignment: &str) -> String {
+fn error_for(assignment: &str) -> String {
     define(assignment).expect_err(assignment).to_string()
 }

@@ -24,11 +24,11 @@ fn a_file_gives_a_secret_that_is_never_shown_whatever_its_key() {
     let loaded = load_all(&defines, &[("WHERE", &reference)], "").unwrap();
     assert_eq!(loaded.settings.admin_token.as_deref(), Some("hush"));
     assert!(!loaded.render().contains("hush"));
-    assert!(!refusal(&format!("millrace.shards={reference}")).contains("hush"));
+    assert!(!error_for(&format!("millrace.shards={reference}")).contains("hush"));
 }
 
 #[test]
-fn a_reference_that_leads_nowhere_stops_the_start() {
+fn an_unresolvable_reference_is_an_error() {
     for (value, cause) in [
         ("${TOKEN}", "TOKEN is not set"),
         ("${ENV}", "millrace.environment"),
@@ -36,7 +36,7 @@ fn a_reference_that_leads_nowhere_stops_the_start() {
         ("file:/no/such/file", "cannot read /no/such/file"),
         ("arn:aws:s3:::bucket", "cannot get arn:aws:s3:::bucket"),
     ] {
-        let message = refusal(&format!("eventmesh.admin.token={value}"));
+        let message = error_for(&format!("eventmesh.admin.token={value}"));
         assert!(
             message.starts_with("eventmesh.admin.token (from -D): ") && message.contains(cause),
             "{message}"
@@ -45,14 +45,14 @@ fn a_reference_that_leads_nowhere_stops_the_start() {
 }
 
 #[test]
-fn an_empty_file_is_no_secret_and_a_secret_is_no_path() {
+fn an_empty_secret_file_and_a_secret_as_a_path_are_errors() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let refusal_of = |key| refusal(&format!("{key}=file:{}", file.path().display()));
-    assert!(refusal_of("eventmesh.admin.token").contains("is empty"));
+    let error_for_key = |key| error_for(&format!("{key}=file:{}", file.path().display()));
+    assert!(error_for_key("eventmesh.admin.token").contains("is empty"));
     std::fs::write(&file, "hush").unwrap();
     for key in ["millrace.tls.key", "millrace.access.file", "millrace.data.dir"] {
-        let message = refusal_of(key);
+        let message = error_for_key(key);
         assert!(message.contains("takes a path") && !message.contains("hush"), "{message}");
     }
-    assert!(!refusal("millrace.otlp.http=http://me:hush@collector").contains("hush"));
+    assert!(!error_for("millrace.otlp.http=http://me:hush@collector").contains("hush"));
 }

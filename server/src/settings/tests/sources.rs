@@ -3,7 +3,7 @@ use std::path::Path;
 use super::*;
 
 #[test]
-fn a_define_beats_the_environment_which_beats_the_file() {
+fn a_define_overrides_the_environment_which_overrides_the_file() {
     let (env, file) = ([("EVENTMESH_HTTP_PORT", "2")], "eventmesh.http.port=3");
     let port = |defines, env, file| load_all(defines, env, file).unwrap().settings.http_port;
     assert_eq!(port(&["eventmesh.http.port=1"], &env, file), 1);
@@ -26,7 +26,7 @@ fn aliases_are_not_read_from_the_environment() {
 }
 
 #[test]
-fn the_offset_path_yields_to_a_data_directory_from_any_source() {
+fn a_data_directory_from_any_source_overrides_the_offset_path() {
     let env = [("EVENTMESH_OFFSET_PATH", "offsets")];
     let data_dir = |file| load_all(&[], &env, file).unwrap().settings.data_dir;
     assert_eq!(data_dir(""), Path::new("offsets"));

@@ -110,7 +110,7 @@ fn defaults_are_the_documented_ones() {
         log_level: LevelFilter::INFO,
         log_format: LogFormat::Text,
         backend_look_back: None,
-        mesh: crate::settings::mesh::Mesh {
+        mesh: crate::settings::gateway::GatewaySettings {
             lite_checkpoint_interval: Some(Duration::from_secs(5)),
             agent_liveness: Duration::from_secs(30),
             session_idle_expiry: Duration::from_secs(300),
@@ -128,7 +128,7 @@ fn defaults_are_the_documented_ones() {
             worker_liveness: Duration::from_secs(15),
             serves_workers_on_traffic_port: false,
         },
-        cluster: crate::settings::cluster::Cluster {
+        cluster: crate::settings::cluster::ClusterSettings {
             meta_type: None,
             meta_addr: vec![],
             instance_id: None,
@@ -153,48 +153,55 @@ fn defaults_are_the_documented_ones() {
         },
     };
     assert_eq!(defaults(), expected);
-    assert_eq!(with("eventmesh.storage.type=Memory").wal_retention_size, 256 << 20);
+    assert_eq!(settings_with("eventmesh.storage.type=Memory").wal_retention_size, 256 << 20);
 }
 
 #[test]
 fn quantities_carry_their_units() {
-    assert_eq!(with("millrace.wal.sync=50ms").wal_sync, Some(Duration::from_millis(50)));
-    assert_eq!(with("millrace.dedup.window=5M").dedup_window, Some(Duration::from_mins(5)));
-    assert_eq!(with("millrace.wal.segment.size=1GB").wal_segment_size, 1_000_000_000);
-    assert_eq!(with("millrace.wal.segment.size=1.5 mib").wal_segment_size, 3 << 19);
-    assert_eq!(with("MaxMessageSize=65536").message_size_max, 65536);
+    assert_eq!(settings_with("millrace.wal.sync=50ms").wal_sync, Some(Duration::from_millis(50)));
+    assert_eq!(
+        settings_with("millrace.dedup.window=5M").dedup_window,
+        Some(Duration::from_mins(5))
+    );
+    assert_eq!(settings_with("millrace.wal.segment.size=1GB").wal_segment_size, 1_000_000_000);
+    assert_eq!(settings_with("millrace.wal.segment.size=1.5 mib").wal_segment_size, 3 << 19);
+    assert_eq!(settings_with("MaxMessageSize=65536").message_size_max, 65536);
 }
 
 #[test]
 fn some_values_mean_off() {
-    assert_eq!(with("millrace.wal.sync=ALWAYS").wal_sync, None);
-    assert_eq!(with("millrace.dedup.window=0s").dedup_window, None);
-    assert_eq!(with("eventmesh.admin.token=").admin_token, None);
-    assert_eq!(with("eventmesh.ws.port=-7").ws_port, None);
-    assert_eq!(with("eventmesh.ws.port=0").ws_port, Some(0));
+    assert_eq!(settings_with("millrace.wal.sync=ALWAYS").wal_sync, None);
+    assert_eq!(settings_with("millrace.dedup.window=0s").dedup_window, None);
+    assert_eq!(settings_with("eventmesh.admin.token=").admin_token, None);
+    assert_eq!(settings_with("eventmesh.ws.port=-7").ws_port, None);
+    assert_eq!(settings_with("eventmesh.ws.port=0").ws_port, Some(0));
 }
 
 #[test]
-fn lists_and_addresses() {
-    assert_eq!(with("millrace.cores=7, 0,2-4").cores.unwrap(), [7, 0, 2, 3, 4]);
+fn lists_and_addresses_are_parsed() {
+    assert_eq!(settings_with("millrace.cores=7, 0,2-4").cores.unwrap(), [7, 0, 2, 3, 4]);
     assert_eq!(
-        with("millrace.topic.pins=fx/>=0, a=b = 3").topic_pins,
+        settings_with("millrace.topic.pins=fx/>=0, a=b = 3").topic_pins,
         [("fx/>".to_owned(), 0), ("a=b".to_owned(), 3)]
     );
     assert_eq!(
-        with("millrace.cors.origins=HTTPS://App.Example/, http://[::1]:3000,*").cors_origins,
+        settings_with("millrace.cors.origins=HTTPS://App.Example/, http://[::1]:3000,*")
+            .cors_origins,
         ["https://app.example", "http://[::1]:3000", "*"]
     );
-    assert_eq!(with("eventmesh.http.advertisedAddr=[::1]:80").advertised_addr.unwrap(), "[::1]:80");
+    assert_eq!(
+        settings_with("eventmesh.http.advertisedAddr=[::1]:80").advertised_addr.unwrap(),
+        "[::1]:80"
+    );
 }
 
 #[test]
 fn aliases_take_their_own_products_values() {
-    assert_eq!(with("max_message_redelivery=3").attempts_max, 4);
-    assert_eq!(with("max_message_redelivery=0").attempts_max, 0);
-    assert_eq!(with("millrace.delivery.attempts.max=3").attempts_max, 3);
-    assert_eq!(with("logLevel=SEVERE").log_level, LevelFilter::ERROR);
-    assert_eq!(with("LogLevel=DEBUG").log_level, LevelFilter::DEBUG);
+    assert_eq!(settings_with("max_message_redelivery=3").attempts_max, 4);
+    assert_eq!(settings_with("max_message_redelivery=0").attempts_max, 0);
+    assert_eq!(settings_with("millrace.delivery.attempts.max=3").attempts_max, 3);
+    assert_eq!(settings_with("logLevel=SEVERE").log_level, LevelFilter::ERROR);
+    assert_eq!(settings_with("LogLevel=DEBUG").log_level, LevelFilter::DEBUG);
 }
 
 #[test]
@@ -204,7 +211,7 @@ fn a_bad_value_names_its_key_its_origin_and_what_is_allowed() {
         "millrace.shards (from environment variable MILLRACE_SHARDS): \"many\" is not allowed; \
          expected a whole number from 1 to 1024"
     );
-    assert_eq!(refusal("millrace.shards"), "-Dmillrace.shards must have the form -Dkey=value");
+    assert_eq!(error_for("millrace.shards"), "-Dmillrace.shards must have the form -Dkey=value");
 }
 
 #[test]
@@ -231,7 +238,7 @@ fn bad_values_are_refused() {
     ];
     for (key, values) in cases {
         for value in *values {
-            let message = refusal(&format!("{key}={value}"));
+            let message = error_for(&format!("{key}={value}"));
             let expected = format!("{key} (from -D): {value:?} is not allowed");
             assert!(message.starts_with(&expected), "{message}");
         }

@@ -1,4 +1,4 @@
-//! Holds the docs and the sample file to the table. A failure prints the text to paste.
+//! Checks that the docs and the sample file match the table. A failure prints the text to paste.
 
 use super::*;
 

@@ -14,12 +14,12 @@ fn quotes_and_comments_are_dropped_where_the_value_cannot_hold_them() {
         ("millrace.cors.origins=\"https://a:443\"", "millrace.cors.origins=https://a"),
         ("millrace.trusted.proxies=::ffff:10.0.0.1 # edge", "millrace.trusted.proxies=10.0.0.1"),
     ] {
-        assert_eq!(from_file(written).unwrap().settings, with(clean), "{written}");
+        assert_eq!(from_file(written).unwrap().settings, settings_with(clean), "{written}");
     }
 }
 
 #[test]
-fn a_slip_that_could_be_meant_is_refused_by_name_and_without_the_value() {
+fn an_ambiguous_value_is_refused_with_its_key_and_without_the_value() {
     for (file, cause) in [
         ("eventmesh.admin.token=\"hush\"", "quotes"),
         ("eventmesh.admin.token=\"\"", "quotes"),
@@ -61,7 +61,7 @@ fn a_secret_may_have_any_character() {
 }
 
 #[test]
-fn a_key_that_can_only_be_ours_or_is_nearly_a_guards_stops_the_start() {
+fn an_unknown_millrace_key_or_a_misspelled_security_key_is_an_error() {
     for (key, nearest) in [
         ("millrace.shard", "millrace.shards"),
         ("MILLRACE.WAL.SNYC", "millrace.wal.sync"),

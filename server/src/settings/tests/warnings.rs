@@ -39,7 +39,7 @@ fn a_default_may_be_spelled_out() {
         "eventmesh.delivery.topology=local_sticky_pull",
         "work.interval=60s",
     ] {
-        assert_eq!(with(assignment), defaults());
+        assert_eq!(settings_with(assignment), defaults());
     }
     let overridden = load_all(&["eventmesh.grpc.port=-1"], &[], "eventmesh.grpc.port=10205");
     assert!(overridden.unwrap().warnings.is_empty());

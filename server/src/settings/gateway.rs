@@ -1,4 +1,4 @@
-//! The settings of EventMesh's other protocols.
+//! The gateway's settings, which cover EventMesh's other protocols.
 
 use std::time::Duration;
 
@@ -9,13 +9,13 @@ use super::key::key;
 use super::syntax::{allowlist, duration, flag, number, one_of, text};
 
 settings! {
-    /// Those of lite topics, agents, A2A, old clients and connectors.
-    struct Mesh;
+    /// The settings of lite topics, agents, A2A, old clients and connectors.
+    struct GatewaySettings;
 
     /// On RocketMQ 5, how often the positions of lite topics are saved. 0 or less is only at a stop.
     lite_checkpoint_interval: Option<Duration> =
         key("eventmesh.rocketmq5.lite.checkpoint.interval.ms").defaults_to("5000"),
-        duration("0", "1d").or_bare("ms").or_negative().map(|it| it.filter(|it| !it.is_zero()));
+        duration("0", "1d").default_unit("ms").or_negative().map(|it| it.filter(|it| !it.is_zero()));
 
     /// An agent gets no new sessions after this long without a heartbeat. An A2A card lapses after twice this.
     agent_liveness: Duration = key("millrace.agent.liveness").defaults_to("30s"), duration("100ms", "1d");

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 
 use anyhow::{Context, Result};
 
-use super::broker::{Broker, Reach};
+use super::broker::{Broker, ConnectArgs};
 use super::sse::{Message, next_message};
 
 /// Print a topic's events as they are published, one on each line
@@ -17,12 +17,12 @@ pub(crate) struct SubArgs {
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
     #[command(flatten)]
-    reach: Reach,
+    connect: ConnectArgs,
 }
 
-/// Prints events until there have been enough, or nobody reads them any more.
+/// Prints events until `--count` is reached or standard output is closed.
 pub(crate) fn follow(args: SubArgs) -> Result<()> {
-    let feed = Broker::at(&args.reach)?.feed(&args.topic)?;
+    let feed = Broker::new(&args.connect)?.feed(&args.topic)?;
     let count = args.count.map_or(u64::MAX, NonZeroU64::get);
     print_feed(feed, count, io::stdout().lock(), io::stderr())
 }
@@ -43,7 +43,7 @@ fn print_feed(
                     Err(error) => return Err(error).context("cannot print the event"),
                 }
             }
-            // Events still matter when nobody reads the notices.
+            // A closed standard error must not stop the events.
             Message::Notice { name, data } => _ = writeln!(notices, "{name} {data}"),
         }
     }
@@ -71,7 +71,7 @@ mod tests {
     }
 
     #[test]
-    fn a_closed_output_ends_it_quietly() {
+    fn a_closed_output_ends_the_feed_without_an_error() {
         let (_, closed) = io::pipe().unwrap();
         print_feed(FEED, 4, closed, io::sink()).unwrap();
     }
