@@ -1,6 +1,6 @@
-//! What a log has learnt about the arrival times that it stored: that the clock was wrong.
+//! Corrections to the arrival times that a log stored while the wall clock was wrong.
 //!
-//! Stored events never change. When the clock is set far back, the log notes where that happened,
+//! Stored events never change. When the clock is set far back, the log records where that happened,
 //! and no earlier event counts as having arrived later than the new time. Corrected times never go
 //! down along the log, so they can be searched, and what is oldest still expires first.
 //!
@@ -14,22 +14,22 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::Position;
 
-/// Beyond this many steps, the smallest is forgotten.
+/// Beyond this many steps, the smallest is dropped.
 const STEPS_MAX: usize = 64;
 
 /// The frame that holds all corrections of a log.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub(crate) struct Clock {
+pub(crate) struct ClockRecord {
     /// The time that the next event must not precede.
     pub(crate) time_ms: u64,
     /// Oldest first.
     pub(crate) steps: Vec<Step>,
 }
 
-/// The clock was found far behind the newest event.
+/// One step back of the clock: it read `to_ms` while the newest event had the time `from_ms`.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) struct Step {
-    /// Where the log ended then.
+    /// The end of the log when the step was found.
     at: u64,
     from_ms: u64,
     to_ms: u64,
@@ -51,23 +51,24 @@ impl Step {
     }
 }
 
-/// Turns the stored arrival times of one log into those that ages are counted from. A clone sees
-/// later corrections too.
+/// Maps the stored arrival times of one log to corrected ones, from which ages are counted. Clones
+/// share their state, and so see later corrections too.
 #[derive(Clone, Debug, Default)]
 pub struct Corrections(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    /// No step concerns an event beyond this, so new events never take the lock.
-    through: AtomicU64,
+    /// No step affects an event beyond this position, so new events never take the lock.
+    affected_end: AtomicU64,
     steps: RwLock<Vec<Step>>,
 }
 
 impl Corrections {
-    /// When the event that ends at `end`, and was stored with `time_ms`, counts as having arrived.
+    /// Returns the corrected arrival time of the event that ends at `end` and was stored with
+    /// `time_ms`.
     #[inline]
     pub fn arrival_ms(&self, end: Position, time_ms: u64) -> u64 {
-        if !self.reach(end) {
+        if !self.affects(end) {
             return time_ms;
         }
         self.read(|steps| steps.iter().fold(time_ms, |time_ms, step| step.apply(end, time_ms)))
@@ -75,8 +76,8 @@ impl Corrections {
 
     /// Whether the event that ends at `end` is older than the latest correction.
     #[inline]
-    pub(crate) fn reach(&self, end: Position) -> bool {
-        end.0 <= self.0.through.load(Ordering::Acquire)
+    pub(crate) fn affects(&self, end: Position) -> bool {
+        end.0 <= self.0.affected_end.load(Ordering::Acquire)
     }
 
     pub(crate) fn steps(&self) -> Vec<Step> {
@@ -84,11 +85,11 @@ impl Corrections {
     }
 
     pub(crate) fn restore(&self, stored: Vec<Step>) {
-        self.change(|steps| *steps = stored);
+        self.update(|steps| *steps = stored);
     }
 
     pub(crate) fn step_back(&self, tail: Position, from_ms: u64, to_ms: u64) {
-        self.change(|steps| {
+        self.update(|steps| {
             if steps.len() >= STEPS_MAX {
                 let smallest = (0..steps.len()).min_by_key(|index| steps[*index].size_ms());
                 steps.remove(smallest.expect("there are steps"));
@@ -97,32 +98,32 @@ impl Corrections {
         });
     }
 
-    /// Undoes the step that a jump of the clock takes back, if there is one, and all after it.
-    /// Returns the latest time that the log had before them.
+    /// Undoes the step that a forward jump of the clock reverts, if there is one, and all later
+    /// steps. Returns the latest time that the log had before them.
     pub(crate) fn undo(&self, tail: Position, before_ms: u64, now_ms: u64) -> Option<u64> {
-        // The clock need not have been exact before the step, hence the tenth.
-        let is_taken_back = |step: &Step| {
+        // The clock need not have been exact before the step, so a tenth less is enough.
+        let is_reverted = |step: &Step| {
             step.undone_at == 0
                 && before_ms < step.from_ms
                 && now_ms.saturating_sub(before_ms) >= step.size_ms() - step.size_ms() / 10
         };
-        let first = self.read(|steps| steps.iter().position(is_taken_back))?;
-        self.change(|steps| {
-            let standing = steps[first..].iter_mut().filter(|step| step.undone_at == 0);
-            standing.for_each(|step| step.undone_at = tail.0);
+        let first = self.read(|steps| steps.iter().position(is_reverted))?;
+        self.update(|steps| {
+            let active = steps[first..].iter_mut().filter(|step| step.undone_at == 0);
+            active.for_each(|step| step.undone_at = tail.0);
             steps[first..].iter().map(|step| step.from_ms).max()
         })
     }
 
-    fn read<T>(&self, look: impl FnOnce(&[Step]) -> T) -> T {
-        look(&self.0.steps.read().expect("nothing panics under the lock"))
+    fn read<T>(&self, read: impl FnOnce(&[Step]) -> T) -> T {
+        read(&self.0.steps.read().expect("nothing panics under the lock"))
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Vec<Step>) -> T) -> T {
+    fn update<T>(&self, update: impl FnOnce(&mut Vec<Step>) -> T) -> T {
         let mut steps = self.0.steps.write().expect("nothing panics under the lock");
-        let result = change(&mut steps);
-        let through = steps.iter().map(|step| step.at.max(step.undone_at)).max();
-        self.0.through.store(through.unwrap_or(0), Ordering::Release);
+        let result = update(&mut steps);
+        let affected_end = steps.iter().map(|step| step.at.max(step.undone_at)).max();
+        self.0.affected_end.store(affected_end.unwrap_or(0), Ordering::Release);
         result
     }
 }

@@ -8,7 +8,7 @@ use crate::{FORMAT_VERSION, FileDisk};
 
 const LOCK: &str = "lock";
 const MANIFEST: &str = "manifest";
-/// Names the backend that the logs mirror. Without it, they are the truth themselves.
+/// Names the backend that the logs mirror. Without this file, the logs are the primary copy.
 const BACKEND: &str = "backend";
 
 /// The hash that places a topic in a log. Changing it would strand every stored topic.
@@ -17,7 +17,7 @@ const PLACEMENT: &str = "xxh3-64";
 /// Why a data directory cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoryError {
-    /// Another process has it.
+    /// Another process holds the lock.
     #[error("{} is in use by process {holder}", path.display())]
     Locked {
         /// The directory.
@@ -38,7 +38,7 @@ pub enum DirectoryError {
     Damaged {
         /// The manifest or the folder.
         path: PathBuf,
-        /// Which of the two.
+        /// `"damaged"` or `"missing"`.
         problem: &'static str,
     },
     /// It was used with another storage type.
@@ -46,20 +46,20 @@ pub enum DirectoryError {
     OtherStorage {
         /// The directory.
         path: PathBuf,
-        /// What it holds.
+        /// The storage type that it was used with.
         used: String,
-        /// What was asked for.
+        /// The storage type that the settings ask for.
         wanted: String,
     },
     /// There is no data directory there.
     #[error("{} is not a Millrace data directory", .0.display())]
     Absent(PathBuf),
-    /// The operating system refused.
+    /// An I/O operation failed.
     #[error("cannot use {}: {cause}", path.display())]
     Io {
         /// The file or folder.
         path: PathBuf,
-        /// Its answer.
+        /// The operating system's error.
         cause: io::Error,
     },
 }
@@ -68,7 +68,7 @@ fn io_error(path: &Path) -> impl FnOnce(io::Error) -> DirectoryError {
     move |cause| DirectoryError::Io { path: path.to_owned(), cause }
 }
 
-/// A data directory that this process has to itself while the value lives.
+/// A data directory, which stays locked for this process until the value is dropped.
 #[derive(Debug)]
 pub struct Directory {
     path: PathBuf,
@@ -98,7 +98,8 @@ impl Directory {
         Ok(directory)
     }
 
-    /// Gives an unused directory to a backend, or to none, and refuses a used one to any other.
+    /// Binds an unused directory to a backend, or to none. A used directory must already be bound
+    /// to the same.
     pub fn dedicate(&self, backend: Option<&str>) -> Result<(), DirectoryError> {
         let path = self.path.join(BACKEND);
         let dedicate = || {
@@ -111,7 +112,7 @@ impl Directory {
                     .and_then(|()| File::open(&path)?.sync_all())?,
                 None => fs::remove_file(&path)?,
             }
-            self.sync_names().map(|()| None)
+            self.sync_folder().map(|()| None)
         };
         let Some(used) = dedicate().map_err(io_error(&path))? else { return Ok(()) };
         let describe = |backend: Option<&str>| format!("storage type {}", backend.unwrap_or("wal"));
@@ -122,7 +123,7 @@ impl Directory {
         })
     }
 
-    /// How many logs it has. That is fixed when it is made.
+    /// The number of logs, which is fixed when the directory is created.
     pub fn logs(&self) -> usize {
         self.logs
     }
@@ -148,7 +149,8 @@ impl Directory {
                 return Err(DirectoryError::Locked { path: path.to_owned(), holder });
             }
         }
-        // The id is a courtesy to the next process; a full disk must not stop this one.
+        // The id only improves the next process's error message, so a full disk is not an error
+        // here.
         let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
 
         let entries = fs::read_dir(path).map_err(io_error(path))?.flatten();
@@ -169,33 +171,31 @@ impl Directory {
             .any(|log| fs::read_dir(self.folder(log)).is_ok_and(|mut files| files.next().is_some()))
     }
 
-    /// Makes the folders first: a manifest vouches for them.
+    /// Creates the logs' folders first, since a manifest promises that they exist.
     pub(crate) fn write_manifest(&self, logs: usize) -> Result<(), DirectoryError> {
-        let (draft, manifest) = (self.path.join("manifest.new"), self.path.join(MANIFEST));
+        let (staged, manifest) = (self.path.join("manifest.new"), self.path.join(MANIFEST));
         let write = || {
             (0..logs).try_for_each(|log| fs::create_dir_all(self.folder(log)))?;
-            fs::write(&draft, manifest_text(logs))?;
-            File::open(&draft)?.sync_all()?;
-            self.sync_names()?;
-            fs::rename(&draft, &manifest)?;
+            fs::write(&staged, manifest_text(logs))?;
+            File::open(&staged)?.sync_all()?;
+            self.sync_folder()?;
+            fs::rename(&staged, &manifest)?;
             // The directory may be new too, and so may those above it.
             let path = self.path.canonicalize()?;
-            path.ancestors().filter_map(|folder| File::open(folder).ok()).skip(1).for_each(
-                |above| {
-                    // Some belong to other file systems, which need not support this.
-                    let _ = above.sync_all();
-                },
-            );
-            self.sync_names()
+            for ancestor in path.ancestors().filter_map(|folder| File::open(folder).ok()).skip(1) {
+                // Some belong to other file systems, which need not support this.
+                let _ = ancestor.sync_all();
+            }
+            self.sync_folder()
         };
         write().map_err(io_error(&manifest))
     }
 
-    pub(crate) fn sync_names(&self) -> io::Result<()> {
+    pub(crate) fn sync_folder(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()
     }
 
-    /// Returns the number of logs, all of whose folders are there.
+    /// Returns the number of logs, after checking that each one's folder exists.
     pub(crate) fn read_manifest(&self) -> Result<usize, DirectoryError> {
         let logs = self.manifest_logs()?;
         match (0..logs).map(|log| self.folder(log)).find(|folder| !folder.is_dir()) {
@@ -230,6 +230,6 @@ fn folder_name(log: usize) -> String {
 }
 
 fn manifest_text(logs: usize) -> String {
-    let facts = format!("format={FORMAT_VERSION}\nlogs={logs}\nplacement={PLACEMENT}\n");
-    format!("{facts}crc32c={:08x}\n", crc32c::crc32c(facts.as_bytes()))
+    let fields = format!("format={FORMAT_VERSION}\nlogs={logs}\nplacement={PLACEMENT}\n");
+    format!("{fields}crc32c={:08x}\n", crc32c::crc32c(fields.as_bytes()))
 }

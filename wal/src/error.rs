@@ -1,16 +1,16 @@
-//! What can be wrong with a log on disk.
+//! Why a log cannot be opened, read or appended to.
 
 use std::io;
 
 use crate::FORMAT_VERSION;
 
-/// Bytes that were once synced no longer read back as they were written.
+/// Corruption: bytes that were once synced no longer read back as they were written.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file} is damaged at byte {at}: {problem}")]
 pub struct Damage {
     /// The path of the file.
     pub file: String,
-    /// Where in it the damage starts.
+    /// The byte of the file at which the corruption starts.
     pub at: usize,
     /// What was found there.
     pub problem: &'static str,
@@ -19,7 +19,7 @@ pub struct Damage {
 /// Why a log cannot be opened. Unless it is `Io`, nothing on disk was changed.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    /// Synced data is damaged or missing.
+    /// Synced data is corrupt or missing.
     #[error(
         "{0}; `millrace wal verify` lists all damage, and `millrace wal salvage` keeps what is whole"
     )]
@@ -34,14 +34,40 @@ pub enum OpenError {
         /// The version found there.
         version: u8,
     },
-    /// The operating system refused.
+    /// An I/O operation failed.
     #[error("cannot use {file}: {cause}")]
     Io {
         /// The path of the file.
         file: String,
-        /// Its answer.
+        /// The operating system's error.
         cause: io::Error,
     },
+}
+
+/// Why an append cannot happen now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoRoom {
+    /// Space is being allocated, or syncs are behind. Retry after the next
+    /// [`Outcome::Room`](crate::Outcome::Room) or [`Outcome::Synced`](crate::Outcome::Synced).
+    Wait,
+    /// The disk has no more space, or a quota or limit allows no more.
+    DiskFull,
+    /// The log cannot grow for another reason, which this `errno` gives.
+    CannotGrow(i32),
+    /// Events that are still needed fill the size budget.
+    BudgetFull,
+    /// The log has stopped: see [`Log::failure`](crate::Log::failure).
+    Failed,
+}
+
+impl NoRoom {
+    pub(crate) fn from_io(error: &io::Error) -> Self {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        match error.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => Self::DiskFull,
+            _ => Self::CannotGrow(error.raw_os_error().unwrap_or(libc::EIO)),
+        }
+    }
 }
 
 impl From<Damage> for OpenError {

@@ -11,22 +11,17 @@
 use rkyv::rancor::Failure;
 use rkyv::util::AlignedVec;
 
-use crate::corrections::Clock;
-use crate::record::{self, Begin, Layout, Record, kind};
+use crate::corrections::ClockRecord;
+use crate::record::{self, Layout, Record, SegmentStart, kind};
 use crate::{ArchivedEvent, Epoch, FORMAT_VERSION, Mark, Position};
 
 pub(crate) const HEADER_BYTES: usize = 32;
 pub(crate) const ALIGN: usize = 8;
 
-/// The kind that follows a layout, and holds the end of the newest event that retention has passed.
-pub(crate) const PASSED: u8 = 7;
-/// The kind that holds a [`Clock`].
-pub(crate) const CLOCK: u8 = 8;
-
 /// The next frame belongs to the same batch, which survives a crash whole or not at all.
 const CONTINUED: u8 = 1;
 
-/// What a frame with an archive of this length takes up.
+/// The size of a frame whose archive has this length.
 pub(crate) const fn bytes_for(archive_len: usize) -> usize {
     HEADER_BYTES + archive_len.next_multiple_of(ALIGN)
 }
@@ -62,8 +57,8 @@ impl Header {
         self.seal(out, archive.len())
     }
 
-    /// A frame that is a file of its own.
-    pub(crate) fn to_file(self, archive: &[u8]) -> AlignedVec {
+    /// Encodes a frame into a buffer of its own.
+    pub(crate) fn to_frame(self, archive: &[u8]) -> AlignedVec {
         let mut file = AlignedVec::new();
         file.resize(bytes_for(archive.len()), 0);
         self.write(&mut file, archive);
@@ -73,15 +68,15 @@ impl Header {
 
 /// Why some bytes are not a frame that this build can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flaw {
-    Broken(&'static str),
+pub(crate) enum FrameError {
+    Corrupt(&'static str),
     NewerFormat(u8),
 }
 
-impl Flaw {
+impl FrameError {
     pub(crate) fn problem(self) -> &'static str {
         match self {
-            Self::Broken(problem) => problem,
+            Self::Corrupt(problem) => problem,
             Self::NewerFormat(_) => "the frame is in a newer format",
         }
     }
@@ -94,28 +89,28 @@ pub(crate) struct Frame<'a>(&'a [u8]);
 /// What a frame of a segment holds.
 pub(crate) enum Content<'a> {
     Event(&'a ArchivedEvent<'static>),
-    Begin(Begin),
+    SegmentStart(SegmentStart),
     Stamp,
     Layout(Layout),
-    Passed(Position),
-    Clock(Clock),
+    RetentionFloor(Position),
+    ClockRecord(ClockRecord),
     Record(Record),
 }
 
 impl<'a> Frame<'a> {
     /// The frame at the start of `bytes`, if its checksum holds.
-    pub(crate) fn check(bytes: &'a [u8]) -> Result<Self, Flaw> {
+    pub(crate) fn verify(bytes: &'a [u8]) -> Result<Self, FrameError> {
         if bytes.len() < HEADER_BYTES || bytes.len() < bytes_for(Self(bytes).archive_len()) {
-            return Err(Flaw::Broken("the file ends inside a frame"));
+            return Err(FrameError::Corrupt("the file ends inside a frame"));
         }
         let frame = Self::trusted(bytes);
         let covered = &frame.0[4..HEADER_BYTES + frame.archive_len()];
         if crc32c::crc32c(covered) != u32::from_le_bytes(frame.field(0)) {
-            return Err(Flaw::Broken("the checksum does not match"));
+            return Err(FrameError::Corrupt("the checksum does not match"));
         }
         match frame.0[28] {
             0..=FORMAT_VERSION => Ok(frame),
-            version => Err(Flaw::NewerFormat(version)),
+            version => Err(FrameError::NewerFormat(version)),
         }
     }
 
@@ -124,8 +119,8 @@ impl<'a> Frame<'a> {
         Self(&bytes[..bytes_for(Self(bytes).archive_len())])
     }
 
-    /// The position that a frame at the start of `bytes` would claim: a quick test before `check`.
-    pub(crate) fn claimed_position(bytes: &[u8]) -> Option<Position> {
+    /// Reads the position in the header at the start of `bytes`, as a quick test before `verify`.
+    pub(crate) fn peek_position(bytes: &[u8]) -> Option<Position> {
         (bytes.len() >= HEADER_BYTES).then(|| Frame(bytes).header().position)
     }
 
@@ -139,7 +134,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Marks everything up to the end of this frame.
+    /// The mark at the end of this frame.
     pub(crate) fn mark(self) -> Mark {
         let Header { epoch, position, .. } = self.header();
         Mark { epoch, position: Position(position.0.saturating_add(self.0.len() as u64)) }
@@ -153,19 +148,21 @@ impl<'a> Frame<'a> {
         &self.0[HEADER_BYTES..][..self.archive_len()]
     }
 
-    /// Validates the archive.
-    pub(crate) fn content(self) -> Result<Content<'a>, Flaw> {
+    /// Validates and decodes the archive.
+    pub(crate) fn content(self) -> Result<Content<'a>, FrameError> {
         let archive = self.archive();
         match self.header().kind {
             kind::EVENT => rkyv::access::<_, Failure>(archive).ok().map(Content::Event),
-            kind::BEGIN => record::decode(archive).map(Content::Begin),
+            kind::SEGMENT_START => record::decode(archive).map(Content::SegmentStart),
             kind::STAMP => Some(Content::Stamp),
             kind::LAYOUT => record::decode(archive).map(Content::Layout),
-            PASSED => record::decode(archive).map(|end| Content::Passed(Position(end))),
-            CLOCK => record::decode(archive).map(Content::Clock),
+            kind::RETENTION_FLOOR => {
+                record::decode(archive).map(|end| Content::RetentionFloor(Position(end)))
+            }
+            kind::CLOCK => record::decode(archive).map(Content::ClockRecord),
             other => Record::decode(other, archive).map(Content::Record),
         }
-        .ok_or(Flaw::Broken("the frame holds no record that this build knows"))
+        .ok_or(FrameError::Corrupt("the frame holds no record that this build knows"))
     }
 
     fn archive_len(self) -> usize {
@@ -184,10 +181,10 @@ pub fn fuzz(input: &[u8]) -> bool {
     let mut raw = AlignedVec::<16>::new();
     raw.extend_from_slice(input);
     let (kind, archive) = input.split_first().unwrap_or((&0, &[]));
-    let sealed = Header { kind: *kind, ..Header::default() }.to_file(archive);
+    let sealed = Header { kind: *kind, ..Header::default() }.to_frame(archive);
     let mut found = false;
     for bytes in [&raw[..], &sealed[..]] {
-        let content = Frame::check(bytes).and_then(Frame::content);
+        let content = Frame::verify(bytes).and_then(Frame::content);
         if let Ok(Content::Event(event)) = content {
             let attributes = ["id", "subject"].map(|name| event.attribute(name));
             std::hint::black_box((event.json(), event.letter(), event.bytes_through(), attributes));

@@ -1,6 +1,6 @@
 //! Finds the events of one topic in one segment.
 //!
-//! The newest segment has an [`OpenIndex`] in memory. A sealed one has an [`Index`] in a file beside
+//! The active segment has an [`OpenIndex`] in memory. A sealed one has an [`Index`] in a file beside
 //! it, which is never trusted without its checksum and is rebuilt from the segment when in doubt.
 
 #![allow(unsafe_code)]
@@ -21,16 +21,16 @@ use crate::{Damage, Offset};
 #[derive(Clone, Copy)]
 pub(crate) struct Run<'a> {
     pub(crate) first: u64,
-    /// Where each one's frame starts.
-    pub(crate) places: &'a [u32_le],
-    /// What the frames take up together.
+    /// The byte of the segment at which each event's frame starts.
+    pub(crate) frame_starts: &'a [u32_le],
+    /// The total size of the frames.
     pub(crate) bytes: u32,
 }
 
 impl Run<'_> {
-    pub(crate) fn place_of(self, offset: Offset) -> Option<u32> {
+    pub(crate) fn frame_start(self, offset: Offset) -> Option<u32> {
         let index = usize::try_from(offset.0.checked_sub(self.first)?).ok()?;
-        self.places.get(index).map(|place| place.to_native())
+        self.frame_starts.get(index).map(|frame_start| frame_start.to_native())
     }
 }
 
@@ -41,21 +41,21 @@ pub(crate) struct OpenIndex {
 
 struct OpenRun {
     first: u64,
-    places: Vec<u32_le>,
+    frame_starts: Vec<u32_le>,
     bytes: u32,
 }
 
 impl OpenIndex {
     pub(crate) fn add(&mut self, topic: &str, offset: u64, at: usize, bytes: usize) {
-        let (place, bytes) = (u32_le::from_native(at as u32), bytes as u32);
-        let new_run = || OpenRun { first: offset, places: vec![place], bytes };
+        let (frame_start, bytes) = (u32_le::from_native(at as u32), bytes as u32);
+        let new_run = || OpenRun { first: offset, frame_starts: vec![frame_start], bytes };
         let Some(runs) = self.topics.get_mut(topic) else {
             self.topics.insert(topic.into(), vec![new_run()]);
             return;
         };
         match runs.last_mut() {
-            Some(run) if offset.checked_sub(run.first) == Some(run.places.len() as u64) => {
-                run.places.push(place);
+            Some(run) if offset.checked_sub(run.first) == Some(run.frame_starts.len() as u64) => {
+                run.frame_starts.push(frame_start);
                 run.bytes += bytes;
             }
             _ => runs.push(new_run()),
@@ -64,13 +64,13 @@ impl OpenIndex {
 
     pub(crate) fn runs(&self, topic: &str) -> impl Iterator<Item = Run<'_>> {
         let runs = self.topics.get(topic).into_iter().flatten();
-        runs.map(|run| Run { first: run.first, places: &run.places, bytes: run.bytes })
+        runs.map(|run| Run { first: run.first, frame_starts: &run.frame_starts, bytes: run.bytes })
     }
 
     fn scan(segment: &Segment) -> Result<Self, Damage> {
         let (mut index, mut at) = (Self::default(), 0);
         while at < segment.len() {
-            let damage = |flaw: crate::frame::Flaw| segment.damage(at, flaw.problem());
+            let damage = |error: crate::frame::FrameError| segment.damage(at, error.problem());
             let frame = segment.frame(at).map_err(damage)?;
             if let Content::Event(event) = frame.content().map_err(damage)? {
                 index.add(event.topic(), event.offset().0, at, frame.bytes().len());
@@ -83,12 +83,14 @@ impl OpenIndex {
     fn into_table(self) -> Table {
         let mut topics: Vec<_> = self.topics.into_iter().collect();
         topics.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let mut table = Table { runs: Vec::new(), places: Vec::new() };
+        let mut table = Table { runs: Vec::new(), frame_starts: Vec::new() };
         for (topic, runs) in topics {
-            for OpenRun { first, places, bytes } in runs {
-                let (start, count) = (table.places.len() as u32, places.len() as u32);
+            for OpenRun { first, frame_starts, bytes } in runs {
+                let (start, count) = (table.frame_starts.len() as u32, frame_starts.len() as u32);
                 table.runs.push(TableRun { first, topic: topic.to_string(), start, count, bytes });
-                table.places.extend(places.iter().map(|place| place.to_native()));
+                table
+                    .frame_starts
+                    .extend(frame_starts.iter().map(|frame_start| frame_start.to_native()));
             }
         }
         table
@@ -100,14 +102,14 @@ impl OpenIndex {
 struct Table {
     /// Sorted by topic, then by offset.
     runs: Vec<TableRun>,
-    places: Vec<u32>,
+    frame_starts: Vec<u32>,
 }
 
 #[derive(Archive, Serialize)]
 struct TableRun {
     first: u64,
     topic: String,
-    /// The run's part of `places`.
+    /// The run's part of `frame_starts`.
     start: u32,
     count: u32,
     bytes: u32,
@@ -116,13 +118,16 @@ struct TableRun {
 /// One frame that holds a valid [`Table`].
 pub(crate) enum Index {
     File(Mapping),
-    /// Where no file could be written.
+    /// The fallback when the file cannot be written.
     Heap(AlignedVec),
 }
 
 impl Index {
     /// Loads the index of a sealed segment, or makes it and stores it for the next time.
-    pub(crate) fn of(segment: &Segment, open: Option<OpenIndex>) -> Result<Self, Damage> {
+    pub(crate) fn load_or_build(
+        segment: &Segment,
+        open: Option<OpenIndex>,
+    ) -> Result<Self, Damage> {
         let open = match open {
             Some(open) => open,
             None => match Self::load(segment) {
@@ -130,19 +135,19 @@ impl Index {
                 None => OpenIndex::scan(segment)?,
             },
         };
-        let file = Self::header(segment).to_file(&record::encode(&open.into_table()));
+        let file = Self::header(segment).to_frame(&record::encode(&open.into_table()));
         let name = segment.id.index_name();
-        if let Err(error) = segment.disk.stash(&name, &file) {
+        if let Err(error) = segment.disk.write_unsynced(&name, &file) {
             tracing::warn!(file = segment.disk.path(&name), %error, "keeping an index in memory");
             return Ok(Self::Heap(file));
         }
         Ok(Self::load(segment).unwrap_or(Self::Heap(file)))
     }
 
-    /// The index in the segment's index file, if that is whole and was made for this very segment.
+    /// The index in the segment's index file, if that is valid and was built for this segment.
     pub(crate) fn load(segment: &Segment) -> Option<Self> {
         let file = segment.disk.open(&segment.id.index_name()).ok()?;
-        let frame = Frame::check(file.bytes()).ok()?;
+        let frame = Frame::verify(file.bytes()).ok()?;
         let identity = |header: Header| (header.kind, header.position, header.epoch);
         let valid = identity(frame.header()) == identity(Self::header(segment))
             && rkyv::access::<ArchivedTable, Failure>(frame.archive()).is_ok();
@@ -152,7 +157,7 @@ impl Index {
     /// Ties an index to its segment's number, length and epoch.
     fn header(segment: &Segment) -> Header {
         Header {
-            position: segment.position(segment.len()),
+            position: segment.end(),
             epoch: segment.frame(0).map(|frame| frame.header().epoch).unwrap_or_default(),
             kind: kind::INDEX,
             ..Header::default()
@@ -180,7 +185,7 @@ impl Index {
             Self::File(mapping) => mapping.bytes(),
             Self::Heap(bytes) => bytes,
         };
-        // SAFETY: `load` validated the archive or `of` serialised it, and it has not changed since.
+        // SAFETY: `load` validated the archive or `load_or_build` serialised it, and it has not changed since.
         unsafe { rkyv::access_unchecked(Frame::trusted(file).archive()) }
     }
 }
@@ -188,7 +193,7 @@ impl Index {
 impl ArchivedTable {
     fn run(&self, run: &ArchivedTableRun) -> Run<'_> {
         let (start, count) = (run.start.to_native() as usize, run.count.to_native() as usize);
-        let places = self.places.get(start..start + count).unwrap_or_default();
-        Run { first: run.first.into(), places, bytes: run.bytes.into() }
+        let frame_starts = self.frame_starts.get(start..start + count).unwrap_or_default();
+        Run { first: run.first.into(), frame_starts, bytes: run.bytes.into() }
     }
 }

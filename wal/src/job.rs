@@ -1,29 +1,31 @@
-//! The slow work of a log, as values that any thread can run.
+//! The blocking work of a log, as values that any thread can run.
 
 use std::io;
 use std::sync::Arc;
 
-use crate::files::FileId;
+use crate::file_id::FileId;
 use crate::head::Head;
 use crate::segment::{Segment, Writer};
-use crate::{Corrections, Damage, Disk, Needs, Position, Query, Route, StoredEvent, Stretch, trim};
+use crate::{
+    Corrections, Damage, Disk, Needs, Position, Query, Route, StoredEvent, Stretch, compaction,
+};
 
-/// Jobs of one lane must run one after another, in order. Lanes must not wait for each other: a
-/// long rewrite would hold up a sync, and with it every publisher.
+/// The queue that a job runs on. Jobs of one queue must run one after another, in order. Queues
+/// must not wait for each other: a long compaction would delay a sync, and with it every publisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// Group commit.
     Sync,
-    /// Making room ahead of the tail.
+    /// Preallocating space ahead of the tail.
     Room,
     /// Reading sealed segments.
     Read,
-    /// Indexes and retention.
+    /// Indexes, the `head` file and retention.
     Chore,
 }
 
 impl Lane {
-    /// Every lane, in the order of their numbers.
+    /// Every queue, in the order of their discriminants.
     pub const ALL: [Self; 4] = [Self::Sync, Self::Room, Self::Read, Self::Chore];
 }
 
@@ -31,13 +33,38 @@ impl Lane {
 pub struct Job(pub(crate) Work);
 
 /// The result of a [`Job`].
-pub struct Done(pub(crate) Report);
+pub struct Done(pub(crate) WorkResult);
 
-pub(crate) type Sealed = Arc<Vec<Arc<Segment>>>;
+/// What a finished job means to the log's caller.
+#[derive(Debug)]
+pub enum Outcome {
+    /// The caller has nothing to do.
+    None,
+    /// [`Log::synced`](crate::Log::synced) has moved, or the log has failed.
+    Synced,
+    /// An allocation has ended, so an append that was told to wait can be retried.
+    Room,
+    /// The answer to [`Log::read`](crate::Log::read).
+    Read {
+        /// The token that the read was given.
+        token: u64,
+        /// The events, or why they cannot be read.
+        found: Result<Vec<StoredEvent>, Damage>,
+    },
+    /// The answer to [`Log::follow`](crate::Log::follow).
+    Followed {
+        /// The token that the scan was given.
+        token: u64,
+        /// The events, or why they cannot be read.
+        found: Result<Stretch, Damage>,
+    },
+}
+
+pub(crate) type SealedSegments = Arc<Vec<Arc<Segment>>>;
 
 pub(crate) enum Work {
-    /// Takes in whatever is published by the time it runs, so one that waits behind another
-    /// starts the next commit at once.
+    /// Syncs whatever is published by the time it runs, so a sync that waits behind another starts
+    /// the next commit at once.
     Sync(Arc<Segment>),
     Create {
         disk: Arc<dyn Disk>,
@@ -51,27 +78,27 @@ pub(crate) enum Work {
         reserve: usize,
     },
     Read {
-        sealed: Sealed,
+        sealed: SealedSegments,
         query: Query,
         token: u64,
     },
-    Follow {
-        sealed: Sealed,
-        route: Route,
+    Scan {
+        sealed: SealedSegments,
+        request: Route,
         bytes_max: usize,
         token: u64,
     },
-    /// Gives back the room that a full segment did not use, and writes its index.
+    /// Truncates a sealed segment to its content, and writes its index.
     Finish(Arc<Segment>),
-    Note {
+    WriteHead {
         disk: Arc<dyn Disk>,
         head: Head,
     },
-    Trim {
+    Compact {
         files: Vec<Arc<Segment>>,
-        /// How many of them an earlier trim kept. The rest are whole segments.
+        /// How many of `files` an earlier compaction kept. The rest are uncompacted segments.
         kept_before: usize,
-        needs: Needs,
+        retained: Needs,
         segment_bytes: usize,
     },
     Remove(Vec<Arc<Segment>>),
@@ -79,7 +106,7 @@ pub(crate) enum Work {
     Release(Vec<Arc<Segment>>),
 }
 
-pub(crate) enum Report {
+pub(crate) enum WorkResult {
     Synced(io::Result<Position>),
     Created(io::Result<Box<Writer>>),
     Grown(io::Result<()>),
@@ -88,69 +115,73 @@ pub(crate) enum Report {
         query: Query,
         token: u64,
     },
-    Followed {
+    Scanned {
         found: Result<Stretch, Damage>,
         token: u64,
     },
-    Noted(io::Result<Head>),
-    Trimmed(Trimmed),
-    /// Removed files that someone still has events of.
+    HeadWritten(io::Result<Head>),
+    Compacted(Compacted),
+    /// Removed files that stay mapped, because someone still holds an event of theirs.
     StillHeld(Vec<Arc<Segment>>),
     Nothing,
 }
 
-/// The first `replaced` sealed files are to give way to `kept`.
+/// The result of a compaction: `kept` replaces the first `replaced` sealed files.
 #[derive(Clone)]
-pub(crate) struct Trimmed {
+pub(crate) struct Compacted {
     pub(crate) replaced: usize,
     pub(crate) kept: Vec<Arc<Segment>>,
-    /// The end of the newest event in the whole segments among them, if they have any.
+    /// The end of the newest event in the uncompacted segments among them, if they have any.
     pub(crate) events_end: Option<Position>,
 }
 
 impl Job {
-    /// Where it must run.
+    /// The queue that the job must run on.
     pub fn lane(&self) -> Lane {
         match self.0 {
             Work::Sync(_) => Lane::Sync,
             Work::Create { .. } | Work::Grow { .. } => Lane::Room,
-            Work::Read { .. } | Work::Follow { .. } => Lane::Read,
+            Work::Read { .. } | Work::Scan { .. } => Lane::Read,
             Work::Finish(_)
-            | Work::Note { .. }
-            | Work::Trim { .. }
+            | Work::WriteHead { .. }
+            | Work::Compact { .. }
             | Work::Remove(_)
             | Work::Release(_) => Lane::Chore,
         }
     }
 
-    /// Does the work.
+    /// Runs the job on the calling thread.
     pub fn run(self) -> Done {
         Done(match self.0 {
-            Work::Sync(segment) => Report::Synced(segment.sync()),
+            Work::Sync(segment) => WorkResult::Synced(segment.sync()),
             Work::Create { disk, corrections, id, capacity } => {
-                Report::Created(Writer::create(&disk, &corrections, id, capacity).map(Box::new))
+                WorkResult::Created(Writer::create(&disk, &corrections, id, capacity).map(Box::new))
             }
-            Work::Grow { segment, to, reserve } => Report::Grown(grow(&segment, to, reserve)),
+            Work::Grow { segment, to, reserve } => WorkResult::Grown(grow(&segment, to, reserve)),
             Work::Read { sealed, mut query, token } => {
                 let found = query.read_sealed(&sealed);
                 // If nothing was found, the search goes on after these segments.
                 let last = sealed.last().map_or(0, |segment| segment.id.segment);
                 query.hint = Position::new(last + 1, 0);
-                Report::Read { found, query, token }
+                WorkResult::Read { found, query, token }
             }
-            Work::Follow { sealed, route, bytes_max, token } => {
-                Report::Followed { found: route.read_sealed(&sealed, bytes_max), token }
+            Work::Scan { sealed, request, bytes_max, token } => {
+                WorkResult::Scanned { found: request.read_sealed(&sealed, bytes_max), token }
             }
             Work::Finish(segment) => {
                 finish(&segment);
-                Report::Nothing
+                WorkResult::Nothing
             }
-            Work::Note { disk, head } => Report::Noted(head.write(&*disk).map(|()| head)),
-            Work::Trim { files, kept_before, needs, segment_bytes } => Report::Trimmed(Trimmed {
-                replaced: files.len(),
-                kept: trim::trim(&files, needs, segment_bytes),
-                events_end: trim::events_end(&files[kept_before..]),
-            }),
+            Work::WriteHead { disk, head } => {
+                WorkResult::HeadWritten(head.write(&*disk).map(|()| head))
+            }
+            Work::Compact { files, kept_before, retained, segment_bytes } => {
+                WorkResult::Compacted(Compacted {
+                    replaced: files.len(),
+                    kept: compaction::compact(&files, retained, segment_bytes),
+                    events_end: compaction::events_end(&files[kept_before..]),
+                })
+            }
             Work::Remove(files) => {
                 files.iter().for_each(|file| remove(&*file.disk, file.id));
                 release(files)
@@ -161,7 +192,7 @@ impl Job {
 }
 
 /// Grows in steps, so that the last free space of a disk is still put to use.
-fn grow(segment: &Segment, to: usize, reserve: usize) -> io::Result<()> {
+pub(crate) fn grow(segment: &Segment, to: usize, reserve: usize) -> io::Result<()> {
     let grow_by = |step| {
         (segment.mapping.backed()..to).step_by(step).try_for_each(|start| {
             let range = start..to.min(start + step);
@@ -172,13 +203,16 @@ fn grow(segment: &Segment, to: usize, reserve: usize) -> io::Result<()> {
             segment.disk.grow(&segment.name, &segment.mapping, range)
         })
     };
-    // A start on a full disk has only what its last segment gave back, which acks need.
+    // Falls back to single pages: a start on a full disk has only the space that its last segment
+    // freed, and acks need it.
     grow_by(reserve.min(256 << 10)).or_else(|_| grow_by(segment.disk.page_bytes()))
 }
 
 fn finish(segment: &Segment) {
     segment.mapping.allow_read_ahead();
-    if let Err(error) = segment.disk.settle(&segment.name, segment.len()..segment.len()) {
+    if let Err(error) =
+        segment.disk.rewrite_and_truncate(&segment.name, segment.len()..segment.len())
+    {
         tracing::warn!(file = segment.disk.path(&segment.name), %error, "cannot shorten a segment");
     }
     if let Err(damage) = segment.index() {
@@ -194,7 +228,7 @@ fn remove(disk: &dyn Disk, id: FileId) {
     }
 }
 
-fn release(mut files: Vec<Arc<Segment>>) -> Report {
+fn release(mut files: Vec<Arc<Segment>>) -> WorkResult {
     files.retain(|file| Arc::strong_count(file) > 1);
-    Report::StillHeld(files)
+    WorkResult::StillHeld(files)
 }

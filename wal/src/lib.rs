@@ -4,48 +4,55 @@
 //! to its caller as a [`Job`]: syncing, growing files, reading old segments, retention. The broker
 //! runs jobs on helper threads; the simulator runs them in whatever order its seed picks.
 //!
+//! Three terms recur:
+//!
+//! - A *frame* is one stored event or record, with its header.
+//! - A *stamp* is the synced position that each frame's header carries. Recovery uses stamps to
+//!   tell corruption from a torn tail.
+//! - A *run* of a log lasts from one start to the next, and has its own [`Epoch`].
+//!
 //! `docs/storage.md` has the byte layout.
 
-mod continuity;
+mod compaction;
 mod corrections;
+mod detached;
 mod directory;
 mod disk;
 mod error;
 mod event;
-mod files;
+mod file_id;
 mod frame;
 mod head;
 mod index;
 mod job;
 mod log;
-mod loose;
 mod position;
 mod read;
 pub mod record;
 mod recovery;
 pub mod repair;
+mod scan;
 mod segment;
-mod stretch;
-mod trim;
+mod tail_tracker;
 
+pub use compaction::Needs;
 pub use corrections::Corrections;
+pub use detached::LooseEvent;
 pub use directory::{Directory, DirectoryError};
 #[cfg(feature = "testing")]
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
-pub use error::{Damage, OpenError};
+pub use error::{Damage, NoRoom, OpenError};
 pub use event::{ArchivedEvent, Attribute, DeadLetter, Event, Value};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
-pub use job::{Done, Job, Lane};
-pub use log::{CLOCK_TOLERANCE_MS, Config, Log, NoRoom, Outcome, Usage};
-pub use loose::LooseEvent;
+pub use job::{Done, Job, Lane, Outcome};
+pub use log::{CLOCK_TOLERANCE_MS, Config, Log, Usage};
 pub use position::{Epoch, Mark, Offset, Position};
 pub use read::Query;
 pub use recovery::Replayed;
+pub use scan::{Address, Route, Stretch};
 pub use segment::StoredEvent;
-pub use stretch::{Address, Route, Stretch};
-pub use trim::Needs;
 
 /// The version of the data format that this build writes, and the newest that it reads.
 pub const FORMAT_VERSION: u8 = 1;

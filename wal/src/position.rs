@@ -1,8 +1,8 @@
-//! The numbers that say where something is.
+//! Offsets, positions, epochs and marks: the numbers that locate an event.
 
 use std::{fmt, ops};
 
-/// Counts events in one topic: 1, 2, 3. Zero stands before the first.
+/// The number of an event in its topic, starting at 1. Zero comes before the first event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Offset(pub u64);
 
@@ -34,8 +34,8 @@ impl fmt::Display for Offset {
     }
 }
 
-/// A place in one log: a segment's number in the high half, a byte of it in the low half.
-/// Segments count from 1, so zero stands before everything.
+/// A position in one log: a segment's number in the high half, and a byte of it in the low half.
+/// Segments count from 1, so zero comes before everything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Position(pub u64);
 
@@ -59,12 +59,12 @@ impl fmt::Display for Position {
     }
 }
 
-/// Names one run of one log, from a start to the next. Drawn at random; never zero.
+/// Identifies one run of one log, from a start to the next. It is random, and never zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Epoch(pub u32);
 
-/// Everything before `position`, as the run `epoch` wrote it. A crash can take back positions, but
-/// the next run has another epoch, so a mark never names two histories.
+/// A position together with the epoch that wrote it. A crash can lose positions, but the next run
+/// has another epoch, so a mark never refers to two histories.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Mark {
     /// The run that wrote the last byte before `position`.

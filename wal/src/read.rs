@@ -1,4 +1,4 @@
-//! Reading a topic's events in order.
+//! Reads one topic's events in offset order.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::index::Run;
 use crate::segment::{Segment, Writer};
 use crate::{Damage, Offset, Position, StoredEvent};
 
-/// Asks for the next events of a topic.
+/// A request for the next events of a topic.
 ///
 /// The answer has at least one event if the log holds any that match. Its offsets rise, and skip
 /// only what the log no longer holds.
@@ -18,9 +18,9 @@ pub struct Query {
     pub topic: Arc<str>,
     /// The first offset wanted.
     pub from: Offset,
-    /// Events that arrived before this Unix time are passed over.
+    /// Events that arrived before this Unix time are skipped.
     pub not_before_ms: u64,
-    /// Segments that end before this are known to hold nothing wanted. Zero is always right.
+    /// Segments that end before this position are not searched. Zero is always safe.
     pub hint: Position,
     /// The most events wanted.
     pub events_max: usize,
@@ -29,43 +29,43 @@ pub struct Query {
 }
 
 impl Query {
-    /// Reads sealed segments, which may wait for the disk. Damage after some good events is left
-    /// for the read that starts at it.
+    /// Reads sealed segments, which may wait for the disk. If corruption follows some valid events,
+    /// those are returned, and the next read reports it.
     pub(crate) fn read_sealed(&self, sealed: &[Arc<Segment>]) -> Result<Vec<StoredEvent>, Damage> {
-        let mut found = Found::new(self);
+        let mut collector = Collector::new(self);
         let start = sealed.partition_point(|segment| segment.id.segment < self.hint.segment());
         for segment in &sealed[start..] {
             let result = segment.index().and_then(|index| {
-                let runs = index.runs(&self.topic, found.next);
-                found.gather(runs, |at| segment.event(at as usize))
+                let runs = index.runs(&self.topic, collector.next);
+                collector.collect_runs(runs, |at| segment.event(at as usize))
             });
             match result {
-                Err(damage) if found.events.is_empty() => return Err(damage),
-                Ok(()) if !found.is_full() => {}
+                Err(damage) if collector.events.is_empty() => return Err(damage),
+                Ok(()) if !collector.is_full() => {}
                 _ => break,
             }
         }
-        Ok(found.events)
+        Ok(collector.events)
     }
 
-    /// Reads the newest segment, which this process wrote and so need not check.
-    pub(crate) fn read_newest(&self, writer: &Writer) -> Vec<StoredEvent> {
-        let mut found = Found::new(self);
-        let Ok(()) = found.gather(writer.index().runs(&self.topic), |at| {
+    /// Reads the active segment, which this process wrote and so need not check.
+    pub(crate) fn read_active(&self, writer: &Writer) -> Vec<StoredEvent> {
+        let mut collector = Collector::new(self);
+        let Ok(()) = collector.collect_runs(writer.index().runs(&self.topic), |at| {
             Ok::<_, std::convert::Infallible>(writer.event(at))
         });
-        found.events
+        collector.events
     }
 }
 
-struct Found<'a> {
+struct Collector<'a> {
     query: &'a Query,
     events: Vec<StoredEvent>,
     bytes: usize,
     next: u64,
 }
 
-impl<'a> Found<'a> {
+impl<'a> Collector<'a> {
     fn new(query: &'a Query) -> Self {
         Self { query, events: Vec::new(), bytes: 0, next: query.from.0 }
     }
@@ -74,18 +74,20 @@ impl<'a> Found<'a> {
         self.events.len() >= self.query.events_max || self.bytes >= self.query.bytes_max
     }
 
-    fn gather<'r, E>(
+    fn collect_runs<'r, E>(
         &mut self,
         runs: impl Iterator<Item = Run<'r>>,
         event_at: impl Fn(u32) -> Result<StoredEvent, E>,
     ) -> Result<(), E> {
         for run in runs {
-            let passed = usize::try_from(self.next.saturating_sub(run.first)).unwrap_or(usize::MAX);
-            let mut places = run.places.get(passed..).unwrap_or_default();
+            let skipped =
+                usize::try_from(self.next.saturating_sub(run.first)).unwrap_or(usize::MAX);
+            let mut frame_starts = run.frame_starts.get(skipped..).unwrap_or_default();
             if self.events.is_empty() {
-                places = &places[count_early(places, self.query.not_before_ms, &event_at)..];
+                frame_starts =
+                    &frame_starts[count_older(frame_starts, self.query.not_before_ms, &event_at)..];
             }
-            for at in places {
+            for at in frame_starts {
                 if self.is_full() {
                     return Ok(());
                 }
@@ -99,17 +101,17 @@ impl<'a> Found<'a> {
     }
 }
 
-/// How many of the events at `places` arrived before `not_before_ms`. A damaged one counts as late
-/// enough, so that it is reported or kept, and never passed over.
-pub(crate) fn count_early<E>(
-    places: &[u32_le],
+/// Counts the events at `frame_starts` that arrived before `not_before_ms`. A corrupt one counts as
+/// new enough, so that it is reported or kept, and never skipped.
+pub(crate) fn count_older<E>(
+    frame_starts: &[u32_le],
     not_before_ms: u64,
     event_at: impl Fn(u32) -> Result<StoredEvent, E>,
 ) -> usize {
     if not_before_ms == 0 {
         return 0;
     }
-    places.partition_point(|at| {
+    frame_starts.partition_point(|at| {
         event_at(at.into()).is_ok_and(|event| event.arrival_ms() < not_before_ms)
     })
 }

@@ -20,23 +20,23 @@ pub struct Topic {
     pub bytes: u64,
     /// The highest ack floor of the groups that it had.
     pub floor: u64,
-    /// On a dead-letter topic, the letters that were replayed.
+    /// On a dead-letter topic, the dead letters that were replayed.
     pub replayed: Vec<Span>,
 }
 
 /// The offsets from `first` to `last`, both included.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// The lowest.
+    /// The lowest offset.
     pub first: u64,
-    /// The highest.
+    /// The highest offset.
     pub last: u64,
 }
 
 /// One position in a topic, shared by the members of a group or private to one subscriber.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Group {
-    /// Drawn at random.
+    /// A random id.
     pub id: u64,
     /// The topic's key.
     pub topic: String,
@@ -60,11 +60,11 @@ pub struct Group {
     pub respect_ttl: Option<bool>,
     /// How long a delivery may stay unacknowledged.
     pub ack_timeout_ms: Option<u32>,
-    /// Zero is unlimited.
+    /// How many deliveries an event gets. Zero is unlimited.
     pub attempts_max: Option<u32>,
-    /// For each member.
+    /// How many unacked deliveries each member may hold.
     pub inflight_max: Option<u32>,
-    /// In JSON bytes.
+    /// The largest backlog, in JSON bytes.
     pub backlog_bytes_max: Option<u64>,
 }
 
@@ -75,7 +75,7 @@ pub struct Joined {
     pub group: u64,
     /// The client's key.
     pub client: String,
-    /// The id that the client was told.
+    /// The subscription's id, as the client knows it.
     pub subscription: [u8; 16],
 }
 
@@ -88,7 +88,7 @@ pub struct Left {
     pub client: String,
 }
 
-/// A group is gone, with its position.
+/// A group was removed, together with its position.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Disbanded {
     /// The group's id.
@@ -100,11 +100,11 @@ pub struct Disbanded {
 pub struct Progress {
     /// The group's id.
     pub group: u64,
-    /// The first offset that the group has not taken up.
+    /// The first offset that the group has not read yet.
     pub next: u64,
     /// The JSON bytes of the topic below `next`.
     pub taken_bytes: u64,
-    /// In rising order.
+    /// The events below `next` that are not settled, in rising order.
     pub unsettled: Vec<Unsettled>,
 }
 
@@ -124,7 +124,7 @@ pub struct Unsettled {
     pub first: u64,
     /// For a replayed event, the offset of its dead letter; otherwise zero.
     pub letter: u64,
-    /// How many events.
+    /// The number of events.
     pub count: u32,
     /// How often each was delivered.
     pub attempts: u32,
@@ -143,7 +143,7 @@ pub struct Seen {
     pub events: Vec<SeenEvent>,
 }
 
-/// An event that deduplication remembers, and what its publisher was told.
+/// An event that deduplication remembers, with the offset and mark that its publisher was given.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SeenEvent {
     /// A hash of topic, `source` and `id`.
@@ -167,7 +167,7 @@ pub struct Filtered {
     pub source: String,
 }
 
-/// A slice of the events that stand for their subjects in snapshots.
+/// A slice of a topic's snapshot, which has one event for each subject.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Snapshots {
     /// The topic's key.
@@ -176,10 +176,10 @@ pub struct Snapshots {
     pub events: Vec<Snapshot>,
 }
 
-/// The event that stands for one subject.
+/// The snapshot's event for one subject.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
-    /// Empty for the events that have none.
+    /// The subject, which is empty for events that have none.
     pub subject: String,
     /// Its offset.
     pub offset: u64,
@@ -216,20 +216,21 @@ impl Mirrored {
 /// The first record of one partition that has not been copied.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Next {
-    /// The backend's number for it.
+    /// The backend's number for the partition.
     pub partition: u32,
     /// The backend's offset.
     pub offset: u64,
 }
 
-/// What a copy of a backend's topic keeps beside its [`Mirrored`] records.
+/// What a mirror stores beside its [`Mirrored`] records, to detect that the backend's offsets have
+/// changed their meaning.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Checked {
     /// The key of the topic that holds the copy.
     pub topic: String,
-    /// Its snapshots were dropped, and have not all been read again.
+    /// Whether the mirror's snapshots were dropped, and have not all been read again.
     pub is_rebuilding: bool,
-    /// Those that have changed. Others stay as earlier records left them.
+    /// The partitions that have changed. Others stay as earlier records left them.
     pub checks: Vec<Check>,
 }
 
@@ -249,7 +250,8 @@ pub struct Check {
     pub partition: u32,
     /// Differs for a topic that was deleted and created again. 0 if the backend has no such thing.
     pub topic_id: u64,
-    /// Of the last record that was read. Another record at that offset would have another epoch.
+    /// The epoch of the last record that was read. Another record at that offset would have another
+    /// epoch.
     pub epoch: Option<u64>,
 }
 
@@ -267,7 +269,7 @@ pub struct Owned {
 pub struct Viewed {
     /// The group's id.
     pub group: u64,
-    /// Empty if they may see everything.
+    /// The rules, which are empty if the members may see everything.
     pub rules: Vec<ViewRule>,
 }
 
@@ -276,11 +278,11 @@ pub struct Viewed {
 pub struct ViewRule {
     /// A topic or a pattern, without its tenant.
     pub topics: String,
-    /// A pattern.
+    /// A pattern over subjects.
     pub subject: Option<String>,
-    /// Otherwise it denies.
+    /// Whether the rule allows. Otherwise it denies.
     pub allows: bool,
-    /// Rules of one priority have one effect.
+    /// The rule's priority. Rules of equal priority have the same effect.
     pub priority: i64,
 }
 
@@ -289,7 +291,7 @@ pub struct ViewRule {
 pub struct Limited {
     /// The topic's key.
     pub topic: String,
-    /// Absent if it has no limit.
+    /// The size of the token bucket, or `None` if the topic has no limit.
     pub capacity: Option<u64>,
     /// The events a second, as the bits of an `f64`.
     pub rate_bits: u64,
@@ -300,7 +302,7 @@ pub struct Limited {
 pub struct Deleted {
     /// The topic's key.
     pub topic: String,
-    /// The offset of its last event then.
+    /// The offset of the topic's last event when it was deleted.
     pub through: u64,
 }
 
@@ -311,9 +313,9 @@ pub struct Dropped {
     pub topic: String,
     /// 0 the topic was deleted, 1 they expired, 2 there was no room, 3 they are read again from a backend.
     pub cause: u8,
-    /// The offset of the last.
+    /// The offset of the last snapshot that was dropped.
     pub through: u64,
-    /// A reader at a lower position does not know of it.
+    /// A reader below this position has not seen the drop.
     pub position: u64,
 }
 
@@ -322,13 +324,13 @@ pub struct Dropped {
 pub struct Evicted {
     /// The topic's key.
     pub topic: String,
-    /// Their XXH3-64 hashes.
+    /// The XXH3-64 hashes of the subjects.
     pub subjects: Vec<u64>,
-    /// There are more, which are not listed.
+    /// Whether more subjects were evicted than are listed.
     pub has_others: bool,
     /// The offset of the topic's last snapshot that was dropped.
     pub offset: u64,
-    /// The end of that one's frame.
+    /// The end of that snapshot's frame.
     pub position: u64,
     /// When it arrived, in Unix milliseconds.
     pub time_ms: u64,
@@ -336,8 +338,8 @@ pub struct Evicted {
 
 /// The first frame of every segment.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
-pub(crate) struct Begin {
-    /// Where the segment before it ends, which tells a whole segment from a cut one.
+pub(crate) struct SegmentStart {
+    /// Where the segment before it ends, which tells a complete segment from a truncated one.
     pub(crate) previous_end: u64,
     /// The time of the newest event before it, by which the earlier segment ages.
     pub(crate) time_ms: u64,
@@ -348,16 +350,16 @@ pub(crate) struct Begin {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub(crate) struct Layout {
     /// All segments from this one on are there as they were written.
-    pub(crate) first_whole: u32,
+    pub(crate) first_uncompacted: u32,
     /// Older files that hold events which are still needed, oldest first.
-    pub(crate) kept: Vec<Kept>,
+    pub(crate) kept: Vec<KeptFile>,
     pub(crate) epochs: Vec<EpochEnd>,
     /// The time of the newest event.
     pub(crate) time_ms: u64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
-pub(crate) struct Kept {
+pub(crate) struct KeptFile {
     pub(crate) segment: u32,
     pub(crate) rewrite: u32,
     pub(crate) len: u32,
@@ -372,19 +374,22 @@ pub(crate) struct EpochEnd {
 /// The `kind` byte of the frames that the log writes for itself.
 pub(crate) mod kind {
     pub(crate) const EVENT: u8 = 1;
-    pub(crate) const BEGIN: u8 = 2;
-    /// Empty: it is there for the synced position in its header.
+    pub(crate) const SEGMENT_START: u8 = 2;
+    /// An empty frame, written only for the synced position in its header.
     pub(crate) const STAMP: u8 = 3;
     pub(crate) const LAYOUT: u8 = 4;
     pub(crate) const INDEX: u8 = 5;
     pub(crate) const HEAD: u8 = 6;
+    /// Follows a layout, and holds the end of the newest event that is past retention.
+    pub(crate) const RETENTION_FLOOR: u8 = 7;
+    pub(crate) const CLOCK: u8 = 8;
     /// A [`Group`](super::Group) that is `ordered`.
     pub(crate) const ORDERED_GROUP: u8 = 30;
 }
 
 macro_rules! records {
     ($($kind:literal => $name:ident,)*) => {
-        /// Any record that the log stores for its user.
+        /// Any record that the log stores for its caller.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum Record {
             $(#[doc = concat!("Kind ", $kind, ".")] $name($name),)*

@@ -11,8 +11,8 @@ use rkyv::ser::Positional;
 use rkyv::ser::writer::Buffer;
 
 use crate::disk::{Appender, Mapping};
-use crate::files::FileId;
-use crate::frame::{self, Content, Flaw, Frame, Header};
+use crate::file_id::FileId;
+use crate::frame::{self, Content, Frame, FrameError, Header};
 use crate::index::{Index, OpenIndex};
 use crate::record::kind;
 use crate::{ArchivedEvent, Corrections, Damage, Disk, Epoch, Event, Mark, Position};
@@ -22,11 +22,11 @@ pub(crate) struct Segment {
     pub(crate) name: String,
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) mapping: Mapping,
-    /// Those of its log.
+    /// The clock corrections of the segment's log.
     pub(crate) corrections: Corrections,
     /// How much is on disk. Only the thread that syncs uses it.
     synced: AtomicUsize,
-    /// Retention has dropped the file from the log.
+    /// Whether retention has dropped the file from the log.
     retired: AtomicBool,
     /// The index as the writer left it, until a helper thread turns it into `index`.
     open_index: Mutex<Option<OpenIndex>>,
@@ -64,27 +64,32 @@ impl Segment {
         Position::new(self.id.segment, at)
     }
 
+    pub(crate) fn end(&self) -> Position {
+        self.position(self.len())
+    }
+
     pub(crate) fn damage(&self, at: usize, problem: &'static str) -> Damage {
         Damage { file: self.disk.path(&self.name), at, problem }
     }
 
-    /// The frame that starts at `at`, if it is whole and belongs there.
-    pub(crate) fn frame(&self, at: usize) -> Result<Frame<'_>, Flaw> {
-        let frame = Frame::check(self.mapping.bytes().get(at..).unwrap_or_default())?;
+    /// The frame that starts at `at`, if it is valid and belongs there.
+    pub(crate) fn frame(&self, at: usize) -> Result<Frame<'_>, FrameError> {
+        let frame = Frame::verify(self.mapping.bytes().get(at..).unwrap_or_default())?;
         if self.could_hold(at, frame.header().position) {
             Ok(frame)
         } else {
-            Err(Flaw::Broken("the frame belongs elsewhere"))
+            Err(FrameError::Corrupt("the frame belongs elsewhere"))
         }
     }
 
-    /// Every whole frame from `at` on, with its place, passing over damage.
-    pub(crate) fn whole_frames(&self, mut at: usize) -> impl Iterator<Item = (usize, Frame<'_>)> {
+    /// Yields every valid frame from `at` on, with the byte at which it starts. Skips corrupt
+    /// bytes.
+    pub(crate) fn valid_frames(&self, mut at: usize) -> impl Iterator<Item = (usize, Frame<'_>)> {
         let bytes = self.mapping.bytes();
         iter::from_fn(move || {
             loop {
                 let start = at;
-                let claimed = Frame::claimed_position(bytes.get(start..)?)?;
+                let claimed = Frame::peek_position(bytes.get(start..)?)?;
                 at += frame::ALIGN;
                 if self.could_hold(start, claimed)
                     && let Ok(frame) = self.frame(start)
@@ -108,7 +113,7 @@ impl Segment {
         match self.frame(at).and_then(Frame::content) {
             Ok(Content::Event(_)) => Ok(StoredEvent { segment: Arc::clone(self), at: at as u32 }),
             Ok(_) => Err(self.damage(at, "the frame should hold an event")),
-            Err(flaw) => Err(self.damage(at, flaw.problem())),
+            Err(error) => Err(self.damage(at, error.problem())),
         }
     }
 
@@ -116,12 +121,12 @@ impl Segment {
     pub(crate) fn index(&self) -> Result<&Index, Damage> {
         let index = self.index.get_or_init(|| {
             let open = self.open_index.lock().expect("nothing panics under the lock").take();
-            Index::of(self, open)
+            Index::load_or_build(self, open)
         });
         index.as_ref().map_err(Damage::clone)
     }
 
-    /// Puts everything published so far on disk. Returns where that ends.
+    /// Syncs everything published so far. Returns the position at which that ends.
     pub(crate) fn sync(&self) -> io::Result<Position> {
         let range = self.synced.load(Ordering::Relaxed)..self.len();
         self.mapping.check()?;
@@ -137,13 +142,13 @@ impl Segment {
     }
 }
 
-/// The writing end of the newest segment.
+/// The writing end of the active segment.
 pub(crate) struct Writer {
     segment: Arc<Segment>,
     appender: Appender,
     /// Bytes of a batch that is not complete, and so not published.
     pending: usize,
-    /// Only `append_event` adds to it, so each place in it holds a valid event.
+    /// Only `append_event` adds to it, so each entry points to a valid event.
     index: OpenIndex,
 }
 
@@ -167,8 +172,8 @@ impl Writer {
         self.appender.len() + self.pending
     }
 
-    pub(crate) fn room(&self) -> usize {
-        self.appender.room() - self.pending
+    pub(crate) fn free_bytes(&self) -> usize {
+        self.appender.free_bytes() - self.pending
     }
 
     pub(crate) fn index(&self) -> &OpenIndex {
@@ -178,19 +183,19 @@ impl Writer {
     /// Appends a frame that is not an event. The header's position is filled in here.
     pub(crate) fn append(&mut self, header: Header, archive: &[u8]) {
         let header = Header { position: self.segment.position(self.len()), ..header };
-        let bytes = self.appender.write(|room| header.write(&mut room[self.pending..], archive));
+        let bytes = self.appender.write(|free| header.write(&mut free[self.pending..], archive));
         self.advance(bytes, header.continued);
     }
 
-    /// Serialises an event straight into the mapping. Returns its place.
+    /// Serialises an event straight into the mapping. Returns where its frame starts.
     pub(crate) fn append_event(&mut self, header: Header, event: &Event<'_>) -> u32 {
         let at = self.len();
         let header = Header { position: self.segment.position(at), kind: kind::EVENT, ..header };
-        let bytes = self.appender.write(|room| {
-            let frame = &mut room[self.pending..];
+        let bytes = self.appender.write(|free| {
+            let frame = &mut free[self.pending..];
             let archive = Buffer::from(&mut frame[frame::HEADER_BYTES..]);
             let written = rkyv::api::high::to_bytes_in::<_, Failure>(event, archive);
-            let archive_len = written.expect("room was reserved for the event").pos();
+            let archive_len = written.expect("space was reserved for the event").pos();
             header.seal(frame, archive_len)
         });
         self.index.add(event.topic, event.offset, at, bytes);
@@ -202,7 +207,7 @@ impl Writer {
     pub(crate) fn copy(&mut self, event: &StoredEvent) {
         let frame = event.frame().bytes();
         self.index.add(event.topic(), event.offset().0, self.len(), frame.len());
-        self.appender.write(|room| room[self.pending..][..frame.len()].copy_from_slice(frame));
+        self.appender.write(|free| free[self.pending..][..frame.len()].copy_from_slice(frame));
         self.advance(frame.len(), false);
     }
 
@@ -213,12 +218,12 @@ impl Writer {
         }
     }
 
-    /// The event at `at`, which must be a place that `append_event` returned or `index` holds.
+    /// The event at `at`, which must be a value that `append_event` returned or `index` holds.
     pub(crate) fn event(&self, at: u32) -> StoredEvent {
         StoredEvent { segment: Arc::clone(&self.segment), at }
     }
 
-    /// Ends the writing.
+    /// Seals the segment, which can only be read from now on.
     pub(crate) fn seal(self) -> Arc<Segment> {
         *self.segment.open_index.lock().expect("nothing panics under the lock") = Some(self.index);
         self.segment
@@ -234,12 +239,12 @@ pub struct StoredEvent {
 }
 
 impl StoredEvent {
-    /// Marks everything up to and including this event.
+    /// The mark at the end of this event.
     pub fn mark(&self) -> Mark {
         self.frame().mark()
     }
 
-    /// Marks everything before this event.
+    /// The mark at the start of this event.
     pub fn mark_before(&self) -> Mark {
         let Header { epoch, position, .. } = self.frame().header();
         Mark { epoch, position }
@@ -253,10 +258,10 @@ impl StoredEvent {
 
     /// Whether the clock was corrected after it arrived, so that [`Self::arrival_ms`] may have changed.
     pub fn is_corrected(&self) -> bool {
-        self.segment.corrections.reach(self.mark().position)
+        self.segment.corrections.affects(self.mark().position)
     }
 
-    /// The run that wrote it.
+    /// The epoch of the run that wrote the event.
     pub fn epoch(&self) -> Epoch {
         self.frame().header().epoch
     }
@@ -266,7 +271,7 @@ impl StoredEvent {
         self.segment.retired.load(Ordering::Relaxed)
     }
 
-    /// Its bytes, which mean the same anywhere.
+    /// The event's serialised bytes, which do not depend on where it is stored.
     pub fn archive(&self) -> &[u8] {
         self.frame().archive()
     }

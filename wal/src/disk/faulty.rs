@@ -1,7 +1,7 @@
-//! A pretend disk that keeps only what was synced, and any part of what was not.
+//! A simulated disk that keeps what was synced, and a random part of what was not.
 //!
-//! A file has two contents: that of the page cache, which outlives a process, and that of the
-//! platter, which outlives the power. The folder's names are cached in the same way.
+//! A file has two contents: the page cache's, which survives a kill, and the durable one, which
+//! survives a power cut. The folder's entries are cached in the same way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fastrand::Rng;
 
 use super::tail::FIELDS;
-use super::{Appender, Disk, Field, Mapping, MemoryDisk, TailFile};
-use crate::files::FileId;
+use super::{Appender, Disk, Mapping, MemoryDisk, TailField, TailFile};
+use crate::file_id::FileId;
 use crate::frame::{Content, Frame};
 use crate::{Position, Replayed};
 
@@ -24,14 +24,14 @@ pub struct FaultyDisk(Mutex<State>);
 struct State {
     rng: Rng,
     files: BTreeMap<String, File>,
-    /// What each name stood for when the folder was last synced, if that has changed since.
+    /// For each name that has changed since the folder was last synced, the file that it had then.
     unsynced_names: BTreeMap<String, Option<File>>,
     /// The segments that this process is writing, oldest first.
     tails: VecDeque<Tail>,
     /// What [`FaultyDisk::read_appended`] last found in the newest of them.
     last_append: Option<(u32, Range<usize>)>,
-    /// The highest that a layout among those appends has named as the first whole segment.
-    first_whole: u32,
+    /// The highest `first_uncompacted` of any layout among those appends.
+    first_uncompacted: u32,
     space: usize,
     fail_next_sync: bool,
     /// How many more operations succeed before the machine stops.
@@ -60,11 +60,11 @@ impl TailFile for FaultyTail {
         self.state().power_cuts + 1
     }
 
-    fn get(&mut self, field: Field) -> u64 {
+    fn get(&mut self, field: TailField) -> u64 {
         self.state().cached[field as usize]
     }
 
-    fn set(&mut self, field: Field, value: u64) {
+    fn set(&mut self, field: TailField, value: u64) {
         self.state().cached[field as usize] = value;
     }
 
@@ -77,14 +77,14 @@ impl TailFile for FaultyTail {
 
 #[derive(Default)]
 struct File {
-    /// The page cache. A mapping, where there is one, goes before it.
+    /// The page cache's content. A mapping, where there is one, takes precedence.
     cached: Vec<u8>,
     mapping: Option<Mapping>,
     durable: Vec<u8>,
     /// What a failed sync covered. As on Linux, no later sync writes it.
     abandoned: Range<usize>,
-    /// The number of a bit that has flipped.
-    rotten: Option<usize>,
+    /// The index of the bit that [`FaultyDisk::rot`] has flipped.
+    flipped_bit: Option<usize>,
 }
 
 struct Tail {
@@ -120,7 +120,7 @@ impl File {
     }
 }
 
-/// What a simulation can see.
+/// Inspection.
 impl FaultyDisk {
     /// An empty disk of unlimited size.
     pub fn new(seed: u64) -> Self {
@@ -130,7 +130,7 @@ impl FaultyDisk {
             unsynced_names: BTreeMap::new(),
             tails: VecDeque::new(),
             last_append: None,
-            first_whole: 1,
+            first_uncompacted: 1,
             space: usize::MAX,
             fail_next_sync: false,
             operations_left: None,
@@ -149,9 +149,9 @@ impl FaultyDisk {
         self.state().segments().len()
     }
 
-    /// Shows what has been appended since the last call, each with the position of its end.
-    pub fn read_appended(&self, mut show: impl FnMut(Replayed<'_>, Position)) {
-        let State { tails, last_append, first_whole, .. } = &mut *self.state();
+    /// Visits each event and record appended since the last call, with the position of its end.
+    pub fn read_appended(&self, mut visit: impl FnMut(Replayed<'_>, Position)) {
+        let State { tails, last_append, first_uncompacted, .. } = &mut *self.state();
         *last_append = None;
         for Tail { segment, mapping, read, .. } in &mut *tails {
             let bytes = mapping.bytes();
@@ -163,9 +163,11 @@ impl FaultyDisk {
                 *read += frame.bytes().len();
                 let end = Position::new(*segment, *read);
                 match frame.content().expect("a log appends only valid frames") {
-                    Content::Event(event) => show(Replayed::Event(event, frame.mark()), end),
-                    Content::Record(record) => show(Replayed::Record(record), end),
-                    Content::Layout(layout) => *first_whole = layout.first_whole.max(*first_whole),
+                    Content::Event(event) => visit(Replayed::Event(event, frame.mark()), end),
+                    Content::Record(record) => visit(Replayed::Record(record), end),
+                    Content::Layout(layout) => {
+                        *first_uncompacted = layout.first_uncompacted.max(*first_uncompacted)
+                    }
                     _ => {}
                 }
             }
@@ -177,13 +179,13 @@ impl FaultyDisk {
 
     /// The furthest that retention has come, in any run, by what [`Self::read_appended`] has read.
     pub fn trimmed_to(&self) -> Position {
-        match self.state().first_whole {
+        match self.state().first_uncompacted {
             1 => Position::default(),
             segment => Position::new(segment, 0),
         }
     }
 
-    /// How much of what this process appended is on the platter, with no gap.
+    /// How much of what this process appended is durable, with no gap.
     pub fn synced(&self) -> Position {
         let mut synced = Position::default();
         for tail in self.state().tails.iter().take_while(|tail| tail.synced > 0) {
@@ -211,7 +213,7 @@ impl FaultyDisk {
     }
 }
 
-/// What a simulation can do.
+/// Fault injection.
 impl FaultyDisk {
     /// Sets the size of the disk.
     pub fn set_space(&self, bytes: usize) {
@@ -233,11 +235,12 @@ impl FaultyDisk {
         (result, state.halted_in.take())
     }
 
-    /// The process dies at any byte of what [`Self::read_appended`] has just shown.
+    /// The process dies at any byte of what [`Self::read_appended`] has just visited.
     pub fn kill_in_last_append(&self) {
         let State { rng, files, last_append, .. } = &mut *self.state();
         if let Some((segment, range)) = last_append.take() {
-            let file = files.get_mut(&FileId::whole(segment).name()).expect("it is being written");
+            let file =
+                files.get_mut(&FileId::original(segment).name()).expect("it is being written");
             file.unmap();
             file.cached[rng.usize(range)..].fill(0);
         }
@@ -291,15 +294,15 @@ impl FaultyDisk {
     }
 
     /// Flips one bit while no process runs: in an index, in the `head` file, or in a segment below
-    /// the highest stamp on the platter. Returns the name of the file, if there was any.
+    /// the highest durable stamp. Returns the name of the file, if there was any.
     pub fn rot(&self) -> Option<String> {
         let mut state = self.state();
         let (stamp, segments) = (state.highest_stamp(), state.segments());
         let names: Vec<_> = match state.rng.u8(..4) {
             0 => state.files.keys().cloned().collect(),
-            1 => vec![crate::files::HEAD.to_owned()],
+            1 => vec![crate::file_id::HEAD.to_owned()],
             2 => segments.iter().map(|id| id.name()).collect(),
-            _ => vec![FileId::whole(stamp.segment()).name()],
+            _ => vec![FileId::original(stamp.segment()).name()],
         };
         let name = state.rng.choice(names)?;
         let id = segments.iter().find(|id| id.name() == name);
@@ -312,7 +315,7 @@ impl FaultyDisk {
         };
         let bit = rng.choice(0..8 * len)?;
         file.flip(bit);
-        file.rotten = id.map(|_| bit);
+        file.flipped_bit = id.map(|_| bit);
         Some(name)
     }
 
@@ -320,7 +323,7 @@ impl FaultyDisk {
     pub fn restore(&self) {
         let State { files, unsynced_names, .. } = &mut *self.state();
         for file in files.values_mut().chain(unsynced_names.values_mut().flatten()) {
-            file.rotten.take().into_iter().for_each(|bit| file.flip(bit));
+            file.flipped_bit.take().into_iter().for_each(|bit| file.flip(bit));
         }
     }
 }
@@ -331,14 +334,14 @@ impl State {
     }
 
     fn segments(&self) -> Vec<FileId> {
-        FileId::among(&self.files.keys().cloned().collect::<Vec<_>>(), "seg")
+        FileId::parse_all(&self.files.keys().cloned().collect::<Vec<_>>(), "seg")
     }
 
     fn highest_stamp(&self) -> Position {
         let mut stamp = Position::default();
         for id in self.segments() {
             let mut rest = &self.files[&id.name()].durable[..];
-            while let Ok(frame) = Frame::check(rest) {
+            while let Ok(frame) = Frame::verify(rest) {
                 stamp = stamp.max(frame.header().synced);
                 rest = &rest[frame.bytes().len()..];
             }
@@ -346,8 +349,8 @@ impl State {
         stamp
     }
 
-    /// Comes before each change, so that the machine can stop between any two.
-    fn operate(&mut self, name: &str) -> io::Result<()> {
+    /// Called before each change, so that the machine can stop between any two.
+    fn begin_operation(&mut self, name: &str) -> io::Result<()> {
         if self.operations_left == Some(0) {
             self.halted_in.get_or_insert_with(|| name.to_owned());
             return Err(io::Error::other("the machine has stopped"));
@@ -356,7 +359,7 @@ impl State {
         Ok(())
     }
 
-    fn claim(&self, bytes: usize) -> io::Result<()> {
+    fn check_space(&self, bytes: usize) -> io::Result<()> {
         let fits = self.space == usize::MAX || self.used() + bytes <= self.space;
         fits.then_some(()).ok_or_else(|| io::ErrorKind::StorageFull.into())
     }
@@ -365,17 +368,17 @@ impl State {
         self.files.get_mut(name).ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
-    /// Has `name` stand for another file, or for none.
+    /// Points `name` at another file, or removes it.
     fn link(&mut self, name: &str, file: Option<File>) -> io::Result<()> {
-        self.operate(name)?;
+        self.begin_operation(name)?;
         let old = self.files.remove(name);
         self.files.extend(file.map(|file| (name.to_owned(), file)));
         self.unsynced_names.entry(name.to_owned()).or_insert(old);
         Ok(())
     }
 
-    fn sync_names(&mut self, name: &str) -> io::Result<()> {
-        self.operate(name).map(|()| self.unsynced_names.clear())
+    fn sync_folder(&mut self, name: &str) -> io::Result<()> {
+        self.begin_operation(name).map(|()| self.unsynced_names.clear())
     }
 }
 
@@ -405,7 +408,7 @@ impl Disk for FaultyDisk {
         let content = file.mapping.as_ref().map_or(&file.cached[..], Mapping::bytes);
         let mut copy = Appender::new(MemoryDisk.create(name, file.len())?);
         copy.mapping().set_backed(file.len());
-        copy.write(|room| room[..content.len()].copy_from_slice(content));
+        copy.write(|free| free[..content.len()].copy_from_slice(content));
         copy.publish(file.len());
         Ok(copy.mapping().clone())
     }
@@ -413,14 +416,14 @@ impl Disk for FaultyDisk {
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
         let mut state = self.state();
         state.link(name, Some(File::default()))?;
-        state.sync_names(name)?;
+        state.sync_folder(name)?;
         MemoryDisk.create(name, capacity)
     }
 
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
         let mut state = self.state();
-        state.operate(name)?;
-        state.claim(range.len())?;
+        state.begin_operation(name)?;
+        state.check_space(range.len())?;
         state.file(name)?.mapping = Some(mapping.clone());
         mapping.set_backed(range.end);
         if let Some(segment) = appended_segment(name).filter(|_| range.start == 0) {
@@ -431,7 +434,7 @@ impl Disk for FaultyDisk {
 
     fn sync(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
         let mut state = self.state();
-        state.operate(name)?;
+        state.begin_operation(name)?;
         if std::mem::take(&mut state.fail_next_sync) {
             state.file(name)?.abandoned = range;
             return Err(io::Error::other("the disk failed a write"));
@@ -445,13 +448,13 @@ impl Disk for FaultyDisk {
         Ok(())
     }
 
-    fn settle(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
+    fn rewrite_and_truncate(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
         let mut state = self.state();
-        state.operate(name)?;
+        state.begin_operation(name)?;
         let file = state.file(name)?;
         file.unmap();
         file.cached.resize(rewrite.end, 0);
-        state.operate(name)?;
+        state.begin_operation(name)?;
         let file = state.file(name)?;
         file.durable.resize(rewrite.end, 0);
         file.durable[rewrite.clone()].copy_from_slice(&file.cached[rewrite]);
@@ -463,21 +466,21 @@ impl Disk for FaultyDisk {
         if !state.files.contains_key(name) {
             state.link(name, Some(File::default()))?;
         }
-        state.operate(name)?;
+        state.begin_operation(name)?;
         if state.file(name)?.cached.is_empty() {
-            state.claim(bytes.len())?;
+            state.check_space(bytes.len())?;
         }
         state.file(name)?.cached = bytes.to_vec();
-        state.operate(name)?;
+        state.begin_operation(name)?;
         state.file(name)?.persist(0, bytes);
-        state.sync_names(name)
+        state.sync_folder(name)
     }
 
-    fn stash(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+    fn write_unsynced(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut state = self.state();
         state.link(name, Some(File::default()))?;
-        state.operate(name)?;
-        state.claim(bytes.len())?;
+        state.begin_operation(name)?;
+        state.check_space(bytes.len())?;
         state.file(name)?.cached = bytes.to_vec();
         Ok(())
     }
@@ -489,11 +492,11 @@ impl Disk for FaultyDisk {
     fn remove(&self, name: &str) -> io::Result<()> {
         let mut state = self.state();
         state.link(name, None)?;
-        state.sync_names(name)
+        state.sync_folder(name)
     }
 
-    fn sync_names(&self) -> io::Result<()> {
-        // No place to halt: a recovery that stops here has done nothing.
+    fn sync_folder(&self) -> io::Result<()> {
+        // This never halts, since a recovery that stopped here would have done nothing.
         self.state().unsynced_names.clear();
         Ok(())
     }

@@ -16,8 +16,8 @@ use super::{Disk, Mapping, TailFile, sigbus};
 /// The types that `statfs` gives for btrfs, ZFS and bcachefs, which never write in place.
 const COPY_ON_WRITE: [u32; 3] = [0x9123_683e, 0x2fc1_2fc1, 0xca45_1a4e];
 
-/// What the logs leave free on those. Allocated room is no promise there, since each write of a
-/// page takes a new block.
+/// How much the logs leave free on such a file system. Preallocation guarantees nothing there,
+/// since each write of a page takes a new block.
 const COPY_ON_WRITE_MARGIN_BYTES: u64 = 64 << 20;
 
 /// Keeps a log in a folder. It holds no descriptor open, however many segments there are.
@@ -27,13 +27,13 @@ pub struct FileDisk {
 }
 
 impl FileDisk {
-    /// Uses a folder that exists.
+    /// Uses `folder`, which must exist.
     pub fn new(folder: PathBuf) -> Self {
         sigbus::install();
         Self { folder }
     }
 
-    fn writable(&self, name: &str, create: bool) -> io::Result<File> {
+    fn open_writable(&self, name: &str, create: bool) -> io::Result<File> {
         File::options().read(true).write(true).create(create).open(self.folder.join(name))
     }
 
@@ -75,11 +75,11 @@ impl Disk for FileDisk {
 
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
         self.unlink(name)?;
-        let raw = MmapOptions::new().len(capacity).map_raw(&self.writable(name, true)?)?;
+        let raw = MmapOptions::new().len(capacity).map_raw(&self.open_writable(name, true)?)?;
         // Read-ahead would back the mapping with large folios, and a sync writes whole folios:
         // twenty times the bytes of a small commit.
         raw.advise(Advice::Random)?;
-        self.sync_names()?;
+        self.sync_folder()?;
         Ok(Mapping::new(raw, 0))
     }
 
@@ -97,7 +97,7 @@ impl Disk for FileDisk {
     }
 
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
-        let file = self.writable(name, false)?;
+        let file = self.open_writable(name, false)?;
         let (start, len) = (range.start as u64, range.len() as u64);
         match retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), start, len)) {
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => write_zeros(&file, range.clone())?,
@@ -111,8 +111,8 @@ impl Disk for FileDisk {
         mapping.raw().flush_range(range.start, range.len())
     }
 
-    fn settle(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
-        let file = self.writable(name, false)?;
+    fn rewrite_and_truncate(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
+        let file = self.open_writable(name, false)?;
         let mut bytes = vec![0; rewrite.len()];
         file.read_exact_at(&mut bytes, rewrite.start as u64)?;
         file.write_all_at(&bytes, rewrite.start as u64)?;
@@ -121,29 +121,29 @@ impl Disk for FileDisk {
     }
 
     fn overwrite(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let file = self.writable(name, true)?;
+        let file = self.open_writable(name, true)?;
         file.write_all_at(bytes, 0)?;
         file.sync_data()?;
-        self.sync_names()
+        self.sync_folder()
     }
 
-    fn stash(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+    fn write_unsynced(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         self.unlink(name)?;
         fs::write(self.folder.join(name), bytes)
     }
 
     fn tail_file(&self) -> io::Result<Box<dyn TailFile>> {
-        let file = MappedTail::new(&self.writable(crate::files::TAIL, true)?)?;
-        self.sync_names()?;
+        let file = MappedTail::new(&self.open_writable(crate::file_id::TAIL, true)?)?;
+        self.sync_folder()?;
         Ok(Box::new(file))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
         self.unlink(name)?;
-        self.sync_names()
+        self.sync_folder()
     }
 
-    fn sync_names(&self) -> io::Result<()> {
+    fn sync_folder(&self) -> io::Result<()> {
         File::open(&self.folder)?.sync_all()
     }
 }

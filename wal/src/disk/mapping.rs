@@ -1,6 +1,6 @@
 //! Memory that one thread appends to while others read what it has published.
 //!
-//! Three marks divide a mapping. Below `published` the bytes never change and anyone may read them.
+//! Two boundaries divide a mapping. Below `published` the bytes never change and anyone may read them.
 //! From there to `backed` they belong to the one [`Appender`]. Beyond `backed` there is no file, and
 //! a touch would raise SIGBUS.
 //!
@@ -47,17 +47,17 @@ impl Mapping {
         &self.0.raw
     }
 
-    /// Takes the page faults of a range that has just been reserved: here and not on the shard, and
-    /// as errors and not as SIGBUS.
+    /// Takes the page faults of a newly allocated range here, as errors, so that the shard does not
+    /// take them later, as SIGBUS.
     pub(super) fn populate(&self, range: Range<usize>) -> io::Result<()> {
         match self.0.raw.advise_range(Advice::PopulateWrite, range.start, range.len()) {
             // Linux before 5.14 does not know this advice. The range is reserved all the same.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
-            // This stands for the SIGBUS of a file system that reserved less than it needs.
+            // A write would have raised SIGBUS: the file system reserved less than it needs.
             Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
                 return Err(io::Error::from_raw_os_error(libc::ENOSPC));
             }
-            outcome => outcome?,
+            result => result?,
         }
         self.set_backed(range.end);
         Ok(())
@@ -86,19 +86,19 @@ impl Mapping {
 
     /// Fails if some of what was written is not in the file, so that no sync can put it on disk.
     pub(crate) fn check(&self) -> io::Result<()> {
-        match self.0.has_faulted.load(Ordering::Acquire) {
-            true => Err(io::Error::other(
+        if self.0.has_faulted.load(Ordering::Acquire) {
+            return Err(io::Error::other(
                 "the file system refused a write to allocated room, as copy-on-write storage does when it is full",
-            )),
-            false => Ok(()),
+            ));
         }
+        Ok(())
     }
 
-    /// Forgets the bytes from `len` on, before the file is cut there.
+    /// Drops the bytes from `len` on, before the file is truncated there.
     pub(crate) fn shorten(&mut self, len: usize) {
         let shared = Arc::get_mut(&mut self.0).expect("a mapping is shortened before it is shared");
-        for mark in [&mut shared.published, &mut shared.backed] {
-            *mark.get_mut() = len.min(*mark.get_mut());
+        for boundary in [&mut shared.published, &mut shared.backed] {
+            *boundary.get_mut() = len.min(*boundary.get_mut());
         }
     }
 
@@ -129,11 +129,11 @@ impl Appender {
     }
 
     /// How much can be appended before the file has to grow.
-    pub(crate) fn room(&self) -> usize {
+    pub(crate) fn free_bytes(&self) -> usize {
         self.0.backed() - self.len()
     }
 
-    /// Hands `fill` the room to write into. [`Mapping::check`] then says whether the file took it.
+    /// Hands `fill` the free space to write into. [`Mapping::check`] then says whether the file took it.
     pub(crate) fn write<T>(&mut self, fill: impl FnOnce(&mut [u8]) -> T) -> T {
         let (result, has_faulted) = sigbus::catch(self.unpublished(), fill);
         if has_faulted {
@@ -145,12 +145,14 @@ impl Appender {
     fn unpublished(&mut self) -> &mut [u8] {
         // SAFETY: The range is mapped for writing and backed. Readers stay below `published`, which
         // only this appender moves, and it cannot while the slice borrows it.
-        unsafe { slice::from_raw_parts_mut(self.0.0.raw.as_mut_ptr().add(self.len()), self.room()) }
+        unsafe {
+            slice::from_raw_parts_mut(self.0.0.raw.as_mut_ptr().add(self.len()), self.free_bytes())
+        }
     }
 
-    /// Shows the next `bytes` of the room to readers, for good.
+    /// Makes the next `bytes` visible to readers. They never change again.
     pub(crate) fn publish(&mut self, bytes: usize) {
-        assert!(bytes <= self.room());
+        assert!(bytes <= self.free_bytes());
         self.0.0.published.store(self.len() + bytes, Ordering::Release);
     }
 }

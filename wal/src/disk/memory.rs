@@ -38,7 +38,7 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
-    fn settle(&self, _name: &str, _rewrite: Range<usize>) -> io::Result<()> {
+    fn rewrite_and_truncate(&self, _name: &str, _rewrite: Range<usize>) -> io::Result<()> {
         Ok(())
     }
 
@@ -46,7 +46,7 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
-    fn stash(&self, _name: &str, _bytes: &[u8]) -> io::Result<()> {
+    fn write_unsynced(&self, _name: &str, _bytes: &[u8]) -> io::Result<()> {
         Ok(())
     }
 
@@ -58,7 +58,7 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
-    fn sync_names(&self) -> io::Result<()> {
+    fn sync_folder(&self) -> io::Result<()> {
         Ok(())
     }
 }

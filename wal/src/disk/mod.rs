@@ -1,5 +1,5 @@
-//! Everything that a log asks of the operating system, so that it can also run on plain memory or
-//! on a disk that loses power.
+//! Every operation that a log needs from the operating system, behind one trait, so that it can
+//! also run in memory or on a simulated disk that loses power.
 
 #[cfg(feature = "testing")]
 mod faulty;
@@ -17,15 +17,15 @@ pub use faulty::FaultyDisk;
 pub use file::FileDisk;
 pub(crate) use mapping::{Appender, Mapping};
 pub use memory::MemoryDisk;
-pub(crate) use tail::{Field, TailFile};
+pub(crate) use tail::{TailField, TailFile};
 
 /// The folder of one log. Any method may block. Its result is durable when it returns, except
 /// where it says otherwise.
 ///
-/// The methods speak of private types: the crate's own three disks are the only ones.
+/// The methods use private types, so only this crate can implement the trait.
 #[expect(private_interfaces, reason = "only this crate may hand out mappings")]
 pub trait Disk: Send + Sync {
-    /// Names a file in messages.
+    /// The path of a file, for use in messages.
     fn path(&self, name: &str) -> String;
 
     /// Files grow in multiples of this.
@@ -39,11 +39,12 @@ pub trait Disk: Send + Sync {
     /// Maps the whole of an existing file.
     fn open(&self, name: &str) -> io::Result<Mapping>;
 
-    /// Makes an empty file in place of any by that name, and maps it for growing to `capacity`.
+    /// Creates an empty file, replacing any of that name, and maps it so that it can grow to
+    /// `capacity`.
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping>;
 
-    /// Fails as a full disk does if, after taking `bytes`, too little would be free for writing to
-    /// the room that the logs already have.
+    /// Fails as a full disk does if allocating `bytes` would leave too little free for writes to
+    /// the space that the logs have already allocated.
     fn check_margin(&self, _bytes: usize) -> io::Result<()> {
         Ok(())
     }
@@ -52,18 +53,19 @@ pub trait Disk: Send + Sync {
     /// on copy-on-write storage. Not durable.
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()>;
 
-    /// Puts `range` of a created file on disk.
+    /// Syncs `range` of a created file.
     fn sync(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()>;
 
-    /// Cuts a file at the end of `rewrite`, having written that part again. After a failed sync
-    /// Linux takes pages for clean that never reached the disk, so syncing alone would not do.
-    fn settle(&self, name: &str, rewrite: Range<usize>) -> io::Result<()>;
+    /// Writes the range `rewrite` of a file again, truncates the file at its end, and syncs. After
+    /// a failed sync Linux marks pages as clean that never reached the disk, so syncing alone would
+    /// not do.
+    fn rewrite_and_truncate(&self, name: &str, rewrite: Range<usize>) -> io::Result<()>;
 
-    /// Gives a small file this content, without needing new space if it exists.
+    /// Replaces the content of a small file in place, so that an existing one needs no new space.
     fn overwrite(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
 
-    /// Makes a file in place of any by that name. Not durable.
-    fn stash(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    /// Writes a file, replacing any of that name. Not durable.
+    fn write_unsynced(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
 
     /// Opens the `tail` file, or makes one of zeros.
     fn tail_file(&self) -> io::Result<Box<dyn TailFile>>;
@@ -71,6 +73,6 @@ pub trait Disk: Send + Sync {
     /// Removes a file, if it is there.
     fn remove(&self, name: &str) -> io::Result<()>;
 
-    /// Puts on disk which files there are.
-    fn sync_names(&self) -> io::Result<()>;
+    /// Syncs the folder's entries.
+    fn sync_folder(&self) -> io::Result<()>;
 }

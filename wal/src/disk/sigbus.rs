@@ -1,6 +1,6 @@
 //! Turns the SIGBUS of a write to a mapping into an error.
 //!
-//! Room is allocated before it is written to, but copy-on-write storage needs new space whenever a
+//! Space is allocated before it is written to, but copy-on-write storage needs new space whenever a
 //! page that was written back is touched again. If it has none, the kernel can only raise SIGBUS.
 //! The handler then puts a private copy in place of that page, so that the write can finish, and
 //! the writer learns that its bytes never reached the file.
@@ -16,7 +16,7 @@ use std::{mem, ptr};
 use super::mapping::system_page_bytes;
 
 /// The addresses that a thread is writing to, and whether that has faulted.
-struct Write {
+struct CurrentWrite {
     start: AtomicUsize,
     len: AtomicUsize,
     has_faulted: AtomicBool,
@@ -24,8 +24,8 @@ struct Write {
 
 thread_local! {
     // It is constant and has no destructor, so a signal handler may use it.
-    static WRITE: Write = const {
-        Write {
+    static CURRENT_WRITE: CurrentWrite = const {
+        CurrentWrite {
             start: AtomicUsize::new(0),
             len: AtomicUsize::new(0),
             has_faulted: AtomicBool::new(false),
@@ -33,7 +33,7 @@ thread_local! {
     };
 }
 
-/// What handled SIGBUS before, and the size of a page, which a handler cannot ask for.
+/// The previous SIGBUS action, and the page size, which a signal handler cannot safely query.
 static INSTALLED: OnceLock<(libc::sigaction, usize)> = OnceLock::new();
 
 /// Installs the handler, once for the process.
@@ -52,29 +52,29 @@ pub(super) fn install() {
     });
 }
 
-/// Lets `fill` write to `room`, which is part of a mapping. Also returns whether some of what it
+/// Lets `fill` write to `target`, which is part of a mapping. Also returns whether some of what it
 /// wrote is in memory only.
 #[inline]
-pub(super) fn catch<T>(room: &mut [u8], fill: impl FnOnce(&mut [u8]) -> T) -> (T, bool) {
-    struct Ends;
-    impl Drop for Ends {
+pub(super) fn catch<T>(target: &mut [u8], fill: impl FnOnce(&mut [u8]) -> T) -> (T, bool) {
+    struct EndOfWrite;
+    impl Drop for EndOfWrite {
         #[inline]
         fn drop(&mut self) {
             compiler_fence(SeqCst);
-            WRITE.with(|write| write.len.store(0, Relaxed));
+            CURRENT_WRITE.with(|write| write.len.store(0, Relaxed));
         }
     }
 
-    WRITE.with(|write| {
-        write.start.store(room.as_ptr().addr(), Relaxed);
-        write.len.store(room.len(), Relaxed);
+    CURRENT_WRITE.with(|write| {
+        write.start.store(target.as_ptr().addr(), Relaxed);
+        write.len.store(target.len(), Relaxed);
         write.has_faulted.store(false, Relaxed);
     });
-    let ends = Ends;
+    let guard = EndOfWrite;
     compiler_fence(SeqCst);
-    let result = fill(room);
-    drop(ends);
-    (result, WRITE.with(|write| write.has_faulted.load(Relaxed)))
+    let result = fill(target);
+    drop(guard);
+    (result, CURRENT_WRITE.with(|write| write.has_faulted.load(Relaxed)))
 }
 
 extern "C" fn handle(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
@@ -82,7 +82,7 @@ extern "C" fn handle(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut 
     // SAFETY: With `SA_SIGINFO` the kernel passes a valid `siginfo_t`. Its address is only compared
     // unless the code says that it is one.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr()) };
-    let is_handled = WRITE.with(|write| {
+    let is_handled = CURRENT_WRITE.with(|write| {
         let at = address.addr().wrapping_sub(write.start.load(Relaxed));
         let is_ours = code == libc::BUS_ADRERR && at < write.len.load(Relaxed);
         write.has_faulted.store(is_ours, Relaxed);

@@ -9,24 +9,28 @@ use memmap2::MmapOptions;
 
 use super::{Appender, Mapping};
 
-/// Each is a little-endian `u64`, in this order.
+/// The fields of the file. Each is a little-endian `u64`, in this order.
 #[derive(Clone, Copy)]
-pub(crate) enum Field {
+pub(crate) enum TailField {
     /// The [`TailFile::cache_id`] of the run that wrote the others.
     Cache,
+    /// The end of the last complete batch.
     End,
+    /// 1 once the run has stopped cleanly.
     IsFinal,
-    DoubtedBelow,
+    /// Readers below this position may have seen events that were then lost.
+    UncertainBelow,
 }
 
 pub(super) const FIELDS: usize = 4;
 const BYTES: usize = FIELDS * 8;
 
 pub(crate) trait TailFile: Send {
-    /// Never zero. It is the same in two runs only if all that the first wrote is there for the second.
+    /// Identifies the page cache that holds the file, and is never zero. Two runs have the same id
+    /// only if the second can read everything that the first wrote.
     fn cache_id(&self) -> u64;
-    fn get(&mut self, field: Field) -> u64;
-    fn set(&mut self, field: Field, value: u64);
+    fn get(&mut self, field: TailField) -> u64;
+    fn set(&mut self, field: TailField, value: u64);
     fn sync(&self) -> io::Result<()>;
 }
 
@@ -36,11 +40,11 @@ impl TailFile for [u64; FIELDS] {
         1
     }
 
-    fn get(&mut self, field: Field) -> u64 {
+    fn get(&mut self, field: TailField) -> u64 {
         self[field as usize]
     }
 
-    fn set(&mut self, field: Field, value: u64) {
+    fn set(&mut self, field: TailField, value: u64) {
         self[field as usize] = value;
     }
 
@@ -49,7 +53,7 @@ impl TailFile for [u64; FIELDS] {
     }
 }
 
-/// Nothing of it is ever published, so its bytes can be written again and again.
+/// The mapped file. No part of it is ever published, so its bytes can be overwritten.
 pub(super) struct MappedTail {
     bytes: Appender,
     cache_id: u64,
@@ -63,8 +67,9 @@ impl MappedTail {
         }
         // A reboot changes the first of these, and a copy of the directory the others.
         let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
-        let born = metadata.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
-        let numbers = [metadata.dev(), metadata.ino(), born.unwrap_or_default().as_nanos() as u64];
+        let created = metadata.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        let numbers =
+            [metadata.dev(), metadata.ino(), created.unwrap_or_default().as_nanos() as u64];
         let [boot, identity] =
             [&boot, numbers.map(u64::to_le_bytes).as_flattened()].map(crc32c::crc32c);
         let bytes = Appender::new(Mapping::new(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
@@ -78,11 +83,11 @@ impl TailFile for MappedTail {
         self.cache_id
     }
 
-    fn get(&mut self, field: Field) -> u64 {
+    fn get(&mut self, field: TailField) -> u64 {
         self.bytes.write(|bytes| u64::from_le_bytes(bytes.as_chunks().0[field as usize]))
     }
 
-    fn set(&mut self, field: Field, value: u64) {
+    fn set(&mut self, field: TailField, value: u64) {
         self.bytes.write(|bytes| bytes.as_chunks_mut().0[field as usize] = value.to_le_bytes());
     }
 
@@ -91,9 +96,10 @@ impl TailFile for MappedTail {
     }
 }
 
-/// A start that is refused for another log has sent nothing, and leaves the file as a stop does.
+/// If another log makes the start fail, nothing was sent to readers, so this counts as a clean
+/// stop.
 impl Drop for MappedTail {
     fn drop(&mut self) {
-        self.set(Field::IsFinal, 1);
+        self.set(TailField::IsFinal, 1);
     }
 }

@@ -1,85 +1,83 @@
-//! Follows the wall clock, and records a correction when that is set far back.
+//! The log's time. It follows the wall clock, and makes a correction when that is set far back.
 //!
-//! A correction holds at once, and is appended before the next event. If a crash comes first, the
+//! A correction applies at once, and is appended before the next event. If a crash comes first, the
 //! next start finds the same times and makes it again.
 
 use rkyv::util::AlignedVec;
 
-use super::{Log, NoRoom};
-use crate::Corrections;
-use crate::corrections::Clock;
-use crate::frame::{self, CLOCK};
-use crate::record;
+use crate::corrections::ClockRecord;
+use crate::{Corrections, Disk, Position, record};
 
 /// While the clock is at most this far behind the newest event, new events get that event's time.
 pub const CLOCK_TOLERANCE_MS: u64 = 1000;
 
-pub(super) struct WallClock {
-    pub(super) corrections: Corrections,
-    /// The last reading. At a start, the time of the newest event.
-    seen_ms: u64,
-    /// The log does not hold the latest correction yet.
-    is_unrecorded: bool,
+pub(super) struct LogClock {
+    corrections: Corrections,
+    /// The corrected arrival time of the newest event.
+    time_ms: u64,
+    /// The last reading of the wall clock. At a start, the time of the newest event.
+    reading_ms: u64,
+    /// Whether the latest correction has yet to be appended.
+    is_dirty: bool,
 }
 
-impl WallClock {
-    pub(super) fn new(corrections: Corrections, seen_ms: u64) -> Self {
-        Self { corrections, seen_ms, is_unrecorded: false }
-    }
-}
-
-impl Log {
-    /// What turns this log's stored arrival times into the right ones.
-    pub fn corrections(&self) -> &Corrections {
-        &self.clock.corrections
+impl LogClock {
+    pub(super) fn new(corrections: Corrections, time_ms: u64) -> Self {
+        Self { corrections, time_ms, reading_ms: time_ms, is_dirty: false }
     }
 
-    /// Whether [`Self::set_clock`] with this reading would take [`Self::time_ms`] back to it.
-    pub fn is_ahead_of(&self, now_ms: u64) -> bool {
+    pub(super) fn corrections(&self) -> &Corrections {
+        &self.corrections
+    }
+
+    pub(super) fn time_ms(&self) -> u64 {
+        self.time_ms
+    }
+
+    pub(super) fn is_ahead_of(&self, now_ms: u64) -> bool {
         self.time_ms > now_ms.saturating_add(CLOCK_TOLERANCE_MS)
     }
 
-    /// Takes in a reading of the wall clock. Call it in every turn, before anything is judged by its age.
-    pub fn set_clock(&mut self, now_ms: u64) {
-        let before_ms = std::mem::replace(&mut self.clock.seen_ms, now_ms);
-        let tail = self.tail.position;
-        if now_ms < before_ms {
-            self.retention.on_clock_set_back(now_ms, before_ms - now_ms);
-        } else if now_ms - before_ms > CLOCK_TOLERANCE_MS
-            && let Some(time_ms) = self.clock.corrections.undo(tail, before_ms, now_ms)
+    pub(super) fn advance_to(&mut self, time_ms: u64) {
+        self.time_ms = self.time_ms.max(time_ms);
+    }
+
+    /// Applies a reading of the wall clock. If that is behind the last reading, or far behind the
+    /// newest event, returns how many milliseconds the readings went back, which may be zero.
+    pub(super) fn set(&mut self, now_ms: u64, tail: Position, disk: &dyn Disk) -> Option<u64> {
+        let previous_ms = std::mem::replace(&mut self.reading_ms, now_ms);
+        if now_ms.saturating_sub(previous_ms) > CLOCK_TOLERANCE_MS
+            && let Some(time_ms) = self.corrections.undo(tail, previous_ms, now_ms)
         {
-            tracing::info!(log = self.disk.path(""), "the clock has returned to its earlier time");
-            self.time_ms = self.time_ms.max(time_ms);
-            self.clock.is_unrecorded = true;
+            tracing::info!(log = disk.path(""), "the clock has returned to its earlier time");
+            self.advance_to(time_ms);
+            self.is_dirty = true;
         }
-        if self.is_ahead_of(now_ms) {
+        let needs_correction = self.is_ahead_of(now_ms);
+        if needs_correction {
             tracing::warn!(
-                log = self.disk.path(""),
+                log = disk.path(""),
                 by_ms = self.time_ms - now_ms,
                 "the clock was set back; events with later times count as having arrived now"
             );
-            self.clock.corrections.step_back(tail, self.time_ms, now_ms);
+            self.corrections.step_back(tail, self.time_ms, now_ms);
             self.time_ms = now_ms;
-            self.retention.on_clock_set_back(now_ms, 0);
-            self.clock.is_unrecorded = true;
+            self.is_dirty = true;
         }
+        (needs_correction || now_ms < previous_ms).then(|| previous_ms.saturating_sub(now_ms))
     }
 
-    /// Appends the corrections, unless the log already holds them.
-    pub(super) fn record_clock(&mut self) -> Result<(), NoRoom> {
-        if self.clock.is_unrecorded
-            && let Some(archive) = self.clock_archive()
-        {
-            self.claim(frame::bytes_for(archive.len()))?;
-            self.append(CLOCK, &archive, false);
-            self.clock.is_unrecorded = false;
-        }
-        Ok(())
+    pub(super) fn is_dirty(&self) -> bool {
+        self.is_dirty
     }
 
-    /// `None` if there has never been a correction.
-    pub(super) fn clock_archive(&self) -> Option<AlignedVec> {
-        let steps = self.clock.corrections.steps();
-        (!steps.is_empty()).then(|| record::encode(&Clock { time_ms: self.time_ms, steps }))
+    pub(super) fn on_recorded(&mut self) {
+        self.is_dirty = false;
+    }
+
+    /// Encodes all corrections, or returns `None` if there has never been one.
+    pub(super) fn encode(&self) -> Option<AlignedVec> {
+        let steps = self.corrections.steps();
+        (!steps.is_empty()).then(|| record::encode(&ClockRecord { time_ms: self.time_ms, steps }))
     }
 }

@@ -1,180 +1,134 @@
-//! One log: a run of segments with one writer.
+//! One log: a sequence of segments with one writer.
 //!
 //! Everything below `synced` survives a power cut. From there to `tail` it survives only the death
-//! of the process. Beyond the tail there is room, made ahead of time, and an append that finds none
-//! is told to come back: it never waits.
+//! of the process. The space beyond the tail is preallocated, and an append that finds none is told
+//! to retry: it never waits.
+//!
+//! [`Log`] appends frames and queues jobs. Each submodule owns one part of its state, and returns
+//! the work that this part needs.
 
 mod checkpoint;
 mod clock;
+mod config;
+mod epochs;
+mod preallocation;
 mod retention;
-mod room;
+mod segments;
+mod sync;
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
+use std::{io, iter};
+
+use rkyv::util::AlignedVec;
 
 use self::checkpoint::Checkpoints;
 pub use self::clock::CLOCK_TOLERANCE_MS;
-use self::clock::WallClock;
-use self::retention::Retention;
-pub use self::retention::Usage;
-pub use self::room::NoRoom;
-use self::room::Room;
-use crate::continuity::Continuity;
+use self::clock::LogClock;
+pub use self::config::{Config, Usage};
+use self::epochs::Epochs;
+use self::preallocation::Preallocator;
+use self::retention::{FileList, Retention};
+use self::segments::{ReadPlan, Segments};
+use self::sync::SyncTracker;
 use crate::frame::{self, Header};
-use crate::job::{Report, Sealed, Work};
-use crate::record::{EpochEnd, Record, kind};
-use crate::recovery::{self, Recovered};
-use crate::segment::{Segment, Writer};
+use crate::job::{Work, WorkResult};
+use crate::record::{self, Layout, Record, SegmentStart, kind};
+use crate::segment::Segment;
+use crate::tail_tracker::TailTracker;
 use crate::{
-    Damage, Disk, Done, Epoch, Event, Job, Mark, OpenError, Position, Query, Replayed, Route,
-    StoredEvent, Stretch,
+    Corrections, Damage, Disk, Done, Epoch, Event, Job, Mark, Needs, NoRoom, OpenError, Outcome,
+    Position, Query, Replayed, Route, StoredEvent, Stretch, recovery,
 };
 
-/// Cursors from runs before these are no longer honoured.
-const EPOCHS_MAX: usize = 1024;
-
-/// One sync runs and one waits behind it, so that the disk is never idle between two commits.
-const SYNCS_IN_FLIGHT_MAX: u32 = 2;
-
-/// The sizes and ages that a log keeps to.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// A segment takes no new batch once it is this long.
-    pub segment_bytes: usize,
-    /// The largest batch that will be appended.
-    pub batch_bytes_max: usize,
-    /// Older events go, unless they are needed.
-    pub retention_ms: u64,
-    /// The size budget, shared with the broker's other logs.
-    pub usage: Arc<Usage>,
-}
-
-/// What a finished job means to the log's user.
-#[derive(Debug)]
-pub enum Outcome {
-    /// Nothing.
-    None,
-    /// [`Log::synced`] has moved, or the log has failed.
-    Synced,
-    /// An append that was told to wait can try again.
-    Room,
-    /// The answer to [`Log::read`].
-    Read {
-        /// As given there.
-        token: u64,
-        /// The events, or why they cannot be read.
-        found: Result<Vec<StoredEvent>, Damage>,
-    },
-    /// The answer to [`Log::follow`].
-    Followed {
-        /// As given there.
-        token: u64,
-        /// The events, or why they cannot be read.
-        found: Result<Stretch, Damage>,
-    },
-}
+/// When publishes are answered before their sync, this is what holds them to the disk's pace.
+const UNSYNCED_SEGMENTS_MAX: u32 = 3;
 
 /// The writing and reading end of one log.
 pub struct Log {
     disk: Arc<dyn Disk>,
     config: Config,
-    epoch: Epoch,
-    /// Where earlier runs ended, oldest first.
-    epochs: Vec<EpochEnd>,
-    /// Absent until this run's first append: a run never writes into another's segment.
-    newest: Option<Writer>,
-    /// Oldest first: what retention kept, then whole segments.
-    sealed: Sealed,
-    /// Sealed, but not yet cut to size and indexed.
-    unfinished: VecDeque<Arc<Segment>>,
     tail: Mark,
-    synced: Position,
-    sync_requested: Position,
-    syncs_in_flight: u32,
-    /// The end of the newest frame that is more than a stamp.
-    content_end: Position,
-    /// The highest stamp in any frame.
-    stamped: Position,
-    /// When the newest event counts as having arrived.
-    time_ms: u64,
-    clock: WallClock,
-    /// The next frame belongs to the same batch as the last.
+    replayed_from: Position,
+    /// Whether the next frame belongs to the same batch as the last.
     in_batch: bool,
     failure: Option<io::Error>,
-    room: Room,
-    continuity: Continuity,
-    replayed_from: Position,
+    jobs: VecDeque<Work>,
+    segments: Segments,
+    syncs: SyncTracker,
+    preallocator: Preallocator,
     checkpoints: Checkpoints,
     retention: Retention,
-    jobs: VecDeque<Job>,
+    clock: LogClock,
+    epochs: Epochs,
+    tail_tracker: TailTracker,
 }
 
 impl Log {
-    /// Recovers a log, and hands `replay` its last checkpoint and everything after it. This is the
-    /// one call that blocks. `random` is where the new epoch comes from.
+    /// Recovers a log, and passes its last checkpoint and everything after it to `replay`. This is
+    /// the only call that blocks. The new epoch is derived from `random`.
     pub fn open(
         disk: Arc<dyn Disk>,
         config: Config,
         random: u32,
         replay: impl FnMut(Replayed<'_>),
     ) -> Result<Self, OpenError> {
-        let Recovered {
-            files,
-            first_whole,
-            passed,
-            times_ms,
-            mut epochs,
-            tail,
-            head,
-            replayed_from,
-            replayed_bytes,
-            time_ms,
-            corrections,
-            unused_bytes,
-        } = recovery::recover(&disk, replay)?;
-        epochs.drain(..epochs.len().saturating_sub(EPOCHS_MAX));
-        let is_new = |epoch: &u32| *epoch != 0 && epochs.iter().all(|old| old.epoch != *epoch);
-        let epoch = (0..=u32::MAX).map(|step| random.wrapping_add(step)).find(is_new);
-        let sealed: Vec<_> = files.into_iter().map(Arc::new).collect();
+        let recovered = recovery::recover(&disk, replay)?;
+        let (tail, corrections) = (recovered.tail, recovered.corrections);
         let mut log = Self {
-            epoch: Epoch(epoch.expect("only a few epochs are taken")),
-            epochs,
-            newest: None,
-            unfinished: sealed.last().cloned().into_iter().collect(),
-            sealed: Arc::new(sealed),
             tail,
-            synced: tail.position,
-            sync_requested: tail.position,
-            syncs_in_flight: 0,
-            content_end: Position::default(),
-            stamped: Position::default(),
-            time_ms,
-            clock: WallClock::new(corrections, time_ms),
+            replayed_from: recovered.replayed_from,
             in_batch: false,
             failure: None,
-            room: Room::new(&config, disk.page_bytes()),
-            continuity: Continuity::open(&*disk, tail.position),
-            replayed_from,
-            checkpoints: Checkpoints::new(head, replayed_bytes),
-            retention: Retention::new(first_whole, passed, times_ms),
             jobs: VecDeque::new(),
+            segments: Segments::new(recovered.files),
+            syncs: SyncTracker::new(tail.position),
+            preallocator: Preallocator::new(&config, disk.page_bytes(), corrections.clone()),
+            checkpoints: Checkpoints::new(
+                recovered.head,
+                recovered.replayed_bytes,
+                config.segment_bytes,
+            ),
+            retention: Retention::new(
+                config.clone(),
+                corrections.clone(),
+                recovered.first_uncompacted,
+                recovered.retention_floor,
+                recovered.times_ms,
+            ),
+            clock: LogClock::new(corrections, recovered.time_ms),
+            epochs: Epochs::new(recovered.epochs, random),
+            tail_tracker: TailTracker::open(&*disk, tail.position),
             disk,
             config,
         };
-        log.report_usage();
-        log.take_back_reserve(unused_bytes);
+        log.retention.report_size(&log.segments);
+        if !log.segments.sealed().is_empty() && recovered.freed_bytes > 0 {
+            log.preallocator.reclaim_reserve(&log.disk, tail.position, recovered.freed_bytes);
+        }
         Ok(log)
     }
 
-    /// Marks everything appended so far.
+    /// Starts a clean stop, in which the `head` file records the log's end. Without that, a tail
+    /// that is lost while the broker is stopped, as in an interrupted copy, would go unnoticed.
+    pub fn close(&mut self) {
+        self.checkpoints.close();
+        self.tail_tracker.close();
+    }
+
+    /// Whether everything is synced and, if the disk allows, recorded in the `head` file.
+    pub fn is_closed(&self) -> bool {
+        self.synced() == self.tail.position && self.checkpoints.is_closed(self.synced())
+    }
+
+    /// The end of everything appended so far.
     pub fn tail(&self) -> Mark {
         self.tail
     }
 
-    /// Everything below this survives a power cut.
+    /// Everything below this position survives a power cut.
     pub fn synced(&self) -> Position {
-        self.synced
+        self.syncs.synced()
     }
 
     /// Where [`Self::open`] began its replay: at a checkpoint, or without `head`, at a segment.
@@ -182,236 +136,371 @@ impl Log {
         self.replayed_from
     }
 
-    /// When the newest event counts as having arrived, which the next one must not precede.
-    pub fn time_ms(&self) -> u64 {
-        self.time_ms
+    /// The end of the newest event that is past retention. Every later event is still in the log.
+    /// Of the earlier ones, only those that the caller retained are.
+    pub fn whole_from(&self) -> Position {
+        self.retention.floor()
     }
 
-    /// Why the log has stopped. After a failed write or sync nobody knows what the disk holds, and a
-    /// second sync could succeed without having written it, so the log takes nothing more.
+    /// Why the log has stopped. After a failed write or sync the disk's content is unknown, and a
+    /// second sync could succeed without writing it, so the log accepts nothing more.
     pub fn failure(&self) -> Option<&io::Error> {
         self.failure.as_ref()
     }
 
-    /// Whether everything that `mark` stands for is part of this log's history.
+    /// Why the last attempt to preallocate space failed, if it did.
+    pub fn shortage(&self) -> Option<NoRoom> {
+        self.preallocator.error()
+    }
+
+    /// Whether everything before `mark` is part of this log's history.
     pub fn contains(&self, mark: Mark) -> bool {
-        let end = match self.epochs.iter().find(|old| old.epoch == mark.epoch.0) {
-            Some(old) => Position(old.end),
-            None if mark.epoch == self.epoch || mark.epoch == self.fleeting_epoch() => {
-                self.tail.position
-            }
-            None => Position::default(),
-        };
-        mark.position <= end
+        self.epochs.contains(mark, self.tail.position)
     }
 
-    /// Whether a reader at `position` may have been sent later events that a power cut took back.
+    /// Whether a reader at `position` may have been sent later events that a power cut then lost.
     pub fn may_have_lost_after(&self, position: Position) -> bool {
-        position < self.continuity.doubted_below
+        self.tail_tracker.is_uncertain(position)
     }
 
-    /// A second name for this run, which no later one knows. It is for a mark that is right only
-    /// if nothing after it is lost.
+    /// An alias of this run's epoch that no later run accepts. It is for a mark that stays correct
+    /// only if nothing after it is lost.
     pub fn fleeting_epoch(&self) -> Epoch {
-        Epoch(!self.epoch.0)
+        self.epochs.volatile()
     }
 
-    /// Appends an event into room that [`Self::reserve`] has just granted. With `continued`, it
-    /// forms a batch with what is appended next, and cannot be read until that is.
+    /// The corrected arrival time of the newest event. The next event must not be earlier.
+    pub fn time_ms(&self) -> u64 {
+        self.clock.time_ms()
+    }
+
+    /// The corrections to apply to this log's stored arrival times.
+    pub fn corrections(&self) -> &Corrections {
+        self.clock.corrections()
+    }
+
+    /// Whether [`Self::set_clock`] with this reading would set [`Self::time_ms`] back to it.
+    pub fn is_ahead_of(&self, now_ms: u64) -> bool {
+        self.clock.is_ahead_of(now_ms)
+    }
+
+    /// Applies a reading of the wall clock. Call it in every turn, before any age is computed.
+    pub fn set_clock(&mut self, now_ms: u64) {
+        if let Some(by_ms) = self.clock.set(now_ms, self.tail.position, &*self.disk) {
+            self.retention.on_clock_set_back(now_ms, by_ms);
+        }
+    }
+
+    /// Reserves space for a batch of events that takes at most `bytes`.
+    pub fn reserve(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        if self.config.usage.is_full() {
+            return Err(NoRoom::BudgetFull);
+        }
+        self.reserve_in_exchange(bytes)
+    }
+
+    /// As [`Self::reserve`], but even if the size budget is full. It is for events that release
+    /// older ones.
+    pub fn reserve_in_exchange(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        let unsynced_segments = self.tail.position.segment() - self.synced().segment();
+        if unsynced_segments > UNSYNCED_SEGMENTS_MAX && self.failure.is_none() {
+            return Err(NoRoom::Wait);
+        }
+        self.append_corrections()?;
+        self.ensure_space(bytes, self.preallocator.reserve_bytes())
+    }
+
+    /// Reserves space for records, which may use the part that is held back from events.
+    pub fn claim(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        self.ensure_space(bytes, 0)
+    }
+
+    fn ensure_space(&mut self, bytes: usize, held_back: usize) -> Result<(), NoRoom> {
+        if self.failure.is_some() {
+            return Err(NoRoom::Failed);
+        }
+        assert!(bytes <= self.config.batch_bytes_max, "the caller bounds its batches");
+        let (needed, segment_bytes) = (bytes + held_back, self.config.segment_bytes);
+        if self.segments.active().is_none_or(|writer| writer.len() >= segment_bytes) {
+            self.try_roll(needed);
+        }
+        // Records may overrun a full segment while the next is not ready. Events may not.
+        let fits = self.segments.active().is_some_and(|writer| {
+            writer.free_bytes() >= needed && (held_back == 0 || writer.len() < segment_bytes)
+        });
+        if fits { Ok(()) } else { Err(self.preallocator.on_shortfall(bytes)) }
+    }
+
+    /// Moves on to the next segment, if that is ready to take `bytes`.
+    fn try_roll(&mut self, bytes: usize) {
+        let Some(next) = self.preallocator.take_spare(self.segments.active(), bytes) else {
+            return;
+        };
+        if let Some(sealed) = self.segments.roll(next) {
+            self.jobs.push_back(self.syncs.start(sealed));
+            self.retention.on_sealed(self.time_ms());
+        }
+        let start = SegmentStart { previous_end: self.tail.position.0, time_ms: self.time_ms() };
+        self.append(kind::SEGMENT_START, &record::encode(&start), false);
+    }
+
+    /// Appends an event into space that [`Self::reserve`] has just granted. With `continued`, it
+    /// forms a batch with the next frame, and cannot be read until that is appended.
     pub fn append_event(&mut self, event: &Event<'_>, continued: bool) -> StoredEvent {
         let header = self.header(kind::EVENT, continued);
-        let writer = self.newest.as_mut().expect("room was reserved");
+        let writer = self.segments.writer();
         let at = writer.append_event(header, event);
         let stored = writer.event(at);
-        self.time_ms = self.time_ms.max(event.time_ms);
-        self.retention.note_event(self.time_ms);
-        self.appended(header);
+        self.clock.advance_to(event.time_ms);
+        self.retention.on_event(self.time_ms());
+        self.on_appended(header);
         stored
     }
 
-    /// Appends records as one batch, or as the end of a batch of events that reserved room for
-    /// them. Records may use the room that is held back from events on a full disk.
+    /// Appends records as one batch, or as the end of a batch of events that reserved space for
+    /// them. On a full disk, records may use the space that is held back from events.
     pub fn append_records(&mut self, records: &[Record]) -> Result<(), NoRoom> {
-        let archives: Vec<_> = records.iter().map(Record::encode).collect();
+        let frames: Vec<_> = records.iter().map(Record::encode).collect();
         if !self.in_batch {
-            self.claim(archives.iter().map(|(_, archive)| frame::bytes_for(archive.len())).sum())?;
+            self.claim(batch_bytes(&frames))?;
         }
-        for (index, (kind, archive)) in archives.iter().enumerate() {
-            self.append(*kind, archive, index + 1 < archives.len());
+        self.append_batch(&frames);
+        Ok(())
+    }
+
+    /// Appends a frame that records how far the log is synced, if no frame says so yet. Without
+    /// it, corruption in the last commit would pass for a torn tail. After a power cut, it also
+    /// sets this run's cursors apart from those of the last run.
+    pub fn stamp(&mut self) {
+        let is_due = self.may_have_lost_after(self.tail.position) || self.syncs.is_stamp_due();
+        if is_due && self.claim(frame::HEADER_BYTES).is_ok() {
+            self.append(kind::STAMP, &[], false);
+        }
+    }
+
+    /// Appends the clock's corrections, unless the log already holds them.
+    fn append_corrections(&mut self) -> Result<(), NoRoom> {
+        if self.clock.is_dirty()
+            && let Some(archive) = self.clock.encode()
+        {
+            self.claim(frame::bytes_for(archive.len()))?;
+            self.append(kind::CLOCK, &archive, false);
+            self.clock.on_recorded();
         }
         Ok(())
     }
 
+    /// Appends one batch with all that a start must know of the log before it. Returns its start.
+    fn append_layout(&mut self, files: FileList) -> Result<Position, NoRoom> {
+        let FileList { first_uncompacted, floor, kept } = files;
+        let epochs = self.epochs.earlier().to_vec();
+        let layout = Layout { first_uncompacted, kept, epochs, time_ms: self.time_ms() };
+        let mut frames = vec![(kind::LAYOUT, record::encode(&layout))];
+        if first_uncompacted > 1 {
+            frames.push((kind::RETENTION_FLOOR, record::encode(&floor.0)));
+        }
+        frames.extend(self.clock.encode().map(|archive| (kind::CLOCK, archive)));
+        self.claim(batch_bytes(&frames))?;
+        let start = self.tail.position;
+        self.append_batch(&frames);
+        Ok(start)
+    }
+
+    fn append_batch(&mut self, frames: &[(u8, AlignedVec)]) {
+        for (index, (kind, archive)) in frames.iter().enumerate() {
+            self.append(*kind, archive, index + 1 < frames.len());
+        }
+    }
+
     fn append(&mut self, kind: u8, archive: &[u8], continued: bool) {
         let header = self.header(kind, continued);
-        self.newest.as_mut().expect("room was claimed").append(header, archive);
-        self.appended(header);
+        self.segments.writer().append(header, archive);
+        self.on_appended(header);
     }
 
     fn header(&self, kind: u8, continued: bool) -> Header {
-        Header { synced: self.synced, epoch: self.epoch, kind, continued, ..Header::default() }
+        let (synced, epoch) = (self.synced(), self.epochs.current());
+        Header { synced, epoch, kind, continued, ..Header::default() }
     }
 
-    fn appended(&mut self, header: Header) {
-        let writer = self.newest.as_ref().expect("a frame was just written to it");
-        let position = writer.segment().position(writer.len());
-        let start = self.tail.position.max(writer.segment().position(0));
-        self.checkpoints.note_frame(header.kind, position.at() - start.at());
-        self.tail = Mark { epoch: self.epoch, position };
-        self.stamped = header.synced;
+    fn on_appended(&mut self, header: Header) {
+        let writer = self.segments.writer();
+        let segment = writer.segment();
+        let start = self.tail.position.max(segment.position(0));
+        let end = segment.position(writer.len());
+        self.tail = Mark { epoch: header.epoch, position: end };
         self.in_batch = header.continued;
+        self.checkpoints.on_appended(header.kind, end.at() - start.at());
+        self.syncs.on_appended(header, end);
         if !header.continued {
-            self.continuity.note_end(position);
+            self.tail_tracker.record_end(end);
         }
-        if header.kind != kind::STAMP {
-            self.content_end = position;
-        }
-        if let Err(error) = writer.segment().mapping.check()
+        if let Err(error) = segment.mapping.check()
             && self.failure.is_none()
         {
-            // Its outcome is what makes the user answer those who wait.
-            self.queue_sync(Arc::clone(writer.segment()));
+            // The outcome of this sync is what makes the caller answer the waiting publishers.
+            self.jobs.push_back(self.syncs.start(Arc::clone(segment)));
             self.fail(error);
         }
     }
 
     /// Asks for everything appended so far to be synced. Call it again after [`Outcome::Synced`].
     pub fn request_sync(&mut self) {
-        if let Some(writer) = &self.newest
-            && self.sync_requested < self.tail.position
-            && self.syncs_in_flight < SYNCS_IN_FLIGHT_MAX
-            && self.failure.is_none()
+        if self.failure.is_none()
+            && let Some(writer) = self.segments.active()
+            && let Some(work) = self.syncs.request(writer.segment(), self.tail.position)
         {
-            self.sync_requested = self.tail.position;
-            self.queue_sync(Arc::clone(writer.segment()));
+            self.jobs.push_back(work);
         }
     }
 
-    fn queue_sync(&mut self, segment: Arc<Segment>) {
-        self.syncs_in_flight += 1;
-        self.jobs.push_back(Job(Work::Sync(segment)));
-    }
-
-    /// Records how far the log is synced, if no later frame says so yet. Without that, damage in
-    /// the last commit would pass for a torn tail. After a power cut, one also sets this run's cursors
-    /// apart from those of the last.
-    pub fn stamp(&mut self) {
-        let is_doubted = self.may_have_lost_after(self.tail.position);
-        if (is_doubted || self.stamped < self.content_end.min(self.synced))
-            && self.claim(frame::HEADER_BYTES).is_ok()
-        {
-            self.append(kind::STAMP, &[], false);
-        }
-    }
-
-    /// Answers at once from the newest segment. Anything older may have to come from the disk, so
-    /// then it returns `None`, and the answer follows as an [`Outcome::Read`] with `token`.
+    /// Reads the next events of a topic. The active segment answers at once. For older events it
+    /// returns `None`, and the answer follows as an [`Outcome::Read`] with `token`.
     pub fn read(&mut self, query: Query, token: u64) -> Option<Vec<StoredEvent>> {
-        let newest_first =
-            self.newest.as_ref().and_then(|writer| writer.index().runs(&query.topic).next());
-        let sealed_last = self.sealed.last().map(|segment| segment.id.segment);
-        if newest_first.is_some_and(|run| run.first <= query.from.0)
-            || sealed_last.is_none_or(|last| last < query.hint.segment())
-        {
-            return Some(
-                self.newest.as_ref().map(|writer| query.read_newest(writer)).unwrap_or_default(),
-            );
-        }
-        self.jobs.push_back(Job(Work::Read { sealed: Arc::clone(&self.sealed), query, token }));
-        None
+        self.start_read(self.segments.read(query, token))
     }
 
-    /// Reads about `bytes_max` along a route. As with [`Self::read`], `None` means that the answer
+    /// Reads about `bytes_max` in log order. As with [`Self::read`], `None` means that the answer
     /// follows, as an [`Outcome::Followed`].
     pub fn follow(
         &mut self,
-        mut route: Route,
+        mut request: Route,
         bytes_max: usize,
         token: u64,
     ) -> Option<Result<Stretch, Damage>> {
-        route.skip_to(self.retention.first_whole);
-        let sealed_end = self.sealed.last().map_or(Position(0), |last| last.position(last.len()));
-        let is_past_sealed = match route {
-            Route::After(mark) => mark.position >= sealed_end,
-            Route::Through(_) => route.first_segment() > sealed_end.segment(),
-        };
-        if let Some(writer) = self.newest.as_ref().filter(|_| is_past_sealed) {
-            return Some(route.read_newest(writer, bytes_max));
+        request.skip_to(self.retention.first_uncompacted());
+        self.start_read(self.segments.scan(request, bytes_max, token))
+    }
+
+    fn start_read<T>(&mut self, plan: ReadPlan<T>) -> Option<T> {
+        match plan {
+            ReadPlan::Ready(answer) => Some(answer),
+            ReadPlan::Blocking(work) => {
+                self.jobs.push_back(work);
+                None
+            }
         }
-        let sealed = Arc::clone(&self.sealed);
-        self.jobs.push_back(Job(Work::Follow { sealed, route, bytes_max, token }));
-        None
     }
 
-    /// Call this several times a second. It tries again what failed, and starts what time has made due.
+    /// Begins a checkpoint if one is due. If so, the caller appends all of its state, over as many
+    /// turns as it likes, and then calls [`Self::end_checkpoint`].
+    pub fn begin_checkpoint(&mut self) -> bool {
+        if !self.checkpoints.is_due() {
+            return false;
+        }
+        let files = self.retention.file_list(&self.segments);
+        let Ok(start) = self.append_layout(files) else { return false };
+        self.checkpoints.begin(start);
+        true
+    }
+
+    /// Ends the checkpoint, once all state has been appended.
+    pub fn end_checkpoint(&mut self) {
+        self.checkpoints.end(self.tail.position);
+        self.request_sync();
+    }
+
+    /// If a compaction is due, returns where it would end. The caller then works out, at its own
+    /// pace, which events before that it must retain, and calls [`Self::begin_trim`].
+    pub fn plan_trim(&mut self, now_ms: u64) -> Option<Position> {
+        if !self.retention.is_idle() || self.failure.is_some() {
+            return None;
+        }
+        self.retention.plan(&self.segments, &mut self.checkpoints, now_ms)
+    }
+
+    /// Begins the planned compaction. While [`Self::is_trimming`] holds, the caller must not come
+    /// to need any event before `end` that is not in `retained`.
+    pub fn begin_trim(&mut self, end: Position, retained: Needs, now_ms: u64) {
+        self.jobs.push_back(self.retention.begin(&self.segments, end, retained, now_ms));
+    }
+
+    /// Whether a compaction has begun and not yet ended.
+    pub fn is_trimming(&self) -> bool {
+        !self.retention.is_idle() && self.failure.is_none()
+    }
+
+    /// Switches to the compacted files, if they are ready. Returns whether that retired any files:
+    /// the caller should then drop the events that are [`StoredEvent::is_retired`].
+    pub fn end_trim(&mut self) -> bool {
+        if let Some(files) = self.retention.pending_file_list()
+            && self.append_layout(files).is_err()
+        {
+            return false;
+        }
+        let has_retired = self.retention.commit(&mut self.segments, self.tail.position);
+        if has_retired {
+            self.request_sync();
+        }
+        has_retired
+    }
+
+    /// Retries what has failed, and starts what is due by time. Call it several times a second.
     pub fn maintain(&mut self, now_ms: u64) {
-        // Without room, the next event or the next call records it.
-        let _ = self.record_clock();
+        // Without space, the next event or the next call appends them.
+        let _ = self.append_corrections();
         self.stamp();
-        self.room.retry();
+        self.preallocator.retry();
         self.checkpoints.retry();
-        self.maintain_retention(now_ms);
+        if self.retention.is_roll_due(now_ms) && self.failure.is_none() {
+            self.preallocator.request_roll();
+            self.try_roll(frame::HEADER_BYTES);
+        }
+        self.jobs.extend(self.retention.poll_release());
+        self.retention.report_size(&self.segments);
     }
 
-    /// The next job to run.
+    /// Returns the next job to run.
     pub fn poll_job(&mut self) -> Option<Job> {
         if self.jobs.is_empty() && self.failure.is_none() {
-            self.plan_finish();
-            self.plan_room();
-            self.plan_note();
-            self.plan_removal();
+            let (synced, tail) = (self.synced(), self.tail.position);
+            // A file may only be truncated when no other job is writing it.
+            let is_idle = |it: &Segment| it.end() <= synced && !self.preallocator.is_growing(it);
+            self.jobs.extend(iter::from_fn(|| self.segments.poll_finish(is_idle)));
+            self.jobs.extend(self.preallocator.poll_work(&self.disk, &self.segments, tail));
+            if let Some(head) = self.checkpoints.poll_head(synced) {
+                self.jobs.push_back(Work::WriteHead { disk: Arc::clone(&self.disk), head });
+            }
+            self.jobs.extend(iter::from_fn(|| self.retention.poll_removal(synced)));
         }
-        self.jobs.pop_front()
+        self.jobs.pop_front().map(Job)
     }
 
-    /// A file may only be cut to size when nothing else is writing it.
-    fn plan_finish(&mut self) {
-        while let Some(segment) = self.unfinished.pop_front_if(|segment| {
-            segment.position(segment.len()) <= self.synced && !self.room.is_growing(segment)
-        }) {
-            self.jobs.push_back(Job(Work::Finish(segment)));
-        }
-    }
-
-    /// Takes in the result of a job.
-    pub fn complete(&mut self, done: Done) -> Outcome {
-        match done.0 {
-            Report::Synced(result) => {
+    /// Applies the result of a job.
+    pub fn complete(&mut self, result: Done) -> Outcome {
+        match result.0 {
+            WorkResult::Synced(result) => {
                 self.on_synced(result);
                 return Outcome::Synced;
             }
-            Report::Created(result) => {
-                self.on_created(result);
+            WorkResult::Created(result) => {
+                self.preallocator.on_created(result.map(|writer| *writer), &*self.disk);
                 return Outcome::Room;
             }
-            Report::Grown(result) => {
-                self.on_grown(result);
+            WorkResult::Grown(result) => {
+                self.preallocator.on_grown(result, &*self.disk);
                 return Outcome::Room;
             }
-            Report::Read { found: Ok(events), query, token } if events.is_empty() => {
+            WorkResult::Read { found: Ok(events), query, token } if events.is_empty() => {
                 if let Some(events) = self.read(query, token) {
                     return Outcome::Read { token, found: Ok(events) };
                 }
             }
-            Report::Read { found, token, .. } => return Outcome::Read { token, found },
-            Report::Followed { found, token } => return Outcome::Followed { token, found },
-            Report::Noted(result) => self.on_noted(result),
-            Report::Trimmed(trimmed) => self.retention.on_trimmed(trimmed),
-            Report::StillHeld(files) => self.retention.on_still_held(files),
-            Report::Nothing => {}
+            WorkResult::Read { found, token, .. } => return Outcome::Read { token, found },
+            WorkResult::Scanned { found, token } => return Outcome::Followed { token, found },
+            WorkResult::HeadWritten(head) => self.checkpoints.on_head_written(head, &*self.disk),
+            WorkResult::Compacted(files) => self.retention.on_compacted(files, &self.segments),
+            WorkResult::StillHeld(files) => self.retention.on_still_held(files),
+            WorkResult::Nothing => {}
         }
         Outcome::None
     }
 
     fn on_synced(&mut self, result: io::Result<Position>) {
-        self.syncs_in_flight -= 1;
-        match result {
-            _ if self.failure.is_some() => {}
-            Ok(position) => {
-                self.synced = self.synced.max(position);
-                self.sync_requested = self.sync_requested.max(position);
-            }
-            Err(error) => self.fail(error),
+        let is_healthy = self.failure.is_none();
+        self.syncs.on_finished(result.as_ref().ok().copied().filter(|_| is_healthy));
+        if is_healthy && let Err(error) = result {
+            self.fail(error);
         }
     }
 
@@ -429,4 +518,8 @@ impl Log {
             outcomes.push(self.complete(job.run()));
         }
     }
+}
+
+fn batch_bytes(frames: &[(u8, AlignedVec)]) -> usize {
+    frames.iter().map(|(_, archive)| frame::bytes_for(archive.len())).sum()
 }

@@ -1,4 +1,4 @@
-//! Checks, shows and repairs a data directory that no broker is using.
+//! Verifies, inspects and repairs a data directory that no broker is using.
 
 mod salvage;
 
@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use salvage::{Salvaged, salvage};
 
 use crate::directory::{Directory, DirectoryError};
-use crate::files::FileId;
+use crate::file_id::FileId;
 use crate::frame::{Content, Frame};
 use crate::segment::Segment;
 use crate::{Corrections, Disk, OpenError, Replayed, recovery};
@@ -31,26 +31,26 @@ pub struct Verdict {
     pub logs: usize,
     /// How many files of frames they have.
     pub segments: usize,
-    /// How many whole events those hold.
+    /// How many valid events those hold.
     pub events: u64,
-    /// What the next start mends by itself, with nothing lost that was accepted.
+    /// Problems that the next start repairs by itself, without losing an accepted event.
     pub notes: Vec<String>,
-    /// What it cannot.
+    /// Corruption that only [`salvage`] can repair.
     pub damage: Vec<String>,
 }
 
 /// Reads every frame of every log. Changes nothing.
 pub fn verify(path: &Path) -> Result<Verdict, RepairError> {
     let directory = Directory::open_for_repair(path)?;
-    let mut verdict = Verdict { logs: directory.logs(), ..Verdict::default() };
-    verdict.damage.extend(manifest_damage(&directory)?);
+    let mut report = Verdict { logs: directory.logs(), ..Verdict::default() };
+    report.damage.extend(manifest_damage(&directory)?);
     for disk in disks(&directory) {
-        verify_log(&disk, &mut verdict)?;
+        verify_log(&disk, &mut report)?;
     }
-    Ok(verdict)
+    Ok(report)
 }
 
-/// One whole frame, as [`inspect`] shows it.
+/// One valid frame, as [`inspect`] visits it.
 pub struct Inspected<'a> {
     /// The path of its file.
     pub file: &'a str,
@@ -60,20 +60,20 @@ pub struct Inspected<'a> {
     pub content: Replayed<'a>,
 }
 
-/// Shows every whole event and record of every log, in order, passing over damage, until `show`
-/// returns false.
+/// Visits every valid event and record of every log in order, until `visit` returns false. Skips
+/// corrupt frames.
 pub fn inspect(
     path: &Path,
-    mut show: impl FnMut(Inspected<'_>) -> bool,
+    mut visit: impl FnMut(Inspected<'_>) -> bool,
 ) -> Result<(), RepairError> {
     let directory = Directory::open_for_repair(path)?;
     manifest_damage(&directory)?;
     for disk in disks(&directory) {
         for segment in all_files(&disk)? {
             let file = disk.path(&segment.name);
-            for (at, frame) in segment.whole_frames(0) {
+            for (at, frame) in segment.valid_frames(0) {
                 if replayed(frame)
-                    .is_some_and(|content| !show(Inspected { file: &file, at, content }))
+                    .is_some_and(|content| !visit(Inspected { file: &file, at, content }))
                 {
                     return Ok(());
                 }
@@ -87,11 +87,11 @@ fn replayed(frame: Frame<'_>) -> Option<Replayed<'_>> {
     match frame.content().ok()? {
         Content::Event(event) => Some(Replayed::Event(event, frame.mark())),
         Content::Record(record) => Some(Replayed::Record(record)),
-        Content::Begin(_)
+        Content::SegmentStart(_)
         | Content::Stamp
         | Content::Layout(_)
-        | Content::Passed(_)
-        | Content::Clock(_) => None,
+        | Content::RetentionFloor(_)
+        | Content::ClockRecord(_) => None,
     }
 }
 
@@ -117,49 +117,49 @@ fn all_files(disk: &Arc<dyn Disk>) -> Result<Vec<Segment>, OpenError> {
     let open = |id: FileId| {
         Segment::open(disk, &corrections, id).map_err(OpenError::io(&**disk, &id.name()))
     };
-    FileId::among(&names, "seg").into_iter().map(open).collect()
+    FileId::parse_all(&names, "seg").into_iter().map(open).collect()
 }
 
-fn verify_log(disk: &Arc<dyn Disk>, verdict: &mut Verdict) -> Result<(), OpenError> {
-    let (files, ends_known) = match recovery::examine(disk, |_| {}) {
-        Ok(examined) => {
-            if examined.torn {
-                let (log, tail) = (disk.path(""), examined.log.tail.position);
-                verdict
+fn verify_log(disk: &Arc<dyn Disk>, report: &mut Verdict) -> Result<(), OpenError> {
+    let (files, is_layout_known) = match recovery::analyze(disk, |_| {}) {
+        Ok(analysis) => {
+            if analysis.is_torn {
+                let (log, tail) = (disk.path(""), analysis.log.tail.position);
+                report
                     .notes
                     .push(format!("{log} has a torn tail at {tail}, which no sync had covered"));
             }
-            (examined.log.files, true)
+            (analysis.log.files, true)
         }
         Err(OpenError::Damaged(damage)) => {
-            verdict.damage.push(damage.to_string());
+            report.damage.push(damage.to_string());
             (all_files(disk)?, false)
         }
         Err(error) => return Err(error),
     };
-    verdict.segments += files.len();
+    report.segments += files.len();
     for file in &files {
-        let mut report = |at, problem| {
+        let mut add_corruption = |at, problem| {
             let damage = file.damage(at, problem).to_string();
-            if !verdict.damage.contains(&damage) {
-                verdict.damage.push(damage);
+            if !report.damage.contains(&damage) {
+                report.damage.push(damage);
             }
         };
-        let problem_at = |at| file.frame(at).err().map_or("", |flaw| flaw.problem());
+        let problem_at = |at| file.frame(at).err().map_or("", |error| error.problem());
         let mut end = 0;
-        for (at, frame) in file.whole_frames(0) {
+        for (at, frame) in file.valid_frames(0) {
             if at > end {
-                report(end, problem_at(end));
+                add_corruption(end, problem_at(end));
             }
             match frame.content() {
-                Ok(content) => verdict.events += u64::from(matches!(content, Content::Event(_))),
-                Err(flaw) => report(at, flaw.problem()),
+                Ok(content) => report.events += u64::from(matches!(content, Content::Event(_))),
+                Err(error) => add_corruption(at, error.problem()),
             }
             end = at + frame.bytes().len();
         }
-        // Where the log's layout is unknown, zeros at the end may be room that was never used.
-        if file.mapping.bytes()[end..].iter().any(|byte| ends_known || *byte != 0) {
-            report(end, problem_at(end));
+        // Where the log's layout is unknown, zeros at the end may be space that was never used.
+        if file.mapping.bytes()[end..].iter().any(|byte| is_layout_known || *byte != 0) {
+            add_corruption(end, problem_at(end));
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Copies every whole frame of a damaged log into a new one, and keeps the old beside it.
+//! Copies every valid frame of a corrupt log into a new one, and keeps the original beside it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use foldhash::HashMap;
 
 use super::{RepairError, Verdict, all_files, manifest_damage, replayed, verify_log};
 use crate::directory::Directory;
-use crate::frame::{CLOCK, Content};
-use crate::record::Record;
+use crate::frame::Content;
+use crate::record::{Record, kind};
 use crate::segment::Segment;
 use crate::{
     ArchivedEvent, Config, Corrections, Disk, Event, FileDisk, Log, NoRoom, OpenError, Replayed,
@@ -29,29 +29,29 @@ pub struct Salvaged {
     pub originals: Vec<PathBuf>,
 }
 
-/// Makes a damaged directory usable again. Whole logs are left alone. `random` gives the epoch of
-/// the new ones, so that no cursor from before the damage is honoured.
+/// Makes a corrupt directory usable again, and leaves intact logs alone. The new logs' epoch is
+/// derived from `random`, so that no cursor from before the corruption is accepted.
 pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
     let directory = Directory::open_for_repair(path)?;
     let mut salvaged = Salvaged::default();
     let manifest_damage = manifest_damage(&directory)?;
     for log in 0..directory.logs() {
         let folder = directory.folder(log);
-        let fresh = folder.with_extension("salvaged");
-        let failed = |cause| OpenError::Io { file: fresh.display().to_string(), cause };
+        let staged = folder.with_extension("salvaged");
+        let failed = |cause| OpenError::Io { file: staged.display().to_string(), cause };
         if folder.is_dir() {
             let disk: Arc<dyn Disk> = Arc::new(directory.disk(log));
-            let mut verdict = Verdict::default();
-            verify_log(&disk, &mut verdict)?;
-            if verdict.damage.is_empty() {
+            let mut report = Verdict::default();
+            verify_log(&disk, &mut report)?;
+            if report.damage.is_empty() {
                 continue;
             }
-            salvaged.damage.append(&mut verdict.damage);
-            if fresh.exists() {
-                fs::remove_dir_all(&fresh).map_err(failed)?;
+            salvaged.damage.append(&mut report.damage);
+            if staged.exists() {
+                fs::remove_dir_all(&staged).map_err(failed)?;
             }
-            fs::create_dir(&fresh).map_err(failed)?;
-            salvaged.events += copy_log(&all_files(&disk)?, FileDisk::new(fresh.clone()), random)?;
+            fs::create_dir(&staged).map_err(failed)?;
+            salvaged.events += copy_log(&all_files(&disk)?, FileDisk::new(staged.clone()), random)?;
             let mut names =
                 (1..).map(|attempt| folder.with_extension(format!("damaged-{attempt}")));
             let original = names.find(|name| !name.exists()).expect("the names never run out");
@@ -59,8 +59,8 @@ pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
             salvaged.originals.push(original);
         }
         // This also finishes a salvage that was killed between the two renames.
-        if fresh.is_dir() {
-            fs::rename(&fresh, &folder).and_then(|()| directory.sync_names()).map_err(failed)?;
+        if staged.is_dir() {
+            fs::rename(&staged, &folder).and_then(|()| directory.sync_folder()).map_err(failed)?;
         }
     }
     if let Some(damage) = manifest_damage {
@@ -73,17 +73,17 @@ pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
 /// Returns how many events it copied.
 fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenError> {
     let frames =
-        || files.iter().flat_map(|file| file.whole_frames(0).map(move |(_, frame)| (file, frame)));
+        || files.iter().flat_map(|file| file.valid_frames(0).map(move |(_, frame)| (file, frame)));
     // Retention leaves stale records in the files that it keeps; they would bring back what is gone.
     let layouts = frames().filter_map(|(_, frame)| match frame.content() {
-        Ok(Content::Layout(layout)) => Some(layout.first_whole),
+        Ok(Content::Layout(layout)) => Some(layout.first_uncompacted),
         _ => None,
     });
-    let first_whole = layouts.max().unwrap_or(1);
+    let first_uncompacted = layouts.max().unwrap_or(1);
     // The copies get the corrected times, since a correction holds positions.
     let corrections = Corrections::default();
-    for (_, frame) in frames().filter(|(_, frame)| frame.header().kind == CLOCK) {
-        if let Ok(Content::Clock(clock)) = frame.content() {
+    for (_, frame) in frames().filter(|(_, frame)| frame.header().kind == kind::CLOCK) {
+        if let Ok(Content::ClockRecord(clock)) = frame.content() {
             corrections.restore(clock.steps);
         }
     }
@@ -95,24 +95,26 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
     let config =
         Config { segment_bytes: SEGMENT_BYTES, batch_bytes_max, retention_ms: u64::MAX, usage };
     let mut log = Log::open(Arc::new(disk), config, random, |_| {})?;
-    let mut heads = HashMap::default();
+    let mut last_offsets = HashMap::default();
     let mut copied = 0;
     let mut copy = || {
         for (file, frame) in frames() {
             match replayed(frame) {
                 // A crash during retention leaves some events in two files.
                 Some(Replayed::Event(event, mark))
-                    if heads.get(event.topic()) < Some(&event.offset()) =>
+                    if last_offsets.get(event.topic()) < Some(&event.offset()) =>
                 {
-                    heads.insert(event.topic(), event.offset());
+                    last_offsets.insert(event.topic(), event.offset());
                     let time_ms = corrections.arrival_ms(mark.position, event.time_ms());
-                    patiently(&mut log, |log| copy_event(log, event, time_ms))?;
+                    append_blocking(&mut log, |log| copy_event(log, event, time_ms))?;
                     copied += 1;
                 }
-                // These hold positions, which the copy changes. Its events make them anew.
+                // These hold positions, which the copy changes. They are rebuilt from the events.
                 Some(Replayed::Record(Record::Snapshots(_) | Record::Seen(_))) => {}
-                Some(Replayed::Record(record)) if file.id.segment >= first_whole => {
-                    patiently(&mut log, |log| log.append_records(std::slice::from_ref(&record)))?;
+                Some(Replayed::Record(record)) if file.id.segment >= first_uncompacted => {
+                    append_blocking(&mut log, |log| {
+                        log.append_records(std::slice::from_ref(&record))
+                    })?;
                 }
                 _ => {}
             }
@@ -143,7 +145,7 @@ fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<
     Ok(())
 }
 
-fn patiently(
+fn append_blocking(
     log: &mut Log,
     mut append: impl FnMut(&mut Log) -> Result<(), NoRoom>,
 ) -> io::Result<()> {

@@ -7,7 +7,7 @@ use crate::fixture::*;
 const NOW: u64 = 1_800_000_000_000;
 const YEAR: u64 = 365 * 86_400_000;
 
-impl Run {
+impl OpenLog {
     /// Appends an event as a broker does whose clock says `now_ms`.
     fn append_at(&mut self, offset: u64, now_ms: u64) {
         self.log.set_clock(now_ms);
@@ -33,8 +33,8 @@ impl Run {
 
 #[test]
 fn a_small_step_back_changes_no_time() {
-    let folder = Folder::new();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::new();
+    let mut run = dir.open().unwrap();
     for (offset, now_ms) in (1..).zip([NOW, NOW - CLOCK_TOLERANCE_MS, NOW + 1]) {
         run.append_at(offset, now_ms);
     }
@@ -43,8 +43,8 @@ fn a_small_step_back_changes_no_time() {
 
 #[test]
 fn events_from_the_future_count_as_having_arrived_when_the_clock_was_set_right() {
-    let folder = Folder::new();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::new();
+    let mut run = dir.open().unwrap();
     for (offset, now_ms) in (1..).zip([NOW, NOW + YEAR, NOW + 50, NOW + 90]) {
         run.append_at(offset, now_ms);
     }
@@ -54,29 +54,29 @@ fn events_from_the_future_count_as_having_arrived_when_the_clock_was_set_right()
         assert_eq!(firsts, [Some(1), Some(2), Some(4), None]);
         assert_eq!(run.log.time_ms(), NOW + 90);
         drop(run);
-        run = folder.open().unwrap();
+        run = dir.open().unwrap();
     }
 }
 
 #[test]
 fn segments_from_the_future_age_from_the_correction_and_a_checkpoint_keeps_it() {
-    let folder = Folder::new();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::new();
+    let mut run = dir.open().unwrap();
     (1..=BEFORE_CHECKPOINT).for_each(|offset| run.append_at(offset, NOW + YEAR));
     run.close();
 
-    let mut run = folder.open().unwrap();
+    let mut run = dir.open().unwrap();
     run.append_at(BEFORE_CHECKPOINT + 1, NOW);
     run.checkpoint();
     run.close();
 
-    let mut run = folder.open().unwrap();
+    let mut run = dir.open().unwrap();
     run.log.run_jobs();
     assert_eq!((run.replayed.len(), run.log.plan_trim(NOW + 999)), (0, None));
-    let mut needs = Needs::default();
-    needs.keep(&TOPIC.into(), Offset(3)..=Offset(3), 0);
-    needs.keep(&TOPIC.into(), Offset(4)..=Offset(9), NOW + 1);
-    run.trim(needs, NOW + 1000);
+    let mut retained = Needs::default();
+    retained.keep(&TOPIC.into(), Offset(3)..=Offset(3), 0);
+    retained.keep(&TOPIC.into(), Offset(4)..=Offset(9), NOW + 1);
+    run.trim(retained, NOW + 1000);
     assert_eq!(run.read_all(), [3, BEFORE_CHECKPOINT + 1]);
     assert_eq!(run.arrivals(), [NOW, NOW]);
 }
@@ -84,42 +84,42 @@ fn segments_from_the_future_age_from_the_correction_and_a_checkpoint_keeps_it() 
 #[test]
 fn a_run_with_the_clock_far_behind_ages_nothing() {
     for restarts in [false, true] {
-        let folder = Folder::new();
-        let mut run = folder.open().unwrap();
+        let dir = TestDir::new();
+        let mut run = dir.open().unwrap();
         (1..=BEFORE_CHECKPOINT).for_each(|offset| run.append_at(offset, NOW));
         run.append_at(BEFORE_CHECKPOINT + 1, 5000);
         run.checkpoint();
         if restarts {
             run.close();
-            run = folder.open().unwrap();
+            run = dir.open().unwrap();
         }
         run.append_at(BEFORE_CHECKPOINT + 2, NOW + 10);
         run.log.run_jobs();
         assert_eq!(run.log.plan_trim(NOW + 10), None);
         run.close();
         let expected = [vec![NOW; BEFORE_CHECKPOINT as usize + 1], vec![NOW + 10]].concat();
-        assert_eq!(folder.open().unwrap().arrivals(), expected);
+        assert_eq!(dir.open().unwrap().arrivals(), expected);
     }
 }
 
 #[test]
 fn salvage_keeps_the_corrected_times() {
-    let folder = Folder::new();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::new();
+    let mut run = dir.open().unwrap();
     for (offset, now_ms) in (1..).zip([NOW + YEAR, NOW + YEAR, NOW, NOW + 5]) {
         run.append_at(offset, now_ms);
     }
     run.close();
-    folder.place_of(2).flip(100);
-    repair::salvage(folder.path(), 1).unwrap();
-    assert_eq!(folder.open().unwrap().arrivals(), [NOW, NOW, NOW + 5]);
+    dir.locate(2).flip(100);
+    repair::salvage(dir.path(), 1).unwrap();
+    assert_eq!(dir.open().unwrap().arrivals(), [NOW, NOW, NOW + 5]);
 }
 
 #[test]
 fn whatever_the_clock_does_arrivals_never_go_down_and_can_be_searched() {
     for seed in 0..20 {
-        let (folder, mut rng) = (Folder::new(), fastrand::Rng::with_seed(seed));
-        let (mut run, mut true_ms, mut error_ms) = (folder.open().unwrap(), NOW, 0);
+        let (dir, mut rng) = (TestDir::new(), fastrand::Rng::with_seed(seed));
+        let (mut run, mut true_ms, mut error_ms) = (dir.open().unwrap(), NOW, 0);
         for offset in 1..=60 {
             true_ms += rng.u64(..3000);
             if rng.u8(..4) == 0 {
@@ -131,7 +131,7 @@ fn whatever_the_clock_does_arrivals_never_go_down_and_can_be_searched() {
                 // The kill takes a correction that no event has followed.
                 run.log.set_clock(now_ms);
                 drop(run);
-                run = folder.open().unwrap();
+                run = dir.open().unwrap();
             }
             run.append_at(offset, now_ms);
             let arrivals = run.arrivals();

@@ -1,4 +1,4 @@
-//! A data directory with one log, and ways to look at its files and to harm them.
+//! A data directory with one log, and helpers that inspect and corrupt its files.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 pub(crate) const TOPIC: &str = "orders";
 
-/// What [`Folder::filled`] holds: ten segments or so, a checkpoint, and three more.
+/// What [`TestDir::filled`] holds: ten segments or so, a checkpoint, and three more.
 pub(crate) const EVENTS: u64 = 130;
 pub(crate) const BEFORE_CHECKPOINT: u64 = 100;
 /// An event that a start does not read, and one that it does.
@@ -39,21 +39,21 @@ pub(crate) fn offsets(range: RangeInclusive<u64>) -> Vec<u64> {
     range.collect()
 }
 
-pub(crate) struct Folder(TempDir);
+pub(crate) struct TestDir(TempDir);
 
-impl Folder {
+impl TestDir {
     pub(crate) fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
 
     pub(crate) fn filled() -> Self {
-        let folder = Self::new();
-        let mut run = folder.open().unwrap();
+        let dir = Self::new();
+        let mut run = dir.open().unwrap();
         run.append_each(1..=BEFORE_CHECKPOINT);
         run.checkpoint();
         run.append_each(BEFORE_CHECKPOINT + 1..=EVENTS);
         run.close();
-        folder
+        dir
     }
 
     pub(crate) fn copy(&self) -> Self {
@@ -90,32 +90,32 @@ impl Folder {
     }
 
     /// Where the frame of an event starts.
-    pub(crate) fn place_of(&self, offset: u64) -> Place {
+    pub(crate) fn locate(&self, offset: u64) -> Location {
         self.find(
             |content| matches!(content, Replayed::Event(event, _) if event.offset().0 == offset),
         )
     }
 
-    pub(crate) fn place_of_state(&self) -> Place {
+    pub(crate) fn locate_state(&self) -> Location {
         self.find(|content| matches!(content, Replayed::Record(_)))
     }
 
-    fn find(&self, is_wanted: impl Fn(&Replayed<'_>) -> bool) -> Place {
-        let mut place = None;
+    fn find(&self, is_wanted: impl Fn(&Replayed<'_>) -> bool) -> Location {
+        let mut location = None;
         repair::inspect(self.path(), |frame| {
-            place =
-                is_wanted(&frame.content).then(|| Place { file: frame.file.into(), at: frame.at });
-            place.is_none()
+            location = is_wanted(&frame.content)
+                .then(|| Location { file: frame.file.into(), at: frame.at });
+            location.is_none()
         })
         .unwrap();
-        place.expect("the log holds the frame")
+        location.expect("the log holds the frame")
     }
 
     pub(crate) fn verify(&self) -> Verdict {
         repair::verify(self.path()).unwrap()
     }
 
-    pub(crate) fn open(&self) -> Result<Run, OpenError> {
+    pub(crate) fn open(&self) -> Result<OpenLog, OpenError> {
         let directory = Directory::open(self.path(), 1).unwrap();
         let config = Config {
             segment_bytes: 4096,
@@ -130,12 +130,12 @@ impl Folder {
         };
         let log =
             Log::open(Arc::new(directory.disk(0)), config, RUNS.fetch_add(1, Relaxed), replay)?;
-        Ok(Run { log, replayed, records, _lock: directory })
+        Ok(OpenLog { log, replayed, records, _lock: directory })
     }
 
     /// The damage for which the log refuses to open. Checks that refusing changed nothing.
     #[track_caller]
-    pub(crate) fn refusal(&self) -> Damage {
+    pub(crate) fn open_error(&self) -> Damage {
         let before = self.contents();
         let Err(OpenError::Damaged(damage)) = self.open() else { panic!("no damage was reported") };
         assert!(self.contents() == before, "a refused start changed the files");
@@ -145,12 +145,12 @@ impl Folder {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub(crate) file: PathBuf,
     pub(crate) at: usize,
 }
 
-impl Place {
+impl Location {
     pub(crate) fn of(damage: &Damage) -> Self {
         Self { file: damage.file.clone().into(), at: damage.at }
     }
@@ -168,7 +168,7 @@ pub(crate) fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 }
 
 /// One run of the log. Dropping it is a kill: nothing more is synced or stamped.
-pub(crate) struct Run {
+pub(crate) struct OpenLog {
     pub(crate) log: Log,
     /// The offsets and records that the start replayed.
     pub(crate) replayed: Vec<u64>,
@@ -176,7 +176,7 @@ pub(crate) struct Run {
     _lock: Directory,
 }
 
-impl Run {
+impl OpenLog {
     /// Appends one batch, and does not sync it.
     pub(crate) fn append(&mut self, topic: &str, offsets: RangeInclusive<u64>) -> Mark {
         self.append_timed(topic, offsets, |offset| offset)
@@ -190,8 +190,8 @@ impl Run {
     ) -> Mark {
         let bytes =
             offsets.clone().count() * Event::stored_bytes_max(topic.len(), json(0).len(), 1);
-        while let Err(no_room) = self.log.reserve(bytes) {
-            assert_eq!(no_room, NoRoom::Wait);
+        while let Err(error) = self.log.reserve(bytes) {
+            assert_eq!(error, NoRoom::Wait);
             self.log.run_jobs();
         }
         for offset in offsets.clone() {
@@ -225,10 +225,10 @@ impl Run {
     }
 
     /// Has retention remove all that it may at this time.
-    pub(crate) fn trim(&mut self, needs: Needs, now_ms: u64) {
+    pub(crate) fn trim(&mut self, retained: Needs, now_ms: u64) {
         self.log.run_jobs();
         let end = self.log.plan_trim(now_ms).expect("a segment is due");
-        self.log.begin_trim(end, needs, now_ms);
+        self.log.begin_trim(end, retained, now_ms);
         self.log.run_jobs();
         assert!(self.log.end_trim());
     }

@@ -1,9 +1,9 @@
-//! The log on real files, through its public interface: what it keeps, and what it makes of damage.
+//! The log on real files, through its public interface: what it keeps, and how it handles corruption.
 //! Power cuts are left to the simulator, since no real file system loses sectors on request.
 
 mod clock;
-mod damage;
+mod corruption;
 mod fixture;
-mod mangled;
+mod mutation;
 mod round_trip;
 mod salvage;

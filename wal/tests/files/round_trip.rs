@@ -6,11 +6,11 @@ use crate::fixture::*;
 
 #[test]
 fn topics_that_share_a_log_read_back_across_rolls_and_restarts() {
-    let folder = Folder::new();
+    let dir = TestDir::new();
     let mut heads = [("a", 0), ("b", 0), ("c", 0)];
     let mut rng = fastrand::Rng::with_seed(1);
     for restart in 0..4 {
-        let mut run = folder.open().unwrap();
+        let mut run = dir.open().unwrap();
         assert_eq!(run.replayed.len() as u64, heads.iter().map(|(_, head)| head).sum::<u64>());
         for _ in 0..20 {
             let ((topic, head), count) = (&mut heads[rng.usize(..3)], rng.u64(1..5));
@@ -25,14 +25,14 @@ fn topics_that_share_a_log_read_back_across_rolls_and_restarts() {
             run.close();
         }
     }
-    let verdict = folder.verify();
-    assert!(verdict.segments > 10 && verdict.damage.is_empty(), "{verdict:?}");
+    let report = dir.verify();
+    assert!(report.segments > 10 && report.damage.is_empty(), "{report:?}");
 }
 
 #[test]
 fn a_query_is_bounded_by_time_count_and_bytes() {
-    let folder = Folder::filled();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::filled();
+    let mut run = dir.open().unwrap();
     for (query, expected) in [
         (Query { not_before_ms: 42, ..query(TOPIC, 1) }, offsets(42..=48)),
         (Query { events_max: 30, ..query(TOPIC, 5) }, offsets(5..=34)),
@@ -49,8 +49,8 @@ fn a_query_is_bounded_by_time_count_and_bytes() {
 
 #[test]
 fn a_start_replays_only_the_checkpoint_and_what_follows() {
-    let folder = Folder::filled();
-    let mut run = folder.open().unwrap();
+    let dir = TestDir::filled();
+    let mut run = dir.open().unwrap();
     assert_eq!(run.records, [STATE]);
     assert_eq!(run.replayed, offsets(BEFORE_CHECKPOINT + 1..=EVENTS));
     assert_eq!(run.read_all(), offsets(1..=EVENTS));
@@ -58,47 +58,47 @@ fn a_start_replays_only_the_checkpoint_and_what_follows() {
 
 #[test]
 fn retention_keeps_only_what_is_needed_of_old_segments() {
-    let folder = Folder::filled();
-    let mut run = folder.open().unwrap();
-    let mut needs = Needs::default();
+    let dir = TestDir::filled();
+    let mut run = dir.open().unwrap();
+    let mut retained = Needs::default();
     for needed in [3, 40, 41] {
-        needs.keep(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
+        retained.keep(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
     }
-    run.trim(needs, 1_000_000);
+    run.trim(retained, 1_000_000);
     let kept = run.read_all();
     run.close();
 
     // What follows the checkpoint stays, and with it the rest of the checkpoint's segment.
     assert!((90..=BEFORE_CHECKPOINT + 1).contains(&kept[3]), "{kept:?}");
     assert_eq!(kept, [vec![3, 40, 41], offsets(kept[3]..=EVENTS)].concat());
-    assert_eq!(folder.open().unwrap().read_all(), kept);
-    assert_eq!(folder.verify().events, kept.len() as u64);
-    assert!(!folder.file("0000000001.seg").exists());
+    assert_eq!(dir.open().unwrap().read_all(), kept);
+    assert_eq!(dir.verify().events, kept.len() as u64);
+    assert!(!dir.file("0000000001.seg").exists());
 }
 
 #[test]
-fn a_log_is_whole_from_the_last_event_that_retention_passed() {
-    let folder = Folder::new();
-    let mut run = folder.open().unwrap();
+fn the_retention_floor_is_the_end_of_the_last_expired_event() {
+    let dir = TestDir::new();
+    let mut run = dir.open().unwrap();
     let last = run.append(TOPIC, 1..=3);
     // Each run has a segment, and these have no events.
     for _ in 0..3 {
         run.close();
-        run = folder.open().unwrap();
+        run = dir.open().unwrap();
         while run.log.append_records(&vec![STATE; 1000]).is_err() {
             run.log.run_jobs();
         }
         run.log.run_jobs();
         run.checkpoint();
-        let mut needs = Needs::default();
-        needs.keep(&TOPIC.into(), Offset(1)..=Offset(1), 0);
-        run.trim(needs, 1_000_000);
+        let mut retained = Needs::default();
+        retained.keep(&TOPIC.into(), Offset(1)..=Offset(1), 0);
+        run.trim(retained, 1_000_000);
         assert_eq!(run.log.whole_from(), last.position);
     }
     run.append_each(4..=5);
     run.close();
 
-    let mut run = folder.open().unwrap();
+    let mut run = dir.open().unwrap();
     assert_eq!(run.log.whole_from(), last.position);
     assert!(run.log.follow(Route::After(last), usize::MAX, 0).is_none());
     let events = run.log.run_jobs().into_iter().find_map(|outcome| match outcome {
@@ -109,53 +109,53 @@ fn a_log_is_whole_from_the_last_event_that_retention_passed() {
 }
 
 #[test]
-fn a_torn_batch_goes_whole_and_its_marks_are_not_honoured_again() {
-    type Tear = fn(&Place);
+fn a_torn_batch_is_dropped_entirely_and_its_marks_become_invalid() {
+    type Tear = fn(&Location);
     let tears: [Tear; 3] = [
-        |place| place.flip(100),
-        |place| edit(&place.file, |bytes| bytes.truncate(place.at + 40)),
-        |place| edit(&place.file, |bytes| bytes[place.at..][..64].fill(0)),
+        |location| location.flip(100),
+        |location| edit(&location.file, |bytes| bytes.truncate(location.at + 40)),
+        |location| edit(&location.file, |bytes| bytes[location.at..][..64].fill(0)),
     ];
     for (tear, torn) in tears.into_iter().flat_map(|tear| (3..=5).map(move |torn| (tear, torn))) {
-        let folder = Folder::new();
-        let mut run = folder.open().unwrap();
+        let dir = TestDir::new();
+        let mut run = dir.open().unwrap();
         run.append_each(1..=2);
         let (synced, lost) = (run.log.tail(), run.append(TOPIC, 3..=5));
         drop(run);
-        tear(&folder.place_of(torn));
-        let verdict = folder.verify();
-        assert_eq!((verdict.notes.len(), verdict.damage.len()), (1, 0), "{verdict:?}");
+        tear(&dir.locate(torn));
+        let report = dir.verify();
+        assert_eq!((report.notes.len(), report.damage.len()), (1, 0), "{report:?}");
 
-        let mut run = folder.open().unwrap();
+        let mut run = dir.open().unwrap();
         assert_eq!(run.replayed, [1, 2]);
         run.append_each(3..=20);
         assert!(run.log.contains(synced) && !run.log.contains(lost));
         run.close();
-        assert_eq!(folder.open().unwrap().read_all(), offsets(1..=20));
+        assert_eq!(dir.open().unwrap().read_all(), offsets(1..=20));
     }
 }
 
 #[test]
 fn the_directory_is_locked_and_keeps_its_number_of_logs() {
-    let folder = Folder::new();
-    let first = Directory::open(folder.path(), 3).unwrap();
-    let Err(DirectoryError::Locked { holder, .. }) = Directory::open(folder.path(), 3) else {
+    let dir = TestDir::new();
+    let first = Directory::open(dir.path(), 3).unwrap();
+    let Err(DirectoryError::Locked { holder, .. }) = Directory::open(dir.path(), 3) else {
         panic!("the directory was opened twice");
     };
     assert_eq!(holder, std::process::id().to_string());
     drop(first);
-    assert_eq!(Directory::open(folder.path(), 5).unwrap().logs(), 3);
+    assert_eq!(Directory::open(dir.path(), 5).unwrap().logs(), 3);
 }
 
 #[test]
 fn a_kill_during_creation_leaves_a_directory_that_opens() {
-    let folder = Folder::new();
-    std::fs::create_dir(folder.file("")).unwrap();
-    std::fs::write(folder.path().join("manifest.new"), "form").unwrap();
-    drop(folder.open().unwrap());
+    let dir = TestDir::new();
+    std::fs::create_dir(dir.file("")).unwrap();
+    std::fs::write(dir.path().join("manifest.new"), "form").unwrap();
+    drop(dir.open().unwrap());
     // The first segment, made and not yet grown.
-    std::fs::write(folder.file("0000000001.seg"), "").unwrap();
-    let mut run = folder.open().unwrap();
+    std::fs::write(dir.file("0000000001.seg"), "").unwrap();
+    let mut run = dir.open().unwrap();
     run.append_each(1..=3);
     assert_eq!(run.read_all(), [1, 2, 3]);
 }

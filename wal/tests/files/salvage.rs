@@ -1,4 +1,4 @@
-//! Salvage keeps every whole frame, and the damaged log beside the new one.
+//! Salvage keeps every valid frame, and the damaged log beside the new one.
 
 use std::fs;
 
@@ -8,64 +8,64 @@ use crate::fixture::*;
 
 /// Salvages a log that has lost these events, and checks that it has all the others.
 #[track_caller]
-fn assert_salvages(folder: &Folder, lost: &[u64]) {
+fn assert_salvages(dir: &TestDir, lost: &[u64]) {
     let damaged: Vec<_> =
-        folder.files("seg").into_iter().map(|file| (fs::read(&file).unwrap(), file)).collect();
-    let whole: Vec<_> = (1..=EVENTS).filter(|offset| !lost.contains(offset)).collect();
+        dir.files("seg").into_iter().map(|file| (fs::read(&file).unwrap(), file)).collect();
+    let intact: Vec<_> = (1..=EVENTS).filter(|offset| !lost.contains(offset)).collect();
 
-    let salvaged = salvage(folder.path(), 9).unwrap();
-    assert_eq!(salvaged.events, whole.len() as u64);
+    let salvaged = salvage(dir.path(), 9).unwrap();
+    assert_eq!(salvaged.events, intact.len() as u64);
     for (bytes, file) in damaged {
         assert!(fs::read(salvaged.originals[0].join(file.file_name().unwrap())).unwrap() == bytes);
     }
-    assert_eq!(folder.verify().damage, [""; 0]);
-    let mut run = folder.open().unwrap();
+    assert_eq!(dir.verify().damage, [""; 0]);
+    let mut run = dir.open().unwrap();
     assert_eq!(run.records, [STATE]);
-    assert_eq!(run.read_all(), whole);
+    assert_eq!(run.read_all(), intact);
 }
 
 #[test]
 fn only_the_damaged_events_are_lost() {
-    let folder = Folder::filled();
-    folder.place_of(OLD).flip(4);
-    folder.place_of(RECENT).flip(100);
-    assert_salvages(&folder, &[OLD, RECENT]);
+    let dir = TestDir::filled();
+    dir.locate(OLD).flip(4);
+    dir.locate(RECENT).flip(100);
+    assert_salvages(&dir, &[OLD, RECENT]);
 }
 
 #[test]
 fn only_the_events_of_a_missing_segment_are_lost() {
-    let folder = Folder::filled();
-    let segment = folder.place_of(OLD).file;
-    let lost: Vec<_> = (1..=2 * OLD).filter(|at| folder.place_of(*at).file == segment).collect();
+    let dir = TestDir::filled();
+    let segment = dir.locate(OLD).file;
+    let lost: Vec<_> = (1..=2 * OLD).filter(|at| dir.locate(*at).file == segment).collect();
     fs::remove_file(segment).unwrap();
-    assert_salvages(&folder, &lost);
+    assert_salvages(&dir, &lost);
 }
 
 #[test]
-fn marks_from_before_the_damage_are_not_honoured() {
-    let folder = Folder::filled();
-    let mark = folder.open().unwrap().read(query(TOPIC, 1)).unwrap()[0].mark();
-    assert!(folder.open().unwrap().log.contains(mark));
-    folder.place_of(OLD).flip(100);
-    salvage(folder.path(), 9).unwrap();
-    assert!(!folder.open().unwrap().log.contains(mark));
+fn marks_from_before_a_salvage_are_invalid() {
+    let dir = TestDir::filled();
+    let mark = dir.open().unwrap().read(query(TOPIC, 1)).unwrap()[0].mark();
+    assert!(dir.open().unwrap().log.contains(mark));
+    dir.locate(OLD).flip(100);
+    salvage(dir.path(), 9).unwrap();
+    assert!(!dir.open().unwrap().log.contains(mark));
 }
 
 #[test]
-fn a_whole_log_is_left_alone() {
-    let folder = Folder::filled();
-    let before = folder.contents();
-    let salvaged = salvage(folder.path(), 9).unwrap();
+fn an_intact_log_is_left_alone() {
+    let dir = TestDir::filled();
+    let before = dir.contents();
+    let salvaged = salvage(dir.path(), 9).unwrap();
     assert!(salvaged.damage.is_empty() && salvaged.originals.is_empty());
-    assert!(folder.contents() == before);
+    assert!(dir.contents() == before);
 }
 
 #[test]
 fn a_salvage_killed_between_its_renames_is_finished_by_the_next() {
-    let folder = Folder::filled();
-    folder.place_of(OLD).flip(100);
-    salvage(folder.path(), 9).unwrap();
-    fs::rename(folder.file(""), folder.path().join("log-0000.salvaged")).unwrap();
-    salvage(folder.path(), 9).unwrap();
-    assert_eq!(folder.open().unwrap().read_all().len() as u64, EVENTS - 1);
+    let dir = TestDir::filled();
+    dir.locate(OLD).flip(100);
+    salvage(dir.path(), 9).unwrap();
+    fs::rename(dir.file(""), dir.path().join("log-0000.salvaged")).unwrap();
+    salvage(dir.path(), 9).unwrap();
+    assert_eq!(dir.open().unwrap().read_all().len() as u64, EVENTS - 1);
 }

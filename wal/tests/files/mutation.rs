@@ -8,9 +8,9 @@ use millrace_wal::{OpenError, fuzz_frame};
 use crate::fixture::*;
 
 /// The kind and archive of each frame of a log, which is how `fuzz_frame` takes them.
-fn archives(folder: &Folder) -> Vec<Vec<u8>> {
+fn archives(dir: &TestDir) -> Vec<Vec<u8>> {
     let mut archives = Vec::new();
-    for file in folder.files("seg") {
+    for file in dir.files("seg") {
         let bytes = fs::read(file).unwrap();
         let mut rest = &bytes[..];
         while let Some(header) = rest.first_chunk::<32>().filter(|header| header[29] != 0) {
@@ -22,10 +22,10 @@ fn archives(folder: &Folder) -> Vec<Vec<u8>> {
     archives
 }
 
-/// A checksum vouches for the disk, not for the writer, so an archive is validated all the same.
+/// A checksum shows only that the disk kept the bytes, so an archive is still validated.
 #[test]
-fn a_mangled_archive_under_a_good_checksum_is_read_or_refused() {
-    let archives = archives(&Folder::filled());
+fn a_mutated_archive_with_a_valid_checksum_is_read_or_refused() {
+    let archives = archives(&TestDir::filled());
     assert!(archives.iter().all(|archive| fuzz_frame(archive)));
     let mut refused = 0;
     for seed in 0..20_000 {
@@ -45,17 +45,17 @@ fn a_mangled_archive_under_a_good_checksum_is_read_or_refused() {
 
 #[test]
 fn any_flipped_bit_in_any_file_is_harmless_or_reported() {
-    let filled = Folder::filled();
+    let filled = TestDir::filled();
     let names: Vec<_> = filled.contents().into_keys().filter(|name| name != "manifest").collect();
     let mut reported = 0;
     for seed in 0..100 {
-        let (mut rng, folder) = (Rng::with_seed(seed), filled.copy());
-        edit(&folder.path().join(rng.choice(&names).unwrap()), |bytes| {
+        let (mut rng, dir) = (Rng::with_seed(seed), filled.copy());
+        edit(&dir.path().join(rng.choice(&names).unwrap()), |bytes| {
             let at = rng.usize(..bytes.len());
             bytes[at] ^= 1 << rng.u8(..8);
         });
-        let verdict = folder.verify();
-        let damage = match folder.open().map(|mut run| run.read_from(TOPIC, 1)) {
+        let report = dir.verify();
+        let damage = match dir.open().map(|mut run| run.read_from(TOPIC, 1)) {
             Ok((read, None)) => {
                 assert_eq!(read, offsets(1..=EVENTS), "seed {seed}");
                 continue;
@@ -67,7 +67,7 @@ fn any_flipped_bit_in_any_file_is_harmless_or_reported() {
             Err(OpenError::Damaged(damage)) => damage,
             Err(error) => panic!("seed {seed}: {error}"),
         };
-        assert!(verdict.damage.contains(&damage.to_string()), "seed {seed}: {verdict:?}");
+        assert!(report.damage.contains(&damage.to_string()), "seed {seed}: {report:?}");
         reported += 1;
     }
     assert!(reported > 20, "only {reported} flips were reported");

@@ -3,17 +3,18 @@
 pub(crate) const HEAD: &str = "head";
 pub(crate) const TAIL: &str = "tail";
 
-/// Names a file of frames: a segment as it was written, or what retention kept of some.
+/// Identifies a file of frames: a segment as it was written, or what compaction kept of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FileId {
-    /// The newest segment that it has frames of.
+    /// The newest segment whose frames the file holds.
     pub(crate) segment: u32,
     /// How often those frames were rewritten.
     pub(crate) rewrite: u32,
 }
 
 impl FileId {
-    pub(crate) fn whole(segment: u32) -> Self {
+    /// The id of a segment as it was written.
+    pub(crate) fn original(segment: u32) -> Self {
         Self { segment, rewrite: 0 }
     }
 
@@ -25,8 +26,8 @@ impl FileId {
         self.with_extension("idx")
     }
 
-    /// The ids of those `names` that end in `extension`, oldest first.
-    pub(crate) fn among(names: &[String], extension: &str) -> Vec<Self> {
+    /// Parses the `names` that end in `extension`, and returns their ids, oldest first.
+    pub(crate) fn parse_all(names: &[String], extension: &str) -> Vec<Self> {
         let parse = |name: &String| {
             let stem = name.strip_suffix(extension)?.strip_suffix('.')?;
             let (segment, rewrite) = stem.split_once('-').unwrap_or((stem, "0"));

@@ -1,4 +1,4 @@
-//! An event outside any log, as one instance of a cluster hands it to another.
+//! An event outside any log, as one instance of a cluster sends it to another.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +15,8 @@ use crate::ArchivedEvent;
 pub struct LooseEvent(Arc<AlignedVec>);
 
 impl LooseEvent {
-    /// Validates what [`StoredEvent::archive`](crate::StoredEvent::archive) gave.
+    /// Copies and validates the bytes that [`StoredEvent::archive`](crate::StoredEvent::archive)
+    /// returned.
     pub fn new(archive: &[u8]) -> Option<Self> {
         let mut aligned = AlignedVec::with_capacity(archive.len());
         aligned.extend_from_slice(archive);

@@ -1,4 +1,4 @@
-//! Reading in the order of the log, whatever the topic: all events, or chosen ones.
+//! Reads events in log order, across topics: either all of them, or chosen ones.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use crate::record::kind;
 use crate::segment::{Segment, Writer};
 use crate::{Damage, Mark, Offset, Position, StoredEvent};
 
-/// Where to find one event, even after retention has moved it.
+/// Where to find one event, even after compaction has moved it.
 #[derive(Clone, Debug)]
 pub struct Address {
     /// The topic's key.
@@ -17,26 +17,27 @@ pub struct Address {
     pub position: Position,
 }
 
-/// Which events to read.
+/// Which events a scan reads.
 #[derive(Debug)]
 pub enum Route {
-    /// All after this place, which is the end of a frame, at or beyond [`Log::whole_from`](crate::Log::whole_from).
+    /// All events after this mark, which is the end of a frame, at or beyond [`Log::whole_from`](crate::Log::whole_from).
     After(Mark),
-    /// Those of these that the log still holds. They are in its order, and there is at least one.
+    /// The events at these addresses that the log still holds. The list is in log order, and is not
+    /// empty.
     Through(Vec<Address>),
 }
 
-/// The first part of a [`Route`].
+/// The events that one scan found: the first part of what its [`Route`] asked for.
 #[derive(Debug)]
 pub struct Stretch {
-    /// Its events, perhaps none.
+    /// The events, in log order. There may be none.
     pub events: Vec<StoredEvent>,
-    /// How far it goes. Along [`Route::Through`] only the position is set.
+    /// Where the scan stopped. For [`Route::Through`] only the position is set.
     pub end: Mark,
 }
 
 impl Route {
-    /// The segment that it starts in, or that was merged into the file that it starts in.
+    /// The segment that the scan starts in. Compaction may have merged it into a later file.
     pub(crate) fn first_segment(&self) -> u32 {
         match self {
             Self::After(mark) => mark.position.segment(),
@@ -44,7 +45,7 @@ impl Route {
         }
     }
 
-    /// Passes over all that lies before a segment, which the caller knows to hold no event of the route.
+    /// Skips everything before `segment`, where the caller knows that there is no event to read.
     pub(crate) fn skip_to(&mut self, segment: u32) {
         if let Self::After(mark) = self {
             mark.position = mark.position.max(Position::new(segment, 0));
@@ -69,49 +70,49 @@ impl Route {
                         return Ok(None);
                     };
                     let run = file.index()?.runs(&address.topic, address.offset.0).next();
-                    let place = run.and_then(|run| run.place_of(address.offset));
-                    place.map(|at| file.event(at as usize)).transpose()
+                    let frame_start = run.and_then(|run| run.frame_start(address.offset));
+                    frame_start.map(|at| file.event(at as usize)).transpose()
                 })
             }
         }
     }
 
-    pub(crate) fn read_newest(&self, writer: &Writer, bytes_max: usize) -> Result<Stretch, Damage> {
+    pub(crate) fn read_active(&self, writer: &Writer, bytes_max: usize) -> Result<Stretch, Damage> {
         match self {
             Self::After(mark) => scan(std::slice::from_ref(writer.segment()), *mark, bytes_max),
             Self::Through(addresses) => fetch(addresses, bytes_max, |address| {
                 let mut runs = writer.index().runs(&address.topic);
-                Ok(runs.find_map(|run| run.place_of(address.offset)).map(|at| writer.event(at)))
+                Ok(runs.find_map(|run| run.frame_start(address.offset)).map(|at| writer.event(at)))
             }),
         }
     }
 }
 
-/// Damage after some good frames is left for the read that starts at it.
+/// If corruption follows some valid frames, those are returned, and the next scan reports it.
 fn scan(segments: &[Arc<Segment>], after: Mark, bytes_max: usize) -> Result<Stretch, Damage> {
-    let (mut stretch, mut bytes) = (Stretch { events: Vec::new(), end: after }, 0);
+    let (mut result, mut bytes) = (Stretch { events: Vec::new(), end: after }, 0);
     for segment in segments {
         let mut at = after.position.max(segment.position(0)).at();
         while at < segment.len() {
             if bytes >= bytes_max {
-                return Ok(stretch);
+                return Ok(result);
             }
-            let frame = segment.frame(at).map_err(|flaw| segment.damage(at, flaw.problem()));
+            let frame = segment.frame(at).map_err(|error| segment.damage(at, error.problem()));
             let read = frame.and_then(|frame| {
                 let is_event = frame.header().kind == kind::EVENT;
                 Ok((frame, is_event.then(|| segment.event(at)).transpose()?))
             });
             let (frame, event) = match read {
                 Ok(read) => read,
-                Err(_) if bytes > 0 => return Ok(stretch),
+                Err(_) if bytes > 0 => return Ok(result),
                 Err(damage) => return Err(damage),
             };
-            stretch.events.extend(event);
-            stretch.end = frame.mark();
+            result.events.extend(event);
+            result.end = frame.mark();
             (at, bytes) = (at + frame.bytes().len(), bytes + frame.bytes().len());
         }
     }
-    Ok(stretch)
+    Ok(result)
 }
 
 fn fetch(
@@ -119,15 +120,15 @@ fn fetch(
     bytes_max: usize,
     find: impl Fn(&Address) -> Result<Option<StoredEvent>, Damage>,
 ) -> Result<Stretch, Damage> {
-    let (mut stretch, mut bytes) = (Stretch { events: Vec::new(), end: Mark::default() }, 0);
+    let (mut result, mut bytes) = (Stretch { events: Vec::new(), end: Mark::default() }, 0);
     for address in addresses {
         let event = find(address)?;
         bytes += event.as_ref().map_or(0, StoredEvent::stored_bytes);
-        stretch.events.extend(event);
-        stretch.end.position = address.position;
+        result.events.extend(event);
+        result.end.position = address.position;
         if bytes >= bytes_max {
             break;
         }
     }
-    Ok(stretch)
+    Ok(result)
 }
