@@ -1,84 +1,84 @@
 //! Caps on outbound bytes.
 //!
-//! A cap is a line that sends at a fixed rate. A connection books a short slot at the end of its
-//! queue, and sends when that is over. Since it has one booking at a time, busy connections take
-//! turns, on whatever threads they are, and one that wants little is never far from the front.
+//! A cap hands out time slots at a fixed rate. A connection reserves a short slot after all earlier
+//! ones, and sends when that slot ends. It holds one reservation at a time, so busy connections
+//! take turns, across threads, and one that sends little never waits long.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-/// How much idle time a line can make up for.
+/// How much idle time a cap lets connections make up for.
 const BURST: Duration = Duration::from_millis(90);
 
 /// A slot lasts at most a hundredth of a second, and carries at most this.
 const SLOT_BYTES_MAX: u64 = 8 << 10;
 
-/// One line. Any number of threads may share it.
+/// One cap on bytes per second. Any number of threads may share it.
 #[derive(Debug)]
 pub struct Bandwidth {
     bytes_per_second: u64,
-    made_at: Instant,
-    /// The end of the last slot, in nanoseconds from [`BURST`] before `made_at`.
-    booked_ns: AtomicU64,
+    created_at: Instant,
+    /// The end of the last slot, in nanoseconds from [`BURST`] before `created_at`.
+    reserved_ns: AtomicU64,
 }
 
 impl Bandwidth {
-    /// A line of this rate, which is above zero.
+    /// Creates a cap of this rate, which must be above zero.
     pub fn new(bytes_per_second: u64) -> Self {
-        Self { bytes_per_second, made_at: Instant::now(), booked_ns: AtomicU64::new(0) }
+        Self { bytes_per_second, created_at: Instant::now(), reserved_ns: AtomicU64::new(0) }
     }
 
     fn slot_bytes(&self) -> usize {
         (self.bytes_per_second / 100).clamp(1, SLOT_BYTES_MAX) as usize
     }
 
-    /// Returns when the bytes may go.
-    fn book(&self, bytes: usize, now: Instant) -> Instant {
-        let earliest_ns = now.saturating_duration_since(self.made_at).as_nanos() as u64;
+    /// Reserves a slot for `bytes`, and returns when they may be sent.
+    fn reserve(&self, bytes: usize, now: Instant) -> Instant {
+        let earliest_ns = now.saturating_duration_since(self.created_at).as_nanos() as u64;
         let slot_ns = (bytes as u64 * 1_000_000_000).div_ceil(self.bytes_per_second);
-        self.booked_ns.fetch_max(earliest_ns, Ordering::Relaxed);
-        let end_ns = self.booked_ns.fetch_add(slot_ns, Ordering::Relaxed) + slot_ns;
-        self.made_at + Duration::from_nanos(end_ns).saturating_sub(BURST)
+        self.reserved_ns.fetch_max(earliest_ns, Ordering::Relaxed);
+        let end_ns = self.reserved_ns.fetch_add(slot_ns, Ordering::Relaxed) + slot_ns;
+        self.created_at + Duration::from_nanos(end_ns).saturating_sub(BURST)
     }
 }
 
-/// What one connection has booked.
+/// How much one connection may send under its caps.
 #[derive(Default)]
 pub(crate) struct Allowance {
-    /// Its own cap.
+    /// The cap on this connection alone.
     pub(crate) own: Option<Bandwidth>,
-    /// What it may send now.
+    /// How many bytes it may send now.
     bytes: usize,
-    /// When it may send so much more.
-    booked: Option<(Instant, usize)>,
+    /// Its pending slot: when that ends, and how many bytes it grants.
+    reservation: Option<(Instant, usize)>,
 }
 
 impl Allowance {
-    /// How much of `wanted` may go now and, unless that is all, when to ask again.
-    pub(crate) fn ask(
+    /// Returns how much of `wanted` may be sent now and, unless that is all, when to try again.
+    pub(crate) fn request(
         &mut self,
         wanted: usize,
         shared: Option<&Bandwidth>,
         now: Instant,
     ) -> (usize, Option<Instant>) {
-        let lines = || self.own.iter().chain(shared);
-        let Some(slot_bytes) = lines().map(Bandwidth::slot_bytes).min() else {
+        let caps = || self.own.iter().chain(shared);
+        let Some(slot_bytes) = caps().map(Bandwidth::slot_bytes).min() else {
             return (wanted, None);
         };
         while self.bytes < wanted {
-            let (at, bytes) = *self.booked.get_or_insert_with(|| {
+            let (at, bytes) = *self.reservation.get_or_insert_with(|| {
                 let bytes = slot_bytes.min(wanted - self.bytes);
-                (lines().map(|line| line.book(bytes, now)).fold(now, Instant::max), bytes)
+                (caps().map(|cap| cap.reserve(bytes, now)).fold(now, Instant::max), bytes)
             });
             if at > now {
                 return (self.bytes, Some(at));
             }
-            (self.bytes, self.booked) = (self.bytes + bytes, None);
+            (self.bytes, self.reservation) = (self.bytes + bytes, None);
         }
         (wanted, None)
     }
 
-    pub(crate) fn spend(&mut self, bytes: usize) {
+    pub(crate) fn consume(&mut self, bytes: usize) {
         self.bytes = self.bytes.saturating_sub(bytes);
     }
 }
@@ -94,10 +94,10 @@ mod tests {
         ms: std::ops::Range<u64>,
     ) -> Vec<usize> {
         let mut sent = vec![0; connections.len()];
-        for now in ms.map(|ms| shared.made_at + Duration::from_millis(ms)) {
+        for now in ms.map(|ms| shared.created_at + Duration::from_millis(ms)) {
             for (connection, sent) in connections.iter_mut().zip(&mut sent) {
-                let (bytes, _) = connection.ask(1 << 20, Some(shared), now);
-                connection.spend(bytes);
+                let (bytes, _) = connection.request(1 << 20, Some(shared), now);
+                connection.consume(bytes);
                 *sent += bytes;
             }
         }
@@ -105,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn an_idle_line_saves_up_less_than_a_tenth_of_a_second() {
+    fn an_idle_cap_allows_a_burst_of_less_than_a_tenth_of_a_second() {
         let sent = flood(&mut [Allowance::default()], &Bandwidth::new(1_000_000), 5000..5001);
         assert!((80_000..=100_000).contains(&sent[0]), "{sent:?}");
     }

@@ -1,16 +1,16 @@
-//! The loop of one thread: take a turn, then wait for a socket, the doorbell or a deadline.
+//! The loop of one thread: take a turn, then wait for a socket, the waker or a deadline.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use crate::alarm::Alarm;
 use crate::reactor::Reactor;
+use crate::timer::DeadlineTimer;
 use crate::{Driver, Net, Shaping, SocketId, Waker};
 
-/// They only end a wait. No connection has these slots, so their reports come to nothing.
-const BELL: SocketId = SocketId { slot: u32::MAX, generation: 0 };
-const ALARM: SocketId = SocketId { slot: u32::MAX - 1, generation: 0 };
+/// These two only end a wait. No socket has their slots, so `Net` ignores their readiness.
+const WAKER_ID: SocketId = SocketId { slot: u32::MAX, generation: 0 };
+const TIMER_ID: SocketId = SocketId { slot: u32::MAX - 1, generation: 0 };
 
 /// What a loop runs.
 pub trait Service {
@@ -18,12 +18,12 @@ pub trait Service {
     fn turn(&mut self, net: &mut Net) -> Next;
 }
 
-/// When a service wants its next turn, unless a socket or the doorbell brings it on.
+/// When a service wants its next turn. A ready socket or the waker can start it sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    /// As soon as the sockets have been looked at.
+    /// Right after the sockets have been polled.
     Now,
-    /// Soon after this.
+    /// At this deadline, or soon after.
     At(Instant),
     /// Never: the loop ends.
     Stop,
@@ -32,20 +32,20 @@ pub enum Next {
 /// How a loop waits and sends.
 #[derive(Clone, Debug)]
 pub struct Style {
-    /// What it waits on.
+    /// The kernel interface to wait on.
     pub driver: Driver,
-    /// How long it keeps looking for work before it sleeps.
+    /// The idle strategy: how long the loop busy-polls before it sleeps.
     pub spin: Duration,
     /// The limits on its connections.
     pub shaping: Shaping,
 }
 
 /// Runs `service` on the calling thread until it stops.
-pub fn run(style: Style, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
-    let (mut reactor, mut alarm) = (Reactor::new(style.driver)?, Alarm::new()?);
-    reactor.watch(waker.eventfd.as_fd(), BELL)?;
-    reactor.watch(alarm.as_fd(), ALARM)?;
-    let mut net = Net::new(reactor, style.shaping);
+pub fn run(config: Style, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
+    let (mut reactor, mut timer) = (Reactor::new(config.driver)?, DeadlineTimer::new()?);
+    reactor.watch(waker.eventfd.as_fd(), WAKER_ID)?;
+    reactor.watch(timer.as_fd(), TIMER_ID)?;
+    let mut net = Net::new(reactor, config.shaping);
     loop {
         waker.begin_turn();
         net.begin_turn();
@@ -59,21 +59,22 @@ pub fn run(style: Style, waker: &Waker, service: &mut impl Service) -> io::Resul
                 continue;
             }
         };
-        let has_work = !style.spin.is_zero() && spin(&mut net, waker, deadline, style.spin)?;
+        let has_work = !config.spin.is_zero() && spin(&mut net, waker, deadline, config.spin)?;
         let now = Instant::now();
         let may_sleep = !has_work && now < deadline && waker.try_sleep();
         if may_sleep {
-            alarm.ring_by(deadline, now)?;
+            timer.arm(deadline, now)?;
         }
         net.poll(may_sleep)?;
     }
 }
 
-/// Returns whether it found work. Nobody has to wake a thread that has not gone to sleep.
+/// Busy-polls for up to `time`, and returns whether it found work. While the loop spins, waking it
+/// costs no system call.
 fn spin(net: &mut Net, waker: &Waker, deadline: Instant, time: Duration) -> io::Result<bool> {
     let until = deadline.min(Instant::now() + time);
     while Instant::now() < until {
-        if net.poll(false)? || waker.is_rung() {
+        if net.poll(false)? || waker.is_notified() {
             return Ok(true);
         }
         std::hint::spin_loop();

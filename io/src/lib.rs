@@ -2,9 +2,8 @@
 //!
 //! A [`Service`] is plain synchronous code that [`run`] calls once per turn with a [`Net`]. It reads
 //! what is ready, writes what it likes, and [`Net::flush`] then makes one send per connection.
-//! On io_uring all those sends are one system call; epoll stands in where that is not to be had.
+//! On io_uring all those sends are one system call; epoll is the fallback where io_uring is unavailable.
 
-mod alarm;
 mod bandwidth;
 mod event_loop;
 mod linger;
@@ -14,7 +13,10 @@ mod net;
 mod output;
 mod reactor;
 mod sender;
+mod socket;
+mod socket_id;
 mod thread;
+mod timer;
 mod tls;
 mod waker;
 mod worker;
@@ -24,10 +26,11 @@ pub use event_loop::{Next, Service, Style, run};
 pub use linger::Linger;
 pub use listener::{Acceptor, listen, raise_descriptor_limit};
 pub use mailbox::Mailbox;
-pub use net::{Event, Net, Received, SocketId, Totals};
+pub use net::{Net, Totals};
 pub use output::SharedId;
 pub use reactor::Driver;
 pub use sender::Shaping;
+pub use socket_id::{Event, Received, SocketId};
 pub use thread::{node_of, pin_to_cores, usable_cores};
 pub use waker::Waker;
 pub use worker::Worker;

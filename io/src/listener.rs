@@ -1,6 +1,6 @@
 //! Listening sockets, and the thread that accepts on them.
 //!
-//! One thread accepts for all loops. That deals connections out evenly, which `SO_REUSEPORT` does
+//! One thread accepts for all loops. That spreads connections evenly, which `SO_REUSEPORT` does
 //! not, keeps a second process off the port, and keeps a storm of reconnects off the loops.
 
 use std::io;
@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
 /// A process that was just killed may hold its port a little longer.
-const BUSY_PORT_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_RETRY_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Unsent bytes that the kernel may hold for one connection. Left alone it takes megabytes, which a
@@ -35,7 +35,7 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(KERNEL_UNSENT_BYTES_MAX)?;
-    let deadline = Instant::now() + BUSY_PORT_PATIENCE;
+    let deadline = Instant::now() + BIND_RETRY_TIMEOUT;
     while let Err(error) = socket.bind(&address.into()) {
         if error.kind() != io::ErrorKind::AddrInUse || Instant::now() >= deadline {
             return Err(error);
@@ -67,7 +67,7 @@ impl Acceptor {
                 listeners.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
             watched.push(PollFd::new(&stopped, PollFlags::IN));
             let mut failing = false;
-            // An interrupted wait is just a look at the listeners that finds nothing.
+            // After an interrupted wait, `accept` simply finds nothing.
             while poll(&mut watched, None).is_err() || watched[listeners.len()].revents().is_empty()
             {
                 for (tag, listener) in &listeners {

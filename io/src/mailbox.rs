@@ -6,7 +6,7 @@ use crossbeam_queue::ArrayQueue;
 
 use crate::Waker;
 
-/// Any thread may post; the loop that owns the bell takes. One sender's items keep their order.
+/// Any thread may post, and one event loop takes the items. One sender's items keep their order.
 #[derive(Debug)]
 pub struct Mailbox<T> {
     queue: ArrayQueue<T>,
@@ -14,19 +14,19 @@ pub struct Mailbox<T> {
 }
 
 impl<T> Mailbox<T> {
-    /// A mailbox for so many items.
+    /// Creates a mailbox that holds up to `capacity` items.
     pub fn new(capacity: usize) -> io::Result<Self> {
         Ok(Self { queue: ArrayQueue::new(capacity), waker: Waker::new()? })
     }
 
-    /// Never blocks. A full mailbox gives the item back.
+    /// Queues an item and wakes the loop, without blocking. A full mailbox returns the item.
     pub fn post(&self, item: T) -> Result<(), T> {
         let result = self.queue.push(item);
         self.waker.ring();
         result
     }
 
-    /// Waits for a free place. Not for event loops.
+    /// As [`Self::post`], but blocks while the mailbox is full. An event loop must not call it.
     pub fn post_patiently(&self, mut item: T) {
         while let Err(refused) = self.post(item) {
             item = refused;
@@ -34,7 +34,7 @@ impl<T> Mailbox<T> {
         }
     }
 
-    /// The items that are there now. Later ones ring for another turn.
+    /// Takes the items that are queued now. Later ones wake the loop for another turn.
     pub fn take(&self) -> impl Iterator<Item = T> {
         (0..self.queue.len()).map_while(|_| self.queue.pop())
     }
@@ -44,7 +44,7 @@ impl<T> Mailbox<T> {
         self.queue.is_empty()
     }
 
-    /// The bell that [`crate::run`] listens to.
+    /// The waker to pass to [`crate::run`].
     pub fn waker(&self) -> &Waker {
         &self.waker
     }

@@ -12,7 +12,7 @@ pub(crate) const KEPT_BYTES_MAX: usize = 4 << 20;
 #[derive(Clone, Debug)]
 pub struct SharedId(pub(crate) Range<usize>);
 
-/// One connection's parts.
+/// The linked list of one connection's parts of the buffer.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Chain {
     first: u32,
@@ -55,8 +55,8 @@ impl Output {
         self.parts.push(Part { range, next: None });
     }
 
-    /// Where the bytes of a chain that is not empty lie in one piece. Several parts are joined at
-    /// the end of the buffer: the copy is small beside the send that it saves.
+    /// Returns one range that holds all bytes of a chain, which must not be empty. Several parts
+    /// are copied to the end of the buffer: that costs little beside the sends that it saves.
     pub(crate) fn join(&mut self, chain: Chain) -> Range<usize> {
         if chain.first == chain.last {
             return self.parts[chain.first as usize].range.clone();
@@ -73,7 +73,7 @@ impl Output {
         &self.bytes
     }
 
-    /// Forgets what was joined since the buffer had this length.
+    /// Drops what was joined since the buffer had this length.
     pub(crate) fn truncate(&mut self, len: usize) {
         self.bytes.truncate(len);
     }

@@ -15,25 +15,25 @@ use rustix::net::{SendFlags, Shutdown};
 use crate::bandwidth::{Allowance, Bandwidth};
 use crate::{Event, SocketId};
 
-/// The limits that connections can be put under.
+/// The batching and bandwidth limits that [`Net::shape`](crate::Net::shape) applies.
 #[derive(Clone, Debug, Default)]
 pub struct Shaping {
     /// Output is held until there are so many bytes, or the first has waited so long.
     pub batch: Option<(usize, Duration)>,
-    /// In bytes a second, for each connection.
+    /// The cap on each connection, in bytes per second.
     pub connection_rate: Option<u64>,
-    /// For all connections together.
+    /// The cap on all connections together.
     pub shared: Option<Arc<Bandwidth>>,
 }
 
-/// What the senders of one thread have in common.
-pub(crate) struct Schedule {
+/// The limits and timers that the senders of one thread share.
+pub(crate) struct SendScheduler {
     pub(crate) shaping: Shaping,
-    /// An entry may outlive its wait.
+    /// When each waiting sender should retry. A stale entry is harmless.
     timers: BinaryHeap<Reverse<(Instant, SocketId)>>,
 }
 
-impl Schedule {
+impl SendScheduler {
     pub(crate) fn new(shaping: Shaping) -> Self {
         Self { shaping, timers: BinaryHeap::new() }
     }
@@ -56,15 +56,15 @@ pub(crate) struct Sender {
 }
 
 enum State {
-    Free,
+    Idle,
     Waiting(Box<Backlog>),
-    Over,
+    Closed,
 }
 
 struct Backlog {
     bytes: VecDeque<u8>,
     wait: Wait,
-    /// Nothing is sent after it.
+    /// Whether the socket is shut down once these bytes are sent.
     is_last: bool,
 }
 
@@ -84,7 +84,7 @@ struct Shaper {
 
 impl Sender {
     pub(crate) fn new(id: SocketId, stream: TcpStream) -> Self {
-        Self { id, stream, state: State::Free, shaper: None }
+        Self { id, stream, state: State::Idle, shaper: None }
     }
 
     pub(crate) fn shape(&mut self, is_batched: bool, shaping: &Shaping) {
@@ -98,15 +98,15 @@ impl Sender {
         }
     }
 
-    pub(crate) fn hurry(&mut self) {
+    pub(crate) fn end_batch(&mut self) {
         self.shaper.iter_mut().for_each(|shaper| shaper.is_urgent = true);
     }
 
     pub(crate) fn has_room(&self) -> bool {
         match &self.state {
-            State::Free => true,
+            State::Idle => true,
             State::Waiting(backlog) => matches!(backlog.wait, Wait::Batch(_)),
-            State::Over => false,
+            State::Closed => false,
         }
     }
 
@@ -124,85 +124,87 @@ impl Sender {
         }
     }
 
-    /// Takes a turn's output.
-    pub(crate) fn send(&mut self, bytes: &[u8], schedule: &mut Schedule) -> Option<Event> {
+    /// Sends a turn's output, and buffers what has to wait.
+    pub(crate) fn send(&mut self, bytes: &[u8], scheduler: &mut SendScheduler) -> Option<Event> {
         let is_batched = self
             .shaper
             .as_mut()
             .is_some_and(|it| !std::mem::take(&mut it.is_urgent) && it.is_batched);
-        let batch = schedule
+        let batch = scheduler
             .shaping
             .batch
             .filter(|(size, _)| is_batched && self.unsent() + bytes.len() < *size);
         let (sent, wait) = match (&mut self.state, batch) {
-            (State::Over, _) => return None,
+            (State::Closed, _) => return None,
             (State::Waiting(backlog), _) => {
                 backlog.bytes.extend(if backlog.is_last { &[] } else { bytes });
                 let is_due = batch.is_none() && matches!(backlog.wait, Wait::Batch(_));
-                return if is_due { self.send_backlog(schedule) } else { None };
+                return if is_due { self.send_backlog(scheduler) } else { None };
             }
-            (State::Free, Some((_, time))) => {
-                (0, Some(self.await_time(Wait::Batch, Instant::now() + time, schedule)))
+            (State::Idle, Some((_, time))) => {
+                (0, Some(self.set_timer(Wait::Batch, Instant::now() + time, scheduler)))
             }
-            (State::Free, None) => match self.offer(bytes, schedule) {
-                Some(outcome) => outcome,
-                None => return self.break_off(),
+            (State::Idle, None) => match self.try_send(bytes, scheduler) {
+                Some(result) => result,
+                None => return self.fail(),
             },
         };
-        wait.into_iter().for_each(|wait| self.keep(&bytes[sent..], wait));
+        if let Some(wait) = wait {
+            self.buffer(&bytes[sent..], wait);
+        }
         None
     }
 
     /// Whether output may go to the socket without passing through [`Self::send`].
-    pub(crate) fn is_unhindered(&self) -> bool {
-        matches!(self.state, State::Free) && self.shaper.is_none()
+    pub(crate) fn can_bypass(&self) -> bool {
+        matches!(self.state, State::Idle) && self.shaper.is_none()
     }
 
-    /// Takes the outcome of a send that was made that way.
-    pub(crate) fn on_sent(&mut self, bytes: &[u8], outcome: Result<usize, Errno>) -> Option<Event> {
-        let Some(sent) = taken(outcome) else { return self.break_off() };
+    /// Handles the result of a send that bypassed [`Self::send`].
+    pub(crate) fn on_sent(&mut self, bytes: &[u8], result: Result<usize, Errno>) -> Option<Event> {
+        let Some(sent) = bytes_sent(result) else { return self.fail() };
         if sent < bytes.len() {
-            self.keep(&bytes[sent..], Wait::Socket { since: Instant::now() });
+            self.buffer(&bytes[sent..], Wait::Socket { since: Instant::now() });
         }
         None
     }
 
-    fn keep(&mut self, bytes: &[u8], wait: Wait) {
+    fn buffer(&mut self, bytes: &[u8], wait: Wait) {
         let bytes = bytes.to_vec().into();
         self.state = State::Waiting(Box::new(Backlog { bytes, wait, is_last: false }));
     }
 
-    /// Has what is waiting sent, and then tells the peer that nothing more will come.
-    pub(crate) fn finish(&mut self, schedule: &mut Schedule) -> Option<Event> {
-        self.hurry();
-        let event = self.send(&[], schedule);
+    /// Shuts the socket down for writing, once the backlog is sent.
+    pub(crate) fn finish(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
+        self.end_batch();
+        let event = self.send(&[], scheduler);
         match &mut self.state {
             State::Waiting(backlog) => backlog.is_last = true,
-            State::Free | State::Over => self.shut_down(),
+            State::Idle | State::Closed => self.shut_down(),
         }
         event
     }
 
-    /// Goes on, if it was waiting for room in the socket.
-    pub(crate) fn on_room(&mut self, schedule: &mut Schedule) -> Option<Event> {
+    /// Resumes sending, if the backlog was waiting for the socket.
+    pub(crate) fn on_writable(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
         let State::Waiting(backlog) = &self.state else { return None };
-        matches!(backlog.wait, Wait::Socket { .. }).then(|| self.send_backlog(schedule))?
+        matches!(backlog.wait, Wait::Socket { .. }).then(|| self.send_backlog(scheduler))?
     }
 
-    /// Goes on, if it was waiting for a time that has come.
-    pub(crate) fn on_time(&mut self, schedule: &mut Schedule) -> Option<Event> {
+    /// Resumes sending, if the backlog was waiting for a deadline that has passed.
+    pub(crate) fn on_timer(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
         let State::Waiting(backlog) = &self.state else { return None };
         let (Wait::Bandwidth(at) | Wait::Batch(at)) = backlog.wait else { return None };
-        (at <= Instant::now()).then(|| self.send_backlog(schedule))?
+        (at <= Instant::now()).then(|| self.send_backlog(scheduler))?
     }
 
-    fn send_backlog(&mut self, schedule: &mut Schedule) -> Option<Event> {
+    fn send_backlog(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
         let had_room = self.has_room();
-        let State::Waiting(mut backlog) = std::mem::replace(&mut self.state, State::Free) else {
+        let State::Waiting(mut backlog) = std::mem::replace(&mut self.state, State::Idle) else {
             unreachable!("the caller found a backlog");
         };
-        let Some((sent, wait)) = self.offer(backlog.bytes.make_contiguous(), schedule) else {
-            return self.break_off();
+        let Some((sent, wait)) = self.try_send(backlog.bytes.make_contiguous(), scheduler) else {
+            return self.fail();
         };
         let Some(mut wait) = wait else {
             if backlog.is_last {
@@ -223,46 +225,58 @@ impl Sender {
 
     /// Sends what the caps allow and the socket takes. Returns how much that was, and what the rest
     /// waits for; `None` if the connection is dead.
-    fn offer(&mut self, bytes: &[u8], schedule: &mut Schedule) -> Option<(usize, Option<Wait>)> {
+    fn try_send(
+        &mut self,
+        bytes: &[u8],
+        scheduler: &mut SendScheduler,
+    ) -> Option<(usize, Option<Wait>)> {
         let (allowed, more_at) = match &mut self.shaper {
-            Some(it) => {
-                it.allowance.ask(bytes.len(), schedule.shaping.shared.as_deref(), Instant::now())
-            }
+            Some(it) => it.allowance.request(
+                bytes.len(),
+                scheduler.shaping.shared.as_deref(),
+                Instant::now(),
+            ),
             None => (bytes.len(), None),
         };
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         let sent = match allowed {
             0 => 0,
-            _ => taken(rustix::net::send(&self.stream, &bytes[..allowed], flags))?,
+            _ => bytes_sent(rustix::net::send(&self.stream, &bytes[..allowed], flags))?,
         };
-        self.shaper.iter_mut().for_each(|shaper| shaper.allowance.spend(sent));
-        let wait = match sent < allowed {
-            true => Some(Wait::Socket { since: Instant::now() }),
-            false => more_at.map(|at| self.await_time(Wait::Bandwidth, at, schedule)),
+        self.shaper.iter_mut().for_each(|shaper| shaper.allowance.consume(sent));
+        let wait = if sent < allowed {
+            Some(Wait::Socket { since: Instant::now() })
+        } else {
+            more_at.map(|at| self.set_timer(Wait::Bandwidth, at, scheduler))
         };
         Some((sent, wait))
     }
 
-    fn await_time(&self, wait: fn(Instant) -> Wait, at: Instant, schedule: &mut Schedule) -> Wait {
-        schedule.timers.push(Reverse((at, self.id)));
+    fn set_timer(
+        &self,
+        wait: fn(Instant) -> Wait,
+        at: Instant,
+        scheduler: &mut SendScheduler,
+    ) -> Wait {
+        scheduler.timers.push(Reverse((at, self.id)));
         wait(at)
     }
 
-    pub(crate) fn break_off(&mut self) -> Option<Event> {
-        self.state = State::Over;
+    pub(crate) fn fail(&mut self) -> Option<Event> {
+        self.state = State::Closed;
         Some(Event::Broken(self.id))
     }
 
     fn shut_down(&mut self) {
-        // If it fails, the peer has gone and needs no telling.
+        // This fails only if the peer is already gone.
         let _ = rustix::net::shutdown(&self.stream, Shutdown::Write);
-        self.state = State::Over;
+        self.state = State::Closed;
     }
 }
 
 /// How much a socket took. `None` if the connection is dead.
-fn taken(outcome: Result<usize, Errno>) -> Option<usize> {
-    match outcome {
+fn bytes_sent(result: Result<usize, Errno>) -> Option<usize> {
+    match result {
         Ok(sent) => Some(sent),
         Err(Errno::AGAIN | Errno::INTR) => Some(0),
         Err(_) => None,

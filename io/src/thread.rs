@@ -1,4 +1,4 @@
-//! Where and how eagerly the kernel runs a thread.
+//! CPU affinity, NUMA nodes and the scheduling policy of threads.
 
 #![allow(unsafe_code)]
 
@@ -28,7 +28,7 @@ pub fn pin_to_cores(cores: &[usize]) -> io::Result<()> {
 
 /// Stops the calling thread from preempting others when it wakes. A helper that shares a shard's
 /// core then starts when the turn is over, and a sync covers all of that turn.
-pub(crate) fn defer_to_event_loops() {
+pub(crate) fn set_batch_policy() {
     let parameters = libc::sched_param { sched_priority: 0 };
     // SAFETY: The call only reads `parameters`, which outlives it. If it fails, the thread keeps
     // the default policy, which is slower and no less correct.

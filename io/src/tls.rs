@@ -10,7 +10,7 @@ pub(crate) const RECORD_BYTES_MAX: usize = 18 << 10;
 
 pub(crate) struct Tls {
     connection: ServerConnection,
-    /// The peer has said that it will send nothing more.
+    /// Whether the peer has sent `close_notify`.
     pub(crate) has_ended: bool,
 }
 
@@ -30,33 +30,39 @@ impl Tls {
         self.connection.peer_certificates()?.first().map(|certificate| &**certificate)
     }
 
-    /// Returns how much of `plain` it filled, which must be [`RECORD_BYTES_MAX`] longer than `records`.
-    pub(crate) fn open(&mut self, mut records: &[u8], plain: &mut [u8]) -> std::io::Result<usize> {
+    /// Decrypts `records` into `plain`, and returns how much of that it filled. `plain` must be
+    /// [`RECORD_BYTES_MAX`] longer than `records`.
+    pub(crate) fn decrypt(
+        &mut self,
+        mut records: &[u8],
+        plain: &mut [u8],
+    ) -> std::io::Result<usize> {
         let mut len = 0;
         while !records.is_empty() && !self.has_ended {
             self.connection.read_tls(&mut records)?;
             let state = self.connection.process_new_packets().map_err(std::io::Error::other)?;
-            let room = plain.get_mut(len..len + state.plaintext_bytes_to_read());
-            self.connection.reader().read_exact(room.ok_or(ErrorKind::InvalidData)?)?;
+            let target = plain.get_mut(len..len + state.plaintext_bytes_to_read());
+            self.connection.reader().read_exact(target.ok_or(ErrorKind::InvalidData)?)?;
             len += state.plaintext_bytes_to_read();
             self.has_ended = state.peer_has_closed();
         }
         Ok(len)
     }
 
-    /// Sets `records` to whatever the protocol itself has to say, and then `plain`. Returns false if it
-    /// takes no more: after any error, and on TLS 1.2 once a key has sealed all that it safely can.
+    /// Replaces `records` with TLS's own pending records, followed by `plain` encrypted. Returns
+    /// false if TLS accepts no more: after any error, and on TLS 1.2 once a key has reached its
+    /// usage limit.
     #[must_use]
-    pub(crate) fn seal(&mut self, plain: &[u8], records: &mut Vec<u8>) -> bool {
+    pub(crate) fn encrypt(&mut self, plain: &[u8], records: &mut Vec<u8>) -> bool {
         records.clear();
-        let is_sealed = self.connection.writer().write_all(plain).is_ok();
+        let is_accepted = self.connection.writer().write_all(plain).is_ok();
         while self.connection.wants_write() {
             self.connection.write_tls(records).expect("writing to a vector cannot fail");
         }
-        is_sealed
+        is_accepted
     }
 
-    /// Has the next records say that nothing was cut off.
+    /// Queues `close_notify`, which tells the peer that the stream was not truncated.
     pub(crate) fn finish(&mut self) {
         self.connection.send_close_notify();
     }

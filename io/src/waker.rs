@@ -7,19 +7,19 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use rustix::event::{EventfdFlags, eventfd};
 
 const AWAKE: u8 = 0;
-const RUNG: u8 = 1;
+const NOTIFIED: u8 = 1;
 const ASLEEP: u8 = 2;
 
 /// Whatever a thread wrote before [`Waker::ring`], the loop sees in a turn that starts after it.
 #[derive(Debug)]
 pub struct Waker {
-    /// Every change is a swap, so ringer and sleeper always learn of each other.
+    /// Every change is a swap, so a waking thread and a sleeping loop always see each other.
     state: AtomicU8,
     pub(crate) eventfd: OwnedFd,
 }
 
 impl Waker {
-    /// A bell for one loop.
+    /// Creates the waker of one loop.
     pub fn new() -> io::Result<Self> {
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { state: AtomicU8::new(AWAKE), eventfd })
@@ -27,13 +27,13 @@ impl Waker {
 
     /// Makes the loop take another turn.
     pub fn ring(&self) {
-        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+        if self.state.swap(NOTIFIED, Ordering::AcqRel) == ASLEEP {
             // Each write is reported, so the counter is never read. It is full after 2^64 of them.
             let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
         }
     }
 
-    /// For a loop of another kind, which must watch it edge-triggered.
+    /// Duplicates the eventfd for another kind of loop, which must watch it edge-triggered.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
         self.eventfd.try_clone()
     }
@@ -43,12 +43,12 @@ impl Waker {
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
 
-    /// Returns false if it was rung since the turn began.
+    /// Marks the loop as asleep. Returns false, and does not, if it was woken since the turn began.
     pub fn try_sleep(&self) -> bool {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
-    pub(crate) fn is_rung(&self) -> bool {
-        self.state.load(Ordering::Relaxed) == RUNG
+    pub(crate) fn is_notified(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == NOTIFIED
     }
 }

@@ -6,7 +6,7 @@ use std::thread::{self, Thread};
 
 use crossbeam_queue::ArrayQueue;
 
-/// Does its items in order, until the process ends.
+/// A thread that processes queued items in order, until the process ends.
 #[derive(Debug)]
 pub struct Worker<T> {
     queue: Arc<ArrayQueue<T>>,
@@ -23,15 +23,18 @@ impl<T: Send + 'static> Worker<T> {
         let queue = Arc::new(ArrayQueue::new(capacity));
         let items = Arc::clone(&queue);
         let handle = thread::Builder::new().name(name).spawn(move || {
-            crate::thread::defer_to_event_loops();
+            crate::thread::set_batch_policy();
             loop {
-                items.pop().map_or_else(thread::park, &mut work);
+                match items.pop() {
+                    Some(item) => work(item),
+                    None => thread::park(),
+                }
             }
         })?;
         Ok(Self { queue, thread: handle.thread().clone() })
     }
 
-    /// Never blocks. A full queue gives the item back.
+    /// Queues an item without blocking. A full queue returns it.
     pub fn offer(&self, item: T) -> Result<(), T> {
         let result = self.queue.push(item);
         self.thread.unpark();

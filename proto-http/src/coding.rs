@@ -1,7 +1,7 @@
 //! Compressed bodies (RFC 9110, section 8.4).
 //!
-//! A few bytes can unpack to very many, and others can take long to unpack to none. So a body is
-//! unpacked in steps, each of which reads and writes a bounded amount.
+//! A few bytes can expand to very many, and other input can take long and yield nothing. So a body
+//! is decompressed in steps, each of which reads and writes a bounded amount.
 
 use std::io::{self, BufRead, ErrorKind, Read};
 use std::mem;
@@ -27,7 +27,7 @@ impl Coding {
     /// The value of `Accept-Encoding` for the answer that refuses another coding.
     pub const ACCEPTED: &str = "gzip, deflate";
 
-    pub(crate) fn of(fields: Fields<'_>) -> Result<Option<Self>, Error> {
+    pub(crate) fn from_fields(fields: Fields<'_>) -> Result<Option<Self>, Error> {
         let mut found = None;
         for item in fields.items("content-encoding") {
             let is = |name: &str| item.eq_ignore_ascii_case(name.as_bytes());
@@ -46,64 +46,64 @@ impl Coding {
     }
 }
 
-/// Unpacks one body that has arrived whole.
+/// Decompresses one body that has arrived whole.
 #[derive(Debug)]
 pub struct Unpacker {
     decoder: Decoder,
-    packed_len: usize,
-    unpacked: Vec<u8>,
+    input_len: usize,
+    output: Vec<u8>,
     bytes_max: usize,
 }
 
 #[derive(Debug)]
 enum Decoder {
-    Gzip(Box<MultiGzDecoder<Packed>>),
-    Zlib(ZlibDecoder<Packed>),
-    Raw(DeflateDecoder<Packed>),
+    Gzip(Box<MultiGzDecoder<Input>>),
+    Zlib(ZlibDecoder<Input>),
+    Raw(DeflateDecoder<Input>),
 }
 
 impl Unpacker {
-    /// Prepares for a body that may unpack to `bytes_max`.
+    /// Prepares for a body that may expand to `bytes_max`.
     pub fn new(coding: Coding, body: Vec<u8>, bytes_max: usize) -> Self {
         // .NET and PHP send `deflate` without the two bytes that RFC 1950 puts first.
         let has_wrapper = matches!(body[..], [method, flags, ..]
             if method & 0x0f == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31));
-        let (packed_len, packed) = (body.len(), Packed { bytes: body, at: 0, step_end: 0 });
+        let (input_len, input) = (body.len(), Input { bytes: body, at: 0, step_end: 0 });
         let decoder = match coding {
-            Coding::Gzip => Decoder::Gzip(Box::new(MultiGzDecoder::new(packed))),
-            Coding::Deflate if has_wrapper => Decoder::Zlib(ZlibDecoder::new(packed)),
-            Coding::Deflate => Decoder::Raw(DeflateDecoder::new(packed)),
+            Coding::Gzip => Decoder::Gzip(Box::new(MultiGzDecoder::new(input))),
+            Coding::Deflate if has_wrapper => Decoder::Zlib(ZlibDecoder::new(input)),
+            Coding::Deflate => Decoder::Raw(DeflateDecoder::new(input)),
         };
-        Self { decoder, packed_len, unpacked: Vec::new(), bytes_max }
+        Self { decoder, input_len, output: Vec::new(), bytes_max }
     }
 
-    /// Unpacks some more, and returns the body once it is complete.
+    /// Decompresses some more, and returns the body once it is complete.
     pub fn step(&mut self) -> Result<Option<Vec<u8>>, Error> {
-        let packed = self.packed();
-        packed.step_end = packed.bytes.len().min(packed.at + STEP_INPUT_BYTES);
+        let input = self.input();
+        input.step_end = input.bytes.len().min(input.at + STEP_INPUT_BYTES);
         let decoder: &mut dyn Read = match &mut self.decoder {
             Decoder::Gzip(decoder) => decoder,
             Decoder::Zlib(decoder) => decoder,
             Decoder::Raw(decoder) => decoder,
         };
-        let outcome = decoder.take(STEP_OUTPUT_BYTES as u64).read_to_end(&mut self.unpacked);
-        if self.unpacked.len() > self.bytes_max {
+        let result = decoder.take(STEP_OUTPUT_BYTES as u64).read_to_end(&mut self.output);
+        if self.output.len() > self.bytes_max {
             return Err(Error::UnpackedTooLarge { bytes_max: self.bytes_max });
         }
-        match outcome {
+        match result {
             Ok(STEP_OUTPUT_BYTES) => Ok(None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            Ok(_) if self.packed().at == self.packed_len => Ok(Some(mem::take(&mut self.unpacked))),
+            Ok(_) if self.input().at == self.input_len => Ok(Some(mem::take(&mut self.output))),
             Ok(_) | Err(_) => Err(Error::Packing),
         }
     }
 
-    /// How many bytes are held, packed and unpacked.
+    /// How many bytes are held, compressed and decompressed.
     pub fn buffered(&self) -> usize {
-        self.packed_len + self.unpacked.len()
+        self.input_len + self.output.len()
     }
 
-    fn packed(&mut self) -> &mut Packed {
+    fn input(&mut self) -> &mut Input {
         match &mut self.decoder {
             Decoder::Gzip(decoder) => decoder.get_mut(),
             Decoder::Zlib(decoder) => decoder.get_mut(),
@@ -114,13 +114,13 @@ impl Unpacker {
 
 /// The decoder's input, which says `WouldBlock` at the end of a step.
 #[derive(Debug)]
-struct Packed {
+struct Input {
     bytes: Vec<u8>,
     at: usize,
     step_end: usize,
 }
 
-impl BufRead for Packed {
+impl BufRead for Input {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         match &self.bytes[self.at..self.step_end] {
             [] if self.at < self.bytes.len() => Err(ErrorKind::WouldBlock.into()),
@@ -133,7 +133,7 @@ impl BufRead for Packed {
     }
 }
 
-impl Read for Packed {
+impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.fill_buf()?.read(buffer)?;
         self.consume(count);

@@ -1,10 +1,9 @@
 //! Why a request was refused, and what to answer.
 
-use crate::body::{EXTENSION_BYTES_MAX, TRAILER_BYTES_MAX};
-use crate::{HEAD_BYTES_MAX, HEADERS_MAX};
+use crate::limits::{EXTENSION_BYTES_MAX, HEAD_BYTES_MAX, HEADERS_MAX, TRAILER_BYTES_MAX};
 
-/// A request that cannot be read. Unless the fault lies in how its body is compressed, where the
-/// next one starts is unknown, so answer and close.
+/// Why a request cannot be read. Unless the error is about the body's compression, the start of the
+/// next request is unknown, so the caller must answer and then close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant is described by its message")]
 pub enum Error {
@@ -65,15 +64,15 @@ pub enum Error {
 impl Error {
     /// The status to answer with.
     pub fn status(&self) -> u16 {
-        self.status_and_name().0
+        self.status_and_code().0
     }
 
     /// A name for programs to match on. Unlike the message, it never changes.
     pub fn code(&self) -> &'static str {
-        self.status_and_name().1
+        self.status_and_code().1
     }
 
-    fn status_and_name(&self) -> (u16, &'static str) {
+    fn status_and_code(&self) -> (u16, &'static str) {
         match self {
             Self::RequestLine | Self::Target => (400, "bad_request_line"),
             Self::Header | Self::RepeatedHost | Self::MissingHost | Self::Host => {

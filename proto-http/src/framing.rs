@@ -1,7 +1,7 @@
 //! Where a request's body ends (RFC 9112, section 6).
 //!
-//! If a proxy in front of us reads this differently, a body can pass for a request. So whatever
-//! has two readings is refused.
+//! If a proxy in front of us reads this differently, a body can pass for a request. So anything
+//! ambiguous is refused.
 
 use crate::Error;
 use crate::fields::Fields;
@@ -16,7 +16,7 @@ pub enum Framing {
 }
 
 impl Framing {
-    pub(crate) fn of(fields: Fields<'_>, http10: bool) -> Result<Self, Error> {
+    pub(crate) fn from_fields(fields: Fields<'_>, http10: bool) -> Result<Self, Error> {
         let length = content_length(fields)?;
         if fields.values("transfer-encoding").next().is_none() {
             Ok(Self::Length(length.unwrap_or(0)))

@@ -1,4 +1,4 @@
-//! The request line and the headers. `httparse` reads the syntax; the meaning is settled here.
+//! The request line and the headers. `httparse` reads the syntax; this module validates the meaning.
 
 use std::fmt;
 use std::mem::MaybeUninit;
@@ -7,15 +7,10 @@ use bytes::Buf;
 use httparse::{Header, Request, Status};
 
 use crate::fields::Fields;
+use crate::limits::{HEAD_BYTES_MAX, HEADERS_MAX};
 use crate::{Coding, Error, Framing, host, target};
 
-/// The most bytes in a head, counting any blank lines before it.
-pub const HEAD_BYTES_MAX: usize = 64 * 1024;
-
-/// The most headers in a request.
-pub const HEADERS_MAX: usize = 256;
-
-/// Room on the stack for the headers of one request. It is uninitialised, so free to make.
+/// Stack space for the headers of one request. It is uninitialised, so creating it costs nothing.
 pub struct HeaderSlots<'a>([MaybeUninit<Header<'a>>; HEADERS_MAX]);
 
 impl HeaderSlots<'_> {
@@ -61,18 +56,18 @@ impl<'a> Head<'a> {
         input: &mut &'b [u8],
         slots: &'a mut HeaderSlots<'b>,
     ) -> Result<Option<Head<'a>>, Error> {
-        // Never looking past the limit makes the verdict independent of how much has arrived.
+        // Never looking past the limit makes the result independent of how much has arrived.
         let window = input.get(..HEAD_BYTES_MAX).unwrap_or(input);
         let mut request = Request::new(&mut []);
         match request.parse_with_uninit_headers(window, &mut slots.0) {
             Ok(Status::Complete(length)) => {
-                let head = Self::interpret(request)?;
+                let head = Self::from_request(request)?;
                 input.advance(length);
                 Ok(Some(head))
             }
             Ok(Status::Partial) if window.len() == HEAD_BYTES_MAX => Err(Error::HeadTooLarge),
             Ok(Status::Partial) => Ok(None),
-            Err(cause) => Err(explain(cause, window)),
+            Err(cause) => Err(map_parse_error(cause, window)),
         }
     }
 
@@ -91,22 +86,22 @@ impl<'a> Head<'a> {
         self.fields.has_token(header, token)
     }
 
-    /// How the body is compressed, if there is one and it is.
+    /// How the body is compressed, or `None` if it is empty or not compressed.
     pub fn coding(&self) -> Result<Option<Coding>, Error> {
         match self.framing {
             Framing::Length(0) => Ok(None),
-            _ => Coding::of(self.fields),
+            _ => Coding::from_fields(self.fields),
         }
     }
 
-    fn interpret(request: Request<'a, '_>) -> Result<Self, Error> {
+    fn from_request(request: Request<'a, '_>) -> Result<Self, Error> {
         let Request { method: Some(method), path: Some(target), version, headers } = request else {
             return Err(Error::RequestLine);
         };
         let (path, query) = target::split(method, target)?;
         let http10 = version == Some(0);
         let fields = Fields(headers);
-        let framing = Framing::of(fields, http10)?;
+        let framing = Framing::from_fields(fields, http10)?;
         let keep_alive = !fields.has_token("connection", "close")
             && (!http10 || fields.has_token("connection", "keep-alive"));
         // An HTTP/1.0 client would take the interim answer for the final one.
@@ -138,17 +133,17 @@ fn expects_continue(fields: Fields<'_>) -> Result<bool, Error> {
     Ok(expected)
 }
 
-fn explain(cause: httparse::Error, head: &[u8]) -> Error {
+fn map_parse_error(cause: httparse::Error, head: &[u8]) -> Error {
     use httparse::Error::*;
     match cause {
         TooManyHeaders => Error::TooManyHeaders,
         HeaderName | HeaderValue => Error::Header,
         // A space inside the target is also reported as a bad version, but deserves no 505.
-        Version if names_a_version(head) => Error::Version,
+        Version if has_version_token(head) => Error::Version,
         Version | Token | NewLine | Status => Error::RequestLine,
     }
 }
 
-fn names_a_version(head: &[u8]) -> bool {
+fn has_version_token(head: &[u8]) -> bool {
     head.splitn(3, |&byte| byte == b' ').nth(2).is_some_and(|rest| rest.starts_with(b"HTTP/"))
 }

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use crate::Error;
 use crate::fields::Fields;
 
-/// HTTP/1.1 needs exactly one. HTTP/1.0 may have none.
+/// Validates the `Host` header. HTTP/1.1 needs exactly one, and HTTP/1.0 may have none.
 pub(crate) fn check(fields: Fields<'_>, http10: bool) -> Result<(), Error> {
     let mut hosts = fields.values("host");
     match (hosts.next().unwrap_or_default(), hosts.next()) {
@@ -22,14 +22,14 @@ fn is_valid(authority: &[u8]) -> bool {
         [b'[', literal @ .., b']'] => str::from_utf8(literal).is_ok_and(|literal| {
             // A link-local address may name its interface (RFC 6874).
             let (address, zone) = literal.split_once('%').unwrap_or((literal, ""));
-            address.parse::<Ipv6Addr>().is_ok() && zone.bytes().all(is_of_name)
+            address.parse::<Ipv6Addr>().is_ok() && zone.bytes().all(is_name_char)
         }),
-        name => !name.is_empty() && name.iter().copied().all(is_of_name),
+        name => !name.is_empty() && name.iter().copied().all(is_name_char),
     }
 }
 
 /// RFC 3986's `reg-name`, less the comma, with which a proxy joins repeated headers.
-fn is_of_name(byte: u8) -> bool {
+fn is_name_char(byte: u8) -> bool {
     byte.is_ascii_alphanumeric()
         || matches!(byte, b'-' | b'.' | b'_' | b'~' | b'!' | b'$'..=b'+' | b';' | b'=')
 }

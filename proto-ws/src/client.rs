@@ -18,7 +18,7 @@ pub fn write_close(out: &mut Vec<u8>, mask: [u8; 4], code: u16) {
 }
 
 fn write(out: &mut Vec<u8>, opcode: Opcode, mask: [u8; 4], payload: &[u8]) {
-    let header = Header::whole(opcode, Some(mask), payload.len());
+    let header = Header::single_frame(opcode, Some(mask), payload.len());
     out.extend_from_slice(header.encode(&mut [0; HEADER_BYTES_MAX]));
     let start = out.len();
     out.extend_from_slice(payload);

@@ -1,17 +1,17 @@
-//! Bytes to messages. A message that arrives whole is unmasked where it lies and lent out;
+//! Bytes to messages. A message that arrives whole is unmasked in place and borrowed;
 //! anything else is handed to a [`Partial`], which lives only until it has nothing left to hold.
 
 use std::borrow::Cow;
 
 use crate::header::Header;
 use crate::partial::Partial;
-use crate::rules::Rules;
+use crate::validator::Validator;
 use crate::{Error, Message, Role};
 
 /// The decoder of one connection. Between messages it holds no heap memory.
 #[derive(Debug)]
 pub struct Decoder {
-    rules: Rules,
+    validator: Validator,
     partial: Option<Box<Partial>>,
 }
 
@@ -22,7 +22,7 @@ impl Decoder {
     /// A decoder that refuses a text or binary message of more than `message_bytes_max` bytes, as
     /// soon as a frame's header shows that it would be.
     pub fn new(role: Role, message_bytes_max: usize) -> Self {
-        Self { rules: Rules { role, message_bytes_max }, partial: None }
+        Self { validator: Validator { role, message_bytes_max }, partial: None }
     }
 
     /// Advances `input` past one message, or consumes all of it and returns `None`.
@@ -39,7 +39,7 @@ impl Decoder {
             return Ok(Some(message));
         }
         let mut partial = self.partial.take().unwrap_or_default();
-        let message = partial.decode(input, self.rules)?;
+        let message = partial.decode(input, self.validator)?;
         self.partial = (!partial.is_empty()).then_some(partial);
         Ok(message)
     }
@@ -53,7 +53,7 @@ impl Decoder {
     fn decode_in_place<'a>(&self, input: &mut &'a mut [u8]) -> Result<Option<Message<'a>>, Error> {
         let Some((header, header_bytes)) = Header::parse(input)? else { return Ok(None) };
         let unfinished_bytes = self.partial.as_ref().and_then(|partial| partial.unfinished_bytes());
-        self.rules.admit(header, unfinished_bytes)?;
+        self.validator.validate(header, unfinished_bytes)?;
         if !header.fin || (unfinished_bytes.is_some() && !header.opcode.is_control()) {
             return Ok(None);
         }

@@ -1,6 +1,6 @@
 //! Why a peer's frames were refused, and which close code says so.
 
-/// A fault that ends the connection. Each message is short enough to be a close reason.
+/// A protocol error that ends the connection. Each message is short enough to be a close reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant is described by its message")]
 pub enum Error {

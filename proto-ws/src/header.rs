@@ -55,7 +55,11 @@ pub(crate) struct Header {
 
 impl Header {
     /// The header of a message that is sent as a single frame.
-    pub(crate) fn whole(opcode: Opcode, mask: Option<[u8; 4]>, payload_bytes: usize) -> Self {
+    pub(crate) fn single_frame(
+        opcode: Opcode,
+        mask: Option<[u8; 4]>,
+        payload_bytes: usize,
+    ) -> Self {
         Self { fin: true, opcode, mask, payload_bytes }
     }
 

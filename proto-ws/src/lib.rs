@@ -24,12 +24,12 @@ mod header;
 mod mask;
 mod message;
 mod partial;
-mod rules;
 mod server;
+mod validator;
 
 pub use decoder::Decoder;
 pub use error::Error;
 pub use handshake::accept_key;
 pub use message::Message;
-pub use rules::Role;
 pub use server::{write_close, write_ping, write_pong, write_text};
+pub use validator::Role;

@@ -1,4 +1,4 @@
-//! What a complete payload means.
+//! Turns a complete payload into a validated message.
 
 use std::borrow::Cow;
 
@@ -14,9 +14,9 @@ pub enum Message<'a> {
     Binary(Cow<'a, [u8]>),
     /// A request for a pong with the same payload.
     Ping(Cow<'a, [u8]>),
-    /// The answer to a ping, or an unprompted sign of life.
+    /// The answer to a ping, or an unsolicited heartbeat.
     Pong(Cow<'a, [u8]>),
-    /// The peer's last word: stop decoding, and answer with a close unless one was sent.
+    /// The peer is closing: stop decoding, and answer with a close unless one was sent.
     Close {
         /// The status, if the peer gave one. It is always valid to send back.
         code: Option<u16>,
@@ -44,7 +44,7 @@ impl<'a> Message<'a> {
             [_] => return Err(Error::CloseTruncated),
             [high, low, ..] => u16::from_be_bytes([high, low]),
         };
-        // 1004 to 1006 and 1015 never travel; 1012 to 1014 were registered after the RFC.
+        // 1004 to 1006 and 1015 are never sent; 1012 to 1014 were registered after the RFC.
         if !matches!(code, 1000..=1003 | 1007..=1014 | 3000..=4999) {
             return Err(Error::CloseCode(code));
         }

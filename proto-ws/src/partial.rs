@@ -1,4 +1,4 @@
-//! Putting together what arrives in pieces: frames cut by a read, and messages sent in fragments.
+//! Reassembles what arrives in pieces: frames cut by a read, and messages sent in fragments.
 //!
 //! Memory follows the bytes received, never a declared length.
 
@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::mem;
 
 use crate::header::{HEADER_BYTES_MAX, Header, Opcode};
-use crate::rules::Rules;
+use crate::validator::Validator;
 use crate::{Error, Message};
 
 #[derive(Debug, Default)]
@@ -35,9 +35,9 @@ impl Partial {
     pub(crate) fn decode(
         &mut self,
         input: &mut &mut [u8],
-        rules: Rules,
+        validator: Validator,
     ) -> Result<Option<Message<'static>>, Error> {
-        while let Some((header, offset)) = self.read_header(input, rules)? {
+        while let Some((header, offset)) = self.read_header(input, validator)? {
             let piece = take_up_to(input, header.payload_bytes - offset);
             header.apply_mask(offset, piece);
             let slot = if header.opcode.is_control() { &mut self.control } else { &mut self.data };
@@ -85,7 +85,7 @@ impl Partial {
     fn read_header(
         &mut self,
         input: &mut &mut [u8],
-        rules: Rules,
+        validator: Validator,
     ) -> Result<Option<(Header, usize)>, Error> {
         let (mut bytes, before) = match self.frame {
             Frame::Header { bytes, received } => (bytes, received),
@@ -101,7 +101,7 @@ impl Partial {
             return Ok(None);
         };
         take_up_to(input, size - before);
-        rules.admit(header, self.unfinished_bytes())?;
+        validator.validate(header, self.unfinished_bytes())?;
         Ok(Some((header, 0)))
     }
 }

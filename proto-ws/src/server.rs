@@ -36,7 +36,7 @@ fn write(out: &mut Vec<u8>, opcode: Opcode, fill: impl FnOnce(&mut Vec<u8>)) {
     let room = out.len()..out.len() + USUAL_HEADER_BYTES;
     out.extend_from_slice(&[0; USUAL_HEADER_BYTES]);
     fill(out);
-    let header = Header::whole(opcode, None, out.len() - room.end);
+    let header = Header::single_frame(opcode, None, out.len() - room.end);
     match header.encode(&mut [0; HEADER_BYTES_MAX]) {
         usual if usual.len() == USUAL_HEADER_BYTES => out[room].copy_from_slice(usual),
         other => drop(out.splice(room, other.iter().copied())),

@@ -1,4 +1,5 @@
-//! What the broker tells of itself, apart from any format.
+//! The broker's metrics, spans and log lines, independent of any export format, and the queue that
+//! carries them to the exporter.
 
 #![forbid(unsafe_code)]
 
@@ -13,39 +14,39 @@ use std::time::SystemTime;
 /// How many spans and log lines may wait to be exported.
 const QUEUED_MAX: usize = 16_384;
 
-/// Names, each with a value.
+/// Key-value pairs that describe a sample, a span or a log line.
 pub type Attributes = Vec<(&'static str, String)>;
 
 /// A metric, with a sample for each set of labels.
 #[derive(Debug)]
 pub struct Metric {
-    /// As Prometheus has it.
+    /// The metric's name in Prometheus.
     pub name: &'static str,
-    /// One sentence.
+    /// A description, in one sentence.
     pub help: &'static str,
     /// Its values.
     pub samples: Samples,
 }
 
-/// The values of one metric. All but a gauge's have been added up since the start.
+/// The values of one metric. Counters and histograms are cumulative since the start.
 #[derive(Debug)]
 pub enum Samples {
-    /// Only ever rises.
+    /// A value that only rises.
     Counter(Vec<(Attributes, f64)>),
-    /// Rises and falls.
+    /// A value that rises and falls.
     Gauge(Vec<(Attributes, f64)>),
-    /// Of durations, in seconds.
+    /// A distribution of durations, in seconds.
     Histogram {
         /// The upper bound of each bucket but the last, which has none.
         bounds: Vec<f64>,
         /// How many fell in each bucket and in no lower one.
         counts: Vec<u64>,
-        /// Of all of them.
+        /// The sum of all durations.
         sum: f64,
     },
 }
 
-/// The broker's share of a trace.
+/// The broker's span in a trace.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the fields are OpenTelemetry's")]
 pub struct Span {
@@ -53,7 +54,7 @@ pub struct Span {
     pub span_id: [u8; 8],
     pub parent_id: [u8; 8],
     pub name: String,
-    /// It takes an event in. Otherwise it hands one out.
+    /// Whether the span covers a publish. Otherwise it covers a delivery.
     pub is_incoming: bool,
     pub start: SystemTime,
     pub end: SystemTime,
@@ -80,7 +81,7 @@ pub enum Item {
     Line(Line),
 }
 
-/// The way to an exporter, from any thread. It never blocks.
+/// The sending end of the export queue. Any thread may use it, and it never blocks.
 #[derive(Clone, Debug)]
 pub struct Outbox {
     queue: SyncSender<Item>,
@@ -97,13 +98,13 @@ pub struct Inbox {
 }
 
 impl Outbox {
-    /// Both ends.
+    /// Creates the queue, and returns both of its ends.
     pub fn new() -> (Self, Inbox) {
         let ((sender, receiver), dropped) = (mpsc::sync_channel(QUEUED_MAX), Arc::default());
         (Self { queue: sender, dropped: Arc::clone(&dropped) }, Inbox { queue: receiver, dropped })
     }
 
-    /// Drops and counts the item if the queue is full.
+    /// Queues an item, or drops and counts it if the queue is full.
     pub fn post(&self, item: Item) {
         if self.queue.try_send(item).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);

@@ -8,10 +8,10 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::{Change, WATCHED};
+use super::{Readiness, WATCHED};
 use crate::SocketId;
 
-const CHANGES_MAX: usize = 1024;
+const EVENTS_MAX: usize = 1024;
 
 pub(crate) struct Epoll {
     descriptor: OwnedFd,
@@ -21,7 +21,7 @@ pub(crate) struct Epoll {
 impl Epoll {
     pub(super) fn new() -> io::Result<Self> {
         let descriptor = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Self { descriptor, events: Vec::with_capacity(CHANGES_MAX) })
+        Ok(Self { descriptor, events: Vec::with_capacity(EVENTS_MAX) })
     }
 
     pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
@@ -29,15 +29,19 @@ impl Epoll {
         Ok(epoll::add(&self.descriptor, descriptor, data, WATCHED | EventFlags::ET)?)
     }
 
-    pub(super) fn poll(&mut self, may_wait: bool, changes: &mut Vec<Change>) -> io::Result<()> {
+    pub(super) fn poll(
+        &mut self,
+        may_wait: bool,
+        readiness: &mut Vec<Readiness>,
+    ) -> io::Result<()> {
         let timeout = (!may_wait).then(Timespec::default);
         match epoll::wait(&self.descriptor, spare_capacity(&mut self.events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
-        let change =
-            |Event { flags, data, .. }| Change { id: SocketId::from_bits(data.u64()), flags };
-        changes.extend(self.events.drain(..).map(change));
+        let convert =
+            |Event { flags, data, .. }| Readiness { id: SocketId::from_bits(data.u64()), flags };
+        readiness.extend(self.events.drain(..).map(convert));
         Ok(())
     }
 }

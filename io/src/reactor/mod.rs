@@ -1,10 +1,10 @@
 //! How one thread waits for its descriptors, and sends to many at once.
 //!
-//! A descriptor is watched from its first day to its last, and reported only when something
-//! changes. Nothing has to be renewed after a read, and an idle socket costs no buffer.
+//! A descriptor is registered once, for its whole life, and is edge-triggered. Nothing has to be
+//! re-armed after a read, and an idle socket costs no buffer.
 
 mod epoll;
-mod ring;
+mod uring;
 
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -14,7 +14,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use self::epoll::Epoll;
-use self::ring::Ring;
+use self::uring::Uring;
 use crate::SocketId;
 
 /// How a loop waits.
@@ -22,14 +22,14 @@ use crate::SocketId;
 pub enum Driver {
     /// io_uring, on Linux 6.1 and later.
     Uring,
-    /// For where io_uring is missing or forbidden, as it is in Docker by default.
+    /// epoll, for where io_uring is missing or forbidden, as it is in Docker by default.
     Epoll,
 }
 
 impl Driver {
-    /// Says why io_uring cannot be used, if it cannot.
+    /// Checks that io_uring can be used. The error says why not.
     pub fn probe_uring() -> io::Result<()> {
-        Ring::new().map(drop)
+        Uring::new().map(drop)
     }
 }
 
@@ -42,19 +42,19 @@ impl fmt::Display for Driver {
     }
 }
 
-/// A change in the state of a descriptor.
+/// A change in the readiness of a descriptor.
 #[derive(Clone, Copy)]
-pub(crate) struct Change {
+pub(crate) struct Readiness {
     pub(crate) id: SocketId,
     flags: EventFlags,
 }
 
-impl Change {
-    pub(crate) fn brings_input(self) -> bool {
+impl Readiness {
+    pub(crate) fn is_readable(self) -> bool {
         self.flags.contains(EventFlags::IN) || self.is_hang_up()
     }
 
-    pub(crate) fn brings_room(self) -> bool {
+    pub(crate) fn is_writable(self) -> bool {
         self.flags.intersects(EventFlags::OUT | EventFlags::ERR | EventFlags::HUP)
     }
 
@@ -64,22 +64,22 @@ impl Change {
 }
 
 /// One of the sends that are made together.
-pub(crate) struct Send {
+pub(crate) struct BatchedSend {
     pub(crate) id: SocketId,
     pub(crate) socket: RawFd,
     pub(crate) bytes: Range<usize>,
-    pub(crate) outcome: Result<usize, Errno>,
+    pub(crate) result: Result<usize, Errno>,
 }
 
 pub(crate) enum Reactor {
-    Ring(Box<Ring>),
+    Uring(Box<Uring>),
     Epoll(Epoll),
 }
 
 impl Reactor {
     pub(crate) fn new(driver: Driver) -> io::Result<Self> {
         Ok(match driver {
-            Driver::Uring => Self::Ring(Box::new(Ring::new()?)),
+            Driver::Uring => Self::Uring(Box::new(Uring::new()?)),
             Driver::Epoll => Self::Epoll(Epoll::new()?),
         })
     }
@@ -87,32 +87,36 @@ impl Reactor {
     /// Reports the descriptor's present state, and from then on each change.
     pub(crate) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
         match self {
-            Self::Ring(ring) => ring.watch(descriptor, id),
+            Self::Uring(ring) => ring.watch(descriptor, id),
             Self::Epoll(epoll) => epoll.watch(descriptor, id),
         }
     }
 
-    /// Must come before the descriptor is closed. A change may still be reported afterwards.
-    pub(crate) fn forget(&mut self, id: SocketId) {
+    /// Call this before the descriptor is closed. Its readiness may still be reported afterwards.
+    pub(crate) fn unwatch(&mut self, id: SocketId) {
         match self {
-            Self::Ring(ring) => ring.forget(id),
+            Self::Uring(ring) => ring.unwatch(id),
             // Closing is enough.
             Self::Epoll(_) => {}
         }
     }
 
-    /// Adds what has changed to `changes`. If nothing has, it may wait until something does.
-    pub(crate) fn poll(&mut self, may_wait: bool, changes: &mut Vec<Change>) -> io::Result<()> {
+    /// Adds what has changed to `readiness`. If nothing has, it may wait until something does.
+    pub(crate) fn poll(
+        &mut self,
+        may_wait: bool,
+        readiness: &mut Vec<Readiness>,
+    ) -> io::Result<()> {
         match self {
-            Self::Ring(ring) => ring.poll(may_wait, changes),
-            Self::Epoll(epoll) => epoll.poll(may_wait, changes),
+            Self::Uring(ring) => ring.poll(may_wait, readiness),
+            Self::Epoll(epoll) => epoll.poll(may_wait, readiness),
         }
     }
 
     /// The ring, which can make many sends in one system call.
-    pub(crate) fn ring(&mut self) -> Option<&mut Ring> {
+    pub(crate) fn uring(&mut self) -> Option<&mut Uring> {
         match self {
-            Self::Ring(ring) => Some(ring),
+            Self::Uring(ring) => Some(ring),
             Self::Epoll(_) => None,
         }
     }

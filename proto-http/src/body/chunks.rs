@@ -14,18 +14,13 @@
 use bytes::Buf;
 
 use crate::Error;
-
-/// For the whole body. A limit per chunk would let each byte of data bring kilobytes along.
-pub(crate) const EXTENSION_BYTES_MAX: u16 = 16 * 1024;
-
-/// For all trailers together, not counting their line ends.
-pub(crate) const TRAILER_BYTES_MAX: u16 = 16 * 1024;
+use crate::limits::{EXTENSION_BYTES_MAX, TRAILER_BYTES_MAX};
 
 /// Enough for any `u64` and too few to overflow one.
 const SIZE_DIGITS_MAX: u8 = 16;
 
 #[derive(Debug)]
-pub(super) struct Chunks {
+pub(super) struct ChunkParser {
     state: State,
     /// The size on the current or latest size line.
     size: u64,
@@ -52,7 +47,7 @@ enum State {
     Done,
 }
 
-impl Chunks {
+impl ChunkParser {
     pub(super) fn new() -> Self {
         Self {
             state: State::Size { digits: 0 },
@@ -67,7 +62,7 @@ impl Chunks {
     /// Returns 0 only when the whole body has ended, and `None` when `input` runs out.
     pub(super) fn next_size(&mut self, input: &mut &[u8]) -> Result<Option<u64>, Error> {
         while let Ok(byte) = input.try_get_u8() {
-            self.charge(byte)?;
+            self.count_byte(byte)?;
             self.state = self.step(byte)?;
             if matches!(self.state, State::DataCr | State::Done) {
                 return Ok(Some(self.size));
@@ -77,7 +72,7 @@ impl Chunks {
     }
 
     /// Counts `byte` against the limit of the part it is in.
-    fn charge(&mut self, byte: u8) -> Result<(), Error> {
+    fn count_byte(&mut self, byte: u8) -> Result<(), Error> {
         use State::*;
         let (left, exceeded) = match (self.state, byte) {
             (_, b'\r') => return Ok(()),

@@ -6,16 +6,15 @@ use std::borrow::Cow;
 use std::mem;
 
 use crate::{Error, Framing};
-use chunks::Chunks;
-pub(crate) use chunks::{EXTENSION_BYTES_MAX, TRAILER_BYTES_MAX};
+use chunks::ChunkParser;
 
 /// The decoder of one body.
 #[derive(Debug)]
 pub struct Body {
     /// Bytes still to come of the current run of data: a chunk, or all of a counted body.
-    due: usize,
-    /// Announces further runs, if the body is chunked.
-    chunks: Option<Chunks>,
+    remaining: usize,
+    /// Parses the framing between runs, if the body is chunked.
+    chunks: Option<ChunkParser>,
     received: Vec<u8>,
     bytes_max: usize,
 }
@@ -25,10 +24,10 @@ impl Body {
     ///
     /// A larger `Content-Length` is refused at once, before the client is told to continue.
     pub fn new(framing: Framing, bytes_max: usize) -> Result<Body, Error> {
-        let mut body = Self { due: 0, chunks: None, received: Vec::new(), bytes_max };
+        let mut body = Self { remaining: 0, chunks: None, received: Vec::new(), bytes_max };
         match framing {
-            Framing::Length(length) => body.admit(length, 0)?,
-            Framing::Chunked => body.chunks = Some(Chunks::new()),
+            Framing::Length(length) => body.begin_run(length, 0)?,
+            Framing::Chunked => body.chunks = Some(ChunkParser::new()),
         }
         Ok(body)
     }
@@ -41,20 +40,20 @@ impl Body {
         let mut body: Cow<[u8]> = Cow::Owned(mem::take(&mut self.received));
         loop {
             let data;
-            (data, *input) = input.split_at(self.due.min(input.len()));
-            self.due -= data.len();
+            (data, *input) = input.split_at(self.remaining.min(input.len()));
+            self.remaining -= data.len();
             if body.is_empty() {
                 body = Cow::Borrowed(data);
             } else if !data.is_empty() {
                 body.to_mut().extend_from_slice(data);
             }
-            if self.due > 0 {
+            if self.remaining > 0 {
                 break;
             }
             let Some(chunks) = &mut self.chunks else { return Ok(Some(body)) };
             match chunks.next_size(input)? {
                 Some(0) => return Ok(Some(body)),
-                Some(size) => self.admit(size, body.len())?,
+                Some(size) => self.begin_run(size, body.len())?,
                 None => break,
             }
         }
@@ -68,8 +67,8 @@ impl Body {
     }
 
     /// Starts a run of `size` bytes, if it fits behind the `received` ones.
-    fn admit(&mut self, size: u64, received: usize) -> Result<(), Error> {
-        self.due = usize::try_from(size)
+    fn begin_run(&mut self, size: u64, received: usize) -> Result<(), Error> {
+        self.remaining = usize::try_from(size)
             .ok()
             .filter(|&size| size <= self.bytes_max - received)
             .ok_or(Error::BodyTooLarge { bytes_max: self.bytes_max })?;

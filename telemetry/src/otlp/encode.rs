@@ -1,4 +1,4 @@
-//! Telemetry in OTLP's messages.
+//! Encodes metrics, spans and log lines as OTLP's messages.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,7 +12,7 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::{self as trace, span::SpanKind, status::StatusCode};
 use tracing::Level;
 
-use super::transport::Signal;
+use super::transport::ExportRequest;
 use crate::{Attributes, Line, Metric, Samples, Span};
 
 pub(super) struct Encoder {
@@ -29,7 +29,7 @@ fn text(text: String) -> Option<AnyValue> {
     Some(AnyValue { value: Some(any_value::Value::StringValue(text)) })
 }
 
-fn pairs(attributes: Attributes) -> Vec<KeyValue> {
+fn key_values(attributes: Attributes) -> Vec<KeyValue> {
     let pair = |(key, value): (&str, _)| KeyValue {
         key: key.into(),
         value: text(value),
@@ -41,13 +41,13 @@ fn pairs(attributes: Attributes) -> Vec<KeyValue> {
 impl Encoder {
     pub(super) fn new(resource: Attributes, started: SystemTime) -> Self {
         Self {
-            resource: Some(Resource { attributes: pairs(resource), ..Default::default() }),
+            resource: Some(Resource { attributes: key_values(resource), ..Default::default() }),
             scope: Some(InstrumentationScope { name: "millrace".into(), ..Default::default() }),
             started,
         }
     }
 
-    pub(super) fn metrics(&self, all: Vec<Metric>) -> Signal {
+    pub(super) fn metrics(&self, all: Vec<Metric>) -> ExportRequest {
         let metric = |Metric { name, help, samples }| metrics::Metric {
             name: name.into(),
             description: help.into(),
@@ -56,12 +56,12 @@ impl Encoder {
         };
         let (scope, metrics) = (self.scope.clone(), all.into_iter().map(metric).collect());
         let scope_metrics = vec![metrics::ScopeMetrics { scope, metrics, ..Default::default() }];
-        let own = metrics::ResourceMetrics {
+        let batch = metrics::ResourceMetrics {
             resource: self.resource.clone(),
             scope_metrics,
             ..Default::default()
         };
-        Signal::Metrics(ExportMetricsServiceRequest { resource_metrics: vec![own] })
+        ExportRequest::Metrics(ExportMetricsServiceRequest { resource_metrics: vec![batch] })
     }
 
     fn data(&self, samples: Samples) -> Data {
@@ -69,7 +69,7 @@ impl Encoder {
             (nanos(self.started), nanos(SystemTime::now()));
         let aggregation_temporality = metrics::AggregationTemporality::Cumulative.into();
         let point = |(labels, value)| metrics::NumberDataPoint {
-            attributes: pairs(labels),
+            attributes: key_values(labels),
             start_time_unix_nano,
             time_unix_nano,
             value: Some(number_data_point::Value::AsDouble(value)),
@@ -102,7 +102,7 @@ impl Encoder {
         }
     }
 
-    pub(super) fn spans(&self, all: Vec<Span>) -> Signal {
+    pub(super) fn spans(&self, all: Vec<Span>) -> ExportRequest {
         let span = |span: Span| trace::Span {
             trace_id: span.trace_id.into(),
             span_id: span.span_id.into(),
@@ -111,7 +111,7 @@ impl Encoder {
             kind: if span.is_incoming { SpanKind::Server } else { SpanKind::Producer }.into(),
             start_time_unix_nano: nanos(span.start),
             end_time_unix_nano: nanos(span.end),
-            attributes: pairs(span.attributes),
+            attributes: key_values(span.attributes),
             status: span
                 .error
                 .map(|message| trace::Status { message, code: StatusCode::Error.into() }),
@@ -119,32 +119,32 @@ impl Encoder {
         };
         let (scope, spans) = (self.scope.clone(), all.into_iter().map(span).collect());
         let scope_spans = vec![trace::ScopeSpans { scope, spans, ..Default::default() }];
-        let own = trace::ResourceSpans {
+        let batch = trace::ResourceSpans {
             resource: self.resource.clone(),
             scope_spans,
             ..Default::default()
         };
-        Signal::Spans(ExportTraceServiceRequest { resource_spans: vec![own] })
+        ExportRequest::Spans(ExportTraceServiceRequest { resource_spans: vec![batch] })
     }
 
-    pub(super) fn lines(&self, all: Vec<Line>) -> Signal {
+    pub(super) fn lines(&self, all: Vec<Line>) -> ExportRequest {
         let record = |line: Line| logs::LogRecord {
             time_unix_nano: nanos(line.time),
             observed_time_unix_nano: nanos(line.time),
             severity_number: severity(line.level).into(),
             severity_text: line.level.to_string(),
             body: text(line.message),
-            attributes: pairs(line.attributes),
+            attributes: key_values(line.attributes),
             ..Default::default()
         };
         let (scope, log_records) = (self.scope.clone(), all.into_iter().map(record).collect());
         let scope_logs = vec![logs::ScopeLogs { scope, log_records, ..Default::default() }];
-        let own = logs::ResourceLogs {
+        let batch = logs::ResourceLogs {
             resource: self.resource.clone(),
             scope_logs,
             ..Default::default()
         };
-        Signal::Lines(ExportLogsServiceRequest { resource_logs: vec![own] })
+        ExportRequest::Lines(ExportLogsServiceRequest { resource_logs: vec![batch] })
     }
 }
 

@@ -13,17 +13,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use self::encode::Encoder;
 pub use self::transport::TIMEOUT;
-use self::transport::{Signal, Transport};
+use self::transport::{ExportRequest, Transport};
 use crate::{Attributes, Inbox, Item, Metric};
 
-/// How long spans and lines gather, and how many go in one call.
-const GATHER: Duration = Duration::from_millis(500);
+/// How often the queued spans and log lines are exported.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
+/// The most spans and log lines in one call.
 const BATCH_MAX: usize = 1024;
 
 /// The longest that a stop waits for the last export.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Where to export, and as whom.
+/// Where and how to export.
 pub struct Config {
     /// A collector's gRPC endpoint.
     pub grpc: Option<http::Uri>,
@@ -33,13 +34,13 @@ pub struct Config {
     pub agent: ureq::Agent,
     /// Sent with each call.
     pub headers: http::HeaderMap,
-    /// Between two readings of the metrics.
+    /// The time between two readings of the metrics.
     pub interval: Duration,
-    /// Describes the broker.
+    /// The attributes that identify this broker.
     pub resource: Attributes,
 }
 
-/// Dropping it exports what is left.
+/// The handle of the export thread. Dropping it exports what is left.
 pub struct Exporter {
     stop: Sender<()>,
     stopped: Receiver<()>,
@@ -47,7 +48,7 @@ pub struct Exporter {
 
 struct Worker {
     encoder: Encoder,
-    /// Each with whether its last call failed.
+    /// Each transport, and whether its last call failed.
     transports: Vec<(Transport, bool)>,
     inbox: Inbox,
 }
@@ -69,7 +70,7 @@ impl Exporter {
         thread::Builder::new().name("otlp".into()).spawn(move || {
             let (mut read_at, mut is_last) = (Instant::now(), false);
             while !is_last {
-                is_last = stopping.recv_timeout(GATHER) != Err(RecvTimeoutError::Timeout);
+                is_last = stopping.recv_timeout(FLUSH_INTERVAL) != Err(RecvTimeoutError::Timeout);
                 if is_last || read_at.elapsed() >= config.interval {
                     read_at = Instant::now();
                     worker.send(worker.encoder.metrics(read_metrics()), 1);
@@ -85,14 +86,14 @@ impl Exporter {
 impl Drop for Exporter {
     fn drop(&mut self) {
         // Either fails only if the thread has ended.
-        let _ = (self.stop.send(()), self.stopped.recv_timeout(FAREWELL));
+        let _ = (self.stop.send(()), self.stopped.recv_timeout(SHUTDOWN_TIMEOUT));
     }
 }
 
 impl Worker {
     fn send_queued(&mut self) {
         let (mut spans, mut lines) = (Vec::new(), Vec::new());
-        let until = Instant::now() + GATHER;
+        let until = Instant::now() + FLUSH_INTERVAL;
         loop {
             for item in self.inbox.queue.try_iter().take(BATCH_MAX) {
                 match item {
@@ -109,16 +110,16 @@ impl Worker {
         }
     }
 
-    fn send(&mut self, signal: Signal, count: usize) {
+    fn send(&mut self, request: ExportRequest, count: usize) {
         for (transport, has_failed) in self.transports.iter_mut().filter(|_| count > 0) {
-            let outcome = transport.send(signal.clone());
-            if let Err(error) = &outcome {
+            let result = transport.send(request.clone());
+            if let Err(error) = &result {
                 self.inbox.dropped.fetch_add(count as u64, Ordering::Relaxed);
                 if !*has_failed {
                     tracing::warn!(error = ?format!("{error:#}"), "cannot export telemetry");
                 }
             }
-            *has_failed = outcome.is_err();
+            *has_failed = result.is_err();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! OTLP's two ways to a collector. Both block.
+//! OTLP's two transports, gRPC and HTTP. Both block.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use tonic::transport::{Channel, ClientTlsConfig};
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub(super) enum Signal {
+pub(super) enum ExportRequest {
     Metrics(ExportMetricsServiceRequest),
     Spans(ExportTraceServiceRequest),
     Lines(ExportLogsServiceRequest),
@@ -47,16 +47,16 @@ impl Transport {
         Self::Http { agent, url, headers }
     }
 
-    pub(super) fn send(&self, signal: Signal) -> Result<()> {
+    pub(super) fn send(&self, export: ExportRequest) -> Result<()> {
         match self {
             Self::Grpc { runtime, channel, headers } => {
-                Ok(runtime.block_on(call(channel.clone(), headers, signal))?)
+                Ok(runtime.block_on(call_grpc(channel.clone(), headers, export))?)
             }
             Self::Http { agent, url, headers } => {
-                let (path, body) = match signal {
-                    Signal::Metrics(it) => ("metrics", it.encode_to_vec()),
-                    Signal::Spans(it) => ("traces", it.encode_to_vec()),
-                    Signal::Lines(it) => ("logs", it.encode_to_vec()),
+                let (path, body) = match export {
+                    ExportRequest::Metrics(it) => ("metrics", it.encode_to_vec()),
+                    ExportRequest::Spans(it) => ("traces", it.encode_to_vec()),
+                    ExportRequest::Lines(it) => ("logs", it.encode_to_vec()),
                 };
                 let request = agent.post(format!("{url}/v1/{path}"));
                 let request =
@@ -74,23 +74,27 @@ impl Transport {
     }
 }
 
-async fn call(channel: Channel, headers: &HeaderMap, signal: Signal) -> tonic::Result<()> {
-    fn with<T>(headers: &HeaderMap, message: T) -> tonic::Request<T> {
+async fn call_grpc(
+    channel: Channel,
+    headers: &HeaderMap,
+    export: ExportRequest,
+) -> tonic::Result<()> {
+    fn with_headers<T>(headers: &HeaderMap, message: T) -> tonic::Request<T> {
         tonic::Request::from_parts(
             MetadataMap::from_headers(headers.clone()),
             Default::default(),
             message,
         )
     }
-    match signal {
-        Signal::Metrics(it) => {
-            MetricsServiceClient::new(channel).export(with(headers, it)).await.map(drop)
+    match export {
+        ExportRequest::Metrics(it) => {
+            MetricsServiceClient::new(channel).export(with_headers(headers, it)).await.map(drop)
         }
-        Signal::Spans(it) => {
-            TraceServiceClient::new(channel).export(with(headers, it)).await.map(drop)
+        ExportRequest::Spans(it) => {
+            TraceServiceClient::new(channel).export(with_headers(headers, it)).await.map(drop)
         }
-        Signal::Lines(it) => {
-            LogsServiceClient::new(channel).export(with(headers, it)).await.map(drop)
+        ExportRequest::Lines(it) => {
+            LogsServiceClient::new(channel).export(with_headers(headers, it)).await.map(drop)
         }
     }
 }

@@ -13,27 +13,27 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
-use super::{Change, Send, WATCHED};
+use super::{BatchedSend, Readiness, WATCHED};
 use crate::SocketId;
 
 const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 8192;
 
-/// A completion carries a [`SocketId`]. These slots stand for what is no connection's poll.
+/// A completion's user data is a [`SocketId`]. These slots mark completions that are not polls.
 const SEND_SLOT: u32 = u32::MAX - 8;
 const REMOVAL_SLOT: u32 = u32::MAX - 9;
 
-pub(crate) struct Ring {
+pub(crate) struct Uring {
     ring: IoUring,
-    /// By slot, for renewing a poll that the kernel has ended.
+    /// The watched sockets by slot, for re-arming a poll that the kernel has ended.
     watched: Vec<Option<(SocketId, RawFd)>>,
-    /// Those that are not connections, and have slots at the far end.
-    own: Vec<(SocketId, RawFd)>,
-    changes: Vec<Change>,
-    ended: Vec<SocketId>,
+    /// The loop's own descriptors, the waker and the timer, whose slots are the highest.
+    internal: Vec<(SocketId, RawFd)>,
+    readiness: Vec<Readiness>,
+    ended_polls: Vec<SocketId>,
 }
 
-impl Ring {
+impl Uring {
     pub(super) fn new() -> io::Result<Self> {
         let ring = IoUring::builder()
             // Completions are made when we ask for them, instead of interrupting a turn.
@@ -44,14 +44,14 @@ impl Ring {
             .setup_submit_all()
             .setup_cqsize(COMPLETIONS)
             .build(SUBMISSIONS)?;
-        let (watched, own, changes, ended) = Default::default();
-        Ok(Self { ring, watched, own, changes, ended })
+        let (watched, internal, readiness, ended_polls) = Default::default();
+        Ok(Self { ring, watched, internal, readiness, ended_polls })
     }
 
     pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
         let (slot, descriptor) = (id.slot as usize, descriptor.as_raw_fd());
         if id.slot > SEND_SLOT {
-            self.own.push((id, descriptor));
+            self.internal.push((id, descriptor));
         } else {
             self.watched.resize(self.watched.len().max(slot + 1), None);
             self.watched[slot] = Some((id, descriptor));
@@ -66,7 +66,7 @@ impl Ring {
         unsafe { self.push(&poll.build().user_data(id.to_bits())) };
     }
 
-    pub(super) fn forget(&mut self, id: SocketId) {
+    pub(super) fn unwatch(&mut self, id: SocketId) {
         self.watched[id.slot as usize] = None;
         // The poll holds the socket open. `PollRemove` would leave one armed whose wake-up is pending.
         let removal = opcode::AsyncCancel::new(id.to_bits()).build();
@@ -75,14 +75,18 @@ impl Ring {
         unsafe { self.push(&removal.user_data(tag.to_bits())) };
     }
 
-    pub(super) fn poll(&mut self, may_wait: bool, changes: &mut Vec<Change>) -> io::Result<()> {
-        while let Some(id) = self.ended.pop() {
+    pub(super) fn poll(
+        &mut self,
+        may_wait: bool,
+        readiness: &mut Vec<Readiness>,
+    ) -> io::Result<()> {
+        while let Some(id) = self.ended_polls.pop() {
             let connection = self.watched.get(id.slot as usize).into_iter().flatten();
-            if let Some(&(_, descriptor)) = connection.chain(&self.own).find(|it| it.0 == id) {
+            if let Some(&(_, descriptor)) = connection.chain(&self.internal).find(|it| it.0 == id) {
                 self.arm(id, descriptor);
             }
         }
-        let may_wait = may_wait && self.changes.is_empty();
+        let may_wait = may_wait && self.readiness.is_empty();
         let queue = self.ring.submission();
         let has_work = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
@@ -90,12 +94,12 @@ impl Ring {
             self.enter(may_wait.into(), EnterFlags::GETEVENTS)?;
         }
         self.reap(&mut []);
-        changes.append(&mut self.changes);
+        readiness.append(&mut self.readiness);
         Ok(())
     }
 
-    /// Offers each socket its part of `bytes`, in order, and notes how much it took.
-    pub(crate) fn send_all(&mut self, bytes: &[u8], sends: &mut [Send]) {
+    /// Offers each socket its part of `bytes`, in order, and records how much it took.
+    pub(crate) fn send_all(&mut self, bytes: &[u8], sends: &mut [BatchedSend]) {
         for (index, send) in sends.iter().enumerate() {
             let bytes = &bytes[send.bytes.clone()];
             let len = bytes.len().min(i32::MAX as usize) as u32;
@@ -121,7 +125,7 @@ impl Ring {
     ///
     /// Whatever memory the entry refers to must stay valid until its completion.
     unsafe fn push(&mut self, entry: &squeue::Entry) {
-        // SAFETY: The caller vouches for the entry.
+        // SAFETY: The caller guarantees that the entry's memory stays valid.
         while unsafe { self.ring.submission().push(entry) }.is_err() {
             self.enter_or_abort(EnterFlags::empty());
         }
@@ -137,7 +141,7 @@ impl Ring {
 
     fn enter(&mut self, wanted: u32, flags: EnterFlags) -> io::Result<()> {
         let queued = self.ring.submission().len() as u32;
-        // SAFETY: No argument is passed, and whoever pushed an entry has vouched for it.
+        // SAFETY: No argument is passed, and whoever pushed an entry keeps its memory valid.
         let entered =
             unsafe { self.ring.submitter().enter::<()>(queued, wanted, flags.bits(), None) };
         match entered.as_ref().err().and_then(Errno::from_io_error) {
@@ -148,22 +152,22 @@ impl Ring {
     }
 
     /// Returns how many of `sends` have completed.
-    fn reap(&mut self, sends: &mut [Send]) -> usize {
+    fn reap(&mut self, sends: &mut [BatchedSend]) -> usize {
         let mut sent = 0;
         for completion in self.ring.completion() {
             let (id, result) = (SocketId::from_bits(completion.user_data()), completion.result());
-            let outcome = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
+            let result = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
             match id.slot {
                 SEND_SLOT => {
-                    sends[id.generation as usize].outcome = outcome.map(|len| len as usize);
+                    sends[id.generation as usize].result = result.map(|len| len as usize);
                     sent += 1;
                 }
                 REMOVAL_SLOT => {}
                 _ => {
                     // An overflowing completion queue ends polls. A new one reports the present state.
-                    self.ended.extend((!cqueue::more(completion.flags())).then_some(id));
-                    let flags = outcome.ok().map(EventFlags::from_bits_retain);
-                    self.changes.extend(flags.map(|flags| Change { id, flags }));
+                    self.ended_polls.extend((!cqueue::more(completion.flags())).then_some(id));
+                    let flags = result.ok().map(EventFlags::from_bits_retain);
+                    self.readiness.extend(flags.map(|flags| Readiness { id, flags }));
                 }
             }
         }

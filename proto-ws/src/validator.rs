@@ -1,4 +1,4 @@
-//! Whether a well-formed frame is welcome, judged from its header alone.
+//! Validates a frame's header against the role, the size limit and the unfinished message.
 
 use crate::Error;
 use crate::header::{CONTROL_BYTES_MAX, Header, Opcode};
@@ -13,14 +13,14 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rules {
+pub(crate) struct Validator {
     pub(crate) role: Role,
     pub(crate) message_bytes_max: usize,
 }
 
-impl Rules {
+impl Validator {
     /// `unfinished_bytes` is the size so far of a message that waits for more fragments.
-    pub(crate) fn admit(
+    pub(crate) fn validate(
         self,
         header: Header,
         unfinished_bytes: Option<usize>,
@@ -28,12 +28,12 @@ impl Rules {
         match (self.role, header.mask) {
             (Role::Server, None) => Err(Error::Unmasked),
             (Role::Client, Some(_)) => Err(Error::Masked),
-            _ if header.opcode.is_control() => admit_control(header),
-            _ => self.admit_data(header, unfinished_bytes),
+            _ if header.opcode.is_control() => validate_control(header),
+            _ => self.validate_data(header, unfinished_bytes),
         }
     }
 
-    fn admit_data(self, header: Header, unfinished_bytes: Option<usize>) -> Result<(), Error> {
+    fn validate_data(self, header: Header, unfinished_bytes: Option<usize>) -> Result<(), Error> {
         let bytes_max = self.message_bytes_max;
         let room = match (header.opcode, unfinished_bytes) {
             (Opcode::Continuation, Some(received)) => bytes_max - received,
@@ -45,7 +45,7 @@ impl Rules {
     }
 }
 
-fn admit_control(header: Header) -> Result<(), Error> {
+fn validate_control(header: Header) -> Result<(), Error> {
     if !header.fin {
         Err(Error::ControlFragmented)
     } else if header.payload_bytes > CONTROL_BYTES_MAX {

@@ -1,7 +1,7 @@
-//! Ends a loop's sleep at its deadline.
+//! The timer that wakes a loop at its deadline.
 //!
-//! A timeout on each wait would start and cancel a kernel timer in every turn. This one is set only
-//! when it has rung or would be too late, and ringing early costs just an empty turn.
+//! A timeout on each wait would start and cancel a kernel timer in every turn. This timer is
+//! re-armed only when it has fired or would fire too late. Firing early costs just an empty turn.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,25 +15,26 @@ use rustix::time::{
 /// Keeps a far deadline within what the kernel can count.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 
-pub(crate) struct Alarm {
+pub(crate) struct DeadlineTimer {
     timer: OwnedFd,
-    /// It does not ring before this.
-    set_for: Instant,
+    /// The timer does not fire before this.
+    armed_for: Instant,
 }
 
-impl Alarm {
+impl DeadlineTimer {
     pub(crate) fn new() -> io::Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        Ok(Self { timer, set_for: Instant::now() })
+        Ok(Self { timer, armed_for: Instant::now() })
     }
 
-    /// `now` must be later than the last poll, and before the deadline.
-    pub(crate) fn ring_by(&mut self, deadline: Instant, now: Instant) -> io::Result<()> {
-        if now < self.set_for && self.set_for <= deadline {
+    /// Makes the timer fire no later than `deadline`. `now` must be after the last poll, and before
+    /// the deadline.
+    pub(crate) fn arm(&mut self, deadline: Instant, now: Instant) -> io::Result<()> {
+        if now < self.armed_for && self.armed_for <= deadline {
             return Ok(());
         }
         let sleep = (deadline - now).min(SLEEP_MAX);
-        self.set_for = now + sleep;
+        self.armed_for = now + sleep;
         let it_value = sleep.try_into().expect("an hour fits");
         let setting = Itimerspec { it_value, it_interval: Timespec::default() };
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
@@ -41,7 +42,7 @@ impl Alarm {
     }
 }
 
-impl AsFd for Alarm {
+impl AsFd for DeadlineTimer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.timer.as_fd()
     }
