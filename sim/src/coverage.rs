@@ -1,11 +1,12 @@
-//! Counts what happened. A check that no seed reaches proves nothing.
+//! Counts the faults and code paths that a run reaches. A check that no seed reaches proves
+//! nothing.
 
 use std::fmt;
 
-macro_rules! happenings {
+macro_rules! cases {
     ($($name:ident $label:literal,)*) => {
         #[derive(Clone, Copy, Debug)]
-        pub(crate) enum Seen {
+        pub(crate) enum Case {
             $($name,)*
         }
 
@@ -13,20 +14,20 @@ macro_rules! happenings {
     };
 }
 
-happenings! {
+cases! {
     PowerCut "fault: power cut",
     Kill "fault: kill",
     KillInTurn "fault: kill inside a turn",
-    HaltInSync "fault: crash in a sync",
-    HaltInRoll "fault: crash while making a segment",
-    HaltInHead "fault: crash while naming a checkpoint",
-    HaltInRewrite "fault: crash in a file that retention writes",
-    HaltInChore "fault: crash while sealing or removing a segment",
-    HaltInRecovery "fault: crash in recovery",
+    CrashInSync "fault: crash in a sync",
+    CrashInRoll "fault: crash while making a segment",
+    CrashInHead "fault: crash while naming a checkpoint",
+    CrashInRewrite "fault: crash in a file that retention writes",
+    CrashInChore "fault: crash while sealing or removing a segment",
+    CrashInRecovery "fault: crash in recovery",
     CleanStop "fault: clean stop",
     FailedSync "fault: failed sync",
     FullDisk "fault: full disk",
-    Rot "fault: flipped bit",
+    BitFlip "fault: flipped bit",
     StalledShard "fault: stalled shard",
     StalledLane "fault: stalled disk lane",
     StalledLink "fault: stalled link between shards",
@@ -36,8 +37,8 @@ happenings! {
     ShardsChanged "fault: another shard count",
     ClockSetBack "fault: clock set back",
     Stored "log: event stored",
-    TakenBack "log: unsynced event lost in a crash",
-    RotRefused "log: start refused for damage",
+    LostInCrash "log: unsynced event lost in a crash",
+    StartRefused "log: start refused for damage",
     Rewrite "log: retention kept needed events",
     Accepted "publish: accepted",
     Batch "publish: batch accepted",
@@ -74,7 +75,7 @@ happenings! {
     Expired "subscription: event past its ttl",
     Dropped "subscription: oldest event dropped",
     Incomplete "feed: snapshot refused as incomplete",
-    ResyncTakenBack "feed: resync under a pattern for an event that was lost",
+    ResyncLostInCrash "feed: resync under a pattern for an event that was lost",
     ResyncExpired "feed: resync for an expired subject",
     FeedLiveEvent "feed: live event",
     FeedRecovered "feed: recovered event",
@@ -121,13 +122,13 @@ impl Default for Coverage {
 }
 
 impl Coverage {
-    pub(crate) fn note(&mut self, seen: Seen) {
-        self.add(seen, 1);
+    pub(crate) fn record(&mut self, case: Case) {
+        self.add(case, 1);
     }
 
-    pub(crate) fn add(&mut self, seen: Seen, times: u64) {
-        self.times[seen as usize] += times;
-        self.seeds[seen as usize] |= u64::from(times > 0);
+    pub(crate) fn add(&mut self, case: Case, times: u64) {
+        self.times[case as usize] += times;
+        self.seeds[case as usize] |= u64::from(times > 0);
     }
 
     /// Adds the counts of other seeds.
@@ -138,7 +139,7 @@ impl Coverage {
         }
     }
 
-    /// What never occurred.
+    /// The labels of the cases that never occurred.
     pub fn missed(&self) -> Vec<&'static str> {
         let counts = LABELS.iter().zip(self.times);
         counts.filter(|(_, times)| *times == 0).map(|(label, _)| *label).collect()

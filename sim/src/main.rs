@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use millrace_sim::Coverage;
 
-/// Runs Millrace's core and log under faults. Exits 1 if a seed breaks a promise.
+/// Runs Millrace's core and log under faults. Exits 1 if a seed fails a check.
 #[derive(Parser)]
 struct Arguments {
     /// The first seed.

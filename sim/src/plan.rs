@@ -1,14 +1,13 @@
 //! What a seed decides before its run begins.
 //!
 //! Each seed leaves out some faults altogether. With all of them always on, the broker would seldom
-//! live long enough to reach its rarer states.
+//! run long enough to reach its rarer states.
 
 use fastrand::Rng;
 use millrace_core::{Config, Mode, Name, Offset, Options, Start};
 
-use crate::dice::Dice;
-use crate::faults::Fault;
-use crate::interest::{Interest, Sieve};
+use crate::interest::{Interest, OptionalFilter};
+use crate::random::RngExt;
 
 /// The wall clock when a run begins.
 pub(crate) const UNIX_MS_AT_START: u64 = 1_800_000_000_000;
@@ -19,60 +18,97 @@ const AMPLE_BYTES: u64 = 10 << 30;
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) config: Config,
-    /// Those that clients follow. Publishers also write to others.
+    /// The topics that clients read. Publishers also write to others.
     pub(crate) topics: Vec<Name>,
-    /// The groups that workers share.
-    pub(crate) pools: Vec<Terms>,
+    /// The queue groups that workers share.
+    pub(crate) queue_groups: Vec<GroupSpec>,
     pub(crate) publishers: usize,
     pub(crate) workers: usize,
-    /// What each reader follows. Some follow the same, and so share their audience.
+    /// What each reader selects. Some select the same, and so share a fan-out group.
     pub(crate) feeds: Vec<Interest>,
-    /// The most that a job or a message takes when nothing is stalled.
+    /// The longest that a job or a message takes when nothing is stalled.
     pub(crate) latency_ms: u64,
-    /// How long faults go on.
-    pub(crate) storm_ms: u64,
+    /// How long faults are injected.
+    pub(crate) fault_phase_ms: u64,
     pub(crate) faults: Vec<Fault>,
     /// The mean time from one fault to the next.
     pub(crate) fault_interval_ms: u64,
-    /// How many starts in a hundred find a flipped bit.
-    pub(crate) rot_percent: u8,
+    /// The percentage of starts that find a flipped bit.
+    pub(crate) bit_flip_percent: u8,
 }
 
-/// All of a subscription but its client.
+/// The parameters of a subscription, apart from its client id.
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct GroupSpec {
     pub(crate) topic: Name,
     /// The topic is one of those that a pattern selects.
     pub(crate) is_under_pattern: bool,
-    pub(crate) sieve: Sieve,
+    pub(crate) filter: OptionalFilter,
     pub(crate) mode: Mode,
     pub(crate) group: String,
     pub(crate) start: Option<Start>,
     pub(crate) options: Options,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fault {
+    Crash,
+    CrashInTurn,
+    CrashInJob,
+    CleanStop,
+    FailSync,
+    FillDisk,
+    StallShard,
+    StallLane,
+    StallLink,
+    StallClient,
+    LoseClient,
+    Pause,
+}
+
+impl Fault {
+    /// Faults with more possible targets are listed twice, so that they are drawn more often.
+    pub(crate) const ALL: [Self; 15] = [
+        Self::Crash,
+        Self::CrashInTurn,
+        Self::CrashInJob,
+        Self::CrashInJob,
+        Self::CleanStop,
+        Self::FailSync,
+        Self::FillDisk,
+        Self::StallShard,
+        Self::StallLane,
+        Self::StallLane,
+        Self::StallLink,
+        Self::StallClient,
+        Self::LoseClient,
+        Self::LoseClient,
+        Self::Pause,
+    ];
+}
+
 impl Plan {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
         let topics: Vec<_> = (0..rng.usize(1..=4)).map(|n| topic(&format!("t{n}"))).collect();
-        let pools = (0..rng.usize(..=3)).map(|n| {
-            let terms = Terms::draw(rng.pick(&topics), 0, rng);
-            let options = Options { exclusive: rng.percent(30), ..terms.options };
-            Terms { mode: Mode::LoadBalance, group: format!("pool{n}"), options, ..terms }
+        let queue_groups = (0..rng.usize(..=3)).map(|n| {
+            let spec = GroupSpec::draw(rng.pick(&topics), 0, rng);
+            let options = Options { exclusive: rng.percent(30), ..spec.options };
+            GroupSpec { mode: Mode::LoadBalance, group: format!("pool{n}"), options, ..spec }
         });
-        let pools = pools.collect();
+        let queue_groups = queue_groups.collect();
         let interests = [(); 4].map(|()| Interest::draw(&topics, rng));
         Self {
-            pools,
+            queue_groups,
             topics,
             config: draw_config(rng),
             publishers: rng.usize(1..=3),
             workers: rng.usize(1..=5),
             feeds: (0..rng.usize(..=5)).map(|_| rng.pick(&interests)).collect(),
             latency_ms: rng.pick(&[0, 1, 3, 8]),
-            storm_ms: rng.pick(&[1500, 3000, 6000]),
+            fault_phase_ms: rng.pick(&[1500, 3000, 6000]),
             faults: Fault::ALL.into_iter().filter(|_| rng.percent(60)).collect(),
             fault_interval_ms: rng.pick(&[60, 250, 700]),
-            rot_percent: rng.pick(&[0, 0, 20, 60]),
+            bit_flip_percent: rng.pick(&[0, 0, 20, 60]),
         }
     }
 
@@ -91,9 +127,9 @@ impl Plan {
         self.config.cache_bytes == AMPLE_BYTES
     }
 
-    /// How long an untroubled broker may take to get what it has answered onto the platter: the
-    /// 100 ms and the sync interval that it promises, and a chain of jobs to make room and to sync.
-    pub(crate) fn storing_ms(&self) -> u64 {
+    /// How long a broker without faults may take to sync what it has answered: the 100 ms and the
+    /// sync interval that it guarantees, and a chain of jobs to reserve space and to sync.
+    pub(crate) fn sync_deadline_ms(&self) -> u64 {
         100 + self.config.sync_interval_ms.unwrap_or(0) + 16 * (self.latency_ms + 1)
     }
 }
@@ -134,8 +170,8 @@ fn draw_config(rng: &mut Rng) -> Config {
     }
 }
 
-impl Terms {
-    /// The terms of a subscriber of its own, who comes `now` milliseconds into the run.
+impl GroupSpec {
+    /// Draws the spec of a single subscriber that arrives `now` milliseconds into the run.
     pub(crate) fn draw(topic: Name, now: u64, rng: &mut Rng) -> Self {
         let starts = [
             None,
@@ -149,7 +185,7 @@ impl Terms {
         Self {
             topic,
             is_under_pattern: false,
-            sieve: Sieve::draw(rng),
+            filter: OptionalFilter::draw(rng),
             mode,
             group: String::new(),
             start: rng.pick(&starts),

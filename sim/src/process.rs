@@ -1,6 +1,6 @@
-//! One run of the broker, from a start to a stop: its shards, and what the server's threads and
-//! queues do for them. Each queue keeps its own order and delays by its own dice, so together they
-//! reorder all that the design allows.
+//! One run of the broker, from a start to a stop: its shards, and stand-ins for the server's
+//! threads and queues. Each queue keeps its own order and draws its own delays, so together they
+//! produce every reordering that the design allows.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,24 +12,31 @@ use millrace_core::{
 };
 use millrace_wal::{Done, FaultyDisk, Job, Lane, OpenError};
 
-use crate::clients::ClientId;
-use crate::dice::Dice;
+use crate::network::{ClientId, Network};
 use crate::plan::Plan;
-use crate::wire::Wire;
+use crate::random::RngExt;
 
-/// A shard that wants this many turns in a row, with nothing new to look at, is spinning.
+/// A shard that asks for this many turns in a row without new input is spinning.
 const BUSY_TURNS_MAX: u32 = 100;
 
-/// Each job is for a segment, a reader or a tick of upkeep, and no run has this many.
+/// Each job is for a segment, a reader or a maintenance tick, and no run has this many.
 const QUEUED_JOBS_MAX: usize = 256;
 
+/// How a run of the broker ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Clean,
+    Kill,
+    PowerCut,
+}
+
 pub(crate) struct Process {
-    pub(crate) wire: Wire,
+    pub(crate) network: Network,
     pub(crate) broker: Arc<Broker>,
-    pub(crate) nodes: Vec<Node>,
-    pub(crate) helpers: Vec<Helper>,
-    /// The machine stops within the next job of this lane that is long enough.
-    pub(crate) ambush: Option<Lane>,
+    pub(crate) shard_threads: Vec<ShardThread>,
+    pub(crate) disk_threads: Vec<DiskThread>,
+    /// The machine crashes during the next job of this lane that has enough disk operations.
+    pub(crate) crash_in_lane: Option<Lane>,
     placement: Arc<Placement>,
     started_at: u64,
     clocks: Now,
@@ -37,32 +44,31 @@ pub(crate) struct Process {
     rng: Rng,
 }
 
-/// A shard and its thread.
-pub(crate) struct Node {
+pub(crate) struct ShardThread {
     core: Shard<()>,
     stats: Arc<Stats>,
-    /// From each of the other shards.
-    pub(crate) links: Vec<Line<Vec<Message>>>,
+    /// The incoming queue from each of the other shards.
+    pub(crate) links: Vec<DelayQueue<Vec<Message>>>,
     pub(crate) stalled_until: u64,
     due_at: u64,
     busy_turns: u32,
 }
 
-/// The thread of one lane of one log.
-pub(crate) struct Helper {
+/// The thread that runs the jobs of one lane of one log.
+pub(crate) struct DiskThread {
     log: LogId,
     shard: usize,
-    pub(crate) jobs: Line<Job>,
-    pub(crate) results: Line<Done>,
+    pub(crate) jobs: DelayQueue<Job>,
+    pub(crate) results: DelayQueue<Done>,
 }
 
-/// A queue whose items each take some time to come through.
-pub(crate) struct Line<T> {
+/// A queue in which each item becomes available at its own time, in order.
+pub(crate) struct DelayQueue<T> {
     items: VecDeque<(u64, T)>,
     pub(crate) stalled_until: u64,
 }
 
-impl<T> Line<T> {
+impl<T> DelayQueue<T> {
     fn new() -> Self {
         Self { items: VecDeque::new(), stalled_until: 0 }
     }
@@ -74,7 +80,7 @@ impl<T> Line<T> {
 }
 
 impl Process {
-    /// Recovers the logs and deals them to `shards`, as the server does.
+    /// Recovers the logs and assigns them to `shards`, as the server does.
     pub(crate) fn start(
         plan: &Plan,
         disks: &[Arc<FaultyDisk>],
@@ -95,23 +101,23 @@ impl Process {
         let placement =
             Arc::new(Placement::new(stores.iter().map(Store::topic_names), shards, pins));
 
-        let node = |id: ShardId| {
+        let thread = |id: ShardId| {
             let own = stores.extract_if(.., |store| placement.shard_of(store.id()) == id).collect();
             let (stats, seed) = (Arc::<Stats>::default(), std::array::from_fn(|_| rng.u8(..)));
             let core = Shard::new(id, Arc::clone(&placement), own, Arc::clone(&stats), seed);
-            let links = (0..shards).map(|_| Line::new()).collect();
-            Node { core, stats, links, stalled_until: 0, due_at: now, busy_turns: 0 }
+            let links = (0..shards).map(|_| DelayQueue::new()).collect();
+            ShardThread { core, stats, links, stalled_until: 0, due_at: now, busy_turns: 0 }
         };
-        let helper = |log: LogId| {
+        let disk_thread = |log: LogId| {
             let shard = placement.shard_of(log).0.into();
-            Helper { log, shard, jobs: Line::new(), results: Line::new() }
+            DiskThread { log, shard, jobs: DelayQueue::new(), results: DelayQueue::new() }
         };
         Ok(Self {
-            wire: Wire::default(),
-            nodes: (0..shards as u16).map(ShardId).map(node).collect(),
-            helpers: logs().flat_map(|log| Lane::ALL.map(|_| helper(log))).collect(),
+            network: Network::default(),
+            shard_threads: (0..shards as u16).map(ShardId).map(thread).collect(),
+            disk_threads: logs().flat_map(|log| Lane::ALL.map(|_| disk_thread(log))).collect(),
             broker,
-            ambush: None,
+            crash_in_lane: None,
             placement,
             started_at: now,
             clocks: Now::default(),
@@ -121,11 +127,11 @@ impl Process {
     }
 
     pub(crate) fn set_time(&mut self, now: u64, unix_ms: u64) {
-        self.wire.now = now;
+        self.network.now = now;
         self.clocks = Now { steady: Millis(now - self.started_at), unix_ms };
     }
 
-    /// The log of a topic, or with none, all logs.
+    /// The log of `topic`, or all logs if there is no topic.
     pub(crate) fn logs_of(&self, topic: Option<&Name>) -> Vec<usize> {
         match topic {
             Some(topic) => vec![self.placement.log_of(topic).0.into()],
@@ -133,18 +139,18 @@ impl Process {
         }
     }
 
-    /// Connects a client to any shard.
+    /// Connects a client to a random shard.
     pub(crate) fn connect(&mut self, client: ClientId) -> ConnectionId {
-        self.wire.connect(client, self.rng.usize(..self.nodes.len()))
+        self.network.connect(client, self.rng.usize(..self.shard_threads.len()))
     }
 
-    /// The shard of a connection, to hand it some input.
+    /// Wakes the shard of a connection, so that the caller can give it input.
     pub(crate) fn shard_of(&mut self, conn: ConnectionId) -> &mut Shard<()> {
-        self.nodes[self.wire.connection(conn).shard].wake(self.clocks)
+        self.shard_threads[self.network.connection(conn).shard].wake(self.clocks)
     }
 
     pub(crate) fn shards(&mut self) -> impl Iterator<Item = &mut Shard<()>> {
-        self.nodes.iter_mut().map(|node| node.wake(self.clocks))
+        self.shard_threads.iter_mut().map(|thread| thread.wake(self.clocks))
     }
 
     pub(crate) fn request(
@@ -153,106 +159,119 @@ impl Process {
         conn: ConnectionId,
         request: Request,
     ) -> RequestId {
-        let request_id = self.wire.request_id(client);
+        let request_id = self.network.request_id(client);
         self.shard_of(conn).request(request_id, &Caller::default(), request);
         request_id
     }
 
-    /// Tells the shards of the connections that have room again.
+    /// Notifies the shards of the connections that have room again.
     pub(crate) fn drain_connections(&mut self) {
-        while let Some(conn) = self.wire.next_drained() {
-            let shard = self.wire.connection(conn).shard;
-            self.nodes[shard].wake(self.clocks).drained(conn);
+        while let Some(conn) = self.network.next_drained() {
+            let shard = self.network.connection(conn).shard;
+            self.shard_threads[shard].wake(self.clocks).drained(conn);
         }
     }
 
-    /// Runs the jobs that are due. If the machine stopped in one, returns its lane and the file.
+    /// Runs the jobs that are due. If the machine crashed in one, returns its lane and the file.
     pub(crate) fn run_jobs(&mut self, disks: &[Arc<FaultyDisk>]) -> Option<(Lane, String)> {
-        let now = self.wire.now;
-        for helper in &mut self.helpers {
-            while let Some(job) = helper.jobs.pop(now) {
-                let (lane, disk) = (job.lane(), &disks[usize::from(helper.log.0)]);
-                let (done, halted_in) = match self.ambush == Some(lane) {
+        let now = self.network.now;
+        for disk_thread in &mut self.disk_threads {
+            while let Some(job) = disk_thread.jobs.pop(now) {
+                let (lane, disk) = (job.lane(), &disks[usize::from(disk_thread.log.0)]);
+                let (done, halted_in) = match self.crash_in_lane == Some(lane) {
                     true => disk.halt_after(self.rng.pick(&[0, 1, 2, 3, 5, 8]), || job.run()),
                     false => (job.run(), None),
                 };
                 if let Some(file) = halted_in {
                     return Some((lane, file));
                 }
-                helper.results.items.push_back((now + self.rng.u64(..=self.latency_ms), done));
+                disk_thread.results.items.push_back((now + self.rng.u64(..=self.latency_ms), done));
             }
         }
         None
     }
 
-    /// Gives a shard its mail and a turn, if it has any mail or asked for one. Returns whether so.
+    /// Gives a shard its mail, and a turn if it has any or has asked for one. Returns whether it
+    /// took a turn.
     pub(crate) fn turn(&mut self, shard: usize) -> bool {
-        let (now, node) = (self.wire.now, &mut self.nodes[shard]);
-        if node.stalled_until > now {
+        let (now, thread) = (self.network.now, &mut self.shard_threads[shard]);
+        if thread.stalled_until > now {
             return false;
         }
-        for from in 0..node.links.len() {
-            while let Some(messages) = node.links[from].pop(now) {
-                node.wake(self.clocks).receive(messages);
+        for from in 0..thread.links.len() {
+            while let Some(messages) = thread.links[from].pop(now) {
+                thread.wake(self.clocks).receive(messages);
             }
         }
-        for helper in self.helpers.iter_mut().filter(|helper| helper.shard == shard) {
-            while let Some(done) = helper.results.pop(now) {
-                node.wake(self.clocks).complete(helper.log, done);
+        for disk_thread in
+            self.disk_threads.iter_mut().filter(|disk_thread| disk_thread.shard == shard)
+        {
+            while let Some(done) = disk_thread.results.pop(now) {
+                thread.wake(self.clocks).complete(disk_thread.log, done);
             }
         }
-        if node.due_at > now {
+        if thread.due_at > now {
             return false;
         }
-        node.core.set_time(self.clocks);
-        node.due_at = self.started_at.saturating_add(node.core.turn(&mut self.wire).0);
-        node.busy_turns = if node.due_at <= now { node.busy_turns + 1 } else { 0 };
-        assert!(node.busy_turns < BUSY_TURNS_MAX, "shard {shard} spins");
-        self.pass_on(shard);
+        thread.core.set_time(self.clocks);
+        thread.due_at = self.started_at.saturating_add(thread.core.turn(&mut self.network).0);
+        thread.busy_turns = if thread.due_at <= now { thread.busy_turns + 1 } else { 0 };
+        assert!(thread.busy_turns < BUSY_TURNS_MAX, "shard {shard} spins");
+        self.dispatch_output(shard);
         true
     }
 
-    fn pass_on(&mut self, shard: usize) {
-        let mut arrival = || self.wire.now + self.rng.u64(..=self.latency_ms);
-        while let Some((log, job)) = self.nodes[shard].core.poll_job() {
+    fn dispatch_output(&mut self, shard: usize) {
+        let mut arrival = || self.network.now + self.rng.u64(..=self.latency_ms);
+        while let Some((log, job)) = self.shard_threads[shard].core.poll_job() {
             let lane = job.lane();
-            let helper = &mut self.helpers[usize::from(log.0) * Lane::ALL.len() + lane as usize];
-            helper.jobs.items.push_back((arrival(), job));
-            assert!(helper.jobs.items.len() < QUEUED_JOBS_MAX, "{lane:?} jobs pile up");
+            let disk_thread =
+                &mut self.disk_threads[usize::from(log.0) * Lane::ALL.len() + lane as usize];
+            disk_thread.jobs.items.push_back((arrival(), job));
+            assert!(disk_thread.jobs.items.len() < QUEUED_JOBS_MAX, "{lane:?} jobs pile up");
         }
-        for to in 0..self.nodes.len() {
-            let messages = std::mem::take(&mut self.nodes[shard].core.outboxes()[to]);
+        for to in 0..self.shard_threads.len() {
+            let messages = std::mem::take(&mut self.shard_threads[shard].core.outboxes()[to]);
             if !messages.is_empty() {
-                self.nodes[to].links[shard].items.push_back((arrival(), messages));
+                self.shard_threads[to].links[shard].items.push_back((arrival(), messages));
             }
         }
     }
 
-    /// Whether every shard has dealt with all that it was sent, by clients, shards or the disk's
-    /// reads. A consumer that was hung up before such a moment holds nothing after it.
+    /// Whether every shard has handled all that clients, other shards and disk reads have sent it.
+    /// A consumer that was disconnected before such a moment holds no deliveries after it.
     pub(crate) fn is_quiet(&self) -> bool {
-        let has_mail = |node: &Node| node.links.iter().any(|link| !link.items.is_empty());
-        let mut readers = self.helpers.iter().skip(Lane::Read as usize).step_by(Lane::ALL.len());
-        self.nodes.iter().all(|node| node.due_at > self.wire.now && !has_mail(node))
+        let has_mail =
+            |thread: &ShardThread| thread.links.iter().any(|link| !link.items.is_empty());
+        let mut readers =
+            self.disk_threads.iter().skip(Lane::Read as usize).step_by(Lane::ALL.len());
+        self.shard_threads
+            .iter()
+            .all(|thread| thread.due_at > self.network.now && !has_mail(thread))
             && readers.all(|it| it.jobs.items.is_empty() && it.results.items.is_empty())
     }
 
     /// As in the server, a shard that has closed its logs takes no more turns.
     pub(crate) fn end_closed_shards(&mut self) -> bool {
-        let has_turned = |node: &&mut Node| node.due_at > 0;
-        for node in self.nodes.iter_mut().filter(has_turned).filter(|node| node.core.is_closed()) {
-            node.stalled_until = u64::MAX;
+        let has_turned = |thread: &&mut ShardThread| thread.due_at > 0;
+        for thread in self
+            .shard_threads
+            .iter_mut()
+            .filter(has_turned)
+            .filter(|thread| thread.core.is_closed())
+        {
+            thread.stalled_until = u64::MAX;
         }
-        self.nodes.iter().all(|node| node.stalled_until == u64::MAX)
+        self.shard_threads.iter().all(|thread| thread.stalled_until == u64::MAX)
     }
 
-    /// One of the product's own figures, over all shards.
+    /// The sum of one of the broker's own metrics over all shards.
     pub(crate) fn total(&self, metric: impl Fn(&Stats) -> &Metric) -> u64 {
-        self.nodes.iter().map(|node| metric(&node.stats).get()).sum()
+        self.shard_threads.iter().map(|thread| metric(&thread.stats).get()).sum()
     }
 }
 
-impl Node {
+impl ShardThread {
     fn wake(&mut self, clocks: Now) -> &mut Shard<()> {
         (self.due_at, self.busy_turns) = (0, 0);
         self.core.set_time(clocks);

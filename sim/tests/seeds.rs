@@ -7,13 +7,13 @@ fn run(seed: u64) -> Report {
 }
 
 #[test]
-fn the_first_seeds_keep_every_promise_and_reach_every_fault_and_path() {
+fn the_first_seeds_pass_every_check_and_reach_every_fault_and_path() {
     let mut coverage = Coverage::default();
     (0..50).for_each(|seed| coverage.merge(&run(seed).coverage));
     assert!(coverage.missed().is_empty(), "no seed reaches {:?}", coverage.missed());
 }
 
-/// Each hash map of each run has keys of its own, so this also fails if their order shows.
+/// Every hash map has its own random keys, so this also fails if iteration order affects a run.
 #[test]
 fn a_seed_replays_exactly() {
     let reports = [1, 2, 3, 4].map(run);
@@ -21,8 +21,8 @@ fn a_seed_replays_exactly() {
     assert_ne!(reports[0].digest, reports[1].digest);
 }
 
-/// Seeds that once failed. A change to the broker or the simulator can give a seed another course;
-/// to find it anew, undo the fix and run a range.
+/// Seeds that once failed. A change to the broker or the simulator can send a seed down another
+/// path; to find a new seed for the case, undo the fix and run a range.
 mod regressions {
     use super::run;
 
@@ -32,7 +32,7 @@ mod regressions {
     }
 
     #[test]
-    fn a_checkpoint_does_not_call_for_the_next() {
+    fn a_checkpoint_does_not_trigger_the_next() {
         run(13);
     }
 
@@ -47,7 +47,7 @@ mod regressions {
     }
 
     #[test]
-    fn a_conflated_reader_is_not_left_stale_when_a_crash_takes_back_a_newer_event() {
+    fn a_conflated_reader_is_not_left_stale_when_a_crash_loses_a_newer_event() {
         run(1018);
     }
 
@@ -57,7 +57,7 @@ mod regressions {
     }
 
     #[test]
-    fn a_checkpoint_that_waits_for_room_at_a_dozing_group_does_not_spin() {
+    fn a_checkpoint_that_waits_for_room_at_a_parked_group_does_not_spin() {
         run(108597);
     }
 

@@ -1,4 +1,4 @@
-//! Follows a feed. It stalls, hangs up, and comes back with its cursor or begins anew.
+//! A client that reads a feed. It stalls, disconnects, and reconnects with or without its cursor.
 
 use fastrand::Rng;
 use millrace_core::{
@@ -7,41 +7,41 @@ use millrace_core::{
 };
 
 use super::{Client, Context, Phase};
-use crate::coverage::Seen;
-use crate::dice::Dice;
+use crate::coverage::Case;
 use crate::interest::Interest;
-use crate::oracle::{Oracle, Reading, Wish};
-use crate::wire::Heard;
+use crate::network::Output;
+use crate::oracle::{Oracle, ReaderModel, ReaderOptions};
+use crate::random::RngExt;
 
 pub(super) struct Feed {
-    reading: Reading,
-    habits: Habits,
+    model: ReaderModel,
+    behaviour: Behaviour,
     open: Option<Open>,
-    /// When to open the feed, or once it is open, to think of stalling or leaving.
+    /// When to open the feed or, once it is open, to decide whether to stall or disconnect.
     next_at: u64,
 }
 
-struct Habits {
+struct Behaviour {
     stall_ms: u64,
-    /// How long it stays away once it has left.
+    /// The longest time between a disconnect and the next connect.
     away_ms: u64,
-    /// How often it stalls or leaves just as it is sent events, so in the middle of things.
-    choke_percent: u8,
+    /// How often the reader stalls or disconnects while it is being sent a batch of events.
+    interrupt_percent: u8,
     leave_percent: u8,
-    /// How often it comes back without its cursor.
+    /// How often the reader reconnects without its cursor.
     forget_percent: u8,
 }
 
 struct Open {
     conn: ConnectionId,
     id: FeedId,
-    /// It has asked for the snapshot alone, and follows on from that with another feed.
-    is_preface_only: bool,
+    /// The reader asked for the snapshot alone, and continues from its cursor with another feed.
+    is_initial_only: bool,
 }
 
 impl Feed {
     pub(super) fn draw(interest: Interest, rng: &mut Rng) -> Self {
-        let wish = Wish {
+        let options = ReaderOptions {
             interest,
             conflate: rng.percent(25),
             interval_ms: if rng.percent(20) { rng.pick(&[20, 300]) } else { 0 },
@@ -49,11 +49,11 @@ impl Feed {
             state: StateOptions { is_partial: rng.percent(40), hears_expiry: rng.percent(60) },
         };
         Self {
-            reading: Reading::new(wish),
-            habits: Habits {
+            model: ReaderModel::new(options),
+            behaviour: Behaviour {
                 stall_ms: rng.pick(&[0, 100, 1500]),
                 away_ms: rng.pick(&[5, 300, 1500]),
-                choke_percent: rng.pick(&[0, 5, 40]),
+                interrupt_percent: rng.pick(&[0, 5, 40]),
                 leave_percent: rng.pick(&[0, 10, 50]),
                 forget_percent: rng.pick(&[0, 20, 70]),
             },
@@ -63,33 +63,33 @@ impl Feed {
     }
 
     fn open(&mut self, cx: &mut Context<'_>) {
-        let logs = cx.process.logs_of(self.reading.interest().topic());
-        let has_forgotten = cx.rng.percent(self.habits.forget_percent);
-        let resumed = (!has_forgotten).then(|| self.reading.resume(&logs, cx.oracle)).flatten();
+        let logs = cx.process.logs_of(self.model.interest().topic());
+        let has_forgotten = cx.rng.percent(self.behaviour.forget_percent);
+        let resumed = (!has_forgotten).then(|| self.model.resume(&logs, cx.oracle)).flatten();
         let request = resumed.unwrap_or_else(|| {
             let history = cx.rng.pick(&[0, 0, 0, 0, 1, 3, 1000]);
             let initial = InitialState { snapshot: cx.rng.percent(70), history };
             let initial_only = initial == InitialState::SNAPSHOT && cx.rng.percent(20);
-            FeedRequest { initial_only, ..self.reading.begin(&logs, initial, cx.oracle) }
+            FeedRequest { initial_only, ..self.model.begin(&logs, initial, cx.oracle) }
         });
         tracing::debug!("{}: {:?} opens {request:?}", cx.now, cx.id);
-        let (conn, request_id) = (cx.connect(), cx.process.wire.request_id(cx.id));
-        cx.process.wire.connection(conn).pages_max = logs.len();
-        let is_preface_only = request.initial_only;
+        let (conn, request_id) = (cx.connect(), cx.process.network.request_id(cx.id));
+        cx.process.network.connection(conn).pages_max = logs.len();
+        let is_initial_only = request.initial_only;
         let id =
             cx.process.shard_of(conn).open_feed(request_id, conn, (), &Caller::default(), request);
-        self.open = Some(Open { conn, id, is_preface_only });
+        self.open = Some(Open { conn, id, is_initial_only });
     }
 
-    /// Leaves, or else stops reading for a while.
+    /// Disconnects, or stops reading for a while.
     fn misbehave(&mut self, cx: &mut Context<'_>) {
-        let Some(Open { conn, .. }) = self.open.as_ref().filter(|_| cx.phase == Phase::Storm)
+        let Some(Open { conn, .. }) = self.open.as_ref().filter(|_| cx.phase == Phase::Faults)
         else {
             return;
         };
-        let until = cx.within(self.habits.stall_ms);
-        let connection = cx.process.wire.connection(*conn);
-        if cx.rng.percent(self.habits.leave_percent) {
+        let until = cx.within(self.behaviour.stall_ms);
+        let connection = cx.process.network.connection(*conn);
+        if cx.rng.percent(self.behaviour.leave_percent) {
             connection.has_vanished = true;
         } else if connection.stalled_until < cx.now {
             connection.stalled_until = until;
@@ -99,39 +99,39 @@ impl Feed {
     fn on_notice(&mut self, notice: FeedNotice, cx: &mut Context<'_>) {
         match notice {
             FeedNotice::Live(cursor) => {
-                self.reading.on_live(cursor, cx.oracle);
-                if self.open.as_ref().is_some_and(|open| open.is_preface_only) {
-                    cx.oracle.coverage.note(Seen::SnapshotAlone);
-                    self.hang_up(cx);
+                self.model.on_live(cursor, cx.oracle);
+                if self.open.as_ref().is_some_and(|open| open.is_initial_only) {
+                    cx.oracle.coverage.record(Case::SnapshotAlone);
+                    self.disconnect(cx);
                 }
             }
-            FeedNotice::Position(cursor) => self.reading.on_position(cursor, cx.oracle),
-            FeedNotice::Heartbeat(cursor) => self.reading.on_heartbeat(cursor, cx.oracle),
+            FeedNotice::Position(cursor) => self.model.on_position(cursor, cx.oracle),
+            FeedNotice::Heartbeat(cursor) => self.model.on_heartbeat(cursor, cx.oracle),
             FeedNotice::Stale => panic!("a feed is stale, though there is no backend"),
-            FeedNotice::Resync(reason) => self.reading.on_resync(reason, cx.oracle),
-            FeedNotice::Ended(refusal) => {
-                cx.oracle.check_refusal(&refusal);
-                self.on_refusal(&refusal, cx);
+            FeedNotice::Resync(reason) => self.model.on_resync(reason, cx.oracle),
+            FeedNotice::Ended(error) => {
+                cx.oracle.check_error(&error);
+                self.on_error(&error, cx);
             }
         }
     }
 
-    fn on_refusal(&mut self, refusal: &ApiError, cx: &mut Context<'_>) {
-        if refusal.code == ErrorCode::SnapshotIncomplete {
-            self.reading.on_incomplete();
+    fn on_error(&mut self, error: &ApiError, cx: &mut Context<'_>) {
+        if error.code == ErrorCode::SnapshotIncomplete {
+            self.model.on_incomplete();
         }
-        self.hang_up(cx);
+        self.disconnect(cx);
     }
 
-    /// Whether it will never see what is sent from now on.
+    /// Whether the client is gone, so that it will not see what the shard sends from now on.
     fn has_vanished(&self, cx: &mut Context<'_>) -> bool {
         let open = self.open.as_ref().expect("only an open feed is sent anything");
-        cx.process.wire.connection(open.conn).has_vanished
+        cx.process.network.connection(open.conn).has_vanished
     }
 }
 
 impl Client for Feed {
-    fn act(&mut self, cx: &mut Context<'_>) {
+    fn tick(&mut self, cx: &mut Context<'_>) {
         if cx.now < self.next_at {
             return;
         }
@@ -139,36 +139,36 @@ impl Client for Feed {
         match self.open {
             None => self.open(cx),
             Some(_) if self.has_vanished(cx) => {
-                self.hang_up(cx);
-                self.next_at = cx.within(self.habits.away_ms);
+                self.disconnect(cx);
+                self.next_at = cx.within(self.behaviour.away_ms);
             }
             Some(_) => self.misbehave(cx),
         }
     }
 
-    fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
-        match heard {
-            Heard::Answer(_, Ok(Answer::Opened)) => {}
-            Heard::Answer(_, Err(refusal)) => self.on_refusal(&refusal, cx),
-            Heard::Notice(_) | Heard::Events(..) if self.has_vanished(cx) => {}
-            Heard::Notice(notice) => self.on_notice(notice, cx),
-            Heard::Events(mut events, kind) => {
-                if cx.rng.percent(self.habits.choke_percent) {
+    fn receive(&mut self, output: Output, cx: &mut Context<'_>) {
+        match output {
+            Output::Answer(_, Ok(Answer::Opened)) => {}
+            Output::Answer(_, Err(error)) => self.on_error(&error, cx),
+            Output::Notice(_) | Output::Events(..) if self.has_vanished(cx) => {}
+            Output::Notice(notice) => self.on_notice(notice, cx),
+            Output::Events(mut events, kind) => {
+                if cx.rng.percent(self.behaviour.interrupt_percent) {
                     self.misbehave(cx);
                 }
                 if self.has_vanished(cx) {
                     events.truncate(cx.rng.usize(..=events.len()));
                 }
-                self.reading.on_events(&events, kind, cx.oracle);
+                self.model.on_events(&events, kind, cx.oracle);
             }
             other => panic!("a feed is sent {other:?}"),
         }
     }
 
-    fn hang_up(&mut self, cx: &mut Context<'_>) {
+    fn disconnect(&mut self, cx: &mut Context<'_>) {
         if let Some(Open { conn, id, .. }) = self.open.take() {
             cx.process.shard_of(conn).close_feed(id);
-            cx.process.wire.close(conn);
+            cx.process.network.close(conn);
         }
     }
 
@@ -178,7 +178,7 @@ impl Client for Feed {
 
     fn unfinished(&self, oracle: &Oracle) -> Option<String> {
         match self.open {
-            Some(Open { is_preface_only: false, .. }) => self.reading.unfinished(oracle),
+            Some(Open { is_initial_only: false, .. }) => self.model.unfinished(oracle),
             _ => Some("a feed does not open".into()),
         }
     }

@@ -1,20 +1,20 @@
-//! Lists dead letters and replays them.
+//! A client that lists dead letters and replays them.
 
 use fastrand::Rng;
 use millrace_core::{Answer, Offset, Request};
 
 use super::{Client, Context, Phase};
-use crate::dice::Dice;
+use crate::network::Output;
 use crate::oracle::{Browse, Oracle};
-use crate::wire::Heard;
+use crate::random::RngExt;
 
 pub(super) struct Operator {
     replay_percent: u8,
     next_at: u64,
-    waiting: Option<Errand>,
+    waiting: Option<PendingRequest>,
 }
 
-enum Errand {
+enum PendingRequest {
     Browse(Browse),
     Replay { max: usize },
 }
@@ -26,35 +26,40 @@ impl Operator {
 }
 
 impl Client for Operator {
-    fn act(&mut self, cx: &mut Context<'_>) {
-        if cx.now < self.next_at || self.waiting.is_some() || cx.phase == Phase::Calm {
+    fn tick(&mut self, cx: &mut Context<'_>) {
+        if cx.now < self.next_at || self.waiting.is_some() || cx.phase == Phase::Settling {
             return;
         }
         self.next_at = cx.within(400);
         let (topic, max) = (cx.rng.pick(&cx.plan.topics), cx.rng.pick(&[1, 5, 1000]));
         if cx.rng.percent(self.replay_percent) {
-            self.waiting = Some(Errand::Replay { max });
+            self.waiting = Some(PendingRequest::Replay { max });
             cx.request(Request::ReplayLetters { topic, max });
         } else {
             let after = Offset(cx.rng.pick(&[0, 0, 3, 20]));
-            self.waiting = Some(Errand::Browse(cx.oracle.on_browse(&topic, after, max)));
+            self.waiting = Some(PendingRequest::Browse(
+                cx.oracle.dead_letters().on_browse(&topic, after, max),
+            ));
             cx.request(Request::BrowseLetters { topic, after, max });
         }
     }
 
-    fn hear(&mut self, heard: Heard, cx: &mut Context<'_>) {
-        match (self.waiting.take(), heard) {
-            (Some(Errand::Browse(browse)), Heard::Answer(_, Ok(Answer::Letters(letters)))) => {
-                cx.oracle.on_letters(&browse, &letters);
+    fn receive(&mut self, output: Output, cx: &mut Context<'_>) {
+        match (self.waiting.take(), output) {
+            (
+                Some(PendingRequest::Browse(browse)),
+                Output::Answer(_, Ok(Answer::Letters(dead_letters))),
+            ) => {
+                cx.oracle.dead_letters().on_listed(&browse, &dead_letters);
             }
             (
-                Some(Errand::Replay { max }),
-                Heard::Answer(_, Ok(Answer::Replayed { replayed, .. })),
+                Some(PendingRequest::Replay { max }),
+                Output::Answer(_, Ok(Answer::Replayed { replayed, .. })),
             ) => {
-                assert!(replayed <= max, "{replayed} letters are replayed, of at most {max}");
+                assert!(replayed <= max, "{replayed} dead letters are replayed, of at most {max}");
             }
-            (Some(_), Heard::Answer(_, Err(_))) => {}
-            (_, heard) => panic!("the operator is sent {heard:?}"),
+            (Some(_), Output::Answer(_, Err(_))) => {}
+            (_, output) => panic!("the operator is sent {output:?}"),
         }
     }
 

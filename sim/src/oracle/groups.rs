@@ -1,187 +1,116 @@
-//! Who subscribes to what, and which events each group is owed.
+//! Models the groups and their members, and which events each group must receive.
+//!
+//! A subscription to a pattern is modelled as a group on each topic, all with the same single member.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use millrace_core::{Mode, Name, Offset, Request, Start, Subscription, Topics};
+use millrace_core::{Name, Offset, Options, Request, Start, Subscription};
 use millrace_wal::record::{Joined, Progress, Unsettled};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::ledger::{Entry, Ledger};
+use super::clock::Moment;
+use super::group::Group;
+use super::ids::{GroupId, MemberId};
 use super::limits::Limits;
-use super::tasks::{Task, TaskId};
-use super::turns::Turns;
-use super::{Moment, Oracle, families};
-use crate::coverage::{Coverage, Seen};
-use crate::plan::Terms;
+use super::tasks::TaskId;
+use super::topic_model::{Entry, TopicModel};
+use crate::coverage::{Case, Coverage};
+use crate::plan::{GroupSpec, Plan};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct GroupId(pub(super) usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct MemberId(pub(super) usize);
-
-#[derive(Default)]
-pub(super) struct Roster {
+pub(crate) struct GroupModel {
+    plan: Arc<Plan>,
     pub(super) groups: Vec<Group>,
     pub(super) members: Vec<Member>,
 }
 
-/// A pool, or a subscriber of its own.
-pub(super) struct Group {
-    pub(super) terms: Terms,
-    pub(super) limits: Limits,
-    /// The one who says where it starts. Others join once it is confirmed.
-    founder: Option<MemberId>,
-    /// The number that the log knows it by.
-    pub(super) stored_as: Option<u64>,
-    /// A subscribe was answered, so no crash may lose it.
-    pub(super) is_confirmed: bool,
-    /// Its only member has asked to leave.
-    is_ending: bool,
-    pub(super) has_ended: bool,
-    /// It must get no event below this.
-    pub(super) first: Offset,
-    pub(super) tasks: BTreeMap<TaskId, Task>,
-    pub(super) turns: Turns,
-}
-
 pub(super) struct Member {
-    pub(super) name: Name,
-    pub(super) is_hasty: bool,
-    /// Its seats are one subscription, which comes and goes as a whole.
-    pub(super) is_under_pattern: bool,
-    /// The number that each log knows that subscription by.
-    pub(super) parents: BTreeMap<usize, u64>,
-    pub(super) seats: Vec<Seat>,
+    name: Name,
+    pub(super) reconnects_early: bool,
+    /// The memberships belong to one pattern subscription, and are added and removed together.
+    is_under_pattern: bool,
+    /// The id of that subscription's pattern group in each log.
+    pattern_groups: BTreeMap<usize, u64>,
+    pub(super) memberships: Vec<Membership>,
 }
 
-/// One subscription.
-pub(super) struct Seat {
+/// One member's subscription to one group.
+pub(super) struct Membership {
     pub(super) group: GroupId,
     id: Option<u128>,
     pub(super) is_leaving: bool,
     pub(super) left: Option<Moment>,
 }
 
-impl Group {
-    pub(super) fn is_pool(&self) -> bool {
-        self.terms.mode == Mode::LoadBalance
+impl GroupModel {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        Self { plan, groups: Vec::new(), members: Vec::new() }
     }
 
-    fn topics(&self) -> Topics {
-        if self.terms.is_under_pattern {
-            families::pattern()
-        } else {
-            self.terms.topic.clone().into()
-        }
-    }
-
-    /// Whether the event lies at or after the group's start, and passes its filter.
-    pub(super) fn covers(&self, offset: Offset, entry: &Entry) -> bool {
-        let is_early = matches!(self.terms.start, Some(Start::Time(ms)) if entry.unix_ms < ms);
-        offset >= self.first && !is_early && self.terms.sieve.passes(&entry.colour)
-    }
-
-    /// When the group may skip the event, if ever.
-    pub(super) fn expiry_of(&self, entry: &Entry) -> Option<u64> {
-        let ttl_ms = entry.ttl_ms.filter(|_| self.terms.options.respect_ttl != Some(false));
-        ttl_ms.map(|ttl_ms| entry.unix_ms + ttl_ms)
-    }
-
-    pub(super) fn owe(&mut self, id: TaskId, entry: &Entry) {
-        let may_skip = self.terms.options.drop_oldest || self.expiry_of(entry).is_some();
-        self.tasks.entry(id).or_insert_with(|| Task::new(entry)).is_owed = !may_skip;
-    }
-
-    /// The tasks that nothing can have settled yet.
-    fn open_tasks(&self) -> impl Iterator<Item = TaskId> {
-        let tasks = self.tasks.iter().filter(|_| self.is_confirmed && !self.is_ending);
-        tasks.filter(|(_, task)| task.is_open()).map(|(id, _)| *id)
-    }
-
-    pub(super) fn recover(&mut self, ledger: &Ledger, stored_before_ms: u64, seen: &mut Coverage) {
-        self.turns.recover();
-        let topics = (&self.terms.topic, &self.terms.topic.dead_letters());
-        self.tasks.retain(|id, task| task.recover(*id, topics, ledger, stored_before_ms, seen));
-    }
-}
-
-impl Roster {
     pub(super) fn on_event(&mut self, topic: &Name, offset: Offset, entry: &Entry) {
         if offset == Offset(1) {
-            self.on_new_topic(topic, entry.place.log);
+            self.on_new_topic(topic, entry.frame_end.log);
         }
         for group in &mut self.groups {
-            let is_standing = group.stored_as.is_some() && !group.is_ending;
-            if is_standing && group.terms.topic == *topic && group.covers(offset, entry) {
-                group.owe(TaskId::original(offset), entry);
+            let is_active = group.stored_as.is_some() && !group.is_ending;
+            if is_active && group.spec.topic == *topic && group.covers(offset, entry) {
+                group.add_task(TaskId::original(offset), entry);
             }
         }
     }
 
-    /// The seats of a member in one group, or in all.
-    fn seats(
+    /// The memberships of a member in one group, or in all.
+    fn memberships(
         &mut self,
         member: MemberId,
         only: Option<GroupId>,
-    ) -> impl Iterator<Item = &mut Seat> {
+    ) -> impl Iterator<Item = &mut Membership> {
         let member = &mut self.members[member.0];
         let only = only.filter(|_| !member.is_under_pattern);
-        member.seats.iter_mut().filter(move |seat| only.is_none_or(|group| seat.group == group))
+        member
+            .memberships
+            .iter_mut()
+            .filter(move |membership| only.is_none_or(|group| membership.group == group))
     }
-}
 
-impl Oracle {
-    pub(crate) fn add_group(&mut self, terms: Terms) -> GroupId {
-        let id = GroupId(self.roster.groups.len());
-        tracing::debug!("{}: {id:?} has {terms:?}", self.now.ms);
-        self.roster.groups.push(Group {
-            limits: Limits::new(&terms, &self.plan.config),
-            terms,
-            founder: None,
-            stored_as: None,
-            is_confirmed: false,
-            is_ending: false,
-            has_ended: false,
-            first: Offset(1),
-            tasks: BTreeMap::new(),
-            turns: Turns::default(),
-        });
+    pub(crate) fn add_group(&mut self, spec: GroupSpec, now_ms: u64) -> GroupId {
+        let id = GroupId(self.groups.len());
+        tracing::debug!("{now_ms}: {id:?} has {spec:?}");
+        self.groups.push(Group::new(spec, &self.plan.config));
         id
     }
 
-    pub(crate) fn add_member(&mut self, groups: &[GroupId], is_hasty: bool) -> MemberId {
-        let id = MemberId(self.roster.members.len());
+    pub(crate) fn add_member(&mut self, groups: &[GroupId], reconnects_early: bool) -> MemberId {
+        let id = MemberId(self.members.len());
         let name = Name::new("clientId", &format!("w{}", id.0)).expect("it is valid");
-        let seat = |&group| Seat { group, id: None, is_leaving: false, left: None };
-        self.roster.members.push(Member {
+        let membership = |&group| Membership { group, id: None, is_leaving: false, left: None };
+        self.members.push(Member {
             name,
-            is_hasty,
-            is_under_pattern: groups
-                .iter()
-                .any(|it| self.roster.groups[it.0].terms.is_under_pattern),
-            parents: BTreeMap::new(),
-            seats: groups.iter().map(seat).collect(),
+            reconnects_early,
+            is_under_pattern: groups.iter().any(|it| self.groups[it.0].spec.is_under_pattern),
+            pattern_groups: BTreeMap::new(),
+            memberships: groups.iter().map(membership).collect(),
         });
         id
     }
 
     pub(crate) fn name_of(&self, member: MemberId) -> &Name {
-        &self.roster.members[member.0].name
+        &self.members[member.0].name
     }
 
-    /// The request to send, unless another member is still founding the group.
+    /// Returns the request to send, or `None` while another member is still creating the group.
     pub(crate) fn on_subscribe(&mut self, member: MemberId, group: GroupId) -> Option<Request> {
         let client = self.name_of(member).clone();
-        let group = &mut self.roster.groups[group.0];
-        let is_founder = *group.founder.get_or_insert(member) == member;
-        (is_founder || group.is_confirmed).then(|| {
+        let group = &mut self.groups[group.0];
+        let is_creator = *group.creator.get_or_insert(member) == member;
+        (is_creator || group.is_confirmed).then(|| {
             let topics = group.topics();
-            let Terms { sieve, mode, group, start, options, .. } = group.terms.clone();
-            let start = start.filter(|_| is_founder);
+            let GroupSpec { filter, mode, group, start, options, .. } = group.spec.clone();
+            let start = start.filter(|_| is_creator);
             Request::Subscribe(Box::new(Subscription {
                 client,
                 topics,
-                filter: sieve.filter(),
+                filter: filter.to_filter(),
                 mode,
                 group,
                 start,
@@ -190,59 +119,74 @@ impl Oracle {
         })
     }
 
-    /// A subscription is in the log. If it founds its group, that fixes what the group is owed.
-    pub(super) fn on_joined(&mut self, joined: &Joined, log: usize) {
-        let Roster { groups, members } = &mut self.roster;
+    /// A subscription was appended to the log. If it creates its group, that fixes which events the
+    /// group must receive.
+    pub(super) fn on_joined(
+        &mut self,
+        joined: &Joined,
+        log: usize,
+        topic_model: &TopicModel,
+        coverage: &mut Coverage,
+    ) {
+        let Self { groups, members, .. } = self;
         if groups.iter().any(|group| group.stored_as == Some(joined.group)) {
             return;
         }
         let member = members.iter().position(|member| member.name.as_str() == joined.client);
         let member = MemberId(member.expect("only workers subscribe"));
         if members[member.0].is_under_pattern {
-            return self.on_pattern_joined(member, log, joined.group);
+            return self.on_pattern_joined(member, log, joined.group, topic_model, coverage);
         }
-        // A member subscribes to one topic after another, the last seat first.
-        let seat = members[member.0].seats.iter().rfind(|seat| seat.id.is_none());
-        let id = seat.map(|seat| seat.group).filter(|id| !groups[id.0].is_confirmed);
+        // A member subscribes to one topic after another, starting with its last membership.
+        let membership =
+            members[member.0].memberships.iter().rfind(|membership| membership.id.is_none());
+        let id =
+            membership.map(|membership| membership.group).filter(|id| !groups[id.0].is_confirmed);
         let id = id.unwrap_or_else(|| panic!("a group of {} was lost", joined.client));
-        self.found(id, joined.group);
+        self.create_group(id, joined.group, topic_model, coverage);
     }
 
-    pub(super) fn found(&mut self, id: GroupId, stored_as: u64) {
-        let groups = &mut self.roster.groups;
+    fn create_group(
+        &mut self,
+        id: GroupId,
+        stored_as: u64,
+        topic_model: &TopicModel,
+        coverage: &mut Coverage,
+    ) {
+        let groups = &mut self.groups;
         // Retention may have removed older events, but not those that another group still needs.
-        let topic = groups[id.0].terms.topic.clone();
-        let peers = groups.iter().filter(|group| group.terms.topic == topic);
+        let topic = groups[id.0].spec.topic.clone();
+        let peers = groups.iter().filter(|group| group.spec.topic == topic);
         let needed: Vec<_> = peers.flat_map(Group::open_tasks).collect();
         let group = &mut groups[id.0];
         (group.stored_as, group.tasks) = (Some(stored_as), BTreeMap::new());
-        group.first = match group.terms.start {
-            Some(Start::Latest) => self.ledger.head(&topic).next(),
+        group.first = match group.spec.start {
+            Some(Start::Latest) => topic_model.head(&topic).next(),
             Some(Start::Offset(offset)) => offset,
             Some(Start::Earliest | Start::Time(_)) => Offset(1),
             None => return,
         };
-        for (offset, entry) in self.ledger.entries(&topic) {
+        for (offset, entry) in topic_model.entries(&topic) {
             let task = TaskId::original(offset);
             if group.covers(offset, entry) && (!self.plan.trims() || needed.contains(&task)) {
-                group.owe(task, entry);
-                self.coverage.add(Seen::Inherited, self.plan.trims().into());
+                group.add_task(task, entry);
+                coverage.add(Case::Inherited, self.plan.trims().into());
             }
         }
     }
 
-    /// The log must never call settled what is still open. The end of the run would show that too,
-    /// but only for the groups that last until then.
+    /// Checks that the log never records an open task as settled. The end of the run would show
+    /// that too, but only for the groups that last until then.
     pub(super) fn on_progress(&self, progress: &Progress) {
-        let mut groups = self.roster.groups.iter().enumerate();
+        let mut groups = self.groups.iter().enumerate();
         let found = groups.find(|(_, group)| group.stored_as == Some(progress.group));
         let Some((id, group)) = found else { return };
         for task in group.open_tasks().take_while(|task| task.offset.0 < progress.next) {
             let holds_it = |run: &Unsettled| {
                 (run.first..run.first + u64::from(run.count)).contains(&task.offset.0)
-                    && run.letter == task.letter.unwrap_or_default().0
+                    && run.letter == task.dead_letter.unwrap_or_default().0
             };
-            let topic = &group.terms.topic;
+            let topic = &group.spec.topic;
             assert!(
                 progress.unsettled.iter().any(holds_it),
                 "group {id} skips {task} of {topic:?}"
@@ -251,61 +195,143 @@ impl Oracle {
     }
 
     pub(crate) fn on_subscribed(&mut self, member: MemberId, group: GroupId, id: u128) {
-        let confirm = |seat: &mut Seat| {
-            assert_eq!(*seat.id.get_or_insert(id), id, "{member:?} was lost from {group:?}");
-            seat.group
+        let confirm = |membership: &mut Membership| {
+            assert_eq!(*membership.id.get_or_insert(id), id, "{member:?} was lost from {group:?}");
+            membership.group
         };
-        for group in self.roster.seats(member, Some(group)).map(confirm).collect::<Vec<_>>() {
-            self.roster.groups[group.0].is_confirmed = true;
+        for group in self.memberships(member, Some(group)).map(confirm).collect::<Vec<_>>() {
+            self.groups[group.0].is_confirmed = true;
         }
     }
 
     /// Returns the request to send.
     pub(crate) fn on_unsubscribe(&mut self, member: MemberId, only: Option<GroupId>) -> Request {
-        self.roster.seats(member, only).for_each(|seat| seat.is_leaving = true);
-        let Roster { groups, members } = &mut self.roster;
-        for seat in members[member.0].seats.iter().filter(|seat| seat.is_leaving) {
-            let group = &mut groups[seat.group.0];
-            group.is_ending = !group.is_pool();
-            group.turns.release_member(member);
-            group.turns.interruptions += 1;
+        self.memberships(member, only).for_each(|membership| membership.is_leaving = true);
+        let Self { groups, members, .. } = self;
+        for membership in
+            members[member.0].memberships.iter().filter(|membership| membership.is_leaving)
+        {
+            let group = &mut groups[membership.group.0];
+            group.is_ending = !group.is_queue_group();
+            group.leases.release_member(member);
+            group.leases.interruptions += 1;
         }
         let topics = only.map(|group| groups[group.0].topics());
         Request::Unsubscribe { client: self.name_of(member).clone(), topics }
     }
 
-    pub(crate) fn on_unsubscribed(&mut self, member: MemberId, only: Option<GroupId>) {
-        let now = self.moment();
-        self.roster.seats(member, only).for_each(|seat| seat.left = Some(now));
-        let Roster { groups, members } = &mut self.roster;
-        for seat in members[member.0].seats.iter().filter(|seat| seat.left.is_some()) {
-            groups[seat.group.0].has_ended = groups[seat.group.0].is_ending;
+    pub(crate) fn on_unsubscribed(&mut self, member: MemberId, only: Option<GroupId>, now: Moment) {
+        self.memberships(member, only).for_each(|membership| membership.left = Some(now));
+        let Self { groups, members, .. } = self;
+        for membership in
+            members[member.0].memberships.iter().filter(|membership| membership.left.is_some())
+        {
+            groups[membership.group.0].has_ended = groups[membership.group.0].is_ending;
         }
-        self.coverage.note(Seen::Unsubscribed);
     }
 
-    pub(crate) fn on_hang_up(&mut self, member: MemberId) {
-        let Roster { groups, members } = &mut self.roster;
-        let seats = members[member.0].seats.iter();
-        seats.for_each(|seat| groups[seat.group.0].turns.release_member(member));
+    pub(crate) fn on_disconnect(&mut self, member: MemberId) {
+        let Self { groups, members, .. } = self;
+        let memberships = members[member.0].memberships.iter();
+        memberships.for_each(|membership| groups[membership.group.0].leases.release_member(member));
     }
 
-    pub(crate) fn subscriptions(&self, per_pattern: usize) -> u64 {
+    pub(super) fn subscriptions(&self, per_pattern: usize) -> u64 {
         let count = |member: &Member| {
-            let seats = member.seats.iter().filter(|seat| seat.id.is_some() && seat.left.is_none());
-            match seats.count() {
+            let memberships = member
+                .memberships
+                .iter()
+                .filter(|membership| membership.id.is_some() && membership.left.is_none());
+            match memberships.count() {
                 1.. if member.is_under_pattern => per_pattern,
                 count => count,
             }
         };
-        self.roster.members.iter().map(count).sum::<usize>() as u64
+        self.members.iter().map(count).sum::<usize>() as u64
     }
 
-    /// An event that its group has neither acked nor dead-lettered.
+    /// Describes an event that its group has neither acked nor dead-lettered, if there is one.
     pub(crate) fn unsettled(&self) -> Option<String> {
-        self.roster.groups.iter().enumerate().find_map(|(id, group)| {
-            let (task, topic) = (group.open_tasks().next()?, &group.terms.topic);
+        self.groups.iter().enumerate().find_map(|(id, group)| {
+            let (task, topic) = (group.open_tasks().next()?, &group.spec.topic);
             Some(format!("{task} of {topic:?} is neither acked nor a dead letter in group {id}"))
         })
     }
+
+    /// Every log stores the subscription separately, and creates a group for each topic that it
+    /// has.
+    fn on_pattern_joined(
+        &mut self,
+        id: MemberId,
+        log: usize,
+        pattern_group: u64,
+        topic_model: &TopicModel,
+        coverage: &mut Coverage,
+    ) {
+        let member = &mut self.members[id.0];
+        if member.pattern_groups.insert(log, pattern_group) == Some(pattern_group) {
+            return;
+        }
+        for id in member.memberships.iter().map(|membership| membership.group).collect::<Vec<_>>() {
+            let group = &self.groups[id.0];
+            assert!(!group.is_confirmed, "log {log} has lost the pattern of {id:?}");
+            let topic = &group.spec.topic;
+            if topic_model.get(topic, Offset(1)).is_some_and(|first| first.frame_end.log == log) {
+                self.create_group(id, topic_group_id(pattern_group, topic), topic_model, coverage);
+            }
+        }
+    }
+
+    /// A topic's first event fixes its log. Each pattern group in that log covers the topic from
+    /// this event on.
+    fn on_new_topic(&mut self, topic: &Name, log: usize) {
+        for member in self.members.iter().filter(|member| member.is_under_pattern) {
+            for membership in &member.memberships {
+                let group = &mut self.groups[membership.group.0];
+                if group.spec.topic == *topic {
+                    group.stored_as =
+                        member.pattern_groups.get(&log).map(|it| topic_group_id(*it, topic));
+                    group.first = Offset(1);
+                }
+            }
+        }
+    }
+
+    /// The broker counts a pattern once in each log, and once for each topic that exists.
+    pub(super) fn memberships_per_pattern(&self, topic_model: &TopicModel) -> usize {
+        let groups = self.groups.iter();
+        let direct = groups.filter(|group| group.is_confirmed && !group.spec.is_under_pattern);
+        let exists = |topic: &&Name| {
+            topic_model.head(topic) > Offset(0) || direct.clone().any(|it| it.spec.topic == **topic)
+        };
+        self.plan.config.logs + self.plan.topics.iter().filter(exists).count()
+    }
+
+    /// Makes the next subscribe ask for the limits in `options`, unless the group is a queue group.
+    pub(crate) fn change_limits(
+        &mut self,
+        group: GroupId,
+        options: Options,
+        coverage: &mut Coverage,
+    ) {
+        let group = &mut self.groups[group.0];
+        if !group.is_queue_group() {
+            let Options { ordered, drop_oldest, respect_ttl, .. } = group.spec.options;
+            group.spec.options = Options { ordered, drop_oldest, respect_ttl, ..options };
+            group.limits.loosen(Limits::new(&group.spec, &self.plan.config));
+            coverage.record(Case::Redefined);
+        }
+    }
+
+    /// `pending` is the broker's own count of the events that its groups hold in memory.
+    pub(super) fn check_memory(&self, pending: u64, topic_model: &TopicModel) {
+        let groups = self.groups.iter().filter(|group| !group.has_ended);
+        let max: usize = groups.map(|group| group.window_max(topic_model)).sum();
+        assert!(pending <= max as u64, "{pending} events are in memory, where {max} would do");
+    }
+}
+
+/// The stored id of the per-topic group that a pattern group has on `topic`.
+fn topic_group_id(pattern_group: u64, topic: &Name) -> u64 {
+    xxh3_64_with_seed(topic.as_str().as_bytes(), pattern_group)
 }

@@ -1,20 +1,25 @@
-//! A dull model of what the broker has promised. Each broken promise is a panic.
+//! A simple model of what the broker guarantees. A broken guarantee is a panic.
 //!
-//! It watches from both sides: clients tell it what they send and hear, and the disks show it what
-//! is appended and how much is on the platter. It never looks inside a shard. Where a race leaves
-//! two outcomes open it allows both, which [`Moment`]s keep to the real races.
+//! The oracle watches from both sides: clients report what they send and receive, and the disks
+//! show what is appended and how much of it is synced. It never looks inside a shard. Where a race
+//! has two valid outcomes it allows both, and it compares [`Moment`]s to recognise the real races.
+//!
+//! [`Oracle`] owns the models of the topics, the logs and the groups. It lends them to one check for
+//! each kind of guarantee: publishes, deliveries, dead letters and feeds.
 
+mod clock;
+mod dead_letters;
 mod deliveries;
-mod families;
 mod feeds;
+mod group;
 mod groups;
-mod journal;
-mod ledger;
-mod letters;
+mod ids;
+mod leases;
 mod limits;
+mod log_model;
 mod publishes;
 mod tasks;
-mod turns;
+mod topic_model;
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -22,232 +27,277 @@ use std::sync::Arc;
 
 use millrace_core::{ApiError, Cursor, ErrorCode};
 use millrace_wal::record::Record;
-use millrace_wal::{FaultyDisk, Replayed};
+use millrace_wal::{ArchivedEvent, FaultyDisk, Replayed};
 
-use self::deliveries::Ids;
-pub(crate) use self::feeds::{Reading, Wish};
-use self::groups::Roster;
-pub(crate) use self::groups::{GroupId, MemberId};
-pub(crate) use self::journal::Effect;
-use self::journal::Journal;
-use self::ledger::Ledger;
-pub(crate) use self::letters::Browse;
-use self::publishes::Publishes;
-pub(crate) use self::publishes::{EventSpec, PublishId};
-pub(crate) use self::tasks::Verdict;
-use crate::Report;
-use crate::coverage::{Coverage, Seen};
-use crate::plan::{Plan, UNIX_MS_AT_START};
-use crate::restart::Stop;
-use crate::wire::Heard;
+use self::clock::Clock;
+pub(crate) use self::clock::Moment;
+pub(crate) use self::dead_letters::Browse;
+use self::dead_letters::DeadLetterCheck;
+use self::deliveries::{Deliveries, DeliveryCheck};
+pub(crate) use self::feeds::{ReaderModel, ReaderOptions};
+use self::groups::GroupModel;
+pub(crate) use self::ids::{GroupId, MemberId, PublishId};
+pub(crate) use self::log_model::Effect;
+use self::log_model::{LogEvent, LogModel};
+pub(crate) use self::publishes::EventSpec;
+use self::publishes::{PublishCheck, Publishes};
+pub(crate) use self::tasks::Response;
+use self::topic_model::{Entry, FrameEnd, TopicModel, integer, text};
+use crate::coverage::{Case, Coverage};
+use crate::network::Output;
+use crate::plan::{self, Plan};
+use crate::process::Stop;
 
 pub(crate) struct Oracle {
     plan: Arc<Plan>,
-    pub(crate) now: Moment,
-    pub(crate) ledger: Ledger,
-    pub(crate) excuses: Excuses,
+    pub(crate) clock: Clock,
+    topic_model: TopicModel,
+    pub(crate) active_faults: ActiveFaults,
     pub(crate) coverage: Coverage,
-    pub(crate) deliveries: u64,
     pub(crate) appended_at_ms: u64,
     publishes: Publishes,
-    roster: Roster,
-    ids: Ids,
-    /// One for each log.
-    journals: Vec<Journal>,
-    /// The serial of the event that each cursor has named, in any run.
+    pub(crate) group_model: GroupModel,
+    deliveries: Deliveries,
+    log_models: Vec<LogModel>,
+    /// The serial of the event that each cursor has referred to, in any run of the broker.
     cursors: HashMap<Cursor, u64>,
-    /// Whatever was answered before this time has had its chance to reach the platter.
-    stored_before_ms: u64,
-    troubled_until_ms: u64,
-    started: Moment,
-    delivered_at_ms: u64,
-    clock_lag_ms: u64,
-    /// The latest that the wall clock has ever shown.
-    unix_ms_max: u64,
     last_serial: u64,
     digest: DefaultHasher,
 }
 
-/// A point in the run. Steps order what happens within one millisecond.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment {
-    step: u64,
-    pub(crate) ms: u64,
-    pub(crate) unix_ms: u64,
+/// The result of a run that passed every check.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    /// A hash of every append, delivery and event of a feed, and of when each happened.
+    pub digest: u64,
+    /// How often each fault and each path occurred.
+    pub coverage: Coverage,
 }
 
-/// The faults of this run of the broker that allow it to refuse or to lose something.
+/// The faults in this run of the broker that allow it to refuse a request or to lose data.
 #[derive(Default)]
-pub(crate) struct Excuses {
+pub(crate) struct ActiveFaults {
     pub(crate) full_disk: bool,
     pub(crate) failed_sync: bool,
-    pub(crate) rotten_file: Option<String>,
-    /// Between two runs: the page cache did not come through.
+    pub(crate) damaged_file: Option<String>,
+    /// Set between two runs if the page cache was lost.
     pub(crate) lost_cache: bool,
-    /// Between two runs: the last append may have been undone after the log took it for done.
+    /// Set between two runs if the last append may have been undone after the log counted it as
+    /// done.
     pub(crate) cut_append: bool,
 }
 
 impl Oracle {
     pub(crate) fn new(plan: Arc<Plan>) -> Self {
         Self {
-            now: Moment::default(),
-            ledger: Ledger::new(plan.config.logs),
-            excuses: Excuses::default(),
+            clock: Clock::default(),
+            topic_model: TopicModel::new(&plan.config),
+            active_faults: ActiveFaults::default(),
             coverage: Coverage::default(),
-            deliveries: 0,
             appended_at_ms: 0,
             publishes: Publishes::default(),
-            roster: Roster::default(),
-            ids: Ids::default(),
-            journals: (0..plan.config.logs).map(|_| Journal::new(&plan.config)).collect(),
+            group_model: GroupModel::new(Arc::clone(&plan)),
+            deliveries: Deliveries::default(),
+            log_models: (0..plan.config.logs).map(|_| LogModel::new(&plan.config)).collect(),
             cursors: HashMap::new(),
-            stored_before_ms: 0,
-            troubled_until_ms: 0,
-            started: Moment::default(),
-            delivered_at_ms: 0,
-            clock_lag_ms: 0,
-            unix_ms_max: 0,
             last_serial: 0,
             digest: DefaultHasher::new(),
             plan,
         }
     }
 
+    pub(crate) fn deliveries(&mut self) -> DeliveryCheck<'_> {
+        let Self { deliveries, group_model, topic_model, clock, coverage, digest, .. } = self;
+        DeliveryCheck { deliveries, group_model, topic_model, clock, coverage, digest }
+    }
+
+    pub(crate) fn publishes(&mut self) -> PublishCheck<'_> {
+        let Self { publishes, topic_model, plan, clock, coverage, .. } = self;
+        PublishCheck { publishes, topic_model, plan, clock, coverage }
+    }
+
+    pub(crate) fn dead_letters(&mut self) -> DeadLetterCheck<'_> {
+        let Self { group_model, topic_model, plan, clock, coverage, .. } = self;
+        DeadLetterCheck { group_model, topic_model, plan, clock, coverage }
+    }
+
+    pub(crate) fn now_ms(&self) -> u64 {
+        self.clock.now.ms
+    }
+
     pub(crate) fn tick(&mut self) {
-        self.now.ms += 1;
-        self.now.unix_ms = UNIX_MS_AT_START + self.now.ms - self.clock_lag_ms;
-        self.unix_ms_max = self.unix_ms_max.max(self.now.unix_ms);
-        let since_ms = self.now.ms.saturating_sub(self.plan.storing_ms());
-        if since_ms >= self.troubled_until_ms && !self.excuses.failed_sync {
-            self.stored_before_ms = since_ms;
-        }
+        let can_sync = !self.active_faults.failed_sync;
+        self.clock.tick(can_sync.then(|| self.plan.sync_deadline_ms()));
     }
 
-    /// A moment after all earlier ones.
-    pub(crate) fn moment(&mut self) -> Moment {
-        self.now.step += 1;
-        self.now
-    }
-
-    /// A number that nothing else in the run has.
+    /// Returns a number that is unique within the simulation.
     pub(crate) fn new_serial(&mut self) -> u64 {
         self.last_serial += 1;
         self.last_serial
     }
 
-    /// Until then, the broker cannot be expected to store anything on time.
-    pub(crate) fn trouble_until(&mut self, ms: u64) {
-        self.troubled_until_ms = self.troubled_until_ms.max(ms);
-    }
-
-    pub(crate) fn is_troubled(&self) -> bool {
-        self.now.ms < self.troubled_until_ms
-    }
-
-    pub(crate) fn set_clock_back(&mut self, ms: u64) {
-        self.clock_lag_ms += ms;
-        self.coverage.note(Seen::ClockSetBack);
-    }
-
-    /// Takes in what a turn has appended. Returns whether there was an event or record.
+    /// Reads what a turn has appended. Returns whether there was an event or a record.
     pub(crate) fn read_logs(&mut self, disks: &[Arc<FaultyDisk>]) -> bool {
         let mut found = false;
         for (log, disk) in disks.iter().enumerate() {
             disk.read_appended(|appended, end| {
-                (found, self.appended_at_ms) = (true, self.now.ms);
-                (self.now.ms, log, end).hash(&mut self.digest);
-                let place = ledger::Place { log, end };
+                (found, self.appended_at_ms) = (true, self.clock.now.ms);
+                (self.clock.now.ms, log, end).hash(&mut self.digest);
+                let frame_end = FrameEnd { log, end };
                 match appended {
                     Replayed::Event(event, mark) => {
                         mark.hash(&mut self.digest);
-                        self.on_event(event, place);
+                        self.on_event(event, frame_end);
                     }
                     Replayed::Record(record) => {
-                        tracing::debug!("{}: {place} gets {record:?}", self.now.ms);
+                        tracing::debug!("{}: {frame_end} gets {record:?}", self.clock.now.ms);
                         match record {
-                            Record::Joined(joined) => self.on_joined(&joined, log),
-                            Record::Progress(progress) => self.on_progress(&progress),
-                            Record::Topic(topic) => self.on_replayed(&topic, place),
+                            Record::Joined(joined) => self.group_model.on_joined(
+                                &joined,
+                                log,
+                                &self.topic_model,
+                                &mut self.coverage,
+                            ),
+                            Record::Progress(progress) => self.group_model.on_progress(&progress),
+                            Record::Topic(topic) => {
+                                self.dead_letters().on_replayed(&topic, frame_end)
+                            }
                             Record::Dropped(dropped) => {
-                                self.journals[log].on_dropped(&dropped, end)
+                                self.log_models[log].on_dropped(&dropped, end)
                             }
                             _ => {}
                         }
                     }
                 }
             });
-            self.journals[log].trimmed_to = disk.trimmed_to();
+            self.log_models[log].trimmed_to = disk.trimmed_to();
         }
-        self.note_synced(disks);
+        self.record_synced(disks);
         found
     }
 
-    pub(crate) fn note_synced(&mut self, disks: &[Arc<FaultyDisk>]) {
-        self.ledger.note_synced(disks.iter().map(|disk| disk.synced()));
+    fn on_event(&mut self, event: &ArchivedEvent<'_>, frame_end: FrameEnd) {
+        let (topic, offset) = (plan::topic(event.topic()), event.offset());
+        let head = self.topic_model.head(&topic);
+        assert_eq!(offset, head.next(), "the offsets of {topic:?} have a hole or a repeat");
+        let created_by = match event.letter() {
+            Some(dead_letter) => self.dead_letters().on_stored(event, dead_letter),
+            None => self.publishes().on_stored(event, &topic),
+        };
+        tracing::debug!(
+            "{}: {frame_end} gets {offset} of {topic:?}: {:.90}",
+            self.clock.now.ms,
+            event.json()
+        );
+        let entry = Entry {
+            serial: self.new_serial(),
+            json: event.json().to_owned(),
+            frame_end,
+            appended: self.clock.moment(),
+            unix_ms: event.time_ms(),
+            colour: text(event, "colour"),
+            key: integer(event, "partitionkey"),
+            ttl_ms: integer(event, "emttl").map(|ms| ms as u64),
+            created_by,
+            confirmed_ms: None,
+        };
+        self.log_models[frame_end.log].push(LogEvent::new(event, frame_end.end, entry.appended));
+        self.group_model.on_event(&topic, offset, &entry);
+        self.topic_model.push(topic, entry);
+        self.coverage.record(Case::Stored);
     }
 
-    pub(crate) fn on_heard(&mut self, heard: &Heard) {
-        if let Heard::Answer(_, Err(refusal)) | Heard::Deliveries(Err(refusal)) = heard {
-            self.check_refusal(refusal);
+    pub(crate) fn record_synced(&mut self, disks: &[Arc<FaultyDisk>]) {
+        self.topic_model.record_synced(disks.iter().map(|disk| disk.synced()));
+    }
+
+    pub(crate) fn on_output(&mut self, output: &Output) {
+        if let Output::Answer(_, Err(error)) | Output::Deliveries(Err(error)) = output {
+            self.check_error(error);
         }
     }
 
-    /// Clients ask for nothing wrong, so each refusal needs a fault or a limit as its reason.
-    pub(crate) fn check_refusal(&mut self, refusal: &ApiError) {
-        self.coverage.note(match refusal.code {
-            ErrorCode::StaleAttempt => Seen::Stale,
+    /// Clients send only valid requests, so each error needs a fault or a limit as its reason.
+    pub(crate) fn check_error(&mut self, error: &ApiError) {
+        self.coverage.record(match error.code {
+            ErrorCode::StaleAttempt => Case::Stale,
             ErrorCode::SnapshotIncomplete
-                if self.journals.iter().any(Journal::may_have_evicted) =>
+                if self.log_models.iter().any(LogModel::may_have_evicted) =>
             {
-                Seen::Incomplete
+                Case::Incomplete
             }
-            ErrorCode::BacklogFull => Seen::BacklogFull,
-            ErrorCode::RetentionFull if self.plan.trims() => Seen::RetentionFull,
-            ErrorCode::DiskFull if self.excuses.full_disk => Seen::DiskFull,
-            ErrorCode::StorageFailed if self.excuses.failed_sync => Seen::StorageFailed,
-            ErrorCode::StorageDamaged if self.excuses.rotten_file.is_some() => Seen::StorageDamaged,
-            _ => panic!("a refusal has no reason: {refusal}"),
+            ErrorCode::BacklogFull => Case::BacklogFull,
+            ErrorCode::RetentionFull if self.plan.trims() => Case::RetentionFull,
+            ErrorCode::DiskFull if self.active_faults.full_disk => Case::DiskFull,
+            ErrorCode::StorageFailed if self.active_faults.failed_sync => Case::StorageFailed,
+            ErrorCode::StorageDamaged if self.active_faults.damaged_file.is_some() => {
+                Case::StorageDamaged
+            }
+            _ => panic!("an error has no reason: {error}"),
         });
     }
 
     pub(crate) fn on_stop(&mut self, stop: Stop, disks: &[Arc<FaultyDisk>]) {
-        self.note_synced(disks);
-        let Excuses { full_disk, failed_sync, cut_append, .. } = std::mem::take(&mut self.excuses);
-        (self.excuses.lost_cache, self.excuses.cut_append) = (failed_sync, cut_append);
+        self.record_synced(disks);
+        let ActiveFaults { full_disk, failed_sync, cut_append, .. } =
+            std::mem::take(&mut self.active_faults);
+        (self.active_faults.lost_cache, self.active_faults.cut_append) = (failed_sync, cut_append);
         if stop == Stop::Clean && !full_disk && !failed_sync {
-            self.stored_before_ms = self.now.ms + 1;
+            self.clock.stored_before_ms = self.clock.now.ms + 1;
         }
     }
 
-    /// Checks what the logs have recovered, and forgets what they were free to lose.
+    /// Checks what the logs have recovered, and removes from the model what they were allowed to
+    /// lose.
     pub(crate) fn on_start(&mut self, disks: &[Arc<FaultyDisk>]) {
-        let has_lost_cache = std::mem::take(&mut self.excuses.lost_cache);
-        let may_have_lost = std::mem::take(&mut self.excuses.cut_append) || has_lost_cache;
-        let due_before_ms = if has_lost_cache { self.stored_before_ms } else { u64::MAX };
+        let has_lost_cache = std::mem::take(&mut self.active_faults.lost_cache);
+        let may_have_lost = std::mem::take(&mut self.active_faults.cut_append) || has_lost_cache;
+        let due_before_ms = if has_lost_cache { self.clock.stored_before_ms } else { u64::MAX };
         let ends: Vec<_> = disks.iter().map(|disk| disk.end()).collect();
-        tracing::debug!("{}: the logs recover up to {ends:x?}", self.now.ms);
-        let lost = self.ledger.recover(&ends, due_before_ms);
-        self.coverage.add(Seen::TakenBack, lost);
-        self.journals
+        tracing::debug!("{}: the logs recover up to {ends:x?}", self.clock.now.ms);
+        let lost = self.topic_model.recover(&ends, due_before_ms);
+        self.coverage.add(Case::LostInCrash, lost);
+        self.log_models
             .iter_mut()
             .zip(ends)
-            .for_each(|(journal, end)| journal.recover(end, may_have_lost));
-        for group in &mut self.roster.groups {
-            group.recover(&self.ledger, self.stored_before_ms, &mut self.coverage);
+            .for_each(|(log_model, end)| log_model.recover(end, may_have_lost));
+        for group in &mut self.group_model.groups {
+            group.recover(&self.topic_model, self.clock.stored_before_ms, &mut self.coverage);
         }
-        self.started = self.moment();
-        self.trouble_until(self.now.ms);
+        self.clock.started = self.clock.moment();
+        self.clock.allow_delay_until(self.clock.now.ms);
+    }
+
+    /// `pending` is the broker's own count of the events that its groups hold in memory.
+    pub(crate) fn check_memory(&self, pending: u64) {
+        self.group_model.check_memory(pending, &self.topic_model);
+    }
+
+    /// Checks the counts that a settled broker reports.
+    pub(crate) fn check_counts(&self, subscriptions: u64, memberships: u64) {
+        let groups = &self.group_model;
+        assert_eq!(subscriptions, groups.subscriptions(1), "the count of subscriptions");
+        let expected = groups.subscriptions(groups.memberships_per_pattern(&self.topic_model));
+        assert_eq!(memberships, expected, "the count of memberships");
+    }
+
+    fn restarts(&self) -> usize {
+        self.log_models[0].recovered_ends.len()
+    }
+
+    pub(crate) fn delivery_count(&self) -> u64 {
+        self.deliveries.count
     }
 
     /// Whether something was delivered so recently that more may follow.
-    pub(crate) fn is_restless(&self) -> bool {
-        self.now.ms < self.delivered_at_ms + 200
+    pub(crate) fn has_recent_delivery(&self) -> bool {
+        self.clock.now.ms < self.deliveries.last_at_ms + 200
     }
 
-    /// About what a checkpoint takes for topics and deduplication, which retention cannot free.
+    /// Roughly the bytes that a checkpoint needs for topics and deduplication, which retention
+    /// cannot free.
     pub(crate) fn state_bytes(&self) -> u64 {
-        let (topics, events) = self.ledger.size();
+        let (topics, events) = self.topic_model.size();
         80 * topics + self.plan.config.dedup_window_ms.map_or(0, |_| 48 * events)
     }
 

@@ -1,4 +1,4 @@
-//! What was published, and what its publisher was told.
+//! Checks what is stored against what was published, and against the answer that the publisher got.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,20 +6,19 @@ use std::fmt::Write;
 use millrace_core::{ApiError, ErrorCode, Name, Offset, Receipt};
 use millrace_wal::ArchivedEvent;
 
-use super::ledger::{Entry, Origin, integer};
-use super::{Effect, Oracle};
-use crate::clients::ClientId;
-use crate::coverage::Seen;
+use super::clock::Clock;
+use super::ids::PublishId;
+use super::log_model::Effect;
+use super::topic_model::{CreatedBy, Entry, TopicModel, integer};
+use crate::coverage::{Case, Coverage};
+use crate::network::ClientId;
+use crate::plan::Plan;
 
-/// Numbers the requests to publish. A retry has the same events and another number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct PublishId(usize);
-
-/// What a publisher chooses of an event.
+/// The parts of an event that a publisher draws at random.
 #[derive(Clone)]
 pub(crate) struct EventSpec {
     pub(crate) id: u64,
-    /// Empty for none.
+    /// Empty if the event has no subject.
     pub(crate) subject: String,
     pub(crate) colour: &'static str,
     pub(crate) effect: Effect,
@@ -31,9 +30,10 @@ pub(crate) struct EventSpec {
 #[derive(Default)]
 pub(super) struct Publishes {
     all: Vec<Publish>,
-    /// The newest that was stored of each client and topic.
+    /// The newest stored publish of each client and topic.
     newest: BTreeMap<(usize, Name), PublishId>,
-    /// Where each id was stored, with the publish that stored it. Crashes may have taken some back.
+    /// For each event id, the offset of each copy and the publish that stored it. Some copies may
+    /// have been lost in a crash.
     copies: BTreeMap<u64, Vec<(Offset, PublishId)>>,
 }
 
@@ -47,8 +47,17 @@ struct Publish {
     is_answered: bool,
 }
 
-impl Oracle {
-    /// Returns the JSON to send. Each event says which publish it is from, and where in it.
+/// The parts of the oracle that publishes are checked against.
+pub(crate) struct PublishCheck<'a> {
+    pub(super) publishes: &'a mut Publishes,
+    pub(super) topic_model: &'a mut TopicModel,
+    pub(super) plan: &'a Plan,
+    pub(super) clock: &'a mut Clock,
+    pub(super) coverage: &'a mut Coverage,
+}
+
+impl PublishCheck<'_> {
+    /// Returns the JSON to send. Each event carries the id of its publish and its index in it.
     pub(crate) fn on_publish(
         &mut self,
         client: ClientId,
@@ -80,7 +89,7 @@ impl Oracle {
         (PublishId(publish), texts)
     }
 
-    pub(super) fn on_published(&mut self, event: &ArchivedEvent<'_>, topic: &Name) -> Origin {
+    pub(super) fn on_stored(&mut self, event: &ArchivedEvent<'_>, topic: &Name) -> CreatedBy {
         let number = |name| integer(event, name).expect("every event was published") as usize;
         let (id, index, offset) = (PublishId(number("publish")), number("index"), event.offset());
         let publish = &self.publishes.all[id.0];
@@ -92,26 +101,26 @@ impl Oracle {
         }
         if let Some(window_ms) = self.plan.config.dedup_window_ms
             && let Some((first, entry)) = self.copies(topic, *event_id).last()
-            && (self.plan.dedup_is_exact() || entry.origin == Origin::Publish(id))
+            && (self.plan.dedup_is_exact() || entry.created_by == CreatedBy::Publish(id))
         {
-            let is_forgotten = entry.unix_ms + window_ms < self.unix_ms_max;
+            let is_forgotten = entry.unix_ms + window_ms < self.clock.unix_ms_max;
             assert!(is_forgotten, "event {offset} of {topic:?} is a duplicate of {first}");
         }
 
-        let Publishes { all, newest, copies } = &mut self.publishes;
+        let Publishes { all, newest, copies } = &mut *self.publishes;
         let publish = &mut all[id.0];
         let before = newest.insert((publish.client.0, topic.clone()), id);
         assert!(before <= Some(id), "{id:?} is stored after {before:?} of the same connection");
         copies.entry(publish.events[index].0).or_default().push((offset, id));
         publish.stored.push((index, offset));
-        Origin::Publish(id)
+        CreatedBy::Publish(id)
     }
 
-    /// The events with this id that the ledger holds, oldest first.
+    /// The stored events that have this id, oldest first.
     fn copies(&self, topic: &Name, id: u64) -> impl Iterator<Item = (Offset, &Entry)> {
         self.publishes.copies.get(&id).into_iter().flatten().filter_map(|(offset, publish)| {
-            let entry = self.ledger.get(topic, *offset)?;
-            (entry.origin == Origin::Publish(*publish)).then_some((*offset, entry))
+            let entry = self.topic_model.get(topic, *offset)?;
+            (entry.created_by == CreatedBy::Publish(*publish)).then_some((*offset, entry))
         })
     }
 
@@ -119,8 +128,8 @@ impl Oracle {
         self.publishes.all[id.0].is_answered = true;
         let Publish { topic, events, stored, .. } = &self.publishes.all[id.0];
         assert_eq!(stored.len() + receipt.duplicates, events.len(), "{id:?} is stored in part");
-        let (mut promised, mut seen) = (Vec::new(), vec![Seen::Accepted]);
-        seen.extend((events.len() > 1).then_some(Seen::Batch));
+        let (mut confirmed, mut cases) = (Vec::new(), vec![Case::Accepted]);
+        cases.extend((events.len() > 1).then_some(Case::Batch));
         for (index, (event_id, _)) in events.iter().enumerate() {
             // A retry may have overtaken this answer, so a duplicate can be of any copy.
             let mut copies: Vec<_> = self.copies(topic, *event_id).collect();
@@ -128,8 +137,8 @@ impl Oracle {
                 copies.retain(|(copy, _)| copy == offset);
             } else {
                 assert!(self.plan.config.dedup_window_ms.is_some(), "{id:?} is deduplicated");
-                let is_old = copies.iter().all(|(_, entry)| entry.appended < self.started);
-                seen.push(if is_old { Seen::DuplicateOfEarlierRun } else { Seen::Duplicate });
+                let is_old = copies.iter().all(|(_, entry)| entry.appended < self.clock.started);
+                cases.push(if is_old { Case::DuplicateOfEarlierRun } else { Case::Duplicate });
             }
             if index + 1 == events.len() {
                 copies.retain(|(copy, _)| *copy == receipt.offset());
@@ -137,17 +146,19 @@ impl Oracle {
             let (offset, _) = copies.first().unwrap_or_else(|| {
                 panic!("{id:?} is accepted as {receipt:?}, but its event {index} is not there")
             });
-            promised.push(*offset);
+            confirmed.push(*offset);
         }
         let topic = topic.clone();
-        promised.into_iter().for_each(|offset| self.promise(&topic, offset, "accepted"));
-        seen.into_iter().for_each(|seen| self.coverage.note(seen));
+        confirmed.into_iter().for_each(|offset| {
+            self.topic_model.on_confirmed(&topic, offset, "accepted", self.clock.now.ms)
+        });
+        cases.into_iter().for_each(|case| self.coverage.record(case));
     }
 
-    pub(crate) fn on_refused(&mut self, id: PublishId, refusal: &ApiError) {
+    pub(crate) fn on_refused(&mut self, id: PublishId, error: &ApiError) {
         let publish = &mut self.publishes.all[id.0];
         publish.is_answered = true;
-        let is_unknown = refusal.code == ErrorCode::StorageFailed;
-        assert!(is_unknown || publish.stored.is_empty(), "{id:?} is stored and refused: {refusal}");
+        let is_unknown = error.code == ErrorCode::StorageFailed;
+        assert!(is_unknown || publish.stored.is_empty(), "{id:?} is stored and refused: {error}");
     }
 }

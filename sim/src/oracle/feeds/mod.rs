@@ -1,147 +1,114 @@
-//! Checks all that one reader is sent, over its connections and the broker's restarts.
+//! Checks all that one reader is sent, across its connections and the broker's restarts.
 //!
-//! A reader has a [`Track`] in each log that it follows. Its [`Bookmark`] is the cursor that it
-//! would resume from. A `resync` voids both, and has to have a cause.
+//! A reader has a [`LogProgress`] for each log that it reads, and a [`SavedCursor`] that it would
+//! resume from. A `resync` resets both, and must have a cause.
 
-mod bookmark;
-mod initial;
-mod pace;
-mod track;
+mod initial_state;
+mod progress;
+mod saved_cursor;
+mod timing;
+mod view;
 
 use std::hash::Hash;
 
 use millrace_core::{
-    Cursor, FeedCursor, FeedRequest, InitialKind, InitialState, Offset, Resync, StateOptions,
-    StoredEvent,
+    Cursor, FeedCursor, FeedRequest, InitialKind, InitialState, Offset, Resync, StoredEvent,
 };
 use millrace_wal::Position;
 
-use self::bookmark::{Bookmark, Outlook};
-use self::pace::Pace;
-use self::track::{END, Track};
+use self::progress::{END, LogProgress};
+use self::saved_cursor::{ExpectedResume, SavedCursor};
+use self::timing::Timing;
+pub(crate) use self::view::ReaderOptions;
 use super::Oracle;
-use super::journal::{Effect, Fact, Journal, Key};
-use crate::coverage::Seen;
+use super::log_model::Effect;
+use crate::coverage::Case;
 use crate::interest::Interest;
 
-/// What a reader asks for each time, beside where to begin.
-#[derive(Debug)]
-pub(crate) struct Wish {
-    pub(crate) interest: Interest,
-    pub(crate) conflate: bool,
-    pub(crate) interval_ms: u32,
-    pub(crate) heartbeat_ms: u32,
-    pub(crate) state: StateOptions,
-}
-
-impl Wish {
-    fn conflates(&self) -> bool {
-        self.conflate || self.interval_ms > 0
-    }
-
-    fn view<'a>(&'a self, track: &Track, oracle: &'a Oracle) -> View<'a> {
-        View { wish: self, journal: &oracle.journals[track.log], oracle }
-    }
-}
-
-/// One log, as it concerns one reader.
-#[derive(Clone, Copy)]
-struct View<'a> {
-    wish: &'a Wish,
-    journal: &'a Journal,
-    oracle: &'a Oracle,
-}
-
-impl View<'_> {
-    fn covers(self, (topic, subject): &Key) -> bool {
-        self.wish.interest.covers(topic, subject)
-    }
-
-    fn wants(self, fact: &Fact) -> bool {
-        self.covers(&fact.key) && self.wish.interest.sieve.passes(&fact.colour)
-    }
-}
-
-pub(crate) struct Reading {
-    wish: Wish,
-    tracks: Vec<Track>,
-    bookmark: Option<Bookmark>,
-    /// Until the feed's first output, if it was opened from a cursor.
-    outlook: Option<Outlook>,
-    /// How many restarts came before the feed was last opened.
+/// What one reader has received, and what it may be sent next.
+pub(crate) struct ReaderModel {
+    options: ReaderOptions,
+    progress: Vec<LogProgress>,
+    saved_cursor: Option<SavedCursor>,
+    /// Set when the feed is opened from a cursor, and cleared by the feed's first output.
+    expected_resume: Option<ExpectedResume>,
+    /// How many times the broker had restarted when the feed was last opened.
     opened_in: usize,
     is_live: bool,
-    pace: Pace,
+    timing: Timing,
 }
 
-impl Reading {
-    pub(crate) fn new(wish: Wish) -> Self {
-        let (tracks, bookmark, outlook, opened_in, is_live, pace) = Default::default();
-        Self { wish, tracks, bookmark, outlook, opened_in, is_live, pace }
+impl ReaderModel {
+    pub(crate) fn new(options: ReaderOptions) -> Self {
+        let (progress, saved_cursor, expected_resume, opened_in, is_live, timing) =
+            Default::default();
+        Self { options, progress, saved_cursor, expected_resume, opened_in, is_live, timing }
     }
 
     pub(crate) fn interest(&self) -> &Interest {
-        &self.wish.interest
+        &self.options.interest
     }
 
-    /// After a refusal, it makes do with the subjects that are left.
+    /// The broker refused an incomplete snapshot, so the reader accepts a partial one from now on.
     pub(crate) fn on_incomplete(&mut self) {
         assert!(
-            !self.wish.state.is_partial,
+            !self.options.state.is_partial,
             "a reader that takes a partial snapshot is refused one"
         );
-        self.wish.state.is_partial = true;
+        self.options.state.is_partial = true;
     }
 
-    /// Forgets all that the reader holds. Returns the request that begins anew, in these logs.
+    /// Forgets all that the reader holds, and returns the request for a fresh start in `logs`.
     pub(crate) fn begin(
         &mut self,
         logs: &[usize],
         initial: InitialState,
         oracle: &Oracle,
     ) -> FeedRequest {
-        self.tracks = logs.iter().map(|log| Track::new(*log, initial)).collect();
-        (self.bookmark, self.outlook) = (None, None);
+        self.progress = logs.iter().map(|log| LogProgress::new(*log, initial)).collect();
+        (self.saved_cursor, self.expected_resume) = (None, None);
         FeedRequest { initial, ..self.open(oracle) }
     }
 
-    /// The request that goes on from the reader's cursor, if it has one.
+    /// The request that resumes from the reader's cursor, if it has one.
     pub(crate) fn resume(&mut self, logs: &[usize], oracle: &mut Oracle) -> Option<FeedRequest> {
-        let bookmark = self.bookmark.clone()?;
-        let mut outlook = bookmark.outlook(logs, oracle);
-        // Under a pattern it has had events beyond its cursor, which a crash may have taken back.
-        let has_lost = |track: &Track| {
-            let cuts = &oracle.journals[track.log].cuts[self.opened_in..];
-            track.received.last().is_some_and(|last| cuts.iter().any(|cut| cut < last))
+        let saved_cursor = self.saved_cursor.clone()?;
+        let mut expected_resume = saved_cursor.expected_resume(logs, oracle);
+        // A reader of a pattern has received events beyond its cursor, which a crash may have lost.
+        let has_lost = |progress: &LogProgress| {
+            let recovered_ends = &oracle.log_models[progress.log].recovered_ends[self.opened_in..];
+            progress.received.last().is_some_and(|last| recovered_ends.iter().any(|end| end < last))
         };
-        if outlook == Outlook::EarlierRun
+        if expected_resume == ExpectedResume::EarlierRun
             && self.interest().topic().is_none()
-            && self.tracks.iter().any(has_lost)
+            && self.progress.iter().any(has_lost)
         {
-            outlook = Outlook::Resync(Resync::OtherHistory);
-            oracle.coverage.note(Seen::ResyncTakenBack);
+            expected_resume = ExpectedResume::Resync(Resync::OtherHistory);
+            oracle.coverage.record(Case::ResyncLostInCrash);
         }
-        self.outlook = Some(outlook);
-        self.tracks.iter_mut().zip(logs).for_each(|(track, log)| track.log = *log);
-        let places = self.tracks.iter_mut().zip(&bookmark.places);
-        places.for_each(|(track, (_, place))| track.resume(*place));
-        // A browser repeats its first request, so the cursor has a preface to override.
-        let initial = self.tracks[0].initial;
-        Some(FeedRequest { initial, after: Some(bookmark.cursor), ..self.open(oracle) })
+        self.expected_resume = Some(expected_resume);
+        self.progress.iter_mut().zip(logs).for_each(|(progress, log)| progress.log = *log);
+        let positions = self.progress.iter_mut().zip(&saved_cursor.positions);
+        positions.for_each(|(progress, (_, position))| progress.resume(*position));
+        // A browser repeats its first request, so the cursor has to override the initial state.
+        let initial = self.progress[0].initial;
+        Some(FeedRequest { initial, after: Some(saved_cursor.cursor), ..self.open(oracle) })
     }
 
     fn open(&mut self, oracle: &Oracle) -> FeedRequest {
-        (self.pace, self.is_live, self.opened_in) = (Pace::default(), false, oracle.restarts());
-        self.pace.sent_ms = oracle.now.ms;
-        self.note_heads(oracle);
-        let Wish { ref interest, conflate, interval_ms, heartbeat_ms, state } = self.wish;
+        (self.timing, self.is_live, self.opened_in) = (Timing::default(), false, oracle.restarts());
+        self.timing.sent_ms = oracle.now_ms();
+        self.record_heads(oracle);
+        let ReaderOptions { ref interest, conflate, interval_ms, heartbeat_ms, state } =
+            self.options;
         let (selection, plain) = (interest.selection(), FeedRequest::new(interest.topics()));
         FeedRequest { selection, conflate, interval_ms, heartbeat_ms, state, ..plain }
     }
 
-    fn note_heads(&mut self, oracle: &Oracle) {
-        for track in &mut self.tracks {
-            track.asked_at = (oracle.journals[track.log].head_before(oracle.now.ms), oracle.now.ms);
+    fn record_heads(&mut self, oracle: &Oracle) {
+        for progress in &mut self.progress {
+            progress.requested_at =
+                (oracle.log_models[progress.log].head_before(oracle.now_ms()), oracle.now_ms());
         }
     }
 
@@ -151,7 +118,7 @@ impl Reading {
         kind: Option<InitialKind>,
         oracle: &mut Oracle,
     ) {
-        self.pace.runs += 1;
+        self.timing.batches += 1;
         events.iter().for_each(|(event, cursor)| self.on_event(event, *cursor, kind, oracle));
     }
 
@@ -163,185 +130,196 @@ impl Reading {
         oracle: &mut Oracle,
     ) {
         self.on_output(oracle);
-        let (log, end) = oracle.on_feed_event(event, cursor);
-        let track = self.tracks.iter_mut().find(|track| track.log == log);
-        let track = track.expect("a feed is sent events only from its own logs");
-        let view = self.wish.view(track, oracle);
-        let fact = view.journal.at(end);
-        assert!(view.wants(fact), "{:?} does not select {fact}", self.wish.interest);
-        assert_eq!(kind.is_none(), self.is_live, "{fact} comes as {kind:?}");
+        let (log, end) = check_event(oracle, event, cursor);
+        let progress = self.progress.iter_mut().find(|progress| progress.log == log);
+        let progress = progress.expect("a feed is sent events only from its own logs");
+        let view = self.options.view(progress.log, oracle);
+        let event = view.log_model.at(end);
+        assert!(view.selects(event), "{:?} does not select {event}", self.options.interest);
+        assert_eq!(kind.is_none(), self.is_live, "{event} comes as {kind:?}");
 
-        let is_preface = matches!(kind, Some(InitialKind::Snapshot | InitialKind::History));
-        let is_in_snapshot = is_preface && track.initial.snapshot;
-        let mut spared = 0;
-        match is_preface {
-            true => track.on_preface_event(fact),
-            false => spared = track.on_event(fact, view),
+        let is_initial = matches!(kind, Some(InitialKind::Snapshot | InitialKind::History));
+        let is_in_snapshot = is_initial && progress.initial.snapshot;
+        let mut skipped = 0;
+        match is_initial {
+            true => progress.on_initial_event(event),
+            false => skipped = progress.on_event(event, view),
         }
-        let is_paced = self.is_live && self.wish.interval_ms > 0;
+        let is_paced = self.is_live && self.options.interval_ms > 0;
         if is_paced {
-            self.pace.on_paced_event(fact, view);
+            self.timing.on_paced_event(event, view);
         }
-        let (interest, is_snapshot) = (&self.wish.interest, kind == Some(InitialKind::Snapshot));
-        let seen = [
-            (Seen::FeedLiveEvent, kind.is_none()),
-            (Seen::FeedRecovered, kind == Some(InitialKind::Recovered)),
-            (Seen::FeedHistory, kind == Some(InitialKind::History)),
-            (Seen::FeedSnapshot, is_snapshot),
-            (Seen::SnapshotOfEarlierRun, is_snapshot && fact.appended < oracle.started),
-            (Seen::SnapshotPastRetention, is_snapshot && end <= view.journal.trimmed_to),
-            (Seen::FeedDelete, fact.effect == Effect::Delete),
-            (Seen::FeedByPattern, interest.topic().is_none()),
-            (Seen::FeedBySubject, interest.subject.is_some()),
-            (Seen::FeedByFilter, interest.sieve.is_some()),
-            (Seen::FeedPaced, is_paced),
+        let (interest, is_snapshot) = (&self.options.interest, kind == Some(InitialKind::Snapshot));
+        let cases = [
+            (Case::FeedLiveEvent, kind.is_none()),
+            (Case::FeedRecovered, kind == Some(InitialKind::Recovered)),
+            (Case::FeedHistory, kind == Some(InitialKind::History)),
+            (Case::FeedSnapshot, is_snapshot),
+            (Case::SnapshotOfEarlierRun, is_snapshot && event.appended < oracle.clock.started),
+            (Case::SnapshotPastRetention, is_snapshot && end <= view.log_model.trimmed_to),
+            (Case::FeedDelete, event.effect == Effect::Delete),
+            (Case::FeedByPattern, interest.topic().is_none()),
+            (Case::FeedBySubject, interest.subject.is_some()),
+            (Case::FeedByFilter, interest.filter.is_some()),
+            (Case::FeedPaced, is_paced),
         ];
         if interest.topic().is_some() {
-            let bookmark = Bookmark::new(cursor.into(), [log].into_iter(), oracle);
-            let places = if is_in_snapshot { &[][..] } else { &[(log, end)] };
-            assert_eq!(bookmark.places, places, "the cursor of {fact}");
-            self.bookmark = Some(bookmark);
+            let saved_cursor = SavedCursor::new(cursor.into(), [log].into_iter(), oracle);
+            let positions = if is_in_snapshot { &[][..] } else { &[(log, end)] };
+            assert_eq!(saved_cursor.positions, positions, "the cursor of {event}");
+            self.saved_cursor = Some(saved_cursor);
         }
-        seen.into_iter().for_each(|(seen, is_so)| oracle.coverage.add(seen, is_so.into()));
-        oracle.coverage.add(Seen::FeedConflated, spared);
+        cases.into_iter().for_each(|(case, occurred)| oracle.coverage.add(case, occurred.into()));
+        oracle.coverage.add(Case::FeedConflated, skipped);
     }
 
     pub(crate) fn on_live(&mut self, cursor: FeedCursor, oracle: &mut Oracle) {
         assert!(!std::mem::replace(&mut self.is_live, true), "a feed goes live twice");
         self.on_cursor(cursor, oracle);
-        for track in &self.tracks {
-            let (place, (head, _)) = (track.place(), track.asked_at);
-            assert!(place >= head, "a feed is live at {place}, before the head at {head}");
-            if let Some(fact) = track.expired(place, self.wish.view(track, oracle)) {
-                panic!("a feed is live with {fact}, which has expired");
+        for progress in &self.progress {
+            let (position, (head, _)) = (progress.position(), progress.requested_at);
+            assert!(position >= head, "a feed is live at {position}, before the head at {head}");
+            if let Some(event) =
+                progress.expired_snapshot(position, self.options.view(progress.log, oracle))
+            {
+                panic!("a feed is live with {event}, which has expired");
             }
-            let compared = track.check_state(place, self.wish.view(track, oracle));
-            let seen = if self.wish.conflates() { Seen::NewestHeld } else { Seen::StateHeld };
-            oracle.coverage.add(seen, compared);
+            let compared = progress.check_state(position, self.options.view(progress.log, oracle));
+            let case = if self.options.conflates() { Case::NewestHeld } else { Case::StateHeld };
+            oracle.coverage.add(case, compared);
         }
     }
 
     pub(crate) fn on_position(&mut self, cursor: FeedCursor, oracle: &mut Oracle) {
         assert!(self.is_live, "a position comes before `live`");
-        self.pace.on_position(&self.wish, oracle.now.ms);
+        self.timing.on_position(&self.options, oracle.now_ms());
         self.on_cursor(cursor, oracle);
-        oracle.coverage.note(Seen::FeedPosition);
+        oracle.coverage.record(Case::FeedPosition);
     }
 
     pub(crate) fn on_heartbeat(&mut self, cursor: FeedCursor, oracle: &mut Oracle) {
-        self.pace.on_heartbeat(&self.wish, oracle.now.ms);
+        self.timing.on_heartbeat(&self.options, oracle.now_ms());
         self.on_cursor(cursor, oracle);
-        oracle.coverage.note(Seen::FeedHeartbeat);
+        oracle.coverage.record(Case::FeedHeartbeat);
     }
 
     fn on_cursor(&mut self, cursor: FeedCursor, oracle: &mut Oracle) {
         self.on_output(oracle);
-        let bookmark = Bookmark::new(cursor, self.tracks.iter().map(|track| track.log), oracle);
-        assert!(!(self.is_live && bookmark.is_in_snapshot()), "a live feed's cursor is no place");
-        for (track, (log, place)) in self.tracks.iter_mut().zip(&bookmark.places) {
-            let spared = track.advance(*place, self.wish.view(track, oracle));
-            oracle.coverage.add(Seen::FeedConflated, spared);
-            if let Some(topic) = self.wish.interest.topic() {
-                let mut covered = oracle.journals[*log].between(Position(0), *place).iter();
+        let saved_cursor =
+            SavedCursor::new(cursor, self.progress.iter().map(|progress| progress.log), oracle);
+        assert!(
+            !(self.is_live && saved_cursor.is_in_snapshot()),
+            "a live feed's cursor is in a snapshot"
+        );
+        for (progress, (log, position)) in self.progress.iter_mut().zip(&saved_cursor.positions) {
+            let skipped = progress.advance(*position, self.options.view(progress.log, oracle));
+            oracle.coverage.add(Case::FeedConflated, skipped);
+            if let Some(topic) = self.options.interest.topic() {
+                let mut covered = oracle.log_models[*log].between(Position(0), *position).iter();
                 let last = covered.rfind(|it| it.key.0 == *topic).map_or(Offset(0), |it| it.offset);
-                assert_eq!(bookmark.cursor.offset(), Some(last), "the offset of {place}");
+                assert_eq!(saved_cursor.cursor.offset(), Some(last), "the offset of {position}");
             }
         }
-        self.bookmark = Some(bookmark);
+        self.saved_cursor = Some(saved_cursor);
     }
 
     fn on_output(&mut self, oracle: &mut Oracle) {
-        self.pace.sent_ms = oracle.now.ms;
-        let Some(outlook) = self.outlook.take() else { return };
-        oracle.coverage.add(Seen::ResumedPattern, self.interest().topic().is_none().into());
-        oracle.coverage.note(match outlook {
-            Outlook::Resync(reason) => panic!("a cursor is honoured, in spite of {reason:?}"),
-            Outlook::SameRun => Seen::Resumed,
-            Outlook::EarlierRun if self.wish.conflates() => Seen::ResumedConflated,
-            Outlook::EarlierRun => Seen::ResumedAfterRestart,
+        self.timing.sent_ms = oracle.now_ms();
+        let Some(expected_resume) = self.expected_resume.take() else { return };
+        oracle.coverage.add(Case::ResumedPattern, self.interest().topic().is_none().into());
+        oracle.coverage.record(match expected_resume {
+            ExpectedResume::Resync(reason) => {
+                panic!("a cursor is honoured, in spite of {reason:?}")
+            }
+            ExpectedResume::SameRun => Case::Resumed,
+            ExpectedResume::EarlierRun if self.options.conflates() => Case::ResumedConflated,
+            ExpectedResume::EarlierRun => Case::ResumedAfterRestart,
         });
     }
 
     pub(crate) fn on_resync(&mut self, reason: Resync, oracle: &mut Oracle) {
         let has_cause = match reason {
-            Resync::Retention => self.tracks.iter().any(|track| self.is_overtaken(track, oracle)),
+            Resync::Retention => {
+                self.progress.iter().any(|progress| self.is_behind_retention(progress, oracle))
+            }
             Resync::SubjectExpired => {
-                let has_expiries = |track: &Track| oracle.journals[track.log].has_expiries();
-                self.wish.state.hears_expiry && self.tracks.iter().any(has_expiries)
+                let has_expiries =
+                    |progress: &LogProgress| oracle.log_models[progress.log].has_expiries();
+                self.options.state.hears_expiry && self.progress.iter().any(has_expiries)
             }
-            Resync::OtherHistory if self.outlook.is_some() && self.is_in_doubt(oracle) => true,
-            // The broker cannot tell whether the events that stood for others were lost.
-            Resync::OtherHistory if self.outlook == Some(Outlook::EarlierRun) => {
-                self.wish.conflates()
+            Resync::OtherHistory if self.expected_resume.is_some() && self.is_in_doubt(oracle) => {
+                true
             }
-            _ => self.outlook == Some(Outlook::Resync(reason)),
+            // The broker cannot know whether the events that replaced conflated ones were lost.
+            Resync::OtherHistory if self.expected_resume == Some(ExpectedResume::EarlierRun) => {
+                self.options.conflates()
+            }
+            _ => self.expected_resume == Some(ExpectedResume::Resync(reason)),
         };
         assert!(has_cause, "a resync for {reason:?} has no cause");
-        oracle.coverage.note(match reason {
-            Resync::Retention if self.is_live => Seen::ResyncWhileLive,
-            Resync::Retention => Seen::ResyncRetention,
-            Resync::OtherHistory => Seen::ResyncOtherHistory,
-            Resync::MidSnapshot => Seen::ResyncMidSnapshot,
-            Resync::SubjectExpired => Seen::ResyncExpired,
+        oracle.coverage.record(match reason {
+            Resync::Retention if self.is_live => Case::ResyncWhileLive,
+            Resync::Retention => Case::ResyncRetention,
+            Resync::OtherHistory => Case::ResyncOtherHistory,
+            Resync::MidSnapshot => Case::ResyncMidSnapshot,
+            Resync::SubjectExpired => Case::ResyncExpired,
             Resync::TopicDeleted => panic!("a resync for a deletion, though nobody deletes"),
             Resync::RightsChanged => panic!("a resync for rights, though nobody has any"),
         });
-        self.tracks.iter_mut().for_each(|it| *it = Track::new(it.log, InitialState::SNAPSHOT));
-        (self.bookmark, self.outlook, self.is_live) = (None, None, false);
-        self.note_heads(oracle);
+        self.progress
+            .iter_mut()
+            .for_each(|it| *it = LogProgress::new(it.log, InitialState::SNAPSHOT));
+        (self.saved_cursor, self.expected_resume, self.is_live) = (None, None, false);
+        self.record_heads(oracle);
     }
 
-    /// Whether its cursor is under a pattern, and from before a crash that may have taken events back.
+    /// Whether the cursor is for a pattern, and from before a crash that may have lost events.
     fn is_in_doubt(&self, oracle: &Oracle) -> bool {
-        let is_doubted = |(log, place): &(usize, Position)| {
-            Some(*place) <= oracle.journals[*log].doubted_through
+        let is_uncertain = |(log, position): &(usize, Position)| {
+            Some(*position) <= oracle.log_models[*log].uncertain_through
         };
         self.interest().topic().is_none()
-            && self.bookmark.iter().flat_map(|it| &it.places).any(is_doubted)
+            && self.saved_cursor.iter().flat_map(|it| &it.positions).any(is_uncertain)
     }
 
-    /// Whether retention has taken an event of the reader's topic that it had not passed. Under a
-    /// pattern nobody can say what was in a segment that is gone, so any will do.
-    fn is_overtaken(&self, track: &Track, oracle: &Oracle) -> bool {
-        let journal = &oracle.journals[track.log];
-        let gone = journal.between(track.place(), journal.trimmed_to);
+    /// Whether retention has removed an event of the reader's topic that the reader had not passed.
+    /// For a pattern the broker cannot know what a removed segment held, so any removed event
+    /// counts.
+    fn is_behind_retention(&self, progress: &LogProgress, oracle: &Oracle) -> bool {
+        let log_model = &oracle.log_models[progress.log];
+        let gone = log_model.between(progress.position(), log_model.trimmed_to);
         match self.interest().topic() {
-            Some(topic) => gone.iter().any(|fact| fact.key.0 == *topic),
-            None => track.place() < journal.trimmed_to,
+            Some(topic) => gone.iter().any(|event| event.key.0 == *topic),
+            None => progress.position() < log_model.trimmed_to,
         }
     }
 
-    /// What the open feed has yet to be sent. If that is nothing, the reader must be up to date.
+    /// Describes what the open feed has yet to be sent. If that is nothing, checks that the
+    /// reader's state is up to date.
     pub(crate) fn unfinished(&self, oracle: &Oracle) -> Option<String> {
         if !self.is_live {
             return Some("a feed does not go live".into());
         }
-        self.tracks.iter().find_map(|track| {
-            let view = self.wish.view(track, oracle);
-            if let Some(fact) = track.expired(END, view) {
-                return Some(format!("a feed is not told that {fact} has expired"));
+        self.progress.iter().find_map(|progress| {
+            let view = self.options.view(progress.log, oracle);
+            if let Some(event) = progress.expired_snapshot(END, view) {
+                return Some(format!("a feed is not notified that {event} has expired"));
             }
-            let owed = track.owed(view);
-            if owed.is_none() {
-                track.check_state(END, view);
+            let missing_event = progress.missing_event(view);
+            if missing_event.is_none() {
+                progress.check_state(END, view);
             }
-            owed.map(|fact| format!("a feed does not get {fact}"))
+            missing_event.map(|event| format!("a feed does not get {event}"))
         })
     }
 }
 
-impl Oracle {
-    fn restarts(&self) -> usize {
-        self.journals[0].cuts.len()
-    }
-
-    /// Checks an event against the ledger, and returns its log and its place there.
-    fn on_feed_event(&mut self, event: &StoredEvent, cursor: Cursor) -> (usize, Position) {
-        let entry = self.ledger.entry(&crate::plan::topic(event.topic()), event.offset());
-        assert_eq!(event.json(), entry.json, "a feed is sent another event than was stored");
-        let named = *self.cursors.entry(cursor).or_insert(entry.serial);
-        assert_eq!(named, entry.serial, "one cursor names two events");
-        (self.now.ms, cursor).hash(&mut self.digest);
-        (entry.place.log, entry.place.end)
-    }
+/// Checks an event against the one that was stored, and returns its log and its position there.
+fn check_event(oracle: &mut Oracle, event: &StoredEvent, cursor: Cursor) -> (usize, Position) {
+    let entry = oracle.topic_model.entry(&crate::plan::topic(event.topic()), event.offset());
+    assert_eq!(event.json(), entry.json, "a feed is sent another event than was stored");
+    let target = *oracle.cursors.entry(cursor).or_insert(entry.serial);
+    assert_eq!(target, entry.serial, "one cursor names two events");
+    (oracle.now_ms(), cursor).hash(&mut oracle.digest);
+    (entry.frame_end.log, entry.frame_end.end)
 }

@@ -1,16 +1,16 @@
-//! Two more ways to draw from a seed.
+//! Extra ways to draw from the seeded generator.
 
 use fastrand::Rng;
 
-pub(crate) trait Dice {
-    /// True so many times in a hundred.
+pub(crate) trait RngExt {
+    /// Returns true with a probability of `chance` percent.
     fn percent(&mut self, chance: u8) -> bool;
 
-    /// One of `choices`, each as likely as the next.
+    /// Picks one of `choices` uniformly.
     fn pick<T: Clone>(&mut self, choices: &[T]) -> T;
 }
 
-impl Dice for Rng {
+impl RngExt for Rng {
     fn percent(&mut self, chance: u8) -> bool {
         self.u8(..100) < chance
     }

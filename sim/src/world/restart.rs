@@ -1,72 +1,67 @@
-//! How a run of the broker ends, and what goes wrong before the next one is up.
+//! Stops and restarts the broker, and injects the faults that happen between two runs.
 
 use millrace_wal::{CLOCK_TOLERANCE_MS, Lane, OpenError};
 
-use crate::coverage::Seen;
-use crate::dice::Dice;
-use crate::process::Process;
-use crate::world::World;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stop {
-    Clean,
-    Kill,
-    PowerCut,
-}
+use super::World;
+use crate::coverage::Case;
+use crate::process::{Process, Stop};
+use crate::random::RngExt;
 
 impl World {
     /// Ends the run with a kill or a power cut, after a job was cut short in `file`.
-    pub(crate) fn crash_in_job(&mut self, lane: Lane, file: &str) {
+    pub(super) fn crash_in_job(&mut self, lane: Lane, file: &str) {
         tracing::debug!("{}: the machine stops in a {lane:?} job, in {file}", self.now());
-        self.oracle.coverage.note(match lane {
-            Lane::Sync => Seen::HaltInSync,
-            Lane::Room => Seen::HaltInRoll,
-            _ if file == "head" => Seen::HaltInHead,
-            _ if file.contains('-') => Seen::HaltInRewrite,
-            _ => Seen::HaltInChore,
+        self.oracle.coverage.record(match lane {
+            Lane::Sync => Case::CrashInSync,
+            Lane::Room => Case::CrashInRoll,
+            _ if file == "head" => Case::CrashInHead,
+            _ if file.contains('-') => Case::CrashInRewrite,
+            _ => Case::CrashInChore,
         });
         self.crash();
     }
 
-    /// Ends the run within the turn just taken, none of whose output is sent.
-    pub(crate) fn crash_in_turn(&mut self) {
-        self.oracle.coverage.note(Seen::KillInTurn);
-        self.oracle.note_synced(&self.disks);
+    /// Ends the run within the turn just taken, so that none of that turn's output is sent.
+    pub(super) fn crash_in_turn(&mut self) {
+        self.oracle.coverage.record(Case::KillInTurn);
+        self.oracle.record_synced(&self.disks);
         self.disks.iter().for_each(|disk| disk.kill_in_last_append());
-        self.oracle.excuses.cut_append = true;
+        self.oracle.active_faults.cut_append = true;
         self.crash();
     }
 
-    pub(crate) fn crash(&mut self) {
+    pub(super) fn crash(&mut self) {
         let stop = self.rng.pick(&[Stop::Kill, Stop::PowerCut, Stop::PowerCut]);
         self.restart(stop);
     }
 
     /// Stops the process and starts another, however many tries that takes.
-    pub(crate) fn restart(&mut self, stop: Stop) {
-        self.note_figures();
+    pub(super) fn restart(&mut self, stop: Stop) {
+        self.record_metrics();
         self.oracle.on_stop(stop, &self.disks);
         self.end_process(stop);
         self.disks.iter().for_each(|disk| disk.restore());
-        self.oracle.now.ms += self.rng.pick(&[1, 30, 600]);
+        self.oracle.clock.now.ms += self.rng.pick(&[1, 30, 600]);
         let Self { rng, oracle, faults, .. } = self;
-        let (mut shards, is_stormy) = (self.process.nodes.len(), !faults.are_over);
+        let (mut shards, injects_faults) = (self.process.shard_threads.len(), !faults.are_over);
         if rng.percent(30) {
             shards = 1 + (shards + rng.usize(..3)) % 4;
-            oracle.coverage.note(Seen::ShardsChanged);
+            oracle.coverage.record(Case::ShardsChanged);
         }
-        if is_stormy && rng.percent(10) {
-            // The model knows only stored times, so the steps never add up to a correction.
+        if injects_faults && rng.percent(10) {
+            // The oracle knows only stored times, so the steps must never add up to enough for the
+            // log to correct its clock.
             let step_ms = rng.u64(..CLOCK_TOLERANCE_MS);
-            if faults.clock_behind_until <= oracle.now.ms {
-                faults.clock_behind_until = oracle.now.ms + CLOCK_TOLERANCE_MS;
-                oracle.set_clock_back(step_ms);
+            if faults.clock_behind_until <= oracle.now_ms() {
+                faults.clock_behind_until = oracle.now_ms() + CLOCK_TOLERANCE_MS;
+                oracle.clock.set_wall_clock_back(step_ms);
+                oracle.coverage.record(Case::ClockSetBack);
             }
         }
         (faults.restart_at, faults.crash_in_turn) = (None, false);
-        oracle.excuses.full_disk = faults.free_at.is_some();
-        if is_stormy && rng.percent(self.plan.rot_percent) {
-            self.rot();
+        oracle.active_faults.full_disk = faults.free_at.is_some();
+        if injects_faults && rng.percent(self.plan.bit_flip_percent) {
+            self.flip_bit();
         }
         self.process = loop {
             if let Some(process) = self.try_to_start(shards) {
@@ -84,21 +79,21 @@ impl World {
             // What a clean stop leaves must not depend on the page cache.
             Stop::Clean | Stop::PowerCut => self.disks.iter().for_each(|disk| disk.cut_power()),
         }
-        self.oracle.excuses.lost_cache |= stop != Stop::Kill;
-        self.oracle.coverage.note(match stop {
-            Stop::Clean => Seen::CleanStop,
-            Stop::Kill => Seen::Kill,
-            Stop::PowerCut => Seen::PowerCut,
+        self.oracle.active_faults.lost_cache |= stop != Stop::Kill;
+        self.oracle.coverage.record(match stop {
+            Stop::Clean => Case::CleanStop,
+            Stop::Kill => Case::Kill,
+            Stop::PowerCut => Case::PowerCut,
         });
     }
 
-    fn rot(&mut self) {
+    fn flip_bit(&mut self) {
         let Some(file) = self.rng.pick(&self.disks).rot() else { return };
         tracing::debug!("{}: a bit flips in {file}", self.now());
-        self.oracle.coverage.note(Seen::Rot);
-        // An index or the head file has to be mended without anybody noticing.
+        self.oracle.coverage.record(Case::BitFlip);
+        // The broker has to repair an index or the head file without any error.
         if file.ends_with(".seg") {
-            self.oracle.excuses.rotten_file = Some(file);
+            self.oracle.active_faults.damaged_file = Some(file);
             self.faults.restart_at = Some(self.now() + self.rng.u64(..1000));
         }
     }
@@ -112,15 +107,15 @@ impl World {
         };
         match started {
             _ if halted_in.is_some() => {
-                self.oracle.coverage.note(Seen::HaltInRecovery);
+                self.oracle.coverage.record(Case::CrashInRecovery);
                 let stop = self.rng.pick(&[Stop::Kill, Stop::PowerCut]);
                 self.end_process(stop);
             }
             Ok(process) => return Some(process),
-            Err(OpenError::Damaged(damage)) if self.oracle.excuses.rotten_file.is_some() => {
-                let rotten = self.oracle.excuses.rotten_file.take();
-                assert_eq!(Some(damage.file), rotten, "a refusal to start names the wrong file");
-                self.oracle.coverage.note(Seen::RotRefused);
+            Err(OpenError::Damaged(damage)) if self.oracle.active_faults.damaged_file.is_some() => {
+                let damaged = self.oracle.active_faults.damaged_file.take();
+                assert_eq!(Some(damage.file), damaged, "a refusal to start names the wrong file");
+                self.oracle.coverage.record(Case::StartRefused);
                 // The logs that were opened before it have already made their next segments.
                 self.disks.iter().for_each(|disk| disk.kill());
                 self.disks.iter().for_each(|disk| disk.restore());

@@ -1,5 +1,5 @@
-//! The connections between clients and shards. It is the shards' [`ClientSink`], so whatever is heard
-//! here is what production code decided to send.
+//! The simulated connections between clients and shards. [`Network`] is the shards' [`ClientSink`],
+//! so clients receive exactly what production code decided to send.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,12 @@ use millrace_core::{
 };
 use slab::Slab;
 
-use crate::clients::ClientId;
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ClientId(pub(crate) usize);
 
-/// What a client is sent.
+/// What a shard sends to a client.
 #[derive(Debug)]
-pub(crate) enum Heard {
+pub(crate) enum Output {
     Answer(RequestId, Result<Answer, ApiError>),
     Deliveries(Result<Vec<Delivery>, ApiError>),
     Events(Vec<(StoredEvent, Cursor)>, Option<InitialKind>),
@@ -21,29 +22,30 @@ pub(crate) enum Heard {
 }
 
 #[derive(Default)]
-pub(crate) struct Wire {
+pub(crate) struct Network {
     pub(crate) now: u64,
     last_conn: u64,
     pub(crate) connections: BTreeMap<u64, Connection>,
     request_ids: Slab<ClientId>,
-    pub(crate) heard: Vec<(ClientId, Heard)>,
+    pub(crate) output: Vec<(ClientId, Output)>,
 }
 
 pub(crate) struct Connection {
     client: ClientId,
     pub(crate) shard: usize,
-    /// Its client reads nothing until then.
+    /// The client reads nothing until this time.
     pub(crate) stalled_until: u64,
-    /// The shard was told that there is no room, and waits to hear that there is.
+    /// The shard has found the connection full, and waits to be notified that it has drained.
     is_blocked: bool,
-    /// A feed is still sent the pages that were being read by then, at most one from each log.
+    /// A blocked feed is still sent the pages that were already being read, at most one from each
+    /// log.
     pub(crate) pages_max: usize,
     late_pages: usize,
-    /// Its client has gone, and the shard has yet to be told.
+    /// The client is gone, and the shard has not been notified yet.
     pub(crate) has_vanished: bool,
 }
 
-impl Wire {
+impl Network {
     pub(crate) fn connect(&mut self, client: ClientId, shard: usize) -> ConnectionId {
         self.last_conn += 1;
         let connection = Connection {
@@ -59,7 +61,7 @@ impl Wire {
         ConnectionId(self.last_conn)
     }
 
-    /// Anything that the shard sends on it from now on is a fault, except an answer.
+    /// Any output on the connection from now on fails the run, except an answer.
     pub(crate) fn close(&mut self, conn: ConnectionId) {
         self.connections.remove(&conn.0);
     }
@@ -76,7 +78,7 @@ impl Wire {
         self.request_ids.len()
     }
 
-    /// A blocked connection whose client is reading again.
+    /// Unblocks and returns a connection whose client is reading again.
     pub(crate) fn next_drained(&mut self) -> Option<ConnectionId> {
         let mut connections = self.connections.iter_mut();
         let (conn, connection) =
@@ -85,28 +87,28 @@ impl Wire {
         Some(ConnectionId(*conn))
     }
 
-    fn send(&mut self, conn: ConnectionId, heard: Heard) {
+    fn send(&mut self, conn: ConnectionId, output: Output) {
         let connection = self.connection(conn);
-        let may_be_late = match heard {
-            Heard::Events(..) => {
+        let may_be_late = match output {
+            Output::Events(..) => {
                 connection.late_pages += usize::from(connection.is_blocked);
                 connection.late_pages <= connection.pages_max
             }
-            Heard::Notice(FeedNotice::Position(_) | FeedNotice::Heartbeat(_)) => false,
-            Heard::Notice(_) => true,
-            Heard::Answer(..) | Heard::Deliveries(_) => false,
+            Output::Notice(FeedNotice::Position(_) | FeedNotice::Heartbeat(_)) => false,
+            Output::Notice(_) => true,
+            Output::Answer(..) | Output::Deliveries(_) => false,
         };
         let Connection { client, is_blocked, .. } = *connection;
         assert!(!is_blocked || may_be_late, "output piles up for a connection that has no room");
-        self.heard.push((client, heard));
+        self.output.push((client, output));
     }
 }
 
-impl ClientSink<()> for Wire {
+impl ClientSink<()> for Network {
     fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
         let client =
             self.request_ids.try_remove(request_id.0).expect("a request was answered twice");
-        self.heard.push((client, Heard::Answer(request_id, answer)));
+        self.output.push((client, Output::Answer(request_id, answer)));
     }
 
     fn stored(&mut self, _: RequestId) {
@@ -125,17 +127,17 @@ impl ClientSink<()> for Wire {
     }
 
     fn deliver(&mut self, conn: ConnectionId, (): (), deliveries: Result<&[Delivery], ApiError>) {
-        self.send(conn, Heard::Deliveries(deliveries.map(<[_]>::to_vec)));
+        self.send(conn, Output::Deliveries(deliveries.map(<[_]>::to_vec)));
     }
 
     fn begin_events(&mut self) {}
 
-    fn events(&mut self, conn: ConnectionId, (): (), run: EventBatch<'_>, skip: usize) {
-        let events = run.events[skip..].iter().map(|event| (event.clone(), run.cursor(event)));
-        self.send(conn, Heard::Events(events.collect(), run.kind));
+    fn events(&mut self, conn: ConnectionId, (): (), batch: EventBatch<'_>, skip: usize) {
+        let events = batch.events[skip..].iter().map(|event| (event.clone(), batch.cursor(event)));
+        self.send(conn, Output::Events(events.collect(), batch.kind));
     }
 
     fn notice(&mut self, conn: ConnectionId, (): (), notice: FeedNotice) {
-        self.send(conn, Heard::Notice(notice));
+        self.send(conn, Output::Notice(notice));
     }
 }
