@@ -25,7 +25,7 @@ write_rules() {
 instructions() {
   local settings=() options=()
   [[ $1 == topics ]] && options+=(--rate 1000) # More would be batched, which hides costs.
-  [[ $1 == burst ]] && options+=(--publishers 1 --pipelined) # Many publishers make batches of chance sizes.
+  [[ $1 == burst ]] && options+=(--publishers 1 --pipelined) # Many publishers make batches of random sizes.
   [[ $3 == guarded ]] && settings+=("-Dmillrace.access.file=$scratch/access.toml") options+=(--token "$token")
   start valgrind --quiet --tool=callgrind "--callgrind-out-file=$scratch/counts" \
     "$millrace" -Dmillrace.io.driver=epoll "${settings[@]}"

@@ -42,7 +42,7 @@ def call(http: HTTPConnection, path: str, body: object = None) -> Any:
     return content
 
 
-def ask(ws: ClientConnection, requests: list[dict[str, object]]) -> None:
+def send_all(ws: ClientConnection, requests: list[dict[str, object]]) -> None:
     for request in requests:
         ws.send(json.dumps(request))
     for _ in requests:
@@ -60,9 +60,9 @@ def numbered(fields: dict[str, str], number: int) -> dict[str, str]:
 
 
 def group(http: HTTPConnection, count: int) -> Iterator[str]:
-    terms = {"topic": "t", "mode": "LOAD_BALANCE", "maxInFlight": 1, "ackTimeoutMs": 600_000}
+    options = {"topic": "t", "mode": "LOAD_BALANCE", "maxInFlight": 1, "ackTimeoutMs": 600_000}
     for n in range(count):
-        call(http, "/events/subscribe", terms | {"clientId": f"c{n}"})
+        call(http, "/events/subscribe", options | {"clientId": f"c{n}"})
     yield "subscribe"
     for _ in range(3 * count):
         call(http, "/events/publish?topic=t", EVENT)
@@ -98,10 +98,11 @@ def feeds(_: HTTPConnection, count: int, **fields: str) -> Iterator[str]:
         sockets = []
         for first in range(0, count, FEEDS_PER_SOCKET):
             sockets.append(stack.enter_context(connect(f"ws://{HOST}:{PORT}/ws", max_queue=None, proxy=None)))
-            ask(sockets[-1], [{"op": "feed", "id": n, **numbered(fields, first + n)} for n in range(FEEDS_PER_SOCKET)])
+            requests = [{"op": "feed", "id": n, **numbered(fields, first + n)} for n in range(FEEDS_PER_SOCKET)]
+            send_all(sockets[-1], requests)
         yield "open"
         for ws in sockets[::2]:
-            ask(ws, [{"op": "cancel", "id": n, "feed": n} for n in shuffled(FEEDS_PER_SOCKET)])
+            send_all(ws, [{"op": "cancel", "id": n, "feed": n} for n in shuffled(FEEDS_PER_SOCKET)])
     yield "cancel and close"
 
 

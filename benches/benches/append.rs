@@ -10,8 +10,8 @@ use tempfile::TempDir;
 const TOPIC: &str = "fx";
 const SEGMENT_BYTES: usize = 64 << 20;
 
-/// An empty log that has already made room for its events. A new one for each measurement keeps
-/// the bench from filling the disk.
+/// An empty log that has already reserved space for its events. Each measurement gets a new one, so
+/// that the benchmark does not fill the disk.
 struct Fixture {
     log: Log,
     json: String,

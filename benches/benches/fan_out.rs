@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
-use millrace_benches::{EVENT_BYTES, draft, event_json};
+use millrace_benches::{EVENT_BYTES, event_json, parse_event};
 use millrace_core::{
     Answer, ApiError, Broker, Caller, ClientSink, Config, ConnectionId, Delivery, EventBatch,
     EventBuf, FeedNotice, FeedRequest, LogId, Millis, Name, Now, Parser, Placement, Request,
@@ -13,7 +13,7 @@ use millrace_core::{
 };
 use millrace_wal::MemoryDisk;
 
-/// Clients that always have room, and count down what they are owed.
+/// Clients that always have room, and count down the answers and events that they expect.
 struct Clients {
     answers_due: usize,
     events_due: usize,
@@ -81,7 +81,7 @@ impl Fixture {
         fixture
     }
 
-    /// Each event is a publish of its own, and all arrive in one turn.
+    /// Publishes each event as a request of its own, all in one turn.
     fn publish(&mut self, events: Vec<EventBuf>) {
         self.clients = Clients { answers_due: events.len(), events_due: events.len() * self.feeds };
         for (request_id, event) in events.into_iter().enumerate() {
@@ -107,13 +107,13 @@ impl Fixture {
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("fan_out");
-    let event = draft(&mut Parser::default(), &event_json(EVENT_BYTES));
+    let event = parse_event(&mut Parser::default(), &event_json(EVENT_BYTES));
     for (feeds, events) in [(1, 1), (1, 64), (1000, 1), (1000, 64)] {
         let mut fixture = Fixture::new(feeds);
         group.throughput(Throughput::Elements((feeds * events) as u64));
         group.bench_function(BenchmarkId::new(format!("{feeds}_feeds"), events), |bencher| {
-            let drafts = || vec![event.clone(); events];
-            bencher.iter_batched(drafts, |drafts| fixture.publish(drafts), BatchSize::LargeInput);
+            let batch = || vec![event.clone(); events];
+            bencher.iter_batched(batch, |batch| fixture.publish(batch), BatchSize::LargeInput);
         });
     }
     group.finish();

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use millrace_benches::{EVENT_BYTES, draft, event_json};
+use millrace_benches::{EVENT_BYTES, event_json, parse_event};
 use millrace_core::Parser;
 use millrace_proto_http::{Head, HeaderSlots};
 
@@ -26,7 +26,7 @@ fn main() {
         assert_eq!(json.len(), bytes);
         group.throughput(Throughput::Bytes(bytes as u64));
         group.bench_function(BenchmarkId::new("event", bytes), |bencher| {
-            bencher.iter(|| draft(&mut parser, black_box(&json)));
+            bencher.iter(|| parse_event(&mut parser, black_box(&json)));
         });
     }
     group.finish();

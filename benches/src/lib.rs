@@ -18,8 +18,8 @@ pub fn event_json(bytes: usize) -> String {
     format!(r#"{START}{levels}"{padding}"{END}"#)
 }
 
-/// Checks an event as a publish does.
-pub fn draft(parser: &mut Parser, json: &str) -> EventBuf {
+/// Parses and validates an event as a publish does.
+pub fn parse_event(parser: &mut Parser, json: &str) -> EventBuf {
     let checked = parser.parse(json.as_bytes()).and_then(|event| EventBuf::new(event, json.len()));
     checked.expect("the event is valid")
 }

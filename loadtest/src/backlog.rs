@@ -7,14 +7,14 @@ use anyhow::Result;
 use crate::batcher::Batcher;
 use crate::event::{Stamp, Template};
 use crate::plan::Plan;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 const BATCH_BYTES: usize = 256 * 1024;
 
 pub(crate) struct Backlog {
     pub topic: String,
     pub published: u64,
-    /// Of the last event.
+    /// The cursor of the last event.
     pub cursor: String,
     batcher: Batcher,
     template: Template,
@@ -34,27 +34,27 @@ impl Backlog {
         })
     }
 
-    /// For after a long pause, in which the server may have closed an idle connection.
+    /// Replaces the connection, which the server may have closed during a long pause.
     pub(crate) fn reconnect(self, plan: &Plan) -> Result<Self> {
         Ok(Self { batcher: Batcher::connect(&plan.endpoint, &self.topic, plan.timeout)?, ..self })
     }
 
-    /// Returns once the server has accepted them all.
-    pub(crate) fn append(&mut self, events: u64, tally: &mut Tally) -> Result<()> {
+    /// Publishes `events` more events, and returns once the server has accepted them all.
+    pub(crate) fn append(&mut self, events: u64, recorder: &mut Recorder) -> Result<()> {
         let end = self.published + events;
         while self.published < end {
             let sequences = self.published..end.min(self.published + self.batch_events);
             let mut batch = Vec::new();
             for sequence in sequences.clone() {
                 batch.push(if batch.is_empty() { b'[' } else { b',' });
-                self.template.write(Stamp { lane: 0, sequence, due: Duration::ZERO }, &mut batch);
+                self.template.write(Stamp { flow: 0, sequence, due: Duration::ZERO }, &mut batch);
             }
             batch.push(b']');
             self.cursor = self.batcher.publish(&batch)?;
             self.published = sequences.end;
         }
-        tally.window.counts.published += events;
-        tally.window.counts.accepted += events;
+        recorder.window.counts.published += events;
+        recorder.window.counts.accepted += events;
         Ok(())
     }
 }

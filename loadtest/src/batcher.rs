@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use crate::codec::http::{self, Response};
 use crate::endpoint::{Endpoint, Stream};
-use crate::wire::http::{self, Response};
 
 pub(crate) struct Batcher {
     stream: Stream<TcpStream>,

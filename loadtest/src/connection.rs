@@ -8,27 +8,30 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
-use crate::client::{Client, Follower, Place};
+use crate::client::{Client, FeedPosition, Follower};
 use crate::clock::Clock;
 use crate::endpoint::{Endpoint, Stream};
 use crate::plan::Plan;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 pub(crate) struct Connection<C: Client + ?Sized> {
     pub client: Box<C>,
-    /// What the client has written and the socket has yet to take.
+    /// What the client has written and the socket has not yet accepted.
     pub output: Vec<u8>,
     stream: Stream<TcpStream>,
 }
 
 impl Connection<Follower> {
-    pub(crate) fn follow(plan: &Plan, place: Place) -> Result<Self> {
-        Self::open(&plan.feeds, plan.timeout, |output| Box::new(Follower::new(plan, place, output)))
+    pub(crate) fn follow(plan: &Plan, position: FeedPosition) -> Result<Self> {
+        Self::open(&plan.feeds, plan.timeout, |output| {
+            Box::new(Follower::new(plan, position, output))
+        })
     }
 }
 
 impl<C: Client + ?Sized> Connection<C> {
-    /// Waits for the handshakes of TCP and TLS only. What the client opens with is sent once it can be.
+    /// Blocks only for the TCP and TLS handshakes. The client's opening request is sent once the
+    /// socket is writable.
     pub(crate) fn open(
         endpoint: &Endpoint,
         timeout: Duration,
@@ -51,31 +54,32 @@ impl<C: Client + ?Sized> Connection<C> {
         Ok(self)
     }
 
-    /// Hands the client all that has arrived, then sends what it has to say.
+    /// Passes all input to the client, then sends the client's output.
     pub(crate) fn serve(
         &mut self,
         readiness: &Event,
         buffer: &mut [u8],
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         clock: Clock,
     ) -> Result<()> {
-        // TLS holds input of its own, of which the socket says nothing.
+        // TLS can hold buffered input, which the socket's readiness does not show.
         let is_tls = matches!(self.stream, Stream::Tls(_));
         let mut may_have_input = is_tls || readiness.is_readable();
         while may_have_input {
-            let Some(bytes) = self.read(buffer, tally, clock)? else { break };
-            // A short read has emptied the socket; reading on to `WouldBlock` would double the
-            // system calls. Only the end of the stream can hide behind it without a new wake-up.
+            let Some(bytes) = self.read(buffer, recorder, clock)? else { break };
+            // A short read has emptied the socket, and reading on to `WouldBlock` would double the
+            // system calls. Only the end of the stream can follow it without a new wake-up.
             may_have_input = is_tls || bytes == buffer.len() || readiness.is_read_closed();
         }
         self.flush()
     }
 
-    /// Hands the client one buffer at most, and returns how much of it, unless nothing had come.
+    /// Passes at most one buffer of input to the client. Returns how many bytes that was, or `None`
+    /// if there was no input.
     pub(crate) fn read(
         &mut self,
         buffer: &mut [u8],
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         clock: Clock,
     ) -> Result<Option<usize>> {
         let bytes = match self.stream.read(buffer) {
@@ -84,7 +88,7 @@ impl<C: Client + ?Sized> Connection<C> {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             Err(error) => return Err(error).context("cannot read from the server"),
         };
-        self.client.receive(&mut buffer[..bytes], &mut self.output, tally, clock.now())?;
+        self.client.receive(&mut buffer[..bytes], &mut self.output, recorder, clock.now())?;
         Ok(Some(bytes))
     }
 
@@ -108,7 +112,7 @@ impl<C: Client + ?Sized> Connection<C> {
 impl<C: Client + ?Sized> Drop for Connection<C> {
     fn drop(&mut self) {
         self.client.close(&mut self.output);
-        // A courtesy, which a broken connection can do without.
+        // The closing message is optional, so an error does not matter.
         let _ = self.flush();
     }
 }

@@ -1,6 +1,6 @@
-//! The connections of one thread, and the poll that serves them.
+//! The connections of one thread, and the poll that drives them.
 //!
-//! Publishers take the first tokens, consumers those after, and followers the rest.
+//! Publishers have the first tokens, consumers the next, and followers the rest.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -10,40 +10,41 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use mio::{Events, Poll, Token};
 
-use crate::client::{self, Client, Follower, Place, Publisher};
+use crate::barrier::{Barrier, WAKE_UP};
+use crate::client::{self, Client, FeedPosition, Follower, Publisher};
 use crate::clock::Clock;
 use crate::connection::Connection;
-use crate::crew::{Crew, WAKE_UP};
 use crate::plan::Plan;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
-/// Connections opened before waiting for their handshakes: few enough for any accept queue.
-const WAVE: usize = 128;
+/// How many connections are opened before waiting for their handshakes. Any accept queue holds this
+/// many.
+const CONNECT_BATCH: usize = 128;
 const READ_BYTES: usize = 256 * 1024;
 const READY_SOCKETS_MAX: usize = 1024;
-/// A publisher with this much that its socket has not taken is given no more.
+/// A publisher with this much unsent output is given no more events.
 const UNSENT_BYTES_MAX: usize = 256 * 1024;
 
-pub(crate) struct Fleet<'a> {
-    pub tally: Tally,
-    /// The time that it has spent looking for work without sleeping, and finding none.
-    pub spun: Duration,
+pub(crate) struct ConnectionSet<'a> {
+    pub recorder: Recorder,
+    /// The time spent in non-blocking polls that found no work.
+    pub spin_time: Duration,
     served_at: Duration,
     plan: &'a Plan,
-    crew: &'a Crew,
+    barrier: &'a Barrier,
     clock: Clock,
     poll: Poll,
     ready: Events,
-    /// Shared by all connections, so that it stays in the cache.
+    /// Shared by all connections, so that it stays in the CPU cache.
     buffer: Box<[u8]>,
-    /// Their numbers in the plan.
+    /// The numbers that this thread's publishers and consumers have in the plan.
     own_publishers: Range<u64>,
     own_consumers: Range<u64>,
     publishers: Vec<Connection<Publisher>>,
     consumers: Vec<Connection<dyn Client>>,
     followers: Vec<Connection<Follower>>,
     /// The publishers that have room.
-    vacant: VecDeque<usize>,
+    free_publishers: VecDeque<usize>,
     unflushed: Vec<usize>,
 }
 
@@ -57,21 +58,21 @@ fn count(numbers: &Range<u64>) -> usize {
     (numbers.end - numbers.start) as usize
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> ConnectionSet<'a> {
     pub(crate) fn new(
         plan: &'a Plan,
-        crew: &'a Crew,
+        barrier: &'a Barrier,
         thread: usize,
         poll: Poll,
         clock: Clock,
-        tally: Tally,
+        recorder: Recorder,
     ) -> Self {
         Self {
-            tally,
-            spun: Duration::ZERO,
+            recorder,
+            spin_time: Duration::ZERO,
             served_at: clock.now(),
             plan,
-            crew,
+            barrier,
             clock,
             poll,
             ready: Events::with_capacity(READY_SOCKETS_MAX),
@@ -81,60 +82,65 @@ impl<'a> Fleet<'a> {
             publishers: Vec::new(),
             consumers: Vec::new(),
             followers: Vec::new(),
-            vacant: VecDeque::new(),
+            free_publishers: VecDeque::new(),
             unflushed: Vec::new(),
         }
     }
 
     pub(crate) fn connect_consumers(&mut self) -> Result<()> {
         let (plan, first) = (self.plan, self.own_consumers.start as usize);
-        self.connect_in_waves(count(&self.own_consumers), |fleet, index| {
-            let token = Token(count(&fleet.own_publishers) + index);
+        self.connect_in_batches(count(&self.own_consumers), |connections, index| {
+            let token = Token(count(&connections.own_publishers) + index);
             let client = |output: &mut _| client::consumer(plan, first + index, output);
             let connection = Connection::open(&plan.feeds, plan.timeout, client)?;
-            fleet.consumers.push(connection.register(fleet.poll.registry(), token)?);
+            connections.consumers.push(connection.register(connections.poll.registry(), token)?);
             Ok(())
         })
     }
 
     pub(crate) fn connect_publishers(&mut self) -> Result<()> {
         let (plan, first) = (self.plan, self.own_publishers.start as u32);
-        self.connect_in_waves(count(&self.own_publishers), |fleet, index| {
+        self.connect_in_batches(count(&self.own_publishers), |connections, index| {
             let client =
                 |output: &mut _| Box::new(Publisher::new(plan, first + index as u32, output));
             let connection = Connection::open(&plan.endpoint, plan.timeout, client)?;
-            fleet.publishers.push(connection.register(fleet.poll.registry(), Token(index))?);
-            fleet.vacant.push_back(index);
+            connections
+                .publishers
+                .push(connection.register(connections.poll.registry(), Token(index))?);
+            connections.free_publishers.push_back(index);
             Ok(())
         })
     }
 
-    pub(crate) fn connect_followers(&mut self, count: u32, place: &Place) -> Result<()> {
-        self.connect_in_waves(count as usize, |fleet, _| fleet.add_follower(place.clone()))
+    pub(crate) fn connect_followers(&mut self, count: u32, position: &FeedPosition) -> Result<()> {
+        self.connect_in_batches(count as usize, |connections, _| {
+            connections.add_follower(position.clone())
+        })
     }
 
     /// Sends the handshake, and does not wait for its answer.
-    pub(crate) fn add_follower(&mut self, place: Place) -> Result<()> {
-        let mut follower = Connection::follow(self.plan, place)?;
+    pub(crate) fn add_follower(&mut self, position: FeedPosition) -> Result<()> {
+        let mut follower = Connection::follow(self.plan, position)?;
         follower.flush()?;
-        self.wake_follower(follower)
+        self.resume_follower(follower)
     }
 
     pub(crate) fn followers(&self) -> impl Iterator<Item = &Follower> {
         self.followers.iter().map(|follower| &*follower.client)
     }
 
-    /// Cuts their connections, and returns how far each had got.
-    pub(crate) fn drop_followers(&mut self) -> Vec<Place> {
-        self.followers.drain(..).map(|follower| follower.client.place.clone()).collect()
+    /// Closes the followers' connections, and returns how far each had got.
+    pub(crate) fn drop_followers(&mut self) -> Vec<FeedPosition> {
+        self.followers.drain(..).map(|follower| follower.client.position.clone()).collect()
     }
 
-    /// Stops reading from their connections, which stay open for as long as the caller keeps them.
+    /// Stops reading from the followers' connections, which stay open for as long as the caller
+    /// keeps them.
     pub(crate) fn stall_followers(&mut self) -> Result<Vec<Connection<Follower>>> {
         self.followers.drain(..).map(|follower| follower.deregister(self.poll.registry())).collect()
     }
 
-    pub(crate) fn wake_follower(&mut self, follower: Connection<Follower>) -> Result<()> {
+    pub(crate) fn resume_follower(&mut self, follower: Connection<Follower>) -> Result<()> {
         let token = Token(self.first_follower_token() + self.followers.len());
         self.followers.push(follower.register(self.poll.registry(), token)?);
         Ok(())
@@ -144,13 +150,13 @@ impl<'a> Fleet<'a> {
         count(&self.own_publishers) + count(&self.own_consumers)
     }
 
-    fn connect_in_waves(
+    fn connect_in_batches(
         &mut self,
         count: usize,
         connect: impl Fn(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        for first in (0..count).step_by(WAVE) {
-            (first..count.min(first + WAVE)).try_for_each(|index| connect(self, index))?;
+        for first in (0..count).step_by(CONNECT_BATCH) {
+            (first..count.min(first + CONNECT_BATCH)).try_for_each(|index| connect(self, index))?;
             self.await_confirmations("a handshake")?;
         }
         Ok(())
@@ -167,36 +173,38 @@ impl<'a> Fleet<'a> {
 
     fn await_confirmations(&mut self, request: &str) -> Result<()> {
         let (start, timeout) = (self.clock.now(), self.plan.timeout);
-        // Newest first, since that is where the waiting ones are.
+        // Search from the newest, since those are the ones that are waiting.
         while self.consumers.iter().rev().any(|each| each.client.is_waiting())
             || self.followers.iter().rev().any(|each| each.client.is_waiting())
             || self.publishers.iter().rev().any(|each| each.client.is_waiting())
         {
-            let Some(patience) = timeout.checked_sub(self.clock.now() - start) else {
+            let Some(remaining) = timeout.checked_sub(self.clock.now() - start) else {
                 bail!("the server did not answer {request} within {timeout:?}");
             };
-            self.serve(patience)?;
+            self.serve(remaining)?;
         }
         Ok(())
     }
 
     pub(crate) fn can_publish(&self) -> bool {
-        !self.vacant.is_empty()
+        !self.free_publishers.is_empty()
     }
 
     /// Queues an event on the publisher that has been free longest. The next `serve` sends it.
     pub(crate) fn publish(&mut self, due: Duration, now: Duration) {
-        let index = self.vacant.pop_front().expect("the caller has checked `can_publish`");
+        let index = self.free_publishers.pop_front().expect("the caller has checked `can_publish`");
         let publisher = &mut self.publishers[index];
-        // Output that is already there is either listed or waiting for room in the socket.
+        // A publisher that already has output is either in `unflushed` or waiting for room in its
+        // socket.
         if publisher.output.is_empty() {
             self.unflushed.push(index);
         }
-        publisher.client.publish(&mut publisher.output, &mut self.tally, due, now);
-        self.vacant.extend(publisher.has_room().then_some(index));
+        publisher.client.publish(&mut publisher.output, &mut self.recorder, due, now);
+        self.free_publishers.extend(publisher.has_room().then_some(index));
     }
 
-    /// Sends what is queued, then serves the sockets that are ready, waiting a while if none is.
+    /// Sends what is queued, then serves the sockets that are ready. If none is, waits for up to
+    /// `wait`.
     pub(crate) fn serve(&mut self, mut wait: Duration) -> Result<()> {
         let had_output = !self.unflushed.is_empty();
         for index in self.unflushed.drain(..) {
@@ -204,7 +212,7 @@ impl<'a> Fleet<'a> {
             let had_room = publisher.has_room();
             publisher.flush().with_context(|| format!("publisher {index}"))?;
             if !had_room && publisher.has_room() {
-                self.vacant.push_back(index);
+                self.free_publishers.push_back(index);
                 wait = Duration::ZERO;
             }
         }
@@ -213,12 +221,12 @@ impl<'a> Fleet<'a> {
             polled => polled.context("cannot poll")?,
         }
         self.serve_ready()?;
-        while let Some(thread) = self.tally.to_wake.pop_first() {
-            self.crew.wake(thread);
+        while let Some(thread) = self.recorder.to_wake.pop_first() {
+            self.barrier.wake(thread);
         }
         let before = std::mem::replace(&mut self.served_at, self.clock.now());
         if wait.is_zero() && !had_output && self.ready.is_empty() {
-            self.spun += self.served_at - before;
+            self.spin_time += self.served_at - before;
         }
         Ok(())
     }
@@ -228,19 +236,19 @@ impl<'a> Fleet<'a> {
             let Token(token) = readiness.token();
             if let Some(index) = token.checked_sub(self.first_follower_token()) {
                 self.followers[index]
-                    .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
+                    .serve(readiness, &mut self.buffer, &mut self.recorder, self.clock)
                     .with_context(|| format!("follower {index}"))?;
             } else if let Some(index) = token.checked_sub(count(&self.own_publishers)) {
                 self.consumers[index]
-                    .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
+                    .serve(readiness, &mut self.buffer, &mut self.recorder, self.clock)
                     .with_context(|| format!("reader {index}"))?;
             } else {
                 let publisher = &mut self.publishers[token];
                 let had_room = publisher.has_room();
                 publisher
-                    .serve(readiness, &mut self.buffer, &mut self.tally, self.clock)
+                    .serve(readiness, &mut self.buffer, &mut self.recorder, self.clock)
                     .with_context(|| format!("publisher {token}"))?;
-                self.vacant.extend((!had_room && publisher.has_room()).then_some(token));
+                self.free_publishers.extend((!had_room && publisher.has_room()).then_some(token));
             }
         }
         Ok(())

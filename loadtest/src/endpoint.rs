@@ -1,4 +1,4 @@
-//! Where the server is, and how to get in.
+//! The server's address and credentials, and how to connect to it.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -15,10 +15,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use socket2::{Domain, Socket, Type};
 
-/// Of a larger block, the first so many are used: at 28,000 ports each, more than enough.
+/// Only this many addresses of a larger block are used. At 28,000 ports each, that is more than
+/// enough.
 const SOURCES_MAX: usize = 4096;
 
-/// What a guarded server asks for.
+/// The credentials for a server that requires a login or TLS.
 #[derive(clap::Args, Clone, Default)]
 pub struct Credentials {
     /// A token from the access file, or a JWT
@@ -74,7 +75,7 @@ impl Credentials {
 }
 
 pub(crate) struct Endpoint {
-    /// The lines that every request has, each with its line end.
+    /// The header lines that every request carries, each with its line end.
     pub headers: String,
     address: SocketAddr,
     sources: Vec<IpAddr>,
@@ -118,7 +119,7 @@ impl Endpoint {
         })
     }
 
-    /// Has connections come from each of these addresses in turn.
+    /// Makes new connections use each of these source addresses in turn.
     pub(crate) fn with_sources(self, blocks: &[IpNet]) -> Result<Self> {
         let sources: Vec<_> = blocks.iter().flat_map(IpNet::hosts).take(SOURCES_MAX).collect();
         let fits = |source: &IpAddr| source.is_ipv4() == self.address.is_ipv4();
@@ -148,22 +149,23 @@ impl Endpoint {
         Ok(socket.into())
     }
 
-    /// Waits for the handshakes, and then has `adopt` make the socket into the kind that is wanted.
+    /// Blocks for the handshakes, then lets `convert` turn the socket into the type that the caller
+    /// needs.
     pub(crate) fn connect<S: Read + Write>(
         &self,
         timeout: Duration,
-        adopt: impl FnOnce(TcpStream) -> io::Result<S>,
+        convert: impl FnOnce(TcpStream) -> io::Result<S>,
     ) -> Result<Stream<S>> {
         let mut socket = self.dial(timeout)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
         let Some((config, name)) = self.tls.clone() else {
-            return Ok(Stream::Plain(adopt(socket)?));
+            return Ok(Stream::Plain(convert(socket)?));
         };
         let mut tls = ClientConnection::new(config, name)?;
         tls.complete_io(&mut socket).context("the TLS handshake failed")?;
-        Ok(Stream::Tls(Box::new(StreamOwned::new(tls, adopt(socket)?))))
+        Ok(Stream::Tls(Box::new(StreamOwned::new(tls, convert(socket)?))))
     }
 }
 

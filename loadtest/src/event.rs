@@ -1,8 +1,8 @@
-//! The events we publish. They differ only in their `id`, which is a [`Stamp`] in hexadecimal, and in
-//! the `subject` that follows from it, if they have one:
+//! The events of a run. They differ only in their `id`, which is a [`Stamp`] in hexadecimal, and in
+//! the `subject` that is derived from it, if they have one:
 //!
 //! ```text
-//! {"id":"| lane 8 | sequence 16 | due, in ns 16 |","specversion":"1.0",…,"data":"xxxx…"}
+//! {"id":"| flow 8 | sequence 16 | due, in ns 16 |","specversion":"1.0",…,"data":"xxxx…"}
 //! ```
 //!
 //! Servers pass compact JSON on byte for byte, so a reader needs no JSON parser: it finds the
@@ -24,8 +24,8 @@ const EVENT_BYTES_MIN: usize = HEAD.len() + 2 * STAMP_BYTES + ATTRIBUTES.len() +
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
-    pub lane: u32,
-    /// Counts the lane's events from 0.
+    pub flow: u32,
+    /// Counts the flow's events from 0.
     pub sequence: u64,
     /// When the event should have been sent, however late it was.
     pub due: Duration,
@@ -34,7 +34,7 @@ pub(crate) struct Stamp {
 impl Stamp {
     fn to_bytes(self) -> [u8; STAMP_BYTES] {
         let mut bytes = [0; STAMP_BYTES];
-        bytes[..4].copy_from_slice(&self.lane.to_be_bytes());
+        bytes[..4].copy_from_slice(&self.flow.to_be_bytes());
         bytes[4..12].copy_from_slice(&self.sequence.to_be_bytes());
         bytes[12..].copy_from_slice(&(self.due.as_nanos() as u64).to_be_bytes());
         bytes
@@ -42,20 +42,20 @@ impl Stamp {
 
     fn from_bytes(bytes: &[u8; STAMP_BYTES]) -> Option<Self> {
         Some(Self {
-            lane: u32::from_be_bytes(*bytes[..4].as_array()?),
+            flow: u32::from_be_bytes(*bytes[..4].as_array()?),
             sequence: u64::from_be_bytes(*bytes[4..12].as_array()?),
             due: Duration::from_nanos(u64::from_be_bytes(*bytes[12..].as_array()?)),
         })
     }
 }
 
-/// How an event comes by its subject.
+/// How an event's subject is chosen.
 #[derive(Clone, Copy)]
 pub(crate) enum Subjects {
-    /// Each lane goes through so many.
-    InTurn(u32),
-    /// So many neighbouring lanes have the same one.
-    ByLane(u32),
+    /// Each flow cycles through this many subjects.
+    RoundRobin(u32),
+    /// This many consecutive flows share one subject.
+    ByFlow(u32),
 }
 
 pub(crate) type SubjectName = const_hex::Buffer<{ SUBJECT_BYTES / 2 }>;
@@ -91,7 +91,7 @@ impl Template {
         output.extend_from_slice(&self.tail);
     }
 
-    /// The stamp of `event`, unless it is not one of ours or was altered.
+    /// The stamp of `event`, or `None` if it was altered or does not come from this template.
     pub(crate) fn read(&self, event: &[u8]) -> Option<Stamp> {
         let middle = event.strip_prefix(HEAD)?.strip_suffix(self.tail.as_slice())?;
         let (digits, rest) = middle.split_at_checked(2 * STAMP_BYTES)?;
@@ -105,10 +105,10 @@ impl Template {
 
     fn subject(&self, stamp: Stamp) -> Option<SubjectName> {
         Some(subject_name(match self.subjects? {
-            Subjects::InTurn(count) => {
+            Subjects::RoundRobin(count) => {
                 (u128::from(stamp.sequence) * SUBJECT_STRIDE % u128::from(count)) as u32
             }
-            Subjects::ByLane(lanes) => stamp.lane / lanes,
+            Subjects::ByFlow(flows) => stamp.flow / flows,
         }))
     }
 }
@@ -119,10 +119,10 @@ mod tests {
 
     use super::*;
 
-    const STAMP: Stamp = Stamp { lane: 7, sequence: 1 << 40, due: Duration::new(86_400, 1) };
+    const STAMP: Stamp = Stamp { flow: 7, sequence: 1 << 40, due: Duration::new(86_400, 1) };
 
     fn event(bytes: usize, subjects: Option<u32>) -> (Template, Vec<u8>) {
-        let template = Template::new(bytes, subjects.map(Subjects::InTurn)).unwrap();
+        let template = Template::new(bytes, subjects.map(Subjects::RoundRobin)).unwrap();
         let mut event = Vec::new();
         template.write(STAMP, &mut event);
         (template, event)
@@ -150,9 +150,9 @@ mod tests {
     }
 
     #[test]
-    fn every_subject_has_its_turn_before_any_has_another() {
+    fn every_subject_is_used_once_before_any_is_repeated() {
         for count in [1, 1000, 4096] {
-            let template = Template::new(256, Some(Subjects::InTurn(count))).unwrap();
+            let template = Template::new(256, Some(Subjects::RoundRobin(count))).unwrap();
             let subject = |sequence| template.subject(Stamp { sequence, ..STAMP }).unwrap();
             let names: HashSet<_> =
                 (0..count.into()).map(|n| subject(n).as_str().to_owned()).collect();

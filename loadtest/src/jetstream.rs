@@ -1,4 +1,4 @@
-//! The streams that a run needs on JetStream: one in a file for each topic, for as long as it lasts.
+//! Creates and deletes the JetStream streams of a run: one file stream for each topic.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -6,14 +6,14 @@ use std::net::TcpStream;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::codec::Reassembly;
+use crate::codec::nats::{self, Operation};
 use crate::endpoint::Stream;
 use crate::options::Scenario;
 use crate::plan::Plan;
-use crate::wire::Reassembly;
-use crate::wire::nats::{self, Operation};
 
 const CONSUMER: &str = "workers";
-/// What Millrace gives a worker, unless it asks otherwise.
+/// The same limit as Millrace's default for a worker.
 pub(crate) const WORKER_IN_FLIGHT: usize = 1000;
 
 pub(crate) fn pull_subject(topic: &str) -> String {

@@ -12,49 +12,51 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! Options become a `Plan`. A `Schedule` says when each event is due, the `Fleet` moves bytes
-//! between sockets and clients, the clients speak a peer's `dialect`, and they tell the `Tally`
-//! what they saw. A [`Ticker`] stands apart: it publishes prices for the example page.
+//! Options become a `Plan`. A `Schedule` says when each event is due, and the `ConnectionSet` moves
+//! bytes between sockets and clients. The clients use the peer's `driver`, and report what they see
+//! to the `Recorder`. The [`Ticker`] is separate: it publishes prices for the example page.
 
 #![forbid(unsafe_code)]
 
 mod backlog;
+mod barrier;
 mod batcher;
 mod client;
 mod clock;
+mod codec;
 mod connection;
-mod crew;
-mod dialect;
+mod connection_set;
+mod driver;
 mod endpoint;
 mod event;
-mod fleet;
+mod flows;
 mod jetstream;
-mod lanes;
-mod ledger;
 mod options;
 mod order;
 mod plan;
 mod process;
 mod progress;
+mod recorder;
+mod replay;
 mod report;
 mod run;
+mod runner;
 mod scenario;
 mod schedule;
 mod table;
-mod tally;
 mod ticker;
 mod timeline;
 mod timings;
-mod wire;
+mod tracker;
 mod workload;
 
 pub use endpoint::Credentials;
 pub use options::{Options, Peer, Scenario, Selector, Transport};
 pub use process::Memory;
+pub use recorder::{Counts, Faults, Stages};
 pub use report::{Figure, Generator, Rates, Report, ServerUsage};
 pub use run::run;
-pub use tally::{Counts, Faults, Stages};
 pub use ticker::Ticker;
-pub use timeline::Moment;
+pub use timeline::Interval;
 pub use timings::{Percentiles, Timings};
 pub use workload::Workload;

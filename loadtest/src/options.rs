@@ -1,4 +1,4 @@
-//! What a user can ask for. Whatever is left unset is the scenario's to choose.
+//! The options of a run. A scenario has its own default for whatever is left unset.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use crate::Credentials;
 pub(crate) const URL: &str = "http://127.0.0.1:10105";
 const TIMEOUT: &str = "10s";
 
-/// A named workload, and the figure by which it is judged.
+/// A named workload, and the figure that it measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Scenario {
@@ -50,8 +50,9 @@ pub enum Scenario {
 }
 
 impl Scenario {
-    /// Whether it can be shared out among threads and machines. The others go through stages.
-    pub(crate) fn adds_up(self) -> bool {
+    /// Whether the scenario can be split among threads and machines. The others go through several
+    /// stages.
+    pub(crate) fn is_splittable(self) -> bool {
         use Scenario::{Bandwidth, Isolation, Overload, Reconnect, Soak, Subjects};
 
         !matches!(self, Isolation | Subjects | Bandwidth | Reconnect | Overload | Soak)
@@ -71,7 +72,7 @@ pub enum Transport {
     Multiplexed,
 }
 
-/// How a bystander says what it wants.
+/// How a bystander selects its events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Selector {
@@ -129,7 +130,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub threads: u32,
 
-    /// How to get in
+    /// The credentials for the server
     #[arg(skip)]
     pub credentials: Credentials,
 

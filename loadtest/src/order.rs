@@ -1,10 +1,10 @@
-//! One reader's place in each lane of its topic.
+//! Checks the order of one reader's events, in each flow of its topic.
 
 use std::ops::Range;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Arrival {
-    /// Further on than any before it. In a sound run, nothing was skipped on the way.
+    /// Later than any earlier event. In a correct run, `skipped` is empty.
     New { skipped: Range<u64> },
     /// Seen or skipped already.
     Repeat,
@@ -13,18 +13,18 @@ pub(crate) enum Arrival {
 }
 
 pub(crate) struct OrderCheck {
-    first_lane: u32,
-    /// The sequence number expected next on each lane.
+    first_flow: u32,
+    /// The sequence number expected next on each flow.
     next: Box<[u64]>,
 }
 
 impl OrderCheck {
-    pub(crate) fn new(lanes: Range<u32>) -> Self {
-        Self { first_lane: lanes.start, next: vec![0; lanes.len()].into() }
+    pub(crate) fn new(flows: Range<u32>) -> Self {
+        Self { first_flow: flows.start, next: vec![0; flows.len()].into() }
     }
 
-    pub(crate) fn observe(&mut self, lane: u32, sequence: u64) -> Arrival {
-        match self.next.get_mut(lane.wrapping_sub(self.first_lane) as usize) {
+    pub(crate) fn observe(&mut self, flow: u32, sequence: u64) -> Arrival {
+        match self.next.get_mut(flow.wrapping_sub(self.first_flow) as usize) {
             None => Arrival::Stray,
             Some(next) if sequence < *next => Arrival::Repeat,
             Some(next) => Arrival::New { skipped: std::mem::replace(next, sequence + 1)..sequence },
@@ -37,10 +37,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lanes_may_interleave_freely() {
+    fn flows_may_interleave_freely() {
         let mut order = OrderCheck::new(4..6);
-        for (lane, sequence) in [(5, 0), (5, 1), (4, 0), (5, 2), (4, 1)] {
-            assert_eq!(order.observe(lane, sequence), Arrival::New { skipped: sequence..sequence });
+        for (flow, sequence) in [(5, 0), (5, 1), (4, 0), (5, 2), (4, 1)] {
+            assert_eq!(order.observe(flow, sequence), Arrival::New { skipped: sequence..sequence });
         }
     }
 
@@ -61,7 +61,7 @@ mod tests {
     }
 
     #[test]
-    fn the_lanes_of_other_topics_are_stray() {
+    fn the_flows_of_other_topics_are_stray() {
         let mut order = OrderCheck::new(4..6);
         assert_eq!(order.observe(3, 0), Arrival::Stray);
         assert_eq!(order.observe(6, 0), Arrival::Stray);

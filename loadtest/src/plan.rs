@@ -1,4 +1,4 @@
-//! Everything about a run that is settled before the first connection.
+//! Everything about a run that is decided before the first connection.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -8,9 +8,9 @@ use anyhow::{Result, bail, ensure};
 
 use crate::endpoint::Endpoint;
 use crate::event::Template;
-use crate::ledger::{Ledger, Terms};
 use crate::options::{Options, Peer, Scenario, Transport};
 use crate::schedule::{Length, Pace};
+use crate::tracker::{DeliveryTracker, FlowSpec};
 use crate::workload::{PIPELINED_IN_FLIGHT, Workload};
 
 const WARM_UP: Duration = Duration::from_secs(1);
@@ -18,8 +18,9 @@ const WARM_UP: Duration = Duration::from_secs(1);
 pub(crate) struct Plan {
     pub scenario: Scenario,
     pub peer: Peer,
-    /// Where publishers connect, and where the others do.
+    /// Where publishers connect.
     pub endpoint: Endpoint,
+    /// Where readers and workers connect.
     pub feeds: Endpoint,
     pub workload: Workload,
     pub threads: usize,
@@ -27,11 +28,11 @@ pub(crate) struct Plan {
     pub warm_up: Duration,
     pub length: Length,
     pub timeout: Duration,
-    /// Part of every name, so that a run meets nothing left by another.
+    /// Part of every name, so that a run never sees what another one left behind.
     run_id: u32,
 }
 
-/// Part `index` of `total`, cut into `parts` that differ by one at most.
+/// Part `index` of `0..total`, split into `parts` whose sizes differ by at most one.
 fn part(total: u64, parts: usize, index: usize) -> Range<u64> {
     let cut = |index| (u128::from(total) * index as u128).div_ceil(parts as u128) as u64;
     cut(index.min(parts))..cut((index + 1).min(parts))
@@ -71,7 +72,7 @@ impl Plan {
     fn check_threads(&self) -> Result<()> {
         ensure!(self.threads > 0, "--threads must be at least 1");
         ensure!(
-            self.scenario.adds_up() || (self.threads == 1 && self.start_at.is_none()),
+            self.scenario.is_splittable() || (self.threads == 1 && self.start_at.is_none()),
             "--threads and --start-at are not for this scenario"
         );
         Ok(())
@@ -113,7 +114,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The length of a scenario that cannot count events.
+    /// The duration, for a scenario that cannot be limited by a count of events.
     pub(crate) fn duration(&self) -> Result<Duration> {
         let Length::Time(duration) = self.length else {
             bail!("this scenario takes --duration, not --events");
@@ -125,19 +126,19 @@ impl Plan {
         Template::new(self.workload.event_bytes, self.workload.subject_rule())
     }
 
-    pub(crate) fn ledger(&self) -> Ledger {
-        let lanes = self.workload.lanes();
+    pub(crate) fn tracker(&self) -> DeliveryTracker {
+        let flows = self.workload.flows();
         let threads: Vec<usize> = (0..self.threads)
             .flat_map(|thread| self.publishers_of(thread).map(move |_| thread))
             .collect();
-        let terms = |lane| Terms {
-            thread: threads[lanes.publisher(lane) as usize],
-            audience: match self.scenario {
+        let spec = |flow| FlowSpec {
+            thread: threads[flows.publisher(flow) as usize],
+            deliveries_per_event: match self.scenario {
                 Scenario::Queue => 1,
-                _ => self.workload.readers_of(lanes.channel(lane)),
+                _ => self.workload.readers_of(flows.channel(flow)),
             },
         };
-        Ledger::new(self.threads, (0..lanes.count()).map(terms))
+        DeliveryTracker::new(self.threads, (0..flows.count()).map(spec))
     }
 
     /// How many publishes one connection may have unanswered.
@@ -145,7 +146,7 @@ impl Plan {
         match self.workload.pace {
             // Not every server takes pipelined HTTP, and all must see the same traffic.
             _ if !self.workload.pipelined => 1,
-            // Only the server is to hold its publishers back.
+            // Nothing but the server's back-pressure may slow the publishers down.
             _ if self.scenario == Scenario::Overload => u32::MAX,
             Pace::InFlight(events) => events.div_ceil(self.workload.publishers),
             Pace::Rate(_) => PIPELINED_IN_FLIGHT,
@@ -160,13 +161,13 @@ impl Plan {
         part(self.workload.publishers.into(), self.publishing_threads(), thread)
     }
 
-    /// A thread's part of some number of events.
+    /// A thread's share of `events`.
     pub(crate) fn events_of(&self, thread: usize, events: u64) -> u64 {
         let part = part(events, self.publishing_threads(), thread);
         part.end - part.start
     }
 
-    /// Each needs a publisher, and some of the pace.
+    /// A publishing thread needs at least one publisher, and at least one event of the pace.
     fn publishing_threads(&self) -> usize {
         self.threads.min(self.workload.publishers.min(self.workload.pace.events()) as usize)
     }

@@ -1,4 +1,5 @@
-//! What the operating system knows about the server, and allows us.
+//! Reads the server's CPU time and memory from the operating system, and raises this process's
+//! limits.
 
 use std::fs;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub struct Memory {
     /// All that is resident, with code and mapped files.
     pub rss_bytes: i64,
-    /// The part of it that no file backs. What processes share is counted once.
+    /// The part of that which no file backs. Memory that processes share is counted once.
     pub anonymous_bytes: i64,
 }
 
@@ -62,7 +63,7 @@ impl Server {
     }
 }
 
-/// Of the calling thread.
+/// The CPU time of the calling thread.
 pub(crate) fn own_cpu() -> Result<Duration> {
     Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
 }

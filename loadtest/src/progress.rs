@@ -1,15 +1,15 @@
-//! A line a second on stderr.
+//! Prints a line of progress to stderr every second.
 
 use std::time::Duration;
 
+use crate::recorder::{Counts, Recorder};
 use crate::report::Rates;
-use crate::tally::{Counts, Tally};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The progress of one phase.
 pub(crate) struct Progress {
-    /// `None` keeps it quiet.
+    /// Nothing is printed if this is `None`.
     label: Option<&'static str>,
     shown_at: Duration,
     shown: Counts,
@@ -20,9 +20,9 @@ impl Progress {
         Self { label, shown_at: now, shown: Counts::default() }
     }
 
-    pub(crate) fn update(&mut self, tally: &Tally, now: Duration) {
+    pub(crate) fn update(&mut self, recorder: &Recorder, now: Duration) {
         let Some(label) = self.label.filter(|_| now - self.shown_at >= INTERVAL) else { return };
-        let counts = tally.window.counts;
+        let counts = recorder.window.counts;
         let Rates { accepted, delivered, .. } =
             Rates::between(self.shown, counts, now - self.shown_at);
         // Formatted first: stderr is unbuffered, and a write for each piece would delay an event.
@@ -30,7 +30,7 @@ impl Progress {
             "{:>5.1}s  {label:<9} {accepted:>9.0} accepted/s {delivered:>9.0} delivered/s \
              {:>6} in flight\n",
             now.as_secs_f64(),
-            tally.in_flight(),
+            recorder.in_flight(),
         );
         eprint!("{line}");
         (self.shown_at, self.shown) = (now, counts);

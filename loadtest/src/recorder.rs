@@ -1,4 +1,4 @@
-//! What the clients saw: how much, how fast, and what was wrong with it.
+//! Records what one thread's clients saw: counts, latencies and faults.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,16 +7,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::event::{Stamp, Template};
-use crate::ledger::{Ledger, Struck};
 use crate::order::{Arrival, OrderCheck};
 use crate::timings::Timings;
+use crate::tracker::{Counted, DeliveryTracker};
 
 /// How much was done.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Counts {
     /// Events sent.
     pub published: u64,
-    /// Events that the server said it took.
+    /// Events that the server accepted.
     pub accepted: u64,
     /// Events received, summed over readers, without repeats.
     pub delivered: u64,
@@ -24,7 +24,7 @@ pub struct Counts {
     pub acked: u64,
 }
 
-/// What went wrong, warm-up included. A sound run has only zeros.
+/// What went wrong, warm-up included. A correct run has only zeros.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Faults {
     /// Events that a reader skipped.
@@ -46,7 +46,7 @@ pub struct Faults {
 }
 
 impl Counts {
-    pub(crate) fn absorb(&mut self, other: Self) {
+    pub(crate) fn merge_from(&mut self, other: Self) {
         self.published += other.published;
         self.accepted += other.accepted;
         self.delivered += other.delivered;
@@ -60,7 +60,7 @@ impl Faults {
         *self != Self::default()
     }
 
-    pub(crate) fn absorb(&mut self, other: Self) {
+    pub(crate) fn merge_from(&mut self, other: Self) {
         self.gaps += other.gaps;
         self.repeats += other.repeats;
         self.missing += other.missing;
@@ -75,7 +75,8 @@ impl Faults {
 /// How long events took to reach each stage, from when they were due.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Stages<T> {
-    /// Until it was handed to a connection: the pacing error, plus any wait for a free publisher.
+    /// Until the event was handed to a connection: the pacing error, plus any wait for a free
+    /// publisher.
     pub send: T,
     /// Until the server accepted it.
     pub answer: T,
@@ -84,10 +85,10 @@ pub struct Stages<T> {
 }
 
 impl Stages<Timings> {
-    pub(crate) fn absorb(&mut self, other: &Self) {
-        self.send.absorb(&other.send);
-        self.answer.absorb(&other.answer);
-        self.delivery.absorb(&other.delivery);
+    pub(crate) fn merge_from(&mut self, other: &Self) {
+        self.send.merge_from(&other.send);
+        self.answer.merge_from(&other.answer);
+        self.delivery.merge_from(&other.delivery);
     }
 }
 
@@ -98,34 +99,34 @@ pub(crate) struct Window {
     pub timings: Stages<Timings>,
 }
 
-/// Each thread has its own.
-pub(crate) struct Tally {
+/// Checks and counts the events of one thread.
+pub(crate) struct Recorder {
     pub window: Window,
-    /// Other threads, whose events have landed here.
+    /// The other threads to wake, because one of their events had its last delivery here.
     pub to_wake: BTreeSet<usize>,
     thread: usize,
     template: Template,
-    ledger: Arc<Ledger>,
+    tracker: Arc<DeliveryTracker>,
     faults: Faults,
     unanswered: u64,
     unacked: u64,
 }
 
-impl Tally {
-    pub(crate) fn new(thread: usize, template: Template, ledger: Arc<Ledger>) -> Self {
+impl Recorder {
+    pub(crate) fn new(thread: usize, template: Template, tracker: Arc<DeliveryTracker>) -> Self {
         let (window, to_wake, faults) = Default::default();
-        Self { window, to_wake, thread, template, ledger, faults, unanswered: 0, unacked: 0 }
+        Self { window, to_wake, thread, template, tracker, faults, unanswered: 0, unacked: 0 }
     }
 
-    /// Writes the next event of `lane` to `event`, and from now on expects its deliveries.
-    pub(crate) fn issue(
+    /// Writes the next event of `flow` to `event`, and from now on expects its deliveries.
+    pub(crate) fn on_publish(
         &mut self,
-        lane: u32,
+        flow: u32,
         due: Duration,
         now: Duration,
         event: &mut Vec<u8>,
     ) -> Stamp {
-        let stamp = Stamp { lane, sequence: self.ledger.open(lane), due };
+        let stamp = Stamp { flow, sequence: self.tracker.add_event(flow), due };
         self.template.write(stamp, event);
         self.unanswered += 1;
         self.window.counts.published += 1;
@@ -133,54 +134,55 @@ impl Tally {
         stamp
     }
 
-    pub(crate) fn accepted(&mut self, stamp: Stamp, now: Duration) {
-        self.presume_accepted();
+    pub(crate) fn on_accepted(&mut self, stamp: Stamp, now: Duration) {
+        self.assume_accepted();
         self.window.timings.answer.record(now.saturating_sub(stamp.due));
     }
 
-    /// For a server that never answers. Only the deliveries can tell.
-    pub(crate) fn presume_accepted(&mut self) {
+    /// Counts a publish to a server that never answers. Only the deliveries show whether it was
+    /// really accepted.
+    pub(crate) fn assume_accepted(&mut self) {
         self.unanswered -= 1;
         self.window.counts.accepted += 1;
     }
 
-    pub(crate) fn refused(&mut self, stamp: Stamp, reason: String) {
+    pub(crate) fn on_refused(&mut self, stamp: Stamp, reason: String) {
         self.unanswered -= 1;
-        self.ledger.strike(stamp.lane, stamp.sequence, u32::MAX);
+        self.tracker.count_deliveries(stamp.flow, stamp.sequence, u32::MAX);
         self.faults.refused += 1;
         self.faults.first_refusal.get_or_insert(reason);
     }
 
-    /// A reader, who is owed every event of its topic in order, got `event`.
-    pub(crate) fn reader_got(&mut self, event: &[u8], order: &mut OrderCheck, now: Duration) {
+    /// A reader received `event`. It must get every event of its topic, in order.
+    pub(crate) fn on_reader_event(&mut self, event: &[u8], order: &mut OrderCheck, now: Duration) {
         let Some(stamp) = self.identify(event) else { return };
-        match order.observe(stamp.lane, stamp.sequence) {
+        match order.observe(stamp.flow, stamp.sequence) {
             Arrival::New { skipped } => {
                 for sequence in skipped {
-                    // A refused event is owed to nobody, so it leaves no gap.
-                    self.faults.gaps += u64::from(self.settle(stamp.lane, sequence));
+                    // No delivery of a refused event is expected, so it leaves no gap.
+                    self.faults.gaps += u64::from(self.count_delivery(stamp.flow, sequence));
                 }
-                self.settle(stamp.lane, stamp.sequence);
-                self.delivered(stamp, now);
+                self.count_delivery(stamp.flow, stamp.sequence);
+                self.on_delivered(stamp, now);
             }
             Arrival::Repeat => self.faults.repeats += 1,
             Arrival::Stray => self.faults.corrupt += 1,
         }
     }
 
-    /// A worker got `event`, which is owed to one of its group in no particular order.
-    pub(crate) fn worker_got(&mut self, event: &[u8], now: Duration) {
+    /// A worker received `event`. One worker of the group must get it, in any order.
+    pub(crate) fn on_worker_event(&mut self, event: &[u8], now: Duration) {
         let Some(stamp) = self.identify(event) else { return };
-        if self.settle(stamp.lane, stamp.sequence) {
+        if self.count_delivery(stamp.flow, stamp.sequence) {
             self.unacked += 1;
-            self.delivered(stamp, now);
+            self.on_delivered(stamp, now);
         } else {
             self.faults.repeats += 1;
         }
     }
 
-    /// A follower, who expects the sequence number `next`, got `event`.
-    pub(crate) fn follower_got(&mut self, event: &[u8], next: &mut u64) {
+    /// A follower that expects the sequence number `next` received `event`.
+    pub(crate) fn on_follower_event(&mut self, event: &[u8], next: &mut u64) {
         match self.template.read(event) {
             None => self.faults.corrupt += 1,
             Some(stamp) if stamp.sequence < *next => self.faults.repeats += 1,
@@ -192,26 +194,26 @@ impl Tally {
         }
     }
 
-    pub(crate) fn acked(&mut self, deliveries: u64) {
+    pub(crate) fn on_acked(&mut self, deliveries: u64) {
         // Repeats are acked too, but must not add to the rate.
         let deliveries = deliveries.min(self.unacked);
         self.unacked -= deliveries;
         self.window.counts.acked += deliveries;
     }
 
-    pub(crate) fn gave_up(&mut self, unsent: u64) {
+    pub(crate) fn on_unsent(&mut self, unsent: u64) {
         self.faults.unsent += unsent;
     }
 
     pub(crate) fn in_flight(&self) -> u64 {
-        self.ledger.in_flight(self.thread)
+        self.tracker.in_flight(self.thread)
     }
 
     pub(crate) fn awaits_acks(&self) -> bool {
         self.unacked > 0
     }
 
-    /// Whether the server owes us nothing.
+    /// Whether no answer, delivery or ack is outstanding.
     pub(crate) fn is_settled(&self) -> bool {
         self.in_flight() + self.unanswered + self.unacked == 0
     }
@@ -219,7 +221,7 @@ impl Tally {
     /// The faults, if the run were to end here.
     pub(crate) fn faults(&self) -> Faults {
         Faults {
-            missing: self.ledger.deliveries_owed(self.thread),
+            missing: self.tracker.missing_deliveries(self.thread),
             unanswered: self.unanswered + self.unacked,
             ..self.faults.clone()
         }
@@ -227,23 +229,23 @@ impl Tally {
 
     fn identify(&mut self, event: &[u8]) -> Option<Stamp> {
         let stamp = self.template.read(event);
-        let stamp = stamp.filter(|stamp| self.ledger.was_opened(stamp.lane, stamp.sequence));
+        let stamp = stamp.filter(|stamp| self.tracker.was_published(stamp.flow, stamp.sequence));
         self.faults.corrupt += u64::from(stamp.is_none());
         stamp
     }
 
-    /// Strikes off one delivery of an event. Returns whether any was owed.
-    fn settle(&mut self, lane: u32, sequence: u64) -> bool {
-        let struck = self.ledger.strike(lane, sequence, 1);
-        if let Struck::Last { thread } = struck
+    /// Counts one delivery of an event. Returns whether one was still expected.
+    fn count_delivery(&mut self, flow: u32, sequence: u64) -> bool {
+        let counted = self.tracker.count_deliveries(flow, sequence, 1);
+        if let Counted::Last { thread } = counted
             && thread != self.thread
         {
             self.to_wake.insert(thread);
         }
-        struck != Struck::NotOwed
+        counted != Counted::NotExpected
     }
 
-    fn delivered(&mut self, stamp: Stamp, now: Duration) {
+    fn on_delivered(&mut self, stamp: Stamp, now: Duration) {
         self.window.counts.delivered += 1;
         self.window.timings.delivery.record(now.saturating_sub(stamp.due));
     }

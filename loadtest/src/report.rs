@@ -1,4 +1,4 @@
-//! The result of a run. Its JSON has the same names; what was not measured is `null`.
+//! The result of a run. Its JSON has the same field names, and `null` for what was not measured.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,26 +8,26 @@ use serde::{Deserialize, Serialize};
 use crate::options::{Peer, Scenario};
 use crate::plan::Plan;
 use crate::process::{Memory, Sample};
-use crate::tally::{Counts, Faults, Stages, Window};
-use crate::timeline::Moment;
+use crate::recorder::{Counts, Faults, Stages, Window};
+use crate::timeline::Interval;
 use crate::timings::{Percentiles, Timings};
 use crate::workload::Workload;
 
-/// A thread that is busier than this has delayed events, or published fewer than it might have.
+/// A thread that is busier than this has delayed events, or published fewer than it could have.
 const BUSY_LIMIT: f64 = 0.9;
-/// Results describe one load only if this much of the time is common to all.
+/// Results can be merged only if this share of their time is common to all of them.
 const OVERLAP_MIN: f64 = 0.9;
 
-/// What a phase leaves behind on one thread.
+/// What one thread measured in one phase.
 pub(crate) struct Measurement {
     pub began: SystemTime,
     pub elapsed: Duration,
     pub busy: Duration,
-    /// Of the server, before and after.
+    /// The server's usage before and after the phase.
     pub samples: Option<(Sample, Sample)>,
     pub window: Window,
-    /// These three are for the scenarios that have a course of their own.
-    pub timeline: Vec<Moment>,
+    /// The remaining fields are set only by the scenarios in `crate::scenario`.
+    pub timeline: Vec<Interval>,
     pub figure: Option<Figure>,
     pub other_figures: Vec<Figure>,
 }
@@ -51,38 +51,38 @@ pub struct Report {
     pub peer: Peer,
     /// The scenario's shape, after any overrides.
     pub workload: Workload,
-    /// The number to compare. Those of CPU and memory need the server's pid.
+    /// The number to compare. A figure of CPU or memory needs the server's pid.
     pub figure: Option<Figure>,
     /// What else the scenario found.
     pub other_figures: Vec<Figure>,
     /// When the measured window began, in seconds since 1970.
     pub began: f64,
-    /// Its length, from the first publish to the last delivery or answer.
+    /// The window's length, from the first publish to the last delivery or answer.
     pub seconds: f64,
     /// What was done in the window; in `idle`, by the check that follows it.
     pub counts: Counts,
-    /// The same, as rates.
+    /// The counts as rates.
     pub per_second: Option<Rates>,
-    /// Microseconds, from when each event was due.
+    /// Latencies in microseconds, from when each event was due.
     pub latency_us: Stages<Option<Percentiles>>,
     /// What the window cost the server.
     pub server: Option<ServerUsage>,
-    /// What it cost the generator.
+    /// What the window cost the generator.
     pub generator: Generator,
     /// What went wrong.
     pub faults: Faults,
     /// In `overload` and `soak`, how things went over time.
-    pub timeline: Vec<Moment>,
-    /// All that `latency_us` sums up.
+    pub timeline: Vec<Interval>,
+    /// The histograms that `latency_us` summarises.
     pub latency_ns: Stages<Timings>,
 }
 
-/// The number by which a scenario is judged.
+/// A measured value with its unit.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Figure {
-    /// How much.
+    /// The measured value.
     pub value: f64,
-    /// Of what.
+    /// The unit, in words.
     pub unit: String,
 }
 
@@ -95,7 +95,7 @@ impl Figure {
 /// [`Counts`] per second.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Rates {
-    /// Events that the server took.
+    /// Events that the server accepted.
     pub accepted: f64,
     /// Events received, summed over readers.
     pub delivered: f64,
@@ -106,11 +106,12 @@ pub struct Rates {
 /// How hard the generator worked.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Generator {
-    /// On all machines.
+    /// The number of threads, over all machines.
     pub threads: u32,
-    /// The share of the window in which the busiest of them had work.
+    /// The share of the window in which the busiest thread had work.
     pub busy: f64,
-    /// If so, rates and latencies describe the generator as much as the server.
+    /// Whether the generator was saturated. If so, rates and latencies describe it as much as the
+    /// server.
     pub was_the_limit: bool,
 }
 
@@ -119,13 +120,13 @@ pub struct Generator {
 pub struct ServerUsage {
     /// User and system time.
     pub cpu_seconds: f64,
-    /// The same, for each event accepted.
+    /// CPU time for each event accepted.
     pub cpu_ns_per_event: Option<f64>,
-    /// The same, for each delivery.
+    /// CPU time for each delivery.
     pub cpu_ns_per_delivery: Option<f64>,
-    /// At the end of the window.
+    /// Memory at the end of the window.
     pub memory: Memory,
-    /// How much of that is new since its beginning.
+    /// How much the memory grew during the window.
     pub growth: Memory,
     /// In `idle`, the growth divided by the connections that caused it.
     pub per_connection: Option<Memory>,
@@ -160,14 +161,15 @@ impl Report {
             timeline: measurement.timeline,
             latency_ns: window.timings,
         };
-        report.concluded()
+        report.with_derived_fields()
     }
 
-    /// Adds up what several machines measured of one server at one time, each with topics of its own.
+    /// Adds up what several machines measured of one server at one time, each with topics of its
+    /// own.
     ///
     /// # Errors
     ///
-    /// If there are none, or they differ in their shape or their time.
+    /// If there are no reports, or they differ in their workload or their time.
     pub fn merge(reports: Vec<Self>) -> Result<Self> {
         let latest = |time: fn(&Self) -> f64| reports.iter().map(time).fold(f64::MIN, f64::max);
         let common = -latest(|it| -(it.began + it.seconds)) - latest(|it| it.began);
@@ -179,9 +181,9 @@ impl Report {
                 (sum.scenario, sum.peer) == (report.scenario, report.peer),
                 "the scenarios or peers differ"
             );
-            ensure!(sum.scenario.adds_up(), "results of this scenario do not add up");
-            sum.workload.absorb(report.workload)?;
-            Ok(sum.absorb(report))
+            ensure!(sum.scenario.is_splittable(), "results of this scenario do not add up");
+            sum.workload.merge_from(report.workload)?;
+            Ok(sum.merge_from(report))
         })?;
         ensure!(
             overlap >= OVERLAP_MIN,
@@ -192,21 +194,21 @@ impl Report {
     }
 
     /// Adds what another thread or machine has measured.
-    pub(crate) fn absorb(mut self, other: Self) -> Self {
+    pub(crate) fn merge_from(mut self, other: Self) -> Self {
         self.began = self.began.min(other.began);
         self.seconds = self.seconds.max(other.seconds);
-        self.counts.absorb(other.counts);
-        self.latency_ns.absorb(&other.latency_ns);
-        self.faults.absorb(other.faults);
-        // Whoever watched the server saw all of its work.
+        self.counts.merge_from(other.counts);
+        self.latency_ns.merge_from(&other.latency_ns);
+        self.faults.merge_from(other.faults);
+        // A report that sampled the server covers all of its work, so usage is not added up.
         self.server = self.server.or(other.server);
         self.generator.threads += other.generator.threads;
         self.generator.busy = self.generator.busy.max(other.generator.busy);
-        self.concluded()
+        self.with_derived_fields()
     }
 
-    /// Works out whatever follows from the measurements.
-    fn concluded(mut self) -> Self {
+    /// Computes the fields that are derived from the measurements.
+    fn with_derived_fields(mut self) -> Self {
         let (is_idle, counts) = (self.scenario == Scenario::Idle, self.counts);
         let elapsed = Duration::try_from_secs_f64(self.seconds).ok().filter(|_| !is_idle);
         self.per_second = elapsed.map(|it| Rates::between(Counts::default(), counts, it));
@@ -223,11 +225,11 @@ impl Report {
             server.per_connection =
                 connections.map(|it| server.growth.growth_since(Memory::default(), it));
         }
-        self.figure = self.plain_figure().or(self.figure);
+        self.figure = self.standard_figure().or(self.figure);
         self
     }
 
-    fn plain_figure(&self) -> Option<Figure> {
+    fn standard_figure(&self) -> Option<Figure> {
         use Scenario::*;
 
         let (value, unit) = match self.scenario {

@@ -1,8 +1,8 @@
 //! When each event of a phase is due.
 //!
-//! At a fixed rate, event `n` is due at `start + n / rate` whatever became of those before it.
-//! Latency runs from that time, so a stall is charged to every event that it held up, and not
-//! only to the one that met it.
+//! At a fixed rate, event `n` is due at `start + n / rate`, whatever happened to those before it.
+//! Latency is measured from that time, so a stall counts against every event that it delayed, which
+//! avoids coordinated omission.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Pace {
     /// An open loop: this many events a second.
     Rate(u32),
-    /// A closed loop: this many events on their way to their readers.
+    /// A closed loop: this many events in flight to their readers.
     InFlight(u32),
 }
 
@@ -36,7 +36,7 @@ impl Pace {
 pub(crate) enum Length {
     Time(Duration),
     Events(u64),
-    /// Ends on time, and lets the server off the events that it has held back.
+    /// Ends on time, and drops the events that the server's back-pressure has delayed.
     Cutoff(Duration),
 }
 
@@ -64,11 +64,11 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub(crate) fn new(pace: Pace, length: Length, start: Duration) -> Self {
         let length = match (pace, length) {
-            // A slow server is not let off the events that it had no time for.
+            // Every event of the period is sent, however slow the server is.
             (Pace::Rate(rate), Length::Time(time)) => {
                 Length::Events((time.as_nanos() * u128::from(rate)).div_ceil(1_000_000_000) as u64)
             }
-            // A thread that only reads.
+            // This thread only reads.
             _ if pace.events() == 0 => Length::Events(0),
             _ => length,
         };
@@ -90,7 +90,7 @@ impl Schedule {
     }
 
     /// Whether every event has to be sent, however late.
-    pub(crate) fn is_binding(&self) -> bool {
+    pub(crate) fn must_send_all(&self) -> bool {
         !matches!(self.length, Length::Cutoff(_))
     }
 
@@ -127,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn abandoning_accounts_for_the_rest() {
+    fn abandoning_returns_the_number_of_unsent_events() {
         let mut schedule = Schedule::new(Pace::Rate(10), Length::Time(SECOND), START);
         schedule.advance();
         assert_eq!([schedule.abandon(), schedule.abandon()], [9, 0]);

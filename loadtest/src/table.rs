@@ -1,11 +1,11 @@
-//! A report, for people.
+//! Formats a report as a table.
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::recorder::{Faults, Stages};
 use crate::report::{Figure, Generator, Report, ServerUsage};
 use crate::schedule::Pace;
-use crate::tally::{Faults, Stages};
-use crate::timeline::Moment;
+use crate::timeline::Interval;
 use crate::timings::Percentiles;
 use crate::workload::Workload;
 
@@ -114,12 +114,12 @@ fn write_latencies(f: &mut Formatter, latencies: &Stages<Option<Percentiles>>) -
     writeln!(f)
 }
 
-fn write_timeline(f: &mut Formatter, moments: &[Moment]) -> fmt::Result {
-    if moments.is_empty() {
+fn write_timeline(f: &mut Formatter, intervals: &[Interval]) -> fmt::Result {
+    if intervals.is_empty() {
         return Ok(());
     }
     write_heading(f, "over time", &["accepted/s", "p50 µs", "p99 µs", "anon. MiB"])?;
-    for Moment { seconds, accepted_per_second, delivery_us, memory } in moments {
+    for Interval { seconds, accepted_per_second, delivery_us, memory } in intervals {
         let latencies = delivery_us.map_or([f64::NAN; 2], |it| [it.p50, it.p99]);
         let memory = memory.map(|it| it.anonymous_bytes as f64 / MIB);
         let values = [*accepted_per_second].into_iter().chain(latencies).chain(memory);

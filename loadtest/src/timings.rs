@@ -33,8 +33,8 @@ impl Timings {
         self.0.saturating_record(time.as_nanos() as u64);
     }
 
-    /// Counts the other's values too.
-    pub fn absorb(&mut self, other: &Self) {
+    /// Adds the values of `other`.
+    pub fn merge_from(&mut self, other: &Self) {
         self.0.add(&other.0).expect("all have the same bounds");
     }
 
@@ -43,7 +43,7 @@ impl Timings {
         self.0.value_at_quantile(quantile) as f64 / 1e3
     }
 
-    /// `None` if there are no values.
+    /// Summarises the values, or returns `None` if there are none.
     pub fn percentiles(&self) -> Option<Percentiles> {
         let [p50, p90, p99, p999, max] =
             [0.5, 0.9, 0.99, 0.999, 1.0].map(|it| self.quantile_us(it));

@@ -1,10 +1,10 @@
-//! The scenarios' shapes, and what is left of one once the user's options are laid over it.
+//! Each scenario's default workload, combined with the user's options.
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::event::Subjects;
-use crate::lanes::Lanes;
+use crate::flows::Flows;
 use crate::options::{Options, Peer, Scenario, Selector, Transport};
 use crate::schedule::Pace;
 
@@ -14,7 +14,7 @@ pub(crate) const PIPELINED_IN_FLIGHT: u32 = 2048;
 const LOOKUP_IN_FLIGHT: u32 = 128;
 /// How far `bandwidth` publishes ahead: far more than a server queues for one reader.
 const LEAD: u32 = 8192;
-/// Each costs the generator about 200 bytes.
+/// Each channel costs the generator about 200 bytes.
 const CHANNELS_MAX: u32 = 10_000_000;
 
 /// The shape of the load.
@@ -24,21 +24,21 @@ pub struct Workload {
     pub topics: u32,
     /// Readers of each topic; in `queue`, its workers.
     pub readers: u32,
-    /// How they get their events.
+    /// How readers get their events.
     pub transport: Transport,
     /// In `isolation`, readers that stop reading.
     pub stalled: Option<u32>,
     /// Subjects of each topic, if events have any.
     pub subjects: Option<u32>,
-    /// Whether a reader follows only one of those.
+    /// Whether a reader selects only one subject.
     pub by_subject: bool,
     /// In `bystanders`, readers that match nothing.
     pub bystanders: Option<u32>,
-    /// What those choose events by.
+    /// What the bystanders select events by.
     pub by: Option<Selector>,
     /// Publishing connections.
     pub publishers: u32,
-    /// Whether they publish without waiting for each answer.
+    /// Whether publishers send without waiting for each answer.
     pub pipelined: bool,
     /// Size of a whole event.
     pub event_bytes: usize,
@@ -142,7 +142,7 @@ impl Workload {
         Ok(())
     }
 
-    /// The readers or workers, and after them the bystanders.
+    /// The number of readers or workers, and of bystanders, which are numbered after them.
     pub(crate) fn consumers(&self) -> u64 {
         u64::from(self.topics) * u64::from(self.readers) + u64::from(self.bystanders.unwrap_or(0))
     }
@@ -151,7 +151,8 @@ impl Workload {
         self.consumers() + u64::from(self.publishers) + u64::from(self.stalled.unwrap_or(0))
     }
 
-    /// The first subject of each topic, then the second of each, and so on.
+    /// The number of channels. They are numbered by subject first: the first subject of each topic,
+    /// then the second of each, and so on.
     pub(crate) fn channels(&self) -> u32 {
         self.topics * self.subjects.filter(|_| self.by_subject).unwrap_or(1)
     }
@@ -164,7 +165,7 @@ impl Workload {
         self.by_subject.then_some(channel / self.topics)
     }
 
-    /// Readers are dealt to the channels in turn.
+    /// Readers are assigned to the channels round-robin.
     pub(crate) fn readers_of(&self, channel: u32) -> u32 {
         let readers = u64::from(self.topics) * u64::from(self.readers);
         readers.saturating_sub(channel.into()).div_ceil(self.channels().into()) as u32
@@ -172,17 +173,17 @@ impl Workload {
 
     pub(crate) fn subject_rule(&self) -> Option<Subjects> {
         match self.by_subject {
-            true => Some(Subjects::ByLane(self.lanes().to_channel(0).end * self.topics)),
-            false => self.subjects.map(Subjects::InTurn),
+            true => Some(Subjects::ByFlow(self.flows().to_channel(0).end * self.topics)),
+            false => self.subjects.map(Subjects::RoundRobin),
         }
     }
 
-    pub(crate) fn lanes(&self) -> Lanes {
-        Lanes::new(self.channels(), self.publishers)
+    pub(crate) fn flows(&self) -> Flows {
+        Flows::new(self.channels(), self.publishers)
     }
 
     /// Adds the load of another machine, which had topics of its own.
-    pub(crate) fn absorb(&mut self, other: Self) -> Result<()> {
+    pub(crate) fn merge_from(&mut self, other: Self) -> Result<()> {
         let Self { topics, publishers, pace, .. } = *self;
         let alike = Self { topics, publishers, pace: other.pace.of(pace.events()), ..other };
         ensure!(alike == *self, "only topics, publishers and pace may differ, but one has {other}");

@@ -69,7 +69,8 @@ impl Connection {
         Self { outbox, topics: Rc::clone(topics), input, frame, is_reader: false }
     }
 
-    /// `None` ends the connection. All that a reader ever says is goodbye.
+    /// Returns `None` to end the connection. The only message that a reader ever sends is its close
+    /// frame.
     pub fn receive(&mut self, bytes: &[u8]) -> Option<()> {
         if bytes.is_empty() || self.is_reader {
             return None;

@@ -1,24 +1,25 @@
-//! Follows a feed on `/ws` at its own pace, and keeps the cursor from which to resume it.
+//! Reads a feed on `/ws` at its own pace, and keeps the cursor from which to resume it.
 //!
-//! The ledger does not wait for a follower, so a scenario asks each how far it has got.
+//! The delivery tracker does not wait for followers, so a scenario checks each one's position
+//! itself.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
 use super::Client;
+use crate::codec::multiplex::{self, Incoming, Op, Request};
+use crate::codec::websocket::WebSocket;
 use crate::plan::Plan;
-use crate::tally::Tally;
-use crate::wire::multiplex::{self, Incoming, Op, Request};
-use crate::wire::websocket::WebSocket;
+use crate::recorder::Recorder;
 
 const FEED_ID: usize = 1;
 const SIDE_FEED_ID: usize = 2;
 
 /// What a follower reads, and how far it has got.
 #[derive(Clone, Default)]
-pub(crate) struct Place {
-    /// Has a single lane.
+pub(crate) struct FeedPosition {
+    /// A topic with a single flow.
     pub topic: String,
     /// A second topic for the same connection, whose events are not checked.
     pub side_topic: Option<String>,
@@ -29,9 +30,9 @@ pub(crate) struct Place {
 }
 
 pub(crate) struct Follower {
-    pub place: Place,
+    pub position: FeedPosition,
     pub is_live: bool,
-    /// All that came in on the socket.
+    /// How many bytes the socket has received.
     pub bytes: u64,
     pub snapshot_events: u64,
     socket: WebSocket,
@@ -39,11 +40,11 @@ pub(crate) struct Follower {
 }
 
 impl Follower {
-    pub(crate) fn new(plan: &Plan, place: Place, output: &mut Vec<u8>) -> Self {
+    pub(crate) fn new(plan: &Plan, position: FeedPosition, output: &mut Vec<u8>) -> Self {
         Self {
             socket: WebSocket::open(&plan.feeds.headers, multiplex::PATH, output),
-            unconfirmed: 1 + usize::from(place.side_topic.is_some()),
-            place,
+            unconfirmed: 1 + usize::from(position.side_topic.is_some()),
+            position,
             is_live: false,
             bytes: 0,
             snapshot_events: 0,
@@ -51,7 +52,8 @@ impl Follower {
     }
 
     fn open_feeds(&self, output: &mut Vec<u8>) {
-        let Place { topic, side_topic, wants_snapshot: snapshot, cursor, .. } = &self.place;
+        let FeedPosition { topic, side_topic, wants_snapshot: snapshot, cursor, .. } =
+            &self.position;
         let feed = Request::Feed {
             id: FEED_ID,
             topic,
@@ -78,7 +80,7 @@ impl Client for Follower {
         &mut self,
         input: &mut [u8],
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         _now: Duration,
     ) -> Result<()> {
         self.bytes += input.len() as u64;
@@ -92,13 +94,13 @@ impl Client for Follower {
                 Op::Event if message.kind == Some("snapshot") => self.snapshot_events += 1,
                 Op::Event => {
                     let event = message.event.with_context(|| format!("no event in {text}"))?;
-                    tally.follower_got(event.get().as_bytes(), &mut self.place.next);
+                    recorder.on_follower_event(event.get().as_bytes(), &mut self.position.next);
                 }
                 Op::Live => self.is_live = true,
                 Op::Delivery | Op::Other => {}
             }
             if let Some(cursor) = message.cursor {
-                cursor.clone_into(self.place.cursor.get_or_insert_default());
+                cursor.clone_into(self.position.cursor.get_or_insert_default());
             }
             Ok(())
         })?;
@@ -112,6 +114,6 @@ impl Client for Follower {
         self.unconfirmed > 0
     }
 
-    /// Says nothing, as if the link had broken.
+    /// Sends no close frame, to imitate a broken link.
     fn close(&self, _output: &mut Vec<u8>) {}
 }

@@ -1,4 +1,4 @@
-//! Publishes to each of its lanes in turn, and matches the answers to the events.
+//! Publishes to each of its flows in turn, and matches the answers to the events.
 
 use std::time::Duration;
 
@@ -6,17 +6,17 @@ use anyhow::{Context, Result};
 use slab::Slab;
 
 use super::Client;
-use crate::dialect::{self, Outlet};
+use crate::driver::{self, PublishDriver};
 use crate::event::Stamp;
 use crate::options::Peer;
 use crate::plan::Plan;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 pub(crate) struct Publisher {
-    outlet: Box<dyn Outlet>,
-    /// Each lane, with its route.
-    lanes: Vec<(u32, String)>,
-    next_lane: usize,
+    protocol: Box<dyn PublishDriver>,
+    /// Each flow, with its route.
+    flows: Vec<(u32, String)>,
+    next_flow: usize,
     event: Vec<u8>,
     is_answered: bool,
     /// Keyed by request id.
@@ -26,15 +26,15 @@ pub(crate) struct Publisher {
 
 impl Publisher {
     pub(crate) fn new(plan: &Plan, index: u32, output: &mut Vec<u8>) -> Self {
-        let (outlet, lanes) = (dialect::outlet(plan, index, output), plan.workload.lanes());
-        let routed = |lane| {
-            let topic = plan.workload.topic_of(lanes.channel(lane));
-            (lane, outlet.route(&plan.topic_name(topic)))
+        let (protocol, flows) = (driver::publisher(plan, index, output), plan.workload.flows());
+        let routed = |flow| {
+            let topic = plan.workload.topic_of(flows.channel(flow));
+            (flow, protocol.route(&plan.topic_name(topic)))
         };
         Self {
-            lanes: lanes.of_publisher(index).map(routed).collect(),
-            outlet,
-            next_lane: 0,
+            flows: flows.of_publisher(index).map(routed).collect(),
+            protocol,
+            next_flow: 0,
             event: Vec::new(),
             is_answered: plan.peer != Peer::Nats,
             unanswered: Slab::new(),
@@ -49,18 +49,18 @@ impl Publisher {
     pub(crate) fn publish(
         &mut self,
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         due: Duration,
         now: Duration,
     ) {
-        let (lane, route) = &self.lanes[self.next_lane];
-        self.next_lane = (self.next_lane + 1) % self.lanes.len();
+        let (flow, route) = &self.flows[self.next_flow];
+        self.next_flow = (self.next_flow + 1) % self.flows.len();
         self.event.clear();
-        let stamp = tally.issue(*lane, due, now, &mut self.event);
-        self.outlet.write(route, self.unanswered.vacant_key(), &self.event, output);
+        let stamp = recorder.on_publish(*flow, due, now, &mut self.event);
+        self.protocol.write(route, self.unanswered.vacant_key(), &self.event, output);
         match self.is_answered {
             true => drop(self.unanswered.insert(stamp)),
-            false => tally.presume_accepted(),
+            false => recorder.assume_accepted(),
         }
     }
 }
@@ -70,24 +70,24 @@ impl Client for Publisher {
         &mut self,
         input: &mut [u8],
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         now: Duration,
     ) -> Result<()> {
-        self.outlet.receive(input, output, &mut |id, refusal| {
+        self.protocol.receive(input, output, &mut |id, error| {
             let stamp = self.unanswered.try_remove(id).context("the server answered no request")?;
-            match refusal {
-                None => tally.accepted(stamp, now),
-                Some(reason) => tally.refused(stamp, reason),
+            match error {
+                None => recorder.on_accepted(stamp, now),
+                Some(reason) => recorder.on_refused(stamp, reason),
             }
             Ok(())
         })
     }
 
     fn is_waiting(&self) -> bool {
-        !self.outlet.is_open()
+        !self.protocol.is_open()
     }
 
     fn close(&self, output: &mut Vec<u8>) {
-        self.outlet.close(output);
+        self.protocol.close(output);
     }
 }

@@ -1,30 +1,30 @@
-//! A worker on a JetStream pull consumer. It keeps requests ahead of its work, and has the last ack
-//! of each read confirmed.
+//! A worker on a JetStream pull consumer. It keeps pull requests ahead of its work, and asks for a
+//! confirmation of the last ack of each read.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::Client;
+use crate::codec::Reassembly;
+use crate::codec::nats::{self, Operation};
 use crate::jetstream::{self, WORKER_IN_FLIGHT};
 use crate::plan::Plan;
-use crate::tally::Tally;
-use crate::wire::Reassembly;
-use crate::wire::nats::{self, Operation};
+use crate::recorder::Recorder;
 
 const PULL_EVENTS: usize = WORKER_IN_FLIGHT / 2;
 
-pub(super) struct Puller {
-    /// Confirmations come to the number of acks that they cover, under this.
+pub(super) struct PullWorker {
+    /// Confirmations arrive on `{inbox}.{n}`, where `n` is the number of acks that they cover.
     inbox: String,
     pull_subject: String,
     input: Reassembly,
-    /// Events that were asked for, and have not come.
+    /// How many events have been requested and not yet received.
     awaited: usize,
     is_open: bool,
 }
 
-impl Puller {
+impl PullWorker {
     pub(super) fn new(plan: &Plan, topic: u32, inbox: String, output: &mut Vec<u8>) -> Self {
         output.extend(nats::opening(Some(&format!("{inbox}.*"))));
         let pull_subject = jetstream::pull_subject(&plan.topic_name(topic));
@@ -32,12 +32,12 @@ impl Puller {
     }
 }
 
-impl Client for Puller {
+impl Client for PullWorker {
     fn receive(
         &mut self,
         input: &mut [u8],
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         now: Duration,
     ) -> Result<()> {
         let (mut last_ack, mut acks) = (Vec::new(), 0);
@@ -45,7 +45,7 @@ impl Client for Puller {
             let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
             match operation {
                 Operation::Message { reply: Some(ack), payload, .. } => {
-                    tally.worker_got(payload, now);
+                    recorder.on_worker_event(payload, now);
                     if acks > 0 {
                         nats::write_publish(&last_ack, None, &[], output);
                     }
@@ -53,7 +53,7 @@ impl Client for Puller {
                     acks += 1;
                 }
                 Operation::Message { subject, .. } => {
-                    tally.acked(nats::reply_number(subject).unwrap_or(0) as u64);
+                    recorder.on_acked(nats::reply_number(subject).unwrap_or(0) as u64);
                 }
                 Operation::Ping => output.extend_from_slice(nats::PONG),
                 Operation::Pong => self.is_open = true,

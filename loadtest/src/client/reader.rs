@@ -1,19 +1,19 @@
-//! Follows one channel, and is owed each of its events in order.
+//! Reads one channel, and expects each of its events in order.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::Client;
-use crate::dialect::{self, Feed, Interest};
+use crate::driver::{self, FeedDriver, Interest};
 use crate::event::subject_name;
 use crate::options::Selector;
 use crate::order::OrderCheck;
 use crate::plan::Plan;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 pub(super) struct Reader {
-    feed: Box<dyn Feed>,
+    feed: Box<dyn FeedDriver>,
     order: OrderCheck,
 }
 
@@ -25,12 +25,13 @@ impl Reader {
             filter: None,
         };
         Self {
-            feed: dialect::feed(plan, interest, output),
-            order: OrderCheck::new(plan.workload.lanes().to_channel(channel)),
+            feed: driver::feed(plan, interest, output),
+            order: OrderCheck::new(plan.workload.flows().to_channel(channel)),
         }
     }
 
-    /// Asks for something near `topic` that is never published. Each `number` asks for another.
+    /// A reader whose selection resembles `topic` but matches no published event. Each `number`
+    /// gives a different selection.
     pub(super) fn bystander(
         plan: &Plan,
         topic: u32,
@@ -55,8 +56,8 @@ impl Reader {
                 return Self::bystander(plan, topic, number, by, output);
             }
         }
-        // With no lane of its own, whatever it gets counts as a stray.
-        Self { feed: dialect::feed(plan, interest, output), order: OrderCheck::new(0..0) }
+        // The reader has no flows, so any event that it gets counts as a stray.
+        Self { feed: driver::feed(plan, interest, output), order: OrderCheck::new(0..0) }
     }
 }
 
@@ -65,10 +66,12 @@ impl Client for Reader {
         &mut self,
         input: &mut [u8],
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         now: Duration,
     ) -> Result<()> {
-        self.feed.receive(input, output, &mut |event| tally.reader_got(event, &mut self.order, now))
+        self.feed.receive(input, output, &mut |event| {
+            recorder.on_reader_event(event, &mut self.order, now)
+        })
     }
 
     fn is_waiting(&self) -> bool {

@@ -1,14 +1,14 @@
-//! A member of a `LOAD_BALANCE` group, which acks all that one read brought in one message.
+//! A member of a `LOAD_BALANCE` group. It acks all the deliveries of one read in one message.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
 use super::Client;
+use crate::codec::multiplex::{self, Incoming, Op, Request};
+use crate::codec::websocket::WebSocket;
 use crate::plan::Plan;
-use crate::tally::Tally;
-use crate::wire::multiplex::{self, Incoming, Op, Request};
-use crate::wire::websocket::WebSocket;
+use crate::recorder::Recorder;
 
 const SUBSCRIBE_ID: usize = 1;
 const UNSUBSCRIBE_ID: usize = 2;
@@ -66,22 +66,25 @@ impl Client for Worker {
         &mut self,
         input: &mut [u8],
         output: &mut Vec<u8>,
-        tally: &mut Tally,
+        recorder: &mut Recorder,
         now: Duration,
     ) -> Result<()> {
         let mut delivery_ids = Vec::new();
         self.socket.receive(input, output, |bytes| {
             let (message, text) = Incoming::parse(bytes)?;
-            let lacks = |field| format!("no {field} in the message {text}");
+            let missing_field = |field| format!("no {field} in the message {text}");
             match (message.op, message.id) {
                 (Op::Delivery, _) => {
-                    let event = message.event.with_context(|| lacks("event"))?;
-                    tally.worker_got(event.get().as_bytes(), now);
-                    delivery_ids.push(message.delivery_id.with_context(|| lacks("deliveryId"))?);
+                    let event = message.event.with_context(|| missing_field("event"))?;
+                    recorder.on_worker_event(event.get().as_bytes(), now);
+                    delivery_ids
+                        .push(message.delivery_id.with_context(|| missing_field("deliveryId"))?);
                 }
                 (Op::Ok, Some(SUBSCRIBE_ID)) => self.stage = Stage::Working,
                 (Op::Ok, Some(UNSUBSCRIBE_ID)) => self.stage = Stage::Gone,
-                (Op::Ok, _) => tally.acked(message.count.with_context(|| lacks("count"))?),
+                (Op::Ok, _) => {
+                    recorder.on_acked(message.count.with_context(|| missing_field("count"))?)
+                }
                 (Op::Error, _) => bail!("the server refused a request: {text}"),
                 _ => {}
             }

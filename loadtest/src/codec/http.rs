@@ -12,7 +12,7 @@ pub(crate) fn publish_head(headers: &str, topic: &str, event_bytes: usize) -> St
     head(headers, &format!("publish?topic={topic}"), "cloudevents+json", event_bytes)
 }
 
-/// The same for an array of events.
+/// All of a batch request but its body, the array of events.
 pub(crate) fn batch_head(headers: &str, topic: &str, body_bytes: usize) -> String {
     head(headers, &format!("publish-batch?topic={topic}"), "cloudevents-batch+json", body_bytes)
 }
@@ -30,7 +30,7 @@ pub(crate) struct Response<'a> {
     pub status: u16,
     pub websocket_accept: Option<&'a [u8]>,
     pub body: &'a [u8],
-    /// Of head and body together.
+    /// The length of the head and the body together.
     pub length: usize,
 }
 

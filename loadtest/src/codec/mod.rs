@@ -10,14 +10,15 @@ use anyhow::{Result, ensure};
 
 const UNIT_BYTES_MAX: usize = 64 << 20;
 
-/// Puts together the units of a protocol that arrive cut at any byte.
+/// Reassembles protocol messages that can arrive split at any byte.
 #[derive(Default)]
 pub(crate) struct Reassembly {
     rest: Vec<u8>,
 }
 
 impl Reassembly {
-    /// `take` handles the unit at the start of its bytes and returns its length, if all is there.
+    /// `take` handles the message at the start of its bytes and returns its length, or `None` if it
+    /// is incomplete.
     pub(crate) fn feed(
         &mut self,
         input: &[u8],
@@ -42,7 +43,7 @@ impl Reassembly {
     }
 }
 
-/// The first line without its end, and its length with it.
+/// The first line without its line end, and its length including the line end.
 pub(crate) fn line(bytes: &[u8]) -> Option<(&[u8], usize)> {
     let end = memchr::memchr(b'\n', bytes)?;
     Some((bytes[..end].strip_suffix(b"\r").unwrap_or(&bytes[..end]), end + 1))
@@ -66,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    /// What `parse` finds in `wire`, which must not depend on where that is cut.
+    /// Checks that `parse` finds `expected` in `wire`, wherever that is cut.
     fn units<T: Debug>(
         wire: &'static [u8],
         parse: impl Fn(&[u8]) -> Result<Option<(String, usize)>>,

@@ -65,7 +65,8 @@ pub(crate) enum Op {
     Other,
 }
 
-/// Any message from the server. It is no tagged enum because serde cannot lend a `RawValue` to one.
+/// Any message from the server. This is not a tagged enum, because serde cannot borrow a `RawValue`
+/// in one.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Incoming<'a> {
@@ -81,7 +82,7 @@ pub(crate) struct Incoming<'a> {
 }
 
 impl<'a> Incoming<'a> {
-    /// Returns the message's text too, for complaints about it.
+    /// Also returns the message's text, for use in errors.
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<(Self, &'a str)> {
         let text = str::from_utf8(bytes).context("the server sent a binary message")?;
         let unreadable = || format!("cannot read the message {text}");

@@ -40,13 +40,13 @@ pub(crate) fn parse(input: &[u8]) -> Result<Option<(Operation<'_>, usize)>> {
     Ok(Some((operation, head_bytes)))
 }
 
-/// Joins, and subscribes. The answer to the ping that follows says that this is done.
+/// Connects and subscribes. The server's answer to the final ping confirms both.
 pub(crate) fn opening(subject: Option<&str>) -> Vec<u8> {
     let subscribe = subject.map(|subject| format!("SUB {subject} 1\r\n")).unwrap_or_default();
     [CONNECT, subscribe.as_bytes(), PING].concat()
 }
 
-/// The answer, if one is wanted, goes to the number under that inbox.
+/// If `reply` is `(inbox, number)`, the answer goes to the subject `{inbox}.{number}`.
 pub(crate) fn write_publish(
     subject: &[u8],
     reply: Option<(&str, usize)>,
@@ -65,7 +65,7 @@ pub(crate) fn write_publish(
     write_counted(payload, output);
 }
 
-/// Undoes what [`write_publish`] made of an inbox and a number.
+/// The number in a reply subject that [`write_publish`] wrote.
 pub(crate) fn reply_number(subject: &[u8]) -> Option<usize> {
     subject.rsplit(|byte| *byte == b'.').next().and_then(number)
 }
@@ -75,7 +75,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_blank_is_no_reply_subject() {
+    fn an_extra_space_is_not_read_as_a_reply_subject() {
         let reply = |input| match parse(input).unwrap().unwrap().0 {
             Operation::Message { reply, .. } => reply,
             other => panic!("{other:?}"),

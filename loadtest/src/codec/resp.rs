@@ -6,7 +6,7 @@ use super::{line, number, write_counted};
 
 #[derive(Debug)]
 pub(crate) enum Reply<'a> {
-    /// Of an array, the last element, which in a message is its payload.
+    /// For an array this is the last element, which in a pub/sub message is the payload.
     Value(&'a [u8]),
     Error(&'a [u8]),
 }

@@ -1,4 +1,4 @@
-//! A WebSocket, which sees to its own handshake and pongs.
+//! A WebSocket client that handles its own handshake and pongs.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};

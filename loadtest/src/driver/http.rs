@@ -1,15 +1,15 @@
-//! `POST /events/publish` and `GET /feed`, which Bun and nchan are set up to serve too.
+//! `POST /events/publish` and `GET /feed`, which the Bun and nchan peers are also set up to serve.
 
 use anyhow::{Context, Result, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
+use super::{FeedDriver, Interest, OnAnswer, OnEvent, PublishDriver};
+use crate::codec::http::{self, Response};
+use crate::codec::websocket::WebSocket;
+use crate::codec::{Reassembly, line};
 use crate::plan::Plan;
-use crate::wire::http::{self, Response};
-use crate::wire::websocket::WebSocket;
-use crate::wire::{Reassembly, line};
 
-/// The name of a topic stays as it is, so that a peer has nothing to decode.
+/// A topic name needs no escapes, so that a peer has nothing to decode.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 
 pub(super) struct Publish {
@@ -30,7 +30,7 @@ impl Publish {
     }
 }
 
-impl Outlet for Publish {
+impl PublishDriver for Publish {
     fn route(&self, topic: &str) -> String {
         http::publish_head(&self.headers, topic, self.event_bytes)
     }
@@ -44,10 +44,10 @@ impl Outlet for Publish {
     fn receive(&mut self, input: &mut [u8], _: &mut Vec<u8>, on: OnAnswer) -> Result<()> {
         self.input.feed(input, |bytes| {
             let Some(response) = Response::parse(bytes)? else { return Ok(None) };
-            let unasked = || format!("the server answered no request with {response}");
+            let unexpected = || format!("the server answered no request with {response}");
             // nchan answers 201 if the topic has a reader.
-            let refusal = (!matches!(response.status, 201 | 202)).then(|| response.to_string());
-            on(self.unanswered.take().with_context(unasked)?, refusal)?;
+            let error = (!matches!(response.status, 201 | 202)).then(|| response.to_string());
+            on(self.unanswered.take().with_context(unexpected)?, error)?;
             Ok(Some(response.length))
         })
     }
@@ -72,7 +72,7 @@ impl Socket {
     }
 }
 
-impl Feed for Socket {
+impl FeedDriver for Socket {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         self.0.receive(input, output, |event| {
             on(event);
@@ -81,7 +81,7 @@ impl Feed for Socket {
     }
 
     fn is_open(&self) -> bool {
-        // The feed is in place before the 101.
+        // The server opens the feed before it sends the 101.
         self.0.is_open()
     }
 
@@ -95,7 +95,7 @@ impl Feed for Socket {
 pub(super) struct Stream {
     input: Reassembly,
     is_open: bool,
-    /// The message that is being read has a name, which events do not.
+    /// The current message has an `event:` line, which only notices have.
     is_notice: bool,
 }
 
@@ -110,7 +110,7 @@ impl Stream {
     }
 }
 
-impl Feed for Stream {
+impl FeedDriver for Stream {
     fn receive(&mut self, input: &mut [u8], _: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         self.input.feed(input, |bytes| {
             if !self.is_open {

@@ -1,4 +1,5 @@
-//! How each peer is published to and followed. What is sent, and how it is checked, is the same for all.
+//! A driver for each kind of server, to publish and to read feeds. The events and their checks are
+//! the same for all.
 
 mod http;
 mod multiplex;
@@ -10,12 +11,12 @@ use anyhow::Result;
 use crate::options::{Peer, Scenario, Transport};
 use crate::plan::Plan;
 
-/// The id that a publish was given, and the server's words if it refused it.
+/// Called with the id of a publish, and with the server's error if it was refused.
 pub(crate) type OnAnswer<'a> = &'a mut dyn FnMut(usize, Option<String>) -> Result<()>;
 
 /// A publisher's side of a connection.
-pub(crate) trait Outlet {
-    /// What [`Self::write`] needs to know of a topic, worked out once.
+pub(crate) trait PublishDriver {
+    /// Precomputes what [`Self::write`] needs for a topic.
     fn route(&self, topic: &str) -> String;
 
     fn write(&mut self, route: &str, id: usize, event: &[u8], output: &mut Vec<u8>);
@@ -32,10 +33,10 @@ pub(crate) trait Outlet {
 pub(crate) type OnEvent<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// A reader's side of a connection.
-pub(crate) trait Feed {
+pub(crate) trait FeedDriver {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()>;
 
-    /// Whether whatever is published from now on is owed to it.
+    /// Whether the reader must receive whatever is published from now on.
     fn is_open(&self) -> bool;
 
     fn close(&self, _output: &mut Vec<u8>) {}
@@ -49,8 +50,12 @@ pub(crate) struct Interest {
     pub filter: Option<String>,
 }
 
-/// Each of these writes its opening request to `output`.
-pub(crate) fn outlet(plan: &Plan, publisher: u32, output: &mut Vec<u8>) -> Box<dyn Outlet> {
+/// Creates the peer's driver for a publisher, and writes its opening request to `output`.
+pub(crate) fn publisher(
+    plan: &Plan,
+    publisher: u32,
+    output: &mut Vec<u8>,
+) -> Box<dyn PublishDriver> {
     match plan.peer {
         Peer::Nats => Box::new(nats::Publish::open(None, output)),
         Peer::Jetstream => {
@@ -63,7 +68,8 @@ pub(crate) fn outlet(plan: &Plan, publisher: u32, output: &mut Vec<u8>) -> Box<d
     }
 }
 
-pub(crate) fn feed(plan: &Plan, interest: Interest, output: &mut Vec<u8>) -> Box<dyn Feed> {
+/// Creates the peer's driver for a reader, and writes its opening request to `output`.
+pub(crate) fn feed(plan: &Plan, interest: Interest, output: &mut Vec<u8>) -> Box<dyn FeedDriver> {
     let headers = &plan.feeds.headers;
     match (plan.peer, plan.workload.transport) {
         (Peer::Nats | Peer::Jetstream, _) => {

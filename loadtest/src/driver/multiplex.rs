@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
+use super::{FeedDriver, Interest, OnAnswer, OnEvent, PublishDriver};
+use crate::codec::multiplex::{self, Incoming, Op, Request};
+use crate::codec::websocket::WebSocket;
 use crate::plan::Plan;
-use crate::wire::multiplex::{self, Incoming, Op, Request};
-use crate::wire::websocket::WebSocket;
 
 pub(super) struct Publish {
     socket: WebSocket,
@@ -19,7 +19,7 @@ impl Publish {
     }
 }
 
-impl Outlet for Publish {
+impl PublishDriver for Publish {
     fn route(&self, topic: &str) -> String {
         multiplex::publish_head(topic)
     }
@@ -55,7 +55,7 @@ impl Outlet for Publish {
 
 pub(super) struct Follow {
     socket: WebSocket,
-    /// Until the socket is open, and it can be asked for.
+    /// Held until the socket is open and the feed can be requested.
     interest: Option<Interest>,
     is_live: bool,
 }
@@ -67,7 +67,7 @@ impl Follow {
     }
 }
 
-impl Feed for Follow {
+impl FeedDriver for Follow {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         self.socket.receive(input, output, |bytes| {
             let (Incoming { op, event, .. }, text) = Incoming::parse(bytes)?;

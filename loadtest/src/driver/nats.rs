@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 
-use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
-use crate::wire::Reassembly;
-use crate::wire::nats::{self, Operation};
-use crate::wire::websocket::WebSocket;
+use super::{FeedDriver, Interest, OnAnswer, OnEvent, PublishDriver};
+use crate::codec::Reassembly;
+use crate::codec::nats::{self, Operation};
+use crate::codec::websocket::WebSocket;
 
 pub(super) struct Publish {
     inbox: Option<String>,
@@ -20,7 +20,7 @@ impl Publish {
     }
 }
 
-impl Outlet for Publish {
+impl PublishDriver for Publish {
     fn route(&self, topic: &str) -> String {
         topic.to_owned()
     }
@@ -35,10 +35,10 @@ impl Outlet for Publish {
             let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
             match operation {
                 Operation::Message { subject, payload, .. } => {
-                    let is_refusal = !payload.starts_with(br#"{"stream""#);
+                    let is_error = !payload.starts_with(br#"{"stream""#);
                     let id =
                         nats::reply_number(subject).context("the server answered no request")?;
-                    on(id, is_refusal.then(|| String::from_utf8_lossy(payload).into()))?;
+                    on(id, is_error.then(|| String::from_utf8_lossy(payload).into()))?;
                 }
                 Operation::Ping => output.extend_from_slice(nats::PONG),
                 Operation::Pong => self.is_open = true,
@@ -55,7 +55,7 @@ impl Outlet for Publish {
 
 pub(super) struct Follow {
     socket: WebSocket,
-    /// Until the socket is open, and it can be asked for.
+    /// Held until the socket is open and the subscription can be requested.
     topic: Option<String>,
     input: Reassembly,
     is_subscribed: bool,
@@ -73,15 +73,15 @@ impl Follow {
     }
 }
 
-impl Feed for Follow {
+impl FeedDriver for Follow {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
-        let mut owes_pong = false;
+        let mut needs_pong = false;
         self.socket.receive(input, output, |message| {
             self.input.feed(message, |bytes| {
                 let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
                 match operation {
                     Operation::Message { payload, .. } => on(payload),
-                    Operation::Ping => owes_pong = true,
+                    Operation::Ping => needs_pong = true,
                     Operation::Pong => self.is_subscribed = true,
                     Operation::Other => {}
                 }
@@ -91,7 +91,7 @@ impl Feed for Follow {
         if let Some(topic) = self.topic.take_if(|_| self.socket.is_open()) {
             self.socket.send(&nats::opening(Some(&topic)), output);
         }
-        if owes_pong {
+        if needs_pong {
             self.socket.send(nats::PONG, output);
         }
         Ok(())

@@ -1,12 +1,12 @@
-//! Redis: its channels, or a stream where events are to be stored.
+//! Redis: pub/sub channels, or a stream if the events must be stored.
 
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Feed, Interest, OnAnswer, OnEvent, Outlet};
-use crate::wire::Reassembly;
-use crate::wire::resp::{self, Reply};
+use super::{FeedDriver, Interest, OnAnswer, OnEvent, PublishDriver};
+use crate::codec::Reassembly;
+use crate::codec::resp::{self, Reply};
 
 #[derive(Default)]
 pub(super) struct Publish {
@@ -21,7 +21,7 @@ impl Publish {
     }
 }
 
-impl Outlet for Publish {
+impl PublishDriver for Publish {
     fn route(&self, topic: &str) -> String {
         topic.to_owned()
     }
@@ -39,11 +39,11 @@ impl Outlet for Publish {
     fn receive(&mut self, input: &mut [u8], _: &mut Vec<u8>, on: OnAnswer) -> Result<()> {
         self.input.feed(input, |bytes| {
             let Some((reply, length)) = resp::parse(bytes)? else { return Ok(None) };
-            let refusal = match reply {
+            let error = match reply {
                 Reply::Value(_) => None,
                 Reply::Error(reason) => Some(String::from_utf8_lossy(reason).into()),
             };
-            on(self.unanswered.pop_front().context("the server answered no request")?, refusal)?;
+            on(self.unanswered.pop_front().context("the server answered no request")?, error)?;
             Ok(Some(length))
         })
     }
@@ -62,7 +62,7 @@ impl Follow {
     }
 }
 
-impl Feed for Follow {
+impl FeedDriver for Follow {
     fn receive(&mut self, input: &mut [u8], _: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         self.input.feed(input, |bytes| {
             let Some((reply, length)) = resp::parse(bytes)? else { return Ok(None) };

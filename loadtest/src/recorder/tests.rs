@@ -1,32 +1,32 @@
 use super::*;
-use crate::ledger::Terms;
+use crate::tracker::FlowSpec;
 
 const NOW: Duration = Duration::from_micros(1);
 
-fn tally() -> Tally {
-    let ledger = Ledger::new(1, [Terms { thread: 0, audience: 1 }]);
-    Tally::new(0, Template::new(256, None).unwrap(), ledger.into())
+fn recorder() -> Recorder {
+    let tracker = DeliveryTracker::new(1, [FlowSpec { thread: 0, deliveries_per_event: 1 }]);
+    Recorder::new(0, Template::new(256, None).unwrap(), tracker.into())
 }
 
-fn issue(tally: &mut Tally) -> (Stamp, Vec<u8>) {
+fn on_publish(recorder: &mut Recorder) -> (Stamp, Vec<u8>) {
     let mut event = Vec::new();
-    (tally.issue(0, Duration::ZERO, NOW, &mut event), event)
+    (recorder.on_publish(0, Duration::ZERO, NOW, &mut event), event)
 }
 
-fn publish(tally: &mut Tally) -> Vec<u8> {
-    let (stamp, event) = issue(tally);
-    tally.accepted(stamp, NOW);
+fn publish(recorder: &mut Recorder) -> Vec<u8> {
+    let (stamp, event) = on_publish(recorder);
+    recorder.on_accepted(stamp, NOW);
     event
 }
 
-/// The faults of a server that takes three events and hands a reader these.
+/// The faults of a server that accepts three events and sends a reader those at `deliveries`.
 fn faults_of(deliveries: &[usize]) -> Faults {
-    let (mut tally, mut order) = (tally(), OrderCheck::new(0..1));
-    let events = [(); 3].map(|()| publish(&mut tally));
+    let (mut recorder, mut order) = (recorder(), OrderCheck::new(0..1));
+    let events = [(); 3].map(|()| publish(&mut recorder));
     for &index in deliveries {
-        tally.reader_got(&events[index], &mut order, NOW);
+        recorder.on_reader_event(&events[index], &mut order, NOW);
     }
-    tally.faults()
+    recorder.faults()
 }
 
 #[test]
@@ -39,54 +39,54 @@ fn each_way_of_failing_a_reader_has_its_own_fault() {
 }
 
 #[test]
-fn an_event_that_we_never_published_is_corrupt() {
-    let foreign = publish(&mut tally());
-    let mut tally = tally();
-    tally.reader_got(&foreign, &mut OrderCheck::new(0..1), NOW);
-    assert_eq!(tally.faults(), Faults { corrupt: 1, ..Faults::default() });
+fn an_event_that_was_never_published_is_corrupt() {
+    let foreign = publish(&mut recorder());
+    let mut recorder = recorder();
+    recorder.on_reader_event(&foreign, &mut OrderCheck::new(0..1), NOW);
+    assert_eq!(recorder.faults(), Faults { corrupt: 1, ..Faults::default() });
 }
 
 #[test]
 fn a_refused_event_is_neither_a_gap_nor_missing() {
-    let mut tally = tally();
-    let (stamp, _) = issue(&mut tally);
-    tally.refused(stamp, "429".into());
-    let event = publish(&mut tally);
-    tally.reader_got(&event, &mut OrderCheck::new(0..1), NOW);
+    let mut recorder = recorder();
+    let (stamp, _) = on_publish(&mut recorder);
+    recorder.on_refused(stamp, "429".into());
+    let event = publish(&mut recorder);
+    recorder.on_reader_event(&event, &mut OrderCheck::new(0..1), NOW);
 
-    let refusal = Faults { refused: 1, first_refusal: Some("429".into()), ..Faults::default() };
-    assert_eq!(tally.faults(), refusal);
+    let error = Faults { refused: 1, first_refusal: Some("429".into()), ..Faults::default() };
+    assert_eq!(recorder.faults(), error);
 }
 
 #[test]
 fn work_may_come_in_any_order_but_only_once_and_is_open_until_acked() {
-    let mut tally = tally();
-    let (first, second) = (publish(&mut tally), publish(&mut tally));
+    let mut recorder = recorder();
+    let (first, second) = (publish(&mut recorder), publish(&mut recorder));
     for event in [&second, &second, &first] {
-        tally.worker_got(event, NOW);
+        recorder.on_worker_event(event, NOW);
     }
-    assert_eq!(tally.faults(), Faults { repeats: 1, unanswered: 2, ..Faults::default() });
+    assert_eq!(recorder.faults(), Faults { repeats: 1, unanswered: 2, ..Faults::default() });
 
-    tally.acked(3);
-    assert!(tally.is_settled());
-    assert_eq!(tally.window.counts.acked, 2);
+    recorder.on_acked(3);
+    assert!(recorder.is_settled());
+    assert_eq!(recorder.window.counts.acked, 2);
 }
 
 #[test]
 fn latency_includes_the_time_that_an_event_waited_to_be_sent() {
-    let mut tally = tally();
-    let event = publish(&mut tally);
-    tally.reader_got(&event, &mut OrderCheck::new(0..1), NOW + Duration::from_nanos(500));
-    assert_eq!(tally.window.timings.delivery.quantile_us(1.0), 1.5);
+    let mut recorder = recorder();
+    let event = publish(&mut recorder);
+    recorder.on_reader_event(&event, &mut OrderCheck::new(0..1), NOW + Duration::from_nanos(500));
+    assert_eq!(recorder.window.timings.delivery.quantile_us(1.0), 1.5);
 }
 
 #[test]
-fn a_follower_is_checked_without_the_ledger() {
-    let (mut publisher, mut tally, mut next) = (tally(), tally(), 0);
+fn a_follower_is_checked_without_the_tracker() {
+    let (mut publisher, mut recorder, mut next) = (recorder(), recorder(), 0);
     let events = [(); 4].map(|()| publish(&mut publisher));
     for event in [&events[0], &events[3], &events[1], &b"{}".to_vec()] {
-        tally.follower_got(event, &mut next);
+        recorder.on_follower_event(event, &mut next);
     }
-    assert_eq!(tally.faults(), Faults { gaps: 2, repeats: 1, corrupt: 1, ..Faults::default() });
-    assert_eq!((next, tally.window.counts.delivered), (4, 2));
+    assert_eq!(recorder.faults(), Faults { gaps: 2, repeats: 1, corrupt: 1, ..Faults::default() });
+    assert_eq!((next, recorder.window.counts.delivered), (4, 2));
 }

@@ -1,32 +1,32 @@
-//! How fast readers are served when there is always more for them, and how evenly.
+//! How fast and how evenly readers are served when they are always behind.
 //!
-//! Publishing keeps ahead of the *foremost* reader. Were it to wait for the last, it would hold the
-//! others back, and make any server look fair.
+//! Publishing keeps ahead of the *fastest* reader. If it waited for the slowest, it would hold the
+//! others back and make any server look fair.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::backlog::Backlog;
-use crate::client::Place;
+use crate::client::FeedPosition;
 use crate::report::{Figure, Measurement};
-use crate::run::Run;
+use crate::runner::Runner;
 
-const NAP: Duration = Duration::from_millis(5);
+const POLL_TIMEOUT: Duration = Duration::from_millis(5);
 
-pub(crate) fn bandwidth(run: &mut Run, lead: u32) -> Result<Measurement> {
-    let duration = run.plan.duration()?;
-    let mut backlog = Backlog::new(run.plan)?;
-    let place = Place { topic: backlog.topic.clone(), ..Place::default() };
-    run.fleet.connect_followers(run.plan.workload.readers, &place)?;
+pub(super) fn bandwidth(runner: &mut Runner, lead: u32) -> Result<Measurement> {
+    let duration = runner.plan.duration()?;
+    let mut backlog = Backlog::new(runner.plan)?;
+    let position = FeedPosition { topic: backlog.topic.clone(), ..FeedPosition::default() };
+    runner.connections.connect_followers(runner.plan.workload.readers, &position)?;
 
-    flood(run, &mut backlog, lead.into(), run.plan.warm_up)?;
-    let before: Vec<u64> = run.fleet.followers().map(|follower| follower.bytes).collect();
+    flood(runner, &mut backlog, lead.into(), runner.plan.warm_up)?;
+    let before: Vec<u64> = runner.connections.followers().map(|follower| follower.bytes).collect();
     let mut measurement =
-        run.measure_with(|run| flood(run, &mut backlog, lead.into(), duration))?;
+        runner.measure_with(|runner| flood(runner, &mut backlog, lead.into(), duration))?;
 
     let seconds = measurement.elapsed.as_secs_f64();
-    let rates: Vec<f64> = (run.fleet.followers().zip(before))
+    let rates: Vec<f64> = (runner.connections.followers().zip(before))
         .map(|(follower, before)| (follower.bytes - before) as f64 / seconds)
         .collect();
     let slowest = rates.iter().copied().fold(f64::INFINITY, f64::min);
@@ -40,14 +40,19 @@ pub(crate) fn bandwidth(run: &mut Run, lead: u32) -> Result<Measurement> {
     Ok(measurement)
 }
 
-fn flood(run: &mut Run, backlog: &mut Backlog, lead: u64, duration: Duration) -> Result<()> {
-    let end = run.clock.now() + duration;
-    while run.clock.now() < end {
-        let foremost = run.fleet.followers().map(|follower| follower.place.next).max().unwrap_or(0);
-        if backlog.published < foremost + lead {
-            backlog.append(lead.div_ceil(8), &mut run.fleet.tally)?;
+fn flood(runner: &mut Runner, backlog: &mut Backlog, lead: u64, duration: Duration) -> Result<()> {
+    let end = runner.clock.now() + duration;
+    while runner.clock.now() < end {
+        let fastest = runner
+            .connections
+            .followers()
+            .map(|follower| follower.position.next)
+            .max()
+            .unwrap_or(0);
+        if backlog.published < fastest + lead {
+            backlog.append(lead.div_ceil(8), &mut runner.connections.recorder)?;
         }
-        run.fleet.serve(NAP)?;
+        runner.connections.serve(POLL_TIMEOUT)?;
     }
     Ok(())
 }

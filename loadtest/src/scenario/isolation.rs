@@ -1,6 +1,6 @@
-//! `topics` twice over: alone, and then beside stalled readers and a replay from the log.
+//! Runs `topics` twice: alone, and then beside stalled readers and a replay from the log.
 //!
-//! A stalled reader follows one of the measured topics and a backlog. The backlog fills its socket,
+//! A stalled reader reads one of the measured topics and a backlog. The backlog fills its socket,
 //! which the measured topic would take hours to do.
 
 use std::time::Duration;
@@ -8,51 +8,49 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::backlog::Backlog;
-use crate::client::{Follower, Place};
-use crate::clock::Clock;
-use crate::connection::Connection;
-use crate::plan::Plan;
+use crate::client::FeedPosition;
 use crate::process::Sample;
+use crate::replay::Replay;
 use crate::report::{Figure, Measurement};
-use crate::run::Run;
-use crate::tally::Tally;
+use crate::runner::Runner;
 
 /// More than Linux buffers for one connection, unless `tcp_wmem` was raised.
 const STALL_BYTES: usize = 8 << 20;
-/// A faster replay would show the generator's delays, and not the server's.
-const REPLAY_BYTES_PER_STEP: usize = 16 << 10;
-const REPLAY_STEP: Duration = Duration::from_millis(1);
-/// For the server to fill the sockets, and come to rest.
+/// Time for the server to fill the sockets and come to rest.
 const SETTLE: Duration = Duration::from_millis(500);
 
-pub(crate) fn isolation(run: &mut Run, stalled: u32) -> Result<Measurement> {
-    let plan = run.plan;
+pub(super) fn isolation(runner: &mut Runner, stalled: u32) -> Result<Measurement> {
+    let plan = runner.plan;
     let mut backlog = Backlog::new(plan)?;
-    backlog.append(1, &mut run.fleet.tally)?;
+    backlog.append(1, &mut runner.connections.recorder)?;
     let beginning = head_of(&backlog);
-    run.connect()?;
-    // The first round gives the replay its past, and lets the server size its buffers for batches.
-    grow(run, &mut backlog)?;
-    let alone = run.measure_warm()?;
+    runner.connect()?;
+    // The first round gives the replay events to read, and lets the server size its buffers for
+    // batches.
+    grow(runner, &mut backlog)?;
+    let alone = runner.measure_warm()?;
 
     let mut backlog = backlog.reconnect(plan)?;
-    let unstalled = run.sample()?;
+    let unstalled = runner.sample()?;
     for index in 0..stalled {
         let side_topic = Some(plan.topic_name(index % plan.workload.topics));
-        run.fleet.connect_followers(1, &Place { side_topic, ..head_of(&backlog) })?;
+        runner
+            .connections
+            .connect_followers(1, &FeedPosition { side_topic, ..head_of(&backlog) })?;
     }
-    run.follow_until("a feed to be live", |follower| follower.is_live)?;
-    let mut sleepers = run.fleet.stall_followers()?;
-    let after_one = grow(run, &mut backlog)?;
-    let after_two = grow(run, &mut backlog)?;
+    runner.follow_until("a feed to be live", |follower| follower.is_live)?;
+    let mut stalled_readers = runner.connections.stall_followers()?;
+    let after_one = grow(runner, &mut backlog)?;
+    let after_two = grow(runner, &mut backlog)?;
 
-    run.replay = Some(Replay::start(plan, beginning, run.clock)?);
-    let mut measurement = run.measure_warm()?;
-    let replay_rate = run.replay.take().map(|replay| replay.bytes_per_second());
+    runner.replay = Some(Replay::start(plan, beginning, runner.clock)?);
+    let mut measurement = runner.measure_warm()?;
+    let replay_rate = runner.replay.take().map(|replay| replay.bytes_per_second());
 
-    // A reader that the server gave up on costs it nothing, so one must prove to have lost nothing.
-    run.fleet.wake_follower(sleepers.swap_remove(0))?;
-    run.follow_until("a stalled reader's events", |it| it.place.next == backlog.published)?;
+    // A reader that the server has dropped costs it nothing, so check that one of them has lost no
+    // event.
+    runner.connections.resume_follower(stalled_readers.swap_remove(0))?;
+    runner.follow_until("a stalled reader's events", |it| it.position.next == backlog.published)?;
 
     let (alone_us, beside_us) =
         alone.median_us().zip(measurement.median_us()).context("no delivery")?;
@@ -75,62 +73,14 @@ pub(crate) fn isolation(run: &mut Run, stalled: u32) -> Result<Measurement> {
     Ok(measurement)
 }
 
-fn head_of(backlog: &Backlog) -> Place {
+fn head_of(backlog: &Backlog) -> FeedPosition {
     let (topic, cursor) = (backlog.topic.clone(), Some(backlog.cursor.clone()));
-    Place { topic, cursor, next: backlog.published, ..Place::default() }
+    FeedPosition { topic, cursor, next: backlog.published, ..FeedPosition::default() }
 }
 
-fn grow(run: &mut Run, backlog: &mut Backlog) -> Result<Option<Sample>> {
-    let events = STALL_BYTES.div_ceil(run.plan.workload.event_bytes);
-    backlog.append(events as u64, &mut run.fleet.tally)?;
-    run.listen("stalling", SETTLE)?;
-    run.sample()
-}
-
-/// Reads the backlog from its beginning at a steady rate, again and again.
-pub(crate) struct Replay<'a> {
-    plan: &'a Plan,
-    clock: Clock,
-    beginning: Place,
-    connection: Connection<Follower>,
-    buffer: Box<[u8]>,
-    started: Duration,
-    due: Duration,
-    earlier_bytes: u64,
-}
-
-impl<'a> Replay<'a> {
-    fn start(plan: &'a Plan, beginning: Place, clock: Clock) -> Result<Self> {
-        Ok(Self {
-            plan,
-            clock,
-            connection: Connection::follow(plan, beginning.clone())?,
-            beginning,
-            buffer: vec![0; REPLAY_BYTES_PER_STEP].into(),
-            started: clock.now(),
-            due: Duration::ZERO,
-            earlier_bytes: 0,
-        })
-    }
-
-    pub(crate) fn step(&mut self, tally: &mut Tally, now: Duration) -> Result<()> {
-        if now < self.due {
-            return Ok(());
-        }
-        self.due = now + REPLAY_STEP;
-        // Its events are checked, but are no part of the measured traffic.
-        let counts = tally.window.counts;
-        self.connection.read(&mut self.buffer, tally, self.clock).context("the replay")?;
-        tally.window.counts = counts;
-        if self.connection.client.is_live {
-            self.earlier_bytes += self.connection.client.bytes;
-            self.connection = Connection::follow(self.plan, self.beginning.clone())?;
-        }
-        self.connection.flush()
-    }
-
-    fn bytes_per_second(&self) -> f64 {
-        let bytes = self.earlier_bytes + self.connection.client.bytes;
-        bytes as f64 / (self.clock.now() - self.started).as_secs_f64()
-    }
+fn grow(runner: &mut Runner, backlog: &mut Backlog) -> Result<Option<Sample>> {
+    let events = STALL_BYTES.div_ceil(runner.plan.workload.event_bytes);
+    backlog.append(events as u64, &mut runner.connections.recorder)?;
+    runner.serve_for("stalling", SETTLE)?;
+    runner.sample()
 }

@@ -1,51 +1,52 @@
-//! Every reader loses its connection at once, misses some events, and comes back with its cursor.
+//! Every reader loses its connection at once, misses some events, and reconnects with its cursor.
 //!
-//! Publishing goes on while they come back, so that each must cross from the log to live events.
+//! Publishing goes on meanwhile, so that each reader must switch from the log to live events.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::backlog::Backlog;
-use crate::client::Place;
+use crate::client::FeedPosition;
 use crate::report::{Figure, Measurement};
-use crate::run::Run;
+use crate::runner::Runner;
 
-/// The outage, as seconds' worth of events.
+/// The readers miss this many seconds of events.
 const MISSED_SECONDS: u64 = 5;
 
-pub(crate) fn reconnect(run: &mut Run, rate: u32) -> Result<Measurement> {
-    let mut backlog = Backlog::new(run.plan)?;
-    let place = Place { topic: backlog.topic.clone(), ..Place::default() };
-    run.fleet.connect_followers(run.plan.workload.readers, &place)?;
-    run.follow_until("a feed to be live", |follower| follower.is_live)?;
+pub(super) fn reconnect(runner: &mut Runner, rate: u32) -> Result<Measurement> {
+    let mut backlog = Backlog::new(runner.plan)?;
+    let position = FeedPosition { topic: backlog.topic.clone(), ..FeedPosition::default() };
+    runner.connections.connect_followers(runner.plan.workload.readers, &position)?;
+    runner.follow_until("a feed to be live", |follower| follower.is_live)?;
 
-    // Events are still on their way at the drop, so the readers stop at different places.
-    backlog.append(rate.into(), &mut run.fleet.tally)?;
-    run.fleet.serve(Duration::ZERO)?;
-    let places = run.fleet.drop_followers();
-    backlog.append(MISSED_SECONDS * u64::from(rate), &mut run.fleet.tally)?;
-    let missed: u64 = places.iter().map(|place| backlog.published - place.next).sum();
+    // Events are still in flight at the drop, so the readers stop at different positions.
+    backlog.append(rate.into(), &mut runner.connections.recorder)?;
+    runner.connections.serve(Duration::ZERO)?;
+    let positions = runner.connections.drop_followers();
+    backlog.append(MISSED_SECONDS * u64::from(rate), &mut runner.connections.recorder)?;
+    let missed: u64 = positions.iter().map(|position| backlog.published - position.next).sum();
 
-    let mut measurement = run.measure_with(|run| {
-        let (start, published) = (run.clock.now(), backlog.published);
-        let mut keep_publishing = |run: &mut Run| {
-            let due = ((run.clock.now() - start) * rate).as_secs();
-            backlog.append(published + due - backlog.published, &mut run.fleet.tally)
+    let mut measurement = runner.measure_with(|runner| {
+        let (start, published) = (runner.clock.now(), backlog.published);
+        let mut keep_publishing = |runner: &mut Runner| {
+            let due = ((runner.clock.now() - start) * rate).as_secs();
+            backlog.append(published + due - backlog.published, &mut runner.connections.recorder)
         };
-        places.into_iter().try_for_each(|place| run.fleet.add_follower(place))?;
-        run.follow_while(&mut keep_publishing, "a resume", |follower| follower.is_live)
+        positions.into_iter().try_for_each(|position| runner.connections.add_follower(position))?;
+        runner.follow_while(&mut keep_publishing, "a resume", |follower| follower.is_live)
     })?;
 
-    // A reader that lost the last events would not know it without one more.
-    backlog.append(1, &mut run.fleet.tally)?;
-    run.follow_until("the last event", |follower| follower.place.next == backlog.published)?;
-    run.linger()?;
+    // If a reader has lost the last events, only one more event reveals the gap.
+    backlog.append(1, &mut runner.connections.recorder)?;
+    runner
+        .follow_until("the last event", |follower| follower.position.next == backlog.published)?;
+    runner.linger()?;
 
     measurement.figure =
         Some(Figure::new(measurement.elapsed.as_secs_f64() * 1e3, "ms until all were live again"));
     measurement.other_figures = vec![
-        Figure::new(run.fleet.followers().count() as f64, "readers resumed"),
+        Figure::new(runner.connections.followers().count() as f64, "readers resumed"),
         Figure::new(missed as f64, "deliveries missed while away"),
     ];
     Ok(measurement)

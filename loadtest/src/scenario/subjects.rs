@@ -2,22 +2,26 @@
 
 use anyhow::{Result, ensure};
 
-use crate::client::Place;
+use crate::client::FeedPosition;
 use crate::event::SUBJECT_BYTES;
 use crate::report::{Figure, Measurement};
-use crate::run::Run;
+use crate::runner::Runner;
 use crate::schedule::Length;
 
-pub(crate) fn subjects(run: &mut Run, subjects: u32) -> Result<Measurement> {
-    run.connect()?;
-    let filling = run.measure("filling", Length::Events(subjects.into()))?;
-    let mut measurement = run.measure_warm()?;
+pub(super) fn subjects(runner: &mut Runner, subjects: u32) -> Result<Measurement> {
+    runner.connect()?;
+    let filling = runner.measure("filling", Length::Events(subjects.into()))?;
+    let mut measurement = runner.measure_warm()?;
 
-    // A subject that the server dropped costs it nothing, so each must prove to be there.
-    let place = Place { topic: run.plan.topic_name(0), wants_snapshot: true, ..Place::default() };
-    run.fleet.connect_followers(1, &place)?;
-    run.follow_until("the end of the snapshot", |follower| follower.is_live)?;
-    let held = run.fleet.followers().map(|follower| follower.snapshot_events).sum::<u64>();
+    // A subject that the server has dropped costs it nothing, so check that each is there.
+    let position = FeedPosition {
+        topic: runner.plan.topic_name(0),
+        wants_snapshot: true,
+        ..FeedPosition::default()
+    };
+    runner.connections.connect_followers(1, &position)?;
+    runner.follow_until("the end of the snapshot", |follower| follower.is_live)?;
+    let held = runner.connections.followers().map(|follower| follower.snapshot_events).sum::<u64>();
     ensure!(held == u64::from(subjects), "the snapshot has {held} subjects, and not {subjects}");
 
     measurement.other_figures.extend(filling.samples.map(|(before, after)| {

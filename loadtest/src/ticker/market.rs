@@ -44,7 +44,7 @@ impl Market {
         instrument.event()
     }
 
-    /// An event for each instrument as it stands.
+    /// An event with the current price of each instrument.
     pub(super) fn events(&self) -> impl Iterator<Item = Value> {
         self.instruments.iter().map(Instrument::event)
     }
@@ -55,7 +55,7 @@ impl Market {
 }
 
 impl Instrument {
-    /// Holds the whole state, so that a reader may skip any event but the last.
+    /// The event holds the whole state, so that a reader may skip any event but the last.
     fn event(&self) -> Value {
         let half_spread = 1 + self.price / 5000;
         json!({

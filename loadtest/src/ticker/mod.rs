@@ -1,4 +1,5 @@
-//! Publishes made-up prices for people to watch. It measures nothing, and outlasts its broker.
+//! Publishes made-up prices for the example page. It measures nothing, and reconnects when the
+//! broker restarts.
 
 mod market;
 
@@ -30,7 +31,7 @@ pub struct Ticker {
     #[arg(long, default_value = URL)]
     pub url: String,
 
-    /// How to get in
+    /// The credentials for the broker
     #[arg(skip)]
     pub credentials: Credentials,
 
@@ -58,26 +59,27 @@ impl Ticker {
         let mut market = Market::new(self.instruments, Rng::new());
         let start = Instant::now();
         let is_over = || self.duration.is_some_and(|duration| start.elapsed() >= duration);
-        let mut last_complaint = String::new();
+        let mut last_error = String::new();
         loop {
             let traded = self.open(&endpoint, &market).and_then(|mut batcher| {
-                last_complaint.clear();
+                last_error.clear();
                 self.trade(&mut batcher, &mut market, is_over)
             });
-            let complaint = match traded {
+            let message = match traded {
                 Ok(()) => return Ok(market.prices().collect()),
                 Err(error) if is_over() => return Err(error),
                 Err(error) => format!("{error:#}"),
             };
-            if complaint != last_complaint {
-                eprintln!("{complaint}; trying again");
-                last_complaint = complaint;
+            if message != last_error {
+                eprintln!("{message}; trying again");
+                last_error = message;
             }
             thread::sleep(RETRY);
         }
     }
 
-    /// Begins with every price, since the broker may have lost the last batch, or be a new one.
+    /// Connects and publishes every price, since the broker may have lost the last batch, or be a
+    /// new one.
     fn open(&self, endpoint: &Endpoint, market: &Market) -> Result<Batcher> {
         let mut batcher = Batcher::connect(endpoint, TOPIC, TIMEOUT)?;
         publish(&mut batcher, market.events())?;
@@ -91,14 +93,15 @@ impl Ticker {
         market: &mut Market,
         is_over: impl Fn() -> bool,
     ) -> Result<()> {
-        let (mut last, mut owed) = (Instant::now(), 0.0);
+        let (mut last, mut due_events) = (Instant::now(), 0.0);
         while !is_over() {
             thread::sleep(TICK);
-            // What a slow broker had no time for is dropped, or the debt would grow without end.
-            owed += last.elapsed().as_secs_f64().min(1.0) * f64::from(self.rate);
+            // Catch up by at most a second, or a slow broker would make the backlog grow without
+            // end.
+            due_events += last.elapsed().as_secs_f64().min(1.0) * f64::from(self.rate);
             last = Instant::now();
-            publish(batcher, (0..owed as u64).map(|_| market.trade()))?;
-            owed = owed.fract();
+            publish(batcher, (0..due_events as u64).map(|_| market.trade()))?;
+            due_events = due_events.fract();
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What is run, against whom, and what is claimed of the outcome.
+//! The benchmark cases, the servers that each runs on, and the targets for their results.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,20 +6,21 @@ use crate::servers::Kind::{self, Bun, Glommio, Jetstream, Millrace, Monoio, Nats
 use crate::servers::Setup;
 
 const FAN_OUT: &[Kind] = &[Millrace, Bun, Nats, Nchan, Redis, Monoio, Glommio];
-const RIVALS: &[Kind] = &[Bun, Nats, Nchan];
-const ON_THE_CURVE: &[Kind] = &[Millrace, Bun, Nats, Nchan];
-const OURS: &[Kind] = &[Millrace];
+const COMPETITORS: &[Kind] = &[Bun, Nats, Nchan];
+const LOAD_CURVE: &[Kind] = &[Millrace, Bun, Nats, Nchan];
+const MILLRACE_ONLY: &[Kind] = &[Millrace];
 
-/// In events a second, for the chart of latency against load.
+/// The offered loads for the chart of latency against load, in events a second.
 const OFFERED: [u32; 5] = [5_000, 10_000, 20_000, 40_000, 80_000];
 
 pub(crate) struct Case {
     pub name: String,
-    /// For `millrace-load`.
+    /// The arguments for `millrace-load`.
     pub arguments: String,
     pub servers: &'static [Kind],
     pub setup: Setup,
-    /// So many events are published first. The server is then killed, and its next start is timed.
+    /// This many events are published first. The server is then killed, and its next start is
+    /// timed.
     pub stored_events: u64,
 }
 
@@ -34,26 +35,26 @@ pub(crate) fn all() -> Vec<Case> {
     let (usual, synced) = (Setup::default(), Setup { syncs_first: true, ..Setup::default() });
     let mut cases = vec![
         case("burst", "burst", FAN_OUT, synced),
-        case("burst-two-shards", "burst", OURS, Setup { has_two_shards: true, ..synced }),
-        case("burst-more-readers", "burst --readers 10000", OURS, synced),
+        case("burst-two-shards", "burst", MILLRACE_ONLY, Setup { has_two_shards: true, ..synced }),
+        case("burst-more-readers", "burst --readers 10000", MILLRACE_ONLY, synced),
         case("tick", "tick", FAN_OUT, usual),
         case("topics", "topics", FAN_OUT, usual),
-        case("topics-two-shards", "topics", OURS, Setup { has_two_shards: true, ..usual }),
-        case("topics-more", "topics --topics 10000", OURS, usual),
+        case("topics-two-shards", "topics", MILLRACE_ONLY, Setup { has_two_shards: true, ..usual }),
+        case("topics-more", "topics --topics 10000", MILLRACE_ONLY, usual),
         case("latency", "latency", FAN_OUT, usual),
-        case("latency-spin", "latency", OURS, Setup { spins: true, ..usual }),
+        case("latency-spin", "latency", MILLRACE_ONLY, Setup { spins: true, ..usual }),
         case("idle", "idle", FAN_OUT, usual),
         case("durable", "durable", &[Millrace, Redis, Jetstream], synced),
         case("durable-pipelined", "durable --pipelined", &[Millrace, Redis, Jetstream], synced),
         case("queue", "queue", &[Millrace, Jetstream], usual),
-        case("isolation", "isolation", OURS, usual),
-        case("subjects", "subjects", OURS, usual),
-        case("subjects-more", "subjects --subjects 1000000", OURS, usual),
-        Case { stored_events: 200_000, ..case("stored", "topics", OURS, usual) },
-        Case { stored_events: 2_000_000, ..case("stored-more", "topics", OURS, usual) },
+        case("isolation", "isolation", MILLRACE_ONLY, usual),
+        case("subjects", "subjects", MILLRACE_ONLY, usual),
+        case("subjects-more", "subjects --subjects 1000000", MILLRACE_ONLY, usual),
+        Case { stored_events: 200_000, ..case("stored", "topics", MILLRACE_ONLY, usual) },
+        Case { stored_events: 2_000_000, ..case("stored-more", "topics", MILLRACE_ONLY, usual) },
     ];
     let offering =
-        |rate| case(&format!("load-{rate}"), &format!("topics --rate {rate}"), ON_THE_CURVE, usual);
+        |rate| case(&format!("load-{rate}"), &format!("topics --rate {rate}"), LOAD_CURVE, usual);
     cases.extend(OFFERED.map(offering));
     cases
 }
@@ -69,7 +70,7 @@ pub(crate) enum Bound {
 pub(crate) struct Target {
     pub title: &'static str,
     pub case: &'static str,
-    /// A case and its servers. With none, the figure stands as it is.
+    /// A case and its servers. Without servers, the bound applies to the figure itself.
     pub against: (&'static str, &'static [Kind]),
     pub bound: Bound,
 }
@@ -85,21 +86,21 @@ pub(crate) const TARGETS: &[Target] = {
         target("burst: CPU, to Bun's", "burst", ("burst", &[Bun]), AtMost(0.85)),
         target("burst: CPU, to NATS's", "burst", ("burst", &[Nats]), AtMost(0.25)),
         target("tick: CPU, to Bun's", "tick", ("tick", &[Bun]), AtMost(0.9)),
-        target("topics: CPU, to the best of Bun, NATS and nchan", "topics", ("topics", RIVALS), AtMost(0.85)),
-        target("latency: median, to the best of those", "latency", ("latency", RIVALS), AtMost(0.9)),
-        target("latency: the same, with io.spin=200", "latency-spin", ("latency", RIVALS), AtMost(0.6)),
+        target("topics: CPU, to the best of Bun, NATS and nchan", "topics", ("topics", COMPETITORS), AtMost(0.85)),
+        target("latency: median, to the best of those", "latency", ("latency", COMPETITORS), AtMost(0.9)),
+        target("latency: the same, with io.spin=200", "latency-spin", ("latency", COMPETITORS), AtMost(0.6)),
         target("idle: bytes for each connection", "idle", ("", &[]), AtMost(1500.0)),
         target("idle: memory, to Bun's", "idle", ("idle", &[Bun]), AtMost(1.0)),
         target("durable: rate, to Redis's", "durable", ("durable", &[Redis]), AtLeast(1.0)),
         target("durable: pipelined rate, to JetStream's", "durable-pipelined", ("durable-pipelined", &[Jetstream]), AtLeast(3.0)),
         target("queue: rate, to JetStream's", "queue", ("queue", &[Jetstream]), AtLeast(2.0)),
         target("isolation: median, to that without stalled readers", "isolation", ("", &[]), AtMost(1.2)),
-        target("ten times the readers: CPU", "burst-more-readers", ("burst", OURS), AtMost(1.2)),
-        target("ten times the topics: CPU", "topics-more", ("topics", OURS), AtMost(1.2)),
-        target("ten times the subjects: CPU", "subjects-more", ("subjects", OURS), AtMost(1.2)),
-        target("ten times the stored events: CPU", "stored-more", ("stored", OURS), AtMost(1.2)),
-        target("two shards, to one: CPU in burst", "burst-two-shards", ("burst", OURS), AtMost(1.25)),
-        target("two shards, to one: CPU in topics", "topics-two-shards", ("topics", OURS), AtMost(1.25)),
+        target("ten times the readers: CPU", "burst-more-readers", ("burst", MILLRACE_ONLY), AtMost(1.2)),
+        target("ten times the topics: CPU", "topics-more", ("topics", MILLRACE_ONLY), AtMost(1.2)),
+        target("ten times the subjects: CPU", "subjects-more", ("subjects", MILLRACE_ONLY), AtMost(1.2)),
+        target("ten times the stored events: CPU", "stored-more", ("stored", MILLRACE_ONLY), AtMost(1.2)),
+        target("two shards, to one: CPU in burst", "burst-two-shards", ("burst", MILLRACE_ONLY), AtMost(1.25)),
+        target("two shards, to one: CPU in topics", "topics-two-shards", ("topics", MILLRACE_ONLY), AtMost(1.25)),
     ]
 };
 

@@ -25,7 +25,7 @@ struct Line {
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-/// Those for which there are figures.
+/// Draws the charts for which there are results.
 pub(crate) fn all(results: &Results) -> Result<Vec<Chart>> {
     let of_case = |case: &str| {
         results.trials.iter().filter(|it| it.case == case && it.figure().is_some()).collect_vec()
@@ -100,7 +100,7 @@ fn by_load(results: &Results, latency: fn(&Run) -> Option<f64>) -> Vec<Line> {
     results.servers.iter().map(|it| line(it.kind)).filter(|line| !line.points.is_empty()).collect()
 }
 
-/// Okabe and Ito's, which the colour-blind can tell apart.
+/// The Okabe-Ito palette, which colour-blind readers can tell apart.
 fn colour(kind: Kind) -> RGBColor {
     match kind {
         Kind::Millrace => RGBColor(0, 114, 178),
@@ -124,7 +124,7 @@ fn draw(height: u32, content: impl FnOnce(&Area) -> Result<()>) -> Result<Option
     Ok(Some(svg))
 }
 
-/// Both kinds of `x` run from 0 to 4.
+/// Draws a line chart. The x axis runs from 0 to 4, in nines or in doublings of the load.
 fn lines(
     lines: &[Line],
     x_title: &str,

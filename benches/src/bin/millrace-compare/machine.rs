@@ -1,4 +1,4 @@
-//! Where the figures come from.
+//! Describes the machine that the benchmarks run on.
 
 use std::fs;
 use std::process::Command;

@@ -1,7 +1,7 @@
 //! Measures Millrace beside its peers, and writes the report.
 //!
-//! `cases` says what is run and what is claimed, `servers` how each is started, and `session` runs
-//! the rounds. `results` is the JSON; `page` and `charts` make the HTML of it.
+//! `cases` defines what is run and the targets, `servers` starts each server, and `rounds` runs the
+//! measurements. `results` is the JSON, from which `page` and `charts` make the HTML.
 
 #![forbid(unsafe_code)]
 
@@ -10,8 +10,8 @@ mod charts;
 mod machine;
 mod page;
 mod results;
+mod rounds;
 mod servers;
-mod session;
 
 use std::fs;
 use std::path::PathBuf;
@@ -76,7 +76,7 @@ fn main() -> Result<ExitCode> {
     let (out, json) = (&arguments.out, arguments.out.join("report.json"));
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     if !arguments.render {
-        fs::write(&json, serde_json::to_vec(&session::run(&arguments)?)?)?;
+        fs::write(&json, serde_json::to_vec(&rounds::run(&arguments)?)?)?;
     }
     let bytes = fs::read(&json).with_context(|| format!("cannot read {}", json.display()))?;
     let results: Results = serde_json::from_slice(&bytes)?;
@@ -86,5 +86,5 @@ fn main() -> Result<ExitCode> {
     }
     fs::write(out.join("report.html"), page::render(&results, &charts))?;
     println!("{results}\nThe report is {}", out.join("report.html").display());
-    Ok(if results.has_own_fault() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if results.has_millrace_failure() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

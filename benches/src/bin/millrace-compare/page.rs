@@ -72,13 +72,13 @@ fn targets(results: &Results) -> Markup {
     html! {
         table {
             tr { th { "Figure" } th { "Against" } th.number { "Ratio" } th { "Target" } th {} }
-            @for verdict in &results.verdicts {
+            @for result in &results.target_results {
                 tr {
-                    td { (verdict.title) }
-                    td { (verdict.against.map_or("", |kind| kind.name())) }
-                    td.number { (verdict.ratio) }
-                    td { (verdict.bound) }
-                    td.missed[!verdict.is_met] { (verdict.word()) }
+                    td { (result.title) }
+                    td { (result.against.map_or("", |kind| kind.name())) }
+                    td.number { (result.ratio) }
+                    td { (result.bound) }
+                    td.missed[!result.is_met] { (result.label()) }
                 }
             }
         }

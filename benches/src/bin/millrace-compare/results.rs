@@ -1,4 +1,4 @@
-//! All that a session found, as it is written to report.json.
+//! The results of a comparison, as they are written to report.json.
 
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::cases::{Bound, Target};
 use crate::machine::Machine;
 use crate::servers::{Kind, Program};
 
-/// A curve ends at the 99.99th percentile, and has so many points for each nine.
+/// A latency curve ends at the 99.99th percentile.
 pub(crate) const NINES: u32 = 4;
 const POINTS_PER_NINE: u32 = 8;
 
@@ -22,7 +22,8 @@ pub(crate) struct Results {
     pub rounds: u16,
     pub machine: Machine,
     pub servers: Vec<Server>,
-    pub verdicts: Vec<Verdict>,
+    #[serde(rename = "verdicts")]
+    pub target_results: Vec<TargetResult>,
     pub trials: Vec<Trial>,
 }
 
@@ -44,7 +45,7 @@ pub(crate) struct Trial {
     pub unit: String,
     /// One for each round.
     pub runs: Vec<Result<Run, String>>,
-    /// Of the deliveries of all rounds together: quantiles and their microseconds.
+    /// Pairs of a quantile and its latency, over the deliveries of all rounds.
     pub latency_curve: Vec<(f64, f64)>,
 }
 
@@ -70,7 +71,7 @@ pub(crate) struct Spread {
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Verdict {
+pub(crate) struct TargetResult {
     pub title: String,
     pub bound: Bound,
     pub against: Option<Kind>,
@@ -126,7 +127,7 @@ impl Trial {
         }
     }
 
-    /// Over the runs that did not fail.
+    /// The spread of a value over the runs that did not fail.
     pub(crate) fn spread(&self, value: impl Fn(&Run) -> Option<f64>) -> Option<Spread> {
         Spread::of(self.runs.iter().flatten().filter_map(value))
     }
@@ -145,8 +146,8 @@ impl Trial {
     }
 }
 
-impl Verdict {
-    /// `None` unless Millrace and all that it is held against have figures.
+impl TargetResult {
+    /// Returns `None` unless Millrace and every server that it is compared with have figures.
     pub(crate) fn of(target: &Target, trials: &[Trial]) -> Option<Self> {
         let find = |case, kind| {
             let trial = trials.iter().find(|it| it.case == case && it.server == kind)?;
@@ -178,13 +179,13 @@ impl Verdict {
         Some(Self { title, bound: target.bound, against, ratio, is_met })
     }
 
-    pub(crate) fn word(&self) -> &'static str {
+    pub(crate) fn label(&self) -> &'static str {
         if self.is_met { "met" } else { "MISSED" }
     }
 }
 
 impl Results {
-    pub(crate) fn has_own_fault(&self) -> bool {
+    pub(crate) fn has_millrace_failure(&self) -> bool {
         self.trials
             .iter()
             .any(|it| it.server == Kind::Millrace && it.runs.iter().any(Result::is_err))
@@ -222,8 +223,8 @@ impl Display for Results {
             let figure = trial.figure().map(|it| it.to_string()).unwrap_or_default();
             writeln!(f, "{case:<20}{:<10}{figure:>28} {unit}  {}", server.name(), trial.remarks())?;
         }
-        for verdict @ Verdict { title, bound, ratio, .. } in &self.verdicts {
-            write!(f, "\n{:<7}{title:<52}{ratio:>22}  {bound}", verdict.word())?;
+        for result @ TargetResult { title, bound, ratio, .. } in &self.target_results {
+            write!(f, "\n{:<7}{title:<52}{ratio:>22}  {bound}", result.label())?;
         }
         writeln!(f)
     }
@@ -235,7 +236,7 @@ mod tests {
 
     use super::*;
 
-    /// A figure of zero stands for a run that failed.
+    /// A figure of zero means a run that failed.
     fn trial(server: Kind, figures: [f64; 3]) -> Trial {
         let workload = json!({"topics": 1, "readers": 1, "transport": "sse", "by_subject": false,
             "publishers": 1, "pipelined": false, "event_bytes": 256, "rate": 1});
@@ -251,7 +252,7 @@ mod tests {
         serde_json::from_value(trial).unwrap()
     }
 
-    fn verdict(bound: Bound, ours: [f64; 3]) -> Verdict {
+    fn result(bound: Bound, ours: [f64; 3]) -> TargetResult {
         let target =
             Target { title: "", case: "c", against: ("c", &[Kind::Bun, Kind::Nats]), bound };
         let trials = [
@@ -260,24 +261,24 @@ mod tests {
             trial(Kind::Nats, [20.0; 3]),
         ];
         assert!(
-            Verdict::of(&target, &trials[..2]).is_none(),
+            TargetResult::of(&target, &trials[..2]).is_none(),
             "a missing peer may have been the best"
         );
-        Verdict::of(&target, &trials).unwrap()
+        TargetResult::of(&target, &trials).unwrap()
     }
 
     #[test]
-    fn a_target_is_held_against_the_best_of_the_others() {
-        let cost = verdict(Bound::AtMost(0.85), [4.0, 9.0, 12.0]);
+    fn a_target_is_compared_with_the_best_of_the_others() {
+        let cost = result(Bound::AtMost(0.85), [4.0, 9.0, 12.0]);
         assert_eq!((cost.against, cost.is_met), (Some(Kind::Bun), false));
         assert_eq!(cost.ratio, Spread { median: 0.9, least: 0.5, most: 1.0 });
 
-        let rate = verdict(Bound::AtLeast(2.0), [40.0; 3]);
+        let rate = result(Bound::AtLeast(2.0), [40.0; 3]);
         assert_eq!((rate.against, rate.is_met), (Some(Kind::Nats), true));
     }
 
     #[test]
     fn a_run_that_lost_events_meets_no_target() {
-        assert!(!verdict(Bound::AtMost(0.85), [1.0, 0.0, 1.0]).is_met);
+        assert!(!result(Bound::AtMost(0.85), [1.0, 0.0, 1.0]).is_met);
     }
 }

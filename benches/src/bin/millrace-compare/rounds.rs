@@ -9,7 +9,7 @@ use millrace_load::{Options, Report, Timings};
 use crate::Arguments;
 use crate::cases::{self, Case};
 use crate::machine::Machine;
-use crate::results::{Results, Run, Server, Trial, Verdict};
+use crate::results::{Results, Run, Server, TargetResult, Trial};
 use crate::servers::{Kind, Program};
 
 #[derive(Parser)]
@@ -28,31 +28,37 @@ struct Entry<'a> {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Results> {
     let (machine, date) = (Machine::describe(arguments)?, SystemTime::now());
-    // The servers inherit this, and the generator's threads that.
+    // The servers inherit the descriptor limit, and the generator's threads inherit the cores.
     millrace_io::raise_descriptor_limit();
     millrace_io::pin_to_cores(&arguments.load_cores)?;
 
     let (cases, programs) = (chosen_cases(arguments)?, installed(arguments));
-    let mut heats: Vec<Vec<_>> =
+    let mut entries_by_case: Vec<Vec<_>> =
         cases.iter().map(|case| entries(case, &programs, arguments)).collect();
     for round in 1..=arguments.rounds {
-        for heat in &mut heats {
-            for turn in 0..heat.len() {
-                let index = (turn + usize::from(round)) % heat.len();
+        for entries in &mut entries_by_case {
+            for turn in 0..entries.len() {
+                let index = (turn + usize::from(round)) % entries.len();
                 eprint!("round {round} of {}: ", arguments.rounds);
-                heat[index].take_turn(arguments);
+                entries[index].run_round(arguments);
             }
         }
     }
 
-    let trials: Vec<_> =
-        heats.into_iter().flatten().map(|it| it.trial.with_curve(&it.latencies)).collect();
+    let trials: Vec<_> = entries_by_case
+        .into_iter()
+        .flatten()
+        .map(|it| it.trial.with_curve(&it.latencies))
+        .collect();
     Ok(Results {
         date: humantime::format_rfc3339_seconds(date).to_string(),
         rounds: arguments.rounds,
         machine,
         servers: programs.into_iter().map(Server::from).collect(),
-        verdicts: cases::TARGETS.iter().filter_map(|target| Verdict::of(target, &trials)).collect(),
+        target_results: cases::TARGETS
+            .iter()
+            .filter_map(|target| TargetResult::of(target, &trials))
+            .collect(),
         trials,
     })
 }
@@ -109,7 +115,7 @@ fn entries<'a>(case: &'a Case, programs: &'a [Program], arguments: &Arguments) -
 }
 
 impl Entry<'_> {
-    fn take_turn(&mut self, arguments: &Arguments) {
+    fn run_round(&mut self, arguments: &Arguments) {
         let run = self.measure(arguments).map_err(|error| format!("{error:#}"));
         let (case, server) = (&self.case.name, self.program.kind.name());
         match &run {
@@ -132,7 +138,7 @@ impl Entry<'_> {
         }
         let server = start()?;
         let report = load(&trial.load_options, server.child.id())?;
-        latencies.absorb(&report.latency_ns.delivery);
+        latencies.merge_from(&report.latency_ns.delivery);
         trial.unit = report.figure.as_ref().map(|it| it.unit.clone()).unwrap_or_default();
         Run::of(report, server.start_time)
     }

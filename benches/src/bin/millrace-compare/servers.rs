@@ -31,7 +31,7 @@ pub(crate) enum Kind {
     Glommio,
 }
 
-/// What a case asks of its servers.
+/// The server settings that a case needs.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Setup {
     pub syncs_first: bool,
@@ -73,7 +73,7 @@ impl Kind {
         }
     }
 
-    /// Its file in `benches/peers`.
+    /// The server's configuration file in `benches/peers`.
     pub(crate) fn settings(self) -> Option<&'static str> {
         match self {
             Self::Bun => Some(include_str!("../../../peers/bun.js")),
@@ -84,12 +84,13 @@ impl Kind {
         }
     }
 
-    /// glommio listens without `SO_REUSEADDR`, so its closed connections bar the port to others for a minute.
+    /// glommio listens without `SO_REUSEADDR`, so its closed connections block its port for a
+    /// minute. It therefore gets a port of its own.
     fn port(self, arguments: &Arguments) -> u16 {
         arguments.port + if self == Self::Glommio { 2 } else { 0 }
     }
 
-    /// How `millrace-load` reaches it.
+    /// The options with which `millrace-load` connects to the server.
     pub(crate) fn address(self, arguments: &Arguments) -> String {
         let port = self.port(arguments);
         let (peer, scheme) = match self {
@@ -130,8 +131,8 @@ impl Program {
             .arg(if kind == Kind::Nchan { "-v" } else { "--version" })
             .output()
             .ok()?;
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let version = said.split_whitespace().take(3).collect::<Vec<_>>().join(" ");
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let version = text.split_whitespace().take(3).collect::<Vec<_>>().join(" ");
         // The servers run in a folder of their own.
         let path = if path.components().count() > 1 { path.canonicalize().ok()? } else { path };
         output.status.success().then_some(Self { kind, version, path })
@@ -157,7 +158,7 @@ impl Program {
         }
     }
 
-    /// Returns once it listens.
+    /// Starts the server, and returns once it listens.
     pub(crate) fn start(
         &self,
         setup: Setup,
@@ -207,7 +208,8 @@ fn listens(port: u16) -> bool {
     TcpStream::connect(("127.0.0.1", port)).is_ok()
 }
 
-/// It is killed when this is dropped: its data is about to be deleted, or is meant to be recovered.
+/// A running server. Dropping it kills the server, since its data is about to be deleted or is
+/// meant to be recovered.
 pub(crate) struct Running {
     pub child: Child,
     pub start_time: Duration,
@@ -216,10 +218,10 @@ pub(crate) struct Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // These fail only if it has gone already.
+        // These fail only if the server has exited already.
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.wait();
-        // A worker, or a ring, keeps the listener a little longer.
+        // A worker process or an io_uring keeps the listener open a little longer.
         let began = Instant::now();
         while listens(self.port) && began.elapsed() < START_TIME_MAX {
             thread::sleep(Duration::from_millis(5));
