@@ -1,4 +1,4 @@
-//! The broker's life: start, signals, stop and restart.
+//! Starts, signals, stops and restarts the broker.
 
 use std::env;
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ pub struct Launcher {
 
 impl Launcher {
     /// Prefer [`launcher!`](crate::launcher), which knows where the binary is.
-    /// `MILLRACE_TEST_DRIVER` chooses the I/O driver for the tests that do not.
+    /// `MILLRACE_TEST_DRIVER` chooses the I/O driver, unless a test sets one.
     pub fn new(binary: &str) -> Self {
         let settings = ["eventmesh.http.port=0", "eventmesh.admin.port=0", "millrace.shards=2"];
         let driver =
@@ -43,7 +43,7 @@ impl Launcher {
         self
     }
 
-    /// Runs it through a command that ends in `exec`, such as `["prlimit", "--nofile=64"]`.
+    /// Runs the broker through a command that ends in `exec`, such as `["prlimit", "--nofile=64"]`.
     /// This replaces any earlier wrapper.
     #[must_use]
     pub fn under(mut self, wrapper: &[&str]) -> Self {
@@ -61,7 +61,7 @@ impl Launcher {
         self.home().join("data")
     }
 
-    /// An access file would otherwise lock the admin port.
+    /// The admin token to set, if an access file would otherwise lock the admin port.
     fn admin_token(&self) -> Option<&'static str> {
         let sets = |key| self.settings.iter().any(|setting| setting.starts_with(key));
         (sets("millrace.access.file=") && !sets("eventmesh.admin.token=")).then_some(ADMIN_TOKEN)
@@ -94,7 +94,9 @@ impl Launcher {
         let admin = client("admin").expect("an admin listener");
         Ok(Broker {
             traffic: client("traffic").expect("a traffic listener"),
-            admin: self.admin_token().map_or_else(|| admin.clone(), |token| admin.bearing(token)),
+            admin: self
+                .admin_token()
+                .map_or_else(|| admin.clone(), |token| admin.with_token(token)),
             websocket: client("websocket"),
             gateway: client("a2a"),
             grpc: client("grpc").map(|client| client.address),
@@ -110,7 +112,7 @@ impl Launcher {
             .unwrap_or_else(|exit| panic!("the start failed with {:?}:\n{}", exit.code, exit.log))
     }
 
-    /// A start that must fail.
+    /// Starts the broker, and expects the start to fail.
     #[track_caller]
     pub fn fail(&self) -> Exit {
         self.try_start().err().expect("the start should have failed")
@@ -142,9 +144,10 @@ pub struct Broker {
     pub gateway: Option<Client>,
     /// The port that `eventmesh.grpc.port` opens.
     pub grpc: Option<SocketAddr>,
-    /// For its id, its log and signals.
+    /// The process, for its id, its log and signals.
     pub process: Process,
-    /// What started it, and can start another on the same directory. Dropped after the process.
+    /// The launcher, which can start another broker on the same directory. It is dropped after the
+    /// process.
     pub launcher: Launcher,
 }
 

@@ -1,4 +1,4 @@
-//! The everyday calls of the traffic port. Each must succeed.
+//! The common calls of the traffic port. Each panics unless it succeeds.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ impl Client {
         self.post("/events/unsubscribe", body).expect(200).json()["removed"] == true
     }
 
-    /// One poll.
+    /// Polls once.
     #[track_caller]
     pub fn poll(&self, client: &str, max: usize, timeout: Duration) -> Vec<Value> {
         let (client, timeout) = (encode(client), timeout.as_millis());

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ureq::http::{HeaderMap, Request, Response};
 use ureq::{Agent, Body};
 
-use crate::{PATIENCE, Value, parse, text};
+use crate::{TIMEOUT, Value, parse, text};
 
 /// Form-encodes a query value.
 pub fn encode(value: &str) -> String {
@@ -15,7 +15,7 @@ pub fn encode(value: &str) -> String {
 /// A client of one port.
 #[derive(Clone)]
 pub struct Client {
-    /// Where it connects.
+    /// The address that the client connects to.
     pub address: SocketAddr,
     pub(crate) authorization: Option<String>,
     agent: Agent,
@@ -25,18 +25,18 @@ impl Client {
     /// A client with connections of its own.
     pub fn new(address: SocketAddr) -> Self {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+        let agent = config.timeout_global(Some(TIMEOUT)).build().new_agent();
         Self { address, authorization: None, agent }
     }
 
     /// Another client, whose calls and WebSockets all have this `Authorization`.
-    pub fn authorized(&self, value: impl Into<String>) -> Self {
+    pub fn with_authorization(&self, value: impl Into<String>) -> Self {
         Self { authorization: Some(value.into()), ..Self::new(self.address) }
     }
 
-    /// Another client, which has this token.
-    pub fn bearing(&self, token: &str) -> Self {
-        self.authorized(format!("Bearer {token}"))
+    /// Another client, which sends this bearer token.
+    pub fn with_token(&self, token: &str) -> Self {
+        self.with_authorization(format!("Bearer {token}"))
     }
 
     /// The URL of a path with its query.
@@ -44,19 +44,19 @@ impl Client {
         format!("http://{}{target}", self.address)
     }
 
-    /// A GET.
+    /// Sends a GET.
     #[track_caller]
     pub fn get(&self, target: &str) -> Reply {
         self.call("GET", target, &[], b"")
     }
 
-    /// A POST of some text or JSON.
+    /// Posts some text or JSON.
     #[track_caller]
     pub fn post(&self, target: &str, body: impl ToString) -> Reply {
         self.call("POST", target, &[], body.to_string().as_bytes())
     }
 
-    /// Any request.
+    /// Sends any request.
     #[track_caller]
     pub fn call(&self, method: &str, target: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
         match self.try_call(method, target, headers, body) {
@@ -65,7 +65,7 @@ impl Client {
         }
     }
 
-    /// Any request, to a broker that may not be there.
+    /// Sends any request, and returns an error if the broker cannot be reached.
     pub fn try_call(
         &self,
         method: &str,
@@ -98,11 +98,11 @@ impl Client {
 /// A whole response.
 #[derive(Debug)]
 pub struct Reply {
-    /// Its status.
+    /// The status code.
     pub status: u16,
-    /// Its headers.
+    /// The response headers.
     pub headers: HeaderMap,
-    /// Its body.
+    /// The body.
     pub text: String,
 }
 
@@ -131,7 +131,7 @@ impl Reply {
         self
     }
 
-    /// Asserts a refusal with this status and code, whose message holds `naming`.
+    /// Asserts an error with this status and code, whose message contains `naming`.
     #[track_caller]
     pub fn refused(&self, status: u16, code: &str, naming: &str) {
         let body = self.json();

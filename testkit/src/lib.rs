@@ -1,7 +1,7 @@
 //! Starts the real broker for a test, and talks to it from outside.
 //!
 //! Whatever is not the expected outcome panics, except in the `try_` calls. Every wait ends after
-//! [`PATIENCE`].
+//! [`TIMEOUT`].
 //!
 //! ```text
 //! let broker = broker!("millrace.wal.sync=50ms");
@@ -38,7 +38,7 @@ pub use sse::{Sse, SseEvent};
 pub use tungstenite;
 
 /// How long anything may take: long enough for a machine that is busy with other work.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The path of the binary under test: `MILLRACE_TEST_BINARY` if that is set, else the one that Cargo built.
 #[macro_export]
@@ -81,7 +81,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// Waits until `find` has a result.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = find() {
             return found;

@@ -12,14 +12,14 @@ pub fn numbers(events: &[Value]) -> Vec<u64> {
     ids(events).iter().map(|id| id.parse().unwrap()).collect()
 }
 
-/// Their [`numbers`], in rising order.
+/// The [`numbers`] of some events, in ascending order.
 pub fn sorted(events: &[Value]) -> Vec<u64> {
     let mut found = numbers(events);
     found.sort_unstable();
     found
 }
 
-/// These numbers, to compare with.
+/// Collects a range of numbers, to compare with [`numbers`].
 pub fn all(numbers: impl IntoIterator<Item = u64>) -> Vec<u64> {
     numbers.into_iter().collect()
 }

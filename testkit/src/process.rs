@@ -53,7 +53,7 @@ impl Process {
         Self { child, log, reader: Some(thread::spawn(move || lines.for_each(keep))) }
     }
 
-    /// Its process id.
+    /// The process id.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -63,19 +63,19 @@ impl Process {
         self.log.lock().unwrap().clone()
     }
 
-    /// Whether it has yet to end.
+    /// Whether the process is still running.
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// Sends the signal, unless it has ended: the id could be another's by then.
+    /// Sends the signal, unless the process has ended, since its id may have been reused.
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {
             kill_process(Pid::from_child(&self.child), signal).unwrap();
         }
     }
 
-    /// Waits for it to end.
+    /// Waits for the process to end.
     pub fn wait(&mut self) -> Exit {
         let status = wait_for("the process ends", || self.child.try_wait().unwrap());
         if let Some(reader) = self.reader.take() {

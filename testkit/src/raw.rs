@@ -5,11 +5,11 @@ use std::net::TcpStream;
 
 use ureq::http::HeaderName;
 
-use crate::{Client, PATIENCE, Reply};
+use crate::{Client, Reply, TIMEOUT};
 
 /// A connection on which the test writes the bytes.
 pub struct Raw {
-    /// The socket, behind what has been read of it.
+    /// The socket, with its read buffer.
     pub stream: BufReader<TcpStream>,
 }
 
@@ -24,8 +24,8 @@ impl Client {
     pub(crate) fn connect(&self) -> TcpStream {
         let stream = TcpStream::connect(self.address).unwrap();
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         stream
     }
 }

@@ -7,16 +7,16 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::{PATIENCE, Value, parse};
+use crate::{TIMEOUT, Value, parse};
 
 /// A request that the broker has made.
 #[derive(Clone, Debug)]
 pub struct Received {
-    /// Its path and query.
+    /// The path and query.
     pub target: String,
-    /// By their names in lower case.
+    /// The headers, by their names in lower case.
     pub headers: HashMap<String, String>,
-    /// Its body.
+    /// The request body.
     pub body: Vec<u8>,
 }
 
@@ -35,13 +35,14 @@ impl Received {
 
 /// Answers every request, and keeps the POSTs for the test.
 pub struct Receiver {
-    /// Where it listens.
+    /// The address that the server listens on.
     pub address: SocketAddr,
     posts: mpsc::Receiver<Received>,
 }
 
 impl Receiver {
-    /// `answer` gives the status, which further header lines may follow, and the body.
+    /// Starts a server. `answer` returns the status, optionally followed by header lines, and the
+    /// body.
     pub fn new(answer: impl Fn(&Received) -> (String, String) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, answer, (keep, posts)) =
@@ -55,12 +56,12 @@ impl Receiver {
         Self { address, posts }
     }
 
-    /// One that always gives this answer.
-    pub fn saying(status: u16, body: &'static str) -> Self {
+    /// Starts a server that always gives this answer.
+    pub fn with_response(status: u16, body: &'static str) -> Self {
         Self::new(move |_| (status.to_string(), body.into()))
     }
 
-    /// Its URL.
+    /// The URL for the broker to call.
     pub fn url(&self) -> String {
         format!("http://{}/hook", self.address)
     }
@@ -68,10 +69,10 @@ impl Receiver {
     /// The next POST.
     #[track_caller]
     pub fn next(&self) -> Received {
-        self.posts.recv_timeout(PATIENCE).expect("the broker has not called")
+        self.posts.recv_timeout(TIMEOUT).expect("the broker has not called")
     }
 
-    /// The next POST, if one comes in a moment.
+    /// The next POST, if one comes within 400 ms.
     pub fn try_next(&self) -> Option<Received> {
         self.posts.recv_timeout(Duration::from_millis(400)).ok()
     }

@@ -7,13 +7,13 @@ use tungstenite::handshake::HandshakeError;
 use tungstenite::http::HeaderMap;
 use tungstenite::{ClientRequestBuilder, Error, Message, WebSocket};
 
-use crate::{Client, PATIENCE, Value, parse};
+use crate::{Client, TIMEOUT, Value, parse};
 
 /// An open WebSocket. Dropping it closes the connection without a handshake.
 pub struct Socket {
     /// The headers of the 101.
     pub headers: HeaderMap,
-    /// For frames of other kinds than text.
+    /// The underlying socket, for frames other than text.
     pub inner: WebSocket<TcpStream>,
 }
 
@@ -54,7 +54,7 @@ impl Socket {
     /// The next message that is not one of the broker's pings.
     #[track_caller]
     pub fn message(&mut self) -> Message {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             match self.inner.read().expect("the socket broke or fell silent") {
                 Message::Ping(_) => assert!(Instant::now() < deadline, "only pings come"),
@@ -86,7 +86,7 @@ impl Socket {
 
     /// Sends a message, and returns the next that comes.
     #[track_caller]
-    pub fn ask(&mut self, message: impl ToString) -> Value {
+    pub fn call(&mut self, message: impl ToString) -> Value {
         self.send(message);
         self.json()
     }

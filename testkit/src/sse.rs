@@ -17,11 +17,11 @@ pub struct Sse {
 /// One event or notice.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct SseEvent {
-    /// Its `event:` field.
+    /// The `event:` field.
     pub name: Option<String>,
-    /// Its `id:` field.
+    /// The `id:` field.
     pub id: Option<String>,
-    /// Its `data:` lines, joined.
+    /// The `data:` lines, joined.
     pub data: String,
 }
 

@@ -9,7 +9,7 @@ use millrace_testkit::{Broker, Launcher, Value, broker, event, eventually, json,
 
 use crate::{assert_numbered, event_of_size, numbered};
 
-/// 500 of these are far more than a socket that is not read will take.
+/// Pads an event, so that 500 of them are far more than an unread socket can buffer.
 fn large(event: Value) -> Value {
     with(event, json!({"data": "x".repeat(8 << 10)}))
 }
@@ -51,7 +51,8 @@ fn a_reader_that_takes_nothing_is_closed_in_the_end() {
 
 on_both_drivers!(a_publisher_that_reads_no_answers_is_stopped_and_loses_nothing);
 fn a_publisher_that_reads_no_answers_is_stopped_and_loses_nothing(launcher: Launcher) {
-    // Their answers are several times what the broker and the kernel hold between them.
+    // The answers to this many publishes are several times what the broker and the kernel can
+    // buffer.
     const SENT_MAX: usize = 500_000;
     let broker = launcher.start();
     let mut socket = broker.socket("/ws");
@@ -86,20 +87,20 @@ fn memory_levels_off_under_a_fast_publisher_with_no_readers() {
         socket.send(format!(r#"{{"op":"publish","topic":"t","event":{event}}}"#));
         peak = peak.max(heap_bytes(&broker));
     }
-    let last = socket.ask(format!(r#"{{"op":"publish","id":1,"topic":"t","event":{event}}}"#));
+    let last = socket.call(format!(r#"{{"op":"publish","id":1,"topic":"t","event":{event}}}"#));
     assert_eq!(last["offset"], EVENTS, "{last}");
     assert!(peak < EVENTS * EVENT_BYTES / 3, "the broker grew to {peak} bytes");
 }
 
-on_both_drivers!(out_of_descriptors_newcomers_get_503_and_the_rest_go_on);
-fn out_of_descriptors_newcomers_get_503_and_the_rest_go_on(launcher: Launcher) {
+on_both_drivers!(out_of_descriptors_new_connections_get_503_and_the_rest_go_on);
+fn out_of_descriptors_new_connections_get_503_and_the_rest_go_on(launcher: Launcher) {
     let launcher = launcher.set("millrace.wal.logs=2").set("millrace.wal.segment.size=64KiB");
     let broker = launcher.under(&["prlimit", "--nofile=80"]).start();
     let (mut feed, mut publisher) = (broker.feed("t"), broker.raw());
-    let mut crowd: Vec<_> = (0..100).map(|_| broker.raw()).collect();
-    let refusal = crowd.last_mut().unwrap().reply();
-    refusal.refused(503, "overloaded", "descriptors");
-    assert_eq!(refusal.header("retry-after"), Some("1"));
+    let mut connections: Vec<_> = (0..100).map(|_| broker.raw()).collect();
+    let error = connections.last_mut().unwrap().reply();
+    error.refused(503, "overloaded", "descriptors");
+    assert_eq!(error.header("retry-after"), Some("1"));
 
     // The log still has the descriptors to start new segments.
     for event in numbered(1..=40).map(large) {
@@ -112,7 +113,7 @@ fn out_of_descriptors_newcomers_get_503_and_the_rest_go_on(launcher: Launcher) {
     thread::sleep(Duration::from_secs(2));
     assert!(cpu_ticks(&broker) - before < 20, "the broker is spinning");
 
-    drop(crowd);
+    drop(connections);
     eventually("there is room again", || broker.metric("millrace_connections") < 10);
     broker.publish("t", &event("after"));
 }

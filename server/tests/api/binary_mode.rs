@@ -1,4 +1,5 @@
-//! The binary mode of the CloudEvents HTTP binding, and how it is told from the structured one.
+//! The binary mode of the CloudEvents HTTP binding, and how the broker distinguishes it from the
+//! structured mode.
 
 use millrace_testkit::{Broker, Reply, Value, broker, event, json, with};
 
@@ -13,7 +14,7 @@ fn publish(broker: &Broker, more_headers: &[(&str, &str)], body: &[u8]) -> Reply
     )
 }
 
-/// The event that this request becomes.
+/// Publishes this request, and returns the event that a feed receives.
 #[track_caller]
 fn delivered(broker: &Broker, more_headers: &[(&str, &str)], body: &[u8]) -> Value {
     let mut feed = broker.feed("t");

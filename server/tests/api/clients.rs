@@ -1,4 +1,5 @@
-//! `curl` and the CloudEvents SDK. The other tests speak through `ureq` and `tungstenite`.
+//! Publishing with `curl` and with the CloudEvents SDK. The other tests use `ureq` and
+//! `tungstenite`.
 
 use std::fs;
 
@@ -42,7 +43,7 @@ fn curl_publishes_in_both_modes() {
 }
 
 #[test]
-fn curl_uploads_up_to_the_limit_and_reads_the_refusal_beyond_it() {
+fn curl_uploads_up_to_the_limit_and_reads_the_error_beyond_it() {
     let broker = broker!();
     for (bytes, status) in [(1 << 20, "202"), (4 << 20, "413")] {
         fs::write(broker.launcher.home().join("event"), event_of_size(bytes)).unwrap();
@@ -58,7 +59,7 @@ fn curl_uploads_up_to_the_limit_and_reads_the_refusal_beyond_it() {
 
 type SdkRequest = Request<Option<Vec<u8>>>;
 
-/// What the SDK writes a structured request into; for binary mode it has one of its own.
+/// The builder that the SDK writes a structured request into. For binary mode the SDK has its own.
 #[derive(Default)]
 struct Structured(SdkRequest);
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use millrace_testkit::{Broker, Process, Value, binary, broker, command, event, eventually, json};
 
-/// The exit code, standard output and standard error.
+/// Runs a command, and returns its exit code, standard output and standard error.
 fn run(command: &mut Command) -> (i32, String, String) {
     let output = command.output().unwrap();
     let [out, error] =
@@ -86,7 +86,7 @@ fn sub_prints_what_pub_sends() {
 }
 
 #[test]
-fn pub_and_sub_pass_on_the_brokers_refusal() {
+fn pub_and_sub_print_the_brokers_error() {
     let broker = broker!();
     for (arguments, naming) in
         [(&["pub", "t", "1", "--source", ""][..], "source"), (&["sub", ""], "topic")]

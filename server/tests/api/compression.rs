@@ -36,7 +36,7 @@ fn send(raw: &mut Raw, packed: &[u8]) {
 }
 
 #[test]
-fn every_kind_of_route_unpacks_its_body() {
+fn every_kind_of_route_decompresses_its_body() {
     let broker = broker!();
     let subscription = json!({"clientId": "c", "topic": "t", "mode": "BROADCAST"});
     post(&broker, "/events/subscribe", subscription).expect(200);
@@ -58,7 +58,7 @@ fn every_kind_of_route_unpacks_its_body() {
 }
 
 #[test]
-fn the_size_limit_counts_unpacked_bytes_and_a_refusal_leaves_the_connection_open() {
+fn the_size_limit_counts_decompressed_bytes_and_an_error_leaves_the_connection_open() {
     let broker = broker!("millrace.message.size.max=100000");
     let (mut raw, whole) = (broker.raw(), gzip(event_of_size(100_000)));
     for bytes in [100_001, 50_000_000] {
@@ -84,8 +84,8 @@ fn another_coding_gets_415_before_its_body_is_asked_for() {
     assert_untouched(&broker, "t");
 }
 
-on_both_drivers!(packed_and_plain_requests_keep_their_order_though_the_client_closes_its_half);
-fn packed_and_plain_requests_keep_their_order_though_the_client_closes_its_half(
+on_both_drivers!(compressed_and_plain_requests_keep_their_order_though_the_client_closes_its_half);
+fn compressed_and_plain_requests_keep_their_order_though_the_client_closes_its_half(
     launcher: Launcher,
 ) {
     let broker = launcher.start();

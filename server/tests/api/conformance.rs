@@ -26,7 +26,7 @@ fn every_valid_json_text_passes_through_as_data() {
     for file in files {
         println!("{}", file.display());
         let data = fs::read_to_string(file).unwrap();
-        let expected = with_data(&without_blanks(&data));
+        let expected = with_data(&without_whitespace(&data));
         broker.publish("t", &with_data(&data));
         readers.expect(&expected);
         broker.call("POST", "/events/publish?topic=t", &headers, data.as_bytes()).expect(202);
@@ -35,7 +35,7 @@ fn every_valid_json_text_passes_through_as_data() {
 }
 
 /// Removes the white space between tokens, which is all that may change.
-fn without_blanks(json: &str) -> String {
+fn without_whitespace(json: &str) -> String {
     let (mut in_string, mut is_escaped) = (false, false);
     let keep = |character: &char| {
         in_string ^= *character == '"' && !is_escaped;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millrace_testkit::{PATIENCE, Process, broker, command, eventually};
+use millrace_testkit::{Process, TIMEOUT, broker, command, eventually};
 
 struct Example {
     command: String,
@@ -66,7 +66,7 @@ fn run_page(page: &str) {
     }
 
     assert!(!started.is_empty(), "{page} has no example");
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     for (example, path, mut process) in started {
         while let printed = fs::read_to_string(&path).unwrap()
             && !example.is_shown_by(&printed)
@@ -82,31 +82,31 @@ fn run_page(page: &str) {
 }
 
 #[test]
-fn the_readme_shows_what_happens() {
+fn the_readmes_examples_print_what_it_shows() {
     run_page("README.md");
 }
 
 #[test]
-fn the_api_page_shows_what_happens() {
+fn the_api_pages_examples_print_what_it_shows() {
     run_page("docs/api.md");
 }
 
 #[test]
-fn the_subscriptions_page_shows_what_happens() {
+fn the_subscriptions_pages_examples_print_what_it_shows() {
     run_page("docs/subscriptions.md");
 }
 
 #[test]
-fn the_feeds_page_shows_what_happens() {
+fn the_feeds_pages_examples_print_what_it_shows() {
     run_page("docs/feeds.md");
 }
 
 #[test]
-fn the_operations_page_shows_what_happens() {
+fn the_operations_pages_examples_print_what_it_shows() {
     run_page("docs/operations.md");
 }
 
 #[test]
-fn the_agents_page_shows_what_happens() {
+fn the_agents_pages_examples_print_what_it_shows() {
     run_page("docs/agents.md");
 }

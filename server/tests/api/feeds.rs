@@ -6,10 +6,11 @@ use millrace_load::{Options, Scenario};
 use millrace_testkit::tungstenite::Message;
 use millrace_testkit::tungstenite::protocol::frame::Frame;
 use millrace_testkit::tungstenite::protocol::frame::coding::{Data, OpCode};
-use millrace_testkit::{Launcher, PATIENCE, SseEvent, broker, event, json, text, with};
+use millrace_testkit::{Launcher, SseEvent, TIMEOUT, broker, event, json, text, with};
 
 use crate::{
-    SIDES, assert_numbered, assert_untouched, event_of_size, event_text, numbered, split_broker,
+    SPLIT_TOPICS, assert_numbered, assert_untouched, event_of_size, event_text, numbered,
+    split_broker,
 };
 
 const FEED: &str = "/feed?topic=t";
@@ -33,8 +34,8 @@ fn sse_says_live_and_then_gives_each_new_event_with_its_cursor() {
 #[test]
 fn readers_on_both_shards_get_topics_of_both() {
     let broker = split_broker();
-    for topic in SIDES {
-        // Connections are dealt to the shards in turn.
+    for topic in SPLIT_TOPICS {
+        // Connections are assigned to the shards round-robin.
         let sockets = [(); 2].map(|()| broker.socket(&format!("/feed?topic={topic}")));
         let feeds = [(); 2].map(|()| broker.feed(topic));
         broker.publish_batch(topic, numbered(1..=50));
@@ -55,7 +56,7 @@ fn http_1_0_gets_sse_without_chunks() {
 }
 
 #[test]
-fn a_websocket_publishes_in_order_and_hears_itself() {
+fn a_websocket_publishes_in_order_and_receives_its_own_events() {
     let broker = broker!();
     let mut socket = broker.socket(FEED);
     numbered(1..=100).for_each(|event| socket.send(event));
@@ -130,7 +131,7 @@ fn a_thousand_readers_each_get_every_event_once_and_in_order(launcher: Launcher)
         url: broker.url(""),
         readers: Some(1000),
         events: Some(EVENTS),
-        timeout: PATIENCE,
+        timeout: TIMEOUT,
         quiet: true,
         ..Options::new(Scenario::Burst)
     })

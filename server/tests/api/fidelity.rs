@@ -10,7 +10,7 @@ const NUMBERS: &str = concat!(
     r#""long":123456789012345678901234567890,"huge":1e999,"zero":-0.0}"#
 );
 
-/// Publishes each first text, and expects the second on every transport.
+/// Publishes the first text of each pair, and expects the second on every transport.
 #[track_caller]
 fn assert_delivered_as(cases: &[(&str, &str)]) {
     let broker = broker!();
@@ -56,10 +56,10 @@ fn numbers_keep_their_digits_on_disk_as_a_dead_letter_and_in_its_replay() {
     let id = polled.split('"').skip_while(|part| *part != "deliveryId").nth(2).unwrap();
     broker.post("/events/nack", json!({"deliveryId": id, "requeue": false})).expect(200);
     broker.subscribe("undertaker", "t_DLQ", "BROADCAST");
-    let letter = polled_event(&broker, "undertaker");
-    assert!(letter.contains(NUMBERS), "{letter}");
+    let dead_letter = polled_event(&broker, "undertaker");
+    assert!(dead_letter.contains(NUMBERS), "{dead_letter}");
     let browsed = broker.admin.get("/admin/dlq/browse?topic=t&full=true").expect(200);
-    assert_eq!(browsed.text, format!("[{letter}]"));
+    assert_eq!(browsed.text, format!("[{dead_letter}]"));
 
     broker.admin.post("/admin/dlq/replay?topic=t", "").expect(200);
     assert_eq!(polled_event(&broker, "c"), event);

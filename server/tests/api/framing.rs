@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use millrace_testkit::{Launcher, Raw, broker, event, json};
 
-use crate::{SIDES, assert_untouched, event_of_size, event_text, split_broker};
+use crate::{SPLIT_TOPICS, assert_untouched, event_of_size, event_text, split_broker};
 
 const POST: &str = "POST /events/publish?topic=t HTTP/1.1\r\nHost: localhost\r\n";
 
@@ -64,14 +64,14 @@ fn a_request_may_arrive_a_byte_at_a_time() {
 fn pipelined_requests_for_different_shards_are_answered_in_order() {
     const ROUNDS: usize = 100;
     let broker = split_broker();
-    // One side starts ahead, so that no two answers in a row look alike.
-    broker.publish_batch(SIDES[1], vec![event(0); ROUNDS]);
+    // One topic starts ahead, so that no two answers in a row look alike.
+    broker.publish_batch(SPLIT_TOPICS[1], vec![event(0); ROUNDS]);
     let mut raw = broker.raw();
     for round in 1..=ROUNDS {
-        for topic in SIDES {
+        for topic in SPLIT_TOPICS {
             raw.request("POST", &format!("/events/publish?topic={topic}"), event(round));
         }
-        // This one needs no sync, so it is ready long before the two above.
+        // This request needs no sync, so its answer is ready long before the two above.
         raw.request("GET", "/nowhere", "");
     }
     for round in 1..=ROUNDS {
@@ -168,7 +168,7 @@ fn a_silent_connection_is_closed_but_a_parked_poll_is_not() {
 
 on_both_drivers!(a_client_still_sending_too_much_can_read_the_413);
 fn a_client_still_sending_too_much_can_read_the_413(launcher: Launcher) {
-    // More than the kernel's buffers hold, so the broker has to go on reading.
+    // This is more than the kernel's buffers hold, so the broker has to go on reading.
     const BYTES: usize = 16 << 20;
     let broker = launcher.start();
     let mut raw = broker.raw();

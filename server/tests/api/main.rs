@@ -17,6 +17,7 @@ macro_rules! on_both_drivers {
     };
 }
 
+mod backpressure;
 mod binary_mode;
 mod clients;
 mod commands;
@@ -26,17 +27,16 @@ mod examples;
 mod feeds;
 mod fidelity;
 mod framing;
-mod gate;
 mod load;
-mod mistakes;
 mod multiplexed;
-mod operating;
-mod pressure;
+mod operations;
+mod origins;
 mod publishing;
 mod readers;
 mod repairs;
 mod streams;
 mod subscriptions;
+mod unknown_fields;
 
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
@@ -57,7 +57,7 @@ fn uring_launcher(test: &str) -> Option<Launcher> {
 }
 
 /// The topics that [`split_broker`] keeps on different shards.
-const SIDES: [&str; 2] = ["left", "right"];
+const SPLIT_TOPICS: [&str; 2] = ["left", "right"];
 
 fn split_broker() -> Broker {
     broker!("millrace.wal.logs=2", "millrace.topic.pins=left=0,right=1")
@@ -74,7 +74,8 @@ fn assert_numbered(events: &[Value], numbers: RangeInclusive<usize>) {
     assert_eq!(ids(events), numbers.map(|number| number.to_string()).collect::<Vec<_>>());
 }
 
-/// An event on one line with some more members, given as JSON text so that nothing rewrites them.
+/// An event on one line with extra members, which are given as JSON text so that nothing rewrites
+/// them.
 fn event_text(members: &str) -> String {
     format!(r#"{{"specversion":"1.0","id":"a1","source":"/test","type":"test",{members}}}"#)
 }
@@ -85,7 +86,7 @@ fn event_of_size(bytes: usize) -> String {
     event_text(&format!(r#""data":"{padding}""#))
 }
 
-/// The headers that make [`event_text`]'s attributes in binary mode.
+/// The attributes of [`event_text`], as binary-mode headers.
 const ATTRIBUTE_HEADERS: [(&str, &str); 4] =
     [("ce-specversion", "1.0"), ("ce-id", "a1"), ("ce-source", "/test"), ("ce-type", "test")];
 

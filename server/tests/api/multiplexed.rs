@@ -3,7 +3,7 @@
 use millrace_testkit::tungstenite::Message;
 use millrace_testkit::{Socket, Value, broker, event, json, text, with};
 
-use crate::{SIDES, assert_numbered, event_of_size, numbered, split_broker};
+use crate::{SPLIT_TOPICS, assert_numbered, event_of_size, numbered, split_broker};
 
 fn publish(topic: &str, event: Value) -> Value {
     json!({"op": "publish", "topic": topic, "event": event})
@@ -12,7 +12,7 @@ fn publish(topic: &str, event: Value) -> Value {
 #[track_caller]
 fn open_feed(socket: &mut Socket, id: i64, topic: &str) {
     assert_eq!(
-        socket.ask(json!({"op": "feed", "id": id, "topic": topic})),
+        socket.call(json!({"op": "feed", "id": id, "topic": topic})),
         json!({"op": "ok", "id": id})
     );
     let live = socket.json();
@@ -32,7 +32,7 @@ fn pipelined_publishes_keep_their_order_in_each_topic() {
     let broker = split_broker();
     let mut socket = broker.socket("/ws");
     for id in 0..COUNT {
-        socket.send(with(publish(SIDES[id % 2], event(id)), json!({"id": id})));
+        socket.send(with(publish(SPLIT_TOPICS[id % 2], event(id)), json!({"id": id})));
     }
     let mut answers = socket.values(COUNT);
     answers.sort_by_key(|answer| answer["id"].as_u64());
@@ -49,8 +49,8 @@ fn without_an_id_only_errors_are_answered() {
     let broker = broker!();
     let mut socket = broker.socket("/ws");
     socket.send(publish("t", event(1)));
-    assert_error(&socket.ask(publish("t", json!({}))), None, "invalid_event", "specversion");
-    let answer = socket.ask(with(publish("t", event(2)), json!({"id": -7})));
+    assert_error(&socket.call(publish("t", json!({}))), None, "invalid_event", "specversion");
+    let answer = socket.call(with(publish("t", event(2)), json!({"id": -7})));
     assert_eq!((&answer["id"], &answer["offset"]), (&json!(-7), &json!(2)));
 }
 
@@ -70,16 +70,16 @@ fn feeds_carry_their_id_until_they_are_cancelled() {
     assert_eq!(messages, [1, 2].map(|feed| with(expected.clone(), json!({"feed": feed}))));
 
     assert_error(
-        &socket.ask(json!({"op": "feed", "id": 2, "topic": "u"})),
+        &socket.call(json!({"op": "feed", "id": 2, "topic": "u"})),
         Some(2),
         "conflict",
         "id",
     );
     let cancel = json!({"op": "cancel", "id": 3, "feed": 1});
-    assert_eq!(socket.ask(&cancel), json!({"op": "ok", "id": 3}));
+    assert_eq!(socket.call(&cancel), json!({"op": "ok", "id": 3}));
     let expected = publish(2);
     assert_eq!(socket.json(), with(expected, json!({"feed": 2})));
-    assert_error(&socket.ask(&cancel), Some(3), "unknown_feed", "feed");
+    assert_error(&socket.call(&cancel), Some(3), "unknown_feed", "feed");
     open_feed(&mut socket, 1, "u");
 }
 
@@ -88,7 +88,7 @@ fn a_subscription_delivers_on_the_socket_that_made_it() {
     let broker = broker!();
     broker.publish_batch("t", numbered(1..=3));
     let mut socket = broker.socket("/ws");
-    let answer = socket.ask(
+    let answer = socket.call(
         json!({"op": "subscribe", "id": 1, "clientId": "c", "topic": "t", "mode": "BROADCAST"}),
     );
     assert_eq!(
@@ -102,16 +102,16 @@ fn a_subscription_delivers_on_the_socket_that_made_it() {
     let expected = json!({"op": "delivery", "deliveryId": third, "topic": "t", "offset": 3, "attempt": 1, "event": event(3)});
     assert_eq!(deliveries[2], expected);
 
-    let acked = socket.ask(json!({"op": "ack", "id": 2, "deliveryIds": [first, second]}));
+    let acked = socket.call(json!({"op": "ack", "id": 2, "deliveryIds": [first, second]}));
     assert_eq!(acked, json!({"op": "ok", "id": 2, "count": 2}));
-    let again = socket.ask(json!({"op": "ack", "id": 3, "deliveryId": first}));
+    let again = socket.call(json!({"op": "ack", "id": 3, "deliveryId": first}));
     assert_error(&again, Some(3), "unknown_delivery", "deliveryId");
     assert_eq!(
-        socket.ask(json!({"op": "nack", "deliveryId": third})),
+        socket.call(json!({"op": "nack", "deliveryId": third})),
         with(expected, json!({"attempt": 2}))
     );
 
-    let left = socket.ask(json!({"op": "unsubscribe", "id": 4, "clientId": "c", "topic": "t"}));
+    let left = socket.call(json!({"op": "unsubscribe", "id": 4, "clientId": "c", "topic": "t"}));
     assert_eq!(left, json!({"op": "ok", "id": 4, "removed": true}));
     broker.await_metric("millrace_subscriptions", 0);
 }
@@ -130,7 +130,7 @@ fn a_bad_message_is_refused_and_leaves_the_socket_open() {
         (json!({"op": "subscribe", "clientId": "c", "topic": "t"}), "invalid_parameter", "mode"),
         (json!({"op": "cancel"}), "invalid_parameter", "feed"),
     ] {
-        assert_error(&socket.ask(with(message, json!({"id": 9}))), Some(9), code, naming);
+        assert_error(&socket.call(with(message, json!({"id": 9}))), Some(9), code, naming);
     }
     for (message, code, naming) in [
         (Message::text("{"), "invalid_json", "JSON"),
@@ -142,7 +142,7 @@ fn a_bad_message_is_refused_and_leaves_the_socket_open() {
         socket.inner.send(message).unwrap();
         assert_error(&socket.json(), None, code, naming);
     }
-    assert_eq!(socket.ask(with(publish("t", event(1)), json!({"id": 1})))["offset"], 1);
+    assert_eq!(socket.call(with(publish("t", event(1)), json!({"id": 1})))["offset"], 1);
 }
 
 #[test]

@@ -160,7 +160,7 @@ fn with_a_sync_interval_no_publish_or_delivery_waits_for_one() {
 }
 
 #[test]
-fn with_a_sync_interval_the_sync_follows_by_itself() {
+fn with_a_sync_interval_the_sync_happens_on_a_timer() {
     let broker = broker!("millrace.wal.sync=50ms");
     for number in 1..=10 {
         let syncs = broker.metric("millrace_syncs_total");
@@ -169,15 +169,16 @@ fn with_a_sync_interval_the_sync_follows_by_itself() {
     }
 }
 
-on_both_drivers!(sigterm_takes_leave_of_every_client_and_exits_with_0);
-fn sigterm_takes_leave_of_every_client_and_exits_with_0(launcher: Launcher) {
+on_both_drivers!(sigterm_closes_every_client_cleanly_and_exits_with_0);
+fn sigterm_closes_every_client_cleanly_and_exits_with_0(launcher: Launcher) {
     let mut broker = launcher.start();
     let streams = [broker.feed("t"), broker.sse("/events/stream?clientId=s")];
     let sockets =
         ["/feed?topic=t", "/events/stream?clientId=w", "/ws"].map(|target| broker.socket(target));
     let (mut idle, mut poller) = (broker.raw(), broker.raw());
     idle.request("GET", "/nothing", "").reply().expect(404);
-    // They arrive together, so the first one's answer shows that the poll has been read.
+    // The two requests arrive together, so the first one's answer shows that the poll has been
+    // read.
     poller.send(
         "GET /nothing HTTP/1.1\r\nHost: localhost\r\n\r\n\
          GET /events/poll?clientId=p&timeoutMs=600000 HTTP/1.1\r\nHost: localhost\r\n\r\n",

@@ -1,4 +1,4 @@
-//! Other sites' pages, and the admin token.
+//! Checks of the `Origin` and `Host` headers, and the admin token.
 
 use millrace_testkit::{broker, event};
 

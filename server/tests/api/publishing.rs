@@ -27,9 +27,9 @@ fn each_topic_counts_its_offsets_from_one() {
 fn an_invalid_attribute_is_refused_by_name() {
     let broker = broker!();
     for name in ["specversion", "id", "source", "type"] {
-        let mut lacking = event(1);
-        lacking.as_object_mut().unwrap().remove(name);
-        broker.post(PUBLISH, lacking).refused(400, "invalid_event", name);
+        let mut incomplete = event(1);
+        incomplete.as_object_mut().unwrap().remove(name);
+        broker.post(PUBLISH, incomplete).refused(400, "invalid_event", name);
         for wrong in [Value::Null, json!(""), json!(true)] {
             broker.post(PUBLISH, with(event(1), json!({name: wrong}))).refused(
                 400,
@@ -108,7 +108,7 @@ fn an_invalid_topic_is_refused() {
 
 #[test]
 fn the_limits_inside_an_event_are_exact() {
-    /// Makes members that reach this far.
+    /// Builds members of the given size, count or depth.
     type Build = fn(usize) -> String;
     let limits: [(usize, Build); 4] = [
         (255, |bytes| format!(r#""{}":1"#, "n".repeat(bytes))),

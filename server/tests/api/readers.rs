@@ -20,19 +20,19 @@ pub(crate) struct Readers {
 impl Readers {
     pub(crate) fn open(client: &Client, topic: &str) -> Self {
         // These readers never ack, and a slow run must not bring an event again.
-        let patient = json!({"ackTimeoutMs": 3_600_000});
+        let long_timeout = json!({"ackTimeoutMs": 3_600_000});
         for subscriber in ["poller", "sse", "socket"] {
-            client.subscribe_with(subscriber, topic, "BROADCAST", patient.clone());
+            client.subscribe_with(subscriber, topic, "BROADCAST", long_timeout.clone());
         }
         let (mut multiplexed_feed, mut multiplexed_stream) =
             (client.socket("/ws"), client.socket("/ws"));
         assert_eq!(
-            multiplexed_feed.ask(json!({"op": "feed", "id": 1, "topic": topic}))["op"],
+            multiplexed_feed.call(json!({"op": "feed", "id": 1, "topic": topic}))["op"],
             "ok"
         );
         assert_eq!(multiplexed_feed.json()["op"], "live");
         let subscribe = json!({"op": "subscribe", "id": 1, "clientId": "ws", "topic": topic, "mode": "BROADCAST"});
-        assert_eq!(multiplexed_stream.ask(with(subscribe, patient))["op"], "ok");
+        assert_eq!(multiplexed_stream.call(with(subscribe, long_timeout))["op"], "ok");
         Self {
             poller: client.clone(),
             sse_stream: client.sse("/events/stream?clientId=sse"),

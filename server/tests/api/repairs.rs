@@ -1,10 +1,11 @@
-//! Events as real producers bend them, on each way in and out.
+//! Slightly invalid events from real producers are repaired, on each way in and out.
 
 use millrace_testkit::{Value, broker, event, json, with};
 
 use crate::readers::Readers;
 
-/// What is sent, and what readers get: from Azure Event Grid, Debezium's PostgreSQL connector, and Java.
+/// Pairs of what is sent and what readers get. The samples are from Azure Event Grid, Debezium's
+/// PostgreSQL connector, and Java.
 const SAMPLES: [(&str, &str); 3] = [
     (
         r##"{"specversion":"1.0","id":"1","source":"/accounts/a#blobs/my file","type":"BlobCreated","time":"2019-11-18T15:13:39.4589254Z","dataschema":"#","data":{"n":1.10}}"##,
@@ -51,9 +52,9 @@ fn a_lite_topic_gets_the_repaired_event() {
 #[test]
 fn a_retry_is_a_duplicate_in_either_mode() {
     let broker = broker!("millrace.dedup.window=1h");
-    let bent = with(event(1), json!({"source": "/till 4"}));
-    assert_eq!(broker.publish("t", &bent)["duplicate"], Value::Null);
-    assert_eq!(broker.publish("t", &bent)["duplicate"], true);
+    let invalid = with(event(1), json!({"source": "/till 4"}));
+    assert_eq!(broker.publish("t", &invalid)["duplicate"], Value::Null);
+    assert_eq!(broker.publish("t", &invalid)["duplicate"], true);
     let headers =
         [("ce-specversion", "1.0"), ("ce-id", "1"), ("ce-source", "/till%204"), ("ce-type", "t")];
     let binary = broker.call("POST", "/events/publish?topic=t", &headers, b"").expect(202);
@@ -65,8 +66,8 @@ fn what_a_signature_covers_is_never_rewritten() {
     let broker = broker!();
     let mut feed = broker.feed("t");
     let signed = |more| with(with(event(1), json!({"emsignature": "00"})), more);
-    for (name, bent) in [("source", json!("/till 4")), ("id", json!(1))] {
-        let reply = broker.post("/events/publish?topic=t", signed(json!({name: bent})));
+    for (name, invalid) in [("source", json!("/till 4")), ("id", json!(1))] {
+        let reply = broker.post("/events/publish?topic=t", signed(json!({name: invalid})));
         reply.refused(400, "invalid_event", "emsignature covers it");
     }
     broker.publish("t", &signed(json!({"time": "2026-01-31T09:30Z"})));

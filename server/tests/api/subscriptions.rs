@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use millrace_testkit::{Launcher, PATIENCE, broker, event, ids, json, text, with};
+use millrace_testkit::{Launcher, TIMEOUT, broker, event, ids, json, text, with};
 
-use crate::{SIDES, assert_numbered, numbered, split_broker};
+use crate::{SPLIT_TOPICS, assert_numbered, numbered, split_broker};
 
 on_both_drivers!(the_walkthrough_works);
 fn the_walkthrough_works(launcher: Launcher) {
@@ -15,7 +15,7 @@ fn the_walkthrough_works(launcher: Launcher) {
 
     let sale = with(event("a1"), json!({"data": {"cents": 250}}));
     broker.publish("sales", &sale);
-    let polled = broker.poll("billing", 100, PATIENCE / 2);
+    let polled = broker.poll("billing", 100, TIMEOUT / 2);
     let id = text(&polled[0]["deliveryId"]);
     assert_eq!(
         polled,
@@ -73,12 +73,12 @@ fn subscribing_twice_makes_one_subscription() {
 #[test]
 fn one_client_polls_acks_and_leaves_topics_on_both_shards_at_once() {
     let broker = split_broker();
-    for topic in SIDES {
+    for topic in SPLIT_TOPICS {
         broker.subscribe("c", topic, "BROADCAST");
         broker.publish_batch(topic, numbered(1..=3));
     }
     let taken = broker.take("c", 6);
-    for topic in SIDES {
+    for topic in SPLIT_TOPICS {
         let own: Vec<_> =
             taken.iter().filter(|delivery| delivery["topic"] == topic).cloned().collect();
         assert_numbered(&own, 1..=3);
@@ -97,8 +97,9 @@ fn one_client_polls_acks_and_leaves_topics_on_both_shards_at_once() {
 fn a_parked_poll_is_woken_from_either_shard() {
     let broker = split_broker();
     let mut poller = broker.raw();
-    for topic in SIDES {
-        // Parked before there is a subscription, and for longer than this test would wait.
+    for topic in SPLIT_TOPICS {
+        // The poll is parked before there is a subscription, and for longer than this test would
+        // wait.
         poller.request("GET", "/events/poll?clientId=c&timeoutMs=600000", "");
         broker.subscribe("c", topic, "BROADCAST");
         broker.publish(topic, &event(topic));
@@ -126,7 +127,7 @@ fn a_poll_gives_up_to_max_and_at_least_one() {
 
 /// The Java SDK polls again without a pause, whatever the answer.
 #[test]
-fn empty_and_refused_polls_are_held_back() {
+fn empty_and_refused_polls_are_delayed() {
     let broker = broker!();
     let started = Instant::now();
     assert_eq!(broker.get("/events/poll?clientId=unknown&timeoutMs=300").expect(200).text, "[]");
@@ -203,7 +204,7 @@ fn a_number_is_a_name_and_an_unknown_field_is_ignored() {
 }
 
 #[test]
-fn subscribers_are_told_the_advertised_address() {
+fn subscribers_get_the_advertised_address() {
     let broker = broker!("eventmesh.http.advertisedAddr=broker.example:8080");
     assert_eq!(
         broker.subscribe("c", "t", "BROADCAST")["instanceUrl"],

@@ -1,4 +1,5 @@
-//! A field that is misspelt or misplaced is refused, since leaving it out would widen the call.
+//! A misspelt or misplaced field is refused, since ignoring it would make the call apply to more
+//! than was meant.
 
 use millrace_testkit::*;
 
@@ -30,7 +31,7 @@ fn every_message_on_ws_refuses_an_unknown_field() {
     let mut socket = broker.socket("/ws");
     let ops = "publish feed cancel subscribe unsubscribe ack nack extend request reply auth";
     for op in ops.split(' ') {
-        let answer = socket.ask(json!({"op": op, "id": 1, "symbols": ["a"]}));
+        let answer = socket.call(json!({"op": op, "id": 1, "symbols": ["a"]}));
         assert_eq!((&answer["id"], text(&answer["code"])), (&json!(1), "invalid_parameter"));
         assert!(text(&answer["error"]).starts_with("\"symbols\" is not a known"), "{answer}");
     }
@@ -57,7 +58,7 @@ fn eventmeshs_routes_take_extra_fields_but_no_near_miss() {
     let agent = json!({"agentId": "a", "capacty": 1});
     assert_names(broker.post("/agent/register", agent), "capacty", "capacity");
 
-    // Either would remove all of the client's subscriptions.
+    // If the field were ignored, either call would remove all of the client's subscriptions.
     let unsubscribe = |query: &str, body| broker.post(&format!("/events/unsubscribe{query}"), body);
     assert_names(unsubscribe("", json!({"clientId": "c", "topics": ["u"]})), "topics", "topic");
     assert_names(unsubscribe("?topic=u", json!({"clientId": "c"})), "topic", "in the body");
@@ -134,7 +135,7 @@ fn a_field_with_two_values_is_refused() {
 }
 
 #[test]
-fn a_name_that_was_to_narrow_a_call_is_no_extra_of_eventmeshs() {
+fn eventmeshs_routes_refuse_an_unknown_field_that_was_meant_to_narrow_the_call() {
     let broker = broker!();
     broker
         .post("/events/subscribe", json!({"clientId": "u", "topic": "t", "mode": "BROADCAST"}))

@@ -1,14 +1,14 @@
-//! What holds on every backend while it is well.
+//! What holds on every backend while it is healthy.
 
 use std::thread;
 
 use crate::servers::*;
 
 on_every_backend! {
-    a_202_names_the_backends_place_and_the_event_comes_out_as_it_went_in,
+    a_202_names_the_backends_offset_and_the_event_comes_out_as_it_went_in,
     feeds_and_snapshots_work_on_top_and_resume_after_a_restart,
     another_producers_events_are_delivered_and_fill_a_new_cache,
-    a_pool_shares_the_events_and_keeps_its_position_across_a_kill,
+    a_queue_group_shares_the_events_and_keeps_its_position_across_a_kill,
     a_dead_letter_reaches_the_backend_and_can_be_replayed,
     a_request_gets_its_reply,
     lite_topics_keep_their_order_and_their_positions,
@@ -17,16 +17,16 @@ on_every_backend! {
     forwarding_copies_the_chosen_topics_in_order,
 }
 
-fn a_202_names_the_backends_place_and_the_event_comes_out_as_it_went_in(backend: Backend) {
+fn a_202_names_the_backends_offset_and_the_event_comes_out_as_it_went_in(backend: Backend) {
     let deployment = backend.shared();
     let broker = deployment.store().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     let receipt = broker.publish(TOPIC, &with_digits(1));
     assert!(receipt["partition"].is_u64() && receipt.get("cursor").is_none(), "{receipt}");
     let poll = wait_for("a delivery", || {
         Some(broker.get("/events/poll?clientId=c").expect(200)).filter(|it| it.text != "[]")
     });
-    assert_says(&poll.text, &[&with_digits(1)]);
+    assert_contains(&poll.text, &[&with_digits(1)]);
     let delivery = &poll.json()[0];
     assert_eq!(
         (&delivery["partition"], &delivery["offset"]),
@@ -59,27 +59,28 @@ fn feeds_and_snapshots_work_on_top_and_resume_after_a_restart(backend: Backend) 
 
 fn another_producers_events_are_delivered_and_fill_a_new_cache(backend: Backend) {
     let deployment = backend.shared();
-    let other = deployment.witness();
+    let other = deployment.observer();
     other.publish_batch("fx", [tick(1, "EUR"), tick(2, "GBP"), tick(3, "EUR")]);
     let broker = deployment.store().set("millrace.backend.topics=fx").start();
     broker.await_metric("millrace_subjects", 2);
     await_snapshot(&broker, "fx", &[2, 3]);
 
-    broker.follow("c", "fx", json!({"start": "latest"}));
+    broker.subscribe_broadcast("c", "fx", json!({"start": "latest"}));
     other.publish("fx", &tick(4, "JPY"));
     assert_eq!(numbers(&broker.consume("c", 1)), [4]);
 }
 
-fn a_pool_shares_the_events_and_keeps_its_position_across_a_kill(backend: Backend) {
+fn a_queue_group_shares_the_events_and_keeps_its_position_across_a_kill(backend: Backend) {
     let deployment = backend.shared();
     let mut broker = deployment.store().start();
     ["a", "b"].iter().for_each(|client| broker.join(client, json!({})));
     broker.fill(TOPIC, 1..=10);
     let (acked, held) = (broker.take("a", 5), broker.take("b", 5));
     broker.ack(&acked);
-    // Its answer waits for a sync, and the next upkeep for less than the pause.
-    thread::sleep(5 * MOMENT);
-    broker.follow("barrier", TOPIC, json!({}));
+    // The subscribe below is answered only after a sync, and the pause is longer than a maintenance
+    // tick. So the acks are stored before the kill.
+    thread::sleep(5 * SHORT_WAIT);
+    broker.subscribe_broadcast("barrier", TOPIC, json!({}));
     broker.kill();
 
     broker.restart();
@@ -89,10 +90,10 @@ fn a_pool_shares_the_events_and_keeps_its_position_across_a_kill(backend: Backen
 fn a_dead_letter_reaches_the_backend_and_can_be_replayed(backend: Backend) {
     let deployment = backend.shared();
     let broker = deployment.store().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.publish(TOPIC, &event(1));
     broker.reject(&broker.take("c", 1));
-    assert_eq!(broker.letters(TOPIC, 1)[0]["emdlqreason"], "rejected");
+    assert_eq!(broker.dead_letters(TOPIC, 1)[0]["emdlqreason"], "rejected");
     broker.await_metric("millrace_backend_produced_total", 2);
     assert_eq!(broker.replay("topic=orders"), (1, 0));
     assert_eq!(broker.consume("c", 1)[0]["event"], event(1));
@@ -102,23 +103,24 @@ fn a_dead_letter_reaches_the_backend_and_can_be_replayed(backend: Backend) {
 fn a_request_gets_its_reply(backend: Backend) {
     let deployment = backend.shared();
     let broker = deployment.store().start();
-    broker.follow("server", "rpc", json!({}));
-    let asker = broker.traffic.clone();
-    let asking = thread::spawn(move || asker.post("/events/request?topic=rpc", event(1)));
+    broker.subscribe_broadcast("server", "rpc", json!({}));
+    let requester = broker.traffic.clone();
+    let pending_request =
+        thread::spawn(move || requester.post("/events/request?topic=rpc", event(1)));
     let correlation = broker.take("server", 1)[0]["event"]["emcorrelationid"].clone();
     broker
         .post("/events/reply", json!({"correlationId": correlation, "event": event(2)}))
         .expect(200);
-    assert_eq!(asking.join().unwrap().expect(200).json(), event(2));
+    assert_eq!(pending_request.join().unwrap().expect(200).json(), event(2));
 }
 
 fn any_name_survives_the_backend_and_patterns_follow_it(backend: Backend) {
     let deployment = backend.shared();
     let names = ["fx/EUR €", "fx/a_x2F", "fx/..", "fx/<b&%"];
-    let other = deployment.witness();
+    let other = deployment.observer();
     other.publish("rates", &event(9));
     let broker = deployment.store().set("millrace.backend.topics=fx/*").start();
-    broker.follow("c", "fx/*", json!({}));
+    broker.subscribe_broadcast("c", "fx/*", json!({}));
     (0..).zip(names).for_each(|(number, name)| _ = other.publish(name, &event(number)));
 
     let mut deliveries = broker.consume("c", names.len());
@@ -131,7 +133,7 @@ fn any_name_survives_the_backend_and_patterns_follow_it(backend: Backend) {
 fn an_event_too_large_for_the_backend_gets_413(backend: Backend) {
     let deployment = backend.shared();
     let broker = deployment.store().set("millrace.message.size.max=8MiB").start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(7 << 20).collect();
     broker.try_publish(TOPIC, &with(event(1), json!({"data": noise}))).expect(413);
     broker.publish(TOPIC, &event(2));
@@ -140,7 +142,7 @@ fn an_event_too_large_for_the_backend_gets_413(backend: Backend) {
 
 fn forwarding_copies_the_chosen_topics_in_order(backend: Backend) {
     let deployment = backend.shared();
-    let broker = deployment.copy("fx/*").start();
+    let broker = deployment.forward("fx/*").start();
     let ticks = |first: u64| (first..first + 100).map(|it| tick(it, &format!("s{}", it % 7)));
     for first in (0..2000).step_by(100) {
         assert!(broker.publish_batch("fx/spot", ticks(first))["cursor"].is_string());
@@ -149,10 +151,10 @@ fn forwarding_copies_the_chosen_topics_in_order(backend: Backend) {
     broker.await_metric("millrace_backend_produced_total", 2000);
     broker.await_metric("millrace_forward_lag", 0);
 
-    let witness = deployment.witness();
-    witness.follow("c", "fx/spot", json!({"start": "earliest"}));
-    witness.follow("c", "private", json!({"start": "earliest"}));
-    let copied = witness.consume("c", 2000);
+    let observer = deployment.observer();
+    observer.subscribe_broadcast("c", "fx/spot", json!({"start": "earliest"}));
+    observer.subscribe_broadcast("c", "private", json!({"start": "earliest"}));
+    let copied = observer.consume("c", 2000);
     assert_eq!(sorted(&copied), all(0..2000));
     assert_in_order(&copied);
 }

@@ -11,11 +11,11 @@ on_every_backend! {
     killing_the_backend_under_load_loses_nothing_and_forwarding_catches_up,
     a_hung_backend_gets_no_202_and_holds_up_no_feed,
     a_backend_that_comes_back_empty_is_used_again,
-    nothing_is_called_current_while_the_backend_is_away,
-    a_snapshot_is_whole_after_a_restart_but_not_on_a_broker_that_came_too_late,
+    no_feed_goes_live_and_no_snapshot_is_served_while_the_backend_is_down,
+    a_snapshot_is_complete_after_a_restart_but_not_on_a_broker_that_came_too_late,
 }
 
-/// Publishers that each have a subject, and note what got a 202.
+/// Publishers that each have a subject, and record which events got a 202.
 #[derive(Default)]
 pub(crate) struct Load {
     next: AtomicU64,
@@ -25,7 +25,7 @@ pub(crate) struct Load {
 impl Load {
     /// Publishes on four connections for as long as `meanwhile` takes.
     pub(crate) fn run(&self, broker: &Client, meanwhile: impl FnOnce()) {
-        /// Ends the publishers also if the test fails.
+        /// Stops the publishers even if the test fails.
         struct Stop<'a>(&'a AtomicBool);
         impl Drop for Stop<'_> {
             fn drop(&mut self) {
@@ -53,9 +53,9 @@ impl Load {
             Ok(reply) if reply.status == 202 => self.accepted.lock().unwrap().push(number),
             Ok(reply) => {
                 reply.refused(503, "backend_unavailable", "");
-                thread::sleep(MOMENT);
+                thread::sleep(SHORT_WAIT);
             }
-            Err(_) => thread::sleep(MOMENT),
+            Err(_) => thread::sleep(SHORT_WAIT),
         }
     }
 
@@ -72,7 +72,7 @@ impl Load {
 fn killing_the_broker_under_load_loses_nothing(backend: Backend) {
     let deployment = backend.shared();
     let (mut broker, load) = (deployment.store().start(), Load::default());
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     for _ in 0..3 {
         load.run(&broker.traffic.clone(), || {
             load.await_more();
@@ -81,7 +81,7 @@ fn killing_the_broker_under_load_loses_nothing(backend: Backend) {
         broker.restart();
     }
     let deliveries = collect(&broker, "c", &load.accepted());
-    // POP hands out again what a dead consumer held, after what followed it.
+    // POP redelivers what a dead consumer held, and does so after later events.
     if backend != Backend::Pop {
         assert_in_order(&deliveries);
         assert!(
@@ -94,38 +94,38 @@ fn killing_the_broker_under_load_loses_nothing(backend: Backend) {
 fn killing_the_backend_under_load_loses_nothing_and_forwarding_catches_up(backend: Backend) {
     let Some(deployment) = backend.exclusive() else { return };
     let (broker, load) = (deployment.store().start(), Load::default());
-    let mut copier = deployment.copy("copied").start();
+    let mut forwarder = deployment.forward("copied").start();
     let ticks = |first: u64| (first..first + 500).map(|it| tick(it, &format!("s{}", it % 7)));
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     load.run(&broker, || {
         load.await_more();
-        copier.publish_batch("copied", ticks(0));
+        forwarder.publish_batch("copied", ticks(0));
         deployment.server("kill");
         await_backend(&broker, "DOWN");
-        copier.publish_batch("copied", ticks(500));
-        copier.kill();
-        copier.restart();
-        eventually("the lag shows", || backend_health(&copier)["lag"].as_u64() >= Some(500));
+        forwarder.publish_batch("copied", ticks(500));
+        forwarder.kill();
+        forwarder.restart();
+        eventually("the lag shows", || backend_health(&forwarder)["lag"].as_u64() >= Some(500));
         deployment.server("restart");
         load.await_more();
     });
     collect(&broker, "c", &load.accepted());
 
-    copier.await_metric("millrace_forward_lag", 0);
-    let witness = deployment.witness();
-    witness.follow("c", "copied", json!({"start": "earliest"}));
-    assert_in_order(&collect(&witness, "c", &all(0..1000)));
+    forwarder.await_metric("millrace_forward_lag", 0);
+    let observer = deployment.observer();
+    observer.subscribe_broadcast("c", "copied", json!({"start": "earliest"}));
+    assert_in_order(&collect(&observer, "c", &all(0..1000)));
 }
 
 fn a_hung_backend_gets_no_202_and_holds_up_no_feed(backend: Backend) {
     let Some(deployment) = backend.exclusive() else { return };
-    let (broker, copier) = (deployment.store().start(), deployment.copy("fx").start());
-    broker.follow("c", TOPIC, json!({}));
+    let (broker, forwarder) = (deployment.store().start(), deployment.forward("fx").start());
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.publish(TOPIC, &event(1));
-    let mut feed = copier.socket("/feed?topic=fx");
+    let mut feed = forwarder.socket("/feed?topic=fx");
 
     deployment.server("pause");
-    copier.publish("fx", &event(1));
+    forwarder.publish("fx", &event(1));
     let (seen, refused) = (feed.json(), broker.try_publish(TOPIC, &event(2)));
     deployment.server("resume");
     assert_eq!(seen, event(1));
@@ -133,13 +133,13 @@ fn a_hung_backend_gets_no_202_and_holds_up_no_feed(backend: Backend) {
 
     eventually("it recovers", || broker.try_publish(TOPIC, &event(3)).status == 202);
     collect(&broker, "c", &[1, 3]);
-    copier.await_metric("millrace_forward_lag", 0);
+    forwarder.await_metric("millrace_forward_lag", 0);
 }
 
 fn a_backend_that_comes_back_empty_is_used_again(backend: Backend) {
     let Some(deployment) = backend.exclusive() else { return };
     let broker = deployment.store().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=20);
     broker.consume("c", 20);
 
@@ -148,7 +148,7 @@ fn a_backend_that_comes_back_empty_is_used_again(backend: Backend) {
     collect(&broker, "c", &[21]);
 }
 
-fn nothing_is_called_current_while_the_backend_is_away(backend: Backend) {
+fn no_feed_goes_live_and_no_snapshot_is_served_while_the_backend_is_down(backend: Backend) {
     let Some(deployment) = backend.exclusive() else { return };
     let broker = deployment.store().start();
     broker.publish("fx", &tick(1, "EUR"));
@@ -175,12 +175,12 @@ fn nothing_is_called_current_while_the_backend_is_away(backend: Backend) {
     await_snapshot(&broker, "fx", &[1]);
 }
 
-fn a_snapshot_is_whole_after_a_restart_but_not_on_a_broker_that_came_too_late(backend: Backend) {
+fn a_snapshot_is_complete_after_a_restart_but_not_on_a_broker_that_came_too_late(backend: Backend) {
     let deployment = backend.shared();
     let mut first = deployment.store().start();
     first.publish("fx", &tick(1, "EUR"));
     await_snapshot(&first, "fx", &[1]);
-    // A new mirror looks back 5 s at least.
+    // A new mirror looks back at least 5 s.
     thread::sleep(std::time::Duration::from_secs(6));
     first.restart();
     await_snapshot(&first, "fx", &[1]);

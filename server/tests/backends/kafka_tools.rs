@@ -16,7 +16,7 @@ impl Kcat {
         Self { arguments: ["-b", &variable("KAFKA"), "-t", &topic].map(String::from).into() }
     }
 
-    /// With PLAIN, since Kafka 4 refuses the SCRAM of the librdkafka in Debian 12.
+    /// Uses PLAIN, since Kafka 4 refuses the SCRAM of the librdkafka in Debian 12.
     pub(crate) fn secured(mut self) -> Self {
         let files = variable("KAFKA_FILES");
         self.arguments[1] = variable("KAFKA_SASL_TLS");
@@ -39,7 +39,7 @@ impl Kcat {
         output.stdout
     }
 
-    /// Each line is a key, `|` and a value, which is none if it is empty.
+    /// Each line is a key, `|` and a value. An empty value is sent as null.
     pub(crate) fn produce(&self, more: &[&str], lines: &[u8]) {
         self.run(&[&["-P", "-K|", "-Z", "-Xpartitioner=murmur2"], more].concat(), lines);
     }
@@ -82,7 +82,7 @@ impl Topic {
         format!("kafka{}", listing["topics"][0]["partitions"][0]["leader"])
     }
 
-    /// The first file of a topic that lies on broker 1 alone.
+    /// The first segment file of a topic that is stored only on broker 1.
     pub(crate) fn segment(&self) -> File {
         let folder = format!("{}/data/1/{}-0", variable("KAFKA_FILES"), self.name);
         File::options().write(true).open(format!("{folder}/{:020}.log", 0)).unwrap()

@@ -2,7 +2,7 @@
 
 #![cfg(all(feature = "kafka", feature = "rocketmq"))]
 
-/// Makes a test for each backend of each function that takes a [`servers::Backend`].
+/// Makes one test for each backend from each function that takes a [`servers::Backend`].
 macro_rules! on_every_backend {
     ($($test:ident),* $(,)?) => {
         on_every_backend!(on_kafka, Kafka, "needs a Kafka server": $($test)*);
@@ -20,10 +20,10 @@ macro_rules! on_every_backend {
     };
 }
 
-mod absent;
 mod contract;
 mod faults;
 mod kafka_tools;
+mod no_server;
 mod on_kafka;
 mod on_kafka_history;
 mod on_kafka_logins;

@@ -1,4 +1,4 @@
-//! What needs no server: the backend is a socket that never answers.
+//! Tests that need no server, because the backend is a socket that never answers.
 
 use std::fs;
 use std::net::TcpListener;
@@ -54,21 +54,21 @@ fn parametrized_retry_gives_up_with_exit_1() {
             launcher.set("reconnection_strategy=parametrized_retry").set("retry_count=1");
         let exit = launcher.spawn().wait();
         assert_eq!(exit.code, Some(1));
-        assert_says(&exit.log, &["millrace.adapter.retry.count"]);
+        assert_contains(&exit.log, &["millrace.adapter.retry.count"]);
     });
 }
 
 #[test]
 fn a_used_directory_refuses_another_storage_type_or_namespace() {
     let (launcher, _listener) = silent(Backend::Kafka);
-    launcher.start().follow("c", TOPIC, json!({}));
+    launcher.start().subscribe_broadcast("c", TOPIC, json!({}));
     for other in ["eventmesh.storage.type=wal", "millrace.namespace=other"] {
-        assert_says(&launcher.clone().set(other).fail().log, &["kafka"]);
+        assert_contains(&launcher.clone().set(other).fail().log, &["kafka"]);
     }
     let mut own = plain().start();
     own.publish(TOPIC, &event(1));
     own.stop();
-    assert_says(&own.launcher.set("eventmesh.storage.type=kafka").fail().log, &["kafka"]);
+    assert_contains(&own.launcher.set("eventmesh.storage.type=kafka").fail().log, &["kafka"]);
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn every_thread_of_the_adapter_and_its_library_is_on_the_adapters_core() {
     for (backend, library) in [(Backend::Kafka, "rdk:"), (Backend::Pull, "rocketmq")] {
         let (launcher, _listener) = silent(backend);
         let broker = launcher.set("millrace.cores=0").set("millrace.adapter.cores=1").start();
-        broker.follow("c", TOPIC, json!({}));
+        broker.subscribe_broadcast("c", TOPIC, json!({}));
         let mut checked = Vec::new();
         for task in fs::read_dir(format!("/proc/{}/task", broker.process.pid())).unwrap() {
             let Ok(status) = fs::read_to_string(task.unwrap().path().join("status")) else {
@@ -105,6 +105,6 @@ fn every_thread_of_the_adapter_and_its_library_is_on_the_adapters_core() {
                 assert_eq!(cores, "0", "{name}");
             }
         }
-        assert_says(&checked.join(" "), &["adapter", library]);
+        assert_contains(&checked.join(" "), &["adapter", library]);
     }
 }

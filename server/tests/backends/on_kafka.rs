@@ -29,7 +29,7 @@ fn assert_interoperates(broker: &Broker, kcat: &Kcat) {
     assert_eq!(kcat.consume("%k %s"), format!("EUR {}", tick(1, "EUR")));
 
     kcat.produce(&[], b"GBP|{\"px\":1.10}\n");
-    assert_says(&feed.text(), &[r#""subject":"GBP""#, r#""data":{"px":1.10}"#]);
+    assert_contains(&feed.text(), &[r#""subject":"GBP""#, r#""data":{"px":1.10}"#]);
     kcat.produce(&[], b"CHF|\xff\x00\n");
     assert_eq!(feed.json()["data_base64"], "/wA=");
     kcat.produce(&[], b"EUR|\n");
@@ -41,7 +41,7 @@ fn assert_interoperates(broker: &Broker, kcat: &Kcat) {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn kcat_reads_what_we_write_and_we_what_it_writes() {
+fn kcat_and_the_broker_read_each_others_records() {
     let deployment = Backend::Kafka.shared();
     assert_interoperates(&deployment.store().start(), &Kcat::plain(&deployment, "fx"));
 }
@@ -64,7 +64,7 @@ fn headers_arrive_whatever_their_names_and_a_value_byte_for_byte() {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn kcat_does_so_over_scram_and_tls_with_javas_settings() {
+fn kcat_interoperates_over_scram_and_tls_with_javas_settings() {
     let deployment = Backend::Kafka.shared();
     let mut broker = secured(&deployment, "wonderland").start();
     assert_interoperates(&broker, &Kcat::plain(&deployment, "fx").secured());
@@ -74,7 +74,7 @@ fn kcat_does_so_over_scram_and_tls_with_javas_settings() {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn and_with_a_plain_password() {
+fn kcat_interoperates_with_a_plain_password() {
     let deployment = Backend::Kafka.shared();
     let module = "org.apache.kafka.common.security.plain.PlainLoginModule";
     let with_password = |password| {
@@ -94,7 +94,7 @@ fn a_wrong_password_is_named_and_never_shown() {
     let mut broker = secured(&deployment, "rabbit-hole").start();
     broker.try_publish("fx", &event(1)).refused(503, "backend_denied", "password");
     let health = backend_health(&broker).to_string();
-    assert_says(&health, &["password"]);
+    assert_contains(&health, &["password"]);
     assert!(!(health + &broker.stop().log).contains("rabbit-hole"));
 }
 
@@ -129,24 +129,24 @@ fn each_format_is_written_and_all_are_read() {
     }
     let kcat = Kcat::plain(&deployment, "fx");
     let records = kcat.consume("%k %h %s\n");
-    assert_says(
+    assert_contains(
         &records,
         &["desk content-type=application/cloudevents+json", "ce_id=2", r#" {"px":5}"#],
     );
-    assert_says(&String::from_utf8_lossy(&kcat.run(&["-L"], b"")), &["with 2 partitions"]);
+    assert_contains(&String::from_utf8_lossy(&kcat.run(&["-L"], b"")), &["with 2 partitions"]);
 
-    let witness = deployment.witness();
-    witness.follow("c", "fx", json!({"start": "earliest"}));
-    let events: Vec<_> = witness.consume("c", 3).iter().map(|it| it["event"].clone()).collect();
+    let observer = deployment.observer();
+    observer.subscribe_broadcast("c", "fx", json!({"start": "earliest"}));
+    let events: Vec<_> = observer.consume("c", 3).iter().map(|it| it["event"].clone()).collect();
     assert_eq!(events, [1, 2, 3].map(sample));
 }
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn every_codec_is_read_and_an_unreadable_record_is_counted_and_passed() {
+fn every_codec_is_read_and_an_unreadable_record_is_counted_and_skipped() {
     let deployment = Backend::Kafka.shared();
     let broker = deployment.store().set("kafka.compression.type=zstd").start();
-    broker.follow("c", "fx", json!({}));
+    broker.subscribe_broadcast("c", "fx", json!({}));
     broker.publish("fx", &with(sized(0, 2000), json!({"subject": "k"})));
     let kcat = Kcat::plain(&deployment, "fx");
     kcat.produce(&["-Hcontent-type=application/cloudevents+json"], b"k|not an event\n");
@@ -160,7 +160,7 @@ fn every_codec_is_read_and_an_unreadable_record_is_counted_and_passed() {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn a_batch_that_is_damaged_on_kafkas_disk_is_counted_and_passed() {
+fn a_batch_that_is_damaged_on_kafkas_disk_is_counted_and_skipped() {
     const BATCH_HEADER_BYTES: u64 = 61;
     let Some(deployment) = Backend::Kafka.exclusive() else { return };
     let topic =
@@ -181,7 +181,7 @@ fn a_batch_that_is_damaged_on_kafkas_disk_is_counted_and_passed() {
     }
 
     let broker = deployment.store().start();
-    broker.follow("c", "fx", json!({"start": "earliest"}));
+    broker.subscribe_broadcast("c", "fx", json!({"start": "earliest"}));
     assert_eq!(numbers(&broker.consume("c", 6)), all(0..=5));
     assert_eq!(broker.metric("millrace_backend_records_unreadable_total"), 5);
 }
@@ -192,12 +192,12 @@ fn a_subscription_can_start_before_what_the_log_mirrors() {
     let deployment = Backend::Kafka.shared();
     let launcher = deployment.store().set("kafka.partitions=1").set("millrace.cache.expiry=0");
     deployment.store().set("kafka.partitions=1").start().fill(TOPIC, 0..10);
-    // A new mirror looks back this far at least.
+    // A new mirror looks back at least 5 s.
     std::thread::sleep(std::time::Duration::from_secs(6));
     let mut broker = launcher.start();
-    broker.follow("default", TOPIC, json!({}));
-    broker.follow("earliest", TOPIC, json!({"start": "earliest"}));
-    broker.follow("offset", TOPIC, json!({"start": 7}));
+    broker.subscribe_broadcast("default", TOPIC, json!({}));
+    broker.subscribe_broadcast("earliest", TOPIC, json!({"start": "earliest"}));
+    broker.subscribe_broadcast("offset", TOPIC, json!({"start": 7}));
     broker.restart();
     broker.fill(TOPIC, [10]);
     for (client, first) in [("default", 10), ("earliest", 0), ("offset", 7)] {
@@ -225,15 +225,19 @@ fn with_the_consistent_partitioner_a_key_goes_where_kcat_puts_it() {
         broker.publish("fx", &tick(1, key));
         kcat.run(&["-P", "-k", key], b"2\n");
     }
-    let places = kcat.consume("%k %p\n");
-    assert_eq!(std::collections::HashSet::<_>::from_iter(places.lines()).len(), 3, "{places}");
+    let partitions = kcat.consume("%k %p\n");
+    assert_eq!(
+        std::collections::HashSet::<_>::from_iter(partitions.lines()).len(),
+        3,
+        "{partitions}"
+    );
 }
 
 #[test]
 #[ignore = "needs a Kafka server"]
 fn the_first_batch_to_a_new_topic_is_stored_whole() {
     let deployment = Backend::Kafka.shared();
-    // With small batches, several are under way to each partition as soon as it exists.
+    // With small batches, several are in flight to each partition as soon as it exists.
     let broker = deployment.store().set("kafka.batch.size=2000").start();
     for topic in 0..20 {
         let ticks = (0..300).map(|number| tick(number, &format!("s{number}")));

@@ -7,9 +7,9 @@ use crate::faults::Load;
 use crate::kafka_tools::Topic;
 use crate::servers::*;
 
-fn following(deployment: &Deployment) -> Broker {
+fn start_subscribed(deployment: &Deployment) -> Broker {
     let broker = deployment.store().start();
-    broker.follow("c", TOPIC, json!({"start": "earliest"}));
+    broker.subscribe_broadcast("c", TOPIC, json!({"start": "earliest"}));
     broker
 }
 
@@ -19,7 +19,7 @@ fn a_topic_that_is_created_again_is_read_from_its_start() {
     let deployment = Backend::Kafka.shared();
     let topic = Topic::create(&deployment, TOPIC, "--partitions 1");
     topic.fill(1..=20);
-    let mut broker = following(&deployment);
+    let mut broker = start_subscribed(&deployment);
     broker.consume("c", 20);
     for (numbers, is_running) in [(101..=130, false), (201..=240, true)] {
         if !is_running {
@@ -45,11 +45,12 @@ fn a_partition_that_lost_its_tail_is_read_on_from_the_cut() {
     let topic =
         Topic::create(&deployment, TOPIC, "--replica-assignment 1 --config min.insync.replicas=1");
     topic.fill(1..=10);
-    let (segment, mut broker) = (topic.segment(), following(&deployment));
+    let (segment, mut broker) = (topic.segment(), start_subscribed(&deployment));
     let cut_at = segment.metadata().unwrap().len();
     topic.fill(11..=20);
     broker.consume("c", 20);
-    // First it grows beyond its old end unseen, and then it stays short of it under a running mirror.
+    // In the first round the partition grows beyond its old end while the broker is stopped. In the
+    // second it stays shorter than that while the mirror runs.
     for (numbers, is_running) in [(101..=130, false), (201..=205, true)] {
         if !is_running {
             broker.stop();
@@ -71,7 +72,7 @@ fn a_partition_that_lost_its_tail_is_read_on_from_the_cut() {
 fn every_202_arrives_in_order_through_a_killed_leader_a_roll_and_more_partitions() {
     let Some(deployment) = Backend::Kafka.exclusive() else { return };
     let topic = Topic::create(&deployment, TOPIC, "--partitions 3");
-    let (broker, load) = (following(&deployment), Load::default());
+    let (broker, load) = (start_subscribed(&deployment), Load::default());
     load.run(&broker, || {
         let roll = (1..=3).map(|id| ("shutdown", format!("kafka{id}")));
         for (action, process) in [("kill", topic.leader())].into_iter().chain(roll) {
@@ -104,12 +105,12 @@ fn every_202_arrives_in_order_through_a_killed_leader_a_roll_and_more_partitions
 fn records_of_an_aborted_transaction_never_arrive() {
     let deployment = Backend::Kafka.shared();
     let topic = Topic::create(&deployment, TOPIC, "--partitions 1");
-    let broker = following(&deployment);
+    let broker = start_subscribed(&deployment);
     let transactional = format!("-Xtransactional.id={}", deployment.namespace);
     let mut kcat = command("kcat");
     kcat.args(&topic.kcat.arguments).args(["-P", &transactional]).stdin(Stdio::piped());
     let mut open = kcat.spawn().unwrap();
-    // It reads its input in blocks, so this is enough for it to send some.
+    // kcat reads its input in blocks, and this is enough for it to send some.
     let lines = String::from_iter((100..200).map(|number| format!("{}\n", sized(number, 1000))));
     open.stdin.as_mut().unwrap().write_all(lines.as_bytes()).unwrap();
     let uncommitted = ["-C", "-e", "-q", "-Xisolation.level=read_uncommitted"];

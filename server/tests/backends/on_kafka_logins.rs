@@ -17,7 +17,7 @@ fn assert_writes_and_reads(broker: &Broker, topic: &str) {
     await_snapshot(broker, topic, &[1]);
 }
 
-/// Gives alice tokens that last three seconds. The test server's validator wants no signature.
+/// Issues tokens for alice that last three seconds. The test server's validator needs no signature.
 fn token_server() -> Receiver {
     Receiver::new(|request| {
         if request.headers["authorization"]
@@ -52,7 +52,7 @@ fn oauth_takes_javas_settings_renews_its_token_and_names_a_wrong_secret() {
     let mut broker = with_secret("wonderland").start();
     let form = tokens.next().form();
     assert_eq!((&*form["grant_type"], &*form["scope"]), ("client_credentials", "trade"));
-    // The first tokens have run out when it connects to the leaders of this topic.
+    // The first tokens have expired by the time the broker connects to the leaders of this topic.
     std::thread::sleep(std::time::Duration::from_secs(4));
     assert_writes_and_reads(&broker, "fx");
     assert!(!broker.stop().log.contains("wonderland"));

@@ -1,4 +1,4 @@
-//! A snapshot of a topic in Kafka is whole, or is refused.
+//! A snapshot of a topic in Kafka is either complete or refused.
 
 use std::thread;
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use crate::kafka_tools::Topic;
 use crate::servers::*;
 
-/// A broker that looks back as little as it can, and a wait after which that misses what was written.
-fn forgetful(deployment: &Deployment) -> Launcher {
+/// A broker with the shortest look-back. This first waits until all that was written is older than
+/// that.
+fn without_look_back(deployment: &Deployment) -> Launcher {
     thread::sleep(Duration::from_secs(6));
     deployment.store().set("millrace.backend.lookback=0")
 }
@@ -20,13 +21,13 @@ fn snapshot(broker: &Broker, query: &str) -> Vec<u64> {
 
 #[test]
 #[ignore = "needs a Kafka server"]
-fn a_compacted_topic_is_whole_and_a_new_subscription_gets_none_of_its_past() {
+fn a_compacted_topics_snapshot_is_complete_and_a_new_subscription_gets_none_of_its_past() {
     let deployment = Backend::Kafka.shared();
     let topic = Topic::create(&deployment, "ref", "--config cleanup.policy=compact");
     topic.fill(1..=20_000);
     topic.kcat.produce(&[], b"s1|\n");
-    let mut broker = forgetful(&deployment).start();
-    broker.follow("c", "ref", json!({}));
+    let mut broker = without_look_back(&deployment).start();
+    broker.subscribe_broadcast("c", "ref", json!({}));
     await_snapshot(&broker, "ref", &all(2..=20_000));
 
     broker.kill();
@@ -42,8 +43,8 @@ fn a_snapshot_that_lacks_old_keys_is_refused_until_the_look_back_reaches_them() 
     let deployment = Backend::Kafka.shared();
     let topic = Topic::create(&deployment, "fx", "--partitions 3");
     topic.fill(1..=10);
-    let mut broker = forgetful(&deployment).start();
-    broker.follow("c", "fx", json!({}));
+    let mut broker = without_look_back(&deployment).start();
+    broker.subscribe_broadcast("c", "fx", json!({}));
     broker.publish("fx", &tick(11, "s1"));
     broker.publish("fx", &with(tick(12, "s2"), json!({"emdelete": true})));
     for _ in 0..2 {
@@ -87,7 +88,7 @@ fn a_key_that_lies_in_two_partitions_keeps_its_newest_value() {
     write("-p1", "b", 5002..=10_000);
     write("-p0", "b", 10_001..=10_001);
     let broker = deployment.store().start();
-    broker.follow("c", "fx", json!({"start": "earliest"}));
+    broker.subscribe_broadcast("c", "fx", json!({"start": "earliest"}));
     assert_in_order(&collect(&broker, "c", &all(1..=10_001)));
     assert_eq!(snapshot(&broker, "topic=fx"), [5001, 10_001]);
 }

@@ -37,7 +37,7 @@ fn await_lite(broker: &Broker, lite: &str) -> Value {
 fn javas_messages_arrive(backend: Backend) {
     let deployment = backend.shared();
     let broker = deployment.store().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.publish(TOPIC, &event(0));
     broker.consume("c", 1);
 
@@ -127,7 +127,7 @@ fn a_lite_entry_keeps_its_owner() {
         "[[rule]]\nuser = '*'\ntopic = '>'\nactions = ['publish', 'subscribe']\neffect = 'allow'";
     fs::write(launcher.home().join("access.toml"), users.concat() + rule).unwrap();
     let broker = launcher.start();
-    let [al, bo] = ["al-token", "bo-token"].map(|token| broker.bearing(token));
+    let [al, bo] = ["al-token", "bo-token"].map(|token| broker.with_token(token));
     for route in ["/agent/register", "/agent/ready"] {
         al.post(route, json!({"agentId": "a"})).expect(200);
     }
@@ -158,7 +158,7 @@ fn a_lite_entry_keeps_the_topic_of_a_tasks_reply() {
 }
 
 /// The variables that name the servers with ACL 1.0 and 2.0. Their cluster is not `DefaultCluster`.
-const GUARDED: [&str; 2] = ["ROCKETMQ_ACL1", "ROCKETMQ_ACL"];
+const ACL_SERVERS: [&str; 2] = ["ROCKETMQ_ACL1", "ROCKETMQ_ACL"];
 
 fn signed(backend: Backend, server: &str, access: &str, secret: &str) -> Launcher {
     (backend.at(&variable(server)).set(format!("eventmesh.storage.type={}", backend.name())))
@@ -166,18 +166,18 @@ fn signed(backend: Backend, server: &str, access: &str, secret: &str) -> Launche
         .set(format!("millrace.rocketmq.secret.key={secret}"))
 }
 
-/// A broker in a new namespace, whose account may publish and subscribe, and create nothing.
+/// A broker in a new namespace, whose account may publish and subscribe but not create anything.
 fn trader(backend: Backend, server: &str) -> Broker {
     let launcher = signed(backend, server, "trader-key", "trader-secret");
     launcher.set(format!("millrace.namespace=t{}", fastrand::u32(..))).start()
 }
 
-fn an_account_that_is_no_admin_works(backend: Backend) {
-    for server in GUARDED {
+fn a_non_admin_account_works(backend: Backend) {
+    for server in ACL_SERVERS {
         let mut broker = trader(backend, server);
         await_backend(&broker, "UP");
         broker.publish_batch(TOPIC, (0..40).map(|it| tick(it, &format!("s{it}"))));
-        broker.follow("c", TOPIC, json!({"start": "earliest"}));
+        broker.subscribe_broadcast("c", TOPIC, json!({"start": "earliest"}));
         assert_eq!(sorted(&broker.consume("c", 40)), all(0..40), "{server}");
         await_snapshot(&broker, TOPIC, &all(0..40));
         broker.restart();
@@ -188,21 +188,21 @@ fn an_account_that_is_no_admin_works(backend: Backend) {
 
 #[test]
 #[ignore = "needs RocketMQ servers with ACL"]
-fn an_account_that_is_no_admin_creates_topics_and_pulls() {
-    an_account_that_is_no_admin_works(Backend::Pull);
+fn a_non_admin_account_creates_topics_and_pulls() {
+    a_non_admin_account_works(Backend::Pull);
 }
 
 #[test]
 #[ignore = "needs RocketMQ servers with ACL"]
-fn an_account_that_is_no_admin_pops() {
-    an_account_that_is_no_admin_works(Backend::Pop);
+fn a_non_admin_account_pops() {
+    a_non_admin_account_works(Backend::Pop);
 }
 
 /// The broker with ACL 1.0 is older than Lite Topics, and the other has them switched off.
 #[test]
 #[ignore = "needs RocketMQ servers with ACL"]
 fn lite_topics_work_on_any_release_5_and_for_any_account() {
-    for server in GUARDED {
+    for server in ACL_SERVERS {
         let admin = signed(Backend::Pop, server, "admin-key", "admin-secret");
         let admin = admin.set(format!("millrace.namespace=t{}", fastrand::u32(..))).start();
         for broker in [admin, trader(Backend::Pop, server)] {
@@ -215,7 +215,7 @@ fn lite_topics_work_on_any_release_5_and_for_any_account() {
 #[test]
 #[ignore = "needs RocketMQ servers with ACL"]
 fn wrong_keys_and_a_closed_topic_are_denied() {
-    for server in GUARDED {
+    for server in ACL_SERVERS {
         let broker = signed(Backend::Pull, server, "trader-key", "hunter2").start();
         await_backend(&broker, "DOWN");
         broker.try_publish(TOPIC, &event(1)).refused(503, "backend_denied", "secret key");
@@ -230,7 +230,7 @@ fn wrong_keys_and_a_closed_topic_are_denied() {
 #[ignore = "needs RocketMQ servers with ACL"]
 fn a_cluster_that_is_named_must_be_there() {
     let named = |name: &str| {
-        let launcher = signed(Backend::Pull, GUARDED[0], "admin-key", "admin-secret");
+        let launcher = signed(Backend::Pull, ACL_SERVERS[0], "admin-key", "admin-secret");
         launcher.set(format!("eventMesh.server.rocketmq.cluster={name}")).start()
     };
     named("desk").publish(TOPIC, &event(1));
@@ -238,7 +238,7 @@ fn a_cluster_that_is_named_must_be_there() {
     broker.try_publish("new", &event(1)).refused(503, "backend_unavailable", "its clusters: desk");
 }
 
-/// Empties the commit log from the message with this text, as a power cut does before a flush.
+/// Zeroes the commit log from the message with this text on, as a power cut does before a flush.
 fn cut_commit_log(marker: &str) {
     let data = Path::new(&variable("STATE")).join("rocketmq/data");
     let logs = ["broker-a", "broker-b"].map(|broker| data.join(broker).join("commitlog"));
@@ -255,7 +255,9 @@ fn cut_commit_log(marker: &str) {
 fn after_a_lost_tail_nothing_is_skipped_and_nothing_comes_again() {
     let Some(deployment) = Backend::Pull.exclusive() else { return };
     let [running, mut stopped] = [(); 2].map(|()| deployment.store().start());
-    [&running, &stopped].iter().for_each(|broker| broker.follow("c", TOPIC, json!({})));
+    [&running, &stopped]
+        .iter()
+        .for_each(|broker| broker.subscribe_broadcast("c", TOPIC, json!({})));
     let marker = format!("lost-{}", deployment.namespace);
     running.fill(TOPIC, 1..=10);
     running.publish(TOPIC, &with(event(11), json!({"data": marker})));
@@ -266,7 +268,7 @@ fn after_a_lost_tail_nothing_is_skipped_and_nothing_comes_again() {
     deployment.server("kill");
     cut_commit_log(&marker);
     deployment.server("restart");
-    // The one finds the queue shorter than it was, and the other longer.
+    // The running broker finds the queue shorter than it was, and the stopped one finds it longer.
     running.await_metric("millrace_backend_records_gone_total", 1);
     await_backend(&running, "UP");
     running.fill(TOPIC, 21..=30);

@@ -5,7 +5,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub(crate) use crate::support::*;
 
-/// A test that stops a server has it to itself.
+/// A test that stops a server takes the write lock, and the others take the read lock.
 static SERVERS: RwLock<()> = RwLock::new(());
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,11 +15,11 @@ pub(crate) enum Backend {
     Pop,
 }
 
-/// A namespace of one test's own in a backend.
+/// One test's own namespace in a backend.
 pub(crate) struct Deployment {
     backend: Backend,
     pub(crate) namespace: String,
-    _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+    _lock: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
 }
 
 impl Backend {
@@ -27,8 +27,8 @@ impl Backend {
         self.deploy(Ok(SERVERS.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
-    /// Only a server that the script started may be stopped or damaged. With any other this says so,
-    /// and is `None`.
+    /// Takes a server that the test may stop or damage. If `scripts/test-servers` did not start it,
+    /// this prints that the test is skipped and returns `None`.
     pub(crate) fn exclusive(self) -> Option<Deployment> {
         if env::var_os("MILLRACE_TEST_STATE").is_none() {
             eprintln!(
@@ -41,9 +41,9 @@ impl Backend {
 
     fn deploy(
         self,
-        turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+        lock: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
     ) -> Deployment {
-        Deployment { backend: self, namespace: format!("t{}", fastrand::u32(..)), _turn: turn }
+        Deployment { backend: self, namespace: format!("t{}", fastrand::u32(..)), _lock: lock }
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -58,7 +58,7 @@ impl Backend {
         if self == Self::Kafka { "kafka" } else { "rocketmq" }
     }
 
-    /// A broker that knows this backend by `address`, and does not use it yet.
+    /// A broker that has this backend's address configured, but does not use the backend yet.
     pub(crate) fn at(self, address: &str) -> Launcher {
         plain()
             .set(format!("eventMesh.server.{}.namesrvAddr={address}", self.name()))
@@ -72,19 +72,19 @@ impl Deployment {
         backend.at(&address).set(format!("millrace.namespace={}", self.namespace))
     }
 
-    /// A broker with a new directory, whose store is the backend.
+    /// A broker with a new directory, whose storage is the backend.
     pub(crate) fn store(&self) -> Launcher {
         self.launcher(self.backend).set(format!("eventmesh.storage.type={}", self.backend.name()))
     }
 
-    /// A broker that forwards these topics.
-    pub(crate) fn copy(&self, topics: &str) -> Launcher {
+    /// A broker that forwards these topics to the backend.
+    pub(crate) fn forward(&self, topics: &str) -> Launcher {
         (self.launcher(self.backend).set(format!("millrace.forward.to={}", self.backend.name())))
             .set(format!("millrace.forward.topics={topics}"))
     }
 
-    /// Another broker, which reads by position and so takes nothing from the first.
-    pub(crate) fn witness(&self) -> Broker {
+    /// Starts another broker, which reads by offset and so takes no message away from the first.
+    pub(crate) fn observer(&self) -> Broker {
         let backend = if self.backend == Backend::Pop { Backend::Pull } else { self.backend };
         self.launcher(backend).set(format!("eventmesh.storage.type={}", backend.name())).start()
     }
@@ -122,11 +122,11 @@ pub(crate) fn ops_until(feed: &mut Socket, last: &str) -> Vec<String> {
 pub(crate) fn collect(broker: &Broker, client: &str, wanted: &[u64]) -> Vec<Value> {
     let mut missing: std::collections::BTreeSet<_> = wanted.iter().copied().collect();
     let mut found = Vec::new();
-    // What a dead reader had popped comes again only when its time of invisibility is over.
-    let deadline = std::time::Instant::now() + 3 * millrace_testkit::PATIENCE;
+    // What a dead consumer had popped comes again only when its invisibility time is over.
+    let deadline = std::time::Instant::now() + 3 * millrace_testkit::TIMEOUT;
     while !missing.is_empty() {
         assert!(std::time::Instant::now() < deadline, "{client} never had {missing:?}");
-        let taken = broker.poll(client, 1000, MOMENT);
+        let taken = broker.poll(client, 1000, SHORT_WAIT);
         broker.ack(&taken);
         numbers(&taken).iter().for_each(|number| _ = missing.remove(number));
         found.extend(taken);

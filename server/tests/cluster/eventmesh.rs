@@ -1,6 +1,6 @@
 //! EventMesh's other protocols, each step on another instance.
 
-use crate::rig::*;
+use crate::harness::*;
 
 const LOOPBACK: &str = "millrace.webhook.allow=127.0.0.1";
 
@@ -13,7 +13,7 @@ fn leader_of(cluster: &Cluster) -> usize {
 fn connectors_and_webhooks_are_shared_and_outlive_the_leader() {
     let mut cluster = Cluster::of(3, &[LOOPBACK, "millrace.connector.worker.liveness=1h"]);
     let (leader, worker, hook) =
-        (leader_of(&cluster), Receiver::saying(200, ""), Receiver::saying(200, ""));
+        (leader_of(&cluster), Receiver::with_response(200, ""), Receiver::with_response(200, ""));
     cluster[leader + 1].admin.post("/admin/connectors", json!({"id": "c1"})).expect(200);
     cluster[leader + 2]
         .admin
@@ -50,7 +50,7 @@ fn connectors_and_webhooks_are_shared_and_outlive_the_leader() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn a_task_in_the_meta_store_is_every_instances() {
+fn a_task_in_the_meta_store_is_visible_on_every_instance() {
     let settings =
         ["eventmesh.a2a.enabled=true", "eventmesh.a2a.port=0", "eventmesh.a2a.taskstore=meta"];
     let mut cluster = Cluster::of(3, &settings);

@@ -1,13 +1,14 @@
-//! Each fault strikes the owner of a group, under load.
+//! Each test injects a fault at the owner of a group, under load.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::rig::*;
+use crate::harness::*;
+use crate::proxy::Proxy;
 use crate::traffic::{Traffic, worker};
-use crate::valve::Valve;
 
-/// Returns when acks have been going on for longer than a fault may repeat, with an owner's number.
+/// Starts traffic, and waits until the first acks are too old for a fault to repeat them. Also
+/// returns the number of an instance that owns a group.
 fn under_load(cluster: &Cluster) -> (Traffic, usize) {
     let traffic = Traffic::start(cluster);
     traffic.await_progress(true);
@@ -15,37 +16,37 @@ fn under_load(cluster: &Cluster) -> (Traffic, usize) {
     (traffic, cluster.owner_of(&worker(0, 0)))
 }
 
-/// Shuts one of an owner's valves until `meanwhile` returns.
+/// Blocks one of an owner's proxies until `meanwhile` returns.
 fn cut_off(
-    valve: fn(&Instance) -> &Valve,
+    proxy: fn(&Instance) -> &Proxy,
     meanwhile: impl FnOnce(&Cluster, &Traffic, usize),
 ) -> (Cluster, usize) {
     let cluster = Cluster::of(3, &[]);
     let ((traffic, owner), fault) = (under_load(&cluster), Instant::now());
-    valve(&cluster.instances[owner]).set_shut(true);
+    proxy(&cluster.instances[owner]).set_blocked(true);
     meanwhile(&cluster, &traffic, owner);
-    valve(&cluster.instances[owner]).set_shut(false);
-    cluster.await_whole();
+    proxy(&cluster.instances[owner]).set_blocked(false);
+    cluster.await_healthy();
     traffic.check(Some(fault));
     (cluster, owner)
 }
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_instance_is_killed() {
+fn no_event_is_lost_when_an_instance_is_killed() {
     let mut cluster = Cluster::of(3, &[]);
     let ((traffic, owner), fault) = (under_load(&cluster), Instant::now());
     cluster.instances[owner].broker.kill();
     traffic.await_progress(true);
     cluster.restart(owner);
-    traffic.follow_restarts(&cluster);
-    cluster.await_whole();
+    traffic.update_clients(&cluster);
+    cluster.await_healthy();
     traffic.check(Some(fault));
 }
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_instance_is_paused_past_its_lease_and_wakes() {
+fn no_event_is_lost_when_an_instance_is_paused_past_its_lease() {
     let mut cluster = Cluster::of(3, &[]);
     let ((traffic, owner), fault) = (under_load(&cluster), Instant::now());
     cluster.instances[owner].broker.process.signal(Signal::STOP);
@@ -53,13 +54,13 @@ fn an_instance_is_paused_past_its_lease_and_wakes() {
     traffic.await_progress(true);
     cluster.instances[owner].broker.process.signal(Signal::CONT);
     cluster[owner].await_metric("millrace_cluster_leases_lost_total", 1);
-    cluster.await_whole();
+    cluster.await_healthy();
     traffic.check(Some(fault));
 }
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_instance_is_cut_off_from_etcd() {
+fn no_event_is_lost_when_an_instance_is_cut_off_from_etcd() {
     let (cluster, owner) = cut_off(
         |it| &it.to_etcd,
         |cluster, traffic, owner| {
@@ -75,7 +76,7 @@ fn an_instance_is_cut_off_from_etcd() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_instance_is_cut_off_from_kafka() {
+fn no_event_is_lost_when_an_instance_is_cut_off_from_kafka() {
     cut_off(
         |it| &it.to_kafka,
         |cluster, traffic, owner| {
@@ -87,7 +88,7 @@ fn an_instance_is_cut_off_from_kafka() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_instance_is_cut_off_from_its_peers() {
+fn no_event_is_lost_when_an_instance_is_cut_off_from_its_peers() {
     cut_off(
         |it| &it.from_peers,
         |cluster, traffic, owner| {
@@ -99,7 +100,7 @@ fn an_instance_is_cut_off_from_its_peers() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn etcd_is_away_and_restarts() {
+fn no_event_is_lost_when_etcd_is_down_and_restarts() {
     let Some(cluster) = Cluster::with_own_etcd() else { return };
     let ((traffic, _), fault) = (under_load(&cluster), Instant::now());
     cluster.etcd("kill");
@@ -114,20 +115,20 @@ fn etcd_is_away_and_restarts() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn etcd_compacts_what_a_watch_has_missed() {
+fn an_instance_catches_up_after_etcd_compacts_what_its_watch_missed() {
     let Some(cluster) = Cluster::with_own_etcd() else { return };
     let ((traffic, owner), fault) = (under_load(&cluster), Instant::now());
-    cluster.instances[owner].to_etcd.set_shut(true);
-    // Its watch has then run out, and the next asks for what is gone.
+    cluster.instances[owner].to_etcd.set_blocked(true);
+    // By then its watch has timed out, and the next one asks for a revision that is compacted.
     sleep(LEASE);
     cluster[owner + 1].admin.post("/admin/ratelimit", json!({"topic": "shut"})).expect(200);
     traffic.await_progress(true);
     cluster.compact();
-    cluster.instances[owner].to_etcd.set_shut(false);
+    cluster.instances[owner].to_etcd.set_blocked(false);
     eventually("the limit arrives", || {
         cluster[owner].admin.get("/admin/ratelimit").json()[0]["topic"] == "shut"
     });
-    cluster.await_whole();
+    cluster.await_healthy();
     traffic.check(Some(fault));
 }
 
@@ -140,8 +141,8 @@ fn a_rolling_restart_repeats_nothing_that_was_acked() {
         cluster.instances[number].broker.stop();
         traffic.await_progress(true);
         cluster.restart(number);
-        traffic.follow_restarts(&cluster);
-        cluster.await_whole();
+        traffic.update_clients(&cluster);
+        cluster.await_healthy();
         traffic.await_progress(true);
     }
     traffic.check(None);

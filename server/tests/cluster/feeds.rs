@@ -1,6 +1,6 @@
-//! A cursor from one instance, on another.
+//! A cursor from one instance resumes a feed on another.
 
-use crate::rig::*;
+use crate::harness::*;
 
 /// The events before `live`, and that notice's cursor.
 fn recover(broker: &Broker, query: &str) -> (Vec<Value>, String) {
@@ -33,7 +33,7 @@ fn every_cursor_of_a_topic_resumes_exactly_on_an_instance_that_never_had_it() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn a_snapshot_and_a_pattern_go_on_elsewhere() {
+fn a_patterns_snapshot_cursor_resumes_on_another_instance() {
     let cluster = Cluster::of(2, &[]);
     cluster[0].publish_batch("fx/a", (0..7).map(spread));
     let snapshot = cluster[1].get("/snapshot?topic=fx/%3E").expect(200).json();
@@ -48,7 +48,7 @@ fn a_snapshot_and_a_pattern_go_on_elsewhere() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn a_cursor_from_before_an_instance_s_mirror_is_told_to_resync() {
+fn a_cursor_from_before_an_instances_mirror_gets_resync() {
     let cluster = Cluster::of(2, &["millrace.cache.expiry=1s"]);
     let cursor = cluster[0].sse("/feed?topic=fx").event().id.unwrap();
     cluster[0].publish("fx", &spread(0));

@@ -1,4 +1,4 @@
-//! A cluster in a namespace of its own, with a valve on every line of each instance.
+//! A cluster in a namespace of its own, with a proxy on every connection of each instance.
 
 use std::env;
 use std::net::SocketAddr;
@@ -8,25 +8,25 @@ use std::time::Duration;
 
 pub(crate) use millrace_testkit::*;
 
-use crate::valve::Valve;
+use crate::proxy::Proxy;
 
 pub(crate) const LEASE: Duration = Duration::from_secs(3);
 
-/// A test that stops etcd has it to itself.
+/// A test that stops etcd takes the write lock, and the others take the read lock.
 static ETCD: RwLock<()> = RwLock::new(());
 
 pub(crate) struct Cluster {
     pub(crate) instances: Vec<Instance>,
     namespace: String,
     settings: Vec<String>,
-    _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+    _lock: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
 }
 
 pub(crate) struct Instance {
     pub(crate) broker: Broker,
-    pub(crate) to_etcd: Valve,
-    pub(crate) to_kafka: Valve,
-    pub(crate) from_peers: Valve,
+    pub(crate) to_etcd: Proxy,
+    pub(crate) to_kafka: Proxy,
+    pub(crate) from_peers: Proxy,
 }
 
 fn servers(name: &str) -> Vec<SocketAddr> {
@@ -39,7 +39,8 @@ impl Cluster {
         Self::start(size, settings, Ok(ETCD.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
-    /// Only an etcd that the script started may be stopped, so with any other this says so and is `None`.
+    /// A cluster whose test may stop etcd. If `scripts/test-servers` did not start that etcd, this
+    /// prints that the test is skipped and returns `None`.
     pub(crate) fn with_own_etcd() -> Option<Self> {
         if env::var_os("MILLRACE_TEST_ETCD_FILES").is_none() {
             eprintln!("SKIPPED: this test stops etcd, which scripts/test-servers did not start");
@@ -51,20 +52,21 @@ impl Cluster {
     fn start(
         size: usize,
         settings: &[&str],
-        turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+        lock: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
     ) -> Self {
         let (namespace, settings) =
             (format!("t{}", fastrand::u32(..)), settings.iter().map(|&it| it.into()).collect());
-        let mut cluster = Self { instances: Vec::new(), namespace, settings, _turn: turn };
+        let mut cluster = Self { instances: Vec::new(), namespace, settings, _lock: lock };
         (0..size).for_each(|_| cluster.add(&[]));
-        cluster.await_whole();
+        cluster.await_healthy();
         cluster
     }
 
-    /// Each has another number of logs, so that no place in one means anything in another.
+    /// Adds an instance. Each has a different number of logs, so that a log position in one means
+    /// nothing in another.
     pub(crate) fn add(&mut self, settings: &[&str]) {
-        let [to_etcd, from_peers] = [Some(servers("ETCD")[0]), None].map(Valve::new);
-        let to_kafka = Valve::to_kafka(&servers("KAFKA"));
+        let [to_etcd, from_peers] = [Some(servers("ETCD")[0]), None].map(Proxy::new);
+        let to_kafka = Proxy::to_kafka(&servers("KAFKA"));
         let number = self.instances.len();
         let launcher = launcher!(
             "eventmesh.storage.type=kafka",
@@ -88,19 +90,20 @@ impl Cluster {
             to_kafka,
             from_peers,
         };
-        instance.connect_valve();
+        instance.connect_proxy();
         self.instances.push(instance);
     }
 
     pub(crate) fn restart(&mut self, number: usize) {
         self.instances[number].broker.restart();
-        self.instances[number].connect_valve();
+        self.instances[number].connect_proxy();
     }
 
-    /// Waits until all instances are members, able and linked, and every group has an owner.
+    /// Waits until every instance is a member, can own groups and is linked, and every group has an
+    /// owner.
     #[track_caller]
-    pub(crate) fn await_whole(&self) {
-        let is_whole = |instance: &Instance| {
+    pub(crate) fn await_healthy(&self) {
+        let is_healthy = |instance: &Instance| {
             let status = status(&instance.broker);
             let members = status["members"].as_array().into_iter().flatten();
             members.map(|it| it["able"] == true && it["linked"] == true).eq(vec![
@@ -109,7 +112,7 @@ impl Cluster {
                     .len()
             ]) && status["unownedGroups"] == 0
         };
-        eventually("the cluster is whole", || self.instances.iter().all(is_whole));
+        eventually("the cluster is whole", || self.instances.iter().all(is_healthy));
     }
 
     /// The instance that owns a client's subscription.
@@ -127,7 +130,7 @@ impl Cluster {
         control_server(action, "etcd");
     }
 
-    /// Has etcd forget all but its present state.
+    /// Compacts etcd up to its current revision.
     pub(crate) fn compact(&self) {
         let etcd = Client::new(servers("ETCD")[0]);
         let now = etcd.post("/v3/kv/range", json!({"key": "AA=="})).expect(200).json();
@@ -138,19 +141,19 @@ impl Cluster {
 impl Index<usize> for Cluster {
     type Output = Broker;
 
-    /// Counts round, so that `owner + 1` is another instance.
+    /// Wraps around, so that `owner + 1` is always another instance.
     fn index(&self, number: usize) -> &Broker {
         &self.instances[number % self.instances.len()].broker
     }
 }
 
 impl Instance {
-    fn connect_valve(&self) {
+    fn connect_proxy(&self) {
         let log = self.broker.process.log();
         let address = log
             .lines()
             .find_map(|line| line.split_once("listener=cluster address=")?.1.parse().ok());
-        self.from_peers.lead_to(address.unwrap());
+        self.from_peers.set_target(address.unwrap());
     }
 }
 
@@ -158,7 +161,7 @@ pub(crate) fn status(broker: &Broker) -> Value {
     broker.admin.get("/admin/cluster").expect(200).json()
 }
 
-/// Its subject spreads the numbers over the partitions.
+/// A numbered event, whose subject spreads the numbers over the partitions.
 pub(crate) fn spread(number: u64) -> Value {
     tick(number, &format!("s{}", number % 7))
 }

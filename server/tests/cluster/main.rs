@@ -5,8 +5,8 @@
 mod eventmesh;
 mod faults;
 mod feeds;
-mod rig;
-mod shared;
+mod harness;
+mod membership;
+mod proxy;
 mod subscriptions;
 mod traffic;
-mod valve;

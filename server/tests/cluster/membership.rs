@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::rig::*;
+use crate::harness::*;
 
 const ACCESS: &str = r#"
 [[user]]
@@ -60,9 +60,9 @@ fn another_namespace_is_another_cluster_and_another_secret_gets_no_link() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn etcd_may_want_tls_a_certificate_and_a_password() {
+fn etcd_may_require_tls_a_certificate_and_a_password() {
     let folder = tempfile::tempdir().unwrap();
-    // As an editor on Windows saves it.
+    // The files have a byte order mark and CRLF, as an editor on Windows saves them.
     let file = |name| {
         let pem =
             std::fs::read_to_string(format!("{}/{name}.pem", variable("ETCD_FILES"))).unwrap();
@@ -113,7 +113,7 @@ fn rights_and_shared_rules_hold_on_every_instance_and_without_etcd() {
     eventually("they arrive", || cluster[1].admin.get("/admin/cluster/rules").text == DENIAL);
 
     let [al, bo] =
-        ["al's", "bo's"].map(|token| [0, 1].map(|number| cluster[number].bearing(token)));
+        ["al's", "bo's"].map(|token| [0, 1].map(|number| cluster[number].with_token(token)));
     al[0].subscribe("desk", "fx", "BROADCAST");
     for number in [0, 1] {
         al[number].post("/events/publish?topic=fx", spread(1)).refused(403, "forbidden", "s1");
@@ -127,9 +127,9 @@ fn rights_and_shared_rules_hold_on_every_instance_and_without_etcd() {
     }
 
     cluster.instances[1].broker.kill();
-    cluster.instances[1].to_etcd.set_shut(true);
+    cluster.instances[1].to_etcd.set_blocked(true);
     cluster.restart(1);
-    cluster[1].bearing("al's").post("/events/publish?topic=fx", spread(1)).refused(
+    cluster[1].with_token("al's").post("/events/publish?topic=fx", spread(1)).refused(
         403,
         "forbidden",
         "s1",
@@ -149,7 +149,7 @@ fn lag_makes_the_leader_advise_more_instances() {
     cluster[0].subscribe_with("a", "sales", "LOAD_BALANCE", json!({"group": "billing"}));
     cluster[1].await_metric("millrace_cluster_desired_instances", 1);
     cluster[0].publish_batch("sales", (0..500).map(spread));
-    // As many as the topic has partitions.
+    // The advice is capped at the topic's number of partitions.
     cluster[1].await_metric("millrace_cluster_desired_instances", 3);
 
     let next = |topic| cluster[1].feed(topic).event().json()["data"].clone();
@@ -167,7 +167,7 @@ fn lag_makes_the_leader_advise_more_instances() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn requests_to_etcd_follow_the_clock_and_not_the_events() {
+fn requests_to_etcd_grow_with_time_and_not_with_events() {
     let cluster = Cluster::of(1, &[]);
     cluster[0].subscribe("a", "sales", "BROADCAST");
     let (began, before) = (Instant::now(), cluster[0].metric("millrace_meta_requests_total"));
@@ -176,6 +176,6 @@ fn requests_to_etcd_follow_the_clock_and_not_the_events() {
         assert_eq!(cluster[0].ack(&cluster[0].take("a", 10)), 10);
     }
     let requests = cluster[0].metric("millrace_meta_requests_total") - before;
-    // Two positions and a renewal in each second, and a watch in every third.
+    // Allow two position writes and a lease renewal each second, and a watch every third second.
     assert!(requests <= 4 * (began.elapsed() + Duration::from_secs(2)).as_secs(), "{requests}");
 }

@@ -1,5 +1,5 @@
-//! A proxy on loopback that can hold up all traffic, as a broken network does. What it has held up
-//! arrives when it opens again.
+//! A TCP proxy on loopback that can block all traffic, as a broken network does. The blocked
+//! traffic arrives once it is unblocked.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-/// Each Kafka broker's address, and that of the valve before it.
+/// Each Kafka broker's address, and that of the proxy in front of it.
 type Aliases = Arc<[(SocketAddr, SocketAddr)]>;
 
-pub(crate) struct Valve {
-    /// That before its first server.
+pub(crate) struct Proxy {
+    /// The address of the proxy for the first server.
     pub(crate) address: SocketAddr,
     others: Vec<SocketAddr>,
     state: Arc<Mutex<State>>,
@@ -20,7 +20,7 @@ pub(crate) struct Valve {
 #[derive(Clone, Copy, Default)]
 struct State {
     target: Option<SocketAddr>,
-    is_shut: bool,
+    is_blocked: bool,
     is_dropped: bool,
 }
 
@@ -28,7 +28,7 @@ fn listen() -> TcpListener {
     TcpListener::bind("127.0.0.1:0").unwrap()
 }
 
-impl Valve {
+impl Proxy {
     pub(crate) fn new(target: Option<SocketAddr>) -> Self {
         let (listener, state) =
             (listen(), Arc::new(Mutex::new(State { target, ..State::default() })));
@@ -37,7 +37,8 @@ impl Valve {
         Self { address, others: Vec::new(), state }
     }
 
-    /// Kafka tells its clients its brokers' addresses, which would lead them around the valve.
+    /// Kafka advertises its brokers' own addresses, which would let clients bypass the proxy. This
+    /// proxy rewrites them.
     pub(crate) fn to_kafka(brokers: &[SocketAddr]) -> Self {
         let listeners = Vec::from_iter(brokers.iter().map(|_| listen()));
         let own = Vec::from_iter(listeners.iter().map(|it| it.local_addr().unwrap()));
@@ -49,16 +50,16 @@ impl Valve {
         Self { address: own[0], others: own[1..].to_vec(), state }
     }
 
-    pub(crate) fn lead_to(&self, target: SocketAddr) {
+    pub(crate) fn set_target(&self, target: SocketAddr) {
         self.state.lock().unwrap().target = Some(target);
     }
 
-    pub(crate) fn set_shut(&self, is_shut: bool) {
-        self.state.lock().unwrap().is_shut = is_shut;
+    pub(crate) fn set_blocked(&self, is_blocked: bool) {
+        self.state.lock().unwrap().is_blocked = is_blocked;
     }
 }
 
-impl Drop for Valve {
+impl Drop for Proxy {
     fn drop(&mut self) {
         *self.state.lock().unwrap() = State { is_dropped: true, ..State::default() };
         self.others.iter().chain([&self.address]).for_each(|it| drop(TcpStream::connect(it)));
@@ -72,13 +73,13 @@ fn serve(
     state: Arc<Mutex<State>>,
 ) {
     thread::spawn(move || {
-        for near in listener.incoming().flatten() {
+        for client in listener.incoming().flatten() {
             let State { target, is_dropped: false, .. } = *state.lock().unwrap() else { return };
-            let Some(far) = fixed.or(target).and_then(|it| TcpStream::connect(it).ok()) else {
+            let Some(server) = fixed.or(target).and_then(|it| TcpStream::connect(it).ok()) else {
                 continue;
             };
             for (from, to, aliases) in
-                [(&near, &far, Arc::default()), (&far, &near, aliases.clone())]
+                [(&client, &server, Arc::default()), (&server, &client, aliases.clone())]
             {
                 let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
                 let state = Arc::clone(&state);
@@ -93,7 +94,8 @@ fn read_some(from: &mut TcpStream) -> io::Result<Vec<u8>> {
     from.read(&mut buffer).map(|len| buffer[..len].to_vec())
 }
 
-/// Exactly one answer, however it was cut or joined to others, with the valve's addresses for Kafka's.
+/// Reads exactly one response, however TCP split it, and replaces Kafka's addresses with the
+/// proxy's.
 fn read_kafka_answer(kafka: &mut TcpStream, aliases: &Aliases) -> io::Result<Vec<u8>> {
     let mut len = [0; 4];
     kafka.read_exact(&mut len)?;
@@ -119,7 +121,7 @@ fn copy(mut from: TcpStream, mut to: TcpStream, aliases: &Aliases, state: &Mutex
             read_kafka_answer(&mut from, aliases)
         };
         let bytes = read.unwrap_or_default();
-        while state.lock().unwrap().is_shut {
+        while state.lock().unwrap().is_blocked {
             thread::sleep(Duration::from_millis(10));
         }
         if bytes.is_empty() || to.write_all(&bytes).is_err() {

@@ -3,15 +3,15 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::rig::*;
+use crate::harness::*;
 
-fn tries(deliveries: &[Value]) -> Vec<(&str, u64)> {
-    let mut tries: Vec<_> = ids(deliveries)
+fn attempts_of(deliveries: &[Value]) -> Vec<(&str, u64)> {
+    let mut attempts: Vec<_> = ids(deliveries)
         .into_iter()
         .zip(deliveries.iter().map(|it| it["attempt"].as_u64().unwrap()))
         .collect();
-    tries.sort_unstable();
-    tries
+    attempts.sort_unstable();
+    attempts
 }
 
 #[test]
@@ -32,10 +32,10 @@ fn any_instance_serves_a_subscription_and_names_its_owner() {
 
     let mut stream = cluster[owner + 1].sse("/events/stream?clientId=a");
     cluster[owner].publish("sales", &spread(20));
-    assert_eq!(tries(&stream.values(1)), [("20", 1)]);
+    assert_eq!(attempts_of(&stream.values(1)), [("20", 1)]);
     drop(stream);
     let again = cluster[owner + 2].take("a", 1);
-    assert_eq!((tries(&again), cluster[owner].ack(&again)), (vec![("20", 2)], 1));
+    assert_eq!((attempts_of(&again), cluster[owner].ack(&again)), (vec![("20", 2)], 1));
 
     assert!(
         cluster[owner + 1].unsubscribe("a", "sales")
@@ -48,7 +48,7 @@ fn any_instance_serves_a_subscription_and_names_its_owner() {
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn an_heir_repeats_only_what_was_unacked_even_from_before_its_mirror() {
+fn a_new_owner_repeats_only_what_was_unacked_even_from_before_its_mirror() {
     for topics in ["fx/a", "fx/*"] {
         let mut cluster = Cluster::of(1, &["millrace.cache.expiry=1s"]);
         cluster[0].subscribe_with("a", topics, "MULTICAST", json!({"filter": "id <> '9'"}));
@@ -62,14 +62,18 @@ fn an_heir_repeats_only_what_was_unacked_even_from_before_its_mirror() {
         // A mirror always begins at least 5 s back.
         thread::sleep(Duration::from_secs(6));
         cluster.add(&[]);
-        assert_eq!(tries(&cluster[1].take("a", 3)), [("10", 1), ("2", 2), ("5", 2)], "{topics}");
+        assert_eq!(
+            attempts_of(&cluster[1].take("a", 3)),
+            [("10", 1), ("2", 2), ("5", 2)],
+            "{topics}"
+        );
         cluster[1].assert_drained("a");
     }
 }
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
-fn a_stream_that_waits_on_the_heir_gets_the_groups_that_move_there() {
+fn a_stream_that_waits_on_the_new_owner_gets_the_groups_that_move_there() {
     let mut cluster = Cluster::of(2, &["millrace.wal.logs=1"]);
     (0..8).for_each(|topic| drop(cluster[0].subscribe("a", &format!("t{topic}"), "BROADCAST")));
     let mut stream = cluster[0].sse("/events/stream?clientId=a");
@@ -126,27 +130,27 @@ fn an_event_whose_dead_letter_the_backend_lacks_is_not_lost_with_its_owner() {
     let owner = cluster.owner_of("a");
     cluster[0].publish("sales", &spread(1));
     let id = cluster[owner].take("a", 1)[0]["deliveryId"].clone();
-    cluster.instances[owner].to_kafka.set_shut(true);
+    cluster.instances[owner].to_kafka.set_blocked(true);
     cluster[owner].post("/events/nack", json!({"deliveryId": id, "requeue": false})).expect(200);
     cluster[owner].await_metric("eventmesh_dlq_count", 1);
-    // Its position has then been written.
+    // After this pause the group's position has been written to etcd.
     thread::sleep(Duration::from_millis(1200));
     cluster.instances[owner].broker.kill();
-    assert_eq!(tries(&cluster[owner + 1].take("a", 1)), [("1", 2)]);
+    assert_eq!(attempts_of(&cluster[owner + 1].take("a", 1)), [("1", 2)]);
 }
 
 #[test]
 #[ignore = "needs Kafka and etcd"]
 fn a_reply_reaches_its_request_from_another_instance() {
     let cluster = Cluster::of(3, &[]);
-    let (mut requests, asker) = (cluster[1].feed("quotes"), cluster[0].traffic.clone());
-    let asking = thread::spawn(move || {
-        asker.post("/events/request?topic=quotes&timeoutMs=30000", event("q"))
+    let (mut requests, requester) = (cluster[1].feed("quotes"), cluster[0].traffic.clone());
+    let pending_request = thread::spawn(move || {
+        requester.post("/events/request?topic=quotes&timeoutMs=30000", event("q"))
     });
     let reply =
         json!({"correlationId": requests.event().json()["emcorrelationid"], "event": event("r")});
     cluster[2].post("/events/reply", &reply).expect(200);
-    assert_eq!(asking.join().unwrap().expect(200).json()["id"], "r");
+    assert_eq!(pending_request.join().unwrap().expect(200).json()["id"], "r");
     cluster[2].post("/events/reply", &reply).refused(404, "unknown_correlation", "correlation");
     assert_eq!(cluster[2].metric("millrace_replies_dropped_total"), 1);
 }
@@ -156,26 +160,27 @@ fn a_reply_reaches_its_request_from_another_instance() {
 fn a_stale_owner_delivers_settles_and_records_nothing() {
     let cluster = Cluster::of(2, &[]);
     cluster[0].subscribe("a", "sales", "BROADCAST");
-    let (stale, heir) = (cluster.owner_of("a"), cluster.owner_of("a") + 1);
+    let (stale, successor) = (cluster.owner_of("a"), cluster.owner_of("a") + 1);
     cluster[0].publish_batch("sales", (0..2).map(spread));
     eventually("both are there", || {
         cluster[stale].admin.get("/admin/subscriptions").json()[0]["lag"] == 2
     });
-    // Taken first: an owner that has yet to hear from etcd would leave this delivery to its heir.
+    // Take a delivery before the cut: an owner that etcd has yet to confirm would leave it to the
+    // next owner.
     let held = cluster[stale].take("a", 1);
-    cluster.instances[stale].to_etcd.set_shut(true);
+    cluster.instances[stale].to_etcd.set_blocked(true);
 
-    cluster[heir].await_metric("millrace_cluster_groups_adopted_total", 1);
+    cluster[successor].await_metric("millrace_cluster_groups_adopted_total", 1);
     let ack = json!({"deliveryId": held[0]["deliveryId"]});
     cluster[stale].post("/events/ack", ack).refused(503, "cluster_unavailable", "progress");
-    assert_eq!(cluster[heir].ack(&cluster[heir].take("a", 2)), 2);
+    assert_eq!(cluster[successor].ack(&cluster[successor].take("a", 2)), 2);
     cluster[stale].assert_drained("a");
 
-    // The group then goes back, with the position that etcd has.
+    // The group then returns to its first owner, with the position that etcd has.
     thread::sleep(Duration::from_secs(1));
-    cluster.instances[stale].to_etcd.set_shut(false);
+    cluster.instances[stale].to_etcd.set_blocked(false);
     cluster[stale].await_metric("millrace_cluster_groups_adopted_total", 1);
     cluster[0].publish("sales", &spread(2));
-    assert_eq!(tries(&cluster[stale].take("a", 1)), [("2", 1)]);
+    assert_eq!(attempts_of(&cluster[stale].take("a", 1)), [("2", 1)]);
     cluster[stale].assert_drained("a");
 }

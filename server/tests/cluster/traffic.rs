@@ -10,11 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::rig::*;
+use crate::harness::*;
 
 const TOPIC: &str = "orders";
 const GROUPS: usize = 4;
-/// How long before a fault an event may have been acked, and come again.
+/// An event that was acked at most this long before a fault may come again.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Traffic {
@@ -25,29 +25,30 @@ pub(crate) struct Traffic {
 #[derive(Default)]
 struct Shared {
     clients: Mutex<Vec<Client>>,
-    ledger: Mutex<Ledger>,
+    history: Mutex<History>,
     last_number: AtomicU64,
     stops_publishing: AtomicBool,
     stops_reading: AtomicBool,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct History {
     accepted: HashSet<u64>,
-    /// By group and number, when its ack was first confirmed, or a time far ahead.
+    /// When each ack was first confirmed, by group and event number. An unconfirmed ack has a time
+    /// far in the future.
     acked: HashMap<(usize, u64), Instant>,
-    /// When each was acked that came again afterwards.
+    /// The time of the ack, for each event that came again after it.
     repeated: Vec<Instant>,
-    /// By group, its last delivery and its longest time without one.
+    /// For each group, the time of its last delivery and its longest time without one.
     pauses: HashMap<usize, (Instant, Duration)>,
-    fed: HashMap<u64, usize>,
+    feed_counts: HashMap<u64, usize>,
     resyncs: usize,
 }
 
 impl Traffic {
     pub(crate) fn start(cluster: &Cluster) -> Self {
         let mut traffic = Self { shared: Arc::default(), threads: Vec::new() };
-        traffic.follow_restarts(cluster);
+        traffic.update_clients(cluster);
         let cursor = cluster[0].sse(&format!("/feed?topic={TOPIC}")).event().id.unwrap();
         traffic.spawn(move |shared| shared.read_feed(cursor));
         let instances = 0..cluster.instances.len();
@@ -73,22 +74,22 @@ impl Traffic {
         self.threads.push(thread::spawn(move || run(&shared)));
     }
 
-    pub(crate) fn follow_restarts(&self, cluster: &Cluster) {
+    pub(crate) fn update_clients(&self, cluster: &Cluster) {
         *self.shared.clients.lock().unwrap() =
             cluster.instances.iter().map(|it| it.broker.traffic.clone()).collect();
     }
 
-    /// Waits until an event that is published from now on has reached the feed, and perhaps every group.
+    /// Waits until a newly published event has reached the feed and, if `in_groups`, every group.
     #[track_caller]
     pub(crate) fn await_progress(&self, in_groups: bool) {
         let before = self.shared.last_number.load(Relaxed);
         eventually("new events arrive", || {
-            let ledger = self.shared.ledger();
+            let history = self.shared.history();
             let is_through = |number: &u64| {
-                !in_groups || (0..GROUPS).all(|group| ledger.acked.contains_key(&(group, *number)))
+                !in_groups || (0..GROUPS).all(|group| history.acked.contains_key(&(group, *number)))
             };
             (before + 1..self.shared.last_number.load(Relaxed))
-                .any(|it| ledger.fed.contains_key(&it) && is_through(&it))
+                .any(|it| history.feed_counts.contains_key(&it) && is_through(&it))
         });
     }
 
@@ -99,30 +100,31 @@ impl Traffic {
         let publishers = self.threads.len() - self.shared.clients.lock().unwrap().len();
         self.threads.drain(publishers..).for_each(|thread| thread.join().unwrap());
         eventually("every accepted event has been acked in every group, and fed", || {
-            let Ledger { accepted, acked, fed, .. } = &*self.shared.ledger();
+            let History { accepted, acked, feed_counts, .. } = &*self.shared.history();
             accepted.iter().all(|it| {
-                fed.contains_key(it) && (0..GROUPS).all(|group| acked.contains_key(&(group, *it)))
+                feed_counts.contains_key(it)
+                    && (0..GROUPS).all(|group| acked.contains_key(&(group, *it)))
             })
         });
         self.shared.stops_reading.store(true, Relaxed);
         self.threads.drain(..).for_each(|thread| thread.join().unwrap());
 
-        let ledger = self.shared.ledger();
-        let pause = ledger.pauses.values().map(|(_, longest)| longest).max().unwrap();
+        let history = self.shared.history();
+        let pause = history.pauses.values().map(|(_, longest)| longest).max().unwrap();
         eprintln!(
             "{} accepted, {} repeated after an ack, longest pause of a group {pause:.2?}",
-            ledger.accepted.len(),
-            ledger.repeated.len()
+            history.accepted.len(),
+            history.repeated.len()
         );
-        assert_eq!(ledger.resyncs, 0, "the feed was told to resync");
+        assert_eq!(history.resyncs, 0, "the feed was told to resync");
         assert_eq!(
-            ledger.fed.iter().find(|(_, times)| **times > 1),
+            history.feed_counts.iter().find(|(_, times)| **times > 1),
             None,
             "the feed repeated an event"
         );
-        let is_excused = |acked: &Instant| fault.is_some_and(|fault| *acked + GRACE >= fault);
+        let may_repeat = |acked: &Instant| fault.is_some_and(|fault| *acked + GRACE >= fault);
         assert!(
-            ledger.repeated.iter().all(is_excused),
+            history.repeated.iter().all(may_repeat),
             "an event came again that was long settled"
         );
     }
@@ -141,8 +143,8 @@ pub(crate) fn worker(group: usize, instance: usize) -> String {
 }
 
 impl Shared {
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap()
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap()
     }
 
     fn client(&self, instance: usize) -> Client {
@@ -150,7 +152,7 @@ impl Shared {
         clients[instance % clients.len()].clone()
     }
 
-    /// The body of a success.
+    /// Returns the body, or `None` unless the call succeeded.
     fn call(&self, instance: usize, method: &str, target: &str, body: &str) -> Option<Value> {
         let reply = self.client(instance).try_call(method, target, &[], body.as_bytes()).ok();
         thread::sleep(Duration::from_millis(20));
@@ -165,7 +167,7 @@ impl Shared {
                 .call(instance, "POST", &format!("/events/publish-batch?topic={TOPIC}"), &batch)
                 .is_some()
             {
-                self.ledger().accepted.extend(first..first + 4);
+                self.history().accepted.extend(first..first + 4);
             }
         }
     }
@@ -174,27 +176,28 @@ impl Shared {
         let target =
             format!("/events/poll?clientId={}&max=200&timeoutMs=200", worker(group, instance));
         while !self.stops_reading.load(Relaxed) {
-            let asked = Instant::now();
+            let polled_at = Instant::now();
             let Some(Value::Array(deliveries)) =
                 self.call(instance, "GET", &target, "").filter(|it| *it != json!([]))
             else {
                 continue;
             };
-            let places: Vec<_> =
+            let keys: Vec<_> =
                 sorted(&deliveries).into_iter().map(|number| (group, number)).collect();
-            self.ledger().note_deliveries(group, &places, asked);
+            self.history().record_deliveries(group, &keys, polled_at);
             let ack = json!({"deliveryIds": Value::from_iter(deliveries.iter().map(|it| it["deliveryId"].clone()))});
             let count = self
                 .call(instance, "POST", "/events/ack", &ack.to_string())
                 .map(|it| it["count"].clone());
-            let (mut ledger, now) = (self.ledger(), Instant::now());
-            for place in places {
+            let (mut history, now) = (self.history(), Instant::now());
+            for key in keys {
                 match count == Some(json!(deliveries.len())) {
                     true => {
-                        ledger.acked.entry(place).and_modify(|at| *at = now.min(*at)).or_insert(now)
+                        history.acked.entry(key).and_modify(|at| *at = now.min(*at)).or_insert(now)
                     }
-                    // The ack may have been taken or not, so the event is seen and excused.
-                    false => ledger.acked.entry(place).or_insert(now + PATIENCE * 10),
+                    // The ack may or may not have been applied, so the event counts as seen and may
+                    // come again.
+                    false => history.acked.entry(key).or_insert(now + TIMEOUT * 10),
                 };
             }
         }
@@ -208,7 +211,8 @@ impl Shared {
         }
     }
 
-    /// It moves on after any number of messages, so also in the middle of catching up.
+    /// Reads a random number of messages, so that the reader also changes instance while it is
+    /// catching up.
     fn read_some(&self, instance: usize, cursor: &mut String) -> Option<()> {
         let url = self.client(instance).url("/ws").replace("http", "ws");
         let stream = TcpStream::connect(url.split('/').nth(2)?).ok()?;
@@ -224,12 +228,12 @@ impl Shared {
             match text(&message["op"]) {
                 "event" => {
                     *self
-                        .ledger()
-                        .fed
+                        .history()
+                        .feed_counts
                         .entry(text(&message["event"]["id"]).parse().unwrap())
                         .or_default() += 1
                 }
-                "resync" => self.ledger().resyncs += 1,
+                "resync" => self.history().resyncs += 1,
                 _ => {}
             }
             message["cursor"].as_str().into_iter().for_each(|new| new.clone_into(cursor));
@@ -238,10 +242,10 @@ impl Shared {
     }
 }
 
-impl Ledger {
-    fn note_deliveries(&mut self, group: usize, places: &[(usize, u64)], asked: Instant) {
+impl History {
+    fn record_deliveries(&mut self, group: usize, keys: &[(usize, u64)], polled_at: Instant) {
         self.repeated.extend(
-            places.iter().filter_map(|place| self.acked.get(place)).filter(|acked| **acked < asked),
+            keys.iter().filter_map(|key| self.acked.get(key)).filter(|acked| **acked < polled_at),
         );
         let (last, longest) = self.pauses.entry(group).or_insert((Instant::now(), Duration::ZERO));
         (*longest, *last) = (last.elapsed().max(*longest), Instant::now());

@@ -1,4 +1,4 @@
-//! An event is charged only for the attempts that a worker had at it.
+//! Only the attempts that a worker really had at an event count against its limit.
 
 use std::collections::BTreeMap;
 use std::thread;
@@ -36,7 +36,7 @@ fn is_fatal(delivery: &Value) -> bool {
 fn time_behind_other_jobs_does_not_count_in_any_topic_or_log() {
     for topics in [&["x/a"][..], &["x/a", "y/a"], &["x/a", "x/b"]] {
         let broker = split().start();
-        broker.follow("w", ">", json!({"ackTimeoutMs": 1000, "maxAttempts": 1}));
+        broker.subscribe_broadcast("w", ">", json!({"ackTimeoutMs": 1000, "maxAttempts": 1}));
         let mut socket = stream(&broker, "w");
         for topic in topics {
             broker.fill(topic, 1..=60 / topics.len() as u64);
@@ -53,7 +53,7 @@ fn time_behind_other_jobs_does_not_count_in_any_topic_or_log() {
 #[test]
 fn a_stuck_job_times_out_while_its_worker_acks_later_ones() {
     let broker = plain().start();
-    broker.follow("w", TOPIC, json!({"ackTimeoutMs": 300, "maxAttempts": 2}));
+    broker.subscribe_broadcast("w", TOPIC, json!({"ackTimeoutMs": 300, "maxAttempts": 2}));
     broker.fill(TOPIC, [0]);
     let (mut number, mut stuck) = (0, Vec::new());
     eventually("the stuck job is a dead letter", || {
@@ -64,10 +64,10 @@ fn a_stuck_job_times_out_while_its_worker_acks_later_ones() {
         broker.ack(&others);
         broker.metric("eventmesh_dlq_count") == 1
     });
-    assert_eq!(tries(&stuck), [(0, 1), (0, 2)]);
+    assert_eq!(attempts_of(&stuck), [(0, 1), (0, 2)]);
 }
 
-/// Publishes the job 0, which kills its worker, and then three others, each to the next topic.
+/// Publishes job 0, which kills its worker, and then three other jobs, each to the next topic.
 fn poison(broker: &Broker, topics: &[&str]) {
     (0..4).zip(topics.iter().cycle()).for_each(|(number, topic)| broker.fill(topic, [number]));
 }
@@ -76,7 +76,7 @@ fn poison(broker: &Broker, topics: &[&str]) {
 fn a_job_that_kills_its_stream_is_the_only_dead_letter() {
     for topics in [&["x/a"][..], &["x/a", "y/a"], &["x/a", "x/b", "y/b"]] {
         let broker = split().start();
-        broker.follow("w", ">", json!({"maxAttempts": 2}));
+        broker.subscribe_broadcast("w", ">", json!({"maxAttempts": 2}));
         poison(&broker, topics);
         let mut socket = stream(&broker, "w");
         socket.values(4);
@@ -88,7 +88,7 @@ fn a_job_that_kills_its_stream_is_the_only_dead_letter() {
                 socket = stream(&broker, "w");
             }
             let job = socket.json();
-            thread::sleep(MOMENT / 4);
+            thread::sleep(SHORT_WAIT / 4);
             assert_eq!(broker.metric("millrace_deliveries_total"), 5 + done.len() as u64);
             if !is_fatal(&job) {
                 ack_on(&mut socket, &job);
@@ -96,7 +96,7 @@ fn a_job_that_kills_its_stream_is_the_only_dead_letter() {
             done.push(job);
         }
         drop(socket);
-        assert_eq!(ids(&broker.letters(topics[0], 1)), ["0"], "{topics:?}");
+        assert_eq!(ids(&broker.dead_letters(topics[0], 1)), ["0"], "{topics:?}");
         broker.await_metric("eventmesh_ack_count", 3);
     }
 }
@@ -105,21 +105,21 @@ fn a_job_that_kills_its_stream_is_the_only_dead_letter() {
 fn a_job_that_kills_its_poller_is_the_only_dead_letter() {
     for (topics, is_busy) in [(&["x/a"][..], false), (&["x/a"], true), (&["x/a", "x/b"], false)] {
         let broker = split().start();
-        broker.follow("w", ">", json!({"ackTimeoutMs": 500, "maxAttempts": 3}));
+        broker.subscribe_broadcast("w", ">", json!({"ackTimeoutMs": 500, "maxAttempts": 3}));
         poison(&broker, topics);
         let mut done = BTreeMap::new();
         eventually("the other jobs are done, and the fatal one is a dead letter", || {
             // The worker acks a batch when it has done all of it.
-            let batch = broker.poll("w", 100, MOMENT);
+            let batch = broker.poll("w", 100, SHORT_WAIT);
             if !batch.iter().any(is_fatal) {
                 broker.ack(&batch);
-                done.extend(tries(&batch));
+                done.extend(attempts_of(&batch));
             } else if is_busy {
                 broker.fill(topics[0], [9]);
             }
             (1..4).all(|it| done.contains_key(&it)) && broker.metric("eventmesh_dlq_count") > 0
         });
-        assert_eq!(ids(&broker.letters(topics[0], 1)), ["0"], "{topics:?}");
+        assert_eq!(ids(&broker.dead_letters(topics[0], 1)), ["0"], "{topics:?}");
         assert_eq!([1, 2, 3].map(|it| done[&it]), [2; 3], "{topics:?}");
     }
 }
@@ -127,31 +127,31 @@ fn a_job_that_kills_its_poller_is_the_only_dead_letter() {
 #[test]
 fn restarts_of_the_broker_do_not_use_up_the_attempts_of_jobs_that_wait() {
     let mut broker = plain().start();
-    broker.follow("w", TOPIC, json!({"maxAttempts": 3}));
+    broker.subscribe_broadcast("w", TOPIC, json!({"maxAttempts": 3}));
     broker.fill(TOPIC, 1..=3);
     for attempt in 1..=3 {
-        assert_eq!(tries(&broker.take("w", 3)), [(1, attempt), (2, attempt), (3, attempt)]);
+        assert_eq!(attempts_of(&broker.take("w", 3)), [(1, attempt), (2, attempt), (3, attempt)]);
         broker.restart();
     }
-    assert_eq!(ids(&broker.letters(TOPIC, 1)), ["1"]);
+    assert_eq!(ids(&broker.dead_letters(TOPIC, 1)), ["1"]);
     // The second job has all its attempts left.
-    assert_eq!(tries(&broker.take("w", 2)), [(2, 4), (3, 4)]);
+    assert_eq!(attempts_of(&broker.take("w", 2)), [(2, 4), (3, 4)]);
     for attempt in 5..=6 {
         broker.restart();
-        assert_eq!(tries(&broker.take("w", 2)), [(2, attempt), (3, attempt)]);
+        assert_eq!(attempts_of(&broker.take("w", 2)), [(2, attempt), (3, attempt)]);
     }
     broker.restart();
-    assert_eq!(tries(&broker.take("w", 1)), [(3, 7)]);
+    assert_eq!(attempts_of(&broker.take("w", 1)), [(3, 7)]);
 }
 
 #[test]
 fn a_worker_that_does_a_few_jobs_and_unsubscribes_loses_none() {
     let broker = plain().start();
-    let terms = json!({"mode": "LOAD_BALANCE", "group": "g", "maxAttempts": 2});
-    broker.follow("w", TOPIC, terms.clone());
+    let options = json!({"mode": "LOAD_BALANCE", "group": "g", "maxAttempts": 2});
+    broker.subscribe_broadcast("w", TOPIC, options.clone());
     broker.fill(TOPIC, 1..=30);
     for done in (0..30).step_by(3) {
-        broker.follow("w", TOPIC, terms.clone());
+        broker.subscribe_broadcast("w", TOPIC, options.clone());
         let taken = broker.take("w", 30 - done);
         assert_eq!(numbers(&taken), all(done as u64 + 1..=30));
         assert_eq!(broker.ack(&taken[..3]), 3);
@@ -163,11 +163,11 @@ fn a_worker_that_does_a_few_jobs_and_unsubscribes_loses_none() {
 #[test]
 fn a_job_that_overruns_comes_again_and_those_behind_it_do_not() {
     let broker = plain().start();
-    broker.follow("w", TOPIC, json!({"ackTimeoutMs": 1500}));
+    broker.subscribe_broadcast("w", TOPIC, json!({"ackTimeoutMs": 1500}));
     broker.fill(TOPIC, 1..=20);
     let mut socket = stream(&broker, "w");
     let jobs = socket.values(20);
-    assert_eq!(tries(&socket.values(1)), [(1, 2)]);
+    assert_eq!(attempts_of(&socket.values(1)), [(1, 2)]);
     for (done, job) in (1..).zip(&jobs) {
         ack_on(&mut socket, job);
         broker.await_metric("eventmesh_ack_count", done);
@@ -178,7 +178,7 @@ fn a_job_that_overruns_comes_again_and_those_behind_it_do_not() {
 #[test]
 fn extend_holds_an_attempt_and_those_behind_it_in_any_log() {
     let broker = split().start();
-    broker.follow("w", ">", json!({"ackTimeoutMs": 1000}));
+    broker.subscribe_broadcast("w", ">", json!({"ackTimeoutMs": 1000}));
     broker.fill("x/a", 1..=2);
     let taken = broker.take("w", 2);
     broker.fill("x/b", [3]);
@@ -188,7 +188,7 @@ fn extend_holds_an_attempt_and_those_behind_it_in_any_log() {
     assert!(broker.poll("w", 9, Duration::from_millis(2500)).is_empty());
 
     broker.ack(&taken[..1]);
-    let mut again = tries(&broker.take("w", 2));
+    let mut again = attempts_of(&broker.take("w", 2));
     again.sort_unstable();
     assert_eq!(again, [(2, 2), (3, 2)]);
 }
@@ -196,26 +196,26 @@ fn extend_holds_an_attempt_and_those_behind_it_in_any_log() {
 #[test]
 fn extend_sets_the_timeout_on_either_socket() {
     let broker = plain().start();
-    broker.follow("w", TOPIC, json!({}));
+    broker.subscribe_broadcast("w", TOPIC, json!({}));
     broker.fill(TOPIC, [1]);
     let mut socket = stream(&broker, "w");
     let id = socket.json()["deliveryId"].clone();
-    let again = socket.ask(json!({"type": "extend", "deliveryId": id, "timeoutMs": 1}));
+    let again = socket.call(json!({"type": "extend", "deliveryId": id, "timeoutMs": 1}));
     assert_eq!(again["attempt"], 2);
     let request = json!({"op": "extend", "id": 1, "deliveryId": id, "timeoutMs": 1, "attempt": 2});
-    assert_eq!(broker.socket("/ws").ask(request), json!({"op": "ok", "id": 1}));
+    assert_eq!(broker.socket("/ws").call(request), json!({"op": "ok", "id": 1}));
     assert_eq!(socket.json()["attempt"], 3);
 }
 
 #[test]
 fn an_answer_from_an_earlier_attempt_does_not_disturb_the_one_that_runs() {
     let broker = plain().start();
-    broker.follow("w", TOPIC, json!({}));
+    broker.subscribe_broadcast("w", TOPIC, json!({}));
     broker.fill(TOPIC, [1]);
     let job = broker.take("w", 1).remove(0);
     broker.nack(&job, json!({"attempt": 1}));
     extend(&broker, &job, json!({})).refused(409, "stale_attempt", "has ended");
-    assert_eq!(tries(&broker.take("w", 1)), [(1, 2)]);
+    assert_eq!(attempts_of(&broker.take("w", 1)), [(1, 2)]);
     for (route, more) in [
         ("/events/nack", json!({"attempt": 1})),
         ("/events/nack", json!({"attempt": 1, "requeue": false})),
@@ -253,7 +253,7 @@ fn an_ordered_key_never_has_two_events_in_flight_in_any_mode() {
         broker.publish_batch(TOPIC, [keyed(1, "a"), keyed(2, "a"), keyed(3, "b"), keyed(4, "a")]);
         let only = |broker: &Broker, expected: &[(u64, u64)]| {
             let taken = broker.take("w", expected.len());
-            assert_eq!(tries(&taken), expected, "{mode}");
+            assert_eq!(attempts_of(&taken), expected, "{mode}");
             broker.assert_drained("w");
             taken
         };

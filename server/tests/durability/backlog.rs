@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::support::*;
 
-/// Events with numbers of two digits are all this long.
+/// Options that cap the backlog at this many events with two-digit numbers.
 fn cap(events: usize) -> Value {
     json!({"maxBacklogBytes": events * event(10).to_string().len()})
 }
@@ -12,7 +12,7 @@ fn cap(events: usize) -> Value {
 #[test]
 fn a_full_backlog_refuses_publishes_until_it_is_acked() {
     let broker = plain().start();
-    broker.follow("laggard", TOPIC, cap(3));
+    broker.subscribe_broadcast("laggard", TOPIC, cap(3));
     broker.fill(TOPIC, 11..=12);
     let batch = Value::from_iter([event(98), event(99)]);
     broker.post("/events/publish-batch?topic=orders", batch).refused(
@@ -21,9 +21,9 @@ fn a_full_backlog_refuses_publishes_until_it_is_acked() {
         "laggard",
     );
     broker.fill(TOPIC, [13]);
-    let refusal = broker.try_publish(TOPIC, &event(99));
-    refusal.refused(429, "backlog_full", "laggard");
-    assert!(refusal.header("retry-after").is_some());
+    let error = broker.try_publish(TOPIC, &event(99));
+    error.refused(429, "backlog_full", "laggard");
+    assert!(error.header("retry-after").is_some());
     broker.fill("other", [1]);
 
     broker.ack(&broker.take("laggard", 1));
@@ -34,7 +34,7 @@ fn a_full_backlog_refuses_publishes_until_it_is_acked() {
 #[test]
 fn a_full_backlog_is_still_full_after_a_restart() {
     let mut broker = plain().start();
-    broker.follow("laggard", TOPIC, cap(3));
+    broker.subscribe_broadcast("laggard", TOPIC, cap(3));
     broker.fill(TOPIC, 11..=13);
     broker.take("laggard", 1);
     broker.restart();
@@ -54,8 +54,12 @@ fn a_group_without_members_keeps_its_cap() {
 fn drop_oldest_skips_and_counts_for_that_subscription_alone() {
     for is_away in [false, true] {
         let mut broker = plain().start();
-        broker.follow("lossy", TOPIC, with(cap(3), json!({"overflow": "drop-oldest"})));
-        broker.follow("whole", TOPIC, json!({}));
+        broker.subscribe_broadcast(
+            "lossy",
+            TOPIC,
+            with(cap(3), json!({"overflow": "drop-oldest"})),
+        );
+        broker.subscribe_broadcast("whole", TOPIC, json!({}));
         if is_away {
             broker.restart();
         }
@@ -69,22 +73,22 @@ fn drop_oldest_skips_and_counts_for_that_subscription_alone() {
 #[test]
 fn a_ttl_runs_from_arrival_and_a_subscription_may_ignore_it() {
     let broker = plain().start();
-    broker.follow("strict", TOPIC, json!({}));
-    broker.follow("lax", TOPIC, json!({"respectTtl": false}));
+    broker.subscribe_broadcast("strict", TOPIC, json!({}));
+    broker.subscribe_broadcast("lax", TOPIC, json!({"respectTtl": false}));
     broker.publish_batch(TOPIC, [with(event(1), json!({"emttl": 50})), event(2)]);
-    thread::sleep(MOMENT);
+    thread::sleep(SHORT_WAIT);
     assert_eq!(numbers(&broker.consume("strict", 1)), [2]);
     assert_eq!(numbers(&broker.consume("lax", 2)), [1, 2]);
     assert_eq!(broker.metric("millrace_events_expired_total"), 1);
-    broker.letters(TOPIC, 0);
+    broker.dead_letters(TOPIC, 0);
 }
 
 #[test]
 fn an_idle_subscription_expires_for_good_and_a_connected_one_does_not() {
     let mut broker = plain().set("millrace.subscription.idle.expiry=2s").start();
     let mut stream = broker.sse("/events/stream?clientId=connected");
-    broker.follow("connected", "other", json!({}));
-    broker.follow("idle", TOPIC, cap(1));
+    broker.subscribe_broadcast("connected", "other", json!({}));
+    broker.subscribe_broadcast("idle", TOPIC, cap(1));
     broker.join("member", cap(1));
     broker.fill(TOPIC, [11]);
 

@@ -9,7 +9,7 @@ fn a_restore_goes_back_to_the_backup_and_knows_no_later_cursor_or_delivery() {
     let tar = |words: [&str; 3]| {
         assert!(command("tar").args(words).current_dir(&home).status().unwrap().success())
     };
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=2);
     broker.ack(&broker.take("c", 1));
     broker.stop();

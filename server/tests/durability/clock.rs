@@ -1,4 +1,4 @@
-//! A wall clock that was wrong leaves no age wrong once it is right again.
+//! Once a wrong wall clock is corrected, the ages of events are right again.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -21,11 +21,11 @@ fn rfc3339(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
-fn fleeting(number: u64) -> Value {
+fn short_lived(number: u64) -> Value {
     with(event(number), json!({"emttl": 200}))
 }
 
-/// Leaves a directory as a broker does that stored `first` with its clock a year ahead.
+/// Starts a broker on a directory in which `first` was stored with the clock a year ahead.
 fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
     let text = &first.to_string();
     let attribute = |(name, value): (&String, &Value)| {
@@ -61,10 +61,10 @@ fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
 
 #[test]
 fn emttl_holds_after_a_run_in_the_future() {
-    let broker = after_a_run_in_the_future(one_log(), &fleeting(1));
-    broker.publish_batch(TOPIC, [fleeting(2), event(3)]);
-    thread::sleep(2 * MOMENT);
-    broker.follow("a", TOPIC, json!({"start": "earliest"}));
+    let broker = after_a_run_in_the_future(one_log(), &short_lived(1));
+    broker.publish_batch(TOPIC, [short_lived(2), event(3)]);
+    thread::sleep(2 * SHORT_WAIT);
+    broker.subscribe_broadcast("a", TOPIC, json!({"start": "earliest"}));
     assert_eq!(numbers(&broker.consume("a", 1)), [3]);
 }
 
@@ -72,11 +72,11 @@ fn emttl_holds_after_a_run_in_the_future() {
 fn start_at_a_time_holds_after_a_run_in_the_future() {
     let mut broker = after_a_run_in_the_future(one_log(), &event(1));
     broker.fill(TOPIC, [2]);
-    thread::sleep(MOMENT / 10);
+    thread::sleep(SHORT_WAIT / 10);
     let between = rfc3339(SystemTime::now());
     broker.fill(TOPIC, [3]);
     for client in ["before", "after"] {
-        broker.follow(client, TOPIC, json!({"start": between}));
+        broker.subscribe_broadcast(client, TOPIC, json!({"start": between}));
         assert_eq!(numbers(&broker.consume(client, 1)), [3]);
         broker.restart();
     }
@@ -106,11 +106,11 @@ fn the_cache_expires_after_a_run_in_the_future() {
 fn the_dedup_window_ends_after_a_run_in_the_future() {
     let broker = after_a_run_in_the_future(one_log().set("millrace.dedup.window=300ms"), &event(1));
     broker.publish(TOPIC, &event(2));
-    thread::sleep(2 * MOMENT);
+    thread::sleep(2 * SHORT_WAIT);
     assert_eq!([1, 2].map(|number| offset(&broker.publish(TOPIC, &event(number)))), [3, 4]);
 }
 
-/// Has libfaketime add to the broker's wall clock whatever `file` says at the time.
+/// Uses libfaketime to offset the broker's wall clock by whatever `file` holds at the time.
 fn with_clock_from(file: &Path, launcher: Launcher) -> Option<Launcher> {
     let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", env::consts::ARCH);
     if !Path::new(&library).exists() {
@@ -133,21 +133,25 @@ fn set_clock(file: &Path, offset: &str) {
 }
 
 #[test]
-fn subscriptions_go_on_when_the_clock_is_set_right_under_them() {
+fn subscriptions_go_on_when_the_clock_is_corrected() {
     let launcher = one_log();
     let clock = &launcher.home().join("clock");
     let Some(launcher) = with_clock_from(clock, launcher) else { return };
     set_clock(clock, "+365d");
     let mut broker = launcher.start();
-    broker.follow("timed", TOPIC, json!({"start": rfc3339(SystemTime::now() + YEAR / 2)}));
+    broker.subscribe_broadcast(
+        "timed",
+        TOPIC,
+        json!({"start": rfc3339(SystemTime::now() + YEAR / 2)}),
+    );
     broker.fill(TOPIC, [1]);
     assert_eq!(numbers(&broker.consume("timed", 1)), [1]);
-    broker.publish(TOPIC, &fleeting(2));
+    broker.publish(TOPIC, &short_lived(2));
 
     set_clock(clock, "+0");
     broker.await_log("the clock was set back");
-    broker.publish_batch(TOPIC, [fleeting(3), event(4)]);
-    thread::sleep(2 * MOMENT);
+    broker.publish_batch(TOPIC, [short_lived(3), event(4)]);
+    thread::sleep(2 * SHORT_WAIT);
     assert_eq!(numbers(&broker.consume("timed", 1)), [4]);
     broker.restart();
     broker.fill(TOPIC, [5]);
@@ -155,7 +159,7 @@ fn subscriptions_go_on_when_the_clock_is_set_right_under_them() {
 }
 
 #[test]
-fn a_run_with_the_clock_far_behind_costs_no_event() {
+fn a_run_with_the_clock_far_behind_loses_no_event() {
     let launcher = one_log().set("millrace.wal.segment.size=4KiB");
     let clock = &launcher.home().join("clock");
     let Some(launcher) = with_clock_from(clock, launcher) else { return };
@@ -170,7 +174,7 @@ fn a_run_with_the_clock_far_behind_costs_no_event() {
     set_clock(clock, "+0");
     broker.restart();
     broker.await_log("the clock has returned");
-    thread::sleep(2 * MOMENT);
-    broker.follow("a", TOPIC, json!({"start": "earliest"}));
+    thread::sleep(2 * SHORT_WAIT);
+    broker.subscribe_broadcast("a", TOPIC, json!({"start": "earliest"}));
     assert_eq!(numbers(&broker.consume("a", 200)), all(1..=200));
 }

@@ -13,7 +13,7 @@ const OLD: u64 = 25;
 /// A stopped broker with many segments, whose subscriber `a` has taken nothing.
 fn filled() -> Launcher {
     let mut broker = tiny_segments().set("millrace.wal.logs=1").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.restart();
     broker.fill_bulky(TOPIC, 1..=EVENTS);
     broker.stop();
@@ -21,14 +21,14 @@ fn filled() -> Launcher {
 }
 
 /// The file and the byte at which an event's frame starts.
-fn place(launcher: &Launcher, topic: &str, offset: u64) -> (PathBuf, usize) {
+fn locate(launcher: &Launcher, topic: &str, offset: u64) -> (PathBuf, usize) {
     let event = &stored(launcher, topic)[offset as usize - 1];
     (text(&event["file"]).into(), event["at"].as_u64().unwrap() as usize)
 }
 
-/// Flips a bit of an event, and returns the words that should report it.
+/// Flips a bit of an event, and returns the text that should report it.
 fn flip(launcher: &Launcher, topic: &str, offset: u64) -> String {
-    let (file, at) = place(launcher, topic, offset);
+    let (file, at) = locate(launcher, topic, offset);
     let mut bytes = fs::read(&file).unwrap();
     bytes[at + 60] ^= 1;
     fs::write(&file, bytes).unwrap();
@@ -39,14 +39,14 @@ fn contents(launcher: &Launcher) -> Vec<Vec<u8>> {
     files(&launcher.data_dir()).iter().map(|file| fs::read(file).unwrap()).collect()
 }
 
-/// A start and `verify` both say `report`, and change nothing.
+/// Asserts that a start and `verify` both print `report`, and change nothing.
 #[track_caller]
 fn assert_refused(launcher: &Launcher, report: &str) {
     let before = contents(launcher);
-    assert_says(&launcher.fail().log, &[report, "millrace wal salvage"]);
-    let (code, verdict) = wal(launcher, "verify", &[]);
+    assert_contains(&launcher.fail().log, &[report, "millrace wal salvage"]);
+    let (code, output) = wal(launcher, "verify", &[]);
     assert_eq!(code, 1);
-    assert_says(&verdict, &[report, "DAMAGED"]);
+    assert_contains(&output, &[report, "DAMAGED"]);
     assert!(contents(launcher) == before);
 }
 
@@ -57,7 +57,8 @@ fn salvage(launcher: &Launcher) {
     assert_verifies(launcher);
 }
 
-/// The subscription is there, and gets these events and then a new one with the next offset.
+/// Asserts that the subscription still exists, and gets these events and then a new one with the
+/// next offset.
 #[track_caller]
 fn assert_delivers(launcher: &Launcher, expected: impl IntoIterator<Item = u64>) -> Broker {
     let (broker, expected) = (launcher.start(), all(expected.into_iter().chain([EVENTS + 1])));
@@ -69,15 +70,15 @@ fn assert_delivers(launcher: &Launcher, expected: impl IntoIterator<Item = u64>)
 #[test]
 fn inspect_prints_each_event_as_it_came_and_the_records() {
     let mut broker = plain().start();
-    broker.follow("billing", TOPIC, json!({}));
+    broker.subscribe_broadcast("billing", TOPIC, json!({}));
     broker.publish(TOPIC, &with_digits(1));
     broker.fill("other", [2]);
     broker.stop();
     let (_, lines) = wal(&broker.launcher, "inspect", &[]);
     assert!(lines.lines().all(|line| line.parse::<Value>().is_ok()));
-    assert_says(&lines, &[&with_digits(1), "billing", r#""topic":"other""#]);
+    assert_contains(&lines, &[&with_digits(1), "billing", r#""topic":"other""#]);
     assert_eq!(numbers(&stored(&broker.launcher, "other")), [2]);
-    assert_says(&wal(&broker.launcher, "verify", &[]).1, &["2 logs", "2 whole events"]);
+    assert_contains(&wal(&broker.launcher, "verify", &[]).1, &["2 logs", "2 whole events"]);
 }
 
 #[test]
@@ -93,7 +94,7 @@ fn the_tools_refuse_a_folder_that_is_no_data_directory() {
 #[test]
 fn damage_in_the_last_commit_is_not_taken_for_a_torn_tail() {
     let mut broker = plain().start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=3);
     broker.stop();
     assert_refused(&broker.launcher, &flip(&broker.launcher, TOPIC, 2));
@@ -103,13 +104,13 @@ fn damage_in_the_last_commit_is_not_taken_for_a_torn_tail() {
     assert_eq!(broker.metric("millrace_events_gone_total"), 1);
 }
 
-/// As an interrupted copy of the directory would leave it.
+/// An interrupted copy of the directory leaves such a segment.
 #[test]
 fn a_newest_segment_that_is_cut_after_a_clean_stop_stops_the_start() {
     let mut broker = plain().start();
     (1..=20).for_each(|number| broker.fill(TOPIC, [number]));
     broker.stop();
-    let (file, at) = place(&broker.launcher, TOPIC, 10);
+    let (file, at) = locate(&broker.launcher, TOPIC, 10);
     fs::write(&file, &fs::read(&file).unwrap()[..at]).unwrap();
     assert_refused(&broker.launcher, "0000000001.seg");
 }
@@ -137,7 +138,7 @@ fn a_damaged_old_event_is_an_error_and_never_a_skip() {
     broker.await_log(&report);
     broker.stop();
 
-    assert_says(&wal(&launcher, "verify", &[]).1, &[&report]);
+    assert_contains(&wal(&launcher, "verify", &[]).1, &[&report]);
     salvage(&launcher);
     assert!(launcher.data_dir().join("log-0000.damaged-1").is_dir());
     assert_delivers(&launcher, OLD + 1..=EVENTS);
@@ -147,7 +148,7 @@ fn a_damaged_old_event_is_an_error_and_never_a_skip() {
 fn an_old_segment_that_is_cut_or_removed_stops_the_start() {
     for is_removed in [false, true] {
         let launcher = filled();
-        let (file, at) = place(&launcher, TOPIC, OLD);
+        let (file, at) = locate(&launcher, TOPIC, OLD);
         if is_removed {
             fs::remove_file(&file).unwrap();
         } else {
@@ -162,7 +163,7 @@ fn an_old_segment_that_is_cut_or_removed_stops_the_start() {
 }
 
 #[test]
-fn emptied_indexes_and_head_file_cost_nothing() {
+fn emptied_indexes_and_head_file_lose_nothing() {
     let launcher = filled();
     let is_derived =
         |file: &PathBuf| file.ends_with("head") || file.extension().is_some_and(|it| it == "idx");
@@ -173,7 +174,7 @@ fn emptied_indexes_and_head_file_cost_nothing() {
 }
 
 #[test]
-fn an_emptied_manifest_stops_the_start_and_costs_no_event() {
+fn an_emptied_manifest_stops_the_start_and_loses_no_event() {
     let launcher = filled();
     fs::write(launcher.data_dir().join("manifest"), "").unwrap();
     assert_refused(&launcher, "manifest is damaged");
@@ -191,7 +192,7 @@ fn a_torn_tail_is_cut_and_logged() {
     let newest = files(&launcher.data_dir()).into_iter().rfind(is_used).unwrap();
     fs::write(&newest, [&fs::read(&newest).unwrap(), &b"a sector out of turn"[..]].concat())
         .unwrap();
-    assert_says(&wal(&launcher, "verify", &[]).1, &["torn tail", "no damage"]);
+    assert_contains(&wal(&launcher, "verify", &[]).1, &["torn tail", "no damage"]);
     assert_delivers(&launcher, 1..=EVENTS).await_log("torn tail");
 }
 
@@ -200,5 +201,5 @@ fn a_newer_format_is_refused_by_name() {
     let launcher = plain();
     launcher.start().stop();
     fs::write(launcher.data_dir().join("manifest"), "format=200\n").unwrap();
-    assert_says(&launcher.fail().log, &["format version 200", "newer Millrace"]);
+    assert_contains(&launcher.fail().log, &["format version 200", "newer Millrace"]);
 }

@@ -13,7 +13,7 @@ fn as_duplicate(receipt: Value) -> Value {
 #[test]
 fn only_the_same_topic_source_and_id_is_a_repeat() {
     let broker = deduplicating().start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     let first = broker.publish(TOPIC, &event(1));
     assert_eq!(broker.publish(TOPIC, &sized(1, 10)), as_duplicate(first));
     assert_eq!(offset(&broker.publish(TOPIC, &with(event(1), json!({"source": "/other"})))), 2);
@@ -24,7 +24,7 @@ fn only_the_same_topic_source_and_id_is_a_repeat() {
 #[test]
 fn a_batch_stores_only_its_new_events() {
     let broker = deduplicating().start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, [1, 2]);
     let receipt = broker.publish_batch(TOPIC, [2, 3, 3, 4].map(event));
     assert_eq!(
@@ -55,7 +55,7 @@ fn a_repeat_is_stored_when_dedup_is_off_or_the_window_has_passed() {
     for launcher in [plain(), plain().set("millrace.dedup.window=100ms")] {
         let broker = launcher.start();
         broker.fill(TOPIC, [1]);
-        std::thread::sleep(MOMENT);
+        std::thread::sleep(SHORT_WAIT);
         assert_eq!(offset(&broker.publish(TOPIC, &event(1))), 2);
     }
 }

@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use crate::support::*;
 
-/// Publishes until the disk is full. Returns the number of the last event that it took.
+/// Publishes until the disk is full. Returns the number of the last event that was accepted.
 fn publish_until_full(broker: &Broker, after: u64) -> u64 {
     let refused = (after + 1..after + 5000).find(|number| {
         let reply = broker.try_publish(TOPIC, &sized(*number, 8000));
@@ -49,7 +49,7 @@ fn assert_resumes(mut broker: Broker, unacked: u64, accepted: u64) {
 fn a_file_size_limit_is_a_full_disk_until_it_is_raised() {
     let launcher = plain().set("millrace.wal.segment.size=4MiB");
     let broker = launcher.clone().under(&["prlimit", "--fsize=1048576:"]).start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     let accepted = publish_until_full(&broker, 0);
     assert_serves(&broker, [1, 2]);
     broker.await_log("cannot grow the log");
@@ -63,7 +63,7 @@ fn a_file_size_limit_is_a_full_disk_until_it_is_raised() {
 #[test]
 fn another_reason_why_a_log_cannot_grow_is_named_and_is_no_full_disk() {
     let broker = plain().set("millrace.wal.logs=1").set("millrace.wal.segment.size=64KiB").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     let folder = broker.launcher.data_dir().join("log-0000");
     fs::rename(&folder, folder.with_extension("away")).unwrap();
     let mut replies =
@@ -76,12 +76,12 @@ fn another_reason_why_a_log_cannot_grow_is_named_and_is_no_full_disk() {
     assert_resumes(broker, 1, refused - 1);
 }
 
-/// A file system in a mount namespace of its own, so that it goes with the test.
+/// A file system in a mount namespace of its own, so that it disappears when the test ends.
 struct SmallDisk {
     launcher: Launcher,
-    /// Its root, as seen from outside.
+    /// The file system's root, as seen from outside the namespace.
     root: PathBuf,
-    /// A file that takes up part of it.
+    /// A file that takes up part of the space, and can be removed to free it.
     ballast: PathBuf,
     _namespace: Process,
 }
@@ -91,13 +91,14 @@ impl SmallDisk {
         Self::in_memory("-t tmpfs -o size=6m")
     }
 
-    /// It needs no privilege.
+    /// Mounts a file system in memory, which needs no privilege.
     fn in_memory(options: &str) -> Option<Self> {
         let script = format!(r#"mount {options} none "$0""#);
         Self::new(&script, "-rm", &["--user", "--mount", "--preserve-credentials"])
     }
 
-    /// It needs root, a loop device and the `mkfs` of that kind. The broker can take about 8 MiB.
+    /// Mounts an image, which needs root, a loop device and the `mkfs` of that kind. It has about 8
+    /// MiB free for the broker.
     fn on_image(kind: &str) -> Option<Self> {
         let (size, margin) = match kind {
             "btrfs" => ("256M", 64 << 20),
@@ -108,7 +109,8 @@ impl SmallDisk {
             r#"truncate -s {size} "$0.img" && mkfs.{kind} -q "$0.img" >/dev/null && mount -o loop "$0.img" "$0""#
         );
         let mut disk = Self::new(&script, "-m", &["--mount"])?;
-        // This gives the default reserve, out of which a start must also pay for a new file.
+        // This segment size gives the default reserve, which must also cover the new file that a
+        // start creates.
         disk.launcher = disk.launcher.set("millrace.wal.segment.size=16MiB");
         let spacer = disk.root.join("spacer");
         fs::write(&spacer, vec![1; margin + (8 << 20)]).unwrap();
@@ -144,7 +146,7 @@ impl SmallDisk {
         Some(Self { launcher, root, ballast, _namespace: namespace })
     }
 
-    /// Another program takes whatever is left.
+    /// Uses up all free space, as another program might.
     fn use_up(&self) {
         fill(&self.ballast);
     }
@@ -155,14 +157,15 @@ impl SmallDisk {
         assert!(command("sync").arg("-f").arg(&self.root).status().unwrap().success());
     }
 
-    /// A backup shares the blocks of the logs, so that each write to them needs a new one.
+    /// Runs a backup that shares the logs' blocks, so that each write to them needs a new block.
     fn back_up(&self, script: &str) {
         let backup = command("sh").args(["-c", script]).arg(&self.root).output().unwrap();
         assert!(backup.status.success(), "{backup:?}");
     }
 }
 
-/// Appends to a file until not even a page fits. A sync can free what the writes had set aside.
+/// Appends to a file until not even a page fits. It tries again after each sync, which can free
+/// space that the writes had reserved.
 fn fill(path: &Path) {
     let mut file = fs::File::options().create(true).append(true).open(path).unwrap();
     for bytes in [1 << 20, 64 << 10, 4096, 4096] {
@@ -178,26 +181,26 @@ fn a_full_disk_outlasts_a_restart_and_writing_resumes_when_space_is_freed() {
     SmallDisk::mount().iter().for_each(|disk| assert_outlasts_restarts(disk, true));
 }
 
-/// There the broker stops short of the last space, which it needs for acks.
+/// On btrfs the broker stops before the disk is quite full, since it needs the last space for acks.
 #[test]
-fn a_full_btrfs_does_the_same() {
+fn a_full_btrfs_outlasts_a_restart_and_writing_resumes() {
     SmallDisk::on_image("btrfs").iter().for_each(|disk| assert_outlasts_restarts(disk, false));
 }
 
 #[test]
-fn a_full_xfs_does_the_same() {
+fn a_full_xfs_outlasts_a_restart_and_writing_resumes() {
     SmallDisk::on_image("xfs").iter().for_each(|disk| assert_outlasts_restarts(disk, true));
 }
 
-/// Without extents, it has no `fallocate`.
+/// ext3 has no extents, and so no `fallocate`.
 #[test]
-fn a_full_ext3_does_the_same() {
+fn a_full_ext3_outlasts_a_restart_and_writing_resumes() {
     SmallDisk::on_image("ext3").iter().for_each(|disk| assert_outlasts_restarts(disk, true));
 }
 
 fn assert_outlasts_restarts(disk: &SmallDisk, is_used_up: bool) {
     let mut broker = disk.launcher.start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     let mut accepted = publish_until_full(&broker, 0);
     if is_used_up {
         disk.use_up();
@@ -206,7 +209,8 @@ fn assert_outlasts_restarts(disk: &SmallDisk, is_used_up: bool) {
         if first > 1 {
             broker.restart();
         }
-        // A start gives back room that it had set aside, and so does btrfs at each of its commits.
+        // A start releases space that the broker had reserved, and so does btrfs at each of its
+        // commits.
         accepted = publish_until_full(&broker, accepted);
         match is_used_up {
             true => assert_serves(&broker, [first, first + 1]),
@@ -222,11 +226,12 @@ fn assert_outlasts_restarts(disk: &SmallDisk, is_used_up: bool) {
 fn retention_frees_a_full_disk_once_the_backlog_is_acked() {
     let Some(disk) = SmallDisk::mount() else { return };
     let broker = disk.launcher.clone().set("millrace.wal.retention.age=500ms").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     let accepted = publish_until_full(&broker, 0);
     disk.use_up();
-    // Past the age, only being needed keeps the events.
-    thread::sleep(4 * MOMENT);
+    // The events are now past the retention age, and are kept only because the subscription needs
+    // them.
+    thread::sleep(4 * SHORT_WAIT);
     assert_eq!(numbers(&broker.consume("a", accepted as usize)), all(1..=accepted));
     assert_resumes(broker, accepted + 1, accepted);
 }
@@ -238,7 +243,7 @@ fn every_log_keeps_its_room_for_acks_through_restarts_on_a_full_disk() {
     let mut broker = launcher.set("millrace.wal.segment.size=64MiB").start();
     let topics: Vec<_> = (0..24).map(|topic| format!("t{topic}")).collect();
     for topic in &topics {
-        broker.follow(topic, topic, json!({}));
+        broker.subscribe_broadcast(topic, topic, json!({}));
         broker.fill(topic, 1..=12);
     }
     for topic in &topics {
@@ -260,7 +265,7 @@ fn every_log_keeps_its_room_for_acks_through_restarts_on_a_full_disk() {
 fn a_file_system_without_fallocate_works() {
     let Some(disk) = SmallDisk::in_memory("-t ramfs") else { return };
     let mut broker = disk.launcher.start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     (1..=200).for_each(|number| drop(broker.publish(TOPIC, &sized(number, 8000))));
     broker.kill();
     broker.restart();
@@ -277,9 +282,9 @@ fn a_write_that_copy_on_write_has_no_space_for_fails_the_log_and_loses_nothing()
             let Some(disk) = SmallDisk::on_image(kind) else { continue };
             let launcher = disk.launcher.clone().set(format!("millrace.wal.sync={sync}"));
             let mut broker = launcher.start();
-            broker.follow("a", TOPIC, json!({}));
+            broker.subscribe_broadcast("a", TOPIC, json!({}));
             broker.fill(TOPIC, [1]);
-            thread::sleep(MOMENT);
+            thread::sleep(SHORT_WAIT);
             disk.back_up(backup);
             disk.use_up();
 

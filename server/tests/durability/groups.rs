@@ -1,11 +1,11 @@
-//! Who is in a group, who is live, and who gets which event.
+//! Group membership and liveness, and which member gets which event.
 
 use std::thread;
 
 use crate::support::*;
 
 #[test]
-fn each_group_and_each_subscriber_of_its_own_gets_everything() {
+fn each_group_and_each_single_subscriber_gets_everything() {
     let broker = plain().start();
     broker.join("billing", json!({"group": "billing"}));
     broker.join("unnamed", json!({}));
@@ -56,7 +56,7 @@ fn another_mode_group_or_option_is_a_conflict_also_after_a_restart() {
 fn subscribe_and_unsubscribe_are_stored_before_they_are_answered() {
     let mut broker = plain().set("millrace.wal.sync=10s").start();
     for client in ["stays", "goes"] {
-        broker.follow(client, TOPIC, json!({}));
+        broker.subscribe_broadcast(client, TOPIC, json!({}));
     }
     broker.fill(TOPIC, 1..=2);
     assert!(broker.unsubscribe("goes", TOPIC));
@@ -67,7 +67,7 @@ fn subscribe_and_unsubscribe_are_stored_before_they_are_answered() {
 }
 
 #[test]
-fn a_full_member_is_passed_over() {
+fn a_full_member_is_skipped() {
     let broker = plain().start();
     for client in ["slow", "quick"] {
         broker.join(client, json!({"maxInFlight": 2}));
@@ -91,7 +91,7 @@ fn a_silent_members_unfetched_events_return_with_no_attempt_used() {
         broker.join(client, json!({"ackTimeoutMs": 500, "maxAttempts": 1}));
     }
     broker.fill(TOPIC, 1..=6);
-    let mut taken = tries(&broker.take("busy", 6));
+    let mut taken = attempts_of(&broker.take("busy", 6));
     taken.sort_unstable();
     assert_eq!(taken, [1, 2, 3, 4, 5, 6].map(|number| (number, 1)));
 }
@@ -103,7 +103,7 @@ fn an_open_stream_keeps_a_member_live_past_the_ack_timeout() {
     broker.join("streaming", options.clone());
     let mut stream = broker.sse("/events/stream?clientId=streaming");
     broker.join("silent", options);
-    thread::sleep(3 * MOMENT);
+    thread::sleep(3 * SHORT_WAIT);
     broker.fill(TOPIC, 1..=4);
     let mut taken = numbers(&stream.values(4));
     taken.sort_unstable();
@@ -117,7 +117,7 @@ fn a_silent_holder_of_an_exclusive_queue_is_replaced() {
         broker.join(client, json!({"exclusive": true, "ackTimeoutMs": 500, "maxAttempts": 0}));
     }
     broker.fill(TOPIC, 1..=3);
-    assert_eq!(tries(&broker.take("next", 3)), [(1, 1), (2, 1), (3, 1)]);
+    assert_eq!(attempts_of(&broker.take("next", 3)), [(1, 1), (2, 1), (3, 1)]);
 }
 
 #[test]
@@ -166,9 +166,9 @@ fn a_delayed_nack_holds_back_its_key_and_no_other() {
 fn one_poll_serves_topics_of_both_shards_and_one_ack_settles_them() {
     let broker = plain().set("millrace.topic.pins=left=0,right=1").start();
     for (topic, number) in [("left", 1), ("right", 2)] {
-        broker.follow("a", topic, json!({}));
+        broker.subscribe_broadcast("a", topic, json!({}));
         broker.fill(topic, [number]);
     }
-    let taken = broker.poll("a", 10, PATIENCE / 2);
+    let taken = broker.poll("a", 10, TIMEOUT / 2);
     assert_eq!((taken.len(), broker.ack(&taken)), (2, 2));
 }

@@ -13,8 +13,9 @@ use crate::support::*;
 
 const KILLS: usize = 8;
 
-/// Its publisher sends an unanswered batch again, and relies on deduplication. It has a log to
-/// itself, so that no other topic can push that batch out of the small memory.
+/// The publisher of this topic resends an unanswered batch, and relies on deduplication. The topic
+/// has its own log, so that no other topic can push that batch out of the small deduplication
+/// table.
 const RETRIED: &str = "retried";
 const TOPICS: [&str; 4] = ["a", "b", "c", RETRIED];
 
@@ -26,7 +27,7 @@ struct Run {
 }
 
 impl Run {
-    /// `None` once the broker is being killed. Until then it must answer.
+    /// Returns `None` once the broker is being killed. Until then the broker must answer.
     fn call(&self, method: &str, target: &str, body: &Value) -> Option<Reply> {
         // By now the port could be another test's.
         if self.is_over.load(Relaxed) {
@@ -43,7 +44,7 @@ struct Publisher {
     sent: u64,
     /// The number of each accepted event, by its offset.
     accepted: BTreeMap<u64, u64>,
-    /// The batches whose answer a kill took.
+    /// The batches that got no answer because of a kill.
     in_doubt: Vec<Vec<u64>>,
 }
 
@@ -80,7 +81,7 @@ impl Publisher {
     }
 }
 
-/// Takes one topic. It rejects one event in each run, and acks the others.
+/// Consumes one topic. It rejects one event in each run, and acks the others.
 #[derive(Default)]
 struct Subscriber {
     /// The number of each delivered event, by its offset.
@@ -96,7 +97,7 @@ impl Subscriber {
             let poll = format!("/events/poll?clientId={topic}&max=40&timeoutMs=100");
             let polled = run.call("GET", &poll, &Value::Null)?.expect(200).json();
             let deliveries = polled.as_array().unwrap();
-            assert!(progress_at.elapsed() < PATIENCE, "{topic} is stuck after {previous}");
+            assert!(progress_at.elapsed() < TIMEOUT, "{topic} is stuck after {previous}");
             let (mut acks, mut nacks) = (Vec::new(), Vec::new());
             for (delivery, number) in deliveries.iter().zip(numbers(deliveries)) {
                 let offset = offset(delivery);
@@ -145,22 +146,22 @@ fn kill_under_load(mut broker: Broker, clients: &mut [(Publisher, Subscriber)], 
         }
         // A panic here would wait for the clients for ever, so the assertions follow the kill.
         let started = Instant::now();
-        while run.batches_accepted.load(Relaxed) < 40 && started.elapsed() < PATIENCE {
+        while run.batches_accepted.load(Relaxed) < 40 && started.elapsed() < TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
         thread::sleep(Duration::from_millis(rng.u64(..300)));
         run.is_over.store(true, Relaxed);
         broker.process.signal(Signal::KILL);
-        assert!(started.elapsed() < PATIENCE, "publishing is stuck");
+        assert!(started.elapsed() < TIMEOUT, "publishing is stuck");
     });
     assert!(!broker.process.wait().log.contains("ERROR"), "{}", broker.process.log());
 }
 
-/// Has the subscriber catch up, and checks all that the two have seen.
+/// Lets the subscriber catch up, and checks all that it and the publisher have seen.
 fn settle(broker: &Broker, topic: &str, publisher: &Publisher, subscriber: &mut Subscriber) {
     let run = run_of(broker);
-    // A new cap lets in the last event, whatever the backlog.
-    broker.follow(topic, topic, json!({"maxAttempts": 0}));
+    // Raise the cap, so that the last event is accepted whatever the backlog.
+    broker.subscribe_broadcast(topic, topic, json!({"maxAttempts": 0}));
     let last = wait_for("the last event is accepted", || {
         let reply = broker.try_publish(topic, &event(u64::MAX));
         (reply.status == 202).then(|| offset(&reply.json()))
@@ -179,9 +180,12 @@ fn settle(broker: &Broker, topic: &str, publisher: &Publisher, subscriber: &mut 
         let found = batch.iter().filter(|number| stored.contains(number)).count();
         assert!(found == 0 || found == batch.len(), "{topic} has a part of {batch:?}");
     }
-    let mut letters = numbers(&broker.letters(topic, rejected.len()));
-    letters.sort_unstable();
-    assert!(letters.iter().eq(&*rejected), "{topic} has the letters {letters:?}, not {rejected:?}");
+    let mut dead_letters = numbers(&broker.dead_letters(topic, rejected.len()));
+    dead_letters.sort_unstable();
+    assert!(
+        dead_letters.iter().eq(&*rejected),
+        "{topic} has the letters {dead_letters:?}, not {rejected:?}"
+    );
 }
 
 fn survives_kills(sync: &str) {
@@ -204,7 +208,11 @@ fn survives_kills(sync: &str) {
         let broker = launcher.start();
         start_up = started.elapsed();
         for topic in TOPICS.iter().filter(|_| kill == 0) {
-            broker.follow(topic, topic, json!({"maxAttempts": 0, "maxBacklogBytes": 65536}));
+            broker.subscribe_broadcast(
+                topic,
+                topic,
+                json!({"maxAttempts": 0, "maxBacklogBytes": 65536}),
+            );
         }
         kill_under_load(broker, &mut clients, &mut rng);
     }
@@ -214,7 +222,8 @@ fn survives_kills(sync: &str) {
         .any(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains('-')));
     assert!(has_trimmed || kills < KILLS, "the load never made retention rewrite a segment");
 
-    // The acks that the last kill took back can fill the small budget, and topics settle one by one.
+    // The acks that were lost in the last kill can fill the small budget, and topics settle one by
+    // one.
     let broker = launcher.set("millrace.wal.retention.size=64MiB").start();
     for (topic, (publisher, subscriber)) in TOPICS.into_iter().zip(&mut clients) {
         settle(&broker, topic, publisher, subscriber);

@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use crate::support::*;
 
-/// Returns once every thread has stopped.
+/// Sends SIGSTOP, and returns once every thread has stopped.
 pub(crate) fn pause(broker: &mut Broker) {
     broker.process.signal(Signal::STOP);
     eventually("the broker is paused", || {
@@ -18,12 +18,12 @@ pub(crate) fn pause(broker: &mut Broker) {
 #[test]
 fn a_second_process_is_refused_naming_the_first() {
     let broker = plain().start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, [1]);
     let naming = format!("in use by process {}", broker.process.pid());
     let second = broker.launcher.fail();
     assert_eq!(second.code, Some(1));
-    assert_says(&second.log, &[&naming]);
+    assert_contains(&second.log, &[&naming]);
     for tool in ["verify", "inspect", "salvage"] {
         let (code, report) = wal(&broker.launcher, tool, &[]);
         assert!(code != 0 && report.contains(&naming), "{tool}: {report}");
@@ -38,22 +38,22 @@ fn a_broker_paused_past_its_timeouts_recovers_by_itself() {
         .set("millrace.http.request.timeout=1s")
         .set("millrace.wal.retention.age=1s")
         .start();
-    broker.follow("a", TOPIC, json!({"ackTimeoutMs": 500, "maxAttempts": 0}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"ackTimeoutMs": 500, "maxAttempts": 0}));
     broker.fill(TOPIC, [1]);
     let mut stream = broker.sse("/events/stream?clientId=a");
     let first = stream.values(1);
-    let (mut asker, mut poller) = (broker.raw(), broker.raw());
-    asker.request("POST", "/events/request?topic=other&timeoutMs=500", event(0));
+    let (mut requester, mut poller) = (broker.raw(), broker.raw());
+    requester.request("POST", "/events/request?topic=other&timeoutMs=500", event(0));
     poller.request("GET", "/events/poll?clientId=b&timeoutMs=500", "");
 
     pause(&mut broker);
     let mut publisher = broker.raw();
     publisher.request("POST", "/events/publish?topic=orders", event(2));
-    thread::sleep(10 * MOMENT);
+    thread::sleep(10 * SHORT_WAIT);
     broker.process.signal(Signal::CONT);
 
     assert_eq!(offset(&publisher.reply().expect(202).json()), 2);
-    asker.reply().refused(408, "reply_timeout", "timeoutMs");
+    requester.reply().refused(408, "reply_timeout", "timeoutMs");
     assert_eq!(poller.reply().expect(200).text, "[]");
     for wanted in [1, 2] {
         eventually("the stream goes on", || numbers(&stream.values(1)) == [wanted]);
@@ -63,16 +63,17 @@ fn a_broker_paused_past_its_timeouts_recovers_by_itself() {
     assert_verifies(&broker.launcher);
 }
 
-/// The idle clock measures the client's silence, and a paused broker cannot have heard it.
+/// Idle expiry measures the client's silence, and a paused broker cannot tell whether the client
+/// was silent.
 #[test]
 fn a_pause_past_the_idle_expiry_removes_no_subscription() {
     let mut broker = plain().set("millrace.subscription.idle.expiry=2s").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, [1]);
     pause(&mut broker);
-    thread::sleep(12 * MOMENT);
+    thread::sleep(12 * SHORT_WAIT);
     broker.process.signal(Signal::CONT);
-    assert_eq!(numbers(&broker.poll("a", 1, MOMENT)), [1]);
+    assert_eq!(numbers(&broker.poll("a", 1, SHORT_WAIT)), [1]);
 }
 
 #[test]
@@ -85,7 +86,7 @@ fn the_shard_count_may_change_between_starts() {
         assert_eq!(broker.ack(&held), held.len(), "an id from under another shard count");
         for topic in &topics {
             if round == 1 {
-                broker.follow("a", topic, json!({}));
+                broker.subscribe_broadcast("a", topic, json!({}));
             }
             assert_eq!(offset(&broker.publish(topic, &event(round))), round);
         }
@@ -103,11 +104,11 @@ fn pins_place_new_topics_and_move_no_old_one() {
     let runs = [("fx/>=1,fx*=0", "fx/old"), ("fx/>=0", "fx/new")];
     for (round, (pins, topic)) in (1..).zip(runs) {
         let mut broker = launcher.clone().set(format!("millrace.topic.pins={pins}")).start();
-        broker.follow(topic, topic, json!({}));
+        broker.subscribe_broadcast(topic, topic, json!({}));
         broker.fill(topic, [1]);
         assert_eq!(offset(&broker.publish("fx/old", &event(2))), round + 1);
         broker.reject(&broker.take(topic, 1));
-        broker.letters(topic, 1);
+        broker.dead_letters(topic, 1);
         broker.stop();
     }
     for (topic, log) in [("fx/old", 1), ("fx/old_DLQ", 1), ("fx/new", 0), ("fx/new_DLQ", 0)] {
@@ -115,7 +116,7 @@ fn pins_place_new_topics_and_move_no_old_one() {
         let is_there = |event: &Value| text(&event["file"]).contains(&format!("log-000{log}"));
         assert!(!events.is_empty() && events.iter().all(is_there), "{topic}: {events:?}");
     }
-    assert_says(
+    assert_contains(
         &launcher.set("millrace.topic.pins=fx=2").fail().log,
         &["millrace.topic.pins", "0 to 1"],
     );

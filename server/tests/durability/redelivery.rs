@@ -1,4 +1,4 @@
-//! Acks, attempts and delivery ids, and what comes again when a client or the broker goes.
+//! Acks, attempts and delivery ids, and what is redelivered when a client or the broker goes away.
 
 use std::net::Shutdown;
 use std::{fs, thread};
@@ -6,33 +6,33 @@ use std::{fs, thread};
 use crate::support::*;
 
 #[test]
-fn a_poller_that_hangs_up_while_parked_uses_no_attempt() {
+fn a_poller_that_disconnects_while_parked_uses_no_attempt() {
     let broker = plain().start();
     for client in ["gone", "other"] {
         broker.join(client, json!({"maxAttempts": 1}));
     }
     let before = broker.metric("millrace_requests_total");
-    let (mut parked, mut asked) = (broker.raw(), 0);
+    let (mut parked, mut metric_reads) = (broker.raw(), 0);
     parked.request("GET", "/events/poll?clientId=gone&timeoutMs=600000", "");
-    // Each look at the counter is a request too.
+    // Each read of the counter is a request too.
     eventually("the poll is parked", || {
-        asked += 1;
-        broker.metric("millrace_requests_total") > before + asked
+        metric_reads += 1;
+        broker.metric("millrace_requests_total") > before + metric_reads
     });
     parked.stream.get_ref().shutdown(Shutdown::Write).unwrap();
     parked.rest();
     broker.fill(TOPIC, 1..=4);
-    let mut taken = tries(&broker.consume("other", 4));
+    let mut taken = attempts_of(&broker.consume("other", 4));
     taken.sort_unstable();
     assert_eq!(taken, [(1, 1), (2, 1), (3, 1), (4, 1)]);
 }
 
-/// While the broker is paused, the poll and the hang-up both arrive: the batch is ready, and
-/// nobody is there to take it.
+/// The poll and the disconnect both arrive while the broker is paused. So the batch is ready, and
+/// nobody is there to receive it.
 #[test]
-fn a_poller_that_hangs_up_as_its_batch_is_ready_uses_no_attempt() {
+fn a_poller_that_disconnects_as_its_batch_is_ready_uses_no_attempt() {
     let mut broker = plain().start();
-    broker.follow("a", TOPIC, json!({"maxAttempts": 1}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxAttempts": 1}));
     for number in 1..=4 {
         broker.fill(TOPIC, [number]);
         let mut poller = broker.raw();
@@ -41,17 +41,17 @@ fn a_poller_that_hangs_up_as_its_batch_is_ready_uses_no_attempt() {
         poller.request("GET", "/events/poll?clientId=a", "");
         drop(poller);
         broker.process.signal(Signal::CONT);
-        assert_eq!(tries(&broker.consume("a", 1)), [(number, 1)]);
+        assert_eq!(attempts_of(&broker.consume("a", 1)), [(number, 1)]);
     }
 }
 
 #[test]
 fn the_ack_clock_starts_when_an_event_is_handed_over() {
     let broker = plain().start();
-    broker.follow("a", TOPIC, json!({"ackTimeoutMs": 50, "maxAttempts": 1}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"ackTimeoutMs": 50, "maxAttempts": 1}));
     broker.fill(TOPIC, [1]);
-    thread::sleep(MOMENT);
-    assert_eq!(tries(&broker.take("a", 1)), [(1, 1)]);
+    thread::sleep(SHORT_WAIT);
+    assert_eq!(attempts_of(&broker.take("a", 1)), [(1, 1)]);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_retry_prefers_another_member() {
     // After two, the rotation is back at the first member.
     broker.fill(TOPIC, 1..=2);
     broker.nack(&broker.take("a", 1)[0], json!({}));
-    let mut taken = tries(&broker.consume("b", 2));
+    let mut taken = attempts_of(&broker.consume("b", 2));
     taken.sort_unstable();
     assert_eq!(taken, [(1, 2), (2, 1)]);
 }
@@ -71,10 +71,10 @@ fn a_retry_prefers_another_member() {
 #[test]
 fn an_ack_counts_once_and_also_after_its_timeout_or_a_restart() {
     let mut broker = plain().start();
-    broker.follow("a", TOPIC, json!({"ackTimeoutMs": 50, "maxAttempts": 0}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"ackTimeoutMs": 50, "maxAttempts": 0}));
     broker.fill(TOPIC, 1..=2);
     let taken = broker.take("a", 2);
-    thread::sleep(MOMENT);
+    thread::sleep(SHORT_WAIT);
     assert_eq!((broker.ack(&taken[..1]), broker.ack(&taken[..1])), (1, 0));
     for route in ["/events/ack", "/events/nack"] {
         let again = json!({"deliveryId": taken[0]["deliveryId"]});
@@ -86,25 +86,25 @@ fn an_ack_counts_once_and_also_after_its_timeout_or_a_restart() {
 }
 
 #[test]
-fn acks_and_attempts_reach_the_disk_unasked() {
-    // No answer says when they have, so a kill that came too early is tried again.
+fn acks_and_attempts_reach_the_disk_without_a_later_write() {
+    // No answer shows when they are stored, so the test is repeated if the kill came too early.
     eventually("a kill repeats only what was not acked", || {
         let mut broker = plain().start();
-        broker.follow("a", TOPIC, json!({}));
+        broker.subscribe_broadcast("a", TOPIC, json!({}));
         broker.fill(TOPIC, 1..=3);
         broker.ack(&broker.take("a", 3)[..2]);
-        thread::sleep(2 * MOMENT);
+        thread::sleep(2 * SHORT_WAIT);
         broker.kill();
         broker.restart();
-        tries(&broker.take("a", 1)) == [(3, 2)]
+        attempts_of(&broker.take("a", 1)) == [(3, 2)]
     });
 }
 
 #[test]
-fn a_delivery_id_names_nothing_in_a_wiped_directory() {
+fn an_old_delivery_id_acks_nothing_in_a_wiped_directory() {
     let mut broker = plain().start();
     let deliver = |broker: &Broker| {
-        broker.follow("a", TOPIC, json!({}));
+        broker.subscribe_broadcast("a", TOPIC, json!({}));
         broker.fill(TOPIC, [1]);
         broker.take("a", 1)
     };
@@ -120,18 +120,18 @@ fn a_delivery_id_names_nothing_in_a_wiped_directory() {
 fn lowering_the_attempt_limit_dead_letters_what_is_past_it() {
     let tried_thrice = || {
         let broker = plain().start();
-        broker.follow("a", TOPIC, json!({}));
+        broker.subscribe_broadcast("a", TOPIC, json!({}));
         broker.fill(TOPIC, [1]);
         (0..3).for_each(|_| broker.nack(&broker.take("a", 1)[0], json!({})));
         broker
     };
     let by_option = tried_thrice();
-    by_option.follow("a", TOPIC, json!({"maxAttempts": 2}));
+    by_option.subscribe_broadcast("a", TOPIC, json!({"maxAttempts": 2}));
     let mut by_setting = tried_thrice();
     by_setting.stop();
     let by_setting = by_setting.launcher.set("millrace.delivery.attempts.max=2").start();
     for broker in [by_option, by_setting] {
-        assert_eq!(broker.letters(TOPIC, 1)[0]["emdlqattempts"], 3);
+        assert_eq!(broker.dead_letters(TOPIC, 1)[0]["emdlqattempts"], 3);
         broker.assert_drained("a");
     }
 }
@@ -139,17 +139,17 @@ fn lowering_the_attempt_limit_dead_letters_what_is_past_it() {
 #[test]
 fn zero_attempts_is_unlimited() {
     let broker = plain().start();
-    broker.follow("a", TOPIC, json!({"maxAttempts": 0}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxAttempts": 0}));
     broker.fill(TOPIC, [1]);
     (0..20).for_each(|_| broker.nack(&broker.take("a", 1)[0], json!({})));
-    assert_eq!(tries(&broker.take("a", 1)), [(1, 21)]);
+    assert_eq!(attempts_of(&broker.take("a", 1)), [(1, 21)]);
 }
 
 #[test]
 fn tiny_polls_over_tiny_segments_leave_no_holes_while_publishing_goes_on() {
     const EVENTS: u64 = 400;
     let broker = tiny_segments().start();
-    broker.follow("a", TOPIC, json!({"maxInFlight": 3}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxInFlight": 3}));
     let publisher = broker.traffic.clone();
     let mut seen = Vec::new();
     thread::scope(|scope| {

@@ -8,19 +8,23 @@ const TOPICS: [&str; 2] = ["left", "right"];
 
 fn with_responder() -> Broker {
     let broker = plain().set("millrace.topic.pins=left=0,right=1").start();
-    TOPICS.iter().for_each(|topic| broker.follow("responder", topic, json!({})));
+    TOPICS.iter().for_each(|topic| broker.subscribe_broadcast("responder", topic, json!({})));
     broker
 }
 
 /// Sends a request, whose answer can be read from the connection later.
-fn ask(broker: &Broker, topic: &str, timeout_ms: u64, event: &Value) -> Raw {
-    let mut asker = broker.raw();
-    asker.request("POST", &format!("/events/request?topic={topic}&timeoutMs={timeout_ms}"), event);
-    asker
+fn send_request(broker: &Broker, topic: &str, timeout_ms: u64, event: &Value) -> Raw {
+    let mut requester = broker.raw();
+    requester.request(
+        "POST",
+        &format!("/events/request?topic={topic}&timeoutMs={timeout_ms}"),
+        event,
+    );
+    requester
 }
 
 /// The envelope that answers a delivered request with its number plus 100.
-fn answer(request: &Value) -> Value {
+fn reply_to(request: &Value) -> Value {
     let number = numbers(std::slice::from_ref(request))[0];
     json!({"correlationId": request["event"]["emcorrelationid"], "event": event(number + 100)})
 }
@@ -28,36 +32,36 @@ fn answer(request: &Value) -> Value {
 #[test]
 fn each_request_over_http_gets_its_own_reply() {
     let broker = with_responder();
-    let askers: Vec<_> = (0..16)
+    let requesters: Vec<_> = (0..16)
         .zip(TOPICS.iter().cycle())
-        .map(|(number, topic)| ask(&broker, topic, 600_000, &event(number)))
+        .map(|(number, topic)| send_request(&broker, topic, 600_000, &event(number)))
         .collect();
     let requests = broker.take("responder", 16);
     let correlations: BTreeSet<_> =
         requests.iter().map(|request| text(&request["event"]["emcorrelationid"])).collect();
     assert!(correlations.len() == 16 && correlations.iter().all(|id| id.len() >= 32));
     for request in requests.iter().rev() {
-        broker.raw().request("POST", "/events/reply", answer(request)).reply().expect(200);
+        broker.raw().request("POST", "/events/reply", reply_to(request)).reply().expect(200);
     }
-    for (number, mut asker) in (100..).zip(askers) {
-        assert_eq!(asker.reply().expect(200).json(), event(number));
+    for (number, mut requester) in (100..).zip(requesters) {
+        assert_eq!(requester.reply().expect(200).json(), event(number));
     }
 }
 
 #[test]
 fn requests_on_one_socket_are_answered_as_their_replies_come() {
     let broker = with_responder();
-    let (mut asker, mut responder) = (broker.socket("/ws"), broker.socket("/ws"));
+    let (mut requester, mut responder) = (broker.socket("/ws"), broker.socket("/ws"));
     for (id, topic) in (0..16).zip(TOPICS.iter().cycle()) {
-        asker.send(json!({"op": "request", "id": id, "topic": topic, "event": event(id), "timeoutMs": 600_000}));
+        requester.send(json!({"op": "request", "id": id, "topic": topic, "event": event(id), "timeoutMs": 600_000}));
     }
     let requests = broker.take("responder", 16);
     for (id, request) in numbers(&requests).into_iter().zip(&requests).rev() {
         assert_eq!(
-            responder.ask(with(answer(request), json!({"op": "reply", "id": 1})))["op"],
+            responder.call(with(reply_to(request), json!({"op": "reply", "id": 1})))["op"],
             "ok"
         );
-        assert_eq!(asker.json(), json!({"op": "ok", "id": id, "event": event(id + 100)}));
+        assert_eq!(requester.json(), json!({"op": "ok", "id": id, "event": event(id + 100)}));
     }
 }
 
@@ -65,27 +69,35 @@ fn requests_on_one_socket_are_answered_as_their_replies_come() {
 fn a_bare_reply_keeps_its_digits_and_only_the_first_counts() {
     let broker = with_responder();
     let question = with(event(1), json!({"emcorrelationid": "mine"}));
-    let mut asker = ask(&broker, "left", 600_000, &question);
+    let mut requester = send_request(&broker, "left", 600_000, &question);
     broker.take("responder", 1);
-    ask(&broker, "right", 600_000, &question).reply().refused(409, "conflict", "emcorrelationid");
+    send_request(&broker, "right", 600_000, &question).reply().refused(
+        409,
+        "conflict",
+        "emcorrelationid",
+    );
 
     let reply = with_digits(2).replacen('{', r#"{"emcorrelationid":"mine","#, 1);
     broker.post("/events/reply", &reply).expect(202);
     broker.post("/events/reply", &reply).refused(404, "unknown_correlation", "correlation");
-    assert_eq!(asker.reply().expect(200).text, reply);
+    assert_eq!(requester.reply().expect(200).text, reply);
 }
 
 #[test]
 fn a_request_times_out_but_stays_stored_and_its_late_reply_is_dropped() {
     let broker = with_responder();
-    ask(&broker, "left", 100, &event(1)).reply().refused(408, "reply_timeout", "timeoutMs");
+    send_request(&broker, "left", 100, &event(1)).reply().refused(
+        408,
+        "reply_timeout",
+        "timeoutMs",
+    );
     let request =
         json!({"op": "request", "id": 7, "topic": "right", "event": event(2), "timeoutMs": 100});
-    let failure = broker.socket("/ws").ask(request);
+    let failure = broker.socket("/ws").call(request);
     assert_eq!((&failure["id"], text(&failure["code"])), (&json!(7), "reply_timeout"));
 
     for request in broker.take("responder", 2) {
-        broker.post("/events/reply", answer(&request)).refused(
+        broker.post("/events/reply", reply_to(&request)).refused(
             404,
             "unknown_correlation",
             "correlation",
@@ -98,19 +110,27 @@ fn a_request_times_out_but_stays_stored_and_its_late_reply_is_dropped() {
 #[test]
 fn a_request_that_cannot_be_stored_is_refused_at_once() {
     let broker = plain().start();
-    broker.follow("laggard", TOPIC, json!({"maxBacklogBytes": 1}));
+    broker.subscribe_broadcast("laggard", TOPIC, json!({"maxBacklogBytes": 1}));
     broker.fill(TOPIC, [1]);
-    ask(&broker, TOPIC, 600_000, &event(2)).reply().refused(429, "backlog_full", "laggard");
-    ask(&broker, TOPIC, 600_000, &json!({})).reply().refused(400, "invalid_event", "specversion");
+    send_request(&broker, TOPIC, 600_000, &event(2)).reply().refused(
+        429,
+        "backlog_full",
+        "laggard",
+    );
+    send_request(&broker, TOPIC, 600_000, &json!({})).reply().refused(
+        400,
+        "invalid_event",
+        "specversion",
+    );
 }
 
 #[test]
 fn a_stop_answers_the_requests_that_wait() {
     let mut broker = with_responder();
-    let mut asker = ask(&broker, "left", 600_000, &event(1));
+    let mut requester = send_request(&broker, "left", 600_000, &event(1));
     broker.take("responder", 1);
     broker.stop();
-    asker.reply().refused(503, "draining", "stopping");
+    requester.reply().refused(503, "draining", "stopping");
 }
 
 #[test]

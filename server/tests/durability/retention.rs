@@ -1,4 +1,4 @@
-//! Retention removes what is old, and spares what is still needed.
+//! Retention removes what is old, and keeps what is still needed.
 
 use crate::support::*;
 
@@ -19,7 +19,8 @@ pub(crate) fn await_removal_of_first_segment(broker: &Broker) {
     });
 }
 
-/// Publishes several budgets' worth that nobody needs, and waits for retention to catch up.
+/// Publishes several times the budget to a topic that nobody reads, and waits for retention to
+/// catch up.
 fn flood(broker: &Broker) {
     broker.fill_bulky("noise", 1..=800);
     await_removal_of_first_segment(broker);
@@ -41,19 +42,19 @@ fn the_files_shrink_to_the_budget_and_keep_the_newest_events() {
     assert_eq!(held, all(held[0]..=800));
 
     let broker = broker.launcher.set("millrace.wal.retention.size=1GiB").start();
-    broker.follow("late", "noise", json!({"start": "earliest"}));
+    broker.subscribe_broadcast("late", "noise", json!({"start": "earliest"}));
     assert_eq!(numbers(&broker.consume("late", held.len())), held);
 }
 
 #[test]
-fn size_spares_unsettled_events_a_backlog_and_dead_letters() {
+fn retention_by_size_keeps_unsettled_events_a_backlog_and_dead_letters() {
     let mut broker = small().start();
-    broker.follow("a", TOPIC, json!({"maxInFlight": 6}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxInFlight": 6}));
     broker.fill_bulky(TOPIC, 1..=20);
     let taken = broker.take("a", 6);
     broker.ack(&[taken[0].clone(), taken[2].clone()]);
     broker.reject(&taken[4..]);
-    broker.letters(TOPIC, 2);
+    broker.dead_letters(TOPIC, 2);
     assert_eq!(broker.replay("topic=orders&max=1"), (1, 0));
     flood(&broker);
     broker.kill();
@@ -61,8 +62,8 @@ fn size_spares_unsettled_events_a_backlog_and_dead_letters() {
     assert_verifies(&broker.launcher);
     assert!(!numbers(&stored(&broker.launcher, TOPIC)).contains(&1), "nothing was rewritten");
     broker.restart();
-    assert_eq!(numbers(&broker.letters(TOPIC, 1)), [6]);
-    broker.follow("a", TOPIC, json!({}));
+    assert_eq!(numbers(&broker.dead_letters(TOPIC, 1)), [6]);
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     assert_eq!(numbers(&broker.consume("a", 17)), all([2, 4, 5].into_iter().chain(7..=20)));
     assert_eq!(broker.metric("millrace_events_gone_total"), 0);
 }
@@ -70,25 +71,25 @@ fn size_spares_unsettled_events_a_backlog_and_dead_letters() {
 #[test]
 fn an_event_in_flight_comes_again_from_its_rewritten_segment() {
     let broker = small().start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=3);
     let taken = broker.take("a", 2);
     flood(&broker);
     broker.nack(&taken[0], json!({}));
     broker.reject(&taken[1..]);
-    assert_eq!(tries(&broker.consume("a", 2)), [(1, 2), (3, 1)]);
-    assert_eq!(numbers(&broker.letters(TOPIC, 1)), [2]);
+    assert_eq!(attempts_of(&broker.consume("a", 2)), [(1, 2), (3, 1)]);
+    assert_eq!(numbers(&broker.dead_letters(TOPIC, 1)), [2]);
 }
 
 #[test]
-fn age_empties_a_quiet_log_and_offsets_go_on() {
+fn retention_by_age_empties_a_quiet_log_and_offsets_go_on() {
     let mut broker = short_lived().set("millrace.snapshot.size=0").start();
     broker.fill(TOPIC, 1..=3);
     await_removal_of_first_segment(&broker);
     broker.kill();
     assert_eq!(stored(&broker.launcher, TOPIC), [] as [Value; 0]);
     broker.restart();
-    broker.follow("a", TOPIC, json!({"start": "earliest"}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"start": "earliest"}));
     assert_eq!(offset(&broker.publish(TOPIC, &event(4))), 4);
     assert_eq!(numbers(&broker.consume("a", 1)), [4]);
 }
@@ -114,15 +115,15 @@ fn a_pattern_feed_resyncs_only_if_retention_took_an_event_after_its_cursor() {
 }
 
 #[test]
-fn age_spares_an_event_until_it_is_acked_but_not_an_old_letter() {
+fn retention_by_age_keeps_an_event_until_it_is_acked_but_not_an_old_dead_letter() {
     let mut broker = short_lived().set("millrace.snapshot.size=0").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=3);
     broker.reject(&broker.take("a", 1));
     broker.await_metric("eventmesh_dlq_count", 1);
     await_removal_of_first_segment(&broker);
     broker.restart();
-    broker.letters(TOPIC, 0);
+    broker.dead_letters(TOPIC, 0);
     assert!(broker.metric("millrace_log_kept_bytes") > 0);
     assert_eq!(numbers(&broker.consume("a", 2)), [2, 3]);
     broker.await_metric("millrace_log_kept_bytes", 0);
@@ -131,33 +132,33 @@ fn age_spares_an_event_until_it_is_acked_but_not_an_old_letter() {
 #[test]
 fn a_budget_full_of_needed_events_refuses_more_until_they_are_acked() {
     let broker = small().start();
-    broker.follow("a", TOPIC, json!({"maxBacklogBytes": 1 << 30}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxBacklogBytes": 1 << 30}));
     let mut accepted = 0;
-    let refusal = wait_for("a publish is refused", || {
+    let error = wait_for("a publish is refused", || {
         let reply = broker.try_publish(TOPIC, &sized(accepted + 1, 3000));
         accepted += u64::from(reply.status == 202);
         (reply.status != 202).then_some(reply)
     });
-    refusal.refused(507, "retention_full", "millrace.wal.retention.size");
+    error.refused(507, "retention_full", "millrace.wal.retention.size");
     assert_eq!(numbers(&broker.consume("a", accepted as usize)), all(1..=accepted));
     eventually("publishing resumes", || broker.try_publish(TOPIC, &event(0)).status == 202);
     assert_eq!(offset(&broker.take("a", 1)[0]), accepted + 1);
 }
 
-/// A letter is needed too, so the budget being full of its event must not stop it being written.
+/// A dead letter must be kept too, so it has to be written even though its event fills the budget.
 #[test]
-fn a_rejected_event_becomes_a_letter_while_the_budget_is_full() {
+fn a_rejected_event_becomes_a_dead_letter_while_the_budget_is_full() {
     let broker = small().start();
-    broker.follow("a", TOPIC, json!({"maxBacklogBytes": 1 << 30}));
+    broker.subscribe_broadcast("a", TOPIC, json!({"maxBacklogBytes": 1 << 30}));
     eventually("the budget is full", || broker.try_publish(TOPIC, &sized(1, 3000)).status == 507);
     broker.reject(&broker.take("a", 1));
-    broker.letters(TOPIC, 1);
+    broker.dead_letters(TOPIC, 1);
 }
 
 #[test]
 fn memory_storage_keeps_to_the_same_rules_and_writes_no_file() {
     let broker = small().set("eventmesh.storage.type=memory").start();
-    broker.follow("a", TOPIC, json!({}));
+    broker.subscribe_broadcast("a", TOPIC, json!({}));
     broker.fill(TOPIC, 1..=3);
     broker.fill_bulky("noise", 1..=800);
     eventually("the log fits its budget", || broker.metric("millrace_log_bytes") <= BUDGET);

@@ -9,7 +9,7 @@ use crate::support::*;
 fn start_picks_the_first_event_and_outlives_a_restart() {
     let mut broker = tiny_segments().start();
     broker.fill_bulky(TOPIC, 1..=30);
-    thread::sleep(MOMENT / 10);
+    thread::sleep(SHORT_WAIT / 10);
     let between = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     broker.fill_bulky(TOPIC, 31..=40);
     let cases = [
@@ -22,7 +22,7 @@ fn start_picks_the_first_event_and_outlives_a_restart() {
         (json!("2999-01-01T00:00:00Z"), 46),
     ];
     for (client, (start, _)) in cases.iter().enumerate() {
-        broker.follow(&client.to_string(), TOPIC, json!({"start": start}));
+        broker.subscribe_broadcast(&client.to_string(), TOPIC, json!({"start": start}));
     }
     broker.restart();
     broker.fill(TOPIC, 41..=45);
@@ -42,7 +42,7 @@ fn the_first_subscriber_gets_what_came_before_it_and_the_second_does_not() {
     let broker = plain().start();
     broker.fill(TOPIC, 1..=2);
     for client in ["first", "second"] {
-        broker.follow(client, TOPIC, json!({}));
+        broker.subscribe_broadcast(client, TOPIC, json!({}));
     }
     broker.fill(TOPIC, [3]);
     assert_eq!(numbers(&broker.consume("first", 3)), [1, 2, 3]);
@@ -53,7 +53,7 @@ fn the_first_subscriber_gets_what_came_before_it_and_the_second_does_not() {
 fn a_lone_subscriber_begins_after_the_highest_ack_floor_of_those_that_left() {
     let mut broker = plain().start();
     for client in ["ahead", "behind"] {
-        broker.follow(client, TOPIC, json!({}));
+        broker.subscribe_broadcast(client, TOPIC, json!({}));
     }
     broker.fill(TOPIC, 1..=5);
     let mut taken = broker.take("ahead", 4);
@@ -61,14 +61,14 @@ fn a_lone_subscriber_begins_after_the_highest_ack_floor_of_those_that_left() {
     broker.ack(&taken);
     assert!(broker.unsubscribe("ahead", TOPIC) && broker.unsubscribe("behind", TOPIC));
     broker.restart();
-    broker.follow("next", TOPIC, json!({}));
+    broker.subscribe_broadcast("next", TOPIC, json!({}));
     assert_eq!(numbers(&broker.consume("next", 3)), [3, 4, 5]);
 }
 
 #[test]
 fn a_groups_position_outlives_its_members() {
     let mut broker = plain().start();
-    broker.follow("bystander", TOPIC, json!({}));
+    broker.subscribe_broadcast("bystander", TOPIC, json!({}));
     broker.join("old", json!({}));
     broker.fill(TOPIC, 1..=3);
     broker.ack(&broker.take("old", 2)[1..]);
@@ -76,7 +76,7 @@ fn a_groups_position_outlives_its_members() {
     broker.fill(TOPIC, [4]);
     broker.restart();
     broker.join("new", json!({}));
-    assert_eq!(tries(&broker.consume("new", 3)), [(1, 2), (3, 1), (4, 1)]);
+    assert_eq!(attempts_of(&broker.consume("new", 3)), [(1, 2), (3, 1), (4, 1)]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 pub(crate) use millrace_testkit::*;
 
 pub(crate) const TOPIC: &str = "orders";
-pub(crate) const MOMENT: Duration = Duration::from_millis(200);
+pub(crate) const SHORT_WAIT: Duration = Duration::from_millis(200);
 
 /// Numbers that do not survive being parsed and printed again.
 pub(crate) const DIGITS: &str =
@@ -19,12 +19,12 @@ pub(crate) fn plain() -> Launcher {
     launcher!("millrace.wal.logs=2", "millrace.delivery.ack.timeout=1h")
 }
 
-/// A few dozen events fill a segment, and a few hundred bring a checkpoint.
+/// A few dozen events fill a segment, and a few hundred trigger a checkpoint.
 pub(crate) fn tiny_segments() -> Launcher {
     plain().set("millrace.wal.segment.size=4KiB")
 }
 
-/// An event whose id is `number`, with so many bytes of data.
+/// An event whose id is `number`, with this many bytes of data.
 pub(crate) fn sized(number: u64, bytes: usize) -> Value {
     with(event(number), json!({"data": "x".repeat(bytes)}))
 }
@@ -38,7 +38,7 @@ pub(crate) fn with_digits(number: u64) -> String {
 }
 
 /// Each delivery's number and attempt.
-pub(crate) fn tries(deliveries: &[Value]) -> Vec<(u64, u64)> {
+pub(crate) fn attempts_of(deliveries: &[Value]) -> Vec<(u64, u64)> {
     let attempts = deliveries.iter().map(|delivery| delivery["attempt"].as_u64().unwrap());
     numbers(deliveries).into_iter().zip(attempts).collect()
 }
@@ -56,15 +56,15 @@ pub(crate) trait Calls {
     fn try_publish(&self, topic: &str, event: &Value) -> Reply;
     /// Joins a group on [`TOPIC`].
     fn join(&self, client: &str, options: Value);
-    /// Subscribes to a topic by itself.
-    fn follow(&self, client: &str, topic: &str, options: Value);
+    /// Subscribes in `BROADCAST` mode.
+    fn subscribe_broadcast(&self, client: &str, topic: &str, options: Value);
     fn nack(&self, delivery: &Value, options: Value);
     fn reject(&self, deliveries: &[Value]);
     /// Takes and acks `count` deliveries, and checks that no more follow.
     fn consume(&self, client: &str, count: usize) -> Vec<Value>;
     /// Waits until a topic has exactly `count` dead letters, and returns them.
-    fn letters(&self, topic: &str, count: usize) -> Vec<Value>;
-    /// Returns how many letters were replayed, and how many skipped.
+    fn dead_letters(&self, topic: &str, count: usize) -> Vec<Value>;
+    /// Returns how many dead letters were replayed, and how many were skipped.
     fn replay(&self, query: &str) -> (u64, u64);
 }
 
@@ -87,7 +87,7 @@ impl Calls for Broker {
         self.subscribe_with(client, TOPIC, "LOAD_BALANCE", options);
     }
 
-    fn follow(&self, client: &str, topic: &str, options: Value) {
+    fn subscribe_broadcast(&self, client: &str, topic: &str, options: Value) {
         self.subscribe_with(client, topic, "BROADCAST", options);
     }
 
@@ -111,11 +111,12 @@ impl Calls for Broker {
         consumed
     }
 
-    fn letters(&self, topic: &str, count: usize) -> Vec<Value> {
+    fn dead_letters(&self, topic: &str, count: usize) -> Vec<Value> {
         let target = format!("/admin/dlq/browse?topic={topic}&full=true&max=100000");
         wait_for(&format!("{topic} has {count} dead letters"), || {
-            let letters = self.admin.get(&target).expect(200).json().as_array().cloned().unwrap();
-            (letters.len() == count).then_some(letters)
+            let dead_letters =
+                self.admin.get(&target).expect(200).json().as_array().cloned().unwrap();
+            (dead_letters.len() == count).then_some(dead_letters)
         })
     }
 
@@ -165,7 +166,7 @@ pub(crate) fn files(folder: &Path) -> Vec<PathBuf> {
 }
 
 #[track_caller]
-pub(crate) fn assert_says(text: &str, parts: &[&str]) {
+pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in:\n{text}"));
 }
 

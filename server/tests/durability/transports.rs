@@ -30,9 +30,9 @@ over_each_transport! {
     the_next_member_takes_over_an_exclusive_queue_in_order,
     a_worker_that_goes_leaves_what_it_had_not_acked_to_the_other,
     an_unacked_event_comes_again_until_it_is_a_dead_letter,
-    no_more_than_max_in_flight_are_out,
+    no_more_than_max_in_flight_are_unacked,
     a_nack_holds_its_event_back_for_the_delay_while_others_pass,
-    a_rejected_event_keeps_its_digits_as_a_letter_and_when_replayed,
+    a_rejected_event_keeps_its_digits_as_a_dead_letter_and_when_replayed,
     an_event_past_its_ttl_is_skipped_and_counted,
     attempts_ids_and_acks_with_holes_outlive_restarts,
 }
@@ -77,9 +77,9 @@ fn the_next_member_takes_over_an_exclusive_queue_in_order(transport: Transport) 
     assert_eq!(numbers(&taken), [1, 2, 3, 4]);
     first.ack(&taken[..2]);
     first.quit();
-    assert_eq!(tries(&second.work(2)), [(3, 2), (4, 2)]);
+    assert_eq!(attempts_of(&second.work(2)), [(3, 2), (4, 2)]);
     broker.fill(TOPIC, 5..=6);
-    assert_eq!(tries(&second.take(2)), [(5, 1), (6, 1)]);
+    assert_eq!(attempts_of(&second.take(2)), [(5, 1), (6, 1)]);
 }
 
 fn a_worker_that_goes_leaves_what_it_had_not_acked_to_the_other(transport: Transport) {
@@ -101,21 +101,21 @@ fn an_unacked_event_comes_again_until_it_is_a_dead_letter(transport: Transport) 
     let published = Instant::now();
     broker.fill(TOPIC, [1]);
     let taken = worker.take(3);
-    assert!(published.elapsed() >= 2 * MOMENT);
-    assert_eq!(tries(&taken), [(1, 1), (1, 2), (1, 3)]);
+    assert!(published.elapsed() >= 2 * SHORT_WAIT);
+    assert_eq!(attempts_of(&taken), [(1, 1), (1, 2), (1, 3)]);
     assert!(taken.iter().all(|delivery| delivery["deliveryId"] == taken[0]["deliveryId"]));
     let added = json!({"emdlqtopic": TOPIC, "emdlqclient": "a", "emdlqreason": "max_attempts", "emdlqattempts": 3});
-    assert_eq!(broker.letters(TOPIC, 1), [with(event(1), added)]);
+    assert_eq!(broker.dead_letters(TOPIC, 1), [with(event(1), added)]);
 }
 
-fn no_more_than_max_in_flight_are_out(transport: Transport) {
+fn no_more_than_max_in_flight_are_unacked(transport: Transport) {
     let broker = plain().start();
     let mut worker = transport.join(&broker, "a", json!({"maxInFlight": 3}));
     broker.fill(TOPIC, 1..=10);
     let taken = worker.take(3);
     broker.assert_drained("a");
     worker.nack(&taken[2], json!({}));
-    assert_eq!(tries(&worker.take(1)), [(3, 2)]);
+    assert_eq!(attempts_of(&worker.take(1)), [(3, 2)]);
     worker.ack(&taken[..2]);
     assert_eq!(numbers(&worker.take(2)), [4, 5]);
     assert_eq!(broker.metric("eventmesh_pending_deliveries"), 3);
@@ -129,21 +129,21 @@ fn a_nack_holds_its_event_back_for_the_delay_while_others_pass(transport: Transp
     worker.nack(&first[0], json!({"delayMs": 3_600_000}));
     let (second, nacked) = (worker.take(1), Instant::now());
     worker.nack(&second[0], json!({"delayMs": 200}));
-    assert_eq!(tries(&worker.take(1)), [(2, 2)]);
-    assert!(nacked.elapsed() >= MOMENT);
+    assert_eq!(attempts_of(&worker.take(1)), [(2, 2)]);
+    assert!(nacked.elapsed() >= SHORT_WAIT);
 }
 
-fn a_rejected_event_keeps_its_digits_as_a_letter_and_when_replayed(transport: Transport) {
+fn a_rejected_event_keeps_its_digits_as_a_dead_letter_and_when_replayed(transport: Transport) {
     let broker = plain().start();
     let mut worker = transport.join(&broker, "a", json!({}));
     let sent = with_digits(1);
     broker.publish(TOPIC, &sent);
     let first = worker.text();
     worker.nack(&first.parse().unwrap(), json!({"requeue": false}));
-    assert_eq!(broker.letters(TOPIC, 1)[0]["emdlqreason"], "rejected");
-    assert_says(&broker.admin.get("/admin/dlq/browse?topic=orders&full=true").text, &[DIGITS]);
+    assert_eq!(broker.dead_letters(TOPIC, 1)[0]["emdlqreason"], "rejected");
+    assert_contains(&broker.admin.get("/admin/dlq/browse?topic=orders&full=true").text, &[DIGITS]);
     assert_eq!(broker.replay("topic=orders"), (1, 0));
-    [first, worker.text()].iter().for_each(|delivery| assert_says(delivery, &[&sent]));
+    [first, worker.text()].iter().for_each(|delivery| assert_contains(delivery, &[&sent]));
 }
 
 fn an_event_past_its_ttl_is_skipped_and_counted(transport: Transport) {
@@ -165,7 +165,7 @@ fn attempts_ids_and_acks_with_holes_outlive_restarts(transport: Transport) {
     for attempt in 2..=3 {
         broker.restart();
         let again = transport.join(&broker, "a", json!({})).take(3);
-        assert_eq!(tries(&again), [1, 3, 5].map(|number| (number, attempt)));
+        assert_eq!(attempts_of(&again), [1, 3, 5].map(|number| (number, attempt)));
         assert_eq!(again[1]["deliveryId"], first[2]["deliveryId"]);
     }
 }

@@ -14,13 +14,13 @@ pub(crate) enum Transport {
 pub(crate) struct Worker<'a> {
     broker: &'a Broker,
     name: &'static str,
-    line: Line,
+    connection: Connection,
 }
 
-enum Line {
+enum Connection {
     Poll,
     Sse(Sse),
-    /// With the member that names the kind of a message.
+    /// A WebSocket, and the name of the field that holds a message's kind.
     Socket(Socket, &'static str),
 }
 
@@ -36,31 +36,31 @@ impl Transport {
             broker.join(name, options.clone());
         }
         let stream = format!("/events/stream?clientId={name}");
-        let line = match self {
-            Self::Poll => Line::Poll,
-            Self::Sse => Line::Sse(broker.sse(&stream)),
-            Self::WebSocket => Line::Socket(broker.socket(&stream), "type"),
+        let connection = match self {
+            Self::Poll => Connection::Poll,
+            Self::Sse => Connection::Sse(broker.sse(&stream)),
+            Self::WebSocket => Connection::Socket(broker.socket(&stream), "type"),
             Self::Multiplexed => {
                 let mut socket = broker.socket("/ws");
                 let subscribe = json!({"op": "subscribe", "id": 1, "clientId": name, "topic": TOPIC, "mode": "LOAD_BALANCE"});
-                assert_eq!(socket.ask(with(subscribe, options))["op"], "ok");
-                Line::Socket(socket, "op")
+                assert_eq!(socket.call(with(subscribe, options))["op"], "ok");
+                Connection::Socket(socket, "op")
             }
         };
-        Worker { broker, name, line }
+        Worker { broker, name, connection }
     }
 }
 
 impl Worker<'_> {
-    /// The next delivery, as it came.
+    /// The next delivery, as the text that was received.
     pub(crate) fn text(&mut self) -> String {
-        match &mut self.line {
-            Line::Poll => {
+        match &mut self.connection {
+            Connection::Poll => {
                 let poll = format!("/events/poll?clientId={}&max=1&timeoutMs=50000", self.name);
                 self.broker.get(&poll).expect(200).text.trim_matches(['[', ']']).into()
             }
-            Line::Sse(stream) => stream.event().data,
-            Line::Socket(socket, _) => socket.text(),
+            Connection::Sse(stream) => stream.event().data,
+            Connection::Socket(socket, _) => socket.text(),
         }
     }
 
@@ -68,7 +68,8 @@ impl Worker<'_> {
         (0..count).map(|_| self.text().parse().expect("a delivery")).collect()
     }
 
-    /// Takes deliveries and acks each before the next, since suspects come one at a time.
+    /// Takes deliveries and acks each before the next, since the broker redelivers a lost worker's
+    /// events one at a time.
     pub(crate) fn work(&mut self, count: usize) -> Vec<Value> {
         let one = |_| {
             let taken = self.take(1);
@@ -78,7 +79,8 @@ impl Worker<'_> {
         (0..count).flat_map(one).collect()
     }
 
-    /// Returns once the broker has counted them, since a socket's acks have no answer.
+    /// Acks deliveries, and waits until the broker has counted them, since acks on a socket get no
+    /// answer.
     pub(crate) fn ack(&mut self, deliveries: &[Value]) {
         let before = self.broker.metric("eventmesh_ack_count");
         let ids =
@@ -92,17 +94,17 @@ impl Worker<'_> {
     }
 
     fn send(&mut self, verb: &str, fields: Value) {
-        match &mut self.line {
-            Line::Socket(socket, kind) => socket.send(with(fields, json!({*kind: verb}))),
-            Line::Poll | Line::Sse(_) => {
+        match &mut self.connection {
+            Connection::Socket(socket, kind) => socket.send(with(fields, json!({*kind: verb}))),
+            Connection::Poll | Connection::Sse(_) => {
                 _ = self.broker.post(&format!("/events/{verb}"), fields).expect(200)
             }
         }
     }
 
-    /// Goes without acking. A poller has no connection whose end would tell, so it unsubscribes.
+    /// Leaves without acking. A poller has no connection to close, so it unsubscribes.
     pub(crate) fn quit(self) {
-        if matches!(self.line, Line::Poll) {
+        if matches!(self.connection, Connection::Poll) {
             assert!(self.broker.unsubscribe(self.name, TOPIC));
         }
     }

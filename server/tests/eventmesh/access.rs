@@ -1,6 +1,6 @@
-//! The same gate, for the other protocols.
+//! Authentication and access rules on EventMesh's other protocols.
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 fn everyone() -> Vec<String> {
     vec![
@@ -12,10 +12,10 @@ fn everyone() -> Vec<String> {
 }
 
 #[test]
-fn a_session_and_an_agent_are_their_owners_alone() {
-    let broker = guarded(&everyone());
+fn only_its_owner_may_use_a_session_or_an_agent() {
+    let broker = start_with_access(&everyone());
     let [al, bo, cy] = ["al", "bo", "cy"].map(|name| login(&broker, name));
-    enlist(&al, json!({"agentId": "a1"}));
+    register_agent(&al, json!({"agentId": "a1"}));
     for route in ["register", "ready", "heartbeat", "unregister"] {
         bo.post(&format!("/agent/{route}"), json!({"agentId": "a1"})).refused(
             403,
@@ -62,9 +62,9 @@ fn chunks(stream: Sse) -> Vec<Value> {
 
 #[test]
 fn a_chunk_from_one_who_may_not_be_the_agent_is_refused() {
-    let broker = guarded(&least_rights());
+    let broker = start_with_access(&least_rights());
     let [al, a1, a2] = ["al", "a1", "a2"].map(|name| login(&broker, name));
-    enlist(&a1, json!({"agentId": "a1"}));
+    register_agent(&a1, json!({"agentId": "a1"}));
     let stream = start_turn(&al, &open_session(&al, "c"), json!({"prompt": "p"}));
     let prompt = Prompt::take(&a1, "a1");
     let (target, forged) = prompt.chunk(0, "forged", true);
@@ -75,9 +75,9 @@ fn a_chunk_from_one_who_may_not_be_the_agent_is_refused() {
 
 #[test]
 fn with_every_right_another_user_still_cannot_prompt_answer_or_read_in_a_session() {
-    let broker = guarded(&[everyone(), vec![user("a1", "")]].concat());
+    let broker = start_with_access(&[everyone(), vec![user("a1", "")]].concat());
     let [al, bo, a1] = ["al", "bo", "a1"].map(|name| login(&broker, name));
-    enlist(&a1, json!({"agentId": "a1"}));
+    register_agent(&a1, json!({"agentId": "a1"}));
     let session = open_session(&al, "c");
     let forged = frame(1, 0, 0, &[("sid", &session), ("replyTo", "replies#client.c")], b"forged");
     post_frame(&bo, "agents", "agent.a1", &forged).refused(403, "forbidden", "/session/stream");
@@ -104,9 +104,9 @@ fn with_every_right_another_user_still_cannot_prompt_answer_or_read_in_a_session
 
 #[test]
 fn the_unread_chunks_of_a_closed_session_stay_its_owners() {
-    let broker = guarded(&[everyone(), vec![user("a1", "")]].concat());
+    let broker = start_with_access(&[everyone(), vec![user("a1", "")]].concat());
     let [al, bo, a1] = ["al", "bo", "a1"].map(|name| login(&broker, name));
-    enlist(&a1, json!({"agentId": "a1"}));
+    register_agent(&a1, json!({"agentId": "a1"}));
     let session = encode(&open_session(&al, "c"));
     let last = json!({"chunk": "secret", "done": true});
     a1.post(&format!("/session/publish/{session}"), &last).expect(201);
@@ -122,12 +122,12 @@ fn the_unread_chunks_of_a_closed_session_stay_its_owners() {
 #[test]
 fn what_was_stored_without_rules_has_no_owner_and_is_still_read() {
     let mut broker = plain().start();
-    enlist(&broker, json!({"agentId": "a1"}));
+    register_agent(&broker, json!({"agentId": "a1"}));
     let session = open_session(&broker, "c");
     let last = json!({"chunk": "old", "done": true});
     broker.post(&format!("/session/publish/{session}"), last).expect(201);
     broker.stop();
-    let broker = guard(broker.launcher.clone(), &everyone()).start();
+    let broker = with_access(broker.launcher.clone(), &everyone()).start();
     let al = login(&broker, "al");
     assert_eq!(chunks(al.sse(&format!("/session/subscribe/{session}"))), ["old"]);
     let stream = start_turn(&al, &session, json!({"prompt": "p"}));
@@ -137,10 +137,10 @@ fn what_was_stored_without_rules_has_no_owner_and_is_still_read() {
 
 #[test]
 fn only_the_agent_of_a_task_reports_on_it_or_ends_it() {
-    let broker = guard(with_gateway(), &least_rights()).start();
+    let broker = with_access(with_gateway(), &least_rights()).start();
     let [echo, other] = ["a1", "a2"].map(|name| login(&broker, name));
     echo.subscribe("echo", "a2a/v1/agent/request/echo", "LOAD_BALANCE");
-    let al = gateway(&broker).bearing("al-token");
+    let al = gateway(&broker).with_token("al-token");
     let id = submit(&al, "ping");
     for kind in ["status", "response"] {
         let path = format!("a2a/v1/gateway/{kind}/gateway-1/{id}");
@@ -150,17 +150,18 @@ fn only_the_agent_of_a_task_reports_on_it_or_ends_it() {
         }
     }
     // An id that names the other agent is not this task's.
-    say(&other, "response", &id.replace("echo", "other-echo"), json!({"data": "forged"}));
+    update_task(&other, "response", &id.replace("echo", "other-echo"), json!({"data": "forged"}));
     broker.await_metric("millrace_task_replies_ignored_total", 1);
     assert_eq!(task(&al, &id)["state"], "SUBMITTED");
-    say(&echo, "response", &id, json!({"data": "pong"}));
+    update_task(&echo, "response", &id, json!({"data": "pong"}));
     assert_eq!(ended_task(&al, &id)["output"], "pong");
 }
 
 #[test]
-fn to_the_rules_a_lite_topic_is_a_subject_of_its_parent() {
+fn access_rules_treat_a_lite_topic_as_a_subject_of_its_parent() {
     let own = rule("allow", "al", "chat", "publish subscribe", "subject = 'al/>'");
-    let broker = guarded(&[user("al", ""), user("cy", "tenant = 'acme'"), own, allow_all("cy")]);
+    let broker =
+        start_with_access(&[user("al", ""), user("cy", "tenant = 'acme'"), own, allow_all("cy")]);
     let (al, cy) = (login(&broker, "al"), login(&broker, "cy"));
     al.post(&lite_target("publish", "chat", "al/1"), event(1)).expect(202);
     al.post(&lite_target("publish", "chat", "bo/1"), event(1)).refused(403, "forbidden", "bo/1");
@@ -170,20 +171,20 @@ fn to_the_rules_a_lite_topic_is_a_subject_of_its_parent() {
 }
 
 #[test]
-fn a_task_is_its_submitters_and_the_gateways_token_is_a_user() {
-    let launcher = guard(with_gateway().set("eventmesh.a2a.token=gate"), &everyone());
+fn a_task_belongs_to_its_submitter_and_the_gateways_token_is_a_user() {
+    let launcher = with_access(with_gateway().set("eventmesh.a2a.token=gate"), &everyone());
     let broker = launcher.start();
     login(&broker, "bo").subscribe("echo", "a2a/v1/agent/request/echo", "LOAD_BALANCE");
-    let [al, token] = ["al-token", "gate"].map(|token| gateway(&broker).bearing(token));
+    let [al, token] = ["al-token", "gate"].map(|token| gateway(&broker).with_token(token));
     let id = submit(&al, "ping");
     submit(&token, "ping");
     token.get(&format!("/a2a/tasks/{id}")).expect(404);
     token.call("DELETE", &format!("/a2a/tasks/{id}"), &[], b"").expect(404);
     assert_eq!(al.get("/a2a/tasks").json()["totalListed"], 1);
-    broker.bearing("gate").get("/session/recommend").expect(401);
+    broker.with_token("gate").get("/session/recommend").expect(401);
 
-    say(&login(&broker, "cy"), "response", &id, json!({"data": "from another tenant"}));
-    say(&login(&broker, "bo"), "response", &id, json!({"data": "pong"}));
+    update_task(&login(&broker, "cy"), "response", &id, json!({"data": "from another tenant"}));
+    update_task(&login(&broker, "bo"), "response", &id, json!({"data": "pong"}));
     assert_eq!(ended_task(&al, &id)["output"], "pong");
 }
 
@@ -191,15 +192,15 @@ fn a_task_is_its_submitters_and_the_gateways_token_is_a_user() {
 fn without_an_access_file_the_gateways_token_still_counts() {
     let broker = with_gateway().set("eventmesh.a2a.token=gate").start();
     assert_eq!(
-        gateway(&broker).bearing("gatE").get("/a2a/health").expect(401).json()["error"],
+        gateway(&broker).with_token("gatE").get("/a2a/health").expect(401).json()["error"],
         "unauthorized"
     );
-    gateway(&broker).bearing("gate").get("/a2a/health").expect(200);
+    gateway(&broker).with_token("gate").get("/a2a/health").expect(200);
 }
 
 #[test]
 fn a_1x_client_logs_in_with_its_own_headers() {
-    let broker = guarded(&everyone());
+    let broker = start_with_access(&everyone());
     for (name, password, wanted) in
         [("al", "pw", 0), ("", "bo-token", 0), ("al", "pW", 22), ("al", "", 22)]
     {
@@ -213,12 +214,12 @@ fn a_1x_client_logs_in_with_its_own_headers() {
 }
 
 #[test]
-fn a_webhook_is_its_users_and_pauses_with_their_rights() {
+fn a_webhook_belongs_to_its_user_and_pauses_with_their_rights() {
     let (mut broker, receiver) =
-        (guard(plain().set(LOOPBACK), &everyone()).start(), Receiver::saying(200, ""));
+        (with_access(plain().set(LOOPBACK), &everyone()).start(), Receiver::with_response(200, ""));
     let (al, bo) = (login(&broker, "al"), login(&broker, "bo"));
-    hook(&al, "g", &receiver.url(), TOPIC).expect(200);
-    hook(&bo, "g", &receiver.url(), "other").refused(403, "forbidden", "another user");
+    add_webhook(&al, "g", &receiver.url(), TOPIC).expect(200);
+    add_webhook(&bo, "g", &receiver.url(), "other").refused(403, "forbidden", "another user");
     bo.post("/eventmesh/unsubscribe", json!({"consumerGroup": "g"})).expect(403);
 
     reload(&mut broker, &everyone()[1..]);
@@ -233,13 +234,13 @@ fn a_webhook_is_its_users_and_pauses_with_their_rights() {
 fn a_batch_with_one_forbidden_topic_stores_nothing_and_a_card_cannot_take_anothers_name() {
     let rules = ["own", "a2a/v1/agent/request/own"]
         .map(|topic| rule("allow", "al", topic, "publish subscribe", ""));
-    let broker = guard(with_gateway(), &[user("al", ""), rules.concat()]).start();
+    let broker = with_access(with_gateway(), &[user("al", ""), rules.concat()]).start();
     login(&broker, "al")
         .post("/eventmesh/publish", json!([{"topic": "own"}, {"topic": "zoo"}]))
         .expect(403);
     assert_eq!(offset(&login(&broker, "al").publish("own", &event(1))), 1);
     let post = |card: Value| {
-        gateway(&broker).bearing("al-token").post("/a2a/cards/card/o/u/own", card).status
+        gateway(&broker).with_token("al-token").post("/a2a/cards/card/o/u/own", card).status
     };
     assert_eq!([post(json!({"name": "echo"})), post(json!({"name": "My own"}))], [403, 204]);
 }

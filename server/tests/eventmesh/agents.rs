@@ -2,11 +2,11 @@
 
 use std::thread;
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 fn with_agent(launcher: Launcher) -> (Broker, String) {
     let broker = launcher.start();
-    enlist(&broker, json!({"agentId": "a1"}));
+    register_agent(&broker, json!({"agentId": "a1"}));
     let session = open_session(&broker, "c1");
     (broker, session)
 }
@@ -81,7 +81,7 @@ fn late_chunks_and_those_of_another_session_stay_out_of_a_turn() {
     );
 
     let abandoned = start_turn(&broker, &session, json!({"prompt": "2"}));
-    let unheard = Prompt::take(&broker, "a1");
+    let unread = Prompt::take(&broker, "a1");
     let target = format!("/session/stream/{}", encode(&session));
     broker.post(&target, json!({"prompt": "x"})).refused(409, "conflict", "turn");
     drop(abandoned);
@@ -91,8 +91,7 @@ fn late_chunks_and_those_of_another_session_stay_out_of_a_turn() {
     let current = Prompt::take(&broker, "a1");
     let other = start_turn(&broker, &open_session(&broker, "c1"), json!({"prompt": "4"}));
     let others = Prompt::take(&broker, "a1");
-    for (prompt, text) in
-        [(late, "late"), (unheard, "unheard"), (others, "other"), (current, "own")]
+    for (prompt, text) in [(late, "late"), (unread, "unheard"), (others, "other"), (current, "own")]
     {
         prompt.answer(&broker, 0, text, true);
     }
@@ -100,7 +99,7 @@ fn late_chunks_and_those_of_another_session_stay_out_of_a_turn() {
 }
 
 #[test]
-fn matchmaking_goes_by_readiness_model_load_and_the_earlier_agent() {
+fn an_agent_is_chosen_by_readiness_model_load_and_the_earlier_agent() {
     let broker = plain().start();
     let open = |client: &str, model: &str| {
         broker.post("/session/open", json!({"clientId": client, "model": model}))
@@ -109,8 +108,8 @@ fn matchmaking_goes_by_readiness_model_load_and_the_earlier_agent() {
     broker.post("/agent/ready", json!({"agentId": "small"})).expect(404);
     broker.post("/agent/register", json!({"agentId": "pending"})).expect(200);
     open("c", "").refused(429, "no_agent", "");
-    enlist(&broker, json!({"agentId": "small", "capabilities": ["m1"], "capacity": 2}));
-    enlist(&broker, json!({"agentId": "busy", "capabilities": ["m1", "m2"]}));
+    register_agent(&broker, json!({"agentId": "small", "capabilities": ["m1"], "capacity": 2}));
+    register_agent(&broker, json!({"agentId": "busy", "capabilities": ["m1", "m2"]}));
     broker.post("/agent/heartbeat", json!({"agentId": "busy", "activeSessions": 50})).expect(200);
     open("c", "m3").expect(429);
     assert_eq!([agent_of("c", "m2"), agent_of("c", "m1")], ["busy", "busy"]);
@@ -160,7 +159,7 @@ fn published_chunks_reach_one_subscriber_from_the_start_of_the_answer() {
     assert_eq!(first.event().json()["sessionId"], "s:1");
     broker.get("/session/subscribe/s:1").refused(409, "conflict", "subscriber");
     drop(first);
-    thread::sleep(MOMENT);
+    thread::sleep(SHORT_WAIT);
     let second = broker.sse("/session/subscribe/s:1");
     publish(json!({"seq": 1, "chunk": "b", "done": true}));
     publish(json!({"chunk": "next", "done": true}));
@@ -178,7 +177,7 @@ fn a_subscriber_that_leaves_at_the_last_chunk_does_not_get_it_again() {
 }
 
 #[test]
-fn a_close_stands_against_a_turn_and_ends_it() {
+fn a_close_wins_over_a_concurrent_turn_and_ends_it() {
     let (broker, _) = with_agent(plain());
     for _ in 0..5 {
         let (session, mut turn) = (open_session(&broker, "c1"), broker.raw());
@@ -189,7 +188,7 @@ fn a_close_stands_against_a_turn_and_ends_it() {
     let session = open_session(&broker, "c1");
     let mut stream = start_turn(&broker, &session, json!({"prompt": "p"}));
     broker.post(&format!("/session/close/{session}"), "").expect(200);
-    assert_says(text(&stream.event().json()["error"]), &["closed"]);
+    assert_contains(text(&stream.event().json()["error"]), &["closed"]);
 }
 
 #[test]

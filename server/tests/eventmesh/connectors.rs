@@ -1,10 +1,10 @@
-//! Connectors, with workers that only keep a list.
+//! Connectors, with mock workers that only record which connectors they run.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 struct Worker {
     id: &'static str,
@@ -13,7 +13,7 @@ struct Worker {
 }
 
 impl Worker {
-    /// It fails so many starts first.
+    /// Starts a worker that fails its first `failures` start requests.
     fn new(id: &'static str, failures: usize) -> Self {
         let (running, starts) = (Arc::<Mutex<BTreeSet<String>>>::default(), AtomicUsize::new(0));
         let shared = Arc::clone(&running);
@@ -41,7 +41,7 @@ impl Worker {
         client.post(&format!("/admin/connector-workers/{route}"), body)
     }
 
-    /// Sends heartbeats until it runs exactly these.
+    /// Sends heartbeats until the worker runs exactly these connectors.
     fn await_running(&self, broker: &Broker, wanted: &[&str]) {
         eventually(&format!("{} runs {wanted:?}", self.id), || {
             self.call(&broker.admin, "heartbeat").expect(200);
@@ -100,7 +100,7 @@ fn connectors_are_spread_over_the_workers_that_live() {
     let all = ["c1", "c2", "c3", "c4"];
     all.iter().for_each(|id| define(&broker, json!({"id": id})));
     first.await_running(&broker, &all);
-    // A worker that restarts between two heartbeats is told again.
+    // A worker that restarts between two heartbeats is sent its connectors again.
     first.running.lock().unwrap().clear();
     first.await_running(&broker, &all);
     eventually("both have their share", || {
@@ -108,7 +108,7 @@ fn connectors_are_spread_over_the_workers_that_live() {
         [&first, &second].map(|it| it.running.lock().unwrap().len()) == [2, 2]
     });
     second.await_running(&broker, &all);
-    // One that was taken for dead gives up what has gone elsewhere.
+    // A worker that was presumed dead stops the connectors that have moved elsewhere.
     eventually("none runs twice", || {
         [&first, &second].iter().for_each(|it| _ = it.call(&broker.admin, "heartbeat").expect(200));
         let (first, second) = (first.running.lock().unwrap(), second.running.lock().unwrap());
@@ -161,7 +161,7 @@ fn a_worker_needs_a_listed_address_and_the_traffic_port_a_setting() {
 }
 
 #[test]
-fn a_worker_that_was_silent_hears_of_what_changed_meanwhile() {
+fn a_worker_that_was_silent_is_sent_what_changed_meanwhile() {
     let broker = plain().set(LOOPBACK).set("millrace.connector.worker.liveness=1s").start();
     let worker = Worker::new("w1", 0);
     ["changed", "deleted"].iter().for_each(|id| define(&broker, json!({"id": id})));
@@ -169,7 +169,7 @@ fn a_worker_that_was_silent_hears_of_what_changed_meanwhile() {
     eventually("it is taken for dead", || {
         broker.admin.get("/admin/connectors").json()[0]["owner"].is_null()
     });
-    // Any change brings on a round of scheduling.
+    // Any change triggers a round of scheduling.
     define(&broker, json!({"id": "deleted"}));
     while worker.receiver.try_next().is_some() {}
     delete(&broker, "deleted");
@@ -182,7 +182,7 @@ fn a_worker_that_was_silent_hears_of_what_changed_meanwhile() {
 #[test]
 fn a_subscription_goes_only_with_the_last_sink_that_it_was_made_for() {
     let broker = plain().start();
-    broker.follow("own", TOPIC, json!({"filter": "id = '2'"}));
+    broker.subscribe_broadcast("own", TOPIC, json!({"filter": "id = '2'"}));
     for (id, client) in [("a", "own"), ("b", "shared"), ("c", "shared")] {
         define(&broker, json!({"id": id, "mode": "sink", "topic": TOPIC, "clientId": client}));
     }

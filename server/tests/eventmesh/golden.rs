@@ -1,27 +1,28 @@
-//! Every later build must open `format-1-registry` whole. Never make that archive again.
+//! Every later build must read all of `format-1-registry`. Never regenerate that archive.
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 const GOLDEN: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/tests/eventmesh/golden/format-1-registry.tar.gz");
 
 /// The stored events have a real date, and must not age. No webhook is listed, so none is called.
-fn ageless() -> Launcher {
+fn long_retention() -> Launcher {
     with_gateway()
         .set("millrace.wal.segment.size=4KiB")
         .set("millrace.wal.retention.age=3650d")
         .set("millrace.a2a.task.timeout=7d")
 }
 
-/// Leaves a lite topic that is half read, and a row of each kind that is not there only for a day.
+/// Leaves a lite topic that is half read, and a registry row of each kind that lasts longer than a
+/// day.
 fn write_history() -> Launcher {
-    let mut broker = ageless().set("millrace.webhook.allow=127.0.0.1").start();
+    let mut broker = long_retention().set("millrace.webhook.allow=127.0.0.1").start();
     broker.post(&lite_target("publish", "chat", "a"), event(1)).expect(202);
     assert_eq!(poll_lite(&broker, "poll", ("chat", "a"), 1000), [event(1)]);
     post_frame(&broker, "chat", "a", &frame(2, 1, 3, &[("sid", "s1")], b"hi")).expect(202);
-    enlist(&broker, json!({"agentId": "a1"}));
+    register_agent(&broker, json!({"agentId": "a1"}));
     open_session(&broker, "c1");
-    hook(&broker, "g", "http://127.0.0.1:1/", TOPIC).expect(200);
+    add_webhook(&broker, "g", "http://127.0.0.1:1/", TOPIC).expect(200);
     broker.admin.post("/admin/connectors", json!({"id": "c1", "topic": "t"})).expect(200);
     broker
         .admin
@@ -51,7 +52,7 @@ fn assert_holds_history(launcher: &Launcher) {
 
 #[test]
 fn format_1_opens_whole() {
-    let launcher = ageless();
+    let launcher = long_retention();
     std::fs::create_dir(launcher.data_dir()).unwrap();
     let unpacked = command("tar").args(["-xf", GOLDEN]).current_dir(launcher.data_dir()).status();
     assert!(unpacked.unwrap().success());
@@ -62,7 +63,7 @@ fn format_1_opens_whole() {
 fn what_this_build_writes_opens_whole() {
     let written = write_history();
     keep_if_asked(&written);
-    let launcher = ageless();
+    let launcher = long_retention();
     copy_folder(&written.data_dir(), &launcher.data_dir());
     assert_holds_history(&launcher);
 }

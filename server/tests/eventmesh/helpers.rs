@@ -1,11 +1,11 @@
-//! What EventMesh's clients and agents do, written from its wire formats alone.
+//! Helpers that act as EventMesh's clients and agents, written from its wire formats alone.
 
 use std::collections::HashMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-pub(crate) use crate::guarded::*;
+pub(crate) use crate::access_file::*;
 
 pub(crate) const LOOPBACK: &str = "millrace.webhook.allow=127.0.0.1";
 
@@ -36,7 +36,7 @@ pub(crate) fn frame(
 }
 
 /// The attributes of a frame, with its data under the empty name.
-pub(crate) fn unframe(frame: &[u8]) -> HashMap<String, String> {
+pub(crate) fn parse_frame(frame: &[u8]) -> HashMap<String, String> {
     let (mut rest, mut parts) = (&frame[14..], HashMap::new());
     let mut take = |width: usize| {
         let len =
@@ -71,7 +71,7 @@ pub(crate) fn poll_frames(client: &Client, parent: &str, lite: &str) -> Vec<Vec<
     frames.iter().map(|frame| STANDARD.decode(text(frame)).unwrap()).collect()
 }
 
-pub(crate) fn enlist(client: &Client, agent: Value) {
+pub(crate) fn register_agent(client: &Client, agent: Value) {
     client.post("/agent/register", &agent).expect(200);
     client.post("/agent/ready", &agent).expect(200);
 }
@@ -85,14 +85,14 @@ pub(crate) fn start_turn(client: &Client, session: &str, body: Value) -> Sse {
     client.post_for_sse(&format!("/session/stream/{}", encode(session)), body)
 }
 
-/// A prompt, as its agent has it.
+/// A prompt, as its agent receives it.
 pub(crate) struct Prompt(pub(crate) HashMap<String, String>);
 
 impl Prompt {
     pub(crate) fn take(client: &Client, agent: &str) -> Self {
         let frames = poll_frames(client, "agents", &format!("agent.{agent}"));
         assert_eq!((frames.len(), frames[0][2]), (1, 1));
-        Self(unframe(&frames[0]))
+        Self(parse_frame(&frames[0]))
     }
 
     /// The target and the body of the request that answers it with a chunk.
@@ -108,14 +108,14 @@ impl Prompt {
     }
 }
 
-/// A call of the 1.x SDK.
+/// Posts a form, as the 1.x SDK does.
 pub(crate) fn form(client: &Client, headers: &[(&str, &str)], fields: &[(&str, &str)]) -> Value {
     let body =
         Vec::from_iter(fields.iter().map(|(name, value)| format!("{name}={}", encode(value))));
     client.call("POST", "/", headers, body.join("&").as_bytes()).json()
 }
 
-pub(crate) fn hook(client: &Client, group: &str, url: &str, topic: &str) -> Reply {
+pub(crate) fn add_webhook(client: &Client, group: &str, url: &str, topic: &str) -> Reply {
     let body = json!({"consumerGroup": group, "url": url, "topics": [topic], "secret": "s3"});
     client.post("/eventmesh/subscribe", body)
 }
@@ -125,8 +125,8 @@ pub(crate) fn submit(gateway: &Client, message: &str) -> String {
     text(&reply.expect(202).json()["taskId"]).into()
 }
 
-/// `kind` is `status` or `response`.
-pub(crate) fn say(client: &Client, kind: &str, task: &str, more: Value) {
+/// Publishes an agent's update of a task. `kind` is `status` or `response`.
+pub(crate) fn update_task(client: &Client, kind: &str, task: &str, more: Value) {
     client.publish(&format!("a2a/v1/gateway/{kind}/gateway-1/{task}"), &with(event(1), more));
 }
 

@@ -2,13 +2,13 @@
 
 use std::thread;
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 fn code(broker: &Broker, code: &str, fields: &[(&str, &str)]) -> Value {
     form(broker, &[("code", code)], fields)["retCode"].clone()
 }
 
-fn enrol(broker: &Broker, receiver: &Receiver, item: Value) {
+fn subscribe_url(broker: &Broker, receiver: &Receiver, item: Value) {
     let (url, items) = (receiver.url(), json!([item]).to_string());
     assert_eq!(code(broker, "206", &[("consumerGroup", "g"), ("url", &url), ("topic", &items)]), 0);
 }
@@ -16,7 +16,7 @@ fn enrol(broker: &Broker, receiver: &Receiver, item: Value) {
 #[test]
 fn a_message_becomes_an_event_and_an_array_loses_none() {
     let broker = plain().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     let messages = json!([
         {"topic": TOPIC, "bizSeqNo": "7", "uniqueId": "u7", "content": "hello"},
         {"topic": TOPIC, "content": "{\"a\": 1}"},
@@ -33,9 +33,9 @@ fn a_message_becomes_an_event_and_an_array_loses_none() {
 }
 
 #[test]
-fn every_code_that_publishes_does() {
+fn every_publish_code_stores_its_events() {
     let broker = plain().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     let whole = with(event(2), json!({"subject": TOPIC, "passwd": "hunter2"})).to_string();
     let contents =
         json!([{"bizSeqNo": "3", "topic": TOPIC, "msg": "m"}, {"bizSeqNo": "4", "topic": TOPIC}])
@@ -62,8 +62,12 @@ fn every_code_that_publishes_does() {
 #[test]
 fn a_request_is_pushed_as_a_form_and_gets_its_reply() {
     let (broker, receiver) =
-        (plain().set(LOOPBACK).start(), Receiver::saying(200, r#"{"retCode":1}"#));
-    enrol(&broker, &receiver, json!({"topic": TOPIC, "mode": "CLUSTERING", "type": "SYNC"}));
+        (plain().set(LOOPBACK).start(), Receiver::with_response(200, r#"{"retCode":1}"#));
+    subscribe_url(
+        &broker,
+        &receiver,
+        json!({"topic": TOPIC, "mode": "CLUSTERING", "type": "SYNC"}),
+    );
     thread::scope(|scope| {
         let fields = [
             ("topic", TOPIC),
@@ -72,7 +76,7 @@ fn a_request_is_pushed_as_a_form_and_gets_its_reply() {
             ("bizseqno", "b"),
             ("uniqueid", "u"),
         ];
-        let asked = scope.spawn({
+        let pending_request = scope.spawn({
             let broker = &broker;
             move || form(broker, &[("code", "101")], &fields)
         });
@@ -90,7 +94,8 @@ fn a_request_is_pushed_as_a_form_and_gets_its_reply() {
             ),
             0
         );
-        let reply: Value = serde_json::from_str(text(&asked.join().unwrap()["retMsg"])).unwrap();
+        let reply: Value =
+            serde_json::from_str(text(&pending_request.join().unwrap()["retMsg"])).unwrap();
         assert_eq!([&reply["topic"], &reply["body"]], [TOPIC, "pong"]);
     });
     assert_eq!(code(&broker, "101", &[("topic", "nobody"), ("ttl", "1")]), 4);
@@ -99,9 +104,9 @@ fn a_request_is_pushed_as_a_form_and_gets_its_reply() {
 #[test]
 fn the_urls_of_a_group_share_its_events_until_one_leaves() {
     let broker = plain().set(LOOPBACK).start();
-    let receivers = [(); 2].map(|()| Receiver::saying(200, r#"{"retCode":0}"#));
+    let receivers = [(); 2].map(|()| Receiver::with_response(200, r#"{"retCode":0}"#));
     assert_eq!(code(&broker, "203", &[("consumerGroup", "g"), ("clientType", "SUB")]), 21);
-    receivers.iter().for_each(|receiver| enrol(&broker, receiver, json!({"topic": TOPIC})));
+    receivers.iter().for_each(|receiver| subscribe_url(&broker, receiver, json!({"topic": TOPIC})));
     assert_eq!(code(&broker, "203", &[("consumerGroup", "g"), ("clientType", "SUB")]), 0);
     broker.fill(TOPIC, 1..=10);
     broker.await_metric("millrace_webhook_pushes_total", 10);
@@ -136,8 +141,8 @@ fn bad_input_gets_a_ret_code() {
     );
     for route in ["publish", "subscribe", "unsubscribe", "subscribe/local", "unsubscribe/local"] {
         for body in ["{", "{}", "1"] {
-            let refusal = broker.post(&format!("/eventmesh/{route}"), body).expect(400).json();
-            assert!(refusal["retCode"] == 7 && refusal["error"].is_string(), "{refusal}");
+            let error = broker.post(&format!("/eventmesh/{route}"), body).expect(400).json();
+            assert!(error["retCode"] == 7 && error["error"].is_string(), "{error}");
         }
     }
 }
@@ -145,8 +150,8 @@ fn bad_input_gets_a_ret_code() {
 #[test]
 fn text_stays_text_and_a_heartbeat_says_when_an_operator_has_removed_the_subscription() {
     let (broker, receiver) =
-        (plain().set(LOOPBACK).start(), Receiver::saying(200, r#"{"retCode":0}"#));
-    enrol(&broker, &receiver, json!(TOPIC));
+        (plain().set(LOOPBACK).start(), Receiver::with_response(200, r#"{"retCode":0}"#));
+    subscribe_url(&broker, &receiver, json!(TOPIC));
     for content in [" 42 ", "true\n", "\"hi\""] {
         assert_eq!(code(&broker, "104", &[("topic", TOPIC), ("content", content)]), 0);
         assert_eq!(receiver.next().form()["content"], content);

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 fn post(broker: &Broker, lite: &str, event: impl ToString) {
     broker.post(&lite_target("publish", "chat", lite), event).expect(202);
@@ -13,7 +13,7 @@ fn take(broker: &Broker, lite: &str) -> Vec<u64> {
 }
 
 #[test]
-fn each_is_a_log_of_its_own_that_a_poll_consumes_in_order() {
+fn each_lite_topic_is_a_log_that_a_poll_consumes_in_order() {
     for storage in ["wal", "memory"] {
         let broker = plain().set(format!("eventmesh.storage.type={storage}")).start();
         let mut everything = broker.feed(">");
@@ -39,11 +39,11 @@ fn a_poll_waits_and_one_whose_client_has_left_takes_nothing() {
     let target = format!("{}&timeoutMs=60000", lite_target("poll", "chat", "a"));
     let mut leaver = broker.raw();
     leaver.send(format!("GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n"));
-    thread::sleep(MOMENT);
+    thread::sleep(SHORT_WAIT);
     drop(leaver);
     thread::scope(|scope| {
         let waiter = scope.spawn(|| broker.get(&target).json());
-        thread::sleep(MOMENT);
+        thread::sleep(SHORT_WAIT);
         post(&broker, "a", event(1));
         assert_eq!(waiter.join().unwrap(), json!([event(1)]));
     });
@@ -73,7 +73,7 @@ fn events_and_frames_share_one_log_and_each_can_be_read_as_the_other() {
     post(&broker, "a", with(event(3), json!({"count": 7, "data": {"a": 1}})));
     let frames = poll_frames(&broker, "chat", "a");
     assert_eq!(frames[0], chunk);
-    let parts = unframe(&frames[1]);
+    let parts = parse_frame(&frames[1]);
     assert_eq!([&parts["id"], &parts["count"], &parts[""]], ["3", "7", r#"{"a":1}"#]);
 }
 
@@ -121,7 +121,7 @@ fn bad_input_is_refused_by_name() {
 }
 
 #[test]
-fn a_hundred_thousand_take_little_memory_and_no_descriptors() {
+fn a_hundred_thousand_lite_topics_take_little_memory_and_no_descriptors() {
     let broker = plain().start();
     let held = || {
         let folder = format!("/proc/{}", broker.process.pid());

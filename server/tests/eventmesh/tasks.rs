@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 const CARD: &str = "/a2a/cards/card/acme/desk/echo";
 
@@ -36,13 +36,13 @@ fn a_task_goes_to_its_agent_and_its_stream_follows_it_to_the_end() {
 
     let mut stream = gateway(&broker).sse(&format!("/a2a/tasks/{id}/stream?x=1"));
     assert_eq!(stream.event().json()["state"], "SUBMITTED");
-    say(&broker, "status", id, json!({"data": "40%"}));
+    update_task(&broker, "status", id, json!({"data": "40%"}));
     assert_eq!(stream.event().json(), json!({"taskId": id, "state": "working", "data": "40%"}));
     assert_eq!(
         gateway(&broker).get(&format!("/a2a/tasks/{id}/wait?timeout=1")).expect(202).json()["state"],
         "WORKING"
     );
-    say(&broker, "response", id, json!({"data": {"pong": 1}}));
+    update_task(&broker, "response", id, json!({"data": {"pong": 1}}));
     assert_eq!(
         stream.event().json(),
         json!({"taskId": id, "state": "completed", "data": r#"{"pong":1}"#})
@@ -62,7 +62,7 @@ fn a_task_goes_to_its_agent_and_its_stream_follows_it_to_the_end() {
 }
 
 #[test]
-fn both_dialects_wait_for_the_response() {
+fn both_forms_of_a_sync_task_wait_for_the_response() {
     let broker = with_agent(with_gateway());
     for (target, sync, kind, state, member) in [
         ("/a2a/tasks", true, "response", "COMPLETED", "data"),
@@ -73,7 +73,7 @@ fn both_dialects_wait_for_the_response() {
             let body = json!({"targetAgent": "echo", "message": "ping", "sync": sync});
             let answer = scope.spawn(|| gateway(&broker).post(target, body).expect(200).json());
             let id = broker.take("echo", 1)[0]["event"]["id"].clone();
-            say(
+            update_task(
                 &broker,
                 "response",
                 text(&id),
@@ -89,14 +89,14 @@ fn both_dialects_wait_for_the_response() {
 }
 
 #[test]
-fn a_cancel_is_final_and_the_agent_hears_of_it() {
+fn a_cancel_is_final_and_the_agent_is_notified() {
     let broker = with_agent(with_gateway());
     let (mut notices, id) =
         (broker.feed("a2a/v1/agent/cancel/echo"), submit(gateway(&broker), "ping"));
     let cancel = || gateway(&broker).call("DELETE", &format!("/a2a/tasks/{id}"), &[], b"");
     assert_eq!(cancel().expect(200).json(), json!({"taskId": id, "state": "CANCELLED"}));
     assert_eq!(notices.event().json()["id"], id);
-    say(&broker, "response", &id, json!({"data": "late"}));
+    update_task(&broker, "response", &id, json!({"data": "late"}));
     broker.await_metric("millrace_task_replies_ignored_total", 1);
     assert_eq!(task(gateway(&broker), &id)["state"], "CANCELLED");
     assert_eq!(cancel().expect(404).json()["error"], "not_cancellable");
@@ -107,11 +107,11 @@ fn tasks_and_accepted_responses_survive_a_kill_and_open_ones_go_on() {
     let mut broker = with_agent(with_gateway());
     let [answered, later, forgotten] =
         ["1", "2", "3"].map(|message| submit(gateway(&broker), message));
-    say(&broker, "response", &answered, json!({"data": "just in time"}));
+    update_task(&broker, "response", &answered, json!({"data": "just in time"}));
     broker.kill();
     broker.restart();
     assert_eq!(ended_task(gateway(&broker), &answered)["output"], "just in time");
-    say(&broker, "response", &later, json!({"data": "after it"}));
+    update_task(&broker, "response", &later, json!({"data": "after it"}));
     assert_eq!(ended_task(gateway(&broker), &later)["output"], "after it");
 
     broker.kill();
@@ -156,8 +156,8 @@ fn bad_input_gets_the_error_of_its_protocol() {
     for (body, status) in
         [("{".into(), 400), (r#"{"message":"m"}"#.into(), 400), ("x".repeat(70_000), 413)]
     {
-        let refusal = gateway(&broker).post("/a2a/tasks", body as String).expect(status).json();
-        assert!(refusal["error"].is_string() && refusal["message"].is_string(), "{refusal}");
+        let error = gateway(&broker).post("/a2a/tasks", body as String).expect(status).json();
+        assert!(error["error"].is_string() && error["message"].is_string(), "{error}");
     }
     assert_eq!(gateway(&broker).get("/nothing").expect(404).json()["error"], "not_found");
 

@@ -5,7 +5,7 @@ use std::thread;
 
 use ring::hmac;
 
-use crate::mesh::*;
+use crate::helpers::*;
 
 fn pushing() -> Launcher {
     plain().set(LOOPBACK).set("millrace.webhook.retry.interval=5ms")
@@ -13,8 +13,8 @@ fn pushing() -> Launcher {
 
 #[test]
 fn a_push_is_the_bare_data_with_its_attributes_and_signatures() {
-    let (mut broker, receiver) = (pushing().start(), Receiver::saying(204, ""));
-    hook(&broker, "g", &receiver.url(), TOPIC).expect(200);
+    let (mut broker, receiver) = (pushing().start(), Receiver::with_response(204, ""));
+    add_webhook(&broker, "g", &receiver.url(), TOPIC).expect(200);
     broker.kill();
     broker.restart();
     broker.publish(TOPIC, &with(event(1), json!({"subject": "€ 1%", "data": [1]})));
@@ -43,13 +43,16 @@ fn a_failed_push_is_retried_and_in_the_end_is_a_dead_letter() {
     let flaky = Receiver::new(move |_| {
         (["500", "404", "200"][calls.fetch_add(1, Ordering::Relaxed)].into(), String::new())
     });
-    let broken = Receiver::saying(503, "");
-    hook(&broker, "flaky", &flaky.url(), TOPIC).expect(200);
-    hook(&broker, "broken", &broken.url(), TOPIC).expect(200);
-    let mut letters = broker.feed("orders_DLQ");
+    let broken = Receiver::with_response(503, "");
+    add_webhook(&broker, "flaky", &flaky.url(), TOPIC).expect(200);
+    add_webhook(&broker, "broken", &broken.url(), TOPIC).expect(200);
+    let mut dead_letters = broker.feed("orders_DLQ");
     broker.publish(TOPIC, &event(1));
-    let letter = letters.event().json();
-    assert_eq!((&letter["emdlqclient"], &letter["emdlqattempts"]), (&json!("broken"), &json!(6)));
+    let dead_letter = dead_letters.event().json();
+    assert_eq!(
+        (&dead_letter["emdlqclient"], &dead_letter["emdlqattempts"]),
+        (&json!("broken"), &json!(6))
+    );
     broker.await_metric("millrace_webhook_pushes_total", 1);
     let attempts = |it: &Receiver| {
         String::from_iter(
@@ -62,16 +65,16 @@ fn a_failed_push_is_retried_and_in_the_end_is_a_dead_letter() {
 #[test]
 fn what_a_1x_receiver_will_not_take_is_a_dead_letter_at_once() {
     let broker = pushing().start();
-    let mut letters = broker.feed("orders_DLQ");
+    let mut dead_letters = broker.feed("orders_DLQ");
     let answers =
         [(410, "", 1), (200, r#"{"retCode":3}"#, 1), (200, "", 1), (200, r#"{"retCode":2}"#, 6)];
     for (status, body, attempts) in answers {
-        let receiver = Receiver::saying(status, body);
+        let receiver = Receiver::with_response(status, body);
         let body =
             json!({"consumerGroup": "g", "url": receiver.url(), "topic": [{"topic": TOPIC}]});
         broker.post("/eventmesh/subscribe/local", &body).expect(200);
         broker.publish(TOPIC, &event(1));
-        assert_eq!(letters.event().json()["emdlqattempts"], attempts);
+        assert_eq!(dead_letters.event().json()["emdlqattempts"], attempts);
         broker.post("/eventmesh/unsubscribe/local", &body).expect(200);
     }
 }
@@ -84,9 +87,9 @@ fn a_receiver_that_hangs_delays_nobody_else() {
             thread::park();
         }
     });
-    let quick = Receiver::saying(200, "");
-    hook(&broker, "hanging", &hanging.url(), TOPIC).expect(200);
-    hook(&broker, "quick", &quick.url(), TOPIC).expect(200);
+    let quick = Receiver::with_response(200, "");
+    add_webhook(&broker, "hanging", &hanging.url(), TOPIC).expect(200);
+    add_webhook(&broker, "quick", &quick.url(), TOPIC).expect(200);
     broker.fill(TOPIC, 1..=200);
     hanging.next();
     (1..=200).for_each(|number| assert_eq!(quick.next().headers["ce-id"], number.to_string()));
@@ -94,12 +97,12 @@ fn a_receiver_that_hangs_delays_nobody_else() {
 
 #[test]
 fn only_what_is_listed_is_called_however_it_is_spelled() {
-    let receiver = Receiver::saying(200, "");
+    let receiver = Receiver::with_response(200, "");
     let at = |host: &str| format!("http://{host}:{}/", receiver.address.port());
     for setting in ["", "127.0.0.2"] {
         let broker = plain().set(format!("millrace.webhook.allow={setting}")).start();
         for host in ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "2130706433", "127.1"] {
-            hook(&broker, "g", &at(host), TOPIC).refused(
+            add_webhook(&broker, "g", &at(host), TOPIC).refused(
                 403,
                 "address_not_allowed",
                 "webhook.allow",
@@ -108,13 +111,14 @@ fn only_what_is_listed_is_called_however_it_is_spelled() {
         for url in
             [&at("127.0.0.2@127.0.0.1"), "ftp://127.0.0.2/", "127.0.0.2", "http://127.0.0.2:99999/"]
         {
-            hook(&broker, "g", url, TOPIC).refused(400, "invalid_parameter", "url");
+            add_webhook(&broker, "g", url, TOPIC).refused(400, "invalid_parameter", "url");
         }
     }
-    // A name passes by the address that it has, and a webhook is judged again at each push.
+    // A host name is allowed by the address that it resolves to, and a webhook is checked again at
+    // each push.
     let mut broker = pushing().start();
-    hook(&broker, "by name", &at("localhost"), TOPIC).expect(200);
-    hook(&broker, "by address", &at("127.0.0.1"), TOPIC).expect(200);
+    add_webhook(&broker, "by name", &at("localhost"), TOPIC).expect(200);
+    add_webhook(&broker, "by address", &at("127.0.0.1"), TOPIC).expect(200);
     broker.publish(TOPIC, &event(1));
     broker.await_metric("millrace_webhook_pushes_total", 2);
     broker.stop();
@@ -126,10 +130,10 @@ fn only_what_is_listed_is_called_however_it_is_spelled() {
 
 #[test]
 fn a_redirect_is_a_failure_and_is_not_followed() {
-    let (broker, elsewhere) = (pushing().start(), Receiver::saying(200, ""));
+    let (broker, elsewhere) = (pushing().start(), Receiver::with_response(200, ""));
     let status = format!("307\r\nLocation: {}", elsewhere.url());
     let redirecting = Receiver::new(move |_| (status.clone(), String::new()));
-    hook(&broker, "g", &redirecting.url(), TOPIC).expect(200);
+    add_webhook(&broker, "g", &redirecting.url(), TOPIC).expect(200);
     broker.publish(TOPIC, &event(1));
     broker.await_metric("millrace_webhook_pushes_failed_total", 6);
     assert!(elsewhere.try_next().is_none());
@@ -143,13 +147,13 @@ fn a_receiver_that_asks_for_a_pause_gets_no_request_until_it_has_another_url() {
         "503\r\nRetry-After: 3600",
     ] {
         let (broker, busy) = (pushing().start(), Receiver::new(|_| (answer.into(), String::new())));
-        hook(&broker, "g", &busy.url(), TOPIC).expect(200);
+        add_webhook(&broker, "g", &busy.url(), TOPIC).expect(200);
         broker.fill(TOPIC, 1..=3);
         busy.next();
         assert!(busy.try_next().is_none(), "{answer}");
 
-        let other = Receiver::saying(200, "");
-        hook(&broker, "g", &other.url(), TOPIC).expect(200);
+        let other = Receiver::with_response(200, "");
+        add_webhook(&broker, "g", &other.url(), TOPIC).expect(200);
         (1..=3).for_each(|number| assert_eq!(other.next().headers["ce-id"], number.to_string()));
     }
 }
@@ -161,7 +165,7 @@ fn a_receiver_that_is_gone_keeps_its_backlog_and_is_not_called_until_it_subscrib
         let is_first = calls.fetch_add(1, Ordering::Relaxed) == 0;
         (if is_first { "410" } else { "200" }.into(), String::new())
     });
-    hook(&broker, "g", &receiver.url(), TOPIC).expect(200);
+    add_webhook(&broker, "g", &receiver.url(), TOPIC).expect(200);
     broker.fill(TOPIC, 1..=2);
     receiver.next();
     assert!(receiver.try_next().is_none());
@@ -169,7 +173,7 @@ fn a_receiver_that_is_gone_keeps_its_backlog_and_is_not_called_until_it_subscrib
     broker.restart();
     assert!(receiver.try_next().is_none());
 
-    hook(&broker, "g", &receiver.url(), TOPIC).expect(200);
+    add_webhook(&broker, "g", &receiver.url(), TOPIC).expect(200);
     assert_eq!([(); 2].map(|()| receiver.next().headers["ce-id"].clone()), ["1", "2"]);
 }
 
@@ -177,7 +181,7 @@ fn a_receiver_that_is_gone_keeps_its_backlog_and_is_not_called_until_it_subscrib
 fn data_that_has_the_type_of_an_event_is_not_pushed_as_the_event() {
     let (broker, other) = (pushing().start(), plain().start());
     let mut feed = other.feed("copy");
-    hook(&broker, "g", &other.url("/events/publish?topic=copy"), TOPIC).expect(200);
+    add_webhook(&broker, "g", &other.url("/events/publish?topic=copy"), TOPIC).expect(200);
     let data = json!({"datacontenttype": "application/cloudevents+json", "data": event("inner")});
     let outer = with(event("outer"), data);
     broker.publish(TOPIC, &outer);

@@ -1,10 +1,10 @@
-//! Subjects that leave the snapshots without an event, and events that a power cut takes back.
+//! Subjects that leave the snapshots without an event, and events that are lost in a power cut.
 
 use std::fs;
 
-use crate::market::*;
+use crate::helpers::*;
 
-/// It has room for the snapshots of five [`heavy`] events.
+/// A broker with room for the snapshots of five [`large_event`] events.
 fn small() -> Launcher {
     tiny_segments().set("millrace.wal.logs=1").set("millrace.snapshot.size=45KiB")
 }
@@ -20,10 +20,11 @@ fn assert_incomplete(broker: &Broker, query: &str) {
 #[test]
 fn a_snapshot_that_lacks_subjects_is_refused_until_they_are_back() {
     let mut broker = small().start();
-    broker.flood(FX, 1..=7, 100);
-    broker.quote("other", 1, "x");
+    broker.publish_large(FX, 1..=7, 100);
+    broker.publish_ticks("other", 1, "x");
     broker.await_metric("millrace_snapshots_evicted_total", 2);
-    // It is known from the records of the drops, then from a checkpoint, and however large the limit.
+    // The broker knows what is missing from the drop records, then from a checkpoint, and even with
+    // a larger limit.
     for round in 0..3 {
         for query in ["topic=fx", "topic=f*", "topic=fx&subject=s*", "topic=%3E&subject=s1"] {
             assert_incomplete(&broker, query);
@@ -37,9 +38,9 @@ fn a_snapshot_that_lacks_subjects_is_refused_until_they_are_back() {
         broker = broker.launcher.set("millrace.snapshot.size=1MiB").start();
     }
     let request = json!({"op": "feed", "id": 1, "topic": FX, "snapshot": true});
-    assert_eq!(broker.socket("/ws").ask(request)["code"], "snapshot_incomplete");
+    assert_eq!(broker.socket("/ws").call(request)["code"], "snapshot_incomplete");
 
-    broker.quote(FX, 8, "s1");
+    broker.publish_ticks(FX, 8, "s1");
     assert_incomplete(&broker, "topic=fx");
     broker.publish(FX, &deletion(9, "s2"));
     for _ in 0..2 {
@@ -51,10 +52,11 @@ fn a_snapshot_that_lacks_subjects_is_refused_until_they_are_back() {
 #[test]
 fn a_resync_does_not_bring_an_incomplete_snapshot_either() {
     let broker = small().start();
-    let foreign = broker.quote("other", 1, "x");
-    broker.flood(FX, 1..=7, 100);
+    let foreign = broker.publish_ticks("other", 1, "x");
+    broker.publish_large(FX, 1..=7, 100);
     broker.await_metric("millrace_snapshots_evicted_total", 3);
-    let open = |more| Wire::Multiplexed.open(&broker, FX, with(json!({"after": foreign}), more));
+    let open =
+        |more| Transport::Multiplexed.open(&broker, FX, with(json!({"after": foreign}), more));
     assert_eq!(open(json!({})).expect("other_history error")[1]["code"], "snapshot_incomplete");
     open(json!({"partial": true})).expect("other_history 3 4 5 6 7 live");
 }
@@ -64,12 +66,12 @@ fn delete(broker: &Broker, topic: &str) {
 }
 
 #[test]
-fn deleting_a_topic_makes_it_whole_and_frees_its_room() {
+fn deleting_a_topic_makes_its_snapshot_complete_and_frees_its_space() {
     let mut broker = small().start();
-    broker.flood(FX, 1..=7, 100);
+    broker.publish_large(FX, 1..=7, 100);
     broker.await_metric("millrace_snapshots_evicted_total", 2);
     delete(&broker, FX);
-    broker.flood(FX, 11..=15, 100);
+    broker.publish_large(FX, 11..=15, 100);
     for _ in 0..2 {
         assert_eq!(broker.snapshot("topic=fx"), all(11..=15));
         broker.restart();
@@ -77,37 +79,37 @@ fn deleting_a_topic_makes_it_whole_and_frees_its_room() {
 }
 
 #[test]
-fn a_snapshot_is_whole_again_when_what_it_lacks_has_expired() {
+fn a_snapshot_is_complete_again_when_what_it_lacks_has_expired() {
     let broker = small().set("millrace.snapshot.expiry=2s").start();
-    broker.flood(FX, 1..=7, 100);
+    broker.publish_large(FX, 1..=7, 100);
     broker.await_metric("millrace_snapshots_expired_total", 5);
     assert_eq!(broker.snapshot("topic=fx"), [0; 0]);
 }
 
-on_every_wire!(an_open_feed_learns_that_its_topic_was_deleted);
-fn an_open_feed_learns_that_its_topic_was_deleted(wire: Wire) {
+on_every_transport!(an_open_feed_learns_that_its_topic_was_deleted);
+fn an_open_feed_learns_that_its_topic_was_deleted(transport: Transport) {
     let broker = split().start();
-    let mut readers = ["x/a", "x/*", "x/b"].map(|topic| wire.live(&broker, topic, json!({})));
-    broker.quote("x/a", 1, "s");
+    let mut readers = ["x/a", "x/*", "x/b"].map(|topic| transport.live(&broker, topic, json!({})));
+    broker.publish_ticks("x/a", 1, "s");
     readers[..2].iter_mut().for_each(|reader| _ = reader.expect("1"));
-    broker.quote("x/b", 2, "s");
+    broker.publish_ticks("x/b", 2, "s");
     readers[1..].iter_mut().for_each(|reader| _ = reader.expect("2"));
     delete(&broker, "x/a");
     readers[0].expect_resync("topic_deleted", "live");
     readers[1].expect_resync("topic_deleted", "2 live");
-    broker.quote("x/b", 3, "s");
+    broker.publish_ticks("x/b", 3, "s");
     readers[2].expect("3");
 }
 
-on_wires_with_notices!(a_resumed_feed_learns_of_a_deletion_once);
-fn a_resumed_feed_learns_of_a_deletion_once(wire: Wire) {
+on_transports_with_notices!(a_resumed_feed_learns_of_a_deletion_once);
+fn a_resumed_feed_learns_of_a_deletion_once(transport: Transport) {
     for topic in [FX, "f*"] {
         let mut broker = small().start();
-        broker.quote(FX, 1, "a");
-        let before = cursor(&wire.open(&broker, topic, json!({})).expect("live")[0]);
+        broker.publish_ticks(FX, 1, "a");
+        let before = cursor(&transport.open(&broker, topic, json!({})).expect("live")[0]);
         delete(&broker, FX);
         for round in 0..3 {
-            let open = |after: &str| wire.open(&broker, topic, json!({"after": after}));
+            let open = |after: &str| transport.open(&broker, topic, json!({"after": after}));
             let after = cursor(&open(&before).expect("topic_deleted live")[1]);
             open(&after).expect("live");
             broker.fill_bulky("noise", 1..=300 * round);
@@ -116,28 +118,29 @@ fn a_resumed_feed_learns_of_a_deletion_once(wire: Wire) {
     }
 }
 
-on_wires_with_notices!(a_feed_that_holds_state_learns_that_a_subject_has_expired);
-fn a_feed_that_holds_state_learns_that_a_subject_has_expired(wire: Wire) {
+on_transports_with_notices!(a_feed_that_holds_state_learns_that_a_subject_has_expired);
+fn a_feed_that_holds_state_learns_that_a_subject_has_expired(transport: Transport) {
     let mut broker = plain().set("millrace.snapshot.expiry=1s").start();
-    let mut holders = [FX, "f*"].map(|topic| wire.live(&broker, topic, json!({"snapshot": true})));
-    let mut ticks = wire.live(&broker, FX, json!({}));
-    let after = broker.quote(FX, 1, "a");
+    let mut holders =
+        [FX, "f*"].map(|topic| transport.live(&broker, topic, json!({"snapshot": true})));
+    let mut ticks = transport.live(&broker, FX, json!({}));
+    let after = broker.publish_ticks(FX, 1, "a");
     holders.iter_mut().for_each(|reader| _ = reader.expect("1 subject_expired live"));
     broker.publish(FX, &unretained(2, "b"));
     ticks.expect("1 2");
 
     broker.restart();
-    wire.open(&broker, FX, json!({"after": after})).expect("subject_expired live");
-    wire.open(&broker, FX, json!({"after": after, "snapshot": false})).expect("2 live");
+    transport.open(&broker, FX, json!({"after": after})).expect("subject_expired live");
+    transport.open(&broker, FX, json!({"after": after, "snapshot": false})).expect("2 live");
 }
 
-on_wires_with_notices!(a_pattern_feed_learns_that_an_event_was_taken_back);
-fn a_pattern_feed_learns_that_an_event_was_taken_back(wire: Wire) {
+on_transports_with_notices!(a_pattern_feed_learns_that_an_event_was_lost);
+fn a_pattern_feed_learns_that_an_event_was_lost(transport: Transport) {
     let mut broker = split().set("millrace.wal.sync=1h").start();
-    broker.quote("x/a", 1, "s");
-    let mut reader = wire.open(&broker, "x/*", json!({"snapshot": true}));
+    broker.publish_ticks("x/a", 1, "s");
+    let mut reader = transport.open(&broker, "x/*", json!({"snapshot": true}));
     let after = cursor(&reader.expect("1 live")[1]);
-    broker.quote("x/a", 2, "t");
+    broker.publish_ticks("x/a", 2, "t");
     reader.expect("2");
     broker.kill();
     let lost = stored(&broker.launcher, "x/a").pop().unwrap();
@@ -147,22 +150,24 @@ fn a_pattern_feed_learns_that_an_event_was_taken_back(wire: Wire) {
 
     for _ in 0..2 {
         broker.restart();
-        let open = |after: &str| wire.open(&broker, "x/*", json!({"after": after}));
-        let anew = cursor(&open(&after).expect("other_history 1 live")[2]);
-        open(&anew).expect("live");
+        let open = |after: &str| transport.open(&broker, "x/*", json!({"after": after}));
+        let new_cursor = cursor(&open(&after).expect("other_history 1 live")[2]);
+        open(&new_cursor).expect("live");
     }
 }
 
 #[test]
 fn a_pattern_feed_resumes_after_a_kill_but_not_from_a_copy_of_a_running_broker() {
     let mut broker = split().start();
-    broker.quote("x/a", 1, "s");
-    let after = cursor(&Wire::Sse.open(&broker, "x/*", json!({})).expect("live")[0]);
-    broker.quote("x/a", 2, "t");
+    broker.publish_ticks("x/a", 1, "s");
+    let after = cursor(&Transport::Sse.open(&broker, "x/*", json!({})).expect("live")[0]);
+    broker.publish_ticks("x/a", 2, "t");
     broker.kill();
     let copy = split();
     copy_folder(&broker.launcher.data_dir(), &copy.data_dir());
     broker.restart();
-    Wire::Sse.open(&broker, "x/*", json!({"after": after})).expect("2 live");
-    Wire::Sse.open(&copy.start(), "x/*", json!({"after": after})).expect("other_history 1 2 live");
+    Transport::Sse.open(&broker, "x/*", json!({"after": after})).expect("2 live");
+    Transport::Sse
+        .open(&copy.start(), "x/*", json!({"after": after}))
+        .expect("other_history 1 2 live");
 }

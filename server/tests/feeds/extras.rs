@@ -1,14 +1,14 @@
 //! Paging through dead letters, Solace's name for `respectTtl`, and the built-in example.
 
-use crate::market::*;
+use crate::helpers::*;
 
 #[test]
 fn next_after_pages_through_the_dead_letters() {
     let broker = plain().start();
-    broker.follow("c", TOPIC, json!({}));
+    broker.subscribe_broadcast("c", TOPIC, json!({}));
     broker.fill(TOPIC, 11..=15);
     broker.reject(&broker.take("c", 5));
-    broker.letters(TOPIC, 5);
+    broker.dead_letters(TOPIC, 5);
     assert_eq!(broker.replay("topic=orders&max=1"), (1, 0));
     let (mut after, mut pages) = (Some("0".to_owned()), Vec::new());
     while let Some(offset) = after.filter(|_| pages.len() < 5) {
@@ -23,8 +23,8 @@ fn next_after_pages_through_the_dead_letters() {
 #[test]
 fn respect_message_ttl_is_the_default_of_respect_ttl_and_feeds_ignore_it() {
     let broker = plain().set("respect_message_ttl=false").start();
-    broker.follow("default", FX, json!({}));
-    broker.follow("strict", FX, json!({"respectTtl": true}));
+    broker.subscribe_broadcast("default", FX, json!({}));
+    broker.subscribe_broadcast("strict", FX, json!({"respectTtl": true}));
     let stale = with(tick(1, "a"), json!({"time": "2020-01-01T00:00:00Z", "emttl": 1}));
     broker.publish_batch(FX, [stale, event(2)]);
     assert_eq!(numbers(&broker.consume("default", 2)), [1, 2]);

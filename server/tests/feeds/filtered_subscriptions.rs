@@ -1,6 +1,6 @@
 //! Subscriptions with a filter.
 
-use crate::market::*;
+use crate::helpers::*;
 
 pub(crate) fn only(subject: &str) -> Value {
     json!({"filter": {"exact": {"subject": subject}}})
@@ -26,8 +26,8 @@ fn a_filter_works_in_every_mode() {
     }
     broker.subscribe_with("unindexed", FX, "MULTICAST", json!({"filter": "id % 2 = 0"}));
     broker.subscribe("unfiltered", FX, "MULTICAST");
-    broker.quote(FX, 1, "b a b");
-    broker.quote(FX, 4, "b c");
+    broker.publish_ticks(FX, 1, "b a b");
+    broker.publish_ticks(FX, 4, "b c");
     modes.iter().for_each(|mode| assert_eq!(numbers(&broker.consume(mode, 2)), [2, 5]));
     assert_eq!(numbers(&broker.consume("unindexed", 2)), [2, 4]);
     assert_eq!(numbers(&broker.consume("unfiltered", 5)), all(1..=5));
@@ -52,7 +52,7 @@ fn wide_integers_and_decimals_are_compared_exactly() {
         ("notional = '1.5E+3'", &[4, 7]),
     ];
     for (client, (filter, _)) in expected.iter().enumerate() {
-        broker.follow(&client.to_string(), FX, json!({"filter": filter}));
+        broker.subscribe_broadcast(&client.to_string(), FX, json!({"filter": filter}));
     }
     let texts = ["9000000000", "1500.25", "999.99", "1.5E+3", "n/a", "9000000000.0000000001"];
     let notionals: Vec<_> = texts.into_iter().map(Value::from).chain([json!(1500)]).collect();
@@ -66,28 +66,28 @@ fn wide_integers_and_decimals_are_compared_exactly() {
 fn many_searches_of_a_long_attribute_match() {
     let broker = plain().start();
     let searches: Vec<_> = (0..20).map(|n| format!("note LIKE '%word{n}.%'")).collect();
-    broker.follow("c", FX, json!({"filter": searches.join(" OR ")}));
+    broker.subscribe_broadcast("c", FX, json!({"filter": searches.join(" OR ")}));
     let notes = ["word20.", "word19."].map(|end| json!("some words. ".repeat(5000) + end));
     publish_with(&broker, "note", &notes);
     assert_eq!(numbers(&broker.consume("c", 1)), [2]);
 }
 
 #[test]
-fn a_pool_shares_what_its_filter_admits_and_refuses_another_filter() {
+fn a_queue_group_shares_what_its_filter_matches_and_refuses_another_filter() {
     let broker = plain().start();
     ["one", "two"].iter().for_each(|client| broker.join(client, only("a")));
     for (client, options) in [("three", only("b")), ("three", json!({})), ("two", only("b"))] {
         try_subscribe(&broker, client, TOPIC, "LOAD_BALANCE", options)
             .refused(409, "conflict", "filter");
     }
-    broker.quote(TOPIC, 1, "a b a b b a a");
+    broker.publish_ticks(TOPIC, 1, "a b a b b a a");
     let mut both = numbers(&[broker.consume("one", 2), broker.consume("two", 2)].concat());
     both.sort_unstable();
     assert_eq!(both, [1, 3, 6, 7]);
 }
 
 #[test]
-fn a_bad_filter_is_refused_with_its_place() {
+fn a_bad_filter_is_refused_with_the_position_of_the_error() {
     let broker = plain().start();
     for (filter, naming) in [
         (json!("type == 'a'"), "character 6"),
@@ -109,41 +109,47 @@ fn a_bad_filter_is_refused_with_its_place() {
 fn a_new_filter_keeps_the_position_and_applies_from_there() {
     let mut broker = plain().start();
     let id = broker.subscribe_with("c", FX, "MULTICAST", only("a"))["subscriptionId"].clone();
-    broker.quote(FX, 1, "a b");
+    broker.publish_ticks(FX, 1, "a b");
     assert_eq!(numbers(&broker.consume("c", 1)), [1]);
-    broker.quote(FX, 3, "b");
+    broker.publish_ticks(FX, 3, "b");
     assert_eq!(broker.subscribe_with("c", FX, "MULTICAST", only("b"))["subscriptionId"], id);
     broker.restart();
-    broker.quote(FX, 4, "a b");
+    broker.publish_ticks(FX, 4, "a b");
     assert_eq!(numbers(&broker.consume("c", 1)), [5]);
     broker.subscribe("c", FX, "MULTICAST");
     broker.restart();
-    broker.quote(FX, 6, "c");
+    broker.publish_ticks(FX, 6, "c");
     assert_eq!(numbers(&broker.consume("c", 1)), [6]);
 }
 
 #[test]
 fn a_narrower_filter_drops_what_is_queued_but_not_what_is_in_flight() {
     let broker = plain().start();
-    broker.follow("c", FX, json!({}));
-    broker.quote(FX, 1, "a a b a");
+    broker.subscribe_broadcast("c", FX, json!({}));
+    broker.publish_ticks(FX, 1, "a a b a");
     let in_flight = broker.take("c", 1);
-    broker.follow("c", FX, only("b"));
+    broker.subscribe_broadcast("c", FX, only("b"));
     assert_eq!(numbers(&broker.consume("c", 1)), [3]);
     broker.nack(&in_flight[0], json!({}));
-    assert_eq!(tries(&broker.consume("c", 1)), [(1, 2)]);
+    assert_eq!(attempts_of(&broker.consume("c", 1)), [(1, 2)]);
 }
 
 #[test]
 fn a_filter_applies_from_any_start() {
     let broker = plain().start();
-    broker.quote(FX, 1, "a b a");
+    broker.publish_ticks(FX, 1, "a b a");
     let starts =
         [(json!("earliest"), vec![1, 3, 4, 6]), (json!(2), vec![3, 4, 6]), (json!(5), vec![6])];
     for (start, _) in &starts {
-        broker.follow(&start.to_string(), FX, with(only("a"), json!({"start": start})));
+        broker.subscribe_broadcast(
+            &start.to_string(),
+            FX,
+            with(only("a"), json!({"start": start})),
+        );
     }
-    (4..).zip(["a", "b", "a"]).for_each(|(number, subject)| _ = broker.quote(FX, number, subject));
+    (4..)
+        .zip(["a", "b", "a"])
+        .for_each(|(number, subject)| _ = broker.publish_ticks(FX, number, subject));
     for (start, expected) in starts {
         assert_eq!(numbers(&broker.consume(&start.to_string(), expected.len())), expected);
     }
@@ -151,16 +157,20 @@ fn a_filter_applies_from_any_start() {
 
 #[test]
 fn an_absent_subscriber_gathers_no_backlog_from_what_it_does_not_want() {
-    let mut broker = cramped().start();
+    let mut broker = small_retention().start();
     let small = json!({"maxBacklogBytes": 3000});
-    broker.follow("indexed", "noise", with(only("rare"), small.clone()));
-    broker.follow("unindexed", "noise", with(small, json!({"filter": "subject LIKE '%are'"})));
+    broker.subscribe_broadcast("indexed", "noise", with(only("rare"), small.clone()));
+    broker.subscribe_broadcast(
+        "unindexed",
+        "noise",
+        with(small, json!({"filter": "subject LIKE '%are'"})),
+    );
     for is_killed in [false, true, false] {
-        broker.churn();
+        broker.advance_retention();
         is_killed.then(|| broker.kill());
         broker.restart();
     }
-    broker.quote("noise", 1, "rare");
+    broker.publish_ticks("noise", 1, "rare");
     broker.kill();
     broker.restart();
     for client in ["indexed", "unindexed"] {
@@ -172,9 +182,9 @@ fn an_absent_subscriber_gathers_no_backlog_from_what_it_does_not_want() {
 #[test]
 fn what_lies_behind_a_wanted_event_counts_until_the_subscriber_returns() {
     let mut broker = plain().start();
-    broker.follow("c", FX, with(only("a"), json!({"maxBacklogBytes": 3000})));
+    broker.subscribe_broadcast("c", FX, with(only("a"), json!({"maxBacklogBytes": 3000})));
     broker.restart();
-    broker.quote(FX, 1, "a");
+    broker.publish_ticks(FX, 1, "a");
     eventually("the backlog is full", || broker.try_publish(FX, &sized(2, 500)).status == 429);
     assert_eq!(numbers(&broker.consume("c", 1)), [1]);
     broker.fill_bulky(FX, 3..=50);
@@ -186,22 +196,26 @@ fn a_wanted_event_wakes_a_stream_and_comes_back_from_the_dead_letters() {
     let mut socket = broker.socket("/ws");
     let request =
         json!({"op": "subscribe", "id": 1, "clientId": "c", "topic": FX, "mode": "MULTICAST"});
-    assert_eq!(socket.ask(with(request, only("a")))["op"], "ok");
-    broker.follow("undertaker", "fx_DLQ", json!({"filter": "emdlqreason = 'rejected'"}));
-    broker.quote(FX, 1, "b");
-    broker.quote(FX, 2, "a");
+    assert_eq!(socket.call(with(request, only("a")))["op"], "ok");
+    broker.subscribe_broadcast(
+        "undertaker",
+        "fx_DLQ",
+        json!({"filter": "emdlqreason = 'rejected'"}),
+    );
+    broker.publish_ticks(FX, 1, "b");
+    broker.publish_ticks(FX, 2, "a");
     broker.reject(&socket.values(1));
     assert_eq!(numbers(&broker.consume("undertaker", 1)), [2]);
-    broker.quote(FX, 3, "b");
+    broker.publish_ticks(FX, 3, "b");
     assert_eq!(broker.replay("topic=fx"), (1, 0));
-    assert_eq!(tries(&socket.values(1)), [(2, 1)]);
+    assert_eq!(attempts_of(&socket.values(1)), [(2, 1)]);
 }
 
 #[test]
 fn each_evaluation_that_fails_is_counted() {
     let (broker, filter) = (plain().start(), "amount > 100");
-    let mut feed = Wire::Sse.live(&broker, FX, json!({"filter": filter}));
-    broker.follow("a", FX, json!({"filter": filter}));
+    let mut feed = Transport::Sse.live(&broker, FX, json!({"filter": filter}));
+    broker.subscribe_broadcast("a", FX, json!({"filter": filter}));
     let amount = |number, amount| with(event(number), json!({"amount": amount}));
     broker.publish_batch(FX, [amount(1, "lots"), event(2), amount(3, "5"), amount(4, "500")]);
     feed.expect("4");

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-pub(crate) use crate::reader::{Reader, Wire};
+pub(crate) use crate::reader::{Reader, Transport};
 pub(crate) use crate::support::*;
 
 /// The topic of most tests.
@@ -13,8 +13,9 @@ pub(crate) fn split() -> Launcher {
     plain().set("millrace.topic.pins=*/a=0,*/b=1,noise=0")
 }
 
-/// One log, in which [`Market::churn`] soon brings checkpoints and retention.
-pub(crate) fn cramped() -> Launcher {
+/// One small log, in which [`FeedCalls::advance_retention`] soon triggers checkpoints and
+/// retention.
+pub(crate) fn small_retention() -> Launcher {
     tiny_segments()
         .set("millrace.wal.logs=1")
         .set("millrace.wal.retention.size=64KiB")
@@ -30,42 +31,42 @@ pub(crate) fn deletion(number: u64, subject: &str) -> Value {
 }
 
 /// An event of 8 KiB, whose subject is its number modulo `subjects`.
-pub(crate) fn heavy(number: u64, subjects: u64) -> Value {
+pub(crate) fn large_event(number: u64, subjects: u64) -> Value {
     with(sized(number, 8 << 10), json!({"subject": format!("s{}", number % subjects)}))
 }
 
-pub(crate) fn cursor(holder: &Value) -> String {
-    text(&holder["cursor"]).into()
+pub(crate) fn cursor(message: &Value) -> String {
+    text(&message["cursor"]).into()
 }
 
-pub(crate) trait Market {
+pub(crate) trait FeedCalls {
     /// Publishes one event for each word of `subjects`, numbered from `first`. Returns the last cursor.
-    fn quote(&self, topic: &str, first: u64, subjects: &str) -> String;
-    /// Publishes [`heavy`] events.
-    fn flood(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64);
+    fn publish_ticks(&self, topic: &str, first: u64, subjects: &str) -> String;
+    /// Publishes [`large_event`] events.
+    fn publish_large(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64);
     /// Publishes to another topic until retention has passed all that is in log 0 now.
-    fn churn(&self);
+    fn advance_retention(&self);
     /// The numbers of the events of `GET /snapshot`.
     fn snapshot(&self, query: &str) -> Vec<u64>;
 }
 
-impl Market for Broker {
-    fn quote(&self, topic: &str, first: u64, subjects: &str) -> String {
+impl FeedCalls for Broker {
+    fn publish_ticks(&self, topic: &str, first: u64, subjects: &str) -> String {
         let ticks = (first..).zip(subjects.split(' ')).map(|(number, name)| tick(number, name));
         cursor(&self.publish_batch(topic, ticks))
     }
 
-    fn flood(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64) {
+    fn publish_large(&self, topic: &str, numbers: RangeInclusive<u64>, subjects: u64) {
         for batch in all(numbers).chunks(50) {
-            self.publish_batch(topic, batch.iter().map(|number| heavy(*number, subjects)));
+            self.publish_batch(topic, batch.iter().map(|number| large_event(*number, subjects)));
         }
     }
 
-    fn churn(&self) {
+    fn advance_retention(&self) {
         let start = cursor(&self.publish("noise", &event(0)));
         eventually("retention passes the present", || {
             self.fill_bulky("noise", 1..=50);
-            let mut feed = Wire::Sse.open(self, "noise", json!({"after": start}));
+            let mut feed = Transport::Sse.open(self, "noise", json!({"after": start}));
             feed.next()["op"] == "resync"
         });
     }

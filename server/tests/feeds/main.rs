@@ -1,42 +1,42 @@
 //! Feeds, caches, patterns, filters and the shaping of output, through the real binary with two shards.
 
-/// Makes three tests of a function that takes a [`reader::Wire`].
-macro_rules! on_every_wire {
+/// Makes three tests of a function that takes a [`reader::Transport`].
+macro_rules! on_every_transport {
     ($test:ident) => {
-        on_every_wire!($test: sse Sse, bare Bare, multiplexed Multiplexed);
+        on_every_transport!($test: sse Sse, bare Bare, multiplexed Multiplexed);
     };
-    ($test:ident: $($name:ident $wire:ident),*) => {
+    ($test:ident: $($name:ident $transport:ident),*) => {
         mod $test {
             $(#[test]
             fn $name() {
-                super::$test(crate::reader::Wire::$wire);
+                super::$test(crate::reader::Transport::$transport);
             })*
         }
     };
 }
 
 /// Leaves out the bare WebSocket, which has neither notices nor cursors.
-macro_rules! on_wires_with_notices {
+macro_rules! on_transports_with_notices {
     ($test:ident) => {
-        on_every_wire!($test: sse Sse, multiplexed Multiplexed);
+        on_every_transport!($test: sse Sse, multiplexed Multiplexed);
     };
 }
 
 mod caches;
-mod documents;
-mod drops;
+mod dropped_subjects;
 mod extras;
-mod filtered;
+mod filtered_subscriptions;
 mod golden;
-mod market;
-mod pace;
-mod patterned;
-mod patterns;
-mod prefaces;
+mod helpers;
+mod initial_state;
+mod pattern_feeds;
+mod pattern_subscriptions;
 mod reader;
 mod restarts;
 mod resuming;
 mod shaping;
+mod slow_readers;
+mod snapshot_route;
 #[expect(dead_code, reason = "the durability tests use the rest")]
 #[path = "../durability/support.rs"]
 mod support;

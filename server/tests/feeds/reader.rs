@@ -1,9 +1,9 @@
-//! A feed's reader, which sees the messages of `/ws` whatever its wire.
+//! A feed's reader, which presents every transport's messages in the form that `/ws` uses.
 
 use crate::support::*;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wire {
+pub(crate) enum Transport {
     Sse,
     /// `/feed` as a WebSocket.
     Bare,
@@ -25,7 +25,7 @@ pub(crate) fn target(topic: &str, options: &Value) -> String {
     format!("/feed?topic={}{fields}", encode(topic))
 }
 
-impl Wire {
+impl Transport {
     #[track_caller]
     pub(crate) fn open(self, broker: &Client, topic: &str, options: Value) -> Reader {
         match self {
@@ -34,7 +34,7 @@ impl Wire {
             Self::Multiplexed => {
                 let mut socket = broker.socket("/ws");
                 let request = with(options, json!({"op": "feed", "id": 7, "topic": topic}));
-                assert_eq!(socket.ask(request), json!({"op": "ok", "id": 7}));
+                assert_eq!(socket.call(request), json!({"op": "ok", "id": 7}));
                 Reader::Multiplexed(socket)
             }
         }
@@ -79,9 +79,9 @@ impl Reader {
         }
     }
 
-    /// Passes over `position` notices, which may come at any time.
+    /// The next message, skipping `position` notices, which may come at any time.
     #[track_caller]
-    pub(crate) fn news(&mut self) -> Value {
+    pub(crate) fn next_message(&mut self) -> Value {
         loop {
             let message = self.next();
             if message["op"] != "position" {
@@ -96,7 +96,7 @@ impl Reader {
         let is_bare = matches!(self, Self::Bare(_));
         let mut messages = Vec::new();
         for wanted in labels.split(' ').filter(|label| !(is_bare && *label == "live")) {
-            messages.push(self.news());
+            messages.push(self.next_message());
             let found: Vec<_> = messages.iter().map(label).collect();
             assert_eq!(found[found.len() - 1], wanted, "got {found:?} for {labels}");
         }
@@ -108,7 +108,7 @@ impl Reader {
     pub(crate) fn until(&mut self, end: &str) -> (Vec<Value>, Value) {
         let mut events = Vec::new();
         loop {
-            let message = self.news();
+            let message = self.next_message();
             if label(&message) == end {
                 return (events, message);
             }
@@ -119,13 +119,13 @@ impl Reader {
 
     /// The numbers of the next events, sorted, since topics have no order between them.
     #[track_caller]
-    pub(crate) fn gather(&mut self, count: usize) -> Vec<u64> {
-        let mut found = numbers(&(0..count).map(|_| self.news()).collect::<Vec<_>>());
+    pub(crate) fn next_numbers(&mut self, count: usize) -> Vec<u64> {
+        let mut found = numbers(&(0..count).map(|_| self.next_message()).collect::<Vec<_>>());
         found.sort_unstable();
         found
     }
 
-    /// Asserts a resync and what follows it; on a bare WebSocket, the close that stands for it.
+    /// Asserts a resync and what follows it. A bare WebSocket is closed instead.
     #[track_caller]
     pub(crate) fn expect_resync(&mut self, reason: &str, then: &str) {
         match self {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use crate::market::*;
+use crate::helpers::*;
 
 #[test]
-fn it_selects_like_a_feed_and_its_cursor_continues_it() {
+fn a_snapshot_selects_like_a_feed_and_its_cursor_continues_it() {
     let broker = split().start();
-    broker.quote("fx/a", 1, "EUR GBP EUR");
-    broker.quote("fx/b", 4, "EUR");
+    broker.publish_ticks("fx/a", 1, "EUR GBP EUR");
+    broker.publish_ticks("fx/b", 4, "EUR");
     assert_eq!(broker.snapshot("topic=fx/a"), [2, 3]);
     assert_eq!(broker.snapshot("topic=fx/a&subject=E*"), [3]);
     assert_eq!(broker.snapshot("topic=fx/*&filter=subject='GBP'"), [2]);
@@ -22,9 +22,9 @@ fn it_selects_like_a_feed_and_its_cursor_continues_it() {
         assert_eq!(reply.json().as_object().unwrap().len(), 2);
         (topic, cursor(&reply.json()))
     });
-    broker.quote("fx/a", 5, "GBP");
+    broker.publish_ticks("fx/a", 5, "GBP");
     for ((topic, after), labels) in cursors.into_iter().zip(["5 live", "5 live", "live"]) {
-        Wire::Sse.open(&broker, topic, json!({"after": after})).expect(labels);
+        Transport::Sse.open(&broker, topic, json!({"after": after})).expect(labels);
     }
     broker.await_metric("millrace_feeds", 0);
 }
@@ -39,7 +39,7 @@ fn an_unknown_topic_is_empty_and_a_bad_request_is_refused() {
 }
 
 #[test]
-fn http_1_0_gets_it_without_chunks_and_a_pipelined_publish_comes_first() {
+fn http_1_0_gets_a_snapshot_without_chunks_and_a_pipelined_publish_comes_first() {
     let broker = plain().start();
     let mut raw = broker.raw();
     raw.request("POST", "/events/publish?topic=fx", tick(1, "a"));
@@ -51,10 +51,10 @@ fn http_1_0_gets_it_without_chunks_and_a_pipelined_publish_comes_first() {
 }
 
 #[test]
-fn one_larger_than_any_buffer_shows_the_moment_at_which_it_began() {
+fn a_snapshot_larger_than_any_buffer_shows_the_moment_at_which_it_began() {
     const SUBJECTS: u64 = 2000;
     let broker = plain().start();
-    broker.flood(FX, 1..=SUBJECTS, SUBJECTS);
+    broker.publish_large(FX, 1..=SUBJECTS, SUBJECTS);
     let mut raw = broker.raw();
     raw.send("GET /snapshot?topic=fx HTTP/1.0\r\n\r\n").reply().expect(200);
     eventually("it has begun", || broker.metric("millrace_feed_events_total") > 0);
@@ -67,13 +67,13 @@ fn one_larger_than_any_buffer_shows_the_moment_at_which_it_began() {
     let document: Value = serde_json::from_slice(&raw.rest()).unwrap();
     assert_eq!(numbers(document["events"].as_array().unwrap()), all(1..=SUBJECTS));
     let (changes, _) =
-        Wire::Sse.open(&broker, FX, json!({"after": cursor(&document)})).until("live");
+        Transport::Sse.open(&broker, FX, json!({"after": cursor(&document)})).until("live");
     assert_eq!(numbers(&changes), all(0..SUBJECTS));
 }
 
-/// Subjects take turns, so the snapshot of any moment is the last so many events.
+/// Subjects are written round-robin, so the snapshot at any moment is the last `SUBJECTS` events.
 #[test]
-fn it_is_whole_and_continued_exactly_while_publishing_goes_on() {
+fn a_snapshot_is_complete_and_continued_exactly_while_publishing_goes_on() {
     const SUBJECTS: u64 = 700;
     let broker = plain().set("millrace.wal.segment.size=64KiB").start();
     let ticks =
@@ -100,6 +100,6 @@ fn it_is_whole_and_continued_exactly_while_publishing_goes_on() {
         let next = found[0] + SUBJECTS;
         assert_eq!(found, all(found[0]..next));
         let label = if next == head { "end".into() } else { next.to_string() };
-        Wire::Sse.open(&broker, FX, json!({"after": after})).expect(&label);
+        Transport::Sse.open(&broker, FX, json!({"after": after})).expect(&label);
     }
 }

@@ -10,7 +10,7 @@ pub(crate) use crate::support::*;
 
 pub(crate) const JWT_SECRET: &str = "a secret of thirty-two bytes, or more";
 
-/// `more` is further lines of its table.
+/// A `[[user]]` table, with the further lines in `more`.
 pub(crate) fn user(name: &str, more: &str) -> String {
     format!("[[user]]\nname = {name:?}\ntoken = \"{name}-token\"\n{more}\n")
 }
@@ -30,17 +30,17 @@ pub(crate) fn with_jwt() -> String {
     format!("[jwt]\nsecret = {JWT_SECRET:?}\n")
 }
 
-pub(crate) fn guard(launcher: Launcher, tables: &[String]) -> Launcher {
+pub(crate) fn with_access(launcher: Launcher, tables: &[String]) -> Launcher {
     std::fs::write(launcher.home().join("access.toml"), tables.concat()).unwrap();
     launcher.set("millrace.access.file=access.toml")
 }
 
-pub(crate) fn guarded(tables: &[String]) -> Broker {
-    guard(plain(), tables).start()
+pub(crate) fn start_with_access(tables: &[String]) -> Broker {
+    with_access(plain(), tables).start()
 }
 
-/// Sends SIGHUP, and waits until the log says `outcome` once more.
-pub(crate) fn hang_up(broker: &mut Broker, outcome: &str) {
+/// Sends SIGHUP, and waits until the log has `outcome` once more.
+pub(crate) fn send_sighup(broker: &mut Broker, outcome: &str) {
     let before = broker.process.log().matches(outcome).count();
     broker.process.signal(Signal::HUP);
     eventually(outcome, || broker.process.log().matches(outcome).count() > before);
@@ -48,11 +48,11 @@ pub(crate) fn hang_up(broker: &mut Broker, outcome: &str) {
 
 pub(crate) fn reload(broker: &mut Broker, tables: &[String]) {
     std::fs::write(broker.launcher.home().join("access.toml"), tables.concat()).unwrap();
-    hang_up(broker, "INFO reloaded");
+    send_sighup(broker, "INFO reloaded");
 }
 
 pub(crate) fn login(broker: &Broker, user: &str) -> Client {
-    broker.bearing(&format!("{user}-token"))
+    broker.with_token(&format!("{user}-token"))
 }
 
 pub(crate) fn unix_seconds() -> f64 {
@@ -63,7 +63,7 @@ pub(crate) fn base64url(bytes: impl AsRef<[u8]>) -> String {
     URL_SAFE_NO_PAD.encode(bytes)
 }
 
-/// The header and the claims, which a signature follows after a dot.
+/// The header and the claims of a JWT, without the signature.
 pub(crate) fn unsigned(algorithm: &str, claims: &Value) -> String {
     [json!({"alg": algorithm, "typ": "JWT"}), claims.clone()]
         .map(|it| base64url(it.to_string()))

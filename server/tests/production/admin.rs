@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 fn get(broker: &Broker, target: &str) -> Value {
     broker.admin.get(target).expect(200).json()
@@ -26,7 +26,7 @@ fn delete(broker: &Broker, topic: &str) -> Reply {
 }
 
 #[test]
-fn eventmeshs_routes_have_its_shapes() {
+fn eventmeshs_admin_routes_keep_their_response_shapes() {
     let broker = plain().start();
     let id = &broker.subscribe("billing", TOPIC, "BROADCAST")["subscriptionId"];
     broker.subscribe("billing", "other/*", "BROADCAST");
@@ -99,19 +99,19 @@ fn pages_hold_each_topic_and_subscription_once() {
 }
 
 #[test]
-fn a_seek_moves_the_whole_group_keeps_its_letters_and_survives_a_kill() {
+fn a_seek_moves_the_whole_group_keeps_its_dead_letters_and_survives_a_kill() {
     let mut broker = plain().start();
     ["a", "b"]
         .iter()
         .for_each(|client| broker.join(client, json!({"exclusive": true, "filter": "id <> '4'"})));
     broker.fill(TOPIC, 1..=3);
-    std::thread::sleep(MOMENT);
+    std::thread::sleep(SHORT_WAIT);
     let between = humantime::format_rfc3339_millis(std::time::SystemTime::now());
-    std::thread::sleep(MOMENT);
+    std::thread::sleep(SHORT_WAIT);
     broker.fill(TOPIC, 4..=6);
     let taken = broker.take("a", 5);
     broker.reject(&taken[..1]);
-    broker.letters(TOPIC, 1);
+    broker.dead_letters(TOPIC, 1);
     let seek = |broker: &Broker, start: Value| {
         broker.admin.post(
             "/admin/subscriptions/seek",
@@ -155,13 +155,13 @@ fn a_seek_under_a_pattern_moves_every_topic() {
 #[test]
 fn a_deleted_topic_has_nothing_left_but_its_offsets() {
     let mut broker = tiny_segments().set("millrace.wal.logs=1").start();
-    broker.follow("direct", "fx", json!({}));
-    broker.follow("wide", "f*", json!({}));
+    broker.subscribe_broadcast("direct", "fx", json!({}));
+    broker.subscribe_broadcast("wide", "f*", json!({}));
     let before =
         ["fx", "f*"].map(|topic| broker.sse(&format!("/feed?topic={topic}")).event().id.unwrap());
     broker.publish_batch("fx", [tick(1, "EUR"), tick(2, "GBP")]);
     broker.reject(&broker.take("direct", 2));
-    broker.letters("fx", 2);
+    broker.dead_letters("fx", 2);
     delete(&broker, "fx").expect(200);
     delete(&broker, "fx_DLQ").expect(200);
 
@@ -169,7 +169,7 @@ fn a_deleted_topic_has_nothing_left_but_its_offsets() {
         delete(&broker, "fx").expect(404);
         broker.admin.get("/admin/topic?topic=fx").expect(404);
         assert_eq!(
-            (snapshot(&broker, "fx"), snapshot(&broker, "f*"), broker.letters("fx", 0)),
+            (snapshot(&broker, "fx"), snapshot(&broker, "f*"), broker.dead_letters("fx", 0)),
             (vec![], vec![], vec![])
         );
         let first =
@@ -185,7 +185,7 @@ fn a_deleted_topic_has_nothing_left_but_its_offsets() {
         broker.restart();
     }
     assert_eq!(offset(&broker.publish("fx", &tick(3, "EUR"))), 3);
-    broker.follow("late", "fx", json!({"start": "earliest"}));
+    broker.subscribe_broadcast("late", "fx", json!({"start": "earliest"}));
     for client in ["late", "wide"] {
         assert_eq!(numbers(&broker.consume(client, 1)), [3]);
     }
@@ -197,7 +197,7 @@ fn a_deleted_topic_has_nothing_left_but_its_offsets() {
 
 #[test]
 fn connections_and_shards_are_listed_from_every_shard() {
-    let broker = guarded(&[user("al", "tenant = 'acme'"), allow_all("*")]);
+    let broker = start_with_access(&[user("al", "tenant = 'acme'"), allow_all("*")]);
     let al = login(&broker, "al");
     let _open = (Vec::from_iter((0..16).map(|_| al.socket("/feed?topic=fx"))), al.feed("fx"));
     let rows = pages(&broker, "/admin/connections?");
@@ -217,7 +217,7 @@ fn connections_and_shards_are_listed_from_every_shard() {
 
 #[test]
 fn an_operator_tails_and_publishes_within_a_tenant() {
-    let broker = guarded(&[user("al", "tenant = 'acme'"), allow_all("*")]);
+    let broker = start_with_access(&[user("al", "tenant = 'acme'"), allow_all("*")]);
     let mut tail = broker.admin.sse("/admin/tail?topic=fx&tenant=acme");
     assert_eq!(tail.event().name.as_deref(), Some("live"));
     broker.admin.post("/admin/publish?topic=fx", event(1)).expect(202);
@@ -253,7 +253,7 @@ fn a_context_path_is_served_and_named_in_urls() {
         Some("/mesh/console/")
     );
     let page = broker.admin.get("/mesh/console/").expect(200);
-    assert_says(page.header("content-security-policy").unwrap(), &["default-src 'self'"]);
+    assert_contains(page.header("content-security-policy").unwrap(), &["default-src 'self'"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
-//! Audit lines, and the line of statistics.
+//! Audit lines, and the statistics line.
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 fn lines(text: &str, trail: &str) -> Vec<Value> {
     let all = text
@@ -23,7 +23,7 @@ fn access_is_audited_by_default_and_names_stay_text() {
         rule("allow", "al", "fx*", "subscribe publish", ""),
         "[tenant.acme]\nsubscriptions = 1\n".into(),
     ];
-    let mut broker = guarded(&tables);
+    let mut broker = start_with_access(&tables);
     let (al, topic) = (login(&broker, "al"), r#"fx"},{"audit":"forged"#);
     al.subscribe("<b>", topic, "BROADCAST");
     al.publish("fx", &event(1));
@@ -61,7 +61,7 @@ fn messages_caches_and_statistics_go_to_their_file() {
         "Stats.LogInterval=5",
     ];
     let broker = settings.into_iter().fold(plain(), Launcher::set).start();
-    broker.follow("c", "fx", json!({}));
+    broker.subscribe_broadcast("c", "fx", json!({}));
     let cursor = text(&broker.publish("fx", &tick(1, "EUR"))["cursor"]).to_owned();
     broker.take("c", 1);
     broker.try_publish("fx", &json!({})).expect(400);

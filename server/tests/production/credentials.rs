@@ -1,9 +1,9 @@
-//! Who gets in.
+//! Authentication: tokens, passwords, JWTs and signatures.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const ROUTES: &str = include_str!("../../src/api/routes.rs");
 
@@ -21,7 +21,7 @@ fn routes() -> Vec<(&'static str, &'static str, String)> {
 
 #[test]
 fn no_route_answers_without_a_credential_but_health_and_the_consoles_files() {
-    let launcher = guard(plain(), &[user("al", ""), allow_all("*")]);
+    let launcher = with_access(plain(), &[user("al", ""), allow_all("*")]);
     let settings = [
         "eventmesh.admin.token=root-token",
         "eventmesh.ws.port=0",
@@ -62,7 +62,7 @@ fn no_route_answers_without_a_credential_but_health_and_the_consoles_files() {
 
 #[test]
 fn an_access_file_locks_an_admin_port_without_a_token_but_for_monitoring() {
-    let launcher = guard(plain(), &[user("al", ""), allow_all("*")]);
+    let launcher = with_access(plain(), &[user("al", ""), allow_all("*")]);
     let broker = launcher.set("eventmesh.admin.token=").start();
     let mut open = Vec::new();
     for (_, method, path) in routes().into_iter().filter(|(port, ..)| *port == "Admin") {
@@ -81,7 +81,7 @@ fn an_access_file_locks_an_admin_port_without_a_token_but_for_monitoring() {
 fn a_jwt_cannot_name_a_user_who_has_a_credential_unless_the_file_says_so() {
     let tables = |more| [user("ops", more), allow_all("ops"), allow_all("a2a"), with_jwt()];
     let settings = ["eventmesh.a2a.enabled=true", "eventmesh.a2a.port=0", "eventmesh.a2a.token=t"];
-    let launcher = guard(plain(), &tables("tenant = 'acme'"));
+    let launcher = with_access(plain(), &tables("tenant = 'acme'"));
     let mut broker = settings.into_iter().fold(launcher, Launcher::set).start();
     let [plain, own, other, gateway] = [
         json!({"sub": "ops"}),
@@ -89,7 +89,7 @@ fn a_jwt_cannot_name_a_user_who_has_a_credential_unless_the_file_says_so() {
         json!({"sub": "ops", "tenant": "other"}),
         json!({"sub": "a2a"}),
     ]
-    .map(|claims| broker.bearing(&jwt(claims)));
+    .map(|claims| broker.with_token(&jwt(claims)));
     for client in [&plain, &own, &other, &gateway] {
         try_publish(client, "fx", &event(1)).refused(401, "unauthorized", "jwt = true");
     }
@@ -110,14 +110,14 @@ trait Scrape {
 
 impl Scrape for Broker {
     fn metric_with(&self, token: &str, name: &str) -> u64 {
-        let page = self.admin.bearing(token).get("/metrics").expect(200).text;
+        let page = self.admin.with_token(token).get("/metrics").expect(200).text;
         page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
     }
 }
 
 #[test]
 fn a_wrong_expired_or_unsigned_credential_is_refused_on_every_transport() {
-    let mut broker = guarded(&[user("al", "jwt = true"), allow_all("*"), with_jwt()]);
+    let mut broker = start_with_access(&[user("al", "jwt = true"), allow_all("*"), with_jwt()]);
     let claims = json!({"sub": "al"});
     let refused = [
         ("al-tokeN".to_owned(), "unauthorized"),
@@ -131,7 +131,7 @@ fn a_wrong_expired_or_unsigned_credential_is_refused_on_every_transport() {
         (signed_with(b"another secret", &claims), "unauthorized"),
     ];
     for (token, code) in &refused {
-        let client = broker.bearing(token);
+        let client = broker.with_token(token);
         try_publish(&client, "fx", &event(1)).refused(401, code, "");
         for target in ["/feed?topic=fx", "/events/stream?clientId=c", "/ws?x"] {
             client.get(target).refused(401, code, "");
@@ -143,8 +143,8 @@ fn a_wrong_expired_or_unsigned_credential_is_refused_on_every_transport() {
         }
     }
     for token in ["al-token", &jwt(claims)] {
-        broker.bearing(token).publish("fx", &event(1));
-        broker.authorized(token).feed("fx");
+        broker.with_token(token).publish("fx", &event(1));
+        broker.with_authorization(token).feed("fx");
         broker.socket(&format!("/ws?access_token={}", token.replace('-', "%2D")));
     }
     let log = broker.stop().log;
@@ -155,8 +155,8 @@ fn a_wrong_expired_or_unsigned_credential_is_refused_on_every_transport() {
 }
 
 #[test]
-fn each_request_on_a_connection_is_judged_by_its_own_credential() {
-    let broker = guarded(&[user("al", ""), user("bo", ""), allow_all("al")]);
+fn each_request_on_a_connection_is_checked_by_its_own_credential() {
+    let broker = start_with_access(&[user("al", ""), user("bo", ""), allow_all("al")]);
     let (mut raw, body) = (broker.raw(), event(1).to_string());
     let headers = [
         "Authorization: Bearer al-token",
@@ -192,9 +192,10 @@ fn a_password_may_be_plain_or_a_hash_of_either_kind() {
     let mut tables =
         Vec::from(passwords.map(|(name, _, stored)| user(name, &format!("password = '{stored}'"))));
     tables.push(allow_all("*"));
-    let mut broker = guarded(&tables);
+    let mut broker = start_with_access(&tables);
     let basic = |name: &str, password: &str| {
-        broker.authorized(format!("Basic {}", STANDARD.encode(format!("{name}:{password}"))))
+        broker
+            .with_authorization(format!("Basic {}", STANDARD.encode(format!("{name}:{password}"))))
     };
     let mut sockets = Vec::new();
     for (name, password, stored) in passwords {
@@ -219,9 +220,9 @@ fn a_password_may_be_plain_or_a_hash_of_either_kind() {
 
 #[test]
 fn a_jwt_brings_its_own_rights_which_the_files_rules_can_overrule() {
-    let broker = guarded(&[with_jwt(), rule("deny", "*", "fx/secret", "publish", "")]);
+    let broker = start_with_access(&[with_jwt(), rule("deny", "*", "fx/secret", "publish", "")]);
     let permissions = json!({"pub": ["fx/*"], "sub": ["rates"], "all": ["chat"]});
-    let client = broker.bearing(&jwt(json!({"sub": "al", "permissions": permissions})));
+    let client = broker.with_token(&jwt(json!({"sub": "al", "permissions": permissions})));
     for (topic, statuses) in [
         ("fx/spot", [202, 403]),
         ("fx/secret", [403, 403]),
@@ -244,27 +245,29 @@ fn a_public_key_verifies_only_its_own_family_and_the_audience_is_checked() {
     let public = openssl(&launcher, "pkey -in private.pem -pubout");
     std::fs::write(launcher.home().join("jwt.pem"), &public).unwrap();
     let tables = ["[jwt]\npublic_key = 'jwt.pem'\naudience = 'desks'\n".into(), allow_all("*")];
-    let broker = guard(launcher.clone(), &tables).start();
+    let broker = with_access(launcher.clone(), &tables).start();
     let sign = |claims: &Value| {
         let text = unsigned("RS256", claims);
         std::fs::write(launcher.home().join("signed"), &text).unwrap();
         format!("{text}.{}", base64url(openssl(&launcher, "dgst -sha256 -sign private.pem signed")))
     };
     let claims = json!({"sub": "al", "aud": "desks"});
-    broker.bearing(&sign(&claims)).publish("fx", &event(1));
+    broker.with_token(&sign(&claims)).publish("fx", &event(1));
     for token in [
         signed_with(&public, &claims),
         sign(&json!({"sub": "al"})),
         sign(&json!({"sub": "al", "aud": "others"})),
     ] {
-        try_publish(&broker.bearing(&token), "fx", &event(1)).expect(401);
+        try_publish(&broker.with_token(&token), "fx", &event(1)).expect(401);
     }
 }
 
 #[test]
 fn a_signature_is_required_of_every_event_on_every_transport() {
-    let launcher =
-        guard(plain(), &[user("al", ""), allow_all("*"), "[signature]\nsecret = 'seal'\n".into()]);
+    let launcher = with_access(
+        plain(),
+        &[user("al", ""), allow_all("*"), "[signature]\nsecret = 'seal'\n".into()],
+    );
     std::fs::write(launcher.home().join("signed"), "1|/test|test").unwrap();
     let digest =
         String::from_utf8(openssl(&launcher, "dgst -r -sha256 -hmac seal signed")).unwrap();
@@ -282,7 +285,7 @@ fn a_signature_is_required_of_every_event_on_every_transport() {
         }
         al.post("/events/publish-batch?topic=fx", json!([signed, bad])).expect(401);
         assert_eq!(
-            al.socket("/ws").ask(json!({"op": "publish", "topic": "fx", "event": bad}))["code"],
+            al.socket("/ws").call(json!({"op": "publish", "topic": "fx", "event": bad}))["code"],
             "bad_signature"
         );
         let mut bare = al.socket("/feed?topic=fx");
@@ -293,8 +296,9 @@ fn a_signature_is_required_of_every_event_on_every_transport() {
 }
 
 #[test]
-fn a_browser_may_ask_before_it_sends_its_credential_and_can_read_a_refusal() {
-    let broker = guard(plain(), &[]).set("millrace.cors.origins=https://desk.example").start();
+fn a_browser_may_ask_before_it_sends_its_credential_and_can_read_an_error() {
+    let broker =
+        with_access(plain(), &[]).set("millrace.cors.origins=https://desk.example").start();
     let origin = [("origin", "https://desk.example")];
     broker.call("OPTIONS", "/events/publish", &origin, b"").expect(200);
     let refused = broker.call("GET", "/snapshot?topic=fx", &origin, b"").expect(401);

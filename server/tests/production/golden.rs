@@ -1,14 +1,14 @@
-//! Every later build must open `format-1-access` whole. Never make that folder again.
+//! Every later build must read all of `format-1-access`. Never regenerate that folder.
 
 use std::path::Path;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const GOLDEN: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/tests/production/golden/format-1-access");
 
 /// The stored events have a real date, and must not age.
-fn ageless() -> Launcher {
+fn long_retention() -> Launcher {
     let tables = [
         user("eur", ""),
         user("all", ""),
@@ -18,7 +18,7 @@ fn ageless() -> Launcher {
         rule("allow", "eur", "fx", "subscribe", "subject = \"EUR\""),
     ];
     let launcher = plain().set("millrace.wal.segment.size=4KiB");
-    guard(launcher.set("millrace.wal.retention.age=3650d"), &tables)
+    with_access(launcher.set("millrace.wal.retention.age=3650d"), &tables)
 }
 
 fn limit() -> Value {
@@ -27,7 +27,7 @@ fn limit() -> Value {
 
 /// Leaves a tenant, owners of `clientId`s, a partial view, a rate limit and a deleted topic.
 fn write_history() -> Launcher {
-    let mut broker = ageless().start();
+    let mut broker = long_retention().start();
     let [eur, all, acme] = ["eur", "all", "acme"].map(|name| login(&broker, name));
     eur.subscribe("c", "fx", "BROADCAST");
     acme.subscribe("c", "fx", "BROADCAST");
@@ -42,7 +42,7 @@ fn write_history() -> Launcher {
 }
 
 fn assert_holds_history(directory: &Path) {
-    let launcher = ageless();
+    let launcher = long_retention();
     copy_folder(directory, &launcher.data_dir());
     let mut broker = launcher.start();
     let [eur, all, acme] = ["eur", "all", "acme"].map(|name| login(&broker, name));

@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const EC_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 
@@ -38,8 +38,8 @@ fn signed(by: char, kid: Option<char>, claims: Value) -> String {
     token(json!({"alg": "EdDSA", "kid": kid}), claims, sign)
 }
 
-fn holder(broker: &Broker, id: char) -> Client {
-    broker.bearing(&signed(id, Some(id), json!({"sub": "al"})))
+fn client_with_key(broker: &Broker, id: char) -> Client {
+    broker.with_token(&signed(id, Some(id), json!({"sub": "al"})))
 }
 
 fn signed_by_openssl(launcher: &Launcher, header: Value, options: &str) -> String {
@@ -103,7 +103,7 @@ impl Provider {
         this
     }
 
-    /// With the status 0 it says nothing at all.
+    /// Sets the answer. With the status 0, the server does not answer at all.
     fn answer(&self, status: u16, body: impl Into<String>) {
         *self.answer.lock().unwrap() = (status, body.into());
     }
@@ -116,12 +116,12 @@ impl Provider {
 fn with_provider(ids: &str, more: &str) -> (Launcher, Provider) {
     let launcher = plain().under(&["env", "SSL_CERT_FILE=ca.pem"]);
     let provider = Provider::start(&launcher, ids);
-    (guard(launcher, &tables(&format!("jwks = {:?}\n{more}", provider.url))), provider)
+    (with_access(launcher, &tables(&format!("jwks = {:?}\n{more}", provider.url))), provider)
 }
 
 #[test]
 fn every_key_of_a_pem_file_verifies_until_it_is_removed() {
-    let launcher = guard(plain(), &tables("public_key = 'keys.pem'"));
+    let launcher = with_access(plain(), &tables("public_key = 'keys.pem'"));
     let [old, new, _] = ["old", "new", "other"].map(|name| {
         openssl(&launcher, &format!("genpkey -algorithm RSA -out {name}.key"));
         openssl(&launcher, &format!("pkey -in {name}.key -pubout"))
@@ -134,27 +134,31 @@ fn every_key_of_a_pem_file_verifies_until_it_is_removed() {
     let mut broker = launcher.start();
     let [by_old, by_new, by_other] = ["old", "new", "other"].map(|name| {
         let header = json!({"alg": "RS256", "kid": name});
-        broker.bearing(&signed_by_openssl(&launcher, header, &format!("-sha256 -sign {name}.key")))
+        broker.with_token(&signed_by_openssl(
+            &launcher,
+            header,
+            &format!("-sha256 -sign {name}.key"),
+        ))
     });
     assert_eq!(
-        [&by_old, &by_new, &by_other, &holder(&broker, 'a')].map(status),
+        [&by_old, &by_new, &by_other, &client_with_key(&broker, 'a')].map(status),
         [200, 200, 401, 200]
     );
 
     let (mut ending, mut staying) = (by_old.socket("/feed?topic=fx"), by_new.feed("fx"));
     fs::write(&path, &new).unwrap();
-    hang_up(&mut broker, "INFO reloaded");
+    send_sighup(&mut broker, "INFO reloaded");
     assert_eq!(ending.closed().0, 4401);
     by_new.publish("fx", &event(1));
     assert_eq!(staying.event().json(), event(1));
 
     fs::write(&path, [&new, &old[..99]].concat()).unwrap();
-    hang_up(&mut broker, "not whole");
+    send_sighup(&mut broker, "not whole");
 }
 
 #[test]
 fn the_authority_in_a_certificates_chain_signs_no_tokens() {
-    let launcher = guard(plain(), &tables("public_key = 'chain.pem'"));
+    let launcher = with_access(plain(), &tables("public_key = 'chain.pem'"));
     let request = "req -x509 -newkey rsa:2048 -nodes";
     openssl(&launcher, &format!("{request} -subj /CN=ca -keyout ca.key -out ca.pem"));
     let own = openssl(
@@ -166,14 +170,14 @@ fn the_authority_in_a_certificates_chain_signs_no_tokens() {
     let broker = launcher.start();
     let statuses = ["idp", "ca"].map(|name| {
         let options = format!("-sha256 -sign {name}.key");
-        status(&broker.bearing(&signed_by_openssl(&launcher, json!({"alg": "RS256"}), &options)))
+        status(&broker.with_token(&signed_by_openssl(&launcher, json!({"alg": "RS256"}), &options)))
     });
     assert_eq!(statuses, [200, 401]);
 }
 
 #[test]
 fn a_key_of_a_set_serves_only_its_own_id_use_and_algorithm() {
-    let launcher = guard(plain(), &tables("jwks = 'keys.json'"));
+    let launcher = with_access(plain(), &tables("jwks = 'keys.json'"));
     openssl(&launcher, "genpkey -algorithm RSA -out rsa.key");
     let modulus = String::from_utf8(openssl(&launcher, "rsa -in rsa.key -noout -modulus")).unwrap();
     let modulus = const_hex::decode(modulus.trim().trim_start_matches("Modulus=")).unwrap();
@@ -205,24 +209,24 @@ fn a_key_of_a_set_serves_only_its_own_id_use_and_algorithm() {
         (signed('d', Some('d'), al()), 401),
     ];
     for (number, (token, expected)) in cases.iter().enumerate() {
-        assert_eq!(status(&broker.bearing(token)), *expected, "case {number}");
+        assert_eq!(status(&broker.with_token(token)), *expected, "case {number}");
     }
     let for_another_application = signed('a', Some('a'), json!({"sub": "al", "aud": "wiki"}));
-    broker.bearing(&for_another_application).get("/ws").refused(401, "unauthorized", "audience");
+    broker.with_token(&for_another_application).get("/ws").refused(401, "unauthorized", "audience");
 }
 
 #[test]
 fn a_new_key_works_on_its_first_use_and_unknown_ones_cost_few_calls() {
     let (launcher, provider) = with_provider("a", "");
     let broker = launcher.start();
-    assert_eq!((status(&holder(&broker, 'a')), provider.calls()), (200, 1));
+    assert_eq!((status(&client_with_key(&broker, 'a')), provider.calls()), (200, 1));
     provider.answer(200, set_of("ab"));
-    holder(&broker, 'b').publish("fx", &event(1));
+    client_with_key(&broker, 'b').publish("fx", &event(1));
     assert_eq!(provider.calls(), 2);
 
     let began = std::time::Instant::now();
     for id in 'c'..='z' {
-        holder(&broker, id).get("/snapshot?topic=fx").refused(401, "unauthorized", "kid");
+        client_with_key(&broker, id).get("/snapshot?topic=fx").refused(401, "unauthorized", "kid");
     }
     assert!(provider.calls() as u64 <= 3 + began.elapsed().as_secs() / 5);
 }
@@ -231,7 +235,7 @@ fn a_new_key_works_on_its_first_use_and_unknown_ones_cost_few_calls() {
 fn a_key_that_its_server_drops_ends_its_connections_and_no_others() {
     let (launcher, provider) = with_provider("ab", "jwks_refresh = '1s'");
     let broker = launcher.start();
-    let (old, new) = (holder(&broker, 'a'), holder(&broker, 'b'));
+    let (old, new) = (client_with_key(&broker, 'a'), client_with_key(&broker, 'b'));
     let (mut socket, mut stream, mut staying) = (old.socket("/ws"), old.feed("fx"), new.feed("fx"));
     provider.answer(200, set_of("b"));
     assert_eq!(socket.closed().0, 4401);
@@ -252,8 +256,8 @@ fn the_last_good_set_stays_whatever_its_server_answers() {
         (0, String::new(), "timeout"),
     ] {
         provider.answer(answer, body);
-        hang_up(&mut broker, cause);
-        assert_eq!(status(&holder(&broker, 'a')), 200, "{cause}");
+        send_sighup(&mut broker, cause);
+        assert_eq!(status(&client_with_key(&broker, 'a')), 200, "{cause}");
     }
     assert_eq!(broker.metric("millrace_reloads_failed_total"), 5);
 }
@@ -264,24 +268,29 @@ fn the_broker_starts_while_the_keys_server_is_away() {
     provider.answer(502, "");
     let broker = launcher.start();
     login(&broker, "bo").publish("fx", &event(1));
-    holder(&broker, 'a').get("/snapshot?topic=fx").refused(503, "keys_unavailable", "jwks");
+    client_with_key(&broker, 'a').get("/snapshot?topic=fx").refused(
+        503,
+        "keys_unavailable",
+        "jwks",
+    );
     provider.answer(200, set_of("a"));
-    eventually("the keys are read", || status(&holder(&broker, 'a')) == 200);
+    eventually("the keys are read", || status(&client_with_key(&broker, 'a')) == 200);
 }
 
 #[test]
 fn keys_come_only_from_a_server_that_is_trusted_or_a_file_that_has_some() {
     let (launcher, provider) = with_provider("a", "");
     let mut broker = launcher.under(&[]).start();
-    assert_eq!(status(&holder(&broker, 'a')), 503);
-    assert_says(&broker.stop().log, &["certificate"]);
+    assert_eq!(status(&client_with_key(&broker, 'a')), 503);
+    assert_contains(&broker.stop().log, &["certificate"]);
     fs::write(broker.launcher.home().join("empty.json"), set_of("")).unwrap();
-    for (place, cause) in [
+    for (location, cause) in [
         (&*provider.url.replace("https", "http"), "https URL"),
         ("missing.json", "missing.json"),
         ("empty.json", "has no RSA"),
     ] {
-        let exit = guard(broker.launcher.clone(), &tables(&format!("jwks = {place:?}"))).fail();
-        assert_says(&exit.log, &[cause]);
+        let exit =
+            with_access(broker.launcher.clone(), &tables(&format!("jwks = {location:?}"))).fail();
+        assert_contains(&exit.log, &[cause]);
     }
 }

@@ -1,13 +1,13 @@
 //! Rate limits, and the limits on connections and feeds.
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 fn set(broker: &Broker, method: &str, limit: Value) -> Reply {
     broker.admin.call(method, "/admin/ratelimit", &[], limit.to_string().as_bytes())
 }
 
 #[test]
-fn a_bucket_refuses_by_the_event_survives_a_checkpoint_and_can_be_removed() {
+fn a_rate_limit_counts_events_survives_a_checkpoint_and_can_be_removed() {
     let mut broker = tiny_segments().set("millrace.wal.logs=1").start();
     let limit = json!({"topic": TOPIC, "capacity": 5, "rate": 0.001});
     assert_eq!(set(&broker, "PUT", limit.clone()).expect(200).json(), json!({"status": "ok"}));
@@ -34,7 +34,7 @@ fn a_bucket_refuses_by_the_event_survives_a_checkpoint_and_can_be_removed() {
 }
 
 #[test]
-fn a_bucket_refills_and_one_without_capacity_blocks() {
+fn a_rate_limit_refills_and_one_without_capacity_blocks() {
     let broker = plain().start();
     set(&broker, "POST", json!({"topic": TOPIC, "capacity": 2, "rate": 5})).expect(200);
     broker.fill(TOPIC, 1..=2);
@@ -58,10 +58,10 @@ fn connections_and_feeds_are_refused_beyond_their_limits_but_not_an_operator() {
     let mut sockets = [broker.socket("/ws"), broker.socket("/ws")];
     broker.raw().reply().refused(503, "overloaded", "millrace.connections.max");
     assert_eq!(broker.metric("millrace_connections_refused_total"), 1);
-    sockets[0].ask(json!({"op": "feed", "id": 1, "topic": "a"}));
+    sockets[0].call(json!({"op": "feed", "id": 1, "topic": "a"}));
     assert_eq!(sockets[0].json()["op"], "live");
     assert_eq!(
-        sockets[0].ask(json!({"op": "feed", "id": 2, "topic": "b"}))["code"],
+        sockets[0].call(json!({"op": "feed", "id": 2, "topic": "b"}))["code"],
         "limit_reached"
     );
 }

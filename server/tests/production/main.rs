@@ -1,16 +1,16 @@
-//! Access, TLS, the admin port and what the broker tells of itself, through the real binary with two shards.
+//! Access, TLS, the admin port, audit and traces, through the real binary with two shards.
 
+mod access_file;
 mod admin;
 mod audit;
+mod config_mistakes;
 mod credentials;
 mod golden;
-mod guarded;
 mod keys;
 mod limits;
 mod proxies;
 mod reloads;
 mod rights;
-mod slips;
 #[expect(dead_code, reason = "the durability tests use the rest")]
 #[path = "../durability/support.rs"]
 mod support;

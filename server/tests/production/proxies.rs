@@ -4,12 +4,12 @@ use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const SAMPLE: &str = include_str!("../../../conf/nginx.conf");
 
 fn behind(proxies: &str, publishers: &str) -> Launcher {
-    guard(plain(), &[user("al", ""), allow_all("al")])
+    with_access(plain(), &[user("al", ""), allow_all("al")])
         .set(format!("millrace.trusted.proxies={proxies}"))
         .set(format!("millrace.publish.allow.from={publishers}"))
 }
@@ -65,7 +65,7 @@ fn each_request_from_a_proxy_has_the_last_address_that_is_not_a_proxys() {
 }
 
 #[test]
-fn the_header_is_believed_from_nobody_else() {
+fn x_forwarded_for_is_ignored_unless_a_trusted_proxy_sends_it() {
     for proxies in ["", "127.0.0.2"] {
         let broker = behind(proxies, "10.0.0.0/8").start();
         let request = publishing("/events/publish?topic=fx", "X-Forwarded-For: 10.0.0.1\r\n");
@@ -81,7 +81,7 @@ fn sockets_listings_and_eventmeshs_routes_have_the_clients_address() {
         let from = [("x-forwarded-for", address)];
         let mut socket = al.try_socket("/ws", &from).unwrap();
         let answer =
-            socket.ask(json!({"op": "publish", "id": 1, "topic": "fx", "event": event(1)}));
+            socket.call(json!({"op": "publish", "id": 1, "topic": "fx", "event": event(1)}));
         assert_eq!(answer["op"] == "ok", is_allowed, "{answer}");
 
         let rows = broker.admin.get("/admin/connections").expect(200).json();
@@ -153,15 +153,15 @@ fn start_nginx(broker: &Broker) -> (Process, Client, SocketAddr) {
 fn nginx_with_the_sample_carries_every_transport_and_the_clients_address() {
     let mut broker = behind("127.0.0.1", "127.0.0.1, 127.0.0.7, 10.0.0.0/8").start();
     let (_nginx, proxy, tls) = start_nginx(&broker);
-    let al = proxy.bearing("al-token");
+    let al = proxy.with_token("al-token");
 
     al.subscribe("c", "fx", "BROADCAST");
     let mut stream = proxy.sse("/feed?topic=fx&access_token=al-token");
     assert_eq!(stream.event().name.as_deref(), Some("live"));
     let mut socket = al.try_socket("/feed?topic=fx", &[("origin", &proxy.url(""))]).unwrap();
     thread::scope(|scope| {
-        let poll = scope.spawn(|| al.poll("c", 1, PATIENCE / 2));
-        thread::sleep(MOMENT);
+        let poll = scope.spawn(|| al.poll("c", 1, TIMEOUT / 2));
+        thread::sleep(SHORT_WAIT);
         al.publish("fx", &event(1));
         assert_eq!(numbers(&poll.join().unwrap()), [1]);
     });
@@ -184,8 +184,8 @@ fn nginx_with_the_sample_carries_every_transport_and_the_clients_address() {
             &format!("--interface {from} {options} {body} https://{tls}/events/publish?topic=fx"),
         )
     };
-    assert_says(&publish("127.0.0.7"), &["accepted"]);
-    assert_says(&publish("127.0.0.8"), &["127.0.0.8 is not in"]);
+    assert_contains(&publish("127.0.0.7"), &["accepted"]);
+    assert_contains(&publish("127.0.0.8"), &["127.0.0.8 is not in"]);
 
     assert_eq!(remotes(&broker.stop().log, "denied"), ["127.0.0.8:0"]);
     let path = broker.launcher.home().join("millrace.log");

@@ -1,6 +1,6 @@
 //! Rights that change under open connections.
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 fn reading(subjects: &str) -> Vec<String> {
     let rule = rule("allow", "*", "fx", "subscribe", &format!("subject = {subjects:?}"));
@@ -9,7 +9,7 @@ fn reading(subjects: &str) -> Vec<String> {
 
 #[test]
 fn a_feed_whose_rights_change_resyncs_and_one_that_loses_them_ends() {
-    let mut broker = guarded(&reading("EUR"));
+    let mut broker = start_with_access(&reading("EUR"));
     let (all, al) = (login(&broker, "all"), login(&broker, "al"));
     let (mut feed, mut untouched) = (al.feed("fx"), all.feed("fx"));
     all.publish_batch("fx", [tick(1, "EUR"), tick(2, "GBP")]);
@@ -22,7 +22,7 @@ fn a_feed_whose_rights_change_resyncs_and_one_that_loses_them_ends() {
     assert_eq!(feed.event().json(), tick(4, "GBP"));
 
     let (mut bare, mut socket) = (al.socket("/feed?topic=fx"), al.socket("/ws"));
-    socket.ask(json!({"op": "feed", "id": 1, "topic": "fx"}));
+    socket.call(json!({"op": "feed", "id": 1, "topic": "fx"}));
     assert_eq!(socket.json()["op"], "live");
     reload(&mut broker, &reading("GBP")[..4]);
     assert_eq!((&feed.event().json()["code"], feed.next()), (&json!("forbidden"), None));
@@ -36,7 +36,7 @@ fn a_feed_whose_rights_change_resyncs_and_one_that_loses_them_ends() {
 
 #[test]
 fn a_subscription_that_loses_its_rights_is_refused_and_keeps_its_backlog() {
-    let mut broker = guarded(&reading("*"));
+    let mut broker = start_with_access(&reading("*"));
     let (all, al) = (login(&broker, "all"), login(&broker, "al"));
     al.subscribe("c", "fx", "BROADCAST");
     let mut stream = al.sse("/events/stream?clientId=c");
@@ -52,14 +52,14 @@ fn a_subscription_that_loses_its_rights_is_refused_and_keeps_its_backlog() {
 
 #[test]
 fn a_group_takes_on_new_rights_only_when_all_its_members_have_them() {
-    let mut broker = guarded(&reading("*"));
+    let mut broker = start_with_access(&reading("*"));
     let (all, al, bo) = (login(&broker, "all"), login(&broker, "al"), login(&broker, "bo"));
     al.subscribe("a", "fx", "LOAD_BALANCE");
     bo.subscribe("b", "fx", "LOAD_BALANCE");
     let deny = |user| rule("deny", user, "fx", "subscribe", "subject = 'GBP'");
     reload(&mut broker, &[reading("*").concat(), deny("al")]);
     al.get("/events/poll?clientId=a&timeoutMs=0").refused(403, "forbidden", "group");
-    // Its turn would otherwise hold events until its ack timeout.
+    // Otherwise the refused member would hold its share of the events until its ack timeout.
     all.publish_batch("fx", [tick(1, "GBP"), tick(2, "GBP")]);
     assert_eq!(bo.ack(&bo.take("b", 2)), 2);
 
@@ -72,11 +72,11 @@ fn a_group_takes_on_new_rights_only_when_all_its_members_have_them() {
 
 #[test]
 fn a_broken_file_keeps_the_old_rules_and_says_why() {
-    let mut broker = guarded(&reading("EUR"));
+    let mut broker = start_with_access(&reading("EUR"));
     std::fs::write(broker.launcher.home().join("access.toml"), user("al", "tennant = 'acme'"))
         .unwrap();
-    hang_up(&mut broker, "cannot reload");
-    assert_says(&broker.process.log(), &["access.toml:1", "tennant"]);
+    send_sighup(&mut broker, "cannot reload");
+    assert_contains(&broker.process.log(), &["access.toml:1", "tennant"]);
     login(&broker, "all").publish("fx", &event(1));
     assert_eq!(broker.metric("millrace_reloads_failed_total"), 1);
     broker.stop();
@@ -85,16 +85,16 @@ fn a_broken_file_keeps_the_old_rules_and_says_why() {
 }
 
 #[test]
-fn a_token_that_ends_closes_its_connections_unless_it_was_swapped() {
-    let broker = guarded(&[with_jwt()]);
+fn a_token_that_expires_closes_its_connections_unless_it_was_swapped() {
+    let broker = start_with_access(&[with_jwt()]);
     let token = |user: &str, seconds: f64, topic: &str| {
         jwt(json!({"sub": user, "exp": unix_seconds() + seconds, "permissions": {"all": [topic]}}))
     };
-    let brief = broker.bearing(&token("al", 4.0, "fx"));
+    let brief = broker.with_token(&token("al", 4.0, "fx"));
     let (mut sse, mut bare, mut socket) =
         (brief.feed("fx"), brief.socket("/feed?topic=fx"), brief.socket("/ws"));
     assert_eq!(socket.json()["op"], "expiring");
-    let mut auth = |token: String| socket.ask(json!({"op": "auth", "id": 1, "token": token}));
+    let mut auth = |token: String| socket.call(json!({"op": "auth", "id": 1, "token": token}));
     assert_eq!(auth("wrong".into())["code"], "unauthorized");
     assert_eq!(auth(token("bo", 600.0, "fx"))["code"], "forbidden");
     assert_eq!(auth(token("al", 600.0, "rates"))["op"], "ok");
@@ -103,7 +103,7 @@ fn a_token_that_ends_closes_its_connections_unless_it_was_swapped() {
     assert_eq!(bare.closed().0, 4401);
     try_publish(&brief, "fx", &event(1)).refused(401, "token_expired", "");
     let mut publish =
-        |topic| socket.ask(json!({"op": "publish", "id": 2, "topic": topic, "event": event(1)}));
+        |topic| socket.call(json!({"op": "publish", "id": 2, "topic": topic, "event": event(1)}));
     assert_eq!(
         (&publish("rates")["op"], &publish("fx")["code"]),
         (&json!("ok"), &json!("forbidden"))

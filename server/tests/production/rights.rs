@@ -1,11 +1,11 @@
-//! What a user may do once in.
+//! Authorization: what an authenticated user may do.
 
 use std::thread;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 /// `all` may do anything. `eur` reads some subjects of `fx/spot`, and none of `fx/secret`.
-fn desks() -> Vec<String> {
+fn access_tables() -> Vec<String> {
     vec![
         user("all", ""),
         user("eur", ""),
@@ -19,7 +19,7 @@ fn desks() -> Vec<String> {
     ]
 }
 
-fn quote(all: &Client, first: u64) {
+fn publish_ticks(all: &Client, first: u64) {
     let subjects = ["EUR/USD", "GBP/USD", "EUR/RUB", "EUR/CHF"];
     all.publish("fx/secret", &tick(first + 5, "EUR/USD"));
     all.publish_batch(
@@ -29,8 +29,8 @@ fn quote(all: &Client, first: u64) {
 }
 
 #[test]
-fn a_publish_is_judged_by_topic_and_subject_and_a_batch_as_a_whole() {
-    let broker = guarded(&desks());
+fn a_publish_is_checked_by_topic_and_subject_and_a_batch_as_a_whole() {
+    let broker = start_with_access(&access_tables());
     let eur = login(&broker, "eur");
     eur.publish("fx/spot", &tick(1, "EUR/USD"));
     for (topic, event) in [
@@ -42,7 +42,7 @@ fn a_publish_is_judged_by_topic_and_subject_and_a_batch_as_a_whole() {
     ] {
         try_publish(&eur, topic, &event).refused(403, "forbidden", topic);
         assert_eq!(
-            eur.socket("/ws").ask(json!({"op": "publish", "topic": topic, "event": event}))["code"],
+            eur.socket("/ws").call(json!({"op": "publish", "topic": topic, "event": event}))["code"],
             "forbidden"
         );
     }
@@ -61,23 +61,23 @@ fn a_publish_is_judged_by_topic_and_subject_and_a_batch_as_a_whole() {
 
 #[test]
 fn a_feed_yields_only_what_may_be_read_live_from_the_cache_and_from_the_log() {
-    let broker = guarded(&desks());
+    let broker = start_with_access(&access_tables());
     let (all, eur) = (login(&broker, "all"), login(&broker, "eur"));
     for topic in ["fx/spot", "fx/*", ">"] {
         let first = broker.metric("eventmesh_publish_count") * 10 + 1;
         let target = format!("/feed?topic={}", encode(topic));
         let (mut live, cursor) = (eur.socket(&target), eur.sse(&target).event().id.unwrap());
-        quote(&all, first);
+        publish_ticks(&all, first);
         let wanted = [first, first + 3];
         assert_eq!(numbers(&live.values(2)), wanted);
         assert_eq!(snapshot(&eur, topic), wanted);
-        for preface in [format!("after={cursor}"), "history=1".into()] {
+        for start in [format!("after={cursor}"), "history=1".into()] {
             let before_live =
-                eur.sse(&format!("{target}&{preface}")).take_while(|it| it.name.is_none());
+                eur.sse(&format!("{target}&{start}")).take_while(|it| it.name.is_none());
             assert_eq!(
                 numbers(&Vec::from_iter(before_live.map(|it| it.json()))),
                 wanted,
-                "{topic} {preface}"
+                "{topic} {start}"
             );
         }
     }
@@ -90,15 +90,15 @@ fn a_feed_yields_only_what_may_be_read_live_from_the_cache_and_from_the_log() {
     }
     let mut socket = eur.socket("/ws");
     assert_eq!(
-        socket.ask(json!({"op": "feed", "id": 1, "topic": "fx/secret"}))["code"],
+        socket.call(json!({"op": "feed", "id": 1, "topic": "fx/secret"}))["code"],
         "forbidden"
     );
-    assert_eq!(socket.ask(json!({"op": "feed", "id": 1, "topic": "fx/spot"}))["op"], "ok");
+    assert_eq!(socket.call(json!({"op": "feed", "id": 1, "topic": "fx/spot"}))["op"], "ok");
 }
 
 #[test]
 fn a_subscription_gathers_only_what_may_be_read_also_across_a_restart() {
-    let mut broker = guarded(&desks());
+    let mut broker = start_with_access(&access_tables());
     try_subscribe(&login(&broker, "eur"), "c", "fx/secret", "BROADCAST").expect(403);
     login(&broker, "eur").subscribe_with(
         "c",
@@ -109,20 +109,21 @@ fn a_subscription_gathers_only_what_may_be_read_also_across_a_restart() {
     broker.kill();
     broker.restart();
     let (all, eur) = (login(&broker, "all"), login(&broker, "eur"));
-    // What it may not read is no backlog, so it cannot hold up those who may.
+    // Events that the subscriber may not read do not count as its backlog, so it cannot hold up
+    // publishers.
     for number in 0..10 {
         eventually("it is taken", || {
             try_publish(&all, "fx/secret", &sized(number, 1000)).status == 202
         });
     }
-    quote(&all, 1);
+    publish_ticks(&all, 1);
     assert_eq!(numbers(&eur.take("c", 2)), [1, 4]);
     eur.assert_drained("c");
 }
 
 #[test]
 fn a_groups_members_must_have_equal_rights() {
-    let broker = guarded(&desks());
+    let broker = start_with_access(&access_tables());
     for topic in ["fx/spot", "fx/*"] {
         try_subscribe(&login(&broker, "eur"), "a", topic, "LOAD_BALANCE").expect(200);
         try_subscribe(&login(&broker, "eur2"), "b", topic, "LOAD_BALANCE").expect(200);
@@ -136,7 +137,7 @@ fn a_groups_members_must_have_equal_rights() {
 
 #[test]
 fn an_empty_groups_backlog_is_not_passed_over_for_a_newcomer_with_fewer_rights() {
-    let broker = guarded(&desks());
+    let broker = start_with_access(&access_tables());
     let (all, eur) = (login(&broker, "all"), login(&broker, "eur"));
     all.subscribe("a", "fx/spot", "LOAD_BALANCE");
     all.publish("fx/spot", &with(event(1), json!({"subject": "GBP/USD"})));
@@ -147,12 +148,12 @@ fn an_empty_groups_backlog_is_not_passed_over_for_a_newcomer_with_fewer_rights()
 }
 
 #[test]
-fn a_client_id_is_its_users_alone_on_every_transport_and_after_a_restart() {
-    let launcher = guard(plain(), &[user("al", ""), user("bo", ""), allow_all("*")]);
+fn a_client_id_belongs_to_one_user_on_every_transport_and_after_a_restart() {
+    let launcher = with_access(plain(), &[user("al", ""), user("bo", ""), allow_all("*")]);
     let mut broker = launcher.set("millrace.topic.pins=orders=0,other=1").start();
-    let mut lying_in_wait = login(&broker, "bo").sse("/events/stream?clientId=c");
+    let mut early_stream = login(&broker, "bo").sse("/events/stream?clientId=c");
     login(&broker, "al").subscribe("c", TOPIC, "BROADCAST");
-    assert_eq!(lying_in_wait.event().json()["code"], "forbidden");
+    assert_eq!(early_stream.event().json()["code"], "forbidden");
     login(&broker, "al").publish(TOPIC, &event(1));
     for _ in 0..2 {
         let (al, bo) = (login(&broker, "al"), login(&broker, "bo"));
@@ -167,10 +168,13 @@ fn a_client_id_is_its_users_alone_on_every_transport_and_after_a_restart() {
         let (mut socket, id) = (bo.socket("/ws"), &delivery["deliveryId"]);
         let subscribe =
             json!({"op": "subscribe", "clientId": "c", "topic": TOPIC, "mode": "BROADCAST"});
-        assert_eq!(socket.ask(subscribe)["code"], "forbidden");
+        assert_eq!(socket.call(subscribe)["code"], "forbidden");
         for op in ["ack", "nack"] {
             bo.post(&format!("/events/{op}"), json!({"deliveryId": id})).expect(404);
-            assert_eq!(socket.ask(json!({"op": op, "deliveryId": id}))["code"], "unknown_delivery");
+            assert_eq!(
+                socket.call(json!({"op": op, "deliveryId": id}))["code"],
+                "unknown_delivery"
+            );
         }
         drop(socket);
         broker.restart();
@@ -187,15 +191,15 @@ fn a_client_id_is_its_users_alone_on_every_transport_and_after_a_restart() {
 fn only_one_who_may_read_a_request_can_reply_to_it() {
     let tables =
         [user("al", ""), user("server", ""), user("bo", ""), allow_all("al"), allow_all("server")];
-    let broker = guarded(&tables);
+    let broker = start_with_access(&tables);
     let (al, server) = (login(&broker, "al"), login(&broker, "server"));
     server.subscribe("s", "rpc", "BROADCAST");
-    let asking = thread::spawn(move || al.post("/events/request?topic=rpc", event(1)));
+    let pending_request = thread::spawn(move || al.post("/events/request?topic=rpc", event(1)));
     let correlation = server.take("s", 1)[0]["event"]["emcorrelationid"].clone();
     let reply = |number: u64| json!({"correlationId": correlation, "event": event(number)});
     login(&broker, "bo").post("/events/reply", reply(2)).expect(404);
     server.post("/events/reply", reply(3)).expect(200);
-    assert_eq!(asking.join().unwrap().json(), event(3));
+    assert_eq!(pending_request.join().unwrap().json(), event(3));
 }
 
 #[test]
@@ -212,7 +216,7 @@ fn only_listed_addresses_may_publish() {
         );
     }
     let answer =
-        broker.socket("/ws").ask(json!({"op": "publish", "topic": "fx", "event": event(1)}));
+        broker.socket("/ws").call(json!({"op": "publish", "topic": "fx", "event": event(1)}));
     assert_eq!(answer["code"], "address_not_allowed");
     broker.feed("fx");
     assert_eq!(broker.metric("millrace_publishes_refused_total"), 2);
@@ -221,7 +225,7 @@ fn only_listed_addresses_may_publish() {
 #[test]
 fn a_rule_or_a_quota_for_nobody_warns_also_in_a_quiet_log() {
     let tables = [user("desk-a", "tenant = 'acme'"), allow_all("desk_a"), "[tenant.Acme]\n".into()];
-    let launcher = guard(plain().set("logLevel=SEVERE"), &tables);
+    let launcher = with_access(plain().set("logLevel=SEVERE"), &tables);
     let mut process = launcher.spawn();
     for stray in [r#"the user "desk_a""#, r#"the tenant "Acme""#] {
         eventually(stray, || process.log().contains(stray));

@@ -1,6 +1,6 @@
 //! Tenants: their own names, and their quotas.
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 fn tenants(quota: &str) -> Vec<String> {
     let users =
@@ -9,8 +9,8 @@ fn tenants(quota: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_same_names_are_others_in_each_tenant_whatever_an_event_claims() {
-    let mut broker = guarded(&tenants(""));
+fn each_tenant_has_its_own_names_whatever_an_event_claims() {
+    let mut broker = start_with_access(&tenants(""));
     let names = ["plain", "acme", "zenith"];
     let mut feeds = names.map(|name| login(&broker, name).socket("/feed?topic=%3E"));
     for name in names {
@@ -47,7 +47,7 @@ fn the_same_names_are_others_in_each_tenant_whatever_an_event_claims() {
 
 #[test]
 fn connections_are_counted_over_all_shards_and_given_back() {
-    let broker = guarded(&tenants("connections = 3"));
+    let broker = start_with_access(&tenants("connections = 3"));
     let acme = login(&broker, "acme");
     let mut sockets = Vec::from([(); 3].map(|()| acme.socket("/ws")));
     login(&broker, "acme").get("/snapshot?topic=fx").refused(429, "quota_exceeded", "connections");
@@ -58,7 +58,7 @@ fn connections_are_counted_over_all_shards_and_given_back() {
 
 #[test]
 fn a_pattern_is_one_subscription_and_the_count_survives_a_restart() {
-    let mut broker = guarded(&tenants("subscriptions = 2"));
+    let mut broker = start_with_access(&tenants("subscriptions = 2"));
     login(&broker, "acme").subscribe("c", "fx/*", "BROADCAST");
     (0..4).for_each(|number| {
         _ = login(&broker, "acme").publish(&format!("fx/{number}"), &event(number))
@@ -80,7 +80,7 @@ fn a_pattern_is_one_subscription_and_the_count_survives_a_restart() {
 
 #[test]
 fn the_rate_of_events_is_the_tenants_own_and_a_reload_lifts_it() {
-    let mut broker = guarded(&tenants("events_per_second = 1"));
+    let mut broker = start_with_access(&tenants("events_per_second = 1"));
     let acme = login(&broker, "acme");
     acme.publish_batch("fx", (0..1000).map(event));
     let refused = try_publish(&acme, "rates", &event(1));
@@ -92,8 +92,8 @@ fn the_rate_of_events_is_the_tenants_own_and_a_reload_lifts_it() {
 }
 
 #[test]
-fn the_backlog_of_all_its_subscriptions_holds_up_only_its_own_publishers() {
-    let broker = guarded(&tenants("backlog_bytes = '4KiB'"));
+fn a_tenants_total_backlog_holds_up_only_its_own_publishers() {
+    let broker = start_with_access(&tenants("backlog_bytes = '4KiB'"));
     let acme = login(&broker, "acme");
     for topic in ["a", "b"] {
         acme.subscribe("c", topic, "BROADCAST");
@@ -111,7 +111,7 @@ fn the_backlog_of_all_its_subscriptions_holds_up_only_its_own_publishers() {
 fn with_a_backend_nobody_reaches_a_tenants_topic_by_its_name_there() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let launcher =
-        guard(plain(), &[tenants("").concat(), with_jwt()]).set("millrace.forward.to=kafka");
+        with_access(plain(), &[tenants("").concat(), with_jwt()]).set("millrace.forward.to=kafka");
     let launcher =
         launcher.set(format!("kafka.bootstrap.servers={}", silent.local_addr().unwrap()));
     let broker = launcher.set("millrace.forward.topics=>").start();
@@ -121,7 +121,7 @@ fn with_a_backend_nobody_reaches_a_tenants_topic_by_its_name_there() {
     }
     login(&broker, "plain").publish("other.fx", &event(1));
     broker
-        .bearing(&jwt(json!({"sub": "al", "tenant": "other"})))
+        .with_token(&jwt(json!({"sub": "al", "tenant": "other"})))
         .get("/snapshot?topic=fx")
         .expect(401);
     broker.await_metric("millrace_forward_lag", 3);

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Output, Stdio};
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 
@@ -18,8 +18,9 @@ fn issue(launcher: &Launcher, name: &str, subject: &str, authority: &str) {
     );
 }
 
-/// Its folder has the authority `ca`, with `server`, `desk` and `nobody` from it, and `forged` from another.
-fn certified() -> Launcher {
+/// A launcher whose folder has the authority `ca`, the certificates `server`, `desk` and `nobody`
+/// that it issued, and `forged` from another authority.
+fn with_certificates() -> Launcher {
     let launcher = plain();
     for name in ["ca", "other"] {
         openssl(
@@ -39,7 +40,7 @@ fn certified() -> Launcher {
 }
 
 fn secured() -> Launcher {
-    certified().set("millrace.tls.cert=server.pem").set("millrace.tls.key=server.key")
+    with_certificates().set("millrace.tls.cert=server.pem").set("millrace.tls.key=server.key")
 }
 
 fn run(broker: &Broker, program: &str, arguments: &str) -> Output {
@@ -67,7 +68,7 @@ fn status_as(broker: &Broker, name: Option<&str>) -> u16 {
     curl(broker, broker, "/snapshot?topic=fx", &own).0
 }
 
-/// What `openssl s_client` says of a handshake, if there was one.
+/// What `openssl s_client` prints about the handshake, or `None` if that failed.
 fn handshake(broker: &Broker, more: &str) -> Option<String> {
     let output = run(
         broker,
@@ -81,7 +82,7 @@ fn handshake(broker: &Broker, more: &str) -> Option<String> {
 }
 
 #[test]
-fn every_listener_speaks_it_and_large_bodies_pass_both_ways() {
+fn every_listener_speaks_tls_and_large_bodies_pass_both_ways() {
     let broker = secured().set("eventmesh.ws.port=0").start();
     let batch = Value::from_iter(
         (0..40).map(|number| with(sized(number, 100_000), json!({"subject": number.to_string()}))),
@@ -115,7 +116,7 @@ fn a_client_certificate_is_required_and_names_its_user() {
         user("al", ""),
         allow_all("*"),
     ];
-    let broker = guard(secured(), &tables).set("millrace.tls.client.ca=ca.pem").start();
+    let broker = with_access(secured(), &tables).set("millrace.tls.client.ca=ca.pem").start();
     assert_eq!(
         [Some("desk"), Some("nobody"), Some("forged"), None].map(|name| status_as(&broker, name)),
         [200, 401, 0, 0]
@@ -130,7 +131,7 @@ fn a_client_certificate_is_required_and_names_its_user() {
         .0,
         200
     );
-    assert_says(
+    assert_contains(
         &handshake(&broker, "-cert desk.pem -key desk.key").unwrap(),
         &["TLSv1.3", "Verification: OK"],
     );
@@ -140,18 +141,19 @@ fn a_client_certificate_is_required_and_names_its_user() {
     assert!(
         run(&broker, &binary!(), &format!("pub fx 1 {reach} --token al-token")).status.success()
     );
-    assert_says(
+    assert_contains(
         &String::from_utf8_lossy(&run(&broker, &binary!(), &format!("sub fx {reach}")).stderr),
         &["401"],
     );
 }
 
 #[test]
-fn websockets_over_it_lose_nothing_under_the_load_generator() {
+fn websockets_over_tls_lose_nothing_under_the_load_generator() {
     use millrace_load::{Credentials, Options, Scenario};
 
-    let broker =
-        guard(secured(), &[user("al", ""), allow_all("*")]).set("millrace.batch.time=2ms").start();
+    let broker = with_access(secured(), &[user("al", ""), allow_all("*")])
+        .set("millrace.batch.time=2ms")
+        .start();
     let (token, ca) = (Some("al-token".into()), Some(broker.launcher.home().join("ca.pem")));
     let credentials = Credentials { token, ca, ..Credentials::default() };
     for (scenario, readers) in [(Scenario::Burst, 50), (Scenario::Queue, 4)] {
@@ -163,7 +165,7 @@ fn websockets_over_it_lose_nothing_under_the_load_generator() {
             readers,
             events,
             size: Some(3000),
-            timeout: PATIENCE,
+            timeout: TIMEOUT,
             quiet: true,
             ..Options::new(scenario)
         };
@@ -174,7 +176,7 @@ fn websockets_over_it_lose_nothing_under_the_load_generator() {
 
 #[test]
 fn eventmeshs_key_and_trust_stores_work() {
-    let launcher = certified();
+    let launcher = with_certificates();
     openssl(
         &launcher,
         "pkcs12 -export -in server.pem -inkey server.key -certfile ca.pem -out key.p12 -passout pass:hush",
@@ -208,11 +210,11 @@ fn protocols_and_ciphers_are_chosen_by_javas_names() {
         .set("SslProtocols=TLSv1.1, TLSv1.2")
         .set("CipherListExcluded=TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,SSL_RSA_WITH_RC4_128_MD5")
         .start();
-    assert_says(
+    assert_contains(
         &broker.process.log(),
         &["\"TLSv1.1\" is not supported", "RC4_128_MD5\" is not supported"],
     );
-    assert_says(&handshake(&broker, "").unwrap(), &["TLSv1.2"]);
+    assert_contains(&handshake(&broker, "").unwrap(), &["TLSv1.2"]);
     assert_eq!(
         [
             handshake(&broker, "-tls1_3"),
@@ -222,7 +224,7 @@ fn protocols_and_ciphers_are_chosen_by_javas_names() {
     );
     drop(broker);
     let broker = launcher.clone().set("CipherListEnabled=TLS_CHACHA20_POLY1305_SHA256").start();
-    assert_says(&handshake(&broker, "").unwrap(), &["TLS_CHACHA20_POLY1305_SHA256"]);
+    assert_contains(&handshake(&broker, "").unwrap(), &["TLS_CHACHA20_POLY1305_SHA256"]);
     for (setting, cause) in [
         ("SslProtocols=TLSv1", "leave no cipher"),
         ("millrace.tls.key=desk.key", "does not go with"),
@@ -246,11 +248,11 @@ fn a_reload_changes_the_certificate_and_drops_no_connection() {
     assert!(lines.any(|line| line == "event: live"));
 
     std::fs::write(broker.launcher.home().join("server.key"), "half written").unwrap();
-    hang_up(&mut broker, "cannot reload");
-    assert_says(&handshake(&broker, "").unwrap(), &["broker"]);
+    send_sighup(&mut broker, "cannot reload");
+    assert_contains(&handshake(&broker, "").unwrap(), &["broker"]);
     issue(&broker.launcher, "server", "/CN=renewed", "ca");
-    hang_up(&mut broker, "INFO reloaded");
-    assert_says(&handshake(&broker, "").unwrap(), &["renewed"]);
+    send_sighup(&mut broker, "INFO reloaded");
+    assert_contains(&handshake(&broker, "").unwrap(), &["renewed"]);
 
     assert_eq!(
         curl(&broker, &broker, "/events/publish?topic=fx", &format!("-d {}", event(1))).0,
@@ -258,7 +260,7 @@ fn a_reload_changes_the_certificate_and_drops_no_connection() {
     );
     assert!(lines.any(|line| line == format!("data: {}", event(1))));
     broker.stop();
-    // It fails if the stream ends without TLS's own closing word.
+    // The client fails if the stream ends without a TLS `close_notify`.
     assert!(client.wait().unwrap().success());
 }
 
@@ -266,7 +268,7 @@ fn a_reload_changes_the_certificate_and_drops_no_connection() {
 fn root_binds_the_ports_and_the_user_owns_the_data() {
     let launcher = plain().set("RunAsUser=nobody");
     if launcher.home().metadata().unwrap().uid() != 0 {
-        assert_says(&launcher.fail().log, &["millrace.run.as.user"]);
+        assert_contains(&launcher.fail().log, &["millrace.run.as.user"]);
         return eprintln!("SKIPPED the change of user itself, which needs root");
     }
     std::fs::set_permissions(launcher.home(), PermissionsExt::from_mode(0o777)).unwrap();
@@ -280,5 +282,5 @@ fn root_binds_the_ports_and_the_user_owns_the_data() {
         assert!(ids.all(|line| line.split_whitespace().all(|id| id != "0")), "{status}");
     }
     assert!(files(&launcher.data_dir()).iter().all(|file| file.metadata().unwrap().uid() != 0));
-    assert_says(&plain().set("RunAsUser=no-such-user").fail().log, &["no-such-user"]);
+    assert_contains(&plain().set("RunAsUser=no-such-user").fail().log, &["no-such-user"]);
 }

@@ -1,6 +1,6 @@
 //! `traceparent`, and the spans in `traces.topic`.
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 
@@ -30,8 +30,8 @@ fn a_requests_trace_is_carried_on_unless_the_event_has_its_own() {
 #[test]
 fn a_sampled_event_has_a_span_for_its_publish_and_for_its_delivery() {
     let broker = plain().set("tracesTopic=spans").start();
-    broker.follow("tracer", "spans", json!({}));
-    broker.follow("c", "fx", json!({}));
+    broker.subscribe_broadcast("tracer", "spans", json!({}));
+    broker.subscribe_broadcast("c", "fx", json!({}));
     let traced = |number, flags| with(event(number), json!({"traceparent": parent(flags)}));
     broker.publish_batch("fx", [traced(1, "00"), traced(2, "01"), event(3)]);
     let published = broker.consume("tracer", 1);

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::guarded::*;
+use crate::access_file::*;
 
 /// The statuses of a snapshot and of a subscription.
 fn reads(client: &Client, topic: &str) -> [u16; 2] {
@@ -13,33 +13,33 @@ fn reads(client: &Client, topic: &str) -> [u16; 2] {
 #[test]
 fn a_watcher_has_feeds_and_snapshots_and_nothing_that_holds_or_answers_events() {
     let tables = [user("all", ""), user("screen", ""), allow_all("all"), with_jwt()];
-    let broker = guarded(&[tables.concat(), rule("allow", "screen", "fx", "watch", "")]);
+    let broker = start_with_access(&[tables.concat(), rule("allow", "screen", "fx", "watch", "")]);
     let all = login(&broker, "all");
-    let by_jwt = broker.bearing(&jwt(json!({"sub": "page", "permissions": {"watch": ["fx"]}})));
+    let by_jwt = broker.with_token(&jwt(json!({"sub": "page", "permissions": {"watch": ["fx"]}})));
     for screen in [login(&broker, "screen"), by_jwt] {
         assert_eq!([reads(&screen, "fx"), reads(&screen, "rates")], [[200, 403], [403, 403]]);
         let (mut stream, mut bare) = (screen.feed("fx"), screen.socket("/feed?topic=fx"));
         let mut socket = screen.socket("/ws");
         let subscribe = json!({"op": "subscribe", "id": 1, "clientId": "c", "topic": "fx", "mode": "BROADCAST"});
-        assert_eq!(socket.ask(subscribe)["code"], "forbidden");
-        assert_eq!(socket.ask(json!({"op": "feed", "id": 2, "topic": "fx"}))["op"], "ok");
+        assert_eq!(socket.call(subscribe)["code"], "forbidden");
+        assert_eq!(socket.call(json!({"op": "feed", "id": 2, "topic": "fx"}))["op"], "ok");
         screen.get("/events/lite/poll?topic=fx&lite=a&timeoutMs=0").expect(403);
 
         thread::scope(|scope| {
-            let asking = scope.spawn(|| all.post("/events/request?topic=fx", event(1)));
+            let pending_request = scope.spawn(|| all.post("/events/request?topic=fx", event(1)));
             let request = stream.event().json();
             assert_eq!(bare.json(), request);
             let reply = |number| json!({"correlationId": request["emcorrelationid"], "event": event(number)});
             screen.post("/events/reply", reply(2)).expect(404);
             all.post("/events/reply", reply(3)).expect(200);
-            assert_eq!(asking.join().unwrap().json()["id"], "3");
+            assert_eq!(pending_request.join().unwrap().json()["id"], "3");
         });
     }
 }
 
 #[test]
 fn a_denial_of_either_way_to_read_holds_for_both_unless_it_is_outranked() {
-    let broker = guarded(&[
+    let broker = start_with_access(&[
         user("al", ""),
         allow_all("al"),
         rule("allow", "al", ">", "watch", ""),
@@ -58,7 +58,7 @@ fn a_denial_of_either_way_to_read_holds_for_both_unless_it_is_outranked() {
 #[test]
 fn a_feed_goes_on_when_subscribe_is_narrowed_to_watch() {
     let tables = |action| [user("al", ""), rule("allow", "al", "fx", action, "subject = 'EUR'")];
-    let mut broker = guarded(&tables("publish subscribe"));
+    let mut broker = start_with_access(&tables("publish subscribe"));
     let al = login(&broker, "al");
     al.subscribe("c", "fx", "BROADCAST");
     let (mut feed, mut stream) = (al.feed("fx"), al.sse("/events/stream?clientId=c"));
@@ -70,8 +70,8 @@ fn a_feed_goes_on_when_subscribe_is_narrowed_to_watch() {
 
 #[test]
 fn a_denied_publish_cannot_be_sent_as_a_request() {
-    let broker = guarded(&[with_jwt(), rule("deny", "*", "orders", "publish", "")]);
-    let al = broker.bearing(&jwt(json!({"sub": "al", "permissions": {"pub": [">"]}})));
+    let broker = start_with_access(&[with_jwt(), rule("deny", "*", "orders", "publish", "")]);
+    let al = broker.with_token(&jwt(json!({"sub": "al", "permissions": {"pub": [">"]}})));
     al.post("/events/request?topic=orders&timeoutMs=1", event(1)).refused(
         403,
         "forbidden",
