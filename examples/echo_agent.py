@@ -43,7 +43,7 @@ def main() -> None:
             task = delivery["event"]
             reply(broker, task, "status", "echoing")
             reply(broker, task, "response", task.get("data", ""))
-            # Last, so that a crash before this brings the task again.
+            # Ack last, so that the task is redelivered if the agent crashes before this.
             call(f"{broker}/events/ack", {"deliveryId": delivery["deliveryId"]})
 
 

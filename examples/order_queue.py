@@ -33,10 +33,10 @@ for number, currency in enumerate(["EUR", "CHF"], 1):
 
 work(3, {"EUR"})
 # A nack is answered at once, and its dead letter is listed when it is on disk.
-while not (letters := call(f"{ADMIN}/admin/dlq/browse?topic=orders")):
+while not (dead_letters := call(f"{ADMIN}/admin/dlq/browse?topic=orders")):
     time.sleep(0.01)
-print("dead letters:", letters)
+print("dead letters:", dead_letters)
 
-# The worker is mended, and gets the order again.
+# The worker is fixed, and gets the order again.
 call(f"{ADMIN}/admin/dlq/replay?topic=orders", {})
 work(1, {"EUR", "CHF"})

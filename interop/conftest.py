@@ -13,12 +13,12 @@ import urllib.request
 
 import pytest
 
-PATIENCE = 60
+TIMEOUT = 60
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(find):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (found := find()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.1)
@@ -32,7 +32,7 @@ def free_port():
 
 def call(url, body=None, headers=None):
     data = None if body is None else json.dumps(body).encode()
-    with direct.open(urllib.request.Request(url, data, headers or {}), timeout=PATIENCE) as answer:
+    with direct.open(urllib.request.Request(url, data, headers or {}), timeout=TIMEOUT) as answer:
         return answer.read().decode()
 
 
@@ -60,7 +60,7 @@ class Broker:
 
     def stop(self):
         self.process.terminate()
-        assert self.process.wait(PATIENCE) == 0
+        assert self.process.wait(TIMEOUT) == 0
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from conftest import PATIENCE
+from conftest import TIMEOUT
 
 sys.path.append(str(Path(__file__).parent.parent / "docs"))
 protos, services = grpc.protos_and_services("eventmesh.proto")
@@ -45,10 +45,10 @@ class Client:
         self.heartbeat = services.HeartbeatServiceStub(self.channel).heartbeat
 
     def stream(self, first):
-        """Returns what sends on the stream, and what it receives after its confirmation."""
+        """Returns a function that sends on the stream, and an iterator over what follows the confirmation."""
         outgoing = queue.Queue()
         outgoing.put(first)
-        incoming = self.consumer.subscribeStream(iter(outgoing.get, None), timeout=PATIENCE)
+        incoming = self.consumer.subscribeStream(iter(outgoing.get, None), timeout=TIMEOUT)
         confirmation = next(incoming)
         assert (status(confirmation), confirmation.text_data) == (0, first.text_data), confirmation
         return outgoing.put, incoming

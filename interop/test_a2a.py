@@ -21,7 +21,7 @@ from a2a.types import (
     TaskState,
 )
 
-from conftest import PATIENCE, call
+from conftest import TIMEOUT, call
 
 ECHO = Path(__file__).parent.parent / "examples" / "echo_agent.py"
 
@@ -38,7 +38,7 @@ def broker(start):
 def converse(broker, agent, streaming, script):
     async def run():
         headers = {"authorization": "Bearer gate"}
-        async with httpx.AsyncClient(headers=headers, timeout=PATIENCE, trust_env=False) as http:
+        async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT, trust_env=False) as http:
             card = await A2ACardResolver(http, f"{broker.gateway}/a2a/agents/{agent}").get_agent_card()
             assert card.name == agent and card.capabilities.streaming and "bearer" in card.security_schemes
             await script(ClientFactory(ClientConfig(httpx_client=http, streaming=streaming)).create(card))

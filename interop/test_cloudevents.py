@@ -12,7 +12,7 @@ from cloudevents.core.v1.event import CloudEvent
 from cloudevents.v1 import conversion
 from cloudevents.v1 import http as old
 
-from conftest import PATIENCE, call, direct
+from conftest import TIMEOUT, call, direct
 
 TIME = datetime.datetime(2026, 1, 31, 9, 30, tzinfo=datetime.UTC)
 REQUIRED = {"specversion": "1.0", "id": "1", "source": "/desk", "type": "fill"}
@@ -21,7 +21,7 @@ PACKERS = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}
 
 def publish(broker, headers, body):
     request = urllib.request.Request(f"{broker.traffic}/events/publish?topic=t", body, headers)
-    with direct.open(request, timeout=PATIENCE) as answer:
+    with direct.open(request, timeout=TIMEOUT) as answer:
         assert answer.status == 202
 
 
@@ -33,7 +33,7 @@ def broker(start):
 
 
 def polled(broker):
-    [delivery] = json.loads(call(f"{broker.traffic}/events/poll?clientId=c&timeoutMs={PATIENCE * 1000}"))
+    [delivery] = json.loads(call(f"{broker.traffic}/events/poll?clientId=c&timeoutMs={TIMEOUT * 1000}"))
     return http.from_structured_event(http.HTTPMessage({}, json.dumps(delivery["event"]).encode()))
 
 
@@ -55,7 +55,7 @@ def test_what_the_sdk_sends_it_reads_back_from_a_poll_and_from_a_webhook(broker,
         message = write(event)
         publish(broker, {**message.headers, "content-encoding": coding}, PACKERS[coding](message.body))
         assert whole(polled(broker)) == whole(event)
-        headers, body = pushes.get(timeout=PATIENCE)
+        headers, body = pushes.get(timeout=TIMEOUT)
         assert whole(http.from_http_event(http.HTTPMessage(dict(headers), body))) == whole(event)
 
 

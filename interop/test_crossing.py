@@ -9,8 +9,8 @@ import urllib.request
 import pytest
 from websockets.sync.client import connect
 
-from conftest import PATIENCE, call, direct
-from mesh import SETTINGS, Client, message, protos, subscription
+from conftest import TIMEOUT, call, direct
+from grpc_client import SETTINGS, Client, message, protos, subscription
 
 DATA = {
     "application/json": '{"n":[9007199254740993,1.10,1e999],"s":"é\\n"}'.encode(),
@@ -20,7 +20,7 @@ DATA = {
 
 
 def post(url, body, headers=None):
-    with direct.open(urllib.request.Request(url, body, headers or {}), timeout=PATIENCE) as answer:
+    with direct.open(urllib.request.Request(url, body, headers or {}), timeout=TIMEOUT) as answer:
         assert json.load(answer).get("retCode", 0) == 0
 
 
@@ -54,7 +54,7 @@ def socket(broker, target):
 def over_socket(broker, target, text):
     with socket(broker, target) as connection:
         connection.send(text)
-        connection.recv(PATIENCE)
+        connection.recv(TIMEOUT)
 
 
 def form(broker, headers, **fields):
@@ -94,7 +94,7 @@ PUBLISHERS = {
 
 @pytest.fixture
 def readers(start, receiver):
-    """A broker, and for each way to read from it what takes the next event."""
+    """A broker, and for each way to read from it a function that takes the next event."""
     broker = start(*SETTINGS)
     client, traffic = Client(broker), broker.traffic
     for name in ("poll", "sse", "socket"):
@@ -106,16 +106,16 @@ def readers(start, receiver):
     _, stream = client.stream(subscription("t"))
 
     def sse(target):
-        lines = (line.decode() for line in direct.open(traffic + target, timeout=PATIENCE))
+        lines = (line.decode() for line in direct.open(traffic + target, timeout=TIMEOUT))
         events = (line.removeprefix("data: ") for line in lines if "specversion" in line)
         return lambda: unstructured(next(events))
 
     def pushed(pushes):
-        headers, body = pushes.get(timeout=PATIENCE)
+        headers, body = pushes.get(timeout=TIMEOUT)
         return headers["ce-id"], headers["content-type"], body
 
     def pushed_form(pushes):
-        headers, body = pushes.get(timeout=PATIENCE)
+        headers, body = pushes.get(timeout=TIMEOUT)
         fields = dict(urllib.parse.parse_qsl(body.decode(), encoding="latin-1"))
         attributes, content = json.loads(fields["extFields"]), fields["content"].encode("latin-1")
         if headers["protocoltype"] == "cloudevents":
@@ -134,8 +134,8 @@ def readers(start, receiver):
                 "poll": lambda: unstructured(call(f"{traffic}/events/poll?clientId=poll&timeoutMs=30000")),
                 "sse stream": sse("/events/stream?clientId=sse"),
                 "sse feed": sse("/feed?topic=t"),
-                "socket stream": lambda: unstructured(deliveries.recv(PATIENCE)),
-                "socket feed": lambda: unstructured(feed.recv(PATIENCE)),
+                "socket stream": lambda: unstructured(deliveries.recv(TIMEOUT)),
+                "socket feed": lambda: unstructured(feed.recv(TIMEOUT)),
                 "webhook": lambda: pushed(bare),
                 "1.x push": lambda: pushed_form(forms),
                 "grpc webhook": lambda: pushed_form(grpc_hook),

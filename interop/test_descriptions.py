@@ -1,4 +1,4 @@
-"""Holds the broker to the OpenAPI and AsyncAPI descriptions that it serves."""
+"""Checks the broker against the OpenAPI and AsyncAPI descriptions that it serves."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from websockets.sync.client import connect
 
-from conftest import PATIENCE, call, free_port
+from conftest import TIMEOUT, call, free_port
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 ENDLESS = "stream|feed|tail|subscribeToChunks"
@@ -46,7 +46,7 @@ def test_messages_on_the_websocket_are_as_described(start):
 
         def exchange(awaited, op, **fields):
             socket.send(json.dumps(check({"op": op, **fields})))
-            while (message := check(json.loads(socket.recv(PATIENCE))))["op"] != awaited:
+            while (message := check(json.loads(socket.recv(TIMEOUT))))["op"] != awaited:
                 pass
             return message
 

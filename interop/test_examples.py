@@ -5,11 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from conftest import PATIENCE
+from conftest import TIMEOUT
 
 
 def run(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=PATIENCE, env={}).stdout
+    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=TIMEOUT, env={}).stdout
 
 
 def test_the_order_queue(start):

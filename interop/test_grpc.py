@@ -7,8 +7,8 @@ import subprocess
 import grpc
 import pytest
 
-from conftest import PATIENCE, call, eventually
-from mesh import SETTINGS, Client, Value, attribute, message, protos, status, subscription
+from conftest import TIMEOUT, call, eventually
+from grpc_client import SETTINGS, Client, Value, attribute, message, protos, status, subscription
 
 
 def ids(stream, count):
@@ -101,7 +101,7 @@ def test_a_webhook_is_signed_and_lasts_as_long_as_its_heartbeats(start, receiver
     assert status(client.consumer.subscribe(subscription("orders", url=url))) == 0
     assert status(client.heartbeat(subscription("orders"))) == 0
     client.publisher.publish(message("hi", subject="orders"))
-    headers, body = pushes.get(timeout=PATIENCE)
+    headers, body = pushes.get(timeout=TIMEOUT)
     assert headers["x-em-signature"] == hmac.new(b"s3cret", body, "sha256").hexdigest()
     eventually(lambda: broker.metric("millrace_legacy_subscribers_expired_total") == 1)
     assert status(client.heartbeat(subscription("orders"))) == 30
@@ -158,7 +158,7 @@ def test_no_method_answers_without_a_credential_and_tls_works(start, tmp_path):
     assert status(denial) == 20 and "no rule" in attribute(denial, "responsemessage")
 
 
-def test_an_event_that_bends_the_specification_is_repaired(start):
+def test_an_event_that_violates_the_specification_is_repaired(start):
     client = Client(start(*SETTINGS))
     _, stream = client.stream(subscription("orders"))
     bent = message(id="1", subject="orders", time="2026-01-31T09:30+01:00[Europe/Paris]", order_id="7")

@@ -5,7 +5,7 @@ import ssl
 import subprocess
 from urllib.parse import urlsplit
 
-from conftest import PATIENCE
+from conftest import TIMEOUT
 
 
 def test_a_broken_record_on_a_connection_with_output_waiting_ends_only_that(start, tmp_path):
@@ -14,7 +14,7 @@ def test_a_broken_record_on_a_connection_with_output_waiting_ends_only_that(star
     broker = start("millrace.tls.cert=cert", "millrace.tls.key=key")
     url, context = urlsplit(broker.traffic), ssl.create_default_context(cafile=tmp_path / "cert")
     for _ in range(50):
-        plain = socket.create_connection((url.hostname, url.port), PATIENCE)
+        plain = socket.create_connection((url.hostname, url.port), TIMEOUT)
         with plain.dup() as beneath, context.wrap_socket(plain, server_hostname=url.hostname) as secure:
             # More than one read takes, so that the answers to the first are waiting at the second.
             beneath.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)

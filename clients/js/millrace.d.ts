@@ -8,7 +8,7 @@ export interface Socket {
   close(): void;
 }
 
-/** Gives a token that is good now. It is asked before each connect, and when the broker warns that a JWT is about to end. */
+/** Returns a token that is valid now. It is called before each connect, and when the broker warns that a JWT is about to expire. */
 export type TokenSource = () => string | Promise<string>;
 
 export interface ClientOptions {
@@ -22,12 +22,12 @@ export interface ClientOptions {
   backoffMin?: number;
   /** ...and doubles with each failure, up to this many (10,000). */
   backoffMax?: number;
-  /** The URL is without the token. */
+  /** The URL does not include the token. */
   onConnect?(url: string): void;
   onDisconnect?(): void;
   /** Gets the deliveries of all this client's subscriptions. */
   onDelivery?(delivery: Delivery): void;
-  /** Gets refusals that no promise or feed takes, such as that of a renewed subscription or token. Default: `console.error`. */
+  /** Gets errors that belong to no promise or feed, such as that of a renewed subscription or token. Default: `console.error`. */
   onError?(error: MillraceError): void;
 }
 
@@ -119,7 +119,7 @@ export interface FeedOptions<Data = unknown> {
    * include `retention`, `other_history`, `mid_snapshot`, `rights_changed`, `topic_deleted` and `subject_expired`; the client's own is `interrupted`.
    */
   onResync?(reason: string): void;
-  /** No broker can be heard, or its backend cannot, so what the feed has delivered may be out of date. */
+  /** The broker or its backend is unreachable, so what the feed has delivered may be out of date. */
   onStale?(): void;
   /** The broker refused the feed or ended it, as with `forbidden` or `snapshot_incomplete`, and it is closed for good. Default: the client's `onError`. */
   onError?(error: MillraceError): void;
@@ -128,7 +128,7 @@ export interface FeedOptions<Data = unknown> {
 export interface FeedEvent<Data = unknown> {
   topic: string;
   offset: number;
-  /** With a backend, whose offset it then is. */
+  /** Set only with a backend. `offset` is then the backend's offset in this partition. */
   partition?: number;
   cursor: string;
   /** Absent once the feed is live. */
@@ -177,7 +177,7 @@ export interface Delivery {
   deliveryId: string;
   topic: string;
   offset: number;
-  /** With a backend, whose offset it then is. */
+  /** Set only with a backend. `offset` is then the backend's offset in this partition. */
   partition?: number;
   /** Counts from 1. */
   attempt: number;
@@ -195,7 +195,7 @@ export class MillraceError extends Error {
   readonly code: string;
 }
 
-/** A connection that renews itself, with its feeds and subscriptions, until it is closed. An unknown option, in any call, is a `TypeError`. */
+/** A connection that reconnects, with its feeds and subscriptions, until it is closed. An unknown option, in any call, is a `TypeError`. */
 export class Client {
   /** Connects to the first server, and after each failure to the next. */
   constructor(servers: Server | Server[], options?: ClientOptions);

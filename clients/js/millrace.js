@@ -16,10 +16,10 @@
 
 const REQUESTS_MAX = 10_000;
 const SILENT_BEATS_MAX = 3;
-/** Refusals that another server, a later try or a fresh token may do away with. */
-const PASSING_CODES = ["draining", "overloaded", "unauthorized"];
+/** Errors that another server, a later try or a fresh token may resolve. */
+const RETRYABLE_CODES = ["draining", "overloaded", "unauthorized"];
 const CLOSE_UNAUTHORIZED = 4401;
-/** A token that lasts under a minute is expiring from the start, and would be renewed without end. */
+/** A token that lasts under a minute is expiring from the start, so renewals need a pause between them. */
 const RENEWAL_PAUSE_MS = 5000;
 const RESUBSCRIBE_MS = 1000;
 
@@ -27,7 +27,7 @@ const CLIENT_OPTIONS = [
   ...["token", "WebSocket", "heartbeat", "backoffMin", "backoffMax"],
   ...["onConnect", "onDisconnect", "onDelivery", "onError"],
 ];
-/** What the broker is told of a feed. It refuses any other field. */
+/** The feed options that are sent to the broker, which refuses any other field. */
 const FEED_FIELDS = ["topic", "subject", "filter", "snapshot", "partial", "history", "after", "conflate", "interval"];
 const FEED_OPTIONS = [...FEED_FIELDS, "onEvent", "onLive", "onResync", "onStale", "onError"];
 const SUBSCRIPTION_FIELDS = [
@@ -38,7 +38,7 @@ const SUBSCRIPTION_FIELDS = [
 const JSON_NUMBER = /^-?(0|[1-9]\d*)(?:\.(\d+))?(?:[eE]([+-]?\d+))?$/;
 /** A double holds any number that has up to 15 digits, and an exponent of up to two. */
 const LONG_NUMBER = /[:,[]\s*-?(?:[\d.]{16}|[\d.]+[eE][+-]?\d{3})/;
-/** Anything deeper takes the slow way, which notices a cycle. */
+/** A deeper value takes the slow path, which detects cycles. */
 const PLAIN_DEPTH_MAX = 32;
 
 /** @implements {Api.MillraceError} */
@@ -90,7 +90,7 @@ export class Client {
   #requests = new Map();
   /** @type {Map<string, Message>} */
   #subscriptions = new Map();
-  /** What the link goes back to if the broker refuses a token given to `auth`. */
+  /** The token that the link goes back to if the broker refuses one given to `auth`. */
   #trustedToken;
   #nextRenewal = 0;
   /** @type {ReturnType<typeof setTimeout> | undefined} */
@@ -125,7 +125,7 @@ export class Client {
     if (typeof options.onEvent !== "function") throw new TypeError("a feed needs the option onEvent");
     const id = this.#nextId++;
     const feed = new Feed(options, () => {
-      // The answer is of no interest, and a refusal without an id would reach `onError`.
+      // The answer is ignored, but an error without an id would reach `onError`.
       if (this.#feeds.delete(id)) this.#send({ op: "cancel", id: this.#nextId++, feed: id });
     });
     this.#feeds.set(id, feed);
@@ -135,7 +135,7 @@ export class Client {
 
   /** @type {Api.Client["publish"]} */
   async publish(topic, event) {
-    const { offset, cursor, duplicate } = await this.#ask({ op: "publish", topic, event: encodeEvent(event) });
+    const { offset, cursor, duplicate } = await this.#request({ op: "publish", topic, event: encodeEvent(event) });
     return { offset, cursor, duplicate: duplicate === true };
   }
 
@@ -144,8 +144,8 @@ export class Client {
     if (!this.#options.onDelivery) throw new TypeError("subscribing needs the option onDelivery");
     checkOptions("subscribe", subscription, SUBSCRIPTION_FIELDS);
     const fields = pick(subscription, SUBSCRIPTION_FIELDS);
-    await this.#ask({ ...fields, op: "subscribe" }, true);
-    // Said again after a reconnect, `start` could move a group that has emptied.
+    await this.#request({ ...fields, op: "subscribe" }, true);
+    // If it were sent again after a reconnect, `start` could move a group that has emptied.
     this.#subscriptions.set(subscriptionKey(fields), { ...fields, start: undefined });
   }
 
@@ -153,35 +153,35 @@ export class Client {
   async unsubscribe(subscription) {
     checkOptions("unsubscribe", subscription, SUBSCRIPTION_FIELDS);
     const { clientId, topic } = subscription;
-    // To the broker, no topic means all of them.
+    // Without a topic, the broker would remove all of the client's subscriptions.
     if (typeof topic !== "string") throw new TypeError("unsubscribe needs the option topic");
-    await this.#ask({ op: "unsubscribe", clientId, topic }, true);
+    await this.#request({ op: "unsubscribe", clientId, topic }, true);
     this.#subscriptions.delete(subscriptionKey({ clientId, topic }));
   }
 
   /** @type {Api.Client["ack"]} */
   async ack(deliveryIds) {
-    return (await this.#ask({ op: "ack", deliveryIds: [deliveryIds].flat() }, true)).count;
+    return (await this.#request({ op: "ack", deliveryIds: [deliveryIds].flat() }, true)).count;
   }
 
   /** @type {Api.Client["nack"]} */
   async nack(deliveryId, options) {
     checkOptions("nack", options, ["delayMs", "requeue", "attempt"]);
-    await this.#ask({ ...options, op: "nack", deliveryId });
+    await this.#request({ ...options, op: "nack", deliveryId });
   }
 
   /** @type {Api.Client["extend"]} */
   async extend(deliveryId, options) {
     checkOptions("extend", options, ["timeoutMs", "attempt"]);
-    await this.#ask({ ...options, op: "extend", deliveryId });
+    await this.#request({ ...options, op: "extend", deliveryId });
   }
 
   /** @type {Api.Client["auth"]} */
   async auth(token) {
-    // At once, since the old token may be what keeps the link down.
+    // Set the token first, since the old one may be what keeps the link down.
     this.#link.token = token;
     try {
-      await this.#ask({ op: "auth", token: typeof token === "string" ? token : await obtain(token) }, true);
+      await this.#request({ op: "auth", token: typeof token === "string" ? token : await fetchToken(token) }, true);
       this.#trustedToken = token;
     } catch (error) {
       if (this.#link.token === token) this.#link.token = this.#trustedToken;
@@ -203,7 +203,7 @@ export class Client {
    * @param {Message} fields
    * @returns {Promise<Message>}
    */
-  #ask(fields, isRepeatable = false) {
+  #request(fields, isRepeatable = false) {
     return new Promise((resolve, reject) => {
       if (this.#isClosed) throw closed();
       if (this.#requests.size >= REQUESTS_MAX) {
@@ -239,12 +239,12 @@ export class Client {
     if (typeof source !== "function") return;
     this.#nextRenewal = Date.now() + RENEWAL_PAUSE_MS;
     try {
-      const token = await obtain(source);
+      const token = await fetchToken(source);
       if (!this.connected || this.#link.token !== source) return;
-      // A cache may go on giving the old one, and the broker warns only once of that.
-      if (token === this.#link.shown) return this.#renewSoon();
-      await this.#ask({ op: "auth", token });
-      this.#link.shown = token;
+      // A cache may keep returning the old token, and the broker warns only once about it.
+      if (token === this.#link.sentToken) return this.#renewSoon();
+      await this.#request({ op: "auth", token });
+      this.#link.sentToken = token;
     } catch (error) {
       // The next connection asks for a token of its own.
       if (!this.connected) return;
@@ -315,10 +315,10 @@ export class Client {
       this.#renewSoon();
     } else if (!error) {
       feed?.receive(message);
-    } else if (PASSING_CODES.includes(error.code)) {
+    } else if (RETRYABLE_CODES.includes(error.code)) {
       this.#link.retry();
     } else if (error.code === "cluster_unavailable" && id === undefined) {
-      // The feeds on this socket are not affected, so it stays.
+      // The feeds on this socket are not affected, so it stays open.
       clearTimeout(this.#resubscribeTimer);
       this.#resubscribeTimer = setTimeout(() => this.#resubscribe(), RESUBSCRIBE_MS);
     } else if (feed || id === undefined) {
@@ -336,11 +336,11 @@ class Feed {
   #cancel;
   #fields;
   #isPattern;
-  /** Whether the application has been told to start over, and so needs a snapshot. */
+  /** Whether the broker has asked for a resync, after which the application needs a snapshot. */
   #wasReset = false;
-  /** Whether it holds events from before the first cursor, and whether a drop has cut those short. */
+  /** Whether the application holds events from before the first cursor, and whether a disconnect has cut those short. */
   #isPartial = false;
-  #isTorn = false;
+  #isInterrupted = false;
   /** @type {Set<string>} Under a pattern, the events since `cursor`. */
   #recent = new Set();
   /** @type {Set<string>} Those that earlier connections delivered, and this one may repeat. */
@@ -368,7 +368,7 @@ class Feed {
   /** @returns {Message} The options with which a new connection goes on from here. */
   reopen() {
     this.state = "syncing";
-    this.#isTorn = this.#isPartial;
+    this.#isInterrupted = this.#isPartial;
     for (const key of this.#recent) this.#repeats.add(key);
     const start = this.#wasReset ? { snapshot: true, history: undefined } : {};
     return { ...this.#fields, ...start, after: this.cursor };
@@ -383,7 +383,7 @@ class Feed {
   /** @param {Message} message */
   receive(message) {
     // The snapshot starts again, and would not mention what has been deleted from it since.
-    if (this.#isTorn) this.#reset("interrupted");
+    if (this.#isInterrupted) this.#reset("interrupted");
     if (this.state === "closed") return;
     switch (message.op) {
       case "event":
@@ -413,9 +413,9 @@ class Feed {
     } else if (this.cursor === undefined) {
       this.#isPartial = true;
     } else {
-      // A backend's place, unlike a cursor, is the same on every instance of a cluster.
-      const place = message.partition === undefined ? message.cursor : `${message.partition}:${message.offset}`;
-      const key = `${place} ${message.topic}`;
+      // A backend offset, unlike a cursor, is the same on every instance of a cluster.
+      const position = message.partition === undefined ? message.cursor : `${message.partition}:${message.offset}`;
+      const key = `${position} ${message.topic}`;
       this.#recent.add(key);
       if (this.#repeats.delete(key)) return;
     }
@@ -425,7 +425,7 @@ class Feed {
   /** @param {string | undefined} cursor */
   #checkpoint(cursor) {
     this.cursor = cursor;
-    this.#isPartial = this.#isTorn = false;
+    this.#isPartial = this.#isInterrupted = false;
     this.#recent.clear();
   }
 
@@ -438,20 +438,20 @@ class Feed {
   }
 }
 
-/** One socket at a time, to each server in turn. */
+/** Keeps one socket open at a time, trying each server in turn. */
 class Link {
   isUp = false;
   #urls;
   #WebSocket;
   #backoff;
   #owner;
-  #turn = 0;
+  #nextUrl = 0;
   #failures = 0;
   #silentBeats = 0;
   /** @type {Api.Socket | undefined} */
   #socket;
   /** @type {string | undefined} The token that the broker has. */
-  shown;
+  sentToken;
   /** @type {Promise<string> | undefined} The token that this try is waiting for. */
   #awaited;
   /** @type {ReturnType<typeof setTimeout> | undefined} The next beat, or else the next try. */
@@ -488,7 +488,7 @@ class Link {
     if (this.isUp) this.#socket?.send(text);
   }
 
-  /** Gives up on this socket. The wait is random so that a crowd does not come back at once. */
+  /** Gives up on this socket. The wait is random so that many clients do not reconnect at once. */
   retry() {
     const wasUp = this.isUp;
     this.close();
@@ -513,7 +513,7 @@ class Link {
 
   #connect() {
     if (typeof this.token === "function") {
-      const awaited = (this.#awaited = obtain(this.token));
+      const awaited = (this.#awaited = fetchToken(this.token));
       awaited.then(
         (token) => this.#awaited === awaited && this.#dial(token),
         (error) => this.#awaited === awaited && this.#fail(error),
@@ -521,17 +521,17 @@ class Link {
     } else {
       this.#dial(this.token);
     }
-    // The watch also gives up on a token that never comes.
+    // The heartbeat check also times out a token that never comes.
     this.#silentBeats = 0;
-    this.#watch();
+    this.#checkHeartbeat();
   }
 
   /** @param {string | undefined} token In the URL, because a browser's WebSocket takes no headers. */
   #dial(token) {
-    const url = this.#urls[this.#turn++ % this.#urls.length];
+    const url = this.#urls[this.#nextUrl++ % this.#urls.length];
     const target = new URL(url);
-    this.shown = token?.trim();
-    if (this.shown !== undefined) target.searchParams.set("access_token", this.shown);
+    this.sentToken = token?.trim();
+    if (this.sentToken !== undefined) target.searchParams.set("access_token", this.sentToken);
     /** @type {Api.Socket} */
     const socket = new this.#WebSocket(target.href);
     /** @type {Api.Socket["addEventListener"]} A socket that was given up on may still speak. */
@@ -558,13 +558,13 @@ class Link {
     this.#socket = socket;
   }
 
-  /** Counts beats rather than time, so that a page that was busy or asleep does not blame the link. */
-  #watch() {
+  /** Counts intervals rather than time, so that a page that was busy or asleep does not drop a healthy link. */
+  #checkHeartbeat() {
     this.#timer = setTimeout(() => {
       if (++this.#silentBeats > SILENT_BEATS_MAX) return this.retry();
       // Only feeds have heartbeats, and browsers hide pings. An empty ack asks for a sign of life.
       if (this.#silentBeats === 2) this.send('{"op":"ack","id":0,"deliveryIds":[]}');
-      this.#watch();
+      this.#checkHeartbeat();
     }, this.beat);
   }
 }
@@ -579,7 +579,7 @@ function socketUrl(server) {
 }
 
 /** @param {Api.TokenSource} source */
-async function obtain(source) {
+async function fetchToken(source) {
   try {
     const token = await source();
     if (typeof token !== "string") throw new TypeError(`it gave ${typeof token}, not a string`);
@@ -613,7 +613,7 @@ function subscriptionKey({ clientId, topic }) {
   return JSON.stringify([clientId, topic]);
 }
 
-/** Browsers keep `crypto.randomUUID` from pages that came over plain HTTP. */
+/** Browsers do not offer `crypto.randomUUID` to pages that came over plain HTTP. */
 function randomId() {
   const words = crypto.getRandomValues(new Uint32Array(4));
   return Array.from(words, (word) => word.toString(16).padStart(8, "0")).join("");
@@ -623,10 +623,10 @@ function closed() {
   return new MillraceError("closed", "the client is closed");
 }
 
-/** @param {Api.Draft} draft */
-function encodeEvent(draft) {
+/** @param {Api.Draft} input */
+function encodeEvent(input) {
   /** @type {Message} */
-  const event = { ...draft, specversion: draft.specversion ?? "1.0", id: draft.id ?? randomId() };
+  const event = { ...input, specversion: input.specversion ?? "1.0", id: input.id ?? randomId() };
   for (const name in event) {
     // An attribute's only kind of number is a 32-bit integer. Filters read others from strings.
     const value = event[name];
@@ -649,7 +649,7 @@ function encodeBytes(event) {
   if (!isBytes(data)) return event;
   const bytes = ArrayBuffer.isView(data) ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength) : new Uint8Array(data);
   let text = "";
-  // In pieces, since a call takes only so many arguments.
+  // Convert in pieces, since the number of arguments in a call is limited.
   for (let at = 0; at < bytes.length; at += 8192) {
     text += Reflect.apply(String.fromCharCode, undefined, bytes.subarray(at, at + 8192));
   }
@@ -769,15 +769,15 @@ function isPlain(value, depth) {
  */
 function write(given, path, parents) {
   /** @type {(what: string) => TypeError} */
-  const refusal = (what) => new TypeError(`${path.replace(/^\./, "") || "the value"} is ${what}`);
-  if (isBytes(given)) throw refusal("bytes, which can only be the whole of an event's data");
-  if (given instanceof Date && Number.isNaN(given.getTime())) throw refusal("an invalid Date");
-  if (parents.includes(given)) throw refusal("part of a cycle");
+  const invalid = (what) => new TypeError(`${path.replace(/^\./, "") || "the value"} is ${what}`);
+  if (isBytes(given)) throw invalid("bytes, which can only be the whole of an event's data");
+  if (given instanceof Date && Number.isNaN(given.getTime())) throw invalid("an invalid Date");
+  if (parents.includes(given)) throw invalid("part of a cycle");
   const value = typeof given?.toJSON === "function" && !(given instanceof Decimal) ? given.toJSON() : given;
   if (typeof value === "bigint" || value instanceof Decimal) return String(value);
   if (typeof value !== "object" || value === null) {
     if (isPlain(value, 0)) return JSON.stringify(value);
-    throw refusal(`${typeof value === "function" ? "a function" : String(value)}, which JSON cannot hold`);
+    throw invalid(`${typeof value === "function" ? "a function" : String(value)}, which JSON cannot hold`);
   }
   const inner = [...parents, given];
   if (Array.isArray(value)) {
@@ -787,7 +787,7 @@ function write(given, path, parents) {
   // An instance that shows no properties keeps its content elsewhere.
   const isOpaque = entries.length === 0 && Object.getPrototypeOf(Object.getPrototypeOf(value) ?? value) !== null;
   if (isOpaque || Object.prototype.toString.call(value) !== "[object Object]") {
-    throw refusal(`an instance of ${value.constructor?.name}, which JSON cannot hold`);
+    throw invalid(`an instance of ${value.constructor?.name}, which JSON cannot hold`);
   }
   const members = entries
     .filter(([, member]) => member !== undefined)

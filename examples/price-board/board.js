@@ -139,7 +139,7 @@ function paint() {
  * @param {string} label
  */
 function show(state, label, warning = "") {
-  // First, so that an old price is never on show under the word "Live".
+  // Paint first, so that an old price is never shown under the word "Live".
   paint();
   document.body.dataset.state = state;
   find("#state").textContent = label;

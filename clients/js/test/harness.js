@@ -60,7 +60,7 @@ export async function startBroker(t, ...settings) {
     signal: (name) => running.signal(name),
     wipe: () => rm(home, { recursive: true, force: true }),
 
-    /** On the same directory and, unless told otherwise, the same traffic port. */
+    /** Restarts on the same directory and, by default, the same traffic port. */
     async start(port = broker.port, adminPort = 0) {
       const usual = [`eventmesh.http.port=${port}`, `eventmesh.admin.port=${adminPort}`, "millrace.shards=2"];
       const all = [...usual, `millrace.data.dir=${home}`, ...settings];
@@ -72,9 +72,9 @@ export async function startBroker(t, ...settings) {
       broker.adminPort = Number(/listener=admin address=\S+:(\d+)/.exec(running.stderr)[1]);
     },
 
-    /** Over HTTP, so that it does not depend on the client under test. */
-    async publish(topic, ...drafts) {
-      const events = drafts.map((each) => ({ specversion: "1.0", id: crypto.randomUUID(), ...each }));
+    /** Publishes over HTTP, so that it does not depend on the client under test. */
+    async publish(topic, ...inputs) {
+      const events = inputs.map((each) => ({ specversion: "1.0", id: crypto.randomUUID(), ...each }));
       const response = await fetch(`${broker.url}/events/publish-batch?topic=${topic}`, {
         method: "POST",
         headers: { connection: "close" },
@@ -88,9 +88,9 @@ export async function startBroker(t, ...settings) {
   return broker;
 }
 
-/** CHROMIUM names one that is not on PATH. */
+/** CHROMIUM in the environment names a browser that is not on PATH. */
 export async function launchChromium() {
-  // Here, so that tests without a browser do not wait for it to load.
+  // Imported here, so that tests without a browser do not wait for it to load.
   const { chromium } = await import("playwright-core");
   const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
   const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
@@ -98,7 +98,7 @@ export async function launchChromium() {
   return chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 }
 
-/** Stands between clients and a broker. */
+/** A proxy between clients and a broker. */
 export async function startProxy(t, broker) {
   const sockets = new Set();
   let isPassing = true;
@@ -117,7 +117,7 @@ export async function startProxy(t, broker) {
     url: `http://127.0.0.1:${server.address().port}`,
     /** Connections stay open, and carry nothing. */
     silence: () => (isPassing = false),
-    /** Cuts the connections there are, and serves new ones. */
+    /** Closes the existing connections, and accepts new ones. */
     renew: () => (cut(), (isPassing = true)),
   };
 }

@@ -200,7 +200,7 @@ test("a client that is closed while it waits for a token never connects", async 
   assert.equal(sockets.length, 0);
 });
 
-test("renewals keep their distance, and one that is refused is made again", async (t) => {
+test("renewals are spaced out, and one that is refused is made again", async (t) => {
   let issued = 0;
   const errors = [];
   const options = { token: () => `t${issued++}`, heartbeat: 60_000, onError: ({ code }) => errors.push(code) };

@@ -28,7 +28,7 @@ for (const [name, WebSocket] of [["Node's", undefined], ["the ws package's", WsP
   });
 }
 
-test("a refusal rejects its own request and no other", async (t) => {
+test("an error rejects its own request and no other", async (t) => {
   const client = connect(t, (await startBroker(t)).url);
   const [bad, good] = [client.publish("fx", { type: "test" }), client.publish("fx", draft(1))];
   await assert.rejects(bad, { name: "MillraceError", code: "invalid_event", message: /source/ });
@@ -53,8 +53,8 @@ test("a publish waits for a connection, and is not repeated after losing one", a
 test("deliveries are acked, retried and dead-lettered", async (t) => {
   const broker = await startBroker(t);
   const { client, deliveries, got } = await subscriber(t, broker.url);
-  const letters = follow(client, { topic: "orders_DLQ" });
-  await letters.reaches("live");
+  const deadLetters = follow(client, { topic: "orders_DLQ" });
+  await deadLetters.reaches("live");
   await broker.publish("orders", draft("good"), draft("bad"));
   await got(["good", "bad"]);
   assert.equal(await client.ack(deliveries[0].deliveryId), 1);
@@ -62,7 +62,7 @@ test("deliveries are acked, retried and dead-lettered", async (t) => {
   await got(["good", "bad", "bad"]);
   assert.equal(deliveries[2].attempt, 2);
   await client.nack(deliveries[2].deliveryId, { requeue: false });
-  await letters.shows(["live", "bad"]);
+  await deadLetters.shows(["live", "bad"]);
   await assert.rejects(client.nack(deliveries[0].deliveryId), { code: "unknown_delivery" });
 });
 
@@ -124,15 +124,15 @@ test("a subscription is renewed after a restart, unless it was ended", async (t)
 
 test("a client without feeds keeps a quiet link and drops a dead one", async (t) => {
   const proxy = await startProxy(t, await startBroker(t));
-  let [heard, drops] = [0, 0];
+  let [answers, drops] = [0, 0];
   class Counting extends WebSocket {
     constructor(url) {
       super(url);
-      this.addEventListener("message", ({ data }) => (heard += JSON.parse(data).op === "ok"));
+      this.addEventListener("message", ({ data }) => (answers += JSON.parse(data).op === "ok"));
     }
   }
   connect(t, proxy.url, { WebSocket: Counting, heartbeat: 100, onDisconnect: () => drops++ });
-  await becomes(() => heard >= 3, true);
+  await becomes(() => answers >= 3, true);
   const before = drops;
   proxy.silence();
   await becomes(() => drops, before + 1);

@@ -101,7 +101,7 @@ test("a wide attribute goes as a string, which a filter compares as a number", a
   await shows(["live", "9000000000", "1500.25"]);
 });
 
-test("what JSON cannot hold is refused with its place, and the client goes on", async (t) => {
+test("what JSON cannot hold is refused with its path, and the client goes on", async (t) => {
   const { client, arrived } = await gathering(t);
   const cycle = { list: [] };
   cycle.list.push(cycle);

@@ -20,7 +20,7 @@ import java.util.regex.Pattern;
 
 /** The real broker, which MILLRACE names, on ports of loopback that the system picks. */
 final class Broker {
-  static final Duration PATIENCE = Duration.ofSeconds(40);
+  static final Duration TIMEOUT = Duration.ofSeconds(40);
   static final ObjectMapper JSON = new ObjectMapper();
   private static final HttpClient HTTP =
       HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
@@ -42,7 +42,7 @@ final class Broker {
   }
 
   static void eventually(String what, Callable<Boolean> holds) throws Exception {
-    var deadline = Instant.now().plus(PATIENCE);
+    var deadline = Instant.now().plus(TIMEOUT);
     while (!holds.call()) {
       assertTrue(Instant.now().isBefore(deadline), "gave up waiting until " + what);
       Thread.sleep(20);
@@ -90,7 +90,7 @@ final class Broker {
 
   private HttpRequest.Builder request(String listener, String target) throws Exception {
     var uri = URI.create("http://127.0.0.1:" + port(listener) + target);
-    return HttpRequest.newBuilder(uri).timeout(PATIENCE);
+    return HttpRequest.newBuilder(uri).timeout(TIMEOUT);
   }
 
   private static String send(HttpRequest.Builder request) throws Exception {

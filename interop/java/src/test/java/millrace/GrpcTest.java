@@ -41,7 +41,7 @@ class GrpcTest extends SdkTestBase {
   void aRequestGetsTheReplyOfAListener(Kind kind) throws Exception {
     start();
     stream(kind, request -> Optional.of(kind.of(TOPIC, kind.wordIn(request) + "-pong")));
-    var reply = grpcProducer().requestReply(kind.of(TOPIC, "ping"), PATIENCE_MS);
+    var reply = grpcProducer().requestReply(kind.of(TOPIC, "ping"), TIMEOUT_MS);
     assertNotNull(reply);
     assertEquals("ping-pong", kind.wordIn(reply));
     assertHasNoLogin(reply.toString());

@@ -109,9 +109,9 @@ class HttpTest extends SdkTestBase {
             EventMeshException.class,
             () -> {
               if (message instanceof CloudEvent event) {
-                producer.request(event, PATIENCE_MS);
+                producer.request(event, TIMEOUT_MS);
               } else {
-                producer.request((EventMeshMessage) message, PATIENCE_MS);
+                producer.request((EventMeshMessage) message, TIMEOUT_MS);
               }
             });
     while (cause.getCause() != null) {

@@ -26,7 +26,7 @@ abstract class SdkTestBase {
   static final String TOPIC = "orders";
   static final String USER = "the-user";
   static final String PASSWORD = "the-password";
-  static final long PATIENCE_MS = Broker.PATIENCE.toMillis();
+  static final long TIMEOUT_MS = Broker.TIMEOUT.toMillis();
   static final List<SubscriptionItem> ITEMS =
       List.of(new SubscriptionItem(TOPIC, SubscriptionMode.CLUSTERING, SubscriptionType.ASYNC));
 
@@ -40,7 +40,7 @@ abstract class SdkTestBase {
   Broker broker;
 
   static <T> T next(BlockingQueue<T> queue) throws InterruptedException {
-    var next = queue.poll(PATIENCE_MS, TimeUnit.MILLISECONDS);
+    var next = queue.poll(TIMEOUT_MS, TimeUnit.MILLISECONDS);
     assertNotNull(next, "nothing came");
     return next;
   }

@@ -23,7 +23,7 @@ class StreamLossTest extends SdkTestBase {
     broker.publish(TOPIC, IntStream.range(0, count).mapToObj(id -> event(id, "")).toList());
   }
 
-  /** A consumer that handles so many events, and then hangs until the test ends. */
+  /** A consumer that handles this many events, and then hangs until the test ends. */
   private EventMeshGrpcConsumer consume(int count, CountDownLatch hung) throws Exception {
     var allowance = new Semaphore(count);
     started.push(() -> allowance.release(1 << 20));
@@ -56,7 +56,7 @@ class StreamLossTest extends SdkTestBase {
       if (handled.isEmpty()) {
         publish(20_000);
       }
-      assertTrue(hung.await(PATIENCE_MS, TimeUnit.MILLISECONDS));
+      assertTrue(hung.await(TIMEOUT_MS, TimeUnit.MILLISECONDS));
       Broker.eventually("the broker has sent ahead", () -> inFlight() >= 500);
       consumer.getChannel().shutdownNow();
       awaitNoStream();
@@ -73,7 +73,7 @@ class StreamLossTest extends SdkTestBase {
     var hung = new CountDownLatch(1);
     var consumer = consume(0, hung);
     publish(1200);
-    assertTrue(hung.await(PATIENCE_MS, TimeUnit.MILLISECONDS));
+    assertTrue(hung.await(TIMEOUT_MS, TimeUnit.MILLISECONDS));
     // Longer than the ack timeout and the pause between two pings together.
     Thread.sleep(8000);
     assertEquals(1200, broker.lag());
