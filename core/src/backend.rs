@@ -1,46 +1,49 @@
-//! What the stores and the adapter say to each other about a backend.
+//! The types that the stores and the adapter exchange about a backend.
 //!
-//! The adapter runs a [`Shard`](crate::Shard) without logs, on a core of its own. Through it, it
-//! takes [`BackendRequest`](crate::BackendRequest)s from the stores, and is their client like any other.
+//! The adapter runs a [`Shard`](crate::Shard) without logs, on a core of its own. Through that
+//! shard it receives [`BackendRequest`](crate::BackendRequest)s from the stores, and sends them
+//! requests like any other client.
 
 pub use millrace_wal::record::Check;
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 
-use crate::partition_offsets::{FRONTIER, PARTITIONS_MAX};
+use crate::partition_offsets::{OFFSETS_ATTRIBUTE, PARTITIONS_MAX};
 use crate::{EventBuf, Name, PartitionOffsets};
 
-/// No event can have an attribute of these names, and they are not in the JSON.
-const ORIGIN: &str = "@";
-const ORIGINAL: &str = "@o";
-const EARLIER: &str = "@r";
+/// The hidden attributes of mirrored events. They are in an event's attribute table but not in its
+/// JSON, and their names are not legal in a published event.
+const OFFSET_ATTRIBUTE: &str = "@";
+const ORIGINAL_OFFSET_ATTRIBUTE: &str = "@o";
+const REBUILD_ATTRIBUTE: &str = "@r";
 
-/// Whether an event was read only for its subject's snapshot. No subscription gets it.
+/// Whether an event was mirrored only to rebuild its subject's snapshot. No subscription receives
+/// such an event.
 pub(crate) fn is_for_snapshot(event: &ArchivedEvent<'_>) -> bool {
-    event.attribute(EARLIER).is_some()
+    event.attribute(REBUILD_ATTRIBUTE).is_some()
 }
 
-/// The place of a record in a backend's topic.
+/// The position of a record in a backend's topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BackendOffset {
-    /// Counts from 0.
+    /// The record's partition, counted from 0.
     pub partition: u32,
-    /// The backend's own, within the partition.
+    /// The backend's offset of the record within that partition.
     pub offset: u64,
 }
 
 impl BackendOffset {
-    /// Where a stored event came from, if that was a backend.
+    /// The backend offset that a stored event was mirrored from, if any.
     pub fn of(event: &ArchivedEvent<'_>) -> Option<Self> {
-        Self::read(event, ORIGIN)
+        Self::read(event, OFFSET_ATTRIBUTE)
     }
 
-    /// The same, but for a dead letter that of the event which it stands for.
+    /// Like [`Self::of`], but for a dead letter returns the offset of the original event.
     pub(crate) fn behind(event: &ArchivedEvent<'_>) -> Option<Self> {
-        Self::of(event).or_else(|| Self::read(event, ORIGINAL))
+        Self::of(event).or_else(|| Self::read(event, ORIGINAL_OFFSET_ATTRIBUTE))
     }
 
-    pub(crate) fn note_in_letter(self, letter: &mut EventBuf) {
-        self.note(letter, ORIGINAL);
+    pub(crate) fn note_in_letter(self, dead_letter: &mut EventBuf) {
+        self.write(dead_letter, ORIGINAL_OFFSET_ATTRIBUTE);
     }
 
     fn read(event: &ArchivedEvent<'_>, name: &str) -> Option<Self> {
@@ -49,8 +52,8 @@ impl BackendOffset {
         Some(Self { partition: partition.parse().ok()?, offset: offset.parse().ok()? })
     }
 
-    fn note(self, event: &mut EventBuf, name: &str) {
-        add_note(event, name, |text| {
+    fn write(self, event: &mut EventBuf, name: &str) {
+        add_hidden_attribute(event, name, |text| {
             let mut number = itoa::Buffer::new();
             text.extend([number.format(self.partition), ":"]);
             text.push_str(number.format(self.offset));
@@ -58,7 +61,7 @@ impl BackendOffset {
     }
 }
 
-fn add_note(event: &mut EventBuf, name: &str, write: impl FnOnce(&mut String)) {
+fn add_hidden_attribute(event: &mut EventBuf, name: &str, write: impl FnOnce(&mut String)) {
     let name_at = event.text.len()..event.text.len() + name.len();
     event.text.push_str(name);
     write(&mut event.text);
@@ -68,67 +71,71 @@ fn add_note(event: &mut EventBuf, name: &str, write: impl FnOnce(&mut String)) {
 /// Where reading a backend's topic begins.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TailFrom {
-    /// In each partition, at the first record of this Unix time in milliseconds, or later.
+    /// In each partition, at the first record at or after this Unix time in milliseconds.
     Time(u64),
-    /// At these records, as far as the checks hold. A partition that is not named is read from its start.
+    /// At these records, provided that the checks hold. A partition that is not listed is read from
+    /// its start.
     Records(Vec<BackendOffset>, Vec<Check>),
 }
 
-/// How much of a backend's topic the snapshots of its mirror stand for.
+/// How much of a backend's topic the snapshots of its mirror cover.
 #[derive(Clone, Copy, Debug)]
 pub struct Coverage {
-    /// All of it.
+    /// True if they cover the whole topic.
     pub is_whole: bool,
-    /// They must be rebuilt from this Unix time, since the look-back has grown or a rebuild was cut short.
+    /// The Unix time from which the snapshots must be rebuilt, because the look-back has grown or a
+    /// rebuild was interrupted.
     pub rebuild_since_ms: Option<u64>,
     /// How far back a rebuild goes, unless the topic is compacted.
     pub look_back_ms: u64,
 }
 
-/// Who keeps track of what has been read, where a backend is the store.
+/// Who tracks how far a mirror has read, when a backend holds the events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mirroring {
-    /// The log does, beside the events.
+    /// The log stores the position together with the events.
     ByPosition,
-    /// The backend does, so it must not hear of it before the events are synced.
+    /// The backend tracks acks, so a record may be acked only once its event is synced.
     ByAck,
 }
 
-/// What a tail's progress is to its mirror.
+/// What a [`MirrorUpdate`] does to its mirror.
 ///
-/// A log cannot take events before those that it has. So to reach further back, a mirror drops its
-/// snapshots and *rebuilds* them: it reads the records before its position, and then goes on from there.
+/// A log cannot insert events before those that it has. To reach further back, a mirror therefore
+/// drops its snapshots and *rebuilds* them: it reads the records before its position, and then
+/// continues from that position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum MirrorStep {
-    /// The events are new. With `is_whole`, the snapshots stand for all of the topic.
+    /// The events are new. With `is_whole`, the snapshots cover the whole topic.
     Advance { is_whole: bool },
-    /// A rebuild from this Unix time begins. There are no events.
+    /// A rebuild from this Unix time begins. The update has no events.
     BeginRebuild { since_ms: u64 },
-    /// The events are for the snapshots alone.
+    /// The events are only for the snapshots.
     Rebuild { is_whole: bool, is_last: bool },
 }
 
-/// A tail's progress.
+/// What a tail has read from the backend since its last update.
 #[derive(Debug)]
 pub struct MirrorUpdate {
-    /// As in [`BackendRequest::Tail`](crate::BackendRequest::Tail).
+    /// The mirror to update, as in [`BackendRequest::Tail`](crate::BackendRequest::Tail).
     pub stream: Name,
-    /// What it is to the mirror.
+    /// What the update does to the mirror.
     pub step: MirrorStep,
-    /// Perhaps none.
+    /// The events that were read, if any, each with its backend offset.
     pub events: Vec<(EventBuf, BackendOffset)>,
-    /// Where a later tail would go on, in each partition where that has changed.
+    /// Where a restarted tail would resume, for each partition in which that has changed.
     pub next: Vec<BackendOffset>,
-    /// Those that have changed.
+    /// The checks that have changed.
     pub checks: Vec<Check>,
-    /// In a cluster: `next` in every partition.
+    /// In a cluster, the resume offsets of all partitions.
     pub partition_offsets: Option<PartitionOffsets>,
     /// How many records the backend has beyond these.
     pub lag: u64,
 }
 
-/// A tail's progress, as its store takes it.
+/// A [`MirrorUpdate`] as its store receives it, with the offsets moved into the events' hidden
+/// attributes.
 #[derive(Debug)]
 pub(crate) struct MirrorBatch {
     pub(crate) stream: Name,
@@ -136,36 +143,38 @@ pub(crate) struct MirrorBatch {
     pub(crate) events: Vec<EventBuf>,
     pub(crate) next: Vec<BackendOffset>,
     pub(crate) checks: Vec<Check>,
-    /// The backend has earlier records than these, in some partition.
+    /// True if, in some partition, the backend has records before these.
     pub(crate) skips: bool,
-    /// In a cluster: where the topic stood before these events.
+    /// In a cluster, the topic's offsets before these events.
     pub(crate) before: Option<PartitionOffsets>,
     pub(crate) lag: u64,
 }
 
 impl From<MirrorUpdate> for MirrorBatch {
-    fn from(mirrored: MirrorUpdate) -> Self {
+    fn from(update: MirrorUpdate) -> Self {
         let MirrorUpdate { stream, step, events, next, checks, partition_offsets: mut before, lag } =
-            mirrored;
+            update;
         let starts_at_zero =
             |partition| events.iter().any(|(_, it)| *it == BackendOffset { partition, offset: 0 });
         let skips = next.iter().any(|next| next.offset > 0 && !starts_at_zero(next.partition));
         if let Some(before) = &mut before {
-            events.iter().for_each(|(_, origin)| before.retreat_to(*origin));
+            events.iter().for_each(|(_, backend_offset)| before.retreat_to(*backend_offset));
         }
         let mut partition_offsets = before.clone().filter(|it| it.0.len() <= PARTITIONS_MAX);
-        let noted = |(mut event, origin): (EventBuf, BackendOffset)| {
-            origin.note(&mut event, ORIGIN);
+        let with_offsets = |(mut event, backend_offset): (EventBuf, BackendOffset)| {
+            backend_offset.write(&mut event, OFFSET_ATTRIBUTE);
             if let MirrorStep::Rebuild { .. } = step {
-                add_note(&mut event, EARLIER, |text| text.push('1'));
+                add_hidden_attribute(&mut event, REBUILD_ATTRIBUTE, |text| text.push('1'));
             }
             if let Some(partition_offsets) = &mut partition_offsets {
-                partition_offsets.pass(origin);
-                add_note(&mut event, FRONTIER, |text| partition_offsets.write(text));
+                partition_offsets.pass(backend_offset);
+                add_hidden_attribute(&mut event, OFFSETS_ATTRIBUTE, |text| {
+                    partition_offsets.write(text)
+                });
             }
             event
         };
-        let events = events.into_iter().map(noted).collect();
+        let events = events.into_iter().map(with_offsets).collect();
         Self { stream, step, events, next, checks, skips, before, lag }
     }
 }

@@ -1,4 +1,4 @@
-//! What all shards of a broker share.
+//! The state that all shards of a broker share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -15,19 +15,20 @@ use crate::{Config, Millis, Tenant};
 pub struct Broker {
     /// The settings.
     pub config: Config,
-    /// What the logs take up.
+    /// The disk space that the logs use.
     pub usage: Arc<Usage>,
     pub(crate) history: Budget,
     pub(crate) snapshots: Budget,
     topics: AtomicUsize,
-    /// Each log keeps a subscription's pattern as it would a topic, so these count towards the limit too.
+    /// Each log keeps a subscription's pattern as it would a topic, so patterns count towards the
+    /// topic limit too.
     patterns: AtomicUsize,
     pub(crate) tenants: Tenants,
     delivery_lease_until: AtomicU64,
 }
 
 impl Broker {
-    /// A broker with no topics yet.
+    /// Creates a broker with no topics.
     pub fn new(config: Config) -> Arc<Self> {
         let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
@@ -45,19 +46,19 @@ impl Broker {
         })
     }
 
-    /// In a cluster, groups deliver, settle and dead-letter only until this time. An instance that was
-    /// paused or cut off thus stops by itself, before any other can own them.
+    /// In a cluster, groups deliver, settle and dead-letter only until this time. An instance that
+    /// is paused or cut off therefore stops by itself, before another can take over its groups.
     pub fn set_delivery_lease(&self, until: Millis) {
         self.delivery_lease_until.store(until.0, Ordering::Release);
     }
 
-    /// Whether that time is yet to come, or there is no cluster.
+    /// Whether groups may deliver: the lease has not expired, or the broker is in no cluster.
     pub fn has_delivery_lease(&self, now: Millis) -> bool {
         self.config.instance_id.is_none()
             || now.0 < self.delivery_lease_until.load(Ordering::Acquire)
     }
 
-    /// The tenant of this name, which has no control character.
+    /// Finds or creates the tenant with this name, which must have no control character.
     pub fn tenant(&self, name: &str) -> Arc<Tenant> {
         self.tenants.get(name)
     }
@@ -67,7 +68,7 @@ impl Broker {
         self.topics.load(Ordering::Relaxed)
     }
 
-    /// Shards that create topics at the same instant can pass the limit by one each.
+    /// Shards that create topics at the same instant can each exceed the limit by one.
     pub(crate) fn has_room_for_topic(&self) -> bool {
         self.topics() + self.patterns.load(Ordering::Relaxed) < self.config.topics_max
     }

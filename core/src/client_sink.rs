@@ -1,4 +1,4 @@
-//! How a shard speaks to its clients.
+//! A shard's output: the answers to requests, and the trait through which it writes to its clients.
 
 use millrace_wal::{Offset, StoredEvent};
 use uuid::Uuid;
@@ -10,86 +10,88 @@ use crate::{
     RequestId, Rows,
 };
 
-/// A request's success.
+/// The result of a request that succeeded.
 #[derive(Debug)]
 pub enum Answer {
     /// The events are stored.
     Accepted(Receipt),
-    /// The backend has the events, the last of them here.
+    /// The backend has stored the events, the last of them at this offset.
     Relayed(BackendOffset),
     /// The subscription with this id is stored.
     Subscribed(Uuid),
-    /// Likewise in a cluster, with the URL of the instance that owns it.
+    /// In a cluster, the subscription with this id is stored by the instance at this URL.
     SubscribedAt(Uuid, String),
-    /// What a log has to tell the cluster. No client gets this.
+    /// A store's report to the cluster. No client receives this.
     GroupReport(Box<GroupReport>),
-    /// So many subscriptions were removed, deliveries settled or given back, or replies passed on.
+    /// How many subscriptions were removed, deliveries settled or nacked, or replies passed on.
     Count(usize),
-    /// What a poll found, perhaps nothing.
+    /// The deliveries of a poll, which may be none.
     Deliveries(Vec<Delivery>),
-    /// What a poll of a lite topic found, perhaps nothing.
+    /// The entries of a poll of a lite topic, which may be none.
     Entries(Vec<StoredEntry>),
     /// The offset of a lite topic's newest entry.
     LiteHead(Offset),
     /// The reply to a request.
     Reply(EventBuf),
-    /// The feed is in place. Its notices and events follow.
+    /// The feed is open. Its notices and events follow.
     Opened,
     /// Dead letters, oldest first.
     Letters(Vec<StoredEvent>),
     /// One page of a listing.
     Rows(Box<Rows>),
-    /// What a replay did.
+    /// The result of replaying dead letters.
     Replayed {
-        /// Letters sent back to their groups.
+        /// How many were sent back to their groups.
         replayed: usize,
-        /// Letters whose group is gone.
+        /// How many were skipped because their group no longer exists.
         skipped: usize,
     },
 }
 
-/// What a publisher is told.
+/// The confirmation of a publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receipt {
-    /// That of the last event.
+    /// The cursor of the last event.
     pub cursor: Cursor,
     /// How many of the events repeated earlier ones, and so were not stored again.
     pub duplicates: usize,
 }
 
 impl Receipt {
-    /// That of the last event.
+    /// The offset of the last event.
     pub fn offset(&self) -> Offset {
         self.cursor.offset()
     }
 }
 
-/// The clients of one shard. `Tag` is the caller's own note on a feed or stream, such as its wire
-/// format; the shard only hands it back.
+/// Receives a shard's output for its clients.
+///
+/// `Tag` is any value that the implementor attaches to a feed or stream, such as its wire format.
+/// The shard only passes it back.
 pub trait ClientSink<Tag> {
-    /// Answers a request. Each ticket gets exactly one answer.
+    /// Answers a request. Each request id gets exactly one answer.
     fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>);
 
-    /// The event of a request that now waits for its reply has been stored.
+    /// Reports that the event of a request has been stored. The request still waits for its reply.
     fn stored(&mut self, request_id: RequestId);
 
-    /// Whether the connection takes more output. After a no, the shard sends it no more events until
-    /// [`Shard::drained`](crate::Shard::drained).
+    /// Whether the connection accepts more output. After `false`, the shard sends it no more events
+    /// until [`Shard::drained`](crate::Shard::drained).
     fn has_room(&mut self, conn: ConnectionId) -> bool;
 
-    /// Asked just before a poll is answered with deliveries, which would be wasted on a client that
-    /// has left.
+    /// Whether the client is still connected. The shard asks just before it answers a poll with
+    /// deliveries, which would be wasted on a client that has left.
     fn is_connected(&mut self, conn: ConnectionId) -> bool;
 
-    /// Sends deliveries on a stream. A refusal ends the stream.
+    /// Sends deliveries on a stream. An error ends the stream.
     fn deliver(&mut self, conn: ConnectionId, tag: Tag, deliveries: Result<&[Delivery], ApiError>);
 
-    /// The following calls to [`Self::events`] all have the same run, which needs encoding only
-    /// once for each tag.
+    /// Announces that the following calls to [`Self::events`] all pass the same batch, which
+    /// therefore needs encoding only once for each tag.
     fn begin_events(&mut self);
 
-    /// Sends a feed all but the first `skip` of a run's events.
-    fn events(&mut self, conn: ConnectionId, tag: Tag, run: EventBatch<'_>, skip: usize);
+    /// Sends a feed the events of a batch, except for the first `skip`.
+    fn events(&mut self, conn: ConnectionId, tag: Tag, batch: EventBatch<'_>, skip: usize);
 
     /// Sends a feed a notice.
     fn notice(&mut self, conn: ConnectionId, tag: Tag, notice: FeedNotice);

@@ -1,4 +1,5 @@
-//! How names and the like are written for the meta store and for other instances.
+//! Serializes names, patterns, filters and delivery ids as text, for the meta store and for other
+//! instances.
 
 use millrace_wal::Offset;
 use serde::de::Error;

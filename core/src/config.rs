@@ -1,14 +1,14 @@
-//! The settings that the logic depends on.
+//! The settings of the core.
 
 use crate::ids::InstanceId;
 use crate::{Mirroring, Topics};
 
-/// The settings that the logic depends on. `docs/configuration.md` explains each.
+/// The settings that the core depends on. `docs/configuration.md` explains each.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the fields repeat the settings")]
 pub struct Config {
     pub logs: usize,
-    /// `None` syncs before each answer.
+    /// With `None`, a log syncs before each answer.
     pub sync_interval_ms: Option<u64>,
     pub segment_bytes: u64,
     pub retention_bytes: u64,
@@ -18,26 +18,26 @@ pub struct Config {
     pub dedup_window_ms: Option<u64>,
     pub dedup_bytes: u64,
     pub ack_timeout_ms: u32,
-    /// Zero is unlimited.
+    /// Zero means unlimited.
     pub attempts_max: u32,
     pub inflight_max: u32,
     pub idle_expiry_ms: u64,
     pub respect_ttl: bool,
-    /// For each subject.
+    /// This limit applies to each subject.
     pub cache_events_max: usize,
     pub cache_expiry_ms: u64,
     pub cache_bytes: u64,
     pub snapshot_expiry_ms: Option<u64>,
     pub snapshot_bytes: u64,
-    /// `None` saves the positions of lite topics only at a stop.
+    /// With `None`, the positions of lite topics are saved only at shutdown.
     pub lite_save_interval_ms: Option<u64>,
     /// How far back a new mirror begins.
     pub look_back_ms: u64,
-    /// Present where a backend is the store.
+    /// Set if a backend holds the events, and the logs mirror it.
     pub mirroring: Option<Mirroring>,
     /// The topics that are copied to a backend.
     pub forwarded: Vec<Topics>,
-    /// Present in a cluster.
+    /// Set in a cluster.
     pub instance_id: Option<InstanceId>,
 }
 

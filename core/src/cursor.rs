@@ -1,15 +1,17 @@
-//! What a client holds on to in order to say "everything up to here".
+//! Cursors: the opaque text with which a client resumes a feed.
 //!
 //! ```text
-//! one topic   | form 1 or 2 | seal, 3 bytes | epoch u32 | position u64 | offset u64 |
-//! a pattern   | form 3      | seal, 3 bytes | epoch u32 | position u64 | ... for each log
-//! no place    | form 4      | seal, 3 bytes |
+//! one topic   | form 1 or 2 | checksum | epoch u32 | position u64 | offset u64 |
+//! a pattern   | form 3      | checksum | epoch u32 | position u64 | ... for each log
+//! no position | form 4      | checksum |
 //! ```
 //!
-//! Big-endian, in URL-safe base64. The seal is a hash of the topic or pattern and of what follows,
-//! so a cursor that was altered, or that belongs to another feed, is not taken for a place.
+//! Numbers are big-endian, and the whole is in URL-safe base64. The checksum has 3 bytes, and
+//! hashes the topic or pattern and the bytes that follow. A cursor that was altered, or that
+//! belongs to another feed, is therefore not mistaken for a position.
 //!
-//! In a cluster, a dot and the feed's [`TopicOffsets`] follow, by which any other instance can go on.
+//! In a cluster, a dot and the feed's [`TopicOffsets`] follow, from which any other instance can
+//! resume.
 
 use std::fmt;
 use std::str::FromStr;
@@ -25,18 +27,18 @@ use crate::{ApiError, Resync, Topics};
 const IN_TOPIC: u8 = 1;
 const IN_SNAPSHOT: u8 = 2;
 const UNDER_PATTERN: u8 = 3;
-const PLACELESS: u8 = 4;
+const NO_POSITION: u8 = 4;
 
 const HEAD_BYTES: usize = 4;
 const MARK_BYTES: usize = 12;
 const BYTES: usize = HEAD_BYTES + MARK_BYTES + 8;
 const TEXT_BYTES: usize = BYTES / 3 * 4;
 
-/// How far a reader has come in one log. The mark tells apart two histories that gave an offset to
-/// different events.
+/// A reader's position in one log. The mark distinguishes two histories that gave the same offset
+/// to different events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FeedPosition {
-    /// The last event that it covers. Under a pattern it means nothing.
+    /// The offset of the last event that was read. It has no meaning under a pattern.
     pub(crate) offset: Offset,
     pub(crate) mark: Mark,
 }
@@ -59,31 +61,31 @@ impl FeedPosition {
     }
 }
 
-/// A place in one topic.
+/// A position in one topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cursor([u8; BYTES]);
 
 impl Cursor {
-    /// Covers `event` and all before it in its topic.
+    /// The cursor that covers `event` and all earlier events of its topic.
     pub fn after(event: &StoredEvent) -> Self {
         Self::new(event.topic(), FeedPosition::after(event))
     }
 
-    pub(crate) fn new(topic: &str, place: FeedPosition) -> Self {
+    pub(crate) fn new(topic: &str, position: FeedPosition) -> Self {
         let mut bytes = [IN_TOPIC; BYTES];
-        bytes[HEAD_BYTES..][..MARK_BYTES].copy_from_slice(&mark_to_bytes(place.mark));
-        bytes[HEAD_BYTES + MARK_BYTES..].copy_from_slice(&place.offset.0.to_be_bytes());
-        apply_seal(topic, &mut bytes);
+        bytes[HEAD_BYTES..][..MARK_BYTES].copy_from_slice(&mark_to_bytes(position.mark));
+        bytes[HEAD_BYTES + MARK_BYTES..].copy_from_slice(&position.offset.0.to_be_bytes());
+        write_checksum(topic, &mut bytes);
         Self(bytes)
     }
 
-    /// Marks it as lying in the middle of a snapshot, from where nobody can resume.
+    /// Marks the cursor as lying inside a snapshot, from where a feed cannot resume.
     pub(crate) fn in_snapshot(mut self) -> Self {
         self.0[0] = IN_SNAPSHOT;
         self
     }
 
-    /// The last event that it covers.
+    /// The offset of the last event that the cursor covers.
     pub fn offset(&self) -> Offset {
         Offset(u64::from_be_bytes(*self.0.last_chunk().expect("it ends with the offset")))
     }
@@ -112,7 +114,7 @@ impl std::ops::Deref for Text {
     }
 }
 
-/// A place in a whole feed: in its one topic, or in every log that its pattern covers.
+/// A position in a whole feed: in its one topic, or in every log that its pattern covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FeedCursor {
     bytes: Box<[u8]>,
@@ -120,65 +122,69 @@ pub struct FeedCursor {
 }
 
 impl FeedCursor {
-    /// `places` has one for each of the feed's logs.
-    pub(crate) fn new(topics: &Topics, mut places: impl Iterator<Item = FeedPosition>) -> Self {
+    /// `positions` has one entry for each of the feed's logs.
+    pub(crate) fn new(topics: &Topics, mut positions: impl Iterator<Item = FeedPosition>) -> Self {
         let name = topics.name().key();
         if topics.single().is_some() {
-            return Cursor::new(name, places.next().expect("a topic has a log")).into();
+            return Cursor::new(name, positions.next().expect("a topic has a log")).into();
         }
         let mut bytes = vec![UNDER_PATTERN; HEAD_BYTES];
-        bytes.extend(places.flat_map(|place| mark_to_bytes(place.mark)));
-        apply_seal(name, &mut bytes);
+        bytes.extend(positions.flat_map(|position| mark_to_bytes(position.mark)));
+        write_checksum(name, &mut bytes);
         Self { bytes: bytes.into(), topic_offsets: None }
     }
 
-    /// For a reader that has had more than any place in this instance's logs stands for.
-    pub(crate) fn placeless(name: &str) -> Self {
-        let mut bytes = [PLACELESS; HEAD_BYTES];
-        apply_seal(name, &mut bytes);
+    /// A cursor with no position in this instance's logs, for a reader that is ahead of them.
+    pub(crate) fn without_position(name: &str) -> Self {
+        let mut bytes = [NO_POSITION; HEAD_BYTES];
+        write_checksum(name, &mut bytes);
         Self { bytes: bytes.into(), topic_offsets: None }
     }
 
-    pub(crate) fn with_bearings(self, topic_offsets: Option<String>) -> Self {
+    pub(crate) fn with_offsets(self, topic_offsets: Option<String>) -> Self {
         Self { topic_offsets, ..self }
     }
 
-    /// Its bearings, if it has any and is one of a feed on `topics`.
+    /// The cursor's backend offsets, if it has any and belongs to a feed on `topics`.
     pub(crate) fn topic_offsets(&self, topics: &Topics) -> Option<TopicOffsets> {
-        let text = self.topic_offsets.as_ref().filter(|_| self.is_sealed_for(topics))?;
+        let text = self.topic_offsets.as_ref().filter(|_| self.has_checksum_for(topics))?;
         TopicOffsets::parse(text, topics).filter(|_| self.bytes[0] != IN_SNAPSHOT)
     }
 
-    fn is_sealed_for(&self, topics: &Topics) -> bool {
+    fn has_checksum_for(&self, topics: &Topics) -> bool {
         let (head, body) = self.bytes.split_at(HEAD_BYTES);
-        head[1..] == seal(topics.name().key(), body)
+        head[1..] == checksum(topics.name().key(), body)
     }
 
-    /// One that nobody can resume from.
+    /// A cursor from which a feed cannot resume.
     pub(crate) fn in_snapshot(topics: &Topics) -> Self {
         Cursor::new(topics.name().key(), FeedPosition::default()).in_snapshot().into()
     }
 
-    /// The last event that it covers, if it is a place in one topic.
+    /// The offset of the last event that the cursor covers, if it is a position in one topic.
     pub fn offset(&self) -> Option<Offset> {
         let bytes =
             <[u8; BYTES]>::try_from(&*self.bytes).ok().filter(|bytes| bytes[0] == IN_TOPIC)?;
         Some(Cursor(bytes).offset())
     }
 
-    /// Its place in each of the logs of a feed on `topics`.
-    pub(crate) fn places(&self, topics: &Topics, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
+    /// The cursor's position in each log of a feed on `topics`.
+    pub(crate) fn positions(
+        &self,
+        topics: &Topics,
+        logs: usize,
+    ) -> Result<Vec<FeedPosition>, Resync> {
         let (head, body) = self.bytes.split_at(HEAD_BYTES);
         if head[0] == IN_SNAPSHOT {
             return Err(Resync::MidSnapshot);
         }
-        let place = |mark| FeedPosition {
+        let position = |mark| FeedPosition {
             offset: self.offset().unwrap_or_default(),
             mark: mark_from_bytes(mark),
         };
-        let places: Vec<_> = body.as_chunks().0.iter().map(place).collect();
-        let is_ours = self.is_sealed_for(topics) && places.len() == logs;
-        is_ours.then_some(places).ok_or(Resync::OtherHistory)
+        let positions: Vec<_> = body.as_chunks().0.iter().map(position).collect();
+        let is_ours = self.has_checksum_for(topics) && positions.len() == logs;
+        is_ours.then_some(positions).ok_or(Resync::OtherHistory)
     }
 }
 
@@ -196,7 +202,7 @@ impl FromStr for FeedCursor {
             text.split_once('.').map_or((text, None), |(text, rest)| (text, Some(rest.into())));
         let bytes: Box<[u8]> = URL_SAFE_NO_PAD.decode(text).unwrap_or_default().into();
         match (bytes.first(), bytes.len()) {
-            (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) | (Some(&PLACELESS), HEAD_BYTES) => {
+            (Some(&(IN_TOPIC | IN_SNAPSHOT)), BYTES) | (Some(&NO_POSITION), HEAD_BYTES) => {
                 Ok(Self { bytes, topic_offsets })
             }
             (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => {
@@ -214,15 +220,15 @@ impl fmt::Display for FeedCursor {
     }
 }
 
-fn seal(name: &str, body: &[u8]) -> [u8; HEAD_BYTES - 1] {
-    let [seal @ .., _, _, _, _, _] =
+fn checksum(name: &str, body: &[u8]) -> [u8; HEAD_BYTES - 1] {
+    let [checksum @ .., _, _, _, _, _] =
         xxh3_64_with_seed(body, xxh3_64(name.as_bytes())).to_be_bytes();
-    seal
+    checksum
 }
 
-fn apply_seal(name: &str, bytes: &mut [u8]) {
+fn write_checksum(name: &str, bytes: &mut [u8]) {
     let (head, body) = bytes.split_at_mut(HEAD_BYTES);
-    head[1..].copy_from_slice(&seal(name, body));
+    head[1..].copy_from_slice(&checksum(name, body));
 }
 
 fn mark_to_bytes(mark: Mark) -> [u8; MARK_BYTES] {
@@ -242,35 +248,38 @@ mod tests {
 
     const MARK: Mark = Mark { epoch: Epoch(0xfeed_beef), position: Position(3 << 32 | 4096) };
 
-    fn places_of(text: &str, followed: &str, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
-        text.parse::<FeedCursor>().unwrap().places(&Topics::parse(followed).unwrap(), logs)
+    fn positions_of(text: &str, followed: &str, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
+        text.parse::<FeedCursor>().unwrap().positions(&Topics::parse(followed).unwrap(), logs)
     }
 
     #[test]
-    fn a_cursor_is_a_place_only_in_its_own_topic() {
-        let place = FeedPosition { offset: Offset(42), mark: MARK };
-        let text = Cursor::new("fx", place).to_string();
-        assert_eq!(places_of(&text, "fx", 1), Ok(vec![place]));
-        assert_eq!(places_of(&text, "fy", 1), Err(Resync::OtherHistory));
-        assert_eq!(places_of(&text, "f*", 1), Err(Resync::OtherHistory));
-        assert_eq!(places_of(&(text[..31].to_owned() + "A"), "fx", 1), Err(Resync::OtherHistory));
-        let text = Cursor::new("fx", place).in_snapshot().to_string();
-        assert_eq!(places_of(&text, "fx", 1), Err(Resync::MidSnapshot));
+    fn a_cursor_is_valid_only_for_its_own_topic() {
+        let position = FeedPosition { offset: Offset(42), mark: MARK };
+        let text = Cursor::new("fx", position).to_string();
+        assert_eq!(positions_of(&text, "fx", 1), Ok(vec![position]));
+        assert_eq!(positions_of(&text, "fy", 1), Err(Resync::OtherHistory));
+        assert_eq!(positions_of(&text, "f*", 1), Err(Resync::OtherHistory));
+        assert_eq!(
+            positions_of(&(text[..31].to_owned() + "A"), "fx", 1),
+            Err(Resync::OtherHistory)
+        );
+        let text = Cursor::new("fx", position).in_snapshot().to_string();
+        assert_eq!(positions_of(&text, "fx", 1), Err(Resync::MidSnapshot));
     }
 
     #[test]
-    fn under_a_pattern_it_has_a_place_in_each_log() {
-        let places =
+    fn a_pattern_cursor_has_a_position_in_each_log() {
+        let positions =
             vec![FeedPosition { mark: MARK, ..FeedPosition::default() }, FeedPosition::default()];
         let text =
-            FeedCursor::new(&Topics::parse("fx/>").unwrap(), places.iter().copied()).to_string();
-        assert_eq!(places_of(&text, "fx/>", 2), Ok(places));
-        assert_eq!(places_of(&text, "fx/>", 3), Err(Resync::OtherHistory));
-        assert_eq!(places_of(&text, "fx/*", 2), Err(Resync::OtherHistory));
+            FeedCursor::new(&Topics::parse("fx/>").unwrap(), positions.iter().copied()).to_string();
+        assert_eq!(positions_of(&text, "fx/>", 2), Ok(positions));
+        assert_eq!(positions_of(&text, "fx/>", 3), Err(Resync::OtherHistory));
+        assert_eq!(positions_of(&text, "fx/*", 2), Err(Resync::OtherHistory));
     }
 
     #[test]
-    fn other_text_is_refused() {
+    fn text_that_is_not_a_cursor_is_refused() {
         for text in ["", "42", "AQ", "Aw", "not a cursor"] {
             assert!(text.parse::<FeedCursor>().is_err(), "{text}");
         }

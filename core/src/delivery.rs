@@ -9,24 +9,25 @@ use crate::ids::GroupId;
 use crate::ids::InstanceId;
 use crate::{ApiError, ErrorCode, LogId, Name};
 
-/// Names the delivery of one event to one group, across attempts and restarts.
+/// Identifies the delivery of one event to one group, across attempts and restarts.
 ///
-/// It holds the way to its own state, so an ack needs no table. The group is a random number and
-/// the epoch is that of the event's frame, so no wiped directory or reused offset repeats an id.
+/// The id contains the address of the delivery's state, so an ack needs no lookup table. The group
+/// id is random and the epoch is that of the event's frame, so neither a wiped directory nor a
+/// reused offset repeats an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeliveryId {
-    /// In a cluster, the instance that has its log.
+    /// In a cluster, the instance that has the log.
     pub(crate) instance_id: Option<InstanceId>,
     pub(crate) log: LogId,
     pub(crate) group: GroupId,
     pub(crate) epoch: Epoch,
     pub(crate) offset: Offset,
-    /// The dead letter that it is a replay of.
+    /// For a replay, the offset of the dead letter.
     pub(crate) letter: Option<Offset>,
 }
 
 impl DeliveryId {
-    /// The refusal for an id that names nothing unsettled.
+    /// The error for an id that matches no unsettled delivery.
     pub fn unknown() -> ApiError {
         ApiError::new(ErrorCode::UnknownDelivery, "deliveryId is unknown or already settled")
     }
@@ -61,14 +62,14 @@ impl FromStr for DeliveryId {
     }
 }
 
-/// One attempt to hand an event to a subscriber.
+/// One attempt to deliver an event to a subscriber.
 #[derive(Clone, Debug)]
 pub struct Delivery {
-    /// The same for every attempt.
+    /// The delivery's id, which is the same for every attempt.
     pub id: DeliveryId,
     /// The event's topic.
     pub topic: Name,
-    /// Counts from 1.
+    /// The number of this attempt, counted from 1.
     pub attempt: u32,
     pub(crate) event: DeliveredEvent,
 }
@@ -76,7 +77,7 @@ pub struct Delivery {
 #[derive(Clone, Debug)]
 pub(crate) enum DeliveredEvent {
     Stored(StoredEvent),
-    /// From the instance that owns the group.
+    /// A copy from the instance that owns the group.
     Relayed(LooseEvent),
 }
 
@@ -100,7 +101,8 @@ impl Delivery {
         Some(event)
     }
 
-    /// Appends the event's JSON. A replayed event comes without what its dead letter added.
+    /// Appends the event's JSON. A replayed event is written without the attributes that its dead
+    /// letter added.
     pub fn write_event(&self, out: &mut Vec<u8>) {
         let json = self.event().json().as_bytes();
         let letter = self.id.letter.and(self.event().letter());

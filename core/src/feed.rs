@@ -1,4 +1,4 @@
-//! What a feed asks for, and what it is sent.
+//! What a feed requests, and the events and notices that it is sent.
 
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
@@ -6,31 +6,31 @@ use crate::cursor::FeedPosition;
 use crate::partition_offsets::TopicOffsets;
 use crate::{ApiError, Cursor, FeedCursor, PartitionOffsets, Selection, Topics};
 
-/// What a reader wants.
+/// The parameters of a feed.
 #[derive(Clone, Debug)]
 pub struct FeedRequest {
-    /// What to follow.
+    /// The topic or pattern to follow.
     pub topics: Topics,
-    /// Which of their events.
+    /// Which of those topics' events to send.
     pub selection: Selection,
-    /// What comes from the caches first.
+    /// What to send from the caches before new events.
     pub initial: InitialState,
-    /// How exact its copy of the state must be.
+    /// How exact the reader's copy of the state must be.
     pub state: StateOptions,
-    /// Everything after this comes first, instead of the preface.
+    /// The cursor to resume from. Everything after it is sent first, in place of the initial state.
     pub after: Option<FeedCursor>,
     /// While the reader is behind, it gets only the newest event of each subject.
     pub conflate: bool,
-    /// At most one event of each subject in this time. Zero is off.
+    /// The feed sends at most one event of each subject in this time. Zero turns that off.
     pub interval_ms: u32,
-    /// A notice after this long with nothing else sent. Zero is off.
+    /// The feed sends a heartbeat after this long with nothing else to send. Zero turns that off.
     pub heartbeat_ms: u32,
-    /// The feed ends after its preface, with a [`FeedNotice::Live`].
+    /// The feed ends after its initial state, with a [`FeedNotice::Live`].
     pub initial_only: bool,
 }
 
 impl FeedRequest {
-    /// Every new event.
+    /// Requests every new event of these topics.
     pub fn new(topics: Topics) -> Self {
         Self {
             topics,
@@ -45,134 +45,136 @@ impl FeedRequest {
         }
     }
 
-    /// Whether it may skip events for newer ones.
+    /// Whether the feed may skip events in favour of newer ones.
     pub fn conflates(&self) -> bool {
         self.conflate || self.interval_ms > 0
     }
 }
 
-/// What a feed does about subjects that leave the snapshots without an event.
+/// How a feed handles subjects that leave the snapshots without an event.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StateOptions {
-    /// It takes a snapshot from which subjects were evicted.
+    /// The feed accepts a snapshot from which subjects were evicted.
     pub is_partial: bool,
-    /// It starts over when a subject expires.
+    /// The feed resyncs when a subject expires.
     pub hears_expiry: bool,
 }
 
-/// What a feed gets of each matching subject before new events.
+/// What a feed is sent for each matching subject before new events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct InitialState {
-    /// Its snapshot.
+    /// Whether to send the subject's snapshot.
     pub snapshot: bool,
-    /// Up to so many cached events.
+    /// The most cached events to send.
     pub history: u32,
 }
 
 impl InitialState {
-    /// The snapshots alone.
+    /// Only the snapshots.
     pub const SNAPSHOT: Self = Self { snapshot: true, history: 0 };
 }
 
 /// Why an event comes before the `live` notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InitialKind {
-    /// It stands for its subject.
+    /// The event is its subject's snapshot.
     Snapshot,
-    /// It is from the cache.
+    /// The event is from its subject's cached history.
     History,
-    /// It came after the cursor, or while the preface was being sent.
+    /// The event was published after the cursor, or while the initial state was being sent.
     Recovered,
 }
 
 /// Events that a feed is sent together, in the order of their log.
 #[derive(Clone, Copy, Debug)]
 pub struct EventBatch<'a> {
-    /// At least one.
+    /// The events, of which there is at least one.
     pub events: &'a [StoredEvent],
-    /// `None` once the feed is live.
+    /// Why the events come before the `live` notice, or `None` once the feed is live.
     pub kind: Option<InitialKind>,
-    /// Their cursors are then no places in the feed.
+    /// True for a feed on a pattern, which cannot resume from the cursor of a single event.
     pub is_under_pattern: bool,
     pub(crate) is_in_snapshot: bool,
     pub(crate) unsynced: Option<UnsyncedEpoch>,
-    /// What its reader has had from another instance, while that is beyond these events.
-    pub(crate) had: Option<&'a TopicOffsets>,
+    /// What the reader has received from another instance, while that is ahead of these events.
+    pub(crate) received: Option<&'a TopicOffsets>,
 }
 
-/// Says that events were conflated while their log was not synced.
+/// Marks events that were conflated while their log was not synced.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct UnsyncedEpoch {
-    /// Cursors get this instead of their own, so that they do not outlive the run.
+    /// Cursors get this epoch in place of their own, so that they are void after a restart.
     pub(crate) epoch: Epoch,
-    /// The topic's newest event, whose cursor needs nothing after it. Zero under a pattern.
+    /// The offset of the topic's newest event, whose cursor depends on no later event. It is zero
+    /// under a pattern.
     pub(crate) head: Offset,
 }
 
 impl EventBatch<'_> {
-    /// Replaces `text` with the cursor to send with one of its events.
+    /// Replaces `text` with the cursor to send with one of the batch's events.
     pub fn write_cursor(&self, event: &StoredEvent, text: &mut String) {
         text.clear();
         let stored = PartitionOffsets::text_of(event).filter(|_| !self.is_in_snapshot);
-        if let Some(had) = self.had.and_then(|had| had.of(event.topic())) {
+        if let Some(received) = self.received.and_then(|received| received.of(event.topic())) {
             let mut partition_offsets =
                 stored.and_then(PartitionOffsets::parse).unwrap_or_default();
-            partition_offsets.advance_to(had);
-            *text = format!("{}.", FeedCursor::placeless(event.topic()));
+            partition_offsets.advance_to(received);
+            *text = format!("{}.", FeedCursor::without_position(event.topic()));
             return partition_offsets.write(text);
         }
         text.push_str(&self.cursor(event).encode());
         text.extend(stored.into_iter().flat_map(|partition_offsets| [".", partition_offsets]));
     }
 
-    /// The place in this broker's log that that cursor stands for.
+    /// The event's cursor in this broker's log, without any backend offsets.
     pub fn cursor(&self, event: &StoredEvent) -> Cursor {
-        let mut place = FeedPosition::after(event);
-        if let Some(unsynced) = self.unsynced.filter(|unsynced| place.offset < unsynced.head) {
-            place.mark.epoch = unsynced.epoch;
+        let mut position = FeedPosition::after(event);
+        if let Some(unsynced) = self.unsynced.filter(|unsynced| position.offset < unsynced.head) {
+            position.mark.epoch = unsynced.epoch;
         }
-        let cursor = Cursor::new(event.topic(), place);
+        let cursor = Cursor::new(event.topic(), position);
         if self.is_in_snapshot { cursor.in_snapshot() } else { cursor }
     }
 }
 
-/// Something that a feed is told beside its events.
+/// A message to a feed's reader that is not an event.
 #[derive(Clone, Debug)]
 pub enum FeedNotice {
-    /// New events follow, from this place on.
+    /// New events follow from this cursor on.
     Live(FeedCursor),
-    /// Where a feed under a pattern could resume.
+    /// The cursor from which a feed on a pattern could resume.
     Position(FeedCursor),
     /// Nothing has been sent for a while.
     Heartbeat(FeedCursor),
-    /// The backend is away, or the mirror is behind it. Nothing is current until the next `Live`.
+    /// The backend is unreachable, or the mirror is behind it. Nothing is current until the next
+    /// `Live`.
     Stale,
-    /// What the reader holds is void. A snapshot follows.
+    /// The reader must discard its state. A snapshot follows.
     Resync(Resync),
-    /// The feed cannot go on, and is closed.
+    /// The feed has failed, and is closed.
     Ended(ApiError),
 }
 
-/// Why a feed cannot go on from its place.
+/// Why a feed cannot continue from its position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resync {
-    /// Events after it are no longer held.
+    /// Retention has removed events after that position.
     Retention,
-    /// The cursor is from another topic or data directory, or relies on events that a crash
-    /// may have taken back.
+    /// The cursor is from another topic or data directory, or depends on events that a crash may
+    /// have lost.
     OtherHistory,
     /// The cursor is from the middle of a snapshot.
     MidSnapshot,
     /// The reader may now see other events than before.
     RightsChanged,
-    /// A topic that it follows was deleted.
+    /// A topic that the feed follows was deleted.
     TopicDeleted,
-    /// The snapshot of a subject that it may hold has expired.
+    /// The snapshot of a subject that the reader may hold has expired.
     SubjectExpired,
 }
 
 impl Resync {
-    /// As clients are told it.
+    /// The name of the reason, as it is sent to clients.
     pub fn name(self) -> &'static str {
         match self {
             Self::Retention => "retention",

@@ -11,11 +11,11 @@ use smallvec::SmallVec;
 
 use crate::{ApiError, Filter, Json, Name, Parser, Topics};
 
-/// The first of each name counts, and `null` is absent.
+/// A request's named values. The first of a repeated name wins, and `null` counts as absent.
 pub struct Fields<'a>(SmallVec<[(Cow<'a, str>, Field<'a>); 4]>);
 
 enum Field<'a> {
-    /// Still form-encoded.
+    /// A value that is still form-encoded.
     Query(&'a str),
     Json(Json<'a>),
 }
@@ -27,7 +27,7 @@ fn decode(text: &str) -> Option<Cow<'_, str>> {
     Some(percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned().into())
 }
 
-/// The refusal for a field that is not there.
+/// The error for a required field that is absent.
 pub fn missing(name: &str) -> ApiError {
     ApiError::parameter(format!("{name} is required"))
 }
@@ -39,7 +39,7 @@ impl<'a> Fields<'a> {
         Self(pairs.filter_map(|(name, value)| Some((decode(name)?, Field::Query(value)))).collect())
     }
 
-    /// An empty body is an empty object.
+    /// The fields of a JSON body. An empty body counts as an empty object.
     pub fn of_body(parser: &'a mut Parser, body: &'a [u8]) -> Result<Self, ApiError> {
         if body.trim_ascii().is_empty() {
             Ok(Self(SmallVec::new()))
@@ -60,7 +60,7 @@ impl<'a> Fields<'a> {
         ))
     }
 
-    /// These, and then those.
+    /// Appends `more`, whose fields count only where these have none of the same name.
     pub fn followed_by(mut self, more: Self) -> Self {
         self.0.extend(more.0);
         self
@@ -70,12 +70,12 @@ impl<'a> Fields<'a> {
         self.0.iter().find(|(found, _)| found == name).map(|(_, field)| field)
     }
 
-    /// Whether the field is there.
+    /// Whether the field is present.
     pub fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
     }
 
-    /// Whether the field is there more than once, and not always with the same value.
+    /// Whether the field is present more than once, with different values.
     pub fn has_two_values(&self, name: &str) -> bool {
         let text = |field: &Field<'a>| match field {
             Field::Query(text) => decode(text),
@@ -85,7 +85,7 @@ impl<'a> Fields<'a> {
         all.next().is_some_and(|first| all.any(|other| text(other) != text(first)))
     }
 
-    /// A field as it was written, unless it is from a query.
+    /// A field's JSON, or `None` if it is absent or from a query.
     pub fn json(&self, name: &str) -> Option<Json<'a>> {
         match self.get(name)? {
             Field::Json(json) => Some(*json),
@@ -93,7 +93,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Any scalar, as text.
+    /// Reads any scalar as text.
     pub fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, ApiError> {
         let text = |field: &Field<'a>| match *field {
             Field::Query(text) => decode(text).ok_or("must be UTF-8 once it is decoded"),
@@ -108,17 +108,17 @@ impl<'a> Fields<'a> {
             .map_err(|problem| ApiError::parameter(format!("{name} {problem}")))
     }
 
-    /// Any scalar that must be there.
+    /// Reads a required scalar as text.
     pub fn required(&self, name: &str) -> Result<Cow<'a, str>, ApiError> {
         self.text(name)?.ok_or_else(|| missing(name))
     }
 
-    /// Any scalar, unless it is empty.
+    /// Reads a scalar as text, and treats an empty one as absent.
     pub fn filled(&self, name: &str) -> Result<Option<Cow<'a, str>>, ApiError> {
         Ok(self.text(name)?.filter(|text| !text.is_empty()))
     }
 
-    /// The elements of an array, of which an absent one has none.
+    /// Reads the elements of an array. An absent array has none.
     pub fn elements(&self, name: &str) -> Result<Vec<Json<'a>>, ApiError> {
         let refuse = || ApiError::parameter(format!("{name} must be an array"));
         let elements =
@@ -126,13 +126,13 @@ impl<'a> Fields<'a> {
         Ok(elements.into_iter().flatten().collect())
     }
 
-    /// The same, where all must be strings.
+    /// Like [`Self::elements`], for an array of strings.
     pub fn texts(&self, name: &str) -> Result<Vec<Cow<'a, str>>, ApiError> {
         let refuse = || ApiError::parameter(format!("{name} must be an array of strings"));
         self.elements(name)?.into_iter().map(|json| json.as_str().ok_or_else(refuse)).collect()
     }
 
-    /// The members of an object, of which an absent one has none.
+    /// Reads the members of an object. An absent object has none.
     pub fn object(&self, name: &str) -> Result<Self, ApiError> {
         let members = self.json(name).map_or(Ok(Self(SmallVec::new())), Self::of_object);
         members.map_err(|_| ApiError::parameter(format!("{name} must be an object")))
@@ -143,23 +143,23 @@ impl<'a> Fields<'a> {
         self.0.iter().map(|(name, _)| &**name)
     }
 
-    /// The same fields under their names in lower case.
+    /// Converts every name to lower case.
     #[must_use]
     pub fn in_lower_case(self) -> Self {
         Self(self.0.into_iter().map(|(name, it)| (name.to_ascii_lowercase().into(), it)).collect())
     }
 
-    /// The field `topic`.
+    /// Reads the field `topic` as one topic.
     pub fn topic(&self) -> Result<Name, ApiError> {
         Name::topic(&self.required("topic")?)
     }
 
-    /// A topic or a pattern.
+    /// Reads the field `topic` as a topic or a pattern.
     pub fn topics(&self) -> Result<Topics, ApiError> {
         Topics::parse(&self.required("topic")?)
     }
 
-    /// The field `filter`.
+    /// Compiles the field `filter`.
     pub fn filter(&self) -> Result<Option<Filter>, ApiError> {
         match self.json("filter") {
             Some(json) => Filter::from_json(json).map(Some),
@@ -167,12 +167,12 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// A name that must be there.
+    /// Reads a required name.
     pub fn name(&self, name: &str) -> Result<Name, ApiError> {
         Name::new(name, &self.required(name)?)
     }
 
-    /// A number that must be in `range`.
+    /// Reads a number, and refuses it if it is outside `range`.
     pub fn number<T: FromStr + PartialOrd + Display>(
         &self,
         name: &str,
@@ -191,7 +191,8 @@ impl<'a> Fields<'a> {
         self.text(name)?.map(parse).transpose()
     }
 
-    /// A number that is brought into `range`, where a client loses nothing by that.
+    /// Reads a number and clamps it to `range`. This is for fields where clamping does the client
+    /// no harm.
     pub fn clamped(
         &self,
         name: &str,
@@ -207,7 +208,7 @@ impl<'a> Fields<'a> {
         Ok(number.clamp((*range.start()).into(), (*range.end()).into()) as u64)
     }
 
-    /// One of some words, in any letter case.
+    /// Reads one of `words`, in any letter case.
     pub fn word<T: Copy>(&self, name: &str, words: &[(&str, T)]) -> Result<Option<T>, ApiError> {
         let Some(text) = self.text(name)? else { return Ok(None) };
         match words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim())) {
@@ -219,7 +220,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// `true` or `false`.
+    /// Reads `true` or `false`.
     pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
         self.word(name, &[("true", true), ("false", false)])
     }

@@ -1,4 +1,4 @@
-//! EventMesh's binary frame, which agents speak and its backends hold. Numbers are big-endian.
+//! EventMesh's binary frame, which agents send and its backends store. Numbers are big-endian.
 //!
 //! ```text
 //! | 0xEF | version 1 | kind u8 | flags u8 | sequence i32 | attributes u16 | payload length u32 |
@@ -32,23 +32,23 @@ pub enum FrameKind {
 /// One frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
-    /// What it holds.
+    /// What the frame holds.
     pub kind: FrameKind,
-    /// Only chunks have any.
+    /// The flags, which only chunks use.
     pub flags: u8,
-    /// A chunk's number in its turn.
+    /// A chunk's number within its answer.
     pub sequence: i32,
-    /// Its attributes and its payload.
+    /// The frame's attributes and payload.
     pub parts: Parts<'a>,
 }
 
 impl<'a> Frame<'a> {
-    /// A frame without flags or a number.
+    /// Creates a frame with no flags and no sequence number.
     pub fn new(kind: FrameKind, parts: Parts<'a>) -> Self {
         Self { kind, flags: 0, sequence: 0, parts }
     }
 
-    /// Takes one frame from the front of `input`.
+    /// Decodes one frame from the front of `input`, and advances past it.
     pub fn decode(input: &mut &'a [u8]) -> Result<Self, ApiError> {
         if take(input)? != MAGIC_AND_VERSION {
             return Err(malformed("it must begin with the bytes EF 01"));
@@ -74,14 +74,14 @@ impl<'a> Frame<'a> {
         frame.check().map(|()| frame)
     }
 
-    /// Refuses what is beyond the limits of a frame.
+    /// Refuses a frame that exceeds EventMesh's limits.
     pub fn check(&self) -> Result<(), ApiError> {
         let Parts { attributes, .. } = &self.parts;
         let lengths = attributes.iter().map(|(name, value)| (name.len(), value.len()));
         check_limits(attributes.len(), self.parts.bytes().len(), lengths)
     }
 
-    /// Its bytes, if it passes [`Self::check`].
+    /// Encodes the frame, if it passes [`Self::check`].
     pub fn encode(&self) -> Result<Vec<u8>, ApiError> {
         self.check()?;
         let (attributes, payload) = (&self.parts.attributes, self.parts.bytes());
@@ -144,7 +144,7 @@ fn take_text<'a>(input: &mut &'a [u8], len: usize) -> Result<Cow<'a, str>, ApiEr
 mod tests {
     use super::*;
 
-    /// The last chunk of a turn, as EventMesh writes it.
+    /// The last chunk of an answer, as EventMesh writes it.
     const CHUNK: &[u8] = b"\xef\x01\x02\x01\0\0\0\x03\0\x01\0\0\0\x02\0\x03sid\0\0\0\x02s1hi";
 
     #[test]

@@ -10,17 +10,18 @@ use serde::{Deserialize, Serialize};
 pub struct LogId(pub u16);
 
 impl LogId {
-    /// From here on, numbers stand for the logs of other instances, and lead to the relay.
+    /// Numbers from here on are aliases for the logs of other instances, and are routed to the
+    /// relay.
     pub(crate) const FIRST_ALIAS: u16 = 0x8000;
-    /// Whichever of those a delivery id names.
-    pub(crate) const ABROAD: Self = Self(u16::MAX);
+    /// Stands for any log of another instance. The relay finds the log from the delivery id.
+    pub(crate) const REMOTE: Self = Self(u16::MAX);
 }
 
 /// Numbers the shards of a running broker, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u16);
 
-/// Names one run of one instance. It is drawn at random.
+/// Identifies one run of one instance. It is chosen at random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct InstanceId(pub u32);
 
@@ -38,26 +39,28 @@ impl FromStr for InstanceId {
     }
 }
 
-/// The caller's name for one request. It may be used again once that is answered.
+/// Identifies a request. The front end chooses the id, and may reuse it once the request is
+/// answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub usize);
 
-/// The caller's name for a connection. It is never used again.
+/// Identifies a connection. The front end chooses the id, and must never reuse it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConnectionId(pub u64);
 
-/// Names a poll or stream on its shard. It is never used again.
+/// Identifies a poll or stream on its shard. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConsumerId(pub(crate) u64);
 
-/// Names a feed on its shard. It is never used again.
+/// Identifies a feed on its shard. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FeedId(pub(crate) u64);
 
-/// It is never used again.
+/// Identifies a shard's watch on one topic or pattern in one log. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ChannelId(pub(crate) u64);
 
-/// Random, so that it also tells apart the groups of two data directories.
+/// Identifies a group. The id is random, so that it also distinguishes the groups of two data
+/// directories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct GroupId(pub(crate) u64);

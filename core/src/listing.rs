@@ -1,4 +1,4 @@
-//! What an operator can ask to see, a page at a time.
+//! Paged listings of topics, rate limits and subscriptions, for operators.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,49 +8,49 @@ use uuid::Uuid;
 
 use crate::{LogId, Mode, Name, RateLimit, ShardId, Topics};
 
-/// Asks for one page about the caller's tenant.
+/// A request for one page of a listing, within the caller's tenant.
 #[derive(Debug)]
 pub struct Listing {
-    /// What its rows are.
+    /// What to list.
     pub of: ListKind,
-    /// Only those about these topics.
+    /// Restricts the listing to these topics.
     pub topics: Option<Topics>,
-    /// Where it starts.
+    /// Where the page starts.
     pub from: PageToken,
-    /// A page ends with the topic or group that brings it to so many rows.
+    /// A page ends with the topic or group that brings it to this many rows.
     pub max: usize,
 }
 
 /// The kinds of listing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ListKind {
-    /// In the order in which each log came to have them.
+    /// Topics, in the order in which each log created them.
     Topics,
-    /// The topics that have one.
+    /// The topics that have a rate limit.
     RateLimits,
     /// One row for each member of each group, on each topic.
     Subscriptions,
 }
 
-/// A place in a listing. The default is its start.
+/// A position in a listing. The default is the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PageToken {
     pub(crate) log: u16,
     pub(crate) key: u64,
 }
 
-/// One page. Only the rows of the kind that was asked for are filled in.
+/// One page of a listing. Only the rows of the requested kind are filled in.
 #[derive(Debug, Default)]
 pub struct Rows {
-    /// Of topics, or of rate limits.
+    /// The rows of a listing of topics or rate limits.
     pub topics: Vec<TopicRow>,
-    /// Of subscriptions.
+    /// The rows of a listing of subscriptions.
     pub subscriptions: Vec<SubscriptionRow>,
     /// Where the next page starts, if there may be one.
     pub next: Option<PageToken>,
 }
 
-/// A topic.
+/// One topic in a listing.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "docs/operations.md explains each field")]
 pub struct TopicRow {
@@ -63,7 +63,7 @@ pub struct TopicRow {
     pub limit: Option<RateLimit>,
 }
 
-/// A member of a group on one topic, or a group that has none.
+/// One member of a group on one topic, or a group that has no members.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "docs/operations.md explains each field")]
 pub struct SubscriptionRow {

@@ -1,8 +1,8 @@
-//! Lite topics: small logs under a parent, each with one read position and no acks.
+//! Lite topics: small logs under a parent topic, each with one read position and no acks.
 //!
 //! A lite topic is an internal topic whose events are [`Entry`]s, so that one log can hold both
-//! CloudEvents and binary frames. With a backend, all lite topics of a parent travel in one
-//! *carrier*, whose mirror deals the entries out by their subjects.
+//! CloudEvents and binary frames. With a backend, all lite topics of a parent are stored in one
+//! *carrier* topic, whose mirror routes each entry to its lite topic by subject.
 
 pub mod task;
 
@@ -18,14 +18,14 @@ use crate::{ApiError, ErrorCode, EventBuf, Frame, FrameKind, Name, Parser, Parts
 const ENVELOPE: [(&str, &str); 4] =
     [("specversion", "1.0"), ("id", "0"), ("source", "/lite"), ("type", "millrace.lite.entry")];
 
-/// On an entry, the topic that its event was published to.
+/// The envelope attribute with the topic that the entry's event was published to.
 const TOPIC: &str = "emtopic";
-/// On an entry, the user whose it is.
+/// The envelope attribute with the user who owns the entry.
 const OWNER: &str = "emowner";
 /// The attributes of an envelope that only the broker sets, and that a backend must keep.
 pub const NOTES: [&str; 2] = [TOPIC, OWNER];
 
-/// What a lite topic of agents and sessions carries.
+/// The kinds of lite topic that agents and sessions use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
     /// The prompts for one agent.
@@ -37,7 +37,7 @@ pub enum Traffic {
 }
 
 impl Traffic {
-    /// The parent of its lite topics.
+    /// The parent topic of all lite topics of this kind.
     pub fn parent(self) -> &'static str {
         match self {
             Self::Prompts => "agents",
@@ -55,17 +55,18 @@ impl Traffic {
     }
 }
 
-/// The address of a lite topic. To access rules its parent is the topic, and its name the subject.
+/// The address of a lite topic. For access rules, the parent is the topic and the name is the
+/// subject.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lite {
     pub(crate) parent: Name,
     pub(crate) name: Box<str>,
-    /// A session route has made the address, and checks whose the session is.
+    /// True if a session route created the address. That route checks who owns the session.
     pub(crate) is_from_session: bool,
 }
 
 impl Lite {
-    /// Checks a lite topic's name.
+    /// Validates a lite topic's parent and name.
     pub fn new(parent: Name, name: &str) -> Result<Self, ApiError> {
         if parent.is_dead_letters() || parent.as_str() == task::REPLIES {
             let message = format!("{parent:?} is the broker's own, and can have no lite topics");
@@ -74,7 +75,8 @@ impl Lite {
         Ok(Self { parent, name: Name::new("lite", name)?.as_str().into(), is_from_session: false })
     }
 
-    /// The lite topic of the agent, client or session with this id, for the session routes alone.
+    /// The lite topic of the agent, client or session with this id. Only the session routes may use
+    /// it.
     pub fn of_session(traffic: Traffic, id: &str) -> Result<Self, ApiError> {
         let lite = Self::new(Name::from_key(traffic.parent()), &[traffic.prefix(), id].concat())?;
         Ok(Self { is_from_session: true, ..lite })
@@ -86,7 +88,8 @@ impl Lite {
             .find(|it| self.parent.as_str() == it.parent() && self.name.starts_with(it.prefix()))
     }
 
-    /// Takes all that is published below `a2a/v1/gateway`, which would otherwise make topics without end.
+    /// The lite topic that receives everything published below `a2a/v1/gateway`, where each task
+    /// would otherwise create a topic.
     pub fn task_replies() -> Self {
         Self {
             parent: Name::from_key(task::REPLIES),
@@ -95,17 +98,17 @@ impl Lite {
         }
     }
 
-    /// The topic that it is under.
+    /// The parent topic.
     pub fn parent(&self) -> &Name {
         &self.parent
     }
 
-    /// Its name under that.
+    /// The lite topic's name under its parent.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The internal topic that holds its entries.
+    /// The internal topic that holds the entries.
     pub(crate) fn stream(&self) -> Name {
         self.parent.carrier().lite(&self.name)
     }
@@ -115,7 +118,7 @@ impl Lite {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub(crate) envelope: EventBuf,
-    /// What a publisher sent, if that was an event.
+    /// The event that the publisher sent, or `None` for a prompt or a chunk.
     pub(crate) event: Option<EventBuf>,
     bytes_max: usize,
 }
@@ -133,7 +136,8 @@ impl Entry {
         Ok(Self { envelope, event: Some(event), bytes_max })
     }
 
-    /// Wraps a frame. One that says it is an event must be one, since it may be polled as that.
+    /// Wraps a frame. A frame of the kind `Event` must hold a valid event, since it may be polled
+    /// as one.
     pub fn of_frame(
         parser: &mut Parser,
         lite: &str,
@@ -147,10 +151,10 @@ impl Entry {
         Ok(Self { envelope: wrap(parser, &attributes, bytes, bytes_max)?, event, bytes_max })
     }
 
-    /// Notes on the envelope, where no publisher can, which user's it is.
+    /// Records the entry's owner on the envelope, where no publisher can set it.
     pub fn set_owner(&mut self, parser: &mut Parser, user: &str) -> Result<(), ApiError> {
         self.envelope.extend(parser, &[(OWNER, user)]);
-        // A larger one could not be read back from a backend.
+        // A larger entry could not be read back from a backend.
         if self.envelope.json().len() > self.bytes_max {
             let max = self.bytes_max;
             let message =
@@ -170,12 +174,12 @@ impl Entry {
         wrap(parser, &attributes, event.json().as_bytes(), bytes_max)
     }
 
-    /// The event that stands for it in a carrier.
+    /// The event that represents the entry in a carrier topic.
     pub fn into_envelope(self) -> EventBuf {
         self.envelope
     }
 
-    /// What the envelope with this JSON holds.
+    /// Extracts the content from the JSON of an envelope.
     pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, ApiError> {
         let parts = Parts::of(parser, envelope.as_bytes())?;
         let is_frame = parts.get("datacontenttype").is_some();
@@ -203,12 +207,13 @@ pub enum Content {
     Frame(Vec<u8>),
 }
 
-/// An entry in a log. Another producer can put any event into a carrier; such a one stands for itself.
+/// An entry in a log. Another producer can write any event to a carrier topic, and such an event is
+/// its own content.
 #[derive(Clone, Debug)]
 pub struct StoredEntry(pub(crate) StoredEvent);
 
 impl StoredEntry {
-    /// Its number in its lite topic.
+    /// The entry's offset in its lite topic.
     pub fn offset(&self) -> Offset {
         self.0.offset()
     }
@@ -218,7 +223,7 @@ impl StoredEntry {
         self.0.attribute(TOPIC).map(Value::to_text)
     }
 
-    /// Whether it is another user's than `user`'s. Without a user on either side, it is not.
+    /// Whether the entry belongs to a user other than `user`. It does not if either has no user.
     pub fn is_foreign_to(&self, user: Option<&str>) -> bool {
         user.zip(self.0.attribute(OWNER)).is_some_and(|(user, owner)| owner != Value::Text(user))
     }
@@ -230,7 +235,8 @@ impl StoredEntry {
         content.unwrap_or_else(|| Content::Event(self.0.json().into()))
     }
 
-    /// The JSON of its event. A prompt or a chunk comes in its envelope, as `data_base64`.
+    /// The entry as the JSON of an event. A prompt or a chunk is returned in its envelope, as
+    /// `data_base64`.
     pub fn to_event(&self, parser: &mut Parser) -> Vec<u8> {
         let bytes = match self.content(parser) {
             Content::Event(json) => return json,
@@ -241,7 +247,7 @@ impl StoredEntry {
         event.as_ref().map_or(self.0.json(), EventBuf::json).into()
     }
 
-    /// The bytes of its frame. Only another producer's event can fail to make one.
+    /// The entry as an encoded frame. This can fail only for another producer's event.
     pub fn to_frame(&self, parser: &mut Parser) -> Result<Vec<u8>, ApiError> {
         match self.content(parser) {
             Content::Frame(bytes) => Ok(bytes),
@@ -251,32 +257,33 @@ impl StoredEntry {
         }
     }
 
-    /// Its frame in base64, or an empty string where it makes none.
+    /// The entry as a frame in base64, or an empty string if it cannot be encoded.
     pub fn to_base64(&self, parser: &mut Parser) -> String {
         self.to_frame(parser).map(|frame| STANDARD.encode(frame)).unwrap_or_default()
     }
 }
 
-/// A wait for entries.
+/// The parameters of a poll of a lite topic.
 #[derive(Clone, Debug)]
 pub struct LitePoll {
-    /// Whose.
+    /// The lite topic to read.
     pub lite: Lite,
-    /// From where.
+    /// Where to read from.
     pub reading: Reading,
-    /// The most that are wanted.
+    /// The most entries to return.
     pub max: usize,
-    /// After this it is answered with none.
+    /// After this time, the poll is answered with no entries.
     pub timeout_ms: u64,
 }
 
 /// Where a poll reads, and what that does to the lite topic's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
-    /// From the position, which moves past what is handed out.
+    /// Reads from the position, and moves it past the entries that are returned.
     Take,
-    /// From the position, which stays until a [`Request::PassLite`](crate::Request::PassLite).
+    /// Reads from the position, which stays until a
+    /// [`Request::PassLite`](crate::Request::PassLite).
     Peek,
-    /// From beyond this entry, wherever the position is.
+    /// Reads the entries after this offset, and ignores the position.
     After(Offset),
 }

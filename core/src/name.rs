@@ -10,25 +10,25 @@ const NAME_BYTES_MAX: usize = 249;
 /// Dead-letter suffixes do not count towards a name's length, up to this.
 const SUFFIXED_BYTES_MAX: usize = 512;
 pub(crate) const DEAD_LETTER_SUFFIX: &str = "_DLQ";
-/// A control character, so no name can hold it.
+/// Separates a tenant from a name. It is a control character, so no name can contain it.
 const TENANT_SEPARATOR: char = '\u{1f}';
 
-/// Another, which stands between a backend's topic and the number of a private mirror of it.
+/// Separates a backend's topic from the number of a private mirror of it.
 const PRIVATE_SEPARATOR: char = '\u{1e}';
 
-/// A third, which ends the name of the topic that carries a parent's lite topics. Each of those is
-/// named like a private copy of its carrier, and so is placed with it and selected by no pattern.
+/// Ends the name of the carrier topic of a parent's lite topics. Each lite topic is named like a
+/// private copy of its carrier, so it is placed in the same log and no pattern selects it.
 const CARRIER_MARK: char = '\u{1d}';
 
-/// A name within a tenant. Its key, which the log stores, is `tenant`, a separator and the name; for
-/// the default tenant, just the name.
+/// A name within a tenant. Its key, which the log stores, is the tenant, a separator and the name.
+/// For the default tenant, the key is just the name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
 impl Name {
     pub(crate) const WILDCARDS: [char; 2] = ['*', '>'];
 
-    /// Checks the name of a topic of the default tenant.
+    /// Validates the name of a topic of the default tenant.
     pub fn topic(name: &str) -> Result<Self, ApiError> {
         if has_wildcard(name) {
             return Err(ApiError::parameter("topic must not contain * or >"));
@@ -36,7 +36,7 @@ impl Name {
         Self::followed(name)
     }
 
-    /// Checks the length and characters of a topic or of a pattern over topics.
+    /// Validates the length and characters of a topic or of a pattern over topics.
     pub(crate) fn followed(name: &str) -> Result<Self, ApiError> {
         let counted = match name.len() {
             0..=SUFFIXED_BYTES_MAX => without_suffixes(name).len(),
@@ -45,7 +45,7 @@ impl Name {
         Self::checked("topic", name, counted)
     }
 
-    /// Checks the name of anything else, which messages call `field`.
+    /// Validates any other name. Error messages refer to it as `field`.
     pub fn new(field: &str, name: &str) -> Result<Self, ApiError> {
         Self::checked(field, name, name.len())
     }
@@ -72,12 +72,12 @@ impl Name {
         &self.0
     }
 
-    /// The same name, which must be one of the default tenant, in another.
+    /// Qualifies a name of the default tenant with another tenant.
     pub(crate) fn within(&self, tenant: &str) -> Self {
         Self(format!("{tenant}{TENANT_SEPARATOR}{}", self.0).into())
     }
 
-    /// Absent for the default tenant.
+    /// The name's tenant, or `None` for the default tenant.
     pub fn tenant(&self) -> Option<&str> {
         split_tenant(&self.0).0
     }
@@ -101,38 +101,39 @@ impl Name {
         Self(format!("{}{PRIVATE_SEPARATOR}{number:x}", self.0).into())
     }
 
-    /// The topic in which a backend carries this one's lite topics.
+    /// The carrier topic, in which a backend stores this topic's lite topics.
     pub(crate) fn carrier(&self) -> Self {
         Self(format!("{}{CARRIER_MARK}", self.0).into())
     }
 
-    /// Whether it is a carrier, or a lite topic in one.
+    /// Whether this names a carrier topic, or a lite topic in one.
     pub fn is_lite(&self) -> bool {
         self.0.ends_with(CARRIER_MARK)
     }
 
-    /// The parent, if it is a carrier.
+    /// The parent topic, if this names a carrier topic.
     pub fn lite_parent(&self) -> Option<Self> {
         self.0.strip_suffix(CARRIER_MARK).map(Self::from_key)
     }
 
-    /// A lite topic in this carrier. No name makes it pass for a pattern or for dead letters.
+    /// Names a lite topic in this carrier. The result never looks like a pattern or a dead-letter
+    /// topic, whatever `name` is.
     pub(crate) fn lite(&self, name: &str) -> Self {
         let name = name.replace('*', "\u{1}").replace('>', "\u{2}");
         Self(format!("{}{PRIVATE_SEPARATOR}{name}{CARRIER_MARK}", self.0).into())
     }
 
-    /// Whether a topic's or a carrier's name can hold this character.
+    /// Whether the name of a topic or of a carrier topic can contain this character.
     pub fn can_hold(char: char) -> bool {
         char == CARRIER_MARK || !(char.is_control() || Self::WILDCARDS.contains(&char))
     }
 
-    /// Whether it names a copy of a backend's topic that one subscription has to itself.
+    /// Whether this names a private mirror: a copy of a backend's topic for one subscription.
     pub fn is_private(&self) -> bool {
         self.0.contains(PRIVATE_SEPARATOR)
     }
 
-    /// The topic that it is a private copy of, or else itself.
+    /// For a private mirror, the topic that it copies. Any other name is returned unchanged.
     #[must_use]
     pub fn to_shared(&self) -> Self {
         Self::from_key(self.shared())
@@ -142,34 +143,35 @@ impl Name {
         shared(&self.0)
     }
 
-    /// Whether it is in the catalog for the broker's own ends, so that no pattern selects it.
+    /// Whether the catalog holds this name for the broker's own use, so that no pattern selects it.
     pub(crate) fn is_internal(&self) -> bool {
         self.is_pattern() || self.is_private() || self.is_lite()
     }
 
-    /// Whether it stands in the catalog for a pattern that is subscribed to.
+    /// Whether this is the catalog's entry for a pattern that is subscribed to.
     pub(crate) fn is_pattern(&self) -> bool {
         has_wildcard(&self.0)
     }
 
-    /// The topic that takes this one's dead letters.
+    /// The dead-letter topic of this topic.
     #[must_use]
     pub fn dead_letters(&self) -> Self {
         Self(format!("{}{DEAD_LETTER_SUFFIX}", self.shared()).into())
     }
 
-    /// Whether it is a dead-letter topic.
+    /// Whether this names a dead-letter topic.
     pub fn is_dead_letters(&self) -> bool {
         self.0.ends_with(DEAD_LETTER_SUFFIX)
     }
 
-    /// The key of the topic that this one holds the dead letters of, or else its own.
+    /// For a dead-letter topic, the key of its source topic. For any other topic, its own key.
     pub(crate) fn source_key(&self) -> &str {
         without_suffixes(self.shared())
     }
 }
 
-/// The first test is there because it compiles to vector instructions.
+/// Whether the text has a control character. The first test is a fast path that compiles to vector
+/// instructions.
 pub(crate) fn has_control(text: &str) -> bool {
     let is_plain = text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
     !is_plain && text.contains(char::is_control)
@@ -201,7 +203,7 @@ impl Borrow<str> for Name {
     }
 }
 
-/// Quoted and escaped, which is how names appear in logs and messages.
+/// Names appear quoted and escaped in log lines and error messages.
 impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.as_str().trim_end_matches(CARRIER_MARK).fmt(f)
@@ -222,9 +224,9 @@ mod tests {
     }
 
     #[test]
-    fn no_name_can_pose_as_another_tenants() {
+    fn a_name_cannot_contain_the_tenant_separator() {
         assert_eq!(Name::from_key("acme\u{1f}fx").as_str(), "fx");
         assert!(Name::topic("acme\u{1f}fx").is_err());
-        assert!(Name::new("clientId", "acme\u{1f}desk").is_err());
+        assert!(Name::new("clientId", "acme\u{1f}c1").is_err());
     }
 }

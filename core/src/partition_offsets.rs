@@ -1,8 +1,9 @@
-//! Places in a backend's topics. Unlike a place in a log, these mean the same on every instance.
+//! Positions in a backend's topics. Unlike a position in a log, they mean the same on every
+//! instance.
 //!
 //! ```text
-//! a frontier   0_41-1_7-2_903         partition_offset, for each partition
-//! bearings     Zng~0_41.ZXE~0_3-1_5   a topic in base64 and its frontier, for each topic
+//! PartitionOffsets   0_41-1_7-2_903         partition_offset, for each partition
+//! TopicOffsets       Zng~0_41.ZXE~0_3-1_5   a topic in base64 and its offsets, for each topic
 //! ```
 
 use std::collections::BTreeMap;
@@ -14,15 +15,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BackendOffset, Name, Topics};
 
-/// No event can have an attribute of this name, and it is not in the JSON.
-pub(crate) const FRONTIER: &str = "@f";
+/// The hidden attribute with a topic's offsets after a mirrored event. It is not in the JSON, and
+/// its name is not legal in a published event.
+pub(crate) const OFFSETS_ATTRIBUTE: &str = "@f";
 
-/// With more of either, a cursor would outgrow a URL. It then works only where it was made.
+/// Beyond these limits a cursor would not fit a URL. It then goes without offsets, and works only
+/// on the instance that made it.
 pub(crate) const PARTITIONS_MAX: usize = 256;
 const TOPICS_MAX: usize = 128;
 const TEXT_BYTES_MAX: usize = 4096;
 
-/// The first record of each partition that lies ahead. One that is not named lies ahead whole.
+/// The offset of the next unread record in each partition. A partition that is not listed is wholly
+/// unread.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionOffsets(pub(crate) BTreeMap<u32, u64>);
 
@@ -33,9 +37,9 @@ impl From<BTreeMap<u32, u64>> for PartitionOffsets {
 }
 
 impl PartitionOffsets {
-    /// Where its topic stood just after an event, as that was stored.
+    /// The text of the topic's offsets just after an event, as it was stored with that event.
     pub(crate) fn text_of<'a>(event: &'a ArchivedEvent<'_>) -> Option<&'a str> {
-        let Value::Text(text) = event.attribute(FRONTIER)? else { return None };
+        let Value::Text(text) = event.attribute(OFFSETS_ATTRIBUTE)? else { return None };
         Some(text)
     }
 
@@ -43,18 +47,18 @@ impl PartitionOffsets {
         self.0.get(&partition).copied().unwrap_or(0)
     }
 
-    pub(crate) fn has_passed(&self, origin: BackendOffset) -> bool {
-        origin.offset < self.next_in(origin.partition)
+    pub(crate) fn has_passed(&self, backend_offset: BackendOffset) -> bool {
+        backend_offset.offset < self.next_in(backend_offset.partition)
     }
 
-    /// Whether it has passed all that `other` has.
+    /// Whether no partition is behind its offset in `other`.
     pub(crate) fn has_reached(&self, other: &Self) -> bool {
         other.0.iter().all(|(partition, next)| *next <= self.next_in(*partition))
     }
 
-    /// Moves it to just after a record. That is backwards if the backend has lost its data.
-    pub(crate) fn pass(&mut self, origin: BackendOffset) {
-        self.0.insert(origin.partition, origin.offset + 1);
+    /// Moves to just after a record. That is a move backwards if the backend has lost its data.
+    pub(crate) fn pass(&mut self, backend_offset: BackendOffset) {
+        self.0.insert(backend_offset.partition, backend_offset.offset + 1);
     }
 
     pub(crate) fn advance_to(&mut self, other: &Self) {
@@ -63,11 +67,14 @@ impl PartitionOffsets {
         }
     }
 
-    pub(crate) fn retreat_to(&mut self, origin: BackendOffset) {
-        self.0.insert(origin.partition, origin.offset.min(self.next_in(origin.partition)));
+    pub(crate) fn retreat_to(&mut self, backend_offset: BackendOffset) {
+        self.0.insert(
+            backend_offset.partition,
+            backend_offset.offset.min(self.next_in(backend_offset.partition)),
+        );
     }
 
-    /// The partitions that do not lie ahead whole.
+    /// The next offset of each partition that is at least partly read.
     pub(crate) fn origins(&self) -> impl Iterator<Item = BackendOffset> {
         let begun = self.0.iter().filter(|(_, next)| **next > 0);
         begun.map(|(&partition, &offset)| BackendOffset { partition, offset })
@@ -90,7 +97,7 @@ impl PartitionOffsets {
     }
 }
 
-/// A frontier for each topic of a feed. A topic that is not named lies ahead whole.
+/// The partition offsets of each topic of a feed. A topic that is not listed is wholly unread.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TopicOffsets(BTreeMap<Name, PartitionOffsets>);
 
@@ -103,7 +110,7 @@ impl TopicOffsets {
         self.0.get(topic)
     }
 
-    /// It then takes no more topics, and cannot be written.
+    /// Once this is true, no more topics are added, and the offsets cannot be written as text.
     pub(crate) fn is_overfull(&self) -> bool {
         self.0.len() > TOPICS_MAX
     }
@@ -117,8 +124,8 @@ impl TopicOffsets {
     }
 
     pub(crate) fn pass(&mut self, event: &ArchivedEvent<'_>) {
-        if let Some(origin) = BackendOffset::of(event) {
-            self.change(event.topic(), |partition_offsets| partition_offsets.pass(origin));
+        if let Some(backend_offset) = BackendOffset::of(event) {
+            self.change(event.topic(), |partition_offsets| partition_offsets.pass(backend_offset));
         }
     }
 
@@ -132,7 +139,7 @@ impl TopicOffsets {
         other.iter().for_each(|(topic, to)| self.change(topic.key(), |it| it.advance_to(to)));
     }
 
-    /// A single topic goes without its name.
+    /// For a feed on a single topic, the topic's name is left out.
     pub(crate) fn to_text(&self, topics: &Topics) -> Option<String> {
         let mut text = String::new();
         for (topic, partition_offsets) in &self.0 {
@@ -176,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn bearings_survive_their_text_but_not_another_feed() {
+    fn topic_offsets_round_trip_as_text_only_for_their_own_feed() {
         for (topics, names) in
             [("fx/é", &["fx/é"][..]), ("fx/>", &["fx/é", "fx/a.b~c"]), ("fx/>", &[])]
         {
@@ -194,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn bearings_that_lack_a_topic_are_not_written() {
+    fn offsets_of_too_many_topics_are_not_written() {
         let (topics, many) =
             (Topics::parse(">").unwrap(), |count| (0..count).map(|it| format!("{it}")));
         assert!(topic_offsets(many(TOPICS_MAX)).to_text(&topics).is_some());

@@ -1,5 +1,7 @@
-//! Which log a topic is in, and which shard runs that log. Fixed while the broker runs, so any shard
-//! can route without asking.
+//! Which log a topic is in, and which shard runs that log. The placement is fixed while the broker
+//! runs, so any shard can route without asking another.
+
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
@@ -17,8 +19,8 @@ pub struct Placement {
     has_gateway: bool,
     task_reply_bytes_max: Option<usize>,
     pins: Vec<(Pattern, LogId)>,
-    /// Topics that were created under other pins, and stay where their events are.
-    strays: HashMap<Box<str>, LogId>,
+    /// Topics that were created under other pins, and stay in the log that has their events.
+    overrides: HashMap<Box<str>, LogId>,
 }
 
 impl Placement {
@@ -37,12 +39,12 @@ impl Placement {
             has_gateway: false,
             task_reply_bytes_max: None,
             pins,
-            strays: HashMap::default(),
+            overrides: HashMap::default(),
         };
         for (log, topics) in placement.logs().zip(stored) {
             for topic in topics {
                 if !topic.is_pattern() && placement.log_of(topic) != log {
-                    placement.strays.insert(topic.source_key().into(), log);
+                    placement.overrides.insert(topic.source_key().into(), log);
                 }
             }
         }
@@ -60,7 +62,7 @@ impl Placement {
         self.has_adapter.then_some(ShardId(self.shards as u16))
     }
 
-    /// Adds another, for the [`Relay`](crate::relay::Relay) of an instance of a cluster.
+    /// Adds a shard for the [`Relay`](crate::relay::Relay) of an instance of a cluster.
     #[must_use]
     pub fn with_relay(self, instance_id: InstanceId) -> Self {
         Self { instance_id: Some(instance_id), ..self }
@@ -71,21 +73,21 @@ impl Placement {
         self.instance_id.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
     }
 
-    /// Adds a last shard without logs, for EventMesh's other protocols.
+    /// Adds a last shard without logs, for the gateway.
     #[must_use]
     pub fn with_gateway(self) -> Self {
         Self { has_gateway: true, ..self }
     }
 
-    /// The bridge's shard.
+    /// The gateway's shard.
     pub fn gateway(&self) -> Option<ShardId> {
         let before =
             self.shards + usize::from(self.has_adapter) + usize::from(self.instance_id.is_some());
         self.has_gateway.then_some(ShardId(before as u16))
     }
 
-    /// Sends the replies to A2A tasks to [`Lite::task_replies`](crate::lite::Lite::task_replies), in
-    /// entries of at most this size.
+    /// Redirects the replies to A2A tasks to
+    /// [`Lite::task_replies`](crate::lite::Lite::task_replies), in entries of at most this size.
     #[must_use]
     pub fn with_tasks(self, entry_bytes_max: usize) -> Self {
         Self { task_reply_bytes_max: Some(entry_bytes_max), ..self }
@@ -101,15 +103,18 @@ impl Placement {
         relay.unwrap_or(ShardId(log.0 % self.shards as u16))
     }
 
-    /// Where a delivery is settled, if anywhere: its id is only the client's word.
-    pub(crate) fn log_for(&self, id: &DeliveryId) -> Option<LogId> {
-        match id.instance_id == self.instance_id {
-            true => self.has_log(id.log).then_some(id.log),
-            false => self.instance_id.and(id.instance_id).map(|_| LogId::ABROAD),
+    /// The log that settles a delivery, or `None` if there is no such log. The id comes from a
+    /// client, and may be invalid.
+    pub(crate) fn log_of_delivery(&self, id: &DeliveryId) -> Option<LogId> {
+        if id.instance_id == self.instance_id {
+            self.has_log(id.log).then_some(id.log)
+        } else {
+            (self.instance_id.is_some() && id.instance_id.is_some()).then_some(LogId::REMOTE)
         }
     }
 
-    /// A topic's dead letters share its log, so that moving an event there is one atomic append.
+    /// The log of a topic. Its dead letters share that log, so that dead-lettering an event is one
+    /// atomic append.
     pub fn log_of(&self, topic: &Name) -> LogId {
         let key = topic.source_key();
         let pinned = || {
@@ -119,7 +124,7 @@ impl Placement {
                 .map(|(_, log)| log)
         };
         let hashed = || LogId((xxh3_64(key.as_bytes()) % self.logs as u64) as u16);
-        self.strays.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
+        self.overrides.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
     }
 
     /// The logs that these topics may be in.
@@ -130,6 +135,18 @@ impl Placement {
     /// The shard where a request waits for the reply with this correlation id.
     pub(crate) fn reply_router_of(&self, correlation: &Name) -> ShardId {
         ShardId((xxh3_64(correlation.key().as_bytes()) % self.shards as u64) as u16)
+    }
+
+    /// Groups deliveries by the log that settles them, and drops those that have no such log.
+    pub(crate) fn group_by_log(
+        &self,
+        ids: impl IntoIterator<Item = DeliveryId>,
+    ) -> impl Iterator<Item = (LogId, Vec<DeliveryId>)> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for id in ids {
+            groups.entry((id.instance_id, id.log)).or_default().push(id);
+        }
+        groups.into_values().filter_map(|ids| Some((self.log_of_delivery(&ids[0])?, ids)))
     }
 
     pub(crate) fn has_log(&self, log: LogId) -> bool {
@@ -151,7 +168,7 @@ impl Placement {
         (0..self.shards as u16).map(ShardId).chain(self.gateway())
     }
 
-    /// Where `log` is among the logs of its shard.
+    /// The index of `log` among the logs of its shard.
     pub(crate) fn index_in_shard(&self, log: LogId) -> usize {
         usize::from(log.0) / self.shards
     }

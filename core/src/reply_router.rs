@@ -1,13 +1,15 @@
-//! Pairs replies with requests.
+//! Matches replies to requests.
 //!
-//! A request waits on the shard that its correlation id hashes to, so a reply finds it from any
-//! connection. It is registered before its event is published, so no reply can come too early.
+//! A request waits on the shard that its correlation id hashes to, so a reply from any connection
+//! finds it. The request is registered before its event is published, so no reply can arrive too
+//! early.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::message::{Ask, Call, Context, IfUnknown, Notice, Reply, ReturnTo};
+use crate::message::{Context, IfUnknown, Notice, Registration, Reply, ReplyCommand, ReturnTo};
+use crate::timers::Timers;
 use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, RequestId, ShardId, Verb};
 
 const WAITING_MAX: usize = 100_000;
@@ -17,7 +19,7 @@ pub(crate) struct ReplyRouter {
     last_serial: u64,
     waiting: BTreeMap<u64, Waiting>,
     serials: HashMap<Name, u64>,
-    deadlines: BTreeSet<(Millis, u64)>,
+    deadlines: Timers<u64>,
 }
 
 struct Waiting {
@@ -25,49 +27,60 @@ struct Waiting {
     deadline: Millis,
     shard: ShardId,
     request_id: RequestId,
-    asker: Option<Name>,
+    requester: Option<Name>,
     topic: Name,
     subject: Box<str>,
 }
 
 impl Waiting {
-    /// Its asker, or one to whom the request can have been delivered.
-    fn takes_reply_from(&self, caller: &Caller) -> bool {
-        caller.name() == self.asker.as_ref()
+    /// A reply may come from the requester, or from anyone who could have received the request.
+    fn accepts_reply_from(&self, caller: &Caller) -> bool {
+        caller.name() == self.requester.as_ref()
             || caller.may(Verb::Subscribe, &self.topic, &self.subject)
     }
 }
 
 impl ReplyRouter {
-    pub(crate) fn handle(&mut self, call: Call, cx: &mut Context) {
-        match call {
-            Call::Ask(ask) => self.ask(*ask, cx),
-            Call::Published(serial, Ok(_)) => {
+    pub(crate) fn handle(&mut self, command: ReplyCommand, cx: &mut Context) {
+        match command {
+            ReplyCommand::Register(registration) => self.register(*registration, cx),
+            ReplyCommand::Published(serial, Ok(_)) => {
                 if let Some(waiting) = self.waiting.get(&serial) {
                     cx.notify(waiting.shard, Notice::Stored(waiting.request_id));
                 }
             }
-            Call::Published(serial, refused) => self.end(serial, refused, cx),
-            Call::Reply(reply) => self.reply(reply, cx),
+            ReplyCommand::Published(serial, error) => self.end(serial, error, cx),
+            ReplyCommand::Reply(reply) => self.reply(reply, cx),
         }
     }
 
     fn reply(&mut self, reply: Box<Reply>, cx: &mut Context) {
         let serial = self.serials.get(&reply.correlation).copied();
-        let serial = serial.filter(|serial| self.waiting[serial].takes_reply_from(&reply.caller));
+        let serial = serial.filter(|serial| self.waiting[serial].accepts_reply_from(&reply.caller));
         match (serial, reply.if_unknown, cx.placement.relay()) {
             (Some(serial), ..) => self.end(serial, Ok(Answer::Reply(reply.event)), cx),
-            (None, IfUnknown::Search, Some(relay)) => return cx.call(relay, Call::Reply(reply)),
+            (None, IfUnknown::Search, Some(relay)) => {
+                return cx.reply_command(relay, ReplyCommand::Reply(reply));
+            }
             (None, IfUnknown::Decline, _) => {}
             (None, ..) => cx.stats.replies_dropped.add(1),
         }
         cx.answer(reply.to, Ok(Answer::Count(serial.is_some().into())));
     }
 
-    fn ask(&mut self, ask: Ask, cx: &mut Context) {
-        let Ask { correlation, topic, subject, number, timeout_ms, asker, shard, request_id } = ask;
+    fn register(&mut self, registration: Registration, cx: &mut Context) {
+        let Registration {
+            correlation,
+            topic,
+            subject,
+            sequence,
+            timeout_ms,
+            requester,
+            shard,
+            request_id,
+        } = registration;
         let mut refuse = |code, message: String| {
-            cx.notify(shard, Notice::Registered { topic: topic.clone(), number, to: None });
+            cx.notify(shard, Notice::Registered { topic: topic.clone(), sequence, to: None });
             cx.notify(shard, Notice::Answer(request_id, Err(ApiError::new(code, message))))
         };
         if self.serials.contains_key(&correlation) {
@@ -85,7 +98,7 @@ impl ReplyRouter {
         self.last_serial += 1;
         let (serial, deadline) = (self.last_serial, cx.now.steady.after(timeout_ms));
         self.serials.insert(correlation.clone(), serial);
-        self.deadlines.insert((deadline, serial));
+        self.deadlines.insert(deadline, serial);
         self.waiting.insert(
             serial,
             Waiting {
@@ -93,13 +106,13 @@ impl ReplyRouter {
                 deadline,
                 shard,
                 request_id,
-                asker,
+                requester,
                 topic: topic.clone(),
                 subject,
             },
         );
         let to = Some(ReturnTo::ReplyRouter(cx.shard, serial));
-        cx.notify(shard, Notice::Registered { topic, number, to });
+        cx.notify(shard, Notice::Registered { topic, sequence, to });
     }
 
     fn end(&mut self, serial: u64, answer: Result<Answer, ApiError>, cx: &mut Context) {
@@ -107,25 +120,20 @@ impl ReplyRouter {
             self.waiting.remove(&serial)
         {
             self.serials.remove(&correlation);
-            self.deadlines.remove(&(deadline, serial));
+            self.deadlines.remove(deadline, serial);
             cx.notify(shard, Notice::Answer(request_id, answer));
         }
     }
 
     pub(crate) fn deadline(&self) -> Option<Millis> {
-        self.deadlines.first().map(|(at, _)| *at)
+        self.deadlines.deadline()
     }
 
     pub(crate) fn handle_timeout(&mut self, cx: &mut Context) {
-        while let Some((_, serial)) =
-            self.deadlines.first().filter(|(at, _)| *at <= cx.now.steady).copied()
-        {
+        while let Some(serial) = self.deadlines.pop_due(cx.now.steady) {
             cx.stats.requests_timed_out.add(1);
-            self.end(
-                serial,
-                Err(ApiError::new(ErrorCode::ReplyTimeout, "no reply came within timeoutMs")),
-                cx,
-            );
+            let error = ApiError::new(ErrorCode::ReplyTimeout, "no reply came within timeoutMs");
+            self.end(serial, Err(error), cx);
         }
     }
 

@@ -1,4 +1,4 @@
-//! What clients ask for, whatever the transport.
+//! The requests of clients, independent of their transport.
 
 use millrace_wal::Offset;
 use serde::{Deserialize, Serialize};
@@ -7,15 +7,16 @@ use crate::codec::OffsetCodec;
 use crate::lite::{Entry, Lite};
 use crate::{DeliveryId, EventBuf, Filter, Listing, MirrorUpdate, Name, Topics};
 
-/// A request that gets exactly one [`Answer`](crate::Answer) or refusal.
+/// A request that gets exactly one [`Answer`](crate::Answer) or error.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the fields are those of the API")]
 pub enum Request {
-    /// Stores all of the events or none. There is at least one.
+    /// Stores all of the events or none. There is at least one event.
     Publish { topic: Name, events: Vec<EventBuf> },
     /// Appends to a lite topic.
     PublishLite(Box<(Lite, Entry)>),
-    /// Makes ready to write and read a lite topic. The answer has the offset of its newest entry.
+    /// Prepares a lite topic for writing and reading. The answer has the offset of its newest
+    /// entry.
     OpenLite(Lite),
     /// Moves a lite topic's position past this entry, after a peek.
     PassLite(Lite, Offset),
@@ -29,15 +30,16 @@ pub enum Request {
     UpdateDelivery { id: DeliveryId, attempt: Option<u32>, update: DeliveryUpdate },
     /// Publishes an event and waits for the reply to it.
     RequestReply { topic: Name, event: EventBuf, timeout_ms: u64 },
-    /// Hands a reply to the request that waits for it.
+    /// Passes a reply to the request that waits for it.
     Reply { correlation: Name, event: EventBuf },
-    /// Lists a topic's dead letters that were not replayed, from the one beyond `after`.
+    /// Lists a topic's unreplayed dead letters, starting after the offset `after`.
     BrowseLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
     ReplayLetters { topic: Name, max: usize },
     /// Lists topics, rate limits or subscriptions.
     List(Box<Listing>),
-    /// Sets a topic's rate limit, or removes it. The answer counts the limits that it had.
+    /// Sets a topic's rate limit, or removes it. The answer is a count of one if the topic had a
+    /// limit.
     Limit { topic: Name, limit: Option<RateLimit> },
     /// Moves a subscription, and with it its group. The answer is a count of zero if there is none.
     Seek { client: Name, topics: Topics, start: Start },
@@ -45,9 +47,9 @@ pub enum Request {
     DeleteTopic(Name),
     /// Replaces the access rules that all instances of a cluster share.
     ShareRules(String),
-    /// From the adapter: starts mirroring a backend's topic before its first use.
+    /// The adapter starts mirroring a backend's topic before its first use.
     Follow(Name),
-    /// From the adapter: stores what a tail has brought. It is answered when the tail may go on.
+    /// The adapter stores what a tail has read. The answer comes when the tail may continue.
     Mirror(Box<MirrorUpdate>),
 }
 
@@ -73,57 +75,57 @@ impl Request {
     }
 }
 
-/// What a client says of an attempt, other than that the event is done.
+/// A client's response to a delivery attempt, other than an ack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeliveryUpdate {
-    /// A nack: the event is to come again.
+    /// A nack that asks for redelivery.
     Retry {
-        /// Not before this time has passed.
+        /// The event is not redelivered before this time has passed.
         delay_ms: u64,
     },
-    /// A nack that makes it a dead letter.
+    /// A nack that turns the event into a dead letter.
     Reject,
-    /// The client is still at work on it.
+    /// The client needs more time for the attempt.
     Extend {
-        /// How long it may take from now. By default, that is the group's ack timeout.
+        /// The new timeout, from now. The default is the group's ack timeout.
         timeout_ms: Option<u64>,
     },
 }
 
 impl DeliveryUpdate {
-    /// What the fields of a nack ask for.
+    /// Converts the fields of a nack request.
     pub fn of_nack(delay_ms: u64, requeue: bool) -> Self {
         if requeue { Self::Retry { delay_ms } } else { Self::Reject }
     }
 }
 
-/// What a client wants of a topic.
+/// The parameters of a subscription.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscription {
-    /// Who subscribes.
+    /// The subscriber's `clientId`.
     pub client: Name,
-    /// To what.
+    /// The topic or pattern to subscribe to.
     pub topics: Topics,
-    /// Which of their events.
+    /// Restricts the subscription to matching events.
     pub filter: Option<Filter>,
-    /// How events are shared.
+    /// How events are shared among subscribers.
     pub mode: Mode,
-    /// Which pool to join, under `LoadBalance`.
+    /// The queue group to join, under `LoadBalance`.
     pub group: String,
-    /// Where a new position starts.
+    /// Where the group starts, if it is new.
     pub start: Option<Start>,
-    /// What all members of a group must agree on.
+    /// The options, on which all members of a group must agree.
     pub options: Options,
 }
 
-/// Who gets an event. The numbers are stored.
+/// Which subscribers receive an event. The numbers are stored in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
-    /// Each subscriber.
+    /// Every subscriber.
     Broadcast = 0,
-    /// Each subscriber whose filter matches.
+    /// Every subscriber whose filter matches.
     Multicast = 1,
-    /// One member of each group.
+    /// One member of each queue group.
     LoadBalance = 2,
 }
 
@@ -136,25 +138,25 @@ impl Mode {
     }
 }
 
-/// A token bucket, of which each event takes one.
+/// A token bucket, from which each event takes one token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RateLimit {
-    /// The burst. Zero blocks the topic.
+    /// The burst size. Zero blocks the topic.
     pub capacity: u64,
-    /// The refill, in each second.
+    /// The tokens that are added each second.
     pub rate: f64,
 }
 
 /// The first event of a new subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Start {
-    /// The oldest that is held.
+    /// The oldest event that is retained.
     Earliest,
-    /// The next to be published.
+    /// The next event to be published.
     Latest,
-    /// The one with this offset, or the oldest held beyond it.
+    /// The event with this offset, or the oldest retained event after it.
     Offset(#[serde(with = "OffsetCodec")] Offset),
-    /// The first that arrived at this Unix time in milliseconds, or later.
+    /// The first event that arrived at or after this Unix time in milliseconds.
     Time(u64),
 }
 
@@ -172,10 +174,10 @@ pub struct Options {
     pub respect_ttl: Option<bool>,
     /// How long a delivery may stay unacknowledged.
     pub ack_timeout_ms: Option<u32>,
-    /// Zero is unlimited.
+    /// The most attempts for one event. Zero means unlimited.
     pub attempts_max: Option<u32>,
-    /// For each member.
+    /// The most unacknowledged deliveries for each member.
     pub inflight_max: Option<u32>,
-    /// In JSON bytes.
+    /// The largest backlog, in bytes of JSON.
     pub backlog_bytes_max: Option<u64>,
 }

@@ -6,14 +6,14 @@ use foldhash::HashMap;
 use millrace_wal::{ArchivedEvent, Value};
 
 use crate::event::subject_of;
-use crate::filter::Anchor;
+use crate::filter::IndexKey;
 use crate::pattern::{PatternIndex, PrefixMap, update_entry};
 use crate::{Filter, Pattern, Stats};
 
-/// The default selects every event.
+/// A subject pattern and a filter. The default selects every event.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selection {
-    /// It never selects an event without a subject.
+    /// A pattern for the subject. It never matches an event without a subject.
     pub subject: Option<Pattern>,
     /// A condition on the attributes.
     pub filter: Option<Filter>,
@@ -53,10 +53,10 @@ impl<T: Copy + Ord> SelectionIndex<T> {
         self.any_subject.is_empty() && self.by_subject.is_empty()
     }
 
-    /// Lists `item` under a selection, or takes it off that list.
-    pub(crate) fn set(&mut self, selection: &Selection, item: T, is_listed: bool) {
+    /// Adds `item` under a selection, or removes it.
+    pub(crate) fn set(&mut self, selection: &Selection, item: T, is_present: bool) {
         let change = |filters: &mut FilterIndex<T>| {
-            filters.set(selection.filter.as_ref(), item, is_listed);
+            filters.set(selection.filter.as_ref(), item, is_present);
             !filters.is_empty()
         };
         match &selection.subject {
@@ -65,7 +65,7 @@ impl<T: Copy + Ord> SelectionIndex<T> {
         }
     }
 
-    /// Sets `found` to the items whose subject matches, and whose filter may.
+    /// Replaces `found` with the items whose subject matches, and whose filter may match.
     pub(crate) fn find(&self, event: &ArchivedEvent<'_>, found: &mut Vec<T>) {
         found.clear();
         self.any_subject.gather(event.attributes(), found);
@@ -80,24 +80,24 @@ impl<T: Copy + Ord> SelectionIndex<T> {
     }
 }
 
-/// Narrows filters down to those that an event may match, by their [`Anchor`]s.
+/// Narrows filters down to those that an event may match, by their [`IndexKey`]s.
 pub(crate) struct FilterIndex<T> {
-    unanchored: BTreeSet<T>,
-    by_attribute: HashMap<Box<str>, Anchored<T>>,
+    unindexed: BTreeSet<T>,
+    by_attribute: HashMap<Box<str>, ByValue<T>>,
 }
 
-struct Anchored<T> {
+struct ByValue<T> {
     exact: HashMap<Box<str>, BTreeSet<T>>,
     prefixed: PrefixMap<BTreeSet<T>>,
 }
 
 impl<T> Default for FilterIndex<T> {
     fn default() -> Self {
-        Self { unanchored: BTreeSet::new(), by_attribute: HashMap::default() }
+        Self { unindexed: BTreeSet::new(), by_attribute: HashMap::default() }
     }
 }
 
-impl<T> Default for Anchored<T> {
+impl<T> Default for ByValue<T> {
     fn default() -> Self {
         Self { exact: HashMap::default(), prefixed: PrefixMap::default() }
     }
@@ -105,24 +105,24 @@ impl<T> Default for Anchored<T> {
 
 impl<T: Copy + Ord> FilterIndex<T> {
     pub(crate) fn is_empty(&self) -> bool {
-        self.unanchored.is_empty() && self.by_attribute.is_empty()
+        self.unindexed.is_empty() && self.by_attribute.is_empty()
     }
 
-    /// Lists `item` under a filter, or takes it off that list.
-    pub(crate) fn set(&mut self, filter: Option<&Filter>, item: T, is_listed: bool) {
+    /// Adds `item` under a filter, or removes it.
+    pub(crate) fn set(&mut self, filter: Option<&Filter>, item: T, is_present: bool) {
         let change = |items: &mut BTreeSet<T>| {
-            match is_listed {
+            match is_present {
                 true => items.insert(item),
                 false => items.remove(&item),
             };
             !items.is_empty()
         };
-        let Some(anchors) = filter.and_then(Filter::anchors) else {
-            change(&mut self.unanchored);
+        let Some(index_keys) = filter.and_then(Filter::index_keys) else {
+            change(&mut self.unindexed);
             return;
         };
-        for Anchor { attribute, text, is_prefix } in anchors {
-            update_entry(&mut self.by_attribute, &attribute, |Anchored { exact, prefixed }| {
+        for IndexKey { attribute, text, is_prefix } in index_keys {
+            update_entry(&mut self.by_attribute, &attribute, |ByValue { exact, prefixed }| {
                 match is_prefix {
                     true => prefixed.update(&text, change),
                     false => update_entry(exact, &text, change),
@@ -132,18 +132,18 @@ impl<T: Copy + Ord> FilterIndex<T> {
         }
     }
 
-    /// Adds to `found` the items whose filter may match, some perhaps twice.
+    /// Adds to `found` the items whose filter may match. An item may be added twice.
     pub(crate) fn gather<'a>(
         &self,
         attributes: impl Iterator<Item = (&'a str, Value<'a>)>,
         found: &mut Vec<T>,
     ) {
-        found.extend(&self.unanchored);
+        found.extend(&self.unindexed);
         if self.by_attribute.is_empty() {
             return;
         }
         for (name, value) in attributes {
-            if let Some(Anchored { exact, prefixed }) = self.by_attribute.get(name) {
+            if let Some(ByValue { exact, prefixed }) = self.by_attribute.get(name) {
                 let text = value.to_text();
                 found.extend(exact.get(&*text).into_iter().chain(prefixed.of(&text)).flatten());
             }

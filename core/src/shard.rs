@@ -1,4 +1,4 @@
-//! One core's share of the broker, and the only way in to it.
+//! One CPU core's share of the broker, and the only entry point to it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use millrace_wal::{Done, Job};
 
 use crate::client_router::ClientRouter;
 use crate::lite::LitePoll;
-use crate::message::{Addressed, Command, Context, Notice};
+use crate::message::{Command, Context, Notice, Routed};
 use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
@@ -14,14 +14,17 @@ use crate::{
     Publisher, Request, RequestId, ShardId, Stats, Store,
 };
 
-/// How often a turn goes back to the messages that the shard has sent itself. That lets a local
-/// publish reach a local stream in one turn, and keeps a long catch-up from filling it.
+/// How often one turn may handle the messages that the shard has sent itself. Several rounds let a
+/// local publish reach a local stream in one turn, and the limit keeps a long catch-up from filling
+/// the turn.
 const ROUNDS_MAX: usize = 16;
 
 /// A shard with a log asks for ten turns in this time, so a longer gap means that it was not running.
 const PAUSE_MS: u64 = 1000;
 
-/// Each turn, the caller sets the time, hands in what has happened, calls [`Self::turn`], and then
+/// One shard's state machine.
+///
+/// Each turn, its driver sets the time, passes in what has happened, calls [`Self::turn`], and then
 /// takes out the messages for other shards and the jobs for the disk.
 pub struct Shard<Tag> {
     cx: Context,
@@ -33,7 +36,7 @@ pub struct Shard<Tag> {
 }
 
 impl<Tag: Copy> Shard<Tag> {
-    /// `stores` are the logs that `placement` gives this shard, in order. Subscription and
+    /// Creates a shard. `stores` are the logs that `placement` gives it, in order. Subscription and
     /// correlation ids are only as unguessable as `seed`.
     pub fn new(
         id: ShardId,
@@ -100,29 +103,30 @@ impl<Tag: Copy> Shard<Tag> {
         if self.is_draining {
             poll.timeout_ms = 0;
         }
-        self.client_router.lites.open((request_id, conn), caller, poll, &mut self.cx)
+        self.client_router.lite_polls.open((request_id, conn), caller, poll, &mut self.cx)
     }
 
-    /// Has a poll of a lite topic answered now. It takes nothing.
+    /// Cancels a poll of a lite topic. It is answered at once, and consumes no entries.
     pub fn abandon(&mut self, poll: LitePollId) {
-        self.client_router.lites.abandon(poll, &mut self.cx);
+        self.client_router.lite_polls.cancel(poll, &mut self.cx);
     }
 
-    /// Refuses a poll of a lite topic if its user has lost the right to it.
+    /// Ends a poll of a lite topic with an error if its user has lost the right to read it.
     pub fn review_lite_poll(&mut self, poll: LitePollId, caller: &Caller) {
-        self.client_router.lites.review(poll, caller, &mut self.cx);
+        self.client_router.lite_polls.reauthorize(poll, caller, &mut self.cx);
     }
 
-    /// Refuses a `clientId` that is known to be another user's. A stream would only end when it fetched.
+    /// Refuses a `clientId` that is known to belong to another user. Without this check, a stream
+    /// would fail only at its first fetch.
     pub fn check_client(&self, caller: &Caller, mut client: Name) -> Result<(), ApiError> {
         caller.scope(&mut client);
         self.client_router.consumers.check_owner(&client, caller)
     }
 
-    /// As far as this shard has heard.
+    /// Whether the client has any subscription, as far as the stores have reported to this shard.
     pub fn has_subscriptions(&self, caller: &Caller, mut client: Name) -> bool {
         caller.scope(&mut client);
-        self.client_router.consumers.knows(&client)
+        self.client_router.consumers.has_client(&client)
     }
 
     /// Starts pushing a client's deliveries to a connection.
@@ -136,28 +140,29 @@ impl<Tag: Copy> Shard<Tag> {
         self.client_router.consumers.stream(conn, tag, (caller, client), &mut self.cx)
     }
 
-    /// Gives a poll or stream the present rights of the user who started it.
+    /// Applies the current rights of the user who started a poll or stream.
     pub fn review_consumer(&mut self, consumer: ConsumerId, caller: &Caller) {
         self.cx.notify(self.cx.shard, Notice::ReviewConsumer(consumer, caller.clone()));
     }
 
-    /// Gives a feed the present rights of the user who opened it. It may end, or be told to resync.
+    /// Applies the current rights of the user who opened a feed. The feed may end or resync.
     pub fn review_feed(&mut self, feed: FeedId, caller: &Caller) {
         self.cx.notify(self.cx.shard, Notice::ReviewFeed(feed, caller.clone()));
     }
 
-    /// Takes back deliveries that a stream's client has not read, with no attempt used. Call
-    /// [`hang_up`](Self::hang_up) next, or the stream may be handed them again.
+    /// Returns deliveries that a stream's client has not read, without using up an attempt. Call
+    /// [`hang_up`](Self::hang_up) next, or the stream may receive them again.
     pub fn give_back(&mut self, consumer: ConsumerId, unread: &[crate::Delivery]) {
         crate::client_router::unfetch(consumer, unread, &mut self.cx);
     }
 
-    /// Ends a poll or stream whose client has gone. What it had not acknowledged comes again at once.
+    /// Ends a poll or stream whose client has disconnected. Its unacknowledged deliveries are
+    /// redelivered at once.
     pub fn hang_up(&mut self, consumer: ConsumerId) {
         self.client_router.consumers.hang_up(consumer, &mut self.cx);
     }
 
-    /// Starts a feed. The ticket is answered when it is in place, or refused.
+    /// Starts a feed. The request is answered when the feed is open, or with an error.
     pub fn open_feed(
         &mut self,
         request_id: RequestId,
@@ -166,7 +171,7 @@ impl<Tag: Copy> Shard<Tag> {
         caller: &Caller,
         request: FeedRequest,
     ) -> FeedId {
-        self.client_router.feeds.open(request_id, conn, tag, (caller, request), &mut self.cx)
+        self.client_router.feeds.open(request_id, conn, tag, caller, request, &mut self.cx)
     }
 
     /// Ends a feed. Nothing more is sent for it.
@@ -174,23 +179,23 @@ impl<Tag: Copy> Shard<Tag> {
         self.client_router.feeds.close(feed, &mut self.cx);
     }
 
-    /// Says that a connection which had no room has some again.
+    /// Reports that a connection which had no room accepts output again.
     pub fn drained(&mut self, conn: ConnectionId) {
-        self.client_router.consumers.drained(conn, &mut self.cx);
-        self.client_router.feeds.drained(conn);
+        self.client_router.consumers.on_writable(conn, &mut self.cx);
+        self.client_router.feeds.on_writable(conn);
     }
 
-    /// Takes in messages from another shard.
+    /// Queues messages from another shard for the next turn.
     pub fn receive(&mut self, messages: Vec<Message>) {
         self.cx.inbox.extend(messages);
     }
 
-    /// Takes in the result of a job from [`Self::poll_job`].
+    /// Handles the result of a job from [`Self::poll_job`].
     pub fn complete(&mut self, log: LogId, done: Done) {
         self.stores[self.cx.placement.index_in_shard(log)].complete(done, &mut self.cx);
     }
 
-    /// Does what is due. Returns when to call it again if nothing happens before then.
+    /// Runs one turn. Returns when to run the next, if nothing happens before then.
     pub fn turn(&mut self, out: &mut impl ClientSink<Tag>) -> Millis {
         let cx = &mut self.cx;
         let now = cx.now.steady;
@@ -203,15 +208,17 @@ impl<Tag: Copy> Shard<Tag> {
         for _ in 0..ROUNDS_MAX {
             for _ in 0..cx.inbox.len() {
                 match cx.inbox.pop_front().expect("they were just counted").0 {
-                    Addressed::Store(log, command) => {
+                    Routed::Store(log, command) => {
                         self.stores[cx.placement.index_in_shard(log)].receive(command, cx)
                     }
-                    Addressed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
-                    Addressed::ReplyRouter(call) => self.reply_router.handle(call, cx),
-                    Addressed::Adapter(backend_request) => {
+                    Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
+                    Routed::ReplyRouter(reply_command) => {
+                        self.reply_router.handle(reply_command, cx)
+                    }
+                    Routed::Adapter(backend_request) => {
                         self.backend_requests.push(*backend_request)
                     }
-                    Addressed::Cluster(..) => unreachable!("a petition goes to the relay"),
+                    Routed::Cluster(..) => unreachable!("a control request goes to the relay"),
                 }
             }
             self.stores.iter_mut().for_each(|store| store.dispatch(cx));
@@ -223,20 +230,20 @@ impl<Tag: Copy> Shard<Tag> {
             }
         }
         let feeds = self.client_router.feeds.turn(cx, out);
-        let upkeep = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
-        self.report();
+        let maintenance = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
+        self.update_gauges();
 
         if !self.cx.inbox.is_empty() {
             return now;
         }
-        [upkeep, feeds, self.client_router.consumers.deadline(), self.reply_router.deadline()]
+        [maintenance, feeds, self.client_router.consumers.deadline(), self.reply_router.deadline()]
             .into_iter()
             .flatten()
             .min()
             .unwrap_or(Millis(u64::MAX))
     }
 
-    fn report(&self) {
+    fn update_gauges(&self) {
         let sum = |of: fn(&Store) -> usize| self.stores.iter().map(of).sum::<usize>() as u64;
         self.cx.stats.subscriptions.set(sum(Store::subscriptions));
         self.cx.stats.memberships.set(sum(Store::memberships));
@@ -245,23 +252,23 @@ impl<Tag: Copy> Shard<Tag> {
         self.cx.stats.logs_full.set(sum(|store| store.is_disk_full().into()));
     }
 
-    /// The messages for each other shard, by its number. Whatever the caller leaves in there keeps
-    /// its place before later ones.
+    /// The messages for each other shard, by its number. Messages that the driver leaves there stay
+    /// ahead of later ones.
     pub fn outboxes(&mut self) -> &mut [Vec<Message>] {
         &mut self.cx.outboxes
     }
 
-    /// The next job for the disk. Those of one log and lane must run in order.
+    /// The next job for the disk. The jobs of one log and lane must run in order.
     pub fn poll_job(&mut self) -> Option<(LogId, Job)> {
         self.stores.iter_mut().find_map(|store| Some((store.id(), store.poll_job()?)))
     }
 
-    /// On the adapter's shard: what the stores have asked of it.
+    /// On the adapter's shard, takes the requests that the stores have sent.
     pub fn take_backend_requests(&mut self) -> Vec<BackendRequest> {
         std::mem::take(&mut self.backend_requests)
     }
 
-    /// Ends an [`BackendRequest::Produce`], with the place of its last event.
+    /// Completes a [`BackendRequest::Produce`], with the backend offset of its last event.
     pub fn answer_publisher(
         &mut self,
         publisher: Publisher,
@@ -270,12 +277,13 @@ impl<Tag: Copy> Shard<Tag> {
         self.cx.answer(publisher.0, outcome.map(Answer::Relayed));
     }
 
-    /// Ends an [`BackendRequest::CatchUp`].
+    /// Completes a [`BackendRequest::CatchUp`].
     pub fn resume(&mut self, Deferred(log, command): Deferred) {
         self.cx.command(log, Command::Resume(command));
     }
 
-    /// On the adapter's shard: says whether a mirror is stale, or without a topic, whether all are.
+    /// On the adapter's shard, reports whether a mirror is stale. Without a topic, this applies to
+    /// all mirrors.
     pub fn set_stale(&mut self, topic: Option<&Name>, is_stale: bool) {
         let own = topic.map(|topic| self.cx.placement.log_of(topic));
         for log in self.cx.placement.logs().filter(|log| own.is_none_or(|own| own == *log)) {
@@ -286,15 +294,16 @@ impl<Tag: Copy> Shard<Tag> {
     /// From now on, polls and requests are answered without waiting.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.client_router.lites.drain(&mut self.cx);
+        self.client_router.lite_polls.drain(&mut self.cx);
     }
 
-    /// Has the logs saved, synced and stamped. Turns go on until [`Self::is_closed`].
+    /// Starts to checkpoint, sync and close the logs. Turns must continue until
+    /// [`Self::is_closed`].
     pub fn close(&mut self) {
         self.stores.iter_mut().for_each(Store::close);
     }
 
-    /// Whether everything that can be on disk is.
+    /// Whether everything that can be written to disk has been.
     pub fn is_closed(&self) -> bool {
         self.cx.inbox.is_empty() && self.stores.iter().all(Store::is_closed)
     }

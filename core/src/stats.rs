@@ -1,33 +1,33 @@
-//! What one shard has counted. Only that shard writes; anyone may read.
+//! The metrics of one shard. Only that shard writes them, and any thread may read them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A number with one writer, which can therefore change it without a locked instruction.
+/// A counter or gauge with one writer, which can therefore change it without a locked instruction.
 #[derive(Debug, Default)]
 pub struct Metric(AtomicU64);
 
 impl Metric {
-    /// Raises it.
+    /// Increases the value.
     pub fn add(&self, amount: usize) {
         self.set(self.get().wrapping_add(amount as u64));
     }
 
-    /// Raises it by one, for the few that have several writers.
+    /// Increases the value by one atomically, for the few metrics that have several writers.
     pub fn count_shared(&self) {
         self.0.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Lowers it.
+    /// Decreases the value.
     pub fn subtract(&self, amount: usize) {
         self.set(self.get().wrapping_sub(amount as u64));
     }
 
-    /// Replaces it.
+    /// Replaces the value.
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Relaxed);
     }
 
-    /// Its present value.
+    /// The current value.
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -48,7 +48,7 @@ macro_rules! metrics {
         }
 
         impl $name {
-            /// Each metric's name, type and meaning, and how to find it.
+            /// Each metric's name, type, help text and accessor.
             $vis const TABLE: &[(&str, &str, &str, fn(&Self) -> &$crate::Metric)] =
                 &[$(($exported, stringify!($kind), $help.trim_ascii(), |all| &all.$field),)*];
         }
@@ -56,7 +56,7 @@ macro_rules! metrics {
 }
 
 metrics! {
-    /// The figures of one shard. Those that EventMesh has keep its names.
+    /// The metrics of one shard. Those that EventMesh also has keep its names.
     pub struct Stats {
         /// Events stored.
         published: counter "eventmesh_publish_count",

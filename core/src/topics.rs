@@ -8,7 +8,8 @@ use crate::name::{DEAD_LETTER_SUFFIX, split_tenant};
 use crate::pattern::{PatternIndex, update_entry};
 use crate::{ApiError, Name, Pattern};
 
-/// One topic, or a pattern. No topic holds `*` or `>`, so either of those makes it a pattern.
+/// One topic, or a pattern over topics. No topic contains `*` or `>`, so either of those makes a
+/// pattern.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Topics {
     /// The topic, or the pattern as it was written.
@@ -16,14 +17,15 @@ pub struct Topics {
     pattern: Option<Arc<Pattern>>,
 }
 
-/// A pattern that ends in `_DLQ` selects the dead letters of the topics that the rest of it selects,
-/// and no other pattern selects any. So both are compared without that ending.
+/// Splits off a `_DLQ` suffix. A pattern with that suffix matches the dead-letter topics of the
+/// topics that the rest of it matches, and no other pattern matches a dead-letter topic. Patterns
+/// and topics are therefore compared without the suffix.
 fn split(name: &str) -> (&str, bool) {
     name.strip_suffix(DEAD_LETTER_SUFFIX).map_or((name, false), |source| (source, true))
 }
 
 impl Topics {
-    /// Checks the `topic` of a feed or subscription.
+    /// Parses the `topic` of a feed or subscription.
     pub fn parse(text: &str) -> Result<Self, ApiError> {
         if !text.contains(Name::WILDCARDS) {
             return Name::topic(text).map(Self::from);
@@ -32,7 +34,7 @@ impl Topics {
         Ok(Self { name, pattern: Some(Arc::new(Pattern::parse("topic", split(text).0)?)) })
     }
 
-    /// What a stored group follows.
+    /// Parses the key under which a group's topics are stored.
     pub(crate) fn from_key(key: &str) -> Self {
         let name = Name::from_key(key);
         let pattern =
@@ -40,29 +42,30 @@ impl Topics {
         Self { pattern: pattern.flatten().map(Arc::new), name }
     }
 
-    /// The topic, unless it is a pattern.
+    /// The topic, or `None` for a pattern.
     pub fn single(&self) -> Option<&Name> {
         self.pattern.is_none().then_some(&self.name)
     }
 
-    /// Whether a topic is among them.
+    /// Whether `topic` is one of these topics.
     pub fn covers(&self, topic: &Name) -> bool {
         self.matches(topic.key())
     }
 
-    /// What the key of every topic that it selects begins with.
+    /// The prefix that the keys of all matching topics share.
     pub(crate) fn literal_start(&self) -> &str {
         self.name.key().split(['*', '>', '\\']).next().unwrap_or_default()
     }
 
-    /// Every topic of its tenant, but the dead letters.
+    /// The pattern for every topic of the same tenant, except dead-letter topics.
     #[must_use]
     pub fn widened(&self) -> Self {
         let all = Name::from_key(">");
         Self::from_key(self.name.tenant().map_or_else(|| all.clone(), |it| all.within(it)).key())
     }
 
-    /// The topic among them that a backend lists under this name, which begins with any tenant's.
+    /// Maps a name in a backend's list of topics, which starts with the tenant if there is one, to
+    /// one of these topics.
     pub fn find_listed(&self, listed: &Name) -> Option<Name> {
         let topic = match self.name.tenant() {
             Some(tenant) => {
@@ -79,7 +82,7 @@ impl Topics {
         &self.name
     }
 
-    /// Only its tenant may be changed.
+    /// Only the name's tenant may be changed.
     pub(crate) fn name_mut(&mut self) -> &mut Name {
         &mut self.name
     }
@@ -90,13 +93,13 @@ impl Topics {
             .unwrap_or_else(|| Arc::new(Pattern::of_name(split(self.name.as_str()).0)))
     }
 
-    /// Whether some topic is among both, whatever their tenants.
+    /// Whether some topic matches both, ignoring tenants.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.name.is_dead_letters() == other.name.is_dead_letters()
             && self.as_pattern().overlaps(&other.as_pattern())
     }
 
-    /// Whether it has every topic that `other` has, whatever their tenants.
+    /// Whether these include every topic of `other`, ignoring tenants.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         self.name.is_dead_letters() == other.name.is_dead_letters()
             && self.as_pattern().includes(&other.as_pattern())
@@ -105,9 +108,9 @@ impl Topics {
     pub(crate) fn matches(&self, topic: &str) -> bool {
         let Some(pattern) = &self.pattern else { return **self.name.key() == *topic };
         let (tenant, topic) = split_tenant(topic);
-        let (source, are_letters) = split(topic);
+        let (source, is_dead_letters) = split(topic);
         tenant == self.name.tenant()
-            && are_letters == self.name.is_dead_letters()
+            && is_dead_letters == self.name.is_dead_letters()
             && pattern.matches(source)
     }
 }
@@ -118,32 +121,34 @@ impl From<Name> for Topics {
     }
 }
 
-/// Finds who follows a topic. Those who follow the same topic or pattern are one `Crowd`: a `Vec`
-/// where they are few, and a set where they may be many and come and go.
+/// Maps topics and patterns to items, and finds the items whose topic or pattern matches a topic.
+///
+/// `Items` is the collection for one topic or pattern: a `Vec` where items are few, and a set where
+/// they may be many and change often.
 #[derive(Default)]
-pub(crate) struct Followers<Crowd> {
-    default_tenant: Indexes<Crowd>,
-    tenants: HashMap<Box<str>, Indexes<Crowd>>,
+pub(crate) struct Followers<Items> {
+    default_tenant: Indexes<Items>,
+    tenants: HashMap<Box<str>, Indexes<Items>>,
 }
 
-/// Of other topics, and of dead letters.
-type Indexes<Crowd> = [PatternIndex<Crowd>; 2];
+/// One index for ordinary topics, and one for dead-letter topics.
+type Indexes<Items> = [PatternIndex<Items>; 2];
 
-impl<Crowd: Default> Followers<Crowd>
+impl<Items: Default> Followers<Items>
 where
-    for<'a> &'a Crowd: IntoIterator,
+    for<'a> &'a Items: IntoIterator,
 {
     pub(crate) fn is_empty(&self) -> bool {
         self.tenants.is_empty() && self.default_tenant.iter().all(PatternIndex::is_empty)
     }
 
-    pub(crate) fn update(&mut self, topics: &Topics, change: impl FnOnce(&mut Crowd)) {
-        let update = |indexes: &mut Indexes<Crowd>| {
+    pub(crate) fn update(&mut self, topics: &Topics, change: impl FnOnce(&mut Items)) {
+        let update = |indexes: &mut Indexes<Items>| {
             indexes[usize::from(topics.name.is_dead_letters())].update(
                 &topics.as_pattern(),
-                |crowd| {
-                    change(crowd);
-                    (&*crowd).into_iter().next().is_some()
+                |items| {
+                    change(items);
+                    (&*items).into_iter().next().is_some()
                 },
             );
             !indexes.iter().all(PatternIndex::is_empty)
@@ -154,18 +159,18 @@ where
         }
     }
 
-    /// Visits those who follow the topic with this key.
+    /// Visits the items that match the topic with this key.
     pub(crate) fn visit<'a>(
         &'a self,
         key: &str,
-        mut visit: impl FnMut(<&'a Crowd as IntoIterator>::Item),
+        mut visit: impl FnMut(<&'a Items as IntoIterator>::Item),
     ) {
         let (tenant, topic) = split_tenant(key);
-        let (source, are_letters) = split(topic);
+        let (source, is_dead_letters) = split(topic);
         if let Some(indexes) = tenant.map_or(Some(&self.default_tenant), |it| self.tenants.get(it))
         {
-            indexes[usize::from(are_letters)]
-                .visit(source, &mut |crowd| crowd.into_iter().for_each(&mut visit));
+            indexes[usize::from(is_dead_letters)]
+                .visit(source, &mut |items| items.into_iter().for_each(&mut visit));
         }
     }
 }
@@ -194,7 +199,7 @@ mod tests {
         ] {
             let (topics, mut followers) =
                 (Topics::from_key(followed), Followers::<Vec<_>>::default());
-            followers.update(&topics, |crowd| crowd.push(()));
+            followers.update(&topics, |items| items.push(()));
             let mut found = false;
             followers.visit(topic, |()| found = true);
             assert_eq!(

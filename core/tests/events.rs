@@ -71,8 +71,8 @@ fn an_event_that_is_cut_short_or_lacks_a_bracket_is_not_json() {
             (0..tokens.len()).filter(|at| "{}[]".contains(tokens[*at])).collect();
         tokens.remove(rng.choice(brackets).unwrap());
         for broken in [&whole[..rng.usize(..whole.len())], spaced(rng, &tokens).as_bytes()] {
-            let refusal = parser.parse(broken).err().map(|refusal| refusal.code);
-            assert_eq!(refusal, Some(ErrorCode::InvalidJson), "seed {seed}");
+            let error = parser.parse(broken).err().map(|error| error.code);
+            assert_eq!(error, Some(ErrorCode::InvalidJson), "seed {seed}");
         }
     }
 }
@@ -98,11 +98,11 @@ fn binary_mode_keeps_the_tokens_of_its_body_and_decodes_a_header_once() {
         let headers = headers.into_iter().map(|(name, value)| (name, value.as_bytes()));
         let body = spaced(rng, &tokens);
 
-        let draft =
+        let event =
             EventBuf::from_binary(&mut parser, headers, Some("application/json"), body.as_bytes())
                 .unwrap();
-        assert_eq!(draft.text_attribute("subject"), Some(&*subject), "seed {seed}");
-        assert!(draft.json().contains(&format!(r#""data":{}"#, tokens.concat())), "seed {seed}");
+        assert_eq!(event.text_attribute("subject"), Some(&*subject), "seed {seed}");
+        assert!(event.json().contains(&format!(r#""data":{}"#, tokens.concat())), "seed {seed}");
     }
 }
 
@@ -144,7 +144,7 @@ fn a_time_with_an_offset_is_repaired_and_keeps_its_digits() {
 }
 
 #[test]
-fn a_time_that_names_no_one_instant_is_refused() {
+fn an_ambiguous_or_malformed_time_is_refused() {
     for time in [
         r#""2026-01-31T09:30:00""#,
         r#""2026-01-31T09:30:00[Europe/Paris]""#,
@@ -158,11 +158,8 @@ fn a_time_that_names_no_one_instant_is_refused() {
         r#""202é-01-31T09:30é""#,
         "1769851800",
     ] {
-        let refusal = with(&format!(r#""time":{time}"#)).unwrap_err();
-        assert!(
-            refusal.message.starts_with("time must be an RFC 3339 time with its zone"),
-            "{time}"
-        );
+        let error = with(&format!(r#""time":{time}"#)).unwrap_err();
+        assert!(error.message.starts_with("time must be an RFC 3339 time with its zone"), "{time}");
     }
 }
 
@@ -214,7 +211,7 @@ fn other_members_are_repaired_and_the_rest_keep_their_text() {
 }
 
 #[test]
-fn what_has_two_readings_is_not_repaired() {
+fn an_ambiguous_event_is_not_repaired() {
     for (members, cause) in [
         (r#""txId":"5","txid":"6""#, "txId and txid would both be named txid"),
         (r#""_id":"2""#, "id and _id would both be named id"),
@@ -225,8 +222,8 @@ fn what_has_two_readings_is_not_repaired() {
         (r#""Payload":{}"#, "payload must be a string"),
         (r#""datacontenttype":"text/xml","data":{}"#, "data must be a string"),
     ] {
-        let refusal = with(members).unwrap_err();
-        assert!(refusal.message.starts_with(cause), "{members}: {refusal}");
+        let error = with(members).unwrap_err();
+        assert!(error.message.starts_with(cause), "{members}: {error}");
     }
 }
 

@@ -38,9 +38,9 @@ fn members(event: &str) -> serde_json::Result<BTreeMap<String, String>> {
     Ok(members.into_iter().map(|(name, value)| (name, compact(value.get()))).collect())
 }
 
-/// Checks what holds for every draft, and returns its members.
-fn check_draft(draft: &EventBuf) -> BTreeMap<String, String> {
-    let json = draft.json();
+/// Checks what holds for every accepted event, and returns its members.
+fn check_event(event: &EventBuf) -> BTreeMap<String, String> {
+    let json = event.json();
     assert!(!json.contains(['\n', '\r']));
     assert_eq!(json, compact(json));
     let members = members(json).expect("the output is a JSON object");
@@ -49,7 +49,7 @@ fn check_draft(draft: &EventBuf) -> BTreeMap<String, String> {
         members.iter().filter(|(name, _)| !matches!(&name[..], "data" | "data_base64"))
     {
         assert_eq!(
-            draft.text_attribute(name),
+            event.text_attribute(name),
             serde_json::from_str::<String>(value).ok().as_deref()
         );
     }
@@ -59,13 +59,13 @@ fn check_draft(draft: &EventBuf) -> BTreeMap<String, String> {
     members
 }
 
-fn check_structured(sent: &RawValue, draft: &EventBuf) {
-    assert!(draft.json().len() <= EVENT_BYTES_MAX);
-    let kept = check_draft(draft);
+fn check_structured(sent: &RawValue, event: &EventBuf) {
+    assert!(event.json().len() <= EVENT_BYTES_MAX);
+    let kept = check_event(event);
     // A name that is half of a surrogate pair is no Rust string.
     if let Ok(mut sent) = members(sent.get()) {
         sent.retain(|name, value| name == "data" || value != "null");
-        if !draft.is_repaired() {
+        if !event.is_repaired() {
             return assert_eq!(kept, sent);
         }
         // A repair changes data only by quoting it, or by leaving out a null beside `data_base64`.
@@ -78,8 +78,8 @@ fn check_structured(sent: &RawValue, draft: &EventBuf) {
     }
 }
 
-/// `Value` refuses some valid JSON (huge numbers, deep nesting) and `RawValue` lets through some
-/// that we refuse (half surrogates, any depth), so our verdict must lie between the two.
+/// `Value` refuses some valid JSON (huge numbers, deep nesting) and `RawValue` accepts some that we
+/// refuse (half surrogates, any depth), so our result must lie between the two.
 fn structured(parser: &mut Parser, input: &[u8]) {
     let text = without_mark(input);
     let Ok(json) = parser.parse(input) else {
@@ -88,13 +88,13 @@ fn structured(parser: &mut Parser, input: &[u8]) {
     };
     let sent: &RawValue = serde_json::from_slice(text).expect("broken JSON was accepted");
     assert_eq!(json.raw(), sent.get());
-    if let Ok(draft) = EventBuf::new(json, EVENT_BYTES_MAX) {
-        check_structured(sent, &draft);
+    if let Ok(event) = EventBuf::new(json, EVENT_BYTES_MAX) {
+        check_structured(sent, &event);
     }
-    if let Ok(drafts) = EventBuf::batch(json, EVENT_BYTES_MAX) {
+    if let Ok(events) = EventBuf::batch(json, EVENT_BYTES_MAX) {
         let sent: Vec<&RawValue> = serde_json::from_slice(text).expect("a batch is an array");
-        assert_eq!(drafts.len(), sent.len());
-        sent.iter().zip(&drafts).for_each(|(sent, draft)| check_structured(sent, draft));
+        assert_eq!(events.len(), sent.len());
+        sent.iter().zip(&events).for_each(|(sent, event)| check_structured(sent, event));
     }
 }
 
@@ -105,7 +105,7 @@ fn binary(parser: &mut Parser, input: &[u8]) -> Option<()> {
     let extra = str::from_utf8(lines.next()?).ok()?.split_once(':');
     let body = lines.next()?;
     let headers = REQUIRED.into_iter().chain(extra.map(|(name, value)| (name, value.as_bytes())));
-    let kept = check_draft(&EventBuf::from_binary(parser, headers, content_type, body).ok()?);
+    let kept = check_event(&EventBuf::from_binary(parser, headers, content_type, body).ok()?);
 
     let text = |json: &String| serde_json::from_str::<String>(json).ok();
     match (kept.get("data"), kept.get("data_base64")) {

@@ -1,4 +1,4 @@
-//! Whatever a disk returns is a valid record or a flaw: never a panic or a read out of bounds.
+//! Whatever a disk returns is a valid record or is refused: never a panic or a read out of bounds.
 
 #![no_main]
 

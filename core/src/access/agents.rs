@@ -1,14 +1,16 @@
-//! Keeps one user from writing or reading under another's session or task.
+//! Keeps one user from writing to or reading from another user's session or task.
 //!
-//! Their ids name their agent, so any shard of any instance can judge a reply by the rules, without
-//! the bridge's rows. Who has registered an agent only the bridge knows, so a chunk also carries its user.
+//! Session and task ids contain the name of their agent. Any shard of any instance can therefore
+//! check a reply against the rules, without the gateway's registry. Only the gateway knows which
+//! user registered an agent, so each chunk is also tagged with the user who wrote it.
 
 use super::{Caller, Verb, forbidden};
 use crate::lite::{Content, Entry, Lite, Traffic, task};
 use crate::{ApiError, EventBuf, Frame, FrameKind, Name, Parser};
 
 impl Caller {
-    /// Refuses the lite routes where they would pass by the check of a session's owner.
+    /// Refuses access to a session's lite topics through the plain lite routes, which would bypass
+    /// the check of the session's owner.
     pub(super) fn check_route(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         if self.name().is_none() || lite.is_from_session {
             return Ok(());
@@ -24,8 +26,9 @@ impl Caller {
         Err(forbidden(format!("{name:?} of {parent:?} belongs to sessions; use {routes}")))
     }
 
-    /// Refuses a chunk from one who may not be its session's agent, and notes the user on any other.
-    pub(super) fn admit_answer(&self, lite: &Lite, entry: &mut Entry) -> Result<(), ApiError> {
+    /// Refuses a chunk whose writer may not act as the session's agent. Tags an accepted entry with
+    /// its writer.
+    pub(super) fn authorize_chunk(&self, lite: &Lite, entry: &mut Entry) -> Result<(), ApiError> {
         let Some(user) = self.name().filter(|_| lite.traffic() == Some(Traffic::Answers)) else {
             return Ok(());
         };
@@ -41,7 +44,7 @@ impl Caller {
         entry.set_owner(parser, user.as_str())
     }
 
-    /// Refuses replies to the tasks of an agent whose requests it may not read.
+    /// Refuses replies to the tasks of an agent whose requests the caller may not read.
     pub(super) fn check_task_replies(
         &self,
         topic: &Name,

@@ -1,4 +1,4 @@
-//! A caller, as one instance of a cluster vouches for it to another.
+//! The form in which one instance of a cluster passes an authenticated caller to another.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Caller, Identity, Rule, Tenants, User, Verb};
 use crate::{ApiError, Name};
 
-/// Who a caller is, and what it may read. It does nothing else through another instance.
+/// A caller's tenant, user name and rules for reading. A caller only consumes through another
+/// instance, so its other rules are left out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ForwardedIdentity {
     tenant: Option<String>,
@@ -18,7 +19,7 @@ impl ForwardedIdentity {
     pub(crate) fn of(caller: &Caller) -> Self {
         let user = caller.as_user().map(|user| {
             let rules = user.rules.iter().flat_map(|rules| &rules.list);
-            // Feeds stay on their own instance, and an older one does not know `Watch`.
+            // Feeds are never forwarded, and an older instance cannot decode `Watch`.
             let rules = rules.filter(|it| it.decides(Verb::Subscribe));
             let rules = rules.map(|it| Rule { verb: Verb::Subscribe, ..it.clone() });
             (user.key.clone(), rules.collect())
@@ -26,7 +27,7 @@ impl ForwardedIdentity {
         Self { tenant: caller.tenant().map(|tenant| tenant.name().to_owned()), user }
     }
 
-    /// Refuses a `clientId` that is another user's.
+    /// Refuses a `clientId` whose `owner` is another user.
     pub fn check_owner(&self, owner: Option<&Name>) -> Result<(), ApiError> {
         let is_foreign =
             self.user.as_ref().zip(owner).is_some_and(|((user, _), owner)| user != owner);

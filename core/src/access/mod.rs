@@ -1,8 +1,9 @@
-//! Who is asking, and what they may do.
+//! Authorization: who makes a request, and what they may do.
 //!
-//! Every way into a [`Shard`](crate::Shard) takes a [`Caller`], and the edge admits it before anything
-//! else, so no transport can forget to. Names come in as their tenant knows them, and leave here as keys.
-//! A reader's rights are decided once, as a [`View`], and again only when its caller changes.
+//! Every entry point of a [`Shard`](crate::Shard) takes a [`Caller`], and the client router
+//! authorizes it before anything else, so no transport can skip the check. Names arrive as their
+//! tenant knows them, and leave this module as keys that include the tenant. A reader's rights are
+//! reduced to a [`View`] once, and again only when its caller changes.
 
 mod agents;
 mod identity;
@@ -21,21 +22,23 @@ pub use self::tenant::{Admission, Quota, Tenant};
 use crate::lite::Lite;
 use crate::{ApiError, ErrorCode, EventBuf, Millis, Name, Pattern, Request, Topics};
 
-/// The default is anyone at all, on a broker without access rules.
+/// The identity and rights behind a request. The default is the anonymous caller of a broker
+/// without access rules, who may do anything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Caller(Option<Arc<Identity>>);
 
 #[derive(Debug, PartialEq, Eq)]
 struct Identity {
     tenant: Option<Arc<Tenant>>,
-    /// An operator is no user, and may do anything.
+    /// `None` for an operator, who may do anything.
     user: Option<User>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 struct User {
     key: Name,
-    /// Judged as one list. They are apart so that users can share those for everyone.
+    /// These are evaluated as one list. They are separate so that all users can share the rules
+    /// that apply to everyone.
     rules: Vec<Arc<Rules>>,
 }
 
@@ -48,18 +51,18 @@ pub(crate) fn foreign_client() -> ApiError {
 }
 
 impl Caller {
-    /// Someone who may do what `rules` allow, and nothing else.
+    /// Creates a user who may do what `rules` allow, and nothing else.
     pub fn user(name: &Name, tenant: Option<Arc<Tenant>>, rules: Vec<Arc<Rules>>) -> Self {
         let key = tenant.as_ref().map_or_else(|| name.clone(), |it| name.within(it.name()));
         Self(Some(Arc::new(Identity { tenant, user: Some(User { key, rules }) })))
     }
 
-    /// Someone who may do anything within a tenant.
+    /// Creates an operator, who may do anything within a tenant.
     pub fn operator(tenant: Option<Arc<Tenant>>) -> Self {
         Self(Some(Arc::new(Identity { tenant, user: None })))
     }
 
-    /// The same user, with no rights left.
+    /// Returns the same user with no rights.
     #[must_use]
     pub fn stripped(&self) -> Self {
         let key = self.name().cloned().unwrap_or_else(|| Name::from_key(""));
@@ -67,12 +70,12 @@ impl Caller {
         Self(Some(Arc::new(Identity { tenant: self.tenant().cloned(), user })))
     }
 
-    /// Absent for the default tenant.
+    /// The caller's tenant, or `None` for the default tenant.
     pub fn tenant(&self) -> Option<&Arc<Tenant>> {
         self.0.as_ref()?.tenant.as_ref()
     }
 
-    /// Absent for one whom no rule binds.
+    /// The user's name, or `None` for a caller to whom no rules apply.
     pub fn name(&self) -> Option<&Name> {
         self.as_user().map(|user| &user.key)
     }
@@ -81,12 +84,13 @@ impl Caller {
         self.0.as_ref()?.user.as_ref()
     }
 
-    /// Whether it may use what `owner` has. What has no owner is anyone's to take.
+    /// Whether the caller may use something that belongs to `owner`. Anyone may use what has no
+    /// owner.
     pub(crate) fn may_act_for(&self, owner: Option<&Name>) -> bool {
         self.name().zip(owner).is_none_or(|(user, owner)| user == owner)
     }
 
-    /// Puts a name into its tenant.
+    /// Qualifies a name with the caller's tenant.
     pub fn scope(&self, name: &mut Name) {
         if let Some(tenant) = self.tenant() {
             *name = name.within(tenant.name());
@@ -97,12 +101,13 @@ impl Caller {
         self.scope(topics.name_mut());
     }
 
-    /// Whether the rules let it do this. An empty subject is none.
+    /// Whether the rules allow this action. An empty `subject` stands for an event without one.
     pub fn may(&self, verb: Verb, topic: &Name, subject: &str) -> bool {
-        self.as_user().is_none_or(|user| rules::allow(&user.rules, verb, topic.as_str(), subject))
+        self.as_user()
+            .is_none_or(|user| rules::is_allowed(&user.rules, verb, topic.as_str(), subject))
     }
 
-    /// Refuses what it may not do with a lite topic.
+    /// Refuses an action on a lite topic that the caller may not take.
     pub fn check_lite(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         self.check_lite_rules(verb, lite)?;
         self.check_route(verb, lite)
@@ -116,7 +121,8 @@ impl Caller {
         })
     }
 
-    /// What a subscription may give it of these topics and subjects, unless that is all of them.
+    /// The part of these topics and subjects that the caller may subscribe to, or `None` if that is
+    /// all of them.
     pub(crate) fn view(
         &self,
         topics: &Topics,
@@ -125,7 +131,7 @@ impl Caller {
         self.view_for(Verb::Subscribe, topics, subject)
     }
 
-    /// The same for a feed or a snapshot.
+    /// Like [`Self::view`], for a feed or a snapshot.
     pub(crate) fn feed_view(
         &self,
         topics: &Topics,
@@ -148,21 +154,22 @@ impl Caller {
         })
     }
 
-    /// Puts a request's names into the tenant, and refuses events that the caller may not publish.
-    pub(crate) fn admit(&self, request: &mut Request, now: Millis) -> Result<(), ApiError> {
+    /// Checks a request against the caller's rules and quotas, and qualifies its names with the
+    /// tenant.
+    pub(crate) fn authorize(&self, request: &mut Request, now: Millis) -> Result<(), ApiError> {
         match request {
             _ if self.0.is_none() => {}
             Request::Publish { topic, events } => {
-                self.admit_events(Verb::Publish, topic, events, now)?
+                self.authorize_events(Verb::Publish, topic, events, now)?
             }
             Request::RequestReply { topic, event, .. } => {
-                self.admit_events(Verb::Request, topic, std::slice::from_ref(event), now)?
+                self.authorize_events(Verb::Request, topic, std::slice::from_ref(event), now)?
             }
             Request::PublishLite(publication) => {
                 let (lite, entry) = &mut **publication;
                 self.check_lite(Verb::Publish, lite)?;
-                self.admit_answer(lite, entry)?;
-                self.tenant().iter().try_for_each(|it| it.admit_events(1, now))?;
+                self.authorize_chunk(lite, entry)?;
+                self.tenant().iter().try_for_each(|it| it.charge_events(1, now))?;
                 self.scope(&mut lite.parent);
             }
             Request::OpenLite(lite) => {
@@ -174,16 +181,16 @@ impl Caller {
                 self.check_lite(Verb::Subscribe, lite)?;
                 self.scope(&mut lite.parent);
             }
-            Request::Subscribe(wanted) => {
-                self.scope(&mut wanted.client);
-                self.scope_topics(&mut wanted.topics);
+            Request::Subscribe(subscription) => {
+                self.scope(&mut subscription.client);
+                self.scope_topics(&mut subscription.topics);
             }
             Request::Unsubscribe { client, topics } => {
                 self.scope(client);
                 topics.iter_mut().for_each(|topics| self.scope_topics(topics));
             }
             Request::Reply { correlation, .. } => self.scope(correlation),
-            // Their ids hold no name. The store checks whose they are.
+            // A delivery id contains no name. The store checks who owns the delivery.
             Request::Ack(_) | Request::UpdateDelivery { .. } => {}
             _ if self.as_user().is_some() => return Err(forbidden("only an operator may do this")),
             Request::BrowseLetters { topic, .. }
@@ -199,12 +206,12 @@ impl Caller {
                 listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))
             }
             Request::ShareRules(_) => {}
-            Request::Mirror(mirrored) => self.scope(&mut mirrored.stream),
+            Request::Mirror(update) => self.scope(&mut update.stream),
         }
         Ok(())
     }
 
-    /// Refuses events of which the rules do not let it publish all.
+    /// Refuses a batch unless the rules let the caller publish every event in it.
     pub fn check_events(
         &self,
         verb: Verb,
@@ -223,7 +230,7 @@ impl Caller {
         self.check_task_replies(topic, events)
     }
 
-    fn admit_events(
+    fn authorize_events(
         &self,
         verb: Verb,
         topic: &mut Name,
@@ -231,7 +238,7 @@ impl Caller {
         now: Millis,
     ) -> Result<(), ApiError> {
         self.check_events(verb, topic, events)?;
-        self.tenant().iter().try_for_each(|it| it.admit_events(events.len(), now))?;
+        self.tenant().iter().try_for_each(|it| it.charge_events(events.len(), now))?;
         self.scope(topic);
         Ok(())
     }

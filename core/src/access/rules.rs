@@ -1,7 +1,8 @@
-//! Rules, and what they come to for one reader.
+//! Access rules, and the view that they give one reader.
 //!
-//! Of the rules that match, the highest priority decides, and a denial wins a tie. Without any, the
-//! answer is no. Rules know no tenants: they are about names as the user's own tenant knows them.
+//! Of the rules that match, the one with the highest priority decides, and a denial wins a tie. If
+//! none matches, access is denied. Rules contain no tenants: they refer to names as the user's own
+//! tenant knows them.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -14,31 +15,32 @@ use crate::event::subject_of;
 use crate::topics::Followers;
 use crate::{Name, Pattern, Topics};
 
-/// What a rule is about.
+/// The action that a rule allows or denies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Verb {
     /// Storing events.
     Publish,
-    /// Reading them in any way, and replying to the requests among them.
+    /// Reading events in any way, and replying to the requests among them.
     Subscribe,
     /// Publishing an event and waiting for its reply.
     Request,
-    /// Reading them by a feed or a snapshot, which leaves nothing behind in the broker.
+    /// Reading events through a feed or a snapshot, which stores nothing in the broker.
     Watch,
 }
 
-/// Allows or denies one thing.
+/// Allows or denies one action on some topics and subjects.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rule {
     /// The action.
     pub verb: Verb,
-    /// The topics.
+    /// The topics that the rule applies to.
     pub topics: Topics,
-    /// Without one it is about every event; with one, never about an event without a subject.
+    /// A rule without a subject applies to every event. A rule with one never applies to an event
+    /// that has no subject.
     pub subject: Option<Pattern>,
-    /// Otherwise it denies.
+    /// True if the rule allows the action, and false if it denies it.
     pub allows: bool,
-    /// Higher wins.
+    /// Among matching rules, the highest priority wins.
     pub priority: i64,
 }
 
@@ -47,7 +49,8 @@ impl Rule {
         (self.priority, !self.allows)
     }
 
-    /// Whether it has a say in `verb`. A denial also covers the other ways to the same events.
+    /// Whether the rule applies to `verb`. A denial also covers the other ways to reach the same
+    /// events.
     pub(super) fn decides(&self, verb: Verb) -> bool {
         match (self.verb, verb) {
             (Verb::Subscribe, Verb::Watch) => true,
@@ -57,7 +60,7 @@ impl Rule {
     }
 }
 
-/// Rules with an index by topic, so that those about other topics cost nothing.
+/// A list of rules with an index by topic, so that rules about other topics cost nothing.
 #[derive(Default)]
 pub struct Rules {
     pub(super) list: Vec<Rule>,
@@ -68,13 +71,13 @@ impl FromIterator<Rule> for Rules {
     fn from_iter<T: IntoIterator<Item = Rule>>(rules: T) -> Self {
         let (list, mut by_topic) = (Vec::from_iter(rules), Followers::<Vec<_>>::default());
         for (index, rule) in list.iter().enumerate() {
-            by_topic.update(&rule.topics, |crowd| crowd.push(index));
+            by_topic.update(&rule.topics, |items| items.push(index));
         }
         Self { list, by_topic }
     }
 }
 
-pub(super) fn allow(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &str) -> bool {
+pub(super) fn is_allowed(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &str) -> bool {
     let mut best = None;
     for rules in all {
         rules.by_topic.visit(topic, |index| {
@@ -88,8 +91,8 @@ pub(super) fn allow(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &str) 
     best.is_some_and(|(_, denies)| !denies)
 }
 
-/// The part of some topics that a reader may see, in a form that is the same for equal rights.
-/// Its rules all have the verb `Subscribe`, whichever they came from.
+/// The part of some topics that a reader may see. The form is canonical, so equal rights give equal
+/// views. Every rule in a view has the verb `Subscribe`, whatever its original verb.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(from = "Vec<Rule>", into = "Vec<Rule>")]
 pub(crate) struct View(Arc<Rules>);
@@ -107,7 +110,8 @@ impl From<View> for Vec<Rule> {
 }
 
 impl View {
-    /// `None` if the reader may see all that it asks for, and an error if none of it.
+    /// Returns `None` if the reader may see everything that it asks for, and an error if it may see
+    /// nothing.
     pub(super) fn of(
         all: &[Arc<Rules>],
         verb: Verb,
@@ -116,24 +120,29 @@ impl View {
     ) -> Result<Option<Self>, ()> {
         let mut topics = topics.clone();
         *topics.name_mut() = Name::from_key(topics.name().as_str());
-        let mut near: Vec<&Rule> = Vec::new();
+        let mut candidates: Vec<&Rule> = Vec::new();
         for rules in all {
             match topics.single() {
-                Some(topic) => rules.by_topic.visit(topic.key(), |it| near.push(&rules.list[*it])),
-                None => near.extend(rules.list.iter().filter(|it| it.topics.overlaps(&topics))),
+                Some(topic) => {
+                    rules.by_topic.visit(topic.key(), |it| candidates.push(&rules.list[*it]))
+                }
+                None => {
+                    candidates.extend(rules.list.iter().filter(|it| it.topics.overlaps(&topics)))
+                }
             }
         }
         let overlaps = |own: &Pattern| subject.is_none_or(|wanted| own.overlaps(wanted));
-        near.retain(|it| it.decides(verb) && it.subject.as_ref().is_none_or(overlaps));
-        near.sort_by_key(|rule| std::cmp::Reverse(rule.rank()));
+        candidates.retain(|it| it.decides(verb) && it.subject.as_ref().is_none_or(overlaps));
+        candidates.sort_by_key(|rule| std::cmp::Reverse(rule.rank()));
 
         let mut deciding: Vec<Rule> = Vec::new();
-        for rule in near {
+        for rule in candidates {
             let has_all_topics = rule.topics.includes(&topics);
             let has_all_subjects = |own: &&Pattern| subject.is_some_and(|it| own.includes(it));
             let subject = rule.subject.as_ref().filter(|own| !has_all_subjects(own)).cloned();
             let is_last = has_all_topics && subject.is_none();
-            // Only where the effect changes does the order matter.
+            // Order matters only between rules with different effects, so the others share a
+            // priority.
             let priority =
                 deciding.last().map_or(0, |it| it.priority - i64::from(it.allows != rule.allows));
             let topics = if has_all_topics { &topics } else { &rule.topics }.clone();
@@ -157,7 +166,7 @@ impl View {
     }
 
     pub(crate) fn shows(&self, topic: &str, subject: &str) -> bool {
-        allow(std::slice::from_ref(&self.0), Verb::Subscribe, topic, subject)
+        is_allowed(std::slice::from_ref(&self.0), Verb::Subscribe, topic, subject)
     }
 
     pub(crate) fn to_record(&self) -> Vec<record::ViewRule> {
@@ -170,7 +179,8 @@ impl View {
         self.0.list.iter().map(stored).collect()
     }
 
-    /// Every build reads the rules of earlier ones. Were one not to, the view would show nothing.
+    /// Every build can parse the rules that earlier builds stored. If a rule still fails to parse,
+    /// the view allows nothing.
     pub(crate) fn from_record(stored: &[record::ViewRule]) -> Option<Self> {
         let rule = |stored: &record::ViewRule| {
             let subject = stored.subject.as_deref().map(|text| Pattern::parse("subject", text));

@@ -1,4 +1,5 @@
-//! What each tenant may use and does use, over all shards. Only tenants pay for these shared counters.
+//! Each tenant's quotas and usage, across all shards. The default tenant has none, and so does not
+//! pay for these shared counters.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,44 +14,44 @@ const SECOND_NS: u64 = 1_000_000_000;
 /// A tenant's limits. `None` is unlimited.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quota {
-    /// Open connections.
+    /// The most open connections.
     pub connections: Option<u64>,
-    /// One to a pattern counts once.
+    /// The most subscriptions. A subscription to a pattern counts once.
     pub subscriptions: Option<u64>,
-    /// A burst may be a second's worth, or one batch.
+    /// The publish rate. A burst may be one second's worth of events, or one batch.
     pub events_per_second: Option<u64>,
-    /// The JSON that all its subscriptions together have yet to settle.
+    /// The most JSON that all the tenant's subscriptions together may have unsettled.
     pub backlog_bytes: Option<u64>,
 }
 
-/// There is one for each name, so two are equal if their names are.
+/// A tenant and its usage. A broker has one for each name, so two are equal if their names are.
 #[derive(Debug)]
 pub struct Tenant {
     name: Box<str>,
-    connections: Allowance,
-    pub(crate) subscriptions: Allowance,
-    pub(crate) backlog_bytes: Allowance,
-    /// Its `used` is the time, in nanoseconds, up to which the rate is spent.
-    rate: Allowance,
+    connections: QuotaCounter,
+    pub(crate) subscriptions: QuotaCounter,
+    pub(crate) backlog_bytes: QuotaCounter,
+    /// Here `used` is the time, in nanoseconds, up to which the rate has been spent.
+    rate: QuotaCounter,
 }
 
 #[derive(Debug)]
-pub(crate) struct Allowance {
+pub(crate) struct QuotaCounter {
     key: &'static str,
     limit: AtomicU64,
     used: AtomicU64,
 }
 
-/// One connection's share of a tenant's quota, which dropping it gives back.
+/// Counts one connection against its tenant's quota until it is dropped.
 #[derive(Debug)]
 pub struct Admission(Arc<Tenant>);
 
-impl Allowance {
+impl QuotaCounter {
     fn new(key: &'static str) -> Self {
         Self { key, limit: u64::MAX.into(), used: 0.into() }
     }
 
-    /// Wraps, so that it can also subtract.
+    /// Adds with wrapping, so that a negated amount subtracts.
     pub(crate) fn add(&self, amount: u64) {
         self.used.fetch_add(amount, Relaxed);
     }
@@ -59,11 +60,11 @@ impl Allowance {
         if self.used.load(Relaxed) < self.limit.load(Relaxed) {
             Ok(())
         } else {
-            Err(self.refusal())
+            Err(self.exceeded())
         }
     }
 
-    fn refusal(&self) -> ApiError {
+    fn exceeded(&self) -> ApiError {
         let (key, limit) = (self.key, self.limit.load(Relaxed));
         ApiError::new(
             ErrorCode::QuotaExceeded,
@@ -73,32 +74,32 @@ impl Allowance {
 }
 
 impl Tenant {
-    /// As the credentials give it.
+    /// The tenant's name, as the credentials give it.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Applies to what comes from now on, and takes nothing away.
+    /// Sets the limits for future requests. Nothing that exists is removed.
     pub fn set_quota(&self, quota: Quota) {
-        for (allowance, limit) in [
+        for (counter, limit) in [
             (&self.connections, quota.connections),
             (&self.subscriptions, quota.subscriptions),
             (&self.rate, quota.events_per_second),
             (&self.backlog_bytes, quota.backlog_bytes),
         ] {
-            allowance.limit.store(limit.unwrap_or(u64::MAX), Relaxed);
+            counter.limit.store(limit.unwrap_or(u64::MAX), Relaxed);
         }
     }
 
-    /// Counts a connection, unless there are as many as there may be.
+    /// Counts a new connection, or refuses it if the tenant is at its quota.
     pub fn connect(self: &Arc<Self>) -> Result<Admission, ApiError> {
-        let Allowance { limit, used, .. } = &self.connections;
+        let QuotaCounter { limit, used, .. } = &self.connections;
         let one_more = |used| (used < limit.load(Relaxed)).then_some(used + 1);
-        used.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| self.connections.refusal())?;
+        used.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| self.connections.exceeded())?;
         Ok(Admission(Arc::clone(self)))
     }
 
-    pub(super) fn admit_events(&self, count: usize, now: Millis) -> Result<(), ApiError> {
+    pub(super) fn charge_events(&self, count: usize, now: Millis) -> Result<(), ApiError> {
         self.backlog_bytes.check()?;
         let (rate, now_ns) = (self.rate.limit.load(Relaxed), now.0 * 1_000_000);
         if rate == u64::MAX {
@@ -112,7 +113,7 @@ impl Tenant {
             .used
             .fetch_update(Relaxed, Relaxed, spend)
             .map(drop)
-            .map_err(|_| self.rate.refusal())
+            .map_err(|_| self.rate.exceeded())
     }
 }
 
@@ -130,7 +131,7 @@ impl Drop for Admission {
     }
 }
 
-/// The tenants that something refers to. No event takes this lock.
+/// The tenants that are in use, by name. The lock is not on the path of an event.
 #[derive(Debug, Default)]
 pub(crate) struct Tenants(Mutex<HashMap<Box<str>, Arc<Tenant>>>);
 
@@ -142,10 +143,10 @@ impl Tenants {
         }
         let new = || Tenant {
             name: name.into(),
-            connections: Allowance::new("connections"),
-            subscriptions: Allowance::new("subscriptions"),
-            backlog_bytes: Allowance::new("backlog_bytes"),
-            rate: Allowance::new("events_per_second"),
+            connections: QuotaCounter::new("connections"),
+            subscriptions: QuotaCounter::new("subscriptions"),
+            backlog_bytes: QuotaCounter::new("backlog_bytes"),
+            rate: QuotaCounter::new("events_per_second"),
         };
         Arc::clone(tenants.entry(name.into()).or_insert_with(|| Arc::new(new())))
     }

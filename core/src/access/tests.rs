@@ -3,12 +3,12 @@ use fastrand::Rng;
 use super::*;
 use crate::Millis;
 
-fn draw(rng: &mut Rng, levels: &[&str]) -> String {
+fn random_name(rng: &mut Rng, levels: &[&str]) -> String {
     Vec::from_iter((0..rng.usize(1..3)).map(|_| *rng.choice(levels).unwrap())).join("/")
 }
 
 fn pattern(rng: &mut Rng) -> String {
-    let text = draw(rng, &["a", "ab", "b", "*", "a*", ">"]);
+    let text = random_name(rng, &["a", "ab", "b", "*", "a*", ">"]);
     if text.starts_with(">/") { ">".into() } else { text }
 }
 
@@ -21,7 +21,7 @@ fn subject(rng: &mut Rng) -> Option<Pattern> {
 }
 
 #[test]
-fn a_view_shows_what_trying_every_rule_in_order_allows() {
+fn a_view_allows_the_same_events_as_a_scan_of_the_rules() {
     let mut outcomes = [0; 3];
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
@@ -45,9 +45,10 @@ fn a_view_shows_what_trying_every_rule_in_order_allows() {
             assert_eq!(View::from_record(&view.to_record()).as_ref(), Some(view), "seed {seed}");
         }
         for _ in 0..60 {
-            let topic = draw(rng, &["a", "ab", "b"]) + if rng.u8(..4) == 0 { "_DLQ" } else { "" };
+            let topic =
+                random_name(rng, &["a", "ab", "b"]) + if rng.u8(..4) == 0 { "_DLQ" } else { "" };
             let subject =
-                if rng.u8(..4) == 0 { String::new() } else { draw(rng, &["a", "ab", "b"]) };
+                if rng.u8(..4) == 0 { String::new() } else { random_name(rng, &["a", "ab", "b"]) };
             let fits = |it: &Option<Pattern>| {
                 it.iter().all(|it| !subject.is_empty() && it.matches(&subject))
             };
@@ -69,7 +70,7 @@ fn a_view_shows_what_trying_every_rule_in_order_allows() {
 }
 
 #[test]
-fn another_instance_is_told_of_a_denied_watch_in_words_that_every_version_knows() {
+fn a_denied_watch_is_forwarded_as_a_denied_subscribe() {
     let rule = |verb, topic, allows| Rule {
         verb,
         topics: Topics::parse(topic).unwrap(),
@@ -92,12 +93,12 @@ fn another_instance_is_told_of_a_denied_watch_in_words_that_every_version_knows(
 fn a_tenants_rate_allows_a_seconds_burst_and_then_refills() {
     let tenant = Tenants::default().get("acme");
     tenant.set_quota(Quota { events_per_second: Some(10), ..Quota::default() });
-    let admitted =
-        |count, at| (0..99).filter(|_| tenant.admit_events(count, Millis(at)).is_ok()).count();
+    let accepted =
+        |count, at| (0..99).filter(|_| tenant.charge_events(count, Millis(at)).is_ok()).count();
     assert_eq!(
-        [admitted(1, 0), admitted(1, 99), admitted(1, 300), admitted(1, 9000)],
+        [accepted(1, 0), accepted(1, 99), accepted(1, 300), accepted(1, 9000)],
         [10, 0, 3, 10]
     );
-    // A batch above the burst passes when nothing is spent, and is paid for afterwards.
-    assert_eq!([admitted(30, 20_000), admitted(1, 22_000), admitted(1, 22_100)], [1, 0, 1]);
+    // A batch above the burst size passes when nothing is spent, and delays later events.
+    assert_eq!([accepted(30, 20_000), accepted(1, 22_000), accepted(1, 22_100)], [1, 0, 1]);
 }

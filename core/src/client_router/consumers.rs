@@ -1,7 +1,7 @@
-//! Polls and streams: the two ways in which a client takes its deliveries.
+//! Polls and streams, the two kinds of consumer through which a client receives its deliveries.
 //!
-//! A client's subscriptions may be in several logs. A consumer fetches from one at a time, and only
-//! from those that said they have something, so it never takes more than it can hand on.
+//! A client's subscriptions may be in several logs. A consumer fetches from one log at a time, and
+//! only from logs that have reported deliveries, so it never fetches more than it can send on.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -11,6 +11,7 @@ use crate::access::foreign_client;
 use crate::ids::ConsumerId;
 use crate::leases::Isolation;
 use crate::message::{Command, Consumer, Context, Fetch, Fetched, Notice};
+use crate::timers::Timers;
 use crate::{
     Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, LogId, Millis, Name, RequestId,
 };
@@ -18,43 +19,47 @@ use crate::{
 /// A poll's answer ends with the event that reaches this much JSON.
 const POLL_BYTES_MAX: usize = 8 << 20;
 
-/// About what a connection takes in one turn.
+/// A stream fetches about as much as its connection accepts in one turn.
 const STREAM_FETCH_BYTES: usize = 32 << 10;
 
 pub(crate) struct Consumers<Tag> {
     last_id: u64,
-    takers: HashMap<ConsumerId, Taker<Tag>>,
+    consumers: HashMap<ConsumerId, ConsumerState<Tag>>,
     by_client: BTreeSet<(Name, ConsumerId)>,
     /// The logs that hold subscriptions of each client of the broker.
-    directory: HashMap<Name, Vec<LogId>>,
-    /// A log knows only the owners of its own clients, so these keep a `clientId` to one user.
+    client_logs: HashMap<Name, Vec<LogId>>,
+    /// The user who owns each `clientId`. A log knows only the owners of its own clients, so this
+    /// map is what keeps a `clientId` to one user across logs.
     owners: HashMap<Name, Name>,
-    deadlines: BTreeSet<(Millis, ConsumerId)>,
+    deadlines: Timers<ConsumerId>,
     /// Streams whose connection has no room.
     blocked: HashMap<ConnectionId, Vec<ConsumerId>>,
 }
 
-struct Taker<Tag> {
+struct ConsumerState<Tag> {
     caller: Caller,
     client: Name,
     conn: ConnectionId,
     kind: Kind<Tag>,
-    /// The logs to fetch from.
+    /// The logs that may have deliveries, in the order in which to fetch from them.
     ready: VecDeque<LogId>,
-    /// The logs that know of it.
+    /// The logs that it has fetched from, and must detach from when it ends.
     attached: Vec<LogId>,
-    /// The only log that a stream fetches from, while its client has a suspect from there.
-    confined_to: Option<LogId>,
+    /// While a stream's client has an isolated delivery from this log, the stream fetches from no
+    /// other.
+    isolated_to: Option<LogId>,
     state: State,
-    /// Its client has gone. It ends as soon as no fetch is under way.
+    /// True once the client has disconnected. The consumer ends as soon as no fetch is in flight.
     hung_up: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
+    /// The consumer waits for its first [`Notice::Start`].
     Starting,
     Idle,
     Fetching,
+    /// The stream waits for its connection to have room.
     Blocked,
 }
 
@@ -66,22 +71,23 @@ enum Kind<Tag> {
 struct Poll {
     request_id: RequestId,
     deadline: Millis,
+    /// True once the deadline has passed.
     is_due: bool,
     events_left: usize,
     bytes_left: usize,
     found: Vec<Delivery>,
-    failure: Option<ApiError>,
+    error: Option<ApiError>,
 }
 
 impl<Tag: Copy> Consumers<Tag> {
     pub(crate) fn new() -> Self {
         Self {
             last_id: 0,
-            takers: HashMap::default(),
+            consumers: HashMap::default(),
             by_client: BTreeSet::new(),
-            directory: HashMap::default(),
+            client_logs: HashMap::default(),
             owners: HashMap::default(),
-            deadlines: BTreeSet::new(),
+            deadlines: Timers::default(),
             blocked: HashMap::default(),
         }
     }
@@ -103,10 +109,10 @@ impl<Tag: Copy> Consumers<Tag> {
             events_left,
             bytes_left,
             found: Vec::new(),
-            failure: None,
+            error: None,
         };
         let id = self.open(conn, client, Kind::Poll(Box::new(poll)), cx);
-        self.deadlines.insert((deadline, id));
+        self.deadlines.insert(deadline, id);
         id
     }
 
@@ -120,25 +126,25 @@ impl<Tag: Copy> Consumers<Tag> {
         self.open(conn, client, Kind::Stream(tag), cx)
     }
 
-    pub(crate) fn knows(&self, client: &Name) -> bool {
-        self.directory.contains_key(client)
+    pub(crate) fn has_client(&self, client: &Name) -> bool {
+        self.client_logs.contains_key(client)
     }
 
     pub(crate) fn check_owner(&self, client: &Name, caller: &Caller) -> Result<(), ApiError> {
         if caller.may_act_for(self.owners.get(client)) { Ok(()) } else { Err(foreign_client()) }
     }
 
-    /// Has every log look at a consumer's new rights, also those with nothing to deliver.
-    pub(crate) fn review(
+    /// Makes every attached log check a consumer's new rights, even a log with nothing to deliver.
+    pub(crate) fn reauthorize(
         &mut self,
         id: ConsumerId,
         caller: Caller,
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let Some(taker) = self.takers.get_mut(&id) else { return };
-        taker.caller = caller;
-        for log in taker.attached.clone() {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        consumer.caller = caller;
+        for log in consumer.attached.clone() {
             self.on_ready(id, log, cx, out);
         }
     }
@@ -155,16 +161,16 @@ impl<Tag: Copy> Consumers<Tag> {
         let id = ConsumerId(self.last_id);
         self.by_client.insert((client.clone(), id));
         let (ready, attached) = (VecDeque::new(), Vec::new());
-        self.takers.insert(
+        self.consumers.insert(
             id,
-            Taker {
+            ConsumerState {
                 caller: caller.clone(),
                 client,
                 conn,
                 kind,
                 ready,
                 attached,
-                confined_to: None,
+                isolated_to: None,
                 state: State::Starting,
                 hung_up: false,
             },
@@ -174,37 +180,36 @@ impl<Tag: Copy> Consumers<Tag> {
     }
 
     pub(crate) fn hang_up(&mut self, id: ConsumerId, cx: &mut Context) {
-        if let Some(taker) = self.takers.get_mut(&id) {
-            taker.hung_up = true;
+        if let Some(consumer) = self.consumers.get_mut(&id) {
+            consumer.hung_up = true;
             cx.notify(cx.shard, Notice::Start(id));
         }
     }
 
-    pub(crate) fn drained(&mut self, conn: ConnectionId, cx: &mut Context) {
-        self.blocked
-            .remove(&conn)
-            .into_iter()
-            .flatten()
-            .for_each(|id| cx.notify(cx.shard, Notice::Start(id)));
+    pub(crate) fn on_writable(&mut self, conn: ConnectionId, cx: &mut Context) {
+        for id in self.blocked.remove(&conn).unwrap_or_default() {
+            cx.notify(cx.shard, Notice::Start(id));
+        }
     }
 
+    /// Starts a new consumer, or wakes one that was blocked or has disconnected.
     pub(super) fn start(
         &mut self,
         id: ConsumerId,
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let Some(taker) = self.takers.get_mut(&id).filter(|taker| taker.state != State::Fetching)
+        let Some(consumer) = self.consumers.get_mut(&id).filter(|it| it.state != State::Fetching)
         else {
             return;
         };
-        if taker.state == State::Starting {
-            taker.ready =
-                self.directory.get(&taker.client).into_iter().flatten().copied().collect();
-            // Each poll starts at another log, or a busy one would fill every answer.
-            taker.ready.rotate_left(id.0 as usize % taker.ready.len().max(1));
+        if consumer.state == State::Starting {
+            consumer.ready =
+                self.client_logs.get(&consumer.client).into_iter().flatten().copied().collect();
+            // Each poll starts at a different log, or a busy log would fill every answer.
+            consumer.ready.rotate_left(id.0 as usize % consumer.ready.len().max(1));
         }
-        taker.state = State::Idle;
+        consumer.state = State::Idle;
         self.advance(id, cx, out);
     }
 
@@ -216,11 +221,11 @@ impl<Tag: Copy> Consumers<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let logs = self.directory.entry(client.clone()).or_default();
+        let logs = self.client_logs.entry(client.clone()).or_default();
         logs.retain(|other| *other != log);
         logs.extend(present.then_some(log));
         if logs.is_empty() {
-            self.directory.remove(&client);
+            self.client_logs.remove(&client);
             self.owners.remove(&client);
         } else if let Some(owner) = owner {
             self.owners.insert(client.clone(), owner);
@@ -228,15 +233,16 @@ impl<Tag: Copy> Consumers<Tag> {
         let of_client =
             self.by_client.range((client.clone(), ConsumerId(0))..=(client, ConsumerId(u64::MAX)));
         for id in of_client.map(|(_, id)| *id).collect::<Vec<_>>() {
-            // A log that no longer has the client says in its answer that there is no suspect.
-            if present || self.takers[&id].confined_to == Some(log) {
+            // A log that has lost the client is asked too, since its answer ends the isolation.
+            if present || self.consumers[&id].isolated_to == Some(log) {
                 self.on_ready(id, log, cx, out);
             }
         }
     }
 
+    /// Passes on to a client's other logs that it has responded to a delivery.
     pub(super) fn on_answered(&self, client: &Name, log: LogId, age_ms: u64, cx: &mut Context) {
-        for other in self.directory.get(client).into_iter().flatten().filter(|it| **it != log) {
+        for other in self.client_logs.get(client).into_iter().flatten().filter(|it| **it != log) {
             cx.command(*other, Command::Answered(client.clone(), age_ms));
         }
     }
@@ -248,10 +254,10 @@ impl<Tag: Copy> Consumers<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let Some(taker) = self.takers.get_mut(&id) else { return };
-        let is_due = matches!(&taker.kind, Kind::Poll(poll) if poll.is_due);
-        if !is_due && !taker.ready.contains(&log) {
-            taker.ready.push_back(log);
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let is_due = matches!(&consumer.kind, Kind::Poll(poll) if poll.is_due);
+        if !is_due && !consumer.ready.contains(&log) {
+            consumer.ready.push_back(log);
         }
         self.advance(id, cx, out);
     }
@@ -264,16 +270,16 @@ impl<Tag: Copy> Consumers<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let taker =
-            self.takers.get_mut(&id).expect("a consumer waits for its fetch before it ends");
-        taker.state = State::Idle;
-        if more && !taker.ready.contains(&log) {
-            taker.ready.push_back(log);
+        let consumer =
+            self.consumers.get_mut(&id).expect("a consumer waits for its fetch before it ends");
+        consumer.state = State::Idle;
+        if more && !consumer.ready.contains(&log) {
+            consumer.ready.push_back(log);
         }
-        if let Kind::Stream(_) = taker.kind {
-            taker.confined_to = (isolation == Isolation::Alone).then_some(log);
+        if let Kind::Stream(_) = consumer.kind {
+            consumer.isolated_to = (isolation == Isolation::Alone).then_some(log);
         }
-        match (&mut taker.kind, deliveries) {
+        match (&mut consumer.kind, deliveries) {
             (Kind::Poll(poll), Ok(mut deliveries)) => {
                 let bytes = deliveries.iter().map(|delivery| delivery.event().json().len()).sum();
                 poll.events_left -= deliveries.len();
@@ -283,14 +289,16 @@ impl<Tag: Copy> Consumers<Tag> {
                     poll.events_left = 0;
                 }
             }
-            (Kind::Poll(poll), Err(refusal)) => poll.failure = Some(refusal),
-            (Kind::Stream(_), Ok(deliveries)) if taker.hung_up || deliveries.is_empty() => {
+            (Kind::Poll(poll), Err(error)) => poll.error = Some(error),
+            (Kind::Stream(_), Ok(deliveries)) if consumer.hung_up || deliveries.is_empty() => {
                 unfetch(id, &deliveries, cx)
             }
-            (Kind::Stream(tag), Ok(deliveries)) => out.deliver(taker.conn, *tag, Ok(&deliveries)),
-            (Kind::Stream(tag), Err(refusal)) => {
-                if !std::mem::replace(&mut taker.hung_up, true) {
-                    out.deliver(taker.conn, *tag, Err(refusal));
+            (Kind::Stream(tag), Ok(deliveries)) => {
+                out.deliver(consumer.conn, *tag, Ok(&deliveries))
+            }
+            (Kind::Stream(tag), Err(error)) => {
+                if !std::mem::replace(&mut consumer.hung_up, true) {
+                    out.deliver(consumer.conn, *tag, Err(error));
                 }
             }
         }
@@ -298,7 +306,7 @@ impl<Tag: Copy> Consumers<Tag> {
     }
 
     pub(crate) fn deadline(&self) -> Option<Millis> {
-        self.deadlines.first().map(|(at, _)| *at)
+        self.deadlines.deadline()
     }
 
     /// Ends the polls whose deadline is at or before `now`.
@@ -308,64 +316,54 @@ impl<Tag: Copy> Consumers<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        while let Some((_, id)) = self.deadlines.first().filter(|(at, _)| *at <= now).copied() {
-            self.deadlines.pop_first();
-            if let Some(Taker { kind: Kind::Poll(poll), .. }) = self.takers.get_mut(&id) {
+        while let Some(id) = self.deadlines.pop_due(now) {
+            if let Some(ConsumerState { kind: Kind::Poll(poll), .. }) = self.consumers.get_mut(&id)
+            {
                 poll.is_due = true;
             }
             self.advance(id, cx, out);
         }
     }
 
-    /// Has an idle consumer fetch, wait or end.
+    /// Decides the next step of an idle consumer: to fetch, to wait or to end.
     fn advance(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
-        let Some(taker) = self.takers.get_mut(&id).filter(|taker| taker.state == State::Idle)
+        let Some(consumer) = self.consumers.get_mut(&id).filter(|it| it.state == State::Idle)
         else {
             return;
         };
-        let (events_max, bytes_max) = match &taker.kind {
-            _ if taker.hung_up => return self.end(id, cx, out),
+        let (events_max, bytes_max) = match &consumer.kind {
+            _ if consumer.hung_up => return self.end(id, cx, out),
             Kind::Poll(poll) => {
-                let has_answer = poll.is_due || !poll.found.is_empty() || poll.failure.is_some();
-                if poll.events_left == 0
-                    || poll.bytes_left == 0
-                    || (has_answer && taker.ready.is_empty())
-                    || poll.failure.is_some()
-                {
+                let is_full = poll.events_left == 0 || poll.bytes_left == 0;
+                let has_answer = poll.is_due || !poll.found.is_empty();
+                if is_full || poll.error.is_some() || (has_answer && consumer.ready.is_empty()) {
                     return self.end(id, cx, out);
                 }
                 (poll.events_left, poll.bytes_left)
             }
-            Kind::Stream(_) if !taker.ready.is_empty() && !out.has_room(taker.conn) => {
-                taker.state = State::Blocked;
-                return self.blocked.entry(taker.conn).or_default().push(id);
+            Kind::Stream(_) if !consumer.ready.is_empty() && !out.has_room(consumer.conn) => {
+                consumer.state = State::Blocked;
+                return self.blocked.entry(consumer.conn).or_default().push(id);
             }
-            Kind::Stream(_) => (usize::MAX, STREAM_FETCH_BYTES),
+            Kind::Stream(_) => (Fetch::STREAM_EVENTS_MAX, STREAM_FETCH_BYTES),
         };
-        let next = taker.ready.iter().position(|log| taker.confined_to.is_none_or(|it| it == *log));
-        let Some(log) = next.and_then(|place| taker.ready.remove(place)) else { return };
-        let has_company = matches!(&taker.kind, Kind::Poll(poll) if !poll.found.is_empty());
-        if !taker.attached.contains(&log) {
-            taker.attached.push(log);
+        let next =
+            consumer.ready.iter().position(|log| consumer.isolated_to.is_none_or(|it| it == *log));
+        let Some(log) = next.and_then(|index| consumer.ready.remove(index)) else { return };
+        let has_company = matches!(&consumer.kind, Kind::Poll(poll) if !poll.found.is_empty());
+        if !consumer.attached.contains(&log) {
+            consumer.attached.push(log);
         }
-        taker.state = State::Fetching;
+        consumer.state = State::Fetching;
+        let (caller, client) = (consumer.caller.clone(), consumer.client.clone());
         let consumer = Consumer { shard: cx.shard, id };
-        cx.command(
-            log,
-            Command::Fetch(Fetch {
-                caller: taker.caller.clone(),
-                client: taker.client.clone(),
-                consumer,
-                events_max,
-                bytes_max,
-                has_company,
-            }),
-        );
+        let fetch = Fetch { caller, client, consumer, events_max, bytes_max, has_company };
+        cx.command(log, Command::Fetch(fetch));
     }
 
     fn end(&mut self, id: ConsumerId, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
-        let Taker { client, conn, kind, attached, mut hung_up, .. } =
-            self.takers.remove(&id).expect("it was just advanced");
+        let ConsumerState { client, conn, kind, attached, mut hung_up, .. } =
+            self.consumers.remove(&id).expect("it was just advanced");
         if let Some(blocked) = self.blocked.get_mut(&conn) {
             blocked.retain(|other| *other != id);
             if blocked.is_empty() {
@@ -373,34 +371,29 @@ impl<Tag: Copy> Consumers<Tag> {
             }
         }
         if let Kind::Poll(poll) = kind {
-            let Poll { request_id, deadline, mut found, failure, .. } = *poll;
-            self.deadlines.remove(&(deadline, id));
+            let Poll { request_id, deadline, mut found, error, .. } = *poll;
+            self.deadlines.remove(deadline, id);
             hung_up |= !found.is_empty() && !out.is_connected(conn);
             if hung_up {
                 unfetch(id, &std::mem::take(&mut found), cx);
             }
-            out.answer(
-                request_id,
-                failure.filter(|_| found.is_empty()).map_or(Ok(Answer::Deliveries(found)), Err),
-            );
+            match error {
+                Some(error) if found.is_empty() => out.answer(request_id, Err(error)),
+                _ => out.answer(request_id, Ok(Answer::Deliveries(found))),
+            }
         }
+        let consumer = Consumer { shard: cx.shard, id };
         for log in attached {
-            cx.command(
-                log,
-                Command::Detach {
-                    client: client.clone(),
-                    consumer: Consumer { shard: cx.shard, id },
-                    hung_up,
-                },
-            );
+            cx.command(log, Command::Detach { client: client.clone(), consumer, hung_up });
         }
         self.by_client.remove(&(client, id));
     }
 }
 
+/// Returns deliveries that never reached the client to their logs, without using up an attempt.
 pub(crate) fn unfetch(id: ConsumerId, deliveries: &[Delivery], cx: &mut Context) {
     let ids = deliveries.iter().map(|delivery| delivery.id);
-    for (log, ids) in super::by_log(ids, &cx.placement).collect::<Vec<_>>() {
+    for (log, ids) in cx.placement.group_by_log(ids).collect::<Vec<_>>() {
         cx.command(log, Command::Unfetch(Consumer { shard: cx.shard, id }, ids));
     }
 }

@@ -1,4 +1,5 @@
-//! What the meta store keeps of a group. The names of these fields are part of its format.
+//! A group as the meta store holds it. The serialized names of these types' fields are part of that
+//! format.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -7,38 +8,38 @@ use super::GroupProgress;
 use crate::access::View;
 use crate::{Filter, Mode, Name, Options, Start, Subscription, Topics};
 
-/// What tells one group from all others.
+/// Identifies a group within a cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct GroupKey {
-    /// What it follows.
+    /// The topic or pattern that the group consumes.
     pub topics: Topics,
-    /// Whose it is.
+    /// The queue group or client that the group belongs to.
     #[serde(rename = "holder")]
     pub name: GroupName,
 }
 
-/// Whose a group is.
+/// Distinguishes the groups that consume the same topics.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GroupName {
-    /// That of all who subscribe with this `group`.
+    /// A queue group, shared by all who subscribe with this `group`.
     #[serde(rename = "pool")]
     Queue(String),
-    /// That of one subscriber.
+    /// The private group of one subscriber.
     Client(Name),
 }
 
 impl GroupKey {
     /// The group that a subscription is in.
-    pub fn of(wanted: &Subscription) -> Self {
-        let name = match wanted.mode {
-            Mode::LoadBalance => GroupName::Queue(wanted.group.clone()),
-            Mode::Broadcast | Mode::Multicast => GroupName::Client(wanted.client.clone()),
+    pub fn of(subscription: &Subscription) -> Self {
+        let name = match subscription.mode {
+            Mode::LoadBalance => GroupName::Queue(subscription.group.clone()),
+            Mode::Broadcast | Mode::Multicast => GroupName::Client(subscription.client.clone()),
         };
-        Self { topics: wanted.topics.clone(), name }
+        Self { topics: subscription.topics.clone(), name }
     }
 
-    /// The `group`, or else the `clientId`.
+    /// The name to show: the `group` of a queue group, or else the `clientId`.
     pub fn label(&self) -> &str {
         match &self.name {
             GroupName::Queue(name) => name,
@@ -47,7 +48,7 @@ impl GroupKey {
     }
 }
 
-/// All of a group but its progress.
+/// Everything about a group except its progress.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupConfig {
     pub(crate) id: u64,
@@ -57,17 +58,17 @@ pub struct GroupConfig {
     pub(crate) options: Options,
     pub(crate) filter: Option<Filter>,
     pub(crate) view: Option<View>,
-    /// Only a pool may have none, or several.
+    /// A queue group may have any number of members. Any other group has exactly one.
     pub members: Vec<GroupMember>,
 }
 
 /// A member of a group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupMember {
-    /// Its `clientId`.
+    /// The member's `clientId`.
     pub client: Name,
     pub(crate) subscription: Uuid,
-    /// Whose that is, on a broker with access rules.
+    /// The user who owns that `clientId`, on a broker with access rules.
     pub user: Option<Name>,
 }
 
@@ -83,17 +84,17 @@ impl GroupConfig {
 
     /// Whether a client is a member.
     pub fn seats(&self, client: &Name) -> bool {
-        self.members.iter().any(|seat| seat.client == *client)
+        self.members.iter().any(|member| member.client == *client)
     }
 }
 
-/// Where a group goes on in one topic.
+/// Where a group resumes in one topic.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GroupPosition {
-    /// Where it has come to.
+    /// At its committed progress.
     At(GroupProgress),
-    /// Where it has asked to begin.
+    /// At the start that it requested, since it has no progress yet.
     Start(Start),
     /// At the oldest event that its instance holds.
     Oldest,

@@ -1,8 +1,10 @@
-//! An instance's part in a cluster, whose events are in a backend and whose groups are in a meta store.
+//! What the core exchanges with a cluster, in which a backend holds the events and a meta store
+//! holds the groups.
 //!
-//! Each group is held by one instance, where it is an ordinary group in the stores. The [`Relay`](crate::relay::Relay) makes
-//! it look like one to the edges of all the others. Whoever drives the relay decides which instance
-//! that is, and keeps each group's [`GroupConfig`] and [`GroupPosition`]s.
+//! Each group is owned by one instance, where it is an ordinary group in the stores. The
+//! [`Relay`](crate::relay::Relay) makes it look local to the client routers of all other instances.
+//! The code that drives the relay decides which instance owns a group, and stores each group's
+//! [`GroupConfig`] and [`GroupPosition`]s.
 
 mod group_config;
 pub(crate) mod progress;
@@ -19,7 +21,7 @@ pub use crate::access::ForwardedIdentity;
 pub use crate::ids::InstanceId;
 use crate::{EventBuf, Name, RateLimit, Start, Subscription, Topics};
 
-/// A client's request that changes what the instances share.
+/// A client's request that changes the state that the instances share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each is the request of that name")]
 pub enum ControlRequest {
@@ -39,67 +41,68 @@ pub enum ControlRequest {
     Rules(String),
 }
 
-/// What this instance's stores are to do. It ends in [`GroupReport`].
+/// A task for this instance's stores. Its result is a [`GroupReport`].
 #[derive(Debug)]
 pub enum Instruction {
-    /// Adds a member to a group that is held here, or makes the group.
+    /// Adds a member to a group that this instance owns, or creates the group.
     Subscribe(Box<Subscription>, ForwardedIdentity),
-    /// Takes a client out of one.
+    /// Removes a client from a group.
     Unsubscribe(Name, Topics, ForwardedIdentity),
-    /// Holds a group, in place of any with its key.
+    /// Takes ownership of a group, replacing any local group with the same key.
     TakeOwnership(Arc<OwnedGroup>),
-    /// Something about the groups that are held.
+    /// Queries the groups that this instance owns.
     GroupQuery(GroupQuery),
     /// Sets a topic's rate limit, or removes it.
     Limit(Name, Option<RateLimit>),
     /// Mirrors topics before their first use.
     Follow(Topics),
-    /// Publishes an event of the broker's own.
+    /// Publishes an event that the broker itself has created.
     Publish(Name, EventBuf),
 }
 
-/// What the stores are asked about their groups.
+/// A query about the groups that the stores own.
 #[derive(Clone, Debug)]
 pub enum GroupQuery {
-    /// Finds its charter.
+    /// Returns a group's config.
     Describe(GroupKey),
-    /// Lets it go, and finds its stands.
+    /// Gives up a group, and returns its positions.
     Release(GroupKey),
-    /// Finds the stands and charters that have changed since the last report.
+    /// Returns the positions that have changed since the last report, and the groups whose configs
+    /// may have.
     Report,
-    /// Finds the groups that are behind.
+    /// Returns the groups that are behind.
     Lags,
 }
 
-/// A group, and where it goes on.
+/// A group that this instance takes ownership of, and where the group resumes.
 #[derive(Debug)]
 pub struct OwnedGroup {
-    /// The group.
+    /// The group's config.
     pub group_config: GroupConfig,
-    /// By topic.
+    /// The group's position in each topic for which one is known.
     pub group_positions: BTreeMap<Name, GroupPosition>,
-    /// For its other topics.
+    /// The position in all its other topics.
     pub otherwise: GroupPosition,
-    /// No client has asked for this, and so none could be told of a refusal.
+    /// True if no client requested this, so that there is no client to return an error to.
     pub is_takeover: bool,
 }
 
-/// What the stores found, all together.
+/// The combined result of an [`Instruction`] from all stores.
 #[derive(Debug, Default)]
 pub struct GroupReport {
     /// How many subscriptions were removed.
     pub count: usize,
-    /// The id of one that was made.
+    /// The id of the subscription that was created.
     pub subscription: Option<Uuid>,
-    /// Absent if there is no such group.
+    /// The group's config, or `None` if there is no such group.
     pub group_config: Option<GroupConfig>,
-    /// For each group and topic.
+    /// A position for each group and topic.
     pub group_positions: Vec<(GroupKey, Name, GroupPosition)>,
-    /// The groups whose charters may have changed.
+    /// The groups whose configs may have changed.
     pub amended: Vec<GroupKey>,
-    /// How many more reports it would take to cover all that had changed.
+    /// How many more reports it would take to cover all changes.
     pub reports_left: usize,
-    /// For each group and topic.
+    /// The lag of each group on each topic.
     pub lags: Vec<Lag>,
 }
 
@@ -110,8 +113,8 @@ pub struct Lag {
     pub key: GroupKey,
     /// The topic.
     pub topic: Name,
-    /// What it has yet to settle.
+    /// How many events the group has yet to settle.
     pub events: u64,
-    /// How many the topic has.
+    /// How many partitions the topic has.
     pub partitions: usize,
 }

@@ -1,4 +1,4 @@
-//! How far a group has come in a backend's topic, in a form that another instance can go on from.
+//! A group's progress through a backend's topic, in a form from which another instance can resume.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BackendOffset, PartitionOffsets};
 
-/// Keeps a standing small. Beyond it, settled events between unsettled ones would come again.
+/// Bounds the size of a group's progress. Beyond this many runs, settled events that lie between
+/// unsettled ones are delivered again after a takeover.
 pub(crate) const RUNS_MAX: usize = 4096;
 
 /// Everything before `next` is settled, except `unsettled`.
@@ -16,7 +17,8 @@ pub struct GroupProgress {
     pub(crate) unsettled: Vec<Run>,
 }
 
-/// A partition, an offset in it, how many records from there on, and how often each was delivered.
+/// Consecutive unsettled records: their partition, first offset and count, and how often each was
+/// delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run(pub(crate) u32, pub(crate) u64, pub(crate) u16, pub(crate) u32);
 
@@ -29,7 +31,7 @@ impl From<PartitionOffsets> for GroupProgress {
 impl GroupProgress {
     pub(crate) fn new(mut next: PartitionOffsets, unsettled: BTreeMap<BackendOffset, u32>) -> Self {
         let mut runs = Vec::<Run>::new();
-        for (origin @ BackendOffset { partition, offset }, attempts) in unsettled {
+        for (backend_offset @ BackendOffset { partition, offset }, attempts) in unsettled {
             let continues = |run: &&mut Run| {
                 (run.0, run.1 + u64::from(run.2), run.3) == (partition, offset, attempts)
                     && run.2 < u16::MAX
@@ -39,13 +41,13 @@ impl GroupProgress {
             } else if runs.len() < RUNS_MAX {
                 runs.push(Run(partition, offset, 1, attempts));
             } else {
-                next.retreat_to(origin);
+                next.retreat_to(backend_offset);
             }
         }
         Self { next, unsettled: runs }
     }
 
-    /// Everything before this is settled.
+    /// The ack floor: everything before these offsets is settled.
     pub fn floor(&self) -> PartitionOffsets {
         let mut floor = self.next.clone();
         self.unsettled.iter().for_each(|&Run(partition, offset, ..)| {

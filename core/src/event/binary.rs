@@ -11,8 +11,8 @@ use super::{EventBuf, Parser, invalid, is_data};
 use crate::ApiError;
 
 impl EventBuf {
-    /// Builds an event from `ce-*` headers, given without that prefix and still encoded. It
-    /// then passes the same checks as one in structured mode.
+    /// Builds an event from a body and its `ce-*` headers, which are given without that prefix and
+    /// still percent-encoded. The event passes the same checks as one in structured mode.
     pub fn from_binary<'a>(
         parser: &mut Parser,
         headers: impl Iterator<Item = (&'a str, &'a [u8])>,
@@ -90,10 +90,10 @@ pub(super) fn push_data(
                 json.push_str(data.raw());
                 return Ok(());
             }
-            Err(refusal) if content_type.is_some_and(is_utf8) => {
+            Err(error) if content_type.is_some_and(is_utf8) => {
                 return Err(ApiError::new(
-                    refusal.code,
-                    format!("Content-Type says JSON, but the body is {refusal}"),
+                    error.code,
+                    format!("Content-Type says JSON, but the body is {error}"),
                 ));
             }
             Err(_) => {}
@@ -106,7 +106,8 @@ pub(super) fn push_data(
     Ok(())
 }
 
-/// Only then does a JSON string stand for the same bytes as the body.
+/// Whether the type is text in UTF-8. Only then does a JSON string stand for the same bytes as the
+/// body.
 fn is_utf8_text(content_type: &str) -> bool {
     let content_type = content_type.to_ascii_lowercase();
     media_type(&content_type)

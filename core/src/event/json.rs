@@ -1,7 +1,8 @@
-//! Checks JSON, and finds its parts without turning any of them into values.
+//! Validates JSON, and locates its parts without converting any of them to values.
 //!
-//! `simd-json` does the checking, on a copy, since it rewrites its input. What we keep of its work is
-//! where each token starts in the original, so that every digit can be passed on as it came.
+//! `simd-json` validates a copy, since it rewrites its input. Only the start of each token is kept
+//! from its result. Values are then sliced from the original text, so every digit is passed on
+//! unchanged.
 
 use std::borrow::Cow;
 use std::iter;
@@ -12,10 +13,10 @@ use crate::{ApiError, ErrorCode};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Buffers that have grown beyond this are given back before the next, smaller input.
+/// Buffers that have grown beyond this are freed before the next, much smaller input.
 const KEPT_BYTES_MAX: usize = 1 << 20;
 
-/// Checks JSON with buffers that it keeps from one input to the next.
+/// Validates JSON, reusing its buffers from one input to the next.
 #[derive(Default)]
 pub struct Parser {
     copy: Vec<u8>,
@@ -24,7 +25,7 @@ pub struct Parser {
 }
 
 impl Parser {
-    /// Checks one JSON text, which may start with a byte-order mark.
+    /// Validates one JSON text, which may start with a byte-order mark.
     pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, ApiError> {
         let input = input.strip_prefix(BYTE_ORDER_MARK).unwrap_or(input);
         let refuse = |problem: String| {
@@ -82,7 +83,8 @@ fn is_about_a_number(error: &simd_json::Error) -> bool {
     )
 }
 
-/// `simd-json`'s errors are written for its own developers, so a slower parser says what is wrong.
+/// `simd-json`'s errors are written for its own developers, so a slower parser supplies the
+/// message.
 fn describe(error: &simd_json::Error, text: &str) -> String {
     match (error.error(), serde_json::from_str::<&serde_json::value::RawValue>(text)) {
         (ErrorType::DepthLimitExceeded, _) => {
@@ -100,9 +102,10 @@ pub struct Json<'a> {
     text: &'a str,
     /// Where each of the value's tokens starts: brackets, commas, colons and scalars.
     tokens: &'a [u32],
-    /// Where the last of them ends.
+    /// Where the last token ends.
     end: u32,
-    /// Anywhere in the document. Most have none, and then no string has to be searched for one.
+    /// True if the document has a backslash anywhere. Most have none, and then no string has to be
+    /// searched for one.
     has_escapes: bool,
 }
 
@@ -113,12 +116,12 @@ impl<'a> Json<'a> {
         &self.text[self.tokens[0] as usize..self.end as usize]
     }
 
-    /// Whether it is `null`.
+    /// Whether the value is `null`.
     pub fn is_null(self) -> bool {
         self.first_byte() == b'n'
     }
 
-    /// The content of a string.
+    /// The unescaped content, if the value is a string.
     #[inline]
     pub fn as_str(self) -> Option<Cow<'a, str>> {
         let raw = self.raw();
@@ -130,12 +133,12 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// The elements of an array.
+    /// The elements, if the value is an array.
     pub fn elements(self) -> Option<impl Iterator<Item = Self>> {
         (self.first_byte() == b'[').then(|| self.children())
     }
 
-    /// The members of an object: each one's name, which is a string, and its value.
+    /// The name and value of each member, if the value is an object.
     pub fn members(self) -> Option<impl Iterator<Item = (Self, Self)>> {
         let mut children = (self.first_byte() == b'{').then(|| self.children())?;
         Some(iter::from_fn(move || children.next().zip(children.next())))

@@ -1,16 +1,18 @@
-//! EventMesh 1.x and its SDKs put the publisher's credentials into each event.
+//! Finds and removes the publisher's credentials, which EventMesh 1.x and its SDKs put into each
+//! event.
 
 use super::{EventBuf, Parser};
 
 const NAMES: [&str; 5] = ["username", "passwd", "password", "token", "authorization"];
 
-/// Whether an event of EventMesh 1.x keeps a part of a login under this name.
+/// Whether EventMesh 1.x uses this attribute name for a credential.
 pub fn is_login(name: &str) -> bool {
     NAMES.iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
 impl EventBuf {
-    /// Whether it has the marks of EventMesh 1.x. In other events, `username` or `token` are ordinary names.
+    /// Whether the event has attributes that mark it as one of EventMesh 1.x. In other events,
+    /// `username` or `token` are ordinary names.
     pub fn may_have_login(&self) -> bool {
         self.attributes()
             .any(|(name, _)| matches!(name, "passwd" | "protocoltype" | "protocoldesc"))

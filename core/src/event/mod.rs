@@ -1,5 +1,6 @@
-//! Turns what a client sent into a [`EventBuf`]: a checked CloudEvent on one line, with a table of its
-//! attributes. Of a valid event, only white space between tokens and `null` attributes are removed.
+//! [`EventBuf`], and the builder that writes its JSON and its attribute table.
+//!
+//! From a valid event, only white space between tokens and `null` attributes are removed.
 
 mod binary;
 mod json;
@@ -27,31 +28,34 @@ use crate::{ApiError, ErrorCode};
 /// The most events in one batch.
 pub const BATCH_EVENTS_MAX: usize = 100_000;
 
-/// An event that is ready for the log.
+/// A validated CloudEvent that is ready for the log: its JSON on one line, and a table of its
+/// attributes.
 #[derive(Clone, Debug)]
 pub struct EventBuf {
-    /// The JSON, followed by those attribute names and values that it holds only escaped.
+    /// The JSON, followed by the unescaped form of any attribute name or value that has escapes.
     pub(crate) text: String,
+    /// How much of `text` is the JSON.
     pub(crate) json_len: usize,
+    /// Where each attribute lies in `text`.
     pub(crate) attributes: Vec<Attribute>,
     pub(crate) is_repaired: bool,
 }
 
 impl EventBuf {
-    /// Checks an event in the CloudEvents JSON format, whose JSON may have `bytes_max`. One that
-    /// is not valid is repaired, if its meaning is plain.
+    /// Validates an event in the CloudEvents JSON format, of at most `bytes_max`. An invalid event
+    /// is repaired if its meaning is unambiguous.
     pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
-        Self::valid(event, bytes_max).or_else(|refusal| Self::repaired(event, bytes_max, refusal))
+        Self::valid(event, bytes_max).or_else(|error| Self::repaired(event, bytes_max, error))
     }
 
     #[cold]
-    fn repaired(event: Json<'_>, bytes_max: usize, refusal: ApiError) -> Result<Self, ApiError> {
-        if refusal.code != ErrorCode::InvalidEvent {
-            return Err(refusal);
+    fn repaired(event: Json<'_>, bytes_max: usize, error: ApiError) -> Result<Self, ApiError> {
+        if error.code != ErrorCode::InvalidEvent {
+            return Err(error);
         }
-        let json = repair::repair(event)?.ok_or(refusal)?;
-        let draft = Self::valid(Parser::default().parse(json.as_bytes())?, bytes_max)?;
-        Ok(Self { is_repaired: true, ..draft })
+        let json = repair::repair(event)?.ok_or(error)?;
+        let event = Self::valid(Parser::default().parse(json.as_bytes())?, bytes_max)?;
+        Ok(Self { is_repaired: true, ..event })
     }
 
     fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
@@ -60,21 +64,21 @@ impl EventBuf {
         let mut checker = rules::Checker::default();
         for (key, value) in members {
             let member = Member::new(key, value);
-            if checker.admit(&member)? {
+            if checker.check(&member)? {
                 builder.push(&member);
             }
         }
-        let draft = builder.finish();
-        if draft.json_len > bytes_max {
+        let event = builder.finish();
+        if event.json_len > bytes_max {
             let message =
                 format!("the event is larger than millrace.message.size.max, {bytes_max} bytes");
             return Err(ApiError::new(ErrorCode::TooLarge, message));
         }
-        checker.finish(&draft)?;
-        Ok(draft)
+        checker.finish(&event)?;
+        Ok(event)
     }
 
-    /// Checks an array of events, each of which may have `bytes_max`.
+    /// Validates an array of events, each of at most `bytes_max`.
     pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, ApiError> {
         let events =
             events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
@@ -85,8 +89,8 @@ impl EventBuf {
                     format!("a batch may have {BATCH_EVENTS_MAX} events"),
                 ));
             }
-            Self::new(event, bytes_max).map_err(|refusal| {
-                ApiError::new(refusal.code, format!("event at index {index}: {refusal}"))
+            Self::new(event, bytes_max).map_err(|error| {
+                ApiError::new(error.code, format!("event at index {index}: {error}"))
             })
         };
         events.enumerate().map(check).collect()
@@ -97,7 +101,7 @@ impl EventBuf {
         &self.text[..self.json_len]
     }
 
-    /// Whether it was not valid as it was sent, and has been rewritten.
+    /// Whether the event was invalid as it was sent, and has been rewritten.
     pub fn is_repaired(&self) -> bool {
         self.is_repaired
     }
@@ -110,6 +114,7 @@ impl EventBuf {
         }
     }
 
+    /// Every attribute, with its name.
     pub(crate) fn attributes(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
         self.attributes.iter().map(|it| (it.name(&self.text), it.value(&self.text)))
     }
@@ -121,12 +126,12 @@ impl EventBuf {
         Some(found.value(&self.text))
     }
 
-    /// Empty if it has none.
+    /// The event's subject, or an empty string if it has none.
     pub fn subject(&self) -> &str {
         self.text_attribute("subject").unwrap_or_default()
     }
 
-    /// Adds extensions that are strings, in place of any by those names.
+    /// Adds string extensions, replacing any with the same names.
     pub fn extend(&mut self, parser: &mut Parser, extensions: &[(&str, &str)]) {
         let extensions: Vec<_> =
             extensions.iter().map(|&(name, it)| (name, Value::Text(it))).collect();
@@ -134,14 +139,14 @@ impl EventBuf {
         *self = Self { is_repaired: self.is_repaired, ..extended };
     }
 
-    /// Removes the extensions by these names.
+    /// Removes the extensions with these names.
     pub fn remove(&mut self, parser: &mut Parser, names: &[&str]) {
         let rest = Builder::copy(parser, self.json(), |name| !names.contains(&name)).finish();
         *self = Self { is_repaired: self.is_repaired, ..rest };
     }
 
-    /// An event that was checked before, with `extensions` at its end in place of any by those
-    /// names. Also returns where in the JSON they start.
+    /// Copies the JSON of an event that was validated before, and appends `extensions`, which
+    /// replace any with the same names. Also returns where in the JSON they start.
     pub(crate) fn extended(
         parser: &mut Parser,
         json: &str,
@@ -173,7 +178,7 @@ impl<'a> Member<'a> {
         Self { key, name, json, text }
     }
 
-    /// `None` for data, and for what no attribute can be.
+    /// Returns `None` for the data, and for a value of a type that no attribute can have.
     fn value(&self) -> Option<Value<'_>> {
         match (&self.text, self.json.raw()) {
             (Some(text), _) => Some(Value::Text(text)),
@@ -192,7 +197,7 @@ fn is_data(name: &str) -> bool {
 struct Builder {
     json: String,
     attributes: Vec<Attribute>,
-    /// Attributes with escapes, whose text goes behind the JSON once that is complete.
+    /// Attributes with escapes, whose unescaped text is appended once the JSON is complete.
     escaped: Vec<(String, EscapedValue)>,
 }
 
@@ -247,7 +252,8 @@ impl Builder {
         if self.json.is_empty() { '{' } else { ',' }
     }
 
-    /// Returns where the token lies, less its first and last byte, which for a string are the quotes.
+    /// Writes a separator and a token. Returns the token's range without its first and last byte,
+    /// which for a string are the quotes.
     fn append(&mut self, write: impl FnOnce(&mut String), after: char) -> Range<usize> {
         self.json.push(after);
         let start = self.json.len();

@@ -11,17 +11,17 @@ use super::rules::is_json;
 use super::{EventBuf, Json, Parser, invalid, is_data};
 use crate::ApiError;
 
-/// Attributes and data, of an event or of a [`Frame`](crate::Frame).
+/// The attributes and data of an event or of a [`Frame`](crate::Frame).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parts<'a> {
-    /// Names and values, in order.
+    /// The attributes' names and values, in order.
     pub attributes: Vec<(Cow<'a, str>, Cow<'a, str>)>,
-    /// Absent if there is none.
+    /// The data, if there is any.
     pub data: Option<Cow<'a, [u8]>>,
 }
 
 impl<'a> Parts<'a> {
-    /// Takes apart the JSON of an event that has been checked.
+    /// Splits the JSON of a validated event into its parts.
     pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, ApiError> {
         let damaged = || invalid("not a CloudEvent");
         let text = |value: Json<'a>| value.as_str().unwrap_or(value.raw().into());
@@ -56,14 +56,14 @@ impl<'a> Parts<'a> {
         self.data.as_deref().unwrap_or_default()
     }
 
-    /// Puts an event together, whose JSON may have `bytes_max`.
+    /// Builds an event whose JSON has at most `bytes_max`.
     pub fn to_event(&self, parser: &mut Parser, bytes_max: usize) -> Result<EventBuf, ApiError> {
         let attributes = self.attributes.iter().map(|(name, value)| (&**name, Value::Text(value)));
         EventBuf::from_parts(parser, attributes, self.bytes(), bytes_max)
     }
 }
 
-/// The same bytes, as borrowed as they were.
+/// Converts text to its bytes without copying them.
 pub fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
     match text {
         Cow::Borrowed(text) => text.as_bytes().into(),
@@ -72,7 +72,8 @@ pub fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
 }
 
 impl EventBuf {
-    /// Builds and checks an event. Names may be in any letter case, and the last of each counts.
+    /// Builds and validates an event. Names may be in any letter case, and the last value of a
+    /// repeated name wins.
     pub fn from_parts<'a>(
         parser: &mut Parser,
         attributes: impl IntoIterator<Item = (&'a str, Value<'a>)>,
@@ -102,7 +103,7 @@ impl EventBuf {
         let content_type = attributes.get("datacontenttype").map(|value| value.to_text());
         let mut json = head.clone();
         let readable = push_data(&mut json, parser, content_type.as_deref(), data);
-        // Data that is not what its type says, or that swells as a string, can still go as bytes.
+        // Data that does not match its type, or is too large as a string, may still fit as base64.
         readable.and_then(|()| finish(parser, json)).or_else(|_| {
             push_bytes(&mut head, data);
             finish(parser, head)

@@ -1,7 +1,7 @@
-//! Rewrites an event that has failed its check, where what its producer meant is plain.
+//! Rewrites an invalid event, where its producer's intent is unambiguous.
 //!
-//! The result depends on nothing but the event, so a retry keeps its `source` and `id` for
-//! deduplication. It is checked again, so whatever cannot be repaired here is left as it is.
+//! The result depends only on the event, so a retry keeps its `source` and `id` for deduplication.
+//! The result is validated again, so whatever cannot be repaired here is left as it is.
 
 use std::borrow::Cow;
 
@@ -17,13 +17,13 @@ use super::{Json, Member, invalid, is_data, timestamp};
 use crate::ApiError;
 use crate::name::has_control;
 
-/// Holds a `dataschema` that is relative, and so cannot be made valid.
+/// The extension that receives a relative `dataschema`, which cannot be made valid.
 const RELATIVE_SCHEMA: &str = "emdataschema";
 /// With transaction metadata, Debezium's PostgreSQL events have both the database's id for a
 /// transaction and Debezium's own, under names that differ only in case.
 const DEBEZIUM_SOURCE_TX: &str = "iodebeziumtxId";
 const DEBEZIUM_TX: &str = "iodebeziumtxid";
-/// What `emsignature` covers.
+/// The attributes that `emsignature` covers.
 const SIGNED: [&str; 3] = ["id", "source", "type"];
 
 const NOT_IN_A_URI: &AsciiSet = &CONTROLS
@@ -40,11 +40,11 @@ const NOT_IN_A_URI: &AsciiSet = &CONTROLS
 const NOT_OUTSIDE_A_HOST: &AsciiSet = &NOT_IN_A_URI.add(b'[').add(b']');
 const NOT_IN_A_FIRST_SEGMENT: &AsciiSet = &NOT_OUTSIDE_A_HOST.add(b':').add(b'@');
 
-/// What becomes of one member's value.
+/// The repair of one member's value.
 enum Change {
     Remove,
     Replace(String),
-    /// It goes on under this name.
+    /// The value is kept under this name.
     Move(&'static str),
 }
 
@@ -115,7 +115,7 @@ fn quoted(text: String) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// In lower case and without separators, as in `iodebeziumtxId` and `tenant_id`.
+/// Converts a name such as `iodebeziumtxId` or `tenant_id` to lower case without separators.
 fn legal_name(name: &str) -> Cow<'_, str> {
     if is_legal_name(name) {
         return name.into();
@@ -199,7 +199,8 @@ fn encodings(text: &str) -> impl Iterator<Item = String> {
     sets.into_iter().map(move |set| utf8_percent_encode(&escaped, set).to_string())
 }
 
-/// Takes MIME's line breaks, the alphabet for URLs, and text without padding.
+/// Converts base64 with MIME's line breaks, the URL-safe alphabet or no padding to the standard
+/// form.
 fn standard_base64(text: &str) -> Option<String> {
     let text = text.replace(['\r', '\n'], "").replace('-', "+").replace('_', "/");
     STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok().map(|bytes| STANDARD.encode(bytes))

@@ -1,4 +1,5 @@
-//! What CloudEvents 1.0 and its JSON format allow, and the extensions that mean something here.
+//! Validates an event against CloudEvents 1.0, its JSON format, and the extensions that Millrace
+//! interprets.
 
 use std::borrow::Cow;
 
@@ -22,7 +23,7 @@ pub(crate) fn invalid(message: impl Into<String>) -> ApiError {
     ApiError::new(ErrorCode::InvalidEvent, message)
 }
 
-/// An RFC 3339 time in Unix milliseconds. Times before 1970 give zero.
+/// Parses an RFC 3339 time to Unix milliseconds. Times before 1970 give zero.
 pub fn parse_time(text: &str) -> Option<u64> {
     let nanoseconds = OffsetDateTime::parse(text, &Rfc3339).ok()?.unix_timestamp_nanos();
     Some((nanoseconds / 1_000_000).try_into().unwrap_or(0))
@@ -81,21 +82,21 @@ pub fn is_json(content_type: &str) -> bool {
     format.is_some_and(|format| format.eq_ignore_ascii_case("json"))
 }
 
-/// Checks the members of one event as they come.
+/// Validates the members of one event, one at a time.
 #[derive(Default)]
 pub(super) struct Checker<'a> {
-    /// The first few, which are quicker to search than to hash.
+    /// The first few names, which are quicker to search than to hash.
     names: SmallVec<[Cow<'a, str>; 12]>,
     more_names: Option<HashSet<Cow<'a, str>>>,
-    /// How many of the required attributes have come.
+    /// How many of the required attributes have been seen.
     required: usize,
     data: Option<Json<'a>>,
     has_base64: bool,
 }
 
 impl<'a> Checker<'a> {
-    /// Returns whether the name is not among the later ones.
-    fn note_name(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
+    /// Records a name. Returns false if it is already in `more_names`.
+    fn add_name(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         if self.names.len() < self.names.inline_size() {
             self.names.push(member.name.clone());
             return Ok(true);
@@ -107,8 +108,8 @@ impl<'a> Checker<'a> {
         Ok(more.insert(member.name.clone()))
     }
 
-    /// Returns whether the member is kept.
-    pub(super) fn admit(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
+    /// Validates one member. Returns whether it is kept.
+    pub(super) fn check(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         let name = &*member.name;
         if name.len() > Attribute::NAME_BYTES_MAX {
             return Err(invalid(format!(
@@ -116,7 +117,7 @@ impl<'a> Checker<'a> {
                 Attribute::NAME_BYTES_MAX
             )));
         }
-        if self.names.contains(&member.name) || !self.note_name(member)? {
+        if self.names.contains(&member.name) || !self.add_name(member)? {
             return Err(invalid(format!("{name} is given twice")));
         }
         match name {
@@ -137,9 +138,9 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
-    pub(super) fn finish(self, draft: &EventBuf) -> Result<(), ApiError> {
+    pub(super) fn finish(self, event: &EventBuf) -> Result<(), ApiError> {
         if self.required < REQUIRED.len()
-            && let Some(name) = REQUIRED.into_iter().find(|name| draft.attribute(name).is_none())
+            && let Some(name) = REQUIRED.into_iter().find(|name| event.attribute(name).is_none())
         {
             return Err(invalid(format!("{name} is required")));
         }
@@ -148,7 +149,7 @@ impl<'a> Checker<'a> {
             return Err(invalid("an event has data or data_base64, not both"));
         }
         let is_text = data.is_null() || data.raw().starts_with('"');
-        if !is_text && !draft.text_attribute("datacontenttype").is_none_or(is_json) {
+        if !is_text && !event.text_attribute("datacontenttype").is_none_or(is_json) {
             return Err(invalid("data must be a string, since datacontenttype is not JSON"));
         }
         Ok(())

@@ -21,7 +21,7 @@ fn numbers_keep_their_digits_whatever_their_size() {
 }
 
 #[test]
-fn a_huge_number_does_not_excuse_a_malformed_one() {
+fn a_malformed_number_is_refused_beside_a_huge_one() {
     for bad in ["01", "1.", "-", "1e", "+1", ".5", "1.5.5", "1e5x", "--1"] {
         assert_eq!(
             with(&format!(r#""data":[1e999,{bad}]"#)).unwrap_err().code,
@@ -32,7 +32,7 @@ fn a_huge_number_does_not_excuse_a_malformed_one() {
 }
 
 #[test]
-fn only_white_space_between_tokens_and_null_attributes_go() {
+fn only_white_space_between_tokens_and_null_attributes_are_removed() {
     let pretty = "\u{feff}{\r\n \"specversion\" : \"1.0\",\n\n\"id\":\"1\",\t\"subject\":null,\"source\":\"/s\",\"type\":\"t\",\n\"data\": { \"a b\" : [ 1 , \" \\n \" , { } , null ]\n}\n}\n";
     assert_eq!(
         check(pretty).unwrap().json(),
@@ -42,17 +42,17 @@ fn only_white_space_between_tokens_and_null_attributes_go() {
 
 #[test]
 fn attributes_are_found_with_their_types_and_without_escapes() {
-    let draft = with(r#""subject":"EUR\/\u20ac","\u0061b":7,"n":-3,"on":true,"s":"""#).unwrap();
-    assert_eq!(draft.attribute("subject"), Some(Value::Text("EUR/€")));
-    assert_eq!(draft.attribute("ab"), Some(Value::Integer(7)));
-    assert_eq!(draft.attribute("n"), Some(Value::Integer(-3)));
-    assert_eq!(draft.attribute("on"), Some(Value::Boolean(true)));
-    assert_eq!(draft.attribute("s"), Some(Value::Text("")));
-    assert!(draft.json().contains(r#""subject":"EUR\/\u20ac""#));
+    let event = with(r#""subject":"EUR\/\u20ac","\u0061b":7,"n":-3,"on":true,"s":"""#).unwrap();
+    assert_eq!(event.attribute("subject"), Some(Value::Text("EUR/€")));
+    assert_eq!(event.attribute("ab"), Some(Value::Integer(7)));
+    assert_eq!(event.attribute("n"), Some(Value::Integer(-3)));
+    assert_eq!(event.attribute("on"), Some(Value::Boolean(true)));
+    assert_eq!(event.attribute("s"), Some(Value::Text("")));
+    assert!(event.json().contains(r#""subject":"EUR\/\u20ac""#));
 }
 
 #[test]
-fn a_refusal_names_the_member() {
+fn an_error_names_the_invalid_member() {
     for (members, named) in [
         (r#""subject":"""#, "subject"),
         (r#""subject":"a\nb""#, "subject"),
@@ -66,29 +66,29 @@ fn a_refusal_names_the_member() {
         (r#""data":1,"data_base64":"AA==""#, "not both"),
         (r#""datacontenttype":"text/xml","data":{}"#, "data must be a string"),
     ] {
-        let refusal = with(members).unwrap_err();
-        assert_eq!(refusal.code, ErrorCode::InvalidEvent, "{members}");
-        assert!(refusal.message.contains(named), "{members}: {refusal}");
+        let error = with(members).unwrap_err();
+        assert_eq!(error.code, ErrorCode::InvalidEvent, "{members}");
+        assert!(error.message.contains(named), "{members}: {error}");
     }
     assert_eq!(check("{}").unwrap_err().message, "specversion is required");
 }
 
 #[test]
-fn extending_replaces_and_can_be_undone() {
+fn extending_replaces_an_attribute_and_reports_the_original_length() {
     let json = format!(r#"{HEAD},"emdlqreason":"old","data":[1]}}"#);
     let added = [("emdlqreason", Value::Text("a\"b")), ("emdlqattempts", Value::Integer(6))];
-    let (draft, original_len) = EventBuf::extended(&mut Parser::default(), &json, &added);
+    let (event, original_len) = EventBuf::extended(&mut Parser::default(), &json, &added);
     assert_eq!(
-        draft.json(),
+        event.json(),
         format!(r#"{HEAD},"data":[1],"emdlqreason":"a\"b","emdlqattempts":6}}"#)
     );
-    assert_eq!(&draft.json()[..original_len], format!(r#"{HEAD},"data":[1]"#));
-    assert_eq!(draft.attribute("emdlqreason"), Some(Value::Text("a\"b")));
+    assert_eq!(&event.json()[..original_len], format!(r#"{HEAD},"data":[1]"#));
+    assert_eq!(event.attribute("emdlqreason"), Some(Value::Text("a\"b")));
 }
 
-/// Races the parser against `serde_json` on texts that are nearly JSON.
+/// Compares the parser with `serde_json` on texts that are nearly JSON.
 #[test]
-fn agrees_with_another_parser_on_mangled_events() {
+fn the_parser_agrees_with_serde_json_on_mangled_events() {
     const PIECES: [&str; 20] = [
         "{", "}", "[", "]", ",", ":", "\"", "\\", " ", "\n", "0", "1", "-", ".", "e", "true",
         "null", "\"k\":", "é", "\u{1}",
@@ -107,11 +107,11 @@ fn agrees_with_another_parser_on_mangled_events() {
         let expected = serde_json::from_str::<serde_json::Value>(&text).ok();
         let parsed = parser.parse(text.as_bytes());
         assert_eq!(parsed.is_ok(), expected.is_some(), "seed {seed}: {text}");
-        if let Ok(draft) = parsed.and_then(|json| EventBuf::new(json, 1 << 20)) {
+        if let Ok(event) = parsed.and_then(|json| EventBuf::new(json, 1 << 20)) {
             let expected = expected.unwrap();
-            let kept: serde_json::Value = serde_json::from_str(draft.json()).unwrap();
+            let kept: serde_json::Value = serde_json::from_str(event.json()).unwrap();
             assert_eq!(kept["data"], expected["data"], "seed {seed}");
-            assert!(!draft.json().contains('\n'), "seed {seed}");
+            assert!(!event.json().contains('\n'), "seed {seed}");
             accepted += 1;
         }
     }
@@ -125,8 +125,8 @@ fn a_name_that_is_given_twice_is_found_among_many() {
         let json = format!(
             r#"{{"specversion":"1.0","id":"1","source":"/","type":"t"{extensions},"{twice}":2}}"#
         );
-        let refusal = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX)
+        let error = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX)
             .unwrap_err();
-        assert_eq!(refusal.message, format!("{twice} is given twice"));
+        assert_eq!(error.message, format!("{twice} is given twice"));
     }
 }

@@ -10,7 +10,7 @@ pub(super) fn to_rfc3339(text: &str) -> Option<String> {
     of_iso_8601(text).or_else(|| of_mail_date(text))
 }
 
-/// Also takes what Java's `ZonedDateTime`, SQL and Go make of that standard.
+/// Also accepts the variants of that standard that Java's `ZonedDateTime`, SQL and Go write.
 fn of_iso_8601(text: &str) -> Option<String> {
     let text = match text.split_once('[') {
         Some((instant, region)) if region.ends_with(']') => instant,
@@ -62,7 +62,8 @@ fn pairs(mut text: &str, separator: char) -> Option<Vec<&str>> {
     Some(pairs)
 }
 
-/// As in `Sat, 31 Jan 2026 09:30:00 GMT`. Other abbreviations, such as `CST`, name several zones.
+/// Parses a date such as `Sat, 31 Jan 2026 09:30:00 GMT`. Other abbreviations, such as `CST`, are
+/// refused because they name several zones.
 fn of_mail_date(text: &str) -> Option<String> {
     let zone = offset(text.rsplit_once(' ')?.1)?;
     let time = OffsetDateTime::parse(text, &Rfc2822).ok()?;

@@ -5,7 +5,7 @@ use num_bigint::{BigInt, Sign};
 
 use super::evaluate::Budget;
 use super::number::Number;
-use super::value::{Fault, Value};
+use super::value::{EvalError, Value};
 
 /// The digits that an operand may have on each side of the point, written without an exponent.
 const DIGITS_MAX: i64 = 200;
@@ -30,7 +30,8 @@ struct Scaled {
     places: u32,
     /// The digits before the point.
     whole_digits: u32,
-    /// As in SQL, this depends on how it was written, and decides whether a division truncates.
+    /// As in SQL, this depends on how the number was written, and decides whether a division
+    /// truncates.
     is_integer: bool,
 }
 
@@ -41,7 +42,7 @@ impl Arithmetic {
         left: Number<'_>,
         right: Number<'_>,
         budget: &mut Budget,
-    ) -> Result<Value<'static>, Fault> {
+    ) -> Result<Value<'static>, EvalError> {
         if let (Number::Small(left), Number::Small(right)) = (left, right)
             && let Some(result) = self.on_small(left, right)
         {
@@ -60,12 +61,12 @@ impl Arithmetic {
         }
     }
 
-    fn on_wide(self, left: Scaled, right: Scaled) -> Result<Value<'static>, Fault> {
+    fn on_wide(self, left: Scaled, right: Scaled) -> Result<Value<'static>, EvalError> {
         let is_integer = left.is_integer && right.is_integer;
         let common = left.places.max(right.places);
         let (units, places) = match self {
             Self::Divide | Self::Remainder if right.units == BigInt::ZERO => {
-                return Err(Fault::Math);
+                return Err(EvalError::Math);
             }
             Self::Add => (left.units_at(common) + right.units_at(common), common),
             Self::Subtract => (left.units_at(common) - right.units_at(common), common),
@@ -82,22 +83,22 @@ impl Arithmetic {
 }
 
 impl Scaled {
-    fn new(number: Number<'_>, budget: &mut Budget) -> Result<Self, Fault> {
+    fn new(number: Number<'_>, budget: &mut Budget) -> Result<Self, EvalError> {
         let mut buffer = itoa::Buffer::new();
         let decimal = number.as_decimal(&mut buffer);
         let exponent = decimal.exponent();
         if decimal.magnitude > DIGITS_MAX || -exponent > DIGITS_MAX {
-            return Err(Fault::Math);
+            return Err(EvalError::Math);
         }
         let (whole_digits, places) = (decimal.magnitude.max(0) as u32, (-exponent).max(0) as u32);
         budget.spend(OPERAND_STEPS + DIGIT_STEPS * (whole_digits + places) as usize)?;
         let digits: Vec<_> = decimal.digits().chain((0..exponent).map(|_| 0)).collect();
         let sign = if decimal.is_negative { Sign::Minus } else { Sign::Plus };
-        let units = BigInt::from_radix_be(sign, &digits, 10).ok_or(Fault::Math)?;
+        let units = BigInt::from_radix_be(sign, &digits, 10).ok_or(EvalError::Math)?;
         Ok(Self { units, places, whole_digits, is_integer: decimal.is_integer() })
     }
 
-    /// `places` is at least its own.
+    /// `places` must be at least `self.places`.
     fn units_at(&self, places: u32) -> BigInt {
         &self.units * power_of_ten(places - self.places)
     }
@@ -122,7 +123,10 @@ pub(super) fn absolute(number: Number<'_>) -> Value<'static> {
 }
 
 /// Drops the fraction.
-pub(super) fn truncate(number: Number<'_>, budget: &mut Budget) -> Result<Value<'static>, Fault> {
+pub(super) fn truncate(
+    number: Number<'_>,
+    budget: &mut Budget,
+) -> Result<Value<'static>, EvalError> {
     if let Some(small) = number.to_i32() {
         return Ok(Value::Integer(small));
     }
@@ -138,7 +142,7 @@ fn integer(units: &BigInt) -> Value<'static> {
     i32::try_from(units).map_or_else(|_| Value::Wide(units.to_string().into()), Value::Integer)
 }
 
-/// It always has a point, so that it stays a decimal in the next operation.
+/// The result always has a point, so that it stays a decimal in the next operation.
 fn decimal(units: &BigInt, places: usize) -> Value<'static> {
     let digits = format!("{:0>width$}", units.magnitude().to_string(), width = places + 1);
     let (whole, fraction) = digits.split_at(digits.len() - places);

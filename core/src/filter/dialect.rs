@@ -4,14 +4,14 @@ use super::expr::{Expr, Operand, Operation, Operator, attribute_name};
 use super::like::Like;
 use super::token::excerpt;
 use super::value::Value;
-use super::{DEPTH_MAX, Origin, sql};
+use super::{DEPTH_MAX, Strictness, sql};
 use crate::{ApiError, Json};
 
 const DIALECTS: &str = "exact, prefix, suffix, all, any, not or sql";
 
-/// One dialect object, or a list of them that must all hold.
-pub(super) fn condition(json: Json<'_>, origin: Origin) -> Result<Expr, ApiError> {
-    let top = Place { json, path: "filter".to_owned(), depth: 0, origin };
+/// Compiles one dialect object, or a list of them that must all hold.
+pub(super) fn condition(json: Json<'_>, strictness: Strictness) -> Result<Expr, ApiError> {
+    let top = Node { json, path: "filter".to_owned(), depth: 0, strictness };
     match json.elements().map(Iterator::count) {
         Some(0) => Ok(Expr::literal(Value::Boolean(true))),
         Some(_) => top.list(Operator::And),
@@ -20,15 +20,15 @@ pub(super) fn condition(json: Json<'_>, origin: Origin) -> Result<Expr, ApiError
     }
 }
 
-/// A value, and where it stands in the filter.
-struct Place<'a> {
+/// A JSON value inside the filter, with its path for error messages.
+struct Node<'a> {
     json: Json<'a>,
     path: String,
     depth: usize,
-    origin: Origin,
+    strictness: Strictness,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Node<'a> {
     fn dialect(&self) -> Result<Expr, ApiError> {
         if self.depth >= DEPTH_MAX {
             return Err(self.expected(&format!("at most {DEPTH_MAX} levels of nesting")));
@@ -38,7 +38,7 @@ impl<'a> Place<'a> {
             return Err(self.expected(&format!("an object with one member: {DIALECTS}")));
         };
         let name = key.as_str().unwrap_or_default();
-        let inner = Place { depth: self.depth + 1, ..self.step(json, &format!(".{name}")) };
+        let inner = Node { depth: self.depth + 1, ..self.child(json, &format!(".{name}")) };
         match &*name {
             "exact" => inner.attributes(Like::exact),
             "prefix" => inner.attributes(Like::prefix),
@@ -48,25 +48,25 @@ impl<'a> Place<'a> {
             "not" => Ok(inner.dialect()?.then(Operation::Not)),
             "sql" => {
                 let source = json.as_str().ok_or_else(|| inner.expected("a string of SQL"))?;
-                let condition = sql::condition(&source, &inner.path, inner.depth, self.origin)?;
+                let condition = sql::condition(&source, &inner.path, inner.depth, self.strictness)?;
                 Ok(Operand::Holds(condition.into()).into())
             }
-            _ => Err(self.step(key, "").expected(DIALECTS)),
+            _ => Err(self.child(key, "").expected(DIALECTS)),
         }
     }
 
     fn list(&self, operator: Operator) -> Result<Expr, ApiError> {
         let elements = self.json.elements().into_iter().flatten().enumerate();
-        let parts = elements.map(|(index, json)| self.step(json, &format!("[{index}]")).dialect());
+        let parts = elements.map(|(index, json)| self.child(json, &format!("[{index}]")).dialect());
         self.join(parts, operator, "a list of at least one filter")
     }
 
     fn attributes(&self, pattern: fn(&str) -> Like) -> Result<Expr, ApiError> {
         let parts = self.json.members().into_iter().flatten().map(|(key, json)| {
             let name = attribute_name(&key.as_str().unwrap_or_default())
-                .map_err(|expected| self.step(key, "").expected(expected))?;
+                .map_err(|expected| self.child(key, "").expected(expected))?;
             let text = json.as_str().filter(|text| !text.is_empty()).ok_or_else(|| {
-                self.step(json, &format!(".{name}")).expected("a string that is not empty")
+                self.child(json, &format!(".{name}")).expected("a string that is not empty")
             })?;
             Ok(Operand::Has(name, pattern(&text).into()).into())
         });
@@ -83,8 +83,13 @@ impl<'a> Place<'a> {
         parts.try_fold(first, |joined, part| Ok(joined.then(Operation::Binary(operator, part?))))
     }
 
-    fn step(&self, json: Json<'a>, step: &str) -> Self {
-        Self { json, path: format!("{}{step}", self.path), depth: self.depth, origin: self.origin }
+    fn child(&self, json: Json<'a>, segment: &str) -> Self {
+        Self {
+            json,
+            path: format!("{}{segment}", self.path),
+            depth: self.depth,
+            strictness: self.strictness,
+        }
     }
 
     fn expected(&self, expected: &str) -> ApiError {

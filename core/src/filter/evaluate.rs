@@ -8,27 +8,27 @@ use std::borrow::Cow;
 use super::expr::{Expr, Operand, Operation, Operator};
 use super::number::Number;
 use super::set::Set;
-use super::value::{Fault, Kind, Value};
+use super::value::{EvalError, Kind, Value};
 use super::{STEPS_MAX, arithmetic};
 
-/// A look-up searches the event's table of attributes.
+/// The cost of one search of the event's attribute table.
 const LOOKUP_STEPS: usize = 64;
 /// The bytes that vector instructions copy, compare or search in one step.
 const BULK_BYTES: usize = 16;
 
-pub(super) type Outcome<'a> = Result<Value<'a>, Failure<'a>>;
+pub(super) type Outcome<'a> = Result<Value<'a>, ErrorWithValue<'a>>;
 type Lookup<'a> = &'a dyn Fn(&str) -> Option<Value<'a>>;
 
-/// In CloudEvents SQL an error comes with a value: the zero of its type, unless one is given.
-/// Only the test kit looks at that value.
-pub(super) struct Failure<'a>(
-    pub(super) Fault,
+/// In CloudEvents SQL an error comes with a value, which is the zero of its type unless one is
+/// given. Only the conformance tests read that value.
+pub(super) struct ErrorWithValue<'a>(
+    pub(super) EvalError,
     #[cfg_attr(not(test), expect(dead_code))] pub(super) Option<Value<'a>>,
 );
 
-impl From<Fault> for Failure<'_> {
-    fn from(fault: Fault) -> Self {
-        Self(fault, None)
+impl From<EvalError> for ErrorWithValue<'_> {
+    fn from(error: EvalError) -> Self {
+        Self(error, None)
     }
 }
 
@@ -36,19 +36,19 @@ impl From<Fault> for Failure<'_> {
 pub(super) struct Budget(usize);
 
 impl Budget {
-    pub(super) fn spend(&mut self, steps: usize) -> Result<(), Fault> {
-        self.0 = self.0.checked_sub(steps).ok_or(Fault::Limit)?;
+    pub(super) fn spend(&mut self, steps: usize) -> Result<(), EvalError> {
+        self.0 = self.0.checked_sub(steps).ok_or(EvalError::Limit)?;
         Ok(())
     }
 
-    /// Pays for a pass that takes many bytes at a time.
-    pub(super) fn spend_bulk(&mut self, bytes: usize) -> Result<(), Fault> {
+    /// Charges for a pass that handles many bytes at a time.
+    pub(super) fn spend_bulk(&mut self, bytes: usize) -> Result<(), EvalError> {
         self.spend(bytes / BULK_BYTES)
     }
 }
 
-/// Whether the event matches. A miss is an error if anything went wrong on the way to it.
-pub(super) fn condition<'a>(expr: &'a Expr, attribute: Lookup<'a>) -> Result<bool, Fault> {
+/// Whether the event matches. A miss is returned as an error if any part of the evaluation failed.
+pub(super) fn condition<'a>(expr: &'a Expr, attribute: Lookup<'a>) -> Result<bool, EvalError> {
     let mut evaluator = Evaluator::new(attribute);
     let is_match = evaluator.condition(expr)?;
     evaluator.caught.filter(|_| !is_match).map_or(Ok(is_match), Err)
@@ -58,7 +58,7 @@ pub(super) struct Evaluator<'a> {
     attribute: Lookup<'a>,
     pub(super) budget: Budget,
     /// An error that the `sql` dialect turned into false. Any other outranks a missing attribute.
-    caught: Option<Fault>,
+    caught: Option<EvalError>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -66,44 +66,44 @@ impl<'a> Evaluator<'a> {
         Self { attribute, budget: Budget(STEPS_MAX), caught: None }
     }
 
-    /// Evaluates and casts, and pays for one pass in bulk over the result.
-    pub(super) fn text(&mut self, expr: &'a Expr) -> Result<Cow<'a, str>, Fault> {
+    /// Evaluates to text, and charges for one bulk pass over the result.
+    pub(super) fn text(&mut self, expr: &'a Expr) -> Result<Cow<'a, str>, EvalError> {
         let text = self.value(expr)?.into_text();
         self.budget.spend_bulk(text.len())?;
         Ok(text)
     }
 
-    /// A position or a length.
-    pub(super) fn integer(&mut self, expr: &'a Expr) -> Result<i32, Fault> {
+    /// Evaluates a position or a length.
+    pub(super) fn integer(&mut self, expr: &'a Expr) -> Result<i32, EvalError> {
         let value = self.value(expr)?;
-        self.number(&value)?.to_i32().ok_or(Fault::Cast)
+        self.number(&value)?.to_i32().ok_or(EvalError::Cast)
     }
 
-    /// Casts, and pays for reading the digits.
+    /// Casts to a number, and charges for reading the digits.
     #[inline]
-    pub(super) fn number<'v>(&mut self, value: &'v Value<'_>) -> Result<Number<'v>, Fault> {
+    pub(super) fn number<'v>(&mut self, value: &'v Value<'_>) -> Result<Number<'v>, EvalError> {
         self.budget.spend(value.bytes())?;
         value.to_number()
     }
 
-    pub(super) fn boolean(&mut self, expr: &'a Expr) -> Result<bool, Fault> {
+    pub(super) fn boolean(&mut self, expr: &'a Expr) -> Result<bool, EvalError> {
         self.value(expr)?.to_boolean()
     }
 
     /// A bare attribute may be the string "true", since HTTP's binary mode carries only strings.
-    fn condition(&mut self, expr: &'a Expr) -> Result<bool, Fault> {
+    fn condition(&mut self, expr: &'a Expr) -> Result<bool, EvalError> {
         let value = self.value(expr)?;
-        if value.is_number() { Err(Fault::Cast) } else { value.to_boolean() }
+        if value.is_number() { Err(EvalError::Cast) } else { value.to_boolean() }
     }
 
-    pub(super) fn value(&mut self, expr: &'a Expr) -> Result<Value<'a>, Fault> {
-        self.outcome(expr).map_err(|Failure(fault, _)| fault)
+    pub(super) fn value(&mut self, expr: &'a Expr) -> Result<Value<'a>, EvalError> {
+        self.outcome(expr).map_err(|ErrorWithValue(error, _)| error)
     }
 
     pub(super) fn outcome(&mut self, expr: &'a Expr) -> Outcome<'a> {
         let mut outcome = self.operand(&expr.first);
         for operation in &expr.operations {
-            let value = outcome.map_err(|Failure(fault, _)| fault)?;
+            let value = outcome.map_err(|ErrorWithValue(error, _)| error)?;
             outcome = self.apply(operation, &value);
         }
         outcome
@@ -112,7 +112,7 @@ impl<'a> Evaluator<'a> {
     fn operand(&mut self, operand: &'a Operand) -> Outcome<'a> {
         Ok(match operand {
             Operand::Literal(value) => value.borrowed(),
-            Operand::Attribute(name) => self.look_up(name)?.ok_or(Fault::MissingAttribute)?,
+            Operand::Attribute(name) => self.look_up(name)?.ok_or(EvalError::MissingAttribute)?,
             Operand::Exists(name) => Value::Boolean(self.look_up(name)?.is_some()),
             Operand::Call(function, arguments) => (function.body)(self, arguments)?,
             Operand::Has(name, like) => Value::Boolean(match self.look_up(name)? {
@@ -122,10 +122,10 @@ impl<'a> Evaluator<'a> {
             Operand::Holds(expr) => Value::Boolean(match self.condition(expr) {
                 Ok(holds) => holds,
                 // The answer is unknown, so a `not` must not turn it into a match.
-                Err(Fault::Limit) => return Err(Fault::Limit.into()),
-                Err(fault) => {
-                    if matches!(self.caught, None | Some(Fault::MissingAttribute)) {
-                        self.caught = Some(fault);
+                Err(EvalError::Limit) => return Err(EvalError::Limit.into()),
+                Err(error) => {
+                    if matches!(self.caught, None | Some(EvalError::MissingAttribute)) {
+                        self.caught = Some(error);
                     }
                     false
                 }
@@ -137,7 +137,7 @@ impl<'a> Evaluator<'a> {
         Ok(Value::Boolean(match operation {
             // Elsewhere an integer casts to a boolean, but the test kit demands this of `NOT 10`.
             Operation::Not if left.kind() == Kind::Number => {
-                return Err(Failure(Fault::Cast, Some(Value::Boolean(true))));
+                return Err(ErrorWithValue(EvalError::Cast, Some(Value::Boolean(true))));
             }
             Operation::Not => !left.to_boolean()?,
             Operation::Negate => return Ok(arithmetic::negate(self.number(left)?)),
@@ -154,7 +154,7 @@ impl<'a> Evaluator<'a> {
         left: &Value<'a>,
         operator: Operator,
         right: &'a Expr,
-    ) -> Result<Value<'a>, Fault> {
+    ) -> Result<Value<'a>, EvalError> {
         // The left side may decide, and the right side must then not be evaluated.
         let decisive = matches!(operator, Operator::Or);
         if matches!(operator, Operator::And | Operator::Or) && left.to_boolean()? == decisive {
@@ -164,13 +164,14 @@ impl<'a> Evaluator<'a> {
         self.combine(left, operator, &right)
     }
 
-    /// Apart from [`binary`](Self::binary), which recurses and so needs a small frame.
+    /// This is separate from [`binary`](Self::binary), which recurses and so needs a small stack
+    /// frame.
     fn combine(
         &mut self,
         left: &Value<'_>,
         operator: Operator,
         right: &Value<'_>,
-    ) -> Result<Value<'a>, Fault> {
+    ) -> Result<Value<'a>, EvalError> {
         Ok(Value::Boolean(match operator {
             Operator::And | Operator::Or => right.to_boolean()?,
             Operator::Xor => left.to_boolean()? ^ right.to_boolean()?,
@@ -183,7 +184,7 @@ impl<'a> Evaluator<'a> {
         }))
     }
 
-    fn contains(&mut self, set: &'a Set, value: &Value<'a>) -> Result<bool, Fault> {
+    fn contains(&mut self, set: &'a Set, value: &Value<'a>) -> Result<bool, EvalError> {
         if set.has_literal(value, &mut self.budget)? {
             return Ok(true);
         }
@@ -197,7 +198,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Casts `value` to the type of `model`, except that a number is never compared by its spelling.
-    fn equals(&mut self, value: &Value<'_>, model: &Value<'_>) -> Result<bool, Fault> {
+    fn equals(&mut self, value: &Value<'_>, model: &Value<'_>) -> Result<bool, EvalError> {
         Ok(match model {
             Value::Text(text) if value.is_number() => {
                 self.budget.spend(text.len())?;
@@ -215,7 +216,7 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    fn look_up(&mut self, name: &str) -> Result<Option<Value<'a>>, Fault> {
+    fn look_up(&mut self, name: &str) -> Result<Option<Value<'a>>, EvalError> {
         self.budget.spend(LOOKUP_STEPS)?;
         Ok((self.attribute)(name))
     }

@@ -22,7 +22,8 @@ pub(super) enum Operand {
     Attribute(String),
     Exists(String),
     Call(&'static Function, Vec<Expr>),
-    /// `exact`, `prefix` or `suffix`, for which an absent attribute is a miss and no error.
+    /// The `exact`, `prefix` or `suffix` dialect, for which an absent attribute is a miss and not
+    /// an error.
     Has(String, Box<Like>),
     /// The `sql` dialect: whether the expression is true without error.
     Holds(Box<Expr>),

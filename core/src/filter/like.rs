@@ -1,7 +1,8 @@
 //! The patterns of `LIKE`.
 //!
-//! `%` cuts a pattern into runs of fixed length. The first and last are tied to the ends of the
-//! text. For each one between, the leftmost place is as good as any, so no choice is taken back.
+//! `%` splits a pattern into runs of fixed length. The first and last run must match at the ends of
+//! the text. For each run between them the leftmost match is as good as any, so matching never
+//! backtracks.
 
 use std::mem;
 
@@ -9,7 +10,7 @@ use memchr::arch::all::packedpair::Pair;
 use memchr::memmem::Finder;
 
 use super::evaluate::Budget;
-use super::value::Fault;
+use super::value::EvalError;
 
 /// What it costs to start a search.
 const SEARCH_STEPS: usize = 8;
@@ -73,7 +74,7 @@ impl Like {
         !self.leading.is_empty() || !self.last.tails.is_empty()
     }
 
-    pub(super) fn matches(&self, text: &str, budget: &mut Budget) -> Result<bool, Fault> {
+    pub(super) fn matches(&self, text: &str, budget: &mut Budget) -> Result<bool, EvalError> {
         let Some((first, inner)) = self.leading.split_first() else {
             return Ok(self.last.strip_start(text) == Some(""));
         };
@@ -113,12 +114,13 @@ impl Run {
         rest.strip_suffix(&self.head)
     }
 
-    /// What follows the run's first place in the text. Only a run with `_` takes more than one turn.
+    /// Returns the text after the run's first match. Only a run with `_` needs more than one
+    /// search.
     fn skip_past<'a>(
         &self,
         mut text: &'a str,
         budget: &mut Budget,
-    ) -> Result<Option<&'a str>, Fault> {
+    ) -> Result<Option<&'a str>, EvalError> {
         let finder = (text.len() >= LONG_TEXT_BYTES).then(|| Finder::new(&self.head));
         loop {
             let found = match &finder {
@@ -126,7 +128,7 @@ impl Run {
                 None => text.find(&self.head),
             };
             budget.spend(SEARCH_STEPS + self.chars)?;
-            self.pay_for_search(&text.as_bytes()[..found.unwrap_or(text.len())], budget)?;
+            self.charge_search(&text.as_bytes()[..found.unwrap_or(text.len())], budget)?;
             let Some(at) = found else { return Ok(None) };
             if let Some(rest) = self.strip_start(&text[at..]) {
                 return Ok(Some(rest));
@@ -135,9 +137,10 @@ impl Run {
         }
     }
 
-    /// `memmem` passes over text in bulk, and stops to compare only where it sees the needle's
-    /// rarest bytes. So a text that is full of them costs a step for each byte, and others little.
-    fn pay_for_search(&self, passed: &[u8], budget: &mut Budget) -> Result<(), Fault> {
+    /// `memmem` scans text in bulk, and stops to compare only where it sees the needle's rarest
+    /// bytes. A text that is full of those therefore costs a step for each byte, and other texts
+    /// cost little.
+    fn charge_search(&self, passed: &[u8], budget: &mut Budget) -> Result<(), EvalError> {
         if passed.len() < LONG_TEXT_BYTES {
             return budget.spend(passed.len());
         }

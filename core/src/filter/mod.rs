@@ -3,12 +3,12 @@
 //! Both compile to one [`Expr`]. The limits here bound the time, memory and stack that compiling
 //! or evaluating one can take, whatever the filter and the event.
 
-mod anchor;
 mod arithmetic;
 mod dialect;
 mod evaluate;
 mod expr;
 mod function;
+mod index_key;
 mod like;
 mod number;
 mod set;
@@ -22,9 +22,9 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-pub(crate) use anchor::Anchor;
 use expr::Expr;
-pub(crate) use value::Fault;
+pub(crate) use index_key::IndexKey;
+pub(crate) use value::EvalError;
 use value::Value;
 
 use crate::{ApiError, Json, Parser, Stats};
@@ -37,7 +37,7 @@ const TEXT_BYTES_MAX: usize = 256 << 10;
 /// The steps of one evaluation. A step is about the work of looking at one byte on its own.
 const STEPS_MAX: usize = 1 << 20;
 
-/// A compiled condition on an event's attributes. Two are equal if they were written alike.
+/// A compiled condition on an event's attributes. Two filters are equal if their source texts are.
 #[derive(Clone)]
 pub struct Filter(Arc<Compiled>);
 
@@ -46,93 +46,97 @@ struct Compiled {
     condition: Expr,
 }
 
-/// Where a filter's text comes from.
+/// How strictly a filter's text is checked.
 #[derive(Clone, Copy)]
-enum Origin {
-    /// A likely mistake, such as `a OR b AND c`, is refused.
-    Request,
-    /// It was accepted once, and its subscription must keep it, so only the grammar is checked.
-    Stored,
+enum Strictness {
+    /// For a request: a likely mistake, such as `a OR b AND c`, is refused.
+    Strict,
+    /// For a stored filter: only the grammar is checked, since its subscription must keep working.
+    Lenient,
 }
 
 impl Filter {
-    /// A source from the log or from another node.
+    /// Compiles a filter from the log or from another instance.
     pub fn parse(source: &str) -> Result<Self, ApiError> {
-        Self::compile_text(source, Origin::Stored)
+        Self::compile_text(source, Strictness::Lenient)
     }
 
-    /// A parameter of a request: JSON if it starts with `{` or `[`, else SQL.
+    /// Compiles a request parameter, which is JSON if it starts with `{` or `[`, and SQL otherwise.
     pub fn from_text(text: &str) -> Result<Self, ApiError> {
-        Self::compile_text(text, Origin::Request)
+        Self::compile_text(text, Strictness::Strict)
     }
 
-    /// A member of a request: a string (as for [`from_text`](Self::from_text)), a dialect object,
-    /// or a list.
+    /// Compiles a member of a JSON request: a string (as for [`from_text`](Self::from_text)), a
+    /// dialect object, or a list.
     pub(crate) fn from_json(json: Json<'_>) -> Result<Self, ApiError> {
         match json.as_str() {
             Some(text) => Self::from_text(&text),
-            None => Self::compile_dialect(json, Origin::Request),
+            None => Self::compile_dialect(json, Strictness::Strict),
         }
     }
 
-    fn compile_text(text: &str, origin: Origin) -> Result<Self, ApiError> {
+    fn compile_text(text: &str, strictness: Strictness) -> Result<Self, ApiError> {
         check_length(text)?;
         let source = text.trim();
         if !source.starts_with(['{', '[']) {
-            return Ok(Self::new(source.to_owned(), sql::condition(text, "filter", 0, origin)?));
+            return Ok(Self::new(
+                source.to_owned(),
+                sql::condition(text, "filter", 0, strictness)?,
+            ));
         }
         let mut parser = Parser::default();
-        let json = parser.parse(source.as_bytes()).map_err(|refusal| {
+        let json = parser.parse(source.as_bytes()).map_err(|error| {
             let cause = token::typography(text).unwrap_or_default();
-            ApiError::parameter(format!("filter is {refusal}{cause}"))
+            ApiError::parameter(format!("filter is {error}{cause}"))
         })?;
-        Self::compile_dialect(json, origin)
+        Self::compile_dialect(json, strictness)
     }
 
-    fn compile_dialect(json: Json<'_>, origin: Origin) -> Result<Self, ApiError> {
+    fn compile_dialect(json: Json<'_>, strictness: Strictness) -> Result<Self, ApiError> {
         let mut source = String::new();
         json.write_compact(&mut source);
         check_length(&source)?;
-        Ok(Self::new(source, dialect::condition(json, origin)?))
+        Ok(Self::new(source, dialect::condition(json, strictness)?))
     }
 
     fn new(source: String, condition: Expr) -> Self {
         Self(Arc::new(Compiled { source, condition }))
     }
 
-    /// Text from which `parse` makes an equal filter. It is stored in the log.
+    /// The text from which `parse` makes an equal filter. It is stored in the log.
     pub(crate) fn source(&self) -> &str {
         &self.0.source
     }
 
-    /// Whether it is true of the event whose attributes `attribute` looks up by their lower-case
-    /// names. An error is a miss for which something went wrong, also inside a dialect.
+    /// Whether the filter matches an event. `attribute` looks up the event's attributes by their
+    /// lower-case names. An error is a miss during which some part of the filter failed, even
+    /// inside a dialect.
     pub(crate) fn evaluate<'a>(
         &self,
         attribute: impl Fn(&str) -> Option<millrace_wal::Value<'a>>,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, EvalError> {
         evaluate::condition(&self.0.condition, &|name| attribute(name).map(Value::from))
     }
 
-    /// As [`evaluate`](Self::evaluate), with an error as a miss that is counted.
+    /// Like [`evaluate`](Self::evaluate), but counts an error and treats it as a miss.
     pub(crate) fn matches<'a>(
         &self,
         attribute: impl Fn(&str) -> Option<millrace_wal::Value<'a>>,
         stats: &Stats,
     ) -> bool {
-        self.evaluate(attribute).inspect_err(|fault| count(*fault, stats)) == Ok(true)
+        self.evaluate(attribute).inspect_err(|error| count(*error, stats)) == Ok(true)
     }
 
-    /// For an index: no event matches unless one of these holds, and none is listed twice. `None`
-    /// if the filter allows no index.
-    pub(crate) fn anchors(&self) -> Option<Vec<Anchor>> {
-        anchor::anchors(&self.0.condition)
+    /// The distinct keys of which an event must have one to match, or `None` if the filter cannot
+    /// be indexed.
+    pub(crate) fn index_keys(&self) -> Option<Vec<IndexKey>> {
+        index_key::index_keys(&self.0.condition)
     }
 }
 
-pub(crate) fn count(fault: Fault, stats: &Stats) {
+pub(crate) fn count(error: EvalError, stats: &Stats) {
     stats.filter_errors.add(1);
-    stats.filter_missing_attributes.add((fault == Fault::MissingAttribute).into());
+    stats.filter_missing_attributes.add((error == EvalError::MissingAttribute).into());
 }
 
 fn check_length(source: &str) -> Result<(), ApiError> {

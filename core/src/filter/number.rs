@@ -1,5 +1,5 @@
-//! Numbers of any width. They are compared digit by digit where they are written, so a comparison
-//! is exact and does not allocate.
+//! Numbers of any width. They are compared digit by digit in their source text, so a comparison is
+//! exact and does not allocate.
 
 use std::cmp::Ordering;
 
@@ -13,7 +13,7 @@ pub(super) enum Number<'a> {
 /// A view of a number's text. Its value is `0.digits` times ten to the power of `magnitude`.
 #[derive(Clone, Copy)]
 pub(super) struct Decimal<'a> {
-    /// Never true of zero.
+    /// This is never true for zero.
     pub(super) is_negative: bool,
     /// The text without its sign.
     pub(super) unsigned: &'a str,
@@ -23,7 +23,7 @@ pub(super) struct Decimal<'a> {
 }
 
 impl<'a> Number<'a> {
-    /// Reads what Java's `BigDecimal` does: a sign, digits with a point, and an exponent.
+    /// Parses the syntax of Java's `BigDecimal`: a sign, digits with a point, and an exponent.
     pub(super) fn parse(text: &'a str) -> Option<Self> {
         text.parse().ok().map(Self::Small).or_else(|| Decimal::parse(text).map(Self::Wide))
     }

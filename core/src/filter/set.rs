@@ -1,25 +1,25 @@
-//! The elements of an `IN`. They count as tried in order, each as `element = sought`, but the
-//! leading literals are found by binary search.
+//! The elements of an `IN`. The result is as if each were tried in order as `element = value`, but
+//! the leading literals are found by binary search.
 
 use std::cmp::Ordering;
 
 use super::evaluate::Budget;
 use super::expr::Expr;
 use super::number::Number;
-use super::value::{Fault, Value};
+use super::value::{EvalError, Value};
 
 pub(super) struct Set {
     /// The literals that a string can equal as a string, sorted.
     texts: Vec<String>,
     /// The literals that a string can equal as a number.
     numbers: Numbers,
-    /// What a number can equal: the literals up to the first that is no number.
+    /// The literals that a number can equal: those before the first that is not a number.
     as_numbers: Numbers,
     are_all_numbers: bool,
-    /// What a boolean can equal, likewise.
+    /// The literals that a boolean can equal: those before the first that is not a boolean.
     as_booleans: Vec<bool>,
     are_all_booleans: bool,
-    /// The elements from the first that is no literal.
+    /// The elements from the first that is not a literal.
     pub(super) rest: Vec<Expr>,
 }
 
@@ -54,7 +54,7 @@ impl Set {
         &self,
         value: &Value<'_>,
         budget: &mut Budget,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, EvalError> {
         let (is_found, could_cast_all) = match value {
             Value::Text(text) => {
                 let is_found = self.texts.binary_search_by(|it| it.as_str().cmp(text)).is_ok();
@@ -69,11 +69,11 @@ impl Set {
             }
             Value::Boolean(boolean) => (self.as_booleans.contains(boolean), self.are_all_booleans),
         };
-        if is_found || could_cast_all { Ok(is_found) } else { Err(Fault::Cast) }
+        if is_found || could_cast_all { Ok(is_found) } else { Err(EvalError::Cast) }
     }
 
-    /// Every attribute value that is in the set, unless there is no end to them: a number has any
-    /// count of spellings.
+    /// Every attribute value that is in the set, or `None` if they cannot be listed. A number, for
+    /// example, has endless spellings.
     pub(super) fn members(&self) -> Option<impl Iterator<Item = Value<'_>>> {
         let texts = self.texts.iter().map(|text| Value::Text(text.into()));
         let integers = self.as_numbers.small.iter().copied().map(Value::Integer);
@@ -84,7 +84,7 @@ impl Set {
 }
 
 impl Numbers {
-    /// Takes values up to the first that is no number.
+    /// Takes the values before the first that is not a number.
     fn new<'a>(values: impl Iterator<Item = &'a Value<'static>>) -> Self {
         let (mut small, mut wide) = (Vec::new(), Vec::new());
         for (number, value) in values.map_while(|it| Some((it.to_number().ok()?, it))) {

@@ -12,10 +12,10 @@ use super::number::Number;
 use super::set::Set;
 use super::token::Token;
 use super::value::{Kind, Value};
-use super::{DEPTH_MAX, Origin};
+use super::{DEPTH_MAX, Strictness};
 use crate::ApiError;
 
-/// Each with how tightly it binds. Unlike in SQL proper, `AND` and `OR` are level.
+/// Each operator with its precedence. Unlike in standard SQL, `AND` and `OR` have the same.
 const OPERATORS: [(&str, u8, Operator); 15] = [
     ("AND", 0, Operator::And),
     ("OR", 0, Operator::Or),
@@ -36,14 +36,14 @@ const OPERATORS: [(&str, u8, Operator); 15] = [
 
 const KEYWORDS: [&str; 9] = ["AND", "OR", "XOR", "NOT", "LIKE", "IN", "EXISTS", "TRUE", "FALSE"];
 
-/// An expression that can be true. `path` and `depth` say where in the filter it stands.
+/// Parses a boolean expression. `path` and `depth` locate it within the filter.
 pub(super) fn condition(
     source: &str,
     path: &str,
     depth: usize,
-    origin: Origin,
+    strictness: Strictness,
 ) -> Result<Expr, ApiError> {
-    let expr = expression(source, path, depth, origin)?;
+    let expr = expression(source, path, depth, strictness)?;
     let found = match expr.kind() {
         Kind::Boolean => return Ok(expr),
         Kind::Text => "a string",
@@ -54,15 +54,15 @@ pub(super) fn condition(
     )))
 }
 
-/// An expression of any type.
+/// Parses an expression of any type.
 pub(super) fn expression(
     source: &str,
     path: &str,
     depth: usize,
-    origin: Origin,
+    strictness: Strictness,
 ) -> Result<Expr, ApiError> {
     let next = Token::read(source, 0);
-    let mut parser = Parser { source, path, depth, origin, next, last_string: next };
+    let mut parser = Parser { source, path, depth, strictness, next, last_string: next };
     let expr = parser.binary(0)?;
     parser.expect("", "an operator or the end")?;
     Ok(expr)
@@ -72,13 +72,13 @@ struct Parser<'a> {
     source: &'a str,
     path: &'a str,
     depth: usize,
-    origin: Origin,
+    strictness: Strictness,
     next: Token<'a>,
     last_string: Token<'a>,
 }
 
 impl<'a> Parser<'a> {
-    /// Takes the operators that bind at least as tightly as `binding_min`.
+    /// Parses a chain of operators that bind at least as tightly as `binding_min`.
     fn binary(&mut self, binding_min: u8) -> Result<Expr, ApiError> {
         let (mut expr, mut previous) = (self.postfix()?, None);
         while let Some((binding, operator)) = self.operator(binding_min, &expr, previous)? {
@@ -88,7 +88,7 @@ impl<'a> Parser<'a> {
         Ok(expr)
     }
 
-    /// Takes the next operator, if it binds tightly enough. `left` is what stands before it.
+    /// Consumes the next operator, if it binds tightly enough. `left` is the expression before it.
     fn operator(
         &mut self,
         binding_min: u8,
@@ -110,7 +110,7 @@ impl<'a> Parser<'a> {
         Ok(Some((binding, operator)))
     }
 
-    /// Refuses two operators in a row that SQL proper, or mathematics, would read in another way.
+    /// Refuses two operators in a row that standard SQL, or mathematics, would read differently.
     fn check_order(&self, previous: Option<Operator>, next: Operator) -> Result<(), ApiError> {
         use Operator::{And, Compare, Equal, NotEqual, Or, Xor};
         let advice = match (previous, next) {
@@ -136,7 +136,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    /// Refuses `NOT a = b`, which the specification reads as `(NOT a) = b`, unlike SQL proper.
+    /// Refuses `NOT a = b`, which the specification reads as `(NOT a) = b`, unlike standard SQL.
     fn check_not(&self) -> Result<(), ApiError> {
         let is_operator = |(word, binding, _): &(&str, u8, _)| *binding > 0 && self.next.is(word);
         if OPERATORS.iter().any(is_operator)
@@ -306,13 +306,13 @@ impl<'a> Parser<'a> {
         self.refuse(self.next, expected, self.next.describe())
     }
 
-    /// Refuses what is valid, but would not do what its author meant.
+    /// In strict mode, refuses text that is valid but would not do what its author meant.
     fn mistake(&self, token: Token<'_>, expected: &str, advice: &str) -> Result<(), ApiError> {
-        match self.origin {
-            Origin::Request => {
+        match self.strictness {
+            Strictness::Strict => {
                 Err(self.refuse(token, expected, format!("{}; {advice}", token.describe())))
             }
-            Origin::Stored => Ok(()),
+            Strictness::Lenient => Ok(()),
         }
     }
 

@@ -1,5 +1,5 @@
-//! Cuts SQL into tokens. It cannot fail: what makes no sense is a token that the parser never
-//! expects, and that can describe itself.
+//! Splits SQL into tokens. This cannot fail: invalid text becomes a token that the parser never
+//! expects, and that can describe itself in the error message.
 
 const QUOTES: [char; 2] = ['\'', '"'];
 const TYPOGRAPHIC_QUOTES: &str = "‘’‚‛“”„‟«»‹›′″´＇＂";
@@ -22,7 +22,7 @@ const HINTS: [(&[&str], &str); 9] = [
 #[derive(Clone, Copy)]
 pub(super) struct Token<'a> {
     pub(super) text: &'a str,
-    /// Its first byte in the source.
+    /// The index of the token's first byte in the source.
     pub(super) at: usize,
 }
 
@@ -59,14 +59,14 @@ impl<'a> Token<'a> {
         unquote(self.text).map(|(content, _)| content)
     }
 
-    /// For a refusal: the token, and the likely mistake if there is one.
+    /// Describes the token for an error message, with the likely mistake if there is one.
     pub(super) fn describe(self) -> String {
         let shown = match self.text.chars().next() {
             None => return "the end".to_owned(),
             Some(first) if first.is_ascii_graphic() => excerpt(self.text),
             Some(first) => name(first),
         };
-        let hint = HINTS.iter().find(|(habits, _)| habits.iter().any(|habit| self.is(habit)));
+        let hint = HINTS.iter().find(|(tokens, _)| tokens.iter().any(|token| self.is(token)));
         match hint {
             Some((_, hint)) => format!("{shown}; {hint}"),
             None if TYPOGRAPHIC_QUOTES.contains(self.text) => {
@@ -114,19 +114,20 @@ fn unquote(text: &str) -> Option<(String, usize)> {
     }
 }
 
-/// Enough of a client's text to recognise it by, on one line.
+/// Shortens a client's text to one line that is enough to recognise it by.
 pub(super) fn excerpt(text: &str) -> String {
     const CHARS_MAX: usize = 40;
     let more = if text.chars().nth(CHARS_MAX).is_some() { "..." } else { "" };
     format!("`{}{more}`", format!("{text:.CHARS_MAX$}").replace(char::is_control, " "))
 }
 
-/// With its number, since it may be invisible or look like another.
+/// Shows a character with its code point, since it may be invisible or look like another.
 fn name(character: char) -> String {
     format!("`{}` (U+{:04X})", character.escape_debug(), u32::from(character))
 }
 
-/// For text that is not JSON: a clause about the first character that a word processor put in.
+/// For text that is not JSON, describes the first character that a word processor is likely to have
+/// inserted.
 pub(super) fn typography(text: &str) -> Option<String> {
     text.chars().zip(1..).find_map(|(character, number)| {
         let what = match character {

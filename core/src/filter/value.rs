@@ -22,10 +22,10 @@ pub(super) enum Kind {
 
 /// An error in evaluation. All but the last are the specification's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum EvalError {
     /// A division by zero, or a number with too many digits for arithmetic.
     Math,
-    /// A value is not the number or the boolean that its place needs.
+    /// A value cannot be cast to the number or the boolean that an operator needs.
     Cast,
     /// The event lacks an attribute that SQL reads.
     MissingAttribute,
@@ -62,7 +62,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// As [`into_text`](Self::into_text), without allocating.
+    /// Like [`into_text`](Self::into_text), without allocating.
     pub(super) fn as_text<'b>(&'b self, digits: &'b mut itoa::Buffer) -> &'b str {
         match self {
             Self::Text(text) | Self::Wide(text) => text,
@@ -80,19 +80,19 @@ impl<'a> Value<'a> {
     }
 
     #[inline]
-    pub(super) fn to_number(&self) -> Result<Number<'_>, Fault> {
+    pub(super) fn to_number(&self) -> Result<Number<'_>, EvalError> {
         match self {
-            Self::Text(text) | Self::Wide(text) => Number::parse(text).ok_or(Fault::Cast),
+            Self::Text(text) | Self::Wide(text) => Number::parse(text).ok_or(EvalError::Cast),
             Self::Integer(integer) => Ok(Number::Small(*integer)),
             Self::Boolean(boolean) => Ok(Number::Small((*boolean).into())),
         }
     }
 
-    pub(super) fn to_boolean(&self) -> Result<bool, Fault> {
+    pub(super) fn to_boolean(&self) -> Result<bool, EvalError> {
         match self {
             Self::Text(text) if text.eq_ignore_ascii_case("true") => Ok(true),
             Self::Text(text) if text.eq_ignore_ascii_case("false") => Ok(false),
-            Self::Text(_) => Err(Fault::Cast),
+            Self::Text(_) => Err(EvalError::Cast),
             Self::Integer(integer) => Ok(*integer != 0),
             Self::Wide(_) => Ok(self.to_number()?.to_i32() != Some(0)),
             Self::Boolean(boolean) => Ok(*boolean),

@@ -1,30 +1,32 @@
-//! What a store asks of the adapter.
+//! The requests that a store sends to the adapter.
 
 use super::{Command, ReturnTo};
 use crate::{Coverage, EventBuf, LogId, Name, TailFrom, Topics};
 
-/// Something that a store needs of the backend.
+/// A store's request to the backend.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum BackendRequest {
-    /// Write these events, and give the `publisher` its answer.
+    /// Write these events, and answer the `publisher`.
     Produce { topic: Name, events: Vec<EventBuf>, publisher: Publisher },
-    /// Copy the backend's topic into this stream, whose [`Name::as_str`] is that topic. Without
-    /// `coverage`, it has no snapshots, or no way to read a record twice.
+    /// Mirror a backend's topic into `stream`, whose [`Name::as_str`] is that topic. `coverage` is
+    /// `None` if the mirror has no snapshots, or cannot read a record twice.
     Tail { stream: Name, from: TailFrom, coverage: Option<Coverage> },
-    /// Stop that.
+    /// Stop mirroring into `stream`.
     Untail { stream: Name },
-    /// Send `deferred` back when the log has caught up with what the backend is known to hold of
-    /// these topics, so that a new reader neither misses its own writes nor takes old events for new.
+    /// Send `deferred` back once the log has caught up with what the backend is known to hold of
+    /// these topics. A new reader then neither misses its own writes nor mistakes old events for
+    /// new.
     CatchUp { topics: Topics, deferred: Deferred },
-    /// Follow these topics, and for a pattern also those that the backend comes to have.
+    /// Mirror these topics. For a pattern, also mirror matching topics that the backend creates
+    /// later.
     Follow(Topics),
 }
 
-/// Whoever waits for the outcome of a write.
+/// The return address of a publish that the adapter writes to the backend.
 #[derive(Debug)]
 pub struct Publisher(pub(crate) ReturnTo);
 
-/// A command that its store has put off.
+/// A command that its store has deferred until a mirror catches up.
 #[derive(Debug)]
 pub struct Deferred(pub(crate) LogId, pub(crate) Box<Command>);

@@ -1,4 +1,4 @@
-//! How a message leaves one part of a shard for another, on the same core or not.
+//! Routes messages between the parts of a broker, on the same shard or across shards.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,22 +6,22 @@ use std::sync::Arc;
 use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
-use super::{Addressed, Call, Command, Message, Notice, ReturnTo};
+use super::{Command, Message, Notice, Reply, ReplyCommand, ReturnTo, Routed, Write};
 use crate::cluster::ControlRequest;
 use crate::{
     Answer, ApiError, BackendRequest, ErrorCode, LogId, Millis, Now, Placement, ShardId, Stats,
 };
 
-/// What every part of a shard has at hand: the time, the counters, and the way to the other parts.
+/// What every part of a shard borrows: the time, the counters, and the queues to the other parts.
 pub(crate) struct Context {
     pub(crate) shard: ShardId,
     pub(crate) now: Now,
-    /// When the shard last ran again after a pause.
+    /// When the shard last resumed after its thread was paused.
     pub(crate) resumed_at: Millis,
     pub(crate) placement: Arc<Placement>,
     pub(crate) stats: Arc<Stats>,
     pub(crate) rng: ChaCha12Rng,
-    /// For this shard, from itself and from others.
+    /// The messages for this shard, from itself and from others.
     pub(crate) inbox: VecDeque<Message>,
     pub(crate) outboxes: Vec<Vec<Message>>,
 }
@@ -46,25 +46,35 @@ impl Context {
     }
 
     pub(crate) fn command(&mut self, log: LogId, command: Command) {
-        self.send(self.placement.shard_of(log), Addressed::Store(log, command));
+        self.send(self.placement.shard_of(log), Routed::Store(log, command));
+    }
+
+    pub(crate) fn write(&mut self, log: LogId, write: Write, to: ReturnTo) {
+        self.command(log, Command::Write(write, to));
     }
 
     pub(crate) fn notify(&mut self, shard: ShardId, notice: Notice) {
-        self.send(shard, Addressed::ClientRouter(notice));
+        self.send(shard, Routed::ClientRouter(notice));
     }
 
-    pub(crate) fn call(&mut self, shard: ShardId, call: Call) {
-        self.send(shard, Addressed::ReplyRouter(call));
+    pub(crate) fn reply_command(&mut self, shard: ShardId, reply_command: ReplyCommand) {
+        self.send(shard, Routed::ReplyRouter(reply_command));
+    }
+
+    /// Sends a reply to the reply router of its correlation id.
+    pub(crate) fn reply(&mut self, reply: Box<Reply>) {
+        let shard = self.placement.reply_router_of(&reply.correlation);
+        self.reply_command(shard, ReplyCommand::Reply(reply));
     }
 
     pub(crate) fn backend_request(&mut self, backend_request: BackendRequest) {
         let adapter = self.placement.adapter().expect("a broker that mirrors has an adapter");
-        self.send(adapter, Addressed::Adapter(Box::new(backend_request)));
+        self.send(adapter, Routed::Adapter(Box::new(backend_request)));
     }
 
     pub(crate) fn control_request(&mut self, control_request: ControlRequest, to: ReturnTo) {
         match self.placement.relay() {
-            Some(relay) => self.send(relay, Addressed::Cluster(Box::new(control_request), to)),
+            Some(relay) => self.send(relay, Routed::Cluster(Box::new(control_request), to)),
             None => self.answer(
                 to,
                 Err(ApiError::new(ErrorCode::Unsupported, "this broker is in no cluster")),
@@ -78,12 +88,12 @@ impl Context {
                 self.notify(shard, Notice::Answer(request_id, answer))
             }
             ReturnTo::ReplyRouter(shard, serial) => {
-                self.call(shard, Call::Published(serial, answer))
+                self.reply_command(shard, ReplyCommand::Published(serial, answer))
             }
         }
     }
 
-    fn send(&mut self, shard: ShardId, message: Addressed) {
+    fn send(&mut self, shard: ShardId, message: Routed) {
         if shard == self.shard {
             self.inbox.push_back(Message(message));
         } else {

@@ -1,8 +1,8 @@
-//! What edges, stores and switchboards say to each other.
+//! The messages between client routers, stores and reply routers.
 //!
-//! Messages from one shard to another arrive in order and are never dropped. None of them can pile
-//! up: each is a request that its connection has credit for, the one answer to another, or a live
-//! event within its edge's credit.
+//! Messages from one shard to another arrive in order and are never dropped. Their number is
+//! bounded: each is a request that its connection has credit for, the single answer to another
+//! message, or a live event within its client router's credit.
 
 mod backend;
 mod context;
@@ -31,15 +31,15 @@ use crate::{
     RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
 };
 
-/// Something for another shard. The caller only carries it there.
+/// An opaque message from one shard to another.
 #[derive(Debug)]
-pub struct Message(pub(crate) Addressed);
+pub struct Message(pub(crate) Routed);
 
 #[derive(Debug)]
-pub(crate) enum Addressed {
+pub(crate) enum Routed {
     Store(LogId, Command),
     ClientRouter(Notice),
-    ReplyRouter(Call),
+    ReplyRouter(ReplyCommand),
     Adapter(Box<BackendRequest>),
     Cluster(Box<ControlRequest>, ReturnTo),
 }
@@ -51,21 +51,21 @@ pub(crate) enum ReturnTo {
     ReplyRouter(ShardId, u64),
 }
 
-/// A poll or stream, as a store knows it.
+/// A store's address for a poll or stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Consumer {
     pub(crate) shard: ShardId,
     pub(crate) id: ConsumerId,
 }
 
-/// An edge's interest in a topic, as a store knows it.
+/// A store's address for a client router's channel, to which it sends live events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Watcher {
     pub(crate) shard: ShardId,
     pub(crate) channel: ChannelId,
 }
 
-/// To a store.
+/// A message to a store.
 #[derive(Debug)]
 pub(crate) enum Command {
     Write(Write, ReturnTo),
@@ -79,50 +79,54 @@ pub(crate) enum Command {
         caller: Caller,
         to: ReturnTo,
     },
-    /// In another log, the client has answered a delivery that it was sent so many milliseconds ago.
+    /// The client has responded to a delivery from another log, which it was sent this many
+    /// milliseconds ago.
     Answered(Name, u64),
-    /// Answered by `Fetched`. The consumer keeps its client live from now until `Detach`.
+    /// The store answers with `Fetched`. The consumer keeps its client live from now until
+    /// `Detach`.
     Fetch(Fetch),
-    /// These never reached the client, and use up no attempt.
+    /// These deliveries never reached the client, and use up no attempt.
     Unfetch(Consumer, Vec<DeliveryId>),
-    /// With `hung_up`, what the consumer has not acknowledged comes again at once.
+    /// The consumer has ended. With `hung_up`, its unacknowledged deliveries are redelivered at
+    /// once.
     Detach {
         client: Name,
         consumer: Consumer,
         hung_up: bool,
     },
-    /// Answered by `Watching`, after which the watcher gets each new event.
+    /// The store answers with `Watching`, and then sends the watcher each new event.
     Watch {
         topics: Topics,
         watcher: Watcher,
         feed: FeedId,
         after: Option<Box<ResumeFrom>>,
-        /// Present if the feed begins with a snapshot that must be whole.
+        /// Set if the feed begins with a snapshot that must be complete.
         snapshot_of: Option<Arc<Interest>>,
     },
     Unwatch {
         topics: Topics,
         watcher: Watcher,
     },
-    /// An edge is done with so many live events, which gives it credit for as many more.
+    /// A client router has handled this many live events, and has credit for as many more.
     Consumed(ShardId, usize),
-    /// Answered by `Page`.
+    /// The store answers with `Page`.
     Page(Box<PageRequest>),
-    /// From the adapter: whether a mirror is behind its backend. Without a topic: whether that is away.
+    /// The adapter reports whether a mirror is behind its backend. Without a topic, it reports
+    /// whether the backend is unreachable.
     Stale(Option<Name>, bool),
     Lite(Box<LiteCommand>),
-    /// One that was deferred, on its way back from the adapter.
+    /// The adapter returns a command that the store had deferred.
     Resume(Box<Command>),
 }
 
-/// To a store, about the lite topic with this stream.
+/// A message to a store about one lite topic, which is named by its internal topic.
 #[derive(Debug)]
 pub(crate) enum LiteCommand {
     Open(Name, ReturnTo),
-    /// Answered by `Entries`, unless it is abandoned while it waits.
+    /// The store answers with `Entries`, unless the fetch is cancelled while it waits.
     Fetch(LiteFetch),
     Abandon(Name, Consumer),
-    /// Ends a loan, of which the entries up to this one have been handed out.
+    /// Unlocks the read position after a fetch. The client was sent the entries up to this offset.
     Return(Name, Offset),
     Pass(Name, Offset, ReturnTo),
 }
@@ -154,7 +158,7 @@ impl From<LiteCommand> for Command {
     }
 }
 
-/// What a feed's cursor says about one log: at least one of these.
+/// What a feed's cursor says about one log. At least one field is set.
 #[derive(Debug)]
 pub(crate) struct ResumeFrom {
     pub(crate) place: Option<FeedPosition>,
@@ -164,11 +168,11 @@ pub(crate) struct ResumeFrom {
 /// Where a feed begins in one log.
 #[derive(Debug)]
 pub(crate) struct FeedStart {
-    /// The cursor's, or else the log's head.
+    /// The cursor's position, or the log's head for a feed without a cursor.
     pub(crate) place: Result<FeedPosition, Resync>,
-    /// The place was found by the cursor's bearings, and may lie before them.
+    /// True if the position was found from the cursor's backend offsets, and may lie before them.
     pub(crate) is_early: bool,
-    /// In a cluster: where the log's head is in the backend.
+    /// In a cluster, the backend offsets of the log's head.
     pub(crate) head: Option<TopicOffsets>,
     /// Why the feed cannot open.
     pub(crate) refusal: Option<ApiError>,
@@ -190,41 +194,47 @@ pub(crate) enum Write {
     TakeOwnership(Arc<OwnedGroup>),
 }
 
-/// Who subscribes.
+/// The caller of a subscribe, with its view of the topics.
 #[derive(Clone, Debug)]
 pub(crate) struct Subscriber {
-    /// For the subscription, if it is new.
+    /// The id that the subscription gets if it is new.
     pub(crate) id: uuid::Uuid,
     pub(crate) caller: Caller,
     pub(crate) view: Option<View>,
 }
 
+/// A consumer's request for deliveries from one log.
 #[derive(Debug)]
 pub(crate) struct Fetch {
     pub(crate) caller: Caller,
     pub(crate) client: Name,
     pub(crate) consumer: Consumer,
+    /// A poll's limit, or [`Self::STREAM_EVENTS_MAX`].
     pub(crate) events_max: usize,
     pub(crate) bytes_max: usize,
-    /// It is for a poll that has found events in another log.
+    /// True for a poll that already has deliveries from another log.
     pub(crate) has_company: bool,
 }
 
 impl Fetch {
-    /// A poll says how many events it wants.
+    /// The `events_max` of a stream, which only `bytes_max` limits. No poll asks for this many, and
+    /// the peer protocol has no other way to mark a stream's fetch.
+    pub(crate) const STREAM_EVENTS_MAX: usize = usize::MAX;
+
     pub(crate) fn is_for_stream(&self) -> bool {
-        self.events_max == usize::MAX
+        self.events_max == Self::STREAM_EVENTS_MAX
     }
 }
 
-/// What a fetch has brought.
+/// The result of a [`Fetch`].
 #[derive(Debug)]
 pub(crate) struct Fetched {
     pub(crate) deliveries: Result<Vec<Delivery>, ApiError>,
-    /// Otherwise `Ready` follows when there is.
+    /// True if the log has more deliveries now. Otherwise it sends `Ready` when it has some.
     pub(crate) more: bool,
-    /// With `Separate`, a poll takes no more. With `Alone`, the client has a suspect from this log, and
-    /// a stream takes nothing from the others either; `Ready` follows when that attempt has ended.
+    /// With `Separate`, a poll fetches no more. With `Alone`, the client has an isolated delivery
+    /// from this log, and a stream fetches nothing from the other logs either. `Ready` follows when
+    /// that attempt has ended.
     pub(crate) isolation: Isolation,
 }
 
@@ -234,23 +244,27 @@ impl Fetched {
     }
 }
 
-/// To an edge.
+/// A message to a client router.
 #[derive(Debug)]
 pub(crate) enum Notice {
     Answer(RequestId, Result<Answer, ApiError>),
-    /// A request waits for its reply, and its event may be published. Without `to`, it was refused.
+    /// The reply router has registered a request, whose event may now be published. If `to` is
+    /// `None`, it refused the request.
     Registered {
         topic: Name,
-        number: usize,
+        sequence: usize,
         to: Option<ReturnTo>,
     },
     Stored(RequestId),
-    /// From the edge itself, so that a new consumer first hears what other shards have said.
+    /// The client router sends this to itself, so that a new consumer starts only after the
+    /// messages that are already queued.
     Start(ConsumerId),
-    /// From the edge itself, when the rights of a feed's reader or of a consumer may have changed.
+    /// The client router sends these two to itself when the rights of a feed's reader or of a
+    /// consumer may have changed.
     ReviewFeed(FeedId, Caller),
     ReviewConsumer(ConsumerId, Caller),
-    /// Sent to every edge when a client's first subscription in a log is made, or its last removed.
+    /// Every client router gets this when a client's first subscription in a log is created, or its
+    /// last is removed.
     Presence {
         client: Name,
         log: LogId,
@@ -258,20 +272,20 @@ pub(crate) enum Notice {
         owner: Option<Name>,
     },
     Fetched(ConsumerId, LogId, Fetched),
-    /// From a store, to be passed on to the client's other logs as [`Command::Answered`].
+    /// A client has responded to a delivery. The client router forwards this to its other logs.
     Answered {
         client: Name,
         log: LogId,
         age_ms: u64,
     },
     Ready(ConsumerId, LogId),
-    /// Sent to every edge for each [`Command::Stale`].
+    /// Every client router gets this for each [`Command::Stale`].
     Stale {
         log: LogId,
         topic: Option<Name>,
         is_stale: bool,
     },
-    /// With a `loan`, that lite topic waits for its `Return`.
+    /// If `loan` is set, that lite topic's read position is locked until a [`LiteCommand::Return`].
     Entries {
         poll: ConsumerId,
         loan: Option<Name>,
@@ -287,17 +301,19 @@ pub(crate) enum Notice {
         channel: ChannelId,
         event: StoredEvent,
     },
-    /// The edge ran out of credit, or snapshots were dropped. The channel gets no events beyond this until a feed has caught up.
+    /// The client router ran out of credit, or snapshots were dropped. The channel gets no events
+    /// beyond this position until a feed has caught up.
     Lagged(ChannelId, FeedPosition),
-    /// The edge has been sent all its events up to here.
+    /// The client router has been sent all its events up to this mark.
     Tail(LogId, Mark),
     Page(Box<Page>),
 }
 
-/// To a switchboard.
+/// A message to a reply router.
 #[derive(Debug)]
-pub(crate) enum Call {
-    Ask(Box<Ask>),
+pub(crate) enum ReplyCommand {
+    Register(Box<Registration>),
+    /// The result of publishing the event of the request with this serial number.
     Published(u64, Result<Answer, ApiError>),
     Reply(Box<Reply>),
 }
@@ -311,25 +327,27 @@ pub(crate) struct Reply {
     pub(crate) if_unknown: IfUnknown,
 }
 
-/// What becomes of a reply that no request here waits for.
+/// What to do with a reply that matches no request on this instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IfUnknown {
-    /// In a cluster, it goes to the other instances.
+    /// In a cluster, offer it to the other instances.
     Search,
-    /// It is one of theirs, and they are told.
+    /// It came from another instance, so answer with a count of zero.
     Decline,
+    /// Count it as dropped.
     Drop,
 }
 
+/// A request that is to wait for its reply.
 #[derive(Debug)]
-pub(crate) struct Ask {
+pub(crate) struct Registration {
     pub(crate) correlation: Name,
     pub(crate) topic: Name,
     pub(crate) subject: Box<str>,
-    /// By which its edge holds its event.
-    pub(crate) number: usize,
+    /// The sequence number under which the client router holds the request's event.
+    pub(crate) sequence: usize,
     pub(crate) timeout_ms: u64,
-    pub(crate) asker: Option<Name>,
+    pub(crate) requester: Option<Name>,
     pub(crate) shard: ShardId,
     pub(crate) request_id: RequestId,
 }

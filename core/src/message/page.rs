@@ -1,4 +1,4 @@
-//! How a feed that is behind asks a store for its next events.
+//! The messages with which a feed that is behind reads its next page of events from a store.
 
 use std::sync::Arc;
 
@@ -15,12 +15,12 @@ use crate::{
     Selection, StateOptions, Stats, Topics,
 };
 
-/// The events that a feed is about.
+/// The events that a feed wants and may see.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Interest {
     pub(crate) topics: Topics,
     pub(crate) selection: Selection,
-    /// Absent if its reader may see all of that.
+    /// `None` if the reader may see everything that it selects.
     pub(crate) view: Option<View>,
 }
 
@@ -29,19 +29,19 @@ impl Interest {
         self.selection.is_everything() && self.view.is_none()
     }
 
-    /// Whether it wants an event of its topics whose subject is known to match.
+    /// Applies the filter and the view to an event whose topic and subject are known to match.
     pub(crate) fn passes(&self, event: &StoredEvent, stats: &Stats) -> bool {
         self.selection.passes_filter(event, stats)
             && self.view.as_ref().is_none_or(|it| it.admits(event))
     }
 
-    /// Whether it wants an event of its topics.
+    /// Applies the subject, the filter and the view to an event whose topic is known to match.
     pub(crate) fn matches(&self, event: &StoredEvent, stats: &Stats) -> bool {
         (self.selection.subject.is_none() || self.selection.matches_subject(subject_of(event)))
             && self.passes(event, stats)
     }
 
-    pub(crate) fn run<'a>(
+    pub(crate) fn batch<'a>(
         &self,
         events: &'a [StoredEvent],
         kind: Option<InitialKind>,
@@ -52,7 +52,7 @@ impl Interest {
             is_under_pattern: self.topics.single().is_none(),
             is_in_snapshot: false,
             unsynced: None,
-            had: None,
+            received: None,
         }
     }
 }
@@ -70,16 +70,16 @@ pub(crate) struct PageRequest {
     pub(crate) bytes_max: usize,
 }
 
-/// A feed's way through one log, and how far along it has come.
+/// A feed's progress while it reads one log by pages.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PageCursor {
-    /// Absent on the way to the head.
+    /// The initial state that is being read, or `None` while the feed catches up to the head.
     pub(crate) initial: Option<InitialState>,
-    /// The last event that it has passed.
+    /// The position of the last event that was read or skipped.
     pub(crate) at: FeedPosition,
     /// How far a walk over the cache has come, which may be beyond `at`.
     pub(crate) walked: Position,
-    /// Where that walk ends: the head, as its first step found it.
+    /// Where that walk ends, which is the head at the time of its first step.
     pub(crate) end: Option<FeedPosition>,
 }
 
@@ -104,22 +104,23 @@ impl PageCursor {
 
 #[derive(Debug)]
 pub(crate) struct Page {
-    /// With its leg moved on.
+    /// The request, with its page cursor advanced past this page.
     pub(crate) request: PageRequest,
     pub(crate) log: LogId,
     pub(crate) found: Result<(Vec<StoredEvent>, PageEnd), PageError>,
     pub(crate) unsynced: Option<UnsyncedEpoch>,
-    /// In a cluster, with a page that reaches the head: where that is in the backend.
+    /// In a cluster, for a page that reaches the head, the backend offsets of the head.
     pub(crate) head: Option<TopicOffsets>,
 }
 
-/// Where a page leaves its feed.
+/// Where a page ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PageEnd {
+    /// More pages follow.
     Partway,
-    /// At the end of its preface, or of one pass over the newest events.
+    /// At the end of the initial state, or of one conflating pass over the newest events.
     End,
-    /// Live events follow on from it.
+    /// At the head of the log, from where live events follow.
     Head,
 }
 

@@ -1,4 +1,4 @@
-//! The state of an operator's scan, which travels in a message from one step to the next.
+//! The state of an operator's scan, which is carried in a message from one step to the next.
 
 use std::sync::Arc;
 
@@ -6,13 +6,13 @@ use millrace_wal::{Offset, Position, StoredEvent};
 
 use crate::{Listing, Name, Rows, Tenant};
 
-/// A walk over the letters of one dead-letter topic that were not replayed, a page per turn.
+/// A scan of the unreplayed events of one dead-letter topic, one page per turn.
 #[derive(Debug)]
 pub(crate) struct LetterScan {
     pub(crate) topic: Name,
     pub(crate) from: Offset,
     pub(crate) hint: Position,
-    /// How many more are wanted.
+    /// How many more dead letters are wanted.
     pub(crate) left: usize,
     pub(crate) purpose: Purpose,
 }

@@ -1,4 +1,4 @@
-//! Finds the patterns that select a name, at a cost that those which do not have no part in.
+//! Finds the patterns that match a name. Patterns that do not match add nothing to the cost.
 
 use std::collections::BTreeMap;
 
@@ -6,17 +6,17 @@ use foldhash::HashMap;
 
 use super::{Level, Pattern};
 
-/// A value for each of some patterns.
+/// A map from patterns to values.
 pub(crate) struct PatternIndex<T> {
-    /// Patterns without a wildcard, which are most, take one look-up and no nodes.
+    /// Patterns without a wildcard, which are the most common, need one lookup and no nodes.
     literals: HashMap<Box<str>, T>,
     root: Node<T>,
 }
 
 struct Node<T> {
-    /// Of the pattern that ends here.
+    /// The value of the pattern that ends here.
     here: Option<T>,
-    /// Of the pattern that goes on with `>`.
+    /// The value of the pattern that continues with `>`.
     rest: Option<T>,
     exact: HashMap<Box<str>, Self>,
     prefixed: PrefixMap<Self>,
@@ -39,7 +39,7 @@ impl<T: Default> PatternIndex<T> {
         self.literals.is_empty() && self.root.is_empty()
     }
 
-    /// Has `change` work on a pattern's value, and say whether that is still wanted.
+    /// Applies `change` to a pattern's value, and removes the entry if `change` returns false.
     pub(crate) fn update(&mut self, pattern: &Pattern, change: impl FnOnce(&mut T) -> bool) {
         match pattern.literal() {
             Some(name) => update_entry(&mut self.literals, name, change),
@@ -47,7 +47,7 @@ impl<T: Default> PatternIndex<T> {
         }
     }
 
-    /// Visits the value of each pattern that selects `name`, once.
+    /// Visits the value of each pattern that matches `name`, once.
     pub(crate) fn visit<'a>(&'a self, name: &str, visit: &mut impl FnMut(&'a T)) {
         self.literals.get(name).into_iter().for_each(&mut *visit);
         if !self.root.is_empty() {
@@ -64,7 +64,7 @@ impl<T: Default> Node<T> {
             && self.prefixed.is_empty()
     }
 
-    /// Returns whether the node is still wanted.
+    /// Returns false if the node has become empty.
     fn update(&mut self, levels: &[Level], change: impl FnOnce(&mut T) -> bool) -> bool {
         match levels {
             [Level::Exact(text), rest @ ..] => {
@@ -95,7 +95,7 @@ impl<T: Default> Node<T> {
     }
 }
 
-/// A value for each of some prefixes. A look-up tries each length that is in use.
+/// A map from prefixes to values. A lookup tries each prefix length that is in use.
 pub(crate) struct PrefixMap<T> {
     values: HashMap<Box<str>, T>,
     /// How many prefixes have each length.
@@ -113,7 +113,7 @@ impl<T: Default> PrefixMap<T> {
         self.values.is_empty()
     }
 
-    /// Has `change` work on a prefix's value, and say whether that is still wanted.
+    /// Applies `change` to a prefix's value, and removes the entry if `change` returns false.
     pub(crate) fn update(&mut self, prefix: &str, change: impl FnOnce(&mut T) -> bool) {
         let before = self.values.len();
         update_entry(&mut self.values, prefix, change);
@@ -130,7 +130,7 @@ impl<T: Default> PrefixMap<T> {
     }
 }
 
-/// Has `change` work on a key's value, and say whether that is still wanted.
+/// Applies `change` to a key's value, and removes the entry if `change` returns false.
 pub(crate) fn update_entry<T: Default>(
     map: &mut HashMap<Box<str>, T>,
     key: &str,
@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn finds_what_trying_every_pattern_finds() {
+    fn the_index_agrees_with_a_scan_of_all_patterns() {
         for seed in 0..100 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (mut index, mut plain) = (PatternIndex::<String>::default(), BTreeSet::new());

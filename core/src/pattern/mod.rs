@@ -12,13 +12,13 @@ use crate::ApiError;
 const TEXT_BYTES_MAX: usize = 4096;
 const LEVELS_MAX: usize = 256;
 
-/// `*` is one level, `EUR*` a prefix within one level, a final `>` one or more levels, and `\` makes
-/// the next character literal.
+/// A pattern over names. `*` matches one level, `EUR*` a prefix within one level, and a final `>`
+/// one or more levels. `\` makes the next character literal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern {
-    /// Empty if there is no wildcard.
+    /// The levels of a pattern that has a wildcard. Otherwise this is empty.
     levels: Vec<Level>,
-    /// Otherwise this is.
+    /// The text of a pattern that has no wildcard. Otherwise this is empty.
     literal: String,
 }
 
@@ -30,7 +30,7 @@ enum Level {
 }
 
 impl Pattern {
-    /// Parses a pattern, which messages call `field`.
+    /// Parses a pattern. Error messages refer to it as `field`.
     pub fn parse(field: &str, text: &str) -> Result<Self, ApiError> {
         let refuse = |problem: &str| Err(ApiError::parameter(format!("{field} {problem}")));
         if text.is_empty() || text.len() > TEXT_BYTES_MAX {
@@ -85,17 +85,17 @@ impl Pattern {
         }
     }
 
-    /// The pattern that selects this name alone.
+    /// The pattern that matches only this name.
     pub(crate) fn of_name(name: &str) -> Self {
         Self { levels: Vec::new(), literal: name.into() }
     }
 
-    /// The one name that it selects, if it has no wildcard.
+    /// The one name that the pattern matches, if it has no wildcard.
     pub(crate) fn literal(&self) -> Option<&str> {
         self.levels.is_empty().then_some(&self.literal)
     }
 
-    /// Whether it selects `name`.
+    /// Whether the pattern matches `name`.
     pub fn matches(&self, name: &str) -> bool {
         if let Some(literal) = self.literal() {
             return literal == name;
@@ -119,7 +119,7 @@ impl Pattern {
         }
     }
 
-    /// Whether some name is selected by both.
+    /// Whether some name matches both patterns.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.all_levels(), other.all_levels());
         for pair in ours.iter().zip(&*theirs) {
@@ -132,7 +132,7 @@ impl Pattern {
         ours.len() == theirs.len()
     }
 
-    /// Whether it selects every name that `other` does.
+    /// Whether this pattern matches every name that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.all_levels(), other.all_levels());
         for pair in ours.iter().zip(&*theirs) {
@@ -157,7 +157,7 @@ impl Level {
     }
 }
 
-/// Text from which [`Pattern::parse`] makes an equal one.
+/// Writes text from which [`Pattern::parse`] makes an equal pattern.
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let escape = |text: &str| {
@@ -180,7 +180,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn selects_by_level() {
+    fn a_pattern_matches_level_by_level() {
         for (pattern, name, expected) in [
             ("fx", "fx", true),
             ("fx", "fx/EUR", false),
@@ -206,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_a_wildcard_that_could_mean_two_things() {
+    fn an_ambiguous_wildcard_is_refused() {
         for pattern in ["*USD", "E*R", "fx>", "a/>/b", ">>", "a\\"] {
             assert!(Pattern::parse("p", pattern).is_err(), "{pattern}");
         }

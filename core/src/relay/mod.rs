@@ -1,112 +1,127 @@
-//! The shard through which an instance's edges and stores reach the cluster, and are reached by it.
+//! The shard that connects an instance's client routers and stores to the rest of the cluster.
+//!
+//! Each link between two instances has a *client side*, whose clients consume, and a *server side*,
+//! whose stores own their groups.
 
-mod guest;
-mod host;
+mod client_side;
+mod server_side;
 mod wire;
 
 use std::sync::Arc;
 
 use slab::Slab;
 
-use self::guest::Guest;
-use self::host::{Host, tell};
-use self::wire::Told;
+use self::client_side::ClientSide;
+use self::server_side::ServerSide;
+use self::wire::LinkResponse;
 pub use self::wire::{PeerRequest, PeerResponse};
 use crate::cluster::{ControlRequest, GroupQuery, GroupReport, InstanceId, Instruction};
-use crate::message::{Addressed, Call, Command, Context, Notice, ReturnTo, Subscriber, Write};
+use crate::message::{Command, Context, Notice, ReplyCommand, ReturnTo, Routed, Subscriber, Write};
 use crate::{Answer, ApiError, BackendRequest, Broker, LogId, Message, Placement, RequestId};
 
-/// The caller's name for a link to another instance. It is never used again.
+/// Identifies a link to another instance. The relay's driver chooses the id, and must never reuse
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub u64);
 
-/// Whoever waits for the answer to a petition.
+/// The return address of a control request.
 #[derive(Debug)]
 pub struct ControlRequester(ReturnTo);
 
-/// What the relay is handed.
+/// What the cluster passes to the relay.
 #[derive(Debug)]
 pub enum Input {
-    /// This instance has become a guest of that one.
+    /// This instance has connected to that one, and is the client side of the link.
     GuestOf(LinkId, InstanceId),
-    /// It has become the host of another.
+    /// This instance has accepted a link, and is its server side.
     HostTo(LinkId),
     /// A link of either kind has broken.
     Down(LinkId),
-    /// From a guest.
+    /// A request from the client side of a link.
     PeerRequest(LinkId, PeerRequest),
-    /// From a host.
+    /// A response from the server side of a link.
     PeerResponse(LinkId, PeerResponse),
-    /// It ends in [`Output::Done`] with this number.
+    /// A task for the stores, which ends in an [`Output::Done`] with this serial number.
     Instruction(u64, Instruction),
-    /// Ends a petition.
+    /// The answer to a control request.
     Answer(ControlRequester, Result<Answer, ApiError>),
 }
 
-/// What the relay hands back.
+/// What the relay passes to the cluster.
 #[derive(Debug)]
 pub enum Output {
-    /// For a host.
+    /// A request to send to the server side of a link.
     PeerRequest(LinkId, PeerRequest),
-    /// For a guest.
+    /// A response to send to the client side of a link.
     PeerResponse(LinkId, PeerResponse),
-    /// Every store that an instruction was for has answered. This has the first refusal, if any.
+    /// Every store that an instruction went to has answered. If any failed, this has the first
+    /// error.
     Done(u64, Result<GroupReport, ApiError>),
-    /// It needs exactly one [`Input::Answer`].
+    /// A control request, which needs exactly one [`Input::Answer`].
     ControlRequest(ControlRequester, ControlRequest),
 }
 
-/// The caller hands in messages and inputs, and then takes out messages and outputs.
+/// The relay's state machine. Its driver passes in messages and inputs, and then takes out messages
+/// and outputs.
 pub struct Relay {
     broker: Arc<Broker>,
-    guest: Guest,
-    host: Host,
-    post: Post,
+    client_side: ClientSide,
+    server_side: ServerSide,
+    outbox: Outbox,
 }
 
-/// The ways out of the relay.
-struct Post {
+/// The relay's outgoing queues, to other shards and to the cluster.
+struct Outbox {
     cx: Context,
     outputs: Vec<Output>,
-    /// By ticket.
-    awaited: Slab<Purpose>,
+    /// The requests that local shards have yet to answer, by request id.
+    waiters: Slab<Waiter>,
 }
 
-/// What an answer from this instance is for.
-enum Purpose {
+/// Who waits for an answer from a local shard.
+enum Waiter {
     Count(LinkId, u64),
-    Instruction { serial: u64, answers_left: usize, found: Box<Result<GroupReport, ApiError>> },
+    Instruction { serial: u64, answers_left: usize, report: Box<Result<GroupReport, ApiError>> },
 }
 
-impl Post {
-    fn expect(&mut self, purpose: Purpose) -> ReturnTo {
-        ReturnTo::ClientRouter(self.cx.shard, RequestId(self.awaited.insert(purpose)))
+impl Outbox {
+    fn add_waiter(&mut self, waiter: Waiter) -> ReturnTo {
+        ReturnTo::ClientRouter(self.cx.shard, RequestId(self.waiters.insert(waiter)))
+    }
+
+    fn respond(&mut self, link: LinkId, response: LinkResponse) {
+        self.outputs.push(Output::PeerResponse(link, PeerResponse(response)));
+    }
+
+    /// Sends each log the same write, for the instruction with this serial number.
+    fn write(&mut self, serial: u64, logs: Vec<LogId>, write: impl Fn() -> Write) {
+        self.scatter(serial, logs, |to| Command::Write(write(), to));
     }
 
     fn scatter(&mut self, serial: u64, logs: Vec<LogId>, command: impl Fn(ReturnTo) -> Command) {
-        let found = Box::new(Ok(GroupReport::default()));
-        let to = self.expect(Purpose::Instruction { serial, answers_left: logs.len(), found });
+        let report = Box::new(Ok(GroupReport::default()));
+        let to = self.add_waiter(Waiter::Instruction { serial, answers_left: logs.len(), report });
         logs.into_iter().for_each(|log| self.cx.command(log, command(to)));
     }
 
     fn on_answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
-        if let Purpose::Instruction { answers_left, found, .. } = &mut self.awaited[request_id.0] {
+        if let Waiter::Instruction { answers_left, report, .. } = &mut self.waiters[request_id.0] {
             *answers_left -= 1;
-            match (&mut **found, answer) {
-                (Ok(found), Ok(answer)) => found.add(answer),
-                (Ok(_), Err(refusal)) => **found = Err(refusal),
+            match (&mut **report, answer) {
+                (Ok(report), Ok(answer)) => report.add(answer),
+                (Ok(_), Err(error)) => **report = Err(error),
                 (Err(_), _) => {}
             }
             if *answers_left == 0
-                && let Purpose::Instruction { serial, found, .. } =
-                    self.awaited.remove(request_id.0)
+                && let Waiter::Instruction { serial, report, .. } =
+                    self.waiters.remove(request_id.0)
             {
-                self.outputs.push(Output::Done(serial, *found));
+                self.outputs.push(Output::Done(serial, *report));
             }
-        } else if let Purpose::Count(link, serial) = self.awaited.remove(request_id.0) {
+        } else if let Waiter::Count(link, serial) = self.waiters.remove(request_id.0) {
             let count =
                 answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 });
-            tell(link, Told::Counted(serial, count), self);
+            self.respond(link, LinkResponse::Counted(serial, count));
         }
     }
 }
@@ -130,26 +145,33 @@ impl GroupReport {
 }
 
 impl Relay {
-    /// Subscription ids are only as unguessable as `seed`.
+    /// Creates the relay. Subscription ids are only as unguessable as `seed`.
     pub fn new(placement: Arc<Placement>, broker: Arc<Broker>, seed: [u8; 32]) -> Self {
         let shard = placement.relay().expect("the placement is one of a cluster");
         let cx = Context::new(shard, placement, Arc::default(), seed);
-        let post = Post { cx, outputs: Vec::new(), awaited: Slab::new() };
-        Self { guest: Guest::default(), host: Host::new(Arc::clone(&broker)), broker, post }
+        let outbox = Outbox { cx, outputs: Vec::new(), waiters: Slab::new() };
+        Self {
+            client_side: ClientSide::default(),
+            server_side: ServerSide::new(Arc::clone(&broker)),
+            broker,
+            outbox,
+        }
     }
 
-    /// Takes in messages from another shard.
+    /// Handles messages from another shard.
     pub fn receive(&mut self, messages: Vec<Message>) {
-        let Self { guest, host, post, .. } = self;
+        let Self { client_side, server_side, outbox, .. } = self;
         for Message(message) in messages {
             match message {
-                Addressed::Store(alias, command) => guest.command(alias, command, post),
-                Addressed::ReplyRouter(Call::Reply(reply)) => guest.search(reply, post),
-                Addressed::ClientRouter(Notice::Answer(request_id, answer)) => {
-                    post.on_answer(request_id, answer)
+                Routed::Store(alias, command) => client_side.command(alias, command, outbox),
+                Routed::ReplyRouter(ReplyCommand::Reply(reply)) => {
+                    client_side.offer_reply(reply, outbox)
                 }
-                Addressed::ClientRouter(notice) => host.on_notice(notice, post),
-                Addressed::Cluster(control_request, to) => post
+                Routed::ClientRouter(Notice::Answer(request_id, answer)) => {
+                    outbox.on_answer(request_id, answer)
+                }
+                Routed::ClientRouter(notice) => server_side.on_notice(notice, outbox),
+                Routed::Cluster(control_request, to) => outbox
                     .outputs
                     .push(Output::ControlRequest(ControlRequester(to), *control_request)),
                 other => unreachable!("the relay was sent {other:?}"),
@@ -157,39 +179,41 @@ impl Relay {
         }
     }
 
-    /// Takes in what the cluster has for it.
+    /// Handles one input from the cluster.
     pub fn handle(&mut self, input: Input) {
-        let Self { guest, host, post, .. } = self;
+        let Self { client_side, server_side, outbox, .. } = self;
         match input {
-            Input::GuestOf(link, instance_id) => guest.link_up(link, instance_id),
-            Input::HostTo(link) => host.link_up(link, post),
+            Input::GuestOf(link, instance_id) => client_side.link_up(link, instance_id),
+            Input::HostTo(link) => server_side.link_up(link, outbox),
             Input::Down(link) => {
-                guest.link_down(link, post);
-                host.link_down(link, post);
+                client_side.link_down(link, outbox);
+                server_side.link_down(link, outbox);
             }
-            Input::PeerRequest(link, PeerRequest(asked)) => host.hear(link, asked, post),
-            Input::PeerResponse(link, PeerResponse(told)) => guest.hear(link, told, post),
-            Input::Answer(ControlRequester(to), answer) => post.cx.answer(to, answer),
+            Input::PeerRequest(link, PeerRequest(request)) => {
+                server_side.on_request(link, request, outbox)
+            }
+            Input::PeerResponse(link, PeerResponse(response)) => {
+                client_side.on_response(link, response, outbox)
+            }
+            Input::Answer(ControlRequester(to), answer) => outbox.cx.answer(to, answer),
             Input::Instruction(serial, instruction) => {
-                if let Err(refusal) = self.instruct(serial, instruction) {
-                    self.post.outputs.push(Output::Done(serial, Err(refusal)));
+                if let Err(error) = self.instruct(serial, instruction) {
+                    self.outbox.outputs.push(Output::Done(serial, Err(error)));
                 }
             }
         }
     }
 
     fn instruct(&mut self, serial: u64, instruction: Instruction) -> Result<(), ApiError> {
-        let post = &mut self.post;
-        let placement = Arc::clone(&post.cx.placement);
+        let outbox = &mut self.outbox;
+        let placement = Arc::clone(&outbox.cx.placement);
         match instruction {
-            Instruction::Subscribe(wanted, identity) => {
+            Instruction::Subscribe(subscription, identity) => {
                 let caller = identity.into_caller(&self.broker.tenants);
-                let view = caller.view(&wanted.topics, None)?;
-                let subscriber = Subscriber { id: post.cx.random_uuid(), caller, view };
-                let write = || Write::Subscribe(wanted.clone(), subscriber.clone());
-                post.scatter(serial, placement.logs_of(&wanted.topics), |to| {
-                    Command::Write(write(), to)
-                });
+                let view = caller.view(&subscription.topics, None)?;
+                let subscriber = Subscriber { id: outbox.cx.random_uuid(), caller, view };
+                let write = || Write::Subscribe(subscription.clone(), subscriber.clone());
+                outbox.write(serial, placement.logs_of(&subscription.topics), write);
             }
             Instruction::Unsubscribe(client, topics, identity) => {
                 let caller = identity.into_caller(&self.broker.tenants);
@@ -198,13 +222,11 @@ impl Relay {
                     topics: Some(topics.clone()),
                     caller: caller.clone(),
                 };
-                post.scatter(serial, placement.logs_of(&topics), |to| Command::Write(write(), to));
+                outbox.write(serial, placement.logs_of(&topics), write);
             }
-            Instruction::TakeOwnership(adoption) => {
-                let logs = placement.logs_of(&adoption.group_config.topics);
-                post.scatter(serial, logs, |to| {
-                    Command::Write(Write::TakeOwnership(Arc::clone(&adoption)), to)
-                });
+            Instruction::TakeOwnership(group) => {
+                let logs = placement.logs_of(&group.group_config.topics);
+                outbox.write(serial, logs, || Write::TakeOwnership(Arc::clone(&group)));
             }
             Instruction::GroupQuery(group_query) => {
                 let logs = match &group_query {
@@ -212,25 +234,21 @@ impl Relay {
                     GroupQuery::Release(key) => placement.logs_of(&key.topics),
                     GroupQuery::Report | GroupQuery::Lags => placement.logs().collect(),
                 };
-                post.scatter(serial, logs, |to| {
+                outbox.scatter(serial, logs, |to| {
                     Command::GroupQuery(Box::new(group_query.clone()), to)
                 });
             }
             Instruction::Limit(topic, limit) => {
                 let write = || Write::Limit(topic.clone(), limit);
-                post.scatter(serial, vec![placement.log_of(&topic)], |to| {
-                    Command::Write(write(), to)
-                });
+                outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Publish(topic, event) => {
                 let write = || Write::Publish { topic: topic.clone(), events: vec![event.clone()] };
-                post.scatter(serial, vec![placement.log_of(&topic)], |to| {
-                    Command::Write(write(), to)
-                });
+                outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Follow(topics) => {
-                post.cx.backend_request(BackendRequest::Follow(topics));
-                post.outputs.push(Output::Done(serial, Ok(GroupReport::default())));
+                outbox.cx.backend_request(BackendRequest::Follow(topics));
+                outbox.outputs.push(Output::Done(serial, Ok(GroupReport::default())));
             }
         }
         Ok(())
@@ -238,11 +256,11 @@ impl Relay {
 
     /// The messages for each other shard, by its number.
     pub fn outboxes(&mut self) -> &mut [Vec<Message>] {
-        &mut self.post.cx.outboxes
+        &mut self.outbox.cx.outboxes
     }
 
-    /// What it has for the cluster, in order.
+    /// Takes the outputs for the cluster, in order.
     pub fn take_outputs(&mut self) -> Vec<Output> {
-        std::mem::take(&mut self.post.outputs)
+        std::mem::take(&mut self.outbox.outputs)
     }
 }

@@ -1,6 +1,7 @@
-//! What the relays of two instances say to each other. On each link one is the *guest*, whose clients
-//! consume, and the other the *host*, whose stores hold their groups. Messages arrive in order, until
-//! the link breaks.
+//! The messages between the relays of two instances. The client side of a link sends requests, and
+//! the server side responses. Messages arrive in order, until the link breaks.
+//!
+//! The serialized names of fields and variants are part of the protocol.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,30 +10,32 @@ use crate::leases::Isolation;
 use crate::message::Consumer;
 use crate::{ApiError, DeliveryId, LogId, Name};
 
-/// What a host understands. A cluster is upgraded one instance at a time, and a message of an unknown
-/// kind would break the link. Version 1 has `Asked::Answered` and `Deed::Extend`.
+/// The protocol version of this build's server side. A cluster is upgraded one instance at a time,
+/// and a message of an unknown kind would break the link. Version 1 added `LinkRequest::Answered` and
+/// `Operation::Extend`.
 pub(super) const VERSION: u8 = 1;
 
-/// From a guest. The caller only carries it.
+/// An opaque message from the client side of a link.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct PeerRequest(pub(super) Asked);
+pub struct PeerRequest(pub(super) LinkRequest);
 
-/// From a host. The caller only carries it.
+/// An opaque message from the server side of a link.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct PeerResponse(pub(super) Told);
+pub struct PeerResponse(pub(super) LinkResponse);
 
-/// Stands for a caller on one link, so that its rules cross once and not with every fetch.
-pub(super) type Badge = u8;
+/// Identifies a caller on one link, so that its rules are sent once and not with every fetch.
+pub(super) type CallerId = u8;
 
-/// Most mean what the command of that name means.
+/// Most variants mean the same as the `Command` of that name.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Asked {
-    Introduce(Badge, ForwardedIdentity),
+pub(super) enum LinkRequest {
+    #[serde(rename = "Introduce")]
+    RegisterCaller(CallerId, ForwardedIdentity),
     Fetch {
         consumer: Consumer,
         log: LogId,
         client: Name,
-        caller: Badge,
+        caller: CallerId,
         events_max: usize,
         bytes_max: usize,
         #[serde(default)]
@@ -49,17 +52,19 @@ pub(super) enum Asked {
         log: LogId,
         hung_up: bool,
     },
-    /// Answered by `Counted`.
+    /// The server side answers with `Counted`.
     Count {
         serial: u64,
-        caller: Badge,
-        deed: Deed,
+        caller: CallerId,
+        #[serde(rename = "deed")]
+        operation: Operation,
     },
 }
 
+/// An operation whose result is a count of the deliveries or requests that it affected.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Deed {
-    /// All of one log.
+pub(super) enum Operation {
+    /// All the ids belong to one log.
     Ack(Vec<DeliveryId>),
     Nack {
         id: DeliveryId,
@@ -78,9 +83,9 @@ pub(super) enum Deed {
     },
 }
 
-/// Most mean what the notice of that name means.
+/// Most variants mean the same as the `Notice` of that name.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Told {
+pub(super) enum LinkResponse {
     Presence {
         client: Name,
         log: LogId,
@@ -92,7 +97,7 @@ pub(super) enum Told {
     Fetched {
         consumer: Consumer,
         log: LogId,
-        deliveries: Result<Vec<Parcel>, ApiError>,
+        deliveries: Result<Vec<EncodedDelivery>, ApiError>,
         more: bool,
         #[serde(default)]
         isolation: Isolation,
@@ -101,9 +106,9 @@ pub(super) enum Told {
     Counted(u64, Result<usize, ApiError>),
 }
 
-/// A delivery's id, topic and attempt, and its event as that is stored.
+/// A delivery's id, topic and attempt, and the stored bytes of its event.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Parcel(
+pub(super) struct EncodedDelivery(
     pub(super) DeliveryId,
     pub(super) Name,
     pub(super) u32,

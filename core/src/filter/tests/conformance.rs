@@ -7,9 +7,9 @@ use std::{env, fs};
 use serde::Deserialize;
 use serde_json::Value as Scalar;
 
-use crate::filter::evaluate::{Evaluator, Failure};
-use crate::filter::value::{Fault, Kind, Value};
-use crate::filter::{Origin, sql};
+use crate::filter::evaluate::{ErrorWithValue, Evaluator};
+use crate::filter::value::{EvalError, Kind, Value};
+use crate::filter::{Strictness, sql};
 
 type Attributes = BTreeMap<String, Scalar>;
 
@@ -46,13 +46,13 @@ fn zero(kind: Kind) -> Value<'static> {
     }
 }
 
-fn name(fault: Fault) -> &'static str {
-    match fault {
-        Fault::Math => "math",
-        Fault::Cast => "cast",
-        Fault::MissingAttribute => "missingAttribute",
-        Fault::FunctionEvaluation => "functionEvaluation",
-        Fault::Limit => "generic",
+fn name(error: EvalError) -> &'static str {
+    match error {
+        EvalError::Math => "math",
+        EvalError::Cast => "cast",
+        EvalError::MissingAttribute => "missingAttribute",
+        EvalError::FunctionEvaluation => "functionEvaluation",
+        EvalError::Limit => "generic",
     }
 }
 
@@ -63,14 +63,16 @@ fn check(case: Case) {
     });
     event.extend(case.event_overrides);
     let attribute = |name: &str| event.get(name).map(value);
-    let compiled = sql::expression(&case.expression, "filter", 0, Origin::Request);
+    let compiled = sql::expression(&case.expression, "filter", 0, Strictness::Strict);
     let (result, error) = match &compiled {
         Ok(expr) => match Evaluator::new(&attribute).outcome(expr) {
             Ok(result) => (result, None),
-            Err(Failure(fault, result)) => (result.unwrap_or(zero(expr.kind())), Some(name(fault))),
+            Err(ErrorWithValue(error, result)) => {
+                (result.unwrap_or(zero(expr.kind())), Some(name(error)))
+            }
         },
         // The kit finds a missing function when it evaluates; we do when we compile.
-        Err(refusal) if refusal.message.contains("expected a function") => {
+        Err(error) if error.message.contains("expected a function") => {
             (Value::Boolean(false), Some("missingFunction"))
         }
         Err(_) => (Value::Boolean(false), Some("parse")),

@@ -5,8 +5,8 @@ use std::thread;
 use millrace_wal::Attribute;
 use millrace_wal::Value::Text;
 
-use super::{EVENT, compile, evaluate, matches, refusal};
-use crate::filter::{DEPTH_MAX, Fault, SOURCE_BYTES_MAX};
+use super::{EVENT, compile, error_of, evaluate, matches};
+use crate::filter::{DEPTH_MAX, EvalError, SOURCE_BYTES_MAX};
 
 /// A quarter of what a thread gets by default.
 fn on_a_small_stack(test: fn()) {
@@ -14,14 +14,14 @@ fn on_a_small_stack(test: fn()) {
 }
 
 #[test]
-fn the_source_has_a_longest_length() {
+fn the_source_length_is_limited() {
     let sql = format!("TRUE{}", " ".repeat(SOURCE_BYTES_MAX - 4));
     assert!(matches(&sql, EVENT));
-    assert_eq!(refusal(&(sql + " ")), "filter may have 65536 bytes, and has 65537");
+    assert_eq!(error_of(&(sql + " ")), "filter may have 65536 bytes, and has 65537");
 }
 
 #[test]
-fn a_watch_list_fits_in_every_form() {
+fn a_list_of_1000_subjects_compiles_in_every_form() {
     for (open, each, separator, close) in [
         ("subject IN (", "'#'", ", ", ")"),
         ("", "subject = '#'", " OR ", ""),
@@ -31,7 +31,7 @@ fn a_watch_list_fits_in_every_form() {
         let source = [open, &list.collect::<Vec<_>>().join(separator), close].concat();
         assert!(matches(&source, &[("subject", Text("equities.XNAS.999"))]), "{each}");
         assert!(!matches(&source, &[("subject", Text("equities.XNAS.1000"))]), "{each}");
-        assert_eq!(compile(&source).anchors().unwrap().len(), 1000);
+        assert_eq!(compile(&source).index_keys().unwrap().len(), 1000);
     }
 }
 
@@ -50,13 +50,13 @@ fn chains_of_any_length_need_no_stack() {
             let links = link.repeat((SOURCE_BYTES_MAX * 2 / 3) / link.len());
             let source = [start, &links, end].concat();
             assert!(matches(&source, EVENT), "{link}");
-            assert_eq!(compile(&source).anchors(), None);
+            assert_eq!(compile(&source).index_keys(), None);
         }
     });
 }
 
 #[test]
-fn nesting_has_a_greatest_depth() {
+fn the_nesting_depth_is_limited() {
     on_a_small_stack(|| {
         for (open, middle, close, levels) in [
             ("(", "5g", ")", DEPTH_MAX),
@@ -67,7 +67,7 @@ fn nesting_has_a_greatest_depth() {
         ] {
             let nest = |levels| [&open.repeat(levels), middle, &close.repeat(levels)].concat();
             assert!(matches(&nest(levels), EVENT), "{open}");
-            assert!(refusal(&nest(levels + 1)).contains("at most 32 levels of nesting"), "{open}");
+            assert!(error_of(&nest(levels + 1)).contains("at most 32 levels of nesting"), "{open}");
         }
     });
 }
@@ -84,20 +84,20 @@ fn work_on_the_longest_attribute_is_bounded() {
         ("a LIKE '%0_1%'".to_owned(), Ok(false)),
         (many("a != 'x' AND a LIKE '0%0' AND a NOT IN ('x')"), Ok(true)),
         ("LENGTH(CONCAT(a, a, a, a)) > 0".to_owned(), Ok(true)),
-        ("LENGTH(CONCAT(a, a, a, a, a)) > 0".to_owned(), Err(Fault::Limit)),
-        (format!("CONCAT_WS(a{}) = ''", ",1".repeat(30_000)), Err(Fault::Limit)),
-        (format!("a{} > 0", "+a".repeat(30_000)), Err(Fault::Limit)),
-        (many("LENGTH(RIGHT(a, 1)) = 1"), Err(Fault::Limit)),
-        (many("a IN (0)"), Err(Fault::Limit)),
-        (format!("1e199{} > 0", "*1.0".repeat(10_000)), Err(Fault::Limit)),
+        ("LENGTH(CONCAT(a, a, a, a, a)) > 0".to_owned(), Err(EvalError::Limit)),
+        (format!("CONCAT_WS(a{}) = ''", ",1".repeat(30_000)), Err(EvalError::Limit)),
+        (format!("a{} > 0", "+a".repeat(30_000)), Err(EvalError::Limit)),
+        (many("LENGTH(RIGHT(a, 1)) = 1"), Err(EvalError::Limit)),
+        (many("a IN (0)"), Err(EvalError::Limit)),
+        (format!("1e199{} > 0", "*1.0".repeat(10_000)), Err(EvalError::Limit)),
         // Every byte of the text is a place where the search has to stop and compare.
-        (vec!["a LIKE '%00 %'"; 20].join(" OR "), Err(Fault::Limit)),
-        (many("a = a"), Err(Fault::Limit)),
-        (many("a = 0"), Err(Fault::Limit)),
-        (many("UPPER(a) != ''"), Err(Fault::Limit)),
-        (many("a NOT LIKE '%1%'"), Err(Fault::Limit)),
-        (format!(r#"{{"not":{{"sql":"{costly_like}"}}}}"#), Err(Fault::Limit)),
-        (costly_like, Err(Fault::Limit)),
+        (vec!["a LIKE '%00 %'"; 20].join(" OR "), Err(EvalError::Limit)),
+        (many("a = a"), Err(EvalError::Limit)),
+        (many("a = 0"), Err(EvalError::Limit)),
+        (many("UPPER(a) != ''"), Err(EvalError::Limit)),
+        (many("a NOT LIKE '%1%'"), Err(EvalError::Limit)),
+        (format!(r#"{{"not":{{"sql":"{costly_like}"}}}}"#), Err(EvalError::Limit)),
+        (costly_like, Err(EvalError::Limit)),
     ] {
         assert_eq!(evaluate(&source, &[("a", Text(&zeros))]), expected, "{source:.60}");
     }

@@ -5,7 +5,7 @@ mod properties;
 
 use millrace_wal::Value::{self, Boolean, Integer, Text};
 
-use super::{Fault, Filter};
+use super::{EvalError, Filter};
 use crate::{ErrorCode, Parser};
 
 type Event<'a> = [(&'a str, Value<'a>)];
@@ -20,14 +20,14 @@ const EVENT: &Event<'_> = &[
 ];
 
 fn compile(source: &str) -> Filter {
-    Filter::from_text(source).unwrap_or_else(|refusal| panic!("{source:.200}: {refusal}"))
+    Filter::from_text(source).unwrap_or_else(|error| panic!("{source:.200}: {error}"))
 }
 
 fn look_up<'a>(event: &Event<'a>, name: &str) -> Option<Value<'a>> {
     event.iter().find(|(key, _)| *key == name).map(|&(_, value)| value)
 }
 
-fn evaluate(source: &str, event: &Event<'_>) -> Result<bool, Fault> {
+fn evaluate(source: &str, event: &Event<'_>) -> Result<bool, EvalError> {
     compile(source).evaluate(|name| look_up(event, name))
 }
 
@@ -35,11 +35,11 @@ fn matches(source: &str, event: &Event<'_>) -> bool {
     evaluate(source, event) == Ok(true)
 }
 
-fn refusal(source: &str) -> String {
-    let refusal = Filter::from_text(source).expect_err(source);
-    assert_eq!(refusal.code, ErrorCode::InvalidParameter);
-    assert!(refusal.message.starts_with("filter"), "{refusal}");
-    refusal.message
+fn error_of(source: &str) -> String {
+    let error = Filter::from_text(source).expect_err(source);
+    assert_eq!(error.code, ErrorCode::InvalidParameter);
+    assert!(error.message.starts_with("filter"), "{error}");
+    error.message
 }
 
 #[test]
@@ -78,8 +78,8 @@ fn sql_matches_only_when_true_without_error() {
 }
 
 #[test]
-fn a_miss_tells_what_went_wrong() {
-    use Fault::{Cast, FunctionEvaluation, Math, MissingAttribute};
+fn a_failed_evaluation_returns_its_error() {
+    use EvalError::{Cast, FunctionEvaluation, Math, MissingAttribute};
     for (source, expected) in [
         ("qty > 7", Ok(false)),
         ("missing = 'x' OR qty = 7", Err(MissingAttribute)),
@@ -100,7 +100,8 @@ fn a_miss_tells_what_went_wrong() {
 #[test]
 fn a_bare_attribute_may_be_a_boolean_as_text() {
     for source in ["urgent", r#"{"sql":"urgent"}"#] {
-        for (text, expected) in [("true", Ok(true)), ("False", Ok(false)), ("1", Err(Fault::Cast))]
+        for (text, expected) in
+            [("true", Ok(true)), ("False", Ok(false)), ("1", Err(EvalError::Cast))]
         {
             assert_eq!(evaluate(source, &[("urgent", Text(text))]), expected, "{source} {text}");
         }
@@ -115,15 +116,15 @@ fn a_likely_mistake_is_refused_but_keeps_its_meaning_once_stored() {
         ("TRUE XOR TRUE AND FALSE", 15, "a XOR (b AND c)", Ok(false)),
         ("TRUE OR TRUE XOR TRUE", 14, "a OR (b XOR c)", Ok(false)),
         ("1 < qty < 3", 9, "a < b AND b < c", Ok(true)),
-        ("NOT type = 'x'", 10, "NOT (a = b)", Err(Fault::Cast)),
-        ("5g AND NOT type LIKE 'x'", 17, "NOT (a = b)", Err(Fault::Cast)),
-        ("NOT qty IN (1)", 9, "NOT (a = b)", Err(Fault::Cast)),
-        ("qty > '2026-01-01'", 7, "strings have only", Err(Fault::Cast)),
-        ("'a' + qty = 1", 1, "strings have only", Err(Fault::Cast)),
-        ("type != null", 9, "EXISTS", Err(Fault::MissingAttribute)),
+        ("NOT type = 'x'", 10, "NOT (a = b)", Err(EvalError::Cast)),
+        ("5g AND NOT type LIKE 'x'", 17, "NOT (a = b)", Err(EvalError::Cast)),
+        ("NOT qty IN (1)", 9, "NOT (a = b)", Err(EvalError::Cast)),
+        ("qty > '2026-01-01'", 7, "strings have only", Err(EvalError::Cast)),
+        ("'a' + qty = 1", 1, "strings have only", Err(EvalError::Cast)),
+        ("type != null", 9, "EXISTS", Err(EvalError::MissingAttribute)),
     ] {
         for source in [source.to_owned(), format!(r#"[{{"sql":"{source}"}}]"#)] {
-            let message = refusal(&source);
+            let message = error_of(&source);
             assert!(message.contains(&format!(": at character {position}, ")), "{message}");
             assert!(message.contains(advice), "{message}");
             let filter = Filter::parse(&source).unwrap();
@@ -181,7 +182,7 @@ fn bad_sql_is_refused_with_its_position_and_cause() {
         ("left(a) = 'b'", 1, "LEFT(text, length), found 1 argument"),
         ("\"a = 'b'\"", 1, "expected a condition such as type = 'x', found a string"),
     ] {
-        let message = refusal(source);
+        let message = error_of(source);
         assert!(message.starts_with(&format!("filter: at character {position}, ")), "{message}");
         assert!(message.contains(cause), "{message}");
     }
@@ -206,7 +207,7 @@ fn a_bad_dialect_is_refused_with_its_path_and_cause() {
         ("{“sql”:1}", " is not valid JSON", "character 2, `“` (U+201C), is a typographic quote"),
         ("[\u{a0}]", " is not valid JSON", "(U+00A0), is no plain space"),
     ] {
-        let message = refusal(source);
+        let message = error_of(source);
         assert!(message.starts_with(&format!("filter{path}")), "{message}");
         assert!(message.contains(cause), "{message}");
     }
@@ -231,7 +232,7 @@ fn a_member_of_a_request_compiles_as_its_source_does() {
 }
 
 #[test]
-fn anchors_are_the_narrowest_that_are_sound() {
+fn index_keys_are_the_narrowest_that_are_sound() {
     for (source, expected) in [
         ("type = 'a'", Some("type=a")),
         ("'07' = n", Some("n=07 n=7")),
@@ -258,9 +259,13 @@ fn anchors_are_the_narrowest_that_are_sound() {
         ("type = 'a' OR n > 1", None),
         ("[]", None),
     ] {
-        let shown = compile(source).anchors().map(|anchors| {
-            let each = anchors.into_iter().map(|anchor| {
-                [anchor.attribute, anchor.text].join(if anchor.is_prefix { "^" } else { "=" })
+        let shown = compile(source).index_keys().map(|index_keys| {
+            let each = index_keys.into_iter().map(|index_key| {
+                [index_key.attribute, index_key.text].join(if index_key.is_prefix {
+                    "^"
+                } else {
+                    "="
+                })
             });
             each.collect::<Vec<_>>().join(" ")
         });

@@ -8,7 +8,7 @@ use num_bigint::BigInt;
 
 use super::evaluate;
 use super::properties::pick;
-use crate::filter::Fault;
+use crate::filter::EvalError;
 
 #[test]
 fn wide_numbers_work_in_every_operator() {
@@ -35,24 +35,24 @@ fn wide_numbers_work_in_every_operator() {
 }
 
 #[test]
-fn what_is_no_number_fails_its_cast() {
+fn text_that_is_not_a_number_fails_its_cast() {
     for text in
         ["", "-", ".", "e5", "1e", "1e+", "1.2.3", "1,000", " 1", "--1", "0x1", "NaN", "1e1.5", "١"]
     {
-        assert_eq!(evaluate("n != 1", &[("n", Text(text))]), Err(Fault::Cast), "{text}");
+        assert_eq!(evaluate("n != 1", &[("n", Text(text))]), Err(EvalError::Cast), "{text}");
     }
 }
 
 #[test]
-fn only_arithmetic_has_a_most_digits() {
+fn only_arithmetic_limits_the_digits() {
     let long = "9".repeat(60_000);
     for (n, expected) in [
         ("1e199", Ok(true)),
         ("1e-200", Ok(true)),
-        ("1e200", Err(Fault::Math)),
-        ("1e-201", Err(Fault::Math)),
-        ("1e2147483647", Err(Fault::Math)),
-        (&long, Err(Fault::Math)),
+        ("1e200", Err(EvalError::Math)),
+        ("1e-201", Err(EvalError::Math)),
+        ("1e2147483647", Err(EvalError::Math)),
+        (&long, Err(EvalError::Math)),
     ] {
         assert_eq!(evaluate("n > 0", &[("n", Text(n))]), Ok(true));
         assert_eq!(evaluate("n + 1 > 1", &[("n", Text(n))]), expected, "{n:.20}");
@@ -62,8 +62,8 @@ fn only_arithmetic_has_a_most_digits() {
 /// A number's text, and its value as a fraction whose denominator is positive.
 struct Sample {
     text: String,
-    above: BigInt,
-    below: BigInt,
+    numerator: BigInt,
+    denominator: BigInt,
     is_integer: bool,
 }
 
@@ -87,25 +87,25 @@ fn sample(rng: &mut Rng) -> Sample {
     let power = exponent.unwrap_or(0);
     Sample {
         text,
-        above: units * ten(power.max(0).unsigned_abs()),
-        below: ten(fraction.len() + power.min(0).unsigned_abs()),
+        numerator: units * ten(power.max(0).unsigned_abs()),
+        denominator: ten(fraction.len() + power.min(0).unsigned_abs()),
         is_integer: fraction.is_empty() && exponent.is_none(),
     }
 }
 
 impl Sample {
     fn compare(&self, other: &Self) -> Ordering {
-        (&self.above * &other.below).cmp(&(&other.above * &self.below))
+        (&self.numerator * &other.denominator).cmp(&(&other.numerator * &self.denominator))
     }
 }
 
 /// The literal of a fraction that ends within 200 places.
-fn literal(above: &BigInt, below: &BigInt) -> String {
-    format!("{}e-200", above * ten(200) / below)
+fn literal(numerator: &BigInt, denominator: &BigInt) -> String {
+    format!("{}e-200", numerator * ten(200) / denominator)
 }
 
 #[test]
-fn numbers_answer_as_fractions_do() {
+fn numbers_agree_with_exact_fractions() {
     let mut equal = 0;
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
@@ -123,23 +123,27 @@ fn numbers_answer_as_fractions_do() {
         check(format!("{text} != a"), Ok(order.is_ne()));
         check(format!("a IN ({}, {text})", c.text), Ok(order.is_eq() || a.compare(&c).is_eq()));
 
-        let (left, right, below) = (&a.above * &b.below, &b.above * &a.below, &a.below * &b.below);
-        for (term, above, below) in [
-            ("a + b", &left + &right, &below),
-            ("a - b", &left - &right, &below),
-            ("a * b", &a.above * &b.above, &below),
-            ("-a", -&a.above, &a.below),
-            ("ABS(b)", b.above.magnitude().clone().into(), &b.below),
-            ("INT(a)", &a.above / &a.below, &ten(0)),
+        let (left, right, denominator) = (
+            &a.numerator * &b.denominator,
+            &b.numerator * &a.denominator,
+            &a.denominator * &b.denominator,
+        );
+        for (term, numerator, denominator) in [
+            ("a + b", &left + &right, &denominator),
+            ("a - b", &left - &right, &denominator),
+            ("a * b", &a.numerator * &b.numerator, &denominator),
+            ("-a", -&a.numerator, &a.denominator),
+            ("ABS(b)", b.numerator.magnitude().clone().into(), &b.denominator),
+            ("INT(a)", &a.numerator / &a.denominator, &ten(0)),
         ] {
-            check(format!("{term} = {}", literal(&above, below)), Ok(true));
+            check(format!("{term} = {}", literal(&numerator, denominator)), Ok(true));
         }
         if right == BigInt::ZERO {
-            check("a / b = 0".to_owned(), Err(Fault::Math));
-            check("a % b = 0".to_owned(), Err(Fault::Math));
+            check("a / b = 0".to_owned(), Err(EvalError::Math));
+            check("a % b = 0".to_owned(), Err(EvalError::Math));
             continue;
         }
-        check(format!("a % b = {}", literal(&(&left % &right), &below)), Ok(true));
+        check(format!("a % b = {}", literal(&(&left % &right), &denominator)), Ok(true));
         if a.is_integer && b.is_integer {
             check(format!("a / b = {}", &left / &right), Ok(true));
         } else {

@@ -1,11 +1,11 @@
-//! Seeded random filters, against random events and against plainer ways to the same answer.
+//! Checks seeded random filters on random events, against simpler ways to the same answer.
 
 use fastrand::Rng;
 use millrace_wal::Value::{self, Boolean, Integer, Text};
 
 use super::{compile, evaluate, look_up};
 use crate::filter::function::FUNCTIONS;
-use crate::filter::{Anchor, Filter};
+use crate::filter::{Filter, IndexKey};
 
 const SEEDS: u64 = 3000;
 const NAMES: [&str; 3] = ["subject", "type", "n"];
@@ -120,21 +120,25 @@ fn source(rng: &mut Rng) -> String {
 }
 
 #[test]
-fn every_match_has_an_anchor() {
+fn every_match_has_one_of_the_index_keys() {
     let mut checked = 0;
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
         let filter = Filter::parse(&source(rng)).unwrap();
-        let anchors = filter.anchors();
+        let index_keys = filter.index_keys();
         for event in (0..100).map(|_| event(rng)) {
             let is_match = filter.evaluate(|name| look_up(&event, name)) == Ok(true);
-            let Some(anchors) = anchors.as_ref().filter(|_| is_match) else { continue };
-            let holds = |anchor: &Anchor| {
-                look_up(&event, &anchor.attribute).map(as_text).is_some_and(|text| {
-                    text == anchor.text || anchor.is_prefix && text.starts_with(&anchor.text)
+            let Some(index_keys) = index_keys.as_ref().filter(|_| is_match) else { continue };
+            let holds = |index_key: &IndexKey| {
+                look_up(&event, &index_key.attribute).map(as_text).is_some_and(|text| {
+                    text == index_key.text
+                        || index_key.is_prefix && text.starts_with(&index_key.text)
                 })
             };
-            assert!(anchors.iter().any(holds), "seed {seed}: {filter:?} {event:?} {anchors:?}");
+            assert!(
+                index_keys.iter().any(holds),
+                "seed {seed}: {filter:?} {event:?} {index_keys:?}"
+            );
             checked += 1;
         }
     }
@@ -154,11 +158,11 @@ fn a_damaged_filter_compiles_or_is_refused() {
             chars.splice(start..end, rng.bool().then(|| pick(rng, &noise)));
         }
         match Filter::parse(&String::from_iter(chars)) {
-            Err(refusal) => assert!(refusal.message.starts_with("filter"), "seed {seed}"),
+            Err(error) => assert!(error.message.starts_with("filter"), "seed {seed}"),
             Ok(filter) => {
                 let (stored, event) = (Filter::parse(filter.source()).unwrap(), event(rng));
                 let [first, second] = [filter, stored].map(|filter| {
-                    (filter.evaluate(|name| look_up(&event, name)), filter.anchors(), filter)
+                    (filter.evaluate(|name| look_up(&event, name)), filter.index_keys(), filter)
                 });
                 assert_eq!(first, second, "seed {seed}");
                 compiled += 1;
@@ -169,7 +173,7 @@ fn a_damaged_filter_compiles_or_is_refused() {
 }
 
 #[test]
-fn a_set_answers_as_a_scan_does() {
+fn in_agrees_with_a_chain_of_comparisons() {
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
         let (elements, event) = (some(rng, 5, literal), [("n", value(rng))]);
@@ -180,7 +184,7 @@ fn a_set_answers_as_a_scan_does() {
 }
 
 #[test]
-fn like_answers_as_backtracking_does() {
+fn like_agrees_with_a_backtracking_matcher() {
     fn like(pattern: &[char], text: &[char]) -> bool {
         let (wanted, rest) = match pattern {
             [] => return text.is_empty(),

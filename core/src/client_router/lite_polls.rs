@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use millrace_wal::Offset;
 
-pub(super) use crate::lite::task::is_reply as is_task_reply;
 use crate::lite::{Entry, Lite, LitePoll, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, ReturnTo, Write};
 use crate::{
@@ -12,7 +11,7 @@ use crate::{
     RequestId, Verb,
 };
 
-/// Names a poll of a lite topic on its shard. It is never used again.
+/// Identifies a poll of a lite topic on its shard. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LitePollId(ConsumerId);
 
@@ -38,8 +37,8 @@ impl LitePolls {
     ) -> LitePollId {
         self.last_id += 1;
         let id = ConsumerId(self.last_id);
-        if let Err(refusal) = caller.check_lite(Verb::Subscribe, &lite) {
-            cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(refusal));
+        if let Err(error) = caller.check_lite(Verb::Subscribe, &lite) {
+            cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(error));
             return LitePollId(id);
         }
         caller.scope(&mut lite.parent);
@@ -52,21 +51,26 @@ impl LitePolls {
         LitePollId(id)
     }
 
-    /// Answers a poll at once, with nothing.
-    pub(crate) fn abandon(&mut self, LitePollId(id): LitePollId, cx: &mut Context) {
+    /// Answers a poll at once, with no entries.
+    pub(crate) fn cancel(&mut self, LitePollId(id): LitePollId, cx: &mut Context) {
         self.end(id, Ok(Answer::Entries(Vec::new())), cx);
     }
 
-    pub(crate) fn review(&mut self, LitePollId(id): LitePollId, caller: &Caller, cx: &mut Context) {
-        let verdict = self.waiting.get(&id).map(|it| caller.check_lite(Verb::Subscribe, &it.lite));
-        if let Some(Err(refusal)) = verdict {
-            self.end(id, Err(refusal), cx);
+    pub(crate) fn reauthorize(
+        &mut self,
+        LitePollId(id): LitePollId,
+        caller: &Caller,
+        cx: &mut Context,
+    ) {
+        let result = self.waiting.get(&id).map(|it| caller.check_lite(Verb::Subscribe, &it.lite));
+        if let Some(Err(error)) = result {
+            self.end(id, Err(error), cx);
         }
     }
 
     pub(crate) fn drain(&mut self, cx: &mut Context) {
         while let Some(&id) = self.waiting.keys().next() {
-            self.abandon(LitePollId(id), cx);
+            self.cancel(LitePollId(id), cx);
         }
     }
 
@@ -86,11 +90,12 @@ impl LitePolls {
     ) {
         let waiting = self.waiting.remove(&id);
         if let Some(stream) = loan {
-            let is_there = waiting.as_ref().is_some_and(|it| out.is_connected(it.conn));
-            let last = entries.iter().flatten().last().filter(|_| is_there);
+            let is_connected = waiting.as_ref().is_some_and(|it| out.is_connected(it.conn));
+            let last = entries.iter().flatten().last().filter(|_| is_connected);
             send(LiteCommand::Return(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
-            // A client that has only closed its half must not see what the next poll gets too.
-            if let Some(waiting) = waiting.as_ref().filter(|_| !is_there) {
+            // A half-closed client could still read the answer, and must not see entries that the
+            // next poll also gets.
+            if let Some(waiting) = waiting.as_ref().filter(|_| !is_connected) {
                 return out.answer(waiting.request_id, Ok(Answer::Entries(Vec::new())));
             }
         }
@@ -104,12 +109,14 @@ pub(super) fn send(command: LiteCommand, cx: &mut Context) {
     cx.command(cx.placement.log_of(command.stream()), command.into());
 }
 
-/// What stores a publish to a task's topic in its tenant's [`Lite::task_replies`].
+/// Turns a publish to an A2A task's reply topic into entries of the tenant's
+/// [`Lite::task_replies`].
 #[cold]
-pub(super) fn fold_task_replies(
+pub(super) fn redirect_a2a_task_replies(
     parser: &mut Parser,
     caller: &Caller,
-    (topic, events): (&Name, &[EventBuf]),
+    topic: &Name,
+    events: &[EventBuf],
     bytes_max: usize,
 ) -> Result<(Name, Write), ApiError> {
     let mut lite = Lite::task_replies();

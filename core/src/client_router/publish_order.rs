@@ -1,23 +1,23 @@
-//! Keeps a shard's publishes to one topic in order, when some of them are requests.
+//! Keeps a shard's publishes to one topic in order, when some of them expect a reply.
 //!
-//! A request's event may be published only once the request waits on the shard of its correlation id,
-//! and different shards confirm that in any order. So the event waits here, and whatever follows it to
-//! the same topic waits behind it.
+//! A request's event may be published only after the request is registered with the reply router of
+//! its correlation id, and different shards confirm registrations in any order. The event therefore
+//! waits here, and later publishes to the same topic wait behind it.
 
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use crate::message::{Command, Context, ReturnTo, Write};
+use crate::message::{Context, ReturnTo, Write};
 use crate::{EventBuf, Name};
 
-/// It has only the topics with a request that is not yet confirmed.
+/// Holds a queue only for topics that have an unconfirmed request.
 #[derive(Default)]
-pub(super) struct Publishes(HashMap<Name, Queue>);
+pub(super) struct PublishOrder(HashMap<Name, Queue>);
 
 #[derive(Default)]
 struct Queue {
-    /// The number of the first in `waiting`.
+    /// The sequence number of the first entry in `waiting`.
     first: usize,
     waiting: VecDeque<(Vec<EventBuf>, State)>,
 }
@@ -28,7 +28,7 @@ enum State {
     Refused,
 }
 
-impl Publishes {
+impl PublishOrder {
     pub(super) fn publish(
         &mut self,
         topic: Name,
@@ -42,23 +42,24 @@ impl Publishes {
         }
     }
 
-    /// Holds a request's event. Returns the number by which to [confirm](Self::confirm) it.
+    /// Holds a request's event. Returns the sequence number with which to [confirm](Self::confirm)
+    /// it.
     pub(super) fn hold(&mut self, topic: &Name, event: EventBuf) -> usize {
         let queue = self.0.entry(topic.clone()).or_default();
         queue.waiting.push_back((vec![event], State::Unconfirmed));
         queue.first + queue.waiting.len() - 1
     }
 
-    /// Without `to` the request was refused, and its event is dropped.
+    /// Releases a held event. If `to` is `None` the request was refused, and its event is dropped.
     pub(super) fn confirm(
         &mut self,
         topic: &Name,
-        number: usize,
+        sequence: usize,
         to: Option<ReturnTo>,
         cx: &mut Context,
     ) {
         let queue = self.0.get_mut(topic).expect("a request is held until it is confirmed");
-        queue.waiting[number - queue.first].1 = to.map_or(State::Refused, State::Ready);
+        queue.waiting[sequence - queue.first].1 = to.map_or(State::Refused, State::Ready);
         while let Some((events, state)) =
             queue.waiting.pop_front_if(|(_, state)| !matches!(state, State::Unconfirmed))
         {
@@ -74,6 +75,5 @@ impl Publishes {
 }
 
 fn send(topic: Name, events: Vec<EventBuf>, to: ReturnTo, cx: &mut Context) {
-    let log = cx.placement.log_of(&topic);
-    cx.command(log, Command::Write(Write::Publish { topic, events }, to));
+    cx.write(cx.placement.log_of(&topic), Write::Publish { topic, events }, to);
 }
