@@ -12,7 +12,7 @@ use millrace_wal::{ArchivedEvent, record};
 use serde::{Deserialize, Serialize};
 
 use crate::event::subject_of;
-use crate::topics::Followers;
+use crate::names::Followers;
 use crate::{Name, Pattern, Topics};
 
 /// The action that a rule allows or denies.

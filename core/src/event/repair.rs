@@ -15,7 +15,7 @@ use super::binary::push_name;
 use super::rules::{MEMBERS_MAX, is_legal_name, media_type};
 use super::{Json, Member, invalid, is_data, timestamp};
 use crate::ApiError;
-use crate::name::has_control;
+use crate::names::has_control;
 
 /// The extension that receives a relative `dataschema`, which cannot be made valid.
 const RELATIVE_SCHEMA: &str = "emdataschema";

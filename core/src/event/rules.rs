@@ -13,7 +13,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::{EventBuf, Json, Member};
-use crate::name::has_control;
+use crate::names::has_control;
 use crate::{ApiError, ErrorCode};
 
 pub(super) const MEMBERS_MAX: usize = 256;

@@ -11,6 +11,7 @@ mod function;
 mod index_key;
 mod like;
 mod number;
+mod selection;
 mod set;
 mod sql;
 #[cfg(test)]
@@ -23,8 +24,10 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use expr::Expr;
-pub(crate) use index_key::IndexKey;
-pub(crate) use value::EvalError;
+use index_key::IndexKey;
+pub use selection::Selection;
+pub(crate) use selection::{FilterIndex, SelectionIndex};
+use value::EvalError;
 use value::Value;
 
 use crate::{ApiError, Json, Parser, Stats};

@@ -19,13 +19,12 @@ pub(crate) use self::context::Context;
 pub(crate) use self::page::{Interest, Page, PageCursor, PageEnd, PageError, PageRequest};
 pub(crate) use self::scans::{LetterScan, ListScan, Purpose};
 use crate::access::View;
-use crate::backend::MirrorBatch;
+use crate::backend::{MirrorBatch, TopicOffsets};
 use crate::cluster::{ControlRequest, GroupQuery, OwnedGroup};
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{Reading, StoredEntry};
-use crate::partition_offsets::TopicOffsets;
 use crate::{
     Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, LogId, Millis, Name,
     RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,

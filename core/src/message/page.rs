@@ -6,10 +6,9 @@ use millrace_wal::{Position, StoredEvent};
 
 use super::Watcher;
 use crate::access::View;
-use crate::cursor::FeedPosition;
+use crate::backend::TopicOffsets;
 use crate::event::subject_of;
-use crate::feed::UnsyncedEpoch;
-use crate::partition_offsets::TopicOffsets;
+use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::{
     ApiError, ConnectionId, EventBatch, FeedId, InitialKind, InitialState, LogId, Resync,
     Selection, StateOptions, Stats, Topics,

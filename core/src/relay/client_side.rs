@@ -13,8 +13,8 @@ use slab::Slab;
 
 use super::wire::{CallerId, EncodedDelivery, LinkRequest, LinkResponse, Operation, PeerRequest};
 use super::{LinkId, Outbox, Output};
+use crate::api::DeliveredEvent;
 use crate::cluster::{ForwardedIdentity, InstanceId};
-use crate::delivery::DeliveredEvent;
 use crate::message::{Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, ReturnTo};
 use crate::{Answer, ApiError, Caller, Delivery, DeliveryUpdate, ErrorCode, LogId, Name};
 

@@ -6,7 +6,7 @@
 
 use millrace_wal::StoredEvent;
 
-use crate::partition_offsets::TopicOffsets;
+use crate::backend::TopicOffsets;
 use crate::{FeedCursor, LogId, Millis, Topics};
 
 /// A cursor that the log has not reached within this time is taken to be from another backend.

@@ -13,11 +13,11 @@ use indexmap::IndexMap;
 use millrace_wal::{Mark, StoredEvent};
 use slab::Slab;
 
-use crate::cursor::FeedPosition;
+use crate::backend::TopicOffsets;
+use crate::feed::FeedPosition;
+use crate::filter::SelectionIndex;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, Interest, Watcher};
-use crate::partition_offsets::TopicOffsets;
-use crate::selection::SelectionIndex;
 use crate::{ClientSink, ConnectionId, LogId, Topics};
 
 /// The most JSON that a reader is sent between two checks that its connection has room.

@@ -20,8 +20,7 @@ use super::readers::Readers;
 use super::stale::StaleMirrors;
 use super::timing::FeedTiming;
 use crate::access::{View, forbidden};
-use crate::cursor::FeedPosition;
-use crate::feed::UnsyncedEpoch;
+use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::message::{
     Command, Context, FeedStart, Interest, Page, PageCursor, PageEnd, PageError, PageRequest,
     ResumeFrom, ReturnTo,

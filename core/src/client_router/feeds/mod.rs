@@ -24,7 +24,7 @@ use self::catch_up::CatchUpQueue;
 use self::fan_out::{FanOut, FanoutOutcome};
 use self::feed::{Feed, Shared, Status};
 use self::stale::StaleMirrors;
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, FeedStart, Page, ReturnTo};
 use crate::timers::Timers;

@@ -1,6 +1,6 @@
 //! The phases of a feed, in the order in which it goes through them.
 
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::{FeedRequest, InitialKind, InitialState, RequestId, Resync};
 
 pub(super) enum Phase {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::catch_up::CatchUpQueue;
 use super::fan_out::{FanOut, FanoutGroupId, LiveReader};
-use crate::cursor::FeedPosition;
+use crate::backend::TopicOffsets;
+use crate::feed::FeedPosition;
 use crate::message::{Context, Interest, PageCursor, Watcher};
-use crate::partition_offsets::TopicOffsets;
 use crate::{ConnectionId, FeedId, LogId};
 
 /// The reader of a topic's one log, or for a pattern the readers of all logs, in order.

@@ -3,7 +3,6 @@
 use millrace_wal::Offset;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::OffsetCodec;
 use crate::lite::{Entry, Lite};
 use crate::{DeliveryId, EventBuf, Filter, Listing, MirrorUpdate, Name, Topics};
 
@@ -159,6 +158,10 @@ pub enum Start {
     /// The first event that arrived at or after this Unix time in milliseconds.
     Time(u64),
 }
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Offset")]
+struct OffsetCodec(u64);
 
 /// A subscription's own limits. `None` follows the broker's settings, also when they change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::name::{DEAD_LETTER_SUFFIX, split_tenant};
-use crate::pattern::{PatternIndex, update_entry};
+use super::name::{DEAD_LETTER_SUFFIX, split_tenant};
+use super::pattern_index::{PatternIndex, update_entry};
 use crate::{ApiError, Name, Pattern};
 
 /// One topic, or a pattern over topics. No topic contains `*` or `>`, so either of those makes a

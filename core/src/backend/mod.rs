@@ -4,11 +4,15 @@
 //! shard it receives [`BackendRequest`](crate::BackendRequest)s from the stores, and sends them
 //! requests like any other client.
 
+mod offsets;
+
 pub use millrace_wal::record::Check;
 use millrace_wal::{ArchivedEvent, Attribute, Value};
 
-use crate::partition_offsets::{OFFSETS_ATTRIBUTE, PARTITIONS_MAX};
-use crate::{EventBuf, Name, PartitionOffsets};
+pub use self::offsets::PartitionOffsets;
+pub(crate) use self::offsets::TopicOffsets;
+use self::offsets::{OFFSETS_ATTRIBUTE, PARTITIONS_MAX};
+use crate::{EventBuf, Name};
 
 /// The hidden attributes of mirrored events. They are in an event's attribute table but not in its
 /// JSON, and their names are not legal in a published event.

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use millrace_wal::{ArchivedEvent, Epoch, LooseEvent, Offset, StoredEvent};
 
-use crate::ids::GroupId;
-use crate::ids::InstanceId;
+use crate::ids::{GroupId, InstanceId};
 use crate::{ApiError, ErrorCode, LogId, Name};
 
 /// Identifies the delivery of one event to one group, across attempts and restarts.

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use millrace_wal::{ArchivedEvent, Value};
 
+use super::index_key::IndexKey;
 use crate::event::subject_of;
-use crate::filter::IndexKey;
-use crate::pattern::{PatternIndex, PrefixMap, update_entry};
+
+use crate::names::{PatternIndex, PrefixMap, update_entry};
 use crate::{Filter, Pattern, Stats};
 
 /// A subject pattern and a filter. The default selects every event.

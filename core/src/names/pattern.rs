@@ -1,11 +1,7 @@
 //! Patterns over names whose levels are separated by `/`.
 
-mod index;
-
 use std::borrow::Cow;
 use std::fmt;
-
-pub(crate) use index::{PatternIndex, PrefixMap, update_entry};
 
 use crate::ApiError;
 
@@ -17,13 +13,13 @@ const LEVELS_MAX: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern {
     /// The levels of a pattern that has a wildcard. Otherwise this is empty.
-    levels: Vec<Level>,
+    pub(super) levels: Vec<Level>,
     /// The text of a pattern that has no wildcard. Otherwise this is empty.
     literal: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Level {
+pub(super) enum Level {
     Exact(String),
     Prefix(String),
     Rest,

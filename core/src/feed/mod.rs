@@ -1,10 +1,13 @@
 //! What a feed requests, and the events and notices that it is sent.
 
+mod cursor;
+
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
-use crate::cursor::FeedPosition;
-use crate::partition_offsets::TopicOffsets;
-use crate::{ApiError, Cursor, FeedCursor, PartitionOffsets, Selection, Topics};
+pub(crate) use self::cursor::FeedPosition;
+pub use self::cursor::{Cursor, FeedCursor};
+use crate::backend::TopicOffsets;
+use crate::{ApiError, PartitionOffsets, Selection, Topics};
 
 /// The parameters of a feed.
 #[derive(Clone, Debug)]

@@ -21,7 +21,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use millrace_wal::{Epoch, Mark, Offset, Position, StoredEvent};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::partition_offsets::TopicOffsets;
+use crate::backend::TopicOffsets;
 use crate::{ApiError, Resync, Topics};
 
 const IN_TOPIC: u8 = 1;

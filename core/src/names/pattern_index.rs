@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::{Level, Pattern};
+use super::pattern::{Level, Pattern};
 
 /// A map from patterns to values.
 pub(crate) struct PatternIndex<T> {

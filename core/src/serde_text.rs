@@ -1,15 +1,10 @@
 //! Serializes names, patterns, filters and delivery ids as text, for the meta store and for other
 //! instances.
 
-use millrace_wal::Offset;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{DeliveryId, Filter, Name, Pattern, Topics};
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Offset")]
-pub(crate) struct OffsetCodec(u64);
 
 macro_rules! as_text {
     ($($type:ty: $write:expr, $read:expr;)*) => {$(

@@ -1,0 +1,13 @@
+//! The names of topics and clients, the patterns over them, and the indexes of patterns.
+
+mod name;
+mod pattern;
+mod pattern_index;
+mod topics;
+
+pub use self::name::Name;
+pub(crate) use self::name::has_control;
+pub use self::pattern::Pattern;
+pub(crate) use self::pattern_index::{PatternIndex, PrefixMap, update_entry};
+pub(crate) use self::topics::Followers;
+pub use self::topics::Topics;
