@@ -7,8 +7,7 @@ use millrace_wal::Usage;
 
 use crate::access::Tenants;
 use crate::budget::Budget;
-use crate::event::BATCH_EVENTS_MAX;
-use crate::{Config, Millis, Tenant};
+use crate::{BATCH_EVENTS_MAX, Config, Millis, Tenant};
 
 /// The configuration, and the few budgets that hold across shards.
 #[derive(Debug)]

@@ -32,7 +32,6 @@ mod config;
 mod event;
 mod feed;
 mod filter;
-mod frame;
 mod group;
 mod ids;
 mod leases;
@@ -62,19 +61,19 @@ pub use broker::Broker;
 pub use client_router::LitePollId;
 pub use client_sink::{Answer, ClientSink, Receipt};
 pub use config::Config;
-pub use event::{
-    BATCH_EVENTS_MAX, EventBuf, Json, Parser, Parts, into_bytes, is_json, is_login, parse_time,
-};
 pub use feed::{
     Cursor, EventBatch, FeedCursor, FeedNotice, FeedRequest, InitialKind, InitialState, Resync,
     StateOptions,
 };
 pub use filter::{Filter, Selection};
-pub use frame::{Frame, FrameKind};
 pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
 pub use message::{BackendRequest, Deferred, Message, Publisher};
+pub use millrace_event::{
+    BATCH_EVENTS_MAX, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value, into_bytes, is_json,
+    is_login, parse_time,
+};
 pub use millrace_protocol::{ApiError, ErrorCode};
-pub use millrace_wal::{Offset, StoredEvent, Value};
+pub use millrace_wal::{Offset, StoredEvent};
 pub use names::{Name, Pattern, Topics};
 pub use placement::Placement;
 pub use shard::Shard;

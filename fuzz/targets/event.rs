@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use libfuzzer_sys::fuzz_target;
-use millrace_core::{EventBuf, Parser};
+use millrace_event::{EventBuf, Parser};
 use serde_json::Value;
 use serde_json::value::RawValue;
 

@@ -43,11 +43,12 @@ pub use directory::{Directory, DirectoryError};
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
 pub use error::{Damage, NoRoom, OpenError};
-pub use event::{ArchivedEvent, Attribute, DeadLetter, Event, Value};
+pub use event::{ArchivedEvent, DeadLetter, Event};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
 pub use job::{Done, Job, Lane, Outcome};
 pub use log::{CLOCK_TOLERANCE_MS, Config, Log, Usage};
+pub use millrace_event::{Attribute, Value};
 pub use position::{Epoch, Mark, Offset, Position};
 pub use read::Query;
 pub use recovery::Replayed;

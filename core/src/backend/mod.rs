@@ -7,7 +7,7 @@
 mod offsets;
 
 pub use millrace_wal::record::Check;
-use millrace_wal::{ArchivedEvent, Attribute, Value};
+use millrace_wal::{ArchivedEvent, Value};
 
 pub use self::offsets::PartitionOffsets;
 pub(crate) use self::offsets::TopicOffsets;
@@ -57,19 +57,12 @@ impl BackendOffset {
     }
 
     fn write(self, event: &mut EventBuf, name: &str) {
-        add_hidden_attribute(event, name, |text| {
+        event.add_hidden_attribute(name, |text| {
             let mut number = itoa::Buffer::new();
             text.extend([number.format(self.partition), ":"]);
             text.push_str(number.format(self.offset));
         });
     }
-}
-
-fn add_hidden_attribute(event: &mut EventBuf, name: &str, write: impl FnOnce(&mut String)) {
-    let name_at = event.text.len()..event.text.len() + name.len();
-    event.text.push_str(name);
-    write(&mut event.text);
-    event.attributes.push(Attribute::text(name_at.clone(), name_at.end..event.text.len()));
 }
 
 /// Where reading a backend's topic begins.
@@ -168,13 +161,11 @@ impl From<MirrorUpdate> for MirrorBatch {
         let with_offsets = |(mut event, backend_offset): (EventBuf, BackendOffset)| {
             backend_offset.write(&mut event, OFFSET_ATTRIBUTE);
             if let MirrorStep::Rebuild { .. } = step {
-                add_hidden_attribute(&mut event, REBUILD_ATTRIBUTE, |text| text.push('1'));
+                event.add_hidden_attribute(REBUILD_ATTRIBUTE, |text| text.push('1'));
             }
             if let Some(partition_offsets) = &mut partition_offsets {
                 partition_offsets.pass(backend_offset);
-                add_hidden_attribute(&mut event, OFFSETS_ATTRIBUTE, |text| {
-                    partition_offsets.write(text)
-                });
+                event.add_hidden_attribute(OFFSETS_ATTRIBUTE, |text| partition_offsets.write(text));
             }
             event
         };

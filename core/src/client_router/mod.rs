@@ -24,8 +24,8 @@ use crate::message::{
     ReplyCommand, ReturnTo, Subscriber, Write,
 };
 use crate::{
-    Answer, ApiError, Caller, ClientSink, EventBuf, Listing, LogId, Name, Parser, Request,
-    RequestId, Rows, Topics,
+    Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Listing, LogId, Name, Parser,
+    Request, RequestId, Rows, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
@@ -210,7 +210,9 @@ impl<Tag: Copy> ClientRouter<Tag> {
     ) -> Result<(Name, EventBuf), ApiError> {
         match event.attribute(CORRELATION_ID) {
             Some(Value::Text(id)) => Ok((Name::new(CORRELATION_ID, id)?, event)),
-            Some(_) => Err(crate::event::invalid("emcorrelationid must be a string")),
+            Some(_) => {
+                Err(ApiError::new(ErrorCode::InvalidEvent, "emcorrelationid must be a string"))
+            }
             None => {
                 let id = format!("req-{}", cx.random_uuid().simple());
                 let (event, _) = EventBuf::extended(

@@ -12,7 +12,6 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millrace_wal::{Offset, StoredEvent, Value};
 
-use crate::event::invalid;
 use crate::{ApiError, ErrorCode, EventBuf, Frame, FrameKind, Name, Parser, Parts};
 
 const ENVELOPE: [(&str, &str); 4] =
@@ -183,7 +182,10 @@ impl Entry {
     pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, ApiError> {
         let parts = Parts::of(parser, envelope.as_bytes())?;
         let is_frame = parts.get("datacontenttype").is_some();
-        let bytes = parts.data.map(Cow::into_owned).ok_or_else(|| invalid("an entry is empty"))?;
+        let bytes = parts
+            .data
+            .map(Cow::into_owned)
+            .ok_or_else(|| ApiError::new(ErrorCode::InvalidEvent, "an entry is empty"))?;
         Ok(if is_frame { Content::Frame(bytes) } else { Content::Event(bytes) })
     }
 }

@@ -6,7 +6,6 @@ mod pattern_index;
 mod topics;
 
 pub use self::name::Name;
-pub(crate) use self::name::has_control;
 pub use self::pattern::Pattern;
 pub(crate) use self::pattern_index::{PatternIndex, PrefixMap, update_entry};
 pub(crate) use self::topics::Followers;

@@ -4,6 +4,8 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
+use millrace_event::has_control;
+
 use crate::ApiError;
 
 const NAME_BYTES_MAX: usize = 249;
@@ -168,13 +170,6 @@ impl Name {
     pub(crate) fn source_key(&self) -> &str {
         without_suffixes(self.shared())
     }
-}
-
-/// Whether the text has a control character. The first test is a fast path that compiles to vector
-/// instructions.
-pub(crate) fn has_control(text: &str) -> bool {
-    let is_plain = text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
-    !is_plain && text.contains(char::is_control)
 }
 
 fn has_wildcard(name: &str) -> bool {

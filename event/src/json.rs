@@ -9,7 +9,7 @@ use std::iter;
 
 use simd_json::{Buffers, ErrorType, Tape};
 
-use crate::{ApiError, ErrorCode};
+use crate::{EventError, EventErrorCode};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -26,10 +26,10 @@ pub struct Parser {
 
 impl Parser {
     /// Validates one JSON text, which may start with a byte-order mark.
-    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, ApiError> {
+    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, EventError> {
         let input = input.strip_prefix(BYTE_ORDER_MARK).unwrap_or(input);
         let refuse = |problem: String| {
-            ApiError::new(ErrorCode::InvalidJson, format!("not valid JSON: {problem}"))
+            EventError::new(EventErrorCode::InvalidJson, format!("not valid JSON: {problem}"))
         };
         let text = simdutf8::compat::from_utf8(input)
             .map_err(|error| refuse(format!("byte {} is not UTF-8", error.valid_up_to())))?;
@@ -117,6 +117,7 @@ impl<'a> Json<'a> {
     }
 
     /// Whether the value is `null`.
+    #[inline]
     pub fn is_null(self) -> bool {
         self.first_byte() == b'n'
     }
@@ -134,11 +135,13 @@ impl<'a> Json<'a> {
     }
 
     /// The elements, if the value is an array.
+    #[inline]
     pub fn elements(self) -> Option<impl Iterator<Item = Self>> {
         (self.first_byte() == b'[').then(|| self.children())
     }
 
     /// The name and value of each member, if the value is an object.
+    #[inline]
     pub fn members(self) -> Option<impl Iterator<Item = (Self, Self)>> {
         let mut children = (self.first_byte() == b'{').then(|| self.children())?;
         Some(iter::from_fn(move || children.next().zip(children.next())))
@@ -158,12 +161,14 @@ impl<'a> Json<'a> {
         out.push_str(&self.text[start..self.end as usize]);
     }
 
+    #[inline]
     fn first_byte(self) -> u8 {
         self.text.as_bytes()[self.tokens[0] as usize]
     }
 
     /// The values directly inside brackets. Each is followed by one token: a colon, a comma, or the
     /// closing bracket.
+    #[inline]
     fn children(self) -> impl Iterator<Item = Self> {
         let mut rest = &self.tokens[1..];
         iter::from_fn(move || {

@@ -6,9 +6,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use percent_encoding::percent_decode_str;
 
-use super::rules::{is_json, media_type};
-use super::{EventBuf, Parser, invalid, is_data};
-use crate::ApiError;
+use crate::error::invalid;
+use crate::member::is_data;
+use crate::validate::{is_json, media_type};
+use crate::{EventBuf, EventError, Parser};
 
 impl EventBuf {
     /// Builds an event from a body and its `ce-*` headers, which are given without that prefix and
@@ -18,7 +19,7 @@ impl EventBuf {
         headers: impl Iterator<Item = (&'a str, &'a [u8])>,
         content_type: Option<&str>,
         body: &[u8],
-    ) -> Result<Self, ApiError> {
+    ) -> Result<Self, EventError> {
         let (mut json, mut declared) = (String::with_capacity(body.len() + 256), None);
         let mut is_repaired = false;
         for (name, value) in headers {
@@ -77,12 +78,12 @@ fn unquote(value: &str) -> Option<String> {
     }
 }
 
-pub(super) fn push_data(
+pub(crate) fn push_data(
     json: &mut String,
     parser: &mut Parser,
     content_type: Option<&str>,
     body: &[u8],
-) -> Result<(), ApiError> {
+) -> Result<(), EventError> {
     if content_type.is_none_or(is_json) {
         match parser.parse(body) {
             Ok(data) => {
@@ -91,7 +92,7 @@ pub(super) fn push_data(
                 return Ok(());
             }
             Err(error) if content_type.is_some_and(is_utf8) => {
-                return Err(ApiError::new(
+                return Err(EventError::new(
                     error.code,
                     format!("Content-Type says JSON, but the body is {error}"),
                 ));
@@ -123,18 +124,18 @@ fn is_utf8(content_type: &str) -> bool {
     })
 }
 
-pub(super) fn push_name(json: &mut String, name: &str) {
+pub(crate) fn push_name(json: &mut String, name: &str) {
     json.push(if json.is_empty() { '{' } else { ',' });
     json.push_str(&serde_json::Value::from(name).to_string());
     json.push(':');
 }
 
-pub(super) fn push_text(json: &mut String, name: &str, text: &str) {
+pub(crate) fn push_text(json: &mut String, name: &str, text: &str) {
     push_name(json, name);
     json.push_str(&serde_json::Value::from(text).to_string());
 }
 
-pub(super) fn push_bytes(json: &mut String, data: &[u8]) {
+pub(crate) fn push_bytes(json: &mut String, data: &[u8]) {
     push_name(json, "data_base64");
     json.push('"');
     STANDARD.encode_string(data, json);

@@ -7,71 +7,25 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fluent_uri::{Iri, IriRef};
 use foldhash::HashSet;
-use millrace_wal::{ArchivedEvent, Attribute, StoredEvent, Value};
 use smallvec::SmallVec;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
-use super::{EventBuf, Json, Member};
-use crate::names::has_control;
-use crate::{ApiError, ErrorCode};
+use crate::error::invalid;
+use crate::member::Member;
+use crate::{Attribute, EventBuf, EventError, Json, Value, parse_time};
 
-pub(super) const MEMBERS_MAX: usize = 256;
+pub(crate) const MEMBERS_MAX: usize = 256;
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 
-pub(crate) fn invalid(message: impl Into<String>) -> ApiError {
-    ApiError::new(ErrorCode::InvalidEvent, message)
-}
-
-/// Parses an RFC 3339 time to Unix milliseconds. Times before 1970 give zero.
-pub fn parse_time(text: &str) -> Option<u64> {
-    let nanoseconds = OffsetDateTime::parse(text, &Rfc3339).ok()?.unix_timestamp_nanos();
-    Some((nanoseconds / 1_000_000).try_into().unwrap_or(0))
-}
-
-/// The Unix time after which an event is past its `emttl`.
-pub(crate) fn expiry_ms(event: &StoredEvent) -> Option<u64> {
-    let ttl_ms = as_ttl(event.attribute("emttl")?)?;
-    let made_ms = match event.attribute("time") {
-        Some(Value::Text(time)) => parse_time(time)?,
-        _ => event.arrival_ms(),
-    };
-    Some(made_ms.saturating_add(ttl_ms))
-}
-
-/// Empty for an event that has none.
-pub(crate) fn subject_of<'a>(event: &'a ArchivedEvent<'_>) -> &'a str {
-    match event.attribute("subject") {
-        Some(Value::Text(subject)) => subject,
-        _ => "",
-    }
-}
-
-/// The value of `emretain` or `emdelete`.
-pub(crate) fn flag(event: &ArchivedEvent<'_>, name: &str) -> Option<bool> {
-    as_flag(event.attribute(name)?)
-}
-
-fn as_ttl(value: Value<'_>) -> Option<u64> {
-    match value {
-        Value::Integer(ms) => ms.try_into().ok(),
-        Value::Text(ms) => ms.parse().ok(),
-        Value::Boolean(_) => None,
-    }
-}
-
-fn as_flag(value: Value<'_>) -> Option<bool> {
-    match value {
-        Value::Boolean(flag) => Some(flag),
-        Value::Text(text) => [false, true]
-            .into_iter()
-            .find(|flag| text.eq_ignore_ascii_case(if *flag { "true" } else { "false" })),
-        Value::Integer(_) => None,
-    }
+/// Whether the text has a control character. The first test is a fast path that compiles to vector
+/// instructions.
+#[inline]
+pub fn has_control(text: &str) -> bool {
+    let is_plain = text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    !is_plain && text.contains(char::is_control)
 }
 
 /// The type and subtype of a media type, without its parameters.
-pub(super) fn media_type(content_type: &str) -> Option<(&str, &str)> {
+pub(crate) fn media_type(content_type: &str) -> Option<(&str, &str)> {
     let essence = content_type.split(';').next()?.trim();
     essence.split_once('/').filter(|(kind, subtype)| !kind.is_empty() && !subtype.is_empty())
 }
@@ -84,7 +38,7 @@ pub fn is_json(content_type: &str) -> bool {
 
 /// Validates the members of one event, one at a time.
 #[derive(Default)]
-pub(super) struct Checker<'a> {
+pub(crate) struct Checker<'a> {
     /// The first few names, which are quicker to search than to hash.
     names: SmallVec<[Cow<'a, str>; 12]>,
     more_names: Option<HashSet<Cow<'a, str>>>,
@@ -96,7 +50,7 @@ pub(super) struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     /// Records a name. Returns false if it is already in `more_names`.
-    fn add_name(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
+    fn add_name(&mut self, member: &Member<'a>) -> Result<bool, EventError> {
         if self.names.len() < self.names.inline_size() {
             self.names.push(member.name.clone());
             return Ok(true);
@@ -109,7 +63,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Validates one member. Returns whether it is kept.
-    pub(super) fn check(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
+    pub(crate) fn check(&mut self, member: &Member<'a>) -> Result<bool, EventError> {
         let name = &*member.name;
         if name.len() > Attribute::NAME_BYTES_MAX {
             return Err(invalid(format!(
@@ -138,7 +92,7 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
-    pub(super) fn finish(self, event: &EventBuf) -> Result<(), ApiError> {
+    pub(crate) fn finish(self, event: &EventBuf) -> Result<(), EventError> {
         if self.required < REQUIRED.len()
             && let Some(name) = REQUIRED.into_iter().find(|name| event.attribute(name).is_none())
         {
@@ -156,7 +110,7 @@ impl<'a> Checker<'a> {
     }
 }
 
-pub(super) fn is_legal_name(name: &str) -> bool {
+pub(crate) fn is_legal_name(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }
 
@@ -186,11 +140,12 @@ fn check_attribute(name: &str, value: Option<Value<'_>>) -> Result<(), &'static 
             matches!(text.as_bytes().get(10), Some(b'T' | b't')) && parse_time(text).is_some(),
             "must be an RFC 3339 time with its zone, such as 2026-01-31T09:30:00Z",
         ),
-        "emttl" => {
-            require(value.and_then(as_ttl).is_some(), "must be a whole number of milliseconds")
-        }
+        "emttl" => require(
+            value.and_then(Value::to_u64).is_some(),
+            "must be a whole number of milliseconds",
+        ),
         "emretain" | "emdelete" => {
-            require(value.and_then(as_flag).is_some(), "must be true or false")
+            require(value.and_then(Value::to_bool).is_some(), "must be true or false")
         }
         _ => {
             require(is_legal_name(name), "is no attribute name: those have only a-z and 0-9")?;

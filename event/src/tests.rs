@@ -1,16 +1,14 @@
 use fastrand::Rng;
-use millrace_wal::Value;
 
-use super::{EventBuf, Parser};
-use crate::{ApiError, ErrorCode};
+use crate::{EventBuf, EventError, EventErrorCode, Parser, Value};
 
 const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
-fn check(text: &str) -> Result<EventBuf, ApiError> {
+fn check(text: &str) -> Result<EventBuf, EventError> {
     EventBuf::new(Parser::default().parse(text.as_bytes())?, 1 << 20)
 }
 
-fn with(members: &str) -> Result<EventBuf, ApiError> {
+fn with(members: &str) -> Result<EventBuf, EventError> {
     check(&format!("{HEAD},{members}}}"))
 }
 
@@ -25,7 +23,7 @@ fn a_malformed_number_is_refused_beside_a_huge_one() {
     for bad in ["01", "1.", "-", "1e", "+1", ".5", "1.5.5", "1e5x", "--1"] {
         assert_eq!(
             with(&format!(r#""data":[1e999,{bad}]"#)).unwrap_err().code,
-            ErrorCode::InvalidJson,
+            EventErrorCode::InvalidJson,
             "{bad}"
         );
     }
@@ -67,7 +65,7 @@ fn an_error_names_the_invalid_member() {
         (r#""datacontenttype":"text/xml","data":{}"#, "data must be a string"),
     ] {
         let error = with(members).unwrap_err();
-        assert_eq!(error.code, ErrorCode::InvalidEvent, "{members}");
+        assert_eq!(error.code, EventErrorCode::InvalidEvent, "{members}");
         assert!(error.message.contains(named), "{members}: {error}");
     }
     assert_eq!(check("{}").unwrap_err().message, "specversion is required");

@@ -1,7 +1,7 @@
 //! Finds and removes the publisher's credentials, which EventMesh 1.x and its SDKs put into each
 //! event.
 
-use super::{EventBuf, Parser};
+use crate::{EventBuf, Parser};
 
 const NAMES: [&str; 5] = ["username", "passwd", "password", "token", "authorization"];
 

@@ -1,11 +1,17 @@
-//! Turns the other usual ways to write an instant into RFC 3339.
+//! Parses RFC 3339 times, and converts the other usual notations to that one.
 
 use time::OffsetDateTime;
-use time::format_description::well_known::Rfc2822;
+use time::format_description::well_known::{Rfc2822, Rfc3339};
+
+/// Parses an RFC 3339 time to Unix milliseconds. Times before 1970 give zero.
+pub fn parse_time(text: &str) -> Option<u64> {
+    let nanoseconds = OffsetDateTime::parse(text, &Rfc3339).ok()?.unix_timestamp_nanos();
+    Some((nanoseconds / 1_000_000).try_into().unwrap_or(0))
+}
 
 /// Only the notation changes: the digits and the offset stay, and their ranges are not checked.
 /// A time without an offset gives `None`, since it could be any of many instants.
-pub(super) fn to_rfc3339(text: &str) -> Option<String> {
+pub(crate) fn to_rfc3339(text: &str) -> Option<String> {
     let text = text.trim();
     of_iso_8601(text).or_else(|| of_mail_date(text))
 }
