@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A size that all logs share.
 #[derive(Debug)]
 pub(crate) struct Budget {
     bytes: u64,
@@ -15,8 +14,8 @@ impl Budget {
         Self { bytes, logs: logs as u64, used: AtomicU64::new(0) }
     }
 
-    /// Notes that a log uses `own` instead of `reported`. Returns how much it may: what the others
-    /// leave, and at least an equal share.
+    /// Notes that a log now uses `own` bytes, where it last `reported` another number. Returns how
+    /// many it may use: what the other logs leave, and at least an equal share.
     pub(crate) fn allowance(&self, own: u64, reported: &mut u64) -> u64 {
         if own != *reported {
             self.used

@@ -1,12 +1,12 @@
-//! One client's unanswered deliveries in one log: when each times out, and how it comes again.
+//! The ack timeouts of one client's deliveries in one log, and the isolation of their retries.
 //!
 //! A client is handed many events at once and works through them in turn, so the broker cannot see
-//! when it starts one. It does see answers. An event's ack timeout therefore starts again whenever the
-//! client answers one that it was handed earlier, and does not end while it has extended such a one.
-//! Answers to later events do not count, so an event that is stuck still times out.
+//! when it starts one. It does see *responses*: acks, nacks and extends. An event's ack timeout therefore
+//! restarts whenever the client responds to an earlier delivery, and does not end while an earlier one
+//! is extended. Responses to later deliveries do not count, so an event that is stuck still times out.
 //!
 //! This is kept for the client and not for the group, because an event also waits behind those of the
-//! client's other topics. Its other logs are told of the answers through [`Leases::take_report`].
+//! client's other topics. Its other logs learn of the responses through [`Leases::take_report`].
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Millis;
 
-/// Answers are remembered in so many steps of the longest ack timeout, which bounds their number.
+/// Response times are rounded to this many steps of the longest ack timeout, which bounds their number.
 const STEPS: u64 = 256;
 
 /// Two logs cannot tell which of them reached a client first within this time, so each takes the
@@ -43,9 +43,10 @@ impl Sequence {
 pub(crate) enum Isolation {
     #[default]
     None,
-    /// It is the only event in the answer to its poll.
+    /// It is the only event that its poll returns.
     Separate,
-    /// It is a suspect: separate, and its client is sent nothing more until the attempt has ended.
+    /// It is a *suspect*, which may have killed a worker. It is delivered separately, and its client
+    /// is sent nothing more until the attempt has ended.
     Alone,
 }
 
@@ -54,28 +55,28 @@ pub(crate) enum Isolation {
 enum Overrun {
     #[default]
     None,
-    /// The deliveries after this one wait for its next answer, and then have their whole timeout.
+    /// The deliveries after this one wait for the client's next response, and then have their whole timeout.
     Awaited(Sequence),
-    /// They have had that, and it has answered nothing since.
+    /// They have had that wait, and the client has not responded since.
     Spent,
 }
 
 #[derive(Default)]
 pub(crate) struct Leases {
     last_sent: Sequence,
-    last_answered: Sequence,
-    /// When each of these deliveries was answered. Both numbers rise, since an answer makes those to
+    last_responded: Sequence,
+    /// When the client responded to each delivery. Both numbers rise, since a response makes those to
     /// later deliveries redundant.
-    answers: VecDeque<(Sequence, Millis)>,
+    responses: VecDeque<(Sequence, Millis)>,
     /// The deliveries that the client has extended, and until when.
     extended: BTreeMap<Sequence, Millis>,
-    /// The deliveries up to this one were unanswered when the client was last found silent.
-    lost_through: Sequence,
+    /// The deliveries up to this one had no response when the client was last found silent.
+    silent_through: Sequence,
     suspect: Option<Sequence>,
     overrun: Overrun,
-    pub(crate) timed_out_at: Millis,
+    timed_out_at: Millis,
     timeout_ms_max: u64,
-    /// The earliest delivery that was answered since the last report.
+    /// The earliest delivery that has had a response since the last report.
     unreported: Option<Sequence>,
 }
 
@@ -101,8 +102,13 @@ impl Leases {
         self.suspect.is_some()
     }
 
+    /// When a delivery last timed out.
+    pub(crate) fn timed_out_at(&self) -> Millis {
+        self.timed_out_at
+    }
+
     /// Notes an ack, a nack or an extend.
-    pub(crate) fn answer(&mut self, delivery: Sequence, now: Millis) {
+    pub(crate) fn on_response(&mut self, delivery: Sequence, now: Millis) {
         // An ack does not say which attempt it is for, so it is taken for the one that overran.
         let delivery = match std::mem::take(&mut self.overrun) {
             Overrun::Awaited(overran) => {
@@ -111,7 +117,7 @@ impl Leases {
             }
             _ => delivery,
         };
-        self.last_answered = self.last_answered.max(delivery);
+        self.last_responded = self.last_responded.max(delivery);
         self.unreported = Some(self.unreported.map_or(delivery, |other| other.min(delivery)));
         self.restart_after(delivery, now);
     }
@@ -120,8 +126,8 @@ impl Leases {
         self.extended.insert(delivery, until);
     }
 
-    /// For the client's other logs: the age of the earliest delivery that it has answered since the
-    /// last call, or that it still holds by an extend.
+    /// The report for the client's other logs: the age of the earliest delivery that has had a
+    /// response since the last call, or that is still extended.
     pub(crate) fn take_report(&mut self, now: Millis) -> Option<u64> {
         let held = self.extended.keys().next().copied();
         Some(self.unreported.take().into_iter().chain(held).min()?.age_ms(now))
@@ -135,11 +141,12 @@ impl Leases {
 
     fn restart_after(&mut self, delivery: Sequence, now: Millis) {
         let at = Millis(now.0.next_multiple_of((self.timeout_ms_max / STEPS).max(1)));
-        while self.answers.pop_back_if(|(other, _)| *other >= delivery).is_some() {}
-        if self.answers.back().is_none_or(|(_, time)| *time < at) {
-            self.answers.push_back((delivery, at));
+        while self.responses.pop_back_if(|(other, _)| *other >= delivery).is_some() {}
+        if self.responses.back().is_none_or(|(_, time)| *time < at) {
+            self.responses.push_back((delivery, at));
         }
-        while self.answers.pop_front_if(|(_, at)| at.after(self.timeout_ms_max) < now).is_some() {}
+        while self.responses.pop_front_if(|(_, at)| at.after(self.timeout_ms_max) < now).is_some() {
+        }
     }
 
     /// When to look again at a delivery whose time is up, if it has been waiting behind others.
@@ -149,20 +156,20 @@ impl Leases {
         timeout_ms: u64,
         now: Millis,
     ) -> Option<Millis> {
-        let earlier = self.answers.partition_point(|(other, _)| *other < delivery);
-        let restarted = earlier.checked_sub(1).map(|last| self.answers[last].1.after(timeout_ms));
+        let earlier = self.responses.partition_point(|(other, _)| *other < delivery);
+        let restarted = earlier.checked_sub(1).map(|last| self.responses[last].1.after(timeout_ms));
         // An extended attempt may end long before its time, so the wait for it goes in steps.
         let mut held = self.extended.range(..delivery).map(|(_, until)| *until);
         let held = held.find(|until| *until > now).map(|until| until.min(now.after(timeout_ms)));
         restarted.max(held).filter(|until| *until > now)
     }
 
-    /// Whether a delivery whose time is up may wait for the client's next answer, because the client
+    /// Whether a delivery whose time is up may wait for the client's next response, because the client
     /// fell silent before it.
-    pub(crate) fn await_answer(&mut self, delivery: Sequence) -> bool {
+    pub(crate) fn await_response(&mut self, delivery: Sequence) -> bool {
         let before = Sequence(delivery.0 - 1);
         self.overrun = match self.overrun {
-            _ if delivery < self.last_answered || delivery > self.lost_through => return false,
+            _ if delivery < self.last_responded || delivery > self.silent_through => return false,
             Overrun::Spent => return false,
             Overrun::None => Overrun::Awaited(before),
             Overrun::Awaited(other) => Overrun::Awaited(before.min(other)),
@@ -170,20 +177,20 @@ impl Leases {
         true
     }
 
-    /// Notes that a delivery has timed out, and says how it is to come again.
+    /// Notes that a delivery has timed out, and returns the isolation of its retry.
     ///
-    /// If the client fell silent with several events, any of them may be the cause. One that it passed
-    /// over, or that had no company, tells nothing about the others and must not hold them up.
+    /// If the client fell silent with several events, any of them may be the cause. One that it
+    /// skipped, or had alone, says nothing about the others and must not hold them up.
     pub(crate) fn time_out(&mut self, delivery: Sequence, now: Millis) -> Isolation {
         self.timed_out_at = now;
         self.extended.remove(&delivery);
-        if self.suspect == Some(delivery) || delivery < self.last_answered {
+        if self.suspect == Some(delivery) || delivery < self.last_responded {
             return Isolation::Separate;
         }
         if delivery < self.last_sent {
-            self.lost_through = self.last_sent;
+            self.silent_through = self.last_sent;
         }
-        if delivery <= self.lost_through { Isolation::Alone } else { Isolation::Separate }
+        if delivery <= self.silent_through { Isolation::Alone } else { Isolation::Separate }
     }
 }
 
@@ -192,27 +199,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_timeout_starts_with_the_last_answer_to_an_earlier_delivery() {
+    fn a_timeout_starts_with_the_last_response_to_an_earlier_delivery() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let timeout_ms = rng.u64(1..2000);
             let (mut leases, mut now) = (Leases::default(), Millis(1));
-            let (mut sent, mut answers) = (Vec::new(), Vec::new());
+            let (mut sent, mut responses) = (Vec::new(), Vec::new());
             for _ in 0..500 {
                 now = Millis(now.0 + rng.u64(..20));
                 sent.push(leases.begin(Isolation::None, timeout_ms, now));
                 let delivery = *rng.choice(&sent).unwrap();
                 if rng.bool() {
-                    leases.answer(delivery, now);
-                    answers.push((delivery, now));
+                    leases.on_response(delivery, now);
+                    responses.push((delivery, now));
                     continue;
                 }
-                let earlier = answers.iter().filter(|(other, _)| *other < delivery);
+                let earlier = responses.iter().filter(|(other, _)| *other < delivery);
                 let exact = earlier.map(|(_, at)| at.after(timeout_ms)).max().unwrap_or_default();
                 let found = leases.postponed(delivery, timeout_ms, now).unwrap_or(now);
                 let latest = Millis(exact.0 + timeout_ms / STEPS).max(now);
                 assert!((exact.max(now)..=latest).contains(&found), "seed {seed}");
-                assert!(leases.answers.len() as u64 <= 2 * STEPS + 2, "seed {seed}");
+                assert!(leases.responses.len() as u64 <= 2 * STEPS + 2, "seed {seed}");
             }
         }
     }
@@ -222,7 +229,7 @@ mod tests {
         let mut leases = Leases::default();
         let mut send = |isolation| leases.begin(isolation, 100, Millis(1));
         let [stuck, done, first, second] = [Isolation::None; 4].map(&mut send);
-        leases.answer(done, Millis(2));
+        leases.on_response(done, Millis(2));
         assert_eq!(leases.time_out(stuck, Millis(101)), Isolation::Separate);
         assert_eq!(
             [first, second].map(|it| leases.time_out(it, Millis(101))),

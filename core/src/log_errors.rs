@@ -1,4 +1,4 @@
-//! What a client is told when a log cannot be written or read.
+//! The errors that a client gets when a log cannot be written or read.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use millrace_wal::{Damage, NoRoom};
 
 use crate::{ApiError, ErrorCode};
 
-/// `None` where the request should wait instead.
+/// Returns `None` if the request should wait for room instead of failing.
 pub(crate) fn for_no_room(no_room: NoRoom) -> Option<ApiError> {
     match no_room {
         NoRoom::Wait => None,

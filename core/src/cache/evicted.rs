@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use millrace_wal::{Offset, Position, record};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::subjects::Held;
+use super::subjects::Location;
 
-/// Beyond so many in a log, a topic only remembers that it lacks some.
+/// Beyond this many hashes in a log, a topic only remembers that it lacks some subjects.
 const SUBJECTS_MAX: usize = 1 << 20;
 
 #[derive(Default)]
@@ -24,10 +24,10 @@ pub(crate) struct Evicted {
 #[derive(Default)]
 struct Missing {
     subjects: BTreeSet<u64>,
-    /// There are more than those.
+    /// The topic lacks further subjects, whose hashes were not kept.
     has_others: bool,
-    /// The last that was dropped.
-    newest: Held,
+    /// The last snapshot that was dropped.
+    newest: Location,
 }
 
 fn hash(subject: &str) -> u64 {
@@ -35,7 +35,7 @@ fn hash(subject: &str) -> u64 {
 }
 
 impl Evicted {
-    pub(super) fn add(&mut self, topic: usize, subject: &str, snapshot: Held) {
+    pub(super) fn add(&mut self, topic: usize, subject: &str, snapshot: Location) {
         self.extend(topic, [hash(subject)], false, snapshot);
     }
 
@@ -44,7 +44,7 @@ impl Evicted {
         topic: usize,
         hashes: impl IntoIterator<Item = u64>,
         has_others: bool,
-        newest: Held,
+        newest: Location,
     ) {
         let missing = self.topics.entry(topic).or_default();
         missing.has_others |= has_others;
@@ -65,12 +65,13 @@ impl Evicted {
         let Some(missing) = self.topics.get_mut(&topic) else { return };
         self.subjects -= usize::from(missing.subjects.remove(&hash(subject)));
         if missing.subjects.is_empty() && !missing.has_others {
-            self.forget(topic, Offset(u64::MAX));
+            self.remove_topic(topic, Offset(u64::MAX));
         }
     }
 
-    /// Notes that a topic's snapshots up to `through` would be gone by now in any case.
-    pub(crate) fn forget(&mut self, topic: usize, through: Offset) {
+    /// Counts a topic as whole again if all that it lacks lies at or before `through`, up to which its
+    /// snapshots would be gone by now in any case.
+    pub(crate) fn remove_topic(&mut self, topic: usize, through: Offset) {
         if self.topics.get(&topic).is_some_and(|missing| missing.newest.offset <= through) {
             let missing = self.topics.remove(&topic).expect("it was just found");
             self.by_age.remove(&(missing.newest.position, topic));
@@ -78,7 +79,7 @@ impl Evicted {
         }
     }
 
-    /// Whether a topic may lack this subject, or without one, lacks any.
+    /// Whether a topic may lack this subject or, if none is given, lacks any.
     pub(crate) fn lacks(&self, topic: usize, subject: Option<&str>) -> bool {
         self.topics.get(&topic).is_some_and(|missing| {
             missing.has_others || subject.is_none_or(|it| missing.subjects.contains(&hash(it)))
@@ -90,12 +91,12 @@ impl Evicted {
     }
 
     /// Each topic with the last snapshot that it lost, oldest first.
-    pub(super) fn oldest(&self) -> impl Iterator<Item = (usize, Held)> {
+    pub(super) fn oldest(&self) -> impl Iterator<Item = (usize, Location)> {
         self.by_age.iter().map(|(_, topic)| (*topic, self.topics[topic].newest))
     }
 
-    /// For a checkpoint: up to `max` hashes from `from` on, all of one topic, and where to go on.
-    pub(crate) fn slice(
+    /// A checkpoint record with up to `max` hashes of one topic from `from` on, and where to go on.
+    pub(crate) fn checkpoint_slice(
         &self,
         from: (usize, u64),
         max: usize,
@@ -104,7 +105,7 @@ impl Evicted {
         let (&topic, missing) = self.topics.range(from.0..).next()?;
         let mut hashes =
             missing.subjects.range(if topic == from.0 { from.1 } else { 0 }..).copied();
-        let Held { position, offset, time_ms } = missing.newest;
+        let Location { position, offset, time_ms } = missing.newest;
         let record = record::Evicted {
             topic: key_of(topic),
             subjects: hashes.by_ref().take(max).collect(),
@@ -118,7 +119,7 @@ impl Evicted {
 
     pub(crate) fn restore(&mut self, topic: usize, stored: &record::Evicted) {
         let (position, offset) = (Position(stored.position), Offset(stored.offset));
-        let newest = Held { position, offset, time_ms: stored.time_ms };
+        let newest = Location { position, offset, time_ms: stored.time_ms };
         self.extend(topic, stored.subjects.iter().copied(), stored.has_others, newest);
     }
 }

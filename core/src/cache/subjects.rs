@@ -6,49 +6,116 @@ use std::ops::{Index, IndexMut};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use millrace_wal::{Offset, Position};
+use millrace_wal::{Offset, Position, record};
 use slab::Slab;
+
+/// About what a snapshot takes in the log beside its JSON.
+const SNAPSHOT_OVERHEAD_BYTES: u64 = 160;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SubjectId(u32);
 
-/// An event in the log. The default stands for none.
+/// Where an event is in the log. The default stands for no event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Held {
-    /// The end of its frame.
+pub(super) struct Location {
+    /// The end of the event's frame.
     pub(super) position: Position,
     pub(super) offset: Offset,
     pub(super) time_ms: u64,
 }
 
-impl Held {
+impl Location {
     pub(super) fn is_some(&self) -> bool {
         self.position != Position::default()
     }
 }
 
-pub(super) struct Subject {
-    /// Empty for the events that have none.
-    pub(super) name: Box<str>,
+pub(crate) struct Subject {
+    /// Empty for the events that have no subject.
+    name: Box<str>,
     topic: u32,
-    pub(super) snapshot_json_len: u32,
-    pub(super) snapshot: Held,
-    pub(super) newest: Held,
-    /// Its history is its events beyond this, and there is no hole in it.
-    pub(super) history_from: Position,
-    /// Its history but the newest, oldest first.
+    snapshot_json_len: u32,
+    snapshot: Location,
+    newest: Location,
+    /// The history is all of the subject's events beyond this position.
+    history_from: Position,
+    /// The history without `newest`, oldest first.
     #[expect(clippy::box_collection, reason = "a subject with one event pays for a pointer only")]
-    pub(super) older: Option<Box<VecDeque<Held>>>,
+    older: Option<Box<VecDeque<Location>>>,
 }
 
 const _: () = assert!(size_of::<Subject>() == 88);
 
 impl Subject {
-    pub(super) fn topic(&self) -> usize {
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn topic(&self) -> usize {
         self.topic as usize
     }
 
-    /// Whether the event at `position` is its newest or its snapshot.
+    pub(super) fn newest(&self) -> Location {
+        self.newest
+    }
+
+    pub(super) fn snapshot(&self) -> Location {
+        self.snapshot
+    }
+
+    pub(crate) fn snapshot_offset(&self) -> Offset {
+        self.snapshot.offset
+    }
+
+    /// What the snapshot counts towards `snapshot.size`.
+    pub(super) fn snapshot_bytes(&self) -> u64 {
+        u64::from(self.snapshot.is_some())
+            * (u64::from(self.snapshot_json_len) + SNAPSHOT_OVERHEAD_BYTES)
+    }
+
+    pub(crate) fn snapshot_record(&self) -> record::Snapshot {
+        let Location { position, offset, time_ms } = self.snapshot;
+        let (subject, json_len) = (self.name.to_string(), self.snapshot_json_len);
+        record::Snapshot { subject, offset: offset.0, position: position.0, time_ms, json_len }
+    }
+
+    pub(super) fn replace_snapshot(&mut self, new: Location, json_len: u32) -> Location {
+        self.snapshot_json_len = json_len;
+        std::mem::replace(&mut self.snapshot, new)
+    }
+
+    /// Adds an event, and returns the one that was the newest.
+    pub(super) fn push(&mut self, new: Location) -> Location {
+        let previous = std::mem::replace(&mut self.newest, new);
+        if previous.position > self.history_from {
+            self.older.get_or_insert_default().push_back(previous);
+        }
+        previous
+    }
+
+    /// Drops the oldest event of the history.
+    pub(super) fn pop_oldest(&mut self) {
+        self.history_from = self.history(0).position;
+        if let Some(older) = &mut self.older {
+            older.pop_front();
+            older.shrink_to(4 * older.len());
+        }
+        self.older.take_if(|older| older.is_empty());
+    }
+
+    /// Notes an event from before the replay. It is in no history, even if later events are.
+    pub(super) fn start_after(&mut self, event: Location) {
+        if !self.newest.is_some() {
+            self.newest = event;
+        }
+        self.history_from = event.position;
+    }
+
+    pub(super) fn history_from(&self) -> Position {
+        self.history_from
+    }
+
+    /// Whether the event at `position` is the newest or the snapshot.
     pub(super) fn is_current(&self, position: Position) -> bool {
         position == self.newest.position || position == self.snapshot.position
     }
@@ -58,16 +125,16 @@ impl Subject {
             + usize::from(self.newest.position > self.history_from)
     }
 
-    /// Its history, by number from the oldest.
-    pub(super) fn history(&self, index: usize) -> Held {
+    /// An event of the history, where index 0 is the oldest.
+    pub(super) fn history(&self, index: usize) -> Location {
         *self.older.as_ref().and_then(|older| older.get(index)).unwrap_or(&self.newest)
     }
 
-    /// How much of its history lies at or before `position`.
+    /// How many events of the history lie at or before `position`.
     pub(super) fn history_through(&self, position: Position) -> usize {
         match &self.older {
             _ if self.newest.position <= position => self.history_len(),
-            Some(older) => older.partition_point(|held| held.position <= position),
+            Some(older) => older.partition_point(|location| location.position <= position),
             None => 0,
         }
     }
@@ -76,7 +143,7 @@ impl Subject {
 #[derive(Default)]
 pub(super) struct Subjects {
     slots: Slab<Subject>,
-    /// With each one's hash, so that growing reads no names.
+    /// Each id is stored with its hash, so that growing the table reads no names.
     by_name: HashTable<(SubjectId, u32)>,
     hasher: RandomState,
 }
@@ -95,10 +162,16 @@ impl Subjects {
         self.slots.get(id.0 as usize)
     }
 
+    /// An id is reused only when all of its subject's history has expired, and the next subject's
+    /// history starts beyond that, so a stale id gives the right answer too.
+    pub(super) fn is_in_history(&self, id: SubjectId, position: Position) -> bool {
+        self.get(id).is_some_and(|subject| position > subject.history_from)
+    }
+
     pub(super) fn find(&self, topic: usize, name: &str) -> Option<SubjectId> {
-        let is_it =
+        let is_match =
             |(id, _): &(SubjectId, u32)| self[*id].topic() == topic && *self[*id].name == *name;
-        self.by_name.find(spread(self.hash(topic, name)), is_it).map(|(id, _)| *id)
+        self.by_name.find(spread(self.hash(topic, name)), is_match).map(|(id, _)| *id)
     }
 
     /// Adds a subject that has no events yet.
@@ -107,8 +180,8 @@ impl Subjects {
             name: name.into(),
             topic: topic as u32,
             snapshot_json_len: 0,
-            snapshot: Held::default(),
-            newest: Held::default(),
+            snapshot: Location::default(),
+            newest: Location::default(),
             history_from,
             older: None,
         }) as u32);

@@ -1,4 +1,4 @@
-//! The partition keys that have events under way in one group, and the events that wait for them.
+//! The partition keys that have events in flight in one group, and the events that wait behind those.
 
 use std::collections::BTreeSet;
 
@@ -8,23 +8,23 @@ use millrace_wal::Offset;
 use super::members::MemberId;
 
 pub(super) struct Keys {
-    /// A key never has two events with a member.
-    pub(super) is_ordered: bool,
+    /// At most one event of a key is with a member at a time.
+    is_ordered: bool,
     all: HashMap<u64, Key>,
 }
 
 #[derive(Default)]
 struct Key {
-    /// Who has the events that `held` counts.
+    /// The member that has the events which `held` counts.
     member: Option<MemberId>,
     held: usize,
     delayed: usize,
     blocked: BTreeSet<Offset>,
 }
 
-/// What one event is to its key.
+/// How one event occupies its key.
 #[derive(Clone, Copy)]
-pub(super) enum Use {
+pub(super) enum KeyUse {
     Held(MemberId),
     Delayed,
     Blocked(Offset),
@@ -33,6 +33,10 @@ pub(super) enum Use {
 impl Keys {
     pub(super) fn new(is_ordered: bool) -> Self {
         Self { is_ordered, all: HashMap::default() }
+    }
+
+    pub(super) fn set_ordered(&mut self, is_ordered: bool) {
+        self.is_ordered = is_ordered;
     }
 
     pub(super) fn member_of(&self, key: u64) -> Option<MemberId> {
@@ -59,25 +63,25 @@ impl Keys {
         open.map_or(Vec::new(), |key| key.blocked.iter().copied().take(count).collect())
     }
 
-    pub(super) fn add(&mut self, key: u64, event: Use) {
+    pub(super) fn add(&mut self, key: u64, event: KeyUse) {
         let key = self.all.entry(key).or_default();
         match event {
-            Use::Held(member) => {
+            KeyUse::Held(member) => {
                 let holder = *key.member.get_or_insert(member);
                 assert_eq!(holder, member, "a key is with one member at a time");
                 key.held += 1;
             }
-            Use::Delayed => key.delayed += 1,
-            Use::Blocked(offset) => _ = key.blocked.insert(offset),
+            KeyUse::Delayed => key.delayed += 1,
+            KeyUse::Blocked(offset) => _ = key.blocked.insert(offset),
         }
     }
 
-    pub(super) fn remove(&mut self, id: u64, event: Use) {
+    pub(super) fn remove(&mut self, id: u64, event: KeyUse) {
         let key = self.all.get_mut(&id).expect("an event's key was added");
         match event {
-            Use::Held(_) => key.held -= 1,
-            Use::Delayed => key.delayed -= 1,
-            Use::Blocked(offset) => _ = key.blocked.remove(&offset),
+            KeyUse::Held(_) => key.held -= 1,
+            KeyUse::Delayed => key.delayed -= 1,
+            KeyUse::Blocked(offset) => _ = key.blocked.remove(&offset),
         }
         key.member.take_if(|_| key.held == 0);
         if key.held + key.delayed + key.blocked.len() == 0 {

@@ -1,4 +1,4 @@
-//! A group's options: as they are stored, and as they are in force.
+//! A group's options: as they are stored, and with the broker's defaults filled in.
 
 use millrace_wal::record;
 

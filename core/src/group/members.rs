@@ -10,7 +10,7 @@ use slab::Slab;
 
 use crate::Name;
 
-/// Names a member within its group.
+/// Identifies a member within its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MemberId(usize);
 
@@ -22,47 +22,55 @@ struct Rank {
 }
 
 pub(crate) struct Member {
-    pub(crate) client: Name,
-    pub(crate) subscription: [u8; 16],
-    pub(super) queue: BTreeSet<Offset>,
-    /// Leased to it.
-    pub(super) out: BTreeSet<Offset>,
-    /// Only while it is live.
+    client: Name,
+    subscription: [u8; 16],
+    queued: BTreeSet<Offset>,
+    leased: BTreeSet<Offset>,
+    /// Present while the member is live.
     rank: Option<Rank>,
-    /// It is in `Members::with_room`.
+    /// The member is in `Members::with_room`.
     has_room: bool,
-    /// It is in `Members::woken`.
+    /// The member is in `Members::woken`.
     is_woken: bool,
 }
 
 impl Member {
+    pub(crate) fn client(&self) -> &Name {
+        &self.client
+    }
+
+    pub(crate) fn subscription(&self) -> [u8; 16] {
+        self.subscription
+    }
+
+    /// The events that are assigned to the member, and that it has not fetched.
+    pub(crate) fn queued(&self) -> &BTreeSet<Offset> {
+        &self.queued
+    }
+
+    /// The events that its client has.
+    pub(crate) fn leased(&self) -> &BTreeSet<Offset> {
+        &self.leased
+    }
+
     pub(crate) fn is_live(&self) -> bool {
         self.rank.is_some()
     }
 
     fn load(&self) -> usize {
-        self.queue.len() + self.out.len()
-    }
-
-    pub(crate) fn queued_and_out(&self) -> (usize, usize) {
-        (self.queue.len(), self.out.len())
-    }
-
-    /// The events that it has in any way, oldest first.
-    pub(super) fn held(&self) -> Vec<Offset> {
-        self.queue.union(&self.out).copied().collect()
+        self.queued.len() + self.leased.len()
     }
 }
 
-pub(super) struct Members {
+pub(crate) struct Members {
     all: Slab<Member>,
-    /// In order.
+    /// Sorted.
     live: VecDeque<Rank>,
-    /// Those of the live that hold less than `load_max`.
+    /// The live members that hold fewer events than `load_max`.
     with_room: BTreeSet<Rank>,
     load_max: usize,
-    /// The place in `live` of the member whose turn it is.
-    pub(super) turn: usize,
+    /// The index in `live` of the member whose turn it is.
+    turn: usize,
     woken: Vec<MemberId>,
 }
 
@@ -80,18 +88,18 @@ impl Members {
         Self { all, live, with_room, load_max, turn, woken }
     }
 
-    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
+    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
         self.all.iter().map(|(id, member)| (MemberId(id), member))
     }
 
-    /// Longest live first.
-    pub(super) fn live(&self) -> impl ExactSizeIterator<Item = MemberId> {
+    /// The members that share the events, longest live first.
+    pub(crate) fn live(&self) -> impl ExactSizeIterator<Item = MemberId> {
         self.live.iter().map(|rank| rank.member)
     }
 
     pub(super) fn add(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
-        let (queue, out, rank, has_room, is_woken) = Default::default();
-        let member = Member { client, subscription, queue, out, rank, has_room, is_woken };
+        let (queued, leased, rank, has_room, is_woken) = Default::default();
+        let member = Member { client, subscription, queued, leased, rank, has_room, is_woken };
         MemberId(self.all.insert(member))
     }
 
@@ -109,10 +117,10 @@ impl Members {
                 let rank = Rank { arrival, member: id };
                 self.live.push_back(rank);
                 self.all[id.0].rank = Some(rank);
-                self.review_room(id);
+                self.update_room(id);
             }
             (Some(rank), false) => {
-                self.live.remove(self.place_of(rank));
+                self.live.remove(self.index_of(rank));
                 self.with_room.remove(&rank);
                 (self.all[id.0].rank, self.all[id.0].has_room) = (None, false);
             }
@@ -121,21 +129,26 @@ impl Members {
         true
     }
 
-    fn place_of(&self, rank: Rank) -> usize {
+    fn index_of(&self, rank: Rank) -> usize {
         self.live.binary_search(&rank).expect("a member with a rank is live")
     }
 
     pub(super) fn set_load_max(&mut self, load_max: usize) {
         self.load_max = load_max;
-        Vec::from_iter(self.live()).into_iter().for_each(|id| self.review_room(id));
+        Vec::from_iter(self.live()).into_iter().for_each(|id| self.update_room(id));
     }
 
-    /// To change what a member holds. [`Self::review_room`] must follow.
-    pub(super) fn get_mut(&mut self, id: MemberId) -> &mut Member {
-        &mut self.all[id.0]
+    /// [`Self::update_room`] must follow a change to this set.
+    pub(super) fn queued_mut(&mut self, id: MemberId) -> &mut BTreeSet<Offset> {
+        &mut self.all[id.0].queued
     }
 
-    pub(super) fn review_room(&mut self, id: MemberId) {
+    /// [`Self::update_room`] must follow a change to this set.
+    pub(super) fn leased_mut(&mut self, id: MemberId) -> &mut BTreeSet<Offset> {
+        &mut self.all[id.0].leased
+    }
+
+    pub(super) fn update_room(&mut self, id: MemberId) {
         let member = &mut self.all[id.0];
         let has_room = member.load() < self.load_max;
         if let Some(rank) = member.rank.filter(|_| has_room != member.has_room) {
@@ -158,23 +171,27 @@ impl Members {
         total.unwrap_or(wanted)
     }
 
-    /// The next in the rotation that has room. It is `avoided` only if no other has.
-    pub(super) fn take_turn(&mut self, avoided: Option<&Name>) -> Option<MemberId> {
+    pub(super) fn start_rotation_at(&mut self, index: usize) {
+        self.turn = index;
+    }
+
+    /// The next member in the rotation that has room. It is `avoided` only if no other has.
+    pub(super) fn next_in_rotation(&mut self, avoided: Option<&Name>) -> Option<MemberId> {
         let first = self.live[self.turn.checked_rem(self.live.len())?];
         let candidates = self.with_room.range(first..).chain(&self.with_room);
-        let rank = self.first_but(avoided, candidates)?;
-        self.turn = self.place_of(rank) + 1;
+        let rank = self.first_except(avoided, candidates)?;
+        self.turn = self.index_of(rank) + 1;
         Some(rank.member)
     }
 
-    /// The one that a key falls to, or its neighbour in place of `avoided`. It need not have room:
+    /// The member that a key maps to, or the next if that is `avoided`. It need not have room:
     /// a key's events queue behind a busy member, where they keep their order.
     pub(super) fn for_key(&self, key: u64, avoided: Option<&Name>) -> Option<MemberId> {
-        let place = (key as usize).checked_rem(self.live.len())?;
-        Some(self.first_but(avoided, self.live.range(place..).chain(&self.live))?.member)
+        let index = (key as usize).checked_rem(self.live.len())?;
+        Some(self.first_except(avoided, self.live.range(index..).chain(&self.live))?.member)
     }
 
-    fn first_but<'a>(
+    fn first_except<'a>(
         &self,
         avoided: Option<&Name>,
         mut candidates: impl Iterator<Item = &'a Rank>,
@@ -187,12 +204,12 @@ impl Members {
     /// Notes that a member may be able to fetch, if it has anything queued.
     pub(super) fn wake(&mut self, id: MemberId) {
         let member = &mut self.all[id.0];
-        if !member.queue.is_empty() && !std::mem::replace(&mut member.is_woken, true) {
+        if !member.queued.is_empty() && !std::mem::replace(&mut member.is_woken, true) {
             self.woken.push(id);
         }
     }
 
-    /// Those that were woken since the last call, and have not left.
+    /// The members that were woken since the last call, and have not left.
     pub(super) fn take_woken(&mut self) -> Vec<MemberId> {
         let mut woken = std::mem::take(&mut self.woken);
         let clear = |member: &mut Member| std::mem::take(&mut member.is_woken);
@@ -207,21 +224,21 @@ mod tests {
 
     /// The same rules, by a walk over all members.
     #[derive(Default)]
-    struct Plain {
+    struct Model {
         live: Vec<MemberId>,
         turn: usize,
     }
 
-    impl Plain {
+    impl Model {
         fn choose(&mut self, of: &Members, key: Option<u64>, avoided: &Name) -> Option<MemberId> {
             let count = self.live.len();
             let first = key.map_or(self.turn, |key| key as usize).checked_rem(count)?;
-            let may_take = |place: &usize| key.is_some() || of.room_of(self.live[*place]) > 0;
-            let places = Vec::from_iter((first..count).chain(0..first).filter(may_take));
-            let other = places.iter().find(|place| of[self.live[**place]].client != *avoided);
-            let place = *other.or(places.first())?;
-            self.turn = if key.is_some() { self.turn } else { place + 1 };
-            Some(self.live[place])
+            let may_take = |index: &usize| key.is_some() || of.room_of(self.live[*index]) > 0;
+            let indexes = Vec::from_iter((first..count).chain(0..first).filter(may_take));
+            let other = indexes.iter().find(|index| of[self.live[**index]].client != *avoided);
+            let index = *other.or(indexes.first())?;
+            self.turn = if key.is_some() { self.turn } else { index + 1 };
+            Some(self.live[index])
         }
     }
 
@@ -229,52 +246,52 @@ mod tests {
     fn the_indexes_choose_as_a_walk_over_all_members_does() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut members, mut plain) = (Members::new(2), Plain::default());
+            let (mut members, mut model) = (Members::new(2), Model::default());
             let add = |number: usize| members.add(Name::from_key(&number.to_string()), [0; 16]);
             let ids = Vec::from_iter((0..rng.usize(1..8)).map(add));
             for step in 0..300 {
                 let id = *rng.choice(&ids).unwrap();
                 match rng.u8(..10) {
-                    0..2 if members.set_live(id, true) => plain.live.push(id),
-                    2 if members.set_live(id, false) => plain.live.retain(|other| *other != id),
+                    0..2 if members.set_live(id, true) => model.live.push(id),
+                    2 if members.set_live(id, false) => model.live.retain(|other| *other != id),
                     3 => members.set_load_max(rng.usize(1..4)),
                     4..7 => {
-                        members.get_mut(id).queue.pop_first();
-                        members.review_room(id);
+                        members.queued_mut(id).pop_first();
+                        members.update_room(id);
                     }
                     _ => {
                         let (key, avoided) =
                             (rng.bool().then(|| rng.u64(..)), members[id].client.clone());
                         let chosen = match key {
                             Some(key) => members.for_key(key, Some(&avoided)),
-                            None => members.take_turn(Some(&avoided)),
+                            None => members.next_in_rotation(Some(&avoided)),
                         };
-                        assert_eq!(chosen, plain.choose(&members, key, &avoided), "seed {seed}");
+                        assert_eq!(chosen, model.choose(&members, key, &avoided), "seed {seed}");
                         if let Some(id) = chosen {
-                            members.get_mut(id).queue.insert(Offset(step));
-                            members.review_room(id);
+                            members.queued_mut(id).insert(Offset(step));
+                            members.update_room(id);
                         }
                     }
                 }
                 let (room, wanted) =
-                    (plain.live.iter().map(|id| members.room_of(*id)), rng.usize(..9));
+                    (model.live.iter().map(|id| members.room_of(*id)), rng.usize(..9));
                 assert_eq!(
                     members.room_for(wanted),
                     room.sum::<usize>().min(wanted),
                     "seed {seed}"
                 );
-                assert!(members.live().eq(plain.live.iter().copied()), "seed {seed}");
+                assert!(members.live().eq(model.live.iter().copied()), "seed {seed}");
             }
         }
     }
 
     #[test]
-    fn a_member_is_not_woken_for_the_one_whose_place_it_took() {
+    fn a_member_that_reuses_an_id_is_not_woken_for_its_predecessor() {
         let mut members = Members::new(1);
         let gone = members.add(Name::from_key("gone"), [0; 16]);
-        members.get_mut(gone).queue.insert(Offset(1));
+        members.queued_mut(gone).insert(Offset(1));
         members.wake(gone);
-        members.get_mut(gone).queue.clear();
+        members.queued_mut(gone).clear();
         members.remove(gone);
         assert_eq!(members.add(Name::from_key("new"), [0; 16]), gone);
         assert_eq!(members.take_woken(), []);

@@ -1,45 +1,49 @@
-//! Progress of one group through one topic. A broadcast subscription is a group of one.
+//! The progress of one consumer group through one topic. A broadcast subscription is a group of one.
 //!
-//! Everything below `next` is settled, except what is in the window. From `next` on, the backlog is
-//! only in the log and costs no memory. The group reads nothing itself: it says what it
-//! [`wants`](Group::wants), and is handed the events.
+//! Every event below `next` is settled, except those in the [`Scheduler`]'s window. From `next` on,
+//! the backlog is only in the log and costs no memory. A group reads nothing itself: it asks for
+//! events with [`Group::next_read`], and gets them through [`Group::on_read`].
 
-mod assign;
-mod attempts;
-mod course;
+mod backend_progress;
+mod batch;
 mod keys;
 mod limits;
 mod members;
-mod progress;
+mod scheduler;
 mod window;
 
-use std::collections::BTreeSet;
+use millrace_wal::record::{self, Progress};
+use millrace_wal::{Needs, Offset, Position, StoredEvent};
 
-use millrace_wal::{Offset, Position, StoredEvent, record};
-
-pub(crate) use self::assign::READ_EVENTS_MAX;
-pub(crate) use self::attempts::{Batch, Recipient};
-pub(crate) use self::course::Course;
+pub(crate) use self::backend_progress::BackendProgress;
+pub(crate) use self::batch::Batch;
 pub(crate) use self::limits::{Limits, options_of};
-use self::members::Members;
 pub(crate) use self::members::{Member, MemberId};
-pub(crate) use self::window::{Entry, Reason};
-use self::window::{State, Window};
+use self::scheduler::Scheduler;
+pub(crate) use self::window::{DeadLetterReason, Recipient};
+use self::window::{Entry, State};
 use crate::access::View;
+use crate::backend::is_for_snapshot;
 use crate::cluster::InstanceId;
+use crate::cluster::progress::GroupProgress;
+use crate::delivery::DeliveredEvent;
 use crate::event::subject_of;
 pub(crate) use crate::ids::GroupId;
-use crate::{Config, Filter, LogId, Mode, Name, Now, Stats};
+use crate::leases::Leases;
+use crate::{
+    BackendOffset, Config, Delivery, DeliveryId, Filter, LogId, Mode, Name, Now, PartitionOffsets,
+    Stats,
+};
 
-/// The most events that one group has taken up and not settled.
-const WINDOW_MAX: usize = 200_000;
+/// How many events to read at a time.
+pub(crate) const READ_EVENTS_MAX: usize = 256;
 
 /// How far a topic has come.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
-    /// Its newest event.
+    /// The newest event.
     pub(crate) head: Offset,
-    /// Its newest event that subscribers may see: one that is synced, unless nothing waits for syncs.
+    /// The newest event that subscribers may see: one that is synced, unless nothing waits for syncs.
     pub(crate) deliverable: Offset,
     /// The JSON bytes up to `head`.
     pub(crate) bytes: u64,
@@ -47,36 +51,33 @@ pub(crate) struct Extent {
 
 /// What a group needs from the log.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Want {
-    /// So many new events.
+pub(crate) enum GroupRead {
+    /// Up to `count` new events.
     Next { from: Offset, count: usize, hint: Position },
-    /// The event of a window entry that lost it to a restart or to retention, and those after it.
-    Again { offset: Offset, letter: Option<Offset> },
+    /// An unsettled event that a restart or retention has taken out of memory, and those after it.
+    Reload { offset: Offset, dead_letter: Option<Offset> },
 }
 
 pub(crate) struct Group {
     instance_id: Option<InstanceId>,
     log: LogId,
-    pub(crate) topic: Name,
-    pub(crate) definition: record::Group,
-    pub(crate) limits: Limits,
+    topic: Name,
+    definition: record::Group,
     filter: Option<Filter>,
-    /// The window has yet to be checked against a new filter.
-    is_refiltered: bool,
-    /// Absent if its members may see all of the topic.
+    /// The filter has changed, and the window has yet to be checked against it.
+    has_new_filter: bool,
+    /// Absent if the members may see all of the topic.
     view: Option<View>,
     next: Offset,
     /// The JSON bytes of the topic below `next`.
     taken_bytes: u64,
-    /// Where in the log the last event taken lies.
+    /// Where in the log the last event that was read lies.
     hint: Position,
-    window: Window,
-    /// In a cluster, once it is known where in the backend the group began.
-    course: Option<Box<Course>>,
-    /// Members whose queue is to be dealt out again.
-    to_release: BTreeSet<MemberId>,
-    /// Whether `progress` would differ from when it was last taken.
-    pub(crate) changed: bool,
+    /// `next` has moved since the progress was saved.
+    has_advanced: bool,
+    scheduler: Scheduler,
+    /// Present in a cluster, once it is known where in the backend the group began.
+    backend_progress: Option<Box<BackendProgress>>,
 }
 
 impl Group {
@@ -85,19 +86,17 @@ impl Group {
         Self {
             instance_id: config.instance_id,
             log,
-            limits,
             topic,
+            scheduler: Scheduler::new(limits, definition.mode == Mode::LoadBalance as u8),
             definition,
             filter: None,
-            is_refiltered: false,
+            has_new_filter: false,
             view: None,
             next: Offset(1),
             taken_bytes: 0,
             hint: Position::default(),
-            window: Window::new(Members::new(limits.inflight_max), limits.ordered),
-            course: None,
-            to_release: BTreeSet::new(),
-            changed: false,
+            has_advanced: false,
+            backend_progress: None,
         }
     }
 
@@ -105,55 +104,64 @@ impl Group {
         GroupId(self.definition.id)
     }
 
-    pub(crate) fn is_pool(&self) -> bool {
+    pub(crate) fn topic(&self) -> &Name {
+        &self.topic
+    }
+
+    pub(crate) fn definition(&self) -> &record::Group {
+        &self.definition
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        self.scheduler.limits()
+    }
+
+    pub(crate) fn is_queue_group(&self) -> bool {
         self.definition.mode == Mode::LoadBalance as u8
     }
 
-    /// Takes on new options. Whatever is not with a client is judged by them afresh.
+    pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
+        self.scheduler.members().iter()
+    }
+
+    pub(crate) fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    pub(crate) fn scheduler_mut(&mut self) -> &mut Scheduler {
+        &mut self.scheduler
+    }
+
+    /// Changes the options, also for the unsettled events that are not with a client.
     pub(crate) fn redefine(&mut self, definition: record::Group, config: &Config) {
-        self.limits = Limits::new(&options_of(&definition), &self.topic, config);
+        let limits = Limits::new(&options_of(&definition), &self.topic, config);
         self.definition = definition;
-        self.window.members.set_load_max(self.limits.inflight_max);
-        self.window.keys.is_ordered = self.limits.ordered;
-        self.take_back(|state| matches!(state, State::Waiting | State::Blocked | State::Queued(_)));
-        // The options decide what an event's key is.
-        let waiting = self.window.entries().filter(|(_, entry)| entry.state == State::Waiting);
-        let loaded = waiting.filter_map(|(offset, entry)| Some((offset, entry.event.clone()?)));
-        for (offset, event) in loaded.collect::<Vec<_>>() {
-            self.load(offset, event);
-        }
+        self.scheduler.reconfigure(limits, self.is_queue_group());
     }
 
     pub(crate) fn filter(&self) -> Option<&Filter> {
         self.filter.as_ref()
     }
 
-    /// Takes on a new filter, also for what is at hand and was never delivered. Returns the old one.
-    pub(crate) fn refilter(&mut self, filter: Option<Filter>) -> Option<Filter> {
-        let old = std::mem::replace(&mut self.filter, filter);
-        self.is_refiltered = true;
-        old
+    /// Changes the filter, also for loaded events that were never delivered. Returns the old one.
+    pub(crate) fn replace_filter(&mut self, filter: Option<Filter>) -> Option<Filter> {
+        self.has_new_filter = true;
+        std::mem::replace(&mut self.filter, filter)
     }
 
-    /// Drops the events that a new filter does not want. It comes before anything is dealt out or fetched.
+    /// Settles the events that a new filter rejects. It runs before any event is assigned or fetched.
     fn apply_new_filter(&mut self, stats: &Stats) {
-        if !std::mem::take(&mut self.is_refiltered) {
+        if !std::mem::take(&mut self.has_new_filter) {
             return;
         }
-        let is_unwanted = |entry: &Entry| {
+        let rejected = self.scheduler.window().offsets_where(|entry| {
             entry.attempts == 0
-                && entry.letter.is_none()
-                && entry.event.as_ref().is_some_and(|event| !self.admits(event, stats))
-        };
-        let unwanted = self.window.entries().filter(|(_, entry)| is_unwanted(entry));
-        for offset in unwanted.map(|(offset, _)| offset).collect::<Vec<_>>() {
-            self.settle(offset);
+                && entry.dead_letter.is_none()
+                && entry.event.as_ref().is_some_and(|event| !self.accepts(event, stats))
+        });
+        for offset in rejected {
+            self.scheduler.settle(offset);
         }
-    }
-
-    fn admits(&self, event: &StoredEvent, stats: &Stats) -> bool {
-        self.filter.as_ref().is_none_or(|it| it.matches(|name| event.attribute(name), stats))
-            && self.may_see(event)
     }
 
     pub(crate) fn view(&self) -> Option<&View> {
@@ -164,185 +172,292 @@ impl Group {
         self.view = view;
     }
 
-    /// Whether it may pass over events.
-    pub(crate) fn is_selective(&self) -> bool {
-        self.filter.is_some()
-            || self.view.is_some()
-            || self.course.as_ref().is_some_and(|it| it.is_inheriting())
-    }
-
-    fn may_see(&self, event: &StoredEvent) -> bool {
+    fn is_in_view(&self, event: &StoredEvent) -> bool {
         self.view.as_ref().is_none_or(|view| view.shows(self.topic.as_str(), subject_of(event)))
     }
 
-    /// Whether it has settled every event that the topic has.
-    pub(crate) fn is_done_with(&self, topic: Extent) -> bool {
-        self.next > topic.head && self.window.len() == 0
+    fn accepts(&self, event: &StoredEvent, stats: &Stats) -> bool {
+        self.filter.as_ref().is_none_or(|it| it.matches(|name| event.attribute(name), stats))
+            && self.is_in_view(event)
     }
 
-    /// Passes over all events that the topic has, none of which it wants.
-    pub(crate) fn skip_to_head(&mut self, topic: Extent) {
-        self.advance_to(topic.head.next());
-        self.taken_bytes = topic.bytes;
-    }
-
-    /// All up to this offset is settled.
-    pub(crate) fn floor(&self) -> Offset {
-        self.window.entries().next().map_or(self.next, |(offset, _)| offset).previous()
+    /// Whether the group may skip some of the events that it reads.
+    pub(crate) fn is_selective(&self) -> bool {
+        self.filter.is_some()
+            || self.view.is_some()
+            || self.backend_progress.as_ref().is_some_and(|it| it.is_inheriting())
     }
 
     pub(crate) fn next(&self) -> Offset {
         self.next
     }
 
-    pub(crate) fn pending(&self) -> usize {
-        self.window.len()
+    /// The ack floor: every event up to it is settled.
+    pub(crate) fn floor(&self) -> Offset {
+        self.scheduler.window().entries().next().map_or(self.next, |(offset, _)| offset).previous()
     }
 
-    /// How many events it has yet to settle, taken up or not.
-    pub(crate) fn unsettled(&self, topic: Extent) -> u64 {
-        self.window.len() as u64 + topic.head.next().0.saturating_sub(self.next.0)
+    /// How many events the group has read and not settled.
+    pub(crate) fn pending(&self) -> usize {
+        self.scheduler.window().len()
+    }
+
+    /// How many events the group has yet to settle, read or not.
+    pub(crate) fn lag(&self, topic: Extent) -> u64 {
+        self.pending() as u64 + topic.head.next().0.saturating_sub(self.next.0)
     }
 
     pub(crate) fn backlog_bytes(&self, topic: Extent) -> u64 {
-        topic.bytes.saturating_sub(self.taken_bytes) + self.window.bytes()
+        topic.bytes.saturating_sub(self.taken_bytes) + self.scheduler.window().bytes()
     }
 
-    pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
-        self.window.members.iter()
+    /// Skips the rest of the topic. The caller knows that the filter rejects all of it.
+    pub(crate) fn skip_to_head(&mut self, topic: Extent) {
+        self.advance_to(topic.head.next());
+        self.taken_bytes = topic.bytes;
     }
 
-    pub(crate) fn member(&self, id: MemberId) -> &Member {
-        &self.window.members[id]
+    fn advance_to(&mut self, next: Offset) {
+        self.has_advanced |= next > self.next;
+        self.next = self.next.max(next);
     }
 
-    /// The members that share the events, longest live first.
-    pub(crate) fn live_clients(&self) -> impl Iterator<Item = &Name> {
-        self.window.members.live().map(|member| &self.member(member).client)
-    }
-
-    pub(crate) fn join(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
-        self.window.members.add(client, subscription)
-    }
-
-    /// Whatever the member had goes to the others.
-    pub(crate) fn leave(&mut self, member: MemberId) {
-        let Member { queue, out, .. } = self.member(member);
-        let (queue, out) = (queue.clone(), out.clone());
-        queue.into_iter().for_each(|offset| self.requeue(offset));
-        let unstarted = Vec::from_iter(out.iter().copied().filter(|it| self.is_unstarted(*it)));
-        unstarted.into_iter().for_each(|offset| self.window.excuse_attempt(offset));
-        out.into_iter().for_each(|offset| self.requeue(offset));
-        self.to_release.remove(&member);
-        self.window.members.remove(member);
-    }
-
-    /// Returns whether that changed anything.
-    pub(crate) fn set_live(&mut self, member: MemberId, live: bool) -> bool {
-        let has_changed = self.window.members.set_live(member, live);
-        self.to_release.extend((has_changed && !live).then_some(member));
-        has_changed
-    }
-
-    /// Starts its rotation further on. A pattern's topics would otherwise all begin with one member.
-    pub(crate) fn stagger(&mut self, places: usize) {
-        self.window.members.turn = places;
-    }
-
-    /// The members that may have something to fetch since the last call.
-    pub(crate) fn take_woken(&mut self) -> Vec<MemberId> {
-        self.window.members.take_woken()
-    }
-
-    /// The oldest events that await their dead letter and are at hand.
-    pub(crate) fn doomed(&self) -> impl Iterator<Item = (Offset, &Entry, &StoredEvent, Reason)> {
-        self.window.doomed().map_while(|(offset, entry)| match entry.state {
-            State::Doomed(reason) => Some((offset, entry, entry.event.as_ref()?, reason)),
-            _ => None,
-        })
-    }
-
-    pub(crate) fn settle(&mut self, offset: Offset) -> Entry {
-        self.changed = true;
-        self.put(offset, State::Waiting);
-        self.window.remove(offset)
-    }
-
-    /// Takes up a dead letter again. Returns false if the window has no place for it.
-    pub(crate) fn replay(&mut self, offset: Offset, letter: StoredEvent) -> bool {
-        if self.window.len() >= WINDOW_MAX || self.window.get(offset).is_some() {
-            return false;
+    /// Drops the events that the group no longer wants, and assigns the waiting ones to members.
+    pub(crate) fn assign(&mut self, topic: Extent, now: Now, stats: &Stats) {
+        self.apply_new_filter(stats);
+        self.advance_to(Offset(self.definition.first).min(topic.deliverable.next()));
+        if self.next > topic.head {
+            self.taken_bytes = topic.bytes;
         }
-        let entry = Entry::new(0, letter.epoch(), Some(letter.offset()));
-        self.window.insert(offset, Entry { origin: self.origin_of(&letter), ..entry });
-        self.load(offset, letter);
-        self.changed = true;
-        true
+        self.drop_oldest(topic, stats);
+        self.scheduler.assign(now, stats);
     }
 
-    /// Lets go of events whose file retention has replaced. They are read again when needed.
-    /// Returns whether there were any.
-    pub(crate) fn release_retired(&mut self) -> bool {
-        let any = self
-            .window
-            .entries()
-            .any(|(_, entry)| entry.event.as_ref().is_some_and(StoredEvent::is_retired));
-        if any {
-            self.take_back(|state| matches!(state, State::Queued(_)));
-            self.window.unload_retired();
-        }
-        any
-    }
-
-    fn is_exhausted(&self, entry: &Entry) -> bool {
-        entry.attempts - entry.excused >= self.limits.attempts_max
-    }
-
-    fn take_back(&mut self, matches: impl Fn(State) -> bool) {
-        let offsets = self
-            .window
-            .entries()
-            .filter(|(_, entry)| matches(entry.state))
-            .map(|(offset, _)| offset);
-        for offset in offsets.collect::<Vec<_>>() {
-            self.requeue(offset);
+    /// Under `drop-oldest`, settles events that no client holds until the backlog fits.
+    fn drop_oldest(&mut self, topic: Extent, stats: &Stats) {
+        while self.is_overflowing(topic) {
+            let droppable = self.scheduler.window().entries().filter(|(_, entry)| {
+                entry.dead_letter.is_none()
+                    && !matches!(entry.state, State::Leased(_) | State::DeadLettering(_))
+            });
+            let oldest = Vec::from_iter(droppable.map(|(offset, _)| offset).take(READ_EVENTS_MAX));
+            if oldest.is_empty() {
+                return;
+            }
+            for offset in oldest {
+                if self.is_overflowing(topic) {
+                    self.scheduler.settle(offset);
+                    stats.dropped_oldest.add(1);
+                }
+            }
         }
     }
 
-    /// Has an event assigned again, or dead-lettered if that was its last attempt.
-    fn requeue(&mut self, offset: Offset) {
-        let entry = self.window.get(offset).expect("only an unsettled event is requeued");
-        let state = if self.is_exhausted(entry) {
-            State::Doomed(Reason::Exhausted)
-        } else {
-            State::Waiting
+    /// The newest event stays even if it is larger than the cap.
+    fn is_overflowing(&self, topic: Extent) -> bool {
+        self.limits().drop_oldest
+            && self.lag(topic) > 1
+            && self.backlog_bytes(topic) > self.limits().backlog_bytes_max
+    }
+
+    /// What to read before more can be assigned or dead-lettered. Call it after [`Self::assign`].
+    pub(crate) fn next_read(&self, topic: Extent) -> Option<GroupRead> {
+        let window = self.scheduler.window();
+        let waiting = window.first_waiting();
+        let has_live_members = window.members().live().len() > 0;
+        let mut first = window.dead_lettering().take(1).chain(waiting.filter(|_| has_live_members));
+        if let Some((offset, entry)) = first.find(|(_, entry)| entry.event.is_none()) {
+            return Some(GroupRead::Reload { offset, dead_letter: entry.dead_letter });
+        }
+        let room = || {
+            let available = (topic.deliverable.next().0 - self.next.0) as usize;
+            self.scheduler.room_for(available.min(READ_EVENTS_MAX))
         };
-        // While it is being read again, the events queued behind it must not go first.
-        if entry.event.is_none() {
-            let of_key = entry.key.and_then(|key| self.window.keys.member_of(key));
-            self.to_release.extend(entry.state.member().or(of_key));
-        }
-        self.put(offset, state);
+        let count = match waiting {
+            _ if self.next > topic.deliverable => 0,
+            _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
+            Some(_) => 0,
+            // Even without a live member it skips what its filter rejects, since that is no backlog.
+            None if self.is_selective() && window.len() == 0 => room().max(1),
+            None => room(),
+        };
+        (count > 0).then_some(GroupRead::Next { from: self.next, count, hint: self.hint })
     }
 
-    fn put(&mut self, offset: Offset, state: State) {
-        let holder = self.window.set_state(offset, state).member();
-        // An absent member may have had events queued only because this one held their key.
-        self.to_release.extend(holder.filter(|member| !self.window.members[*member].is_live()));
+    /// Takes in the events that the log returned for `read`.
+    pub(crate) fn on_read(
+        &mut self,
+        read: GroupRead,
+        events: Vec<StoredEvent>,
+        topic: Extent,
+        stats: &Stats,
+    ) {
+        match read {
+            GroupRead::Next { count, .. } => self.add_events(events, count, topic, stats),
+            GroupRead::Reload { offset, dead_letter } => {
+                self.scheduler.reload(offset, dead_letter, events, stats)
+            }
+        }
     }
 
-    fn skip_if_expired(&mut self, offset: Offset, now: Now, stats: &Stats) -> bool {
-        let expiry_ms = self.window.get(offset).and_then(|entry| match &entry.event {
-            // The clock may have been set right since the entry was loaded.
-            Some(event) if event.is_corrected() => crate::event::expiry_ms(event),
-            _ => entry.expiry_ms,
-        });
-        let is_expired =
-            self.limits.respect_ttl && expiry_ms.is_some_and(|expiry_ms| expiry_ms < now.unix_ms);
-        if is_expired {
-            self.settle(offset);
-            stats.expired.add(1);
+    fn add_events(&mut self, events: Vec<StoredEvent>, max: usize, topic: Extent, stats: &Stats) {
+        if events.is_empty() {
+            self.skip_gap(topic.deliverable.next(), stats);
         }
-        is_expired
+        let mut added = 0;
+        for event in events {
+            let offset = event.offset();
+            self.skip_gap(offset.min(topic.deliverable.next()), stats);
+            if offset != self.next || offset > topic.deliverable {
+                continue;
+            }
+            (self.taken_bytes, self.hint) = (event.bytes_through(), event.mark().position);
+            self.advance_to(offset.next());
+            if is_for_snapshot(&event) {
+                continue;
+            }
+            let backend_offset = self.backend_offset_of(&event);
+            let attempts = match (&mut self.backend_progress, backend_offset) {
+                (Some(progress), Some(backend_offset)) => progress.on_event(backend_offset),
+                _ => Some(0),
+            };
+            let Some(attempts) = attempts.filter(|_| self.accepts(&event, stats)) else { continue };
+            self.scheduler.add(event, attempts, backend_offset);
+            stats.dispatched.add(1);
+            added += 1;
+            if added == max {
+                return;
+            }
+        }
+    }
+
+    /// Moves on to `offset`, below which the log has nothing for the group. Before the group's first
+    /// event that is only where it starts. Afterwards it means that events are missing.
+    fn skip_gap(&mut self, offset: Offset, stats: &Stats) {
+        if self.next.0 > self.definition.first && self.definition.not_before_ms == 0 {
+            stats.gone.add(offset.0.saturating_sub(self.next.0) as usize);
+        }
+        self.advance_to(offset);
+    }
+
+    /// Moves a member's queued events into `batch`, oldest first. Returns true if it stopped because
+    /// the batch was full.
+    pub(crate) fn fetch(
+        &mut self,
+        member: MemberId,
+        batch: &mut Batch,
+        leases: &mut Leases,
+        now: Now,
+        stats: &Stats,
+    ) -> bool {
+        self.apply_new_filter(stats);
+        while let Some(offset) = self.scheduler.next_fetchable(member, now, stats) {
+            let entry = self.scheduler.window().get(offset).expect("a queued event is unsettled");
+            let event = entry.event.as_ref().expect("only loaded events are queued");
+            // The event may have been read, or dead-lettered, under a wider view.
+            if !self.is_in_view(event) {
+                self.scheduler.settle(offset);
+                stats.withheld.add(1);
+                continue;
+            }
+            let isolation = entry.isolation;
+            if !batch.accepts(isolation) {
+                return true;
+            }
+            let (instance_id, log, group) = (self.instance_id, self.log, self.id());
+            let (epoch, letter) = (entry.epoch, entry.dead_letter);
+            let id = DeliveryId { instance_id, log, group, epoch, offset, letter };
+            let (topic, event) = (self.topic.clone(), DeliveredEvent::Stored(event.clone()));
+            let sequence = leases.begin(isolation, self.limits().ack_timeout_ms, now.steady);
+            let attempt = self.scheduler.lease(offset, member, batch, sequence, now.steady);
+            stats.delivered.add(1);
+            stats.redelivered.add(usize::from(attempt > 1));
+            batch.push(Delivery { id, topic, attempt, event }, isolation);
+        }
+        false
+    }
+
+    /// Settles an event whose dead letter has been appended at offset `dead_letter`.
+    pub(crate) fn on_dead_lettered(&mut self, offset: Offset, dead_letter: Offset) {
+        let Entry { backend_offset, attempts, .. } = self.scheduler.settle(offset);
+        if let (Some(progress), Some(at)) = (&mut self.backend_progress, backend_offset) {
+            progress.on_dead_lettered(dead_letter, at, attempts);
+        }
+    }
+
+    /// Delivers a dead letter again, in place of the event at `offset`. Returns false if the window
+    /// has no room for it.
+    pub(crate) fn replay(&mut self, offset: Offset, dead_letter: &StoredEvent) -> bool {
+        self.scheduler.add_replay(offset, dead_letter, self.backend_offset_of(dead_letter))
+    }
+
+    /// Whether [`Self::progress`] may differ from what was last saved.
+    pub(crate) fn has_changed(&self) -> bool {
+        self.has_advanced || self.scheduler.has_changed()
+    }
+
+    pub(crate) fn mark_saved(&mut self) {
+        self.has_advanced = false;
+        self.scheduler.mark_saved();
+    }
+
+    /// Leases and delays are left out: after a restart, every unsettled event is due at once.
+    pub(crate) fn progress(&self) -> Progress {
+        Progress {
+            group: self.definition.id,
+            next: self.next.0,
+            taken_bytes: self.taken_bytes,
+            unsettled: self.scheduler.window().unsettled_runs(self.limits()),
+        }
+    }
+
+    /// Replaces the group's progress with a stored one.
+    pub(crate) fn restore(&mut self, progress: &Progress) {
+        self.hint = Position::default();
+        (self.next, self.taken_bytes) = (Offset(progress.next), progress.taken_bytes);
+        let mean_bytes = (progress.taken_bytes / self.next.previous().0.max(1)) as u32;
+        self.scheduler.restore(&progress.unsettled, mean_bytes);
+    }
+
+    /// Adds the events that retention must keep for this group.
+    pub(crate) fn add_needs(&self, needs: &mut Needs) {
+        needs.keep(self.topic.key(), self.next..=Offset(u64::MAX), 0);
+        for run in self.scheduler.window().unsettled_runs(self.limits()) {
+            if run.letter == 0 {
+                let last = run.first + u64::from(run.count) - 1;
+                needs.keep(self.topic.key(), Offset(run.first)..=Offset(last), 0);
+            } else {
+                let dead_letter = Offset(run.letter);
+                needs.keep(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
+            }
+        }
+    }
+
+    fn backend_offset_of(&self, event: &StoredEvent) -> Option<BackendOffset> {
+        self.backend_progress.as_ref().and_then(|_| BackendOffset::behind(event))
+    }
+
+    pub(crate) fn has_backend_progress(&self) -> bool {
+        self.backend_progress.is_some()
+    }
+
+    pub(crate) fn set_backend_progress(&mut self, progress: BackendProgress) {
+        self.backend_progress = Some(Box::new(progress));
+    }
+
+    /// Notes that the backend has the dead letters up to `through`. Returns whether it lacks any.
+    pub(crate) fn confirm_dead_letters(&mut self, through: Offset) -> bool {
+        self.backend_progress.as_mut().is_some_and(|it| it.confirm_dead_letters(through))
+    }
+
+    /// The progress from which another instance could go on. `passed` is where the mirror ends, if
+    /// the group has read or skipped all of it.
+    pub(crate) fn report_progress(
+        &mut self,
+        passed: Option<&PartitionOffsets>,
+    ) -> Option<GroupProgress> {
+        let entries = self.scheduler.window().entries();
+        let pending = entries.filter_map(|(_, it)| Some((it.backend_offset?, it.attempts)));
+        Some(self.backend_progress.as_mut()?.report(passed, pending))
     }
 }

@@ -1,35 +1,36 @@
 //! The unsettled events of one group, and who holds each.
 //!
-//! An entry's [`State`] is the truth. Every queue, timer and count here is an index of it, kept by
-//! [`Window::set_state`] alone.
+//! Every queue, timer and count here is an index of the entries' [`State`]s, and only
+//! [`Window::set_state`] updates them.
 
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
+use millrace_wal::record::Unsettled;
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
-use super::Recipient;
-use super::keys::{Keys, Use};
+use super::keys::{KeyUse, Keys};
+use super::limits::Limits;
 use super::members::{MemberId, Members};
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
 use crate::timers::Timers;
-use crate::{BackendOffset, Millis, Name};
+use crate::{BackendOffset, DeliveryId, Millis, Name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    /// For a member with room.
+    /// The event waits for a member with room.
     Waiting,
-    /// Behind an earlier event of its key. It is with no member, and so takes nobody's room.
+    /// It waits behind an earlier event of its key, and takes no member's room meanwhile.
     Blocked,
-    /// Assigned, and not yet fetched.
+    /// It is assigned to a member, which has not fetched it.
     Queued(MemberId),
-    /// With a client.
+    /// A client has it.
     Leased(Lease),
-    /// Given back with a delay.
+    /// It was nacked with a delay.
     Delayed { until: Millis },
-    /// For its dead letter to be written.
-    Doomed(Reason),
+    /// It waits for its dead letter to be written.
+    DeadLettering(DeadLetterReason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +40,7 @@ pub(super) struct Lease {
     pub(super) until: Millis,
     /// The client has set `until`, and so is known to have started the event.
     pub(super) is_extended: bool,
-    /// The client has it for as long as that stream is open.
+    /// The event was sent on a stream, so the client has it for as long as that is open.
     pub(super) is_on_stream: bool,
 }
 
@@ -47,7 +48,7 @@ impl State {
     pub(super) fn member(self) -> Option<MemberId> {
         match self {
             Self::Queued(member) | Self::Leased(Lease { member, .. }) => Some(member),
-            Self::Waiting | Self::Blocked | Self::Delayed { .. } | Self::Doomed(_) => None,
+            Self::Waiting | Self::Blocked | Self::Delayed { .. } | Self::DeadLettering(_) => None,
         }
     }
 
@@ -59,61 +60,65 @@ impl State {
         self.lease().map(|lease| lease.consumer)
     }
 
-    /// Whether no member or key knows of the event.
-    pub(super) fn is_free(self) -> bool {
-        matches!(self, Self::Waiting | Self::Doomed(_))
+    /// Whether the event is in the index of no member and no key.
+    pub(super) fn is_unassigned(self) -> bool {
+        matches!(self, Self::Waiting | Self::DeadLettering(_))
     }
 }
 
 /// Why an event is dead-lettered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reason {
+pub(crate) enum DeadLetterReason {
     Exhausted,
     Rejected,
 }
 
-pub(crate) struct Entry {
+/// The client that last had an event, and the number of that delivery. It is lost in a restart.
+pub(crate) type Recipient = Option<(Name, Sequence)>;
+
+/// An unsettled event. The window lends its entries out only to be read.
+pub(super) struct Entry {
     pub(super) state: State,
-    pub(crate) attempts: u32,
-    /// How many of them were cut short while it waited behind others.
+    pub(super) attempts: u32,
+    /// How many attempts do not count, because they were cut short while it waited behind others.
     pub(super) excused: u32,
     pub(super) epoch: Epoch,
     /// The dead letter that stands in for the event, if this is a replay.
-    pub(super) letter: Option<Offset>,
+    pub(super) dead_letter: Option<Offset>,
     /// Absent after a restart, and after retention has moved it.
     pub(super) event: Option<StoredEvent>,
     /// Events with the same key go to one member at a time, in order.
     pub(super) key: Option<u64>,
     pub(super) expiry_ms: Option<u64>,
-    /// Only in a cluster.
-    pub(super) origin: Option<BackendOffset>,
-    /// What it adds to the backlog. After a restart that is an estimate, until it is loaded.
+    /// Present only in a cluster.
+    pub(super) backend_offset: Option<BackendOffset>,
+    /// What the event adds to the backlog. After a restart this is an estimate, until it is loaded.
     pub(super) bytes: u32,
     pub(super) recipient: Recipient,
-    /// That of its running attempt, or else of its next.
+    /// The isolation of the running attempt, or else of the next.
     pub(super) isolation: Isolation,
 }
 
 impl Entry {
-    pub(super) fn new(attempts: u32, epoch: Epoch, letter: Option<Offset>) -> Self {
+    pub(super) fn new(attempts: u32, epoch: Epoch, dead_letter: Option<Offset>) -> Self {
         let state = State::Waiting;
         Self {
             state,
             attempts,
             excused: 0,
             epoch,
-            letter,
+            dead_letter,
             event: None,
             key: None,
             expiry_ms: None,
-            origin: None,
+            backend_offset: None,
             bytes: 0,
             recipient: None,
             isolation: Isolation::None,
         }
     }
 
-    pub(crate) fn last_client(&self) -> Option<&Name> {
+    pub(super) fn last_client(&self) -> Option<&Name> {
         self.recipient.as_ref().map(|(client, _)| client)
     }
 }
@@ -123,20 +128,41 @@ pub(super) struct Window {
     entries: HashMap<Offset, Entry>,
     order: BTreeSet<Offset>,
     bytes: u64,
-    pub(super) members: Members,
+    members: Members,
     waiting: BTreeSet<Offset>,
-    doomed: BTreeSet<Offset>,
+    dead_lettering: BTreeSet<Offset>,
     timers: Timers<Offset>,
-    pub(super) keys: Keys,
-    /// Attempts that were extended or a suspect's, and have ended.
-    pub(super) ended: Vec<(Name, Sequence)>,
+    keys: Keys,
+    /// The attempts that have ended, of those that were extended or were a suspect's.
+    ended: Vec<(Name, Sequence)>,
 }
 
 impl Window {
-    pub(super) fn new(members: Members, is_ordered: bool) -> Self {
-        let (entries, order, bytes, waiting, doomed, timers, ended) = Default::default();
-        let keys = Keys::new(is_ordered);
-        Self { entries, order, bytes, members, waiting, doomed, timers, keys, ended }
+    pub(super) fn new(limits: &Limits) -> Self {
+        let (entries, order, bytes, waiting, dead_lettering, timers, ended) = Default::default();
+        let (members, keys) = (Members::new(limits.inflight_max), Keys::new(limits.ordered));
+        Self { entries, order, bytes, members, waiting, dead_lettering, timers, keys, ended }
+    }
+
+    pub(super) fn set_limits(&mut self, limits: &Limits) {
+        self.members.set_load_max(limits.inflight_max);
+        self.keys.set_ordered(limits.ordered);
+    }
+
+    pub(super) fn members(&self) -> &Members {
+        &self.members
+    }
+
+    pub(super) fn members_mut(&mut self) -> &mut Members {
+        &mut self.members
+    }
+
+    pub(super) fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    pub(super) fn take_ended(&mut self) -> Vec<(Name, Sequence)> {
+        std::mem::take(&mut self.ended)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -155,12 +181,68 @@ impl Window {
         self.order.iter().map(|offset| (*offset, &self.entries[offset]))
     }
 
+    pub(super) fn offsets_where(&self, is_selected: impl Fn(&Entry) -> bool) -> Vec<Offset> {
+        self.entries().filter(|(_, entry)| is_selected(entry)).map(|(offset, _)| offset).collect()
+    }
+
+    /// The entry that a delivery id names, if that has had an attempt.
+    pub(super) fn delivered(&self, id: DeliveryId) -> Option<&Entry> {
+        let entry = self.get(id.offset)?;
+        let is_same = (entry.epoch, entry.dead_letter) == (id.epoch, id.letter);
+        (is_same && entry.attempts > 0).then_some(entry)
+    }
+
+    /// Whether one of the oldest events comes before this one and is leased. One that waits for an
+    /// attempt counts only just after a timeout, since it may be waiting for this one's room.
+    pub(super) fn has_earlier(&self, offset: Offset, is_after_timeout: bool) -> bool {
+        let mut oldest = self.entries().take(16).take_while(|(other, _)| *other < offset);
+        oldest.any(|(_, entry)| match entry.state {
+            State::Leased(_) => true,
+            State::Waiting | State::Queued(_) => is_after_timeout,
+            _ => false,
+        })
+    }
+
+    /// Whether an attempt is excused if an unsubscribe or a restart cuts it short: the event is behind
+    /// an earlier one at its member, which may never have started it. A subscriber that allows one
+    /// attempt wants no event twice, so there nothing is excused.
+    pub(super) fn is_unstarted(&self, offset: Offset, limits: &Limits) -> bool {
+        let lease = self.get(offset).and_then(|entry| entry.state.lease());
+        limits.attempts_max > 1
+            && lease.is_some_and(|it| {
+                !it.is_extended && self.members[it.member].leased().first() != Some(&offset)
+            })
+    }
+
+    /// The window as it is stored, in runs of neighbours that differ only in their offsets.
+    pub(super) fn unsettled_runs(&self, limits: &Limits) -> Vec<Unsettled> {
+        let mut runs: Vec<Unsettled> = Vec::new();
+        for (offset, entry) in self.entries() {
+            let one = Unsettled {
+                first: offset.0,
+                letter: entry.dead_letter.unwrap_or_default().0,
+                count: 1,
+                attempts: entry.attempts,
+                epoch: entry.epoch.0,
+                excused: entry.excused + u32::from(self.is_unstarted(offset, limits)),
+            };
+            let continues = |run: &Unsettled| {
+                Unsettled { first: run.first + u64::from(run.count), count: 1, ..*run } == one
+            };
+            match runs.last_mut() {
+                Some(run) if one.letter == 0 && continues(run) => run.count += 1,
+                _ => runs.push(one),
+            }
+        }
+        runs
+    }
+
     pub(super) fn first_waiting(&self) -> Option<(Offset, &Entry)> {
         self.waiting.first().map(|offset| (*offset, &self.entries[offset]))
     }
 
-    pub(super) fn doomed(&self) -> impl Iterator<Item = (Offset, &Entry)> {
-        self.doomed.iter().map(|offset| (*offset, &self.entries[offset]))
+    pub(super) fn dead_lettering(&self) -> impl Iterator<Item = (Offset, &Entry)> {
+        self.dead_lettering.iter().map(|offset| (*offset, &self.entries[offset]))
     }
 
     pub(super) fn timers(&self) -> &Timers<Offset> {
@@ -188,7 +270,7 @@ impl Window {
         entry
     }
 
-    /// Gives a free entry its event.
+    /// Gives an unassigned entry its event.
     pub(super) fn load(
         &mut self,
         offset: Offset,
@@ -197,8 +279,8 @@ impl Window {
         expiry_ms: Option<u64>,
     ) {
         let entry = self.entries.get_mut(&offset).expect("only an unsettled event is loaded");
-        assert!(entry.state.is_free(), "a key must not change while it is indexed");
-        let bytes = if entry.letter.is_some() { 0 } else { event.json().len() as u32 };
+        assert!(entry.state.is_unassigned(), "a key must not change while it is indexed");
+        let bytes = if entry.dead_letter.is_some() { 0 } else { event.json().len() as u32 };
         self.bytes = self.bytes - u64::from(entry.bytes) + u64::from(bytes);
         (entry.bytes, entry.epoch, entry.key, entry.expiry_ms) =
             (bytes, event.epoch(), key, expiry_ms);
@@ -219,7 +301,7 @@ impl Window {
         entry.attempts
     }
 
-    /// For the next attempt of an entry that is not leased.
+    /// Sets the isolation for the next attempt of an entry that is not leased.
     pub(super) fn isolate(&mut self, offset: Offset, isolation: Isolation) {
         self.entries.get_mut(&offset).expect("only an unsettled event is isolated").isolation =
             isolation;
@@ -233,7 +315,7 @@ impl Window {
         self.entries.get_mut(&offset).expect("only an unsettled event is refunded").attempts -= 1;
     }
 
-    /// Returns the state that it had.
+    /// Returns the previous state.
     pub(super) fn set_state(&mut self, offset: Offset, state: State) -> State {
         let entry = self.entries.get_mut(&offset).expect("only an unsettled event has a state");
         let (old, key) = (std::mem::replace(&mut entry.state, state), entry.key);
@@ -251,9 +333,9 @@ impl Window {
             old.member()
                 .into_iter()
                 .chain(state.member())
-                .for_each(|id| self.members.review_room(id));
+                .for_each(|id| self.members.update_room(id));
         }
-        if old != State::Blocked && state.is_free() {
+        if old != State::Blocked && state.is_unassigned() {
             self.unblock(key);
         }
         old
@@ -270,51 +352,55 @@ impl Window {
 
     /// Adds an entry in `state` to the indexes, or takes it out of them.
     fn index(&mut self, offset: Offset, key: Option<u64>, state: State, add: bool) {
-        fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, add: bool) {
+        fn update<T: Ord>(set: &mut BTreeSet<T>, item: T, add: bool) {
             let changed = if add { set.insert(item) } else { set.remove(&item) };
             assert!(changed, "an index disagrees with an entry's state");
         }
 
-        let mut mark_timer = |at| {
+        let mut update_timer = |at| {
             let changed =
                 if add { self.timers.insert(at, offset) } else { self.timers.remove(at, offset) };
             assert!(changed, "a timer disagrees with an entry's state");
         };
-        let to_key = match state {
-            State::Waiting => return mark(&mut self.waiting, offset, add),
-            State::Doomed(_) => return mark(&mut self.doomed, offset, add),
-            State::Blocked => Use::Blocked(offset),
+        let key_use = match state {
+            State::Waiting => return update(&mut self.waiting, offset, add),
+            State::DeadLettering(_) => return update(&mut self.dead_lettering, offset, add),
+            State::Blocked => KeyUse::Blocked(offset),
             State::Delayed { until } => {
-                mark_timer(until);
-                Use::Delayed
+                update_timer(until);
+                KeyUse::Delayed
             }
             State::Queued(member) => {
-                mark(&mut self.members.get_mut(member).queue, offset, add);
-                // It has something new to fetch.
-                add.then(|| self.members.wake(member));
-                Use::Held(member)
+                update(self.members.queued_mut(member), offset, add);
+                if add {
+                    self.members.wake(member);
+                }
+                KeyUse::Held(member)
             }
             State::Leased(Lease { member, until, .. }) => {
-                mark_timer(until);
-                mark(&mut self.members.get_mut(member).out, offset, add);
-                // It has room to fetch what it had queued.
-                (!add).then(|| self.members.wake(member));
-                Use::Held(member)
+                update_timer(until);
+                update(self.members.leased_mut(member), offset, add);
+                // The member now has room to fetch what is queued for it.
+                if !add {
+                    self.members.wake(member);
+                }
+                KeyUse::Held(member)
             }
         };
         match key {
-            Some(key) if add => self.keys.add(key, to_key),
-            Some(key) => self.keys.remove(key, to_key),
+            Some(key) if add => self.keys.add(key, key_use),
+            Some(key) => self.keys.remove(key, key_use),
             None => {}
         }
     }
 
-    /// The member's first queued event, if it has room for that. Those whose key has been delayed since
+    /// The member's first queued event, if it has room for that. Events whose key has been delayed since
     /// they were queued are blocked on the way.
     pub(super) fn fetchable(&mut self, member: MemberId, inflight_max: usize) -> Option<Offset> {
         loop {
-            let member = Some(&self.members[member]).filter(|it| it.out.len() < inflight_max)?;
-            let offset = *member.queue.first()?;
+            let member =
+                Some(&self.members[member]).filter(|it| it.leased().len() < inflight_max)?;
+            let offset = *member.queued().first()?;
             if !self.entries[&offset].key.is_some_and(|key| self.keys.is_delayed(key)) {
                 return Some(offset);
             }

@@ -22,23 +22,23 @@ const EXPIRE_MAX: usize = 16_384;
 
 type Identity = [u8; 16];
 
+/// Whether an event repeats an earlier one.
 #[derive(Clone, Copy)]
-pub(super) enum Verdict {
+pub(crate) enum Lookup {
     New(Identity),
     Seen(Cursor),
-    /// It repeats the one at this place among the new events of its batch.
+    /// It repeats the event with this index among the new events of its batch.
     SeenInBatch(usize),
 }
 
-pub(super) struct Dedup {
+pub(crate) struct Dedup {
     window_ms: u64,
     capacity: usize,
-    /// In the order of the log.
+    /// The remembered events, in the order of the log.
     events: VecDeque<SeenEvent>,
-    /// How many events have left the front of `events`.
-    forgotten: u64,
-    /// Each event's place in `events`, plus `forgotten`.
-    places: HashMap<Identity, u64>,
+    /// Events are numbered as they are remembered, and this is the number of `events[0]`.
+    first_number: u64,
+    numbers: HashMap<Identity, u64>,
 }
 
 fn identity_of(topic: &Name, event: &EventBuf) -> Identity {
@@ -81,14 +81,14 @@ fn cursor(topic: &Name, seen: &SeenEvent) -> Cursor {
 }
 
 impl Dedup {
-    /// `None` if deduplication is off.
+    /// Returns `None` if deduplication is off.
     pub(super) fn new(config: &Config) -> Option<Self> {
         Some(Self {
             window_ms: config.dedup_window_ms?,
             capacity: (config.dedup_bytes / config.logs as u64 / ENTRY_BYTES).max(1) as usize,
             events: VecDeque::new(),
-            forgotten: 0,
-            places: HashMap::default(),
+            first_number: 0,
+            numbers: HashMap::default(),
         })
     }
 
@@ -104,7 +104,7 @@ impl Dedup {
         }
     }
 
-    /// A checkpoint's slices lie between newer events, and may repeat them.
+    /// Sorts the events, because a checkpoint's slices lie between newer events and may repeat them.
     pub(super) fn finish_replay(mut self) -> Self {
         let mut events = Vec::from(std::mem::take(&mut self.events));
         events.sort_unstable_by_key(|event| event.position);
@@ -115,43 +115,43 @@ impl Dedup {
         self
     }
 
-    /// Says of each event whether it repeats an earlier one. Changes nothing that a retry would see.
-    pub(super) fn judge(
-        &mut self,
+    /// Looks up each event of a batch.
+    pub(super) fn find_duplicates(
+        &self,
         topic: &Name,
         events: &[EventBuf],
         now: Now,
         corrections: &Corrections,
-    ) -> Vec<Verdict> {
+    ) -> Vec<Lookup> {
         let mut batch = HashMap::default();
-        let judge = |event| {
+        let look_up = |event| {
             let identity = identity_of(topic, event);
             match self.find(identity).filter(|seen| !self.is_expired(seen, now, corrections)) {
-                Some(seen) => Verdict::Seen(cursor(topic, seen)),
-                None if events.len() == 1 => Verdict::New(identity),
+                Some(seen) => Lookup::Seen(cursor(topic, seen)),
+                None if events.len() == 1 => Lookup::New(identity),
                 None => {
                     let next = batch.len();
                     match *batch.entry(identity).or_insert(next) {
-                        place if place < next => Verdict::SeenInBatch(place),
-                        _ => Verdict::New(identity),
+                        index if index < next => Lookup::SeenInBatch(index),
+                        _ => Lookup::New(identity),
                     }
                 }
             }
         };
-        events.iter().map(judge).collect()
+        events.iter().map(look_up).collect()
     }
 
-    /// `stored` are the events whose verdict was `New`.
+    /// `stored` are the events whose lookup was `New`.
     pub(super) fn remember<'a>(
         &mut self,
-        verdicts: &[Verdict],
+        lookups: &[Lookup],
         stored: impl Iterator<Item = &'a StoredEvent>,
         corrections: &Corrections,
         stats: &Stats,
     ) {
-        let identities = verdicts.iter().filter_map(|verdict| match verdict {
-            Verdict::New(identity) => Some(*identity),
-            Verdict::Seen(_) | Verdict::SeenInBatch(_) => None,
+        let identities = lookups.iter().filter_map(|lookup| match lookup {
+            Lookup::New(identity) => Some(*identity),
+            Lookup::Seen(_) | Lookup::SeenInBatch(_) => None,
         });
         for (identity, event) in identities.zip(stored) {
             if self.events.len() == self.capacity {
@@ -176,19 +176,22 @@ impl Dedup {
 
     /// The number that the next event will get. A checkpoint covers those below it.
     pub(super) fn end(&self) -> u64 {
-        self.forgotten + self.events.len() as u64
+        self.first_number + self.events.len() as u64
     }
 
     /// Up to `max` of the events numbered `from` to `end`, and the number to go on from.
-    pub(super) fn slice(&self, from: u64, end: u64, max: usize) -> Option<(Seen, u64)> {
-        let from = from.max(self.forgotten);
+    pub(super) fn checkpoint_slice(&self, from: u64, end: u64, max: usize) -> Option<(Seen, u64)> {
+        let from = from.max(self.first_number);
         let to = end.min(from + max as u64);
-        let places = (from - self.forgotten) as usize..to.checked_sub(self.forgotten)? as usize;
-        (from < to).then(|| (Seen { events: self.events.range(places).copied().collect() }, to))
+        let indexes =
+            (from - self.first_number) as usize..to.checked_sub(self.first_number)? as usize;
+        (from < to).then(|| (Seen { events: self.events.range(indexes).copied().collect() }, to))
     }
 
     fn find(&self, identity: Identity) -> Option<&SeenEvent> {
-        self.places.get(&identity).map(|place| &self.events[(place - self.forgotten) as usize])
+        self.numbers
+            .get(&identity)
+            .map(|number| &self.events[(number - self.first_number) as usize])
     }
 
     fn is_expired(&self, seen: &SeenEvent, now: Now, corrections: &Corrections) -> bool {
@@ -196,16 +199,16 @@ impl Dedup {
     }
 
     fn push(&mut self, event: SeenEvent) {
-        self.places.insert(event.identity, self.end());
+        self.numbers.insert(event.identity, self.end());
         self.events.push_back(event);
     }
 
     fn pop(&mut self) {
         let event = self.events.pop_front().expect("only a remembered event is forgotten");
         // The same identity may have been stored again after this one's window.
-        if self.places.get(&event.identity) == Some(&self.forgotten) {
-            self.places.remove(&event.identity);
+        if self.numbers.get(&event.identity) == Some(&self.first_number) {
+            self.numbers.remove(&event.identity);
         }
-        self.forgotten += 1;
+        self.first_number += 1;
     }
 }

@@ -1,129 +1,86 @@
-//! The owner of one log: its topics, and the groups that consume them.
+//! The owner of one log: its topics, and the groups and feeds that read them.
 //!
-//! This file decides *when*: a write waits here for room, and its answer for the sync. The files
-//! beside it decide *what*.
+//! [`Store`] only passes commands, finished disk jobs and the time to its parts, each of which has
+//! private state and is lent what else it needs:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | [`CommitLog`] | the log, and what waits for its syncs and reads |
+//! | [`WriteQueue`] | the writes that have to wait |
+//! | [`TopicCatalog`] | topics, their offsets and rate limits |
+//! | [`Dedup`] | the ids of recent events |
+//! | [`Subscriptions`] | groups and clients |
+//! | [`FeedSource`] | the subject cache, and the shards that watch |
+//! | [`LiteTopics`] | the polls of lite topics |
+//! | [`Mirrors`] | how far each topic of a backend is copied |
+//! | [`Ownership`] | what is to be reported to the cluster |
+//! | [`Maintenance`] | the running checkpoint and retention scan |
+//!
+//! Two kinds of write change several parts at once: the [`Appender`] adds events, and the
+//! [`Controller`] commits records. Neither has state of its own.
 
-mod adoption;
-mod answers;
-mod buckets;
-mod catalog;
-mod checkpoint;
-mod commit;
-mod consume;
-mod coverage;
-mod custody;
+mod appender;
+mod apply;
+mod commit_log;
+mod controller;
+mod dead_letters;
 mod dedup;
-mod dispatch;
-mod doze;
-mod drops;
-mod families;
-mod forwarding;
-mod interventions;
-mod letters;
-mod listings;
-mod lites;
-mod mirror;
-mod pages;
-mod publish;
+mod feeds;
+mod listing;
+mod lite_topics;
+mod maintenance;
+mod mirrors;
+mod ownership;
 mod recovery;
-mod retain;
-mod rights;
-mod subscribe;
-mod upkeep;
-mod watch;
-mod waypoints;
+mod subscriptions;
+mod topics;
+mod write_queue;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use millrace_wal::{
-    Damage, Disk, Done, Job, Log, NoRoom, Offset, OpenError, Outcome, Position, Query, Replayed,
-    StoredEvent,
-};
-use slab::Slab;
+use millrace_wal::{Disk, Done, Job, NoRoom, OpenError, Outcome, StoredEvent};
 
-use self::answers::Reports;
-use self::catalog::{Catalog, TopicId};
-use self::custody::Custody;
+use self::appender::Appender;
+use self::commit_log::{AfterSync, CommitLog, Reader, check_read};
+use self::controller::Controller;
+use self::dead_letters::Scanner;
 use self::dedup::Dedup;
-use self::drops::Drops;
-use self::lites::Lites;
-use self::pages::Paging;
-use self::recovery::Recovery;
-use self::upkeep::Upkeep;
-use self::watch::Watchers;
-use crate::cache::Cache;
-use crate::group::{GroupId, Want};
-use crate::message::{Command, Context, LetterScan, LiteFetch, PageRequest, ReturnTo, Write};
-use crate::timers::Timers;
+use self::feeds::{FeedSource, Source};
+use self::listing::Lister;
+use self::lite_topics::LiteTopics;
+use self::maintenance::{CheckpointSource, Maintenance};
+use self::mirrors::Mirrors;
+use self::ownership::Ownership;
+use self::recovery::{Recovered, recover};
+use self::subscriptions::Subscriptions;
+use self::topics::TopicCatalog;
+use self::write_queue::{WaitFor, WriteError, WriteQueue};
+use crate::group::GroupId;
+use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
 use crate::{
-    Answer, ApiError, BackendRequest, Broker, Caller, DeliveryId, LogId, Mirroring, Name, Parser,
+    Answer, ApiError, BackendRequest, Broker, EventBuf, LogId, Millis, Mirroring, Name, Parser,
+    log_errors,
 };
 
-/// One log and everything that is stored in it. Opened before the shards start, then given to one.
+/// The most steps in one dispatch, for all groups together.
+const STEPS_MAX: usize = 1024;
+
+/// One log and everything that is stored in it. It is opened before the shards start, and then given
+/// to one of them.
 pub struct Store {
-    id: LogId,
     broker: Arc<Broker>,
-    log: Log,
-    catalog: Catalog,
-    cache: Cache,
-    drops: Drops,
+    log: CommitLog,
+    writes: WriteQueue,
+    topics: TopicCatalog,
     dedup: Option<Dedup>,
-    watchers: Watchers,
-    lites: Lites,
-    /// Writes that wait for room in the log, in the order they came.
-    awaiting_room: VecDeque<(Write, ReturnTo)>,
-    /// Writes that would make old events needed again, while retention is deciding what is.
-    awaiting_trim: Vec<(Write, ReturnTo)>,
-    /// Writes of mirrors, which try again at the next upkeep.
-    awaiting_upkeep: Vec<(Write, ReturnTo)>,
-    /// What happens once the log is synced up to each position, in rising order.
-    awaiting_sync: VecDeque<(Position, AfterSync)>,
-    /// Reads that went to the disk.
-    reads: Slab<Reader>,
-    follows: Slab<Paging>,
-    timers: Timers<GroupId>,
-    reports: Reports,
-    upkeep: Upkeep,
-    custody: Custody,
+    subscriptions: Subscriptions,
+    feeds: FeedSource,
+    lites: LiteTopics,
+    mirrors: Mirrors,
+    ownership: Ownership,
+    maintenance: Maintenance,
+    /// Parses the events that become dead letters.
     parser: Parser,
-}
-
-enum AfterSync {
-    Answer(ReturnTo, Answer),
-    Deliver(TopicId, Offset),
-    DeliverLite(TopicId, Offset),
-    BackendRequest(Box<BackendRequest>),
-}
-
-/// Who asked for a read.
-enum Reader {
-    Group(GroupId, Want),
-    Feed(PageRequest),
-    Letters(Box<LetterScan>, ReturnTo),
-    Lite(Box<LiteFetch>, (Offset, Offset)),
-    /// It was a group that has since been disbanded or moved.
-    Nobody,
-}
-
-/// Why a write did not happen.
-enum Setback {
-    Refused(ApiError),
-    AwaitRoom,
-    AwaitTrim,
-    AwaitUpkeep,
-}
-
-impl From<ApiError> for Setback {
-    fn from(refusal: ApiError) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<NoRoom> for Setback {
-    fn from(no_room: NoRoom) -> Self {
-        crate::log_errors::for_no_room(no_room).map_or(Self::AwaitRoom, Self::Refused)
-    }
 }
 
 impl Store {
@@ -134,257 +91,391 @@ impl Store {
         broker: &Arc<Broker>,
         random: u32,
     ) -> Result<Self, OpenError> {
-        let mut recovery = Recovery::new(
-            Catalog::new(id, Arc::clone(broker)),
-            Cache::new(broker.config.cache_events_max),
-        );
-        let mut dedup = Dedup::new(&broker.config);
-        let log = Log::open(disk, broker.log_config(), random, |replayed: Replayed<'_>| {
-            if let Some(dedup) = &mut dedup {
-                dedup.replay(&replayed);
-            }
-            recovery.replay(replayed);
-        })?;
-        let (catalog, mut cache, drops) = recovery.finish(log.replayed_from());
-        cache.corrections = log.corrections().clone();
+        let Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup } =
+            recover(id, disk, broker, random)?;
         Ok(Self {
-            id,
             broker: Arc::clone(broker),
-            log,
-            catalog,
-            cache,
-            drops,
-            dedup: dedup.map(Dedup::finish_replay),
-            watchers: Watchers::default(),
-            lites: Lites::default(),
-            awaiting_room: VecDeque::new(),
-            awaiting_trim: Vec::new(),
-            awaiting_upkeep: Vec::new(),
-            awaiting_sync: VecDeque::new(),
-            reads: Slab::new(),
-            follows: Slab::new(),
-            timers: Timers::default(),
-            reports: Reports::default(),
-            upkeep: Upkeep::default(),
-            custody: Custody::default(),
+            log: CommitLog::new(id, wal, broker.config.sync_interval_ms),
+            writes: WriteQueue::default(),
+            topics,
+            dedup,
+            subscriptions,
+            feeds: FeedSource::new(id, snapshots),
+            lites: LiteTopics::default(),
+            mirrors,
+            ownership: Ownership::default(),
+            maintenance: Maintenance::default(),
             parser: Parser::default(),
         })
     }
 
-    /// Which log it is.
+    /// The number of the store's log.
     pub fn id(&self) -> LogId {
-        self.id
+        self.log.id()
     }
 
-    /// The topics that it holds.
+    /// The topics that the store holds.
     pub fn topic_names(&self) -> impl Iterator<Item = &Name> {
-        self.catalog.topics.keys()
+        self.topics.names()
+    }
+
+    fn controller(&mut self) -> Controller<'_> {
+        let Self { log, topics, subscriptions, mirrors, ownership, broker, .. } = self;
+        Controller::new(log, topics, subscriptions, mirrors, ownership, &broker.config)
+    }
+
+    fn dead_letter_scanner(&mut self) -> Scanner<'_> {
+        let Self { log, topics, subscriptions, writes, .. } = self;
+        Scanner::new(log, topics, subscriptions.groups_mut(), writes)
     }
 
     pub(crate) fn receive(&mut self, command: Command, cx: &mut Context) {
-        if let Some(command) = self.defer(command, cx) {
+        let Self { log, topics, subscriptions, mirrors, .. } = self;
+        if !mirrors.is_enabled() {
+            self.handle(command, cx);
+        } else if let Some(command) = mirrors.defer(command, topics, subscriptions, log.wal(), cx) {
             self.handle(command, cx);
         }
     }
 
     fn handle(&mut self, command: Command, cx: &mut Context) {
+        let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
+        let now = cx.now.steady;
         match command {
             Command::Resume(command) => self.handle(*command, cx),
-            Command::Write(write, to) if self.awaiting_room.is_empty() => self.write(write, to, cx),
-            Command::Write(write, to) => self.awaiting_room.push_back((write, to)),
-            Command::List(scan, to) => self.list(scan, to, cx),
-            Command::GroupQuery(group_query, to) => self.perform(*group_query, to, cx),
-            Command::Ack(.., to) | Command::UpdateDelivery { to, .. }
-                if !self.takes_settling_from(to, cx) =>
-            {
-                cx.answer(to, Err(custody::no_mandate()));
+            Command::Write(write, to) => self.write(write, to, cx),
+            Command::List(scan, to) => {
+                Lister::new(log.id(), topics, subscriptions).step(scan, to, cx)
             }
-            Command::Ack(mut ids, caller, to) => {
-                ids.retain(|id| self.may_settle(id, &caller, to, cx));
-                let count = self.ack(&ids, cx);
-                cx.answer(to, Ok(Answer::Count(count)));
+            Command::GroupQuery(query, to) => {
+                // An ack that has been answered must be in the report.
+                self.dispatch(cx);
+                let report = self.controller().query_groups(*query, cx);
+                cx.answer(to, Ok(Answer::GroupReport(Box::new(report))));
             }
-            Command::UpdateDelivery { id, attempt, update, caller, to } => {
-                let count = match self.may_settle(&id, &caller, to, cx) {
-                    true => self.amend(id, attempt, update, cx),
-                    false => Ok(0),
-                };
+            Command::Fetch(fetch) => self.fetch(fetch, cx),
+            Command::Ack(ids, caller, to) => {
+                let count = subscriptions.consumers(topics).ack(ids, &caller, to, cx);
                 cx.answer(to, count.map(Answer::Count));
             }
-            Command::Answered(client, age_ms) => self.on_report(&client, age_ms, cx),
-            Command::Fetch(fetch) => self.fetch(fetch, cx),
-            Command::Unfetch(consumer, ids) => self.unfetch(consumer, &ids),
+            Command::UpdateDelivery { id, attempt, update, caller, to } => {
+                let count =
+                    subscriptions.consumers(topics).update(id, attempt, update, &caller, to, cx);
+                cx.answer(to, count.map(Answer::Count));
+            }
+            Command::Unfetch(consumer, ids) => {
+                subscriptions.consumers(topics).unfetch(consumer, &ids)
+            }
             Command::Detach { client, consumer, hung_up } => {
-                self.detach(&client, consumer, hung_up, cx)
+                subscriptions.consumers(topics).detach(&client, consumer, hung_up, now);
             }
-            Command::Watch { topics, watcher, feed, after, snapshot_of } => {
-                self.watch(&topics, (watcher, feed), after.as_deref(), snapshot_of.as_deref(), cx)
+            Command::Answered(client, age_ms) => {
+                subscriptions.clients_mut().on_report(&client, age_ms, now)
             }
-            Command::Unwatch { topics, watcher } => self.watchers.remove(&topics, watcher),
-            Command::Stale(topic, is_stale) => self.tell_staleness(topic.as_ref(), is_stale, cx),
-            Command::Consumed(shard, events) => self.watchers.credit(shard, events),
-            Command::Lite(command) => self.handle_lite(*command, cx),
-            Command::Page(request) => self.page(*request, cx),
+            Command::Watch { topics: selected, watcher, feed, after, snapshot_of } => {
+                let (after, snapshot_of) = (after.as_deref(), snapshot_of.as_deref());
+                let mut pager = feeds.pager(log, topics, mirrors);
+                pager.watch(&selected, watcher, feed, after, snapshot_of, cx);
+            }
+            Command::Unwatch { topics, watcher } => feeds.unwatch(&topics, watcher),
+            Command::Page(request) => feeds.pager(log, topics, mirrors).page(*request, cx),
+            Command::Consumed(shard, events) => feeds.return_credit(shard, events),
+            Command::Stale(topic, is_stale) => {
+                mirrors.announce_staleness(topic.as_ref(), is_stale, cx)
+            }
+            Command::Lite(command) => lites.handle(*command, topics, log, cx),
         }
-    }
-
-    fn may_settle(&self, id: &DeliveryId, caller: &Caller, by: ReturnTo, cx: &Context) -> bool {
-        caller.name().is_none_or(|user| self.catalog.was_delivered_to(id, user))
-            && self.is_adapters_or_not_forwarded(id, by, cx)
     }
 
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
+        if self.writes.is_waiting_for_room() {
+            return self.writes.push(WaitFor::Room, write, to);
+        }
+        let Self {
+            log,
+            topics,
+            subscriptions,
+            feeds,
+            lites,
+            mirrors,
+            ownership,
+            dedup,
+            broker,
+            ..
+        } = self;
+        let config = &broker.config;
         let result = match write {
-            Write::Publish { topic, events } if self.broker.config.mirroring.is_some() => {
-                return self.relay(topic, events, to, cx);
+            Write::Publish { topic, events } if mirrors.is_enabled() => {
+                return self.produce(topic, events, to, cx);
             }
-            Write::Publish { ref topic, ref events } => self.publish(topic, events, cx),
-            Write::PublishLite(stream, entries) if self.broker.config.mirroring.is_some() => {
-                return self.relay(stream.to_shared(), entries, to, cx);
+            Write::PublishLite(stream, entries) if mirrors.is_enabled() => {
+                return self.produce(stream.to_shared(), entries, to, cx);
             }
-            Write::PublishLite(ref stream, ref entries) => self.publish_lite(stream, entries, cx),
-            Write::TakeOwnership(ref adoption) => self.adopt(adoption, cx),
-            Write::Subscribe(ref wanted, ref subscriber) if self.is_in_cluster() => {
-                self.subscribe_in_cluster(wanted, subscriber, cx)
+            Write::Publish { ref topic, ref events } => Appender::new(
+                log,
+                topics,
+                subscriptions,
+                feeds,
+            )
+            .publish(topic, events, dedup.as_mut(), cx),
+            Write::PublishLite(ref stream, ref entries) => {
+                Appender::new(log, topics, subscriptions, feeds)
+                    .publish_lite(stream, entries, lites, cx)
             }
+            Write::Mirror(ref batch) => Appender::new(log, topics, subscriptions, feeds)
+                .append_mirrored(batch, mirrors, lites, config, cx),
             Write::Subscribe(ref wanted, ref subscriber) => {
-                match wanted.topics.single().filter(|it| self.is_mirrored(it)) {
-                    Some(topic) => self.subscribe_to_backend(topic, wanted, subscriber, cx),
-                    None => self.subscribe(wanted, subscriber, Vec::new(), cx),
-                }
+                self.controller().subscribe(wanted, subscriber, cx)
             }
             Write::Unsubscribe { ref client, ref topics, ref caller } => {
-                self.unsubscribe(client, topics.as_ref(), caller, cx)
+                self.controller().unsubscribe(client, topics.as_ref(), caller, cx)
             }
-            Write::Limit(ref topic, limit) => self.limit(topic, limit, cx),
-            Write::Seek { ref client, ref topics, start } => self.seek(client, topics, start, cx),
-            Write::DeleteTopic(ref topic) => self.delete_topic(topic, cx),
-            Write::Follow(ref topic) if !self.is_mirrored(topic) => Ok(Answer::Count(0)),
-            Write::Follow(ref topic) => {
-                self.follow_backend(topic, cx).map(|_| Answer::Count(1)).map_err(Setback::from)
+            Write::Seek { ref client, ref topics, start } => {
+                self.controller().seek(client, topics, start, cx)
             }
-            Write::Mirror(ref haul) => self.append_mirrored(haul, cx),
-            Write::ScanLetters(scan) => return self.scan_letters(scan, to, cx),
+            Write::Limit(ref topic, limit) => self.controller().set_rate_limit(topic, limit, cx),
+            Write::DeleteTopic(ref topic) => {
+                Controller::new(log, topics, subscriptions, mirrors, ownership, config)
+                    .delete_topic(topic, feeds, cx)
+            }
+            Write::TakeOwnership(ref owned) => self.controller().take_ownership(owned, cx),
+            Write::Follow(ref topic) => match self.controller().follow(topic, cx) {
+                Ok(is_mirrored) => Ok(Answer::Count(is_mirrored.into())),
+                Err(error) => Err(WriteError::Refused(error)),
+            },
+            Write::ScanLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
         };
         let awaits_sync = match write {
-            Write::Publish { .. } | Write::PublishLite(..) => self.publishes_await_sync(),
+            Write::Publish { .. } | Write::PublishLite(..) => self.log.publishes_await_sync(),
             Write::Mirror(_) => self.broker.config.mirroring == Some(Mirroring::ByAck),
             Write::DeleteTopic(_) => true,
-            _ => !self.is_in_cluster(),
+            // In a cluster, the meta store keeps what the other writes change.
+            _ => self.broker.config.instance_id.is_none(),
         };
         match result {
-            Ok(answer) if awaits_sync => self.after_sync(AfterSync::Answer(to, answer), cx),
+            Ok(answer) if awaits_sync => self.log.answer_after_sync(to, answer, cx),
             Ok(answer) => cx.answer(to, Ok(answer)),
-            Err(setback) => self.set_back(write, to, setback, cx),
+            Err(error) => self.writes.on_error(write, to, error, cx),
         }
     }
 
-    fn set_back(&mut self, write: Write, to: ReturnTo, setback: Setback, cx: &mut Context) {
-        match setback {
-            Setback::Refused(refusal) => cx.answer(to, Err(refusal)),
-            Setback::AwaitRoom => self.awaiting_room.push_back((write, to)),
-            Setback::AwaitTrim => self.awaiting_trim.push((write, to)),
-            Setback::AwaitUpkeep => self.awaiting_upkeep.push((write, to)),
+    /// Hands a publish to the adapter, which writes it to the backend and answers it.
+    fn produce(&mut self, topic: Name, events: Vec<EventBuf>, to: ReturnTo, cx: &mut Context) {
+        match self.controller().prepare_produce(&topic, &events, cx) {
+            Ok(position) => {
+                let request = BackendRequest::Produce { topic, events, publisher: Publisher(to) };
+                self.log.send_after_sync(position, request, cx);
+            }
+            Err(error) => self.writes.on_error(Write::Publish { topic, events }, to, error, cx),
         }
     }
 
-    fn retry(&mut self, writes: impl IntoIterator<Item = (Write, ReturnTo)>, cx: &mut Context) {
-        for (write, to) in writes {
-            self.handle(Command::Write(write, to), cx);
+    fn retry_writes(&mut self, wait: WaitFor, cx: &mut Context) {
+        for (write, to) in self.writes.take(wait) {
+            self.write(write, to, cx);
         }
     }
 
-    fn publishes_await_sync(&self) -> bool {
-        self.broker.config.sync_interval_ms.is_none() || self.log.failure().is_some()
+    fn fetch(&mut self, fetch: Fetch, cx: &mut Context) {
+        let authorized = self.controller().authorize_fetch(&fetch.client, &fetch.caller, cx);
+        let mut consumers = self.subscriptions.consumers(&self.topics);
+        if let Err(error) = authorized.and_then(|()| consumers.attach(&fetch, cx.now.steady)) {
+            return consumers.reply(&fetch, Err(error), cx);
+        }
+        // Whatever came before this fetch must count, such as an ack that made room for an event.
+        self.dispatch(cx);
+        self.subscriptions.consumers(&self.topics).fetch(fetch, self.log.has_reads(), cx);
     }
 
-    /// The one gate between the log and a promise: does `action` when all that has been appended so
-    /// far is on disk.
-    fn after_sync(&mut self, action: AfterSync, cx: &mut Context) {
-        self.awaiting_sync.push_back((self.log.tail().position, action));
-        self.release_synced(cx);
+    /// Steps the groups that have changed, or whose timers are due.
+    pub(crate) fn dispatch(&mut self, cx: &mut Context) {
+        self.subscriptions.clients_mut().send_reports(cx);
+        self.subscriptions.clients_mut().end_attempts(cx);
+        for _ in 0..STEPS_MAX {
+            match self.subscriptions.groups_mut().pop_dirty(cx.now.steady, &self.topics) {
+                Some(id) => self.step(id, cx),
+                None => return,
+            }
+        }
     }
 
-    fn release_synced(&mut self, cx: &mut Context) {
-        let synced = self.log.synced();
-        while let Some((_, action)) =
-            self.awaiting_sync.pop_front_if(|(position, _)| *position <= synced)
+    fn step(&mut self, id: GroupId, cx: &mut Context) {
+        if let Some(idle) = self.subscriptions.dispatcher(&self.topics).check_members(id, cx) {
+            self.controller().remove_idle(id, idle, cx);
+        }
+        let Self { log, topics, subscriptions, feeds, parser, broker, .. } = self;
+        let mut dispatcher = subscriptions.dispatcher(topics);
+        let Some(entry) = dispatcher.handle_timeouts(id, cx.now.steady) else { return };
+        let mut has_dead_letters = entry.group().scheduler().has_due_dead_letters();
+        if has_dead_letters
+            && (entry.key().is_forwarding() || broker.has_delivery_lease(cx.now.steady))
         {
-            match action {
-                AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
-                AfterSync::Deliver(topic, offset) => self.catalog.make_deliverable(topic, offset),
-                AfterSync::DeliverLite(topic, offset) => self.deliver_lite(topic, offset, cx),
-                AfterSync::BackendRequest(backend_request) => cx.backend_request(*backend_request),
-            }
+            let mut appender = Appender::new(log, topics, subscriptions, feeds);
+            has_dead_letters = appender.write_dead_letters(id, parser, cx).is_err();
         }
-        if self.log.failure().is_some() {
-            for (_, action) in self.awaiting_sync.drain(..) {
-                let (to, is_publish) = match action {
-                    AfterSync::Answer(to, answer) => (to, matches!(answer, Answer::Accepted(_))),
-                    AfterSync::BackendRequest(backend_request) => match *backend_request {
-                        BackendRequest::Produce { publisher, .. } => (publisher.0, true),
-                        _ => continue,
-                    },
-                    AfterSync::Deliver(..) | AfterSync::DeliverLite(..) => continue,
-                };
-                cx.stats.publishes_failed.add(is_publish.into());
-                cx.answer(to, Err(crate::log_errors::storage_failed()));
-            }
-        }
-    }
-
-    /// The events if they are at hand. Otherwise `reader` gets them when the disk has answered.
-    fn read(&mut self, query: Query, reader: Reader) -> Option<(Reader, Vec<StoredEvent>)> {
-        let Some(events) = self.log.read(query, self.reads.vacant_key() as u64) else {
-            self.reads.insert(reader);
-            return None;
-        };
-        Some((reader, events))
-    }
-
-    fn on_read(
-        &mut self,
-        reader: Reader,
-        found: Result<Vec<StoredEvent>, ApiError>,
-        cx: &mut Context,
-    ) {
-        match reader {
-            Reader::Group(group, want) => self.on_group_read(group, want, found, cx),
-            Reader::Lite(fetch, span) => self.on_lite_read(*fetch, span, found, cx),
-            Reader::Nobody => {}
-            Reader::Feed(request) => self.on_topic_read(request, found, false, cx),
-            Reader::Letters(scan, to) => self.on_letters_read(scan, to, found, cx),
-        }
+        subscriptions.dispatcher(topics).deliver(id, has_dead_letters, log, cx);
     }
 
     pub(crate) fn poll_job(&mut self) -> Option<Job> {
-        self.log.poll_job()
+        self.log.wal_mut().poll_job()
     }
 
     pub(crate) fn complete(&mut self, done: Done, cx: &mut Context) {
-        match self.log.complete(done) {
-            Outcome::None => return,
-            Outcome::Read { token, found } => {
-                let reader = self.reads.remove(token as usize);
-                return self.on_read(reader, checked(found, cx), cx);
-            }
-            Outcome::Followed { token, found } => {
-                let paging = self.follows.remove(token as usize);
-                return self.on_followed(paging, checked(found, cx), false, cx);
-            }
+        match self.log.wal_mut().complete(done) {
+            Outcome::None => {}
+            Outcome::Room => self.retry_writes(WaitFor::Room, cx),
             Outcome::Synced => {
-                cx.stats.syncs.add(1);
-                self.release_synced(cx);
+                self.on_synced(cx);
+                self.retry_writes(WaitFor::Room, cx);
             }
-            Outcome::Room => {}
+            Outcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
+            Outcome::Followed { token, found } => {
+                let mut pager = self.feeds.pager(&mut self.log, &self.topics, &self.mirrors);
+                pager.on_route_read(token, check_read(found, cx), cx);
+            }
         }
-        let writes = std::mem::take(&mut self.awaiting_room);
-        self.retry(writes, cx);
     }
-}
 
-/// Counts and logs damage, and puts it in words for a client.
-fn checked<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, ApiError> {
-    cx.stats.damaged_reads.add(found.is_err().into());
-    found.map_err(|damage| crate::log_errors::damaged(&damage))
+    fn on_synced(&mut self, cx: &mut Context) {
+        let Self { log, topics, subscriptions, lites, .. } = self;
+        cx.stats.syncs.add(1);
+        while let Some(action) = log.pop_synced() {
+            match action {
+                AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
+                AfterSync::Deliver(topic, head) => {
+                    topics.set_deliverable(topic, head);
+                    subscriptions.groups_mut().on_deliverable(topic);
+                }
+                AfterSync::DeliverLite(topic, head) => lites.deliver(topic, head, topics, log, cx),
+                AfterSync::BackendRequest(request) => cx.backend_request(*request),
+            }
+        }
+        log.refuse_if_failed(cx);
+    }
+
+    fn on_read(&mut self, token: u64, found: Result<Vec<StoredEvent>, ApiError>, cx: &mut Context) {
+        let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
+        match log.take_reader(token) {
+            Reader::Group(id, read) => {
+                let fetches = subscriptions.dispatcher(topics).on_read(id, read, found, cx);
+                self.step(id, cx);
+                // Having waited for one read, these fetches wait for no other.
+                for fetch in fetches {
+                    self.subscriptions.consumers(&self.topics).fetch(fetch, false, cx);
+                }
+            }
+            Reader::Feed(request) => {
+                feeds.pager(log, topics, mirrors).on_topic_read(request, found, Source::Disk, cx);
+            }
+            Reader::DeadLetters(scan, to) => {
+                self.dead_letter_scanner().on_read(scan, to, found, cx)
+            }
+            Reader::Lite(fetch, span) => lites.on_read(*fetch, span, found, topics, log, cx),
+            Reader::Cancelled => {}
+        }
+    }
+
+    /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
+    pub(crate) fn upkeep(&mut self, cx: &mut Context) -> Millis {
+        let now = cx.now.steady;
+        // Without room for the records, the next turn tries again.
+        let _ = self.controller().set_clock(cx);
+        self.subscriptions.clients_mut().announce_presence(cx);
+        self.mirrors.announce_changes(&self.topics, cx);
+        if self.broker.has_delivery_lease(now) {
+            self.subscriptions.clients_mut().wake_awaiting_lease(cx);
+        }
+        self.lites.handle_timeouts(cx);
+        let is_due = now >= self.maintenance.next_at();
+        if is_due || self.log.is_closing() {
+            self.begin_interval(cx);
+        }
+        let mut has_more =
+            self.feeds.expire(is_due, &self.broker, &self.topics, self.log.wal_mut(), cx);
+        has_more |= self.step_retention(is_due, cx);
+
+        let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
+        let (snapshots, dedup) = (feeds.snapshots(), dedup.as_ref());
+        let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
+        // Without room, the rest waits for the job that makes some, or for the next interval.
+        has_more |= maintenance.write_slice(source, log).unwrap_or(false);
+        let sync_at = log.sync_if_due(now);
+
+        if has_more || subscriptions.groups().has_dirty() {
+            return now;
+        }
+        let deadlines = [sync_at, self.lites.deadline(), subscriptions.groups().deadline()];
+        deadlines.into_iter().flatten().fold(maintenance.next_at(), Millis::min)
+    }
+
+    fn begin_interval(&mut self, cx: &mut Context) {
+        self.maintenance.begin_interval(cx.now.steady, self.subscriptions.groups());
+        self.log.wal_mut().maintain(cx.now.unix_ms);
+        let interval_ms = self.broker.config.lite_save_interval_ms;
+        // Without room, the read positions stay unsaved until the next interval.
+        let _ = self.lites.save_if_due(interval_ms, &self.topics, &mut self.log, cx.now.steady);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.expire(cx.now, self.log.wal().corrections());
+        }
+        self.retry_writes(WaitFor::Maintenance, cx);
+        self.feeds.announce_tail(self.log.wal().tail(), cx);
+    }
+
+    /// Returns whether more steps are due.
+    fn step_retention(&mut self, is_due: bool, cx: &mut Context) -> bool {
+        if self.log.wal_mut().end_trim() {
+            self.subscriptions.groups_mut().unload_retired();
+        }
+        if !self.log.wal().is_trimming() {
+            // These go before the next trim, so that a busy retention cannot keep them waiting.
+            self.retry_writes(WaitFor::Trim, cx);
+        } else if is_due
+            && let Some(error) = self.log.wal().shortage().and_then(log_errors::for_no_room)
+        {
+            for (_, to) in self.writes.take(WaitFor::Trim) {
+                cx.answer(to, Err(error.clone()));
+            }
+        }
+        let Self { log, topics, subscriptions, feeds, maintenance, broker, .. } = self;
+        let (now_ms, retention_ms) = (cx.now.unix_ms, broker.config.retention_ms);
+        if is_due && !log.is_closing() {
+            maintenance.plan_trim(log.wal_mut(), now_ms);
+        }
+        let (cache, groups) = (feeds.snapshots().cache(), subscriptions.groups());
+        maintenance.step_retention(cache, topics, groups, log.wal_mut(), retention_ms, now_ms)
+    }
+
+    /// Has everything saved, synced and stamped as soon as possible.
+    pub(crate) fn close(&mut self) {
+        self.log.close();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        let (groups, wal) = (self.subscriptions.groups(), self.log.wal());
+        let is_saved = groups.unsaved_count() == 0
+            && !groups.has_dirty()
+            && self.lites.is_saved()
+            && !self.writes.is_waiting_for_room();
+        self.has_failed() || (wal.is_closed() && (is_saved || wal.shortage().is_some()))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.log.has_failed()
+    }
+
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.log.wal().shortage() == Some(NoRoom::DiskFull)
+    }
+
+    pub(crate) fn subjects(&self) -> usize {
+        self.feeds.snapshots().cache().subject_count()
+    }
+
+    pub(crate) fn memberships(&self) -> usize {
+        self.subscriptions.membership_count()
+    }
+
+    pub(crate) fn subscriptions(&self) -> usize {
+        self.subscriptions.count()
+    }
 }

@@ -1,72 +1,92 @@
-//! Builds a catalog and a cache from what a log replays.
+//! Opens a log, and rebuilds a store's state from what it replays.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use millrace_wal::record::{self, Record};
-use millrace_wal::{Offset, Position, Replayed};
+use millrace_wal::record::{Disbanded, Record};
+use millrace_wal::{Disk, Log, OpenError, Replayed};
 
-use super::catalog::Catalog;
-use super::drops::Drops;
-use crate::cache::Cache;
+use super::apply::apply_record;
+use super::dedup::Dedup;
+use super::feeds::Snapshots;
+use super::mirrors::Mirrors;
+use super::subscriptions::Subscriptions;
+use super::topics::TopicCatalog;
+use crate::{Broker, LogId};
 
-pub(super) struct Recovery {
-    catalog: Catalog,
-    cache: Cache,
-    drops: Drops,
-    /// Only each group's last one counts, and only under its last options.
-    progress: BTreeMap<u64, record::Progress>,
+pub(super) struct Recovered {
+    pub(super) wal: Log,
+    pub(super) topics: TopicCatalog,
+    pub(super) subscriptions: Subscriptions,
+    pub(super) mirrors: Mirrors,
+    pub(super) snapshots: Snapshots,
+    pub(super) dedup: Option<Dedup>,
 }
 
-impl Recovery {
-    pub(super) fn new(catalog: Catalog, cache: Cache) -> Self {
-        Self { catalog, cache, drops: Drops::default(), progress: BTreeMap::new() }
-    }
+pub(super) fn recover(
+    id: LogId,
+    disk: Arc<dyn Disk>,
+    broker: &Arc<Broker>,
+    random: u32,
+) -> Result<Recovered, OpenError> {
+    let mut topics = TopicCatalog::new(Arc::clone(broker));
+    let mut subscriptions = Subscriptions::new(id, Arc::clone(broker));
+    let mut mirrors = Mirrors::new(id, Arc::clone(broker));
+    let mut snapshots = Snapshots::new(broker.config.cache_events_max);
+    let mut dedup = Dedup::new(&broker.config);
+    // Only each group's last progress counts, and only under its last options, so it is applied last.
+    let mut progress = BTreeMap::new();
 
-    pub(super) fn replay(&mut self, replayed: Replayed<'_>) {
+    let wal = Log::open(disk, broker.log_config(), random, |replayed: Replayed<'_>| {
+        if let Some(dedup) = &mut dedup {
+            dedup.replay(&replayed);
+        }
+        let mut topic_id = |key: &str| topics.find_or_create(key, &mut subscriptions);
         match replayed {
             Replayed::Event(event, mark) => {
-                let topic = self.catalog.topic(event.topic());
-                let extent = &mut self.catalog.topics[topic].extent;
-                extent.head = extent.head.max(event.offset());
-                extent.bytes = extent.bytes.max(event.bytes_through());
-                if !self.catalog.name_of(topic).is_private() {
-                    self.cache.note(topic, event, mark.position);
+                let topic = topic_id(event.topic());
+                topics.replay_event(topic, event);
+                if !topics.name(topic).is_private() {
+                    snapshots.cache_mut().add(topic, event, mark.position);
                 }
             }
             Replayed::Record(Record::Snapshots(slice)) => {
-                let topic = self.catalog.topic(&slice.topic);
-                slice.events.iter().for_each(|event| self.cache.restore(topic, event));
+                let topic = topic_id(&slice.topic);
+                slice.events.iter().for_each(|event| snapshots.cache_mut().restore(topic, event));
             }
-            Replayed::Record(Record::Dropped(dropped)) => {
-                self.drops.apply(self.catalog.topic(&dropped.topic), &dropped, &mut self.cache);
+            Replayed::Record(Record::Dropped(record)) => {
+                snapshots.apply_dropped(topic_id(&record.topic), &record);
             }
             Replayed::Record(Record::Evicted(slice)) => {
-                self.cache.evicted.restore(self.catalog.topic(&slice.topic), &slice);
+                snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
             }
-            Replayed::Record(Record::Progress(progress)) => {
-                drop(self.progress.insert(progress.group, progress))
+            Replayed::Record(Record::Progress(record)) => _ = progress.insert(record.group, record),
+            Replayed::Record(record) => {
+                apply_record(record, &mut topics, &mut subscriptions, &mut mirrors)
             }
-            Replayed::Record(record) => self.catalog.apply(record),
         }
-    }
+    })?;
 
-    /// `start` is where the replay began.
-    pub(super) fn finish(self, start: Position) -> (Catalog, Cache, Drops) {
-        let Self { mut catalog, mut cache, mut drops, progress } = self;
-        cache.finish_replay(start);
-        drops.finish_replay(&catalog, &mut cache);
-        progress.into_values().for_each(|progress| catalog.apply(Record::Progress(progress)));
-        if catalog.broker.config.instance_id.is_some() {
-            catalog.disown();
-        }
-        // A checkpoint can hold a private mirror whose group was gone before it came to that.
-        catalog.private_streams.clone().into_iter().for_each(|topic| catalog.review_mirror(topic));
-        for topic in catalog.topics.values_mut() {
-            // After a salvage, a group may have seen events that are gone. Their offsets stay used.
-            let taken = topic.all_groups().map(|id| catalog.groups[id].group.next().previous());
-            topic.extent.head = taken.fold(topic.extent.head, Offset::max);
-            topic.extent.deliverable = topic.extent.head;
-        }
-        (catalog, cache, drops)
+    snapshots.finish_replay(&topics, &mirrors, &wal);
+    for record in progress.into_values() {
+        apply_record(Record::Progress(record), &mut topics, &mut subscriptions, &mut mirrors);
     }
+    if broker.config.instance_id.is_some() {
+        // In a cluster, the meta store says which groups and rate limits there are.
+        for id in Vec::from_iter(subscriptions.groups().direct().map(|group| group.id())) {
+            let record = Record::Disbanded(Disbanded { group: id.0 });
+            apply_record(record, &mut topics, &mut subscriptions, &mut mirrors);
+        }
+        topics.clear_rate_limits();
+    }
+    for topic in 0..topics.len() {
+        let groups = subscriptions.groups();
+        // A checkpoint can hold a private mirror whose group was gone before it came to the groups.
+        mirrors.end_if_unused(topic, groups);
+        // After a salvage, a group may have seen events that are gone. Their offsets stay used.
+        let used = groups.of_topic(topic).map(|entry| entry.group().next().previous()).max();
+        topics.finish_replay(topic, used.unwrap_or_default());
+    }
+    let dedup = dedup.map(Dedup::finish_replay);
+    Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup })
 }

@@ -1,0 +1,319 @@
+//! Every way by which events get into the log: a publish, dead letters, and a mirror's batch.
+//!
+//! Each checks its limits and reserves room first, after which only a failing disk can stop it. Feeds
+//! get new events at once. Subscribers get them when a publisher would get its answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millrace_wal::record::{Progress, Record};
+use millrace_wal::{DeadLetter, NoRoom, Offset, StoredEvent};
+
+use super::apply::apply_record;
+use super::commit_log::{AfterSync, CommitLog};
+use super::dead_letters;
+use super::dedup::{Dedup, Lookup};
+use super::feeds::FeedSource;
+use super::lite_topics::LiteTopics;
+use super::mirrors::Mirrors;
+use super::subscriptions::Subscriptions;
+use super::topics::{TopicCatalog, TopicId, stored_bytes_max};
+use super::write_queue::{WaitFor, WriteError};
+use crate::backend::MirrorBatch;
+use crate::cache::DropCause;
+use crate::group::{BackendProgress, GroupId};
+use crate::message::Context;
+use crate::{
+    Answer, ApiError, Config, Cursor, EventBuf, MirrorStep, Name, Parser, PartitionOffsets,
+    Receipt, log_errors,
+};
+
+/// A private mirror waits while its subscription has this much backlog.
+const PRIVATE_BACKLOG_BYTES_MAX: u64 = 8 << 20;
+
+/// The owners that a new event concerns.
+pub(super) struct Appender<'a> {
+    log: &'a mut CommitLog,
+    topics: &'a mut TopicCatalog,
+    subscriptions: &'a mut Subscriptions,
+    feeds: &'a mut FeedSource,
+}
+
+impl<'a> Appender<'a> {
+    pub(super) fn new(
+        log: &'a mut CommitLog,
+        topics: &'a mut TopicCatalog,
+        subscriptions: &'a mut Subscriptions,
+        feeds: &'a mut FeedSource,
+    ) -> Self {
+        Self { log, topics, subscriptions, feeds }
+    }
+
+    /// Appends as one batch those of the events that are no duplicates.
+    pub(super) fn publish(
+        &mut self,
+        name: &Name,
+        events: &[EventBuf],
+        dedup: Option<&mut Dedup>,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        self.check_log(cx)?;
+        let corrections = self.log.wal().corrections();
+        let lookups =
+            dedup.as_ref().map(|it| it.find_duplicates(name, events, cx.now, corrections));
+        let is_new =
+            |index: usize| lookups.as_ref().is_none_or(|it| matches!(it[index], Lookup::New(_)));
+        let new = || events.iter().enumerate().filter(|(index, _)| is_new(*index)).map(|it| it.1);
+        let count = new().count();
+        // An event can be read only once its whole batch is appended, so all are kept until then. The
+        // last is kept apart, so that a single event needs no allocation.
+        let (mut earlier, mut last) = (Vec::new(), None);
+        if count > 0 {
+            let topic = self.reserve(name, new(), cx)?;
+            self.topics.spend_rate(topic, count);
+            for (index, event) in new().enumerate() {
+                let stored = self.append(topic, event, None, index + 1 < count, cx);
+                earlier.extend(last.replace(stored));
+            }
+            self.check_log(cx)?;
+            let stored = || earlier.iter().chain(&last);
+            if let (Some(dedup), Some(lookups)) = (dedup, &lookups) {
+                dedup.remember(lookups, stored(), self.log.wal().corrections(), &cx.stats);
+            }
+            self.announce(topic, stored(), cx);
+            cx.stats.published.add(count);
+        }
+        let cursor = match lookups.as_ref().and_then(|lookups| lookups.last()) {
+            Some(Lookup::Seen(cursor)) => Some(*cursor),
+            Some(Lookup::SeenInBatch(index)) => earlier.get(*index).map(Cursor::after),
+            _ => None,
+        };
+        let cursor =
+            cursor.or_else(|| last.as_ref().map(Cursor::after)).expect("a publish has an event");
+        let duplicates = events.len() - count;
+        cx.stats.duplicates.add(duplicates);
+        Ok(Answer::Accepted(Receipt { cursor, duplicates }))
+    }
+
+    fn check_log(&self, cx: &Context) -> Result<(), ApiError> {
+        if self.log.has_failed() {
+            cx.stats.publishes_failed.add(1);
+            return Err(log_errors::storage_failed());
+        }
+        Ok(())
+    }
+
+    /// Checks every limit of a publish and reserves room for it. Only then is a new topic created.
+    fn reserve<'e>(
+        &mut self,
+        name: &Name,
+        events: impl Iterator<Item = &'e EventBuf>,
+        cx: &mut Context,
+    ) -> Result<TopicId, WriteError> {
+        let (mut count, mut json_bytes, mut stored_bytes) = (0, 0, 0);
+        for event in events {
+            count += 1;
+            json_bytes += event.json_len as u64;
+            stored_bytes += stored_bytes_max(name, event);
+        }
+        let known = self.topics.find(name.key());
+        if let Some(topic) = known {
+            self.topics.check_rate(topic, count, cx)?;
+            self.subscriptions.groups().check_backlogs(
+                topic,
+                json_bytes,
+                self.topics,
+                &cx.stats,
+            )?;
+        } else {
+            self.subscriptions.check_new_topic(name)?;
+        }
+        let reserved = self.log.wal_mut().reserve(stored_bytes).map_err(WriteError::from);
+        cx.stats.publishes_failed.add(matches!(reserved, Err(WriteError::Refused(_))).into());
+        reserved?;
+        Ok(known.unwrap_or_else(|| self.find_or_create(name)))
+    }
+
+    fn find_or_create(&mut self, name: &Name) -> TopicId {
+        self.topics.find_or_create(name.key(), self.subscriptions)
+    }
+
+    fn append(
+        &mut self,
+        topic: TopicId,
+        event: &EventBuf,
+        dead_letter: Option<DeadLetter>,
+        is_continued: bool,
+        cx: &Context,
+    ) -> StoredEvent {
+        self.subscriptions.groups_mut().unpark_for(topic, event, self.topics, &cx.stats);
+        let wal = self.log.wal_mut();
+        self.topics.append(topic, event, dead_letter, is_continued, wal, cx.now.unix_ms)
+    }
+
+    /// Passes a complete batch on to the feeds, and to the groups when that is due.
+    fn announce<'e>(
+        &mut self,
+        topic: TopicId,
+        events: impl Iterator<Item = &'e StoredEvent> + Clone,
+        cx: &mut Context,
+    ) {
+        // The append itself may have failed, and then the events would not even survive a kill.
+        if self.log.has_failed() {
+            return;
+        }
+        self.feeds.on_appended(topic, self.topics.name(topic), events, cx);
+        let head = self.topics.extent(topic).head;
+        if self.log.publishes_await_sync() {
+            self.log.after_sync(AfterSync::Deliver(topic, head));
+        } else {
+            self.topics.set_deliverable(topic, head);
+            self.subscriptions.groups_mut().on_deliverable(topic);
+        }
+    }
+
+    /// Appends a publisher's entries to a lite topic, on a broker without a backend.
+    pub(super) fn publish_lite(
+        &mut self,
+        stream: &Name,
+        entries: &[EventBuf],
+        lites: &mut LiteTopics,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        if self.topics.find(stream.key()).is_none() {
+            self.subscriptions.check_new_topic(stream)?;
+        }
+        self.log.wal_mut().reserve(entries.iter().map(|it| stored_bytes_max(stream, it)).sum())?;
+        let topic = self.find_or_create(stream);
+        let mut last = None;
+        for (index, entry) in entries.iter().enumerate() {
+            last = Some(self.append(topic, entry, None, index + 1 < entries.len(), cx));
+        }
+        cx.stats.lite_entries.add(entries.len());
+        lites.on_appended(topic, self.topics, self.log, cx);
+        let cursor = Cursor::after(&last.expect("a publish has an entry"));
+        Ok(Answer::Accepted(Receipt { cursor, duplicates: 0 }))
+    }
+
+    /// Appends a group's due dead letters in one batch with the progress that settles their events. A
+    /// crash thus leaves each event either unsettled or a dead letter, never both or neither.
+    pub(super) fn write_dead_letters(
+        &mut self,
+        id: GroupId,
+        parser: &mut Parser,
+        cx: &mut Context,
+    ) -> Result<(), NoRoom> {
+        // Finding out now saves building the dead letters again and again while the disk is full.
+        self.log.wal_mut().reserve_in_exchange(0)?;
+        let group = self.subscriptions.groups()[id].group();
+        let name = group.topic().dead_letters();
+        let (built, bytes) = dead_letters::build(group, &name, parser);
+        self.log
+            .wal_mut()
+            .reserve_in_exchange(bytes + Progress::stored_bytes_max(group.pending()))?;
+
+        let topic = self.find_or_create(&name);
+        let first = self.topics.extent(topic).head.next();
+        let append = |(event, original): &_| self.append(topic, event, Some(*original), true, cx);
+        let stored = Vec::from_iter(built.iter().map(append));
+        let entry = self.subscriptions.groups_mut().mark_dirty(id, self.topics);
+        let group = entry.expect("it was just found").group_mut();
+        for (index, (_, original)) in (0..).zip(&built) {
+            group.on_dead_lettered(Offset(original.offset), first + index);
+        }
+        let progress = Record::Progress(group.progress());
+        self.log.wal_mut().append_records(&[progress]).expect("the batch reserved room for it");
+        self.announce(topic, stored.iter(), cx);
+        cx.stats.dead_lettered.add(stored.len());
+        Ok(())
+    }
+
+    /// Appends what a tail has brought, in one batch with the mirror's new offsets. It is never
+    /// refused: while it cannot be stored, the tail waits.
+    pub(super) fn append_mirrored(
+        &mut self,
+        batch: &MirrorBatch,
+        mirrors: &mut Mirrors,
+        lites: &mut LiteTopics,
+        config: &Config,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        let MirrorBatch { stream, events, .. } = batch;
+        let topic = self.topics.find(stream.key());
+        let Some((topic, mirror)) = topic.and_then(|id| Some((id, mirrors.get_mut(id)?))) else {
+            return Ok(Answer::Count(0));
+        };
+        let (extent, is_private) = (self.topics.extent(topic), stream.is_private());
+        let groups = self.subscriptions.groups();
+        let backlogs = || groups.of_topic(topic).map(|entry| entry.group().backlog_bytes(extent));
+        if is_private && backlogs().any(|bytes| bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
+            return Err(WriteError::Wait(WaitFor::Maintenance));
+        }
+        let wait = |no_room: NoRoom| match no_room.into() {
+            WriteError::Refused(_) => WriteError::Wait(WaitFor::Maintenance),
+            wait => wait,
+        };
+        let (records, records_bytes) =
+            mirror.batch_records(batch, extent.head, config, cx.now.unix_ms);
+        self.feeds.mark_maybe_incomplete(topic, stream);
+        if let MirrorStep::BeginRebuild { .. } = batch.step {
+            // The snapshots are dropped with these records, and their readers start over.
+            let drop =
+                (extent.head > Offset(0)).then_some(((topic, DropCause::Rebuilt), extent.head));
+            let (drops, wal) = (BTreeMap::from_iter(drop), self.log.wal_mut());
+            self.feeds.append_drops(&records, &drops, self.topics, wal, cx).map_err(wait)?;
+            self.apply(records, mirrors);
+            return Ok(Answer::Count(0));
+        }
+
+        // Each event of a carrier is an entry of the lite topic that its subject names.
+        let (entries, events) = events.split_at(if stream.is_lite() { events.len() } else { 0 });
+        let entries_bytes =
+            entries.iter().map(|it| stored_bytes_max(&stream.lite(it.subject()), it));
+        let events_bytes = events.iter().map(|event| stored_bytes_max(stream, event));
+        let bytes = entries_bytes.chain(events_bytes).sum::<usize>() + records_bytes;
+        self.log.wal_mut().reserve(bytes).map_err(wait)?;
+
+        if let Some(before) = batch.before.as_ref().filter(|_| !stream.is_lite()) {
+            if !mirror.has_had_batch() {
+                self.start_backend_progress(topic, before);
+            }
+            mirror.add_waypoint(extent.head, before, self.log.wal(), cx.now.steady);
+        }
+        let mut lite_topics = BTreeSet::new();
+        for entry in entries {
+            let lite = self.find_or_create(&stream.lite(entry.subject()));
+            self.append(lite, entry, None, true, cx);
+            lite_topics.insert(lite);
+        }
+        let stored = Vec::from_iter(events.iter().map(|it| self.append(topic, it, None, true, cx)));
+        self.log.wal_mut().append_records(&records).expect("the batch reserved room for them");
+        mirror.on_batch_appended(batch.lag, self.log.wal().tail().position);
+        self.apply(records, mirrors);
+
+        // No feed reads a private mirror.
+        let for_feeds = if is_private { &[] } else { &stored[..] };
+        self.announce(topic, for_feeds.iter(), cx);
+        lite_topics.into_iter().for_each(|lite| lites.on_appended(lite, self.topics, self.log, cx));
+        cx.stats.lite_entries.add(entries.len());
+        cx.stats.published.add(for_feeds.len());
+        Ok(Answer::Count(stored.len()))
+    }
+
+    fn apply(&mut self, records: Vec<Record>, mirrors: &mut Mirrors) {
+        for record in records {
+            apply_record(record, self.topics, self.subscriptions, mirrors);
+        }
+    }
+
+    /// A mirror's first batch says where in the backend the groups begin that read it from its start.
+    fn start_backend_progress(&mut self, topic: TopicId, start: &PartitionOffsets) {
+        let groups = self.subscriptions.groups_mut();
+        for id in Vec::from_iter(groups.of_topic(topic).map(|entry| entry.group().id())) {
+            let group = groups.get_mut(id).expect("it was just listed").group_mut();
+            if !group.has_backend_progress() {
+                group.set_backend_progress(BackendProgress::new(&start.clone().into(), start));
+                groups.mark_unreported(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The one place where a record changes the topics, the subscriptions and the mirrors.
+//!
+//! It runs whether the record was appended a moment ago or is being replayed, so a restart cannot
+//! arrive at a different state.
+
+use millrace_wal::record::Record;
+
+use super::mirrors::Mirrors;
+use super::subscriptions::Subscriptions;
+use super::topics::TopicCatalog;
+use crate::group::GroupId;
+
+/// A record about an unknown group is ignored: the checkpoint under way has that group later on.
+pub(super) fn apply_record(
+    record: Record,
+    topics: &mut TopicCatalog,
+    subscriptions: &mut Subscriptions,
+    mirrors: &mut Mirrors,
+) {
+    match record {
+        Record::Topic(record) => {
+            let topic = topics.find_or_create(&record.key, subscriptions);
+            topics.apply_topic(topic, &record);
+        }
+        Record::Limited(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            topics.apply_limited(topic, &record);
+        }
+        Record::Deleted(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            topics.apply_deleted(topic, &record);
+        }
+        Record::Group(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            subscriptions.apply_group(record, topic, topics);
+        }
+        Record::Filtered(record) => subscriptions.apply_filtered(&record, topics),
+        Record::Viewed(record) => subscriptions.apply_viewed(&record, topics),
+        Record::Joined(record) => subscriptions.apply_joined(&record),
+        Record::Left(record) => subscriptions.apply_left(&record, topics),
+        Record::Owned(record) => subscriptions.clients_mut().apply_owned(&record),
+        Record::Progress(record) => {
+            if let Some(entry) =
+                subscriptions.groups_mut().mark_dirty(GroupId(record.group), topics)
+            {
+                entry.group_mut().restore(&record);
+            }
+        }
+        Record::Disbanded(record) => {
+            for topic in subscriptions.apply_disbanded(&record, topics) {
+                mirrors.end_if_unused(topic, subscriptions.groups());
+            }
+        }
+        Record::Mirrored(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            mirrors.apply_mirrored(topic, &record, topics);
+        }
+        Record::Checked(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            if let Some(mirror) = mirrors.get_mut(topic) {
+                mirror.apply_checked(&record);
+            }
+        }
+        // These describe the deduplication window and the cache, which take them in themselves.
+        Record::Seen(_) | Record::Snapshots(_) | Record::Dropped(_) | Record::Evicted(_) => {}
+    }
+}

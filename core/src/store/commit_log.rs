@@ -1,0 +1,199 @@
+//! The log of one store, with the actions that wait for its syncs and the readers that wait for its
+//! reads.
+//!
+//! Every promise that an event or a record is on disk is made here, when the log is synced that far.
+
+use std::collections::VecDeque;
+
+use millrace_wal::{Damage, Log, Offset, Position, Query, StoredEvent};
+use slab::Slab;
+
+use super::topics::TopicId;
+use crate::group::{GroupId, GroupRead};
+use crate::log_errors;
+use crate::message::{Context, LetterScan, LiteFetch, PageRequest, ReturnTo};
+use crate::{Answer, ApiError, BackendRequest, LogId, Millis};
+
+pub(crate) enum AfterSync {
+    Answer(ReturnTo, Answer),
+    /// Let the topic's groups have its events up to this offset.
+    Deliver(TopicId, Offset),
+    DeliverLite(TopicId, Offset),
+    BackendRequest(Box<BackendRequest>),
+}
+
+/// Who gets the events of a read that went to the disk.
+pub(crate) enum Reader {
+    Group(GroupId, GroupRead),
+    Feed(PageRequest),
+    DeadLetters(Box<LetterScan>, ReturnTo),
+    /// A poll, with the first and the last offset that it could get when the read began.
+    Lite(Box<LiteFetch>, (Offset, Offset)),
+    /// The read was for a group that has since been removed or moved.
+    Cancelled,
+}
+
+pub(crate) struct CommitLog {
+    id: LogId,
+    wal: Log,
+    /// If present, publishes are answered at once, and the log is synced this often.
+    sync_interval_ms: Option<u64>,
+    /// When the publishes that were answered without a sync get one.
+    sync_at: Option<Millis>,
+    /// What to do once the log is synced up to each position, in rising order.
+    awaiting_sync: VecDeque<(Position, AfterSync)>,
+    reads: Slab<Reader>,
+    is_closing: bool,
+}
+
+impl CommitLog {
+    pub(super) fn new(id: LogId, wal: Log, sync_interval_ms: Option<u64>) -> Self {
+        let (sync_at, awaiting_sync, reads, is_closing) = Default::default();
+        Self { id, wal, sync_interval_ms, sync_at, awaiting_sync, reads, is_closing }
+    }
+
+    pub(super) fn id(&self) -> LogId {
+        self.id
+    }
+
+    pub(super) fn wal(&self) -> &Log {
+        &self.wal
+    }
+
+    pub(super) fn wal_mut(&mut self) -> &mut Log {
+        &mut self.wal
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.wal.failure().is_some()
+    }
+
+    /// Whether a publish is answered, and its events delivered, only after the sync. On a failed log
+    /// it always is, and so gets an error.
+    pub(super) fn publishes_await_sync(&self) -> bool {
+        self.sync_interval_ms.is_none() || self.has_failed()
+    }
+
+    /// Queues an action until the events that were just appended are on disk.
+    pub(super) fn after_sync(&mut self, action: AfterSync) {
+        let tail = self.wal.tail().position;
+        debug_assert!(tail > self.wal.synced(), "no sync would come to release the action");
+        self.awaiting_sync.push_back((tail, action));
+    }
+
+    /// Answers once all that has been appended so far is on disk, which may be at once.
+    pub(super) fn answer_after_sync(&mut self, to: ReturnTo, answer: Answer, cx: &mut Context) {
+        if self.wal.tail().position <= self.wal.synced() {
+            return cx.answer(to, Ok(answer));
+        }
+        self.after_sync(AfterSync::Answer(to, answer));
+        self.refuse_if_failed(cx);
+    }
+
+    /// Sends a request to the adapter once the log is on disk up to `position`. All that wait for one
+    /// position go the moment it is synced, so no later request overtakes them.
+    pub(super) fn send_after_sync(
+        &mut self,
+        position: Position,
+        request: BackendRequest,
+        cx: &mut Context,
+    ) {
+        if position <= self.wal.synced() {
+            return cx.backend_request(request);
+        }
+        let index = self.awaiting_sync.partition_point(|(other, _)| *other <= position);
+        self.awaiting_sync.insert(index, (position, AfterSync::BackendRequest(Box::new(request))));
+        self.refuse_if_failed(cx);
+    }
+
+    /// The next action whose position is on disk.
+    pub(super) fn pop_synced(&mut self) -> Option<AfterSync> {
+        let synced = self.wal.synced();
+        self.awaiting_sync.pop_front_if(|(position, _)| *position <= synced).map(|(_, it)| it)
+    }
+
+    /// A failed log never syncs again, so all who wait for a sync get an error.
+    pub(super) fn refuse_if_failed(&mut self, cx: &mut Context) {
+        if !self.has_failed() {
+            return;
+        }
+        for (_, action) in self.awaiting_sync.drain(..) {
+            let (to, is_publish) = match action {
+                AfterSync::Answer(to, answer) => (to, matches!(answer, Answer::Accepted(_))),
+                AfterSync::BackendRequest(request) => match *request {
+                    BackendRequest::Produce { publisher, .. } => (publisher.0, true),
+                    _ => continue,
+                },
+                AfterSync::Deliver(..) | AfterSync::DeliverLite(..) => continue,
+            };
+            cx.stats.publishes_failed.add(is_publish.into());
+            cx.answer(to, Err(log_errors::storage_failed()));
+        }
+    }
+
+    /// Requests a sync if one is due. Returns when the next periodic one is.
+    pub(super) fn sync_if_due(&mut self, now: Millis) -> Option<Millis> {
+        let is_clean = self.wal.synced() == self.wal.tail().position || self.has_failed();
+        let may_wait = self.awaiting_sync.is_empty() && !self.is_closing;
+        match self.sync_interval_ms.filter(|_| may_wait) {
+            _ if is_clean => self.sync_at = None,
+            Some(interval_ms) => {
+                if *self.sync_at.get_or_insert(Millis(now.0 + interval_ms)) <= now {
+                    self.sync_at = Some(Millis(now.0 + interval_ms));
+                    self.wal.request_sync();
+                }
+            }
+            None => {
+                self.sync_at = None;
+                self.wal.request_sync();
+            }
+        }
+        self.sync_at
+    }
+
+    /// Returns `state` with the events if they are in memory. Otherwise `state` becomes a [`Reader`],
+    /// which gets them when the disk has answered.
+    pub(super) fn read<T>(
+        &mut self,
+        query: Query,
+        state: T,
+        into_reader: impl FnOnce(T) -> Reader,
+    ) -> Option<(T, Vec<StoredEvent>)> {
+        let Some(events) = self.wal.read(query, self.reads.vacant_key() as u64) else {
+            self.reads.insert(into_reader(state));
+            return None;
+        };
+        Some((state, events))
+    }
+
+    pub(super) fn has_reads(&self) -> bool {
+        !self.reads.is_empty()
+    }
+
+    pub(super) fn take_reader(&mut self, token: u64) -> Reader {
+        self.reads.remove(token as usize)
+    }
+
+    pub(super) fn cancel_reads_of(&mut self, id: GroupId) {
+        for (_, reader) in &mut self.reads {
+            if matches!(reader, Reader::Group(group, _) if *group == id) {
+                *reader = Reader::Cancelled;
+            }
+        }
+    }
+
+    pub(super) fn close(&mut self) {
+        self.is_closing = true;
+        self.wal.close();
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+}
+
+/// Counts and logs a read that met damage, and turns that into an error for the client.
+pub(super) fn check_read<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, ApiError> {
+    cx.stats.damaged_reads.add(found.is_err().into());
+    found.map_err(|damage| log_errors::damaged(&damage))
+}

@@ -1,0 +1,438 @@
+//! Carries out what changes the stored state through records: subscribing, unsubscribing, seeking,
+//! rate limits, deleting a topic, and taking over or releasing a group.
+//!
+//! Each first plans its records without changing anything, and then commits them as one batch.
+
+use millrace_wal::record::{self, Disbanded, Record};
+use millrace_wal::{NoRoom, Position};
+
+use super::apply::apply_record;
+use super::commit_log::CommitLog;
+use super::feeds::FeedSource;
+use super::mirrors::{Mirrors, new_private_mirror};
+use super::ownership::{self, Ownership, Takeover};
+use super::subscriptions::{
+    IdleMembers, Planner, SUBSCRIPTIONS_PER_CLIENT_MAX, Subscriptions, WRITE_RETRY_MS,
+};
+use super::topics::{TopicCatalog, TopicId, rate_limit_record};
+use super::write_queue::WriteError;
+use crate::cache::DropCause;
+use crate::cluster::{GroupKey, GroupQuery, GroupReport, OwnedGroup};
+use crate::group::GroupId;
+use crate::message::{Context, Subscriber};
+use crate::{
+    Answer, ApiError, Caller, Config, ErrorCode, EventBuf, Mode, Name, RateLimit, Start,
+    Subscription, Topics,
+};
+
+/// How far an operator's clock may be ahead of the broker's.
+const SKEW_MS: u64 = 1000;
+
+/// The log, and the owners that records change.
+pub(super) struct Controller<'a> {
+    log: &'a mut CommitLog,
+    topics: &'a mut TopicCatalog,
+    subscriptions: &'a mut Subscriptions,
+    mirrors: &'a mut Mirrors,
+    ownership: &'a mut Ownership,
+    config: &'a Config,
+}
+
+impl<'a> Controller<'a> {
+    pub(super) fn new(
+        log: &'a mut CommitLog,
+        topics: &'a mut TopicCatalog,
+        subscriptions: &'a mut Subscriptions,
+        mirrors: &'a mut Mirrors,
+        ownership: &'a mut Ownership,
+        config: &'a Config,
+    ) -> Self {
+        Self { log, topics, subscriptions, mirrors, ownership, config }
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        self.subscriptions.planner(self.topics, self.log.wal())
+    }
+
+    fn is_in_cluster(&self) -> bool {
+        self.config.instance_id.is_some()
+    }
+
+    /// Appends records as one batch, and applies them. In a cluster, the meta store keeps them instead.
+    fn commit(&mut self, mut records: Vec<Record>, cx: &mut Context) -> Result<(), NoRoom> {
+        // A pattern can come to cover more topics than a batch has room for floors. A topic that
+        // loses its floor only offers its next subscriber more.
+        let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
+        records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
+        if !records.is_empty() && !self.is_in_cluster() {
+            self.log.wal_mut().append_records(&records)?;
+        }
+        self.apply_records(records, cx);
+        Ok(())
+    }
+
+    fn apply_records(&mut self, records: Vec<Record>, cx: &mut Context) {
+        for record in records {
+            if self.is_in_cluster() {
+                self.ownership.before_record(&record, self.subscriptions.groups(), self.topics);
+            }
+            if let Record::Disbanded(Disbanded { group }) = record {
+                self.subscriptions.before_removal(GroupId(group), self.log, cx);
+            }
+            apply_record(record, self.topics, self.subscriptions, self.mirrors);
+        }
+        self.subscriptions.clients_mut().announce_presence(cx);
+    }
+
+    pub(super) fn subscribe(
+        &mut self,
+        wanted: &Subscription,
+        subscriber: &Subscriber,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        // With a backend, the subscription is made on one of the topic's mirrors.
+        let (mut records, mut redirected) = (Vec::new(), None);
+        if self.is_in_cluster() {
+            redirected = Some(match self.find_group(&GroupKey::of(wanted)) {
+                Some(id) => {
+                    (Topics::from_key(self.subscriptions.groups()[id].group().topic().key()), None)
+                }
+                // The takeover that follows decides where a new group begins.
+                None => (wanted.topics.clone(), Some(Start::Latest)),
+            });
+        } else if let Some(topic) = wanted.topics.single().filter(|it| self.mirrors.is_mirrored(it))
+        {
+            redirected = Some(self.choose_stream(topic, wanted, &mut records, cx)?);
+        }
+        let redirected =
+            redirected.map(|(topics, start)| Subscription { topics, start, ..wanted.clone() });
+        let wanted = redirected.as_ref().unwrap_or(wanted);
+
+        let (client, caller) = (&wanted.client, &subscriber.caller);
+        let owner_record = self.subscriptions.clients_mut().set_caller(client, caller)?;
+        let (id, planned) = self.planner().subscribe(wanted, subscriber, cx)?;
+        records.extend(planned.into_iter().chain(owner_record));
+        self.commit(records, cx)?;
+        // A new client exists only now.
+        self.subscriptions.clients_mut().set_caller(client, caller)?;
+        self.subscriptions.consumers(self.topics).touch(client, cx.now.steady);
+        Ok(Answer::Subscribed(id))
+    }
+
+    /// The mirror through which to subscribe to a topic of the backend, and the start within that.
+    /// Adds to `records` what has to be stored with the subscription.
+    fn choose_stream(
+        &mut self,
+        topic: &Name,
+        wanted: &Subscription,
+        records: &mut Vec<Record>,
+        cx: &mut Context,
+    ) -> Result<(Topics, Option<Start>), WriteError> {
+        if let Some(stream) =
+            self.mirrors.stream_of(&wanted.client, topic, self.topics, self.subscriptions)
+        {
+            return Ok((stream, None));
+        }
+        let (shared, _) = self.follow_durably(topic, cx)?;
+        let groups = self.subscriptions.groups();
+        let existing = self.mirrors.find_queue_group(topic, &wanted.group, self.topics, groups);
+        let existing = existing.filter(|_| wanted.mode == Mode::LoadBalance);
+        if let Some(group) = existing.filter(|it| it.members().len() > 0 || wanted.start.is_none())
+        {
+            return Ok((group.topic().clone().into(), None));
+        }
+        let shared = self.mirrors.get(shared).expect("it was just followed");
+        let start = shared.private_start(wanted.start, self.config, self.log.wal())?;
+        // A subscribe replaces an empty queue group by itself only within the shared mirror.
+        if let Some(group) = existing.filter(|it| start.is_some() || it.topic().is_private()) {
+            records.extend(self.planner().remove_group(group.id()));
+        }
+        let Some((since_ms, next)) = start else {
+            return Ok((wanted.topics.clone(), wanted.start));
+        };
+        self.mirrors.check_room_for_private(1, false)?;
+        let (stream, record) = new_private_mirror(topic, since_ms, next, cx);
+        records.push(record);
+        Ok((stream.into(), Some(Start::Earliest)))
+    }
+
+    /// Ends a client's subscription to `selected`, or all its subscriptions.
+    pub(super) fn unsubscribe(
+        &mut self,
+        client: &Name,
+        selected: Option<&Topics>,
+        caller: &Caller,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        let (subscriptions, planner) = (&*self.subscriptions, self.planner());
+        subscriptions.clients().check_owner(client, caller)?;
+        let mirrored = selected.and_then(Topics::single).filter(|_| self.mirrors.is_enabled());
+        let stream =
+            mirrored.and_then(|it| self.mirrors.stream_of(client, it, self.topics, subscriptions));
+        let ids: Vec<_> = match stream.as_ref().or(selected) {
+            Some(selected) => {
+                planner.find_membership(client, selected).iter().map(|it| it.group).collect()
+            }
+            None => subscriptions
+                .clients()
+                .get(client)
+                .iter()
+                .flat_map(|it| it.direct_groups())
+                .collect(),
+        };
+        let is_counted =
+            |id: &&GroupId| subscriptions.counts(subscriptions.groups()[**id].group().topic());
+        let count = ids.iter().filter(is_counted).count();
+        self.commit(ids.iter().flat_map(|id| planner.leave(*id, client)).collect(), cx)?;
+        for id in ids {
+            if let Some(entry) = self.subscriptions.groups_mut().get_mut(id) {
+                entry.set_emptied_at(cx.now.steady);
+            }
+        }
+        Ok(Answer::Count(count))
+    }
+
+    pub(super) fn remove_idle(&mut self, id: GroupId, idle: IdleMembers, cx: &mut Context) {
+        let (IdleMembers { clients, is_group_idle }, planner) = (idle, self.planner());
+        let records = match is_group_idle {
+            true => planner.remove_group(id),
+            false => clients.iter().flat_map(|client| planner.leave(id, client)).collect(),
+        };
+        let group = self.subscriptions.groups()[id].group();
+        let (topic, group) = (group.topic().clone(), group.definition().name.clone());
+        if self.commit(records, cx).is_ok() {
+            tracing::warn!(
+                ?topic,
+                ?group,
+                ?clients,
+                "removed for being idle past millrace.subscription.idle.expiry"
+            );
+            cx.stats.subscriptions_expired.add(clients.len().max(1));
+        } else if let Some(entry) = self.subscriptions.groups_mut().get_mut(id) {
+            entry.set_check_members_at(cx.now.steady.after(WRITE_RETRY_MS));
+        }
+    }
+
+    /// Refuses a fetch unless every group of the client has, or can take on, the view that follows from
+    /// the caller's rights.
+    pub(super) fn authorize_fetch(
+        &mut self,
+        client: &Name,
+        caller: &Caller,
+        cx: &mut Context,
+    ) -> Result<(), ApiError> {
+        let clients = self.subscriptions.clients_mut();
+        if clients.get(client).is_none_or(|client| client.is_authorized_for(caller)) {
+            return Ok(());
+        }
+        let mut records = Vec::from_iter(clients.set_caller(client, caller)?);
+        match self.planner().change_views(client, caller) {
+            Ok(views) => records.extend(views),
+            Err(error) => {
+                // The client takes nothing, so the other members of its groups must get its share.
+                self.subscriptions.consumers(self.topics).deactivate(client);
+                return Err(error);
+            }
+        }
+        if self.commit(records.clone(), cx).is_err() {
+            // Rights hold on a full disk too. After a restart, the first fetch brings them again.
+            for record in records {
+                apply_record(record, self.topics, self.subscriptions, self.mirrors);
+            }
+        }
+        self.subscriptions.clients_mut().mark_authorized(client);
+        Ok(())
+    }
+
+    /// Moves a client's group, with all its members. It keeps its id, by which dead letters find it.
+    pub(super) fn seek(
+        &mut self,
+        client: &Name,
+        selected: &Topics,
+        start: Start,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        if self.mirrors.is_enabled() && start != Start::Latest {
+            let message =
+                "with a backend, start must be latest; to go back, subscribe anew with a start";
+            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
+        }
+        let Some(id) = self.planner().find_membership(client, selected).map(|it| it.group) else {
+            return Ok(Answer::Count(0));
+        };
+        let next = self.topics.feed_head(selected, self.log.wal()).offset.next();
+        let beyond =
+            |why| Err(ApiError::parameter(format!("start is beyond the head: {why}")).into());
+        match start {
+            Start::Offset(offset) if offset > next => {
+                return beyond(format!("the next offset is {next}"));
+            }
+            Start::Time(unix_ms) if unix_ms > cx.now.unix_ms + SKEW_MS => {
+                return beyond("it is in the future".to_owned());
+            }
+            _ => {}
+        }
+        self.commit(self.planner().seek(id, start)?, cx)?;
+        self.subscriptions.consumers(self.topics).touch_attached(id, cx.now.steady);
+        Ok(Answer::Count(1))
+    }
+
+    /// Sets or removes a topic's rate limit. The answer counts the limits that it had.
+    pub(super) fn set_rate_limit(
+        &mut self,
+        name: &Name,
+        limit: Option<RateLimit>,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        let topic = self.topics.find(name.key());
+        let had_one = topic.is_some_and(|id| self.topics.rate_limit(id).is_some());
+        if topic.is_none() && limit.is_some() {
+            self.subscriptions.check_new_topic(name)?;
+        }
+        if had_one || limit.is_some() {
+            self.commit(vec![rate_limit_record(name, limit)], cx)?;
+        }
+        Ok(Answer::Count(had_one.into()))
+    }
+
+    /// Ends a topic's subscriptions, rate limit, snapshots and events.
+    pub(super) fn delete_topic(
+        &mut self,
+        name: &Name,
+        feeds: &mut FeedSource,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        if self.mirrors.is_mirrored(name) {
+            let message = "the backend has this topic, and it must be deleted there";
+            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
+        }
+        let (topics, groups) = (&*self.topics, self.subscriptions.groups());
+        let Some(id) = topics.find(name.key()).filter(|id| !groups.is_topic_gone(*id, topics))
+        else {
+            return Ok(Answer::Count(0));
+        };
+        let mut records = self.planner().clear_topic(id)?;
+        records.extend(topics.deletion_records(id));
+        let head = topics.extent(id).head;
+        let drop = (head > topics.deleted_through(id)).then_some(((id, DropCause::Deleted), head));
+        feeds.append_drops(
+            &records,
+            &drop.into_iter().collect(),
+            topics,
+            self.log.wal_mut(),
+            cx,
+        )?;
+        self.apply_records(records, cx);
+        Ok(Answer::Count(1))
+    }
+
+    /// Gives the log the time. A group whose start time the log has reached must not wait for it again
+    /// when the clock is set back, so that time goes back too. It is stored first, in case of a crash.
+    pub(super) fn set_clock(&mut self, cx: &mut Context) -> Result<(), NoRoom> {
+        let (now_ms, wal) = (cx.now.unix_ms, self.log.wal());
+        if wal.is_ahead_of(now_ms) {
+            let reached = now_ms + 1..=wal.time_ms();
+            let definitions = self.subscriptions.groups().direct().map(|group| group.definition());
+            let started = definitions.filter(|it| reached.contains(&it.not_before_ms));
+            for definition in Vec::from_iter(started.cloned()) {
+                let record = record::Group { not_before_ms: now_ms, ..definition };
+                self.commit(vec![Record::Group(record)], cx)?;
+            }
+        }
+        self.log.wal_mut().set_clock(now_ms);
+        Ok(())
+    }
+
+    /// Begins a topic's mirror, if the backend holds that topic. Returns whether it does.
+    pub(super) fn follow(&mut self, name: &Name, cx: &mut Context) -> Result<bool, ApiError> {
+        let is_mirrored = self.mirrors.is_mirrored(name);
+        if is_mirrored {
+            self.mirrors.follow(name, self.topics, self.subscriptions, self.log.wal(), cx)?;
+        }
+        Ok(is_mirrored)
+    }
+
+    /// Begins a topic's mirror and stores it. Also returns by which position it is stored.
+    fn follow_durably(
+        &mut self,
+        name: &Name,
+        cx: &mut Context,
+    ) -> Result<(TopicId, Position), WriteError> {
+        let wal = self.log.wal_mut();
+        let (topic, mirror) =
+            self.mirrors.follow(name, self.topics, self.subscriptions, wal, cx)?;
+        Ok((topic, mirror.store(name, wal)?))
+    }
+
+    /// Checks a publish that goes to the backend. Returns up to where the log must be synced first, so
+    /// that the mirror which will bring the events back survives a crash.
+    pub(super) fn prepare_produce(
+        &mut self,
+        name: &Name,
+        events: &[EventBuf],
+        cx: &mut Context,
+    ) -> Result<Position, WriteError> {
+        if name.is_dead_letters() {
+            let message = "with a backend, topic must not end in _DLQ: those are the broker's own";
+            return Err(ApiError::parameter(message).into());
+        }
+        let (topic, stored_at) = self.follow_durably(name, cx)?;
+        let bytes = events.iter().map(|event| event.json_len as u64).sum();
+        self.subscriptions.groups().check_backlogs(topic, bytes, self.topics, &cx.stats)?;
+        self.topics.check_rate(topic, events.len(), cx)?;
+        self.topics.spend_rate(topic, events.len());
+        Ok(stored_at)
+    }
+
+    fn find_group(&self, key: &GroupKey) -> Option<GroupId> {
+        ownership::find_group(key, self.subscriptions, self.topics, self.mirrors)
+    }
+
+    pub(super) fn take_ownership(
+        &mut self,
+        owned: &OwnedGroup,
+        cx: &mut Context,
+    ) -> Result<Answer, WriteError> {
+        // To go on without one of the group's topics would lose its position in that.
+        for topic in owned.group_positions.keys() {
+            if cx.placement.log_of(topic) == self.log.id() {
+                self.follow(topic, cx)?;
+            }
+        }
+        let (takeover, records) = Takeover::plan(
+            owned,
+            self.subscriptions,
+            self.topics,
+            self.mirrors,
+            self.log.wal(),
+            cx,
+        )?;
+        self.apply_records(records, cx);
+        takeover.finish(self.subscriptions, self.topics, cx.now.steady);
+        Ok(Answer::Count(1))
+    }
+
+    pub(super) fn query_groups(&mut self, query: GroupQuery, cx: &mut Context) -> GroupReport {
+        match query {
+            GroupQuery::Describe(key) => {
+                let group_config =
+                    self.find_group(&key).map(|id| ownership::config_of(id, self.subscriptions));
+                GroupReport { group_config, ..GroupReport::default() }
+            }
+            GroupQuery::Release(key) => {
+                let Some(id) = self.find_group(&key) else { return GroupReport::default() };
+                let groups = self.subscriptions.groups_mut();
+                let ids = groups.with_topic_groups(id);
+                let report = ownership::report_positions(ids, groups, self.topics, self.mirrors);
+                self.apply_records(vec![Record::Disbanded(Disbanded { group: id.0 })], cx);
+                report
+            }
+            GroupQuery::Report => {
+                self.ownership.report(self.subscriptions.groups_mut(), self.topics, self.mirrors)
+            }
+            GroupQuery::Lags => {
+                ownership::report_lags(self.subscriptions.groups(), self.topics, self.mirrors)
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! What one log offers to feeds: live events, pages for those that are behind, and snapshots.
+
+mod pager;
+mod snapshots;
+mod watchers;
+
+use std::collections::BTreeMap;
+
+use millrace_wal::record::Record;
+use millrace_wal::{Log, Mark, NoRoom, Offset, Position, StoredEvent};
+use slab::Slab;
+
+pub(super) use self::pager::Source;
+use self::pager::{PageRead, Pager};
+pub(super) use self::snapshots::Snapshots;
+use self::snapshots::drop_record;
+use self::watchers::Watchers;
+use super::commit_log::CommitLog;
+use super::mirrors::Mirrors;
+use super::topics::{TopicCatalog, TopicId};
+use crate::cache::DropCause;
+use crate::cursor::FeedPosition;
+use crate::message::{Context, Watcher};
+use crate::{Broker, LogId, Millis, Name, ShardId, Topics};
+
+/// Each expiry makes readers start over, so snapshots expire together, in this many steps of
+/// `snapshot.expiry`, but at least once a minute.
+const EXPIRY_STEPS: u64 = 16;
+const EXPIRY_STEP_MS_MAX: u64 = 60_000;
+
+pub(super) struct FeedSource {
+    snapshots: Snapshots,
+    watchers: Watchers,
+    /// The pages whose events are being read from the disk along a route.
+    page_reads: Slab<PageRead>,
+    next_expiry_at: Millis,
+    /// The last turn left more to expire or to drop.
+    is_expiring: bool,
+}
+
+impl FeedSource {
+    pub(super) fn new(log: LogId, snapshots: Snapshots) -> Self {
+        let (page_reads, next_expiry_at, is_expiring) = Default::default();
+        Self { snapshots, watchers: Watchers::new(log), page_reads, next_expiry_at, is_expiring }
+    }
+
+    pub(super) fn snapshots(&self) -> &Snapshots {
+        &self.snapshots
+    }
+
+    pub(super) fn mark_maybe_incomplete(&mut self, topic: TopicId, name: &Name) {
+        self.snapshots.mark_maybe_incomplete(topic, name);
+    }
+
+    pub(super) fn pager<'a>(
+        &'a mut self,
+        log: &'a mut CommitLog,
+        topics: &'a TopicCatalog,
+        mirrors: &'a Mirrors,
+    ) -> Pager<'a> {
+        Pager::new(
+            &mut self.snapshots,
+            &mut self.watchers,
+            &mut self.page_reads,
+            log,
+            topics,
+            mirrors,
+        )
+    }
+
+    /// Caches new events, and sends them to the live feeds.
+    pub(super) fn on_appended<'a>(
+        &mut self,
+        topic: TopicId,
+        name: &Name,
+        events: impl Iterator<Item = &'a StoredEvent> + Clone,
+        cx: &mut Context,
+    ) {
+        for event in events.clone() {
+            self.snapshots.cache_mut().add(topic, event, event.mark().position);
+        }
+        self.watchers.send(name, events, cx);
+    }
+
+    pub(super) fn unwatch(&mut self, topics: &Topics, watcher: Watcher) {
+        self.watchers.remove(topics, watcher);
+    }
+
+    pub(super) fn return_credit(&mut self, shard: ShardId, events: usize) {
+        self.watchers.return_credit(shard, events);
+    }
+
+    pub(super) fn announce_tail(&mut self, tail: Mark, cx: &mut Context) {
+        self.watchers.announce_tail(tail, cx);
+    }
+
+    /// Appends drops in one batch with `records`, which the caller then applies. The live readers of
+    /// the topics are interrupted, so that each is checked against the drops.
+    pub(super) fn append_drops(
+        &mut self,
+        records: &[Record],
+        drops: &BTreeMap<(TopicId, DropCause), Offset>,
+        topics: &TopicCatalog,
+        wal: &mut Log,
+        cx: &mut Context,
+    ) -> Result<(), NoRoom> {
+        // Every feed position that was handed out before lies below this, and no later one does.
+        let tail = wal.tail();
+        let position = Position(tail.position.0 + 1);
+        let stored = Vec::from_iter(drops.iter().map(|(&(topic, cause), &through)| {
+            drop_record(topics.name(topic), cause, position, through)
+        }));
+        let batch = records.iter().cloned().chain(stored.iter().cloned().map(Record::Dropped));
+        wal.append_records(&Vec::from_iter(batch))?;
+        for (&(topic, cause), record) in drops.keys().zip(&stored) {
+            self.snapshots.apply_dropped(topic, record);
+            let (name, offset) = (topics.name(topic), topics.extent(topic).head);
+            match cause {
+                DropCause::Evicted => self.snapshots.mark_maybe_incomplete(topic, name),
+                _ => self.watchers.interrupt(name, FeedPosition { offset, mark: tail }, cx),
+            }
+            if let DropCause::Deleted | DropCause::Rebuilt = cause {
+                self.snapshots.begin_removal(topic);
+            }
+        }
+        Ok(())
+    }
+
+    /// Expires a slice of the history and of the snapshots. Sizes are checked in every turn, and the
+    /// age of the history with `checks_age`. Returns whether more is due.
+    pub(super) fn expire(
+        &mut self,
+        checks_age: bool,
+        broker: &Broker,
+        topics: &TopicCatalog,
+        wal: &mut Log,
+        cx: &mut Context,
+    ) -> bool {
+        let now_ms = (checks_age || self.is_expiring).then_some(cx.now.unix_ms);
+        self.is_expiring =
+            self.snapshots.cache_mut().expire(broker, now_ms, wal.whole_from(), &cx.stats);
+        // Removals go first, or other snapshots would be evicted for the room that those take.
+        self.is_expiring |=
+            self.snapshots.step_removal(topics) || self.drop_snapshots(broker, topics, wal, cx);
+        self.is_expiring
+    }
+
+    fn drop_snapshots(
+        &mut self,
+        broker: &Broker,
+        topics: &TopicCatalog,
+        wal: &mut Log,
+        cx: &mut Context,
+    ) -> bool {
+        let expiry_ms =
+            broker.config.snapshot_expiry_ms.filter(|_| self.next_expiry_at <= cx.now.steady);
+        let cache = self.snapshots.cache_mut();
+        let bytes_max = cache.snapshot_allowance(broker);
+        let due = cache
+            .find_due_drops(expiry_ms.and_then(|ms| cx.now.unix_ms.checked_sub(ms)), bytes_max);
+        // Without room for the records, the next turn finds the same drops.
+        if !due.through.is_empty() && self.append_drops(&[], &due.through, topics, wal, cx).is_err()
+        {
+            return false;
+        }
+        self.snapshots.cache_mut().drop_due(&due);
+        let expired = due.count(DropCause::Expired);
+        cx.stats.snapshots_expired.add(expired);
+        cx.stats.snapshots_evicted.add(due.count(DropCause::Evicted));
+        if let Some(expiry_ms) = expiry_ms.filter(|_| expired > 0 && !due.has_more) {
+            let step_ms = (expiry_ms / EXPIRY_STEPS).min(EXPIRY_STEP_MS_MAX);
+            self.next_expiry_at = cx.now.steady.after(step_ms);
+        }
+        due.has_more
+    }
+}

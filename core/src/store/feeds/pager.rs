@@ -1,0 +1,410 @@
+//! Finds where a feed starts, and serves it a page at a time, from the cache or from the log, until it
+//! reaches the head.
+//!
+//! The store keeps nothing between two pages: each request says how far its feed has come.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use millrace_wal::{Address, Mark, Position, Query, Route, StoredEvent, Stretch};
+use slab::Slab;
+
+use super::snapshots::{Snapshots, literal_subject};
+use super::watchers::Watchers;
+use crate::cache::{Depth, Role, Walk};
+use crate::cursor::FeedPosition;
+use crate::event::subject_of;
+use crate::feed::UnsyncedEpoch;
+use crate::message::{
+    Context, FeedStart, Interest, Notice, Page, PageCursor, PageEnd, PageError, PageRequest,
+    ResumeFrom, Watcher,
+};
+use crate::store::commit_log::{CommitLog, Reader, check_read};
+use crate::store::mirrors::Mirrors;
+use crate::store::topics::TopicCatalog;
+use crate::{ApiError, FeedId, Resync, Stats, Topics};
+
+/// How much of the log one page goes through when most of it may be filtered out.
+const SCAN_BYTES: usize = 256 << 10;
+
+/// A page whose events are being read along a route.
+pub(super) struct PageRead {
+    request: PageRequest,
+    /// For a step of a walk over the cache: the position of its last event, and how far it came.
+    walk_step: Option<(Position, Position)>,
+}
+
+/// Where a page's events came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// They were in memory, so the page is sent in the turn of its request.
+    Memory,
+    Disk,
+}
+
+type Found = Result<(Vec<StoredEvent>, PageEnd), PageError>;
+
+pub(crate) struct Pager<'a> {
+    snapshots: &'a mut Snapshots,
+    watchers: &'a mut Watchers,
+    reads: &'a mut Slab<PageRead>,
+    log: &'a mut CommitLog,
+    topics: &'a TopicCatalog,
+    mirrors: &'a Mirrors,
+}
+
+impl<'a> Pager<'a> {
+    pub(super) fn new(
+        snapshots: &'a mut Snapshots,
+        watchers: &'a mut Watchers,
+        reads: &'a mut Slab<PageRead>,
+        log: &'a mut CommitLog,
+        topics: &'a TopicCatalog,
+        mirrors: &'a Mirrors,
+    ) -> Self {
+        Self { snapshots, watchers, reads, log, topics, mirrors }
+    }
+
+    fn head(&self, selected: &Topics) -> FeedPosition {
+        self.topics.feed_head(selected, self.log.wal())
+    }
+
+    /// Adds a watcher, and answers with where its new feed starts.
+    pub(crate) fn watch(
+        &mut self,
+        selected: &Topics,
+        watcher: Watcher,
+        feed: FeedId,
+        after: Option<&ResumeFrom>,
+        snapshot_of: Option<&Interest>,
+        cx: &mut Context,
+    ) {
+        let (topics, mirrors) = (self.topics, self.mirrors);
+        let mut position = match after {
+            Some(after) => self.check_cursor(selected, after),
+            None => Ok(self.head(selected)),
+        };
+        let offsets = after.and_then(|after| after.topic_offsets.as_ref());
+        let offsets = offsets.filter(|_| position == Err(Resync::OtherHistory));
+        if let Some(offsets) = offsets {
+            position = mirrors.position_before(selected, offsets, topics, self.log.wal(), cx);
+        }
+        let error = snapshot_of.and_then(|interest| {
+            self.snapshots.check_complete(interest, topics, mirrors, cx.now.unix_ms).err()
+        });
+        let (is_early, head) = (offsets.is_some(), mirrors.head_offsets(selected, topics));
+        let feed_start = Box::new(FeedStart { place: position, is_early, head, refusal: error });
+        self.watchers.add(selected, watcher);
+        cx.notify(watcher.shard, Notice::Watching { feed, log: self.log.id(), feed_start });
+    }
+
+    /// The cursor's position in this log, if a feed can resume from it.
+    fn check_cursor(&self, selected: &Topics, after: &ResumeFrom) -> Result<FeedPosition, Resync> {
+        // The start of an empty log is a position in every log, so beside topic offsets it says nothing.
+        let at =
+            after.place.filter(|at| after.topic_offsets.is_none() || at.mark != Mark::default());
+        let (at, wal) = (at.ok_or(Resync::OtherHistory)?, self.log.wal());
+        if !wal.contains(at.mark) || at.offset > self.head(selected).offset {
+            return Err(Resync::OtherHistory);
+        }
+        match selected.single().map(|topic| self.topics.find(topic.key())) {
+            Some(Some(id)) if at.offset < self.topics.deleted_through(id) => Err(Resync::Retention),
+            // The reader may have had events beyond this position, which have no cursors of their own.
+            None if wal.may_have_lost_after(at.position()) => Err(Resync::OtherHistory),
+            // On one topic, the first page finds this out. Under a pattern, no log may send events
+            // before it is known that all can.
+            None if at.position() < wal.whole_from() => Err(Resync::Retention),
+            _ => Ok(at),
+        }
+    }
+
+    pub(crate) fn page(&mut self, mut request: PageRequest, cx: &mut Context) {
+        let (selected, at) = (&request.interest.topics, request.page_cursor.at);
+        let head = self.head(selected);
+        if let Err(error) = self.check_state(&request, head, cx) {
+            return self.send(request, Err(error), Source::Memory, cx);
+        }
+        let is_at_head = match selected.single() {
+            Some(_) => at.offset >= head.offset,
+            None => at.position() >= head.position(),
+        };
+        if is_at_head && request.page_cursor.initial.is_none() {
+            return self.send(request, Ok((Vec::new(), PageEnd::End)), Source::Memory, cx);
+        }
+        if let Some(depth) = self.cached_depth(&request) {
+            return self.walk_cache(request, depth, head, cx);
+        }
+        let end = request.conflates.then(|| request.page_cursor.end.unwrap_or(head));
+        request.page_cursor = PageCursor { end, ..PageCursor::after(at) };
+        if let Some(topic) = selected.single() {
+            let is_filtered = request.conflates || !request.interest.is_everything();
+            let query = Query {
+                topic: Arc::clone(topic.key()),
+                from: at.offset.next(),
+                not_before_ms: 0,
+                hint: at.position(),
+                events_max: usize::MAX,
+                bytes_max: if is_filtered { SCAN_BYTES } else { request.bytes_max },
+            };
+            if let Some((request, events)) = self.log.read(query, request, Reader::Feed) {
+                self.on_topic_read(request, Ok(events), Source::Memory, cx);
+            }
+        } else if at.position() < self.log.wal().whole_from() {
+            self.send(request, Err(PageError::Resync(Resync::Retention)), Source::Memory, cx);
+        } else {
+            let read = PageRead { request, walk_step: None };
+            self.read_route(Route::After(at.mark), SCAN_BYTES, read, cx);
+        }
+    }
+
+    /// Stops a feed before its next page, if that would leave its reader with a wrong state.
+    fn check_state(
+        &mut self,
+        request: &PageRequest,
+        head: FeedPosition,
+        cx: &Context,
+    ) -> Result<(), PageError> {
+        let PageRequest { interest, page_cursor, state, .. } = request;
+        let (position, resyncs_on_expiry) = match page_cursor.initial {
+            None => (page_cursor.at.position(), state.hears_expiry),
+            // An expiry is found only after the snapshot, so that a long snapshot can come to an end.
+            Some(_) => (page_cursor.end.unwrap_or(head).position(), false),
+        };
+        let (snapshots, topics) = (&mut *self.snapshots, self.topics);
+        if let Some(reason) =
+            snapshots.find_drop_after(position, interest, resyncs_on_expiry, topics)
+        {
+            return Err(PageError::Resync(reason));
+        }
+        if page_cursor.initial.is_some_and(|initial| initial.snapshot) && !state.is_partial {
+            let result = snapshots.check_complete(interest, topics, self.mirrors, cx.now.unix_ms);
+            return result.map_err(PageError::Refused);
+        }
+        Ok(())
+    }
+
+    /// What to take from the cache, if that has all that the feed wants next.
+    fn cached_depth(&self, request: &PageRequest) -> Option<Depth> {
+        let PageRequest { interest, page_cursor, conflates, .. } = request;
+        let cache = self.snapshots.cache();
+        if let Some(initial) = page_cursor.initial {
+            let history = (initial.history as usize).min(cache.history_max());
+            return Some(Depth { role: initial.snapshot.then_some(Role::Snapshot), history });
+        }
+        let position = page_cursor.at.position();
+        if position < self.log.wal().whole_from() {
+            return None;
+        }
+        if *conflates {
+            let depth = Depth { role: Some(Role::Newest), history: 0 };
+            return cache.knows_newest_after(position).then_some(depth);
+        }
+        let topic = self.topics.find(interest.topics.single()?.key())?;
+        let is_cached = cache.has_history_after(topic, literal_subject(interest)?, position);
+        is_cached.then_some(Depth { role: None, history: usize::MAX })
+    }
+
+    fn walk_cache(
+        &mut self,
+        mut request: PageRequest,
+        depth: Depth,
+        head: FeedPosition,
+        cx: &mut Context,
+    ) {
+        // A *pass* ends at the head that its first page found. A feed that gets every event has no
+        // passes, and simply goes on until it meets the head.
+        let (cursor, interest, topics) = (&mut request.page_cursor, &request.interest, self.topics);
+        let is_pass = cursor.initial.is_some() || depth.role.is_some();
+        let end = cursor.end.insert(cursor.end.filter(|_| is_pass).unwrap_or(head)).position();
+        let topic = interest.topics.single().map(|topic| topics.find(topic.key()));
+        let (mut found, reached) = match topic {
+            Some(None) => (Vec::new(), end),
+            _ => self.snapshots.cache().walk(&Walk {
+                topic: topic.flatten(),
+                covers: &|id| topic.is_some() || interest.topics.matches(topics.name(id).key()),
+                selection: &interest.selection,
+                depth,
+                after: cursor.walked,
+                end,
+            }),
+        };
+        found.retain(|event| event.offset > self.snapshots.discarded_through(event.topic, topics));
+        let mut is_finished = reached == end;
+        if let Some(last) = found.last() {
+            let addresses = found.iter().map(|event| Address {
+                topic: Arc::clone(topics.name(event.topic).key()),
+                offset: event.offset,
+                position: event.position,
+            });
+            let (route, bytes_max) = (Route::Through(addresses.collect()), request.bytes_max);
+            let read = PageRead { request, walk_step: Some((last.position, reached)) };
+            let read_through = self.read_route(route, bytes_max, read, cx);
+            is_finished &= read_through == Some(last.position) || found.len() == 1;
+        } else {
+            let page_end = request.page_cursor.walk_to(reached);
+            self.send(request, Ok((Vec::new(), page_end)), Source::Memory, cx);
+        }
+        if is_pass && !is_finished {
+            self.snapshots.cache_mut().keep_for_walk(end);
+        }
+    }
+
+    /// Returns how far the read came, unless it has to wait for the disk.
+    fn read_route(
+        &mut self,
+        route: Route,
+        bytes_max: usize,
+        read: PageRead,
+        cx: &mut Context,
+    ) -> Option<Position> {
+        let token = self.reads.vacant_key() as u64;
+        let Some(found) = self.log.wal_mut().follow(route, bytes_max, token) else {
+            self.reads.insert(read);
+            return None;
+        };
+        let end = found.as_ref().ok().map(|stretch| stretch.end.position);
+        self.finish_route(read, check_read(found, cx), Source::Memory, cx);
+        end
+    }
+
+    pub(crate) fn on_route_read(
+        &mut self,
+        token: u64,
+        found: Result<Stretch, ApiError>,
+        cx: &mut Context,
+    ) {
+        let read = self.reads.remove(token as usize);
+        self.finish_route(read, found, Source::Disk, cx);
+    }
+
+    fn finish_route(
+        &mut self,
+        PageRead { mut request, walk_step }: PageRead,
+        found: Result<Stretch, ApiError>,
+        source: Source,
+        cx: &mut Context,
+    ) {
+        let found = found.map_err(PageError::Refused).map(|Stretch { mut events, end }| {
+            let Some((last_event, reached)) = walk_step else {
+                return self.select(&mut request, events, Some(end), &cx.stats);
+            };
+            if let Some(last) = events.last() {
+                request.page_cursor.at = FeedPosition::after(last);
+            }
+            events.retain(|event| request.interest.matches(event, &cx.stats));
+            let walked = if end.position == last_event { reached } else { end.position };
+            (events, request.page_cursor.walk_to(walked))
+        });
+        self.send(request, found, source, cx);
+    }
+
+    pub(crate) fn on_topic_read(
+        &mut self,
+        mut request: PageRequest,
+        found: Result<Vec<StoredEvent>, ApiError>,
+        source: Source,
+        cx: &mut Context,
+    ) {
+        let found = found.map_err(PageError::Refused).and_then(|events| {
+            // What retention kept of older segments has holes, which a later page would meet.
+            let is_whole = events.first().zip(events.last()).is_some_and(|(first, last)| {
+                first.mark().position > self.log.wal().whole_from()
+                    && last.offset() == request.page_cursor.at.offset + events.len() as u64
+            });
+            match is_whole {
+                true => Ok(self.select(&mut request, events, None, &cx.stats)),
+                false => Err(PageError::Resync(Resync::Retention)),
+            }
+        });
+        self.send(request, found, source, cx);
+    }
+
+    /// Keeps what a feed wants of some events from the log, until its page is full or its pass ends,
+    /// and moves its cursor on. Under a pattern, `scanned` is how far the read went.
+    fn select(
+        &self,
+        request: &mut PageRequest,
+        mut events: Vec<StoredEvent>,
+        scanned: Option<Mark>,
+        stats: &Stats,
+    ) -> (Vec<StoredEvent>, PageEnd) {
+        let PageRequest { interest, conflates, page_cursor: cursor, bytes_max, .. } = request;
+        let read_count = events.len();
+        events.retain(|event| cursor.end.is_none_or(|end| event.mark().position <= end.position()));
+        let ends_pass = events.len() < read_count
+            || (scanned.is_none()
+                && events.last().map(|it| it.offset()) == cursor.end.map(|it| it.offset));
+        let mut outdated = self.find_outdated(if *conflates { &events } else { &[] }).into_iter();
+        let (mut bytes, mut is_cut_short) = (0, false);
+        events.retain(|event| {
+            is_cut_short |= bytes >= *bytes_max;
+            if is_cut_short {
+                return false;
+            }
+            cursor.at = FeedPosition::after(event);
+            let is_wanted = outdated.next() != Some(true)
+                && interest.topics.matches(event.topic())
+                && interest.matches(event, stats)
+                && !self.topics.is_event_deleted(event);
+            bytes += if is_wanted { event.json().len() } else { 0 };
+            is_wanted
+        });
+        if !is_cut_short {
+            let scanned = scanned.map(|mark| FeedPosition { mark, ..FeedPosition::default() });
+            cursor.at = cursor.end.filter(|_| ends_pass).or(scanned).unwrap_or(cursor.at);
+        }
+        (events, cursor.walk_to(cursor.at.position()))
+    }
+
+    /// For each event, whether its subject has a later one, among these or in the cache.
+    fn find_outdated(&self, events: &[StoredEvent]) -> Vec<bool> {
+        let newest: HashMap<_, _> =
+            events.iter().map(|it| ((it.topic(), subject_of(it)), it.offset())).collect();
+        let is_outdated = |event: &StoredEvent| {
+            let topic = self.topics.find(event.topic());
+            newest[&(event.topic(), subject_of(event))] > event.offset()
+                || topic.is_some_and(|topic| self.snapshots.cache().is_outdated(topic, event))
+        };
+        events.iter().map(is_outdated).collect()
+    }
+
+    /// Only a page from memory may make its feed live: during a wait for the disk the feed may have
+    /// closed, and nothing would ever remove its watcher.
+    fn send(
+        &mut self,
+        mut request: PageRequest,
+        mut found: Found,
+        source: Source,
+        cx: &mut Context,
+    ) {
+        let PageRequest { interest, page_cursor: cursor, watcher, conflates, .. } = &mut request;
+        let (selected, wal) = (&interest.topics, self.log.wal());
+        if let Ok((_, page_end)) = &mut found
+            && cursor.initial.is_none()
+        {
+            let head = self.head(selected);
+            let is_at_head = cursor.at.position() >= head.position()
+                || (selected.single().is_some() && cursor.at.offset >= head.offset);
+            if is_at_head && source == Source::Memory {
+                self.watchers.add(selected, *watcher);
+                (*cursor, *page_end) = (PageCursor::after(head), PageEnd::Head);
+            } else if !*conflates {
+                *page_end = PageEnd::Partway;
+            }
+        }
+        let is_live = matches!(found, Ok((_, PageEnd::Head)));
+        // Events were left out for later ones that a crash may yet take back. To resume from between
+        // them would then leave the reader with a stale subject, so such a cursor must lead to a resync.
+        let mut unsynced = None;
+        if *conflates && cursor.initial.is_none() && wal.synced() < wal.tail().position {
+            let epoch = wal.fleeting_epoch();
+            unsynced = Some(UnsyncedEpoch { epoch, head: self.head(selected).offset });
+            if !is_live {
+                cursor.at.mark.epoch = epoch;
+            }
+        }
+        let head = if is_live { self.mirrors.head_offsets(selected, self.topics) } else { None };
+        let (shard, log) = (watcher.shard, self.log.id());
+        cx.notify(shard, Notice::Page(Box::new(Page { request, log, found, unsynced, head })));
+    }
+}

@@ -1,0 +1,91 @@
+//! The store's side of live feeds. It knows which *shards* want a topic, and each of those knows its
+//! own readers.
+
+use std::collections::BTreeMap;
+
+use millrace_wal::{Mark, StoredEvent};
+
+use crate::cursor::FeedPosition;
+use crate::message::{Context, Notice, Watcher};
+use crate::topics::Followers;
+use crate::{LogId, Name, ShardId, Topics};
+
+/// How many live events a client router may have from one log and not yet have sent. One that is
+/// slower than that reads on from the log, like a slow client, and never holds back the store.
+const CREDIT_EVENTS: usize = 65_536;
+
+pub(super) struct Watchers {
+    log: LogId,
+    /// A feed does not create its topic, so these are kept apart from the catalog. A shard watches
+    /// once for all its readers, so each list is short.
+    followers: Followers<Vec<(Watcher, Topics)>>,
+    /// The credit in use by each shard that has ever watched.
+    unconsumed: BTreeMap<ShardId, usize>,
+    announced_tail: Mark,
+}
+
+impl Watchers {
+    pub(super) fn new(log: LogId) -> Self {
+        let (followers, unconsumed, announced_tail) = Default::default();
+        Self { log, followers, unconsumed, announced_tail }
+    }
+
+    pub(super) fn add(&mut self, topics: &Topics, watcher: Watcher) {
+        self.unconsumed.entry(watcher.shard).or_default();
+        self.followers.update(topics, |watchers| {
+            if watchers.iter().all(|(other, _)| *other != watcher) {
+                watchers.push((watcher, topics.clone()));
+            }
+        });
+    }
+
+    pub(super) fn remove(&mut self, topics: &Topics, watcher: Watcher) {
+        self.followers.update(topics, |watchers| watchers.retain(|(other, _)| *other != watcher));
+    }
+
+    pub(super) fn return_credit(&mut self, shard: ShardId, events: usize) {
+        *self.unconsumed.entry(shard).or_default() -= events;
+    }
+
+    /// Sends new events to a topic's watchers, and removes those that run out of credit.
+    pub(super) fn send<'a>(
+        &mut self,
+        topic: &Name,
+        events: impl Iterator<Item = &'a StoredEvent> + Clone,
+        cx: &mut Context,
+    ) {
+        let mut lagged = Vec::new();
+        self.followers.visit(topic.key(), |follower| {
+            let (Watcher { shard, channel }, _) = *follower;
+            let unconsumed = self.unconsumed.entry(shard).or_default();
+            for event in events.clone() {
+                if *unconsumed >= CREDIT_EVENTS {
+                    cx.notify(shard, Notice::Lagged(channel, FeedPosition::before(event)));
+                    return lagged.push(follower.clone());
+                }
+                *unconsumed += 1;
+                cx.notify(shard, Notice::Event { log: self.log, channel, event: event.clone() });
+            }
+        });
+        lagged.iter().for_each(|(watcher, topics)| self.remove(topics, *watcher));
+    }
+
+    /// Has a topic's live readers go on from `position` by pages, so that each of them is checked.
+    pub(super) fn interrupt(&mut self, topic: &Name, position: FeedPosition, cx: &mut Context) {
+        let mut all = Vec::new();
+        self.followers.visit(topic.key(), |follower| all.push(follower.clone()));
+        for (watcher, topics) in all {
+            cx.notify(watcher.shard, Notice::Lagged(watcher.channel, position));
+            self.remove(&topics, watcher);
+        }
+    }
+
+    /// Lets the cursors of quiet feeds keep up with the log.
+    pub(super) fn announce_tail(&mut self, tail: Mark, cx: &mut Context) {
+        if std::mem::replace(&mut self.announced_tail, tail) != tail && !self.followers.is_empty() {
+            for shard in self.unconsumed.keys() {
+                cx.notify(*shard, Notice::Tail(self.log, tail));
+            }
+        }
+    }
+}

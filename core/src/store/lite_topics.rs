@@ -1,0 +1,266 @@
+//! The polls that wait for the lite topics of one log, and those topics' read positions.
+//!
+//! An idle lite topic is only a topic, whose floor is its read position. The entries that a poll takes
+//! are *lent* to its client router, and the position moves when that has found the client still there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashSet};
+use millrace_wal::record::Record;
+use millrace_wal::{NoRoom, Offset, Position, Query, StoredEvent};
+
+use super::commit_log::{AfterSync, CommitLog, Reader};
+use super::topics::{TopicCatalog, TopicId};
+use crate::lite::{Reading, StoredEntry};
+use crate::message::{Consumer, Context, LiteCommand, LiteFetch, Notice};
+use crate::timers::Timers;
+use crate::{Answer, ApiError, ErrorCode, Millis, Name};
+
+/// A poll's answer ends with the entry that reaches this many bytes.
+const POLL_BYTES_MAX: usize = 1 << 20;
+
+/// The most polls of one lite topic at a time. Each new entry looks at all of them.
+const POLLS_MAX: usize = 1024;
+
+/// How many read positions are saved in one batch, and in one maintenance interval.
+const SAVE_BATCH_MAX: usize = 512;
+const SAVE_INTERVAL_MAX: usize = 8 * SAVE_BATCH_MAX;
+
+#[derive(Default)]
+pub(super) struct LiteTopics {
+    /// The waiting polls of each lite topic, numbered in the order they came.
+    waiting: HashMap<Name, BTreeMap<u64, LiteFetch>>,
+    last_number: u64,
+    numbers: HashMap<Consumer, u64>,
+    deadlines: Timers<(u64, Name)>,
+    /// The lite topics that have entries lent out.
+    lent: HashSet<Name>,
+    /// The lite topics whose read position has moved since it was saved.
+    unsaved: BTreeSet<TopicId>,
+    save_at: Millis,
+}
+
+impl LiteTopics {
+    pub(super) fn handle(
+        &mut self,
+        command: LiteCommand,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        match command {
+            LiteCommand::Open(stream, to) => {
+                cx.answer(to, Ok(Answer::LiteHead(topics.extent_of(&stream).head)));
+            }
+            LiteCommand::Fetch(fetch) => {
+                if self.waiting.get(&fetch.stream).is_some_and(|polls| polls.len() >= POLLS_MAX) {
+                    let message = format!("a lite topic may have {POLLS_MAX} polls at a time");
+                    let error = ApiError::new(ErrorCode::LimitReached, message);
+                    return answer(&fetch, None, Err(error), cx);
+                }
+                self.fetch(fetch, topics, log, cx);
+            }
+            LiteCommand::Abandon(stream, consumer) => {
+                if let Some(number) = self.numbers.get(&consumer).copied() {
+                    self.remove_waiting(&stream, number);
+                }
+            }
+            LiteCommand::Return(stream, taken) => {
+                self.lent.remove(&stream);
+                self.move_position(&stream, taken, topics);
+                self.wake(&stream, topics, log, cx);
+            }
+            LiteCommand::Pass(stream, through, to) => {
+                self.move_position(&stream, through, topics);
+                cx.answer(to, Ok(Answer::Count(1)));
+            }
+        }
+    }
+
+    /// Polls get new entries when a publisher would get its answer.
+    pub(super) fn on_appended(
+        &mut self,
+        topic: TopicId,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        let head = topics.extent(topic).head;
+        if log.publishes_await_sync() {
+            log.after_sync(AfterSync::DeliverLite(topic, head));
+        } else {
+            self.deliver(topic, head, topics, log, cx);
+        }
+    }
+
+    /// Lets polls have a lite topic's entries up to `head`.
+    pub(super) fn deliver(
+        &mut self,
+        topic: TopicId,
+        head: Offset,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        topics.set_deliverable(topic, head);
+        self.wake(&topics.name(topic).clone(), topics, log, cx);
+    }
+
+    fn wake(
+        &mut self,
+        stream: &Name,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        let Some(polls) = self.waiting.get(stream) else { return };
+        for number in Vec::from_iter(polls.keys().copied()) {
+            if self.first_for(&self.waiting[stream][&number], topics).is_some() {
+                let fetch = self.remove_waiting(stream, number);
+                self.fetch(fetch, topics, log, cx);
+            }
+        }
+    }
+
+    /// The first entry that a poll would get now, if there is one.
+    fn first_for(&self, fetch: &LiteFetch, topics: &TopicCatalog) -> Option<Offset> {
+        let topic = topics.find(fetch.stream.key())?;
+        let after = match fetch.reading {
+            Reading::Take if self.lent.contains(&fetch.stream) => return None,
+            Reading::Take | Reading::Peek => topics.floor(topic),
+            Reading::After(offset) => offset,
+        };
+        (after < topics.extent(topic).deliverable).then(|| after.next())
+    }
+
+    fn fetch(
+        &mut self,
+        fetch: LiteFetch,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        let Some(from) = self.first_for(&fetch, topics) else { return self.add_waiting(fetch) };
+        if fetch.reading == Reading::Take {
+            self.lent.insert(fetch.stream.clone());
+        }
+        let span = (from, topics.extent_of(&fetch.stream).deliverable);
+        let query = Query {
+            topic: fetch.stream.key().clone(),
+            from,
+            not_before_ms: 0,
+            hint: Position::default(),
+            events_max: fetch.max,
+            bytes_max: POLL_BYTES_MAX,
+        };
+        if let Some((fetch, events)) = log.read(query, fetch, |it| Reader::Lite(Box::new(it), span))
+        {
+            self.on_read(fetch, span, Ok(events), topics, log, cx);
+        }
+    }
+
+    /// The entries from `first` to `last` were deliverable when the read began.
+    pub(super) fn on_read(
+        &mut self,
+        mut fetch: LiteFetch,
+        (first, last): (Offset, Offset),
+        found: Result<Vec<StoredEvent>, ApiError>,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) {
+        let entries = found.map(|events| {
+            Vec::from_iter(events.into_iter().take_while(|it| it.offset() <= last).map(StoredEntry))
+        });
+        if let Ok(entries) = &entries {
+            // Retention has removed whatever lies before the first of them.
+            let gone = entries.first().map_or(last, |entry| entry.offset().previous());
+            cx.stats.lite_skipped.add((gone.0 - first.previous().0) as usize);
+            match &mut fetch.reading {
+                Reading::After(offset) => *offset = gone,
+                Reading::Take | Reading::Peek => self.move_position(&fetch.stream, gone, topics),
+            }
+        }
+        let (stream, is_loan) = (fetch.stream.clone(), fetch.reading == Reading::Take);
+        match entries {
+            Ok(entries) if entries.is_empty() && is_loan => {
+                self.add_waiting(fetch);
+                cx.command(log.id(), LiteCommand::Return(stream, Offset(0)).into());
+            }
+            Ok(entries) if entries.is_empty() => self.fetch(fetch, topics, log, cx),
+            entries => answer(&fetch, is_loan.then_some(stream), entries, cx),
+        }
+    }
+
+    fn add_waiting(&mut self, fetch: LiteFetch) {
+        self.last_number += 1;
+        self.numbers.insert(fetch.consumer, self.last_number);
+        self.deadlines.insert(fetch.deadline, (self.last_number, fetch.stream.clone()));
+        self.waiting.entry(fetch.stream.clone()).or_default().insert(self.last_number, fetch);
+    }
+
+    fn remove_waiting(&mut self, stream: &Name, number: u64) -> LiteFetch {
+        let polls = self.waiting.get_mut(stream).expect("a numbered poll waits");
+        let fetch = polls.remove(&number).expect("a numbered poll waits");
+        if polls.is_empty() {
+            self.waiting.remove(stream);
+        }
+        self.numbers.remove(&fetch.consumer);
+        self.deadlines.remove(fetch.deadline, (number, stream.clone()));
+        fetch
+    }
+
+    /// When the first waiting poll times out.
+    pub(super) fn deadline(&self) -> Option<Millis> {
+        self.deadlines.deadline()
+    }
+
+    pub(super) fn handle_timeouts(&mut self, cx: &mut Context) {
+        while let Some((number, stream)) = self.deadlines.pop_due(cx.now.steady) {
+            answer(&self.remove_waiting(&stream, number), None, Ok(Vec::new()), cx);
+        }
+    }
+
+    fn move_position(&mut self, stream: &Name, through: Offset, topics: &mut TopicCatalog) {
+        if let Some(topic) = topics.find(stream.key()).filter(|id| topics.floor(*id) < through) {
+            topics.set_floor(topic, through);
+            self.unsaved.insert(topic);
+        }
+    }
+
+    pub(super) fn is_saved(&self) -> bool {
+        self.unsaved.is_empty()
+    }
+
+    /// Writes the read positions that have moved, every `interval_ms` and when the log closes.
+    pub(super) fn save_if_due(
+        &mut self,
+        interval_ms: Option<u64>,
+        topics: &TopicCatalog,
+        log: &mut CommitLog,
+        now: Millis,
+    ) -> Result<(), NoRoom> {
+        if !log.is_closing() && (interval_ms.is_none() || now < self.save_at) {
+            return Ok(());
+        }
+        let due = Vec::from_iter(self.unsaved.iter().copied().take(SAVE_INTERVAL_MAX));
+        for batch in due.chunks(SAVE_BATCH_MAX) {
+            let records = batch.iter().map(|id| Record::Topic(topics.record(*id)));
+            log.wal_mut().append_records(&Vec::from_iter(records))?;
+            batch.iter().for_each(|id| _ = self.unsaved.remove(id));
+        }
+        if self.is_saved() {
+            self.save_at = now.after(interval_ms.unwrap_or(0));
+        }
+        Ok(())
+    }
+}
+
+fn answer(
+    fetch: &LiteFetch,
+    loan: Option<Name>,
+    entries: Result<Vec<StoredEntry>, ApiError>,
+    cx: &mut Context,
+) {
+    cx.notify(fetch.consumer.shard, Notice::Entries { poll: fetch.consumer.id, loan, entries });
+}

@@ -1,0 +1,154 @@
+//! A checkpoint writes all state into the log again, a slice in each turn, so that a start need not
+//! read what came before it.
+
+use std::ops::Bound;
+
+use millrace_wal::Position;
+use millrace_wal::record::{self, Record, Span};
+
+use super::SLICE;
+use crate::group::GroupId;
+use crate::store::dedup::Dedup;
+use crate::store::feeds::Snapshots;
+use crate::store::mirrors::Mirrors;
+use crate::store::subscriptions::Subscriptions;
+use crate::store::topics::{TopicCatalog, TopicId};
+
+/// What a checkpoint writes next, and from where. The stages come in this order.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    /// The snapshots between these positions. Later ones follow from their events.
+    Snapshots {
+        after: Position,
+        end: Position,
+    },
+    Topics(TopicId),
+    /// The subjects that snapshots lack, from this topic and hash.
+    Evicted((TopicId, u64)),
+    /// The replayed dead letters, from this topic and offset.
+    Replayed(TopicId, u64),
+    Mirrors(TopicId),
+    Groups(Bound<GroupId>),
+    /// The events that deduplication remembers, by their numbers.
+    Dedup {
+        from: u64,
+        end: u64,
+    },
+}
+
+impl Stage {
+    pub(super) fn first(tail: Position) -> Self {
+        Self::Snapshots { after: Position::default(), end: tail }
+    }
+
+    /// How much of a turn's slice these records use up. Some stages put many items in one record.
+    pub(super) fn cost(self, records: &[Record]) -> usize {
+        match self {
+            Self::Snapshots { .. } | Self::Evicted(_) | Self::Dedup { .. } => SLICE / 8,
+            _ => records.len(),
+        }
+    }
+}
+
+/// The state that a checkpoint writes. Only parked groups are changed, to bring them up to date.
+pub(crate) struct CheckpointSource<'a> {
+    pub(crate) topics: &'a TopicCatalog,
+    pub(crate) subscriptions: &'a mut Subscriptions,
+    pub(crate) snapshots: &'a Snapshots,
+    pub(crate) mirrors: &'a Mirrors,
+    pub(crate) dedup: Option<&'a Dedup>,
+}
+
+impl CheckpointSource<'_> {
+    /// The next records of a stage, and what follows them.
+    pub(super) fn read(&mut self, stage: Stage) -> (Vec<Record>, Option<Stage>) {
+        let topics = self.topics;
+        let (records, next) = match stage {
+            Stage::Snapshots { after, end } => {
+                let (records, reached) = self.snapshot_records(after, end);
+                (records, reached.map_or(Stage::Topics(0), |after| Stage::Snapshots { after, end }))
+            }
+            Stage::Topics(from) if from == topics.len() => (Vec::new(), Stage::Evicted((0, 0))),
+            Stage::Topics(from) => {
+                let end = topics.len().min(from + SLICE / 8);
+                let records = (from..end).flat_map(|id| {
+                    let drops = self.snapshots.checkpoint_records(id, topics.name(id));
+                    topics.checkpoint_records(id).chain(drops)
+                });
+                (records.collect(), Stage::Topics(end))
+            }
+            Stage::Evicted(from) => {
+                let key_of = |id| topics.name(id).key().to_string();
+                match self.snapshots.cache().evicted().checkpoint_slice(from, SLICE, key_of) {
+                    Some((slice, next)) => (vec![Record::Evicted(slice)], Stage::Evicted(next)),
+                    None => (Vec::new(), Stage::Replayed(0, 0)),
+                }
+            }
+            Stage::Replayed(topic, from) => match topics.dead_letter_topics(topic).next() {
+                Some(id) => self.replayed_records(id, from),
+                None => (Vec::new(), Stage::Mirrors(0)),
+            },
+            Stage::Mirrors(from) => match self.mirrors.iter_from(from).next() {
+                Some((id, it)) => (it.checkpoint_records(topics.name(id)), Stage::Mirrors(id + 1)),
+                None => (Vec::new(), Stage::Groups(Bound::Unbounded)),
+            },
+            Stage::Groups(after) => {
+                let next = self.subscriptions.groups().range((after, Bound::Unbounded)).next();
+                match next.map(|entry| entry.group().id()) {
+                    Some(id) => (self.group_records(id), Stage::Groups(Bound::Excluded(id))),
+                    None => (
+                        Vec::new(),
+                        Stage::Dedup { from: 0, end: self.dedup.map_or(0, Dedup::end) },
+                    ),
+                }
+            }
+            Stage::Dedup { from, end } => {
+                match self.dedup.and_then(|dedup| dedup.checkpoint_slice(from, end, SLICE)) {
+                    Some((seen, from)) => (vec![Record::Seen(seen)], Stage::Dedup { from, end }),
+                    None => return (Vec::new(), None),
+                }
+            }
+        };
+        (records, Some(next))
+    }
+
+    fn snapshot_records(&self, after: Position, end: Position) -> (Vec<Record>, Option<Position>) {
+        let mut records = Vec::new();
+        let reached = self.snapshots.cache().visit_snapshots(after, end, SLICE / 2, |subject| {
+            if subject.snapshot_offset() <= self.topics.deleted_through(subject.topic()) {
+                return;
+            }
+            let (topic, snapshot) =
+                (&**self.topics.name(subject.topic()).key(), subject.snapshot_record());
+            match records.last_mut() {
+                Some(Record::Snapshots(last)) if last.topic == topic => last.events.push(snapshot),
+                _ => {
+                    let (topic, events) = (topic.to_owned(), vec![snapshot]);
+                    records.push(Record::Snapshots(record::Snapshots { topic, events }));
+                }
+            }
+        });
+        (records, reached)
+    }
+
+    fn replayed_records(&self, id: TopicId, from: u64) -> (Vec<Record>, Stage) {
+        let ranges = self.topics.replayed(id).overlapping(from..=u64::MAX).take(SLICE);
+        let replayed =
+            Vec::from_iter(ranges.map(|it| Span { first: *it.start(), last: *it.end() }));
+        let Some(last) = replayed.last() else { return (Vec::new(), Stage::Replayed(id + 1, 0)) };
+        let next = Stage::Replayed(id, last.last + 1);
+        (vec![Record::Topic(record::Topic { replayed, ..self.topics.record(id) })], next)
+    }
+
+    fn group_records(&mut self, id: GroupId) -> Vec<Record> {
+        self.subscriptions.groups_mut().catch_up(id, self.topics);
+        let entry = &self.subscriptions.groups()[id];
+        let (group, progress) = (entry.group(), Record::Progress(entry.group().progress()));
+        if !entry.key().is_direct() {
+            return vec![progress];
+        }
+        let mut records = vec![Record::Group(group.definition().clone()), progress];
+        records.extend(self.subscriptions.member_records(group));
+        records
+    }
+}

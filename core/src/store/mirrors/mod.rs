@@ -1,0 +1,346 @@
+//! The topics of one log that are copies of a backend's.
+//!
+//! With a backend, a publish goes there and not into the log. From a topic's first use, the adapter
+//! tails it into a *mirror*, whose events are appended in one batch with the backend's offsets after
+//! them, so a crash neither loses nor repeats any. Everything downstream then works as it does without
+//! a backend. Dead letters are the exception: they are written here, and forwarded.
+//!
+//! A subscription that starts further back than the shared mirror gets a *private* one, which only it
+//! reads and which is filled no faster than that. A *stream* is the name of either kind.
+
+mod coverage;
+mod mirror;
+mod waypoints;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use millrace_wal::Log;
+use millrace_wal::record::{self, Record};
+use rand_chacha::rand_core::RngCore;
+
+use self::coverage::CoverageState;
+use self::mirror::Mirror;
+pub(super) use self::mirror::in_only_partition;
+use super::subscriptions::{GroupEntry, GroupTable, Subscriptions, check_limit};
+use super::topics::{TopicCatalog, TopicId};
+use crate::cursor::FeedPosition;
+use crate::group::Group;
+use crate::message::{Command, Context, Deferred, LiteCommand, Notice, Write};
+use crate::partition_offsets::TopicOffsets;
+use crate::{
+    ApiError, BackendOffset, BackendRequest, Broker, LogId, Mirroring, Name, PartitionOffsets,
+    Resync, Topics,
+};
+
+const PRIVATE_PER_LOG_MAX: usize = 64;
+/// The limit is higher for a takeover, so that there is room for the groups of failed instances.
+const PRIVATE_AFTER_TAKEOVER_MAX: usize = 4 * PRIVATE_PER_LOG_MAX;
+
+pub(crate) struct Mirrors {
+    log: LogId,
+    broker: Arc<Broker>,
+    mirrors: BTreeMap<TopicId, Mirror>,
+    private: BTreeSet<TopicId>,
+    /// The mirrors that have begun or ended since the adapter was last notified.
+    changed: Vec<TopicId>,
+}
+
+impl Mirrors {
+    pub(super) fn new(log: LogId, broker: Arc<Broker>) -> Self {
+        let (mirrors, private, changed) = Default::default();
+        Self { log, broker, mirrors, private, changed }
+    }
+
+    pub(super) fn is_enabled(&self) -> bool {
+        self.broker.config.mirroring.is_some()
+    }
+
+    /// Whether the backend holds this topic. Its mirror may not have begun yet.
+    pub(super) fn is_mirrored(&self, topic: &Name) -> bool {
+        self.is_enabled() && !topic.is_dead_letters()
+    }
+
+    pub(super) fn get(&self, topic: TopicId) -> Option<&Mirror> {
+        self.mirrors.get(&topic)
+    }
+
+    pub(super) fn get_mut(&mut self, topic: TopicId) -> Option<&mut Mirror> {
+        self.mirrors.get_mut(&topic)
+    }
+
+    pub(super) fn iter_from(&self, from: TopicId) -> impl Iterator<Item = (TopicId, &Mirror)> {
+        self.mirrors.range(from..).map(|(id, mirror)| (*id, mirror))
+    }
+
+    fn get_or_begin(&mut self, topic: TopicId, topics: &TopicCatalog) -> &mut Mirror {
+        self.mirrors.entry(topic).or_insert_with(|| {
+            self.changed.push(topic);
+            self.private.extend(topics.name(topic).is_private().then_some(topic));
+            Mirror::default()
+        })
+    }
+
+    pub(super) fn apply_mirrored(
+        &mut self,
+        topic: TopicId,
+        record: &record::Mirrored,
+        topics: &TopicCatalog,
+    ) {
+        self.get_or_begin(topic, topics).apply_mirrored(record);
+    }
+
+    /// Ends a topic's mirror if that is private and its subscription is gone.
+    pub(super) fn end_if_unused(&mut self, topic: TopicId, groups: &GroupTable) {
+        if groups.of_topic(topic).next().is_none() && self.private.remove(&topic) {
+            self.mirrors.remove(&topic);
+            self.changed.push(topic);
+        }
+    }
+
+    /// Begins a topic's mirror, unless it has one.
+    pub(super) fn follow(
+        &mut self,
+        name: &Name,
+        topics: &mut TopicCatalog,
+        subscriptions: &mut Subscriptions,
+        wal: &Log,
+        cx: &mut Context,
+    ) -> Result<(TopicId, &mut Mirror), ApiError> {
+        let topic = match topics.find(name.key()) {
+            Some(topic) => topic,
+            None => {
+                subscriptions.check_new_topic(name)?;
+                topics.find_or_create(name.key(), subscriptions)
+            }
+        };
+        if !self.mirrors.contains_key(&topic) {
+            let look_back_ms = coverage::look_back_ms(&self.broker.config);
+            // A lite topic is read from its oldest entry.
+            let since_ms =
+                if name.is_lite() { 0 } else { cx.now.unix_ms.saturating_sub(look_back_ms) };
+            self.get_or_begin(topic, topics).begin(since_ms, wal.tail().position);
+            self.announce_changes(topics, cx);
+        }
+        Ok((topic, self.get_or_begin(topic, topics)))
+    }
+
+    /// Has the adapter start and stop the tails of the mirrors that have begun and ended.
+    pub(super) fn announce_changes(&mut self, topics: &TopicCatalog, cx: &mut Context) {
+        let config = &self.broker.config;
+        let can_read_twice = config.mirroring == Some(Mirroring::ByPosition);
+        for topic in std::mem::take(&mut self.changed) {
+            let stream = topics.name(topic).clone();
+            let Some(mirror) = self.mirrors.get(&topic) else {
+                cx.backend_request(BackendRequest::Untail { stream });
+                continue;
+            };
+            let coverage = (can_read_twice && has_snapshots(&stream))
+                .then(|| mirror.coverage().for_adapter(config, cx.now.unix_ms));
+            cx.backend_request(BackendRequest::Tail { stream, from: mirror.tail_from(), coverage });
+        }
+    }
+
+    /// Notifies every shard that a mirror, or without a topic every one, is stale or current again.
+    pub(super) fn announce_staleness(
+        &self,
+        topic: Option<&Name>,
+        is_stale: bool,
+        cx: &mut Context,
+    ) {
+        if self.is_enabled() {
+            for shard in cx.placement.client_shards() {
+                cx.notify(shard, Notice::Stale { log: self.log, topic: topic.cloned(), is_stale });
+            }
+        }
+    }
+
+    /// Sends a command that starts or stops a reader by way of the adapter, which hands it back when
+    /// the mirror has caught up. Returns any other command.
+    pub(super) fn defer(
+        &mut self,
+        command: Command,
+        topics: &mut TopicCatalog,
+        subscriptions: &mut Subscriptions,
+        wal: &Log,
+        cx: &mut Context,
+    ) -> Option<Command> {
+        let (followed, is_start) = match &command {
+            Command::Watch { topics, .. } => (topics.clone(), true),
+            Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
+            Command::Write(Write::TakeOwnership(it), _) => (it.group_config.topics.clone(), true),
+            Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
+                (it.stream().to_shared().into(), true)
+            }
+            Command::Unwatch { topics, .. }
+            | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
+                (topics.clone(), false)
+            }
+            _ => return Some(command),
+        };
+        if let Some(topic) = followed.single().filter(|topic| is_start && self.is_mirrored(topic))
+            && let Err(error) = self.follow(topic, topics, subscriptions, wal, cx)
+        {
+            // A subscribe gets this error when it comes back. A feed waits for the topic, as it would
+            // without a backend.
+            tracing::warn!(?topic, %error, "cannot follow a topic of the backend");
+        }
+        let deferred = Deferred(self.log, Box::new(command));
+        cx.backend_request(BackendRequest::CatchUp { topics: followed, deferred });
+        None
+    }
+
+    pub(super) fn check_room_for_private(
+        &self,
+        more: usize,
+        is_takeover: bool,
+    ) -> Result<(), ApiError> {
+        let what =
+            "subscriptions in one log that start further back than it holds a backend's topic";
+        let max = if is_takeover { PRIVATE_AFTER_TAKEOVER_MAX } else { PRIVATE_PER_LOG_MAX };
+        if more == 0 { Ok(()) } else { check_limit(self.private.len() + more, max, what) }
+    }
+
+    /// The groups that subscribe to a topic directly, through its shared mirror or a private one.
+    pub(super) fn readers_of<'a>(
+        &self,
+        topic: &Name,
+        topics: &TopicCatalog,
+        groups: &'a GroupTable,
+    ) -> impl Iterator<Item = &'a GroupEntry> {
+        let private = self.private.iter().copied();
+        let private = private.filter(|id| *topics.name(*id).shared() == **topic.key());
+        let streams = topics.find(topic.key()).into_iter().chain(private);
+        streams.flat_map(|id| groups.of_topic(id)).filter(|entry| entry.key().is_direct())
+    }
+
+    pub(super) fn find_queue_group<'a>(
+        &self,
+        topic: &Name,
+        name: &str,
+        topics: &TopicCatalog,
+        groups: &'a GroupTable,
+    ) -> Option<&'a Group> {
+        let mut readers = self.readers_of(topic, topics, groups).map(GroupEntry::group);
+        readers.find(|group| group.is_queue_group() && group.definition().name == name)
+    }
+
+    /// The stream through which a client subscribes to a topic, if it does.
+    pub(super) fn stream_of(
+        &self,
+        client: &Name,
+        topic: &Name,
+        topics: &TopicCatalog,
+        subscriptions: &Subscriptions,
+    ) -> Option<Topics> {
+        let memberships = subscriptions.clients().get(client)?.memberships();
+        let mut readers = self.readers_of(topic, topics, subscriptions.groups());
+        let entry = readers.find(|entry| memberships.contains_key(&entry.key()))?;
+        Some(entry.group().topic().clone().into())
+    }
+
+    /// Whether a topic's mirror has left out records that would still be in its snapshots.
+    pub(super) fn lacks_records(&self, topic: TopicId, topics: &TopicCatalog, now_ms: u64) -> bool {
+        self.get(topic).is_some_and(|it| it.coverage().lacks_records(&self.broker.config, now_ms))
+            && has_snapshots(topics.name(topic))
+    }
+
+    /// The shared mirrors of the topics that `selected` covers.
+    pub(super) fn selected_by<'a>(
+        &self,
+        selected: &Topics,
+        topics: &'a TopicCatalog,
+    ) -> impl Iterator<Item = (TopicId, &'a Name)> {
+        let ids = match selected.single() {
+            Some(topic) => topics.find(topic.key()).map_or(0..0, |id| id..id + 1),
+            None => 0..TopicId::MAX,
+        };
+        let mirrors = self.mirrors.range(ids).map(|(id, _)| (*id, topics.name(*id)));
+        mirrors.filter(|(_, name)| !name.is_internal() && selected.covers(name))
+    }
+
+    /// The positions in a mirror whose backend offsets are known, from the oldest to its head.
+    pub(super) fn waypoints<'a>(
+        &'a self,
+        topic: TopicId,
+        topics: &TopicCatalog,
+        wal: &Log,
+    ) -> impl DoubleEndedIterator<Item = (FeedPosition, &'a PartitionOffsets)> + use<'a> {
+        let head = FeedPosition { offset: topics.extent(topic).head, mark: wal.tail() };
+        let whole_from = wal.whole_from();
+        self.get(topic).into_iter().flat_map(move |mirror| mirror.waypoints(head, whole_from))
+    }
+
+    /// The latest waypoint that is followed by every record beyond `offsets`.
+    pub(super) fn waypoint_before(
+        &self,
+        topic: TopicId,
+        offsets: &PartitionOffsets,
+        topics: &TopicCatalog,
+        wal: &Log,
+    ) -> Option<(FeedPosition, &PartitionOffsets)> {
+        self.waypoints(topic, topics, wal).rfind(|(_, there)| offsets.has_reached(there))
+    }
+
+    /// In a cluster, where the heads of some topics are in the backend.
+    pub(super) fn head_offsets(
+        &self,
+        selected: &Topics,
+        topics: &TopicCatalog,
+    ) -> Option<TopicOffsets> {
+        self.broker.config.instance_id?;
+        let mut offsets = TopicOffsets::default();
+        for (id, name) in self.selected_by(selected, topics) {
+            offsets.change(name.key(), |it| it.clone_from(self.mirrors[&id].next()));
+        }
+        Some(offsets)
+    }
+
+    /// A position from which a feed gets every record beyond `offsets`.
+    pub(super) fn position_before(
+        &self,
+        selected: &Topics,
+        offsets: &TopicOffsets,
+        topics: &TopicCatalog,
+        wal: &Log,
+        cx: &Context,
+    ) -> Result<FeedPosition, Resync> {
+        let mut own = offsets.iter().filter(|(topic, _)| cx.placement.log_of(topic) == self.log);
+        let is_known = |topic: &Name| {
+            topics.find(topic.key()).and_then(|id| self.get(id)).is_some_and(Mirror::has_had_batch)
+        };
+        if selected.name().is_dead_letters() || !own.all(|(topic, _)| is_known(topic)) {
+            return Err(Resync::OtherHistory);
+        }
+        let (mut earliest, unread) = (topics.feed_head(selected, wal), PartitionOffsets::default());
+        for (id, name) in self.selected_by(selected, topics) {
+            let read = offsets.of(name.key()).unwrap_or(&unread);
+            let (found, _) =
+                self.waypoint_before(id, read, topics, wal).ok_or(Resync::Retention)?;
+            if found.position() < earliest.position() {
+                earliest = match selected.single() {
+                    Some(_) => found,
+                    None => FeedPosition { mark: found.mark, ..earliest },
+                };
+            }
+        }
+        Ok(earliest)
+    }
+}
+
+fn has_snapshots(stream: &Name) -> bool {
+    !stream.is_private() && !stream.is_lite()
+}
+
+/// The name of a new private mirror, and the record that begins it.
+pub(super) fn new_private_mirror(
+    topic: &Name,
+    since_ms: u64,
+    next: impl IntoIterator<Item = BackendOffset>,
+    cx: &mut Context,
+) -> (Name, Record) {
+    let stream = topic.private(cx.rng.next_u64());
+    let coverage = CoverageState { since_ms, ..CoverageState::default() };
+    let record = mirror::offsets_record(&stream, coverage, next.into_iter());
+    (stream, Record::Mirrored(record))
+}

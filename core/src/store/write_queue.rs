@@ -1,0 +1,70 @@
+//! Writes that cannot be carried out yet. Each waits for one thing, and is then tried again.
+
+use millrace_wal::NoRoom;
+
+use crate::ApiError;
+use crate::log_errors::for_no_room;
+use crate::message::{Context, ReturnTo, Write};
+
+/// What a write waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum WaitFor {
+    /// Room in the log. Later writes queue up behind it, so that they keep their order.
+    Room,
+    /// The end of a trim. The write would make old events needed again, while retention is deciding
+    /// which are.
+    Trim,
+    /// The next maintenance interval. Only a mirror's batches wait for that.
+    Maintenance,
+}
+
+/// Why a write did not happen.
+pub(crate) enum WriteError {
+    Refused(ApiError),
+    Wait(WaitFor),
+}
+
+impl From<ApiError> for WriteError {
+    fn from(error: ApiError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<NoRoom> for WriteError {
+    fn from(no_room: NoRoom) -> Self {
+        for_no_room(no_room).map_or(Self::Wait(WaitFor::Room), Self::Refused)
+    }
+}
+
+/// One queue for each [`WaitFor`].
+#[derive(Default)]
+pub(super) struct WriteQueue([Vec<(Write, ReturnTo)>; 3]);
+
+impl WriteQueue {
+    pub(super) fn is_waiting_for_room(&self) -> bool {
+        !self.0[WaitFor::Room as usize].is_empty()
+    }
+
+    pub(super) fn push(&mut self, wait: WaitFor, write: Write, to: ReturnTo) {
+        self.0[wait as usize].push((write, to));
+    }
+
+    /// Answers a write that was refused, or queues one that has to wait.
+    pub(super) fn on_error(
+        &mut self,
+        write: Write,
+        to: ReturnTo,
+        error: WriteError,
+        cx: &mut Context,
+    ) {
+        match error {
+            WriteError::Refused(error) => cx.answer(to, Err(error)),
+            WriteError::Wait(wait) => self.push(wait, write, to),
+        }
+    }
+
+    /// Removes the writes that wait for this, in the order they came.
+    pub(super) fn take(&mut self, wait: WaitFor) -> Vec<(Write, ReturnTo)> {
+        std::mem::take(&mut self.0[wait as usize])
+    }
+}
