@@ -52,7 +52,7 @@ fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::R
         partitions: settings.kafka_partitions,
         replication_factor: settings.kafka_replication_factor,
         properties: batching.chain(client.properties()).collect(),
-        web: Some(millrace_bridges::web::agent(PRODUCE_TIMEOUT)),
+        web: Some(crate::http_client::agent(PRODUCE_TIMEOUT)),
     };
     kafka::check(&config, &common)?;
     Ok(Box::new(|reporter| Ok(kafka::connect(config, common, reporter)?)))

@@ -10,9 +10,9 @@ use millrace_core::cluster::InstanceId;
 use millrace_core::relay::Input;
 use millrace_core::{ApiError, Millis};
 
-use crate::api::Site;
 use crate::settings::{References, Settings};
-use crate::{guards, tls};
+use crate::state::ServerState;
+use crate::{security, tls};
 
 /// All that can be checked without a server.
 pub(crate) struct Plan {
@@ -22,7 +22,7 @@ pub(crate) struct Plan {
 }
 
 /// A plan whose port is bound.
-pub(crate) struct Applicant {
+pub(crate) struct BoundPlan {
     plan: Plan,
     config: Config,
     listener: TcpListener,
@@ -41,7 +41,7 @@ impl Plan {
             .context("millrace.etcd.tls")?;
         let namespace = settings.namespace.as_deref().unwrap_or_default();
         let etcd = Etcd::new(&cluster.etcd_endpoints(), login, tls, namespace, Arc::clone(&status));
-        Ok(Some(Self { instance_id: InstanceId(crate::serve::random_u32()?), etcd, status }))
+        Ok(Some(Self { instance_id: InstanceId(crate::random::number()?), etcd, status }))
     }
 
     pub(crate) fn listen(
@@ -49,7 +49,7 @@ impl Plan {
         settings: &Settings,
         traffic_port: u16,
         references: References,
-    ) -> Result<Applicant> {
+    ) -> Result<BoundPlan> {
         let (cluster, address) =
             (&settings.cluster, SocketAddr::new(settings.bind, settings.cluster.port));
         let listener = TcpListener::bind(address)
@@ -87,7 +87,7 @@ impl Plan {
                 instances_topic: cluster.work_instances_topic.clone(),
             },
         };
-        Ok(Applicant { plan: self, config, listener, references })
+        Ok(BoundPlan { plan: self, config, listener, references })
     }
 }
 
@@ -106,23 +106,23 @@ fn own_address(settings: &Settings) -> Result<IpAddr> {
     found.context("cannot tell this machine's address; set eventmesh.http.advertisedAddr")
 }
 
-impl Applicant {
+impl BoundPlan {
     /// `ring` wakes the relay, which reads `inputs`. `started` is when the shards' clock was zero.
     pub(crate) fn join(
         self,
-        site: &Arc<Site>,
+        state: &Arc<ServerState>,
         inputs: mpsc::Sender<Input>,
         ring: impl Fn() + Send + Sync + 'static,
         started: Instant,
     ) -> Arc<Instance> {
         let Self { plan: Plan { etcd, status, .. }, config, listener, references } = self;
-        let host = Broker { site: Arc::clone(site), references, inputs, ring, started };
+        let host = Broker { state: Arc::clone(state), references, inputs, ring, started };
         Instance::start(config, listener, Arc::new(etcd), Box::new(host), status)
     }
 }
 
 struct Broker<Ring> {
-    site: Arc<Site>,
+    state: Arc<ServerState>,
     references: References,
     inputs: mpsc::Sender<Input>,
     ring: Ring,
@@ -137,24 +137,24 @@ impl<Ring: Fn() + Send + Sync> Host for Broker<Ring> {
     }
 
     fn set_delivery_lease(&self, until: Instant) {
-        self.site.broker.set_delivery_lease(Millis(
+        self.state.broker.set_delivery_lease(Millis(
             until.saturating_duration_since(self.started).as_millis() as u64,
         ));
     }
 
     fn is_able(&self) -> bool {
-        self.site.figures.backend.stats.up.get() == 1
+        self.state.metrics.backend.stats.up.get() == 1
     }
 
     fn check_rules(&self, rules: &str) -> Result<(), ApiError> {
-        guards::check_shared_rules(&self.site.settings, &self.references, rules)
+        security::check_shared_rules(&self.state.settings, &self.references, rules)
             .map_err(|error| ApiError::parameter(format!("{error:#}")))
     }
 
     fn apply_rules(&self, rules: &str) {
-        let Site { guards, settings, broker, figures, .. } = &*self.site;
-        if let Err(error) = guards.share_rules(settings, &self.references, broker, rules) {
-            figures.reloads_failed.count_shared();
+        let ServerState { security, settings, metrics, .. } = &*self.state;
+        if let Err(error) = security.share_rules(settings, &self.references, rules) {
+            metrics.reloads_failed.count_shared();
             tracing::error!(error = ?format!("{error:#}"), "cannot put the shared rules in force");
         }
     }

@@ -1,26 +1,33 @@
 //! Millrace: a thread-per-core event broker.
 //!
-//! `serve` starts the threads. Each runs a `shard`, which moves bytes between its sockets and its
-//! share of the core. `api` is what those bytes mean: routes, fields and the shapes of answers.
-//! `access` says whose they are.
+//! `serve` starts the threads. Each `shard` runs a loop that moves bytes between its sockets and its
+//! front end, which has the protocols and the core. `routes` gathers the HTTP routes of all crates,
+//! and `access` and `security` hold the users, keys and certificates.
 
 #![forbid(unsafe_code)]
 
 mod access;
-mod api;
 mod audit;
+#[cfg(feature = "aws")]
+mod aws;
 mod backend;
 mod client;
 mod cluster;
+mod configs;
 mod doctor;
-mod figures;
-mod guards;
+mod http_client;
 mod logging;
+mod metrics;
+mod monitoring;
+mod pages;
+mod random;
+mod routes;
+mod security;
 mod serve;
 mod settings;
 mod shard;
+mod state;
 mod tls;
-mod traceparent;
 mod wal_tool;
 
 use std::ffi::OsString;
@@ -31,7 +38,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::guards::Guards;
+use crate::security::Security;
 use crate::serve::Prepared;
 
 /// A thread-per-core event broker. Without a command, it serves.
@@ -135,11 +142,11 @@ fn with_settings(
     let load = || {
         let env = std::env::vars_os().filter_map(text).collect();
         let mut loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
-        let guards = Guards::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
+        let security = Security::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
         loaded.warn_of_unknown_variables();
         let backend = backend::prepare(&loaded.settings, &loaded.kafka_client)?;
         let cluster = cluster::Plan::of(&loaded.settings)?;
-        anyhow::Ok(Prepared { loaded, guards, backend, cluster })
+        anyhow::Ok(Prepared { loaded, security, backend, cluster })
     };
     match load() {
         Ok(prepared) => run(prepared),

@@ -134,7 +134,7 @@ pub(crate) fn for_calls(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> 
     };
     let roots = match ca {
         Some(path) => certificates(path)?.into(),
-        None => millrace_bridges::web::system_roots(),
+        None => crate::http_client::system_roots(),
     };
     let client_cert = identity.map(|(cert, key)| {
         let found = PrivateKey::from_pem(read_text(key)?.as_bytes()).ok();

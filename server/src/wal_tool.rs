@@ -97,7 +97,7 @@ fn inspect(
 
 fn salvage(dir: &Path, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let repair::Salvaged { damage, events, originals } =
-        repair::salvage(dir, crate::serve::random_u32()?)?;
+        repair::salvage(dir, crate::random::number()?)?;
     damage.iter().try_for_each(|damage| writeln!(out, "damage: {damage}"))?;
     originals
         .iter()

@@ -16,7 +16,7 @@ use toml::{Spanned, Table, Value};
 
 use super::jwt::{Jwt, Signers};
 use super::passwords::Password;
-use super::{Jwks, Keys, Policy, Source, Surroundings, User, check_tenant, digest_of};
+use super::{AccessPolicy, Deployment, Jwks, Keys, Source, User, check_tenant, digest_of};
 use crate::settings::{References, parse_duration, parse_size, read_text, slips};
 
 const RULES_MAX: usize = 100_000;
@@ -62,8 +62,8 @@ pub(crate) fn load(
     path: &Path,
     shared: &str,
     references: &References,
-    surroundings: Surroundings,
-) -> Result<Policy> {
+    deployment: Deployment,
+) -> Result<AccessPolicy> {
     let text = read_text(path).context("millrace.access.file")?;
     let reader = Reader { path, text: &text, references };
     let shared = Reader { path: Path::new("the shared rules"), text: shared, references };
@@ -74,7 +74,7 @@ pub(crate) fn load(
         path.display()
     );
 
-    let mut policy = Policy {
+    let mut policy = AccessPolicy {
         users: Vec::new(),
         by_token: HashMap::default(),
         by_name: HashMap::default(),
@@ -82,7 +82,7 @@ pub(crate) fn load(
         signature: file.signature.map(|table| reader.read(table, signature)).transpose()?,
         rules: HashMap::default(),
         quotas: HashMap::default(),
-        surroundings,
+        deployment,
     };
     for (name, table) in file.tenant {
         let quota = reader.read(table, |entry| quota(&name, entry))?;
@@ -91,24 +91,24 @@ pub(crate) fn load(
     for table in file.user {
         reader.read(table, |entry| add_user(&mut policy, entry))?;
     }
-    let known = Known {
+    let declared = DeclaredNames {
         users: Spellings::of(policy.by_name.keys()),
         tenants: Spellings::of(policy.quotas.keys()),
     };
     let mut rules: HashMap<_, Vec<Rule>> = HashMap::default();
     for (reader, tables) in [(&reader, file.rule), (&shared, shared_rules)] {
         for table in tables {
-            let (audience, more) = reader.read(table, |entry| rule(&known, entry))?;
-            rules.entry(audience).or_default().extend(more);
+            let (scope, more) = reader.read(table, |entry| rule(&declared, entry))?;
+            rules.entry(scope).or_default().extend(more);
         }
     }
-    if surroundings.has_backend {
-        let fences = policy.quotas.keys().flat_map(|tenant| fences(tenant));
-        rules.entry((Some(String::new()), None)).or_default().extend(fences);
+    if deployment.has_backend {
+        let backend_denials = policy.quotas.keys().flat_map(|tenant| backend_denials(tenant));
+        rules.entry((Some(String::new()), None)).or_default().extend(backend_denials);
     }
     policy.rules = rules
         .into_iter()
-        .map(|(audience, list)| (audience, Arc::new(list.into_iter().collect())))
+        .map(|(scope, list)| (scope, Arc::new(list.into_iter().collect())))
         .collect();
     Ok(policy)
 }
@@ -219,7 +219,7 @@ impl Entry<'_> {
     }
 }
 
-fn add_user(policy: &mut Policy, entry: &mut Entry<'_>) -> Result<()> {
+fn add_user(policy: &mut AccessPolicy, entry: &mut Entry<'_>) -> Result<()> {
     let (name, index) = (entry.required("name")?, policy.users.len());
     ensure!(name != "*", "name must not be *, which rules take for everyone");
     let name = slips::user("name", &name).map_err(Error::msg)?;
@@ -259,12 +259,12 @@ fn add_user(policy: &mut Policy, entry: &mut Entry<'_>) -> Result<()> {
     Ok(())
 }
 
-type Audience = (Option<String>, Option<String>);
+type Scope = (Option<String>, Option<String>);
 
 /// The names that the file declares, as they are and in lower case.
 struct Spellings(HashSet<String>, HashSet<String>);
 
-struct Known {
+struct DeclaredNames {
     users: Spellings,
     tenants: Spellings,
 }
@@ -283,7 +283,7 @@ impl Spellings {
     }
 }
 
-fn rule(known: &Known, entry: &mut Entry<'_>) -> Result<(Audience, Vec<Rule>)> {
+fn rule(declared: &DeclaredNames, entry: &mut Entry<'_>) -> Result<(Scope, Vec<Rule>)> {
     const ACTIONS: &str = "actions must be a list of publish, subscribe, watch and request";
     let (tenant, user) = (entry.tenant()?, Some(entry.required("user")?).filter(|it| it != "*"));
     let (topic, subject) = (entry.required("topic")?, entry.text("subject")?);
@@ -298,11 +298,11 @@ fn rule(known: &Known, entry: &mut Entry<'_>) -> Result<(Audience, Vec<Rule>)> {
         for (key, text) in texts {
             text.iter().try_for_each(|text| slips::check_denied(key, text)).map_err(Error::msg)?;
         }
-        user.iter().try_for_each(|name| known.users.check("user", name))?;
-        tenant.iter().try_for_each(|name| known.tenants.check("tenant", name))?;
+        user.iter().try_for_each(|name| declared.users.check("user", name))?;
+        tenant.iter().try_for_each(|name| declared.tenants.check("tenant", name))?;
     }
     let user = user.map(|text| slips::user("user", &text)).transpose().map_err(Error::msg)?;
-    let audience = (tenant, user);
+    let scope = (tenant, user);
     let topics = slips::topics("topic", &topic).map_err(Error::msg)?;
     let subject =
         subject.map(|it| slips::subjects("subject", &it)).transpose().map_err(Error::msg)?;
@@ -319,14 +319,14 @@ fn rule(known: &Known, entry: &mut Entry<'_>) -> Result<(Audience, Vec<Rule>)> {
     };
     let actions = entry.fields.remove("actions");
     let actions = actions.as_ref().and_then(Value::as_array).filter(|all| !all.is_empty());
-    Ok((audience, actions.context(ACTIONS)?.iter().map(rule).collect::<Result<_>>()?))
+    Ok((scope, actions.context(ACTIONS)?.iter().map(rule).collect::<Result<_>>()?))
 }
 
 /// Keeps the default tenant from the topics whose names in a backend are those of `tenant`'s.
-fn fences(tenant: &str) -> impl Iterator<Item = Rule> {
+fn backend_denials(tenant: &str) -> impl Iterator<Item = Rule> {
     let patterns = itertools::iproduct!([".", "%"], ["*", "*/>"], ["", "_DLQ"]);
-    let patterns = patterns
-        .map(move |(separator, rest, letters)| format!("{tenant}{separator}{rest}{letters}"));
+    let patterns =
+        patterns.map(move |(separator, rest, suffix)| format!("{tenant}{separator}{rest}{suffix}"));
     itertools::iproduct!(patterns, [Verb::Publish, Verb::Subscribe, Verb::Request]).map(
         |(pattern, verb)| {
             let topics = Topics::parse(&pattern).expect("a tenant's name has no wildcard");

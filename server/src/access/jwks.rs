@@ -14,7 +14,7 @@ const BYTES_MAX: u64 = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Anyone can send a token with an unknown `kid`, so after one reading for that, none follows for this long.
-const DEMAND_PAUSE: Duration = Duration::from_secs(5);
+const REFRESH_PAUSE: Duration = Duration::from_secs(5);
 const WAITING_MAX: usize = 1024;
 
 /// What the access file says of the set.
@@ -42,7 +42,7 @@ impl Source {
 }
 
 fn fetch(url: &Uri) -> Result<String> {
-    let request = millrace_bridges::web::agent(FETCH_TIMEOUT).get(url);
+    let request = crate::http_client::agent(FETCH_TIMEOUT).get(url);
     let response = request.header("accept", "application/json, application/jwk-set+json").call()?;
     let status = response.status();
     ensure!(!status.is_redirection(), "its server answers {status}, and no redirect is followed");
@@ -52,43 +52,44 @@ fn fetch(url: &Uri) -> Result<String> {
 
 /// The logins that wait for the set to be read again, since it lacks their key.
 #[derive(Default)]
-pub(crate) struct Demand {
+pub(crate) struct RefreshRequests {
     state: Mutex<State>,
-    asked: Condvar,
+    requested: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     waiting: Vec<Box<dyn FnOnce() + Send>>,
-    met_at: Option<Instant>,
+    completed_at: Option<Instant>,
 }
 
-impl Demand {
+impl RefreshRequests {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics under the lock")
     }
 
     /// Has `then` called after the next reading. Gives it back if the last was too recent, or too many wait.
-    pub(crate) fn ask<F: FnOnce() + Send + 'static>(&self, then: F) -> Result<(), F> {
+    pub(crate) fn request(&self, then: impl FnOnce() + Send + 'static) -> bool {
         let mut state = self.state();
-        let is_too_soon = state.met_at.is_some_and(|at| at.elapsed() < DEMAND_PAUSE);
+        let is_too_soon = state.completed_at.is_some_and(|at| at.elapsed() < REFRESH_PAUSE);
         if is_too_soon || state.waiting.len() == WAITING_MAX {
-            return Err(then);
+            return false;
         }
         state.waiting.push(Box::new(then));
-        self.asked.notify_one();
-        Ok(())
+        self.requested.notify_one();
+        true
     }
 
     /// Returns whether anyone has asked within this time.
     pub(crate) fn wait(&self, time: Duration) -> bool {
-        let waited = self.asked.wait_timeout_while(self.state(), time, |it| it.waiting.is_empty());
+        let waited =
+            self.requested.wait_timeout_while(self.state(), time, |it| it.waiting.is_empty());
         !waited.expect("nothing panics under the lock").0.waiting.is_empty()
     }
 
     /// The pause begins first, so that a login that still lacks its key is refused and does not wait again.
-    pub(crate) fn meet(&self) {
-        let fresh = State { waiting: Vec::new(), met_at: Some(Instant::now()) };
+    pub(crate) fn complete(&self) {
+        let fresh = State { waiting: Vec::new(), completed_at: Some(Instant::now()) };
         let State { waiting, .. } = std::mem::replace(&mut *self.state(), fresh);
         waiting.into_iter().for_each(|then| then());
     }

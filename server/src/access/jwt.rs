@@ -4,13 +4,13 @@ use std::fmt::Display;
 
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Header, Validation};
-use millrace_bridges::eventmesh::Grant;
-use millrace_core::{Name, Rule, Rules, Topics, Verb};
+use millrace_core::{ApiError, ErrorCode, Name, Rule, Rules, Topics, Verb};
+use millrace_frontend::Grant;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Hitch, Jwks, Keys, check_tenant, wrong_credential};
-use crate::api::Failure;
+use super::{AccessError, Jwks, Keys, check_tenant, wrong_credential};
+
 use crate::settings::slips;
 
 pub(super) struct Jwt {
@@ -52,11 +52,11 @@ struct Permissions {
     watch: Vec<String>,
 }
 
-pub(super) fn refusal(problem: impl Display) -> Failure {
-    Failure::unauthorized("unauthorized", format!("the token is refused: {problem}"))
+pub(super) fn invalid_token(problem: impl Display) -> ApiError {
+    ApiError::unauthorized(format!("the token is refused: {problem}"))
 }
 
-pub(super) fn allowance(verb: Verb, topics: Topics) -> Rule {
+pub(super) fn allow_rule(verb: Verb, topics: Topics) -> Rule {
     Rule { verb, topics, subject: None, allows: true, priority: 0 }
 }
 
@@ -93,27 +93,35 @@ impl Jwt {
         token: &[u8],
         key_set: Option<&Keys>,
         unix_ms: u64,
-    ) -> Result<Bearer, Hitch> {
+    ) -> Result<Bearer, AccessError> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| wrong_credential())?;
         let keys = match (&self.signers, key_set) {
             (Signers::Fixed(keys), _) | (Signers::Published(_), Some(keys)) => keys,
             (Signers::Published(_), None) => {
                 let message =
                     "the keys of [jwt] jwks could not be read yet; the broker's log says why";
-                return Err(Hitch::UnknownKey(Failure::new(503, "keys_unavailable", message)));
+                return Err(AccessError::UnknownKey(ApiError::new(
+                    ErrorCode::KeysUnavailable,
+                    message,
+                )));
             }
         };
         match self.decode(token, &header, keys)? {
             Some(claims) => Ok(bearer(claims, unix_ms)?),
             None if self.jwks().is_some() && header.kid.is_some_and(|id| !keys.has_id(&id)) => {
-                Err(Hitch::UnknownKey(refusal("[jwt] jwks has no key with its kid")))
+                Err(AccessError::UnknownKey(invalid_token("[jwt] jwks has no key with its kid")))
             }
-            None => Err(refusal("it is not signed with a key of the access file").into()),
+            None => Err(invalid_token("it is not signed with a key of the access file").into()),
         }
     }
 
     /// The claims, or `None` if none of the keys has signed them.
-    fn decode(&self, token: &[u8], header: &Header, keys: &Keys) -> Result<Option<Value>, Failure> {
+    fn decode(
+        &self,
+        token: &[u8],
+        header: &Header,
+        keys: &Keys,
+    ) -> Result<Option<Value>, ApiError> {
         let mut validation = self.validation.clone();
         validation.algorithms.push(header.alg);
         for key in keys.fitting(header) {
@@ -122,14 +130,14 @@ impl Jwt {
                 Err(error) => error,
             };
             return Err(match error.kind() {
-                ErrorKind::ImmatureSignature => refusal("it is not valid yet"),
+                ErrorKind::ImmatureSignature => invalid_token("it is not valid yet"),
                 ErrorKind::InvalidAudience if validation.aud.is_none() => {
-                    refusal("it has an aud, so [jwt] in the access file needs an audience")
+                    invalid_token("it has an aud, so [jwt] in the access file needs an audience")
                 }
                 ErrorKind::InvalidIssuer
                 | ErrorKind::InvalidAudience
                 | ErrorKind::MissingRequiredClaim(_) => {
-                    refusal("its issuer or audience is not the access file's")
+                    invalid_token("its issuer or audience is not the access file's")
                 }
                 _ => continue,
             });
@@ -138,14 +146,15 @@ impl Jwt {
     }
 }
 
-fn bearer(claims: Value, unix_ms: u64) -> Result<Bearer, Failure> {
-    let Claims { sub, tenant, exp, permissions } = Claims::deserialize(claims).map_err(refusal)?;
+fn bearer(claims: Value, unix_ms: u64) -> Result<Bearer, ApiError> {
+    let Claims { sub, tenant, exp, permissions } =
+        Claims::deserialize(claims).map_err(invalid_token)?;
     let expires_at = exp.map(|seconds| (seconds * 1000.0) as u64);
     if expires_at.is_some_and(|at| at <= unix_ms) {
-        return Err(Failure::unauthorized("token_expired", "the token has expired"));
+        return Err(ApiError::new(ErrorCode::TokenExpired, "the token has expired"));
     }
-    tenant.iter().try_for_each(|name| check_tenant(name)).map_err(refusal)?;
-    slips::check_exact("sub", &sub).map_err(refusal)?;
+    tenant.iter().try_for_each(|name| check_tenant(name)).map_err(invalid_token)?;
+    slips::check_exact("sub", &sub).map_err(invalid_token)?;
 
     let Permissions { r#pub, sub: read, all, watch } = &permissions;
     let lists: [(_, _, &[Verb]); 4] = [
@@ -157,14 +166,14 @@ fn bearer(claims: Value, unix_ms: u64) -> Result<Bearer, Failure> {
     let mut rules = Vec::new();
     for (claim, patterns, verbs) in lists {
         for pattern in patterns {
-            let topics = slips::topics(claim, pattern).map_err(refusal)?;
-            rules.extend(verbs.iter().map(|verb| allowance(*verb, topics.clone())));
+            let topics = slips::topics(claim, pattern).map_err(invalid_token)?;
+            rules.extend(verbs.iter().map(|verb| allow_rule(*verb, topics.clone())));
         }
     }
     let readable = rules.iter().filter(|rule| rule.verb == Verb::Subscribe);
     let readable = readable.map(|rule| rule.topics.name().as_str().to_owned()).collect();
     Ok(Bearer {
-        user: Name::new("sub", &sub).map_err(refusal)?,
+        user: Name::new("sub", &sub).map_err(invalid_token)?,
         tenant: tenant.filter(|name| !name.is_empty()),
         rules: rules.into_iter().collect(),
         grant: Grant { readable, expires_at },

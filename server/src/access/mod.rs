@@ -14,81 +14,27 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
-use millrace_bridges::eventmesh::{Badge, Grant};
-use millrace_core::{Broker, Caller, EventBuf, Name, Quota, Rules, Tenant, Topics, Verb};
+use millrace_core::{
+    ApiError, Broker, Caller, ErrorCode, EventBuf, Name, Quota, Rules, Tenant, Topics, Verb,
+};
+use millrace_frontend::{
+    Credential, Digest, Grant, LoginAttempt, Principal, StoredIdentity, check_tenant, digest_of,
+};
 use percent_encoding::percent_decode;
-use ring::{digest, hmac};
+use ring::hmac;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 pub(crate) use self::file::load;
-pub(crate) use self::jwks::{Demand, Jwks, Source};
+pub(crate) use self::jwks::{Jwks, RefreshRequests, Source};
 use self::jwt::{Bearer, Jwt};
 pub(crate) use self::keys::Keys;
 use self::passwords::Password;
-pub(crate) use self::passwords::{Challenge, Passwords};
-use crate::api::Failure;
+pub(crate) use self::passwords::{PasswordCheck, Passwords};
 
-const GATEWAY_USER: &str = "a2a";
-
-/// Secrets are compared as these, so the time that it takes says nothing about them.
-type Digest = [u8; 32];
-
-fn digest_of(secret: &[u8]) -> Digest {
-    digest::digest(&digest::SHA256, secret).as_ref().try_into().expect("SHA-256 has 32 bytes")
-}
-
-/// What a request shows for itself. Not `Debug`.
-#[derive(Clone, Copy)]
-pub(crate) enum Credential<B> {
-    /// The value of `Authorization`.
-    Header(B),
-    /// That of `access_token`, still percent-encoded.
-    Query(B),
-    /// The user and the password of EventMesh's 1.x clients. A password without a user is a token.
-    Pair(B, B),
-    /// At most the connection's certificate.
-    Absent,
-}
-
-impl<B: AsRef<[u8]>> Credential<B> {
-    pub(crate) fn map<'a, C>(&'a self, convert: impl Fn(&'a [u8]) -> C) -> Credential<C> {
-        match self {
-            Self::Header(bytes) => Credential::Header(convert(bytes.as_ref())),
-            Self::Query(bytes) => Credential::Query(convert(bytes.as_ref())),
-            Self::Pair(user, password) => {
-                Credential::Pair(convert(user.as_ref()), convert(password.as_ref()))
-            }
-            Self::Absent => Credential::Absent,
-        }
-    }
-
-    /// Whether it is a header with this token. Digests hide the token's length too.
-    pub(crate) fn bears(&self, token: &str) -> bool {
-        let Self::Header(value) = self else { return false };
-        let (scheme, given) = value.as_ref().split_at_checked("bearer ".len()).unwrap_or_default();
-        scheme.eq_ignore_ascii_case(b"bearer ")
-            && constant_time_eq::constant_time_eq(
-                &digest_of(given.trim_ascii()),
-                &digest_of(token.as_bytes()),
-            )
-    }
-
-    pub(crate) fn is(&self, other: Credential<&[u8]>) -> bool {
-        match (self, other) {
-            (Self::Header(one), Credential::Header(other))
-            | (Self::Query(one), Credential::Query(other)) => {
-                constant_time_eq::constant_time_eq(one.as_ref(), other)
-            }
-            (Self::Pair(user, one), Credential::Pair(name, other)) => {
-                user.as_ref() == name && constant_time_eq::constant_time_eq(one.as_ref(), other)
-            }
-            (one, other) => matches!((one, other), (Self::Absent, Credential::Absent)),
-        }
-    }
-}
+const A2A_USER: &str = "a2a";
 
 /// One reading of the access file.
-pub(crate) struct Policy {
+pub(crate) struct AccessPolicy {
     users: Vec<User>,
     by_token: HashMap<Digest, usize>,
     by_name: HashMap<String, usize>,
@@ -98,16 +44,16 @@ pub(crate) struct Policy {
     rules: HashMap<(Option<String>, Option<String>), Arc<Rules>>,
     /// Every tenant that the file names.
     quotas: HashMap<String, Quota>,
-    surroundings: Surroundings,
+    deployment: Deployment,
 }
 
 /// What the settings add to the access file.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Surroundings {
+pub(crate) struct Deployment {
     /// A tenant must then be named in the file, or its topics could be reached by their names there.
     pub(crate) has_backend: bool,
     /// It is a credential of the user `a2a`.
-    pub(crate) has_gateway_token: bool,
+    pub(crate) has_a2a_token: bool,
 }
 
 struct User {
@@ -120,67 +66,44 @@ struct User {
     takes_jwt: bool,
 }
 
-pub(crate) struct Login {
-    pub(crate) caller: Caller,
-    /// In Unix milliseconds.
-    pub(crate) expires_at: Option<u64>,
-    /// Present for a JWT.
-    pub(crate) grant: Option<Arc<Grant>>,
-}
-
 /// Why there is no login.
-pub(crate) enum Hitch {
-    Refused(Failure),
+pub(crate) enum AccessError {
+    Refused(ApiError),
     /// A password must first be checked against its hash, which is too slow for a shard.
-    Unverified(Challenge),
+    UncheckedPassword(PasswordCheck),
     /// The key set may have the token's key once it is read again. If not, this is the refusal.
-    UnknownKey(Failure),
+    UnknownKey(ApiError),
 }
 
-impl Hitch {
-    /// For a login that cannot wait, or has waited already.
-    pub(crate) fn into_failure(self) -> Failure {
-        match self {
-            Self::Refused(failure) | Self::UnknownKey(failure) => failure,
-            Self::Unverified(_) => wrong_credential(),
-        }
+impl From<ApiError> for AccessError {
+    fn from(error: ApiError) -> Self {
+        Self::Refused(error)
     }
 }
 
-impl From<Failure> for Hitch {
-    fn from(failure: Failure) -> Self {
-        Self::Refused(failure)
-    }
+pub(crate) fn wrong_credential() -> ApiError {
+    ApiError::unauthorized("the credential is not one that the broker knows")
 }
 
-pub(crate) fn wrong_credential() -> Failure {
-    Failure::unauthorized("unauthorized", "the credential is not one that the broker knows")
-}
-
-fn no_credential() -> Failure {
+fn no_credential() -> ApiError {
     let message =
         "send Authorization, access_token, or a client certificate that the access file names";
-    Failure::unauthorized("unauthorized", message)
+    ApiError::unauthorized(message)
 }
 
 /// What a login is judged by, beside the policy.
-pub(crate) struct Circumstances<'a> {
+pub(crate) struct LoginContext<'a> {
     pub(crate) broker: &'a Broker,
     pub(crate) passwords: &'a Passwords,
     pub(crate) key_set: Option<&'a Keys>,
-    pub(crate) certificate: Option<&'a [u8]>,
-    pub(crate) unix_ms: u64,
+    pub(crate) attempt: &'a LoginAttempt<'a>,
 }
 
-impl Policy {
-    pub(crate) fn login(
-        &self,
-        credential: Credential<&[u8]>,
-        given: &Circumstances<'_>,
-    ) -> Result<Login, Hitch> {
-        let user = match credential {
+impl AccessPolicy {
+    pub(crate) fn login(&self, cx: &LoginContext<'_>) -> Result<Principal, AccessError> {
+        let user = match cx.attempt.credential {
             Credential::Query(token) => {
-                return self.by_token(&Vec::from_iter(percent_decode(token)), given);
+                return self.by_token(&Vec::from_iter(percent_decode(token)), cx);
             }
             Credential::Header(value) => {
                 let (scheme, rest) =
@@ -190,35 +113,39 @@ impl Policy {
                         let pair = STANDARD.decode(rest.trim_ascii()).unwrap_or_default();
                         let mut parts = pair.splitn(2, |byte| *byte == b':');
                         let login = parts.next().zip(parts.next());
-                        login.map(|it| self.by_password(it, given.passwords)).transpose()?.flatten()
+                        login.map(|it| self.by_password(it, cx.passwords)).transpose()?.flatten()
                     }
                     // EventMesh's clients send a token without a scheme.
-                    b"bearer" | b"" => return self.by_token(rest.trim_ascii(), given),
+                    b"bearer" | b"" => return self.by_token(rest.trim_ascii(), cx),
                     _ => None,
                 }
             }
-            Credential::Pair(b"", token) => return self.by_token(token, given),
-            Credential::Pair(name, password) => {
-                self.by_password((name, password), given.passwords)?
-            }
+            Credential::Pair(b"", token) => return self.by_token(token, cx),
+            Credential::Pair(name, password) => self.by_password((name, password), cx.passwords)?,
             Credential::Absent => {
-                let user = given.certificate.and_then(|der| self.by_certificate(der));
+                let user = cx.attempt.certificate.and_then(|der| self.by_certificate(der));
                 Some(user.ok_or_else(no_credential)?)
             }
         };
-        Ok(self.login_of(user.ok_or_else(wrong_credential)?, given.broker))
+        Ok(Principal::new(
+            self.caller_of(user.ok_or_else(wrong_credential)?, cx.broker),
+            cx.attempt.peer,
+        ))
     }
 
-    fn by_token(&self, token: &[u8], given: &Circumstances<'_>) -> Result<Login, Hitch> {
+    fn by_token(&self, token: &[u8], cx: &LoginContext<'_>) -> Result<Principal, AccessError> {
         if let Some(user) = self.by_token.get(&digest_of(token)) {
-            return Ok(self.login_of(&self.users[*user], given.broker));
+            return Ok(Principal::new(
+                self.caller_of(&self.users[*user], cx.broker),
+                cx.attempt.peer,
+            ));
         }
         let jwt = self.jwt.as_ref().ok_or_else(wrong_credential)?;
         let Bearer { user, tenant, rules, grant } =
-            jwt.verify(token, given.key_set, given.unix_ms)?;
-        let tenant = self.tenant_of_bearer(user.as_str(), tenant).map_err(jwt::refusal)?;
-        let caller = self.caller(&user, tenant, Some(rules), given.broker);
-        Ok(Login { caller, expires_at: grant.expires_at, grant: Some(Arc::new(grant)) })
+            jwt.verify(token, cx.key_set, cx.attempt.unix_ms)?;
+        let tenant = self.tenant_of_bearer(user.as_str(), tenant).map_err(jwt::invalid_token)?;
+        let caller = self.caller(&user, tenant, Some(rules), cx.broker);
+        Ok(Principal { caller, grant: Some(Arc::new(grant)), peer: cx.attempt.peer })
     }
 
     /// The tenant of a JWT with these claims, unless the file has no place for it. A rule without a
@@ -229,8 +156,8 @@ impl Policy {
         claimed: Option<String>,
     ) -> Result<Option<String>, &'static str> {
         let user = self.by_name.get(sub).map(|user| &self.users[*user]);
-        let is_gateway = sub == GATEWAY_USER && self.surroundings.has_gateway_token;
-        if user.map_or(is_gateway, |user| !user.takes_jwt) {
+        let is_a2a_user = sub == A2A_USER && self.deployment.has_a2a_token;
+        if user.map_or(is_a2a_user, |user| !user.takes_jwt) {
             return Err(
                 "its sub is a user who has a credential, and no jwt = true in the access file",
             );
@@ -240,7 +167,7 @@ impl Policy {
                 Err("its tenant is not the one that the access file gives its user")
             }
             (None, Some(claimed))
-                if self.surroundings.has_backend && !self.quotas.contains_key(&claimed) =>
+                if self.deployment.has_backend && !self.quotas.contains_key(&claimed) =>
             {
                 Err("the access file does not name the token's tenant")
             }
@@ -253,25 +180,29 @@ impl Policy {
     }
 
     /// For one who has shown `eventmesh.a2a.token`. The file need not have this user.
-    pub(crate) fn login_to_gateway(&self, broker: &Broker) -> Login {
-        let name = Name::new("user", GATEWAY_USER).expect("it is a name");
-        let tenant =
-            self.by_name.get(GATEWAY_USER).and_then(|user| self.users[*user].tenant.clone());
-        Login { caller: self.caller(&name, tenant, None, broker), expires_at: None, grant: None }
+    pub(crate) fn a2a_caller(&self, broker: &Broker) -> Caller {
+        let name = Name::new("user", A2A_USER).expect("it is a name");
+        let tenant = self.by_name.get(A2A_USER).and_then(|user| self.users[*user].tenant.clone());
+        self.caller(&name, tenant, None, broker)
     }
 
     /// The present rights of one who logged in earlier, unless their user or their token is gone.
-    pub(crate) fn recall(&self, badge: &Badge, broker: &Broker, unix_ms: u64) -> Option<Caller> {
-        let (name, tenant) = (badge.user.as_ref()?, &badge.tenant);
-        let Some(Grant { readable, expires_at }) = &badge.grant else {
+    pub(crate) fn restore(
+        &self,
+        identity: &StoredIdentity,
+        broker: &Broker,
+        unix_ms: u64,
+    ) -> Option<Caller> {
+        let (name, tenant) = (identity.user.as_ref()?, &identity.tenant);
+        let Some(Grant { readable, expires_at }) = &identity.grant else {
             let user =
                 self.users.iter().find(|it| it.name.as_str() == name && it.tenant == *tenant);
-            return Some(self.login_of(user?, broker).caller);
+            return Some(self.caller_of(user?, broker));
         };
         let is_valid = self.jwt.is_some()
             && self.tenant_of_bearer(name, tenant.clone()).is_ok_and(|it| it == *tenant)
             && expires_at.is_none_or(|at| unix_ms < at);
-        let rule = |it: &String| Some(jwt::allowance(Verb::Subscribe, Topics::parse(it).ok()?));
+        let rule = |it: &String| Some(jwt::allow_rule(Verb::Subscribe, Topics::parse(it).ok()?));
         let rules = readable.iter().map(rule).collect::<Option<_>>().filter(|_| is_valid)?;
         Some(self.caller(&Name::new("sub", name).ok()?, tenant.clone(), Some(rules), broker))
     }
@@ -280,7 +211,7 @@ impl Policy {
         &self,
         (name, password): (&[u8], &[u8]),
         passwords: &Passwords,
-    ) -> Result<Option<&User>, Hitch> {
+    ) -> Result<Option<&User>, AccessError> {
         let (Ok(name), Ok(password)) = (str::from_utf8(name), str::from_utf8(password)) else {
             return Ok(None);
         };
@@ -288,7 +219,7 @@ impl Policy {
             return Ok(None);
         };
         let is_right = user.password.as_ref().map(|own| passwords.check(own, password)).transpose();
-        Ok((is_right.map_err(Hitch::Unverified)? == Some(true)).then_some(user))
+        Ok((is_right.map_err(AccessError::UncheckedPassword)? == Some(true)).then_some(user))
     }
 
     fn by_certificate(&self, der: &[u8]) -> Option<&User> {
@@ -307,12 +238,8 @@ impl Policy {
             .filter(|user| !user.certificate.is_empty())
     }
 
-    fn login_of(&self, user: &User, broker: &Broker) -> Login {
-        Login {
-            caller: self.caller(&user.name, user.tenant.clone(), None, broker),
-            expires_at: None,
-            grant: None,
-        }
+    fn caller_of(&self, user: &User, broker: &Broker) -> Caller {
+        self.caller(&user.name, user.tenant.clone(), None, broker)
     }
 
     fn caller(
@@ -323,10 +250,10 @@ impl Policy {
         broker: &Broker,
     ) -> Caller {
         let tenants = [None, Some(tenant.clone().unwrap_or_default())];
-        let audiences = tenants
+        let scopes = tenants
             .into_iter()
             .flat_map(|it| [(it.clone(), None), (it, Some(user.as_str().to_owned()))]);
-        let rules = audiences.filter_map(|audience| self.rules.get(&audience).cloned());
+        let rules = scopes.filter_map(|scope| self.rules.get(&scope).cloned());
         let rules = rules.chain(own.map(Arc::new)).collect();
         Caller::user(user, tenant.map(|name| broker.tenant(&name)), rules)
     }
@@ -334,14 +261,14 @@ impl Policy {
     /// Without JWTs, a name that no user has is most likely misspelt.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let users = self.rules.keys().filter_map(|(_, user)| user.as_ref());
-        let users = users.filter(|name| *name != GATEWAY_USER && !self.by_name.contains_key(*name));
+        let users = users.filter(|name| *name != A2A_USER && !self.by_name.contains_key(*name));
         let in_use = HashSet::from_iter(self.users.iter().filter_map(|user| user.tenant.as_ref()));
         let tenants =
             self.rules.keys().filter_map(|(tenant, _)| tenant.as_ref()).chain(self.quotas.keys());
         let tenants = tenants.filter(|name| !name.is_empty() && !in_use.contains(name));
-        let strays = users.map(|name| ("user", name)).chain(tenants.map(|name| ("tenant", name)));
-        let strays = strays.filter(|_| self.jwt.is_none()).sorted().dedup();
-        strays
+        let unknown = users.map(|name| ("user", name)).chain(tenants.map(|name| ("tenant", name)));
+        let unknown = unknown.filter(|_| self.jwt.is_none()).sorted().dedup();
+        unknown
             .map(|(kind, name)| {
                 format!("the access file names the {kind} {name:?}, which no [[user]] has")
             })
@@ -359,7 +286,7 @@ impl Policy {
     }
 
     /// EventMesh's signature covers `id`, `source` and `type`, and neither the topic nor the data.
-    pub(crate) fn check_signatures(&self, events: &[EventBuf]) -> Result<(), Failure> {
+    pub(crate) fn check_signatures(&self, events: &[EventBuf]) -> Result<(), ApiError> {
         let Some(key) = &self.signature else { return Ok(()) };
         let is_signed = |event: &EventBuf| {
             let text = |name| event.text_attribute(name).unwrap_or_default();
@@ -367,18 +294,10 @@ impl Policy {
             const_hex::decode(text("emsignature"))
                 .is_ok_and(|tag| hmac::verify(key, signed.as_bytes(), &tag).is_ok())
         };
-        match events.iter().all(is_signed) {
-            true => Ok(()),
-            false => Err(Failure::unauthorized("bad_signature", "emsignature is missing or wrong")),
+        if events.iter().all(is_signed) {
+            Ok(())
+        } else {
+            Err(ApiError::new(ErrorCode::BadSignature, "emsignature is missing or wrong"))
         }
-    }
-}
-
-/// No tenant's name holds the separators of a backend's names, so none can begin another's topics there.
-pub(crate) fn check_tenant(name: &str) -> Result<(), &'static str> {
-    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-');
-    match name.len() <= 64 && name.bytes().all(is_legal) {
-        true => Ok(()),
-        false => Err("tenant must be up to 64 letters, digits, _ and -"),
     }
 }

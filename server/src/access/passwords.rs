@@ -19,12 +19,12 @@ pub(super) enum Password {
 }
 
 /// A password that is yet to be checked against its hash.
-pub(crate) struct Challenge {
+pub(crate) struct PasswordCheck {
     hash: Arc<str>,
     password: String,
 }
 
-type Job = (Challenge, Box<dyn FnOnce(bool) + Send>);
+type Job = (PasswordCheck, Box<dyn FnOnce(bool) + Send>);
 
 /// It outlives a reload, so that open connections keep their logins while their hashes stay.
 pub(crate) struct Passwords {
@@ -58,12 +58,12 @@ impl Password {
     }
 }
 
-impl Challenge {
+impl PasswordCheck {
     fn key(&self) -> Digest {
         digest_of([&self.hash, "\0", &self.password].concat().as_bytes())
     }
 
-    fn is_met(&self) -> bool {
+    fn is_right(&self) -> bool {
         let password = self.password.as_bytes();
         match is_argon2(&self.hash) {
             true => PasswordHash::new(&self.hash)
@@ -77,37 +77,37 @@ impl Passwords {
     pub(crate) fn start() -> io::Result<Self> {
         let verified: Arc<Mutex<HashSet<Digest>>> = Arc::default();
         let shared = Arc::clone(&verified);
-        let work = move |(challenge, answer): Job| {
+        let work = move |(check, answer): Job| {
             let known = || shared.lock().expect("nothing panics under the lock");
             // A crowd that reconnects at once waits for the first of them only.
-            let is_known = known().contains(&challenge.key());
-            let is_right = is_known || challenge.is_met();
-            known().extend(is_right.then(|| challenge.key()));
+            let is_known = known().contains(&check.key());
+            let is_right = is_known || check.is_right();
+            known().extend(is_right.then(|| check.key()));
             answer(is_right);
         };
         Ok(Self { verified, worker: Worker::spawn("passwords".into(), WAITING_MAX, work)? })
     }
 
-    pub(super) fn check(&self, own: &Password, given: &str) -> Result<bool, Challenge> {
-        let challenge = match own {
+    pub(super) fn check(&self, own: &Password, given: &str) -> Result<bool, PasswordCheck> {
+        let check = match own {
             Password::Plain(digest) => {
                 return Ok(constant_time_eq(digest, &digest_of(given.as_bytes())));
             }
             Password::Hashed(hash) => {
-                Challenge { hash: Arc::clone(hash), password: given.to_owned() }
+                PasswordCheck { hash: Arc::clone(hash), password: given.to_owned() }
             }
         };
         let is_known =
-            self.verified.lock().expect("nothing panics under the lock").contains(&challenge.key());
-        if is_known { Ok(true) } else { Err(challenge) }
+            self.verified.lock().expect("nothing panics under the lock").contains(&check.key());
+        if is_known { Ok(true) } else { Err(check) }
     }
 
     /// Has `answer` called with whether the password is right. Returns false if too many are waiting.
     pub(crate) fn verify(
         &self,
-        challenge: Challenge,
+        check: PasswordCheck,
         answer: impl FnOnce(bool) + Send + 'static,
     ) -> bool {
-        self.worker.offer((challenge, Box::new(answer))).is_ok()
+        self.worker.offer((check, Box::new(answer))).is_ok()
     }
 }

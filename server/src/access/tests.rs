@@ -17,12 +17,11 @@ effect = "allow"
 backlog_bytes = "1KiB"
 "#;
 
-fn read(bytes: impl AsRef<[u8]>) -> Result<Policy, String> {
+fn read(bytes: impl AsRef<[u8]>) -> Result<AccessPolicy, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let references = References::new([("TOKEN".to_owned(), "hush".to_owned())].into());
-    load(file.path(), "", &references, Surroundings::default())
-        .map_err(|error| format!("{error:#}"))
+    load(file.path(), "", &references, Deployment::default()).map_err(|error| format!("{error:#}"))
 }
 
 #[test]
@@ -112,7 +111,7 @@ fn a_slip_that_would_void_a_denial_is_refused_in_the_file_and_in_shared_rules() 
         let fields = fields.iter().map(|(key, value)| format!("{key} = '{value}'\n")).join("");
         let denial = format!("[[rule]]\nactions = ['publish']\n{fields}");
         let own = read(CLEAN.to_owned() + &denial).err().expect(value);
-        let shared = load(file.path(), &denial, &references, Surroundings::default());
+        let shared = load(file.path(), &denial, &references, Deployment::default());
         let shared = format!("{:#}", shared.err().expect(value));
         assert!(own.contains(&format!(":15: {expected}")), "{value}: {own}");
         assert!(shared.starts_with(&format!("the shared rules:1: {expected}")), "{shared}");

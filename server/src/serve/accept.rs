@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Context;
-use millrace_bridges::eventmesh::Arrival;
+use millrace_core::{ApiError, ErrorCode};
+use millrace_frontend::{JSON, Port, Response};
+use millrace_gateway::Input;
 use millrace_io::{Acceptor, Mailbox};
-use millrace_proto_http::Response;
 
-use crate::api::{Failure, JSON, Port, Site};
 use crate::settings::Settings;
 use crate::shard::Mail;
+use crate::state::ServerState;
 
 /// Connections that only the admin port may use, so that a full broker can still be looked at.
 const ADMIN_RESERVE: usize = 8;
@@ -25,94 +26,110 @@ const OUTBOUND_DESCRIPTORS: usize = 5120;
 
 /// What a listener's connections speak.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Door {
+pub(super) enum ListenerKind {
     Http(Port),
     Grpc,
 }
 
 /// A gRPC connection's place among all connections.
-struct Seat(Arc<Site>);
+struct ConnectionGuard(Arc<ServerState>);
 
-impl Drop for Seat {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.0.connections.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(Door, TcpListener)>> {
+pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(ListenerKind, TcpListener)>> {
     let mesh = &settings.mesh;
     let ports = [
-        ("traffic", "eventmesh.http.port", Door::Http(Port::Traffic), Some(settings.http_port)),
-        ("admin", "eventmesh.admin.port", Door::Http(Port::Admin), Some(settings.admin_port)),
-        ("websocket", "eventmesh.ws.port", Door::Http(Port::Traffic), settings.ws_port),
-        ("a2a", "eventmesh.a2a.port", Door::Http(Port::A2a), mesh.has_a2a.then_some(mesh.a2a_port)),
-        ("grpc", "eventmesh.grpc.port", Door::Grpc, mesh.grpc_port),
+        (
+            "traffic",
+            "eventmesh.http.port",
+            ListenerKind::Http(Port::Traffic),
+            Some(settings.http_port),
+        ),
+        (
+            "admin",
+            "eventmesh.admin.port",
+            ListenerKind::Http(Port::Admin),
+            Some(settings.admin_port),
+        ),
+        ("websocket", "eventmesh.ws.port", ListenerKind::Http(Port::Traffic), settings.ws_port),
+        (
+            "a2a",
+            "eventmesh.a2a.port",
+            ListenerKind::Http(Port::A2a),
+            mesh.has_a2a.then_some(mesh.a2a_port),
+        ),
+        ("grpc", "eventmesh.grpc.port", ListenerKind::Grpc, mesh.grpc_port),
     ];
     let mut listeners = Vec::new();
-    for (name, key, door, number) in ports {
+    for (name, key, kind, number) in ports {
         let Some(address) = number.map(|number| SocketAddr::new(settings.bind, number)) else {
             continue;
         };
         let listener = millrace_io::listen(address)
             .with_context(|| format!("cannot listen on {address} ({key})"))?;
         tracing::info!(listener = %name, address = %listener.local_addr()?, "listening");
-        listeners.push((door, listener));
+        listeners.push((kind, listener));
     }
     Ok(listeners)
 }
 
 pub(super) fn spawn(
-    listeners: Vec<(Door, TcpListener)>,
-    site: &Arc<Site>,
+    listeners: Vec<(ListenerKind, TcpListener)>,
+    state: &Arc<ServerState>,
     mailboxes: &Arc<[Mailbox<Mail>]>,
     descriptors: u64,
 ) -> anyhow::Result<Acceptor> {
     // Clients must never take the descriptors that a log needs to grow.
     let for_backend =
-        site.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
-    let calls_out = !site.settings.mesh.webhook_allow.is_empty();
+        state.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
+    let calls_out = !state.settings.mesh.webhook_allow.is_empty();
     let for_calls = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
-    let own = 28 + 4 * (mailboxes.len() + site.broker.config.logs) + for_backend + for_calls;
+    let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + for_calls;
     let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
-    let wanted_max = site.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
+    let wanted_max = state.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
     let limit = if wanted_max < connections_max {
         "millrace.connections.max allows".to_owned()
     } else {
         format!("{descriptors} descriptors allow")
     };
     let connections_max = connections_max.min(wanted_max);
-    let (site, mailboxes) = (Arc::clone(site), Arc::clone(mailboxes));
-    let mut turns = [0; 3];
-    let accepted = move |door, stream| {
-        let reserve = if door == Door::Http(Port::Admin) { 0 } else { ADMIN_RESERVE };
-        if site.connections.load(Ordering::Relaxed) + reserve >= connections_max {
-            site.figures.connections_refused.add(1);
+    let (state, mailboxes) = (Arc::clone(state), Arc::clone(mailboxes));
+    let mut next_shards = [0; 3];
+    let accepted = move |kind, stream| {
+        let reserve = if kind == ListenerKind::Http(Port::Admin) { 0 } else { ADMIN_RESERVE };
+        if state.connections.load(Ordering::Relaxed) + reserve >= connections_max {
+            state.metrics.connections_refused.add(1);
             // A handshake is too much work for a refusal, so under TLS the close has to say it.
-            return if site.settings.has_tls() || door == Door::Grpc {
+            return if state.settings.has_tls() || kind == ListenerKind::Grpc {
                 drop(stream)
             } else {
                 refuse(stream, &limit)
             };
         }
-        site.connections.fetch_add(1, Ordering::Relaxed);
-        let Door::Http(port) = door else {
-            let arrival = Arrival::Grpc(stream, Box::new(Seat(Arc::clone(&site))));
-            return mailboxes[mailboxes.len() - 1]
-                .post_patiently(Mail::ToBridge(Box::new(arrival)));
+        state.connections.fetch_add(1, Ordering::Relaxed);
+        let ListenerKind::Http(port) = kind else {
+            let input = Input::Grpc(stream, Box::new(ConnectionGuard(Arc::clone(&state))));
+            return mailboxes[mailboxes.len() - 1].post_patiently(Mail::Gateway(Box::new(input)));
         };
         // Each port has its own turn, or a scraper's rhythm could put all clients on one shard.
-        let turn = &mut turns[port as usize];
-        mailboxes[*turn].post_patiently(Mail::Connection(port, stream));
-        *turn = (*turn + 1) % site.figures.shards.len();
+        let next_shard = &mut next_shards[port as usize];
+        mailboxes[*next_shard].post_patiently(Mail::Connection(port, stream));
+        *next_shard = (*next_shard + 1) % state.metrics.shards.len();
     };
     Ok(Acceptor::spawn(listeners, accepted)?)
 }
 
 fn refuse(mut stream: TcpStream, limit: &str) {
-    let (mut body, mut response) = (Vec::new(), Vec::new());
-    let failure = Failure::overloaded(format!("the broker has all the connections that {limit}"));
-    failure.write_json(&mut body);
-    Response::new(&mut response, failure.status)
+    let error = ApiError::new(
+        ErrorCode::Overloaded,
+        format!("the broker has all the connections that {limit}"),
+    );
+    let (Response { status, body, .. }, mut response) = (Response::of_error(error), Vec::new());
+    millrace_proto_http::Response::new(&mut response, status)
         .header("Connection", "close")
         .header("Retry-After", "1")
         .body(JSON, &body);

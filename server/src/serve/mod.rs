@@ -2,41 +2,40 @@
 
 mod accept;
 mod cores;
-mod fleet;
 mod jwks;
 mod storage;
 mod telemetry;
-pub(crate) mod tuning;
+mod threads;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use millrace_core::Placement;
+use millrace_frontend::Port;
 use millrace_io::Driver;
 use millrace_telemetry::{Inbox, Outbox};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
 
-use self::accept::Door;
+use self::accept::ListenerKind;
 pub(crate) use self::cores::Cores;
-use self::fleet::Fleet;
-use crate::access::Passwords;
-use crate::api::{self, Port, Site};
+use self::threads::{Parts, Threads};
 use crate::audit::Audit;
 use crate::backend::Connect;
-use crate::cluster;
-use crate::figures::{self, Figures};
-use crate::guards::{Guards, InForce};
-use crate::logging;
+use crate::metrics::Metrics;
+use crate::security::{Security, SharedSecurity};
+use crate::state::ServerState;
+use crate::{cluster, configs, logging, monitoring, routes};
+
 use crate::settings::{self, Loaded, LogFormat, References, Settings};
 
 /// All that can be checked before anything is started.
 pub(crate) struct Prepared {
     pub(crate) loaded: Loaded,
-    pub(crate) guards: Guards,
+    pub(crate) security: Security,
     pub(crate) backend: Option<Connect>,
     pub(crate) cluster: Option<cluster::Plan>,
 }
@@ -51,12 +50,12 @@ pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
             tracing::error!("{error:#}");
             Ok(ExitCode::FAILURE)
         }
-        outcome => outcome.map(|()| ExitCode::SUCCESS),
+        result => result.map(|()| ExitCode::SUCCESS),
     }
 }
 
 fn serve(
-    Prepared { loaded, guards, backend, cluster }: Prepared,
+    Prepared { loaded, security, backend, cluster }: Prepared,
     logging: &logging::Guard,
     otlp: Option<Outbox>,
     otlp_inbox: Option<Inbox>,
@@ -90,28 +89,37 @@ fn serve(
         storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
-    let a2a = listeners.iter().find(|(door, _)| *door == Door::Http(Port::A2a));
+    let a2a = listeners.iter().find(|(kind, _)| *kind == ListenerKind::Http(Port::A2a));
     let a2a_port = a2a.map(|(_, listener)| listener.local_addr()).transpose()?.map(|it| it.port());
     let cluster =
         cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
-    let placement =
+    let mut placement =
         Placement::new(stores.iter().map(millrace_core::Store::topic_names), shards, pins);
-    let placement = if backend.is_some() { placement.with_adapter() } else { placement };
-    let placement = instance_id.into_iter().fold(placement, Placement::with_relay).with_gateway();
-    let placement = a2a_port
-        .map(|_| settings.message_size_max)
-        .into_iter()
-        .fold(placement, Placement::with_tasks);
+    if backend.is_some() {
+        placement = placement.with_adapter();
+    }
+    if let Some(instance_id) = instance_id {
+        placement = placement.with_relay(instance_id);
+    }
+    placement = placement.with_gateway();
+    if a2a_port.is_some() {
+        placement = placement.with_tasks(settings.message_size_max);
+    }
     let (audit, _audit_guard) = Audit::start(&settings)?;
-    let site = Arc::new(Site {
-        figures: Figures::new(
+    let state = Arc::new(ServerState {
+        metrics: Metrics::new(
             cores.shards.into_iter(),
             broker.config.logs,
             logging.dropped_lines(),
         ),
-        guards: InForce::new(guards, &broker),
-        passwords: Passwords::start()?,
+        frontend_config: Arc::new(configs::frontend(
+            &settings,
+            &broker,
+            shards,
+            cluster_status.clone(),
+        )),
+        security: SharedSecurity::start(security, &broker)?,
         connections: AtomicUsize::new(0),
         settings,
         broker,
@@ -119,34 +127,34 @@ fn serve(
         otlp,
         cluster: cluster_status,
     });
-    let _exporter = otlp_inbox.map(|inbox| telemetry::export(&site, inbox)).transpose()?;
-    jwks::keep_fresh(Arc::clone(&site))?;
-    let fleet = Fleet::start(
-        &site,
-        placement,
-        stores,
-        (backend, cluster, a2a_port),
-        &helper_cores,
-        cores.adapter,
-        driver,
-    )?;
-    let acceptor = accept::spawn(listeners, &site, &fleet.mailboxes, descriptors)?;
-    figures::report_periodically(Arc::clone(&site))?;
-    tracing::info!(shards, logs = site.broker.config.logs, topics = site.broker.topics(), "ready");
-    api::prepare_descriptions();
+    let _exporter = otlp_inbox.map(|inbox| telemetry::export(&state, inbox)).transpose()?;
+    jwks::start_refreshing(Arc::clone(&state))?;
+    let (routes, services) = routes::all(&state);
+    let routes = Arc::new(routes);
+    let parts = Parts { stores, routes: Arc::clone(&routes), services, backend, cluster, a2a_port };
+    let threads = Threads::start(&state, placement, parts, &helper_cores, cores.adapter, driver)?;
+    let acceptor = accept::spawn(listeners, &state, &threads.mailboxes, descriptors)?;
+    monitoring::report_periodically(Arc::clone(&state))?;
+    tracing::info!(
+        shards,
+        logs = state.broker.config.logs,
+        topics = state.broker.topics(),
+        "ready"
+    );
+    routes.prepare();
 
     for signal in &mut signals {
         match signal {
-            SIGHUP => reload(&site, &references),
+            SIGHUP => reload(&state, &references),
             SIGXFSZ => {}
             _ => break,
         }
     }
     tracing::info!("stopping");
     acceptor.stop();
-    fleet.stop()?;
+    threads.stop()?;
     ensure!(
-        site.figures.core_sum(|stats| &stats.logs_failed) == 0,
+        state.metrics.core_sum(|stats| &stats.logs_failed) == 0,
         "a log had stopped after a failed sync"
     );
     tracing::info!("stopped");
@@ -161,26 +169,22 @@ fn become_user(user: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn reload(site: &Site, references: &References) {
-    let Site { settings, guards, broker, figures, .. } = site;
+fn reload(state: &ServerState, references: &References) {
+    let ServerState { settings, security, metrics, .. } = state;
     if settings.access_file.is_none() && !settings.has_tls() {
         return tracing::info!("SIGHUP: there is nothing to reload");
     }
-    let mut failures = guards.reload(settings, references, broker);
-    failures.extend(guards.reread_keys().err());
-    if !failures.is_empty() {
-        figures.reloads_failed.count_shared();
+    let mut errors = security.reload(settings, references);
+    errors.extend(security.reread_keys().err());
+    if !errors.is_empty() {
+        metrics.reloads_failed.count_shared();
     }
-    for error in &failures {
+    for error in &errors {
         tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what this file put in force stays");
     }
-    if failures.is_empty() {
+    if errors.is_empty() {
         tracing::info!("reloaded");
     }
-}
-
-pub(crate) fn random_u32() -> anyhow::Result<u32> {
-    getrandom::u32().map_err(|error| anyhow!("cannot get random numbers: {error}"))
 }
 
 fn choose_driver(wanted: settings::Driver) -> anyhow::Result<Driver> {

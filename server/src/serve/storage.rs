@@ -8,9 +8,8 @@ use millrace_core::cluster::InstanceId;
 use millrace_core::{Broker, Config, LogId, Pattern, Store};
 use millrace_wal::{Directory, Disk, MemoryDisk};
 
-use super::random_u32;
-use super::tuning::core_config;
 use crate::settings::{Settings, Storage};
+use crate::{configs, random};
 
 pub(super) struct Opened {
     pub(super) broker: Arc<Broker>,
@@ -52,7 +51,7 @@ pub(super) fn open(
     };
     let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
 
-    let broker = Broker::new(Config { instance_id, ..core_config(settings, logs) });
+    let broker = Broker::new(Config { instance_id, ..configs::core(settings, logs) });
     let recover = |log: usize| {
         // For the sake of memory on the shard's node. If the core is wrong, the shard will say so.
         let _ = millrace_io::pin_to_cores(&[shard_cores[log % shard_cores.len()]]);
@@ -60,7 +59,7 @@ pub(super) fn open(
             Some(directory) => Arc::new(directory.disk(log)),
             None => Arc::new(MemoryDisk),
         };
-        Ok(Store::open(LogId(log as u16), disk, &broker, random_u32()?)?)
+        Ok(Store::open(LogId(log as u16), disk, &broker, random::number()?)?)
     };
     let stores = thread::scope(|scope| {
         let threads: Vec<_> = (0..logs).map(|log| scope.spawn(move || recover(log))).collect();

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use millrace_telemetry::{Inbox, Outbox};
 
-use crate::api::Site;
 use crate::settings::Settings;
+use crate::state::ServerState;
 
 /// Absent unless a collector is named.
 pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
@@ -14,10 +14,10 @@ pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
 
 /// Dropping the result exports what is left.
 #[cfg(feature = "otlp")]
-pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Sized + use<>> {
+pub(super) fn export(state: &Arc<ServerState>, inbox: Inbox) -> anyhow::Result<impl Sized + use<>> {
     use millrace_telemetry::otlp::{Config, Exporter, TIMEOUT};
 
-    let (settings, site) = (&site.settings, Arc::clone(site));
+    let (settings, state) = (&state.settings, Arc::clone(state));
     let mut resource = vec![
         ("service.name", "millrace".to_owned()),
         ("service.version", env!("CARGO_PKG_VERSION").to_owned()),
@@ -28,15 +28,15 @@ pub(super) fn export(site: &Arc<Site>, inbox: Inbox) -> anyhow::Result<impl Size
     let config = Config {
         grpc: settings.otlp_grpc.clone(),
         http: settings.otlp_http.clone(),
-        agent: millrace_bridges::web::agent(TIMEOUT),
+        agent: crate::http_client::agent(TIMEOUT),
         headers: settings.otlp_headers.clone(),
         interval: settings.otlp_interval,
         resource,
     };
-    Exporter::start(config, inbox, move || crate::figures::read(&site))
+    Exporter::start(config, inbox, move || crate::monitoring::collect(&state))
 }
 
 #[cfg(not(feature = "otlp"))]
-pub(super) fn export(_: &Arc<Site>, _: Inbox) -> anyhow::Result<std::convert::Infallible> {
+pub(super) fn export(_: &Arc<ServerState>, _: Inbox) -> anyhow::Result<std::convert::Infallible> {
     unreachable!("the settings refuse a collector in this build")
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_bridges::eventmesh::Allowlist;
+use millrace_gateway::Allowlist;
 
 use super::declare::settings;
 use super::key::key;

@@ -140,7 +140,7 @@ impl fmt::Debug for References {
 
 #[cfg(feature = "aws")]
 fn aws_secret(reference: &str) -> Result<String, String> {
-    let secret = millrace_bridges::aws::secret(reference).map_err(|error| format!("{error:#}"))?;
+    let secret = crate::aws::secret(reference).map_err(|error| format!("{error:#}"))?;
     Ok(secret.trim().to_owned())
 }
 

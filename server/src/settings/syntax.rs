@@ -12,9 +12,9 @@ use bytesize::ByteSize;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use ipnet::IpNet;
-use millrace_bridges::eventmesh::Allowlist;
 use millrace_cluster::LagLimit;
 use millrace_core::{Name, Topics};
+use millrace_gateway::Allowlist;
 
 use super::slips;
 

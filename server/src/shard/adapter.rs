@@ -8,29 +8,29 @@ use millrace_core::Millis;
 use millrace_io::{Net, Next, Service};
 use millrace_storage_adapters::{Adapter, Report, Reporter};
 
-use super::{Mail, Milestone, Wiring, read_clocks};
+use super::{Channels, Mail, Milestone, read_clocks};
 
 /// It takes a turn at least this often.
 const IDLE_MS: u64 = 1000;
 
 /// At a stop, how long writes that are under way get to be confirmed. Those of publishers hold up
 /// their own shards for longer; forwarded ones are sent again after the next start.
-const FAREWELL_MS: u64 = 2000;
+const DRAIN_TIMEOUT_MS: u64 = 2000;
 
 pub(crate) struct AdapterLoop {
     adapter: Adapter,
-    wiring: Wiring,
+    channels: Channels,
     reports: mpsc::Receiver<Report>,
     started: Instant,
     /// The next milestone, and when it is reached at the latest.
-    heading_for: Option<(Milestone, Millis)>,
+    next_milestone: Option<(Milestone, Millis)>,
     has_given_up: bool,
 }
 
 impl AdapterLoop {
     /// The way from a backend's threads into the loop. The adapter's own limits bound what is in it.
-    pub(crate) fn reporter(wiring: &Wiring) -> (Reporter, mpsc::Receiver<Report>) {
-        let ((sender, reports), ring) = (mpsc::channel(), wiring.ringer());
+    pub(crate) fn reporter(channels: &Channels) -> (Reporter, mpsc::Receiver<Report>) {
+        let ((sender, reports), ring) = (mpsc::channel(), channels.waker_fn());
         let reporter = move |report| {
             // Nobody listens once the loop has ended.
             let _ = sender.send(report);
@@ -41,27 +41,27 @@ impl AdapterLoop {
 
     pub(crate) fn new(
         adapter: Adapter,
-        wiring: Wiring,
+        channels: Channels,
         reports: mpsc::Receiver<Report>,
         started: Instant,
     ) -> Self {
-        let heading_for = Some((Milestone::Started, Millis(0)));
-        Self { adapter, wiring, reports, started, heading_for, has_given_up: false }
+        let next_milestone = Some((Milestone::Started, Millis(0)));
+        Self { adapter, channels, reports, started, next_milestone, has_given_up: false }
     }
 }
 
 impl Service for AdapterLoop {
     fn turn(&mut self, _: &mut Net) -> Next {
-        let Self { adapter, wiring, reports, heading_for, .. } = self;
+        let Self { adapter, channels, reports, next_milestone, .. } = self;
         let (clocks, _) = read_clocks(self.started);
         let now = clocks.steady;
         adapter.set_time(clocks);
-        for mail in wiring.mail() {
+        for mail in channels.mail() {
             match mail {
                 Mail::Messages(messages) => adapter.core().receive(messages),
                 Mail::Drain => {
                     adapter.drain();
-                    *heading_for = Some((Milestone::Drained, now.after(FAREWELL_MS)));
+                    *next_milestone = Some((Milestone::Drained, now.after(DRAIN_TIMEOUT_MS)));
                 }
                 Mail::Close => return Next::Stop,
                 _ => {
@@ -71,17 +71,17 @@ impl Service for AdapterLoop {
         }
         reports.try_iter().for_each(|report| adapter.report(report));
         let due = adapter.turn();
-        let all_passed_on = wiring.pass_on(adapter.core());
+        let all_passed_on = channels.pass_on(adapter.core());
 
         if let Some((milestone, _)) =
-            heading_for.take_if(|(_, at)| *at <= now || (adapter.is_idle() && all_passed_on))
+            next_milestone.take_if(|(_, at)| *at <= now || (adapter.is_idle() && all_passed_on))
         {
-            wiring.reach(milestone);
+            channels.reach(milestone);
         }
         if let Some(fault) = adapter.has_given_up()
             && !std::mem::replace(&mut self.has_given_up, true)
         {
-            wiring.give_up(anyhow!(
+            channels.give_up(anyhow!(
                 "the backend stayed away for millrace.adapter.retry.count attempts: {fault}"
             ));
         }

@@ -1,66 +1,57 @@
-//! One shard's loop. Each turn it:
+//! One shard's loop. In each turn it:
 //!
-//! 1. takes its mail and reads its sockets, which starts requests in the core (`input`, and then
-//!    `http` or `websocket`);
-//! 2. lets the core run, which writes answers and events (`output`);
-//! 3. passes on messages and disk jobs (`wiring`), and makes one send per connection.
+//! 1. takes its mail and reads its sockets, from which the front end starts requests in the core;
+//! 2. runs the core, whose answers and events the front end encodes;
+//! 3. passes on messages and disk jobs, and makes one send for each connection.
 //!
-//! Nothing in a turn blocks, and each part has a budget.
+//! Nothing in a turn blocks, and each step has a budget. The adapter, the relay and the gateway are
+//! shards without logs or sockets, and their loops use the same [`Channels`].
 
 mod adapter;
-mod bridge;
-mod census;
-mod connection;
-mod doorman;
-mod http;
-mod input;
-mod output;
+mod channels;
+mod gateway;
 mod relay;
-mod session;
-mod sweep;
+mod sockets;
 #[cfg(test)]
 mod tests;
-mod traces;
-mod visits;
-mod websocket;
-mod wiring;
-mod witness;
 
+use std::io;
+use std::net::TcpStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
-use millrace_core::{Millis, Now, Parser, Shard};
-use millrace_io::{Event, Net, Next, Service};
+use millrace_core::{Millis, Now, Shard};
+use millrace_frontend::{Format, Frontend, Port, RouteTable, ShardMetrics};
+use millrace_io::{Event, Net, Next, Received, Service, SharedId};
 
 pub(crate) use self::adapter::AdapterLoop;
-pub(crate) use self::bridge::BridgeLines;
-use self::connection::Connections;
-pub(crate) use self::doorman::Doorman;
-use self::input::Input;
-use self::output::{Encodings, Output};
+pub(crate) use self::channels::{Channels, Mail, Milestone};
+pub(crate) use self::gateway::GatewayMailboxes;
 pub(crate) use self::relay::RelayLoop;
-use self::sweep::Sweep;
-pub(crate) use self::wiring::{Mail, Milestone, Wiring};
-use crate::api::{Format, Site};
+use self::sockets::{Sockets, connection_id};
+use crate::security::Security;
+use crate::state::ServerState;
 
-/// The most that one connection has read in one turn.
+/// The most that is read from one connection in one turn.
 const READ_BYTES: usize = 64 << 10;
 
 /// The most socket events in one turn. The rest keep their place for the next.
 const EVENTS_MAX: usize = 1024;
 
-/// How long a drained shard waits for its clients to read their last answers and hang up.
-const FAREWELL_MS: u64 = 1000;
+/// How long a draining shard waits for its clients to read their last answers and close.
+const DRAIN_TIMEOUT_MS: u64 = 1000;
 
 pub(crate) struct ShardLoop {
-    core: Shard<Format>,
-    wiring: Wiring,
-    connections: Connections,
-    encodings: Encodings,
-    parser: Parser,
+    frontend: Frontend<SharedId>,
+    channels: Channels,
+    state: Arc<ServerState>,
+    /// A copy that supplies the certificates of new connections.
+    security: Security,
+    metrics: Arc<ShardMetrics>,
     read_buffer: Box<[u8]>,
-    sweep: Sweep,
     started: Instant,
+    turn_began: Instant,
     phase: Phase,
 }
 
@@ -76,100 +67,95 @@ enum Phase {
 impl ShardLoop {
     pub(crate) fn new(
         core: Shard<Format>,
-        wiring: Wiring,
-        site: Arc<Site>,
+        channels: Channels,
+        state: Arc<ServerState>,
+        routes: Arc<RouteTable>,
         started: Instant,
     ) -> Self {
-        Self {
+        let metrics = Arc::clone(&state.metrics.shards[usize::from(channels.shard().0)]);
+        let frontend = Frontend::new(
+            channels.shard(),
             core,
-            sweep: Sweep::new(&site.settings),
-            connections: Connections::new(site, &wiring),
-            wiring,
-            encodings: Encodings::default(),
-            parser: Parser::default(),
+            Arc::clone(&state.frontend_config),
+            routes,
+            state.authenticator(),
+            state.shard_observer(Arc::clone(&metrics)),
+            channels.notifier(),
+        );
+        Self {
+            frontend,
+            channels,
+            security: state.security.get(),
+            state,
+            metrics,
             read_buffer: vec![0; READ_BYTES].into(),
             started,
+            turn_began: started,
             phase: Phase::Starting,
         }
     }
 
-    fn read_clocks(&mut self) -> Millis {
+    fn begin_turn(&mut self) -> Millis {
         let (now, instant) = read_clocks(self.started);
-        self.core.set_time(now);
-        self.connections.begin_turn(now, instant);
+        self.turn_began = instant;
+        self.frontend.begin_turn(now, instant);
+        self.state.security.refresh(&mut self.security);
         now.steady
     }
 
     fn take_input(&mut self, net: &mut Net, now: Millis) {
-        let Self { core, wiring, connections, parser, read_buffer, sweep, phase, .. } = self;
-        let mut input = Input { core, net, connections, parser };
-        for mail in wiring.mail() {
+        let Self { frontend, channels, state, security, read_buffer, phase, .. } = self;
+        let sockets = &mut Sockets { net, open_connections: &state.connections };
+        for mail in channels.mail() {
             match mail {
-                Mail::Messages(messages) => input.core.receive(messages),
-                Mail::Done(log, done) => input.core.complete(log, done),
-                Mail::Connection(port, stream) => input.connections.adopt(input.net, port, stream),
-                Mail::Verified(id, is_right) => input.on_verified(id, is_right),
-                Mail::Census(census) => input.on_census(*census),
-                Mail::FromBridge(mail) => input.on_utterance(mail.0, mail.1),
-                Mail::ToBridge(_) => unreachable!("a shard is not the bridge"),
+                Mail::Messages(messages) => frontend.core().receive(messages),
+                Mail::Done(log, done) => frontend.core().complete(log, done),
+                Mail::Connection(port, stream) => {
+                    if let Err(error) = open(frontend, sockets.net, security, port, stream) {
+                        state.connections.fetch_sub(1, Ordering::Relaxed);
+                        tracing::debug!(%error, "a new connection is gone already");
+                    }
+                }
+                Mail::Frontend(message) => frontend.on_message(*message, sockets),
+                Mail::Gateway(_) => unreachable!("a shard is not the gateway"),
                 Mail::Drain => {
                     *phase = Phase::Draining { since: now };
-                    input.drain();
+                    frontend.drain(sockets);
                 }
                 Mail::Close => {
                     *phase = Phase::Closing;
-                    input.core.close();
+                    frontend.core().close();
                 }
             }
         }
         for _ in 0..EVENTS_MAX {
-            match input.net.next_event() {
-                Some(Event::Readable(id)) => input.read(id, read_buffer),
-                Some(Event::Broken(id)) => input.close(id),
-                Some(Event::Drained(id)) => {
-                    input.resume(id);
-                    input.core.drained(connection::conn_of(id));
-                    input.offer_room(id);
-                }
+            match sockets.net.next_event() {
+                Some(Event::Readable(id)) => match sockets.net.receive(id, read_buffer) {
+                    Received::Bytes(len) => {
+                        frontend.on_bytes(connection_id(id), &mut read_buffer[..len], sockets)
+                    }
+                    Received::End => frontend.on_input_end(connection_id(id), sockets),
+                    _ => frontend.close(connection_id(id), sockets),
+                },
+                Some(Event::Broken(id)) => frontend.close(connection_id(id), sockets),
+                Some(Event::Drained(id)) => frontend.on_drained(connection_id(id), sockets),
                 None => break,
             }
         }
-        sweep.run(&mut input, now);
+        frontend.check_timeouts(sockets);
     }
 
-    /// Returns whether the loop is over.
-    fn advance_phase(&mut self, now: Millis, is_idle: bool) -> bool {
-        match self.phase {
-            // Every shard now knows where each client's subscriptions are, or has it in its mail.
-            Phase::Starting if is_idle => {
-                self.phase = Phase::Serving;
-                self.wiring.reach(Milestone::Started);
-            }
-            Phase::Draining { since }
-                if !self.connections.has_requests()
-                    && (self.connections.is_empty() || now.0 >= since.0 + FAREWELL_MS) =>
-            {
-                self.phase = Phase::Drained;
-                self.wiring.reach(Milestone::Drained);
-            }
-            _ => {}
-        }
-        self.phase == Phase::Closing && self.core.is_closed()
-    }
-
-    /// Returns when it next has work.
+    /// Returns when the core next has work.
     fn run_core(&mut self, net: &mut Net) -> Millis {
-        let mut output =
-            Output { net, connections: &mut self.connections, encodings: &mut self.encodings };
-        let refusal_due = output.send_due_refusals();
-        self.core.turn(&mut output).min(refusal_due.unwrap_or(Millis(u64::MAX)))
+        self.frontend.run_core(&mut Sockets { net, open_connections: &self.state.connections })
     }
 
-    /// Before a wide fan-out, takes in what follows closely. Returns whether anything did.
-    fn gather(&mut self, net: &mut Net, now: Millis) -> bool {
+    /// Before a wide fan-out, waits a moment for input that follows closely, so that its events share
+    /// the same sends. Returns whether any came.
+    fn linger(&mut self, net: &mut Net, now: Millis) -> bool {
         let Some(linger) = net.linger() else { return false };
         let mut has_more = false;
-        while linger.await_input(|| net.look_again() || self.wiring.has_mail()) {
+        while linger.await_input(|| net.look_again() || self.channels.has_mail()) {
             self.take_input(net, now);
             has_more = true;
         }
@@ -177,27 +163,23 @@ impl ShardLoop {
     }
 
     fn respond(&mut self, net: &mut Net, now: Millis) -> Next {
-        let mut core_due = self.run_core(net);
-        if self.gather(net, now) {
-            core_due = self.run_core(net);
+        let mut due = self.run_core(net);
+        if self.linger(net, now) {
+            due = self.run_core(net);
         }
-        let mut input = Input {
-            core: &mut self.core,
-            net,
-            connections: &mut self.connections,
-            parser: &mut self.parser,
-        };
-        let followed_up = input.follow_up() | input.publish_traces();
+        let has_more =
+            self.frontend.end_turn(&mut Sockets { net, open_connections: &self.state.connections });
 
-        // Other threads start on their share while this one sends.
-        let all_passed_on =
-            self.wiring.pass_on(&mut self.core) & self.wiring.post(&mut self.connections.outgoing);
+        // The other threads start on their share while this one sends.
+        let all_passed_on = self.channels.pass_on(self.frontend.core())
+            & self.channels.send(self.frontend.outgoing());
         net.flush();
-        self.connections.end_turn(net.totals());
+        self.count_turn(net);
 
-        let retry_due = (!all_passed_on).then_some(Millis(now.0 + 1));
-        let due = retry_due.into_iter().fold(core_due.min(self.sweep.due()), Millis::min);
-        let is_busy = followed_up || due <= now;
+        if !all_passed_on {
+            due = due.min(now.after(1));
+        }
+        let is_busy = has_more || due <= now;
         if self.advance_phase(now, !is_busy && all_passed_on) {
             Next::Stop
         } else if is_busy {
@@ -206,26 +188,63 @@ impl ShardLoop {
             Next::At(self.started + Duration::from_millis(due.0))
         }
     }
+
+    fn count_turn(&self, net: &Net) {
+        let (traffic, totals) = (&self.metrics.traffic, net.totals());
+        traffic.received_bytes.set(totals.received);
+        traffic.sent_bytes.set(totals.sent);
+        traffic.sends.set(totals.sends);
+        traffic.closed_tls.set(totals.tls_failures);
+        self.metrics.turns.observe(self.turn_began.elapsed());
+    }
+
+    /// Returns whether the loop is over.
+    fn advance_phase(&mut self, now: Millis, is_idle: bool) -> bool {
+        match self.phase {
+            // Every shard now knows where each client's subscriptions are, or has that in its mail.
+            Phase::Starting if is_idle => {
+                self.phase = Phase::Serving;
+                self.channels.reach(Milestone::Started);
+            }
+            Phase::Draining { since }
+                if !self.frontend.has_requests()
+                    && (!self.frontend.has_connections()
+                        || now >= since.after(DRAIN_TIMEOUT_MS)) =>
+            {
+                self.phase = Phase::Drained;
+                self.channels.reach(Milestone::Drained);
+            }
+            _ => {}
+        }
+        self.phase == Phase::Closing && self.frontend.core().is_closed()
+    }
 }
 
 impl Service for ShardLoop {
     fn turn(&mut self, net: &mut Net) -> Next {
-        let now = self.read_clocks();
+        let now = self.begin_turn();
         self.take_input(net, now);
         self.respond(net, now)
     }
 }
 
+/// Takes over an accepted socket.
+fn open(
+    frontend: &mut Frontend<SharedId>,
+    net: &mut Net,
+    security: &Security,
+    port: Port,
+    stream: TcpStream,
+) -> io::Result<()> {
+    let peer = stream.peer_addr()?;
+    let id = net.adopt(stream, security.tls.clone())?;
+    frontend.on_open(connection_id(id), port, peer);
+    Ok(())
+}
+
 fn read_clocks(started: Instant) -> (Now, Instant) {
-    let (instant, unix) = (
-        Instant::now(),
-        SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
-    );
-    (
-        Now {
-            steady: Millis((instant - started).as_millis() as u64),
-            unix_ms: unix.as_millis() as u64,
-        },
-        instant,
-    )
+    let instant = Instant::now();
+    let steady = Millis((instant - started).as_millis() as u64);
+    let unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    (Now { steady, unix_ms }, instant)
 }

@@ -7,7 +7,7 @@ use millrace_cluster::Instance;
 use millrace_core::relay::{Input, Relay};
 use millrace_io::{Net, Next, Service};
 
-use super::{Mail, Milestone, Wiring};
+use super::{Channels, Mail, Milestone};
 
 /// It has no timers, and is woken for all else.
 const IDLE: Duration = Duration::from_secs(60);
@@ -15,7 +15,7 @@ const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct RelayLoop {
     relay: Relay,
-    wiring: Wiring,
+    channels: Channels,
     inputs: mpsc::Receiver<Input>,
     instance: Arc<Instance>,
 }
@@ -23,23 +23,23 @@ pub(crate) struct RelayLoop {
 impl RelayLoop {
     pub(crate) fn new(
         relay: Relay,
-        wiring: Wiring,
+        channels: Channels,
         inputs: mpsc::Receiver<Input>,
         instance: Arc<Instance>,
     ) -> Self {
-        wiring.reach(Milestone::Started);
-        Self { relay, wiring, inputs, instance }
+        channels.reach(Milestone::Started);
+        Self { relay, channels, inputs, instance }
     }
 }
 
 impl Service for RelayLoop {
     fn turn(&mut self, _: &mut Net) -> Next {
-        let Self { relay, wiring, inputs, instance } = self;
-        for mail in wiring.mail() {
+        let Self { relay, channels, inputs, instance } = self;
+        for mail in channels.mail() {
             match mail {
                 Mail::Messages(messages) => relay.receive(messages),
                 // The shards wait for what their clients have asked of it.
-                Mail::Drain => wiring.reach(Milestone::Drained),
+                Mail::Drain => channels.reach(Milestone::Drained),
                 Mail::Close => return Next::Stop,
                 _ => {
                     unreachable!("it has neither logs nor connections")
@@ -48,7 +48,7 @@ impl Service for RelayLoop {
         }
         inputs.try_iter().for_each(|input| relay.handle(input));
         relay.take_outputs().into_iter().for_each(|output| instance.hear(output));
-        let all_passed_on = wiring.pass_messages(relay.outboxes());
+        let all_passed_on = channels.pass_messages(relay.outboxes());
         Next::At(Instant::now() + if all_passed_on { IDLE } else { FULL_QUEUE_RETRY })
     }
 }

@@ -1,25 +1,16 @@
 //! Counts what a shard allocates, on its real sockets, under the load generator.
 
 use std::net::TcpListener;
-use std::sync::atomic::AtomicUsize;
 use std::sync::mpsc;
 use std::thread::{self, ScopedJoinHandle};
 
 use allocation_counter::measure;
-use millrace_core::{Broker, Config, LogId, Placement, ShardId, Store};
+use millrace_core::{LogId, Placement, ShardId, Store};
 use millrace_io::{Driver, Mailbox, Shaping, Style};
 use millrace_load::{Options, Report, Scenario, Transport};
 use millrace_wal::MemoryDisk;
 
 use super::*;
-use crate::access::Passwords;
-use crate::api::Port;
-use crate::audit::Audit;
-use crate::figures::Figures;
-use crate::guards::{Guards, InForce};
-use crate::logging::DroppedLines;
-use crate::serve::tuning::core_config;
-use crate::settings::{self, Loaded};
 
 const READERS: u32 = 20;
 /// In which buffers find their size.
@@ -28,7 +19,7 @@ const STEADY_EVENTS: u64 = 2000;
 
 struct Counted<'a> {
     shard: ShardLoop,
-    site: Arc<Site>,
+    state: Arc<ServerState>,
     listener: TcpListener,
     load: ScopedJoinHandle<'a, Report>,
     /// For each turn that delivered an event: allocations in taking input, and in all that follows.
@@ -39,10 +30,11 @@ impl Service for Counted<'_> {
     fn turn(&mut self, net: &mut Net) -> Next {
         while let Ok((stream, _)) = self.listener.accept() {
             stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
-            self.shard.connections.adopt(net, Port::Traffic, stream);
+            open(&mut self.shard.frontend, net, &self.shard.security, Port::Traffic, stream)
+                .unwrap();
         }
-        let delivered = || self.site.figures.core_sum(|stats| &stats.feed_events);
-        let (before, now, mut next) = (delivered(), self.shard.read_clocks(), Next::Now);
+        let delivered = || self.state.metrics.core_sum(|stats| &stats.feed_events);
+        let (before, now, mut next) = (delivered(), self.shard.begin_turn(), Next::Now);
         let input = measure(|| self.shard.take_input(net, now)).count_total;
         let rest = measure(|| next = self.shard.respond(net, now)).count_total;
         self.turns.extend((delivered() > before).then_some((input, rest)));
@@ -54,41 +46,25 @@ impl Service for Counted<'_> {
     }
 }
 
-fn site() -> Arc<Site> {
-    let Loaded { settings, references, .. } =
-        settings::load(None, &[], Default::default()).unwrap();
-    let guards = Guards::load(&settings, &references, &mut Vec::new()).unwrap();
-    let broker = Broker::new(Config { sync_interval_ms: Some(1000), ..core_config(&settings, 1) });
-    Arc::new(Site {
-        cluster: None,
-        figures: Figures::new([0].into_iter(), 1, DroppedLines::default()),
-        guards: InForce::new(guards, &broker),
-        passwords: Passwords::start().unwrap(),
-        connections: AtomicUsize::new(usize::MAX),
-        audit: Audit::start(&settings).unwrap().0,
-        settings,
-        broker,
-        otlp: None,
-    })
-}
-
 /// Of the steady turns, each of which delivers one event to all readers.
 fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
-    let (site, listener) = (site(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (state, listener) = (ServerState::for_tests(), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
-    let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &site.broker, 1).unwrap()];
+    let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &state.broker, 1).unwrap()];
     let placement = Arc::new(Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()));
     let mailboxes: Arc<[_]> = Arc::new([Mailbox::new(64).unwrap()]);
     let logs = [LogId(0)].into_iter();
-    let wiring = Wiring::new(ShardId(0), &mailboxes, logs, &site.figures.syncs, mpsc::channel().0);
+    let channels =
+        Channels::new(ShardId(0), &mailboxes, logs, &state.metrics.syncs, mpsc::channel().0);
     let core = Shard::new(
         ShardId(0),
         placement,
         stores,
-        Arc::clone(&site.figures.shards[0].core),
+        Arc::clone(&state.metrics.shards[0].core),
         [0; 32],
     );
-    let shard = ShardLoop::new(core, wiring.unwrap(), Arc::clone(&site), Instant::now());
+    let shard =
+        ShardLoop::new(core, channels.unwrap(), Arc::clone(&state), Arc::default(), Instant::now());
     let options = Options {
         url: format!("http://{}", listener.local_addr().unwrap()),
         readers: Some(READERS),
@@ -100,7 +76,7 @@ fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
     };
     thread::scope(|scope| {
         let load = scope.spawn(|| millrace_load::run(&options).unwrap());
-        let mut counted = Counted { shard, site, listener, load, turns: Vec::new() };
+        let mut counted = Counted { shard, state, listener, load, turns: Vec::new() };
         let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
         millrace_io::run(style, mailboxes[0].waker(), &mut counted).unwrap();
         let report = counted.load.join().unwrap();

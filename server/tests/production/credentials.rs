@@ -5,12 +5,19 @@ use base64::engine::general_purpose::STANDARD;
 
 use crate::access_file::*;
 
-const ROUTES: &str = include_str!("../../src/api/routes.rs");
+const ROUTE_TABLES: [&str; 6] = [
+    include_str!("../../../frontend/src/api/routes.rs"),
+    include_str!("../../src/routes.rs"),
+    include_str!("../../../agents/src/agents/mod.rs"),
+    include_str!("../../../agents/src/a2a/mod.rs"),
+    include_str!("../../../compat-eventmesh/src/legacy/mod.rs"),
+    include_str!("../../../compat-eventmesh/src/connectors/mod.rs"),
+];
 
 /// The port, method and path of each row of the broker's own table.
 fn routes() -> Vec<(&'static str, &'static str, String)> {
-    let rows = ROUTES.lines().map(str::trim);
-    let rows = rows.filter_map(|line| line.strip_prefix("on(").or(line.strip_prefix("via(")));
+    let rows = ROUTE_TABLES.into_iter().flat_map(str::lines).map(str::trim);
+    let rows = rows.filter_map(|line| Some(line.strip_prefix("routes.add")?.split_once('(')?.1));
     let routes = Vec::from_iter(rows.map(|row| {
         let parts: Vec<_> = row.split('"').collect();
         (parts[0].trim_end_matches([',', ' ']), parts[1], parts[3].replace(['*', '{', '}'], ""))

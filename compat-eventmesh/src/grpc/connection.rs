@@ -1,0 +1,155 @@
+//! One connection to the gRPC port, and whose its calls are.
+
+use std::cell::RefCell;
+use std::net::{SocketAddr, TcpStream};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use h2::{Ping, PingPong};
+use millrace_core::ApiError;
+use millrace_frontend::{Credential, Login, LoginAttempt, Port, Principal};
+use millrace_gateway::Context;
+use millrace_gateway::payload::unix_ms;
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::window::{Scanned, Windows};
+use super::{Server, http2};
+
+const CALLS_MAX: u32 = 256;
+/// How far a client may send ahead, on a call and on its connection.
+const WINDOW_BYTES: u32 = 1 << 20;
+const METADATA_BYTES_MAX: u32 = 16 << 10;
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(75);
+/// How long a client gets to read its last answers.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Whom a call is from. Behind a trusted proxy, the calls of one connection differ in their address.
+#[derive(Clone)]
+pub(super) struct Peer {
+    pub(super) address: SocketAddr,
+    certificate: Option<Arc<[u8]>>,
+    login: Rc<RefCell<Option<Login>>>,
+    calls: watch::Sender<usize>,
+}
+
+impl Peer {
+    fn of_call(self: &Rc<Self>, cx: &Context, headers: &http::HeaderMap) -> Rc<Self> {
+        match cx.client_address(self.address, headers) {
+            address if address == self.address => Rc::clone(self),
+            address => Rc::new(Self { address, ..Self::clone(self) }),
+        }
+    }
+
+    pub(super) async fn login(
+        &self,
+        cx: &Context,
+        authorization: Option<Vec<u8>>,
+    ) -> Result<Principal, ApiError> {
+        let attempt = LoginAttempt {
+            credential: authorization.as_deref().map_or(Credential::Absent, Credential::Header),
+            certificate: self.certificate.as_deref(),
+            port: Port::Traffic,
+            peer: self.address,
+            unix_ms: unix_ms(),
+        };
+        cx.login(attempt, &self.login).await
+    }
+
+    /// The connection is not idle until this is dropped.
+    pub(super) fn begin_call(self: &Rc<Self>) -> impl Drop + use<> {
+        self.calls.send_modify(|calls| *calls += 1);
+        scopeguard::guard(Rc::clone(self), |this| this.calls.send_modify(|calls| *calls -= 1))
+    }
+
+    async fn idle_for(&self, time: Duration) {
+        let mut calls = self.calls.subscribe();
+        while timeout(time, calls.changed()).await.is_ok() || *calls.borrow() > 0 {}
+    }
+}
+
+/// Returns only with an error, when the client no longer answers.
+async fn keep_pinging(mut pings: PingPong, windows: &Windows) -> anyhow::Result<()> {
+    loop {
+        tokio::time::sleep(PING_INTERVAL).await;
+        let sent_at = Instant::now();
+        timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await??;
+        windows.alive_at.set(Some(sent_at));
+    }
+}
+
+impl Server {
+    pub(crate) fn welcome(self: &Rc<Self>, stream: TcpStream, seat: Box<dyn Send>) {
+        let this = Rc::clone(self);
+        spawn_local(async move {
+            if let Err(error) = this.shake_hands(stream).await {
+                tracing::debug!(%error, "a gRPC connection has failed");
+            }
+            drop(seat);
+        });
+    }
+
+    async fn shake_hands(self: &Rc<Self>, stream: TcpStream) -> anyhow::Result<()> {
+        stream.set_nonblocking(true)?;
+        let (address, stream) = (stream.peer_addr()?, tokio::net::TcpStream::from_std(stream)?);
+        let peer = |certificate| Peer {
+            address,
+            certificate,
+            login: Rc::default(),
+            calls: Default::default(),
+        };
+        let Some(tls) = self.cx.tls() else {
+            return self.converse(stream, peer(None)).await;
+        };
+        let mut tls = ServerConfig::clone(&tls);
+        tls.alpn_protocols = vec![b"h2".into()];
+        let handshake = TlsAcceptor::from(Arc::new(tls)).accept(stream);
+        let stream = timeout(self.cx.config.request_timeout, handshake).await??;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let peer = peer(certificate.map(|der| Arc::from(&**der)));
+        self.converse(stream, peer).await
+    }
+
+    async fn converse(
+        self: &Rc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        peer: Peer,
+    ) -> anyhow::Result<()> {
+        let (peer, _shutdown_delay) = (Rc::new(peer), self.cx.delay_shutdown());
+        let (cx, windows) = (&self.cx, Rc::<Windows>::default());
+        let handshake = h2::server::Builder::new()
+            .initial_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .max_header_list_size(METADATA_BYTES_MAX)
+            .max_concurrent_streams(CALLS_MAX)
+            .handshake(Scanned::new(stream, &windows));
+        let handshake = timeout(cx.config.idle_timeout, handshake);
+        let mut connection = cx.unless_draining(handshake).await???;
+        let pings = connection.ping_pong().context("the pings are taken")?;
+        let accept_all = async |connection: &mut h2::server::Connection<_, _>| {
+            while let Some((request, responder)) = connection.accept().await.transpose()? {
+                let window = windows.open(responder.stream_id().as_u32());
+                let peer = peer.of_call(cx, request.headers());
+                spawn_local(http2::respond(
+                    responder,
+                    Rc::clone(self).serve(peer, window, request),
+                ));
+            }
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            outcome = accept_all(&mut connection) => return outcome,
+            outcome = keep_pinging(pings, &windows) => return outcome,
+            _ = cx.unless_draining(peer.idle_for(cx.config.idle_timeout)) => {}
+        }
+        connection.graceful_shutdown();
+        timeout(LINGER, accept_all(&mut connection)).await?
+    }
+}

@@ -1,0 +1,47 @@
+//! EventMesh's gRPC services.
+//!
+//! `connection` and `http2` speak HTTP/2, and `call` reads one call and lets its caller in. `unary` and
+//! `stream` are the methods, and `proto` and `java` make their messages. `window` and `unread` tell what a
+//! client that never acks has read.
+
+mod call;
+mod connection;
+mod http2;
+mod java;
+mod proto;
+mod stream;
+mod unary;
+mod unread;
+mod window;
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use millrace_gateway::Context;
+
+use crate::subscribers::Subscribers;
+
+pub(super) struct Server {
+    cx: Rc<Context>,
+    subscribers: Rc<Subscribers>,
+    /// The keys of the clients that have a stream on this instance.
+    streaming: RefCell<HashSet<String>>,
+    /// What has arrived of the messages that are not yet dealt with.
+    held_bytes: Arc<AtomicUsize>,
+}
+
+impl Server {
+    /// Takes over the connections of the gRPC port.
+    pub(super) fn start(cx: &Rc<Context>, subscribers: &Rc<Subscribers>) {
+        let this = Rc::new(Self {
+            cx: Rc::clone(cx),
+            subscribers: Rc::clone(subscribers),
+            streaming: RefCell::default(),
+            held_bytes: Arc::default(),
+        });
+        cx.accept_grpc(move |stream, guard| this.welcome(stream, guard));
+    }
+}

@@ -1,0 +1,127 @@
+//! What clients send on the three kinds of WebSocket.
+
+use std::sync::LazyLock;
+
+use millrace_core::{ApiError, EventBuf, FeedRequest, Fields, Parser, Request, Topics, missing};
+
+use super::AnswerKind;
+use super::descriptions::ASYNC_API;
+use super::known_fields::{KnownFields, Strictness};
+use super::requests::{self, Parsed};
+
+const OPS: [&str; 11] = [
+    "publish",
+    "feed",
+    "cancel",
+    "subscribe",
+    "unsubscribe",
+    "ack",
+    "nack",
+    "extend",
+    "request",
+    "reply",
+    "auth",
+];
+
+/// The fields of each of [`OPS`].
+pub(super) static KNOWN_FIELDS: LazyLock<[KnownFields; OPS.len()]> =
+    LazyLock::new(|| OPS.map(|op| known(op, Strictness::Strict)));
+
+fn known(op: &str, strictness: Strictness) -> KnownFields {
+    KnownFields::of_message(
+        &ASYNC_API,
+        &ASYNC_API["channels"]["ws"]["messages"][op]["payload"],
+        strictness,
+    )
+}
+
+/// A message on `/ws`.
+pub(crate) enum Op {
+    Request(Request, AnswerKind),
+    Feed { id: i64, request: Box<FeedRequest> },
+    Cancel { feed: i64 },
+    Auth { token: String },
+}
+
+/// Returns the message's `id` even when it refuses the rest.
+pub(crate) fn multiplexed_message(
+    parser: &mut Parser,
+    text: &str,
+    event_bytes_max: usize,
+) -> (Option<i64>, Result<Op, ApiError>) {
+    let fields = parser.parse(text.as_bytes()).and_then(Fields::of_object);
+    let id = |fields: &Fields<'_>| fields.json("id").map(|id| id.raw().parse()).transpose();
+    match fields.map(|fields| (id(&fields), fields)) {
+        Ok((Ok(id), fields)) => (id, op(&fields, id, event_bytes_max)),
+        Ok((Err(_), _)) => (None, Err(ApiError::parameter("id must be a 64-bit integer"))),
+        Err(error) => (None, Err(error)),
+    }
+}
+
+fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op, ApiError> {
+    let event = || requests::event(fields, event_bytes_max);
+    let op = fields.required("op")?;
+    let Some(number) = OPS.iter().position(|known| *known == op) else {
+        return Err(ApiError::parameter(format!("op must be one of {}", OPS.join(", "))));
+    };
+    KNOWN_FIELDS[number].check_body(fields)?;
+    let (request, kind) = match OPS[number] {
+        "publish" => requests::publish(fields.topic()?, event()?)?,
+        "subscribe" => requests::subscribe(fields)?,
+        "unsubscribe" => requests::unsubscribe(fields)?,
+        "ack" => requests::ack(fields)?,
+        "nack" => requests::nack(fields)?,
+        "extend" => requests::extend(fields)?,
+        "request" => id
+            .ok_or_else(|| missing("id"))
+            .and_then(|_| requests::request_reply(fields, event()?))?,
+        "reply" => requests::reply(fields, event_bytes_max)?,
+        "feed" => {
+            return Ok(Op::Feed {
+                id: id.ok_or_else(|| missing("id"))?,
+                request: Box::new(super::feed::feed(fields, None)?),
+            });
+        }
+        "cancel" => {
+            return Ok(Op::Cancel {
+                feed: fields.number("feed", i64::MIN..=i64::MAX)?.ok_or_else(|| missing("feed"))?,
+            });
+        }
+        "auth" => return Ok(Op::Auth { token: fields.required("token")?.into_owned() }),
+        other => unreachable!("{other} is in OPS"),
+    };
+    Ok(Op::Request(request, kind))
+}
+
+/// A message on `/feed` is an event for its topic.
+pub(crate) fn feed_message(
+    parser: &mut Parser,
+    text: &str,
+    topics: &Topics,
+    event_bytes_max: usize,
+) -> Parsed {
+    let topic = topics
+        .single()
+        .ok_or_else(|| ApiError::parameter("a feed on a pattern has no topic to publish to"))?;
+    requests::publish(
+        topic.clone(),
+        EventBuf::new(parser.parse(text.as_bytes())?, event_bytes_max)?,
+    )
+}
+
+/// A message on `/events/stream` is an ack, a nack or an extend. EventMesh ignores anything else, and
+/// its clients send extra fields, so only a misspelt one is refused.
+pub(crate) fn stream_message(parser: &mut Parser, text: &str) -> Result<Option<Request>, ApiError> {
+    type Parse = fn(&Fields<'_>) -> Parsed;
+    static TYPES: LazyLock<[(&str, Parse, KnownFields); 3]> = LazyLock::new(|| {
+        [("ack", requests::ack as Parse), ("nack", requests::nack), ("extend", requests::extend)]
+            .map(|(name, parse)| (name, parse, known(name, Strictness::Lenient)))
+    });
+    let Ok(fields) = Fields::of_body(parser, text.as_bytes()) else { return Ok(None) };
+    let name = fields.required("type").unwrap_or_default();
+    let Some((_, parse, known)) = TYPES.iter().find(|(known, ..)| *known == name) else {
+        return Ok(None);
+    };
+    known.check_body(&fields)?;
+    Ok(parse(&fields).ok().map(|(request, _)| request))
+}

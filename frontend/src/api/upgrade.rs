@@ -1,0 +1,108 @@
+//! How a request becomes a stream: server-sent events, a WebSocket, or one long document.
+
+use millrace_core::{ApiError, ErrorCode};
+use millrace_proto_http::{Head, Response};
+
+use super::Format;
+use crate::observer::Protocol;
+use crate::response::JSON;
+
+pub(crate) enum Upgrade {
+    /// HTTP/1.0 has no chunks: there the stream ends when the connection does.
+    Sse {
+        chunked: bool,
+    },
+    WebSocket {
+        accept: String,
+        protocol: Option<&'static str>,
+    },
+    /// A snapshot, which is sent at the socket's pace like a feed, and then ends the connection.
+    Document {
+        chunked: bool,
+    },
+}
+
+impl Upgrade {
+    /// A WebSocket if the request asks for one, and otherwise SSE.
+    pub(super) fn of(head: &Head<'_>, protocol: Option<&'static str>) -> Result<Self, ApiError> {
+        if head.has_token("upgrade", "websocket") {
+            Self::websocket(head, protocol)
+        } else {
+            Ok(Self::Sse { chunked: !head.http10 })
+        }
+    }
+
+    /// `protocol` is chosen if the client offers it.
+    pub(super) fn websocket(
+        head: &Head<'_>,
+        protocol: Option<&'static str>,
+    ) -> Result<Self, ApiError> {
+        let upgrade_required = |message| ApiError::new(ErrorCode::UpgradeRequired, message);
+        let bad = |message| ApiError::new(ErrorCode::InvalidHandshake, message);
+        if !head.has_token("upgrade", "websocket") {
+            return Err(upgrade_required("this route is a WebSocket"));
+        }
+        if head.http10 || !head.has_token("connection", "upgrade") {
+            return Err(bad("a WebSocket needs HTTP/1.1 and Connection: Upgrade"));
+        }
+        if !head.has_token("sec-websocket-version", "13") {
+            return Err(upgrade_required("Sec-WebSocket-Version must be 13"));
+        }
+        let accept = head.header("sec-websocket-key").and_then(millrace_proto_ws::accept_key);
+        Ok(Self::WebSocket {
+            accept: accept.ok_or_else(|| bad("Sec-WebSocket-Key must be 16 bytes in base64"))?,
+            protocol: protocol
+                .filter(|protocol| head.has_token("sec-websocket-protocol", protocol)),
+        })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        match *self {
+            Self::Sse { chunked } => Format::Sse { chunked },
+            Self::WebSocket { .. } => Format::WebSocket,
+            Self::Document { chunked } => Format::Document { chunked, has_begun: false },
+        }
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        match self {
+            Self::Sse { .. } => Protocol::Sse,
+            Self::WebSocket { .. } => Protocol::WebSocket,
+            Self::Document { .. } => Protocol::Http,
+        }
+    }
+
+    pub(crate) fn status(&self) -> u16 {
+        match self {
+            Self::Sse { .. } | Self::Document { .. } => 200,
+            Self::WebSocket { .. } => 101,
+        }
+    }
+
+    /// Completes the head that opens the stream.
+    pub(crate) fn finish_head(&self, response: Response<'_>) {
+        match self {
+            Self::Sse { chunked } | Self::Document { chunked } => {
+                let is_sse = matches!(self, Self::Sse { .. });
+                let mut response = response
+                    .header("Content-Type", if is_sse { "text/event-stream" } else { JSON })
+                    .header("Cache-Control", "no-cache")
+                    // nginx would otherwise hold events back until its buffer is full.
+                    .header("X-Accel-Buffering", "no");
+                if *chunked {
+                    response = response.header("Transfer-Encoding", "chunked");
+                }
+                response.header("Connection", "close").finish();
+            }
+            Self::WebSocket { accept, protocol } => {
+                let response =
+                    response.header("Upgrade", "websocket").header("Connection", "Upgrade");
+                let mut response = response.header("Sec-WebSocket-Accept", accept);
+                if let Some(protocol) = protocol {
+                    response = response.header("Sec-WebSocket-Protocol", protocol);
+                }
+                response.finish();
+            }
+        }
+    }
+}

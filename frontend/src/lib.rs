@@ -1,0 +1,56 @@
+//! The client protocols, as state machines between a [`Transport`] and the core.
+//!
+//! Each shard has one [`Frontend`]. It is handed the time and the bytes that arrived, starts requests
+//! in its core, and writes the answers and events to the transport. It has no socket and no thread,
+//! and reads a clock only to measure.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `frontend`, `sink` | pass input to each connection's session, and the core's output back to it |
+//! | `session` | one state machine for each protocol |
+//! | `api` | what requests mean and how answers look: routes, fields and wire formats |
+//! | `connection`, `requests` | credit, and the requests that wait for an answer |
+//! | `auth` | the [`Authenticator`]: who a client is |
+//! | `observer` | the [`Observer`]: audit lines, spans and metrics |
+//! | `forward` | the messages to and from the gateway |
+//!
+//! To add a **route**, add a row to a [`RouteTable`], and describe it in `docs/openapi.yaml`. To add a
+//! **protocol**, implement `Session` and name it in `session/any.rs`; one that pushes events in a new
+//! encoding also needs a [`Format`]. To add a **transport**, implement [`Transport`].
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod auth;
+mod config;
+mod connection;
+mod connection_list;
+mod forward;
+mod frontend;
+mod json;
+mod message;
+mod observer;
+mod requests;
+mod response;
+mod session;
+mod sink;
+#[cfg(test)]
+mod tests;
+mod traceparent;
+mod transport;
+
+pub use api::{Format, Route, RouteKind, RouteTable};
+pub use auth::{
+    Authenticator, CheckDone, Credential, Digest, Grant, Login, LoginAttempt, LoginError,
+    PendingCheck, Policy, Principal, Proxies, StoredIdentity, check_tenant, digest_of, split_key,
+};
+pub use config::{Config, Port};
+pub use forward::{GatewayMessage, HttpRequest, ReplyAddress, ResponsePart, Signal};
+pub use frontend::Frontend;
+pub use message::{FrontendMessage, Notifier, Outgoing};
+pub use observer::{
+    Actor, AuditLog, Histogram, Observer, Protocol, RequestRecord, ShardMetrics, Tracer, Traffic,
+    Trail,
+};
+pub use response::{ErrorFormat, JSON, Response};
+pub use transport::Transport;

@@ -1,0 +1,239 @@
+//! `/ws`: any number of requests, feeds and subscriptions on one WebSocket.
+
+use foldhash::{HashMap, HashSet};
+use millrace_core::{Answer, ApiError, ConsumerId, ErrorCode, FeedId, Name, Request};
+use slab::Slab;
+
+use super::websocket::{BINARY_ERROR, Subprotocol};
+use super::{Attachment, Context, Core};
+use crate::api::{self, AnswerKind, Format, Op};
+use crate::auth::Credential;
+use crate::transport::Transport;
+
+const CLIENT_IDS_MAX: usize = 1024;
+const REQUESTS_WAITING_MAX: usize = 1024;
+
+/// A client is warned this long before its token expires.
+const EXPIRY_WARNING_MS: u64 = 60_000;
+
+#[derive(Default)]
+pub(crate) struct Multiplexed {
+    /// The unanswered requests. The key is the request's tag.
+    pending: Slab<Pending>,
+    /// The open feeds, by the id that the client gave each.
+    feeds: HashMap<i64, FeedId>,
+    /// One stream of deliveries for each `clientId` that has subscribed on this socket.
+    streams: HashMap<Name, ConsumerId>,
+    /// The `clientId`s whose first subscribe is pending.
+    subscribing: HashSet<Name>,
+    /// The changes that answers have called for. They wait until the core is not running.
+    stream_changes: Vec<StreamChange>,
+    /// How many requests of request and reply wait for their reply.
+    awaiting_reply: usize,
+    /// The expiry that the client was last warned of.
+    warned_of: Option<u64>,
+}
+
+struct Pending {
+    /// The message's `id`. A message without one is answered only if it fails.
+    id: Option<i64>,
+    kind: AnswerKind,
+    on_success: Option<StreamChange>,
+}
+
+enum StreamChange {
+    Open(Name),
+    Close(Name),
+}
+
+impl Subprotocol for Multiplexed {
+    fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
+        let (id, op) =
+            api::multiplexed_message(&mut cx.shard.parser, text, cx.config.event_bytes_max());
+        let is_bad_event =
+            matches!(op, Err(ApiError { code: ErrorCode::InvalidEvent | ErrorCode::TooLarge, .. }));
+        if let Err(error) = op.and_then(|op| self.start(id, op, text.len(), cx, core)) {
+            cx.observe_error(&error, is_bad_event);
+            answer_now(id, Err(error), cx);
+        }
+    }
+
+    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>) {
+        let error = ApiError::parameter(BINARY_ERROR);
+        cx.observe_error(&error, false);
+        answer_now(None, Err(error), cx);
+    }
+
+    fn on_resume(&mut self, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
+        for change in self.stream_changes.drain(..) {
+            match change {
+                StreamChange::Open(client) => {
+                    // A delivery names no feed, so the number in the format is never used.
+                    let (conn, format) = (cx.conn.id, Format::Multiplexed { feed: 0 });
+                    self.subscribing.remove(&client);
+                    let open =
+                        |client: &Name| core.open_stream(conn, format, cx.caller(), client.clone());
+                    self.streams.entry(client).or_insert_with_key(open);
+                    cx.transport.shape(conn, true);
+                }
+                StreamChange::Close(client) => {
+                    if let Some(stream) = self.streams.remove(&client) {
+                        core.hang_up(stream);
+                    }
+                }
+            }
+        }
+    }
+
+    fn on_reply(
+        &mut self,
+        tag: u64,
+        answer: Result<Answer, ApiError>,
+        cx: &mut Context<'_, impl Transport>,
+    ) {
+        let Pending { id, kind, on_success } = self.pending.remove(tag as usize);
+        match on_success {
+            Some(change) if answer.is_ok() => {
+                self.stream_changes.push(change);
+                cx.shard.schedule(cx.conn);
+            }
+            Some(StreamChange::Open(client)) => _ = self.subscribing.remove(&client),
+            Some(StreamChange::Close(_)) | None => {}
+        }
+        match (&kind, id) {
+            (AnswerKind::Plain, Some(feed)) if answer.is_err() => _ = self.feeds.remove(&feed),
+            (AnswerKind::RequestReply, _) => self.awaiting_reply -= 1,
+            _ => {}
+        }
+        let (config, is_awaited) = (cx.config, id.is_some() || answer.is_err());
+        cx.write(|out| api::ws_answer(out, config, id, &kind, answer));
+        if is_awaited {
+            cx.transport.end_batch(cx.conn.id);
+        }
+    }
+
+    fn on_feed_end(&mut self, format: Format, _: &mut Context<'_, impl Transport>) {
+        if let Format::Multiplexed { feed } = format {
+            self.feeds.remove(&feed);
+        }
+    }
+
+    fn on_login_expires(&mut self, unix_ms: u64, cx: &mut Context<'_, impl Transport>) {
+        let left_ms = unix_ms - cx.shard.now.unix_ms;
+        if left_ms > EXPIRY_WARNING_MS {
+            self.warned_of = None;
+        } else if self.warned_of.replace(unix_ms) != Some(unix_ms) {
+            cx.write_now(|out| api::write_expiring(out, left_ms));
+        }
+    }
+
+    fn attachments(&self) -> Vec<Attachment> {
+        let feeds = self.feeds.values().copied().map(Attachment::Feed);
+        feeds.chain(self.streams.values().copied().map(Attachment::Consumer)).collect()
+    }
+
+    fn is_waiting(&self) -> bool {
+        false
+    }
+}
+
+impl Multiplexed {
+    /// Carries out one message, of so many `bytes`.
+    fn start(
+        &mut self,
+        id: Option<i64>,
+        op: Op,
+        bytes: usize,
+        cx: &mut Context<'_, impl Transport>,
+        core: &mut Core,
+    ) -> Result<(), ApiError> {
+        match op {
+            Op::Request(request, kind) => {
+                let on_success = self.admit(&request)?;
+                let tag = self.pending.insert(Pending { id, kind, on_success });
+                cx.submit(tag as u64, bytes, request, core);
+            }
+            Op::Feed { id: feed, request } => {
+                let what = "feeds (millrace.connection.feeds.max)";
+                check_limit(self.feeds.len(), cx.config.connection_feeds_max, what)?;
+                if self.feeds.contains_key(&feed) {
+                    let message = "id names a feed that is open; cancel that first";
+                    return Err(ApiError::new(ErrorCode::Conflict, message));
+                }
+                let tag =
+                    self.pending.insert(Pending { id, kind: AnswerKind::Plain, on_success: None });
+                let format = Format::Multiplexed { feed };
+                self.feeds.insert(feed, cx.open_feed(tag as u64, bytes, format, *request, core));
+                // The socket counts as a reader only from its first feed or subscription on.
+                cx.transport.shape(cx.conn.id, true);
+            }
+            Op::Cancel { feed } => {
+                let unknown =
+                    || ApiError::new(ErrorCode::UnknownFeed, "feed names none that is open");
+                core.close_feed(self.feeds.remove(&feed).ok_or_else(unknown)?);
+                answer_now(id, Ok(Answer::Count(1)), cx);
+            }
+            Op::Auth { token } => {
+                if cx.shard.authenticator.has_policy() {
+                    let header = format!("Bearer {token}");
+                    let renewed = cx.renew_login(Credential::Header(header.as_bytes()));
+                    // Messages cannot wait for a key to be fetched, but the next attempt will find it.
+                    if renewed.map_err(|error| error.check_in_background())? {
+                        cx.apply_rights(self.attachments(), core);
+                    }
+                }
+                answer_now(id, Ok(Answer::Count(1)), cx);
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts a request against the socket's limits. Returns the change that its success calls for.
+    fn admit(&mut self, request: &Request) -> Result<Option<StreamChange>, ApiError> {
+        Ok(match request {
+            Request::Subscribe(subscription) => {
+                let client = &subscription.client;
+                if !self.streams.contains_key(client) && !self.subscribing.contains(client) {
+                    check_limit(
+                        self.streams.len() + self.subscribing.len(),
+                        CLIENT_IDS_MAX,
+                        "clientIds",
+                    )?;
+                    self.subscribing.insert(client.clone());
+                }
+                // Even a stream that is open may be about to be closed by a pending unsubscribe.
+                Some(StreamChange::Open(client.clone()))
+            }
+            Request::Unsubscribe { client, topics: None } => {
+                Some(StreamChange::Close(client.clone()))
+            }
+            Request::RequestReply { .. } => {
+                check_limit(
+                    self.awaiting_reply,
+                    REQUESTS_WAITING_MAX,
+                    "requests waiting for a reply",
+                )?;
+                self.awaiting_reply += 1;
+                None
+            }
+            _ => None,
+        })
+    }
+}
+
+fn answer_now(
+    id: Option<i64>,
+    answer: Result<Answer, ApiError>,
+    cx: &mut Context<'_, impl Transport>,
+) {
+    let config = cx.config;
+    cx.write_now(|out| api::ws_answer(out, config, id, &AnswerKind::Plain, answer));
+}
+
+fn check_limit(count: usize, max: usize, what: &str) -> Result<(), ApiError> {
+    if count < max {
+        Ok(())
+    } else {
+        Err(ApiError::new(ErrorCode::LimitReached, format!("a connection may have {max} {what}")))
+    }
+}

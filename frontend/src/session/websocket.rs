@@ -1,0 +1,242 @@
+//! WebSocket framing, and the two simple protocols on top of it. `/ws` is in `multiplexed`.
+
+use std::time::Duration;
+
+use millrace_core::{Answer, ApiError, Topics};
+use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
+
+use super::{Attachment, Context, Core, Flow, Push, Session, review_login};
+use crate::api::{self, Format};
+use crate::config::Config;
+use crate::transport::Transport;
+
+/// Close codes of RFC 6455.
+const NORMAL: u16 = 1000;
+const UNSUPPORTED_DATA: u16 = 1003;
+
+pub(super) const BINARY_ERROR: &str = "messages must be text, not binary";
+
+/// Handles frames, pings and the closing handshake, and passes each message on to `P`.
+pub(crate) struct WebSocketSession<P> {
+    decoder: Decoder,
+    protocol: P,
+}
+
+/// What the messages of a WebSocket mean. The methods that [`Session`] also has mean the same.
+pub(super) trait Subprotocol {
+    fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core);
+
+    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>);
+
+    /// Does the work that came up while the core ran. It is called before any input is read.
+    fn on_resume(&mut self, _cx: &mut Context<'_, impl Transport>, _core: &mut Core) {}
+
+    fn on_reply(
+        &mut self,
+        _tag: u64,
+        _answer: Result<Answer, ApiError>,
+        _cx: &mut Context<'_, impl Transport>,
+    ) {
+    }
+
+    /// Handles the end of the feed that has this format.
+    fn on_feed_end(&mut self, _format: Format, cx: &mut Context<'_, impl Transport>) {
+        cx.finish();
+    }
+
+    fn on_login_expires(&mut self, _unix_ms: u64, _cx: &mut Context<'_, impl Transport>) {}
+
+    fn attachments(&self) -> Vec<Attachment>;
+
+    fn is_waiting(&self) -> bool {
+        true
+    }
+}
+
+impl<P> WebSocketSession<P> {
+    pub(super) fn new(protocol: P, config: &Config) -> Self {
+        // The limit is well above that for an event, so that one which is too large gets an error that says so.
+        let message_bytes_max = 2 * config.event_bytes_max().max(1 << 20);
+        Self { decoder: Decoder::new(Role::Server, message_bytes_max), protocol }
+    }
+}
+
+impl<P: Subprotocol> Session for WebSocketSession<P> {
+    fn on_bytes(
+        &mut self,
+        mut input: &mut [u8],
+        cx: &mut Context<'_, impl Transport>,
+        core: &mut Core,
+    ) -> (usize, Flow) {
+        let len = input.len();
+        self.protocol.on_resume(cx, core);
+        review_login(self, cx, core);
+        let flow = loop {
+            if cx.has_session_ended() {
+                break Flow::SessionEnded;
+            }
+            if !input.is_empty() && (cx.shard.is_draining || !cx.has_credit()) {
+                break Flow::Blocked;
+            }
+            match self.decoder.decode(&mut input) {
+                Ok(None) => break Flow::NeedsInput,
+                Ok(Some(Message::Text(text))) => {
+                    cx.shard.traffic().requests.add(1);
+                    self.protocol.on_text(&text, cx, core);
+                }
+                Ok(Some(Message::Binary(_))) => self.protocol.on_binary(cx),
+                Ok(Some(Message::Ping(payload))) => cx.write_now(|out| write_pong(out, &payload)),
+                Ok(Some(Message::Pong(_))) => {}
+                Ok(Some(Message::Close { code, .. })) => close(code.unwrap_or(NORMAL), "", cx),
+                Err(error) => {
+                    cx.shard.traffic().closed_invalid.add(1);
+                    close(error.close_code(), &error.to_string(), cx);
+                }
+            }
+        };
+        (len - input.len(), flow)
+    }
+
+    fn on_reply(
+        &mut self,
+        tag: u64,
+        answer: Result<Answer, ApiError>,
+        cx: &mut Context<'_, impl Transport>,
+    ) {
+        self.protocol.on_reply(tag, answer, cx);
+    }
+
+    fn on_push(&mut self, push: Push<'_>, cx: &mut Context<'_, impl Transport>) {
+        match push {
+            Push::Notice(format, notice) => {
+                let mut is_over = false;
+                cx.write(|out| is_over = format.write_feed_notice(out, notice));
+                if is_over {
+                    self.protocol.on_feed_end(format, cx);
+                }
+            }
+            // Even `/ws` has no message for the end of a stream, so the socket has to close.
+            Push::StreamFailed(error) => close_with_error(error, cx),
+            Push::LoginExpires(unix_ms) => self.protocol.on_login_expires(unix_ms, cx),
+            Push::Events(..) | Push::Response(..) | Push::Forwarded(_) | Push::Drained => {}
+        }
+    }
+
+    fn on_error(&mut self, error: ApiError, cx: &mut Context<'_, impl Transport>) {
+        close_with_error(&error, cx);
+    }
+
+    fn on_tick(&mut self, waited: Duration, cx: &mut Context<'_, impl Transport>) {
+        if waited >= cx.config.keepalive_interval {
+            cx.restart_wait();
+            cx.write(|out| Format::WebSocket.write_keep_alive(out));
+        }
+    }
+
+    fn on_wind_down(&mut self, cx: &mut Context<'_, impl Transport>) {
+        if !cx.conn.has_input_ended {
+            cx.write(|out| Format::WebSocket.write_end(out));
+        }
+        cx.finish();
+    }
+
+    fn attachments(&self) -> Vec<Attachment> {
+        self.protocol.attachments()
+    }
+
+    fn buffered_bytes(&self) -> usize {
+        self.decoder.buffered()
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.protocol.is_waiting()
+    }
+}
+
+fn close(code: u16, reason: &str, cx: &mut Context<'_, impl Transport>) {
+    cx.write(|out| write_close(out, code, reason));
+    cx.finish();
+}
+
+fn close_with_error(error: &ApiError, cx: &mut Context<'_, impl Transport>) {
+    cx.write(|out| Format::WebSocket.write_error(out, error));
+    cx.finish();
+}
+
+/// `/feed`: the client reads a feed, and each of its messages is published to the feed's topic. A
+/// publish gets no answer, and one that is refused closes the socket.
+pub(crate) struct FeedSocket {
+    topics: Topics,
+    feed: Attachment,
+}
+
+impl FeedSocket {
+    pub(super) fn new(topics: Topics, feed: Attachment) -> Self {
+        Self { topics, feed }
+    }
+}
+
+impl Subprotocol for FeedSocket {
+    fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
+        match api::feed_message(
+            &mut cx.shard.parser,
+            text,
+            &self.topics,
+            cx.config.event_bytes_max(),
+        ) {
+            Ok((request, _)) => cx.submit(0, text.len(), request, core),
+            Err(error) => {
+                cx.observe_error(&error, true);
+                close_with_error(&error, cx);
+            }
+        }
+    }
+
+    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>) {
+        close(UNSUPPORTED_DATA, BINARY_ERROR, cx);
+    }
+
+    fn on_reply(
+        &mut self,
+        _: u64,
+        answer: Result<Answer, ApiError>,
+        cx: &mut Context<'_, impl Transport>,
+    ) {
+        if let Err(error) = answer {
+            close_with_error(&error, cx);
+        }
+    }
+
+    fn attachments(&self) -> Vec<Attachment> {
+        vec![self.feed]
+    }
+}
+
+/// `/events/stream`: the client reads deliveries, and sends acks, nacks and extends, which get no answer.
+pub(crate) struct StreamSocket {
+    stream: Attachment,
+}
+
+impl StreamSocket {
+    pub(super) fn new(stream: Attachment) -> Self {
+        Self { stream }
+    }
+}
+
+impl Subprotocol for StreamSocket {
+    fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
+        match api::stream_message(&mut cx.shard.parser, text) {
+            Ok(Some(request)) => cx.submit(0, text.len(), request, core),
+            Ok(None) => cx.shard.traffic().ignored.add(1),
+            Err(error) => close_with_error(&error, cx),
+        }
+    }
+
+    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>) {
+        cx.shard.traffic().ignored.add(1);
+    }
+
+    fn attachments(&self) -> Vec<Attachment> {
+        vec![self.stream]
+    }
+}

@@ -1,0 +1,145 @@
+//! The settings, in the terms of the crates that they are for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_cluster::{Instance, Status};
+use millrace_core::{Broker, Mirroring, Topics};
+use millrace_io::{Bandwidth, Shaping};
+use millrace_storage_adapters::Tuning;
+
+use crate::settings::{self, BackendKind, Settings};
+
+/// Where only one of `batch.size` and `batch.time` is set, these stand in for the other.
+const BATCH_BYTES_MAX: u64 = 64 << 10;
+const BATCH_TIME_MAX: Duration = Duration::from_secs(1);
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}
+
+pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
+    millrace_core::Config {
+        logs,
+        sync_interval_ms: match settings.storage {
+            settings::Storage::Wal | settings::Storage::Backend(_) => settings.wal_sync.map(millis),
+            // There is no sync to wait for, but old segments still go only after one.
+            settings::Storage::Memory => Some(100),
+        },
+        segment_bytes: settings.wal_segment_size,
+        retention_bytes: settings.wal_retention_size,
+        retention_ms: millis(settings.wal_retention_age),
+        topics_max: settings.topics_max,
+        event_bytes_max: settings.message_size_max,
+        dedup_window_ms: settings.dedup_window.map(millis),
+        dedup_bytes: settings.dedup_size,
+        ack_timeout_ms: millis(settings.ack_timeout) as u32,
+        attempts_max: settings.attempts_max,
+        inflight_max: settings.inflight_max,
+        idle_expiry_ms: millis(settings.subscription_idle_expiry),
+        respect_ttl: settings.respect_ttl,
+        cache_events_max: settings.cache_messages_max,
+        cache_expiry_ms: millis(settings.cache_expiry),
+        cache_bytes: settings.cache_size,
+        snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
+        snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
+        lite_save_interval_ms: match settings.store() {
+            Some(BackendKind::RocketMq5) => settings.mesh.lite_checkpoint_interval.map(millis),
+            // At each upkeep, as acks are.
+            _ => Some(0),
+        },
+        look_back_ms: millis(settings.backend_look_back.unwrap_or(settings.cache_expiry)),
+        mirroring: settings.store().map(|kind| match kind {
+            BackendKind::RocketMq5 if !settings.is_in_cluster() => Mirroring::ByAck,
+            _ => Mirroring::ByPosition,
+        }),
+        forwarded: match settings.store() {
+            // Dead letters are made here, and the backend is to have them too.
+            Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
+            None => settings.forward_topics.clone(),
+        },
+        instance_id: None,
+    }
+}
+
+pub(crate) fn frontend(
+    settings: &Settings,
+    broker: &Arc<Broker>,
+    shards: usize,
+    cluster: Option<Arc<Status>>,
+) -> millrace_frontend::Config {
+    millrace_frontend::Config {
+        broker: Arc::clone(broker),
+        shards,
+        context_path: settings.context_path.clone(),
+        advertised_url: settings.advertised_url().unwrap_or_default(),
+        has_tls: settings.has_tls(),
+        is_bound_to_loopback: settings.bind.is_loopback(),
+        admin_token: settings.admin_token.clone(),
+        a2a_token: settings.mesh.a2a_token.clone(),
+        cors_origins: settings.cors_origins.clone(),
+        trusted_proxies: settings.trusted_proxies.clone(),
+        publish_allow_from: settings.publish_allow_from.clone(),
+        connection_feeds_max: settings.connection_feeds_max,
+        request_timeout: settings.http_request_timeout,
+        idle_timeout: settings.http_idle_timeout,
+        keepalive_interval: settings.keepalive_interval,
+        stall_timeout: settings.stall_timeout,
+        has_shared_rules: Box::new(move || {
+            cluster.as_ref().is_some_and(|status| !status.rules().trim().is_empty())
+        }),
+    }
+}
+
+pub(crate) fn shaping(settings: &Settings) -> Shaping {
+    let Settings { batch_size, batch_time, .. } = *settings;
+    let batch =
+        (batch_size.unwrap_or(BATCH_BYTES_MAX) as usize, batch_time.unwrap_or(BATCH_TIME_MAX));
+    Shaping {
+        batch: (batch_size.is_some() || batch_time.is_some()).then_some(batch),
+        connection_rate: settings.bandwidth_client_max,
+        shared: settings.bandwidth_max.map(|rate| Arc::new(Bandwidth::new(rate))),
+    }
+}
+
+pub(crate) fn adapter(settings: &Settings) -> Tuning {
+    Tuning {
+        batch_events: settings.adapter_batch_size,
+        batch_timeout_ms: millis(settings.adapter_batch_timeout),
+        throttle_ms: millis(settings.adapter_throttle),
+        retries_max: settings.adapter_gives_up.then_some(settings.adapter_retry_count),
+        retry_interval_ms: millis(settings.adapter_retry_interval),
+        followed: settings.backend_topics.clone(),
+        is_in_cluster: settings.is_in_cluster(),
+    }
+}
+
+pub(crate) fn gateway(
+    settings: &Settings,
+    cluster: Option<Arc<Instance>>,
+    a2a_port: Option<u16>,
+) -> millrace_gateway::Config {
+    let (mesh, is_on_disk) = (&settings.mesh, settings.storage != settings::Storage::Memory);
+    millrace_gateway::Config {
+        registry_path: is_on_disk.then(|| settings.data_dir.join("registry.redb")),
+        cluster,
+        url: settings.advertised_url().unwrap_or_default(),
+        has_tls: settings.has_tls(),
+        context_path: settings.context_path.clone(),
+        request_timeout: settings.http_request_timeout,
+        idle_timeout: settings.http_idle_timeout,
+        allowed: mesh.webhook_allow.clone(),
+        webhook_secret: mesh.webhook_secret.clone(),
+        webhook_timeout: mesh.webhook_timeout,
+        webhook_retry_interval: mesh.webhook_retry_interval,
+        agent_liveness: mesh.agent_liveness,
+        session_idle_expiry: mesh.session_idle_expiry,
+        grpc_idle_expiry: mesh.grpc_idle_expiry,
+        worker_liveness: mesh.worker_liveness,
+        serves_workers_on_traffic_port: mesh.serves_workers_on_traffic_port,
+        a2a_port,
+        a2a_needs_credential: mesh.a2a_token.is_some() || settings.access_file.is_some(),
+        shares_tasks: mesh.shares_tasks,
+        task_timeout: mesh.task_timeout,
+    }
+}

@@ -1,0 +1,106 @@
+//! Health and figures. Any shard can answer, since it only reads what the others have counted.
+
+use millrace_core::{ApiError, ErrorCode};
+use millrace_frontend::Response;
+use serde_json::json;
+
+use super::export;
+use crate::state::ServerState;
+
+/// A full disk or an absent backend leaves it up: reads and acks go on, and a restart would not help.
+pub(crate) fn health(state: &ServerState) -> Response {
+    let metrics = &state.metrics;
+    let word = |is_up| if is_up { "UP" } else { "DOWN" };
+    let is_up = metrics.core_sum(|stats| &stats.logs_failed) == 0;
+    let pending = metrics.core_sum(|stats| &stats.pending);
+    let mut body = format!(r#"{{"status":"{}","pendingDeliveries":{pending}"#, word(is_up));
+    if let Some(kind) = state.settings.backend() {
+        let stats = &metrics.backend.stats;
+        let lag = stats.lag.get() + metrics.core_sum(|stats| &stats.forward_lag);
+        let mut backend =
+            json!({"type": kind.name(), "status": word(stats.up.get() == 1), "lag": lag});
+        if let Some(fault) = metrics.backend.fault() {
+            backend["error"] = fault.message.into();
+        }
+        body += &format!(r#","backend":{backend}"#);
+    }
+    Response::json(if is_up { 200 } else { 503 }, (body + "}").into())
+}
+
+/// Whether a publish would be taken.
+pub(crate) fn readiness(state: &ServerState) -> Response {
+    let metrics = &state.metrics;
+    let obstacles = [
+        (metrics.core_sum(|stats| &stats.logs_failed) > 0, "a log has stopped after a failed sync"),
+        (metrics.core_sum(|stats| &stats.logs_full) > 0, "the disk is full"),
+        (
+            state.settings.store().is_some() && metrics.backend.stats.up.get() == 0,
+            "the backend is away",
+        ),
+    ];
+    match obstacles.into_iter().find(|(holds, _)| *holds) {
+        Some((_, obstacle)) => {
+            // This is the answer to a probe, and does not count as a refused request.
+            Response {
+                error: None,
+                ..Response::of_error(ApiError::new(ErrorCode::NotReady, obstacle))
+            }
+        }
+        None => Response::ok(json!({"status": "READY"})),
+    }
+}
+
+pub(crate) fn cluster(state: &ServerState) -> Response {
+    let Some(status) = &state.cluster else {
+        return Response::ok(json!({"enabled": false, "members": []}));
+    };
+    let (mut summary, is_up) = ((*status.summary()).clone(), status.stats.meta_up.get() == 1);
+    summary["enabled"] = true.into();
+    summary["meta"] = json!({"type": "etcd", "status": if is_up { "UP" } else { "DOWN" }, "error": status.fault()});
+    Response::ok(summary)
+}
+
+pub(crate) fn shared_rules(state: &ServerState) -> Response {
+    let rules = state.cluster.as_ref().map(|status| status.rules()).unwrap_or_default();
+    Response { content_type: "application/toml", ..Response::json(200, rules.as_bytes().into()) }
+}
+
+pub(crate) fn prometheus(state: &ServerState) -> Response {
+    let text = export::prometheus_text(&export::collect(state));
+    Response {
+        content_type: "text/plain; version=0.0.4; charset=utf-8",
+        ..Response::json(200, text.into())
+    }
+}
+
+pub(crate) fn eventmesh_metrics(state: &ServerState) -> Response {
+    let sum = |metric| state.metrics.core_sum(metric);
+    Response::ok(json!({
+        "publishCount": sum(|it| &it.published),
+        "publishFailed": sum(|it| &it.publishes_failed),
+        "rateLimited": sum(|it| &it.rate_limited),
+        "eventsDispatched": sum(|it| &it.dispatched),
+        "ackCount": sum(|it| &it.acked),
+        "redeliveries": sum(|it| &it.redelivered),
+        "dlqCount": sum(|it| &it.dead_lettered),
+        "pendingDeliveries": sum(|it| &it.pending),
+    }))
+}
+
+pub(crate) fn shards(state: &ServerState) -> Response {
+    let shards = &state.metrics.shards;
+    let rows = shards.iter().enumerate().map(|(number, shard)| {
+        json!({
+            "shard": number,
+            "core": shard.cpu,
+            "logs": Vec::from_iter((number..state.broker.config.logs).step_by(shards.len())),
+            "connections": shard.traffic.connections.get(),
+            "feeds": shard.core.feeds.get(),
+            "subscriptions": shard.core.subscriptions.get(),
+            "published": shard.core.published.get(),
+            "delivered": shard.core.feed_events.get() + shard.core.delivered.get(),
+            "busySeconds": shard.turns.seconds(),
+        })
+    });
+    Response::ok(rows.collect())
+}

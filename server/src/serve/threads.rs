@@ -1,0 +1,283 @@
+//! The threads of the shards, the adapter, the relay and the bridge, as the main thread sees them.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{io, iter, thread};
+
+use anyhow::{Context, ensure};
+use millrace_cluster::Instance;
+use millrace_core::relay::Relay;
+use millrace_core::{Placement, Shard, ShardId, Stats, Store};
+use millrace_frontend::RouteTable;
+use millrace_gateway::{Gateway, Services};
+use millrace_io::{Driver, Mailbox, Shaping, Style};
+use millrace_storage_adapters::Adapter;
+
+use crate::backend::Connect;
+use crate::cluster::BoundPlan;
+use crate::shard::{
+    AdapterLoop, Channels, GatewayMailboxes, Mail, Milestone, RelayLoop, ShardLoop,
+};
+use crate::state::ServerState;
+use crate::{configs, random};
+
+/// One item can be a whole turn's messages from another shard.
+const MAILBOX_ITEMS: usize = 4096;
+
+/// How long requests get to finish, and then how long the logs get to sync.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Threads {
+    /// Those of the shards, and then those of the adapter, the relay and the bridge.
+    pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
+    milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
+    reached: mpsc::Sender<anyhow::Result<Milestone>>,
+    state: Arc<ServerState>,
+    placement: Arc<Placement>,
+    driver: Driver,
+    started: Instant,
+    instance: Option<Arc<Instance>>,
+}
+
+/// What has been prepared for the threads to take over.
+pub(super) struct Parts {
+    pub(super) stores: Vec<Store>,
+    pub(super) routes: Arc<RouteTable>,
+    pub(super) services: Services,
+    pub(super) backend: Option<Connect>,
+    pub(super) cluster: Option<BoundPlan>,
+    /// The A2A port as it is bound.
+    pub(super) a2a_port: Option<u16>,
+}
+
+impl Threads {
+    /// Returns when every thread is ready.
+    pub(super) fn start(
+        state: &Arc<ServerState>,
+        placement: Placement,
+        parts: Parts,
+        helper_cores: &[Vec<usize>],
+        adapter_cores: Vec<usize>,
+        driver: Driver,
+    ) -> anyhow::Result<Self> {
+        let Parts { mut stores, routes, services, backend, cluster, a2a_port } = parts;
+        let mailboxes =
+            placement.shards().map(|_| Mailbox::new(MAILBOX_ITEMS)).collect::<Result<_, _>>()?;
+        let (reached, milestones) = mpsc::channel();
+        let (state, placement) = (Arc::clone(state), Arc::new(placement));
+        let mut threads = Self {
+            mailboxes,
+            milestones,
+            reached,
+            state,
+            placement,
+            driver,
+            started: Instant::now(),
+            instance: None,
+        };
+        let settings = &threads.state.settings;
+        let style = Style { driver, spin: settings.spin, shaping: configs::shaping(settings) };
+        for (id, helper_cores) in (0..).map(ShardId).zip(helper_cores) {
+            let own = stores
+                .extract_if(.., |store| threads.placement.shard_of(store.id()) == id)
+                .collect();
+            threads.start_shard(
+                id,
+                own,
+                Arc::clone(&routes),
+                helper_cores.clone(),
+                style.clone(),
+            )?;
+        }
+        if let Some((id, connect)) = threads.placement.adapter().zip(backend) {
+            threads.start_adapter(id, connect, adapter_cores.clone())?;
+        }
+        if let Some((id, plan)) = threads.placement.relay().zip(cluster) {
+            threads.instance = threads.start_relay(id, plan, adapter_cores.clone())?;
+        }
+        if let Some(id) = threads.placement.gateway() {
+            let cores =
+                if adapter_cores.is_empty() { helper_cores.concat() } else { adapter_cores };
+            threads.start_gateway(id, services, a2a_port, cores)?;
+        }
+        threads.await_all(Milestone::Started, Duration::MAX)?;
+        Ok(threads)
+    }
+
+    fn start_shard(
+        &self,
+        id: ShardId,
+        stores: Vec<Store>,
+        routes: Arc<RouteTable>,
+        helper_cores: Vec<usize>,
+        style: Style,
+    ) -> anyhow::Result<()> {
+        let (index, reached) = (usize::from(id.0), self.reached.clone());
+        let (state, placement, seed) =
+            (Arc::clone(&self.state), Arc::clone(&self.placement), random::bytes()?);
+        let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
+        self.spawn(format!("shard-{index}"), move || {
+            // The helper threads inherit these.
+            millrace_io::pin_to_cores(&helper_cores).with_context(|| {
+                format!("cannot run on cores {helper_cores:?} of millrace.helper.cores")
+            })?;
+            let logs = stores.iter().map(Store::id);
+            let channels = Channels::new(id, &mailboxes, logs, &state.metrics.syncs, reached)?;
+            let core = state.metrics.shards[index].cpu;
+            millrace_io::pin_to_cores(&[core])
+                .with_context(|| format!("cannot run on core {core} of millrace.cores"))?;
+            let stats = Arc::clone(&state.metrics.shards[index].core);
+            let mut shard = ShardLoop::new(
+                Shard::new(id, placement, stores, stats, seed),
+                channels,
+                state,
+                routes,
+                started,
+            );
+            let result = millrace_io::run(style, mailboxes[index].waker(), &mut shard);
+            // The process is about to end, which frees it all far sooner than dropping would.
+            std::mem::forget(shard);
+            result.with_context(|| format!("cannot start {driver} for shard {index}"))
+        })
+    }
+
+    fn start_adapter(
+        &self,
+        id: ShardId,
+        connect: Connect,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<()> {
+        let channels = self.channels_without_logs(id)?;
+        let core = Shard::new(
+            id,
+            Arc::clone(&self.placement),
+            Vec::new(),
+            Arc::<Stats>::default(),
+            random::bytes()?,
+        );
+        let (tuning, status) =
+            (configs::adapter(&self.state.settings), Arc::clone(&self.state.metrics.backend));
+        let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
+        self.spawn("adapter".into(), move || {
+            pin_beside_adapter(&cores)?;
+            let (reporter, reports) = AdapterLoop::reporter(&channels);
+            let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
+            let mut adapter = AdapterLoop::new(adapter, channels, reports, started);
+            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            millrace_io::run(style, mailboxes[usize::from(id.0)].waker(), &mut adapter)
+                .with_context(|| format!("cannot start {driver} for the adapter"))
+        })
+    }
+
+    /// If its thread fails, that says why.
+    fn start_relay(
+        &self,
+        id: ShardId,
+        plan: BoundPlan,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<Option<Arc<Instance>>> {
+        let (state, mailboxes, driver, started) =
+            (Arc::clone(&self.state), Arc::clone(&self.mailboxes), self.driver, self.started);
+        let channels = self.channels_without_logs(id)?;
+        let relay =
+            Relay::new(Arc::clone(&self.placement), Arc::clone(&state.broker), random::bytes()?);
+        let (joined, instance) = mpsc::channel();
+        self.spawn("relay".into(), move || {
+            pin_beside_adapter(&cores)?;
+            let (post, inputs) = mpsc::channel();
+            let instance = plan.join(&state, post, channels.waker_fn(), started);
+            joined.send(Arc::clone(&instance)).ok();
+            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            millrace_io::run(
+                style,
+                mailboxes[usize::from(id.0)].waker(),
+                &mut RelayLoop::new(relay, channels, inputs, instance),
+            )
+            .with_context(|| format!("cannot start {driver} for the relay"))
+        })?;
+        Ok(instance.recv().ok())
+    }
+
+    fn start_gateway(
+        &self,
+        id: ShardId,
+        services: Services,
+        a2a_port: Option<u16>,
+        cores: Vec<usize>,
+    ) -> anyhow::Result<()> {
+        let (state, started) = (Arc::clone(&self.state), self.started);
+        let channels = self.channels_without_logs(id)?;
+        let stats = Arc::clone(&state.metrics.gateway_core);
+        let core = Shard::new(id, Arc::clone(&self.placement), Vec::new(), stats, random::bytes()?);
+        let config = configs::gateway(&state.settings, self.instance.clone(), a2a_port);
+        self.spawn("bridge".into(), move || {
+            pin_beside_adapter(&cores)?;
+            let security = Arc::clone(&state.security);
+            let gateway = Gateway {
+                config,
+                services,
+                core,
+                broker: Arc::clone(&state.broker),
+                authenticator: state.authenticator(),
+                observer: state.gateway_observer(),
+                tls: Box::new(move || security.get().tls),
+                stats: Arc::clone(&state.metrics.gateway),
+                started,
+            };
+            gateway.run(GatewayMailboxes::new(channels))
+        })
+    }
+
+    fn channels_without_logs(&self, id: ShardId) -> io::Result<Channels> {
+        let (syncs, reached) = (&self.state.metrics.syncs, self.reached.clone());
+        Channels::new(id, &self.mailboxes, iter::empty(), syncs, reached)
+    }
+
+    fn spawn(
+        &self,
+        name: String,
+        run: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let reached = self.reached.clone();
+        // Nobody listens once the main thread has given up.
+        let report = move || drop(reached.send(run().map(|()| Milestone::Closed)));
+        Ok(thread::Builder::new().name(name).spawn(report).map(drop)?)
+    }
+
+    /// Returns whether every thread got there in time.
+    fn await_all(&self, wanted: Milestone, time_limit: Duration) -> anyhow::Result<bool> {
+        let (since, mut left) = (Instant::now(), self.mailboxes.len());
+        while left > 0 {
+            let Ok(milestone) =
+                self.milestones.recv_timeout(time_limit.saturating_sub(since.elapsed()))
+            else {
+                return Ok(false);
+            };
+            left -= usize::from(milestone? == wanted);
+        }
+        Ok(true)
+    }
+
+    /// No log closes before every thread has drained, since any of them may still have work for it.
+    /// Ends in the error of a thread that gave up, if one did.
+    pub(super) fn stop(self) -> anyhow::Result<()> {
+        let error = self.milestones.try_iter().find_map(Result::err);
+        self.instance.iter().for_each(|instance| instance.leave());
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Drain));
+        if !self.await_all(Milestone::Drained, STOP_TIMEOUT)? {
+            tracing::warn!("some requests were not answered in time");
+        }
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Close));
+        ensure!(
+            self.await_all(Milestone::Closed, STOP_TIMEOUT)?,
+            "the disk did not finish syncing in time"
+        );
+        error.map_or(Ok(()), Err)
+    }
+}
+
+/// The threads that are started from this one inherit its cores.
+fn pin_beside_adapter(cores: &[usize]) -> anyhow::Result<()> {
+    millrace_io::pin_to_cores(cores)
+        .with_context(|| format!("cannot run on cores {cores:?} of millrace.adapter.cores"))
+}

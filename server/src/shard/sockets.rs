@@ -1,0 +1,84 @@
+//! TCP and TLS as the front end's transport.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use millrace_core::ConnectionId;
+use millrace_frontend::Transport;
+use millrace_io::{Net, SharedId, SocketId};
+
+/// A shard's sockets, for the length of one turn.
+pub(super) struct Sockets<'a> {
+    pub(super) net: &'a mut Net,
+    /// The count of all threads' connections, against which the acceptor admits new ones.
+    pub(super) open_connections: &'a AtomicUsize,
+}
+
+pub(super) fn connection_id(socket: SocketId) -> ConnectionId {
+    ConnectionId(socket.to_bits())
+}
+
+fn socket_id(conn: ConnectionId) -> SocketId {
+    SocketId::from_bits(conn.0)
+}
+
+impl Transport for Sockets<'_> {
+    type Shared = SharedId;
+
+    fn write(&mut self, conn: ConnectionId, fill: impl FnOnce(&mut Vec<u8>)) {
+        self.net.write(socket_id(conn), fill);
+    }
+
+    fn share(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> SharedId {
+        self.net.share(fill)
+    }
+
+    fn write_shared(&mut self, conn: ConnectionId, bytes: SharedId) {
+        self.net.write_shared(socket_id(conn), bytes);
+    }
+
+    fn has_room(&mut self, conn: ConnectionId) -> bool {
+        self.net.has_room(socket_id(conn))
+    }
+
+    fn unsent_bytes(&mut self, conn: ConnectionId) -> usize {
+        self.net.unsent(socket_id(conn))
+    }
+
+    fn stalled_for(&mut self, conn: ConnectionId) -> Option<Duration> {
+        self.net.stalled_since(socket_id(conn)).map(|since| since.elapsed())
+    }
+
+    fn has_hung_up(&mut self, conn: ConnectionId) -> bool {
+        self.net.has_hung_up(socket_id(conn))
+    }
+
+    fn want_input(&mut self, conn: ConnectionId) {
+        self.net.want_input(socket_id(conn));
+    }
+
+    fn finish_output(&mut self, conn: ConnectionId) {
+        self.net.finish_output(socket_id(conn));
+    }
+
+    fn close(&mut self, conn: ConnectionId) {
+        self.open_connections.fetch_sub(1, Ordering::Relaxed);
+        self.net.close(socket_id(conn));
+    }
+
+    fn peer_certificate(&mut self, conn: ConnectionId) -> Option<&[u8]> {
+        self.net.peer_certificate(socket_id(conn))
+    }
+
+    fn shape(&mut self, conn: ConnectionId, is_batched: bool) {
+        self.net.shape(socket_id(conn), is_batched);
+    }
+
+    fn end_batch(&mut self, conn: ConnectionId) {
+        self.net.hurry(socket_id(conn));
+    }
+
+    fn limit_send_queue(&mut self, conn: ConnectionId) {
+        self.net.keep_fresh(socket_id(conn));
+    }
+}
