@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The text of the secret that `ARN` names, or one member of it for `ARN[field]`. It blocks.
+/// Fetches the secret that `ARN` names, or one member of it for `ARN[field]`. This blocks.
 pub(crate) fn secret(reference: &str) -> Result<String> {
     let Some((arn, field)) = reference.strip_suffix(']').and_then(|it| it.rsplit_once('[')) else {
         return fetch(reference);
@@ -67,7 +67,7 @@ fn fetch(arn: &str) -> Result<String> {
     }
 }
 
-/// The files and the network, for the search for credentials.
+/// Gives the search for credentials its access to files and to the network.
 #[derive(Clone, Debug)]
 struct Host(ureq::Agent);
 

@@ -1,14 +1,15 @@
-//! Makes the backend that the settings ask for.
+//! Creates the backend that the settings ask for.
 
 use anyhow::bail;
 use millrace_storage_adapters::{Backend, Common, PRODUCE_TIMEOUT, Reporter, Tls};
 
 use crate::settings::{BackendKind, KafkaClient, Settings};
 
-/// Makes the backend, on the thread whose cores its own threads are to have.
+/// Creates the backend. It is called on the adapter's thread, whose cores the backend's own threads
+/// inherit.
 pub(crate) type Connect = Box<dyn FnOnce(Reporter) -> anyhow::Result<Box<dyn Backend>> + Send>;
 
-/// Checks what can be checked without a server.
+/// Checks the backend's settings, as far as that is possible without a server.
 #[cfg_attr(not(all(feature = "kafka", feature = "rocketmq")), allow(unused_variables))]
 pub(crate) fn prepare(
     settings: &Settings,
@@ -42,7 +43,7 @@ pub(crate) fn prepare(
 fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::Result<Connect> {
     use millrace_storage_adapters::kafka;
 
-    // Nobody waits for a copy, and fuller requests cost both sides far less.
+    // No publisher waits for a forwarded copy, and fuller requests cost both sides far less.
     let batching = [("linger.ms", "20"), ("batch.size", "1000000")];
     let batching = batching.into_iter().filter(|_| settings.forward_to.is_some());
     let batching = batching.map(|(key, value)| (key.into(), value.into()));
@@ -72,7 +73,7 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::R
     let keys = settings.rocketmq_access_key.clone().zip(settings.rocketmq_secret_key.clone());
     let config = rocketmq::Config {
         name_servers: name_servers.clone(),
-        // EventMesh's own files spell the default out, so it stands for no choice.
+        // EventMesh's own files spell out the default name, so that name counts as no choice.
         cluster: Some(cluster.clone()).filter(|name| name != rocketmq::DEFAULT_CLUSTER),
         consume,
         has_lite_topics: kind == BackendKind::RocketMq5,

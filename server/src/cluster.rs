@@ -14,7 +14,7 @@ use crate::settings::{References, Settings};
 use crate::state::ServerState;
 use crate::{security, tls};
 
-/// All that can be checked without a server.
+/// The cluster's settings, checked as far as that is possible without a server.
 pub(crate) struct Plan {
     pub(crate) instance_id: InstanceId,
     pub(crate) status: Arc<Status>,
@@ -91,13 +91,14 @@ impl Plan {
     }
 }
 
-/// The address that is bound or, if that is all of them, the one from which etcd would be called.
+/// Returns the bound address or, if the broker is bound to all, the one from which it would call
+/// etcd.
 fn own_address(settings: &Settings) -> Result<IpAddr> {
     if !settings.bind.is_unspecified() {
         return Ok(settings.bind);
     }
     let towards = |etcd: &http::Uri| {
-        // To connect a datagram socket chooses a route, and sends nothing.
+        // Connecting a datagram socket chooses a route, and sends nothing.
         let socket = UdpSocket::bind((settings.bind, 0)).ok()?;
         socket.connect(format!("{}:1", etcd.host()?)).and_then(|()| socket.local_addr()).ok()
     };
@@ -107,33 +108,34 @@ fn own_address(settings: &Settings) -> Result<IpAddr> {
 }
 
 impl BoundPlan {
-    /// `ring` wakes the relay, which reads `inputs`. `started` is when the shards' clock was zero.
+    /// Joins the cluster. `wake` wakes the relay, which reads `inputs`. `started` is when the
+    /// shards' clock was zero.
     pub(crate) fn join(
         self,
         state: &Arc<ServerState>,
         inputs: mpsc::Sender<Input>,
-        ring: impl Fn() + Send + Sync + 'static,
+        wake: impl Fn() + Send + Sync + 'static,
         started: Instant,
     ) -> Arc<Instance> {
         let Self { plan: Plan { etcd, status, .. }, config, listener, references } = self;
-        let host = Broker { state: Arc::clone(state), references, inputs, ring, started };
+        let host = ClusterHost { state: Arc::clone(state), references, inputs, wake, started };
         Instance::start(config, listener, Arc::new(etcd), Box::new(host), status)
     }
 }
 
-struct Broker<Ring> {
+struct ClusterHost<Wake> {
     state: Arc<ServerState>,
     references: References,
     inputs: mpsc::Sender<Input>,
-    ring: Ring,
+    wake: Wake,
     started: Instant,
 }
 
-impl<Ring: Fn() + Send + Sync> Host for Broker<Ring> {
+impl<Wake: Fn() + Send + Sync> Host for ClusterHost<Wake> {
     fn post(&self, input: Input) {
-        // Nobody listens once the relay has ended.
+        // The send fails only once the relay has ended.
         let _ = self.inputs.send(input);
-        (self.ring)();
+        (self.wake)();
     }
 
     fn set_delivery_lease(&self, until: Instant) {

@@ -1,4 +1,4 @@
-//! The settings, in the terms of the crates that they are for.
+//! Converts the settings into the configuration of each crate.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use millrace_storage_adapters::Tuning;
 
 use crate::settings::{self, BackendKind, Settings};
 
-/// Where only one of `batch.size` and `batch.time` is set, these stand in for the other.
+/// If only one of `batch.size` and `batch.time` is set, the other defaults to this.
 const BATCH_BYTES_MAX: u64 = 64 << 10;
 const BATCH_TIME_MAX: Duration = Duration::from_secs(1);
 
@@ -23,7 +23,7 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
         logs,
         sync_interval_ms: match settings.storage {
             settings::Storage::Wal | settings::Storage::Backend(_) => settings.wal_sync.map(millis),
-            // There is no sync to wait for, but old segments still go only after one.
+            // There is no disk to wait for, but old segments are still removed only after a sync.
             settings::Storage::Memory => Some(100),
         },
         segment_bytes: settings.wal_segment_size,
@@ -45,7 +45,7 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
         snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
         lite_save_interval_ms: match settings.store() {
             Some(BackendKind::RocketMq5) => settings.mesh.lite_checkpoint_interval.map(millis),
-            // At each upkeep, as acks are.
+            // Positions are saved at each maintenance pass, as acks are.
             _ => Some(0),
         },
         look_back_ms: millis(settings.backend_look_back.unwrap_or(settings.cache_expiry)),
@@ -54,7 +54,7 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
             _ => Mirroring::ByPosition,
         }),
         forwarded: match settings.store() {
-            // Dead letters are made here, and the backend is to have them too.
+            // Dead letters are created locally, and the backend is to have them too.
             Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
             None => settings.forward_topics.clone(),
         },

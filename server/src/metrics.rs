@@ -10,14 +10,14 @@ use crate::logging::DroppedLines;
 
 pub(crate) struct Metrics {
     pub(crate) shards: Vec<Arc<ShardMetrics>>,
-    /// For each log, by its thread that syncs.
+    /// The durations of each log's syncs, written by that log's sync thread.
     pub(crate) syncs: Arc<[Histogram]>,
     /// Counted by the accepting thread.
     pub(crate) connections_refused: Metric,
     pub(crate) reloads_failed: Metric,
     pub(crate) backend: Arc<Status>,
     pub(crate) gateway: Arc<millrace_gateway::Stats>,
-    /// Those of the bridge's share of the core.
+    /// The counters of the gateway's shard of the core.
     pub(crate) gateway_core: Arc<Stats>,
     pub(crate) dropped_lines: DroppedLines,
 }

@@ -3,7 +3,7 @@
 use millrace_core::{ApiError, ErrorCode};
 use millrace_frontend::Response;
 
-/// Each file of a folder, by its name. The folder itself is the first.
+/// The name and the text of each file in a folder. The first is served for the folder itself.
 pub(crate) type Folder = &'static [(&'static str, &'static str)];
 
 macro_rules! folder {
@@ -23,7 +23,7 @@ const HEADERS: &[(&str, &str)] = &[
     ("Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"),
 ];
 
-/// The file that `path` ends in.
+/// Serves the file that `path` ends in.
 pub(crate) fn file(folder: Folder, path: &str) -> Result<Response, ApiError> {
     let wanted = path.rsplit('/').next().unwrap_or_default();
     let found = folder.iter().find(|(name, _)| wanted.is_empty() || *name == wanted);

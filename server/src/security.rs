@@ -1,7 +1,7 @@
-//! What SIGHUP reads again: the access file, the keys that it points to, and the certificates.
+//! What SIGHUP reloads: the access file, the keys that it points to, and the certificates.
 //!
-//! In a cluster, shared rules are added to those of the file. A copy in the data directory keeps them
-//! in force after a start while the meta store is away.
+//! In a cluster, shared rules are added to those of the file. A copy in the data directory keeps
+//! them in force after a start while the meta store is unreachable.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -20,22 +20,24 @@ use crate::access::{
 use crate::settings::{References, Settings, read_text};
 use crate::tls;
 
-/// Whether there is a policy, and TLS, is fixed by the settings.
+/// The policy, keys and certificates at one moment. A reload never adds or removes the policy or
+/// TLS, since the settings decide those.
 #[derive(Clone)]
 pub(crate) struct Security {
     pub(crate) policy: Option<Arc<AccessPolicy>>,
     pub(crate) tls: Option<Arc<ServerConfig>>,
-    /// The last good reading of the policy's `[jwt] jwks`, if there has been one.
+    /// The last key set that was read from the policy's `[jwt] jwks` without an error.
     pub(crate) key_set: Option<Arc<Keys>>,
     /// Counts the reloads, and the changes of the key set.
     pub(crate) version: u64,
 }
 
-/// The guards in force. Each shard keeps a copy, and takes the lock only when the edition has changed.
+/// The [`Security`] in force. Each thread keeps a copy, and takes the lock only when the version
+/// has changed.
 pub(crate) struct SharedSecurity {
     version: AtomicU64,
     current: Mutex<(Security, Vec<Arc<Tenant>>)>,
-    /// Held while files or keys are read and put in force, so that a slow reading cannot undo a later one.
+    /// Held while files or keys are read and applied, so that a slow read cannot undo a later one.
     reading: Mutex<()>,
     pub(crate) key_refreshes: RefreshRequests,
     passwords: Passwords,
@@ -49,7 +51,8 @@ fn deployment(settings: &Settings) -> Deployment {
     }
 }
 
-/// A set that is new to the broker and has no key is a mistake. One that loses its keys has revoked them.
+/// Reads a key set that is new to the broker. It is a mistake if that has no key, whereas a set
+/// that loses its keys later has revoked them.
 fn first_keys(jwks: &Jwks) -> Result<Arc<Keys>> {
     let keys = jwks.source.read()?;
     ensure!(keys.len() > 0, "[jwt] jwks has no RSA, EC or Ed25519 key for signatures");
@@ -95,7 +98,7 @@ impl Security {
         warnings.extend(policy.iter().flat_map(|policy| policy.warnings()));
         let key_set =
             match policy.as_ref().and_then(|it| it.jwks()).map(|it| (&it.source, first_keys(it))) {
-                // The users of the file should not have to wait for another's server.
+                // The file's own users should not be locked out because the key server is down.
                 Some((Source::Url(_), Err(error))) => {
                     warnings.push(format!("{error:#}; JWTs get 503 until that changes"));
                     None
@@ -109,7 +112,8 @@ impl Security {
         self.policy.as_ref()?.jwks()
     }
 
-    /// The key set for another policy: this one, unless that names another source.
+    /// Returns the key set for a reloaded policy. That is the present one, unless the policy names
+    /// another source.
     fn key_set_for(&self, policy: Option<&AccessPolicy>) -> Result<Option<Arc<Keys>>> {
         match policy.and_then(AccessPolicy::jwks) {
             Some(new) if self.jwks().is_some_and(|old| old.source == new.source) => {
@@ -176,7 +180,8 @@ impl SharedSecurity {
         self.version.store(security.version, Ordering::Release);
     }
 
-    /// If the keys have changed, open connections are judged again, as after a reload.
+    /// Reads the key set again. If it has changed, open connections log in again, as after a
+    /// reload.
     pub(crate) fn reread_keys(&self) -> Result<()> {
         let _reading = self.reading.lock().expect("nothing panics under the lock");
         let Some(keys) = self.get().jwks().map(|it| it.source.read()).transpose()? else {
@@ -191,7 +196,8 @@ impl SharedSecurity {
         Ok(())
     }
 
-    /// What cannot be read stays as it was, and does not hold up the other. Returns why.
+    /// Reloads the access file and the certificates. If one cannot be read it stays as it was, and
+    /// the other is still applied. Returns the errors.
     pub(crate) fn reload(
         &self,
         settings: &Settings,

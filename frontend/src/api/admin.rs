@@ -1,4 +1,4 @@
-//! The admin port's routes. `docs/operations.md` describes each.
+//! The handlers of the admin routes that go to the core. `docs/operations.md` describes each.
 
 use millrace_core::{ApiError, Fields, ListKind, Listing, Offset, RateLimit, Request, missing};
 
@@ -10,10 +10,10 @@ const LETTERS_MAX: usize = 100_000;
 const ROWS_MAX: usize = 1000;
 const ROWS_DEFAULT: usize = 100;
 
-/// EventMesh's clients know of no pages, so a listing of one topic has room for all its subscriptions.
+/// EventMesh's clients do not page, so a listing of one topic has room for all its subscriptions.
 const ROWS_OF_ONE_TOPIC: usize = 20_000;
 
-type Outcome = Result<Action, ApiError>;
+type ActionResult = Result<Action, ApiError>;
 
 fn page_size(fields: &Fields<'_>) -> Result<Option<usize>, ApiError> {
     fields.number("max", 1..=ROWS_MAX)
@@ -26,7 +26,7 @@ fn page_token<T: std::str::FromStr + Default>(fields: &Fields<'_>) -> Result<T, 
         .unwrap_or_default())
 }
 
-pub(super) fn list(fields: &Fields<'_>, format: RowFormat) -> Outcome {
+pub(super) fn list(fields: &Fields<'_>, format: RowFormat) -> ActionResult {
     let (of, needs_topic) = match format {
         RowFormat::Topics => (ListKind::Topics, false),
         RowFormat::Topic => (ListKind::Topics, true),
@@ -46,22 +46,22 @@ pub(super) fn list(fields: &Fields<'_>, format: RowFormat) -> Outcome {
     Ok(Action::Request(Request::List(Box::new(listing)), AnswerKind::Rows(format)))
 }
 
-pub(super) fn list_connections(fields: &Fields<'_>) -> Outcome {
+pub(super) fn list_connections(fields: &Fields<'_>) -> ActionResult {
     let from: u64 = page_token(fields)?;
     Ok(Action::ListConnections { from, max: page_size(fields)?.unwrap_or(ROWS_DEFAULT) })
 }
 
-pub(super) fn delete_topic(fields: &Fields<'_>) -> Outcome {
+pub(super) fn delete_topic(fields: &Fields<'_>) -> ActionResult {
     Ok(Action::Request(Request::DeleteTopic(fields.topic()?), AnswerKind::DeleteTopic))
 }
 
-pub(super) fn seek(fields: &Fields<'_>) -> Outcome {
+pub(super) fn seek(fields: &Fields<'_>) -> ActionResult {
     let (client, topics) = (fields.name("clientId")?, fields.topics()?);
     let start = parse_start(fields, &topics)?.ok_or_else(|| missing("start"))?;
     Ok(Action::Request(Request::Seek { client, topics, start }, AnswerKind::Seek))
 }
 
-pub(super) fn reject_client(fields: &Fields<'_>) -> Outcome {
+pub(super) fn reject_client(fields: &Fields<'_>) -> ActionResult {
     let client = fields.name("clientId")?;
     Ok(Action::Request(
         Request::Unsubscribe { client: client.clone(), topics: None },
@@ -70,7 +70,7 @@ pub(super) fn reject_client(fields: &Fields<'_>) -> Outcome {
 }
 
 /// As in EventMesh, a number that is left out is zero.
-pub(super) fn set_limit(fields: &Fields<'_>) -> Outcome {
+pub(super) fn set_limit(fields: &Fields<'_>) -> ActionResult {
     let rate = fields.text("rate")?.map(|text| text.trim().parse::<f64>()).transpose().ok();
     let rate = rate.map(Option::unwrap_or_default).filter(|rate| (0.0..=1e15).contains(rate));
     let limit = RateLimit {
@@ -85,27 +85,27 @@ pub(super) fn set_limit(fields: &Fields<'_>) -> Outcome {
     ))
 }
 
-pub(super) fn remove_limit(fields: &Fields<'_>) -> Outcome {
+pub(super) fn remove_limit(fields: &Fields<'_>) -> ActionResult {
     Ok(Action::Request(
         Request::Limit { topic: fields.topic()?, limit: None },
         AnswerKind::Unsubscribe,
     ))
 }
 
-pub(super) fn share_rules(body: &[u8]) -> Outcome {
+pub(super) fn share_rules(body: &[u8]) -> ActionResult {
     let rules = String::from_utf8(body.into())
         .map_err(|_| ApiError::parameter("the rules must be TOML in UTF-8"))?;
     Ok(Action::Request(Request::ShareRules(rules), AnswerKind::Done))
 }
 
-pub(super) fn browse_letters(fields: &Fields<'_>) -> Outcome {
+pub(super) fn browse_letters(fields: &Fields<'_>) -> ActionResult {
     let after = Offset(fields.number("after", 0..=u64::MAX)?.unwrap_or(0));
     let max = fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);
     let kind = AnswerKind::Letters { full: fields.flag("full")?.unwrap_or(false) };
     Ok(Action::Request(Request::BrowseLetters { topic: fields.topic()?, after, max }, kind))
 }
 
-pub(super) fn replay_letters(fields: &Fields<'_>) -> Outcome {
+pub(super) fn replay_letters(fields: &Fields<'_>) -> ActionResult {
     let (topic, max) =
         (fields.topic()?, fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT));
     Ok(Action::Request(

@@ -1,11 +1,11 @@
-//! The pages of listings, as JSON.
+//! Renders the pages of listings as JSON.
 
 use millrace_core::{ApiError, ErrorCode, Mode, Name, Rows, SubscriptionRow, TopicRow};
 use serde_json::{Map, Value, json};
 
 use crate::response::Response;
 
-/// Which route asked.
+/// Which admin route a listing is for, and so what its rows look like.
 #[derive(Clone, Copy)]
 pub(crate) enum RowFormat {
     Topics,
@@ -36,7 +36,7 @@ pub(super) fn render(format: RowFormat, Rows { topics, subscriptions, next }: &R
         },
         RowFormat::RateLimits => topics.iter().filter_map(limit).collect(),
         RowFormat::Subscriptions => subscriptions.iter().map(subscription).collect(),
-        // EventMesh's key ends in a partition, and this is its word for none.
+        // EventMesh's key ends in a partition, where -1 means none.
         RowFormat::Offsets => members
             .map(|(client, row)| (format!("{client}#-1"), json!(row.floor.0)))
             .collect::<Map<_, _>>()

@@ -1,4 +1,4 @@
-//! The core's answers, as HTTP responses and as messages on `/ws`.
+//! Renders the core's answers as HTTP responses and as messages on `/ws`.
 
 use std::io::Write;
 
@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::json::{write_all, write_error_members, write_string};
 use crate::response::Response;
 
-/// What was asked, where the answer alone does not say how to put it.
+/// The kind of request that an answer is for. The answer alone does not say how to render it.
 pub(crate) enum AnswerKind {
     Publish,
     Batch {
@@ -45,13 +45,13 @@ pub(crate) enum AnswerKind {
     },
     Seek,
     DeleteTopic,
-    /// An operator's change that has nothing to report.
+    /// An operator's change, which has nothing to report but its success.
     Done,
-    /// A feed is opened or cancelled.
+    /// A request whose answer has no members, such as the opening of a feed.
     Plain,
 }
 
-/// Having done nothing is a failure for the requests that name one thing.
+/// Turns a count of zero into an error, for the requests that name exactly one thing.
 fn check(kind: &AnswerKind, answer: Answer) -> Result<Answer, ApiError> {
     match (kind, &answer) {
         (AnswerKind::AckOne | AnswerKind::Nack | AnswerKind::Extend, Answer::Count(0)) => {
@@ -67,7 +67,7 @@ fn check(kind: &AnswerKind, answer: Answer) -> Result<Answer, ApiError> {
     }
 }
 
-/// `body` is an empty buffer to use.
+/// Renders a successful answer. `body` is an empty buffer to reuse.
 pub(crate) fn http_answer(
     config: &Config,
     kind: &AnswerKind,
@@ -139,7 +139,7 @@ pub(crate) fn http_answer(
                 write_all(out, &[r#","status":""#, word, "\""]);
             }
             write_members(out, config, kind, &answer);
-            // Every member comes after a comma, and the first one's is where the object opens.
+            // Every member is written after a comma, so the first comma becomes the opening brace.
             out[0] = b'{';
             out.push(b'}');
         }
@@ -147,7 +147,8 @@ pub(crate) fn http_answer(
     Response::json(status, body).with_next_page(next_after)
 }
 
-/// Appends the message that answers a request on `/ws`. Without an `id`, only a failure has one.
+/// Appends the message that answers a request on `/ws`. A request without an `id` gets one only if
+/// it fails.
 pub(crate) fn ws_answer(
     out: &mut Vec<u8>,
     config: &Config,

@@ -12,7 +12,7 @@ use crate::response::Response;
 const POLL_EVENTS_MAX: i64 = 10_000;
 const POLL_TIMEOUT_MS_MAX: i64 = 10 * 60 * 1000;
 
-/// A request that has passed the gate.
+/// An authenticated request.
 pub(super) struct Call<'a> {
     pub(super) config: &'a Config,
     pub(super) routes: &'a RouteTable,
@@ -20,7 +20,7 @@ pub(super) struct Call<'a> {
     pub(super) head: &'a Head<'a>,
     /// The path without `millrace.context.path`.
     pub(super) path: &'a str,
-    /// It has been checked against `known`, and the body has not.
+    /// The query has been checked against `known`. The body has not.
     pub(super) query: Fields<'a>,
     pub(super) known: &'a KnownFields,
     pub(super) body: &'a [u8],
@@ -33,13 +33,15 @@ pub(super) fn to_action(parsed: Parsed) -> Result<Action, ApiError> {
 }
 
 impl Call<'_> {
+    /// Handles a request whose fields are in its body.
     pub(super) fn control(self, parse: fn(&Fields<'_>) -> Parsed) -> Result<Action, ApiError> {
         let body = Fields::of_body(self.parser, self.body)?;
         self.known.check_body(&body)?;
         to_action(parse(&body))
     }
 
-    /// An operator's fields may be in the query or in the body, but the gate has taken the tenant from the query.
+    /// Handles an operator's request, whose fields may be in the query or in the body. The tenant
+    /// is the exception, because authentication has already taken it from the query.
     pub(super) fn command(
         self,
         handle: fn(&Fields<'_>) -> Result<Action, ApiError>,
@@ -54,7 +56,7 @@ impl Call<'_> {
         handle(&fields)
     }
 
-    /// `HEAD` must take nothing, so it is answered as a poll that found nothing.
+    /// `HEAD` must not consume anything, so it is answered like a poll that found nothing.
     pub(super) fn unless_head(&self, poll: Action) -> Action {
         if self.head.method == "HEAD" {
             Action::Respond(Response::json(200, b"[]".into()))
@@ -63,7 +65,7 @@ impl Call<'_> {
         }
     }
 
-    /// How much a poll takes, and how long it waits.
+    /// Returns the most events that a poll takes, and its timeout in milliseconds.
     pub(super) fn poll_limits(&self) -> Result<(usize, u64), ApiError> {
         let max = self.query.clamped("max", 1..=POLL_EVENTS_MAX, 100)? as usize;
         Ok((max, self.query.clamped("timeoutMs", 0..=POLL_TIMEOUT_MS_MAX, 1000)?))

@@ -41,7 +41,8 @@ fn text<'a>(head: &Head<'a>, name: &str) -> Option<&'a str> {
 
 /// Whether a browser sent the request for a page that this server did not serve.
 fn is_foreign(head: &Head<'_>) -> bool {
-    // A webhook sender such as Azure Event Grid names itself there, without the scheme that a page has.
+    // A webhook sender such as Azure Event Grid puts its own name in `Origin`, but without the
+    // scheme that a page's origin has.
     let is_of_page = |origin: &&str| origin.contains("://") || matches!(*origin, "" | "null");
     match text(head, "origin").filter(is_of_page) {
         Some(origin) => {
@@ -50,7 +51,8 @@ fn is_foreign(head: &Head<'_>) -> bool {
                 .zip(text(head, "host"))
                 .is_some_and(|(authority, host)| authority.eq_ignore_ascii_case(host))
         }
-        // An image or script tag sends no origin, and its poll would still take deliveries.
+        // An image or script tag sends no origin, and a poll made by one would still consume
+        // deliveries.
         None => {
             text(head, "sec-fetch-site") == Some("cross-site")
                 && text(head, "sec-fetch-dest") != Some("document")

@@ -1,4 +1,4 @@
-//! The descriptions of the API in `docs`, as the broker serves them.
+//! Serves the OpenAPI and AsyncAPI descriptions in `docs`, adapted to this broker's settings.
 
 use std::sync::LazyLock;
 

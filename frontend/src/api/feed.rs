@@ -1,4 +1,4 @@
-//! The options of a feed, which are the same in a query and in a message.
+//! Parses the options of a feed, which are the same in a query and in a message.
 
 use millrace_core::{
     ApiError, FeedCursor, FeedRequest, Fields, InitialState, Pattern, Selection, StateOptions,
@@ -10,7 +10,8 @@ use super::known_fields::LAST_EVENT_ID;
 const DAY_MS: u32 = 24 * 60 * 60 * 1000;
 const HEARTBEAT_MS_MIN: u32 = 100;
 
-/// A browser that reconnects repeats its URL, so the id of its last event is newer than any `after`.
+/// A browser that reconnects repeats its URL, so the id of its last event takes precedence over
+/// `after`.
 pub(super) fn of_request(call: &Call<'_>) -> Result<FeedRequest, ApiError> {
     let header = call.head.header("last-event-id").map(String::from_utf8_lossy);
     let mut last_event_id = header.filter(|text| !text.trim().is_empty());
@@ -41,7 +42,7 @@ pub(super) fn feed(
         heartbeat_ms: fields.number("heartbeat", HEARTBEAT_MS_MIN..=DAY_MS)?.unwrap_or(0),
         ..selection(fields)?
     };
-    // A cursor may be that of a snapshot which the reader took before.
+    // A reader with a cursor may hold a snapshot from an earlier connection.
     let may_hold_state =
         request.after.is_some() || request.initial.history > 0 || request.conflates();
     request.state.hears_expiry = snapshot.unwrap_or(may_hold_state);

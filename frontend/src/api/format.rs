@@ -1,4 +1,4 @@
-//! What the broker sends unasked: events, deliveries and notices, in each wire format.
+//! Encodes what the broker pushes: events, deliveries and notices, in each wire format.
 
 use std::cell::RefCell;
 use std::io::Write;
@@ -41,12 +41,13 @@ pub enum Format {
 const ERROR_CLOSE_BASE: u16 = 4000;
 /// RFC 6455's code for a server that is stopping.
 const GOING_AWAY: u16 = 1001;
-/// What a bare WebSocket is closed with in place of a `resync` notice.
+/// A bare WebSocket has no notices, so it is closed with this code in place of a `resync`.
 const GONE: u16 = 4410;
 
 const DOCUMENT_START: &str = r#"{"events":["#;
 
-/// In a cluster a cursor has any length, and a delivery must not allocate.
+/// Formats a cursor in a reused buffer. In a cluster it has any length, and a delivery must not
+/// allocate.
 fn with_cursor(batch: EventBatch<'_>, event: &StoredEvent, write: impl FnOnce(&str)) {
     thread_local!(static TEXT: RefCell<String> = const { RefCell::new(String::new()) });
     TEXT.with_borrow_mut(|text| {
@@ -117,7 +118,7 @@ impl Format {
         }
     }
 
-    /// Returns whether the feed is over.
+    /// Writes a notice, and returns whether it ends the feed.
     pub(crate) fn write_feed_notice(self, out: &mut Vec<u8>, notice: FeedNotice) -> bool {
         let (name, cursor) = match notice {
             FeedNotice::Live(cursor) => ("live", cursor.to_string()),
@@ -157,7 +158,7 @@ impl Format {
         self == Self::WebSocket
     }
 
-    /// Says why a feed or stream cannot go on. A bare WebSocket can say it only by closing.
+    /// Writes why a feed or stream cannot go on. A bare WebSocket can say that only by closing.
     pub(crate) fn write_error(self, out: &mut Vec<u8>, error: &ApiError) {
         match self {
             Self::WebSocket => write_close(out, ERROR_CLOSE_BASE + error.status(), &error.message),
@@ -194,7 +195,7 @@ impl Format {
         }
     }
 
-    /// Events that the bridge has put together.
+    /// Writes server-sent events that the gateway has encoded.
     pub(crate) fn write_encoded(self, out: &mut Vec<u8>, events: &[u8]) {
         write_body(out, self == Self::Sse { chunked: true }, |out| out.extend_from_slice(events));
     }
@@ -210,6 +211,7 @@ impl Format {
         }
     }
 
+    /// Ends the stream in an orderly way.
     pub(crate) fn write_end(self, out: &mut Vec<u8>) {
         match self {
             Self::Sse { chunked: true } => out.extend_from_slice(chunked::LAST),
@@ -221,7 +223,7 @@ impl Format {
     }
 }
 
-/// An event that came from a backend goes by the backend's offset, and not by its own.
+/// An event that came from a backend is known by the backend's offset, and not by the local one.
 fn write_offset(out: &mut Vec<u8>, event: &ArchivedEvent<'_>, own: Offset) {
     match BackendOffset::of(event) {
         Some(backend) => write_backend_offset(out, backend),

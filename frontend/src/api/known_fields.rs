@@ -1,12 +1,13 @@
-//! Refuses fields that a route or message does not have, since a misspelt option would otherwise be left
-//! out and widen the call. The fields that are known are those in the API's descriptions.
+//! Refuses the fields that a route or message does not have. A misspelt option would otherwise be
+//! ignored, and the request would do more than was meant. The known fields are those in the API's
+//! descriptions.
 
 use millrace_core::{ApiError, Fields};
 use serde_json::Value;
 
-/// Each name beyond these would cost a search for the nearest known one.
+/// The most unknown fields in one request. Each costs a search for the nearest known one.
 const FIELDS_MAX: usize = 256;
-/// A longer name is cut to this in a message, and is near no known one.
+/// A longer name is cut to this length in an error, and is near no known one.
 const NAME_CHARS_MAX: usize = 64;
 
 /// Where `EventSource` polyfills put the cursor, since they cannot set `Last-Event-ID` across origins.
@@ -19,8 +20,8 @@ pub(super) const LAST_EVENT_ID: [&str; 6] = [
     "evs_last_event_id",
 ];
 
-/// What libraries, caches and links add to the URL of a `GET`. So is a name that has no letter, or that
-/// begins with one of [`IGNORED_PREFIXES`].
+/// What libraries, caches and links add to the URL of a `GET`. These are ignored, as is a name that
+/// has no letter or that begins with one of [`IGNORED_PREFIXES`].
 const IGNORED_IN_READS: [&str; 20] = [
     "cachebust",
     "cachebuster",
@@ -50,7 +51,8 @@ const IGNORED_PREFIXES: [&str; 3] = ["_", "evs_", "utm_"];
 pub(super) enum Strictness {
     /// Refuses every unknown field.
     Strict,
-    /// EventMesh's clients send fields that mean nothing here.
+    /// Refuses only what looks like a mistake, because EventMesh's clients send fields that mean
+    /// nothing here.
     Lenient,
 }
 
@@ -84,7 +86,7 @@ impl KnownFields {
         Self { query: Vec::new(), body: properties(asyncapi, payload), strictness }
     }
 
-    /// An operator may put each field in either place.
+    /// Accepts each field in the query as well as in the body.
     pub(super) fn in_either_place(mut self) -> Self {
         self.query.append(&mut self.body);
         Self { body: self.query.clone(), ..self }
@@ -96,7 +98,7 @@ impl KnownFields {
     }
 
     pub(super) fn check_query(&self, query: &Fields<'_>, is_read: bool) -> Result<(), ApiError> {
-        // With no option to get wrong, a route takes whatever a probe or a scraper adds.
+        // A route without options accepts whatever a probe or a scraper adds.
         if self.query.is_empty() && (is_read || !self.has_body_fields()) {
             return Ok(());
         }
@@ -111,7 +113,7 @@ impl KnownFields {
         self.check(body, &self.body, (&self.query, "query"), |_| false)
     }
 
-    /// Only one value of a field could count. EventMesh takes the first, and so do its routes here.
+    /// Refuses a field that has two values. A lenient route takes the first, as EventMesh does.
     pub(super) fn check_repeats(&self, fields: &Fields<'_>) -> Result<(), ApiError> {
         let mut known =
             self.query.iter().chain(&self.body).filter(|_| self.strictness == Strictness::Strict);
@@ -174,12 +176,12 @@ fn is_ignored_in_reads(name: &str) -> bool {
         || IGNORED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Leaves out what tells `max_in_flight` from `maxInFlight`.
+/// Removes the differences between spellings such as `max_in_flight` and `maxInFlight`.
 fn normalize(name: &str) -> String {
     name.chars().filter(|it| it.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-/// Whether `name` is `known` in another style, with one slip of the hand, or with two in a long name.
+/// Whether `name` is `known` in another style, with one typo, or with two typos in a long name.
 fn is_near(name: &str, known: &str) -> bool {
     let edits_max = match known.len() {
         ..3 => 0,

@@ -1,4 +1,4 @@
-//! What clients send on the three kinds of WebSocket.
+//! Parses what clients send on the three kinds of WebSocket.
 
 use std::sync::LazyLock;
 
@@ -43,7 +43,7 @@ pub(crate) enum Op {
     Auth { token: String },
 }
 
-/// Returns the message's `id` even when it refuses the rest.
+/// Parses a message on `/ws`. Its `id` is returned even if the rest is refused.
 pub(crate) fn multiplexed_message(
     parser: &mut Parser,
     text: &str,

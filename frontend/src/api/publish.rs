@@ -1,4 +1,5 @@
-//! The events in an HTTP request, in each of CloudEvents' content modes, and the routes that publish them.
+//! Reads the events of an HTTP request in each of CloudEvents' content modes, and handles the
+//! routes that publish them.
 
 use std::borrow::Cow;
 
@@ -11,16 +12,16 @@ use super::{Action, AnswerKind, requests};
 use crate::response::Response;
 use crate::traceparent::TraceParent;
 
-/// How the content types of the structured and the batched mode begin.
+/// The prefixes of the content types of the structured and the batched mode.
 const STRUCTURED: &str = "application/cloudevents";
 const BATCHED: &str = "application/cloudevents-batch";
-/// A later version of `traceparent` may be longer, and is then not carried on.
+/// A later version of `traceparent` may be longer, and is then not propagated.
 const TRACE_PARENT_BYTES: usize = 55;
-/// W3C Trace Context lets a longer `tracestate` be left behind.
+/// W3C Trace Context allows a longer `tracestate` to be dropped.
 const TRACE_STATE_BYTES_MAX: usize = 512;
 
 impl Call<'_> {
-    /// Carries the request's trace on in the events that have none of their own.
+    /// Copies the request's trace context into the events that have none of their own.
     fn propagate_trace(&mut self, events: &mut [EventBuf]) {
         let text = |name| self.head.header(name).and_then(|value| str::from_utf8(value).ok());
         let Some(parent) = text("traceparent")
@@ -45,7 +46,8 @@ impl Call<'_> {
         Ok(event)
     }
 
-    /// Any content type but CloudEvents' own can be that of the data, so the headers decide.
+    /// In binary mode the content type is that of the data, and can be nearly anything. So the
+    /// `ce-` headers decide.
     pub(super) fn is_binary_mode(&self) -> bool {
         attribute_headers(self.head).next().is_some() && !has_type(self.head, STRUCTURED)
     }
@@ -64,7 +66,7 @@ impl Call<'_> {
         )
     }
 
-    /// Reads the body as JSON in UTF-8. Only if it is not does its content type matter.
+    /// Parses the body as JSON in UTF-8. The content type is looked at only if that fails.
     fn structured<T>(
         &mut self,
         check: impl Fn(Json<'_>, usize) -> Result<T, ApiError>,
@@ -85,9 +87,9 @@ impl Call<'_> {
         check(self.parser.parse(text.as_bytes())?, bytes_max)
     }
 
-    /// The events of a request to publish several, which may be one in either mode.
+    /// Reads the events of a batch publish, which may also be a single event in either mode.
     fn events(&mut self) -> Result<Vec<EventBuf>, ApiError> {
-        // Otherwise the data of an event, if that is an array, would pass for the batch.
+        // Without this check, an event whose data is an array would be taken for a batch.
         if self.is_binary_mode() && self.head.header("ce-specversion").is_some() {
             return Ok(vec![self.event()?]);
         }
@@ -106,7 +108,7 @@ fn has_type(head: &Head<'_>, prefix: &str) -> bool {
     start.is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
 
-/// The text of a body whose content type, in lower case, names another charset than UTF-8.
+/// Decodes a body whose content type, given in lower case, names another charset than UTF-8.
 fn decode<'a>(content_type: &str, body: &'a [u8]) -> Option<Cow<'a, str>> {
     let label = content_type.split(';').find_map(|it| it.trim().strip_prefix("charset="))?;
     let encoding = Encoding::for_label(label.trim_matches('"').as_bytes())?;
@@ -127,8 +129,8 @@ pub(super) fn is_batch(head: &Head<'_>) -> bool {
     has_type(head, BATCHED)
 }
 
-/// Agrees to the validation request of CloudEvents' webhook specification, if this `OPTIONS` is one.
-/// That grants nothing: each delivery passes the gate like any other publish.
+/// Accepts the validation request of CloudEvents' webhook specification, if this is one. That
+/// grants nothing: each delivery is authenticated like any other publish.
 pub(super) fn validation(head: &Head<'_>) -> Option<Response> {
     let origin = str::from_utf8(head.header("webhook-request-origin")?).ok()?;
     (head.method == "OPTIONS").then(|| Response {

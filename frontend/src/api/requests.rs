@@ -1,4 +1,4 @@
-//! The requests that HTTP and WebSocket have in common, read from their fields.
+//! Parses the requests that HTTP and WebSocket have in common.
 
 use millrace_core::{
     ApiError, DeliveryId, DeliveryUpdate, EventBuf, Fields, Mode, Name, Offset, Options, Request,
@@ -25,7 +25,7 @@ pub(super) fn request_reply(fields: &Fields<'_>, event: EventBuf) -> Parsed {
     ))
 }
 
-/// The `event` member of a message.
+/// Reads the `event` member of a message.
 pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<EventBuf, ApiError> {
     EventBuf::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
 }
@@ -100,7 +100,7 @@ pub(super) fn unsubscribe(fields: &Fields<'_>) -> Parsed {
     Ok((Request::Unsubscribe { client: fields.name("clientId")?, topics }, AnswerKind::Unsubscribe))
 }
 
-/// An id that cannot be read is as unknown as one that was never given out.
+/// An id that cannot be parsed is treated like one that was never given out.
 pub(super) fn ack(fields: &Fields<'_>) -> Parsed {
     let one = fields.text("deliveryId")?;
     let Some(many) = fields.json("deliveryIds") else {

@@ -1,4 +1,4 @@
-//! The handlers of the traffic port's routes.
+//! The handlers for polls, streams, feeds, and request and reply.
 
 use millrace_core::{ApiError, Fields, Name, Request, missing};
 
@@ -43,7 +43,7 @@ pub(super) fn feed(call: Call<'_>) -> Result<Action, ApiError> {
     })
 }
 
-/// A feed for an operator, which is never a WebSocket, and so never publishes.
+/// Opens a feed for an operator. It is never a WebSocket, so it can never publish.
 pub(super) fn tail(call: Call<'_>) -> Result<Action, ApiError> {
     Ok(Action::Feed {
         request: Box::new(super::feed::of_request(&call)?),

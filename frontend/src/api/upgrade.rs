@@ -7,6 +7,7 @@ use super::Format;
 use crate::observer::Protocol;
 use crate::response::JSON;
 
+/// What a connection becomes after the head of the response.
 pub(crate) enum Upgrade {
     /// HTTP/1.0 has no chunks: there the stream ends when the connection does.
     Sse {
@@ -23,7 +24,7 @@ pub(crate) enum Upgrade {
 }
 
 impl Upgrade {
-    /// A WebSocket if the request asks for one, and otherwise SSE.
+    /// Chooses a WebSocket if the request asks for one, and otherwise server-sent events.
     pub(super) fn of(head: &Head<'_>, protocol: Option<&'static str>) -> Result<Self, ApiError> {
         if head.has_token("upgrade", "websocket") {
             Self::websocket(head, protocol)
@@ -32,7 +33,7 @@ impl Upgrade {
         }
     }
 
-    /// `protocol` is chosen if the client offers it.
+    /// Checks a WebSocket handshake. The subprotocol `protocol` is chosen if the client offers it.
     pub(super) fn websocket(
         head: &Head<'_>,
         protocol: Option<&'static str>,

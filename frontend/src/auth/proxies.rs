@@ -18,9 +18,10 @@ impl Proxies<'_> {
         self.0.iter().any(|network| network.contains(&address))
     }
 
-    /// Whom a request from `peer` is from, given the values of [`Self::HEADER`] in their order.
+    /// Returns the client of a request from `peer`, given the values of [`Self::HEADER`] in their
+    /// order.
     ///
-    /// That is the last address that is not a trusted proxy's, since the client may have written any
+    /// That is the last address that is not a trusted proxy's, since the client may have forged any
     /// before it. If all are trusted, it is the first.
     pub fn client<'v>(
         self,
@@ -36,8 +37,9 @@ impl Proxies<'_> {
     }
 }
 
-/// The port is 0 unless the proxy gave one. What is no address, such as `unknown`, becomes 0.0.0.0,
-/// so that it gains the rights of neither the proxy nor an earlier entry.
+/// Parses one entry. The port is 0 unless the proxy gave one. An entry that is not an address, such
+/// as `unknown`, becomes 0.0.0.0, so that it gains the rights of neither the proxy nor an earlier
+/// entry.
 fn address(entry: &[u8]) -> SocketAddr {
     let text = str::from_utf8(entry).unwrap_or_default();
     text.parse().unwrap_or_else(|_| {

@@ -141,7 +141,8 @@ fn identity(event: &EventBuf) -> Value {
     json!({"id": text("id"), "source": text("source"), "type": text("type"), "subject": text("subject")})
 }
 
-/// The name and the fields of a request that changes what others get, or who gets it.
+/// Returns the event name and the fields for a request that changes what others get, or who gets
+/// it.
 fn access_line(request: &Request) -> Option<(&'static str, Value)> {
     Some(match request {
         Request::Subscribe(it) => (

@@ -107,7 +107,8 @@ pub(super) fn span<'a>(
     })
 }
 
-/// The data has the members of a trace message of JSON Streams, and the rest of the span.
+/// Encodes a span as a CloudEvent. Its data has the members of a trace message of JSON Streams, and
+/// the rest of the span.
 fn event(span: Span, namespace: Option<&str>) -> Value {
     let nanos =
         |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
@@ -128,6 +129,6 @@ fn event(span: Span, namespace: Option<&str>) -> Value {
         "error": span.error,
         "attributes": attributes,
     });
-    // A trace is no subject: each would leave a snapshot behind.
+    // The trace id is not the subject, because each trace would then leave a snapshot behind.
     json!({"specversion": "1.0", "id": span_id, "source": "/millrace", "type": "millrace.span", "partitionkey": trace_id, "data": data})
 }

@@ -1,4 +1,5 @@
-//! Reads the access file. A mistake is reported by its line, and never with its value, which may be secret.
+//! Reads the access file. A mistake is reported with its line, and never with its value, which may
+//! be secret.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,7 +23,8 @@ use crate::settings::{References, parse_duration, parse_size, read_text, slips};
 const RULES_MAX: usize = 100_000;
 const JWKS_REFRESH: Duration = Duration::from_secs(60);
 
-/// Each entry stays a table for now, so that a mistake in it can name its line.
+/// Each entry is parsed later, from its table, so that a mistake in it can be reported with its
+/// line.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
@@ -45,7 +47,7 @@ struct Shared {
     rule: Vec<Spanned<Table>>,
 }
 
-/// The keys of one table, in any letter case, that have not been asked for.
+/// The keys of one table that have not been read yet, in lower case.
 struct Entry<'a> {
     fields: BTreeMap<String, Value>,
     references: &'a References,
@@ -57,7 +59,7 @@ struct Reader<'a> {
     references: &'a References,
 }
 
-/// `shared` has further rules, or is empty.
+/// Loads the access file. `shared` is the text of the cluster's shared rules, which may be empty.
 pub(crate) fn load(
     path: &Path,
     shared: &str,
@@ -116,7 +118,7 @@ pub(crate) fn load(
 impl Reader<'_> {
     fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         toml::from_str(self.text).map_err(|error| {
-            // What follows these words quotes the value.
+            // The rest of this message quotes the value, so it is cut off.
             let problem = error.message().split("invalid type").next().filter(|it| !it.is_empty());
             anyhow!(
                 "{}: {}",
@@ -181,7 +183,7 @@ impl Entry<'_> {
         Ok(text)
     }
 
-    /// Text that a client's must equal.
+    /// Reads text that is compared byte for byte with what a client sends.
     fn exact(&mut self, key: &str) -> Result<Option<String>> {
         let text = self.secret(key)?;
         text.iter().try_for_each(|text| slips::check_exact(key, text)).map_err(Error::msg)?;
@@ -259,6 +261,7 @@ fn add_user(policy: &mut AccessPolicy, entry: &mut Entry<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The tenant and the user that a rule is for. `None` is everyone.
 type Scope = (Option<String>, Option<String>);
 
 /// The names that the file declares, as they are and in lower case.
@@ -275,7 +278,9 @@ impl Spellings {
         Self(exact, lower)
     }
 
-    /// Any other unknown name is no error, or removing a user would make the reload fail and keep them in.
+    /// Refuses a name that differs from a declared one only in case. Any other unknown name is
+    /// accepted: otherwise removing a user would make the reload fail, and that user would keep
+    /// their access.
     fn check(&self, key: &str, name: &str) -> Result<()> {
         let is_miswritten = !self.0.contains(name) && self.1.contains(&name.to_lowercase());
         ensure!(!is_miswritten, "{key} differs in letter case from the {key} that the file has");
@@ -322,7 +327,8 @@ fn rule(declared: &DeclaredNames, entry: &mut Entry<'_>) -> Result<(Scope, Vec<R
     Ok((scope, actions.context(ACTIONS)?.iter().map(rule).collect::<Result<_>>()?))
 }
 
-/// Keeps the default tenant from the topics whose names in a backend are those of `tenant`'s.
+/// Returns rules that deny the default tenant the topics whose names in a backend are those of
+/// `tenant`'s topics.
 fn backend_denials(tenant: &str) -> impl Iterator<Item = Rule> {
     let patterns = itertools::iproduct!([".", "%"], ["*", "*/>"], ["", "_DLQ"]);
     let patterns =

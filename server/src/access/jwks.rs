@@ -1,4 +1,5 @@
-//! A JSON Web Key Set that changes while the broker runs: where it is read from, and who waits for that.
+//! A JSON Web Key Set that changes while the broker runs: where it is read from, and the logins
+//! that wait for it.
 
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard};
@@ -13,11 +14,12 @@ use crate::settings::read_text;
 const BYTES_MAX: u64 = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Anyone can send a token with an unknown `kid`, so after one reading for that, none follows for this long.
+/// Anyone can send a token with an unknown `kid`, so such tokens cause at most one read in this
+/// time.
 const REFRESH_PAUSE: Duration = Duration::from_secs(5);
 const WAITING_MAX: usize = 1024;
 
-/// What the access file says of the set.
+/// The access file's settings for the key set.
 #[derive(Clone)]
 pub(crate) struct Jwks {
     pub(crate) source: Source,
@@ -31,7 +33,7 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// It blocks, so no shard may call it.
+    /// Reads the keys. This blocks, so no shard may call it.
     pub(crate) fn read(&self) -> Result<Keys> {
         let text = match self {
             Self::File(path) => read_text(path),
@@ -50,7 +52,7 @@ fn fetch(url: &Uri) -> Result<String> {
     Ok(response.into_body().into_with_config().limit(BYTES_MAX).read_to_string()?)
 }
 
-/// The logins that wait for the set to be read again, since it lacks their key.
+/// The logins that wait for the key set to be read again, because it lacks their key.
 #[derive(Default)]
 pub(crate) struct RefreshRequests {
     state: Mutex<State>,
@@ -68,7 +70,8 @@ impl RefreshRequests {
         self.state.lock().expect("nothing panics under the lock")
     }
 
-    /// Has `then` called after the next reading. Gives it back if the last was too recent, or too many wait.
+    /// Has `then` called after the next read. Returns false if the last read was too recent, or too
+    /// many logins wait.
     pub(crate) fn request(&self, then: impl FnOnce() + Send + 'static) -> bool {
         let mut state = self.state();
         let is_too_soon = state.completed_at.is_some_and(|at| at.elapsed() < REFRESH_PAUSE);
@@ -80,14 +83,15 @@ impl RefreshRequests {
         true
     }
 
-    /// Returns whether anyone has asked within this time.
+    /// Waits for a request for up to `time`, and returns whether there is one.
     pub(crate) fn wait(&self, time: Duration) -> bool {
         let waited =
             self.requested.wait_timeout_while(self.state(), time, |it| it.waiting.is_empty());
         !waited.expect("nothing panics under the lock").0.waiting.is_empty()
     }
 
-    /// The pause begins first, so that a login that still lacks its key is refused and does not wait again.
+    /// Resumes the waiting logins. The pause begins first, so that one which still lacks its key is
+    /// refused and does not wait again.
     pub(crate) fn complete(&self) {
         let fresh = State { waiting: Vec::new(), completed_at: Some(Instant::now()) };
         let State { waiting, .. } = std::mem::replace(&mut *self.state(), fresh);

@@ -15,7 +15,7 @@ use crate::settings::slips;
 
 pub(super) struct Jwt {
     signers: Signers,
-    /// Without algorithms, which are the key's to say.
+    /// It lists no algorithms, because those depend on the key.
     validation: Validation,
 }
 
@@ -25,7 +25,7 @@ pub(super) enum Signers {
     Published(Jwks),
 }
 
-/// What a token says.
+/// The verified claims of a token.
 pub(super) struct Bearer {
     pub(super) user: Name,
     pub(super) tenant: Option<String>,
@@ -42,7 +42,7 @@ struct Claims {
     permissions: Permissions,
 }
 
-/// An unknown member may have been meant to take rights away.
+/// An unknown member is refused, because it may have been meant to take rights away.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Permissions {
@@ -65,7 +65,7 @@ impl Jwt {
         let mut validation = Validation::default();
         validation.algorithms.clear();
         validation.required_spec_claims.clear();
-        // The end is checked here, by the clock that also ends open connections.
+        // The expiry is checked later, against the clock that also closes open connections.
         (validation.validate_exp, validation.validate_nbf) = (false, true);
         // A provider signs the tokens of all its applications with the keys that it publishes.
         validation.validate_aud = audience.is_some() || matches!(signers, Signers::Published(_));
@@ -87,7 +87,8 @@ impl Jwt {
         }
     }
 
-    /// `key_set` is the last good reading of [`Self::jwks`].
+    /// Verifies a token. `key_set` is the last set that was read from [`Self::jwks`] without an
+    /// error.
     pub(super) fn verify(
         &self,
         token: &[u8],
@@ -115,7 +116,7 @@ impl Jwt {
         }
     }
 
-    /// The claims, or `None` if none of the keys has signed them.
+    /// Returns the claims, or `None` if none of the keys has signed them.
     fn decode(
         &self,
         token: &[u8],
@@ -124,7 +125,7 @@ impl Jwt {
     ) -> Result<Option<Value>, ApiError> {
         let mut validation = self.validation.clone();
         validation.algorithms.push(header.alg);
-        for key in keys.fitting(header) {
+        for key in keys.candidates(header) {
             let error = match jsonwebtoken::decode(token, key, &validation) {
                 Ok(decoded) => return Ok(Some(decoded.claims)),
                 Err(error) => error,

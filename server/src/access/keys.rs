@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-/// A shard tries no more keys on one token, which matters where there are no ids to choose by.
+/// The most keys that are tried on one token. It matters only where they have no ids to choose by.
 const TRIES_MAX: usize = 16;
 const SET_KEYS_MAX: usize = 256;
 
@@ -18,7 +18,7 @@ struct Key {
     key: DecodingKey,
 }
 
-/// Two are equal if they were made of the same JWKs, in any order.
+/// A set of keys. Two sets are equal if they were made from the same JWKs, in any order.
 #[derive(Default)]
 pub(crate) struct Keys {
     all: Vec<Key>,
@@ -32,7 +32,8 @@ impl PartialEq for Keys {
 }
 
 impl Key {
-    /// The length tells the curve. The library would panic on a short key of Ed25519.
+    /// The key's length identifies its curve. The library would panic on an Ed25519 key that is too
+    /// short.
     fn public(key: DecodingKey) -> Option<Self> {
         let algorithms = match (key.family(), key.try_get_as_bytes().map_or(0, <[u8]>::len)) {
             (AlgorithmFamily::Rsa, _) => AlgorithmFamily::Rsa.algorithms().to_vec(),
@@ -51,7 +52,8 @@ impl Key {
         Self::public(readers.iter().find_map(|read| read(text.as_bytes()).ok())?)
     }
 
-    /// `None` for one that is not a public key for signatures. Anyone could sign with a published secret.
+    /// Returns `None` for anything but a public key for signatures. Anyone could sign with a
+    /// published secret.
     fn of_jwk(json: &Value) -> Option<Self> {
         let jwk = Jwk::deserialize(json).ok()?;
         let common = &jwk.common;
@@ -82,7 +84,8 @@ impl Keys {
         Ok(Self { all: vec![Key { id: None, algorithms, key }], ..Self::default() })
     }
 
-    /// Every public key and certificate, but for the authorities of a chain, which sign no tokens.
+    /// Reads every public key and certificate, except the authorities of a chain, which sign no
+    /// tokens.
     pub(super) fn of_pem(text: &str) -> Result<Self> {
         const EXPECTED: &str = "an RSA, EC (P-256 or P-384) or Ed25519 public key in PEM";
         let blocks = pem::parse_many(text).ok();
@@ -112,7 +115,7 @@ impl Keys {
         Ok(Self { all, ..Self::default() })
     }
 
-    /// Keys of other kinds or uses are passed over, as RFC 7517 asks, so none may be left.
+    /// Skips keys of other kinds or uses, as RFC 7517 asks, so the result may be empty.
     pub(super) fn of_jwks(text: &str) -> Result<Self> {
         let set: Value = serde_json::from_str(text).context("it is not JSON")?;
         let listed = set["keys"].as_array().context(match set.get("jwks_uri") {
@@ -134,8 +137,8 @@ impl Keys {
         self.all.iter().any(|key| key.id.as_deref() == Some(id))
     }
 
-    /// Those that a token with this header may be signed with.
-    pub(super) fn fitting(&self, header: &Header) -> impl Iterator<Item = &DecodingKey> {
+    /// Returns the keys that a token with this header may be signed with.
+    pub(super) fn candidates(&self, header: &Header) -> impl Iterator<Item = &DecodingKey> {
         let fits = |key: &&Key| {
             key.algorithms.contains(&header.alg)
                 && key.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(own, given)| own == given)

@@ -1,4 +1,5 @@
-//! Turns credentials into callers, by the access file. What a caller may then do is the core's to decide.
+//! The access policy: the users, keys and rules of the access file, and which user a credential
+//! belongs to.
 
 mod file;
 mod jwks;
@@ -33,26 +34,27 @@ pub(crate) use self::passwords::{PasswordCheck, Passwords};
 
 const A2A_USER: &str = "a2a";
 
-/// One reading of the access file.
+/// The contents of the access file at one reload.
 pub(crate) struct AccessPolicy {
     users: Vec<User>,
     by_token: HashMap<Digest, usize>,
     by_name: HashMap<String, usize>,
     jwt: Option<Jwt>,
     signature: Option<hmac::Key>,
-    /// By whom they are for, where `None` is everyone: a tenant, and a user.
+    /// The rules by the tenant and the user that they are for, where `None` is everyone.
     rules: HashMap<(Option<String>, Option<String>), Arc<Rules>>,
     /// Every tenant that the file names.
     quotas: HashMap<String, Quota>,
     deployment: Deployment,
 }
 
-/// What the settings add to the access file.
+/// The settings that affect how the access file is applied.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Deployment {
-    /// A tenant must then be named in the file, or its topics could be reached by their names there.
+    /// With a backend, every tenant must be named in the file. Otherwise others could reach its
+    /// topics by their names in the backend.
     pub(crate) has_backend: bool,
-    /// It is a credential of the user `a2a`.
+    /// Whether `eventmesh.a2a.token` is set, which is a credential of the user `a2a`.
     pub(crate) has_a2a_token: bool,
 }
 
@@ -62,16 +64,17 @@ struct User {
     password: Option<Password>,
     /// Attributes that its certificate's subject must have, such as `CN=desk-a`.
     certificate: Vec<String>,
-    /// Whether a JWT may name it. Otherwise whoever issues those could take any user's rights.
+    /// Whether a JWT may name this user. Without this flag, whoever issues JWTs could take any
+    /// user's rights.
     takes_jwt: bool,
 }
 
-/// Why there is no login.
+/// Why a login did not succeed.
 pub(crate) enum AccessError {
     Refused(ApiError),
     /// A password must first be checked against its hash, which is too slow for a shard.
     UncheckedPassword(PasswordCheck),
-    /// The key set may have the token's key once it is read again. If not, this is the refusal.
+    /// The key set may have the token's key once it is read again. If not, this is the error.
     UnknownKey(ApiError),
 }
 
@@ -91,7 +94,7 @@ fn no_credential() -> ApiError {
     ApiError::unauthorized(message)
 }
 
-/// What a login is judged by, beside the policy.
+/// What a login needs beside the policy.
 pub(crate) struct LoginContext<'a> {
     pub(crate) broker: &'a Broker,
     pub(crate) passwords: &'a Passwords,
@@ -148,8 +151,8 @@ impl AccessPolicy {
         Ok(Principal { caller, grant: Some(Arc::new(grant)), peer: cx.attempt.peer })
     }
 
-    /// The tenant of a JWT with these claims, unless the file has no place for it. A rule without a
-    /// tenant holds in all of them, so a user's name is closed in all of them.
+    /// Returns the tenant of a JWT with these claims, or why the file does not allow it. A rule
+    /// without a tenant holds in all tenants, so a user's name is reserved in all of them.
     fn tenant_of_bearer(
         &self,
         sub: &str,
@@ -179,14 +182,16 @@ impl AccessPolicy {
         self.jwt.as_ref()?.jwks()
     }
 
-    /// For one who has shown `eventmesh.a2a.token`. The file need not have this user.
+    /// The rights of a client that has sent `eventmesh.a2a.token`. The file need not declare its
+    /// user.
     pub(crate) fn a2a_caller(&self, broker: &Broker) -> Caller {
         let name = Name::new("user", A2A_USER).expect("it is a name");
         let tenant = self.by_name.get(A2A_USER).and_then(|user| self.users[*user].tenant.clone());
         self.caller(&name, tenant, None, broker)
     }
 
-    /// The present rights of one who logged in earlier, unless their user or their token is gone.
+    /// The present rights of a user who logged in earlier, unless the user or the token is no
+    /// longer valid.
     pub(crate) fn restore(
         &self,
         identity: &StoredIdentity,
@@ -230,9 +235,9 @@ impl AccessPolicy {
             Some(format!("{}={}", name.to_ascii_uppercase(), attribute.as_str().ok()?))
         });
         let subject: Vec<_> = attributes.collect();
-        let fitting =
+        let candidates =
             self.users.iter().filter(|user| user.certificate.iter().all(|it| subject.contains(it)));
-        fitting
+        candidates
             .rev()
             .max_by_key(|user| user.certificate.len())
             .filter(|user| !user.certificate.is_empty())
@@ -258,7 +263,8 @@ impl AccessPolicy {
         Caller::user(user, tenant.map(|name| broker.tenant(&name)), rules)
     }
 
-    /// Without JWTs, a name that no user has is most likely misspelt.
+    /// Warns of rules for names that no user has. Without JWTs, such a name is most likely
+    /// misspelt.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let users = self.rules.keys().filter_map(|(_, user)| user.as_ref());
         let users = users.filter(|name| *name != A2A_USER && !self.by_name.contains_key(*name));
@@ -275,8 +281,9 @@ impl AccessPolicy {
             .collect()
     }
 
-    /// Puts its quotas in force, and lifts those of `earlier` tenants. Returns the tenants that it names,
-    /// which keep their quotas for as long as they are held.
+    /// Applies the file's quotas, and lifts those of the `earlier` tenants that it no longer names.
+    /// Returns the tenants that it names, which keep their quotas for as long as the caller holds
+    /// them.
     pub(crate) fn set_quotas(&self, broker: &Broker, earlier: &[Arc<Tenant>]) -> Vec<Arc<Tenant>> {
         let named: Vec<_> = self.quotas.keys().map(|name| broker.tenant(name)).collect();
         for tenant in earlier.iter().chain(&named) {

@@ -1,4 +1,5 @@
-//! Passwords. A hash takes long to check on purpose, so a thread of its own does that, once for each right one.
+//! Checks passwords. A hash is slow to check on purpose, so a thread of its own does that, and
+//! remembers the right passwords.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,7 @@ pub(super) enum Password {
     Hashed(Arc<str>),
 }
 
-/// A password that is yet to be checked against its hash.
+/// A password that still has to be checked against its hash.
 pub(crate) struct PasswordCheck {
     hash: Arc<str>,
     password: String,
@@ -26,9 +27,10 @@ pub(crate) struct PasswordCheck {
 
 type Job = (PasswordCheck, Box<dyn FnOnce(bool) + Send>);
 
-/// It outlives a reload, so that open connections keep their logins while their hashes stay.
+/// The passwords that are known to be right. They outlive a reload, so open connections stay logged
+/// in as long as their hashes do not change.
 pub(crate) struct Passwords {
-    /// Only right passwords get in, so there is about one for each hash that the file has had.
+    /// Only right passwords are added, so there is about one for each hash that the file has had.
     verified: Arc<Mutex<HashSet<Digest>>>,
     worker: Worker<Job>,
 }
@@ -79,7 +81,7 @@ impl Passwords {
         let shared = Arc::clone(&verified);
         let work = move |(check, answer): Job| {
             let known = || shared.lock().expect("nothing panics under the lock");
-            // A crowd that reconnects at once waits for the first of them only.
+            // When many clients reconnect with one password, only the first costs a hash.
             let is_known = known().contains(&check.key());
             let is_right = is_known || check.is_right();
             known().extend(is_right.then(|| check.key()));

@@ -25,7 +25,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<AccessPolicy, String> {
 }
 
 #[test]
-fn a_file_as_people_save_it_means_what_a_clean_one_does() {
+fn encoding_line_ends_and_letter_case_do_not_change_what_a_file_means() {
     let clean = read(CLEAN).unwrap();
     assert_eq!(clean.quotas["acme"].backlog_bytes, Some(1024));
     let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -76,7 +76,7 @@ fn a_mistake_is_named_with_its_line_and_without_any_secret() {
 }
 
 #[test]
-fn a_slip_that_would_void_a_denial_is_refused_in_the_file_and_in_shared_rules() {
+fn a_typo_that_would_void_a_denial_is_refused_in_the_file_and_in_shared_rules() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, CLEAN).unwrap();
     let references = References::new([("TOKEN".to_owned(), "hush".to_owned())].into());

@@ -1,4 +1,5 @@
-//! One reading of all figures. No label is a client's word, so their number is fixed at the start.
+//! Collects all metrics, and formats them for Prometheus. No label comes from a client, so the
+//! number of series is fixed at the start.
 
 use std::fmt::Write;
 use std::sync::Arc;

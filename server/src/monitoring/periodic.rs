@@ -1,4 +1,4 @@
-//! The line of statistics in the log, and the periodic lines of the audit.
+//! Writes the periodic statistics to the log and to the audit.
 
 use std::sync::Arc;
 use std::{io, thread};
@@ -11,7 +11,7 @@ use crate::state::ServerState;
 
 type Named = Vec<(&'static str, u64)>;
 
-/// What there is now, and the totals whose growth is reported.
+/// Returns the gauges, and the totals whose growth is reported.
 fn traffic(metrics: &Metrics) -> (Named, Named) {
     let (open, connects) =
         (metrics.traffic_sum(|it| &it.connections), metrics.traffic_sum(|it| &it.accepted));
@@ -43,7 +43,7 @@ fn caches(metrics: &Metrics) -> (Named, Named) {
     (vec![("subjects", metrics.core_sum(|it| &it.subjects))], totals)
 }
 
-/// The present figures, and the growth of the totals since `earlier`, which it brings up to date.
+/// Returns the gauges, and the growth of the totals since `earlier`, which it updates.
 fn since(earlier: &mut Named, (mut metrics, totals): (Named, Named)) -> Named {
     let before = std::mem::replace(earlier, totals.clone()).into_iter().map(|(_, total)| total);
     let pairs = totals.into_iter().zip(before.chain(std::iter::repeat(0)));

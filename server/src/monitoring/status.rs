@@ -1,4 +1,5 @@
-//! Health and figures. Any shard can answer, since it only reads what the others have counted.
+//! The routes for health and metrics. Any shard can answer them, since it only reads what the
+//! others have counted.
 
 use millrace_core::{ApiError, ErrorCode};
 use millrace_frontend::Response;
@@ -7,7 +8,8 @@ use serde_json::json;
 use super::export;
 use crate::state::ServerState;
 
-/// A full disk or an absent backend leaves it up: reads and acks go on, and a restart would not help.
+/// The broker stays up with a full disk or without its backend: reads and acks go on, and a restart
+/// would not help.
 pub(crate) fn health(state: &ServerState) -> Response {
     let metrics = &state.metrics;
     let word = |is_up| if is_up { "UP" } else { "DOWN" };
@@ -27,10 +29,10 @@ pub(crate) fn health(state: &ServerState) -> Response {
     Response::json(if is_up { 200 } else { 503 }, (body + "}").into())
 }
 
-/// Whether a publish would be taken.
+/// Reports whether a publish would be accepted.
 pub(crate) fn readiness(state: &ServerState) -> Response {
     let metrics = &state.metrics;
-    let obstacles = [
+    let problems = [
         (metrics.core_sum(|stats| &stats.logs_failed) > 0, "a log has stopped after a failed sync"),
         (metrics.core_sum(|stats| &stats.logs_full) > 0, "the disk is full"),
         (
@@ -38,12 +40,12 @@ pub(crate) fn readiness(state: &ServerState) -> Response {
             "the backend is away",
         ),
     ];
-    match obstacles.into_iter().find(|(holds, _)| *holds) {
-        Some((_, obstacle)) => {
+    match problems.into_iter().find(|(holds, _)| *holds) {
+        Some((_, problem)) => {
             // This is the answer to a probe, and does not count as a refused request.
             Response {
                 error: None,
-                ..Response::of_error(ApiError::new(ErrorCode::NotReady, obstacle))
+                ..Response::of_error(ApiError::new(ErrorCode::NotReady, problem))
             }
         }
         None => Response::ok(json!({"status": "READY"})),

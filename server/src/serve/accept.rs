@@ -1,4 +1,4 @@
-//! Binds the ports, and deals new connections out to the shards in turn.
+//! Binds the ports, and hands new connections to the shards in turn.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -15,23 +15,23 @@ use crate::settings::Settings;
 use crate::shard::Mail;
 use crate::state::ServerState;
 
-/// Connections that only the admin port may use, so that a full broker can still be looked at.
+/// Connections that only the admin port may use, so that a full broker can still be inspected.
 const ADMIN_RESERVE: usize = 8;
 
-/// Left for the connections to a backend.
+/// Descriptors that are reserved for the connections to a backend.
 const BACKEND_DESCRIPTORS: usize = 512;
 
-/// Likewise for those to webhooks and workers.
+/// Descriptors that are reserved for the connections to webhooks and workers.
 const OUTBOUND_DESCRIPTORS: usize = 5120;
 
-/// What a listener's connections speak.
+/// Whether a listener's connections go to the shards or to the gateway.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ListenerKind {
     Http(Port),
     Grpc,
 }
 
-/// A gRPC connection's place among all connections.
+/// Counts a gRPC connection as open until it is dropped.
 struct ConnectionGuard(Arc<ServerState>);
 
 impl Drop for ConnectionGuard {
@@ -103,7 +103,8 @@ pub(super) fn spawn(
         let reserve = if kind == ListenerKind::Http(Port::Admin) { 0 } else { ADMIN_RESERVE };
         if state.connections.load(Ordering::Relaxed) + reserve >= connections_max {
             state.metrics.connections_refused.add(1);
-            // A handshake is too much work for a refusal, so under TLS the close has to say it.
+            // A TLS handshake is too much work for a refusal, so there the connection is just
+            // closed.
             return if state.settings.has_tls() || kind == ListenerKind::Grpc {
                 drop(stream)
             } else {
@@ -115,7 +116,8 @@ pub(super) fn spawn(
             let input = Input::Grpc(stream, Box::new(ConnectionGuard(Arc::clone(&state))));
             return mailboxes[mailboxes.len() - 1].post_patiently(Mail::Gateway(Box::new(input)));
         };
-        // Each port has its own turn, or a scraper's rhythm could put all clients on one shard.
+        // Each port has its own rotation. Otherwise a scraper's rhythm could put all clients on one
+        // shard.
         let next_shard = &mut next_shards[port as usize];
         mailboxes[*next_shard].post_patiently(Mail::Connection(port, stream));
         *next_shard = (*next_shard + 1) % state.metrics.shards.len();
@@ -133,7 +135,8 @@ fn refuse(mut stream: TcpStream, limit: &str) {
         .header("Connection", "close")
         .header("Retry-After", "1")
         .body(JSON, &body);
-    // Closing with the request unread would reset the connection. This is a courtesy either way.
+    // Closing with the request unread would reset the connection. The response is only a courtesy,
+    // so errors are ignored.
     let _ = stream
         .set_nonblocking(true)
         .map(|()| (stream.read(&mut [0; 4096]), stream.write(&response)));

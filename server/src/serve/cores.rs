@@ -8,14 +8,16 @@ use millrace_io::node_of;
 
 use crate::settings::Settings;
 
-/// With fewer, a core is worth more to the shards than to the adapter.
+/// The adapter gets a core of its own only if there are this many. With fewer, the shards need it
+/// more.
 const CORES_FOR_ADAPTER_MIN: usize = 4;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Cores {
-    /// One for each shard.
+    /// The core of each shard.
     pub(crate) shards: Vec<usize>,
-    /// The adapter, its client library and the bridge share these. Empty without a backend.
+    /// The cores that the adapter, its client library and the gateway share. There are none without
+    /// a backend.
     pub(super) adapter: Vec<usize>,
 }
 
@@ -27,14 +29,15 @@ impl Cores {
         Self { shards: shards.into_iter().cycle().take(count).collect(), adapter }
     }
 
-    /// For the helper threads of each shard.
+    /// Returns the cores for the helper threads of each shard.
     pub(crate) fn helpers(&self, settings: &Settings, usable: &[usize]) -> Vec<Vec<usize>> {
         let allowed = settings.helper_cores.as_deref().unwrap_or(usable);
         let nodes: Vec<_> = allowed.iter().map(|core| (*core, node_of(*core))).collect();
         self.shards.iter().map(|core| self.best_for(node_of(*core), &nodes)).collect()
     }
 
-    /// Of some cores, each with its node, the ones that are on `node`, and then that have no shard.
+    /// Picks from `cores`, each given with its node. It prefers those on `node`, and then those
+    /// without a shard.
     fn best_for(&self, node: usize, cores: &[(usize, usize)]) -> Vec<usize> {
         let drawbacks =
             |(core, its_node): &&(usize, usize)| (*its_node != node, self.shards.contains(core));

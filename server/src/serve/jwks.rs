@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use crate::state::ServerState;
 
-/// How often it looks whether a reading is due. A reload may have changed the period.
+/// How often the thread checks whether a read is due. A reload may have changed the period.
 const STEP: Duration = Duration::from_millis(500);
 
 pub(super) fn start_refreshing(state: Arc<ServerState>) -> io::Result<()> {

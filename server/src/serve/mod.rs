@@ -32,7 +32,7 @@ use crate::{cluster, configs, logging, monitoring, routes};
 
 use crate::settings::{self, Loaded, LogFormat, References, Settings};
 
-/// All that can be checked before anything is started.
+/// The settings, checked as far as that is possible before anything is started.
 pub(crate) struct Prepared {
     pub(crate) loaded: Loaded,
     pub(crate) security: Security,
@@ -62,21 +62,23 @@ fn serve(
 ) -> anyhow::Result<()> {
     let Loaded { settings, warnings, references, .. } = loaded;
     for warning in warnings {
-        // A misspelt variable may leave the broker open, so a quiet log has these too.
+        // A misspelt variable may leave the broker open, so even a quiet log gets these warnings.
         match settings.log_level {
             LevelFilter::ERROR => tracing::error!("{warning}"),
             _ => tracing::warn!("{warning}"),
         }
     }
-    // Handling SIGXFSZ turns a file size limit into an error from the disk, instead of death.
+    // With SIGXFSZ handled, a file size limit is an error from the disk, and does not kill the
+    // process.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
 
     let usable = millrace_io::usable_cores()?;
     let cores = Cores::of(&settings, &usable);
     let (shards, helper_cores) = (cores.shards.len(), cores.helpers(&settings, &usable));
     let descriptors = millrace_io::raise_descriptor_limit();
-    // Root binds the ports, and the data belongs to the user. Otherwise the ports come last, so that a
-    // second broker hears of the first, and no client waits for a recovery.
+    // When the broker drops root, it binds the ports first and opens the data as the user.
+    // Otherwise the ports come last, so that a second broker reports the locked directory, and no
+    // client waits for a recovery.
     let mut listeners = None;
     if let Some(user) = &settings.run_as_user {
         listeners = Some(accept::listen(&settings)?);

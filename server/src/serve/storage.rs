@@ -15,7 +15,7 @@ pub(super) struct Opened {
     pub(super) broker: Arc<Broker>,
     pub(super) stores: Vec<Store>,
     pub(super) pins: Vec<(Pattern, LogId)>,
-    /// Holds the lock.
+    /// Holds the lock on the data directory.
     pub(super) directory: Option<Directory>,
 }
 
@@ -33,7 +33,8 @@ pub(super) fn open(
     // Offsets in one namespace mean nothing in another.
     let namespace =
         settings.namespace.as_ref().map(|name| format!(" in namespace {name}")).unwrap_or_default();
-    // An instance forgets the subscriptions that it finds in its logs.
+    // An instance of a cluster drops the subscriptions that it finds in its logs, so it may not use
+    // another broker's directory.
     let cluster = if instance_id.is_some() { " in a cluster" } else { "" };
     let backend = settings.store().map(|kind| format!("{}{namespace}{cluster}", kind.name()));
     directory.iter().try_for_each(|directory| directory.dedicate(backend.as_deref()))?;
@@ -53,7 +54,8 @@ pub(super) fn open(
 
     let broker = Broker::new(Config { instance_id, ..configs::core(settings, logs) });
     let recover = |log: usize| {
-        // For the sake of memory on the shard's node. If the core is wrong, the shard will say so.
+        // This puts the log's memory on its shard's node. If the core is invalid, the shard reports
+        // that.
         let _ = millrace_io::pin_to_cores(&[shard_cores[log % shard_cores.len()]]);
         let disk: Arc<dyn Disk> = match &directory {
             Some(directory) => Arc::new(directory.disk(log)),

@@ -7,7 +7,7 @@ use millrace_telemetry::{Inbox, Outbox};
 use crate::settings::Settings;
 use crate::state::ServerState;
 
-/// Absent unless a collector is named.
+/// Creates the export queue, if the settings name a collector.
 pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
     (settings.otlp_grpc.is_some() || settings.otlp_http.is_some()).then(Outbox::new)
 }

@@ -1,4 +1,4 @@
-//! The threads of the shards, the adapter, the relay and the bridge, as the main thread sees them.
+//! Starts and stops the threads of the shards, the adapter, the relay and the gateway.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -28,7 +28,7 @@ const MAILBOX_ITEMS: usize = 4096;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Threads {
-    /// Those of the shards, and then those of the adapter, the relay and the bridge.
+    /// The mailboxes of the shards, followed by those of the adapter, the relay and the gateway.
     pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
     milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
     reached: mpsc::Sender<anyhow::Result<Milestone>>,
@@ -117,7 +117,7 @@ impl Threads {
             (Arc::clone(&self.state), Arc::clone(&self.placement), random::bytes()?);
         let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
         self.spawn(format!("shard-{index}"), move || {
-            // The helper threads inherit these.
+            // The disk workers that are started next inherit these cores.
             millrace_io::pin_to_cores(&helper_cores).with_context(|| {
                 format!("cannot run on cores {helper_cores:?} of millrace.helper.cores")
             })?;
@@ -169,7 +169,7 @@ impl Threads {
         })
     }
 
-    /// If its thread fails, that says why.
+    /// Returns `None` if the thread fails, which then reports its error like any other.
     fn start_relay(
         &self,
         id: ShardId,
@@ -239,12 +239,12 @@ impl Threads {
         run: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<()> {
         let reached = self.reached.clone();
-        // Nobody listens once the main thread has given up.
+        // The send fails only once the main thread has given up.
         let report = move || drop(reached.send(run().map(|()| Milestone::Closed)));
         Ok(thread::Builder::new().name(name).spawn(report).map(drop)?)
     }
 
-    /// Returns whether every thread got there in time.
+    /// Returns whether every thread reached the milestone in time.
     fn await_all(&self, wanted: Milestone, time_limit: Duration) -> anyhow::Result<bool> {
         let (since, mut left) = (Instant::now(), self.mailboxes.len());
         while left > 0 {
@@ -258,8 +258,8 @@ impl Threads {
         Ok(true)
     }
 
-    /// No log closes before every thread has drained, since any of them may still have work for it.
-    /// Ends in the error of a thread that gave up, if one did.
+    /// Drains all threads and then closes them. No log closes earlier, since any thread may still
+    /// have work for it. If a thread had given up, its error is returned.
     pub(super) fn stop(self) -> anyhow::Result<()> {
         let error = self.milestones.try_iter().find_map(Result::err);
         self.instance.iter().for_each(|instance| instance.leave());

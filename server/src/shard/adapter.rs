@@ -10,11 +10,11 @@ use millrace_storage_adapters::{Adapter, Report, Reporter};
 
 use super::{Channels, Mail, Milestone, read_clocks};
 
-/// It takes a turn at least this often.
+/// The adapter takes a turn at least this often.
 const IDLE_MS: u64 = 1000;
 
-/// At a stop, how long writes that are under way get to be confirmed. Those of publishers hold up
-/// their own shards for longer; forwarded ones are sent again after the next start.
+/// How long writes in flight get to be confirmed when the broker stops. A publisher's write holds
+/// up its own shard for longer, and a forwarded one is sent again after the next start.
 const DRAIN_TIMEOUT_MS: u64 = 2000;
 
 pub(crate) struct AdapterLoop {
@@ -28,13 +28,13 @@ pub(crate) struct AdapterLoop {
 }
 
 impl AdapterLoop {
-    /// The way from a backend's threads into the loop. The adapter's own limits bound what is in it.
+    /// Creates the queue from a backend's threads into the loop. The adapter's own limits bound it.
     pub(crate) fn reporter(channels: &Channels) -> (Reporter, mpsc::Receiver<Report>) {
-        let ((sender, reports), ring) = (mpsc::channel(), channels.waker_fn());
+        let ((sender, reports), wake) = (mpsc::channel(), channels.waker_fn());
         let reporter = move |report| {
-            // Nobody listens once the loop has ended.
+            // The send fails only once the loop has ended.
             let _ = sender.send(report);
-            ring();
+            wake();
         };
         (Arc::new(reporter), reports)
     }

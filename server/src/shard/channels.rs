@@ -1,5 +1,5 @@
-//! A shard's lines to the other threads. None of them ever blocks it or drops anything: what a full
-//! queue will not take stays here, in order, for the next turn.
+//! A shard's queues to the other threads. None of them ever blocks the shard or drops anything:
+//! what a full queue does not take is kept, in order, for the next turn.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -16,19 +16,19 @@ use millrace_wal::{Done, Job, Lane};
 const JOBS_QUEUED_MAX: usize = 64;
 
 pub(crate) enum Mail {
-    /// All that one turn of another shard had for this one.
+    /// All the messages that one turn of another shard's core had for this one.
     Messages(Vec<Message>),
     Done(LogId, Done),
     Connection(Port, TcpStream),
     Frontend(Box<FrontendMessage>),
     Gateway(Box<Input>),
-    /// Finish what is under way, and take nothing new.
+    /// Asks the thread to finish its running requests, and to accept no new ones.
     Drain,
-    /// Sync the logs, and stop.
+    /// Asks the thread to sync its logs and to stop.
     Close,
 }
 
-/// What a shard tells the main thread.
+/// A stage in a thread's life, which it reports to the main thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Milestone {
     Started,
@@ -111,19 +111,19 @@ impl Channels {
     }
 
     pub(super) fn reach(&self, milestone: Milestone) {
-        // Nobody listens once the main thread has given up.
+        // The send fails only once the main thread has given up.
         let _ = self.milestones.send(Ok(milestone));
     }
 
-    /// Has the broker stop, and end with this error.
+    /// Stops the broker, which then exits with this error.
     pub(super) fn give_up(&self, error: anyhow::Error) {
-        // The main thread waits for signals, and hears of the reason once it has had one.
+        // The main thread waits for signals, and reads the error once it has had one.
         if self.milestones.send(Err(error)).is_ok() {
             let _ = signal_hook::low_level::raise(signal_hook::consts::SIGTERM);
         }
     }
 
-    /// Lets any thread bring on this one's next turn.
+    /// Returns a function with which any thread can wake this one.
     pub(crate) fn waker_fn(&self) -> impl Fn() + Send + Sync + use<> {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
         move || mailboxes[index].waker().ring()

@@ -9,7 +9,7 @@ use millrace_io::{Net, Next, Service};
 
 use super::{Channels, Mail, Milestone};
 
-/// It has no timers, and is woken for all else.
+/// The relay has no timers, and is woken for everything else.
 const IDLE: Duration = Duration::from_secs(60);
 const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);
 
@@ -38,7 +38,8 @@ impl Service for RelayLoop {
         for mail in channels.mail() {
             match mail {
                 Mail::Messages(messages) => relay.receive(messages),
-                // The shards wait for what their clients have asked of it.
+                // The relay has nothing to drain, because the shards wait for their clients'
+                // requests to it.
                 Mail::Drain => channels.reach(Milestone::Drained),
                 Mail::Close => return Next::Stop,
                 _ => {

@@ -13,7 +13,7 @@ use millrace_wal::MemoryDisk;
 use super::*;
 
 const READERS: u32 = 20;
-/// In which buffers find their size.
+/// The events that are not counted, because buffers still grow during them.
 const FIRST_EVENTS: u64 = 200;
 const STEADY_EVENTS: u64 = 2000;
 
@@ -46,7 +46,7 @@ impl Service for Counted<'_> {
     }
 }
 
-/// Of the steady turns, each of which delivers one event to all readers.
+/// Returns the allocations of the steady turns, each of which delivers one event to all readers.
 fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
     let (state, listener) = (ServerState::for_tests(), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
