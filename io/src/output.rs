@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-/// A buffer that has grown beyond this is given back after its turn.
+/// A buffer that has grown beyond this is shrunk after its turn.
 pub(crate) const KEPT_BYTES_MAX: usize = 4 << 20;
 
 /// Bytes that were encoded once for any number of connections. Valid until the turn's flush.

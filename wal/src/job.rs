@@ -127,7 +127,6 @@ pub(crate) enum WorkResult {
 }
 
 /// The result of a compaction: `kept` replaces the first `replaced` sealed files.
-#[derive(Clone)]
 pub(crate) struct Compacted {
     pub(crate) replaced: usize,
     pub(crate) kept: Vec<Arc<Segment>>,

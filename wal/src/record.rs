@@ -148,11 +148,11 @@ pub struct Seen {
 pub struct SeenEvent {
     /// A hash of topic, `source` and `id`.
     pub identity: [u8; 16],
-    /// When it arrived, in Unix milliseconds.
+    /// The arrival time, in Unix milliseconds.
     pub time_ms: u64,
-    /// Its offset.
+    /// The event's offset.
     pub offset: u64,
-    /// The end of its frame.
+    /// The end of the event's frame.
     pub position: u64,
     /// The epoch of its frame.
     pub epoch: u32,
@@ -181,11 +181,11 @@ pub struct Snapshots {
 pub struct Snapshot {
     /// The subject, which is empty for events that have none.
     pub subject: String,
-    /// Its offset.
+    /// The event's offset.
     pub offset: u64,
-    /// The end of its frame.
+    /// The end of the event's frame.
     pub position: u64,
-    /// When it arrived, in Unix milliseconds.
+    /// The arrival time, in Unix milliseconds.
     pub time_ms: u64,
     /// The length of its JSON.
     pub json_len: u32,
@@ -205,7 +205,7 @@ pub struct Mirrored {
 }
 
 impl Mirrored {
-    /// An upper bound on what it takes in the log.
+    /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
         let parts =
             self.topic.len() + crate::frame::ALIGN + self.next.len() * size_of::<ArchivedNext>();
@@ -235,7 +235,7 @@ pub struct Checked {
 }
 
 impl Checked {
-    /// An upper bound on what it takes in the log.
+    /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
         let parts =
             self.topic.len() + crate::frame::ALIGN + self.checks.len() * size_of::<ArchivedCheck>();
@@ -243,7 +243,8 @@ impl Checked {
     }
 }
 
-/// Tells whether an offset in a backend's partition still means what it did. Only the backend reads it.
+/// Tells whether an offset in a backend's partition still refers to the same record. Only the
+/// backend's adapter interprets it.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Check {
     /// The backend's number for the partition.
@@ -273,7 +274,8 @@ pub struct Viewed {
     pub rules: Vec<ViewRule>,
 }
 
-/// Of the rules that match an event, the highest priority decides. Without any, it is not seen.
+/// One rule of a view. Of the rules that match an event, the highest priority decides. An event
+/// that matches none is hidden.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct ViewRule {
     /// A topic or a pattern, without its tenant.
@@ -311,7 +313,8 @@ pub struct Deleted {
 pub struct Dropped {
     /// The topic's key.
     pub topic: String,
-    /// 0 the topic was deleted, 1 they expired, 2 there was no room, 3 they are read again from a backend.
+    /// Why they were dropped: 0, the topic was deleted; 1, they expired; 2, the cache was full; 3,
+    /// they are being read again from a backend.
     pub cause: u8,
     /// The offset of the last snapshot that was dropped.
     pub through: u64,
@@ -332,7 +335,7 @@ pub struct Evicted {
     pub offset: u64,
     /// The end of that snapshot's frame.
     pub position: u64,
-    /// When it arrived, in Unix milliseconds.
+    /// The arrival time, in Unix milliseconds.
     pub time_ms: u64,
 }
 
