@@ -91,7 +91,7 @@ impl Instance {
         let version =
             self.meta.list(keys::CONFIG_VERSION)?.0.first().map_or(0, |entry| entry.modified);
         let is_behind = |state: &mut ClusterState| !state.is_current || state.revision < version;
-        let (_view, wait) = self
+        let (_state, wait) = self
             .state_changed
             .wait_timeout_while(lock(&self.state), WAIT_TIMEOUT, is_behind)
             .expect("a panic aborts");

@@ -47,8 +47,7 @@ use millrace_core::relay::{ControlRequester, Input, Output};
 use millrace_core::{ApiError, ErrorCode};
 use serde::de::DeserializeOwned;
 
-pub use self::LocalBroker as Host;
-pub use self::advice::{AdviceConfig, AdviceConfig as Work, LagLimit};
+pub use self::advice::{AdviceConfig, LagLimit};
 pub use self::etcd::Etcd;
 use self::keys::Member;
 use self::links::{Frame, Links};
@@ -56,6 +55,9 @@ pub use self::meta::{Change, Entry, Lease, MetaStore, Revision};
 use self::noise::Secret;
 use self::ownership::{Claim, GroupJob};
 pub use self::status::{Stats, Status};
+
+// Older names, which `server` imports.
+pub use self::{AdviceConfig as Work, LocalBroker as Host};
 
 /// This instance's identity and timing. It is not `Debug`, because it holds the secret.
 pub struct Config {

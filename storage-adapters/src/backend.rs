@@ -1,10 +1,10 @@
-//! What the adapter asks of a backend, and what it hears back.
+//! The interface between the adapter and a backend: calls go in, and reports come out.
 //!
-//! No call blocks. A backend does its work on threads that it starts when it is made, which thereby
-//! stay on the adapter's cores, and tells of results through its [`Reporter`]. It reconnects by
-//! itself for as long as it lives, and dropping it takes at most a second, whatever its server does.
+//! No call blocks. A backend works on threads that it starts when it is created, so they stay on
+//! the adapter's cores, and it sends results to its [`Reporter`]. It reconnects by itself for as
+//! long as it exists. Dropping it takes at most a second, whatever its server does.
 //!
-//! Topics go by Millrace's names here. Each backend maps them to names that are legal for it.
+//! Topics have Millrace's names here. Each backend maps them to names that are legal for it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -16,79 +16,81 @@ use millrace_core::{
 };
 use millrace_wal::Value;
 
-/// A store of topics, each of numbered partitions.
+/// A system that stores topics, each of which has numbered partitions.
 pub trait Backend {
     /// Writes events, in order, and creates the topic if need be. Exactly one [`Report::Produced`]
-    /// follows, within [`Common::produce_timeout`]. Events with the same [`Outgoing::key`] keep their
-    /// order across calls, and so do events without one. The caller bounds how much is under way.
-    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>);
+    /// follows, within [`BackendOptions::produce_timeout`]. Events with the same [`OutgoingEvent::key`] keep their
+    /// order across calls, and so do events without one. The caller limits how much is in flight.
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<OutgoingEvent>);
 
     /// Starts reading a topic, which need not exist yet and is not created. Partitions that appear
-    /// later are read from their start. One [`Report::Fetched`] follows when there is anything to say.
+    /// later are read from their start. One [`Report::Fetched`] follows when there is anything to
+    /// report.
     ///
-    /// A topic has at most one `is_shared` tail, and there may be thousands of those. The others
-    /// start further back, each for one subscription; there are few.
+    /// A topic has at most one `is_shared` tail, and there may be thousands of those in all. The
+    /// other tails are few: each starts further back, for one subscription.
     fn tail(&mut self, id: TailId, topic: &Name, from: TailFrom, is_shared: bool);
 
-    /// Says that a tail's last [`Report::Fetched`] is safely stored, and allows the next. However long
-    /// that takes, other tails go on and memory stays bounded.
+    /// Confirms that a tail's last [`Report::Fetched`] is safely stored, and allows the next.
+    /// However late this call comes, other tails continue and memory stays bounded.
     fn advance(&mut self, id: TailId);
 
     /// Ends a tail. A report for it may still be on its way.
     fn untail(&mut self, id: TailId);
 
-    /// Asks for a [`Report::Topics`]. None comes if the server is away.
+    /// Requests a [`Report::Topics`]. None is sent while the server is unreachable.
     fn list_topics(&mut self);
 }
 
 /// The settings that every backend has.
 #[derive(Clone, Debug)]
-pub struct Common {
+pub struct BackendOptions {
     /// The prefix of this deployment's names.
     pub namespace: Option<String>,
-    /// Added to the ids of the groups that it uses.
+    /// Appended to the ids of the backend's producer and consumer groups.
     pub group_suffix: String,
     /// The largest event that a tail yields. A larger record is unreadable.
     pub event_bytes_max: usize,
     /// After this, a write that is not confirmed has failed.
     pub produce_timeout: Duration,
-    /// The longest pause between two attempts to reach the server.
+    /// The longest delay between two attempts to reach the server.
     pub retry_interval: Duration,
-    /// How servers are verified.
+    /// How the servers' certificates are verified.
     pub tls: Tls,
 }
 
-/// How servers are verified.
+/// The settings for verifying a server's certificate.
 #[derive(Clone, Debug, Default)]
 pub struct Tls {
-    /// A PEM file or a folder of them, in place of the system's authorities.
+    /// A PEM file, or a folder of them, to use in place of the system's certificate authorities.
     pub ca: Option<PathBuf>,
-    /// Any certificate passes.
+    /// Accept any certificate.
     pub skip_verify: bool,
 }
 
-/// The caller's name for one write.
+/// Identifies one write. The caller chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProduceId(pub u64);
 
-/// The caller's name for one tail. It is never used again.
+/// Identifies one tail. The caller chooses it and never reuses it, so a late report cannot be taken
+/// for that of another tail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TailId(pub u64);
 
 /// An event on its way to a backend.
 #[derive(Clone, Debug)]
-pub enum Outgoing {
-    /// From a publisher.
+pub enum OutgoingEvent {
+    /// An event whose publisher waits for the result.
     Published(EventBuf),
-    /// From the log.
+    /// An event that is copied from the log.
     Forwarded(StoredEvent),
 }
 
-impl Outgoing {
+impl OutgoingEvent {
     /// The CloudEvent, on one line.
     pub fn json(&self) -> &str {
         match self {
-            Self::Published(draft) => draft.json(),
+            Self::Published(event) => event.json(),
             Self::Forwarded(event) => event.json(),
         }
     }
@@ -96,97 +98,99 @@ impl Outgoing {
     /// The attribute of this name.
     pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
         match self {
-            Self::Published(draft) => draft.attribute(name),
+            Self::Published(event) => event.attribute(name),
             Self::Forwarded(event) => event.attribute(name),
         }
     }
 
-    /// What chooses its partition.
+    /// The record key, which chooses the partition.
     pub fn key(&self) -> Option<std::borrow::Cow<'_, str>> {
         self.attribute("partitionkey").or_else(|| self.attribute("subject")).map(Value::to_text)
     }
 }
 
-/// Takes a backend's reports, from any thread. It never blocks.
+/// Receives a backend's reports, on any thread. It never blocks.
 pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 
-/// What a backend has to say.
+/// A result or a change of state, from a backend.
 #[derive(Debug)]
 pub enum Report {
-    /// For each event of a write, where the server has stored it for good, or why that is not known.
-    Produced(ProduceId, Vec<Result<BackendOffset, Fault>>),
+    /// For each event of a write, where the server has durably stored it, or why it is not
+    /// confirmed.
+    Produced(ProduceId, Vec<Result<BackendOffset, BackendError>>),
     /// A tail's next events.
     Fetched(TailId, Fetched),
     /// The topics in this deployment's namespace, without the server's own.
     Topics(Vec<Name>),
-    /// The server has answered, for the first time or after a fault.
+    /// The server has responded, for the first time or after an outage.
     Up,
-    /// An attempt to reach the server has failed, or it has been silent for several seconds. This is
-    /// said again after each further attempt, about once in [`Common::retry_interval`].
-    Down(Fault),
+    /// An attempt to reach the server has failed, or the server has been silent for several
+    /// seconds. It is repeated after further attempts, about once per [`BackendOptions::retry_interval`].
+    Down(BackendError),
 }
 
 /// A tail's progress: about a megabyte of events at most, in order within each partition.
 #[derive(Debug, Default)]
 pub struct Fetched {
-    /// Perhaps none.
+    /// The events, each with its backend offset. There may be none.
     pub events: Vec<(EventBuf, BackendOffset)>,
-    /// Where a later tail would go on, in each partition where that has changed. The first report
-    /// has every partition. Empty if the server keeps the position.
+    /// The next offset of each partition in which that has changed. The first report has every
+    /// partition. It is empty if the server keeps the position.
     pub next: Vec<BackendOffset>,
-    /// Those that have changed, for a later tail's [`TailFrom::Records`].
+    /// The checks that have changed, for a later tail's [`TailFrom::Records`].
     pub checks: Vec<Check>,
-    /// In the first report, and in one with `gone`: the server is known to have no record before those
-    /// that the tail goes on with.
+    /// The server is known to have no record before those that the tail reads next. This is valid
+    /// in the first report, and in one that counts `lost` records.
     pub starts_at_oldest: bool,
-    /// The server keeps the last record of each key for good.
+    /// The topic is compacted: the server always keeps the last record of each key.
     pub is_compacted: bool,
-    /// The server answers, but the tail cannot reach one of its partitions. A change is worth a report.
-    pub is_cut_off: bool,
-    /// The tail has now had all that the topic held when it began, or the topic does not exist.
-    /// That alone is worth a report, once.
+    /// The server is up, but the tail cannot reach one of the partitions. Each change causes a
+    /// report.
+    pub is_unreachable: bool,
+    /// The tail has now fetched all that the topic held when it started, or the topic does not
+    /// exist. This is set once, and causes a report even without events.
     pub is_caught_up: bool,
-    /// How many records lie beyond these, as far as is known.
+    /// How many records follow these, as far as is known.
     pub lag: u64,
-    /// Records that were passed over because no event can be made of them.
+    /// How many records were skipped because they cannot be converted to an event.
     pub unreadable: u64,
-    /// Records that the server dropped before they were read, or has taken back since. If it has lost
-    /// all of a partition, the tail goes on from its start and this counts one.
-    pub gone: u64,
+    /// How many records the server deleted before they were read, or truncated afterwards. If it
+    /// has lost a whole partition, the tail restarts at that partition's start and this counts one.
+    pub lost: u64,
 }
 
-/// What went wrong, in words that hold no secret.
+/// Why a write or a connection failed. It never contains a secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
-    /// Its kind.
-    pub kind: FaultKind,
-    /// For clients and for the log.
+pub struct BackendError {
+    /// What the caller may conclude from the error.
+    pub kind: ErrorKind,
+    /// The text for clients and for the log.
     pub message: String,
 }
 
-/// The kind of a [`Fault`].
+/// The kind of a [`BackendError`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FaultKind {
-    /// The server is away or did not answer in time. A write may have been stored.
+pub enum ErrorKind {
+    /// The server is unreachable or did not respond in time. A write may have been stored.
     Unavailable,
     /// The server refuses our credentials or certificate, or we refuse its certificate.
     Denied,
-    /// The event is larger than the server takes.
+    /// The event is larger than the server accepts.
     TooLarge,
-    /// The server would never take this event or topic name.
+    /// The server will never accept this event or topic name.
     Invalid,
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for BackendError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl From<ApiError> for Fault {
+impl From<ApiError> for BackendError {
     fn from(ApiError { code, message }: ApiError) -> Self {
         let kind =
-            if code == ErrorCode::TooLarge { FaultKind::TooLarge } else { FaultKind::Invalid };
+            if code == ErrorCode::TooLarge { ErrorKind::TooLarge } else { ErrorKind::Invalid };
         Self { kind, message }
     }
 }

@@ -11,8 +11,12 @@ pub mod record;
 pub mod rocketmq;
 mod stats;
 
-pub use adapter::{Adapter, PRODUCE_TIMEOUT, Tuning};
+pub use adapter::{Adapter, AdapterConfig, PRODUCE_TIMEOUT};
 pub use backend::{
-    Backend, Common, Fault, FaultKind, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,
+    Backend, BackendError, BackendOptions, ErrorKind, Fetched, OutgoingEvent, ProduceId, Report,
+    Reporter, TailId, Tls,
 };
 pub use stats::{Stats, Status};
+
+// Older names, which `server` imports.
+pub use self::{AdapterConfig as Tuning, BackendOptions as Common};

@@ -1,59 +1,59 @@
 //! Maps Millrace's topic names to names that are legal for a backend, and back.
 //!
-//! A character that the backend forbids becomes `_x` and its UTF-8 in upper-case hex, so `fx/EUR` is
-//! `fx_x2FEUR`. All else stays as it is, unless it would read as such an escape: then `x5F` goes in
-//! behind its underscore. Every legal name therefore stands for exactly one topic, or for the
-//! carrier of one topic's lite topics, which ends in `_x1D`.
+//! A character that the backend forbids becomes `_x` and its UTF-8 in upper-case hex, so `fx/EUR`
+//! is `fx_x2FEUR`. Everything else stays as it is, unless it would read as such an escape: then
+//! `x5F` is inserted after its underscore. Every legal name therefore stands for exactly one topic,
+//! or for the carrier of one topic's lite topics, which ends in `_x1D`.
 
 use std::fmt::Write;
 
 use millrace_core::Name;
 
-use crate::{Fault, FaultKind};
+use crate::{BackendError, ErrorKind};
 
-/// An underscore's own code, less the underscore.
+/// The escape of an underscore, without the leading underscore.
 const QUOTE: &str = "x5F";
 
 /// What a backend allows in a topic's name.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Alphabet {
-    /// Legal besides ASCII letters, digits and `_`.
+pub(crate) struct NamingRules {
+    /// The characters that are legal besides ASCII letters, digits and `_`.
     pub punctuation: &'static str,
-    /// Follows the namespace. It is among the `punctuation`.
+    /// The character after the namespace or the tenant. It is one of the `punctuation`.
     pub separator: char,
-    /// The longest name.
+    /// The length of the longest legal name.
     pub bytes_max: usize,
     /// Whether the server forbids this name, or keeps it for itself.
     pub is_reserved: fn(&str) -> bool,
 }
 
-/// The names of one deployment in one backend.
+/// Maps the topic names of one deployment to those of one backend.
 #[derive(Clone, Debug)]
-pub(crate) struct Names {
-    alphabet: Alphabet,
+pub(crate) struct NameMapper {
+    rules: NamingRules,
     prefix: String,
 }
 
-impl Names {
+impl NameMapper {
     /// With a namespace, every name starts with it and the separator.
-    pub(crate) fn new(alphabet: Alphabet, namespace: Option<&str>) -> Self {
+    pub(crate) fn new(rules: NamingRules, namespace: Option<&str>) -> Self {
         let mut prefix = String::new();
         if let Some(namespace) = namespace {
-            alphabet.escape(namespace, &mut prefix);
-            prefix.push(alphabet.separator);
+            rules.escape(namespace, &mut prefix);
+            prefix.push(rules.separator);
         }
-        Self { alphabet, prefix }
+        Self { rules, prefix }
     }
 
-    /// The backend's name for a topic. There is none if it would be too long, or reserved.
-    pub(crate) fn to_backend(&self, topic: &Name) -> Result<String, Fault> {
+    /// Returns the backend's name for a topic. Fails if that would be too long, or reserved.
+    pub(crate) fn to_backend(&self, topic: &Name) -> Result<String, BackendError> {
         let mut name = self.prefix.clone();
         if let Some(tenant) = topic.tenant() {
-            self.alphabet.escape(tenant, &mut name);
-            name.push(self.alphabet.separator);
+            self.rules.escape(tenant, &mut name);
+            name.push(self.rules.separator);
         }
-        self.alphabet.escape(topic.as_str(), &mut name);
-        let Alphabet { bytes_max, is_reserved, .. } = self.alphabet;
+        self.rules.escape(topic.as_str(), &mut name);
+        let NamingRules { bytes_max, is_reserved, .. } = self.rules;
         let problem = if name.len() > bytes_max {
             format!("would take {} bytes, of which it allows {bytes_max}", name.len())
         } else if is_reserved(&name) {
@@ -62,17 +62,18 @@ impl Names {
             return Ok(name);
         };
         let message = format!("the backend's name for the topic {topic:?} {problem}");
-        Err(Fault { kind: FaultKind::Invalid, message })
+        Err(BackendError { kind: ErrorKind::Invalid, message })
     }
 
-    /// The topic that a backend's name stands for, unless it is reserved or outside the namespace.
+    /// Returns the topic that a backend's name stands for, unless the name is reserved or outside
+    /// the namespace.
     pub(crate) fn to_topic(&self, name: &str) -> Option<Name> {
-        let topic = Name::topic(&self.alphabet.unescape(name.strip_prefix(&self.prefix)?)).ok()?;
-        self.to_backend(&topic).is_ok_and(|reached| reached == name).then_some(topic)
+        let topic = Name::topic(&self.rules.unescape(name.strip_prefix(&self.prefix)?)).ok()?;
+        self.to_backend(&topic).is_ok_and(|mapped| mapped == name).then_some(topic)
     }
 }
 
-impl Alphabet {
+impl NamingRules {
     fn allows(&self, char: char) -> bool {
         char.is_ascii_alphanumeric() || char == '_' || self.punctuation.contains(char)
     }
@@ -87,7 +88,7 @@ impl Alphabet {
                 continue;
             }
             out.push(char);
-            if char == '_' && self.reads_as_code(&text[at + 1..]) {
+            if char == '_' && self.is_escape(&text[at + 1..]) {
                 out.push_str(QUOTE);
             }
         }
@@ -97,21 +98,21 @@ impl Alphabet {
         let mut text = String::with_capacity(name.len());
         while let Some((before, after)) = name.split_once('_') {
             text.push_str(before);
-            let unquoted = after.strip_prefix(QUOTE).filter(|rest| self.reads_as_code(rest));
-            let (char, rest) = self.split_code(after).unwrap_or(('_', unquoted.unwrap_or(after)));
+            let unquoted = after.strip_prefix(QUOTE).filter(|rest| self.is_escape(rest));
+            let (char, rest) = self.split_escape(after).unwrap_or(('_', unquoted.unwrap_or(after)));
             text.push(char);
             name = rest;
         }
         text + name
     }
 
-    /// Whether what follows an underscore is a code, however often it is quoted.
-    fn reads_as_code(&self, text: &str) -> bool {
-        self.split_code(text.trim_start_matches(QUOTE)).is_some()
+    /// Whether the text after an underscore is an escape, after any number of [`QUOTE`]s.
+    fn is_escape(&self, text: &str) -> bool {
+        self.split_escape(text.trim_start_matches(QUOTE)).is_some()
     }
 
     /// Splits off `x` and the code of a character that a topic may hold and the backend may not.
-    fn split_code<'a>(&self, text: &'a str) -> Option<(char, &'a str)> {
+    fn split_escape<'a>(&self, text: &'a str) -> Option<(char, &'a str)> {
         let digit = |digit: &u8| b"0123456789ABCDEF".iter().position(|known| known == digit);
         let mut rest = text.strip_prefix('x')?;
         let mut bytes = [0; 4];
@@ -119,8 +120,8 @@ impl Alphabet {
             let [high, low] = rest.as_bytes().first_chunk()?;
             bytes[len - 1] = (digit(high)? << 4 | digit(low)?) as u8;
             rest = &rest[2..];
-            if let Ok(coded) = str::from_utf8(&bytes[..len]) {
-                let char = coded.chars().next()?;
+            if let Ok(decoded) = str::from_utf8(&bytes[..len]) {
+                let char = decoded.chars().next()?;
                 return (!self.allows(char) && Name::can_hold(char)).then_some((char, rest));
             }
         }
@@ -132,20 +133,20 @@ impl Alphabet {
 mod tests {
     use super::*;
 
-    const DOTTED: Alphabet = Alphabet {
+    const DOTTED: NamingRules = NamingRules {
         punctuation: ".-",
         separator: '.',
         bytes_max: 249,
         is_reserved: |name| name == "__own",
     };
-    const UNDOTTED: Alphabet = Alphabet { punctuation: "%|-", separator: '%', ..DOTTED };
+    const UNDOTTED: NamingRules = NamingRules { punctuation: "%|-", separator: '%', ..DOTTED };
 
-    fn to_backend(names: &Names, topic: &str) -> Result<String, Fault> {
+    fn to_backend(names: &NameMapper, topic: &str) -> Result<String, BackendError> {
         names.to_backend(&Name::topic(topic).unwrap())
     }
 
     /// Text that is full of escapes and of near misses.
-    fn awkward(rng: &mut fastrand::Rng, extra: &[&str]) -> String {
+    fn tricky_text(rng: &mut fastrand::Rng, extra: &[&str]) -> String {
         let parts = ["_", "_x", "x", "x5F", "2F", "2E", "2f", "2A", "0A", "41", "C3", "A9", "-"];
         let parts = [&parts, extra].concat();
         (0..rng.usize(1..10)).map(|_| *rng.choice(&parts).unwrap()).collect()
@@ -153,7 +154,7 @@ mod tests {
 
     #[test]
     fn legal_names_stay_and_others_are_escaped() {
-        let names = Names::new(DOTTED, None);
+        let names = NameMapper::new(DOTTED, None);
         for legal in ["orders.v1", "orders_DLQ", "a_x41", "a_x5F", "a_xFF", "a_x2f"] {
             assert_eq!(to_backend(&names, legal).unwrap(), legal);
         }
@@ -163,7 +164,7 @@ mod tests {
 
     #[test]
     fn a_namespace_hides_the_names_outside_it() {
-        let names = Names::new(DOTTED, Some("eu/prod"));
+        let names = NameMapper::new(DOTTED, Some("eu/prod"));
         assert_eq!(to_backend(&names, "orders").unwrap(), "eu_x2Fprod.orders");
         for outside in ["orders", "eu_x2Fprod.", "eu_x2Fproduct.orders"] {
             assert_eq!(names.to_topic(outside), None, "{outside}");
@@ -172,29 +173,29 @@ mod tests {
 
     #[test]
     fn long_and_reserved_names_are_invalid() {
-        let names = Names::new(DOTTED, None);
+        let names = NameMapper::new(DOTTED, None);
         assert!(to_backend(&names, &"x".repeat(249)).is_ok());
         for topic in ["__own", &"/".repeat(63)] {
-            assert_eq!(to_backend(&names, topic).unwrap_err().kind, FaultKind::Invalid);
+            assert_eq!(to_backend(&names, topic).unwrap_err().kind, ErrorKind::Invalid);
         }
         assert_eq!(names.to_topic("__own"), None);
     }
 
     #[test]
-    fn topics_and_legal_names_pair_off() {
+    fn topics_and_legal_names_map_one_to_one() {
         for seed in 0..20_000 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let alphabet = rng.choice([DOTTED, UNDOTTED]).unwrap();
-            let names = Names::new(alphabet, rng.choice([None, Some("a.b/c_")]).unwrap());
+            let rules = rng.choice([DOTTED, UNDOTTED]).unwrap();
+            let names = NameMapper::new(rules, rng.choice([None, Some("a.b/c_")]).unwrap());
 
-            let topic = Name::topic(&awkward(&mut rng, &["/", ".", "é", "中", "🦀"])).unwrap();
+            let topic = Name::topic(&tricky_text(&mut rng, &["/", ".", "é", "中", "🦀"])).unwrap();
             let name = names.to_backend(&topic).unwrap();
-            assert!(name.chars().all(|char| alphabet.allows(char)), "seed {seed}: {name}");
+            assert!(name.chars().all(|char| rules.allows(char)), "seed {seed}: {name}");
             assert_eq!(names.to_topic(&name), Some(topic), "seed {seed}");
 
-            let foreign = names.prefix.clone() + &awkward(&mut rng, &[]);
-            let reached = names.to_topic(&foreign).map(|topic| names.to_backend(&topic).unwrap());
-            assert_eq!(reached, Some(foreign), "seed {seed}");
+            let foreign = names.prefix.clone() + &tricky_text(&mut rng, &[]);
+            let mapped = names.to_topic(&foreign).map(|topic| names.to_backend(&topic).unwrap());
+            assert_eq!(mapped, Some(foreign), "seed {seed}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! One topic's tail as the adapter sees it: where it stands, and what each report means to its mirror.
+//! The state of one mirror: its position in the backend, and how each report of its tail becomes an
+//! update for its store.
 
 use std::collections::BTreeMap;
 
@@ -8,24 +9,25 @@ use crate::Fetched;
 
 pub(super) struct Mirror {
     stream: Name,
-    /// Where it begins while no partition is known.
+    /// Where the tail starts while no partition is known.
     start: TailFrom,
-    /// By partition, the first offset that has not come.
+    /// For each partition, the first offset that has not been fetched.
     next: BTreeMap<u32, u64>,
     checks: BTreeMap<u32, Check>,
     coverage: Option<Coverage>,
     stage: Stage,
     is_caught_up: bool,
-    /// Its next report must come from a new tail, which starts at [`Self::tail_from`].
+    /// The next report must come from a new tail, which starts at [`Self::tail_from`].
     must_restart: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// Its first report will say whether a start at a time leaves out records.
+    /// The tail starts at a time, and its first report will show whether that skips records.
     Locating,
     Following,
-    /// It reads from `since_ms` up to `next`. Whether that is everything is known after a report.
+    /// The tail reads from `since_ms` up to `next`, to rebuild the snapshots. `is_whole` says
+    /// whether that covers the whole topic, and is known after the first report.
     Rebuilding {
         since_ms: u64,
         is_whole: Option<bool>,
@@ -48,40 +50,41 @@ impl Mirror {
         self.next.get(&partition) > Some(&offset)
     }
 
-    /// Whether it has had all that the backend held when its tail began.
+    /// Whether the mirror has everything that the backend held when its tail started.
     pub(super) fn is_caught_up(&self) -> bool {
         self.is_caught_up
     }
 
-    /// Has it catch up anew, if its tail can be started again without harm. Returns whether it can.
-    pub(super) fn doubt(&mut self) -> bool {
+    /// Makes the mirror catch up again, if its tail can be restarted safely. Returns whether it
+    /// can.
+    pub(super) fn request_restart(&mut self) -> bool {
         if self.coverage.is_some() {
             (self.is_caught_up, self.must_restart) = (false, true);
         }
         self.coverage.is_some()
     }
 
-    /// Where a new tail must start, if one must.
+    /// Returns where a new tail must start, if the tail must be restarted.
     pub(super) fn take_restart(&mut self) -> Option<TailFrom> {
         std::mem::take(&mut self.must_restart).then(|| self.tail_from())
     }
 
     fn tail_from(&self) -> TailFrom {
         match self.stage {
-            // A search by time would pass over records that have none.
+            // A search by time would skip records that have no timestamp.
             Stage::Rebuilding { since_ms: 0, .. } => TailFrom::Records(Vec::new(), Vec::new()),
             Stage::Rebuilding { since_ms, .. } => TailFrom::Time(since_ms),
             _ if self.next.is_empty() => self.start.clone(),
-            _ => TailFrom::Records(self.origins(), self.checks.values().copied().collect()),
+            _ => TailFrom::Records(self.offsets(), self.checks.values().copied().collect()),
         }
     }
 
-    fn origins(&self) -> Vec<BackendOffset> {
+    fn offsets(&self) -> Vec<BackendOffset> {
         self.next.iter().map(|(&partition, &offset)| BackendOffset { partition, offset }).collect()
     }
 
-    /// Makes of a report what the store is to append.
-    pub(super) fn take_in(
+    /// Turns a report into the update that the store appends.
+    pub(super) fn apply_report(
         &mut self,
         mut fetched: Fetched,
         unix_ms: u64,
@@ -90,7 +93,7 @@ impl Mirror {
         if let Stage::Rebuilding { since_ms, is_whole } = self.stage {
             return self.rebuild(fetched, since_ms, is_whole);
         }
-        self.next.extend(ends(&fetched));
+        self.next.extend(next_offsets(&fetched));
         // Only the checks that have changed are worth a record in the log.
         fetched.checks.retain(|check| self.checks.insert(check.partition, *check) != Some(*check));
         let is_first = std::mem::replace(&mut self.stage, Stage::Following) == Stage::Locating;
@@ -98,12 +101,13 @@ impl Mirror {
             if is_first {
                 coverage.is_whole = starts_at_oldest(&fetched);
             }
-            let wanted = coverage.rebuild_since_ms.take();
-            // Where records are gone, so may be the newer values and the deletions of any subject.
-            let lost = (fetched.gone > 0).then(|| unix_ms.saturating_sub(coverage.look_back_ms));
-            let since_ms = wanted.into_iter().chain(lost).min();
+            let requested_since_ms = coverage.rebuild_since_ms.take();
+            // The lost records may include newer values or deletions of any subject.
+            let lost_since_ms =
+                (fetched.lost > 0).then(|| unix_ms.saturating_sub(coverage.look_back_ms));
+            let since_ms = requested_since_ms.into_iter().chain(lost_since_ms).min();
             let needs_all = fetched.is_compacted && (since_ms.is_some() || !coverage.is_whole);
-            let has_all = fetched.gone > 0 && fetched.starts_at_oldest;
+            let has_all = fetched.lost > 0 && fetched.starts_at_oldest;
             if let Some(since_ms) = (needs_all || has_all).then_some(0).or(since_ms) {
                 return self.begin_rebuild(&fetched, since_ms);
             }
@@ -111,8 +115,8 @@ impl Mirror {
         self.is_caught_up |= fetched.is_caught_up;
         let Fetched { events, next, checks, lag, starts_at_oldest, .. } = fetched;
         // Where the backend keeps the position, only the store knows what came before this tail.
-        let leaves_out_none = next.is_empty() && (!is_first || starts_at_oldest);
-        let is_whole = self.coverage.map_or(leaves_out_none, |coverage| coverage.is_whole);
+        let skips_nothing = next.is_empty() && (!is_first || starts_at_oldest);
+        let is_whole = self.coverage.map_or(skips_nothing, |coverage| coverage.is_whole);
         let step = MirrorStep::Advance { is_whole };
         let partition_offsets = is_in_cluster.then(|| self.next.clone().into());
         MirrorUpdate {
@@ -126,7 +130,8 @@ impl Mirror {
         }
     }
 
-    /// The report's events are left for the tail that follows the rebuild.
+    /// Starts a rebuild. The report's events are dropped, and the tail that follows the rebuild
+    /// fetches them again.
     fn begin_rebuild(&mut self, fetched: &Fetched, since_ms: u64) -> MirrorUpdate {
         for (_, BackendOffset { partition, offset }) in fetched.events.iter().rev() {
             self.next.insert(*partition, *offset);
@@ -134,11 +139,11 @@ impl Mirror {
         }
         self.stage = Stage::Rebuilding { since_ms, is_whole: (since_ms == 0).then_some(true) };
         (self.is_caught_up, self.must_restart) = (false, true);
-        let (next, checks) = (self.origins(), self.checks.values().copied().collect());
+        let (next, checks) = (self.offsets(), self.checks.values().copied().collect());
         MirrorUpdate {
             next,
             checks,
-            ..self.bare(MirrorStep::BeginRebuild { since_ms }, fetched.lag)
+            ..self.empty_update(MirrorStep::BeginRebuild { since_ms }, fetched.lag)
         }
     }
 
@@ -146,15 +151,15 @@ impl Mirror {
         let is_whole = is_whole.unwrap_or_else(|| starts_at_oldest(&fetched));
         self.stage = Stage::Rebuilding { since_ms, is_whole: Some(is_whole) };
         let Fetched { mut events, is_caught_up: is_last, lag, .. } = fetched;
-        events.retain(|(_, origin)| self.has_passed(*origin));
+        events.retain(|(_, backend_offset)| self.has_passed(*backend_offset));
         if is_last {
             (self.stage, self.must_restart) = (Stage::Following, true);
             self.coverage.iter_mut().for_each(|coverage| coverage.is_whole = is_whole);
         }
-        MirrorUpdate { events, ..self.bare(MirrorStep::Rebuild { is_whole, is_last }, lag) }
+        MirrorUpdate { events, ..self.empty_update(MirrorStep::Rebuild { is_whole, is_last }, lag) }
     }
 
-    fn bare(&self, step: MirrorStep, lag: u64) -> MirrorUpdate {
+    fn empty_update(&self, step: MirrorStep, lag: u64) -> MirrorUpdate {
         let (events, next, checks) = Default::default();
         MirrorUpdate {
             stream: self.stream.clone(),
@@ -168,15 +173,16 @@ impl Mirror {
     }
 }
 
-/// Where a report leaves each partition that it names. Later entries count.
-fn ends(fetched: &Fetched) -> impl Iterator<Item = (u32, u64)> {
+/// Returns the next offset of each partition in a report. A later entry overrides an earlier one.
+fn next_offsets(fetched: &Fetched) -> impl Iterator<Item = (u32, u64)> {
     let after_events = fetched.events.iter().map(|(_, it)| (it.partition, it.offset + 1));
     after_events.chain(fetched.next.iter().map(|next| (next.partition, next.offset)))
 }
 
-/// For a tail's first report. Whatever the backend can tell, nothing comes before offset 0.
+/// Whether a tail's first report starts at the oldest record. Even if the backend cannot tell,
+/// nothing comes before offset 0.
 fn starts_at_oldest(fetched: &Fetched) -> bool {
-    let mut starts = BTreeMap::from_iter(ends(fetched));
+    let mut starts = BTreeMap::from_iter(next_offsets(fetched));
     starts.extend(fetched.events.iter().rev().map(|(_, it)| (it.partition, it.offset)));
     fetched.starts_at_oldest || starts.values().all(|offset| *offset == 0)
 }

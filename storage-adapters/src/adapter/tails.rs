@@ -8,22 +8,23 @@ use millrace_core::{
     Topics,
 };
 
-use super::lateness::Lateness;
+use super::lag_tracker::LagTracker;
 use super::mirror::Mirror;
-use super::{Link, NO_REQUEST_ID};
+use super::{Context, NO_REQUEST_ID};
 use crate::{Fetched, TailId};
 
-/// The longest that a new reader waits for the log to catch up. A feed is then told that it is stale.
+/// The longest that a new reader waits for its mirror to catch up. After that, a feed gets a notice
+/// that it is stale.
 const CATCH_UP_MS_MAX: u64 = 10_000;
 
-/// How often all mirrors are checked for being late.
-const REVIEW_INTERVAL_MS: u64 = 250;
+/// How often all mirrors are checked for staleness.
+const STALENESS_CHECK_INTERVAL_MS: u64 = 250;
 
-/// How often the backend is asked for new topics, if a pattern follows them.
+/// How often the backend's topics are listed, while any pattern is followed.
 const LIST_INTERVAL_MS: u64 = 2000;
 
-/// In a cluster, a reader's pattern is followed until the broker stops. Beyond so many, all of its
-/// tenant's topics are instead.
+/// In a cluster, a reader's pattern is followed until the broker stops. Beyond this many patterns,
+/// all of the tenant's topics are followed instead.
 const PATTERNS_MAX: usize = 1000;
 
 #[derive(Default)]
@@ -31,58 +32,62 @@ pub(super) struct Tails {
     tails: HashMap<Name, Tail>,
     by_id: HashMap<TailId, Name>,
     last_id: u64,
-    /// The shared tails that have not yet had all that the backend is known to hold.
+    /// The shared tails that have not yet fetched everything that the backend is known to hold.
     behind: BTreeSet<Name>,
-    review_at: Millis,
-    /// In the order they came. None passes an earlier one for the same topics.
+    staleness_check_at: Millis,
+    /// In order of arrival. A waiter never overtakes an earlier one for the same topics.
     waiters: VecDeque<Waiter>,
     /// The patterns that are followed, and whether the backend has listed its topics since.
     patterns: HashMap<Topics, bool>,
-    /// The topics that a listing has found, and whose stores have yet to begin their mirrors.
+    /// The topics that a listing has found, and whose stores have not yet started their mirrors.
     found: HashSet<Name>,
     list_at: Option<Millis>,
     is_draining: bool,
 }
 
 struct Tail {
-    /// That of the backend's tail, which a mirror may replace.
+    /// The id of the backend's tail, which changes at a restart.
     id: TailId,
     mirror: Mirror,
-    /// Its last report is on its way into the log, which a reader could overtake.
+    /// The last report is on its way into the log, so a reader that started now could miss it.
     is_storing: bool,
-    /// By partition, the last write that was confirmed and has not come back.
+    /// For each partition, the last confirmed write that has not yet been fetched.
     expected: BTreeMap<u32, u64>,
     lag: u64,
-    lateness: Lateness,
-    is_cut_off: bool,
-    /// As its store was last told.
+    lag_tracker: LagTracker,
+    is_unreachable: bool,
+    /// The value that was last sent to the store.
     is_stale: bool,
 }
 
+/// A reader's request that is deferred until its mirrors have caught up.
 struct Waiter {
     deadline: Millis,
     topics: Topics,
-    /// Each tail, with the writes that it must bring. Absent until it is known which tails there are.
-    needs: Option<Vec<(Name, BTreeMap<u32, u64>)>>,
+    /// Each tail to wait for, with the writes that it must fetch first. `None` until the set of
+    /// tails is known.
+    pending: Option<Vec<(Name, BTreeMap<u32, u64>)>>,
     deferred: Deferred,
 }
 
 impl Tail {
-    fn has_brought(&self, writes: &BTreeMap<u32, u64>) -> bool {
-        let has_come =
+    fn has_stored(&self, writes: &BTreeMap<u32, u64>) -> bool {
+        let is_fetched =
             |(&partition, &offset)| self.mirror.has_passed(BackendOffset { partition, offset });
         self.mirror.is_caught_up()
             && !self.is_storing
             && !self.is_stale
-            && writes.iter().all(has_come)
+            && writes.iter().all(is_fetched)
     }
 
-    /// Tells its store if it has become stale or current, and returns whether it is stale.
-    fn review(&mut self, stream: &Name, link: &mut Link) -> bool {
-        let is_stale = !stream.is_private() && (self.is_cut_off || self.lateness.is_late(link.now));
+    /// Notifies the store if the mirror has become stale or current, and returns whether it is
+    /// stale.
+    fn update_staleness(&mut self, stream: &Name, cx: &mut Context) -> bool {
+        let is_stale =
+            !stream.is_private() && (self.is_unreachable || self.lag_tracker.is_late(cx.now));
         if std::mem::replace(&mut self.is_stale, is_stale) != is_stale {
-            link.core.set_stale(Some(stream), is_stale);
-            let count = &link.status.stats.stale_topics;
+            cx.core.set_stale(Some(stream), is_stale);
+            let count = &cx.status.stats.stale_topics;
             if is_stale { count.add(1) } else { count.subtract(1) }
         }
         is_stale
@@ -95,141 +100,146 @@ impl Tails {
         stream: Name,
         from: TailFrom,
         coverage: Option<Coverage>,
-        link: &mut Link,
+        cx: &mut Context,
     ) {
-        self.end(&stream, link);
+        self.end(&stream, cx);
         self.found.remove(&stream);
         self.behind.extend((!stream.is_private()).then(|| stream.clone()));
         let tail = Tail {
-            id: self.open(&stream, from.clone(), link),
+            id: self.open(&stream, from.clone(), cx),
             mirror: Mirror::new(stream.clone(), from, coverage),
             is_storing: false,
             expected: BTreeMap::new(),
             lag: 0,
-            lateness: Lateness::new(link.now),
-            is_cut_off: false,
+            lag_tracker: LagTracker::new(cx.now),
+            is_unreachable: false,
             is_stale: false,
         };
         self.tails.insert(stream, tail);
-        link.status.stats.tails.add(1);
+        cx.status.stats.tails.add(1);
     }
 
-    fn open(&mut self, stream: &Name, from: TailFrom, link: &mut Link) -> TailId {
+    fn open(&mut self, stream: &Name, from: TailFrom, cx: &mut Context) -> TailId {
         self.last_id += 1;
         let id = TailId(self.last_id);
-        link.backend.tail(id, &stream.to_shared(), from, !stream.is_private());
+        cx.backend.tail(id, &stream.to_shared(), from, !stream.is_private());
         self.by_id.insert(id, stream.clone());
         id
     }
 
-    /// Replaces the backend's tail if its mirror asks for that, and returns whether it did.
-    fn restart(&mut self, stream: &Name, link: &mut Link) -> bool {
+    /// Restarts the backend's tail if the mirror needs that, and returns whether it did.
+    fn restart(&mut self, stream: &Name, cx: &mut Context) -> bool {
         let tail = self.tails.get_mut(stream).expect("the caller found it");
         let Some(from) = tail.mirror.take_restart() else { return false };
-        link.backend.untail(tail.id);
+        cx.backend.untail(tail.id);
         self.by_id.remove(&tail.id);
-        let id = self.open(stream, from, link);
+        let id = self.open(stream, from, cx);
         self.tails.get_mut(stream).expect("it was just found").id = id;
         true
     }
 
-    pub(super) fn end(&mut self, stream: &Name, link: &mut Link) {
+    pub(super) fn end(&mut self, stream: &Name, cx: &mut Context) {
         let Some(tail) = self.tails.remove(stream) else { return };
         self.by_id.remove(&tail.id);
         self.behind.remove(stream);
-        link.backend.untail(tail.id);
-        link.status.stats.tails.subtract(1);
-        link.status.stats.lag.subtract(tail.lag as usize);
+        cx.backend.untail(tail.id);
+        cx.status.stats.tails.subtract(1);
+        cx.status.stats.lag.subtract(tail.lag as usize);
     }
 
-    /// Has each mirror catch up anew after an outage, in which others may have gone on writing.
-    pub(super) fn on_backend_back(&mut self, link: &mut Link) {
+    /// Makes each mirror catch up again after an outage, since other producers may have kept
+    /// writing.
+    pub(super) fn on_backend_up(&mut self, cx: &mut Context) {
         for stream in Vec::from_iter(self.tails.keys().cloned()) {
             let tail = self.tails.get_mut(&stream).expect("it was just listed");
-            if tail.mirror.doubt() {
-                tail.lateness.set_late();
-                tail.review(&stream, link);
+            if tail.mirror.request_restart() {
+                tail.lag_tracker.set_late();
+                tail.update_staleness(&stream, cx);
                 if !tail.is_storing {
-                    self.restart(&stream, link);
+                    self.restart(&stream, cx);
                 }
                 self.behind.insert(stream);
             }
         }
     }
 
-    /// Notes that the backend has confirmed a write, which the topic's tail will bring.
-    pub(super) fn expect(&mut self, topic: &Name, origin: BackendOffset) {
+    /// Records a write that the backend has confirmed, and that the topic's tail has yet to fetch.
+    pub(super) fn expect(&mut self, topic: &Name, backend_offset: BackendOffset) {
         let Some(tail) = self.tails.get_mut(topic) else { return };
-        let has_come = tail.mirror.has_passed(origin);
-        tail.expected.extend((!has_come).then_some((origin.partition, origin.offset)));
-        if (!has_come || tail.is_storing) && !self.behind.contains(topic) {
+        let is_fetched = tail.mirror.has_passed(backend_offset);
+        tail.expected
+            .extend((!is_fetched).then_some((backend_offset.partition, backend_offset.offset)));
+        if (!is_fetched || tail.is_storing) && !self.behind.contains(topic) {
             self.behind.insert(topic.clone());
         }
     }
 
-    pub(super) fn on_fetched(&mut self, id: TailId, fetched: Fetched, link: &mut Link) {
+    pub(super) fn on_fetched(&mut self, id: TailId, fetched: Fetched, cx: &mut Context) {
         let Some(stream) = self.by_id.get(&id).filter(|_| !self.is_draining) else { return };
         let tail = self.tails.get_mut(stream).expect("a listed tail exists");
-        let Fetched { lag, unreadable, gone, is_cut_off, .. } = fetched;
-        if unreadable + gone > 0 {
-            tracing::warn!(topic = ?stream, unreadable, gone, "passing over records of the backend");
+        let Fetched { lag, unreadable, lost, is_unreachable, .. } = fetched;
+        if unreadable + lost > 0 {
+            tracing::warn!(topic = ?stream, unreadable, lost, "skipping records of the backend");
         }
-        tail.lateness.on_fetched(fetched.events.len() as u64 + unreadable, link.now);
-        let mirrored = tail.mirror.take_in(fetched, link.unix_ms, link.tuning.is_in_cluster);
-        let stats = &link.status.stats;
-        stats.fetched.add(mirrored.events.len());
+        tail.lag_tracker.on_fetched(fetched.events.len() as u64 + unreadable, cx.now);
+        let update = tail.mirror.apply_report(fetched, cx.unix_ms, cx.config.is_in_cluster);
+        let stats = &cx.status.stats;
+        stats.fetched.add(update.events.len());
         stats.unreadable.add(unreadable as usize);
-        stats.gone.add(gone as usize);
+        stats.lost.add(lost as usize);
         stats.lag.add(lag.wrapping_sub(std::mem::replace(&mut tail.lag, lag)) as usize);
 
-        if let MirrorStep::BeginRebuild { since_ms } = mirrored.step {
+        if let MirrorStep::BeginRebuild { since_ms } = update.step {
             tracing::info!(topic = ?stream, since_ms, "rebuilding the snapshots from the backend");
-            tail.lateness.set_late();
+            tail.lag_tracker.set_late();
         }
-        // A write that the backend has lost since will never come.
+        // A write that the backend has lost will never be fetched.
         let is_awaited =
             |partition, offset| !tail.mirror.has_passed(BackendOffset { partition, offset });
-        tail.expected.retain(|partition, offset| gone == 0 && is_awaited(*partition, *offset));
-        (tail.is_storing, tail.is_cut_off) = (true, is_cut_off);
-        // It is current again only when these events are in the log.
-        if !tail.is_stale && tail.review(stream, link) {
+        tail.expected.retain(|partition, offset| lost == 0 && is_awaited(*partition, *offset));
+        (tail.is_storing, tail.is_unreachable) = (true, is_unreachable);
+        // A stale mirror becomes current only once these events are in the log.
+        if !tail.is_stale && tail.update_staleness(stream, cx) {
             self.behind.insert(stream.clone());
         }
-        link.request(RequestId(id.0 as usize), Request::Mirror(Box::new(mirrored)));
+        cx.request(RequestId(id.0 as usize), Request::Mirror(Box::new(update)));
     }
 
-    pub(super) fn on_stored(&mut self, request_id: RequestId, link: &mut Link) {
+    pub(super) fn on_stored(&mut self, request_id: RequestId, cx: &mut Context) {
         let id = TailId(request_id.0 as u64);
         let Some(stream) = self.by_id.get(&id).cloned() else { return };
         let tail = self.tails.get_mut(&stream).expect("a listed tail exists");
         tail.is_storing = false;
         if tail.mirror.is_caught_up() {
-            tail.lateness.on_stored(tail.lag, link.now);
+            tail.lag_tracker.on_stored(tail.lag, cx.now);
         }
-        if !tail.review(&stream, link) && tail.mirror.is_caught_up() && tail.expected.is_empty() {
+        if !tail.update_staleness(&stream, cx)
+            && tail.mirror.is_caught_up()
+            && tail.expected.is_empty()
+        {
             self.behind.remove(&stream);
         }
-        if !self.restart(&stream, link) {
-            link.backend.advance(id);
+        if !self.restart(&stream, cx) {
+            cx.backend.advance(id);
         }
     }
 
-    pub(super) fn follow(&mut self, topics: Topics, link: &mut Link) {
+    pub(super) fn follow(&mut self, topics: Topics, cx: &mut Context) {
         match topics.single() {
-            Some(topic) => link.request(NO_REQUEST_ID, Request::Follow(topic.clone())),
+            Some(topic) => cx.request(NO_REQUEST_ID, Request::Follow(topic.clone())),
             None if self.patterns.contains_key(&topics) => {}
             None => {
                 let topics =
                     if self.patterns.len() < PATTERNS_MAX { topics } else { topics.widened() };
                 if let Entry::Vacant(new) = self.patterns.entry(topics) {
                     new.insert(false);
-                    self.list_at = Some(link.now);
+                    self.list_at = Some(cx.now);
                 }
             }
         }
     }
 
-    pub(super) fn on_topics(&mut self, listed: Vec<Name>, link: &mut Link) {
+    pub(super) fn on_topics(&mut self, listed: Vec<Name>, cx: &mut Context) {
         let selected = listed
             .iter()
             .flat_map(|name| self.patterns.keys().filter_map(|it| it.find_listed(name)));
@@ -237,19 +247,19 @@ impl Tails {
             selected.filter(|it| !it.is_dead_letters() && !self.tails.contains_key(it)).collect();
         self.found
             .iter()
-            .for_each(|topic| link.request(NO_REQUEST_ID, Request::Follow(topic.clone())));
+            .for_each(|topic| cx.request(NO_REQUEST_ID, Request::Follow(topic.clone())));
         self.patterns.values_mut().for_each(|is_listed| *is_listed = true);
     }
 
-    pub(super) fn defer(&mut self, topics: Topics, deferred: Deferred, link: &mut Link) {
-        if link.tuning.is_in_cluster && topics.single().is_none() {
-            self.follow(topics.clone(), link);
+    pub(super) fn defer(&mut self, topics: Topics, deferred: Deferred, cx: &mut Context) {
+        if cx.config.is_in_cluster && topics.single().is_none() {
+            self.follow(topics.clone(), cx);
         }
-        let (deadline, needs) = (link.now.after(CATCH_UP_MS_MAX), self.needs_of(&topics));
-        self.waiters.push_back(Waiter { deadline, topics, needs, deferred });
+        let (deadline, pending) = (cx.now.after(CATCH_UP_MS_MAX), self.pending_tails(&topics));
+        self.waiters.push_back(Waiter { deadline, topics, pending, deferred });
     }
 
-    fn needs_of(&self, topics: &Topics) -> Option<Vec<(Name, BTreeMap<u32, u64>)>> {
+    fn pending_tails(&self, topics: &Topics) -> Option<Vec<(Name, BTreeMap<u32, u64>)>> {
         let streams: Vec<_> = match topics.single() {
             Some(topic) => self.behind.get(topic).into_iter().collect(),
             None if self.patterns.get(topics) == Some(&false)
@@ -266,41 +276,41 @@ impl Tails {
         self.is_draining = true;
     }
 
-    /// Lets go the readers that have waited enough. Returns when there is more to do.
-    pub(super) fn turn(&mut self, link: &mut Link) -> Millis {
-        if self.review_at <= link.now {
-            self.review_at = link.now.after(REVIEW_INTERVAL_MS);
+    /// Resumes the readers whose wait is over. Returns when to call this again.
+    pub(super) fn turn(&mut self, cx: &mut Context) -> Millis {
+        if self.staleness_check_at <= cx.now {
+            self.staleness_check_at = cx.now.after(STALENESS_CHECK_INTERVAL_MS);
             for (stream, tail) in &mut self.tails {
-                if !tail.is_stale && tail.review(stream, link) {
+                if !tail.is_stale && tail.update_staleness(stream, cx) {
                     self.behind.insert(stream.clone());
                 }
             }
         }
-        let mut held_up = HashSet::new();
+        let mut blocked = HashSet::new();
         for _ in 0..self.waiters.len() {
             let mut waiter = self.waiters.pop_front().expect("they were just counted");
-            waiter.needs = waiter.needs.or_else(|| self.needs_of(&waiter.topics));
-            if let Some(needs) = &mut waiter.needs {
-                needs.retain(|(stream, writes)| {
-                    self.tails.get(stream).is_some_and(|tail| !tail.has_brought(writes))
+            waiter.pending = waiter.pending.or_else(|| self.pending_tails(&waiter.topics));
+            if let Some(pending) = &mut waiter.pending {
+                pending.retain(|(stream, writes)| {
+                    self.tails.get(stream).is_some_and(|tail| !tail.has_stored(writes))
                 });
             }
-            let is_ready = waiter.needs.as_ref().is_some_and(Vec::is_empty)
-                && !held_up.contains(&waiter.topics);
-            if is_ready || waiter.deadline <= link.now || link.fault.is_some() || self.is_draining {
-                link.core.resume(waiter.deferred);
+            let is_ready = waiter.pending.as_ref().is_some_and(Vec::is_empty)
+                && !blocked.contains(&waiter.topics);
+            if is_ready || waiter.deadline <= cx.now || cx.outage.is_some() || self.is_draining {
+                cx.core.resume(waiter.deferred);
             } else {
-                held_up.insert(waiter.topics.clone());
+                blocked.insert(waiter.topics.clone());
                 self.waiters.push_back(waiter);
             }
         }
-        std::mem::take(&mut link.tuning.followed).into_iter().for_each(|it| self.follow(it, link));
-        if self.list_at.is_some_and(|at| at <= link.now) {
-            link.backend.list_topics();
-            self.list_at = Some(link.now.after(LIST_INTERVAL_MS));
+        std::mem::take(&mut cx.config.followed).into_iter().for_each(|it| self.follow(it, cx));
+        if self.list_at.is_some_and(|at| at <= cx.now) {
+            cx.backend.list_topics();
+            self.list_at = Some(cx.now.after(LIST_INTERVAL_MS));
         }
         let deadlines = self.waiters.front().map(|waiter| waiter.deadline).into_iter();
-        let review_at = (!self.tails.is_empty()).then_some(self.review_at);
-        deadlines.chain(self.list_at).chain(review_at).min().unwrap_or(Millis(u64::MAX))
+        let staleness_check_at = (!self.tails.is_empty()).then_some(self.staleness_check_at);
+        deadlines.chain(self.list_at).chain(staleness_check_at).min().unwrap_or(Millis(u64::MAX))
     }
 }

@@ -1,4 +1,4 @@
-//! The adapter between a real store and a backend that the test plays.
+//! The adapter between a real store and a fake backend.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -10,16 +10,16 @@ use millrace_core::{
 use millrace_wal::{MemoryDisk, Value};
 
 use super::*;
-use crate::{FaultKind, Outgoing, ProduceId, TailId};
+use crate::{ErrorKind, OutgoingEvent, ProduceId, TailId};
 
 /// Each write, with the ids of its events.
 type Written = Rc<RefCell<Vec<(ProduceId, Vec<String>)>>>;
 
-struct Played(Written);
+struct FakeBackend(Written);
 
-impl Backend for Played {
-    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>) {
-        let name = |event: &Outgoing| {
+impl Backend for FakeBackend {
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<OutgoingEvent>) {
+        let name = |event: &OutgoingEvent| {
             format!("{}{}", topic.as_str(), event.attribute("id").map(Value::to_text).unwrap())
         };
         self.0.borrow_mut().push((id, events.iter().map(name).collect()));
@@ -54,7 +54,7 @@ impl ClientSink<()> for Answers {
     fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
 }
 
-struct Rig {
+struct Fixture {
     shard: Shard<()>,
     adapter: Adapter,
     written: Written,
@@ -62,7 +62,7 @@ struct Rig {
     now_ms: u64,
 }
 
-const TUNING: Tuning = Tuning {
+const CONFIG: AdapterConfig = AdapterConfig {
     is_in_cluster: false,
     batch_events: 3,
     batch_timeout_ms: 50,
@@ -72,19 +72,22 @@ const TUNING: Tuning = Tuning {
     followed: Vec::new(),
 };
 
-impl Rig {
-    fn forwarding(tuning: Tuning) -> Self {
+impl Fixture {
+    fn forwarding(adapter_config: AdapterConfig) -> Self {
         Self::new(
             Config { forwarded: vec![Topics::parse("f*").unwrap()], ..Config::example() },
-            tuning,
+            adapter_config,
         )
     }
 
-    fn mirroring(tuning: Tuning) -> Self {
-        Self::new(Config { mirroring: Some(Mirroring::ByPosition), ..Config::example() }, tuning)
+    fn mirroring(adapter_config: AdapterConfig) -> Self {
+        Self::new(
+            Config { mirroring: Some(Mirroring::ByPosition), ..Config::example() },
+            adapter_config,
+        )
     }
 
-    fn new(config: Config, tuning: Tuning) -> Self {
+    fn new(config: Config, adapter_config: AdapterConfig) -> Self {
         let stores =
             vec![Store::open(LogId(0), Arc::new(MemoryDisk), &Broker::new(config), 1).unwrap()];
         let placement = Arc::new(
@@ -96,14 +99,14 @@ impl Rig {
         let written = Written::default();
         let adapter = Adapter::new(
             shard(1, Vec::new()),
-            Box::new(Played(Rc::clone(&written))),
-            tuning,
+            Box::new(FakeBackend(Rc::clone(&written))),
+            adapter_config,
             Arc::default(),
         );
         Self { shard: shard(0, stores), adapter, written, answers: Answers::default(), now_ms: 0 }
     }
 
-    /// Lets time pass, and then everything happen that can.
+    /// Advances the clock, and then runs both sides until they are idle.
     fn wait(&mut self, ms: u64) {
         self.now_ms += ms;
         let now = Now { steady: Millis(self.now_ms), unix_ms: self.now_ms };
@@ -121,16 +124,16 @@ impl Rig {
     }
 
     fn publish(&mut self, topic: &str, ids: impl IntoIterator<Item = u32>) {
-        let draft = |id| {
+        let event = |id| {
             let json = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"}}"#);
             EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap()
         };
-        let (topic, events) = (Name::topic(topic).unwrap(), ids.into_iter().map(draft).collect());
+        let (topic, events) = (Name::topic(topic).unwrap(), ids.into_iter().map(event).collect());
         self.shard.request(RequestId(0), &Caller::default(), Request::Publish { topic, events });
         self.wait(0);
     }
 
-    /// The writes since the last call.
+    /// Asserts which writes were made since the last call, and returns their ids.
     #[track_caller]
     fn expect(&mut self, expected: &[&str]) -> Vec<ProduceId> {
         let (ids, events): (_, Vec<_>) =
@@ -139,112 +142,114 @@ impl Rig {
         ids
     }
 
-    fn conclude(&mut self, id: ProduceId, faults: &[Option<FaultKind>]) {
-        let outcome = |(kind, offset): (&Option<_>, _)| {
-            kind.map(fault).map_or(Ok(BackendOffset { partition: 2, offset }), Err)
+    fn complete(&mut self, id: ProduceId, errors: &[Option<ErrorKind>]) {
+        let result = |(kind, offset): (&Option<_>, _)| {
+            kind.map(error_of).map_or(Ok(BackendOffset { partition: 2, offset }), Err)
         };
-        self.adapter.report(Report::Produced(id, faults.iter().zip(0..).map(outcome).collect()));
+        self.adapter.report(Report::Produced(id, errors.iter().zip(0..).map(result).collect()));
         self.wait(0);
     }
 
     fn codes(&mut self) -> Vec<Option<ErrorCode>> {
-        self.answers.0.drain(..).map(|answer| answer.err().map(|refusal| refusal.code)).collect()
+        self.answers.0.drain(..).map(|answer| answer.err().map(|error| error.code)).collect()
     }
 }
 
-fn fault(kind: FaultKind) -> Fault {
-    Fault { kind, message: "played".into() }
+fn error_of(kind: ErrorKind) -> BackendError {
+    BackendError { kind, message: "fake".into() }
 }
 
-const AWAY: Option<FaultKind> = Some(FaultKind::Unavailable);
-const TOO_LARGE: Option<FaultKind> = Some(FaultKind::TooLarge);
+const UNAVAILABLE: Option<ErrorKind> = Some(ErrorKind::Unavailable);
+const TOO_LARGE: Option<ErrorKind> = Some(ErrorKind::TooLarge);
 
 #[test]
-fn an_idle_topic_sends_at_once_and_a_busy_one_gathers() {
-    let mut rig = Rig::forwarding(TUNING);
-    rig.publish("other", [1]);
-    rig.publish("f", [1]);
-    rig.expect(&["f1"]);
-    rig.publish("f", 2..=5);
-    rig.expect(&["f2 f3 f4"]);
-    rig.wait(49);
-    rig.expect(&[]);
-    rig.wait(2);
-    rig.expect(&["f5"]);
+fn an_idle_topic_sends_at_once_and_a_busy_one_batches() {
+    let mut fixture = Fixture::forwarding(CONFIG);
+    fixture.publish("other", [1]);
+    fixture.publish("f", [1]);
+    fixture.expect(&["f1"]);
+    fixture.publish("f", 2..=5);
+    fixture.expect(&["f2 f3 f4"]);
+    fixture.wait(49);
+    fixture.expect(&[]);
+    fixture.wait(2);
+    fixture.expect(&["f5"]);
 }
 
 #[test]
 fn after_a_failure_everything_from_there_is_forwarded_again_in_order() {
-    let mut rig = Rig::forwarding(TUNING);
-    rig.publish("f", 1..=6);
-    let ids = rig.expect(&["f1 f2 f3", "f4 f5 f6"]);
-    rig.conclude(ids[0], &[None, AWAY, None]);
-    rig.publish("f", [7]);
-    rig.wait(500);
-    rig.expect(&[]);
-    rig.conclude(ids[1], &[None; 3]);
-    rig.wait(100);
-    rig.expect(&["f2 f3 f4", "f5 f6 f7"]);
+    let mut fixture = Fixture::forwarding(CONFIG);
+    fixture.publish("f", 1..=6);
+    let ids = fixture.expect(&["f1 f2 f3", "f4 f5 f6"]);
+    fixture.complete(ids[0], &[None, UNAVAILABLE, None]);
+    fixture.publish("f", [7]);
+    fixture.wait(500);
+    fixture.expect(&[]);
+    fixture.complete(ids[1], &[None; 3]);
+    fixture.wait(100);
+    fixture.expect(&["f2 f3 f4", "f5 f6 f7"]);
 }
 
 #[test]
-fn an_event_that_the_backend_will_never_take_becomes_a_dead_letter() {
-    let mut rig = Rig::forwarding(TUNING);
-    rig.publish("f", 1..=2);
-    let ids = rig.expect(&["f1 f2"]);
-    rig.conclude(ids[0], &[TOO_LARGE, None]);
-    rig.wait(500);
-    rig.expect(&[]);
-    rig.shard.request(
+fn an_event_that_the_backend_always_refuses_becomes_a_dead_letter() {
+    let mut fixture = Fixture::forwarding(CONFIG);
+    fixture.publish("f", 1..=2);
+    let ids = fixture.expect(&["f1 f2"]);
+    fixture.complete(ids[0], &[TOO_LARGE, None]);
+    fixture.wait(500);
+    fixture.expect(&[]);
+    fixture.shard.request(
         RequestId(0),
         &Caller::default(),
         Request::ReplayLetters { topic: Name::topic("f").unwrap(), max: 9 },
     );
-    rig.wait(0);
-    rig.expect(&["f1"]);
+    fixture.wait(0);
+    fixture.expect(&["f1"]);
 }
 
 #[test]
 fn a_throttle_spaces_the_writes_and_gives_each_topic_its_turn() {
-    let mut rig = Rig::forwarding(Tuning { throttle_ms: 100, ..TUNING });
-    rig.publish("f", 1..=9);
-    rig.publish("fx", 1..=3);
+    let mut fixture = Fixture::forwarding(AdapterConfig { throttle_ms: 100, ..CONFIG });
+    fixture.publish("f", 1..=9);
+    fixture.publish("fx", 1..=3);
     for expected in ["f1 f2 f3", "f4 f5 f6", "fx1 fx2 fx3", "f7 f8 f9"] {
-        rig.expect(&[expected]);
-        rig.wait(101);
+        fixture.expect(&[expected]);
+        fixture.wait(101);
     }
 }
 
 #[test]
-fn a_publisher_is_told_only_what_the_backend_has_said() {
-    let mut rig = Rig::mirroring(TUNING);
-    for (faults, code) in [
+fn a_publisher_gets_the_backends_result_and_no_earlier_answer() {
+    let mut fixture = Fixture::mirroring(CONFIG);
+    for (errors, code) in [
         ([None, None], None),
         ([TOO_LARGE, TOO_LARGE], Some(ErrorCode::TooLarge)),
         ([TOO_LARGE, None], Some(ErrorCode::BackendUnavailable)),
-        ([None, AWAY], Some(ErrorCode::BackendUnavailable)),
+        ([None, UNAVAILABLE], Some(ErrorCode::BackendUnavailable)),
     ] {
-        rig.publish("t", 1..=2);
-        let ids = rig.expect(&["t1 t2"]);
-        assert_eq!(rig.codes(), []);
-        rig.conclude(ids[0], &faults);
-        assert_eq!(rig.codes(), [code]);
+        fixture.publish("t", 1..=2);
+        let ids = fixture.expect(&["t1 t2"]);
+        assert_eq!(fixture.codes(), []);
+        fixture.complete(ids[0], &errors);
+        assert_eq!(fixture.codes(), [code]);
     }
 }
 
 #[test]
-fn an_absent_backend_refuses_at_once_and_is_given_so_many_attempts() {
-    let mut rig = Rig::mirroring(Tuning { retries_max: Some(1), ..TUNING });
-    for report in
-        [Report::Down(fault(FaultKind::Denied)), Report::Up, Report::Down(fault(FaultKind::Denied))]
-    {
-        rig.adapter.report(report);
+fn publishes_fail_at_once_during_an_outage_and_retries_are_limited() {
+    let mut fixture = Fixture::mirroring(AdapterConfig { retries_max: Some(1), ..CONFIG });
+    for report in [
+        Report::Down(error_of(ErrorKind::Denied)),
+        Report::Up,
+        Report::Down(error_of(ErrorKind::Denied)),
+    ] {
+        fixture.adapter.report(report);
     }
-    rig.publish("t", [1]);
+    fixture.publish("t", [1]);
     assert_eq!(
-        (rig.codes(), rig.adapter.has_given_up()),
+        (fixture.codes(), fixture.adapter.has_given_up()),
         (vec![Some(ErrorCode::BackendDenied)], None)
     );
-    rig.adapter.report(Report::Down(fault(FaultKind::Denied)));
-    assert!(rig.adapter.has_given_up().is_some());
+    fixture.adapter.report(Report::Down(error_of(ErrorKind::Denied)));
+    assert!(fixture.adapter.has_given_up().is_some());
 }

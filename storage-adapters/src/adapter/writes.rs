@@ -1,10 +1,10 @@
 //! Events on their way to the backend: those of publishers who wait, and those forwarded from the log.
 //!
-//! Each topic has a *lane*. An idle one sends at once. While a batch is under way, the next gathers
-//! until it is full or old. A publisher hears of a failure; a forwarded event is sent again, and so is
-//! everything after it, which keeps the order.
+//! Each topic has a queue. An idle queue sends at once. While a batch is in flight, the next one
+//! grows until it is full or old. A failure is returned to a publisher, while a forwarded event is
+//! sent again with everything after it, which keeps the order.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use millrace_core::{
@@ -12,27 +12,28 @@ use millrace_core::{
     Publisher, Request,
 };
 
-use super::{Link, NO_REQUEST_ID};
-use crate::{Fault, FaultKind, Outgoing, ProduceId};
+use super::{Context, NO_REQUEST_ID};
+use crate::{BackendError, ErrorKind, OutgoingEvent, ProduceId};
 
-/// How long a publish may wait for its turn, and then how long for the backend.
+/// How long a publish may wait in its queue, and then again how long for the backend.
 pub const PRODUCE_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Forwarding takes no more from the logs while it holds this much. Publishers have their own credit.
 const FORWARD_BYTES_MAX: usize = 32 << 20;
 
-/// When the backend has stored nothing of what waits for this long, forwarding takes events from the
-/// logs only once in this time. They could only queue up, and each would cost its shard a wake-up.
+/// When the backend has stored nothing for this long while events wait, forwarding takes events
+/// from the logs only once per this time. They could only queue up, and each would cost its shard a
+/// wake-up.
 const STALL_MS: u64 = 100;
 
 const FIRST_RETRY_MS: u64 = 50;
 
-type Outcome = Result<BackendOffset, Fault>;
+type EventResult = Result<BackendOffset, BackendError>;
 
 #[derive(Default)]
 pub(super) struct Writes {
-    lanes: HashMap<Name, Lane>,
-    /// The lanes that have something queued, in the order in which they get to send.
+    queues: HashMap<Name, TopicQueue>,
+    /// The topics that have something queued, in the order in which they get to send.
     waiting: VecDeque<Name>,
     topics: BTreeMap<ProduceId, Name>,
     last_id: u64,
@@ -47,14 +48,14 @@ pub(super) struct Writes {
 }
 
 #[derive(Default)]
-struct Lane {
-    /// Each with when it came.
-    queue: VecDeque<(Millis, Item)>,
+struct TopicQueue {
+    /// Each item, with the time at which it was queued.
+    items: VecDeque<(Millis, Item)>,
     queued_events: usize,
-    flights: VecDeque<Flight>,
-    /// It is in `Writes::waiting`.
+    in_flight: VecDeque<InFlightBatch>,
+    /// The topic is in `Writes::waiting`.
     is_waiting: bool,
-    /// Forwarded events to send again, once the flights behind the first of them are back.
+    /// Forwarded events to send again, once all batches in flight have completed.
     failed: Vec<Delivery>,
     retry_ms: u64,
     retry_at: Millis,
@@ -65,17 +66,18 @@ enum Item {
     Forward(Delivery),
 }
 
-struct Flight {
+struct InFlightBatch {
     id: ProduceId,
-    /// Whom to tell, each with how many of the events are theirs.
+    /// The publishers to answer, each with its number of events.
     publishers: Vec<(Publisher, usize)>,
     deliveries: Vec<Delivery>,
-    outcomes: Option<Vec<Outcome>>,
+    results: Option<Vec<EventResult>>,
 }
 
 impl Writes {
-    /// From when forwarding takes more events from the logs, unless it has to hear something first.
-    pub(super) fn takes_more_at(&self, now: Millis) -> Option<Millis> {
+    /// Returns when forwarding may take more events from the logs, or `None` if it must first wait
+    /// for the backend.
+    pub(super) fn next_intake_at(&self, now: Millis) -> Option<Millis> {
         let is_stalled = self.forward_bytes > 0 && now >= self.progressed_at.after(STALL_MS);
         let has_room = self.forward_bytes < FORWARD_BYTES_MAX && !self.is_draining;
         has_room.then(|| if is_stalled { self.taken_at.after(STALL_MS) } else { now })
@@ -94,9 +96,9 @@ impl Writes {
         topic: Name,
         events: Vec<EventBuf>,
         publisher: Publisher,
-        link: &Link,
+        cx: &Context,
     ) {
-        self.enqueue(&topic, Item::Publish(events, publisher), link.now);
+        self.enqueue(&topic, Item::Publish(events, publisher), cx.now);
     }
 
     pub(super) fn forward(&mut self, delivery: Delivery, now: Millis) {
@@ -109,93 +111,99 @@ impl Writes {
     }
 
     fn enqueue(&mut self, topic: &Name, item: Item, now: Millis) {
-        let lane = self.lanes.entry(topic.clone()).or_default();
-        lane.queued_events += item.events();
-        lane.queue.push_back((now, item));
-        if !std::mem::replace(&mut lane.is_waiting, true) {
+        let queue = self.queues.entry(topic.clone()).or_default();
+        queue.queued_events += item.events();
+        queue.items.push_back((now, item));
+        if !std::mem::replace(&mut queue.is_waiting, true) {
             self.waiting.push_back(topic.clone());
         }
     }
 
     /// Sends the batches that are due. Returns when the next is.
-    pub(super) fn turn(&mut self, link: &mut Link) -> Millis {
+    pub(super) fn turn(&mut self, cx: &mut Context) -> Millis {
         let (mut due, mut served) = (Millis(u64::MAX), Vec::new());
         for _ in 0..self.waiting.len() {
             let topic = self.waiting.pop_front().expect("they were just counted");
-            let mut lane = self.lanes.remove(&topic).expect("a waiting lane exists");
-            lane.refuse_hopeless(link);
-            let flights = lane.flights.len();
-            while self.due_at(&lane, link).is_some_and(|at| at <= link.now) {
+            let mut queue = self.queues.remove(&topic).expect("a waiting topic has a queue");
+            queue.fail_expired_publishes(cx);
+            let batches_before = queue.in_flight.len();
+            while self.due_at(&queue, cx).is_some_and(|at| at <= cx.now) {
                 self.last_id += 1;
-                lane.send(ProduceId(self.last_id), &topic, link);
+                queue.send(ProduceId(self.last_id), &topic, cx);
                 self.topics.insert(ProduceId(self.last_id), topic.clone());
-                self.paused_until = link.now.after(link.tuning.throttle_ms);
+                self.paused_until = cx.now.after(cx.config.throttle_ms);
             }
-            due = [self.due_at(&lane, link), lane.deadline()]
+            due = [self.due_at(&queue, cx), queue.deadline()]
                 .into_iter()
                 .flatten()
                 .fold(due, Millis::min);
-            lane.is_waiting = !lane.queue.is_empty();
-            match lane.is_waiting {
-                // Under a throttle, those that have not had a turn come first.
-                true if lane.flights.len() > flights => served.push(topic.clone()),
-                true => self.waiting.push_back(topic.clone()),
-                false => {}
+            queue.is_waiting = !queue.items.is_empty();
+            if queue.is_waiting && queue.in_flight.len() > batches_before {
+                // Under a throttle, the topics that have not yet sent come first.
+                served.push(topic.clone());
+            } else if queue.is_waiting {
+                self.waiting.push_back(topic.clone());
             }
-            if !lane.is_empty() {
-                self.lanes.insert(topic, lane);
+            if !queue.is_empty() {
+                self.queues.insert(topic, queue);
             }
         }
         self.waiting.extend(served);
         due
     }
 
-    /// When a lane may send, unless it has to hear something first.
-    fn due_at(&self, lane: &Lane, link: &Link) -> Option<Millis> {
+    /// Returns when a queue may send its next batch, or `None` if it is empty or must first wait
+    /// for the backend.
+    fn due_at(&self, queue: &TopicQueue, cx: &Context) -> Option<Millis> {
         let (since, first) =
-            lane.queue.front().filter(|_| lane.failed.is_empty() && link.fault.is_none())?;
+            queue.items.front().filter(|_| queue.failed.is_empty() && cx.outage.is_none())?;
         if self.is_draining {
-            return matches!(first, Item::Publish(..)).then_some(link.now);
+            return matches!(first, Item::Publish(..)).then_some(cx.now);
         }
-        let is_ready = lane.flights.is_empty() || lane.queued_events >= link.tuning.batch_events;
-        let ready_at = if is_ready { *since } else { since.after(link.tuning.batch_timeout_ms) };
-        Some(ready_at.max(lane.retry_at).max(self.paused_until))
+        let is_ready = queue.in_flight.is_empty() || queue.queued_events >= cx.config.batch_events;
+        let ready_at = if is_ready { *since } else { since.after(cx.config.batch_timeout_ms) };
+        Some(ready_at.max(queue.retry_at).max(self.paused_until))
     }
 
-    /// `note` hears of each event that a publisher is told is stored.
+    /// Handles the results of a write. `on_confirmed` is called for each published event that was
+    /// stored.
     pub(super) fn on_produced(
         &mut self,
         id: ProduceId,
-        outcomes: Vec<Outcome>,
-        link: &mut Link,
-        mut note: impl FnMut(&Name, BackendOffset),
+        results: Vec<EventResult>,
+        cx: &mut Context,
+        mut on_confirmed: impl FnMut(&Name, BackendOffset),
     ) {
         let topic = self.topics.remove(&id).expect("a backend reports on a write once");
-        let lane = self.lanes.get_mut(&topic).expect("a lane lives while it has flights");
-        let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
-        if failed < outcomes.len() {
-            self.progressed_at = link.now;
+        let queue =
+            self.queues.get_mut(&topic).expect("a queue exists while it has batches in flight");
+        let failed = results.iter().filter(|result| result.is_err()).count();
+        if failed < results.len() {
+            self.progressed_at = cx.now;
         }
-        link.status.stats.produced.add(outcomes.len() - failed);
-        link.status.stats.produce_failed.add(failed);
-        let flight =
-            lane.flights.iter_mut().find(|flight| flight.id == id).expect("a write has its flight");
+        cx.status.stats.produced.add(results.len() - failed);
+        cx.status.stats.produce_failed.add(failed);
+        let batch = queue
+            .in_flight
+            .iter_mut()
+            .find(|batch| batch.id == id)
+            .expect("a write in flight has a batch");
 
-        let mut rest = &outcomes[..];
-        for (publisher, count) in flight.publishers.drain(..) {
+        let mut rest = &results[..];
+        for (publisher, count) in batch.publishers.drain(..) {
             let own = rest.split_off(..count).expect("a backend reports on each event");
-            own.iter().flatten().for_each(|origin| note(&topic, *origin));
-            link.core.answer_publisher(publisher, verdict(own));
+            own.iter().flatten().for_each(|backend_offset| on_confirmed(&topic, *backend_offset));
+            cx.core.answer_publisher(publisher, publish_result(own));
         }
-        flight.outcomes = Some(outcomes);
-        while let Some(flight) = lane.flights.pop_front_if(|flight| flight.outcomes.is_some()) {
-            self.forward_bytes -= lane.settle(flight, link);
+        batch.results = Some(results);
+        while let Some(batch) = queue.in_flight.pop_front_if(|batch| batch.results.is_some()) {
+            self.forward_bytes -= queue.settle(batch, cx);
         }
-        if lane.flights.is_empty() && !lane.failed.is_empty() {
-            lane.retry(link);
-            self.waiting.extend((!std::mem::replace(&mut lane.is_waiting, true)).then_some(topic));
-        } else if lane.is_empty() {
-            self.lanes.remove(&topic);
+        if queue.in_flight.is_empty() && !queue.failed.is_empty() {
+            queue.retry(cx);
+            self.waiting.extend((!std::mem::replace(&mut queue.is_waiting, true)).then_some(topic));
+        } else if queue.is_empty() {
+            self.queues.remove(&topic);
         }
     }
 }
@@ -209,136 +217,130 @@ impl Item {
     }
 }
 
-impl Lane {
+impl TopicQueue {
     fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.flights.is_empty()
+        self.items.is_empty() && self.in_flight.is_empty()
     }
 
     fn pop(&mut self) -> Option<Item> {
-        let (_, item) = self.queue.pop_front()?;
+        let (_, item) = self.items.pop_front()?;
         self.queued_events -= item.events();
         Some(item)
     }
 
-    /// When its first publisher has waited too long.
+    /// When the first queued publish times out.
     fn deadline(&self) -> Option<Millis> {
-        let (since, Item::Publish(..)) = self.queue.front()? else { return None };
+        let (since, Item::Publish(..)) = self.items.front()? else { return None };
         Some(since.after(PRODUCE_TIMEOUT.as_millis() as u64))
     }
 
-    fn refuse_hopeless(&mut self, link: &mut Link) {
-        while self.deadline().is_some_and(|at| at <= link.now || link.fault.is_some())
+    fn fail_expired_publishes(&mut self, cx: &mut Context) {
+        while self.deadline().is_some_and(|at| at <= cx.now || cx.outage.is_some())
             && let Some(Item::Publish(events, publisher)) = self.pop()
         {
-            link.status.stats.produce_failed.add(events.len());
-            let throttled = || {
-                ApiError::new(
-                    ErrorCode::BackendUnavailable,
-                    "millrace.adapter.throttle lets no more through",
-                )
+            cx.status.stats.produce_failed.add(events.len());
+            let throttled = "millrace.adapter.throttle lets no more through";
+            let error = match &cx.outage {
+                Some(outage) => to_api_error(outage),
+                None => ApiError::new(ErrorCode::BackendUnavailable, throttled),
             };
-            link.core.answer_publisher(
-                publisher,
-                Err(link.fault.as_ref().map_or_else(throttled, refusal)),
-            );
+            cx.core.answer_publisher(publisher, Err(error));
         }
     }
 
-    fn send(&mut self, id: ProduceId, topic: &Name, link: &mut Link) {
-        let mut flight =
-            Flight { id, publishers: Vec::new(), deliveries: Vec::new(), outcomes: None };
+    fn send(&mut self, id: ProduceId, topic: &Name, cx: &mut Context) {
+        let mut batch =
+            InFlightBatch { id, publishers: Vec::new(), deliveries: Vec::new(), results: None };
         let mut events = Vec::new();
-        while events.len() < link.tuning.batch_events
+        while events.len() < cx.config.batch_events
             && let Some(item) = self.pop()
         {
             match item {
-                Item::Publish(drafts, publisher) => {
-                    flight.publishers.push((publisher, drafts.len()));
-                    events.extend(drafts.into_iter().map(Outgoing::Published));
+                Item::Publish(published, publisher) => {
+                    batch.publishers.push((publisher, published.len()));
+                    events.extend(published.into_iter().map(OutgoingEvent::Published));
                 }
                 Item::Forward(delivery) => {
-                    events.push(Outgoing::Forwarded(
+                    events.push(OutgoingEvent::Forwarded(
                         delivery.stored().expect("it forwards its own logs").clone(),
                     ));
-                    flight.deliveries.push(delivery);
+                    batch.deliveries.push(delivery);
                 }
             }
         }
-        self.flights.push_back(flight);
-        link.backend.produce(id, topic, events);
+        self.in_flight.push_back(batch);
+        cx.backend.produce(id, topic, events);
     }
 
-    /// Acks what the backend has, up to the first event that must go again. Returns its JSON bytes.
-    fn settle(&mut self, flight: Flight, link: &mut Link) -> usize {
+    /// Acks the forwarded events that the backend has stored, up to the first that must be sent
+    /// again. Returns the JSON bytes of the events that are settled.
+    fn settle(&mut self, batch: InFlightBatch, cx: &mut Context) -> usize {
         let (mut acked, mut bytes) = (Vec::new(), 0);
-        for (delivery, outcome) in
-            flight.deliveries.into_iter().zip(flight.outcomes.into_iter().flatten())
+        for (delivery, result) in
+            batch.deliveries.into_iter().zip(batch.results.into_iter().flatten())
         {
-            let is_final = outcome
+            let is_final = result
                 .as_ref()
                 .err()
-                .is_none_or(|fault| matches!(fault.kind, FaultKind::TooLarge | FaultKind::Invalid));
+                .is_none_or(|error| matches!(error.kind, ErrorKind::TooLarge | ErrorKind::Invalid));
             if !is_final || !self.failed.is_empty() {
                 self.failed.push(delivery);
                 continue;
             }
             (bytes, self.retry_ms) = (bytes + delivery.event().json().len(), 0);
-            let (Err(fault), id) = (outcome, delivery.id) else {
+            let (Err(error), id) = (result, delivery.id) else {
                 acked.push(delivery.id);
                 continue;
             };
-            tracing::warn!(topic = ?delivery.topic, offset = delivery.offset().0, %fault, "the backend will not take an event");
-            // A letter about a letter would be refused too, and so on for ever.
+            tracing::warn!(topic = ?delivery.topic, offset = delivery.offset().0, %error, "the backend permanently refuses an event");
+            // The dead letter of a dead letter would be refused too, and so on for ever.
             if delivery.topic.is_dead_letters() {
-                link.status.stats.letters_refused.add(1);
+                cx.status.stats.dead_letters_refused.add(1);
                 acked.push(id);
             } else {
-                link.request(
+                cx.request(
                     NO_REQUEST_ID,
                     Request::UpdateDelivery { id, attempt: None, update: DeliveryUpdate::Reject },
                 );
             }
         }
         if !acked.is_empty() {
-            link.request(NO_REQUEST_ID, Request::Ack(acked));
+            cx.request(NO_REQUEST_ID, Request::Ack(acked));
         }
         bytes
     }
 
-    fn retry(&mut self, link: &Link) {
-        self.retry_ms = (2 * self.retry_ms).max(FIRST_RETRY_MS).min(link.tuning.retry_interval_ms);
-        self.retry_at = link.now.after(self.retry_ms);
+    fn retry(&mut self, cx: &Context) {
+        self.retry_ms = (2 * self.retry_ms).max(FIRST_RETRY_MS).min(cx.config.retry_interval_ms);
+        self.retry_at = cx.now.after(self.retry_ms);
         self.queued_events += self.failed.len();
         self.failed
             .drain(..)
             .rev()
-            .for_each(|it| self.queue.push_front((link.now, Item::Forward(it))));
+            .for_each(|it| self.items.push_front((cx.now, Item::Forward(it))));
     }
 }
 
-/// A refusal other than 503 says that nothing was stored, so a batch gets one only if that is so.
-fn verdict(outcomes: &[Outcome]) -> Result<BackendOffset, ApiError> {
-    let last = outcomes.last().expect("a publish has an event");
-    let Some(fault) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) else {
-        return last.clone().map_err(|fault| refusal(&fault));
+/// Returns the result of one publish. Any error other than 503 means that nothing was stored, so a
+/// batch gets such an error only if all its events failed in the same way.
+fn publish_result(results: &[EventResult]) -> Result<BackendOffset, ApiError> {
+    let last = results.last().expect("a publish has an event");
+    let Some(error) = results.iter().find_map(|result| result.as_ref().err()) else {
+        return last.clone().map_err(|error| to_api_error(&error));
     };
-    let kinds: BTreeSet<_> =
-        outcomes.iter().map(|it| it.as_ref().err().map(|fault| fault.kind as u8)).collect();
-    match kinds.len() {
-        1 => Err(refusal(fault)),
-        _ => Err(ApiError::new(
-            ErrorCode::BackendUnavailable,
-            format!("the backend may have stored a part of the batch: {fault}"),
-        )),
+    if results.iter().all(|result| result.as_ref().is_err_and(|other| other.kind == error.kind)) {
+        return Err(to_api_error(error));
     }
+    let message = format!("the backend may have stored a part of the batch: {error}");
+    Err(ApiError::new(ErrorCode::BackendUnavailable, message))
 }
 
-fn refusal(fault: &Fault) -> ApiError {
-    let code = match fault.kind {
-        FaultKind::Unavailable => ErrorCode::BackendUnavailable,
-        FaultKind::Denied => ErrorCode::BackendDenied,
-        FaultKind::TooLarge => ErrorCode::TooLarge,
-        FaultKind::Invalid => ErrorCode::InvalidParameter,
+fn to_api_error(error: &BackendError) -> ApiError {
+    let code = match error.kind {
+        ErrorKind::Unavailable => ErrorCode::BackendUnavailable,
+        ErrorKind::Denied => ErrorCode::BackendDenied,
+        ErrorKind::TooLarge => ErrorCode::TooLarge,
+        ErrorKind::Invalid => ErrorCode::InvalidParameter,
     };
-    ApiError::new(code, &*fault.message)
+    ApiError::new(code, &*error.message)
 }

@@ -1,4 +1,5 @@
-//! An admin client that is open only while it is in use, since nothing can drain its log.
+//! An admin client that is open only while it is in use, because `rdkafka` offers no way to drain
+//! its log queue.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,12 +8,12 @@ use foldhash::{HashMap, HashSet};
 use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
 use rdkafka::error::KafkaResult;
 
-use super::client::{Quiet, SILENCE};
+use super::client::{LogContext, REQUEST_TIMEOUT};
 use super::{Shared, oauth};
 
 pub(super) struct Admin {
     shared: Arc<Shared>,
-    client: Option<AdminClient<Quiet>>,
+    client: Option<AdminClient<LogContext>>,
     used_at: Instant,
 }
 
@@ -21,13 +22,15 @@ impl Admin {
         Self { shared: shared.clone(), client: None, used_at: Instant::now() }
     }
 
-    pub(super) fn client(&mut self) -> KafkaResult<&AdminClient<Quiet>> {
+    pub(super) fn client(&mut self) -> KafkaResult<&AdminClient<LogContext>> {
         self.used_at = Instant::now();
         let client = match &mut self.client {
             Some(client) => client,
-            none => none.insert(self.shared.settings.observer().create_with_context(Quiet)?),
+            none => {
+                none.insert(self.shared.settings.base_config().create_with_context(LogContext)?)
+            }
         };
-        oauth::supply(&self.shared, client.inner(), &mut 0);
+        oauth::apply_token(&self.shared, client.inner(), &mut 0);
         Ok(client)
     }
 
@@ -36,10 +39,11 @@ impl Admin {
     }
 
     pub(super) fn close_if_idle(&mut self) {
-        self.client.take_if(|_| self.used_at.elapsed() >= SILENCE);
+        self.client.take_if(|_| self.used_at.elapsed() >= REQUEST_TIMEOUT);
     }
 
-    /// Leaves out the topics whose settings the server does not tell.
+    /// Returns whether each topic is compacted. Topics whose config the broker does not return are
+    /// left out.
     pub(super) fn are_compacted(
         &mut self,
         topics: HashSet<&str>,
@@ -48,7 +52,7 @@ impl Admin {
             return Ok(HashMap::default());
         }
         let topics = Vec::from_iter(topics.into_iter().map(ResourceSpecifier::Topic));
-        let options = AdminOptions::new().request_timeout(Some(SILENCE));
+        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
         let described = pollster::block_on(self.client()?.describe_configs(&topics, &options))?;
         let policy = |settings: rdkafka::admin::ConfigResource| {
             let is_compacted = settings.get("cleanup.policy")?.value.as_ref()?.contains("compact");

@@ -12,20 +12,21 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 
 use super::{Error, Shared, oauth};
-use crate::{Fault, FaultKind};
+use crate::{BackendError, ErrorKind};
 
-/// How often threads look at the clock.
+/// How often a waiting thread wakes to check its timers.
 pub(super) const TICK: Duration = Duration::from_millis(100);
-/// A server that has not answered in this time is taken to be away.
-pub(super) const SILENCE: Duration = Duration::from_secs(4);
+/// A server that has not responded within this time counts as unreachable.
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// A consumer that only fetches.
-pub(super) type Fetcher = BaseConsumer<Quiet>;
+/// A consumer that only fetches. It joins no group and commits no offsets.
+pub(super) type Fetcher = BaseConsumer<LogContext>;
 
-/// Sends a client's log and errors to ours, at the debug level. Those that matter become faults.
-pub(super) struct Quiet;
+/// Forwards a client's log lines and errors to our log, at the debug level. The errors that matter
+/// are also reported in other ways.
+pub(super) struct LogContext;
 
-impl ClientContext for Quiet {
+impl ClientContext for LogContext {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!(target: "librdkafka", facility, "{message}");
     }
@@ -35,15 +36,15 @@ impl ClientContext for Quiet {
     }
 }
 
-impl ConsumerContext for Quiet {}
+impl ConsumerContext for LogContext {}
 
 pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name(name.to_owned()).spawn(work).map(drop)
 }
 
-/// Gives a client a thread, which serves its callbacks by repeating `poll`. When nobody else holds
-/// the client, that thread closes it, however long that takes.
-pub(super) fn attend<C: Send + Sync + 'static>(
+/// Starts a thread that serves a client's callbacks by calling `poll` repeatedly. When no other
+/// thread holds the client any more, this one closes it, however long that takes.
+pub(super) fn spawn_poller<C: Send + Sync + 'static>(
     name: &str,
     client: C,
     mut poll: impl FnMut(&C) + Send + 'static,
@@ -58,22 +59,22 @@ pub(super) fn attend<C: Send + Sync + 'static>(
     Ok(client)
 }
 
-pub(super) fn fetcher(shared: &Arc<Shared>) -> Result<Arc<Fetcher>, Error> {
-    let fetcher: Fetcher = shared.settings.fetcher().create_with_context(Quiet)?;
-    let (shared, mut token) = (shared.clone(), 0);
-    Ok(attend("kafka-fetcher", fetcher, move |fetcher| {
-        oauth::supply(&shared, fetcher.client(), &mut token);
+pub(super) fn new_fetcher(shared: &Arc<Shared>) -> Result<Arc<Fetcher>, Error> {
+    let fetcher: Fetcher = shared.settings.fetcher().create_with_context(LogContext)?;
+    let (shared, mut token_version) = (shared.clone(), 0);
+    Ok(spawn_poller("kafka-fetcher", fetcher, move |fetcher| {
+        oauth::apply_token(&shared, fetcher.client(), &mut token_version);
         fetcher.poll(TICK);
     })?)
 }
 
-/// Describes at least these topics, and brings the client's own view of them up to date.
+/// Fetches the metadata of at least these topics, which also refreshes the client's own cache.
 pub(super) fn describe<C: ClientContext>(
     client: &Client<C>,
     topics: &[&str],
 ) -> KafkaResult<Metadata> {
     let only = topics.first().filter(|_| topics.len() == 1);
-    let metadata = client.fetch_metadata(only.copied(), SILENCE)?;
+    let metadata = client.fetch_metadata(only.copied(), REQUEST_TIMEOUT)?;
     // A broker that has just started knows of no broker and no topic.
     if metadata.brokers().is_empty() {
         return Err(KafkaError::MetadataFetch(Code::BrokerNotAvailable));
@@ -81,23 +82,23 @@ pub(super) fn describe<C: ClientContext>(
     Ok(metadata)
 }
 
-pub(super) fn unavailable(message: impl Into<String>) -> Fault {
-    Fault { kind: FaultKind::Unavailable, message: message.into() }
+pub(super) fn unavailable(message: impl Into<String>) -> BackendError {
+    BackendError { kind: ErrorKind::Unavailable, message: message.into() }
 }
 
-pub(super) fn fault_of(error: &KafkaError) -> Fault {
-    fault_of_code(error.rdkafka_error_code().unwrap_or(Code::Fail))
+pub(super) fn from_kafka_error(error: &KafkaError) -> BackendError {
+    from_kafka_code(error.rdkafka_error_code().unwrap_or(Code::Fail))
 }
 
-pub(super) fn fault_of_code(code: Code) -> Fault {
+pub(super) fn from_kafka_code(code: Code) -> BackendError {
     let kind = match code {
-        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => FaultKind::TooLarge,
-        Code::InvalidTopic | Code::InvalidRecord | Code::InvalidMessage => FaultKind::Invalid,
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
+        Code::InvalidTopic | Code::InvalidRecord | Code::InvalidMessage => ErrorKind::Invalid,
         Code::Authentication
         | Code::SaslAuthenticationFailed
         | Code::TopicAuthorizationFailed
-        | Code::ClusterAuthorizationFailed => FaultKind::Denied,
-        _ => FaultKind::Unavailable,
+        | Code::ClusterAuthorizationFailed => ErrorKind::Denied,
+        _ => ErrorKind::Unavailable,
     };
-    Fault { kind, message: format!("Kafka: {code}") }
+    BackendError { kind, message: format!("Kafka: {code}") }
 }

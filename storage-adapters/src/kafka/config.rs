@@ -9,22 +9,22 @@ use crate::record::Format;
 /// The settings that only Kafka has.
 #[derive(Clone, Default)]
 pub struct Config {
-    /// Each as `host:port`, with commas between them.
+    /// The bootstrap servers, each as `host:port`, with commas between them.
     pub servers: String,
     /// How events are written.
     pub format: Format,
-    /// For the topics that we create, in place of the cluster's default.
+    /// The partition count of the topics that we create, in place of the cluster's default.
     pub partitions: Option<u32>,
-    /// Likewise.
+    /// The replication factor of the topics that we create, in place of the cluster's default.
     pub replication_factor: Option<u16>,
-    /// Further client properties, by librdkafka's names or, for security, by Java's. Of two by one
-    /// name the later counts.
+    /// Further client properties, by librdkafka's names or, for security, by Java's. If a name
+    /// repeats, the last value wins.
     pub properties: Vec<(String, String)>,
-    /// For calls to an OAuth token server.
+    /// The HTTP client for calls to an OAuth token server.
     pub web: Option<ureq::Agent>,
 }
 
-/// Without the properties' values, which may be secret.
+/// Leaves out the properties' values, which may be secret.
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Config")
@@ -37,21 +37,21 @@ impl fmt::Debug for Config {
     }
 }
 
-/// Why there can be no client. It holds no secret.
+/// Why a client cannot be created. It never contains a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// One property is at fault.
+    /// One property is invalid.
     #[error("the Kafka setting {key} is refused: {problem}")]
     Property {
-        /// Its name.
+        /// The property's name.
         key: String,
         /// What is wrong with it.
         problem: String,
     },
-    /// The properties do not go together.
+    /// librdkafka refuses the combination of properties.
     #[error("the Kafka client cannot start: {0}")]
     Client(String),
-    /// The system has no thread to spare.
+    /// A thread cannot be started.
     #[error("the Kafka client cannot start a thread: {0}")]
     Thread(#[from] io::Error),
 }

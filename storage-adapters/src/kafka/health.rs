@@ -1,4 +1,4 @@
-//! Whether the server answers, and if not, why.
+//! Tracks whether Kafka is reachable, and if not, why.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::client::unavailable;
-use crate::{Fault, FaultKind, Report, Reporter};
+use crate::{BackendError, ErrorKind, Report, Reporter};
 
 /// The source of every [`Report::Up`] and [`Report::Down`].
 pub(super) struct Health {
@@ -18,13 +18,13 @@ pub(super) struct Health {
 #[derive(Default)]
 struct State {
     is_up: bool,
-    /// When `Down` was last said, in this outage.
-    said_down: Option<Instant>,
-    /// Why a connection last failed. librdkafka does not repeat itself, so this holds until it says
-    /// something else.
-    cause: Option<Fault>,
+    /// When `Down` was last reported. `None` unless there is an outage.
+    reported_down_at: Option<Instant>,
+    /// Why a connection last failed. librdkafka does not repeat an error, so this stays valid until
+    /// it reports another.
+    cause: Option<BackendError>,
     cluster_id: Option<String>,
-    incarnation: u64,
+    cluster_generation: u64,
 }
 
 impl Health {
@@ -36,81 +36,84 @@ impl Health {
         self.state.lock().expect("no holder panics")
     }
 
-    pub(super) fn answered(&self, cluster_id: Option<String>) {
+    pub(super) fn on_response(&self, cluster_id: Option<String>) {
         let mut state = self.state();
         if let Some(id) = cluster_id {
             let is_other = state.cluster_id.replace(id.clone()).is_some_and(|known| known != id);
-            state.incarnation += u64::from(is_other);
+            state.cluster_generation += u64::from(is_other);
         }
-        (state.said_down, state.cause) = (None, None);
+        (state.reported_down_at, state.cause) = (None, None);
         if !std::mem::replace(&mut state.is_up, true) {
             (self.report)(Report::Up);
         }
     }
 
-    /// Notes that a request got no answer.
-    pub(super) fn unanswered(&self) {
+    /// Records that a request got no response.
+    pub(super) fn on_no_response(&self) {
         let mut state = self.state();
-        if state.said_down.is_none() {
-            self.say_down(&mut state);
+        if state.reported_down_at.is_none() {
+            self.report_down(&mut state);
         }
     }
 
-    /// Takes one of librdkafka's errors, most of which concern a single broker.
-    pub(super) fn hear(&self, code: Code, reason: &str) {
+    /// Handles one of librdkafka's errors, most of which concern a single broker.
+    pub(super) fn on_client_error(&self, code: Code, reason: &str) {
         if code == Code::AllBrokersDown {
-            return self.unanswered();
+            return self.on_no_response();
         }
-        connection_fault(code, reason).into_iter().for_each(|fault| self.blame(fault));
+        if let Some(error) = connection_error(code, reason) {
+            self.set_cause(error);
+        }
     }
 
-    /// Notes why a connection has failed, or is going to.
-    pub(super) fn blame(&self, fault: Fault) {
+    /// Records why a connection has failed, or is about to fail.
+    pub(super) fn set_cause(&self, error: BackendError) {
         let mut state = self.state();
-        let is_news = state.cause.replace(fault.clone()).is_none_or(|it| it.kind != fault.kind);
-        if is_news && fault.kind == FaultKind::Denied && !state.is_up {
-            self.say_down(&mut state);
+        let is_new_kind = state.cause.replace(error.clone()).is_none_or(|it| it.kind != error.kind);
+        if is_new_kind && error.kind == ErrorKind::Denied && !state.is_up {
+            self.report_down(&mut state);
         }
     }
 
     /// Repeats `Down` when that is due.
     pub(super) fn tick(&self) {
         let mut state = self.state();
-        if state.said_down.is_some_and(|said| said.elapsed() >= self.retry_interval) {
-            self.say_down(&mut state);
+        if state.reported_down_at.is_some_and(|said| said.elapsed() >= self.retry_interval) {
+            self.report_down(&mut state);
         }
     }
 
-    /// Why the server is away, if it is.
-    pub(super) fn outage(&self) -> Option<Fault> {
+    /// Why Kafka is unreachable, if it is.
+    pub(super) fn outage(&self) -> Option<BackendError> {
         let state = self.state();
-        state.said_down.map(|_| state.fault())
+        state.reported_down_at.map(|_| state.error())
     }
 
-    /// How often the servers have come back as another cluster, which has none of the old one's data.
-    pub(super) fn incarnation(&self) -> u64 {
-        self.state().incarnation
+    /// Counts how often the cluster id has changed. A new cluster has none of the old one's data.
+    pub(super) fn cluster_generation(&self) -> u64 {
+        self.state().cluster_generation
     }
 
-    fn say_down(&self, state: &mut State) {
-        (state.is_up, state.said_down) = (false, Some(Instant::now()));
-        (self.report)(Report::Down(state.fault()));
+    fn report_down(&self, state: &mut State) {
+        (state.is_up, state.reported_down_at) = (false, Some(Instant::now()));
+        (self.report)(Report::Down(state.error()));
     }
 }
 
 impl State {
-    fn fault(&self) -> Fault {
+    fn error(&self) -> BackendError {
         self.cause.clone().unwrap_or_else(|| unavailable("Kafka does not answer"))
     }
 }
 
-fn connection_fault(code: Code, reason: &str) -> Option<Fault> {
-    let denied = |what| Fault { kind: FaultKind::Denied, message: format!("{what}: {reason}") };
+fn connection_error(code: Code, reason: &str) -> Option<BackendError> {
+    let denied =
+        |what| BackendError { kind: ErrorKind::Denied, message: format!("{what}: {reason}") };
     // These two codes also stand for a connection that merely broke during its handshake.
     let has_broken = ["Disconnected", "transport failure", "Timed out", "reset by peer"]
         .iter()
-        .any(|sign| reason.contains(sign));
-    let is_about_tls = ["certificate", "alert"].iter().any(|sign| reason.contains(sign));
+        .any(|marker| reason.contains(marker));
+    let is_about_tls = ["certificate", "alert"].iter().any(|marker| reason.contains(marker));
     match code {
         Code::Authentication if !has_broken => {
             Some(denied("Kafka refuses the user name, the password or the SASL mechanism"))

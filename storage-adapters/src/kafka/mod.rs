@@ -1,26 +1,26 @@
 //! Kafka, through librdkafka.
 //!
-//! Many of that library's calls block, so the work is split between threads, which speak in messages:
+//! Many of that library's calls block, so the work is split between threads that exchange messages:
 //!
-//! - the `writer` hands events to an idempotent producer, and its `ledger` awaits their receipts;
-//! - the `creator` makes sure of a topic before its first write;
-//! - the `reader` drains each `tail`'s partitions, which are assigned by hand: no group is joined;
-//! - the `survey` finds partitions and offsets for the reader, and thereby learns the server's `health`;
-//! - `oauth` renews the token of them all.
+//! - `writer` passes events to an idempotent producer, and `in_flight` collects their delivery reports;
+//! - `creator` creates a missing topic before its first write;
+//! - `reader` drains the partitions of each `tail`. They are assigned manually, so no group is joined;
+//! - `metadata` fetches partitions and watermarks for the reader, and its results update `health`;
+//! - `oauth` renews the token that all clients use.
 
 mod admin;
 mod client;
 mod config;
-mod confirmed;
 mod creator;
 mod ffi;
 mod health;
-mod ledger;
+mod in_flight;
+mod metadata;
 mod oauth;
 mod partition;
 mod reader;
+mod recent_writes;
 mod settings;
-mod survey;
 mod tail;
 mod writer;
 
@@ -31,16 +31,16 @@ use std::time::Instant;
 use millrace_core::{Name, TailFrom};
 use rdkafka::producer::BaseProducer;
 
-use self::client::{Fetcher, Quiet};
+use self::client::{Fetcher, LogContext};
 pub use self::config::{Config, Error};
 
-use self::confirmed::Confirmed;
 use self::health::Health;
+use self::recent_writes::RecentWrites;
 use self::settings::Settings;
-use crate::names::{Alphabet, Names};
-use crate::{Backend, Common, Outgoing, ProduceId, Reporter, TailId};
+use crate::names::{NameMapper, NamingRules};
+use crate::{Backend, BackendOptions, OutgoingEvent, ProduceId, Reporter, TailId};
 
-const ALPHABET: Alphabet = Alphabet {
+const NAMING_RULES: NamingRules = NamingRules {
     punctuation: ".-",
     separator: '.',
     bytes_max: 249,
@@ -51,43 +51,44 @@ const ALPHABET: Alphabet = Alphabet {
 };
 
 /// Checks the settings, and reads the files that they name. It connects to nothing.
-pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
-    keep_openssl_until_the_end();
+pub fn check(config: &Config, options: &BackendOptions) -> Result<(), Error> {
+    init_openssl();
     // librdkafka checks many properties only when it creates a client.
-    let settings = Settings::new(config, common)?.offline();
+    let settings = Settings::new(config, options)?.offline();
     let _: BaseProducer = settings.producer(settings.batch_bytes()).create()?;
-    let _: Fetcher = settings.fetcher().create_with_context(Quiet)?;
+    let _: Fetcher = settings.fetcher().create_with_context(LogContext)?;
     Ok(())
 }
 
-/// Started by librdkafka, OpenSSL would free itself at exit, under threads that still use it.
-fn keep_openssl_until_the_end() {
+/// Initialises OpenSSL before librdkafka does. Otherwise OpenSSL would free its state at exit,
+/// while other threads still use it.
+fn init_openssl() {
     openssl::init();
 }
 
 /// Starts a client, and does not wait for the server.
 pub fn connect(
     config: Config,
-    common: Common,
+    options: BackendOptions,
     report: Reporter,
 ) -> Result<Box<dyn Backend>, Error> {
-    keep_openssl_until_the_end();
+    init_openssl();
     let shared = Arc::new(Shared {
-        settings: Settings::new(&config, &common)?,
-        names: Names::new(ALPHABET, common.namespace.as_deref()),
-        health: Health::new(report.clone(), common.retry_interval),
-        confirmed: Confirmed::default(),
+        settings: Settings::new(&config, &options)?,
+        names: NameMapper::new(NAMING_RULES, options.namespace.as_deref()),
+        health: Health::new(report.clone(), options.retry_interval),
+        recent_writes: RecentWrites::default(),
         tokens: oauth::Tokens::default(),
         config,
-        common,
+        options,
         report,
     });
     oauth::start(&shared)?;
     let (writer, writer_inbox) = mpsc::channel();
     let (reader, reader_inbox) = mpsc::channel();
     // If a later thread fails to start, dropping this ends the earlier ones.
-    let kafka = Kafka { writer, reader, survey: survey::start(&shared)? };
-    reader::start(&shared, reader_inbox, kafka.reader.clone(), kafka.survey.clone())?;
+    let kafka = Kafka { writer, reader, metadata: metadata::start(&shared)? };
+    reader::start(&shared, reader_inbox, kafka.reader.clone(), kafka.metadata.clone())?;
     writer::start(&shared, writer_inbox, kafka.writer.clone(), kafka.reader.clone())?;
     Ok(Box::new(kafka))
 }
@@ -95,11 +96,11 @@ pub fn connect(
 /// What every thread needs.
 struct Shared {
     config: Config,
-    common: Common,
+    options: BackendOptions,
     settings: Settings,
-    names: Names,
+    names: NameMapper,
     health: Health,
-    confirmed: Confirmed,
+    recent_writes: RecentWrites,
     tokens: oauth::Tokens,
     report: Reporter,
 }
@@ -107,12 +108,12 @@ struct Shared {
 struct Kafka {
     writer: Sender<writer::Message>,
     reader: Sender<reader::Message>,
-    survey: Sender<survey::Job>,
+    metadata: Sender<metadata::MetadataRequest>,
 }
 
 impl Backend for Kafka {
-    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>) {
-        let write = writer::Write { id, topic: topic.clone(), events, began: Instant::now() };
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<OutgoingEvent>) {
+        let write = writer::Write { id, topic: topic.clone(), events, started_at: Instant::now() };
         _ = self.writer.send(writer::Message::Write(write));
     }
 
@@ -129,7 +130,7 @@ impl Backend for Kafka {
     }
 
     fn list_topics(&mut self) {
-        _ = self.survey.send(survey::Job::ListTopics);
+        _ = self.metadata.send(metadata::MetadataRequest::ListTopics);
     }
 }
 

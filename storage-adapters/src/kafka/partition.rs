@@ -1,8 +1,9 @@
-//! The reading of one partition, and the proof that its offsets still mean what they did.
+//! Reads one partition, and detects when its log has been truncated.
 //!
-//! A leader that was chosen out of sync cuts the log's tail, and writes other records at those offsets.
-//! They bear its epoch, which is higher than any before. So a partition reads its last record again
-//! whenever it starts to fetch. If that has changed, it looks for the first one of a later epoch.
+//! After an unclean leader election, the new leader truncates the log and writes other records at
+//! the same offsets. Those carry its epoch, which is higher than any before. So whenever fetching
+//! starts, the last record is read again. If it has changed, the partition is searched for the
+//! first record of a later epoch.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,28 +16,29 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use super::client::{Fetcher, Quiet};
+use super::client::{Fetcher, LogContext};
 use super::ffi::{headers, leader_epoch};
-use super::survey::Span;
+use super::metadata::Watermarks;
 use crate::Fetched;
-use crate::record::{self, Place};
+use crate::record::{self, RecordMetadata};
 
-/// What a record counts for at least, so that those without an event also end a turn.
+/// The least that a record counts towards a byte limit, so that records without an event also reach
+/// it.
 const RECORD_BYTES_MIN: usize = 128;
 
 /// What the partitions of one tail share.
 pub(super) struct Source {
     pub(super) topic: Arc<str>,
     pub(super) fetcher: Arc<Fetcher>,
-    /// Is called when a queue that was empty is so no longer.
-    pub(super) stir: Arc<dyn Fn() + Send + Sync>,
+    /// Called when a partition's queue stops being empty.
+    pub(super) on_readable: Arc<dyn Fn() + Send + Sync>,
 }
 
-/// The place after a record.
+/// The position just after a record.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Position {
     pub(super) next: u64,
-    /// That record's leader epoch, if it was read.
+    /// The leader epoch of the record before `next`, if it was read.
     pub(super) epoch: Option<u64>,
 }
 
@@ -44,41 +46,43 @@ pub(super) struct Position {
 enum Phase {
     #[default]
     Reading,
-    /// It fetches from its last record, to compare that.
+    /// Fetching starts at the last record read, to compare its epoch.
     Verifying,
-    /// The log was cut, and the cut is not before this.
+    /// The log was truncated, at or after this position. It is `None` before the search has
+    /// started.
     Searching(Option<Position>),
 }
 
-/// A record that was taken from the queue, and waits for its turn in a report.
-struct Waiting {
+/// A record that was taken from librdkafka's queue, and is not yet in a report.
+struct BufferedRecord {
     after: Position,
     time_ms: i64,
     bytes: usize,
-    /// Absent if it is unreadable.
+    /// `None` if the record is unreadable.
     event: Option<EventBuf>,
 }
 
 #[derive(Default)]
 pub(super) struct Partition {
     id: u32,
-    /// `None` while the survey must check the position, before fetching starts or after a refusal.
-    queue: Option<PartitionQueue<Quiet>>,
-    waiting: VecDeque<Waiting>,
-    waiting_bytes: usize,
-    /// All before this has gone into reports.
+    /// `None` until the position has been checked against fresh watermarks: before fetching starts,
+    /// and after a fetch error.
+    queue: Option<PartitionQueue<LogContext>>,
+    buffer: VecDeque<BufferedRecord>,
+    buffered_bytes: usize,
+    /// Every record before this has been reported.
     pub(super) position: Position,
     phase: Phase,
-    /// The end, as last heard of.
+    /// The last known high watermark.
     pub(super) end: u64,
-    /// The last thing taken from the queue was that there is no more.
+    /// The last item taken from the queue was the end-of-partition marker.
     pub(super) is_at_end: bool,
-    /// The queue has been drained.
+    /// The last poll found the queue empty.
     is_drained: bool,
     /// Where a fetch last met a batch that could not be decoded.
-    damage_at: Option<u64>,
-    /// For the next report.
-    pub(super) gone: u64,
+    corrupt_at: Option<u64>,
+    /// Lost records that the next report must count.
+    pub(super) lost: u64,
 }
 
 impl Partition {
@@ -90,49 +94,50 @@ impl Partition {
         self.queue.is_some()
     }
 
-    /// Whether it has reported all up to `goal`, and knows that position to be sound.
-    pub(super) fn has_reached(&self, goal: u64) -> bool {
+    /// Whether all records up to `target` have been reported, and the position is verified.
+    pub(super) fn has_reached(&self, target: u64) -> bool {
         self.phase == Phase::Reading
-            && (self.position.next >= goal || (self.is_at_end && self.waiting.is_empty()))
+            && (self.position.next >= target || (self.is_at_end && self.buffer.is_empty()))
     }
 
-    /// Whether a record is known to follow those that wait. Kafka has `confirmed` the writes below that.
+    /// Whether a record is known to follow the buffered ones. `confirmed` is the offset after our
+    /// last confirmed write.
     pub(super) fn has_more(&self, confirmed: u64) -> bool {
-        let taken = self.taken().next;
-        !self.is_drained || taken < confirmed || (!self.is_at_end && taken < self.end)
+        let buffer_end = self.buffer_end().next;
+        !self.is_drained || buffer_end < confirmed || (!self.is_at_end && buffer_end < self.end)
     }
 
-    fn taken(&self) -> Position {
-        self.waiting.back().map_or(self.position, |last| last.after)
+    fn buffer_end(&self) -> Position {
+        self.buffer.back().map_or(self.position, |last| last.after)
     }
 
-    /// Starts to fetch, from the nearest place that the server has.
-    pub(super) fn resume(&mut self, span: Span, source: &Source) -> KafkaResult<()> {
+    /// Starts fetching, from the nearest offset that the broker has.
+    pub(super) fn resume(&mut self, watermarks: Watermarks, source: &Source) -> KafkaResult<()> {
         let Position { next, epoch } = self.position;
         // A record found by its time may be newer than the end that was read before it.
-        let end = span.end.max(span.at_time.unwrap_or(0));
-        let start = Position { next: span.start, epoch: None };
+        let end = watermarks.high.max(watermarks.at_time.unwrap_or(0));
+        let start = Position { next: watermarks.low, epoch: None };
         let from;
         (self.phase, from) = match self.phase {
-            Phase::Searching(Some(found)) if (span.start..=end).contains(&found.next) => {
+            Phase::Searching(Some(found)) if (watermarks.low..=end).contains(&found.next) => {
                 (self.phase, found.next)
             }
-            _ if next < span.start || (next > end && epoch.is_none()) => {
-                self.gone += span.start.saturating_sub(next).max(1);
+            _ if next < watermarks.low || (next > end && epoch.is_none()) => {
+                self.lost += watermarks.low.saturating_sub(next).max(1);
                 self.position = start;
-                (Phase::Reading, span.start)
+                (Phase::Reading, watermarks.low)
             }
-            Phase::Searching(_) => (Phase::Searching(Some(start)), span.start),
-            _ if next > end => (Phase::Searching(Some(start)), span.start),
-            _ if epoch.is_some() && next > span.start => (Phase::Verifying, next - 1),
+            Phase::Searching(_) => (Phase::Searching(Some(start)), watermarks.low),
+            _ if next > end => (Phase::Searching(Some(start)), watermarks.low),
+            _ if epoch.is_some() && next > watermarks.low => (Phase::Verifying, next - 1),
             _ => (Phase::Reading, next),
         };
-        let (Source { topic, fetcher, stir }, id) = (source, self.id.cast_signed());
+        let (Source { topic, fetcher, on_readable }, id) = (source, self.id.cast_signed());
         // Split off first, so that no record reaches the fetcher's common queue.
         let queue = fetcher.split_partition_queue(topic, id);
         let mut queue = queue.ok_or(KafkaError::MessageConsumption(Code::UnknownPartition))?;
-        let stir = Arc::clone(stir);
-        queue.set_nonempty_callback(move || stir());
+        let on_readable = Arc::clone(on_readable);
+        queue.set_nonempty_callback(move || on_readable());
         let mut list = TopicPartitionList::new();
         list.add_partition_offset(topic, id, Offset::Offset(from.cast_signed()))?;
         fetcher.incremental_assign(&list)?;
@@ -140,19 +145,20 @@ impl Partition {
         Ok(())
     }
 
-    /// What waits is dropped, and is fetched again.
+    /// Stops fetching. The buffered records are dropped, and fetched again after a resume.
     pub(super) fn stop(&mut self, source: &Source) {
-        self.waiting.clear();
-        (self.waiting_bytes, self.is_at_end, self.is_drained) = (0, false, true);
+        self.buffer.clear();
+        (self.buffered_bytes, self.is_at_end, self.is_drained) = (0, false, true);
         if self.queue.take().is_some() {
             let mut list = TopicPartitionList::new();
             list.add_partition(&source.topic, self.id.cast_signed());
-            let outcome = source.fetcher.incremental_unassign(&list);
-            _ = outcome.inspect_err(|error| tracing::warn!("Kafka: {error}"));
+            if let Err(error) = source.fetcher.incremental_unassign(&list) {
+                tracing::warn!("Kafka: {error}");
+            }
         }
     }
 
-    /// Takes records from its queue until `bytes_max` wait. Returns whether it took any.
+    /// Takes records from the queue until `bytes_max` are buffered. Returns whether it took any.
     pub(super) fn fill(
         &mut self,
         bytes_max: usize,
@@ -163,32 +169,34 @@ impl Partition {
             self.is_drained = true;
             return false;
         };
-        let (mut bytes, before, mut is_sound) = (self.waiting_bytes, self.waiting_bytes, true);
+        let (mut bytes, before, mut can_continue) =
+            (self.buffered_bytes, self.buffered_bytes, true);
         self.is_drained = false;
-        while bytes < bytes_max && is_sound {
+        while bytes < bytes_max && can_continue {
             match queue.poll(Duration::ZERO) {
                 None => {
                     self.is_drained = true;
                     break;
                 }
                 Some(Ok(message)) => match self.is_new(&message) {
-                    Some(true) => bytes += self.keep(&message, records, &source.topic),
+                    Some(true) => bytes += self.buffer_record(&message, records, &source.topic),
                     Some(false) => bytes += RECORD_BYTES_MIN,
-                    None => is_sound = false,
+                    None => can_continue = false,
                 },
-                Some(Err(error)) => is_sound = self.on_error(&error, &source.topic),
+                Some(Err(error)) => can_continue = self.on_error(&error, &source.topic),
             }
         }
         self.queue = Some(queue);
-        if !is_sound {
-            let waiting = (std::mem::take(&mut self.waiting), self.waiting_bytes);
+        if !can_continue {
+            let buffer = (std::mem::take(&mut self.buffer), self.buffered_bytes);
             self.stop(source);
-            (self.waiting, self.waiting_bytes) = waiting;
+            (self.buffer, self.buffered_bytes) = buffer;
         }
         bytes > before
     }
 
-    /// Whether a record lies beyond the position. `None` if fetching must start again elsewhere.
+    /// Whether a record lies beyond the position. `None` means that fetching must restart at
+    /// another offset.
     fn is_new(&mut self, message: &BorrowedMessage<'_>) -> Option<bool> {
         if self.phase == Phase::Reading {
             return Some(true);
@@ -203,74 +211,80 @@ impl Partition {
                 self.phase = Phase::Searching(None);
                 None
             }
-            // Compaction may have taken the last record, which leaves nothing to compare.
+            // Compaction may have removed the last record, which leaves nothing to compare.
             _ => {
-                self.end_check();
+                self.finish_verification();
                 Some(after.next > self.position.next)
             }
         }
     }
 
-    fn end_check(&mut self) {
+    fn finish_verification(&mut self) {
         if let Phase::Searching(Some(found)) = std::mem::take(&mut self.phase) {
-            self.gone += self.position.next.saturating_sub(found.next);
+            self.lost += self.position.next.saturating_sub(found.next);
             self.position = found;
         }
     }
 
-    fn keep(
+    fn buffer_record(
         &mut self,
         message: &BorrowedMessage<'_>,
         records: &mut record::Reader,
         topic: &str,
     ) -> usize {
         let (after, time_ms) = (position_after(message), message.timestamp().to_millis());
-        let origin = BackendOffset { partition: self.id, offset: after.next - 1 };
-        let place = Place { topic, origin, time_ms };
-        let event = records.read_raw(message.key(), message.payload(), headers(message), place);
-        let event =
-            event.inspect_err(|it| tracing::debug!(topic, ?origin, "a record is unreadable: {it}"));
+        let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
+        let metadata = RecordMetadata { topic, backend_offset, time_ms };
+        let event = records.read_raw(message.key(), message.payload(), headers(message), metadata);
+        let event = event.inspect_err(|it| {
+            tracing::debug!(topic, ?backend_offset, "a record is unreadable: {it}")
+        });
         self.is_at_end = false;
         self.push(after, time_ms, event.ok())
     }
 
     fn push(&mut self, after: Position, time_ms: Option<i64>, event: Option<EventBuf>) -> usize {
         let bytes = event.as_ref().map_or(0, |it| it.json().len()).max(RECORD_BYTES_MIN);
-        self.waiting.push_back(Waiting { after, time_ms: time_ms.unwrap_or(0), bytes, event });
-        self.waiting_bytes += bytes;
+        self.buffer.push_back(BufferedRecord {
+            after,
+            time_ms: time_ms.unwrap_or(0),
+            bytes,
+            event,
+        });
+        self.buffered_bytes += bytes;
         bytes
     }
 
-    /// Returns whether fetching can go on.
+    /// Returns whether fetching can continue.
     fn on_error(&mut self, error: &KafkaError, topic: &str) -> bool {
         match error {
             KafkaError::PartitionEOF(_) => {
-                self.end_check();
-                (self.is_at_end, self.end) = (true, self.taken().next);
+                self.finish_verification();
+                (self.is_at_end, self.end) = (true, self.buffer_end().next);
                 true
             }
             KafkaError::MessageConsumption(Code::AutoOffsetReset | Code::LogTruncation) => false,
             KafkaError::MessageConsumption(
                 code @ (Code::BadMessage | Code::BadCompression | Code::NotImplemented),
             ) => {
-                self.pass_damage(*code, topic);
+                self.skip_corrupt(*code, topic);
                 false
             }
             _ => {
-                tracing::warn!(topic, partition = self.id, "Kafka refuses a fetch: {error}");
+                tracing::warn!(topic, partition = self.id, "a fetch from Kafka failed: {error}");
                 true
             }
         }
     }
 
-    /// librdkafka would fetch a damaged batch again for ever, so it is passed a record at a time. The
-    /// first failure passes none, since the damage may have been done on the way.
-    fn pass_damage(&mut self, code: Code, topic: &str) {
-        let offset = self.taken().next;
+    /// librdkafka would fetch a corrupt batch again for ever, so it is skipped one record at a
+    /// time. The first failure skips nothing, since the corruption may have happened in transit.
+    fn skip_corrupt(&mut self, code: Code, topic: &str) {
+        let offset = self.buffer_end().next;
         match &mut self.phase {
             Phase::Verifying => self.position.epoch = None,
             Phase::Searching(found) => found.iter_mut().for_each(|found| found.next += 1),
-            Phase::Reading if self.damage_at.replace(offset) != Some(offset) => {}
+            Phase::Reading if self.corrupt_at.replace(offset) != Some(offset) => {}
             Phase::Reading => {
                 tracing::warn!(
                     topic,
@@ -279,19 +293,21 @@ impl Partition {
                     "a record cannot be decoded: {code}"
                 );
                 self.push(Position { next: offset + 1, epoch: None }, None, None);
-                self.damage_at = Some(offset + 1);
+                self.corrupt_at = Some(offset + 1);
             }
         }
     }
 
-    /// The timestamp of the first record that waits.
+    /// The timestamp of the first buffered record.
     pub(super) fn first_time_ms(&self) -> Option<i64> {
-        self.waiting.front().map(|first| first.time_ms)
+        self.buffer.front().map(|first| first.time_ms)
     }
 
-    /// Moves that record into a report, and returns what it counts for there.
+    /// Moves the first buffered record into a report, and returns its size in bytes.
     pub(super) fn report_first(&mut self, fetched: &mut Fetched) -> usize {
-        let Some(Waiting { after, bytes, event, .. }) = self.waiting.pop_front() else { return 0 };
+        let Some(BufferedRecord { after, bytes, event, .. }) = self.buffer.pop_front() else {
+            return 0;
+        };
         match event {
             Some(event) => fetched
                 .events
@@ -299,7 +315,7 @@ impl Partition {
             None => fetched.unreadable += 1,
         }
         self.position = after;
-        self.waiting_bytes -= bytes;
+        self.buffered_bytes -= bytes;
         bytes
     }
 }

@@ -1,6 +1,6 @@
-//! Serves every tail, and keeps the survey busy on their behalf.
+//! The thread that serves every tail, and requests the metadata that they need.
 //!
-//! A fetcher can read a partition at only one offset. So the shared tails have one between them, and
+//! A consumer can read a partition at only one offset. So all shared tails use one fetcher, and
 //! each other tail has its own.
 
 use std::sync::Arc;
@@ -11,16 +11,16 @@ use foldhash::{HashMap, HashSet};
 use millrace_core::{Name, TailFrom};
 
 use super::client::{self, Fetcher, TICK};
+use super::metadata::{MetadataRequest, QueryBatch, TopicInfo};
 use super::partition::Source;
-use super::survey::{Answer, Inquiry, Job};
 use super::tail::Tail;
 use super::{Error, Shared};
 use crate::{Fetched, Report, TailId, record};
 
 /// How often all tails look for new topics and partitions, and measure their lag.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-/// How often all tails are asked for a report, whether or not they have stirred.
-const SERVE_INTERVAL: Duration = Duration::from_millis(500);
+const METADATA_INTERVAL: Duration = Duration::from_secs(1);
+/// How often all tails are polled for a report, even if no record has arrived.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) enum Message {
     Tail {
@@ -31,13 +31,14 @@ pub(super) enum Message {
     },
     Advance(TailId),
     Untail(TailId),
-    /// One of a tail's partitions has something to take.
-    Stirred(TailId),
+    /// One of a tail's partitions has records in its queue.
+    Readable(TailId),
     /// The writer has found or created this topic.
     Exists(Name),
-    Surveyed {
-        answers: Vec<(TailId, Answer)>,
-        incarnation: u64,
+    /// The response to a [`MetadataRequest::Locate`].
+    Metadata {
+        infos: Vec<(TailId, TopicInfo)>,
+        cluster_generation: u64,
     },
     Stop,
 }
@@ -46,49 +47,49 @@ struct Entry {
     tail: Tail,
     topic: Name,
     is_shared: bool,
-    /// Its last report is not yet stored.
-    is_held: bool,
+    /// The tail's last report is not yet stored.
+    is_storing: bool,
 }
 
 struct Reader {
     shared: Arc<Shared>,
-    address: Sender<Message>,
-    survey: Sender<Job>,
+    sender: Sender<Message>,
+    metadata: Sender<MetadataRequest>,
     records: record::Reader,
     tails: HashMap<TailId, Entry>,
-    /// Made for the first shared tail.
+    /// The fetcher of the shared tails, created for the first of them.
     fetcher: Option<Arc<Fetcher>>,
-    /// Tails that have no fetcher yet, since none could be made.
+    /// The requests for tails whose fetcher could not be created. They are retried.
     postponed: Vec<Message>,
-    /// Tails that cannot wait for the next survey of all.
-    urgent: HashSet<TailId>,
-    is_surveying: bool,
-    surveyed_all: Instant,
-    served_all: Instant,
-    incarnation: u64,
+    /// The tails to include in the next metadata request.
+    needs_metadata: HashSet<TailId>,
+    is_request_in_flight: bool,
+    refreshed_all_at: Instant,
+    polled_all_at: Instant,
+    cluster_generation: u64,
 }
 
 pub(super) fn start(
     shared: &Arc<Shared>,
     inbox: Receiver<Message>,
-    address: Sender<Message>,
-    survey: Sender<Job>,
+    sender: Sender<Message>,
+    metadata: Sender<MetadataRequest>,
 ) -> Result<(), Error> {
     let shared = shared.clone();
     Ok(client::spawn("kafka-reader", move || {
         let mut reader = Reader {
-            records: record::Reader::new("kafka", shared.common.event_bytes_max),
+            records: record::Reader::new("kafka", shared.options.event_bytes_max),
             shared,
-            address,
-            survey,
+            sender,
+            metadata,
             tails: HashMap::default(),
             fetcher: None,
             postponed: Vec::new(),
-            urgent: HashSet::default(),
-            is_surveying: false,
-            surveyed_all: Instant::now(),
-            served_all: Instant::now(),
-            incarnation: 0,
+            needs_metadata: HashSet::default(),
+            is_request_in_flight: false,
+            refreshed_all_at: Instant::now(),
+            polled_all_at: Instant::now(),
+            cluster_generation: 0,
         };
         loop {
             match inbox.recv_timeout(TICK) {
@@ -96,7 +97,7 @@ pub(super) fn start(
                 Ok(message) => reader.handle(message),
                 Err(_) => {}
             }
-            reader.ask();
+            reader.run_timers();
         }
     })?)
 }
@@ -104,27 +105,31 @@ pub(super) fn start(
 impl Reader {
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Tail { id, topic, from, is_shared } => self.begin(id, topic, from, is_shared),
+            Message::Tail { id, topic, from, is_shared } => {
+                self.start_tail(id, topic, from, is_shared)
+            }
             Message::Advance(id) => {
-                self.tails.entry(id).and_modify(|entry| entry.is_held = false);
-                self.serve(id);
+                self.tails.entry(id).and_modify(|entry| entry.is_storing = false);
+                self.poll_tail(id);
             }
             Message::Untail(id) => {
                 self.tails.remove(&id);
                 self.postponed
                     .retain(|it| !matches!(it, Message::Tail { id: it, .. } if *it == id));
             }
-            Message::Stirred(id) => self.serve(id),
+            Message::Readable(id) => self.poll_tail(id),
             Message::Exists(topic) => {
                 let tails = self.tails.iter().filter(|(_, entry)| entry.topic == topic);
-                self.urgent.extend(tails.map(|(id, _)| id));
+                self.needs_metadata.extend(tails.map(|(id, _)| id));
             }
-            Message::Surveyed { answers, incarnation } => self.surveyed(answers, incarnation),
+            Message::Metadata { infos, cluster_generation } => {
+                self.on_metadata(infos, cluster_generation)
+            }
             Message::Stop => {}
         }
     }
 
-    fn begin(&mut self, id: TailId, topic: Name, from: TailFrom, is_shared: bool) {
+    fn start_tail(&mut self, id: TailId, topic: Name, from: TailFrom, is_shared: bool) {
         let Ok(name) = self.shared.names.to_backend(&topic) else {
             // No such topic can exist.
             let fetched = Fetched { is_caught_up: true, ..Fetched::default() };
@@ -132,7 +137,7 @@ impl Reader {
         };
         let fetcher = match self.fetcher.clone().filter(|_| is_shared) {
             Some(fetcher) => Ok(fetcher),
-            None => client::fetcher(&self.shared),
+            None => client::new_fetcher(&self.shared),
         };
         let Ok(fetcher) = fetcher.inspect_err(|error| tracing::warn!("{error}")) else {
             return self.postponed.push(Message::Tail { id, topic, from, is_shared });
@@ -140,62 +145,67 @@ impl Reader {
         if is_shared {
             self.fetcher = Some(fetcher.clone());
         }
-        let address = self.address.clone();
-        let stir = Arc::new(move || drop(address.send(Message::Stirred(id))));
-        let tail = Tail::new(Source { topic: name.into(), fetcher, stir }, from);
-        self.tails.insert(id, Entry { tail, topic, is_shared, is_held: false });
-        self.urgent.insert(id);
+        let sender = self.sender.clone();
+        let on_readable = Arc::new(move || drop(sender.send(Message::Readable(id))));
+        let tail = Tail::new(Source { topic: name.into(), fetcher, on_readable }, from);
+        self.tails.insert(id, Entry { tail, topic, is_shared, is_storing: false });
+        self.needs_metadata.insert(id);
     }
 
-    fn serve(&mut self, id: TailId) {
-        let Some(entry) = self.tails.get_mut(&id).filter(|entry| !entry.is_held) else { return };
-        let (fetched, has_stopped) = entry.tail.take(&mut self.records, &self.shared.confirmed);
-        self.urgent.extend(has_stopped.then_some(id));
+    fn poll_tail(&mut self, id: TailId) {
+        let Some(entry) = self.tails.get_mut(&id).filter(|entry| !entry.is_storing) else { return };
+        let (fetched, has_stopped) =
+            entry.tail.poll_report(&mut self.records, &self.shared.recent_writes);
+        self.needs_metadata.extend(has_stopped.then_some(id));
         if let Some(fetched) = fetched {
-            entry.is_held = true;
+            entry.is_storing = true;
             (self.shared.report)(Report::Fetched(id, fetched));
         }
     }
 
-    fn surveyed(&mut self, answers: Vec<(TailId, Answer)>, incarnation: u64) {
-        self.is_surveying = false;
-        if std::mem::replace(&mut self.incarnation, incarnation) != incarnation {
+    fn on_metadata(&mut self, infos: Vec<(TailId, TopicInfo)>, cluster_generation: u64) {
+        self.is_request_in_flight = false;
+        if std::mem::replace(&mut self.cluster_generation, cluster_generation) != cluster_generation
+        {
             self.tails.values_mut().for_each(|entry| entry.tail.start_over());
-            self.urgent.extend(self.tails.keys());
+            self.needs_metadata.extend(self.tails.keys());
             return;
         }
-        for (id, answer) in answers {
-            self.tails.entry(id).and_modify(|entry| entry.tail.learn(&answer));
-            self.serve(id);
+        for (id, info) in infos {
+            self.tails.entry(id).and_modify(|entry| entry.tail.on_metadata(&info));
+            self.poll_tail(id);
         }
     }
 
-    /// Sends the survey its next job, if one is due.
-    fn ask(&mut self) {
-        // A tail that hears nothing must say so, and one that waited for a confirmed write may go on.
-        if self.served_all.elapsed() >= SERVE_INTERVAL {
-            self.served_all = Instant::now();
-            Vec::from_iter(self.tails.keys().copied()).into_iter().for_each(|id| self.serve(id));
+    /// Polls the tails and sends the next metadata request, when each is due.
+    fn run_timers(&mut self) {
+        // A tail that gets no metadata must report that, and one that waited for a confirmed write
+        // may continue.
+        if self.polled_all_at.elapsed() >= POLL_INTERVAL {
+            self.polled_all_at = Instant::now();
+            Vec::from_iter(self.tails.keys().copied())
+                .into_iter()
+                .for_each(|id| self.poll_tail(id));
         }
-        if self.is_surveying {
+        if self.is_request_in_flight {
             return;
         }
-        if self.surveyed_all.elapsed() >= SURVEY_INTERVAL {
-            self.surveyed_all = Instant::now();
+        if self.refreshed_all_at.elapsed() >= METADATA_INTERVAL {
+            self.refreshed_all_at = Instant::now();
             std::mem::take(&mut self.postponed).into_iter().for_each(|tail| self.handle(tail));
-            self.urgent.extend(self.tails.keys());
+            self.needs_metadata.extend(self.tails.keys());
         }
-        if self.urgent.is_empty() {
+        if self.needs_metadata.is_empty() {
             return;
         }
-        let mut inquiries: HashMap<Option<TailId>, Inquiry> = HashMap::default();
-        for id in self.urgent.drain() {
+        let mut batches: HashMap<Option<TailId>, QueryBatch> = HashMap::default();
+        for id in self.needs_metadata.drain() {
             let Some(Entry { tail, is_shared, .. }) = self.tails.get(&id) else { continue };
-            let new = || Inquiry { fetcher: tail.fetcher().clone(), questions: Vec::new() };
-            let inquiry = inquiries.entry((!is_shared).then_some(id)).or_insert_with(new);
-            inquiry.questions.push(tail.question(id));
+            let new = || QueryBatch { fetcher: tail.fetcher().clone(), queries: Vec::new() };
+            let batch = batches.entry((!is_shared).then_some(id)).or_insert_with(new);
+            batch.queries.push(tail.query(id));
         }
-        let job = Job::Locate(inquiries.into_values().collect(), self.address.clone());
-        self.is_surveying = self.survey.send(job).is_ok();
+        let request = MetadataRequest::Locate(batches.into_values().collect(), self.sender.clone());
+        self.is_request_in_flight = self.metadata.send(request).is_ok();
     }
 }

@@ -1,10 +1,11 @@
-//! The reading of one topic.
+//! Reads one topic.
 //!
-//! Each partition has a queue of its own in librdkafka, which stops fetching for a queue that is
-//! full. A tail that is not drained therefore holds up no other.
+//! Each partition has its own queue in librdkafka, which stops fetching for a queue that is full. A
+//! tail that is not drained therefore delays no other.
 //!
-//! A key lies in two partitions once partitions are added, or if producers hash differently. So a report
-//! merges the partitions by their timestamps, and ends where one is known to have a record on its way.
+//! A key can be in two partitions once partitions are added, or if producers hash differently. So a
+//! report merges the partitions by timestamp, and ends where one of them is known to have a record
+//! that is not yet fetched.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -14,32 +15,33 @@ use std::time::{Duration, Instant};
 use millrace_core::{BackendOffset, Check, TailFrom};
 
 use super::client::Fetcher;
-use super::confirmed::Confirmed;
+use super::metadata::{TopicInfo, TopicQuery, Watermarks};
 use super::partition::{Partition, Position, Source};
-use super::survey::{Answer, Question, Span};
+use super::recent_writes::RecentWrites;
 use crate::{Fetched, TailId, record};
 
 /// A report is closed once it holds this much.
 const REPORT_BYTES: usize = 1 << 20;
-/// A tail is cut off when it has not heard the offsets of all its partitions for so long.
-const CUT_OFF_AFTER: Duration = Duration::from_secs(3);
-/// A topic is deleted when it has been unknown for so long. One broker may be a moment behind.
+/// A tail reports a partition as unreachable when it has not received all watermarks for this long.
+const UNREACHABLE_AFTER: Duration = Duration::from_secs(3);
+/// A topic counts as deleted when it has been unknown for this long. One broker may be a moment
+/// behind the others.
 const DELETED_AFTER: Duration = Duration::from_secs(10);
-/// How often a topic's cleanup policy is asked for. The account may not be allowed to know it.
-const POLICY_QUESTIONS_MAX: u8 = 3;
+/// How many times a topic's cleanup policy is requested. The account may lack the right to read it.
+const POLICY_QUERIES_MAX: u8 = 3;
 
 pub(super) struct Tail {
     source: Source,
     from: TailFrom,
     stage: Stage,
-    partitions: BTreeMap<u32, Entry>,
+    partitions: BTreeMap<u32, PartitionState>,
     /// 0 while it is not known.
     topic_id: u64,
     is_compacted: bool,
-    policy_questions_left: u8,
+    policy_queries_left: u8,
     located_at: Instant,
     missing_since: Option<Instant>,
-    /// Whether the last report said that the topic is compacted, and that the tail is cut off.
+    /// The `is_compacted` and `is_unreachable` of the last report.
     reported: (bool, bool),
 }
 
@@ -50,12 +52,13 @@ enum Stage {
     CaughtUp,
 }
 
-struct Entry {
+struct PartitionState {
     partition: Partition,
-    /// The server's oldest record, when fetching last started.
+    /// The low watermark when fetching last started.
     start: u64,
-    /// The end when the tail began, until that is reached.
-    goal: Option<u64>,
+    /// The high watermark when the tail started, until that is reached.
+    catch_up_offset: Option<u64>,
+    /// The position and topic id in the last report that named this partition.
     reported: Option<(Position, u64)>,
 }
 
@@ -72,7 +75,7 @@ impl Tail {
             partitions: BTreeMap::new(),
             topic_id,
             is_compacted: false,
-            policy_questions_left: POLICY_QUESTIONS_MAX,
+            policy_queries_left: POLICY_QUERIES_MAX,
             located_at: Instant::now(),
             missing_since: None,
             reported: (false, false),
@@ -87,50 +90,53 @@ impl Tail {
         self.partitions.iter().map(|(id, entry)| (*id, &entry.partition))
     }
 
-    pub(super) fn question(&self, tail: TailId) -> Question {
+    pub(super) fn query(&self, tail: TailId) -> TopicQuery {
         let fetching = self.partitions().filter(|(_, partition)| partition.is_fetching());
-        Question {
+        TopicQuery {
             tail,
             topic: self.source.topic.clone(),
             time: match self.from {
                 TailFrom::Time(ms) if self.stage == Stage::Locating => Some(ms),
                 _ => None,
             },
-            known: fetching.count(),
-            asks_policy: self.policy_questions_left > 0,
+            known_partitions: fetching.count(),
+            needs_policy: self.policy_queries_left > 0,
         }
     }
 
-    pub(super) fn learn(&mut self, answer: &Answer) {
+    pub(super) fn on_metadata(&mut self, info: &TopicInfo) {
         let is_first = self.stage == Stage::Locating;
-        let is_complete = answer.partitions.iter().all(|(_, span)| span.is_some());
-        if (is_first && !is_complete) || !self.learn_identity(answer) {
+        let is_complete = info.partitions.iter().all(|(_, watermarks)| watermarks.is_some());
+        if (is_first && !is_complete) || !self.check_topic_id(info) {
             return;
         }
         if is_complete {
             self.located_at = Instant::now();
         }
-        if let Some(is_compacted) = answer.is_compacted {
-            (self.is_compacted, self.policy_questions_left) = (is_compacted, 0);
-        } else if answer.topic_id.is_some() {
-            self.policy_questions_left = self.policy_questions_left.saturating_sub(1);
+        if let Some(is_compacted) = info.is_compacted {
+            (self.is_compacted, self.policy_queries_left) = (is_compacted, 0);
+        } else if info.topic_id.is_some() {
+            self.policy_queries_left = self.policy_queries_left.saturating_sub(1);
         }
-        for (id, span) in answer.partitions.iter().filter_map(|(id, span)| Some((*id, (*span)?))) {
+        for (id, watermarks) in
+            info.partitions.iter().filter_map(|(id, watermarks)| Some((*id, (*watermarks)?)))
+        {
             let entry = self.partitions.entry(id).or_insert_with(|| {
-                Entry::new(Partition::new(id, first_position(&self.from, id, span)))
+                PartitionState::new(Partition::new(id, first_position(&self.from, id, watermarks)))
             });
             let partition = &mut entry.partition;
             // The offsets after its last record may be those of a transaction's markers.
             if !partition.is_at_end {
-                partition.end = span.end;
+                partition.end = watermarks.high;
             }
             if is_first {
-                entry.goal = Some(span.end);
+                entry.catch_up_offset = Some(watermarks.high);
             }
             if !partition.is_fetching() && partition.first_time_ms().is_none() {
-                entry.start = span.start;
-                let outcome = partition.resume(span, &self.source);
-                outcome.unwrap_or_else(|error| tracing::warn!("Kafka: {error}"));
+                entry.start = watermarks.low;
+                if let Err(error) = partition.resume(watermarks, &self.source) {
+                    tracing::warn!("Kafka: {error}");
+                }
             }
         }
         if is_first {
@@ -138,13 +144,15 @@ impl Tail {
         }
     }
 
-    /// Starts over if the topic has been deleted. Returns whether the rest of the answer holds.
-    fn learn_identity(&mut self, answer: &Answer) -> bool {
-        let Some(id) = answer.topic_id else {
+    /// Starts over if the topic has been deleted or replaced. Returns whether the rest of `info`
+    /// applies.
+    fn check_topic_id(&mut self, info: &TopicInfo) -> bool {
+        let Some(id) = info.topic_id else {
             if !self.has_positions() {
                 return true;
             }
-            // Otherwise they would go on at their old offsets in a new topic of that name.
+            // Otherwise the partitions would continue at their old offsets in a new topic of that
+            // name.
             self.partitions.values_mut().for_each(|entry| entry.partition.stop(&self.source));
             let is_deleted =
                 self.missing_since.get_or_insert_with(Instant::now).elapsed() >= DELETED_AFTER;
@@ -168,32 +176,37 @@ impl Tail {
             || self.partitions().any(|(_, it)| it.position.next > 0)
     }
 
-    /// Forgets positions that belong to a topic or a cluster which is no more.
+    /// Discards positions that belong to a topic or a cluster which no longer exists.
     pub(super) fn start_over(&mut self) {
-        if let (TailFrom::Records(origins, _), Stage::Locating) = (&self.from, self.stage) {
-            for &BackendOffset { partition: id, offset: next } in origins {
-                self.partitions
-                    .insert(id, Entry::new(Partition::new(id, Position { next, epoch: None })));
+        if let (TailFrom::Records(offsets, _), Stage::Locating) = (&self.from, self.stage) {
+            for &BackendOffset { partition: id, offset: next } in offsets {
+                self.partitions.insert(
+                    id,
+                    PartitionState::new(Partition::new(id, Position { next, epoch: None })),
+                );
             }
         }
         if self.stage != Stage::Locating || !self.partitions.is_empty() {
             self.from = TailFrom::Records(Vec::new(), Vec::new());
         }
-        for (&id, Entry { partition, start, goal, .. }) in &mut self.partitions {
+        for (&id, PartitionState { partition, start, catch_up_offset, .. }) in &mut self.partitions
+        {
             partition.stop(&self.source);
-            let gone = partition.gone + u64::from(partition.position.next > 0);
-            (*partition, *start, *goal) = (Partition::new(id, Position::default()), 0, None);
-            partition.gone = gone;
+            let lost = partition.lost + u64::from(partition.position.next > 0);
+            (*partition, *start, *catch_up_offset) =
+                (Partition::new(id, Position::default()), 0, None);
+            partition.lost = lost;
         }
-        (self.topic_id, self.is_compacted, self.policy_questions_left) =
-            (0, false, POLICY_QUESTIONS_MAX);
+        (self.topic_id, self.is_compacted, self.policy_queries_left) =
+            (0, false, POLICY_QUERIES_MAX);
     }
 
-    /// The next report, if there is anything to say, and whether a partition has just stopped fetching.
-    pub(super) fn take(
+    /// Returns the next report, if there is anything to report, and whether a partition has just
+    /// stopped fetching.
+    pub(super) fn poll_report(
         &mut self,
         records: &mut record::Reader,
-        confirmed: &Confirmed,
+        recent_writes: &RecentWrites,
     ) -> (Option<Fetched>, bool) {
         if self.stage == Stage::Locating {
             return (None, false);
@@ -201,33 +214,38 @@ impl Tail {
         let mut fetched = Fetched::default();
         let (mut has_moved, mut has_stopped) = (false, false);
         let share = (REPORT_BYTES / self.partitions.len().max(1)).max(1);
-        for Entry { partition, .. } in self.partitions.values_mut() {
+        for PartitionState { partition, .. } in self.partitions.values_mut() {
             let was_fetching = partition.is_fetching();
             has_moved |= partition.fill(share, records, &self.source);
             has_stopped |= was_fetching && !partition.is_fetching();
-            fetched.gone += std::mem::take(&mut partition.gone);
+            fetched.lost += std::mem::take(&mut partition.lost);
         }
         fetched.starts_at_oldest =
             self.partitions.values().all(|it| it.partition.position.next <= it.start);
-        // Only now: a write that was confirmed before any of these records was sent is then among them.
-        self.merge(&confirmed.ends_of(&self.source.topic), &mut fetched);
+        // Read the recent writes only after filling, so that they include every write that was
+        // confirmed before any of these records was sent.
+        self.merge(&recent_writes.ends_of(&self.source.topic), &mut fetched);
 
-        for (&id, Entry { partition, goal, reported, .. }) in &mut self.partitions {
+        for (&id, PartitionState { partition, catch_up_offset, reported, .. }) in
+            &mut self.partitions
+        {
             let (position, topic_id) = (partition.position, self.topic_id);
             if reported.replace((position, topic_id)) != Some((position, topic_id)) {
                 fetched.next.push(BackendOffset { partition: id, offset: position.next });
                 fetched.checks.push(Check { partition: id, topic_id, epoch: position.epoch });
             }
-            goal.take_if(|goal| partition.has_reached(*goal));
+            catch_up_offset.take_if(|catch_up_offset| partition.has_reached(*catch_up_offset));
             fetched.lag += partition.end.saturating_sub(position.next);
         }
-        if self.stage == Stage::CatchingUp && self.partitions.values().all(|it| it.goal.is_none()) {
+        if self.stage == Stage::CatchingUp
+            && self.partitions.values().all(|it| it.catch_up_offset.is_none())
+        {
             (self.stage, fetched.is_caught_up) = (Stage::CaughtUp, true);
         }
-        let said = (self.is_compacted, self.located_at.elapsed() >= CUT_OFF_AFTER);
-        (fetched.is_compacted, fetched.is_cut_off) = said;
-        let has_news = std::mem::replace(&mut self.reported, said) != said || fetched.gone > 0;
-        let is_due = has_news || has_moved || fetched.is_caught_up || !fetched.next.is_empty();
+        let flags = (self.is_compacted, self.located_at.elapsed() >= UNREACHABLE_AFTER);
+        (fetched.is_compacted, fetched.is_unreachable) = flags;
+        let has_changed = std::mem::replace(&mut self.reported, flags) != flags || fetched.lost > 0;
+        let is_due = has_changed || has_moved || fetched.is_caught_up || !fetched.next.is_empty();
         (is_due.then_some(fetched), has_stopped)
     }
 
@@ -257,9 +275,9 @@ impl Tail {
     }
 }
 
-impl Entry {
+impl PartitionState {
     fn new(partition: Partition) -> Self {
-        Self { partition, start: 0, goal: None, reported: None }
+        Self { partition, start: 0, catch_up_offset: None, reported: None }
     }
 }
 
@@ -269,13 +287,13 @@ impl Drop for Tail {
     }
 }
 
-fn first_position(from: &TailFrom, id: u32, span: Span) -> Position {
+fn first_position(from: &TailFrom, id: u32, watermarks: Watermarks) -> Position {
     let (next, epoch) = match from {
-        TailFrom::Time(_) => (span.at_time, None),
-        TailFrom::Records(origins, checks) => (
-            origins.iter().find(|it| it.partition == id).map(|it| it.offset),
+        TailFrom::Time(_) => (watermarks.at_time, None),
+        TailFrom::Records(offsets, checks) => (
+            offsets.iter().find(|it| it.partition == id).map(|it| it.offset),
             checks.iter().find(|it| it.partition == id).and_then(|it| it.epoch),
         ),
     };
-    Position { next: next.unwrap_or(span.start), epoch }
+    Position { next: next.unwrap_or(watermarks.low), epoch }
 }

@@ -1,4 +1,4 @@
-//! Hands events to the producer, in order, once their topic is known to exist.
+//! The thread that passes events to the producer, in order, once their topic is known to exist.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,43 +14,43 @@ use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, ProducerContext, PurgeConfig};
 use rdkafka::{ClientContext, Message as _};
 
-use super::client::{self, Quiet, TICK, fault_of, unavailable};
-use super::ledger::{Ledger, Serial};
+use super::client::{self, LogContext, TICK, from_kafka_error, unavailable};
+use super::in_flight::{InFlightWrites, Sequence};
 use super::{Error, Shared, creator, oauth, reader};
-use crate::{Fault, FaultKind, Outgoing, ProduceId, Report, record};
+use crate::{BackendError, ErrorKind, OutgoingEvent, ProduceId, Report, record};
 
 /// Batches shrink no further than this.
 const BATCH_BYTES_MIN: usize = 1024;
 
-pub(super) type Producer = BaseProducer<Receipts>;
+pub(super) type Producer = BaseProducer<DeliveryContext>;
 
 pub(super) enum Message {
     Write(Write),
     /// From the creator: whether a topic can now be written to.
-    Prepared(Name, Result<(), Fault>),
+    Prepared(Name, Result<(), BackendError>),
     Stop,
 }
 
 pub(super) struct Write {
     pub(super) id: ProduceId,
     pub(super) topic: Name,
-    pub(super) events: Vec<Outgoing>,
-    pub(super) began: Instant,
+    pub(super) events: Vec<OutgoingEvent>,
+    pub(super) started_at: Instant,
 }
 
 struct Topic {
     name: Arc<str>,
-    /// The writes that wait for the creator. `None` once it has answered.
-    waiting: Option<VecDeque<(Serial, Vec<Outgoing>)>>,
+    /// The writes that wait for the creator. `None` once it has responded.
+    waiting: Option<VecDeque<(Sequence, Vec<OutgoingEvent>)>>,
 }
 
 struct Writer {
     shared: Arc<Shared>,
-    ledger: Arc<Ledger>,
+    in_flight: Arc<InFlightWrites>,
     producer: Arc<Producer>,
     records: record::Writer,
     topics: HashMap<Name, Topic>,
-    next: Serial,
+    next: Sequence,
     creator: Sender<creator::Request>,
     reader: Sender<reader::Message>,
 }
@@ -58,18 +58,18 @@ struct Writer {
 pub(super) fn start(
     shared: &Arc<Shared>,
     inbox: Receiver<Message>,
-    address: Sender<Message>,
+    sender: Sender<Message>,
     reader: Sender<reader::Message>,
 ) -> Result<(), Error> {
-    let ledger = Arc::new(Ledger::new(shared.clone()));
+    let in_flight = Arc::new(InFlightWrites::new(shared.clone()));
     let writer = Writer {
-        producer: new_producer(shared, &ledger, shared.settings.batch_bytes())?,
+        producer: new_producer(shared, &in_flight, shared.settings.batch_bytes())?,
         records: record::Writer::new(shared.config.format),
         topics: HashMap::default(),
         next: 0,
-        creator: creator::start(shared, address)?,
+        creator: creator::start(shared, sender)?,
         shared: shared.clone(),
-        ledger,
+        in_flight,
         reader,
     };
     Ok(client::spawn("kafka-writer", move || writer.run(&inbox))?)
@@ -77,43 +77,43 @@ pub(super) fn start(
 
 fn new_producer(
     shared: &Arc<Shared>,
-    ledger: &Arc<Ledger>,
+    in_flight: &Arc<InFlightWrites>,
     batch_bytes: usize,
 ) -> Result<Arc<Producer>, Error> {
-    let receipts = Receipts {
+    let context = DeliveryContext {
         shared: shared.clone(),
-        ledger: ledger.clone(),
-        incarnation: shared.health.incarnation(),
+        in_flight: in_flight.clone(),
+        cluster_generation: shared.health.cluster_generation(),
         batch_bytes,
-        has_overfilled: AtomicBool::new(false),
+        is_batch_too_large: AtomicBool::new(false),
         has_failed: AtomicBool::new(false),
     };
-    let producer: Producer = shared.settings.producer(batch_bytes).create_with_context(receipts)?;
-    let mut token = 0;
-    Ok(client::attend("kafka-receipts", producer, move |producer| {
-        oauth::supply(&producer.context().shared, producer.client(), &mut token);
+    let producer: Producer = shared.settings.producer(batch_bytes).create_with_context(context)?;
+    let mut token_version = 0;
+    Ok(client::spawn_poller("kafka-producer", producer, move |producer| {
+        oauth::apply_token(&producer.context().shared, producer.client(), &mut token_version);
         producer.poll(TICK);
     })?)
 }
 
 impl Writer {
     fn run(mut self, inbox: &Receiver<Message>) {
-        let mut reviewed = Instant::now();
+        let mut ticked_at = Instant::now();
         loop {
-            match inbox.recv_timeout(TICK.saturating_sub(reviewed.elapsed())) {
+            match inbox.recv_timeout(TICK.saturating_sub(ticked_at.elapsed())) {
                 Ok(Message::Write(write)) => self.write(write),
-                Ok(Message::Prepared(topic, outcome)) => self.prepared(&topic, &outcome),
+                Ok(Message::Prepared(topic, result)) => self.on_prepared(&topic, &result),
                 Ok(Message::Stop) => return purge(&self.producer),
                 Err(_) => {}
             }
-            if reviewed.elapsed() >= TICK {
-                reviewed = Instant::now();
-                self.review(reviewed);
+            if ticked_at.elapsed() >= TICK {
+                ticked_at = Instant::now();
+                self.on_tick(ticked_at);
             }
         }
     }
 
-    fn write(&mut self, Write { id, topic, events, began }: Write) {
+    fn write(&mut self, Write { id, topic, events, started_at }: Write) {
         let name = match self.topics.get(&topic) {
             Some(known) => Ok(known.name.clone()),
             None => self.shared.names.to_backend(&topic).map(Arc::from),
@@ -121,17 +121,17 @@ impl Writer {
         let name = match name {
             Ok(name) if !events.is_empty() => name,
             name => {
-                let faults = events.iter().filter_map(|_| name.clone().err());
-                return (self.shared.report)(Report::Produced(id, faults.map(Err).collect()));
+                let errors = events.iter().filter_map(|_| name.clone().err());
+                return (self.shared.report)(Report::Produced(id, errors.map(Err).collect()));
             }
         };
         let first = self.next;
         self.next += events.len();
-        self.ledger.open(
+        self.in_flight.insert(
             (id, name.clone()),
             first,
             events.len(),
-            began + self.shared.common.produce_timeout,
+            started_at + self.shared.options.produce_timeout,
         );
         let topic = self.topics.entry(topic).or_insert_with_key(|topic| {
             let producer = self.producer.clone();
@@ -148,12 +148,12 @@ impl Writer {
         }
     }
 
-    fn prepared(&mut self, topic: &Name, outcome: &Result<(), Fault>) {
+    fn on_prepared(&mut self, topic: &Name, result: &Result<(), BackendError>) {
         let Some(known) = self.topics.get_mut(topic) else { return };
         let name = known.name.clone();
         let mut waiting = known.waiting.take().unwrap_or_default();
-        waiting.retain(|(first, _)| self.ledger.is_open(*first));
-        match outcome {
+        waiting.retain(|(first, _)| self.in_flight.contains(*first));
+        match result {
             Ok(()) => {
                 waiting.iter().for_each(|(first, events)| self.send(&name, *first, events));
                 _ = self.reader.send(reader::Message::Exists(topic.clone()));
@@ -164,17 +164,18 @@ impl Writer {
                 let producer = self.producer.clone();
                 _ = self.creator.send(creator::Request { topic: topic.clone(), name, producer });
             }
-            Err(fault) => {
+            Err(error) => {
                 self.topics.remove(topic);
-                let serials =
+                let sequences =
                     waiting.iter().flat_map(|(first, events)| *first..first + events.len());
-                serials.for_each(|serial| self.ledger.settle(serial, Err(fault.clone())));
+                sequences
+                    .for_each(|sequence| self.in_flight.complete(sequence, Err(error.clone())));
             }
         }
     }
 
-    fn send(&mut self, topic: &str, first: Serial, events: &[Outgoing]) {
-        for (serial, event) in (first..).zip(events) {
+    fn send(&mut self, topic: &str, first: Sequence, events: &[OutgoingEvent]) {
+        for (sequence, event) in (first..).zip(events) {
             let sent = self.records.write(event).and_then(|record| {
                 let mut headers = OwnedHeaders::new_with_capacity(record.headers.len());
                 for (key, value) in &record.headers {
@@ -184,51 +185,51 @@ impl Writer {
                     key: record.key.as_deref(),
                     payload: record.value.as_deref(),
                     headers: Some(headers),
-                    ..BaseRecord::with_opaque_to(topic, serial)
+                    ..BaseRecord::with_opaque_to(topic, sequence)
                 };
                 self.producer
                     .send(record)
-                    .map_err(|(error, _)| self.producer.context().fail(&error))
+                    .map_err(|(error, _)| self.producer.context().on_failure(&error))
             });
-            if let Err(fault) = sent {
-                self.ledger.settle(serial, Err(fault));
+            if let Err(error) = sent {
+                self.in_flight.complete(sequence, Err(error));
             }
         }
     }
 
-    fn review(&mut self, now: Instant) {
-        self.shared.confirmed.forget_old(now);
+    fn on_tick(&mut self, now: Instant) {
+        self.shared.recent_writes.expire(now);
         let outage = self.shared.health.outage();
-        // Nothing is gained by waiting for a server that refuses us. Other writes are given up now if
-        // the next review could be too late.
-        let is_denied = outage.as_ref().is_some_and(|fault| fault.kind == FaultKind::Denied);
-        let by = now + if is_denied { self.shared.common.produce_timeout } else { 2 * TICK };
-        let has_expired = self.ledger.expire(by, || outage.clone().unwrap_or_else(timed_out));
+        // Nothing is gained by waiting for a server that denies access. Other writes expire now if
+        // the next tick could be too late.
+        let is_denied = outage.as_ref().is_some_and(|error| error.kind == ErrorKind::Denied);
+        let by = now + if is_denied { self.shared.options.produce_timeout } else { 2 * TICK };
+        let has_expired = self.in_flight.expire(by, || outage.clone().unwrap_or_else(timed_out));
         let has_failed = self.producer.context().has_failed.swap(false, Ordering::Relaxed);
         if self.renew_producer() || has_expired || has_failed {
-            // A topic may have been deleted, so each is made sure of again.
+            // A topic may have been deleted, so each is checked again before its next write.
             self.topics.retain(|_, topic| {
                 let Some(waiting) = &mut topic.waiting else { return false };
-                waiting.retain(|(first, _)| self.ledger.is_open(*first));
+                waiting.retain(|(first, _)| self.in_flight.contains(*first));
                 true
             });
         }
     }
 
-    /// Replaces a producer that cannot go on as it is, and returns whether it did.
+    /// Replaces the producer if it can no longer be used as it is, and returns whether it did.
     fn renew_producer(&mut self) -> bool {
-        let receipts = self.producer.context();
-        let batch_bytes = if receipts.has_overfilled.load(Ordering::Relaxed) {
-            BATCH_BYTES_MIN.max(receipts.batch_bytes / 4)
-        } else if receipts.incarnation != self.shared.health.incarnation()
+        let context = self.producer.context();
+        let batch_bytes = if context.is_batch_too_large.load(Ordering::Relaxed) {
+            BATCH_BYTES_MIN.max(context.batch_bytes / 4)
+        } else if context.cluster_generation != self.shared.health.cluster_generation()
             || self.producer.client().fatal_error().is_some()
         {
-            receipts.batch_bytes
+            context.batch_bytes
         } else {
             return false;
         };
         purge(&self.producer);
-        let renewed = new_producer(&self.shared, &self.ledger, batch_bytes);
+        let renewed = new_producer(&self.shared, &self.in_flight, batch_bytes);
         renewed.map(|it| self.producer = it).inspect_err(|error| tracing::warn!("{error}")).is_ok()
     }
 }
@@ -238,65 +239,65 @@ fn purge(producer: &Producer) {
     producer.purge(PurgeConfig::default().queue().inflight().non_blocking());
 }
 
-fn timed_out() -> Fault {
+fn timed_out() -> BackendError {
     unavailable("Kafka has not confirmed the write in time")
 }
 
-/// Enters one producer's receipts in the ledger.
-pub(super) struct Receipts {
+/// Passes one producer's delivery reports to the writes in flight.
+pub(super) struct DeliveryContext {
     shared: Arc<Shared>,
-    ledger: Arc<Ledger>,
-    incarnation: u64,
+    in_flight: Arc<InFlightWrites>,
+    cluster_generation: u64,
     batch_bytes: usize,
-    /// A topic takes less than `batch_bytes` at a time.
-    has_overfilled: AtomicBool,
+    /// Some topic accepts less than `batch_bytes` in one batch.
+    is_batch_too_large: AtomicBool,
     has_failed: AtomicBool,
 }
 
-impl Receipts {
-    fn fail(&self, error: &KafkaError) -> Fault {
-        let fault = fault_of(error);
-        self.has_failed.fetch_or(fault.kind == FaultKind::Unavailable, Ordering::Relaxed);
-        match error.rdkafka_error_code() {
+impl DeliveryContext {
+    fn on_failure(&self, cause: &KafkaError) -> BackendError {
+        let error = from_kafka_error(cause);
+        self.has_failed.fetch_or(error.kind == ErrorKind::Unavailable, Ordering::Relaxed);
+        match cause.rdkafka_error_code() {
             Some(Code::MessageTimedOut) => self.shared.health.outage().unwrap_or_else(timed_out),
-            _ => fault,
+            _ => error,
         }
     }
 }
 
-impl ClientContext for Receipts {
+impl ClientContext for DeliveryContext {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        Quiet.log(level, facility, message);
+        LogContext.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        Quiet.error(error, reason);
+        LogContext.error(error, reason);
     }
 }
 
-impl ProducerContext for Receipts {
-    type DeliveryOpaque = Serial;
+impl ProducerContext for DeliveryContext {
+    type DeliveryOpaque = Sequence;
 
-    fn delivery(&self, receipt: &DeliveryResult<'_>, serial: Serial) {
-        let outcome = match receipt {
+    fn delivery(&self, report: &DeliveryResult<'_>, sequence: Sequence) {
+        let result = match report {
             Ok(record) => match (record.partition().try_into(), record.offset().try_into()) {
                 (Ok(partition), Ok(offset)) => Ok(BackendOffset { partition, offset }),
-                // librdkafka has only inferred this from a later batch's receipt, and can be wrong.
+                // librdkafka has only inferred this from a later batch's ack, and can be wrong.
                 _ => Err(unavailable("Kafka has not said where it stored the event")),
             },
-            Err((error, record)) => Err(match self.fail(error) {
-                // Kafka refuses whole batches, and librdkafka does not split them. Only a record that
-                // fills a batch by itself is surely to blame.
-                Fault { kind: FaultKind::TooLarge, .. }
+            Err((error, record)) => Err(match self.on_failure(error) {
+                // Kafka refuses whole batches, and librdkafka does not split them. Only a record
+                // that fills a batch by itself is certainly too large.
+                BackendError { kind: ErrorKind::TooLarge, .. }
                     if self.batch_bytes > BATCH_BYTES_MIN
                         && record.key_len() + record.payload_len() < self.batch_bytes =>
                 {
-                    self.has_overfilled.store(true, Ordering::Relaxed);
+                    self.is_batch_too_large.store(true, Ordering::Relaxed);
                     unavailable("the batch was too large for Kafka; later ones are smaller")
                 }
-                fault => fault,
+                error => error,
             }),
         };
-        self.ledger.settle(serial, outcome);
+        self.in_flight.complete(sequence, result);
     }
 }

@@ -1,4 +1,4 @@
-//! Gives an event those headers of its record that are not its attributes.
+//! Adds to an event the headers of its record that are not CloudEvents attributes.
 //!
 //! `emheaders` lists them all without loss, and `header<name>` repeats each for filters. No other
 //! attribute is added and none is replaced, so a header cannot change what an event means.
@@ -16,7 +16,8 @@ const COPIES_MAX: usize = 64;
 
 type Extension = (String, String);
 
-/// Fails if the event has no room for the list.
+/// Returns the event with the headers added. The copies for filters are left out if they do not
+/// fit, and this fails if the list does not fit either.
 pub(super) fn attach(
     event: &EventBuf,
     headers: &[RawHeader<'_>],
@@ -37,8 +38,9 @@ pub(super) fn attach(
     with(&extensions).or_else(|_| with(&extensions[..list_len]))
 }
 
-/// The headers as a query string, in `emheaders`, `emheaders2` and so on, since an attribute has a limit.
-/// An event that has come from another record has such a list already, which is continued.
+/// Encodes the headers as a query string, split over `emheaders`, `emheaders2` and so on, since an
+/// attribute's length is limited. An event that came from another record already has such a list,
+/// which is continued.
 fn list(event: &EventBuf, headers: &[RawHeader<'_>]) -> Vec<Extension> {
     let mut text = String::new();
     for (index, (name, value)) in headers.iter().enumerate() {
@@ -57,7 +59,8 @@ fn list(event: &EventBuf, headers: &[RawHeader<'_>]) -> Vec<Extension> {
     names.filter(|name| event.attribute(name).is_none()).zip(pieces).collect()
 }
 
-/// Of the headers that come to one name and that an attribute can hold, the last counts.
+/// Returns a `header<name>` attribute for each header that fits one. If several map to the same
+/// name, the last wins.
 fn copies(event: &EventBuf, headers: &[RawHeader<'_>]) -> Vec<Extension> {
     let mut copies = Vec::<Extension>::new();
     let is_new = |(name, _): &Extension| event.attribute(name).is_none();

@@ -1,6 +1,7 @@
 //! Events as a backend's records, which have a key, a value and headers.
 //!
-//! One [`Format`] is written. All are read, and a record in none of them is wrapped in an event.
+//! Events are written in one configured [`Format`]. All formats are read, and a record in none of
+//! them is wrapped in an event.
 
 mod headers;
 mod read;
@@ -12,7 +13,7 @@ use std::borrow::Cow;
 use std::str::FromStr;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
-pub use read::{Place, Reader};
+pub use read::{Reader, RecordMetadata};
 pub use write::Writer;
 
 const CONTENT_TYPE: &str = "content-type";
@@ -26,7 +27,7 @@ pub enum Format {
     /// The CloudEvents Kafka binding's structured mode: the value is the event's JSON.
     #[default]
     Structured,
-    /// Its binary mode: the value is the data, and each attribute is a header.
+    /// The binding's binary mode: the value is the data, and each attribute is a header.
     Binary,
     /// The value is EventMesh's frame.
     EventMesh,
@@ -54,11 +55,11 @@ pub type RawHeader<'a> = (&'a [u8], Option<&'a [u8]>);
 /// What a backend stores.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record<'a> {
-    /// Chooses the partition.
+    /// The key, which chooses the partition.
     pub key: Option<Cow<'a, [u8]>>,
-    /// A tombstone has none.
+    /// The value, which is `None` for a tombstone.
     pub value: Option<Cow<'a, [u8]>>,
-    /// In order. A name may repeat.
+    /// The headers in order. A name may repeat.
     pub headers: Vec<Header<'a>>,
 }
 

@@ -1,4 +1,4 @@
-//! Makes an event of any record.
+//! Converts any record to an event.
 
 use std::fmt::Write;
 
@@ -17,24 +17,24 @@ use super::{
 
 /// The `type` of an event that wraps a plain record.
 const PLAIN_TYPE: &str = "millrace.record";
-/// No event has more.
+/// The most attributes that an event may have.
 const ATTRIBUTES_MAX: usize = 256;
 
-/// An event, and the headers that have not gone into it.
-type Reading<'a> = (EventBuf, Vec<RawHeader<'a>>);
+/// An event, and the headers that did not become its attributes.
+type Decoded<'a> = (EventBuf, Vec<RawHeader<'a>>);
 
-/// Where a record was found.
+/// Where and when a record was stored.
 #[derive(Clone, Copy, Debug)]
-pub struct Place<'a> {
-    /// As the backend names it.
+pub struct RecordMetadata<'a> {
+    /// The backend's name for the topic.
     pub topic: &'a str,
-    /// Its partition and offset.
-    pub origin: BackendOffset,
-    /// Its timestamp, in Unix milliseconds.
+    /// The record's partition and offset.
+    pub backend_offset: BackendOffset,
+    /// The record's timestamp, in Unix milliseconds.
     pub time_ms: Option<i64>,
 }
 
-/// Makes events of one backend's records.
+/// Converts one backend's records to events.
 pub struct Reader {
     system: &'static str,
     event_bytes_max: usize,
@@ -42,28 +42,32 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// The `source` of a plain record is `/system/topic`.
+    /// Creates a reader. The `source` of an event that wraps a plain record is `/system/topic`.
     pub fn new(system: &'static str, event_bytes_max: usize) -> Self {
         Self { system, event_bytes_max, parser: Parser::default() }
     }
 
-    /// Fails for a record that claims to be a CloudEvent and is none, and for an event that would be
-    /// too large.
-    pub fn read(&mut self, record: &Record<'_>, place: Place<'_>) -> Result<EventBuf, ApiError> {
+    /// Converts a record. Fails if it claims to be a CloudEvent and is not, or if the event would
+    /// be too large.
+    pub fn read(
+        &mut self,
+        record: &Record<'_>,
+        metadata: RecordMetadata<'_>,
+    ) -> Result<EventBuf, ApiError> {
         let headers = record.headers.iter().map(|(name, value)| (name.as_bytes(), Some(&**value)));
-        self.read_raw(record.key.as_deref(), record.value.as_deref(), headers, place)
+        self.read_raw(record.key.as_deref(), record.value.as_deref(), headers, metadata)
     }
 
-    /// The same, for a record whose headers a [`Record`] cannot hold.
+    /// Like [`Self::read`], for a record whose headers a [`Record`] cannot hold.
     pub fn read_raw<'a>(
         &mut self,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
         headers: impl Iterator<Item = RawHeader<'a>> + Clone,
-        place: Place<'_>,
+        metadata: RecordMetadata<'_>,
     ) -> Result<EventBuf, ApiError> {
-        let (mut event, mut others) = self.interpret(key, value, headers, place)?;
-        others.retain(|(name, _)| !self.is_bookkeeping(name));
+        let (mut event, mut others) = self.decode(key, value, headers, metadata)?;
+        others.retain(|(name, _)| !self.is_system_property(name));
         let is_named = |(name, _): &RawHeader<'_>, test: fn(&str) -> bool| {
             str::from_utf8(attribute_in(name).unwrap_or(name)).is_ok_and(test)
         };
@@ -73,19 +77,19 @@ impl Reader {
             event.remove_login(&mut self.parser);
             others.retain(|it| !is_named(it, is_login));
         }
-        match others.is_empty() {
-            true => Ok(event),
-            false => headers::attach(&event, &others, &mut self.parser, self.event_bytes_max),
+        if others.is_empty() {
+            return Ok(event);
         }
+        headers::attach(&event, &others, &mut self.parser, self.event_bytes_max)
     }
 
-    fn interpret<'a>(
+    fn decode<'a>(
         &mut self,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
         headers: impl Iterator<Item = RawHeader<'a>> + Clone,
-        place: Place<'_>,
-    ) -> Result<Reading<'a>, ApiError> {
+        metadata: RecordMetadata<'_>,
+    ) -> Result<Decoded<'a>, ApiError> {
         let header = |wanted: &str| {
             let is_wanted =
                 |(name, _): &RawHeader<'_>| name.eq_ignore_ascii_case(wanted.as_bytes());
@@ -97,11 +101,11 @@ impl Reader {
         {
             // EventMesh 1.x gives this type to bare data, and the binding lets the structured mode
             // repeat its attributes as headers. Only then does the value have the headers' id.
-            let is_whole = |event: &EventBuf| {
+            let has_header_id = |event: &EventBuf| {
                 header("ce_id").is_none_or(|id| repeats(event, (b"ce_id", Some(id))))
             };
-            match self.structured(value) {
-                Ok(event) if !is_binary || is_whole(&event) => {
+            match self.decode_structured(value) {
+                Ok(event) if !is_binary || has_header_id(&event) => {
                     let is_type = |(name, value): RawHeader<'_>| {
                         name.eq_ignore_ascii_case(CONTENT_TYPE.as_bytes())
                             && value.is_some_and(is_structured)
@@ -110,12 +114,12 @@ impl Reader {
                     let others = others.collect();
                     return Ok((event, others));
                 }
-                Err(refusal) if !is_binary => return Err(refusal),
+                Err(error) if !is_binary => return Err(error),
                 _ => {}
             }
         }
         if is_binary {
-            return self.binary(headers.collect(), value.unwrap_or_default());
+            return self.decode_binary(headers.collect(), value.unwrap_or_default());
         }
         let mut rest = value.unwrap_or_default();
         let event = match Frame::decode(&mut rest) {
@@ -124,29 +128,30 @@ impl Reader {
                 let attributes = attributes.map(|(name, value)| (&**name, Value::Text(value)));
                 self.assemble(attributes, parts.bytes())?
             }
-            _ => self.plain(key.unwrap_or_default(), value, place)?,
+            _ => self.wrap_plain(key.unwrap_or_default(), value, metadata)?,
         };
         Ok((event, headers.collect()))
     }
 
-    /// RocketMQ keeps its own notes among a message's properties, in capitals, and they differ from one
-    /// delivery to the next. Ours on a lite topic's entry go onto its envelope.
-    fn is_bookkeeping(&self, name: &[u8]) -> bool {
+    /// RocketMQ's system properties have upper-case names, and differ from one delivery to the
+    /// next. The properties that we add to a lite topic's entry go onto its envelope instead.
+    fn is_system_property(&self, name: &[u8]) -> bool {
         self.system == "rocketmq"
             && ((name != b"TAGS" && !name.iter().any(u8::is_ascii_lowercase))
                 || NOTES.iter().any(|note| note.as_bytes() == name))
     }
 
-    fn structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {
+    fn decode_structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {
         EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)
     }
 
-    /// Of the headers for one attribute, the last counts, and `content-type` before any other.
-    fn binary<'a>(
+    /// Reads the binary mode. If several headers name one attribute the last wins, and
+    /// `content-type` wins over `ce_datacontenttype`.
+    fn decode_binary<'a>(
         &mut self,
         mut headers: Vec<RawHeader<'a>>,
         data: &[u8],
-    ) -> Result<Reading<'a>, ApiError> {
+    ) -> Result<Decoded<'a>, ApiError> {
         let invalid = |problem: String| ApiError::new(ErrorCode::InvalidEvent, problem);
         let content_type = headers.iter().rposition(|(name, value)| {
             name.eq_ignore_ascii_case(CONTENT_TYPE.as_bytes()) && value.is_some()
@@ -190,16 +195,16 @@ impl Reader {
         let mut json = head.json().strip_suffix('}').unwrap_or_default().to_owned();
         push_bytes(&mut json, data);
         json.push('}');
-        self.structured(json.as_bytes())
+        self.decode_structured(json.as_bytes())
     }
 
-    fn plain(
+    fn wrap_plain(
         &mut self,
         key: &[u8],
         value: Option<&[u8]>,
-        place: Place<'_>,
+        metadata: RecordMetadata<'_>,
     ) -> Result<EventBuf, ApiError> {
-        let mut json = self.envelope(key, place);
+        let mut json = self.envelope(key, metadata);
         let data = value.filter(|it| is_container(it)).and_then(|it| self.parser.parse(it).ok());
         match (value, data) {
             (None, _) => json.push_str(r#","emdelete":true"#),
@@ -208,8 +213,8 @@ impl Reader {
                 // Many producers write the structured mode without its header.
                 if has_specversion(data) {
                     match EventBuf::new(data, self.event_bytes_max) {
-                        Err(refusal) if refusal.code != ErrorCode::TooLarge => {}
-                        outcome => return outcome,
+                        Err(error) if error.code != ErrorCode::TooLarge => {}
+                        result => return result,
                     }
                 }
                 json.push_str(r#","datacontenttype":"application/json","data":"#);
@@ -217,13 +222,17 @@ impl Reader {
             }
         }
         json.push('}');
-        self.structured(json.as_bytes())
+        self.decode_structured(json.as_bytes())
     }
 
-    /// The attributes of a plain record, in an object that is still open.
-    fn envelope(&self, key: &[u8], Place { topic, origin, time_ms }: Place<'_>) -> String {
+    /// Returns the attributes for a plain record, as a JSON object without its closing brace.
+    fn envelope(
+        &self,
+        key: &[u8],
+        RecordMetadata { topic, backend_offset, time_ms }: RecordMetadata<'_>,
+    ) -> String {
         let (system, topic) = (self.system, utf8_percent_encode(topic, NOT_IN_A_PATH));
-        let BackendOffset { partition, offset } = origin;
+        let BackendOffset { partition, offset } = backend_offset;
         let mut json = String::with_capacity(512);
         _ = write!(json, r#"{{"specversion":"1.0","id":"{topic}-{partition}-{offset}""#);
         _ = write!(json, r#","source":"/{system}/{topic}","type":"{PLAIN_TYPE}""#);
@@ -247,13 +256,13 @@ fn attribute_in(header: &[u8]) -> Option<&[u8]> {
     prefix.eq_ignore_ascii_case(ATTRIBUTE_PREFIX.as_bytes()).then_some(name)
 }
 
-/// Whether a header only says again what an attribute does.
+/// Whether a header only repeats an attribute of the event.
 fn repeats(event: &EventBuf, (name, value): RawHeader<'_>) -> bool {
     let attribute = attribute_in(name).and_then(|it| event.attribute(str::from_utf8(it).ok()?));
     attribute.is_some_and(|it| Some(it.to_text().as_bytes()) == value)
 }
 
-/// Whether it begins as a JSON object or array does.
+/// Whether `data` begins like a JSON object or array.
 fn is_container(data: &[u8]) -> bool {
     matches!(data.trim_ascii_start(), [b'{' | b'[', ..])
 }

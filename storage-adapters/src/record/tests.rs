@@ -4,21 +4,22 @@ use millrace_core::{ApiError, BackendOffset, ErrorCode, EventBuf, Parser};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{FaultKind, Outgoing};
+use crate::{ErrorKind, OutgoingEvent};
 
 const FORMATS: [Format; 3] = [Format::Structured, Format::Binary, Format::EventMesh];
 const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
-fn event(members: &str) -> Outgoing {
+fn event(members: &str) -> OutgoingEvent {
     let json = format!("{HEAD}{members}}}");
-    let draft = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
-    Outgoing::Published(draft.unwrap())
+    let parsed = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+    OutgoingEvent::Published(parsed.unwrap())
 }
 
 fn read(record: &Record<'_>) -> Result<String, ApiError> {
-    let origin = BackendOffset { partition: 2, offset: 7 };
-    let place = Place { topic: "a%b", origin, time_ms: Some(1_700_000_000_042) };
-    Reader::new("kafka", 1000).read(record, place).map(|draft| draft.json().to_owned())
+    let backend_offset = BackendOffset { partition: 2, offset: 7 };
+    let metadata =
+        RecordMetadata { topic: "a%b", backend_offset, time_ms: Some(1_700_000_000_042) };
+    Reader::new("kafka", 1000).read(record, metadata).map(|event| event.json().to_owned())
 }
 
 fn plain<'a>(key: &'a [u8], value: Option<&'a [u8]>) -> Record<'a> {
@@ -26,7 +27,7 @@ fn plain<'a>(key: &'a [u8], value: Option<&'a [u8]>) -> Record<'a> {
 }
 
 #[test]
-fn events_come_back_from_every_format() {
+fn events_round_trip_in_every_format() {
     let zeros = format!(r#","datacontenttype":"text/plain","data_base64":"{}""#, "A".repeat(800));
     let cases = [
         "",
@@ -79,7 +80,7 @@ fn only_a_deletion_is_written_as_a_tombstone() {
 #[test]
 fn what_no_frame_can_hold_is_refused() {
     let long = event(&format!(r#","note":"{}""#, "x".repeat(4097)));
-    assert_eq!(Writer::new(Format::EventMesh).write(&long).unwrap_err().kind, FaultKind::TooLarge);
+    assert_eq!(Writer::new(Format::EventMesh).write(&long).unwrap_err().kind, ErrorKind::TooLarge);
 }
 
 #[test]
@@ -127,7 +128,7 @@ fn a_debezium_record_is_repaired_with_or_without_its_header() {
 }
 
 #[test]
-fn false_claims_and_large_records_are_unreadable() {
+fn invalid_cloudevents_and_large_records_are_unreadable() {
     for (name, value) in [("Content-Type", STRUCTURED_TYPE), ("ce_specversion", "1.0")] {
         let headers = vec![(name.into(), value.as_bytes().into())];
         let record = Record { headers, ..plain(b"k", Some(b"{}")) };
@@ -149,10 +150,13 @@ fn text<'a>(name: &'a str, value: &'a str) -> RawHeader<'a> {
 }
 
 fn read_from(system: &'static str, value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
-    let place =
-        Place { topic: "t", origin: BackendOffset { partition: 0, offset: 0 }, time_ms: None };
+    let metadata = RecordMetadata {
+        topic: "t",
+        backend_offset: BackendOffset { partition: 0, offset: 0 },
+        time_ms: None,
+    };
     let (mut reader, headers) = (Reader::new(system, 1 << 20), headers.concat());
-    let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), place);
+    let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), metadata);
     serde_json::from_str(event.unwrap().json()).unwrap()
 }
 
@@ -234,7 +238,7 @@ fn rocketmqs_own_properties_are_left_out() {
 }
 
 #[test]
-fn bare_data_that_eventmesh_calls_a_cloudevent_is_read() {
+fn bare_data_with_the_cloudevents_content_type_is_read() {
     let inner = r#"{"specversion":"1.0","id":"inner","source":"/s","type":"t"}"#;
     let nested = format!(r#""data":{inner}"#);
     for (value, data) in

@@ -1,4 +1,4 @@
-//! Makes a record of an event.
+//! Converts an event to a record.
 
 use std::borrow::Cow;
 
@@ -7,22 +7,22 @@ use millrace_core::{Frame, FrameKind, Parser, Parts, into_bytes};
 use super::{
     ATTRIBUTE_PREFIX, CONTENT_TYPE, Format, Header, Record, STRUCTURED_TYPE, is_structured,
 };
-use crate::{Fault, Outgoing};
+use crate::{BackendError, OutgoingEvent};
 
-/// Makes records in one format.
+/// Converts events to records of one format.
 pub struct Writer {
     format: Format,
     parser: Parser,
 }
 
 impl Writer {
-    /// Keep it, since it reuses its buffers.
+    /// Creates a writer. Keep it for many events, since it reuses its buffers.
     pub fn new(format: Format) -> Self {
         Self { format, parser: Parser::default() }
     }
 
-    /// Fails only for an event that EventMesh's frame cannot hold.
-    pub fn write<'a>(&'a mut self, event: &'a Outgoing) -> Result<Record<'a>, Fault> {
+    /// Converts an event. Fails only if EventMesh's frame cannot hold it.
+    pub fn write<'a>(&'a mut self, event: &'a OutgoingEvent) -> Result<Record<'a>, BackendError> {
         let (value, headers) = match self.format {
             Format::Structured => {
                 let header = (CONTENT_TYPE.into(), STRUCTURED_TYPE.as_bytes().into());
@@ -44,14 +44,15 @@ impl Writer {
     }
 }
 
-fn is_deletion(event: &Outgoing) -> bool {
+fn is_deletion(event: &OutgoingEvent) -> bool {
     event.attribute("emdelete").is_some_and(|flag| flag.to_text().eq_ignore_ascii_case("true"))
 }
 
 fn to_header<'a>((name, value): (Cow<'a, str>, Cow<'a, str>)) -> Header<'a> {
     let value = into_bytes(value);
     match &*name {
-        // In its usual header, this type would make the data pass for the event.
+        // In the `content-type` header, this type would make a reader take the data for the whole
+        // event.
         "datacontenttype" if !is_structured(&value) => (CONTENT_TYPE.into(), value),
         name => ([ATTRIBUTE_PREFIX, name].concat().into(), value),
     }

@@ -1,4 +1,4 @@
-//! What all tasks share: the settings, and the way to each name server and broker.
+//! The state that all tasks share: the settings, and the connections to name servers and brokers.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -9,20 +9,20 @@ use millrace_core::Name;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::fault::{accepted, denied, is_denied, unavailable};
-use super::link::{Dialer, Link};
+use super::connection::{Connection, Connector};
+use super::error::{Result, denied, ensure_ok, is_denied, unavailable};
 use super::pool::{ConnectionPool, Traffic};
 use super::task::Backoff;
 use super::topic::Topics;
-use super::wire::{Cluster, Message, Request, Response, ask, said};
-use super::{ALPHABET, Config, DEFAULT_CLUSTER, lite};
-use crate::names::Names;
+use super::wire::{Cluster, Message, Request, Response, request_code, response_code};
+use super::{Config, DEFAULT_CLUSTER, NAMING_RULES, lite};
+use crate::names::NameMapper;
 use crate::record::Reader;
-use crate::{Common, Fault, FaultKind, Reporter};
+use crate::{BackendOptions, ErrorKind, Reporter};
 
 const LOOKUPS_MAX: usize = 8;
 
-/// The names under which we write and read.
+/// The names of our producer group and our two consumer groups.
 pub(super) struct Groups {
     pub(super) send: String,
     pub(super) pull: String,
@@ -31,18 +31,19 @@ pub(super) struct Groups {
 
 pub(super) struct Client {
     pub(super) config: Config,
-    pub(super) common: Common,
+    pub(super) options: BackendOptions,
     pub(super) report: Reporter,
-    pub(super) names: Names,
+    pub(super) names: NameMapper,
     pub(super) groups: Groups,
     pub(super) topics: Topics,
     pub(super) records: RefCell<Reader>,
-    /// Tails take turns to look for queues. Thousands at once would all time out, again and again.
+    /// Limits how many tails look up their queues at once. Thousands together would all time out,
+    /// again and again.
     pub(super) lookups: Semaphore,
     pool: ConnectionPool,
-    /// The index of the name server that answered last.
+    /// The index of the name server that responded last.
     name_server: Cell<usize>,
-    /// The cluster that was chosen for want of a configured one.
+    /// The cluster that was chosen because none is configured.
     chosen_cluster: RefCell<Option<String>>,
     /// For each broker, the last known address of its master.
     masters: RefCell<HashMap<String, String>>,
@@ -51,54 +52,54 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn new(
         config: Config,
-        common: Common,
+        options: BackendOptions,
         report: Reporter,
-        dialer: Dialer,
+        connector: Connector,
         groups: Groups,
     ) -> Self {
         Self {
-            names: Names::new(ALPHABET, common.namespace.as_deref()),
-            records: Reader::new("rocketmq", common.event_bytes_max).into(),
+            names: NameMapper::new(NAMING_RULES, options.namespace.as_deref()),
+            records: Reader::new("rocketmq", options.event_bytes_max).into(),
             topics: Topics::default(),
             lookups: Semaphore::new(LOOKUPS_MAX),
-            pool: ConnectionPool::new(dialer),
+            pool: ConnectionPool::new(connector),
             name_server: Cell::new(0),
             chosen_cluster: RefCell::default(),
             masters: RefCell::default(),
             config,
-            common,
+            options,
             report,
             groups,
         }
     }
 
     pub(super) fn backoff(&self) -> Backoff {
-        Backoff::up_to(self.common.retry_interval)
+        Backoff::up_to(self.options.retry_interval)
     }
 
-    /// Repeats a step in the reading of a topic until it succeeds.
-    pub(super) async fn insist<T>(
+    /// Retries a step in reading a topic until it succeeds.
+    pub(super) async fn retry<T>(
         &self,
         topic: &str,
-        mut step: impl AsyncFnMut() -> Result<T, Fault>,
+        mut step: impl AsyncFnMut() -> Result<T>,
     ) -> T {
         let (mut backoff, mut has_warned) = (self.backoff(), false);
         loop {
             match step().await {
                 Ok(done) => return done,
-                Err(fault) if fault.kind != FaultKind::Unavailable && !has_warned => {
-                    tracing::warn!(topic, "cannot read: {fault}");
+                Err(error) if error.kind != ErrorKind::Unavailable && !has_warned => {
+                    tracing::warn!(topic, "cannot read: {error}");
                     has_warned = true;
                 }
                 // An outage is reported once, not for each of thousands of queues.
-                Err(fault) => tracing::debug!(topic, "cannot read: {fault}"),
+                Err(error) => tracing::debug!(topic, "cannot read: {error}"),
             }
             backoff.wait().await;
         }
     }
 
     /// Returns RocketMQ's name for a topic, and whether that name is the parent of Lite Topics.
-    pub(super) fn name_of(&self, topic: &Name) -> Result<(String, bool), Fault> {
+    pub(super) fn name_of(&self, topic: &Name) -> Result<(String, bool)> {
         let parent = topic.lite_parent().filter(|_| self.config.has_lite_topics);
         Ok((self.names.to_backend(parent.as_ref().unwrap_or(topic))?, parent.is_some()))
     }
@@ -108,40 +109,42 @@ impl Client {
         message.property(lite::PROPERTY).filter(|_| self.config.has_lite_topics)
     }
 
-    /// The link to a broker's master.
-    pub(super) async fn broker(&self, name: &str, traffic: Traffic) -> Result<Rc<Link>, Fault> {
+    /// Returns the connection to a broker's master.
+    pub(super) async fn broker(&self, name: &str, traffic: Traffic) -> Result<Rc<Connection>> {
         let master = self.masters.borrow().get(name).cloned();
-        let away = || unavailable(format!("the RocketMQ broker {name} has no master"));
-        self.pool.get(&master.ok_or_else(away)?, traffic).await
+        let no_master = || unavailable(format!("the RocketMQ broker {name} has no master"));
+        self.pool.get(&master.ok_or_else(no_master)?, traffic).await
     }
 
-    pub(super) fn note_master(&self, broker: &str, master: Option<&String>) {
+    pub(super) fn set_master(&self, broker: &str, master: Option<&String>) {
         if let Some(master) = master {
             self.masters.borrow_mut().insert(broker.to_owned(), master.clone());
         }
     }
 
-    /// Tries each name server, beginning with the one that answered last.
-    pub(super) async fn ask_name_server(&self, request: &Request) -> Result<Response, Fault> {
+    /// Sends a request to each name server in turn, starting with the one that responded last.
+    pub(super) async fn call_name_server(&self, request: &Request) -> Result<Response> {
         let (servers, first) = (&self.config.name_servers, self.name_server.get());
-        let mut outcome = Err(unavailable("RocketMQ has no name server"));
+        let mut result = Err(unavailable("RocketMQ has no name server"));
         for index in (first..servers.len()).chain(0..first) {
-            let link = self.pool.get(&servers[index], Traffic::Reads).await;
-            outcome = async { link?.ask(request).await }.await;
-            if outcome.is_ok() {
+            let connection = self.pool.get(&servers[index], Traffic::Reads).await;
+            result = async { connection?.call(request).await }.await;
+            if result.is_ok() {
                 self.name_server.set(index);
                 break;
             }
         }
-        outcome
+        result
     }
 
-    /// The names of our cluster's brokers, of which there is at least one. It also learns of new masters.
-    pub(super) async fn cluster(&self) -> Result<Vec<String>, Fault> {
-        let response = accepted(self.ask_name_server(&Request::new(ask::CLUSTERS)).await?)?;
+    /// Returns the names of our cluster's brokers, of which there is at least one. It also updates
+    /// the addresses of all masters.
+    pub(super) async fn cluster(&self) -> Result<Vec<String>> {
+        let response =
+            ensure_ok(self.call_name_server(&Request::new(request_code::CLUSTERS)).await?)?;
         let mut clusters = Cluster::decode_all(&response.body)?;
         for (broker, master) in clusters.values().flat_map(|cluster| &cluster.brokers) {
-            self.note_master(broker, master.as_ref());
+            self.set_master(broker, master.as_ref());
         }
         let names = Vec::from_iter(clusters.keys().map(String::as_str));
         let name = self.config.cluster.clone().unwrap_or_else(|| self.choose_cluster(&names));
@@ -154,7 +157,7 @@ impl Client {
         Ok(clusters.remove(&name).ok_or_else(empty)?.brokers.into_keys().collect())
     }
 
-    /// The choice is kept, so that topics do not go to another cluster while ours is away.
+    /// The choice is kept, so that no topic is created in another cluster while ours is down.
     fn choose_cluster(&self, names: &[&str]) -> String {
         let mut chosen = self.chosen_cluster.borrow_mut();
         match names {
@@ -166,25 +169,27 @@ impl Client {
     }
 }
 
-/// Makes a request in the name of a consumer group, which it creates if the broker does not.
-pub(super) async fn call_as(
+/// Sends a request for a consumer group, and creates the group if the broker does not do that
+/// itself.
+pub(super) async fn call_as_group(
     group: &str,
-    link: &Link,
+    connection: &Connection,
     request: Request,
-    due: Instant,
-) -> Result<Response, Fault> {
+    deadline: Instant,
+) -> Result<Response> {
     let request = request.with("consumerGroup", group);
-    let response = link.call(&request, due).await?;
-    if response.code != said::NO_GROUP {
+    let response = connection.call_until(&request, deadline).await?;
+    if response.code != response_code::NO_GROUP {
         return Ok(response);
     }
     let settings = json!({ "groupName": group, "consumeEnable": true }).to_string();
-    let response = link.ask(&Request::new(ask::CREATE_GROUP).with_body(settings)).await?;
+    let response =
+        connection.call(&Request::new(request_code::CREATE_GROUP).with_body(settings)).await?;
     if is_denied(&response) {
         return Err(denied(format!(
             "RocketMQ lacks the consumer group {group}, and this account may not create it"
         )));
     }
-    accepted(response)?;
-    link.call(&request, due).await
+    ensure_ok(response)?;
+    connection.call_until(&request, deadline).await
 }

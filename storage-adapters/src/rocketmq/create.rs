@@ -3,31 +3,31 @@
 use std::time::Instant;
 
 use super::client::Client;
-use super::fault::{accepted, is_denied, refusal};
+use super::error::{Result, ensure_ok, is_denied, response_error};
 use super::lite;
 use super::pool::Traffic;
 use super::topic::Topic;
-use super::wire::{Request, Response, ask, said};
-use crate::Fault;
+use super::wire::{Request, Response, request_code, response_code};
 
-const QUEUES: usize = 4;
-/// The topic on whose model a broker with `autoCreateTopicEnable` creates others.
-const MODEL: &str = "TBW102";
+const QUEUES_PER_BROKER: usize = 4;
+/// The template from which a broker with `autoCreateTopicEnable` creates topics.
+const TEMPLATE_TOPIC: &str = "TBW102";
 
-/// Returns false if neither our account nor the broker by itself may create it.
+/// Returns false if our account may not create the topic, and the broker does not auto-create it
+/// either.
 pub(super) async fn on_broker(
     client: &Client,
     topic: &Topic,
     broker: &str,
-    due: Instant,
-) -> Result<bool, Fault> {
-    let link = client.broker(broker, Traffic::Writes).await?;
+    deadline: Instant,
+) -> Result<bool> {
+    let connection = client.broker(broker, Traffic::Writes).await?;
     // A broker that has lost the topic gets as many queues as it had, so that no key moves.
     let queues = topic.writable().iter().filter(|queue| *queue.broker == *broker).count();
-    let queues = if queues == 0 { QUEUES } else { queues };
-    let plain = Request::new(ask::CREATE_TOPIC)
+    let queues = if queues == 0 { QUEUES_PER_BROKER } else { queues };
+    let plain = Request::new(request_code::CREATE_TOPIC)
         .with("topic", &topic.name)
-        .with("defaultTopic", MODEL)
+        .with("defaultTopic", TEMPLATE_TOPIC)
         .with("readQueueNums", queues)
         .with("writeQueueNums", queues)
         .with("perm", 6)
@@ -35,29 +35,31 @@ pub(super) async fn on_broker(
         .with("topicSysFlag", 0)
         .with("order", false);
     let typed = topic.is_lite.get().then(|| plain.clone().with("attributes", lite::ATTRIBUTES));
-    let mut response = link.call(typed.as_ref().unwrap_or(&plain), due).await?;
+    let mut response = connection.call_until(typed.as_ref().unwrap_or(&plain), deadline).await?;
     if lacks_lite_topics(&response) {
-        response = link.call(&plain, due).await?;
+        response = connection.call_until(&plain, deadline).await?;
     }
     if !is_denied(&response) {
-        return accepted(response).map(|_| true);
+        return ensure_ok(response).map(|_| true);
     }
 
-    // Any producer may have the broker create a topic, by sending to it. A broker does that before it
-    // looks at the queue's id, so a message to a queue that cannot exist stores nothing.
-    let send = (Request::send(ask::SEND, &client.groups.send, &topic.name, i32::MAX as u32))
-        .with("c", MODEL)
-        .with("d", queues)
-        .with_body("-");
-    let response = link.call(&send, due).await?;
+    // Any producer can make the broker auto-create a topic by sending to it. The broker does that
+    // before it checks the queue id, so a message to a queue that cannot exist stores nothing.
+    let send =
+        (Request::send(request_code::SEND, &client.groups.send, &topic.name, i32::MAX as u32))
+            .with("c", TEMPLATE_TOPIC)
+            .with("d", queues)
+            .with_body("-");
+    let response = connection.call_until(&send, deadline).await?;
     match response.code {
-        said::NO_TOPIC => Ok(false),
+        response_code::NO_TOPIC => Ok(false),
         _ if response.remark.starts_with("request queueId") => Ok(true),
-        _ => Err(refusal(&response)),
+        _ => Err(response_error(&response)),
     }
 }
 
-/// Such a broker keeps a lite topic's name as any other property, which is all that our readers need.
+/// Whether the broker is too old for Lite Topics. It then stores a lite topic's name like any other
+/// property, which is all that our readers need.
 fn lacks_lite_topics(response: &Response) -> bool {
-    response.code == said::ERROR && response.remark.contains("value is not in set")
+    response.code == response_code::ERROR && response.remark.contains("value is not in set")
 }

@@ -1,21 +1,25 @@
-//! RocketMQ 5's Lite Topics. A carrier is there its parent, and an entry is a message to that parent
-//! which names its lite topic in a property, and has the bare event or frame for its body.
-//! What the broker has noted on its envelope travels in further properties.
+//! RocketMQ 5's Lite Topics. A carrier topic maps to a parent topic. An entry maps to a message to
+//! that parent, which names its lite topic in a property and has the bare event or frame as its
+//! body. The attributes that Millrace adds to the entry's envelope travel in further properties.
 
 use millrace_core::lite::{Content, Entry, NOTES};
 use millrace_core::{ApiError, EventBuf, Parser};
 
-use super::wire::{Message, Outbound};
-use crate::{Fault, FaultKind, Outgoing};
+use super::error::Result;
+use super::wire::{Message, OutboundMessage};
+use crate::{BackendError, ErrorKind, OutgoingEvent};
 
+/// The message property that names the lite topic.
 pub(super) const PROPERTY: &str = "__LITE_TOPIC";
-/// What a file name leaves beside `%LMQ%`, two separators and the longest parent.
+/// The room that a file name of 255 bytes has beside `%LMQ%`, two separators and the longest
+/// parent.
 const NAME_BYTES_MAX: usize = 255 - 7 - 127;
-/// What a parent is created with.
+/// The topic attributes with which a parent is created.
 pub(super) const ATTRIBUTES: &str = "+message.type=LITE";
 
-/// The index of a lite topic's queue among its parent's. RocketMQ's own consumers look for it on that
-/// queue's broker alone, so this must be their choice: Guava's consistent hash of Java's hash code.
+/// Returns the index of a lite topic's queue among its parent's. RocketMQ's own consumers look for
+/// it only on that queue's broker, so this must match their choice: Guava's consistent hash of
+/// Java's hash code.
 pub(super) fn queue_of(lite: &str, queues: usize) -> usize {
     let code =
         (lite.encode_utf16()).fold(0_i32, |sum, it| sum.wrapping_mul(31).wrapping_add(it.into()));
@@ -31,15 +35,17 @@ pub(super) fn queue_of(lite: &str, queues: usize) -> usize {
     }
 }
 
-/// The properties and the body of an entry's message.
-pub(super) fn write(envelope: &Outgoing) -> Result<(String, Vec<u8>), Fault> {
-    let (lite, mut message) =
-        (envelope.key().unwrap_or_default(), Outbound { body: &[], properties: String::new() });
+/// Returns the properties and the body of an entry's message.
+pub(super) fn write(envelope: &OutgoingEvent) -> Result<(String, Vec<u8>)> {
+    let (lite, mut message) = (
+        envelope.key().unwrap_or_default(),
+        OutboundMessage { body: &[], properties: String::new() },
+    );
     // The broker joins parent and name with `$`, keeps lists with commas, and names a directory after it.
     if lite.len() > NAME_BYTES_MAX || lite.contains(['$', ',', '/']) {
         let message =
             format!("on RocketMQ 5, lite may have {NAME_BYTES_MAX} bytes, and no $, / or comma");
-        return Err(Fault { kind: FaultKind::Invalid, message });
+        return Err(BackendError { kind: ErrorKind::Invalid, message });
     }
     message.push_property(PROPERTY, &lite);
     for name in NOTES {
@@ -52,7 +58,7 @@ pub(super) fn write(envelope: &Outgoing) -> Result<(String, Vec<u8>), Fault> {
     Ok((message.properties, body))
 }
 
-/// The envelope of a message's entry. `as_event` reads a body that is no frame.
+/// Returns the envelope of the entry in a message. `as_event` reads a body that is not a frame.
 pub(super) fn read(
     lite: &str,
     message: &Message,

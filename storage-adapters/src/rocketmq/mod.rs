@@ -1,20 +1,20 @@
 //! RocketMQ 4 and 5, over the remoting protocol.
 //!
-//! One thread runs everything as tasks, so that a waiting tail costs a few kilobytes:
+//! One thread runs everything as tokio tasks, so that a waiting tail costs a few kilobytes:
 //!
-//! - the `client` reaches name servers and brokers, each over a `link`, and `health` watches them;
-//! - a `topic` knows its queues, and has each broker `create` them;
-//! - the `writer` keeps one batch in flight for each queue;
-//! - a `tail` merges what its readers bring, by `pull` or by `pop`, into one report at a time;
-//! - `seek` finds where they begin.
+//! - `client` reaches name servers and brokers through a `pool` of `connection`s, and `health` probes them;
+//! - `topic` keeps each topic's route, and `create` creates a missing topic on a broker;
+//! - `writer` keeps one batch in flight for each queue;
+//! - `tail` merges the batches of its `pull` or `pop` readers into one report at a time;
+//! - `seek` finds the offsets at which those readers start.
 
+mod batch;
 mod client;
+mod connection;
 mod create;
-mod fault;
+mod error;
 mod health;
-mod link;
 mod lite;
-mod parcel;
 mod pool;
 mod pop;
 mod pull;
@@ -39,17 +39,17 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
 use self::client::{Client, Groups};
-use self::link::Dialer;
+use self::connection::Connector;
 use self::tail::Tail;
 pub use self::wire::Keys;
 use self::writer::Writer;
-use crate::names::{Alphabet, Names};
-use crate::{Backend, Common, Outgoing, ProduceId, Reporter, TailId};
+use crate::names::{NameMapper, NamingRules};
+use crate::{Backend, BackendOptions, OutgoingEvent, ProduceId, Reporter, TailId};
 
 /// The name that a cluster has unless its operator gives it another.
 pub const DEFAULT_CLUSTER: &str = "DefaultCluster";
 
-const ALPHABET: Alphabet = Alphabet {
+const NAMING_RULES: NamingRules = NamingRules {
     punctuation: "%|-",
     // As in RocketMQ's own namespaces.
     separator: '%',
@@ -66,15 +66,15 @@ const ALPHABET: Alphabet = Alphabet {
 /// The settings that only RocketMQ has.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    /// Each as `host:port`. The next is tried when one fails.
+    /// The name servers, each as `host:port`. The next is tried when one fails.
     pub name_servers: Vec<String>,
     /// Where topics are created. By default `DefaultCluster`, or else the only cluster.
     pub cluster: Option<String>,
-    /// How shared tails read. The others, and those of lite topics, always pull.
+    /// How shared tails consume. Other tails, and those of lite topics, always pull.
     pub consume: Consume,
-    /// Lite topics are the server's own, which needs version 5.
+    /// Whether lite topics are stored as RocketMQ's own Lite Topics, which needs version 5.
     pub has_lite_topics: bool,
-    /// They sign every request.
+    /// The account's keys, which sign every request.
     pub keys: Option<Keys>,
     /// Whether name servers and brokers are reached over TLS.
     pub tls: bool,
@@ -88,11 +88,11 @@ pub enum Consume {
     /// The caller keeps the position.
     #[default]
     Pull,
-    /// The broker keeps it, and needs to be of version 5.
+    /// The broker keeps the position. This needs version 5.
     Pop,
 }
 
-/// Why there can be no client. It holds no secret.
+/// Why a client cannot be created. It never contains a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The list of name servers is empty.
@@ -101,10 +101,10 @@ pub enum Error {
     /// This name server's address is malformed.
     #[error("the RocketMQ name server {0:?} must be given as host:port")]
     Address(String),
-    /// No group can be named with this namespace and suffix.
+    /// The namespace and the suffix give no legal group name.
     #[error("the namespace and the group suffix make no legal name for a RocketMQ group")]
     Group,
-    /// No server could be verified.
+    /// No certificate authority was found, so no server could be verified.
     #[error("{} holds no certificate authority: {problem}", path.as_deref().unwrap_or("the system".as_ref()).display())]
     Authorities {
         /// Where they were looked for, if not in the system's store.
@@ -112,49 +112,52 @@ pub enum Error {
         /// What was wrong there.
         problem: String,
     },
-    /// The system has no thread to spare.
+    /// The client's thread or its runtime cannot be started.
     #[error("the RocketMQ client cannot start a thread: {0}")]
     Thread(#[from] io::Error),
 }
 
 /// Checks the settings, and reads the files that they name. It connects to nothing.
-pub fn check(config: &Config, common: &Common) -> Result<(), Error> {
-    prepare(config, common).map(drop)
+pub fn check(config: &Config, options: &BackendOptions) -> Result<(), Error> {
+    prepare(config, options).map(drop)
 }
 
 /// Starts a client, and does not wait for the server.
 pub fn connect(
     config: Config,
-    common: Common,
+    options: BackendOptions,
     report: Reporter,
 ) -> Result<Box<dyn Backend>, Error> {
-    let (dialer, groups) = prepare(&config, &common)?;
+    let (connector, groups) = prepare(&config, &options)?;
     let (commands, inbox) = mpsc::unbounded_channel();
     task::start_thread(async move || {
-        serve(Rc::new(Client::new(config, common, report, dialer, groups)), inbox).await;
+        serve(Rc::new(Client::new(config, options, report, connector, groups)), inbox).await;
     })?;
     Ok(Box::new(RocketMq(commands)))
 }
 
-fn prepare(config: &Config, common: &Common) -> Result<(Dialer, Groups), Error> {
+fn prepare(config: &Config, options: &BackendOptions) -> Result<(Connector, Groups), Error> {
     if config.name_servers.is_empty() {
         return Err(Error::NoNameServer);
     }
-    if let Some(address) = config.name_servers.iter().find(|it| link::host(it).is_none()) {
+    if let Some(address) = config.name_servers.iter().find(|it| connection::host(it).is_none()) {
         return Err(Error::Address(address.clone()));
     }
-    let names = Names::new(Alphabet { bytes_max: 120, ..ALPHABET }, common.namespace.as_deref());
+    let names = NameMapper::new(
+        NamingRules { bytes_max: 120, ..NAMING_RULES },
+        options.namespace.as_deref(),
+    );
     let group = |role| {
-        let name = Name::topic(&format!("millrace-{role}{}", common.group_suffix)).ok();
+        let name = Name::topic(&format!("millrace-{role}{}", options.group_suffix)).ok();
         name.and_then(|name| names.to_backend(&name).ok()).ok_or(Error::Group)
     };
     let groups = Groups { send: group("send")?, pull: group("pull")?, pop: group("pop")? };
-    let tls = config.tls.then(|| tls::connector(&common.tls)).transpose()?;
-    Ok((Dialer { tls, keys: config.keys.clone() }, groups))
+    let tls = config.tls.then(|| tls::connector(&options.tls)).transpose()?;
+    Ok((Connector { tls, keys: config.keys.clone() }, groups))
 }
 
 enum Command {
-    Produce { id: ProduceId, topic: Name, events: Vec<Outgoing>, began: Instant },
+    Produce { id: ProduceId, topic: Name, events: Vec<OutgoingEvent>, started_at: Instant },
     Tail { id: TailId, topic: Name, from: TailFrom, is_shared: bool },
     Advance(TailId),
     Untail(TailId),
@@ -167,8 +170,8 @@ async fn serve(client: Rc<Client>, mut inbox: UnboundedReceiver<Command>) {
     let mut tails = HashMap::new();
     while let Some(command) = inbox.recv().await {
         match command {
-            Command::Produce { id, topic, events, began } => {
-                writer.write(id, &topic, events, began);
+            Command::Produce { id, topic, events, started_at } => {
+                writer.write(id, &topic, events, started_at);
             }
             Command::Tail { id, topic, from, is_shared } => {
                 // POP may reorder, and a lite topic keeps its order.
@@ -176,14 +179,19 @@ async fn serve(client: Rc<Client>, mut inbox: UnboundedReceiver<Command>) {
                 let consume = if may_pop { client.config.consume } else { Consume::Pull };
                 tails.insert(id, Tail::start(client.clone(), id, &topic, from, consume));
             }
-            Command::Advance(id) => tails.get(&id).into_iter().for_each(Tail::advance),
+            Command::Advance(id) => {
+                if let Some(tail) = tails.get(&id) {
+                    tail.advance();
+                }
+            }
             Command::Untail(id) => drop(tails.remove(&id)),
             Command::ListTopics => drop(spawn_local(topic::list(client.clone()))),
         }
     }
 }
 
-/// Dropping it closes the channel, which ends the thread and all its connections.
+/// The handle to the client's thread. Dropping it closes the channel, which ends the thread and all
+/// its connections.
 struct RocketMq(UnboundedSender<Command>);
 
 impl RocketMq {
@@ -193,8 +201,13 @@ impl RocketMq {
 }
 
 impl Backend for RocketMq {
-    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<Outgoing>) {
-        self.send(Command::Produce { id, topic: topic.clone(), events, began: Instant::now() });
+    fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<OutgoingEvent>) {
+        self.send(Command::Produce {
+            id,
+            topic: topic.clone(),
+            events,
+            started_at: Instant::now(),
+        });
     }
 
     fn tail(&mut self, id: TailId, topic: &Name, from: TailFrom, is_shared: bool) {

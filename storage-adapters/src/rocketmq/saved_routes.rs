@@ -1,7 +1,7 @@
 //! The queues that each topic was last written to, kept across restarts.
 //!
 //! A key's queue follows from the list of a topic's queues, and a name server lists only the brokers
-//! that are up. Without this record, a process that starts while a broker is away would move keys to
+//! that are up. Without this record, a process that starts while a broker is down would move keys to
 //! other queues at once, and so break their order.
 //!
 //! Each topic has a file under RocketMQ's name for it. It holds a JSON object that gives the number
@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 /// The number of a topic's writable queues, by the broker's name.
 pub(super) type QueueCounts = BTreeMap<String, u32>;
 
-/// What was saved for a topic, which is nothing before its first write.
+/// Returns what was saved for a topic, which is nothing before its first write.
 pub(super) fn load(folder: &Path, topic: &str) -> io::Result<QueueCounts> {
     match fs::read(folder.join(topic)) {
         Ok(json) => Ok(serde_json::from_slice(&json)?),

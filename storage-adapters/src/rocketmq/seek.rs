@@ -1,24 +1,26 @@
-//! Where the reading of a queue begins, and where it goes on if the broker has lost messages.
+//! Finds the offset at which reading a queue starts, and where it continues if the broker has lost
+//! messages.
 //!
-//! A broker that loses the end of a queue gives those offsets to new messages. So a position is an
-//! offset together with the store time of the message before it. The new messages are all younger
-//! than that, and those that survived are not.
+//! A broker that loses the end of a queue reuses those offsets for new messages. So a position is
+//! an offset together with the store time of the message before it. The new messages are all
+//! younger than that time, and the surviving ones are not.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use millrace_core::{BackendOffset, Check, TailFrom};
 
-use super::client::call_as;
-use super::fault::{accepted, refusal};
-use super::link::Link;
-use super::parcel::{Courier, HOLD_PATIENCE};
+use super::batch::{LONG_POLL_TIMEOUT, TailContext};
+use super::client::call_as_group;
+use super::connection::Connection;
+use super::error::{Result, ensure_ok, response_error};
 use super::pool::Traffic;
 use super::topic::Queue;
-use super::wire::{Message, Request, Response, ask, said};
-use crate::{Fault, Fetched};
+use super::wire::{Message, Request, Response, request_code, response_code};
+use crate::Fetched;
 
-const MAY_HOLD: u32 = 2;
+/// Bits of a pull's `sysFlag`.
+const MAY_SUSPEND: u32 = 2;
 const HAS_SUBSCRIPTION: u32 = 4;
 
 /// How far a queue has been read.
@@ -30,14 +32,14 @@ pub(super) struct Position {
 }
 
 impl Position {
-    /// Adds it to a report, from which a later tail gets it back.
-    pub(super) fn note(self, partition: u32, fetched: &mut Fetched) {
+    /// Adds the position to a report, from which a later tail gets it back.
+    pub(super) fn add_to(self, partition: u32, fetched: &mut Fetched) {
         fetched.next.push(BackendOffset { partition, offset: self.next });
         fetched.checks.push(Check { partition, topic_id: 0, epoch: self.stored_at });
     }
 }
 
-/// Where the reading of a queue begins.
+/// Where reading a queue starts.
 #[derive(Clone)]
 pub(super) struct Start {
     pub(super) queue: Queue,
@@ -45,147 +47,157 @@ pub(super) struct Start {
     /// The queue's first offset and its end at that moment.
     pub(super) first: u64,
     pub(super) end: u64,
-    /// How many messages were asked for and are no longer there.
-    pub(super) gone: u64,
-    /// RocketMQ 4 finds the message nearest to a time, which may be the one before it.
+    /// How many of the requested messages no longer exist.
+    pub(super) lost: u64,
+    /// Messages stored before this time are skipped. RocketMQ 4 finds the message nearest to a
+    /// time, which may be the one before it.
     pub(super) not_before: u64,
 }
 
-/// Where reading goes on after the broker has dropped or lost messages.
+/// Where reading continues after the broker has deleted or lost messages.
 pub(super) struct Correction {
     pub(super) position: Position,
     pub(super) end: u64,
-    /// A loss counts as one, since nothing tells how much was written and never read.
-    pub(super) gone: u64,
+    /// How many messages were lost. A truncation counts as one, since nothing shows how many were
+    /// written and never read.
+    pub(super) lost: u64,
 }
 
-/// The offsets that a queue has, and the store time of one message, if it is there.
+/// A queue's range of offsets, and the store time of one message if that exists.
 struct Sample {
     first: u64,
     end: u64,
     stored_at: Option<u64>,
 }
 
-/// One queue, over one connection to its broker.
-pub(super) struct Seeker<'a> {
-    courier: &'a Courier,
+/// Sends requests about one queue, over one connection to its broker.
+pub(super) struct QueueClient<'a> {
+    cx: &'a TailContext,
     queue: &'a Queue,
-    pub(super) link: Rc<Link>,
+    pub(super) connection: Rc<Connection>,
 }
 
-impl<'a> Seeker<'a> {
-    pub(super) async fn new(courier: &'a Courier, queue: &'a Queue) -> Result<Self, Fault> {
-        let link = courier.client.broker(&queue.broker, Traffic::Reads).await?;
-        Ok(Self { courier, queue, link })
+impl<'a> QueueClient<'a> {
+    pub(super) async fn new(cx: &'a TailContext, queue: &'a Queue) -> Result<Self> {
+        let connection = cx.client.broker(&queue.broker, Traffic::Reads).await?;
+        Ok(Self { cx, queue, connection })
     }
 
-    pub(super) async fn locate(&self, from: &TailFrom) -> Result<Start, Fault> {
-        let end = self.offset(self.about(ask::END_OFFSET)).await?;
+    pub(super) async fn locate(&self, from: &TailFrom) -> Result<Start> {
+        let end = self.offset(self.request(request_code::END_OFFSET)).await?;
         // The request for the first offset needs a right that ACL 2.0 does not give a mere subscriber.
         let first = if end == 0 { 0 } else { self.sample(end).await?.first.min(end) };
         let (next, stored_at, not_before) = match *from {
             TailFrom::Time(ms) if first < end => (self.offset_at(ms, first, end).await?, None, ms),
             TailFrom::Time(_) => (first, None, 0),
-            TailFrom::Records(ref origins, ref checks) => {
+            TailFrom::Records(ref offsets, ref checks) => {
                 let partition = self.queue.partition();
                 let check = checks.iter().find(|check| check.partition == partition);
-                match origins.iter().find(|origin| origin.partition == partition) {
-                    Some(origin) => (origin.offset, check.and_then(|check| check.epoch), 0),
+                match offsets.iter().find(|backend_offset| backend_offset.partition == partition) {
+                    Some(backend_offset) => {
+                        (backend_offset.offset, check.and_then(|check| check.epoch), 0)
+                    }
                     None => (first, None, 0),
                 }
             }
         };
         let wanted = Position { next, stored_at };
-        let is_sure = stored_at.is_none() && (first..=end).contains(&next);
-        let Correction { position, end, gone } = if is_sure {
-            Correction { position: self.position_at(next, first).await?, end, gone: 0 }
+        let is_in_range = stored_at.is_none() && (first..=end).contains(&next);
+        let Correction { position, end, lost } = if is_in_range {
+            Correction { position: self.position_at(next, first).await?, end, lost: 0 }
         } else {
-            self.correct(wanted).await?.unwrap_or(Correction { position: wanted, end, gone: 0 })
+            self.correct(wanted).await?.unwrap_or(Correction { position: wanted, end, lost: 0 })
         };
-        Ok(Start { queue: self.queue.clone(), position, first, end, gone, not_before })
+        Ok(Start { queue: self.queue.clone(), position, first, end, lost, not_before })
     }
 
-    /// There is none if the broker still has all that it had at this position.
-    pub(super) async fn correct(&self, position: Position) -> Result<Option<Correction>, Fault> {
+    /// Returns `None` if the broker still has the message before this position.
+    pub(super) async fn correct(&self, position: Position) -> Result<Option<Correction>> {
         let Sample { first, end, stored_at } = self.sample(position.next.saturating_sub(1)).await?;
         if position.next < first {
-            let (gone, position) =
+            let (lost, position) =
                 (first - position.next, Position { next: first, stored_at: None });
-            return Ok(Some(Correction { position, end, gone }));
+            return Ok(Some(Correction { position, end, lost }));
         }
-        let is_replaced = stored_at.zip(position.stored_at).is_some_and(|(is, was)| is != was);
+        let is_replaced =
+            stored_at.zip(position.stored_at).is_some_and(|(found, known)| found != known);
         if position.next <= end && !is_replaced {
             return Ok(None);
         }
         let next = match position.stored_at {
             // An older message in the place of ours means that the broker's clock went back.
-            Some(was) if first < end && stored_at.is_none_or(|is| is > was) => {
-                let near = self.offset_at(was.saturating_add(1), first, end).await?;
-                let is_old = self.sample(near).await?.stored_at.is_some_and(|it| it <= was);
+            Some(known) if first < end && stored_at.is_none_or(|found| found > known) => {
+                let near = self.offset_at(known.saturating_add(1), first, end).await?;
+                let is_old = self.sample(near).await?.stored_at.is_some_and(|it| it <= known);
                 near + u64::from(is_old)
             }
             _ => first,
         };
-        Ok(Some(Correction { position: self.position_at(next, first).await?, end, gone: 1 }))
+        Ok(Some(Correction { position: self.position_at(next, first).await?, end, lost: 1 }))
     }
 
-    /// Asks for up to `count` messages in the name of a group, whose own position stays as it is.
+    /// Pulls up to `count` messages for a group, without changing the group's committed offset.
     pub(super) async fn pull(
         &self,
         group: &str,
         offset: u64,
         count: u32,
-        hold: Duration,
-    ) -> Result<Response, Fault> {
-        let request = (self.about(ask::PULL))
+        poll_time: Duration,
+    ) -> Result<Response> {
+        let request = (self.request(request_code::PULL))
             .with("queueOffset", offset)
             .with("maxMsgNums", count)
-            .with("sysFlag", HAS_SUBSCRIPTION | if hold.is_zero() { 0 } else { MAY_HOLD })
-            .with("suspendTimeoutMillis", hold.as_millis())
+            .with("sysFlag", HAS_SUBSCRIPTION | if poll_time.is_zero() { 0 } else { MAY_SUSPEND })
+            .with("suspendTimeoutMillis", poll_time.as_millis())
             .with("commitOffset", 0)
             .with("subscription", "*")
             .with("expressionType", "TAG")
             .with("subVersion", 0);
-        let response = call_as(group, &self.link, request, Instant::now() + HOLD_PATIENCE).await?;
+        let response =
+            call_as_group(group, &self.connection, request, Instant::now() + LONG_POLL_TIMEOUT)
+                .await?;
         match response.code {
-            said::OK | said::NOTHING_NEW | said::PULL_AGAIN | said::OFFSET_MOVED => Ok(response),
+            response_code::OK
+            | response_code::NOTHING_NEW
+            | response_code::PULL_AGAIN
+            | response_code::OFFSET_MOVED => Ok(response),
             // The topic was deleted, or the broker has lost it. Its queues count as empty.
-            said::NO_TOPIC => Ok(response),
-            _ => Err(refusal(&response)),
+            response_code::NO_TOPIC => Ok(response),
+            _ => Err(response_error(&response)),
         }
     }
 
-    pub(super) fn about(&self, code: i32) -> Request {
-        Request::new(code).with("topic", &self.courier.topic.name).with("queueId", self.queue.id)
+    pub(super) fn request(&self, code: i32) -> Request {
+        Request::new(code).with("topic", &self.cx.topic.name).with("queueId", self.queue.id)
     }
 
-    async fn position_at(&self, next: u64, first: u64) -> Result<Position, Fault> {
+    async fn position_at(&self, next: u64, first: u64) -> Result<Position> {
         let stored_at = if next > first { self.sample(next - 1).await?.stored_at } else { None };
         Ok(Position { next, stored_at })
     }
 
-    async fn sample(&self, offset: u64) -> Result<Sample, Fault> {
-        let response =
-            self.pull(&self.courier.client.groups.pull, offset, 1, Duration::ZERO).await?;
+    async fn sample(&self, offset: u64) -> Result<Sample> {
+        let response = self.pull(&self.cx.client.groups.pull, offset, 1, Duration::ZERO).await?;
         let (first, end) = bounds(&response)?;
         let mut messages = Message::decode_all(response.body).into_iter().flatten();
         let stored_at = messages.find(|it| it.offset == offset).map(|it| it.stored_at);
         Ok(Sample { first, end, stored_at })
     }
 
-    async fn offset_at(&self, ms: u64, first: u64, end: u64) -> Result<u64, Fault> {
-        let request = self.about(ask::OFFSET_AT_TIME).with("timestamp", ms.min(i64::MAX as u64));
+    async fn offset_at(&self, ms: u64, first: u64, end: u64) -> Result<u64> {
+        let request =
+            self.request(request_code::OFFSET_AT_TIME).with("timestamp", ms.min(i64::MAX as u64));
         Ok(self.offset(request).await?.clamp(first, end))
     }
 
-    async fn offset(&self, request: Request) -> Result<u64, Fault> {
-        Ok(accepted(self.link.ask(&request).await?)?.number("offset")?)
+    async fn offset(&self, request: Request) -> Result<u64> {
+        Ok(ensure_ok(self.connection.call(&request).await?)?.number("offset")?)
     }
 }
 
-/// A queue's first offset and its end, by the response to a pull.
-pub(super) fn bounds(response: &Response) -> Result<(u64, u64), Fault> {
-    if response.code == said::NO_TOPIC {
+/// Returns a queue's first offset and its end, from the response to a pull.
+pub(super) fn bounds(response: &Response) -> Result<(u64, u64)> {
+    if response.code == response_code::NO_TOPIC {
         return Ok((0, 0));
     }
     Ok((response.number("minOffset")?, response.number("maxOffset")?))

@@ -1,4 +1,4 @@
-//! Whom a TLS connection trusts.
+//! Builds the TLS connector, and chooses the certificates that it trusts.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::Tls;
 pub(super) fn connector(tls: &Tls) -> Result<TlsConnector, Error> {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
     let provider = crypto::ring::default_provider();
-    let anyone = Anyone(provider.signature_verification_algorithms);
+    let accept_any = AcceptAnyCertificate(provider.signature_verification_algorithms);
     let builder = ClientConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()
         .expect("ring has ciphers for the default versions");
     let builder = if tls.skip_verify {
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(anyone))
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(accept_any))
     } else {
         builder.with_root_certificates(authorities(tls.ca.as_deref())?)
     };
@@ -47,11 +47,11 @@ fn authorities(path: Option<&Path>) -> Result<RootCertStore, Error> {
     Ok(roots)
 }
 
-/// Passes any certificate whose key the server holds.
+/// Accepts any certificate whose key the server holds.
 #[derive(Debug)]
-struct Anyone(WebPkiSupportedAlgorithms);
+struct AcceptAnyCertificate(WebPkiSupportedAlgorithms);
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _certificate: &CertificateDer<'_>,

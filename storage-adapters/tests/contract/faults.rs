@@ -1,61 +1,62 @@
-//! A server that goes away: no write is confirmed that it lacks, and all recovers by itself.
+//! Server failures: no write is confirmed that the server lacks, and the backend recovers by
+//! itself.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millrace_storage_adapters::{Common, FaultKind};
+use millrace_storage_adapters::{BackendOptions, ErrorKind};
 
-use crate::harness::Subject;
-use crate::support::{Driver, FROM_START, PATIENCE, Seen, common, events};
+use crate::harness::Target;
+use crate::support::{Driver, FROM_START, Received, TIMEOUT, events, options};
 
 const PRODUCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// What a busy machine may add to a deadline.
 const SLACK: Duration = Duration::from_secs(2);
 
-fn impatient() -> Common {
-    Common { produce_timeout: PRODUCE_TIMEOUT, ..common() }
+fn short_timeout() -> BackendOptions {
+    BackendOptions { produce_timeout: PRODUCE_TIMEOUT, ..options() }
 }
 
 #[track_caller]
 fn assert_write_fails_in_time(driver: &mut Driver, topic: &str, ids: Range<usize>) {
-    let began = Instant::now();
-    for outcome in driver.try_write(topic, events(ids)) {
-        assert_eq!(outcome.unwrap_err().kind, FaultKind::Unavailable);
+    let started_at = Instant::now();
+    for result in driver.try_write(topic, events(ids)) {
+        assert_eq!(result.unwrap_err().kind, ErrorKind::Unavailable);
     }
-    assert!(began.elapsed() < PRODUCE_TIMEOUT + SLACK);
+    assert!(started_at.elapsed() < PRODUCE_TIMEOUT + SLACK);
 }
 
 /// A server that has just come up may need a moment more.
 #[track_caller]
 fn write_eventually(driver: &mut Driver, topic: &str, ids: Range<usize>) {
-    let began = Instant::now();
-    while let Some(Err(fault)) =
+    let started_at = Instant::now();
+    while let Some(Err(error)) =
         driver.try_write(topic, events(ids.clone())).into_iter().find(Result::is_err)
     {
-        assert!(began.elapsed() < PATIENCE, "{fault}");
+        assert!(started_at.elapsed() < TIMEOUT, "{error}");
     }
 }
 
 /// Writes that failed may be there too, and any may be there twice.
-fn includes(seen: &Seen, ids: impl IntoIterator<Item = usize>) -> bool {
-    let seen = BTreeSet::from_iter(seen.ids());
-    ids.into_iter().all(|id| seen.contains(&id))
+fn includes(received: &Received, ids: impl IntoIterator<Item = usize>) -> bool {
+    let received = BTreeSet::from_iter(received.ids());
+    ids.into_iter().all(|id| received.contains(&id))
 }
 
-pub(crate) fn fault_down_at_start(subject: &Subject) {
-    let (_turn, mut server) = subject.seize();
-    let common = impatient();
-    let mut earlier = subject.connect(&common);
+pub(crate) fn fault_down_at_start(target: &Target) {
+    let (_guard, mut server) = target.lock_exclusive();
+    let options = short_timeout();
+    let mut earlier = target.connect(&options);
     write_eventually(&mut earlier, "t", 0..10);
     drop(earlier);
     server.command("kill");
 
-    let mut driver = subject.connect(&common);
+    let mut driver = target.connect(&options);
     let tail = driver.tail("t", FROM_START);
     for _ in 0..2 {
-        assert_eq!(driver.down().kind, FaultKind::Unavailable);
+        assert_eq!(driver.down().kind, ErrorKind::Unavailable);
     }
     assert_write_fails_in_time(&mut driver, "t", 100..110);
     assert!(driver.fetched_within(tail, Duration::ZERO).is_none(), "it cannot have caught up");
@@ -63,16 +64,16 @@ pub(crate) fn fault_down_at_start(subject: &Subject) {
     server.command("restart");
     driver.up();
     write_eventually(&mut driver, "t", 10..20);
-    let seen = driver.read_until(tail, |seen| includes(seen, 0..20));
-    assert!(seen.ids().iter().all(|id| *id < 20), "a write that was never sent is stored");
+    let received = driver.read_until(tail, |received| includes(received, 0..20));
+    assert!(received.ids().iter().all(|id| *id < 20), "a write that was never sent is stored");
 }
 
-pub(crate) fn fault_killed_while_writing(subject: &Subject) {
-    const EACH: usize = 5;
-    let (_turn, mut server) = subject.seize();
-    let mut driver = subject.connect(&impatient());
+pub(crate) fn fault_killed_while_writing(target: &Target) {
+    const EVENTS_PER_WRITE: usize = 5;
+    let (_guard, mut server) = target.lock_exclusive();
+    let mut driver = target.connect(&short_timeout());
     driver.up();
-    write_eventually(&mut driver, "t", 0..EACH);
+    write_eventually(&mut driver, "t", 0..EVENTS_PER_WRITE);
     let tail = driver.tail("t", FROM_START);
 
     let mut writes = Vec::new();
@@ -82,52 +83,52 @@ pub(crate) fn fault_killed_while_writing(subject: &Subject) {
             server.command("kill");
         });
         while !killer.is_finished() {
-            let first = (writes.len() + 1) * EACH;
-            writes.push(driver.produce("t", events(first..first + EACH)));
+            let first = (writes.len() + 1) * EVENTS_PER_WRITE;
+            writes.push(driver.produce("t", events(first..first + EVENTS_PER_WRITE)));
             thread::sleep(Duration::from_millis(10));
         }
     });
-    let outcomes = writes.into_iter().flat_map(|write| driver.outcomes(write));
-    let confirmed = (EACH..).zip(outcomes).filter(|(_, outcome)| outcome.is_ok());
-    let confirmed: Vec<_> = (0..EACH).chain(confirmed.map(|(id, _)| id)).collect();
-    assert_eq!(driver.down().kind, FaultKind::Unavailable);
+    let results = writes.into_iter().flat_map(|write| driver.results(write));
+    let confirmed = (EVENTS_PER_WRITE..).zip(results).filter(|(_, result)| result.is_ok());
+    let confirmed: Vec<_> = (0..EVENTS_PER_WRITE).chain(confirmed.map(|(id, _)| id)).collect();
+    assert_eq!(driver.down().kind, ErrorKind::Unavailable);
 
     server.command("restart");
     driver.up();
-    let later = 1_000_000..1_000_000 + EACH;
+    let later = 1_000_000..1_000_000 + EVENTS_PER_WRITE;
     write_eventually(&mut driver, "t", later.clone());
-    let seen =
+    let received =
         driver.read_until(tail, |it| includes(it, confirmed.iter().copied().chain(later.clone())));
-    assert_eq!(seen.gone, 0);
+    assert_eq!(received.lost, 0);
 }
 
-pub(crate) fn fault_hanging(subject: &Subject) {
-    let (_turn, mut server) = subject.seize();
-    let [mut driver, mut leaver] = [(); 2].map(|()| subject.connect(&impatient()));
+pub(crate) fn fault_hanging(target: &Target) {
+    let (_guard, mut server) = target.lock_exclusive();
+    let [mut driver, mut dropped] = [(); 2].map(|()| target.connect(&short_timeout()));
     driver.up();
     write_eventually(&mut driver, "t", 0..10);
-    write_eventually(&mut leaver, "t", 0..10);
+    write_eventually(&mut dropped, "t", 0..10);
     let tail = driver.tail("t", FROM_START);
-    leaver.tail("t", FROM_START);
-    driver.read_until(tail, |seen| includes(seen, 0..10));
+    dropped.tail("t", FROM_START);
+    driver.read_until(tail, |received| includes(received, 0..10));
 
     server.command("pause");
-    leaver.produce("t", events(10..20));
+    dropped.produce("t", events(10..20));
     assert_write_fails_in_time(&mut driver, "t", 10..20);
-    assert_eq!(driver.down().kind, FaultKind::Unavailable);
-    let began = Instant::now();
-    drop(leaver);
-    assert!(began.elapsed() < Duration::from_secs(1));
+    assert_eq!(driver.down().kind, ErrorKind::Unavailable);
+    let started_at = Instant::now();
+    drop(dropped);
+    assert!(started_at.elapsed() < Duration::from_secs(1));
 
     server.command("resume");
     driver.up();
     write_eventually(&mut driver, "t", 20..30);
-    assert_eq!(driver.read_until(tail, |seen| includes(seen, 20..30)).gone, 0);
+    assert_eq!(driver.read_until(tail, |received| includes(received, 20..30)).lost, 0);
 }
 
-pub(crate) fn fault_back_without_its_data(subject: &Subject) {
-    let (_turn, mut server) = subject.seize();
-    let mut driver = subject.connect(&common());
+pub(crate) fn fault_back_without_its_data(target: &Target) {
+    let (_guard, mut server) = target.lock_exclusive();
+    let mut driver = target.connect(&options());
     driver.up();
     driver.write("t", events(0..62));
     let tail = driver.tail("t", FROM_START);
@@ -136,10 +137,14 @@ pub(crate) fn fault_back_without_its_data(subject: &Subject) {
     server.command("wipe");
     // Fewer than before in each partition, so that every position lies beyond the end.
     write_eventually(&mut driver, "t", 62..93);
-    let after = driver.read_until(tail, |seen| includes(seen, 62..93));
+    let after = driver.read_until(tail, |received| includes(received, 62..93));
     assert!(after.ids().iter().all(|id| *id >= 62));
-    if !subject.keeps_positions {
-        let lost = before.next.values().filter(|offset| **offset > 0).count() as u64;
-        assert!((1..=lost).contains(&after.gone), "{} gone of {lost} partitions", after.gone);
+    if !target.keeps_positions {
+        let partitions = before.next.values().filter(|offset| **offset > 0).count() as u64;
+        assert!(
+            (1..=partitions).contains(&after.lost),
+            "{} lost in {partitions} partitions",
+            after.lost
+        );
     }
 }

@@ -3,43 +3,44 @@
 use std::process::Command;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use millrace_storage_adapters::{Backend, Common, Reporter};
+use millrace_storage_adapters::{Backend, BackendOptions, Reporter};
 
-use crate::support::{Driver, common, variable};
+use crate::support::{Driver, options, variable};
 
 /// A test that disturbs a server, or counts threads, runs alone.
-static TURN: RwLock<()> = RwLock::new(());
+static SERVER_LOCK: RwLock<()> = RwLock::new(());
 
-pub(crate) struct Subject {
-    /// As `scripts/test-servers` calls it.
+pub(crate) struct Target {
+    /// The server's name in `scripts/test-servers`.
     pub(crate) server: &'static str,
-    /// Whether the server, not the caller, knows where a shared tail stands.
+    /// Whether the server keeps a shared tail's position, and not the caller.
     pub(crate) keeps_positions: bool,
-    /// Takes the server's address.
-    pub(crate) connect: fn(String, Common, Reporter) -> Box<dyn Backend>,
+    /// Creates the backend, given the server's address.
+    pub(crate) connect: fn(String, BackendOptions, Reporter) -> Box<dyn Backend>,
 }
 
-pub(crate) type Turn = RwLockReadGuard<'static, ()>;
+pub(crate) type SharedGuard = RwLockReadGuard<'static, ()>;
 
-impl Subject {
-    pub(crate) fn connect(&self, common: &Common) -> Driver {
+impl Target {
+    pub(crate) fn connect(&self, options: &BackendOptions) -> Driver {
         let address = variable(&format!("MILLRACE_TEST_{}", self.server.to_uppercase()));
-        Driver::new(|reporter| (self.connect)(address, common.clone(), reporter))
+        Driver::new(|reporter| (self.connect)(address, options.clone(), reporter))
     }
 
-    /// A backend in a namespace of its own, whose server is left in peace during the turn.
-    pub(crate) fn start(&self) -> (Driver, Turn) {
-        let turn = self.share();
-        (self.connect(&common()), turn)
+    /// Creates a backend in a namespace of its own. No test disturbs its server while the guard is
+    /// held.
+    pub(crate) fn start(&self) -> (Driver, SharedGuard) {
+        let guard = self.lock_shared();
+        (self.connect(&options()), guard)
     }
 
-    pub(crate) fn share(&self) -> Turn {
-        TURN.read().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn lock_shared(&self) -> SharedGuard {
+        SERVER_LOCK.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn seize(&self) -> (RwLockWriteGuard<'static, ()>, Server) {
-        let turn = TURN.write().unwrap_or_else(PoisonError::into_inner);
-        (turn, Server { name: self.server, is_disturbed: false })
+    pub(crate) fn lock_exclusive(&self) -> (RwLockWriteGuard<'static, ()>, Server) {
+        let guard = SERVER_LOCK.write().unwrap_or_else(PoisonError::into_inner);
+        (guard, Server { name: self.server, is_disturbed: false })
     }
 }
 
@@ -50,7 +51,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Takes a command of `scripts/test-servers`.
+    /// Runs a command of `scripts/test-servers`.
     pub(crate) fn command(&mut self, command: &str) {
         assert!(self.run(command), "test-servers {command} {} failed", self.name);
         self.is_disturbed = matches!(command, "kill" | "pause");

@@ -17,13 +17,13 @@ mod reading;
 mod support;
 mod writing;
 
-/// Makes a module with the whole suite for one [`harness::Subject`].
+/// Makes a module with the whole suite for one [`harness::Target`].
 macro_rules! contract {
-    ($module:ident, $reason:literal, $subject:expr) => {
+    ($module:ident, $reason:literal, $target:expr) => {
         mod $module {
-            use crate::harness::Subject;
+            use crate::harness::Target;
 
-            const SUBJECT: Subject = $subject;
+            const SUBJECT: Target = $target;
 
             contract! { @tests $reason,
                 writing::events_come_back_unchanged_from_where_they_were_stored,
@@ -36,10 +36,10 @@ macro_rules! contract {
                 reading::a_tail_starts_at_records,
                 reading::a_position_beyond_the_end_starts_over,
                 reading::a_backlog_comes_in_bounded_reports,
-                reading::an_unreadable_record_is_counted_and_passed,
-                reading::a_held_report_stops_its_own_tail_only,
+                reading::an_unreadable_record_is_counted_and_skipped,
+                reading::a_tail_that_is_not_advanced_stops_no_other,
                 reading::a_later_run_gets_what_was_not_stored,
-                reading::an_ended_tail_falls_silent,
+                reading::an_ended_tail_reports_no_more_events,
                 reading::many_tails_share_few_threads,
                 faults::fault_down_at_start,
                 faults::fault_killed_while_writing,
@@ -61,12 +61,12 @@ macro_rules! contract {
 macro_rules! rocketmq {
     ($consume:ident) => {{
         use millrace_storage_adapters::rocketmq::{Config, Consume, connect};
-        Subject {
+        Target {
             server: "rocketmq",
             keeps_positions: matches!(Consume::$consume, Consume::Pop),
-            connect: |address, common, reporter| {
+            connect: |address, options, reporter| {
                 let (name_servers, consume) = (vec![address], Consume::$consume);
-                connect(Config { name_servers, consume, ..Config::default() }, common, reporter)
+                connect(Config { name_servers, consume, ..Config::default() }, options, reporter)
                     .unwrap()
             },
         }
@@ -83,12 +83,12 @@ contract!(rocketmq_pop, "needs RocketMQ: scripts/test-servers start rocketmq", r
 contract!(
     kafka,
     "needs Kafka: scripts/test-servers start kafka",
-    Subject {
+    Target {
         server: "kafka",
         keeps_positions: false,
-        connect: |servers, common, reporter| {
+        connect: |servers, options, reporter| {
             use millrace_storage_adapters::kafka::{Config, connect};
-            connect(Config { servers, ..Config::default() }, common, reporter).unwrap()
+            connect(Config { servers, ..Config::default() }, options, reporter).unwrap()
         },
     }
 );

@@ -1,4 +1,5 @@
-//! What the contract leaves open: RocketMQ's own features, and what its test server cannot show.
+//! Tests beyond the contract suite: RocketMQ's own features, and cases that its test server cannot
+//! produce.
 
 #![cfg(feature = "rocketmq")]
 
@@ -8,7 +9,7 @@ mod real;
 #[path = "../support/mod.rs"]
 mod support;
 
-use millrace_storage_adapters::Common;
+use millrace_storage_adapters::BackendOptions;
 use millrace_storage_adapters::rocketmq::{self, Config};
 
 use self::support::Driver;
@@ -17,6 +18,6 @@ fn config(name_server: &str) -> Config {
     Config { name_servers: vec![name_server.to_owned()], ..Config::default() }
 }
 
-fn connect(config: Config, common: &Common) -> Driver {
-    Driver::new(|reporter| rocketmq::connect(config, common.clone(), reporter).unwrap())
+fn connect(config: Config, options: &BackendOptions) -> Driver {
+    Driver::new(|reporter| rocketmq::connect(config, options.clone(), reporter).unwrap())
 }

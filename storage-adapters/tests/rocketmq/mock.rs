@@ -1,35 +1,35 @@
-//! A name server and a broker on one loopback port, which answer as a test tells them to.
+//! A mock name server and broker on one loopback port, whose responses a test scripts.
 
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
 
-use millrace_storage_adapters::rocketmq::wire::{ask, said};
+use millrace_storage_adapters::rocketmq::wire::{request_code, response_code};
 use serde_json::{Value, json};
 use tokio_rustls::rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 const HANG_UP: i32 = -1;
 
-pub(crate) struct Asked {
+pub(crate) struct MockRequest {
     pub(crate) code: i32,
     pub(crate) body: Vec<u8>,
     fields: Value,
 }
 
-impl Asked {
+impl MockRequest {
     pub(crate) fn field(&self, name: &str) -> &str {
         self.fields[name].as_str().unwrap()
     }
 }
 
-pub(crate) struct Answer {
+pub(crate) struct MockResponse {
     code: i32,
     fields: Value,
     body: Vec<u8>,
 }
 
-impl Answer {
+impl MockResponse {
     pub(crate) fn new(code: i32) -> Self {
         Self { code, fields: json!({}), body: Vec::new() }
     }
@@ -48,61 +48,68 @@ impl Answer {
     }
 }
 
-/// Returns its address. Where `script` has no answer, every topic has one queue, which is empty.
+/// Starts the mock and returns its address. Where `script` gives no response, every topic has one
+/// empty queue.
 pub(crate) fn start(
     tls: Option<ServerConfig>,
-    script: impl Fn(&Asked) -> Option<Answer> + Send + Sync + 'static,
+    script: impl Fn(&MockRequest) -> Option<MockResponse> + Send + Sync + 'static,
 ) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let own = address.clone();
-    let answer = Arc::new(move |asked: &Asked| script(asked).unwrap_or_else(|| usual(asked, &own)));
+    let respond = Arc::new(move |request: &MockRequest| {
+        script(request).unwrap_or_else(|| default_response(request, &own))
+    });
     let tls = tls.map(Arc::new);
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let (answer, tls) = (answer.clone(), tls.clone());
+            let (respond, tls) = (respond.clone(), tls.clone());
             thread::spawn(move || match tls.map(|tls| ServerConnection::new(tls).unwrap()) {
-                Some(session) => serve(StreamOwned::new(session, stream), &*answer),
-                None => serve(stream, &*answer),
+                Some(session) => serve(StreamOwned::new(session, stream), &*respond),
+                None => serve(stream, &*respond),
             });
         }
     });
     address
 }
 
-/// In Apache's dialect of JSON.
-fn usual(asked: &Asked, address: &str) -> Answer {
+/// The default responses, in RocketMQ's dialect of JSON.
+fn default_response(request: &MockRequest, address: &str) -> MockResponse {
     let broker = format!(r#"{{"cluster":"c","brokerName":"b","brokerAddrs":{{0:"{address}"}}}}"#);
     let queues = r#"{"brokerName":"b","readQueueNums":1,"writeQueueNums":1,"perm":6}"#;
-    let ok = Answer::new(said::OK);
-    match asked.code {
-        ask::CLUSTERS => ok.with_body(format!(r#"{{"brokerAddrTable":{{"b":{broker}}}}}"#)),
-        ask::ROUTE => {
+    let ok = MockResponse::new(response_code::OK);
+    match request.code {
+        request_code::CLUSTERS => {
+            ok.with_body(format!(r#"{{"brokerAddrTable":{{"b":{broker}}}}}"#))
+        }
+        request_code::ROUTE => {
             ok.with_body(format!(r#"{{"brokerDatas":[{broker}],"queueDatas":[{queues}]}}"#))
         }
-        ask::SEND | ask::SEND_BATCH => ok.with("queueOffset", 0),
+        request_code::SEND | request_code::SEND_BATCH => ok.with("queueOffset", 0),
         _ => ok.with("offset", 0),
     }
 }
 
-fn serve(mut stream: impl Read + Write, answer: &impl Fn(&Asked) -> Answer) -> io::Result<()> {
+fn serve(
+    mut stream: impl Read + Write,
+    respond: &impl Fn(&MockRequest) -> MockResponse,
+) -> io::Result<()> {
     loop {
         let mut lengths = [[0; 4]; 2];
         stream.read_exact(lengths.as_flattened_mut())?;
         let [frame_len, header_len] = lengths.map(|len| u32::from_be_bytes(len) as usize);
         let mut frame = vec![0; frame_len - 4];
         stream.read_exact(&mut frame)?;
-        let asked: Value = serde_json::from_slice(&frame[..header_len])?;
-        let Answer { code, fields, body } = answer(&Asked {
-            code: asked["code"].as_i64().unwrap() as i32,
-            fields: asked["extFields"].clone(),
+        let request_header: Value = serde_json::from_slice(&frame[..header_len])?;
+        let MockResponse { code, fields, body } = respond(&MockRequest {
+            code: request_header["code"].as_i64().unwrap() as i32,
+            fields: request_header["extFields"].clone(),
             body: frame.split_off(header_len),
         });
         if code == HANG_UP {
             return Ok(());
         }
-        let header =
-            json!({ "code": code, "flag": 1, "opaque": asked["opaque"], "extFields": fields });
+        let header = json!({ "code": code, "flag": 1, "opaque": request_header["opaque"], "extFields": fields });
         let header = header.to_string().into_bytes();
         let lengths =
             [4 + header.len() + body.len(), header.len()].map(|it| (it as u32).to_be_bytes());

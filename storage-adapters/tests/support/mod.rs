@@ -9,18 +9,19 @@ use std::time::{Duration, Instant};
 
 use millrace_core::{BackendOffset, EventBuf, Name, Parser, TailFrom};
 use millrace_storage_adapters::{
-    Backend, Common, Fault, Fetched, Outgoing, ProduceId, Report, Reporter, TailId, Tls,
+    Backend, BackendError, BackendOptions, Fetched, OutgoingEvent, ProduceId, Report, Reporter,
+    TailId, Tls,
 };
 
 /// How long a report that must come may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) const FROM_START: TailFrom = TailFrom::Records(Vec::new(), Vec::new());
 
-pub(crate) type Outcomes = Vec<Result<BackendOffset, Fault>>;
+pub(crate) type EventResults = Vec<Result<BackendOffset, BackendError>>;
 
 /// Settings with a namespace that no other test has.
-pub(crate) fn common() -> Common {
-    Common {
+pub(crate) fn options() -> BackendOptions {
+    BackendOptions {
         namespace: Some(format!("test{:016x}", fastrand::u64(..))),
         group_suffix: String::new(),
         event_bytes_max: 256 << 10,
@@ -35,21 +36,23 @@ pub(crate) fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; see scripts/test-servers"))
 }
 
-/// Takes the members that follow the required ones, each with its leading comma.
-pub(crate) fn event_with(id: usize, members: &str) -> Outgoing {
+/// Builds an event with further JSON `members`, each with its leading comma.
+pub(crate) fn event_with(id: usize, members: &str) -> OutgoingEvent {
     let json = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"{members}}}"#);
     let mut parser = Parser::default();
-    Outgoing::Published(EventBuf::new(parser.parse(json.as_bytes()).unwrap(), usize::MAX).unwrap())
+    OutgoingEvent::Published(
+        EventBuf::new(parser.parse(json.as_bytes()).unwrap(), usize::MAX).unwrap(),
+    )
 }
 
-/// One without a key, so that all such keep their order.
-pub(crate) fn event_of_size(id: usize, bytes: usize) -> Outgoing {
+/// Builds an event without a key, so that all such events keep their order.
+pub(crate) fn event_of_size(id: usize, bytes: usize) -> OutgoingEvent {
     let data: String = std::iter::repeat_with(fastrand::alphanumeric).take(bytes).collect();
     event_with(id, &format!(r#","data":"{data}""#))
 }
 
-/// They have enough subjects to reach every partition.
-pub(crate) fn events(ids: Range<usize>) -> Vec<Outgoing> {
+/// Builds events with enough subjects to reach every partition.
+pub(crate) fn events(ids: Range<usize>) -> Vec<OutgoingEvent> {
     ids.map(|id| event_with(id, &format!(r#","subject":"s{}""#, id % 31))).collect()
 }
 
@@ -59,29 +62,29 @@ pub(crate) fn id_of(event: &EventBuf) -> usize {
 
 /// The sum of a tail's reports.
 #[derive(Debug, Default)]
-pub(crate) struct Seen {
+pub(crate) struct Received {
     pub(crate) events: Vec<(EventBuf, BackendOffset)>,
     pub(crate) next: BTreeMap<u32, u64>,
     pub(crate) times_caught_up: usize,
     pub(crate) unreadable: u64,
-    pub(crate) gone: u64,
+    pub(crate) lost: u64,
 }
 
-impl Seen {
+impl Received {
     pub(crate) fn add(&mut self, fetched: Fetched) {
         self.events.extend(fetched.events);
         self.next.extend(fetched.next.iter().map(|next| (next.partition, next.offset)));
         self.times_caught_up += usize::from(fetched.is_caught_up);
         self.unreadable += fetched.unreadable;
-        self.gone += fetched.gone;
+        self.lost += fetched.lost;
     }
 
     pub(crate) fn position(&self) -> TailFrom {
-        let origin = |(&partition, &offset)| BackendOffset { partition, offset };
-        TailFrom::Records(self.next.iter().map(origin).collect(), Vec::new())
+        let backend_offset = |(&partition, &offset)| BackendOffset { partition, offset };
+        TailFrom::Records(self.next.iter().map(backend_offset).collect(), Vec::new())
     }
 
-    /// Sorted, since partitions come in any order.
+    /// The events' ids, sorted, since partitions are read in any order.
     pub(crate) fn ids(&self) -> Vec<usize> {
         let mut ids: Vec<_> = self.events.iter().map(|(event, _)| id_of(event)).collect();
         ids.sort_unstable();
@@ -97,7 +100,7 @@ impl Seen {
 pub(crate) struct Driver {
     pub(crate) backend: Box<dyn Backend>,
     reports: mpsc::Receiver<Report>,
-    /// Those that came while another was awaited.
+    /// The reports that arrived while another was awaited.
     unclaimed: Vec<Report>,
     last_id: u64,
 }
@@ -127,9 +130,9 @@ impl Driver {
     /// Waits for an `Up`, and forgets each `Down` before it.
     #[track_caller]
     pub(crate) fn up(&mut self) {
-        let (deadline, mut last) = (Instant::now() + PATIENCE, None);
+        let (deadline, mut last) = (Instant::now() + TIMEOUT, None);
         while Instant::now() < deadline {
-            last = self.claim(PATIENCE, |it| matches!(it, Report::Up | Report::Down(_)));
+            last = self.claim(TIMEOUT, |it| matches!(it, Report::Up | Report::Down(_)));
             if let Some(Report::Up) = last {
                 return;
             }
@@ -138,9 +141,9 @@ impl Driver {
     }
 
     #[track_caller]
-    pub(crate) fn down(&mut self) -> Fault {
-        match self.claim(PATIENCE, |report| matches!(report, Report::Down(_))) {
-            Some(Report::Down(fault)) => fault,
+    pub(crate) fn down(&mut self) -> BackendError {
+        match self.claim(TIMEOUT, |report| matches!(report, Report::Down(_))) {
+            Some(Report::Down(error)) => error,
             _ => panic!("no Down"),
         }
     }
@@ -149,7 +152,7 @@ impl Driver {
     pub(crate) fn topics(&mut self) -> Vec<String> {
         self.backend.list_topics();
         let Some(Report::Topics(topics)) =
-            self.claim(PATIENCE, |it| matches!(it, Report::Topics(_)))
+            self.claim(TIMEOUT, |it| matches!(it, Report::Topics(_)))
         else {
             panic!("no Topics");
         };
@@ -158,30 +161,30 @@ impl Driver {
         topics
     }
 
-    pub(crate) fn produce(&mut self, topic: &str, events: Vec<Outgoing>) -> ProduceId {
+    pub(crate) fn produce(&mut self, topic: &str, events: Vec<OutgoingEvent>) -> ProduceId {
         self.last_id += 1;
         self.backend.produce(ProduceId(self.last_id), &Name::topic(topic).unwrap(), events);
         ProduceId(self.last_id)
     }
 
     #[track_caller]
-    pub(crate) fn outcomes(&mut self, id: ProduceId) -> Outcomes {
-        match self.claim(PATIENCE, |it| matches!(it, Report::Produced(of, _) if *of == id)) {
-            Some(Report::Produced(_, outcomes)) => outcomes,
+    pub(crate) fn results(&mut self, id: ProduceId) -> EventResults {
+        match self.claim(TIMEOUT, |it| matches!(it, Report::Produced(of, _) if *of == id)) {
+            Some(Report::Produced(_, results)) => results,
             _ => panic!("no Produced"),
         }
     }
 
     #[track_caller]
-    pub(crate) fn try_write(&mut self, topic: &str, events: Vec<Outgoing>) -> Outcomes {
+    pub(crate) fn try_write(&mut self, topic: &str, events: Vec<OutgoingEvent>) -> EventResults {
         let (count, id) = (events.len(), self.produce(topic, events));
-        let outcomes = self.outcomes(id);
-        assert_eq!(outcomes.len(), count);
-        outcomes
+        let results = self.results(id);
+        assert_eq!(results.len(), count);
+        results
     }
 
     #[track_caller]
-    pub(crate) fn write(&mut self, topic: &str, events: Vec<Outgoing>) -> Vec<BackendOffset> {
+    pub(crate) fn write(&mut self, topic: &str, events: Vec<OutgoingEvent>) -> Vec<BackendOffset> {
         self.try_write(topic, events).into_iter().collect::<Result<_, _>>().unwrap()
     }
 
@@ -209,10 +212,10 @@ impl Driver {
 
     #[track_caller]
     pub(crate) fn fetched(&mut self, tail: TailId) -> Fetched {
-        self.fetched_within(tail, PATIENCE).expect("a report")
+        self.fetched_within(tail, TIMEOUT).expect("a report")
     }
 
-    /// Advances a tail up to its first report with events, and holds that.
+    /// Advances a tail up to its first report with events, and returns that without advancing.
     #[track_caller]
     pub(crate) fn hold(&mut self, tail: TailId) -> Fetched {
         loop {
@@ -225,35 +228,43 @@ impl Driver {
     }
 
     #[track_caller]
-    pub(crate) fn read_until(&mut self, tail: TailId, is_done: impl Fn(&Seen) -> bool) -> Seen {
-        let mut seen = Seen::default();
-        while !is_done(&seen) {
-            let Some(fetched) = self.fetched_within(tail, PATIENCE) else {
-                panic!("the tail stalls after {} events, at {:?}", seen.events.len(), seen.next);
+    pub(crate) fn read_until(
+        &mut self,
+        tail: TailId,
+        is_done: impl Fn(&Received) -> bool,
+    ) -> Received {
+        let mut received = Received::default();
+        while !is_done(&received) {
+            let Some(fetched) = self.fetched_within(tail, TIMEOUT) else {
+                panic!(
+                    "the tail stalls after {} events, at {:?}",
+                    received.events.len(),
+                    received.next
+                );
             };
-            seen.add(fetched);
+            received.add(fetched);
             self.backend.advance(tail);
         }
-        seen
+        received
     }
 
     #[track_caller]
-    pub(crate) fn read(&mut self, tail: TailId, count: usize) -> Seen {
-        self.read_until(tail, |seen| seen.events.len() >= count)
+    pub(crate) fn read(&mut self, tail: TailId, count: usize) -> Received {
+        self.read_until(tail, |received| received.events.len() >= count)
     }
 
     #[track_caller]
-    pub(crate) fn catch_up(&mut self, tail: TailId) -> Seen {
-        self.read_until(tail, |seen| seen.times_caught_up > 0)
+    pub(crate) fn catch_up(&mut self, tail: TailId) -> Received {
+        self.read_until(tail, |received| received.times_caught_up > 0)
     }
 
     /// Writes events to a new topic, and waits until readers see them, which may be a moment later.
     #[track_caller]
-    pub(crate) fn fill(&mut self, topic: &str, events: Vec<Outgoing>) -> Seen {
+    pub(crate) fn fill(&mut self, topic: &str, events: Vec<OutgoingEvent>) -> Received {
         let count = self.write(topic, events).len() as u64;
         let tail = self.private_tail(topic, FROM_START);
-        let seen = self.read_until(tail, |it| it.events.len() as u64 + it.unreadable >= count);
+        let received = self.read_until(tail, |it| it.events.len() as u64 + it.unreadable >= count);
         self.backend.untail(tail);
-        seen
+        received
     }
 }

@@ -1,6 +1,6 @@
 //! Translates Java's SASL properties. No error quotes `sasl.jaas.config`, which holds the password.
 
-use super::{Error, Properties, refuse};
+use super::{Error, Properties, invalid_property};
 
 const JAAS: &str = "sasl.jaas.config";
 const MECHANISM: &str = "sasl.mechanism";
@@ -12,13 +12,13 @@ const OAUTH_METHOD: &str = "sasl.oauthbearer.method";
 /// With 0, librdkafka never runs `kinit`.
 pub(super) const RELOGIN: &str = "sasl.kerberos.min.time.before.relogin";
 
-/// What the settings say.
-pub(in crate::kafka) struct Grant {
+/// The settings for OAuth's client credentials grant.
+pub(in crate::kafka) struct OAuthGrant {
     pub url: String,
     pub client_id: String,
     pub secret: String,
     pub scope: Option<String>,
-    /// Names and values in turn, which go to Kafka with the token.
+    /// The SASL extensions that go to Kafka with the token, as names and values in turn.
     pub extensions: Vec<String>,
 }
 
@@ -26,7 +26,7 @@ pub(in crate::kafka) struct Grant {
 struct Module {
     class: &'static str,
     mechanism: Option<&'static str>,
-    /// Each option that it must have, and librdkafka's name for it.
+    /// Each required option, with librdkafka's name for it.
     required: &'static [(&'static str, &'static str)],
     optional: &'static [(&'static str, &'static str)],
     /// Options that change nothing here.
@@ -77,10 +77,11 @@ const MODULES: [Module; 4] = [
     },
 ];
 
-/// Takes out the properties of OAuth, which librdkafka has no use for.
-pub(super) fn translate(properties: &mut Properties) -> Result<Option<Grant>, Error> {
+/// Rewrites Java's SASL properties as librdkafka's. Those for OAuth are removed and returned, since
+/// we fetch the token ourselves.
+pub(super) fn translate(properties: &mut Properties) -> Result<Option<OAuthGrant>, Error> {
     if let Some(entry) = properties.remove(JAAS) {
-        take_in(&entry, properties).map_err(|problem| refuse(JAAS, problem))?;
+        apply_jaas_entry(&entry, properties).map_err(|problem| invalid_property(JAAS, problem))?;
     }
     let protocol = properties.get("security.protocol").map(|it| it.to_ascii_uppercase());
     if !protocol.is_some_and(|it| it.starts_with("SASL")) {
@@ -89,10 +90,10 @@ pub(super) fn translate(properties: &mut Properties) -> Result<Option<Grant>, Er
     match properties.get(MECHANISM).map_or("", String::as_str) {
         "OAUTHBEARER" => take_grant(properties).map(Some),
         "GSSAPI" if !cfg!(feature = "kerberos") => {
-            Err(refuse(MECHANISM, "GSSAPI needs a build with the Cargo feature kerberos"))
+            Err(invalid_property(MECHANISM, "GSSAPI needs a build with the Cargo feature kerberos"))
         }
         "GSSAPI" => {
-            // Without a keytab, it uses the ticket that the broker's user has.
+            // Without a keytab, the client uses the ticket of the user that runs the broker.
             if !properties.keys().any(|key| key.ends_with(".keytab") || key.ends_with(".kinit.cmd"))
             {
                 properties.insert(RELOGIN.into(), "0".into());
@@ -100,37 +101,47 @@ pub(super) fn translate(properties: &mut Properties) -> Result<Option<Grant>, Er
             Ok(None)
         }
         known if MECHANISMS.contains(&known) => Ok(None),
-        _ => Err(refuse(MECHANISM, format!("it must be one of {}", MECHANISMS.join(", ")))),
+        _ => {
+            Err(invalid_property(MECHANISM, format!("it must be one of {}", MECHANISMS.join(", "))))
+        }
     }
 }
 
-fn take_grant(properties: &mut Properties) -> Result<Grant, Error> {
+fn take_grant(properties: &mut Properties) -> Result<OAuthGrant, Error> {
     if properties
         .remove(HANDLER)
         .is_some_and(|it| !it.ends_with(".OAuthBearerLoginCallbackHandler"))
     {
-        return Err(refuse(HANDLER, "only OAuthBearerLoginCallbackHandler can be translated"));
+        return Err(invalid_property(
+            HANDLER,
+            "only OAuthBearerLoginCallbackHandler can be translated",
+        ));
     }
     if properties.remove(OAUTH_METHOD).is_some_and(|it| !it.eq_ignore_ascii_case("oidc")) {
-        return Err(refuse(OAUTH_METHOD, "it must be oidc"));
+        return Err(invalid_property(OAUTH_METHOD, "it must be oidc"));
     }
     let mut required = |key: &str| {
         // Kafka 4.1 has longer names for the id and the secret.
         let longer = properties.remove(&key.replace(".client.", ".client.credentials.client."));
-        properties.remove(key).or(longer).ok_or_else(|| refuse(key, "OAUTHBEARER needs it"))
+        properties
+            .remove(key)
+            .or(longer)
+            .ok_or_else(|| invalid_property(key, "OAUTHBEARER needs it"))
     };
     let url = required(TOKEN_URL)?;
     let client_id = required("sasl.oauthbearer.client.id")?;
     let secret = required("sasl.oauthbearer.client.secret")?;
     if !url.starts_with("https://") && !url.starts_with("http://") {
-        return Err(refuse(TOKEN_URL, "it must begin with https:// or http://"));
+        return Err(invalid_property(TOKEN_URL, "it must begin with https:// or http://"));
     }
     let mut extensions = Vec::new();
     for pair in properties.remove(EXTENSIONS).iter().flat_map(|all| all.split(',')) {
-        let pair = pair.split_once('=').ok_or_else(|| refuse(EXTENSIONS, "its form is a=1,b=2"))?;
+        let pair = pair
+            .split_once('=')
+            .ok_or_else(|| invalid_property(EXTENSIONS, "its form is a=1,b=2"))?;
         extensions.extend([pair.0, pair.1].map(|text| text.trim().to_owned()));
     }
-    Ok(Grant {
+    Ok(OAuthGrant {
         url,
         client_id,
         secret,
@@ -139,18 +150,18 @@ fn take_grant(properties: &mut Properties) -> Result<Grant, Error> {
     })
 }
 
-fn take_in(entry: &str, properties: &mut Properties) -> Result<(), String> {
+fn apply_jaas_entry(entry: &str, properties: &mut Properties) -> Result<(), String> {
     const FORM: &str = r#"its form is: LoginModule required name="value" ...;"#;
     let tokens = tokenize(entry).ok_or(FORM)?;
     let tokens = tokens.strip_suffix(&[Token::End]).unwrap_or(&tokens);
-    let [Token::Text(class), Token::Text(_flag), options @ ..] = tokens else {
+    let [Token::Text(class), Token::Text(_flag), arguments @ ..] = tokens else {
         return Err(FORM.into());
     };
     let Some(module) = MODULES.iter().find(|it| class.rsplit('.').next() == Some(it.class)) else {
         return Err(format!("only {} can be translated", MODULES.map(|it| it.class).join(", ")));
     };
     let (known, mut extensions) = ([module.required, module.optional].concat(), Vec::new());
-    for option in options.chunks(3) {
+    for option in arguments.chunks(3) {
         let [Token::Text(name), Token::Equals, Token::Text(value)] = option else {
             return Err(FORM.into());
         };
@@ -184,7 +195,7 @@ enum Token {
     End,
 }
 
-/// `None` if a quote is left open.
+/// Returns `None` if a quote is left open.
 fn tokenize(entry: &str) -> Option<Vec<Token>> {
     let mut chars = entry.chars().peekable();
     let mut tokens = Vec::new();

@@ -13,7 +13,7 @@ use openssl::pkey::PKey;
 use openssl::sha::sha1;
 use openssl::x509::X509;
 
-use super::stores::Store;
+use super::tls::KeyStore;
 
 pub(super) const MAGIC: [u8; 4] = 0xFEED_FEED_u32.to_be_bytes();
 const VERSION: usize = 2;
@@ -22,12 +22,13 @@ const CERTIFICATE_ENTRY: usize = 2;
 const DIGEST_BYTES: usize = 20;
 const DAMAGED: &str = "the JKS file is damaged";
 
-/// As in Java, the file is checked only if its password is given. Keys are passed over without theirs.
+/// Reads a store. As in Java, the file's digest is checked only if its password is given. Keys are
+/// skipped unless `key_password` is given.
 pub(super) fn read(
     file: &[u8],
     password: Option<&str>,
     key_password: Option<&str>,
-) -> Result<Store, &'static str> {
+) -> Result<KeyStore, &'static str> {
     let (body, digest) = file.split_last_chunk::<DIGEST_BYTES>().ok_or(DAMAGED)?;
     if password
         .is_some_and(|it| sha1(&[&utf16(it), &b"Mighty Aphrodite"[..], body].concat()) != *digest)
@@ -35,7 +36,7 @@ pub(super) fn read(
         return Err("its password is wrong, or the file is damaged");
     }
     let entries = Input(body).entries().ok_or(DAMAGED)?;
-    let mut store = Store::default();
+    let mut store = KeyStore::default();
     for Entry { protected_key, certificates } in entries {
         if let (Some(protected), Some(password), None) = (protected_key, key_password, &store.key) {
             let key = unprotect(protected, &utf16(password)).ok_or("ssl.key.password is wrong")?;
@@ -51,8 +52,8 @@ fn utf16(password: &str) -> Vec<u8> {
     password.encode_utf16().flat_map(u16::to_be_bytes).collect()
 }
 
-/// The key lies between a salt and a digest, in the second part of a DER sequence. It is masked by a
-/// chain of digests that starts from the salt.
+/// Decrypts a private key. It lies between a salt and a digest, in the second part of a DER
+/// sequence, and is masked by a chain of digests that starts from the salt.
 fn unprotect(protected: &[u8], password: &[u8]) -> Option<Vec<u8>> {
     let mut parts = Input(Input(protected).der_content()?);
     let _algorithm = parts.der_content()?;

@@ -1,11 +1,11 @@
-//! The properties of each of librdkafka's clients: our defaults, then the user's, then those that the
-//! guarantees rest on.
+//! Builds the properties of each librdkafka client from our defaults, the user's properties, and
+//! the fixed ones that the guarantees depend on.
 
 mod jaas;
 mod jks;
-mod stores;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,13 +13,13 @@ use std::fmt::Display;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
-pub(super) use self::jaas::Grant;
+pub(super) use self::jaas::OAuthGrant;
 use super::config::{Config, Error};
-use crate::Common;
+use crate::BackendOptions;
 
 type Properties = BTreeMap<String, String>;
 
-/// Well below what a topic takes by default, and enough to fill a fast link.
+/// The default batch size: well below a topic's default limit, and enough to fill a fast link.
 const BATCH_BYTES: usize = 256 << 10;
 
 /// librdkafka's other names for properties that are set here.
@@ -56,11 +56,11 @@ pub(super) struct Settings {
     properties: Properties,
     group_id: String,
     batch_bytes: usize,
-    pub(super) grant: Option<Grant>,
+    pub(super) grant: Option<OAuthGrant>,
 }
 
 impl Settings {
-    pub(super) fn new(config: &Config, common: &Common) -> Result<Self, Error> {
+    pub(super) fn new(config: &Config, options: &BackendOptions) -> Result<Self, Error> {
         let mut given = Properties::new();
         for (key, value) in &config.properties {
             let alias = ALIASES.iter().find(|(alias, _)| alias == key);
@@ -71,27 +71,28 @@ impl Settings {
                 None => allowed.first(),
                 Some(value) => {
                     let chosen = allowed.iter().find(|it| it.eq_ignore_ascii_case(value));
-                    Some(chosen.ok_or_else(|| refuse(key, reason))?)
+                    Some(chosen.ok_or_else(|| invalid_property(key, reason))?)
                 }
             };
             given.extend(value.map(|value| (key.to_owned(), (*value).to_owned())));
         }
         let grant = jaas::translate(&mut given)?;
-        stores::translate(&mut given, &common.tls)?;
+        tls::translate(&mut given, &options.tls)?;
 
         let batch_bytes = given.remove("batch.size").map_or(Ok(BATCH_BYTES), |it| it.parse());
-        let batch_bytes = batch_bytes.map_err(|error| refuse("batch.size", error))?;
-        // librdkafka wants a group even for partitions that are assigned by hand. It never joins it.
-        let group_id = given.remove("group.id").unwrap_or_else(|| match &common.namespace {
+        let batch_bytes = batch_bytes.map_err(|error| invalid_property("batch.size", error))?;
+        // librdkafka requires a group id even for manually assigned partitions. It never joins that
+        // group.
+        let group_id = given.remove("group.id").unwrap_or_else(|| match &options.namespace {
             Some(namespace) => format!("{namespace}.millrace"),
             None => "millrace".to_owned(),
         });
-        let mut properties = defaults(config, common);
+        let mut properties = defaults(config, options);
         properties.extend(given);
         if properties["bootstrap.servers"].trim().is_empty() {
-            return Err(refuse("bootstrap.servers", "it names no server"));
+            return Err(invalid_property("bootstrap.servers", "it names no server"));
         }
-        Ok(Self { properties, group_id: group_id + &common.group_suffix, batch_bytes, grant })
+        Ok(Self { properties, group_id: group_id + &options.group_suffix, batch_bytes, grant })
     }
 
     /// Returns settings for clients that contact no server and request no Kerberos ticket.
@@ -106,29 +107,30 @@ impl Settings {
     }
 
     pub(super) fn producer(&self, batch_bytes: usize) -> ClientConfig {
-        let mut config = self.observer();
+        let mut config = self.base_config();
         config.set("batch.size", batch_bytes.to_string()).set("enable.idempotence", "true");
         config
     }
 
     pub(super) fn fetcher(&self) -> ClientConfig {
-        let mut config = self.observer();
+        let mut config = self.base_config();
         config.set("group.id", &self.group_id);
         config
     }
 
-    /// For a client that neither writes nor reads records.
-    pub(super) fn observer(&self) -> ClientConfig {
+    /// The properties that all clients share. They suffice for one that neither produces nor
+    /// fetches.
+    pub(super) fn base_config(&self) -> ClientConfig {
         let mut config: ClientConfig = self.properties.clone().into_iter().collect();
         config.remove("enable.idempotence").set_log_level(RDKafkaLogLevel::Debug);
         config
     }
 }
 
-fn defaults(config: &Config, common: &Common) -> Properties {
-    let retry_ms = common.retry_interval.as_millis().clamp(1, 3_600_000);
-    // The server is to judge what is too large, so our own limit leaves room for a key and headers.
-    let record_bytes = common.event_bytes_max.saturating_mul(2).clamp(1 << 20, 1_000_000_000);
+fn defaults(config: &Config, options: &BackendOptions) -> Properties {
+    let retry_ms = options.retry_interval.as_millis().clamp(1, 3_600_000);
+    // The broker decides what is too large, so our own limit leaves room for a key and headers.
+    let record_bytes = options.event_bytes_max.saturating_mul(2).clamp(1 << 20, 1_000_000_000);
     let defaults: [(_, &dyn Display); _] = [
         ("bootstrap.servers", &config.servers),
         ("client.id", &"millrace"),
@@ -140,24 +142,24 @@ fn defaults(config: &Config, common: &Common) -> Properties {
         // This is how soon the producer uses a partition that was added.
         ("topic.metadata.refresh.interval.ms", &5000),
         ("message.max.bytes", &record_bytes),
-        ("message.timeout.ms", &common.produce_timeout.as_millis().clamp(1, i32::MAX as u128)),
-        // Batches still form while earlier requests are under way.
+        ("message.timeout.ms", &options.produce_timeout.as_millis().clamp(1, i32::MAX as u128)),
+        // Batches still form while earlier requests are in flight.
         ("linger.ms", &0),
-        // The caller bounds what is under way.
+        // The caller limits what is in flight.
         ("queue.buffering.max.messages", &i32::MAX),
         ("queue.buffering.max.kbytes", &i32::MAX),
-        // A record is sent as soon as there is one. But a partition that is new, or whose queue has
-        // room again, must wait for the fetch that is under way.
+        // The broker responds as soon as it has a record. But a partition that is new, or whose
+        // queue has room again, must wait for the fetch in flight.
         ("fetch.wait.max.ms", &50),
         ("fetch.queue.backoff.ms", &10),
         ("check.crcs", &true),
-        // For each partition.
+        // This limit applies to each partition.
         ("queued.max.messages.kbytes", &2048),
         ("fetch.max.bytes", &record_bytes.max(16 << 20)),
     ];
     defaults.into_iter().map(|(key, value)| (key.to_owned(), value.to_string())).collect()
 }
 
-fn refuse(key: &str, problem: impl Display) -> Error {
+fn invalid_property(key: &str, problem: impl Display) -> Error {
     Error::Property { key: key.to_owned(), problem: problem.to_string() }
 }

@@ -6,7 +6,7 @@ use crate::Tls;
 fn translated(properties: &[(&str, &str)]) -> Result<Properties, String> {
     let properties = properties.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let config = Config { servers: "127.0.0.1:1".into(), properties, ..Config::default() };
-    let common = Common {
+    let options = BackendOptions {
         namespace: Some("eu".into()),
         group_suffix: "-blue".into(),
         event_bytes_max: 1 << 20,
@@ -14,8 +14,8 @@ fn translated(properties: &[(&str, &str)]) -> Result<Properties, String> {
         retry_interval: Duration::from_secs(5),
         tls: Tls::default(),
     };
-    super::super::check(&config, &common).map_err(|error| error.to_string())?;
-    let Settings { mut properties, group_id, .. } = Settings::new(&config, &common).unwrap();
+    super::super::check(&config, &options).map_err(|error| error.to_string())?;
+    let Settings { mut properties, group_id, .. } = Settings::new(&config, &options).unwrap();
     properties.insert("group.id".into(), group_id);
     Ok(properties)
 }
@@ -34,7 +34,7 @@ fn the_partitioner_is_javas_unless_another_is_chosen() {
 }
 
 #[test]
-fn jaas_is_read_as_people_write_it() {
+fn jaas_entries_parse_with_any_quotes_and_white_space() {
     for entry in [
         r#"org.apache.kafka.common.security.plain.PlainLoginModule required username="al" password="a\"; b";"#,
         "PlainLoginModule required\n\tpassword = 'a\"; b'\r\n\tusername=al",
@@ -47,7 +47,7 @@ fn jaas_is_read_as_people_write_it() {
 }
 
 #[test]
-fn what_cannot_be_honoured_is_refused_by_name_and_without_its_value() {
+fn an_unsupported_property_is_refused_by_name_and_without_its_value() {
     for (key, value) in [
         ("acks", "1"),
         ("enable.idempotence", "false"),

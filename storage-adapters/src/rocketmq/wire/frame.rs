@@ -13,7 +13,7 @@ use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Malformed, take, take_counted};
+use super::{DecodeError, take, take_counted};
 
 /// A server closes the connection on a longer frame.
 pub const REQUEST_BYTES_MAX: usize = 16 << 20;
@@ -23,15 +23,15 @@ const RESPONSE_BYTES_MAX: usize = 4 * REQUEST_BYTES_MAX;
 const JSON_HEADER: u8 = 0;
 const BINARY_HEADER: u8 = 1;
 const IS_RESPONSE: i32 = 1;
-/// The release that we pass for: 5.3.3.
+/// The client version that we report: 5.3.3.
 const VERSION: i32 = 479;
 
 /// An account in the brokers' access control list.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Keys {
-    /// Names the account.
+    /// The access key, which names the account.
     pub access: String,
-    /// Signs each request.
+    /// The secret key, which signs each request.
     pub secret: String,
 }
 
@@ -61,13 +61,13 @@ pub struct Request {
 }
 
 impl Request {
-    /// One without fields or a body.
+    /// Creates a request without fields or a body.
     pub fn new(code: i32) -> Self {
         Self { code, fields: Vec::new(), body: Vec::new() }
     }
 
-    /// One that sends to a queue in the name of a producer group. It still needs the fields `c` and
-    /// `d`: the model for a missing topic, and how many queues that is to have.
+    /// Creates a request that sends to a queue for a producer group. It still needs the fields `c`
+    /// and `d`: the template for a missing topic, and that topic's queue count.
     pub fn send(code: i32, group: &str, topic: &str, queue: u32) -> Self {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self::new(code)
@@ -90,7 +90,7 @@ impl Request {
         Self { body: body.into(), ..self }
     }
 
-    /// The frame, whose response will repeat `id`.
+    /// Encodes the frame. Its response will carry the same `id`.
     pub fn encode(&self, id: i32, keys: Option<&Keys>) -> Vec<u8> {
         let signature;
         let mut fields: BTreeMap<_, _> =
@@ -122,16 +122,16 @@ impl Request {
     }
 }
 
-/// A server's answer.
+/// A server's response.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Response {
-    /// That of its request.
+    /// The id of the request.
     pub id: i32,
-    /// The result.
+    /// One of the [`response_code`](super::response_code)s.
     pub code: i32,
-    /// Explains an error.
+    /// The explanation of an error.
     pub remark: String,
-    /// Its named values.
+    /// The header's extension fields.
     pub fields: BTreeMap<String, String>,
     /// Messages, or JSON.
     pub body: Bytes,
@@ -150,17 +150,18 @@ struct Header {
 }
 
 impl Response {
-    /// Takes the next response off `input`, if it is all there. Requests, which brokers send to
-    /// members of a group, are passed over.
-    pub fn decode(input: &mut BytesMut) -> Result<Option<Self>, Malformed> {
+    /// Removes the next response from `input`, if it is complete. Requests, which brokers send to
+    /// the members of a group, are skipped.
+    pub fn decode(input: &mut BytesMut) -> Result<Option<Self>, DecodeError> {
         while let Some(len) = input.first_chunk().map(|len| u32::from_be_bytes(*len) as usize) {
             if len > RESPONSE_BYTES_MAX {
-                return Err(Malformed("a frame is too long"));
+                return Err(DecodeError("a frame is too long"));
             }
             if input.len() < 4 + len {
                 break;
             }
-            // A copy, or a small message that waits would hold on to the whole input buffer.
+            // Copy the frame, or a small message that waits would keep the whole input buffer
+            // alive.
             let mut frame = Bytes::copy_from_slice(&input[4..4 + len]);
             input.advance(4 + len);
             let header = Header::decode(&mut frame)?;
@@ -177,27 +178,27 @@ impl Response {
         Ok(None)
     }
 
-    /// A field that holds an offset or a time. Brokers write -1 for the offset of an empty queue.
-    pub fn number(&self, name: &str) -> Result<u64, Malformed> {
+    /// Parses a field that holds an offset or a time. Brokers send -1 as the offset of an empty
+    /// queue, which becomes 0.
+    pub fn number(&self, name: &str) -> Result<u64, DecodeError> {
         let number = self.fields.get(name).and_then(|text| text.parse::<i64>().ok());
-        number.map(|it| it.max(0) as u64).ok_or(Malformed("a response lacks a number"))
+        number.map(|it| it.max(0) as u64).ok_or(DecodeError("a response lacks a number"))
     }
 }
 
 impl Header {
-    fn decode(frame: &mut Bytes) -> Result<Self, Malformed> {
+    fn decode(frame: &mut Bytes) -> Result<Self, DecodeError> {
         let encoding = frame.try_get_u8()?;
         let header = take_counted(frame, 3)?;
         match encoding {
-            JSON_HEADER => {
-                serde_json::from_slice(&header).map_err(|_| Malformed("a header is not valid JSON"))
-            }
+            JSON_HEADER => serde_json::from_slice(&header)
+                .map_err(|_| DecodeError("a header is not valid JSON")),
             BINARY_HEADER => Self::decode_binary(header),
-            _ => Err(Malformed("a header has an unknown encoding")),
+            _ => Err(DecodeError("a header has an unknown encoding")),
         }
     }
 
-    fn decode_binary(mut header: Bytes) -> Result<Self, Malformed> {
+    fn decode_binary(mut header: Bytes) -> Result<Self, DecodeError> {
         let text = |bytes: Bytes| String::from_utf8_lossy(&bytes).into_owned();
         let code = header.try_get_i16()?.into();
         let _language_and_version = take(&mut header, 3)?;

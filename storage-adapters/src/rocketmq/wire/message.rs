@@ -12,10 +12,10 @@ use std::io::Read;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{Malformed, take, take_counted};
+use super::{DecodeError, take, take_counted};
 
 const MAGIC_V1: u32 = 0xDAA3_20A7;
-/// Has two bytes for the length of the topic.
+/// This format has two bytes for the length of the topic.
 const MAGIC_V2: u32 = 0xDAA3_20AB;
 
 const IS_COMPRESSED: u32 = 0x01;
@@ -28,15 +28,15 @@ const END_OF_VALUE: u8 = 2;
 
 /// A message to send.
 #[derive(Debug)]
-pub struct Outbound<'a> {
-    /// Not empty.
+pub struct OutboundMessage<'a> {
+    /// The body, which must not be empty.
     pub body: &'a [u8],
-    /// As [`Outbound::push_property`] writes them.
+    /// The properties, as [`OutboundMessage::push_property`] encodes them.
     pub properties: String,
 }
 
-impl Outbound<'_> {
-    /// Adds a property, unless it cannot be written: there is no escaping.
+impl OutboundMessage<'_> {
+    /// Adds a property, unless its value is empty or contains a separator, which cannot be escaped.
     pub fn push_property(&mut self, name: &str, value: &str) {
         let (end_of_name, end_of_value) = (char::from(END_OF_NAME), char::from(END_OF_VALUE));
         if !value.is_empty() && !value.contains([end_of_name, end_of_value]) {
@@ -47,8 +47,8 @@ impl Outbound<'_> {
         }
     }
 
-    /// Appends it to the body of a batch.
-    pub fn put_in(&self, batch: &mut Vec<u8>) {
+    /// Appends the message to the body of a batch.
+    pub fn append_to(&self, batch: &mut Vec<u8>) {
         batch.put_u32((22 + self.body.len() + self.properties.len()) as u32);
         batch.put_bytes(0, 12);
         batch.put_u32(self.body.len() as u32);
@@ -63,46 +63,46 @@ impl Outbound<'_> {
 pub struct Message {
     /// The id of its queue.
     pub queue: u32,
-    /// In its queue.
+    /// Its offset in that queue.
     pub offset: u64,
-    /// By the broker's clock, in Unix milliseconds.
+    /// When it was stored, in Unix milliseconds by the broker's clock.
     pub stored_at: u64,
-    /// As stored.
+    /// The topic in which it is stored.
     pub topic: Bytes,
     flags: u32,
-    body: Result<Bytes, Malformed>,
+    body: Result<Bytes, DecodeError>,
     properties: Bytes,
 }
 
 impl Message {
-    /// The messages in the body of a response. An error stands for one whose offset cannot be read,
-    /// and is the last item if its size cannot either. One that is damaged in another way is there,
-    /// but has no [`Message::body`].
-    pub fn decode_all(mut bytes: Bytes) -> Vec<Result<Self, Malformed>> {
+    /// Decodes the messages in the body of a response. An error stands for a message whose offset
+    /// cannot be read, and is the last item if its size cannot be read either. A message with other
+    /// damage is returned, but its [`Message::body`] fails.
+    pub fn decode_all(mut bytes: Bytes) -> Vec<Result<Self, DecodeError>> {
         let mut messages = Vec::new();
         while !bytes.is_empty() {
             match take_sized(&mut bytes).inspect_err(|_| bytes.clear()).and_then(Self::decode) {
-                Err(flaw) => messages.push(Err(flaw)),
+                Err(error) => messages.push(Err(error)),
                 Ok(message) => match message.unpack() {
                     None => messages.push(Ok(message)),
                     Some(Ok(batch)) => messages.extend(batch.into_iter().map(Ok)),
-                    Some(Err(flaw)) => messages.push(Ok(Self { body: Err(flaw), ..message })),
+                    Some(Err(error)) => messages.push(Ok(Self { body: Err(error), ..message })),
                 },
             }
         }
         messages
     }
 
-    fn decode(mut stored: Bytes) -> Result<Self, Malformed> {
+    fn decode(mut stored: Bytes) -> Result<Self, DecodeError> {
         let topic_width = match stored.try_get_u32()? {
             MAGIC_V1 => 1,
             MAGIC_V2 => 2,
-            _ => return Err(Malformed("a message has an unknown format")),
+            _ => return Err(DecodeError("a message has an unknown format")),
         };
         let checksum = stored.try_get_u32()?;
         let (queue, _flag) = (stored.try_get_u32()?, stored.try_get_u32()?);
         let offset = u64::try_from(stored.try_get_i64()?)
-            .map_err(|_| Malformed("a message has a negative offset"))?;
+            .map_err(|_| DecodeError("a message has a negative offset"))?;
         let _position = stored.try_get_u64()?;
         let flags = stored.try_get_u32()?;
         let address_len = |is_ipv6| if flags & is_ipv6 == 0 { 8 } else { 20 };
@@ -115,15 +115,15 @@ impl Message {
             let body = take_counted(&mut stored, 4)?;
             topic = take_counted(&mut stored, topic_width)?;
             properties = take_counted(&mut stored, 2)?;
-            let is_whole = checksum == 0 || checksum == crc32fast::hash(&body) & 0x7FFF_FFFF;
-            is_whole.then_some(body).ok_or(Malformed("a body does not match its checksum"))
+            let is_intact = checksum == 0 || checksum == crc32fast::hash(&body) & 0x7FFF_FFFF;
+            is_intact.then_some(body).ok_or(DecodeError("a body does not match its checksum"))
         };
         let body = content();
         Ok(Self { queue, offset, stored_at, topic, flags, body, properties })
     }
 
     /// The members of a batch that was stored as one message.
-    fn unpack(&self) -> Option<Result<Vec<Self>, Malformed>> {
+    fn unpack(&self) -> Option<Result<Vec<Self>, DecodeError>> {
         let mut batch = self.body.clone().ok().filter(|_| self.flags & IS_BATCH != 0)?;
         let member = |offset| {
             (!batch.is_empty()).then(|| {
@@ -137,23 +137,23 @@ impl Message {
         Some((self.offset..).map_while(member).collect())
     }
 
-    /// What its producer sent, decompressed, unless that is longer than `bytes_max`.
-    pub fn body(&self, bytes_max: usize) -> Result<Bytes, Malformed> {
-        const BROKEN: Malformed = Malformed("a body cannot be decompressed");
+    /// Returns the decompressed body. Fails if that is longer than `bytes_max`.
+    pub fn body(&self, bytes_max: usize) -> Result<Bytes, DecodeError> {
+        const CORRUPT: DecodeError = DecodeError("a body cannot be decompressed");
         let mut body = self.body.clone()?;
         if self.flags & IS_COMPRESSED != 0 {
             let packed = &body[..];
             let reader: Box<dyn Read> = match self.flags >> 8 & 7 {
                 0 | 3 => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
                 1 => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
-                2 => Box::new(ruzstd::decoding::StreamingDecoder::new(packed).or(Err(BROKEN))?),
-                _ => return Err(BROKEN),
+                2 => Box::new(ruzstd::decoding::StreamingDecoder::new(packed).or(Err(CORRUPT))?),
+                _ => return Err(CORRUPT),
             };
             let mut plain = Vec::new();
-            reader.take(bytes_max as u64 + 1).read_to_end(&mut plain).or(Err(BROKEN))?;
+            reader.take(bytes_max as u64 + 1).read_to_end(&mut plain).or(Err(CORRUPT))?;
             body = plain.into();
         }
-        if body.len() <= bytes_max { Ok(body) } else { Err(Malformed("a body is too long")) }
+        if body.len() <= bytes_max { Ok(body) } else { Err(DecodeError("a body is too long")) }
     }
 
     /// The property of this name, if it is text.
@@ -171,7 +171,7 @@ impl Message {
 }
 
 /// Takes a structure that begins with its size, those four bytes included, and returns the rest of it.
-fn take_sized(bytes: &mut Bytes) -> Result<Bytes, Malformed> {
+fn take_sized(bytes: &mut Bytes) -> Result<Bytes, DecodeError> {
     let size = bytes.try_get_u32()? as usize;
-    take(bytes, size.checked_sub(4).ok_or(Malformed("a size is too small"))?)
+    take(bytes, size.checked_sub(4).ok_or(DecodeError("a size is too small"))?)
 }

@@ -10,13 +10,19 @@ mod tests;
 use bytes::{Buf, Bytes, TryGetError};
 
 pub use frame::{Keys, REQUEST_BYTES_MAX, Request, Response};
-pub use message::{Message, Outbound};
-pub use receipt::Receipt;
-pub use route::{Cluster, Listing, topic_list};
+pub use message::{Message, OutboundMessage};
+pub use receipt::ReceiptHandle;
+pub use route::{BrokerQueues, Cluster, topic_list};
 
-/// What a request asks for.
-#[expect(missing_docs, reason = "the names say it")]
-pub mod ask {
+// Older names, which the fuzz target imports.
+pub use self::{
+    BrokerQueues as Listing, DecodeError as Malformed, ReceiptHandle as Receipt,
+    request_code as ask,
+};
+
+/// The request codes.
+#[expect(missing_docs, reason = "each name says what the code means")]
+pub mod request_code {
     pub const PULL: i32 = 11;
     pub const GROUP_OFFSET: i32 = 14;
     pub const SET_GROUP_OFFSET: i32 = 15;
@@ -35,9 +41,9 @@ pub mod ask {
     pub const SET_INVISIBLE_TIME: i32 = 200_053;
 }
 
-/// What a response says.
-#[expect(missing_docs, reason = "the names say it")]
-pub mod said {
+/// The response codes.
+#[expect(missing_docs, reason = "each name says what the code means")]
+pub mod response_code {
     pub const OK: i32 = 0;
     pub const ERROR: i32 = 1;
     pub const BUSY: i32 = 2;
@@ -55,25 +61,25 @@ pub mod said {
     pub const GOING_AWAY: i32 = 1500;
 }
 
-/// Bytes that break the protocol, and in what way.
+/// Why bytes from a server cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Malformed(&'static str);
+pub struct DecodeError(&'static str);
 
-const CUT_SHORT: Malformed = Malformed("a field is cut short");
+const TRUNCATED: DecodeError = DecodeError("a field is cut short");
 
-impl From<TryGetError> for Malformed {
+impl From<TryGetError> for DecodeError {
     fn from(_: TryGetError) -> Self {
-        CUT_SHORT
+        TRUNCATED
     }
 }
 
-fn take(bytes: &mut Bytes, len: usize) -> Result<Bytes, Malformed> {
-    if len <= bytes.len() { Ok(bytes.split_to(len)) } else { Err(CUT_SHORT) }
+fn take(bytes: &mut Bytes, len: usize) -> Result<Bytes, DecodeError> {
+    if len <= bytes.len() { Ok(bytes.split_to(len)) } else { Err(TRUNCATED) }
 }
 
 /// Takes a field that follows its length, which has `width` bytes.
-fn take_counted(bytes: &mut Bytes, width: usize) -> Result<Bytes, Malformed> {
+fn take_counted(bytes: &mut Bytes, width: usize) -> Result<Bytes, DecodeError> {
     let len = bytes.try_get_uint(width)?;
     take(bytes, len as usize)
 }

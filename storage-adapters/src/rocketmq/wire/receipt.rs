@@ -1,16 +1,16 @@
-//! What a broker wants back to ack a popped message, or to keep it invisible.
+//! The receipt handle, which a broker needs to ack a popped message or to keep it invisible.
 //!
 //! It travels as eight words: the first offset of its pop, the pop's time, the invisible time, the
 //! revive queue, the kind of topic, the broker, the queue, and the message's offset.
 
-use super::{Malformed, Message, Request, Response};
+use super::{DecodeError, Message, Request, Response};
 
 const RETRY_PREFIX: &str = "%RETRY%";
-const BROKEN: Malformed = Malformed("a popped message has no valid receipt");
+const INVALID: DecodeError = DecodeError("a popped message has no valid receipt");
 
-/// Names one delivery of a message.
+/// Identifies one delivery of a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Receipt {
+pub struct ReceiptHandle {
     /// The first four words, which a renewal replaces.
     lease: String,
     /// 0 for the topic itself; 1 and 2 for the two forms of a retry topic's name.
@@ -21,16 +21,16 @@ pub struct Receipt {
     offset: u64,
 }
 
-impl Receipt {
-    /// That of a message in the response to a pop by `group`.
+impl ReceiptHandle {
+    /// Returns the handle of a message in the response to a pop by `group`.
     pub fn of(
         message: &Message,
         pop: &Response,
         broker: &str,
         group: &str,
-    ) -> Result<Self, Malformed> {
+    ) -> Result<Self, DecodeError> {
         if let Some(given) = message.property("POP_CK") {
-            return Self::parse(given).ok_or(BROKEN);
+            return Self::parse(given).ok_or(INVALID);
         }
         let in_group = message.topic.strip_prefix(format!("{RETRY_PREFIX}{group}").as_bytes());
         let kind = match in_group {
@@ -40,9 +40,9 @@ impl Receipt {
         };
         let Message { queue, offset, .. } = *message;
         let source = format!("{kind} {queue} ");
-        let starts = pop.fields.get("startOffsetInfo").ok_or(BROKEN)?;
+        let starts = pop.fields.get("startOffsetInfo").ok_or(INVALID)?;
         let start = starts.split(';').find_map(|it| it.strip_prefix(&source)?.parse().ok());
-        let lease = lease(start.ok_or(BROKEN)?, pop)?;
+        let lease = lease(start.ok_or(INVALID)?, pop)?;
         Ok(Self { lease, kind, broker: broker.to_owned(), queue, offset })
     }
 
@@ -63,7 +63,7 @@ impl Receipt {
         self.kind != 0
     }
 
-    /// An ack or a renewal, addressed to the topic that really holds the message.
+    /// Builds an ack or a renewal, addressed to the topic that really holds the message.
     pub fn request(&self, code: i32, group: &str, topic: &str) -> Request {
         let Self { lease, kind, broker, queue, offset } = self;
         let topic = match kind {
@@ -79,14 +79,14 @@ impl Receipt {
             .with("extraInfo", format!("{lease} {kind} {broker} {queue} {offset}"))
     }
 
-    /// Takes the response to a renewal.
-    pub fn renew(&mut self, response: &Response) -> Result<(), Malformed> {
+    /// Updates the handle from the response to a renewal.
+    pub fn renew(&mut self, response: &Response) -> Result<(), DecodeError> {
         self.lease = lease(self.offset, response)?;
         Ok(())
     }
 }
 
-fn lease(start: u64, response: &Response) -> Result<String, Malformed> {
+fn lease(start: u64, response: &Response) -> Result<String, DecodeError> {
     let [time, invisible, revive] =
         ["popTime", "invisibleTime", "reviveQid"].map(|name| response.number(name));
     Ok(format!("{start} {} {} {}", time?, invisible?, revive?))

@@ -5,28 +5,28 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Malformed;
+use super::DecodeError;
 
 const MAY_WRITE: u32 = 2;
 const MAY_READ: u32 = 4;
 
 /// The queues that a topic has on one broker. Their ids count from 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Listing {
-    /// The name that a master shares with its replicas.
+pub struct BrokerQueues {
+    /// The broker's name, which a master shares with its replicas.
     pub broker: String,
-    /// Its `host:port`, unless it is away.
+    /// The master's `host:port`, unless the master is down.
     pub master: Option<String>,
-    /// How many may be read.
+    /// How many queues may be read.
     pub readable: u32,
-    /// How many may be written.
+    /// How many queues may be written.
     pub writable: u32,
 }
 
 /// Brokers that belong together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    /// The name of each, and the `host:port` of its master unless that is away.
+    /// Each broker's name, and the `host:port` of its master unless that is down.
     pub brokers: BTreeMap<String, Option<String>>,
 }
 
@@ -45,9 +45,9 @@ impl Broker {
     }
 }
 
-impl Listing {
+impl BrokerQueues {
     /// Reads a topic's route.
-    pub fn decode_all(body: &[u8]) -> Result<Vec<Self>, Malformed> {
+    pub fn decode_all(body: &[u8]) -> Result<Vec<Self>, DecodeError> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Route {
@@ -65,7 +65,7 @@ impl Listing {
         let route: Route = parse(body)?;
         let masters: BTreeMap<_, _> =
             route.broker_datas.iter().map(|it| (&it.broker_name, it.master())).collect();
-        let listing = |queues: Queues| {
+        let entry = |queues: Queues| {
             let if_allowed = |right, count| if queues.perm & right == 0 { 0 } else { count };
             Self {
                 master: masters.get(&queues.broker_name).cloned().flatten(),
@@ -74,13 +74,13 @@ impl Listing {
                 broker: queues.broker_name,
             }
         };
-        Ok(route.queue_datas.into_iter().map(listing).collect())
+        Ok(route.queue_datas.into_iter().map(entry).collect())
     }
 }
 
 impl Cluster {
     /// Reads all clusters, by name.
-    pub fn decode_all(body: &[u8]) -> Result<BTreeMap<String, Self>, Malformed> {
+    pub fn decode_all(body: &[u8]) -> Result<BTreeMap<String, Self>, DecodeError> {
         #[derive(Deserialize)]
         struct Clusters {
             #[serde(rename = "brokerAddrTable")]
@@ -96,7 +96,7 @@ impl Cluster {
 }
 
 /// Reads the names of all topics.
-pub fn topic_list(body: &[u8]) -> Result<Vec<String>, Malformed> {
+pub fn topic_list(body: &[u8]) -> Result<Vec<String>, DecodeError> {
     #[derive(Deserialize)]
     struct Topics {
         #[serde(default, rename = "topicList")]
@@ -105,11 +105,11 @@ pub fn topic_list(body: &[u8]) -> Result<Vec<String>, Malformed> {
     parse(body).map(|topics: Topics| topics.names)
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Malformed> {
-    serde_json::from_slice(&quote_keys(body)).map_err(|_| Malformed("a body is not valid JSON"))
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, DecodeError> {
+    serde_json::from_slice(&quote_keys(body)).map_err(|_| DecodeError("a body is not valid JSON"))
 }
 
-/// Makes JSON of Apache's dialect, in which integer keys are bare: `{0:"host:10911"}`.
+/// Converts RocketMQ's dialect, in which integer keys are bare (`{0:"host:10911"}`), to JSON.
 fn quote_keys(dialect: &[u8]) -> Vec<u8> {
     let mut json = Vec::with_capacity(dialect.len());
     let (mut in_string, mut is_escaped) = (false, false);

@@ -1,4 +1,4 @@
-//! Frames made by hand, for what the test server never sends.
+//! Frames built in the test, for cases that the test server never sends.
 
 use std::io::Write;
 
@@ -15,7 +15,7 @@ fn frame(encoding: u8, header: &[u8], body: &[u8]) -> Vec<u8> {
     [&frame, header, body].concat()
 }
 
-fn responses(pieces: &[&[u8]]) -> Result<Vec<Response>, Malformed> {
+fn responses(pieces: &[&[u8]]) -> Result<Vec<Response>, DecodeError> {
     let (mut input, mut responses) = (BytesMut::new(), Vec::new());
     for piece in pieces {
         input.extend_from_slice(piece);
@@ -31,7 +31,7 @@ fn response(fields: &str) -> Response {
     responses(&[&frame(0, header.as_bytes(), b"")]).unwrap().remove(0)
 }
 
-/// At offset 42 of queue 3. A topic of over 127 bytes makes it V2.
+/// Builds a stored message at offset 42 of queue 3. A topic of over 127 bytes selects format V2.
 fn stored(flags: u32, topic: &str, properties: &str, body: &[u8]) -> Vec<u8> {
     let is_v2 = topic.len() > 127;
     let mut rest = Vec::new();
@@ -85,7 +85,7 @@ fn responses_are_read_in_both_encodings_wherever_the_stream_is_cut() {
 }
 
 #[test]
-fn what_is_no_frame_is_refused() {
+fn invalid_frames_are_refused() {
     let overlong_header = b"\0\0\0\x05\0\0\0\x09x";
     for wire in [
         &b"HTTP/1.1 400"[..],
@@ -124,7 +124,7 @@ fn stored_messages_are_read_in_every_layout() {
 }
 
 #[test]
-fn a_damaged_message_spares_its_neighbours() {
+fn a_damaged_message_does_not_affect_its_neighbours() {
     let good = stored(0, "t", "", b"hello");
     let is_readable = |it: &Result<Message, _>| it.as_ref().is_ok_and(|it| it.body(9).is_ok());
     let readable = |bytes: Vec<u8>| {
@@ -162,10 +162,10 @@ fn bodies_are_decompressed_up_to_a_limit() {
 fn a_batch_that_is_stored_whole_is_unpacked() {
     let mut batch = Vec::new();
     for body in ["one", "two"] {
-        let mut member = Outbound { body: body.as_bytes(), properties: String::new() };
+        let mut member = OutboundMessage { body: body.as_bytes(), properties: String::new() };
         member.push_property("KEYS", body);
         member.push_property("TAGS", "cannot\x02be written");
-        member.put_in(&mut batch);
+        member.append_to(&mut batch);
     }
     let members = Message::decode_all(stored(0xC0, "t", "", &batch).into());
     assert_eq!(members.len(), 2);
@@ -185,10 +185,15 @@ fn routes_are_read_in_apaches_dialect() {
     let (a, b) = (queues("a", 6), queues("b", 4));
     let route = format!(r#"{{"brokerDatas":[{broker},{orphan}],"queueDatas":[{a},{b}]}}"#);
     let expected = [
-        Listing { broker: "a".into(), master: Some("[::1]:1".into()), readable: 8, writable: 4 },
-        Listing { broker: "b".into(), master: None, readable: 8, writable: 0 },
+        BrokerQueues {
+            broker: "a".into(),
+            master: Some("[::1]:1".into()),
+            readable: 8,
+            writable: 4,
+        },
+        BrokerQueues { broker: "b".into(), master: None, readable: 8, writable: 0 },
     ];
-    assert_eq!(Listing::decode_all(route.as_bytes()).unwrap(), expected);
+    assert_eq!(BrokerQueues::decode_all(route.as_bytes()).unwrap(), expected);
 
     let clusters = format!(r#"{{"brokerAddrTable":{{"a":{broker},"b":{orphan}}}}}"#);
     let clusters = Cluster::decode_all(clusters.as_bytes()).unwrap();
@@ -199,12 +204,13 @@ fn routes_are_read_in_apaches_dialect() {
 fn a_receipt_names_the_topic_that_holds_the_message() {
     let lease = r#""popTime":"500","invisibleTime":"10","reviveQid":"6""#;
     let pop = response(&format!(r#"{lease},"startOffsetInfo":"0 33 1;0 3 40;1 3 41;2 3 39""#));
-    let ack = |receipt: &Receipt| {
-        let fields = &header_of(&receipt.request(ask::ACK, "g", "t"), None)["extFields"];
+    let ack = |receipt: &ReceiptHandle| {
+        let fields = &header_of(&receipt.request(request_code::ACK, "g", "t"), None)["extFields"];
         ["topic", "queueId", "offset", "extraInfo"].map(|it| fields[it].as_str().unwrap()).join("|")
     };
-    let receipt =
-        |topic, properties| Receipt::of(&only(stored(0, topic, properties, b"x")), &pop, "b", "g");
+    let receipt = |topic, properties| {
+        ReceiptHandle::of(&only(stored(0, topic, properties, b"x")), &pop, "b", "g")
+    };
     for (topic, properties, expected) in [
         ("t", "", "t|3|42|40 500 10 6 0 b 3 42"),
         ("%RETRY%g_t", "", "%RETRY%g_t|3|42|41 500 10 6 1 b 3 42"),

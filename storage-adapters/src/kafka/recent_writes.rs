@@ -1,4 +1,5 @@
-//! The writes that Kafka has just confirmed, which tell a tail of records that are on their way to it.
+//! The writes that Kafka has just confirmed. They let a tail know of records that it is about to
+//! fetch.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -7,27 +8,29 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use millrace_core::BackendOffset;
 
-/// A record that has not been fetched by then holds up no other partition.
-const KEPT_FOR: Duration = Duration::from_secs(1);
+/// How long a write is remembered. A record that is not fetched by then no longer delays other
+/// partitions.
+const RETENTION: Duration = Duration::from_secs(1);
 
-/// By partition, the offset after the last write and when that was confirmed.
+/// For each partition, the offset after the last write, and when that write was confirmed.
 type Ends = BTreeMap<u32, (u64, Instant)>;
 
 #[derive(Default)]
-pub(super) struct Confirmed(Mutex<HashMap<Arc<str>, Ends>>);
+pub(super) struct RecentWrites(Mutex<HashMap<Arc<str>, Ends>>);
 
-impl Confirmed {
+impl RecentWrites {
     fn topics(&self) -> MutexGuard<'_, HashMap<Arc<str>, Ends>> {
         self.0.lock().expect("no holder panics")
     }
 
-    pub(super) fn note<'a>(
+    pub(super) fn record<'a>(
         &self,
         topic: Arc<str>,
-        origins: impl Iterator<Item = &'a BackendOffset>,
+        offsets: impl Iterator<Item = &'a BackendOffset>,
     ) {
         let now = Instant::now();
-        let ends = origins.map(|origin| (origin.partition, (origin.offset + 1, now)));
+        let ends = offsets
+            .map(|backend_offset| (backend_offset.partition, (backend_offset.offset + 1, now)));
         self.topics().entry(topic).or_default().extend(ends);
     }
 
@@ -36,9 +39,9 @@ impl Confirmed {
         topics.get(topic).into_iter().flatten().map(|(id, (end, _))| (*id, *end)).collect()
     }
 
-    pub(super) fn forget_old(&self, now: Instant) {
+    pub(super) fn expire(&self, now: Instant) {
         self.topics().retain(|_, ends| {
-            ends.retain(|_, (_, at)| now < *at + KEPT_FOR);
+            ends.retain(|_, (_, at)| now < *at + RETENTION);
             !ends.is_empty()
         });
     }

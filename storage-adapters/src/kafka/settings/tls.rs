@@ -9,7 +9,7 @@ use openssl::pkey::{PKey, Private};
 use openssl::provider::Provider;
 use openssl::x509::X509;
 
-use super::{Error, Properties, jks, refuse};
+use super::{Error, Properties, invalid_property, jks};
 use crate::Tls;
 
 const CA_PEM: &str = "ssl.ca.pem";
@@ -19,7 +19,7 @@ const IDENTIFICATION: &str = "ssl.endpoint.identification.algorithm";
 
 /// What a trust store or a key store holds.
 #[derive(Default)]
-pub(super) struct Store {
+pub(super) struct KeyStore {
     pub(super) trusted: Vec<X509>,
     pub(super) key: Option<PKey<Private>>,
     /// The key's certificate, and then its issuers.
@@ -48,7 +48,8 @@ fn translate_trust(properties: &mut Properties, tls: &Tls) -> Result<(), Error> 
             (None, _) if is_native => return Ok(()),
             (None, Some(path)) => {
                 let key = "adapter.tls.ca".to_owned();
-                let store = read_authorities(path).map_err(|problem| refuse(&key, problem))?;
+                let store =
+                    read_authorities(path).map_err(|problem| invalid_property(&key, problem))?;
                 (key, store)
             }
             // The bundled OpenSSL does not know where this system keeps its authorities.
@@ -57,7 +58,8 @@ fn translate_trust(properties: &mut Properties, tls: &Tls) -> Result<(), Error> 
                 return Ok(());
             }
         };
-    properties.insert(CA_PEM.into(), to_pem(&store.trusted).map_err(|it| refuse(&key, it))?);
+    properties
+        .insert(CA_PEM.into(), to_pem(&store.trusted).map_err(|it| invalid_property(&key, it))?);
     Ok(())
 }
 
@@ -68,26 +70,28 @@ fn translate_key(properties: &mut Properties) -> Result<(), Error> {
     let Some((key, store)) = take_store(properties, "keystore", &inline, Some(&password))? else {
         return Ok(());
     };
-    let private = store.key.ok_or_else(|| refuse(&key, "it holds no private key"))?;
-    let private = private.private_key_to_pem_pkcs8().map_err(|it| refuse(&key, it))?;
-    let chain = to_pem(&store.chain).map_err(|it| refuse(&key, it))?;
+    let private = store.key.ok_or_else(|| invalid_property(&key, "it holds no private key"))?;
+    let private = private.private_key_to_pem_pkcs8().map_err(|it| invalid_property(&key, it))?;
+    let chain = to_pem(&store.chain).map_err(|it| invalid_property(&key, it))?;
     properties.remove(KEY_PASSWORD);
     properties.insert("ssl.key.pem".into(), String::from_utf8_lossy(&private).into_owned());
     properties.insert("ssl.certificate.pem".into(), chain);
     Ok(())
 }
 
-/// librdkafka offers TLS 1.2 and 1.3, and cannot be told otherwise.
+/// librdkafka offers TLS 1.2 and 1.3, and has no setting to change that.
 fn check_protocols(properties: &mut Properties) -> Result<(), Error> {
     let mut require = |key, holds: fn(&str) -> bool| match properties.remove(key) {
-        Some(value) if !holds(&value) => Err(refuse(key, "the client offers TLS 1.2 and 1.3")),
+        Some(value) if !holds(&value) => {
+            Err(invalid_property(key, "the client offers TLS 1.2 and 1.3"))
+        }
         _ => Ok(()),
     };
-    // To Java, this one is the highest version.
+    // In Java, this property names the highest version.
     require("ssl.protocol", |it| matches!(it.trim(), "TLS" | "TLSv1.2" | "TLSv1.3"))?;
     require("ssl.enabled.protocols", |it| it.split(',').any(|it| it.trim() == "TLSv1.2"))?;
     if properties.get("ssl.cipher.suites").is_some_and(|suites| suites.contains('_')) {
-        return Err(refuse(
+        return Err(invalid_property(
             "ssl.cipher.suites",
             "it takes OpenSSL's names for TLS 1.2, not Java's",
         ));
@@ -95,19 +99,19 @@ fn check_protocols(properties: &mut Properties) -> Result<(), Error> {
     Ok(())
 }
 
-/// Takes out the properties of a store, which is a file or else PEM in the `inline` ones. Returns it
-/// with the property to blame.
+/// Removes the properties of a store, which is a file or else PEM text in the `inline` properties.
+/// Returns the store, and the property to name in errors.
 fn take_store(
     properties: &mut Properties,
     kind: &str,
     inline: &[&str],
     key_password: Option<&str>,
-) -> Result<Option<(String, Store)>, Error> {
+) -> Result<Option<(String, KeyStore)>, Error> {
     let name = |field: &str| format!("ssl.{kind}.{field}");
     let mut take = |field: &str| properties.remove(&name(field)).filter(|it| !it.is_empty());
     let is_known = |it: &str| ["JKS", "PKCS12", "PEM"].contains(&&*it.to_ascii_uppercase());
     if take("type").is_some_and(|it| !is_known(&it)) {
-        return Err(refuse(&name("type"), "it must be JKS, PKCS12 or PEM"));
+        return Err(invalid_property(&name("type"), "it must be JKS, PKCS12 or PEM"));
     }
     let (location, password) = (take("location"), take("password"));
     let text: String = inline.iter().filter_map(|field| take(field)).collect();
@@ -121,16 +125,17 @@ fn take_store(
         None if text.is_empty() => return Ok(None),
         None => (name(inline[0]), read_pem(&text, key_password)),
     };
-    let store = store.map_err(|problem| refuse(&key, problem))?;
+    let store = store.map_err(|problem| invalid_property(&key, problem))?;
     Ok(Some((key, store)))
 }
 
-/// Goes by the content, since Java also opens a PKCS#12 file that is declared as JKS, and the reverse.
+/// Detects the format from the content, since Java also opens a PKCS#12 file that is declared as
+/// JKS, and the reverse.
 fn read_file(
     path: &Path,
     password: Option<&str>,
     key_password: Option<&str>,
-) -> Result<Store, String> {
+) -> Result<KeyStore, String> {
     let file = fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
     match str::from_utf8(&file) {
         Ok(text) => read_pem(text, key_password),
@@ -139,13 +144,16 @@ fn read_file(
     }
 }
 
-fn read_authorities(path: &Path) -> Result<Store, String> {
+fn read_authorities(path: &Path) -> Result<KeyStore, String> {
     let Ok(folder) = fs::read_dir(path) else { return read_file(path, None, None) };
     let stores = folder.flatten().filter_map(|entry| read_file(&entry.path(), None, None).ok());
-    Ok(Store { trusted: stores.flat_map(|store| store.trusted).collect(), ..Store::default() })
+    Ok(KeyStore {
+        trusted: stores.flat_map(|store| store.trusted).collect(),
+        ..KeyStore::default()
+    })
 }
 
-fn read_pkcs12(file: &[u8], password: &str) -> Result<Store, String> {
+fn read_pkcs12(file: &[u8], password: &str) -> Result<KeyStore, String> {
     let store = Pkcs12::from_der(file).map_err(|_| "it is neither JKS, PKCS#12 nor PEM")?;
     let parsed = store.parse2(password).or_else(|_| {
         // Older Java releases encrypt with RC2.
@@ -154,17 +162,17 @@ fn read_pkcs12(file: &[u8], password: &str) -> Result<Store, String> {
     });
     let parsed = parsed.map_err(|_| "its password is wrong or missing, or the file is damaged")?;
     let chain: Vec<_> = parsed.cert.into_iter().chain(parsed.ca.into_iter().flatten()).collect();
-    Ok(Store { trusted: chain.clone(), key: parsed.pkey, chain })
+    Ok(KeyStore { trusted: chain.clone(), key: parsed.pkey, chain })
 }
 
-fn read_pem(text: &str, key_password: Option<&str>) -> Result<Store, String> {
+fn read_pem(text: &str, key_password: Option<&str>) -> Result<KeyStore, String> {
     let pem = restore_lines(text);
     let chain = X509::stack_from_pem(pem.as_bytes()).map_err(|_| "a certificate is damaged")?;
     let key = key_password
         .filter(|_| pem.contains("PRIVATE KEY"))
         .map(|password| PKey::private_key_from_pem_passphrase(pem.as_bytes(), password.as_bytes()));
     let key = key.transpose().map_err(|_| "ssl.key.password is wrong, or the key is damaged")?;
-    Ok(Store { trusted: chain.clone(), key, chain })
+    Ok(KeyStore { trusted: chain.clone(), key, chain })
 }
 
 /// In a properties file, PEM has spaces or nothing for its line breaks.

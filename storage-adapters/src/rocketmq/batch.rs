@@ -1,0 +1,160 @@
+//! How a reader converts messages to events and submits them to its tail, one batch at a time.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_core::{BackendOffset, EventBuf};
+use tokio::sync::{mpsc, oneshot};
+
+use super::client::Client;
+use super::error::Result;
+use super::lite;
+use super::topic::{ROUTE_TTL, Topic};
+use super::wire::{Message, Response, response_code};
+use crate::Fetched;
+use crate::record::{Header, Record, RecordMetadata};
+
+/// How long a broker may hold a long poll while it has no new message.
+pub(super) const LONG_POLL: Duration = Duration::from_secs(15);
+/// How long to wait for the response to a long poll. A broker checks for expired polls only every
+/// five seconds.
+pub(super) const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(25);
+/// The least time between two requests that return nothing, in case a broker does not hold them.
+const IDLE_DELAY: Duration = Duration::from_millis(100);
+const BATCH_BYTES: usize = 256 << 10;
+
+/// One reader's part of a report. Here `is_caught_up`, `is_unreachable` and `lag` describe that reader
+/// alone.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) fetched: Fetched,
+    pub(super) bytes: usize,
+}
+
+impl Batch {
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes >= BATCH_BYTES
+    }
+}
+
+/// A batch that waits for its tail to report it.
+pub(super) struct SubmittedBatch {
+    pub(super) reader: u32,
+    pub(super) batch: Batch,
+    /// Signalled once the caller has stored the events.
+    pub(super) stored: oneshot::Sender<()>,
+}
+
+/// What the readers of one tail share.
+#[derive(Clone)]
+pub(super) struct TailContext {
+    pub(super) client: Rc<Client>,
+    pub(super) topic: Rc<Topic>,
+    /// The tail reads the topic's Lite Topics, and skips its other messages.
+    pub(super) is_lite: bool,
+    pub(super) tail: mpsc::UnboundedSender<SubmittedBatch>,
+}
+
+impl TailContext {
+    /// Adds a message as an event, or counts it as unreadable.
+    pub(super) fn add_message(
+        &self,
+        batch: &mut Batch,
+        message: &Message,
+        backend_offset: BackendOffset,
+    ) {
+        if self.client.lite_of(message).is_some() != self.is_lite {
+            return;
+        }
+        match self.to_event(message, backend_offset) {
+            Ok(event) => {
+                batch.bytes += event.json().len();
+                batch.fetched.events.push((event, backend_offset));
+            }
+            Err(error) => {
+                tracing::debug!(
+                    topic = self.topic.name,
+                    ?backend_offset,
+                    "a message is unreadable: {error}"
+                );
+                batch.fetched.unreadable += 1;
+            }
+        }
+    }
+
+    fn to_event(
+        &self,
+        message: &Message,
+        backend_offset: BackendOffset,
+    ) -> Result<EventBuf, String> {
+        // Allow twice the limit, since an event loses its white space.
+        let bytes_max = self.client.options.event_bytes_max.saturating_mul(2);
+        let body = message.body(bytes_max).map_err(|error| error.to_string())?;
+        let record = Record {
+            key: message.property("KEYS").map(|key| key.as_bytes().into()),
+            value: Some(body[..].into()),
+            headers: headers(message),
+        };
+        let time_ms = message.stored_at.try_into().ok();
+        let metadata = RecordMetadata { topic: &self.topic.name, backend_offset, time_ms };
+        let as_event = || self.client.records.borrow_mut().read(&record, metadata);
+        let event = match self.client.lite_of(message) {
+            Some(name) => lite::read(name, message, &body, as_event),
+            None => as_event(),
+        };
+        event.map_err(|error| error.to_string())
+    }
+
+    /// The least time from a request that returned nothing to the next.
+    pub(super) fn idle_delay(&self, response: &Response) -> Duration {
+        let is_missing = response.code == response_code::NO_TOPIC;
+        if is_missing { self.client.options.retry_interval.min(ROUTE_TTL) } else { IDLE_DELAY }
+    }
+
+    /// Retries a reader's step until it succeeds. The step's argument says whether it has failed
+    /// before. From the second failure until its next batch, the reader counts as unreachable.
+    pub(super) async fn retry<T>(
+        &self,
+        reader: u32,
+        mut step: impl AsyncFnMut(bool) -> Result<T>,
+    ) -> T {
+        let mut failures = 0_u32;
+        let attempt = async || {
+            let result = step(failures > 0).await;
+            failures = failures.saturating_add(result.is_err().into());
+            if result.is_err() && failures == 2 {
+                let fetched = Fetched { is_unreachable: true, ..Fetched::default() };
+                self.submit(reader, Batch { fetched, bytes: 0 }).await;
+            }
+            result
+        };
+        self.client.retry(&self.topic.name, attempt).await
+    }
+
+    /// Submits a batch to the tail, and returns once the caller has stored its events.
+    pub(super) async fn submit(&self, reader: u32, batch: Batch) {
+        let (stored, confirmation) = oneshot::channel();
+        // A tail that has ended is about to cancel its readers. This must not return then, or the
+        // reader would ack messages that were not stored.
+        _ = self.tail.send(SubmittedBatch { reader, batch, stored });
+        if confirmation.await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+/// EventMesh 1.x writes each attribute as a property of the same name. RocketMQ's own are in capitals.
+fn headers(message: &Message) -> Vec<Header<'_>> {
+    let has_attributes = message.property("specversion").is_some();
+    let is_attribute = |name: &str| {
+        has_attributes
+            && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    };
+    let rename = |name| match name {
+        "datacontenttype" if has_attributes => Cow::from("content-type"),
+        _ if is_attribute(name) => format!("ce_{name}").into(),
+        _ => Cow::from(name),
+    };
+    message.properties().map(|(name, value)| (rename(name), value.into())).collect()
+}
