@@ -1,45 +1,59 @@
-//! Which agents the gateway knows: those with a card that has not lapsed, and those that subscribe to
-//! their requests.
+//! Agent cards. An agent is known if it has a card that has not expired, or if it subscribes to its
+//! request topic.
 
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_core::lite::task::agent_topic;
 use millrace_core::{
     Answer, ApiError, ErrorCode, Fields, ListKind, Listing, PageToken, Parser, Request, Verb,
 };
 use millrace_frontend::{Principal, Response, split_key};
-use millrace_gateway::Exchange;
+use millrace_gateway::{Context, Exchange, Table};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{A2aService, agent_topic, check_segment, shapes};
+use super::messages;
 
-/// A card that has lapsed can be revived by a heartbeat for this many times its life.
+const SEGMENT_BYTES_MAX: usize = 128;
+
+/// A heartbeat can renew an expired card until the card is this many times as old as its TTL.
 const PURGE_FACTOR: u32 = 60;
 
-/// Its key is `<agent>/<org>/<unit>`.
+/// A stored agent card. Its key is `<agent>/<org>/<unit>`.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Card {
+struct Card {
     owner: Option<String>,
     name: Option<String>,
     version: Option<String>,
     description: Option<String>,
-    /// As text, since a tree of it could take a hundred times the memory.
+    /// The card is kept as text, since a parsed tree could take a hundred times the memory.
     json: Box<RawValue>,
 }
 
-fn key_of(principal: &Principal, [org, unit, agent]: [&str; 3]) -> Result<String, ApiError> {
+/// Checks that `name` can be one level of a topic. The error calls it `field`.
+pub(super) fn check_segment(field: &str, name: &str) -> Result<(), ApiError> {
+    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if (1..=SEGMENT_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_legal) {
+        return Ok(());
+    }
+    Err(ApiError::parameter(format!(
+        "{field} must be 1 to {SEGMENT_BYTES_MAX} letters, digits and ._-"
+    )))
+}
+
+fn card_key(principal: &Principal, [org, unit, agent]: [&str; 3]) -> Result<String, ApiError> {
     let segments = [("orgId", org), ("unitId", unit), ("agentId", agent)];
     segments.into_iter().try_for_each(|(field, name)| check_segment(field, name))?;
     Ok(principal.key(&format!("{agent}/{org}/{unit}")))
 }
 
 fn key_in_path(exchange: &Exchange) -> Result<String, ApiError> {
-    key_of(&exchange.principal(), [0, 1, 2].map(|place| exchange.param(place)))
+    card_key(&exchange.principal(), [0, 1, 2].map(|index| exchange.param(index)))
 }
 
-/// Those who may ask an agent, and those who may be it, see its card.
+/// A card is visible to whoever may publish or subscribe to the agent's request topic.
 fn may_see(principal: &Principal, agent: &str) -> bool {
     agent_topic("request", agent).is_ok_and(|topic| {
         [Verb::Publish, Verb::Subscribe]
@@ -48,27 +62,30 @@ fn may_see(principal: &Principal, agent: &str) -> bool {
     })
 }
 
-fn no_card() -> ApiError {
+fn card_not_found() -> ApiError {
     ApiError::new(ErrorCode::NotFound, "there is no such card, or it has lapsed")
 }
 
-impl A2aService {
-    fn card_life(&self) -> Duration {
+pub(super) struct Cards {
+    cx: Rc<Context>,
+    cards: Rc<Table<Card>>,
+}
+
+impl Cards {
+    pub(super) fn new(cx: &Rc<Context>) -> Self {
+        Self { cx: Rc::clone(cx), cards: Table::new(&cx.registry, "cards", 10_000) }
+    }
+
+    fn ttl(&self) -> Duration {
         2 * self.cx.config.agent_liveness
     }
 
-    /// Clients call an agent by its id or by the name on its card.
-    async fn card_of(
-        &self,
-        principal: &Principal,
-        agent: &str,
-    ) -> Result<Option<Rc<Card>>, ApiError> {
+    /// Finds an unexpired card by the agent's id, or else by the name on the card.
+    async fn find(&self, principal: &Principal, agent: &str) -> Result<Option<Rc<Card>>, ApiError> {
         self.cards.registry().refresh().await?;
-        let by_id = self
-            .cards
-            .select(&principal.key(&format!("{agent}/")), |_, age| age < self.card_life());
-        let is_named =
-            |card: &Card, age| age < self.card_life() && card.name.as_deref() == Some(agent);
+        let by_id =
+            self.cards.select(&principal.key(&format!("{agent}/")), |_, age| age < self.ttl());
+        let is_named = |card: &Card, age| age < self.ttl() && card.name.as_deref() == Some(agent);
         let found = by_id
             .into_iter()
             .next()
@@ -76,8 +93,12 @@ impl A2aService {
         Ok(found.map(|(_, card)| card))
     }
 
-    pub(super) async fn knows(&self, principal: &Principal, agent: &str) -> Result<bool, ApiError> {
-        if self.card_of(principal, agent).await?.is_some() {
+    pub(super) async fn is_known(
+        &self,
+        principal: &Principal,
+        agent: &str,
+    ) -> Result<bool, ApiError> {
+        if self.find(principal, agent).await?.is_some() {
             return Ok(true);
         }
         let mut topic = agent_topic("request", agent)?;
@@ -93,7 +114,8 @@ impl A2aService {
         Ok(matches!(answer.await?, Answer::Rows(rows) if !rows.subscriptions.is_empty()))
     }
 
-    async fn own_card(
+    /// Returns the card at `key`, if there is one. Fails if it belongs to another user.
+    async fn fetch_owned(
         &self,
         principal: &Principal,
         key: &str,
@@ -103,7 +125,7 @@ impl A2aService {
         Ok(card)
     }
 
-    pub(crate) async fn put_card(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn put(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (principal, key) = (exchange.principal(), key_in_path(exchange)?);
         let mut parser = Parser::default();
         let json = parser.parse(&exchange.request.body)?;
@@ -122,28 +144,27 @@ impl A2aService {
                 )));
             }
         }
-        self.own_card(&principal, &key).await?;
+        self.fetch_owned(&principal, &key).await?;
         self.cards.put(&key, &card).await?;
         Ok(Response::empty())
     }
 
-    pub(crate) async fn get_card(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn get(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         self.cards.registry().refresh().await?;
         let is_visible = may_see(&exchange.principal(), exchange.param(2));
-        let card = self
-            .cards
-            .get_if(&key_in_path(exchange)?, |_, age| is_visible && age < self.card_life());
-        Ok(Response::new(200, &card.ok_or_else(no_card)?.json))
+        let card =
+            self.cards.get_if(&key_in_path(exchange)?, |_, age| is_visible && age < self.ttl());
+        Ok(Response::new(200, &card.ok_or_else(card_not_found)?.json))
     }
 
-    pub(crate) async fn delete_card(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn delete(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let key = key_in_path(exchange)?;
-        self.own_card(&exchange.principal(), &key).await?.ok_or_else(no_card)?;
+        self.fetch_owned(&exchange.principal(), &key).await?.ok_or_else(card_not_found)?;
         self.cards.remove(&key).await?;
         Ok(Response::empty())
     }
 
-    pub(crate) async fn list_cards(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn list(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let principal = exchange.principal();
         self.cards.registry().refresh().await?;
         let row = |(key, card): (String, Rc<Card>)| {
@@ -155,16 +176,16 @@ impl A2aService {
                 json!({"namespace": namespace, "id": id, "name": name, "version": version, "description": description, "status": "online"}),
             )
         };
-        let cards = self.cards.select(&principal.key(""), |_, age| age < self.card_life());
+        let cards = self.cards.select(&principal.key(""), |_, age| age < self.ttl());
         Ok(Response::ok(cards.into_iter().filter_map(row).collect()))
     }
 
-    pub(crate) async fn card_heartbeat(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn heartbeat(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (principal, mut parser) = (exchange.principal(), Parser::default());
         let fields = exchange.fields(&mut parser)?;
         let [org, unit, agent] = ["orgId", "unitId", "agentId"].map(|name| fields.required(name));
-        let key = key_of(&principal, [&org?, &unit?, &agent?])?;
-        let Some(card) = self.own_card(&principal, &key).await? else {
+        let key = card_key(&principal, [&org?, &unit?, &agent?])?;
+        let Some(card) = self.fetch_owned(&principal, &key).await? else {
             return Ok(Response::ok(
                 json!({"ok": false, "error": "the agent has no card; post it again"}),
             ));
@@ -173,11 +194,11 @@ impl A2aService {
         Ok(Response::ok(json!({"ok": true})))
     }
 
-    /// The card of the public protocol. Its URL is the one by which the client has come.
-    pub(crate) async fn public_card(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    /// Serves the card in the form of the public protocol. Its URL is the one that the client used.
+    pub(super) async fn get_public(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (principal, agent, config) = (exchange.principal(), exchange.param(0), &self.cx.config);
         check_segment("the agent's name", agent)?;
-        if !may_see(&principal, agent) || !self.knows(&principal, agent).await? {
+        if !may_see(&principal, agent) || !self.is_known(&principal, agent).await? {
             return Err(ApiError::new(ErrorCode::NotFound, "there is no such agent"));
         }
         let is_secure = config.has_tls || exchange.header("x-forwarded-proto") == Some("https");
@@ -187,14 +208,14 @@ impl A2aService {
             host.unwrap_or("localhost"),
             config.context_path
         );
-        let own = self.card_of(&principal, agent).await?;
-        let own: Value =
-            own.and_then(|card| serde_json::from_str(card.json.get()).ok()).unwrap_or_default();
-        Ok(Response::ok(shapes::card(agent, &own, &url, config.a2a_needs_credential)))
+        let posted = self.find(&principal, agent).await?;
+        let posted: Value =
+            posted.and_then(|card| serde_json::from_str(card.json.get()).ok()).unwrap_or_default();
+        Ok(Response::ok(messages::card(agent, &posted, &url, config.a2a_needs_credential)))
     }
 
-    pub(super) async fn purge_cards(&self) -> Result<(), ApiError> {
-        let is_gone = |_: &Card, age| age > self.card_life() * PURGE_FACTOR && self.cx.is_leader();
+    pub(super) async fn purge(&self) -> Result<(), ApiError> {
+        let is_gone = |_: &Card, age| age > self.ttl() * PURGE_FACTOR && self.cx.is_leader();
         self.cards.remove_where("", is_gone).await.map(drop)
     }
 }

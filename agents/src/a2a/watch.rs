@@ -1,112 +1,126 @@
-//! Waiting for a task's progress and for its end.
+//! Lets requests wait for a task's progress reports and for its result.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_core::ApiError;
-use millrace_frontend::split_key;
-use millrace_gateway::Exchange;
+use millrace_gateway::{Context, Exchange};
 use tokio::sync::Notify;
 
-use super::A2aService;
-use super::tasks::{Ending, Report};
+use super::task::{TaskResult, TaskSnapshot};
+use super::tasks::Tasks;
 
-/// A stream that is further behind loses its oldest progress reports. It never loses the end.
+/// A stream that is further behind than this loses its oldest progress reports, but never the
+/// result.
 const PROGRESS_BYTES_MAX: usize = 1 << 20;
-/// What a report counts for, beside its text.
-const REPORT_BYTES: usize = 32;
+/// What each progress report counts against that limit, in addition to its text.
+const PROGRESS_OVERHEAD_BYTES: usize = 32;
 
+/// What one waiting request has not read yet.
 #[derive(Default)]
-pub(super) struct Watcher {
+struct Watcher {
     progress: RefCell<VecDeque<Rc<str>>>,
     bytes: Cell<usize>,
-    ending: RefCell<Option<Rc<Ending>>>,
-    stirred: Notify,
+    result: RefCell<Option<Rc<TaskResult>>>,
+    changed: Notify,
 }
 
-/// Hears of one task until it is dropped.
+/// Receives the updates of one task until it is dropped.
 pub(super) struct Watch<'a> {
-    gateway: &'a A2aService,
-    report: Report,
+    watchers: &'a Watchers,
+    snapshot: TaskSnapshot,
     watcher: Rc<Watcher>,
 }
 
-impl A2aService {
-    /// Is told of each row that changes among the tasks and their endings.
-    pub(super) fn on_change(self: &Rc<Self>, key: &str) {
-        let ending = self.endings.get(key);
-        if let Some(task) = self.tasks.get(key) {
-            self.open.borrow_mut().extend(ending.is_none().then(|| (task.created_ms, key.into())));
-            self.open_inbox(split_key(key).0);
-        }
-        for watcher in
-            self.watchers.borrow().get(key).into_iter().flatten().filter(|_| ending.is_some())
-        {
-            watcher.ending.replace(ending.clone());
-            watcher.stirred.notify_one();
+pub(super) struct Watchers {
+    cx: Rc<Context>,
+    tasks: Rc<Tasks>,
+    by_task: RefCell<HashMap<String, Vec<Rc<Watcher>>>>,
+}
+
+impl Watchers {
+    pub(super) fn new(cx: &Rc<Context>, tasks: &Rc<Tasks>) -> Self {
+        Self { cx: Rc::clone(cx), tasks: Rc::clone(tasks), by_task: RefCell::default() }
+    }
+
+    pub(super) fn notify_if_ended(&self, key: &str) {
+        let Some(result) = self.tasks.result(key) else { return };
+        for watcher in self.by_task.borrow().get(key).into_iter().flatten() {
+            watcher.result.replace(Some(Rc::clone(&result)));
+            watcher.changed.notify_one();
         }
     }
 
-    pub(super) fn tell_progress(&self, key: &str, text: &str) {
+    pub(super) fn notify_progress(&self, key: &str, text: &str) {
         let text = Rc::<str>::from(text);
-        for watcher in self.watchers.borrow().get(key).into_iter().flatten() {
+        for watcher in self.by_task.borrow().get(key).into_iter().flatten() {
             let mut progress = watcher.progress.borrow_mut();
             while watcher.bytes.get() > PROGRESS_BYTES_MAX
                 && let Some(oldest) = progress.pop_front()
             {
-                watcher.bytes.update(|bytes| bytes - oldest.len() - REPORT_BYTES);
+                watcher.bytes.update(|bytes| bytes - oldest.len() - PROGRESS_OVERHEAD_BYTES);
                 self.cx.stats.task_progress_dropped.add(1);
             }
             progress.push_back(Rc::clone(&text));
-            watcher.bytes.update(|bytes| bytes + text.len() + REPORT_BYTES);
-            watcher.stirred.notify_one();
+            watcher.bytes.update(|bytes| bytes + text.len() + PROGRESS_OVERHEAD_BYTES);
+            watcher.changed.notify_one();
         }
     }
 
-    pub(super) fn watch(&self, report: &Report) -> Watch<'_> {
-        let ending = RefCell::new(report.ending.clone().or_else(|| self.endings.get(&report.key)));
-        let watcher = Rc::new(Watcher { ending, ..Watcher::default() });
-        self.watchers.borrow_mut().entry(report.key.clone()).or_default().push(Rc::clone(&watcher));
-        Watch { gateway: self, report: report.clone(), watcher }
+    pub(super) fn watch(&self, snapshot: &TaskSnapshot) -> Watch<'_> {
+        let result =
+            RefCell::new(snapshot.result.clone().or_else(|| self.tasks.result(&snapshot.key)));
+        let watcher = Rc::new(Watcher { result, ..Watcher::default() });
+        self.by_task
+            .borrow_mut()
+            .entry(snapshot.key.clone())
+            .or_default()
+            .push(Rc::clone(&watcher));
+        Watch { watchers: self, snapshot: snapshot.clone(), watcher }
     }
 }
 
 impl Watch<'_> {
-    fn now(&self) -> Report {
-        let report = self.gateway.report(&self.report.key).unwrap_or_else(|| self.report.clone());
-        Report { ending: self.watcher.ending.borrow().clone(), ..report }
+    fn current(&self) -> TaskSnapshot {
+        let snapshot = self
+            .watchers
+            .tasks
+            .snapshot(&self.snapshot.key)
+            .unwrap_or_else(|| self.snapshot.clone());
+        TaskSnapshot { result: self.watcher.result.borrow().clone(), ..snapshot }
     }
 
-    /// The task when it has ended, or as it is after `patience`.
-    pub(super) async fn end_within(
+    /// Waits up to `timeout` for the task to end, and returns the task as it is then.
+    pub(super) async fn wait_for_end(
         &self,
         exchange: &Exchange,
-        patience: Duration,
-    ) -> Result<Report, ApiError> {
+        timeout: Duration,
+    ) -> Result<TaskSnapshot, ApiError> {
         let end = async {
-            while self.watcher.ending.borrow().is_none() {
-                self.watcher.stirred.notified().await;
+            while self.watcher.result.borrow().is_none() {
+                self.watcher.changed.notified().await;
             }
         };
-        exchange.while_connected(tokio::time::timeout(patience, end)).await.map(|_| self.now())
+        exchange.while_connected(tokio::time::timeout(timeout, end)).await.map(|_| self.current())
     }
 
-    /// Sends each progress report as `line_of` puts it. Returns the task when it has ended.
+    /// Sends each progress report to the client, formatted by `format_line`, until the task ends.
+    /// Returns the ended task.
     pub(super) async fn relay(
         &self,
         exchange: &Exchange,
-        line_of: impl Fn(&str) -> String,
-    ) -> Result<Report, ApiError> {
+        format_line: impl Fn(&str) -> String,
+    ) -> Result<TaskSnapshot, ApiError> {
         loop {
             self.watcher.bytes.take();
             match self.watcher.progress.take() {
                 progress if !progress.is_empty() => {
-                    exchange.send(progress.iter().map(|text| line_of(text)).collect()).await?
+                    exchange.send(progress.iter().map(|text| format_line(text)).collect()).await?
                 }
-                _ if self.watcher.ending.borrow().is_some() => return Ok(self.now()),
-                _ => exchange.while_connected(self.watcher.stirred.notified()).await?,
+                _ if self.watcher.result.borrow().is_some() => return Ok(self.current()),
+                _ => exchange.while_connected(self.watcher.changed.notified()).await?,
             }
         }
     }
@@ -114,11 +128,11 @@ impl Watch<'_> {
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        let mut watchers = self.gateway.watchers.borrow_mut();
-        if let Some(of_task) = watchers.get_mut(&self.report.key) {
+        let mut watchers = self.watchers.by_task.borrow_mut();
+        if let Some(of_task) = watchers.get_mut(&self.snapshot.key) {
             of_task.retain(|watcher| !Rc::ptr_eq(watcher, &self.watcher));
             if of_task.is_empty() {
-                watchers.remove(&self.report.key);
+                watchers.remove(&self.snapshot.key);
             }
         }
     }

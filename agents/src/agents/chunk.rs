@@ -1,4 +1,5 @@
-//! A piece of an answer: a frame to agents, and JSON to clients.
+//! A chunk is one piece of an agent's answer. Agents send it as a frame, and clients get it as
+//! JSON.
 
 use millrace_core::lite::StoredEntry;
 use millrace_core::{ApiError, Fields, Frame, FrameKind, Json, Parser, Parts};
@@ -10,7 +11,7 @@ const DONE: u8 = 1;
 const HAS_ERROR: u8 = 2;
 const HAS_META: u8 = 4;
 
-/// The Java SDK fails a stream on any further member.
+/// A chunk in its JSON form. The Java SDK fails a stream if a chunk has any other member.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Chunk {
@@ -24,7 +25,7 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    pub(super) fn of_fields(session: &str, fields: &Fields<'_>) -> Result<Self, ApiError> {
+    pub(super) fn from_fields(session: &str, fields: &Fields<'_>) -> Result<Self, ApiError> {
         fields.object("meta")?;
         Ok(Self {
             session_id: session.into(),
@@ -33,12 +34,12 @@ impl Chunk {
             done: fields.flag("done")?.unwrap_or(false),
             error: fields.filled("error")?.map(Into::into),
             event_type: fields.filled("eventType")?.map(Into::into),
-            meta: fields.json("meta").and_then(filled_object),
+            meta: fields.json("meta").and_then(compact_object),
         })
     }
 
-    /// `None` if the entry is something else.
-    pub(super) fn of_entry(parser: &mut Parser, entry: &StoredEntry) -> Option<Self> {
+    /// Decodes a stored chunk. Returns `None` if the entry is not a chunk.
+    pub(super) fn from_entry(parser: &mut Parser, entry: &StoredEntry) -> Option<Self> {
         let bytes = entry.to_frame(parser).ok()?;
         let frame = Frame::decode(&mut &bytes[..]).ok().filter(|it| it.kind == FrameKind::Chunk)?;
         let filled = |name| frame.parts.get(name).filter(|value| !value.is_empty());
@@ -49,12 +50,12 @@ impl Chunk {
             done: frame.flags & DONE != 0,
             error: filled("err").map(Into::into),
             event_type: filled("etype").map(Into::into),
-            meta: filled("meta").and_then(|it| filled_object(parser.parse(it.as_bytes()).ok()?)),
+            meta: filled("meta").and_then(|it| compact_object(parser.parse(it.as_bytes()).ok()?)),
         })
     }
 
-    /// The last chunk of a stream that the broker ends.
-    pub(super) fn of_failure(session: &str, error: &str) -> Self {
+    /// Builds the last chunk of a stream that the broker ends with an error.
+    pub(super) fn from_error(session: &str, error: &str) -> Self {
         let (session_id, chunk, error) = (session.into(), String::new(), Some(error.into()));
         Self { session_id, seq: -1, chunk, done: true, error, event_type: None, meta: None }
     }
@@ -86,8 +87,8 @@ impl Chunk {
     }
 }
 
-/// On one line, and with every number as it was written.
-fn filled_object(json: Json<'_>) -> Option<Box<RawValue>> {
+/// Returns a non-empty object on one line, with every number as it was written.
+fn compact_object(json: Json<'_>) -> Option<Box<RawValue>> {
     json.members()?.next()?;
     let mut line = String::new();
     json.write_compact(&mut line);

@@ -1,89 +1,60 @@
 //! Agents, and the sessions in which clients stream answers from them.
 //!
-//! Prompts and answers travel in lite topics. A stream is only a position in one, so it reads at its
-//! client's pace, and no chunk is ever dropped for lack of a buffer.
+//! Prompts and answers travel in lite topics. A stream is only a position in such a topic, so it
+//! reads at its client's pace, and no chunk is ever dropped for lack of a buffer.
 
 mod chunk;
 mod directory;
 mod sessions;
 mod streams;
 
-use std::cell::RefCell;
-use std::collections::HashSet;
 use std::rc::Rc;
 
-use millrace_core::lite::{Lite, Traffic};
-use millrace_core::{ApiError, Fields, Name};
 use millrace_frontend::{Port, RouteKind};
-use millrace_gateway::{Context, Routes, Service, Table, start_maintenance};
+use millrace_gateway::{Context, Routes, Service, start_maintenance};
 
-use self::directory::Agent;
-use self::sessions::Session;
-
-/// Leaves room in a lite topic's name for what is added to an id.
-const ID_BYTES_MAX: usize = 200;
+use self::directory::Directory;
+use self::sessions::Sessions;
+use self::streams::Streams;
 
 /// The service that keeps agents and their sessions.
 pub struct Agents {
     cx: Rc<Context>,
-    agents: Rc<Table<Agent>>,
-    /// By `clientId`, the key of the agent that it last had.
-    bindings: Rc<Table<String>>,
-    sessions: Rc<Table<Session>>,
-    /// The sessions that have a turn, and those that have a subscriber, on this instance.
-    in_turn: RefCell<HashSet<String>>,
-    subscribed: RefCell<HashSet<String>>,
-    closing: RefCell<HashSet<String>>,
+    directory: Rc<Directory>,
+    sessions: Rc<Sessions>,
+    streams: Streams,
 }
 
 impl Service for Agents {
     #[rustfmt::skip]
     fn routes(routes: &mut Routes<'_, Self>) {
         use {Port::*, RouteKind::*};
-        routes.add(Traffic, "POST", "/agent/register",         Control, Self::register);
-        routes.add(Traffic, "POST", "/agent/ready",            Control, Self::ready);
-        routes.add(Traffic, "POST", "/agent/heartbeat",        Control, Self::heartbeat);
-        routes.add(Traffic, "POST", "/agent/unregister",       Control, Self::unregister);
-        routes.add(Traffic, "POST", "/session/open",           Control, Self::open_session);
-        routes.add(Traffic, "GET",  "/session/recommend",      Read,    Self::recommend);
-        routes.add(Traffic, "POST", "/session/close/{id}",     Control, Self::close_session);
-        routes.add(Traffic, "POST", "/session/stream/{id}",    Event,   Self::turn).only_waits();
-        routes.add(Traffic, "POST", "/session/publish/{id}",   Event,   Self::publish_chunk);
-        routes.add(Traffic, "GET",  "/session/subscribe/{id}", Stream,  Self::subscribe_to_chunks).only_waits();
+        routes.add(Traffic, "POST", "/agent/register",         Control, async |this, ex| this.directory.register(ex).await);
+        routes.add(Traffic, "POST", "/agent/ready",            Control, async |this, ex| this.directory.ready(ex).await);
+        routes.add(Traffic, "POST", "/agent/heartbeat",        Control, async |this, ex| this.directory.heartbeat(ex).await);
+        routes.add(Traffic, "POST", "/agent/unregister",       Control, async |this, ex| this.directory.unregister(ex).await);
+        routes.add(Traffic, "POST", "/session/open",           Control, async |this, ex| this.sessions.open(ex).await);
+        routes.add(Traffic, "GET",  "/session/recommend",      Read,    async |this, ex| this.sessions.recommend(ex).await);
+        routes.add(Traffic, "POST", "/session/close/{id}",     Control, async |this, ex| this.sessions.close(ex).await);
+        routes.add(Traffic, "POST", "/session/stream/{id}",    Event,   async |this, ex| this.streams.run_turn(ex).await).only_waits();
+        routes.add(Traffic, "POST", "/session/publish/{id}",   Event,   async |this, ex| this.streams.publish(ex).await);
+        routes.add(Traffic, "GET",  "/session/subscribe/{id}", Stream,  async |this, ex| this.streams.subscribe(ex).await).only_waits();
     }
 
     fn start(cx: &Rc<Context>) -> Rc<Self> {
-        let registry = &cx.registry;
-        let this = Rc::new(Self {
-            cx: Rc::clone(cx),
-            agents: Table::new(registry, "agents", 10_000),
-            bindings: Table::new(registry, "bindings", 100_000),
-            sessions: Table::new(registry, "sessions", 100_000),
-            in_turn: RefCell::default(),
-            subscribed: RefCell::default(),
-            closing: RefCell::default(),
-        });
+        let directory = Rc::new(Directory::new(cx));
+        let sessions = Rc::new(Sessions::new(cx, &directory));
+        let streams = Streams::new(cx, &directory, &sessions);
+        let this = Rc::new(Self { cx: Rc::clone(cx), directory, sessions, streams });
         start_maintenance(&this, async |this| {
-            this.cx.stats.agents.set(this.agents.len() as u64);
-            this.cx.stats.sessions.set(this.sessions.len() as u64);
+            this.cx.stats.agents.set(this.directory.count() as u64);
+            this.cx.stats.sessions.set(this.sessions.count() as u64);
             if this.cx.is_leader() {
-                this.expire_agents().await?;
-                this.expire_sessions().await?;
+                this.directory.expire().await?;
+                this.sessions.expire().await?;
             }
             Ok(())
         });
         this
     }
-}
-
-fn id_in(fields: &Fields<'_>, field: &str) -> Result<String, ApiError> {
-    let id = fields.required(field)?;
-    if id.is_empty() || id.len() > ID_BYTES_MAX {
-        return Err(ApiError::parameter(format!("{field} must be 1 to {ID_BYTES_MAX} bytes long")));
-    }
-    Name::new(field, &id).map(|_| id.into_owned())
-}
-
-fn prompts_of(agent: &str) -> Result<Lite, ApiError> {
-    Lite::of_session(Traffic::Prompts, agent)
 }

@@ -1,7 +1,9 @@
-//! Streams of chunks: a session's turns, and the pair of routes that needs no agent.
+//! Streams of chunks: the turns of a session, and the publish and subscribe routes, which need no
+//! agent.
 //!
-//! A chunk does not say which turn it belongs to. So after a turn that its agent has not finished, the
-//! session moves on to the next *generation* of its client's lite topic, and late chunks stay behind.
+//! A chunk does not say which turn it belongs to. So after a turn that the agent has not finished,
+//! the session moves to the next *generation* of its client's lite topic, and late chunks stay in
+//! the old one.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -14,45 +16,71 @@ use millrace_core::{
     Verb,
 };
 use millrace_frontend::{Principal, Response};
-use millrace_gateway::Exchange;
+use millrace_gateway::{Context, Exchange};
 use serde_json::json;
 
 use super::chunk::Chunk;
-use super::sessions::Session;
-use super::{Agents, prompts_of};
+use super::directory::{Directory, prompt_topic};
+use super::sessions::{Session, Sessions};
 
-const TURN_MS: u64 = 120_000;
+const TURN_MS_DEFAULT: u64 = 120_000;
 const TURN_MS_MIN: u64 = 1000;
 const TURN_MS_MAX: i64 = 24 * 60 * 60 * 1000;
-/// Lite topics are never removed, so generations come round again.
+/// Lite topics are never removed, so generations wrap around.
 const GENERATIONS: u16 = 1024;
 
-const CHUNKS_AT_ONCE_MAX: usize = 256;
-/// Each poll is judged by the rights of its time, and by whether its session is still open.
+const POLL_CHUNKS_MAX: usize = 256;
+/// Polls are short, so that the caller's rights and the session's state are checked again often.
 const POLL_TIME_MAX: Duration = Duration::from_secs(1);
-/// A client that has hung up may be back before its shard has noticed.
-const SEAT_PATIENCE: Duration = Duration::from_millis(300);
+/// How long to wait for a session's lock. A client may reconnect before its shard has noticed that
+/// the old connection closed.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 
-impl Agents {
-    pub(crate) async fn turn(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+pub(super) struct Streams {
+    cx: Rc<Context>,
+    directory: Rc<Directory>,
+    sessions: Rc<Sessions>,
+    /// The sessions that have a turn in progress on this instance.
+    in_turn: RefCell<HashSet<String>>,
+    /// The sessions that have a subscriber on this instance.
+    subscribed: RefCell<HashSet<String>>,
+}
+
+impl Streams {
+    pub(super) fn new(
+        cx: &Rc<Context>,
+        directory: &Rc<Directory>,
+        sessions: &Rc<Sessions>,
+    ) -> Self {
+        Self {
+            cx: Rc::clone(cx),
+            directory: Rc::clone(directory),
+            sessions: Rc::clone(sessions),
+            in_turn: RefCell::default(),
+            subscribed: RefCell::default(),
+        }
+    }
+
+    /// Sends a prompt to the session's agent, and streams the answer to the client.
+    pub(super) async fn run_turn(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (parser, principal, id) =
             (&mut Parser::default(), exchange.principal(), exchange.param(0));
         let fields = exchange.fields(parser)?;
         let (prompt, model) = (fields.required("prompt")?, fields.filled("model")?);
         let turn_ms = match fields.clamped("timeoutMs", 0..=TURN_MS_MAX, 0)? {
-            0 => TURN_MS,
-            asked => asked.max(TURN_MS_MIN),
+            0 => TURN_MS_DEFAULT,
+            requested => requested.max(TURN_MS_MIN),
         };
         let (key, deadline) = (principal.key(id), Instant::now() + Duration::from_millis(turn_ms));
-        self.own_session(&principal, id).await?;
-        let _seat =
-            take_seat(&self.in_turn, &key, "the session is in the middle of a turn").await?;
-        let mut session = self.own_session(&principal, id).await?;
-        self.check_open(&principal, id)?;
+        self.sessions.fetch_owned(&principal, id).await?;
+        let _lock =
+            lock_session(&self.in_turn, &key, "the session is in the middle of a turn").await?;
+        let mut session = self.sessions.fetch_owned(&principal, id).await?;
+        self.sessions.check_open(&principal, id)?;
         if session.unfinished_turn_ms.replace(turn_ms).is_some() {
             session.generation = (session.generation + 1) % GENERATIONS;
         }
-        let answers = answers_of(&session)?;
+        let answers = answer_topic(&session)?;
         let reply_to = format!("{}#{}", answers.parent().as_str(), answers.name());
         let mut attributes = vec![("sid".into(), id.into()), ("replyTo".into(), reply_to.into())];
         let model = model.or(session.model.as_deref().map(Into::into));
@@ -63,29 +91,23 @@ impl Agents {
         );
         frame.check()?;
 
-        let before = self.head_of(&principal.as_operator(), &answers).await?;
-        let agent = self.check_open(&principal, id)?;
+        let before = self.head_offset(&principal.as_operator(), &answers).await?;
+        let agent = self.sessions.check_open(&principal, id)?;
         self.sessions.put(&key, &session).await?;
-        self.cx.publish_frame(&principal, prompts_of(&session.agent)?, &frame, None).await?;
+        self.cx.publish_frame(&principal, prompt_topic(&session.agent)?, &frame, None).await?;
         exchange.open_stream();
         let last =
             self.relay_answer(exchange, (&answers, before), agent.owner.as_deref(), deadline).await;
         match &last {
-            Ok(_) if self.open_row(&key).is_some() => {
-                // Without this, the next turn only takes a new generation for nothing.
-                let _ = self
-                    .sessions
-                    .put_volatile(&key, &Session { unfinished_turn_ms: None, ..session })
-                    .await;
-            }
-            Ok(_) => {}
+            Ok(_) => self.sessions.finish_turn(&key, session).await,
             Err(_) => self.cx.stats.turns_unfinished.add(1),
         }
-        exchange.send_last(last.unwrap_or_else(|it| Chunk::of_failure(id, &it.message).to_line()));
+        exchange.send_last(last.unwrap_or_else(|it| Chunk::from_error(id, &it.message).to_line()));
         Ok(Response::empty())
     }
 
-    /// Sends the chunks of the user `agent` beyond `after`. Returns the lines that end in the last one, unsent.
+    /// Streams the chunks that the user `agent` has written after the offset `after`. The lines
+    /// that end with the last chunk are returned, for the caller to send.
     async fn relay_answer(
         &self,
         exchange: &Exchange,
@@ -93,23 +115,25 @@ impl Agents {
         agent: Option<&str>,
         deadline: Instant,
     ) -> Result<String, ApiError> {
-        let (operator, mut in_time) = (exchange.principal().as_operator(), None);
+        let (operator, mut head_at_deadline) = (exchange.principal().as_operator(), None);
         loop {
-            let left = deadline.saturating_duration_since(Instant::now());
-            // What the agent has written in time is not lost to a client that reads slowly.
-            if left.is_zero() && in_time.is_none() {
-                in_time = Some(self.head_of(&operator, answers).await?);
+            let remaining = deadline.saturating_duration_since(Instant::now());
+            // Chunks that the agent wrote before the deadline still reach a client that reads
+            // slowly.
+            if remaining.is_zero() && head_at_deadline.is_none() {
+                head_at_deadline = Some(self.head_offset(&operator, answers).await?);
             }
-            if in_time.is_some_and(|head| head <= after) {
+            if head_at_deadline.is_some_and(|head| head <= after) {
                 return Err(ApiError::new(ErrorCode::AgentTimeout, "timeout"));
             }
-            let wait = if left.is_zero() { POLL_TIME_MAX } else { left.min(POLL_TIME_MAX) };
+            let wait =
+                if remaining.is_zero() { POLL_TIME_MAX } else { remaining.min(POLL_TIME_MAX) };
             let entries =
                 self.read(exchange, &operator, answers, Reading::After(after), wait).await?;
             if entries.is_empty() {
-                self.check_open(&exchange.principal(), exchange.param(0))?;
+                self.sessions.check_open(&exchange.principal(), exchange.param(0))?;
             }
-            let is_stuck = entries.is_empty() && left.is_zero();
+            let is_stuck = entries.is_empty() && remaining.is_zero();
             if is_stuck || entries.first().is_some_and(|first| first.offset() != after.next()) {
                 let message = "retention has taken chunks that were not yet read";
                 return Err(ApiError::new(ErrorCode::ChunksGone, message));
@@ -120,7 +144,7 @@ impl Agents {
                 self.cx.stats.chunks_ignored.add(usize::from(is_forged));
                 is_for_session && !is_forged
             };
-            let (lines, is_done) = lines_of(&entries, is_wanted, &mut after);
+            let (lines, is_done) = encode_chunks(&entries, is_wanted, &mut after);
             if is_done {
                 return Ok(lines);
             }
@@ -128,27 +152,27 @@ impl Agents {
         }
     }
 
-    pub(crate) async fn publish_chunk(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn publish(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (principal, id) = (exchange.principal(), exchange.param(0));
-        let chunk = Chunk::of_fields(id, &exchange.fields(&mut Parser::default())?)?;
-        let (chunks, session) = self.chunks_of(&principal, id).await?;
-        // The chunk stays its owner's when the session has ended.
+        let chunk = Chunk::from_fields(id, &exchange.fields(&mut Parser::default())?)?;
+        let (chunks, session) = self.authorize_chunks(&principal, id).await?;
+        // The chunk carries the session's owner, so that it stays private after the session has
+        // ended.
         let owner = session.as_ref().and_then(|session| session.owner.as_deref());
         self.cx.publish_frame(&principal, chunks, &chunk.to_frame(), owner).await?;
         Ok(Response::new(201, json!({"status": "published"})))
     }
 
-    /// The position moves only past a whole answer, so a subscriber that comes back in the middle gets all of it.
-    pub(crate) async fn subscribe_to_chunks(
-        &self,
-        exchange: &Exchange,
-    ) -> Result<Response, ApiError> {
+    /// Streams one answer. The topic's position advances only past a whole answer, so a subscriber
+    /// that reconnects in the middle of one gets all of it.
+    pub(super) async fn subscribe(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (principal, id) = (exchange.principal(), exchange.param(0));
-        let ((chunks, session), key) = (self.chunks_of(&principal, id).await?, principal.key(id));
-        // While the session is open, its row has decided who may read.
+        let ((chunks, session), key) =
+            (self.authorize_chunks(&principal, id).await?, principal.key(id));
+        // While the session is open, `authorize_chunks` has already checked who may read.
         let reader = principal.user().filter(|_| session.is_none());
         principal.caller.check_lite(Verb::Subscribe, &chunks)?;
-        let _seat = take_seat(&self.subscribed, &key, "the session has a subscriber").await?;
+        let _lock = lock_session(&self.subscribed, &key, "the session has a subscriber").await?;
         exchange.open_stream();
         let relay = async {
             let (mut reading, mut after) = (Reading::Peek, Offset(0));
@@ -158,9 +182,10 @@ impl Agents {
                 if entries.iter().any(|entry| entry.is_foreign_to(reader.as_deref())) {
                     return Err(ApiError::forbidden("sessionId belongs to another user"));
                 }
-                let (lines, is_done) = lines_of(&entries, |_, _| true, &mut after);
+                let (lines, is_done) = encode_chunks(&entries, |_, _| true, &mut after);
                 if is_done {
-                    // A client that hangs up as soon as it has these must not get them again.
+                    // Advance first, so that a client which disconnects right after these lines
+                    // does not get them again.
                     self.cx.core.request(&caller, Request::PassLite(chunks.clone(), after)).await?;
                     return Ok::<_, ApiError>(lines);
                 }
@@ -169,14 +194,15 @@ impl Agents {
             }
         };
         exchange.send_last(
-            relay.await.unwrap_or_else(|it| Chunk::of_failure(id, &it.message).to_line()),
+            relay.await.unwrap_or_else(|it| Chunk::from_error(id, &it.message).to_line()),
         );
         Ok(Response::empty())
     }
 
-    /// The id of an open session is for its owner and for its agent. Any other is up to the rules.
-    /// Under access rules, it also returns that session.
-    async fn chunks_of(
+    /// Returns the lite topic for the chunks of `id`, and its session if access rules are in force.
+    /// Only the owner and the agent may use the id of an open session. For any other id, the access
+    /// rules alone decide.
+    async fn authorize_chunks(
         &self,
         principal: &Principal,
         id: &str,
@@ -187,7 +213,7 @@ impl Agents {
             None => None,
         };
         if let Some(session) = &session {
-            let agent = self.agents.get(&principal.key(&session.agent));
+            let agent = self.directory.get(&principal.key(&session.agent));
             if !agent.is_some_and(|agent| principal.may_act_for(&agent.owner)) {
                 principal.check_owner("sessionId", &session.owner)?;
             }
@@ -195,7 +221,7 @@ impl Agents {
         Ok((Lite::of_session(Traffic::Chunks, id)?, session))
     }
 
-    async fn head_of(&self, caller: &Caller, lite: &Lite) -> Result<Offset, ApiError> {
+    async fn head_offset(&self, caller: &Caller, lite: &Lite) -> Result<Offset, ApiError> {
         match self.cx.core.request(caller, Request::OpenLite(lite.clone())).await? {
             Answer::LiteHead(head) => Ok(head),
             other => unreachable!("opening a lite topic was answered with {other:?}"),
@@ -211,19 +237,19 @@ impl Agents {
         wait: Duration,
     ) -> Result<Vec<StoredEntry>, ApiError> {
         let timeout_ms = wait.as_millis() as u64 + 1;
-        let poll = LitePoll { lite: lite.clone(), reading, max: CHUNKS_AT_ONCE_MAX, timeout_ms };
+        let poll = LitePoll { lite: lite.clone(), reading, max: POLL_CHUNKS_MAX, timeout_ms };
         Ok(exchange.while_connected(self.cx.core.poll_lite(caller, poll)).await??)
     }
 }
 
-fn answers_of(Session { client, generation, .. }: &Session) -> Result<Lite, ApiError> {
+fn answer_topic(Session { client, generation, .. }: &Session) -> Result<Lite, ApiError> {
     let suffix = if *generation == 0 { String::new() } else { format!("~{generation}") };
     Ok(Lite::of_session(Traffic::Answers, &format!("{client}{suffix}"))?)
 }
 
-/// The wanted chunks among `entries`, up to a last one, and whether that came.
-/// It moves `after` as far as it has read.
-fn lines_of(
+/// Encodes the wanted chunks in `entries`, up to the last chunk of an answer, and returns whether
+/// that chunk was found. Moves `after` to the last entry that was read.
+fn encode_chunks(
     entries: &[StoredEntry],
     is_wanted: impl Fn(&StoredEntry, &Chunk) -> bool,
     after: &mut Offset,
@@ -231,7 +257,7 @@ fn lines_of(
     let (mut parser, mut lines) = (Parser::default(), String::new());
     for entry in entries {
         *after = entry.offset();
-        let chunk = Chunk::of_entry(&mut parser, entry);
+        let chunk = Chunk::from_entry(&mut parser, entry);
         if let Some(chunk) = chunk.filter(|it| is_wanted(entry, it)) {
             lines += &chunk.to_line();
             if chunk.done {
@@ -242,18 +268,19 @@ fn lines_of(
     (lines, false)
 }
 
-/// Keeps others from `key` until it is dropped.
-async fn take_seat<'a>(
-    seats: &'a RefCell<HashSet<String>>,
+/// Locks `key` until the guard is dropped. Fails with the message `if_locked` if another request
+/// keeps holding it.
+async fn lock_session<'a>(
+    locked: &'a RefCell<HashSet<String>>,
     key: &'a str,
-    if_taken: &str,
+    if_locked: &str,
 ) -> Result<impl Drop + use<'a>, ApiError> {
-    let began = Instant::now();
-    while !seats.borrow_mut().insert(key.to_owned()) {
-        if began.elapsed() > SEAT_PATIENCE {
-            return Err(ApiError::new(ErrorCode::Conflict, if_taken));
+    let started = Instant::now();
+    while !locked.borrow_mut().insert(key.to_owned()) {
+        if started.elapsed() > LOCK_TIMEOUT {
+            return Err(ApiError::new(ErrorCode::Conflict, if_locked));
         }
-        tokio::time::sleep(SEAT_PATIENCE / 20).await;
+        tokio::time::sleep(LOCK_TIMEOUT / 20).await;
     }
-    Ok(scopeguard::guard((), move |()| _ = seats.borrow_mut().remove(key)))
+    Ok(scopeguard::guard((), move |()| _ = locked.borrow_mut().remove(key)))
 }

@@ -1,4 +1,4 @@
-//! What an operator says a connector is, which is also what its worker is sent.
+//! A connector's definition. An operator posts it, and the connector's worker receives it.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,8 @@ use millrace_core::{ApiError, Fields, Json, Name, Topics};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// A listing adds the last, so that one of its rows can be posted again.
+/// The allowed fields. `owner` appears only in listings, and is accepted so that a listed row can
+/// be posted again.
 const FIELDS: [&str; 8] =
     ["id", "className", "mode", "topic", "clientId", "sinkClass", "config", "owner"];
 
@@ -23,9 +24,9 @@ pub(super) struct Definition {
 }
 
 impl Definition {
-    pub(super) fn of(fields: &Fields<'_>) -> Result<Self, ApiError> {
-        if let Some(stray) = fields.names().find(|name| !FIELDS.contains(name)) {
-            return Err(ApiError::parameter(format!("{stray:?} is no field of a connector")));
+    pub(super) fn parse(fields: &Fields<'_>) -> Result<Self, ApiError> {
+        if let Some(unknown) = fields.names().find(|name| !FIELDS.contains(name)) {
+            return Err(ApiError::parameter(format!("{unknown:?} is no field of a connector")));
         }
         fields.word("mode", &[("source", ()), ("sink", ()), ("both", ())])?;
         let text = |name| Ok::<_, ApiError>(fields.filled(name)?.map(String::from));
@@ -36,11 +37,11 @@ impl Definition {
             topic: text("topic")?,
             client_id: text("clientId")?,
             sink_class: text("sinkClass")?,
-            config: fields.json("config").map(config_of).transpose()?,
+            config: fields.json("config").map(parse_config).transpose()?,
         })
     }
 
-    /// The client that it polls as and the topic that it names, if it has a sink.
+    /// Returns the client id and the topics that the connector's sink polls, if it has a sink.
     pub(super) fn sink(&self) -> Result<Option<(Name, Topics)>, ApiError> {
         let has_sink = self.mode.as_ref().is_some_and(|mode| !mode.eq_ignore_ascii_case("source"));
         let Some(topic) = self.topic.as_ref().filter(|_| has_sink) else { return Ok(None) };
@@ -48,14 +49,14 @@ impl Definition {
         Ok(Some((client, Topics::parse(topic)?)))
     }
 
-    /// Without `config`, which may hold secrets.
+    /// Returns the definition for a listing. It omits `config`, which may hold secrets.
     pub(super) fn summary(&self, owner: Option<&str>) -> Value {
         let Self { id, class_name, mode, topic, client_id, sink_class, .. } = self;
         json!({"id": id, "className": class_name, "mode": mode, "topic": topic, "clientId": client_id, "sinkClass": sink_class, "owner": owner})
     }
 }
 
-fn config_of(json: Json<'_>) -> Result<BTreeMap<String, String>, ApiError> {
+fn parse_config(json: Json<'_>) -> Result<BTreeMap<String, String>, ApiError> {
     let entry = |(name, value): (Json<'_>, Json<'_>)| {
         let scalar = || (!value.raw().starts_with(['{', '['])).then(|| value.raw().into());
         Some((name.as_str()?.into(), value.as_str().or_else(scalar)?.into()))

@@ -1,5 +1,5 @@
-//! Connectors. The broker runs none: it keeps their definitions and offsets, and tells worker
-//! processes which ones to run.
+//! Connectors. The broker does not run them: it stores their definitions and offsets, and assigns
+//! them to worker processes.
 
 mod definition;
 mod placement;
@@ -18,21 +18,23 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use self::definition::Definition;
-use self::scheduler::{Contact, Run};
-use crate::subscribers::subscription;
+use self::scheduler::{Assignment, WorkerState};
+use crate::subscribers::subscribe_request;
 
 const CONNECTORS_MAX: usize = 10_000;
-/// A round looks at every connector, so with more than this a change waits for the upkeep.
-const PROMPTLY_SCHEDULED_MAX: usize = 100;
+/// A scheduling round visits every connector. With more connectors than this, a change waits for
+/// the next maintenance round.
+const IMMEDIATE_SCHEDULING_MAX: usize = 100;
 /// On the traffic port, a worker is whoever may publish to this topic.
 const WORKERS_TOPIC: &str = "connectors";
 
 #[derive(Serialize, Deserialize)]
 struct Connector {
     definition: Definition,
-    /// Changes when the definition does.
-    edition: String,
-    /// The broker has subscribed its sink.
+    /// A random id that changes whenever the definition does.
+    #[serde(rename = "edition")]
+    revision: String,
+    /// Whether the broker has created the subscription of the connector's sink.
     is_subscribed: bool,
 }
 
@@ -50,17 +52,17 @@ impl Worker {
 
 /// The service that keeps connectors and assigns them to workers.
 pub struct Connectors {
-    /// For the tasks that a handler starts.
+    /// Lets a handler, which has only `&self`, spawn tasks that own the service.
     this: Weak<Self>,
     cx: Rc<Context>,
     connectors: Rc<Table<Connector>>,
     workers: Rc<Table<Worker>>,
-    runs: Rc<Table<Run>>,
+    assignments: Rc<Table<Assignment>>,
     offsets: Rc<Table<String>>,
-    /// By worker, on the instance that is in charge.
-    contacts: RefCell<HashMap<String, Rc<Contact>>>,
-    defining: Mutex<()>,
-    scheduling: Mutex<()>,
+    /// The state of each worker, by its key. Only the leader keeps this.
+    worker_states: RefCell<HashMap<String, Rc<WorkerState>>>,
+    definition_lock: Mutex<()>,
+    scheduling_lock: Mutex<()>,
 }
 
 impl Service for Connectors {
@@ -89,11 +91,11 @@ impl Service for Connectors {
             cx: Rc::clone(cx),
             connectors: Table::new(registry, "connectors", CONNECTORS_MAX),
             workers: Table::new(registry, "workers", 1000),
-            runs: Table::new(registry, "runs", 2 * CONNECTORS_MAX),
+            assignments: Table::new(registry, "runs", 2 * CONNECTORS_MAX),
             offsets: Table::new(registry, "offsets", 100_000),
-            contacts: RefCell::default(),
-            defining: Mutex::default(),
-            scheduling: Mutex::default(),
+            worker_states: RefCell::default(),
+            definition_lock: Mutex::default(),
+            scheduling_lock: Mutex::default(),
         });
         start_maintenance(&this, async |this| {
             this.cx.stats.connectors.set(this.connectors.len() as u64);
@@ -106,17 +108,18 @@ impl Service for Connectors {
 
 impl Connectors {
     fn live_workers(&self, prefix: &str) -> Vec<(String, Rc<Worker>)> {
-        self.workers.select(prefix, |_, silence| silence < self.cx.config.worker_liveness)
+        self.workers.select(prefix, |_, age| age < self.cx.config.worker_liveness)
     }
 
     fn is_live(&self, worker: &str) -> bool {
         let liveness = self.cx.config.worker_liveness;
-        self.workers.get_if(worker, |_, silence| silence < liveness).is_some()
+        self.workers.get_if(worker, |_, age| age < liveness).is_some()
     }
 
-    /// The change is stored by now, and upkeep makes up for a round of scheduling that fails.
-    async fn answer(&self, status: &str) -> Result<Response, ApiError> {
-        if self.connectors.len() <= PROMPTLY_SCHEDULED_MAX {
+    /// Runs a scheduling round and responds. The change is already stored, so if the round fails,
+    /// maintenance repeats it.
+    async fn schedule_and_respond(&self, status: &str) -> Result<Response, ApiError> {
+        if self.connectors.len() <= IMMEDIATE_SCHEDULING_MAX {
             let _ = self.schedule().await;
         }
         Ok(Response::ok_status(status))
@@ -125,65 +128,67 @@ impl Connectors {
     pub(super) async fn list(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         self.connectors.registry().refresh().await?;
         let row = |(key, connector): (String, Rc<Connector>)| {
-            let run = self.runs.get_if(&key, |run, _| self.is_live(&run.worker));
-            connector.definition.summary(run.as_ref().map(|run| split_key(&run.worker).1))
+            let assignment = self.assignments.get_if(&key, |it, _| self.is_live(&it.worker));
+            connector.definition.summary(assignment.as_ref().map(|it| split_key(&it.worker).1))
         };
         let connectors = self.connectors.select(&exchange.principal().key(""), |_, _| true);
         Ok(Response::ok(connectors.into_iter().map(row).collect()))
     }
 
     pub(super) async fn put(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let definition = Definition::of(&exchange.fields(&mut Parser::default())?)?;
+        let definition = Definition::parse(&exchange.fields(&mut Parser::default())?)?;
         let (principal, sink) = (exchange.principal(), definition.sink()?);
-        let (key, _lock) = (principal.key(&definition.id), self.defining.lock().await);
+        let (key, _lock) = (principal.key(&definition.id), self.definition_lock.lock().await);
         let before = self.connectors.fetch(&key).await?;
         let same = before.as_ref().filter(|before| before.definition == definition);
-        let edition = same.map_or_else(random_id, |same| same.edition.clone());
-        // The stock worker only polls. A client that someone else has subscribed is left to them.
+        let revision = same.map_or_else(random_id, |same| same.revision.clone());
+        // EventMesh's worker only polls, so the broker subscribes for it. A client that someone
+        // else has subscribed is left alone.
         let mut is_subscribed = false;
         if let Some((client, topics)) = sink.clone() {
             is_subscribed = !self.cx.core.has_subscriptions(&principal.caller, &client)
                 || self.sinks(&principal).any(|(other, _)| other == client);
             if is_subscribed {
                 self.cx
-                    .submit(&principal, subscription(client, topics, Mode::Broadcast, ""))
+                    .submit(&principal, subscribe_request(client, topics, Mode::Broadcast, ""))
                     .await?;
             }
         }
-        self.connectors.put(&key, &Connector { definition, edition, is_subscribed }).await?;
+        self.connectors.put(&key, &Connector { definition, revision, is_subscribed }).await?;
         if let Some(before) = before {
             self.unsubscribe_sink(&principal, &before).await?;
         }
-        self.answer("created").await
+        self.schedule_and_respond("created").await
     }
 
-    /// Its offset stays, so that one which is defined again goes on where it was.
+    /// Deletes a connector. Its offset is kept, so that it resumes there if it is defined again.
     pub(super) async fn delete(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let (principal, _lock) = (exchange.principal(), self.defining.lock().await);
+        let (principal, _lock) = (exchange.principal(), self.definition_lock.lock().await);
         let key = principal.key(exchange.query().name("id")?.as_str());
         let Some(connector) = self.connectors.fetch(&key).await? else {
             return Ok(Response::ok(json!({"error": "not found"})));
         };
         self.connectors.remove(&key).await?;
         self.unsubscribe_sink(&principal, &connector).await?;
-        self.answer("deleted").await
+        self.schedule_and_respond("deleted").await
     }
 
-    /// The subscriptions that the broker has made for the definitions that there are.
+    /// Returns the sink subscriptions that the broker has created for the current definitions.
     fn sinks(&self, principal: &Principal) -> impl Iterator<Item = (Name, Topics)> {
         let connectors = self.connectors.select(&principal.key(""), |it, _| it.is_subscribed);
         connectors.into_iter().filter_map(|(_, connector)| connector.definition.sink().ok()?)
     }
 
-    /// For a definition that is no more.
+    /// Removes the sink subscription of a deleted or replaced definition, unless another one uses
+    /// it.
     async fn unsubscribe_sink(
         &self,
         principal: &Principal,
         connector: &Connector,
     ) -> Result<(), ApiError> {
-        let is_spare =
+        let is_unused =
             |sink: &_| connector.is_subscribed && self.sinks(principal).all(|other| other != *sink);
-        if let Some((client, topics)) = connector.definition.sink()?.filter(is_spare) {
+        if let Some((client, topics)) = connector.definition.sink()?.filter(is_unused) {
             self.cx
                 .submit(principal, Request::Unsubscribe { client, topics: Some(topics) })
                 .await?;
@@ -202,22 +207,23 @@ impl Connectors {
     }
 
     pub(super) async fn register(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let (key, _) = self.hear_from_worker(exchange).await?;
-        // It has just started, and so runs nothing.
-        self.contacts.borrow().get(&key).into_iter().for_each(|contact| contact.forget());
-        self.answer("registered").await
+        let (key, _) = self.record_heartbeat(exchange).await?;
+        // The worker has just started, so it runs no connectors.
+        self.worker_states.borrow().get(&key).into_iter().for_each(|state| state.reset());
+        self.schedule_and_respond("registered").await
     }
 
     pub(super) async fn heartbeat(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        match self.hear_from_worker(exchange).await? {
-            (_, true) => self.answer("ok").await,
+        match self.record_heartbeat(exchange).await? {
+            (_, true) => self.schedule_and_respond("ok").await,
             (_, false) => Ok(Response::ok_status("ok")),
         }
     }
 
-    /// Returns its key, and whether it was not live at this address.
-    async fn hear_from_worker(&self, exchange: &Exchange) -> Result<(String, bool), ApiError> {
-        let (principal, mut parser) = (self.worker_of(exchange)?, Parser::default());
+    /// Records a heartbeat. Returns the worker's key, and whether the worker is new, has moved or
+    /// was dead.
+    async fn record_heartbeat(&self, exchange: &Exchange) -> Result<(String, bool), ApiError> {
+        let (principal, mut parser) = (self.authorize_worker(exchange)?, Parser::default());
         let fields = exchange.fields(&mut parser)?;
         let key = principal.key(fields.name("id")?.as_str());
         let worker = Worker { address: fields.name("address")?.as_str().into() };
@@ -228,25 +234,28 @@ impl Connectors {
         }
         self.cx.http.check("address", &worker.url("/")).await?;
         self.workers.put(&key, &worker).await?;
-        self.contacts.borrow().get(&key).into_iter().for_each(|contact| contact.forget());
+        self.worker_states.borrow().get(&key).into_iter().for_each(|state| state.reset());
         Ok((key, true))
     }
 
     pub(super) async fn leave(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let (principal, id) =
-            (self.worker_of(exchange)?, exchange.fields(&mut Parser::default())?.name("id")?);
+        let (principal, id) = (
+            self.authorize_worker(exchange)?,
+            exchange.fields(&mut Parser::default())?.name("id")?,
+        );
         self.workers.remove(&principal.key(id.as_str())).await?;
-        self.answer("left").await
+        self.schedule_and_respond("left").await
     }
 
     pub(super) async fn offset(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let (principal, id) = (self.worker_of(exchange)?, exchange.query().name("connectorId")?);
+        let (principal, id) =
+            (self.authorize_worker(exchange)?, exchange.query().name("connectorId")?);
         let offset = self.offsets.fetch(&principal.key(id.as_str())).await?.unwrap_or_default();
         Ok(Response::ok(json!({"connectorId": id.as_str(), "offset": *offset})))
     }
 
     pub(super) async fn set_offset(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        let (principal, mut parser) = (self.worker_of(exchange)?, Parser::default());
+        let (principal, mut parser) = (self.authorize_worker(exchange)?, Parser::default());
         let fields = exchange.fields(&mut parser)?;
         let key = principal.key(fields.name("connectorId")?.as_str());
         match fields.required("offset")? {
@@ -256,8 +265,9 @@ impl Connectors {
         Ok(Response::ok_status("ok"))
     }
 
-    /// A worker is sent definitions with their secrets, so the traffic port serves it only when asked to.
-    fn worker_of(&self, exchange: &Exchange) -> Result<Principal, ApiError> {
+    /// Checks that the caller may act as a worker. Workers receive definitions with their secrets,
+    /// so the traffic port serves them only if a setting allows it.
+    fn authorize_worker(&self, exchange: &Exchange) -> Result<Principal, ApiError> {
         let principal = exchange.principal();
         if !exchange.request.is_from_operator && !self.cx.config.serves_workers_on_traffic_port {
             let message =

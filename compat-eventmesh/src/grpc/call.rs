@@ -1,4 +1,4 @@
-//! One call: its method, its messages within their limits, and its caller.
+//! One gRPC call: routes it to its method, limits the size of its messages, and authenticates it.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -22,54 +22,56 @@ use tonic::server::Grpc;
 use tonic::{Code, Request, Response, Status};
 
 use super::connection::Peer;
-use super::proto::{CloudEvent, Outcome};
+use super::proto::{CloudEvent, StatusCode};
 use super::unary::Method;
 use super::window::Window;
 use super::{Server, http2};
 
 const PACKAGE: &str = "/org.apache.eventmesh.cloudevents.v1.";
-/// On all connections together. A credential may be inside a message, so anyone can send this much.
-const HELD_BYTES_MAX: usize = 512 << 20;
-/// What an old client's attributes may add to an event.
+/// The limit on buffered messages, for all connections together. A credential may be inside a
+/// message, so an unauthenticated client can send this much.
+const BUFFERED_BYTES_MAX: usize = 512 << 20;
+/// How many bytes a legacy client's attributes may add to an event.
 const ATTRIBUTES_BYTES_MAX: usize = 4096;
 
-/// A call's share of [`Server::held_bytes`].
-struct Loan {
+/// One call's share of [`Server::buffered_bytes`].
+struct BufferShare {
     bytes: AtomicUsize,
-    all: Arc<AtomicUsize>,
+    total: Arc<AtomicUsize>,
 }
 
-impl Loan {
-    fn extend(&self, piece: Bytes) -> Result<Frame<Bytes>, Status> {
-        let bytes = piece.len();
+impl BufferShare {
+    fn add(&self, chunk: Bytes) -> Result<Frame<Bytes>, Status> {
+        let bytes = chunk.len();
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
-        match self.all.fetch_add(bytes, Ordering::Relaxed) {
-            ..HELD_BYTES_MAX => Ok(Frame::data(piece)),
+        match self.total.fetch_add(bytes, Ordering::Relaxed) {
+            ..BUFFERED_BYTES_MAX => Ok(Frame::data(chunk)),
             _ => Err(Status::resource_exhausted("the broker holds too many incomplete messages")),
         }
     }
 
-    fn repay(&self) {
-        self.all.fetch_sub(self.bytes.swap(0, Ordering::Relaxed), Ordering::Relaxed);
+    fn release(&self) {
+        self.total.fetch_sub(self.bytes.swap(0, Ordering::Relaxed), Ordering::Relaxed);
     }
 }
 
-impl Drop for Loan {
+impl Drop for BufferShare {
     fn drop(&mut self) {
-        self.repay();
+        self.release();
     }
 }
 
 pub(super) struct Call {
     pub(super) server: Rc<Server>,
     peer: Rc<Peer>,
-    /// From its metadata.
+    /// The `authorization` header of the call's metadata.
     authorization: Option<Vec<u8>>,
-    loan: Arc<Loan>,
+    buffer_share: Arc<BufferShare>,
 }
 
 impl Call {
-    /// The old SDKs can send a credential only as attributes. A password without a user is a token.
+    /// Returns the credential from the metadata, or else from the message's attributes, which is
+    /// the only way that the legacy SDKs can send one. A password without a user is a token.
     pub(super) fn credential(&self, message: &CloudEvent) -> Option<Vec<u8>> {
         let in_attributes = || match (message.text("username"), message.text("passwd")?) {
             (Some(user), password) => {
@@ -84,9 +86,9 @@ impl Call {
         self.peer.login(&self.server.cx, credential).await
     }
 
-    /// A message has been dealt with.
-    pub(super) fn repay(&self) {
-        self.loan.repay();
+    /// Releases the call's share of the buffer limit, after a message has been handled.
+    pub(super) fn release_buffer(&self) {
+        self.buffer_share.release();
     }
 
     pub(super) fn observe_error(&self, principal: Option<&Principal>, error: &ApiError) {
@@ -95,15 +97,16 @@ impl Call {
         cx.observe_error(&caller.unwrap_or_default(), self.peer.address, error);
     }
 
-    /// The envelope for a failure, which is `otherwise` unless one is more exact.
-    pub(super) fn refuse(
+    /// Records an error and builds its envelope. The status code is `fallback`, unless a more
+    /// specific one applies.
+    pub(super) fn error_envelope(
         &self,
         principal: Option<&Principal>,
         error: &ApiError,
-        otherwise: Outcome,
+        fallback: StatusCode,
     ) -> CloudEvent {
         self.observe_error(principal, error);
-        CloudEvent::envelope(otherwise.or_more_exact(error), &error.message)
+        CloudEvent::envelope(fallback.for_error(error), &error.message)
     }
 
     pub(super) fn decode<M: prost::Message + Default>(&self, bytes: Bytes) -> Result<M, Status> {
@@ -114,8 +117,8 @@ impl Call {
     }
 }
 
-/// For the calls whose answer has no room for a failure.
-pub(super) fn status_of(error: ApiError) -> Status {
+/// Converts an error to a gRPC status, for the calls whose response cannot carry an error.
+pub(super) fn to_status(error: ApiError) -> Status {
     let code = match error.status() {
         400 => Code::InvalidArgument,
         401 => Code::Unauthenticated,
@@ -137,35 +140,41 @@ impl Server {
         window: Window,
         request: http::Request<h2::RecvStream>,
     ) -> http::Response<Body> {
-        let (cx, under_way) = (Rc::clone(&self.cx), peer.begin_call());
+        let (cx, active_call) = (Rc::clone(&self.cx), peer.begin_call());
         cx.stats.grpc_calls.add(1);
         let path = request.uri().path().strip_prefix(PACKAGE).unwrap_or_default();
-        let (method, is_stream) = (Method::at(path), path == "ConsumerService/subscribeStream");
+        let (method, is_stream) =
+            (Method::from_path(path), path == "ConsumerService/subscribeStream");
         let authorization = request.headers().get(AUTHORIZATION).map(|it| it.as_bytes().into());
-        let loan = Arc::new(Loan { bytes: AtomicUsize::new(0), all: Arc::clone(&self.held_bytes) });
+        let buffer_share = Arc::new(BufferShare {
+            bytes: AtomicUsize::new(0),
+            total: Arc::clone(&self.buffered_bytes),
+        });
         let message_bytes_max = self.message_bytes_max();
-        let call = Call { server: self, peer, authorization, loan: Arc::clone(&loan) };
-        let counted = move |piece: Result<_, Status>| loan.extend(piece?);
-        let request = request.map(|body| StreamBody::new(http2::pieces(body).map(counted)));
+        let call =
+            Call { server: self, peer, authorization, buffer_share: Arc::clone(&buffer_share) };
+        let counted = move |chunk: Result<_, Status>| buffer_share.add(chunk?);
+        let request = request.map(|body| StreamBody::new(http2::chunks(body).map(counted)));
         let bytes_max = match method.is_some_and(Method::takes_batch) {
             true => cx.broker.config.batch_bytes_max(),
             false => message_bytes_max,
         };
-        let mut grpc = Grpc::new(Undecoded).max_decoding_message_size(bytes_max);
+        let mut grpc = Grpc::new(BytesCodec).max_decoding_message_size(bytes_max);
 
         if is_stream {
-            // Tonic wants a handler that can be sent to another thread, so it only gets the two queues.
-            let ((post, posted), (out, outgoing)) = (oneshot::channel(), mpsc::channel(1));
-            let mut queues = Some((post, outgoing));
+            // Tonic requires a handler that is `Send`, so the handler holds only the two channels.
+            let ((incoming_tx, incoming_rx), (out, outgoing)) =
+                (oneshot::channel(), mpsc::channel(1));
+            let mut queues = Some((incoming_tx, outgoing));
             let handler = tower::service_fn(move |request: Request<_>| {
-                let (post, outgoing) = queues.take().expect("a call is handled once");
-                drop(post.send(request.into_inner()));
+                let (incoming_tx, outgoing) = queues.take().expect("a call is handled once");
+                drop(incoming_tx.send(request.into_inner()));
                 std::future::ready(Ok(Response::new(ReceiverStream::new(outgoing))))
             });
             tokio::task::spawn_local(async move {
-                let _under_way = under_way;
-                if let Ok(incoming) = posted.await {
-                    call.stream(incoming, out, window).await;
+                let _active_call = active_call;
+                if let Ok(incoming) = incoming_rx.await {
+                    call.handle_stream(incoming, out, window).await;
                 }
             });
             return grpc.streaming(handler, request).await;
@@ -176,9 +185,9 @@ impl Server {
         let has_arrived = Cell::new(false);
         let handler = tower::service_fn(|request: Request<Bytes>| async {
             has_arrived.set(true);
-            Ok(Response::new(call.answer(method, request.into_inner()).await?.into()))
+            Ok(Response::new(call.handle_unary(method, request.into_inner()).await?.into()))
         });
-        let too_late = async {
+        let deadline = async {
             tokio::time::sleep(cx.config.request_timeout).await;
             if has_arrived.get() {
                 std::future::pending::<()>().await;
@@ -186,15 +195,16 @@ impl Server {
         };
         tokio::select! {
             response = grpc.unary(handler, request) => response,
-            () = too_late => Status::deadline_exceeded("the message did not arrive in time").into_http(),
+            () = deadline => Status::deadline_exceeded("the message did not arrive in time").into_http(),
         }
     }
 }
 
-/// Leaves messages as bytes. Tonic's own codec would call a malformed one an internal error.
-struct Undecoded;
+/// A codec that leaves messages as bytes. Tonic's own codec would report a malformed message as an
+/// internal error.
+struct BytesCodec;
 
-impl Codec for Undecoded {
+impl Codec for BytesCodec {
     type Encode = Bytes;
     type Decode = Bytes;
     type Encoder = Self;
@@ -209,7 +219,7 @@ impl Codec for Undecoded {
     }
 }
 
-impl Encoder for Undecoded {
+impl Encoder for BytesCodec {
     type Item = Bytes;
     type Error = Status;
 
@@ -219,7 +229,7 @@ impl Encoder for Undecoded {
     }
 }
 
-impl Decoder for Undecoded {
+impl Decoder for BytesCodec {
     type Item = Bytes;
     type Error = Status;
 

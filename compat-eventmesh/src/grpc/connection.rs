@@ -1,4 +1,4 @@
-//! One connection to the gRPC port, and whose its calls are.
+//! One connection to the gRPC port: its TLS and HTTP/2 handshakes, its pings and its login.
 
 use std::cell::RefCell;
 use std::net::{SocketAddr, TcpStream};
@@ -19,19 +19,20 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::window::{Scanned, Windows};
+use super::window::{ScannedSocket, Windows};
 use super::{Server, http2};
 
 const CALLS_MAX: u32 = 256;
-/// How far a client may send ahead, on a call and on its connection.
+/// The HTTP/2 receive window, for each call and for the connection.
 const WINDOW_BYTES: u32 = 1 << 20;
 const METADATA_BYTES_MAX: u32 = 16 << 10;
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(75);
-/// How long a client gets to read its last answers.
+/// How long a client has to read its last responses before the connection is closed.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Whom a call is from. Behind a trusted proxy, the calls of one connection differ in their address.
+/// The client that makes a call. Behind a trusted proxy, the calls of one connection can have
+/// different addresses.
 #[derive(Clone)]
 pub(super) struct Peer {
     pub(super) address: SocketAddr,
@@ -41,7 +42,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    fn of_call(self: &Rc<Self>, cx: &Context, headers: &http::HeaderMap) -> Rc<Self> {
+    fn for_call(self: &Rc<Self>, cx: &Context, headers: &http::HeaderMap) -> Rc<Self> {
         match cx.client_address(self.address, headers) {
             address if address == self.address => Rc::clone(self),
             address => Rc::new(Self { address, ..Self::clone(self) }),
@@ -63,7 +64,7 @@ impl Peer {
         cx.login(attempt, &self.login).await
     }
 
-    /// The connection is not idle until this is dropped.
+    /// Counts a call as active. The connection is not idle until the guard is dropped.
     pub(super) fn begin_call(self: &Rc<Self>) -> impl Drop + use<> {
         self.calls.send_modify(|calls| *calls += 1);
         scopeguard::guard(Rc::clone(self), |this| this.calls.send_modify(|calls| *calls -= 1))
@@ -75,8 +76,8 @@ impl Peer {
     }
 }
 
-/// Returns only with an error, when the client no longer answers.
-async fn keep_pinging(mut pings: PingPong, windows: &Windows) -> anyhow::Result<()> {
+/// Pings the client at intervals. Returns only with an error, when the client stops responding.
+async fn ping_loop(mut pings: PingPong, windows: &Windows) -> anyhow::Result<()> {
     loop {
         tokio::time::sleep(PING_INTERVAL).await;
         let sent_at = Instant::now();
@@ -86,17 +87,17 @@ async fn keep_pinging(mut pings: PingPong, windows: &Windows) -> anyhow::Result<
 }
 
 impl Server {
-    pub(crate) fn welcome(self: &Rc<Self>, stream: TcpStream, seat: Box<dyn Send>) {
+    pub(super) fn accept(self: &Rc<Self>, stream: TcpStream, permit: Box<dyn Send>) {
         let this = Rc::clone(self);
         spawn_local(async move {
-            if let Err(error) = this.shake_hands(stream).await {
+            if let Err(error) = this.handshake(stream).await {
                 tracing::debug!(%error, "a gRPC connection has failed");
             }
-            drop(seat);
+            drop(permit);
         });
     }
 
-    async fn shake_hands(self: &Rc<Self>, stream: TcpStream) -> anyhow::Result<()> {
+    async fn handshake(self: &Rc<Self>, stream: TcpStream) -> anyhow::Result<()> {
         stream.set_nonblocking(true)?;
         let (address, stream) = (stream.peer_addr()?, tokio::net::TcpStream::from_std(stream)?);
         let peer = |certificate| Peer {
@@ -106,7 +107,7 @@ impl Server {
             calls: Default::default(),
         };
         let Some(tls) = self.cx.tls() else {
-            return self.converse(stream, peer(None)).await;
+            return self.serve_connection(stream, peer(None)).await;
         };
         let mut tls = ServerConfig::clone(&tls);
         tls.alpn_protocols = vec![b"h2".into()];
@@ -114,10 +115,10 @@ impl Server {
         let stream = timeout(self.cx.config.request_timeout, handshake).await??;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let peer = peer(certificate.map(|der| Arc::from(&**der)));
-        self.converse(stream, peer).await
+        self.serve_connection(stream, peer).await
     }
 
-    async fn converse(
+    async fn serve_connection(
         self: &Rc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin,
         peer: Peer,
@@ -129,14 +130,14 @@ impl Server {
             .initial_connection_window_size(WINDOW_BYTES)
             .max_header_list_size(METADATA_BYTES_MAX)
             .max_concurrent_streams(CALLS_MAX)
-            .handshake(Scanned::new(stream, &windows));
+            .handshake(ScannedSocket::new(stream, &windows));
         let handshake = timeout(cx.config.idle_timeout, handshake);
         let mut connection = cx.unless_draining(handshake).await???;
         let pings = connection.ping_pong().context("the pings are taken")?;
         let accept_all = async |connection: &mut h2::server::Connection<_, _>| {
             while let Some((request, responder)) = connection.accept().await.transpose()? {
                 let window = windows.open(responder.stream_id().as_u32());
-                let peer = peer.of_call(cx, request.headers());
+                let peer = peer.for_call(cx, request.headers());
                 spawn_local(http2::respond(
                     responder,
                     Rc::clone(self).serve(peer, window, request),
@@ -146,7 +147,7 @@ impl Server {
         };
         tokio::select! {
             outcome = accept_all(&mut connection) => return outcome,
-            outcome = keep_pinging(pings, &windows) => return outcome,
+            outcome = ping_loop(pings, &windows) => return outcome,
             _ = cx.unless_draining(peer.idle_for(cx.config.idle_timeout)) => {}
         }
         connection.graceful_shutdown();

@@ -1,4 +1,5 @@
-//! Carries a call's bodies over `h2`. Hyper would do that, but hides which stream a call has.
+//! Carries a call's request and response bodies over `h2`. Hyper could do that, but it hides a
+//! call's stream id.
 
 use std::future::poll_fn;
 use std::task::ready;
@@ -13,25 +14,25 @@ use hyper::body::{Body as _, Frame};
 use tonic::Status;
 use tonic::body::Body;
 
-/// The client may send more as each piece is taken.
-pub(super) fn pieces(mut body: RecvStream) -> impl Stream<Item = Result<Bytes, Status>> {
+/// Streams the request body. Each chunk that is read releases its flow-control capacity.
+pub(super) fn chunks(mut body: RecvStream) -> impl Stream<Item = Result<Bytes, Status>> {
     futures_util::stream::poll_fn(move |cx| {
-        let piece = ready!(body.poll_data(cx)).map(|piece| {
-            let piece = piece?;
-            body.flow_control().release_capacity(piece.len())?;
-            Ok(piece)
+        let chunk = ready!(body.poll_data(cx)).map(|chunk| {
+            let chunk = chunk?;
+            body.flow_control().release_capacity(chunk.len())?;
+            Ok(chunk)
         });
-        piece.map(|it| it.map_err(|error: h2::Error| Status::cancelled(error.to_string()))).into()
+        chunk.map(|it| it.map_err(|error: h2::Error| Status::cancelled(error.to_string()))).into()
     })
 }
 
-/// Sends a call's answer. When the client cancels the call, the work on it is dropped.
+/// Sends a call's response. If the client cancels the call, the `response` future is dropped.
 pub(super) async fn respond(
     mut responder: SendResponse<Bytes>,
-    answer: impl Future<Output = http::Response<Body>>,
+    response: impl Future<Output = http::Response<Body>>,
 ) -> anyhow::Result<()> {
     let (head, mut body) = tokio::select! {
-        answer = answer => answer.into_parts(),
+        response = response => response.into_parts(),
         _ = poll_fn(|cx| responder.poll_reset(cx)) => return Ok(()),
     };
     let is_empty = body.is_end_stream();
@@ -51,7 +52,7 @@ pub(super) async fn respond(
             }
             None => return Ok(out.send_data(Bytes::new(), true)?),
         };
-        // `h2` would buffer without limit, so the next piece waits until there is room for a byte of it.
+        // `h2` would buffer without limit, so wait until there is capacity for at least one byte.
         out.reserve_capacity(1);
         while out.capacity() == 0 {
             poll_fn(|cx| out.poll_capacity(cx)).await.context("the call has ended")??;

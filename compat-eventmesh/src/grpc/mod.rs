@@ -1,8 +1,8 @@
 //! EventMesh's gRPC services.
 //!
-//! `connection` and `http2` speak HTTP/2, and `call` reads one call and lets its caller in. `unary` and
-//! `stream` are the methods, and `proto` and `java` make their messages. `window` and `unread` tell what a
-//! client that never acks has read.
+//! `connection` and `http2` speak HTTP/2, and `call` reads and authenticates one call. `unary` and
+//! `stream` implement the methods, and `proto` and `java` build their messages. `window` and
+//! `unread` work out what a client that never acks has read.
 
 mod call;
 mod connection;
@@ -29,8 +29,8 @@ pub(super) struct Server {
     subscribers: Rc<Subscribers>,
     /// The keys of the clients that have a stream on this instance.
     streaming: RefCell<HashSet<String>>,
-    /// What has arrived of the messages that are not yet dealt with.
-    held_bytes: Arc<AtomicUsize>,
+    /// The bytes that have arrived for messages which are not yet handled.
+    buffered_bytes: Arc<AtomicUsize>,
 }
 
 impl Server {
@@ -40,8 +40,8 @@ impl Server {
             cx: Rc::clone(cx),
             subscribers: Rc::clone(subscribers),
             streaming: RefCell::default(),
-            held_bytes: Arc::default(),
+            buffered_bytes: Arc::default(),
         });
-        cx.accept_grpc(move |stream, guard| this.welcome(stream, guard));
+        cx.accept_grpc(move |stream, guard| this.accept(stream, guard));
     }
 }

@@ -1,5 +1,5 @@
-//! The messages of `org.apache.eventmesh.cloudevents.v1`, and the events that they stand for. The tags
-//! are those of the CloudEvents protobuf format.
+//! The messages of `org.apache.eventmesh.cloudevents.v1`, and their conversion to and from events.
+//! The tags are those of the CloudEvents protobuf format.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -16,12 +16,13 @@ use super::java;
 
 pub(super) const DELIVERY_ID: &str = "emdeliveryid";
 pub(super) const MESSAGE_TYPE: &str = "submessagetype";
-/// On a push, its topic, which an event's own subject need not be.
+/// The topic of a pushed event, which may differ from the event's subject.
 const TOPIC: &str = "emtopic";
-/// The attributes that have fields of their own. Java's CloudEvents SDK throws at `specversion` in the map.
-const REQUIRED: [&str; 4] = ["id", "source", "specversion", "type"];
-/// The old SDKs take a message that has neither for the broker's own.
-const SERIALS: [&str; 2] = ["seqnum", "uniqueid"];
+/// The attributes that have their own fields. Java's CloudEvents SDK throws if `specversion` is in
+/// the map.
+const REQUIRED_ATTRIBUTES: [&str; 4] = ["id", "source", "specversion", "type"];
+/// The legacy SDKs treat a message that has neither of these as a response from the broker.
+const SEQUENCE_ATTRIBUTES: [&str; 2] = ["seqnum", "uniqueid"];
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct CloudEvent {
@@ -37,7 +38,7 @@ pub(super) struct CloudEvent {
     attributes: BTreeMap<String, Attribute>,
     #[prost(oneof = "Data", tags = "6, 7, 8")]
     data: Option<Data>,
-    /// Not in the clients' definition, so they skip it.
+    /// The clients' definition lacks this field, so they skip it.
     #[prost(bytes, tag = "1000")]
     pub(super) padding: Vec<u8>,
 }
@@ -54,12 +55,12 @@ enum Data {
 
 #[derive(Clone, PartialEq, Message)]
 struct Attribute {
-    #[prost(oneof = "Typed", tags = "1, 2, 3, 4, 5, 6, 7")]
-    value: Option<Typed>,
+    #[prost(oneof = "AttributeValue", tags = "1, 2, 3, 4, 5, 6, 7")]
+    value: Option<AttributeValue>,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
-enum Typed {
+enum AttributeValue {
     #[prost(bool, tag = "1")]
     Boolean(bool),
     #[prost(int32, tag = "2")]
@@ -76,16 +77,17 @@ enum Typed {
     Time(Timestamp),
 }
 
-/// Its events stay bytes until their turn, since a great many empty ones would swell.
+/// A batch of events. Each is decoded only when it is needed, since a great many empty events would
+/// take far more memory decoded than encoded.
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Batch {
     #[prost(bytes = "bytes", repeated, tag = "1")]
     pub(super) events: Vec<bytes::Bytes>,
 }
 
-/// The `statuscode` of an envelope.
+/// The `statuscode` of an envelope, which is a `CloudEvent` that reports the result of a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub(super) enum StatusCode {
     Success = 0,
     BadBody = 7,
     BatchFailed = 10,
@@ -99,8 +101,8 @@ pub(super) enum Outcome {
     UnknownClient = 30,
 }
 
-impl Outcome {
-    pub(super) fn or_more_exact(self, error: &ApiError) -> Self {
+impl StatusCode {
+    pub(super) fn for_error(self, error: &ApiError) -> Self {
         match (self, error.status()) {
             _ if error.is_denial() && error.code != ErrorCode::AddressNotAllowed => Self::Denied,
             (Self::BatchFailed | Self::PublishFailed | Self::RequestFailed, 400) => Self::BadBody,
@@ -111,7 +113,7 @@ impl Outcome {
     }
 }
 
-impl Typed {
+impl AttributeValue {
     fn to_text(&self) -> Cow<'_, str> {
         match self {
             Self::Text(text) | Self::Uri(text) | Self::UriRef(text) => text.into(),
@@ -124,7 +126,7 @@ impl Typed {
 }
 
 impl CloudEvent {
-    /// An attribute of any type, unless it is empty.
+    /// Returns an attribute of any type as text, or `None` if it is absent or empty.
     pub(super) fn text(&self, name: &str) -> Option<Cow<'_, str>> {
         Some(self.attributes.get(name)?.value.as_ref()?.to_text()).filter(|text| !text.is_empty())
     }
@@ -137,7 +139,7 @@ impl CloudEvent {
         }
     }
 
-    /// Its subject names it.
+    /// Returns the topic, which the `subject` attribute names.
     pub(super) fn topic(&self) -> Result<Name, ApiError> {
         Name::topic(&self.text("subject").ok_or_else(|| missing("subject"))?)
     }
@@ -151,11 +153,11 @@ impl CloudEvent {
         let typed = self.attributes.iter().filter(|(name, _)| is_kept(name));
         let typed = typed.filter_map(|(name, it)| Some((&**name, it.value.as_ref()?)));
         let typed = Vec::from_iter(typed.map(|(name, typed)| (name, typed, typed.to_text())));
-        // Protobuf's clients set what they have no value for to the empty string.
+        // Protobuf clients send an empty string for an attribute that has no value.
         let attributes = typed.iter().filter(|(.., text)| !text.is_empty()).map(
             |(name, typed, text)| match typed {
-                Typed::Boolean(flag) => (*name, Value::Boolean(*flag)),
-                Typed::Integer(number) => (*name, Value::Integer(*number)),
+                AttributeValue::Boolean(flag) => (*name, Value::Boolean(*flag)),
+                AttributeValue::Integer(number) => (*name, Value::Integer(*number)),
                 _ => (*name, Value::Text(text)),
             },
         );
@@ -180,22 +182,27 @@ impl CloudEvent {
         event_of(texts(defaults).chain(attributes).chain(texts(fields)), self.bytes(), bytes_max)
     }
 
-    /// The old SDKs read every attribute as a string.
-    pub(super) fn of_event(topic: &Name, json: &[u8]) -> Result<Self, ApiError> {
+    /// Converts a stored event. All attributes become strings, since the legacy SDKs read them so.
+    pub(super) fn from_event(topic: &Name, json: &[u8]) -> Result<Self, ApiError> {
         let mut parser = Parser::default();
         let parts = Parts::of(&mut parser, json)?;
-        let text = |name| java::readable(name, parts.get(name).unwrap_or_default()).into_owned();
+        let text =
+            |name| java::make_parsable(name, parts.get(name).unwrap_or_default()).into_owned();
         let data = parts.data.as_deref().map(|bytes| match str::from_utf8(bytes) {
             Ok(text) => Data::Text(text.into()),
             Err(_) => Data::Binary(bytes.into()),
         });
-        let [id, source, spec_version, r#type] = REQUIRED.map(text);
+        let [id, source, spec_version, r#type] = REQUIRED_ATTRIBUTES.map(text);
         let mut message = Self { id, source, spec_version, r#type, data, ..Self::default() };
         message.set("subject", topic.as_str());
-        for (name, value) in parts.attributes.iter().filter(|it| !REQUIRED.contains(&&*it.0)) {
-            message.set(name, java::readable(name, value));
+        for (name, value) in
+            parts.attributes.iter().filter(|it| !REQUIRED_ATTRIBUTES.contains(&&*it.0))
+        {
+            message.set(name, java::make_parsable(name, value));
         }
-        for name in SERIALS.into_iter().filter(|name| parts.get(name).is_none_or(str::is_empty)) {
+        for name in
+            SEQUENCE_ATTRIBUTES.into_iter().filter(|name| parts.get(name).is_none_or(str::is_empty))
+        {
             message.set(name, text("id"));
         }
         message.set(TOPIC, topic.as_str());
@@ -203,11 +210,12 @@ impl CloudEvent {
     }
 
     pub(super) fn set(&mut self, name: &str, text: impl Into<String>) {
-        self.attributes.insert(name.into(), Attribute { value: Some(Typed::Text(text.into())) });
+        self.attributes
+            .insert(name.into(), Attribute { value: Some(AttributeValue::Text(text.into())) });
     }
 
-    pub(super) fn envelope(outcome: Outcome, message: &str) -> Self {
-        let now = Attribute { value: Some(Typed::Time(SystemTime::now().into())) };
+    pub(super) fn envelope(code: StatusCode, message: &str) -> Self {
+        let now = Attribute { value: Some(AttributeValue::Time(SystemTime::now().into())) };
         let mut envelope = Self {
             id: format!("resp-{}", uuid::Uuid::new_v4()),
             source: "/".into(),
@@ -216,17 +224,18 @@ impl CloudEvent {
             attributes: [("time".into(), now)].into(),
             ..Self::default()
         };
-        envelope.set("statuscode", (outcome as u8).to_string());
+        envelope.set("statuscode", (code as u8).to_string());
         envelope.set("responsemessage", message);
         envelope
     }
 
     pub(super) fn success() -> Self {
-        Self::envelope(Outcome::Success, "success")
+        Self::envelope(StatusCode::Success, "success")
     }
 
-    /// On a stream, the 1.x SDK reads the data of an envelope as the items that it is about.
-    pub(super) fn about(mut self, items: &[u8]) -> Self {
+    /// Sets an envelope's data. On a stream, the 1.x SDK reads it as the subscription items that
+    /// the envelope refers to.
+    pub(super) fn with_items(mut self, items: &[u8]) -> Self {
         let items = str::from_utf8(items)
             .ok()
             .filter(|_| serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(items).is_ok());

@@ -1,6 +1,7 @@
-//! `subscribeStream`: subscriptions, acks and replies come in, and events go out.
+//! The `subscribeStream` method. The client sends subscriptions, acks and replies, and receives
+//! events.
 //!
-//! The 1.x SDK never acks. So an event is acknowledged when it counts as read, unless the client has
+//! The 1.x SDK never acks. So an event is acked when it counts as read, unless the client has
 //! subscribed with `emacks` set to `true`.
 
 use std::collections::VecDeque;
@@ -16,54 +17,61 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tonic::{Status, Streaming};
 
-use super::call::{Call, status_of};
-use super::proto::{CloudEvent, DELIVERY_ID, MESSAGE_TYPE, Outcome};
+use super::call::{Call, to_status};
+use super::proto::{CloudEvent, DELIVERY_ID, MESSAGE_TYPE, StatusCode};
 use super::unary::Consumer;
 use super::unread::{PREFIX_BYTES, Unread};
 use super::window::Window;
-use crate::subscribers::{Application, Item};
+use crate::subscribers::{SubscribeRequest, SubscriptionItem};
 
-/// A client that leaves so many answers unread is not read either.
-const NOTICES_MAX: usize = 16;
-/// How often its rights are looked at, and its subscriptions kept from expiring.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
-/// Each review puts off the timeout of what is unread by this much.
+/// The broker stops reading from a client that leaves this many responses unread.
+const RESPONSES_MAX: usize = 16;
+/// How often a stream's rights are checked again and its subscriptions are kept from expiring.
+const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
+/// Each refresh extends the ack timeout of the oldest unread event by this much.
 const EXTENSION_MS: u64 = 10_000;
 
-type Out = Sender<Result<Bytes, Status>>;
+type MessageSender = Sender<Result<Bytes, Status>>;
 
 struct Stream<'a> {
     call: &'a Call,
     credential: Option<Vec<u8>>,
     principal: Principal,
     member: Option<Member<'a>>,
-    notices: VecDeque<CloudEvent>,
+    responses: VecDeque<CloudEvent>,
     deliveries: VecDeque<Delivery>,
-    /// The last fetch has brought one event, and not for the first time. If that is a suspect, the core
-    /// hands out nothing more before it is acked, so no report of its reading would ever come.
-    has_lone_retry: bool,
+    /// Whether the last fetch returned a single redelivered event. If the core has isolated that
+    /// event as a suspect, it delivers nothing more until the ack, so the client would never read
+    /// enough to send a window update.
+    is_single_redelivery: bool,
     window: Window,
     unread: Unread<Delivery>,
-    /// The Java SDK's `close` only closes its half, and leaves the rest to the broker.
-    ends_with_input: bool,
+    /// Whether a half-close ends the stream. The Java SDK's `close` only half-closes, and leaves
+    /// the rest to the broker.
+    ends_on_half_close: bool,
 }
 
-/// A stream's place in its group. Each stream of one process has its own.
+/// A stream's membership in its group. Each stream of a process is a separate member.
 struct Member<'a> {
     call: &'a Call,
     client: Name,
     key: String,
-    family: String,
+    client_prefix: String,
     sends_acks: bool,
-    /// From its first subscription on.
+    /// Set by the first subscription that succeeds.
     deliveries: Option<DeliveryStream<'a>>,
-    _admission: Option<Admission>,
+    _permit: Option<Admission>,
 }
 
 impl Call {
-    pub(super) async fn stream(&self, mut incoming: Streaming<Bytes>, out: Out, window: Window) {
+    pub(super) async fn handle_stream(
+        &self,
+        mut incoming: Streaming<Bytes>,
+        out: MessageSender,
+        window: Window,
+    ) {
         let cx = &self.server.cx;
-        let whole = async {
+        let serve = async {
             let first = timeout(cx.config.request_timeout, incoming.message()).await;
             let first =
                 first.map_err(|_| Status::deadline_exceeded("no subscription came in time"))?;
@@ -72,9 +80,10 @@ impl Call {
             };
             let credential = self.credential(&first);
             let principal = self.login(credential.clone()).await.map_err(|error| {
-                let envelope = self.refuse(None, &error, Outcome::SubscribeFailed).about(&[]);
+                let envelope =
+                    self.error_envelope(None, &error, StatusCode::SubscribeFailed).with_items(&[]);
                 drop(out.try_send(Ok(envelope.encode_to_vec().into())));
-                status_of(error)
+                to_status(error)
             })?;
             let config = &cx.broker.config;
             let ack_timeout = Duration::from_millis(config.ack_timeout_ms.into());
@@ -83,18 +92,18 @@ impl Call {
                 credential,
                 principal,
                 member: None,
-                notices: VecDeque::new(),
+                responses: VecDeque::new(),
                 deliveries: VecDeque::new(),
-                has_lone_retry: false,
+                is_single_redelivery: false,
                 window,
                 unread: Unread::new(config.inflight_max, ack_timeout),
-                ends_with_input: first.text("language").is_some_and(|it| it == "JAVA"),
+                ends_on_half_close: first.text("language").is_some_and(|it| it == "JAVA"),
             };
-            stream.take_subscription(&first).await;
+            stream.handle_subscribe(&first).await;
             stream.run(incoming, &out).await
         };
-        let outcome = cx.unless_draining(whole).await;
-        if let Err(status) = outcome.unwrap_or_else(|error| Err(status_of(error))) {
+        let outcome = cx.unless_draining(serve).await;
+        if let Err(status) = outcome.unwrap_or_else(|error| Err(to_status(error))) {
             drop(out.send(Err(status)).await);
         }
     }
@@ -102,16 +111,17 @@ impl Call {
 
 impl<'a> Member<'a> {
     fn new(call: &'a Call, principal: &Principal, consumer: &Consumer) -> Result<Self, ApiError> {
-        let _admission = principal.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
-        let (mut streaming, family) = (call.server.streaming.borrow_mut(), consumer.family.clone());
-        let first = format!("{family}@{}", consumer.process);
+        let _permit = principal.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
+        let (mut streaming, client_prefix) =
+            (call.server.streaming.borrow_mut(), consumer.client_prefix.clone());
+        let first = format!("{client_prefix}@{}", consumer.process);
         let mut names =
             [first.clone()].into_iter().chain((2..).map(|it: u64| format!("{first}#{it}")));
         let name = names.find(|name| !streaming.contains(&principal.key(name))).unwrap_or_default();
         let (client, key) =
             (Name::new("consumergroup, with env, idc, ip and pid,", &name)?, principal.key(&name));
         streaming.insert(key.clone());
-        Ok(Self { call, client, key, family, sends_acks: false, deliveries: None, _admission })
+        Ok(Self { call, client, key, client_prefix, sends_acks: false, deliveries: None, _permit })
     }
 }
 
@@ -131,37 +141,42 @@ impl Drop for Stream<'_> {
 }
 
 impl Stream<'_> {
-    /// A client that closes its half still gets its events, unless it is the Java SDK.
-    async fn run(&mut self, mut incoming: Streaming<Bytes>, out: &Out) -> Result<(), Status> {
-        let (mut reviews, mut is_heard) = (interval(REVIEW_INTERVAL), true);
-        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    /// Serves the stream until it ends. A client that half-closes still gets its events, unless it
+    /// is the Java SDK.
+    async fn run(
+        &mut self,
+        mut incoming: Streaming<Bytes>,
+        out: &MessageSender,
+    ) -> Result<(), Status> {
+        let (mut refresh_timer, mut is_input_open) = (interval(REFRESH_INTERVAL), true);
+        refresh_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             self.ack_read();
             let source = self.member.as_ref().and_then(|member| member.deliveries.as_ref());
-            let has_output = !(self.notices.is_empty() && self.deliveries.is_empty());
-            if !is_heard && (self.ends_with_input || (!has_output && source.is_none())) {
+            let has_output = !(self.responses.is_empty() && self.deliveries.is_empty());
+            if !is_input_open && (self.ends_on_half_close || (!has_output && source.is_none())) {
                 return Ok(());
             }
             tokio::select! {
                 () = out.closed() => return Ok(()),
-                Ok(room) = out.reserve(), if has_output => {
+                Ok(permit) = out.reserve(), if has_output => {
                     if let Some(message) = self.next_message() {
-                        room.send(Ok(message));
+                        permit.send(Ok(message));
                     }
                 }
                 () = self.window.updated() => {}
-                Some(more) = async { Some(source?.next().await) }, if self.deliveries.is_empty() => {
-                    let more = more.map_err(|error| self.fail(error))?;
-                    self.has_lone_retry = matches!(&more[..], [only] if only.attempt > 1);
-                    self.deliveries = more.into();
+                Some(batch) = async { Some(source?.next().await) }, if self.deliveries.is_empty() => {
+                    let batch = batch.map_err(|error| self.fail(error))?;
+                    self.is_single_redelivery = matches!(&batch[..], [only] if only.attempt > 1);
+                    self.deliveries = batch.into();
                 }
-                message = incoming.message(), if is_heard && self.notices.len() < NOTICES_MAX => match message? {
-                    Some(bytes) => self.take(&self.call.decode(bytes)?).await,
-                    None => is_heard = false,
+                message = incoming.message(), if is_input_open && self.responses.len() < RESPONSES_MAX => match message? {
+                    Some(bytes) => self.handle_message(&self.call.decode(bytes)?).await,
+                    None => is_input_open = false,
                 },
-                _ = reviews.tick() => {
+                _ = refresh_timer.tick() => {
                     self.extend_unread();
-                    self.review().await.map_err(|error| self.fail(error))?;
+                    self.refresh().await.map_err(|error| self.fail(error))?;
                 }
             }
         }
@@ -169,7 +184,7 @@ impl Stream<'_> {
 
     fn fail(&self, error: ApiError) -> Status {
         self.call.observe_error(Some(&self.principal), &error);
-        status_of(error)
+        to_status(error)
     }
 
     fn sends_acks(&self) -> bool {
@@ -177,11 +192,11 @@ impl Stream<'_> {
     }
 
     fn next_message(&mut self) -> Option<Bytes> {
-        if let Some(notice) = self.notices.pop_front() {
-            return Some(self.encode(&notice));
+        if let Some(response) = self.responses.pop_front() {
+            return Some(self.encode(&response));
         }
         let delivery = self.deliveries.pop_front()?;
-        let mut message = CloudEvent::of_event(&delivery.topic, &json_of(&delivery)).ok()?;
+        let mut message = CloudEvent::from_event(&delivery.topic, &json_of(&delivery)).ok()?;
         message.set(DELIVERY_ID, delivery.id.to_string());
         self.call.server.cx.observe_delivery(&self.principal.caller, &delivery);
         if self.sends_acks() {
@@ -190,15 +205,16 @@ impl Stream<'_> {
         let padding_bytes =
             self.unread.padding_bytes(self.window.progress(), message.encoded_len());
         message.padding = vec![0; padding_bytes];
-        let (bytes, sent_at) = (self.encode(&message), (!self.has_lone_retry).then(Instant::now));
+        let (bytes, sent_at) =
+            (self.encode(&message), (!self.is_single_redelivery).then(Instant::now));
         self.unread.push(delivery, self.window.progress().sent_bytes, sent_at);
         Some(bytes)
     }
 
-    /// Counts the message as sent.
+    /// Encodes a message and counts its bytes as sent.
     fn encode(&self, message: &CloudEvent) -> Bytes {
         let bytes = message.encode_to_vec();
-        self.window.note_sent(PREFIX_BYTES + bytes.len() as u64);
+        self.window.add_sent(PREFIX_BYTES + bytes.len() as u64);
         bytes.into()
     }
 
@@ -214,7 +230,8 @@ impl Stream<'_> {
         }
     }
 
-    /// A timeout would only send the event again behind itself. Those after the oldest wait for that one.
+    /// Extends the ack timeout of the oldest unread event, since a redelivery would only queue
+    /// behind the first copy. The later events wait for the oldest one.
     fn extend_unread(&self) {
         let oldest =
             self.unread.oldest().or(self.deliveries.front().filter(|_| !self.sends_acks()));
@@ -224,7 +241,7 @@ impl Stream<'_> {
         drop(self.call.server.cx.core.request(&self.principal.caller, request));
     }
 
-    async fn take(&mut self, message: &CloudEvent) {
+    async fn handle_message(&mut self, message: &CloudEvent) {
         let (cx, has) = (&self.call.server.cx, |name| message.text(name).is_some());
         if let Some(id) = message.text(DELIVERY_ID).and_then(|id| id.parse().ok()) {
             let read = self.unread.take_through(|it| it.id == id).into_iter().map(|it| it.id);
@@ -234,37 +251,42 @@ impl Stream<'_> {
             let reply =
                 async { cx.reply(&self.principal, message.to_event(cx.event_bytes_max())?).await };
             match reply.await {
-                // The request has timed out, which the core counts.
+                // A 404 means that the request has timed out, which the core counts.
                 Err(error) if error.status() != 404 => {
-                    let notice = self.call.refuse(Some(&self.principal), &error, Outcome::Failed);
-                    self.notices.push_back(notice.about(&[]));
+                    let response =
+                        self.call.error_envelope(Some(&self.principal), &error, StatusCode::Failed);
+                    self.responses.push_back(response.with_items(&[]));
                 }
                 _ => {}
             }
         } else if has(DELIVERY_ID) || has(MESSAGE_TYPE) {
-            // The SDK answers any event for which its listener returns something.
+            // The SDK sends this for any event whose listener returns a value. It needs no
+            // response.
         } else if has("consumergroup") {
-            self.take_subscription(message).await;
+            self.handle_subscribe(message).await;
         } else {
             cx.stats.grpc_refused.add(1);
         }
-        self.call.repay();
+        self.call.release_buffer();
     }
 
-    async fn take_subscription(&mut self, message: &CloudEvent) {
-        let notice = match self.subscribe(message).await {
+    async fn handle_subscribe(&mut self, message: &CloudEvent) {
+        let response = match self.subscribe(message).await {
             Ok(()) => CloudEvent::success(),
-            Err(error) => self.call.refuse(Some(&self.principal), &error, Outcome::SubscribeFailed),
+            Err(error) => {
+                self.call.error_envelope(Some(&self.principal), &error, StatusCode::SubscribeFailed)
+            }
         };
-        self.notices.push_back(notice.about(message.bytes()));
-        self.call.repay();
+        self.responses.push_back(response.with_items(message.bytes()));
+        self.call.release_buffer();
     }
 
     async fn subscribe(&mut self, message: &CloudEvent) -> Result<(), ApiError> {
-        let (consumer, items) = (Consumer::of(message)?, Item::list("the data", message.bytes())?);
+        let (consumer, items) =
+            (Consumer::parse(message)?, SubscriptionItem::parse_list("the data", message.bytes())?);
         let (server, principal) = (&self.call.server, &self.principal);
         let member = match &mut self.member {
-            Some(member) if member.family == consumer.family => member,
+            Some(member) if member.client_prefix == consumer.client_prefix => member,
             Some(_) => {
                 return Err(ApiError::parameter("a stream is for one consumergroup, env and idc"));
             }
@@ -275,7 +297,7 @@ impl Stream<'_> {
         let (client, group, process) = (&member.client, &*consumer.group, Some(consumer.process));
         server
             .subscribers
-            .subscribe(principal, Application { client, group, items, hook: None, process })
+            .subscribe(principal, SubscribeRequest { client, group, items, webhook: None, process })
             .await?;
         member.deliveries.get_or_insert_with(|| {
             DeliveryStream::open(&server.cx.core, &principal.caller, client.clone())
@@ -283,7 +305,9 @@ impl Stream<'_> {
         Ok(())
     }
 
-    async fn review(&mut self) -> Result<(), ApiError> {
+    /// Authenticates the client again, applies any change of its rights, and keeps its
+    /// subscriptions alive.
+    async fn refresh(&mut self) -> Result<(), ApiError> {
         let principal = self.call.login(self.credential.clone()).await?;
         if principal.caller.name() != self.principal.caller.name() {
             return Err(ApiError::forbidden(
@@ -298,7 +322,7 @@ impl Stream<'_> {
             .iter()
             .filter(|_| has_changed)
             .for_each(|it| it.review(&principal.caller));
-        // The next review tries again.
+        // If this fails, the next refresh tries again.
         let _ = self.call.server.subscribers.touch(&principal, &member.client).await;
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The methods that take one message and give one. A failure travels in an envelope, where there is one.
+//! The unary methods. An error is returned in an envelope, or as a gRPC status if the method's
+//! response is `Empty`.
 
 use std::borrow::Cow;
 
@@ -10,11 +11,13 @@ use prost::Message;
 use tonic::Status;
 
 use super::Server;
-use super::call::{Call, status_of};
-use super::proto::{Batch, CloudEvent, Outcome};
-use crate::subscribers::{Application, Hook, Item, Subscriber, member_at};
+use super::call::{Call, to_status};
+use super::proto::{Batch, CloudEvent, StatusCode};
+use crate::subscribers::{
+    SubscribeRequest, Subscriber, SubscriptionItem, Webhook, webhook_client_id,
+};
 
-/// The `url` that the SDKs give for a stream.
+/// The `url` that the SDKs send for a stream subscription.
 const NO_URL: &str = "grpc_stream";
 const PUBLISHER: &str = "1";
 
@@ -28,7 +31,7 @@ pub(super) enum Method {
 }
 
 impl Method {
-    pub(super) fn at(path: &str) -> Option<Self> {
+    pub(super) fn from_path(path: &str) -> Option<Self> {
         let publish = |is_batch, is_one_way| Self::Publish { is_batch, is_one_way };
         Some(match path {
             "PublisherService/publish" => publish(false, false),
@@ -47,53 +50,58 @@ impl Method {
         matches!(self, Self::Publish { is_batch: true, .. })
     }
 
-    /// Absent if it answers with `Empty`.
-    fn failed(self) -> Option<Outcome> {
+    /// The status code for an error, or `None` if the method responds with `Empty`.
+    fn error_code(self) -> Option<StatusCode> {
         Some(match self {
             Self::Publish { is_one_way: true, .. } => return None,
-            Self::Publish { is_batch: true, .. } => Outcome::BatchFailed,
-            Self::Publish { .. } => Outcome::PublishFailed,
-            Self::RequestReply => Outcome::RequestFailed,
-            Self::Subscribe => Outcome::SubscribeFailed,
-            Self::Unsubscribe => Outcome::UnsubscribeFailed,
-            Self::Heartbeat => Outcome::HeartbeatFailed,
+            Self::Publish { is_batch: true, .. } => StatusCode::BatchFailed,
+            Self::Publish { .. } => StatusCode::PublishFailed,
+            Self::RequestReply => StatusCode::RequestFailed,
+            Self::Subscribe => StatusCode::SubscribeFailed,
+            Self::Unsubscribe => StatusCode::UnsubscribeFailed,
+            Self::Heartbeat => StatusCode::HeartbeatFailed,
         })
     }
 }
 
-/// Who a subscriber says it is.
+/// The identity that a subscriber states in its attributes.
 pub(super) struct Consumer {
     pub(super) group: String,
-    /// `<group>-<env>-<idc>`, with which the `clientId` of each of its members begins.
-    pub(super) family: String,
-    /// `<ip>:<pid>`.
+    /// `<group>-<env>-<idc>`. The `clientId` of each member of the group starts with this.
+    pub(super) client_prefix: String,
+    /// The client's process, as `<ip>:<pid>`.
     pub(super) process: String,
 }
 
 impl Consumer {
-    pub(super) fn of(message: &CloudEvent) -> Result<Self, ApiError> {
+    pub(super) fn parse(message: &CloudEvent) -> Result<Self, ApiError> {
         let group = message.text("consumergroup").ok_or_else(|| missing("consumergroup"))?;
         let [env, idc, ip, pid] =
             ["env", "idc", "ip", "pid"].map(|it| message.text(it).unwrap_or_default());
         let process = Name::new("ip", &format!("{ip}:{pid}"))?.as_str().into();
-        Ok(Self { family: format!("{group}-{env}-{idc}"), process, group: group.into() })
+        Ok(Self { client_prefix: format!("{group}-{env}-{idc}"), process, group: group.into() })
     }
 
-    /// One that names no process speaks for all of its family.
-    fn has(&self, row: &Subscriber) -> bool {
+    /// Whether `row` belongs to this consumer. A consumer that names no process matches every gRPC
+    /// subscriber with its prefix.
+    fn matches(&self, row: &Subscriber) -> bool {
         row.process.as_ref().is_some_and(|process| self.process == ":" || *process == self.process)
     }
 }
 
-fn url_in(message: &CloudEvent) -> Option<Cow<'_, str>> {
+fn webhook_url(message: &CloudEvent) -> Option<Cow<'_, str>> {
     message.text("url").filter(|url| url != NO_URL)
 }
 
 impl Call {
-    pub(super) async fn answer(&self, method: Method, bytes: Bytes) -> Result<Vec<u8>, Status> {
+    pub(super) async fn handle_unary(
+        &self,
+        method: Method,
+        bytes: Bytes,
+    ) -> Result<Vec<u8>, Status> {
         let events =
             if method.takes_batch() { self.decode::<Batch>(bytes)?.events } else { vec![bytes] };
-        // Decoding one that is too large to store would only take long.
+        // An event that is too large to store is refused before any time is spent on decoding it.
         if events.iter().any(|event| event.len() > self.server.message_bytes_max()) {
             return Err(Status::out_of_range("an event is larger than millrace.message.size.max"));
         }
@@ -109,22 +117,22 @@ impl Call {
             (Ok(principal), Method::Unsubscribe) => server.unsubscribe(principal, &first).await,
             (Ok(principal), Method::Heartbeat) => server.heartbeat(principal, &first).await,
         };
-        match (outcome, method.failed()) {
-            (Ok(answer), Some(_)) => Ok(answer.encode_to_vec()),
+        match (outcome, method.error_code()) {
+            (Ok(response), Some(_)) => Ok(response.encode_to_vec()),
             (Ok(_), None) => Ok(Vec::new()),
-            (Err(error), Some(failed)) => {
-                Ok(self.refuse(principal.ok().as_ref(), &error, failed).encode_to_vec())
+            (Err(error), Some(error_code)) => {
+                Ok(self.error_envelope(principal.ok().as_ref(), &error, error_code).encode_to_vec())
             }
             (Err(error), None) => {
                 self.observe_error(principal.ok().as_ref(), &error);
-                Err(status_of(error))
+                Err(to_status(error))
             }
         }
     }
 }
 
 impl Server {
-    /// An event without a subject goes where the first one does.
+    /// Publishes a batch. An event without a subject goes to the topic of the first event.
     async fn publish(
         &self,
         principal: &Principal,
@@ -151,7 +159,7 @@ impl Server {
         let (topic, event) = (message.topic()?, message.to_event(self.cx.event_bytes_max())?);
         let timeout_ms = reply_timeout_ms(message.text("ttl").as_deref());
         let reply = self.cx.request_reply(principal, (topic.clone(), event), timeout_ms).await?;
-        Ok(CloudEvent::of_event(&topic, reply.json().as_bytes())?)
+        Ok(CloudEvent::from_event(&topic, reply.json().as_bytes())?)
     }
 
     async fn subscribe(
@@ -159,16 +167,16 @@ impl Server {
         principal: &Principal,
         message: &CloudEvent,
     ) -> Result<CloudEvent, ApiError> {
-        let Consumer { group, family, process } = Consumer::of(message)?;
-        let url = url_in(message).ok_or_else(|| missing("url"))?;
-        let application = Application {
-            client: &member_at(&family, &url)?,
+        let Consumer { group, client_prefix, process } = Consumer::parse(message)?;
+        let url = webhook_url(message).ok_or_else(|| missing("url"))?;
+        let request = SubscribeRequest {
+            client: &webhook_client_id(&client_prefix, &url)?,
             group: &group,
-            items: Item::list("the data", message.bytes())?,
-            hook: Some(Hook::of_grpc(url.into())),
+            items: SubscriptionItem::parse_list("the data", message.bytes())?,
+            webhook: Some(Webhook::for_grpc(url.into())),
             process: Some(process),
         };
-        self.subscribers.subscribe(principal, application).await?;
+        self.subscribers.subscribe(principal, request).await?;
         Ok(CloudEvent::success())
     }
 
@@ -177,12 +185,13 @@ impl Server {
         principal: &Principal,
         message: &CloudEvent,
     ) -> Result<CloudEvent, ApiError> {
-        let (consumer, items) = (Consumer::of(message)?, Item::list("the data", message.bytes())?);
-        let clients = match url_in(message) {
-            Some(url) => vec![member_at(&consumer.family, &url)?],
+        let (consumer, items) =
+            (Consumer::parse(message)?, SubscriptionItem::parse_list("the data", message.bytes())?);
+        let clients = match webhook_url(message) {
+            Some(url) => vec![webhook_client_id(&consumer.client_prefix, &url)?],
             None => {
                 self.subscribers
-                    .members(principal, &consumer.family, |row| consumer.has(row))
+                    .members(principal, &consumer.client_prefix, |row| consumer.matches(row))
                     .await?
             }
         };
@@ -200,9 +209,11 @@ impl Server {
         if message.text("clienttype").is_some_and(|kind| kind == PUBLISHER) {
             return Ok(CloudEvent::success());
         }
-        let consumer = Consumer::of(message)?;
-        let clients =
-            self.subscribers.members(principal, &consumer.family, |row| consumer.has(row)).await?;
+        let consumer = Consumer::parse(message)?;
+        let clients = self
+            .subscribers
+            .members(principal, &consumer.client_prefix, |row| consumer.matches(row))
+            .await?;
         for client in &clients {
             self.subscribers.touch(principal, client).await?;
         }

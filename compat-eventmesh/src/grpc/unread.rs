@@ -1,33 +1,34 @@
-//! The events that were sent to a client that never acks, until they count as read.
+//! Tracks the events sent to a client that never acks, until they count as read.
 //!
-//! A client reports its reading in steps of up to half its window. So one that has more than that
-//! unreported is behind, and keeps its events unacked. Of less, the protocol says nothing, and such
-//! events count as read once the client has had them for an ack timeout.
+//! A client reports what it has read with window updates, in steps of up to half its window. A
+//! client with more than that unreported is behind, and its events stay unacked. For smaller
+//! amounts the protocol gives no signal, so those events count as read once the client has had them
+//! for an ack timeout.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::window::Progress;
 
-/// What gRPC puts before each message.
+/// The length of the prefix that gRPC puts before each message.
 pub(super) const PREFIX_BYTES: u64 = 5;
-/// A window with more than this for each event in flight would take too much padding to fill.
+/// A window with more than this many bytes per in-flight event would take too much padding to fill.
 const EVENT_SHARE_BYTES_MAX: u64 = 16 << 10;
 const PADDING_BYTES_MAX: u64 = 1 << 20;
 
 pub(super) struct Unread<T> {
     events: VecDeque<Sent<T>>,
-    /// The core hands out no more before some are acked.
+    /// The core delivers no more than this many events until some are acked.
     inflight_max: u64,
     ack_timeout: Duration,
 }
 
 struct Sent<T> {
     event: T,
-    /// Where its message ends in the stream.
+    /// The stream offset at which the event's message ends.
     end: u64,
-    /// `None` if it is not waited for.
-    at: Option<Instant>,
+    /// When the event was sent, or `None` if it need not wait for the ack timeout.
+    sent_at: Option<Instant>,
 }
 
 impl<T> Unread<T> {
@@ -35,8 +36,9 @@ impl<T> Unread<T> {
         Self { events: VecDeque::new(), inflight_max: inflight_max.into(), ack_timeout }
     }
 
-    /// How much to add to the next message. Small events would reach the limit in flight long before
-    /// the client has a reason to report, so the second half of them is widened to fill its window.
+    /// Returns how much padding the next message needs. Small events would reach the in-flight
+    /// limit long before the client sends a window update, so the second half of them is padded to
+    /// fill its window.
     pub(super) fn padding_bytes(&self, progress: Progress, message_bytes: usize) -> usize {
         if !self.can_fill(progress) {
             return 0;
@@ -52,9 +54,10 @@ impl<T> Unread<T> {
         progress.window_bytes <= self.inflight_max * EVENT_SHARE_BYTES_MAX
     }
 
-    /// Without a time, it counts as read as soon as those before it do, unless the client is behind.
-    pub(super) fn push(&mut self, event: T, end: u64, at: Option<Instant>) {
-        self.events.push_back(Sent { event, end, at });
+    /// Adds a sent event. If `sent_at` is `None`, the event counts as read as soon as the earlier
+    /// ones do, unless the client is behind.
+    pub(super) fn push(&mut self, event: T, end: u64, sent_at: Option<Instant>) {
+        self.events.push_back(Sent { event, end, sent_at });
     }
 
     pub(super) fn oldest(&self) -> Option<&T> {
@@ -67,8 +70,9 @@ impl<T> Unread<T> {
         // A client that has begun the next message is done with this one.
         let is_reported = progress.confirmed_bytes > oldest.end + PREFIX_BYTES;
         let is_behind = progress.sent_bytes - progress.read_bytes > progress.window_bytes / 2;
-        let is_due = oldest.at.is_none_or(|at| progress.alive_at >= Some(at + self.ack_timeout));
-        // No report is on its way, so the stream would stand still.
+        let is_due =
+            oldest.sent_at.is_none_or(|at| progress.alive_at >= Some(at + self.ack_timeout));
+        // No window update will come, so the stream would stall.
         let is_stuck = match self.can_fill(progress) {
             true => count >= self.inflight_max,
             false => count > self.inflight_max / 2,
@@ -77,9 +81,9 @@ impl<T> Unread<T> {
         self.events.pop_front_if(|_| is_read).map(|sent| sent.event)
     }
 
-    /// Removes an event that the client has answered, and all that it has read before that one.
-    pub(super) fn take_through(&mut self, is_answered: impl Fn(&T) -> bool) -> Vec<T> {
-        let found = self.events.iter().position(|sent| is_answered(&sent.event));
+    /// Removes and returns the event that the client has responded to, and all events before it.
+    pub(super) fn take_through(&mut self, is_match: impl Fn(&T) -> bool) -> Vec<T> {
+        let found = self.events.iter().position(|sent| is_match(&sent.event));
         self.events.drain(..found.map_or(0, |index| index + 1)).map(|sent| sent.event).collect()
     }
 
@@ -95,10 +99,15 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(30);
 
     /// Sends events of 100 bytes, and returns how many counted as read meanwhile.
-    fn send(unread: &mut Unread<()>, progress: &mut Progress, count: usize, at: Instant) -> usize {
+    fn send(
+        unread: &mut Unread<()>,
+        progress: &mut Progress,
+        count: usize,
+        sent_at: Instant,
+    ) -> usize {
         let send_one = |_| {
             progress.sent_bytes += 100 + unread.padding_bytes(*progress, 100) as u64;
-            unread.push((), progress.sent_bytes, Some(at));
+            unread.push((), progress.sent_bytes, Some(sent_at));
             read(unread, *progress)
         };
         (0..count).map(send_one).sum()
@@ -114,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn a_client_that_is_behind_keeps_its_events_until_it_reports() {
+    fn events_stay_unread_until_a_slow_client_sends_window_updates() {
         let (mut unread, mut progress, now) = start(1 << 20);
         assert_eq!(send(&mut unread, &mut progress, 1000, now), 0);
         assert_eq!(progress.sent_bytes, progress.window_bytes);
@@ -127,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn a_few_events_are_not_padded_and_wait_for_a_late_enough_sign_of_life() {
+    fn a_few_events_are_not_padded_and_are_read_after_a_ping_past_the_ack_timeout() {
         let (mut unread, mut progress, now) = start(1 << 20);
         assert_eq!((send(&mut unread, &mut progress, 500, now), progress.sent_bytes), (0, 50_000));
         progress.alive_at = Some(now + TIMEOUT / 2);

@@ -1,7 +1,7 @@
-//! What a client's HTTP/2 flow control shows of how much it has read.
+//! Infers from HTTP/2 flow control how much a client has read.
 //!
-//! A gRPC client gives a call's window back as its program reads the messages. `h2` does not tell of
-//! that, so the frames are looked at on their way to it.
+//! A gRPC client sends window updates for a call as its application reads the messages. `h2` does
+//! not expose them, so the frames are scanned on their way to it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -16,26 +16,28 @@ use tokio::sync::Notify;
 
 const PREFACE_BYTES: usize = 24;
 // | length u24 | type u8 | flags u8 | stream u32 |
-const HEAD_BYTES: usize = 9;
+const FRAME_HEADER_BYTES: usize = 9;
 const SETTINGS: u8 = 4;
 const WINDOW_UPDATE: u8 = 8;
 const INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
 const DEFAULT_WINDOW_BYTES: u64 = 65_535;
-/// Updates for calls that have not begun are noted only while there are fewer calls than this.
+/// Window updates for calls that have not begun are recorded only while fewer calls than this are
+/// tracked.
 const CALLS_MAX: usize = 1024;
 
-/// Where a call's client stands.
+/// How far the client of one call has read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
     pub(super) sent_bytes: u64,
-    /// It has reported that it has read so many.
+    /// The bytes that the client has reported as read.
     pub(super) read_bytes: u64,
-    /// The same, one report earlier. gRPC's C core, as in Python, can include in a report all that has
-    /// come since its program last read, but makes no further one until the program reads on.
+    /// The value of `read_bytes` one update earlier. gRPC's C core, which Python uses, can include
+    /// in an update all that has arrived since the application last read. But it sends no further
+    /// update until the application reads again.
     pub(super) confirmed_bytes: u64,
-    /// How far it lets the broker send beyond those.
+    /// How many bytes the broker may send beyond `read_bytes`.
     pub(super) window_bytes: u64,
-    /// When the last ping that it has answered was sent.
+    /// When the broker sent the last ping that the client has acked.
     pub(super) alive_at: Option<Instant>,
 }
 
@@ -44,12 +46,12 @@ pub(super) struct Progress {
 pub(super) struct Windows {
     initial_bytes: Cell<Option<u32>>,
     pub(super) alive_at: Cell<Option<Instant>>,
-    calls: RefCell<HashMap<u32, Rc<Counts>>>,
-    last_call: Cell<u32>,
+    calls: RefCell<HashMap<u32, Rc<CallWindow>>>,
+    last_stream_id: Cell<u32>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct CallWindow {
     sent_bytes: Cell<u64>,
     read_bytes: Cell<u64>,
     confirmed_bytes: Cell<u64>,
@@ -61,61 +63,61 @@ struct Counts {
 /// The window of one call.
 pub(super) struct Window {
     connection: Rc<Windows>,
-    counts: Rc<Counts>,
+    call: Rc<CallWindow>,
 }
 
 impl Windows {
-    /// Calls begin in the order of their numbers.
-    pub(super) fn open(self: &Rc<Self>, call: u32) -> Window {
+    /// Starts tracking a call. Calls begin in the order of their stream ids.
+    pub(super) fn open(self: &Rc<Self>, stream_id: u32) -> Window {
         let mut calls = self.calls.borrow_mut();
-        self.last_call.set(call);
-        calls.retain(|number, counts| *number >= call || Rc::strong_count(counts) > 1);
-        Window { connection: Rc::clone(self), counts: Rc::clone(calls.entry(call).or_default()) }
+        self.last_stream_id.set(stream_id);
+        calls.retain(|number, call| *number >= stream_id || Rc::strong_count(call) > 1);
+        Window { connection: Rc::clone(self), call: Rc::clone(calls.entry(stream_id).or_default()) }
     }
 
-    fn update(&self, call: u32, bytes: u64) {
+    fn update(&self, stream_id: u32, bytes: u64) {
         let mut calls = self.calls.borrow_mut();
-        if call > self.last_call.get() && calls.len() < CALLS_MAX {
-            calls.entry(call).or_default();
+        if stream_id > self.last_stream_id.get() && calls.len() < CALLS_MAX {
+            calls.entry(stream_id).or_default();
         }
-        let Some(counts) = calls.get(&call) else { return };
-        let read = bytes.min(counts.sent_bytes.get() - counts.read_bytes.get());
-        counts.confirmed_bytes.set(counts.read_bytes.get());
-        counts.read_bytes.update(|it| it + read);
-        counts.extra_bytes.update(|it| it.saturating_add(bytes - read));
-        counts.updated.notify_one();
+        let Some(call) = calls.get(&stream_id) else { return };
+        let read = bytes.min(call.sent_bytes.get() - call.read_bytes.get());
+        call.confirmed_bytes.set(call.read_bytes.get());
+        call.read_bytes.update(|it| it + read);
+        call.extra_bytes.update(|it| it.saturating_add(bytes - read));
+        call.updated.notify_one();
     }
 }
 
 impl Window {
-    pub(super) fn note_sent(&self, bytes: u64) {
-        self.counts.sent_bytes.update(|it| it + bytes);
+    pub(super) fn add_sent(&self, bytes: u64) {
+        self.call.sent_bytes.update(|it| it + bytes);
     }
 
     pub(super) fn progress(&self) -> Progress {
         let initial = self.connection.initial_bytes.get().map_or(DEFAULT_WINDOW_BYTES, u64::from);
         Progress {
-            sent_bytes: self.counts.sent_bytes.get(),
-            read_bytes: self.counts.read_bytes.get(),
-            confirmed_bytes: self.counts.confirmed_bytes.get(),
-            window_bytes: initial.saturating_add(self.counts.extra_bytes.get()),
+            sent_bytes: self.call.sent_bytes.get(),
+            read_bytes: self.call.read_bytes.get(),
+            confirmed_bytes: self.call.confirmed_bytes.get(),
+            window_bytes: initial.saturating_add(self.call.extra_bytes.get()),
             alive_at: self.connection.alive_at.get(),
         }
     }
 
     pub(super) async fn updated(&self) {
-        self.counts.updated.notified().await;
+        self.call.updated.notified().await;
     }
 }
 
-/// Finds the settings and the window updates in what a client sends. Judging it is left to `h2`.
+/// Finds the SETTINGS and WINDOW_UPDATE frames in a client's input. Validation is left to `h2`.
 struct Scanner {
     windows: Rc<Windows>,
-    /// The type and the stream of the present frame, and how much of it is still to come.
+    /// The type of the current frame. The next two fields are its stream and its remaining length.
     kind: u8,
     stream: u32,
     bytes_left: usize,
-    /// As much as has come of a frame's head, a setting or an increment.
+    /// The bytes received so far of a frame header, a setting or a window increment.
     field: Vec<u8>,
 }
 
@@ -127,7 +129,7 @@ impl Scanner {
     fn scan(&mut self, mut input: &[u8]) {
         while !input.is_empty() {
             let field_bytes = match (self.bytes_left, self.kind) {
-                (0, _) => HEAD_BYTES,
+                (0, _) => FRAME_HEADER_BYTES,
                 (6.., SETTINGS) => 6,
                 (4, WINDOW_UPDATE) => 4,
                 _ => {
@@ -137,18 +139,18 @@ impl Scanner {
                     continue;
                 }
             };
-            let (piece, rest) = input.split_at(input.len().min(field_bytes - self.field.len()));
-            self.field.extend_from_slice(piece);
+            let (chunk, rest) = input.split_at(input.len().min(field_bytes - self.field.len()));
+            self.field.extend_from_slice(chunk);
             input = rest;
             if self.field.len() == field_bytes {
                 self.bytes_left = self.bytes_left.saturating_sub(field_bytes);
-                self.take_field();
+                self.handle_field();
                 self.field.clear();
             }
         }
     }
 
-    fn take_field(&mut self) {
+    fn handle_field(&mut self) {
         // Each field ends with a number of 31 bits.
         let number = self.field.last_chunk().map_or(0, |it| u32::from_be_bytes(*it) << 1 >> 1);
         match self.field[..] {
@@ -166,18 +168,18 @@ impl Scanner {
 }
 
 /// A connection whose input is scanned.
-pub(super) struct Scanned<T> {
+pub(super) struct ScannedSocket<T> {
     socket: T,
     scanner: Scanner,
 }
 
-impl<T> Scanned<T> {
+impl<T> ScannedSocket<T> {
     pub(super) fn new(socket: T, windows: &Rc<Windows>) -> Self {
         Self { socket, scanner: Scanner::new(Rc::clone(windows)) }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Scanned<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for ScannedSocket<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -190,7 +192,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Scanned<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Scanned<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for ScannedSocket<T> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -233,7 +235,7 @@ mod tests {
         for cut in 0..=wire.len() {
             let windows = Rc::<Windows>::default();
             let (first, mut scanner) = (windows.open(1), Scanner::new(Rc::clone(&windows)));
-            first.note_sent(100);
+            first.add_sent(100);
             scanner.scan(&wire[..cut]);
             scanner.scan(&wire[cut..]);
             let found = [first.progress(), windows.open(3).progress()];

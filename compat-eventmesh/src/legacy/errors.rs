@@ -5,7 +5,7 @@ use millrace_frontend::Response;
 use millrace_gateway::payload::unix_ms;
 use serde_json::{Value, json};
 
-/// The `retCode` of the old HTTP protocols. `docs/eventmesh.md` lists them.
+/// The `retCode` of the legacy HTTP protocols. `docs/eventmesh.md` lists them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RetCode {
     Success = 0,
@@ -25,26 +25,26 @@ pub(super) enum RetCode {
 }
 
 impl RetCode {
-    /// What every answer in those protocols has.
+    /// Returns the members that every response in these protocols has.
     pub(super) fn with_message(self, message: &str) -> Value {
         json!({"retCode": self as u8, "retMsg": message, "resTime": unix_ms()})
     }
 
-    /// The error format of `/eventmesh/*`. `self` is the code for an error that has none more exact.
+    /// The error format of `/eventmesh/*`. The code is `self`, unless a more specific one applies.
     pub(super) fn json_error(self, error: ApiError) -> Response {
-        let mut body = self.or_more_exact(&error).with_message(&error.message);
+        let mut body = self.for_error(&error).with_message(&error.message);
         (body["error"], body["code"]) = (json!(error.message), json!(error.code.name()));
         Response::new(error.status(), body).with_error(error)
     }
 
-    /// The error format of the 1.x form protocol, whose SDK reads the body only of a success.
+    /// The error format of the 1.x form protocol, whose SDK reads the body only if the status is a
+    /// success.
     pub(super) fn form_error(self, error: ApiError) -> Response {
         let status = if error.is_denial() { error.status() } else { 200 };
-        Response::new(status, self.or_more_exact(&error).with_message(&error.message))
-            .with_error(error)
+        Response::new(status, self.for_error(&error).with_message(&error.message)).with_error(error)
     }
 
-    fn or_more_exact(self, error: &ApiError) -> Self {
+    fn for_error(self, error: &ApiError) -> Self {
         match (error.status(), error.code) {
             _ if self == Self::BadCode => self,
             (400, _) => Self::BadBody,

@@ -10,15 +10,15 @@ use serde_json::json;
 
 use super::Legacy;
 use super::errors::RetCode;
-use super::message::{Message, cloud_event};
+use super::message::{Message, parse_cloud_event};
 
 const FIELDS_MAX: usize = 256;
 
-/// The `retMsg` of a success, if it has something to say.
-type Outcome = Result<Option<String>, ApiError>;
+/// On success, this holds the `retMsg` if it differs from the default.
+type FormResult = Result<Option<String>, ApiError>;
 
 impl Legacy {
-    pub(crate) async fn serve_form(&self, exchange: &Exchange) -> Result<Response, ApiError> {
+    pub(super) async fn serve_form(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let text = str::from_utf8(&exchange.request.body).ok();
         let text =
             text.filter(|text| text.split('&').nth(FIELDS_MAX).is_none()).ok_or_else(|| {
@@ -27,16 +27,20 @@ impl Legacy {
                 ))
             })?;
         let (form, principal) = (Fields::of_query(text).in_lower_case(), exchange.principal());
-        let (failed, outcome) = match exchange.header("code").unwrap_or_default() {
+        let (error_code, outcome) = match exchange.header("code").unwrap_or_default() {
             "101" => (RetCode::RequestFailed, self.request(exchange, &form).await),
             "102" => (RetCode::PublishFailed, self.publish_contents(exchange, &form).await),
             "104" => (RetCode::PublishFailed, self.publish_form(exchange, &form, "content").await),
             "107" => (RetCode::PublishFailed, self.publish_form(exchange, &form, "msg").await),
             "203" => (RetCode::HeartbeatFailed, self.heartbeat(exchange, &form).await),
-            "206" => (RetCode::SubscribeFailed, self.enrol(&principal, form).await.map(|()| None)),
-            "207" => {
-                (RetCode::UnsubscribeFailed, self.withdraw(&principal, form).await.map(|_| None))
-            }
+            "206" => (
+                RetCode::SubscribeFailed,
+                self.subscribe_webhook(&principal, form).await.map(|()| None),
+            ),
+            "207" => (
+                RetCode::UnsubscribeFailed,
+                self.unsubscribe_webhook(&principal, form).await.map(|_| None),
+            ),
             "301" => (RetCode::RequestFailed, self.reply(exchange, &form).await),
             _ => {
                 let message = "the header code must be 101, 102, 104, 107, 203, 206, 207 or 301";
@@ -44,14 +48,14 @@ impl Legacy {
             }
         };
         Ok(match outcome {
-            Ok(said) => {
-                Response::ok(RetCode::Success.with_message(said.as_deref().unwrap_or("success")))
+            Ok(message) => {
+                Response::ok(RetCode::Success.with_message(message.as_deref().unwrap_or("success")))
             }
-            Err(error) => failed.form_error(error),
+            Err(error) => error_code.form_error(error),
         })
     }
 
-    fn event_in(
+    fn parse_event(
         &self,
         exchange: &Exchange,
         form: &Fields<'_>,
@@ -61,34 +65,39 @@ impl Legacy {
         if exchange.header("protocoltype").is_some_and(|it| it.eq_ignore_ascii_case("cloudevents"))
         {
             let (json, topic) = (form.required(content)?, form.filled("topic")?);
-            return cloud_event(
+            return parse_cloud_event(
                 Parser::default().parse(json.as_bytes())?,
                 topic.as_deref(),
                 bytes_max,
             );
         }
-        Message::of(form, "topic", content)?.to_event(bytes_max)
+        Message::parse(form, "topic", content)?.to_event(bytes_max)
     }
 
-    async fn publish_form(&self, exchange: &Exchange, form: &Fields<'_>, content: &str) -> Outcome {
-        let events = [self.event_in(exchange, form, content)].into_iter();
+    async fn publish_form(
+        &self,
+        exchange: &Exchange,
+        form: &Fields<'_>,
+        content: &str,
+    ) -> FormResult {
+        let events = [self.parse_event(exchange, form, content)].into_iter();
         self.cx.publish_all(&exchange.principal(), events).await.map(|()| None)
     }
 
-    async fn publish_contents(&self, exchange: &Exchange, form: &Fields<'_>) -> Outcome {
+    async fn publish_contents(&self, exchange: &Exchange, form: &Fields<'_>) -> FormResult {
         let (contents, mut parser) = (form.required("contents")?, Parser::default());
         let messages = parser.parse(contents.as_bytes())?.elements();
         let messages =
             messages.ok_or_else(|| ApiError::parameter("contents must be a JSON array"))?;
         let event = |json| {
             let fields = Fields::of_object(json)?.in_lower_case();
-            Message::of(&fields, "topic", "msg")?.to_event(self.cx.event_bytes_max())
+            Message::parse(&fields, "topic", "msg")?.to_event(self.cx.event_bytes_max())
         };
         self.cx.publish_all(&exchange.principal(), messages.map(event)).await.map(|()| None)
     }
 
-    async fn request(&self, exchange: &Exchange, form: &Fields<'_>) -> Outcome {
-        let (topic, event) = self.event_in(exchange, form, "content")?;
+    async fn request(&self, exchange: &Exchange, form: &Fields<'_>) -> FormResult {
+        let (topic, event) = self.parse_event(exchange, form, "content")?;
         let ttl = form.filled("ttl")?.or(event.attribute("ttl").map(|ttl| ttl.to_text()));
         let timeout_ms = reply_timeout_ms(ttl.as_deref());
         let reply = self
@@ -104,14 +113,14 @@ impl Legacy {
         ))
     }
 
-    async fn reply(&self, exchange: &Exchange, form: &Fields<'_>) -> Outcome {
+    async fn reply(&self, exchange: &Exchange, form: &Fields<'_>) -> FormResult {
         let (_, event) =
-            Message::of(form, "origtopic", "content")?.to_event(self.cx.event_bytes_max())?;
+            Message::parse(form, "origtopic", "content")?.to_event(self.cx.event_bytes_max())?;
         self.cx.reply(&exchange.principal(), event).await.map(|()| None)
     }
 
-    /// Webhooks do not lapse, so it only says whether the group has any.
-    async fn heartbeat(&self, exchange: &Exchange, form: &Fields<'_>) -> Outcome {
+    /// Webhooks do not expire, so a heartbeat only reports whether the group has any.
+    async fn heartbeat(&self, exchange: &Exchange, form: &Fields<'_>) -> FormResult {
         if form.text("clienttype")?.is_some_and(|kind| kind.eq_ignore_ascii_case("PUB")) {
             return Ok(None);
         }

@@ -1,4 +1,4 @@
-//! What old HTTP clients publish, and the event that it becomes.
+//! The message that legacy HTTP clients publish, and its conversion to an event.
 
 use std::borrow::Cow;
 
@@ -7,9 +7,11 @@ use millrace_gateway::payload::{
     ATTRIBUTES_MAX, CONTENT_TYPE, MESSAGE_TYPE, event_of, random_id, texts,
 };
 
-/// The fields that become extensions by the same names.
-const KEPT: [&str; 6] = ["bizseqno", "uniqueid", "producergroup", "ttl", "tag", "emsignature"];
-/// A reply comes with all the attributes of its request, of which these do not describe it.
+/// The fields that become extension attributes with the same names.
+const EXTENSION_FIELDS: [&str; 6] =
+    ["bizseqno", "uniqueid", "producergroup", "ttl", "tag", "emsignature"];
+/// A reply arrives with all the attributes of its request. These describe only the request, and are
+/// dropped.
 const NOT_INHERITED: [&str; 7] =
     ["specversion", "id", "source", "type", "time", "dataschema", CONTENT_TYPE];
 
@@ -20,8 +22,9 @@ pub(super) struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// The names of `fields` are in lower case. `topic` and `content` are those of two of them.
-    pub(super) fn of(fields: &Fields<'a>, topic: &str, content: &str) -> Result<Self, ApiError> {
+    /// Reads a message from `fields`, whose names must be in lower case. `topic` and `content` name
+    /// the fields that hold the topic and the content.
+    pub(super) fn parse(fields: &Fields<'a>, topic: &str, content: &str) -> Result<Self, ApiError> {
         let mut extensions = Vec::new();
         if let Some(json) = text_or_json(fields, "extfields")?.filter(|json| !json.is_empty()) {
             let mut parser = Parser::default();
@@ -41,14 +44,14 @@ impl<'a> Message<'a> {
                 }
             }
         }
-        for name in KEPT {
+        for name in EXTENSION_FIELDS {
             extensions.extend(fields.filled(name)?.map(|value| (name.into(), value.into())));
         }
         let topic = fields.filled(topic)?.ok_or_else(|| missing(topic))?;
         Ok(Self { topic, content: text_or_json(fields, content)?.unwrap_or_default(), extensions })
     }
 
-    pub(super) fn of_data(topic: &'a str, data: &'a str, id: Option<&str>) -> Self {
+    pub(super) fn from_data(topic: &'a str, data: &'a str, id: Option<&str>) -> Self {
         let attributes =
             [(CONTENT_TYPE, "application/json")].into_iter().chain(id.map(|id| ("bizseqno", id)));
         let extensions = attributes.map(|(name, value)| (name.into(), value.into())).collect();
@@ -79,8 +82,8 @@ fn text_or_json<'a>(fields: &Fields<'a>, name: &str) -> Result<Option<Cow<'a, st
     }
 }
 
-/// A whole CloudEvent, whose subject is its topic unless one is named.
-pub(super) fn cloud_event(
+/// Parses a complete CloudEvent. Its subject is its topic, unless `topic` is given.
+pub(super) fn parse_cloud_event(
     json: Json<'_>,
     topic: Option<&str>,
     bytes_max: usize,

@@ -1,4 +1,5 @@
-//! The old HTTP protocols: the JSON routes under `/eventmesh`, and in `form` what the 1.x SDK sends.
+//! The legacy HTTP protocols: the JSON routes under `/eventmesh`, and the 1.x SDK's protocol in
+//! `form`.
 
 mod errors;
 mod form;
@@ -14,15 +15,17 @@ use serde_json::json;
 
 use self::errors::RetCode;
 use self::message::Message;
-use crate::subscribers::{Application, Hook, Item, Style, Subscribers, member_at};
+use crate::subscribers::{
+    PushFormat, SubscribeRequest, Subscribers, SubscriptionItem, Webhook, webhook_client_id,
+};
 
-/// The service for old clients: legacy HTTP and gRPC, which share their subscribers.
+/// The service for legacy HTTP and gRPC clients, which share one table of subscribers.
 pub struct Legacy {
     cx: Rc<Context>,
     subscribers: Rc<Subscribers>,
 }
 
-/// Has the members that either generation of clients looks for.
+/// Builds a success response with the members that either generation of clients expects.
 fn success(removed: Option<usize>) -> Response {
     let mut body = RetCode::Success.with_message("success");
     body["status"] = json!("ok");
@@ -30,20 +33,24 @@ fn success(removed: Option<usize>) -> Response {
     Response::ok(body)
 }
 
-fn either<'a>(fields: &Fields<'a>, name: &str, alias: &str) -> Result<Cow<'a, str>, ApiError> {
+fn field_or_alias<'a>(
+    fields: &Fields<'a>,
+    name: &str,
+    alias: &str,
+) -> Result<Cow<'a, str>, ApiError> {
     fields.filled(name)?.or(fields.filled(alias)?).ok_or_else(|| missing(name))
 }
 
-/// What a 1.x client says to subscribe or to unsubscribe. Each URL is a member of its group.
-struct Enrolment<'a> {
+/// A 1.x client's request to subscribe or unsubscribe. Each URL is one member of its group.
+struct WebhookRequest<'a> {
     group: Cow<'a, str>,
     url: Cow<'a, str>,
     secret: Option<Cow<'a, str>>,
-    items: Vec<Item>,
+    items: Vec<SubscriptionItem>,
 }
 
-impl<'a> Enrolment<'a> {
-    fn of(fields: Fields<'a>) -> Result<Self, ApiError> {
+impl<'a> WebhookRequest<'a> {
+    fn parse(fields: Fields<'a>) -> Result<Self, ApiError> {
         let fields = fields.in_lower_case();
         let array = fields.json("topic").map(Json::raw).filter(|raw| raw.starts_with('['));
         let items = array.map_or_else(|| fields.required("topic"), |raw| Ok(raw.into()))?;
@@ -51,7 +58,7 @@ impl<'a> Enrolment<'a> {
             group: fields.filled("consumergroup")?.ok_or_else(|| missing("consumerGroup"))?,
             url: fields.required("url")?,
             secret: fields.filled("secret")?,
-            items: Item::list("topic", items.as_bytes())?,
+            items: SubscriptionItem::parse_list("topic", items.as_bytes())?,
         })
     }
 }
@@ -80,9 +87,9 @@ impl Legacy {
     pub(super) async fn publish(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (mut parser, bytes_max) = (Parser::default(), self.cx.event_bytes_max());
         let body = parser.parse(&exchange.request.body)?;
-        // 1.x took any JSON as the data, and the topic from a header.
+        // EventMesh 1.x accepted any JSON as the data, and took the topic from a header.
         if let Some(topic) = exchange.header("subject") {
-            let message = Message::of_data(topic, body.raw(), exchange.header("id"));
+            let message = Message::from_data(topic, body.raw(), exchange.header("id"));
             self.cx
                 .publish_all(&exchange.principal(), [message.to_event(bytes_max)].into_iter())
                 .await?;
@@ -91,8 +98,12 @@ impl Legacy {
         let is_array = body.elements().is_some();
         let messages = body.elements().into_iter().flatten().chain((!is_array).then_some(body));
         let event = |json| match Fields::of_object(json)? {
-            fields if fields.has("specversion") => message::cloud_event(json, None, bytes_max),
-            fields => Message::of(&fields.in_lower_case(), "topic", "content")?.to_event(bytes_max),
+            fields if fields.has("specversion") => {
+                message::parse_cloud_event(json, None, bytes_max)
+            }
+            fields => {
+                Message::parse(&fields.in_lower_case(), "topic", "content")?.to_event(bytes_max)
+            }
         };
         self.cx.publish_all(&exchange.principal(), messages.map(event)).await?;
         Ok(success(None))
@@ -101,12 +112,16 @@ impl Legacy {
     pub(super) async fn subscribe(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let mut parser = Parser::default();
         let fields = exchange.fields(&mut parser)?;
-        let group = either(&fields, "consumerGroup", "groupName")?;
-        let url = either(&fields, "url", "callbackUrl")?.into();
+        let group = field_or_alias(&fields, "consumerGroup", "groupName")?;
+        let url = field_or_alias(&fields, "url", "callbackUrl")?.into();
         let item = |name: Cow<'_, str>| {
-            Ok(Item { topics: Topics::parse(&name)?, mode: Mode::Broadcast, is_sync: false })
+            Ok(SubscriptionItem {
+                topics: Topics::parse(&name)?,
+                mode: Mode::Broadcast,
+                is_sync: false,
+            })
         };
-        let application = Application {
+        let request = SubscribeRequest {
             client: &Name::new("consumerGroup", &group)?,
             group: &group,
             items: fields
@@ -114,26 +129,27 @@ impl Legacy {
                 .into_iter()
                 .map(item)
                 .collect::<Result<_, ApiError>>()?,
-            hook: Some(Hook {
+            webhook: Some(Webhook {
                 url,
                 secret: fields.filled("secret")?.map(Into::into),
-                style: Style::Bare,
+                format: PushFormat::Binary,
             }),
             process: None,
         };
-        self.subscribers.subscribe(&exchange.principal(), application).await?;
+        self.subscribers.subscribe(&exchange.principal(), request).await?;
         Ok(success(None))
     }
 
     pub(super) async fn unsubscribe(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let mut parser = Parser::default();
-        let group = either(&exchange.fields(&mut parser)?, "consumerGroup", "groupName")?;
+        let group = field_or_alias(&exchange.fields(&mut parser)?, "consumerGroup", "groupName")?;
         let client = Name::new("consumerGroup", &group)?;
         Ok(success(Some(self.subscribers.unsubscribe(&exchange.principal(), &client, &[]).await?)))
     }
 
     pub(super) async fn subscribe_local(&self, exchange: &Exchange) -> Result<Response, ApiError> {
-        self.enrol(&exchange.principal(), exchange.fields(&mut Parser::default())?).await?;
+        self.subscribe_webhook(&exchange.principal(), exchange.fields(&mut Parser::default())?)
+            .await?;
         Ok(success(None))
     }
 
@@ -141,22 +157,34 @@ impl Legacy {
         &self,
         exchange: &Exchange,
     ) -> Result<Response, ApiError> {
-        let removed =
-            self.withdraw(&exchange.principal(), exchange.fields(&mut Parser::default())?).await?;
+        let removed = self
+            .unsubscribe_webhook(&exchange.principal(), exchange.fields(&mut Parser::default())?)
+            .await?;
         Ok(success(Some(removed)))
     }
 
-    async fn enrol(&self, principal: &Principal, fields: Fields<'_>) -> Result<(), ApiError> {
-        let Enrolment { group, url, secret, items } = Enrolment::of(fields)?;
-        let client = &member_at(&group, &url)?;
-        let hook =
-            Some(Hook { url: url.into(), secret: secret.map(Into::into), style: Style::Form });
-        let application = Application { client, group: &group, items, hook, process: None };
-        self.subscribers.subscribe(principal, application).await
+    async fn subscribe_webhook(
+        &self,
+        principal: &Principal,
+        fields: Fields<'_>,
+    ) -> Result<(), ApiError> {
+        let WebhookRequest { group, url, secret, items } = WebhookRequest::parse(fields)?;
+        let client = &webhook_client_id(&group, &url)?;
+        let webhook = Some(Webhook {
+            url: url.into(),
+            secret: secret.map(Into::into),
+            format: PushFormat::Form,
+        });
+        let request = SubscribeRequest { client, group: &group, items, webhook, process: None };
+        self.subscribers.subscribe(principal, request).await
     }
 
-    async fn withdraw(&self, principal: &Principal, fields: Fields<'_>) -> Result<usize, ApiError> {
-        let Enrolment { group, url, items, .. } = Enrolment::of(fields)?;
-        self.subscribers.unsubscribe(principal, &member_at(&group, &url)?, &items).await
+    async fn unsubscribe_webhook(
+        &self,
+        principal: &Principal,
+        fields: Fields<'_>,
+    ) -> Result<usize, ApiError> {
+        let WebhookRequest { group, url, items, .. } = WebhookRequest::parse(fields)?;
+        self.subscribers.unsubscribe(principal, &webhook_client_id(&group, &url)?, &items).await
     }
 }

@@ -1,8 +1,8 @@
-//! The old clients' subscriptions. Each is an ordinary one in the core, and a row here that says where
-//! its events are pushed to, and whose heartbeats keep it.
+//! The subscriptions of legacy clients. Each is an ordinary subscription in the core, plus a
+//! registry row that says where its events are pushed and whose heartbeats keep it alive.
 
-mod envelope;
 mod pusher;
+mod webhook;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use xxhash_rust::xxh3::xxh3_64;
 
 const SUBSCRIBERS_MAX: usize = 100_000;
-/// Each may have a connection open.
+/// Webhooks have a lower limit than subscribers, since each may hold a connection open.
 const WEBHOOKS_MAX: usize = 4096;
 const TOPICS_MAX: usize = 1024;
 const SECRET_BYTES_MAX: usize = 1024;
@@ -27,75 +27,79 @@ const SECRET_BYTES_MAX: usize = 1024;
 pub(super) struct Subscriber {
     #[serde(rename = "badge")]
     identity: StoredIdentity,
-    /// With whether each was asked for as `SYNC`.
+    /// The subscribed topics, each with whether its type is `SYNC`.
     topics: BTreeMap<String, bool>,
-    pub(super) hook: Option<Hook>,
-    /// The gRPC client whose silence ends it.
+    #[serde(rename = "hook")]
+    pub(super) webhook: Option<Webhook>,
+    /// The process of a gRPC client. The subscriber expires when that process stops sending
+    /// heartbeats.
     pub(super) process: Option<String>,
-    /// Its webhook has answered 410, and is not called until it subscribes again.
-    #[serde(default)]
-    is_retired: bool,
+    /// Whether the webhook has responded with 410. It is then not called until it subscribes again.
+    #[serde(default, rename = "is_retired")]
+    is_disabled: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Hook {
+pub(super) struct Webhook {
     pub(super) url: String,
     pub(super) secret: Option<String>,
-    pub(super) style: Style,
+    #[serde(rename = "style")]
+    pub(super) format: PushFormat,
 }
 
-impl Hook {
-    /// A gRPC client cannot name a secret, and its receiver is one of 1.x.
-    pub(super) fn of_grpc(url: String) -> Self {
-        Self { url, secret: None, style: Style::Form }
+impl Webhook {
+    /// A gRPC client cannot set a secret, and its receiver expects the 1.x form.
+    pub(super) fn for_grpc(url: String) -> Self {
+        Self { url, secret: None, format: PushFormat::Form }
     }
 }
 
-/// What a webhook's receiver expects.
+/// The request format that a webhook's receiver expects.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Style {
-    /// The event's data, with its attributes as headers.
-    Bare,
+pub(super) enum PushFormat {
+    /// The CloudEvents binary mode: the event's data is the body, and its attributes are headers.
+    #[serde(rename = "Bare")]
+    Binary,
     /// The form of EventMesh 1.x.
     Form,
 }
 
 /// One topic in a request to subscribe or to unsubscribe.
-pub(super) struct Item {
+pub(super) struct SubscriptionItem {
     pub(super) topics: Topics,
     pub(super) mode: Mode,
     pub(super) is_sync: bool,
 }
 
-impl Item {
-    /// Reads an array of names or of objects. `field` names it.
-    pub(super) fn list(field: &str, json: &[u8]) -> Result<Vec<Self>, ApiError> {
+impl SubscriptionItem {
+    /// Parses a JSON array of topic names or of objects. An error calls the array `field`.
+    pub(super) fn parse_list(field: &str, json: &[u8]) -> Result<Vec<Self>, ApiError> {
         #[derive(Deserialize)]
         #[serde(untagged)]
-        enum Written {
+        enum RawItem {
             Name(String),
             Object { topic: String, mode: Option<String>, r#type: Option<String> },
         }
-        let refuse = || {
+        let invalid = || {
             ApiError::parameter(format!(
                 "{field} must be a JSON array of up to {TOPICS_MAX} topics, or of objects that have one"
             ))
         };
-        let written: Vec<Written> = serde_json::from_slice(json).map_err(|_| refuse())?;
+        let raw: Vec<RawItem> = serde_json::from_slice(json).map_err(|_| invalid())?;
         let is =
             |given: Option<String>, word| given.is_some_and(|it| it.eq_ignore_ascii_case(word));
-        let item = |written| {
-            let (topic, mode, kind) = match written {
-                Written::Name(topic) => (topic, None, None),
-                Written::Object { topic, mode, r#type } => (topic, mode, r#type),
+        let item = |raw| {
+            let (topic, mode, kind) = match raw {
+                RawItem::Name(topic) => (topic, None, None),
+                RawItem::Object { topic, mode, r#type } => (topic, mode, r#type),
             };
             let mode = if is(mode, "BROADCASTING") { Mode::Broadcast } else { Mode::LoadBalance };
             Ok(Self { topics: Topics::parse(&topic)?, mode, is_sync: is(kind, "SYNC") })
         };
-        if written.len() > TOPICS_MAX {
-            return Err(refuse());
+        if raw.len() > TOPICS_MAX {
+            return Err(invalid());
         }
-        written.into_iter().map(item).collect()
+        raw.into_iter().map(item).collect()
     }
 
     fn name(&self) -> &str {
@@ -104,17 +108,17 @@ impl Item {
 }
 
 /// A request to subscribe.
-pub(super) struct Application<'a> {
+pub(super) struct SubscribeRequest<'a> {
     pub(super) client: &'a Name,
-    /// The pool of the items that are not broadcast.
+    /// The queue group for the items that are not broadcast.
     pub(super) group: &'a str,
-    pub(super) items: Vec<Item>,
-    pub(super) hook: Option<Hook>,
+    pub(super) items: Vec<SubscriptionItem>,
+    pub(super) webhook: Option<Webhook>,
     pub(super) process: Option<String>,
 }
 
-/// The `clientId` of one of the webhooks that share `group`.
-pub(super) fn member_at(group: &str, url: &str) -> Result<Name, ApiError> {
+/// Returns the `clientId` of the webhook at `url`, as a member of `group`.
+pub(super) fn webhook_client_id(group: &str, url: &str) -> Result<Name, ApiError> {
     Name::new("the consumer group", &format!("{group}@{:016x}", xxh3_64(url.as_bytes())))
 }
 
@@ -123,7 +127,7 @@ pub(super) struct Subscribers {
     rows: Rc<Table<Subscriber>>,
     /// A row is read, changed and written under the lock that its key hashes to.
     locks: [Mutex<()>; 64],
-    /// The rows that have a pusher on this instance.
+    /// The keys of the rows that have a push task on this instance.
     pushing: RefCell<HashSet<String>>,
 }
 
@@ -147,14 +151,19 @@ impl Subscribers {
     }
 
     fn webhooks(&self) -> Vec<String> {
-        self.rows.select("", |row, _| row.hook.is_some()).into_iter().map(|(key, _)| key).collect()
+        self.rows
+            .select("", |row, _| row.webhook.is_some())
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect()
     }
 
     async fn lock(&self, key: &str) -> MutexGuard<'_, ()> {
         self.locks[xxh3_64(key.as_bytes()) as usize % self.locks.len()].lock().await
     }
 
-    async fn own_row(
+    /// Returns the row at `key`, if there is one. Fails if it belongs to another user.
+    async fn fetch_owned(
         &self,
         principal: &Principal,
         key: &str,
@@ -165,17 +174,17 @@ impl Subscribers {
         Ok(row.as_deref().cloned())
     }
 
-    /// Adds to the client's topics, all or none.
+    /// Adds topics to a client's subscription. Either all are added or none is.
     pub(super) async fn subscribe(
         self: &Rc<Self>,
         principal: &Principal,
-        Application { client, group, items, hook, process }: Application<'_>,
+        SubscribeRequest { client, group, items, webhook, process }: SubscribeRequest<'_>,
     ) -> Result<(), ApiError> {
         Name::new("the consumer group", group)?;
         if items.is_empty() {
             return Err(ApiError::parameter("at least one topic is required"));
         }
-        if let Some(Hook { url, secret, .. }) = &hook {
+        if let Some(Webhook { url, secret, .. }) = &webhook {
             if secret.as_ref().is_some_and(|secret| secret.len() > SECRET_BYTES_MAX) {
                 return Err(ApiError::parameter(format!(
                     "secret may have {SECRET_BYTES_MAX} bytes"
@@ -185,13 +194,14 @@ impl Subscribers {
         }
         let key = principal.key(client.as_str());
         let _lock = self.lock(&key).await;
-        let before = self.own_row(principal, &key).await?;
-        let is_new_hook = hook.is_some() && before.as_ref().is_none_or(|row| row.hook.is_none());
-        let held = before.map(|row| row.topics).unwrap_or_default();
-        let mut topics = held.clone();
+        let before = self.fetch_owned(principal, &key).await?;
+        let is_new_webhook =
+            webhook.is_some() && before.as_ref().is_none_or(|row| row.webhook.is_none());
+        let existing = before.map(|row| row.topics).unwrap_or_default();
+        let mut topics = existing.clone();
         topics.extend(items.iter().map(|item| (item.name().to_owned(), item.is_sync)));
         if topics.len() > TOPICS_MAX
-            || (is_new_hook
+            || (is_new_webhook
                 && self.rows.len() >= WEBHOOKS_MAX
                 && self.webhooks().len() >= WEBHOOKS_MAX)
         {
@@ -202,40 +212,48 @@ impl Subscribers {
         }
 
         let (row, mut added) = (
-            Subscriber { identity: principal.identity(), topics, hook, process, is_retired: false },
+            Subscriber {
+                identity: principal.identity(),
+                topics,
+                webhook,
+                process,
+                is_disabled: false,
+            },
             Vec::new(),
         );
-        let enrol = async {
+        let apply = async {
             for item in &items {
                 let group = if item.mode == Mode::LoadBalance { group } else { "" };
-                let request = subscription(client.clone(), item.topics.clone(), item.mode, group);
+                let request =
+                    subscribe_request(client.clone(), item.topics.clone(), item.mode, group);
                 self.cx.submit(principal, request).await?;
-                added.extend((!held.contains_key(item.name())).then(|| item.topics.clone()));
+                added.extend((!existing.contains_key(item.name())).then(|| item.topics.clone()));
             }
             Ok(self.rows.put(&key, &row).await?)
         };
-        let outcome = enrol.await;
+        let outcome = apply.await;
         for topics in added.into_iter().filter(|_| outcome.is_err()) {
-            // What cannot be taken back lapses by being idle.
-            let _ = self.drop_topics(principal, client, Some(topics)).await;
+            // If the rollback fails, the subscription expires once it has been idle.
+            let _ = self.remove_subscriptions(principal, client, Some(topics)).await;
         }
         self.start_pusher(key);
         outcome
     }
 
-    /// Removes these topics of a client, or all if there are none. Returns how many it had.
+    /// Unsubscribes a client from `items`, or from everything if `items` is empty. Returns how many
+    /// subscriptions were removed.
     pub(super) async fn unsubscribe(
         &self,
         principal: &Principal,
         client: &Name,
-        items: &[Item],
+        items: &[SubscriptionItem],
     ) -> Result<usize, ApiError> {
         let key = principal.key(client.as_str());
         let _lock = self.lock(&key).await;
-        let (row, mut removed) = (self.own_row(principal, &key).await?, 0);
+        let (row, mut removed) = (self.fetch_owned(principal, &key).await?, 0);
         let named = items.iter().map(|item| Some(item.topics.clone()));
         for topics in named.chain(items.is_empty().then_some(None)) {
-            removed += self.drop_topics(principal, client, topics).await?;
+            removed += self.remove_subscriptions(principal, client, topics).await?;
         }
         let Some(mut row) = row else { return Ok(removed) };
         items.iter().for_each(|item| _ = row.topics.remove(item.name()));
@@ -246,7 +264,7 @@ impl Subscribers {
         Ok(removed)
     }
 
-    async fn drop_topics(
+    async fn remove_subscriptions(
         &self,
         principal: &Principal,
         client: &Name,
@@ -259,7 +277,8 @@ impl Subscribers {
         Ok(count)
     }
 
-    /// The visitor's wanted clients among those of `group`, without any whose subscriptions have been removed.
+    /// Returns the principal's clients in `group` that match `is_wanted` and still have
+    /// subscriptions.
     pub(super) async fn members(
         &self,
         principal: &Principal,
@@ -270,17 +289,18 @@ impl Subscribers {
         let is_own =
             |row: &Subscriber, _| principal.may_act_for(&row.identity.user) && is_wanted(row);
         let rows = self.rows.select(&principal.key(&format!("{group}@")), is_own);
-        let clients = rows.iter().flat_map(|(key, _)| client_in(key));
+        let clients = rows.iter().flat_map(|(key, _)| client_from_key(key));
         Ok(clients
             .filter(|client| self.cx.core.has_subscriptions(&principal.caller, client))
             .collect())
     }
 
-    /// Notes a sign of life.
+    /// Records that a client is alive. The row is written only once a tenth of the expiry has
+    /// passed.
     #[cfg(feature = "grpc")]
     pub(super) async fn touch(&self, principal: &Principal, client: &Name) -> Result<(), ApiError> {
         let (key, expiry) = (principal.key(client.as_str()), self.cx.config.grpc_idle_expiry);
-        let stale = || self.rows.get_if(&key, |_, silence| silence > expiry / 10);
+        let stale = || self.rows.get_if(&key, |_, age| age > expiry / 10);
         if stale().is_some() {
             let _lock = self.lock(&key).await;
             if let Some(row) = stale() {
@@ -292,19 +312,20 @@ impl Subscribers {
 
     async fn expire(&self) -> Result<(), ApiError> {
         let expiry = self.cx.config.grpc_idle_expiry;
-        for (key, _) in self.rows.select("", |_, silence| silence > expiry) {
-            let (operator, client) = (self.cx.operator(split_key(&key).0), client_in(&key)?);
-            let is_over = |row: &Subscriber, silence| {
-                // In a cluster, a subscription that is between two owners looks as if it were gone.
+        for (key, _) in self.rows.select("", |_, age| age > expiry) {
+            let (operator, client) = (self.cx.operator(split_key(&key).0), client_from_key(&key)?);
+            let is_expired = |row: &Subscriber, age| {
+                // In a cluster, a subscription that is moving between two owners looks as if it
+                // were gone.
                 let is_gone = self.cx.config.cluster.is_none()
                     && !self.cx.core.has_subscriptions(&operator, &client);
-                silence > expiry && (row.process.is_some() || is_gone)
+                age > expiry && (row.process.is_some() || is_gone)
             };
             let _lock = self.lock(&key).await;
-            if self.rows.get_if(&key, is_over).is_some() {
+            if self.rows.get_if(&key, is_expired).is_some() {
                 tracing::info!(
                     ?client,
-                    "an old client is removed, being silent or without subscriptions"
+                    "removing a legacy client that is idle or has no subscriptions"
                 );
                 self.cx
                     .core
@@ -318,12 +339,12 @@ impl Subscribers {
     }
 }
 
-fn client_in(key: &str) -> Result<Name, ApiError> {
+fn client_from_key(key: &str) -> Result<Name, ApiError> {
     Name::new("clientId", split_key(key).1)
 }
 
-/// A subscription with the broker's own limits.
-pub(super) fn subscription(client: Name, topics: Topics, mode: Mode, group: &str) -> Request {
+/// Builds a subscribe request with the broker's default options.
+pub(super) fn subscribe_request(client: Name, topics: Topics, mode: Mode, group: &str) -> Request {
     let (group, options) = (group.to_owned(), Options::default());
     let wanted = Subscription { client, topics, filter: None, mode, group, start: None, options };
     Request::Subscribe(Box::new(wanted))

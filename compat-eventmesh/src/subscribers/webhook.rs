@@ -1,4 +1,4 @@
-//! The request that pushes one event to a webhook, and what its answer means.
+//! Builds the request that pushes one event to a webhook, and interprets the response.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,49 +13,52 @@ use millrace_gateway::payload::{self, MESSAGE_TYPE, content_type_of, json_of, un
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use ring::hmac;
 
-use super::{Hook, Style};
+use super::{PushFormat, Webhook};
 
-/// What the CloudEvents binding wants escaped in a header, beside all that is not ASCII.
+/// The ASCII characters that the CloudEvents HTTP binding escapes in a header. All non-ASCII
+/// characters are escaped too.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const PROTOCOL_TYPE: &str = "protocoltype";
 const CLOUD_EVENTS: &str = "cloudevents";
 /// The other values of `protocoltype` that the 1.x SDK has.
-const MESSAGES: [&str; 2] = ["eventmeshmessage", "openmessage"];
+const MESSAGE_PROTOCOLS: [&str; 2] = ["eventmeshmessage", "openmessage"];
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(60 * 60);
 
-pub(super) enum Verdict {
-    Done,
-    /// With the pause that the receiver has asked for, which may be zero.
+pub(super) enum PushResult {
+    Delivered,
+    /// The push is to be retried. This holds the delay that the receiver asked for, which may be
+    /// zero.
     Retry(Duration),
     /// The receiver wants no more requests.
     Gone,
-    /// It becomes a dead letter at once.
-    Hopeless,
+    /// The event becomes a dead letter at once.
+    Rejected,
 }
 
-pub(super) fn request(
-    hook: &Hook,
+pub(super) fn build_request(
+    webhook: &Webhook,
     secret: Option<&[u8]>,
     delivery: &Delivery,
     is_sync: bool,
 ) -> anyhow::Result<Request<Vec<u8>>> {
     let (json, mut parser, now) = (json_of(delivery), Parser::default(), unix_ms().to_string());
     let (parts, topic) = (Parts::of(&mut parser, &json)?, delivery.topic.as_str());
-    let head = Request::post(&hook.url)
+    let head = Request::post(&webhook.url)
         .header("X-Em-Timestamp", &now)
         .header("X-Em-Delivery-Id", delivery.id.to_string())
         .header("X-Em-Topic", escaped(topic))
         .header("X-Em-Attempt", delivery.attempt);
-    let (mut head, body) = match hook.style {
-        Style::Bare => (bare_head(head, &parts)?, parts.bytes().to_vec()),
-        Style::Form => {
+    let (mut head, body) = match webhook.format {
+        PushFormat::Binary => (binary_headers(head, &parts)?, parts.bytes().to_vec()),
+        PushFormat::Form => {
             let (protocol, content) = content(&parts, &json);
-            (form_head(head, protocol, is_sync), form(topic, &parts, &content).into())
+            (form_headers(head, protocol, is_sync), form(topic, &parts, &content).into())
         }
     };
     if let Some(key) = secret.map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret)) {
         let sign = |signed: &[u8]| const_hex::encode(hmac::sign(&key, signed));
-        // EventMesh's own covers only the body, and so can be replayed.
+        // EventMesh's signature covers only the body, so it can be replayed. V2 also covers the
+        // timestamp.
         head = head
             .header("X-Em-Signature", sign(&body))
             .header("X-Em-Signature-V2", sign(&[now.as_bytes(), b".", &body].concat()));
@@ -67,7 +70,7 @@ fn escaped(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED).to_string()
 }
 
-fn bare_head(mut head: Builder, parts: &Parts<'_>) -> anyhow::Result<Builder> {
+fn binary_headers(mut head: Builder, parts: &Parts<'_>) -> anyhow::Result<Builder> {
     let headers = head.headers_mut().ok_or_else(|| anyhow::anyhow!("the URL cannot be used"))?;
     for (name, value) in parts.attributes.iter().filter(|(name, _)| name != payload::CONTENT_TYPE) {
         // Unlike the builder, this does not panic at an event with very many attributes.
@@ -79,7 +82,7 @@ fn bare_head(mut head: Builder, parts: &Parts<'_>) -> anyhow::Result<Builder> {
     let guessed =
         || parts.data.as_ref().map(|data| content_type_of(Some("application/json"), data));
     let mut declared = parts.get(payload::CONTENT_TYPE);
-    // As `Content-Type`, this would make the receiver take the data for the whole event.
+    // As `Content-Type`, this would make the receiver treat the data as a whole structured event.
     let is_structured =
         |it: &mut &str| it.to_ascii_lowercase().starts_with("application/cloudevents");
     if let Some(content_type) = declared.take_if(is_structured) {
@@ -91,15 +94,21 @@ fn bare_head(mut head: Builder, parts: &Parts<'_>) -> anyhow::Result<Builder> {
     Ok(head)
 }
 
-/// The `protocoltype` and the `content` of a form: a message's text, or the whole of a CloudEvent.
+/// Returns the `protocoltype` and the `content` of a form. The content is a message's text, or a
+/// whole CloudEvent.
 fn content<'a>(parts: &'a Parts<'_>, json: &'a [u8]) -> (&'static str, Cow<'a, [u8]>) {
     let declared = parts.get(PROTOCOL_TYPE);
     let is_declared = |kind: &&str| declared.is_some_and(|it| it.eq_ignore_ascii_case(kind));
     let is_message = declared.is_none() && parts.get("type") == Some(MESSAGE_TYPE);
-    match MESSAGES.into_iter().find(is_declared).or(is_message.then_some(MESSAGES[0])) {
+    match MESSAGE_PROTOCOLS
+        .into_iter()
+        .find(is_declared)
+        .or(is_message.then_some(MESSAGE_PROTOCOLS[0]))
+    {
         Some(kind) => (kind, parts.bytes().into()),
         None if declared.is_some() => (CLOUD_EVENTS, json.into()),
-        // Receivers look for this in the content to tell the two apart.
+        // Receivers look for this attribute in the content to distinguish a CloudEvent from a
+        // message.
         None => {
             let mark = format!(r#","{PROTOCOL_TYPE}":"{CLOUD_EVENTS}"}}"#);
             let open = json.strip_suffix(b"}").unwrap_or(json);
@@ -108,7 +117,7 @@ fn content<'a>(parts: &'a Parts<'_>, json: &'a [u8]) -> (&'static str, Cow<'a, [
     }
 }
 
-fn form_head(head: Builder, protocol: &str, is_sync: bool) -> Builder {
+fn form_headers(head: Builder, protocol: &str, is_sync: bool) -> Builder {
     let headers = [
         ("content-type", "application/x-www-form-urlencoded; charset=UTF-8"),
         ("code", if is_sync { "106" } else { "105" }),
@@ -143,26 +152,26 @@ fn form(topic: &str, parts: &Parts<'_>, content: &[u8]) -> String {
     fields.map(|(name, value)| format!("{name}={}", encoded(value))).join("&")
 }
 
-pub(super) fn verdict(style: Style, answer: &Response<Bytes>) -> Verdict {
+pub(super) fn parse_response(format: PushFormat, response: &Response<Bytes>) -> PushResult {
     let ret_code = || {
         let mut parser = Parser::default();
-        Fields::of_body(&mut parser, answer.body()).ok()?.number("retCode", 0..=u8::MAX).ok()?
+        Fields::of_body(&mut parser, response.body()).ok()?.number("retCode", 0..=u8::MAX).ok()?
     };
     let retry_after = || {
-        let text = answer.headers().get(RETRY_AFTER)?.to_str().ok()?;
+        let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
         let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
         Some(text.parse().ok().map(Duration::from_secs).or_else(until)?.min(RETRY_AFTER_MAX))
     };
-    match (style, answer.status().as_u16()) {
-        (Style::Bare, 200..=299) => Verdict::Done,
-        (Style::Form, 200..=299) => match ret_code() {
-            Some(0 | 1) => Verdict::Done,
-            Some(2 | 5) => Verdict::Retry(Duration::ZERO),
-            _ => Verdict::Hopeless,
+    match (format, response.status().as_u16()) {
+        (PushFormat::Binary, 200..=299) => PushResult::Delivered,
+        (PushFormat::Form, 200..=299) => match ret_code() {
+            Some(0 | 1) => PushResult::Delivered,
+            Some(2 | 5) => PushResult::Retry(Duration::ZERO),
+            _ => PushResult::Rejected,
         },
-        (Style::Form, 410 | 415) => Verdict::Hopeless,
-        (Style::Bare, 410) => Verdict::Gone,
-        (_, 429 | 503) => Verdict::Retry(retry_after().unwrap_or_default()),
-        _ => Verdict::Retry(Duration::ZERO),
+        (PushFormat::Form, 410 | 415) => PushResult::Rejected,
+        (PushFormat::Binary, 410) => PushResult::Gone,
+        (_, 429 | 503) => PushResult::Retry(retry_after().unwrap_or_default()),
+        _ => PushResult::Retry(Duration::ZERO),
     }
 }
