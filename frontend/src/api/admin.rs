@@ -6,7 +6,7 @@ use super::admin_rows::RowFormat;
 use super::requests::parse_start;
 use super::{Action, AnswerKind};
 
-const LETTERS_MAX: usize = 100_000;
+const DEAD_LETTERS_MAX: usize = 100_000;
 const ROWS_MAX: usize = 1000;
 const ROWS_DEFAULT: usize = 100;
 
@@ -98,16 +98,16 @@ pub(super) fn share_rules(body: &[u8]) -> ActionResult {
     Ok(Action::Request(Request::ShareRules(rules), AnswerKind::Done))
 }
 
-pub(super) fn browse_letters(fields: &Fields<'_>) -> ActionResult {
+pub(super) fn browse_dead_letters(fields: &Fields<'_>) -> ActionResult {
     let after = Offset(fields.number("after", 0..=u64::MAX)?.unwrap_or(0));
-    let max = fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);
-    let kind = AnswerKind::Letters { full: fields.flag("full")?.unwrap_or(false) };
+    let max = fields.number("max", 0..=DEAD_LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);
+    let kind = AnswerKind::DeadLetters { full: fields.flag("full")?.unwrap_or(false) };
     Ok(Action::Request(Request::BrowseLetters { topic: fields.topic()?, after, max }, kind))
 }
 
-pub(super) fn replay_letters(fields: &Fields<'_>) -> ActionResult {
+pub(super) fn replay_dead_letters(fields: &Fields<'_>) -> ActionResult {
     let (topic, max) =
-        (fields.topic()?, fields.number("max", 0..=LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT));
+        (fields.topic()?, fields.number("max", 0..=DEAD_LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT));
     Ok(Action::Request(
         Request::ReplayLetters { topic: topic.clone(), max },
         AnswerKind::Replay { topic },

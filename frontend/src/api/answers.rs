@@ -33,7 +33,7 @@ pub(crate) enum AnswerKind {
     Reply {
         status: u16,
     },
-    Letters {
+    DeadLetters {
         full: bool,
     },
     Replay {
@@ -86,7 +86,7 @@ pub(crate) fn http_answer(
         _ => 200,
     };
     let next_after = match &answer {
-        Answer::Letters(letters) => letters.last().map(|letter| letter.offset().0),
+        Answer::Letters(events) => events.last().map(|event| event.offset().0),
         _ => None,
     };
     match (kind, answer) {
@@ -115,13 +115,11 @@ pub(crate) fn http_answer(
         }
         (AnswerKind::LiteCreated, _) => out.extend_from_slice(br#"{"status":"created"}"#),
         (AnswerKind::LitePublish, _) => out.extend_from_slice(br#"{"status":"accepted"}"#),
-        (AnswerKind::Letters { full: true }, Answer::Letters(letters)) => {
-            write_array(out, &letters, |out, letter| {
-                out.extend_from_slice(letter.json().as_bytes())
-            });
+        (AnswerKind::DeadLetters { full: true }, Answer::Letters(events)) => {
+            write_array(out, &events, |out, event| out.extend_from_slice(event.json().as_bytes()));
         }
-        (_, Answer::Letters(letters)) => {
-            write_array(out, &letters, |out, letter| write_string(out, id_of(letter)))
+        (_, Answer::Letters(events)) => {
+            write_array(out, &events, |out, event| write_string(out, id_of(event)))
         }
         (_, answer) => {
             let word = match kind {

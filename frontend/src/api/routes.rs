@@ -40,8 +40,8 @@ pub(super) fn add_all(routes: &mut RouteTable) {
     routes.add(Admin,   "GET",    "/admin/offsets",             Read,         |call| admin::list(&call.query, RowFormat::Offsets));
     routes.add(Admin,   "GET",    "/admin/clients",             Read,         |call| admin::list(&call.query, RowFormat::Clients));
     routes.add(Admin,   "POST",   "/admin/client/reject",       Command,      |call| call.command(admin::reject_client));
-    routes.add(Admin,   "GET",    "/admin/dlq/browse",          Read,         |call| admin::browse_letters(&call.query));
-    routes.add(Admin,   "POST",   "/admin/dlq/replay",          Command,      |call| call.command(admin::replay_letters));
+    routes.add(Admin,   "GET",    "/admin/dlq/browse",          Read,         |call| admin::browse_dead_letters(&call.query));
+    routes.add(Admin,   "POST",   "/admin/dlq/replay",          Command,      |call| call.command(admin::replay_dead_letters));
     routes.add(Admin,   "GET",    "/admin/ratelimit",           Read,         |call| admin::list(&call.query, RowFormat::RateLimits));
     routes.add(Admin,   "PUT",    "/admin/ratelimit",           Command,      |call| call.command(admin::set_limit));
     routes.add(Admin,   "POST",   "/admin/ratelimit",           Command,      |call| call.command(admin::set_limit));

@@ -23,7 +23,7 @@ pub use self::tracer::Tracer;
 /// A batch gets spans for at most so many of its events.
 const SPANS_PER_REQUEST_MAX: usize = 128;
 
-/// Is told of each login, request, error and delivery on one thread.
+/// Reports each login, request, error and delivery on one thread.
 pub struct Observer {
     audit: Arc<AuditLog>,
     metrics: Arc<ShardMetrics>,

@@ -27,10 +27,9 @@ use crate::audit::Audit;
 use crate::backend::Connect;
 use crate::metrics::Metrics;
 use crate::security::{Security, SharedSecurity};
+use crate::settings::{self, Loaded, LogFormat, References, Settings};
 use crate::state::ServerState;
 use crate::{cluster, configs, logging, monitoring, routes};
-
-use crate::settings::{self, Loaded, LogFormat, References, Settings};
 
 /// The settings, checked as far as that is possible before anything is started.
 pub(crate) struct Prepared {

@@ -210,7 +210,7 @@ impl Threads {
         let stats = Arc::clone(&state.metrics.gateway_core);
         let core = Shard::new(id, Arc::clone(&self.placement), Vec::new(), stats, random::bytes()?);
         let config = configs::gateway(&state.settings, self.instance.clone(), a2a_port);
-        self.spawn("bridge".into(), move || {
+        self.spawn("gateway".into(), move || {
             pin_beside_adapter(&cores)?;
             let security = Arc::clone(&state.security);
             let gateway = Gateway {
