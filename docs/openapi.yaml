@@ -644,7 +644,7 @@ paths:
     get:
       tags: [admin]
       operationId: metrics
-      summary: The figures, in Prometheus's format
+      summary: The metrics, in Prometheus's format
       responses:
         '200': {description: OK, content: {text/plain: {schema: {type: string}}}}
         default: {$ref: '#/components/responses/Refusal'}
@@ -652,7 +652,7 @@ paths:
     get:
       tags: [admin]
       operationId: eventMeshMetrics
-      summary: EventMesh's eight figures
+      summary: EventMesh's eight metrics
       responses:
         '200':
           description: OK
@@ -1537,7 +1537,7 @@ components:
         application/json:
           schema: {anyOf: [{$ref: '#/components/schemas/OldAnswer'}, {$ref: '#/components/schemas/Error'}]}
     RpcRefusal:
-      description: A refusal by the gate, or a request that is not HTTP
+      description: A failed access check, or a request that is not HTTP
       content:
         application/json:
           schema:
