@@ -3,5 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod event_error;
 
 pub use error::{ApiError, ErrorCode};

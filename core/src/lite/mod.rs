@@ -197,7 +197,7 @@ fn wrap(
     bytes_max: usize,
 ) -> Result<EventBuf, ApiError> {
     let attributes = ENVELOPE.iter().chain(attributes).map(|&(name, it)| (name, Value::Text(it)));
-    EventBuf::from_parts(parser, attributes, data, bytes_max)
+    Ok(EventBuf::from_parts(parser, attributes, data, bytes_max)?)
 }
 
 /// What was published to a lite topic.
@@ -254,7 +254,7 @@ impl StoredEntry {
         match self.content(parser) {
             Content::Frame(bytes) => Ok(bytes),
             Content::Event(json) => {
-                Frame::new(FrameKind::Event, Parts::of(parser, &json)?).encode()
+                Ok(Frame::new(FrameKind::Event, Parts::of(parser, &json)?).encode()?)
             }
         }
     }

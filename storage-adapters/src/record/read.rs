@@ -142,7 +142,7 @@ impl Reader {
     }
 
     fn decode_structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {
-        EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)
+        Ok(EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)?)
     }
 
     /// Reads the binary mode. If several headers name one attribute the last wins, and
@@ -189,7 +189,12 @@ impl Reader {
             && !is_container(data)
             && !attributes.clone().any(|(name, _)| name.eq_ignore_ascii_case("datacontenttype"));
         if !is_altered {
-            return EventBuf::from_parts(&mut self.parser, attributes, data, self.event_bytes_max);
+            return Ok(EventBuf::from_parts(
+                &mut self.parser,
+                attributes,
+                data,
+                self.event_bytes_max,
+            )?);
         }
         let head = EventBuf::from_parts(&mut self.parser, attributes, &[], self.event_bytes_max)?;
         let mut json = head.json().strip_suffix('}').unwrap_or_default().to_owned();
@@ -212,7 +217,7 @@ impl Reader {
             (_, Some(data)) => {
                 // Many producers write the structured mode without its header.
                 if has_specversion(data) {
-                    match EventBuf::new(data, self.event_bytes_max) {
+                    match EventBuf::new(data, self.event_bytes_max).map_err(ApiError::from) {
                         Err(error) if error.code != ErrorCode::TooLarge => {}
                         result => return result,
                     }
