@@ -6,4 +6,4 @@ mod a2a;
 mod agents;
 
 pub use a2a::A2aService;
-pub use agents::Agents;
+pub use agents::AgentService;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, event_json};
-use millrace_wal::{Attribute, Config, Event, FileDisk, Log, NoRoom, Usage};
+use millrace_wal::{AppendError, Attribute, Config, Event, FileDisk, Log, SizeBudget};
 use tempfile::TempDir;
 
 const TOPIC: &str = "fx";
@@ -27,15 +27,15 @@ impl Fixture {
             segment_bytes: SEGMENT_BYTES,
             batch_bytes_max: SEGMENT_BYTES,
             retention_ms: u64::MAX,
-            usage: Arc::new(Usage::new(1 << 40, 1)),
+            usage: Arc::new(SizeBudget::new(1 << 40, 1)),
         };
         let log =
             Log::open(Arc::new(FileDisk::new(folder.path().into())), config, 1, |_| {}).unwrap();
         // The log copies the table without reading it, so only its length matters.
         let attributes = vec![Attribute::text(2..13, 16..19); 6];
         let mut fixture = Self { log, json: event_json(EVENT_BYTES), attributes, _folder: folder };
-        while let Err(no_room) = fixture.log.reserve(events * fixture.event_bytes_max()) {
-            assert!(matches!(no_room, NoRoom::Wait), "{no_room:?}");
+        while let Err(append_error) = fixture.log.reserve(events * fixture.event_bytes_max()) {
+            assert!(matches!(append_error, AppendError::WouldBlock), "{append_error:?}");
             fixture.log.run_jobs();
         }
         fixture.log.run_jobs();

@@ -84,7 +84,10 @@ impl Instance {
             let report = self.instruct(Instruction::GroupQuery(GroupQuery::Report))?;
             reports_left = (reports_left - 1).min(report.reports_left);
             positions.add(report.group_positions);
-            report.amended.into_iter().for_each(|key| self.queue_job(key, GroupJob::WriteConfig));
+            report
+                .changed_configs
+                .into_iter()
+                .for_each(|key| self.queue_job(key, GroupJob::WriteConfig));
         }
         self.write_positions(positions)
     }

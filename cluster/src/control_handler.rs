@@ -60,7 +60,7 @@ impl Instance {
                 self.subscribe(key, group_config, subscription, identity)
             }
             ControlRequest::Unsubscribe { client, identity, .. }
-                if group_config.as_ref().is_some_and(|it| it.seats(&client)) =>
+                if group_config.as_ref().is_some_and(|it| it.has_member(&client)) =>
             {
                 // Commit first, since the topic's next subscriber may start at this group's
                 // position.
@@ -71,7 +71,7 @@ impl Instance {
                 ))
             }
             ControlRequest::Seek { client, start, .. } => {
-                match group_config.filter(|it| it.seats(&client)) {
+                match group_config.filter(|it| it.has_member(&client)) {
                     Some(group_config) => self
                         .seek(key, group_config, GroupPosition::Start(start))
                         .map(|()| ControlResponse::Count(1)),
@@ -111,7 +111,7 @@ impl Instance {
         join().inspect_err(|_: &anyhow::Error| {
             let undo = match &before {
                 None => Instruction::GroupQuery(GroupQuery::Release(key.clone())),
-                Some(group_config) if group_config.seats(&client) => return,
+                Some(group_config) if group_config.has_member(&client) => return,
                 Some(_) => Instruction::Unsubscribe(client, key.topics.clone(), identity),
             };
             // This fails only if the client belongs to another user, and then it has not joined.
@@ -137,12 +137,12 @@ impl Instance {
         &self,
         key: &GroupKey,
         group_config: GroupConfig,
-        otherwise: GroupPosition,
+        default_position: GroupPosition,
     ) -> Result<()> {
         let owned_group = OwnedGroup {
             group_config,
             group_positions: BTreeMap::new(),
-            otherwise,
+            default_position,
             is_takeover: false,
         };
         let result = self.instruct(Instruction::TakeOwnership(Arc::new(owned_group)));

@@ -33,7 +33,7 @@ impl Instance {
     ) {
         loop {
             let Ok((requester, control_request)) = lock(queue).recv() else { return };
-            self.broker.post(Input::Answer(
+            self.broker.send_to_relay(Input::Answer(
                 requester,
                 self.route_request(control_request).map_err(to_api_error),
             ));
@@ -87,9 +87,9 @@ impl Instance {
     /// Waits until the cluster state includes every change that any instance has confirmed to a
     /// client.
     fn await_current_state(&self) -> Result<()> {
-        ensure!(self.status.fault().is_none(), "the meta store is unreachable");
+        ensure!(self.status.error().is_none(), "the meta store is unreachable");
         let version =
-            self.meta.list(keys::CONFIG_VERSION)?.0.first().map_or(0, |entry| entry.modified);
+            self.meta.list(keys::CONFIG_VERSION)?.0.first().map_or(0, |entry| entry.mod_revision);
         let is_behind = |state: &mut ClusterState| !state.is_current || state.revision < version;
         let (_state, wait) = self
             .state_changed

@@ -134,8 +134,8 @@ impl Etcd {
         Ok(Entry {
             key,
             value: bytes("value")?,
-            created: number(&pair["create_revision"]),
-            modified: number(&pair["mod_revision"]),
+            create_revision: number(&pair["create_revision"]),
+            mod_revision: number(&pair["mod_revision"]),
         })
     }
 }
@@ -165,7 +165,7 @@ impl MetaStore for Etcd {
         fences: &[(String, Revision)],
         changes: &[Change],
     ) -> Result<Option<Revision>> {
-        let compare = |(key, created): &(String, Revision)| json!({"key": self.encode_key(key), "target": "CREATE", "result": "EQUAL", "create_revision": created.to_string()});
+        let compare = |(key, create_revision): &(String, Revision)| json!({"key": self.encode_key(key), "target": "CREATE", "result": "EQUAL", "create_revision": create_revision.to_string()});
         let operation = |change: &Change| match change {
             Change::Put(key, value, lease) => {
                 let lease = lease.map_or(0, |lease| lease.0).to_string();

@@ -56,9 +56,6 @@ use self::noise::Secret;
 use self::ownership::{Claim, GroupJob};
 pub use self::status::{Stats, Status};
 
-// Older names, which `server` imports.
-pub use self::{AdviceConfig as Work, LocalBroker as Host};
-
 /// This instance's identity and timing. It is not `Debug`, because it holds the secret.
 pub struct Config {
     /// Identifies this process. A restart gets a new one.
@@ -90,11 +87,11 @@ impl Config {
 /// What an instance needs from the broker that it runs in. Any thread may call it.
 pub trait LocalBroker: Send + Sync {
     /// Sends an input to the relay, without blocking.
-    fn post(&self, input: Input);
+    fn send_to_relay(&self, input: Input);
     /// Allows the owned groups to deliver and settle events until this time.
     fn set_delivery_lease(&self, until: Instant);
     /// Whether the broker reaches its backend.
-    fn is_able(&self) -> bool;
+    fn is_backend_up(&self) -> bool;
     /// Validates shared access rules without applying them.
     fn check_rules(&self, rules: &str) -> Result<(), ApiError>;
     /// Applies shared access rules.
@@ -198,7 +195,7 @@ impl Instance {
     }
 
     /// Handles an output of the relay. It never blocks for long.
-    pub fn hear(&self, output: Output) {
+    pub fn handle_output(&self, output: Output) {
         match output {
             Output::PeerRequest(link, peer_request) => {
                 self.links.send(link, Frame::PeerRequest(peer_request))
@@ -219,7 +216,7 @@ impl Instance {
                         "{} changes to subscriptions are waiting already",
                         control_router::QUEUED_REQUESTS_MAX
                     );
-                    self.broker.post(Input::Answer(
+                    self.broker.send_to_relay(Input::Answer(
                         requester,
                         Err(ApiError::new(ErrorCode::LimitReached, message)),
                     ));
@@ -258,7 +255,7 @@ impl Instance {
         let id = self.next_instruction_id.fetch_add(1, Ordering::Relaxed);
         let (sender, report) = mpsc::channel();
         lock(&self.pending_instructions).insert(id, sender);
-        self.broker.post(Input::Instruction(id, instruction));
+        self.broker.send_to_relay(Input::Instruction(id, instruction));
         report.recv().unwrap_or_else(|_| Err(ApiError::draining()))
     }
 

@@ -170,13 +170,13 @@ impl Instance {
         });
         lock(&self.links.open)
             .insert(id, Link { server, frames, pending_requests: HashMap::new() });
-        self.broker.post(match server {
-            Some(instance_id) => Input::GuestOf(id, instance_id),
-            None => Input::HostTo(id),
+        self.broker.send_to_relay(match server {
+            Some(instance_id) => Input::Connected(id, instance_id),
+            None => Input::Accepted(id),
         });
         let result = self.read_frames(id, &mut input);
         lock(&self.links.open).remove(&id);
-        self.broker.post(Input::Down(id));
+        self.broker.send_to_relay(Input::Down(id));
         result
     }
 
@@ -206,10 +206,10 @@ impl Instance {
             match rmp_serde::from_read(&mut *input).context("the link broke")? {
                 Frame::Hello(_) | Frame::Heartbeat => {}
                 Frame::PeerRequest(peer_request) => {
-                    self.broker.post(Input::PeerRequest(id, peer_request))
+                    self.broker.send_to_relay(Input::PeerRequest(id, peer_request))
                 }
                 Frame::PeerResponse(response) => {
-                    self.broker.post(Input::PeerResponse(id, response))
+                    self.broker.send_to_relay(Input::PeerResponse(id, response))
                 }
                 Frame::ControlRequest(request_id, key, control_request) => {
                     let this = Arc::clone(self);

@@ -19,9 +19,9 @@ pub struct Entry {
     /// The value. It is empty in a watch event for a deleted key.
     pub value: Vec<u8>,
     /// The revision at which the key was last created.
-    pub created: Revision,
+    pub create_revision: Revision,
     /// The revision at which the key was last written or deleted.
-    pub modified: Revision,
+    pub mod_revision: Revision,
 }
 
 /// One operation of a transaction.

@@ -168,7 +168,7 @@ impl Instance {
             group_config,
             group_positions,
             // A topic without a position was created after the last commit.
-            otherwise: GroupPosition::Start(Start::Earliest),
+            default_position: GroupPosition::Start(Start::Earliest),
             is_takeover: true,
         })))?;
         self.status.stats.groups_taken_over.count_shared();

@@ -27,7 +27,8 @@ impl Instance {
         let (mut registered, mut next_campaign) = (None, Instant::now());
         while !self.is_leaving.load(SeqCst) {
             let result = self.keep_lease_alive().and_then(|lease| {
-                let member = Member { is_backend_up: self.broker.is_able(), ..self.member.clone() };
+                let member =
+                    Member { is_backend_up: self.broker.is_backend_up(), ..self.member.clone() };
                 if registered != Some((lease, member.is_backend_up)) {
                     self.meta.commit(
                         &[],

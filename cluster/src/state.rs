@@ -69,7 +69,7 @@ impl ClusterState {
     /// Skips a key that cannot be parsed, and one that a later version has added.
     fn apply_all(&mut self, entries: Vec<Entry>) {
         for entry in entries {
-            self.revision = self.revision.max(entry.modified);
+            self.revision = self.revision.max(entry.mod_revision);
             self.apply(&entry).unwrap_or_else(|error| tracing::error!("{error:#}"));
         }
     }
@@ -83,14 +83,14 @@ impl ClusterState {
                 let instance_id = instance_id(entry.parse_key(keys::MEMBERS)?)?;
                 self.members.remove(&instance_id);
                 if let Some(member) = entry.parse_change()? {
-                    self.members.insert(instance_id, (member, entry.created));
+                    self.members.insert(instance_id, (member, entry.create_revision));
                 }
             }
             key if key.starts_with(keys::OWNERS) => {
                 let key = entry.parse_key(keys::OWNERS)?;
                 self.owners.remove(&key);
                 if let Some(owner) = entry.parse_change()? {
-                    self.owners.insert(key, (instance_id(owner)?, entry.created));
+                    self.owners.insert(key, (instance_id(owner)?, entry.create_revision));
                 }
             }
             key if key.starts_with(keys::LIMITS) => {
@@ -174,7 +174,7 @@ impl Instance {
 
     fn on_unreachable(&self, error: &anyhow::Error) {
         let message = format!("{error:#}");
-        if self.status.fault().is_none() {
+        if self.status.error().is_none() {
             tracing::error!(error = ?message, "cannot reach the meta store");
         }
         self.status.set_error(Some(message));

@@ -56,7 +56,7 @@ impl Status {
     }
 
     /// The client URLs of the members that reach their backend.
-    pub fn able_urls(&self) -> Vec<String> {
+    pub fn ready_urls(&self) -> Vec<String> {
         let summary = self.summary();
         let ready =
             summary["members"].as_array().into_iter().flatten().filter(|it| it["able"] == true);
@@ -73,7 +73,7 @@ impl Status {
     }
 
     /// Why the meta store cannot be reached, if it cannot.
-    pub fn fault(&self) -> Option<String> {
+    pub fn error(&self) -> Option<String> {
         lock(&self.error).clone()
     }
 

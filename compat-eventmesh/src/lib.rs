@@ -9,5 +9,5 @@ mod grpc;
 mod legacy;
 mod subscribers;
 
-pub use connectors::Connectors;
-pub use legacy::Legacy;
+pub use connectors::ConnectorService;
+pub use legacy::LegacyService;

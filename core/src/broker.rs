@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use millrace_wal::Usage;
+use millrace_wal::SizeBudget;
 
 use crate::access::Tenants;
 use crate::budget::Budget;
@@ -15,7 +15,7 @@ pub struct Broker {
     /// The settings.
     pub config: Config,
     /// The disk space that the logs use.
-    pub usage: Arc<Usage>,
+    pub usage: Arc<SizeBudget>,
     pub(crate) history: Budget,
     pub(crate) snapshots: Budget,
     topics: AtomicUsize,
@@ -29,7 +29,7 @@ pub struct Broker {
 impl Broker {
     /// Creates a broker with no topics.
     pub fn new(config: Config) -> Arc<Self> {
-        let usage = Arc::new(Usage::new(config.retention_bytes, config.logs));
+        let usage = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
         let snapshots = Budget::new(config.snapshot_bytes, config.logs);
         let (topics, patterns, tenants, delivery_lease_until) = Default::default();

@@ -16,7 +16,7 @@ pub enum Answer {
     /// The events are stored.
     Accepted(Receipt),
     /// The backend has stored the events, the last of them at this offset.
-    Relayed(BackendOffset),
+    Produced(BackendOffset),
     /// The subscription with this id is stored.
     Subscribed(Uuid),
     /// In a cluster, the subscription with this id is stored by the instance at this URL.
@@ -36,7 +36,7 @@ pub enum Answer {
     /// The feed is open. Its notices and events follow.
     Opened,
     /// Dead letters, oldest first.
-    Letters(Vec<StoredEvent>),
+    DeadLetters(Vec<StoredEvent>),
     /// One page of a listing.
     Rows(Box<Rows>),
     /// The result of replaying dead letters.
@@ -76,7 +76,7 @@ pub trait ClientSink<Tag> {
     fn stored(&mut self, request_id: RequestId);
 
     /// Whether the connection accepts more output. After `false`, the shard sends it no more events
-    /// until [`Shard::drained`](crate::Shard::drained).
+    /// until [`Shard::on_writable`](crate::Shard::on_writable).
     fn has_room(&mut self, conn: ConnectionId) -> bool;
 
     /// Whether the client is still connected. The shard asks just before it answers a poll with

@@ -49,7 +49,7 @@ mod store;
 mod time;
 mod timers;
 
-pub use access::{Admission, Caller, Quota, Rule, Rules, Tenant, Verb};
+pub use access::{Caller, ConnectionPermit, Quota, Rule, Rules, Tenant, Verb};
 pub use api::{
     Delivery, DeliveryId, DeliveryUpdate, Fields, ListKind, Listing, Mode, Options, PageToken,
     RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRow, missing,
@@ -80,10 +80,3 @@ pub use shard::Shard;
 pub use stats::{Metric, Stats};
 pub use store::Store;
 pub use time::{Millis, Now};
-
-// The paths by which `store`, `group` and `cache` import these modules.
-#[allow(unused_imports)]
-use self::{
-    api as delivery, api as listing, backend as partition_offsets, feed as cursor,
-    filter as selection, names as topics,
-};

@@ -2,24 +2,26 @@
 
 use std::io;
 
-use millrace_wal::{Damage, NoRoom};
+use millrace_wal::{AppendError, Corruption};
 
 use crate::{ApiError, ErrorCode};
 
 /// Returns `None` if the request should wait for room instead of failing.
-pub(crate) fn for_no_room(no_room: NoRoom) -> Option<ApiError> {
-    match no_room {
-        NoRoom::Wait => None,
-        NoRoom::DiskFull => Some(ApiError::new(ErrorCode::DiskFull, "the broker's disk is full")),
-        NoRoom::CannotGrow(errno) => Some(ApiError::new(
+pub(crate) fn for_append_error(append_error: AppendError) -> Option<ApiError> {
+    match append_error {
+        AppendError::WouldBlock => None,
+        AppendError::DiskFull => {
+            Some(ApiError::new(ErrorCode::DiskFull, "the broker's disk is full"))
+        }
+        AppendError::CannotGrow(errno) => Some(ApiError::new(
             ErrorCode::StorageFailed,
             format!("the broker cannot grow its log: {}", io::Error::from_raw_os_error(errno)),
         )),
-        NoRoom::BudgetFull => Some(ApiError::new(
+        AppendError::BudgetFull => Some(ApiError::new(
             ErrorCode::RetentionFull,
             "events that subscriptions still need fill millrace.wal.retention.size",
         )),
-        NoRoom::Failed => Some(storage_failed()),
+        AppendError::Failed => Some(storage_failed()),
     }
 }
 
@@ -31,7 +33,7 @@ pub(crate) fn storage_failed() -> ApiError {
 }
 
 /// Logs the file and position, which are the operator's business and not the client's.
-pub(crate) fn damaged(damage: &Damage) -> ApiError {
+pub(crate) fn damaged(damage: &Corruption) -> ApiError {
     tracing::error!(%damage, "cannot read stored events; stop the broker and run `millrace wal verify`");
     ApiError::new(
         ErrorCode::StorageDamaged,

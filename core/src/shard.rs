@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_wal::{Done, Job};
+use millrace_wal::{Job, JobResult};
 
 use crate::client_router::ClientRouter;
 use crate::lite::LitePoll;
@@ -107,12 +107,12 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Cancels a poll of a lite topic. It is answered at once, and consumes no entries.
-    pub fn abandon(&mut self, poll: LitePollId) {
+    pub fn cancel_lite_poll(&mut self, poll: LitePollId) {
         self.client_router.lite_polls.cancel(poll, &mut self.cx);
     }
 
     /// Ends a poll of a lite topic with an error if its user has lost the right to read it.
-    pub fn review_lite_poll(&mut self, poll: LitePollId, caller: &Caller) {
+    pub fn reauthorize_lite_poll(&mut self, poll: LitePollId, caller: &Caller) {
         self.client_router.lite_polls.reauthorize(poll, caller, &mut self.cx);
     }
 
@@ -141,13 +141,13 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Applies the current rights of the user who started a poll or stream.
-    pub fn review_consumer(&mut self, consumer: ConsumerId, caller: &Caller) {
-        self.cx.notify(self.cx.shard, Notice::ReviewConsumer(consumer, caller.clone()));
+    pub fn reauthorize_consumer(&mut self, consumer: ConsumerId, caller: &Caller) {
+        self.cx.notify(self.cx.shard, Notice::ReauthorizeConsumer(consumer, caller.clone()));
     }
 
     /// Applies the current rights of the user who opened a feed. The feed may end or resync.
-    pub fn review_feed(&mut self, feed: FeedId, caller: &Caller) {
-        self.cx.notify(self.cx.shard, Notice::ReviewFeed(feed, caller.clone()));
+    pub fn reauthorize_feed(&mut self, feed: FeedId, caller: &Caller) {
+        self.cx.notify(self.cx.shard, Notice::ReauthorizeFeed(feed, caller.clone()));
     }
 
     /// Returns deliveries that a stream's client has not read, without using up an attempt. Call
@@ -180,7 +180,7 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Reports that a connection which had no room accepts output again.
-    pub fn drained(&mut self, conn: ConnectionId) {
+    pub fn on_writable(&mut self, conn: ConnectionId) {
         self.client_router.consumers.on_writable(conn, &mut self.cx);
         self.client_router.feeds.on_writable(conn);
     }
@@ -191,7 +191,7 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// Handles the result of a job from [`Self::poll_job`].
-    pub fn complete(&mut self, log: LogId, done: Done) {
+    pub fn complete(&mut self, log: LogId, done: JobResult) {
         self.stores[self.cx.placement.index_in_shard(log)].complete(done, &mut self.cx);
     }
 
@@ -230,7 +230,7 @@ impl<Tag: Copy> Shard<Tag> {
             }
         }
         let feeds = self.client_router.feeds.turn(cx, out);
-        let maintenance = self.stores.iter_mut().map(|store| store.upkeep(cx)).min();
+        let maintenance = self.stores.iter_mut().map(|store| store.maintain(cx)).min();
         self.update_gauges();
 
         if !self.cx.inbox.is_empty() {
@@ -245,9 +245,9 @@ impl<Tag: Copy> Shard<Tag> {
 
     fn update_gauges(&self) {
         let sum = |of: fn(&Store) -> usize| self.stores.iter().map(of).sum::<usize>() as u64;
-        self.cx.stats.subscriptions.set(sum(Store::subscriptions));
-        self.cx.stats.memberships.set(sum(Store::memberships));
-        self.cx.stats.subjects.set(sum(Store::subjects));
+        self.cx.stats.subscriptions.set(sum(Store::subscription_count));
+        self.cx.stats.memberships.set(sum(Store::membership_count));
+        self.cx.stats.subjects.set(sum(Store::subject_count));
         self.cx.stats.logs_failed.set(sum(|store| store.has_failed().into()));
         self.cx.stats.logs_full.set(sum(|store| store.is_disk_full().into()));
     }
@@ -274,7 +274,7 @@ impl<Tag: Copy> Shard<Tag> {
         publisher: Publisher,
         outcome: Result<BackendOffset, ApiError>,
     ) {
-        self.cx.answer(publisher.0, outcome.map(Answer::Relayed));
+        self.cx.answer(publisher.0, outcome.map(Answer::Produced));
     }
 
     /// Completes a [`BackendRequest::CatchUp`].

@@ -16,11 +16,11 @@ pub const BATCH_EVENTS_MAX: usize = 100_000;
 #[derive(Clone, Debug)]
 pub struct EventBuf {
     /// The JSON, followed by the unescaped form of any attribute name or value that has escapes.
-    pub text: String,
+    pub(crate) text: String,
     /// How much of `text` is the JSON.
-    pub json_len: usize,
+    pub(crate) json_len: usize,
     /// Where each attribute lies in `text`.
-    pub attributes: Vec<Attribute>,
+    pub(crate) attributes: Vec<Attribute>,
     pub(crate) is_repaired: bool,
 }
 
@@ -83,6 +83,18 @@ impl EventBuf {
     #[inline]
     pub fn json(&self) -> &str {
         &self.text[..self.json_len]
+    }
+
+    /// The JSON, followed by the unescaped form of any attribute that has escapes.
+    #[inline]
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Where each attribute lies in [`Self::text`].
+    #[inline]
+    pub fn attribute_table(&self) -> &[Attribute] {
+        &self.attributes
     }
 
     /// Whether the event was invalid as it was sent, and has been rewritten.

@@ -173,7 +173,7 @@ impl<S: Clone> Frontend<S> {
     /// Handles a connection that had no room for output, and has some again.
     pub fn on_drained(&mut self, id: ConnectionId, transport: &mut impl Transport) {
         self.resume(id, transport);
-        self.core.drained(id);
+        self.core.on_writable(id);
         self.with_session(id, transport, |session, cx, _| session.on_push(Push::Drained, cx));
     }
 

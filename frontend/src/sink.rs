@@ -60,7 +60,7 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         let request = self.sessions.remove_request(request_id);
         let (observer, actor) = self.sessions.observe(request.conn);
         match &answer {
-            Ok(Answer::Accepted(_) | Answer::Relayed(_)) => observer.on_published(request.began),
+            Ok(Answer::Accepted(_) | Answer::Produced(_)) => observer.on_published(request.began),
             Ok(Answer::Deliveries(all)) => {
                 observer.on_deliveries(actor, all, self.sessions.shard.now.unix_ms)
             }

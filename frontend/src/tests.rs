@@ -60,12 +60,12 @@ impl Transport for MemoryTransport {
 
     fn want_input(&mut self, _: ConnectionId) {}
 
-    fn finish_output(&mut self, conn: ConnectionId) {
+    fn shut_down_output(&mut self, conn: ConnectionId) {
         self.connections[conn.0 as usize].is_finished = true;
     }
 
     fn close(&mut self, conn: ConnectionId) {
-        self.finish_output(conn);
+        self.shut_down_output(conn);
     }
 }
 

@@ -41,7 +41,7 @@ pub trait Transport {
     fn want_input(&mut self, conn: ConnectionId);
 
     /// Sends what has been written, and then ends the output. Later writes are discarded.
-    fn finish_output(&mut self, conn: ConnectionId);
+    fn shut_down_output(&mut self, conn: ConnectionId);
 
     /// Closes the connection. The front end calls it once for each.
     fn close(&mut self, conn: ConnectionId);

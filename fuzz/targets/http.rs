@@ -4,7 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use millrace_fuzz::assert_cuts_do_not_matter;
-use millrace_proto_http::{Body, Coding, Error, Head, HeaderSlots, Unpacker};
+use millrace_proto_http::{Body, Coding, Decompressor, Error, Head, HeaderSlots};
 
 const BODY_BYTES_MAX: usize = 512;
 
@@ -65,7 +65,7 @@ fn read(pieces: &[&[u8]]) -> Vec<Part> {
 /// Any bytes unpack within the limit or are refused, in a number of steps that their length bounds.
 fn unpack(input: &[u8]) {
     for coding in [Coding::Gzip, Coding::Deflate] {
-        let mut unpacker = Unpacker::new(coding, input.to_vec(), BODY_BYTES_MAX);
+        let mut unpacker = Decompressor::new(coding, input.to_vec(), BODY_BYTES_MAX);
         let outcome = (0..input.len() + 2).find_map(|_| unpacker.step().transpose());
         assert!(outcome.expect("it ends").unwrap_or_default().len() <= BODY_BYTES_MAX);
     }

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use libfuzzer_sys::fuzz_target;
 use millrace_fuzz::assert_cuts_do_not_matter;
 use millrace_storage_adapters::rocketmq::wire::{
-    Cluster, Listing, Malformed, Message, Receipt, Response, ask, topic_list,
+    BrokerQueues, Cluster, DecodeError, Message, ReceiptHandle, Response, request_code, topic_list,
 };
 
 const BODY_BYTES_MAX: usize = 1 << 16;
@@ -23,7 +23,7 @@ fuzz_target!(|input: &[u8]| {
     read_body(&Response { id: 0, code: 0, remark: String::new(), fields, body });
 });
 
-fn responses(pieces: &[&[u8]]) -> (Vec<Response>, Option<Malformed>) {
+fn responses(pieces: &[&[u8]]) -> (Vec<Response>, Option<DecodeError>) {
     let (mut input, mut responses) = (BytesMut::new(), Vec::new());
     for piece in pieces {
         input.extend_from_slice(piece);
@@ -31,7 +31,7 @@ fn responses(pieces: &[&[u8]]) -> (Vec<Response>, Option<Malformed>) {
             match Response::decode(&mut input) {
                 Ok(Some(response)) => responses.push(response),
                 Ok(None) => break,
-                Err(flaw) => return (responses, Some(flaw)),
+                Err(error) => return (responses, Some(error)),
             }
         }
     }
@@ -40,14 +40,15 @@ fn responses(pieces: &[&[u8]]) -> (Vec<Response>, Option<Malformed>) {
 
 fn read_body(response: &Response) {
     let body = &response.body;
-    _ = (Listing::decode_all(body), Cluster::decode_all(body), topic_list(body));
+    _ = (BrokerQueues::decode_all(body), Cluster::decode_all(body), topic_list(body));
     for message in Message::decode_all(body.clone()).into_iter().flatten() {
         assert!(message.body(BODY_BYTES_MAX).map_or(0, |body| body.len()) <= BODY_BYTES_MAX);
         assert!(message.properties().all(|(name, _)| !name.contains(['\x01', '\x02'])));
-        if let Ok(mut receipt) = Receipt::of(&message, response, "broker", "g") {
+        if let Ok(mut receipt) = ReceiptHandle::of(&message, response, "broker", "g") {
             _ = receipt.renew(response);
             // An ack is a request, so a reader of responses passes over all of it.
-            let mut ack = BytesMut::from(&receipt.request(ask::ACK, "g", "t").encode(1, None)[..]);
+            let mut ack =
+                BytesMut::from(&receipt.request(request_code::ACK, "g", "t").encode(1, None)[..]);
             assert_eq!((Response::decode(&mut ack), ack.len()), (Ok(None), 0));
         }
     }

@@ -122,7 +122,7 @@ impl CoreClient {
     ) -> Result<Vec<StoredEntry>, ApiError> {
         let (request_id, answer) = self.add_request();
         let id = self.shard().poll_lite(request_id, NO_CONN, caller, poll);
-        let _cancel_on_drop = scopeguard::guard((), |()| self.shard().abandon(id));
+        let _cancel_on_drop = scopeguard::guard((), |()| self.shard().cancel_lite_poll(id));
         let Answer::Entries(found) = answer.await? else { return Ok(Vec::new()) };
         Ok(found)
     }
@@ -149,7 +149,7 @@ impl<'a> DeliveryStream<'a> {
     /// Waits for at least one delivery. The core hands out more only while this is awaited.
     pub async fn next(&self) -> Result<Vec<Delivery>, ApiError> {
         self.buffer.is_awaited.set(self.buffer.deliveries.borrow().is_empty());
-        self.core.shard().drained(self.conn);
+        self.core.shard().on_writable(self.conn);
         while self.buffer.deliveries.borrow().is_empty() {
             self.buffer.error.take().map_or(Ok(()), Err)?;
             self.buffer.filled.notified().await;
@@ -165,7 +165,7 @@ impl<'a> DeliveryStream<'a> {
 
     /// Gives the stream its client's present rights.
     pub fn review(&self, caller: &Caller) {
-        self.core.shard().review_consumer(self.id, caller);
+        self.core.shard().reauthorize_consumer(self.id, caller);
     }
 }
 

@@ -15,14 +15,14 @@ const SLOT_BYTES_MAX: u64 = 8 << 10;
 
 /// One cap on bytes per second. Any number of threads may share it.
 #[derive(Debug)]
-pub struct Bandwidth {
+pub struct BandwidthCap {
     bytes_per_second: u64,
     created_at: Instant,
     /// The end of the last slot, in nanoseconds from [`BURST`] before `created_at`.
     reserved_ns: AtomicU64,
 }
 
-impl Bandwidth {
+impl BandwidthCap {
     /// Creates a cap of this rate, which must be above zero.
     pub fn new(bytes_per_second: u64) -> Self {
         Self { bytes_per_second, created_at: Instant::now(), reserved_ns: AtomicU64::new(0) }
@@ -46,7 +46,7 @@ impl Bandwidth {
 #[derive(Default)]
 pub(crate) struct Allowance {
     /// The cap on this connection alone.
-    pub(crate) own: Option<Bandwidth>,
+    pub(crate) own: Option<BandwidthCap>,
     /// How many bytes it may send now.
     bytes: usize,
     /// Its pending slot: when that ends, and how many bytes it grants.
@@ -58,11 +58,11 @@ impl Allowance {
     pub(crate) fn request(
         &mut self,
         wanted: usize,
-        shared: Option<&Bandwidth>,
+        shared: Option<&BandwidthCap>,
         now: Instant,
     ) -> (usize, Option<Instant>) {
         let caps = || self.own.iter().chain(shared);
-        let Some(slot_bytes) = caps().map(Bandwidth::slot_bytes).min() else {
+        let Some(slot_bytes) = caps().map(BandwidthCap::slot_bytes).min() else {
             return (wanted, None);
         };
         while self.bytes < wanted {
@@ -90,7 +90,7 @@ mod tests {
     /// What each connection sends in so many milliseconds, if it always has more.
     fn flood(
         connections: &mut [Allowance],
-        shared: &Bandwidth,
+        shared: &BandwidthCap,
         ms: std::ops::Range<u64>,
     ) -> Vec<usize> {
         let mut sent = vec![0; connections.len()];
@@ -106,15 +106,15 @@ mod tests {
 
     #[test]
     fn an_idle_cap_allows_a_burst_of_less_than_a_tenth_of_a_second() {
-        let sent = flood(&mut [Allowance::default()], &Bandwidth::new(1_000_000), 5000..5001);
+        let sent = flood(&mut [Allowance::default()], &BandwidthCap::new(1_000_000), 5000..5001);
         assert!((80_000..=100_000).contains(&sent[0]), "{sent:?}");
     }
 
     #[test]
     fn connections_share_what_a_capped_one_leaves() {
         let mut connections: [Allowance; 3] = Default::default();
-        connections[0].own = Some(Bandwidth::new(100_000));
-        let shared = Bandwidth::new(1_000_000);
+        connections[0].own = Some(BandwidthCap::new(100_000));
+        let shared = BandwidthCap::new(1_000_000);
         flood(&mut connections, &shared, 0..1000);
         let sent = flood(&mut connections, &shared, 1000..11_000);
         assert!(sent[0] <= 1_010_000 && sent[1].abs_diff(sent[2]) < 20_000, "{sent:?}");

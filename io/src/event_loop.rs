@@ -15,12 +15,12 @@ const TIMER_ID: SocketId = SocketId { slot: u32::MAX - 1, generation: 0 };
 /// What a loop runs.
 pub trait Service {
     /// Handles what is ready, without blocking, and ends with [`Net::flush`].
-    fn turn(&mut self, net: &mut Net) -> Next;
+    fn turn(&mut self, net: &mut Net) -> NextTurn;
 }
 
 /// When a service wants its next turn. A ready socket or the waker can start it sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum NextTurn {
     /// Right after the sockets have been polled.
     Now,
     /// At this deadline, or soon after.
@@ -31,7 +31,7 @@ pub enum Next {
 
 /// How a loop waits and sends.
 #[derive(Clone, Debug)]
-pub struct Style {
+pub struct LoopConfig {
     /// The kernel interface to wait on.
     pub driver: Driver,
     /// The idle strategy: how long the loop busy-polls before it sleeps.
@@ -41,7 +41,7 @@ pub struct Style {
 }
 
 /// Runs `service` on the calling thread until it stops.
-pub fn run(config: Style, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
+pub fn run(config: LoopConfig, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
     let (mut reactor, mut timer) = (Reactor::new(config.driver)?, DeadlineTimer::new()?);
     reactor.watch(waker.eventfd.as_fd(), WAKER_ID)?;
     reactor.watch(timer.as_fd(), TIMER_ID)?;
@@ -50,11 +50,11 @@ pub fn run(config: Style, waker: &Waker, service: &mut impl Service) -> io::Resu
         waker.begin_turn();
         net.begin_turn();
         let deadline = match service.turn(&mut net) {
-            Next::Stop => return Ok(()),
-            Next::At(deadline) if !net.has_events() => {
+            NextTurn::Stop => return Ok(()),
+            NextTurn::At(deadline) if !net.has_events() => {
                 net.next_due().map_or(deadline, |due| due.min(deadline))
             }
-            Next::At(_) | Next::Now => {
+            NextTurn::At(_) | NextTurn::Now => {
                 net.poll(false)?;
                 continue;
             }

@@ -22,12 +22,12 @@ impl<T> Mailbox<T> {
     /// Queues an item and wakes the loop, without blocking. A full mailbox returns the item.
     pub fn post(&self, item: T) -> Result<(), T> {
         let result = self.queue.push(item);
-        self.waker.ring();
+        self.waker.wake();
         result
     }
 
     /// As [`Self::post`], but blocks while the mailbox is full. An event loop must not call it.
-    pub fn post_patiently(&self, mut item: T) {
+    pub fn post_blocking(&self, mut item: T) {
         while let Err(refused) = self.post(item) {
             item = refused;
             std::thread::sleep(std::time::Duration::from_micros(100));

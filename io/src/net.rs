@@ -20,7 +20,7 @@ use crate::socket::{Socket, SocketTable};
 use crate::tls::{RECORD_BYTES_MAX, Tls};
 use crate::{Event, Linger, Received, SocketId};
 
-/// How many unsent bytes the kernel may hold for a connection after [`Net::keep_fresh`].
+/// How many unsent bytes the kernel may hold for a connection after [`Net::limit_kernel_queue`].
 const LOW_LATENCY_UNSENT_BYTES: u32 = 16 << 10;
 
 /// A step of a TLS handshake costs as much as a hundred sends, so a turn takes no more than this.
@@ -35,7 +35,7 @@ const TURN_BYTES_MAX: usize = 32 << 10;
 
 /// The traffic of one thread's sockets. Bytes are counted without TLS.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub struct TrafficStats {
     /// Bytes read.
     pub received: u64,
     /// Bytes written.
@@ -46,7 +46,7 @@ pub struct Totals {
     pub tls_failures: u64,
 }
 
-impl Totals {
+impl TrafficStats {
     fn count_send(&mut self, bytes: usize) {
         self.sent += bytes as u64;
         self.sends += 1;
@@ -74,7 +74,7 @@ pub struct Net {
     /// Scratch buffers for TLS records.
     tls_input: Vec<u8>,
     tls_output: Vec<u8>,
-    totals: Totals,
+    totals: TrafficStats,
 }
 
 impl Net {
@@ -93,12 +93,12 @@ impl Net {
             handshakes: VecDeque::new(),
             tls_input: Vec::new(),
             tls_output: Vec::new(),
-            totals: Totals::default(),
+            totals: TrafficStats::default(),
         }
     }
 
     /// Registers a connected socket, and asks for its first [`Event::Readable`].
-    pub fn adopt(
+    pub fn register(
         &mut self,
         stream: TcpStream,
         tls: Option<Arc<ServerConfig>>,
@@ -121,7 +121,7 @@ impl Net {
 
     /// Sends what has been written, and then tells the peer that nothing more will come. Later
     /// writes are discarded.
-    pub fn finish_output(&mut self, id: SocketId) {
+    pub fn shut_down_output(&mut self, id: SocketId) {
         self.send_last(id);
         if let Some(socket) = self.sockets.get_mut(id) {
             self.events.extend(socket.sender.finish(&mut self.scheduler));
@@ -136,7 +136,7 @@ impl Net {
     }
 
     /// Sends a batched connection's output at the end of this turn, even if its batch is not full.
-    pub fn hurry(&mut self, id: SocketId) {
+    pub fn end_batch(&mut self, id: SocketId) {
         if let Some(socket) = self.sockets.get_mut(id) {
             socket.sender.end_batch();
         }
@@ -144,7 +144,7 @@ impl Net {
 
     /// Shrinks the kernel's queue for a connection, so that a slow link shows at once as a lack of
     /// room. Events would otherwise go stale in that queue.
-    pub fn keep_fresh(&mut self, id: SocketId) {
+    pub fn limit_kernel_queue(&mut self, id: SocketId) {
         if let Some(socket) = self.sockets.get_mut(id) {
             // It fails only for a socket that is dead, which the next send reports.
             let _ = socket2::SockRef::from(&socket.sender.stream)
@@ -354,13 +354,13 @@ impl Net {
     }
 
     /// The traffic since the loop started.
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> TrafficStats {
         self.totals
     }
 
     /// Polls the sockets in the middle of a turn, without waiting. Returns whether there are
     /// events.
-    pub fn look_again(&mut self) -> bool {
+    pub fn poll_within_turn(&mut self) -> bool {
         // An error is ignored here, since the poll after the turn reports it again.
         if self.poll(false).unwrap_or(false) || !self.maybe_readable.is_empty() {
             self.handle_readiness();

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 
-use crate::bandwidth::{Allowance, Bandwidth};
+use crate::bandwidth::{Allowance, BandwidthCap};
 use crate::{Event, SocketId};
 
 /// The batching and bandwidth limits that [`Net::shape`](crate::Net::shape) applies.
@@ -23,7 +23,7 @@ pub struct Shaping {
     /// The cap on each connection, in bytes per second.
     pub connection_rate: Option<u64>,
     /// The cap on all connections together.
-    pub shared: Option<Arc<Bandwidth>>,
+    pub shared: Option<Arc<BandwidthCap>>,
 }
 
 /// The limits and timers that the senders of one thread share.
@@ -93,7 +93,7 @@ impl Sender {
             let shaper = self.shaper.get_or_insert_default();
             shaper.is_batched = is_batched;
             if shaper.allowance.own.is_none() {
-                shaper.allowance.own = shaping.connection_rate.map(Bandwidth::new);
+                shaper.allowance.own = shaping.connection_rate.map(BandwidthCap::new);
             }
         }
     }

@@ -13,7 +13,7 @@ pub fn usable_cores() -> io::Result<Vec<usize>> {
 }
 
 /// The NUMA node of a core. A kernel without NUMA has only node 0.
-pub fn node_of(core: usize) -> usize {
+pub fn numa_node_of(core: usize) -> usize {
     let entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{core}")).into_iter().flatten();
     let node = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
     entries.flatten().find_map(node).unwrap_or(0)

@@ -10,7 +10,7 @@ const AWAKE: u8 = 0;
 const NOTIFIED: u8 = 1;
 const ASLEEP: u8 = 2;
 
-/// Whatever a thread wrote before [`Waker::ring`], the loop sees in a turn that starts after it.
+/// Whatever a thread wrote before [`Waker::wake`], the loop sees in a turn that starts after it.
 #[derive(Debug)]
 pub struct Waker {
     /// Every change is a swap, so a waking thread and a sleeping loop always see each other.
@@ -26,7 +26,7 @@ impl Waker {
     }
 
     /// Makes the loop take another turn.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         if self.state.swap(NOTIFIED, Ordering::AcqRel) == ASLEEP {
             // Each write is reported, so the counter is never read. It is full after 2^64 of them.
             let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());

@@ -48,7 +48,7 @@ impl Coding {
 
 /// Decompresses one body that has arrived whole.
 #[derive(Debug)]
-pub struct Unpacker {
+pub struct Decompressor {
     decoder: Decoder,
     input_len: usize,
     output: Vec<u8>,
@@ -62,7 +62,7 @@ enum Decoder {
     Raw(DeflateDecoder<Input>),
 }
 
-impl Unpacker {
+impl Decompressor {
     /// Prepares for a body that may expand to `bytes_max`.
     pub fn new(coding: Coding, body: Vec<u8>, bytes_max: usize) -> Self {
         // .NET and PHP send `deflate` without the two bytes that RFC 1950 puts first.
@@ -88,13 +88,13 @@ impl Unpacker {
         };
         let result = decoder.take(STEP_OUTPUT_BYTES as u64).read_to_end(&mut self.output);
         if self.output.len() > self.bytes_max {
-            return Err(Error::UnpackedTooLarge { bytes_max: self.bytes_max });
+            return Err(Error::DecompressedTooLarge { bytes_max: self.bytes_max });
         }
         match result {
             Ok(STEP_OUTPUT_BYTES) => Ok(None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Ok(_) if self.input().at == self.input_len => Ok(Some(mem::take(&mut self.output))),
-            Ok(_) | Err(_) => Err(Error::Packing),
+            Ok(_) | Err(_) => Err(Error::Decompression),
         }
     }
 

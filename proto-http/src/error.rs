@@ -56,9 +56,9 @@ pub enum Error {
     #[error("Content-Encoding must be one of gzip, deflate and identity")]
     ContentCoding,
     #[error("the body is damaged, cut short, or not compressed as Content-Encoding says")]
-    Packing,
+    Decompression,
     #[error("the body unpacks to more than {bytes_max} bytes")]
-    UnpackedTooLarge { bytes_max: usize },
+    DecompressedTooLarge { bytes_max: usize },
 }
 
 impl Error {
@@ -87,8 +87,10 @@ impl Error {
             | Self::ChunkTerminator
             | Self::ExtensionsTooLarge => (400, "bad_chunk"),
             Self::Trailer => (400, "bad_trailer"),
-            Self::Packing => (400, "bad_content_encoding"),
-            Self::BodyTooLarge { .. } | Self::UnpackedTooLarge { .. } => (413, "body_too_large"),
+            Self::Decompression => (400, "bad_content_encoding"),
+            Self::BodyTooLarge { .. } | Self::DecompressedTooLarge { .. } => {
+                (413, "body_too_large")
+            }
             Self::ContentCoding => (415, "unsupported_content_encoding"),
             Self::Expectation => (417, "unsupported_expectation"),
             Self::HeadTooLarge => (431, "head_too_large"),

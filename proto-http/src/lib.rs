@@ -36,7 +36,7 @@ pub mod sse;
 mod target;
 
 pub use body::Body;
-pub use coding::{Coding, Unpacker};
+pub use coding::{Coding, Decompressor};
 pub use error::Error;
 pub use framing::Framing;
 pub use head::{Head, HeaderSlots};

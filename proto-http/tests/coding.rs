@@ -5,7 +5,7 @@ use std::io::Read;
 use fastrand::Rng;
 use flate2::Compression;
 use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
-use millrace_proto_http::{Coding, Error, Unpacker};
+use millrace_proto_http::{Coding, Decompressor, Error};
 
 fn all(mut encoder: impl Read) -> Vec<u8> {
     let mut compressed = Vec::new();
@@ -28,7 +28,7 @@ fn decompress(
     compressed: &[u8],
     bytes_max: usize,
 ) -> (Result<Vec<u8>, Error>, usize) {
-    let mut unpacker = Unpacker::new(coding, compressed.to_vec(), bytes_max);
+    let mut unpacker = Decompressor::new(coding, compressed.to_vec(), bytes_max);
     (1..).find_map(|steps| Some((unpacker.step().transpose()?, steps))).unwrap()
 }
 
@@ -40,7 +40,7 @@ fn a_body_comes_back_wherever_a_step_ends_and_its_limit_is_exact() {
         let body = Vec::from_iter((0..len).map(|_| rng.u8(..=largest)));
         for (coding, compressed) in encodings(&body) {
             assert!(decompress(coding, &compressed, len).0 == Ok(body.clone()), "{coding:?} {len}");
-            let too_large = Err(Error::UnpackedTooLarge { bytes_max: len - 1 });
+            let too_large = Err(Error::DecompressedTooLarge { bytes_max: len - 1 });
             assert!(decompress(coding, &compressed, len - 1).0 == too_large, "{coding:?} {len}");
         }
     }
@@ -52,13 +52,13 @@ fn a_truncated_body_or_trailing_data_is_refused() {
         for len in 1..compressed.len() {
             assert_eq!(
                 decompress(coding, &compressed[..len], 99).0,
-                Err(Error::Packing),
+                Err(Error::Decompression),
                 "cut at {len}"
             );
         }
         assert_eq!(
             decompress(coding, &[&compressed, &b"more"[..]].concat(), 99).0,
-            Err(Error::Packing)
+            Err(Error::Decompression)
         );
     }
 }
@@ -66,7 +66,7 @@ fn a_truncated_body_or_trailing_data_is_refused() {
 #[test]
 fn a_step_reads_and_writes_a_bounded_amount() {
     let [(_, zeros), ..] = encodings(&vec![0; 4 << 20]);
-    let too_large = Err(Error::UnpackedTooLarge { bytes_max: 1 << 20 });
+    let too_large = Err(Error::DecompressedTooLarge { bytes_max: 1 << 20 });
     assert_eq!(decompress(Coding::Gzip, &zeros, 1 << 20), (too_large, 17));
 
     let ([(_, empty), ..], [(_, last), ..]) = (encodings(b""), encodings(b"end"));

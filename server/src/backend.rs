@@ -1,7 +1,7 @@
 //! Creates the backend that the settings ask for.
 
 use anyhow::bail;
-use millrace_storage_adapters::{Backend, Common, PRODUCE_TIMEOUT, Reporter, Tls};
+use millrace_storage_adapters::{Backend, BackendOptions, PRODUCE_TIMEOUT, Reporter, Tls};
 
 use crate::settings::{BackendKind, KafkaClient, Settings};
 
@@ -15,7 +15,7 @@ pub(crate) fn prepare(
     settings: &Settings,
     client: &KafkaClient,
 ) -> anyhow::Result<Option<Connect>> {
-    let common = Common {
+    let options = BackendOptions {
         namespace: settings.namespace.clone(),
         group_suffix: settings.group_suffix.clone(),
         event_bytes_max: settings.message_size_max,
@@ -29,10 +29,10 @@ pub(crate) fn prepare(
     match settings.backend() {
         None => Ok(None),
         #[cfg(feature = "kafka")]
-        Some(BackendKind::Kafka) => kafka(settings, client, common).map(Some),
+        Some(BackendKind::Kafka) => kafka(settings, client, options).map(Some),
         #[cfg(feature = "rocketmq")]
         Some(kind @ (BackendKind::RocketMq | BackendKind::RocketMq5)) => {
-            rocketmq(settings, kind, common).map(Some)
+            rocketmq(settings, kind, options).map(Some)
         }
         #[allow(unreachable_patterns, reason = "it is reached in a build without some backend")]
         Some(kind) => bail!("this build was made without {}", BackendKind::name(kind)),
@@ -40,7 +40,11 @@ pub(crate) fn prepare(
 }
 
 #[cfg(feature = "kafka")]
-fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::Result<Connect> {
+fn kafka(
+    settings: &Settings,
+    client: &KafkaClient,
+    options: BackendOptions,
+) -> anyhow::Result<Connect> {
     use millrace_storage_adapters::kafka;
 
     // No publisher waits for a forwarded copy, and fuller requests cost both sides far less.
@@ -55,12 +59,16 @@ fn kafka(settings: &Settings, client: &KafkaClient, common: Common) -> anyhow::R
         properties: batching.chain(client.properties()).collect(),
         web: Some(crate::http_client::agent(PRODUCE_TIMEOUT)),
     };
-    kafka::check(&config, &common)?;
-    Ok(Box::new(|reporter| Ok(kafka::connect(config, common, reporter)?)))
+    kafka::check(&config, &options)?;
+    Ok(Box::new(|reporter| Ok(kafka::connect(config, options, reporter)?)))
 }
 
 #[cfg(feature = "rocketmq")]
-fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::Result<Connect> {
+fn rocketmq(
+    settings: &Settings,
+    kind: BackendKind,
+    options: BackendOptions,
+) -> anyhow::Result<Connect> {
     use millrace_storage_adapters::rocketmq::{self, Consume, Keys};
 
     let (name_servers, cluster, consume) = match kind {
@@ -82,6 +90,6 @@ fn rocketmq(settings: &Settings, kind: BackendKind, common: Common) -> anyhow::R
         routes_dir: (settings.storage != crate::settings::Storage::Memory)
             .then(|| settings.data_dir.join("rocketmq-routes")),
     };
-    rocketmq::check(&config, &common)?;
-    Ok(Box::new(|reporter| Ok(rocketmq::connect(config, common, reporter)?)))
+    rocketmq::check(&config, &options)?;
+    Ok(Box::new(|reporter| Ok(rocketmq::connect(config, options, reporter)?)))
 }

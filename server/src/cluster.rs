@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use millrace_cluster::{Config, Etcd, Host, Instance, Status, Work};
+use millrace_cluster::{AdviceConfig, Config, Etcd, Instance, LocalBroker, Status};
 use millrace_core::cluster::InstanceId;
 use millrace_core::relay::Input;
 use millrace_core::{ApiError, Millis};
@@ -37,7 +37,7 @@ impl Plan {
         }
         let login = cluster.etcd_user.as_deref().zip(cluster.etcd_password.as_deref());
         let identity = cluster.etcd_tls_cert.as_deref().zip(cluster.etcd_tls_key.as_deref());
-        let tls = tls::for_calls(cluster.etcd_tls_ca.as_deref(), identity)
+        let tls = tls::client_config(cluster.etcd_tls_ca.as_deref(), identity)
             .context("millrace.etcd.tls")?;
         let namespace = settings.namespace.as_deref().unwrap_or_default();
         let etcd = Etcd::new(&cluster.etcd_endpoints(), login, tls, namespace, Arc::clone(&status));
@@ -78,7 +78,7 @@ impl Plan {
             namespace: settings.namespace.clone().unwrap_or_default(),
             keepalive_interval: cluster.keepalive_interval,
             leader_interval: cluster.leader_interval,
-            work: Work {
+            work: AdviceConfig {
                 interval: cluster.work_interval,
                 event_time: cluster.work_event_time,
                 groups_per_instance: cluster.work_groups_per_instance,
@@ -131,8 +131,8 @@ struct ClusterHost<Wake> {
     started: Instant,
 }
 
-impl<Wake: Fn() + Send + Sync> Host for ClusterHost<Wake> {
-    fn post(&self, input: Input) {
+impl<Wake: Fn() + Send + Sync> LocalBroker for ClusterHost<Wake> {
+    fn send_to_relay(&self, input: Input) {
         // The send fails only once the relay has ended.
         let _ = self.inputs.send(input);
         (self.wake)();
@@ -144,7 +144,7 @@ impl<Wake: Fn() + Send + Sync> Host for ClusterHost<Wake> {
         ));
     }
 
-    fn is_able(&self) -> bool {
+    fn is_backend_up(&self) -> bool {
         self.state.metrics.backend.stats.up.get() == 1
     }
 

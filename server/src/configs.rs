@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use millrace_cluster::{Instance, Status};
 use millrace_core::{Broker, Mirroring, Topics};
-use millrace_io::{Bandwidth, Shaping};
-use millrace_storage_adapters::Tuning;
+use millrace_io::{BandwidthCap, Shaping};
+use millrace_storage_adapters::AdapterConfig;
 
 use crate::settings::{self, BackendKind, Settings};
 
@@ -43,17 +43,17 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
         cache_bytes: settings.cache_size,
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
         snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
-        lite_save_interval_ms: match settings.store() {
-            Some(BackendKind::RocketMq5) => settings.mesh.lite_checkpoint_interval.map(millis),
+        lite_save_interval_ms: match settings.storage_backend() {
+            Some(BackendKind::RocketMq5) => settings.gateway.lite_checkpoint_interval.map(millis),
             // Positions are saved at each maintenance pass, as acks are.
             _ => Some(0),
         },
         look_back_ms: millis(settings.backend_look_back.unwrap_or(settings.cache_expiry)),
-        mirroring: settings.store().map(|kind| match kind {
+        mirroring: settings.storage_backend().map(|kind| match kind {
             BackendKind::RocketMq5 if !settings.is_in_cluster() => Mirroring::ByAck,
             _ => Mirroring::ByPosition,
         }),
-        forwarded: match settings.store() {
+        forwarded: match settings.storage_backend() {
             // Dead letters are created locally, and the backend is to have them too.
             Some(_) => vec![Topics::parse(">_DLQ").expect("it is a pattern")],
             None => settings.forward_topics.clone(),
@@ -76,7 +76,7 @@ pub(crate) fn frontend(
         has_tls: settings.has_tls(),
         is_bound_to_loopback: settings.bind.is_loopback(),
         admin_token: settings.admin_token.clone(),
-        a2a_token: settings.mesh.a2a_token.clone(),
+        a2a_token: settings.gateway.a2a_token.clone(),
         cors_origins: settings.cors_origins.clone(),
         trusted_proxies: settings.trusted_proxies.clone(),
         publish_allow_from: settings.publish_allow_from.clone(),
@@ -98,16 +98,16 @@ pub(crate) fn shaping(settings: &Settings) -> Shaping {
     Shaping {
         batch: (batch_size.is_some() || batch_time.is_some()).then_some(batch),
         connection_rate: settings.bandwidth_client_max,
-        shared: settings.bandwidth_max.map(|rate| Arc::new(Bandwidth::new(rate))),
+        shared: settings.bandwidth_max.map(|rate| Arc::new(BandwidthCap::new(rate))),
     }
 }
 
-pub(crate) fn adapter(settings: &Settings) -> Tuning {
-    Tuning {
+pub(crate) fn adapter(settings: &Settings) -> AdapterConfig {
+    AdapterConfig {
         batch_events: settings.adapter_batch_size,
         batch_timeout_ms: millis(settings.adapter_batch_timeout),
         throttle_ms: millis(settings.adapter_throttle),
-        retries_max: settings.adapter_gives_up.then_some(settings.adapter_retry_count),
+        retries_max: settings.adapter_limits_retries.then_some(settings.adapter_retry_count),
         retry_interval_ms: millis(settings.adapter_retry_interval),
         followed: settings.backend_topics.clone(),
         is_in_cluster: settings.is_in_cluster(),
@@ -119,7 +119,7 @@ pub(crate) fn gateway(
     cluster: Option<Arc<Instance>>,
     a2a_port: Option<u16>,
 ) -> millrace_gateway::Config {
-    let (mesh, is_on_disk) = (&settings.mesh, settings.storage != settings::Storage::Memory);
+    let (gateway, is_on_disk) = (&settings.gateway, settings.storage != settings::Storage::Memory);
     millrace_gateway::Config {
         registry_path: is_on_disk.then(|| settings.data_dir.join("registry.redb")),
         cluster,
@@ -128,18 +128,18 @@ pub(crate) fn gateway(
         context_path: settings.context_path.clone(),
         request_timeout: settings.http_request_timeout,
         idle_timeout: settings.http_idle_timeout,
-        allowed: mesh.webhook_allow.clone(),
-        webhook_secret: mesh.webhook_secret.clone(),
-        webhook_timeout: mesh.webhook_timeout,
-        webhook_retry_interval: mesh.webhook_retry_interval,
-        agent_liveness: mesh.agent_liveness,
-        session_idle_expiry: mesh.session_idle_expiry,
-        grpc_idle_expiry: mesh.grpc_idle_expiry,
-        worker_liveness: mesh.worker_liveness,
-        serves_workers_on_traffic_port: mesh.serves_workers_on_traffic_port,
+        allowed: gateway.webhook_allow.clone(),
+        webhook_secret: gateway.webhook_secret.clone(),
+        webhook_timeout: gateway.webhook_timeout,
+        webhook_retry_interval: gateway.webhook_retry_interval,
+        agent_liveness: gateway.agent_liveness,
+        session_idle_expiry: gateway.session_idle_expiry,
+        grpc_idle_expiry: gateway.grpc_idle_expiry,
+        worker_liveness: gateway.worker_liveness,
+        serves_workers_on_traffic_port: gateway.serves_workers_on_traffic_port,
         a2a_port,
-        a2a_needs_credential: mesh.a2a_token.is_some() || settings.access_file.is_some(),
-        shares_tasks: mesh.shares_tasks,
-        task_timeout: mesh.task_timeout,
+        a2a_needs_credential: gateway.a2a_token.is_some() || settings.access_file.is_some(),
+        shares_tasks: gateway.shares_tasks,
+        task_timeout: gateway.task_timeout,
     }
 }

@@ -7,7 +7,7 @@ use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::time::SystemTime;
 
-use millrace_telemetry::{Item, Line, Outbox};
+use millrace_telemetry::{ExportSender, Item, Line};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Event, Subscriber};
@@ -55,7 +55,7 @@ impl DroppedLines {
 ///
 /// # Panics
 /// If called twice.
-pub(crate) fn init(level: LevelFilter, format: LogFormat, otlp: Option<Outbox>) -> Guard {
+pub(crate) fn init(level: LevelFilter, format: LogFormat, otlp: Option<ExportSender>) -> Guard {
     let (dispatch, guard) =
         build_dispatch(io::stderr(), level, format, io::stderr().is_terminal(), otlp);
     tracing::dispatcher::set_global_default(dispatch).expect("logging starts once");
@@ -67,7 +67,7 @@ fn build_dispatch(
     level: LevelFilter,
     format: LogFormat,
     colour: bool,
-    otlp: Option<Outbox>,
+    otlp: Option<ExportSender>,
 ) -> (Dispatch, Guard) {
     let (queue, writer) = NonBlockingBuilder::default()
         .buffered_lines_limit(QUEUED_LINES_MAX)
@@ -89,7 +89,7 @@ fn build_dispatch(
     )
 }
 
-struct OtlpLayer(Outbox);
+struct OtlpLayer(ExportSender);
 
 impl<S: Subscriber> Layer<S> for OtlpLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {

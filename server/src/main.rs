@@ -114,7 +114,7 @@ fn main() -> ExitCode {
             doctor::run(&it.loaded.settings).map(|()| ExitCode::SUCCESS)
         }),
         Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
-        Command::Sub(args) => client::follow(args).map(|()| ExitCode::SUCCESS),
+        Command::Sub(args) => client::subscribe(args).map(|()| ExitCode::SUCCESS),
         Command::Wal(command) => wal_tool::run(command),
         Command::Completions { shell } => {
             // The generator panics if it cannot write.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use millrace_agents::{A2aService, Agents};
-use millrace_compat_eventmesh::{Connectors, Legacy};
+use millrace_agents::{A2aService, AgentService};
+use millrace_compat_eventmesh::{ConnectorService, LegacyService};
 use millrace_frontend::{Port, Response, RouteKind, RouteTable};
 use millrace_gateway::Services;
 
@@ -15,9 +15,9 @@ use crate::state::ServerState;
 pub(crate) fn all(state: &Arc<ServerState>) -> (RouteTable, Services) {
     let (mut routes, mut services) = (RouteTable::default(), Services::default());
     add_pages(&mut routes, state);
-    services.add::<Agents>(&mut routes);
-    services.add::<Legacy>(&mut routes);
-    services.add::<Connectors>(&mut routes);
+    services.add::<AgentService>(&mut routes);
+    services.add::<LegacyService>(&mut routes);
+    services.add::<ConnectorService>(&mut routes);
     services.add::<A2aService>(&mut routes);
     (routes, services)
 }

@@ -47,7 +47,7 @@ pub(crate) struct SharedSecurity {
 fn deployment(settings: &Settings) -> Deployment {
     Deployment {
         has_backend: settings.backend().is_some(),
-        has_a2a_token: settings.mesh.has_a2a && settings.mesh.a2a_token.is_some(),
+        has_a2a_token: settings.gateway.has_a2a && settings.gateway.a2a_token.is_some(),
     }
 }
 

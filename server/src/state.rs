@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 
 use millrace_core::Broker;
 use millrace_frontend::{Authenticator, Observer, ShardMetrics, Tracer};
-use millrace_telemetry::Outbox;
+use millrace_telemetry::ExportSender;
 
 use crate::audit::Audit;
 use crate::metrics::Metrics;
@@ -21,7 +21,7 @@ pub(crate) struct ServerState {
     pub(crate) connections: AtomicUsize,
     pub(crate) security: Arc<SharedSecurity>,
     pub(crate) audit: Audit,
-    pub(crate) otlp: Option<Outbox>,
+    pub(crate) otlp: Option<ExportSender>,
     pub(crate) cluster: Option<Arc<millrace_cluster::Status>>,
 }
 
@@ -48,10 +48,10 @@ impl ServerState {
 impl ServerState {
     /// The state of a broker with the default settings, one shard and one log.
     pub(crate) fn for_tests() -> Arc<Self> {
-        use crate::settings::{self, Loaded};
+        use crate::settings::{self, LoadedSettings};
         use crate::{configs, logging, security};
 
-        let Loaded { settings, references, .. } =
+        let LoadedSettings { settings, references, .. } =
             settings::load(None, &[], Default::default()).unwrap();
         let security = security::Security::load(&settings, &references, &mut Vec::new()).unwrap();
         let config = configs::core(&settings, 1);

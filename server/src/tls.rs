@@ -125,7 +125,10 @@ fn load_client_authorities(settings: &Settings) -> Result<Option<(Certificates, 
 
 /// Builds the configuration for outgoing calls. It trusts `ca`, or else the system's authorities.
 /// `identity` is a client certificate and its key.
-pub(crate) fn for_calls(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<TlsConfig> {
+pub(crate) fn client_config(
+    ca: Option<&Path>,
+    identity: Option<(&Path, &Path)>,
+) -> Result<TlsConfig> {
     let certificates = |path| -> Result<Vec<_>> {
         Ok(read_pem_certificates(path)?
             .iter()

@@ -43,11 +43,11 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn verify(dir: &Path, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let repair::Verdict { logs, segments, events, notes, damage } = repair::verify(dir)?;
+    let repair::VerifyReport { logs, segments, events, notes, corruption } = repair::verify(dir)?;
     notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
-    damage.iter().try_for_each(|damage| writeln!(out, "damage: {damage}"))?;
+    corruption.iter().try_for_each(|corruption| writeln!(out, "damage: {corruption}"))?;
     write!(out, "{logs} logs, {segments} segments, {events} whole events: ")?;
-    if damage.is_empty() {
+    if corruption.is_empty() {
         writeln!(out, "no damage")?;
         return Ok(ExitCode::SUCCESS);
     }
@@ -87,7 +87,7 @@ fn inspect(
     })?;
     match result.and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
-        Ok(()) if !repair::verify(dir)?.damage.is_empty() => {
+        Ok(()) if !repair::verify(dir)?.corruption.is_empty() => {
             eprintln!("warning: damage was passed over; `millrace wal verify` lists it");
         }
         _ => {}
@@ -96,13 +96,13 @@ fn inspect(
 }
 
 fn salvage(dir: &Path, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let repair::Salvaged { damage, events, originals } =
+    let repair::Salvaged { corruption, events, originals } =
         repair::salvage(dir, crate::random::number()?)?;
-    damage.iter().try_for_each(|damage| writeln!(out, "damage: {damage}"))?;
+    corruption.iter().try_for_each(|corruption| writeln!(out, "damage: {corruption}"))?;
     originals
         .iter()
         .try_for_each(|path| writeln!(out, "the damaged log is kept as {}", path.display()))?;
-    match (damage.len(), originals.len()) {
+    match (corruption.len(), originals.len()) {
         (0, _) => writeln!(out, "no damage; nothing was changed")?,
         (_, 0) => writeln!(out, "the manifest and the folders it names are in order again")?,
         (_, logs) => writeln!(

@@ -10,7 +10,7 @@ use millrace_core::{
     Broker, Caller, ConnectionId, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement,
     Request, RequestId, Shard, ShardId, Stats, Store,
 };
-use millrace_wal::{Done, FaultyDisk, Job, Lane, OpenError};
+use millrace_wal::{FaultyDisk, Job, JobQueue, JobResult, OpenError};
 
 use crate::network::{ClientId, Network};
 use crate::plan::Plan;
@@ -36,7 +36,7 @@ pub(crate) struct Process {
     pub(crate) shard_threads: Vec<ShardThread>,
     pub(crate) disk_threads: Vec<DiskThread>,
     /// The machine crashes during the next job of this lane that has enough disk operations.
-    pub(crate) crash_in_lane: Option<Lane>,
+    pub(crate) crash_in_lane: Option<JobQueue>,
     placement: Arc<Placement>,
     started_at: u64,
     clocks: Now,
@@ -59,7 +59,7 @@ pub(crate) struct DiskThread {
     log: LogId,
     shard: usize,
     pub(crate) jobs: DelayQueue<Job>,
-    pub(crate) results: DelayQueue<Done>,
+    pub(crate) results: DelayQueue<JobResult>,
 }
 
 /// A queue in which each item becomes available at its own time, in order.
@@ -115,7 +115,7 @@ impl Process {
         Ok(Self {
             network: Network::default(),
             shard_threads: (0..shards as u16).map(ShardId).map(thread).collect(),
-            disk_threads: logs().flat_map(|log| Lane::ALL.map(|_| disk_thread(log))).collect(),
+            disk_threads: logs().flat_map(|log| JobQueue::ALL.map(|_| disk_thread(log))).collect(),
             broker,
             crash_in_lane: None,
             placement,
@@ -168,16 +168,16 @@ impl Process {
     pub(crate) fn drain_connections(&mut self) {
         while let Some(conn) = self.network.next_drained() {
             let shard = self.network.connection(conn).shard;
-            self.shard_threads[shard].wake(self.clocks).drained(conn);
+            self.shard_threads[shard].wake(self.clocks).on_writable(conn);
         }
     }
 
     /// Runs the jobs that are due. If the machine crashed in one, returns its lane and the file.
-    pub(crate) fn run_jobs(&mut self, disks: &[Arc<FaultyDisk>]) -> Option<(Lane, String)> {
+    pub(crate) fn run_jobs(&mut self, disks: &[Arc<FaultyDisk>]) -> Option<(JobQueue, String)> {
         let now = self.network.now;
         for disk_thread in &mut self.disk_threads {
             while let Some(job) = disk_thread.jobs.pop(now) {
-                let (lane, disk) = (job.lane(), &disks[usize::from(disk_thread.log.0)]);
+                let (lane, disk) = (job.queue(), &disks[usize::from(disk_thread.log.0)]);
                 let (done, halted_in) = match self.crash_in_lane == Some(lane) {
                     true => disk.halt_after(self.rng.pick(&[0, 1, 2, 3, 5, 8]), || job.run()),
                     false => (job.run(), None),
@@ -224,9 +224,9 @@ impl Process {
     fn dispatch_output(&mut self, shard: usize) {
         let mut arrival = || self.network.now + self.rng.u64(..=self.latency_ms);
         while let Some((log, job)) = self.shard_threads[shard].core.poll_job() {
-            let lane = job.lane();
+            let lane = job.queue();
             let disk_thread =
-                &mut self.disk_threads[usize::from(log.0) * Lane::ALL.len() + lane as usize];
+                &mut self.disk_threads[usize::from(log.0) * JobQueue::ALL.len() + lane as usize];
             disk_thread.jobs.items.push_back((arrival(), job));
             assert!(disk_thread.jobs.items.len() < QUEUED_JOBS_MAX, "{lane:?} jobs pile up");
         }
@@ -244,7 +244,7 @@ impl Process {
         let has_mail =
             |thread: &ShardThread| thread.links.iter().any(|link| !link.items.is_empty());
         let mut readers =
-            self.disk_threads.iter().skip(Lane::Read as usize).step_by(Lane::ALL.len());
+            self.disk_threads.iter().skip(JobQueue::Read as usize).step_by(JobQueue::ALL.len());
         self.shard_threads
             .iter()
             .all(|thread| thread.due_at > self.network.now && !has_mail(thread))

@@ -17,6 +17,3 @@ pub use backend::{
     Reporter, TailId, Tls,
 };
 pub use stats::{Stats, Status};
-
-// Older names, which `server` imports.
-pub use self::{AdapterConfig as Tuning, BackendOptions as Common};

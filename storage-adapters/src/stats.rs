@@ -42,7 +42,7 @@ pub struct Status {
 
 impl Status {
     /// Why the backend cannot be reached, if it cannot.
-    pub fn fault(&self) -> Option<BackendError> {
+    pub fn error(&self) -> Option<BackendError> {
         self.lock().clone()
     }
 

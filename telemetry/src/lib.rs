@@ -83,25 +83,28 @@ pub enum Item {
 
 /// The sending end of the export queue. Any thread may use it, and it never blocks.
 #[derive(Clone, Debug)]
-pub struct Outbox {
+pub struct ExportSender {
     queue: SyncSender<Item>,
     dropped: Arc<AtomicU64>,
 }
 
-/// The exporter's end of an [`Outbox`].
+/// The exporter's end of an [`ExportSender`].
 #[derive(Debug)]
-pub struct Inbox {
+pub struct ExportReceiver {
     /// What waits to be exported.
     pub queue: Receiver<Item>,
     /// Counts what was not exported.
     pub dropped: Arc<AtomicU64>,
 }
 
-impl Outbox {
+impl ExportSender {
     /// Creates the queue, and returns both of its ends.
-    pub fn new() -> (Self, Inbox) {
+    pub fn new() -> (Self, ExportReceiver) {
         let ((sender, receiver), dropped) = (mpsc::sync_channel(QUEUED_MAX), Arc::default());
-        (Self { queue: sender, dropped: Arc::clone(&dropped) }, Inbox { queue: receiver, dropped })
+        (
+            Self { queue: sender, dropped: Arc::clone(&dropped) },
+            ExportReceiver { queue: receiver, dropped },
+        )
     }
 
     /// Queues an item, or drops and counts it if the queue is full.

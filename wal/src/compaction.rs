@@ -12,11 +12,11 @@ use crate::file_id::FileId;
 use crate::index::Run;
 use crate::read::count_older;
 use crate::segment::{Segment, Writer};
-use crate::{Damage, Offset, Position};
+use crate::{Corruption, Offset, Position};
 
 /// The events that compaction must keep.
 #[derive(Debug, Default)]
-pub struct Needs {
+pub struct RetainSet {
     topics: HashMap<Arc<str>, Vec<RetainedRange>>,
     /// Single events, of which there may be millions. Each topic's are in rising order.
     singles: HashMap<Arc<str>, Vec<u64>>,
@@ -28,9 +28,14 @@ struct RetainedRange {
     not_before_ms: u64,
 }
 
-impl Needs {
+impl RetainSet {
     /// Keeps the events with these offsets that arrived at `not_before_ms` or later.
-    pub fn keep(&mut self, topic: &Arc<str>, offsets: RangeInclusive<Offset>, not_before_ms: u64) {
+    pub fn add_range(
+        &mut self,
+        topic: &Arc<str>,
+        offsets: RangeInclusive<Offset>,
+        not_before_ms: u64,
+    ) {
         let offsets = offsets.start().0..=offsets.end().0;
         self.topics
             .entry(Arc::clone(topic))
@@ -39,7 +44,7 @@ impl Needs {
     }
 
     /// Keeps one event. Calls for one topic must come in rising order of offset.
-    pub fn keep_one(&mut self, topic: &Arc<str>, offset: Offset) {
+    pub fn add_event(&mut self, topic: &Arc<str>, offset: Offset) {
         match self.singles.get_mut(topic) {
             Some(offsets) => offsets.push(offset.0),
             None => drop(self.singles.insert(Arc::clone(topic), vec![offset.0])),
@@ -74,7 +79,7 @@ impl Needs {
         }
     }
 
-    fn plan_file<'a>(&self, file: &'a Arc<Segment>) -> Result<FilePlan<'a>, Damage> {
+    fn plan_file<'a>(&self, file: &'a Arc<Segment>) -> Result<FilePlan<'a>, Corruption> {
         let mut plan = FilePlan { file, frame_starts: Vec::new(), bytes: 0 };
         let mut needed = Vec::new();
         for (topic, run) in file.index()?.all_runs() {
@@ -127,7 +132,7 @@ impl FilePlan<'_> {
 /// The end of the newest event in some uncompacted segments. A corrupt segment counts as having
 /// events up to its end.
 pub(crate) fn events_end(segments: &[Arc<Segment>]) -> Option<Position> {
-    let end_in = |segment: &Arc<Segment>| -> Result<_, Damage> {
+    let end_in = |segment: &Arc<Segment>| -> Result<_, Corruption> {
         let lasts = segment.index()?.all_runs().filter_map(|(_, run)| run.frame_starts.last());
         let last = lasts.map(|frame_start| frame_start.to_native() as usize).max();
         last.map(|at| Ok(segment.event(at)?.mark().position)).transpose()
@@ -142,7 +147,7 @@ pub(crate) fn events_end(segments: &[Arc<Segment>]) -> Option<Position> {
 /// or one idle subscriber would leave a file behind for every segment ever written.
 pub(crate) fn compact(
     files: &[Arc<Segment>],
-    mut retained: Needs,
+    mut retained: RetainSet,
     segment_bytes: usize,
 ) -> Vec<Arc<Segment>> {
     retained.merge();
@@ -156,8 +161,8 @@ pub(crate) fn compact(
                 merging.push(plan);
                 false
             }
-            Err(damage) => {
-                tracing::error!(%damage, "retention leaves a damaged file alone");
+            Err(corruption) => {
+                tracing::error!(%corruption, "retention leaves a damaged file alone");
                 true
             }
         };

@@ -54,7 +54,7 @@ impl Step {
 /// Maps the stored arrival times of one log to corrected ones, from which ages are counted. Clones
 /// share their state, and so see later corrections too.
 #[derive(Clone, Debug, Default)]
-pub struct Corrections(Arc<Shared>);
+pub struct ClockCorrections(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
@@ -63,7 +63,7 @@ struct Shared {
     steps: RwLock<Vec<Step>>,
 }
 
-impl Corrections {
+impl ClockCorrections {
     /// Returns the corrected arrival time of the event that ends at `end` and was stored with
     /// `time_ms`.
     #[inline]

@@ -12,9 +12,9 @@ use crate::ArchivedEvent;
 
 /// A copy of a [`StoredEvent`](crate::StoredEvent), cheap to clone.
 #[derive(Clone, Debug)]
-pub struct LooseEvent(Arc<AlignedVec>);
+pub struct DetachedEvent(Arc<AlignedVec>);
 
-impl LooseEvent {
+impl DetachedEvent {
     /// Copies and validates the bytes that [`StoredEvent::archive`](crate::StoredEvent::archive)
     /// returned.
     pub fn new(archive: &[u8]) -> Option<Self> {
@@ -25,7 +25,7 @@ impl LooseEvent {
     }
 }
 
-impl Deref for LooseEvent {
+impl Deref for DetachedEvent {
     type Target = ArchivedEvent<'static>;
 
     fn deref(&self) -> &Self::Target {

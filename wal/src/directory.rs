@@ -35,7 +35,7 @@ pub enum DirectoryError {
     },
     /// The manifest or a log's folder is damaged or missing.
     #[error("{} is {problem}; nothing was changed, and `millrace wal salvage` repairs it", path.display())]
-    Damaged {
+    Corrupt {
         /// The manifest or the folder.
         path: PathBuf,
         /// `"damaged"` or `"missing"`.
@@ -100,9 +100,9 @@ impl Directory {
 
     /// Binds an unused directory to a backend, or to none. A used directory must already be bound
     /// to the same.
-    pub fn dedicate(&self, backend: Option<&str>) -> Result<(), DirectoryError> {
+    pub fn bind_backend(&self, backend: Option<&str>) -> Result<(), DirectoryError> {
         let path = self.path.join(BACKEND);
-        let dedicate = || {
+        let bind_backend = || {
             let used = path.try_exists()?.then(|| fs::read_to_string(&path)).transpose()?;
             let used = used.map(|text| text.trim().to_owned());
             match backend {
@@ -114,7 +114,7 @@ impl Directory {
             }
             self.sync_folder().map(|()| None)
         };
-        let Some(used) = dedicate().map_err(io_error(&path))? else { return Ok(()) };
+        let Some(used) = bind_backend().map_err(io_error(&path))? else { return Ok(()) };
         let describe = |backend: Option<&str>| format!("storage type {}", backend.unwrap_or("wal"));
         Err(DirectoryError::OtherStorage {
             path: self.path.clone(),
@@ -199,7 +199,7 @@ impl Directory {
     pub(crate) fn read_manifest(&self) -> Result<usize, DirectoryError> {
         let logs = self.manifest_logs()?;
         match (0..logs).map(|log| self.folder(log)).find(|folder| !folder.is_dir()) {
-            Some(path) => Err(DirectoryError::Damaged { path, problem: "missing" }),
+            Some(path) => Err(DirectoryError::Corrupt { path, problem: "missing" }),
             None => Ok(logs),
         }
     }
@@ -209,7 +209,7 @@ impl Directory {
         let text = match fs::read(&path) {
             Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(DirectoryError::Damaged { path, problem: "missing" });
+                return Err(DirectoryError::Corrupt { path, problem: "missing" });
             }
             Err(cause) => return Err(DirectoryError::Io { path, cause }),
         };
@@ -220,7 +220,7 @@ impl Directory {
                 Err(DirectoryError::NewerFormat { path, version })
             }
             (_, Some(logs @ 1..)) if text == manifest_text(logs as usize) => Ok(logs as usize),
-            _ => Err(DirectoryError::Damaged { path, problem: "damaged" }),
+            _ => Err(DirectoryError::Corrupt { path, problem: "damaged" }),
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::FORMAT_VERSION;
 /// Corruption: bytes that were once synced no longer read back as they were written.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file} is damaged at byte {at}: {problem}")]
-pub struct Damage {
+pub struct Corruption {
     /// The path of the file.
     pub file: String,
     /// The byte of the file at which the corruption starts.
@@ -23,7 +23,7 @@ pub enum OpenError {
     #[error(
         "{0}; `millrace wal verify` lists all damage, and `millrace wal salvage` keeps what is whole"
     )]
-    Damaged(Damage),
+    Corrupt(Corruption),
     /// A later release wrote the log.
     #[error(
         "{file} is in format version {version}, but this build reads up to {FORMAT_VERSION}; run a newer Millrace"
@@ -46,10 +46,10 @@ pub enum OpenError {
 
 /// Why an append cannot happen now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NoRoom {
+pub enum AppendError {
     /// Space is being allocated, or syncs are behind. Retry after the next
-    /// [`Outcome::Room`](crate::Outcome::Room) or [`Outcome::Synced`](crate::Outcome::Synced).
-    Wait,
+    /// [`JobOutcome::Allocated`](crate::JobOutcome::Allocated) or [`JobOutcome::Synced`](crate::JobOutcome::Synced).
+    WouldBlock,
     /// The disk has no more space, or a quota or limit allows no more.
     DiskFull,
     /// The log cannot grow for another reason, which this `errno` gives.
@@ -60,7 +60,7 @@ pub enum NoRoom {
     Failed,
 }
 
-impl NoRoom {
+impl AppendError {
     pub(crate) fn from_io(error: &io::Error) -> Self {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match error.kind() {
@@ -70,9 +70,9 @@ impl NoRoom {
     }
 }
 
-impl From<Damage> for OpenError {
-    fn from(damage: Damage) -> Self {
-        Self::Damaged(damage)
+impl From<Corruption> for OpenError {
+    fn from(corruption: Corruption) -> Self {
+        Self::Corrupt(corruption)
     }
 }
 

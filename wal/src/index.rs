@@ -15,7 +15,7 @@ use crate::disk::Mapping;
 use crate::frame::{Content, Frame, Header};
 use crate::record::{self, kind};
 use crate::segment::Segment;
-use crate::{Damage, Offset};
+use crate::{Corruption, Offset};
 
 /// Events of one topic with consecutive offsets.
 #[derive(Clone, Copy)]
@@ -67,12 +67,13 @@ impl OpenIndex {
         runs.map(|run| Run { first: run.first, frame_starts: &run.frame_starts, bytes: run.bytes })
     }
 
-    fn scan(segment: &Segment) -> Result<Self, Damage> {
+    fn scan(segment: &Segment) -> Result<Self, Corruption> {
         let (mut index, mut at) = (Self::default(), 0);
         while at < segment.len() {
-            let damage = |error: crate::frame::FrameError| segment.damage(at, error.problem());
-            let frame = segment.frame(at).map_err(damage)?;
-            if let Content::Event(event) = frame.content().map_err(damage)? {
+            let corruption =
+                |error: crate::frame::FrameError| segment.corruption(at, error.problem());
+            let frame = segment.frame(at).map_err(corruption)?;
+            if let Content::Event(event) = frame.content().map_err(corruption)? {
                 index.add(event.topic(), event.offset().0, at, frame.bytes().len());
             }
             at += frame.bytes().len();
@@ -127,7 +128,7 @@ impl Index {
     pub(crate) fn load_or_build(
         segment: &Segment,
         open: Option<OpenIndex>,
-    ) -> Result<Self, Damage> {
+    ) -> Result<Self, Corruption> {
         let open = match open {
             Some(open) => open,
             None => match Self::load(segment) {

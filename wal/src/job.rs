@@ -7,56 +7,57 @@ use crate::file_id::FileId;
 use crate::head::Head;
 use crate::segment::{Segment, Writer};
 use crate::{
-    Corrections, Damage, Disk, Needs, Position, Query, Route, StoredEvent, Stretch, compaction,
+    ClockCorrections, Corruption, Disk, Position, ReadRequest, RetainSet, ScanRequest, ScanResult,
+    StoredEvent, compaction,
 };
 
 /// The queue that a job runs on. Jobs of one queue must run one after another, in order. Queues
 /// must not wait for each other: a long compaction would delay a sync, and with it every publisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum JobQueue {
     /// Group commit.
     Sync,
     /// Preallocating space ahead of the tail.
-    Room,
+    Preallocate,
     /// Reading sealed segments.
     Read,
     /// Indexes, the `head` file and retention.
-    Chore,
+    Maintenance,
 }
 
-impl Lane {
+impl JobQueue {
     /// Every queue, in the order of their discriminants.
-    pub const ALL: [Self; 4] = [Self::Sync, Self::Room, Self::Read, Self::Chore];
+    pub const ALL: [Self; 4] = [Self::Sync, Self::Preallocate, Self::Read, Self::Maintenance];
 }
 
 /// Work that may block. What it returns goes to [`Log::complete`](crate::Log::complete).
 pub struct Job(pub(crate) Work);
 
 /// The result of a [`Job`].
-pub struct Done(pub(crate) WorkResult);
+pub struct JobResult(pub(crate) WorkResult);
 
 /// What a finished job means to the log's caller.
 #[derive(Debug)]
-pub enum Outcome {
+pub enum JobOutcome {
     /// The caller has nothing to do.
     None,
     /// [`Log::synced`](crate::Log::synced) has moved, or the log has failed.
     Synced,
     /// An allocation has ended, so an append that was told to wait can be retried.
-    Room,
+    Allocated,
     /// The answer to [`Log::read`](crate::Log::read).
     Read {
         /// The token that the read was given.
         token: u64,
         /// The events, or why they cannot be read.
-        found: Result<Vec<StoredEvent>, Damage>,
+        found: Result<Vec<StoredEvent>, Corruption>,
     },
-    /// The answer to [`Log::follow`](crate::Log::follow).
-    Followed {
+    /// The answer to [`Log::scan`](crate::Log::scan).
+    Scanned {
         /// The token that the scan was given.
         token: u64,
         /// The events, or why they cannot be read.
-        found: Result<Stretch, Damage>,
+        found: Result<ScanResult, Corruption>,
     },
 }
 
@@ -68,7 +69,7 @@ pub(crate) enum Work {
     Sync(Arc<Segment>),
     Create {
         disk: Arc<dyn Disk>,
-        corrections: Corrections,
+        corrections: ClockCorrections,
         id: FileId,
         capacity: usize,
     },
@@ -79,12 +80,12 @@ pub(crate) enum Work {
     },
     Read {
         sealed: SealedSegments,
-        query: Query,
+        query: ReadRequest,
         token: u64,
     },
     Scan {
         sealed: SealedSegments,
-        request: Route,
+        request: ScanRequest,
         bytes_max: usize,
         token: u64,
     },
@@ -98,7 +99,7 @@ pub(crate) enum Work {
         files: Vec<Arc<Segment>>,
         /// How many of `files` an earlier compaction kept. The rest are uncompacted segments.
         kept_before: usize,
-        retained: Needs,
+        retained: RetainSet,
         segment_bytes: usize,
     },
     Remove(Vec<Arc<Segment>>),
@@ -111,12 +112,12 @@ pub(crate) enum WorkResult {
     Created(io::Result<Box<Writer>>),
     Grown(io::Result<()>),
     Read {
-        found: Result<Vec<StoredEvent>, Damage>,
-        query: Query,
+        found: Result<Vec<StoredEvent>, Corruption>,
+        query: ReadRequest,
         token: u64,
     },
     Scanned {
-        found: Result<Stretch, Damage>,
+        found: Result<ScanResult, Corruption>,
         token: u64,
     },
     HeadWritten(io::Result<Head>),
@@ -136,22 +137,22 @@ pub(crate) struct Compacted {
 
 impl Job {
     /// The queue that the job must run on.
-    pub fn lane(&self) -> Lane {
+    pub fn queue(&self) -> JobQueue {
         match self.0 {
-            Work::Sync(_) => Lane::Sync,
-            Work::Create { .. } | Work::Grow { .. } => Lane::Room,
-            Work::Read { .. } | Work::Scan { .. } => Lane::Read,
+            Work::Sync(_) => JobQueue::Sync,
+            Work::Create { .. } | Work::Grow { .. } => JobQueue::Preallocate,
+            Work::Read { .. } | Work::Scan { .. } => JobQueue::Read,
             Work::Finish(_)
             | Work::WriteHead { .. }
             | Work::Compact { .. }
             | Work::Remove(_)
-            | Work::Release(_) => Lane::Chore,
+            | Work::Release(_) => JobQueue::Maintenance,
         }
     }
 
     /// Runs the job on the calling thread.
-    pub fn run(self) -> Done {
-        Done(match self.0 {
+    pub fn run(self) -> JobResult {
+        JobResult(match self.0 {
             Work::Sync(segment) => WorkResult::Synced(segment.sync()),
             Work::Create { disk, corrections, id, capacity } => {
                 WorkResult::Created(Writer::create(&disk, &corrections, id, capacity).map(Box::new))
@@ -214,8 +215,8 @@ fn finish(segment: &Segment) {
     {
         tracing::warn!(file = segment.disk.path(&segment.name), %error, "cannot shorten a segment");
     }
-    if let Err(damage) = segment.index() {
-        tracing::error!(%damage, "cannot index a segment");
+    if let Err(corruption) = segment.index() {
+        tracing::error!(%corruption, "cannot index a segment");
     }
 }
 

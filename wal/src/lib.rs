@@ -35,24 +35,24 @@ mod scan;
 mod segment;
 mod tail_tracker;
 
-pub use compaction::Needs;
-pub use corrections::Corrections;
-pub use detached::LooseEvent;
+pub use compaction::RetainSet;
+pub use corrections::ClockCorrections;
+pub use detached::DetachedEvent;
 pub use directory::{Directory, DirectoryError};
 #[cfg(feature = "testing")]
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
-pub use error::{Damage, NoRoom, OpenError};
+pub use error::{AppendError, Corruption, OpenError};
 pub use event::{ArchivedEvent, DeadLetter, Event};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
-pub use job::{Done, Job, Lane, Outcome};
-pub use log::{CLOCK_TOLERANCE_MS, Config, Log, Usage};
+pub use job::{Job, JobOutcome, JobQueue, JobResult};
+pub use log::{CLOCK_TOLERANCE_MS, Config, Log, SizeBudget};
 pub use millrace_event::{Attribute, Value};
 pub use position::{Epoch, Mark, Offset, Position};
-pub use read::Query;
+pub use read::ReadRequest;
 pub use recovery::Replayed;
-pub use scan::{Address, Route, Stretch};
+pub use scan::{EventAddress, ScanRequest, ScanResult};
 pub use segment::StoredEvent;
 
 /// The version of the data format that this build writes, and the newest that it reads.

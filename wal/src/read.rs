@@ -6,14 +6,14 @@ use rkyv::rend::u32_le;
 
 use crate::index::Run;
 use crate::segment::{Segment, Writer};
-use crate::{Damage, Offset, Position, StoredEvent};
+use crate::{Corruption, Offset, Position, StoredEvent};
 
 /// A request for the next events of a topic.
 ///
 /// The answer has at least one event if the log holds any that match. Its offsets rise, and skip
 /// only what the log no longer holds.
 #[derive(Clone, Debug)]
-pub struct Query {
+pub struct ReadRequest {
     /// The topic's key.
     pub topic: Arc<str>,
     /// The first offset wanted.
@@ -28,10 +28,13 @@ pub struct Query {
     pub bytes_max: usize,
 }
 
-impl Query {
+impl ReadRequest {
     /// Reads sealed segments, which may wait for the disk. If corruption follows some valid events,
     /// those are returned, and the next read reports it.
-    pub(crate) fn read_sealed(&self, sealed: &[Arc<Segment>]) -> Result<Vec<StoredEvent>, Damage> {
+    pub(crate) fn read_sealed(
+        &self,
+        sealed: &[Arc<Segment>],
+    ) -> Result<Vec<StoredEvent>, Corruption> {
         let mut collector = Collector::new(self);
         let start = sealed.partition_point(|segment| segment.id.segment < self.hint.segment());
         for segment in &sealed[start..] {
@@ -40,7 +43,7 @@ impl Query {
                 collector.collect_runs(runs, |at| segment.event(at as usize))
             });
             match result {
-                Err(damage) if collector.events.is_empty() => return Err(damage),
+                Err(corruption) if collector.events.is_empty() => return Err(corruption),
                 Ok(()) if !collector.is_full() => {}
                 _ => break,
             }
@@ -59,14 +62,14 @@ impl Query {
 }
 
 struct Collector<'a> {
-    query: &'a Query,
+    query: &'a ReadRequest,
     events: Vec<StoredEvent>,
     bytes: usize,
     next: u64,
 }
 
 impl<'a> Collector<'a> {
-    fn new(query: &'a Query) -> Self {
+    fn new(query: &'a ReadRequest) -> Self {
         Self { query, events: Vec::new(), bytes: 0, next: query.from.0 }
     }
 

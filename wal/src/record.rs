@@ -70,7 +70,7 @@ pub struct Group {
 
 /// A client joined a group.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Joined {
+pub struct MemberJoined {
     /// The group's id.
     pub group: u64,
     /// The client's key.
@@ -81,7 +81,7 @@ pub struct Joined {
 
 /// A client left a group.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Left {
+pub struct MemberLeft {
     /// The group's id.
     pub group: u64,
     /// The client's key.
@@ -90,7 +90,7 @@ pub struct Left {
 
 /// A group was removed, together with its position.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Disbanded {
+pub struct GroupRemoved {
     /// The group's id.
     pub group: u64,
 }
@@ -138,14 +138,14 @@ const _: () = assert!(size_of::<ArchivedUnsettled>() == 32);
 
 /// A slice of the events that deduplication remembers.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Seen {
+pub struct DedupEntries {
     /// Oldest first.
-    pub events: Vec<SeenEvent>,
+    pub events: Vec<DedupEntry>,
 }
 
 /// An event that deduplication remembers, with the offset and mark that its publisher was given.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SeenEvent {
+pub struct DedupEntry {
     /// A hash of topic, `source` and `id`.
     pub identity: [u8; 16],
     /// The arrival time, in Unix milliseconds.
@@ -160,7 +160,7 @@ pub struct SeenEvent {
 
 /// The filter of a group.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Filtered {
+pub struct GroupFilter {
     /// The group's id.
     pub group: u64,
     /// The filter as it was written; empty for none.
@@ -193,7 +193,7 @@ pub struct Snapshot {
 
 /// How far a backend's topic has been copied into the log.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Mirrored {
+pub struct MirrorPosition {
     /// The key of the topic that holds the copy.
     pub topic: String,
     /// The Unix time from which it is copied. 0 if that left out none of the backend's records.
@@ -201,31 +201,32 @@ pub struct Mirrored {
     /// Where the log was when the copy began, unless that left out some of the backend's records.
     pub whole_after: Option<u64>,
     /// The partitions that have moved. Others stay as earlier records left them.
-    pub next: Vec<Next>,
+    pub next: Vec<NextOffset>,
 }
 
-impl Mirrored {
+impl MirrorPosition {
     /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
-        let parts =
-            self.topic.len() + crate::frame::ALIGN + self.next.len() * size_of::<ArchivedNext>();
-        crate::frame::bytes_for(size_of::<ArchivedMirrored>() + parts)
+        let parts = self.topic.len()
+            + crate::frame::ALIGN
+            + self.next.len() * size_of::<ArchivedNextOffset>();
+        crate::frame::bytes_for(size_of::<ArchivedMirrorPosition>() + parts)
     }
 }
 
 /// The first record of one partition that has not been copied.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Next {
+pub struct NextOffset {
     /// The backend's number for the partition.
     pub partition: u32,
     /// The backend's offset.
     pub offset: u64,
 }
 
-/// What a mirror stores beside its [`Mirrored`] records, to detect that the backend's offsets have
+/// What a mirror stores beside its [`MirrorPosition`] records, to detect that the backend's offsets have
 /// changed their meaning.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Checked {
+pub struct MirrorChecks {
     /// The key of the topic that holds the copy.
     pub topic: String,
     /// Whether the mirror's snapshots were dropped, and have not all been read again.
@@ -234,12 +235,12 @@ pub struct Checked {
     pub checks: Vec<Check>,
 }
 
-impl Checked {
+impl MirrorChecks {
     /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
         let parts =
             self.topic.len() + crate::frame::ALIGN + self.checks.len() * size_of::<ArchivedCheck>();
-        crate::frame::bytes_for(size_of::<ArchivedChecked>() + parts)
+        crate::frame::bytes_for(size_of::<ArchivedMirrorChecks>() + parts)
     }
 }
 
@@ -258,7 +259,7 @@ pub struct Check {
 
 /// A client belongs to a user, for as long as it has a subscription.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Owned {
+pub struct ClientOwner {
     /// The client's key.
     pub client: String,
     /// The user's key.
@@ -267,7 +268,7 @@ pub struct Owned {
 
 /// What the members of a group may see.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Viewed {
+pub struct GroupView {
     /// The group's id.
     pub group: u64,
     /// The rules, which are empty if the members may see everything.
@@ -290,7 +291,7 @@ pub struct ViewRule {
 
 /// A topic's rate limit.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Limited {
+pub struct TopicRateLimit {
     /// The topic's key.
     pub topic: String,
     /// The size of the token bucket, or `None` if the topic has no limit.
@@ -301,7 +302,7 @@ pub struct Limited {
 
 /// A topic was deleted.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Deleted {
+pub struct TopicDeleted {
     /// The topic's key.
     pub topic: String,
     /// The offset of the topic's last event when it was deleted.
@@ -310,7 +311,7 @@ pub struct Deleted {
 
 /// A topic's snapshots up to an offset were dropped without an event.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Dropped {
+pub struct SnapshotsDropped {
     /// The topic's key.
     pub topic: String,
     /// Why they were dropped: 0, the topic was deleted; 1, they expired; 2, the cache was full; 3,
@@ -324,7 +325,7 @@ pub struct Dropped {
 
 /// A slice of the subjects that a topic's snapshot lacks, because there was no room for them.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Evicted {
+pub struct SubjectsEvicted {
     /// The topic's key.
     pub topic: String,
     /// The XXH3-64 hashes of the subjects.
@@ -422,21 +423,21 @@ macro_rules! records {
 records! {
     16 => Topic,
     17 => Group,
-    18 => Joined,
-    19 => Left,
-    20 => Disbanded,
+    18 => MemberJoined,
+    19 => MemberLeft,
+    20 => GroupRemoved,
     21 => Progress,
-    22 => Seen,
-    23 => Filtered,
+    22 => DedupEntries,
+    23 => GroupFilter,
     24 => Snapshots,
-    25 => Mirrored,
-    26 => Owned,
-    27 => Viewed,
-    28 => Limited,
-    29 => Deleted,
-    31 => Dropped,
-    32 => Evicted,
-    33 => Checked,
+    25 => MirrorPosition,
+    26 => ClientOwner,
+    27 => GroupView,
+    28 => TopicRateLimit,
+    29 => TopicDeleted,
+    31 => SnapshotsDropped,
+    32 => SubjectsEvicted,
+    33 => MirrorChecks,
 }
 
 type Serializer<'a> =

@@ -17,7 +17,7 @@ use crate::frame::{Content, Frame, FrameError};
 use crate::head::Head;
 use crate::record::{EpochEnd, Layout, Record, SegmentStart};
 use crate::segment::Segment;
-use crate::{ArchivedEvent, Corrections, Damage, Disk, Mark, OpenError, Position};
+use crate::{ArchivedEvent, ClockCorrections, Corruption, Disk, Mark, OpenError, Position};
 
 /// An event or record that the log held when it was opened.
 pub enum Replayed<'a> {
@@ -41,7 +41,7 @@ pub(crate) struct Recovered {
     pub(crate) replayed_from: Position,
     pub(crate) replayed_bytes: usize,
     pub(crate) time_ms: u64,
-    pub(crate) corrections: Corrections,
+    pub(crate) corrections: ClockCorrections,
     /// The space that the last run had preallocated beyond the tail, which recovery frees.
     pub(crate) freed_bytes: usize,
 }
@@ -98,7 +98,7 @@ pub(crate) fn analyze(
 ) -> Result<Analysis, OpenError> {
     let names = disk.list().map_err(OpenError::io(&**disk, ""))?;
     let ids = FileId::parse_all(&names, "seg");
-    let folder = Folder { disk, corrections: Corrections::default(), ids: &ids };
+    let folder = Folder { disk, corrections: ClockCorrections::default(), ids: &ids };
     let head = Head::read(&**disk).unwrap_or_default();
 
     // Without a checkpoint's address, the unbroken run of newest segments is sure to hold one.
@@ -165,7 +165,7 @@ pub(crate) fn analyze(
 
 struct Folder<'a> {
     disk: &'a Arc<dyn Disk>,
-    corrections: Corrections,
+    corrections: ClockCorrections,
     ids: &'a [FileId],
 }
 
@@ -180,14 +180,14 @@ impl Folder<'_> {
         numbers.map(|number| self.open(FileId::original(number))).collect()
     }
 
-    fn missing(&self, id: FileId) -> Damage {
-        Damage { file: self.disk.path(&id.name()), at: 0, problem: "the file is missing" }
+    fn missing(&self, id: FileId) -> Corruption {
+        Corruption { file: self.disk.path(&id.name()), at: 0, problem: "the file is missing" }
     }
 }
 
-fn truncate(mut file: Segment, len: usize) -> Result<Segment, Damage> {
+fn truncate(mut file: Segment, len: usize) -> Result<Segment, Corruption> {
     if file.len() < len {
-        return Err(file.damage(file.len(), "the file has been cut short"));
+        return Err(file.corruption(file.len(), "the file has been cut short"));
     }
     file.mapping.shorten(len);
     Ok(file)
@@ -202,7 +202,7 @@ pub(crate) fn read_segment_start(segment: &Segment) -> Result<SegmentStart, Fram
 
 fn open_error(segment: &Segment, at: usize, error: FrameError) -> OpenError {
     match error {
-        FrameError::Corrupt(problem) => segment.damage(at, problem).into(),
+        FrameError::Corrupt(problem) => segment.corruption(at, problem).into(),
         FrameError::NewerFormat(version) => {
             OpenError::NewerFormat { file: segment.disk.path(&segment.name), version }
         }
@@ -240,21 +240,21 @@ impl<F: FnMut(Replayed<'_>)> Replayer<F> {
     }
 
     /// Replays as far as the log is unbroken. Returns what stopped it, which may be just its end.
-    fn run(&mut self, segments: &[Segment]) -> Result<Option<Damage>, OpenError> {
+    fn run(&mut self, segments: &[Segment]) -> Result<Option<Corruption>, OpenError> {
         let mut at = self.tail.position.at();
         for (index, segment) in segments.iter().enumerate() {
             let (stop, problem) = self.run_segment(segment, std::mem::take(&mut at))?;
             let Some(next) = segments.get(index + 1) else {
-                return Ok(Some(segment.damage(stop, problem)));
+                return Ok(Some(segment.corruption(stop, problem)));
             };
             match read_segment_start(next) {
                 Ok(begin) if begin.previous_end == self.tail.position.0 => {}
                 Err(error @ FrameError::NewerFormat(_)) => return Err(open_error(next, 0, error)),
                 // Nothing but unused space follows, so if something is wrong it is in the next segment.
                 Err(error) if segment.mapping.bytes().iter().skip(stop).all(|byte| *byte == 0) => {
-                    return Ok(Some(next.damage(0, error.problem())));
+                    return Ok(Some(next.corruption(0, error.problem())));
                 }
-                _ => return Ok(Some(segment.damage(stop, problem))),
+                _ => return Ok(Some(segment.corruption(stop, problem))),
             }
         }
         Ok(None)

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use crate::record::kind;
 use crate::segment::{Segment, Writer};
-use crate::{Damage, Mark, Offset, Position, StoredEvent};
+use crate::{Corruption, Mark, Offset, Position, StoredEvent};
 
 /// Where to find one event, even after compaction has moved it.
 #[derive(Clone, Debug)]
-pub struct Address {
+pub struct EventAddress {
     /// The topic's key.
     pub topic: Arc<str>,
     /// The event's offset in it.
@@ -19,29 +19,29 @@ pub struct Address {
 
 /// Which events a scan reads.
 #[derive(Debug)]
-pub enum Route {
-    /// All events after this mark, which is the end of a frame, at or beyond [`Log::whole_from`](crate::Log::whole_from).
+pub enum ScanRequest {
+    /// All events after this mark, which is the end of a frame, at or beyond [`Log::retention_floor`](crate::Log::retention_floor).
     After(Mark),
     /// The events at these addresses that the log still holds. The list is in log order, and is not
     /// empty.
-    Through(Vec<Address>),
+    Addresses(Vec<EventAddress>),
 }
 
-/// The events that one scan found: the first part of what its [`Route`] asked for.
+/// The events that one scan found: the first part of what its [`ScanRequest`] asked for.
 #[derive(Debug)]
-pub struct Stretch {
+pub struct ScanResult {
     /// The events, in log order. There may be none.
     pub events: Vec<StoredEvent>,
-    /// Where the scan stopped. For [`Route::Through`] only the position is set.
+    /// Where the scan stopped. For [`ScanRequest::Addresses`] only the position is set.
     pub end: Mark,
 }
 
-impl Route {
+impl ScanRequest {
     /// The segment that the scan starts in. Compaction may have merged it into a later file.
     pub(crate) fn first_segment(&self) -> u32 {
         match self {
             Self::After(mark) => mark.position.segment(),
-            Self::Through(addresses) => addresses[0].position.segment(),
+            Self::Addresses(addresses) => addresses[0].position.segment(),
         }
     }
 
@@ -57,12 +57,12 @@ impl Route {
         &self,
         sealed: &[Arc<Segment>],
         bytes_max: usize,
-    ) -> Result<Stretch, Damage> {
+    ) -> Result<ScanResult, Corruption> {
         let from =
             |segment: u32| &sealed[sealed.partition_point(|file| file.id.segment < segment)..];
         match self {
             Self::After(mark) => scan(from(self.first_segment()), *mark, bytes_max),
-            Self::Through(addresses) => {
+            Self::Addresses(addresses) => {
                 let last = sealed.last().map_or(0, |file| file.id.segment);
                 let sealed_count = addresses.partition_point(|it| it.position.segment() <= last);
                 fetch(&addresses[..sealed_count.max(1)], bytes_max, |address| {
@@ -77,10 +77,14 @@ impl Route {
         }
     }
 
-    pub(crate) fn read_active(&self, writer: &Writer, bytes_max: usize) -> Result<Stretch, Damage> {
+    pub(crate) fn read_active(
+        &self,
+        writer: &Writer,
+        bytes_max: usize,
+    ) -> Result<ScanResult, Corruption> {
         match self {
             Self::After(mark) => scan(std::slice::from_ref(writer.segment()), *mark, bytes_max),
-            Self::Through(addresses) => fetch(addresses, bytes_max, |address| {
+            Self::Addresses(addresses) => fetch(addresses, bytes_max, |address| {
                 let mut runs = writer.index().runs(&address.topic);
                 Ok(runs.find_map(|run| run.frame_start(address.offset)).map(|at| writer.event(at)))
             }),
@@ -89,15 +93,19 @@ impl Route {
 }
 
 /// If corruption follows some valid frames, those are returned, and the next scan reports it.
-fn scan(segments: &[Arc<Segment>], after: Mark, bytes_max: usize) -> Result<Stretch, Damage> {
-    let (mut result, mut bytes) = (Stretch { events: Vec::new(), end: after }, 0);
+fn scan(
+    segments: &[Arc<Segment>],
+    after: Mark,
+    bytes_max: usize,
+) -> Result<ScanResult, Corruption> {
+    let (mut result, mut bytes) = (ScanResult { events: Vec::new(), end: after }, 0);
     for segment in segments {
         let mut at = after.position.max(segment.position(0)).at();
         while at < segment.len() {
             if bytes >= bytes_max {
                 return Ok(result);
             }
-            let frame = segment.frame(at).map_err(|error| segment.damage(at, error.problem()));
+            let frame = segment.frame(at).map_err(|error| segment.corruption(at, error.problem()));
             let read = frame.and_then(|frame| {
                 let is_event = frame.header().kind == kind::EVENT;
                 Ok((frame, is_event.then(|| segment.event(at)).transpose()?))
@@ -105,7 +113,7 @@ fn scan(segments: &[Arc<Segment>], after: Mark, bytes_max: usize) -> Result<Stre
             let (frame, event) = match read {
                 Ok(read) => read,
                 Err(_) if bytes > 0 => return Ok(result),
-                Err(damage) => return Err(damage),
+                Err(corruption) => return Err(corruption),
             };
             result.events.extend(event);
             result.end = frame.mark();
@@ -116,11 +124,11 @@ fn scan(segments: &[Arc<Segment>], after: Mark, bytes_max: usize) -> Result<Stre
 }
 
 fn fetch(
-    addresses: &[Address],
+    addresses: &[EventAddress],
     bytes_max: usize,
-    find: impl Fn(&Address) -> Result<Option<StoredEvent>, Damage>,
-) -> Result<Stretch, Damage> {
-    let (mut result, mut bytes) = (Stretch { events: Vec::new(), end: Mark::default() }, 0);
+    find: impl Fn(&EventAddress) -> Result<Option<StoredEvent>, Corruption>,
+) -> Result<ScanResult, Corruption> {
+    let (mut result, mut bytes) = (ScanResult { events: Vec::new(), end: Mark::default() }, 0);
     for address in addresses {
         let event = find(address)?;
         bytes += event.as_ref().map_or(0, StoredEvent::stored_bytes);

@@ -15,7 +15,7 @@ use crate::file_id::FileId;
 use crate::frame::{self, Content, Frame, FrameError, Header};
 use crate::index::{Index, OpenIndex};
 use crate::record::kind;
-use crate::{ArchivedEvent, Corrections, Damage, Disk, Epoch, Event, Mark, Position};
+use crate::{ArchivedEvent, ClockCorrections, Corruption, Disk, Epoch, Event, Mark, Position};
 
 pub(crate) struct Segment {
     pub(crate) id: FileId,
@@ -23,18 +23,23 @@ pub(crate) struct Segment {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) mapping: Mapping,
     /// The clock corrections of the segment's log.
-    pub(crate) corrections: Corrections,
+    pub(crate) corrections: ClockCorrections,
     /// How much is on disk. Only the thread that syncs uses it.
     synced: AtomicUsize,
     /// Whether retention has dropped the file from the log.
     retired: AtomicBool,
     /// The index as the writer left it, until a helper thread turns it into `index`.
     open_index: Mutex<Option<OpenIndex>>,
-    index: OnceLock<Result<Index, Damage>>,
+    index: OnceLock<Result<Index, Corruption>>,
 }
 
 impl Segment {
-    fn new(disk: &Arc<dyn Disk>, corrections: &Corrections, id: FileId, mapping: Mapping) -> Self {
+    fn new(
+        disk: &Arc<dyn Disk>,
+        corrections: &ClockCorrections,
+        id: FileId,
+        mapping: Mapping,
+    ) -> Self {
         Self {
             id,
             name: id.name(),
@@ -50,7 +55,7 @@ impl Segment {
 
     pub(crate) fn open(
         disk: &Arc<dyn Disk>,
-        corrections: &Corrections,
+        corrections: &ClockCorrections,
         id: FileId,
     ) -> io::Result<Self> {
         Ok(Self::new(disk, corrections, id, disk.open(&id.name())?))
@@ -68,8 +73,8 @@ impl Segment {
         self.position(self.len())
     }
 
-    pub(crate) fn damage(&self, at: usize, problem: &'static str) -> Damage {
-        Damage { file: self.disk.path(&self.name), at, problem }
+    pub(crate) fn corruption(&self, at: usize, problem: &'static str) -> Corruption {
+        Corruption { file: self.disk.path(&self.name), at, problem }
     }
 
     /// The frame that starts at `at`, if it is valid and belongs there.
@@ -109,21 +114,21 @@ impl Segment {
     }
 
     /// The event at `at`, validated. Reading it may wait for the disk.
-    pub(crate) fn event(self: &Arc<Self>, at: usize) -> Result<StoredEvent, Damage> {
+    pub(crate) fn event(self: &Arc<Self>, at: usize) -> Result<StoredEvent, Corruption> {
         match self.frame(at).and_then(Frame::content) {
             Ok(Content::Event(_)) => Ok(StoredEvent { segment: Arc::clone(self), at: at as u32 }),
-            Ok(_) => Err(self.damage(at, "the frame should hold an event")),
-            Err(error) => Err(self.damage(at, error.problem())),
+            Ok(_) => Err(self.corruption(at, "the frame should hold an event")),
+            Err(error) => Err(self.corruption(at, error.problem())),
         }
     }
 
     /// The index of a sealed segment. The first call loads or builds it, and so may block.
-    pub(crate) fn index(&self) -> Result<&Index, Damage> {
+    pub(crate) fn index(&self) -> Result<&Index, Corruption> {
         let index = self.index.get_or_init(|| {
             let open = self.open_index.lock().expect("nothing panics under the lock").take();
             Index::load_or_build(self, open)
         });
-        index.as_ref().map_err(Damage::clone)
+        index.as_ref().map_err(Corruption::clone)
     }
 
     /// Syncs everything published so far. Returns the position at which that ends.
@@ -155,7 +160,7 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn create(
         disk: &Arc<dyn Disk>,
-        corrections: &Corrections,
+        corrections: &ClockCorrections,
         id: FileId,
         capacity: usize,
     ) -> io::Result<Self> {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_core::lite::task::reply_path;
-use millrace_core::lite::{Lite, LitePoll, Reading, StoredEntry};
+use millrace_core::lite::{Lite, LitePoll, ReadMode, StoredEntry};
 use millrace_core::{ApiError, ErrorCode, Parser, Parts, Request, is_json};
 use millrace_gateway::Context;
 use millrace_gateway::payload::CONTENT_TYPE;
@@ -87,7 +87,7 @@ impl ReplyReader {
 
     async fn read_batch(&self, tenant: &str) -> Result<(), ApiError> {
         let (core, operator) = (&self.cx.core, self.cx.operator(tenant));
-        let (lite, reading) = (Lite::task_replies(), Reading::Peek);
+        let (lite, reading) = (Lite::task_replies(), ReadMode::Peek);
         let entries = core.poll_lite(
             &operator,
             LitePoll { lite, reading, max: 256, timeout_ms: POLL_TIMEOUT_MS },
@@ -104,7 +104,8 @@ impl ReplyReader {
             last_applied = Some(entry.offset());
         }
         if let Some(last_applied) = last_applied {
-            core.request(&operator, Request::PassLite(Lite::task_replies(), last_applied)).await?;
+            core.request(&operator, Request::AdvanceLite(Lite::task_replies(), last_applied))
+                .await?;
         }
         outcome
     }

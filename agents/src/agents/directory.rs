@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_core::lite::{Lite, Traffic};
+use millrace_core::lite::{Lite, SessionLiteKind};
 use millrace_core::{ApiError, ErrorCode, Fields, Name, Parser, Request, Verb};
 use millrace_frontend::{Principal, Response, split_key};
 use millrace_gateway::{Context, Exchange, Table};
@@ -43,7 +43,7 @@ pub(super) fn parse_id(fields: &Fields<'_>, field: &str) -> Result<String, ApiEr
 }
 
 pub(super) fn prompt_topic(agent: &str) -> Result<Lite, ApiError> {
-    Lite::of_session(Traffic::Prompts, agent)
+    Lite::of_session(SessionLiteKind::Prompts, agent)
 }
 
 pub(super) struct Directory {
@@ -99,7 +99,8 @@ impl Directory {
         self.fetch_owned(&principal, &id).await?;
         self.cx.submit(&principal, Request::OpenLite(prompt_topic(&id)?)).await?;
         self.agents.put(&principal.key(&id), &agent).await?;
-        let (prompts, answers) = (Traffic::Prompts.parent(), Traffic::Answers.parent());
+        let (prompts, answers) =
+            (SessionLiteKind::Prompts.parent(), SessionLiteKind::Answers.parent());
         Ok(Response::ok(json!({"parent": prompts, "clientParent": answers})))
     }
 

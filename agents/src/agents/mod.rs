@@ -18,14 +18,14 @@ use self::sessions::Sessions;
 use self::streams::Streams;
 
 /// The service that keeps agents and their sessions.
-pub struct Agents {
+pub struct AgentService {
     cx: Rc<Context>,
     directory: Rc<Directory>,
     sessions: Rc<Sessions>,
     streams: Streams,
 }
 
-impl Service for Agents {
+impl Service for AgentService {
     #[rustfmt::skip]
     fn routes(routes: &mut Routes<'_, Self>) {
         use {Port::*, RouteKind::*};

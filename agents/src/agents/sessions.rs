@@ -97,7 +97,7 @@ impl Sessions {
     /// evenly.
     pub(super) async fn recommend(&self, _: &Exchange) -> Result<Response, ApiError> {
         let config = &self.cx.config;
-        let urls = Vec::from_iter(config.cluster.iter().flat_map(|it| it.status.able_urls()));
+        let urls = Vec::from_iter(config.cluster.iter().flat_map(|it| it.status.ready_urls()));
         Ok(Response::ok(json!({"instanceUrl": fastrand::choice(&urls).unwrap_or(&config.url)})))
     }
 

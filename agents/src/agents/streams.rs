@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use millrace_core::lite::{Lite, LitePoll, Reading, StoredEntry, Traffic};
+use millrace_core::lite::{Lite, LitePoll, ReadMode, SessionLiteKind, StoredEntry};
 use millrace_core::{
     Answer, ApiError, Caller, ErrorCode, Frame, FrameKind, Name, Offset, Parser, Parts, Request,
     Verb,
@@ -129,7 +129,7 @@ impl Streams {
             let wait =
                 if remaining.is_zero() { POLL_TIME_MAX } else { remaining.min(POLL_TIME_MAX) };
             let entries =
-                self.read(exchange, &operator, answers, Reading::After(after), wait).await?;
+                self.read(exchange, &operator, answers, ReadMode::After(after), wait).await?;
             if entries.is_empty() {
                 self.sessions.check_open(&exchange.principal(), exchange.param(0))?;
             }
@@ -175,7 +175,7 @@ impl Streams {
         let _lock = lock_session(&self.subscribed, &key, "the session has a subscriber").await?;
         exchange.open_stream();
         let relay = async {
-            let (mut reading, mut after) = (Reading::Peek, Offset(0));
+            let (mut reading, mut after) = (ReadMode::Peek, Offset(0));
             loop {
                 let caller = exchange.principal().caller;
                 let entries = self.read(exchange, &caller, &chunks, reading, POLL_TIME_MAX).await?;
@@ -186,11 +186,14 @@ impl Streams {
                 if is_done {
                     // Advance first, so that a client which disconnects right after these lines
                     // does not get them again.
-                    self.cx.core.request(&caller, Request::PassLite(chunks.clone(), after)).await?;
+                    self.cx
+                        .core
+                        .request(&caller, Request::AdvanceLite(chunks.clone(), after))
+                        .await?;
                     return Ok::<_, ApiError>(lines);
                 }
                 exchange.send(lines).await?;
-                reading = if entries.is_empty() { reading } else { Reading::After(after) };
+                reading = if entries.is_empty() { reading } else { ReadMode::After(after) };
             }
         };
         exchange.send_last(
@@ -218,7 +221,7 @@ impl Streams {
                 principal.check_owner("sessionId", &session.owner)?;
             }
         }
-        Ok((Lite::of_session(Traffic::Chunks, id)?, session))
+        Ok((Lite::of_session(SessionLiteKind::Chunks, id)?, session))
     }
 
     async fn head_offset(&self, caller: &Caller, lite: &Lite) -> Result<Offset, ApiError> {
@@ -233,18 +236,18 @@ impl Streams {
         exchange: &Exchange,
         caller: &Caller,
         lite: &Lite,
-        reading: Reading,
+        reading: ReadMode,
         wait: Duration,
     ) -> Result<Vec<StoredEntry>, ApiError> {
         let timeout_ms = wait.as_millis() as u64 + 1;
         let poll = LitePoll { lite: lite.clone(), reading, max: POLL_CHUNKS_MAX, timeout_ms };
-        Ok(exchange.while_connected(self.cx.core.poll_lite(caller, poll)).await??)
+        exchange.while_connected(self.cx.core.poll_lite(caller, poll)).await?
     }
 }
 
 fn answer_topic(Session { client, generation, .. }: &Session) -> Result<Lite, ApiError> {
     let suffix = if *generation == 0 { String::new() } else { format!("~{generation}") };
-    Ok(Lite::of_session(Traffic::Answers, &format!("{client}{suffix}"))?)
+    Lite::of_session(SessionLiteKind::Answers, &format!("{client}{suffix}"))
 }
 
 /// Encodes the wanted chunks in `entries`, up to the last chunk of an answer, and returns whether

@@ -51,7 +51,7 @@ impl Worker {
 }
 
 /// The service that keeps connectors and assigns them to workers.
-pub struct Connectors {
+pub struct ConnectorService {
     /// Lets a handler, which has only `&self`, spawn tasks that own the service.
     this: Weak<Self>,
     cx: Rc<Context>,
@@ -65,7 +65,7 @@ pub struct Connectors {
     scheduling_lock: Mutex<()>,
 }
 
-impl Service for Connectors {
+impl Service for ConnectorService {
     #[rustfmt::skip]
     fn routes(routes: &mut Routes<'_, Self>) {
         use {Port::*, RouteKind::*};
@@ -106,7 +106,7 @@ impl Service for Connectors {
     }
 }
 
-impl Connectors {
+impl ConnectorService {
     fn live_workers(&self, prefix: &str) -> Vec<(String, Rc<Worker>)> {
         self.workers.select(prefix, |_, age| age < self.cx.config.worker_liveness)
     }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::placement::{preferred_worker, should_move};
-use super::{Connectors, Worker};
+use super::{ConnectorService, Worker};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(7);
 /// A worker is removed after this many liveness timeouts without a heartbeat.
@@ -57,7 +57,7 @@ struct Plan {
     start: Vec<String>,
 }
 
-impl Connectors {
+impl ConnectorService {
     pub(super) async fn schedule(&self) -> Result<(), ApiError> {
         let _lock = self.scheduling_lock.lock().await;
         if !self.cx.is_leader() {

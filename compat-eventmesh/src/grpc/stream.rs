@@ -8,7 +8,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_core::{Admission, ApiError, Delivery, DeliveryId, DeliveryUpdate, Name, Request};
+use millrace_core::{
+    ApiError, ConnectionPermit, Delivery, DeliveryId, DeliveryUpdate, Name, Request,
+};
 use millrace_frontend::Principal;
 use millrace_gateway::DeliveryStream;
 use millrace_gateway::payload::{CORRELATION_ID, json_of};
@@ -60,7 +62,7 @@ struct Member<'a> {
     sends_acks: bool,
     /// Set by the first subscription that succeeds.
     deliveries: Option<DeliveryStream<'a>>,
-    _permit: Option<Admission>,
+    _permit: Option<ConnectionPermit>,
 }
 
 impl Call {

@@ -8,7 +8,7 @@ use millrace_gateway::Exchange;
 use millrace_gateway::payload::reply_timeout_ms;
 use serde_json::json;
 
-use super::Legacy;
+use super::LegacyService;
 use super::errors::RetCode;
 use super::message::{Message, parse_cloud_event};
 
@@ -17,7 +17,7 @@ const FIELDS_MAX: usize = 256;
 /// On success, this holds the `retMsg` if it differs from the default.
 type FormResult = Result<Option<String>, ApiError>;
 
-impl Legacy {
+impl LegacyService {
     pub(super) async fn serve_form(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let text = str::from_utf8(&exchange.request.body).ok();
         let text =

@@ -20,7 +20,7 @@ use crate::subscribers::{
 };
 
 /// The service for legacy HTTP and gRPC clients, which share one table of subscribers.
-pub struct Legacy {
+pub struct LegacyService {
     cx: Rc<Context>,
     subscribers: Rc<Subscribers>,
 }
@@ -63,7 +63,7 @@ impl<'a> WebhookRequest<'a> {
     }
 }
 
-impl Service for Legacy {
+impl Service for LegacyService {
     #[rustfmt::skip]
     fn routes(routes: &mut Routes<'_, Self>) {
         use {Port::*, RouteKind::*};
@@ -83,7 +83,7 @@ impl Service for Legacy {
     }
 }
 
-impl Legacy {
+impl LegacyService {
     pub(super) async fn publish(&self, exchange: &Exchange) -> Result<Response, ApiError> {
         let (mut parser, bytes_max) = (Parser::default(), self.cx.event_bytes_max());
         let body = parser.parse(&exchange.request.body)?;

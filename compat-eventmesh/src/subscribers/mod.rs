@@ -229,7 +229,7 @@ impl Subscribers {
                 self.cx.submit(principal, request).await?;
                 added.extend((!existing.contains_key(item.name())).then(|| item.topics.clone()));
             }
-            Ok(self.rows.put(&key, &row).await?)
+            self.rows.put(&key, &row).await
         };
         let outcome = apply.await;
         for topics in added.into_iter().filter(|_| outcome.is_err()) {

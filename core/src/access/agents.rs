@@ -5,7 +5,7 @@
 //! user registered an agent, so each chunk is also tagged with the user who wrote it.
 
 use super::{Caller, Verb, forbidden};
-use crate::lite::{Content, Entry, Lite, Traffic, task};
+use crate::lite::{Content, Entry, Lite, SessionLiteKind, task};
 use crate::{ApiError, EventBuf, Frame, FrameKind, Name, Parser};
 
 impl Caller {
@@ -15,11 +15,10 @@ impl Caller {
         if self.name().is_none() || lite.is_from_session {
             return Ok(());
         }
-        let routes = match (lite.traffic(), verb) {
-            (Some(Traffic::Prompts), Verb::Publish) | (Some(Traffic::Answers), Verb::Subscribe) => {
-                "/session/stream"
-            }
-            (Some(Traffic::Chunks), _) => "/session/publish and /session/subscribe",
+        let routes = match (lite.session_kind(), verb) {
+            (Some(SessionLiteKind::Prompts), Verb::Publish)
+            | (Some(SessionLiteKind::Answers), Verb::Subscribe) => "/session/stream",
+            (Some(SessionLiteKind::Chunks), _) => "/session/publish and /session/subscribe",
             _ => return Ok(()),
         };
         let (parent, name) = (lite.parent(), lite.name());
@@ -29,7 +28,9 @@ impl Caller {
     /// Refuses a chunk whose writer may not act as the session's agent. Tags an accepted entry with
     /// its writer.
     pub(super) fn authorize_chunk(&self, lite: &Lite, entry: &mut Entry) -> Result<(), ApiError> {
-        let Some(user) = self.name().filter(|_| lite.traffic() == Some(Traffic::Answers)) else {
+        let Some(user) =
+            self.name().filter(|_| lite.session_kind() == Some(SessionLiteKind::Answers))
+        else {
             return Ok(());
         };
         let parser = &mut Parser::default();
@@ -37,9 +38,10 @@ impl Caller {
             && let Frame { kind: FrameKind::Chunk, parts, .. } = Frame::decode(&mut &bytes[..])?
             && let Some((agent, _)) = parts.get("sid").and_then(|id| id.rsplit_once(':'))
         {
-            self.check_lite(Verb::Subscribe, &Lite::of_session(Traffic::Prompts, agent)?).map_err(
-                |it| forbidden(format!("only the session's agent may write its chunks: {it}")),
-            )?;
+            self.check_lite(Verb::Subscribe, &Lite::of_session(SessionLiteKind::Prompts, agent)?)
+                .map_err(|it| {
+                forbidden(format!("only the session's agent may write its chunks: {it}"))
+            })?;
         }
         entry.set_owner(parser, user.as_str())
     }

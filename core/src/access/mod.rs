@@ -18,7 +18,7 @@ pub use self::identity::ForwardedIdentity;
 pub(crate) use self::rules::View;
 pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
-pub use self::tenant::{Admission, Quota, Tenant};
+pub use self::tenant::{ConnectionPermit, Quota, Tenant};
 use crate::lite::Lite;
 use crate::{ApiError, ErrorCode, EventBuf, Millis, Name, Pattern, Request, Topics};
 
@@ -64,7 +64,7 @@ impl Caller {
 
     /// Returns the same user with no rights.
     #[must_use]
-    pub fn stripped(&self) -> Self {
+    pub fn without_rights(&self) -> Self {
         let key = self.name().cloned().unwrap_or_else(|| Name::from_key(""));
         let user = Some(User { key, rules: Vec::new() });
         Self(Some(Arc::new(Identity { tenant: self.tenant().cloned(), user })))
@@ -177,7 +177,7 @@ impl Caller {
                     .or_else(|_| self.check_lite_rules(Verb::Publish, lite))?;
                 self.scope(&mut lite.parent);
             }
-            Request::PassLite(lite, _) => {
+            Request::AdvanceLite(lite, _) => {
                 self.check_lite(Verb::Subscribe, lite)?;
                 self.scope(&mut lite.parent);
             }
@@ -193,8 +193,8 @@ impl Caller {
             // A delivery id contains no name. The store checks who owns the delivery.
             Request::Ack(_) | Request::UpdateDelivery { .. } => {}
             _ if self.as_user().is_some() => return Err(forbidden("only an operator may do this")),
-            Request::BrowseLetters { topic, .. }
-            | Request::ReplayLetters { topic, .. }
+            Request::BrowseDeadLetters { topic, .. }
+            | Request::ReplayDeadLetters { topic, .. }
             | Request::DeleteTopic(topic)
             | Request::Limit { topic, .. }
             | Request::Follow(topic) => self.scope(topic),

@@ -12,7 +12,7 @@ use millrace_wal::{ArchivedEvent, record};
 use serde::{Deserialize, Serialize};
 
 use crate::event::subject_of;
-use crate::names::Followers;
+use crate::names::TopicsMap;
 use crate::{Name, Pattern, Topics};
 
 /// The action that a rule allows or denies.
@@ -64,12 +64,12 @@ impl Rule {
 #[derive(Default)]
 pub struct Rules {
     pub(super) list: Vec<Rule>,
-    by_topic: Followers<Vec<usize>>,
+    by_topic: TopicsMap<Vec<usize>>,
 }
 
 impl FromIterator<Rule> for Rules {
     fn from_iter<T: IntoIterator<Item = Rule>>(rules: T) -> Self {
-        let (list, mut by_topic) = (Vec::from_iter(rules), Followers::<Vec<_>>::default());
+        let (list, mut by_topic) = (Vec::from_iter(rules), TopicsMap::<Vec<_>>::default());
         for (index, rule) in list.iter().enumerate() {
             by_topic.update(&rule.topics, |items| items.push(index));
         }
@@ -161,11 +161,11 @@ impl View {
         if deciding.is_empty() { Err(()) } else { Ok(Some(deciding.into())) }
     }
 
-    pub(crate) fn admits(&self, event: &ArchivedEvent<'_>) -> bool {
-        self.shows(Name::in_key(event.topic()), subject_of(event))
+    pub(crate) fn allows_event(&self, event: &ArchivedEvent<'_>) -> bool {
+        self.allows(Name::in_key(event.topic()), subject_of(event))
     }
 
-    pub(crate) fn shows(&self, topic: &str, subject: &str) -> bool {
+    pub(crate) fn allows(&self, topic: &str, subject: &str) -> bool {
         is_allowed(std::slice::from_ref(&self.0), Verb::Subscribe, topic, subject)
     }
 

@@ -44,7 +44,7 @@ pub(crate) struct QuotaCounter {
 
 /// Counts one connection against its tenant's quota until it is dropped.
 #[derive(Debug)]
-pub struct Admission(Arc<Tenant>);
+pub struct ConnectionPermit(Arc<Tenant>);
 
 impl QuotaCounter {
     fn new(key: &'static str) -> Self {
@@ -92,11 +92,11 @@ impl Tenant {
     }
 
     /// Counts a new connection, or refuses it if the tenant is at its quota.
-    pub fn connect(self: &Arc<Self>) -> Result<Admission, ApiError> {
+    pub fn connect(self: &Arc<Self>) -> Result<ConnectionPermit, ApiError> {
         let QuotaCounter { limit, used, .. } = &self.connections;
         let one_more = |used| (used < limit.load(Relaxed)).then_some(used + 1);
         used.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| self.connections.exceeded())?;
-        Ok(Admission(Arc::clone(self)))
+        Ok(ConnectionPermit(Arc::clone(self)))
     }
 
     pub(super) fn charge_events(&self, count: usize, now: Millis) -> Result<(), ApiError> {
@@ -125,7 +125,7 @@ impl PartialEq for Tenant {
 
 impl Eq for Tenant {}
 
-impl Drop for Admission {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.connections.used.fetch_sub(1, Relaxed);
     }

@@ -61,7 +61,7 @@ fn a_view_allows_the_same_events_as_a_scan_of_the_rules() {
             assert_eq!(caller.may(verb, &Name::from_key(&topic), &subject), is_allowed);
             if wanted.matches(&topic) && fits(&wanted_subject) {
                 let is_shown =
-                    view.as_ref().is_ok_and(|it| it.iter().all(|it| it.shows(&topic, &subject)));
+                    view.as_ref().is_ok_and(|it| it.iter().all(|it| it.allows(&topic, &subject)));
                 assert_eq!(is_shown, is_allowed, "seed {seed}: {subject:?} in {topic}");
             }
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use millrace_wal::{ArchivedEvent, Epoch, LooseEvent, Offset, StoredEvent};
+use millrace_wal::{ArchivedEvent, DetachedEvent, Epoch, Offset, StoredEvent};
 
 use crate::ids::{GroupId, InstanceId};
 use crate::{ApiError, ErrorCode, LogId, Name};
@@ -22,7 +22,7 @@ pub struct DeliveryId {
     pub(crate) epoch: Epoch,
     pub(crate) offset: Offset,
     /// For a replay, the offset of the dead letter.
-    pub(crate) letter: Option<Offset>,
+    pub(crate) dead_letter: Option<Offset>,
 }
 
 impl DeliveryId {
@@ -37,7 +37,7 @@ impl fmt::Display for DeliveryId {
         f.write_str("d")?;
         self.instance_id.iter().try_for_each(|instance_id| instance_id.fmt(f))?;
         write!(f, "-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
-        self.letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
+        self.dead_letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
     }
 }
 
@@ -56,7 +56,7 @@ impl FromStr for DeliveryId {
             group: GroupId(number()?.ok_or(())?),
             epoch: Epoch(number()?.ok_or(())?.try_into().map_err(drop)?),
             offset: Offset(number()?.ok_or(())?),
-            letter: number()?.map(Offset),
+            dead_letter: number()?.map(Offset),
         })
     }
 }
@@ -77,7 +77,7 @@ pub struct Delivery {
 pub(crate) enum DeliveredEvent {
     Stored(StoredEvent),
     /// A copy from the instance that owns the group.
-    Relayed(LooseEvent),
+    Relayed(DetachedEvent),
 }
 
 impl Delivery {
@@ -104,7 +104,7 @@ impl Delivery {
     /// letter added.
     pub fn write_event(&self, out: &mut Vec<u8>) {
         let json = self.event().json().as_bytes();
-        let letter = self.id.letter.and(self.event().letter());
+        let letter = self.id.dead_letter.and(self.event().letter());
         match letter.and_then(|letter| json.get(..letter.original_len as usize)) {
             Some(original) => {
                 out.extend_from_slice(original);

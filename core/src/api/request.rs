@@ -18,7 +18,7 @@ pub enum Request {
     /// entry.
     OpenLite(Lite),
     /// Moves a lite topic's position past this entry, after a peek.
-    PassLite(Lite, Offset),
+    AdvanceLite(Lite, Offset),
     /// Creates or updates a subscription.
     Subscribe(Box<Subscription>),
     /// Removes one subscription of a client, or all.
@@ -32,9 +32,9 @@ pub enum Request {
     /// Passes a reply to the request that waits for it.
     Reply { correlation: Name, event: EventBuf },
     /// Lists a topic's unreplayed dead letters, starting after the offset `after`.
-    BrowseLetters { topic: Name, after: Offset, max: usize },
+    BrowseDeadLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
-    ReplayLetters { topic: Name, max: usize },
+    ReplayDeadLetters { topic: Name, max: usize },
     /// Lists topics, rate limits or subscriptions.
     List(Box<Listing>),
     /// Sets a topic's rate limit, or removes it. The answer is a count of one if the topic had a

@@ -42,11 +42,11 @@ impl BackendOffset {
     }
 
     /// Like [`Self::of`], but for a dead letter returns the offset of the original event.
-    pub(crate) fn behind(event: &ArchivedEvent<'_>) -> Option<Self> {
+    pub(crate) fn of_original(event: &ArchivedEvent<'_>) -> Option<Self> {
         Self::of(event).or_else(|| Self::read(event, ORIGINAL_OFFSET_ATTRIBUTE))
     }
 
-    pub(crate) fn note_in_letter(self, dead_letter: &mut EventBuf) {
+    pub(crate) fn add_to_dead_letter(self, dead_letter: &mut EventBuf) {
         self.write(dead_letter, ORIGINAL_OFFSET_ATTRIBUTE);
     }
 

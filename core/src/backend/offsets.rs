@@ -75,14 +75,14 @@ impl PartitionOffsets {
     }
 
     /// The next offset of each partition that is at least partly read.
-    pub(crate) fn origins(&self) -> impl Iterator<Item = BackendOffset> {
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = BackendOffset> {
         let begun = self.0.iter().filter(|(_, next)| **next > 0);
         begun.map(|(&partition, &offset)| BackendOffset { partition, offset })
     }
 
     pub(crate) fn write(&self, out: &mut String) {
         let mut number = itoa::Buffer::new();
-        for (index, BackendOffset { partition, offset }) in self.origins().enumerate() {
+        for (index, BackendOffset { partition, offset }) in self.offsets().enumerate() {
             out.extend([if index > 0 { "-" } else { "" }, number.format(partition), "_"]);
             out.push_str(number.format(offset));
         }

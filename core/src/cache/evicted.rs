@@ -101,12 +101,12 @@ impl Evicted {
         from: (usize, u64),
         max: usize,
         key_of: impl FnOnce(usize) -> String,
-    ) -> Option<(record::Evicted, (usize, u64))> {
+    ) -> Option<(record::SubjectsEvicted, (usize, u64))> {
         let (&topic, missing) = self.topics.range(from.0..).next()?;
         let mut hashes =
             missing.subjects.range(if topic == from.0 { from.1 } else { 0 }..).copied();
         let Location { position, offset, time_ms } = missing.newest;
-        let record = record::Evicted {
+        let record = record::SubjectsEvicted {
             topic: key_of(topic),
             subjects: hashes.by_ref().take(max).collect(),
             has_others: missing.has_others,
@@ -117,7 +117,7 @@ impl Evicted {
         Some((record, hashes.next().map_or((topic + 1, 0), |hash| (topic, hash))))
     }
 
-    pub(crate) fn restore(&mut self, topic: usize, stored: &record::Evicted) {
+    pub(crate) fn restore(&mut self, topic: usize, stored: &record::SubjectsEvicted) {
         let (position, offset) = (Position(stored.position), Offset(stored.offset));
         let newest = Location { position, offset, time_ms: stored.time_ms };
         self.extend(topic, stored.subjects.iter().copied(), stored.has_others, newest);

@@ -16,7 +16,7 @@ mod superseded;
 mod tests;
 mod walk;
 
-use millrace_wal::{ArchivedEvent, Corrections, Offset, Position, record};
+use millrace_wal::{ArchivedEvent, ClockCorrections, Offset, Position, record};
 
 pub(crate) use self::drops::{DropCause, DueDrops};
 use self::event_list::{Entry, EventLists};
@@ -74,7 +74,7 @@ pub(crate) struct Cache {
     known_from: Position,
     usage: Usage,
     /// The log's corrections, without which a stored time may be from a wrong clock.
-    corrections: Corrections,
+    corrections: ClockCorrections,
 }
 
 impl Cache {
@@ -222,12 +222,12 @@ impl Cache {
     }
 
     /// Drops a slice of the history that is over its size or, if `now_ms` is given, too old. History
-    /// before `whole_from` goes too, since retention may have removed it. Returns whether more is due.
+    /// before `retention_floor` goes too, since retention may have removed it. Returns whether more is due.
     pub(crate) fn expire(
         &mut self,
         broker: &Broker,
         now_ms: Option<u64>,
-        whole_from: Position,
+        retention_floor: Position,
         stats: &Stats,
     ) -> bool {
         let (config, usage) = (&broker.config, &mut self.usage);
@@ -241,7 +241,7 @@ impl Cache {
             let is_over = self.usage.history_events > history_events_max;
             (is_over || now_ms.is_some())
                 && self.expire_oldest(|position, arrival_ms| {
-                    let is_old = position <= whole_from
+                    let is_old = position <= retention_floor
                         || now_ms.is_some_and(|now| arrival_ms + config.cache_expiry_ms <= now);
                     stats.history_evicted.add((is_over && !is_old).into());
                     is_over || is_old
@@ -384,7 +384,7 @@ impl Cache {
     }
 
     /// Ends a replay that began at `start`.
-    pub(crate) fn finish_replay(&mut self, start: Position, corrections: &Corrections) {
+    pub(crate) fn finish_replay(&mut self, start: Position, corrections: &ClockCorrections) {
         self.current.sort();
         (self.history_from, self.known_from) = (start, start);
         self.corrections = corrections.clone();

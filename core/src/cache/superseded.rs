@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use millrace_wal::{Corrections, Position};
+use millrace_wal::{ClockCorrections, Position};
 
 use super::subjects::{Location, SubjectId};
 
@@ -79,7 +79,7 @@ impl SupersededEvents {
         &mut self,
         subjects: usize,
         now_ms: u64,
-        corrections: &Corrections,
+        corrections: &ClockCorrections,
     ) -> Option<SupersededEvent> {
         let is_full = self.order.len() > EVENTS_MAX + subjects;
         let key = self.order.pop_front_if(|key| {

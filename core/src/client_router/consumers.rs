@@ -241,9 +241,15 @@ impl<Tag: Copy> Consumers<Tag> {
     }
 
     /// Passes on to a client's other logs that it has responded to a delivery.
-    pub(super) fn on_answered(&self, client: &Name, log: LogId, age_ms: u64, cx: &mut Context) {
+    pub(super) fn on_client_responded(
+        &self,
+        client: &Name,
+        log: LogId,
+        age_ms: u64,
+        cx: &mut Context,
+    ) {
         for other in self.client_logs.get(client).into_iter().flatten().filter(|it| **it != log) {
-            cx.command(*other, Command::Answered(client.clone(), age_ms));
+            cx.command(*other, Command::ClientResponded(client.clone(), age_ms));
         }
     }
 
@@ -350,14 +356,15 @@ impl<Tag: Copy> Consumers<Tag> {
         let next =
             consumer.ready.iter().position(|log| consumer.isolated_to.is_none_or(|it| it == *log));
         let Some(log) = next.and_then(|index| consumer.ready.remove(index)) else { return };
-        let has_company = matches!(&consumer.kind, Kind::Poll(poll) if !poll.found.is_empty());
+        let has_other_deliveries =
+            matches!(&consumer.kind, Kind::Poll(poll) if !poll.found.is_empty());
         if !consumer.attached.contains(&log) {
             consumer.attached.push(log);
         }
         consumer.state = State::Fetching;
         let (caller, client) = (consumer.caller.clone(), consumer.client.clone());
         let consumer = Consumer { shard: cx.shard, id };
-        let fetch = Fetch { caller, client, consumer, events_max, bytes_max, has_company };
+        let fetch = Fetch { caller, client, consumer, events_max, bytes_max, has_other_deliveries };
         cx.command(log, Command::Fetch(fetch));
     }
 

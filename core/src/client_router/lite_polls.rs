@@ -76,23 +76,23 @@ impl LitePolls {
 
     fn end(&mut self, id: ConsumerId, answer: Result<Answer, ApiError>, cx: &mut Context) {
         if let Some(Waiting { request_id, lite, .. }) = self.waiting.remove(&id) {
-            send(LiteCommand::Abandon(lite.stream(), Consumer { shard: cx.shard, id }), cx);
+            send(LiteCommand::Cancel(lite.stream(), Consumer { shard: cx.shard, id }), cx);
             cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), answer);
         }
     }
 
     pub(super) fn on_entries<Tag>(
         &mut self,
-        (id, loan): (ConsumerId, Option<Name>),
+        (id, locked): (ConsumerId, Option<Name>),
         entries: Result<Vec<StoredEntry>, ApiError>,
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
         let waiting = self.waiting.remove(&id);
-        if let Some(stream) = loan {
+        if let Some(stream) = locked {
             let is_connected = waiting.as_ref().is_some_and(|it| out.is_connected(it.conn));
             let last = entries.iter().flatten().last().filter(|_| is_connected);
-            send(LiteCommand::Return(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
+            send(LiteCommand::Unlock(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
             // A half-closed client could still read the answer, and must not see entries that the
             // next poll also gets.
             if let Some(waiting) = waiting.as_ref().filter(|_| !is_connected) {

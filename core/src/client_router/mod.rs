@@ -20,8 +20,8 @@ use crate::access::ForwardedIdentity;
 use crate::cluster::ControlRequest;
 use crate::lite::task;
 use crate::message::{
-    Command, Context, IfUnknown, LetterScan, ListScan, LiteCommand, Notice, Registration, Reply,
-    ReplyCommand, ReturnTo, Subscriber, Write,
+    Command, Context, DeadLetterScan, IfUnknown, ListScan, LiteCommand, Notice, Registration,
+    Reply, ReplyCommand, ReturnTo, Subscriber, Write,
 };
 use crate::{
     Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Listing, LogId, Name, Parser,
@@ -155,21 +155,21 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 cx.write(cx.placement.log_of(&stream), Write::PublishLite(stream, vec![entry]), to);
             }
             Request::OpenLite(lite) => lite_polls::send(LiteCommand::Open(lite.stream(), to), cx),
-            Request::PassLite(lite, through) => {
-                lite_polls::send(LiteCommand::Pass(lite.stream(), through, to), cx);
+            Request::AdvanceLite(lite, through) => {
+                lite_polls::send(LiteCommand::Advance(lite.stream(), through, to), cx);
             }
 
             Request::List(listing) => start_listing(*listing, caller, to, cx)?,
             Request::DeleteTopic(topic) => {
                 cx.write(cx.placement.log_of(&topic), Write::DeleteTopic(topic), to);
             }
-            Request::BrowseLetters { topic, after, max } => {
-                let scan = LetterScan::browse(&topic, after, max);
-                cx.write(cx.placement.log_of(&topic), Write::ScanLetters(scan), to);
+            Request::BrowseDeadLetters { topic, after, max } => {
+                let scan = DeadLetterScan::browse(&topic, after, max);
+                cx.write(cx.placement.log_of(&topic), Write::ScanDeadLetters(scan), to);
             }
-            Request::ReplayLetters { topic, max } => {
-                let scan = LetterScan::replay(&topic, max);
-                cx.write(cx.placement.log_of(&topic), Write::ScanLetters(scan), to);
+            Request::ReplayDeadLetters { topic, max } => {
+                let scan = DeadLetterScan::replay(&topic, max);
+                cx.write(cx.placement.log_of(&topic), Write::ScanDeadLetters(scan), to);
             }
             Request::Follow(topic) => {
                 cx.write(cx.placement.log_of(&topic), Write::Follow(topic), to);
@@ -237,8 +237,10 @@ impl<Tag: Copy> ClientRouter<Tag> {
                     out.answer(request_id, answer);
                 }
             }
-            Notice::ReviewFeed(feed, caller) => self.feeds.reauthorize(feed, &caller, cx, out),
-            Notice::ReviewConsumer(id, caller) => self.consumers.reauthorize(id, caller, cx, out),
+            Notice::ReauthorizeFeed(feed, caller) => self.feeds.reauthorize(feed, &caller, cx, out),
+            Notice::ReauthorizeConsumer(id, caller) => {
+                self.consumers.reauthorize(id, caller, cx, out)
+            }
             Notice::Registered { topic, sequence, to } => {
                 self.publish_order.confirm(&topic, sequence, to, cx)
             }
@@ -250,11 +252,11 @@ impl<Tag: Copy> ClientRouter<Tag> {
             Notice::Fetched(consumer, log, fetched) => {
                 self.consumers.on_fetched(consumer, log, fetched, cx, out);
             }
-            Notice::Answered { client, log, age_ms } => {
-                self.consumers.on_answered(&client, log, age_ms, cx)
+            Notice::ClientResponded { client, log, age_ms } => {
+                self.consumers.on_client_responded(&client, log, age_ms, cx)
             }
-            Notice::Entries { poll, loan, entries } => {
-                self.lite_polls.on_entries((poll, loan), entries, cx, out)
+            Notice::Entries { poll, locked, entries } => {
+                self.lite_polls.on_entries((poll, locked), entries, cx, out)
             }
             Notice::Ready(consumer, log) => self.consumers.on_ready(consumer, log, cx, out),
             Notice::Watching { feed, log, feed_start } => {

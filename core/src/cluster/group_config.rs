@@ -83,7 +83,7 @@ impl GroupConfig {
     }
 
     /// Whether a client is a member.
-    pub fn seats(&self, client: &Name) -> bool {
+    pub fn has_member(&self, client: &Name) -> bool {
         self.members.iter().any(|member| member.client == *client)
     }
 }

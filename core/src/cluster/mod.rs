@@ -82,7 +82,7 @@ pub struct OwnedGroup {
     /// The group's position in each topic for which one is known.
     pub group_positions: BTreeMap<Name, GroupPosition>,
     /// The position in all its other topics.
-    pub otherwise: GroupPosition,
+    pub default_position: GroupPosition,
     /// True if no client requested this, so that there is no client to return an error to.
     pub is_takeover: bool,
 }
@@ -99,7 +99,7 @@ pub struct GroupReport {
     /// A position for each group and topic.
     pub group_positions: Vec<(GroupKey, Name, GroupPosition)>,
     /// The groups whose configs may have changed.
-    pub amended: Vec<GroupKey>,
+    pub changed_configs: Vec<GroupKey>,
     /// How many more reports it would take to cover all changes.
     pub reports_left: usize,
     /// The lag of each group on each topic.

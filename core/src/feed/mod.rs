@@ -60,7 +60,7 @@ pub struct StateOptions {
     /// The feed accepts a snapshot from which subjects were evicted.
     pub is_partial: bool,
     /// The feed resyncs when a subject expires.
-    pub hears_expiry: bool,
+    pub resyncs_on_expiry: bool,
 }
 
 /// What a feed is sent for each matching subject before new events.

@@ -22,7 +22,7 @@ impl Batch {
             consumer: fetch.consumer,
             events_left: fetch.events_max,
             bytes_left: fetch.bytes_max,
-            response_has_events: fetch.has_company,
+            response_has_events: fetch.has_other_deliveries,
             is_for_stream: fetch.is_for_stream(),
             deliveries: Vec::new(),
             isolation: Isolation::None,

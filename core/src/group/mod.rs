@@ -13,7 +13,7 @@ mod scheduler;
 mod window;
 
 use millrace_wal::record::{self, Progress};
-use millrace_wal::{Needs, Offset, Position, StoredEvent};
+use millrace_wal::{Offset, Position, RetainSet, StoredEvent};
 
 pub(crate) use self::backend_progress::BackendProgress;
 pub(crate) use self::batch::Batch;
@@ -23,10 +23,10 @@ use self::scheduler::Scheduler;
 pub(crate) use self::window::{DeadLetterReason, Recipient};
 use self::window::{Entry, State};
 use crate::access::View;
+use crate::api::DeliveredEvent;
 use crate::backend::is_for_snapshot;
 use crate::cluster::InstanceId;
 use crate::cluster::progress::GroupProgress;
-use crate::delivery::DeliveredEvent;
 use crate::event::subject_of;
 pub(crate) use crate::ids::GroupId;
 use crate::leases::Leases;
@@ -173,7 +173,7 @@ impl Group {
     }
 
     fn is_in_view(&self, event: &StoredEvent) -> bool {
-        self.view.as_ref().is_none_or(|view| view.shows(self.topic.as_str(), subject_of(event)))
+        self.view.as_ref().is_none_or(|view| view.allows(self.topic.as_str(), subject_of(event)))
     }
 
     fn accepts(&self, event: &StoredEvent, stats: &Stats) -> bool {
@@ -366,7 +366,7 @@ impl Group {
             }
             let (instance_id, log, group) = (self.instance_id, self.log, self.id());
             let (epoch, letter) = (entry.epoch, entry.dead_letter);
-            let id = DeliveryId { instance_id, log, group, epoch, offset, letter };
+            let id = DeliveryId { instance_id, log, group, epoch, offset, dead_letter: letter };
             let (topic, event) = (self.topic.clone(), DeliveredEvent::Stored(event.clone()));
             let sequence = leases.begin(isolation, self.limits().ack_timeout_ms, now.steady);
             let attempt = self.scheduler.lease(offset, member, batch, sequence, now.steady);
@@ -420,21 +420,21 @@ impl Group {
     }
 
     /// Adds the events that retention must keep for this group.
-    pub(crate) fn add_needs(&self, needs: &mut Needs) {
-        needs.keep(self.topic.key(), self.next..=Offset(u64::MAX), 0);
+    pub(crate) fn add_needs(&self, needs: &mut RetainSet) {
+        needs.add_range(self.topic.key(), self.next..=Offset(u64::MAX), 0);
         for run in self.scheduler.window().unsettled_runs(self.limits()) {
             if run.letter == 0 {
                 let last = run.first + u64::from(run.count) - 1;
-                needs.keep(self.topic.key(), Offset(run.first)..=Offset(last), 0);
+                needs.add_range(self.topic.key(), Offset(run.first)..=Offset(last), 0);
             } else {
                 let dead_letter = Offset(run.letter);
-                needs.keep(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
+                needs.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
             }
         }
     }
 
     fn backend_offset_of(&self, event: &StoredEvent) -> Option<BackendOffset> {
-        self.backend_progress.as_ref().and_then(|_| BackendOffset::behind(event))
+        self.backend_progress.as_ref().and_then(|_| BackendOffset::of_original(event))
     }
 
     pub(crate) fn has_backend_progress(&self) -> bool {

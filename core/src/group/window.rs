@@ -188,7 +188,7 @@ impl Window {
     /// The entry that a delivery id names, if that has had an attempt.
     pub(super) fn delivered(&self, id: DeliveryId) -> Option<&Entry> {
         let entry = self.get(id.offset)?;
-        let is_same = (entry.epoch, entry.dead_letter) == (id.epoch, id.letter);
+        let is_same = (entry.epoch, entry.dead_letter) == (id.epoch, id.dead_letter);
         (is_same && entry.attempts > 0).then_some(entry)
     }
 

@@ -26,7 +26,7 @@ pub const NOTES: [&str; 2] = [TOPIC, OWNER];
 
 /// The kinds of lite topic that agents and sessions use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Traffic {
+pub enum SessionLiteKind {
     /// The prompts for one agent.
     Prompts,
     /// The agents' chunks for one client.
@@ -35,7 +35,7 @@ pub enum Traffic {
     Chunks,
 }
 
-impl Traffic {
+impl SessionLiteKind {
     /// The parent topic of all lite topics of this kind.
     pub fn parent(self) -> &'static str {
         match self {
@@ -76,13 +76,16 @@ impl Lite {
 
     /// The lite topic of the agent, client or session with this id. Only the session routes may use
     /// it.
-    pub fn of_session(traffic: Traffic, id: &str) -> Result<Self, ApiError> {
-        let lite = Self::new(Name::from_key(traffic.parent()), &[traffic.prefix(), id].concat())?;
+    pub fn of_session(session_kind: SessionLiteKind, id: &str) -> Result<Self, ApiError> {
+        let lite = Self::new(
+            Name::from_key(session_kind.parent()),
+            &[session_kind.prefix(), id].concat(),
+        )?;
         Ok(Self { is_from_session: true, ..lite })
     }
 
-    pub(crate) fn traffic(&self) -> Option<Traffic> {
-        [Traffic::Prompts, Traffic::Answers, Traffic::Chunks]
+    pub(crate) fn session_kind(&self) -> Option<SessionLiteKind> {
+        [SessionLiteKind::Prompts, SessionLiteKind::Answers, SessionLiteKind::Chunks]
             .into_iter()
             .find(|it| self.parent.as_str() == it.parent() && self.name.starts_with(it.prefix()))
     }
@@ -271,7 +274,7 @@ pub struct LitePoll {
     /// The lite topic to read.
     pub lite: Lite,
     /// Where to read from.
-    pub reading: Reading,
+    pub reading: ReadMode,
     /// The most entries to return.
     pub max: usize,
     /// After this time, the poll is answered with no entries.
@@ -280,11 +283,11 @@ pub struct LitePoll {
 
 /// Where a poll reads, and what that does to the lite topic's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum ReadMode {
     /// Reads from the position, and moves it past the entries that are returned.
     Take,
     /// Reads from the position, which stays until a
-    /// [`Request::PassLite`](crate::Request::PassLite).
+    /// [`Request::AdvanceLite`](crate::Request::AdvanceLite).
     Peek,
     /// Reads the entries after this offset, and ignores the position.
     After(Offset),

@@ -17,14 +17,14 @@ use serde::{Deserialize, Serialize};
 pub use self::backend::{BackendRequest, Deferred, Publisher};
 pub(crate) use self::context::Context;
 pub(crate) use self::page::{Interest, Page, PageCursor, PageEnd, PageError, PageRequest};
-pub(crate) use self::scans::{LetterScan, ListScan, Purpose};
+pub(crate) use self::scans::{DeadLetterScan, ListScan, ScanMode};
 use crate::access::View;
 use crate::backend::{MirrorBatch, TopicOffsets};
 use crate::cluster::{ControlRequest, GroupQuery, OwnedGroup};
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
-use crate::lite::{Reading, StoredEntry};
+use crate::lite::{ReadMode, StoredEntry};
 use crate::{
     Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, LogId, Millis, Name,
     RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
@@ -80,7 +80,7 @@ pub(crate) enum Command {
     },
     /// The client has responded to a delivery from another log, which it was sent this many
     /// milliseconds ago.
-    Answered(Name, u64),
+    ClientResponded(Name, u64),
     /// The store answers with `Fetched`. The consumer keeps its client live from now until
     /// `Detach`.
     Fetch(Fetch),
@@ -107,7 +107,7 @@ pub(crate) enum Command {
         watcher: Watcher,
     },
     /// A client router has handled this many live events, and has credit for as many more.
-    Consumed(ShardId, usize),
+    Credit(ShardId, usize),
     /// The store answers with `Page`.
     Page(Box<PageRequest>),
     /// The adapter reports whether a mirror is behind its backend. Without a topic, it reports
@@ -124,17 +124,17 @@ pub(crate) enum LiteCommand {
     Open(Name, ReturnTo),
     /// The store answers with `Entries`, unless the fetch is cancelled while it waits.
     Fetch(LiteFetch),
-    Abandon(Name, Consumer),
+    Cancel(Name, Consumer),
     /// Unlocks the read position after a fetch. The client was sent the entries up to this offset.
-    Return(Name, Offset),
-    Pass(Name, Offset, ReturnTo),
+    Unlock(Name, Offset),
+    Advance(Name, Offset, ReturnTo),
 }
 
 #[derive(Debug)]
 pub(crate) struct LiteFetch {
     pub(crate) stream: Name,
     pub(crate) consumer: Consumer,
-    pub(crate) reading: Reading,
+    pub(crate) reading: ReadMode,
     pub(crate) max: usize,
     pub(crate) deadline: Millis,
 }
@@ -144,9 +144,9 @@ impl LiteCommand {
         match self {
             Self::Fetch(LiteFetch { stream, .. })
             | Self::Open(stream, _)
-            | Self::Abandon(stream, _)
-            | Self::Return(stream, _)
-            | Self::Pass(stream, ..) => stream,
+            | Self::Cancel(stream, _)
+            | Self::Unlock(stream, _)
+            | Self::Advance(stream, ..) => stream,
         }
     }
 }
@@ -160,7 +160,7 @@ impl From<LiteCommand> for Command {
 /// What a feed's cursor says about one log. At least one field is set.
 #[derive(Debug)]
 pub(crate) struct ResumeFrom {
-    pub(crate) place: Option<FeedPosition>,
+    pub(crate) position: Option<FeedPosition>,
     pub(crate) topic_offsets: Option<Arc<TopicOffsets>>,
 }
 
@@ -168,13 +168,13 @@ pub(crate) struct ResumeFrom {
 #[derive(Debug)]
 pub(crate) struct FeedStart {
     /// The cursor's position, or the log's head for a feed without a cursor.
-    pub(crate) place: Result<FeedPosition, Resync>,
+    pub(crate) position: Result<FeedPosition, Resync>,
     /// True if the position was found from the cursor's backend offsets, and may lie before them.
     pub(crate) is_early: bool,
     /// In a cluster, the backend offsets of the log's head.
     pub(crate) head: Option<TopicOffsets>,
     /// Why the feed cannot open.
-    pub(crate) refusal: Option<ApiError>,
+    pub(crate) error: Option<ApiError>,
 }
 
 /// A command that may have to wait for the log.
@@ -187,7 +187,7 @@ pub(crate) enum Write {
     Limit(Name, Option<RateLimit>),
     Seek { client: Name, topics: Topics, start: Start },
     DeleteTopic(Name),
-    ScanLetters(Box<LetterScan>),
+    ScanDeadLetters(Box<DeadLetterScan>),
     Follow(Name),
     Mirror(Box<MirrorBatch>),
     TakeOwnership(Arc<OwnedGroup>),
@@ -212,7 +212,7 @@ pub(crate) struct Fetch {
     pub(crate) events_max: usize,
     pub(crate) bytes_max: usize,
     /// True for a poll that already has deliveries from another log.
-    pub(crate) has_company: bool,
+    pub(crate) has_other_deliveries: bool,
 }
 
 impl Fetch {
@@ -260,8 +260,8 @@ pub(crate) enum Notice {
     Start(ConsumerId),
     /// The client router sends these two to itself when the rights of a feed's reader or of a
     /// consumer may have changed.
-    ReviewFeed(FeedId, Caller),
-    ReviewConsumer(ConsumerId, Caller),
+    ReauthorizeFeed(FeedId, Caller),
+    ReauthorizeConsumer(ConsumerId, Caller),
     /// Every client router gets this when a client's first subscription in a log is created, or its
     /// last is removed.
     Presence {
@@ -272,7 +272,7 @@ pub(crate) enum Notice {
     },
     Fetched(ConsumerId, LogId, Fetched),
     /// A client has responded to a delivery. The client router forwards this to its other logs.
-    Answered {
+    ClientResponded {
         client: Name,
         log: LogId,
         age_ms: u64,
@@ -284,10 +284,10 @@ pub(crate) enum Notice {
         topic: Option<Name>,
         is_stale: bool,
     },
-    /// If `loan` is set, that lite topic's read position is locked until a [`LiteCommand::Return`].
+    /// If `locked` is set, that lite topic's read position is locked until a [`LiteCommand::Unlock`].
     Entries {
         poll: ConsumerId,
-        loan: Option<Name>,
+        locked: Option<Name>,
         entries: Result<Vec<StoredEntry>, ApiError>,
     },
     Watching {

@@ -31,7 +31,7 @@ impl Interest {
     /// Applies the filter and the view to an event whose topic and subject are known to match.
     pub(crate) fn passes(&self, event: &StoredEvent, stats: &Stats) -> bool {
         self.selection.passes_filter(event, stats)
-            && self.view.as_ref().is_none_or(|it| it.admits(event))
+            && self.view.as_ref().is_none_or(|it| it.allows_event(event))
     }
 
     /// Applies the subject, the filter and the view to an event whose topic is known to match.

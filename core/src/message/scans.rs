@@ -8,42 +8,42 @@ use crate::{Listing, Name, Rows, Tenant};
 
 /// A scan of the unreplayed events of one dead-letter topic, one page per turn.
 #[derive(Debug)]
-pub(crate) struct LetterScan {
+pub(crate) struct DeadLetterScan {
     pub(crate) topic: Name,
     pub(crate) from: Offset,
     pub(crate) hint: Position,
     /// How many more dead letters are wanted.
     pub(crate) left: usize,
-    pub(crate) purpose: Purpose,
+    pub(crate) mode: ScanMode,
 }
 
 #[derive(Debug)]
-pub(crate) enum Purpose {
-    Browse { letters: Vec<StoredEvent>, bytes: usize },
+pub(crate) enum ScanMode {
+    Browse { dead_letters: Vec<StoredEvent>, bytes: usize },
     Replay { replayed: usize, skipped: usize },
 }
 
-impl LetterScan {
+impl DeadLetterScan {
     pub(crate) fn browse(topic: &Name, after: Offset, max: usize) -> Box<Self> {
-        Self::new(topic, after, max, Purpose::Browse { letters: Vec::new(), bytes: 0 })
+        Self::new(topic, after, max, ScanMode::Browse { dead_letters: Vec::new(), bytes: 0 })
     }
 
     pub(crate) fn replay(topic: &Name, max: usize) -> Box<Self> {
-        Self::new(topic, Offset(0), max, Purpose::Replay { replayed: 0, skipped: 0 })
+        Self::new(topic, Offset(0), max, ScanMode::Replay { replayed: 0, skipped: 0 })
     }
 
-    fn new(topic: &Name, after: Offset, left: usize, purpose: Purpose) -> Box<Self> {
+    fn new(topic: &Name, after: Offset, left: usize, mode: ScanMode) -> Box<Self> {
         Box::new(Self {
             topic: topic.dead_letters(),
             from: after.next(),
             hint: Position::default(),
             left,
-            purpose,
+            mode,
         })
     }
 
-    pub(crate) fn pass(&mut self, letter: &StoredEvent) {
-        (self.from, self.hint) = (letter.offset().next(), letter.mark().position);
+    pub(crate) fn pass(&mut self, dead_letter: &StoredEvent) {
+        (self.from, self.hint) = (dead_letter.offset().next(), dead_letter.mark().position);
     }
 }
 

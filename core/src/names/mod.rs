@@ -8,5 +8,5 @@ mod topics;
 pub use self::name::Name;
 pub use self::pattern::Pattern;
 pub(crate) use self::pattern_index::{PatternIndex, PrefixMap, update_entry};
-pub(crate) use self::topics::Followers;
 pub use self::topics::Topics;
+pub(crate) use self::topics::TopicsMap;

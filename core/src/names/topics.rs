@@ -53,7 +53,7 @@ impl Topics {
     }
 
     /// The prefix that the keys of all matching topics share.
-    pub(crate) fn literal_start(&self) -> &str {
+    pub(crate) fn literal_prefix(&self) -> &str {
         self.name.key().split(['*', '>', '\\']).next().unwrap_or_default()
     }
 
@@ -126,7 +126,7 @@ impl From<Name> for Topics {
 /// `Items` is the collection for one topic or pattern: a `Vec` where items are few, and a set where
 /// they may be many and change often.
 #[derive(Default)]
-pub(crate) struct Followers<Items> {
+pub(crate) struct TopicsMap<Items> {
     default_tenant: Indexes<Items>,
     tenants: HashMap<Box<str>, Indexes<Items>>,
 }
@@ -134,7 +134,7 @@ pub(crate) struct Followers<Items> {
 /// One index for ordinary topics, and one for dead-letter topics.
 type Indexes<Items> = [PatternIndex<Items>; 2];
 
-impl<Items: Default> Followers<Items>
+impl<Items: Default> TopicsMap<Items>
 where
     for<'a> &'a Items: IntoIterator,
 {
@@ -197,11 +197,10 @@ mod tests {
             ("acme\u{1f}>", "fx", false),
             ("acme\u{1f}>", "other\u{1f}fx", false),
         ] {
-            let (topics, mut followers) =
-                (Topics::from_key(followed), Followers::<Vec<_>>::default());
-            followers.update(&topics, |items| items.push(()));
+            let (topics, mut index) = (Topics::from_key(followed), TopicsMap::<Vec<_>>::default());
+            index.update(&topics, |items| items.push(()));
             let mut found = false;
-            followers.visit(topic, |()| found = true);
+            index.visit(topic, |()| found = true);
             assert_eq!(
                 (topics.matches(topic), found),
                 (expected, expected),

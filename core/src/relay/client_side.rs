@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use millrace_wal::LooseEvent;
+use millrace_wal::DetachedEvent;
 use slab::Slab;
 
 use super::wire::{CallerId, EncodedDelivery, LinkRequest, LinkResponse, Operation, PeerRequest};
@@ -105,7 +105,8 @@ impl ClientSide {
     pub(super) fn command(&mut self, alias: LogId, command: Command, outbox: &mut Outbox) {
         match command {
             Command::Fetch(fetch) => {
-                let Fetch { caller, client, consumer, events_max, bytes_max, has_company } = fetch;
+                let Fetch { caller, client, consumer, events_max, bytes_max, has_other_deliveries } =
+                    fetch;
                 let Some((link, log)) = self.resolve(alias) else {
                     return notify_fetched(consumer, alias, Fetched::nothing(), outbox);
                 };
@@ -119,7 +120,7 @@ impl ClientSide {
                         caller,
                         events_max,
                         bytes_max,
-                        has_company,
+                        has_other_deliveries,
                     },
                     outbox,
                 );
@@ -158,10 +159,10 @@ impl ClientSide {
                 };
                 self.start_operation(operation, &caller, PendingOperation::on(link, to), outbox);
             }
-            Command::Answered(client, age_ms) => {
+            Command::ClientResponded(client, age_ms) => {
                 if let Some((link, log)) = self.resolve(alias).filter(|(link, _)| link.version >= 1)
                 {
-                    link.send(LinkRequest::Answered { log, client, age_ms }, outbox);
+                    link.send(LinkRequest::ClientResponded { log, client, age_ms }, outbox);
                 }
             }
             other => {
@@ -287,7 +288,7 @@ fn decode(
         id,
         topic,
         attempt,
-        event: DeliveredEvent::Relayed(LooseEvent::new(&archive).ok_or_else(unreadable)?),
+        event: DeliveredEvent::Relayed(DetachedEvent::new(&archive).ok_or_else(unreadable)?),
     })
 }
 

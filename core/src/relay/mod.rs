@@ -32,9 +32,9 @@ pub struct ControlRequester(ReturnTo);
 #[derive(Debug)]
 pub enum Input {
     /// This instance has connected to that one, and is the client side of the link.
-    GuestOf(LinkId, InstanceId),
+    Connected(LinkId, InstanceId),
     /// This instance has accepted a link, and is its server side.
-    HostTo(LinkId),
+    Accepted(LinkId),
     /// A link of either kind has broken.
     Down(LinkId),
     /// A request from the client side of a link.
@@ -132,11 +132,13 @@ impl GroupReport {
             Answer::Count(count) => self.count += count,
             Answer::Subscribed(id) => self.subscription = Some(id),
             Answer::GroupReport(more) => {
-                let Self { group_config, group_positions, amended, reports_left, lags, .. } = *more;
+                let Self {
+                    group_config, group_positions, changed_configs, reports_left, lags, ..
+                } = *more;
                 self.group_config = self.group_config.take().or(group_config);
                 self.reports_left = self.reports_left.max(reports_left);
                 self.group_positions.extend(group_positions);
-                self.amended.extend(amended);
+                self.changed_configs.extend(changed_configs);
                 self.lags.extend(lags);
             }
             _ => {}
@@ -183,8 +185,8 @@ impl Relay {
     pub fn handle(&mut self, input: Input) {
         let Self { client_side, server_side, outbox, .. } = self;
         match input {
-            Input::GuestOf(link, instance_id) => client_side.link_up(link, instance_id),
-            Input::HostTo(link) => server_side.link_up(link, outbox),
+            Input::Connected(link, instance_id) => client_side.link_up(link, instance_id),
+            Input::Accepted(link) => server_side.link_up(link, outbox),
             Input::Down(link) => {
                 client_side.link_down(link, outbox);
                 server_side.link_down(link, outbox);

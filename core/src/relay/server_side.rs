@@ -75,7 +75,10 @@ impl ServerSide {
         let Some(link) = self.links.get_mut(&from) else { return };
         let shard = outbox.cx.shard;
         let caller_of = |caller_id| {
-            link.callers.get(&caller_id).cloned().unwrap_or_else(|| Caller::default().stripped())
+            link.callers
+                .get(&caller_id)
+                .cloned()
+                .unwrap_or_else(|| Caller::default().without_rights())
         };
         match request {
             LinkRequest::RegisterCaller(caller_id, identity) => {
@@ -88,7 +91,7 @@ impl ServerSide {
                 caller,
                 events_max,
                 bytes_max,
-                has_company,
+                has_other_deliveries,
             } if outbox.cx.placement.has_log(log) => {
                 let caller = caller_of(caller);
                 self.last_id += 1;
@@ -102,15 +105,16 @@ impl ServerSide {
                 };
                 self.consumers.insert(id, remote);
                 let consumer = Consumer { shard, id };
-                let fetch = Fetch { caller, client, consumer, events_max, bytes_max, has_company };
+                let fetch =
+                    Fetch { caller, client, consumer, events_max, bytes_max, has_other_deliveries };
                 outbox.cx.command(log, Command::Fetch(fetch));
             }
             LinkRequest::Fetch { .. } => {
                 tracing::error!("another instance fetches from a log that is not here")
             }
-            LinkRequest::Answered { log, client, age_ms } => {
+            LinkRequest::ClientResponded { log, client, age_ms } => {
                 if outbox.cx.placement.has_log(log) {
-                    outbox.cx.command(log, Command::Answered(client, age_ms));
+                    outbox.cx.command(log, Command::ClientResponded(client, age_ms));
                 }
             }
             LinkRequest::Unfetch(consumer, ids) => {

@@ -11,7 +11,7 @@ use crate::message::Consumer;
 use crate::{ApiError, DeliveryId, LogId, Name};
 
 /// The protocol version of this build's server side. A cluster is upgraded one instance at a time,
-/// and a message of an unknown kind would break the link. Version 1 added `LinkRequest::Answered` and
+/// and a message of an unknown kind would break the link. Version 1 added `LinkRequest::ClientResponded` and
 /// `Operation::Extend`.
 pub(super) const VERSION: u8 = 1;
 
@@ -38,10 +38,11 @@ pub(super) enum LinkRequest {
         caller: CallerId,
         events_max: usize,
         bytes_max: usize,
-        #[serde(default)]
-        has_company: bool,
+        #[serde(default, rename = "has_company")]
+        has_other_deliveries: bool,
     },
-    Answered {
+    #[serde(rename = "Answered")]
+    ClientResponded {
         log: LogId,
         client: Name,
         age_ms: u64,

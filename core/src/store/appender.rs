@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wal::record::{Progress, Record};
-use millrace_wal::{DeadLetter, NoRoom, Offset, StoredEvent};
+use millrace_wal::{AppendError, DeadLetter, Offset, StoredEvent};
 
 use super::apply::apply_record;
 use super::commit_log::{AfterSync, CommitLog};
@@ -112,7 +112,7 @@ impl<'a> Appender<'a> {
         let (mut count, mut json_bytes, mut stored_bytes) = (0, 0, 0);
         for event in events {
             count += 1;
-            json_bytes += event.json_len as u64;
+            json_bytes += event.json().len() as u64;
             stored_bytes += stored_bytes_max(name, event);
         }
         let known = self.topics.find(name.key());
@@ -201,15 +201,15 @@ impl<'a> Appender<'a> {
         id: GroupId,
         parser: &mut Parser,
         cx: &mut Context,
-    ) -> Result<(), NoRoom> {
+    ) -> Result<(), AppendError> {
         // Finding out now saves building the dead letters again and again while the disk is full.
-        self.log.wal_mut().reserve_in_exchange(0)?;
+        self.log.wal_mut().reserve_ignoring_budget(0)?;
         let group = self.subscriptions.groups()[id].group();
         let name = group.topic().dead_letters();
         let (built, bytes) = dead_letters::build(group, &name, parser);
         self.log
             .wal_mut()
-            .reserve_in_exchange(bytes + Progress::stored_bytes_max(group.pending()))?;
+            .reserve_ignoring_budget(bytes + Progress::stored_bytes_max(group.pending()))?;
 
         let topic = self.find_or_create(&name);
         let first = self.topics.extent(topic).head.next();
@@ -248,7 +248,7 @@ impl<'a> Appender<'a> {
         if is_private && backlogs().any(|bytes| bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
             return Err(WriteError::Wait(WaitFor::Maintenance));
         }
-        let wait = |no_room: NoRoom| match no_room.into() {
+        let wait = |append_error: AppendError| match append_error.into() {
             WriteError::Refused(_) => WriteError::Wait(WaitFor::Maintenance),
             wait => wait,
         };

@@ -22,11 +22,11 @@ pub(super) fn apply_record(
             let topic = topics.find_or_create(&record.key, subscriptions);
             topics.apply_topic(topic, &record);
         }
-        Record::Limited(record) => {
+        Record::TopicRateLimit(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             topics.apply_limited(topic, &record);
         }
-        Record::Deleted(record) => {
+        Record::TopicDeleted(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             topics.apply_deleted(topic, &record);
         }
@@ -34,11 +34,11 @@ pub(super) fn apply_record(
             let topic = topics.find_or_create(&record.topic, subscriptions);
             subscriptions.apply_group(record, topic, topics);
         }
-        Record::Filtered(record) => subscriptions.apply_filtered(&record, topics),
-        Record::Viewed(record) => subscriptions.apply_viewed(&record, topics),
-        Record::Joined(record) => subscriptions.apply_joined(&record),
-        Record::Left(record) => subscriptions.apply_left(&record, topics),
-        Record::Owned(record) => subscriptions.clients_mut().apply_owned(&record),
+        Record::GroupFilter(record) => subscriptions.apply_filtered(&record, topics),
+        Record::GroupView(record) => subscriptions.apply_viewed(&record, topics),
+        Record::MemberJoined(record) => subscriptions.apply_joined(&record),
+        Record::MemberLeft(record) => subscriptions.apply_left(&record, topics),
+        Record::ClientOwner(record) => subscriptions.clients_mut().apply_owned(&record),
         Record::Progress(record) => {
             if let Some(entry) =
                 subscriptions.groups_mut().mark_dirty(GroupId(record.group), topics)
@@ -46,22 +46,25 @@ pub(super) fn apply_record(
                 entry.group_mut().restore(&record);
             }
         }
-        Record::Disbanded(record) => {
+        Record::GroupRemoved(record) => {
             for topic in subscriptions.apply_disbanded(&record, topics) {
                 mirrors.end_if_unused(topic, subscriptions.groups());
             }
         }
-        Record::Mirrored(record) => {
+        Record::MirrorPosition(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             mirrors.apply_mirrored(topic, &record, topics);
         }
-        Record::Checked(record) => {
+        Record::MirrorChecks(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             if let Some(mirror) = mirrors.get_mut(topic) {
                 mirror.apply_checked(&record);
             }
         }
         // These describe the deduplication window and the cache, which take them in themselves.
-        Record::Seen(_) | Record::Snapshots(_) | Record::Dropped(_) | Record::Evicted(_) => {}
+        Record::DedupEntries(_)
+        | Record::Snapshots(_)
+        | Record::SnapshotsDropped(_)
+        | Record::SubjectsEvicted(_) => {}
     }
 }

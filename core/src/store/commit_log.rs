@@ -5,13 +5,13 @@
 
 use std::collections::VecDeque;
 
-use millrace_wal::{Damage, Log, Offset, Position, Query, StoredEvent};
+use millrace_wal::{Corruption, Log, Offset, Position, ReadRequest, StoredEvent};
 use slab::Slab;
 
 use super::topics::TopicId;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
-use crate::message::{Context, LetterScan, LiteFetch, PageRequest, ReturnTo};
+use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo};
 use crate::{Answer, ApiError, BackendRequest, LogId, Millis};
 
 pub(crate) enum AfterSync {
@@ -26,7 +26,7 @@ pub(crate) enum AfterSync {
 pub(crate) enum Reader {
     Group(GroupId, GroupRead),
     Feed(PageRequest),
-    DeadLetters(Box<LetterScan>, ReturnTo),
+    DeadLetters(Box<DeadLetterScan>, ReturnTo),
     /// A poll, with the first and the last offset that it could get when the read began.
     Lite(Box<LiteFetch>, (Offset, Offset)),
     /// The read was for a group that has since been removed or moved.
@@ -155,7 +155,7 @@ impl CommitLog {
     /// which gets them when the disk has answered.
     pub(super) fn read<T>(
         &mut self,
-        query: Query,
+        query: ReadRequest,
         state: T,
         into_reader: impl FnOnce(T) -> Reader,
     ) -> Option<(T, Vec<StoredEvent>)> {
@@ -193,7 +193,7 @@ impl CommitLog {
 }
 
 /// Counts and logs a read that met damage, and turns that into an error for the client.
-pub(super) fn check_read<T>(found: Result<T, Damage>, cx: &Context) -> Result<T, ApiError> {
+pub(super) fn check_read<T>(found: Result<T, Corruption>, cx: &Context) -> Result<T, ApiError> {
     cx.stats.damaged_reads.add(found.is_err().into());
     found.map_err(|damage| log_errors::damaged(&damage))
 }

@@ -3,8 +3,8 @@
 //!
 //! Each first plans its records without changing anything, and then commits them as one batch.
 
-use millrace_wal::record::{self, Disbanded, Record};
-use millrace_wal::{NoRoom, Position};
+use millrace_wal::record::{self, GroupRemoved, Record};
+use millrace_wal::{AppendError, Position};
 
 use super::apply::apply_record;
 use super::commit_log::CommitLog;
@@ -59,7 +59,7 @@ impl<'a> Controller<'a> {
     }
 
     /// Appends records as one batch, and applies them. In a cluster, the meta store keeps them instead.
-    fn commit(&mut self, mut records: Vec<Record>, cx: &mut Context) -> Result<(), NoRoom> {
+    fn commit(&mut self, mut records: Vec<Record>, cx: &mut Context) -> Result<(), AppendError> {
         // A pattern can come to cover more topics than a batch has room for floors. A topic that
         // loses its floor only offers its next subscriber more.
         let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
@@ -76,7 +76,7 @@ impl<'a> Controller<'a> {
             if self.is_in_cluster() {
                 self.ownership.before_record(&record, self.subscriptions.groups(), self.topics);
             }
-            if let Record::Disbanded(Disbanded { group }) = record {
+            if let Record::GroupRemoved(GroupRemoved { group }) = record {
                 self.subscriptions.before_removal(GroupId(group), self.log, cx);
             }
             apply_record(record, self.topics, self.subscriptions, self.mirrors);
@@ -328,7 +328,7 @@ impl<'a> Controller<'a> {
 
     /// Gives the log the time. A group whose start time the log has reached must not wait for it again
     /// when the clock is set back, so that time goes back too. It is stored first, in case of a crash.
-    pub(super) fn set_clock(&mut self, cx: &mut Context) -> Result<(), NoRoom> {
+    pub(super) fn set_clock(&mut self, cx: &mut Context) -> Result<(), AppendError> {
         let (now_ms, wal) = (cx.now.unix_ms, self.log.wal());
         if wal.is_ahead_of(now_ms) {
             let reached = now_ms + 1..=wal.time_ms();
@@ -377,7 +377,7 @@ impl<'a> Controller<'a> {
             return Err(ApiError::parameter(message).into());
         }
         let (topic, stored_at) = self.follow_durably(name, cx)?;
-        let bytes = events.iter().map(|event| event.json_len as u64).sum();
+        let bytes = events.iter().map(|event| event.json().len() as u64).sum();
         self.subscriptions.groups().check_backlogs(topic, bytes, self.topics, &cx.stats)?;
         self.topics.check_rate(topic, events.len(), cx)?;
         self.topics.spend_rate(topic, events.len());
@@ -424,7 +424,7 @@ impl<'a> Controller<'a> {
                 let groups = self.subscriptions.groups_mut();
                 let ids = groups.with_topic_groups(id);
                 let report = ownership::report_positions(ids, groups, self.topics, self.mirrors);
-                self.apply_records(vec![Record::Disbanded(Disbanded { group: id.0 })], cx);
+                self.apply_records(vec![Record::GroupRemoved(GroupRemoved { group: id.0 })], cx);
                 report
             }
             GroupQuery::Report => {

@@ -5,14 +5,14 @@
 use std::collections::BTreeSet;
 
 use millrace_wal::record::{self, Progress, Record, Span};
-use millrace_wal::{DeadLetter, Offset, Query, StoredEvent, Value};
+use millrace_wal::{DeadLetter, Offset, ReadRequest, StoredEvent, Value};
 
 use super::commit_log::{CommitLog, Reader};
 use super::subscriptions::GroupTable;
 use super::topics::{TopicCatalog, TopicId, stored_bytes_max};
 use super::write_queue::{WaitFor, WriteError, WriteQueue};
 use crate::group::{DeadLetterReason, Group, GroupId, READ_EVENTS_MAX};
-use crate::message::{Command, Context, LetterScan, Purpose, ReturnTo, Write};
+use crate::message::{Command, Context, DeadLetterScan, ReturnTo, ScanMode, Write};
 use crate::{Answer, ApiError, BackendOffset, EventBuf, Name, Parser};
 
 /// The most JSON in one batch of dead letters, and in one page of a scan.
@@ -43,8 +43,8 @@ pub(super) fn build(
             ("emdlqattempts", Value::Integer(due.attempts.try_into().unwrap_or(i32::MAX))),
         ];
         let (mut event, original_len) = EventBuf::extended(parser, due.event.json(), &extensions);
-        if let Some(backend_offset) = BackendOffset::behind(due.event) {
-            backend_offset.note_in_letter(&mut event);
+        if let Some(backend_offset) = BackendOffset::of_original(due.event) {
+            backend_offset.add_to_dead_letter(&mut event);
         }
         bytes += stored_bytes_max(topic, &event);
         let (group, offset, original_len) = (group.id().0, due.offset.0, original_len as u32);
@@ -74,7 +74,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Reads the scan's next page, or ends the scan.
-    pub(super) fn step(&mut self, mut scan: Box<LetterScan>, to: ReturnTo, cx: &mut Context) {
+    pub(super) fn step(&mut self, mut scan: Box<DeadLetterScan>, to: ReturnTo, cx: &mut Context) {
         if let Some(topic) = self.topics.find(scan.topic.key())
             && let Some(replayed) = self.topics.replayed(topic).get(&scan.from.0)
         {
@@ -83,7 +83,7 @@ impl<'a> Scanner<'a> {
         if scan.left == 0 || scan.from > self.topics.extent_of(&scan.topic).deliverable {
             return self.finish(*scan, to, cx);
         }
-        let query = Query {
+        let query = ReadRequest {
             topic: scan.topic.key().clone(),
             from: scan.from,
             not_before_ms: 0,
@@ -98,28 +98,30 @@ impl<'a> Scanner<'a> {
 
     pub(super) fn on_read(
         &mut self,
-        mut scan: Box<LetterScan>,
+        mut scan: Box<DeadLetterScan>,
         to: ReturnTo,
         found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
     ) {
         match found.map_err(WriteError::from).and_then(|page| self.handle_page(&mut scan, page, cx))
         {
-            Ok(()) => cx.command(self.log.id(), Command::Write(Write::ScanLetters(scan), to)),
+            Ok(()) => cx.command(self.log.id(), Command::Write(Write::ScanDeadLetters(scan), to)),
             // An error would say that nothing was done, and earlier pages were replayed.
             Err(WriteError::Refused(_))
-                if matches!(scan.purpose, Purpose::Replay { replayed: 1.., .. }) =>
+                if matches!(scan.mode, ScanMode::Replay { replayed: 1.., .. }) =>
             {
                 self.finish(*scan, to, cx);
             }
-            Err(error) => self.writes.on_error(Write::ScanLetters(scan), to, error, cx),
+            Err(error) => self.writes.on_error(Write::ScanDeadLetters(scan), to, error, cx),
         }
     }
 
-    fn finish(&mut self, scan: LetterScan, to: ReturnTo, cx: &mut Context) {
-        match scan.purpose {
-            Purpose::Browse { letters, .. } => cx.answer(to, Ok(Answer::Letters(letters))),
-            Purpose::Replay { replayed, skipped } => {
+    fn finish(&mut self, scan: DeadLetterScan, to: ReturnTo, cx: &mut Context) {
+        match scan.mode {
+            ScanMode::Browse { dead_letters, .. } => {
+                cx.answer(to, Ok(Answer::DeadLetters(dead_letters)))
+            }
+            ScanMode::Replay { replayed, skipped } => {
                 cx.stats.replays_skipped.add(skipped);
                 self.log.answer_after_sync(to, Answer::Replayed { replayed, skipped }, cx);
             }
@@ -128,7 +130,7 @@ impl<'a> Scanner<'a> {
 
     fn handle_page(
         &mut self,
-        scan: &mut LetterScan,
+        scan: &mut DeadLetterScan,
         mut page: Vec<StoredEvent>,
         cx: &Context,
     ) -> Result<(), WriteError> {
@@ -137,23 +139,23 @@ impl<'a> Scanner<'a> {
         if page.is_empty() {
             scan.left = 0;
         }
-        if let Purpose::Replay { .. } = scan.purpose {
+        if let ScanMode::Replay { .. } = scan.mode {
             return self.replay(scan, topic, &page, cx);
         }
         for event in page {
             if self.advance(scan, topic, &event)
-                && let Purpose::Browse { letters, bytes } = &mut scan.purpose
+                && let ScanMode::Browse { dead_letters, bytes } = &mut scan.mode
             {
                 *bytes += event.json().len();
                 scan.left = if *bytes < LIST_BYTES_MAX { scan.left - 1 } else { 0 };
-                letters.push(event);
+                dead_letters.push(event);
             }
         }
         Ok(())
     }
 
     /// Moves a scan past a dead letter. Returns whether it wants that one.
-    fn advance(&self, scan: &mut LetterScan, topic: TopicId, event: &StoredEvent) -> bool {
+    fn advance(&self, scan: &mut DeadLetterScan, topic: TopicId, event: &StoredEvent) -> bool {
         scan.pass(event);
         scan.left > 0 && !self.topics.replayed(topic).contains(&event.offset().0)
     }
@@ -161,12 +163,12 @@ impl<'a> Scanner<'a> {
     /// Hands dead letters back to their groups, and stores that in one batch.
     fn replay(
         &mut self,
-        scan: &mut LetterScan,
+        scan: &mut DeadLetterScan,
         topic: TopicId,
         page: &[StoredEvent],
         cx: &Context,
     ) -> Result<(), WriteError> {
-        if self.log.wal().is_trimming() || page.iter().any(StoredEvent::is_retired) {
+        if self.log.wal().is_compacting() || page.iter().any(StoredEvent::is_retired) {
             return Err(WriteError::Wait(WaitFor::Trim));
         }
         let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), PAGE_BYTES_MAX / 64, 0);
@@ -179,7 +181,7 @@ impl<'a> Scanner<'a> {
             }
             count += 1;
         }
-        self.log.wal_mut().claim(bytes)?;
+        self.log.wal_mut().reserve_for_records(bytes)?;
 
         let mut spans = Vec::new();
         for event in &page[..count] {
@@ -190,7 +192,7 @@ impl<'a> Scanner<'a> {
                 let entry = self.groups.mark_dirty(GroupId(original.group), self.topics);
                 entry.is_some_and(|it| it.group_mut().replay(Offset(original.offset), event))
             });
-            if let Purpose::Replay { replayed, skipped } = &mut scan.purpose {
+            if let ScanMode::Replay { replayed, skipped } = &mut scan.mode {
                 *(if is_replayed { replayed } else { skipped }) += 1;
             }
             if is_replayed {

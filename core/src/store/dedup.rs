@@ -5,13 +5,13 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use millrace_wal::record::{Record, Seen, SeenEvent};
+use millrace_wal::record::{DedupEntries, DedupEntry, Record};
 use millrace_wal::{
-    ArchivedEvent, Corrections, Epoch, Mark, Offset, Position, Replayed, StoredEvent, Value,
+    ArchivedEvent, ClockCorrections, Epoch, Mark, Offset, Position, Replayed, StoredEvent, Value,
 };
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::{Config, Cursor, EventBuf, Name, Now, Stats};
 
 /// What one remembered event takes in the queue and the table, with the slack of both.
@@ -35,7 +35,7 @@ pub(crate) struct Dedup {
     window_ms: u64,
     capacity: usize,
     /// The remembered events, in the order of the log.
-    events: VecDeque<SeenEvent>,
+    events: VecDeque<DedupEntry>,
     /// Events are numbered as they are remembered, and this is the number of `events[0]`.
     first_number: u64,
     numbers: HashMap<Identity, u64>,
@@ -61,8 +61,8 @@ fn seen(
     identity: Identity,
     event: &ArchivedEvent<'_>,
     Mark { epoch, position }: Mark,
-) -> SeenEvent {
-    SeenEvent {
+) -> DedupEntry {
+    DedupEntry {
         identity,
         time_ms: event.time_ms(),
         offset: event.offset().0,
@@ -71,11 +71,11 @@ fn seen(
     }
 }
 
-fn arrival_ms(seen: &SeenEvent, corrections: &Corrections) -> u64 {
+fn arrival_ms(seen: &DedupEntry, corrections: &ClockCorrections) -> u64 {
     corrections.arrival_ms(Position(seen.position), seen.time_ms)
 }
 
-fn cursor(topic: &Name, seen: &SeenEvent) -> Cursor {
+fn cursor(topic: &Name, seen: &DedupEntry) -> Cursor {
     let mark = Mark { epoch: Epoch(seen.epoch), position: Position(seen.position) };
     Cursor::new(topic.key(), FeedPosition { offset: Offset(seen.offset), mark })
 }
@@ -99,7 +99,7 @@ impl Dedup {
                     identity(event.topic(), event.attribute("source"), event.attribute("id"));
                 self.events.push_back(seen(identity, event, *mark));
             }
-            Replayed::Record(Record::Seen(slice)) => self.events.extend(&slice.events),
+            Replayed::Record(Record::DedupEntries(slice)) => self.events.extend(&slice.events),
             _ => {}
         }
     }
@@ -121,7 +121,7 @@ impl Dedup {
         topic: &Name,
         events: &[EventBuf],
         now: Now,
-        corrections: &Corrections,
+        corrections: &ClockCorrections,
     ) -> Vec<Lookup> {
         let mut batch = HashMap::default();
         let look_up = |event| {
@@ -146,7 +146,7 @@ impl Dedup {
         &mut self,
         lookups: &[Lookup],
         stored: impl Iterator<Item = &'a StoredEvent>,
-        corrections: &Corrections,
+        corrections: &ClockCorrections,
         stats: &Stats,
     ) {
         let identities = lookups.iter().filter_map(|lookup| match lookup {
@@ -164,7 +164,7 @@ impl Dedup {
         }
     }
 
-    pub(super) fn expire(&mut self, now: Now, corrections: &Corrections) {
+    pub(super) fn expire(&mut self, now: Now, corrections: &ClockCorrections) {
         let expired = self
             .events
             .iter()
@@ -180,25 +180,31 @@ impl Dedup {
     }
 
     /// Up to `max` of the events numbered `from` to `end`, and the number to go on from.
-    pub(super) fn checkpoint_slice(&self, from: u64, end: u64, max: usize) -> Option<(Seen, u64)> {
+    pub(super) fn checkpoint_slice(
+        &self,
+        from: u64,
+        end: u64,
+        max: usize,
+    ) -> Option<(DedupEntries, u64)> {
         let from = from.max(self.first_number);
         let to = end.min(from + max as u64);
         let indexes =
             (from - self.first_number) as usize..to.checked_sub(self.first_number)? as usize;
-        (from < to).then(|| (Seen { events: self.events.range(indexes).copied().collect() }, to))
+        (from < to)
+            .then(|| (DedupEntries { events: self.events.range(indexes).copied().collect() }, to))
     }
 
-    fn find(&self, identity: Identity) -> Option<&SeenEvent> {
+    fn find(&self, identity: Identity) -> Option<&DedupEntry> {
         self.numbers
             .get(&identity)
             .map(|number| &self.events[(number - self.first_number) as usize])
     }
 
-    fn is_expired(&self, seen: &SeenEvent, now: Now, corrections: &Corrections) -> bool {
+    fn is_expired(&self, seen: &DedupEntry, now: Now, corrections: &ClockCorrections) -> bool {
         arrival_ms(seen, corrections) + self.window_ms < now.unix_ms
     }
 
-    fn push(&mut self, event: SeenEvent) {
+    fn push(&mut self, event: DedupEntry) {
         self.numbers.insert(event.identity, self.end());
         self.events.push_back(event);
     }

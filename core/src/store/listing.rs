@@ -4,8 +4,8 @@ use uuid::Uuid;
 
 use super::subscriptions::Subscriptions;
 use super::topics::{TopicCatalog, TopicId};
+use crate::api::{SubscriptionRow, TopicRow};
 use crate::group::{GroupId, Member};
-use crate::listing::{SubscriptionRow, TopicRow};
 use crate::message::{Command, Context, ListScan, ReturnTo};
 use crate::{Answer, ListKind, LogId, Mode, PageToken, Rows, Topics};
 

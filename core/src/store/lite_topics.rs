@@ -1,17 +1,17 @@
 //! The polls that wait for the lite topics of one log, and those topics' read positions.
 //!
-//! An idle lite topic is only a topic, whose floor is its read position. The entries that a poll takes
-//! are *lent* to its client router, and the position moves when that has found the client still there.
+//! An idle lite topic is only a topic, whose floor is its read position. A poll that takes entries *locks*
+//! it, and the position moves when the client router has found the client still there and unlocks it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 use millrace_wal::record::Record;
-use millrace_wal::{NoRoom, Offset, Position, Query, StoredEvent};
+use millrace_wal::{AppendError, Offset, Position, ReadRequest, StoredEvent};
 
 use super::commit_log::{AfterSync, CommitLog, Reader};
 use super::topics::{TopicCatalog, TopicId};
-use crate::lite::{Reading, StoredEntry};
+use crate::lite::{ReadMode, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, Notice};
 use crate::timers::Timers;
 use crate::{Answer, ApiError, ErrorCode, Millis, Name};
@@ -33,8 +33,8 @@ pub(super) struct LiteTopics {
     last_number: u64,
     numbers: HashMap<Consumer, u64>,
     deadlines: Timers<(u64, Name)>,
-    /// The lite topics that have entries lent out.
-    lent: HashSet<Name>,
+    /// The lite topics that a poll has locked.
+    locked: HashSet<Name>,
     /// The lite topics whose read position has moved since it was saved.
     unsaved: BTreeSet<TopicId>,
     save_at: Millis,
@@ -60,17 +60,17 @@ impl LiteTopics {
                 }
                 self.fetch(fetch, topics, log, cx);
             }
-            LiteCommand::Abandon(stream, consumer) => {
+            LiteCommand::Cancel(stream, consumer) => {
                 if let Some(number) = self.numbers.get(&consumer).copied() {
                     self.remove_waiting(&stream, number);
                 }
             }
-            LiteCommand::Return(stream, taken) => {
-                self.lent.remove(&stream);
+            LiteCommand::Unlock(stream, taken) => {
+                self.locked.remove(&stream);
                 self.move_position(&stream, taken, topics);
                 self.wake(&stream, topics, log, cx);
             }
-            LiteCommand::Pass(stream, through, to) => {
+            LiteCommand::Advance(stream, through, to) => {
                 self.move_position(&stream, through, topics);
                 cx.answer(to, Ok(Answer::Count(1)));
             }
@@ -126,9 +126,9 @@ impl LiteTopics {
     fn first_for(&self, fetch: &LiteFetch, topics: &TopicCatalog) -> Option<Offset> {
         let topic = topics.find(fetch.stream.key())?;
         let after = match fetch.reading {
-            Reading::Take if self.lent.contains(&fetch.stream) => return None,
-            Reading::Take | Reading::Peek => topics.floor(topic),
-            Reading::After(offset) => offset,
+            ReadMode::Take if self.locked.contains(&fetch.stream) => return None,
+            ReadMode::Take | ReadMode::Peek => topics.floor(topic),
+            ReadMode::After(offset) => offset,
         };
         (after < topics.extent(topic).deliverable).then(|| after.next())
     }
@@ -141,11 +141,11 @@ impl LiteTopics {
         cx: &mut Context,
     ) {
         let Some(from) = self.first_for(&fetch, topics) else { return self.add_waiting(fetch) };
-        if fetch.reading == Reading::Take {
-            self.lent.insert(fetch.stream.clone());
+        if fetch.reading == ReadMode::Take {
+            self.locked.insert(fetch.stream.clone());
         }
         let span = (from, topics.extent_of(&fetch.stream).deliverable);
-        let query = Query {
+        let query = ReadRequest {
             topic: fetch.stream.key().clone(),
             from,
             not_before_ms: 0,
@@ -177,18 +177,18 @@ impl LiteTopics {
             let gone = entries.first().map_or(last, |entry| entry.offset().previous());
             cx.stats.lite_skipped.add((gone.0 - first.previous().0) as usize);
             match &mut fetch.reading {
-                Reading::After(offset) => *offset = gone,
-                Reading::Take | Reading::Peek => self.move_position(&fetch.stream, gone, topics),
+                ReadMode::After(offset) => *offset = gone,
+                ReadMode::Take | ReadMode::Peek => self.move_position(&fetch.stream, gone, topics),
             }
         }
-        let (stream, is_loan) = (fetch.stream.clone(), fetch.reading == Reading::Take);
+        let (stream, takes_lock) = (fetch.stream.clone(), fetch.reading == ReadMode::Take);
         match entries {
-            Ok(entries) if entries.is_empty() && is_loan => {
+            Ok(entries) if entries.is_empty() && takes_lock => {
                 self.add_waiting(fetch);
-                cx.command(log.id(), LiteCommand::Return(stream, Offset(0)).into());
+                cx.command(log.id(), LiteCommand::Unlock(stream, Offset(0)).into());
             }
             Ok(entries) if entries.is_empty() => self.fetch(fetch, topics, log, cx),
-            entries => answer(&fetch, is_loan.then_some(stream), entries, cx),
+            entries => answer(&fetch, takes_lock.then_some(stream), entries, cx),
         }
     }
 
@@ -239,7 +239,7 @@ impl LiteTopics {
         topics: &TopicCatalog,
         log: &mut CommitLog,
         now: Millis,
-    ) -> Result<(), NoRoom> {
+    ) -> Result<(), AppendError> {
         if !log.is_closing() && (interval_ms.is_none() || now < self.save_at) {
             return Ok(());
         }
@@ -258,9 +258,9 @@ impl LiteTopics {
 
 fn answer(
     fetch: &LiteFetch,
-    loan: Option<Name>,
+    locked: Option<Name>,
     entries: Result<Vec<StoredEntry>, ApiError>,
     cx: &mut Context,
 ) {
-    cx.notify(fetch.consumer.shard, Notice::Entries { poll: fetch.consumer.id, loan, entries });
+    cx.notify(fetch.consumer.shard, Notice::Entries { poll: fetch.consumer.id, locked, entries });
 }

@@ -38,7 +38,7 @@ mod write_queue;
 
 use std::sync::Arc;
 
-use millrace_wal::{Disk, Done, Job, NoRoom, OpenError, Outcome, StoredEvent};
+use millrace_wal::{AppendError, Disk, Job, JobOutcome, JobResult, OpenError, StoredEvent};
 
 use self::appender::Appender;
 use self::commit_log::{AfterSync, CommitLog, Reader, check_read};
@@ -169,7 +169,7 @@ impl Store {
             Command::Detach { client, consumer, hung_up } => {
                 subscriptions.consumers(topics).detach(&client, consumer, hung_up, now);
             }
-            Command::Answered(client, age_ms) => {
+            Command::ClientResponded(client, age_ms) => {
                 subscriptions.clients_mut().on_report(&client, age_ms, now)
             }
             Command::Watch { topics: selected, watcher, feed, after, snapshot_of } => {
@@ -179,7 +179,7 @@ impl Store {
             }
             Command::Unwatch { topics, watcher } => feeds.unwatch(&topics, watcher),
             Command::Page(request) => feeds.pager(log, topics, mirrors).page(*request, cx),
-            Command::Consumed(shard, events) => feeds.return_credit(shard, events),
+            Command::Credit(shard, events) => feeds.return_credit(shard, events),
             Command::Stale(topic, is_stale) => {
                 mirrors.announce_staleness(topic.as_ref(), is_stale, cx)
             }
@@ -243,7 +243,7 @@ impl Store {
                 Ok(is_mirrored) => Ok(Answer::Count(is_mirrored.into())),
                 Err(error) => Err(WriteError::Refused(error)),
             },
-            Write::ScanLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
+            Write::ScanDeadLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
         };
         let awaits_sync = match write {
             Write::Publish { .. } | Write::PublishLite(..) => self.log.publishes_await_sync(),
@@ -320,16 +320,16 @@ impl Store {
         self.log.wal_mut().poll_job()
     }
 
-    pub(crate) fn complete(&mut self, done: Done, cx: &mut Context) {
+    pub(crate) fn complete(&mut self, done: JobResult, cx: &mut Context) {
         match self.log.wal_mut().complete(done) {
-            Outcome::None => {}
-            Outcome::Room => self.retry_writes(WaitFor::Room, cx),
-            Outcome::Synced => {
+            JobOutcome::None => {}
+            JobOutcome::Allocated => self.retry_writes(WaitFor::Room, cx),
+            JobOutcome::Synced => {
                 self.on_synced(cx);
                 self.retry_writes(WaitFor::Room, cx);
             }
-            Outcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
-            Outcome::Followed { token, found } => {
+            JobOutcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
+            JobOutcome::Scanned { token, found } => {
                 let mut pager = self.feeds.pager(&mut self.log, &self.topics, &self.mirrors);
                 pager.on_route_read(token, check_read(found, cx), cx);
             }
@@ -376,7 +376,7 @@ impl Store {
     }
 
     /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
-    pub(crate) fn upkeep(&mut self, cx: &mut Context) -> Millis {
+    pub(crate) fn maintain(&mut self, cx: &mut Context) -> Millis {
         let now = cx.now.steady;
         // Without room for the records, the next turn tries again.
         let _ = self.controller().set_clock(cx);
@@ -423,14 +423,15 @@ impl Store {
 
     /// Returns whether more steps are due.
     fn step_retention(&mut self, is_due: bool, cx: &mut Context) -> bool {
-        if self.log.wal_mut().end_trim() {
+        if self.log.wal_mut().end_compaction() {
             self.subscriptions.groups_mut().unload_retired();
         }
-        if !self.log.wal().is_trimming() {
+        if !self.log.wal().is_compacting() {
             // These go before the next trim, so that a busy retention cannot keep them waiting.
             self.retry_writes(WaitFor::Trim, cx);
         } else if is_due
-            && let Some(error) = self.log.wal().shortage().and_then(log_errors::for_no_room)
+            && let Some(error) =
+                self.log.wal().allocation_error().and_then(log_errors::for_append_error)
         {
             for (_, to) in self.writes.take(WaitFor::Trim) {
                 cx.answer(to, Err(error.clone()));
@@ -439,7 +440,7 @@ impl Store {
         let Self { log, topics, subscriptions, feeds, maintenance, broker, .. } = self;
         let (now_ms, retention_ms) = (cx.now.unix_ms, broker.config.retention_ms);
         if is_due && !log.is_closing() {
-            maintenance.plan_trim(log.wal_mut(), now_ms);
+            maintenance.plan_compaction(log.wal_mut(), now_ms);
         }
         let (cache, groups) = (feeds.snapshots().cache(), subscriptions.groups());
         maintenance.step_retention(cache, topics, groups, log.wal_mut(), retention_ms, now_ms)
@@ -456,7 +457,7 @@ impl Store {
             && !groups.has_dirty()
             && self.lites.is_saved()
             && !self.writes.is_waiting_for_room();
-        self.has_failed() || (wal.is_closed() && (is_saved || wal.shortage().is_some()))
+        self.has_failed() || (wal.is_closed() && (is_saved || wal.allocation_error().is_some()))
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -464,18 +465,18 @@ impl Store {
     }
 
     pub(crate) fn is_disk_full(&self) -> bool {
-        self.log.wal().shortage() == Some(NoRoom::DiskFull)
+        self.log.wal().allocation_error() == Some(AppendError::DiskFull)
     }
 
-    pub(crate) fn subjects(&self) -> usize {
+    pub(crate) fn subject_count(&self) -> usize {
         self.feeds.snapshots().cache().subject_count()
     }
 
-    pub(crate) fn memberships(&self) -> usize {
+    pub(crate) fn membership_count(&self) -> usize {
         self.subscriptions.membership_count()
     }
 
-    pub(crate) fn subscriptions(&self) -> usize {
+    pub(crate) fn subscription_count(&self) -> usize {
         self.subscriptions.count()
     }
 }

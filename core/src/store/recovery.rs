@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use millrace_wal::record::{Disbanded, Record};
+use millrace_wal::record::{GroupRemoved, Record};
 use millrace_wal::{Disk, Log, OpenError, Replayed};
 
 use super::apply::apply_record;
@@ -54,10 +54,10 @@ pub(super) fn recover(
                 let topic = topic_id(&slice.topic);
                 slice.events.iter().for_each(|event| snapshots.cache_mut().restore(topic, event));
             }
-            Replayed::Record(Record::Dropped(record)) => {
+            Replayed::Record(Record::SnapshotsDropped(record)) => {
                 snapshots.apply_dropped(topic_id(&record.topic), &record);
             }
-            Replayed::Record(Record::Evicted(slice)) => {
+            Replayed::Record(Record::SubjectsEvicted(slice)) => {
                 snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
             }
             Replayed::Record(Record::Progress(record)) => _ = progress.insert(record.group, record),
@@ -74,7 +74,7 @@ pub(super) fn recover(
     if broker.config.instance_id.is_some() {
         // In a cluster, the meta store says which groups and rate limits there are.
         for id in Vec::from_iter(subscriptions.groups().direct().map(|group| group.id())) {
-            let record = Record::Disbanded(Disbanded { group: id.0 });
+            let record = Record::GroupRemoved(GroupRemoved { group: id.0 });
             apply_record(record, &mut topics, &mut subscriptions, &mut mirrors);
         }
         topics.clear_rate_limits();

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
-use millrace_wal::record::{self, Deleted, Limited, Record, Span};
+use millrace_wal::record::{self, Record, Span, TopicDeleted, TopicRateLimit};
 use millrace_wal::{ArchivedEvent, DeadLetter, Event, Log, Offset, StoredEvent};
 use rangemap::RangeInclusiveSet;
 
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::group::Extent;
 use crate::message::Context;
 use crate::{ApiError, Broker, ErrorCode, EventBuf, Millis, Name, RateLimit, Topics};
@@ -148,13 +148,13 @@ impl TopicCatalog {
             time_ms: now_ms.max(wal.time_ms()),
             bytes_before: extent.bytes,
             topic: name.key(),
-            text: &event.text,
-            attributes: &event.attributes,
-            json_len: event.json_len as u32,
+            text: event.text(),
+            attributes: event.attribute_table(),
+            json_len: event.json().len() as u32,
             letter: dead_letter.map(Box::new),
         };
         extent.head = extent.head.next();
-        extent.bytes += event.json_len as u64;
+        extent.bytes += event.json().len() as u64;
         wal.append_event(&stored, is_continued)
     }
 
@@ -215,7 +215,7 @@ impl TopicCatalog {
         [topic, rate_limit_record(name, None), deleted_record(name, head)]
     }
 
-    pub(super) fn apply_deleted(&mut self, id: TopicId, record: &Deleted) {
+    pub(super) fn apply_deleted(&mut self, id: TopicId, record: &TopicDeleted) {
         self.deleted.insert(id, Offset(record.through));
     }
 
@@ -246,7 +246,7 @@ impl TopicCatalog {
         self.rate_limits.range(from..).map(|(id, _)| *id)
     }
 
-    pub(super) fn apply_limited(&mut self, id: TopicId, record: &Limited) {
+    pub(super) fn apply_limited(&mut self, id: TopicId, record: &TopicRateLimit) {
         self.rate_limits.remove(&id);
         if let Some(capacity) = record.capacity {
             let limit = RateLimit { capacity, rate: f64::from_bits(record.rate_bits) };
@@ -288,7 +288,7 @@ impl TopicCatalog {
 }
 
 pub(super) fn rate_limit_record(topic: &Name, limit: Option<RateLimit>) -> Record {
-    Record::Limited(Limited {
+    Record::TopicRateLimit(TopicRateLimit {
         topic: topic.key().to_string(),
         capacity: limit.map(|limit| limit.capacity),
         rate_bits: limit.map_or(0, |limit| limit.rate.to_bits()),
@@ -296,7 +296,7 @@ pub(super) fn rate_limit_record(topic: &Name, limit: Option<RateLimit>) -> Recor
 }
 
 fn deleted_record(topic: &Name, through: Offset) -> Record {
-    Record::Deleted(Deleted { topic: topic.key().to_string(), through: through.0 })
+    Record::TopicDeleted(TopicDeleted { topic: topic.key().to_string(), through: through.0 })
 }
 
 /// The topics that begin with the literal start of a pattern, and so may match it.
@@ -304,12 +304,12 @@ pub(super) fn with_prefix_of<'a>(
     topics: &'a BTreeMap<Name, TopicId>,
     pattern: &'a Topics,
 ) -> impl Iterator<Item = (&'a Name, &'a TopicId)> {
-    let prefix = pattern.literal_start();
+    let prefix = pattern.literal_prefix();
     let from = topics.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
     from.take_while(move |(name, _)| name.key().starts_with(prefix))
 }
 
 /// The most room that an event takes in the log.
 pub(super) fn stored_bytes_max(topic: &Name, event: &EventBuf) -> usize {
-    Event::stored_bytes_max(topic.key().len(), event.text.len(), event.attributes.len())
+    Event::stored_bytes_max(topic.key().len(), event.text().len(), event.attribute_table().len())
 }

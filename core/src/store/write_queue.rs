@@ -1,9 +1,9 @@
 //! Writes that cannot be carried out yet. Each waits for one thing, and is then tried again.
 
-use millrace_wal::NoRoom;
+use millrace_wal::AppendError;
 
 use crate::ApiError;
-use crate::log_errors::for_no_room;
+use crate::log_errors::for_append_error;
 use crate::message::{Context, ReturnTo, Write};
 
 /// What a write waits for.
@@ -30,9 +30,9 @@ impl From<ApiError> for WriteError {
     }
 }
 
-impl From<NoRoom> for WriteError {
-    fn from(no_room: NoRoom) -> Self {
-        for_no_room(no_room).map_or(Self::Wait(WaitFor::Room), Self::Refused)
+impl From<AppendError> for WriteError {
+    fn from(append_error: AppendError) -> Self {
+        for_append_error(append_error).map_or(Self::Wait(WaitFor::Room), Self::Refused)
     }
 }
 

@@ -102,14 +102,14 @@ pub(super) fn browse_dead_letters(fields: &Fields<'_>) -> ActionResult {
     let after = Offset(fields.number("after", 0..=u64::MAX)?.unwrap_or(0));
     let max = fields.number("max", 0..=DEAD_LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT);
     let kind = AnswerKind::DeadLetters { full: fields.flag("full")?.unwrap_or(false) };
-    Ok(Action::Request(Request::BrowseLetters { topic: fields.topic()?, after, max }, kind))
+    Ok(Action::Request(Request::BrowseDeadLetters { topic: fields.topic()?, after, max }, kind))
 }
 
 pub(super) fn replay_dead_letters(fields: &Fields<'_>) -> ActionResult {
     let (topic, max) =
         (fields.topic()?, fields.number("max", 0..=DEAD_LETTERS_MAX)?.unwrap_or(ROWS_DEFAULT));
     Ok(Action::Request(
-        Request::ReplayLetters { topic: topic.clone(), max },
+        Request::ReplayDeadLetters { topic: topic.clone(), max },
         AnswerKind::Replay { topic },
     ))
 }

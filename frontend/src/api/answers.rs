@@ -86,7 +86,7 @@ pub(crate) fn http_answer(
         _ => 200,
     };
     let next_after = match &answer {
-        Answer::Letters(events) => events.last().map(|event| event.offset().0),
+        Answer::DeadLetters(events) => events.last().map(|event| event.offset().0),
         _ => None,
     };
     match (kind, answer) {
@@ -115,10 +115,10 @@ pub(crate) fn http_answer(
         }
         (AnswerKind::LiteCreated, _) => out.extend_from_slice(br#"{"status":"created"}"#),
         (AnswerKind::LitePublish, _) => out.extend_from_slice(br#"{"status":"accepted"}"#),
-        (AnswerKind::DeadLetters { full: true }, Answer::Letters(events)) => {
+        (AnswerKind::DeadLetters { full: true }, Answer::DeadLetters(events)) => {
             write_array(out, &events, |out, event| out.extend_from_slice(event.json().as_bytes()));
         }
-        (_, Answer::Letters(events)) => {
+        (_, Answer::DeadLetters(events)) => {
             write_array(out, &events, |out, event| write_string(out, id_of(event)))
         }
         (_, answer) => {
@@ -178,7 +178,7 @@ pub(crate) fn ws_answer(
 fn write_members(out: &mut Vec<u8>, config: &Config, kind: &AnswerKind, answer: &Answer) {
     let written = match (kind, answer) {
         (_, Answer::Accepted(receipt)) => write_receipt(out, kind, receipt),
-        (_, Answer::Relayed(backend)) => {
+        (_, Answer::Produced(backend)) => {
             write_backend_offset(out, *backend);
             if let AnswerKind::Batch { count } = kind {
                 write!(out, r#","count":{count}"#)

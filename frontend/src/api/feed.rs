@@ -45,7 +45,7 @@ pub(super) fn feed(
     // A reader with a cursor may hold a snapshot from an earlier connection.
     let may_hold_state =
         request.after.is_some() || request.initial.history > 0 || request.conflates();
-    request.state.hears_expiry = snapshot.unwrap_or(may_hold_state);
+    request.state.resyncs_on_expiry = snapshot.unwrap_or(may_hold_state);
     Ok(request)
 }
 
@@ -58,7 +58,7 @@ fn selection(fields: &Fields<'_>) -> Result<FeedRequest, ApiError> {
         fields.text("subject")?.map(|text| Pattern::parse("subject", &text)).transpose()?;
     let selection = Selection { subject, filter: fields.filter()? };
     let is_partial = fields.flag("partial")?.unwrap_or(false);
-    let state = StateOptions { is_partial, hears_expiry: false };
+    let state = StateOptions { is_partial, resyncs_on_expiry: false };
     Ok(FeedRequest { selection, state, ..FeedRequest::new(fields.topics()?) })
 }
 

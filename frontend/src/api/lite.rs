@@ -1,6 +1,6 @@
 //! The handlers of the routes for lite topics.
 
-use millrace_core::lite::{Entry, Lite, LitePoll, Reading};
+use millrace_core::lite::{Entry, Lite, LitePoll, ReadMode};
 use millrace_core::{ApiError, Request};
 
 use super::call::Call;
@@ -33,6 +33,6 @@ pub(super) fn publish_frame(call: Call<'_>) -> Result<Action, ApiError> {
 
 pub(super) fn poll(call: Call<'_>, as_frames: bool) -> Result<Action, ApiError> {
     let (lite, (max, timeout_ms)) = (lite_in(&call)?, call.poll_limits()?);
-    let poll = LitePoll { lite, reading: Reading::Take, max, timeout_ms };
+    let poll = LitePoll { lite, reading: ReadMode::Take, max, timeout_ms };
     Ok(call.unless_head(Action::PollLite(Box::new(poll), AnswerKind::Entries { as_frames })))
 }

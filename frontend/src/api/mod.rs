@@ -80,7 +80,9 @@ impl Action {
             Self::Request(request, _) => {
                 matches!(
                     request,
-                    Request::RequestReply { .. } | Request::BrowseLetters { .. } | Request::List(_)
+                    Request::RequestReply { .. }
+                        | Request::BrowseDeadLetters { .. }
+                        | Request::List(_)
                 )
             }
             _ => true,

@@ -5,7 +5,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::task::Poll;
 
-use millrace_core::{Admission, ApiError, Caller};
+use millrace_core::{ApiError, Caller, ConnectionPermit};
 
 use super::{Authenticator, CheckDone, Login, LoginAttempt, LoginError, Principal, Proxies};
 
@@ -17,7 +17,7 @@ pub(crate) struct ClientLogin {
     proxy: Option<SocketAddr>,
     state: State,
     /// Counts the connection against its tenant's quota.
-    admission: Option<Admission>,
+    admission: Option<ConnectionPermit>,
 }
 
 enum State {
@@ -76,7 +76,7 @@ impl ClientLogin {
             }
             _ => {}
         }
-        (self.principal.caller, self.admission) = (Caller::default().stripped(), None);
+        (self.principal.caller, self.admission) = (Caller::default().without_rights(), None);
         let result = match mem::replace(&mut self.state, State::LoggedOut) {
             State::Failed(error) => Err(LoginError::Refused(*error)),
             _ => authenticator.login(attempt),
@@ -91,7 +91,7 @@ impl ClientLogin {
             }
         };
         // If the tenant is at its quota, the audit line names the user.
-        self.principal.caller = login.principal.caller.stripped();
+        self.principal.caller = login.principal.caller.without_rights();
         self.admission =
             login.principal.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
         self.log_in(login);
@@ -124,7 +124,8 @@ impl ClientLogin {
 
     /// Takes the rights away, and keeps the user's name for the audit.
     pub(crate) fn log_out(&mut self) {
-        (self.principal.caller, self.state) = (self.principal.caller.stripped(), State::LoggedOut);
+        (self.principal.caller, self.state) =
+            (self.principal.caller.without_rights(), State::LoggedOut);
     }
 
     fn log_in(&mut self, login: Login) {

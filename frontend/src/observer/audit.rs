@@ -158,7 +158,7 @@ fn access_line(request: &Request) -> Option<(&'static str, Value)> {
         }
         Request::ShareRules(rules) => ("rules", json!({"bytes": rules.len()})),
         Request::DeleteTopic(topic) => ("delete", json!({"topic": topic.as_str()})),
-        Request::ReplayLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),
+        Request::ReplayDeadLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),
         Request::Limit { topic, limit } => (
             "ratelimit",
             json!({"topic": topic.as_str(), "capacity": limit.map(|it| it.capacity), "rate": limit.map(|it| it.rate)}),

@@ -113,7 +113,7 @@ impl Observer {
     ) {
         let detail = match answer {
             Ok(Answer::Accepted(receipt)) => Some(("offset", json!(receipt.offset().0))),
-            Ok(Answer::Relayed(backend)) => Some(("offset", json!(backend.offset))),
+            Ok(Answer::Produced(backend)) => Some(("offset", json!(backend.offset))),
             Ok(Answer::Count(count)) => Some(("count", json!(count))),
             // The event of a request that got no reply was stored all the same.
             Ok(_) | Err(ApiError { code: ErrorCode::ReplyTimeout, .. }) => None,

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use millrace_core::{Caller, EventBuf, Name, Parser, Request, RequestId};
-use millrace_telemetry::{Attributes, Item, Outbox, Span};
+use millrace_telemetry::{Attributes, ExportSender, Item, Span};
 use millrace_wal::Value as Attribute;
 use serde_json::{Map, Value, json};
 
@@ -17,7 +17,7 @@ const WAITING_MAX: usize = 4096;
 /// One batch is published at a time, so a slow disk costs spans, which are counted, and no memory.
 #[derive(Default)]
 pub struct Tracer {
-    collector: Option<Outbox>,
+    collector: Option<ExportSender>,
     topic: Option<Name>,
     namespace: Option<String>,
     waiting: RefCell<Vec<Span>>,
@@ -30,7 +30,11 @@ impl Tracer {
     pub(crate) const REQUEST_ID: RequestId = RequestId(usize::MAX);
 
     /// Creates a tracer that exports to a collector, to a topic, or to both.
-    pub fn new(collector: Option<Outbox>, topic: Option<Name>, namespace: Option<String>) -> Self {
+    pub fn new(
+        collector: Option<ExportSender>,
+        topic: Option<Name>,
+        namespace: Option<String>,
+    ) -> Self {
         Self { collector, topic, namespace, ..Self::default() }
     }
 

@@ -154,7 +154,7 @@ impl<T: Transport> Context<'_, T> {
 
     /// Ends the session. The client gets what has been written, and nothing after it.
     pub(super) fn finish(&mut self) {
-        self.transport.finish_output(self.conn.id);
+        self.transport.shut_down_output(self.conn.id);
         self.conn.ending = Some(Ending::Finish);
         // Whatever blocked the connection, it must now be read until the client closes it.
         self.shard.schedule(self.conn);

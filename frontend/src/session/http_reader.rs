@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::task::Poll;
 
 use millrace_core::{ApiError, ErrorCode};
-use millrace_proto_http::{Body, Coding, Error, Head, HeaderSlots, Unpacker};
+use millrace_proto_http::{Body, Coding, Decompressor, Error, Head, HeaderSlots};
 
 use super::http_responses::ResponseOptions;
 use super::{Context, Flow};
@@ -34,7 +34,7 @@ enum PartialBody {
     /// The body is arriving. The limit's name and the format are for an error in it.
     Arriving(Body, &'static str, ErrorFormat),
     /// The body has arrived, and is being decompressed.
-    Compressed(Box<Unpacker>),
+    Compressed(Box<Decompressor>),
 }
 
 /// The result of one attempt to read a request.
@@ -187,7 +187,7 @@ impl RequestReader {
             return self.route(route, Ok(()), Some(&body), cx);
         };
         self.pause_timeout();
-        let unpacker = Unpacker::new(coding, body.into_owned(), route.body_bytes_max().0);
+        let unpacker = Decompressor::new(coding, body.into_owned(), route.body_bytes_max().0);
         let partial =
             Partial { head: head.to_vec(), body: PartialBody::Compressed(Box::new(unpacker)) };
         self.read_body(Box::new(partial), &mut &[][..], cx)

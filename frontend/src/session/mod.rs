@@ -144,7 +144,7 @@ impl Attachment {
         match self {
             Self::Consumer(consumer) => core.hang_up(consumer),
             Self::Feed(feed) => core.close_feed(feed),
-            Self::LitePoll(poll) => core.abandon(poll),
+            Self::LitePoll(poll) => core.cancel_lite_poll(poll),
             Self::Forwarded { .. } => shard.signal_gateway(conn, Signal::Closed),
         }
     }
@@ -157,9 +157,9 @@ impl Attachment {
         shard: &mut ShardState,
     ) {
         match self {
-            Self::Consumer(consumer) => core.review_consumer(consumer, caller),
-            Self::Feed(feed) => core.review_feed(feed, caller),
-            Self::LitePoll(poll) => core.review_lite_poll(poll, caller),
+            Self::Consumer(consumer) => core.reauthorize_consumer(consumer, caller),
+            Self::Feed(feed) => core.reauthorize_feed(feed, caller),
+            Self::LitePoll(poll) => core.reauthorize_lite_poll(poll, caller),
             Self::Forwarded { .. } => {
                 shard.signal_gateway(conn, Signal::RightsChanged(caller.clone()))
             }

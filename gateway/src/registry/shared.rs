@@ -49,7 +49,7 @@ impl SharedStore {
                 return Ok(revision);
             }
         }
-        Ok(self.0.list(VERSION_KEY)?.0.first().map_or(0, |version| version.modified))
+        Ok(self.0.list(VERSION_KEY)?.0.first().map_or(0, |version| version.mod_revision))
     }
 }
 
@@ -76,7 +76,7 @@ fn follow(meta: &dyn MetaStore, change_sender: &ChangeSender) -> anyhow::Result<
     send(entries, revision, true);
     loop {
         meta.watch(PREFIX, revision, WATCH_TIME, &mut |entries| {
-            revision = entries.last().map_or(revision, |entry| entry.modified);
+            revision = entries.last().map_or(revision, |entry| entry.mod_revision);
             send(entries, revision, false);
         })?;
     }

@@ -18,7 +18,7 @@ use toml::{Spanned, Table, Value};
 use super::jwt::{Jwt, Signers};
 use super::passwords::Password;
 use super::{AccessPolicy, Deployment, Jwks, Keys, Source, User, check_tenant, digest_of};
-use crate::settings::{References, parse_duration, parse_size, read_text, slips};
+use crate::settings::{References, lint, parse_duration, parse_size, read_text};
 
 const RULES_MAX: usize = 100_000;
 const JWKS_REFRESH: Duration = Duration::from_secs(60);
@@ -186,7 +186,7 @@ impl Entry<'_> {
     /// Reads text that is compared byte for byte with what a client sends.
     fn exact(&mut self, key: &str) -> Result<Option<String>> {
         let text = self.secret(key)?;
-        text.iter().try_for_each(|text| slips::check_exact(key, text)).map_err(Error::msg)?;
+        text.iter().try_for_each(|text| lint::check_exact(key, text)).map_err(Error::msg)?;
         Ok(text)
     }
 
@@ -224,7 +224,7 @@ impl Entry<'_> {
 fn add_user(policy: &mut AccessPolicy, entry: &mut Entry<'_>) -> Result<()> {
     let (name, index) = (entry.required("name")?, policy.users.len());
     ensure!(name != "*", "name must not be *, which rules take for everyone");
-    let name = slips::user("name", &name).map_err(Error::msg)?;
+    let name = lint::parse_user("name", &name).map_err(Error::msg)?;
     let (token, password) = (entry.exact("token")?, entry.secret("password")?);
     let attribute = |part: &str| {
         let (name, value) = part
@@ -301,16 +301,16 @@ fn rule(declared: &DeclaredNames, entry: &mut Entry<'_>) -> Result<(Scope, Vec<R
         let texts =
             [("user", user.as_ref()), ("topic", Some(&topic)), ("subject", subject.as_ref())];
         for (key, text) in texts {
-            text.iter().try_for_each(|text| slips::check_denied(key, text)).map_err(Error::msg)?;
+            text.iter().try_for_each(|text| lint::check_denied(key, text)).map_err(Error::msg)?;
         }
         user.iter().try_for_each(|name| declared.users.check("user", name))?;
         tenant.iter().try_for_each(|name| declared.tenants.check("tenant", name))?;
     }
-    let user = user.map(|text| slips::user("user", &text)).transpose().map_err(Error::msg)?;
+    let user = user.map(|text| lint::parse_user("user", &text)).transpose().map_err(Error::msg)?;
     let scope = (tenant, user);
-    let topics = slips::topics("topic", &topic).map_err(Error::msg)?;
+    let topics = lint::parse_topics("topic", &topic).map_err(Error::msg)?;
     let subject =
-        subject.map(|it| slips::subjects("subject", &it)).transpose().map_err(Error::msg)?;
+        subject.map(|it| lint::parse_subjects("subject", &it)).transpose().map_err(Error::msg)?;
     let priority = entry.number::<i32>("priority", |text| text.parse().ok())?.unwrap_or(0).into();
     let rule = |action: &Value| {
         let verb = match &*action.as_str().context(ACTIONS)?.trim().to_ascii_lowercase() {

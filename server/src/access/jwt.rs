@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{AccessError, Jwks, Keys, check_tenant, wrong_credential};
 
-use crate::settings::slips;
+use crate::settings::lint;
 
 pub(super) struct Jwt {
     signers: Signers,
@@ -155,7 +155,7 @@ fn bearer(claims: Value, unix_ms: u64) -> Result<Bearer, ApiError> {
         return Err(ApiError::new(ErrorCode::TokenExpired, "the token has expired"));
     }
     tenant.iter().try_for_each(|name| check_tenant(name)).map_err(invalid_token)?;
-    slips::check_exact("sub", &sub).map_err(invalid_token)?;
+    lint::check_exact("sub", &sub).map_err(invalid_token)?;
 
     let Permissions { r#pub, sub: read, all, watch } = &permissions;
     let lists: [(_, _, &[Verb]); 4] = [
@@ -167,7 +167,7 @@ fn bearer(claims: Value, unix_ms: u64) -> Result<Bearer, ApiError> {
     let mut rules = Vec::new();
     for (claim, patterns, verbs) in lists {
         for pattern in patterns {
-            let topics = slips::topics(claim, pattern).map_err(invalid_token)?;
+            let topics = lint::parse_topics(claim, pattern).map_err(invalid_token)?;
             rules.extend(verbs.iter().map(|verb| allow_rule(*verb, topics.clone())));
         }
     }

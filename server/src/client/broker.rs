@@ -53,7 +53,7 @@ impl Broker {
         let url = connect.url.trim_end_matches('/');
         let identity = connect.cert.as_deref().zip(connect.key.as_deref());
         let tls = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
-            Some("https") => tls::for_calls(connect.ca.as_deref(), identity)?,
+            Some("https") => tls::client_config(connect.ca.as_deref(), identity)?,
             Some("http") if connect.ca.is_none() && connect.cert.is_none() => TlsConfig::default(),
             Some("http") => bail!("--ca and --cert need an https:// address as --url"),
             _ => bail!("--url must be an http:// or https:// address such as {DEFAULT_URL}"),

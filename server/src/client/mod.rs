@@ -6,4 +6,4 @@ mod sse;
 mod subscribe;
 
 pub(crate) use publish::{PubArgs, publish};
-pub(crate) use subscribe::{SubArgs, follow};
+pub(crate) use subscribe::{SubArgs, subscribe};

@@ -21,7 +21,7 @@ pub(crate) struct SubArgs {
 }
 
 /// Prints events until `--count` is reached or standard output is closed.
-pub(crate) fn follow(args: SubArgs) -> Result<()> {
+pub(crate) fn subscribe(args: SubArgs) -> Result<()> {
     let feed = Broker::new(&args.connect)?.feed(&args.topic)?;
     let count = args.count.map_or(u64::MAX, NonZeroU64::get);
     print_feed(feed, count, io::stdout().lock(), io::stderr())

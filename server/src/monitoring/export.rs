@@ -8,7 +8,7 @@ use millrace_cluster as cluster;
 use millrace_core::Stats;
 use millrace_frontend::{Histogram, Protocol, ShardMetrics, Traffic};
 use millrace_storage_adapters as adapters;
-use millrace_telemetry::{Attributes, Metric, Outbox, Samples};
+use millrace_telemetry::{Attributes, ExportSender, Metric, Samples};
 
 use crate::state::ServerState;
 
@@ -39,7 +39,7 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
         ("millrace_reloads_failed_total", "counter", "Reloads that left the access rules, their keys or the certificates as they were.", metrics.reloads_failed.get()),
         ("millrace_log_lines_dropped_total", "counter", "Log lines dropped because stderr was too slow.", metrics.dropped_lines.count()),
         ("millrace_audit_lines_dropped_total", "counter", "Audit lines dropped because their file was too slow.", state.audit.dropped_lines()),
-        ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", state.otlp.as_ref().map_or(0, Outbox::dropped)),
+        ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", state.otlp.as_ref().map_or(0, ExportSender::dropped)),
     ];
     let plain = core.chain(traffic).chain(backend).chain(gateway).chain(cluster).chain(whole).map(
         |(name, kind, help, value)| {

@@ -21,7 +21,7 @@ pub(crate) fn health(state: &ServerState) -> Response {
         let lag = stats.lag.get() + metrics.core_sum(|stats| &stats.forward_lag);
         let mut backend =
             json!({"type": kind.name(), "status": word(stats.up.get() == 1), "lag": lag});
-        if let Some(fault) = metrics.backend.fault() {
+        if let Some(fault) = metrics.backend.error() {
             backend["error"] = fault.message.into();
         }
         body += &format!(r#","backend":{backend}"#);
@@ -36,7 +36,7 @@ pub(crate) fn readiness(state: &ServerState) -> Response {
         (metrics.core_sum(|stats| &stats.logs_failed) > 0, "a log has stopped after a failed sync"),
         (metrics.core_sum(|stats| &stats.logs_full) > 0, "the disk is full"),
         (
-            state.settings.store().is_some() && metrics.backend.stats.up.get() == 0,
+            state.settings.storage_backend().is_some() && metrics.backend.stats.up.get() == 0,
             "the backend is away",
         ),
     ];
@@ -58,7 +58,7 @@ pub(crate) fn cluster(state: &ServerState) -> Response {
     };
     let (mut summary, is_up) = ((*status.summary()).clone(), status.stats.meta_up.get() == 1);
     summary["enabled"] = true.into();
-    summary["meta"] = json!({"type": "etcd", "status": if is_up { "UP" } else { "DOWN" }, "error": status.fault()});
+    summary["meta"] = json!({"type": "etcd", "status": if is_up { "UP" } else { "DOWN" }, "error": status.error()});
     Response::ok(summary)
 }
 

@@ -41,7 +41,7 @@ impl Drop for ConnectionGuard {
 }
 
 pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(ListenerKind, TcpListener)>> {
-    let mesh = &settings.mesh;
+    let gateway = &settings.gateway;
     let ports = [
         (
             "traffic",
@@ -60,9 +60,9 @@ pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(ListenerKind, T
             "a2a",
             "eventmesh.a2a.port",
             ListenerKind::Http(Port::A2a),
-            mesh.has_a2a.then_some(mesh.a2a_port),
+            gateway.has_a2a.then_some(gateway.a2a_port),
         ),
-        ("grpc", "eventmesh.grpc.port", ListenerKind::Grpc, mesh.grpc_port),
+        ("grpc", "eventmesh.grpc.port", ListenerKind::Grpc, gateway.grpc_port),
     ];
     let mut listeners = Vec::new();
     for (name, key, kind, number) in ports {
@@ -86,9 +86,9 @@ pub(super) fn spawn(
     // Clients must never take the descriptors that a log needs to grow.
     let for_backend =
         state.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
-    let calls_out = !state.settings.mesh.webhook_allow.is_empty();
-    let for_calls = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
-    let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + for_calls;
+    let calls_out = !state.settings.gateway.webhook_allow.is_empty();
+    let client_config = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
+    let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + client_config;
     let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
     let wanted_max = state.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
     let limit = if wanted_max < connections_max {
@@ -114,12 +114,12 @@ pub(super) fn spawn(
         state.connections.fetch_add(1, Ordering::Relaxed);
         let ListenerKind::Http(port) = kind else {
             let input = Input::Grpc(stream, Box::new(ConnectionGuard(Arc::clone(&state))));
-            return mailboxes[mailboxes.len() - 1].post_patiently(Mail::Gateway(Box::new(input)));
+            return mailboxes[mailboxes.len() - 1].post_blocking(Mail::Gateway(Box::new(input)));
         };
         // Each port has its own rotation. Otherwise a scraper's rhythm could put all clients on one
         // shard.
         let next_shard = &mut next_shards[port as usize];
-        mailboxes[*next_shard].post_patiently(Mail::Connection(port, stream));
+        mailboxes[*next_shard].post_blocking(Mail::Connection(port, stream));
         *next_shard = (*next_shard + 1) % state.metrics.shards.len();
     };
     Ok(Acceptor::spawn(listeners, accepted)?)

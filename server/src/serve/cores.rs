@@ -4,7 +4,7 @@
 //! shard's memory runs on that shard's node: its recovery, and the helpers that fault its log in.
 
 use itertools::Itertools;
-use millrace_io::node_of;
+use millrace_io::numa_node_of;
 
 use crate::settings::Settings;
 
@@ -32,8 +32,8 @@ impl Cores {
     /// Returns the cores for the helper threads of each shard.
     pub(crate) fn helpers(&self, settings: &Settings, usable: &[usize]) -> Vec<Vec<usize>> {
         let allowed = settings.helper_cores.as_deref().unwrap_or(usable);
-        let nodes: Vec<_> = allowed.iter().map(|core| (*core, node_of(*core))).collect();
-        self.shards.iter().map(|core| self.best_for(node_of(*core), &nodes)).collect()
+        let nodes: Vec<_> = allowed.iter().map(|core| (*core, numa_node_of(*core))).collect();
+        self.shards.iter().map(|core| self.best_for(numa_node_of(*core), &nodes)).collect()
     }
 
     /// Picks from `cores`, each given with its node. It prefers those on `node`, and then those

@@ -15,7 +15,7 @@ use anyhow::{Context, bail, ensure};
 use millrace_core::Placement;
 use millrace_frontend::Port;
 use millrace_io::Driver;
-use millrace_telemetry::{Inbox, Outbox};
+use millrace_telemetry::{ExportReceiver, ExportSender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -27,13 +27,13 @@ use crate::audit::Audit;
 use crate::backend::Connect;
 use crate::metrics::Metrics;
 use crate::security::{Security, SharedSecurity};
-use crate::settings::{self, Loaded, LogFormat, References, Settings};
+use crate::settings::{self, LoadedSettings, LogFormat, References, Settings};
 use crate::state::ServerState;
 use crate::{cluster, configs, logging, monitoring, routes};
 
 /// The settings, checked as far as that is possible before anything is started.
 pub(crate) struct Prepared {
-    pub(crate) loaded: Loaded,
+    pub(crate) loaded: LoadedSettings,
     pub(crate) security: Security,
     pub(crate) backend: Option<Connect>,
     pub(crate) cluster: Option<cluster::Plan>,
@@ -56,10 +56,10 @@ pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
 fn serve(
     Prepared { loaded, security, backend, cluster }: Prepared,
     logging: &logging::Guard,
-    otlp: Option<Outbox>,
-    otlp_inbox: Option<Inbox>,
+    otlp: Option<ExportSender>,
+    otlp_inbox: Option<ExportReceiver>,
 ) -> anyhow::Result<()> {
-    let Loaded { settings, warnings, references, .. } = loaded;
+    let LoadedSettings { settings, warnings, references, .. } = loaded;
     for warning in warnings {
         // A misspelt variable may leave the broker open, so even a quiet log gets these warnings.
         match settings.log_level {

@@ -36,8 +36,9 @@ pub(super) fn open(
     // An instance of a cluster drops the subscriptions that it finds in its logs, so it may not use
     // another broker's directory.
     let cluster = if instance_id.is_some() { " in a cluster" } else { "" };
-    let backend = settings.store().map(|kind| format!("{}{namespace}{cluster}", kind.name()));
-    directory.iter().try_for_each(|directory| directory.dedicate(backend.as_deref()))?;
+    let backend =
+        settings.storage_backend().map(|kind| format!("{}{namespace}{cluster}", kind.name()));
+    directory.iter().try_for_each(|directory| directory.bind_backend(backend.as_deref()))?;
     let logs = directory.as_ref().map_or(wanted, Directory::logs);
     if settings.wal_logs.is_some_and(|wanted| wanted != logs) {
         tracing::warn!("millrace.wal.logs applies only to a new directory; this one has {logs}");

@@ -2,19 +2,22 @@
 
 use std::sync::Arc;
 
-use millrace_telemetry::{Inbox, Outbox};
+use millrace_telemetry::{ExportReceiver, ExportSender};
 
 use crate::settings::Settings;
 use crate::state::ServerState;
 
 /// Creates the export queue, if the settings name a collector.
-pub(super) fn queue(settings: &Settings) -> Option<(Outbox, Inbox)> {
-    (settings.otlp_grpc.is_some() || settings.otlp_http.is_some()).then(Outbox::new)
+pub(super) fn queue(settings: &Settings) -> Option<(ExportSender, ExportReceiver)> {
+    (settings.otlp_grpc.is_some() || settings.otlp_http.is_some()).then(ExportSender::new)
 }
 
 /// Dropping the result exports what is left.
 #[cfg(feature = "otlp")]
-pub(super) fn export(state: &Arc<ServerState>, inbox: Inbox) -> anyhow::Result<impl Sized + use<>> {
+pub(super) fn export(
+    state: &Arc<ServerState>,
+    inbox: ExportReceiver,
+) -> anyhow::Result<impl Sized + use<>> {
     use millrace_telemetry::otlp::{Config, Exporter, TIMEOUT};
 
     let (settings, state) = (&state.settings, Arc::clone(state));
@@ -37,6 +40,9 @@ pub(super) fn export(state: &Arc<ServerState>, inbox: Inbox) -> anyhow::Result<i
 }
 
 #[cfg(not(feature = "otlp"))]
-pub(super) fn export(_: &Arc<ServerState>, _: Inbox) -> anyhow::Result<std::convert::Infallible> {
+pub(super) fn export(
+    _: &Arc<ServerState>,
+    _: ExportReceiver,
+) -> anyhow::Result<std::convert::Infallible> {
     unreachable!("the settings refuse a collector in this build")
 }

@@ -10,7 +10,7 @@ use millrace_core::relay::Relay;
 use millrace_core::{Placement, Shard, ShardId, Stats, Store};
 use millrace_frontend::RouteTable;
 use millrace_gateway::{Gateway, Services};
-use millrace_io::{Driver, Mailbox, Shaping, Style};
+use millrace_io::{Driver, LoopConfig, Mailbox, Shaping};
 use millrace_storage_adapters::Adapter;
 
 use crate::backend::Connect;
@@ -76,7 +76,7 @@ impl Threads {
             instance: None,
         };
         let settings = &threads.state.settings;
-        let style = Style { driver, spin: settings.spin, shaping: configs::shaping(settings) };
+        let style = LoopConfig { driver, spin: settings.spin, shaping: configs::shaping(settings) };
         for (id, helper_cores) in (0..).map(ShardId).zip(helper_cores) {
             let own = stores
                 .extract_if(.., |store| threads.placement.shard_of(store.id()) == id)
@@ -110,7 +110,7 @@ impl Threads {
         stores: Vec<Store>,
         routes: Arc<RouteTable>,
         helper_cores: Vec<usize>,
-        style: Style,
+        style: LoopConfig,
     ) -> anyhow::Result<()> {
         let (index, reached) = (usize::from(id.0), self.reached.clone());
         let (state, placement, seed) =
@@ -163,7 +163,7 @@ impl Threads {
             let (reporter, reports) = AdapterLoop::reporter(&channels);
             let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
             let mut adapter = AdapterLoop::new(adapter, channels, reports, started);
-            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            let style = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
             millrace_io::run(style, mailboxes[usize::from(id.0)].waker(), &mut adapter)
                 .with_context(|| format!("cannot start {driver} for the adapter"))
         })
@@ -187,7 +187,7 @@ impl Threads {
             let (post, inputs) = mpsc::channel();
             let instance = plan.join(&state, post, channels.waker_fn(), started);
             joined.send(Arc::clone(&instance)).ok();
-            let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            let style = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
             millrace_io::run(
                 style,
                 mailboxes[usize::from(id.0)].waker(),
@@ -263,11 +263,11 @@ impl Threads {
     pub(super) fn stop(self) -> anyhow::Result<()> {
         let error = self.milestones.try_iter().find_map(Result::err);
         self.instance.iter().for_each(|instance| instance.leave());
-        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Drain));
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_blocking(Mail::Drain));
         if !self.await_all(Milestone::Drained, STOP_TIMEOUT)? {
             tracing::warn!("some requests were not answered in time");
         }
-        self.mailboxes.iter().for_each(|mailbox| mailbox.post_patiently(Mail::Close));
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post_blocking(Mail::Close));
         ensure!(
             self.await_all(Milestone::Closed, STOP_TIMEOUT)?,
             "the disk did not finish syncing in time"

@@ -103,7 +103,7 @@ impl BackendKind {
 
 impl Settings {
     /// The backend that stores the events, if `eventmesh.storage.type` names one.
-    pub(crate) fn store(&self) -> Option<BackendKind> {
+    pub(crate) fn storage_backend(&self) -> Option<BackendKind> {
         match self.storage {
             Storage::Backend(kind) => Some(kind),
             Storage::Wal | Storage::Memory => None,
@@ -112,11 +112,11 @@ impl Settings {
 
     /// The backend that stores the events, or that they are forwarded to.
     pub(crate) fn backend(&self) -> Option<BackendKind> {
-        self.store().or(self.forward_to)
+        self.storage_backend().or(self.forward_to)
     }
 
     pub(super) fn check_backend(&self) -> Result<(), SettingsError> {
-        let is_store = self.store().is_some();
+        let is_store = self.storage_backend().is_some();
         check_conflicts(&[
             (
                 self.forward_topics.is_empty() != self.forward_to.is_none(),

@@ -132,7 +132,7 @@ impl Settings {
                 "eventmesh.delivery.topology=PARTITION_OWNED_PULL needs a cluster: set eventmesh.meta.type=etcd",
             ),
             (
-                is_in_cluster && self.store().is_none(),
+                is_in_cluster && self.storage_backend().is_none(),
                 "a cluster keeps its events in a backend, so eventmesh.storage.type must be kafka, rocketmq or rocketmq5",
             ),
             (

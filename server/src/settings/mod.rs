@@ -13,9 +13,9 @@ mod error;
 mod files;
 mod gateway;
 mod key;
+pub(crate) mod lint;
 mod references;
 mod resolver;
-pub(crate) mod slips;
 mod sources;
 mod syntax;
 mod table;
@@ -40,7 +40,7 @@ pub(crate) use table::Settings;
 
 /// The validated settings, with their warnings and the origin of each value.
 #[derive(Debug)]
-pub(crate) struct Loaded {
+pub(crate) struct LoadedSettings {
     /// The effective values.
     pub settings: Settings,
     /// One line for each key that was set and has no effect.
@@ -67,7 +67,7 @@ pub(crate) fn load(
     config: Option<&Path>,
     defines: &[String],
     env: BTreeMap<String, String>,
-) -> Result<Loaded, SettingsError> {
+) -> Result<LoadedSettings, SettingsError> {
     let references = References::new(env.clone());
     let mut resolver = Resolver::new(Sources::read(config, defines, env)?, references)?;
     let settings = Settings::resolve(&mut resolver)?;
@@ -85,7 +85,7 @@ impl Settings {
     /// Refuses settings that need a Cargo feature which this build lacks.
     fn check_build(&self) -> Result<(), SettingsError> {
         let features = [
-            ("grpc", cfg!(feature = "grpc"), self.mesh.grpc_port.is_some()),
+            ("grpc", cfg!(feature = "grpc"), self.gateway.grpc_port.is_some()),
             ("otlp", cfg!(feature = "otlp"), self.otlp_grpc.is_some() || self.otlp_http.is_some()),
         ];
         match features.into_iter().find(|(_, is_built, is_wanted)| *is_wanted && !is_built) {
@@ -103,7 +103,7 @@ impl Settings {
     }
 }
 
-impl Loaded {
+impl LoadedSettings {
     /// Adds a warning for each unknown variable that no value refers to. Call it after reading the
     /// access file, whose values may refer to variables too.
     pub(crate) fn warn_of_unknown_variables(&mut self) {

@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{read_text, slips};
+use super::{lint, read_text};
 
 /// The variables that values may refer to.
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl References {
         let text = self.expand(value)?;
         // A variable may hold a `file:` or ARN reference. What that yields is not resolved again.
         let secret = if let Some(path) = text.strip_prefix("file:") {
-            slips::check_path(path)?;
+            lint::check_path(path)?;
             read_text(Path::new(path)).map_err(|error| format!("{error:#}"))?.trim().to_owned()
         } else if text.starts_with("arn:aws") {
             aws_secret(&text).map_err(|problem| format!("cannot get {text}: {problem}"))?

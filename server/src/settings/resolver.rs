@@ -5,7 +5,7 @@ use super::sources::{Assignment, Origin, Sources};
 use super::syntax::Syntax;
 use super::unused::{self, OTHER_STORAGE};
 use super::{
-    BackendKind, KafkaClient, Loaded, References, Settings, SettingsError, slips, unknown,
+    BackendKind, KafkaClient, LoadedSettings, References, Settings, SettingsError, lint, unknown,
 };
 
 /// A key with its effective value, for the report and the warnings.
@@ -45,7 +45,7 @@ impl Resolver {
             let problem = if assignment.is_secret {
                 Some("it takes a path, not a file's text or a secret; leave out file:")
             } else {
-                slips::check_path(&assignment.value).err()
+                lint::check_path(&assignment.value).err()
             };
             if let Some(problem) = problem {
                 return Err(assignment.into_error(problem));
@@ -73,7 +73,7 @@ impl Resolver {
 
     /// Handles each key that was set but is not in the table: it goes to the Kafka client, gives a
     /// warning, or is an error.
-    pub(super) fn finish(self, settings: Settings) -> Result<Loaded, SettingsError> {
+    pub(super) fn finish(self, settings: Settings) -> Result<LoadedSettings, SettingsError> {
         let known = Vec::from_iter(self.keys.iter().flat_map(|resolved| resolved.key.names()));
         let backend = settings.backend();
 
@@ -98,7 +98,7 @@ impl Resolver {
             }
         }
         warnings.extend(unused::warnings(&settings, &kafka_client, &self.keys));
-        Ok(Loaded {
+        Ok(LoadedSettings {
             settings,
             warnings,
             kafka_client,

@@ -7,7 +7,7 @@ use std::{fmt, fs};
 use java_properties::{LineContent, PropertiesIter};
 
 use super::references::{References, ResolvedValue};
-use super::{SettingsError, slips, unknown};
+use super::{SettingsError, lint, unknown};
 
 const KAFKA_VARIABLES: &str = "MILLRACE_KAFKA_";
 
@@ -74,7 +74,7 @@ impl Assignment {
         self,
         is_valid: impl Fn(&str) -> bool,
     ) -> Result<Self, SettingsError> {
-        match slips::strip_quotes_and_comment(&self.value) {
+        match lint::strip_quotes_and_comment(&self.value) {
             Some((_, problem)) if is_valid(&self.value) => Err(self.into_error(format!(
                 "{problem}, or take the value from a variable, as ${{NAME}}, if it is meant so"
             ))),

@@ -16,7 +16,7 @@ use millrace_cluster::LagLimit;
 use millrace_core::{Name, Topics};
 use millrace_gateway::Allowlist;
 
-use super::slips;
+use super::lint;
 
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
 pub(super) const CPUS_MAX: usize = 1024;
@@ -275,7 +275,7 @@ pub(super) fn servers() -> Syntax<Vec<String>> {
 
 pub(super) fn topics() -> Syntax<Vec<Topics>> {
     Syntax::new("topics and patterns such as fx/>, with commas", |text| {
-        items(text).map(|item| slips::topics("", item).ok()).collect()
+        items(text).map(|item| lint::parse_topics("", item).ok()).collect()
     })
 }
 
@@ -334,7 +334,7 @@ pub(super) fn pins() -> Syntax<Vec<(String, usize)>> {
     let pin = |item: &str| {
         // A pattern may hold `=` itself.
         let (pattern, log) = item.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty())?;
-        slips::subjects("", pattern.trim_end()).ok()?;
+        lint::parse_subjects("", pattern.trim_end()).ok()?;
         Some((pattern.trim_end().to_owned(), index(log)?))
     };
     Syntax::new("pattern=log pairs such as fx/>=0, with commas", move |text| {

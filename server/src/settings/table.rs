@@ -29,7 +29,7 @@ const SIZE_MAX: &str = "1PiB";
 
 settings! {
     /// The values that the broker runs with.
-    struct Settings, with mesh: GatewaySettings, with cluster: ClusterSettings;
+    struct Settings, with gateway: GatewaySettings, with cluster: ClusterSettings;
 
     /// The address of every listener.
     bind: IpAddr = key("millrace.bind").defaults_to("127.0.0.1"), ip_address();
@@ -355,7 +355,7 @@ settings! {
         duration("0", "1h").default_unit("ms");
 
     /// Whether the broker waits for its backend for ever, or stops with exit code 1.
-    adapter_gives_up: bool =
+    adapter_limits_retries: bool =
         key("millrace.adapter.reconnect")
             .aliases(&["reconnection_strategy"])
             .defaults_to("forever_retry"),

@@ -13,7 +13,7 @@ type Scope = (&'static [&'static str], bool, &'static str);
 #[rustfmt::skip]
 fn scopes(settings: &Settings, kafka: &KafkaClient) -> Vec<Scope> {
     use BackendKind::{Kafka, RocketMq, RocketMq5};
-    let (backend, gateway) = (settings.backend(), &settings.mesh);
+    let (backend, gateway) = (settings.backend(), &settings.gateway);
     let has_otlp = settings.otlp_grpc.is_some() || settings.otlp_http.is_some();
     let backend_has_tls = if backend == Some(Kafka) { kafka.protocol_has("ssl") } else { settings.rocketmq_tls };
     let etcd_has_tls = settings.cluster.etcd_endpoints().iter().all(|uri| uri.scheme_str() == Some("https"));
@@ -22,14 +22,14 @@ fn scopes(settings: &Settings, kafka: &KafkaClient) -> Vec<Scope> {
         (&["eventMesh.server.kafka.", "millrace.kafka."], backend == Some(Kafka), OTHER_STORAGE),
         (&["eventMesh.server.rocketmq."], backend == Some(RocketMq), OTHER_STORAGE),
         (&["eventMesh.server.rocketmq5."], backend == Some(RocketMq5), OTHER_STORAGE),
-        (&["eventmesh.rocketmq5."], settings.store() == Some(RocketMq5), OTHER_STORAGE),
+        (&["eventmesh.rocketmq5."], settings.storage_backend() == Some(RocketMq5), OTHER_STORAGE),
         (&["millrace.rocketmq."], matches!(backend, Some(RocketMq | RocketMq5)), OTHER_STORAGE),
         (&["millrace.adapter.", "millrace.group.suffix"], backend.is_some(), OTHER_STORAGE),
-        (&["millrace.backend."], settings.store().is_some(), OTHER_STORAGE),
+        (&["millrace.backend."], settings.storage_backend().is_some(), OTHER_STORAGE),
         (&["millrace.namespace"], backend.is_some() || has_otlp, OTHER_STORAGE),
         (&["millrace.data.dir", "millrace.wal.sync"], settings.storage != Storage::Memory, OTHER_STORAGE),
         (&["millrace.adapter.tls."], backend_has_tls, "is unused, and THE LINK IS NOT ENCRYPTED, without security.protocol or millrace.rocketmq.tls"),
-        (&["millrace.adapter.retry.count"], settings.adapter_gives_up, "applies only with millrace.adapter.reconnect=parametrized_retry"),
+        (&["millrace.adapter.retry.count"], settings.adapter_limits_retries, "applies only with millrace.adapter.reconnect=parametrized_retry"),
         (&["eventmesh.instance.", "eventmesh.offset.meta", "eventmesh.a2a.taskstore", "millrace.etcd.", "millrace.cluster.", "millrace.work."], settings.is_in_cluster(), "applies only in a cluster"),
         (&["millrace.etcd.tls."], etcd_has_tls, "is unused for an http:// address, where THE LINK IS NOT ENCRYPTED"),
         (&["millrace.tls.", "eventmesh.tls."], settings.has_tls(), "applies only with a certificate, and TLS IS OFF"),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use millrace_core::Millis;
-use millrace_io::{Net, Next, Service};
+use millrace_io::{Net, NextTurn, Service};
 use millrace_storage_adapters::{Adapter, Report, Reporter};
 
 use super::{Channels, Mail, Milestone, read_clocks};
@@ -51,7 +51,7 @@ impl AdapterLoop {
 }
 
 impl Service for AdapterLoop {
-    fn turn(&mut self, _: &mut Net) -> Next {
+    fn turn(&mut self, _: &mut Net) -> NextTurn {
         let Self { adapter, channels, reports, next_milestone, .. } = self;
         let (clocks, _) = read_clocks(self.started);
         let now = clocks.steady;
@@ -63,7 +63,7 @@ impl Service for AdapterLoop {
                     adapter.drain();
                     *next_milestone = Some((Milestone::Drained, now.after(DRAIN_TIMEOUT_MS)));
                 }
-                Mail::Close => return Next::Stop,
+                Mail::Close => return NextTurn::Stop,
                 _ => {
                     unreachable!("it has neither logs nor connections")
                 }
@@ -86,8 +86,8 @@ impl Service for AdapterLoop {
             ));
         }
         match due.min(now.after(if all_passed_on { IDLE_MS } else { 1 })) {
-            due if due <= now => Next::Now,
-            due => Next::At(self.started + Duration::from_millis(due.0)),
+            due if due <= now => NextTurn::Now,
+            due => NextTurn::At(self.started + Duration::from_millis(due.0)),
         }
     }
 }

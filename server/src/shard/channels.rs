@@ -11,14 +11,14 @@ use millrace_core::{LogId, Message, Shard, ShardId};
 use millrace_frontend::{FrontendMessage, Histogram, Notifier, Outgoing, Port};
 use millrace_gateway::Input;
 use millrace_io::{Mailbox, Waker, Worker};
-use millrace_wal::{Done, Job, Lane};
+use millrace_wal::{Job, JobQueue, JobResult};
 
 const JOBS_QUEUED_MAX: usize = 64;
 
 pub(crate) enum Mail {
     /// All the messages that one turn of another shard's core had for this one.
     Messages(Vec<Message>),
-    Done(LogId, Done),
+    Done(LogId, JobResult),
     Connection(Port, TcpStream),
     Frontend(Box<FrontendMessage>),
     Gateway(Box<Input>),
@@ -60,14 +60,14 @@ impl Channels {
         syncs: &Arc<[Histogram]>,
         milestones: mpsc::Sender<anyhow::Result<Milestone>>,
     ) -> io::Result<Self> {
-        let disk_worker = |log: LogId, lane: Lane| {
+        let disk_worker = |log: LogId, lane: JobQueue| {
             let (name, mailboxes) =
                 (format!("{lane:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
-            let syncs = (lane == Lane::Sync).then(|| Arc::clone(syncs));
+            let syncs = (lane == JobQueue::Sync).then(|| Arc::clone(syncs));
             let work = move |job: Job| {
                 let (began, done) = (Instant::now(), job.run());
                 syncs.iter().for_each(|syncs| syncs[usize::from(log.0)].observe(began.elapsed()));
-                mailboxes[usize::from(shard.0)].post_patiently(Mail::Done(log, done))
+                mailboxes[usize::from(shard.0)].post_blocking(Mail::Done(log, done))
             };
             Ok(DiskWorker {
                 worker: Worker::spawn(name, JOBS_QUEUED_MAX, work)?,
@@ -77,7 +77,7 @@ impl Channels {
         let workers_of = |log| {
             Ok((
                 log,
-                Lane::ALL
+                JobQueue::ALL
                     .into_iter()
                     .map(|lane| disk_worker(log, lane))
                     .collect::<io::Result<_>>()?,
@@ -126,12 +126,12 @@ impl Channels {
     /// Returns a function with which any thread can wake this one.
     pub(crate) fn waker_fn(&self) -> impl Fn() + Send + Sync + use<> {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
-        move || mailboxes[index].waker().ring()
+        move || mailboxes[index].waker().wake()
     }
 
     pub(super) fn notifier(&self) -> Notifier {
         let (mailboxes, index) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
-        Arc::new(move |message| mailboxes[index].post_patiently(Mail::Frontend(Box::new(message))))
+        Arc::new(move |message| mailboxes[index].post_blocking(Mail::Frontend(Box::new(message))))
     }
 
     /// Sends messages of a front end or to one, after those that a full queue has left over. Returns
@@ -165,7 +165,7 @@ impl Channels {
                 .iter_mut()
                 .find(|(own, _)| *own == log)
                 .expect("a shard has jobs only for its logs");
-            disk_workers[job.lane() as usize].waiting.push_back(job);
+            disk_workers[job.queue() as usize].waiting.push_back(job);
             self.has_waiting_jobs = true;
         }
         if self.has_waiting_jobs {

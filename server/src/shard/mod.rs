@@ -23,7 +23,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use millrace_core::{Millis, Now, Shard};
 use millrace_frontend::{Format, Frontend, Port, RouteTable, ShardMetrics};
-use millrace_io::{Event, Net, Next, Received, Service, SharedId};
+use millrace_io::{Event, Net, NextTurn, Received, Service, SharedId};
 
 pub(crate) use self::adapter::AdapterLoop;
 pub(crate) use self::channels::{Channels, Mail, Milestone};
@@ -155,14 +155,14 @@ impl ShardLoop {
     fn linger(&mut self, net: &mut Net, now: Millis) -> bool {
         let Some(linger) = net.linger() else { return false };
         let mut has_more = false;
-        while linger.await_input(|| net.look_again() || self.channels.has_mail()) {
+        while linger.await_input(|| net.poll_within_turn() || self.channels.has_mail()) {
             self.take_input(net, now);
             has_more = true;
         }
         has_more
     }
 
-    fn respond(&mut self, net: &mut Net, now: Millis) -> Next {
+    fn respond(&mut self, net: &mut Net, now: Millis) -> NextTurn {
         let mut due = self.run_core(net);
         if self.linger(net, now) {
             due = self.run_core(net);
@@ -181,11 +181,11 @@ impl ShardLoop {
         }
         let is_busy = has_more || due <= now;
         if self.advance_phase(now, !is_busy && all_passed_on) {
-            Next::Stop
+            NextTurn::Stop
         } else if is_busy {
-            Next::Now
+            NextTurn::Now
         } else {
-            Next::At(self.started + Duration::from_millis(due.0))
+            NextTurn::At(self.started + Duration::from_millis(due.0))
         }
     }
 
@@ -221,7 +221,7 @@ impl ShardLoop {
 }
 
 impl Service for ShardLoop {
-    fn turn(&mut self, net: &mut Net) -> Next {
+    fn turn(&mut self, net: &mut Net) -> NextTurn {
         let now = self.begin_turn();
         self.take_input(net, now);
         self.respond(net, now)
@@ -237,7 +237,7 @@ fn open(
     stream: TcpStream,
 ) -> io::Result<()> {
     let peer = stream.peer_addr()?;
-    let id = net.adopt(stream, security.tls.clone())?;
+    let id = net.register(stream, security.tls.clone())?;
     frontend.on_open(connection_id(id), port, peer);
     Ok(())
 }

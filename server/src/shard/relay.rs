@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use millrace_cluster::Instance;
 use millrace_core::relay::{Input, Relay};
-use millrace_io::{Net, Next, Service};
+use millrace_io::{Net, NextTurn, Service};
 
 use super::{Channels, Mail, Milestone};
 
@@ -33,7 +33,7 @@ impl RelayLoop {
 }
 
 impl Service for RelayLoop {
-    fn turn(&mut self, _: &mut Net) -> Next {
+    fn turn(&mut self, _: &mut Net) -> NextTurn {
         let Self { relay, channels, inputs, instance } = self;
         for mail in channels.mail() {
             match mail {
@@ -41,15 +41,15 @@ impl Service for RelayLoop {
                 // The relay has nothing to drain, because the shards wait for their clients'
                 // requests to it.
                 Mail::Drain => channels.reach(Milestone::Drained),
-                Mail::Close => return Next::Stop,
+                Mail::Close => return NextTurn::Stop,
                 _ => {
                     unreachable!("it has neither logs nor connections")
                 }
             }
         }
         inputs.try_iter().for_each(|input| relay.handle(input));
-        relay.take_outputs().into_iter().for_each(|output| instance.hear(output));
+        relay.take_outputs().into_iter().for_each(|output| instance.handle_output(output));
         let all_passed_on = channels.pass_messages(relay.outboxes());
-        Next::At(Instant::now() + if all_passed_on { IDLE } else { FULL_QUEUE_RETRY })
+        NextTurn::At(Instant::now() + if all_passed_on { IDLE } else { FULL_QUEUE_RETRY })
     }
 }

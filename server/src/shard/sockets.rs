@@ -57,8 +57,8 @@ impl Transport for Sockets<'_> {
         self.net.want_input(socket_id(conn));
     }
 
-    fn finish_output(&mut self, conn: ConnectionId) {
-        self.net.finish_output(socket_id(conn));
+    fn shut_down_output(&mut self, conn: ConnectionId) {
+        self.net.shut_down_output(socket_id(conn));
     }
 
     fn close(&mut self, conn: ConnectionId) {
@@ -75,10 +75,10 @@ impl Transport for Sockets<'_> {
     }
 
     fn end_batch(&mut self, conn: ConnectionId) {
-        self.net.hurry(socket_id(conn));
+        self.net.end_batch(socket_id(conn));
     }
 
     fn limit_send_queue(&mut self, conn: ConnectionId) {
-        self.net.keep_fresh(socket_id(conn));
+        self.net.limit_kernel_queue(socket_id(conn));
     }
 }

@@ -6,7 +6,7 @@ use std::thread::{self, ScopedJoinHandle};
 
 use allocation_counter::measure;
 use millrace_core::{LogId, Placement, ShardId, Store};
-use millrace_io::{Driver, Mailbox, Shaping, Style};
+use millrace_io::{Driver, LoopConfig, Mailbox, Shaping};
 use millrace_load::{Options, Report, Scenario, Transport};
 use millrace_wal::MemoryDisk;
 
@@ -27,20 +27,20 @@ struct Counted<'a> {
 }
 
 impl Service for Counted<'_> {
-    fn turn(&mut self, net: &mut Net) -> Next {
+    fn turn(&mut self, net: &mut Net) -> NextTurn {
         while let Ok((stream, _)) = self.listener.accept() {
             stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
             open(&mut self.shard.frontend, net, &self.shard.security, Port::Traffic, stream)
                 .unwrap();
         }
         let delivered = || self.state.metrics.core_sum(|stats| &stats.feed_events);
-        let (before, now, mut next) = (delivered(), self.shard.begin_turn(), Next::Now);
+        let (before, now, mut next) = (delivered(), self.shard.begin_turn(), NextTurn::Now);
         let input = measure(|| self.shard.take_input(net, now)).count_total;
         let rest = measure(|| next = self.shard.respond(net, now)).count_total;
         self.turns.extend((delivered() > before).then_some((input, rest)));
         match next {
-            _ if self.load.is_finished() => Next::Stop,
-            Next::At(due) => Next::At(due.min(Instant::now() + Duration::from_millis(5))),
+            _ if self.load.is_finished() => NextTurn::Stop,
+            NextTurn::At(due) => NextTurn::At(due.min(Instant::now() + Duration::from_millis(5))),
             next => next,
         }
     }
@@ -77,7 +77,7 @@ fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
     thread::scope(|scope| {
         let load = scope.spawn(|| millrace_load::run(&options).unwrap());
         let mut counted = Counted { shard, state, listener, load, turns: Vec::new() };
-        let style = Style { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+        let style = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
         millrace_io::run(style, mailboxes[0].waker(), &mut counted).unwrap();
         let report = counted.load.join().unwrap();
         assert!(!report.faults.any(), "{report}");

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
-use millrace_wal::{Attribute, Config, Directory, Event, Log, Usage};
+use millrace_wal::{Attribute, Config, Directory, Event, Log, SizeBudget};
 
 use crate::retention::await_removal_of_first_segment;
 use crate::support::*;
@@ -48,7 +48,7 @@ fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
         letter: None,
     };
     let disk = Arc::new(Directory::open(&launcher.data_dir(), 1).unwrap().disk(0));
-    let usage = Arc::new(Usage::new(u64::MAX, 1));
+    let usage = Arc::new(SizeBudget::new(u64::MAX, 1));
     let config = Config { segment_bytes: 4096, batch_bytes_max: 4096, retention_ms: 0, usage };
     let mut log = Log::open(disk, config, 1, |_| {}).unwrap();
     while log.reserve(4096).is_err() {

@@ -46,7 +46,7 @@ impl Feed {
             conflate: rng.percent(25),
             interval_ms: if rng.percent(20) { rng.pick(&[20, 300]) } else { 0 },
             heartbeat_ms: rng.pick(&[0, 0, 100]),
-            state: StateOptions { is_partial: rng.percent(40), hears_expiry: rng.percent(60) },
+            state: StateOptions { is_partial: rng.percent(40), resyncs_on_expiry: rng.percent(60) },
         };
         Self {
             model: ReaderModel::new(options),

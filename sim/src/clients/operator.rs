@@ -34,13 +34,13 @@ impl Client for Operator {
         let (topic, max) = (cx.rng.pick(&cx.plan.topics), cx.rng.pick(&[1, 5, 1000]));
         if cx.rng.percent(self.replay_percent) {
             self.waiting = Some(PendingRequest::Replay { max });
-            cx.request(Request::ReplayLetters { topic, max });
+            cx.request(Request::ReplayDeadLetters { topic, max });
         } else {
             let after = Offset(cx.rng.pick(&[0, 0, 3, 20]));
             self.waiting = Some(PendingRequest::Browse(
                 cx.oracle.dead_letters().on_browse(&topic, after, max),
             ));
-            cx.request(Request::BrowseLetters { topic, after, max });
+            cx.request(Request::BrowseDeadLetters { topic, after, max });
         }
     }
 
@@ -48,7 +48,7 @@ impl Client for Operator {
         match (self.waiting.take(), output) {
             (
                 Some(PendingRequest::Browse(browse)),
-                Output::Answer(_, Ok(Answer::Letters(dead_letters))),
+                Output::Answer(_, Ok(Answer::DeadLetters(dead_letters))),
             ) => {
                 cx.oracle.dead_letters().on_listed(&browse, &dead_letters);
             }

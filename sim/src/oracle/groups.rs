@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_core::{Name, Offset, Options, Request, Start, Subscription};
-use millrace_wal::record::{Joined, Progress, Unsettled};
+use millrace_wal::record::{MemberJoined, Progress, Unsettled};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::clock::Moment;
@@ -123,7 +123,7 @@ impl GroupModel {
     /// group must receive.
     pub(super) fn on_joined(
         &mut self,
-        joined: &Joined,
+        joined: &MemberJoined,
         log: usize,
         topic_model: &TopicModel,
         coverage: &mut Coverage,

@@ -143,7 +143,7 @@ impl LogModel {
         }
     }
 
-    pub(super) fn on_dropped(&mut self, record: &record::Dropped, end: Position) {
+    pub(super) fn on_dropped(&mut self, record: &record::SnapshotsDropped, end: Position) {
         const EXPIRED: u8 = 1;
         if record.cause == EXPIRED {
             self.expiries.push((end, plan::topic(&record.topic), Offset(record.through)));

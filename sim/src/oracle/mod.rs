@@ -152,7 +152,7 @@ impl Oracle {
                     Replayed::Record(record) => {
                         tracing::debug!("{}: {frame_end} gets {record:?}", self.clock.now.ms);
                         match record {
-                            Record::Joined(joined) => self.group_model.on_joined(
+                            Record::MemberJoined(joined) => self.group_model.on_joined(
                                 &joined,
                                 log,
                                 &self.topic_model,
@@ -162,7 +162,7 @@ impl Oracle {
                             Record::Topic(topic) => {
                                 self.dead_letters().on_replayed(&topic, frame_end)
                             }
-                            Record::Dropped(dropped) => {
+                            Record::SnapshotsDropped(dropped) => {
                                 self.log_models[log].on_dropped(&dropped, end)
                             }
                             _ => {}

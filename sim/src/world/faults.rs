@@ -1,6 +1,6 @@
 //! Injects the faults that happen while the broker runs.
 
-use millrace_wal::Lane;
+use millrace_wal::JobQueue;
 
 use super::World;
 use crate::coverage::Case;
@@ -64,7 +64,12 @@ impl World {
             Fault::Crash => return self.crash(),
             Fault::CrashInTurn => return faults.crash_in_turn = true,
             Fault::CrashInJob => {
-                let lanes = [Lane::Sync, Lane::Room, Lane::Chore, Lane::Chore];
+                let lanes = [
+                    JobQueue::Sync,
+                    JobQueue::Preallocate,
+                    JobQueue::Maintenance,
+                    JobQueue::Maintenance,
+                ];
                 return process.crash_in_lane = Some(rng.pick(&lanes));
             }
             Fault::CleanStop => return self.stop_cleanly(),

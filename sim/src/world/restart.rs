@@ -1,6 +1,6 @@
 //! Stops and restarts the broker, and injects the faults that happen between two runs.
 
-use millrace_wal::{CLOCK_TOLERANCE_MS, Lane, OpenError};
+use millrace_wal::{CLOCK_TOLERANCE_MS, JobQueue, OpenError};
 
 use super::World;
 use crate::coverage::Case;
@@ -9,11 +9,11 @@ use crate::random::RngExt;
 
 impl World {
     /// Ends the run with a kill or a power cut, after a job was cut short in `file`.
-    pub(super) fn crash_in_job(&mut self, lane: Lane, file: &str) {
+    pub(super) fn crash_in_job(&mut self, lane: JobQueue, file: &str) {
         tracing::debug!("{}: the machine stops in a {lane:?} job, in {file}", self.now());
         self.oracle.coverage.record(match lane {
-            Lane::Sync => Case::CrashInSync,
-            Lane::Room => Case::CrashInRoll,
+            JobQueue::Sync => Case::CrashInSync,
+            JobQueue::Preallocate => Case::CrashInRoll,
             _ if file == "head" => Case::CrashInHead,
             _ if file.contains('-') => Case::CrashInRewrite,
             _ => Case::CrashInChore,
@@ -112,7 +112,7 @@ impl World {
                 self.end_process(stop);
             }
             Ok(process) => return Some(process),
-            Err(OpenError::Damaged(damage)) if self.oracle.active_faults.damaged_file.is_some() => {
+            Err(OpenError::Corrupt(damage)) if self.oracle.active_faults.damaged_file.is_some() => {
                 let damaged = self.oracle.active_faults.damaged_file.take();
                 assert_eq!(Some(damage.file), damaged, "a refusal to start names the wrong file");
                 self.oracle.coverage.record(Case::StartRefused);

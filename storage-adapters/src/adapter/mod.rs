@@ -133,7 +133,7 @@ impl Adapter {
         let has_room = next_intake_at.is_some_and(|at| at <= cx.now);
         let mut output = StoreOutput { has_room, ..StoreOutput::default() };
         if output.has_room {
-            cx.core.drained(ConnectionId(0));
+            cx.core.on_writable(ConnectionId(0));
         }
         let core_due = cx.core.turn(&mut output);
         output.deliveries.into_iter().for_each(|delivery| self.writes.forward(delivery, cx.now));

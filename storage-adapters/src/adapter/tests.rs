@@ -201,7 +201,7 @@ fn an_event_that_the_backend_always_refuses_becomes_a_dead_letter() {
     fixture.shard.request(
         RequestId(0),
         &Caller::default(),
-        Request::ReplayLetters { topic: Name::topic("f").unwrap(), max: 9 },
+        Request::ReplayDeadLetters { topic: Name::topic("f").unwrap(), max: 9 },
     );
     fixture.wait(0);
     fixture.expect(&["f1"]);

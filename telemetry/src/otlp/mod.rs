@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use self::encode::Encoder;
 pub use self::transport::TIMEOUT;
 use self::transport::{ExportRequest, Transport};
-use crate::{Attributes, Inbox, Item, Metric};
+use crate::{Attributes, ExportReceiver, Item, Metric};
 
 /// How often the queued spans and log lines are exported.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
@@ -50,14 +50,14 @@ struct Worker {
     encoder: Encoder,
     /// Each transport, and whether its last call failed.
     transports: Vec<(Transport, bool)>,
-    inbox: Inbox,
+    inbox: ExportReceiver,
 }
 
 impl Exporter {
     /// Starts a thread, and does not wait for the collector.
     pub fn start(
         config: Config,
-        inbox: Inbox,
+        inbox: ExportReceiver,
         read_metrics: impl Fn() -> Vec<Metric> + Send + 'static,
     ) -> anyhow::Result<Self> {
         let grpc =

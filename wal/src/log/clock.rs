@@ -6,13 +6,13 @@
 use rkyv::util::AlignedVec;
 
 use crate::corrections::ClockRecord;
-use crate::{Corrections, Disk, Position, record};
+use crate::{ClockCorrections, Disk, Position, record};
 
 /// While the clock is at most this far behind the newest event, new events get that event's time.
 pub const CLOCK_TOLERANCE_MS: u64 = 1000;
 
 pub(super) struct LogClock {
-    corrections: Corrections,
+    corrections: ClockCorrections,
     /// The corrected arrival time of the newest event.
     time_ms: u64,
     /// The last reading of the wall clock. At a start, the time of the newest event.
@@ -22,11 +22,11 @@ pub(super) struct LogClock {
 }
 
 impl LogClock {
-    pub(super) fn new(corrections: Corrections, time_ms: u64) -> Self {
+    pub(super) fn new(corrections: ClockCorrections, time_ms: u64) -> Self {
         Self { corrections, time_ms, reading_ms: time_ms, is_dirty: false }
     }
 
-    pub(super) fn corrections(&self) -> &Corrections {
+    pub(super) fn corrections(&self) -> &ClockCorrections {
         &self.corrections
     }
 

@@ -13,26 +13,26 @@ pub struct Config {
     /// Events older than this are removed, unless the caller retains them.
     pub retention_ms: u64,
     /// The size budget, shared with the broker's other logs.
-    pub usage: Arc<Usage>,
+    pub usage: Arc<SizeBudget>,
 }
 
 /// The size budget of a broker, and how much of it all its logs use.
 #[derive(Debug)]
-pub struct Usage {
+pub struct SizeBudget {
     budget: u64,
     logs: u64,
     total: AtomicU64,
     kept: AtomicU64,
 }
 
-/// What one log has added to the shared [`Usage`], in bytes.
+/// What one log has added to the shared [`SizeBudget`], in bytes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct LogSize {
     pub(super) total: u64,
     pub(super) kept: u64,
 }
 
-impl Usage {
+impl SizeBudget {
     /// Creates a budget of `budget` bytes, to be shared by `logs` logs.
     pub fn new(budget: u64, logs: usize) -> Self {
         Self { budget, logs: logs as u64, total: 0.into(), kept: 0.into() }

@@ -25,7 +25,7 @@ use rkyv::util::AlignedVec;
 use self::checkpoint::Checkpoints;
 pub use self::clock::CLOCK_TOLERANCE_MS;
 use self::clock::LogClock;
-pub use self::config::{Config, Usage};
+pub use self::config::{Config, SizeBudget};
 use self::epochs::Epochs;
 use self::preallocation::Preallocator;
 use self::retention::{FileList, Retention};
@@ -37,8 +37,9 @@ use crate::record::{self, Layout, Record, SegmentStart, kind};
 use crate::segment::Segment;
 use crate::tail_tracker::TailTracker;
 use crate::{
-    Corrections, Damage, Disk, Done, Epoch, Event, Job, Mark, Needs, NoRoom, OpenError, Outcome,
-    Position, Query, Replayed, Route, StoredEvent, Stretch, recovery,
+    AppendError, ClockCorrections, Corruption, Disk, Epoch, Event, Job, JobOutcome, JobResult,
+    Mark, OpenError, Position, ReadRequest, Replayed, RetainSet, ScanRequest, ScanResult,
+    StoredEvent, recovery,
 };
 
 /// When publishes are answered before their sync, this is what holds them to the disk's pace.
@@ -138,7 +139,7 @@ impl Log {
 
     /// The end of the newest event that is past retention. Every later event is still in the log.
     /// Of the earlier ones, only those that the caller retained are.
-    pub fn whole_from(&self) -> Position {
+    pub fn retention_floor(&self) -> Position {
         self.retention.floor()
     }
 
@@ -149,7 +150,7 @@ impl Log {
     }
 
     /// Why the last attempt to preallocate space failed, if it did.
-    pub fn shortage(&self) -> Option<NoRoom> {
+    pub fn allocation_error(&self) -> Option<AppendError> {
         self.preallocator.error()
     }
 
@@ -165,7 +166,7 @@ impl Log {
 
     /// An alias of this run's epoch that no later run accepts. It is for a mark that stays correct
     /// only if nothing after it is lost.
-    pub fn fleeting_epoch(&self) -> Epoch {
+    pub fn volatile_epoch(&self) -> Epoch {
         self.epochs.volatile()
     }
 
@@ -175,7 +176,7 @@ impl Log {
     }
 
     /// The corrections to apply to this log's stored arrival times.
-    pub fn corrections(&self) -> &Corrections {
+    pub fn corrections(&self) -> &ClockCorrections {
         self.clock.corrections()
     }
 
@@ -192,32 +193,32 @@ impl Log {
     }
 
     /// Reserves space for a batch of events that takes at most `bytes`.
-    pub fn reserve(&mut self, bytes: usize) -> Result<(), NoRoom> {
+    pub fn reserve(&mut self, bytes: usize) -> Result<(), AppendError> {
         if self.config.usage.is_full() {
-            return Err(NoRoom::BudgetFull);
+            return Err(AppendError::BudgetFull);
         }
-        self.reserve_in_exchange(bytes)
+        self.reserve_ignoring_budget(bytes)
     }
 
     /// As [`Self::reserve`], but even if the size budget is full. It is for events that release
     /// older ones.
-    pub fn reserve_in_exchange(&mut self, bytes: usize) -> Result<(), NoRoom> {
+    pub fn reserve_ignoring_budget(&mut self, bytes: usize) -> Result<(), AppendError> {
         let unsynced_segments = self.tail.position.segment() - self.synced().segment();
         if unsynced_segments > UNSYNCED_SEGMENTS_MAX && self.failure.is_none() {
-            return Err(NoRoom::Wait);
+            return Err(AppendError::WouldBlock);
         }
         self.append_corrections()?;
         self.ensure_space(bytes, self.preallocator.reserve_bytes())
     }
 
     /// Reserves space for records, which may use the part that is held back from events.
-    pub fn claim(&mut self, bytes: usize) -> Result<(), NoRoom> {
+    pub fn reserve_for_records(&mut self, bytes: usize) -> Result<(), AppendError> {
         self.ensure_space(bytes, 0)
     }
 
-    fn ensure_space(&mut self, bytes: usize, held_back: usize) -> Result<(), NoRoom> {
+    fn ensure_space(&mut self, bytes: usize, held_back: usize) -> Result<(), AppendError> {
         if self.failure.is_some() {
-            return Err(NoRoom::Failed);
+            return Err(AppendError::Failed);
         }
         assert!(bytes <= self.config.batch_bytes_max, "the caller bounds its batches");
         let (needed, segment_bytes) = (bytes + held_back, self.config.segment_bytes);
@@ -259,10 +260,10 @@ impl Log {
 
     /// Appends records as one batch, or as the end of a batch of events that reserved space for
     /// them. On a full disk, records may use the space that is held back from events.
-    pub fn append_records(&mut self, records: &[Record]) -> Result<(), NoRoom> {
+    pub fn append_records(&mut self, records: &[Record]) -> Result<(), AppendError> {
         let frames: Vec<_> = records.iter().map(Record::encode).collect();
         if !self.in_batch {
-            self.claim(batch_bytes(&frames))?;
+            self.reserve_for_records(batch_bytes(&frames))?;
         }
         self.append_batch(&frames);
         Ok(())
@@ -273,17 +274,17 @@ impl Log {
     /// sets this run's cursors apart from those of the last run.
     pub fn stamp(&mut self) {
         let is_due = self.may_have_lost_after(self.tail.position) || self.syncs.is_stamp_due();
-        if is_due && self.claim(frame::HEADER_BYTES).is_ok() {
+        if is_due && self.reserve_for_records(frame::HEADER_BYTES).is_ok() {
             self.append(kind::STAMP, &[], false);
         }
     }
 
     /// Appends the clock's corrections, unless the log already holds them.
-    fn append_corrections(&mut self) -> Result<(), NoRoom> {
+    fn append_corrections(&mut self) -> Result<(), AppendError> {
         if self.clock.is_dirty()
             && let Some(archive) = self.clock.encode()
         {
-            self.claim(frame::bytes_for(archive.len()))?;
+            self.reserve_for_records(frame::bytes_for(archive.len()))?;
             self.append(kind::CLOCK, &archive, false);
             self.clock.on_recorded();
         }
@@ -291,7 +292,7 @@ impl Log {
     }
 
     /// Appends one batch with all that a start must know of the log before it. Returns its start.
-    fn append_layout(&mut self, files: FileList) -> Result<Position, NoRoom> {
+    fn append_layout(&mut self, files: FileList) -> Result<Position, AppendError> {
         let FileList { first_uncompacted, floor, kept } = files;
         let epochs = self.epochs.earlier().to_vec();
         let layout = Layout { first_uncompacted, kept, epochs, time_ms: self.time_ms() };
@@ -300,7 +301,7 @@ impl Log {
             frames.push((kind::RETENTION_FLOOR, record::encode(&floor.0)));
         }
         frames.extend(self.clock.encode().map(|archive| (kind::CLOCK, archive)));
-        self.claim(batch_bytes(&frames))?;
+        self.reserve_for_records(batch_bytes(&frames))?;
         let start = self.tail.position;
         self.append_batch(&frames);
         Ok(start)
@@ -344,7 +345,7 @@ impl Log {
         }
     }
 
-    /// Asks for everything appended so far to be synced. Call it again after [`Outcome::Synced`].
+    /// Asks for everything appended so far to be synced. Call it again after [`JobOutcome::Synced`].
     pub fn request_sync(&mut self) {
         if self.failure.is_none()
             && let Some(writer) = self.segments.active()
@@ -355,19 +356,19 @@ impl Log {
     }
 
     /// Reads the next events of a topic. The active segment answers at once. For older events it
-    /// returns `None`, and the answer follows as an [`Outcome::Read`] with `token`.
-    pub fn read(&mut self, query: Query, token: u64) -> Option<Vec<StoredEvent>> {
+    /// returns `None`, and the answer follows as an [`JobOutcome::Read`] with `token`.
+    pub fn read(&mut self, query: ReadRequest, token: u64) -> Option<Vec<StoredEvent>> {
         self.start_read(self.segments.read(query, token))
     }
 
     /// Reads about `bytes_max` in log order. As with [`Self::read`], `None` means that the answer
-    /// follows, as an [`Outcome::Followed`].
-    pub fn follow(
+    /// follows, as an [`JobOutcome::Scanned`].
+    pub fn scan(
         &mut self,
-        mut request: Route,
+        mut request: ScanRequest,
         bytes_max: usize,
         token: u64,
-    ) -> Option<Result<Stretch, Damage>> {
+    ) -> Option<Result<ScanResult, Corruption>> {
         request.skip_to(self.retention.first_uncompacted());
         self.start_read(self.segments.scan(request, bytes_max, token))
     }
@@ -401,28 +402,28 @@ impl Log {
     }
 
     /// If a compaction is due, returns where it would end. The caller then works out, at its own
-    /// pace, which events before that it must retain, and calls [`Self::begin_trim`].
-    pub fn plan_trim(&mut self, now_ms: u64) -> Option<Position> {
+    /// pace, which events before that it must retain, and calls [`Self::begin_compaction`].
+    pub fn plan_compaction(&mut self, now_ms: u64) -> Option<Position> {
         if !self.retention.is_idle() || self.failure.is_some() {
             return None;
         }
         self.retention.plan(&self.segments, &mut self.checkpoints, now_ms)
     }
 
-    /// Begins the planned compaction. While [`Self::is_trimming`] holds, the caller must not come
+    /// Begins the planned compaction. While [`Self::is_compacting`] holds, the caller must not come
     /// to need any event before `end` that is not in `retained`.
-    pub fn begin_trim(&mut self, end: Position, retained: Needs, now_ms: u64) {
+    pub fn begin_compaction(&mut self, end: Position, retained: RetainSet, now_ms: u64) {
         self.jobs.push_back(self.retention.begin(&self.segments, end, retained, now_ms));
     }
 
     /// Whether a compaction has begun and not yet ended.
-    pub fn is_trimming(&self) -> bool {
+    pub fn is_compacting(&self) -> bool {
         !self.retention.is_idle() && self.failure.is_none()
     }
 
     /// Switches to the compacted files, if they are ready. Returns whether that retired any files:
     /// the caller should then drop the events that are [`StoredEvent::is_retired`].
-    pub fn end_trim(&mut self) -> bool {
+    pub fn end_compaction(&mut self) -> bool {
         if let Some(files) = self.retention.pending_file_list()
             && self.append_layout(files).is_err()
         {
@@ -467,33 +468,33 @@ impl Log {
     }
 
     /// Applies the result of a job.
-    pub fn complete(&mut self, result: Done) -> Outcome {
+    pub fn complete(&mut self, result: JobResult) -> JobOutcome {
         match result.0 {
             WorkResult::Synced(result) => {
                 self.on_synced(result);
-                return Outcome::Synced;
+                return JobOutcome::Synced;
             }
             WorkResult::Created(result) => {
                 self.preallocator.on_created(result.map(|writer| *writer), &*self.disk);
-                return Outcome::Room;
+                return JobOutcome::Allocated;
             }
             WorkResult::Grown(result) => {
                 self.preallocator.on_grown(result, &*self.disk);
-                return Outcome::Room;
+                return JobOutcome::Allocated;
             }
             WorkResult::Read { found: Ok(events), query, token } if events.is_empty() => {
                 if let Some(events) = self.read(query, token) {
-                    return Outcome::Read { token, found: Ok(events) };
+                    return JobOutcome::Read { token, found: Ok(events) };
                 }
             }
-            WorkResult::Read { found, token, .. } => return Outcome::Read { token, found },
-            WorkResult::Scanned { found, token } => return Outcome::Followed { token, found },
+            WorkResult::Read { found, token, .. } => return JobOutcome::Read { token, found },
+            WorkResult::Scanned { found, token } => return JobOutcome::Scanned { token, found },
             WorkResult::HeadWritten(head) => self.checkpoints.on_head_written(head, &*self.disk),
             WorkResult::Compacted(files) => self.retention.on_compacted(files, &self.segments),
             WorkResult::StillHeld(files) => self.retention.on_still_held(files),
             WorkResult::Nothing => {}
         }
-        Outcome::None
+        JobOutcome::None
     }
 
     fn on_synced(&mut self, result: io::Result<Position>) {
@@ -510,7 +511,7 @@ impl Log {
     }
 
     /// Syncs, and runs every job on this thread until none is left. For tools and tests.
-    pub fn run_jobs(&mut self) -> Vec<Outcome> {
+    pub fn run_jobs(&mut self) -> Vec<JobOutcome> {
         let mut outcomes = Vec::new();
         loop {
             self.request_sync();

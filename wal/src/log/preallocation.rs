@@ -14,12 +14,12 @@ use crate::file_id::FileId;
 use crate::job::{self, Work};
 use crate::record::ArchivedSegmentStart;
 use crate::segment::{Segment, Writer};
-use crate::{Corrections, Disk, NoRoom, Position, frame};
+use crate::{AppendError, ClockCorrections, Disk, Position, frame};
 
 const SEGMENT_START_BYTES: usize = frame::bytes_for(size_of::<ArchivedSegmentStart>());
 
 pub(super) struct Preallocator {
-    corrections: Corrections,
+    corrections: ClockCorrections,
     page_bytes: usize,
     segment_bytes: usize,
     /// The size of a new segment's mapping, which its file can never outgrow.
@@ -42,13 +42,13 @@ pub(super) struct Preallocator {
 #[derive(Clone, Copy)]
 enum Status {
     Ok,
-    Failed(NoRoom),
+    Failed(AppendError),
     /// It failed, and another attempt is allowed.
-    Retrying(NoRoom),
+    Retrying(AppendError),
 }
 
 impl Preallocator {
-    pub(super) fn new(config: &Config, page_bytes: usize, corrections: Corrections) -> Self {
+    pub(super) fn new(config: &Config, page_bytes: usize, corrections: ClockCorrections) -> Self {
         let sixteenth = (config.segment_bytes / 16).next_multiple_of(page_bytes);
         let (ahead_bytes, reserve_bytes) = (sixteenth.min(2 << 20), sixteenth.min(1 << 20));
         let slack_bytes = 2 * (ahead_bytes + reserve_bytes + page_bytes);
@@ -93,7 +93,7 @@ impl Preallocator {
     }
 
     /// Why the last allocation failed, if it did.
-    pub(super) fn error(&self) -> Option<NoRoom> {
+    pub(super) fn error(&self) -> Option<AppendError> {
         match self.status {
             Status::Ok => None,
             Status::Failed(error) | Status::Retrying(error) => Some(error),
@@ -107,12 +107,12 @@ impl Preallocator {
     }
 
     /// Handles an append that found too little space, and returns the error for its caller.
-    pub(super) fn on_shortfall(&mut self, bytes: usize) -> NoRoom {
+    pub(super) fn on_shortfall(&mut self, bytes: usize) -> AppendError {
         if let Some(error) = self.error() {
             return error;
         }
         self.waiting_bytes = self.waiting_bytes.max(bytes);
-        NoRoom::Wait
+        AppendError::WouldBlock
     }
 
     pub(super) fn request_roll(&mut self) {
@@ -205,7 +205,7 @@ impl Preallocator {
         self.growing = None;
         // An append that still lacks space sets this again when it is retried.
         self.waiting_bytes = 0;
-        let append_error = result.as_ref().err().map(NoRoom::from_io);
+        let append_error = result.as_ref().err().map(AppendError::from_io);
         if append_error != self.error() {
             let log = disk.path("");
             match result {

@@ -15,7 +15,7 @@ use super::segments::Segments;
 use crate::job::{Compacted, Work};
 use crate::record::KeptFile;
 use crate::segment::Segment;
-use crate::{Corrections, Needs, Position};
+use crate::{ClockCorrections, Position, RetainSet};
 
 /// How often the kept files are compacted again, to drop events that are no longer needed.
 const RECOMPACT_INTERVAL_MS: u64 = 1000;
@@ -25,7 +25,7 @@ const ENTRIES_PER_INTERVAL_MS: u64 = 50;
 
 pub(super) struct Retention {
     config: Config,
-    corrections: Corrections,
+    corrections: ClockCorrections,
     /// All segments from this one on exist as they were written.
     first_uncompacted: u32,
     /// The end of the newest event before that segment.
@@ -82,7 +82,7 @@ impl FileList {
 impl Retention {
     pub(super) fn new(
         config: Config,
-        corrections: Corrections,
+        corrections: ClockCorrections,
         first_uncompacted: u32,
         floor: Position,
         times_ms: VecDeque<u64>,
@@ -167,7 +167,7 @@ impl Retention {
         &mut self,
         segments: &Segments,
         end: Position,
-        retained: Needs,
+        retained: RetainSet,
         now_ms: u64,
     ) -> Work {
         self.stage = Stage::Compacting;

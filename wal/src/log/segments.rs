@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::job::{SealedSegments, Work};
 use crate::segment::{Segment, Writer};
-use crate::{Damage, Position, Query, Route, StoredEvent, Stretch};
+use crate::{Corruption, Position, ReadRequest, ScanRequest, ScanResult, StoredEvent};
 
 pub(super) struct Segments {
     /// Absent until this run's first append: a run never writes into another run's segment.
@@ -67,7 +67,7 @@ impl Segments {
         Arc::make_mut(&mut self.sealed).splice(..count, files);
     }
 
-    pub(super) fn read(&self, query: Query, token: u64) -> ReadPlan<Vec<StoredEvent>> {
+    pub(super) fn read(&self, query: ReadRequest, token: u64) -> ReadPlan<Vec<StoredEvent>> {
         let first_run = self.active().and_then(|writer| writer.index().runs(&query.topic).next());
         let is_past_sealed = first_run.is_some_and(|run| run.first <= query.from.0)
             || self.sealed.last().is_none_or(|last| last.id.segment < query.hint.segment());
@@ -80,14 +80,14 @@ impl Segments {
 
     pub(super) fn scan(
         &self,
-        request: Route,
+        request: ScanRequest,
         bytes_max: usize,
         token: u64,
-    ) -> ReadPlan<Result<Stretch, Damage>> {
+    ) -> ReadPlan<Result<ScanResult, Corruption>> {
         let sealed_end = self.sealed.last().map_or(Position(0), |last| last.end());
         let is_past_sealed = match request {
-            Route::After(mark) => mark.position >= sealed_end,
-            Route::Through(_) => request.first_segment() > sealed_end.segment(),
+            ScanRequest::After(mark) => mark.position >= sealed_end,
+            ScanRequest::Addresses(_) => request.first_segment() > sealed_end.segment(),
         };
         if is_past_sealed && let Some(writer) = self.active() {
             return ReadPlan::Ready(request.read_active(writer, bytes_max));

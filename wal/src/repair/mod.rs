@@ -11,7 +11,7 @@ use crate::directory::{Directory, DirectoryError};
 use crate::file_id::FileId;
 use crate::frame::{Content, Frame};
 use crate::segment::Segment;
-use crate::{Corrections, Disk, OpenError, Replayed, recovery};
+use crate::{ClockCorrections, Disk, OpenError, Replayed, recovery};
 
 /// Why a directory cannot be checked or repaired.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +26,7 @@ pub enum RepairError {
 
 /// What [`verify`] found.
 #[derive(Debug, Default)]
-pub struct Verdict {
+pub struct VerifyReport {
     /// How many logs there are.
     pub logs: usize,
     /// How many files of frames they have.
@@ -36,14 +36,14 @@ pub struct Verdict {
     /// Problems that the next start repairs by itself, without losing an accepted event.
     pub notes: Vec<String>,
     /// Corruption that only [`salvage`] can repair.
-    pub damage: Vec<String>,
+    pub corruption: Vec<String>,
 }
 
 /// Reads every frame of every log. Changes nothing.
-pub fn verify(path: &Path) -> Result<Verdict, RepairError> {
+pub fn verify(path: &Path) -> Result<VerifyReport, RepairError> {
     let directory = Directory::open_for_repair(path)?;
-    let mut report = Verdict { logs: directory.logs(), ..Verdict::default() };
-    report.damage.extend(manifest_damage(&directory)?);
+    let mut report = VerifyReport { logs: directory.logs(), ..VerifyReport::default() };
+    report.corruption.extend(manifest_corruption(&directory)?);
     for disk in disks(&directory) {
         verify_log(&disk, &mut report)?;
     }
@@ -67,7 +67,7 @@ pub fn inspect(
     mut visit: impl FnMut(Inspected<'_>) -> bool,
 ) -> Result<(), RepairError> {
     let directory = Directory::open_for_repair(path)?;
-    manifest_damage(&directory)?;
+    manifest_corruption(&directory)?;
     for disk in disks(&directory) {
         for segment in all_files(&disk)? {
             let file = disk.path(&segment.name);
@@ -95,10 +95,10 @@ fn replayed(frame: Frame<'_>) -> Option<Replayed<'_>> {
     }
 }
 
-fn manifest_damage(directory: &Directory) -> Result<Option<String>, DirectoryError> {
+fn manifest_corruption(directory: &Directory) -> Result<Option<String>, DirectoryError> {
     match directory.read_manifest() {
         Ok(_) => Ok(None),
-        Err(DirectoryError::Damaged { path, problem }) => {
+        Err(DirectoryError::Corrupt { path, problem }) => {
             Ok(Some(format!("{} is {problem}", path.display())))
         }
         Err(error) => Err(error),
@@ -113,14 +113,14 @@ fn disks(directory: &Directory) -> impl Iterator<Item = Arc<dyn Disk>> {
 /// Every file of frames in a log's folder, whether the log still counts it or not.
 fn all_files(disk: &Arc<dyn Disk>) -> Result<Vec<Segment>, OpenError> {
     let names = disk.list().map_err(OpenError::io(&**disk, ""))?;
-    let corrections = Corrections::default();
+    let corrections = ClockCorrections::default();
     let open = |id: FileId| {
         Segment::open(disk, &corrections, id).map_err(OpenError::io(&**disk, &id.name()))
     };
     FileId::parse_all(&names, "seg").into_iter().map(open).collect()
 }
 
-fn verify_log(disk: &Arc<dyn Disk>, report: &mut Verdict) -> Result<(), OpenError> {
+fn verify_log(disk: &Arc<dyn Disk>, report: &mut VerifyReport) -> Result<(), OpenError> {
     let (files, is_layout_known) = match recovery::analyze(disk, |_| {}) {
         Ok(analysis) => {
             if analysis.is_torn {
@@ -131,8 +131,8 @@ fn verify_log(disk: &Arc<dyn Disk>, report: &mut Verdict) -> Result<(), OpenErro
             }
             (analysis.log.files, true)
         }
-        Err(OpenError::Damaged(damage)) => {
-            report.damage.push(damage.to_string());
+        Err(OpenError::Corrupt(corruption)) => {
+            report.corruption.push(corruption.to_string());
             (all_files(disk)?, false)
         }
         Err(error) => return Err(error),
@@ -140,9 +140,9 @@ fn verify_log(disk: &Arc<dyn Disk>, report: &mut Verdict) -> Result<(), OpenErro
     report.segments += files.len();
     for file in &files {
         let mut add_corruption = |at, problem| {
-            let damage = file.damage(at, problem).to_string();
-            if !report.damage.contains(&damage) {
-                report.damage.push(damage);
+            let corruption = file.corruption(at, problem).to_string();
+            if !report.corruption.contains(&corruption) {
+                report.corruption.push(corruption);
             }
         };
         let problem_at = |at| file.frame(at).err().map_or("", |error| error.problem());

@@ -6,14 +6,14 @@ use std::{fs, io};
 
 use foldhash::HashMap;
 
-use super::{RepairError, Verdict, all_files, manifest_damage, replayed, verify_log};
+use super::{RepairError, VerifyReport, all_files, manifest_corruption, replayed, verify_log};
 use crate::directory::Directory;
 use crate::frame::Content;
 use crate::record::{Record, kind};
 use crate::segment::Segment;
 use crate::{
-    ArchivedEvent, Config, Corrections, Disk, Event, FileDisk, Log, NoRoom, OpenError, Replayed,
-    Usage,
+    AppendError, ArchivedEvent, ClockCorrections, Config, Disk, Event, FileDisk, Log, OpenError,
+    Replayed, SizeBudget,
 };
 
 const SEGMENT_BYTES: usize = 64 << 20;
@@ -22,7 +22,7 @@ const SEGMENT_BYTES: usize = 64 << 20;
 #[derive(Debug, Default)]
 pub struct Salvaged {
     /// The damage that it found.
-    pub damage: Vec<String>,
+    pub corruption: Vec<String>,
     /// How many events it carried over from damaged logs.
     pub events: u64,
     /// Where the damaged logs are now, untouched.
@@ -34,19 +34,19 @@ pub struct Salvaged {
 pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
     let directory = Directory::open_for_repair(path)?;
     let mut salvaged = Salvaged::default();
-    let manifest_damage = manifest_damage(&directory)?;
+    let manifest_corruption = manifest_corruption(&directory)?;
     for log in 0..directory.logs() {
         let folder = directory.folder(log);
         let staged = folder.with_extension("salvaged");
         let failed = |cause| OpenError::Io { file: staged.display().to_string(), cause };
         if folder.is_dir() {
             let disk: Arc<dyn Disk> = Arc::new(directory.disk(log));
-            let mut report = Verdict::default();
+            let mut report = VerifyReport::default();
             verify_log(&disk, &mut report)?;
-            if report.damage.is_empty() {
+            if report.corruption.is_empty() {
                 continue;
             }
-            salvaged.damage.append(&mut report.damage);
+            salvaged.corruption.append(&mut report.corruption);
             if staged.exists() {
                 fs::remove_dir_all(&staged).map_err(failed)?;
             }
@@ -63,8 +63,8 @@ pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
             fs::rename(&staged, &folder).and_then(|()| directory.sync_folder()).map_err(failed)?;
         }
     }
-    if let Some(damage) = manifest_damage {
-        salvaged.damage.push(damage);
+    if let Some(corruption) = manifest_corruption {
+        salvaged.corruption.push(corruption);
         directory.write_manifest(directory.logs().max(1))?;
     }
     Ok(salvaged)
@@ -81,7 +81,7 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
     });
     let first_uncompacted = layouts.max().unwrap_or(1);
     // The copies get the corrected times, since a correction holds positions.
-    let corrections = Corrections::default();
+    let corrections = ClockCorrections::default();
     for (_, frame) in frames().filter(|(_, frame)| frame.header().kind == kind::CLOCK) {
         if let Ok(Content::ClockRecord(clock)) = frame.content() {
             corrections.restore(clock.steps);
@@ -91,7 +91,7 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
         2 * frames().map(|(_, frame)| frame.bytes().len()).max().unwrap_or(0) + (1 << 20);
 
     let file = disk.path("");
-    let usage = Arc::new(Usage::new(u64::MAX, 1));
+    let usage = Arc::new(SizeBudget::new(u64::MAX, 1));
     let config =
         Config { segment_bytes: SEGMENT_BYTES, batch_bytes_max, retention_ms: u64::MAX, usage };
     let mut log = Log::open(Arc::new(disk), config, random, |_| {})?;
@@ -110,7 +110,7 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
                     copied += 1;
                 }
                 // These hold positions, which the copy changes. They are rebuilt from the events.
-                Some(Replayed::Record(Record::Snapshots(_) | Record::Seen(_))) => {}
+                Some(Replayed::Record(Record::Snapshots(_) | Record::DedupEntries(_))) => {}
                 Some(Replayed::Record(record)) if file.id.segment >= first_uncompacted => {
                     append_blocking(&mut log, |log| {
                         log.append_records(std::slice::from_ref(&record))
@@ -128,7 +128,7 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
     Ok(copied)
 }
 
-fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<(), NoRoom> {
+fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<(), AppendError> {
     let attributes: Vec<_> = event.table().collect();
     log.reserve(Event::stored_bytes_max(event.topic.len(), event.text.len(), attributes.len()))?;
     let copy = Event {
@@ -147,15 +147,15 @@ fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<
 
 fn append_blocking(
     log: &mut Log,
-    mut append: impl FnMut(&mut Log) -> Result<(), NoRoom>,
+    mut append: impl FnMut(&mut Log) -> Result<(), AppendError>,
 ) -> io::Result<()> {
     loop {
         match append(log) {
             Ok(()) => return Ok(()),
-            Err(NoRoom::Wait) => drop(log.run_jobs()),
-            Err(NoRoom::Failed) => return Err(io::Error::other("a sync failed")),
-            Err(NoRoom::CannotGrow(errno)) => return Err(io::Error::from_raw_os_error(errno)),
-            Err(NoRoom::DiskFull | NoRoom::BudgetFull) => {
+            Err(AppendError::WouldBlock) => drop(log.run_jobs()),
+            Err(AppendError::Failed) => return Err(io::Error::other("a sync failed")),
+            Err(AppendError::CannotGrow(errno)) => return Err(io::Error::from_raw_os_error(errno)),
+            Err(AppendError::DiskFull | AppendError::BudgetFull) => {
                 return Err(io::ErrorKind::StorageFull.into());
             }
         }

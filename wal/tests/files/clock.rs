@@ -1,6 +1,6 @@
 //! Arrival times when the wall clock is wrong, and then set right.
 
-use millrace_wal::{CLOCK_TOLERANCE_MS, Needs, Offset, Query, repair};
+use millrace_wal::{CLOCK_TOLERANCE_MS, Offset, ReadRequest, RetainSet, repair};
 
 use crate::fixture::*;
 
@@ -26,7 +26,7 @@ impl OpenLog {
     }
 
     fn first_since(&mut self, not_before_ms: u64) -> Option<u64> {
-        let events = self.read(Query { not_before_ms, ..query(TOPIC, 1) }).unwrap();
+        let events = self.read(ReadRequest { not_before_ms, ..query(TOPIC, 1) }).unwrap();
         events.first().map(|event| event.offset().0)
     }
 }
@@ -72,11 +72,11 @@ fn segments_from_the_future_age_from_the_correction_and_a_checkpoint_keeps_it() 
 
     let mut run = dir.open().unwrap();
     run.log.run_jobs();
-    assert_eq!((run.replayed.len(), run.log.plan_trim(NOW + 999)), (0, None));
-    let mut retained = Needs::default();
-    retained.keep(&TOPIC.into(), Offset(3)..=Offset(3), 0);
-    retained.keep(&TOPIC.into(), Offset(4)..=Offset(9), NOW + 1);
-    run.trim(retained, NOW + 1000);
+    assert_eq!((run.replayed.len(), run.log.plan_compaction(NOW + 999)), (0, None));
+    let mut retained = RetainSet::default();
+    retained.add_range(&TOPIC.into(), Offset(3)..=Offset(3), 0);
+    retained.add_range(&TOPIC.into(), Offset(4)..=Offset(9), NOW + 1);
+    run.compact(retained, NOW + 1000);
     assert_eq!(run.read_all(), [3, BEFORE_CHECKPOINT + 1]);
     assert_eq!(run.arrivals(), [NOW, NOW]);
 }
@@ -95,7 +95,7 @@ fn a_run_with_the_clock_far_behind_ages_nothing() {
         }
         run.append_at(BEFORE_CHECKPOINT + 2, NOW + 10);
         run.log.run_jobs();
-        assert_eq!(run.log.plan_trim(NOW + 10), None);
+        assert_eq!(run.log.plan_compaction(NOW + 10), None);
         run.close();
         let expected = [vec![NOW; BEFORE_CHECKPOINT as usize + 1], vec![NOW + 10]].concat();
         assert_eq!(dir.open().unwrap().arrivals(), expected);

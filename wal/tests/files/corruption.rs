@@ -46,12 +46,16 @@ fn a_flipped_bit_in_an_old_event_stops_a_read_there() {
         let damaged = fs::read(&location.file).unwrap();
 
         let mut run = dir.open().unwrap();
-        let (before, damage) = run.read_from(TOPIC, 1);
-        let damage = damage.expect(part);
-        assert_eq!((before, &Location::of(&damage)), (offsets(1..=OLD - 1), &location), "{part}");
+        let (before, corruption) = run.read_from(TOPIC, 1);
+        let corruption = corruption.expect(part);
+        assert_eq!(
+            (before, &Location::of(&corruption)),
+            (offsets(1..=OLD - 1), &location),
+            "{part}"
+        );
         assert_eq!(run.read_from(TOPIC, OLD + 1), (offsets(OLD + 1..=EVENTS), None), "{part}");
         run.close();
-        assert_eq!(dir.verify().damage, [damage.to_string()], "{part}");
+        assert_eq!(dir.verify().corruption, [corruption.to_string()], "{part}");
         assert!(fs::read(&location.file).unwrap() == damaged, "{part}");
     }
 }
@@ -92,11 +96,11 @@ fn a_cut_or_missing_segment_is_named() {
             corrupt(&segment);
             let case = format!("the segment of event {offset}, {name}");
             // A start has no reason to read the first segment; the first reader does.
-            let damage = match (offset, name) {
-                (1, "zeroed" | "flipped") => dir.verify().damage.remove(0),
+            let corruption = match (offset, name) {
+                (1, "zeroed" | "flipped") => dir.verify().corruption.remove(0),
                 _ => dir.open_error().to_string(),
             };
-            assert!(damage.starts_with(segment.to_str().unwrap()), "{case}: {damage}");
+            assert!(corruption.starts_with(segment.to_str().unwrap()), "{case}: {corruption}");
         }
     }
 }
@@ -121,7 +125,7 @@ fn an_index_is_rebuilt() {
         let index = &dir.files("idx")[2];
         let intact = fs::read(index).unwrap();
         corrupt(index);
-        assert_eq!(dir.verify().damage, [""; 0], "{name}");
+        assert_eq!(dir.verify().corruption, [""; 0], "{name}");
         assert_eq!(dir.open().unwrap().read_all(), offsets(1..=EVENTS), "{name}");
         assert_eq!(fs::read(index).unwrap(), intact, "{name}");
     }
@@ -133,9 +137,9 @@ fn rebuilding_an_index_does_not_hide_a_damaged_event() {
     let location = dir.locate(OLD);
     location.flip(100);
     fs::remove_file(location.file.with_extension("idx")).unwrap();
-    let (before, damage) = dir.open().unwrap().read_from(TOPIC, 1);
+    let (before, corruption) = dir.open().unwrap().read_from(TOPIC, 1);
     assert_eq!(before, offsets(1..=before.len() as u64));
-    assert_eq!(damage.as_ref().map(Location::of), Some(location));
+    assert_eq!(corruption.as_ref().map(Location::of), Some(location));
 }
 
 #[test]
@@ -159,8 +163,8 @@ fn a_damaged_manifest_is_refused_and_salvage_writes_it_again() {
         corrupt(&manifest);
         let before = dir.contents();
         let error = Directory::open(dir.path(), 4).unwrap_err();
-        assert!(matches!(&error, DirectoryError::Damaged { path, .. } if *path == manifest));
-        assert_eq!(dir.verify().damage.len(), 1, "{name}");
+        assert!(matches!(&error, DirectoryError::Corrupt { path, .. } if *path == manifest));
+        assert_eq!(dir.verify().corruption.len(), 1, "{name}");
         assert!(dir.contents() == before, "{name}");
 
         repair::salvage(dir.path(), 9).unwrap();

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use millrace_wal::record::{Disbanded, Record};
-use millrace_wal::repair::{self, Verdict};
+use millrace_wal::record::{GroupRemoved, Record};
+use millrace_wal::repair::{self, VerifyReport};
 use millrace_wal::{
-    Attribute, Config, Damage, Directory, Event, Log, Mark, Needs, NoRoom, Offset, OpenError,
-    Outcome, Position, Query, Replayed, StoredEvent, Usage,
+    AppendError, Attribute, Config, Corruption, Directory, Event, JobOutcome, Log, Mark, Offset,
+    OpenError, Position, ReadRequest, Replayed, RetainSet, SizeBudget, StoredEvent,
 };
 use tempfile::TempDir;
 
@@ -26,7 +26,7 @@ pub(crate) const OLD: u64 = 25;
 pub(crate) const RECENT: u64 = 115;
 
 /// Stands for the user's state in a checkpoint.
-pub(crate) const STATE: Record = Record::Disbanded(Disbanded { group: 7 });
+pub(crate) const STATE: Record = Record::GroupRemoved(GroupRemoved { group: 7 });
 
 /// Stands for the random number of each start: no two are the same.
 static RUNS: AtomicU32 = AtomicU32::new(100);
@@ -111,7 +111,7 @@ impl TestDir {
         location.expect("the log holds the frame")
     }
 
-    pub(crate) fn verify(&self) -> Verdict {
+    pub(crate) fn verify(&self) -> VerifyReport {
         repair::verify(self.path()).unwrap()
     }
 
@@ -121,7 +121,7 @@ impl TestDir {
             segment_bytes: 4096,
             batch_bytes_max: 1 << 20,
             retention_ms: 1000,
-            usage: Arc::new(Usage::new(u64::MAX, 1)),
+            usage: Arc::new(SizeBudget::new(u64::MAX, 1)),
         };
         let (mut replayed, mut records) = (Vec::new(), Vec::new());
         let replay = |content: Replayed<'_>| match content {
@@ -135,12 +135,17 @@ impl TestDir {
 
     /// The damage for which the log refuses to open. Checks that refusing changed nothing.
     #[track_caller]
-    pub(crate) fn open_error(&self) -> Damage {
+    pub(crate) fn open_error(&self) -> Corruption {
         let before = self.contents();
-        let Err(OpenError::Damaged(damage)) = self.open() else { panic!("no damage was reported") };
+        let Err(OpenError::Corrupt(corruption)) = self.open() else {
+            panic!("no damage was reported")
+        };
         assert!(self.contents() == before, "a refused start changed the files");
-        assert!(self.verify().damage.contains(&damage.to_string()), "verify omits {damage}");
-        damage
+        assert!(
+            self.verify().corruption.contains(&corruption.to_string()),
+            "verify omits {corruption}"
+        );
+        corruption
     }
 }
 
@@ -151,8 +156,8 @@ pub(crate) struct Location {
 }
 
 impl Location {
-    pub(crate) fn of(damage: &Damage) -> Self {
-        Self { file: damage.file.clone().into(), at: damage.at }
+    pub(crate) fn of(corruption: &Corruption) -> Self {
+        Self { file: corruption.file.clone().into(), at: corruption.at }
     }
 
     /// Flips a bit so many bytes further on.
@@ -191,7 +196,7 @@ impl OpenLog {
         let bytes =
             offsets.clone().count() * Event::stored_bytes_max(topic.len(), json(0).len(), 1);
         while let Err(error) = self.log.reserve(bytes) {
-            assert_eq!(error, NoRoom::Wait);
+            assert_eq!(error, AppendError::WouldBlock);
             self.log.run_jobs();
         }
         for offset in offsets.clone() {
@@ -225,12 +230,12 @@ impl OpenLog {
     }
 
     /// Has retention remove all that it may at this time.
-    pub(crate) fn trim(&mut self, retained: Needs, now_ms: u64) {
+    pub(crate) fn compact(&mut self, retained: RetainSet, now_ms: u64) {
         self.log.run_jobs();
-        let end = self.log.plan_trim(now_ms).expect("a segment is due");
-        self.log.begin_trim(end, retained, now_ms);
+        let end = self.log.plan_compaction(now_ms).expect("a segment is due");
+        self.log.begin_compaction(end, retained, now_ms);
         self.log.run_jobs();
-        assert!(self.log.end_trim());
+        assert!(self.log.end_compaction());
     }
 
     /// Stops as a broker does on SIGTERM.
@@ -240,9 +245,9 @@ impl OpenLog {
         self.log.run_jobs();
     }
 
-    pub(crate) fn read(&mut self, query: Query) -> Result<Vec<StoredEvent>, Damage> {
+    pub(crate) fn read(&mut self, query: ReadRequest) -> Result<Vec<StoredEvent>, Corruption> {
         let answer = |outcome| match outcome {
-            Outcome::Read { found, .. } => Some(found),
+            JobOutcome::Read { found, .. } => Some(found),
             _ => None,
         };
         match self.log.read(query, 0) {
@@ -252,7 +257,7 @@ impl OpenLog {
     }
 
     /// Reads a topic in small pages, checking each event, until its end or some damage.
-    pub(crate) fn read_from(&mut self, topic: &str, from: u64) -> (Vec<u64>, Option<Damage>) {
+    pub(crate) fn read_from(&mut self, topic: &str, from: u64) -> (Vec<u64>, Option<Corruption>) {
         let mut offsets = Vec::new();
         loop {
             match self.read(query(topic, offsets.last().map_or(from, |last| last + 1))) {
@@ -267,14 +272,14 @@ impl OpenLog {
 
     #[track_caller]
     pub(crate) fn read_all(&mut self) -> Vec<u64> {
-        let (offsets, damage) = self.read_from(TOPIC, 1);
-        assert_eq!(damage, None);
+        let (offsets, corruption) = self.read_from(TOPIC, 1);
+        assert_eq!(corruption, None);
         offsets
     }
 }
 
-pub(crate) fn query(topic: &str, from: u64) -> Query {
-    Query {
+pub(crate) fn query(topic: &str, from: u64) -> ReadRequest {
+    ReadRequest {
         topic: topic.into(),
         from: Offset(from),
         not_before_ms: 0,

@@ -55,19 +55,19 @@ fn any_flipped_bit_in_any_file_is_harmless_or_reported() {
             bytes[at] ^= 1 << rng.u8(..8);
         });
         let report = dir.verify();
-        let damage = match dir.open().map(|mut run| run.read_from(TOPIC, 1)) {
+        let corruption = match dir.open().map(|mut run| run.read_from(TOPIC, 1)) {
             Ok((read, None)) => {
                 assert_eq!(read, offsets(1..=EVENTS), "seed {seed}");
                 continue;
             }
-            Ok((read, Some(damage))) => {
+            Ok((read, Some(corruption))) => {
                 assert_eq!(read, offsets(1..=read.len() as u64), "seed {seed}");
-                damage
+                corruption
             }
-            Err(OpenError::Damaged(damage)) => damage,
+            Err(OpenError::Corrupt(corruption)) => corruption,
             Err(error) => panic!("seed {seed}: {error}"),
         };
-        assert!(report.damage.contains(&damage.to_string()), "seed {seed}: {report:?}");
+        assert!(report.corruption.contains(&corruption.to_string()), "seed {seed}: {report:?}");
         reported += 1;
     }
     assert!(reported > 20, "only {reported} flips were reported");

@@ -1,6 +1,8 @@
 //! What goes in comes out, across rolls, restarts, checkpoints, retention and torn tails.
 
-use millrace_wal::{Directory, DirectoryError, Needs, Offset, Outcome, Query, Route, Value};
+use millrace_wal::{
+    Directory, DirectoryError, JobOutcome, Offset, ReadRequest, RetainSet, ScanRequest, Value,
+};
 
 use crate::fixture::*;
 
@@ -26,7 +28,7 @@ fn topics_that_share_a_log_read_back_across_rolls_and_restarts() {
         }
     }
     let report = dir.verify();
-    assert!(report.segments > 10 && report.damage.is_empty(), "{report:?}");
+    assert!(report.segments > 10 && report.corruption.is_empty(), "{report:?}");
 }
 
 #[test]
@@ -34,9 +36,9 @@ fn a_query_is_bounded_by_time_count_and_bytes() {
     let dir = TestDir::filled();
     let mut run = dir.open().unwrap();
     for (query, expected) in [
-        (Query { not_before_ms: 42, ..query(TOPIC, 1) }, offsets(42..=48)),
-        (Query { events_max: 30, ..query(TOPIC, 5) }, offsets(5..=34)),
-        (Query { bytes_max: 1, ..query(TOPIC, 9) }, vec![9]),
+        (ReadRequest { not_before_ms: 42, ..query(TOPIC, 1) }, offsets(42..=48)),
+        (ReadRequest { events_max: 30, ..query(TOPIC, 5) }, offsets(5..=34)),
+        (ReadRequest { bytes_max: 1, ..query(TOPIC, 9) }, vec![9]),
         (query(TOPIC, EVENTS + 1), vec![]),
         (query("order", 1), vec![]),
     ] {
@@ -60,11 +62,11 @@ fn a_start_replays_only_the_checkpoint_and_what_follows() {
 fn retention_keeps_only_what_is_needed_of_old_segments() {
     let dir = TestDir::filled();
     let mut run = dir.open().unwrap();
-    let mut retained = Needs::default();
+    let mut retained = RetainSet::default();
     for needed in [3, 40, 41] {
-        retained.keep(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
+        retained.add_range(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
     }
-    run.trim(retained, 1_000_000);
+    run.compact(retained, 1_000_000);
     let kept = run.read_all();
     run.close();
 
@@ -90,19 +92,19 @@ fn the_retention_floor_is_the_end_of_the_last_expired_event() {
         }
         run.log.run_jobs();
         run.checkpoint();
-        let mut retained = Needs::default();
-        retained.keep(&TOPIC.into(), Offset(1)..=Offset(1), 0);
-        run.trim(retained, 1_000_000);
-        assert_eq!(run.log.whole_from(), last.position);
+        let mut retained = RetainSet::default();
+        retained.add_range(&TOPIC.into(), Offset(1)..=Offset(1), 0);
+        run.compact(retained, 1_000_000);
+        assert_eq!(run.log.retention_floor(), last.position);
     }
     run.append_each(4..=5);
     run.close();
 
     let mut run = dir.open().unwrap();
-    assert_eq!(run.log.whole_from(), last.position);
-    assert!(run.log.follow(Route::After(last), usize::MAX, 0).is_none());
+    assert_eq!(run.log.retention_floor(), last.position);
+    assert!(run.log.scan(ScanRequest::After(last), usize::MAX, 0).is_none());
     let events = run.log.run_jobs().into_iter().find_map(|outcome| match outcome {
-        Outcome::Followed { found, .. } => Some(found.unwrap().events),
+        JobOutcome::Scanned { found, .. } => Some(found.unwrap().events),
         _ => None,
     });
     assert_eq!(events.unwrap().iter().map(|event| event.offset().0).collect::<Vec<_>>(), [4, 5]);
@@ -124,7 +126,7 @@ fn a_torn_batch_is_dropped_entirely_and_its_marks_become_invalid() {
         drop(run);
         tear(&dir.locate(torn));
         let report = dir.verify();
-        assert_eq!((report.notes.len(), report.damage.len()), (1, 0), "{report:?}");
+        assert_eq!((report.notes.len(), report.corruption.len()), (1, 0), "{report:?}");
 
         let mut run = dir.open().unwrap();
         assert_eq!(run.replayed, [1, 2]);

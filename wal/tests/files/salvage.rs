@@ -18,7 +18,7 @@ fn assert_salvages(dir: &TestDir, lost: &[u64]) {
     for (bytes, file) in damaged {
         assert!(fs::read(salvaged.originals[0].join(file.file_name().unwrap())).unwrap() == bytes);
     }
-    assert_eq!(dir.verify().damage, [""; 0]);
+    assert_eq!(dir.verify().corruption, [""; 0]);
     let mut run = dir.open().unwrap();
     assert_eq!(run.records, [STATE]);
     assert_eq!(run.read_all(), intact);
@@ -56,7 +56,7 @@ fn an_intact_log_is_left_alone() {
     let dir = TestDir::filled();
     let before = dir.contents();
     let salvaged = salvage(dir.path(), 9).unwrap();
-    assert!(salvaged.damage.is_empty() && salvaged.originals.is_empty());
+    assert!(salvaged.corruption.is_empty() && salvaged.originals.is_empty());
     assert!(dir.contents() == before);
 }
 

@@ -245,7 +245,7 @@ impl<Tag: Copy> FanOut<Tag> {
         let credit = self.unreturned_credit.entry(log).or_default();
         *credit += events;
         if *credit >= CREDIT_BATCH {
-            cx.command(log, Command::Consumed(cx.shard, std::mem::take(credit)));
+            cx.command(log, Command::Credit(cx.shard, std::mem::take(credit)));
         }
     }
 

@@ -99,7 +99,7 @@ impl<Tag: Copy> Feed<Tag> {
         for (index, log) in logs.into_iter().enumerate() {
             let position = positions.get(index).copied();
             let after = (position.is_some() || offsets.is_some())
-                .then(|| Box::new(ResumeFrom { place: position, topic_offsets: offsets.clone() }));
+                .then(|| Box::new(ResumeFrom { position, topic_offsets: offsets.clone() }));
             let (topics, watcher) = (interest.topics.clone(), readers.watcher(log, fan_out, cx));
             let snapshot_of = needs_whole_snapshot.then(|| Arc::clone(&interest));
             cx.command(log, Command::Watch { topics, watcher, feed: id, after, snapshot_of });
@@ -137,7 +137,7 @@ impl<Tag: Copy> Feed<Tag> {
     pub(super) fn on_watching(
         &mut self,
         log: LogId,
-        FeedStart { place: position, is_early, head, refusal: error }: FeedStart,
+        FeedStart { position, is_early, head, error }: FeedStart,
         shared: &mut Shared<Tag>,
         cx: &Context,
         out: &mut impl ClientSink<Tag>,

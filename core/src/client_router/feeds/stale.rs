@@ -36,7 +36,7 @@ impl StaleMirrors {
         if let Some(topic) = topics.single() {
             return self.topics.contains(topic);
         }
-        let start = topics.literal_start();
+        let start = topics.literal_prefix();
         let from = self.topics.range::<str, _>((Bound::Included(start), Bound::Unbounded));
         from.take_while(|topic| topic.key().starts_with(start)).any(|topic| topics.covers(topic))
     }

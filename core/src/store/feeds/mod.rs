@@ -7,7 +7,7 @@ mod watchers;
 use std::collections::BTreeMap;
 
 use millrace_wal::record::Record;
-use millrace_wal::{Log, Mark, NoRoom, Offset, Position, StoredEvent};
+use millrace_wal::{AppendError, Log, Mark, Offset, Position, StoredEvent};
 use slab::Slab;
 
 pub(super) use self::pager::Source;
@@ -19,7 +19,7 @@ use super::commit_log::CommitLog;
 use super::mirrors::Mirrors;
 use super::topics::{TopicCatalog, TopicId};
 use crate::cache::DropCause;
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::message::{Context, Watcher};
 use crate::{Broker, LogId, Millis, Name, ShardId, Topics};
 
@@ -103,14 +103,15 @@ impl FeedSource {
         topics: &TopicCatalog,
         wal: &mut Log,
         cx: &mut Context,
-    ) -> Result<(), NoRoom> {
+    ) -> Result<(), AppendError> {
         // Every feed position that was handed out before lies below this, and no later one does.
         let tail = wal.tail();
         let position = Position(tail.position.0 + 1);
         let stored = Vec::from_iter(drops.iter().map(|(&(topic, cause), &through)| {
             drop_record(topics.name(topic), cause, position, through)
         }));
-        let batch = records.iter().cloned().chain(stored.iter().cloned().map(Record::Dropped));
+        let batch =
+            records.iter().cloned().chain(stored.iter().cloned().map(Record::SnapshotsDropped));
         wal.append_records(&Vec::from_iter(batch))?;
         for (&(topic, cause), record) in drops.keys().zip(&stored) {
             self.snapshots.apply_dropped(topic, record);
@@ -138,7 +139,7 @@ impl FeedSource {
     ) -> bool {
         let now_ms = (checks_age || self.is_expiring).then_some(cx.now.unix_ms);
         self.is_expiring =
-            self.snapshots.cache_mut().expire(broker, now_ms, wal.whole_from(), &cx.stats);
+            self.snapshots.cache_mut().expire(broker, now_ms, wal.retention_floor(), &cx.stats);
         // Removals go first, or other snapshots would be evicted for the room that those take.
         self.is_expiring |=
             self.snapshots.step_removal(topics) || self.drop_snapshots(broker, topics, wal, cx);

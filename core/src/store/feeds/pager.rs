@@ -6,14 +6,16 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use millrace_wal::{Address, Mark, Position, Query, Route, StoredEvent, Stretch};
+use millrace_wal::{
+    EventAddress, Mark, Position, ReadRequest, ScanRequest, ScanResult, StoredEvent,
+};
 use slab::Slab;
 
 use super::snapshots::{Snapshots, literal_subject};
 use super::watchers::Watchers;
 use crate::cache::{Depth, Role, Walk};
-use crate::cursor::FeedPosition;
 use crate::event::subject_of;
+use crate::feed::FeedPosition;
 use crate::feed::UnsyncedEpoch;
 use crate::message::{
     Context, FeedStart, Interest, Notice, Page, PageCursor, PageEnd, PageError, PageRequest,
@@ -93,7 +95,7 @@ impl<'a> Pager<'a> {
             self.snapshots.check_complete(interest, topics, mirrors, cx.now.unix_ms).err()
         });
         let (is_early, head) = (offsets.is_some(), mirrors.head_offsets(selected, topics));
-        let feed_start = Box::new(FeedStart { place: position, is_early, head, refusal: error });
+        let feed_start = Box::new(FeedStart { position, is_early, head, error });
         self.watchers.add(selected, watcher);
         cx.notify(watcher.shard, Notice::Watching { feed, log: self.log.id(), feed_start });
     }
@@ -102,7 +104,7 @@ impl<'a> Pager<'a> {
     fn check_cursor(&self, selected: &Topics, after: &ResumeFrom) -> Result<FeedPosition, Resync> {
         // The start of an empty log is a position in every log, so beside topic offsets it says nothing.
         let at =
-            after.place.filter(|at| after.topic_offsets.is_none() || at.mark != Mark::default());
+            after.position.filter(|at| after.topic_offsets.is_none() || at.mark != Mark::default());
         let (at, wal) = (at.ok_or(Resync::OtherHistory)?, self.log.wal());
         if !wal.contains(at.mark) || at.offset > self.head(selected).offset {
             return Err(Resync::OtherHistory);
@@ -113,7 +115,7 @@ impl<'a> Pager<'a> {
             None if wal.may_have_lost_after(at.position()) => Err(Resync::OtherHistory),
             // On one topic, the first page finds this out. Under a pattern, no log may send events
             // before it is known that all can.
-            None if at.position() < wal.whole_from() => Err(Resync::Retention),
+            None if at.position() < wal.retention_floor() => Err(Resync::Retention),
             _ => Ok(at),
         }
     }
@@ -138,7 +140,7 @@ impl<'a> Pager<'a> {
         request.page_cursor = PageCursor { end, ..PageCursor::after(at) };
         if let Some(topic) = selected.single() {
             let is_filtered = request.conflates || !request.interest.is_everything();
-            let query = Query {
+            let query = ReadRequest {
                 topic: Arc::clone(topic.key()),
                 from: at.offset.next(),
                 not_before_ms: 0,
@@ -149,11 +151,11 @@ impl<'a> Pager<'a> {
             if let Some((request, events)) = self.log.read(query, request, Reader::Feed) {
                 self.on_topic_read(request, Ok(events), Source::Memory, cx);
             }
-        } else if at.position() < self.log.wal().whole_from() {
+        } else if at.position() < self.log.wal().retention_floor() {
             self.send(request, Err(PageError::Resync(Resync::Retention)), Source::Memory, cx);
         } else {
             let read = PageRead { request, walk_step: None };
-            self.read_route(Route::After(at.mark), SCAN_BYTES, read, cx);
+            self.read_route(ScanRequest::After(at.mark), SCAN_BYTES, read, cx);
         }
     }
 
@@ -166,7 +168,7 @@ impl<'a> Pager<'a> {
     ) -> Result<(), PageError> {
         let PageRequest { interest, page_cursor, state, .. } = request;
         let (position, resyncs_on_expiry) = match page_cursor.initial {
-            None => (page_cursor.at.position(), state.hears_expiry),
+            None => (page_cursor.at.position(), state.resyncs_on_expiry),
             // An expiry is found only after the snapshot, so that a long snapshot can come to an end.
             Some(_) => (page_cursor.end.unwrap_or(head).position(), false),
         };
@@ -192,7 +194,7 @@ impl<'a> Pager<'a> {
             return Some(Depth { role: initial.snapshot.then_some(Role::Snapshot), history });
         }
         let position = page_cursor.at.position();
-        if position < self.log.wal().whole_from() {
+        if position < self.log.wal().retention_floor() {
             return None;
         }
         if *conflates {
@@ -231,12 +233,13 @@ impl<'a> Pager<'a> {
         found.retain(|event| event.offset > self.snapshots.discarded_through(event.topic, topics));
         let mut is_finished = reached == end;
         if let Some(last) = found.last() {
-            let addresses = found.iter().map(|event| Address {
+            let addresses = found.iter().map(|event| EventAddress {
                 topic: Arc::clone(topics.name(event.topic).key()),
                 offset: event.offset,
                 position: event.position,
             });
-            let (route, bytes_max) = (Route::Through(addresses.collect()), request.bytes_max);
+            let (route, bytes_max) =
+                (ScanRequest::Addresses(addresses.collect()), request.bytes_max);
             let read = PageRead { request, walk_step: Some((last.position, reached)) };
             let read_through = self.read_route(route, bytes_max, read, cx);
             is_finished &= read_through == Some(last.position) || found.len() == 1;
@@ -252,13 +255,13 @@ impl<'a> Pager<'a> {
     /// Returns how far the read came, unless it has to wait for the disk.
     fn read_route(
         &mut self,
-        route: Route,
+        route: ScanRequest,
         bytes_max: usize,
         read: PageRead,
         cx: &mut Context,
     ) -> Option<Position> {
         let token = self.reads.vacant_key() as u64;
-        let Some(found) = self.log.wal_mut().follow(route, bytes_max, token) else {
+        let Some(found) = self.log.wal_mut().scan(route, bytes_max, token) else {
             self.reads.insert(read);
             return None;
         };
@@ -270,7 +273,7 @@ impl<'a> Pager<'a> {
     pub(crate) fn on_route_read(
         &mut self,
         token: u64,
-        found: Result<Stretch, ApiError>,
+        found: Result<ScanResult, ApiError>,
         cx: &mut Context,
     ) {
         let read = self.reads.remove(token as usize);
@@ -280,11 +283,11 @@ impl<'a> Pager<'a> {
     fn finish_route(
         &mut self,
         PageRead { mut request, walk_step }: PageRead,
-        found: Result<Stretch, ApiError>,
+        found: Result<ScanResult, ApiError>,
         source: Source,
         cx: &mut Context,
     ) {
-        let found = found.map_err(PageError::Refused).map(|Stretch { mut events, end }| {
+        let found = found.map_err(PageError::Refused).map(|ScanResult { mut events, end }| {
             let Some((last_event, reached)) = walk_step else {
                 return self.select(&mut request, events, Some(end), &cx.stats);
             };
@@ -308,7 +311,7 @@ impl<'a> Pager<'a> {
         let found = found.map_err(PageError::Refused).and_then(|events| {
             // What retention kept of older segments has holes, which a later page would meet.
             let is_whole = events.first().zip(events.last()).is_some_and(|(first, last)| {
-                first.mark().position > self.log.wal().whole_from()
+                first.mark().position > self.log.wal().retention_floor()
                     && last.offset() == request.page_cursor.at.offset + events.len() as u64
             });
             match is_whole {
@@ -397,7 +400,7 @@ impl<'a> Pager<'a> {
         // them would then leave the reader with a stale subject, so such a cursor must lead to a resync.
         let mut unsynced = None;
         if *conflates && cursor.initial.is_none() && wal.synced() < wal.tail().position {
-            let epoch = wal.fleeting_epoch();
+            let epoch = wal.volatile_epoch();
             unsynced = Some(UnsyncedEpoch { epoch, head: self.head(selected).offset });
             if !is_live {
                 cursor.at.mark.epoch = epoch;

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use millrace_wal::record::{Dropped, Record};
+use millrace_wal::record::{Record, SnapshotsDropped};
 use millrace_wal::{Log, Offset, Position};
 
 use crate::cache::{Cache, DropCause};
@@ -49,7 +49,7 @@ impl Snapshots {
     }
 
     /// Takes in a record that was just appended or is being replayed.
-    pub(crate) fn apply_dropped(&mut self, topic: TopicId, record: &Dropped) {
+    pub(crate) fn apply_dropped(&mut self, topic: TopicId, record: &SnapshotsDropped) {
         let (cause, position) = (DropCause::from_stored(record.cause), Position(record.position));
         let last = self.last_drops.entry((topic, cause)).or_default();
         if cause != DropCause::Evicted {
@@ -82,8 +82,9 @@ impl Snapshots {
         name: &Name,
     ) -> impl Iterator<Item = Record> {
         let all = self.last_drops.range((id, DropCause::Deleted)..=(id, DropCause::Rebuilt));
-        all.filter(|((_, cause), _)| *cause != DropCause::Evicted)
-            .map(|((_, cause), last)| Record::Dropped(drop_record(name, *cause, last.0, last.1)))
+        all.filter(|((_, cause), _)| *cause != DropCause::Evicted).map(|((_, cause), last)| {
+            Record::SnapshotsDropped(drop_record(name, *cause, last.0, last.1))
+        })
     }
 
     /// The offset up to which a topic's events are in no snapshot and no history.
@@ -187,7 +188,7 @@ pub(super) fn drop_record(
     cause: DropCause,
     position: Position,
     through: Offset,
-) -> Dropped {
+) -> SnapshotsDropped {
     let topic = topic.key().to_string();
-    Dropped { topic, cause: cause as u8, through: through.0, position: position.0 }
+    SnapshotsDropped { topic, cause: cause as u8, through: through.0, position: position.0 }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use millrace_wal::{Mark, StoredEvent};
 
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::message::{Context, Notice, Watcher};
-use crate::topics::Followers;
+use crate::names::TopicsMap;
 use crate::{LogId, Name, ShardId, Topics};
 
 /// How many live events a client router may have from one log and not yet have sent. One that is
@@ -18,7 +18,7 @@ pub(super) struct Watchers {
     log: LogId,
     /// A feed does not create its topic, so these are kept apart from the catalog. A shard watches
     /// once for all its readers, so each list is short.
-    followers: Followers<Vec<(Watcher, Topics)>>,
+    followers: TopicsMap<Vec<(Watcher, Topics)>>,
     /// The credit in use by each shard that has ever watched.
     unconsumed: BTreeMap<ShardId, usize>,
     announced_tail: Mark,

@@ -80,7 +80,9 @@ impl CheckpointSource<'_> {
             Stage::Evicted(from) => {
                 let key_of = |id| topics.name(id).key().to_string();
                 match self.snapshots.cache().evicted().checkpoint_slice(from, SLICE, key_of) {
-                    Some((slice, next)) => (vec![Record::Evicted(slice)], Stage::Evicted(next)),
+                    Some((slice, next)) => {
+                        (vec![Record::SubjectsEvicted(slice)], Stage::Evicted(next))
+                    }
                     None => (Vec::new(), Stage::Replayed(0, 0)),
                 }
             }
@@ -104,7 +106,9 @@ impl CheckpointSource<'_> {
             }
             Stage::Dedup { from, end } => {
                 match self.dedup.and_then(|dedup| dedup.checkpoint_slice(from, end, SLICE)) {
-                    Some((seen, from)) => (vec![Record::Seen(seen)], Stage::Dedup { from, end }),
+                    Some((seen, from)) => {
+                        (vec![Record::DedupEntries(seen)], Stage::Dedup { from, end })
+                    }
                     None => return (Vec::new(), None),
                 }
             }

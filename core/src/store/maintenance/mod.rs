@@ -3,7 +3,7 @@
 
 mod checkpoint;
 
-use millrace_wal::{Log, Needs, NoRoom, Offset, Position};
+use millrace_wal::{AppendError, Log, Offset, Position, RetainSet};
 
 pub(super) use self::checkpoint::CheckpointSource;
 use self::checkpoint::Stage;
@@ -36,7 +36,7 @@ pub(super) struct Maintenance {
 struct RetentionScan {
     at: Position,
     end: Position,
-    needs: Needs,
+    needs: RetainSet,
 }
 
 impl Maintenance {
@@ -55,7 +55,7 @@ impl Maintenance {
         &mut self,
         mut source: CheckpointSource<'_>,
         log: &mut CommitLog,
-    ) -> Result<bool, NoRoom> {
+    ) -> Result<bool, AppendError> {
         let (is_closing, wal) = (log.is_closing(), log.wal_mut());
         for _ in 0..self.saves_due.min(SLICE) {
             source.subscriptions.groups_mut().save_next(wal)?;
@@ -80,9 +80,9 @@ impl Maintenance {
     }
 
     /// Begins a retention scan, if none is running and the log has something to trim.
-    pub(super) fn plan_trim(&mut self, wal: &mut Log, now_ms: u64) {
+    pub(super) fn plan_compaction(&mut self, wal: &mut Log, now_ms: u64) {
         if self.retention_scan.is_none()
-            && let Some(end) = wal.plan_trim(now_ms)
+            && let Some(end) = wal.plan_compaction(now_ms)
         {
             let (at, needs) = Default::default();
             self.retention_scan = Some(RetentionScan { at, end, needs });
@@ -106,7 +106,7 @@ impl Maintenance {
         };
         let reached = cache.visit_snapshots(at, end, SCAN_STEPS, |subject| {
             if subject.snapshot_offset() > topics.deleted_through(subject.topic()) {
-                needs.keep_one(topics.name(subject.topic()).key(), subject.snapshot_offset());
+                needs.add_event(topics.name(subject.topic()).key(), subject.snapshot_offset());
             }
         });
         if let Some(at) = reached {
@@ -118,10 +118,10 @@ impl Maintenance {
         for topic in topics.dead_letter_topics(0) {
             for gap in topics.replayed(topic).gaps(&(1..=u64::MAX)) {
                 let offsets = Offset(*gap.start())..=Offset(*gap.end());
-                needs.keep(topics.name(topic).key(), offsets, since_ms);
+                needs.add_range(topics.name(topic).key(), offsets, since_ms);
             }
         }
-        wal.begin_trim(end, needs, now_ms);
+        wal.begin_compaction(end, needs, now_ms);
         false
     }
 }

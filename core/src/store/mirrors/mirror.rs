@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use millrace_wal::record::{self, Record};
-use millrace_wal::{Log, NoRoom, Offset, Position};
+use millrace_wal::{AppendError, Log, Offset, Position};
 
 use super::coverage::CoverageState;
 use super::waypoints::Waypoints;
 use crate::backend::MirrorBatch;
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::{
     ApiError, BackendOffset, Check, Config, Millis, Mirroring, Name, PartitionOffsets, Start,
     TailFrom,
@@ -62,18 +62,18 @@ impl Mirror {
 
     /// Appends the mirror's record unless the log has one, so that a restart goes on with it. Returns
     /// up to where the log must be synced for that.
-    pub(crate) fn store(&mut self, stream: &Name, wal: &mut Log) -> Result<Position, NoRoom> {
+    pub(crate) fn store(&mut self, stream: &Name, wal: &mut Log) -> Result<Position, AppendError> {
         if self.stored_at.is_none() {
             let record = offsets_record(stream, self.coverage, all_of(&self.next));
-            wal.append_records(&[Record::Mirrored(record)])?;
+            wal.append_records(&[Record::MirrorPosition(record)])?;
         }
         Ok(*self.stored_at.get_or_insert(wal.tail().position))
     }
 
     pub(crate) fn checkpoint_records(&self, stream: &Name) -> Vec<Record> {
         vec![
-            Record::Mirrored(offsets_record(stream, self.coverage, all_of(&self.next))),
-            Record::Checked(checks_record(stream, self.coverage, self.checks.values())),
+            Record::MirrorPosition(offsets_record(stream, self.coverage, all_of(&self.next))),
+            Record::MirrorChecks(checks_record(stream, self.coverage, self.checks.values())),
         ]
     }
 
@@ -92,9 +92,9 @@ impl Mirror {
         let offsets = offsets_record(stream, coverage, batch.next.iter().copied());
         let checks = checks_record(stream, coverage, batch.checks.iter());
         let bytes = offsets.stored_bytes_max() + checks.stored_bytes_max();
-        let mut records = vec![Record::Mirrored(offsets)];
+        let mut records = vec![Record::MirrorPosition(offsets)];
         if !batch.checks.is_empty() || coverage.is_rebuilding != self.coverage.is_rebuilding {
-            records.push(Record::Checked(checks));
+            records.push(Record::MirrorChecks(checks));
         }
         (records, bytes)
     }
@@ -105,14 +105,14 @@ impl Mirror {
         (self.has_had_batch, self.lag) = (true, lag);
     }
 
-    pub(super) fn apply_mirrored(&mut self, record: &record::Mirrored) {
+    pub(super) fn apply_mirrored(&mut self, record: &record::MirrorPosition) {
         self.coverage.since_ms = record.since_ms;
         self.coverage.whole_after = record.whole_after.map(Position);
         self.next.0.extend(record.next.iter().map(|next| (next.partition, next.offset)));
         self.stored_at.get_or_insert_default();
     }
 
-    pub(crate) fn apply_checked(&mut self, record: &record::Checked) {
+    pub(crate) fn apply_checked(&mut self, record: &record::MirrorChecks) {
         self.coverage.is_rebuilding = record.is_rebuilding;
         self.checks.extend(record.checks.iter().map(|check| (check.partition, *check)));
     }
@@ -126,7 +126,7 @@ impl Mirror {
         now: Millis,
     ) {
         let position = FeedPosition { offset: head, mark: wal.tail() };
-        self.waypoints.add(position, offsets, now, wal.whole_from());
+        self.waypoints.add(position, offsets, now, wal.retention_floor());
     }
 
     /// The positions whose backend offsets are known, from the oldest to the head. There are none
@@ -134,9 +134,9 @@ impl Mirror {
     pub(super) fn waypoints(
         &self,
         head: FeedPosition,
-        whole_from: Position,
+        retention_floor: Position,
     ) -> impl DoubleEndedIterator<Item = (FeedPosition, &PartitionOffsets)> {
-        let all = self.waypoints.since(whole_from).chain([(head, &self.next)]);
+        let all = self.waypoints.since(retention_floor).chain([(head, &self.next)]);
         all.filter(|_| self.has_had_batch)
     }
 
@@ -148,7 +148,8 @@ impl Mirror {
         wal: &Log,
     ) -> Result<Option<(u64, Vec<BackendOffset>)>, ApiError> {
         let is_known = self.has_had_batch && config.mirroring == Some(Mirroring::ByPosition);
-        let is_whole = self.coverage.whole_after.is_some_and(|after| after >= wal.whole_from());
+        let is_whole =
+            self.coverage.whole_after.is_some_and(|after| after >= wal.retention_floor());
         Ok(match start {
             None | Some(Start::Latest) => None,
             Some(Start::Earliest) if is_known && is_whole => None,
@@ -181,12 +182,14 @@ pub(super) fn offsets_record(
     stream: &Name,
     coverage: CoverageState,
     next: impl Iterator<Item = BackendOffset>,
-) -> record::Mirrored {
-    record::Mirrored {
+) -> record::MirrorPosition {
+    record::MirrorPosition {
         topic: stream.key().to_string(),
         since_ms: coverage.since_ms,
         whole_after: coverage.whole_after.map(|position| position.0),
-        next: next.map(|it| record::Next { partition: it.partition, offset: it.offset }).collect(),
+        next: next
+            .map(|it| record::NextOffset { partition: it.partition, offset: it.offset })
+            .collect(),
     }
 }
 
@@ -194,7 +197,7 @@ fn checks_record<'a>(
     stream: &Name,
     coverage: CoverageState,
     checks: impl Iterator<Item = &'a Check>,
-) -> record::Checked {
+) -> record::MirrorChecks {
     let (topic, checks) = (stream.key().to_string(), checks.copied().collect());
-    record::Checked { topic, is_rebuilding: coverage.is_rebuilding, checks }
+    record::MirrorChecks { topic, is_rebuilding: coverage.is_rebuilding, checks }
 }

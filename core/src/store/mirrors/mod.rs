@@ -24,10 +24,10 @@ use self::mirror::Mirror;
 pub(super) use self::mirror::in_only_partition;
 use super::subscriptions::{GroupEntry, GroupTable, Subscriptions, check_limit};
 use super::topics::{TopicCatalog, TopicId};
-use crate::cursor::FeedPosition;
+use crate::backend::TopicOffsets;
+use crate::feed::FeedPosition;
 use crate::group::Group;
 use crate::message::{Command, Context, Deferred, LiteCommand, Notice, Write};
-use crate::partition_offsets::TopicOffsets;
 use crate::{
     ApiError, BackendOffset, BackendRequest, Broker, LogId, Mirroring, Name, PartitionOffsets,
     Resync, Topics,
@@ -84,7 +84,7 @@ impl Mirrors {
     pub(super) fn apply_mirrored(
         &mut self,
         topic: TopicId,
-        record: &record::Mirrored,
+        record: &record::MirrorPosition,
         topics: &TopicCatalog,
     ) {
         self.get_or_begin(topic, topics).apply_mirrored(record);
@@ -267,8 +267,8 @@ impl Mirrors {
         wal: &Log,
     ) -> impl DoubleEndedIterator<Item = (FeedPosition, &'a PartitionOffsets)> + use<'a> {
         let head = FeedPosition { offset: topics.extent(topic).head, mark: wal.tail() };
-        let whole_from = wal.whole_from();
-        self.get(topic).into_iter().flat_map(move |mirror| mirror.waypoints(head, whole_from))
+        let retention_floor = wal.retention_floor();
+        self.get(topic).into_iter().flat_map(move |mirror| mirror.waypoints(head, retention_floor))
     }
 
     /// The latest waypoint that is followed by every record beyond `offsets`.
@@ -342,5 +342,5 @@ pub(super) fn new_private_mirror(
     let stream = topic.private(cx.rng.next_u64());
     let coverage = CoverageState { since_ms, ..CoverageState::default() };
     let record = mirror::offsets_record(&stream, coverage, next.into_iter());
-    (stream, Record::Mirrored(record))
+    (stream, Record::MirrorPosition(record))
 }

@@ -6,7 +6,7 @@
 
 use millrace_wal::Position;
 
-use crate::cursor::FeedPosition;
+use crate::feed::FeedPosition;
 use crate::{Millis, PartitionOffsets};
 
 const WAYPOINTS_MAX: usize = 24;
@@ -22,19 +22,19 @@ struct Waypoint {
 }
 
 impl Waypoints {
-    /// The log is whole from `whole_from` on, and no reader can resume from before that.
+    /// The log is whole from `retention_floor` on, and no reader can resume from before that.
     pub(super) fn add(
         &mut self,
         position: FeedPosition,
         offsets: &PartitionOffsets,
         now: Millis,
-        whole_from: Position,
+        retention_floor: Position,
     ) {
         let all = &mut self.0;
         if all.last().is_some_and(|last| now.0 < last.at.0 + INTERVAL_MS_MIN) {
             return;
         }
-        all.retain(|waypoint| waypoint.position.position() >= whole_from);
+        all.retain(|waypoint| waypoint.position.position() >= retention_floor);
         all.push(Waypoint { at: now, position, offsets: offsets.clone() });
         if all.len() > WAYPOINTS_MAX {
             let gap_for_its_age = |index: &usize| {
@@ -46,12 +46,12 @@ impl Waypoints {
         }
     }
 
-    /// The waypoints at or beyond `whole_from`, oldest first.
+    /// The waypoints at or beyond `retention_floor`, oldest first.
     pub(super) fn since(
         &self,
-        whole_from: Position,
+        retention_floor: Position,
     ) -> impl DoubleEndedIterator<Item = (FeedPosition, &PartitionOffsets)> {
-        let usable = self.0.iter().filter(move |it| it.position.position() >= whole_from);
+        let usable = self.0.iter().filter(move |it| it.position.position() >= retention_floor);
         usable.map(|it| (it.position, &it.offsets))
     }
 }

@@ -6,7 +6,7 @@
 mod takeover;
 
 use foldhash::HashSet;
-use millrace_wal::record::{Disbanded, Left, Record, Viewed};
+use millrace_wal::record::{GroupRemoved, GroupView, MemberLeft, Record};
 use uuid::Uuid;
 
 pub(super) use self::takeover::Takeover;
@@ -37,9 +37,9 @@ impl Ownership {
         groups: &GroupTable,
         topics: &TopicCatalog,
     ) {
-        if let Record::Left(Left { group, .. })
-        | Record::Disbanded(Disbanded { group })
-        | Record::Viewed(Viewed { group, .. }) = record
+        if let Record::MemberLeft(MemberLeft { group, .. })
+        | Record::GroupRemoved(GroupRemoved { group })
+        | Record::GroupView(GroupView { group, .. }) = record
         {
             self.changed.extend(key_of(GroupId(*group), groups, topics));
         }
@@ -55,7 +55,7 @@ impl Ownership {
         let (due, left) = groups.take_unreported(REPORT_GROUPS_MAX);
         GroupReport {
             reports_left: left.div_ceil(REPORT_GROUPS_MAX),
-            amended: self.changed.drain().collect(),
+            changed_configs: self.changed.drain().collect(),
             ..report_positions(due, groups, topics, mirrors)
         }
     }

@@ -48,14 +48,15 @@ impl Takeover {
         wal: &Log,
         cx: &mut Context,
     ) -> Result<(Self, Vec<Record>), WriteError> {
-        let OwnedGroup { group_config: config, group_positions, otherwise, is_takeover } = owned;
+        let OwnedGroup { group_config: config, group_positions, default_position, is_takeover } =
+            owned;
         let names = match config.topics.single() {
             Some(topic) => vec![topic],
             None => mirrors.selected_by(&config.topics, topics).map(|(_, name)| name).collect(),
         };
         let mut sources = Vec::new();
         for name in names {
-            let position = group_positions.get(name).unwrap_or(otherwise);
+            let position = group_positions.get(name).unwrap_or(default_position);
             sources.push(Source::find(name, position, topics, mirrors, wal, cx)?);
         }
         let new_mirrors =
@@ -177,7 +178,7 @@ impl Source {
                 (at.offset.next(), Some(BackendProgress::new(&progress, start)));
             return Ok(Self { stream: name.clone(), first, progress, mirror_record: None });
         }
-        let (stream, record) = new_private_mirror(name, 0, floor.origins(), cx);
+        let (stream, record) = new_private_mirror(name, 0, floor.offsets(), cx);
         let progress = Some(BackendProgress::new(&progress, &floor));
         Ok(Self { stream, first: Offset(1), progress, mirror_record: Some(record) })
     }

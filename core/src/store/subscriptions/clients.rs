@@ -5,7 +5,7 @@
 use std::ops::Index;
 
 use foldhash::{HashMap, HashSet};
-use millrace_wal::record::{Owned, Record};
+use millrace_wal::record::{ClientOwner, Record};
 
 use super::client::Client;
 use super::records::owner_record;
@@ -82,7 +82,7 @@ impl ClientTable {
         }
     }
 
-    pub(crate) fn apply_owned(&mut self, record: &Owned) {
+    pub(crate) fn apply_owned(&mut self, record: &ClientOwner) {
         if let Some(client) = self.clients.get_mut(&*record.client) {
             client.set_owner(Name::from_key(&record.user));
             self.presence_changes.push((Name::from_key(&record.client), true));
@@ -169,7 +169,7 @@ impl ClientTable {
             if let Some(age_ms) = report {
                 cx.notify(
                     cx.shard,
-                    Notice::Answered { client: name.clone(), log: self.log, age_ms },
+                    Notice::ClientResponded { client: name.clone(), log: self.log, age_ms },
                 );
             }
             client.set_reporting(report.is_some());

@@ -4,7 +4,7 @@
 //! Between the phases, the store writes what they call for: the removal of idle members, and dead
 //! letters.
 
-use millrace_wal::{Position, Query, StoredEvent};
+use millrace_wal::{Position, ReadRequest, StoredEvent};
 
 use super::clients::ClientTable;
 use super::entry::{DiskRead, GroupEntry};
@@ -179,8 +179,8 @@ impl<'a> Dispatcher<'a> {
     }
 }
 
-fn query_for(group: &Group, read: GroupRead) -> Query {
-    let query = |topic: &Name, from| Query {
+fn query_for(group: &Group, read: GroupRead) -> ReadRequest {
+    let query = |topic: &Name, from| ReadRequest {
         topic: topic.key().clone(),
         from,
         not_before_ms: 0,
@@ -193,7 +193,7 @@ fn query_for(group: &Group, read: GroupRead) -> Query {
             let events_min = if group.is_selective() { SELECTIVE_READ_EVENTS_MIN } else { 0 };
             let (not_before_ms, events_max) =
                 (group.definition().not_before_ms, count.max(events_min));
-            Query { not_before_ms, hint, events_max, ..query(group.topic(), from) }
+            ReadRequest { not_before_ms, hint, events_max, ..query(group.topic(), from) }
         }
         GroupRead::Reload { offset, dead_letter: None } => query(group.topic(), offset),
         GroupRead::Reload { dead_letter: Some(offset), .. } => {

@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, RangeBounds};
 
 use millrace_wal::record::Record;
-use millrace_wal::{Log, Needs, NoRoom};
+use millrace_wal::{AppendError, Log, RetainSet};
 
 use super::entry::GroupEntry;
+use crate::filter::FilterIndex;
 use crate::group::{Group, GroupId};
-use crate::selection::FilterIndex;
+use crate::names::TopicsMap;
 use crate::store::topics::{TopicCatalog, TopicId};
 use crate::timers::Timers;
-use crate::topics::Followers;
 use crate::{ApiError, ErrorCode, EventBuf, Filter, Millis, Name, Stats};
 
 /// An entry, and which of the table's indexes and queues have it.
@@ -85,7 +85,7 @@ pub(crate) struct GroupTable {
     by_topic: ByTopic,
     /// The queue groups that were subscribed to directly, by topic and name.
     queue_groups: BTreeSet<(TopicId, String, GroupId)>,
-    pattern_groups: Followers<BTreeSet<GroupId>>,
+    pattern_groups: TopicsMap<BTreeSet<GroupId>>,
     timers: Timers<GroupId>,
     /// The groups that need a step.
     dirty: VecDeque<GroupId>,
@@ -368,7 +368,7 @@ impl GroupTable {
     }
 
     /// Appends the progress of the group that has been unsaved for longest.
-    pub(crate) fn save_next(&mut self, wal: &mut Log) -> Result<(), NoRoom> {
+    pub(crate) fn save_next(&mut self, wal: &mut Log) -> Result<(), AppendError> {
         if let Some(slot) = self.slots.get_mut(&self.unsaved[0]) {
             wal.append_records(&[Record::Progress(slot.entry.group().progress())])?;
             slot.entry.group_mut().mark_saved();
@@ -394,7 +394,7 @@ impl GroupTable {
     }
 
     /// Adds every unsettled event to what retention must keep.
-    pub(crate) fn add_needs(&self, needs: &mut Needs) {
+    pub(crate) fn add_needs(&self, needs: &mut RetainSet) {
         for slot in self.slots.values().filter(|slot| !slot.is_parked) {
             slot.entry.group().add_needs(needs);
         }

@@ -21,7 +21,9 @@ pub(super) mod records;
 use std::sync::Arc;
 
 use millrace_wal::Log;
-use millrace_wal::record::{self, Disbanded, Filtered, Joined, Left, Record, Viewed};
+use millrace_wal::record::{
+    self, GroupFilter, GroupRemoved, GroupView, MemberJoined, MemberLeft, Record,
+};
 
 pub(super) use self::clients::ClientTable;
 use self::consumers::Consumers;
@@ -190,7 +192,7 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_filtered(&mut self, record: &Filtered, topics: &TopicCatalog) {
+    pub(super) fn apply_filtered(&mut self, record: &GroupFilter, topics: &TopicCatalog) {
         // Every build reads the filters of earlier ones. If one did not, too many events would be
         // better than none.
         let filter = Filter::parse(&record.source).ok();
@@ -199,7 +201,7 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_viewed(&mut self, record: &Viewed, topics: &TopicCatalog) {
+    pub(super) fn apply_viewed(&mut self, record: &GroupView, topics: &TopicCatalog) {
         let view = View::from_record(&record.rules);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             let group = self.groups.mark_dirty(id, topics).expect("it was just listed").group_mut();
@@ -210,14 +212,14 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_joined(&mut self, record: &Joined) {
+    pub(super) fn apply_joined(&mut self, record: &MemberJoined) {
         let client = Name::from_key(&record.client);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             self.join(id, &client, record.subscription);
         }
     }
 
-    pub(super) fn apply_left(&mut self, record: &Left, topics: &TopicCatalog) {
+    pub(super) fn apply_left(&mut self, record: &MemberLeft, topics: &TopicCatalog) {
         let client = Name::from_key(&record.client);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             self.leave(id, &client, topics);
@@ -227,7 +229,7 @@ impl Subscriptions {
     /// Removes a group and its per-topic groups. Returns the topics that they were on.
     pub(super) fn apply_disbanded(
         &mut self,
-        record: &Disbanded,
+        record: &GroupRemoved,
         topics: &TopicCatalog,
     ) -> Vec<TopicId> {
         let ids = self.groups.with_topic_groups(GroupId(record.group));

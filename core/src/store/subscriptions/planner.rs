@@ -4,7 +4,7 @@
 //! view, the group takes that on if all its members have the same. Otherwise the member is refused and
 //! the group waits, so that nobody's events are skipped because of somebody else's rights.
 
-use millrace_wal::record::{self, Disbanded, Left, Progress, Record};
+use millrace_wal::record::{self, GroupRemoved, MemberLeft, Progress, Record};
 use millrace_wal::{Log, Offset};
 use rand_chacha::rand_core::RngCore;
 use uuid::Uuid;
@@ -146,7 +146,7 @@ impl<'a> Planner<'a> {
     ) -> Result<Record, WriteError> {
         let extent = topic.map(|topic| self.topics.extent(topic)).unwrap_or_default();
         let first = self.first_offset(topic, start);
-        if first <= extent.head && self.wal.is_trimming() {
+        if first <= extent.head && self.wal.is_compacting() {
             return Err(WriteError::Wait(WaitFor::Trim));
         }
         // The group corrects `taken_bytes` when it reads its first event, which it does at once.
@@ -254,7 +254,7 @@ impl<'a> Planner<'a> {
     /// The records that take a client out of a group. A queue group's position outlives its members.
     pub(crate) fn leave(&self, id: GroupId, client: &Name) -> Vec<Record> {
         if self.group(id).is_queue_group() {
-            vec![Record::Left(Left { group: id.0, client: client.key().to_string() })]
+            vec![Record::MemberLeft(MemberLeft { group: id.0, client: client.key().to_string() })]
         } else {
             self.remove_group(id)
         }
@@ -267,7 +267,7 @@ impl<'a> Planner<'a> {
             let (floor, topic) = (groups[id].group().floor().0, groups[id].key().topic);
             Record::Topic(record::Topic { floor, ..self.topics.record(topic) })
         });
-        floors.chain([Record::Disbanded(Disbanded { group: id.0 })]).collect()
+        floors.chain([Record::GroupRemoved(GroupRemoved { group: id.0 })]).collect()
     }
 
     /// The records that remove a group and create it again at `start`, with the same id and members.

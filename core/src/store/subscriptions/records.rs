@@ -1,6 +1,6 @@
 //! Builds the records that describe a group.
 
-use millrace_wal::record::{self, Filtered, Joined, Owned, Record, Viewed};
+use millrace_wal::record::{self, ClientOwner, GroupFilter, GroupView, MemberJoined, Record};
 
 use crate::access::View;
 use crate::group::GroupId;
@@ -44,17 +44,27 @@ pub(crate) fn definition(
 
 pub(crate) fn filter_record(group: GroupId, filter: Option<&Filter>) -> Record {
     let source = filter.map_or("", Filter::source).to_owned();
-    Record::Filtered(Filtered { group: group.0, source })
+    Record::GroupFilter(GroupFilter { group: group.0, source })
 }
 
 pub(crate) fn view_record(group: GroupId, view: Option<&View>) -> Record {
-    Record::Viewed(Viewed { group: group.0, rules: view.map(View::to_record).unwrap_or_default() })
+    Record::GroupView(GroupView {
+        group: group.0,
+        rules: view.map(View::to_record).unwrap_or_default(),
+    })
 }
 
 pub(crate) fn join_record(group: GroupId, client: &Name, subscription: [u8; 16]) -> Record {
-    Record::Joined(Joined { group: group.0, client: client.key().to_string(), subscription })
+    Record::MemberJoined(MemberJoined {
+        group: group.0,
+        client: client.key().to_string(),
+        subscription,
+    })
 }
 
 pub(crate) fn owner_record(client: &Name, user: &Name) -> Record {
-    Record::Owned(Owned { client: client.key().to_string(), user: user.key().to_string() })
+    Record::ClientOwner(ClientOwner {
+        client: client.key().to_string(),
+        user: user.key().to_string(),
+    })
 }

@@ -7,7 +7,7 @@ const CLUSTER: [&str; 4] = [
     "millrace.cluster.secret=s",
 ];
 
-fn cluster_with(more: &str) -> Result<Loaded, SettingsError> {
+fn cluster_with(more: &str) -> Result<LoadedSettings, SettingsError> {
     load_all(&[&CLUSTER[..], &[more]].concat(), &[], "")
 }
 

@@ -1,6 +1,6 @@
 use super::*;
 
-fn from_file(file: &str) -> Result<Loaded, SettingsError> {
+fn from_file(file: &str) -> Result<LoadedSettings, SettingsError> {
     load_all(&[], &[("HOME", "/home/al"), ("PORT", "7"), ("ODD", "\"a #b\"")], file)
 }
 

@@ -9,10 +9,14 @@ mod sources;
 mod values;
 mod warnings;
 
-use super::{Loaded, Settings, SettingsError, load};
+use super::{LoadedSettings, Settings, SettingsError, load};
 
 /// Loads from all three sources. The file is written to a temporary directory.
-fn load_all(defines: &[&str], env: &[(&str, &str)], file: &str) -> Result<Loaded, SettingsError> {
+fn load_all(
+    defines: &[&str],
+    env: &[(&str, &str)],
+    file: &str,
+) -> Result<LoadedSettings, SettingsError> {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("test.properties");
     std::fs::write(&path, file).unwrap();
@@ -24,7 +28,7 @@ fn load_all(defines: &[&str], env: &[(&str, &str)], file: &str) -> Result<Loaded
     )
 }
 
-fn define(assignment: &str) -> Result<Loaded, SettingsError> {
+fn define(assignment: &str) -> Result<LoadedSettings, SettingsError> {
     load(None, &[assignment.to_owned()], [].into())
 }
 

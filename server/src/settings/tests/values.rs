@@ -60,7 +60,7 @@ fn defaults_are_the_documented_ones() {
         adapter_batch_size: 100,
         adapter_batch_timeout: Duration::from_millis(50),
         adapter_throttle: Duration::ZERO,
-        adapter_gives_up: false,
+        adapter_limits_retries: false,
         adapter_retry_count: 60,
         adapter_retry_interval: Duration::from_secs(5),
         adapter_tls_ca: None,
@@ -110,7 +110,7 @@ fn defaults_are_the_documented_ones() {
         log_level: LevelFilter::INFO,
         log_format: LogFormat::Text,
         backend_look_back: None,
-        mesh: crate::settings::gateway::GatewaySettings {
+        gateway: crate::settings::gateway::GatewaySettings {
             lite_checkpoint_interval: Some(Duration::from_secs(5)),
             agent_liveness: Duration::from_secs(30),
             session_idle_expiry: Duration::from_secs(300),

@@ -245,7 +245,7 @@ impl ReaderModel {
             Resync::SubjectExpired => {
                 let has_expiries =
                     |progress: &LogProgress| oracle.log_models[progress.log].has_expiries();
-                self.options.state.hears_expiry && self.progress.iter().any(has_expiries)
+                self.options.state.resyncs_on_expiry && self.progress.iter().any(has_expiries)
             }
             Resync::OtherHistory if self.expected_resume.is_some() && self.is_in_doubt(oracle) => {
                 true

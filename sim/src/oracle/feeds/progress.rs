@@ -105,7 +105,7 @@ impl LogProgress {
         view: LogView<'a>,
     ) -> Option<&'a LogEvent> {
         let LogView { log_model, options, .. } = view;
-        let is_notified = options.state.hears_expiry && self.initial == InitialState::SNAPSHOT;
+        let is_notified = options.state.resyncs_on_expiry && self.initial == InitialState::SNAPSHOT;
         let mut held = self.received.iter().filter(|_| is_notified).map(|end| log_model.at(*end));
         held.find(|event| {
             log_model.has_expired(event, position)

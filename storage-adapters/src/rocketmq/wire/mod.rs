@@ -14,12 +14,6 @@ pub use message::{Message, OutboundMessage};
 pub use receipt::ReceiptHandle;
 pub use route::{BrokerQueues, Cluster, topic_list};
 
-// Older names, which the fuzz target imports.
-pub use self::{
-    BrokerQueues as Listing, DecodeError as Malformed, ReceiptHandle as Receipt,
-    request_code as ask,
-};
-
 /// The request codes.
 #[expect(missing_docs, reason = "each name says what the code means")]
 pub mod request_code {

@@ -118,7 +118,7 @@ pub(crate) fn check_denied(key: &str, text: &str) -> Result<(), String> {
 }
 
 /// Lints and parses a topic, or a pattern over topics.
-pub(crate) fn topics(key: &str, text: &str) -> Result<Topics, String> {
+pub(crate) fn parse_topics(key: &str, text: &str) -> Result<Topics, String> {
     check_levels(key, text)?;
     // The pattern parser removes escapes itself.
     let plain = (!text.contains(['*', '>'])).then(|| unescape(text));
@@ -126,13 +126,13 @@ pub(crate) fn topics(key: &str, text: &str) -> Result<Topics, String> {
 }
 
 /// Lints and parses a pattern over subjects.
-pub(crate) fn subjects(key: &str, text: &str) -> Result<Pattern, String> {
+pub(crate) fn parse_subjects(key: &str, text: &str) -> Result<Pattern, String> {
     check_levels(key, text)?;
     Pattern::parse(key, text).map_err(|error| error.to_string())
 }
 
 /// Lints and unescapes the name of one user.
-pub(crate) fn user(key: &str, text: &str) -> Result<String, String> {
+pub(crate) fn parse_user(key: &str, text: &str) -> Result<String, String> {
     check_exact(key, text).map_err(with_escape_hint)?;
     if has_unescaped(text, '*') || ["#", "+", ">"].contains(&text) {
         let problem = "is a name and no pattern: only a rule's \"*\" stands for everyone";
