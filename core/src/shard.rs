@@ -14,7 +14,7 @@ use crate::{
     Publisher, Request, RequestId, ShardId, Stats, Store,
 };
 
-/// How often one turn may handle the messages that the shard has sent itself. Several rounds let a
+/// The most rounds in which one turn handles the messages that the shard sends itself. Several let a
 /// local publish reach a local stream in one turn, and the limit keeps a long catch-up from filling
 /// the turn.
 const ROUNDS_MAX: usize = 16;
@@ -258,7 +258,7 @@ impl<Tag: Copy> Shard<Tag> {
         &mut self.cx.outboxes
     }
 
-    /// The next job for the disk. The jobs of one log and lane must run in order.
+    /// The next job for the disk. The jobs of one log and queue must run in order.
     pub fn poll_job(&mut self) -> Option<(LogId, Job)> {
         self.stores.iter_mut().find_map(|store| Some((store.id(), store.poll_job()?)))
     }

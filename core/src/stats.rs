@@ -124,9 +124,9 @@ metrics! {
         feeds_behind: counter "millrace_feeds_behind_total",
         /// Feeds that came with a cursor and were given all that followed it.
         feeds_resumed: counter "millrace_feed_recoveries_total",
-        /// Feeds that came with a cursor and were told to resync.
+        /// Feeds that came with a cursor and had to resync.
         feeds_not_resumed: counter "millrace_feed_recoveries_failed_total",
-        /// Times that a feed was told to resync.
+        /// Times that a feed had to resync.
         feed_resyncs: counter "millrace_feed_resyncs_total",
         /// Events that wait to be forwarded to the backend, or for its answer.
         forward_lag: gauge "millrace_forward_lag",

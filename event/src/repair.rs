@@ -61,9 +61,9 @@ pub(crate) fn repair(event: Json<'_>) -> Result<Option<String>, EventError> {
     {
         names[source] = "iodebeziumsourcetxid".into();
     }
-    let given = |wanted: &str| {
+    let given = |key: &str| {
         let mut members = names.iter().zip(&sent);
-        members.find(|(name, it)| *name == wanted && !it.json.is_null()).map(|(_, it)| it)
+        members.find(|(name, it)| *name == key && !it.json.is_null()).map(|(_, it)| it)
     };
 
     let (mut kept, mut is_changed) = (Vec::<(&str, Cow<'_, str>, &str)>::new(), false);

@@ -42,14 +42,14 @@ pub enum DirectoryError {
         problem: &'static str,
     },
     /// It was used with another storage type.
-    #[error("{} was used with {used}, and cannot be with {wanted}; choose another directory", path.display())]
+    #[error("{} was used with {used}, and cannot be with {configured}; choose another directory", path.display())]
     OtherStorage {
         /// The directory.
         path: PathBuf,
         /// The storage type that it was used with.
         used: String,
         /// The storage type that the settings ask for.
-        wanted: String,
+        configured: String,
     },
     /// There is no data directory there.
     #[error("{} is not a Millrace data directory", .0.display())]
@@ -119,7 +119,7 @@ impl Directory {
         Err(DirectoryError::OtherStorage {
             path: self.path.clone(),
             used: describe(used.as_deref()),
-            wanted: describe(backend),
+            configured: describe(backend),
         })
     }
 

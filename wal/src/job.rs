@@ -43,7 +43,7 @@ pub enum JobOutcome {
     None,
     /// [`Log::synced`](crate::Log::synced) has moved, or the log has failed.
     Synced,
-    /// An allocation has ended, so an append that was told to wait can be retried.
+    /// An allocation has ended, so an append that had to wait can be retried.
     Allocated,
     /// The answer to [`Log::read`](crate::Log::read).
     Read {

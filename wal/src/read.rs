@@ -16,13 +16,13 @@ use crate::{Corruption, Offset, Position, StoredEvent};
 pub struct ReadRequest {
     /// The topic's key.
     pub topic: Arc<str>,
-    /// The first offset wanted.
+    /// The first offset to return.
     pub from: Offset,
     /// Events that arrived before this Unix time are skipped.
     pub not_before_ms: u64,
     /// Segments that end before this position are not searched. Zero is always safe.
     pub hint: Position,
-    /// The most events wanted.
+    /// The most events to return.
     pub events_max: usize,
     /// The answer ends with the event that reaches this many stored bytes.
     pub bytes_max: usize,

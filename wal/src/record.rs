@@ -131,7 +131,7 @@ pub struct Unsettled {
     /// The epoch of their frames, which their delivery ids hold.
     pub epoch: u32,
     /// How many of those deliveries do not count towards the limit. 0.1.0 has zeros here, as padding.
-    pub excused: u32,
+    pub uncounted: u32,
 }
 
 const _: () = assert!(size_of::<ArchivedUnsettled>() == 32);

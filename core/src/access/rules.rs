@@ -131,7 +131,7 @@ impl View {
                 }
             }
         }
-        let overlaps = |own: &Pattern| subject.is_none_or(|wanted| own.overlaps(wanted));
+        let overlaps = |own: &Pattern| subject.is_none_or(|requested| own.overlaps(requested));
         candidates.retain(|it| it.decides(verb) && it.subject.as_ref().is_none_or(overlaps));
         candidates.sort_by_key(|rule| std::cmp::Reverse(rule.rank()));
 

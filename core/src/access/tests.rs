@@ -37,9 +37,9 @@ fn a_view_allows_the_same_events_as_a_scan_of_the_rules() {
         let caller = Caller::user(&Name::from_key("al"), None, layers);
         list.sort_by_key(|rule| (-rule.priority, rule.allows));
 
-        let (wanted, wanted_subject) = (topics(rng), subject(rng));
+        let (requested, requested_subject) = (topics(rng), subject(rng));
         let verb = if rng.bool() { Verb::Watch } else { Verb::Subscribe };
-        let view = caller.view_for(verb, &wanted, wanted_subject.as_ref());
+        let view = caller.view_for(verb, &requested, requested_subject.as_ref());
         outcomes[view.as_ref().map_or(0, |view| 1 + usize::from(view.is_some()))] += 1;
         if let Ok(Some(view)) = &view {
             assert_eq!(View::from_record(&view.to_record()).as_ref(), Some(view), "seed {seed}");
@@ -59,7 +59,7 @@ fn a_view_allows_the_same_events_as_a_scan_of_the_rules() {
             };
             let is_allowed = list.iter().find(is_about).is_some_and(|rule| rule.allows);
             assert_eq!(caller.may(verb, &Name::from_key(&topic), &subject), is_allowed);
-            if wanted.matches(&topic) && fits(&wanted_subject) {
+            if requested.matches(&topic) && fits(&requested_subject) {
                 let is_shown =
                     view.as_ref().is_ok_and(|it| it.iter().all(|it| it.allows(&topic, &subject)));
                 assert_eq!(is_shown, is_allowed, "seed {seed}: {subject:?} in {topic}");

@@ -127,10 +127,10 @@ impl Cache {
 
         let superseded =
             |location| SupersededEvent { location, subject: id, topic, replaced_by: new };
-        self.superseded.insert_if_wanted(Role::Newest, superseded(previous));
+        self.superseded.insert_if_needed(Role::Newest, superseded(previous));
         let snapshot = self.subjects[id].snapshot();
         if effect != Effect::Keep {
-            self.superseded.insert_if_wanted(Role::Snapshot, superseded(snapshot));
+            self.superseded.insert_if_needed(Role::Snapshot, superseded(snapshot));
             if !snapshot.is_some() {
                 self.evicted.remove(topic, name);
             }
@@ -197,7 +197,7 @@ impl Cache {
 
     /// Keeps what a walk to `end` should see, because that walk takes more than one step.
     pub(crate) fn keep_for_walk(&mut self, end: Position) {
-        self.superseded.want_through(end);
+        self.superseded.keep_through(end);
     }
 
     /// Whether the newest event is known of every subject that has had one beyond `position`.

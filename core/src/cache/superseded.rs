@@ -37,20 +37,20 @@ type Key = (SubjectId, Role, Position);
 #[derive(Default)]
 pub(super) struct SupersededEvents {
     /// The latest end of a walk that took more than one step.
-    wanted_through: Position,
+    needed_through: Position,
     all: BTreeMap<Key, SupersededEvent>,
     /// The keys, in the order in which their events were replaced.
     order: VecDeque<Key>,
 }
 
 impl SupersededEvents {
-    pub(super) fn want_through(&mut self, end: Position) {
-        self.wanted_through = self.wanted_through.max(end);
+    pub(super) fn keep_through(&mut self, end: Position) {
+        self.needed_through = self.needed_through.max(end);
     }
 
     /// Keeps a replaced event, if a walk may want it.
-    pub(super) fn insert_if_wanted(&mut self, role: Role, event: SupersededEvent) {
-        if event.location.is_some() && event.location.position <= self.wanted_through {
+    pub(super) fn insert_if_needed(&mut self, role: Role, event: SupersededEvent) {
+        if event.location.is_some() && event.location.position <= self.needed_through {
             let key = (event.subject, role, event.location.position);
             self.order.push_back(key);
             self.all.insert(key, event);
@@ -69,7 +69,7 @@ impl SupersededEvents {
     }
 
     pub(super) fn contains(&self, subject: SubjectId, position: Position) -> bool {
-        position <= self.wanted_through
+        position <= self.needed_through
             && [Role::Newest, Role::Snapshot]
                 .into_iter()
                 .any(|role| self.all.contains_key(&(subject, role, position)))

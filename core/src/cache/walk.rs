@@ -14,11 +14,11 @@ use crate::Selection;
 const FOUND_MAX: usize = 256;
 const ENTRIES_MAX: usize = 4096;
 
-/// What is wanted of each subject, as it was at the walk's end.
+/// Which events of each subject a walk returns, as it was at the walk's end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Depth {
     pub(crate) role: Option<Role>,
-    /// How many of its last events are wanted.
+    /// How many of the subject's last events to return.
     pub(crate) history: usize,
 }
 
@@ -92,16 +92,16 @@ impl<'a> Walker<'a> {
     /// The subject is matched only to save reads. A superseded event's may be gone, and is not matched.
     fn select(&self, Entry { position, subject: id }: Entry) -> Option<FoundEvent> {
         let Walk { depth, selection, end, .. } = *self.walk;
-        let wanted = |subject: &Subject| {
+        let selected = |subject: &Subject| {
             let in_role = depth.role.map(|role| in_role(subject, role));
             in_role.filter(|event| event.position == position).or_else(|| {
                 let is_in_history = depth.history > 0 && self.subjects.is_in_history(id, position);
                 let index = is_in_history.then(|| subject.history_through(position) - 1)?;
-                self.wanted_history(subject).contains(&index).then(|| subject.history(index))
+                self.selected_history(subject).contains(&index).then(|| subject.history(index))
             })
         };
         if let Some(subject) = self.subjects.get(id)
-            && let Some(event) = wanted(subject)
+            && let Some(event) = selected(subject)
         {
             let is_match = selection.matches_subject(subject.name());
             return is_match.then(|| FoundEvent::new(subject.topic(), event));
@@ -116,8 +116,8 @@ impl<'a> Walker<'a> {
         let Walk { depth, after, end, .. } = *self.walk;
         let Some(id) = self.subjects.find(topic, name) else { return (Vec::new(), end) };
         let subject = &self.subjects[id];
-        let wanted = self.wanted_history(subject);
-        let history = wanted.start.max(subject.history_through(after))..wanted.end;
+        let selected = self.selected_history(subject);
+        let history = selected.start.max(subject.history_through(after))..selected.end;
         let in_role = depth.role.map(|role| {
             // The event may be of an earlier subject with this id. Within one topic, the reader
             // filters that out.
@@ -137,7 +137,7 @@ impl<'a> Walker<'a> {
     }
 
     /// The indexes in a subject's history of the events that the walk wants.
-    fn wanted_history(&self, subject: &Subject) -> Range<usize> {
+    fn selected_history(&self, subject: &Subject) -> Range<usize> {
         let end = subject.history_through(self.walk.end);
         end.saturating_sub(self.walk.depth.history)..end
     }

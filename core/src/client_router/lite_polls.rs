@@ -44,8 +44,13 @@ impl LitePolls {
         caller.scope(&mut lite.parent);
         let (consumer, deadline) =
             (Consumer { shard: cx.shard, id }, cx.now.steady.after(timeout_ms));
-        let fetch =
-            LiteFetch { stream: lite.stream(), consumer, reading, max: max.max(1), deadline };
+        let fetch = LiteFetch {
+            topic: lite.internal_topic(),
+            consumer,
+            reading,
+            max: max.max(1),
+            deadline,
+        };
         send(LiteCommand::Fetch(fetch), cx);
         self.waiting.insert(id, Waiting { request_id, conn, lite });
         LitePollId(id)
@@ -76,7 +81,7 @@ impl LitePolls {
 
     fn end(&mut self, id: ConsumerId, answer: Result<Answer, ApiError>, cx: &mut Context) {
         if let Some(Waiting { request_id, lite, .. }) = self.waiting.remove(&id) {
-            send(LiteCommand::Cancel(lite.stream(), Consumer { shard: cx.shard, id }), cx);
+            send(LiteCommand::Cancel(lite.internal_topic(), Consumer { shard: cx.shard, id }), cx);
             cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), answer);
         }
     }
@@ -89,10 +94,10 @@ impl LitePolls {
         out: &mut impl ClientSink<Tag>,
     ) {
         let waiting = self.waiting.remove(&id);
-        if let Some(stream) = locked {
+        if let Some(topic) = locked {
             let is_connected = waiting.as_ref().is_some_and(|it| out.is_connected(it.conn));
             let last = entries.iter().flatten().last().filter(|_| is_connected);
-            send(LiteCommand::Unlock(stream, last.map_or(Offset(0), StoredEntry::offset)), cx);
+            send(LiteCommand::Unlock(topic, last.map_or(Offset(0), StoredEntry::offset)), cx);
             // A half-closed client could still read the answer, and must not see entries that the
             // next poll also gets.
             if let Some(waiting) = waiting.as_ref().filter(|_| !is_connected) {
@@ -106,7 +111,7 @@ impl LitePolls {
 }
 
 pub(super) fn send(command: LiteCommand, cx: &mut Context) {
-    cx.command(cx.placement.log_of(command.stream()), command.into());
+    cx.command(cx.placement.log_of(command.internal_topic()), command.into());
 }
 
 /// Turns a publish to an A2A task's reply topic into entries of the tenant's
@@ -122,5 +127,6 @@ pub(super) fn redirect_a2a_task_replies(
     let mut lite = Lite::task_replies();
     caller.scope(&mut lite.parent);
     let entries = events.iter().map(|event| Entry::of_task_reply(parser, topic, event, bytes_max));
-    Ok((lite.stream(), Write::PublishLite(lite.stream(), entries.collect::<Result<_, _>>()?)))
+    let replies = lite.internal_topic();
+    Ok((replies.clone(), Write::PublishLite(replies, entries.collect::<Result<_, _>>()?)))
 }

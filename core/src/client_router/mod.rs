@@ -151,12 +151,14 @@ impl<Tag: Copy> ClientRouter<Tag> {
             Request::ShareRules(text) => cx.control_request(ControlRequest::Rules(text), to),
 
             Request::PublishLite(publication) => {
-                let (stream, entry) = (publication.0.stream(), publication.1.envelope);
-                cx.write(cx.placement.log_of(&stream), Write::PublishLite(stream, vec![entry]), to);
+                let (topic, entry) = (publication.0.internal_topic(), publication.1.envelope);
+                cx.write(cx.placement.log_of(&topic), Write::PublishLite(topic, vec![entry]), to);
             }
-            Request::OpenLite(lite) => lite_polls::send(LiteCommand::Open(lite.stream(), to), cx),
+            Request::OpenLite(lite) => {
+                lite_polls::send(LiteCommand::Open(lite.internal_topic(), to), cx)
+            }
             Request::AdvanceLite(lite, through) => {
-                lite_polls::send(LiteCommand::Advance(lite.stream(), through, to), cx);
+                lite_polls::send(LiteCommand::Advance(lite.internal_topic(), through, to), cx);
             }
 
             Request::List(listing) => start_listing(*listing, caller, to, cx)?,
@@ -193,9 +195,9 @@ impl<Tag: Copy> ClientRouter<Tag> {
         if let Some(bytes_max) = cx.placement.task_reply_bytes_max()
             && task::is_reply(&topic)
         {
-            let (stream, write) =
+            let (lite, write) =
                 redirect_a2a_task_replies(&mut self.parser, caller, &topic, &events, bytes_max)?;
-            cx.write(cx.placement.log_of(&stream), write, to);
+            cx.write(cx.placement.log_of(&lite), write, to);
         } else {
             self.publish_order.publish(topic, events, to, cx);
         }

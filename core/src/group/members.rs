@@ -64,7 +64,7 @@ impl Member {
 
 pub(crate) struct Members {
     all: Slab<Member>,
-    /// Sorted.
+    /// The live members, sorted by rank.
     live: VecDeque<Rank>,
     /// The live members that hold fewer events than `load_max`.
     with_room: BTreeSet<Rank>,
@@ -109,7 +109,7 @@ impl Members {
         assert_eq!(load, 0, "a member gives everything back before it leaves");
     }
 
-    /// Returns whether that changed anything.
+    /// Adds a member to the rotation, or takes it out. Returns whether that changed anything.
     pub(super) fn set_live(&mut self, id: MemberId, live: bool) -> bool {
         match (self[id].rank, live) {
             (None, true) => {
@@ -164,11 +164,11 @@ impl Members {
         self.load_max.saturating_sub(self[id].load())
     }
 
-    /// For how many of `wanted` events the live members have room.
-    pub(super) fn room_for(&self, wanted: usize) -> usize {
+    /// How many more events the live members have room for, up to `max`.
+    pub(super) fn room_for(&self, max: usize) -> usize {
         let mut rooms = self.with_room.iter().map(|rank| self.room_of(rank.member));
-        let total = rooms.try_fold(0, |sum, room| Some(sum + room).filter(|sum| *sum < wanted));
-        total.unwrap_or(wanted)
+        let total = rooms.try_fold(0, |sum, room| Some(sum + room).filter(|sum| *sum < max));
+        total.unwrap_or(max)
     }
 
     pub(super) fn start_rotation_at(&mut self, index: usize) {
@@ -273,13 +273,9 @@ mod tests {
                         }
                     }
                 }
-                let (room, wanted) =
+                let (room, max) =
                     (model.live.iter().map(|id| members.room_of(*id)), rng.usize(..9));
-                assert_eq!(
-                    members.room_for(wanted),
-                    room.sum::<usize>().min(wanted),
-                    "seed {seed}"
-                );
+                assert_eq!(members.room_for(max), room.sum::<usize>().min(max), "seed {seed}");
                 assert!(members.live().eq(model.live.iter().copied()), "seed {seed}");
             }
         }

@@ -38,7 +38,7 @@ use crate::{
 /// How many events to read at a time.
 pub(crate) const READ_EVENTS_MAX: usize = 256;
 
-/// How far a topic has come.
+/// The end of a topic, in offsets and in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
     /// The newest event.
@@ -420,15 +420,15 @@ impl Group {
     }
 
     /// Adds the events that retention must keep for this group.
-    pub(crate) fn add_needs(&self, needs: &mut RetainSet) {
-        needs.add_range(self.topic.key(), self.next..=Offset(u64::MAX), 0);
+    pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
+        retained.add_range(self.topic.key(), self.next..=Offset(u64::MAX), 0);
         for run in self.scheduler.window().unsettled_runs(self.limits()) {
             if run.letter == 0 {
                 let last = run.first + u64::from(run.count) - 1;
-                needs.add_range(self.topic.key(), Offset(run.first)..=Offset(last), 0);
+                retained.add_range(self.topic.key(), Offset(run.first)..=Offset(last), 0);
             } else {
                 let dead_letter = Offset(run.letter);
-                needs.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
+                retained.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
             }
         }
     }

@@ -90,7 +90,7 @@ impl Scheduler {
         let unstarted = Vec::from_iter(
             leased.iter().copied().filter(|it| self.window.is_unstarted(*it, &self.limits)),
         );
-        unstarted.into_iter().for_each(|offset| self.window.excuse_attempt(offset));
+        unstarted.into_iter().for_each(|offset| self.window.discount_attempt(offset));
         leased.into_iter().for_each(|offset| self.requeue(offset));
         self.to_reassign.remove(&id);
         self.window.members_mut().remove(id);
@@ -117,16 +117,16 @@ impl Scheduler {
         self.window.take_ended()
     }
 
-    /// For how many of `wanted` further events there is room.
-    pub(super) fn room_for(&self, wanted: usize) -> usize {
+    /// How many more events there is room for, up to `max`.
+    pub(super) fn room_for(&self, max: usize) -> usize {
         let (members, limits) = (self.members(), &self.limits);
         let receivers = members.live().len().min(if limits.exclusive { 1 } else { usize::MAX });
         let window_max = (receivers * limits.inflight_max + WINDOW_SLACK).min(WINDOW_MAX);
-        let wanted = wanted.min(window_max.saturating_sub(self.window.len()));
+        let max = max.min(window_max.saturating_sub(self.window.len()));
         match members.live().next().filter(|_| limits.exclusive) {
             Some(_) if self.window.keys().has_blocked(EXCLUSIVE_KEY) => 0,
-            Some(oldest) => members.room_of(oldest).min(wanted),
-            None => members.room_for(wanted),
+            Some(oldest) => members.room_of(oldest).min(max),
+            None => members.room_for(max),
         }
     }
 
@@ -137,10 +137,11 @@ impl Scheduler {
         attempts: u32,
         backend_offset: Option<BackendOffset>,
     ) {
-        // It is not known which attempts that owner excused, so all are, except the first event's.
+        // It is not known which attempts that owner counted, so only the first event's count.
         let is_behind = self.window.len() > 0 && self.limits.attempts_max > 1;
-        let (offset, excused) = (event.offset(), if is_behind { attempts } else { 0 });
-        let entry = Entry { backend_offset, excused, ..Entry::new(attempts, event.epoch(), None) };
+        let (offset, uncounted) = (event.offset(), if is_behind { attempts } else { 0 });
+        let entry =
+            Entry { backend_offset, uncounted, ..Entry::new(attempts, event.epoch(), None) };
         self.window.insert(offset, entry);
         self.load(offset, event);
         if attempts > 0 {
@@ -475,7 +476,7 @@ impl Scheduler {
     }
 
     fn is_exhausted(&self, entry: &Entry) -> bool {
-        entry.attempts - entry.excused >= self.limits.attempts_max
+        entry.attempts - entry.uncounted >= self.limits.attempts_max
     }
 
     pub(super) fn has_changed(&self) -> bool {
@@ -496,7 +497,7 @@ impl Scheduler {
             for offset in (0..run.count).map(|index| Offset(run.first) + index.into()) {
                 let mut entry = Entry::new(run.attempts, Epoch(run.epoch), dead_letter);
                 entry.bytes = if dead_letter.is_some() { 0 } else { mean_bytes };
-                entry.excused = run.excused.min(run.attempts);
+                entry.uncounted = run.uncounted.min(run.attempts);
                 self.window.insert(offset, entry);
                 self.requeue(offset);
             }

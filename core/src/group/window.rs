@@ -81,7 +81,7 @@ pub(super) struct Entry {
     pub(super) state: State,
     pub(super) attempts: u32,
     /// How many attempts do not count, because they were cut short while it waited behind others.
-    pub(super) excused: u32,
+    pub(super) uncounted: u32,
     pub(super) epoch: Epoch,
     /// The dead letter that stands in for the event, if this is a replay.
     pub(super) dead_letter: Option<Offset>,
@@ -105,7 +105,7 @@ impl Entry {
         Self {
             state,
             attempts,
-            excused: 0,
+            uncounted: 0,
             epoch,
             dead_letter,
             event: None,
@@ -203,9 +203,9 @@ impl Window {
         })
     }
 
-    /// Whether an attempt is excused if an unsubscribe or a restart cuts it short: the event is behind
-    /// an earlier one at its member, which may never have started it. A subscriber that allows one
-    /// attempt wants no event twice, so there nothing is excused.
+    /// Whether an attempt goes uncounted if an unsubscribe or a restart cuts it short: the event is
+    /// behind an earlier one at its member, which may never have started it. With a limit of one
+    /// attempt no event may be sent twice, so every attempt counts.
     pub(super) fn is_unstarted(&self, offset: Offset, limits: &Limits) -> bool {
         let lease = self.get(offset).and_then(|entry| entry.state.lease());
         limits.attempts_max > 1
@@ -224,7 +224,7 @@ impl Window {
                 count: 1,
                 attempts: entry.attempts,
                 epoch: entry.epoch.0,
-                excused: entry.excused + u32::from(self.is_unstarted(offset, limits)),
+                uncounted: entry.uncounted + u32::from(self.is_unstarted(offset, limits)),
             };
             let continues = |run: &Unsettled| {
                 Unsettled { first: run.first + u64::from(run.count), count: 1, ..*run } == one
@@ -307,8 +307,8 @@ impl Window {
             isolation;
     }
 
-    pub(super) fn excuse_attempt(&mut self, offset: Offset) {
-        self.entries.get_mut(&offset).expect("only an unsettled event is excused").excused += 1;
+    pub(super) fn discount_attempt(&mut self, offset: Offset) {
+        self.entries.get_mut(&offset).expect("only an unsettled event has attempts").uncounted += 1;
     }
 
     pub(super) fn refund_attempt(&mut self, offset: Offset) {

@@ -111,7 +111,7 @@ impl Lite {
     }
 
     /// The internal topic that holds the entries.
-    pub(crate) fn stream(&self) -> Name {
+    pub(crate) fn internal_topic(&self) -> Name {
         self.parent.carrier().lite(&self.name)
     }
 }

@@ -132,7 +132,7 @@ pub(crate) enum LiteCommand {
 
 #[derive(Debug)]
 pub(crate) struct LiteFetch {
-    pub(crate) stream: Name,
+    pub(crate) topic: Name,
     pub(crate) consumer: Consumer,
     pub(crate) reading: ReadMode,
     pub(crate) max: usize,
@@ -140,13 +140,13 @@ pub(crate) struct LiteFetch {
 }
 
 impl LiteCommand {
-    pub(crate) fn stream(&self) -> &Name {
+    pub(crate) fn internal_topic(&self) -> &Name {
         match self {
-            Self::Fetch(LiteFetch { stream, .. })
-            | Self::Open(stream, _)
-            | Self::Cancel(stream, _)
-            | Self::Unlock(stream, _)
-            | Self::Advance(stream, ..) => stream,
+            Self::Fetch(LiteFetch { topic, .. })
+            | Self::Open(topic, _)
+            | Self::Cancel(topic, _)
+            | Self::Unlock(topic, _)
+            | Self::Advance(topic, ..) => topic,
         }
     }
 }

@@ -12,7 +12,7 @@ pub(crate) struct DeadLetterScan {
     pub(crate) topic: Name,
     pub(crate) from: Offset,
     pub(crate) hint: Position,
-    /// How many more dead letters are wanted.
+    /// How many more dead letters to list or replay.
     pub(crate) left: usize,
     pub(crate) mode: ScanMode,
 }

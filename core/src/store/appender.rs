@@ -30,7 +30,7 @@ use crate::{
 /// A private mirror waits while its subscription has this much backlog.
 const PRIVATE_BACKLOG_BYTES_MAX: u64 = 8 << 20;
 
-/// The owners that a new event concerns.
+/// The parts of a store that an append changes, borrowed for one call.
 pub(super) struct Appender<'a> {
     log: &'a mut CommitLog,
     topics: &'a mut TopicCatalog,
@@ -48,7 +48,7 @@ impl<'a> Appender<'a> {
         Self { log, topics, subscriptions, feeds }
     }
 
-    /// Appends as one batch those of the events that are no duplicates.
+    /// Appends the events that are not duplicates, as one batch.
     pub(super) fn publish(
         &mut self,
         name: &Name,
@@ -174,16 +174,16 @@ impl<'a> Appender<'a> {
     /// Appends a publisher's entries to a lite topic, on a broker without a backend.
     pub(super) fn publish_lite(
         &mut self,
-        stream: &Name,
+        name: &Name,
         entries: &[EventBuf],
         lites: &mut LiteTopics,
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
-        if self.topics.find(stream.key()).is_none() {
-            self.subscriptions.check_new_topic(stream)?;
+        if self.topics.find(name.key()).is_none() {
+            self.subscriptions.check_new_topic(name)?;
         }
-        self.log.wal_mut().reserve(entries.iter().map(|it| stored_bytes_max(stream, it)).sum())?;
-        let topic = self.find_or_create(stream);
+        self.log.wal_mut().reserve(entries.iter().map(|it| stored_bytes_max(name, it)).sum())?;
+        let topic = self.find_or_create(name);
         let mut last = None;
         for (index, entry) in entries.iter().enumerate() {
             last = Some(self.append(topic, entry, None, index + 1 < entries.len(), cx));

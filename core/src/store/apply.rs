@@ -24,21 +24,21 @@ pub(super) fn apply_record(
         }
         Record::TopicRateLimit(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
-            topics.apply_limited(topic, &record);
+            topics.apply_rate_limit(topic, &record);
         }
         Record::TopicDeleted(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
-            topics.apply_deleted(topic, &record);
+            topics.apply_topic_deleted(topic, &record);
         }
         Record::Group(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             subscriptions.apply_group(record, topic, topics);
         }
-        Record::GroupFilter(record) => subscriptions.apply_filtered(&record, topics),
-        Record::GroupView(record) => subscriptions.apply_viewed(&record, topics),
-        Record::MemberJoined(record) => subscriptions.apply_joined(&record),
-        Record::MemberLeft(record) => subscriptions.apply_left(&record, topics),
-        Record::ClientOwner(record) => subscriptions.clients_mut().apply_owned(&record),
+        Record::GroupFilter(record) => subscriptions.apply_group_filter(&record, topics),
+        Record::GroupView(record) => subscriptions.apply_group_view(&record, topics),
+        Record::MemberJoined(record) => subscriptions.apply_member_joined(&record),
+        Record::MemberLeft(record) => subscriptions.apply_member_left(&record, topics),
+        Record::ClientOwner(record) => subscriptions.clients_mut().apply_client_owner(&record),
         Record::Progress(record) => {
             if let Some(entry) =
                 subscriptions.groups_mut().mark_dirty(GroupId(record.group), topics)
@@ -47,7 +47,7 @@ pub(super) fn apply_record(
             }
         }
         Record::GroupRemoved(record) => {
-            for topic in subscriptions.apply_disbanded(&record, topics) {
+            for topic in subscriptions.apply_group_removed(&record, topics) {
                 mirrors.end_if_unused(topic, subscriptions.groups());
             }
         }

@@ -1,4 +1,4 @@
-//! Carries out what changes the stored state through records: subscribing, unsubscribing, seeking,
+//! Carries out the writes that are stored as records: subscribing, unsubscribing, seeking, setting
 //! rate limits, deleting a topic, and taking over or releasing a group.
 //!
 //! Each first plans its records without changing anything, and then commits them as one batch.
@@ -28,7 +28,7 @@ use crate::{
 /// How far an operator's clock may be ahead of the broker's.
 const SKEW_MS: u64 = 1000;
 
-/// The log, and the owners that records change.
+/// The log and the parts of a store that records change, borrowed for one call.
 pub(super) struct Controller<'a> {
     log: &'a mut CommitLog,
     topics: &'a mut TopicCatalog,
@@ -60,8 +60,8 @@ impl<'a> Controller<'a> {
 
     /// Appends records as one batch, and applies them. In a cluster, the meta store keeps them instead.
     fn commit(&mut self, mut records: Vec<Record>, cx: &mut Context) -> Result<(), AppendError> {
-        // A pattern can come to cover more topics than a batch has room for floors. A topic that
-        // loses its floor only offers its next subscriber more.
+        // A pattern can come to cover more topics than one batch has room for `Topic` records, which
+        // hold the ack floors. Without its floor, a topic only sends its next subscriber older events.
         let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
         records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
         if !records.is_empty() && !self.is_in_cluster() {
@@ -86,31 +86,32 @@ impl<'a> Controller<'a> {
 
     pub(super) fn subscribe(
         &mut self,
-        wanted: &Subscription,
+        request: &Subscription,
         subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
         // With a backend, the subscription is made on one of the topic's mirrors.
         let (mut records, mut redirected) = (Vec::new(), None);
         if self.is_in_cluster() {
-            redirected = Some(match self.find_group(&GroupKey::of(wanted)) {
+            redirected = Some(match self.find_group(&GroupKey::of(request)) {
                 Some(id) => {
                     (Topics::from_key(self.subscriptions.groups()[id].group().topic().key()), None)
                 }
                 // The takeover that follows decides where a new group begins.
-                None => (wanted.topics.clone(), Some(Start::Latest)),
+                None => (request.topics.clone(), Some(Start::Latest)),
             });
-        } else if let Some(topic) = wanted.topics.single().filter(|it| self.mirrors.is_mirrored(it))
+        } else if let Some(topic) =
+            request.topics.single().filter(|it| self.mirrors.is_mirrored(it))
         {
-            redirected = Some(self.choose_stream(topic, wanted, &mut records, cx)?);
+            redirected = Some(self.choose_mirror(topic, request, &mut records, cx)?);
         }
         let redirected =
-            redirected.map(|(topics, start)| Subscription { topics, start, ..wanted.clone() });
-        let wanted = redirected.as_ref().unwrap_or(wanted);
+            redirected.map(|(topics, start)| Subscription { topics, start, ..request.clone() });
+        let request = redirected.as_ref().unwrap_or(request);
 
-        let (client, caller) = (&wanted.client, &subscriber.caller);
+        let (client, caller) = (&request.client, &subscriber.caller);
         let owner_record = self.subscriptions.clients_mut().set_caller(client, caller)?;
-        let (id, planned) = self.planner().subscribe(wanted, subscriber, cx)?;
+        let (id, planned) = self.planner().subscribe(request, subscriber, cx)?;
         records.extend(planned.into_iter().chain(owner_record));
         self.commit(records, cx)?;
         // A new client exists only now.
@@ -121,39 +122,39 @@ impl<'a> Controller<'a> {
 
     /// The mirror through which to subscribe to a topic of the backend, and the start within that.
     /// Adds to `records` what has to be stored with the subscription.
-    fn choose_stream(
+    fn choose_mirror(
         &mut self,
         topic: &Name,
-        wanted: &Subscription,
+        request: &Subscription,
         records: &mut Vec<Record>,
         cx: &mut Context,
     ) -> Result<(Topics, Option<Start>), WriteError> {
-        if let Some(stream) =
-            self.mirrors.stream_of(&wanted.client, topic, self.topics, self.subscriptions)
+        if let Some(mirror) =
+            self.mirrors.stream_of(&request.client, topic, self.topics, self.subscriptions)
         {
-            return Ok((stream, None));
+            return Ok((mirror, None));
         }
         let (shared, _) = self.follow_durably(topic, cx)?;
         let groups = self.subscriptions.groups();
-        let existing = self.mirrors.find_queue_group(topic, &wanted.group, self.topics, groups);
-        let existing = existing.filter(|_| wanted.mode == Mode::LoadBalance);
-        if let Some(group) = existing.filter(|it| it.members().len() > 0 || wanted.start.is_none())
+        let existing = self.mirrors.find_queue_group(topic, &request.group, self.topics, groups);
+        let existing = existing.filter(|_| request.mode == Mode::LoadBalance);
+        if let Some(group) = existing.filter(|it| it.members().len() > 0 || request.start.is_none())
         {
             return Ok((group.topic().clone().into(), None));
         }
         let shared = self.mirrors.get(shared).expect("it was just followed");
-        let start = shared.private_start(wanted.start, self.config, self.log.wal())?;
+        let start = shared.private_start(request.start, self.config, self.log.wal())?;
         // A subscribe replaces an empty queue group by itself only within the shared mirror.
         if let Some(group) = existing.filter(|it| start.is_some() || it.topic().is_private()) {
             records.extend(self.planner().remove_group(group.id()));
         }
         let Some((since_ms, next)) = start else {
-            return Ok((wanted.topics.clone(), wanted.start));
+            return Ok((request.topics.clone(), request.start));
         };
         self.mirrors.check_room_for_private(1, false)?;
-        let (stream, record) = new_private_mirror(topic, since_ms, next, cx);
+        let (mirror, record) = new_private_mirror(topic, since_ms, next, cx);
         records.push(record);
-        Ok((stream.into(), Some(Start::Earliest)))
+        Ok((mirror.into(), Some(Start::Earliest)))
     }
 
     /// Ends a client's subscription to `selected`, or all its subscriptions.
@@ -167,9 +168,9 @@ impl<'a> Controller<'a> {
         let (subscriptions, planner) = (&*self.subscriptions, self.planner());
         subscriptions.clients().check_owner(client, caller)?;
         let mirrored = selected.and_then(Topics::single).filter(|_| self.mirrors.is_enabled());
-        let stream =
+        let mirror =
             mirrored.and_then(|it| self.mirrors.stream_of(client, it, self.topics, subscriptions));
-        let ids: Vec<_> = match stream.as_ref().or(selected) {
+        let ids: Vec<_> = match mirror.as_ref().or(selected) {
             Some(selected) => {
                 planner.find_membership(client, selected).iter().map(|it| it.group).collect()
             }
@@ -277,7 +278,7 @@ impl<'a> Controller<'a> {
         Ok(Answer::Count(1))
     }
 
-    /// Sets or removes a topic's rate limit. The answer counts the limits that it had.
+    /// Sets or removes a topic's rate limit. The answer is a count of one if it had a limit.
     pub(super) fn set_rate_limit(
         &mut self,
         name: &Name,

@@ -154,7 +154,7 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    /// Moves a scan past a dead letter. Returns whether it wants that one.
+    /// Moves a scan past a dead letter. Returns whether to list or replay that one.
     fn advance(&self, scan: &mut DeadLetterScan, topic: TopicId, event: &StoredEvent) -> bool {
         scan.pass(event);
         scan.left > 0 && !self.topics.replayed(topic).contains(&event.offset().0)
@@ -169,7 +169,7 @@ impl<'a> Scanner<'a> {
         cx: &Context,
     ) -> Result<(), WriteError> {
         if self.log.wal().is_compacting() || page.iter().any(StoredEvent::is_retired) {
-            return Err(WriteError::Wait(WaitFor::Trim));
+            return Err(WriteError::Wait(WaitFor::Compaction));
         }
         let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), PAGE_BYTES_MAX / 64, 0);
         while count < page.len() && bytes < PROGRESS_BYTES_MAX {
@@ -208,7 +208,7 @@ impl<'a> Scanner<'a> {
         let progress =
             group_ids.iter().map(|id| Record::Progress(self.groups[*id].group().progress()));
         let records = Vec::from_iter(progress.chain([Record::Topic(record.clone())]));
-        self.log.wal_mut().append_records(&records).expect("room was claimed for them");
+        self.log.wal_mut().append_records(&records).expect("room was reserved for them");
         self.topics.apply_topic(topic, &record);
         Ok(())
     }

@@ -49,29 +49,29 @@ impl LiteTopics {
         cx: &mut Context,
     ) {
         match command {
-            LiteCommand::Open(stream, to) => {
-                cx.answer(to, Ok(Answer::LiteHead(topics.extent_of(&stream).head)));
+            LiteCommand::Open(name, to) => {
+                cx.answer(to, Ok(Answer::LiteHead(topics.extent_of(&name).head)));
             }
             LiteCommand::Fetch(fetch) => {
-                if self.waiting.get(&fetch.stream).is_some_and(|polls| polls.len() >= POLLS_MAX) {
+                if self.waiting.get(&fetch.topic).is_some_and(|polls| polls.len() >= POLLS_MAX) {
                     let message = format!("a lite topic may have {POLLS_MAX} polls at a time");
                     let error = ApiError::new(ErrorCode::LimitReached, message);
                     return answer(&fetch, None, Err(error), cx);
                 }
                 self.fetch(fetch, topics, log, cx);
             }
-            LiteCommand::Cancel(stream, consumer) => {
+            LiteCommand::Cancel(name, consumer) => {
                 if let Some(number) = self.numbers.get(&consumer).copied() {
-                    self.remove_waiting(&stream, number);
+                    self.remove_waiting(&name, number);
                 }
             }
-            LiteCommand::Unlock(stream, taken) => {
-                self.locked.remove(&stream);
-                self.move_position(&stream, taken, topics);
-                self.wake(&stream, topics, log, cx);
+            LiteCommand::Unlock(name, taken) => {
+                self.locked.remove(&name);
+                self.move_position(&name, taken, topics);
+                self.wake(&name, topics, log, cx);
             }
-            LiteCommand::Advance(stream, through, to) => {
-                self.move_position(&stream, through, topics);
+            LiteCommand::Advance(name, through, to) => {
+                self.move_position(&name, through, topics);
                 cx.answer(to, Ok(Answer::Count(1)));
             }
         }
@@ -108,15 +108,15 @@ impl LiteTopics {
 
     fn wake(
         &mut self,
-        stream: &Name,
+        name: &Name,
         topics: &mut TopicCatalog,
         log: &mut CommitLog,
         cx: &mut Context,
     ) {
-        let Some(polls) = self.waiting.get(stream) else { return };
+        let Some(polls) = self.waiting.get(name) else { return };
         for number in Vec::from_iter(polls.keys().copied()) {
-            if self.first_for(&self.waiting[stream][&number], topics).is_some() {
-                let fetch = self.remove_waiting(stream, number);
+            if self.first_for(&self.waiting[name][&number], topics).is_some() {
+                let fetch = self.remove_waiting(name, number);
                 self.fetch(fetch, topics, log, cx);
             }
         }
@@ -124,9 +124,9 @@ impl LiteTopics {
 
     /// The first entry that a poll would get now, if there is one.
     fn first_for(&self, fetch: &LiteFetch, topics: &TopicCatalog) -> Option<Offset> {
-        let topic = topics.find(fetch.stream.key())?;
+        let topic = topics.find(fetch.topic.key())?;
         let after = match fetch.reading {
-            ReadMode::Take if self.locked.contains(&fetch.stream) => return None,
+            ReadMode::Take if self.locked.contains(&fetch.topic) => return None,
             ReadMode::Take | ReadMode::Peek => topics.floor(topic),
             ReadMode::After(offset) => offset,
         };
@@ -142,11 +142,11 @@ impl LiteTopics {
     ) {
         let Some(from) = self.first_for(&fetch, topics) else { return self.add_waiting(fetch) };
         if fetch.reading == ReadMode::Take {
-            self.locked.insert(fetch.stream.clone());
+            self.locked.insert(fetch.topic.clone());
         }
-        let span = (from, topics.extent_of(&fetch.stream).deliverable);
+        let span = (from, topics.extent_of(&fetch.topic).deliverable);
         let query = ReadRequest {
-            topic: fetch.stream.key().clone(),
+            topic: fetch.topic.key().clone(),
             from,
             not_before_ms: 0,
             hint: Position::default(),
@@ -178,35 +178,35 @@ impl LiteTopics {
             cx.stats.lite_skipped.add((gone.0 - first.previous().0) as usize);
             match &mut fetch.reading {
                 ReadMode::After(offset) => *offset = gone,
-                ReadMode::Take | ReadMode::Peek => self.move_position(&fetch.stream, gone, topics),
+                ReadMode::Take | ReadMode::Peek => self.move_position(&fetch.topic, gone, topics),
             }
         }
-        let (stream, takes_lock) = (fetch.stream.clone(), fetch.reading == ReadMode::Take);
+        let (name, takes_lock) = (fetch.topic.clone(), fetch.reading == ReadMode::Take);
         match entries {
             Ok(entries) if entries.is_empty() && takes_lock => {
                 self.add_waiting(fetch);
-                cx.command(log.id(), LiteCommand::Unlock(stream, Offset(0)).into());
+                cx.command(log.id(), LiteCommand::Unlock(name, Offset(0)).into());
             }
             Ok(entries) if entries.is_empty() => self.fetch(fetch, topics, log, cx),
-            entries => answer(&fetch, takes_lock.then_some(stream), entries, cx),
+            entries => answer(&fetch, takes_lock.then_some(name), entries, cx),
         }
     }
 
     fn add_waiting(&mut self, fetch: LiteFetch) {
         self.last_number += 1;
         self.numbers.insert(fetch.consumer, self.last_number);
-        self.deadlines.insert(fetch.deadline, (self.last_number, fetch.stream.clone()));
-        self.waiting.entry(fetch.stream.clone()).or_default().insert(self.last_number, fetch);
+        self.deadlines.insert(fetch.deadline, (self.last_number, fetch.topic.clone()));
+        self.waiting.entry(fetch.topic.clone()).or_default().insert(self.last_number, fetch);
     }
 
-    fn remove_waiting(&mut self, stream: &Name, number: u64) -> LiteFetch {
-        let polls = self.waiting.get_mut(stream).expect("a numbered poll waits");
+    fn remove_waiting(&mut self, name: &Name, number: u64) -> LiteFetch {
+        let polls = self.waiting.get_mut(name).expect("a numbered poll waits");
         let fetch = polls.remove(&number).expect("a numbered poll waits");
         if polls.is_empty() {
-            self.waiting.remove(stream);
+            self.waiting.remove(name);
         }
         self.numbers.remove(&fetch.consumer);
-        self.deadlines.remove(fetch.deadline, (number, stream.clone()));
+        self.deadlines.remove(fetch.deadline, (number, name.clone()));
         fetch
     }
 
@@ -216,13 +216,13 @@ impl LiteTopics {
     }
 
     pub(super) fn handle_timeouts(&mut self, cx: &mut Context) {
-        while let Some((number, stream)) = self.deadlines.pop_due(cx.now.steady) {
-            answer(&self.remove_waiting(&stream, number), None, Ok(Vec::new()), cx);
+        while let Some((number, name)) = self.deadlines.pop_due(cx.now.steady) {
+            answer(&self.remove_waiting(&name, number), None, Ok(Vec::new()), cx);
         }
     }
 
-    fn move_position(&mut self, stream: &Name, through: Offset, topics: &mut TopicCatalog) {
-        if let Some(topic) = topics.find(stream.key()).filter(|id| topics.floor(*id) < through) {
+    fn move_position(&mut self, name: &Name, through: Offset, topics: &mut TopicCatalog) {
+        if let Some(topic) = topics.find(name.key()).filter(|id| topics.floor(*id) < through) {
             topics.set_floor(topic, through);
             self.unsaved.insert(topic);
         }

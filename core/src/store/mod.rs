@@ -84,7 +84,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Recovers a log, which blocks. `random` is where its new epoch comes from.
+    /// Recovers a log, which blocks. Its new epoch is derived from `random`.
     pub fn open(
         id: LogId,
         disk: Arc<dyn Disk>,
@@ -208,8 +208,8 @@ impl Store {
             Write::Publish { topic, events } if mirrors.is_enabled() => {
                 return self.produce(topic, events, to, cx);
             }
-            Write::PublishLite(stream, entries) if mirrors.is_enabled() => {
-                return self.produce(stream.to_shared(), entries, to, cx);
+            Write::PublishLite(topic, entries) if mirrors.is_enabled() => {
+                return self.produce(topic.to_shared(), entries, to, cx);
             }
             Write::Publish { ref topic, ref events } => Appender::new(
                 log,
@@ -218,14 +218,14 @@ impl Store {
                 feeds,
             )
             .publish(topic, events, dedup.as_mut(), cx),
-            Write::PublishLite(ref stream, ref entries) => {
+            Write::PublishLite(ref topic, ref entries) => {
                 Appender::new(log, topics, subscriptions, feeds)
-                    .publish_lite(stream, entries, lites, cx)
+                    .publish_lite(topic, entries, lites, cx)
             }
             Write::Mirror(ref batch) => Appender::new(log, topics, subscriptions, feeds)
                 .append_mirrored(batch, mirrors, lites, config, cx),
-            Write::Subscribe(ref wanted, ref subscriber) => {
-                self.controller().subscribe(wanted, subscriber, cx)
+            Write::Subscribe(ref request, ref subscriber) => {
+                self.controller().subscribe(request, subscriber, cx)
             }
             Write::Unsubscribe { ref client, ref topics, ref caller } => {
                 self.controller().unsubscribe(client, topics.as_ref(), caller, cx)
@@ -331,7 +331,7 @@ impl Store {
             JobOutcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
             JobOutcome::Scanned { token, found } => {
                 let mut pager = self.feeds.pager(&mut self.log, &self.topics, &self.mirrors);
-                pager.on_route_read(token, check_read(found, cx), cx);
+                pager.on_scanned(token, check_read(found, cx), cx);
             }
         }
     }
@@ -427,13 +427,13 @@ impl Store {
             self.subscriptions.groups_mut().unload_retired();
         }
         if !self.log.wal().is_compacting() {
-            // These go before the next trim, so that a busy retention cannot keep them waiting.
-            self.retry_writes(WaitFor::Trim, cx);
+            // These go before the next compaction, so that busy retention cannot starve them.
+            self.retry_writes(WaitFor::Compaction, cx);
         } else if is_due
             && let Some(error) =
                 self.log.wal().allocation_error().and_then(log_errors::for_append_error)
         {
-            for (_, to) in self.writes.take(WaitFor::Trim) {
+            for (_, to) in self.writes.take(WaitFor::Compaction) {
                 cx.answer(to, Err(error.clone()));
             }
         }
@@ -446,7 +446,7 @@ impl Store {
         maintenance.step_retention(cache, topics, groups, log.wal_mut(), retention_ms, now_ms)
     }
 
-    /// Has everything saved, synced and stamped as soon as possible.
+    /// Begins a clean stop. The following turns save the progress, and sync and stamp the log.
     pub(crate) fn close(&mut self) {
         self.log.close();
     }

@@ -21,8 +21,8 @@ use crate::{ApiError, Broker, ErrorCode, EventBuf, Millis, Name, RateLimit, Topi
 /// A topic's index in its catalog.
 pub(crate) type TopicId = usize;
 
-/// Is notified of every new topic before that has an event. Creating a topic takes a listener, so no
-/// topic can miss the groups that a pattern or the settings give it.
+/// Receives every new topic before its first event. Creating a topic takes a listener, so no topic
+/// can miss the groups that a pattern or the settings give it.
 pub(crate) trait TopicListener {
     fn on_new_topic(&mut self, id: TopicId, topics: &TopicCatalog);
 }
@@ -215,7 +215,7 @@ impl TopicCatalog {
         [topic, rate_limit_record(name, None), deleted_record(name, head)]
     }
 
-    pub(super) fn apply_deleted(&mut self, id: TopicId, record: &TopicDeleted) {
+    pub(super) fn apply_topic_deleted(&mut self, id: TopicId, record: &TopicDeleted) {
         self.deleted.insert(id, Offset(record.through));
     }
 
@@ -246,7 +246,7 @@ impl TopicCatalog {
         self.rate_limits.range(from..).map(|(id, _)| *id)
     }
 
-    pub(super) fn apply_limited(&mut self, id: TopicId, record: &TopicRateLimit) {
+    pub(super) fn apply_rate_limit(&mut self, id: TopicId, record: &TopicRateLimit) {
         self.rate_limits.remove(&id);
         if let Some(capacity) = record.capacity {
             let limit = RateLimit { capacity, rate: f64::from_bits(record.rate_bits) };

@@ -11,9 +11,9 @@ use crate::message::{Context, ReturnTo, Write};
 pub(crate) enum WaitFor {
     /// Room in the log. Later writes queue up behind it, so that they keep their order.
     Room,
-    /// The end of a trim. The write would make old events needed again, while retention is deciding
-    /// which are.
-    Trim,
+    /// The end of a compaction. The write would make old events needed again, and the compaction
+    /// may already have dropped them.
+    Compaction,
     /// The next maintenance interval. Only a mirror's batches wait for that.
     Maintenance,
 }

@@ -356,13 +356,13 @@ impl Log {
     }
 
     /// Reads the next events of a topic. The active segment answers at once. For older events it
-    /// returns `None`, and the answer follows as an [`JobOutcome::Read`] with `token`.
+    /// returns `None`, and the answer follows as a [`JobOutcome::Read`] with `token`.
     pub fn read(&mut self, query: ReadRequest, token: u64) -> Option<Vec<StoredEvent>> {
         self.start_read(self.segments.read(query, token))
     }
 
     /// Reads about `bytes_max` in log order. As with [`Self::read`], `None` means that the answer
-    /// follows, as an [`JobOutcome::Scanned`].
+    /// follows, as a [`JobOutcome::Scanned`].
     pub fn scan(
         &mut self,
         mut request: ScanRequest,

@@ -31,10 +31,10 @@ const EXPIRY_STEP_MS_MAX: u64 = 60_000;
 pub(super) struct FeedSource {
     snapshots: Snapshots,
     watchers: Watchers,
-    /// The pages whose events are being read from the disk along a route.
+    /// The pages that wait for a scan of the disk.
     page_reads: Slab<PageRead>,
     next_expiry_at: Millis,
-    /// The last turn left more to expire or to drop.
+    /// True if the last turn left more to expire or to drop.
     is_expiring: bool,
 }
 

@@ -29,7 +29,7 @@ use crate::{ApiError, FeedId, Resync, Stats, Topics};
 /// How much of the log one page goes through when most of it may be filtered out.
 const SCAN_BYTES: usize = 256 << 10;
 
-/// A page whose events are being read along a route.
+/// A page that waits for a scan of the log.
 pub(super) struct PageRead {
     request: PageRequest,
     /// For a step of a walk over the cache: the position of its last event, and how far it came.
@@ -155,7 +155,7 @@ impl<'a> Pager<'a> {
             self.send(request, Err(PageError::Resync(Resync::Retention)), Source::Memory, cx);
         } else {
             let read = PageRead { request, walk_step: None };
-            self.read_route(ScanRequest::After(at.mark), SCAN_BYTES, read, cx);
+            self.scan(ScanRequest::After(at.mark), SCAN_BYTES, read, cx);
         }
     }
 
@@ -238,10 +238,10 @@ impl<'a> Pager<'a> {
                 offset: event.offset,
                 position: event.position,
             });
-            let (route, bytes_max) =
+            let (scan, bytes_max) =
                 (ScanRequest::Addresses(addresses.collect()), request.bytes_max);
             let read = PageRead { request, walk_step: Some((last.position, reached)) };
-            let read_through = self.read_route(route, bytes_max, read, cx);
+            let read_through = self.scan(scan, bytes_max, read, cx);
             is_finished &= read_through == Some(last.position) || found.len() == 1;
         } else {
             let page_end = request.page_cursor.walk_to(reached);
@@ -253,34 +253,34 @@ impl<'a> Pager<'a> {
     }
 
     /// Returns how far the read came, unless it has to wait for the disk.
-    fn read_route(
+    fn scan(
         &mut self,
-        route: ScanRequest,
+        scan: ScanRequest,
         bytes_max: usize,
         read: PageRead,
         cx: &mut Context,
     ) -> Option<Position> {
         let token = self.reads.vacant_key() as u64;
-        let Some(found) = self.log.wal_mut().scan(route, bytes_max, token) else {
+        let Some(found) = self.log.wal_mut().scan(scan, bytes_max, token) else {
             self.reads.insert(read);
             return None;
         };
-        let end = found.as_ref().ok().map(|stretch| stretch.end.position);
-        self.finish_route(read, check_read(found, cx), Source::Memory, cx);
+        let end = found.as_ref().ok().map(|result| result.end.position);
+        self.finish_scan(read, check_read(found, cx), Source::Memory, cx);
         end
     }
 
-    pub(crate) fn on_route_read(
+    pub(crate) fn on_scanned(
         &mut self,
         token: u64,
         found: Result<ScanResult, ApiError>,
         cx: &mut Context,
     ) {
         let read = self.reads.remove(token as usize);
-        self.finish_route(read, found, Source::Disk, cx);
+        self.finish_scan(read, found, Source::Disk, cx);
     }
 
-    fn finish_route(
+    fn finish_scan(
         &mut self,
         PageRead { mut request, walk_step }: PageRead,
         found: Result<ScanResult, ApiError>,
@@ -345,12 +345,12 @@ impl<'a> Pager<'a> {
                 return false;
             }
             cursor.at = FeedPosition::after(event);
-            let is_wanted = outdated.next() != Some(true)
+            let is_selected = outdated.next() != Some(true)
                 && interest.topics.matches(event.topic())
                 && interest.matches(event, stats)
                 && !self.topics.is_event_deleted(event);
-            bytes += if is_wanted { event.json().len() } else { 0 };
-            is_wanted
+            bytes += if is_selected { event.json().len() } else { 0 };
+            is_selected
         });
         if !is_cut_short {
             let scanned = scanned.map(|mark| FeedPosition { mark, ..FeedPosition::default() });

@@ -18,21 +18,21 @@ pub(super) struct Watchers {
     log: LogId,
     /// A feed does not create its topic, so these are kept apart from the catalog. A shard watches
     /// once for all its readers, so each list is short.
-    followers: TopicsMap<Vec<(Watcher, Topics)>>,
+    by_topics: TopicsMap<Vec<(Watcher, Topics)>>,
     /// The credit in use by each shard that has ever watched.
-    unconsumed: BTreeMap<ShardId, usize>,
+    credit_used: BTreeMap<ShardId, usize>,
     announced_tail: Mark,
 }
 
 impl Watchers {
     pub(super) fn new(log: LogId) -> Self {
-        let (followers, unconsumed, announced_tail) = Default::default();
-        Self { log, followers, unconsumed, announced_tail }
+        let (by_topics, credit_used, announced_tail) = Default::default();
+        Self { log, by_topics, credit_used, announced_tail }
     }
 
     pub(super) fn add(&mut self, topics: &Topics, watcher: Watcher) {
-        self.unconsumed.entry(watcher.shard).or_default();
-        self.followers.update(topics, |watchers| {
+        self.credit_used.entry(watcher.shard).or_default();
+        self.by_topics.update(topics, |watchers| {
             if watchers.iter().all(|(other, _)| *other != watcher) {
                 watchers.push((watcher, topics.clone()));
             }
@@ -40,11 +40,11 @@ impl Watchers {
     }
 
     pub(super) fn remove(&mut self, topics: &Topics, watcher: Watcher) {
-        self.followers.update(topics, |watchers| watchers.retain(|(other, _)| *other != watcher));
+        self.by_topics.update(topics, |watchers| watchers.retain(|(other, _)| *other != watcher));
     }
 
     pub(super) fn return_credit(&mut self, shard: ShardId, events: usize) {
-        *self.unconsumed.entry(shard).or_default() -= events;
+        *self.credit_used.entry(shard).or_default() -= events;
     }
 
     /// Sends new events to a topic's watchers, and removes those that run out of credit.
@@ -55,15 +55,15 @@ impl Watchers {
         cx: &mut Context,
     ) {
         let mut lagged = Vec::new();
-        self.followers.visit(topic.key(), |follower| {
-            let (Watcher { shard, channel }, _) = *follower;
-            let unconsumed = self.unconsumed.entry(shard).or_default();
+        self.by_topics.visit(topic.key(), |entry| {
+            let (Watcher { shard, channel }, _) = *entry;
+            let credit_used = self.credit_used.entry(shard).or_default();
             for event in events.clone() {
-                if *unconsumed >= CREDIT_EVENTS {
+                if *credit_used >= CREDIT_EVENTS {
                     cx.notify(shard, Notice::Lagged(channel, FeedPosition::before(event)));
-                    return lagged.push(follower.clone());
+                    return lagged.push(entry.clone());
                 }
-                *unconsumed += 1;
+                *credit_used += 1;
                 cx.notify(shard, Notice::Event { log: self.log, channel, event: event.clone() });
             }
         });
@@ -73,7 +73,7 @@ impl Watchers {
     /// Has a topic's live readers go on from `position` by pages, so that each of them is checked.
     pub(super) fn interrupt(&mut self, topic: &Name, position: FeedPosition, cx: &mut Context) {
         let mut all = Vec::new();
-        self.followers.visit(topic.key(), |follower| all.push(follower.clone()));
+        self.by_topics.visit(topic.key(), |entry| all.push(entry.clone()));
         for (watcher, topics) in all {
             cx.notify(watcher.shard, Notice::Lagged(watcher.channel, position));
             self.remove(&topics, watcher);
@@ -82,8 +82,8 @@ impl Watchers {
 
     /// Lets the cursors of quiet feeds keep up with the log.
     pub(super) fn announce_tail(&mut self, tail: Mark, cx: &mut Context) {
-        if std::mem::replace(&mut self.announced_tail, tail) != tail && !self.followers.is_empty() {
-            for shard in self.unconsumed.keys() {
+        if std::mem::replace(&mut self.announced_tail, tail) != tail && !self.by_topics.is_empty() {
+            for shard in self.credit_used.keys() {
                 cx.notify(*shard, Notice::Tail(self.log, tail));
             }
         }

@@ -1,5 +1,5 @@
-//! What a store does unasked: it saves progress, writes checkpoints, and finds what retention must
-//! keep. Each comes in slices, so that none holds up the shard.
+//! A store's background work: it saves progress, writes checkpoints, and finds what retention must
+//! keep. Each is done in slices, so that none holds up the shard.
 
 mod checkpoint;
 
@@ -31,12 +31,12 @@ pub(super) struct Maintenance {
     retention_scan: Option<RetentionScan>,
 }
 
-/// The search for the snapshots that a trim up to `end` must keep. It may take many turns, since no
-/// event becomes a snapshot once it is old.
+/// The search for the snapshots that a compaction up to `end` must keep. It may take many turns,
+/// since no event becomes a snapshot once it is old.
 struct RetentionScan {
     at: Position,
     end: Position,
-    needs: RetainSet,
+    retained: RetainSet,
 }
 
 impl Maintenance {
@@ -79,17 +79,17 @@ impl Maintenance {
         Ok(self.saves_due > 0 || self.checkpoint.is_some())
     }
 
-    /// Begins a retention scan, if none is running and the log has something to trim.
+    /// Begins a retention scan, if none is running and a compaction is due.
     pub(super) fn plan_compaction(&mut self, wal: &mut Log, now_ms: u64) {
         if self.retention_scan.is_none()
             && let Some(end) = wal.plan_compaction(now_ms)
         {
-            let (at, needs) = Default::default();
-            self.retention_scan = Some(RetentionScan { at, end, needs });
+            let (at, retained) = Default::default();
+            self.retention_scan = Some(RetentionScan { at, end, retained });
         }
     }
 
-    /// Takes a step of the retention scan, and after the last begins the trim. That keeps the
+    /// Takes a step of the retention scan, and after the last begins the compaction. That keeps the
     /// snapshots, whatever a group has not settled, and the dead letters that are recent and were not
     /// replayed. Returns whether more steps are due.
     pub(super) fn step_retention(
@@ -101,27 +101,27 @@ impl Maintenance {
         retention_ms: u64,
         now_ms: u64,
     ) -> bool {
-        let Some(RetentionScan { at, end, mut needs }) = self.retention_scan.take() else {
+        let Some(RetentionScan { at, end, mut retained }) = self.retention_scan.take() else {
             return false;
         };
         let reached = cache.visit_snapshots(at, end, SCAN_STEPS, |subject| {
             if subject.snapshot_offset() > topics.deleted_through(subject.topic()) {
-                needs.add_event(topics.name(subject.topic()).key(), subject.snapshot_offset());
+                retained.add_event(topics.name(subject.topic()).key(), subject.snapshot_offset());
             }
         });
         if let Some(at) = reached {
-            self.retention_scan = Some(RetentionScan { at, end, needs });
+            self.retention_scan = Some(RetentionScan { at, end, retained });
             return true;
         }
-        groups.add_needs(&mut needs);
+        groups.add_retained(&mut retained);
         let since_ms = now_ms.saturating_sub(retention_ms);
         for topic in topics.dead_letter_topics(0) {
             for gap in topics.replayed(topic).gaps(&(1..=u64::MAX)) {
                 let offsets = Offset(*gap.start())..=Offset(*gap.end());
-                needs.add_range(topics.name(topic).key(), offsets, since_ms);
+                retained.add_range(topics.name(topic).key(), offsets, since_ms);
             }
         }
-        wal.begin_compaction(end, needs, now_ms);
+        wal.begin_compaction(end, retained, now_ms);
         false
     }
 }

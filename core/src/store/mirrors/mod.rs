@@ -170,7 +170,7 @@ impl Mirrors {
             Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
             Command::Write(Write::TakeOwnership(it), _) => (it.group_config.topics.clone(), true),
             Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
-                (it.stream().to_shared().into(), true)
+                (it.internal_topic().to_shared().into(), true)
             }
             Command::Unwatch { topics, .. }
             | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {

@@ -29,8 +29,8 @@ pub(super) struct Ownership {
 }
 
 impl Ownership {
-    /// Notes a record that is about to be applied. A store changes a group's configuration unasked
-    /// when members expire, or come with other rights.
+    /// Notes a record that is about to be applied. A store changes a group's configuration by
+    /// itself when members expire, or come with other rights.
     pub(super) fn before_record(
         &mut self,
         record: &Record,

@@ -29,16 +29,16 @@ pub(crate) struct Takeover {
 
 /// How a group gets the events of one topic.
 struct Source {
-    stream: Name,
+    mirror: Name,
     first: Offset,
     /// For a start by time, this is absent until the backend has said where that time lies.
     progress: Option<BackendProgress>,
-    /// The record that begins the stream, if that is private.
+    /// The record that begins the mirror, if that is private.
     mirror_record: Option<Record>,
 }
 
 impl Takeover {
-    /// Chooses the stream for each of the group's topics. Also returns the records that create the
+    /// Chooses the mirror for each of the group's topics. Also returns the records that create the
     /// group and remove any other with the same key.
     pub(crate) fn plan(
         owned: &OwnedGroup,
@@ -65,8 +65,8 @@ impl Takeover {
         subscriptions.check_room(sources.len() * config.members.len())?;
 
         let is_pattern = config.topics.single().is_none();
-        // In another stream, the group's old delivery ids and dead letters would name other events.
-        let needs_new_id = !is_pattern && sources[0].stream.is_private();
+        // In another mirror, the group's old delivery ids and dead letters would name other events.
+        let needs_new_id = !is_pattern && sources[0].mirror.is_private();
         let id = GroupId(if needs_new_id { cx.rng.next_u64() } else { config.id });
         let takeover = Self { id, is_pattern, sources };
 
@@ -75,9 +75,9 @@ impl Takeover {
         let mut records = former.map(|id| planner.remove_group(id)).unwrap_or_default();
         records.extend(new_mirrors);
         records.extend(takeover.group_records(config));
-        for source in takeover.sources.iter().filter(|source| !source.stream.is_private()) {
+        for source in takeover.sources.iter().filter(|source| !source.mirror.is_private()) {
             let (group, topic) =
-                (takeover.group_on(&source.stream), topics.find(source.stream.key()));
+                (takeover.group_on(&source.mirror), topics.find(source.mirror.key()));
             records.push(planner.initial_progress(
                 group,
                 topic,
@@ -87,15 +87,15 @@ impl Takeover {
         Ok((takeover, records))
     }
 
-    fn group_on(&self, stream: &Name) -> GroupId {
-        if self.is_pattern { topic_group_id(self.id, stream) } else { self.id }
+    fn group_on(&self, mirror: &Name) -> GroupId {
+        if self.is_pattern { topic_group_id(self.id, mirror) } else { self.id }
     }
 
     /// The records of the group, without its progress.
     fn group_records(&self, config: &GroupConfig) -> Vec<Record> {
         let (topic, first) = match self.is_pattern {
             true => (config.topics.name(), 1),
-            false => (&self.sources[0].stream, self.sources[0].first.0),
+            false => (&self.sources[0].mirror, self.sources[0].first.0),
         };
         let definition = definition(self.id, topic, config.mode, &config.group, config.options);
         let mut records = vec![
@@ -116,12 +116,12 @@ impl Takeover {
         topics: &TopicCatalog,
         now: Millis,
     ) {
-        for Source { stream, progress, .. } in std::mem::take(&mut self.sources) {
-            if self.is_pattern && stream.is_private() {
-                let private = topics.find(stream.key()).expect("its record has created it");
+        for Source { mirror, progress, .. } in std::mem::take(&mut self.sources) {
+            if self.is_pattern && mirror.is_private() {
+                let private = topics.find(mirror.key()).expect("its record has created it");
                 subscriptions.move_to_private_mirror(self.id, private, topics);
             }
-            let (id, groups) = (self.group_on(&stream), subscriptions.groups_mut());
+            let (id, groups) = (self.group_on(&mirror), subscriptions.groups_mut());
             let entry = groups.mark_dirty(id, topics).expect("it was just created");
             if let Some(progress) = progress {
                 entry.group_mut().set_backend_progress(progress);
@@ -176,15 +176,15 @@ impl Source {
         {
             let (first, progress) =
                 (at.offset.next(), Some(BackendProgress::new(&progress, start)));
-            return Ok(Self { stream: name.clone(), first, progress, mirror_record: None });
+            return Ok(Self { mirror: name.clone(), first, progress, mirror_record: None });
         }
-        let (stream, record) = new_private_mirror(name, 0, floor.offsets(), cx);
+        let (mirror, record) = new_private_mirror(name, 0, floor.offsets(), cx);
         let progress = Some(BackendProgress::new(&progress, &floor));
-        Ok(Self { stream, first: Offset(1), progress, mirror_record: Some(record) })
+        Ok(Self { mirror, first: Offset(1), progress, mirror_record: Some(record) })
     }
 
     fn private_since(topic: &Name, unix_ms: u64, cx: &mut Context) -> Self {
-        let (stream, record) = new_private_mirror(topic, unix_ms, [], cx);
-        Self { stream, first: Offset(1), progress: None, mirror_record: Some(record) }
+        let (mirror, record) = new_private_mirror(topic, unix_ms, [], cx);
+        Self { mirror, first: Offset(1), progress: None, mirror_record: Some(record) }
     }
 }

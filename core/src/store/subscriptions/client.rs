@@ -78,7 +78,7 @@ impl Client {
         self.inactive = self.memberships.keys().copied().collect();
     }
 
-    /// Removes the memberships from the inactive ones, for the caller to make them live.
+    /// Takes the inactive memberships, which the caller must make live.
     pub(super) fn drain_inactive(&mut self) -> impl Iterator<Item = Membership> {
         self.inactive.drain(..).filter_map(|key| self.memberships.get(&key).copied())
     }
@@ -111,7 +111,7 @@ impl Client {
         }
     }
 
-    /// Has the waiting polls and streams fetch, unless a suspect's attempt must end first.
+    /// Sends `Ready` to the waiting polls and streams, unless an isolated attempt must end first.
     pub(super) fn wake(&mut self, log: LogId, cx: &mut Context) {
         if self.leases.has_suspect() {
             return;

@@ -82,7 +82,7 @@ impl ClientTable {
         }
     }
 
-    pub(crate) fn apply_owned(&mut self, record: &ClientOwner) {
+    pub(crate) fn apply_client_owner(&mut self, record: &ClientOwner) {
         if let Some(client) = self.clients.get_mut(&*record.client) {
             client.set_owner(Name::from_key(&record.user));
             self.presence_changes.push((Name::from_key(&record.client), true));

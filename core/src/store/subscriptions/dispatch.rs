@@ -23,7 +23,7 @@ const FAILED_READ_RETRY_MS: u64 = 5000;
 /// How soon to try again to write a dead letter or a removal, when the log had no room.
 pub(crate) const WRITE_RETRY_MS: u64 = 10;
 
-/// After the shard was paused, clients get this long to show that it was not they who were idle.
+/// After the shard's thread was paused, every client looks idle, so none expires for this long.
 const RESUME_GRACE_MS: u64 = 60_000;
 
 /// What has been idle for longer than `subscription.idle.expiry`.
@@ -50,7 +50,7 @@ impl<'a> Dispatcher<'a> {
         Self { groups, clients, topics, broker }
     }
 
-    /// If that is due, takes silent members out of the rotation, and finds what is to be removed.
+    /// When a check is due, takes silent members out of the rotation and returns the idle ones.
     pub(crate) fn check_members(&mut self, id: GroupId, cx: &Context) -> Option<IdleMembers> {
         let now = cx.now.steady;
         let entry = self.groups.get_mut(id).filter(|entry| entry.check_members_at() <= now)?;

@@ -9,7 +9,7 @@ use crate::message::Fetch;
 use crate::store::topics::TopicId;
 use crate::{ApiError, Millis, Name, Stats, Tenant, Topics};
 
-/// Tells apart the memberships of one client, which may follow a topic through several patterns.
+/// Distinguishes the memberships of one client, which may follow a topic through several patterns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MembershipKey {
     pub(crate) topic: TopicId,

@@ -394,9 +394,9 @@ impl GroupTable {
     }
 
     /// Adds every unsettled event to what retention must keep.
-    pub(crate) fn add_needs(&self, needs: &mut RetainSet) {
+    pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
         for slot in self.slots.values().filter(|slot| !slot.is_parked) {
-            slot.entry.group().add_needs(needs);
+            slot.entry.group().add_retained(retained);
         }
     }
 

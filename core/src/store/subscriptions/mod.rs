@@ -64,7 +64,7 @@ pub(crate) struct Subscriptions {
     clients: ClientTable,
     /// The subscriptions as clients made them. A pattern is in every log, and counts in the first.
     count: usize,
-    /// The same, but with one more for each topic that a pattern covers.
+    /// The subscriptions in this log, plus one for each topic that a pattern covers.
     membership_count: usize,
 }
 
@@ -192,7 +192,7 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_filtered(&mut self, record: &GroupFilter, topics: &TopicCatalog) {
+    pub(super) fn apply_group_filter(&mut self, record: &GroupFilter, topics: &TopicCatalog) {
         // Every build reads the filters of earlier ones. If one did not, too many events would be
         // better than none.
         let filter = Filter::parse(&record.source).ok();
@@ -201,7 +201,7 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_viewed(&mut self, record: &GroupView, topics: &TopicCatalog) {
+    pub(super) fn apply_group_view(&mut self, record: &GroupView, topics: &TopicCatalog) {
         let view = View::from_record(&record.rules);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             let group = self.groups.mark_dirty(id, topics).expect("it was just listed").group_mut();
@@ -212,14 +212,14 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn apply_joined(&mut self, record: &MemberJoined) {
+    pub(super) fn apply_member_joined(&mut self, record: &MemberJoined) {
         let client = Name::from_key(&record.client);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             self.join(id, &client, record.subscription);
         }
     }
 
-    pub(super) fn apply_left(&mut self, record: &MemberLeft, topics: &TopicCatalog) {
+    pub(super) fn apply_member_left(&mut self, record: &MemberLeft, topics: &TopicCatalog) {
         let client = Name::from_key(&record.client);
         for id in self.groups.with_topic_groups(GroupId(record.group)) {
             self.leave(id, &client, topics);
@@ -227,7 +227,7 @@ impl Subscriptions {
     }
 
     /// Removes a group and its per-topic groups. Returns the topics that they were on.
-    pub(super) fn apply_disbanded(
+    pub(super) fn apply_group_removed(
         &mut self,
         record: &GroupRemoved,
         topics: &TopicCatalog,

@@ -52,22 +52,23 @@ impl<'a> Planner<'a> {
     /// The id of a subscription, and the records that create it or change its options.
     pub(crate) fn subscribe(
         &self,
-        wanted: &Subscription,
+        request: &Subscription,
         subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<(Uuid, Vec<Record>), WriteError> {
-        let Some(membership) = self.find_membership(&wanted.client, &wanted.topics) else {
-            let (group, mut records) = self.find_or_create_group(wanted, subscriber, cx)?;
-            records.push(join_record(group, &wanted.client, subscriber.id.into_bytes()));
+        let Some(membership) = self.find_membership(&request.client, &request.topics) else {
+            let (group, mut records) = self.find_or_create_group(request, subscriber, cx)?;
+            records.push(join_record(group, &request.client, subscriber.id.into_bytes()));
             return Ok((subscriber.id, records));
         };
         let group = self.group(membership.group);
-        if (group.definition().mode, &group.definition().name) != (wanted.mode as u8, &wanted.group)
+        if (group.definition().mode, &group.definition().name)
+            != (request.mode as u8, &request.group)
         {
             let message = "clientId already subscribes to this topic with another mode or group; unsubscribe first";
             return Err(ApiError::new(ErrorCode::Conflict, message).into());
         }
-        let records = self.redefine(group, wanted, subscriber, group.members().len() - 1)?;
+        let records = self.redefine(group, request, subscriber, group.members().len() - 1)?;
         let id = group.scheduler().members()[membership.member].subscription();
         Ok((Uuid::from_bytes(id), records))
     }
@@ -75,16 +76,16 @@ impl<'a> Planner<'a> {
     /// The group that a new subscription joins, and the records that make it ready.
     fn find_or_create_group(
         &self,
-        wanted: &Subscription,
+        request: &Subscription,
         subscriber: &Subscriber,
         cx: &mut Context,
     ) -> Result<(GroupId, Vec<Record>), WriteError> {
-        let (subscriptions, name) = (self.subscriptions, wanted.topics.name());
-        let selected = match wanted.topics.single() {
+        let (subscriptions, name) = (self.subscriptions, request.topics.name());
+        let selected = match request.topics.single() {
             Some(_) => Vec::new(),
-            None => self.topics.selected_by(&wanted.topics),
+            None => self.topics.selected_by(&request.topics),
         };
-        let client = subscriptions.clients().get(&wanted.client);
+        let client = subscriptions.clients().get(&request.client);
         let (of_client, more) = (client.map_or(0, |it| it.memberships().len()), 1 + selected.len());
         let what = "subscriptions of one clientId to topics in one log";
         check_limit(of_client + more, SUBSCRIPTIONS_PER_CLIENT_MAX, what)?;
@@ -98,28 +99,28 @@ impl<'a> Planner<'a> {
         }
 
         let mut records = Vec::new();
-        if wanted.mode == Mode::LoadBalance
+        if request.mode == Mode::LoadBalance
             && let Some(topic) = topic
-            && let Some(group) = subscriptions.groups().find_queue_group(topic, &wanted.group)
+            && let Some(group) = subscriptions.groups().find_queue_group(topic, &request.group)
         {
             let members = group.members().len();
             // Workers are all started with the same `start`, and a late one must not move the others.
-            if members > 0 || wanted.start.is_none() {
+            if members > 0 || request.start.is_none() {
                 check_limit(members + 1, MEMBERS_MAX, "members of one group")?;
-                return Ok((group.id(), self.redefine(group, wanted, subscriber, members)?));
+                return Ok((group.id(), self.redefine(group, request, subscriber, members)?));
             }
             records = self.remove_group(group.id());
         }
 
         let id = GroupId(cx.rng.next_u64());
-        let definition = definition(id, name, wanted.mode, &wanted.group, wanted.options);
-        records.push(self.starting_at(definition, topic, wanted.start));
-        records.extend(wanted.filter.as_ref().map(|filter| filter_record(id, Some(filter))));
+        let definition = definition(id, name, request.mode, &request.group, request.options);
+        records.push(self.starting_at(definition, topic, request.start));
+        records.extend(request.filter.as_ref().map(|filter| filter_record(id, Some(filter))));
         records.extend(subscriber.view.as_ref().map(|view| view_record(id, Some(view))));
-        records.push(self.initial_progress(id, topic, wanted.start)?);
+        records.push(self.initial_progress(id, topic, request.start)?);
         for topic in selected {
             let topic_group = topic_group_id(id, self.topics.name(topic));
-            records.push(self.initial_progress(topic_group, Some(topic), wanted.start)?);
+            records.push(self.initial_progress(topic_group, Some(topic), request.start)?);
         }
         Ok((id, records))
     }
@@ -147,7 +148,7 @@ impl<'a> Planner<'a> {
         let extent = topic.map(|topic| self.topics.extent(topic)).unwrap_or_default();
         let first = self.first_offset(topic, start);
         if first <= extent.head && self.wal.is_compacting() {
-            return Err(WriteError::Wait(WaitFor::Trim));
+            return Err(WriteError::Wait(WaitFor::Compaction));
         }
         // The group corrects `taken_bytes` when it reads its first event, which it does at once.
         let (next, taken_bytes) = (first.min(extent.head.next()).0, extent.bytes);
@@ -176,14 +177,14 @@ impl<'a> Planner<'a> {
     fn redefine(
         &self,
         group: &Group,
-        wanted: &Subscription,
+        request: &Subscription,
         subscriber: &Subscriber,
         other_members: usize,
     ) -> Result<Vec<Record>, ApiError> {
-        let new_view = self.change_view(group, &wanted.client, subscriber.view.as_ref())?;
-        let (id, topic) = (group.id(), wanted.topics.name());
-        let (old, new) = (group.limits(), Limits::new(&wanted.options, topic, self.config));
-        let has_new_filter = group.filter() != wanted.filter.as_ref();
+        let new_view = self.change_view(group, &request.client, subscriber.view.as_ref())?;
+        let (id, topic) = (group.id(), request.topics.name());
+        let (old, new) = (group.limits(), Limits::new(&request.options, topic, self.config));
+        let has_new_filter = group.filter() != request.filter.as_ref();
         let differences = [
             ("filter", has_new_filter),
             ("exclusive", old.exclusive != new.exclusive),
@@ -204,9 +205,9 @@ impl<'a> Planner<'a> {
             return Err(ApiError::new(ErrorCode::Conflict, message));
         }
         let record::Group { first, not_before_ms, .. } = *group.definition();
-        let definition = definition(id, topic, wanted.mode, &wanted.group, wanted.options);
+        let definition = definition(id, topic, request.mode, &request.group, request.options);
         let mut records = vec![Record::Group(record::Group { first, not_before_ms, ..definition })];
-        records.extend(has_new_filter.then(|| filter_record(id, wanted.filter.as_ref())));
+        records.extend(has_new_filter.then(|| filter_record(id, request.filter.as_ref())));
         records.extend(new_view);
         Ok(records)
     }
