@@ -26,17 +26,13 @@ pub(crate) fn for_append_error(append_error: AppendError) -> Option<ApiError> {
 }
 
 pub(crate) fn storage_failed() -> ApiError {
-    ApiError::new(
-        ErrorCode::StorageFailed,
-        "the disk failed a write or a sync; the broker must be restarted",
-    )
+    let message = "the disk failed a write or a sync; the broker must be restarted";
+    ApiError::new(ErrorCode::StorageFailed, message)
 }
 
 /// Logs the file and position, which are the operator's business and not the client's.
 pub(crate) fn damaged(damage: &Corruption) -> ApiError {
     tracing::error!(%damage, "cannot read stored events; stop the broker and run `millrace wal verify`");
-    ApiError::new(
-        ErrorCode::StorageDamaged,
-        "stored events are damaged; the broker's log names the file",
-    )
+    let message = "stored events are damaged; the broker's log names the file";
+    ApiError::new(ErrorCode::StorageDamaged, message)
 }

@@ -117,12 +117,8 @@ impl Placement {
     /// atomic append.
     pub fn log_of(&self, topic: &Name) -> LogId {
         let key = topic.source_key();
-        let pinned = || {
-            self.pins
-                .iter()
-                .find(|(pattern, _)| pattern.matches(Name::in_key(key)))
-                .map(|(_, log)| log)
-        };
+        let is_match = |(pattern, _): &&(Pattern, LogId)| pattern.matches(Name::in_key(key));
+        let pinned = || self.pins.iter().find(is_match).map(|(_, log)| log);
         let hashed = || LogId((xxh3_64(key.as_bytes()) % self.logs as u64) as u16);
         self.overrides.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
     }

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use crate::message::{Context, IfUnknown, Notice, Registration, Reply, ReplyCommand, ReturnTo};
 use crate::timers::Timers;
-use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, RequestId, ShardId, Verb};
+use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, Verb};
 
 const WAITING_MAX: usize = 100_000;
 
@@ -23,20 +23,15 @@ pub(crate) struct ReplyRouter {
 }
 
 struct Waiting {
-    correlation: Name,
+    request: Registration,
     deadline: Millis,
-    shard: ShardId,
-    request_id: RequestId,
-    requester: Option<Name>,
-    topic: Name,
-    subject: Box<str>,
 }
 
 impl Waiting {
     /// A reply may come from the requester, or from anyone who could have received the request.
     fn accepts_reply_from(&self, caller: &Caller) -> bool {
-        caller.name() == self.requester.as_ref()
-            || caller.may(Verb::Subscribe, &self.topic, &self.subject)
+        let Registration { requester, topic, subject, .. } = &self.request;
+        caller.name() == requester.as_ref() || caller.may(Verb::Subscribe, topic, subject)
     }
 }
 
@@ -45,8 +40,8 @@ impl ReplyRouter {
         match command {
             ReplyCommand::Register(registration) => self.register(*registration, cx),
             ReplyCommand::Published(serial, Ok(_)) => {
-                if let Some(waiting) = self.waiting.get(&serial) {
-                    cx.notify(waiting.shard, Notice::Stored(waiting.request_id));
+                if let Some(Waiting { request, .. }) = self.waiting.get(&serial) {
+                    cx.notify(request.shard, Notice::Stored(request.request_id));
                 }
             }
             ReplyCommand::Published(serial, error) => self.end(serial, error, cx),
@@ -68,60 +63,39 @@ impl ReplyRouter {
         cx.answer(reply.to, Ok(Answer::Count(serial.is_some().into())));
     }
 
-    fn register(&mut self, registration: Registration, cx: &mut Context) {
-        let Registration {
-            correlation,
-            topic,
-            subject,
-            sequence,
-            timeout_ms,
-            requester,
-            shard,
-            request_id,
-        } = registration;
-        let mut refuse = |code, message: String| {
-            cx.notify(shard, Notice::Registered { topic: topic.clone(), sequence, to: None });
-            cx.notify(shard, Notice::Answer(request_id, Err(ApiError::new(code, message))))
-        };
-        if self.serials.contains_key(&correlation) {
-            return refuse(
-                ErrorCode::Conflict,
-                "another request is waiting with this emcorrelationid".into(),
-            );
-        }
-        if self.waiting.len() == WAITING_MAX {
-            return refuse(
-                ErrorCode::LimitReached,
-                format!("{WAITING_MAX} requests may wait on one shard"),
-            );
+    fn register(&mut self, request: Registration, cx: &mut Context) {
+        let Registration { sequence, timeout_ms, shard, request_id, .. } = request;
+        let topic = request.topic.clone();
+        if let Err(error) = self.check_room(&request.correlation) {
+            cx.notify(shard, Notice::Registered { topic, sequence, to: None });
+            return cx.notify(shard, Notice::Answer(request_id, Err(error)));
         }
         self.last_serial += 1;
         let (serial, deadline) = (self.last_serial, cx.now.steady.after(timeout_ms));
-        self.serials.insert(correlation.clone(), serial);
+        self.serials.insert(request.correlation.clone(), serial);
         self.deadlines.insert(deadline, serial);
-        self.waiting.insert(
-            serial,
-            Waiting {
-                correlation,
-                deadline,
-                shard,
-                request_id,
-                requester,
-                topic: topic.clone(),
-                subject,
-            },
-        );
+        self.waiting.insert(serial, Waiting { request, deadline });
         let to = Some(ReturnTo::ReplyRouter(cx.shard, serial));
         cx.notify(shard, Notice::Registered { topic, sequence, to });
     }
 
+    fn check_room(&self, correlation: &Name) -> Result<(), ApiError> {
+        if self.serials.contains_key(correlation) {
+            let message = "another request is waiting with this emcorrelationid";
+            return Err(ApiError::new(ErrorCode::Conflict, message));
+        }
+        if self.waiting.len() == WAITING_MAX {
+            let message = format!("{WAITING_MAX} requests may wait on one shard");
+            return Err(ApiError::new(ErrorCode::LimitReached, message));
+        }
+        Ok(())
+    }
+
     fn end(&mut self, serial: u64, answer: Result<Answer, ApiError>, cx: &mut Context) {
-        if let Some(Waiting { correlation, deadline, shard, request_id, .. }) =
-            self.waiting.remove(&serial)
-        {
-            self.serials.remove(&correlation);
+        if let Some(Waiting { request, deadline }) = self.waiting.remove(&serial) {
+            self.serials.remove(&request.correlation);
             self.deadlines.remove(deadline, serial);
-            cx.notify(shard, Notice::Answer(request_id, answer));
+            cx.notify(request.shard, Notice::Answer(request.request_id, answer));
         }
     }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use millrace_wal::{Job, JobResult};
 
-use crate::client_router::ClientRouter;
+use crate::client_router::{ClientRouter, unfetch};
 use crate::lite::LitePoll;
 use crate::message::{Command, Context, Notice, Routed};
 use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
-    Deferred, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now, Placement,
-    Publisher, Request, RequestId, ShardId, Stats, Store,
+    Deferred, Delivery, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now,
+    Placement, Publisher, Request, RequestId, ShardId, Stats, Store,
 };
 
 /// The most rounds in which one turn handles the messages that the shard sends itself. Several let a
@@ -82,14 +82,8 @@ impl<Tag: Copy> Shard<Tag> {
         timeout_ms: u64,
     ) -> ConsumerId {
         let deadline = self.cx.now.steady.after(timeout_ms);
-        self.client_router.consumers.poll(
-            request_id,
-            conn,
-            (caller, client),
-            max,
-            deadline,
-            &mut self.cx,
-        )
+        let consumers = &mut self.client_router.consumers;
+        consumers.poll(request_id, conn, (caller, client), max, deadline, &mut self.cx)
     }
 
     /// Starts a poll of a lite topic.
@@ -152,8 +146,8 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// Returns deliveries that a stream's client has not read, without using up an attempt. Call
     /// [`hang_up`](Self::hang_up) next, or the stream may receive them again.
-    pub fn give_back(&mut self, consumer: ConsumerId, unread: &[crate::Delivery]) {
-        crate::client_router::unfetch(consumer, unread, &mut self.cx);
+    pub fn give_back(&mut self, consumer: ConsumerId, unread: &[Delivery]) {
+        unfetch(consumer, unread, &mut self.cx);
     }
 
     /// Ends a poll or stream whose client has disconnected. Its unacknowledged deliveries are
@@ -200,11 +194,8 @@ impl<Tag: Copy> Shard<Tag> {
         let cx = &mut self.cx;
         let now = cx.now.steady;
         self.reply_router.handle_timeout(cx);
-        self.client_router.consumers.handle_timeout(
-            if self.is_draining { Millis(u64::MAX) } else { now },
-            cx,
-            out,
-        );
+        let polls_due_by = if self.is_draining { Millis(u64::MAX) } else { now };
+        self.client_router.consumers.handle_timeout(polls_due_by, cx, out);
         for _ in 0..ROUNDS_MAX {
             for _ in 0..cx.inbox.len() {
                 match cx.inbox.pop_front().expect("they were just counted").0 {
@@ -212,12 +203,8 @@ impl<Tag: Copy> Shard<Tag> {
                         self.stores[cx.placement.index_in_shard(log)].receive(command, cx)
                     }
                     Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
-                    Routed::ReplyRouter(reply_command) => {
-                        self.reply_router.handle(reply_command, cx)
-                    }
-                    Routed::Adapter(backend_request) => {
-                        self.backend_requests.push(*backend_request)
-                    }
+                    Routed::ReplyRouter(command) => self.reply_router.handle(command, cx),
+                    Routed::Adapter(request) => self.backend_requests.push(*request),
                     Routed::Cluster(..) => unreachable!("a control request goes to the relay"),
                 }
             }

@@ -37,10 +37,8 @@ impl RetainSet {
         not_before_ms: u64,
     ) {
         let offsets = offsets.start().0..=offsets.end().0;
-        self.topics
-            .entry(Arc::clone(topic))
-            .or_default()
-            .push(RetainedRange { offsets, not_before_ms });
+        let ranges = self.topics.entry(Arc::clone(topic)).or_default();
+        ranges.push(RetainedRange { offsets, not_before_ms });
     }
 
     /// Keeps one event. Calls for one topic must come in rising order of offset.

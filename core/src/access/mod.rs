@@ -121,17 +121,12 @@ impl Caller {
         })
     }
 
-    /// The part of these topics and subjects that the caller may subscribe to, or `None` if that is
-    /// all of them.
-    pub(crate) fn view(
-        &self,
-        topics: &Topics,
-        subject: Option<&Pattern>,
-    ) -> Result<Option<View>, ApiError> {
-        self.view_for(Verb::Subscribe, topics, subject)
+    /// The part of these topics that the caller may subscribe to, or `None` if that is all of them.
+    pub(crate) fn view(&self, topics: &Topics) -> Result<Option<View>, ApiError> {
+        self.view_for(Verb::Subscribe, topics, None)
     }
 
-    /// Like [`Self::view`], for a feed or a snapshot.
+    /// Like [`Self::view`], for a feed or a snapshot, which may select some subjects only.
     pub(crate) fn feed_view(
         &self,
         topics: &Topics,

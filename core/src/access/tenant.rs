@@ -66,10 +66,8 @@ impl QuotaCounter {
 
     fn exceeded(&self) -> ApiError {
         let (key, limit) = (self.key, self.limit.load(Relaxed));
-        ApiError::new(
-            ErrorCode::QuotaExceeded,
-            format!("the tenant is at its quota of {key}, {limit}"),
-        )
+        let message = format!("the tenant is at its quota of {key}, {limit}");
+        ApiError::new(ErrorCode::QuotaExceeded, message)
     }
 }
 
@@ -109,11 +107,8 @@ impl Tenant {
             let next = until.max(now_ns) + (count as u64 * SECOND_NS).checked_div(rate)?;
             (until <= now_ns || next <= now_ns + SECOND_NS).then_some(next)
         };
-        self.rate
-            .used
-            .fetch_update(Relaxed, Relaxed, spend)
-            .map(drop)
-            .map_err(|_| self.rate.exceeded())
+        self.rate.used.fetch_update(Relaxed, Relaxed, spend).map_err(|_| self.rate.exceeded())?;
+        Ok(())
     }
 }
 

@@ -192,7 +192,8 @@ impl Cache {
 
     /// Takes one step of a walk. Returns its events, in the order of the log, and how far it came.
     pub(crate) fn walk(&self, walk: &Walk<'_>) -> (Vec<FoundEvent>, Position) {
-        Walker::new(walk, &self.subjects, &self.superseded).step(&self.current, &self.history)
+        let Self { subjects, superseded, current, history, .. } = self;
+        Walker { walk, subjects, superseded }.step(current, history)
     }
 
     /// Keeps what a walk to `end` should see, because that walk takes more than one step.

@@ -193,10 +193,8 @@ impl Subjects {
     pub(super) fn remove(&mut self, id: SubjectId) -> Subject {
         let subject = self.slots.remove(id.0 as usize);
         let hash = spread(self.hash(subject.topic(), &subject.name));
-        self.by_name
-            .find_entry(hash, |(other, _)| *other == id)
-            .expect("a subject is listed")
-            .remove();
+        let entry = self.by_name.find_entry(hash, |(other, _)| *other == id);
+        entry.expect("a subject is listed").remove();
         subject
     }
 

@@ -48,20 +48,12 @@ impl FoundEvent {
 }
 
 pub(super) struct Walker<'a> {
-    walk: &'a Walk<'a>,
-    subjects: &'a Subjects,
-    superseded: &'a SupersededEvents,
+    pub(super) walk: &'a Walk<'a>,
+    pub(super) subjects: &'a Subjects,
+    pub(super) superseded: &'a SupersededEvents,
 }
 
-impl<'a> Walker<'a> {
-    pub(super) fn new(
-        walk: &'a Walk<'a>,
-        subjects: &'a Subjects,
-        superseded: &'a SupersededEvents,
-    ) -> Self {
-        Self { walk, subjects, superseded }
-    }
-
+impl Walker<'_> {
     pub(super) fn step(
         &self,
         current: &EventLists,

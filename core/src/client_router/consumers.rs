@@ -101,13 +101,12 @@ impl<Tag: Copy> Consumers<Tag> {
         deadline: Millis,
         cx: &mut Context,
     ) -> ConsumerId {
-        let (events_left, bytes_left) = (max.max(1), POLL_BYTES_MAX);
         let poll = Poll {
             request_id,
             deadline,
             is_due: false,
-            events_left,
-            bytes_left,
+            events_left: max.max(1),
+            bytes_left: POLL_BYTES_MAX,
             found: Vec::new(),
             error: None,
         };
@@ -160,21 +159,18 @@ impl<Tag: Copy> Consumers<Tag> {
         self.last_id += 1;
         let id = ConsumerId(self.last_id);
         self.by_client.insert((client.clone(), id));
-        let (ready, attached) = (VecDeque::new(), Vec::new());
-        self.consumers.insert(
-            id,
-            ConsumerState {
-                caller: caller.clone(),
-                client,
-                conn,
-                kind,
-                ready,
-                attached,
-                isolated_to: None,
-                state: State::Starting,
-                hung_up: false,
-            },
-        );
+        let consumer = ConsumerState {
+            caller: caller.clone(),
+            client,
+            conn,
+            kind,
+            ready: VecDeque::new(),
+            attached: Vec::new(),
+            isolated_to: None,
+            state: State::Starting,
+            hung_up: false,
+        };
+        self.consumers.insert(id, consumer);
         cx.notify(cx.shard, Notice::Start(id));
         id
     }

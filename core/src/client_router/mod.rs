@@ -113,7 +113,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
             // In a cluster, the state that the instances share is changed through the relay.
             Request::Subscribe(subscription) => {
                 self.consumers.check_owner(&subscription.client, caller)?;
-                let view = caller.view(&subscription.topics, None)?;
+                let view = caller.view(&subscription.topics)?;
                 if is_in_cluster {
                     let identity = ForwardedIdentity::of(caller);
                     cx.control_request(ControlRequest::Subscribe(subscription, identity), to);
@@ -217,11 +217,8 @@ impl<Tag: Copy> ClientRouter<Tag> {
             }
             None => {
                 let id = format!("req-{}", cx.random_uuid().simple());
-                let (event, _) = EventBuf::extended(
-                    &mut self.parser,
-                    event.json(),
-                    &[(CORRELATION_ID, Value::Text(&id))],
-                );
+                let extension = [(CORRELATION_ID, Value::Text(&id))];
+                let (event, _) = EventBuf::extended(&mut self.parser, event.json(), &extension);
                 Ok((Name::new(CORRELATION_ID, &id)?, event))
             }
         }

@@ -37,25 +37,14 @@ impl Limits {
 }
 
 pub(crate) fn options_of(definition: &record::Group) -> Options {
-    let record::Group {
-        exclusive,
-        ordered,
-        drop_oldest,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
-        ..
-    } = *definition;
     Options {
-        exclusive,
-        ordered,
-        drop_oldest,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
+        exclusive: definition.exclusive,
+        ordered: definition.ordered,
+        drop_oldest: definition.drop_oldest,
+        respect_ttl: definition.respect_ttl,
+        ack_timeout_ms: definition.ack_timeout_ms,
+        attempts_max: definition.attempts_max,
+        inflight_max: definition.inflight_max,
+        backlog_bytes_max: definition.backlog_bytes_max,
     }
 }

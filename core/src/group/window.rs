@@ -17,9 +17,10 @@ use crate::message::Consumer;
 use crate::timers::Timers;
 use crate::{BackendOffset, DeliveryId, Millis, Name};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum State {
     /// The event waits for a member with room.
+    #[default]
     Waiting,
     /// It waits behind an earlier event of its key, and takes no member's room meanwhile.
     Blocked,
@@ -77,6 +78,7 @@ pub(crate) enum DeadLetterReason {
 pub(crate) type Recipient = Option<(Name, Sequence)>;
 
 /// An unsettled event. The window lends its entries out only to be read.
+#[derive(Default)]
 pub(super) struct Entry {
     pub(super) state: State,
     pub(super) attempts: u32,
@@ -101,21 +103,7 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn new(attempts: u32, epoch: Epoch, dead_letter: Option<Offset>) -> Self {
-        let state = State::Waiting;
-        Self {
-            state,
-            attempts,
-            uncounted: 0,
-            epoch,
-            dead_letter,
-            event: None,
-            key: None,
-            expiry_ms: None,
-            backend_offset: None,
-            bytes: 0,
-            recipient: None,
-            isolation: Isolation::None,
-        }
+        Self { attempts, epoch, dead_letter, ..Self::default() }
     }
 
     pub(super) fn last_client(&self) -> Option<&Name> {
@@ -293,9 +281,13 @@ impl Window {
         }
     }
 
+    fn entry_mut(&mut self, offset: Offset) -> &mut Entry {
+        self.entries.get_mut(&offset).expect("only an unsettled event has attempts")
+    }
+
     /// Returns the attempt's number.
     pub(super) fn count_attempt(&mut self, offset: Offset, recipient: (Name, Sequence)) -> u32 {
-        let entry = self.entries.get_mut(&offset).expect("only an unsettled event is delivered");
+        let entry = self.entry_mut(offset);
         entry.attempts = entry.attempts.saturating_add(1);
         entry.recipient = Some(recipient);
         entry.attempts
@@ -303,16 +295,15 @@ impl Window {
 
     /// Sets the isolation for the next attempt of an entry that is not leased.
     pub(super) fn isolate(&mut self, offset: Offset, isolation: Isolation) {
-        self.entries.get_mut(&offset).expect("only an unsettled event is isolated").isolation =
-            isolation;
+        self.entry_mut(offset).isolation = isolation;
     }
 
     pub(super) fn discount_attempt(&mut self, offset: Offset) {
-        self.entries.get_mut(&offset).expect("only an unsettled event has attempts").uncounted += 1;
+        self.entry_mut(offset).uncounted += 1;
     }
 
     pub(super) fn refund_attempt(&mut self, offset: Offset) {
-        self.entries.get_mut(&offset).expect("only an unsettled event is refunded").attempts -= 1;
+        self.entry_mut(offset).attempts -= 1;
     }
 
     /// Returns the previous state.
@@ -330,10 +321,9 @@ impl Window {
         self.index(offset, key, old, false);
         self.index(offset, key, state, true);
         if old.member() != state.member() {
-            old.member()
-                .into_iter()
-                .chain(state.member())
-                .for_each(|id| self.members.update_room(id));
+            for member in old.member().into_iter().chain(state.member()) {
+                self.members.update_room(member);
+            }
         }
         if old != State::Blocked && state.is_unassigned() {
             self.unblock(key);

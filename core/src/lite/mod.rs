@@ -77,10 +77,8 @@ impl Lite {
     /// The lite topic of the agent, client or session with this id. Only the session routes may use
     /// it.
     pub fn of_session(session_kind: SessionLiteKind, id: &str) -> Result<Self, ApiError> {
-        let lite = Self::new(
-            Name::from_key(session_kind.parent()),
-            &[session_kind.prefix(), id].concat(),
-        )?;
+        let name = [session_kind.prefix(), id].concat();
+        let lite = Self::new(Name::from_key(session_kind.parent()), &name)?;
         Ok(Self { is_from_session: true, ..lite })
     }
 
@@ -93,11 +91,8 @@ impl Lite {
     /// The lite topic that receives everything published below `a2a/v1/gateway`, where each task
     /// would otherwise create a topic.
     pub fn task_replies() -> Self {
-        Self {
-            parent: Name::from_key(task::REPLIES),
-            name: "replies".into(),
-            is_from_session: false,
-        }
+        let parent = Name::from_key(task::REPLIES);
+        Self { parent, name: "replies".into(), is_from_session: false }
     }
 
     /// The parent topic.
@@ -185,10 +180,8 @@ impl Entry {
     pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, ApiError> {
         let parts = Parts::of(parser, envelope.as_bytes())?;
         let is_frame = parts.get("datacontenttype").is_some();
-        let bytes = parts
-            .data
-            .map(Cow::into_owned)
-            .ok_or_else(|| ApiError::new(ErrorCode::InvalidEvent, "an entry is empty"))?;
+        let empty = || ApiError::new(ErrorCode::InvalidEvent, "an entry is empty");
+        let bytes = parts.data.ok_or_else(empty)?.into_owned();
         Ok(if is_frame { Content::Frame(bytes) } else { Content::Event(bytes) })
     }
 }

@@ -83,10 +83,8 @@ impl ClientSide {
             notify_fetched(consumer, log, Fetched::nothing(), outbox);
         }
         self.aliases.retain(|_, (link, _)| *link != id);
-        let lost = ApiError::new(
-            ErrorCode::ClusterUnavailable,
-            "the link to the instance that owns the subscription broke",
-        );
+        let message = "the link to the instance that owns the subscription broke";
+        let lost = ApiError::new(ErrorCode::ClusterUnavailable, message);
         for serial in self.pending.keys().copied().collect::<Vec<_>>() {
             self.on_counted(serial, id, Err(lost.clone()), outbox);
         }
@@ -278,18 +276,11 @@ impl PendingOperation {
 fn decode(
     EncodedDelivery(id, topic, attempt, archive): EncodedDelivery,
 ) -> Result<Delivery, ApiError> {
-    let unreadable = || {
-        ApiError::new(
-            ErrorCode::ClusterUnavailable,
-            "another instance sent an event in an unknown format",
-        )
+    let Some(event) = DetachedEvent::new(&archive) else {
+        let message = "another instance sent an event in an unknown format";
+        return Err(ApiError::new(ErrorCode::ClusterUnavailable, message));
     };
-    Ok(Delivery {
-        id,
-        topic,
-        attempt,
-        event: DeliveredEvent::Relayed(DetachedEvent::new(&archive).ok_or_else(unreadable)?),
-    })
+    Ok(Delivery { id, topic, attempt, event: DeliveredEvent::Relayed(event) })
 }
 
 fn notify_fetched(consumer: Consumer, log: LogId, fetched: Fetched, outbox: &mut Outbox) {
@@ -304,9 +295,7 @@ fn notify_presence(
     Outbox { cx, .. }: &mut Outbox,
 ) {
     for shard in cx.placement.client_shards() {
-        cx.notify(
-            shard,
-            Notice::Presence { client: client.clone(), log, present, owner: owner.clone() },
-        );
+        let (client, owner) = (client.clone(), owner.clone());
+        cx.notify(shard, Notice::Presence { client, log, present, owner });
     }
 }

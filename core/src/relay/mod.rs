@@ -132,14 +132,11 @@ impl GroupReport {
             Answer::Count(count) => self.count += count,
             Answer::Subscribed(id) => self.subscription = Some(id),
             Answer::GroupReport(more) => {
-                let Self {
-                    group_config, group_positions, changed_configs, reports_left, lags, ..
-                } = *more;
-                self.group_config = self.group_config.take().or(group_config);
-                self.reports_left = self.reports_left.max(reports_left);
-                self.group_positions.extend(group_positions);
-                self.changed_configs.extend(changed_configs);
-                self.lags.extend(lags);
+                self.group_config = self.group_config.take().or(more.group_config);
+                self.reports_left = self.reports_left.max(more.reports_left);
+                self.group_positions.extend(more.group_positions);
+                self.changed_configs.extend(more.changed_configs);
+                self.lags.extend(more.lags);
             }
             _ => {}
         }
@@ -212,7 +209,7 @@ impl Relay {
         match instruction {
             Instruction::Subscribe(subscription, identity) => {
                 let caller = identity.into_caller(&self.broker.tenants);
-                let view = caller.view(&subscription.topics, None)?;
+                let view = caller.view(&subscription.topics)?;
                 let subscriber = Subscriber { id: outbox.cx.random_uuid(), caller, view };
                 let write = || Write::Subscribe(subscription.clone(), subscriber.clone());
                 outbox.write(serial, placement.logs_of(&subscription.topics), write);

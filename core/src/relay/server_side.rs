@@ -65,20 +65,16 @@ impl ServerSide {
     fn detach(&mut self, id: ConsumerId, hung_up: bool, Outbox { cx, .. }: &mut Outbox) {
         let RemoteConsumer { client, log, .. } =
             self.consumers.remove(&id).expect("a link lists only consumers that exist");
-        cx.command(
-            log,
-            Command::Detach { client, consumer: Consumer { shard: cx.shard, id }, hung_up },
-        );
+        let consumer = Consumer { shard: cx.shard, id };
+        cx.command(log, Command::Detach { client, consumer, hung_up });
     }
 
     pub(super) fn on_request(&mut self, from: LinkId, request: LinkRequest, outbox: &mut Outbox) {
         let Some(link) = self.links.get_mut(&from) else { return };
         let shard = outbox.cx.shard;
         let caller_of = |caller_id| {
-            link.callers
-                .get(&caller_id)
-                .cloned()
-                .unwrap_or_else(|| Caller::default().without_rights())
+            let registered = link.callers.get(&caller_id).cloned();
+            registered.unwrap_or_else(|| Caller::default().without_rights())
         };
         match request {
             LinkRequest::RegisterCaller(caller_id, identity) => {

@@ -32,22 +32,13 @@ const PRIVATE_BACKLOG_BYTES_MAX: u64 = 8 << 20;
 
 /// The parts of a store that an append changes, borrowed for one call.
 pub(super) struct Appender<'a> {
-    log: &'a mut CommitLog,
-    topics: &'a mut TopicCatalog,
-    subscriptions: &'a mut Subscriptions,
-    feeds: &'a mut FeedSource,
+    pub(super) log: &'a mut CommitLog,
+    pub(super) topics: &'a mut TopicCatalog,
+    pub(super) subscriptions: &'a mut Subscriptions,
+    pub(super) feeds: &'a mut FeedSource,
 }
 
-impl<'a> Appender<'a> {
-    pub(super) fn new(
-        log: &'a mut CommitLog,
-        topics: &'a mut TopicCatalog,
-        subscriptions: &'a mut Subscriptions,
-        feeds: &'a mut FeedSource,
-    ) -> Self {
-        Self { log, topics, subscriptions, feeds }
-    }
-
+impl Appender<'_> {
     /// Appends the events that are not duplicates, as one batch.
     pub(super) fn publish(
         &mut self,
@@ -118,12 +109,8 @@ impl<'a> Appender<'a> {
         let known = self.topics.find(name.key());
         if let Some(topic) = known {
             self.topics.check_rate(topic, count, cx)?;
-            self.subscriptions.groups().check_backlogs(
-                topic,
-                json_bytes,
-                self.topics,
-                &cx.stats,
-            )?;
+            let groups = self.subscriptions.groups();
+            groups.check_backlogs(topic, json_bytes, self.topics, &cx.stats)?;
         } else {
             self.subscriptions.check_new_topic(name)?;
         }
@@ -207,9 +194,8 @@ impl<'a> Appender<'a> {
         let group = self.subscriptions.groups()[id].group();
         let name = group.topic().dead_letters();
         let (built, bytes) = dead_letters::build(group, &name, parser);
-        self.log
-            .wal_mut()
-            .reserve_ignoring_budget(bytes + Progress::stored_bytes_max(group.pending()))?;
+        let progress_bytes = Progress::stored_bytes_max(group.pending());
+        self.log.wal_mut().reserve_ignoring_budget(bytes + progress_bytes)?;
 
         let topic = self.find_or_create(&name);
         let first = self.topics.extent(topic).head.next();

@@ -30,26 +30,15 @@ const SKEW_MS: u64 = 1000;
 
 /// The log and the parts of a store that records change, borrowed for one call.
 pub(super) struct Controller<'a> {
-    log: &'a mut CommitLog,
-    topics: &'a mut TopicCatalog,
-    subscriptions: &'a mut Subscriptions,
-    mirrors: &'a mut Mirrors,
-    ownership: &'a mut Ownership,
-    config: &'a Config,
+    pub(super) log: &'a mut CommitLog,
+    pub(super) topics: &'a mut TopicCatalog,
+    pub(super) subscriptions: &'a mut Subscriptions,
+    pub(super) mirrors: &'a mut Mirrors,
+    pub(super) ownership: &'a mut Ownership,
+    pub(super) config: &'a Config,
 }
 
-impl<'a> Controller<'a> {
-    pub(super) fn new(
-        log: &'a mut CommitLog,
-        topics: &'a mut TopicCatalog,
-        subscriptions: &'a mut Subscriptions,
-        mirrors: &'a mut Mirrors,
-        ownership: &'a mut Ownership,
-        config: &'a Config,
-    ) -> Self {
-        Self { log, topics, subscriptions, mirrors, ownership, config }
-    }
-
+impl Controller<'_> {
     fn planner(&self) -> Planner<'_> {
         self.subscriptions.planner(self.topics, self.log.wal())
     }
@@ -174,12 +163,10 @@ impl<'a> Controller<'a> {
             Some(selected) => {
                 planner.find_membership(client, selected).iter().map(|it| it.group).collect()
             }
-            None => subscriptions
-                .clients()
-                .get(client)
-                .iter()
-                .flat_map(|it| it.direct_groups())
-                .collect(),
+            None => {
+                let client = subscriptions.clients().get(client);
+                client.iter().flat_map(|it| it.direct_groups()).collect()
+            }
         };
         let is_counted =
             |id: &&GroupId| subscriptions.counts(subscriptions.groups()[**id].group().topic());
@@ -316,13 +303,8 @@ impl<'a> Controller<'a> {
         records.extend(topics.deletion_records(id));
         let head = topics.extent(id).head;
         let drop = (head > topics.deleted_through(id)).then_some(((id, DropCause::Deleted), head));
-        feeds.append_drops(
-            &records,
-            &drop.into_iter().collect(),
-            topics,
-            self.log.wal_mut(),
-            cx,
-        )?;
+        let drops = drop.into_iter().collect();
+        feeds.append_drops(&records, &drops, topics, self.log.wal_mut(), cx)?;
         self.apply_records(records, cx);
         Ok(Answer::Count(1))
     }
@@ -400,14 +382,9 @@ impl<'a> Controller<'a> {
                 self.follow(topic, cx)?;
             }
         }
-        let (takeover, records) = Takeover::plan(
-            owned,
-            self.subscriptions,
-            self.topics,
-            self.mirrors,
-            self.log.wal(),
-            cx,
-        )?;
+        let wal = self.log.wal();
+        let (takeover, records) =
+            Takeover::plan(owned, self.subscriptions, self.topics, self.mirrors, wal, cx)?;
         self.apply_records(records, cx);
         takeover.finish(self.subscriptions, self.topics, cx.now.steady);
         Ok(Answer::Count(1))

@@ -57,22 +57,13 @@ pub(super) fn build(
 }
 
 pub(super) struct Scanner<'a> {
-    log: &'a mut CommitLog,
-    topics: &'a mut TopicCatalog,
-    groups: &'a mut GroupTable,
-    writes: &'a mut WriteQueue,
+    pub(super) log: &'a mut CommitLog,
+    pub(super) topics: &'a mut TopicCatalog,
+    pub(super) groups: &'a mut GroupTable,
+    pub(super) writes: &'a mut WriteQueue,
 }
 
-impl<'a> Scanner<'a> {
-    pub(super) fn new(
-        log: &'a mut CommitLog,
-        topics: &'a mut TopicCatalog,
-        groups: &'a mut GroupTable,
-        writes: &'a mut WriteQueue,
-    ) -> Self {
-        Self { log, topics, groups, writes }
-    }
-
+impl Scanner<'_> {
     /// Reads the scan's next page, or ends the scan.
     pub(super) fn step(&mut self, mut scan: Box<DeadLetterScan>, to: ReturnTo, cx: &mut Context) {
         if let Some(topic) = self.topics.find(scan.topic.key())

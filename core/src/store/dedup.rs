@@ -165,12 +165,8 @@ impl Dedup {
     }
 
     pub(super) fn expire(&mut self, now: Now, corrections: &ClockCorrections) {
-        let expired = self
-            .events
-            .iter()
-            .take(EXPIRE_MAX)
-            .take_while(|seen| self.is_expired(seen, now, corrections))
-            .count();
+        let oldest = self.events.iter().take(EXPIRE_MAX);
+        let expired = oldest.take_while(|seen| self.is_expired(seen, now, corrections)).count();
         (0..expired).for_each(|_| self.pop());
     }
 
@@ -195,9 +191,8 @@ impl Dedup {
     }
 
     fn find(&self, identity: Identity) -> Option<&DedupEntry> {
-        self.numbers
-            .get(&identity)
-            .map(|number| &self.events[(number - self.first_number) as usize])
+        let number = self.numbers.get(&identity)?;
+        Some(&self.events[(number - self.first_number) as usize])
     }
 
     fn is_expired(&self, seen: &DedupEntry, now: Now, corrections: &ClockCorrections) -> bool {

@@ -13,20 +13,12 @@ use crate::{Answer, ListKind, LogId, Mode, PageToken, Rows, Topics};
 const STEPS_MAX: usize = 512;
 
 pub(super) struct Lister<'a> {
-    log: LogId,
-    topics: &'a TopicCatalog,
-    subscriptions: &'a Subscriptions,
+    pub(super) log: LogId,
+    pub(super) topics: &'a TopicCatalog,
+    pub(super) subscriptions: &'a Subscriptions,
 }
 
-impl<'a> Lister<'a> {
-    pub(super) fn new(
-        log: LogId,
-        topics: &'a TopicCatalog,
-        subscriptions: &'a Subscriptions,
-    ) -> Self {
-        Self { log, topics, subscriptions }
-    }
-
+impl Lister<'_> {
     pub(super) fn step(&self, mut scan: Box<ListScan>, to: ReturnTo, cx: &mut Context) {
         let (topics, groups, from) =
             (self.topics, self.subscriptions.groups(), scan.listing.from.key);

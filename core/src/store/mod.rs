@@ -121,12 +121,12 @@ impl Store {
 
     fn controller(&mut self) -> Controller<'_> {
         let Self { log, topics, subscriptions, mirrors, ownership, broker, .. } = self;
-        Controller::new(log, topics, subscriptions, mirrors, ownership, &broker.config)
+        Controller { log, topics, subscriptions, mirrors, ownership, config: &broker.config }
     }
 
     fn dead_letter_scanner(&mut self) -> Scanner<'_> {
         let Self { log, topics, subscriptions, writes, .. } = self;
-        Scanner::new(log, topics, subscriptions.groups_mut(), writes)
+        Scanner { log, topics, groups: subscriptions.groups_mut(), writes }
     }
 
     pub(crate) fn receive(&mut self, command: Command, cx: &mut Context) {
@@ -145,7 +145,7 @@ impl Store {
             Command::Resume(command) => self.handle(*command, cx),
             Command::Write(write, to) => self.write(write, to, cx),
             Command::List(scan, to) => {
-                Lister::new(log.id(), topics, subscriptions).step(scan, to, cx)
+                Lister { log: log.id(), topics, subscriptions }.step(scan, to, cx)
             }
             Command::GroupQuery(query, to) => {
                 // An ack that has been answered must be in the report.
@@ -191,19 +191,9 @@ impl Store {
         if self.writes.is_waiting_for_room() {
             return self.writes.push(WaitFor::Room, write, to);
         }
-        let Self {
-            log,
-            topics,
-            subscriptions,
-            feeds,
-            lites,
-            mirrors,
-            ownership,
-            dedup,
-            broker,
-            ..
-        } = self;
-        let config = &broker.config;
+        let Self { log, topics, subscriptions, feeds, lites, mirrors, ownership, .. } = self;
+        let (dedup, config) = (self.dedup.as_mut(), &self.broker.config);
+        let mut appender = Appender { log, topics, subscriptions, feeds };
         let result = match write {
             Write::Publish { topic, events } if mirrors.is_enabled() => {
                 return self.produce(topic, events, to, cx);
@@ -211,19 +201,11 @@ impl Store {
             Write::PublishLite(topic, entries) if mirrors.is_enabled() => {
                 return self.produce(topic.to_shared(), entries, to, cx);
             }
-            Write::Publish { ref topic, ref events } => Appender::new(
-                log,
-                topics,
-                subscriptions,
-                feeds,
-            )
-            .publish(topic, events, dedup.as_mut(), cx),
+            Write::Publish { ref topic, ref events } => appender.publish(topic, events, dedup, cx),
             Write::PublishLite(ref topic, ref entries) => {
-                Appender::new(log, topics, subscriptions, feeds)
-                    .publish_lite(topic, entries, lites, cx)
+                appender.publish_lite(topic, entries, lites, cx)
             }
-            Write::Mirror(ref batch) => Appender::new(log, topics, subscriptions, feeds)
-                .append_mirrored(batch, mirrors, lites, config, cx),
+            Write::Mirror(ref batch) => appender.append_mirrored(batch, mirrors, lites, config, cx),
             Write::Subscribe(ref request, ref subscriber) => {
                 self.controller().subscribe(request, subscriber, cx)
             }
@@ -235,7 +217,7 @@ impl Store {
             }
             Write::Limit(ref topic, limit) => self.controller().set_rate_limit(topic, limit, cx),
             Write::DeleteTopic(ref topic) => {
-                Controller::new(log, topics, subscriptions, mirrors, ownership, config)
+                Controller { log, topics, subscriptions, mirrors, ownership, config }
                     .delete_topic(topic, feeds, cx)
             }
             Write::TakeOwnership(ref owned) => self.controller().take_ownership(owned, cx),
@@ -310,7 +292,7 @@ impl Store {
         if has_dead_letters
             && (entry.key().is_forwarding() || broker.has_delivery_lease(cx.now.steady))
         {
-            let mut appender = Appender::new(log, topics, subscriptions, feeds);
+            let mut appender = Appender { log, topics, subscriptions, feeds };
             has_dead_letters = appender.write_dead_letters(id, parser, cx).is_err();
         }
         subscriptions.dispatcher(topics).deliver(id, has_dead_letters, log, cx);

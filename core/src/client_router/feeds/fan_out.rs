@@ -51,6 +51,7 @@ pub(super) struct FanOut<Tag> {
     buffers: MatchBuffers,
 }
 
+#[derive(Default)]
 struct Channel {
     log: LogId,
     groups: BTreeSet<FanoutGroupId>,
@@ -132,22 +133,14 @@ impl<Tag: Copy> FanOut<Tag> {
 
     fn add_group(&mut self, interest: &Arc<Interest>, log: LogId) -> FanoutGroupId {
         self.last_id += 1;
-        let channel = *self
-            .by_topics
-            .entry((interest.topics.clone(), log))
-            .or_insert(ChannelId(self.last_id));
-        let group = FanoutGroup {
-            interest: Arc::clone(interest),
-            channel,
-            feeds: 0,
-            live: IndexMap::default(),
-        };
+        let key = (interest.topics.clone(), log);
+        let channel = *self.by_topics.entry(key).or_insert(ChannelId(self.last_id));
+        let live = IndexMap::default();
+        let group = FanoutGroup { interest: Arc::clone(interest), channel, feeds: 0, live };
         let id = FanoutGroupId(self.groups.insert(group) as u32);
         self.by_interest.insert((Arc::clone(interest), log), id);
-        self.channels
-            .entry(channel)
-            .or_insert_with(|| Channel::new(log))
-            .set_group(interest, id, true);
+        let new_channel = || Channel { log, ..Channel::default() };
+        self.channels.entry(channel).or_insert_with(new_channel).set_group(interest, id, true);
         id
     }
 
@@ -234,9 +227,8 @@ impl<Tag: Copy> FanOut<Tag> {
         let position = unsent.front().map_or(position, FeedPosition::before);
         for group in &channel.groups {
             let live = self.groups[group.0 as usize].live.drain(..);
-            outcome
-                .behind
-                .extend(live.map(|(feed, reader)| (feed, log, reader.from.or_later(position))));
+            let behind = live.map(|(feed, reader)| (feed, log, reader.from.or_later(position)));
+            outcome.behind.extend(behind);
         }
         self.return_credit(log, unsent.len(), cx);
     }
@@ -313,19 +305,6 @@ impl<Tag: Copy> FanOut<Tag> {
 }
 
 impl Channel {
-    fn new(log: LogId) -> Self {
-        let (groups, events, sent_through) = Default::default();
-        Self {
-            log,
-            groups,
-            everything: None,
-            selective: None,
-            events,
-            sent_through,
-            topic_offsets: None,
-        }
-    }
-
     /// Adds a group to the channel's indexes, or removes it from them.
     fn set_group(&mut self, interest: &Interest, id: FanoutGroupId, is_present: bool) {
         if is_present {

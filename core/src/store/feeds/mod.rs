@@ -58,14 +58,8 @@ impl FeedSource {
         topics: &'a TopicCatalog,
         mirrors: &'a Mirrors,
     ) -> Pager<'a> {
-        Pager::new(
-            &mut self.snapshots,
-            &mut self.watchers,
-            &mut self.page_reads,
-            log,
-            topics,
-            mirrors,
-        )
+        let Self { snapshots, watchers, page_reads, .. } = self;
+        Pager { snapshots, watchers, reads: page_reads, log, topics, mirrors }
     }
 
     /// Caches new events, and sends them to the live feeds.

@@ -15,8 +15,7 @@ use super::snapshots::{Snapshots, literal_subject};
 use super::watchers::Watchers;
 use crate::cache::{Depth, Role, Walk};
 use crate::event::subject_of;
-use crate::feed::FeedPosition;
-use crate::feed::UnsyncedEpoch;
+use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::message::{
     Context, FeedStart, Interest, Notice, Page, PageCursor, PageEnd, PageError, PageRequest,
     ResumeFrom, Watcher,
@@ -47,26 +46,15 @@ pub(crate) enum Source {
 type Found = Result<(Vec<StoredEvent>, PageEnd), PageError>;
 
 pub(crate) struct Pager<'a> {
-    snapshots: &'a mut Snapshots,
-    watchers: &'a mut Watchers,
-    reads: &'a mut Slab<PageRead>,
-    log: &'a mut CommitLog,
-    topics: &'a TopicCatalog,
-    mirrors: &'a Mirrors,
+    pub(super) snapshots: &'a mut Snapshots,
+    pub(super) watchers: &'a mut Watchers,
+    pub(super) reads: &'a mut Slab<PageRead>,
+    pub(super) log: &'a mut CommitLog,
+    pub(super) topics: &'a TopicCatalog,
+    pub(super) mirrors: &'a Mirrors,
 }
 
-impl<'a> Pager<'a> {
-    pub(super) fn new(
-        snapshots: &'a mut Snapshots,
-        watchers: &'a mut Watchers,
-        reads: &'a mut Slab<PageRead>,
-        log: &'a mut CommitLog,
-        topics: &'a TopicCatalog,
-        mirrors: &'a Mirrors,
-    ) -> Self {
-        Self { snapshots, watchers, reads, log, topics, mirrors }
-    }
-
+impl Pager<'_> {
     fn head(&self, selected: &Topics) -> FeedPosition {
         self.topics.feed_head(selected, self.log.wal())
     }

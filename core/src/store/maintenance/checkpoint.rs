@@ -98,10 +98,10 @@ impl CheckpointSource<'_> {
                 let next = self.subscriptions.groups().range((after, Bound::Unbounded)).next();
                 match next.map(|entry| entry.group().id()) {
                     Some(id) => (self.group_records(id), Stage::Groups(Bound::Excluded(id))),
-                    None => (
-                        Vec::new(),
-                        Stage::Dedup { from: 0, end: self.dedup.map_or(0, Dedup::end) },
-                    ),
+                    None => {
+                        let end = self.dedup.map_or(0, Dedup::end);
+                        (Vec::new(), Stage::Dedup { from: 0, end })
+                    }
                 }
             }
             Stage::Dedup { from, end } => {

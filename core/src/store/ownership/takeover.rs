@@ -76,13 +76,9 @@ impl Takeover {
         records.extend(new_mirrors);
         records.extend(takeover.group_records(config));
         for source in takeover.sources.iter().filter(|source| !source.mirror.is_private()) {
-            let (group, topic) =
-                (takeover.group_on(&source.mirror), topics.find(source.mirror.key()));
-            records.push(planner.initial_progress(
-                group,
-                topic,
-                Some(Start::Offset(source.first)),
-            )?);
+            let (group, start) = (takeover.group_on(&source.mirror), Start::Offset(source.first));
+            let topic = topics.find(source.mirror.key());
+            records.push(planner.initial_progress(group, topic, Some(start))?);
         }
         Ok((takeover, records))
     }

@@ -17,6 +17,7 @@ use crate::{ApiError, Caller, LogId, Millis, Name};
 /// How often a client's acks, nacks and extends are reported to its other logs.
 const REPORT_INTERVAL_MS: u64 = 50;
 
+#[derive(Default)]
 pub(crate) struct ClientTable {
     log: LogId,
     clients: HashMap<Name, Client>,
@@ -41,15 +42,7 @@ impl Index<&Name> for ClientTable {
 
 impl ClientTable {
     pub(super) fn new(log: LogId) -> Self {
-        Self {
-            log,
-            clients: HashMap::default(),
-            presence_changes: Vec::new(),
-            ended_attempts: Vec::new(),
-            reporting: Vec::new(),
-            next_report_at: Millis(0),
-            awaiting_lease: HashSet::default(),
-        }
+        Self { log, ..Self::default() }
     }
 
     pub(super) fn log(&self) -> LogId {
@@ -167,10 +160,9 @@ impl ClientTable {
             let Some(client) = self.clients.get_mut(name) else { return false };
             let report = client.leases_mut().take_report(now);
             if let Some(age_ms) = report {
-                cx.notify(
-                    cx.shard,
-                    Notice::ClientResponded { client: name.clone(), log: self.log, age_ms },
-                );
+                let notice =
+                    Notice::ClientResponded { client: name.clone(), log: self.log, age_ms };
+                cx.notify(cx.shard, notice);
             }
             client.set_reporting(report.is_some());
             report.is_some()

@@ -14,22 +14,13 @@ use crate::store::topics::TopicCatalog;
 use crate::{ApiError, Broker, Caller, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name};
 
 pub(crate) struct Consumers<'a> {
-    groups: &'a mut GroupTable,
-    clients: &'a mut ClientTable,
-    topics: &'a TopicCatalog,
-    broker: &'a Broker,
+    pub(super) groups: &'a mut GroupTable,
+    pub(super) clients: &'a mut ClientTable,
+    pub(super) topics: &'a TopicCatalog,
+    pub(super) broker: &'a Broker,
 }
 
-impl<'a> Consumers<'a> {
-    pub(super) fn new(
-        groups: &'a mut GroupTable,
-        clients: &'a mut ClientTable,
-        topics: &'a TopicCatalog,
-        broker: &'a Broker,
-    ) -> Self {
-        Self { groups, clients, topics, broker }
-    }
-
+impl Consumers<'_> {
     /// Notes a sign of life, which makes all of the client's memberships live.
     pub(crate) fn touch(&mut self, name: &Name, now: Millis) {
         if let Some(client) = self.clients.get_mut(name) {

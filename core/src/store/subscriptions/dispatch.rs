@@ -34,22 +34,13 @@ pub(crate) struct IdleMembers {
 }
 
 pub(crate) struct Dispatcher<'a> {
-    groups: &'a mut GroupTable,
-    clients: &'a mut ClientTable,
-    topics: &'a TopicCatalog,
-    broker: &'a Broker,
+    pub(super) groups: &'a mut GroupTable,
+    pub(super) clients: &'a mut ClientTable,
+    pub(super) topics: &'a TopicCatalog,
+    pub(super) broker: &'a Broker,
 }
 
-impl<'a> Dispatcher<'a> {
-    pub(super) fn new(
-        groups: &'a mut GroupTable,
-        clients: &'a mut ClientTable,
-        topics: &'a TopicCatalog,
-        broker: &'a Broker,
-    ) -> Self {
-        Self { groups, clients, topics, broker }
-    }
-
+impl Dispatcher<'_> {
     /// When a check is due, takes silent members out of the rotation and returns the idle ones.
     pub(crate) fn check_members(&mut self, id: GroupId, cx: &Context) -> Option<IdleMembers> {
         let now = cx.now.steady;

@@ -108,15 +108,17 @@ impl Subscriptions {
     }
 
     pub(super) fn planner<'a>(&'a self, topics: &'a TopicCatalog, wal: &'a Log) -> Planner<'a> {
-        Planner::new(self, topics, wal, &self.broker.config)
+        Planner { subscriptions: self, topics, wal, config: &self.broker.config }
     }
 
     pub(super) fn consumers<'a>(&'a mut self, topics: &'a TopicCatalog) -> Consumers<'a> {
-        Consumers::new(&mut self.groups, &mut self.clients, topics, &self.broker)
+        let Self { groups, clients, broker, .. } = self;
+        Consumers { groups, clients, topics, broker }
     }
 
     pub(super) fn dispatcher<'a>(&'a mut self, topics: &'a TopicCatalog) -> Dispatcher<'a> {
-        Dispatcher::new(&mut self.groups, &mut self.clients, topics, &self.broker)
+        let Self { groups, clients, broker, .. } = self;
+        Dispatcher { groups, clients, topics, broker }
     }
 
     pub(super) fn count(&self) -> usize {

@@ -24,22 +24,13 @@ pub(crate) const SUBSCRIPTIONS_PER_CLIENT_MAX: usize = 100_000;
 const MEMBERS_MAX: usize = 10_000;
 
 pub(crate) struct Planner<'a> {
-    subscriptions: &'a Subscriptions,
-    topics: &'a TopicCatalog,
-    wal: &'a Log,
-    config: &'a Config,
+    pub(super) subscriptions: &'a Subscriptions,
+    pub(super) topics: &'a TopicCatalog,
+    pub(super) wal: &'a Log,
+    pub(super) config: &'a Config,
 }
 
 impl<'a> Planner<'a> {
-    pub(super) fn new(
-        subscriptions: &'a Subscriptions,
-        topics: &'a TopicCatalog,
-        wal: &'a Log,
-        config: &'a Config,
-    ) -> Self {
-        Self { subscriptions, topics, wal, config }
-    }
-
     fn group(&self, id: GroupId) -> &'a Group {
         self.subscriptions.groups()[id].group()
     }
@@ -224,8 +215,7 @@ impl<'a> Planner<'a> {
         }
         let topics = Topics::from_key(group.topic().shared());
         let agrees = |other: &Name| {
-            let theirs =
-                self.subscriptions.clients()[other].caller().map(|it| it.view(&topics, None));
+            let theirs = self.subscriptions.clients()[other].caller().map(|it| it.view(&topics));
             other == client || theirs.is_some_and(|it| it.is_ok_and(|it| it.as_ref() == view))
         };
         // An empty group keeps its backlog for those who come back with the rights that it has.
@@ -246,7 +236,7 @@ impl<'a> Planner<'a> {
     ) -> Result<Vec<Record>, ApiError> {
         let mut records = Vec::new();
         for group in self.subscriptions.clients()[client].direct_groups().map(|id| self.group(id)) {
-            let view = caller.view(&Topics::from_key(group.topic().shared()), None)?;
+            let view = caller.view(&Topics::from_key(group.topic().shared()))?;
             records.extend(self.change_view(group, client, view.as_ref())?);
         }
         Ok(records)

@@ -14,31 +14,21 @@ pub(crate) fn definition(
     name: &str,
     options: Options,
 ) -> record::Group {
-    let Options {
-        exclusive,
-        ordered,
-        drop_oldest,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
-    } = options;
     record::Group {
         id: id.0,
         topic: topic.key().to_string(),
         name: name.to_owned(),
         mode: mode as u8,
-        exclusive,
-        ordered,
-        drop_oldest,
         first: 1,
         not_before_ms: 0,
-        respect_ttl,
-        ack_timeout_ms,
-        attempts_max,
-        inflight_max,
-        backlog_bytes_max,
+        exclusive: options.exclusive,
+        ordered: options.ordered,
+        drop_oldest: options.drop_oldest,
+        respect_ttl: options.respect_ttl,
+        ack_timeout_ms: options.ack_timeout_ms,
+        attempts_max: options.attempts_max,
+        inflight_max: options.inflight_max,
+        backlog_bytes_max: options.backlog_bytes_max,
     }
 }
 
@@ -48,23 +38,16 @@ pub(crate) fn filter_record(group: GroupId, filter: Option<&Filter>) -> Record {
 }
 
 pub(crate) fn view_record(group: GroupId, view: Option<&View>) -> Record {
-    Record::GroupView(GroupView {
-        group: group.0,
-        rules: view.map(View::to_record).unwrap_or_default(),
-    })
+    let rules = view.map(View::to_record).unwrap_or_default();
+    Record::GroupView(GroupView { group: group.0, rules })
 }
 
 pub(crate) fn join_record(group: GroupId, client: &Name, subscription: [u8; 16]) -> Record {
-    Record::MemberJoined(MemberJoined {
-        group: group.0,
-        client: client.key().to_string(),
-        subscription,
-    })
+    let client = client.key().to_string();
+    Record::MemberJoined(MemberJoined { group: group.0, client, subscription })
 }
 
 pub(crate) fn owner_record(client: &Name, user: &Name) -> Record {
-    Record::ClientOwner(ClientOwner {
-        client: client.key().to_string(),
-        user: user.key().to_string(),
-    })
+    let (client, user) = (client.key().to_string(), user.key().to_string());
+    Record::ClientOwner(ClientOwner { client, user })
 }
