@@ -69,8 +69,8 @@ pub use filter::{Filter, Selection};
 pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
 pub use message::{BackendRequest, Deferred, Message, Publisher};
 pub use millrace_event::{
-    BATCH_EVENTS_MAX, EventBuf, EventError, Frame, FrameKind, Json, Parser, Parts, Value,
-    into_bytes, is_json, is_login, parse_time,
+    BATCH_EVENTS_MAX, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value, into_bytes, is_json,
+    is_login, parse_time,
 };
 pub use millrace_protocol::{ApiError, ErrorCode};
 pub use millrace_wal::{Offset, StoredEvent};

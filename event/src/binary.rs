@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use millrace_protocol::ApiError;
 use percent_encoding::percent_decode_str;
 
-use crate::error::invalid;
 use crate::member::is_data;
 use crate::validate::{is_json, media_type};
-use crate::{EventBuf, EventError, Parser};
+use crate::{EventBuf, Parser, invalid};
 
 impl EventBuf {
     /// Builds an event from a body and its `ce-*` headers, which are given without that prefix and
@@ -19,7 +19,7 @@ impl EventBuf {
         headers: impl Iterator<Item = (&'a str, &'a [u8])>,
         content_type: Option<&str>,
         body: &[u8],
-    ) -> Result<Self, EventError> {
+    ) -> Result<Self, ApiError> {
         let (mut json, mut declared) = (String::with_capacity(body.len() + 256), None);
         let mut is_repaired = false;
         for (name, value) in headers {
@@ -83,7 +83,7 @@ pub(crate) fn push_data(
     parser: &mut Parser,
     content_type: Option<&str>,
     body: &[u8],
-) -> Result<(), EventError> {
+) -> Result<(), ApiError> {
     if content_type.is_none_or(is_json) {
         match parser.parse(body) {
             Ok(data) => {
@@ -92,7 +92,7 @@ pub(crate) fn push_data(
                 return Ok(());
             }
             Err(error) if content_type.is_some_and(is_utf8) => {
-                return Err(EventError::new(
+                return Err(ApiError::new(
                     error.code,
                     format!("Content-Type says JSON, but the body is {error}"),
                 ));

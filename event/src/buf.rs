@@ -2,11 +2,12 @@
 //!
 //! From a valid event, only white space between tokens and `null` attributes are removed.
 
+use millrace_protocol::{ApiError, ErrorCode};
+
 use crate::builder::Builder;
-use crate::error::invalid;
 use crate::member::Member;
 use crate::validate::Checker;
-use crate::{Attribute, EventError, EventErrorCode, Json, Parser, Value, repair};
+use crate::{Attribute, Json, Parser, Value, invalid, repair};
 
 /// The most events in one batch.
 pub const BATCH_EVENTS_MAX: usize = 100_000;
@@ -27,13 +28,13 @@ pub struct EventBuf {
 impl EventBuf {
     /// Validates an event in the CloudEvents JSON format, of at most `bytes_max`. An invalid event
     /// is repaired if its meaning is unambiguous.
-    pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, EventError> {
+    pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
         Self::valid(event, bytes_max).or_else(|error| Self::repaired(event, bytes_max, error))
     }
 
     #[cold]
-    fn repaired(event: Json<'_>, bytes_max: usize, error: EventError) -> Result<Self, EventError> {
-        if error.code != EventErrorCode::InvalidEvent {
+    fn repaired(event: Json<'_>, bytes_max: usize, error: ApiError) -> Result<Self, ApiError> {
+        if error.code != ErrorCode::InvalidEvent {
             return Err(error);
         }
         let json = repair::repair(event)?.ok_or(error)?;
@@ -41,7 +42,7 @@ impl EventBuf {
         Ok(Self { is_repaired: true, ..event })
     }
 
-    fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, EventError> {
+    fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
         let members = event.members().ok_or_else(|| invalid("an event must be a JSON object"))?;
         let mut builder = Builder::new(event.raw().len());
         let mut checker = Checker::default();
@@ -55,25 +56,25 @@ impl EventBuf {
         if event.json_len > bytes_max {
             let message =
                 format!("the event is larger than millrace.message.size.max, {bytes_max} bytes");
-            return Err(EventError::new(EventErrorCode::TooLarge, message));
+            return Err(ApiError::new(ErrorCode::TooLarge, message));
         }
         checker.finish(&event)?;
         Ok(event)
     }
 
     /// Validates an array of events, each of at most `bytes_max`.
-    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, EventError> {
+    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, ApiError> {
         let events =
             events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
         let check = |(index, event)| {
             if index == BATCH_EVENTS_MAX {
-                return Err(EventError::new(
-                    EventErrorCode::TooLarge,
+                return Err(ApiError::new(
+                    ErrorCode::TooLarge,
                     format!("a batch may have {BATCH_EVENTS_MAX} events"),
                 ));
             }
             Self::new(event, bytes_max).map_err(|error| {
-                EventError::new(error.code, format!("event at index {index}: {error}"))
+                ApiError::new(error.code, format!("event at index {index}: {error}"))
             })
         };
         events.enumerate().map(check).collect()

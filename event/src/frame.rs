@@ -8,7 +8,9 @@
 
 use std::borrow::Cow;
 
-use crate::{EventError, EventErrorCode, Parts};
+use millrace_protocol::{ApiError, ErrorCode};
+
+use crate::Parts;
 
 const MAGIC_AND_VERSION: [u8; 2] = [0xEF, 1];
 
@@ -49,7 +51,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Decodes one frame from the front of `input`, and advances past it.
-    pub fn decode(input: &mut &'a [u8]) -> Result<Self, EventError> {
+    pub fn decode(input: &mut &'a [u8]) -> Result<Self, ApiError> {
         if take(input)? != MAGIC_AND_VERSION {
             return Err(malformed("it must begin with the bytes EF 01"));
         }
@@ -67,7 +69,7 @@ impl<'a> Frame<'a> {
             let value_len = u32::from_be_bytes(take(input)?) as usize;
             Ok((name, take_text(input, value_len)?))
         };
-        let attributes = (0..count).map(|_| attribute()).collect::<Result<_, EventError>>()?;
+        let attributes = (0..count).map(|_| attribute()).collect::<Result<_, ApiError>>()?;
         let payload = input.split_off(..payload_len).ok_or_else(cut_short)?;
         let data = (!payload.is_empty()).then_some(payload.into());
         let frame = Self { kind, flags, sequence, parts: Parts { attributes, data } };
@@ -75,14 +77,14 @@ impl<'a> Frame<'a> {
     }
 
     /// Refuses a frame that exceeds EventMesh's limits.
-    pub fn check(&self) -> Result<(), EventError> {
+    pub fn check(&self) -> Result<(), ApiError> {
         let Parts { attributes, .. } = &self.parts;
         let lengths = attributes.iter().map(|(name, value)| (name.len(), value.len()));
         check_limits(attributes.len(), self.parts.bytes().len(), lengths)
     }
 
     /// Encodes the frame, if it passes [`Self::check`].
-    pub fn encode(&self) -> Result<Vec<u8>, EventError> {
+    pub fn encode(&self) -> Result<Vec<u8>, ApiError> {
         self.check()?;
         let (attributes, payload) = (&self.parts.attributes, self.parts.bytes());
         let mut frame = Vec::with_capacity(payload.len() + 256);
@@ -106,7 +108,7 @@ fn check_limits(
     attributes: usize,
     payload_len: usize,
     lengths: impl IntoIterator<Item = (usize, usize)>,
-) -> Result<(), EventError> {
+) -> Result<(), ApiError> {
     let fits = |(name, value)| name <= NAME_BYTES_MAX && value <= VALUE_BYTES_MAX;
     if attributes <= ATTRIBUTES_MAX
         && payload_len <= PAYLOAD_BYTES_MAX
@@ -118,24 +120,24 @@ fn check_limits(
         "an EventMesh frame holds {ATTRIBUTES_MAX} attributes, with names of {NAME_BYTES_MAX} bytes \
          and values of {VALUE_BYTES_MAX}, and {PAYLOAD_BYTES_MAX} bytes of data"
     );
-    Err(EventError::new(EventErrorCode::TooLarge, message))
+    Err(ApiError::new(ErrorCode::TooLarge, message))
 }
 
-fn malformed(problem: &str) -> EventError {
-    EventError::new(EventErrorCode::InvalidFrame, format!("not an EventMesh frame: {problem}"))
+fn malformed(problem: &str) -> ApiError {
+    ApiError::new(ErrorCode::InvalidFrame, format!("not an EventMesh frame: {problem}"))
 }
 
-fn cut_short() -> EventError {
+fn cut_short() -> ApiError {
     malformed("it ends too soon")
 }
 
-fn take<const BYTES: usize>(input: &mut &[u8]) -> Result<[u8; BYTES], EventError> {
+fn take<const BYTES: usize>(input: &mut &[u8]) -> Result<[u8; BYTES], ApiError> {
     let (bytes, rest) = input.split_first_chunk().ok_or_else(cut_short)?;
     *input = rest;
     Ok(*bytes)
 }
 
-fn take_text<'a>(input: &mut &'a [u8], len: usize) -> Result<Cow<'a, str>, EventError> {
+fn take_text<'a>(input: &mut &'a [u8], len: usize) -> Result<Cow<'a, str>, ApiError> {
     let bytes = input.split_off(..len).ok_or_else(cut_short)?;
     str::from_utf8(bytes).map(Cow::from).map_err(|_| malformed("an attribute is not UTF-8"))
 }

@@ -7,9 +7,8 @@
 use std::borrow::Cow;
 use std::iter;
 
+use millrace_protocol::{ApiError, ErrorCode};
 use simd_json::{Buffers, ErrorType, Tape};
-
-use crate::{EventError, EventErrorCode};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -26,10 +25,10 @@ pub struct Parser {
 
 impl Parser {
     /// Validates one JSON text, which may start with a byte-order mark.
-    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, EventError> {
+    pub fn parse<'a>(&'a mut self, input: &'a [u8]) -> Result<Json<'a>, ApiError> {
         let input = input.strip_prefix(BYTE_ORDER_MARK).unwrap_or(input);
         let refuse = |problem: String| {
-            EventError::new(EventErrorCode::InvalidJson, format!("not valid JSON: {problem}"))
+            ApiError::new(ErrorCode::InvalidJson, format!("not valid JSON: {problem}"))
         };
         let text = simdutf8::compat::from_utf8(input)
             .map_err(|error| refuse(format!("byte {} is not UTF-8", error.valid_up_to())))?;

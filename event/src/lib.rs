@@ -18,7 +18,6 @@ mod attribute;
 mod binary;
 mod buf;
 mod builder;
-mod error;
 mod frame;
 mod json;
 mod login;
@@ -32,10 +31,14 @@ mod validate;
 
 pub use attribute::{ArchivedAttribute, Attribute, Value};
 pub use buf::{BATCH_EVENTS_MAX, EventBuf};
-pub use error::{EventError, EventErrorCode};
 pub use frame::{Frame, FrameKind};
 pub use json::{Json, Parser};
 pub use login::is_login;
+use millrace_protocol::{ApiError, ErrorCode};
 pub use parts::{Parts, into_bytes};
 pub use timestamp::parse_time;
 pub use validate::{has_control, is_json};
+
+fn invalid(message: impl Into<String>) -> ApiError {
+    ApiError::new(ErrorCode::InvalidEvent, message)
+}

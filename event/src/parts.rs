@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use millrace_protocol::ApiError;
 
 use crate::binary::{push_bytes, push_data, push_name, push_text};
-use crate::error::invalid;
 use crate::member::is_data;
 use crate::validate::is_json;
-use crate::{EventBuf, EventError, Json, Parser, Value};
+use crate::{EventBuf, Json, Parser, Value, invalid};
 
 /// The attributes and data of an event or of a [`Frame`](crate::Frame).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     /// Splits the JSON of a validated event into its parts.
-    pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, EventError> {
+    pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, ApiError> {
         let damaged = || invalid("not a CloudEvent");
         let text = |value: Json<'a>| value.as_str().unwrap_or(value.raw().into());
         let (mut parts, mut data) = (Self::default(), None);
@@ -57,7 +57,7 @@ impl<'a> Parts<'a> {
     }
 
     /// Builds an event whose JSON has at most `bytes_max`.
-    pub fn to_event(&self, parser: &mut Parser, bytes_max: usize) -> Result<EventBuf, EventError> {
+    pub fn to_event(&self, parser: &mut Parser, bytes_max: usize) -> Result<EventBuf, ApiError> {
         let attributes = self.attributes.iter().map(|(name, value)| (&**name, Value::Text(value)));
         EventBuf::from_parts(parser, attributes, self.bytes(), bytes_max)
     }
@@ -79,7 +79,7 @@ impl EventBuf {
         attributes: impl IntoIterator<Item = (&'a str, Value<'a>)>,
         data: &[u8],
         bytes_max: usize,
-    ) -> Result<Self, EventError> {
+    ) -> Result<Self, ApiError> {
         let lower = |(name, value): (&str, _)| (name.to_ascii_lowercase(), value);
         let attributes: indexmap::IndexMap<_, _> = attributes.into_iter().map(lower).collect();
         let mut head = String::with_capacity(data.len() + 256);

@@ -8,13 +8,13 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use fluent_uri::{Iri, IriRef};
+use millrace_protocol::ApiError;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::binary::push_name;
-use crate::error::invalid;
 use crate::member::{Member, is_data};
 use crate::validate::{MEMBERS_MAX, has_control, is_legal_name, media_type};
-use crate::{Attribute, EventError, Json, timestamp};
+use crate::{Attribute, Json, invalid, timestamp};
 
 /// The extension that receives a relative `dataschema`, which cannot be made valid.
 const RELATIVE_SCHEMA: &str = "emdataschema";
@@ -48,7 +48,7 @@ enum Change {
 }
 
 /// The JSON of the repaired event, or `None` if there is nothing to repair.
-pub(crate) fn repair(event: Json<'_>) -> Result<Option<String>, EventError> {
+pub(crate) fn repair(event: Json<'_>) -> Result<Option<String>, ApiError> {
     let members = event.members().into_iter().flatten().take(MEMBERS_MAX + 1);
     let sent = Vec::from_iter(members.map(|(key, value)| Member::new(key, value)));
     if sent.len() > MEMBERS_MAX || sent.iter().any(|it| it.name.len() > Attribute::NAME_BYTES_MAX) {

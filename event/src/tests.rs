@@ -1,14 +1,15 @@
 use fastrand::Rng;
+use millrace_protocol::{ApiError, ErrorCode};
 
-use crate::{EventBuf, EventError, EventErrorCode, Parser, Value};
+use crate::{EventBuf, Parser, Value};
 
 const HEAD: &str = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
-fn check(text: &str) -> Result<EventBuf, EventError> {
+fn check(text: &str) -> Result<EventBuf, ApiError> {
     EventBuf::new(Parser::default().parse(text.as_bytes())?, 1 << 20)
 }
 
-fn with(members: &str) -> Result<EventBuf, EventError> {
+fn with(members: &str) -> Result<EventBuf, ApiError> {
     check(&format!("{HEAD},{members}}}"))
 }
 
@@ -23,7 +24,7 @@ fn a_malformed_number_is_refused_beside_a_huge_one() {
     for bad in ["01", "1.", "-", "1e", "+1", ".5", "1.5.5", "1e5x", "--1"] {
         assert_eq!(
             with(&format!(r#""data":[1e999,{bad}]"#)).unwrap_err().code,
-            EventErrorCode::InvalidJson,
+            ErrorCode::InvalidJson,
             "{bad}"
         );
     }
@@ -65,7 +66,7 @@ fn an_error_names_the_invalid_member() {
         (r#""datacontenttype":"text/xml","data":{}"#, "data must be a string"),
     ] {
         let error = with(members).unwrap_err();
-        assert_eq!(error.code, EventErrorCode::InvalidEvent, "{members}");
+        assert_eq!(error.code, ErrorCode::InvalidEvent, "{members}");
         assert!(error.message.contains(named), "{members}: {error}");
     }
     assert_eq!(check("{}").unwrap_err().message, "specversion is required");

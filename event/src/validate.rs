@@ -7,11 +7,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fluent_uri::{Iri, IriRef};
 use foldhash::HashSet;
+use millrace_protocol::ApiError;
 use smallvec::SmallVec;
 
-use crate::error::invalid;
 use crate::member::Member;
-use crate::{Attribute, EventBuf, EventError, Json, Value, parse_time};
+use crate::{Attribute, EventBuf, Json, Value, invalid, parse_time};
 
 pub(crate) const MEMBERS_MAX: usize = 256;
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
@@ -50,7 +50,7 @@ pub(crate) struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     /// Records a name. Returns false if it is already in `more_names`.
-    fn add_name(&mut self, member: &Member<'a>) -> Result<bool, EventError> {
+    fn add_name(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         if self.names.len() < self.names.inline_size() {
             self.names.push(member.name.clone());
             return Ok(true);
@@ -63,7 +63,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Validates one member. Returns whether it is kept.
-    pub(crate) fn check(&mut self, member: &Member<'a>) -> Result<bool, EventError> {
+    pub(crate) fn check(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         let name = &*member.name;
         if name.len() > Attribute::NAME_BYTES_MAX {
             return Err(invalid(format!(
@@ -92,7 +92,7 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
-    pub(crate) fn finish(self, event: &EventBuf) -> Result<(), EventError> {
+    pub(crate) fn finish(self, event: &EventBuf) -> Result<(), ApiError> {
         if self.required < REQUIRED.len()
             && let Some(name) = REQUIRED.into_iter().find(|name| event.attribute(name).is_none())
         {

@@ -2,7 +2,8 @@
 //! without a seed.
 
 use fastrand::Rng;
-use millrace_event::{EventBuf, EventError, EventErrorCode, Parser};
+use millrace_event::{EventBuf, Parser};
+use millrace_protocol::{ApiError, ErrorCode};
 
 const SEEDS: u64 = 2000;
 const REQUIRED: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
@@ -72,7 +73,7 @@ fn an_event_that_is_cut_short_or_lacks_a_bracket_is_not_json() {
         tokens.remove(rng.choice(brackets).unwrap());
         for broken in [&whole[..rng.usize(..whole.len())], spaced(rng, &tokens).as_bytes()] {
             let error = parser.parse(broken).err().map(|error| error.code);
-            assert_eq!(error, Some(EventErrorCode::InvalidJson), "seed {seed}");
+            assert_eq!(error, Some(ErrorCode::InvalidJson), "seed {seed}");
         }
     }
 }
@@ -106,7 +107,7 @@ fn binary_mode_keeps_the_tokens_of_its_body_and_decodes_a_header_once() {
     }
 }
 
-fn with(members: &str) -> Result<EventBuf, EventError> {
+fn with(members: &str) -> Result<EventBuf, ApiError> {
     let json = format!("{{{REQUIRED},{members}}}");
     EventBuf::new(Parser::default().parse(json.as_bytes())?, usize::MAX)
 }
@@ -231,6 +232,6 @@ fn an_ambiguous_event_is_not_repaired() {
 fn a_repair_counts_against_the_size_limit() {
     let json = br#"{"specversion":"1.0","id":"1","source":"a b","type":"t"}"#;
     let check = |bytes_max| EventBuf::new(Parser::default().parse(json).unwrap(), bytes_max);
-    assert_eq!(check(json.len() + 1).unwrap_err().code, EventErrorCode::TooLarge);
+    assert_eq!(check(json.len() + 1).unwrap_err().code, ErrorCode::TooLarge);
     assert!(check(json.len() + 2).unwrap().is_repaired());
 }

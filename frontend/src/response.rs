@@ -82,26 +82,3 @@ impl Response {
         Self { header: after.map(|after| ("Next-After", after.to_string())), ..self }
     }
 }
-
-/// Converts an error of the HTTP parser.
-pub(crate) fn parse_error(error: millrace_proto_http::Error) -> ApiError {
-    use millrace_proto_http::Error::*;
-    let code = match error {
-        RequestLine | Target => ErrorCode::BadRequestLine,
-        Header | RepeatedHost | MissingHost | Host => ErrorCode::BadHeader,
-        ContentLength | ConflictingLengths => ErrorCode::BadContentLength,
-        LengthAndEncoding | EncodingInHttp10 | ChunkedNotLast => ErrorCode::BadTransferEncoding,
-        ChunkSize | ChunkExtension | ChunkTerminator | ExtensionsTooLarge => ErrorCode::BadChunk,
-        Trailer => ErrorCode::BadTrailer,
-        Decompression => ErrorCode::BadContentEncoding,
-        BodyTooLarge { .. } | DecompressedTooLarge { .. } => ErrorCode::TooLarge,
-        ContentCoding => ErrorCode::UnsupportedContentEncoding,
-        Expectation => ErrorCode::UnsupportedExpectation,
-        HeadTooLarge => ErrorCode::HeadTooLarge,
-        TooManyHeaders => ErrorCode::TooManyHeaders,
-        TrailersTooLarge => ErrorCode::TrailersTooLarge,
-        UnknownCoding => ErrorCode::UnsupportedTransferEncoding,
-        Version => ErrorCode::UnsupportedHttpVersion,
-    };
-    ApiError::new(code, error.to_string())
-}

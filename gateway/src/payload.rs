@@ -56,7 +56,7 @@ pub fn event_of<'a>(
     if !data.is_empty() {
         all.push((CONTENT_TYPE, Value::Text(content_type_of(declared, data))));
     }
-    Ok(EventBuf::from_parts(&mut Parser::default(), all, data, bytes_max)?)
+    EventBuf::from_parts(&mut Parser::default(), all, data, bytes_max)
 }
 
 /// Converts text attributes for [`event_of`], and leaves out those that are absent.

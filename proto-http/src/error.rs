@@ -1,5 +1,7 @@
 //! Why a request was refused, and what to answer.
 
+use millrace_protocol::{ApiError, ErrorCode};
+
 use crate::limits::{EXTENSION_BYTES_MAX, HEAD_BYTES_MAX, HEADERS_MAX, TRAILER_BYTES_MAX};
 
 /// Why a request cannot be read. Unless the error is about the body's compression, the start of the
@@ -61,43 +63,28 @@ pub enum Error {
     DecompressedTooLarge { bytes_max: usize },
 }
 
-impl Error {
-    /// The status to answer with.
-    pub fn status(&self) -> u16 {
-        self.status_and_code().0
-    }
-
-    /// A name for programs to match on. Unlike the message, it never changes.
-    pub fn code(&self) -> &'static str {
-        self.status_and_code().1
-    }
-
-    fn status_and_code(&self) -> (u16, &'static str) {
-        match self {
-            Self::RequestLine | Self::Target => (400, "bad_request_line"),
-            Self::Header | Self::RepeatedHost | Self::MissingHost | Self::Host => {
-                (400, "bad_header")
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        use Error::*;
+        let code = match error {
+            RequestLine | Target => ErrorCode::BadRequestLine,
+            Header | RepeatedHost | MissingHost | Host => ErrorCode::BadHeader,
+            ContentLength | ConflictingLengths => ErrorCode::BadContentLength,
+            LengthAndEncoding | EncodingInHttp10 | ChunkedNotLast => ErrorCode::BadTransferEncoding,
+            ChunkSize | ChunkExtension | ChunkTerminator | ExtensionsTooLarge => {
+                ErrorCode::BadChunk
             }
-            Self::ContentLength | Self::ConflictingLengths => (400, "bad_content_length"),
-            Self::LengthAndEncoding | Self::EncodingInHttp10 | Self::ChunkedNotLast => {
-                (400, "bad_transfer_encoding")
-            }
-            Self::ChunkSize
-            | Self::ChunkExtension
-            | Self::ChunkTerminator
-            | Self::ExtensionsTooLarge => (400, "bad_chunk"),
-            Self::Trailer => (400, "bad_trailer"),
-            Self::Decompression => (400, "bad_content_encoding"),
-            Self::BodyTooLarge { .. } | Self::DecompressedTooLarge { .. } => {
-                (413, "body_too_large")
-            }
-            Self::ContentCoding => (415, "unsupported_content_encoding"),
-            Self::Expectation => (417, "unsupported_expectation"),
-            Self::HeadTooLarge => (431, "head_too_large"),
-            Self::TooManyHeaders => (431, "too_many_headers"),
-            Self::TrailersTooLarge => (431, "trailers_too_large"),
-            Self::UnknownCoding => (501, "unsupported_transfer_encoding"),
-            Self::Version => (505, "unsupported_http_version"),
-        }
+            Trailer => ErrorCode::BadTrailer,
+            Decompression => ErrorCode::BadContentEncoding,
+            BodyTooLarge { .. } | DecompressedTooLarge { .. } => ErrorCode::TooLarge,
+            ContentCoding => ErrorCode::UnsupportedContentEncoding,
+            Expectation => ErrorCode::UnsupportedExpectation,
+            HeadTooLarge => ErrorCode::HeadTooLarge,
+            TooManyHeaders => ErrorCode::TooManyHeaders,
+            TrailersTooLarge => ErrorCode::TrailersTooLarge,
+            UnknownCoding => ErrorCode::UnsupportedTransferEncoding,
+            Version => ErrorCode::UnsupportedHttpVersion,
+        };
+        Self::new(code, error.to_string())
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use millrace_proto_http::{Body, Error, Framing};
+use millrace_protocol::{ApiError, ErrorCode};
 
 #[test]
 fn a_body_in_one_run_is_borrowed() {
@@ -28,7 +29,7 @@ fn a_declared_length_reserves_nothing() {
 #[test]
 fn a_length_over_the_limit_is_refused_at_once() {
     let error = Body::new(Framing::Length(11), 10).unwrap_err();
-    assert_eq!((error.status(), error.code()), (413, "body_too_large"));
+    assert_eq!(ApiError::from(error).code, ErrorCode::TooLarge);
     assert_eq!(error.to_string(), "the body is larger than 10 bytes");
 }
 

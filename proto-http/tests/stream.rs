@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use millrace_proto_http::{Body, Error, Head, HeaderSlots, chunked};
+use millrace_protocol::ApiError;
 
 const BODY_BYTES_MAX: usize = 32;
 const CHUNKED: &str = "POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n";
@@ -85,7 +86,7 @@ fn bad_request_lines_are_refused() {
         (b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked", Error::EncodingInHttp10, 400),
     ] {
         assert_reads([line, b"\r\n\r\n"].concat(), &[Err(error)]);
-        assert_eq!(error.status(), status);
+        assert_eq!(ApiError::from(error).status(), status);
     }
 }
 
@@ -115,7 +116,7 @@ fn bad_headers_are_refused() {
         ("Transfer-Encoding: gzip, chunked", Error::UnknownCoding, 501),
     ] {
         assert_reads(format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n"), &[Err(error)]);
-        assert_eq!(error.status(), status);
+        assert_eq!(ApiError::from(error).status(), status);
     }
 }
 

@@ -3,6 +3,5 @@
 #![forbid(unsafe_code)]
 
 mod error;
-mod event_error;
 
 pub use error::{ApiError, ErrorCode};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_core::{
-    ApiError, BackendOffset, Check, ErrorCode, EventBuf, EventError, Name, StoredEvent, TailFrom,
+    ApiError, BackendOffset, Check, ErrorCode, EventBuf, Name, StoredEvent, TailFrom,
 };
 use millrace_wal::Value;
 
@@ -184,12 +184,6 @@ pub enum ErrorKind {
 impl fmt::Display for BackendError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
-    }
-}
-
-impl From<EventError> for BackendError {
-    fn from(error: EventError) -> Self {
-        ApiError::from(error).into()
     }
 }
 

@@ -97,7 +97,7 @@ impl A2aService {
         let (mut parser, mut id) = (Parser::default(), "null");
         let outcome = match parser.parse(&exchange.request.body) {
             Ok(json) => self.dispatch(exchange, json, &mut id).await,
-            Err(error) => Err(RpcError(PARSE_ERROR, error.into())),
+            Err(error) => Err(RpcError(PARSE_ERROR, error)),
         };
         Ok(outcome.unwrap_or_else(|RpcError(code, error)| {
             let status = if error.is_denial() { error.status() } else { 200 };

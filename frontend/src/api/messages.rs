@@ -49,7 +49,7 @@ pub(crate) fn multiplexed_message(
     text: &str,
     event_bytes_max: usize,
 ) -> (Option<i64>, Result<Op, ApiError>) {
-    let fields = parser.parse(text.as_bytes()).map_err(ApiError::from).and_then(Fields::of_object);
+    let fields = parser.parse(text.as_bytes()).and_then(Fields::of_object);
     let id = |fields: &Fields<'_>| fields.json("id").map(|id| id.raw().parse()).transpose();
     match fields.map(|fields| (id(&fields), fields)) {
         Ok((Ok(id), fields)) => (id, op(&fields, id, event_bytes_max)),

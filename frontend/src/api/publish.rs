@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
-use millrace_core::{ApiError, ErrorCode, EventBuf, EventError, Json, Request, is_json};
+use millrace_core::{ApiError, ErrorCode, EventBuf, Json, Request, is_json};
 use millrace_proto_http::Head;
 
 use super::call::{Call, to_action};
@@ -58,22 +58,22 @@ impl Call<'_> {
             .header("content-type")
             .filter(|value| !value.is_empty())
             .map(String::from_utf8_lossy);
-        Ok(EventBuf::from_binary(
+        EventBuf::from_binary(
             self.parser,
             attribute_headers(self.head),
             content_type.as_deref(),
             self.body,
-        )?)
+        )
     }
 
     /// Parses the body as JSON in UTF-8. The content type is looked at only if that fails.
     fn structured<T>(
         &mut self,
-        check: impl Fn(Json<'_>, usize) -> Result<T, EventError>,
+        check: impl Fn(Json<'_>, usize) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let bytes_max = self.config.event_bytes_max();
         let error = match self.parser.parse(self.body) {
-            Ok(json) => return Ok(check(json, bytes_max)?),
+            Ok(json) => return check(json, bytes_max),
             Err(error) => error,
         };
         let content_type = self.head.header("content-type").unwrap_or_default();
@@ -84,7 +84,7 @@ impl Call<'_> {
             return Err(ApiError::new(ErrorCode::UnsupportedMediaType, message));
         }
         let text = decode(&content_type, self.body).ok_or(error)?;
-        Ok(check(self.parser.parse(text.as_bytes())?, bytes_max)?)
+        check(self.parser.parse(text.as_bytes())?, bytes_max)
     }
 
     /// Reads the events of a batch publish, which may also be a single event in either mode.

@@ -14,7 +14,7 @@ use super::{Context, Flow};
 use crate::api::{self, Action, RouteMatch};
 use crate::auth::{self, Proxies};
 use crate::config::Port;
-use crate::response::{ErrorFormat, Response, parse_error};
+use crate::response::{ErrorFormat, Response};
 use crate::transport::Transport;
 
 #[derive(Default)]
@@ -89,7 +89,7 @@ impl RequestReader {
         let head = match Head::parse(input, &mut slots) {
             Ok(Some(head)) => head,
             Ok(None) => return self.await_more(None, cx),
-            Err(error) => return Read::Invalid(Response::of_error(parse_error(error))),
+            Err(error) => return Read::Invalid(Response::of_error(error.into())),
         };
         let head_bytes = &start[..start.len() - input.len()];
         let route = cx.routes.find(cx.config, cx.conn.port, &head);
@@ -107,7 +107,7 @@ impl RequestReader {
                 return Read::Invalid(route.error_format()(body_error(error, limit_name)));
             }
         };
-        match (login.and_then(|()| head.coding().map_err(parse_error)), body) {
+        match (login.and_then(|()| head.coding().map_err(ApiError::from)), body) {
             (Err(error), body) => self.route(route, Err(error), body.as_deref(), cx),
             (Ok(coding), Some(body)) => self.on_body(route, head_bytes, coding, body, cx),
             (Ok(_), None) => {
@@ -265,7 +265,7 @@ fn authenticate(
 
 /// Converts an error in a body, and names the limit if the body is too large.
 fn body_error(error: Error, limit_name: &str) -> ApiError {
-    let mut error = parse_error(error);
+    let mut error = ApiError::from(error);
     if error.code == ErrorCode::TooLarge {
         error.message = format!("{} ({limit_name})", error.message);
     }

@@ -217,7 +217,7 @@ impl Reader {
             (_, Some(data)) => {
                 // Many producers write the structured mode without its header.
                 if has_specversion(data) {
-                    match EventBuf::new(data, self.event_bytes_max).map_err(ApiError::from) {
+                    match EventBuf::new(data, self.event_bytes_max) {
                         Err(error) if error.code != ErrorCode::TooLarge => {}
                         result => return result,
                     }
