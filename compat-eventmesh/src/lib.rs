@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod common;
 mod connectors;
 #[cfg(feature = "grpc")]
 mod grpc;

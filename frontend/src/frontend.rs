@@ -247,7 +247,8 @@ impl<S: Clone> Frontend<S> {
 
     /// Runs the core, which writes answers and events. Returns when the next turn is due.
     pub fn run_core(&mut self, transport: &mut impl Transport<Shared = S>) -> Millis {
-        let mut sink = Sink::new(&mut self.sessions, &mut self.encodings, transport);
+        let mut sink =
+            Sink { sessions: &mut self.sessions, encodings: &mut self.encodings, transport };
         let error_due = sink.send_due_errors().unwrap_or(Millis(u64::MAX));
         self.core.turn(&mut sink).min(error_due).min(self.check_due)
     }
@@ -362,11 +363,8 @@ impl<S: Clone> Frontend<S> {
     fn on_connection_list(&mut self, mut list: ConnectionList, transport: &mut impl Transport) {
         if list.is_complete() {
             let (request_id, response) = list.into_response();
-            return self.sessions.respond(
-                request_id,
-                ResponsePart::Whole(Box::new(response)),
-                transport,
-            );
+            let part = ResponsePart::Whole(Box::new(response));
+            return self.sessions.respond(request_id, part, transport);
         }
         list.fill(self.sessions.slots(), |slot| self.describe(slot, transport));
         self.sessions.shard.pass_on(list, self.sessions.config.shards);

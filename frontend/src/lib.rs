@@ -14,9 +14,16 @@
 //! | `observer` | the [`Observer`]: audit lines, spans and metrics |
 //! | `forward` | the messages to and from the gateway |
 //!
-//! To add a **route**, add a row to a [`RouteTable`], and describe it in `docs/openapi.yaml`. To add a
-//! **protocol**, implement `Session` and name it in `session/any.rs`; one that pushes events in a new
-//! encoding also needs a [`Format`]. To add a **transport**, implement [`Transport`].
+//! To add a **route**, add a row to a [`RouteTable`], and describe it in `docs/openapi.yaml`, which is
+//! where its fields are taken from. A handler that streams from the core returns `Action::Feed` with an
+//! `Upgrade`, as those in `api/traffic.rs` do.
+//!
+//! To add a **protocol**, implement `Session` and name it in `session/any.rs`. Every connection starts
+//! as HTTP, so the protocol also needs a route, an `Upgrade` for its handshake, and an `Action` on
+//! which `session/http.rs` hands the connection over. It may need a [`Format`] for its events, and a
+//! [`Protocol`] under which to be counted.
+//!
+//! To add a **transport**, implement [`Transport`].
 
 #![forbid(unsafe_code)]
 

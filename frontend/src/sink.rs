@@ -11,9 +11,9 @@ use crate::session::{Push, Session, SessionTable};
 use crate::transport::Transport;
 
 pub(crate) struct Sink<'a, T: Transport> {
-    sessions: &'a mut SessionTable,
-    encodings: &'a mut Encodings<T::Shared>,
-    transport: &'a mut T,
+    pub(crate) sessions: &'a mut SessionTable,
+    pub(crate) encodings: &'a mut Encodings<T::Shared>,
+    pub(crate) transport: &'a mut T,
 }
 
 /// The batch of events that is being fanned out, in each format that a reader has needed so far.
@@ -29,15 +29,7 @@ impl<S> Default for Encodings<S> {
     }
 }
 
-impl<'a, T: Transport> Sink<'a, T> {
-    pub(crate) fn new(
-        sessions: &'a mut SessionTable,
-        encodings: &'a mut Encodings<T::Shared>,
-        transport: &'a mut T,
-    ) -> Self {
-        Self { sessions, encodings, transport }
-    }
-
+impl<T: Transport> Sink<'_, T> {
     /// Answers the requests that the front end itself refuses. Returns when the next one is due.
     pub(crate) fn send_due_errors(&mut self) -> Option<Millis> {
         let now = self.sessions.shard.now.steady;
@@ -71,7 +63,7 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
             observer.on_answer(actor, *record, &answer);
         }
         self.sessions.call(request.conn, self.transport, |session, cx| {
-            session.on_reply(request.tag, answer, cx)
+            session.on_answer(request.tag, answer, cx)
         });
     }
 

@@ -51,7 +51,7 @@ pub trait Transport {
         None
     }
 
-    /// Puts a reader's output under the bandwidth caps and, with `is_batched`, into timed batches.
+    /// Applies traffic shaping to a reader: the bandwidth caps and, with `is_batched`, timed batches.
     fn shape(&mut self, _conn: ConnectionId, _is_batched: bool) {}
 
     /// Sends the connection's present batch in this turn, because the client waits for it.

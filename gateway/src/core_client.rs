@@ -164,7 +164,7 @@ impl<'a> DeliveryStream<'a> {
     }
 
     /// Gives the stream its client's present rights.
-    pub fn review(&self, caller: &Caller) {
+    pub fn reauthorize(&self, caller: &Caller) {
         self.core.shard().reauthorize_consumer(self.id, caller);
     }
 }

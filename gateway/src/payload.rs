@@ -3,15 +3,10 @@
 
 use std::time::SystemTime;
 
-use millrace_core::{ApiError, Delivery, EventBuf, Parser, Value, is_json};
+use millrace_core::{ApiError, EventBuf, Parser, Value, is_json};
 
 /// The attribute that holds the type of an event's data.
 pub const CONTENT_TYPE: &str = "datacontenttype";
-/// The most attributes that a message may have. It is twice an event's limit, since some may be
-/// repeated or dropped.
-pub const ATTRIBUTES_MAX: usize = 512;
-/// The `type` of an event that was published over HTTP as a message.
-pub const MESSAGE_TYPE: &str = "eventmesh.message";
 /// The attribute that ties a reply to its request.
 pub const CORRELATION_ID: &str = "emcorrelationid";
 
@@ -64,16 +59,4 @@ pub fn texts<'a>(
     attributes: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
 ) -> impl Iterator<Item = (&'a str, Value<'a>)> {
     attributes.into_iter().filter_map(|(name, text)| Some((name, Value::Text(text?))))
-}
-
-/// Encodes a delivery's event as JSON.
-pub fn json_of(delivery: &Delivery) -> Vec<u8> {
-    let mut json = Vec::new();
-    delivery.write_event(&mut json);
-    json
-}
-
-/// How long an old client's request waits for its reply, given its `ttl`.
-pub fn reply_timeout_ms(ttl: Option<&str>) -> u64 {
-    ttl.and_then(|ttl| ttl.trim().parse().ok()).unwrap_or(10_000).min(60 * 60 * 1000)
 }

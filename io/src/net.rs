@@ -62,7 +62,7 @@ pub struct Net {
     /// The connections whose output in this turn began with shared bytes. They are sent to first.
     fanout_pending: Vec<SocketId>,
     /// The other connections that have output in this turn.
-    reply_pending: Vec<SocketId>,
+    answer_pending: Vec<SocketId>,
     /// The sends that will be submitted in one system call.
     batch: Vec<BatchedSend>,
     readiness: Vec<Readiness>,
@@ -85,7 +85,7 @@ impl Net {
             output: Output::default(),
             scheduler: SendScheduler::new(shaping),
             fanout_pending: Vec::new(),
-            reply_pending: Vec::new(),
+            answer_pending: Vec::new(),
             batch: Vec::new(),
             readiness: Vec::new(),
             maybe_readable: Vec::new(),
@@ -204,7 +204,7 @@ impl Net {
     pub fn write(&mut self, id: SocketId, fill: impl FnOnce(&mut Vec<u8>)) {
         let bytes = self.output.encode(fill);
         let is_first = self.enqueue(id, bytes);
-        self.reply_pending.extend(is_first.then_some(id));
+        self.answer_pending.extend(is_first.then_some(id));
     }
 
     /// Encodes bytes for [`Self::write_shared`]. `fill` appends to the buffer that it is given.
@@ -254,10 +254,10 @@ impl Net {
     }
 
     /// Sends each connection all that this turn wrote to it, in one piece. Fan-out goes first,
-    /// since an event goes stale and the reply to its publisher does not.
+    /// since an event goes stale and the answer to its publisher does not.
     pub fn flush(&mut self) {
         let written = self.output.bytes().len();
-        self.fanout_pending.append(&mut self.reply_pending);
+        self.fanout_pending.append(&mut self.answer_pending);
         for index in 0..self.fanout_pending.len() {
             self.queue_send(self.fanout_pending[index]);
             let joined = self.output.bytes().len() - written;

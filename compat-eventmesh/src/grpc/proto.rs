@@ -8,14 +8,15 @@ use std::time::SystemTime;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millrace_core::{ApiError, ErrorCode, EventBuf, Name, Parser, Parts, Value, is_login, missing};
-use millrace_gateway::payload::{ATTRIBUTES_MAX, CONTENT_TYPE, event_of, random_id, texts};
+use millrace_gateway::payload::{CONTENT_TYPE, event_of, random_id, texts};
 use prost::{Message, Oneof};
 use prost_types::{Any, Timestamp};
 
 use super::java;
+use crate::common::ATTRIBUTES_MAX;
 
 pub(super) const DELIVERY_ID: &str = "emdeliveryid";
-pub(super) const MESSAGE_TYPE: &str = "submessagetype";
+pub(super) const SUB_MESSAGE_TYPE: &str = "submessagetype";
 /// The topic of a pushed event, which may differ from the event's subject.
 const TOPIC: &str = "emtopic";
 /// The attributes that have their own fields. Java's CloudEvents SDK throws if `specversion` is in
@@ -149,7 +150,7 @@ impl CloudEvent {
             return Err(ApiError::parameter("the message has more attributes than an event may"));
         }
         let is_kept =
-            |name: &str| !is_login(name) && ![DELIVERY_ID, MESSAGE_TYPE, TOPIC].contains(&name);
+            |name: &str| !is_login(name) && ![DELIVERY_ID, SUB_MESSAGE_TYPE, TOPIC].contains(&name);
         let typed = self.attributes.iter().filter(|(name, _)| is_kept(name));
         let typed = typed.filter_map(|(name, it)| Some((&**name, it.value.as_ref()?)));
         let typed = Vec::from_iter(typed.map(|(name, typed)| (name, typed, typed.to_text())));

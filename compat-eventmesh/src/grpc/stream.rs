@@ -13,17 +13,18 @@ use millrace_core::{
 };
 use millrace_frontend::Principal;
 use millrace_gateway::DeliveryStream;
-use millrace_gateway::payload::{CORRELATION_ID, json_of};
+use millrace_gateway::payload::CORRELATION_ID;
 use prost::Message;
 use tokio::sync::mpsc::Sender;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tonic::{Status, Streaming};
 
 use super::call::{Call, to_status};
-use super::proto::{CloudEvent, DELIVERY_ID, MESSAGE_TYPE, StatusCode};
+use super::proto::{CloudEvent, DELIVERY_ID, SUB_MESSAGE_TYPE, StatusCode};
 use super::unary::Consumer;
 use super::unread::{PREFIX_BYTES, Unread};
 use super::window::Window;
+use crate::common::json_of;
 use crate::subscribers::{SubscribeRequest, SubscriptionItem};
 
 /// The broker stops reading from a client that leaves this many responses unread.
@@ -249,7 +250,7 @@ impl Stream<'_> {
             let read = self.unread.take_through(|it| it.id == id).into_iter().map(|it| it.id);
             self.ack(read.filter(|other| *other != id).chain([id]).collect());
         }
-        if has(CORRELATION_ID) && (has(MESSAGE_TYPE) || !has(DELIVERY_ID)) {
+        if has(CORRELATION_ID) && (has(SUB_MESSAGE_TYPE) || !has(DELIVERY_ID)) {
             let reply =
                 async { cx.reply(&self.principal, message.to_event(cx.event_bytes_max())?).await };
             match reply.await {
@@ -261,7 +262,7 @@ impl Stream<'_> {
                 }
                 _ => {}
             }
-        } else if has(DELIVERY_ID) || has(MESSAGE_TYPE) {
+        } else if has(DELIVERY_ID) || has(SUB_MESSAGE_TYPE) {
             // The SDK sends this for any event whose listener returns a value. It needs no
             // response.
         } else if has("consumergroup") {
@@ -319,11 +320,9 @@ impl Stream<'_> {
         let has_changed =
             principal.caller != std::mem::replace(&mut self.principal, principal.clone()).caller;
         let Some(member) = &self.member else { return Ok(()) };
-        member
-            .deliveries
-            .iter()
-            .filter(|_| has_changed)
-            .for_each(|it| it.review(&principal.caller));
+        if has_changed {
+            member.deliveries.iter().for_each(|it| it.reauthorize(&principal.caller));
+        }
         // If this fails, the next refresh tries again.
         let _ = self.call.server.subscribers.touch(&principal, &member.client).await;
         Ok(())

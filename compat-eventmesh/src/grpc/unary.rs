@@ -6,13 +6,13 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use millrace_core::{ApiError, ErrorCode, Name, missing};
 use millrace_frontend::Principal;
-use millrace_gateway::payload::reply_timeout_ms;
 use prost::Message;
 use tonic::Status;
 
 use super::Server;
 use super::call::{Call, to_status};
 use super::proto::{Batch, CloudEvent, StatusCode};
+use crate::common::reply_timeout_ms;
 use crate::subscribers::{
     SubscribeRequest, Subscriber, SubscriptionItem, Webhook, webhook_client_id,
 };

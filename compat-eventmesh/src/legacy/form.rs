@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use millrace_core::{ApiError, ErrorCode, EventBuf, Fields, Name, Parser, Parts, missing};
 use millrace_frontend::Response;
 use millrace_gateway::Exchange;
-use millrace_gateway::payload::reply_timeout_ms;
 use serde_json::json;
 
 use super::LegacyService;
 use super::errors::RetCode;
 use super::message::{Message, parse_cloud_event};
+use crate::common::reply_timeout_ms;
 
 const FIELDS_MAX: usize = 256;
 

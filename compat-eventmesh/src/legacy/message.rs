@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use millrace_core::{ApiError, EventBuf, Fields, Json, Name, Parser, is_login, missing};
-use millrace_gateway::payload::{
-    ATTRIBUTES_MAX, CONTENT_TYPE, MESSAGE_TYPE, event_of, random_id, texts,
-};
+use millrace_gateway::payload::{CONTENT_TYPE, event_of, random_id, texts};
+
+use crate::common::{ATTRIBUTES_MAX, MESSAGE_TYPE};
 
 /// The fields that become extension attributes with the same names.
 const EXTENSION_FIELDS: [&str; 6] =

@@ -9,11 +9,12 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::request::Builder;
 use http::{Request, Response};
 use millrace_core::{Delivery, Fields, Parser, Parts};
-use millrace_gateway::payload::{self, MESSAGE_TYPE, content_type_of, json_of, unix_ms};
+use millrace_gateway::payload::{self, content_type_of, unix_ms};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use ring::hmac;
 
 use super::{PushFormat, Webhook};
+use crate::common::{MESSAGE_TYPE, json_of};
 
 /// The ASCII characters that the CloudEvents HTTP binding escapes in a header. All non-ASCII
 /// characters are escaped too.

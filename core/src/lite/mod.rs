@@ -193,7 +193,7 @@ fn wrap(
     bytes_max: usize,
 ) -> Result<EventBuf, ApiError> {
     let attributes = ENVELOPE.iter().chain(attributes).map(|&(name, it)| (name, Value::Text(it)));
-    Ok(EventBuf::from_parts(parser, attributes, data, bytes_max)?)
+    EventBuf::from_parts(parser, attributes, data, bytes_max)
 }
 
 /// What was published to a lite topic.

@@ -59,6 +59,7 @@ pub(crate) enum Action {
         client: Name,
         upgrade: Upgrade,
     },
+    /// Streams the events of a feed or a snapshot, once the core has opened it.
     Feed {
         request: Box<FeedRequest>,
         upgrade: Upgrade,

@@ -27,7 +27,7 @@ pub(super) fn request_reply(fields: &Fields<'_>, event: EventBuf) -> Parsed {
 
 /// Reads the `event` member of a message.
 pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<EventBuf, ApiError> {
-    Ok(EventBuf::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)?)
+    EventBuf::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
 }
 
 pub(super) fn reply(fields: &Fields<'_>, bytes_max: usize) -> Parsed {

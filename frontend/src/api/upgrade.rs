@@ -15,7 +15,7 @@ pub(crate) enum Upgrade {
     },
     WebSocket {
         accept: String,
-        protocol: Option<&'static str>,
+        subprotocol: Option<&'static str>,
     },
     /// A snapshot, which is sent at the socket's pace like a feed, and then ends the connection.
     Document {
@@ -25,18 +25,18 @@ pub(crate) enum Upgrade {
 
 impl Upgrade {
     /// Chooses a WebSocket if the request asks for one, and otherwise server-sent events.
-    pub(super) fn of(head: &Head<'_>, protocol: Option<&'static str>) -> Result<Self, ApiError> {
+    pub(super) fn of(head: &Head<'_>, subprotocol: Option<&'static str>) -> Result<Self, ApiError> {
         if head.has_token("upgrade", "websocket") {
-            Self::websocket(head, protocol)
+            Self::websocket(head, subprotocol)
         } else {
             Ok(Self::Sse { chunked: !head.http10 })
         }
     }
 
-    /// Checks a WebSocket handshake. The subprotocol `protocol` is chosen if the client offers it.
+    /// Checks a WebSocket handshake. `subprotocol` is chosen if the client offers it.
     pub(super) fn websocket(
         head: &Head<'_>,
-        protocol: Option<&'static str>,
+        subprotocol: Option<&'static str>,
     ) -> Result<Self, ApiError> {
         let upgrade_required = |message| ApiError::new(ErrorCode::UpgradeRequired, message);
         let bad = |message| ApiError::new(ErrorCode::InvalidHandshake, message);
@@ -52,8 +52,7 @@ impl Upgrade {
         let accept = head.header("sec-websocket-key").and_then(millrace_proto_ws::accept_key);
         Ok(Self::WebSocket {
             accept: accept.ok_or_else(|| bad("Sec-WebSocket-Key must be 16 bytes in base64"))?,
-            protocol: protocol
-                .filter(|protocol| head.has_token("sec-websocket-protocol", protocol)),
+            subprotocol: subprotocol.filter(|it| head.has_token("sec-websocket-protocol", it)),
         })
     }
 
@@ -95,12 +94,12 @@ impl Upgrade {
                 }
                 response.header("Connection", "close").finish();
             }
-            Self::WebSocket { accept, protocol } => {
+            Self::WebSocket { accept, subprotocol } => {
                 let response =
                     response.header("Upgrade", "websocket").header("Connection", "Upgrade");
                 let mut response = response.header("Sec-WebSocket-Accept", accept);
-                if let Some(protocol) = protocol {
-                    response = response.header("Sec-WebSocket-Protocol", protocol);
+                if let Some(subprotocol) = subprotocol {
+                    response = response.header("Sec-WebSocket-Protocol", subprotocol);
                 }
                 response.finish();
             }

@@ -13,7 +13,7 @@ impl Proxies<'_> {
     pub const HEADER: &'static str = "x-forwarded-for";
 
     /// Whether this is the address of a trusted proxy.
-    pub fn include(self, address: SocketAddr) -> bool {
+    pub(crate) fn include(self, address: SocketAddr) -> bool {
         let address = address.ip().to_canonical();
         self.0.iter().any(|network| network.contains(&address))
     }

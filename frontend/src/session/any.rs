@@ -27,13 +27,13 @@ macro_rules! sessions {
                 match self { $(Self::$variant(it) => it.on_bytes(input, cx, core),)* }
             }
 
-            fn on_reply(
+            fn on_answer(
                 &mut self,
                 tag: u64,
                 answer: Result<Answer, ApiError>,
                 cx: &mut Context<'_, impl Transport>,
             ) {
-                match self { $(Self::$variant(it) => it.on_reply(tag, answer, cx),)* }
+                match self { $(Self::$variant(it) => it.on_answer(tag, answer, cx),)* }
             }
 
             fn on_push(&mut self, push: Push<'_>, cx: &mut Context<'_, impl Transport>) {

@@ -1,7 +1,7 @@
 //! What a session borrows for one call: its connection, the transport, and the shard's shared state.
 //!
-//! Every request from a session to the core starts here, so no protocol can skip the credit, the
-//! checks on a publish, or the audit.
+//! Every request from a session to the core starts here, so each takes credit, and none skips the
+//! checks on a publish or the audit. It is up to the session to ask [`Context::has_credit`] first.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -120,7 +120,7 @@ pub(crate) struct Context<'a, T> {
     pub(super) shard: &'a mut ShardState,
     pub(super) conn: &'a mut Connection,
     pub(super) transport: &'a mut T,
-    /// The session that takes over the connection when this call returns.
+    /// The session that takes over the connection when the present call returns.
     pub(super) next_session: Option<AnySession>,
 }
 

@@ -15,7 +15,6 @@ use super::multiplexed::Multiplexed;
 use super::websocket::{FeedSocket, StreamSocket, WebSocketSession};
 use super::{AnySession, Attachment, Context, Core, Flow, Push, Session};
 use crate::api::{self, Action, AnswerKind, Upgrade};
-use crate::config::Config;
 use crate::connection_list::ConnectionList;
 use crate::forward::ResponsePart;
 use crate::response::Response;
@@ -119,7 +118,7 @@ impl Session for HttpSession {
         (input.len() - rest.len(), flow)
     }
 
-    fn on_reply(
+    fn on_answer(
         &mut self,
         number: u64,
         answer: Result<Answer, ApiError>,
@@ -138,10 +137,7 @@ impl Session for HttpSession {
             }
             (Expected::Feed(feed), Ok(_)) => {
                 let (upgrade, topics) = *feed;
-                self.open_reader(&options, &upgrade, cx, |attachment, config| {
-                    let socket = FeedSocket::new(topics, attachment);
-                    AnySession::FeedSocket(WebSocketSession::new(socket, config))
-                });
+                self.open_reader(&options, &upgrade, Some(topics), cx);
                 if options.is_head {
                     cx.finish();
                 }
@@ -159,9 +155,7 @@ impl Session for HttpSession {
                 self.respond(number, &options, &response, cx)
             }
             ((options, Expected::Response { chunked }), ResponsePart::StreamHead) => {
-                let no_socket =
-                    |_, _: &_| unreachable!("the gateway streams only server-sent events");
-                self.open_reader(&options, &Upgrade::Sse { chunked }, cx, no_socket);
+                self.open_reader(&options, &Upgrade::Sse { chunked }, None, cx);
             }
             _ => unreachable!("a response begins with its head"),
         }
@@ -244,85 +238,84 @@ impl HttpSession {
         match action {
             Action::Respond(response) => self.respond_now(&options, &response, cx),
             Action::Request(request, kind) => {
-                let number = self.responses.reserve(Some((options, Expected::Answer(kind))));
+                let number = self.reserve(options, Expected::Answer(kind));
                 cx.submit(number, body_bytes, request, core);
             }
             Action::RefuseLater(error) => {
-                let number =
-                    self.responses.reserve(Some((options, Expected::Answer(AnswerKind::Plain))));
+                let number = self.reserve(options, Expected::Answer(AnswerKind::Plain));
                 let (request_id, due) =
                     (cx.add_read(number), cx.shard.now.steady.after(ERROR_DELAY_MS));
                 cx.shard.requests.refuse_at(due, request_id, error);
             }
             Action::ListConnections { from, max } => {
-                let number =
-                    self.responses.reserve(Some((options, Expected::Response { chunked: false })));
+                let number = self.reserve(options, Expected::Response { chunked: false });
                 let list = ConnectionList::new(cx.shard.id, cx.add_read(number), from, max);
                 cx.shard.pass_on(list, cx.config.shards);
             }
             Action::Poll { client, max, timeout_ms } => {
                 cx.transport.shape(conn, false);
-                let number =
-                    self.responses.reserve(Some((options, Expected::Answer(AnswerKind::Poll))));
+                let number = self.reserve(options, Expected::Answer(AnswerKind::Poll));
                 let poll =
                     core.poll(cx.add_read(number), conn, cx.caller(), client, max, timeout_ms);
                 self.attachment = Some(Attachment::Consumer(poll));
             }
             Action::PollLite(poll, kind) => {
                 cx.transport.shape(conn, false);
-                let number = self.responses.reserve(Some((options, Expected::Answer(kind))));
+                let number = self.reserve(options, Expected::Answer(kind));
                 let poll = core.poll_lite(cx.add_read(number), conn, cx.caller(), *poll);
                 self.attachment = Some(Attachment::LitePoll(poll));
             }
             Action::Forward { request, is_publish, only_waits, chunked } => {
-                let number =
-                    self.responses.reserve(Some((options, Expected::Response { chunked })));
+                let number = self.reserve(options, Expected::Response { chunked });
                 cx.forward(number, *request, is_publish);
                 self.attachment = Some(Attachment::Forwarded { only_waits });
             }
             Action::Feed { request, upgrade } => {
                 let format = upgrade.format();
                 let expected = Expected::Feed(Box::new((upgrade, request.topics.clone())));
-                let number = self.responses.reserve(Some((options, expected)));
+                let number = self.reserve(options, expected);
                 self.attachment =
                     Some(Attachment::Feed(cx.open_feed(number, 0, format, *request, core)));
             }
             Action::Stream { client, upgrade } => {
                 let stream = core.open_stream(conn, upgrade.format(), cx.caller(), client);
                 self.attachment = Some(Attachment::Consumer(stream));
-                self.open_reader(&options, &upgrade, cx, |attachment, config| {
-                    AnySession::StreamSocket(WebSocketSession::new(
-                        StreamSocket::new(attachment),
-                        config,
-                    ))
-                });
+                self.open_reader(&options, &upgrade, None, cx);
             }
             Action::Multiplex(upgrade) => {
                 let session = WebSocketSession::new(Multiplexed::default(), cx.config);
-                switch_protocols(
-                    &options,
-                    &upgrade,
-                    AnySession::Multiplexed(Box::new(session)),
-                    cx,
-                );
+                let session = AnySession::Multiplexed(Box::new(session));
+                switch_protocols(&options, &upgrade, session, cx);
             }
         }
     }
 
-    /// Turns the connection into a reader of what the exclusive request has opened. `socket` makes the
-    /// session if the reader is a WebSocket.
+    /// Reserves the next response for a request that waits, and returns its number.
+    fn reserve(&mut self, options: ResponseOptions, expected: Expected) -> u64 {
+        self.responses.reserve(Some((options, expected)))
+    }
+
+    /// Turns the connection into a reader of what the exclusive request has opened: a feed on
+    /// `feed_topics`, or else a stream.
     fn open_reader(
         &mut self,
         options: &ResponseOptions,
         upgrade: &Upgrade,
+        feed_topics: Option<Topics>,
         cx: &mut Context<'_, impl Transport>,
-        socket: impl FnOnce(Attachment, &Config) -> AnySession,
     ) {
-        let attachment = self.attachment.take().expect("the request has opened something");
-        let session = match upgrade {
-            Upgrade::WebSocket { .. } => socket(attachment, cx.config),
-            Upgrade::Sse { .. } | Upgrade::Document { .. } => {
-                AnySession::EventStream(EventStreamSession::new(upgrade.format(), attachment))
+        let source = self.attachment.take().expect("the request has opened something");
+        let session = match (upgrade, feed_topics) {
+            (Upgrade::WebSocket { .. }, Some(topics)) => {
+                let socket = FeedSocket { topics, feed: source };
+                AnySession::FeedSocket(WebSocketSession::new(socket, cx.config))
+            }
+            (Upgrade::WebSocket { .. }, None) => {
+                let socket = StreamSocket { stream: source };
+                AnySession::StreamSocket(WebSocketSession::new(socket, cx.config))
+            }
+            (Upgrade::Sse { .. } | Upgrade::Document { .. }, _) => {
+                AnySession::EventStream(EventStreamSession::new(upgrade.format(), source))
             }
         };
         switch_protocols(options, upgrade, session, cx);

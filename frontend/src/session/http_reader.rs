@@ -112,8 +112,8 @@ impl RequestReader {
             (Ok(coding), Some(body)) => self.on_body(route, head_bytes, coding, body, cx),
             (Ok(_), None) => {
                 let body = PartialBody::Arriving(decoder, limit_name, route.error_format());
-                let stopped = self
-                    .await_more(Some(Box::new(Partial { head: head_bytes.to_vec(), body })), cx);
+                let partial = Box::new(Partial { head: head_bytes.to_vec(), body });
+                let stopped = self.await_more(Some(partial), cx);
                 if head.expects_continue { Read::ExpectsContinue } else { stopped }
             }
         }
@@ -140,8 +140,9 @@ impl RequestReader {
             },
             // A connection gets one step of decompression in each turn, so that it takes about as
             // much of a turn as one that sends its body plain. A scheduled one takes its step later.
-            PartialBody::Compressed(unpacker) => {
-                let step = if cx.conn.is_scheduled { None } else { unpacker.step().transpose() };
+            PartialBody::Compressed(decompressor) => {
+                let step =
+                    if cx.conn.is_scheduled { None } else { decompressor.step().transpose() };
                 cx.shard.schedule(cx.conn);
                 let Some(result) = step else {
                     self.partial = Some(partial);
@@ -151,12 +152,10 @@ impl RequestReader {
                 let route = cx.routes.find(cx.config, cx.conn.port, &head);
                 match result {
                     Ok(body) => self.route(route, Ok(()), Some(&body), cx),
-                    Err(error) => self.route(
-                        route,
-                        Err(body_error(error, route.body_bytes_max().1)),
-                        Some(&[]),
-                        cx,
-                    ),
+                    Err(error) => {
+                        let error = body_error(error, route.body_bytes_max().1);
+                        self.route(route, Err(error), Some(&[]), cx)
+                    }
                 }
             }
         }
@@ -187,9 +186,9 @@ impl RequestReader {
             return self.route(route, Ok(()), Some(&body), cx);
         };
         self.pause_timeout();
-        let unpacker = Decompressor::new(coding, body.into_owned(), route.body_bytes_max().0);
+        let decompressor = Decompressor::new(coding, body.into_owned(), route.body_bytes_max().0);
         let partial =
-            Partial { head: head.to_vec(), body: PartialBody::Compressed(Box::new(unpacker)) };
+            Partial { head: head.to_vec(), body: PartialBody::Compressed(Box::new(decompressor)) };
         self.read_body(Box::new(partial), &mut &[][..], cx)
     }
 
@@ -248,12 +247,8 @@ fn authenticate(
         Port::Traffic if !authenticator.has_policy() => Poll::Ready(Ok(())),
         _ if !route.needs_credential() => Poll::Ready(Ok(())),
         Port::Admin => {
-            let operator = auth::operator(
-                cx.config,
-                authenticator.has_policy(),
-                head,
-                route.is_for_monitoring(),
-            );
+            let has_policy = authenticator.has_policy();
+            let operator = auth::operator(cx.config, has_policy, head, route.is_for_monitoring());
             Poll::Ready(operator.map(|caller| login.set_operator(caller)))
         }
         Port::A2a if !authenticator.has_policy() => {

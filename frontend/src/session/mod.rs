@@ -33,6 +33,9 @@ pub(crate) type Core = Shard<Format>;
 pub(crate) trait Session {
     /// Parses input and starts its requests. Returns how many bytes it used, and why it stopped. The
     /// unused bytes come again in the next call. A resumed session may be called with no input.
+    ///
+    /// It must return [`Flow::Blocked`] when the connection has no credit. If its messages carry no
+    /// credential, it must first call [`review_login`], or it would act on rights that have ended.
     fn on_bytes(
         &mut self,
         input: &mut [u8],
@@ -41,7 +44,7 @@ pub(crate) trait Session {
     ) -> (usize, Flow);
 
     /// Writes the core's answer to the request that the session started with `tag`.
-    fn on_reply(
+    fn on_answer(
         &mut self,
         _tag: u64,
         _answer: Result<Answer, ApiError>,
@@ -87,7 +90,7 @@ pub(crate) trait Session {
         false
     }
 
-    /// Whether the session only waits for events, which a client that has closed its half will not read.
+    /// Whether the session only waits for events. If so, it is closed when the client closes its half.
     fn is_waiting(&self) -> bool;
 }
 

@@ -28,7 +28,7 @@ pub(crate) struct Multiplexed {
     subscribing: HashSet<Name>,
     /// The changes that answers have called for. They wait until the core is not running.
     stream_changes: Vec<StreamChange>,
-    /// How many requests of request and reply wait for their reply.
+    /// How many messages with the op `request` wait for their reply.
     awaiting_reply: usize,
     /// The expiry that the client was last warned of.
     warned_of: Option<u64>,
@@ -85,7 +85,7 @@ impl Subprotocol for Multiplexed {
         }
     }
 
-    fn on_reply(
+    fn on_answer(
         &mut self,
         tag: u64,
         answer: Result<Answer, ApiError>,
@@ -194,11 +194,8 @@ impl Multiplexed {
             Request::Subscribe(subscription) => {
                 let client = &subscription.client;
                 if !self.streams.contains_key(client) && !self.subscribing.contains(client) {
-                    check_limit(
-                        self.streams.len() + self.subscribing.len(),
-                        CLIENT_IDS_MAX,
-                        "clientIds",
-                    )?;
+                    let count = self.streams.len() + self.subscribing.len();
+                    check_limit(count, CLIENT_IDS_MAX, "clientIds")?;
                     self.subscribing.insert(client.clone());
                 }
                 // Even a stream that is open may be about to be closed by a pending unsubscribe.
@@ -208,11 +205,8 @@ impl Multiplexed {
                 Some(StreamChange::Close(client.clone()))
             }
             Request::RequestReply { .. } => {
-                check_limit(
-                    self.awaiting_reply,
-                    REQUESTS_WAITING_MAX,
-                    "requests waiting for a reply",
-                )?;
+                let what = "requests waiting for a reply";
+                check_limit(self.awaiting_reply, REQUESTS_WAITING_MAX, what)?;
                 self.awaiting_reply += 1;
                 None
             }

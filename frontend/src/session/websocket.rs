@@ -19,7 +19,7 @@ pub(super) const BINARY_ERROR: &str = "messages must be text, not binary";
 /// Handles frames, pings and the closing handshake, and passes each message on to `P`.
 pub(crate) struct WebSocketSession<P> {
     decoder: Decoder,
-    protocol: P,
+    subprotocol: P,
 }
 
 /// What the messages of a WebSocket mean. The methods that [`Session`] also has mean the same.
@@ -31,7 +31,7 @@ pub(super) trait Subprotocol {
     /// Does the work that came up while the core ran. It is called before any input is read.
     fn on_resume(&mut self, _cx: &mut Context<'_, impl Transport>, _core: &mut Core) {}
 
-    fn on_reply(
+    fn on_answer(
         &mut self,
         _tag: u64,
         _answer: Result<Answer, ApiError>,
@@ -54,10 +54,10 @@ pub(super) trait Subprotocol {
 }
 
 impl<P> WebSocketSession<P> {
-    pub(super) fn new(protocol: P, config: &Config) -> Self {
+    pub(super) fn new(subprotocol: P, config: &Config) -> Self {
         // The limit is well above that for an event, so that one which is too large gets an error that says so.
         let message_bytes_max = 2 * config.event_bytes_max().max(1 << 20);
-        Self { decoder: Decoder::new(Role::Server, message_bytes_max), protocol }
+        Self { decoder: Decoder::new(Role::Server, message_bytes_max), subprotocol }
     }
 }
 
@@ -69,7 +69,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
         core: &mut Core,
     ) -> (usize, Flow) {
         let len = input.len();
-        self.protocol.on_resume(cx, core);
+        self.subprotocol.on_resume(cx, core);
         review_login(self, cx, core);
         let flow = loop {
             if cx.has_session_ended() {
@@ -82,9 +82,9 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
                 Ok(None) => break Flow::NeedsInput,
                 Ok(Some(Message::Text(text))) => {
                     cx.shard.traffic().requests.add(1);
-                    self.protocol.on_text(&text, cx, core);
+                    self.subprotocol.on_text(&text, cx, core);
                 }
-                Ok(Some(Message::Binary(_))) => self.protocol.on_binary(cx),
+                Ok(Some(Message::Binary(_))) => self.subprotocol.on_binary(cx),
                 Ok(Some(Message::Ping(payload))) => cx.write_now(|out| write_pong(out, &payload)),
                 Ok(Some(Message::Pong(_))) => {}
                 Ok(Some(Message::Close { code, .. })) => close(code.unwrap_or(NORMAL), "", cx),
@@ -97,13 +97,13 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
         (len - input.len(), flow)
     }
 
-    fn on_reply(
+    fn on_answer(
         &mut self,
         tag: u64,
         answer: Result<Answer, ApiError>,
         cx: &mut Context<'_, impl Transport>,
     ) {
-        self.protocol.on_reply(tag, answer, cx);
+        self.subprotocol.on_answer(tag, answer, cx);
     }
 
     fn on_push(&mut self, push: Push<'_>, cx: &mut Context<'_, impl Transport>) {
@@ -112,12 +112,12 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
                 let mut is_over = false;
                 cx.write(|out| is_over = format.write_feed_notice(out, notice));
                 if is_over {
-                    self.protocol.on_feed_end(format, cx);
+                    self.subprotocol.on_feed_end(format, cx);
                 }
             }
             // Even `/ws` has no message for the end of a stream, so the socket has to close.
             Push::StreamFailed(error) => close_with_error(error, cx),
-            Push::LoginExpires(unix_ms) => self.protocol.on_login_expires(unix_ms, cx),
+            Push::LoginExpires(unix_ms) => self.subprotocol.on_login_expires(unix_ms, cx),
             Push::Events(..) | Push::Response(..) | Push::Forwarded(_) | Push::Drained => {}
         }
     }
@@ -141,7 +141,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     }
 
     fn attachments(&self) -> Vec<Attachment> {
-        self.protocol.attachments()
+        self.subprotocol.attachments()
     }
 
     fn buffered_bytes(&self) -> usize {
@@ -149,7 +149,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     }
 
     fn is_waiting(&self) -> bool {
-        self.protocol.is_waiting()
+        self.subprotocol.is_waiting()
     }
 }
 
@@ -166,24 +166,14 @@ fn close_with_error(error: &ApiError, cx: &mut Context<'_, impl Transport>) {
 /// `/feed`: the client reads a feed, and each of its messages is published to the feed's topic. A
 /// publish gets no answer, and one that is refused closes the socket.
 pub(crate) struct FeedSocket {
-    topics: Topics,
-    feed: Attachment,
-}
-
-impl FeedSocket {
-    pub(super) fn new(topics: Topics, feed: Attachment) -> Self {
-        Self { topics, feed }
-    }
+    pub(super) topics: Topics,
+    pub(super) feed: Attachment,
 }
 
 impl Subprotocol for FeedSocket {
     fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
-        match api::feed_message(
-            &mut cx.shard.parser,
-            text,
-            &self.topics,
-            cx.config.event_bytes_max(),
-        ) {
+        let bytes_max = cx.config.event_bytes_max();
+        match api::feed_message(&mut cx.shard.parser, text, &self.topics, bytes_max) {
             Ok((request, _)) => cx.submit(0, text.len(), request, core),
             Err(error) => {
                 cx.observe_error(&error, true);
@@ -196,7 +186,7 @@ impl Subprotocol for FeedSocket {
         close(UNSUPPORTED_DATA, BINARY_ERROR, cx);
     }
 
-    fn on_reply(
+    fn on_answer(
         &mut self,
         _: u64,
         answer: Result<Answer, ApiError>,
@@ -214,13 +204,7 @@ impl Subprotocol for FeedSocket {
 
 /// `/events/stream`: the client reads deliveries, and sends acks, nacks and extends, which get no answer.
 pub(crate) struct StreamSocket {
-    stream: Attachment,
-}
-
-impl StreamSocket {
-    pub(super) fn new(stream: Attachment) -> Self {
-        Self { stream }
-    }
+    pub(super) stream: Attachment,
 }
 
 impl Subprotocol for StreamSocket {

@@ -224,7 +224,7 @@ impl Threads {
                 stats: Arc::clone(&state.metrics.gateway),
                 started,
             };
-            gateway.run(GatewayMailboxes::new(channels))
+            gateway.run(GatewayMailboxes(channels))
         })
     }
 

@@ -64,9 +64,7 @@ impl Service for AdapterLoop {
                     *next_milestone = Some((Milestone::Drained, now.after(DRAIN_TIMEOUT_MS)));
                 }
                 Mail::Close => return NextTurn::Stop,
-                _ => {
-                    unreachable!("it has neither logs nor connections")
-                }
+                _ => unreachable!("the adapter has neither logs nor connections"),
             }
         }
         reports.try_iter().for_each(|report| adapter.report(report));

@@ -39,7 +39,7 @@ pub(crate) enum Milestone {
 pub(crate) struct Channels {
     shard: ShardId,
     mailboxes: Arc<[Mailbox<Mail>]>,
-    /// Each of the shard's logs has a thread for each lane.
+    /// Each of the shard's logs has a thread for each `JobQueue`.
     disk_workers: Vec<(LogId, Vec<DiskWorker>)>,
     has_waiting_jobs: bool,
     /// The mail that a full queue did not take.
@@ -60,10 +60,10 @@ impl Channels {
         syncs: &Arc<[Histogram]>,
         milestones: mpsc::Sender<anyhow::Result<Milestone>>,
     ) -> io::Result<Self> {
-        let disk_worker = |log: LogId, lane: JobQueue| {
+        let disk_worker = |log: LogId, queue: JobQueue| {
             let (name, mailboxes) =
-                (format!("{lane:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
-            let syncs = (lane == JobQueue::Sync).then(|| Arc::clone(syncs));
+                (format!("{queue:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
+            let syncs = (queue == JobQueue::Sync).then(|| Arc::clone(syncs));
             let work = move |job: Job| {
                 let (began, done) = (Instant::now(), job.run());
                 syncs.iter().for_each(|syncs| syncs[usize::from(log.0)].observe(began.elapsed()));
@@ -79,7 +79,7 @@ impl Channels {
                 log,
                 JobQueue::ALL
                     .into_iter()
-                    .map(|lane| disk_worker(log, lane))
+                    .map(|queue| disk_worker(log, queue))
                     .collect::<io::Result<_>>()?,
             ))
         };

@@ -9,13 +9,7 @@ use millrace_gateway::{Input, Mailboxes};
 
 use super::channels::{Channels, Mail, Milestone};
 
-pub(crate) struct GatewayMailboxes(Channels);
-
-impl GatewayMailboxes {
-    pub(crate) fn new(channels: Channels) -> Self {
-        Self(channels)
-    }
-}
+pub(crate) struct GatewayMailboxes(pub(crate) Channels);
 
 impl Mailboxes for GatewayMailboxes {
     fn waker(&self) -> io::Result<OwnedFd> {

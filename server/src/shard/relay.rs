@@ -42,9 +42,7 @@ impl Service for RelayLoop {
                 // requests to it.
                 Mail::Drain => channels.reach(Milestone::Drained),
                 Mail::Close => return NextTurn::Stop,
-                _ => {
-                    unreachable!("it has neither logs nor connections")
-                }
+                _ => unreachable!("the relay has neither logs nor connections"),
             }
         }
         inputs.try_iter().for_each(|input| relay.handle(input));

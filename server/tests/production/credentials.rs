@@ -14,7 +14,7 @@ const ROUTE_TABLES: [&str; 6] = [
     include_str!("../../../compat-eventmesh/src/connectors/mod.rs"),
 ];
 
-/// The port, method and path of each row of the broker's own table.
+/// The port, method and path of each route, read from the source so that none can be forgotten.
 fn routes() -> Vec<(&'static str, &'static str, String)> {
     let rows = ROUTE_TABLES.into_iter().flat_map(str::lines).map(str::trim);
     let rows = rows.filter_map(|line| Some(line.strip_prefix("routes.add")?.split_once('(')?.1));
@@ -90,14 +90,14 @@ fn a_jwt_cannot_name_a_user_who_has_a_credential_unless_the_file_says_so() {
     let settings = ["eventmesh.a2a.enabled=true", "eventmesh.a2a.port=0", "eventmesh.a2a.token=t"];
     let launcher = with_access(plain(), &tables("tenant = 'acme'"));
     let mut broker = settings.into_iter().fold(launcher, Launcher::set).start();
-    let [plain, own, other, gateway] = [
+    let [plain, own, other, a2a] = [
         json!({"sub": "ops"}),
         json!({"sub": "ops", "tenant": "acme"}),
         json!({"sub": "ops", "tenant": "other"}),
         json!({"sub": "a2a"}),
     ]
     .map(|claims| broker.with_token(&jwt(claims)));
-    for client in [&plain, &own, &other, &gateway] {
+    for client in [&plain, &own, &other, &a2a] {
         try_publish(client, "fx", &event(1)).refused(401, "unauthorized", "jwt = true");
     }
 

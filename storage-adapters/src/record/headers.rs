@@ -35,7 +35,7 @@ pub(super) fn attach(
     let mut extensions = list(event, headers);
     let list_len = extensions.len();
     extensions.extend(copies(event, headers));
-    Ok(with(&extensions).or_else(|_| with(&extensions[..list_len]))?)
+    with(&extensions).or_else(|_| with(&extensions[..list_len]))
 }
 
 /// Encodes the headers as a query string, split over `emheaders`, `emheaders2` and so on, since an

@@ -142,7 +142,7 @@ impl Reader {
     }
 
     fn decode_structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {
-        Ok(EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)?)
+        EventBuf::new(self.parser.parse(json)?, self.event_bytes_max)
     }
 
     /// Reads the binary mode. If several headers name one attribute the last wins, and
