@@ -118,12 +118,12 @@ impl BoundPlan {
         started: Instant,
     ) -> Arc<Instance> {
         let Self { plan: Plan { etcd, status, .. }, config, listener, references } = self;
-        let host = ClusterHost { state: Arc::clone(state), references, inputs, wake, started };
-        Instance::start(config, listener, Arc::new(etcd), Box::new(host), status)
+        let broker = BrokerHandle { state: Arc::clone(state), references, inputs, wake, started };
+        Instance::start(config, listener, Arc::new(etcd), Box::new(broker), status)
     }
 }
 
-struct ClusterHost<Wake> {
+struct BrokerHandle<Wake> {
     state: Arc<ServerState>,
     references: References,
     inputs: mpsc::Sender<Input>,
@@ -131,7 +131,7 @@ struct ClusterHost<Wake> {
     started: Instant,
 }
 
-impl<Wake: Fn() + Send + Sync> LocalBroker for ClusterHost<Wake> {
+impl<Wake: Fn() + Send + Sync> LocalBroker for BrokerHandle<Wake> {
     fn send_to_relay(&self, input: Input) {
         // The send fails only once the relay has ended.
         let _ = self.inputs.send(input);

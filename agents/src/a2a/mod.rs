@@ -65,7 +65,7 @@ impl Service for A2aService {
             return this;
         }
         let weak = Rc::downgrade(&this);
-        this.tasks.observe(move |key| {
+        this.tasks.on_change(move |key| {
             if let Some(this) = weak.upgrade() {
                 this.on_task_changed(key);
             }

@@ -60,10 +60,10 @@ impl Tasks {
         }
     }
 
-    /// Calls `observer` with the key of each task or result that changes.
-    pub(super) fn observe(&self, observer: impl Fn(&str) + Clone + 'static) {
-        self.tasks.observe(observer.clone());
-        self.results.observe(observer);
+    /// Calls `listener` with the key of each task or result that changes.
+    pub(super) fn on_change(&self, listener: impl Fn(&str) + Clone + 'static) {
+        self.tasks.on_change(listener.clone());
+        self.results.on_change(listener);
     }
 
     /// Catches up with what other instances have stored.

@@ -31,10 +31,10 @@ pub struct Table<T> {
     rows_max: usize,
     rows: RefCell<BTreeMap<String, Row<T>>>,
     bytes: Cell<usize>,
-    observer: OnceCell<Observer>,
+    listener: OnceCell<ChangeListener>,
 }
 
-type Observer = Box<dyn Fn(&str)>;
+type ChangeListener = Box<dyn Fn(&str)>;
 
 struct Row<T> {
     value: Rc<T>,
@@ -46,16 +46,16 @@ struct Row<T> {
 impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
     /// Creates a table. `name` is stored, and errors use it for the rows.
     pub fn new(registry: &Rc<Registry>, name: &'static str, rows_max: usize) -> Rc<Self> {
-        let (rows, bytes, observer) = Default::default();
+        let (rows, bytes, listener) = Default::default();
         let table =
-            Rc::new(Self { registry: Rc::clone(registry), name, rows_max, rows, bytes, observer });
+            Rc::new(Self { registry: Rc::clone(registry), name, rows_max, rows, bytes, listener });
         registry.tables.borrow_mut().insert(name, Rc::downgrade(&table) as _);
         table
     }
 
-    /// Has `observer` called with the key of each row that changes.
-    pub fn observe(&self, observer: impl Fn(&str) + 'static) {
-        assert!(self.observer.set(Box::new(observer)).is_ok(), "a table has one observer");
+    /// Has `listener` called with the key of each row that changes.
+    pub fn on_change(&self, listener: impl Fn(&str) + 'static) {
+        assert!(self.listener.set(Box::new(listener)).is_ok(), "a table has one listener");
     }
 
     /// The registry that the table is in.
@@ -197,7 +197,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
             );
         }
         drop(rows);
-        self.observer.get().into_iter().for_each(|observer| observer(&key));
+        self.listener.get().into_iter().for_each(|listener| listener(&key));
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use millrace_frontend::{Protocol, Trail};
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use crate::metrics::Metrics;
 use crate::state::ServerState;
@@ -44,19 +44,15 @@ fn caches(metrics: &Metrics) -> (Named, Named) {
 }
 
 /// Returns the gauges, and the growth of the totals since `earlier`, which it updates.
-fn since(earlier: &mut Named, (mut metrics, totals): (Named, Named)) -> Named {
+fn since(earlier: &mut Named, (mut gauges, totals): (Named, Named)) -> Named {
     let before = std::mem::replace(earlier, totals.clone()).into_iter().map(|(_, total)| total);
     let pairs = totals.into_iter().zip(before.chain(std::iter::repeat(0)));
-    metrics.extend(pairs.map(|((name, total), before)| (name, total.saturating_sub(before))));
-    metrics
+    gauges.extend(pairs.map(|((name, total), before)| (name, total.saturating_sub(before))));
+    gauges
 }
 
-fn object(metrics: &Named) -> Value {
-    metrics
-        .iter()
-        .map(|&(name, value)| (name.to_owned(), json!(value)))
-        .collect::<Map<_, _>>()
-        .into()
+fn object(values: &Named) -> Value {
+    values.iter().copied().collect()
 }
 
 pub(crate) fn report_periodically(state: Arc<ServerState>) -> io::Result<()> {

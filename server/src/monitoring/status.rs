@@ -21,8 +21,8 @@ pub(crate) fn health(state: &ServerState) -> Response {
         let lag = stats.lag.get() + metrics.core_sum(|stats| &stats.forward_lag);
         let mut backend =
             json!({"type": kind.name(), "status": word(stats.up.get() == 1), "lag": lag});
-        if let Some(fault) = metrics.backend.error() {
-            backend["error"] = fault.message.into();
+        if let Some(error) = metrics.backend.error() {
+            backend["error"] = error.message.into();
         }
         body += &format!(r#","backend":{backend}"#);
     }

@@ -41,28 +41,14 @@ impl Drop for ConnectionGuard {
 }
 
 pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(ListenerKind, TcpListener)>> {
+    use ListenerKind::{Grpc, Http};
     let gateway = &settings.gateway;
     let ports = [
-        (
-            "traffic",
-            "eventmesh.http.port",
-            ListenerKind::Http(Port::Traffic),
-            Some(settings.http_port),
-        ),
-        (
-            "admin",
-            "eventmesh.admin.port",
-            ListenerKind::Http(Port::Admin),
-            Some(settings.admin_port),
-        ),
-        ("websocket", "eventmesh.ws.port", ListenerKind::Http(Port::Traffic), settings.ws_port),
-        (
-            "a2a",
-            "eventmesh.a2a.port",
-            ListenerKind::Http(Port::A2a),
-            gateway.has_a2a.then_some(gateway.a2a_port),
-        ),
-        ("grpc", "eventmesh.grpc.port", ListenerKind::Grpc, gateway.grpc_port),
+        ("traffic", "eventmesh.http.port", Http(Port::Traffic), Some(settings.http_port)),
+        ("admin", "eventmesh.admin.port", Http(Port::Admin), Some(settings.admin_port)),
+        ("websocket", "eventmesh.ws.port", Http(Port::Traffic), settings.ws_port),
+        ("a2a", "eventmesh.a2a.port", Http(Port::A2a), gateway.has_a2a.then_some(gateway.a2a_port)),
+        ("grpc", "eventmesh.grpc.port", Grpc, gateway.grpc_port),
     ];
     let mut listeners = Vec::new();
     for (name, key, kind, number) in ports {
@@ -87,8 +73,8 @@ pub(super) fn spawn(
     let for_backend =
         state.settings.backend().map_or(0, |_| BACKEND_DESCRIPTORS.min(descriptors as usize / 4));
     let calls_out = !state.settings.gateway.webhook_allow.is_empty();
-    let client_config = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
-    let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + client_config;
+    let for_outbound = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
+    let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + for_outbound;
     let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
     let wanted_max = state.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
     let limit = if wanted_max < connections_max {

@@ -108,18 +108,12 @@ fn serve(
         placement = placement.with_tasks(settings.message_size_max);
     }
     let (audit, _audit_guard) = Audit::start(&settings)?;
+    let metrics =
+        Metrics::new(cores.shards.into_iter(), broker.config.logs, logging.dropped_lines());
+    let frontend_config = configs::frontend(&settings, &broker, shards, cluster_status.clone());
     let state = Arc::new(ServerState {
-        metrics: Metrics::new(
-            cores.shards.into_iter(),
-            broker.config.logs,
-            logging.dropped_lines(),
-        ),
-        frontend_config: Arc::new(configs::frontend(
-            &settings,
-            &broker,
-            shards,
-            cluster_status.clone(),
-        )),
+        metrics,
+        frontend_config: Arc::new(frontend_config),
         security: SharedSecurity::start(security, &broker)?,
         connections: AtomicUsize::new(0),
         settings,

@@ -7,10 +7,10 @@ use std::{io, iter, thread};
 use anyhow::{Context, ensure};
 use millrace_cluster::Instance;
 use millrace_core::relay::Relay;
-use millrace_core::{Placement, Shard, ShardId, Stats, Store};
+use millrace_core::{Placement, Shard, ShardId, Store};
 use millrace_frontend::RouteTable;
 use millrace_gateway::{Gateway, Services};
-use millrace_io::{Driver, LoopConfig, Mailbox, Shaping};
+use millrace_io::{Driver, LoopConfig, Mailbox, Service, Shaping};
 use millrace_storage_adapters::Adapter;
 
 use crate::backend::Connect;
@@ -76,18 +76,14 @@ impl Threads {
             instance: None,
         };
         let settings = &threads.state.settings;
-        let style = LoopConfig { driver, spin: settings.spin, shaping: configs::shaping(settings) };
+        let config =
+            LoopConfig { driver, spin: settings.spin, shaping: configs::shaping(settings) };
         for (id, helper_cores) in (0..).map(ShardId).zip(helper_cores) {
             let own = stores
                 .extract_if(.., |store| threads.placement.shard_of(store.id()) == id)
                 .collect();
-            threads.start_shard(
-                id,
-                own,
-                Arc::clone(&routes),
-                helper_cores.clone(),
-                style.clone(),
-            )?;
+            let (routes, cores) = (Arc::clone(&routes), helper_cores.clone());
+            threads.start_shard(id, own, routes, cores, config.clone())?;
         }
         if let Some((id, connect)) = threads.placement.adapter().zip(backend) {
             threads.start_adapter(id, connect, adapter_cores.clone())?;
@@ -110,7 +106,7 @@ impl Threads {
         stores: Vec<Store>,
         routes: Arc<RouteTable>,
         helper_cores: Vec<usize>,
-        style: LoopConfig,
+        config: LoopConfig,
     ) -> anyhow::Result<()> {
         let (index, reached) = (usize::from(id.0), self.reached.clone());
         let (state, placement, seed) =
@@ -123,18 +119,13 @@ impl Threads {
             })?;
             let logs = stores.iter().map(Store::id);
             let channels = Channels::new(id, &mailboxes, logs, &state.metrics.syncs, reached)?;
-            let core = state.metrics.shards[index].cpu;
-            millrace_io::pin_to_cores(&[core])
-                .with_context(|| format!("cannot run on core {core} of millrace.cores"))?;
+            let cpu = state.metrics.shards[index].cpu;
+            millrace_io::pin_to_cores(&[cpu])
+                .with_context(|| format!("cannot run on core {cpu} of millrace.cores"))?;
             let stats = Arc::clone(&state.metrics.shards[index].core);
-            let mut shard = ShardLoop::new(
-                Shard::new(id, placement, stores, stats, seed),
-                channels,
-                state,
-                routes,
-                started,
-            );
-            let result = millrace_io::run(style, mailboxes[index].waker(), &mut shard);
+            let core = Shard::new(id, placement, stores, stats, seed);
+            let mut shard = ShardLoop::new(core, channels, state, routes, started);
+            let result = millrace_io::run(config, mailboxes[index].waker(), &mut shard);
             // The process is about to end, which frees it all far sooner than dropping would.
             std::mem::forget(shard);
             result.with_context(|| format!("cannot start {driver} for shard {index}"))
@@ -147,25 +138,14 @@ impl Threads {
         connect: Connect,
         cores: Vec<usize>,
     ) -> anyhow::Result<()> {
-        let channels = self.channels_without_logs(id)?;
-        let core = Shard::new(
-            id,
-            Arc::clone(&self.placement),
-            Vec::new(),
-            Arc::<Stats>::default(),
-            random::bytes()?,
-        );
-        let (tuning, status) =
-            (configs::adapter(&self.state.settings), Arc::clone(&self.state.metrics.backend));
-        let (mailboxes, driver, started) = (Arc::clone(&self.mailboxes), self.driver, self.started);
-        self.spawn("adapter".into(), move || {
-            pin_beside_adapter(&cores)?;
+        let (placement, started) = (Arc::clone(&self.placement), self.started);
+        let core = Shard::new(id, placement, Vec::new(), Arc::default(), random::bytes()?);
+        let config = configs::adapter(&self.state.settings);
+        let status = Arc::clone(&self.state.metrics.backend);
+        self.spawn_loop("adapter", id, cores, move |channels| {
             let (reporter, reports) = AdapterLoop::reporter(&channels);
-            let adapter = Adapter::new(core, connect(reporter)?, tuning, status);
-            let mut adapter = AdapterLoop::new(adapter, channels, reports, started);
-            let style = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
-            millrace_io::run(style, mailboxes[usize::from(id.0)].waker(), &mut adapter)
-                .with_context(|| format!("cannot start {driver} for the adapter"))
+            let adapter = Adapter::new(core, connect(reporter)?, config, status);
+            Ok(AdapterLoop::new(adapter, channels, reports, started))
         })
     }
 
@@ -176,24 +156,15 @@ impl Threads {
         plan: BoundPlan,
         cores: Vec<usize>,
     ) -> anyhow::Result<Option<Arc<Instance>>> {
-        let (state, mailboxes, driver, started) =
-            (Arc::clone(&self.state), Arc::clone(&self.mailboxes), self.driver, self.started);
-        let channels = self.channels_without_logs(id)?;
+        let (state, started) = (Arc::clone(&self.state), self.started);
         let relay =
             Relay::new(Arc::clone(&self.placement), Arc::clone(&state.broker), random::bytes()?);
         let (joined, instance) = mpsc::channel();
-        self.spawn("relay".into(), move || {
-            pin_beside_adapter(&cores)?;
-            let (post, inputs) = mpsc::channel();
-            let instance = plan.join(&state, post, channels.waker_fn(), started);
+        self.spawn_loop("relay", id, cores, move |channels| {
+            let (sender, inputs) = mpsc::channel();
+            let instance = plan.join(&state, sender, channels.waker_fn(), started);
             joined.send(Arc::clone(&instance)).ok();
-            let style = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
-            millrace_io::run(
-                style,
-                mailboxes[usize::from(id.0)].waker(),
-                &mut RelayLoop::new(relay, channels, inputs, instance),
-            )
-            .with_context(|| format!("cannot start {driver} for the relay"))
+            Ok(RelayLoop::new(relay, channels, inputs, instance))
         })?;
         Ok(instance.recv().ok())
     }
@@ -225,6 +196,24 @@ impl Threads {
                 started,
             };
             gateway.run(GatewayMailboxes(channels))
+        })
+    }
+
+    /// Starts a thread without logs or sockets, which runs the loop that `create` makes.
+    fn spawn_loop<S: Service>(
+        &self,
+        name: &'static str,
+        id: ShardId,
+        cores: Vec<usize>,
+        create: impl FnOnce(Channels) -> anyhow::Result<S> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let channels = self.channels_without_logs(id)?;
+        let (mailboxes, driver) = (Arc::clone(&self.mailboxes), self.driver);
+        self.spawn(name.into(), move || {
+            pin_beside_adapter(&cores)?;
+            let config = LoopConfig { driver, spin: Duration::ZERO, shaping: Shaping::default() };
+            millrace_io::run(config, mailboxes[usize::from(id.0)].waker(), &mut create(channels)?)
+                .with_context(|| format!("cannot start {driver} for the {name}"))
         })
     }
 

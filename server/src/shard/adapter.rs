@@ -76,11 +76,11 @@ impl Service for AdapterLoop {
         {
             channels.reach(milestone);
         }
-        if let Some(fault) = adapter.has_given_up()
+        if let Some(error) = adapter.has_given_up()
             && !std::mem::replace(&mut self.has_given_up, true)
         {
             channels.give_up(anyhow!(
-                "the backend stayed away for millrace.adapter.retry.count attempts: {fault}"
+                "the backend stayed away for millrace.adapter.retry.count attempts: {error}"
             ));
         }
         match due.min(now.after(if all_passed_on { IDLE_MS } else { 1 })) {

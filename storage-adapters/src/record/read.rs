@@ -189,12 +189,7 @@ impl Reader {
             && !is_container(data)
             && !attributes.clone().any(|(name, _)| name.eq_ignore_ascii_case("datacontenttype"));
         if !is_altered {
-            return Ok(EventBuf::from_parts(
-                &mut self.parser,
-                attributes,
-                data,
-                self.event_bytes_max,
-            )?);
+            return EventBuf::from_parts(&mut self.parser, attributes, data, self.event_bytes_max);
         }
         let head = EventBuf::from_parts(&mut self.parser, attributes, &[], self.event_bytes_max)?;
         let mut json = head.json().strip_suffix('}').unwrap_or_default().to_owned();
