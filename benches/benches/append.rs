@@ -56,7 +56,7 @@ impl Fixture {
                 text: &self.json,
                 attributes: &self.attributes,
                 json_len: EVENT_BYTES as u32,
-                letter: None,
+                dead_letter: None,
             };
             self.log.reserve(self.event_bytes_max()).unwrap();
             self.log.append_event(&event, false);

@@ -7,7 +7,7 @@ use millrace_wal::SizeBudget;
 
 use crate::access::Tenants;
 use crate::budget::Budget;
-use crate::{BATCH_EVENTS_MAX, Config, Millis, Tenant};
+use crate::{BATCH_EVENTS_MAX, Config, Millis, Name, Tenant};
 
 /// The configuration, and the few budgets that hold across shards.
 #[derive(Debug)]
@@ -72,7 +72,7 @@ impl Broker {
         self.topics() + self.patterns.load(Ordering::Relaxed) < self.config.topics_max
     }
 
-    pub(crate) fn count_topic(&self, name: &crate::Name) {
+    pub(crate) fn count_topic(&self, name: &Name) {
         let count = if name.is_pattern() { &self.patterns } else { &self.topics };
         count.fetch_add(1, Ordering::Relaxed);
     }

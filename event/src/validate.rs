@@ -66,10 +66,8 @@ impl<'a> Checker<'a> {
     pub(crate) fn check(&mut self, member: &Member<'a>) -> Result<bool, ApiError> {
         let name = &*member.name;
         if name.len() > Attribute::NAME_BYTES_MAX {
-            return Err(invalid(format!(
-                "an attribute's name may have {} bytes",
-                Attribute::NAME_BYTES_MAX
-            )));
+            let max = Attribute::NAME_BYTES_MAX;
+            return Err(invalid(format!("an attribute's name may have {max} bytes")));
         }
         if self.names.contains(&member.name) || !self.add_name(member)? {
             return Err(invalid(format!("{name} is given twice")));

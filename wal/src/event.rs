@@ -30,7 +30,7 @@ pub struct Event<'a> {
     pub json_len: u32,
     /// Set if the event is a dead letter.
     #[rkyv(with = Niche)]
-    pub letter: Option<Box<DeadLetter>>,
+    pub dead_letter: Option<Box<DeadLetter>>,
 }
 
 impl Event<'_> {
@@ -99,12 +99,10 @@ impl ArchivedEvent<'_> {
     }
 
     /// Where the event came from, if it is a dead letter.
-    pub fn letter(&self) -> Option<DeadLetter> {
-        self.letter.as_ref().map(|letter| DeadLetter {
-            group: letter.group.into(),
-            offset: letter.offset.into(),
-            original_len: letter.original_len.into(),
-        })
+    pub fn dead_letter(&self) -> Option<DeadLetter> {
+        let stored = self.dead_letter.as_ref()?;
+        let (group, offset) = (stored.group.into(), stored.offset.into());
+        Some(DeadLetter { group, offset, original_len: stored.original_len.into() })
     }
 
     pub(crate) fn table(&self) -> impl Iterator<Item = Attribute> {

@@ -187,7 +187,8 @@ pub fn fuzz(input: &[u8]) -> bool {
         let content = Frame::verify(bytes).and_then(Frame::content);
         if let Ok(Content::Event(event)) = content {
             let attributes = ["id", "subject"].map(|name| event.attribute(name));
-            std::hint::black_box((event.json(), event.letter(), event.bytes_through(), attributes));
+            let fields = (event.json(), event.dead_letter(), event.bytes_through());
+            std::hint::black_box((fields, attributes));
         }
         found |= content.is_ok();
     }

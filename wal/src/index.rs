@@ -12,7 +12,7 @@ use rkyv::util::AlignedVec;
 use rkyv::{Archive, Serialize};
 
 use crate::disk::Mapping;
-use crate::frame::{Content, Frame, Header};
+use crate::frame::{Content, Frame, FrameError, Header};
 use crate::record::{self, kind};
 use crate::segment::Segment;
 use crate::{Corruption, Offset};
@@ -70,8 +70,7 @@ impl OpenIndex {
     fn scan(segment: &Segment) -> Result<Self, Corruption> {
         let (mut index, mut at) = (Self::default(), 0);
         while at < segment.len() {
-            let corruption =
-                |error: crate::frame::FrameError| segment.corruption(at, error.problem());
+            let corruption = |error: FrameError| segment.corruption(at, error.problem());
             let frame = segment.frame(at).map_err(corruption)?;
             if let Content::Event(event) = frame.content().map_err(corruption)? {
                 index.add(event.topic(), event.offset().0, at, frame.bytes().len());
@@ -89,9 +88,7 @@ impl OpenIndex {
             for OpenRun { first, frame_starts, bytes } in runs {
                 let (start, count) = (table.frame_starts.len() as u32, frame_starts.len() as u32);
                 table.runs.push(TableRun { first, topic: topic.to_string(), start, count, bytes });
-                table
-                    .frame_starts
-                    .extend(frame_starts.iter().map(|frame_start| frame_start.to_native()));
+                table.frame_starts.extend(frame_starts.iter().map(|at| at.to_native()));
             }
         }
         table

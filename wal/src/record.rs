@@ -9,6 +9,8 @@ use rkyv::rancor::Failure;
 use rkyv::util::AlignedVec;
 use rkyv::{Archive, Deserialize, Serialize};
 
+use crate::frame;
+
 /// What is known of a topic beyond its events. Every field only ever grows.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Topic {
@@ -95,7 +97,7 @@ pub struct GroupRemoved {
     pub group: u64,
 }
 
-/// How far a group has come: everything below `next` is settled, except `unsettled`.
+/// A group's progress: everything below `next` is settled, except `unsettled`.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Progress {
     /// The group's id.
@@ -111,9 +113,7 @@ pub struct Progress {
 impl Progress {
     /// An upper bound on what a record with so many unsettled events takes in the log.
     pub const fn stored_bytes_max(unsettled: usize) -> usize {
-        crate::frame::bytes_for(
-            size_of::<ArchivedProgress>() + unsettled * size_of::<ArchivedUnsettled>(),
-        )
+        frame::bytes_for(size_of::<ArchivedProgress>() + unsettled * size_of::<ArchivedUnsettled>())
     }
 }
 
@@ -123,7 +123,7 @@ pub struct Unsettled {
     /// The lowest offset.
     pub first: u64,
     /// For a replayed event, the offset of its dead letter; otherwise zero.
-    pub letter: u64,
+    pub dead_letter: u64,
     /// The number of events.
     pub count: u32,
     /// How often each was delivered.
@@ -207,10 +207,9 @@ pub struct MirrorPosition {
 impl MirrorPosition {
     /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
-        let parts = self.topic.len()
-            + crate::frame::ALIGN
-            + self.next.len() * size_of::<ArchivedNextOffset>();
-        crate::frame::bytes_for(size_of::<ArchivedMirrorPosition>() + parts)
+        let parts =
+            self.topic.len() + frame::ALIGN + self.next.len() * size_of::<ArchivedNextOffset>();
+        frame::bytes_for(size_of::<ArchivedMirrorPosition>() + parts)
     }
 }
 
@@ -239,8 +238,8 @@ impl MirrorChecks {
     /// An upper bound on the record's size in the log.
     pub fn stored_bytes_max(&self) -> usize {
         let parts =
-            self.topic.len() + crate::frame::ALIGN + self.checks.len() * size_of::<ArchivedCheck>();
-        crate::frame::bytes_for(size_of::<ArchivedMirrorChecks>() + parts)
+            self.topic.len() + frame::ALIGN + self.checks.len() * size_of::<ArchivedCheck>();
+        frame::bytes_for(size_of::<ArchivedMirrorChecks>() + parts)
     }
 }
 

@@ -74,21 +74,16 @@ pub(crate) fn recover(
 
     // Newest first, so that a crash here leaves no gap in the numbers.
     newer.iter().rev().try_for_each(|id| remove(id.name()))?;
-    for file in log
-        .files
-        .iter()
-        .filter(|file| file.id.segment >= stamp.segment().max(log.first_uncompacted))
-    {
+    let first_unsynced = stamp.segment().max(log.first_uncompacted);
+    for file in log.files.iter().filter(|file| file.id.segment >= first_unsynced) {
         let from = stamp.max(file.position(0)).at().min(file.len());
         disk.rewrite_and_truncate(&file.name, from..file.len())
             .map_err(OpenError::io(&**disk, &file.name))?;
     }
     // Only now is the `Layout` record that drops these files sure to be on disk.
     older.iter().try_for_each(|id| remove(id.name()))?;
-    FileId::parse_all(&names, "idx")
-        .into_iter()
-        .filter(is_orphan)
-        .try_for_each(|id| remove(id.index_name()))?;
+    let mut orphan_indexes = FileId::parse_all(&names, "idx").into_iter().filter(is_orphan);
+    orphan_indexes.try_for_each(|id| remove(id.index_name()))?;
     Ok(log)
 }
 

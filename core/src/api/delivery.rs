@@ -37,7 +37,7 @@ impl fmt::Display for DeliveryId {
         f.write_str("d")?;
         self.instance_id.iter().try_for_each(|instance_id| instance_id.fmt(f))?;
         write!(f, "-{:x}-{:x}-{:x}-{:x}", self.log.0, self.group.0, self.epoch.0, self.offset.0)?;
-        self.dead_letter.map_or(Ok(()), |letter| write!(f, "-{:x}", letter.0))
+        self.dead_letter.map_or(Ok(()), |offset| write!(f, "-{:x}", offset.0))
     }
 }
 
@@ -104,8 +104,8 @@ impl Delivery {
     /// letter added.
     pub fn write_event(&self, out: &mut Vec<u8>) {
         let json = self.event().json().as_bytes();
-        let letter = self.id.dead_letter.and(self.event().letter());
-        match letter.and_then(|letter| json.get(..letter.original_len as usize)) {
+        let dead_letter = self.id.dead_letter.and(self.event().dead_letter());
+        match dead_letter.and_then(|it| json.get(..it.original_len as usize)) {
             Some(original) => {
                 out.extend_from_slice(original);
                 out.push(b'}');

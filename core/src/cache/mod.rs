@@ -102,7 +102,7 @@ impl Cache {
     pub(crate) fn add(&mut self, topic: usize, event: &ArchivedEvent<'_>, position: Position) {
         let effect = match (flag(event, "emdelete"), flag(event, "emretain")) {
             // A snapshot would keep a dead letter beyond the retention age.
-            _ if event.letter().is_some() => Effect::Keep,
+            _ if event.dead_letter().is_some() => Effect::Keep,
             (Some(true), _) => Effect::Delete,
             (_, Some(false)) => Effect::Keep,
             _ => Effect::Replace { json_len: event.json().len() as u32 },

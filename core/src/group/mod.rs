@@ -365,8 +365,8 @@ impl Group {
                 return true;
             }
             let (instance_id, log, group) = (self.instance_id, self.log, self.id());
-            let (epoch, letter) = (entry.epoch, entry.dead_letter);
-            let id = DeliveryId { instance_id, log, group, epoch, offset, dead_letter: letter };
+            let (epoch, dead_letter) = (entry.epoch, entry.dead_letter);
+            let id = DeliveryId { instance_id, log, group, epoch, offset, dead_letter };
             let (topic, event) = (self.topic.clone(), DeliveredEvent::Stored(event.clone()));
             let sequence = leases.begin(isolation, self.limits().ack_timeout_ms, now.steady);
             let attempt = self.scheduler.lease(offset, member, batch, sequence, now.steady);
@@ -423,11 +423,11 @@ impl Group {
     pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
         retained.add_range(self.topic.key(), self.next..=Offset(u64::MAX), 0);
         for run in self.scheduler.window().unsettled_runs(self.limits()) {
-            if run.letter == 0 {
+            if run.dead_letter == 0 {
                 let last = run.first + u64::from(run.count) - 1;
                 retained.add_range(self.topic.key(), Offset(run.first)..=Offset(last), 0);
             } else {
-                let dead_letter = Offset(run.letter);
+                let dead_letter = Offset(run.dead_letter);
                 retained.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
             }
         }

@@ -187,7 +187,7 @@ impl Scheduler {
         stats: &Stats,
     ) {
         for event in events {
-            let (offset, dead_letter) = match (dead_letter, event.letter()) {
+            let (offset, dead_letter) = match (dead_letter, event.dead_letter()) {
                 (Some(_), Some(original)) => (Offset(original.offset), Some(event.offset())),
                 (Some(_), None) => continue,
                 (None, _) => (event.offset(), None),
@@ -493,7 +493,7 @@ impl Scheduler {
             self.settle(offset);
         }
         for run in runs {
-            let dead_letter = (run.letter > 0).then_some(Offset(run.letter));
+            let dead_letter = (run.dead_letter > 0).then_some(Offset(run.dead_letter));
             for offset in (0..run.count).map(|index| Offset(run.first) + index.into()) {
                 let mut entry = Entry::new(run.attempts, Epoch(run.epoch), dead_letter);
                 entry.bytes = if dead_letter.is_some() { 0 } else { mean_bytes };

@@ -208,7 +208,7 @@ impl Window {
         for (offset, entry) in self.entries() {
             let one = Unsettled {
                 first: offset.0,
-                letter: entry.dead_letter.unwrap_or_default().0,
+                dead_letter: entry.dead_letter.unwrap_or_default().0,
                 count: 1,
                 attempts: entry.attempts,
                 epoch: entry.epoch.0,
@@ -218,7 +218,7 @@ impl Window {
                 Unsettled { first: run.first + u64::from(run.count), count: 1, ..*run } == one
             };
             match runs.last_mut() {
-                Some(run) if one.letter == 0 && continues(run) => run.count += 1,
+                Some(run) if one.dead_letter == 0 && continues(run) => run.count += 1,
                 _ => runs.push(one),
             }
         }

@@ -165,7 +165,7 @@ impl Scanner<'_> {
         let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), PAGE_BYTES_MAX / 64, 0);
         while count < page.len() && bytes < PROGRESS_BYTES_MAX {
             if let Some(entry) =
-                page[count].letter().and_then(|it| self.groups.get(GroupId(it.group)))
+                page[count].dead_letter().and_then(|it| self.groups.get(GroupId(it.group)))
                 && group_ids.insert(entry.group().id())
             {
                 bytes += Progress::stored_bytes_max(entry.group().pending() + page.len());
@@ -179,7 +179,7 @@ impl Scanner<'_> {
             if !self.advance(scan, topic, event) {
                 continue;
             }
-            let is_replayed = event.letter().is_some_and(|original| {
+            let is_replayed = event.dead_letter().is_some_and(|original| {
                 let entry = self.groups.mark_dirty(GroupId(original.group), self.topics);
                 entry.is_some_and(|it| it.group_mut().replay(Offset(original.offset), event))
             });

@@ -94,7 +94,7 @@ impl Dedup {
 
     pub(super) fn replay(&mut self, replayed: &Replayed<'_>) {
         match replayed {
-            Replayed::Event(event, mark) if event.letter().is_none() => {
+            Replayed::Event(event, mark) if event.dead_letter().is_none() => {
                 let identity =
                     identity(event.topic(), event.attribute("source"), event.attribute("id"));
                 self.events.push_back(seen(identity, event, *mark));

@@ -151,7 +151,7 @@ impl TopicCatalog {
             text: event.text(),
             attributes: event.attribute_table(),
             json_len: event.json().len() as u32,
-            letter: dead_letter.map(Box::new),
+            dead_letter: dead_letter.map(Box::new),
         };
         extent.head = extent.head.next();
         extent.bytes += event.json().len() as u64;

@@ -45,7 +45,7 @@ fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
         text,
         attributes: &fields.map(attribute).collect::<Vec<_>>(),
         json_len: text.len() as u32,
-        letter: None,
+        dead_letter: None,
     };
     let disk = Arc::new(Directory::open(&launcher.data_dir(), 1).unwrap().disk(0));
     let usage = Arc::new(SizeBudget::new(u64::MAX, 1));

@@ -184,7 +184,7 @@ impl GroupModel {
         for task in group.open_tasks().take_while(|task| task.offset.0 < progress.next) {
             let holds_it = |run: &Unsettled| {
                 (run.first..run.first + u64::from(run.count)).contains(&task.offset.0)
-                    && run.letter == task.dead_letter.unwrap_or_default().0
+                    && run.dead_letter == task.dead_letter.unwrap_or_default().0
             };
             let topic = &group.spec.topic;
             assert!(

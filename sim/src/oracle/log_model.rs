@@ -41,7 +41,7 @@ impl LogEvent {
     pub(super) fn new(event: &ArchivedEvent<'_>, end: Position, appended: Moment) -> Self {
         let is = |name, flag| event.attribute(name) == Some(Value::Boolean(flag));
         let effect = match (is("emdelete", true), is("emretain", false)) {
-            _ if event.letter().is_some() => Effect::Keep,
+            _ if event.dead_letter().is_some() => Effect::Keep,
             (true, _) => Effect::Delete,
             (_, true) => Effect::Keep,
             _ => Effect::Replace,

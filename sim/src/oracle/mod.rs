@@ -180,7 +180,7 @@ impl Oracle {
         let (topic, offset) = (plan::topic(event.topic()), event.offset());
         let head = self.topic_model.head(&topic);
         assert_eq!(offset, head.next(), "the offsets of {topic:?} have a hole or a repeat");
-        let created_by = match event.letter() {
+        let created_by = match event.dead_letter() {
             Some(dead_letter) => self.dead_letters().on_stored(event, dead_letter),
             None => self.publishes().on_stored(event, &topic),
         };

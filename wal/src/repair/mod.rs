@@ -125,9 +125,8 @@ fn verify_log(disk: &Arc<dyn Disk>, report: &mut VerifyReport) -> Result<(), Ope
         Ok(analysis) => {
             if analysis.is_torn {
                 let (log, tail) = (disk.path(""), analysis.log.tail.position);
-                report
-                    .notes
-                    .push(format!("{log} has a torn tail at {tail}, which no sync had covered"));
+                let note = format!("{log} has a torn tail at {tail}, which no sync had covered");
+                report.notes.push(note);
             }
             (analysis.log.files, true)
         }

@@ -139,7 +139,7 @@ fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<
         text: &event.text,
         attributes: &attributes,
         json_len: event.json_len.into(),
-        letter: event.letter().map(Box::new),
+        dead_letter: event.dead_letter().map(Box::new),
     };
     log.append_event(&copy, false);
     Ok(())

@@ -209,7 +209,7 @@ impl OpenLog {
                 text,
                 attributes: &[Attribute::text(2..4, 7..11)],
                 json_len: text.len() as u32,
-                letter: None,
+                dead_letter: None,
             };
             self.log.append_event(&event, offset < *offsets.end());
         }
