@@ -42,7 +42,7 @@ fn write_history() -> Launcher {
 fn assert_holds_history(directory: &Path) {
     let launcher = long_retention();
     copy_folder(directory, &launcher.data_dir());
-    assert_contains(&wal(&launcher, "inspect", &[]).1, &["Filtered", "Snapshots"]);
+    assert_contains(&wal(&launcher, "inspect", &[]).1, &["GroupFilter", "Snapshots"]);
     let mut broker = launcher.start();
 
     assert_eq!(
