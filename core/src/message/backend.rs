@@ -30,3 +30,10 @@ pub struct Publisher(pub(crate) ReturnTo);
 /// A command that its store has deferred until a mirror catches up.
 #[derive(Debug)]
 pub struct Deferred(pub(crate) LogId, pub(crate) Box<Command>);
+
+impl Deferred {
+    /// Whether the command starts or stops a feed or a snapshot.
+    pub fn is_for_feed(&self) -> bool {
+        matches!(*self.1, Command::Watch { .. } | Command::Unwatch { .. })
+    }
+}

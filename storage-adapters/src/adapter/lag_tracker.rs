@@ -6,7 +6,7 @@
 use millrace_core::Millis;
 
 /// A mirror that takes longer than this over its backlog is stale.
-const GRACE_MS: u64 = 2000;
+pub(super) const GRACE_MS: u64 = 2000;
 
 pub(super) struct LagTracker {
     /// How many records of the backlog measured at `since` are still to be fetched.

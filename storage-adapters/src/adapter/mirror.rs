@@ -17,6 +17,8 @@ pub(super) struct Mirror {
     coverage: Option<Coverage>,
     stage: Stage,
     is_caught_up: bool,
+    /// The reports give positions, which they do not if the backend keeps those itself.
+    has_positions: bool,
     /// The next report must come from a new tail, which starts at [`Self::tail_from`].
     must_restart: bool,
 }
@@ -42,8 +44,17 @@ impl Mirror {
         };
         let next = next.iter().map(|next| (next.partition, next.offset)).collect();
         let checks = checks.iter().map(|check| (check.partition, *check)).collect();
-        let (is_caught_up, must_restart) = (false, false);
-        Self { stream, start, next, checks, coverage, stage, is_caught_up, must_restart }
+        Self {
+            stream,
+            start,
+            next,
+            checks,
+            coverage,
+            stage,
+            is_caught_up: false,
+            has_positions: coverage.is_some(),
+            must_restart: false,
+        }
     }
 
     pub(super) fn has_passed(&self, BackendOffset { partition, offset }: BackendOffset) -> bool {
@@ -53,6 +64,10 @@ impl Mirror {
     /// Whether the mirror has everything that the backend held when its tail started.
     pub(super) fn is_caught_up(&self) -> bool {
         self.is_caught_up
+    }
+
+    pub(super) fn has_positions(&self) -> bool {
+        self.has_positions
     }
 
     /// Makes the mirror catch up again, if its tail can be restarted safely. Returns whether it
@@ -93,6 +108,7 @@ impl Mirror {
         if let Stage::Rebuilding { since_ms, is_whole } = self.stage {
             return self.rebuild(fetched, since_ms, is_whole);
         }
+        self.has_positions |= !fetched.next.is_empty();
         self.next.extend(next_offsets(&fetched));
         // Only the checks that have changed are worth a record in the log.
         fetched.checks.retain(|check| self.checks.insert(check.partition, *check) != Some(*check));

@@ -1,5 +1,6 @@
 //! Joins a backend to the stores. Like the core, it is handed the time and never blocks.
 
+mod awaited_writes;
 mod lag_tracker;
 mod mirror;
 mod tails;
@@ -97,8 +98,9 @@ impl Adapter {
         let cx = &mut self.cx;
         match report {
             Report::Produced(id, results) => {
+                let now = cx.now;
                 self.writes.on_produced(id, results, cx, |topic, backend_offset| {
-                    self.tails.expect(topic, backend_offset)
+                    self.tails.expect(topic, backend_offset, now)
                 });
             }
             Report::Fetched(id, fetched) => self.tails.on_fetched(id, fetched, cx),

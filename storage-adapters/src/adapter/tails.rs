@@ -1,13 +1,14 @@
 //! Events on their way from the backend into the logs, and the readers that wait for them.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
 use millrace_core::{
     BackendOffset, Coverage, Deferred, Millis, MirrorStep, Name, Request, RequestId, TailFrom,
     Topics,
 };
 
+use super::awaited_writes::{self, AwaitedWrites};
 use super::lag_tracker::LagTracker;
 use super::mirror::Mirror;
 use super::{Context, NO_REQUEST_ID};
@@ -35,7 +36,7 @@ pub(super) struct Tails {
     /// The shared tails that have not yet fetched everything that the backend is known to hold.
     behind: BTreeSet<Name>,
     staleness_check_at: Millis,
-    /// In order of arrival. A waiter never overtakes an earlier one for the same topics.
+    /// In order of arrival. A waiter never overtakes an earlier one of its kind for the same topics.
     waiters: VecDeque<Waiter>,
     /// The patterns that are followed, and whether the backend has listed its topics since.
     patterns: HashMap<Topics, bool>,
@@ -51,13 +52,14 @@ struct Tail {
     mirror: Mirror,
     /// The last report is on its way into the log, so a reader that started now could miss it.
     is_storing: bool,
-    /// For each partition, the last confirmed write that has not yet been fetched.
-    expected: BTreeMap<u32, u64>,
+    awaited: AwaitedWrites,
+    /// When the log got the last of what the backend held at the tail's start.
+    caught_up_at: Option<Millis>,
     lag: u64,
     lag_tracker: LagTracker,
     is_unreachable: bool,
-    /// The value that was last sent to the store.
-    is_stale: bool,
+    /// When the store was notified that the mirror is stale. `None` while it is current.
+    stale_since: Option<Millis>,
 }
 
 /// A reader's request that is deferred until its mirrors have caught up.
@@ -66,26 +68,58 @@ struct Waiter {
     topics: Topics,
     /// Each tail to wait for, with the writes that it must fetch first. `None` until the set of
     /// tails is known.
-    pending: Option<Vec<(Name, BTreeMap<u32, u64>)>>,
+    pending: Option<Vec<(Name, Vec<BackendOffset>)>>,
     deferred: Deferred,
 }
 
 impl Tail {
-    fn has_stored(&self, writes: &BTreeMap<u32, u64>) -> bool {
-        let is_fetched =
-            |(&partition, &offset)| self.mirror.has_passed(BackendOffset { partition, offset });
+    fn is_stale(&self) -> bool {
+        self.stale_since.is_some()
+    }
+
+    fn has_stored(&self, writes: &[BackendOffset]) -> bool {
         self.mirror.is_caught_up()
             && !self.is_storing
-            && !self.is_stale
-            && writes.iter().all(is_fetched)
+            && !self.is_stale()
+            && (self.awaited.is_empty()
+                || writes.iter().all(|write| self.mirror.has_passed(*write)))
+    }
+
+    fn has_overdue_write(&self, now: Millis) -> bool {
+        self.caught_up_at.is_some_and(|since| self.awaited.is_overdue(since, now))
+    }
+
+    /// Whether the mirror is stale, and a short wait is unlikely to change that. One that is working
+    /// through a backlog is worth waiting for, unless it has been at it for long.
+    fn is_stuck(&self, now: Millis) -> bool {
+        self.stale_since.is_some_and(|since| {
+            self.is_unreachable
+                || self.has_overdue_write(now)
+                || since.after(CATCH_UP_MS_MAX) <= now
+        })
+    }
+
+    /// Gives up on the writes that have been awaited for too long, and returns whether there were any.
+    fn expire_writes(&mut self, stream: &Name, now: Millis) -> bool {
+        let wait_ms_max = if self.mirror.has_positions() {
+            awaited_writes::WAIT_MS_MAX
+        } else {
+            awaited_writes::WAIT_MS_MAX_WITHOUT_POSITION
+        };
+        let has_expired = self.awaited.expire(wait_ms_max, now);
+        if has_expired {
+            tracing::warn!(topic = ?stream, "a write that the backend confirmed has not been read back");
+        }
+        has_expired
     }
 
     /// Notifies the store if the mirror has become stale or current, and returns whether it is
     /// stale.
     fn update_staleness(&mut self, stream: &Name, cx: &mut Context) -> bool {
-        let is_stale =
-            !stream.is_private() && (self.is_unreachable || self.lag_tracker.is_late(cx.now));
-        if std::mem::replace(&mut self.is_stale, is_stale) != is_stale {
+        let is_late = self.lag_tracker.is_late(cx.now) || self.has_overdue_write(cx.now);
+        let is_stale = !stream.is_private() && (self.is_unreachable || is_late);
+        if self.is_stale() != is_stale {
+            self.stale_since = is_stale.then_some(cx.now);
             cx.core.set_stale(Some(stream), is_stale);
             let count = &cx.status.stats.stale_topics;
             if is_stale { count.add(1) } else { count.subtract(1) }
@@ -109,11 +143,12 @@ impl Tails {
             id: self.open(&stream, from.clone(), cx),
             mirror: Mirror::new(stream.clone(), from, coverage),
             is_storing: false,
-            expected: BTreeMap::new(),
+            awaited: AwaitedWrites::default(),
+            caught_up_at: None,
             lag: 0,
             lag_tracker: LagTracker::new(cx.now),
             is_unreachable: false,
-            is_stale: false,
+            stale_since: None,
         };
         self.tails.insert(stream, tail);
         cx.status.stats.tails.add(1);
@@ -154,6 +189,11 @@ impl Tails {
             let tail = self.tails.get_mut(&stream).expect("it was just listed");
             if tail.mirror.request_restart() {
                 tail.lag_tracker.set_late();
+                // Feeds wait for the new tail, whatever held up the old one.
+                (tail.caught_up_at, tail.is_unreachable) = (None, false);
+                if let Some(since) = &mut tail.stale_since {
+                    *since = cx.now;
+                }
                 tail.update_staleness(&stream, cx);
                 if !tail.is_storing {
                     self.restart(&stream, cx);
@@ -164,11 +204,12 @@ impl Tails {
     }
 
     /// Records a write that the backend has confirmed, and that the topic's tail has yet to fetch.
-    pub(super) fn expect(&mut self, topic: &Name, backend_offset: BackendOffset) {
+    pub(super) fn expect(&mut self, topic: &Name, backend_offset: BackendOffset, now: Millis) {
         let Some(tail) = self.tails.get_mut(topic) else { return };
         let is_fetched = tail.mirror.has_passed(backend_offset);
-        tail.expected
-            .extend((!is_fetched).then_some((backend_offset.partition, backend_offset.offset)));
+        if !is_fetched {
+            tail.awaited.add(backend_offset, now);
+        }
         if (!is_fetched || tail.is_storing) && !self.behind.contains(topic) {
             self.behind.insert(topic.clone());
         }
@@ -194,12 +235,10 @@ impl Tails {
             tail.lag_tracker.set_late();
         }
         // A write that the backend has lost will never be fetched.
-        let is_awaited =
-            |partition, offset| !tail.mirror.has_passed(BackendOffset { partition, offset });
-        tail.expected.retain(|partition, offset| lost == 0 && is_awaited(*partition, *offset));
+        tail.awaited.remove_fetched(|write| lost > 0 || tail.mirror.has_passed(write));
         (tail.is_storing, tail.is_unreachable) = (true, is_unreachable);
         // A stale mirror becomes current only once these events are in the log.
-        if !tail.is_stale && tail.update_staleness(stream, cx) {
+        if !tail.is_stale() && tail.update_staleness(stream, cx) {
             self.behind.insert(stream.clone());
         }
         cx.request(RequestId(id.0 as usize), Request::Mirror(Box::new(update)));
@@ -212,10 +251,13 @@ impl Tails {
         tail.is_storing = false;
         if tail.mirror.is_caught_up() {
             tail.lag_tracker.on_stored(tail.lag, cx.now);
+            tail.caught_up_at.get_or_insert(cx.now);
+        } else {
+            tail.caught_up_at = None;
         }
         if !tail.update_staleness(&stream, cx)
             && tail.mirror.is_caught_up()
-            && tail.expected.is_empty()
+            && tail.awaited.is_empty()
         {
             self.behind.remove(&stream);
         }
@@ -259,7 +301,7 @@ impl Tails {
         self.waiters.push_back(Waiter { deadline, topics, pending, deferred });
     }
 
-    fn pending_tails(&self, topics: &Topics) -> Option<Vec<(Name, BTreeMap<u32, u64>)>> {
+    fn pending_tails(&self, topics: &Topics) -> Option<Vec<(Name, Vec<BackendOffset>)>> {
         let streams: Vec<_> = match topics.single() {
             Some(topic) => self.behind.get(topic).into_iter().collect(),
             None if self.patterns.get(topics) == Some(&false)
@@ -269,7 +311,17 @@ impl Tails {
             }
             None => self.behind.iter().filter(|stream| topics.covers(stream)).collect(),
         };
-        Some(streams.into_iter().map(|it| (it.clone(), self.tails[it].expected.clone())).collect())
+        let with_writes =
+            |stream: &Name| (stream.clone(), self.tails[stream].awaited.last_offsets());
+        Some(streams.into_iter().map(with_writes).collect())
+    }
+
+    /// A feed need not wait for a mirror that is stuck, since it is notified of that. A subscription
+    /// is not, and would take the mirror's backlog for new events.
+    fn is_ready(&self, waiter: &Waiter, now: Millis) -> bool {
+        let Some(pending) = &waiter.pending else { return false };
+        let is_stuck = |(stream, _): &(Name, _)| self.tails[stream].is_stuck(now);
+        pending.is_empty() || (waiter.deferred.is_for_feed() && pending.iter().any(is_stuck))
     }
 
     pub(super) fn drain(&mut self) {
@@ -281,7 +333,8 @@ impl Tails {
         if self.staleness_check_at <= cx.now {
             self.staleness_check_at = cx.now.after(STALENESS_CHECK_INTERVAL_MS);
             for (stream, tail) in &mut self.tails {
-                if !tail.is_stale && tail.update_staleness(stream, cx) {
+                let has_given_up = tail.expire_writes(stream, cx.now) && !tail.is_storing;
+                if (has_given_up || !tail.is_stale()) && tail.update_staleness(stream, cx) {
                     self.behind.insert(stream.clone());
                 }
             }
@@ -295,12 +348,12 @@ impl Tails {
                     self.tails.get(stream).is_some_and(|tail| !tail.has_stored(writes))
                 });
             }
-            let is_ready = waiter.pending.as_ref().is_some_and(Vec::is_empty)
-                && !blocked.contains(&waiter.topics);
+            let kind = (waiter.topics.clone(), waiter.deferred.is_for_feed());
+            let is_ready = self.is_ready(&waiter, cx.now) && !blocked.contains(&kind);
             if is_ready || waiter.deadline <= cx.now || cx.outage.is_some() || self.is_draining {
                 cx.core.resume(waiter.deferred);
             } else {
-                blocked.insert(waiter.topics.clone());
+                blocked.insert(kind);
                 self.waiters.push_back(waiter);
             }
         }

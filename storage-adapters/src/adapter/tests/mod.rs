@@ -1,6 +1,9 @@
 //! The adapter between a real store and a fake backend.
 
+mod mirrors;
+
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use millrace_core::{
@@ -15,7 +18,10 @@ use crate::{ErrorKind, OutgoingEvent, ProduceId, TailId};
 /// Each write, with the ids of its events.
 type Written = Rc<RefCell<Vec<(ProduceId, Vec<String>)>>>;
 
-struct FakeBackend(Written);
+/// The running tail of each topic, and where it started.
+type Tailed = Rc<RefCell<HashMap<String, (TailId, TailFrom)>>>;
+
+struct FakeBackend(Written, Tailed);
 
 impl Backend for FakeBackend {
     fn produce(&mut self, id: ProduceId, topic: &Name, events: Vec<OutgoingEvent>) {
@@ -25,14 +31,20 @@ impl Backend for FakeBackend {
         self.0.borrow_mut().push((id, events.iter().map(name).collect()));
     }
 
-    fn tail(&mut self, _: TailId, _: &Name, _: TailFrom, _: bool) {}
+    fn tail(&mut self, id: TailId, topic: &Name, from: TailFrom, _: bool) {
+        self.1.borrow_mut().insert(topic.as_str().into(), (id, from));
+    }
+
     fn advance(&mut self, _: TailId) {}
     fn untail(&mut self, _: TailId) {}
     fn list_topics(&mut self) {}
 }
 
 #[derive(Default)]
-struct Answers(Vec<Result<Answer, ApiError>>);
+struct Answers(Vec<Result<Answer, ApiError>>, Feeds);
+
+/// For each connection, the ids of the events and the names of the notices that it has been sent.
+type Feeds = HashMap<ConnectionId, Vec<String>>;
 
 impl ClientSink<()> for Answers {
     fn answer(&mut self, _: RequestId, answer: Result<Answer, ApiError>) {
@@ -50,16 +62,32 @@ impl ClientSink<()> for Answers {
     fn deliver(&mut self, _: ConnectionId, (): (), _: Result<&[Delivery], ApiError>) {}
     fn stored(&mut self, _: RequestId) {}
     fn begin_events(&mut self) {}
-    fn events(&mut self, _: ConnectionId, (): (), _: EventBatch<'_>, _: usize) {}
-    fn notice(&mut self, _: ConnectionId, (): (), _: FeedNotice) {}
+
+    fn events(&mut self, conn: ConnectionId, (): (), batch: EventBatch<'_>, skip: usize) {
+        let ids =
+            batch.events[skip..].iter().map(|it| it.attribute("id").unwrap().to_text().into());
+        self.1.entry(conn).or_default().extend(ids);
+    }
+
+    fn notice(&mut self, conn: ConnectionId, (): (), notice: FeedNotice) {
+        let name = match notice {
+            FeedNotice::Live(_) => "live",
+            FeedNotice::Stale => "stale",
+            FeedNotice::Resync(_) => "resync",
+            _ => return,
+        };
+        self.1.entry(conn).or_default().push(name.into());
+    }
 }
 
 struct Fixture {
     shard: Shard<()>,
     adapter: Adapter,
     written: Written,
+    tailed: Tailed,
     answers: Answers,
     now_ms: u64,
+    connections: u32,
 }
 
 const CONFIG: AdapterConfig = AdapterConfig {
@@ -96,14 +124,22 @@ impl Fixture {
         let shard = |id, stores| {
             Shard::new(ShardId(id), Arc::clone(&placement), stores, Arc::default(), [0; 32])
         };
-        let written = Written::default();
+        let (written, tailed) = (Written::default(), Tailed::default());
         let adapter = Adapter::new(
             shard(1, Vec::new()),
-            Box::new(FakeBackend(Rc::clone(&written))),
+            Box::new(FakeBackend(Rc::clone(&written), Rc::clone(&tailed))),
             adapter_config,
             Arc::default(),
         );
-        Self { shard: shard(0, stores), adapter, written, answers: Answers::default(), now_ms: 0 }
+        Self {
+            shard: shard(0, stores),
+            adapter,
+            written,
+            tailed,
+            answers: Answers::default(),
+            now_ms: 0,
+            connections: 0,
+        }
     }
 
     /// Advances the clock, and then runs both sides until they are idle.

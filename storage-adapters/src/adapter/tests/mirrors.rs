@@ -1,0 +1,132 @@
+//! What feeds and snapshots get from a mirror, given the reports of its tail.
+
+use millrace_core::{FeedRequest, InitialState};
+
+use super::*;
+use crate::Fetched;
+
+/// A record's partition, offset, timestamp and subject. The event's id is the subject followed by
+/// the timestamp.
+type Record<'a> = (u32, u64, u64, &'a str);
+
+/// A report in which the tail has caught up, and has read each partition up to `next`.
+fn report(records: &[Record<'_>], next: &[u64]) -> Fetched {
+    let event = |&(partition, offset, time_ms, subject): &Record<'_>| {
+        let json = format!(
+            r#"{{"specversion":"1.0","id":"{subject}{time_ms}","source":"/t","type":"t","subject":"{subject}"}}"#
+        );
+        let event = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap();
+        (event, BackendOffset { partition, offset })
+    };
+    let next = (0..).zip(next).map(|(partition, &offset)| BackendOffset { partition, offset });
+    Fetched {
+        events: records.iter().map(event).collect(),
+        next: next.collect(),
+        starts_at_oldest: true,
+        is_caught_up: true,
+        ..Fetched::default()
+    }
+}
+
+impl Fixture {
+    fn fetch(&mut self, topic: &str, fetched: Fetched) {
+        let (id, _) = self.tailed.borrow()[topic];
+        self.adapter.report(Report::Fetched(id, fetched));
+        self.wait(0);
+        // Changes of staleness reach the feeds in batches.
+        self.wait(60);
+    }
+
+    fn open(&mut self, topics: &str, initial_only: bool) -> ConnectionId {
+        self.connections += 1;
+        let conn = ConnectionId(self.connections as _);
+        let request = FeedRequest {
+            initial: InitialState::SNAPSHOT,
+            initial_only,
+            ..FeedRequest::new(Topics::parse(topics).unwrap())
+        };
+        self.answers.0.clear();
+        self.shard.open_feed(RequestId(0), conn, (), &Caller::default(), request);
+        self.wait(0);
+        conn
+    }
+
+    fn feed(&mut self, topics: &str) -> ConnectionId {
+        self.open(topics, false)
+    }
+
+    /// What a feed has been sent since the last call.
+    fn received(&mut self, conn: ConnectionId) -> String {
+        self.wait(60);
+        self.answers.1.remove(&conn).unwrap_or_default().join(" ")
+    }
+
+    /// The answer to a request for a snapshot, which must come at once.
+    #[track_caller]
+    fn snapshot(&mut self, topics: &str) -> Result<String, ErrorCode> {
+        let conn = self.open(topics, true);
+        let [code] = self.codes()[..] else { panic!("the snapshot waits") };
+        code.map_or_else(|| Ok(self.received(conn).replace(" live", "")), Err)
+    }
+
+    /// Publishes an event to `t`, which the backend stores at offset 0 of partition 2.
+    fn publish_confirmed(&mut self) {
+        self.publish("t", [1]);
+        let ids = self.expect(&["t1"]);
+        self.complete(ids[0], &[None]);
+    }
+}
+
+/// A mirror of `t` that holds one event, and a live feed on it.
+fn live_mirror() -> (Fixture, ConnectionId) {
+    let mut fixture = Fixture::mirroring(CONFIG);
+    fixture.wait(1_000_000);
+    let feed = fixture.feed("t");
+    fixture.fetch("t", report(&[(0, 0, 1, "a")], &[1, 0, 0]));
+    assert_eq!(fixture.received(feed), "a1 live");
+    (fixture, feed)
+}
+
+#[test]
+fn a_mirror_is_stale_while_a_confirmed_write_does_not_arrive() {
+    let (mut fixture, feed) = live_mirror();
+    fixture.publish_confirmed();
+    fixture.open("t", true);
+    fixture.wait(1500);
+    assert_eq!((fixture.codes(), &*fixture.received(feed)), (vec![], ""));
+    fixture.wait(1000);
+    assert_eq!(fixture.codes(), [Some(ErrorCode::BackendUnavailable)]);
+    assert_eq!(fixture.snapshot("t"), Err(ErrorCode::BackendUnavailable));
+
+    // Records of other partitions do not make up for it.
+    fixture.fetch("t", report(&[(0, 1, 2, "b")], &[2]));
+    assert_eq!(fixture.received(feed), "stale b2");
+    fixture.fetch("t", report(&[(2, 0, 3, "a")], &[2, 0, 1]));
+    assert_eq!(fixture.received(feed), "a3 live");
+    assert_eq!(fixture.snapshot("t").unwrap(), "b2 a3");
+}
+
+#[test]
+fn a_write_that_never_arrives_is_not_awaited_for_ever() {
+    let (mut fixture, feed) = live_mirror();
+    fixture.publish_confirmed();
+    fixture.wait(60_000);
+    assert_eq!(fixture.received(feed), "stale");
+    fixture.wait(awaited_writes::WAIT_MS_MAX);
+    assert_eq!(fixture.received(feed), "live");
+    assert_eq!(fixture.snapshot("t").unwrap(), "a1");
+}
+
+#[test]
+fn a_snapshot_waits_for_a_mirror_that_catches_up_but_not_for_one_that_is_stuck() {
+    let (mut fixture, _) = live_mirror();
+    fixture.fetch("t", Fetched { is_unreachable: true, ..Fetched::default() });
+    assert_eq!(fixture.snapshot("t"), Err(ErrorCode::BackendUnavailable));
+
+    fixture.feed("slow");
+    fixture.wait(3000);
+    let snapshot = fixture.open("slow", true);
+    fixture.wait(3000);
+    fixture.fetch("slow", report(&[(0, 0, 1, "a")], &[1]));
+    assert_eq!(fixture.received(snapshot), "a1 live");
+}
