@@ -270,9 +270,10 @@ impl<Tag: Copy> Shard<Tag> {
     }
 
     /// On the adapter's shard, reports whether a mirror is stale. Without a topic, this applies to
-    /// all mirrors.
+    /// all mirrors. A pattern is stale while some of its topics may have no mirror.
     pub fn set_stale(&mut self, topic: Option<&Name>, is_stale: bool) {
-        let own = topic.map(|topic| self.cx.placement.log_of(topic));
+        let own =
+            topic.filter(|topic| !topic.is_pattern()).map(|topic| self.cx.placement.log_of(topic));
         for log in self.cx.placement.logs().filter(|log| own.is_none_or(|own| own == *log)) {
             self.cx.command(log, Command::Stale(topic.cloned(), is_stale));
         }

@@ -93,6 +93,11 @@ impl Topics {
             .unwrap_or_else(|| Arc::new(Pattern::of_name(split(self.name.as_str()).0)))
     }
 
+    /// Whether some topic matches both.
+    pub fn intersects(&self, other: &Self) -> bool {
+        self.name.tenant() == other.name.tenant() && self.overlaps(other)
+    }
+
     /// Whether some topic matches both, ignoring tenants.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.name.is_dead_letters() == other.name.is_dead_letters()

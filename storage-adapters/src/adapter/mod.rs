@@ -3,6 +3,7 @@
 mod awaited_writes;
 mod lag_tracker;
 mod mirror;
+mod patterns;
 mod tails;
 #[cfg(test)]
 mod tests;
@@ -104,7 +105,7 @@ impl Adapter {
                 });
             }
             Report::Fetched(id, fetched) => self.tails.on_fetched(id, fetched, cx),
-            Report::Topics(topics) => self.tails.on_topics(topics, cx),
+            Report::Topics(topics) => self.tails.on_topics(&topics, cx),
             Report::Up => {
                 tracing::info!("the backend is reachable");
                 self.failures = 0;

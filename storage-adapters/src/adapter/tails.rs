@@ -1,6 +1,5 @@
 //! Events on their way from the backend into the logs, and the readers that wait for them.
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
 use millrace_core::{
@@ -11,6 +10,7 @@ use millrace_core::{
 use super::awaited_writes::{self, AwaitedWrites};
 use super::lag_tracker::LagTracker;
 use super::mirror::Mirror;
+use super::patterns::Patterns;
 use super::{Context, NO_REQUEST_ID};
 use crate::{Fetched, TailId};
 
@@ -20,13 +20,6 @@ const CATCH_UP_MS_MAX: u64 = 10_000;
 
 /// How often all mirrors are checked for staleness.
 const STALENESS_CHECK_INTERVAL_MS: u64 = 250;
-
-/// How often the backend's topics are listed, while any pattern is followed.
-const LIST_INTERVAL_MS: u64 = 2000;
-
-/// In a cluster, a reader's pattern is followed until the broker stops. Beyond this many patterns,
-/// all of the tenant's topics are followed instead.
-const PATTERNS_MAX: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Tails {
@@ -38,11 +31,7 @@ pub(super) struct Tails {
     staleness_check_at: Millis,
     /// In order of arrival. A waiter never overtakes an earlier one of its kind for the same topics.
     waiters: VecDeque<Waiter>,
-    /// The patterns that are followed, and whether the backend has listed its topics since.
-    patterns: HashMap<Topics, bool>,
-    /// The topics that a listing has found, and whose stores have not yet started their mirrors.
-    found: HashSet<Name>,
-    list_at: Option<Millis>,
+    patterns: Patterns,
     is_draining: bool,
 }
 
@@ -137,9 +126,8 @@ impl Tails {
         cx: &mut Context,
     ) {
         self.end(&stream, cx);
-        self.found.remove(&stream);
         self.behind.extend((!stream.is_private()).then(|| stream.clone()));
-        let tail = Tail {
+        let mut tail = Tail {
             id: self.open(&stream, from.clone(), cx),
             mirror: Mirror::new(stream.clone(), from, coverage),
             is_storing: false,
@@ -150,6 +138,10 @@ impl Tails {
             is_unreachable: false,
             stale_since: None,
         };
+        if self.patterns.on_tail_started(&stream) {
+            tail.lag_tracker.set_late();
+            tail.update_staleness(&stream, cx);
+        }
         self.tails.insert(stream, tail);
         cx.status.stats.tails.add(1);
     }
@@ -185,6 +177,7 @@ impl Tails {
     /// Makes each mirror catch up again after an outage, since other producers may have kept
     /// writing.
     pub(super) fn on_backend_up(&mut self, cx: &mut Context) {
+        self.patterns.on_backend_up(cx);
         for stream in Vec::from_iter(self.tails.keys().cloned()) {
             let tail = self.tails.get_mut(&stream).expect("it was just listed");
             if tail.mirror.request_restart() {
@@ -199,6 +192,9 @@ impl Tails {
                     self.restart(&stream, cx);
                 }
                 self.behind.insert(stream);
+            } else if !tail.mirror.is_caught_up() && !stream.is_private() {
+                tail.lag_tracker.set_late();
+                tail.update_staleness(&stream, cx);
             }
         }
     }
@@ -269,28 +265,12 @@ impl Tails {
     pub(super) fn follow(&mut self, topics: Topics, cx: &mut Context) {
         match topics.single() {
             Some(topic) => cx.request(NO_REQUEST_ID, Request::Follow(topic.clone())),
-            None if self.patterns.contains_key(&topics) => {}
-            None => {
-                let topics =
-                    if self.patterns.len() < PATTERNS_MAX { topics } else { topics.widened() };
-                if let Entry::Vacant(new) = self.patterns.entry(topics) {
-                    new.insert(false);
-                    self.list_at = Some(cx.now);
-                }
-            }
+            None => self.patterns.follow(topics, cx.now),
         }
     }
 
-    pub(super) fn on_topics(&mut self, listed: Vec<Name>, cx: &mut Context) {
-        let selected = listed
-            .iter()
-            .flat_map(|name| self.patterns.keys().filter_map(|it| it.find_listed(name)));
-        self.found =
-            selected.filter(|it| !it.is_dead_letters() && !self.tails.contains_key(it)).collect();
-        self.found
-            .iter()
-            .for_each(|topic| cx.request(NO_REQUEST_ID, Request::Follow(topic.clone())));
-        self.patterns.values_mut().for_each(|is_listed| *is_listed = true);
+    pub(super) fn on_topics(&mut self, listed: &[Name], cx: &mut Context) {
+        self.patterns.on_topics(listed, |topic| self.tails.contains_key(topic), cx);
     }
 
     pub(super) fn defer(&mut self, topics: Topics, deferred: Deferred, cx: &mut Context) {
@@ -304,11 +284,7 @@ impl Tails {
     fn pending_tails(&self, topics: &Topics) -> Option<Vec<(Name, Vec<BackendOffset>)>> {
         let streams: Vec<_> = match topics.single() {
             Some(topic) => self.behind.get(topic).into_iter().collect(),
-            None if self.patterns.get(topics) == Some(&false)
-                || self.found.iter().any(|it| topics.covers(it)) =>
-            {
-                return None;
-            }
+            None if !self.patterns.is_resolved(topics) => return None,
             None => self.behind.iter().filter(|stream| topics.covers(stream)).collect(),
         };
         let with_writes =
@@ -319,9 +295,12 @@ impl Tails {
     /// A feed need not wait for a mirror that is stuck, since it is notified of that. A subscription
     /// is not, and would take the mirror's backlog for new events.
     fn is_ready(&self, waiter: &Waiter, now: Millis) -> bool {
-        let Some(pending) = &waiter.pending else { return false };
+        let is_for_feed = waiter.deferred.is_for_feed();
+        let Some(pending) = &waiter.pending else {
+            return is_for_feed && self.patterns.is_stuck(&waiter.topics, CATCH_UP_MS_MAX, now);
+        };
         let is_stuck = |(stream, _): &(Name, _)| self.tails[stream].is_stuck(now);
-        pending.is_empty() || (waiter.deferred.is_for_feed() && pending.iter().any(is_stuck))
+        pending.is_empty() || (is_for_feed && pending.iter().any(is_stuck))
     }
 
     pub(super) fn drain(&mut self) {
@@ -330,6 +309,8 @@ impl Tails {
 
     /// Resumes the readers whose wait is over. Returns when to call this again.
     pub(super) fn turn(&mut self, cx: &mut Context) -> Millis {
+        std::mem::take(&mut cx.config.followed).into_iter().for_each(|it| self.follow(it, cx));
+        let patterns_due = self.patterns.turn(cx);
         if self.staleness_check_at <= cx.now {
             self.staleness_check_at = cx.now.after(STALENESS_CHECK_INTERVAL_MS);
             for (stream, tail) in &mut self.tails {
@@ -357,13 +338,8 @@ impl Tails {
                 self.waiters.push_back(waiter);
             }
         }
-        std::mem::take(&mut cx.config.followed).into_iter().for_each(|it| self.follow(it, cx));
-        if self.list_at.is_some_and(|at| at <= cx.now) {
-            cx.backend.list_topics();
-            self.list_at = Some(cx.now.after(LIST_INTERVAL_MS));
-        }
         let deadlines = self.waiters.front().map(|waiter| waiter.deadline).into_iter();
         let staleness_check_at = (!self.tails.is_empty()).then_some(self.staleness_check_at);
-        deadlines.chain(self.list_at).chain(staleness_check_at).min().unwrap_or(Millis(u64::MAX))
+        deadlines.chain(patterns_due).chain(staleness_check_at).min().unwrap_or(Millis(u64::MAX))
     }
 }

@@ -1,6 +1,6 @@
 //! Tracks which mirrors are stale: behind their backend, or cut off from it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use crate::{ApiError, ErrorCode, LogId, Millis, Name, Topics};
@@ -13,14 +13,24 @@ pub(super) struct StaleMirrors {
     /// The logs that have reported the backend as unreachable.
     unreachable: BTreeSet<LogId>,
     topics: BTreeSet<Name>,
+    /// The patterns that may cover topics which have no mirror yet. Every log reports on each, so
+    /// that one is removed only after all logs have reported their new mirrors as stale.
+    patterns: BTreeMap<(Name, LogId), Topics>,
     has_changed: bool,
     next_apply_at: Millis,
 }
 
 impl StaleMirrors {
-    /// Records a log's report about one mirror or, without a topic, about the whole backend.
+    /// Records a log's report about one mirror, a pattern or, without a topic, about the whole backend.
     pub(super) fn set(&mut self, log: LogId, topic: Option<Name>, is_stale: bool) {
         self.has_changed |= match (topic, is_stale) {
+            (Some(name), true) if name.is_pattern() => {
+                let pattern = Topics::from_key(name.key());
+                self.patterns.insert((name, log), pattern).is_none()
+            }
+            (Some(name), false) if name.is_pattern() => {
+                self.patterns.remove(&(name, log)).is_some()
+            }
             (Some(topic), true) => self.topics.insert(topic),
             (Some(topic), false) => self.topics.remove(&topic),
             (None, true) => self.unreachable.insert(log),
@@ -35,6 +45,9 @@ impl StaleMirrors {
         }
         if let Some(topic) = topics.single() {
             return self.topics.contains(topic);
+        }
+        if self.patterns.values().any(|pattern| pattern.intersects(topics)) {
+            return true;
         }
         let start = topics.literal_prefix();
         let from = self.topics.range::<str, _>((Bound::Included(start), Bound::Unbounded));

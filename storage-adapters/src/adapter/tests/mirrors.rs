@@ -130,3 +130,42 @@ fn a_snapshot_waits_for_a_mirror_that_catches_up_but_not_for_one_that_is_stuck()
     fixture.fetch("slow", report(&[(0, 0, 1, "a")], &[1]));
     assert_eq!(fixture.received(snapshot), "a1 live");
 }
+
+fn following_a_pattern() -> Fixture {
+    let followed = vec![Topics::parse("g*").unwrap()];
+    let mut fixture = Fixture::mirroring(AdapterConfig { followed, ..CONFIG });
+    fixture.wait(1_000_000);
+    fixture
+}
+
+fn listing(topics: &[&str]) -> Report {
+    Report::Topics(topics.iter().map(|topic| Name::topic(topic).unwrap()).collect())
+}
+
+#[test]
+fn after_an_outage_a_pattern_is_stale_until_its_topics_are_listed_and_mirrored() {
+    let mut fixture = following_a_pattern();
+    fixture.adapter.report(Report::Down(error_of(ErrorKind::Unavailable)));
+    let feeds = ["g*", "ga*", ">"].map(|pattern| fixture.feed(pattern));
+    let other = fixture.feed("h*");
+    fixture.adapter.report(Report::Up);
+    fixture.wait(100);
+    assert_eq!(fixture.received(other), "stale live");
+    fixture.adapter.report(listing(&["ga", "h"]));
+    fixture.wait(100);
+    assert_eq!(feeds.map(|feed| fixture.received(feed)), ["stale"; 3]);
+    fixture.fetch("ga", report(&[(0, 0, 1, "a")], &[1]));
+    assert_eq!(feeds.map(|feed| fixture.received(feed)), ["a1 live"; 3]);
+}
+
+#[test]
+fn a_pattern_has_no_snapshot_until_the_backend_has_listed_its_topics() {
+    let mut fixture = following_a_pattern();
+    fixture.open("ga*", true);
+    fixture.wait(10_100);
+    assert_eq!(fixture.codes(), [Some(ErrorCode::BackendUnavailable)]);
+    assert_eq!(fixture.snapshot("g*"), Err(ErrorCode::BackendUnavailable));
+    fixture.adapter.report(listing(&[]));
+    fixture.wait(0);
+    assert_eq!(fixture.snapshot("g*").unwrap(), "live");
+}
