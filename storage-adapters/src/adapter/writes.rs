@@ -2,9 +2,9 @@
 //!
 //! Each topic has a queue. An idle queue sends at once. While a batch is in flight, the next one
 //! grows until it is full or old. A failure is returned to a publisher, while a forwarded event is
-//! sent again with everything after it, which keeps the order.
+//! sent again with the later events of its key, which keeps their order.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use millrace_core::{
@@ -28,6 +28,9 @@ const STALL_MS: u64 = 100;
 
 const FIRST_RETRY_MS: u64 = 50;
 
+/// The least time between two warnings that forwarded events are sent again.
+const WARNING_INTERVAL_MS: u64 = 10_000;
+
 type EventResult = Result<BackendOffset, BackendError>;
 
 #[derive(Default)]
@@ -44,6 +47,7 @@ pub(super) struct Writes {
     progressed_at: Millis,
     /// When forwarding last took events from the logs.
     taken_at: Millis,
+    next_warning_at: Millis,
     is_draining: bool,
 }
 
@@ -57,6 +61,8 @@ struct TopicQueue {
     is_waiting: bool,
     /// Forwarded events to send again, once all batches in flight have completed.
     failed: Vec<Delivery>,
+    /// The keys of those events. All events without one count as having the empty key.
+    failed_keys: HashSet<String>,
     retry_ms: u64,
     retry_at: Millis,
 }
@@ -195,6 +201,13 @@ impl Writes {
             own.iter().flatten().for_each(|backend_offset| on_confirmed(&topic, *backend_offset));
             cx.core.answer_publisher(publisher, publish_result(own));
         }
+        if !batch.deliveries.is_empty()
+            && self.next_warning_at <= cx.now
+            && let Some(error) = results.iter().find_map(transient_error)
+        {
+            self.next_warning_at = cx.now.after(WARNING_INTERVAL_MS);
+            tracing::warn!(?topic, failed, %error, "cannot forward some events; they will be sent again");
+        }
         batch.results = Some(results);
         while let Some(batch) = queue.in_flight.pop_front_if(|batch| batch.results.is_some()) {
             self.forward_bytes -= queue.settle(batch, cx);
@@ -261,9 +274,7 @@ impl TopicQueue {
                     events.extend(published.into_iter().map(OutgoingEvent::Published));
                 }
                 Item::Forward(delivery) => {
-                    events.push(OutgoingEvent::Forwarded(
-                        delivery.stored().expect("it forwards its own logs").clone(),
-                    ));
+                    events.push(to_outgoing(&delivery));
                     batch.deliveries.push(delivery);
                 }
             }
@@ -272,20 +283,22 @@ impl TopicQueue {
         cx.backend.produce(id, topic, events);
     }
 
-    /// Acks the forwarded events that the backend has stored, up to the first that must be sent
-    /// again. Returns the JSON bytes of the events that are settled.
+    /// Acks the forwarded events that the backend has stored, except those that follow a failed
+    /// event of their key. Returns the JSON bytes of the events that are settled.
     fn settle(&mut self, batch: InFlightBatch, cx: &mut Context) -> usize {
         let (mut acked, mut bytes) = (Vec::new(), 0);
         for (delivery, result) in
             batch.deliveries.into_iter().zip(batch.results.into_iter().flatten())
         {
-            let is_final = result
-                .as_ref()
-                .err()
-                .is_none_or(|error| matches!(error.kind, ErrorKind::TooLarge | ErrorKind::Invalid));
-            if !is_final || !self.failed.is_empty() {
-                self.failed.push(delivery);
-                continue;
+            let has_failed = transient_error(&result).is_some();
+            if has_failed || !self.failed.is_empty() {
+                let event = to_outgoing(&delivery);
+                let key = event.key().unwrap_or_default();
+                if has_failed || self.failed_keys.contains(&*key) {
+                    self.failed_keys.insert(key.into_owned());
+                    self.failed.push(delivery);
+                    continue;
+                }
             }
             (bytes, self.retry_ms) = (bytes + delivery.event().json().len(), 0);
             let (Err(error), id) = (result, delivery.id) else {
@@ -314,11 +327,21 @@ impl TopicQueue {
         self.retry_ms = (2 * self.retry_ms).max(FIRST_RETRY_MS).min(cx.config.retry_interval_ms);
         self.retry_at = cx.now.after(self.retry_ms);
         self.queued_events += self.failed.len();
+        self.failed_keys.clear();
         self.failed
             .drain(..)
             .rev()
             .for_each(|it| self.items.push_front((cx.now, Item::Forward(it))));
     }
+}
+
+fn to_outgoing(delivery: &Delivery) -> OutgoingEvent {
+    OutgoingEvent::Forwarded(delivery.stored().expect("it forwards its own logs").clone())
+}
+
+/// The error of an event, if sending that again may succeed.
+fn transient_error(result: &EventResult) -> Option<&BackendError> {
+    result.as_ref().err().filter(|it| !matches!(it.kind, ErrorKind::TooLarge | ErrorKind::Invalid))
 }
 
 /// Returns the result of one publish. Any error other than 503 means that nothing was stored, so a

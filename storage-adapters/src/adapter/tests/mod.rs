@@ -160,8 +160,20 @@ impl Fixture {
     }
 
     fn publish(&mut self, topic: &str, ids: impl IntoIterator<Item = u32>) {
+        self.publish_with(topic, ids, |_| String::new());
+    }
+
+    /// `members` returns further JSON members of an event, each with its leading comma.
+    fn publish_with(
+        &mut self,
+        topic: &str,
+        ids: impl IntoIterator<Item = u32>,
+        members: fn(u32) -> String,
+    ) {
         let event = |id| {
-            let json = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"}}"#);
+            let more = members(id);
+            let json =
+                format!(r#"{{"specversion":"1.0","id":"{id}","source":"/t","type":"t"{more}}}"#);
             EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap()
         };
         let (topic, events) = (Name::topic(topic).unwrap(), ids.into_iter().map(event).collect());
@@ -213,7 +225,7 @@ fn an_idle_topic_sends_at_once_and_a_busy_one_batches() {
 }
 
 #[test]
-fn after_a_failure_everything_from_there_is_forwarded_again_in_order() {
+fn after_a_failure_the_later_events_of_its_key_are_forwarded_again_in_order() {
     let mut fixture = Fixture::forwarding(CONFIG);
     fixture.publish("f", 1..=6);
     let ids = fixture.expect(&["f1 f2 f3", "f4 f5 f6"]);
@@ -224,6 +236,20 @@ fn after_a_failure_everything_from_there_is_forwarded_again_in_order() {
     fixture.complete(ids[1], &[None; 3]);
     fixture.wait(100);
     fixture.expect(&["f2 f3 f4", "f5 f6 f7"]);
+}
+
+#[test]
+fn a_failure_does_not_repeat_the_events_of_other_keys() {
+    let mut fixture = Fixture::forwarding(CONFIG);
+    fixture.publish_with("f", 1..=6, |id| format!(r#","subject":"s{}""#, id % 2));
+    let ids = fixture.expect(&["f1 f2 f3", "f4 f5 f6"]);
+    fixture.complete(ids[0], &[None, UNAVAILABLE, None]);
+    fixture.complete(ids[1], &[None, None, UNAVAILABLE]);
+    fixture.wait(100);
+    let ids = fixture.expect(&["f2 f4 f6"]);
+    fixture.complete(ids[0], &[None; 3]);
+    fixture.wait(5000);
+    fixture.expect(&[]);
 }
 
 #[test]
