@@ -55,7 +55,8 @@ pub use api::{
     RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRow, missing,
 };
 pub use backend::{
-    BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Mirroring, PartitionOffsets, TailFrom,
+    BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Mirroring, PartitionOffsets,
+    TailFrom, mark_for_snapshot,
 };
 pub use broker::Broker;
 pub use client_router::LitePollId;

@@ -132,8 +132,8 @@ pub enum Report {
 /// A tail's progress: about a megabyte of events at most, in order within each partition.
 #[derive(Debug, Default)]
 pub struct Fetched {
-    /// The events, each with its backend offset. There may be none.
-    pub events: Vec<(EventBuf, BackendOffset)>,
+    /// The events, of which there may be none.
+    pub events: Vec<FetchedEvent>,
     /// The next offset of each partition in which that has changed. The first report has every
     /// partition. It is empty if the server keeps the position.
     pub next: Vec<BackendOffset>,
@@ -152,11 +152,22 @@ pub struct Fetched {
     pub is_caught_up: bool,
     /// How many records follow these, as far as is known.
     pub lag: u64,
-    /// How many records were skipped because they cannot be converted to an event.
+    /// How many records cannot be converted to an event. Some have a placeholder in `events`.
     pub unreadable: u64,
     /// How many records the server deleted before they were read, or truncated afterwards. If it
     /// has lost a whole partition, the tail restarts at that partition's start and this counts one.
     pub lost: u64,
+}
+
+/// A record as an event.
+#[derive(Debug)]
+pub struct FetchedEvent {
+    /// The event.
+    pub event: EventBuf,
+    /// Where the record is stored.
+    pub backend_offset: BackendOffset,
+    /// The record is unreadable, and the event only says so.
+    pub is_placeholder: bool,
 }
 
 /// Why a write or a connection failed. It never contains a secret.

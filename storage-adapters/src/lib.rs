@@ -13,7 +13,7 @@ mod stats;
 
 pub use adapter::{Adapter, AdapterConfig, PRODUCE_TIMEOUT};
 pub use backend::{
-    Backend, BackendError, BackendOptions, ErrorKind, Fetched, OutgoingEvent, ProduceId, Report,
-    Reporter, TailId, Tls,
+    Backend, BackendError, BackendOptions, ErrorKind, Fetched, FetchedEvent, OutgoingEvent,
+    ProduceId, Report, Reporter, TailId, Tls,
 };
 pub use stats::{Stats, Status};

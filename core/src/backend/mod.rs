@@ -18,12 +18,19 @@ use crate::{EventBuf, Name};
 /// JSON, and their names are not legal in a published event.
 const OFFSET_ATTRIBUTE: &str = "@";
 const ORIGINAL_OFFSET_ATTRIBUTE: &str = "@o";
-const REBUILD_ATTRIBUTE: &str = "@r";
+const FOR_SNAPSHOT_ATTRIBUTE: &str = "@r";
 
-/// Whether an event was mirrored only to rebuild its subject's snapshot. No subscription receives
-/// such an event.
+/// Marks a mirrored event as being only for its subject's snapshot, and for feeds.
+pub fn mark_for_snapshot(event: &mut EventBuf) {
+    if event.attribute(FOR_SNAPSHOT_ATTRIBUTE).is_none() {
+        event.add_hidden_attribute(FOR_SNAPSHOT_ATTRIBUTE, |text| text.push('1'));
+    }
+}
+
+/// Whether an event was mirrored only for its subject's snapshot: in a rebuild, or in place of an
+/// unreadable record. No subscription receives such an event.
 pub(crate) fn is_for_snapshot(event: &ArchivedEvent<'_>) -> bool {
-    event.attribute(REBUILD_ATTRIBUTE).is_some()
+    event.attribute(FOR_SNAPSHOT_ATTRIBUTE).is_some()
 }
 
 /// The position of a record in a backend's topic.
@@ -161,7 +168,7 @@ impl From<MirrorUpdate> for MirrorBatch {
         let with_offsets = |(mut event, backend_offset): (EventBuf, BackendOffset)| {
             backend_offset.write(&mut event, OFFSET_ATTRIBUTE);
             if let MirrorStep::Rebuild { .. } = step {
-                event.add_hidden_attribute(REBUILD_ATTRIBUTE, |text| text.push('1'));
+                mark_for_snapshot(&mut event);
             }
             if let Some(partition_offsets) = &mut partition_offsets {
                 partition_offsets.pass(backend_offset);

@@ -92,3 +92,20 @@ fn a_key_that_lies_in_two_partitions_keeps_its_newest_value() {
     assert_in_order(&collect(&broker, "c", &all(1..=10_001)));
     assert_eq!(snapshot(&broker, "topic=fx"), [5001, 10_001]);
 }
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn an_unreadable_record_replaces_its_keys_value_and_reaches_no_subscription() {
+    let deployment = Backend::Kafka.shared();
+    let topic = Topic::create(&deployment, "ref", "--partitions 1 --config cleanup.policy=compact");
+    let mut broker = deployment.store().start();
+    broker.subscribe_broadcast("c", "ref", json!({}));
+    topic.fill([1]);
+    topic.kcat.produce(&[], format!("s1|{}\n", "x".repeat(800_000)).as_bytes());
+    topic.fill([2]);
+    assert_eq!(numbers(&broker.consume("c", 2)), [1, 2]);
+    let snapshot = broker.get("/snapshot?topic=ref&subject=s1").expect(200).json();
+    let found = ["type", "emunreadable"].map(|name| text(&snapshot["events"][0][name]));
+    assert_eq!(found, ["millrace.unreadable", "too_large"]);
+    assert_contains(&broker.stop().log, &["a record is unreadable", "offset"]);
+}

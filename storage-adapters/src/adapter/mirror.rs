@@ -3,9 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::{BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Name, TailFrom};
+use millrace_core::{
+    BackendOffset, Check, Coverage, EventBuf, MirrorStep, MirrorUpdate, Name, TailFrom,
+    mark_for_snapshot,
+};
 
-use crate::Fetched;
+use crate::{Fetched, FetchedEvent};
 
 pub(super) struct Mirror {
     stream: Name,
@@ -138,7 +141,7 @@ impl Mirror {
         MirrorUpdate {
             stream: self.stream.clone(),
             step,
-            events,
+            events: self.prepare(events),
             next,
             checks,
             partition_offsets,
@@ -146,12 +149,24 @@ impl Mirror {
         }
     }
 
+    /// Returns the events to store, each marked with what it is for.
+    fn prepare(&self, events: Vec<FetchedEvent>) -> Vec<(EventBuf, BackendOffset)> {
+        let has_snapshots = !self.stream.is_private() && !self.stream.is_lite();
+        let mark = |FetchedEvent { mut event, backend_offset, is_placeholder }| {
+            if is_placeholder {
+                mark_for_snapshot(&mut event);
+            }
+            (event, backend_offset)
+        };
+        events.into_iter().filter(|it| has_snapshots || !it.is_placeholder).map(mark).collect()
+    }
+
     /// Starts a rebuild. The report's events are dropped, and the tail that follows the rebuild
     /// fetches them again.
     fn begin_rebuild(&mut self, fetched: &Fetched, since_ms: u64) -> MirrorUpdate {
-        for (_, BackendOffset { partition, offset }) in fetched.events.iter().rev() {
-            self.next.insert(*partition, *offset);
-            self.checks.entry(*partition).and_modify(|check| check.epoch = None);
+        for BackendOffset { partition, offset } in offsets_of(fetched).rev() {
+            self.next.insert(partition, offset);
+            self.checks.entry(partition).and_modify(|check| check.epoch = None);
         }
         self.stage = Stage::Rebuilding { since_ms, is_whole: (since_ms == 0).then_some(true) };
         (self.is_caught_up, self.must_restart) = (false, true);
@@ -167,7 +182,8 @@ impl Mirror {
         let is_whole = is_whole.unwrap_or_else(|| starts_at_oldest(&fetched));
         self.stage = Stage::Rebuilding { since_ms, is_whole: Some(is_whole) };
         let Fetched { mut events, is_caught_up: is_last, lag, .. } = fetched;
-        events.retain(|(_, backend_offset)| self.has_passed(*backend_offset));
+        events.retain(|it| self.has_passed(it.backend_offset));
+        let events = self.prepare(events);
         if is_last {
             (self.stage, self.must_restart) = (Stage::Following, true);
             self.coverage.iter_mut().for_each(|coverage| coverage.is_whole = is_whole);
@@ -189,9 +205,13 @@ impl Mirror {
     }
 }
 
+fn offsets_of(fetched: &Fetched) -> impl DoubleEndedIterator<Item = BackendOffset> {
+    fetched.events.iter().map(|it| it.backend_offset)
+}
+
 /// Returns the next offset of each partition in a report. A later entry overrides an earlier one.
 fn next_offsets(fetched: &Fetched) -> impl Iterator<Item = (u32, u64)> {
-    let after_events = fetched.events.iter().map(|(_, it)| (it.partition, it.offset + 1));
+    let after_events = offsets_of(fetched).map(|it| (it.partition, it.offset + 1));
     after_events.chain(fetched.next.iter().map(|next| (next.partition, next.offset)))
 }
 
@@ -199,6 +219,6 @@ fn next_offsets(fetched: &Fetched) -> impl Iterator<Item = (u32, u64)> {
 /// nothing comes before offset 0.
 fn starts_at_oldest(fetched: &Fetched) -> bool {
     let mut starts = BTreeMap::from_iter(next_offsets(fetched));
-    starts.extend(fetched.events.iter().rev().map(|(_, it)| (it.partition, it.offset)));
+    starts.extend(offsets_of(fetched).rev().map(|it| (it.partition, it.offset)));
     fetched.starts_at_oldest || starts.values().all(|offset| *offset == 0)
 }

@@ -218,7 +218,8 @@ impl Tails {
         if unreadable + lost > 0 {
             tracing::warn!(topic = ?stream, unreadable, lost, "skipping records of the backend");
         }
-        tail.lag_tracker.on_fetched(fetched.events.len() as u64 + unreadable, cx.now);
+        let readable = fetched.events.iter().filter(|it| !it.is_placeholder).count();
+        tail.lag_tracker.on_fetched(readable as u64 + unreadable, cx.now);
         let update = tail.mirror.apply_report(fetched, cx.unix_ms, cx.config.is_in_cluster);
         let stats = &cx.status.stats;
         stats.fetched.add(update.events.len());

@@ -19,8 +19,8 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use super::client::{Fetcher, LogContext};
 use super::ffi::{headers, leader_epoch};
 use super::metadata::Watermarks;
-use crate::Fetched;
 use crate::record::{self, RecordMetadata};
+use crate::{Fetched, FetchedEvent};
 
 /// The least that a record counts towards a byte limit, so that records without an event also reach
 /// it.
@@ -58,8 +58,8 @@ struct BufferedRecord {
     after: Position,
     time_ms: i64,
     bytes: usize,
-    /// `None` if the record is unreadable.
-    event: Option<EventBuf>,
+    /// The error has the record's placeholder, if it has one.
+    event: Result<EventBuf, Option<EventBuf>>,
 }
 
 #[derive(Default)]
@@ -235,16 +235,22 @@ impl Partition {
         let (after, time_ms) = (position_after(message), message.timestamp().to_millis());
         let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
         let metadata = RecordMetadata { topic, backend_offset, time_ms };
-        let event = records.read_raw(message.key(), message.payload(), headers(message), metadata);
-        let event = event.inspect_err(|it| {
-            tracing::debug!(topic, ?backend_offset, "a record is unreadable: {it}")
-        });
+        let (key, value) = (message.key(), message.payload());
+        let event = records.read_raw(key, value, headers(message), metadata);
+        let event = event
+            .map_err(|error| records.placeholder(key, value, headers(message), metadata, &error));
         self.is_at_end = false;
-        self.push(after, time_ms, event.ok())
+        self.push(after, time_ms, event)
     }
 
-    fn push(&mut self, after: Position, time_ms: Option<i64>, event: Option<EventBuf>) -> usize {
-        let bytes = event.as_ref().map_or(0, |it| it.json().len()).max(RECORD_BYTES_MIN);
+    fn push(
+        &mut self,
+        after: Position,
+        time_ms: Option<i64>,
+        event: Result<EventBuf, Option<EventBuf>>,
+    ) -> usize {
+        let kept = event.as_ref().map_or_else(Option::as_ref, Some);
+        let bytes = kept.map_or(0, |it| it.json().len()).max(RECORD_BYTES_MIN);
         self.buffer.push_back(BufferedRecord {
             after,
             time_ms: time_ms.unwrap_or(0),
@@ -292,7 +298,7 @@ impl Partition {
                     offset,
                     "a record cannot be decoded: {code}"
                 );
-                self.push(Position { next: offset + 1, epoch: None }, None, None);
+                self.push(Position { next: offset + 1, epoch: None }, None, Err(None));
                 self.corrupt_at = Some(offset + 1);
             }
         }
@@ -308,11 +314,11 @@ impl Partition {
         let Some(BufferedRecord { after, bytes, event, .. }) = self.buffer.pop_front() else {
             return 0;
         };
-        match event {
-            Some(event) => fetched
-                .events
-                .push((event, BackendOffset { partition: self.id, offset: after.next - 1 })),
-            None => fetched.unreadable += 1,
+        let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
+        let is_placeholder = event.is_err();
+        fetched.unreadable += u64::from(is_placeholder);
+        if let Ok(event) | Err(Some(event)) = event {
+            fetched.events.push(FetchedEvent { event, backend_offset, is_placeholder });
         }
         self.position = after;
         self.buffered_bytes -= bytes;

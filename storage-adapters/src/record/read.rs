@@ -1,6 +1,7 @@
 //! Converts any record to an event.
 
 use std::fmt::Write;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -17,6 +18,11 @@ use super::{
 
 /// The `type` of an event that wraps a plain record.
 const PLAIN_TYPE: &str = "millrace.record";
+/// The `type` of an event that stands for an unreadable record.
+const PLACEHOLDER_TYPE: &str = "millrace.unreadable";
+/// How many unreadable records are logged in each [`WARNING_PERIOD`].
+const WARNINGS_MAX: u32 = 20;
+const WARNING_PERIOD: Duration = Duration::from_secs(10);
 /// The most attributes that an event may have.
 const ATTRIBUTES_MAX: usize = 256;
 
@@ -39,12 +45,14 @@ pub struct Reader {
     system: &'static str,
     event_bytes_max: usize,
     parser: Parser,
+    /// When the current period of warnings began, and how many it has had.
+    warnings: (Instant, u32),
 }
 
 impl Reader {
     /// Creates a reader. The `source` of an event that wraps a plain record is `/system/topic`.
     pub fn new(system: &'static str, event_bytes_max: usize) -> Self {
-        Self { system, event_bytes_max, parser: Parser::default() }
+        Self { system, event_bytes_max, parser: Parser::default(), warnings: (Instant::now(), 0) }
     }
 
     /// Converts a record. Fails if it claims to be a CloudEvent and is not, or if the event would
@@ -81,6 +89,47 @@ impl Reader {
             return Ok(event);
         }
         headers::attach(&event, &others, &mut self.parser, self.event_bytes_max)
+    }
+
+    /// Logs an unreadable record, and returns an event that takes its place in the snapshot, where
+    /// its subject's previous value would otherwise pass for current. There is none for a key that
+    /// is too long to be a subject.
+    pub fn placeholder<'a>(
+        &mut self,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl Iterator<Item = RawHeader<'a>>,
+        metadata: RecordMetadata<'_>,
+        error: &ApiError,
+    ) -> Option<EventBuf> {
+        self.warn_unreadable(metadata, error);
+        let in_header = headers.filter(|(name, _)| name.eq_ignore_ascii_case(b"ce_subject")).last();
+        let in_value = value.and_then(|value| self.subject_in(value));
+        let subject = in_header.and_then(|(_, subject)| subject);
+        let subject = subject.or(in_value.as_deref().map(str::as_bytes)).or(key);
+        let mut json = self.envelope(PLACEHOLDER_TYPE, subject.unwrap_or_default(), metadata);
+        let reason = if error.code == ErrorCode::TooLarge { "too_large" } else { "invalid" };
+        _ = write!(json, r#","emunreadable":"{reason}"}}"#);
+        EventBuf::new(self.parser.parse(json.as_bytes()).ok()?, usize::MAX).ok()
+    }
+
+    /// Logs where an unreadable record is, unless many have just been logged.
+    fn warn_unreadable(&mut self, metadata: RecordMetadata<'_>, error: &ApiError) {
+        if self.warnings.0.elapsed() >= WARNING_PERIOD {
+            self.warnings = (Instant::now(), 0);
+        }
+        if self.warnings.1 < WARNINGS_MAX {
+            self.warnings.1 += 1;
+            let BackendOffset { partition, offset } = metadata.backend_offset;
+            tracing::warn!(topic = metadata.topic, partition, offset, %error, "a record is unreadable");
+        }
+    }
+
+    /// The subject of a value that looks like a CloudEvent in JSON, whether or not it is valid.
+    fn subject_in(&mut self, value: &[u8]) -> Option<String> {
+        let json = self.parser.parse(value).ok().filter(|json| has_specversion(*json))?;
+        let (_, subject) = json.members()?.find(|(name, _)| name.raw() == r#""subject""#)?;
+        Some(subject.as_str()?.into_owned())
     }
 
     fn decode<'a>(
@@ -204,7 +253,7 @@ impl Reader {
         value: Option<&[u8]>,
         metadata: RecordMetadata<'_>,
     ) -> Result<EventBuf, ApiError> {
-        let mut json = self.envelope(key, metadata);
+        let mut json = self.envelope(PLAIN_TYPE, key, metadata);
         let data = value.filter(|it| is_container(it)).and_then(|it| self.parser.parse(it).ok());
         match (value, data) {
             (None, _) => json.push_str(r#","emdelete":true"#),
@@ -225,9 +274,10 @@ impl Reader {
         self.decode_structured(json.as_bytes())
     }
 
-    /// Returns the attributes for a plain record, as a JSON object without its closing brace.
+    /// Returns the attributes for a record that has none, as a JSON object without its closing brace.
     fn envelope(
         &self,
+        kind: &str,
         key: &[u8],
         RecordMetadata { topic, backend_offset, time_ms }: RecordMetadata<'_>,
     ) -> String {
@@ -235,7 +285,7 @@ impl Reader {
         let BackendOffset { partition, offset } = backend_offset;
         let mut json = String::with_capacity(512);
         _ = write!(json, r#"{{"specversion":"1.0","id":"{topic}-{partition}-{offset}""#);
-        _ = write!(json, r#","source":"/{system}/{topic}","type":"{PLAIN_TYPE}""#);
+        _ = write!(json, r#","source":"/{system}/{topic}","type":"{kind}""#);
         _ = match str::from_utf8(key).ok().filter(|key| !key.contains(char::is_control)) {
             Some("") => Ok(()),
             Some(key) => write!(json, r#","subject":{}"#, serde_json::Value::from(key)),

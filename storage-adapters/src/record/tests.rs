@@ -143,6 +143,11 @@ const BINARY: [RawHeader<'_>; 4] = [
     (b"ce_source", Some(b"/s")),
     (b"ce_type", Some(b"t")),
 ];
+const METADATA: RecordMetadata<'_> = RecordMetadata {
+    topic: "t",
+    backend_offset: BackendOffset { partition: 0, offset: 0 },
+    time_ms: None,
+};
 const STRUCTURED: RawHeader<'_> = (b"content-type", Some(STRUCTURED_TYPE.as_bytes()));
 
 fn text<'a>(name: &'a str, value: &'a str) -> RawHeader<'a> {
@@ -150,13 +155,8 @@ fn text<'a>(name: &'a str, value: &'a str) -> RawHeader<'a> {
 }
 
 fn read_from(system: &'static str, value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
-    let metadata = RecordMetadata {
-        topic: "t",
-        backend_offset: BackendOffset { partition: 0, offset: 0 },
-        time_ms: None,
-    };
     let (mut reader, headers) = (Reader::new(system, 1 << 20), headers.concat());
-    let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), metadata);
+    let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), METADATA);
     serde_json::from_str(event.unwrap().json()).unwrap()
 }
 
@@ -270,4 +270,25 @@ fn a_login_that_eventmesh_stored_is_removed() {
         read_with(b"", &[&BINARY, &ordinary]),
         expected(r#","username":"al","token":"BTC""#)
     );
+}
+
+#[test]
+fn an_unreadable_record_has_a_placeholder_with_its_subject() {
+    let large = format!(r#"{HEAD},"subject":"own","data":"{}"}}"#, "x".repeat(1000));
+    let long_key = "k".repeat(70_000);
+    let cases = [
+        ("k", &[0; 1000][..], &[][..], Some(("k", "too_large"))),
+        ("k", large.as_bytes(), &[STRUCTURED], Some(("own", "too_large"))),
+        ("k", b"x", &[BINARY[0], text("ce_subject", "own")], Some(("own", "invalid"))),
+        (&long_key, b"x", &[], None),
+    ];
+    for (key, value, headers, expected) in cases {
+        let (key, value, headers) = (Some(key.as_bytes()), Some(value), headers.iter().copied());
+        let mut reader = Reader::new("kafka", 1000);
+        let error = reader.read_raw(key, value, headers.clone(), METADATA).unwrap_err();
+        let event = reader.placeholder(key, value, headers, METADATA, &error);
+        let found =
+            event.as_ref().map(|it| (it.subject(), it.text_attribute("emunreadable").unwrap()));
+        assert_eq!(found, expected);
+    }
 }

@@ -4,16 +4,16 @@ use std::borrow::Cow;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_core::{BackendOffset, EventBuf};
+use millrace_core::{ApiError, BackendOffset, ErrorCode};
 use tokio::sync::{mpsc, oneshot};
 
 use super::client::Client;
 use super::error::Result;
 use super::lite;
 use super::topic::{ROUTE_TTL, Topic};
-use super::wire::{Message, Response, response_code};
-use crate::Fetched;
-use crate::record::{Header, Record, RecordMetadata};
+use super::wire::{DecodeError, Message, Response, response_code};
+use crate::record::{Header, RecordMetadata};
+use crate::{Fetched, FetchedEvent};
 
 /// How long a broker may hold a long poll while it has no new message.
 pub(super) const LONG_POLL: Duration = Duration::from_secs(15);
@@ -57,7 +57,7 @@ pub(super) struct TailContext {
 }
 
 impl TailContext {
-    /// Adds a message as an event, or counts it as unreadable.
+    /// Adds a message as an event, or counts it as unreadable and adds its placeholder.
     pub(super) fn add_message(
         &self,
         batch: &mut Batch,
@@ -67,43 +67,31 @@ impl TailContext {
         if self.client.lite_of(message).is_some() != self.is_lite {
             return;
         }
-        match self.to_event(message, backend_offset) {
-            Ok(event) => {
-                batch.bytes += event.json().len();
-                batch.fetched.events.push((event, backend_offset));
-            }
-            Err(error) => {
-                tracing::debug!(
-                    topic = self.topic.name,
-                    ?backend_offset,
-                    "a message is unreadable: {error}"
-                );
-                batch.fetched.unreadable += 1;
-            }
-        }
-    }
-
-    fn to_event(
-        &self,
-        message: &Message,
-        backend_offset: BackendOffset,
-    ) -> Result<EventBuf, String> {
-        // Allow twice the limit, since an event loses its white space.
-        let bytes_max = self.client.options.event_bytes_max.saturating_mul(2);
-        let body = message.body(bytes_max).map_err(|error| error.to_string())?;
-        let record = Record {
-            key: message.property("KEYS").map(|key| key.as_bytes().into()),
-            value: Some(body[..].into()),
-            headers: headers(message),
-        };
         let time_ms = message.stored_at.try_into().ok();
         let metadata = RecordMetadata { topic: &self.topic.name, backend_offset, time_ms };
-        let as_event = || self.client.records.borrow_mut().read(&record, metadata);
-        let event = match self.client.lite_of(message) {
-            Some(name) => lite::read(name, message, &body, as_event),
-            None => as_event(),
+        let (key, headers) = (message.property("KEYS").map(str::as_bytes), headers(message));
+        let headers = headers.iter().map(|(name, value)| (name.as_bytes(), Some(&**value)));
+        // Allow twice the limit, since an event loses its white space.
+        let body = message.body(self.client.options.event_bytes_max.saturating_mul(2));
+        let mut records = self.client.records.borrow_mut();
+        let mut read = |body| records.read_raw(key, Some(body), headers.clone(), metadata);
+        let event = match (&body, self.client.lite_of(message)) {
+            (Ok(body), Some(name)) => lite::read(name, message, body, || read(&body[..])),
+            (Ok(body), None) => read(&body[..]),
+            (Err(error), _) => {
+                let is_too_long = *error == DecodeError::TOO_LONG;
+                let code = if is_too_long { ErrorCode::TooLarge } else { ErrorCode::InvalidEvent };
+                Err(ApiError::new(code, error.to_string()))
+            }
         };
-        event.map_err(|error| error.to_string())
+        let (is_placeholder, body) = (event.is_err(), body.as_ref().ok().map(|body| &body[..]));
+        let event =
+            event.map_err(|error| records.placeholder(key, body, headers, metadata, &error));
+        batch.fetched.unreadable += u64::from(is_placeholder);
+        if let Ok(event) | Err(Some(event)) = event {
+            batch.bytes += event.json().len();
+            batch.fetched.events.push(FetchedEvent { event, backend_offset, is_placeholder });
+        }
     }
 
     /// The least time from a request that returned nothing to the next.

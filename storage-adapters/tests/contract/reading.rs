@@ -86,7 +86,7 @@ pub(crate) fn a_backlog_comes_in_bounded_reports(target: &Target) {
     let (mut received, mut lags) = (Received::default(), Vec::new());
     while received.times_caught_up == 0 {
         let fetched = driver.fetched(tail);
-        let bytes: usize = fetched.events.iter().map(|(event, _)| event.json().len()).sum();
+        let bytes: usize = fetched.events.iter().map(|it| it.event.json().len()).sum();
         assert!(bytes < 3 << 19, "a report of {bytes} bytes");
         lags.push(fetched.lag);
         received.add(fetched);
@@ -132,7 +132,7 @@ pub(crate) fn a_tail_that_is_not_advanced_stops_no_other(target: &Target) {
     for tail in [held, other] {
         let again =
             driver.fetched_within(tail, QUIET_PERIOD).map(|it| it.events).unwrap_or_default();
-        let again: Vec<_> = again.iter().map(|(event, _)| id_of(event)).collect();
+        let again: Vec<_> = again.iter().map(|it| id_of(&it.event)).collect();
         assert!(again.is_empty(), "{again:?} came again to {tail:?}");
     }
 }

@@ -72,7 +72,8 @@ pub(crate) struct Received {
 
 impl Received {
     pub(crate) fn add(&mut self, fetched: Fetched) {
-        self.events.extend(fetched.events);
+        let readable = fetched.events.into_iter().filter(|it| !it.is_placeholder);
+        self.events.extend(readable.map(|it| (it.event, it.backend_offset)));
         self.next.extend(fetched.next.iter().map(|next| (next.partition, next.offset)));
         self.times_caught_up += usize::from(fetched.is_caught_up);
         self.unreadable += fetched.unreadable;

@@ -3,7 +3,7 @@
 use millrace_core::{FeedRequest, InitialState};
 
 use super::*;
-use crate::Fetched;
+use crate::{Fetched, FetchedEvent};
 
 /// A record's partition, offset, timestamp and subject. The event's id is the subject followed by
 /// the timestamp.
@@ -16,7 +16,11 @@ fn report(records: &[Record<'_>], next: &[u64]) -> Fetched {
             r#"{{"specversion":"1.0","id":"{subject}{time_ms}","source":"/t","type":"t","subject":"{subject}"}}"#
         );
         let event = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), 1000).unwrap();
-        (event, BackendOffset { partition, offset })
+        FetchedEvent {
+            event,
+            backend_offset: BackendOffset { partition, offset },
+            is_placeholder: false,
+        }
     };
     let next = (0..).zip(next).map(|(partition, &offset)| BackendOffset { partition, offset });
     Fetched {

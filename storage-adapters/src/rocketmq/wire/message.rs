@@ -153,7 +153,7 @@ impl Message {
             reader.take(bytes_max as u64 + 1).read_to_end(&mut plain).or(Err(CORRUPT))?;
             body = plain.into();
         }
-        if body.len() <= bytes_max { Ok(body) } else { Err(DecodeError("a body is too long")) }
+        if body.len() <= bytes_max { Ok(body) } else { Err(DecodeError::TOO_LONG) }
     }
 
     /// The property of this name, if it is text.

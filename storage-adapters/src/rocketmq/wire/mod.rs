@@ -60,6 +60,11 @@ pub mod response_code {
 #[error("{0}")]
 pub struct DecodeError(&'static str);
 
+impl DecodeError {
+    /// A message's body is longer than the reader allows.
+    pub const TOO_LONG: Self = Self("a body is too long");
+}
+
 const TRUNCATED: DecodeError = DecodeError("a field is cut short");
 
 impl From<TryGetError> for DecodeError {
