@@ -166,6 +166,8 @@ pub struct FetchedEvent {
     pub event: EventBuf,
     /// Where the record is stored.
     pub backend_offset: BackendOffset,
+    /// The record's timestamp in Unix milliseconds, or 0 if it has none.
+    pub time_ms: u64,
     /// The record is unreadable, and the event only says so.
     pub is_placeholder: bool,
 }

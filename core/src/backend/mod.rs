@@ -19,6 +19,16 @@ use crate::{EventBuf, Name};
 const OFFSET_ATTRIBUTE: &str = "@";
 const ORIGINAL_OFFSET_ATTRIBUTE: &str = "@o";
 const FOR_SNAPSHOT_ATTRIBUTE: &str = "@r";
+const OUTDATED_ATTRIBUTE: &str = "@l";
+
+/// Marks a mirrored event as older than its subject's snapshot, which it therefore leaves alone.
+pub fn mark_outdated(event: &mut EventBuf) {
+    event.add_hidden_attribute(OUTDATED_ATTRIBUTE, |text| text.push('1'));
+}
+
+pub(crate) fn is_outdated(event: &ArchivedEvent<'_>) -> bool {
+    event.attribute(OUTDATED_ATTRIBUTE).is_some()
+}
 
 /// Marks a mirrored event as being only for its subject's snapshot, and for feeds.
 pub fn mark_for_snapshot(event: &mut EventBuf) {

@@ -27,7 +27,7 @@ use self::superseded::{SupersededEvent, SupersededEvents};
 use self::walk::Walker;
 pub(crate) use self::walk::{Depth, FoundEvent, Walk};
 use crate::event::{flag, subject_of};
-use crate::{Broker, Stats};
+use crate::{Broker, Stats, backend};
 
 /// About what an event takes in its subject's history and in two lists, with the slack of each.
 const HISTORY_EVENT_BYTES: u64 = 96;
@@ -103,6 +103,7 @@ impl Cache {
         let effect = match (flag(event, "emdelete"), flag(event, "emretain")) {
             // A snapshot would keep a dead letter beyond the retention age.
             _ if event.dead_letter().is_some() => Effect::Keep,
+            _ if backend::is_outdated(event) => Effect::Keep,
             (Some(true), _) => Effect::Delete,
             (_, Some(false)) => Effect::Keep,
             _ => Effect::Replace { json_len: event.json().len() as u32 },

@@ -2,16 +2,20 @@
 //! update for its store.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 use millrace_core::{
-    BackendOffset, Check, Coverage, EventBuf, MirrorStep, MirrorUpdate, Name, TailFrom,
-    mark_for_snapshot,
+    BackendOffset, Check, Coverage, EventBuf, MirrorStep, MirrorUpdate, Name, TailFrom, Value,
+    mark_for_snapshot, mark_outdated,
 };
 
+use super::subject_times::{Stamp, SubjectTimes};
 use crate::{Fetched, FetchedEvent};
 
 pub(super) struct Mirror {
     stream: Name,
+    /// Identifies the mirror's snapshots in [`SubjectTimes`]. A rebuild changes it.
+    snapshots_id: u64,
     /// Where the tail starts while no partition is known.
     start: TailFrom,
     /// For each partition, the first offset that has not been fetched.
@@ -49,6 +53,7 @@ impl Mirror {
         let checks = checks.iter().map(|check| (check.partition, *check)).collect();
         Self {
             stream,
+            snapshots_id: fastrand::u64(..),
             start,
             next,
             checks,
@@ -107,9 +112,10 @@ impl Mirror {
         mut fetched: Fetched,
         unix_ms: u64,
         is_in_cluster: bool,
+        times: &mut SubjectTimes,
     ) -> MirrorUpdate {
         if let Stage::Rebuilding { since_ms, is_whole } = self.stage {
-            return self.rebuild(fetched, since_ms, is_whole);
+            return self.rebuild(fetched, since_ms, is_whole, times);
         }
         self.has_positions |= !fetched.next.is_empty();
         self.next.extend(next_offsets(&fetched));
@@ -141,7 +147,7 @@ impl Mirror {
         MirrorUpdate {
             stream: self.stream.clone(),
             step,
-            events: self.prepare(events),
+            events: self.prepare(events, times),
             next,
             checks,
             partition_offsets,
@@ -150,9 +156,22 @@ impl Mirror {
     }
 
     /// Returns the events to store, each marked with what it is for.
-    fn prepare(&self, events: Vec<FetchedEvent>) -> Vec<(EventBuf, BackendOffset)> {
+    fn prepare(
+        &self,
+        events: Vec<FetchedEvent>,
+        times: &mut SubjectTimes,
+    ) -> Vec<(EventBuf, BackendOffset)> {
         let has_snapshots = !self.stream.is_private() && !self.stream.is_lite();
-        let mark = |FetchedEvent { mut event, backend_offset, is_placeholder }| {
+        let may_be_out_of_order = has_snapshots && (self.next.len() > 1 || !self.has_positions);
+        let mark = |FetchedEvent { mut event, backend_offset, time_ms, is_placeholder }| {
+            let stamp =
+                Stamp { partition: backend_offset.partition, time_ms: NonZeroU64::new(time_ms) };
+            if may_be_out_of_order
+                && changes_snapshot(&event)
+                && !times.advance(self.snapshots_id, event.subject(), stamp)
+            {
+                mark_outdated(&mut event);
+            }
             if is_placeholder {
                 mark_for_snapshot(&mut event);
             }
@@ -168,6 +187,7 @@ impl Mirror {
             self.next.insert(partition, offset);
             self.checks.entry(partition).and_modify(|check| check.epoch = None);
         }
+        self.snapshots_id = fastrand::u64(..);
         self.stage = Stage::Rebuilding { since_ms, is_whole: (since_ms == 0).then_some(true) };
         (self.is_caught_up, self.must_restart) = (false, true);
         let (next, checks) = (self.offsets(), self.checks.values().copied().collect());
@@ -178,12 +198,18 @@ impl Mirror {
         }
     }
 
-    fn rebuild(&mut self, fetched: Fetched, since_ms: u64, is_whole: Option<bool>) -> MirrorUpdate {
+    fn rebuild(
+        &mut self,
+        fetched: Fetched,
+        since_ms: u64,
+        is_whole: Option<bool>,
+        times: &mut SubjectTimes,
+    ) -> MirrorUpdate {
         let is_whole = is_whole.unwrap_or_else(|| starts_at_oldest(&fetched));
         self.stage = Stage::Rebuilding { since_ms, is_whole: Some(is_whole) };
         let Fetched { mut events, is_caught_up: is_last, lag, .. } = fetched;
         events.retain(|it| self.has_passed(it.backend_offset));
-        let events = self.prepare(events);
+        let events = self.prepare(events, times);
         if is_last {
             (self.stage, self.must_restart) = (Stage::Following, true);
             self.coverage.iter_mut().for_each(|coverage| coverage.is_whole = is_whole);
@@ -203,6 +229,11 @@ impl Mirror {
             lag,
         }
     }
+}
+
+fn changes_snapshot(event: &EventBuf) -> bool {
+    let flag = |name| event.attribute(name).and_then(Value::to_bool);
+    flag("emretain") != Some(false) || flag("emdelete") == Some(true)
 }
 
 fn offsets_of(fetched: &Fetched) -> impl DoubleEndedIterator<Item = BackendOffset> {

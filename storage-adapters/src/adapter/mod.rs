@@ -4,6 +4,7 @@ mod awaited_writes;
 mod lag_tracker;
 mod mirror;
 mod patterns;
+mod subject_times;
 mod tails;
 #[cfg(test)]
 mod tests;

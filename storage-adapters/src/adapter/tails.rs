@@ -11,6 +11,7 @@ use super::awaited_writes::{self, AwaitedWrites};
 use super::lag_tracker::LagTracker;
 use super::mirror::Mirror;
 use super::patterns::Patterns;
+use super::subject_times::SubjectTimes;
 use super::{Context, NO_REQUEST_ID};
 use crate::{Fetched, TailId};
 
@@ -32,6 +33,7 @@ pub(super) struct Tails {
     /// In order of arrival. A waiter never overtakes an earlier one of its kind for the same topics.
     waiters: VecDeque<Waiter>,
     patterns: Patterns,
+    subject_times: SubjectTimes,
     is_draining: bool,
 }
 
@@ -220,7 +222,12 @@ impl Tails {
         }
         let readable = fetched.events.iter().filter(|it| !it.is_placeholder).count();
         tail.lag_tracker.on_fetched(readable as u64 + unreadable, cx.now);
-        let update = tail.mirror.apply_report(fetched, cx.unix_ms, cx.config.is_in_cluster);
+        let update = tail.mirror.apply_report(
+            fetched,
+            cx.unix_ms,
+            cx.config.is_in_cluster,
+            &mut self.subject_times,
+        );
         let stats = &cx.status.stats;
         stats.fetched.add(update.events.len());
         stats.unreadable.add(unreadable as usize);

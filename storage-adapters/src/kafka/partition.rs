@@ -311,14 +311,15 @@ impl Partition {
 
     /// Moves the first buffered record into a report, and returns its size in bytes.
     pub(super) fn report_first(&mut self, fetched: &mut Fetched) -> usize {
-        let Some(BufferedRecord { after, bytes, event, .. }) = self.buffer.pop_front() else {
+        let Some(BufferedRecord { after, time_ms, bytes, event }) = self.buffer.pop_front() else {
             return 0;
         };
         let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
         let is_placeholder = event.is_err();
         fetched.unreadable += u64::from(is_placeholder);
         if let Ok(event) | Err(Some(event)) = event {
-            fetched.events.push(FetchedEvent { event, backend_offset, is_placeholder });
+            let time_ms = time_ms.try_into().unwrap_or(0);
+            fetched.events.push(FetchedEvent { event, backend_offset, time_ms, is_placeholder });
         }
         self.position = after;
         self.buffered_bytes -= bytes;

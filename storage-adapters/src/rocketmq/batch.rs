@@ -90,7 +90,13 @@ impl TailContext {
         batch.fetched.unreadable += u64::from(is_placeholder);
         if let Ok(event) | Err(Some(event)) = event {
             batch.bytes += event.json().len();
-            batch.fetched.events.push(FetchedEvent { event, backend_offset, is_placeholder });
+            let time_ms = message.stored_at;
+            batch.fetched.events.push(FetchedEvent {
+                event,
+                backend_offset,
+                time_ms,
+                is_placeholder,
+            });
         }
     }
 

@@ -19,6 +19,7 @@ fn report(records: &[Record<'_>], next: &[u64]) -> Fetched {
         FetchedEvent {
             event,
             backend_offset: BackendOffset { partition, offset },
+            time_ms,
             is_placeholder: false,
         }
     };
@@ -172,4 +173,20 @@ fn a_pattern_has_no_snapshot_until_the_backend_has_listed_its_topics() {
     fixture.adapter.report(listing(&[]));
     fixture.wait(0);
     assert_eq!(fixture.snapshot("g*").unwrap(), "live");
+}
+
+#[test]
+fn a_late_record_from_another_partition_is_delivered_and_does_not_become_the_snapshot() {
+    let (mut fixture, feed) = live_mirror();
+    fixture.fetch("t", report(&[(1, 0, 20, "a"), (1, 1, 20, "b"), (1, 2, 20, "c")], &[]));
+    fixture.fetch("t", report(&[(0, 1, 10, "a"), (0, 2, 30, "b"), (1, 3, 10, "c")], &[]));
+    assert_eq!(fixture.received(feed), "a20 b20 c20 a10 b30 c10");
+    // Within a partition, the order counts and not the timestamp.
+    assert_eq!(fixture.snapshot("t").unwrap(), "a20 b30 c10");
+
+    // What a topic held before it was replaced is not newer than anything.
+    fixture.fetch("t", Fetched { lost: 1, ..report(&[], &[0, 0, 0]) });
+    fixture.fetch("t", report(&[], &[0, 0, 0]));
+    fixture.fetch("t", report(&[(0, 0, 5, "a")], &[1, 0, 0]));
+    assert_eq!(fixture.snapshot("t").unwrap(), "a5");
 }
