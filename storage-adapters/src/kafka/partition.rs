@@ -32,6 +32,7 @@ pub(super) struct Source {
     pub(super) fetcher: Arc<Fetcher>,
     /// Called when a partition's queue stops being empty.
     pub(super) on_readable: Arc<dyn Fn() + Send + Sync>,
+    pub(super) is_compacted: bool,
 }
 
 /// The position just after a record.
@@ -132,7 +133,7 @@ impl Partition {
             _ if epoch.is_some() && next > watermarks.low => (Phase::Verifying, next - 1),
             _ => (Phase::Reading, next),
         };
-        let (Source { topic, fetcher, on_readable }, id) = (source, self.id.cast_signed());
+        let (Source { topic, fetcher, on_readable, .. }, id) = (source, self.id.cast_signed());
         // Split off first, so that no record reaches the fetcher's common queue.
         let queue = fetcher.split_partition_queue(topic, id);
         let mut queue = queue.ok_or(KafkaError::MessageConsumption(Code::UnknownPartition))?;
@@ -179,7 +180,7 @@ impl Partition {
                     break;
                 }
                 Some(Ok(message)) => match self.is_new(&message) {
-                    Some(true) => bytes += self.buffer_record(&message, records, &source.topic),
+                    Some(true) => bytes += self.buffer_record(&message, records, source),
                     Some(false) => bytes += RECORD_BYTES_MIN,
                     None => can_continue = false,
                 },
@@ -230,11 +231,12 @@ impl Partition {
         &mut self,
         message: &BorrowedMessage<'_>,
         records: &mut record::Reader,
-        topic: &str,
+        source: &Source,
     ) -> usize {
         let (after, time_ms) = (position_after(message), message.timestamp().to_millis());
         let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
-        let metadata = RecordMetadata { topic, backend_offset, time_ms };
+        let (topic, is_compacted) = (&*source.topic, source.is_compacted);
+        let metadata = RecordMetadata { topic, backend_offset, time_ms, is_compacted };
         let (key, value) = (message.key(), message.payload());
         let event = records.read_raw(key, value, headers(message), metadata);
         let event = event

@@ -37,7 +37,6 @@ pub(super) struct Tail {
     partitions: BTreeMap<u32, PartitionState>,
     /// 0 while it is not known.
     topic_id: u64,
-    is_compacted: bool,
     policy_queries_left: u8,
     located_at: Instant,
     missing_since: Option<Instant>,
@@ -74,7 +73,6 @@ impl Tail {
             stage: Stage::Locating,
             partitions: BTreeMap::new(),
             topic_id,
-            is_compacted: false,
             policy_queries_left: POLICY_QUERIES_MAX,
             located_at: Instant::now(),
             missing_since: None,
@@ -114,7 +112,7 @@ impl Tail {
             self.located_at = Instant::now();
         }
         if let Some(is_compacted) = info.is_compacted {
-            (self.is_compacted, self.policy_queries_left) = (is_compacted, 0);
+            (self.source.is_compacted, self.policy_queries_left) = (is_compacted, 0);
         } else if info.topic_id.is_some() {
             self.policy_queries_left = self.policy_queries_left.saturating_sub(1);
         }
@@ -197,7 +195,7 @@ impl Tail {
                 (Partition::new(id, Position::default()), 0, None);
             partition.lost = lost;
         }
-        (self.topic_id, self.is_compacted, self.policy_queries_left) =
+        (self.topic_id, self.source.is_compacted, self.policy_queries_left) =
             (0, false, POLICY_QUERIES_MAX);
     }
 
@@ -242,7 +240,7 @@ impl Tail {
         {
             (self.stage, fetched.is_caught_up) = (Stage::CaughtUp, true);
         }
-        let flags = (self.is_compacted, self.located_at.elapsed() >= UNREACHABLE_AFTER);
+        let flags = (self.source.is_compacted, self.located_at.elapsed() >= UNREACHABLE_AFTER);
         (fetched.is_compacted, fetched.is_unreachable) = flags;
         let has_changed = std::mem::replace(&mut self.reported, flags) != flags || fetched.lost > 0;
         let is_due = has_changed || has_moved || fetched.is_caught_up || !fetched.next.is_empty();

@@ -38,6 +38,8 @@ pub struct RecordMetadata<'a> {
     pub backend_offset: BackendOffset,
     /// The record's timestamp, in Unix milliseconds.
     pub time_ms: Option<i64>,
+    /// The topic is compacted, so each record is its key's value, or deletes its key.
+    pub is_compacted: bool,
 }
 
 /// Converts one backend's records to events.
@@ -75,6 +77,9 @@ impl Reader {
         metadata: RecordMetadata<'_>,
     ) -> Result<EventBuf, ApiError> {
         let (mut event, mut others) = self.decode(key, value, headers, metadata)?;
+        if metadata.is_compacted {
+            event = self.apply_key(event, key.unwrap_or_default(), value.is_none())?;
+        }
         others.retain(|(name, _)| !self.is_system_property(name));
         let is_named = |(name, _): &RawHeader<'_>, test: fn(&str) -> bool| {
             str::from_utf8(attribute_in(name).unwrap_or(name)).is_ok_and(test)
@@ -182,6 +187,33 @@ impl Reader {
         Ok((event, headers.collect()))
     }
 
+    /// Gives a CloudEvent the effect on the snapshot that its record has on a compacted topic.
+    /// Elsewhere a key only chooses the partition, and a record without a value only has no data.
+    fn apply_key(
+        &mut self,
+        mut event: EventBuf,
+        key: &[u8],
+        is_tombstone: bool,
+    ) -> Result<EventBuf, ApiError> {
+        let mut members = String::new();
+        // The key of an event that we wrote is its `partitionkey`, and that event stays as it is.
+        let is_partition_key = |it: Value<'_>| it.to_text().as_bytes() == key;
+        if event.subject().is_empty()
+            && !event.attribute("partitionkey").is_some_and(is_partition_key)
+        {
+            push_subject(&mut members, key);
+        }
+        if is_tombstone && event.attribute("emdelete").and_then(Value::to_bool) != Some(true) {
+            event.remove(&mut self.parser, &["emdelete"]);
+            members.push_str(r#","emdelete":true"#);
+        }
+        if members.is_empty() {
+            return Ok(event);
+        }
+        let head = event.json().strip_suffix('}').unwrap_or_default();
+        self.decode_structured([head, &members, "}"].concat().as_bytes())
+    }
+
     /// RocketMQ's system properties have upper-case names, and differ from one delivery to the
     /// next. The properties that we add to a lite topic's entry go onto its envelope instead.
     fn is_system_property(&self, name: &[u8]) -> bool {
@@ -279,18 +311,14 @@ impl Reader {
         &self,
         kind: &str,
         key: &[u8],
-        RecordMetadata { topic, backend_offset, time_ms }: RecordMetadata<'_>,
+        RecordMetadata { topic, backend_offset, time_ms, .. }: RecordMetadata<'_>,
     ) -> String {
         let (system, topic) = (self.system, utf8_percent_encode(topic, NOT_IN_A_PATH));
         let BackendOffset { partition, offset } = backend_offset;
         let mut json = String::with_capacity(512);
         _ = write!(json, r#"{{"specversion":"1.0","id":"{topic}-{partition}-{offset}""#);
         _ = write!(json, r#","source":"/{system}/{topic}","type":"{kind}""#);
-        _ = match str::from_utf8(key).ok().filter(|key| !key.contains(char::is_control)) {
-            Some("") => Ok(()),
-            Some(key) => write!(json, r#","subject":{}"#, serde_json::Value::from(key)),
-            None => write!(json, r#","subject":"{}","emkeybase64":true"#, STANDARD.encode(key)),
-        };
+        push_subject(&mut json, key);
         if let Some(time) = time_ms.and_then(to_time) {
             let (hour, minute, second, ms) = time.as_hms_milli();
             let date = time.date();
@@ -319,6 +347,14 @@ fn is_container(data: &[u8]) -> bool {
 
 fn has_specversion(json: Json<'_>) -> bool {
     json.members().into_iter().flatten().any(|(name, _)| name.raw() == r#""specversion""#)
+}
+
+fn push_subject(json: &mut String, key: &[u8]) {
+    _ = match str::from_utf8(key).ok().filter(|key| !key.contains(char::is_control)) {
+        Some("") => Ok(()),
+        Some(key) => write!(json, r#","subject":{}"#, serde_json::Value::from(key)),
+        None => write!(json, r#","subject":"{}","emkeybase64":true"#, STANDARD.encode(key)),
+    };
 }
 
 fn push_bytes(json: &mut String, data: &[u8]) {

@@ -17,8 +17,12 @@ fn event(members: &str) -> OutgoingEvent {
 
 fn read(record: &Record<'_>) -> Result<String, ApiError> {
     let backend_offset = BackendOffset { partition: 2, offset: 7 };
-    let metadata =
-        RecordMetadata { topic: "a%b", backend_offset, time_ms: Some(1_700_000_000_042) };
+    let metadata = RecordMetadata {
+        topic: "a%b",
+        backend_offset,
+        time_ms: Some(1_700_000_000_042),
+        is_compacted: false,
+    };
     Reader::new("kafka", 1000).read(record, metadata).map(|event| event.json().to_owned())
 }
 
@@ -147,6 +151,7 @@ const METADATA: RecordMetadata<'_> = RecordMetadata {
     topic: "t",
     backend_offset: BackendOffset { partition: 0, offset: 0 },
     time_ms: None,
+    is_compacted: false,
 };
 const STRUCTURED: RawHeader<'_> = (b"content-type", Some(STRUCTURED_TYPE.as_bytes()));
 
@@ -290,5 +295,36 @@ fn an_unreadable_record_has_a_placeholder_with_its_subject() {
         let found =
             event.as_ref().map(|it| (it.subject(), it.text_attribute("emunreadable").unwrap()));
         assert_eq!(found, expected);
+    }
+}
+
+fn read_compacted(record: &Record<'_>) -> Value {
+    let metadata = RecordMetadata { is_compacted: true, ..METADATA };
+    serde_json::from_str(Reader::new("kafka", 1000).read(record, metadata).unwrap().json()).unwrap()
+}
+
+#[test]
+fn on_a_compacted_topic_a_cloudevent_without_a_subject_gets_its_key() {
+    for format in FORMATS {
+        for (members, key, added) in [
+            ("", &b"EUR"[..], r#","subject":"EUR""#),
+            ("", b"\0\x01", r#","subject":"AAE=","emkeybase64":true"#),
+            ("", b"", ""),
+            (r#","subject":"JPY""#, b"isin", ""),
+            (r#","partitionkey":"fx""#, b"fx", ""),
+        ] {
+            let (event, mut writer) = (event(members), Writer::new(format));
+            let record = Record { key: Some(key.into()), ..writer.write(&event).unwrap() };
+            assert_eq!(read_compacted(&record), expected(&format!("{members}{added}")));
+        }
+    }
+}
+
+#[test]
+fn on_a_compacted_topic_a_cloudevent_without_a_value_is_a_deletion() {
+    for members in ["", r#","subject":"k""#, r#","emdelete":false"#] {
+        let (event, mut writer) = (event(members), Writer::new(Format::Binary));
+        let record = Record { headers: writer.write(&event).unwrap().headers, ..plain(b"k", None) };
+        assert_eq!(read_compacted(&record), expected(r#","subject":"k","emdelete":true"#));
     }
 }

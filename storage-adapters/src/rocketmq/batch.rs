@@ -68,7 +68,12 @@ impl TailContext {
             return;
         }
         let time_ms = message.stored_at.try_into().ok();
-        let metadata = RecordMetadata { topic: &self.topic.name, backend_offset, time_ms };
+        let metadata = RecordMetadata {
+            topic: &self.topic.name,
+            backend_offset,
+            time_ms,
+            is_compacted: false,
+        };
         let (key, headers) = (message.property("KEYS").map(str::as_bytes), headers(message));
         let headers = headers.iter().map(|(name, value)| (name.as_bytes(), Some(&**value)));
         // Allow twice the limit, since an event loses its white space.
