@@ -157,6 +157,8 @@ pub struct Fetched {
     /// How many records the server deleted before they were read, or truncated afterwards. If it
     /// has lost a whole partition, the tail restarts at that partition's start and this counts one.
     pub lost: u64,
+    /// The tail has skipped offsets at which compaction may have removed a tombstone.
+    pub may_miss_deletions: bool,
 }
 
 /// A record as an event.

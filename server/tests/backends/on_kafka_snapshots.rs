@@ -109,3 +109,27 @@ fn an_unreadable_record_replaces_its_keys_value_and_reaches_no_subscription() {
     assert_eq!(found, ["millrace.unreadable", "too_large"]);
     assert_contains(&broker.stop().log, &["a record is unreadable", "offset"]);
 }
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_key_whose_tombstone_expired_while_the_broker_was_stopped_leaves_the_snapshot() {
+    let deployment = Backend::Kafka.shared();
+    let eager =
+        "cleanup.policy=compact segment.ms=200 delete.retention.ms=200 min.cleanable.dirty.ratio=0";
+    let options = format!("--partitions 1 --config {}", eager.replace(' ', " --config "));
+    let topic = Topic::create(&deployment, "ref", &options);
+    topic.fill(1..=2);
+    let mut broker = deployment.store().start();
+    await_snapshot(&broker, "ref", &[1, 2]);
+    broker.stop();
+
+    topic.kcat.produce(&[], b"s1|\n");
+    let is_cleaned = || {
+        thread::sleep(Duration::from_millis(500));
+        topic.fill([3]);
+        !topic.kcat.consume("%k ").contains("s1")
+    };
+    assert!((0..120).any(|_| is_cleaned()), "Kafka keeps the tombstone");
+    broker.restart();
+    assert_eq!(snapshot(&broker, "topic=ref"), [2, 3]);
+}

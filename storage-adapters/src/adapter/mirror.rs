@@ -26,6 +26,9 @@ pub(super) struct Mirror {
     is_caught_up: bool,
     /// The reports give positions, which they do not if the backend keeps those itself.
     has_positions: bool,
+    /// The snapshots were empty at some time since the mirror was last caught up. A key whose
+    /// tombstone has expired is then not in them, since its values were removed before that.
+    is_filling: bool,
     /// The next report must come from a new tail, which starts at [`Self::tail_from`].
     must_restart: bool,
 }
@@ -60,6 +63,7 @@ impl Mirror {
             coverage,
             stage,
             is_caught_up: false,
+            is_filling: stage == Stage::Locating,
             has_positions: coverage.is_some(),
             must_restart: false,
         }
@@ -83,6 +87,8 @@ impl Mirror {
     pub(super) fn request_restart(&mut self) -> bool {
         if self.coverage.is_some() {
             (self.is_caught_up, self.must_restart) = (false, true);
+            // The outage may have outlasted a tombstone.
+            self.is_filling &= self.stage != Stage::Following;
         }
         self.coverage.is_some()
     }
@@ -128,8 +134,8 @@ impl Mirror {
             }
             let requested_since_ms = coverage.rebuild_since_ms.take();
             // The lost records may include newer values or deletions of any subject.
-            let lost_since_ms =
-                (fetched.lost > 0).then(|| unix_ms.saturating_sub(coverage.look_back_ms));
+            let has_lost = fetched.lost > 0 || (fetched.may_miss_deletions && !self.is_filling);
+            let lost_since_ms = has_lost.then(|| unix_ms.saturating_sub(coverage.look_back_ms));
             let since_ms = requested_since_ms.into_iter().chain(lost_since_ms).min();
             let needs_all = fetched.is_compacted && (since_ms.is_some() || !coverage.is_whole);
             let has_all = fetched.lost > 0 && fetched.starts_at_oldest;
@@ -138,6 +144,7 @@ impl Mirror {
             }
         }
         self.is_caught_up |= fetched.is_caught_up;
+        self.is_filling &= !fetched.is_caught_up;
         let Fetched { events, next, checks, lag, starts_at_oldest, .. } = fetched;
         // Where the backend keeps the position, only the store knows what came before this tail.
         let skips_nothing = next.is_empty() && (!is_first || starts_at_oldest);
@@ -187,7 +194,7 @@ impl Mirror {
             self.next.insert(partition, offset);
             self.checks.entry(partition).and_modify(|check| check.epoch = None);
         }
-        self.snapshots_id = fastrand::u64(..);
+        (self.snapshots_id, self.is_filling) = (fastrand::u64(..), true);
         self.stage = Stage::Rebuilding { since_ms, is_whole: (since_ms == 0).then_some(true) };
         (self.is_caught_up, self.must_restart) = (false, true);
         let (next, checks) = (self.offsets(), self.checks.values().copied().collect());

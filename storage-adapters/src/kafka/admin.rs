@@ -11,6 +11,16 @@ use rdkafka::error::KafkaResult;
 use super::client::{LogContext, REQUEST_TIMEOUT};
 use super::{Shared, oauth};
 
+/// What Kafka removes from a topic, apart from records that are too old.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CleanupPolicy {
+    Delete,
+    /// Each key keeps its last record, but a tombstone stays only for this long.
+    Compact {
+        tombstone_retention_ms: u64,
+    },
+}
+
 pub(super) struct Admin {
     shared: Arc<Shared>,
     client: Option<AdminClient<LogContext>>,
@@ -42,12 +52,12 @@ impl Admin {
         self.client.take_if(|_| self.used_at.elapsed() >= REQUEST_TIMEOUT);
     }
 
-    /// Returns whether each topic is compacted. Topics whose config the broker does not return are
+    /// Returns the cleanup policy of each topic. Topics whose config the broker does not return are
     /// left out.
-    pub(super) fn are_compacted(
+    pub(super) fn cleanup_policies(
         &mut self,
         topics: HashSet<&str>,
-    ) -> KafkaResult<HashMap<String, bool>> {
+    ) -> KafkaResult<HashMap<String, CleanupPolicy>> {
         if topics.is_empty() {
             return Ok(HashMap::default());
         }
@@ -55,9 +65,15 @@ impl Admin {
         let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
         let described = pollster::block_on(self.client()?.describe_configs(&topics, &options))?;
         let policy = |settings: rdkafka::admin::ConfigResource| {
-            let is_compacted = settings.get("cleanup.policy")?.value.as_ref()?.contains("compact");
+            let value = |name| settings.get(name)?.value.as_deref();
+            let policy = if value("cleanup.policy")?.contains("compact") {
+                let retention_ms = value("delete.retention.ms").and_then(|ms| ms.parse().ok());
+                CleanupPolicy::Compact { tombstone_retention_ms: retention_ms.unwrap_or(0) }
+            } else {
+                CleanupPolicy::Delete
+            };
             let OwnedResourceSpecifier::Topic(topic) = settings.specifier else { return None };
-            Some((topic, is_compacted))
+            Some((topic, policy))
         };
         Ok(described.into_iter().flatten().filter_map(policy).collect())
     }

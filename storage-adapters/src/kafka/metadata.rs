@@ -12,7 +12,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::{Metadata, MetadataPartition, MetadataTopic};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::admin::Admin;
+use super::admin::{Admin, CleanupPolicy};
 use super::client::{self, Fetcher, LogContext, REQUEST_TIMEOUT, TICK};
 use super::{Error, Shared, ffi, oauth, reader};
 use crate::{Report, TailId};
@@ -49,7 +49,7 @@ pub(super) struct TopicInfo {
     /// `None` if the topic does not exist.
     pub(super) topic_id: Option<u64>,
     /// `None` unless the query asked for the cleanup policy and the broker returned it.
-    pub(super) is_compacted: Option<bool>,
+    pub(super) policy: Option<CleanupPolicy>,
     /// Each partition, with its watermarks if they could be fetched.
     pub(super) partitions: Vec<(u32, Option<Watermarks>)>,
 }
@@ -77,7 +77,7 @@ struct DescribedTopic<'a> {
     query: &'a TopicQuery,
     partitions: &'a [MetadataPartition],
     topic_id: Option<u64>,
-    is_compacted: Option<bool>,
+    policy: Option<CleanupPolicy>,
 }
 
 /// The thread ends when every sender is dropped.
@@ -144,7 +144,7 @@ impl MetadataClient {
         let policy_queries =
             queries.filter(|it| it.needs_policy && ids.get(&*it.topic).is_some_and(Result::is_ok));
         let policies =
-            self.admin.are_compacted(HashSet::from_iter(policy_queries.map(|it| &*it.topic)))?;
+            self.admin.cleanup_policies(HashSet::from_iter(policy_queries.map(|it| &*it.topic)))?;
         let described = |query: &'a TopicQuery| {
             let topic = &query.topic;
             let partitions = topics.get(&**topic).map(|it| it.partitions()).unwrap_or_default();
@@ -154,8 +154,8 @@ impl MetadataClient {
                 (Err(Code::UnknownTopicOrPartition), []) => None,
                 _ => return None,
             };
-            let is_compacted = policies.get(&**topic).copied();
-            Some(DescribedTopic { query, partitions, topic_id, is_compacted })
+            let policy = policies.get(&**topic).copied();
+            Some(DescribedTopic { query, partitions, topic_id, policy })
         };
         let mut infos = Vec::new();
         for QueryBatch { fetcher, queries } in batches {
@@ -212,10 +212,10 @@ impl MetadataClient {
             Some(Watermarks { low: start, high: end.max(start), at_time })
         };
         let mut infos = Vec::new();
-        for &DescribedTopic { query, partitions, topic_id, is_compacted } in topics {
+        for &DescribedTopic { query, partitions, topic_id, policy } in topics {
             let ids = partitions.iter().map(MetadataPartition::id);
             let partitions = ids.map(|id| (id.cast_unsigned(), watermarks(query, id))).collect();
-            infos.push((query.tail, TopicInfo { topic_id, is_compacted, partitions }));
+            infos.push((query.tail, TopicInfo { topic_id, policy, partitions }));
         }
         Ok(infos)
     }

@@ -4,10 +4,14 @@
 //! the same offsets. Those carry its epoch, which is higher than any before. So whenever fetching
 //! starts, the last record is read again. If it has changed, the partition is searched for the
 //! first record of a later epoch.
+//!
+//! Offsets without a record are those of a transaction's markers or of compacted records, which a
+//! consumer cannot tell apart. They can hide a tombstone only if the partition has been unread for as
+//! long as Kafka keeps one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use millrace_core::{BackendOffset, EventBuf};
 use rdkafka::consumer::Consumer;
@@ -16,6 +20,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
+use super::admin::CleanupPolicy;
 use super::client::{Fetcher, LogContext};
 use super::ffi::{headers, leader_epoch};
 use super::metadata::Watermarks;
@@ -26,13 +31,24 @@ use crate::{Fetched, FetchedEvent};
 /// it.
 const RECORD_BYTES_MIN: usize = 128;
 
+/// A partition that was just found at its end counts as read for this much longer, so that the time
+/// between two polls never seems enough for a tombstone to come and go.
+const READ_MARGIN_MS: u64 = 5000;
+
 /// What the partitions of one tail share.
 pub(super) struct Source {
     pub(super) topic: Arc<str>,
     pub(super) fetcher: Arc<Fetcher>,
     /// Called when a partition's queue stops being empty.
     pub(super) on_readable: Arc<dyn Fn() + Send + Sync>,
-    pub(super) is_compacted: bool,
+    /// `None` while it is not known.
+    pub(super) policy: Option<CleanupPolicy>,
+}
+
+impl Source {
+    pub(super) fn is_compacted(&self) -> bool {
+        matches!(self.policy, Some(CleanupPolicy::Compact { .. }))
+    }
 }
 
 /// The position just after a record.
@@ -84,6 +100,10 @@ pub(super) struct Partition {
     corrupt_at: Option<u64>,
     /// Lost records that the next report must count.
     pub(super) lost: u64,
+    /// The records that are yet to be read were written after this Unix time. 0 if that is unknown.
+    read_until_ms: u64,
+    /// The next report must say that a tombstone may have expired unread.
+    pub(super) may_miss_deletions: bool,
 }
 
 impl Partition {
@@ -179,12 +199,16 @@ impl Partition {
                     self.is_drained = true;
                     break;
                 }
-                Some(Ok(message)) => match self.is_new(&message) {
-                    Some(true) => bytes += self.buffer_record(&message, records, source),
-                    Some(false) => bytes += RECORD_BYTES_MIN,
-                    None => can_continue = false,
-                },
-                Some(Err(error)) => can_continue = self.on_error(&error, &source.topic),
+                Some(Ok(message)) => {
+                    match self.is_new(&message) {
+                        Some(true) => bytes += self.buffer_record(&message, records, source),
+                        Some(false) => bytes += RECORD_BYTES_MIN,
+                        None => can_continue = false,
+                    }
+                    let time_ms = message.timestamp().to_millis().and_then(|it| it.try_into().ok());
+                    self.read_until_ms = self.read_until_ms.max(time_ms.unwrap_or(0));
+                }
+                Some(Err(error)) => can_continue = self.on_error(&error, source),
             }
         }
         self.queue = Some(queue);
@@ -220,6 +244,21 @@ impl Partition {
         }
     }
 
+    /// Records that nothing written until now can still be missed.
+    pub(super) fn set_read_until_now(&mut self) {
+        self.read_until_ms = unix_ms() + READ_MARGIN_MS;
+    }
+
+    /// Checks whether a tombstone may have expired between the buffered records and `offset`.
+    fn check_gap(&mut self, offset: u64, source: &Source) {
+        if let Some(CleanupPolicy::Compact { tombstone_retention_ms }) = source.policy
+            && self.buffer_end().next < offset
+            && self.read_until_ms.saturating_add(tombstone_retention_ms) <= unix_ms()
+        {
+            self.may_miss_deletions = true;
+        }
+    }
+
     fn finish_verification(&mut self) {
         if let Phase::Searching(Some(found)) = std::mem::take(&mut self.phase) {
             self.lost += self.position.next.saturating_sub(found.next);
@@ -235,13 +274,14 @@ impl Partition {
     ) -> usize {
         let (after, time_ms) = (position_after(message), message.timestamp().to_millis());
         let backend_offset = BackendOffset { partition: self.id, offset: after.next - 1 };
-        let (topic, is_compacted) = (&*source.topic, source.is_compacted);
+        let (topic, is_compacted) = (&*source.topic, source.is_compacted());
         let metadata = RecordMetadata { topic, backend_offset, time_ms, is_compacted };
         let (key, value) = (message.key(), message.payload());
         let event = records.read_raw(key, value, headers(message), metadata);
         let event = event
             .map_err(|error| records.placeholder(key, value, headers(message), metadata, &error));
         self.is_at_end = false;
+        self.check_gap(backend_offset.offset, source);
         self.push(after, time_ms, event)
     }
 
@@ -264,10 +304,12 @@ impl Partition {
     }
 
     /// Returns whether fetching can continue.
-    fn on_error(&mut self, error: &KafkaError, topic: &str) -> bool {
+    fn on_error(&mut self, error: &KafkaError, source: &Source) -> bool {
+        let topic = &*source.topic;
         match error {
             KafkaError::PartitionEOF(_) => {
                 self.finish_verification();
+                self.check_gap(self.end, source);
                 (self.is_at_end, self.end) = (true, self.buffer_end().next);
                 true
             }
@@ -327,6 +369,10 @@ impl Partition {
         self.buffered_bytes -= bytes;
         bytes
     }
+}
+
+fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
 }
 
 fn position_after(message: &BorrowedMessage<'_>) -> Position {

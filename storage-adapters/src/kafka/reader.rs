@@ -147,10 +147,8 @@ impl Reader {
         }
         let sender = self.sender.clone();
         let on_readable = Arc::new(move || drop(sender.send(Message::Readable(id))));
-        let tail = Tail::new(
-            Source { topic: name.into(), fetcher, on_readable, is_compacted: false },
-            from,
-        );
+        let tail =
+            Tail::new(Source { topic: name.into(), fetcher, on_readable, policy: None }, from);
         self.tails.insert(id, Entry { tail, topic, is_shared, is_storing: false });
         self.needs_metadata.insert(id);
     }

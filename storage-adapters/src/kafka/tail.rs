@@ -111,8 +111,8 @@ impl Tail {
         if is_complete {
             self.located_at = Instant::now();
         }
-        if let Some(is_compacted) = info.is_compacted {
-            (self.source.is_compacted, self.policy_queries_left) = (is_compacted, 0);
+        if info.policy.is_some() {
+            (self.source.policy, self.policy_queries_left) = (info.policy, 0);
         } else if info.topic_id.is_some() {
             self.policy_queries_left = self.policy_queries_left.saturating_sub(1);
         }
@@ -195,8 +195,8 @@ impl Tail {
                 (Partition::new(id, Position::default()), 0, None);
             partition.lost = lost;
         }
-        (self.topic_id, self.source.is_compacted, self.policy_queries_left) =
-            (0, false, POLICY_QUERIES_MAX);
+        (self.topic_id, self.source.policy, self.policy_queries_left) =
+            (0, None, POLICY_QUERIES_MAX);
     }
 
     /// Returns the next report, if there is anything to report, and whether a partition has just
@@ -211,12 +211,14 @@ impl Tail {
         }
         let mut fetched = Fetched::default();
         let (mut has_moved, mut has_stopped) = (false, false);
+        let is_unreachable = self.located_at.elapsed() >= UNREACHABLE_AFTER;
         let share = (REPORT_BYTES / self.partitions.len().max(1)).max(1);
         for PartitionState { partition, .. } in self.partitions.values_mut() {
             let was_fetching = partition.is_fetching();
             has_moved |= partition.fill(share, records, &self.source);
             has_stopped |= was_fetching && !partition.is_fetching();
             fetched.lost += std::mem::take(&mut partition.lost);
+            fetched.may_miss_deletions |= std::mem::take(&mut partition.may_miss_deletions);
         }
         fetched.starts_at_oldest =
             self.partitions.values().all(|it| it.partition.position.next <= it.start);
@@ -232,7 +234,10 @@ impl Tail {
                 fetched.next.push(BackendOffset { partition: id, offset: position.next });
                 fetched.checks.push(Check { partition: id, topic_id, epoch: position.epoch });
             }
-            catch_up_offset.take_if(|catch_up_offset| partition.has_reached(*catch_up_offset));
+            let has_caught_up = catch_up_offset.take_if(|it| partition.has_reached(*it)).is_some();
+            if has_caught_up || (partition.is_at_end && !is_unreachable) {
+                partition.set_read_until_now();
+            }
             fetched.lag += partition.end.saturating_sub(position.next);
         }
         if self.stage == Stage::CatchingUp
@@ -240,9 +245,11 @@ impl Tail {
         {
             (self.stage, fetched.is_caught_up) = (Stage::CaughtUp, true);
         }
-        let flags = (self.source.is_compacted, self.located_at.elapsed() >= UNREACHABLE_AFTER);
+        let flags = (self.source.is_compacted(), is_unreachable);
         (fetched.is_compacted, fetched.is_unreachable) = flags;
-        let has_changed = std::mem::replace(&mut self.reported, flags) != flags || fetched.lost > 0;
+        let has_changed = std::mem::replace(&mut self.reported, flags) != flags
+            || fetched.lost > 0
+            || fetched.may_miss_deletions;
         let is_due = has_changed || has_moved || fetched.is_caught_up || !fetched.next.is_empty();
         (is_due.then_some(fetched), has_stopped)
     }

@@ -190,3 +190,19 @@ fn a_late_record_from_another_partition_is_delivered_and_does_not_become_the_sna
     fixture.fetch("t", report(&[(0, 0, 5, "a")], &[1, 0, 0]));
     assert_eq!(fixture.snapshot("t").unwrap(), "a5");
 }
+
+#[test]
+fn a_mirror_that_may_have_missed_a_tombstone_is_rebuilt_once() {
+    let (mut fixture, feed) = live_mirror();
+    let after_gap = |records, next| Fetched {
+        is_compacted: true,
+        may_miss_deletions: true,
+        ..report(records, next)
+    };
+    // The report that starts the rebuild, the rebuild, and the tail that meets the same gap again.
+    for _ in 0..3 {
+        fixture.fetch("t", after_gap(&[(0, 2, 3, "b")], &[3, 0, 0]));
+    }
+    assert_eq!(fixture.received(feed), "stale resync b3 live");
+    assert_eq!(fixture.snapshot("t").unwrap(), "b3");
+}
