@@ -38,6 +38,10 @@ pub trait Backend {
     /// Ends a tail. A report for it may still be on its way.
     fn untail(&mut self, id: TailId);
 
+    /// Checks again whether a tail's topic is compacted, if the server has such topics. A change
+    /// causes a report.
+    fn refresh_policy(&mut self, _: TailId) {}
+
     /// Requests a [`Report::Topics`]. None is sent while the server is unreachable.
     fn list_topics(&mut self);
 }

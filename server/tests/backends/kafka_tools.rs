@@ -65,14 +65,20 @@ impl Topic {
     }
 
     pub(crate) fn change(&self, options: &str) {
+        self.run_tool("TopicCommand", options);
+    }
+
+    /// Sets one of the topic's configs, given as `name=value`.
+    pub(crate) fn configure(&self, config: &str) {
+        self.run_tool("ConfigCommand", &format!("--alter --add-config {config}"));
+    }
+
+    fn run_tool(&self, class: &str, options: &str) {
         let mut java = command("java");
         java.args(["-XX:TieredStopAtLevel=1", "-cp", &format!("{}/*", variable("KAFKA_JARS"))]);
-        java.args([
-            "org.apache.kafka.tools.TopicCommand",
-            "--bootstrap-server",
-            &variable("KAFKA"),
-        ]);
-        let output = java.args(["--topic", &self.name]).args(options.split(' ')).output().unwrap();
+        java.arg(format!("org.apache.kafka.tools.{class}"));
+        java.args(["--bootstrap-server", &variable("KAFKA"), "--topic", &self.name]);
+        let output = java.args(options.split(' ')).output().unwrap();
         assert!(output.status.success(), "{output:?}");
     }
 

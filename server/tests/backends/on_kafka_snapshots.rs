@@ -133,3 +133,16 @@ fn a_key_whose_tombstone_expired_while_the_broker_was_stopped_leaves_the_snapsho
     broker.restart();
     assert_eq!(snapshot(&broker, "topic=ref"), [2, 3]);
 }
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_topic_that_becomes_compacted_gets_a_complete_snapshot() {
+    let deployment = Backend::Kafka.shared();
+    let topic = Topic::create(&deployment, "ref", "--partitions 1");
+    topic.fill(1..=3);
+    let broker = without_look_back(&deployment).start();
+    broker.get("/snapshot?topic=ref").expect(409);
+    topic.configure("cleanup.policy=compact");
+    eventually("the change is noticed", || broker.get("/snapshot?topic=ref").status != 409);
+    await_snapshot(&broker, "ref", &[1, 2, 3]);
+}

@@ -78,6 +78,11 @@ impl Mirror {
         self.is_caught_up
     }
 
+    /// Whether the snapshots lack older records, which a rebuild could fetch.
+    pub(super) fn is_partial(&self) -> bool {
+        self.coverage.is_some_and(|coverage| !coverage.is_whole)
+    }
+
     pub(super) fn has_positions(&self) -> bool {
         self.has_positions
     }

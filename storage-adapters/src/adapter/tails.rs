@@ -22,6 +22,11 @@ const CATCH_UP_MS_MAX: u64 = 10_000;
 /// How often all mirrors are checked for staleness.
 const STALENESS_CHECK_INTERVAL_MS: u64 = 250;
 
+/// How often the topics of partial mirrors are checked for having become compacted. With more than
+/// a thousand of them, the interval grows by [`POLICY_CHECK_MS_PER_TOPIC`] for each.
+const POLICY_CHECK_INTERVAL_MS: u64 = 10_000;
+const POLICY_CHECK_MS_PER_TOPIC: u64 = 10;
+
 #[derive(Default)]
 pub(super) struct Tails {
     tails: HashMap<Name, Tail>,
@@ -30,6 +35,7 @@ pub(super) struct Tails {
     /// The shared tails that have not yet fetched everything that the backend is known to hold.
     behind: BTreeSet<Name>,
     staleness_check_at: Millis,
+    policy_check_at: Millis,
     /// In order of arrival. A waiter never overtakes an earlier one of its kind for the same topics.
     waiters: VecDeque<Waiter>,
     patterns: Patterns,
@@ -311,6 +317,15 @@ impl Tails {
         pending.is_empty() || (is_for_feed && pending.iter().any(is_stuck))
     }
 
+    fn refresh_policies(&mut self, cx: &mut Context) {
+        let mut interval_ms = 0;
+        for tail in self.tails.values().filter(|tail| tail.mirror.is_partial()) {
+            cx.backend.refresh_policy(tail.id);
+            interval_ms += POLICY_CHECK_MS_PER_TOPIC;
+        }
+        self.policy_check_at = cx.now.after(interval_ms.max(POLICY_CHECK_INTERVAL_MS));
+    }
+
     pub(super) fn drain(&mut self) {
         self.is_draining = true;
     }
@@ -327,6 +342,9 @@ impl Tails {
                     self.behind.insert(stream.clone());
                 }
             }
+        }
+        if self.policy_check_at <= cx.now {
+            self.refresh_policies(cx);
         }
         let mut blocked = HashSet::new();
         for _ in 0..self.waiters.len() {

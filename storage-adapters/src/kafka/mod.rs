@@ -129,6 +129,10 @@ impl Backend for Kafka {
         _ = self.reader.send(reader::Message::Untail(id));
     }
 
+    fn refresh_policy(&mut self, id: TailId) {
+        _ = self.reader.send(reader::Message::RefreshPolicy(id));
+    }
+
     fn list_topics(&mut self) {
         _ = self.metadata.send(metadata::MetadataRequest::ListTopics);
     }

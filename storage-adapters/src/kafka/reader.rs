@@ -31,6 +31,7 @@ pub(super) enum Message {
     },
     Advance(TailId),
     Untail(TailId),
+    RefreshPolicy(TailId),
     /// One of a tail's partitions has records in its queue.
     Readable(TailId),
     /// The writer has found or created this topic.
@@ -117,6 +118,9 @@ impl Reader {
                 self.postponed
                     .retain(|it| !matches!(it, Message::Tail { id: it, .. } if *it == id));
             }
+            Message::RefreshPolicy(id) => {
+                self.tails.entry(id).and_modify(|entry| entry.tail.refresh_policy());
+            }
             Message::Readable(id) => self.poll_tail(id),
             Message::Exists(topic) => {
                 let tails = self.tails.iter().filter(|(_, entry)| entry.topic == topic);
@@ -201,9 +205,9 @@ impl Reader {
         }
         let mut batches: HashMap<Option<TailId>, QueryBatch> = HashMap::default();
         for id in self.needs_metadata.drain() {
-            let Some(Entry { tail, is_shared, .. }) = self.tails.get(&id) else { continue };
+            let Some(Entry { tail, is_shared, .. }) = self.tails.get_mut(&id) else { continue };
             let new = || QueryBatch { fetcher: tail.fetcher().clone(), queries: Vec::new() };
-            let batch = batches.entry((!is_shared).then_some(id)).or_insert_with(new);
+            let batch = batches.entry((!*is_shared).then_some(id)).or_insert_with(new);
             batch.queries.push(tail.query(id));
         }
         let request = MetadataRequest::Locate(batches.into_values().collect(), self.sender.clone());

@@ -38,6 +38,8 @@ pub(super) struct Tail {
     /// 0 while it is not known.
     topic_id: u64,
     policy_queries_left: u8,
+    /// The next query asks for the policy again. That is not repeated if it fails.
+    must_refresh_policy: bool,
     located_at: Instant,
     missing_since: Option<Instant>,
     /// The `is_compacted` and `is_unreachable` of the last report.
@@ -74,6 +76,7 @@ impl Tail {
             partitions: BTreeMap::new(),
             topic_id,
             policy_queries_left: POLICY_QUERIES_MAX,
+            must_refresh_policy: false,
             located_at: Instant::now(),
             missing_since: None,
             reported: (false, false),
@@ -88,7 +91,14 @@ impl Tail {
         self.partitions.iter().map(|(id, entry)| (*id, &entry.partition))
     }
 
-    pub(super) fn query(&self, tail: TailId) -> TopicQuery {
+    /// Has the policy requested again, unless this account has never been given it.
+    pub(super) fn refresh_policy(&mut self) {
+        self.must_refresh_policy = self.source.policy.is_some();
+    }
+
+    pub(super) fn query(&mut self, tail: TailId) -> TopicQuery {
+        let needs_policy =
+            std::mem::take(&mut self.must_refresh_policy) || self.policy_queries_left > 0;
         let fetching = self.partitions().filter(|(_, partition)| partition.is_fetching());
         TopicQuery {
             tail,
@@ -98,7 +108,7 @@ impl Tail {
                 _ => None,
             },
             known_partitions: fetching.count(),
-            needs_policy: self.policy_queries_left > 0,
+            needs_policy,
         }
     }
 
