@@ -30,6 +30,9 @@ const BATCH_BYTES: usize = 256 << 10;
 pub(super) struct Batch {
     pub(super) fetched: Fetched,
     pub(super) bytes: usize,
+    /// The reader lacks messages that the topic has long held, until a batch says that it has caught
+    /// up.
+    pub(super) is_overdue: bool,
 }
 
 impl Batch {
@@ -124,11 +127,16 @@ impl TailContext {
             failures = failures.saturating_add(result.is_err().into());
             if result.is_err() && failures == 2 {
                 let fetched = Fetched { is_unreachable: true, ..Fetched::default() };
-                self.submit(reader, Batch { fetched, bytes: 0 }).await;
+                self.submit(reader, Batch { fetched, ..Batch::default() }).await;
             }
             result
         };
         self.client.retry(&self.topic.name, attempt).await
+    }
+
+    /// Submits a batch without events, for which nobody waits.
+    pub(super) fn notify(&self, reader: u32, batch: Batch) {
+        _ = self.tail.send(SubmittedBatch { reader, batch, stored: oneshot::channel().0 });
     }
 
     /// Submits a batch to the tail, and returns once the caller has stored its events.

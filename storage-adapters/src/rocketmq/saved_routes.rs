@@ -1,8 +1,9 @@
-//! The queues that each topic was last written to, kept across restarts.
+//! The queues that each topic had when it was last used, kept across restarts.
 //!
 //! A key's queue follows from the list of a topic's queues, and a name server lists only the brokers
 //! that are up. Without this record, a process that starts while a broker is down would move keys to
-//! other queues at once, and so break their order.
+//! other queues at once, and so break their order. It would also take the other brokers'
+//! messages for the whole topic.
 //!
 //! Each topic has a file under RocketMQ's name for it. It holds a JSON object that gives the number
 //! of writable queues on each broker.
@@ -17,7 +18,7 @@ use tempfile::NamedTempFile;
 /// The number of a topic's writable queues, by the broker's name.
 pub(super) type QueueCounts = BTreeMap<String, u32>;
 
-/// Returns what was saved for a topic, which is nothing before its first write.
+/// Returns what was saved for a topic, which is nothing before its first use.
 pub(super) fn load(folder: &Path, topic: &str) -> io::Result<QueueCounts> {
     match fs::read(folder.join(topic)) {
         Ok(json) => Ok(serde_json::from_slice(&json)?),

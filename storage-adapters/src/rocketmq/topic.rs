@@ -63,7 +63,7 @@ type Route = BTreeMap<Rc<str>, (BrokerQueues, Option<Instant>)>;
 pub(super) struct Topic {
     pub(super) name: String,
     route: RefCell<Route>,
-    /// What the topic's file of saved routes holds, once the first write has read it.
+    /// What the topic's file of saved routes holds, once the first write or tail has read it.
     saved: RefCell<Option<QueueCounts>>,
     /// When the route was last requested.
     requested_at: Cell<Option<Instant>>,
@@ -80,6 +80,11 @@ impl Topic {
 
     pub(super) fn is_readable(&self, queue: &Queue) -> bool {
         self.route.borrow().get(&queue.broker).is_some_and(|(it, _)| queue.id < it.readable)
+    }
+
+    /// Whether the name server has dropped a broker that is still in the route.
+    pub(super) fn is_missing(&self, broker: &str) -> bool {
+        self.route.borrow().get(broker).is_some_and(|(_, missing_since)| missing_since.is_some())
     }
 
     pub(super) fn writable(&self) -> Vec<Queue> {
@@ -140,7 +145,7 @@ impl Topic {
         Ok(count)
     }
 
-    /// Before the first write, reads the route and adds the brokers that an earlier process wrote to.
+    /// Before the first use, reads the route and adds the brokers that an earlier process knew.
     pub(super) async fn load_saved_route(&self, client: &Client) -> Result<()> {
         let Some(folder) = &client.config.routes_dir else { return Ok(()) };
         if self.saved.borrow().is_some() {
@@ -154,15 +159,16 @@ impl Topic {
             self.refresh(client).await?;
         }
         for (broker, &writable) in &saved {
-            let entry =
-                BrokerQueues { broker: broker.clone(), master: None, readable: 0, writable };
+            // A broker that took no writes may still hold messages.
+            let readable = writable.max(1);
+            let entry = BrokerQueues { broker: broker.clone(), master: None, readable, writable };
             self.route.borrow_mut().entry(broker.as_str().into()).or_insert((entry, None));
         }
         self.saved.replace(Some(saved));
         Ok(())
     }
 
-    /// Saves the queues that keys are about to be spread over, if they have changed.
+    /// Saves the queues that keys are spread over, if they have changed.
     pub(super) fn save_route(&self, client: &Client) {
         let Some(folder) = &client.config.routes_dir else { return };
         let route = self.route.borrow();

@@ -309,10 +309,12 @@ fn the_list_leaves_out_the_servers_own_topics() {
     assert_eq!(driver.topics(), ["fx/EUR", "orders"]);
 }
 
-#[test]
-fn keys_keep_their_queues_when_a_process_starts_while_a_broker_is_down() {
+/// Starts a cluster of the brokers `a` and `b`, each of whose queues holds one message. Its name
+/// server leaves out `b` while the flag is set.
+fn two_brokers() -> (String, Arc<AtomicBool>) {
     let is_down = Arc::new(AtomicBool::new(false));
-    let (broker, hidden) = (mock::start(None, |_| None), is_down.clone());
+    let (messages, hidden) = ([message(0, 1)], is_down.clone());
+    let broker = mock::start(None, move |request| queue(request, 0, &messages));
     let address = mock::start(None, move |request| {
         let names = if hidden.load(SeqCst) { &["a"][..] } else { &["a", "b"] };
         let list = |item: &str| {
@@ -335,6 +337,12 @@ fn keys_keep_their_queues_when_a_process_starts_while_a_broker_is_down() {
         };
         Some(MockResponse::new(response_code::OK).with_body(body))
     });
+    (address, is_down)
+}
+
+#[test]
+fn keys_keep_their_queues_when_a_process_starts_while_a_broker_is_down() {
+    let (address, is_down) = two_brokers();
     let folder = tempfile::tempdir().unwrap();
     let partitions_after_a_start = || {
         let config = Config { routes_dir: Some(folder.path().into()), ..config(&address) };
@@ -352,4 +360,50 @@ fn keys_keep_their_queues_when_a_process_starts_while_a_broker_is_down() {
     assert!(before.iter().all(Option::is_some));
     assert!(after.contains(&None) && after.iter().any(Option::is_some), "{after:?}");
     assert!(before.iter().zip(&after).all(|(before, after)| after.is_none() || after == before));
+}
+
+#[test]
+fn a_tail_that_starts_while_a_known_broker_is_down_reads_the_others_and_is_not_caught_up() {
+    let ((address, is_down), folder) = (two_brokers(), tempfile::tempdir().unwrap());
+    let start = || {
+        let config = Config { routes_dir: Some(folder.path().into()), ..config(&address) };
+        let mut driver = connect(config, &BackendOptions { namespace: None, ..options() });
+        (driver.tail("t", FROM_START), driver)
+    };
+    let (tail, mut driver) = start();
+    assert_eq!(driver.catch_up(tail).events.len(), 4);
+
+    is_down.store(true, SeqCst);
+    let (tail, mut driver) = start();
+    let mut count = 0;
+    while count < 2 {
+        let fetched = driver.fetched(tail);
+        assert!(fetched.is_unreachable && !fetched.is_caught_up, "{fetched:?}");
+        count += fetched.events.len();
+        driver.backend.advance(tail);
+    }
+    is_down.store(false, SeqCst);
+    while count < 4 {
+        let fetched = driver.fetched(tail);
+        count += fetched.events.len();
+        assert_eq!((fetched.is_unreachable, fetched.is_caught_up), (count < 4, count == 4));
+        driver.backend.advance(tail);
+    }
+}
+
+#[test]
+fn a_tail_is_not_current_while_it_catches_up_on_a_broker_that_it_did_not_know() {
+    let (address, is_down) = two_brokers();
+    is_down.store(true, SeqCst);
+    let mut driver = connect(config(&address), &options());
+    let tail = driver.tail("t", FROM_START);
+    assert_eq!(driver.catch_up(tail).events.len(), 2);
+    is_down.store(false, SeqCst);
+    let mut count = 0;
+    while count < 2 {
+        let fetched = driver.fetched(tail);
+        count += fetched.events.len();
+        assert_eq!(fetched.is_unreachable, count < 2);
+        driver.backend.advance(tail);
+    }
 }
