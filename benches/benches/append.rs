@@ -27,7 +27,7 @@ impl Fixture {
             segment_bytes: SEGMENT_BYTES,
             batch_bytes_max: SEGMENT_BYTES,
             retention_ms: u64::MAX,
-            usage: Arc::new(SizeBudget::new(1 << 40, 1)),
+            size_budget: Arc::new(SizeBudget::new(1 << 40, 1)),
         };
         let log =
             Log::open(Arc::new(FileDisk::new(folder.path().into())), config, 1, |_| {}).unwrap();

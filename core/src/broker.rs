@@ -15,7 +15,7 @@ pub struct Broker {
     /// The settings.
     pub config: Config,
     /// The disk space that the logs use.
-    pub usage: Arc<SizeBudget>,
+    pub size_budget: Arc<SizeBudget>,
     pub(crate) history: Budget,
     pub(crate) snapshots: Budget,
     topics: AtomicUsize,
@@ -29,13 +29,13 @@ pub struct Broker {
 impl Broker {
     /// Creates a broker with no topics.
     pub fn new(config: Config) -> Arc<Self> {
-        let usage = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
+        let size_budget = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
         let history = Budget::new(config.cache_bytes, config.logs);
         let snapshots = Budget::new(config.snapshot_bytes, config.logs);
         let (topics, patterns, tenants, delivery_lease_until) = Default::default();
         Arc::new(Self {
             config,
-            usage,
+            size_budget,
             history,
             snapshots,
             topics,
@@ -90,7 +90,7 @@ impl Broker {
                 + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
                 + RECORDS_BYTES_MAX,
             retention_ms,
-            usage: Arc::clone(&self.usage),
+            size_budget: Arc::clone(&self.size_budget),
         }
     }
 }

@@ -146,7 +146,7 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// Returns deliveries that a stream's client has not read, without using up an attempt. Call
     /// [`hang_up`](Self::hang_up) next, or the stream may receive them again.
-    pub fn give_back(&mut self, consumer: ConsumerId, unread: &[Delivery]) {
+    pub fn unfetch(&mut self, consumer: ConsumerId, unread: &[Delivery]) {
         unfetch(consumer, unread, &mut self.cx);
     }
 

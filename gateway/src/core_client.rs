@@ -159,8 +159,8 @@ impl<'a> DeliveryStream<'a> {
 
     /// Returns deliveries that the client has not read, so that they use no attempt. Call it just
     /// before the stream is dropped.
-    pub fn give_back(&self, unread: &[Delivery]) {
-        self.core.shard().give_back(self.id, unread);
+    pub fn unfetch(&self, unread: &[Delivery]) {
+        self.core.shard().unfetch(self.id, unread);
     }
 
     /// Gives the stream its client's present rights.
@@ -172,7 +172,7 @@ impl<'a> DeliveryStream<'a> {
 impl Drop for DeliveryStream<'_> {
     fn drop(&mut self) {
         self.core.buffers.borrow_mut().remove(&self.conn);
-        self.give_back(&self.buffer.deliveries.take());
+        self.unfetch(&self.buffer.deliveries.take());
         self.core.shard().hang_up(self.id);
     }
 }

@@ -139,7 +139,7 @@ impl Drop for Stream<'_> {
         self.ack_read();
         let mut unread = self.unread.take_all();
         unread.extend(self.deliveries.drain(..));
-        self.member.iter().flat_map(|it| &it.deliveries).for_each(|it| it.give_back(&unread));
+        self.member.iter().flat_map(|it| &it.deliveries).for_each(|it| it.unfetch(&unread));
     }
 }
 

@@ -201,7 +201,7 @@ impl Caller {
                 listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))
             }
             Request::ShareRules(_) => {}
-            Request::Mirror(update) => self.scope(&mut update.stream),
+            Request::Mirror(update) => self.scope(&mut update.internal_topic),
         }
         Ok(())
     }

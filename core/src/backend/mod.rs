@@ -133,7 +133,7 @@ pub enum MirrorStep {
 #[derive(Debug)]
 pub struct MirrorUpdate {
     /// The mirror to update, as in [`BackendRequest::Tail`](crate::BackendRequest::Tail).
-    pub stream: Name,
+    pub internal_topic: Name,
     /// What the update does to the mirror.
     pub step: MirrorStep,
     /// The events that were read, if any, each with its backend offset.
@@ -152,7 +152,7 @@ pub struct MirrorUpdate {
 /// attributes.
 #[derive(Debug)]
 pub(crate) struct MirrorBatch {
-    pub(crate) stream: Name,
+    pub(crate) internal_topic: Name,
     pub(crate) step: MirrorStep,
     pub(crate) events: Vec<EventBuf>,
     pub(crate) next: Vec<BackendOffset>,
@@ -166,8 +166,15 @@ pub(crate) struct MirrorBatch {
 
 impl From<MirrorUpdate> for MirrorBatch {
     fn from(update: MirrorUpdate) -> Self {
-        let MirrorUpdate { stream, step, events, next, checks, partition_offsets: mut before, lag } =
-            update;
+        let MirrorUpdate {
+            internal_topic,
+            step,
+            events,
+            next,
+            checks,
+            partition_offsets: mut before,
+            lag,
+        } = update;
         let starts_at_zero =
             |partition| events.iter().any(|(_, it)| *it == BackendOffset { partition, offset: 0 });
         let skips = next.iter().any(|next| next.offset > 0 && !starts_at_zero(next.partition));
@@ -187,6 +194,6 @@ impl From<MirrorUpdate> for MirrorBatch {
             event
         };
         let events = events.into_iter().map(with_offsets).collect();
-        Self { stream, step, events, next, checks, skips, before, lag }
+        Self { internal_topic, step, events, next, checks, skips, before, lag }
     }
 }

@@ -72,7 +72,7 @@ pub(crate) struct Cache {
     snapshots_from: Position,
     /// Every subject that has had an event beyond this position is in `subjects`.
     known_from: Position,
-    usage: Usage,
+    size_budget: Usage,
     /// The log's corrections, without which a stored time may be from a wrong clock.
     corrections: ClockCorrections,
 }
@@ -119,8 +119,8 @@ impl Cache {
         let entry = Entry { position: new.position, subject: id };
         self.current.push(topic, entry);
         self.history.push(topic, entry);
-        self.usage.history_events += 1;
-        self.usage.new_events += 1;
+        self.size_budget.history_events += 1;
+        self.size_budget.new_events += 1;
         // The newest event always stays, since it is what keeps a subject that has no snapshot.
         if subject.history_len() > self.history_max.max(1) {
             self.shorten_history(id);
@@ -161,9 +161,9 @@ impl Cache {
 
     fn set_snapshot(&mut self, id: SubjectId, new: Location, json_len: u32) {
         let subject = &mut self.subjects[id];
-        self.usage.snapshot_bytes -= subject.snapshot_bytes();
+        self.size_budget.snapshot_bytes -= subject.snapshot_bytes();
         let replaced = subject.replace_snapshot(new, json_len);
-        self.usage.snapshot_bytes += subject.snapshot_bytes();
+        self.size_budget.snapshot_bytes += subject.snapshot_bytes();
         let topic = subject.topic();
         self.release(id, topic, replaced);
     }
@@ -182,7 +182,7 @@ impl Cache {
     fn shorten_history(&mut self, id: SubjectId) {
         let subject = &mut self.subjects[id];
         subject.pop_oldest();
-        self.usage.history_events -= 1;
+        self.size_budget.history_events -= 1;
         let topic = subject.topic();
         self.history.note_dead(topic, |it| self.subjects.is_in_history(it.subject, it.position));
     }
@@ -232,15 +232,15 @@ impl Cache {
         retention_floor: Position,
         stats: &Stats,
     ) -> bool {
-        let (config, usage) = (&broker.config, &mut self.usage);
-        let steps = STEPS_MAX + std::mem::take(&mut usage.new_events);
-        let history_bytes = usage.history_events * HISTORY_EVENT_BYTES;
+        let (config, size_budget) = (&broker.config, &mut self.size_budget);
+        let steps = STEPS_MAX + std::mem::take(&mut size_budget.new_events);
+        let history_bytes = size_budget.history_events * HISTORY_EVENT_BYTES;
         let history_events_max =
-            broker.history.allowance(history_bytes, &mut usage.reported_history_bytes)
+            broker.history.allowance(history_bytes, &mut size_budget.reported_history_bytes)
                 / HISTORY_EVENT_BYTES;
 
         let has_more_history = (0..steps).all(|_| {
-            let is_over = self.usage.history_events > history_events_max;
+            let is_over = self.size_budget.history_events > history_events_max;
             (is_over || now_ms.is_some())
                 && self.expire_oldest(|position, arrival_ms| {
                     let is_old = position <= retention_floor
@@ -279,13 +279,13 @@ impl Cache {
 
     /// How much of `snapshot.size` this log may use.
     pub(crate) fn snapshot_allowance(&mut self, broker: &Broker) -> u64 {
-        let Usage { snapshot_bytes, reported_snapshot_bytes, .. } = &mut self.usage;
+        let Usage { snapshot_bytes, reported_snapshot_bytes, .. } = &mut self.size_budget;
         broker.snapshots.allowance(*snapshot_bytes, reported_snapshot_bytes)
     }
 
     /// Finds the snapshots that arrived at or before `expired_ms`, and those beyond `bytes_max`.
     pub(crate) fn find_due_drops(&self, expired_ms: Option<u64>, bytes_max: u64) -> DueDrops {
-        let (mut due, mut bytes) = (DueDrops::default(), self.usage.snapshot_bytes);
+        let (mut due, mut bytes) = (DueDrops::default(), self.size_budget.snapshot_bytes);
         if expired_ms.is_none() && bytes <= bytes_max {
             return due;
         }

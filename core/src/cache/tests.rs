@@ -159,7 +159,9 @@ fn memory_is_bounded_by_the_contents_and_is_all_released() {
             fixture.publish(1000);
             let (cache, rng) = (&mut fixture.cache, &mut fixture.rng);
             while cache.expire_oldest(|_, _| rng.u8(..) > 0) {}
-            cache.drop_due(&cache.find_due_drops(None, rng.u64(..=cache.usage.snapshot_bytes)));
+            cache.drop_due(
+                &cache.find_due_drops(None, rng.u64(..=cache.size_budget.snapshot_bytes)),
+            );
         }
         let cache = &mut fixture.cache;
         let lengths = |cache: &Cache| [&cache.current, &cache.history].map(EventLists::len);
@@ -171,10 +173,14 @@ fn memory_is_bounded_by_the_contents_and_is_all_released() {
         );
 
         while cache.expire_oldest(|_, _| true) {}
-        while cache.usage.snapshot_bytes > 0 {
+        while cache.size_budget.snapshot_bytes > 0 {
             cache.drop_due(&cache.find_due_drops(None, 0));
         }
         assert_eq!((cache.subject_count(), lengths(cache)), (0, [0, 0]), "seed {seed}");
-        assert_eq!((cache.usage.history_events, cache.usage.snapshot_bytes), (0, 0), "seed {seed}");
+        assert_eq!(
+            (cache.size_budget.history_events, cache.size_budget.snapshot_bytes),
+            (0, 0),
+            "seed {seed}"
+        );
     }
 }

@@ -177,7 +177,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 cx.write(cx.placement.log_of(&topic), Write::Follow(topic), to);
             }
             Request::Mirror(update) => {
-                let log = cx.placement.log_of(&update.stream);
+                let log = cx.placement.log_of(&update.internal_topic);
                 cx.write(log, Write::Mirror(Box::new((*update).into())), to);
             }
         }

@@ -22,7 +22,7 @@ const TOPIC: &str = "emtopic";
 /// The envelope attribute with the user who owns the entry.
 const OWNER: &str = "emowner";
 /// The attributes of an envelope that only the broker sets, and that a backend must keep.
-pub const NOTES: [&str; 2] = [TOPIC, OWNER];
+pub const ENVELOPE_ATTRIBUTES: [&str; 2] = [TOPIC, OWNER];
 
 /// The kinds of lite topic that agents and sessions use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

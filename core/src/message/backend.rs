@@ -9,11 +9,11 @@ use crate::{Coverage, EventBuf, LogId, Name, TailFrom, Topics};
 pub enum BackendRequest {
     /// Write these events, and answer the `publisher`.
     Produce { topic: Name, events: Vec<EventBuf>, publisher: Publisher },
-    /// Mirror a backend's topic into `stream`, whose [`Name::as_str`] is that topic. `coverage` is
+    /// Mirror a backend's topic into `internal_topic`, whose [`Name::as_str`] is that topic. `coverage` is
     /// `None` if the mirror has no snapshots, or cannot read a record twice.
-    Tail { stream: Name, from: TailFrom, coverage: Option<Coverage> },
-    /// Stop mirroring into `stream`.
-    Untail { stream: Name },
+    Tail { internal_topic: Name, from: TailFrom, coverage: Option<Coverage> },
+    /// Stop mirroring into `internal_topic`.
+    Untail { internal_topic: Name },
     /// Send `deferred` back once the log has caught up with what the backend is known to hold of
     /// these topics. A new reader then neither misses its own writes nor mistakes old events for
     /// new.

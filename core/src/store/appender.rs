@@ -223,12 +223,12 @@ impl Appender<'_> {
         config: &Config,
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
-        let MirrorBatch { stream, events, .. } = batch;
-        let topic = self.topics.find(stream.key());
+        let MirrorBatch { internal_topic, events, .. } = batch;
+        let topic = self.topics.find(internal_topic.key());
         let Some((topic, mirror)) = topic.and_then(|id| Some((id, mirrors.get_mut(id)?))) else {
             return Ok(Answer::Count(0));
         };
-        let (extent, is_private) = (self.topics.extent(topic), stream.is_private());
+        let (extent, is_private) = (self.topics.extent(topic), internal_topic.is_private());
         let groups = self.subscriptions.groups();
         let backlogs = || groups.of_topic(topic).map(|entry| entry.group().backlog_bytes(extent));
         if is_private && backlogs().any(|bytes| bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
@@ -240,7 +240,7 @@ impl Appender<'_> {
         };
         let (records, records_bytes) =
             mirror.batch_records(batch, extent.head, config, cx.now.unix_ms);
-        self.feeds.mark_maybe_incomplete(topic, stream);
+        self.feeds.mark_maybe_incomplete(topic, internal_topic);
         if let MirrorStep::BeginRebuild { .. } = batch.step {
             // The snapshots are dropped with these records, and their readers start over.
             let drop =
@@ -252,14 +252,15 @@ impl Appender<'_> {
         }
 
         // Each event of a carrier is an entry of the lite topic that its subject names.
-        let (entries, events) = events.split_at(if stream.is_lite() { events.len() } else { 0 });
+        let (entries, events) =
+            events.split_at(if internal_topic.is_lite() { events.len() } else { 0 });
         let entries_bytes =
-            entries.iter().map(|it| stored_bytes_max(&stream.lite(it.subject()), it));
-        let events_bytes = events.iter().map(|event| stored_bytes_max(stream, event));
+            entries.iter().map(|it| stored_bytes_max(&internal_topic.lite(it.subject()), it));
+        let events_bytes = events.iter().map(|event| stored_bytes_max(internal_topic, event));
         let bytes = entries_bytes.chain(events_bytes).sum::<usize>() + records_bytes;
         self.log.wal_mut().reserve(bytes).map_err(wait)?;
 
-        if let Some(before) = batch.before.as_ref().filter(|_| !stream.is_lite()) {
+        if let Some(before) = batch.before.as_ref().filter(|_| !internal_topic.is_lite()) {
             if !mirror.has_had_batch() {
                 self.start_backend_progress(topic, before);
             }
@@ -267,7 +268,7 @@ impl Appender<'_> {
         }
         let mut lite_topics = BTreeSet::new();
         for entry in entries {
-            let lite = self.find_or_create(&stream.lite(entry.subject()));
+            let lite = self.find_or_create(&internal_topic.lite(entry.subject()));
             self.append(lite, entry, None, true, cx);
             lite_topics.insert(lite);
         }

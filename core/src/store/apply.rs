@@ -53,12 +53,12 @@ pub(super) fn apply_record(
         }
         Record::MirrorPosition(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
-            mirrors.apply_mirrored(topic, &record, topics);
+            mirrors.apply_mirror_position(topic, &record, topics);
         }
         Record::MirrorChecks(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             if let Some(mirror) = mirrors.get_mut(topic) {
-                mirror.apply_checked(&record);
+                mirror.apply_mirror_checks(&record);
             }
         }
         // These describe the deduplication window and the cache, which take them in themselves.

@@ -119,7 +119,7 @@ impl Controller<'_> {
         cx: &mut Context,
     ) -> Result<(Topics, Option<Start>), WriteError> {
         if let Some(mirror) =
-            self.mirrors.stream_of(&request.client, topic, self.topics, self.subscriptions)
+            self.mirrors.internal_topic_of(&request.client, topic, self.topics, self.subscriptions)
         {
             return Ok((mirror, None));
         }
@@ -157,8 +157,8 @@ impl Controller<'_> {
         let (subscriptions, planner) = (&*self.subscriptions, self.planner());
         subscriptions.clients().check_owner(client, caller)?;
         let mirrored = selected.and_then(Topics::single).filter(|_| self.mirrors.is_enabled());
-        let mirror =
-            mirrored.and_then(|it| self.mirrors.stream_of(client, it, self.topics, subscriptions));
+        let mirror = mirrored
+            .and_then(|it| self.mirrors.internal_topic_of(client, it, self.topics, subscriptions));
         let ids: Vec<_> = match mirror.as_ref().or(selected) {
             Some(selected) => {
                 planner.find_membership(client, selected).iter().map(|it| it.group).collect()

@@ -45,7 +45,7 @@ use self::commit_log::{AfterSync, CommitLog, Reader, check_read};
 use self::controller::Controller;
 use self::dead_letters::Scanner;
 use self::dedup::Dedup;
-use self::feeds::{FeedSource, Source};
+use self::feeds::{FeedSource, PageSource};
 use self::listing::Lister;
 use self::lite_topics::LiteTopics;
 use self::maintenance::{CheckpointSource, Maintenance};
@@ -347,7 +347,12 @@ impl Store {
                 }
             }
             Reader::Feed(request) => {
-                feeds.pager(log, topics, mirrors).on_topic_read(request, found, Source::Disk, cx);
+                feeds.pager(log, topics, mirrors).on_topic_read(
+                    request,
+                    found,
+                    PageSource::Disk,
+                    cx,
+                );
             }
             Reader::DeadLetters(scan, to) => {
                 self.dead_letter_scanner().on_read(scan, to, found, cx)

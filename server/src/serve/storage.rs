@@ -73,7 +73,7 @@ pub(super) fn open(
     })?;
     match &directory {
         Some(_) => {
-            tracing::info!(path = %settings.data_dir.display(), bytes = broker.usage.total(), "opened the data directory")
+            tracing::info!(path = %settings.data_dir.display(), bytes = broker.size_budget.total(), "opened the data directory")
         }
         None => tracing::info!("events are kept in memory, and lost when the broker stops"),
     }

@@ -13,7 +13,7 @@ use super::subject_times::{Stamp, SubjectTimes};
 use crate::{Fetched, FetchedEvent};
 
 pub(super) struct Mirror {
-    stream: Name,
+    internal_topic: Name,
     /// Identifies the mirror's snapshots in [`SubjectTimes`]. A rebuild changes it.
     snapshots_id: u64,
     /// Where the tail starts while no partition is known.
@@ -47,7 +47,7 @@ enum Stage {
 }
 
 impl Mirror {
-    pub(super) fn new(stream: Name, start: TailFrom, coverage: Option<Coverage>) -> Self {
+    pub(super) fn new(internal_topic: Name, start: TailFrom, coverage: Option<Coverage>) -> Self {
         let (stage, next, checks) = match &start {
             TailFrom::Time(_) => (Stage::Locating, &[][..], &[][..]),
             TailFrom::Records(next, checks) => (Stage::Following, &next[..], &checks[..]),
@@ -55,7 +55,7 @@ impl Mirror {
         let next = next.iter().map(|next| (next.partition, next.offset)).collect();
         let checks = checks.iter().map(|check| (check.partition, *check)).collect();
         Self {
-            stream,
+            internal_topic,
             snapshots_id: fastrand::u64(..),
             start,
             next,
@@ -157,7 +157,7 @@ impl Mirror {
         let step = MirrorStep::Advance { is_whole };
         let partition_offsets = is_in_cluster.then(|| self.next.clone().into());
         MirrorUpdate {
-            stream: self.stream.clone(),
+            internal_topic: self.internal_topic.clone(),
             step,
             events: self.prepare(events, times),
             next,
@@ -173,7 +173,7 @@ impl Mirror {
         events: Vec<FetchedEvent>,
         times: &mut SubjectTimes,
     ) -> Vec<(EventBuf, BackendOffset)> {
-        let has_snapshots = !self.stream.is_private() && !self.stream.is_lite();
+        let has_snapshots = !self.internal_topic.is_private() && !self.internal_topic.is_lite();
         let may_be_out_of_order = has_snapshots && (self.next.len() > 1 || !self.has_positions);
         let mark = |FetchedEvent { mut event, backend_offset, time_ms, is_placeholder }| {
             let stamp =
@@ -232,7 +232,7 @@ impl Mirror {
     fn empty_update(&self, step: MirrorStep, lag: u64) -> MirrorUpdate {
         let (events, next, checks) = Default::default();
         MirrorUpdate {
-            stream: self.stream.clone(),
+            internal_topic: self.internal_topic.clone(),
             step,
             events,
             next,

@@ -147,10 +147,10 @@ impl Adapter {
                 BackendRequest::Produce { topic, events, publisher } => {
                     self.writes.publish(topic, events, publisher, cx)
                 }
-                BackendRequest::Tail { stream, from, coverage } => {
-                    self.tails.start(stream, from, coverage, cx)
+                BackendRequest::Tail { internal_topic, from, coverage } => {
+                    self.tails.start(internal_topic, from, coverage, cx)
                 }
-                BackendRequest::Untail { stream } => self.tails.end(&stream, cx),
+                BackendRequest::Untail { internal_topic } => self.tails.end(&internal_topic, cx),
                 BackendRequest::CatchUp { topics, deferred } => {
                     self.tails.defer(topics, deferred, cx)
                 }

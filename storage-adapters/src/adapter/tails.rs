@@ -97,7 +97,7 @@ impl Tail {
     }
 
     /// Gives up on the writes that have been awaited for too long, and returns whether there were any.
-    fn expire_writes(&mut self, stream: &Name, now: Millis) -> bool {
+    fn expire_writes(&mut self, internal_topic: &Name, now: Millis) -> bool {
         let wait_ms_max = if self.mirror.has_positions() {
             awaited_writes::WAIT_MS_MAX
         } else {
@@ -105,19 +105,19 @@ impl Tail {
         };
         let has_expired = self.awaited.expire(wait_ms_max, now);
         if has_expired {
-            tracing::warn!(topic = ?stream, "a write that the backend confirmed has not been read back");
+            tracing::warn!(topic = ?internal_topic, "a write that the backend confirmed has not been read back");
         }
         has_expired
     }
 
     /// Notifies the store if the mirror has become stale or current, and returns whether it is
     /// stale.
-    fn update_staleness(&mut self, stream: &Name, cx: &mut Context) -> bool {
+    fn update_staleness(&mut self, internal_topic: &Name, cx: &mut Context) -> bool {
         let is_late = self.lag_tracker.is_late(cx.now) || self.has_overdue_write(cx.now);
-        let is_stale = !stream.is_private() && (self.is_unreachable || is_late);
+        let is_stale = !internal_topic.is_private() && (self.is_unreachable || is_late);
         if self.is_stale() != is_stale {
             self.stale_since = is_stale.then_some(cx.now);
-            cx.core.set_stale(Some(stream), is_stale);
+            cx.core.set_stale(Some(internal_topic), is_stale);
             let count = &cx.status.stats.stale_topics;
             if is_stale { count.add(1) } else { count.subtract(1) }
         }
@@ -128,16 +128,16 @@ impl Tail {
 impl Tails {
     pub(super) fn start(
         &mut self,
-        stream: Name,
+        internal_topic: Name,
         from: TailFrom,
         coverage: Option<Coverage>,
         cx: &mut Context,
     ) {
-        self.end(&stream, cx);
-        self.behind.extend((!stream.is_private()).then(|| stream.clone()));
+        self.end(&internal_topic, cx);
+        self.behind.extend((!internal_topic.is_private()).then(|| internal_topic.clone()));
         let mut tail = Tail {
-            id: self.open(&stream, from.clone(), cx),
-            mirror: Mirror::new(stream.clone(), from, coverage),
+            id: self.open(&internal_topic, from.clone(), cx),
+            mirror: Mirror::new(internal_topic.clone(), from, coverage),
             is_storing: false,
             awaited: AwaitedWrites::default(),
             caught_up_at: None,
@@ -146,37 +146,37 @@ impl Tails {
             is_unreachable: false,
             stale_since: None,
         };
-        if self.patterns.on_tail_started(&stream) {
+        if self.patterns.on_tail_started(&internal_topic) {
             tail.lag_tracker.set_late();
-            tail.update_staleness(&stream, cx);
+            tail.update_staleness(&internal_topic, cx);
         }
-        self.tails.insert(stream, tail);
+        self.tails.insert(internal_topic, tail);
         cx.status.stats.tails.add(1);
     }
 
-    fn open(&mut self, stream: &Name, from: TailFrom, cx: &mut Context) -> TailId {
+    fn open(&mut self, internal_topic: &Name, from: TailFrom, cx: &mut Context) -> TailId {
         self.last_id += 1;
         let id = TailId(self.last_id);
-        cx.backend.tail(id, &stream.to_shared(), from, !stream.is_private());
-        self.by_id.insert(id, stream.clone());
+        cx.backend.tail(id, &internal_topic.to_shared(), from, !internal_topic.is_private());
+        self.by_id.insert(id, internal_topic.clone());
         id
     }
 
     /// Restarts the backend's tail if the mirror needs that, and returns whether it did.
-    fn restart(&mut self, stream: &Name, cx: &mut Context) -> bool {
-        let tail = self.tails.get_mut(stream).expect("the caller found it");
+    fn restart(&mut self, internal_topic: &Name, cx: &mut Context) -> bool {
+        let tail = self.tails.get_mut(internal_topic).expect("the caller found it");
         let Some(from) = tail.mirror.take_restart() else { return false };
         cx.backend.untail(tail.id);
         self.by_id.remove(&tail.id);
-        let id = self.open(stream, from, cx);
-        self.tails.get_mut(stream).expect("it was just found").id = id;
+        let id = self.open(internal_topic, from, cx);
+        self.tails.get_mut(internal_topic).expect("it was just found").id = id;
         true
     }
 
-    pub(super) fn end(&mut self, stream: &Name, cx: &mut Context) {
-        let Some(tail) = self.tails.remove(stream) else { return };
+    pub(super) fn end(&mut self, internal_topic: &Name, cx: &mut Context) {
+        let Some(tail) = self.tails.remove(internal_topic) else { return };
         self.by_id.remove(&tail.id);
-        self.behind.remove(stream);
+        self.behind.remove(internal_topic);
         cx.backend.untail(tail.id);
         cx.status.stats.tails.subtract(1);
         cx.status.stats.lag.subtract(tail.lag as usize);
@@ -186,8 +186,8 @@ impl Tails {
     /// writing.
     pub(super) fn on_backend_up(&mut self, cx: &mut Context) {
         self.patterns.on_backend_up(cx);
-        for stream in Vec::from_iter(self.tails.keys().cloned()) {
-            let tail = self.tails.get_mut(&stream).expect("it was just listed");
+        for internal_topic in Vec::from_iter(self.tails.keys().cloned()) {
+            let tail = self.tails.get_mut(&internal_topic).expect("it was just listed");
             if tail.mirror.request_restart() {
                 tail.lag_tracker.set_late();
                 // Feeds wait for the new tail, whatever held up the old one.
@@ -195,14 +195,14 @@ impl Tails {
                 if let Some(since) = &mut tail.stale_since {
                     *since = cx.now;
                 }
-                tail.update_staleness(&stream, cx);
+                tail.update_staleness(&internal_topic, cx);
                 if !tail.is_storing {
-                    self.restart(&stream, cx);
+                    self.restart(&internal_topic, cx);
                 }
-                self.behind.insert(stream);
-            } else if !tail.mirror.is_caught_up() && !stream.is_private() {
+                self.behind.insert(internal_topic);
+            } else if !tail.mirror.is_caught_up() && !internal_topic.is_private() {
                 tail.lag_tracker.set_late();
-                tail.update_staleness(&stream, cx);
+                tail.update_staleness(&internal_topic, cx);
             }
         }
     }
@@ -220,11 +220,13 @@ impl Tails {
     }
 
     pub(super) fn on_fetched(&mut self, id: TailId, fetched: Fetched, cx: &mut Context) {
-        let Some(stream) = self.by_id.get(&id).filter(|_| !self.is_draining) else { return };
-        let tail = self.tails.get_mut(stream).expect("a listed tail exists");
+        let Some(internal_topic) = self.by_id.get(&id).filter(|_| !self.is_draining) else {
+            return;
+        };
+        let tail = self.tails.get_mut(internal_topic).expect("a listed tail exists");
         let Fetched { lag, unreadable, lost, is_unreachable, .. } = fetched;
         if unreadable + lost > 0 {
-            tracing::warn!(topic = ?stream, unreadable, lost, "skipping records of the backend");
+            tracing::warn!(topic = ?internal_topic, unreadable, lost, "skipping records of the backend");
         }
         let readable = fetched.events.iter().filter(|it| !it.is_placeholder).count();
         tail.lag_tracker.on_fetched(readable as u64 + unreadable, cx.now);
@@ -241,23 +243,23 @@ impl Tails {
         stats.lag.add(lag.wrapping_sub(std::mem::replace(&mut tail.lag, lag)) as usize);
 
         if let MirrorStep::BeginRebuild { since_ms } = update.step {
-            tracing::info!(topic = ?stream, since_ms, "rebuilding the snapshots from the backend");
+            tracing::info!(topic = ?internal_topic, since_ms, "rebuilding the snapshots from the backend");
             tail.lag_tracker.set_late();
         }
         // A write that the backend has lost will never be fetched.
         tail.awaited.remove_fetched(|write| lost > 0 || tail.mirror.has_passed(write));
         (tail.is_storing, tail.is_unreachable) = (true, is_unreachable);
         // A stale mirror becomes current only once these events are in the log.
-        if !tail.is_stale() && tail.update_staleness(stream, cx) {
-            self.behind.insert(stream.clone());
+        if !tail.is_stale() && tail.update_staleness(internal_topic, cx) {
+            self.behind.insert(internal_topic.clone());
         }
         cx.request(RequestId(id.0 as usize), Request::Mirror(Box::new(update)));
     }
 
     pub(super) fn on_stored(&mut self, request_id: RequestId, cx: &mut Context) {
         let id = TailId(request_id.0 as u64);
-        let Some(stream) = self.by_id.get(&id).cloned() else { return };
-        let tail = self.tails.get_mut(&stream).expect("a listed tail exists");
+        let Some(internal_topic) = self.by_id.get(&id).cloned() else { return };
+        let tail = self.tails.get_mut(&internal_topic).expect("a listed tail exists");
         tail.is_storing = false;
         if tail.mirror.is_caught_up() {
             tail.lag_tracker.on_stored(tail.lag, cx.now);
@@ -265,13 +267,13 @@ impl Tails {
         } else {
             tail.caught_up_at = None;
         }
-        if !tail.update_staleness(&stream, cx)
+        if !tail.update_staleness(&internal_topic, cx)
             && tail.mirror.is_caught_up()
             && tail.awaited.is_empty()
         {
-            self.behind.remove(&stream);
+            self.behind.remove(&internal_topic);
         }
-        if !self.restart(&stream, cx) {
+        if !self.restart(&internal_topic, cx) {
             cx.backend.advance(id);
         }
     }
@@ -296,14 +298,17 @@ impl Tails {
     }
 
     fn pending_tails(&self, topics: &Topics) -> Option<Vec<(Name, Vec<BackendOffset>)>> {
-        let streams: Vec<_> = match topics.single() {
+        let internal_topics: Vec<_> = match topics.single() {
             Some(topic) => self.behind.get(topic).into_iter().collect(),
             None if !self.patterns.is_resolved(topics) => return None,
-            None => self.behind.iter().filter(|stream| topics.covers(stream)).collect(),
+            None => {
+                self.behind.iter().filter(|internal_topic| topics.covers(internal_topic)).collect()
+            }
         };
-        let with_writes =
-            |stream: &Name| (stream.clone(), self.tails[stream].awaited.last_offsets());
-        Some(streams.into_iter().map(with_writes).collect())
+        let with_writes = |internal_topic: &Name| {
+            (internal_topic.clone(), self.tails[internal_topic].awaited.last_offsets())
+        };
+        Some(internal_topics.into_iter().map(with_writes).collect())
     }
 
     /// A feed need not wait for a mirror that is stuck, since it is notified of that. A subscription
@@ -313,7 +318,7 @@ impl Tails {
         let Some(pending) = &waiter.pending else {
             return is_for_feed && self.patterns.is_stuck(&waiter.topics, CATCH_UP_MS_MAX, now);
         };
-        let is_stuck = |(stream, _): &(Name, _)| self.tails[stream].is_stuck(now);
+        let is_stuck = |(internal_topic, _): &(Name, _)| self.tails[internal_topic].is_stuck(now);
         pending.is_empty() || (is_for_feed && pending.iter().any(is_stuck))
     }
 
@@ -336,10 +341,10 @@ impl Tails {
         let patterns_due = self.patterns.turn(cx);
         if self.staleness_check_at <= cx.now {
             self.staleness_check_at = cx.now.after(STALENESS_CHECK_INTERVAL_MS);
-            for (stream, tail) in &mut self.tails {
-                let has_given_up = tail.expire_writes(stream, cx.now) && !tail.is_storing;
-                if (has_given_up || !tail.is_stale()) && tail.update_staleness(stream, cx) {
-                    self.behind.insert(stream.clone());
+            for (internal_topic, tail) in &mut self.tails {
+                let has_given_up = tail.expire_writes(internal_topic, cx.now) && !tail.is_storing;
+                if (has_given_up || !tail.is_stale()) && tail.update_staleness(internal_topic, cx) {
+                    self.behind.insert(internal_topic.clone());
                 }
             }
         }
@@ -351,8 +356,8 @@ impl Tails {
             let mut waiter = self.waiters.pop_front().expect("they were just counted");
             waiter.pending = waiter.pending.or_else(|| self.pending_tails(&waiter.topics));
             if let Some(pending) = &mut waiter.pending {
-                pending.retain(|(stream, writes)| {
-                    self.tails.get(stream).is_some_and(|tail| !tail.has_stored(writes))
+                pending.retain(|(internal_topic, writes)| {
+                    self.tails.get(internal_topic).is_some_and(|tail| !tail.has_stored(writes))
                 });
             }
             let kind = (waiter.topics.clone(), waiter.deferred.is_for_feed());

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_core::lite::NOTES;
+use millrace_core::lite::ENVELOPE_ATTRIBUTES;
 use millrace_core::{
     ApiError, BackendOffset, ErrorCode, EventBuf, Frame, FrameKind, Json, Parser, Value, is_login,
 };
@@ -219,7 +219,7 @@ impl Reader {
     fn is_system_property(&self, name: &[u8]) -> bool {
         self.system == "rocketmq"
             && ((name != b"TAGS" && !name.iter().any(u8::is_ascii_lowercase))
-                || NOTES.iter().any(|note| note.as_bytes() == name))
+                || ENVELOPE_ATTRIBUTES.iter().any(|note| note.as_bytes() == name))
     }
 
     fn decode_structured(&mut self, json: &[u8]) -> Result<EventBuf, ApiError> {

@@ -2,7 +2,7 @@
 //! that parent, which names its lite topic in a property and has the bare event or frame as its
 //! body. The attributes that Millrace adds to the entry's envelope travel in further properties.
 
-use millrace_core::lite::{Content, Entry, NOTES};
+use millrace_core::lite::{Content, ENVELOPE_ATTRIBUTES, Entry};
 use millrace_core::{ApiError, EventBuf, Parser};
 
 use super::error::Result;
@@ -48,7 +48,7 @@ pub(super) fn write(envelope: &OutgoingEvent) -> Result<(String, Vec<u8>)> {
         return Err(BackendError { kind: ErrorKind::Invalid, message });
     }
     message.push_property(PROPERTY, &lite);
-    for name in NOTES {
+    for name in ENVELOPE_ATTRIBUTES {
         if let Some(value) = envelope.attribute(name) {
             message.push_property(name, &value.to_text());
         }
@@ -69,7 +69,9 @@ pub(super) fn read(
     let entry = Entry::of_frame(parser, lite, body, usize::MAX)
         .or_else(|_| Entry::of_event(parser, lite, as_event()?, usize::MAX));
     let mut envelope = entry?.into_envelope();
-    let notes = Vec::from_iter(NOTES.iter().filter_map(|it| Some((*it, message.property(it)?))));
+    let notes = Vec::from_iter(
+        ENVELOPE_ATTRIBUTES.iter().filter_map(|it| Some((*it, message.property(it)?))),
+    );
     if !notes.is_empty() {
         envelope.extend(parser, &notes);
     }

@@ -13,7 +13,7 @@ pub struct Config {
     /// Events older than this are removed, unless the caller retains them.
     pub retention_ms: u64,
     /// The size budget, shared with the broker's other logs.
-    pub usage: Arc<SizeBudget>,
+    pub size_budget: Arc<SizeBudget>,
 }
 
 /// The size budget of a broker, and how much of it all its logs use.

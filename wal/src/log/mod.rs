@@ -194,7 +194,7 @@ impl Log {
 
     /// Reserves space for a batch of events that takes at most `bytes`.
     pub fn reserve(&mut self, bytes: usize) -> Result<(), AppendError> {
-        if self.config.usage.is_full() {
+        if self.config.size_budget.is_full() {
             return Err(AppendError::BudgetFull);
         }
         self.reserve_ignoring_budget(bytes)

@@ -244,7 +244,7 @@ impl Retention {
             total: bytes(segments.sealed()) + active_bytes,
             kept: bytes(self.split(segments).0),
         };
-        self.config.usage.update(mem::replace(&mut self.reported, size), size);
+        self.config.size_budget.update(mem::replace(&mut self.reported, size), size);
     }
 
     /// Splits the sealed files into those that compaction kept, and the uncompacted segments.
@@ -254,7 +254,7 @@ impl Retention {
 
     /// Counts the oldest segments that are past the retention age or over the size budget.
     fn count_expired(&self, uncompacted: &[Arc<Segment>], now_ms: u64) -> usize {
-        let mut excess = self.config.usage.excess(self.reported);
+        let mut excess = self.config.size_budget.excess(self.reported);
         let is_expired = |(segment, time_ms): &(&Arc<Segment>, &u64)| {
             let is_expired = excess > 0 || self.is_past_age(segment, **time_ms, now_ms);
             excess = excess.saturating_sub(segment.len() as u64);

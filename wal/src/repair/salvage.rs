@@ -91,9 +91,13 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
         2 * frames().map(|(_, frame)| frame.bytes().len()).max().unwrap_or(0) + (1 << 20);
 
     let file = disk.path("");
-    let usage = Arc::new(SizeBudget::new(u64::MAX, 1));
-    let config =
-        Config { segment_bytes: SEGMENT_BYTES, batch_bytes_max, retention_ms: u64::MAX, usage };
+    let size_budget = Arc::new(SizeBudget::new(u64::MAX, 1));
+    let config = Config {
+        segment_bytes: SEGMENT_BYTES,
+        batch_bytes_max,
+        retention_ms: u64::MAX,
+        size_budget,
+    };
     let mut log = Log::open(Arc::new(disk), config, random, |_| {})?;
     let mut last_offsets = HashMap::default();
     let mut copied = 0;

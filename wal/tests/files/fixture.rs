@@ -121,7 +121,7 @@ impl TestDir {
             segment_bytes: 4096,
             batch_bytes_max: 1 << 20,
             retention_ms: 1000,
-            usage: Arc::new(SizeBudget::new(u64::MAX, 1)),
+            size_budget: Arc::new(SizeBudget::new(u64::MAX, 1)),
         };
         let (mut replayed, mut records) = (Vec::new(), Vec::new());
         let replay = |content: Replayed<'_>| match content {

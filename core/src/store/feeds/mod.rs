@@ -10,7 +10,7 @@ use millrace_wal::record::Record;
 use millrace_wal::{AppendError, Log, Mark, Offset, Position, StoredEvent};
 use slab::Slab;
 
-pub(super) use self::pager::Source;
+pub(super) use self::pager::PageSource;
 use self::pager::{PageRead, Pager};
 pub(super) use self::snapshots::Snapshots;
 use self::snapshots::drop_record;

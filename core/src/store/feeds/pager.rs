@@ -37,7 +37,7 @@ pub(super) struct PageRead {
 
 /// Where a page's events came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum PageSource {
     /// They were in memory, so the page is sent in the turn of its request.
     Memory,
     Disk,
@@ -112,14 +112,14 @@ impl Pager<'_> {
         let (selected, at) = (&request.interest.topics, request.page_cursor.at);
         let head = self.head(selected);
         if let Err(error) = self.check_state(&request, head, cx) {
-            return self.send(request, Err(error), Source::Memory, cx);
+            return self.send(request, Err(error), PageSource::Memory, cx);
         }
         let is_at_head = match selected.single() {
             Some(_) => at.offset >= head.offset,
             None => at.position() >= head.position(),
         };
         if is_at_head && request.page_cursor.initial.is_none() {
-            return self.send(request, Ok((Vec::new(), PageEnd::End)), Source::Memory, cx);
+            return self.send(request, Ok((Vec::new(), PageEnd::End)), PageSource::Memory, cx);
         }
         if let Some(depth) = self.cached_depth(&request) {
             return self.walk_cache(request, depth, head, cx);
@@ -137,10 +137,10 @@ impl Pager<'_> {
                 bytes_max: if is_filtered { SCAN_BYTES } else { request.bytes_max },
             };
             if let Some((request, events)) = self.log.read(query, request, Reader::Feed) {
-                self.on_topic_read(request, Ok(events), Source::Memory, cx);
+                self.on_topic_read(request, Ok(events), PageSource::Memory, cx);
             }
         } else if at.position() < self.log.wal().retention_floor() {
-            self.send(request, Err(PageError::Resync(Resync::Retention)), Source::Memory, cx);
+            self.send(request, Err(PageError::Resync(Resync::Retention)), PageSource::Memory, cx);
         } else {
             let read = PageRead { request, walk_step: None };
             self.scan(ScanRequest::After(at.mark), SCAN_BYTES, read, cx);
@@ -233,7 +233,7 @@ impl Pager<'_> {
             is_finished &= read_through == Some(last.position) || found.len() == 1;
         } else {
             let page_end = request.page_cursor.walk_to(reached);
-            self.send(request, Ok((Vec::new(), page_end)), Source::Memory, cx);
+            self.send(request, Ok((Vec::new(), page_end)), PageSource::Memory, cx);
         }
         if is_pass && !is_finished {
             self.snapshots.cache_mut().keep_for_walk(end);
@@ -254,7 +254,7 @@ impl Pager<'_> {
             return None;
         };
         let end = found.as_ref().ok().map(|result| result.end.position);
-        self.finish_scan(read, check_read(found, cx), Source::Memory, cx);
+        self.finish_scan(read, check_read(found, cx), PageSource::Memory, cx);
         end
     }
 
@@ -265,14 +265,14 @@ impl Pager<'_> {
         cx: &mut Context,
     ) {
         let read = self.reads.remove(token as usize);
-        self.finish_scan(read, found, Source::Disk, cx);
+        self.finish_scan(read, found, PageSource::Disk, cx);
     }
 
     fn finish_scan(
         &mut self,
         PageRead { mut request, walk_step }: PageRead,
         found: Result<ScanResult, ApiError>,
-        source: Source,
+        source: PageSource,
         cx: &mut Context,
     ) {
         let found = found.map_err(PageError::Refused).map(|ScanResult { mut events, end }| {
@@ -293,7 +293,7 @@ impl Pager<'_> {
         &mut self,
         mut request: PageRequest,
         found: Result<Vec<StoredEvent>, ApiError>,
-        source: Source,
+        source: PageSource,
         cx: &mut Context,
     ) {
         let found = found.map_err(PageError::Refused).and_then(|events| {
@@ -365,7 +365,7 @@ impl Pager<'_> {
         &mut self,
         mut request: PageRequest,
         mut found: Found,
-        source: Source,
+        source: PageSource,
         cx: &mut Context,
     ) {
         let PageRequest { interest, page_cursor: cursor, watcher, conflates, .. } = &mut request;
@@ -376,7 +376,7 @@ impl Pager<'_> {
             let head = self.head(selected);
             let is_at_head = cursor.at.position() >= head.position()
                 || (selected.single().is_some() && cursor.at.offset >= head.offset);
-            if is_at_head && source == Source::Memory {
+            if is_at_head && source == PageSource::Memory {
                 self.watchers.add(selected, *watcher);
                 (*cursor, *page_end) = (PageCursor::after(head), PageEnd::Head);
             } else if !*conflates {

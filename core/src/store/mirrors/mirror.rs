@@ -62,18 +62,30 @@ impl Mirror {
 
     /// Appends the mirror's record unless the log has one, so that a restart goes on with it. Returns
     /// up to where the log must be synced for that.
-    pub(crate) fn store(&mut self, stream: &Name, wal: &mut Log) -> Result<Position, AppendError> {
+    pub(crate) fn store(
+        &mut self,
+        internal_topic: &Name,
+        wal: &mut Log,
+    ) -> Result<Position, AppendError> {
         if self.stored_at.is_none() {
-            let record = offsets_record(stream, self.coverage, all_of(&self.next));
+            let record = offsets_record(internal_topic, self.coverage, all_of(&self.next));
             wal.append_records(&[Record::MirrorPosition(record)])?;
         }
         Ok(*self.stored_at.get_or_insert(wal.tail().position))
     }
 
-    pub(crate) fn checkpoint_records(&self, stream: &Name) -> Vec<Record> {
+    pub(crate) fn checkpoint_records(&self, internal_topic: &Name) -> Vec<Record> {
         vec![
-            Record::MirrorPosition(offsets_record(stream, self.coverage, all_of(&self.next))),
-            Record::MirrorChecks(checks_record(stream, self.coverage, self.checks.values())),
+            Record::MirrorPosition(offsets_record(
+                internal_topic,
+                self.coverage,
+                all_of(&self.next),
+            )),
+            Record::MirrorChecks(checks_record(
+                internal_topic,
+                self.coverage,
+                self.checks.values(),
+            )),
         ]
     }
 
@@ -85,12 +97,12 @@ impl Mirror {
         config: &Config,
         now_ms: u64,
     ) -> (Vec<Record>, usize) {
-        let stream = &batch.stream;
-        let is_by_ack = config.mirroring == Some(Mirroring::ByAck) && !stream.is_lite();
-        let is_new_by_ack = is_by_ack && !stream.is_private() && head == Offset(0);
+        let internal_topic = &batch.internal_topic;
+        let is_by_ack = config.mirroring == Some(Mirroring::ByAck) && !internal_topic.is_lite();
+        let is_new_by_ack = is_by_ack && !internal_topic.is_private() && head == Offset(0);
         let coverage = self.coverage.after(batch, !self.next.0.is_empty(), is_new_by_ack, now_ms);
-        let offsets = offsets_record(stream, coverage, batch.next.iter().copied());
-        let checks = checks_record(stream, coverage, batch.checks.iter());
+        let offsets = offsets_record(internal_topic, coverage, batch.next.iter().copied());
+        let checks = checks_record(internal_topic, coverage, batch.checks.iter());
         let bytes = offsets.stored_bytes_max() + checks.stored_bytes_max();
         let mut records = vec![Record::MirrorPosition(offsets)];
         if !batch.checks.is_empty() || coverage.is_rebuilding != self.coverage.is_rebuilding {
@@ -105,14 +117,14 @@ impl Mirror {
         (self.has_had_batch, self.lag) = (true, lag);
     }
 
-    pub(super) fn apply_mirrored(&mut self, record: &record::MirrorPosition) {
+    pub(super) fn apply_mirror_position(&mut self, record: &record::MirrorPosition) {
         self.coverage.since_ms = record.since_ms;
         self.coverage.whole_after = record.whole_after.map(Position);
         self.next.0.extend(record.next.iter().map(|next| (next.partition, next.offset)));
         self.stored_at.get_or_insert_default();
     }
 
-    pub(crate) fn apply_checked(&mut self, record: &record::MirrorChecks) {
+    pub(crate) fn apply_mirror_checks(&mut self, record: &record::MirrorChecks) {
         self.coverage.is_rebuilding = record.is_rebuilding;
         self.checks.extend(record.checks.iter().map(|check| (check.partition, *check)));
     }
@@ -179,12 +191,12 @@ fn all_of(offsets: &PartitionOffsets) -> impl Iterator<Item = BackendOffset> {
 }
 
 pub(super) fn offsets_record(
-    stream: &Name,
+    internal_topic: &Name,
     coverage: CoverageState,
     next: impl Iterator<Item = BackendOffset>,
 ) -> record::MirrorPosition {
     record::MirrorPosition {
-        topic: stream.key().to_string(),
+        topic: internal_topic.key().to_string(),
         since_ms: coverage.since_ms,
         whole_after: coverage.whole_after.map(|position| position.0),
         next: next
@@ -194,10 +206,10 @@ pub(super) fn offsets_record(
 }
 
 fn checks_record<'a>(
-    stream: &Name,
+    internal_topic: &Name,
     coverage: CoverageState,
     checks: impl Iterator<Item = &'a Check>,
 ) -> record::MirrorChecks {
-    let (topic, checks) = (stream.key().to_string(), checks.copied().collect());
+    let (topic, checks) = (internal_topic.key().to_string(), checks.copied().collect());
     record::MirrorChecks { topic, is_rebuilding: coverage.is_rebuilding, checks }
 }

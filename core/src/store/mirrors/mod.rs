@@ -6,7 +6,7 @@
 //! a backend. Dead letters are the exception: they are written here, and forwarded.
 //!
 //! A subscription that starts further back than the shared mirror gets a *private* one, which only it
-//! reads and which is filled no faster than that. A *stream* is the name of either kind.
+//! reads and which is filled no faster than that. Either kind is stored under an *internal topic*.
 
 mod coverage;
 mod mirror;
@@ -81,13 +81,13 @@ impl Mirrors {
         })
     }
 
-    pub(super) fn apply_mirrored(
+    pub(super) fn apply_mirror_position(
         &mut self,
         topic: TopicId,
         record: &record::MirrorPosition,
         topics: &TopicCatalog,
     ) {
-        self.get_or_begin(topic, topics).apply_mirrored(record);
+        self.get_or_begin(topic, topics).apply_mirror_position(record);
     }
 
     /// Ends a topic's mirror if that is private and its subscription is gone.
@@ -130,14 +130,18 @@ impl Mirrors {
         let config = &self.broker.config;
         let can_read_twice = config.mirroring == Some(Mirroring::ByPosition);
         for topic in std::mem::take(&mut self.changed) {
-            let stream = topics.name(topic).clone();
+            let internal_topic = topics.name(topic).clone();
             let Some(mirror) = self.mirrors.get(&topic) else {
-                cx.backend_request(BackendRequest::Untail { stream });
+                cx.backend_request(BackendRequest::Untail { internal_topic });
                 continue;
             };
-            let coverage = (can_read_twice && has_snapshots(&stream))
+            let coverage = (can_read_twice && has_snapshots(&internal_topic))
                 .then(|| mirror.coverage().for_adapter(config, cx.now.unix_ms));
-            cx.backend_request(BackendRequest::Tail { stream, from: mirror.tail_from(), coverage });
+            cx.backend_request(BackendRequest::Tail {
+                internal_topic,
+                from: mirror.tail_from(),
+                coverage,
+            });
         }
     }
 
@@ -210,8 +214,8 @@ impl Mirrors {
     ) -> impl Iterator<Item = &'a GroupEntry> {
         let private = self.private.iter().copied();
         let private = private.filter(|id| *topics.name(*id).shared() == **topic.key());
-        let streams = topics.find(topic.key()).into_iter().chain(private);
-        streams.flat_map(|id| groups.of_topic(id)).filter(|entry| entry.key().is_direct())
+        let internal_topics = topics.find(topic.key()).into_iter().chain(private);
+        internal_topics.flat_map(|id| groups.of_topic(id)).filter(|entry| entry.key().is_direct())
     }
 
     pub(super) fn find_queue_group<'a>(
@@ -225,8 +229,8 @@ impl Mirrors {
         readers.find(|group| group.is_queue_group() && group.definition().name == name)
     }
 
-    /// The stream through which a client subscribes to a topic, if it does.
-    pub(super) fn stream_of(
+    /// The internal topic through which a client subscribes to a topic, if it does.
+    pub(super) fn internal_topic_of(
         &self,
         client: &Name,
         topic: &Name,
@@ -328,8 +332,8 @@ impl Mirrors {
     }
 }
 
-fn has_snapshots(stream: &Name) -> bool {
-    !stream.is_private() && !stream.is_lite()
+fn has_snapshots(internal_topic: &Name) -> bool {
+    !internal_topic.is_private() && !internal_topic.is_lite()
 }
 
 /// The name of a new private mirror, and the record that begins it.
@@ -339,8 +343,8 @@ pub(super) fn new_private_mirror(
     next: impl IntoIterator<Item = BackendOffset>,
     cx: &mut Context,
 ) -> (Name, Record) {
-    let stream = topic.private(cx.rng.next_u64());
+    let internal_topic = topic.private(cx.rng.next_u64());
     let coverage = CoverageState { since_ms, ..CoverageState::default() };
-    let record = mirror::offsets_record(&stream, coverage, next.into_iter());
-    (stream, Record::MirrorPosition(record))
+    let record = mirror::offsets_record(&internal_topic, coverage, next.into_iter());
+    (internal_topic, Record::MirrorPosition(record))
 }

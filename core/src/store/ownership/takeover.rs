@@ -24,11 +24,11 @@ use crate::{ApiError, ErrorCode, Millis, Name, Start};
 pub(crate) struct Takeover {
     id: GroupId,
     is_pattern: bool,
-    sources: Vec<Source>,
+    sources: Vec<TopicSource>,
 }
 
 /// How a group gets the events of one topic.
-struct Source {
+struct TopicSource {
     mirror: Name,
     first: Offset,
     /// For a start by time, this is absent until the backend has said where that time lies.
@@ -57,7 +57,7 @@ impl Takeover {
         let mut sources = Vec::new();
         for name in names {
             let position = group_positions.get(name).unwrap_or(default_position);
-            sources.push(Source::find(name, position, topics, mirrors, wal, cx)?);
+            sources.push(TopicSource::find(name, position, topics, mirrors, wal, cx)?);
         }
         let new_mirrors =
             Vec::from_iter(sources.iter_mut().filter_map(|it| it.mirror_record.take()));
@@ -112,7 +112,7 @@ impl Takeover {
         topics: &TopicCatalog,
         now: Millis,
     ) {
-        for Source { mirror, progress, .. } in std::mem::take(&mut self.sources) {
+        for TopicSource { mirror, progress, .. } in std::mem::take(&mut self.sources) {
             if self.is_pattern && mirror.is_private() {
                 let private = topics.find(mirror.key()).expect("its record has created it");
                 subscriptions.move_to_private_mirror(self.id, private, topics);
@@ -132,7 +132,7 @@ impl Takeover {
     }
 }
 
-impl Source {
+impl TopicSource {
     fn find(
         name: &Name,
         position: &GroupPosition,

@@ -13,14 +13,14 @@ use crate::message::{Consumer, Context, Fetch, Fetched, Notice, ReturnTo};
 use crate::store::topics::TopicCatalog;
 use crate::{ApiError, Broker, Caller, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name};
 
-pub(crate) struct Consumers<'a> {
+pub(crate) struct ConsumerCommands<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
     pub(super) topics: &'a TopicCatalog,
     pub(super) broker: &'a Broker,
 }
 
-impl Consumers<'_> {
+impl ConsumerCommands<'_> {
     /// Notes a sign of life, which makes all of the client's memberships live.
     pub(crate) fn touch(&mut self, name: &Name, now: Millis) {
         if let Some(client) = self.clients.get_mut(name) {

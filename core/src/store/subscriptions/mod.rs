@@ -26,7 +26,7 @@ use millrace_wal::record::{
 };
 
 pub(super) use self::clients::ClientTable;
-use self::consumers::Consumers;
+use self::consumers::ConsumerCommands;
 use self::dispatch::Dispatcher;
 pub(super) use self::dispatch::{IdleMembers, WRITE_RETRY_MS};
 use self::entry::DiskRead;
@@ -111,9 +111,9 @@ impl Subscriptions {
         Planner { subscriptions: self, topics, wal, config: &self.broker.config }
     }
 
-    pub(super) fn consumers<'a>(&'a mut self, topics: &'a TopicCatalog) -> Consumers<'a> {
+    pub(super) fn consumers<'a>(&'a mut self, topics: &'a TopicCatalog) -> ConsumerCommands<'a> {
         let Self { groups, clients, broker, .. } = self;
-        Consumers { groups, clients, topics, broker }
+        ConsumerCommands { groups, clients, topics, broker }
     }
 
     pub(super) fn dispatcher<'a>(&'a mut self, topics: &'a TopicCatalog) -> Dispatcher<'a> {
