@@ -63,6 +63,8 @@ export interface Draft<Data = unknown> {
   emretain?: boolean | string;
   /** `true` removes the subject from the snapshot. */
   emdelete?: boolean | string;
+  /** The broker sets it on a backend's record that came after a newer one of its subject, and left the snapshot alone. */
+  emlate?: boolean;
   /** An extension. A `bigint` or a `Decimal` is sent as a string. */
   [attribute: string]: unknown;
 }

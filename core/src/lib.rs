@@ -56,7 +56,7 @@ pub use api::{
 };
 pub use backend::{
     BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Mirroring, PartitionOffsets,
-    TailFrom, mark_for_snapshot, mark_outdated,
+    TailFrom, mark_for_snapshot, mark_late,
 };
 pub use broker::Broker;
 pub use client_router::LitePollId;

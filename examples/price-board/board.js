@@ -102,8 +102,8 @@ function format(style, value) {
 }
 
 /** @param {CloudEvent<Quote | null>} event */
-function apply({ subject, data, emdelete }) {
-  if (subject === undefined) return;
+function apply({ subject, data, emdelete, emlate }) {
+  if (subject === undefined || emlate) return;
   updates++;
   if (String(emdelete) === "true") return remove(subject);
   const tile = tiles.get(subject) ?? new Tile(subject);

@@ -12,22 +12,25 @@ use millrace_wal::{ArchivedEvent, Value};
 pub use self::offsets::PartitionOffsets;
 pub(crate) use self::offsets::TopicOffsets;
 use self::offsets::{OFFSETS_ATTRIBUTE, PARTITIONS_MAX};
-use crate::{EventBuf, Name};
+use crate::{EventBuf, Name, Parser};
 
 /// The hidden attributes of mirrored events. They are in an event's attribute table but not in its
 /// JSON, and their names are not legal in a published event.
 const OFFSET_ATTRIBUTE: &str = "@";
 const ORIGINAL_OFFSET_ATTRIBUTE: &str = "@o";
 const FOR_SNAPSHOT_ATTRIBUTE: &str = "@r";
-const OUTDATED_ATTRIBUTE: &str = "@l";
+const LATE_ATTRIBUTE: &str = "@l";
 
 /// Marks a mirrored event as older than its subject's snapshot, which it therefore leaves alone.
-pub fn mark_outdated(event: &mut EventBuf) {
-    event.add_hidden_attribute(OUTDATED_ATTRIBUTE, |text| text.push('1'));
+/// Readers that keep their own state see that in the extension `emlate`.
+pub fn mark_late(event: &mut EventBuf) {
+    let extension = [("emlate", Value::Boolean(true))];
+    (*event, _) = EventBuf::extended(&mut Parser::default(), event.json(), &extension);
+    event.add_hidden_attribute(LATE_ATTRIBUTE, |text| text.push('1'));
 }
 
-pub(crate) fn is_outdated(event: &ArchivedEvent<'_>) -> bool {
-    event.attribute(OUTDATED_ATTRIBUTE).is_some()
+pub(crate) fn is_late(event: &ArchivedEvent<'_>) -> bool {
+    event.attribute(LATE_ATTRIBUTE).is_some()
 }
 
 /// Marks a mirrored event as being only for its subject's snapshot, and for feeds.

@@ -103,7 +103,7 @@ impl Cache {
         let effect = match (flag(event, "emdelete"), flag(event, "emretain")) {
             // A snapshot would keep a dead letter beyond the retention age.
             _ if event.dead_letter().is_some() => Effect::Keep,
-            _ if backend::is_outdated(event) => Effect::Keep,
+            _ if backend::is_late(event) => Effect::Keep,
             (Some(true), _) => Effect::Delete,
             (_, Some(false)) => Effect::Keep,
             _ => Effect::Replace { json_len: event.json().len() as u32 },

@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 
 use millrace_core::{
     BackendOffset, Check, Coverage, EventBuf, MirrorStep, MirrorUpdate, Name, TailFrom, Value,
-    mark_for_snapshot, mark_outdated,
+    mark_for_snapshot, mark_late,
 };
 
 use super::subject_times::{Stamp, SubjectTimes};
@@ -182,7 +182,7 @@ impl Mirror {
                 && changes_snapshot(&event)
                 && !times.advance(self.snapshots_id, event.subject(), stamp)
             {
-                mark_outdated(&mut event);
+                mark_late(&mut event);
             }
             if is_placeholder {
                 mark_for_snapshot(&mut event);

@@ -180,7 +180,7 @@ fn a_late_record_from_another_partition_is_delivered_and_does_not_become_the_sna
     let (mut fixture, feed) = live_mirror();
     fixture.fetch("t", report(&[(1, 0, 20, "a"), (1, 1, 20, "b"), (1, 2, 20, "c")], &[]));
     fixture.fetch("t", report(&[(0, 1, 10, "a"), (0, 2, 30, "b"), (1, 3, 10, "c")], &[]));
-    assert_eq!(fixture.received(feed), "a20 b20 c20 a10 b30 c10");
+    assert_eq!(fixture.received(feed), "a20 b20 c20 a10(late) b30 c10");
     // Within a partition, the order counts and not the timestamp.
     assert_eq!(fixture.snapshot("t").unwrap(), "a20 b30 c10");
 

@@ -64,9 +64,11 @@ impl ClientSink<()> for Answers {
     fn begin_events(&mut self) {}
 
     fn events(&mut self, conn: ConnectionId, (): (), batch: EventBatch<'_>, skip: usize) {
-        let ids =
-            batch.events[skip..].iter().map(|it| it.attribute("id").unwrap().to_text().into());
-        self.1.entry(conn).or_default().extend(ids);
+        for event in &batch.events[skip..] {
+            let id = event.attribute("id").unwrap().to_text();
+            let note = if event.json().contains(r#""emlate":true"#) { "(late)" } else { "" };
+            self.1.entry(conn).or_default().push(format!("{id}{note}"));
+        }
     }
 
     fn notice(&mut self, conn: ConnectionId, (): (), notice: FeedNotice) {
