@@ -13,11 +13,11 @@ pub(crate) struct ClientLogin {
     /// Behind a trusted proxy, its address is that of the latest request's client. Once a credential
     /// has been asked for, it has no rights unless the connection is logged in.
     principal: Principal,
-    /// The other end of the socket, if that is a trusted proxy.
-    proxy: Option<SocketAddr>,
+    /// The other end of the socket, if that is a trusted proxy. The box keeps other connections small.
+    proxy: Option<Box<SocketAddr>>,
     state: State,
     /// Counts the connection against its tenant's quota.
-    admission: Option<ConnectionPermit>,
+    permit: Option<ConnectionPermit>,
 }
 
 enum State {
@@ -31,9 +31,9 @@ enum State {
 
 impl ClientLogin {
     pub(crate) fn new(peer: SocketAddr, proxies: Proxies<'_>) -> Self {
-        let (principal, proxy) =
-            (Principal::new(Caller::default(), peer), proxies.include(peer).then_some(peer));
-        Self { principal, proxy, state: State::LoggedOut, admission: None }
+        let principal = Principal::new(Caller::default(), peer);
+        let proxy = proxies.include(peer).then(|| Box::new(peer));
+        Self { principal, proxy, state: State::LoggedOut, permit: None }
     }
 
     pub(crate) fn principal(&self) -> &Principal {
@@ -41,7 +41,7 @@ impl ClientLogin {
     }
 
     pub(crate) fn proxy(&self) -> Option<SocketAddr> {
-        self.proxy
+        self.proxy.as_deref().copied()
     }
 
     pub(crate) fn current(&self) -> Option<&Login> {
@@ -76,7 +76,7 @@ impl ClientLogin {
             }
             _ => {}
         }
-        (self.principal.caller, self.admission) = (Caller::default().without_rights(), None);
+        (self.principal.caller, self.permit) = (Caller::default().without_rights(), None);
         let result = match mem::replace(&mut self.state, State::LoggedOut) {
             State::Failed(error) => Err(LoginError::Refused(*error)),
             _ => authenticator.login(attempt),
@@ -92,8 +92,7 @@ impl ClientLogin {
         };
         // If the tenant is at its quota, the audit line names the user.
         self.principal.caller = login.principal.caller.without_rights();
-        self.admission =
-            login.principal.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
+        self.permit = login.principal.caller.tenant().map(|tenant| tenant.connect()).transpose()?;
         self.log_in(login);
         Poll::Ready(Ok(true))
     }
