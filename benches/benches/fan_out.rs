@@ -8,8 +8,8 @@ use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, event_json, parse_event};
 use millrace_core::{
     Answer, ApiError, Broker, Caller, ClientSink, Config, ConnectionId, Delivery, EventBatch,
-    EventBuf, FeedNotice, FeedRequest, LogId, Millis, Name, Now, Parser, Placement, Request,
-    RequestId, Shard, ShardId, Store,
+    EventBuf, FeedNotice, FeedRequest, LogId, LogSet, Millis, Name, Now, Parser, Placement,
+    Request, RequestId, Shard, ShardId, Store,
 };
 use millrace_wal::MemoryDisk;
 
@@ -57,7 +57,10 @@ impl Fixture {
             Store::open(
                 LogId(0),
                 Arc::new(MemoryDisk),
-                &Broker::new(Config { sync_interval_ms: Some(100), ..Config::example() }),
+                &LogSet::default_of(&Broker::new(Config {
+                    sync_interval_ms: Some(100),
+                    ..Config::example()
+                })),
                 1,
             )
             .unwrap(),

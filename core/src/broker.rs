@@ -1,23 +1,22 @@
 //! The state that all shards of a broker share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use millrace_wal::SizeBudget;
 
 use crate::access::Tenants;
-use crate::budget::Budget;
-use crate::{BATCH_EVENTS_MAX, Config, Millis, Name, Tenant};
+use crate::{Accounts, Config, Millis, Name, Resource, Tenant};
 
 /// The configuration, and the few budgets that hold across shards.
 #[derive(Debug)]
 pub struct Broker {
     /// The settings.
     pub config: Config,
-    /// The disk space that the logs use.
-    pub size_budget: Arc<SizeBudget>,
-    pub(crate) history: Budget,
-    pub(crate) snapshots: Budget,
+    /// What each user holds.
+    pub accounts: Accounts,
+    /// The disk space that each set of logs uses.
+    size_budgets: Mutex<Vec<Arc<SizeBudget>>>,
     topics: AtomicUsize,
     /// Each log keeps a subscription's pattern as it would a topic, so patterns count towards the
     /// topic limit too.
@@ -29,15 +28,15 @@ pub struct Broker {
 impl Broker {
     /// Creates a broker with no topics.
     pub fn new(config: Config) -> Arc<Self> {
-        let size_budget = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
-        let history = Budget::new(config.cache_bytes, config.logs);
-        let snapshots = Budget::new(config.snapshot_bytes, config.logs);
-        let (topics, patterns, tenants, delivery_lease_until) = Default::default();
+        let accounts = Accounts::default();
+        accounts.set_limit(Resource::Memory, config.client_memory_bytes);
+        accounts.set_limit(Resource::Topics, config.topics_max as u64);
+        accounts.set_limit(Resource::Subscriptions, config.subscriptions_max as u64);
+        let (size_budgets, topics, patterns, tenants, delivery_lease_until) = Default::default();
         Arc::new(Self {
             config,
-            size_budget,
-            history,
-            snapshots,
+            accounts,
+            size_budgets,
             topics,
             patterns,
             tenants,
@@ -77,20 +76,17 @@ impl Broker {
         count.fetch_add(1, Ordering::Relaxed);
     }
 
-    pub(crate) fn log_config(&self) -> millrace_wal::Config {
-        const EVENT_OVERHEAD_MAX: usize = 1024;
-        const RECORDS_BYTES_MAX: usize = 32 << 20;
-        let Config { logs, segment_bytes, retention_bytes, retention_ms, .. } = self.config;
-        // Retention frees whole segments, so each log's share of the budget must hold several.
-        let segment_bytes_max = (retention_bytes / logs as u64 / 4).max(4096);
-        millrace_wal::Config {
-            segment_bytes: segment_bytes.min(segment_bytes_max) as usize,
-            // Attribute tables and unescaped values can add three times the JSON.
-            batch_bytes_max: 4 * self.config.batch_bytes_max()
-                + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
-                + RECORDS_BYTES_MAX,
-            retention_ms,
-            size_budget: Arc::clone(&self.size_budget),
-        }
+    /// The bytes in all logs.
+    pub fn log_bytes(&self) -> u64 {
+        self.size_budgets().iter().map(|budget| budget.total()).sum()
+    }
+
+    /// The part of [`Self::log_bytes`] that is past retention but still needed.
+    pub fn kept_bytes(&self) -> u64 {
+        self.size_budgets().iter().map(|budget| budget.kept()).sum()
+    }
+
+    pub(crate) fn size_budgets(&self) -> MutexGuard<'_, Vec<Arc<SizeBudget>>> {
+        self.size_budgets.lock().expect("nothing panics under the lock")
     }
 }

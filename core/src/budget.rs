@@ -4,14 +4,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 #[derive(Debug)]
 pub(crate) struct Budget {
-    bytes: u64,
+    bytes: AtomicU64,
     logs: u64,
     used: AtomicU64,
 }
 
 impl Budget {
     pub(crate) fn new(bytes: u64, logs: usize) -> Self {
-        Self { bytes, logs: logs as u64, used: AtomicU64::new(0) }
+        Self { bytes: bytes.into(), logs: logs as u64, used: AtomicU64::new(0) }
+    }
+
+    pub(crate) fn set_bytes(&self, bytes: u64) {
+        self.bytes.store(bytes, Ordering::Relaxed);
     }
 
     /// Notes that a log now uses `own` bytes, where it last `reported` another number. Returns how
@@ -22,6 +26,7 @@ impl Budget {
                 .fetch_add(own.wrapping_sub(std::mem::replace(reported, own)), Ordering::Relaxed);
         }
         let others = self.used.load(Ordering::Relaxed).saturating_sub(own);
-        self.bytes.saturating_sub(others).max(self.bytes / self.logs)
+        let bytes = self.bytes.load(Ordering::Relaxed);
+        bytes.saturating_sub(others).max(bytes / self.logs)
     }
 }

@@ -10,10 +10,15 @@ pub struct Config {
     pub logs: usize,
     /// With `None`, a log syncs before each answer.
     pub sync_interval_ms: Option<u64>,
+    /// The logs touch no disk, and are empty after a restart.
+    pub is_in_memory: bool,
     pub segment_bytes: u64,
     pub retention_bytes: u64,
     pub retention_ms: u64,
+    /// The part of `memory.max` that is left for subscriptions, topics, feeds and connections.
+    pub client_memory_bytes: u64,
     pub topics_max: usize,
+    pub subscriptions_max: usize,
     pub event_bytes_max: usize,
     pub dedup_window_ms: Option<u64>,
     pub dedup_bytes: u64,
@@ -27,6 +32,7 @@ pub struct Config {
     pub cache_events_max: usize,
     pub cache_expiry_ms: u64,
     pub cache_bytes: u64,
+    pub keeps_snapshots: bool,
     pub snapshot_expiry_ms: Option<u64>,
     pub snapshot_bytes: u64,
     /// With `None`, the positions of lite topics are saved only at shutdown.
@@ -51,7 +57,11 @@ impl Config {
             segment_bytes: 16 << 20,
             retention_bytes: 256 << 20,
             retention_ms: 3_600_000,
+            client_memory_bytes: 1 << 30,
             topics_max: 1000,
+            subscriptions_max: 1_000_000,
+            keeps_snapshots: true,
+            is_in_memory: false,
             event_bytes_max: 1 << 20,
             dedup_window_ms: None,
             dedup_bytes: 0,

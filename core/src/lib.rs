@@ -20,6 +20,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod accounts;
 mod api;
 mod backend;
 mod broker;
@@ -30,6 +31,7 @@ mod client_sink;
 pub mod cluster;
 mod config;
 mod event;
+mod fair_queue;
 mod feed;
 mod filter;
 mod group;
@@ -37,6 +39,7 @@ mod ids;
 mod leases;
 pub mod lite;
 mod log_errors;
+mod log_set;
 mod message;
 mod names;
 mod placement;
@@ -48,8 +51,10 @@ mod stats;
 mod store;
 mod time;
 mod timers;
+mod work;
 
 pub use access::{Caller, ConnectionPermit, Quota, Rule, Rules, Tenant, Verb};
+pub use accounts::{Account, Accounts, Charge, Resource};
 pub use api::{
     Delivery, DeliveryId, DeliveryUpdate, Fields, ListKind, Listing, Mode, Options, PageToken,
     RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRow, missing,
@@ -68,6 +73,7 @@ pub use feed::{
 };
 pub use filter::{Filter, Selection};
 pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
+pub use log_set::LogSet;
 pub use message::{BackendRequest, Deferred, Message, Publisher};
 pub use millrace_event::{
     BATCH_EVENTS_MAX, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value, into_bytes, is_json,
@@ -81,3 +87,4 @@ pub use shard::Shard;
 pub use stats::{Metric, Stats};
 pub use store::Store;
 pub use time::{Millis, Now};
+pub use work::{LOOKUP_WORK, SLICE_WORK, Slice, Step};

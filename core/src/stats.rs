@@ -138,6 +138,8 @@ metrics! {
         snapshots_expired: counter "millrace_snapshots_expired_total",
         /// Snapshots dropped for lack of snapshot.size.
         snapshots_evicted: counter "millrace_snapshots_evicted_total",
+        /// Work done, as the shard counts it to keep its turns short. A unit is about a nanosecond.
+        work: counter "millrace_work_total",
         /// Syncs completed.
         syncs: counter "millrace_syncs_total",
         /// Reads that met damaged data.

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_core::{Broker, ConnectionId, LogId, Millis, Now, Placement, Shard, ShardId, Store};
+use millrace_core::{
+    Broker, ConnectionId, LogId, LogSet, Millis, Now, Placement, Shard, ShardId, Store,
+};
 use millrace_wal::MemoryDisk;
 
 use crate::*;
@@ -78,7 +80,9 @@ struct Harness {
 impl Harness {
     fn new() -> Self {
         let broker = Broker::new(millrace_core::Config::example());
-        let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &broker, 1).unwrap()];
+        let stores = vec![
+            Store::open(LogId(0), Arc::new(MemoryDisk), &LogSet::default_of(&broker), 1).unwrap(),
+        ];
         let placement =
             Arc::new(Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()));
         let core = Shard::new(ShardId(0), placement, stores, Arc::default(), [0; 32]);

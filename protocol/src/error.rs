@@ -54,6 +54,8 @@ error_codes! {
     ReplyTimeout = (408, "reply_timeout"),
     /// The broker has as many topics as it may.
     TopicLimit = (429, "topic_limit"),
+    /// The user holds too much of the memory that clients share.
+    MemoryLimit = (429, "memory_limit"),
     /// Some other count is at its limit.
     LimitReached = (429, "limit_reached"),
     /// A topic is at its rate limit.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_core::{
-    Broker, Caller, ConnectionId, LogId, Message, Metric, Millis, Name, Now, Pattern, Placement,
-    Request, RequestId, Shard, ShardId, Stats, Store,
+    Broker, Caller, ConnectionId, LogId, LogSet, Message, Metric, Millis, Name, Now, Pattern,
+    Placement, Request, RequestId, Shard, ShardId, Stats, Store,
 };
 use millrace_wal::{FaultyDisk, Job, JobQueue, JobResult, OpenError};
 
@@ -89,9 +89,10 @@ impl Process {
         mut rng: Rng,
     ) -> Result<Self, OpenError> {
         let broker = Broker::new(plan.config.clone());
+        let set = LogSet::default_of(&broker);
         let logs = || (0..disks.len() as u16).map(LogId);
         let open =
-            |log: LogId| Store::open(log, disks[usize::from(log.0)].clone(), &broker, rng.u32(..));
+            |log: LogId| Store::open(log, disks[usize::from(log.0)].clone(), &set, rng.u32(..));
         let mut stores = logs().map(open).collect::<Result<Vec<_>, _>>()?;
 
         // Pins that differ from start to start must not move a topic that exists.

@@ -27,7 +27,7 @@ use self::superseded::{SupersededEvent, SupersededEvents};
 use self::walk::Walker;
 pub(crate) use self::walk::{Depth, FoundEvent, Walk};
 use crate::event::{flag, subject_of};
-use crate::{Broker, Stats, backend};
+use crate::{LogSet, Stats, backend};
 
 /// About what an event takes in its subject's history and in two lists, with the slack of each.
 const HISTORY_EVENT_BYTES: u64 = 96;
@@ -227,16 +227,16 @@ impl Cache {
     /// before `retention_floor` goes too, since retention may have removed it. Returns whether more is due.
     pub(crate) fn expire(
         &mut self,
-        broker: &Broker,
+        set: &LogSet,
         now_ms: Option<u64>,
         retention_floor: Position,
         stats: &Stats,
     ) -> bool {
-        let (config, size_budget) = (&broker.config, &mut self.size_budget);
+        let (config, size_budget) = (&set.config, &mut self.size_budget);
         let steps = STEPS_MAX + std::mem::take(&mut size_budget.new_events);
         let history_bytes = size_budget.history_events * HISTORY_EVENT_BYTES;
         let history_events_max =
-            broker.history.allowance(history_bytes, &mut size_budget.reported_history_bytes)
+            set.history.allowance(history_bytes, &mut size_budget.reported_history_bytes)
                 / HISTORY_EVENT_BYTES;
 
         let has_more_history = (0..steps).all(|_| {
@@ -278,9 +278,9 @@ impl Cache {
     }
 
     /// How much of `snapshot.size` this log may use.
-    pub(crate) fn snapshot_allowance(&mut self, broker: &Broker) -> u64 {
+    pub(crate) fn snapshot_allowance(&mut self, set: &LogSet) -> u64 {
         let Usage { snapshot_bytes, reported_snapshot_bytes, .. } = &mut self.size_budget;
-        broker.snapshots.allowance(*snapshot_bytes, reported_snapshot_bytes)
+        set.snapshots.allowance(*snapshot_bytes, reported_snapshot_bytes)
     }
 
     /// Finds the snapshots that arrived at or before `expired_ms`, and those beyond `bytes_max`.

@@ -47,11 +47,19 @@ impl Budget {
     }
 }
 
-/// Whether the event matches. A miss is returned as an error if any part of the evaluation failed.
-pub(super) fn condition<'a>(expr: &'a Expr, attribute: Lookup<'a>) -> Result<bool, EvalError> {
+/// Whether the event matches, and how many steps that took. A miss is returned as an error if any part
+/// of the evaluation failed.
+pub(super) fn condition<'a>(
+    expr: &'a Expr,
+    attribute: Lookup<'a>,
+) -> (Result<bool, EvalError>, usize) {
     let mut evaluator = Evaluator::new(attribute);
-    let is_match = evaluator.condition(expr)?;
-    evaluator.caught.filter(|_| !is_match).map_or(Ok(is_match), Err)
+    let result = match (evaluator.condition(expr), evaluator.caught) {
+        (Ok(false), Some(error)) => Err(error),
+        (result, _) => result,
+    };
+    let steps_left = if result == Err(EvalError::Limit) { 0 } else { evaluator.budget.0 };
+    (result, STEPS_MAX - steps_left)
 }
 
 pub(super) struct Evaluator<'a> {

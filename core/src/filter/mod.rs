@@ -114,20 +114,24 @@ impl Filter {
     /// Whether the filter matches an event. `attribute` looks up the event's attributes by their
     /// lower-case names. An error is a miss during which some part of the filter failed, even
     /// inside a dialect.
+    #[cfg(test)]
     pub(crate) fn evaluate<'a>(
         &self,
         attribute: impl Fn(&str) -> Option<millrace_wal::Value<'a>>,
     ) -> Result<bool, EvalError> {
-        evaluate::condition(&self.0.condition, &|name| attribute(name).map(Value::from))
+        evaluate::condition(&self.0.condition, &|name| attribute(name).map(Value::from)).0
     }
 
-    /// Like [`evaluate`](Self::evaluate), but counts an error and treats it as a miss.
+    /// Whether the filter matches an event. It charges the work, and counts an error as a miss.
     pub(crate) fn matches<'a>(
         &self,
         attribute: impl Fn(&str) -> Option<millrace_wal::Value<'a>>,
         stats: &Stats,
     ) -> bool {
-        self.evaluate(attribute).inspect_err(|error| count(*error, stats)) == Ok(true)
+        let (result, steps) =
+            evaluate::condition(&self.0.condition, &|name| attribute(name).map(Value::from));
+        stats.charge(steps + self.0.source.len());
+        result.inspect_err(|error| count(*error, stats)) == Ok(true)
     }
 
     /// The distinct keys of which an event must have one to match, or `None` if the filter cannot

@@ -12,7 +12,7 @@ use super::topics::TopicId;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
 use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo};
-use crate::{Answer, ApiError, BackendRequest, LogId, Millis};
+use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis};
 
 pub(crate) enum AfterSync {
     Answer(ReturnTo, Answer),
@@ -50,6 +50,10 @@ impl CommitLog {
     pub(super) fn new(id: LogId, wal: Log, sync_interval_ms: Option<u64>) -> Self {
         let (sync_at, awaiting_sync, reads, is_closing) = Default::default();
         Self { id, wal, sync_interval_ms, sync_at, awaiting_sync, reads, is_closing }
+    }
+
+    pub(super) fn reconfigure(&mut self, set: &LogSet) {
+        self.sync_interval_ms = set.config.sync_interval_ms;
     }
 
     pub(super) fn id(&self) -> LogId {

@@ -58,7 +58,7 @@ use self::write_queue::{WaitFor, WriteError, WriteQueue};
 use crate::group::GroupId;
 use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
 use crate::{
-    Answer, ApiError, BackendRequest, Broker, EventBuf, LogId, Millis, Mirroring, Name, Parser,
+    Answer, ApiError, BackendRequest, EventBuf, LogId, LogSet, Millis, Mirroring, Name, Parser,
     log_errors,
 };
 
@@ -68,7 +68,7 @@ const STEPS_MAX: usize = 1024;
 /// One log and everything that is stored in it. It is opened before the shards start, and then given
 /// to one of them.
 pub struct Store {
-    broker: Arc<Broker>,
+    set: Arc<LogSet>,
     log: CommitLog,
     writes: WriteQueue,
     topics: TopicCatalog,
@@ -88,14 +88,14 @@ impl Store {
     pub fn open(
         id: LogId,
         disk: Arc<dyn Disk>,
-        broker: &Arc<Broker>,
+        set: &Arc<LogSet>,
         random: u32,
     ) -> Result<Self, OpenError> {
         let Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup } =
-            recover(id, disk, broker, random)?;
+            recover(id, disk, set, random)?;
         Ok(Self {
-            broker: Arc::clone(broker),
-            log: CommitLog::new(id, wal, broker.config.sync_interval_ms),
+            set: Arc::clone(set),
+            log: CommitLog::new(id, wal, set.config.sync_interval_ms),
             writes: WriteQueue::default(),
             topics,
             dedup,
@@ -119,9 +119,18 @@ impl Store {
         self.topics.names()
     }
 
+    /// Applies new settings to the log and to all that it holds.
+    pub fn reconfigure(&mut self, set: &Arc<LogSet>) {
+        self.set = Arc::clone(set);
+        self.log.reconfigure(set);
+        self.topics.reconfigure(set);
+        self.subscriptions.reconfigure(set);
+        self.mirrors.reconfigure(set);
+    }
+
     fn controller(&mut self) -> Controller<'_> {
-        let Self { log, topics, subscriptions, mirrors, ownership, broker, .. } = self;
-        Controller { log, topics, subscriptions, mirrors, ownership, config: &broker.config }
+        let Self { log, topics, subscriptions, mirrors, ownership, set, .. } = self;
+        Controller { log, topics, subscriptions, mirrors, ownership, config: &set.config }
     }
 
     fn dead_letter_scanner(&mut self) -> Scanner<'_> {
@@ -192,7 +201,7 @@ impl Store {
             return self.writes.push(WaitFor::Room, write, to);
         }
         let Self { log, topics, subscriptions, feeds, lites, mirrors, ownership, .. } = self;
-        let (dedup, config) = (self.dedup.as_mut(), &self.broker.config);
+        let (dedup, config) = (self.dedup.as_mut(), &self.set.config);
         let mut appender = Appender { log, topics, subscriptions, feeds };
         let result = match write {
             Write::Publish { topic, events } if mirrors.is_enabled() => {
@@ -229,10 +238,10 @@ impl Store {
         };
         let awaits_sync = match write {
             Write::Publish { .. } | Write::PublishLite(..) => self.log.publishes_await_sync(),
-            Write::Mirror(_) => self.broker.config.mirroring == Some(Mirroring::ByAck),
+            Write::Mirror(_) => self.set.config.mirroring == Some(Mirroring::ByAck),
             Write::DeleteTopic(_) => true,
             // In a cluster, the meta store keeps what the other writes change.
-            _ => self.broker.config.instance_id.is_none(),
+            _ => self.set.config.instance_id.is_none(),
         };
         match result {
             Ok(answer) if awaits_sync => self.log.answer_after_sync(to, answer, cx),
@@ -285,12 +294,12 @@ impl Store {
         if let Some(idle) = self.subscriptions.dispatcher(&self.topics).check_members(id, cx) {
             self.controller().remove_idle(id, idle, cx);
         }
-        let Self { log, topics, subscriptions, feeds, parser, broker, .. } = self;
+        let Self { log, topics, subscriptions, feeds, parser, set, .. } = self;
         let mut dispatcher = subscriptions.dispatcher(topics);
         let Some(entry) = dispatcher.handle_timeouts(id, cx.now.steady) else { return };
         let mut has_dead_letters = entry.group().scheduler().has_due_dead_letters();
         if has_dead_letters
-            && (entry.key().is_forwarding() || broker.has_delivery_lease(cx.now.steady))
+            && (entry.key().is_forwarding() || set.broker.has_delivery_lease(cx.now.steady))
         {
             let mut appender = Appender { log, topics, subscriptions, feeds };
             has_dead_letters = appender.write_dead_letters(id, parser, cx).is_err();
@@ -369,7 +378,7 @@ impl Store {
         let _ = self.controller().set_clock(cx);
         self.subscriptions.clients_mut().announce_presence(cx);
         self.mirrors.announce_changes(&self.topics, cx);
-        if self.broker.has_delivery_lease(now) {
+        if self.set.broker.has_delivery_lease(now) {
             self.subscriptions.clients_mut().wake_awaiting_lease(cx);
         }
         self.lites.handle_timeouts(cx);
@@ -378,7 +387,7 @@ impl Store {
             self.begin_interval(cx);
         }
         let mut has_more =
-            self.feeds.expire(is_due, &self.broker, &self.topics, self.log.wal_mut(), cx);
+            self.feeds.expire(is_due, &self.set, &self.topics, self.log.wal_mut(), cx);
         has_more |= self.step_retention(is_due, cx);
 
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
@@ -398,7 +407,7 @@ impl Store {
     fn begin_interval(&mut self, cx: &mut Context) {
         self.maintenance.begin_interval(cx.now.steady, self.subscriptions.groups());
         self.log.wal_mut().maintain(cx.now.unix_ms);
-        let interval_ms = self.broker.config.lite_save_interval_ms;
+        let interval_ms = self.set.config.lite_save_interval_ms;
         // Without room, the read positions stay unsaved until the next interval.
         let _ = self.lites.save_if_due(interval_ms, &self.topics, &mut self.log, cx.now.steady);
         if let Some(dedup) = &mut self.dedup {
@@ -424,8 +433,8 @@ impl Store {
                 cx.answer(to, Err(error.clone()));
             }
         }
-        let Self { log, topics, subscriptions, feeds, maintenance, broker, .. } = self;
-        let (now_ms, retention_ms) = (cx.now.unix_ms, broker.config.retention_ms);
+        let Self { log, topics, subscriptions, feeds, maintenance, set, .. } = self;
+        let (now_ms, retention_ms) = (cx.now.unix_ms, set.config.retention_ms);
         if is_due && !log.is_closing() {
             maintenance.plan_compaction(log.wal_mut(), now_ms);
         }

@@ -12,7 +12,7 @@ use super::feeds::Snapshots;
 use super::mirrors::Mirrors;
 use super::subscriptions::Subscriptions;
 use super::topics::TopicCatalog;
-use crate::{Broker, LogId};
+use crate::{LogId, LogSet};
 
 pub(super) struct Recovered {
     pub(super) wal: Log,
@@ -26,18 +26,18 @@ pub(super) struct Recovered {
 pub(super) fn recover(
     id: LogId,
     disk: Arc<dyn Disk>,
-    broker: &Arc<Broker>,
+    set: &Arc<LogSet>,
     random: u32,
 ) -> Result<Recovered, OpenError> {
-    let mut topics = TopicCatalog::new(Arc::clone(broker));
-    let mut subscriptions = Subscriptions::new(id, Arc::clone(broker));
-    let mut mirrors = Mirrors::new(id, Arc::clone(broker));
-    let mut snapshots = Snapshots::new(broker.config.cache_events_max);
-    let mut dedup = Dedup::new(&broker.config);
+    let mut topics = TopicCatalog::new(Arc::clone(set));
+    let mut subscriptions = Subscriptions::new(id, Arc::clone(set));
+    let mut mirrors = Mirrors::new(id, Arc::clone(set));
+    let mut snapshots = Snapshots::new(set.config.cache_events_max);
+    let mut dedup = Dedup::new(&set.config);
     // Only each group's last progress counts, and only under its last options, so it is applied last.
     let mut progress = BTreeMap::new();
 
-    let wal = Log::open(disk, broker.log_config(), random, |replayed: Replayed<'_>| {
+    let wal = Log::open(disk, set.log_config(), random, |replayed: Replayed<'_>| {
         if let Some(dedup) = &mut dedup {
             dedup.replay(&replayed);
         }
@@ -71,7 +71,7 @@ pub(super) fn recover(
     for record in progress.into_values() {
         apply_record(Record::Progress(record), &mut topics, &mut subscriptions, &mut mirrors);
     }
-    if broker.config.instance_id.is_some() {
+    if set.config.instance_id.is_some() {
         // In a cluster, the meta store says which groups and rate limits there are.
         for id in Vec::from_iter(subscriptions.groups().direct().map(|group| group.id())) {
             let record = Record::GroupRemoved(GroupRemoved { group: id.0 });

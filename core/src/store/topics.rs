@@ -16,7 +16,7 @@ use rangemap::RangeInclusiveSet;
 use crate::feed::FeedPosition;
 use crate::group::Extent;
 use crate::message::Context;
-use crate::{ApiError, Broker, ErrorCode, EventBuf, Millis, Name, RateLimit, Topics};
+use crate::{ApiError, ErrorCode, EventBuf, LogSet, Millis, Name, RateLimit, Topics};
 
 /// A topic's index in its catalog.
 pub(crate) type TopicId = usize;
@@ -42,7 +42,7 @@ struct TokenBucket {
 }
 
 pub(crate) struct TopicCatalog {
-    broker: Arc<Broker>,
+    set: Arc<LogSet>,
     topics: IndexMap<Name, Topic, RandomState>,
     /// The topics that a pattern can select, in the order of their keys.
     selectable: BTreeMap<Name, TopicId>,
@@ -54,9 +54,13 @@ pub(crate) struct TopicCatalog {
 }
 
 impl TopicCatalog {
-    pub(super) fn new(broker: Arc<Broker>) -> Self {
+    pub(super) fn new(set: Arc<LogSet>) -> Self {
         let (topics, selectable, replayed, rate_limits, deleted) = Default::default();
-        Self { broker, topics, selectable, replayed, rate_limits, deleted }
+        Self { set, topics, selectable, replayed, rate_limits, deleted }
+    }
+
+    pub(super) fn reconfigure(&mut self, set: &Arc<LogSet>) {
+        self.set = Arc::clone(set);
     }
 
     pub(super) fn len(&self) -> usize {
@@ -86,7 +90,7 @@ impl TopicCatalog {
         if !name.is_internal() {
             self.selectable.insert(name.clone(), id);
         }
-        self.broker.count_topic(&name);
+        self.set.broker.count_topic(&name);
         self.topics.insert(name, Topic::default());
         listener.on_new_topic(id, self);
         id

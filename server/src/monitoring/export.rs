@@ -33,8 +33,8 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     #[rustfmt::skip]
     let whole = [
         ("millrace_topics", "gauge", "Topics.", broker.topics() as u64),
-        ("millrace_log_bytes", "gauge", "Bytes in all logs.", broker.size_budget.total()),
-        ("millrace_log_kept_bytes", "gauge", "Bytes that are past retention but still needed.", broker.size_budget.kept()),
+        ("millrace_log_bytes", "gauge", "Bytes in all logs.", broker.log_bytes()),
+        ("millrace_log_kept_bytes", "gauge", "Bytes that are past retention but still needed.", broker.kept_bytes()),
         ("millrace_connections_refused_total", "counter", "Connections refused because the broker had all that it may.", metrics.connections_refused.get()),
         ("millrace_reloads_failed_total", "counter", "Reloads that left the access rules, their keys or the certificates as they were.", metrics.reloads_failed.get()),
         ("millrace_log_lines_dropped_total", "counter", "Log lines dropped because stderr was too slow.", metrics.dropped_lines.count()),

@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::ensure;
 use millrace_core::cluster::InstanceId;
-use millrace_core::{Broker, Config, LogId, Pattern, Store};
+use millrace_core::{Broker, Config, LogId, LogSet, Pattern, Store};
 use millrace_wal::{Directory, Disk, MemoryDisk};
 
 use crate::settings::{Settings, Storage};
@@ -54,6 +54,7 @@ pub(super) fn open(
     let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
 
     let broker = Broker::new(Config { instance_id, ..configs::core(settings, logs) });
+    let set = LogSet::default_of(&broker);
     let recover = |log: usize| {
         // This puts the log's memory on its shard's node. If the core is invalid, the shard reports
         // that.
@@ -62,7 +63,7 @@ pub(super) fn open(
             Some(directory) => Arc::new(directory.disk(log)),
             None => Arc::new(MemoryDisk),
         };
-        Ok(Store::open(LogId(log as u16), disk, &broker, random::number()?)?)
+        Ok(Store::open(LogId(log as u16), disk, &set, random::number()?)?)
     };
     let stores = thread::scope(|scope| {
         let threads: Vec<_> = (0..logs).map(|log| scope.spawn(move || recover(log))).collect();
@@ -73,7 +74,7 @@ pub(super) fn open(
     })?;
     match &directory {
         Some(_) => {
-            tracing::info!(path = %settings.data_dir.display(), bytes = broker.size_budget.total(), "opened the data directory")
+            tracing::info!(path = %settings.data_dir.display(), bytes = broker.log_bytes(), "opened the data directory")
         }
         None => tracing::info!("events are kept in memory, and lost when the broker stops"),
     }

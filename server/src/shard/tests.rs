@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread::{self, ScopedJoinHandle};
 
 use allocation_counter::measure;
-use millrace_core::{LogId, Placement, ShardId, Store};
+use millrace_core::{LogId, LogSet, Placement, ShardId, Store};
 use millrace_io::{Driver, LoopConfig, Mailbox, Shaping};
 use millrace_load::{Options, Report, Scenario, Transport};
 use millrace_wal::MemoryDisk;
@@ -50,7 +50,9 @@ impl Service for Counted<'_> {
 fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
     let (state, listener) = (ServerState::for_tests(), TcpListener::bind("127.0.0.1:0").unwrap());
     listener.set_nonblocking(true).unwrap();
-    let stores = vec![Store::open(LogId(0), Arc::new(MemoryDisk), &state.broker, 1).unwrap()];
+    let stores = vec![
+        Store::open(LogId(0), Arc::new(MemoryDisk), &LogSet::default_of(&state.broker), 1).unwrap(),
+    ];
     let placement = Arc::new(Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()));
     let mailboxes: Arc<[_]> = Arc::new([Mailbox::new(64).unwrap()]);
     let logs = [LogId(0)].into_iter();

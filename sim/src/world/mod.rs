@@ -205,7 +205,7 @@ impl World {
         }
         // Each log has an active and a spare segment with their reserved space, and index files.
         let overhead = config.logs as u64 * (2 * config.segment_bytes + (64 << 10));
-        let counted = self.process.broker.size_budget.total();
+        let counted = self.process.broker.log_bytes();
         if used
             > counted.min(config.retention_bytes + 4 * self.oracle.state_bytes()) * 3 / 2 + overhead
         {
@@ -228,6 +228,6 @@ impl World {
         coverage.add(Case::HistoryEvicted, process.total(|stats| &stats.history_evicted));
         coverage.add(Case::SnapshotEvicted, process.total(|stats| &stats.snapshots_evicted));
         coverage.add(Case::SnapshotExpired, process.total(|stats| &stats.snapshots_expired));
-        coverage.add(Case::Rewrite, (process.broker.size_budget.kept() > 0).into());
+        coverage.add(Case::Rewrite, (process.broker.kept_bytes() > 0).into());
     }
 }

@@ -21,7 +21,7 @@ use super::topics::{TopicCatalog, TopicId};
 use crate::cache::DropCause;
 use crate::feed::FeedPosition;
 use crate::message::{Context, Watcher};
-use crate::{Broker, LogId, Millis, Name, ShardId, Topics};
+use crate::{LogId, LogSet, Millis, Name, ShardId, Topics};
 
 /// Each expiry makes readers start over, so snapshots expire together, in this many steps of
 /// `snapshot.expiry`, but at least once a minute.
@@ -126,31 +126,31 @@ impl FeedSource {
     pub(super) fn expire(
         &mut self,
         checks_age: bool,
-        broker: &Broker,
+        set: &LogSet,
         topics: &TopicCatalog,
         wal: &mut Log,
         cx: &mut Context,
     ) -> bool {
         let now_ms = (checks_age || self.is_expiring).then_some(cx.now.unix_ms);
         self.is_expiring =
-            self.snapshots.cache_mut().expire(broker, now_ms, wal.retention_floor(), &cx.stats);
+            self.snapshots.cache_mut().expire(set, now_ms, wal.retention_floor(), &cx.stats);
         // Removals go first, or other snapshots would be evicted for the room that those take.
         self.is_expiring |=
-            self.snapshots.step_removal(topics) || self.drop_snapshots(broker, topics, wal, cx);
+            self.snapshots.step_removal(topics) || self.drop_snapshots(set, topics, wal, cx);
         self.is_expiring
     }
 
     fn drop_snapshots(
         &mut self,
-        broker: &Broker,
+        set: &LogSet,
         topics: &TopicCatalog,
         wal: &mut Log,
         cx: &mut Context,
     ) -> bool {
         let expiry_ms =
-            broker.config.snapshot_expiry_ms.filter(|_| self.next_expiry_at <= cx.now.steady);
+            set.config.snapshot_expiry_ms.filter(|_| self.next_expiry_at <= cx.now.steady);
         let cache = self.snapshots.cache_mut();
-        let bytes_max = cache.snapshot_allowance(broker);
+        let bytes_max = cache.snapshot_allowance(set);
         let due = cache
             .find_due_drops(expiry_ms.and_then(|ms| cx.now.unix_ms.checked_sub(ms)), bytes_max);
         // Without room for the records, the next turn finds the same drops.

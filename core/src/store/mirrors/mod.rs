@@ -29,7 +29,7 @@ use crate::feed::FeedPosition;
 use crate::group::Group;
 use crate::message::{Command, Context, Deferred, LiteCommand, Notice, Write};
 use crate::{
-    ApiError, BackendOffset, BackendRequest, Broker, LogId, Mirroring, Name, PartitionOffsets,
+    ApiError, BackendOffset, BackendRequest, LogId, LogSet, Mirroring, Name, PartitionOffsets,
     Resync, Topics,
 };
 
@@ -39,7 +39,7 @@ const PRIVATE_AFTER_TAKEOVER_MAX: usize = 4 * PRIVATE_PER_LOG_MAX;
 
 pub(crate) struct Mirrors {
     log: LogId,
-    broker: Arc<Broker>,
+    set: Arc<LogSet>,
     mirrors: BTreeMap<TopicId, Mirror>,
     private: BTreeSet<TopicId>,
     /// The mirrors that have begun or ended since the adapter was last notified.
@@ -47,13 +47,17 @@ pub(crate) struct Mirrors {
 }
 
 impl Mirrors {
-    pub(super) fn new(log: LogId, broker: Arc<Broker>) -> Self {
+    pub(super) fn new(log: LogId, set: Arc<LogSet>) -> Self {
         let (mirrors, private, changed) = Default::default();
-        Self { log, broker, mirrors, private, changed }
+        Self { log, set, mirrors, private, changed }
+    }
+
+    pub(super) fn reconfigure(&mut self, set: &Arc<LogSet>) {
+        self.set = Arc::clone(set);
     }
 
     pub(super) fn is_enabled(&self) -> bool {
-        self.broker.config.mirroring.is_some()
+        self.set.config.mirroring.is_some()
     }
 
     /// Whether the backend holds this topic. Its mirror may not have begun yet.
@@ -115,7 +119,7 @@ impl Mirrors {
             }
         };
         if !self.mirrors.contains_key(&topic) {
-            let look_back_ms = coverage::look_back_ms(&self.broker.config);
+            let look_back_ms = coverage::look_back_ms(&self.set.config);
             // A lite topic is read from its oldest entry.
             let since_ms =
                 if name.is_lite() { 0 } else { cx.now.unix_ms.saturating_sub(look_back_ms) };
@@ -127,7 +131,7 @@ impl Mirrors {
 
     /// Has the adapter start and stop the tails of the mirrors that have begun and ended.
     pub(super) fn announce_changes(&mut self, topics: &TopicCatalog, cx: &mut Context) {
-        let config = &self.broker.config;
+        let config = &self.set.config;
         let can_read_twice = config.mirroring == Some(Mirroring::ByPosition);
         for topic in std::mem::take(&mut self.changed) {
             let internal_topic = topics.name(topic).clone();
@@ -245,7 +249,7 @@ impl Mirrors {
 
     /// Whether a topic's mirror has left out records that would still be in its snapshots.
     pub(super) fn lacks_records(&self, topic: TopicId, topics: &TopicCatalog, now_ms: u64) -> bool {
-        self.get(topic).is_some_and(|it| it.coverage().lacks_records(&self.broker.config, now_ms))
+        self.get(topic).is_some_and(|it| it.coverage().lacks_records(&self.set.config, now_ms))
             && has_snapshots(topics.name(topic))
     }
 
@@ -292,7 +296,7 @@ impl Mirrors {
         selected: &Topics,
         topics: &TopicCatalog,
     ) -> Option<TopicOffsets> {
-        self.broker.config.instance_id?;
+        self.set.config.instance_id?;
         let mut offsets = TopicOffsets::default();
         for (id, name) in self.selected_by(selected, topics) {
             offsets.change(name.key(), |it| it.clone_from(self.mirrors[&id].next()));

@@ -11,13 +11,13 @@ use crate::group::{Batch, GroupId, Recipient};
 use crate::leases::Isolation;
 use crate::message::{Consumer, Context, Fetch, Fetched, Notice, ReturnTo};
 use crate::store::topics::TopicCatalog;
-use crate::{ApiError, Broker, Caller, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name};
+use crate::{ApiError, Caller, DeliveryId, DeliveryUpdate, ErrorCode, LogSet, Millis, Name};
 
 pub(crate) struct ConsumerCommands<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
     pub(super) topics: &'a TopicCatalog,
-    pub(super) broker: &'a Broker,
+    pub(super) set: &'a LogSet,
 }
 
 impl ConsumerCommands<'_> {
@@ -146,7 +146,7 @@ impl ConsumerCommands<'_> {
     /// Returns whether a client has to wait for the delivery lease. It is woken when that is back.
     fn await_lease(&mut self, client: &Name, cx: &Context) -> bool {
         let must_wait =
-            !self.broker.has_delivery_lease(cx.now.steady) && *client != Name::forwarder();
+            !self.set.broker.has_delivery_lease(cx.now.steady) && *client != Name::forwarder();
         if must_wait {
             self.clients.await_lease(client);
         }
@@ -219,7 +219,7 @@ impl ConsumerCommands<'_> {
     }
 
     fn check_lease(&self, from: ReturnTo, cx: &Context) -> Result<(), ApiError> {
-        if self.broker.has_delivery_lease(cx.now.steady) || is_adapter(from, cx) {
+        if self.set.broker.has_delivery_lease(cx.now.steady) || is_adapter(from, cx) {
             return Ok(());
         }
         let message = "the instance that owns the subscription cannot record its progress";

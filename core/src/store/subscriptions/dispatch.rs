@@ -13,7 +13,7 @@ use crate::group::{Group, GroupId, GroupRead, READ_EVENTS_MAX};
 use crate::message::{Context, Fetch};
 use crate::store::commit_log::{CommitLog, Reader};
 use crate::store::topics::TopicCatalog;
-use crate::{ApiError, Broker, Millis, Name};
+use crate::{ApiError, LogSet, Millis, Name};
 
 const READ_BYTES_MAX: usize = 1 << 20;
 /// A group that may skip events reads at least this many, however few it has room for.
@@ -37,7 +37,7 @@ pub(crate) struct Dispatcher<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
     pub(super) topics: &'a TopicCatalog,
-    pub(super) broker: &'a Broker,
+    pub(super) set: &'a LogSet,
 }
 
 impl Dispatcher<'_> {
@@ -47,7 +47,7 @@ impl Dispatcher<'_> {
         let entry = self.groups.get_mut(id).filter(|entry| entry.check_members_at() <= now)?;
         // A per-topic group is removed only with its pattern group.
         let idle_ms =
-            if entry.key().is_direct() { self.broker.config.idle_expiry_ms } else { u64::MAX };
+            if entry.key().is_direct() { self.set.config.idle_expiry_ms } else { u64::MAX };
         let ack_timeout_ms = entry.group().limits().ack_timeout_ms;
         let grace_until = cx.resumed_at.after(idle_ms.min(RESUME_GRACE_MS));
         let idle_after = |active_at: Millis| active_at.after(idle_ms).max(grace_until);

@@ -38,7 +38,7 @@ use super::topics::{TopicCatalog, TopicId, TopicListener};
 use crate::access::View;
 use crate::group::{Group, GroupId};
 use crate::message::{Command, Context};
-use crate::{ApiError, Broker, ErrorCode, Filter, LogId, Millis, Mode, Name, Options};
+use crate::{ApiError, ErrorCode, Filter, LogId, LogSet, Millis, Mode, Name, Options};
 
 /// A pattern counts once for each topic that it selects.
 const SUBSCRIPTIONS_PER_LOG_MAX: usize = 1_000_000;
@@ -59,7 +59,7 @@ const FORWARDING_OPTIONS: Options = Options {
 
 pub(crate) struct Subscriptions {
     log: LogId,
-    broker: Arc<Broker>,
+    set: Arc<LogSet>,
     groups: GroupTable,
     clients: ClientTable,
     /// The subscriptions as clients made them. A pattern is in every log, and counts in the first.
@@ -74,7 +74,7 @@ impl TopicListener for Subscriptions {
         for pattern_group in self.groups.pattern_groups_for(name) {
             self.add_topic_group(pattern_group, topic, topics);
         }
-        let mut forwarded = self.broker.config.forwarded.iter();
+        let mut forwarded = self.set.config.forwarded.iter();
         if !name.is_internal() && forwarded.any(|it| it.matches(name.as_str())) {
             let (id, client) = (forwarding_group_id(name), Name::forwarder());
             let definition = records::definition(id, name, Mode::Broadcast, "", FORWARDING_OPTIONS);
@@ -86,9 +86,13 @@ impl TopicListener for Subscriptions {
 }
 
 impl Subscriptions {
-    pub(super) fn new(log: LogId, broker: Arc<Broker>) -> Self {
+    pub(super) fn new(log: LogId, set: Arc<LogSet>) -> Self {
         let (groups, clients) = (GroupTable::default(), ClientTable::new(log));
-        Self { log, broker, groups, clients, count: 0, membership_count: 0 }
+        Self { log, set, groups, clients, count: 0, membership_count: 0 }
+    }
+
+    pub(super) fn reconfigure(&mut self, set: &Arc<LogSet>) {
+        self.set = Arc::clone(set);
     }
 
     pub(super) fn groups(&self) -> &GroupTable {
@@ -108,17 +112,17 @@ impl Subscriptions {
     }
 
     pub(super) fn planner<'a>(&'a self, topics: &'a TopicCatalog, wal: &'a Log) -> Planner<'a> {
-        Planner { subscriptions: self, topics, wal, config: &self.broker.config }
+        Planner { subscriptions: self, topics, wal, config: &self.set.config }
     }
 
     pub(super) fn consumers<'a>(&'a mut self, topics: &'a TopicCatalog) -> ConsumerCommands<'a> {
-        let Self { groups, clients, broker, .. } = self;
-        ConsumerCommands { groups, clients, topics, broker }
+        let Self { groups, clients, set, .. } = self;
+        ConsumerCommands { groups, clients, topics, set }
     }
 
     pub(super) fn dispatcher<'a>(&'a mut self, topics: &'a TopicCatalog) -> Dispatcher<'a> {
-        let Self { groups, clients, broker, .. } = self;
-        Dispatcher { groups, clients, topics, broker }
+        let Self { groups, clients, set, .. } = self;
+        Dispatcher { groups, clients, topics, set }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -144,10 +148,10 @@ impl Subscriptions {
         if !self.groups.pattern_groups_for(name).is_empty() {
             self.check_room(1)?;
         }
-        if self.broker.has_room_for_topic() {
+        if self.set.broker.has_room_for_topic() {
             return Ok(());
         }
-        let max = self.broker.config.topics_max;
+        let max = self.set.config.topics_max;
         let message = format!("the broker has millrace.topics.max topics, {max}");
         Err(ApiError::new(ErrorCode::TopicLimit, message))
     }
@@ -179,7 +183,7 @@ impl Subscriptions {
                 for id in self.groups.with_topic_groups(id) {
                     let entry = self.groups.mark_dirty(id, topics).expect("it was just listed");
                     let definition = record::Group { id: id.0, ..definition.clone() };
-                    entry.group_mut().redefine(definition, &self.broker.config);
+                    entry.group_mut().redefine(definition, &self.set.config);
                     entry.set_check_members_at(Millis(0));
                 }
             }
@@ -268,8 +272,8 @@ impl Subscriptions {
 
     fn add_group(&mut self, definition: record::Group, key: MembershipKey, topics: &TopicCatalog) {
         let topic = topics.name(key.topic);
-        let tenant = topic.tenant().map(|name| self.broker.tenant(name));
-        let group = Group::new(self.log, topic.clone(), definition, &self.broker.config);
+        let tenant = topic.tenant().map(|name| self.set.broker.tenant(name));
+        let group = Group::new(self.log, topic.clone(), definition, &self.set.config);
         self.groups.insert(GroupEntry::new(group, key, tenant));
     }
 

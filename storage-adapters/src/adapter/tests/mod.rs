@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use millrace_core::{
-    BackendOffset, Broker, Caller, Config, ErrorCode, EventBuf, LogId, Mirroring, Parser,
+    BackendOffset, Broker, Caller, Config, ErrorCode, EventBuf, LogId, LogSet, Mirroring, Parser,
     Placement, Request, ShardId, Store, TailFrom,
 };
 use millrace_wal::{MemoryDisk, Value};
@@ -118,8 +118,15 @@ impl Fixture {
     }
 
     fn new(config: Config, adapter_config: AdapterConfig) -> Self {
-        let stores =
-            vec![Store::open(LogId(0), Arc::new(MemoryDisk), &Broker::new(config), 1).unwrap()];
+        let stores = vec![
+            Store::open(
+                LogId(0),
+                Arc::new(MemoryDisk),
+                &LogSet::default_of(&Broker::new(config)),
+                1,
+            )
+            .unwrap(),
+        ];
         let placement = Arc::new(
             Placement::new(stores.iter().map(Store::topic_names), 1, Vec::new()).with_adapter(),
         );

@@ -1,0 +1,68 @@
+//! The logs that have one policy, and the budgets that they share.
+
+use std::sync::Arc;
+
+use millrace_wal::SizeBudget;
+
+use crate::budget::Budget;
+use crate::{BATCH_EVENTS_MAX, Broker, Config};
+
+/// What the stores of one policy have in common. The topics that no table of the policy file matches
+/// are in one set, and each table has a set of its own. Sets share no file, sync or cache.
+#[derive(Debug)]
+pub struct LogSet {
+    /// The broker that the logs belong to.
+    pub broker: Arc<Broker>,
+    /// The broker's settings, with the policy's values in place of those that it overrides.
+    pub config: Config,
+    pub(crate) size_budget: Arc<SizeBudget>,
+    pub(crate) history: Arc<Budget>,
+    pub(crate) snapshots: Arc<Budget>,
+}
+
+impl LogSet {
+    /// Creates a set of `config.logs` logs.
+    pub fn new(broker: &Arc<Broker>, config: Config) -> Arc<Self> {
+        let size_budget = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
+        broker.size_budgets().push(Arc::clone(&size_budget));
+        let history = Arc::new(Budget::new(config.cache_bytes, config.logs));
+        let snapshots = Arc::new(Budget::new(config.snapshot_bytes, config.logs));
+        Arc::new(Self { broker: Arc::clone(broker), config, size_budget, history, snapshots })
+    }
+
+    /// Creates the set for the topics that have no policy of their own.
+    pub fn default_of(broker: &Arc<Broker>) -> Arc<Self> {
+        Self::new(broker, broker.config.clone())
+    }
+
+    /// The same logs and the same use of their budgets, under new settings. Each of the set's stores
+    /// must then be given the result.
+    pub fn reconfigured(&self, config: Config) -> Arc<Self> {
+        self.history.set_bytes(config.cache_bytes);
+        self.snapshots.set_bytes(config.snapshot_bytes);
+        Arc::new(Self {
+            broker: Arc::clone(&self.broker),
+            config,
+            size_budget: Arc::clone(&self.size_budget),
+            history: Arc::clone(&self.history),
+            snapshots: Arc::clone(&self.snapshots),
+        })
+    }
+
+    pub(crate) fn log_config(&self) -> millrace_wal::Config {
+        const EVENT_OVERHEAD_MAX: usize = 1024;
+        const RECORDS_BYTES_MAX: usize = 32 << 20;
+        let Config { logs, segment_bytes, retention_bytes, retention_ms, .. } = self.config;
+        // Retention frees whole segments, so each log's share of the budget must hold several.
+        let segment_bytes_max = (retention_bytes / logs as u64 / 4).max(4096);
+        millrace_wal::Config {
+            segment_bytes: segment_bytes.min(segment_bytes_max) as usize,
+            // Attribute tables and unescaped values can add three times the JSON.
+            batch_bytes_max: 4 * self.config.batch_bytes_max()
+                + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
+                + RECORDS_BYTES_MAX,
+            retention_ms,
+            size_budget: Arc::clone(&self.size_budget),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! One client cannot hurt another, and each topic has its own policy.
