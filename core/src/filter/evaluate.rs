@@ -16,6 +16,9 @@ const LOOKUP_STEPS: usize = 64;
 /// The bytes that vector instructions copy, compare or search in one step.
 const BULK_BYTES: usize = 16;
 
+/// The work of one operand, operator or comparison, beside the steps that it spends.
+const OPERATION_WORK: usize = 8;
+
 pub(super) type Outcome<'a> = Result<Value<'a>, ErrorWithValue<'a>>;
 type Lookup<'a> = &'a dyn Fn(&str) -> Option<Value<'a>>;
 
@@ -47,7 +50,7 @@ impl Budget {
     }
 }
 
-/// Whether the event matches, and how many steps that took. A miss is returned as an error if any part
+/// Whether the event matches, and how much work that took. A miss is returned as an error if any part
 /// of the evaluation failed.
 pub(super) fn condition<'a>(
     expr: &'a Expr,
@@ -59,7 +62,7 @@ pub(super) fn condition<'a>(
         (result, _) => result,
     };
     let steps_left = if result == Err(EvalError::Limit) { 0 } else { evaluator.budget.0 };
-    (result, STEPS_MAX - steps_left)
+    (result, STEPS_MAX - steps_left + evaluator.operations * OPERATION_WORK)
 }
 
 pub(super) struct Evaluator<'a> {
@@ -67,11 +70,13 @@ pub(super) struct Evaluator<'a> {
     pub(super) budget: Budget,
     /// An error that the `sql` dialect turned into false. Any other outranks a missing attribute.
     caught: Option<EvalError>,
+    /// The source bounds these, so they count as work but not against the budget.
+    operations: usize,
 }
 
 impl<'a> Evaluator<'a> {
     pub(super) fn new(attribute: Lookup<'a>) -> Self {
-        Self { attribute, budget: Budget(STEPS_MAX), caught: None }
+        Self { attribute, budget: Budget(STEPS_MAX), caught: None, operations: 0 }
     }
 
     /// Evaluates to text, and charges for one bulk pass over the result.
@@ -109,6 +114,7 @@ impl<'a> Evaluator<'a> {
     }
 
     pub(super) fn outcome(&mut self, expr: &'a Expr) -> Outcome<'a> {
+        self.operations += 1 + expr.operations.len();
         let mut outcome = self.operand(&expr.first);
         for operation in &expr.operations {
             let value = outcome.map_err(|ErrorWithValue(error, _)| error)?;
@@ -193,6 +199,7 @@ impl<'a> Evaluator<'a> {
     }
 
     fn contains(&mut self, set: &'a Set, value: &Value<'a>) -> Result<bool, EvalError> {
+        self.operations += set.search_depth();
         if set.has_literal(value, &mut self.budget)? {
             return Ok(true);
         }

@@ -10,6 +10,7 @@ use memchr::arch::all::packedpair::Pair;
 use memchr::memmem::Finder;
 
 use super::evaluate::Budget;
+use super::memory::Footprint;
 use super::value::EvalError;
 
 /// What it costs to start a search.
@@ -72,6 +73,18 @@ impl Like {
 
     pub(super) fn has_wildcard(&self) -> bool {
         !self.leading.is_empty() || !self.last.tails.is_empty()
+    }
+
+    pub(super) fn measure(&self, footprint: &mut Footprint) {
+        footprint.add_block(size_of::<Self>());
+        footprint.add_list(&self.leading);
+        for run in self.leading.iter().chain([&self.last]) {
+            footprint.add_block(run.head.capacity());
+            footprint.add_texts(&run.tails);
+        }
+        if !self.head().is_empty() {
+            footprint.add_key(self.head().len());
+        }
     }
 
     pub(super) fn matches(&self, text: &str, budget: &mut Budget) -> Result<bool, EvalError> {

@@ -10,6 +10,7 @@ mod expr;
 mod function;
 mod index_key;
 mod like;
+mod memory;
 mod number;
 mod selection;
 mod set;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 use expr::Expr;
 use index_key::IndexKey;
+use memory::Footprint;
 pub use selection::Selection;
 pub(crate) use selection::{FilterIndex, SelectionIndex};
 use value::EvalError;
@@ -40,6 +42,10 @@ const TEXT_BYTES_MAX: usize = 256 << 10;
 /// The steps of one evaluation. A step is about the work of looking at one byte on its own.
 const STEPS_MAX: usize = 1 << 20;
 
+/// The work of compiling one byte of source, and of adding one key to an index or removing it.
+const SOURCE_BYTE_WORK: usize = 25;
+const INDEX_KEY_WORK: usize = 300;
+
 /// A compiled condition on an event's attributes. Two filters are equal if their source texts are.
 #[derive(Clone)]
 pub struct Filter(Arc<Compiled>);
@@ -47,6 +53,7 @@ pub struct Filter(Arc<Compiled>);
 struct Compiled {
     source: String,
     condition: Expr,
+    footprint: Footprint,
 }
 
 /// How strictly a filter's text is checked.
@@ -103,7 +110,26 @@ impl Filter {
     }
 
     fn new(source: String, condition: Expr) -> Self {
-        Self(Arc::new(Compiled { source, condition }))
+        let mut footprint = Footprint::default();
+        footprint.add_block(2 * size_of::<usize>() + size_of::<Compiled>());
+        footprint.add_block(source.capacity());
+        footprint.add_expr(&condition);
+        Self(Arc::new(Compiled { source, condition, footprint }))
+    }
+
+    /// An estimate of the memory that the compiled filter takes, with its keys in one index.
+    pub fn memory_bytes(&self) -> usize {
+        self.0.footprint.bytes
+    }
+
+    /// The work that compiling the filter took.
+    pub fn compile_work(&self) -> usize {
+        self.0.source.len() * SOURCE_BYTE_WORK
+    }
+
+    /// The work of adding the filter to an index, or of removing it.
+    pub fn index_work(&self) -> usize {
+        self.0.footprint.keys * INDEX_KEY_WORK
     }
 
     /// The text from which `parse` makes an equal filter. It is stored in the log.
@@ -128,9 +154,9 @@ impl Filter {
         attribute: impl Fn(&str) -> Option<millrace_wal::Value<'a>>,
         stats: &Stats,
     ) -> bool {
-        let (result, steps) =
+        let (result, work) =
             evaluate::condition(&self.0.condition, &|name| attribute(name).map(Value::from));
-        stats.charge(steps + self.0.source.len());
+        stats.charge(work);
         result.inspect_err(|error| count(*error, stats)) == Ok(true)
     }
 

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 
 use super::evaluate::Budget;
 use super::expr::Expr;
+use super::memory::Footprint;
 use super::number::Number;
 use super::value::{EvalError, Value};
 
@@ -48,6 +49,24 @@ impl Set {
             are_all_booleans: literals().all(|it| it.to_boolean().is_ok()),
             rest,
         }
+    }
+
+    pub(super) fn measure(&self, footprint: &mut Footprint) {
+        footprint.add_block(size_of::<Self>());
+        footprint.add_texts(&self.texts);
+        for numbers in [&self.numbers, &self.as_numbers] {
+            footprint.add_list(&numbers.small);
+            footprint.add_texts(&numbers.wide);
+        }
+        footprint.add_list(&self.as_booleans);
+        footprint.add_exprs(&self.rest);
+        self.members().into_iter().flatten().for_each(|it| footprint.add_key(it.bytes().max(1)));
+    }
+
+    /// How many comparisons a search of the literals takes.
+    pub(super) fn search_depth(&self) -> usize {
+        let Numbers { small, wide } = &self.as_numbers;
+        (self.texts.len() + small.len() + wide.len() + 1).ilog2() as usize
     }
 
     pub(super) fn has_literal(

@@ -114,3 +114,17 @@ fn ordinary_searches_of_a_long_attribute_are_within_the_limit() {
         }
     }
 }
+
+#[test]
+fn memory_grows_with_a_list_but_the_work_of_a_match_hardly_does() {
+    let measure = |values: usize| {
+        let list = Vec::from_iter((0..values).map(|n| format!("'s{n}'"))).join(",");
+        let filter = crate::Filter::parse(&format!("subject IN ({list})")).unwrap();
+        let stats = crate::Stats::default();
+        assert!(filter.matches(|_| Some(millrace_wal::Value::Text("s1")), &stats));
+        (filter.memory_bytes(), stats.work.get())
+    };
+    let ((few_bytes, few_work), (many_bytes, many_work)) = (measure(2), measure(8000));
+    assert!(few_bytes < 2000 && (1 << 20..4 << 20).contains(&many_bytes), "{many_bytes}");
+    assert!(many_work < 3 * few_work, "{few_work} and {many_work}");
+}
