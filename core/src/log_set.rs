@@ -5,7 +5,7 @@ use std::sync::Arc;
 use millrace_wal::SizeBudget;
 
 use crate::budget::Budget;
-use crate::{BATCH_EVENTS_MAX, Broker, Config};
+use crate::{BATCH_EVENTS_MAX, Broker, Config, Scope};
 
 /// What the stores of one policy have in common. The topics that no table of the policy file matches
 /// are in one set, and each table has a set of its own. Sets share no file, sync or cache.
@@ -13,6 +13,8 @@ use crate::{BATCH_EVENTS_MAX, Broker, Config};
 pub struct LogSet {
     /// The broker that the logs belong to.
     pub broker: Arc<Broker>,
+    /// The table that the set belongs to, or `None` for the topics that no table matches.
+    pub scope: Option<Scope>,
     /// The broker's settings, with the policy's values in place of those that it overrides.
     pub config: Config,
     pub(crate) size_budget: Arc<SizeBudget>,
@@ -22,17 +24,24 @@ pub struct LogSet {
 
 impl LogSet {
     /// Creates a set of `config.logs` logs.
-    pub fn new(broker: &Arc<Broker>, config: Config) -> Arc<Self> {
+    pub fn new(broker: &Arc<Broker>, scope: Option<Scope>, config: Config) -> Arc<Self> {
         let size_budget = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
         broker.size_budgets().push(Arc::clone(&size_budget));
         let history = Arc::new(Budget::new(config.cache_bytes, config.logs));
         let snapshots = Arc::new(Budget::new(config.snapshot_bytes, config.logs));
-        Arc::new(Self { broker: Arc::clone(broker), config, size_budget, history, snapshots })
+        Arc::new(Self {
+            broker: Arc::clone(broker),
+            scope,
+            config,
+            size_budget,
+            history,
+            snapshots,
+        })
     }
 
     /// Creates the set for the topics that have no policy of their own.
     pub fn default_of(broker: &Arc<Broker>) -> Arc<Self> {
-        Self::new(broker, broker.config.clone())
+        Self::new(broker, None, broker.config.clone())
     }
 
     /// The same logs and the same use of their budgets, under new settings. Each of the set's stores
@@ -42,6 +51,7 @@ impl LogSet {
         self.snapshots.set_bytes(config.snapshot_bytes);
         Arc::new(Self {
             broker: Arc::clone(&self.broker),
+            scope: self.scope.clone(),
             config,
             size_budget: Arc::clone(&self.size_budget),
             history: Arc::clone(&self.history),

@@ -6,6 +6,7 @@ mod pattern_index;
 mod topics;
 
 pub use self::name::Name;
+pub(crate) use self::name::{DEAD_LETTER_SUFFIX, split_tenant};
 pub use self::pattern::Pattern;
 pub(crate) use self::pattern_index::{PatternIndex, PrefixMap, update_entry};
 pub use self::topics::Topics;

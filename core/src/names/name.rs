@@ -170,6 +170,13 @@ impl Name {
     pub(crate) fn source_key(&self) -> &str {
         without_suffixes(self.shared())
     }
+
+    /// The key of the topic whose policy this one has: the source of dead letters, or the parent of
+    /// a lite topic.
+    pub(crate) fn policy_key(&self) -> &str {
+        let key = self.source_key();
+        key.strip_suffix(CARRIER_MARK).map_or(key, without_suffixes)
+    }
 }
 
 fn has_wildcard(name: &str) -> bool {
