@@ -45,6 +45,15 @@ groups:
         expr: increase(millrace_backlog_refusals_total[5m]) > 0
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} refuses publishes for a stuck consumer. See /admin/subscriptions."}
+      - alert: MillraceLimitReached
+        expr: increase(millrace_resource_refusals_total[5m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} refuses its heaviest users for lack of millrace.{{ $labels.resource }}.max."}
+      - alert: MillraceLimitNear
+        expr: millrace_resource_used / millrace_resource_limit > 0.7
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has given clients 70% of what millrace.{{ $labels.resource }}.max allows them."}
       - alert: MillraceRecordsLost
         expr: increase(millrace_backend_records_gone_total[10m]) > 0
         labels: {severity: warning}

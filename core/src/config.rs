@@ -34,7 +34,10 @@ pub struct Config {
     pub cache_bytes: u64,
     pub keeps_snapshots: bool,
     pub snapshot_expiry_ms: Option<u64>,
+    /// The JSON of all snapshots, which stays in the log.
     pub snapshot_bytes: u64,
+    /// The heap that the subjects of all these logs may take together, apart from their history.
+    pub subjects_memory_bytes: u64,
     /// With `None`, the positions of lite topics are saved only at shutdown.
     pub lite_save_interval_ms: Option<u64>,
     /// How far back a new mirror begins.
@@ -75,6 +78,7 @@ impl Config {
             cache_bytes: 256 << 20,
             snapshot_expiry_ms: None,
             snapshot_bytes: 16 << 20,
+            subjects_memory_bytes: 1 << 30,
             lite_save_interval_ms: Some(0),
             look_back_ms: 180_000,
             mirroring: None,

@@ -8,6 +8,7 @@ use millrace_core::{Broker, Mirroring, Topics};
 use millrace_io::{BandwidthCap, Shaping};
 use millrace_storage_adapters::AdapterConfig;
 
+use crate::memory::MemoryShares;
 use crate::settings::{self, BackendKind, Settings};
 
 /// If only one of `batch.size` and `batch.time` is set, the other defaults to this.
@@ -18,7 +19,13 @@ fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
+pub(crate) fn core(
+    settings: &Settings,
+    memory: &MemoryShares,
+    logs: usize,
+) -> millrace_core::Config {
+    let is_in_memory = settings.storage == settings::Storage::Memory;
+    let retention_bytes = if is_in_memory { memory.logs } else { settings.wal_retention_size };
     millrace_core::Config {
         logs,
         sync_interval_ms: match settings.storage {
@@ -27,16 +34,16 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
             settings::Storage::Memory => Some(100),
         },
         segment_bytes: settings.wal_segment_size,
-        retention_bytes: settings.wal_retention_size,
+        retention_bytes,
         retention_ms: millis(settings.wal_retention_age),
-        client_memory_bytes: 8 << 30,
+        client_memory_bytes: memory.clients,
         topics_max: settings.topics_max,
-        subscriptions_max: 2_000_000,
+        subscriptions_max: settings.subscriptions_max,
         keeps_snapshots: true,
-        is_in_memory: settings.storage == settings::Storage::Memory,
+        is_in_memory,
         event_bytes_max: settings.message_size_max,
         dedup_window_ms: settings.dedup_window.map(millis),
-        dedup_bytes: settings.dedup_size,
+        dedup_bytes: memory.dedup,
         ack_timeout_ms: millis(settings.ack_timeout) as u32,
         attempts_max: settings.attempts_max,
         inflight_max: settings.inflight_max,
@@ -44,9 +51,10 @@ pub(crate) fn core(settings: &Settings, logs: usize) -> millrace_core::Config {
         respect_ttl: settings.respect_ttl,
         cache_events_max: settings.cache_messages_max,
         cache_expiry_ms: millis(settings.cache_expiry),
-        cache_bytes: settings.cache_size,
+        cache_bytes: memory.history,
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
-        snapshot_bytes: settings.snapshot_size.unwrap_or(settings.wal_retention_size / 10),
+        snapshot_bytes: settings.snapshot_size.unwrap_or(retention_bytes / 10),
+        subjects_memory_bytes: memory.subjects,
         lite_save_interval_ms: match settings.storage_backend() {
             Some(BackendKind::RocketMq5) => settings.gateway.lite_checkpoint_interval.map(millis),
             // Positions are saved at each maintenance pass, as acks are.

@@ -17,6 +17,7 @@ mod configs;
 mod doctor;
 mod http_client;
 mod logging;
+mod memory;
 mod metrics;
 mod monitoring;
 mod pages;
@@ -38,6 +39,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use crate::memory::MemoryShares;
 use crate::security::Security;
 use crate::serve::Prepared;
 
@@ -105,11 +107,14 @@ fn main() -> ExitCode {
     tls::install_provider();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),
-        Command::Config(sources) => with_settings(&sources, |Prepared { loaded, .. }| {
-            loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-            io::stdout().write_all(loaded.render().as_bytes())?;
-            Ok(ExitCode::SUCCESS)
-        }),
+        Command::Config(sources) => {
+            with_settings(&sources, |Prepared { loaded, memory, .. }| {
+                loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+                io::stdout().write_all(loaded.render().as_bytes())?;
+                writeln!(io::stdout(), "\n# {memory}")?;
+                Ok(ExitCode::SUCCESS)
+            })
+        }
         Command::Doctor(sources) => with_settings(&sources, |it| {
             doctor::run(&it.loaded.settings).map(|()| ExitCode::SUCCESS)
         }),
@@ -144,9 +149,10 @@ fn with_settings(
         let mut loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
         let security = Security::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
         loaded.warn_of_unknown_variables();
+        let memory = MemoryShares::divide(&mut loaded, memory::of_machine())?;
         let backend = backend::prepare(&loaded.settings, &loaded.kafka_client)?;
         let cluster = cluster::Plan::of(&loaded.settings)?;
-        anyhow::Ok(Prepared { loaded, security, backend, cluster })
+        anyhow::Ok(Prepared { loaded, memory, security, backend, cluster })
     };
     match load() {
         Ok(prepared) => run(prepared),

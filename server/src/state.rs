@@ -8,12 +8,14 @@ use millrace_frontend::{Authenticator, Observer, ShardMetrics, Tracer};
 use millrace_telemetry::ExportSender;
 
 use crate::audit::Audit;
+use crate::memory::MemoryShares;
 use crate::metrics::Metrics;
 use crate::security::SharedSecurity;
 use crate::settings::Settings;
 
 pub(crate) struct ServerState {
     pub(crate) settings: Settings,
+    pub(crate) memory: MemoryShares,
     pub(crate) frontend_config: Arc<millrace_frontend::Config>,
     pub(crate) broker: Arc<Broker>,
     pub(crate) metrics: Metrics,
@@ -51,10 +53,11 @@ impl ServerState {
         use crate::settings::{self, LoadedSettings};
         use crate::{configs, logging, security};
 
-        let LoadedSettings { settings, references, .. } =
-            settings::load(None, &[], Default::default()).unwrap();
+        let mut loaded = settings::load(None, &[], Default::default()).unwrap();
+        let memory = MemoryShares::divide(&mut loaded, 8 << 30).unwrap();
+        let LoadedSettings { settings, references, .. } = loaded;
         let security = security::Security::load(&settings, &references, &mut Vec::new()).unwrap();
-        let config = configs::core(&settings, 1);
+        let config = configs::core(&settings, &memory, 1);
         let broker = Broker::new(millrace_core::Config { sync_interval_ms: Some(1000), ..config });
         Arc::new(Self {
             frontend_config: Arc::new(configs::frontend(&settings, &broker, 1, None)),
@@ -63,6 +66,7 @@ impl ServerState {
             connections: AtomicUsize::new(usize::MAX),
             audit: Audit::start(&settings).unwrap().0,
             settings,
+            memory,
             broker,
             otlp: None,
             cluster: None,

@@ -147,6 +147,7 @@ fn draw_config(rng: &mut Rng) -> Config {
         segment_bytes: rng.pick(&[4 << 10, 8 << 10, 16 << 10, 64 << 10]),
         retention_bytes,
         retention_ms,
+        subjects_memory_bytes: 1 << 30,
         client_memory_bytes: 1 << 30,
         topics_max: 100_000,
         subscriptions_max: 1_000_000,

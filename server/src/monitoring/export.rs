@@ -5,12 +5,18 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use millrace_cluster as cluster;
-use millrace_core::Stats;
+use millrace_core::{Accounts, Resource, Stats};
 use millrace_frontend::{Histogram, Protocol, ShardMetrics, Traffic};
 use millrace_storage_adapters as adapters;
 use millrace_telemetry::{Attributes, ExportSender, Metric, Samples};
 
 use crate::state::ServerState;
+
+const RESOURCES: [(&str, Resource); 3] = [
+    ("memory", Resource::Memory),
+    ("topics", Resource::Topics),
+    ("subscriptions", Resource::Subscriptions),
+];
 
 pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     let ServerState { metrics, broker, .. } = state;
@@ -33,6 +39,7 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     #[rustfmt::skip]
     let whole = [
         ("millrace_topics", "gauge", "Topics.", broker.topics() as u64),
+        ("millrace_memory_max_bytes", "gauge", "The value of millrace.memory.max.", state.memory.max),
         ("millrace_log_bytes", "gauge", "Bytes in all logs.", broker.log_bytes()),
         ("millrace_log_kept_bytes", "gauge", "Bytes that are past retention but still needed.", broker.kept_bytes()),
         ("millrace_connections_refused_total", "counter", "Connections refused because the broker had all that it may.", metrics.connections_refused.get()),
@@ -59,8 +66,17 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     let by_protocol = Protocol::ALL.map(|protocol| {
         (vec![("transport", protocol.name().into())], metrics.connections_on(protocol) as f64)
     });
+    let by_resource = |value: fn(&Accounts, Resource) -> u64| {
+        let sample = |&(name, resource): &(&str, _)| {
+            (vec![("resource", name.into())], value(&broker.accounts, resource) as f64)
+        };
+        RESOURCES.iter().map(sample).collect()
+    };
     #[rustfmt::skip]
     let detailed = [
+        ("millrace_resource_limit", "The memory in bytes, the topics and the subscriptions that all clients together may hold.", Samples::Gauge(by_resource(Accounts::limit))),
+        ("millrace_resource_used", "How much of each they hold.", Samples::Gauge(by_resource(Accounts::used))),
+        ("millrace_resource_refusals_total", "Requests refused because they would have taken more.", Samples::Counter(by_resource(Accounts::refusals))),
         ("millrace_transport_connections", "Open connections, by what they speak.", Samples::Gauge(by_protocol.into())),
         ("millrace_shard_connections", "Open connections on each shard.", Samples::Gauge(by_shard(|it| it.traffic.connections.get() as f64))),
         ("millrace_shard_events_total", "Events stored by each shard.", Samples::Counter(by_shard(|it| it.core.published.get() as f64))),

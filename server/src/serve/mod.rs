@@ -25,6 +25,7 @@ pub(crate) use self::cores::Cores;
 use self::threads::{Parts, Threads};
 use crate::audit::Audit;
 use crate::backend::Connect;
+use crate::memory::MemoryShares;
 use crate::metrics::Metrics;
 use crate::security::{Security, SharedSecurity};
 use crate::settings::{self, LoadedSettings, LogFormat, References, Settings};
@@ -34,6 +35,7 @@ use crate::{cluster, configs, logging, monitoring, routes};
 /// The settings, checked as far as that is possible before anything is started.
 pub(crate) struct Prepared {
     pub(crate) loaded: LoadedSettings,
+    pub(crate) memory: MemoryShares,
     pub(crate) security: Security,
     pub(crate) backend: Option<Connect>,
     pub(crate) cluster: Option<cluster::Plan>,
@@ -54,7 +56,7 @@ pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
 }
 
 fn serve(
-    Prepared { loaded, security, backend, cluster }: Prepared,
+    Prepared { loaded, memory, security, backend, cluster }: Prepared,
     logging: &logging::Guard,
     otlp: Option<ExportSender>,
     otlp_inbox: Option<ExportReceiver>,
@@ -67,6 +69,7 @@ fn serve(
             _ => tracing::warn!("{warning}"),
         }
     }
+    tracing::info!("{memory}");
     // With SIGXFSZ handled, a file size limit is an error from the disk, and does not kill the
     // process.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
@@ -87,7 +90,7 @@ fn serve(
     let (instance_id, cluster_status) =
         cluster.as_ref().map(|it| (it.instance_id, Arc::clone(&it.status))).unzip();
     let storage::Opened { broker, stores, pins, directory: _locked } =
-        storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id)?;
+        storage::open(&settings, &memory, shards.max(usable.len()), &cores.shards, instance_id)?;
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
     let a2a = listeners.iter().find(|(kind, _)| *kind == ListenerKind::Http(Port::A2a));
@@ -117,6 +120,7 @@ fn serve(
         security: SharedSecurity::start(security, &broker)?,
         connections: AtomicUsize::new(0),
         settings,
+        memory,
         broker,
         audit,
         otlp,

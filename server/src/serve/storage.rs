@@ -8,6 +8,7 @@ use millrace_core::cluster::InstanceId;
 use millrace_core::{Broker, Config, LogId, LogSet, Pattern, Store};
 use millrace_wal::{Directory, Disk, MemoryDisk};
 
+use crate::memory::MemoryShares;
 use crate::settings::{Settings, Storage};
 use crate::{configs, random};
 
@@ -21,6 +22,7 @@ pub(super) struct Opened {
 
 pub(super) fn open(
     settings: &Settings,
+    memory: &MemoryShares,
     default_logs: usize,
     shard_cores: &[usize],
     instance_id: Option<InstanceId>,
@@ -53,7 +55,7 @@ pub(super) fn open(
     };
     let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
 
-    let broker = Broker::new(Config { instance_id, ..configs::core(settings, logs) });
+    let broker = Broker::new(Config { instance_id, ..configs::core(settings, memory, logs) });
     let set = LogSet::default_of(&broker);
     let recover = |log: usize| {
         // This puts the log's memory on its shard's node. If the core is invalid, the shard reports

@@ -112,6 +112,11 @@ impl LoadedSettings {
         self.warnings.extend(unused.map(|(_, warning)| warning));
     }
 
+    /// Whether a source sets the key, even if only to its default.
+    pub(crate) fn is_set(&self, name: &str) -> bool {
+        self.keys.iter().find(|it| it.key.name == name).expect("the key is in the table").is_set
+    }
+
     /// Renders one line for each key, with its value and origin. Secrets are masked.
     pub(crate) fn render(&self) -> String {
         let keys = self.keys.iter().map(|resolved| {

@@ -16,6 +16,8 @@ pub(super) struct ResolvedKey {
     pub shown: String,
     /// Where the key was set, and under which alias, if any.
     pub origin: String,
+    /// Whether a source sets it.
+    pub is_set: bool,
 }
 
 pub(super) struct Resolver {
@@ -67,7 +69,8 @@ impl Resolver {
 
         let alias = if is_alias { format!(", as {}", assignment.name) } else { String::new() };
         let origin = format!("{}{alias}", assignment.origin);
-        self.keys.push(ResolvedKey { shown: key.mask(text), origin, key });
+        let is_set = assignment.origin != Origin::Default;
+        self.keys.push(ResolvedKey { shown: key.mask(text), origin, is_set, key });
         Ok(value)
     }
 

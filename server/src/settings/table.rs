@@ -202,6 +202,14 @@ settings! {
         key("millrace.topics.max").defaults_to("2000000"),
         number(1..=u32::MAX as usize);
 
+    /// How many subscriptions there may be. A subscribe that would make another gets 429.
+    subscriptions_max: usize =
+        key("millrace.subscriptions.max").defaults_to("2000000"),
+        number(1..=u32::MAX as usize);
+
+    /// The memory for logs in memory, caches and clients. Unset, half of the machine's or the cgroup's.
+    memory_max: Option<u64> = key("millrace.memory.max"), size("8MiB", SIZE_MAX).optional();
+
     /// The largest event. A batch may be 16 times this.
     message_size_max: usize =
         key("millrace.message.size.max").aliases(&["MaxMessageSize"]).defaults_to("1MiB"),

@@ -29,6 +29,8 @@ fn defaults_are_the_documented_ones() {
         wal_retention_age: Duration::from_hours(7 * 24),
         topic_pins: vec![],
         topics_max: 2_000_000,
+        subscriptions_max: 2_000_000,
+        memory_max: None,
         message_size_max: 1 << 20,
         dedup_window: None,
         dedup_size: 64 << 20,
