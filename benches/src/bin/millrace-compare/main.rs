@@ -2,11 +2,13 @@
 //!
 //! `cases` defines what is run and the targets, `servers` starts each server, and `rounds` runs the
 //! measurements. `results` is the JSON, from which `page` and `charts` make the HTML.
+//! `isolation` is a scenario with a method and a report of its own.
 
 #![forbid(unsafe_code)]
 
 mod cases;
 mod charts;
+mod isolation;
 mod machine;
 mod page;
 mod results;
@@ -18,7 +20,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 use crate::results::Results;
 
@@ -27,11 +29,14 @@ use crate::results::Results;
 /// Exits with 1 if Millrace lost or refused an event. A missed target is a result, and no error.
 #[derive(Parser)]
 struct Arguments {
+    #[command(subcommand)]
+    scenario: Option<Scenario>,
+
     /// Only the cases whose names start like one of these
     cases: Vec<String>,
 
     /// The servers take turns, so that a machine whose speed drifts treats all alike
-    #[arg(long, short, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, short, global = true, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 
     /// How long each run is measured
@@ -43,7 +48,7 @@ struct Arguments {
     servers: Vec<servers::Kind>,
 
     /// Where each server runs, with all its threads
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, global = true, default_value_t = 0)]
     server_core: usize,
 
     /// Where a second shard runs [default: the generator's first core]
@@ -51,19 +56,19 @@ struct Arguments {
     second_core: Option<usize>,
 
     /// Where the generator runs, with a thread for each
-    #[arg(long, value_delimiter = ',', default_value = "1")]
+    #[arg(long, global = true, value_delimiter = ',', default_value = "1")]
     load_cores: Vec<usize>,
 
     /// The servers use this port and the next two, on loopback
-    #[arg(long, default_value_t = 18105, value_parser = clap::value_parser!(u16).range(1..65534))]
+    #[arg(long, global = true, default_value_t = 18105, value_parser = clap::value_parser!(u16).range(1..65534))]
     port: u16,
 
     /// The broker [default: the one beside this program]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     millrace: Option<PathBuf>,
 
     /// Where the report goes. The servers keep their data there too, so it must be on a real disk
-    #[arg(long, value_name = "DIR", default_value = "target/compare")]
+    #[arg(long, global = true, value_name = "DIR", default_value = "target/compare")]
     out: PathBuf,
 
     /// Run nothing, and make the page again from the report.json in --out
@@ -71,10 +76,18 @@ struct Arguments {
     render: bool,
 }
 
+#[derive(Subcommand)]
+enum Scenario {
+    Isolation(isolation::Options),
+}
+
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let (out, json) = (&arguments.out, arguments.out.join("report.json"));
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    if let Some(Scenario::Isolation(options)) = &arguments.scenario {
+        return isolation::run(&arguments, options);
+    }
     if !arguments.render {
         fs::write(&json, serde_json::to_vec(&rounds::run(&arguments)?)?)?;
     }

@@ -165,6 +165,17 @@ impl Program {
         arguments: &Arguments,
         folder: &Path,
     ) -> Result<Running> {
+        self.start_with(setup, &[], arguments, folder)
+    }
+
+    /// The same, with `more` options after the usual ones.
+    pub(crate) fn start_with(
+        &self,
+        setup: Setup,
+        more: &[String],
+        arguments: &Arguments,
+        folder: &Path,
+    ) -> Result<Running> {
         let port = self.kind.port(arguments);
         ensure!(!listens(port), "port {port} is in use; choose another with --port");
         let settings = self.kind.settings().unwrap_or_default().replace("$PORT", &port.to_string());
@@ -185,7 +196,8 @@ impl Program {
         command
             .args(["-c", &cores])
             .arg(&self.path)
-            .args(self.options(setup, arguments).split(' '));
+            .args(self.options(setup, arguments).split(' '))
+            .args(more);
         command.current_dir(folder).stdout(log.try_clone()?).stderr(log).process_group(0);
 
         let began = Instant::now();
