@@ -83,6 +83,12 @@ pub trait ClientSink<Tag> {
     /// deliveries, which would be wasted on a client that has left.
     fn is_connected(&mut self, conn: ConnectionId) -> bool;
 
+    /// How many connections have been sent events in this turn. Each of them costs a system call at
+    /// its end, however much it is sent.
+    fn pending_sends(&self) -> usize {
+        0
+    }
+
     /// Sends deliveries on a stream. An error ends the stream.
     fn deliver(&mut self, conn: ConnectionId, tag: Tag, deliveries: Result<&[Delivery], ApiError>);
 

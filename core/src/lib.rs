@@ -89,4 +89,4 @@ pub use shard::Shard;
 pub use stats::{Metric, Stats};
 pub use store::Store;
 pub use time::{Millis, Now};
-pub use work::{LOOKUP_WORK, SLICE_WORK, Slice, Step};
+pub use work::{LOOKUP_WORK, SEND_WORK, SLICE_WORK, Slice, Step};

@@ -14,6 +14,9 @@ use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, Verb};
 
 const WAITING_MAX: usize = 100_000;
 
+/// The work of ending a request, and of writing its answer.
+const TIMEOUT_WORK: usize = 1000;
+
 #[derive(Default)]
 pub(crate) struct ReplyRouter {
     last_serial: u64,
@@ -104,7 +107,11 @@ impl ReplyRouter {
     }
 
     pub(crate) fn handle_timeout(&mut self, cx: &mut Context) {
-        while let Some(serial) = self.deadlines.pop_due(cx.now.steady) {
+        let slice = cx.background_slice();
+        while !slice.is_over(&cx.stats)
+            && let Some(serial) = self.deadlines.pop_due(cx.now.steady)
+        {
+            cx.stats.charge(TIMEOUT_WORK);
             cx.stats.requests_timed_out.add(1);
             let error = ApiError::new(ErrorCode::ReplyTimeout, "no reply came within timeoutMs");
             self.end(serial, Err(error), cx);

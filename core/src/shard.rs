@@ -5,19 +5,32 @@ use std::sync::Arc;
 use millrace_wal::{Job, JobResult};
 
 use crate::client_router::{ClientRouter, unfetch};
+use crate::fair_queue::FairQueue;
+use crate::filter::FilterCost;
 use crate::lite::LitePoll;
-use crate::message::{Command, Context, Notice, Routed};
+use crate::message::{Command, Context, Notice, PageRequest, Routed};
 use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
     Deferred, Delivery, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now,
-    Placement, Publisher, Request, RequestId, ShardId, Stats, Store,
+    Placement, Publisher, Request, RequestId, SLICE_WORK, ShardId, Slice, Stats, Store,
 };
 
 /// The most rounds in which one turn handles the messages that the shard sends itself. Several let a
 /// local publish reach a local stream in one turn, and the limit keeps a long catch-up from filling
 /// the turn.
 const ROUNDS_MAX: usize = 16;
+
+/// The most work that one turn does on its messages. The rest keep their place for the next. The
+/// front end limits what each connection adds, so only an overloaded shard comes near this.
+const MESSAGES_WORK_MAX: usize = 1_000_000;
+
+/// The work of passing on a message, beside what its receiver charges.
+const NOTICE_WORK: usize = 40;
+const COMMAND_WORK: usize = 200;
+
+/// The most that a long turn adds to each slice of background work in the next.
+const EXTRA_BACKGROUND_WORK_MAX: usize = 1_000_000;
 
 /// A shard with a log asks for ten turns in this time, so a longer gap means that it was not running.
 const PAUSE_MS: u64 = 1000;
@@ -31,6 +44,11 @@ pub struct Shard<Tag> {
     client_router: ClientRouter<Tag>,
     stores: Vec<Store>,
     reply_router: ReplyRouter,
+    /// The requests for pages, which nothing else waits behind. Those with cheap filters do not wait
+    /// for those with costly ones either.
+    page_requests: FairQueue<Option<FilterCost>, (LogId, Box<PageRequest>)>,
+    /// True if the last turn could not handle all its messages.
+    is_overloaded: bool,
     backend_requests: Vec<BackendRequest>,
     is_draining: bool,
 }
@@ -52,6 +70,8 @@ impl<Tag: Copy> Shard<Tag> {
             client_router: ClientRouter::new(),
             stores,
             reply_router: ReplyRouter::default(),
+            page_requests: FairQueue::default(),
+            is_overloaded: false,
             backend_requests: Vec::new(),
             is_draining: false,
         }
@@ -196,38 +216,91 @@ impl<Tag: Copy> Shard<Tag> {
         self.reply_router.handle_timeout(cx);
         let polls_due_by = if self.is_draining { Millis(u64::MAX) } else { now };
         self.client_router.consumers.handle_timeout(polls_due_by, cx, out);
+        let mut command_work = self.handle_messages(out);
+        if !self.page_requests.is_empty() {
+            self.serve_pages();
+            if !self.is_overloaded {
+                command_work += self.handle_messages(out);
+            }
+        }
+        let cx = &mut self.cx;
+        let feeds = self.client_router.feeds.turn(cx, out);
+        let maintenance = self.stores.iter_mut().map(|store| store.maintain(cx)).min();
+        let input_work = command_work + self.client_router.feeds.live_work();
+        cx.background_work = SLICE_WORK + (input_work / 2).min(EXTRA_BACKGROUND_WORK_MAX);
+        self.update_gauges();
+
+        let polls = self.client_router.consumers.deadline();
+        if !self.cx.inbox.is_empty()
+            || !self.page_requests.is_empty()
+            || (self.is_draining && polls.is_some())
+        {
+            return now;
+        }
+        let deadlines = [maintenance, feeds, polls, self.reply_router.deadline()];
+        deadlines.into_iter().flatten().min().unwrap_or(Millis(u64::MAX))
+    }
+
+    /// Handles messages in order, and lets the stores dispatch. Returns the work that the stores' commands
+    /// took.
+    fn handle_messages(&mut self, out: &mut impl ClientSink<Tag>) -> usize {
+        let cx = &mut self.cx;
+        let (slice, mut command_work) = (Slice::of(MESSAGES_WORK_MAX, &cx.stats), 0);
         for _ in 0..ROUNDS_MAX {
             for _ in 0..cx.inbox.len() {
                 match cx.inbox.pop_front().expect("they were just counted").0 {
+                    Routed::Store(log, Command::Page(request)) => {
+                        self.page_requests.push(request.interest.filter_cost(), (log, request));
+                    }
                     Routed::Store(log, command) => {
-                        self.stores[cx.placement.index_in_shard(log)].receive(command, cx)
+                        let before = cx.stats.work.get();
+                        cx.stats.charge(COMMAND_WORK);
+                        self.stores[cx.placement.index_in_shard(log)].receive(command, cx);
+                        command_work += (cx.stats.work.get() - before) as usize;
                     }
                     Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
                     Routed::ReplyRouter(command) => self.reply_router.handle(command, cx),
                     Routed::Adapter(request) => self.backend_requests.push(*request),
                     Routed::Cluster(..) => unreachable!("a control request goes to the relay"),
                 }
+                cx.stats.charge(NOTICE_WORK);
+                if slice.is_over(&cx.stats) {
+                    break;
+                }
             }
             self.stores.iter_mut().for_each(|store| store.dispatch(cx));
             if self.is_draining {
                 self.reply_router.drain(cx);
             }
-            if cx.inbox.is_empty() {
+            if cx.inbox.is_empty() || slice.is_over(&cx.stats) {
                 break;
             }
         }
-        let feeds = self.client_router.feeds.turn(cx, out);
-        let maintenance = self.stores.iter_mut().map(|store| store.maintain(cx)).min();
-        self.update_gauges();
+        self.is_overloaded = !cx.inbox.is_empty() && slice.is_over(&cx.stats);
+        command_work
+    }
 
-        if !self.cx.inbox.is_empty() {
-            return now;
+    /// Serves a slice of the requests for pages. Each is charged for encoding the page too, which
+    /// follows when it arrives.
+    fn serve_pages(&mut self) {
+        let cx = &mut self.cx;
+        let slice = cx.background_slice();
+        while !slice.is_over(&cx.stats)
+            && let Some((log, request)) = self.page_requests.pop()
+        {
+            cx.stats.charge(request.bytes_max / 4);
+            self.stores[cx.placement.index_in_shard(log)].receive(Command::Page(request), cx);
         }
-        [maintenance, feeds, self.client_router.consumers.deadline(), self.reply_router.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
-            .unwrap_or(Millis(u64::MAX))
+    }
+
+    /// Whether messages wait that the last turn had no time for. New requests would wait behind them.
+    pub fn is_overloaded(&self) -> bool {
+        self.is_overloaded
+    }
+
+    /// The shard's metrics, among which is the work that it has done.
+    pub fn stats(&self) -> &Arc<Stats> {
+        &self.cx.stats
     }
 
     fn update_gauges(&self) {

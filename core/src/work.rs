@@ -11,6 +11,8 @@ use crate::Stats;
 pub const SLICE_WORK: usize = 40_000;
 /// The work of finding, adding or removing one item in a large table.
 pub const LOOKUP_WORK: usize = 100;
+/// The work of sending to one connection, which is nearly all the kernel's.
+pub const SEND_WORK: usize = 5000;
 
 /// An amount of work that a walk may do before it lets the turn go on.
 #[derive(Clone, Copy, Debug)]

@@ -14,6 +14,7 @@ use crate::message::{Command, Consumer, Context, Fetch, Fetched, Notice};
 use crate::timers::Timers;
 use crate::{
     Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, LogId, Millis, Name, RequestId,
+    SEND_WORK,
 };
 
 /// A poll's answer ends with the event that reaches this much JSON.
@@ -311,14 +312,18 @@ impl<Tag: Copy> Consumers<Tag> {
         self.deadlines.deadline()
     }
 
-    /// Ends the polls whose deadline is at or before `now`.
+    /// Ends a slice of the polls whose deadline is at or before `now`.
     pub(crate) fn handle_timeout(
         &mut self,
         now: Millis,
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        while let Some(id) = self.deadlines.pop_due(now) {
+        let slice = cx.background_slice();
+        while !slice.is_over(&cx.stats)
+            && let Some(id) = self.deadlines.pop_due(now)
+        {
+            cx.stats.charge(SEND_WORK);
             if let Some(ConsumerState { kind: Kind::Poll(poll), .. }) = self.consumers.get_mut(&id)
             {
                 poll.is_due = true;

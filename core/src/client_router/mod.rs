@@ -30,6 +30,12 @@ use crate::{
 
 const CORRELATION_ID: &str = "emcorrelationid";
 
+/// A longer ack is divided, so that a store can take several turns over it.
+const COMMAND_ACKS_MAX: usize = 1024;
+
+/// The work of reducing a user's rules to the view of one feed.
+const REAUTHORIZE_WORK: usize = 500;
+
 pub(crate) struct ClientRouter<Tag> {
     pub(crate) feeds: Feeds<Tag>,
     pub(crate) consumers: Consumers<Tag>,
@@ -78,8 +84,16 @@ impl<Tag: Copy> ClientRouter<Tag> {
             Request::Publish { topic, events } => self.publish(topic, events, caller, to, cx)?,
             Request::Ack(ids) => {
                 let by_log = cx.placement.group_by_log(ids);
-                let acks = by_log.map(|(log, ids)| (log, Command::Ack(ids, caller.clone(), to)));
-                self.gathers.scatter(request_id, acks.collect(), cx);
+                let mut acks = Vec::new();
+                for (log, mut ids) in by_log {
+                    while ids.len() > COMMAND_ACKS_MAX {
+                        let part = ids.split_off(ids.len() - COMMAND_ACKS_MAX);
+                        acks.push((log, Command::Ack(part, caller.clone(), to)));
+                    }
+                    acks.push((log, Command::Ack(ids, caller.clone(), to)));
+                }
+                acks.reverse();
+                self.gathers.scatter(request_id, acks, cx);
             }
             Request::UpdateDelivery { id, attempt, update } => {
                 let command =
@@ -236,7 +250,10 @@ impl<Tag: Copy> ClientRouter<Tag> {
                     out.answer(request_id, answer);
                 }
             }
-            Notice::ReauthorizeFeed(feed, caller) => self.feeds.reauthorize(feed, &caller, cx, out),
+            Notice::ReauthorizeFeed(feed, caller) => {
+                cx.stats.charge(REAUTHORIZE_WORK);
+                self.feeds.reauthorize(feed, &caller, cx, out)
+            }
             Notice::ReauthorizeConsumer(id, caller) => {
                 self.consumers.reauthorize(id, caller, cx, out)
             }
@@ -262,7 +279,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 self.feeds.on_watching(feed, log, *feed_start, cx, out)
             }
             Notice::Event { log, channel, event } => self.feeds.on_event(log, channel, event, cx),
-            Notice::Lagged(channel, position) => self.feeds.on_lagged(channel, position, cx),
+            Notice::Lagged(channel, position) => self.feeds.on_lagged(channel, position),
             Notice::Tail(log, tail) => self.feeds.on_tail(log, tail),
             Notice::Stale { log, topic, is_stale } => self.feeds.on_stale(log, topic, is_stale),
             Notice::Page(page) => self.feeds.on_page(*page, cx, out),

@@ -78,9 +78,11 @@ impl Like {
     pub(super) fn measure(&self, footprint: &mut Footprint) {
         footprint.add_block(size_of::<Self>());
         footprint.add_list(&self.leading);
+        footprint.has_costly_part |= self.leading.len() > 1;
         for run in self.leading.iter().chain([&self.last]) {
             footprint.add_block(run.head.capacity());
             footprint.add_texts(&run.tails);
+            footprint.operations += run.tails.len();
         }
         if !self.head().is_empty() {
             footprint.add_key(self.head().len());

@@ -1,6 +1,6 @@
-//! Estimates the memory of a compiled filter, and of its entries in an index.
+//! Estimates what a compiled filter takes: its memory, its keys in an index, and its operations.
 
-use super::expr::{Expr, Operand, Operation};
+use super::expr::{Expr, Operand, Operation, Operator};
 use super::value::Value;
 
 /// What an index holds for one key, without its text: a slot in a table that may be half empty, and
@@ -11,8 +11,12 @@ const INDEX_KEY_BYTES: usize = 200;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Footprint {
     pub(super) bytes: usize,
-    /// How many index keys the filter has at most.
+    /// How many index keys the filter has at most, and their memory.
     pub(super) keys: usize,
+    pub(super) key_bytes: usize,
+    pub(super) operations: usize,
+    /// True if it searches text, calls a function or computes, any of which may take long.
+    pub(super) has_costly_part: bool,
 }
 
 impl Footprint {
@@ -35,19 +39,22 @@ impl Footprint {
     /// Counts a value that may become an index key.
     pub(super) fn add_key(&mut self, text_bytes: usize) {
         self.keys += 1;
-        self.bytes += INDEX_KEY_BYTES;
-        self.add_block(text_bytes);
+        self.key_bytes += INDEX_KEY_BYTES + text_bytes.next_multiple_of(32);
     }
 
     pub(super) fn add_expr(&mut self, expr: &Expr) {
         self.add_operand(&expr.first);
         self.add_list(&expr.operations);
+        self.operations += 1 + expr.operations.len();
         for operation in &expr.operations {
             match operation {
                 Operation::Not | Operation::Negate => {}
                 Operation::Like(like) => like.measure(self),
                 Operation::In(set) => set.measure(self),
-                Operation::Binary(_, right) => self.add_expr(right),
+                Operation::Binary(operator, right) => {
+                    self.has_costly_part |= matches!(operator, Operator::Compute(_));
+                    self.add_expr(right);
+                }
             }
         }
     }
@@ -65,7 +72,10 @@ impl Footprint {
             }
             Operand::Literal(value) => self.add_block(value.bytes()),
             Operand::Attribute(name) | Operand::Exists(name) => self.add_block(name.capacity()),
-            Operand::Call(_, arguments) => self.add_exprs(arguments),
+            Operand::Call(_, arguments) => {
+                self.has_costly_part = true;
+                self.add_exprs(arguments);
+            }
             Operand::Has(name, like) => {
                 self.add_block(name.capacity());
                 like.measure(self);

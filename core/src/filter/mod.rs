@@ -21,8 +21,8 @@ mod token;
 mod value;
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use expr::Expr;
 use index_key::IndexKey;
@@ -42,6 +42,12 @@ const TEXT_BYTES_MAX: usize = 256 << 10;
 /// The steps of one evaluation. A step is about the work of looking at one byte on its own.
 const STEPS_MAX: usize = 1 << 20;
 
+/// A filter with more keys is not indexed, since adding them all would take too long. A long list is
+/// searched quickly anyway.
+const INDEX_KEYS_MAX: usize = 2000;
+/// A filter with more operands and operators counts as costly.
+const CHEAP_OPERATIONS_MAX: usize = 64;
+
 /// The work of compiling one byte of source, and of adding one key to an index or removing it.
 const SOURCE_BYTE_WORK: usize = 25;
 const INDEX_KEY_WORK: usize = 300;
@@ -54,6 +60,21 @@ struct Compiled {
     source: String,
     condition: Expr,
     footprint: Footprint,
+    is_indexed: bool,
+    cost: FilterCost,
+    /// The hash of the source, so that a table of filters can grow without reading them all.
+    hash: u64,
+}
+
+/// What it takes to find out whether an event matches a filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum FilterCost {
+    /// A few comparisons, and only for the events that an index finds.
+    Indexed,
+    /// A few comparisons for every event.
+    Cheap,
+    /// Work that depends on the event, and may be up to [`STEPS_MAX`].
+    Costly,
 }
 
 /// How strictly a filter's text is checked.
@@ -114,12 +135,30 @@ impl Filter {
         footprint.add_block(2 * size_of::<usize>() + size_of::<Compiled>());
         footprint.add_block(source.capacity());
         footprint.add_expr(&condition);
-        Self(Arc::new(Compiled { source, condition, footprint }))
+        let is_indexed =
+            footprint.keys <= INDEX_KEYS_MAX && index_key::index_keys(&condition).is_some();
+        if !is_indexed {
+            (footprint.keys, footprint.key_bytes) = (0, 0);
+        }
+        let cost = if footprint.has_costly_part || footprint.operations > CHEAP_OPERATIONS_MAX {
+            FilterCost::Costly
+        } else if is_indexed {
+            FilterCost::Indexed
+        } else {
+            FilterCost::Cheap
+        };
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let hash = HASHER.hash_one(&source);
+        Self(Arc::new(Compiled { source, condition, footprint, is_indexed, cost, hash }))
     }
 
     /// An estimate of the memory that the compiled filter takes, with its keys in one index.
     pub fn memory_bytes(&self) -> usize {
-        self.0.footprint.bytes
+        self.0.footprint.bytes + self.0.footprint.key_bytes
+    }
+
+    pub(crate) fn cost(&self) -> FilterCost {
+        self.0.cost
     }
 
     /// The work that compiling the filter took.
@@ -163,7 +202,7 @@ impl Filter {
     /// The distinct keys of which an event must have one to match, or `None` if the filter cannot
     /// be indexed.
     pub(crate) fn index_keys(&self) -> Option<Vec<IndexKey>> {
-        index_key::index_keys(&self.0.condition)
+        self.0.is_indexed.then(|| index_key::index_keys(&self.0.condition))?
     }
 }
 
@@ -197,6 +236,6 @@ impl Eq for Filter {}
 
 impl Hash for Filter {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.source().hash(state);
+        self.0.hash.hash(state);
     }
 }

@@ -9,7 +9,8 @@ use rand_chacha::rand_core::{RngCore, SeedableRng};
 use super::{Command, Message, Notice, Reply, ReplyCommand, ReturnTo, Routed, Write};
 use crate::cluster::ControlRequest;
 use crate::{
-    Answer, ApiError, BackendRequest, ErrorCode, LogId, Millis, Now, Placement, ShardId, Stats,
+    Answer, ApiError, BackendRequest, ErrorCode, LogId, Millis, Now, Placement, SLICE_WORK,
+    ShardId, Slice, Stats,
 };
 
 /// What every part of a shard borrows: the time, the counters, and the queues to the other parts.
@@ -20,6 +21,9 @@ pub(crate) struct Context {
     pub(crate) resumed_at: Millis,
     pub(crate) placement: Arc<Placement>,
     pub(crate) stats: Arc<Stats>,
+    /// What each kind of background work may do in this turn: a slice, and more after a turn that
+    /// was long because of its input.
+    pub(crate) background_work: usize,
     pub(crate) rng: ChaCha12Rng,
     /// The messages for this shard, from itself and from others.
     pub(crate) inbox: VecDeque<Message>,
@@ -38,11 +42,16 @@ impl Context {
             now: Now::default(),
             resumed_at: Millis(0),
             stats,
+            background_work: SLICE_WORK,
             rng: ChaCha12Rng::from_seed(seed),
             inbox: VecDeque::new(),
             outboxes: placement.shards().map(|_| Vec::new()).collect(),
             placement,
         }
+    }
+
+    pub(crate) fn background_slice(&self) -> Slice {
+        Slice::of(self.background_work, &self.stats)
     }
 
     pub(crate) fn command(&mut self, log: LogId, command: Command) {

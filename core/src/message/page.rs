@@ -9,8 +9,9 @@ use crate::access::View;
 use crate::backend::TopicOffsets;
 use crate::event::subject_of;
 use crate::feed::{FeedPosition, UnsyncedEpoch};
+use crate::filter::FilterCost;
 use crate::{
-    ApiError, ConnectionId, EventBatch, FeedId, InitialKind, InitialState, LogId, Resync,
+    ApiError, ConnectionId, EventBatch, FeedId, Filter, InitialKind, InitialState, LogId, Resync,
     Selection, StateOptions, Stats, Topics,
 };
 
@@ -26,6 +27,11 @@ pub(crate) struct Interest {
 impl Interest {
     pub(crate) fn is_everything(&self) -> bool {
         self.selection.is_everything() && self.view.is_none()
+    }
+
+    /// `None` without a filter.
+    pub(crate) fn filter_cost(&self) -> Option<FilterCost> {
+        self.selection.filter.as_ref().map(Filter::cost)
     }
 
     /// Applies the filter and the view to an event whose topic and subject are known to match.

@@ -3,106 +3,65 @@
 //! A *channel* is this shard's watch on one topic or pattern in one log. Those of its readers that
 //! have the same interest form a *fan-out group*, and are all sent the same bytes. An index finds
 //! the groups that match an event, so the other groups cost nothing.
+//!
+//! A channel's groups are divided into [`Lane`]s by what their filters cost. Lanes that keep up are
+//! served first in each turn, and the others share a slice. A lane that falls too far behind gives up
+//! its events, and its readers go on by pages.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
 use millrace_wal::{Mark, StoredEvent};
 use slab::Slab;
 
+use super::fanout_group::{
+    Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId, LiveReader,
+};
+use super::lane::{Batch, Lane, LaneKey, Stop, Turn};
 use crate::backend::TopicOffsets;
 use crate::feed::FeedPosition;
-use crate::filter::SelectionIndex;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, Interest, Watcher};
-use crate::{ClientSink, ConnectionId, LogId, Topics};
+use crate::{ClientSink, Filter, LogId, SLICE_WORK, Slice, Stats, Topics};
 
-/// The most JSON that a reader is sent between two checks that its connection has room.
-const BATCH_BYTES_MAX: usize = 32 << 10;
+/// What each new event adds to the work that a turn's fan-out may do, and the most that all add.
+const EVENT_WORK: usize = 1000;
+const EVENTS_WORK_MAX: usize = 1_000_000;
 
-/// A turn's fan-out stops at about this many bytes over all readers, and the next turn continues
-/// it.
-const TURN_BYTES_MAX: usize = 32 << 20;
+/// A lane whose filters run on every event counts as slow once they have taken this much in a step.
+const UNINDEXED_WORK: usize = 4000;
 
-/// Evaluating one filter on one event counts as sending this many bytes.
-const FILTER_BYTES: usize = 1024;
+/// With this many events queued in all lanes, those that hold more than their share fall behind. With
+/// twice as many, every lane that gets an event does.
+const QUEUED_EVENTS_MAX: usize = 65_536;
+
+/// The work of adding a feed to a group, or of removing it.
+const FEED_WORK: usize = 400;
 
 /// Credit is returned to a log in batches of this many events.
 const CREDIT_BATCH: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct FanoutGroupId(u32);
-
 pub(super) struct FanOut<Tag> {
     last_id: u64,
-    channels: HashMap<ChannelId, Channel>,
+    /// The lanes of each channel.
+    channels: HashMap<ChannelId, Vec<LaneId>>,
     by_topics: HashMap<(Topics, LogId), ChannelId>,
+    lanes: Slab<Lane>,
     groups: Slab<FanoutGroup<Tag>>,
     by_interest: HashMap<(Arc<Interest>, LogId), FanoutGroupId>,
-    /// Channels with events to send.
-    busy: VecDeque<ChannelId>,
-    /// For each log, how many live events have been handled since credit was last returned.
+    /// The lanes that have work: those that keep up, and the others. A lane that has been removed may
+    /// still be here.
+    quick: VecDeque<LaneId>,
+    slow: VecDeque<LaneId>,
+    /// How many events all lanes hold, and how many of them have come since the last flush.
+    queued: usize,
+    arrived: usize,
+    /// For each log, how many live events have arrived since credit was last returned.
     unreturned_credit: HashMap<LogId, usize>,
     /// The tail that each log last reported. All its events up to there have arrived.
     tails: HashMap<LogId, Mark>,
-    buffers: MatchBuffers,
-}
-
-#[derive(Default)]
-struct Channel {
-    log: LogId,
-    groups: BTreeSet<FanoutGroupId>,
-    /// The group that selects every event. All other groups are in `selective`.
-    everything: Option<FanoutGroupId>,
-    selective: Option<Box<SelectionIndex<FanoutGroupId>>>,
-    /// The events that the live readers have not been sent yet.
-    events: VecDeque<StoredEvent>,
-    /// The position of the last event that they were sent.
-    sent_through: FeedPosition,
-    /// In a cluster, that position as backend offsets, for the partitions that have had events.
-    topic_offsets: Option<Box<TopicOffsets>>,
-}
-
-struct FanoutGroup<Tag> {
-    interest: Arc<Interest>,
-    channel: ChannelId,
-    /// How many feeds are in the group, live or not.
-    feeds: usize,
-    live: IndexMap<FeedId, LiveReader<Tag>, RandomState>,
-}
-
-pub(super) struct LiveReader<Tag> {
-    pub(super) conn: ConnectionId,
-    pub(super) tag: Tag,
-    /// The position at which it went live. Events up to there may still reach the channel, and are
-    /// skipped.
-    pub(super) from: FeedPosition,
-    /// True if the feed has an interval, or is ahead of the log. A new event then only wakes the
-    /// reader, which fetches a page.
-    pub(super) is_wake_only: bool,
-    /// True if the feed's timers depend on when it was last sent events.
-    pub(super) is_timed: bool,
-}
-
-/// What happened to readers during a fan-out, for their feeds to act on.
-#[derive(Default)]
-pub(super) struct FanoutOutcome {
-    /// The readers that are no longer live, each with its position.
-    pub(super) behind: Vec<(FeedId, LogId, FeedPosition)>,
-    /// The timed feeds that were sent events.
-    pub(super) sent_to: Vec<FeedId>,
-}
-
-/// Reused buffers for matching a batch of events to groups.
-#[derive(Default)]
-struct MatchBuffers {
-    candidates: Vec<FanoutGroupId>,
-    /// Pairs of a group and the index in the batch of an event that it matches.
-    matches: Vec<(FanoutGroupId, usize)>,
-    events: Vec<StoredEvent>,
+    spare: Option<Box<Batch>>,
 }
 
 impl<Tag: Copy> FanOut<Tag> {
@@ -111,36 +70,53 @@ impl<Tag: Copy> FanOut<Tag> {
             last_id: 0,
             channels: HashMap::default(),
             by_topics: HashMap::default(),
+            lanes: Slab::new(),
             groups: Slab::new(),
             by_interest: HashMap::default(),
-            busy: VecDeque::new(),
+            quick: VecDeque::new(),
+            slow: VecDeque::new(),
+            queued: 0,
+            arrived: 0,
             unreturned_credit: HashMap::default(),
             tails: HashMap::default(),
-            buffers: MatchBuffers::default(),
+            spare: None,
         }
     }
 
-    /// Adds a feed to the group for its interest in one log. `interest` is replaced by the group's
-    /// copy, so that equal feeds share one.
-    pub(super) fn add_feed(&mut self, interest: &mut Arc<Interest>, log: LogId) -> FanoutGroupId {
+    /// Adds a feed to the group for its interest in one log, which goes into the lane with `key` if it
+    /// is new. `interest` is replaced by the group's copy, so that equal feeds share one.
+    pub(super) fn add_feed(
+        &mut self,
+        interest: &mut Arc<Interest>,
+        log: LogId,
+        key: LaneKey,
+        stats: &Stats,
+    ) -> FanoutGroupId {
         let known = self.by_interest.get(&(Arc::clone(interest), log)).copied();
-        let id = known.unwrap_or_else(|| self.add_group(interest, log));
+        let id = known.unwrap_or_else(|| self.add_group(interest, log, key));
+        stats.charge(if known.is_some() { FEED_WORK } else { group_work(interest) });
         let group = &mut self.groups[id.0 as usize];
         group.feeds += 1;
         interest.clone_from(&group.interest);
         id
     }
 
-    fn add_group(&mut self, interest: &Arc<Interest>, log: LogId) -> FanoutGroupId {
+    fn add_group(&mut self, interest: &Arc<Interest>, log: LogId, key: LaneKey) -> FanoutGroupId {
         self.last_id += 1;
-        let key = (interest.topics.clone(), log);
-        let channel = *self.by_topics.entry(key).or_insert(ChannelId(self.last_id));
-        let live = IndexMap::default();
-        let group = FanoutGroup { interest: Arc::clone(interest), channel, feeds: 0, live };
-        let id = FanoutGroupId(self.groups.insert(group) as u32);
+        let topics = (interest.topics.clone(), log);
+        let channel = *self.by_topics.entry(topics).or_insert(ChannelId(self.last_id));
+        let lanes = self.channels.entry(channel).or_default();
+        let known = lanes.iter().copied().find(|lane| self.lanes[lane.0 as usize].key == key);
+        let lane = known.unwrap_or_else(|| {
+            let lane = LaneId(self.lanes.vacant_key() as u32);
+            self.lanes.insert(Lane::new(lane, key, channel, log));
+            lanes.push(lane);
+            lane
+        });
+        let id =
+            FanoutGroupId(self.groups.insert(FanoutGroup::new(Arc::clone(interest), lane)) as u32);
         self.by_interest.insert((Arc::clone(interest), log), id);
-        let new_channel = || Channel { log, ..Channel::default() };
-        self.channels.entry(channel).or_insert_with(new_channel).set_group(interest, id, true);
+        self.lanes[lane.0 as usize].set_group(interest, id, true);
         id
     }
 
@@ -149,54 +125,69 @@ impl<Tag: Copy> FanOut<Tag> {
         let group = &mut self.groups[id.0 as usize];
         group.feeds -= 1;
         if group.feeds > 0 {
-            return;
+            return cx.stats.charge(FEED_WORK);
         }
         let watcher = self.watcher(id, cx);
-        let interest = self.groups.remove(id.0 as usize).interest;
-        let channel = self.channels.get_mut(&watcher.channel).expect("a group has its channel");
-        channel.set_group(&interest, id, false);
-        let (log, topics) = (channel.log, interest.topics.clone());
+        let FanoutGroup { interest, lane: lane_id, .. } = self.groups.remove(id.0 as usize);
+        cx.stats.charge(group_work(&interest));
+        let lane = &mut self.lanes[lane_id.0 as usize];
+        lane.set_group(&interest, id, false);
+        let (log, topics) = (lane.log, interest.topics.clone());
         self.by_interest.remove(&(interest, log));
-        if channel.groups.is_empty() {
-            let unsent = channel.events.len();
+        if lane.has_groups() {
+            return;
+        }
+        self.queued -= self.lanes.remove(lane_id.0 as usize).queued();
+        let lanes = self.channels.get_mut(&watcher.channel).expect("a lane has its channel");
+        lanes.retain(|other| *other != lane_id);
+        if lanes.is_empty() {
             self.channels.remove(&watcher.channel);
             self.by_topics.remove(&(topics.clone(), log));
-            self.return_credit(log, unsent, cx);
             cx.command(log, Command::Unwatch { topics, watcher });
         }
     }
 
+    fn lane_of(&self, id: FanoutGroupId) -> &Lane {
+        &self.lanes[self.groups[id.0 as usize].lane.0 as usize]
+    }
+
     pub(super) fn watcher(&self, id: FanoutGroupId, cx: &Context) -> Watcher {
-        Watcher { shard: cx.shard, channel: self.groups[id.0 as usize].channel }
+        Watcher { shard: cx.shard, channel: self.lane_of(id).channel }
+    }
+
+    pub(super) fn has_channel(&self, id: ChannelId) -> bool {
+        self.channels.contains_key(&id)
     }
 
     pub(super) fn add_live(&mut self, id: FanoutGroupId, feed: FeedId, reader: LiveReader<Tag>) {
-        self.groups[id.0 as usize].live.insert(feed, reader);
+        self.groups[id.0 as usize].add_live(feed, reader);
     }
 
     pub(super) fn remove_live(&mut self, id: FanoutGroupId, feed: FeedId) {
-        self.groups[id.0 as usize].live.swap_remove(&feed);
+        self.groups[id.0 as usize].remove_live(feed);
     }
 
     /// The position of a live reader.
     pub(super) fn position_of(&self, id: FanoutGroupId, feed: FeedId) -> FeedPosition {
-        let group = &self.groups[id.0 as usize];
-        let channel = &self.channels[&group.channel];
-        let position = group.live[&feed].from.or_later(channel.sent_through);
-        match self.tails.get(&channel.log).filter(|_| channel.events.is_empty()) {
-            Some(&mark) => position.or_later(FeedPosition { mark, ..position }),
-            None => position,
-        }
+        let (lane, from) = (self.lane_of(id), self.groups[id.0 as usize].reader(feed).from);
+        lane.position_of(from, self.tails.get(&lane.log).copied())
     }
 
     pub(super) fn offsets_of(&self, id: FanoutGroupId) -> Option<&TopicOffsets> {
-        self.channels[&self.groups[id.0 as usize].channel].topic_offsets.as_deref()
+        self.lane_of(id).topic_offsets()
+    }
+
+    /// Whether a group's live readers have been sent all the events that have arrived.
+    pub(super) fn has_sent_all(&self, id: FanoutGroupId) -> bool {
+        !self.lane_of(id).has_work()
     }
 
     pub(super) fn on_tail(&mut self, log: LogId, tail: Mark) {
         self.tails.insert(log, tail);
     }
 
+    /// Queues an event in each lane of its channel. Its credit goes back at once, so that a slow lane
+    /// cannot use up the credit of the others.
     pub(super) fn on_event(
         &mut self,
         log: LogId,
@@ -204,151 +195,100 @@ impl<Tag: Copy> FanOut<Tag> {
         event: StoredEvent,
         cx: &mut Context,
     ) {
-        let Some(channel) = self.channels.get_mut(&id) else {
-            return self.return_credit(log, 1, cx);
-        };
-        if channel.events.is_empty() {
-            self.busy.push_back(id);
+        let credit = self.unreturned_credit.entry(log).or_default();
+        *credit += 1;
+        if *credit >= CREDIT_BATCH {
+            cx.command(log, Command::Credit(cx.shard, std::mem::take(credit)));
         }
-        channel.events.push_back(event);
+        let Some(lanes) = self.channels.get(&id) else { return };
+        for (id, event) in lanes.iter().zip(std::iter::repeat_n(event, lanes.len())) {
+            let lane = &mut self.lanes[id.0 as usize];
+            lane.push(event);
+            schedule(lane, &mut self.quick, &mut self.slow);
+            self.queued += 1;
+            self.arrived += 1;
+            if self.queued > QUEUED_EVENTS_MAX {
+                let share = self.queued / (self.quick.len() + self.slow.len());
+                if lane.queued() >= share || self.queued > 2 * QUEUED_EVENTS_MAX {
+                    self.queued -= lane.queued();
+                    lane.fall_behind(FeedPosition::default());
+                }
+            }
+        }
     }
 
     /// The log sends the channel nothing beyond `position`, so all its readers must catch up by
     /// pages.
-    pub(super) fn on_lagged(
-        &mut self,
-        id: ChannelId,
-        position: FeedPosition,
-        outcome: &mut FanoutOutcome,
-        cx: &mut Context,
-    ) {
-        let Some(channel) = self.channels.get_mut(&id) else { return };
-        let (log, unsent) = (channel.log, std::mem::take(&mut channel.events));
-        let position = unsent.front().map_or(position, FeedPosition::before);
-        for group in &channel.groups {
-            let live = self.groups[group.0 as usize].live.drain(..);
-            let behind = live.map(|(feed, reader)| (feed, log, reader.from.or_later(position)));
-            outcome.behind.extend(behind);
-        }
-        self.return_credit(log, unsent.len(), cx);
-    }
-
-    fn return_credit(&mut self, log: LogId, events: usize, cx: &mut Context) {
-        let credit = self.unreturned_credit.entry(log).or_default();
-        *credit += events;
-        if *credit >= CREDIT_BATCH {
-            cx.command(log, Command::Credit(cx.shard, std::mem::take(credit)));
+    pub(super) fn on_lagged(&mut self, id: ChannelId, position: FeedPosition) {
+        for id in self.channels.get(&id).into_iter().flatten() {
+            let lane = &mut self.lanes[id.0 as usize];
+            self.queued -= lane.queued();
+            lane.fall_behind(position);
+            schedule(lane, &mut self.quick, &mut self.slow);
         }
     }
 
-    /// Sends the queued events to the live readers. Some may be left for the next turn.
+    /// Sends queued events to the live readers, and may leave some for the next turn. Returns the work
+    /// of the lanes that keep up, with that of their sends.
     pub(super) fn flush(
         &mut self,
         outcome: &mut FanoutOutcome,
-        cx: &mut Context,
-        out: &mut impl ClientSink<Tag>,
-    ) {
-        let mut turn_bytes = 0;
-        while turn_bytes < TURN_BYTES_MAX
-            && let Some(id) = self.busy.pop_front()
-        {
-            let Some(channel) = self.channels.get_mut(&id).filter(|it| !it.events.is_empty())
-            else {
-                continue;
-            };
-            let (log, events) = (channel.log, &*channel.events.make_contiguous());
-            let MatchBuffers { candidates, matches, events: selected } = &mut self.buffers;
-            let (mut len, mut batch_bytes) = (0, 0);
-            for event in events {
-                if let Some(index) = &channel.selective {
-                    index.find(event, candidates);
-                    turn_bytes += candidates.len() * FILTER_BYTES;
-                    let interest = |id: &FanoutGroupId| &self.groups[id.0 as usize].interest;
-                    let passing =
-                        candidates.iter().filter(|id| interest(id).passes(event, &cx.stats));
-                    matches.extend(passing.map(|id| (*id, len)));
-                }
-                (len, batch_bytes) = (len + 1, batch_bytes + event.json().len());
-                if batch_bytes >= BATCH_BYTES_MAX || turn_bytes >= TURN_BYTES_MAX {
-                    break;
-                }
-            }
-
-            let mut send = |id: FanoutGroupId, events: &[StoredEvent]| {
-                let sent = self.groups[id.0 as usize].send(events, log, outcome, out);
-                cx.stats.feed_events.add(sent);
-                turn_bytes += sent * (batch_bytes / len);
-            };
-            channel.everything.into_iter().for_each(|id| send(id, &events[..len]));
-            matches.sort_unstable();
-            for of_group in matches.chunk_by(|a, b| a.0 == b.0) {
-                selected.extend(of_group.iter().map(|(_, index)| events[*index].clone()));
-                send(of_group[0].0, selected);
-                selected.clear();
-            }
-            matches.clear();
-
-            channel.sent_through = FeedPosition::after(&events[len - 1]);
-            if cx.placement.relay().is_some() {
-                let topic_offsets = channel.topic_offsets.get_or_insert_default();
-                events[..len].iter().for_each(|event| topic_offsets.pass(event));
-            }
-            channel.events.drain(..len);
-            self.busy.extend((!channel.events.is_empty()).then_some(id));
-            self.return_credit(log, len, cx);
-        }
-    }
-
-    pub(super) fn has_unsent(&self) -> bool {
-        !self.busy.is_empty()
-    }
-}
-
-impl Channel {
-    /// Adds a group to the channel's indexes, or removes it from them.
-    fn set_group(&mut self, interest: &Interest, id: FanoutGroupId, is_present: bool) {
-        if is_present {
-            self.groups.insert(id);
-        } else {
-            self.groups.remove(&id);
-        }
-        if interest.is_everything() {
-            self.everything = is_present.then_some(id);
-        } else {
-            self.selective.get_or_insert_default().set(&interest.selection, id, is_present);
-            self.selective.take_if(|index| index.is_empty());
-        }
-    }
-}
-
-impl<Tag: Copy> FanoutGroup<Tag> {
-    /// Returns how many events it sent, over all readers.
-    fn send(
-        &mut self,
-        events: &[StoredEvent],
-        log: LogId,
-        outcome: &mut FanoutOutcome,
+        cx: &Context,
         out: &mut impl ClientSink<Tag>,
     ) -> usize {
-        let batch = self.interest.batch(events, None);
-        let (first, were_behind) = (events[0].mark().position, outcome.behind.len());
-        let mut sent = 0;
-        out.begin_events();
-        for (feed, reader) in &self.live {
-            let skip = match reader.from.position() {
-                from if from < first => 0,
-                from => events.partition_point(|event| event.mark().position <= from),
-            };
-            let Some(next) = events.get(skip) else { continue };
-            if reader.is_wake_only || !out.has_room(reader.conn) {
-                outcome.behind.push((*feed, log, FeedPosition::before(next)));
-                continue;
+        let Self { lanes, groups, quick, slow, queued, arrived, spare, .. } = self;
+        let (stats, began) = (&*cx.stats, cx.stats.work.get());
+        let for_events = |count: usize| SLICE_WORK + (count * EVENT_WORK).min(EVENTS_WORK_MAX);
+        let allowance = Allowance::new(for_events(std::mem::take(arrived)), stats, out);
+        let mut turn = Turn { groups, spare, outcome, allowance, cx, out };
+        // Returns why the lane stopped, if it has more to do.
+        let mut step = |id: LaneId, work: &dyn Fn(&Lane) -> Slice, turn: &mut Turn<'_, _, _>| {
+            let lane = lanes.get_mut(id.0 as usize)?;
+            let before = lane.queued();
+            let stop = lane.has_work().then(|| lane.step(work(lane), turn));
+            *queued -= before - lane.queued();
+            lane.is_scheduled = lane.has_work();
+            stop.filter(|_| lane.is_scheduled)
+        };
+
+        let quick_slice = |lane: &Lane| match lane.key.is_indexed() {
+            true => Slice::of(for_events(lane.queued()), stats),
+            false => Slice::of(UNINDEXED_WORK, stats),
+        };
+        while !turn.allowance.is_over(stats, turn.out)
+            && let Some(id) = quick.pop_front()
+        {
+            match step(id, &quick_slice, &mut turn) {
+                Some(Stop::Yielded) => quick.push_back(id),
+                Some(Stop::Slow) => slow.push_back(id),
+                None => {}
             }
-            out.events(reader.conn, reader.tag, batch, skip);
-            sent += events.len() - skip;
-            outcome.sent_to.extend(reader.is_timed.then_some(*feed));
         }
-        outcome.behind[were_behind..].iter().for_each(|(feed, ..)| _ = self.live.swap_remove(feed));
-        sent
+        let quick_work = (stats.work.get() - began) as usize + turn.allowance.send_work(turn.out);
+
+        let slice = cx.background_slice();
+        turn.allowance = Allowance::new(cx.background_work, stats, turn.out);
+        while !turn.allowance.is_over_with_sends(stats, turn.out)
+            && let Some(id) = slow.pop_front()
+        {
+            slow.extend(step(id, &|_| slice, &mut turn).map(|_| id));
+        }
+        quick_work
     }
+
+    pub(super) fn has_work(&self) -> bool {
+        !self.quick.is_empty() || !self.slow.is_empty()
+    }
+}
+
+fn schedule(lane: &mut Lane, quick: &mut VecDeque<LaneId>, slow: &mut VecDeque<LaneId>) {
+    if !std::mem::replace(&mut lane.is_scheduled, true) {
+        // One evaluation of a costly filter can take longer than a slice.
+        if lane.key.is_costly() { slow } else { quick }.push_back(lane.id);
+    }
+}
+
+/// The work of adding or removing a group.
+fn group_work(interest: &Interest) -> usize {
+    3 * FEED_WORK + interest.selection.filter.as_ref().map_or(0, Filter::index_work)
 }

@@ -14,7 +14,9 @@ use millrace_wal::StoredEvent;
 
 use super::catch_up::CatchUpQueue;
 use super::failover::FailoverResume;
-use super::fan_out::{FanOut, LiveReader};
+use super::fan_out::FanOut;
+use super::fanout_group::LiveReader;
+use super::lane::LaneKey;
 use super::phase::Phase;
 use super::readers::Readers;
 use super::stale::StaleMirrors;
@@ -76,7 +78,7 @@ impl<Tag: Copy> Feed<Tag> {
         request_id: RequestId,
         (conn, tag): (ConnectionId, Tag),
         request: FeedRequest,
-        view: Option<View>,
+        (caller, view): (&Caller, Option<View>),
         fan_out: &mut FanOut<Tag>,
         cx: &mut Context,
     ) -> Self {
@@ -94,7 +96,8 @@ impl<Tag: Copy> Feed<Tag> {
         let (conflates, is_resuming) = (request.conflates(), request.after.is_some());
         let FeedRequest { topics, selection, initial, state, .. } = request;
         let mut interest = Arc::new(Interest { topics, selection, view });
-        let readers = Readers::new(&logs, &mut interest, fan_out);
+        let lane = LaneKey::new(&interest, caller, conn);
+        let readers = Readers::new(&logs, &mut interest, lane, fan_out, &cx.stats);
         let needs_whole_snapshot = initial.snapshot && !is_resuming && !state.is_partial;
         for (index, log) in logs.into_iter().enumerate() {
             let position = positions.get(index).copied();
@@ -295,7 +298,8 @@ impl<Tag: Copy> Feed<Tag> {
         self.interest =
             Arc::new(Interest { topics: topics.clone(), selection: selection.clone(), view });
         self.stop_readers(shared);
-        self.readers.regroup(&mut self.interest, &mut shared.fan_out, cx);
+        let lane = LaneKey::new(&self.interest, caller, self.conn);
+        self.readers.regroup(&mut self.interest, lane, &mut shared.fan_out, cx);
         self.resync(Resync::RightsChanged, shared, cx, out)
     }
 
@@ -318,8 +322,7 @@ impl<Tag: Copy> Feed<Tag> {
         false
     }
 
-    /// Sends `live` to a stale feed that has caught up, which it has not while the fan-out has unsent
-    /// events. Returns whether the feed needs no more polling.
+    /// Sends `live` to a stale feed that has caught up. Returns whether the feed needs no more polling.
     pub(super) fn poll_caught_up(
         &mut self,
         now: Millis,
@@ -329,7 +332,7 @@ impl<Tag: Copy> Feed<Tag> {
         if !self.is_stale || !self.phase.is_live() {
             return true;
         }
-        if !fan_out.has_unsent() && self.readers.are_at_head() {
+        if self.readers.are_at_head(fan_out) {
             self.notify_live(now, fan_out, out);
         }
         !self.is_stale

@@ -11,24 +11,36 @@
 mod catch_up;
 mod failover;
 mod fan_out;
+mod fanout_group;
 mod feed;
+mod lane;
 mod phase;
 mod readers;
 mod stale;
+#[cfg(test)]
+mod tests;
 mod timing;
+
+use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use millrace_wal::{Mark, StoredEvent};
 
 use self::catch_up::CatchUpQueue;
-use self::fan_out::{FanOut, FanoutOutcome};
+use self::fan_out::FanOut;
+use self::fanout_group::{Allowance, FanoutOutcome};
 use self::feed::{Feed, Shared, Status};
 use self::stale::StaleMirrors;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
-use crate::message::{Command, Context, FeedStart, Page, ReturnTo};
+use crate::message::{Command, Context, FeedStart, Page, PageEnd, ReturnTo};
 use crate::timers::Timers;
-use crate::{Caller, ClientSink, ConnectionId, FeedRequest, LogId, Millis, Name, RequestId};
+use crate::{
+    Caller, ClientSink, ConnectionId, FeedRequest, LOOKUP_WORK, LogId, Millis, Name, RequestId,
+};
+
+/// The work of handling a feed's timer, which may write a notice.
+const TIMER_WORK: usize = 500;
 
 pub(crate) struct Feeds<Tag> {
     last_id: u64,
@@ -36,8 +48,13 @@ pub(crate) struct Feeds<Tag> {
     shared: Shared<Tag>,
     /// A reused buffer, which is empty between calls.
     outcome: FanoutOutcome,
+    /// The feeds that have yet to be told that the stale mirrors have changed.
+    unreviewed: Vec<FeedId>,
     /// The stale feeds whose mirrors are current again, and that have yet to read up to the head.
-    leaving_stale: Vec<FeedId>,
+    leaving_stale: VecDeque<FeedId>,
+    /// How many of those the present pass over them has yet to poll.
+    polls_left: usize,
+    live_work: usize,
 }
 
 impl<Tag: Copy> Feeds<Tag> {
@@ -52,7 +69,10 @@ impl<Tag: Copy> Feeds<Tag> {
                 stale: StaleMirrors::default(),
             },
             outcome: FanoutOutcome::default(),
-            leaving_stale: Vec::new(),
+            unreviewed: Vec::new(),
+            leaving_stale: VecDeque::new(),
+            polls_left: 0,
+            live_work: 0,
         }
     }
 
@@ -71,7 +91,8 @@ impl<Tag: Copy> Feeds<Tag> {
         match caller.feed_view(&request.topics, request.selection.subject.as_ref()) {
             Ok(view) => {
                 let fan_out = &mut self.shared.fan_out;
-                let feed = Feed::open(id, request_id, (conn, tag), request, view, fan_out, cx);
+                let feed =
+                    Feed::open(id, request_id, (conn, tag), request, (caller, view), fan_out, cx);
                 self.feeds.insert(id, Box::new(feed));
                 cx.stats.feeds.add(1);
             }
@@ -119,6 +140,14 @@ impl<Tag: Copy> Feeds<Tag> {
     pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
         let id = page.request.feed;
         self.shared.catch_up.end_read(page.request.conn);
+        // A page waits at its store, and may have renewed a watch that has ended since its request.
+        let watcher = page.request.watcher;
+        if matches!(page.found, Ok((_, PageEnd::Head)))
+            && !self.shared.fan_out.has_channel(watcher.channel)
+        {
+            let topics = page.request.interest.topics.clone();
+            cx.command(page.log, Command::Unwatch { topics, watcher });
+        }
         if let Some(feed) = self.feeds.get_mut(&id)
             && feed.on_page(page, &mut self.shared, cx, out) == Status::Ended
         {
@@ -140,9 +169,8 @@ impl<Tag: Copy> Feeds<Tag> {
         self.shared.fan_out.on_tail(log, tail);
     }
 
-    pub(super) fn on_lagged(&mut self, channel: ChannelId, at: FeedPosition, cx: &mut Context) {
-        self.shared.fan_out.on_lagged(channel, at, &mut self.outcome, cx);
-        self.apply_outcome(cx);
+    pub(super) fn on_lagged(&mut self, channel: ChannelId, at: FeedPosition) {
+        self.shared.fan_out.on_lagged(channel, at);
     }
 
     pub(super) fn on_stale(&mut self, log: LogId, topic: Option<Name>, is_stale: bool) {
@@ -160,13 +188,17 @@ impl<Tag: Copy> Feeds<Tag> {
         out: &mut impl ClientSink<Tag>,
     ) -> Option<Millis> {
         let now = cx.now.steady;
-        self.shared.fan_out.flush(&mut self.outcome, cx, out);
+        self.live_work = self.shared.fan_out.flush(&mut self.outcome, cx, out);
         self.apply_outcome(cx);
-        while let Some(id) = self.shared.timers.pop_due(now) {
+        let allowance = Allowance::new(cx.background_work, &cx.stats, out);
+        while !allowance.is_over_with_sends(&cx.stats, out)
+            && let Some(id) = self.shared.timers.pop_due(now)
+        {
             let feed = self.feeds.get_mut(&id).expect("closing a feed cancels its timer");
             feed.on_timer(now, &mut self.shared, out);
+            cx.stats.charge(TIMER_WORK);
         }
-        self.apply_staleness(now, out);
+        let has_reviews = self.apply_staleness(cx, out);
 
         let Shared { fan_out, catch_up, timers, stale } = &mut self.shared;
         let read = |(id, log), bytes_max| {
@@ -174,11 +206,16 @@ impl<Tag: Copy> Feeds<Tag> {
             cx.command(log, Command::Page(Box::new(request)));
         };
         let has_reads = catch_up.start_reads(|conn| out.has_room(conn), read);
-        if has_reads || fan_out.has_unsent() {
+        if has_reads || has_reviews || fan_out.has_work() {
             Some(now)
         } else {
             timers.deadline().into_iter().chain(stale.deadline()).min()
         }
+    }
+
+    /// The work that the last turn did for the live readers that keep up.
+    pub(crate) fn live_work(&self) -> usize {
+        self.live_work
     }
 
     fn apply_outcome(&mut self, cx: &Context) {
@@ -192,21 +229,43 @@ impl<Tag: Copy> Feeds<Tag> {
         }
     }
 
-    fn apply_staleness(&mut self, now: Millis, out: &mut impl ClientSink<Tag>) {
-        if self.shared.stale.take_changes(now) {
+    /// Returns whether more feeds are due to be visited.
+    fn apply_staleness(&mut self, cx: &Context, out: &mut impl ClientSink<Tag>) -> bool {
+        let (now, stats) = (cx.now.steady, &cx.stats);
+        // A walk is finished before the next begins, or frequent changes would starve its last feeds.
+        if self.unreviewed.is_empty() && self.shared.stale.take_changes(now) {
             self.leaving_stale.clear();
-            for (id, feed) in &mut self.feeds {
-                if feed.on_staleness_changed(now, &mut self.shared, out) {
-                    self.leaving_stale.push(*id);
-                }
+            self.polls_left = 0;
+            self.unreviewed.extend(self.feeds.keys());
+        }
+        let allowance = Allowance::new(cx.background_work, stats, out);
+        while let Some(id) = self.unreviewed.pop() {
+            if let Some(feed) = self.feeds.get_mut(&id)
+                && feed.on_staleness_changed(now, &mut self.shared, out)
+            {
+                self.leaving_stale.push_back(id);
+            }
+            stats.charge(2 * LOOKUP_WORK);
+            if allowance.is_over_with_sends(stats, out) {
+                return true;
             }
         }
         // While a change is pending, any of these feeds may be stale again.
-        if self.shared.stale.deadline().is_none() {
-            self.leaving_stale.retain(|id| {
-                let feed = self.feeds.get_mut(id);
-                feed.is_some_and(|feed| !feed.poll_caught_up(now, &self.shared.fan_out, out))
-            });
+        if self.shared.stale.deadline().is_some() {
+            return false;
         }
+        if self.polls_left == 0 {
+            self.polls_left = self.leaving_stale.len();
+        }
+        while self.polls_left > 0 && !allowance.is_over_with_sends(stats, out) {
+            self.polls_left -= 1;
+            let id = self.leaving_stale.pop_front().expect("they were counted");
+            let feed = self.feeds.get_mut(&id);
+            if feed.is_some_and(|feed| !feed.poll_caught_up(now, &self.shared.fan_out, out)) {
+                self.leaving_stale.push_back(id);
+            }
+            stats.charge(LOOKUP_WORK);
+        }
+        self.polls_left > 0
     }
 }

@@ -6,11 +6,13 @@
 use std::sync::Arc;
 
 use super::catch_up::CatchUpQueue;
-use super::fan_out::{FanOut, FanoutGroupId, LiveReader};
+use super::fan_out::FanOut;
+use super::fanout_group::{FanoutGroupId, LiveReader};
+use super::lane::LaneKey;
 use crate::backend::TopicOffsets;
 use crate::feed::FeedPosition;
 use crate::message::{Context, Interest, PageCursor, Watcher};
-use crate::{ConnectionId, FeedId, LogId};
+use crate::{ConnectionId, FeedId, LogId, Stats};
 
 /// The reader of a topic's one log, or for a pattern the readers of all logs, in order.
 pub(super) struct Readers(Box<[Reader]>);
@@ -38,10 +40,15 @@ impl Readers {
     pub(super) fn new<Tag: Copy>(
         logs: &[LogId],
         interest: &mut Arc<Interest>,
+        lane: LaneKey,
         fan_out: &mut FanOut<Tag>,
+        stats: &Stats,
     ) -> Self {
-        let reader =
-            |&log| Reader { log, group: fan_out.add_feed(interest, log), state: State::Stopped };
+        let reader = |&log| Reader {
+            log,
+            group: fan_out.add_feed(interest, log, lane, stats),
+            state: State::Stopped,
+        };
         Self(logs.iter().map(reader).collect())
     }
 
@@ -54,12 +61,13 @@ impl Readers {
     pub(super) fn regroup<Tag: Copy>(
         &mut self,
         interest: &mut Arc<Interest>,
+        lane: LaneKey,
         fan_out: &mut FanOut<Tag>,
         cx: &mut Context,
     ) {
         for reader in &mut self.0 {
             // Adding before removing keeps the channel from becoming empty, which would unwatch it.
-            let group = fan_out.add_feed(interest, reader.log);
+            let group = fan_out.add_feed(interest, reader.log, lane, &cx.stats);
             fan_out.remove_feed(std::mem::replace(&mut reader.group, group), cx);
         }
     }
@@ -144,8 +152,12 @@ impl Readers {
         matches!(self.0[0].state, State::Stopped)
     }
 
-    pub(super) fn are_at_head(&self) -> bool {
-        self.0.iter().all(|reader| matches!(reader.state, State::Live | State::Throttled(_)))
+    pub(super) fn are_at_head<Tag: Copy>(&self, fan_out: &FanOut<Tag>) -> bool {
+        self.0.iter().all(|reader| match reader.state {
+            State::Live => fan_out.has_sent_all(reader.group),
+            State::Throttled(_) => true,
+            State::Stopped | State::PhaseDone(_) | State::Behind(_) => false,
+        })
     }
 
     /// The indexes of the throttled readers.

@@ -125,6 +125,6 @@ fn memory_grows_with_a_list_but_the_work_of_a_match_hardly_does() {
         (filter.memory_bytes(), stats.work.get())
     };
     let ((few_bytes, few_work), (many_bytes, many_work)) = (measure(2), measure(8000));
-    assert!(few_bytes < 2000 && (1 << 20..4 << 20).contains(&many_bytes), "{many_bytes}");
+    assert!(few_bytes < 2000 && (300_000..1_000_000).contains(&many_bytes), "{many_bytes}");
     assert!(many_work < 3 * few_work, "{few_work} and {many_work}");
 }

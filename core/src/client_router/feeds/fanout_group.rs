@@ -1,0 +1,195 @@
+//! The feeds that have one interest in one log. Those that are live are all sent the same bytes.
+
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use millrace_wal::StoredEvent;
+
+use crate::feed::FeedPosition;
+use crate::message::Interest;
+use crate::{ClientSink, ConnectionId, FeedId, LogId, SEND_WORK, Stats, Step};
+
+/// The work of adding shared bytes to a connection's output. Copying them is charged on top.
+const READER_WORK: usize = 30;
+const BYTES_PER_WORK: usize = 8;
+/// The work of setting a feed's timer, and of queueing a reader for pages.
+const TIMED_WORK: usize = 100;
+const BEHIND_WORK: usize = 400;
+
+/// The most by which its sends lengthen one turn's fan-out.
+const EXTENSION_WORK_MAX: usize = 8_000_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FanoutGroupId(pub(super) u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct LaneId(pub(super) u32);
+
+pub(super) struct FanoutGroup<Tag> {
+    pub(super) interest: Arc<Interest>,
+    pub(super) lane: LaneId,
+    /// How many feeds are in the group, live or not.
+    pub(super) feeds: usize,
+    live: IndexMap<FeedId, LiveReader<Tag>, RandomState>,
+    /// While a batch is partly sent, the readers before this index have had it.
+    served: usize,
+}
+
+pub(super) struct LiveReader<Tag> {
+    pub(super) conn: ConnectionId,
+    pub(super) tag: Tag,
+    /// The position at which it went live, or of the last event that it was sent. Events up to there
+    /// may still reach the group, and are skipped.
+    pub(super) from: FeedPosition,
+    /// True if the feed has an interval, or is ahead of the log. A new event then only wakes the
+    /// reader, which fetches a page.
+    pub(super) is_wake_only: bool,
+    /// True if the feed's timers depend on when it was last sent events.
+    pub(super) is_timed: bool,
+}
+
+/// What happened to readers during a fan-out, for their feeds to act on.
+#[derive(Default)]
+pub(super) struct FanoutOutcome {
+    /// The readers that are no longer live, each with its position.
+    pub(super) behind: Vec<(FeedId, LogId, FeedPosition)>,
+    /// The timed feeds that were sent events.
+    pub(super) sent_to: Vec<FeedId>,
+}
+
+/// How long a fan-out may go on in one turn.
+///
+/// Each connection that it reaches costs a send at the end of the turn. Stopping early would not save
+/// that send, and would cost the connection another for the rest. So each such send extends the
+/// allowance by its own cost.
+pub(super) struct Allowance {
+    ends_at: u64,
+    sends_before: usize,
+}
+
+impl Allowance {
+    pub(super) fn new<Tag>(work: usize, stats: &Stats, out: &impl ClientSink<Tag>) -> Self {
+        Self { ends_at: stats.work.get() + work as u64, sends_before: out.pending_sends() }
+    }
+
+    /// The cost of the sends that have become due since the allowance began.
+    pub(super) fn send_work<Tag>(&self, out: &impl ClientSink<Tag>) -> usize {
+        (out.pending_sends().saturating_sub(self.sends_before) * SEND_WORK).min(EXTENSION_WORK_MAX)
+    }
+
+    pub(super) fn is_over<Tag>(&self, stats: &Stats, out: &impl ClientSink<Tag>) -> bool {
+        let work = stats.work.get();
+        work >= self.ends_at && work >= self.ends_at + self.send_work(out) as u64
+    }
+
+    /// Like [`Self::is_over`], but the sends count against the allowance.
+    pub(super) fn is_over_with_sends<Tag>(
+        &self,
+        stats: &Stats,
+        out: &impl ClientSink<Tag>,
+    ) -> bool {
+        stats.work.get() + self.send_work(out) as u64 >= self.ends_at
+    }
+}
+
+impl<Tag: Copy> FanoutGroup<Tag> {
+    pub(super) fn new(interest: Arc<Interest>, lane: LaneId) -> Self {
+        Self { interest, lane, feeds: 0, live: IndexMap::default(), served: 0 }
+    }
+
+    pub(super) fn has_live(&self) -> bool {
+        !self.live.is_empty()
+    }
+
+    pub(super) fn reader(&self, feed: FeedId) -> &LiveReader<Tag> {
+        &self.live[&feed]
+    }
+
+    pub(super) fn add_live(&mut self, feed: FeedId, reader: LiveReader<Tag>) {
+        self.live.insert(feed, reader);
+    }
+
+    pub(super) fn remove_live(&mut self, feed: FeedId) {
+        let Some(mut index) = self.live.get_index_of(&feed) else { return };
+        // The last reader takes the place of the removed one, and must not pass for served.
+        if index < self.served {
+            self.served -= 1;
+            self.live.swap_indices(index, self.served);
+            index = self.served;
+        }
+        self.live.swap_remove_index(index);
+    }
+
+    /// Sends a batch to the live readers. After [`Step::More`], the next call must pass the same one.
+    pub(super) fn send(
+        &mut self,
+        events: &[StoredEvent],
+        log: LogId,
+        allowance: &Allowance,
+        outcome: &mut FanoutOutcome,
+        stats: &Stats,
+        out: &mut impl ClientSink<Tag>,
+    ) -> Step {
+        let batch = self.interest.batch(events, None);
+        let (first, end) =
+            (events[0].mark().position, FeedPosition::after(&events[events.len() - 1]));
+        let bytes: usize = events.iter().map(|event| event.json().len()).sum();
+        let mut sent = 0;
+        out.begin_events();
+        while let Some((&feed, reader)) = self.live.get_index_mut(self.served) {
+            let skip = match reader.from.position() {
+                from if from < first => 0,
+                from => events.partition_point(|event| event.mark().position <= from),
+            };
+            match events.get(skip) {
+                None => {
+                    self.served += 1;
+                    stats.charge(READER_WORK);
+                }
+                Some(next) if reader.is_wake_only || !out.has_room(reader.conn) => {
+                    outcome.behind.push((feed, log, FeedPosition::before(next)));
+                    self.live.swap_remove_index(self.served);
+                    stats.charge(BEHIND_WORK);
+                }
+                Some(_) => {
+                    out.events(reader.conn, reader.tag, batch, skip);
+                    outcome.sent_to.extend(reader.is_timed.then_some(feed));
+                    let timed = if reader.is_timed { TIMED_WORK } else { 0 };
+                    stats.charge(READER_WORK + bytes / BYTES_PER_WORK + timed);
+                    reader.from = end;
+                    sent += events.len() - skip;
+                    self.served += 1;
+                }
+            }
+            if allowance.is_over(stats, out) {
+                break;
+            }
+        }
+        stats.feed_events.add(sent);
+        if self.served < self.live.len() {
+            return Step::More;
+        }
+        self.served = 0;
+        Step::Done
+    }
+
+    /// Has the live readers go on by pages, from `position` or from what they have had beyond it.
+    pub(super) fn drop_readers(
+        &mut self,
+        (log, position): (LogId, FeedPosition),
+        is_over: impl Fn() -> bool,
+        outcome: &mut FanoutOutcome,
+        stats: &Stats,
+    ) -> Step {
+        self.served = 0;
+        while let Some((feed, reader)) = self.live.pop() {
+            outcome.behind.push((feed, log, reader.from.or_later(position)));
+            stats.charge(BEHIND_WORK);
+            if is_over() {
+                return Step::More;
+            }
+        }
+        Step::Done
+    }
+}
