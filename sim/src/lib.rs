@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bounds;
 mod clients;
 mod coverage;
 mod interest;
@@ -21,6 +22,7 @@ mod world;
 
 use std::panic;
 
+pub use bounds::TURN_COST_MAX;
 pub use coverage::Coverage;
 pub use oracle::Report;
 

@@ -10,8 +10,10 @@ use millrace_core::{
     Broker, Caller, ConnectionId, LogId, LogSet, Message, Metric, Millis, Name, Now, Pattern,
     Placement, Request, RequestId, Shard, ShardId, Stats, Store,
 };
+use millrace_meter::measure;
 use millrace_wal::{FaultyDisk, Job, JobQueue, JobResult, OpenError};
 
+use crate::bounds::TURN_COST_MAX;
 use crate::network::{ClientId, Network};
 use crate::plan::Plan;
 use crate::random::RngExt;
@@ -195,6 +197,14 @@ impl Process {
     /// Gives a shard its mail, and a turn if it has any or has asked for one. Returns whether it
     /// took a turn.
     pub(crate) fn turn(&mut self, shard: usize) -> bool {
+        let mut has_turned = false;
+        if let Err(overrun) = measure(TURN_COST_MAX, || has_turned = self.try_turn(shard)) {
+            panic!("a turn of shard {shard} costs {overrun}");
+        }
+        has_turned
+    }
+
+    fn try_turn(&mut self, shard: usize) -> bool {
         let (now, thread) = (self.network.now, &mut self.shard_threads[shard]);
         if thread.stalled_until > now {
             return false;

@@ -144,6 +144,13 @@ impl FaultyDisk {
         self.state().used()
     }
 
+    /// The heap that holds the files' contents, which a real disk would not take from its process.
+    pub fn heap_bytes(&self) -> usize {
+        let state = self.state();
+        let files = state.files.values().chain(state.unsynced_names.values().flatten());
+        files.map(|file| file.cached.capacity() + file.durable.capacity()).sum()
+    }
+
     /// How many files of frames there are.
     pub fn segments(&self) -> usize {
         self.state().segments().len()
