@@ -25,7 +25,8 @@ pub struct LogSet {
 impl LogSet {
     /// Creates a set of `config.logs` logs.
     pub fn new(broker: &Arc<Broker>, scope: Option<Scope>, config: Config) -> Arc<Self> {
-        let size_budget = Arc::new(SizeBudget::new(config.retention_bytes, config.logs));
+        let size_budget = SizeBudget::new(config.retention_bytes, config.logs);
+        let size_budget = Arc::new(size_budget.in_memory(config.is_in_memory));
         broker.size_budgets().push(Arc::clone(&size_budget));
         let history = Arc::new(Budget::new(config.cache_bytes, config.logs));
         let snapshots = Arc::new(Budget::new(config.snapshot_bytes, config.logs));
@@ -47,6 +48,7 @@ impl LogSet {
     /// The same logs and the same use of their budgets, under new settings. Each of the set's stores
     /// must then be given the result.
     pub fn reconfigured(&self, config: Config) -> Arc<Self> {
+        self.size_budget.set_bytes(config.retention_bytes);
         self.history.set_bytes(config.cache_bytes);
         self.snapshots.set_bytes(config.snapshot_bytes);
         Arc::new(Self {
@@ -62,16 +64,13 @@ impl LogSet {
     pub(crate) fn log_config(&self) -> millrace_wal::Config {
         const EVENT_OVERHEAD_MAX: usize = 1024;
         const RECORDS_BYTES_MAX: usize = 32 << 20;
-        let Config { logs, segment_bytes, retention_bytes, retention_ms, .. } = self.config;
-        // Retention frees whole segments, so each log's share of the budget must hold several.
-        let segment_bytes_max = (retention_bytes / logs as u64 / 4).max(4096);
         millrace_wal::Config {
-            segment_bytes: segment_bytes.min(segment_bytes_max) as usize,
+            segment_bytes: self.config.segment_bytes as usize,
             // Attribute tables and unescaped values can add three times the JSON.
             batch_bytes_max: 4 * self.config.batch_bytes_max()
                 + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
                 + RECORDS_BYTES_MAX,
-            retention_ms,
+            retention_ms: self.config.retention_ms,
             size_budget: Arc::clone(&self.size_budget),
         }
     }

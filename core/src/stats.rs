@@ -104,6 +104,8 @@ metrics! {
         replayed: counter "millrace_dead_letters_replayed_total",
         /// Dead letters that a replay passed over because their subscription was gone.
         replays_skipped: counter "millrace_dead_letters_skipped_total",
+        /// Dead letters that retention removed before their age, because their owner had more than a fair share.
+        dead_letters_evicted: counter "millrace_dead_letters_evicted_total",
         /// Events not stored because they repeated an earlier one.
         duplicates: counter "millrace_duplicates_total",
         /// Events that deduplication forgot before their window ended, for lack of dedup.size.

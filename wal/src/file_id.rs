@@ -4,7 +4,7 @@ pub(crate) const HEAD: &str = "head";
 pub(crate) const TAIL: &str = "tail";
 
 /// Identifies a file of frames: a segment as it was written, or what compaction kept of several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FileId {
     /// The newest segment whose frames the file holds.
     pub(crate) segment: u32,

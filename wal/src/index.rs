@@ -5,7 +5,11 @@
 
 #![allow(unsafe_code)]
 
-use foldhash::HashMap;
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use rkyv::rancor::Failure;
 use rkyv::rend::u32_le;
 use rkyv::util::AlignedVec;
@@ -25,18 +29,61 @@ pub(crate) struct Run<'a> {
     pub(crate) frame_starts: &'a [u32_le],
     /// The total size of the frames.
     pub(crate) bytes: u32,
+    /// In a sealed segment, where the run begins in [`Index::frame_starts`].
+    pub(crate) start: usize,
 }
 
 impl Run<'_> {
+    pub(crate) fn len(self) -> usize {
+        self.frame_starts.len()
+    }
+
+    /// The size of so many events of the run's mean size.
+    pub(crate) fn bytes_of(self, events: usize) -> u64 {
+        u64::from(self.bytes) * events as u64 / self.len().max(1) as u64
+    }
+
+    /// The events at these indexes.
+    pub(crate) fn part(self, indexes: Range<usize>) -> Self {
+        Self {
+            first: self.first.saturating_add(indexes.start as u64),
+            bytes: self.bytes_of(indexes.len()) as u32,
+            start: self.start + indexes.start,
+            frame_starts: &self.frame_starts[indexes],
+        }
+    }
+
+    /// The events with offsets from `first` to `last`, of which there may be none.
+    pub(crate) fn within(self, first: u64, last: u64) -> Self {
+        let index = |offset: u64| offset.saturating_sub(self.first).min(self.len() as u64) as usize;
+        self.part(index(first)..index(last.saturating_add(1).max(first)))
+    }
+
     pub(crate) fn frame_start(self, offset: Offset) -> Option<u32> {
         let index = usize::try_from(offset.0.checked_sub(self.first)?).ok()?;
         self.frame_starts.get(index).map(|frame_start| frame_start.to_native())
     }
 }
 
-#[derive(Default)]
+/// A hash table grows all at once, which with a segment full of topics would take milliseconds.
+/// They are therefore spread over this many tables.
+const TABLES: usize = 256;
+
 pub(crate) struct OpenIndex {
-    topics: HashMap<Box<str>, Vec<OpenRun>>,
+    hasher: RandomState,
+    tables: Box<[HashTable<OpenTopic>; TABLES]>,
+}
+
+struct OpenTopic {
+    hash: u64,
+    key: Box<str>,
+    runs: Vec<OpenRun>,
+}
+
+impl Default for OpenIndex {
+    fn default() -> Self {
+        Self { hasher: RandomState::default(), tables: Box::new([const { HashTable::new() }; _]) }
+    }
 }
 
 struct OpenRun {
@@ -46,11 +93,20 @@ struct OpenRun {
 }
 
 impl OpenIndex {
+    /// A topic's hash and its table, which is chosen by bits that the table itself does not use.
+    fn locate(&self, topic: &str) -> (u64, usize) {
+        let hash = self.hasher.hash_one(topic);
+        (hash, (hash >> 32) as usize % TABLES)
+    }
+
     pub(crate) fn add(&mut self, topic: &str, offset: u64, at: usize, bytes: usize) {
         let (frame_start, bytes) = (u32_le::from_native(at as u32), bytes as u32);
         let new_run = || OpenRun { first: offset, frame_starts: vec![frame_start], bytes };
-        let Some(runs) = self.topics.get_mut(topic) else {
-            self.topics.insert(topic.into(), vec![new_run()]);
+        let (hash, table) = self.locate(topic);
+        let table = &mut self.tables[table];
+        let Some(OpenTopic { runs, .. }) = table.find_mut(hash, |it| &*it.key == topic) else {
+            let topic = OpenTopic { hash, key: topic.into(), runs: vec![new_run()] };
+            table.insert_unique(hash, topic, |it| it.hash);
             return;
         };
         match runs.last_mut() {
@@ -63,8 +119,14 @@ impl OpenIndex {
     }
 
     pub(crate) fn runs(&self, topic: &str) -> impl Iterator<Item = Run<'_>> {
-        let runs = self.topics.get(topic).into_iter().flatten();
-        runs.map(|run| Run { first: run.first, frame_starts: &run.frame_starts, bytes: run.bytes })
+        let (hash, table) = self.locate(topic);
+        let found = self.tables[table].find(hash, |it| &*it.key == topic);
+        found.into_iter().flat_map(|topic| &topic.runs).map(|run| Run {
+            first: run.first,
+            frame_starts: &run.frame_starts,
+            bytes: run.bytes,
+            start: 0,
+        })
     }
 
     fn scan(segment: &Segment) -> Result<Self, Corruption> {
@@ -81,10 +143,10 @@ impl OpenIndex {
     }
 
     fn into_table(self) -> Table {
-        let mut topics: Vec<_> = self.topics.into_iter().collect();
-        topics.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let mut topics: Vec<_> = (*self.tables).into_iter().flatten().collect();
+        topics.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         let mut table = Table { runs: Vec::new(), frame_starts: Vec::new() };
-        for (topic, runs) in topics {
+        for OpenTopic { key: topic, runs, .. } in topics {
             for OpenRun { first, frame_starts, bytes } in runs {
                 let (start, count) = (table.frame_starts.len() as u32, frame_starts.len() as u32);
                 table.runs.push(TableRun { first, topic: topic.to_string(), start, count, bytes });
@@ -173,7 +235,23 @@ impl Index {
         runs.map(|run| table.run(run))
     }
 
-    pub(crate) fn all_runs(&self) -> impl Iterator<Item = (&str, Run<'_>)> {
+    /// Where each event's frame starts, run after run.
+    pub(crate) fn frame_starts(&self) -> &[u32_le] {
+        &self.table().frame_starts
+    }
+
+    /// The memory that the index takes for want of a file.
+    pub(crate) fn heap_bytes(&self) -> usize {
+        match self {
+            Self::File(_) => 0,
+            Self::Heap(bytes) => bytes.len(),
+        }
+    }
+
+    /// The runs, by topic and then by offset.
+    pub(crate) fn all_runs(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = (&str, Run<'_>)> + ExactSizeIterator {
         let table = self.table();
         table.runs.iter().map(|run| (run.topic.as_str(), table.run(run)))
     }
@@ -192,6 +270,7 @@ impl ArchivedTable {
     fn run(&self, run: &ArchivedTableRun) -> Run<'_> {
         let (start, count) = (run.start.to_native() as usize, run.count.to_native() as usize);
         let frame_starts = self.frame_starts.get(start..start + count).unwrap_or_default();
-        Run { first: run.first.into(), frame_starts, bytes: run.bytes.into() }
+        let start = start.min(self.frame_starts.len());
+        Run { first: run.first.into(), frame_starts, bytes: run.bytes.into(), start }
     }
 }

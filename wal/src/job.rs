@@ -3,12 +3,12 @@
 use std::io;
 use std::sync::Arc;
 
+use crate::compaction::{Compacted, Compaction};
 use crate::file_id::FileId;
 use crate::head::Head;
 use crate::segment::{Segment, Writer};
 use crate::{
-    ClockCorrections, Corruption, Disk, Position, ReadRequest, RetainSet, ScanRequest, ScanResult,
-    StoredEvent, compaction,
+    ClockCorrections, Corruption, Disk, Position, ReadRequest, ScanRequest, ScanResult, StoredEvent,
 };
 
 /// The queue that a job runs on. Jobs of one queue must run one after another, in order. Queues
@@ -95,13 +95,7 @@ pub(crate) enum Work {
         disk: Arc<dyn Disk>,
         head: Head,
     },
-    Compact {
-        files: Vec<Arc<Segment>>,
-        /// How many of `files` an earlier compaction kept. The rest are uncompacted segments.
-        kept_before: usize,
-        retained: RetainSet,
-        segment_bytes: usize,
-    },
+    Compact(Box<Compaction>),
     Remove(Vec<Arc<Segment>>),
     /// Unmaps removed files here, so that no shard drops the last handle.
     Release(Vec<Arc<Segment>>),
@@ -121,18 +115,10 @@ pub(crate) enum WorkResult {
         token: u64,
     },
     HeadWritten(io::Result<Head>),
-    Compacted(Compacted),
+    Compacted(Box<Compacted>),
     /// Removed files that stay mapped, because someone still holds an event of theirs.
     StillHeld(Vec<Arc<Segment>>),
     Nothing,
-}
-
-/// The result of a compaction: `kept` replaces the first `replaced` sealed files.
-pub(crate) struct Compacted {
-    pub(crate) replaced: usize,
-    pub(crate) kept: Vec<Arc<Segment>>,
-    /// The end of the newest event in the uncompacted segments among them, if they have any.
-    pub(crate) events_end: Option<Position>,
 }
 
 impl Job {
@@ -144,7 +130,7 @@ impl Job {
             Work::Read { .. } | Work::Scan { .. } => JobQueue::Read,
             Work::Finish(_)
             | Work::WriteHead { .. }
-            | Work::Compact { .. }
+            | Work::Compact(_)
             | Work::Remove(_)
             | Work::Release(_) => JobQueue::Maintenance,
         }
@@ -175,13 +161,7 @@ impl Job {
             Work::WriteHead { disk, head } => {
                 WorkResult::HeadWritten(head.write(&*disk).map(|()| head))
             }
-            Work::Compact { files, kept_before, retained, segment_bytes } => {
-                WorkResult::Compacted(Compacted {
-                    replaced: files.len(),
-                    kept: compaction::compact(&files, retained, segment_bytes),
-                    events_end: compaction::events_end(&files[kept_before..]),
-                })
-            }
+            Work::Compact(compaction) => WorkResult::Compacted(Box::new(compaction.run())),
             Work::Remove(files) => {
                 files.iter().for_each(|file| remove(&*file.disk, file.id));
                 release(files)

@@ -13,6 +13,7 @@
 //!
 //! `docs/storage.md` has the byte layout.
 
+mod budget;
 mod compaction;
 mod corrections;
 mod detached;
@@ -20,6 +21,7 @@ mod directory;
 mod disk;
 mod error;
 mod event;
+mod fair_share;
 mod file_id;
 mod frame;
 mod head;
@@ -35,7 +37,8 @@ mod scan;
 mod segment;
 mod tail_tracker;
 
-pub use compaction::RetainSet;
+pub use budget::SizeBudget;
+pub use compaction::{CompactionReport, RetainSet};
 pub use corrections::ClockCorrections;
 pub use detached::DetachedEvent;
 pub use directory::{Directory, DirectoryError};
@@ -44,10 +47,11 @@ pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
 pub use error::{AppendError, Corruption, OpenError};
 pub use event::{ArchivedEvent, DeadLetter, Event};
+pub use fair_share::{SharedSizes, Sizes};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
 pub use job::{Job, JobOutcome, JobQueue, JobResult};
-pub use log::{CLOCK_TOLERANCE_MS, Config, Log, SizeBudget};
+pub use log::{CLOCK_TOLERANCE_MS, Config, Log};
 pub use millrace_event::{Attribute, Value};
 pub use position::{Epoch, Mark, Offset, Position};
 pub use read::ReadRequest;

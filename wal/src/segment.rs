@@ -65,6 +65,12 @@ impl Segment {
         self.mapping.bytes().len()
     }
 
+    /// What the file counts against the size budget. An index counts if it has to stay in memory.
+    pub(crate) fn size_bytes(&self) -> u64 {
+        let index = self.index.get().into_iter().flatten();
+        (self.len() + index.map(Index::heap_bytes).sum::<usize>()) as u64
+    }
+
     pub(crate) fn position(&self, at: usize) -> Position {
         Position::new(self.id.segment, at)
     }

@@ -195,6 +195,7 @@ impl Appender<'_> {
         let name = group.topic().dead_letters();
         let (built, bytes) = dead_letters::build(group, &name, parser);
         let progress_bytes = Progress::stored_bytes_max(group.pending());
+        cx.stats.charge(dead_letters::batch_work(built.len(), bytes + progress_bytes));
         self.log.wal_mut().reserve_ignoring_budget(bytes + progress_bytes)?;
 
         let topic = self.find_or_create(&name);

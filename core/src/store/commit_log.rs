@@ -14,6 +14,9 @@ use crate::log_errors;
 use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo};
 use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis};
 
+/// How many actions a turn releases after a sync, besides two for each one that it adds.
+const RELEASES_PER_TURN: usize = 256;
+
 pub(crate) enum AfterSync {
     Answer(ReturnTo, Answer),
     /// Let the topic's groups have its events up to this offset.
@@ -42,6 +45,8 @@ pub(crate) struct CommitLog {
     sync_at: Option<Millis>,
     /// What to do once the log is synced up to each position, in rising order.
     awaiting_sync: VecDeque<(Position, AfterSync)>,
+    /// How many more of them may be released in this turn.
+    releases_left: usize,
     reads: Slab<Reader>,
     is_closing: bool,
 }
@@ -49,11 +54,13 @@ pub(crate) struct CommitLog {
 impl CommitLog {
     pub(super) fn new(id: LogId, wal: Log, sync_interval_ms: Option<u64>) -> Self {
         let (sync_at, awaiting_sync, reads, is_closing) = Default::default();
-        Self { id, wal, sync_interval_ms, sync_at, awaiting_sync, reads, is_closing }
+        let releases_left = RELEASES_PER_TURN;
+        Self { id, wal, sync_interval_ms, sync_at, awaiting_sync, releases_left, reads, is_closing }
     }
 
     pub(super) fn reconfigure(&mut self, set: &LogSet) {
         self.sync_interval_ms = set.config.sync_interval_ms;
+        self.wal.reconfigure(set.config.retention_ms);
     }
 
     pub(super) fn id(&self) -> LogId {
@@ -75,34 +82,35 @@ impl CommitLog {
     /// Whether a publish is answered, and its events delivered, only after the sync. On a failed log
     /// it always is, and so gets an error.
     pub(super) fn publishes_await_sync(&self) -> bool {
-        self.sync_interval_ms.is_none() || self.has_failed()
+        (self.sync_interval_ms.is_none() && !self.wal.is_in_memory()) || self.has_failed()
     }
 
     /// Queues an action until the events that were just appended are on disk.
     pub(super) fn after_sync(&mut self, action: AfterSync) {
         let tail = self.wal.tail().position;
-        debug_assert!(tail > self.wal.synced(), "no sync would come to release the action");
+        debug_assert!(!self.is_released(tail), "nothing would come to release the action");
+        self.releases_left += 2;
         self.awaiting_sync.push_back((tail, action));
     }
 
     /// Answers once all that has been appended so far is on disk, which may be at once.
     pub(super) fn answer_after_sync(&mut self, to: ReturnTo, answer: Answer, cx: &mut Context) {
-        if self.wal.tail().position <= self.wal.synced() {
+        if self.is_released(self.wal.tail().position) {
             return cx.answer(to, Ok(answer));
         }
         self.after_sync(AfterSync::Answer(to, answer));
         self.refuse_if_failed(cx);
     }
 
-    /// Sends a request to the adapter once the log is on disk up to `position`. All that wait for one
-    /// position go the moment it is synced, so no later request overtakes them.
+    /// Sends a request to the adapter once the log is on disk up to `position`. It never overtakes an
+    /// earlier request that waits for the same position.
     pub(super) fn send_after_sync(
         &mut self,
         position: Position,
         request: BackendRequest,
         cx: &mut Context,
     ) {
-        if position <= self.wal.synced() {
+        if self.is_released(position) {
             return cx.backend_request(request);
         }
         let index = self.awaiting_sync.partition_point(|(other, _)| *other <= position);
@@ -110,10 +118,28 @@ impl CommitLog {
         self.refuse_if_failed(cx);
     }
 
-    /// The next action whose position is on disk.
+    /// Whether the log is on disk up to `position`, and nothing that waited for that is left.
+    fn is_released(&self, position: Position) -> bool {
+        position <= self.wal.synced()
+            && self.awaiting_sync.front().is_none_or(|(first, _)| *first > position)
+    }
+
+    /// Whether some actions whose position is on disk have yet to be released.
+    pub(super) fn has_synced_actions(&self) -> bool {
+        !self.is_released(self.wal.synced())
+    }
+
+    /// The next action whose position is on disk, unless this turn has had its share of them.
     pub(super) fn pop_synced(&mut self) -> Option<AfterSync> {
-        let synced = self.wal.synced();
-        self.awaiting_sync.pop_front_if(|(position, _)| *position <= synced).map(|(_, it)| it)
+        if self.releases_left == 0 || !self.has_synced_actions() {
+            return None;
+        }
+        self.releases_left -= 1;
+        self.awaiting_sync.pop_front().map(|(_, action)| action)
+    }
+
+    pub(super) fn end_turn(&mut self) {
+        self.releases_left = RELEASES_PER_TURN;
     }
 
     /// A failed log never syncs again, so all who wait for a sync get an error.
@@ -121,7 +147,9 @@ impl CommitLog {
         if !self.has_failed() {
             return;
         }
-        for (_, action) in self.awaiting_sync.drain(..) {
+        let synced = self.wal.synced();
+        let first = self.awaiting_sync.partition_point(|(position, _)| *position <= synced);
+        for (_, action) in self.awaiting_sync.drain(first..) {
             let (to, is_publish) = match action {
                 AfterSync::Answer(to, answer) => (to, matches!(answer, Answer::Accepted(_))),
                 AfterSync::BackendRequest(request) => match *request {

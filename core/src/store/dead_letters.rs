@@ -16,11 +16,16 @@ use crate::message::{Command, Context, DeadLetterScan, ReturnTo, ScanMode, Write
 use crate::{Answer, ApiError, BackendOffset, EventBuf, Name, Parser};
 
 /// The most JSON in one batch of dead letters, and in one page of a scan.
-const PAGE_BYTES_MAX: usize = 1 << 20;
+const PAGE_BYTES_MAX: usize = 64 << 10;
 /// The most JSON in one listing.
 const LIST_BYTES_MAX: usize = 16 << 20;
 /// A page of a replay ends early if its groups' progress would take more than this.
-const PROGRESS_BYTES_MAX: usize = 8 << 20;
+const PROGRESS_BYTES_MAX: usize = 256 << 10;
+/// The room for the record of which dead letters a page has replayed.
+const SPANS_BYTES_MAX: usize = 16 << 10;
+/// The work of making one dead letter or of replaying it, and of parsing each of its bytes.
+const DEAD_LETTER_WORK: usize = 1000;
+const BYTE_WORK: usize = 3;
 
 /// One batch of a group's due dead letters for `topic`, and the room that they take in the log.
 pub(super) fn build(
@@ -54,6 +59,11 @@ pub(super) fn build(
         }
     }
     (built, bytes)
+}
+
+/// The work of building and appending a batch of dead letters.
+pub(super) fn batch_work(count: usize, bytes: usize) -> usize {
+    count * DEAD_LETTER_WORK + bytes * BYTE_WORK
 }
 
 pub(super) struct Scanner<'a> {
@@ -125,6 +135,7 @@ impl Scanner<'_> {
         mut page: Vec<StoredEvent>,
         cx: &Context,
     ) -> Result<(), WriteError> {
+        cx.stats.charge(page.len() * DEAD_LETTER_WORK);
         let topic = self.topics.find(scan.topic.key()).expect("a page was read from it");
         page.retain(|event| event.offset() <= self.topics.extent(topic).deliverable);
         if page.is_empty() {
@@ -162,7 +173,7 @@ impl Scanner<'_> {
         if self.log.wal().is_compacting() || page.iter().any(StoredEvent::is_retired) {
             return Err(WriteError::Wait(WaitFor::Compaction));
         }
-        let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), PAGE_BYTES_MAX / 64, 0);
+        let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), SPANS_BYTES_MAX, 0);
         while count < page.len() && bytes < PROGRESS_BYTES_MAX {
             if let Some(entry) =
                 page[count].dead_letter().and_then(|it| self.groups.get(GroupId(it.group)))

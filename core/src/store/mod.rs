@@ -48,7 +48,7 @@ use self::dedup::Dedup;
 use self::feeds::{FeedSource, PageSource};
 use self::listing::Lister;
 use self::lite_topics::LiteTopics;
-use self::maintenance::{CheckpointSource, Maintenance};
+use self::maintenance::{CheckpointSource, Maintenance, RetentionSource};
 use self::mirrors::Mirrors;
 use self::ownership::Ownership;
 use self::recovery::{Recovered, recover};
@@ -57,6 +57,7 @@ use self::topics::TopicCatalog;
 use self::write_queue::{WaitFor, WriteError, WriteQueue};
 use crate::group::GroupId;
 use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
+use crate::work::LOOKUP_WORK;
 use crate::{
     Answer, ApiError, BackendRequest, EventBuf, LogId, LogSet, Millis, Mirroring, Name, Parser,
     log_errors,
@@ -316,7 +317,9 @@ impl Store {
             JobOutcome::None => {}
             JobOutcome::Allocated => self.retry_writes(WaitFor::Room, cx),
             JobOutcome::Synced => {
-                self.on_synced(cx);
+                cx.stats.syncs.add(1);
+                self.release_synced(cx);
+                self.log.refuse_if_failed(cx);
                 self.retry_writes(WaitFor::Room, cx);
             }
             JobOutcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
@@ -327,12 +330,15 @@ impl Store {
         }
     }
 
-    fn on_synced(&mut self, cx: &mut Context) {
+    fn release_synced(&mut self, cx: &mut Context) {
         let Self { log, topics, subscriptions, lites, .. } = self;
-        cx.stats.syncs.add(1);
         while let Some(action) = log.pop_synced() {
+            cx.stats.charge(LOOKUP_WORK);
             match action {
                 AfterSync::Answer(to, answer) => cx.answer(to, Ok(answer)),
+                // Once the sync setting has changed, a later publish may have been delivered first.
+                AfterSync::Deliver(topic, head) | AfterSync::DeliverLite(topic, head)
+                    if head < topics.extent(topic).deliverable => {}
                 AfterSync::Deliver(topic, head) => {
                     topics.set_deliverable(topic, head);
                     subscriptions.groups_mut().on_deliverable(topic);
@@ -341,7 +347,6 @@ impl Store {
                 AfterSync::BackendRequest(request) => cx.backend_request(*request),
             }
         }
-        log.refuse_if_failed(cx);
     }
 
     fn on_read(&mut self, token: u64, found: Result<Vec<StoredEvent>, ApiError>, cx: &mut Context) {
@@ -374,6 +379,8 @@ impl Store {
     /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
     pub(crate) fn maintain(&mut self, cx: &mut Context) -> Millis {
         let now = cx.now.steady;
+        self.release_synced(cx);
+        self.log.end_turn();
         // Without room for the records, the next turn tries again.
         let _ = self.controller().set_clock(cx);
         self.subscriptions.clients_mut().announce_presence(cx);
@@ -393,11 +400,10 @@ impl Store {
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
         let (snapshots, dedup) = (feeds.snapshots(), dedup.as_ref());
         let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
-        // Without room, the rest waits for the job that makes some, or for the next interval.
-        has_more |= maintenance.write_slice(source, log).unwrap_or(false);
+        has_more |= maintenance.write_slice(source, log, &cx.stats);
         let sync_at = log.sync_if_due(now);
 
-        if has_more || subscriptions.groups().has_dirty() {
+        if has_more || log.has_synced_actions() || subscriptions.groups().has_dirty() {
             return now;
         }
         let deadlines = [sync_at, self.lites.deadline(), subscriptions.groups().deadline()];
@@ -419,8 +425,15 @@ impl Store {
 
     /// Returns whether more steps are due.
     fn step_retention(&mut self, is_due: bool, cx: &mut Context) -> bool {
-        if self.log.wal_mut().end_compaction() {
-            self.subscriptions.groups_mut().unload_retired();
+        let report = self.log.wal_mut().end_compaction();
+        if let Some(report) = &report {
+            cx.stats.dead_letters_evicted.add(report.evicted_dead_letters);
+            if report.has_retired {
+                self.subscriptions.groups_mut().unload_retired();
+            }
+        }
+        if self.log.wal().is_in_memory() && (is_due || report.is_some()) {
+            self.retry_writes(WaitFor::Room, cx);
         }
         if !self.log.wal().is_compacting() {
             // These go before the next compaction, so that busy retention cannot starve them.
@@ -433,13 +446,13 @@ impl Store {
                 cx.answer(to, Err(error.clone()));
             }
         }
-        let Self { log, topics, subscriptions, feeds, maintenance, set, .. } = self;
-        let (now_ms, retention_ms) = (cx.now.unix_ms, set.config.retention_ms);
-        if is_due && !log.is_closing() {
-            maintenance.plan_compaction(log.wal_mut(), now_ms);
+        let Self { log, topics, subscriptions, feeds, maintenance, .. } = self;
+        if (is_due || log.wal().is_over_budget()) && !log.is_closing() {
+            maintenance.plan_compaction(log.wal_mut(), cx.now.unix_ms);
         }
         let (cache, groups) = (feeds.snapshots().cache(), subscriptions.groups());
-        maintenance.step_retention(cache, topics, groups, log.wal_mut(), retention_ms, now_ms)
+        let source = RetentionSource { cache, topics, groups };
+        maintenance.step_retention(&source, log.wal_mut(), cx.now.unix_ms, &cx.stats)
     }
 
     /// Begins a clean stop. The following turns save the progress, and sync and stamp the log.
@@ -453,7 +466,8 @@ impl Store {
             && !groups.has_dirty()
             && self.lites.is_saved()
             && !self.writes.is_waiting_for_room();
-        self.has_failed() || (wal.is_closed() && (is_saved || wal.allocation_error().is_some()))
+        let is_stored = wal.is_closed() && (is_saved || wal.allocation_error().is_some());
+        (self.has_failed() || is_stored) && !self.log.has_synced_actions()
     }
 
     pub(crate) fn has_failed(&self) -> bool {

@@ -39,8 +39,8 @@ fn write_history() -> Launcher {
     broker.reject(&taken[5..]);
     broker.dead_letters(TOPIC, 2);
     broker.fill_bulky("noise", 1..=150);
-    eventually("the first orders are rewritten", || {
-        !broker.launcher.data_dir().join("log-0000/0000000001.seg").exists()
+    eventually("some orders are rewritten", || {
+        files(&broker.launcher.data_dir()).iter().any(|it| it.to_string_lossy().ends_with("-1.seg"))
     });
 
     broker.restart();

@@ -195,8 +195,8 @@ fn survives_kills(sync: &str) {
         .set("millrace.wal.logs=3")
         .set("millrace.topic.pins=a=0,b=0,c=1,retried=2")
         .set("millrace.wal.segment.size=32KiB")
-        // The dead letters of every run stay.
-        .set(format!("millrace.wal.retention.size={}KiB", 256 + 16 * kills))
+        // The dead letters of every run stay, in a quarter of this.
+        .set(format!("millrace.wal.retention.size={}KiB", 256 + 64 * kills))
         .set("millrace.dedup.window=1h")
         .set("millrace.dedup.size=64KiB");
     let mut rng = Rng::new();

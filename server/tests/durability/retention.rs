@@ -56,6 +56,8 @@ fn retention_by_size_keeps_unsettled_events_a_backlog_and_dead_letters() {
     broker.reject(&taken[4..]);
     broker.dead_letters(TOPIC, 2);
     assert_eq!(broker.replay("topic=orders&max=1"), (1, 0));
+    // Among so many topics, a fair share is too small to keep the orders.
+    (0..100).for_each(|number| broker.fill_bulky(&format!("other{number}"), 1..=5));
     flood(&broker);
     broker.kill();
 

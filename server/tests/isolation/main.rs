@@ -1,1 +1,3 @@
 //! One client cannot hurt another, and each topic has its own policy.
+
+mod disk;

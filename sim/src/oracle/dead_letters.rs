@@ -1,8 +1,10 @@
-//! Checks dead letters: each has a cause, settles one task, and stays until it is replayed or too
-//! old.
+//! Checks dead letters: each has a cause, settles one task, and stays until it is replayed, too
+//! old, or evicted and counted.
+
+use std::collections::BTreeSet;
 
 use millrace_core::{Name, Offset, StoredEvent};
-use millrace_wal::{ArchivedEvent, DeadLetter, Value, record};
+use millrace_wal::{ArchivedEvent, DeadLetter, Event, Value, record};
 
 use super::clock::Clock;
 use super::groups::GroupModel;
@@ -21,10 +23,40 @@ pub(crate) struct Browse {
     stored_before_ms: u64,
 }
 
+/// The dead letters that retention has removed before their age.
+#[derive(Default)]
+pub(crate) struct Evictions {
+    /// The broker's count in this run, and the sum of those in earlier runs.
+    counted: u64,
+    counted_earlier: u64,
+    /// An upper bound on the size of all dead letters so far.
+    stored_bytes: u64,
+    /// The serials of the dead letters that a listing has lacked.
+    missed: BTreeSet<u64>,
+}
+
+impl Evictions {
+    pub(crate) fn count(&mut self, counted: u64) {
+        self.counted = self.counted.max(counted);
+    }
+
+    pub(super) fn on_start(&mut self) {
+        self.counted_earlier += std::mem::take(&mut self.counted);
+    }
+
+    /// Whether one more may be missing. None may while all fit in the room of groups that are gone.
+    fn allow(&mut self, serial: u64, plan: &Plan) -> bool {
+        self.missed.insert(serial);
+        self.stored_bytes > plan.config.retention_bytes / 32
+            && self.missed.len() as u64 <= self.counted_earlier + self.counted
+    }
+}
+
 /// The parts of the oracle that dead letters are checked against.
 pub(crate) struct DeadLetterCheck<'a> {
     pub(super) group_model: &'a mut GroupModel,
     pub(super) topic_model: &'a mut TopicModel,
+    pub(super) evictions: &'a mut Evictions,
     pub(super) plan: &'a Plan,
     pub(super) clock: &'a mut Clock,
     pub(super) coverage: &'a mut Coverage,
@@ -36,6 +68,9 @@ impl DeadLetterCheck<'_> {
         event: &ArchivedEvent<'_>,
         dead_letter: DeadLetter,
     ) -> CreatedBy {
+        let (topic_len, attributes) = (event.topic().len(), event.attributes().count());
+        let bytes = Event::stored_bytes_max(topic_len, event.json().len(), attributes);
+        self.evictions.stored_bytes += bytes as u64;
         let (now, groups) = (self.clock.moment(), &mut self.group_model.groups);
         let index = groups.iter().position(|group| group.stored_as == Some(dead_letter.group));
         let index = index.expect("a dead letter is from a group that exists");
@@ -118,7 +153,9 @@ impl DeadLetterCheck<'_> {
                 && entry.appended.ms < *stored_before_ms
                 && entry.unix_ms + self.plan.config.retention_ms >= self.clock.unix_ms_max;
             assert!(
-                !is_due || offsets.contains(&offset),
+                !is_due
+                    || offsets.contains(&offset)
+                    || self.evictions.allow(entry.serial, self.plan),
                 "dead letter {offset} of {topic:?} is gone"
             );
         }

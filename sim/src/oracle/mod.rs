@@ -32,7 +32,7 @@ use millrace_wal::{ArchivedEvent, FaultyDisk, Replayed};
 use self::clock::Clock;
 pub(crate) use self::clock::Moment;
 pub(crate) use self::dead_letters::Browse;
-use self::dead_letters::DeadLetterCheck;
+use self::dead_letters::{DeadLetterCheck, Evictions};
 use self::deliveries::{Deliveries, DeliveryCheck};
 pub(crate) use self::feeds::{ReaderModel, ReaderOptions};
 use self::groups::GroupModel;
@@ -58,6 +58,7 @@ pub(crate) struct Oracle {
     publishes: Publishes,
     pub(crate) group_model: GroupModel,
     deliveries: Deliveries,
+    pub(crate) evictions: Evictions,
     log_models: Vec<LogModel>,
     /// The serial of the event that each cursor has referred to, in any run of the broker.
     cursors: HashMap<Cursor, u64>,
@@ -98,6 +99,7 @@ impl Oracle {
             publishes: Publishes::default(),
             group_model: GroupModel::new(Arc::clone(&plan)),
             deliveries: Deliveries::default(),
+            evictions: Evictions::default(),
             log_models: (0..plan.config.logs).map(|_| LogModel::new(&plan.config)).collect(),
             cursors: HashMap::new(),
             last_serial: 0,
@@ -117,8 +119,8 @@ impl Oracle {
     }
 
     pub(crate) fn dead_letters(&mut self) -> DeadLetterCheck<'_> {
-        let Self { group_model, topic_model, plan, clock, coverage, .. } = self;
-        DeadLetterCheck { group_model, topic_model, plan, clock, coverage }
+        let Self { group_model, topic_model, evictions, plan, clock, coverage, .. } = self;
+        DeadLetterCheck { group_model, topic_model, evictions, plan, clock, coverage }
     }
 
     pub(crate) fn now_ms(&self) -> u64 {
@@ -250,6 +252,7 @@ impl Oracle {
     /// Checks what the logs have recovered, and removes from the model what they were allowed to
     /// lose.
     pub(crate) fn on_start(&mut self, disks: &[Arc<FaultyDisk>]) {
+        self.evictions.on_start();
         let has_lost_cache = std::mem::take(&mut self.active_faults.lost_cache);
         let may_have_lost = std::mem::take(&mut self.active_faults.cut_append) || has_lost_cache;
         let due_before_ms = if has_lost_cache { self.clock.stored_before_ms } else { u64::MAX };

@@ -124,6 +124,7 @@ impl World {
         let first = self.rng.usize(..shards);
         for shard in (first..shards).chain(0..first) {
             if self.process.turn(shard) {
+                self.oracle.evictions.count(self.process.total(|it| &it.dead_letters_evicted));
                 let has_appended = self.oracle.read_logs(&self.disks);
                 if has_appended && self.faults.crash_in_turn {
                     return self.crash_in_turn();

@@ -17,7 +17,6 @@ const INTERVAL_BYTES: usize = 16 << 20;
 const INTERVAL_SIZES: usize = 4;
 
 pub(super) struct Checkpoints {
-    interval_bytes: usize,
     stage: Stage,
     /// The start of the newest checkpoint that is complete and synced.
     complete: Position,
@@ -50,9 +49,8 @@ enum HeadWrite {
 }
 
 impl Checkpoints {
-    pub(super) fn new(head: Head, bytes_since: usize, segment_bytes: usize) -> Self {
+    pub(super) fn new(head: Head, bytes_since: usize) -> Self {
         Self {
-            interval_bytes: INTERVAL_BYTES.min(8 * segment_bytes),
             stage: Stage::Idle,
             complete: head.checkpoint,
             size_bytes: 0,
@@ -79,8 +77,9 @@ impl Checkpoints {
             self.bytes_since >= 2 * self.size_bytes || (is_for_age && self.has_events_since);
     }
 
-    pub(super) fn is_due(&self) -> bool {
-        let interval_bytes = self.interval_bytes.max(INTERVAL_SIZES * self.size_bytes);
+    pub(super) fn is_due(&self, segment_bytes: usize) -> bool {
+        let interval_bytes =
+            INTERVAL_BYTES.min(8 * segment_bytes).max(INTERVAL_SIZES * self.size_bytes);
         let is_idle = matches!(self.stage, Stage::Idle) && self.complete == self.head.checkpoint;
         is_idle && (self.is_requested || self.bytes_since >= interval_bytes)
     }

@@ -25,7 +25,7 @@ use rkyv::util::AlignedVec;
 use self::checkpoint::Checkpoints;
 pub use self::clock::CLOCK_TOLERANCE_MS;
 use self::clock::LogClock;
-pub use self::config::{Config, SizeBudget};
+pub use self::config::Config;
 use self::epochs::Epochs;
 use self::preallocation::Preallocator;
 use self::retention::{FileList, Retention};
@@ -37,19 +37,23 @@ use crate::record::{self, Layout, Record, SegmentStart, kind};
 use crate::segment::Segment;
 use crate::tail_tracker::TailTracker;
 use crate::{
-    AppendError, ClockCorrections, Corruption, Disk, Epoch, Event, Job, JobOutcome, JobResult,
-    Mark, OpenError, Position, ReadRequest, Replayed, RetainSet, ScanRequest, ScanResult,
-    StoredEvent, recovery,
+    AppendError, ClockCorrections, CompactionReport, Corruption, Disk, Epoch, Event, Job,
+    JobOutcome, JobResult, Mark, OpenError, Position, ReadRequest, Replayed, RetainSet,
+    ScanRequest, ScanResult, StoredEvent, recovery,
 };
 
 /// When publishes are answered before their sync, this is what holds them to the disk's pace.
 const UNSYNCED_SEGMENTS_MAX: u32 = 3;
+
+/// A log in memory takes no events while it is this many segments over its budget.
+const EXCESS_SEGMENTS_MAX: u64 = 2;
 
 /// The writing and reading end of one log.
 pub struct Log {
     disk: Arc<dyn Disk>,
     config: Config,
     tail: Mark,
+    appended_bytes: u64,
     replayed_from: Position,
     /// Whether the next frame belongs to the same batch as the last.
     in_batch: bool,
@@ -74,40 +78,49 @@ impl Log {
         random: u32,
         replay: impl FnMut(Replayed<'_>),
     ) -> Result<Self, OpenError> {
-        let recovered = recovery::recover(&disk, replay)?;
+        let mut recovered = recovery::recover(&disk, replay)?;
+        let segment_bytes = config.segment_bytes_now();
+        let retention = Retention::new(config.clone(), &mut recovered);
         let (tail, corrections) = (recovered.tail, recovered.corrections);
         let mut log = Self {
             tail,
+            appended_bytes: 0,
             replayed_from: recovered.replayed_from,
             in_batch: false,
             failure: None,
             jobs: VecDeque::new(),
             segments: Segments::new(recovered.files),
             syncs: SyncTracker::new(tail.position),
-            preallocator: Preallocator::new(&config, disk.page_bytes(), corrections.clone()),
-            checkpoints: Checkpoints::new(
-                recovered.head,
-                recovered.replayed_bytes,
-                config.segment_bytes,
-            ),
-            retention: Retention::new(
-                config.clone(),
+            preallocator: Preallocator::new(
+                &config,
+                segment_bytes,
+                disk.page_bytes(),
                 corrections.clone(),
-                recovered.first_uncompacted,
-                recovered.retention_floor,
-                recovered.times_ms,
             ),
+            checkpoints: Checkpoints::new(recovered.head, recovered.replayed_bytes),
+            retention,
             clock: LogClock::new(corrections, recovered.time_ms),
             epochs: Epochs::new(recovered.epochs, random),
             tail_tracker: TailTracker::open(&*disk, tail.position),
             disk,
             config,
         };
-        log.retention.report_size(&log.segments);
+        log.retention.measure(&log.segments);
         if !log.segments.sealed().is_empty() && recovered.freed_bytes > 0 {
             log.preallocator.reclaim_reserve(&log.disk, tail.position, recovered.freed_bytes);
         }
         Ok(log)
+    }
+
+    /// Applies a new retention age, and the present size of the budget.
+    pub fn reconfigure(&mut self, retention_ms: u64) {
+        self.retention.set_age(retention_ms);
+        self.preallocator.set_segment_bytes(self.config.segment_bytes_now());
+    }
+
+    /// Whether the log has no disk. Whatever is appended to it then counts as synced at once.
+    pub fn is_in_memory(&self) -> bool {
+        self.config.size_budget.is_in_memory
     }
 
     /// Starts a clean stop, in which the `head` file records the log's end. Without that, a tail
@@ -127,6 +140,11 @@ impl Log {
         self.tail
     }
 
+    /// How much this run has appended.
+    pub fn appended_bytes(&self) -> u64 {
+        self.appended_bytes
+    }
+
     /// Everything below this position survives a power cut.
     pub fn synced(&self) -> Position {
         self.syncs.synced()
@@ -138,7 +156,7 @@ impl Log {
     }
 
     /// The end of the newest event that is past retention. Every later event is still in the log.
-    /// Of the earlier ones, only those that the caller retained are.
+    /// Of the earlier ones, only those that compaction kept are.
     pub fn retention_floor(&self) -> Position {
         self.retention.floor()
     }
@@ -204,7 +222,10 @@ impl Log {
     /// older ones.
     pub fn reserve_ignoring_budget(&mut self, bytes: usize) -> Result<(), AppendError> {
         let unsynced_segments = self.tail.position.segment() - self.synced().segment();
-        if unsynced_segments > UNSYNCED_SEGMENTS_MAX && self.failure.is_none() {
+        let excess_max = EXCESS_SEGMENTS_MAX * self.preallocator.segment_bytes() as u64;
+        let is_ahead = unsynced_segments > UNSYNCED_SEGMENTS_MAX
+            || (self.is_in_memory() && self.retention.excess() > excess_max);
+        if is_ahead && self.failure.is_none() {
             return Err(AppendError::WouldBlock);
         }
         self.append_corrections()?;
@@ -221,7 +242,7 @@ impl Log {
             return Err(AppendError::Failed);
         }
         assert!(bytes <= self.config.batch_bytes_max, "the caller bounds its batches");
-        let (needed, segment_bytes) = (bytes + held_back, self.config.segment_bytes);
+        let (needed, segment_bytes) = (bytes + held_back, self.preallocator.segment_bytes());
         if self.segments.active().is_none_or(|writer| writer.len() >= segment_bytes) {
             self.try_roll(needed);
         }
@@ -238,8 +259,10 @@ impl Log {
             return;
         };
         if let Some(sealed) = self.segments.roll(next) {
-            self.jobs.push_back(self.syncs.start(sealed));
-            self.retention.on_sealed(self.time_ms());
+            if !self.is_in_memory() {
+                self.jobs.push_back(self.syncs.start(sealed));
+            }
+            self.retention.on_sealed(&self.segments, self.time_ms());
         }
         let start = SegmentStart { previous_end: self.tail.position.0, time_ms: self.time_ms() };
         self.append(kind::SEGMENT_START, &record::encode(&start), false);
@@ -331,10 +354,14 @@ impl Log {
         let end = segment.position(writer.len());
         self.tail = Mark { epoch: header.epoch, position: end };
         self.in_batch = header.continued;
+        self.appended_bytes += (end.at() - start.at()) as u64;
         self.checkpoints.on_appended(header.kind, end.at() - start.at());
         self.syncs.on_appended(header, end);
         if !header.continued {
             self.tail_tracker.record_end(end);
+            if self.config.size_budget.is_in_memory {
+                self.syncs.skip_to(end);
+            }
         }
         if let Err(error) = segment.mapping.check()
             && self.failure.is_none()
@@ -386,7 +413,7 @@ impl Log {
     /// Begins a checkpoint if one is due. If so, the caller appends all of its state, over as many
     /// turns as it likes, and then calls [`Self::end_checkpoint`].
     pub fn begin_checkpoint(&mut self) -> bool {
-        if !self.checkpoints.is_due() {
+        if self.is_in_memory() || !self.checkpoints.is_due(self.preallocator.segment_bytes()) {
             return false;
         }
         let files = self.retention.file_list(&self.segments);
@@ -401,8 +428,13 @@ impl Log {
         self.request_sync();
     }
 
-    /// If a compaction is due, returns where it would end. The caller then works out, at its own
-    /// pace, which events before that it must retain, and calls [`Self::begin_compaction`].
+    /// Whether the log is over its budget, so that planning a compaction should not be put off.
+    pub fn is_over_budget(&self) -> bool {
+        self.retention.excess() > 0
+    }
+
+    /// If a compaction is due, returns where it ends. The caller must then work out, at its own
+    /// pace, which events before that it must retain, and call [`Self::begin_compaction`].
     pub fn plan_compaction(&mut self, now_ms: u64) -> Option<Position> {
         if !self.retention.is_idle() || self.failure.is_some() {
             return None;
@@ -410,30 +442,29 @@ impl Log {
         self.retention.plan(&self.segments, &mut self.checkpoints, now_ms)
     }
 
-    /// Begins the planned compaction. While [`Self::is_compacting`] holds, the caller must not come
-    /// to need any event before `end` that is not in `retained`.
+    /// Begins the planned compaction.
     pub fn begin_compaction(&mut self, end: Position, retained: RetainSet, now_ms: u64) {
-        self.jobs.push_back(self.retention.begin(&self.segments, end, retained, now_ms));
+        let segment_bytes = self.preallocator.segment_bytes();
+        let work = self.retention.begin(&self.segments, end, retained, segment_bytes, now_ms);
+        self.jobs.push_back(work);
     }
 
-    /// Whether a compaction has begun and not yet ended.
+    /// Whether a compaction is planned or running. While one is, the caller must not come to need an
+    /// old event that it did not need before.
     pub fn is_compacting(&self) -> bool {
         !self.retention.is_idle() && self.failure.is_none()
     }
 
-    /// Switches to the compacted files, if they are ready. Returns whether that retired any files:
-    /// the caller should then drop the events that are [`StoredEvent::is_retired`].
-    pub fn end_compaction(&mut self) -> bool {
-        if let Some(files) = self.retention.pending_file_list()
-            && self.append_layout(files).is_err()
-        {
-            return false;
+    /// Switches to the compacted files, if they are ready.
+    pub fn end_compaction(&mut self) -> Option<CompactionReport> {
+        if let Some(files) = self.retention.pending_file_list() {
+            self.append_layout(files).ok()?;
         }
-        let has_retired = self.retention.commit(&mut self.segments, self.tail.position);
-        if has_retired {
+        let report = self.retention.commit(&mut self.segments, self.tail.position)?;
+        if report.has_retired {
             self.request_sync();
         }
-        has_retired
+        Some(report)
     }
 
     /// Retries what has failed, and starts what is due by time. Call it several times a second.
@@ -490,7 +521,7 @@ impl Log {
             WorkResult::Read { found, token, .. } => return JobOutcome::Read { token, found },
             WorkResult::Scanned { found, token } => return JobOutcome::Scanned { token, found },
             WorkResult::HeadWritten(head) => self.checkpoints.on_head_written(head, &*self.disk),
-            WorkResult::Compacted(files) => self.retention.on_compacted(files, &self.segments),
+            WorkResult::Compacted(files) => self.retention.on_compacted(*files, &self.segments),
             WorkResult::StillHeld(files) => self.retention.on_still_held(files),
             WorkResult::Nothing => {}
         }

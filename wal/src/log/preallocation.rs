@@ -48,14 +48,20 @@ enum Status {
 }
 
 impl Preallocator {
-    pub(super) fn new(config: &Config, page_bytes: usize, corrections: ClockCorrections) -> Self {
-        let sixteenth = (config.segment_bytes / 16).next_multiple_of(page_bytes);
-        let (ahead_bytes, reserve_bytes) = (sixteenth.min(2 << 20), sixteenth.min(1 << 20));
+    /// The mappings are large enough for any size up to `config.segment_bytes`.
+    pub(super) fn new(
+        config: &Config,
+        segment_bytes: usize,
+        page_bytes: usize,
+        corrections: ClockCorrections,
+    ) -> Self {
+        let (ahead_bytes, reserve_bytes) = ahead_and_reserve(config.segment_bytes, page_bytes);
         let slack_bytes = 2 * (ahead_bytes + reserve_bytes + page_bytes);
+        let (ahead_bytes, reserve_bytes) = ahead_and_reserve(segment_bytes, page_bytes);
         Self {
             corrections,
             page_bytes,
-            segment_bytes: config.segment_bytes,
+            segment_bytes,
             capacity_bytes: config.segment_bytes + config.batch_bytes_max + slack_bytes,
             ahead_bytes,
             reserve_bytes,
@@ -82,6 +88,15 @@ impl Preallocator {
             let to = freed_bytes.min(self.reserve_bytes);
             self.on_grown(job::grow(spare.segment(), to, self.reserve_bytes), &**disk);
         }
+    }
+
+    pub(super) fn segment_bytes(&self) -> usize {
+        self.segment_bytes
+    }
+
+    pub(super) fn set_segment_bytes(&mut self, bytes: usize) {
+        self.segment_bytes = bytes;
+        (self.ahead_bytes, self.reserve_bytes) = ahead_and_reserve(bytes, self.page_bytes);
     }
 
     pub(super) fn reserve_bytes(&self) -> usize {
@@ -217,6 +232,11 @@ impl Preallocator {
         }
         self.status = append_error.map_or(Status::Ok, Status::Failed);
     }
+}
+
+fn ahead_and_reserve(segment_bytes: usize, page_bytes: usize) -> (usize, usize) {
+    let sixteenth = (segment_bytes / 16).next_multiple_of(page_bytes);
+    (sixteenth.min(2 << 20), sixteenth.min(1 << 20))
 }
 
 fn next_segment(tail: Position) -> FileId {

@@ -41,7 +41,7 @@ impl Segments {
         self.active.as_mut().expect("space was reserved")
     }
 
-    pub(super) fn sealed(&self) -> &[Arc<Segment>] {
+    pub(super) fn sealed(&self) -> &SealedSegments {
         &self.sealed
     }
 

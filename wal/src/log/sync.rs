@@ -58,6 +58,11 @@ impl SyncTracker {
         Work::Sync(segment)
     }
 
+    /// Counts everything up to `tail` as synced, for a log that has no disk.
+    pub(super) fn skip_to(&mut self, tail: Position) {
+        (self.synced, self.requested, self.stamped) = (tail, tail, tail);
+    }
+
     /// Ends one sync. `reached` is `None` if the sync cannot be trusted.
     pub(super) fn on_finished(&mut self, reached: Option<Position>) {
         self.in_flight -= 1;

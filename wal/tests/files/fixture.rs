@@ -235,7 +235,7 @@ impl OpenLog {
         let end = self.log.plan_compaction(now_ms).expect("a segment is due");
         self.log.begin_compaction(end, retained, now_ms);
         self.log.run_jobs();
-        assert!(self.log.end_compaction());
+        assert!(self.log.end_compaction().unwrap().has_retired);
     }
 
     /// Stops as a broker does on SIGTERM.

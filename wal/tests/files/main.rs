@@ -7,3 +7,4 @@ mod fixture;
 mod mutation;
 mod round_trip;
 mod salvage;
+mod shares;

@@ -6,13 +6,15 @@ use std::ops::Bound;
 use millrace_wal::Position;
 use millrace_wal::record::{self, Record, Span};
 
-use super::SLICE;
 use crate::group::GroupId;
 use crate::store::dedup::Dedup;
 use crate::store::feeds::Snapshots;
 use crate::store::mirrors::Mirrors;
 use crate::store::subscriptions::Subscriptions;
 use crate::store::topics::{TopicCatalog, TopicId};
+
+/// How many small items go into one batch of records.
+const ITEMS: usize = 128;
 
 /// What a checkpoint writes next, and from where. The stages come in this order.
 #[derive(Clone, Copy)]
@@ -40,14 +42,6 @@ impl Stage {
     pub(super) fn first(tail: Position) -> Self {
         Self::Snapshots { after: Position::default(), end: tail }
     }
-
-    /// How much of a turn's slice these records use up. Some stages put many items in one record.
-    pub(super) fn cost(self, records: &[Record]) -> usize {
-        match self {
-            Self::Snapshots { .. } | Self::Evicted(_) | Self::Dedup { .. } => SLICE / 8,
-            _ => records.len(),
-        }
-    }
 }
 
 /// The state that a checkpoint writes. Only parked groups are changed, to bring them up to date.
@@ -70,7 +64,7 @@ impl CheckpointSource<'_> {
             }
             Stage::Topics(from) if from == topics.len() => (Vec::new(), Stage::Evicted((0, 0))),
             Stage::Topics(from) => {
-                let end = topics.len().min(from + SLICE / 8);
+                let end = topics.len().min(from + ITEMS / 8);
                 let records = (from..end).flat_map(|id| {
                     let drops = self.snapshots.checkpoint_records(id, topics.name(id));
                     topics.checkpoint_records(id).chain(drops)
@@ -79,7 +73,7 @@ impl CheckpointSource<'_> {
             }
             Stage::Evicted(from) => {
                 let key_of = |id| topics.name(id).key().to_string();
-                match self.snapshots.cache().evicted().checkpoint_slice(from, SLICE, key_of) {
+                match self.snapshots.cache().evicted().checkpoint_slice(from, ITEMS, key_of) {
                     Some((slice, next)) => {
                         (vec![Record::SubjectsEvicted(slice)], Stage::Evicted(next))
                     }
@@ -105,7 +99,7 @@ impl CheckpointSource<'_> {
                 }
             }
             Stage::Dedup { from, end } => {
-                match self.dedup.and_then(|dedup| dedup.checkpoint_slice(from, end, SLICE)) {
+                match self.dedup.and_then(|dedup| dedup.checkpoint_slice(from, end, ITEMS)) {
                     Some((seen, from)) => {
                         (vec![Record::DedupEntries(seen)], Stage::Dedup { from, end })
                     }
@@ -118,7 +112,7 @@ impl CheckpointSource<'_> {
 
     fn snapshot_records(&self, after: Position, end: Position) -> (Vec<Record>, Option<Position>) {
         let mut records = Vec::new();
-        let reached = self.snapshots.cache().visit_snapshots(after, end, SLICE / 2, |subject| {
+        let reached = self.snapshots.cache().visit_snapshots(after, end, ITEMS / 2, |subject| {
             if subject.snapshot_offset() <= self.topics.deleted_through(subject.topic()) {
                 return;
             }
@@ -136,7 +130,7 @@ impl CheckpointSource<'_> {
     }
 
     fn replayed_records(&self, id: TopicId, from: u64) -> (Vec<Record>, Stage) {
-        let ranges = self.topics.replayed(id).overlapping(from..=u64::MAX).take(SLICE);
+        let ranges = self.topics.replayed(id).overlapping(from..=u64::MAX).take(ITEMS);
         let replayed =
             Vec::from_iter(ranges.map(|it| Span { first: *it.start(), last: *it.end() }));
         let Some(last) = replayed.last() else { return (Vec::new(), Stage::Replayed(id + 1, 0)) };

@@ -2,25 +2,28 @@
 //! keep. Each is done in slices, so that none holds up the shard.
 
 mod checkpoint;
+mod retention;
 
-use millrace_wal::{AppendError, Log, Offset, Position, RetainSet};
+use millrace_wal::{AppendError, Log};
 
 pub(super) use self::checkpoint::CheckpointSource;
 use self::checkpoint::Stage;
+use self::retention::RetentionScan;
+pub(super) use self::retention::RetentionSource;
 use super::commit_log::CommitLog;
 use super::subscriptions::GroupTable;
-use super::topics::TopicCatalog;
-use crate::Millis;
-use crate::cache::Cache;
+use crate::work::{SLICE_WORK, Slice, Step};
+use crate::{Millis, Stats};
 
 /// How often the periodic work is done. It is also the longest that an ack stays unrecorded.
 const INTERVAL_MS: u64 = 100;
 
-/// How many topics, groups or remembered events are written in one turn.
-pub(super) const SLICE: usize = 512;
+/// The most that a slice grows to in order to keep up with a busy shard.
+const SLICE_WORK_MAX: usize = 16 * SLICE_WORK;
 
-/// How many entries of the cache a retention scan looks at in one turn.
-const SCAN_STEPS: usize = 4096;
+/// The work of appending a batch of records, and of making and writing each of its bytes.
+const BATCH_WORK: usize = 300;
+const BYTE_WORK: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Maintenance {
@@ -29,14 +32,9 @@ pub(super) struct Maintenance {
     saves_due: usize,
     checkpoint: Option<Stage>,
     retention_scan: Option<RetentionScan>,
-}
-
-/// The search for the snapshots that a compaction up to `end` must keep. It may take many turns,
-/// since no event becomes a snapshot once it is old.
-struct RetentionScan {
-    at: Position,
-    end: Position,
-    retained: RetainSet,
+    /// The shard's work and the log's bytes at the end of the last turn.
+    last_work: u64,
+    last_bytes: u64,
 }
 
 impl Maintenance {
@@ -50,78 +48,96 @@ impl Maintenance {
         self.saves_due = groups.unsaved_count();
     }
 
-    /// Writes a slice of the groups' progress and of the checkpoint. Returns whether more is due.
+    /// A slice that grows with what the turn has done. Under full load there are few turns, and
+    /// slices of the usual size would fall ever further behind.
+    fn slice(&self, wal: &Log, stats: &Stats) -> Slice {
+        let done = (stats.work.get() - self.last_work) / 4 + wal.appended_bytes() - self.last_bytes;
+        Slice::of(SLICE_WORK_MAX.min(SLICE_WORK + done as usize), stats)
+    }
+
+    /// Ends a turn with a slice of the groups' progress and one of the checkpoint. Returns whether
+    /// more is due. Without room, the rest waits for the job that makes some, or for the next interval.
     pub(super) fn write_slice(
         &mut self,
         mut source: CheckpointSource<'_>,
         log: &mut CommitLog,
-    ) -> Result<bool, AppendError> {
-        let (is_closing, wal) = (log.is_closing(), log.wal_mut());
-        for _ in 0..self.saves_due.min(SLICE) {
-            source.subscriptions.groups_mut().save_next(wal)?;
+        stats: &Stats,
+    ) -> bool {
+        let written = self
+            .save_progress(source.subscriptions.groups_mut(), log.wal_mut(), stats)
+            .and_then(|()| self.write_checkpoint(&mut source, log, stats));
+        (self.last_work, self.last_bytes) = (stats.work.get(), log.wal().appended_bytes());
+        written.is_ok() && (self.saves_due > 0 || self.checkpoint.is_some())
+    }
+
+    fn save_progress(
+        &mut self,
+        groups: &mut GroupTable,
+        wal: &mut Log,
+        stats: &Stats,
+    ) -> Result<(), AppendError> {
+        let slice = self.slice(wal, stats);
+        while self.saves_due > 0 && !slice.is_over(stats) {
+            charged(wal, stats, |wal| groups.save_next(wal))?;
             self.saves_due -= 1;
         }
+        Ok(())
+    }
+
+    fn write_checkpoint(
+        &mut self,
+        source: &mut CheckpointSource<'_>,
+        log: &mut CommitLog,
+        stats: &Stats,
+    ) -> Result<(), AppendError> {
+        let (is_closing, wal) = (log.is_closing(), log.wal_mut());
         if self.checkpoint.is_none() && !is_closing && wal.begin_checkpoint() {
             self.checkpoint = Some(Stage::first(wal.tail().position));
         }
-        let mut written = 0;
-        while let Some(stage) = self.checkpoint.filter(|_| written < SLICE) {
+        let slice = self.slice(wal, stats);
+        while let Some(stage) = self.checkpoint.filter(|_| !slice.is_over(stats)) {
             let (records, next) = source.read(stage);
-            if !records.is_empty() {
-                wal.append_records(&records)?;
-            }
-            written += stage.cost(&records);
+            charged(wal, stats, |wal| match records.is_empty() {
+                true => Ok(()),
+                false => wal.append_records(&records),
+            })?;
             self.checkpoint = next;
             if next.is_none() {
                 wal.end_checkpoint();
             }
         }
-        Ok(self.saves_due > 0 || self.checkpoint.is_some())
+        Ok(())
     }
 
-    /// Begins a retention scan, if none is running and a compaction is due.
+    /// Begins a retention scan, if a compaction is due.
     pub(super) fn plan_compaction(&mut self, wal: &mut Log, now_ms: u64) {
-        if self.retention_scan.is_none()
-            && let Some(end) = wal.plan_compaction(now_ms)
-        {
-            let (at, retained) = Default::default();
-            self.retention_scan = Some(RetentionScan { at, end, retained });
+        if let Some(end) = wal.plan_compaction(now_ms) {
+            self.retention_scan = Some(RetentionScan::new(end));
         }
     }
 
-    /// Takes a step of the retention scan, and after the last begins the compaction. That keeps the
-    /// snapshots, whatever a group has not settled, and the dead letters that are recent and were not
-    /// replayed. Returns whether more steps are due.
+    /// Takes a slice of the retention scan, and after the last begins the compaction. Returns whether
+    /// more is due.
     pub(super) fn step_retention(
         &mut self,
-        cache: &Cache,
-        topics: &TopicCatalog,
-        groups: &GroupTable,
+        source: &RetentionSource<'_>,
         wal: &mut Log,
-        retention_ms: u64,
         now_ms: u64,
+        stats: &Stats,
     ) -> bool {
-        let Some(RetentionScan { at, end, mut retained }) = self.retention_scan.take() else {
-            return false;
-        };
-        let reached = cache.visit_snapshots(at, end, SCAN_STEPS, |subject| {
-            if subject.snapshot_offset() > topics.deleted_through(subject.topic()) {
-                retained.add_event(topics.name(subject.topic()).key(), subject.snapshot_offset());
-            }
-        });
-        if let Some(at) = reached {
-            self.retention_scan = Some(RetentionScan { at, end, retained });
-            return true;
+        let slice = self.slice(wal, stats);
+        let is_done = |scan: &mut RetentionScan| scan.run(source, slice, stats) == Step::Done;
+        if let Some(RetentionScan { end, retained, .. }) = self.retention_scan.take_if(is_done) {
+            wal.begin_compaction(end, retained, now_ms);
         }
-        groups.add_retained(&mut retained);
-        let since_ms = now_ms.saturating_sub(retention_ms);
-        for topic in topics.dead_letter_topics(0) {
-            for gap in topics.replayed(topic).gaps(&(1..=u64::MAX)) {
-                let offsets = Offset(*gap.start())..=Offset(*gap.end());
-                retained.add_range(topics.name(topic).key(), offsets, since_ms);
-            }
-        }
-        wal.begin_compaction(end, retained, now_ms);
-        false
+        self.retention_scan.is_some()
     }
+}
+
+/// Charges an append of records by the bytes that it writes.
+fn charged<T>(wal: &mut Log, stats: &Stats, append: impl FnOnce(&mut Log) -> T) -> T {
+    let before = wal.appended_bytes();
+    let result = append(wal);
+    stats.charge(BATCH_WORK + BYTE_WORK * (wal.appended_bytes() - before) as usize);
+    result
 }

@@ -1,0 +1,112 @@
+//! Finds what a compaction must keep, a slice in each turn.
+//!
+//! The log counts as compacting from the start of the scan, so nothing comes to need an old event
+//! after the scan has passed it: a replay, or a subscription that starts in the past, waits.
+
+use std::ops::Bound;
+
+use millrace_wal::{Offset, Position, RetainSet};
+
+use crate::Stats;
+use crate::cache::Cache;
+use crate::group::GroupId;
+use crate::store::subscriptions::GroupTable;
+use crate::store::topics::{TopicCatalog, TopicId};
+use crate::work::{LOOKUP_WORK, Slice, Step};
+
+/// How many snapshots, or ranges of dead letters, one step takes.
+const STEP_ITEMS: usize = 64;
+
+/// The state that a retention scan reads.
+pub(crate) struct RetentionSource<'a> {
+    pub(crate) cache: &'a Cache,
+    pub(crate) topics: &'a TopicCatalog,
+    pub(crate) groups: &'a GroupTable,
+}
+
+pub(super) struct RetentionScan {
+    /// Where the compaction ends.
+    pub(super) end: Position,
+    pub(super) retained: RetainSet,
+    stage: Stage,
+}
+
+/// What the scan looks at next. The stages come in this order.
+#[derive(Clone, Copy)]
+enum Stage {
+    Snapshots {
+        after: Position,
+    },
+    Deletions(TopicId),
+    /// The dead letters that were not replayed, from this topic and offset.
+    DeadLetters(TopicId, u64),
+    Groups(Bound<GroupId>),
+}
+
+impl RetentionScan {
+    pub(super) fn new(end: Position) -> Self {
+        let stage = Stage::Snapshots { after: Position::default() };
+        Self { end, retained: RetainSet::default(), stage }
+    }
+
+    pub(super) fn run(
+        &mut self,
+        source: &RetentionSource<'_>,
+        slice: Slice,
+        stats: &Stats,
+    ) -> Step {
+        while !slice.is_over(stats) {
+            stats.charge(LOOKUP_WORK);
+            let Some(stage) = self.step(source, stats) else { return Step::Done };
+            self.stage = stage;
+        }
+        Step::More
+    }
+
+    fn step(&mut self, source: &RetentionSource<'_>, stats: &Stats) -> Option<Stage> {
+        let (RetentionSource { cache, topics, groups }, retained) = (source, &mut self.retained);
+        Some(match self.stage {
+            Stage::Snapshots { after } => {
+                stats.charge(STEP_ITEMS * LOOKUP_WORK);
+                let reached = cache.visit_snapshots(after, self.end, STEP_ITEMS, |subject| {
+                    let (topic, offset) = (subject.topic(), subject.snapshot_offset());
+                    if offset > topics.deleted_through(topic) {
+                        retained.add_event(topics.name(topic).key(), offset);
+                    }
+                });
+                reached.map_or(Stage::Deletions(0), |after| Stage::Snapshots { after })
+            }
+            Stage::Deletions(from) => match topics.deletions().find(|(topic, _)| *topic >= from) {
+                Some((topic, through)) => {
+                    retained.add_deleted(topics.name(topic).key(), through);
+                    Stage::Deletions(topic + 1)
+                }
+                None => Stage::DeadLetters(0, 1),
+            },
+            Stage::DeadLetters(from, offset) => match topics.dead_letter_topics(from).next() {
+                Some(topic) => {
+                    let offsets = if topic == from { offset } else { 1 }..=u64::MAX;
+                    let mut last = u64::MAX;
+                    for gap in topics.replayed(topic).gaps(&offsets).take(STEP_ITEMS) {
+                        stats.charge(LOOKUP_WORK);
+                        last = *gap.end();
+                        let offsets = Offset(*gap.start())..=Offset(last);
+                        retained.add_dead_letters(topics.name(topic).key(), offsets);
+                    }
+                    let more = last.checked_add(1).map(|next| Stage::DeadLetters(topic, next));
+                    more.unwrap_or(Stage::DeadLetters(topic + 1, 1))
+                }
+                None => Stage::Groups(Bound::Unbounded),
+            },
+            Stage::Groups(after) => {
+                let group = groups.range((after, Bound::Unbounded)).next()?.group();
+                stats.charge(LOOKUP_WORK + 10 * group.pending());
+                retained.add_owner(group.id().0, group.id().0);
+                if !groups.is_parked(group.id()) {
+                    group.add_retained(retained);
+                }
+                Stage::Groups(Bound::Excluded(group.id()))
+            }
+        })
+    }
+}
