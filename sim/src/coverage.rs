@@ -40,6 +40,7 @@ cases! {
     LostInCrash "log: unsynced event lost in a crash",
     StartRefused "log: start refused for damage",
     Rewrite "log: retention kept needed events",
+    FairShare "log: retention kept a small topic's events",
     Accepted "publish: accepted",
     Batch "publish: batch accepted",
     Duplicate "publish: duplicate",

@@ -18,6 +18,7 @@ mod leases;
 mod limits;
 mod log_model;
 mod publishes;
+mod shares;
 mod tasks;
 mod topic_model;
 
@@ -41,6 +42,7 @@ pub(crate) use self::log_model::Effect;
 use self::log_model::{LogEvent, LogModel};
 pub(crate) use self::publishes::EventSpec;
 use self::publishes::{PublishCheck, Publishes};
+use self::shares::TopicSizes;
 pub(crate) use self::tasks::Response;
 use self::topic_model::{Entry, FrameEnd, TopicModel, integer, text};
 use crate::coverage::{Case, Coverage};
@@ -52,6 +54,7 @@ pub(crate) struct Oracle {
     plan: Arc<Plan>,
     pub(crate) clock: Clock,
     topic_model: TopicModel,
+    topic_sizes: TopicSizes,
     pub(crate) active_faults: ActiveFaults,
     pub(crate) coverage: Coverage,
     pub(crate) appended_at_ms: u64,
@@ -93,6 +96,7 @@ impl Oracle {
         Self {
             clock: Clock::default(),
             topic_model: TopicModel::new(&plan.config),
+            topic_sizes: TopicSizes::default(),
             active_faults: ActiveFaults::default(),
             coverage: Coverage::default(),
             appended_at_ms: 0,
@@ -182,6 +186,7 @@ impl Oracle {
         let (topic, offset) = (plan::topic(event.topic()), event.offset());
         let head = self.topic_model.head(&topic);
         assert_eq!(offset, head.next(), "the offsets of {topic:?} have a hole or a repeat");
+        self.topic_sizes.add(&topic, event);
         let created_by = match event.dead_letter() {
             Some(dead_letter) => self.dead_letters().on_stored(event, dead_letter),
             None => self.publishes().on_stored(event, &topic),

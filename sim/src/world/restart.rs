@@ -38,6 +38,7 @@ impl World {
     /// Stops the process and starts another, however many tries that takes.
     pub(super) fn restart(&mut self, stop: Stop) {
         self.record_metrics();
+        self.oracle.check_shares(&self.disks);
         self.oracle.on_stop(stop, &self.disks);
         self.end_process(stop);
         self.disks.iter().for_each(|disk| disk.restore());

@@ -184,6 +184,23 @@ impl FaultyDisk {
         }
     }
 
+    /// The topic and the offset of each event in the files, up to the first bad frame of each.
+    pub fn events(&self) -> Vec<(String, crate::Offset)> {
+        let (state, mut events) = (self.state(), Vec::new());
+        for file in state.segments().into_iter().map(|id| &state.files[&id.name()]) {
+            let mut aligned = rkyv::util::AlignedVec::<16>::new();
+            aligned.extend_from_slice(file.mapping.as_ref().map_or(&file.cached, Mapping::bytes));
+            let mut bytes = &aligned[..];
+            while let Ok(frame) = Frame::verify(bytes) {
+                if let Ok(Content::Event(event)) = frame.content() {
+                    events.push((event.topic().to_owned(), event.offset()));
+                }
+                bytes = &bytes[frame.bytes().len()..];
+            }
+        }
+        events
+    }
+
     /// The furthest that retention has come, in any run, by what [`Self::read_appended`] has read.
     pub fn trimmed_to(&self) -> Position {
         match self.state().first_uncompacted {
