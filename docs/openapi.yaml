@@ -1529,7 +1529,9 @@ components:
     agent: {name: agent, in: path, required: true, schema: {$ref: '#/components/schemas/Segment'}}
   responses:
     Refusal:
-      description: A refusal
+      description: >-
+        A refusal. `docs/api.md` lists the codes. Any request that would make the broker hold memory can
+        get 429 `memory_limit`, if its user holds too much of `millrace.memory.max` already
       content: {application/json: {schema: {$ref: '#/components/schemas/Error'}}}
     FormRefusal:
       description: A denial, or a request that is not HTTP

@@ -77,8 +77,8 @@ pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
 pub use log_set::LogSet;
 pub use message::{BackendRequest, Deferred, Message, Publisher};
 pub use millrace_event::{
-    BATCH_EVENTS_MAX, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value, into_bytes, is_json,
-    is_login, parse_time,
+    BATCH_EVENTS_MAX, BatchReader, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value,
+    into_bytes, is_json, is_login, parse_time,
 };
 pub use millrace_protocol::{ApiError, ErrorCode};
 pub use millrace_wal::{Offset, StoredEvent};

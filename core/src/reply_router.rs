@@ -2,7 +2,7 @@
 //!
 //! A request waits on the shard that its correlation id hashes to, so a reply from any connection
 //! finds it. The request is registered before its event is published, so no reply can arrive too
-//! early.
+//! early. Whoever started a request counts its memory against the user's account.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,6 @@ use foldhash::HashMap;
 use crate::message::{Context, IfUnknown, Notice, Registration, Reply, ReplyCommand, ReturnTo};
 use crate::timers::Timers;
 use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, Verb};
-
-const WAITING_MAX: usize = 100_000;
 
 /// The work of ending a request, and of writing its answer.
 const TIMEOUT_WORK: usize = 1000;
@@ -69,7 +67,7 @@ impl ReplyRouter {
     fn register(&mut self, request: Registration, cx: &mut Context) {
         let Registration { sequence, timeout_ms, shard, request_id, .. } = request;
         let topic = request.topic.clone();
-        if let Err(error) = self.check_room(&request.correlation) {
+        if let Err(error) = self.check_unique(&request.correlation) {
             cx.notify(shard, Notice::Registered { topic, sequence, to: None });
             return cx.notify(shard, Notice::Answer(request_id, Err(error)));
         }
@@ -82,14 +80,10 @@ impl ReplyRouter {
         cx.notify(shard, Notice::Registered { topic, sequence, to });
     }
 
-    fn check_room(&self, correlation: &Name) -> Result<(), ApiError> {
+    fn check_unique(&self, correlation: &Name) -> Result<(), ApiError> {
         if self.serials.contains_key(correlation) {
             let message = "another request is waiting with this emcorrelationid";
             return Err(ApiError::new(ErrorCode::Conflict, message));
-        }
-        if self.waiting.len() == WAITING_MAX {
-            let message = format!("{WAITING_MAX} requests may wait on one shard");
-            return Err(ApiError::new(ErrorCode::LimitReached, message));
         }
         Ok(())
     }

@@ -188,6 +188,11 @@ impl<Tag: Copy> Shard<Tag> {
         self.client_router.feeds.open(request_id, conn, tag, caller, request, &mut self.cx)
     }
 
+    /// An estimate of the memory that a feed would take while it is open.
+    pub fn feed_bytes(&self, request: &FeedRequest) -> usize {
+        request.memory_bytes(self.cx.placement.logs_of(&request.topics).len())
+    }
+
     /// Ends a feed. Nothing more is sent for it.
     pub fn close_feed(&mut self, feed: FeedId) {
         self.client_router.feeds.close(feed, &mut self.cx);

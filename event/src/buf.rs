@@ -7,10 +7,7 @@ use millrace_protocol::{ApiError, ErrorCode};
 use crate::builder::Builder;
 use crate::member::Member;
 use crate::validate::Checker;
-use crate::{Attribute, Json, Parser, Value, invalid, repair};
-
-/// The most events in one batch.
-pub const BATCH_EVENTS_MAX: usize = 100_000;
+use crate::{Attribute, Json, Parser, Value, batch, invalid, repair};
 
 /// A validated CloudEvent that is ready for the log: its JSON on one line, and a table of its
 /// attributes.
@@ -54,9 +51,7 @@ impl EventBuf {
         }
         let event = builder.finish();
         if event.json_len > bytes_max {
-            let message =
-                format!("the event is larger than millrace.message.size.max, {bytes_max} bytes");
-            return Err(ApiError::new(ErrorCode::TooLarge, message));
+            return Err(batch::too_large(bytes_max));
         }
         checker.finish(&event)?;
         Ok(event)
@@ -67,15 +62,8 @@ impl EventBuf {
         let events =
             events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
         let check = |(index, event)| {
-            if index == BATCH_EVENTS_MAX {
-                return Err(ApiError::new(
-                    ErrorCode::TooLarge,
-                    format!("a batch may have {BATCH_EVENTS_MAX} events"),
-                ));
-            }
-            Self::new(event, bytes_max).map_err(|error| {
-                ApiError::new(error.code, format!("event at index {index}: {error}"))
-            })
+            batch::check_count(index)?;
+            Self::new(event, bytes_max).map_err(|error| batch::at_index(index, error))
         };
         events.enumerate().map(check).collect()
     }

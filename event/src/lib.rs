@@ -6,7 +6,7 @@
 //!
 //! | Source | Constructor |
 //! |---|---|
-//! | the JSON format | [`EventBuf::new`], [`EventBuf::batch`] |
+//! | the JSON format | [`EventBuf::new`], [`EventBuf::batch`], [`BatchReader`] |
 //! | HTTP's binary mode | [`EventBuf::from_binary`] |
 //! | attributes and bytes, as in gRPC, Kafka or a [`Frame`] | [`EventBuf::from_parts`] |
 //!
@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod attribute;
+mod batch;
 mod binary;
 mod buf;
 mod builder;
@@ -30,7 +31,8 @@ mod timestamp;
 mod validate;
 
 pub use attribute::{ArchivedAttribute, Attribute, Value};
-pub use buf::{BATCH_EVENTS_MAX, EventBuf};
+pub use batch::{BATCH_EVENTS_MAX, BatchReader};
+pub use buf::EventBuf;
 pub use frame::{Frame, FrameKind};
 pub use json::{Json, Parser};
 pub use login::is_login;

@@ -2,7 +2,7 @@
 //! without a seed.
 
 use fastrand::Rng;
-use millrace_event::{EventBuf, Parser};
+use millrace_event::{BatchReader, EventBuf, Parser};
 use millrace_protocol::{ApiError, ErrorCode};
 
 const SEEDS: u64 = 2000;
@@ -59,6 +59,36 @@ fn every_token_comes_out_as_it_went_in_alone_or_in_a_batch() {
         let kept: Vec<_> = batch.iter().map(EventBuf::json).collect();
         assert_eq!(kept, events.map(|tokens| tokens.concat()), "seed {seed}");
     }
+}
+
+#[test]
+fn a_batch_reads_the_same_at_once_and_one_event_at_a_time_however_it_is_damaged() {
+    let (mut parser, mut accepted) = (Parser::default(), 0);
+    let texts =
+        |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
+    for seed in 0..SEEDS {
+        let rng = &mut Rng::with_seed(seed);
+        let events = Vec::from_iter((0..rng.usize(..4)).map(|_| {
+            let tokens = event(rng);
+            spaced(rng, &tokens)
+        }));
+        let mut text = format!(" [{} ] ", events.join(",")).into_bytes();
+        let at = rng.usize(..text.len());
+        match rng.u8(..4) {
+            0 => text.truncate(at),
+            1 => text.insert(at, *rng.choice(br#"[]{},"\ "#).unwrap()),
+            2 => _ = text.remove(at),
+            _ => {}
+        }
+        let whole = parser.parse(&text).and_then(|json| EventBuf::batch(json, usize::MAX)).ok();
+        let stepwise = BatchReader::new(&text, usize::MAX).and_then(|mut reader| {
+            let events = std::iter::from_fn(|| reader.read(&text, &mut parser).transpose());
+            events.collect::<Result<_, _>>().ok()
+        });
+        accepted += u64::from(whole.is_some());
+        assert_eq!(stepwise.map(texts), whole.map(texts), "seed {seed}");
+    }
+    assert!((SEEDS / 4..SEEDS * 3 / 4).contains(&accepted), "{accepted}");
 }
 
 #[test]

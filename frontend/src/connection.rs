@@ -1,14 +1,23 @@
 //! The state that every connection has, whatever its protocol.
 
-use millrace_core::{ConnectionId, Millis};
+use millrace_core::{Accounts, ConnectionId, Millis};
 
 use crate::auth::ClientLogin;
 use crate::config::Port;
+use crate::memory::ConnectionMemory;
 use crate::observer::Protocol;
+use crate::pacing::TurnUsage;
 
 /// A connection with this many unanswered requests, or bytes in them, is not read until some are answered.
-const REQUESTS_MAX: usize = 1024;
+const REQUESTS_MAX: u32 = 1024;
 const REQUEST_BYTES_MAX: usize = 4 << 20;
+
+/// The same for requests that cost a store much more than their size, such as a subscribe. A store on
+/// another shard handles its messages in order, so this many may be ahead of another client's.
+const COSTLY_REQUESTS_MAX: u32 = 64;
+
+/// The memory of an unanswered request, beside its body.
+const REQUEST_OVERHEAD_BYTES: usize = 300;
 
 pub(crate) struct Connection {
     pub(crate) id: ConnectionId,
@@ -16,6 +25,8 @@ pub(crate) struct Connection {
     pub(crate) protocol: Protocol,
     pub(crate) login: ClientLogin,
     pub(crate) credit: Credit,
+    pub(crate) usage: TurnUsage,
+    pub(crate) memory: ConnectionMemory,
     pub(crate) opened_at: Millis,
     /// When the present wait began: for a request, for the next keep-alive, or for the client to close.
     pub(crate) waiting_since: Millis,
@@ -44,8 +55,17 @@ pub(crate) enum Ending {
 /// Counts a connection's unanswered requests.
 #[derive(Default)]
 pub(crate) struct Credit {
-    requests: usize,
+    requests: u32,
+    costly_requests: u32,
     bytes: usize,
+}
+
+/// What one request takes of its connection's credit.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Weight {
+    /// Its size on the wire.
+    pub(crate) bytes: usize,
+    pub(crate) is_costly: bool,
 }
 
 impl Connection {
@@ -56,6 +76,8 @@ impl Connection {
             protocol: Protocol::Http,
             login,
             credit: Credit::default(),
+            usage: TurnUsage::default(),
+            memory: ConnectionMemory::default(),
             opened_at: now,
             waiting_since: now,
             leftover: Vec::new(),
@@ -66,6 +88,12 @@ impl Connection {
             ending: None,
         }
     }
+
+    /// Brings up to date what the connection counts against its user's account.
+    pub(crate) fn update_memory(&mut self, accounts: &Accounts) {
+        let input_bytes = self.buffered_bytes + self.credit.memory_bytes();
+        self.memory.update(input_bytes, &self.login.principal().caller, accounts);
+    }
 }
 
 impl Credit {
@@ -74,16 +102,25 @@ impl Credit {
     }
 
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.requests >= REQUESTS_MAX || self.bytes >= REQUEST_BYTES_MAX
+        self.requests >= REQUESTS_MAX
+            || self.costly_requests >= COSTLY_REQUESTS_MAX
+            || self.bytes >= REQUEST_BYTES_MAX
     }
 
-    pub(crate) fn take(&mut self, bytes: usize) {
+    /// A small event takes about twice its size once it has been parsed.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        2 * self.bytes + self.requests as usize * REQUEST_OVERHEAD_BYTES
+    }
+
+    pub(crate) fn take(&mut self, weight: Weight) {
         self.requests += 1;
-        self.bytes += bytes;
+        self.costly_requests += u32::from(weight.is_costly);
+        self.bytes += weight.bytes;
     }
 
-    pub(crate) fn release(&mut self, bytes: usize) {
+    pub(crate) fn release(&mut self, weight: Weight) {
         self.requests -= 1;
-        self.bytes -= bytes;
+        self.costly_requests -= u32::from(weight.is_costly);
+        self.bytes -= weight.bytes;
     }
 }

@@ -6,6 +6,10 @@ use serde_json::Value;
 
 use crate::response::Response;
 
+/// A shard adds at most this many rows in one turn, from at most this many slots.
+const STEP_ROWS_MAX: usize = 16;
+const STEP_SLOTS_MAX: usize = 1024;
+
 /// A page of the connection list while it is being filled.
 pub struct ConnectionList {
     requester: ShardId,
@@ -40,12 +44,13 @@ impl ConnectionList {
         }
     }
 
-    /// Adds the connections of the present shard, which has so many `slots`, while there is room.
+    /// Adds the next few connections of the present shard, which has so many `slots`.
     pub(crate) fn fill(&mut self, slots: usize, mut describe: impl FnMut(usize) -> Option<Value>) {
         let Some(from) = self.next else { return };
-        let shard = from >> 32;
-        for slot in from as u32 as usize..slots {
-            if self.rows.len() == self.rows_max {
+        let (shard, first) = (from >> 32, from as u32 as usize);
+        let rows_max = self.rows_max.min(self.rows.len() + STEP_ROWS_MAX);
+        for slot in first..slots {
+            if self.rows.len() == rows_max || slot - first == STEP_SLOTS_MAX {
                 self.next = Some(shard << 32 | slot as u64);
                 return;
             }

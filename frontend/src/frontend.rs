@@ -1,11 +1,14 @@
 //! One shard's front end: it passes what happens to a connection on to that connection's session.
 
+use std::collections::VecDeque;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_core::{ApiError, Caller, ConnectionId, ErrorCode, Millis, Name, Now, Shard, ShardId};
+use millrace_core::{
+    Caller, Charge, ConnectionId, FeedId, LOOKUP_WORK, Millis, Name, Now, SEND_WORK, Shard, ShardId,
+};
 use serde_json::{Value, json};
 
 use crate::api::{Format, RouteTable};
@@ -14,6 +17,7 @@ use crate::config::{Config, Port};
 use crate::connection::{Connection, Ending};
 use crate::connection_list::ConnectionList;
 use crate::forward::ResponsePart;
+use crate::memory::STEP_BYTES;
 use crate::message::{FrontendMessage, Notifier, Outgoing};
 use crate::observer::{Observer, Protocol, Tracer};
 use crate::session::{
@@ -26,10 +30,18 @@ use crate::transport::Transport;
 /// A blocked connection is still read up to this much, so that its closing is noticed.
 const LEFTOVER_BYTES_MAX: usize = 128 << 10;
 
-/// The most incomplete input on one shard. Beyond it, a connection whose buffer grows past
-/// [`SMALL_BUFFER_BYTES`] is closed.
-const SHARD_BUFFERED_BYTES_MAX: usize = 1 << 30;
-const SMALL_BUFFER_BYTES: usize = 16 << 10;
+/// One that has only yielded is read when it has less than this left.
+const YIELDED_LEFTOVER_BYTES_MAX: usize = 4 << 10;
+
+/// A reader whose socket is full holds less than this, unless its events are large.
+const ORDINARY_BACKLOG_BYTES_MAX: usize = 128 << 10;
+
+/// The work of the system calls that read from a connection, and that open or close one.
+const READ_WORK: usize = 2000;
+const OPEN_WORK: usize = 10_000;
+
+/// The feeds of a connection that has more than this are closed over several turns.
+const FEEDS_CLOSED_AT_ONCE_MAX: usize = 4;
 
 /// How long a client gets to read its last answer and close.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,17 +54,21 @@ const CHECK_ROUND_MS_MAX: u64 = 1000;
 /// One shard's connections, and the core that they talk to.
 ///
 /// In each turn, the owner calls [`Self::begin_turn`], reports what has happened with the `on_*`
-/// methods, and calls [`Self::check_timeouts`], [`Self::run_core`] and [`Self::end_turn`]. It then
-/// passes on [`Self::outgoing`] and the core's messages, and flushes the transport.
+/// methods, and calls [`Self::resume_yielded`], [`Self::check_timeouts`], [`Self::run_core`] and
+/// [`Self::end_turn`]. It then passes on [`Self::outgoing`] and the core's messages, and flushes the
+/// transport.
 ///
 /// `S` is the transport's [`Shared`](Transport::Shared).
 pub struct Frontend<S> {
     core: Core,
     sessions: SessionTable,
     encodings: Encodings<S>,
-    /// The incomplete input of all connections.
-    buffered_bytes: usize,
+    /// The feeds of sessions that have ended, with the charge for their memory. What they are still
+    /// sent is discarded.
+    closing_feeds: VecDeque<(Vec<FeedId>, Option<Charge>)>,
     check_due: Millis,
+    /// How many slots are due to be checked.
+    checks_left: usize,
     last_checked_slot: usize,
 }
 
@@ -67,13 +83,15 @@ impl<S: Clone> Frontend<S> {
         observer: Observer,
         notifier: Notifier,
     ) -> Self {
-        let shard = ShardState::new(id, authenticator, observer, notifier);
+        let shard =
+            ShardState::new(id, authenticator, observer, notifier, Arc::clone(core.stats()));
         Self {
             core,
             sessions: SessionTable::new(config, routes, shard),
             encodings: Encodings::default(),
-            buffered_bytes: 0,
+            closing_feeds: VecDeque::new(),
             check_due: Millis(0),
+            checks_left: 0,
             last_checked_slot: 0,
         }
     }
@@ -111,11 +129,41 @@ impl<S: Clone> Frontend<S> {
         shard.observer.metrics().on_open(Protocol::Http);
         let conn = Connection::new(id, port, login, shard.now.steady);
         self.sessions.insert(conn, AnySession::first());
+        self.sessions.shard.pacing.charge_input(OPEN_WORK);
+    }
+
+    /// Whether the turn has time for more input. What the owner leaves must come first in the next.
+    pub fn takes_input(&self) -> bool {
+        self.sessions.shard.pacing.takes_new_input()
+    }
+
+    /// Lets the connections go on that had used up their part of the last turn.
+    pub fn resume_yielded(&mut self, transport: &mut impl Transport) {
+        for _ in 0..self.sessions.shard.pacing.yielded() {
+            let Some(id) = self.sessions.shard.pacing.next_yielded() else { return };
+            if let Some(entry) = self.sessions.get(id) {
+                entry.conn.usage.on_resumed();
+                self.resume(id, transport);
+            }
+        }
+    }
+
+    /// After [`Self::run_core`], takes more input if the turn has many sends to make, so that its events
+    /// share them. Returns whether the core must run again.
+    pub fn extend_turn(&mut self, transport: &mut impl Transport) -> bool {
+        let pacing = &mut self.sessions.shard.pacing;
+        let has_input = pacing.extend(transport.pending_sends()) && pacing.yielded() > 0;
+        if has_input {
+            self.resume_yielded(transport);
+        }
+        has_input
     }
 
     /// Handles leftover and new input as far as the connection's credit goes, and keeps the rest.
     pub fn on_bytes(&mut self, id: ConnectionId, new: &mut [u8], transport: &mut impl Transport) {
-        let Some(entry) = self.sessions.get(id) else { return };
+        let Some((entry, shard, _)) = self.sessions.get_with_shared(id) else { return };
+        let began = shard.pacing.begin(&mut entry.conn.usage);
+        shard.pacing.charge(if new.is_empty() { LOOKUP_WORK } else { READ_WORK + new.len() / 8 });
         let mut leftover = mem::take(&mut entry.conn.leftover);
         let flow = if leftover.is_empty() {
             let (used, flow) = self.parse(id, new, transport);
@@ -128,30 +176,33 @@ impl<S: Clone> Frontend<S> {
             flow
         };
 
-        let is_draining = self.sessions.shard.is_draining;
-        let Some(entry) = self.sessions.get(id) else { return };
+        let Some((entry, shard, accounts)) = self.sessions.get_with_shared(id) else { return };
         let conn = &mut entry.conn;
-        if !conn.has_input_ended
-            && (flow == Flow::NeedsInput || leftover.len() < LEFTOVER_BYTES_MAX)
-        {
+        shard.pacing.end(&mut conn.usage, began);
+        let has_yielded = conn.usage.has_yielded();
+        let leftover_max =
+            if has_yielded { YIELDED_LEFTOVER_BYTES_MAX } else { LEFTOVER_BYTES_MAX };
+        if !conn.has_input_ended && (flow == Flow::NeedsInput || leftover.len() < leftover_max) {
             transport.want_input(id);
         }
-        let buffered = leftover.len() + entry.session.as_ref().map_or(0, Session::buffered_bytes);
-        let before = mem::replace(&mut conn.buffered_bytes, buffered);
-        self.buffered_bytes = self.buffered_bytes - before + buffered;
-        let is_ending = conn.has_input_ended || is_draining;
-        conn.is_blocked = flow == Flow::Blocked || is_ending;
+        let incomplete = entry.session.as_ref().map_or(0, Session::buffered_bytes);
+        let before = mem::replace(&mut conn.buffered_bytes, leftover.len() + incomplete);
+        conn.update_memory(accounts);
+        let is_ending = conn.has_input_ended || shard.is_draining;
+        conn.is_blocked = (flow == Flow::Blocked && !has_yielded) || is_ending;
         if !leftover.is_empty() {
             conn.leftover = leftover;
         }
 
-        if buffered > before.max(SMALL_BUFFER_BYTES)
-            && self.buffered_bytes > SHARD_BUFFERED_BYTES_MAX
+        // Waiting would not help, since a request frees its memory only once it is complete.
+        if incomplete > STEP_BYTES
+            && conn.buffered_bytes > before
+            && conn.port != Port::Admin
+            && let Err(error) = conn.memory.check()
         {
-            self.sessions.shard.traffic().closed_overloaded.add(1);
-            let message = "the broker holds too many incomplete requests";
-            let error = ApiError::new(ErrorCode::Overloaded, message);
+            shard.traffic().closed_overloaded.add(1);
             self.with_session(id, transport, |session, cx, _| session.on_error(error, cx));
+            self.resume(id, transport);
         } else if is_ending {
             self.wind_down(id, flow, transport);
         }
@@ -170,8 +221,28 @@ impl<S: Clone> Frontend<S> {
         }
     }
 
+    /// Counts the output that waits for a connection against its user's memory. If that is unusually
+    /// much and the user has no room for it, the connection is closed.
+    pub fn on_backlog(&mut self, id: ConnectionId, transport: &mut impl Transport) {
+        let Some((entry, shard, accounts)) = self.sessions.get_with_shared(id) else { return };
+        let conn = &mut entry.conn;
+        conn.memory.unsent_bytes =
+            if transport.has_room(id) { 0 } else { transport.unsent_bytes(id) };
+        conn.update_memory(accounts);
+        if conn.memory.unsent_bytes > ORDINARY_BACKLOG_BYTES_MAX
+            && conn.port != Port::Admin
+            && conn.memory.check().is_err()
+        {
+            shard.traffic().closed_overloaded.add(1);
+            self.close(id, transport);
+        }
+    }
+
     /// Handles a connection that had no room for output, and has some again.
     pub fn on_drained(&mut self, id: ConnectionId, transport: &mut impl Transport) {
+        if let Some(entry) = self.sessions.get(id) {
+            entry.conn.memory.unsent_bytes = 0;
+        }
         self.resume(id, transport);
         self.core.on_writable(id);
         self.with_session(id, transport, |session, cx, _| session.on_push(Push::Drained, cx));
@@ -206,7 +277,7 @@ impl<S: Clone> Frontend<S> {
     pub fn close(&mut self, id: ConnectionId, transport: &mut impl Transport) {
         self.end_session(id);
         if let Some(conn) = self.sessions.remove(id) {
-            self.buffered_bytes -= conn.buffered_bytes;
+            self.sessions.shard.pacing.charge_input(OPEN_WORK);
             self.sessions.shard.observer.metrics().on_close(conn.protocol);
             transport.close(id);
         }
@@ -225,22 +296,28 @@ impl<S: Clone> Frontend<S> {
 
     /// Checks the next slice of connections for timeouts, keep-alives and expired logins, if that is due.
     pub fn check_timeouts(&mut self, transport: &mut impl Transport) {
-        let now = self.sessions.shard.now.steady;
-        if now < self.check_due {
-            return;
+        let (now, slots) = (self.sessions.shard.now.steady, self.sessions.slots());
+        if now >= self.check_due {
+            self.check_due = now.after(CHECK_INTERVAL_MS);
+            let Config { request_timeout, idle_timeout, keepalive_interval, stall_timeout, .. } =
+                *self.sessions.config;
+            let shortest =
+                request_timeout.min(idle_timeout).min(keepalive_interval).min(stall_timeout);
+            let round_ms =
+                (shortest.as_millis() as u64 / 4).clamp(CHECK_INTERVAL_MS, CHECK_ROUND_MS_MAX);
+            let due = slots.div_ceil((round_ms / CHECK_INTERVAL_MS) as usize);
+            self.checks_left = slots.min(self.checks_left + due);
         }
-        self.check_due = now.after(CHECK_INTERVAL_MS);
-        let Config { request_timeout, idle_timeout, keepalive_interval, stall_timeout, .. } =
-            *self.sessions.config;
-        let shortest = request_timeout.min(idle_timeout).min(keepalive_interval).min(stall_timeout);
-        let round_ms =
-            (shortest.as_millis() as u64 / 4).clamp(CHECK_INTERVAL_MS, CHECK_ROUND_MS_MAX);
-        let slots = self.sessions.slots();
-        for _ in 0..slots.div_ceil((round_ms / CHECK_INTERVAL_MS) as usize) {
+        let slice = self.sessions.shard.pacing.background_slice();
+        while self.checks_left > 0 && !slice.is_over(self.core.stats()) {
+            self.checks_left -= 1;
             self.last_checked_slot = (self.last_checked_slot + 1) % slots;
             if let Some(id) = self.sessions.id_in(self.last_checked_slot) {
+                let unsent = transport.unsent_bytes(id);
                 self.with_session(id, transport, review_login);
                 self.check_timeout(id, now, transport);
+                let sends = usize::from(transport.unsent_bytes(id) > unsent);
+                self.core.stats().charge(LOOKUP_WORK + sends * SEND_WORK);
             }
         }
     }
@@ -250,11 +327,13 @@ impl<S: Clone> Frontend<S> {
         let mut sink =
             Sink { sessions: &mut self.sessions, encodings: &mut self.encodings, transport };
         let error_due = sink.send_due_errors().unwrap_or(Millis(u64::MAX));
-        self.core.turn(&mut sink).min(error_due).min(self.check_due)
+        let due = self.core.turn(&mut sink).min(error_due).min(self.check_due);
+        self.sessions.shard.is_overloaded = self.core.is_overloaded();
+        due
     }
 
-    /// Does the work that came up while the core ran. Returns whether there was any, in which case
-    /// the next turn is due at once.
+    /// Does the work that came up while the core ran. Returns whether the next turn is due
+    /// at once.
     pub fn end_turn(&mut self, transport: &mut impl Transport) -> bool {
         // A connection that is scheduled again meanwhile waits for the next turn.
         let scheduled = self.sessions.shard.scheduled.len();
@@ -263,12 +342,28 @@ impl<S: Clone> Frontend<S> {
                 self.resume(id, transport);
             }
         }
-        let ShardState { observer, parser, is_draining, .. } = &mut self.sessions.shard;
+        let has_closed_feeds = self.close_feeds();
+        let ShardState { observer, parser, is_draining, pacing, .. } = &mut self.sessions.shard;
         if !*is_draining && let Some(publish) = observer.tracer().poll_publish(parser) {
             self.core.request(Tracer::REQUEST_ID, &Caller::default(), publish);
             return true;
         }
-        scheduled > 0
+        scheduled > 0 || has_closed_feeds || pacing.yielded() > 0 || self.checks_left > 0
+    }
+
+    /// Closes a slice of the feeds whose sessions have ended. Returns whether there were any.
+    fn close_feeds(&mut self) -> bool {
+        let has_feeds = !self.closing_feeds.is_empty();
+        let slice = self.sessions.shard.pacing.background_slice();
+        while !slice.is_over(self.core.stats())
+            && let Some((feeds, _)) = self.closing_feeds.front_mut()
+        {
+            match feeds.pop() {
+                Some(feed) => self.core.close_feed(feed),
+                None => _ = self.closing_feeds.pop_front(),
+            }
+        }
+        has_feeds
     }
 
     fn resume(&mut self, id: ConnectionId, transport: &mut impl Transport) {
@@ -318,9 +413,15 @@ impl<S: Clone> Frontend<S> {
         let Some(entry) = self.sessions.get(id) else { return };
         let Some(session) = entry.session.take() else { return };
         entry.conn.waiting_since = now;
-        for attachment in session.attachments() {
-            attachment.close(id, &mut self.core, &mut self.sessions.shard);
+        let (charge, attachments) = (entry.conn.memory.take_held(), session.attachments());
+        let (closes_later, mut feeds) = (attachments.len() > FEEDS_CLOSED_AT_ONCE_MAX, Vec::new());
+        for attachment in attachments {
+            match attachment {
+                Attachment::Feed(feed) if closes_later => feeds.push(feed),
+                _ => attachment.close(id, &mut self.core, &mut self.sessions.shard),
+            }
         }
+        self.closing_feeds.extend((!feeds.is_empty()).then_some((feeds, charge)));
     }
 
     /// Ends a connection whose client or broker is leaving, once it has all its answers.

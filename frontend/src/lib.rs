@@ -10,6 +10,7 @@
 //! | `session` | one state machine for each protocol |
 //! | `api` | what requests mean and how answers look: routes, fields and wire formats |
 //! | `connection`, `requests` | credit, and the requests that wait for an answer |
+//! | `pacing`, `memory` | each connection's part of a turn, and what it holds of its user's memory |
 //! | `auth` | the [`Authenticator`]: who a client is |
 //! | `observer` | the [`Observer`]: audit lines, spans and metrics |
 //! | `forward` | the messages to and from the gateway |
@@ -35,8 +36,10 @@ mod connection_list;
 mod forward;
 mod frontend;
 mod json;
+mod memory;
 mod message;
 mod observer;
+mod pacing;
 mod requests;
 mod response;
 mod session;

@@ -6,13 +6,11 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use millrace_core::{ApiError, ConnectionId, Millis, RequestId};
+use millrace_core::{ApiError, Charge, ConnectionId, Millis, RequestId};
 use slab::Slab;
 
+use crate::connection::Weight;
 use crate::observer::RequestRecord;
-
-/// With this many bytes unanswered on the whole shard, each connection gets one request at a time.
-const SHARD_BYTES_MAX: usize = 64 << 20;
 
 pub(crate) struct PendingRequest {
     pub(crate) conn: ConnectionId,
@@ -22,13 +20,14 @@ pub(crate) struct PendingRequest {
     pub(crate) began: Instant,
     pub(crate) record: Option<Box<RequestRecord>>,
     /// The credit that it holds. A request whose event is stored, and that only waits for a reply, holds none.
-    pub(crate) credit_bytes: Option<usize>,
+    pub(crate) weight: Option<Weight>,
+    /// The memory of a request that waits for a reply, which it does even after its connection closes.
+    pub(crate) charge: Option<Box<Charge>>,
 }
 
 #[derive(Default)]
 pub(crate) struct RequestTable {
     pending: Slab<PendingRequest>,
-    bytes: usize,
     /// The errors with which the front end itself answers requests, in the order in which they are due.
     errors: VecDeque<(Millis, RequestId, ApiError)>,
 }
@@ -38,21 +37,19 @@ impl RequestTable {
         self.pending.is_empty()
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.bytes >= SHARD_BYTES_MAX
-    }
-
     pub(crate) fn add(&mut self, request: PendingRequest) -> RequestId {
-        self.bytes += request.credit_bytes.unwrap_or(0);
         RequestId(self.pending.insert(request))
     }
 
     /// Takes the credit that a request still holds, and returns it with the connection that it is from.
-    pub(crate) fn take_credit(&mut self, id: RequestId) -> Option<(ConnectionId, usize)> {
+    pub(crate) fn take_credit(&mut self, id: RequestId) -> Option<(ConnectionId, Weight)> {
         let request = &mut self.pending[id.0];
-        let bytes = request.credit_bytes.take()?;
-        self.bytes -= bytes;
-        Some((request.conn, bytes))
+        Some((request.conn, request.weight.take()?))
+    }
+
+    /// Keeps a charge until the request is answered.
+    pub(crate) fn attach(&mut self, id: RequestId, charge: Charge) {
+        self.pending[id.0].charge = Some(Box::new(charge));
     }
 
     /// Removes a request whose credit has been taken.

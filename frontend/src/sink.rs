@@ -7,8 +7,13 @@ use millrace_core::{
 
 use crate::api::Format;
 use crate::observer::Tracer;
-use crate::session::{Push, Session, SessionTable};
+use crate::session::{Push, Session, SessionTable, ShardState};
 use crate::transport::Transport;
+
+/// The work of encoding one event or answer, without its bytes.
+const ITEM_WORK: usize = 80;
+/// How many bytes are encoded for a unit of work.
+const BYTES_PER_WORK: usize = 4;
 
 pub(crate) struct Sink<'a, T: Transport> {
     pub(crate) sessions: &'a mut SessionTable,
@@ -44,11 +49,25 @@ impl<T: Transport> Sink<'_, T> {
     }
 }
 
+/// Adds to `write`, which encodes so many items, the charge for that.
+fn charged(
+    shard: &ShardState,
+    items: usize,
+    write: impl FnOnce(&mut Vec<u8>),
+) -> impl FnOnce(&mut Vec<u8>) {
+    move |out| {
+        let before = out.len();
+        write(out);
+        shard.pacing.charge(items * ITEM_WORK + (out.len() - before) / BYTES_PER_WORK);
+    }
+}
+
 impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
     fn answer(&mut self, request_id: RequestId, answer: Result<Answer, ApiError>) {
         if request_id == Tracer::REQUEST_ID {
             return self.sessions.shard.observer.on_spans_published(answer.is_ok());
         }
+        self.sessions.shard.pacing.charge(2 * ITEM_WORK);
         let request = self.sessions.remove_request(request_id);
         let (observer, actor) = self.sessions.observe(request.conn);
         match &answer {
@@ -75,6 +94,10 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         self.transport.has_room(conn)
     }
 
+    fn pending_sends(&self) -> usize {
+        self.transport.pending_sends()
+    }
+
     fn is_connected(&mut self, conn: ConnectionId) -> bool {
         !self.transport.has_hung_up(conn)
     }
@@ -89,7 +112,8 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         match deliveries {
             Ok(deliveries) => {
                 observer.on_deliveries(actor, deliveries, self.sessions.shard.now.unix_ms);
-                self.transport.write(conn, |out| format.write_deliveries(out, deliveries));
+                let write = |out: &mut Vec<u8>| format.write_deliveries(out, deliveries);
+                self.transport.write(conn, charged(&self.sessions.shard, deliveries.len(), write));
             }
             Err(error) => {
                 observer.on_error(actor, &error, false);
@@ -109,7 +133,9 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         if let Format::Document { .. } = format {
             return self.push(conn, Push::Events(batch, skip));
         }
-        let mut encode = || self.transport.share(|out| format.write_events(out, batch, skip));
+        let write = |out: &mut Vec<u8>| format.write_events(out, batch, skip);
+        let mut encode =
+            || self.transport.share(charged(&self.sessions.shard, batch.events.len(), write));
         let bytes = match &self.encodings.first {
             _ if skip > 0 => encode(),
             Some((first, bytes)) if *first == format => bytes.clone(),

@@ -127,6 +127,7 @@ impl Harness {
         let now = Now { steady: Millis(self.now_ms), unix_ms: 1_700_000_000_000 + self.now_ms };
         loop {
             self.frontend.begin_turn(now, Instant::now());
+            self.frontend.resume_yielded(&mut self.transport);
             self.frontend.check_timeouts(&mut self.transport);
             let mut is_busy = self.frontend.run_core(&mut self.transport) <= now.steady;
             is_busy |= self.frontend.end_turn(&mut self.transport);
@@ -226,4 +227,35 @@ fn a_request_times_out_by_the_time_that_the_front_end_is_handed() {
         assert_eq!(statuses(&harness.receive(conn)), expected);
     }
     assert!(harness.transport.connections[0].is_finished);
+}
+
+#[test]
+fn a_connection_with_much_to_do_takes_a_short_part_of_each_turn() {
+    let post = |target: &str, body: &str| {
+        format!("POST {target} HTTP/1.1\r\nHost: h\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+    };
+    let subscribe = |n| {
+        post(
+            "/events/subscribe",
+            &format!(r#"{{"clientId":"c{n}","topic":"u","mode":"BROADCAST"}}"#),
+        )
+    };
+    let batch = post("/events/publish-batch?topic=v", &format!("[{}]", [EVENT; 1000].join(",")));
+    for (input, answers) in [(String::from_iter((0..300).map(subscribe)), 300), (batch, 1)] {
+        let mut harness = Harness::new();
+        let (heavy, light) = (harness.connect(), harness.connect());
+        let Harness { frontend, transport, .. } = &mut harness;
+        let before = frontend.core().stats().work.get();
+        frontend.on_bytes(heavy, &mut input.into_bytes(), transport);
+        let work = frontend.core().stats().work.get() - before;
+        assert!(work < 2 * millrace_core::SLICE_WORK as u64, "{work}");
+        frontend.on_bytes(light, &mut get("/nowhere").into_bytes(), transport);
+        assert_eq!(statuses(&harness.receive(light)), ["404"]);
+        assert_eq!(harness.receive(heavy), "");
+
+        harness.run();
+        let output = harness.receive(heavy);
+        let accepted = statuses(&output).into_iter().filter(|status| status.starts_with("20"));
+        assert_eq!(accepted.count(), answers);
+    }
 }

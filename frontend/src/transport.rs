@@ -25,11 +25,17 @@ pub trait Transport {
     fn write_shared(&mut self, conn: ConnectionId, bytes: Self::Shared);
 
     /// Whether the connection keeps up with its output. After `false`, the transport's owner calls
-    /// [`Frontend::on_drained`](crate::Frontend::on_drained) when it has caught up.
+    /// [`Frontend::on_drained`](crate::Frontend::on_drained) when it has caught up. It also calls
+    /// [`Frontend::on_backlog`](crate::Frontend::on_backlog) when much output has to wait.
     fn has_room(&mut self, conn: ConnectionId) -> bool;
 
     /// How much has been written to the connection and not yet sent.
     fn unsent_bytes(&mut self, conn: ConnectionId) -> usize;
+
+    /// How many connections have been written shared bytes in this turn.
+    fn pending_sends(&self) -> usize {
+        0
+    }
 
     /// How long a connection without room has accepted no output.
     fn stalled_for(&mut self, conn: ConnectionId) -> Option<Duration>;

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use libfuzzer_sys::fuzz_target;
-use millrace_event::{EventBuf, Parser};
+use millrace_event::{BatchReader, EventBuf, Parser};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -82,6 +82,7 @@ fn check_structured(sent: &RawValue, event: &EventBuf) {
 /// refuse (half surrogates, any depth), so our result must lie between the two.
 fn structured(parser: &mut Parser, input: &[u8]) {
     let text = without_mark(input);
+    compare_batch_readers(parser, input);
     let Ok(json) = parser.parse(input) else {
         assert!(serde_json::from_slice::<Value>(text).is_err(), "valid JSON was refused");
         return;
@@ -95,6 +96,19 @@ fn structured(parser: &mut Parser, input: &[u8]) {
         let sent: Vec<&RawValue> = serde_json::from_slice(text).expect("a batch is an array");
         assert_eq!(events.len(), sent.len());
         sent.iter().zip(&events).for_each(|(sent, event)| check_structured(sent, event));
+    }
+}
+
+/// Reading a batch one event at a time must give what reading it at once gives. Only the limit on
+/// nesting differs, by the array's own level.
+fn compare_batch_readers(parser: &mut Parser, input: &[u8]) {
+    let texts = |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
+    let whole = parser.parse(input).and_then(|json| EventBuf::batch(json, EVENT_BYTES_MAX));
+    let stepwise = BatchReader::new(input, EVENT_BYTES_MAX).and_then(|mut reader| {
+        std::iter::from_fn(|| reader.read(input, parser).transpose()).collect::<Result<_, _>>().ok()
+    });
+    if !whole.as_ref().is_err_and(|error| error.message.contains("nested deeper")) {
+        assert_eq!(stepwise.map(texts), whole.ok().map(texts));
     }
 }
 

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_core::lite::{Entry, Lite};
 use millrace_core::{
     Answer, ApiError, BATCH_EVENTS_MAX, Broker, Caller, Delivery, ErrorCode, EventBuf, Frame, Name,
-    Parser, Request, Verb, missing,
+    Parser, Request, Resource, Verb, missing,
 };
 use millrace_frontend::{
     Actor, Authenticator, Login, LoginAttempt, LoginError, Observer, Principal, Proxies,
@@ -133,6 +133,11 @@ impl Context {
         self.observer.on_error(Actor { caller, peer: Some(peer) }, error, false);
     }
 
+    /// Whether clients must log in.
+    pub fn has_access_rules(&self) -> bool {
+        self.authenticator().has_policy()
+    }
+
     /// Audits a delivery.
     pub fn observe_delivery(&self, caller: &Caller, delivery: &Delivery) {
         self.observer.on_deliveries(
@@ -159,13 +164,26 @@ impl Context {
         principal: &Principal,
         request: Request,
     ) -> Result<Answer, ApiError> {
+        let charge = match &request {
+            Request::RequestReply { event, .. } => {
+                let account = self.broker.accounts.of(principal.caller.name());
+                let bytes = Request::waiting_bytes(event) as u64;
+                account.check(Resource::Memory, bytes)?;
+                Some(account.charge(Resource::Memory, bytes))
+            }
+            _ => None,
+        };
         let record = self.observer.on_request(principal.into(), &request);
         let answer = self.core.request(&principal.caller, request);
-        let Some(record) = record else { return answer.await };
-        // A task of its own audits the request even if its client gives up.
+        if record.is_none() && charge.is_none() {
+            return answer.await;
+        }
+        // A task of its own audits the request, and counts its memory, even if its client gives up.
         let (this, principal) = (Rc::clone(self), principal.clone());
         let audited = tokio::task::spawn_local(async move {
-            answer.await.inspect(|_| this.observer.on_success((&principal).into(), *record))
+            let (answer, _charge) = (answer.await?, charge);
+            record.into_iter().for_each(|it| this.observer.on_success((&principal).into(), *it));
+            Ok(answer)
         });
         audited.await.map_err(|_| ApiError::draining())?
     }

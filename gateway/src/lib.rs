@@ -32,6 +32,6 @@ pub use core_client::{CoreClient, DeliveryStream};
 pub use event_loop::{Gateway, Input, Mailboxes};
 pub use exchange::{Exchange, data_line};
 pub use http_client::{Allowlist, HttpClient};
-pub use registry::{Registry, Table};
+pub use registry::{Registry, Table, has_share};
 pub use service::{Routes, Service, Services};
 pub use stats::Stats;

@@ -29,6 +29,8 @@ pub enum Event {
     Readable(SocketId),
     /// The socket had no room, and has now sent all that was written to it.
     Drained(SocketId),
+    /// A send has left much output waiting. [`Self::Drained`] or [`Self::Broken`] follows.
+    Backlog(SocketId),
     /// A send failed. Output is discarded until the connection is closed.
     Broken(SocketId),
 }

@@ -73,7 +73,10 @@ pub(super) struct Cards {
 
 impl Cards {
     pub(super) fn new(cx: &Rc<Context>) -> Self {
-        Self { cx: Rc::clone(cx), cards: Table::new(&cx.registry, "cards", 10_000) }
+        Self {
+            cx: Rc::clone(cx),
+            cards: Table::with_owners(&cx.registry, "cards", 10_000, |it| it.owner.as_deref()),
+        }
     }
 
     fn ttl(&self) -> Duration {

@@ -52,7 +52,7 @@ impl Tasks {
         let registry = if cx.config.shares_tasks { &cx.registry } else { &cx.local_registry };
         Self {
             cx: Rc::clone(cx),
-            tasks: Table::new(registry, "tasks", TASKS_MAX),
+            tasks: Table::with_owners(registry, "tasks", TASKS_MAX, |it| it.owner.as_deref()),
             results: Table::new(registry, "endings", 2 * TASKS_MAX),
             open: RefCell::default(),
             started: Instant::now(),

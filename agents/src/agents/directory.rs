@@ -57,7 +57,7 @@ impl Directory {
     pub(super) fn new(cx: &Rc<Context>) -> Self {
         Self {
             cx: Rc::clone(cx),
-            agents: Table::new(&cx.registry, "agents", 10_000),
+            agents: Table::with_owners(&cx.registry, "agents", 10_000, |it| it.owner.as_deref()),
             bindings: Table::new(&cx.registry, "bindings", 100_000),
         }
     }

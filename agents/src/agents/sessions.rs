@@ -39,7 +39,9 @@ impl Sessions {
         Self {
             cx: Rc::clone(cx),
             directory: Rc::clone(directory),
-            sessions: Table::new(&cx.registry, "sessions", 100_000),
+            sessions: Table::with_owners(&cx.registry, "sessions", 100_000, |it| {
+                it.owner.as_deref()
+            }),
             closing: RefCell::default(),
         }
     }

@@ -2,8 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -12,7 +11,7 @@ use futures_util::StreamExt;
 use http::header::AUTHORIZATION;
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use millrace_core::ApiError;
+use millrace_core::{ApiError, Charge, Resource};
 use millrace_frontend::Principal;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -28,36 +27,38 @@ use super::window::Window;
 use super::{Server, http2};
 
 const PACKAGE: &str = "/org.apache.eventmesh.cloudevents.v1.";
-/// The limit on buffered messages, for all connections together. A credential may be inside a
-/// message, so an unauthenticated client can send this much.
-const BUFFERED_BYTES_MAX: usize = 512 << 20;
+/// A message may always arrive this far, which takes in a credential that is inside it.
+const SMALL_MESSAGE_BYTES_MAX: u64 = 4096;
+/// The most that the connections which have yet to log in may buffer together.
+const STRANGERS_BYTES_MAX: u64 = 64 << 20;
 /// How many bytes a legacy client's attributes may add to an event.
 const ATTRIBUTES_BYTES_MAX: usize = 4096;
 
-/// One call's share of [`Server::buffered_bytes`].
+/// The bytes that have arrived for a call's messages which are not yet handled.
 struct BufferShare {
-    bytes: AtomicUsize,
-    total: Arc<AtomicUsize>,
+    charge: Mutex<Charge>,
+    /// The most that the account may hold, even if it has room for more.
+    account_bytes_max: u64,
 }
 
 impl BufferShare {
     fn add(&self, chunk: Bytes) -> Result<Frame<Bytes>, Status> {
-        let bytes = chunk.len();
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
-        match self.total.fetch_add(bytes, Ordering::Relaxed) {
-            ..BUFFERED_BYTES_MAX => Ok(Frame::data(chunk)),
-            _ => Err(Status::resource_exhausted("the broker holds too many incomplete messages")),
+        let mut charge = self.charge.lock().expect("nothing panics under the lock");
+        let (more, amount) = (chunk.len() as u64, charge.amount() + chunk.len() as u64);
+        if amount > SMALL_MESSAGE_BYTES_MAX {
+            charge.account().check(Resource::Memory, more).map_err(to_status)?;
+            if charge.account().used(Resource::Memory) >= self.account_bytes_max {
+                let message =
+                    "too many incomplete messages are from clients that have not logged in";
+                return Err(Status::resource_exhausted(message));
+            }
         }
+        charge.set(amount);
+        Ok(Frame::data(chunk))
     }
 
     fn release(&self) {
-        self.total.fetch_sub(self.bytes.swap(0, Ordering::Relaxed), Ordering::Relaxed);
-    }
-}
-
-impl Drop for BufferShare {
-    fn drop(&mut self) {
-        self.release();
+        self.charge.lock().expect("nothing panics under the lock").set(0);
     }
 }
 
@@ -86,7 +87,7 @@ impl Call {
         self.peer.login(&self.server.cx, credential).await
     }
 
-    /// Releases the call's share of the buffer limit, after a message has been handled.
+    /// Releases the memory that the call is charged, after a message has been handled.
     pub(super) fn release_buffer(&self) {
         self.buffer_share.release();
     }
@@ -146,10 +147,12 @@ impl Server {
         let (method, is_stream) =
             (Method::from_path(path), path == "ConsumerService/subscribeStream");
         let authorization = request.headers().get(AUTHORIZATION).map(|it| it.as_bytes().into());
-        let buffer_share = Arc::new(BufferShare {
-            bytes: AtomicUsize::new(0),
-            total: Arc::clone(&self.buffered_bytes),
-        });
+        let (account, account_bytes_max) = match peer.account(&cx) {
+            Some(account) => (account, u64::MAX),
+            None => (self.strangers.clone(), STRANGERS_BYTES_MAX),
+        };
+        let charge = account.charge(Resource::Memory, 0).into();
+        let buffer_share = Arc::new(BufferShare { charge, account_bytes_max });
         let message_bytes_max = self.message_bytes_max();
         let call =
             Call { server: self, peer, authorization, buffer_share: Arc::clone(&buffer_share) };

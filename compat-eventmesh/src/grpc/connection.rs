@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use h2::{Ping, PingPong};
-use millrace_core::ApiError;
+use millrace_core::{Account, ApiError};
 use millrace_frontend::{Credential, Login, LoginAttempt, Port, Principal};
 use millrace_gateway::Context;
 use millrace_gateway::payload::unix_ms;
@@ -38,6 +38,8 @@ pub(super) struct Peer {
     pub(super) address: SocketAddr,
     certificate: Option<Arc<[u8]>>,
     login: Rc<RefCell<Option<Login>>>,
+    /// The connection's account on a broker without access rules.
+    own_account: Account,
     calls: watch::Sender<usize>,
 }
 
@@ -62,6 +64,15 @@ impl Peer {
             unix_ms: unix_ms(),
         };
         cx.login(attempt, &self.login).await
+    }
+
+    /// The account that pays for the connection's messages, or `None` until it has logged in.
+    pub(super) fn account(&self, cx: &Context) -> Option<Account> {
+        if !cx.has_access_rules() {
+            return Some(self.own_account.clone());
+        }
+        let login = self.login.borrow();
+        Some(cx.broker.accounts.of(login.as_ref()?.principal().caller.name()))
     }
 
     /// Counts a call as active. The connection is not idle until the guard is dropped.
@@ -104,6 +115,7 @@ impl Server {
             address,
             certificate,
             login: Rc::default(),
+            own_account: self.cx.broker.accounts.of(None),
             calls: Default::default(),
         };
         let Some(tls) = self.cx.tls() else {

@@ -17,9 +17,8 @@ mod window;
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
+use millrace_core::Account;
 use millrace_gateway::Context;
 
 use crate::subscribers::Subscribers;
@@ -29,8 +28,8 @@ pub(super) struct Server {
     subscribers: Rc<Subscribers>,
     /// The keys of the clients that have a stream on this instance.
     streaming: RefCell<HashSet<String>>,
-    /// The bytes that have arrived for messages which are not yet handled.
-    buffered_bytes: Arc<AtomicUsize>,
+    /// The account of all connections that need a credential, and have not yet sent one.
+    strangers: Account,
 }
 
 impl Server {
@@ -40,7 +39,7 @@ impl Server {
             cx: Rc::clone(cx),
             subscribers: Rc::clone(subscribers),
             streaming: RefCell::default(),
-            buffered_bytes: Arc::default(),
+            strangers: cx.broker.accounts.of(None),
         });
         cx.accept_grpc(move |stream, guard| this.accept(stream, guard));
     }

@@ -135,7 +135,9 @@ impl Subscribers {
     pub(super) fn start(cx: &Rc<Context>) -> Rc<Self> {
         let this = Rc::new(Self {
             cx: Rc::clone(cx),
-            rows: Table::new(&cx.registry, "subscribers", SUBSCRIBERS_MAX),
+            rows: Table::with_owners(&cx.registry, "subscribers", SUBSCRIBERS_MAX, |it| {
+                it.identity.user.as_deref()
+            }),
             locks: std::array::from_fn(|_| Mutex::default()),
             pushing: RefCell::default(),
         });
@@ -156,6 +158,14 @@ impl Subscribers {
             .into_iter()
             .map(|(key, _)| key)
             .collect()
+    }
+
+    fn has_room_for_webhook(&self, principal: &Principal) -> bool {
+        let StoredIdentity { user, tenant, .. } = principal.identity();
+        let all = self.rows.select("", |row, _| row.webhook.is_some());
+        let is_own = |it: &StoredIdentity| user.is_some() && it.user == user && it.tenant == tenant;
+        let own = all.iter().filter(|(_, row)| is_own(&row.identity)).count();
+        millrace_gateway::has_share(own, WEBHOOKS_MAX.saturating_sub(all.len()))
     }
 
     async fn lock(&self, key: &str) -> MutexGuard<'_, ()> {
@@ -200,13 +210,10 @@ impl Subscribers {
         let existing = before.map(|row| row.topics).unwrap_or_default();
         let mut topics = existing.clone();
         topics.extend(items.iter().map(|item| (item.name().to_owned(), item.is_sync)));
-        if topics.len() > TOPICS_MAX
-            || (is_new_webhook
-                && self.rows.len() >= WEBHOOKS_MAX
-                && self.webhooks().len() >= WEBHOOKS_MAX)
-        {
+        if topics.len() > TOPICS_MAX || (is_new_webhook && !self.has_room_for_webhook(principal)) {
             let message = format!(
-                "there may be {WEBHOOKS_MAX} webhooks, and {TOPICS_MAX} topics for a subscriber"
+                "there may be {WEBHOOKS_MAX} webhooks, some of which are kept for other users, and \
+                 {TOPICS_MAX} topics for a subscriber"
             );
             return Err(ApiError::new(ErrorCode::LimitReached, message));
         }

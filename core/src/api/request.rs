@@ -63,6 +63,11 @@ impl Request {
         }
     }
 
+    /// The memory of a request with this event while it waits for its reply.
+    pub fn waiting_bytes(event: &EventBuf) -> usize {
+        1000 + event.subject().len()
+    }
+
     pub(crate) fn repaired_events(&self) -> usize {
         match self {
             Self::Reply { event, .. } => event.is_repaired().into(),

@@ -33,6 +33,16 @@ pub struct FeedRequest {
 }
 
 impl FeedRequest {
+    /// An estimate of the feed's memory, if it shares nothing with another, and reads so many logs.
+    pub(crate) fn memory_bytes(&self, logs: usize) -> usize {
+        const FEED_BYTES: usize = 500;
+        const READER_BYTES: usize = 700;
+        let Selection { subject, filter } = &self.selection;
+        let selection_bytes = subject.as_ref().map_or(0, |it| it.memory_bytes())
+            + filter.as_ref().map_or(0, |it| it.memory_bytes());
+        FEED_BYTES + logs * (READER_BYTES + selection_bytes)
+    }
+
     /// Requests every new event of these topics.
     pub fn new(topics: Topics) -> Self {
         Self {

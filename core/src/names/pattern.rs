@@ -91,6 +91,17 @@ impl Pattern {
         self.levels.is_empty().then_some(&self.literal)
     }
 
+    /// An estimate of the pattern's memory, with its entry in an index.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        const NODE_BYTES: usize = 400;
+        let text_bytes = |level: &Level| match level {
+            Level::Exact(text) | Level::Prefix(text) => text.len(),
+            Level::Rest => 0,
+        };
+        let texts = self.levels.iter().map(text_bytes).chain([self.literal.len()]);
+        texts.map(|bytes| NODE_BYTES + 2 * bytes).sum()
+    }
+
     /// Whether the pattern matches `name`.
     pub fn matches(&self, name: &str) -> bool {
         if let Some(literal) = self.literal() {

@@ -22,11 +22,13 @@ mod upgrade;
 use millrace_core::lite::LitePoll;
 use millrace_core::{ApiError, FeedRequest, Name, Request};
 
+pub(crate) use self::admin_rows::RowFormat;
 pub(crate) use self::answers::{AnswerKind, http_answer, ws_answer};
 pub(crate) use self::cors::allowed_origin;
 pub use self::format::Format;
 pub(crate) use self::format::write_expiring;
 pub(crate) use self::messages::{Op, feed_message, multiplexed_message, stream_message};
+pub(crate) use self::publish::LargeBatch;
 pub(crate) use self::router::RouteMatch;
 pub use self::router::{Route, RouteKind, RouteTable};
 pub(crate) use self::upgrade::Upgrade;
@@ -40,6 +42,10 @@ pub(crate) enum Action {
     RefuseLater(ApiError),
     /// Starts a request in the core.
     Request(Request, AnswerKind),
+    /// Has the body read as a batch, over several turns.
+    ReadBatch(Box<LargeBatch>),
+    /// Publishes that batch, each of whose events has passed the front end's checks.
+    PublishChecked(Request, AnswerKind),
     Poll {
         client: Name,
         max: usize,
@@ -77,7 +83,7 @@ impl Action {
     /// Whether it may wait long or answer at length, and so must not run beside other requests.
     pub(crate) fn is_exclusive(&self) -> bool {
         match self {
-            Self::Respond(_) => false,
+            Self::Respond(_) | Self::PublishChecked(..) => false,
             Self::Request(request, _) => {
                 matches!(
                     request,

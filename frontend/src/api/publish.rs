@@ -4,7 +4,9 @@
 use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
-use millrace_core::{ApiError, ErrorCode, EventBuf, Json, Request, is_json};
+use millrace_core::{
+    ApiError, BatchReader, ErrorCode, EventBuf, Json, Name, Parser, Request, is_json,
+};
 use millrace_proto_http::Head;
 
 use super::call::{Call, to_action};
@@ -20,29 +22,67 @@ const TRACE_PARENT_BYTES: usize = 55;
 /// W3C Trace Context allows a longer `tracestate` to be dropped.
 const TRACE_STATE_BYTES_MAX: usize = 512;
 
-impl Call<'_> {
-    /// Copies the request's trace context into the events that have none of their own.
-    fn propagate_trace(&mut self, events: &mut [EventBuf]) {
-        let text = |name| self.head.header(name).and_then(|value| str::from_utf8(value).ok());
+/// A larger batch is read over several turns.
+const SMALL_BATCH_BYTES_MAX: usize = 16 << 10;
+
+/// A batch that is being read.
+pub(crate) struct LargeBatch {
+    topic: Name,
+    reader: BatchReader,
+    trace: TraceContext,
+    events: Vec<EventBuf>,
+}
+
+impl LargeBatch {
+    /// Reads one more event from the request's body, and returns it. Returns `None` after the last.
+    pub(crate) fn read(
+        &mut self,
+        body: &[u8],
+        parser: &mut Parser,
+    ) -> Result<Option<&EventBuf>, ApiError> {
+        let Some(mut event) = self.reader.read(body, parser)? else { return Ok(None) };
+        self.trace.propagate(&mut event, parser);
+        self.events.push(event);
+        Ok(self.events.last())
+    }
+
+    pub(crate) fn into_action(self) -> Action {
+        batch_action(self.topic, self.events, Action::PublishChecked)
+    }
+}
+
+/// A request's trace context, as extensions. It is empty if the request has none.
+struct TraceContext(Vec<(&'static str, String)>);
+
+impl TraceContext {
+    fn of(head: &Head<'_>) -> Self {
+        let text = |name| head.header(name).and_then(|value| str::from_utf8(value).ok());
         let Some(parent) = text("traceparent")
             .filter(|it| TraceParent::parse(it).is_some() && it.len() == TRACE_PARENT_BYTES)
         else {
-            return;
+            return Self(Vec::new());
         };
         let is_fit = |state: &&str| {
             (1..=TRACE_STATE_BYTES_MAX).contains(&state.len()) && !state.contains(char::is_control)
         };
-        let state = text("tracestate").filter(is_fit).map(|state| ("tracestate", state));
-        let extensions: Vec<_> = [("traceparent", parent)].into_iter().chain(state).collect();
-        for event in events.iter_mut().filter(|event| event.attribute("traceparent").is_none()) {
-            event.extend(self.parser, &extensions);
-        }
+        let state = text("tracestate").filter(is_fit).map(|state| ("tracestate", state.to_owned()));
+        Self([("traceparent", parent.to_owned())].into_iter().chain(state).collect())
     }
 
+    /// Copies the context into an event that has none of its own.
+    fn propagate(&self, event: &mut EventBuf, parser: &mut Parser) {
+        if !self.0.is_empty() && event.attribute("traceparent").is_none() {
+            let extensions = Vec::from_iter(self.0.iter().map(|(name, it)| (*name, it.as_str())));
+            event.extend(parser, &extensions);
+        }
+    }
+}
+
+impl Call<'_> {
     pub(super) fn event(&mut self) -> Result<EventBuf, ApiError> {
         let mut event =
             if self.is_binary_mode() { self.binary()? } else { self.structured(EventBuf::new)? };
-        self.propagate_trace(std::slice::from_mut(&mut event));
+        TraceContext::of(self.head).propagate(&mut event, self.parser);
         Ok(event)
     }
 
@@ -89,8 +129,7 @@ impl Call<'_> {
 
     /// Reads the events of a batch publish, which may also be a single event in either mode.
     fn events(&mut self) -> Result<Vec<EventBuf>, ApiError> {
-        // Without this check, an event whose data is an array would be taken for a batch.
-        if self.is_binary_mode() && self.head.header("ce-specversion").is_some() {
+        if self.is_binary_event() {
             return Ok(vec![self.event()?]);
         }
         let may_be_one = has_type(self.head, STRUCTURED) && !is_batch(self.head);
@@ -98,8 +137,36 @@ impl Call<'_> {
             Some(_) if may_be_one => Ok(vec![EventBuf::new(json, bytes_max)?]),
             _ => EventBuf::batch(json, bytes_max),
         })?;
-        self.propagate_trace(&mut events);
+        let trace = TraceContext::of(self.head);
+        events.iter_mut().for_each(|event| trace.propagate(event, self.parser));
         Ok(events)
+    }
+
+    /// Without this check, an event whose data is an array would be taken for a batch.
+    fn is_binary_event(&self) -> bool {
+        self.is_binary_mode() && self.head.header("ce-specversion").is_some()
+    }
+
+    /// Returns a reader if the body is a large array in UTF-8. Anything else is parsed at once, so
+    /// it may not be much larger than one event.
+    fn large_batch(&self) -> Result<Option<BatchReader>, ApiError> {
+        if self.body.len() <= SMALL_BATCH_BYTES_MAX {
+            return Ok(None);
+        }
+        let content_type = self.head.header("content-type").unwrap_or_default();
+        let content_type = String::from_utf8_lossy(content_type).to_ascii_lowercase();
+        if foreign_charset(&content_type).is_some() {
+            return Ok(None);
+        }
+        let bytes_max = self.config.event_bytes_max();
+        let reader = BatchReader::new(self.body, bytes_max).filter(|_| !self.is_binary_event());
+        if reader.is_none() && self.body.len() > BatchReader::text_bytes_max(bytes_max) {
+            let message = format!(
+                "the body is no JSON array, and larger than millrace.message.size.max, {bytes_max} bytes"
+            );
+            return Err(ApiError::new(ErrorCode::TooLarge, message));
+        }
+        Ok(reader)
     }
 }
 
@@ -108,11 +175,15 @@ fn has_type(head: &Head<'_>, prefix: &str) -> bool {
     start.is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
 
-/// Decodes a body whose content type, given in lower case, names another charset than UTF-8.
-fn decode<'a>(content_type: &str, body: &'a [u8]) -> Option<Cow<'a, str>> {
+/// The charset that a content type, given in lower case, names, unless that is UTF-8.
+fn foreign_charset(content_type: &str) -> Option<&'static Encoding> {
     let label = content_type.split(';').find_map(|it| it.trim().strip_prefix("charset="))?;
-    let encoding = Encoding::for_label(label.trim_matches('"').as_bytes())?;
-    let (text, _, is_damaged) = (encoding != UTF_8).then(|| encoding.decode(body))?;
+    Encoding::for_label(label.trim_matches('"').as_bytes()).filter(|it| *it != UTF_8)
+}
+
+/// Decodes a body that is in another charset than UTF-8.
+fn decode<'a>(content_type: &str, body: &'a [u8]) -> Option<Cow<'a, str>> {
+    let (text, _, is_damaged) = foreign_charset(content_type)?.decode(body);
     (!is_damaged).then_some(text)
 }
 
@@ -148,9 +219,23 @@ pub(super) fn publish(mut call: Call<'_>) -> Result<Action, ApiError> {
 }
 
 pub(super) fn publish_batch(mut call: Call<'_>) -> Result<Action, ApiError> {
-    let (topic, events) = (call.query.topic()?, call.events()?);
-    Ok(match events.len() {
-        0 => Action::Respond(Response::json(202, br#"{"status":"accepted","count":0}"#.into())),
-        count => Action::Request(Request::Publish { topic, events }, AnswerKind::Batch { count }),
+    let topic = call.query.topic()?;
+    Ok(match call.large_batch()? {
+        Some(reader) => {
+            let trace = TraceContext::of(call.head);
+            Action::ReadBatch(Box::new(LargeBatch { topic, reader, trace, events: Vec::new() }))
+        }
+        None => batch_action(topic, call.events()?, Action::Request),
     })
+}
+
+fn batch_action(
+    topic: Name,
+    events: Vec<EventBuf>,
+    start: fn(Request, AnswerKind) -> Action,
+) -> Action {
+    match events.len() {
+        0 => Action::Respond(Response::json(202, br#"{"status":"accepted","count":0}"#.into())),
+        count => start(Request::Publish { topic, events }, AnswerKind::Batch { count }),
+    }
 }

@@ -39,7 +39,7 @@ metrics! {
         closed_timeout: counter "millrace_connections_closed_timeout_total",
         /// Connections closed because they took no output.
         closed_stalled: counter "millrace_connections_closed_stalled_total",
-        /// Connections closed because the shard held too much incomplete input.
+        /// Connections closed because they held input or output while their user had no memory left.
         closed_overloaded: counter "millrace_connections_closed_overloaded_total",
         /// Spans that were not stored in traces.topic.
         traces_dropped: counter "millrace_traces_dropped_total",

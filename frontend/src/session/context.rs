@@ -9,23 +9,37 @@ use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
 use millrace_core::{
-    ApiError, Caller, ConnectionId, FeedId, FeedRequest, Now, Parser, Request, RequestId, ShardId,
+    ApiError, Caller, ConnectionId, EventBuf, FeedId, FeedRequest, Filter, Now, Parser, Request,
+    RequestId, Resource, ShardId, Stats,
 };
 
 use super::{AnySession, Attachment, Core};
 use crate::api::{Format, RouteTable};
 use crate::auth::{Authenticator, CheckDone, Credential, LoginAttempt, LoginError};
 use crate::config::{Config, Port};
-use crate::connection::{Connection, Ending};
+use crate::connection::{Connection, Ending, Weight};
 use crate::connection_list::ConnectionList;
 use crate::forward::{GatewayMessage, HttpRequest, ReplyAddress, Signal};
+use crate::memory::STEP_BYTES;
 use crate::message::{FrontendMessage, Notifier, Outgoing};
 use crate::observer::{Observer, Protocol, RequestRecord, Traffic};
+use crate::pacing::Pacing;
 use crate::requests::{PendingRequest, RequestTable};
 use crate::transport::Transport;
 
 /// A connection with this much output waiting is not read, since more requests would add to it.
 const UNSENT_BYTES_MAX: usize = 1 << 20;
+
+/// The work of parsing and starting a small request. Each of its bytes adds a unit.
+const REQUEST_WORK: usize = 400;
+/// What a request such as a subscribe will cost its store. It is charged in advance, so that the store
+/// gets few of them in one turn.
+const COSTLY_REQUEST_WORK: usize = 8000;
+/// What each byte of a refused request may have cost, since it may be a filter that does not compile.
+const REFUSED_BYTE_WORK: usize = 25;
+
+/// The work of a login, which may verify the signature of a token.
+const LOGIN_WORK: usize = 20_000;
 
 /// The state that all sessions of a shard share.
 pub(crate) struct ShardState {
@@ -35,6 +49,9 @@ pub(crate) struct ShardState {
     /// The value of the `Date` header, and the Unix second that it is for.
     date: (String, u64),
     pub(crate) is_draining: bool,
+    /// True while the core has more messages than it handles in a turn.
+    pub(crate) is_overloaded: bool,
+    pub(crate) pacing: Pacing,
     pub(crate) authenticator: Authenticator,
     pub(crate) observer: Observer,
     pub(crate) parser: Parser,
@@ -53,6 +70,7 @@ impl ShardState {
         authenticator: Authenticator,
         observer: Observer,
         notifier: Notifier,
+        stats: Arc<Stats>,
     ) -> Self {
         Self {
             id,
@@ -60,6 +78,8 @@ impl ShardState {
             turn_began: Instant::now(),
             date: (String::new(), u64::MAX),
             is_draining: false,
+            is_overloaded: false,
+            pacing: Pacing::new(stats),
             authenticator,
             observer,
             parser: Parser::default(),
@@ -74,6 +94,7 @@ impl ShardState {
     pub(crate) fn begin_turn(&mut self, now: Now, instant: Instant) {
         (self.now, self.turn_began) = (now, instant);
         self.authenticator.refresh();
+        self.pacing.begin_turn();
         let second = now.unix_ms / 1000;
         if second != self.date.1 {
             let time = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
@@ -176,59 +197,142 @@ impl<T: Transport> Context<'_, T> {
         self.shard.observer.on_error(self.conn.login.principal().into(), error, is_publish);
     }
 
-    /// Whether the connection may start another request. If not, it is resumed when it may.
-    pub(super) fn has_credit(&mut self) -> bool {
-        let (id, credit) = (self.conn.id, &self.conn.credit);
-        if credit.is_in_use() && (credit.is_exhausted() || self.shard.requests.is_full()) {
-            return false;
-        }
-        self.transport.unsent_bytes(id) < UNSENT_BYTES_MAX || self.transport.has_room(id)
+    /// Whether the connection has some of its part of the turn left. If not, it is resumed in the next.
+    pub(super) fn may_continue(&mut self) -> bool {
+        self.shard.pacing.may_continue(self.conn.id, &mut self.conn.usage)
     }
 
-    /// Registers a request that holds `bytes` of credit. Its answer comes back with `tag`.
+    /// Charges for a request or a frame of so many bytes that has been parsed.
+    pub(super) fn charge_request(&self, bytes: usize) {
+        self.shard.pacing.charge(REQUEST_WORK + bytes);
+    }
+
+    /// Charges for a request of so many bytes that was refused before it started.
+    pub(super) fn charge_refusal(&self, bytes: usize) {
+        // No filter is longer.
+        self.shard.pacing.charge(REFUSED_BYTE_WORK * bytes.min(64 << 10));
+    }
+
+    /// Whether the connection may start another request. If not, it is resumed when it may.
+    ///
+    /// While the shard is overloaded, or the user is short of memory, a connection gets one request at
+    /// a time.
+    pub(super) fn has_credit(&mut self) -> bool {
+        let Connection { id, ref credit, ref memory, .. } = *self.conn;
+        let lacks_memory = || credit.memory_bytes() >= STEP_BYTES && !memory.has_room();
+        if credit.is_in_use()
+            && (credit.is_exhausted() || self.shard.is_overloaded || lacks_memory())
+        {
+            return false;
+        }
+        (self.transport.unsent_bytes(id) < UNSENT_BYTES_MAX || self.transport.has_room(id))
+            && self.may_continue()
+    }
+
+    /// Refuses something that would take `bytes` more than the user has room for. An operator is never
+    /// refused.
+    fn check_memory(&mut self, bytes: usize) -> Result<(), ApiError> {
+        let Connection { port, memory, login, .. } = &mut *self.conn;
+        let account = memory.account(&login.principal().caller, &self.config.broker.accounts);
+        if *port == Port::Admin { Ok(()) } else { account.check(Resource::Memory, bytes as u64) }
+    }
+
+    /// Registers a request, whose answer comes back with `tag`.
     fn add_request(
         &mut self,
         tag: u64,
-        bytes: usize,
+        weight: Weight,
         is_publish: bool,
         record: Option<Box<RequestRecord>>,
     ) -> RequestId {
-        self.conn.credit.take(bytes);
-        let (conn, began, credit_bytes) = (self.conn.id, self.shard.turn_began, Some(bytes));
-        self.shard.requests.add(PendingRequest {
-            conn,
-            tag,
-            is_publish,
-            began,
-            record,
-            credit_bytes,
-        })
+        self.conn.credit.take(weight);
+        self.shard.pacing.charge(if weight.is_costly { COSTLY_REQUEST_WORK } else { 0 });
+        let (conn, began, weight) = (self.conn.id, self.shard.turn_began, Some(weight));
+        let request = PendingRequest { conn, tag, is_publish, began, record, weight, charge: None };
+        self.shard.requests.add(request)
     }
 
     /// Registers a request that has no body and no audit line, such as a poll.
     pub(super) fn add_read(&mut self, tag: u64) -> RequestId {
-        self.add_request(tag, 0, false, None)
+        self.add_request(tag, Weight::default(), false, None)
+    }
+
+    /// Refuses events from an address that may not publish, or without the signature that they need.
+    pub(super) fn check_events(&self, events: &[EventBuf]) -> Result<(), ApiError> {
+        match self.conn.port {
+            Port::Admin => Ok(()),
+            _ => self.shard.authenticator.check_publish(self.conn.login.principal().peer, events),
+        }
     }
 
     /// Starts a request in the core. `bytes` is its size on the wire.
     pub(super) fn submit(&mut self, tag: u64, bytes: usize, request: Request, core: &mut Core) {
-        let principal = self.conn.login.principal();
-        let checked = match request.events() {
-            Some((_, events)) if self.conn.port != Port::Admin => {
-                self.shard.authenticator.check_publish(principal.peer, events)
-            }
-            _ => Ok(()),
-        };
-        let record = self.shard.observer.on_request(principal.into(), &request);
+        let checked = request.events().map_or(Ok(()), |(_, events)| self.check_events(events));
+        self.submit_checked(tag, bytes, request, checked, core);
+    }
+
+    /// Like [`Self::submit`], given the result of [`Self::check_events`] for all the request's events.
+    pub(super) fn submit_checked(
+        &mut self,
+        tag: u64,
+        bytes: usize,
+        request: Request,
+        mut checked: Result<(), ApiError>,
+        core: &mut Core,
+    ) {
+        let record = self.shard.observer.on_request(self.conn.login.principal().into(), &request);
         let is_publish = matches!(request, Request::Publish { .. } | Request::PublishLite(_));
-        let request_id = self.add_request(tag, bytes, is_publish, record);
+        let is_costly = request.events().is_none()
+            && !matches!(
+                request,
+                Request::Ack(_) | Request::UpdateDelivery { .. } | Request::Reply { .. }
+            );
+        let request_id = self.add_request(tag, Weight { bytes, is_costly }, is_publish, record);
+        match &request {
+            Request::Subscribe(subscription) => self.charge_filter(subscription.filter.as_ref()),
+            Request::RequestReply { event, .. } if checked.is_ok() => {
+                let bytes = Request::waiting_bytes(event);
+                checked = self.check_memory(bytes);
+                let Connection { memory, login, .. } = &mut *self.conn;
+                let account =
+                    memory.account(&login.principal().caller, &self.config.broker.accounts);
+                self.shard
+                    .requests
+                    .attach(request_id, account.charge(Resource::Memory, bytes as u64));
+            }
+            _ => {}
+        }
         match checked {
             Ok(()) => core.request(request_id, self.caller(), request),
             Err(error) => self.shard.requests.refuse(request_id, error),
         }
     }
 
-    /// Opens a feed in the core, whose events will be written in `format`.
+    fn charge_filter(&self, filter: Option<&Filter>) {
+        self.shard.pacing.charge(filter.map_or(0, Filter::compile_work));
+    }
+
+    /// Counts a feed's memory against the connection's user, unless there is no room for it. Returns the
+    /// bytes to [release](Self::release_feed) when it ends.
+    pub(super) fn admit_feed(
+        &mut self,
+        request: &FeedRequest,
+        core: &Core,
+    ) -> Result<usize, ApiError> {
+        self.charge_filter(request.selection.filter.as_ref());
+        let bytes = core.feed_bytes(request);
+        self.check_memory(bytes)?;
+        self.conn.memory.held_bytes += bytes;
+        self.conn.update_memory(&self.config.broker.accounts);
+        Ok(bytes)
+    }
+
+    pub(super) fn release_feed(&mut self, bytes: usize) {
+        self.conn.memory.held_bytes -= bytes;
+        self.conn.update_memory(&self.config.broker.accounts);
+    }
+
+    /// Opens a feed that has been [admitted](Self::admit_feed). Its events will be written in `format`.
     pub(super) fn open_feed(
         &mut self,
         tag: u64,
@@ -240,13 +344,19 @@ impl<T: Transport> Context<'_, T> {
         if request.conflates() {
             self.transport.limit_send_queue(self.conn.id);
         }
-        let request_id = self.add_request(tag, bytes, false, self.shard.observer.on_feed(&request));
+        let record = self.shard.observer.on_feed(&request);
+        let request_id = self.add_request(tag, Weight { bytes, is_costly: true }, false, record);
         core.open_feed(request_id, self.conn.id, format, self.caller(), request)
     }
 
     /// Sends a request to the gateway.
     pub(super) fn forward(&mut self, tag: u64, request: HttpRequest, is_publish: bool) {
-        let request_id = self.add_request(tag, request.body.len(), is_publish, None);
+        let request_id = self.add_request(
+            tag,
+            Weight { bytes: request.body.len(), is_costly: false },
+            is_publish,
+            None,
+        );
         let from = ReplyAddress { shard: self.shard.id, conn: self.conn.id, request_id };
         let request = Box::new((self.conn.login.principal().clone(), request));
         self.shard.outgoing.push(Outgoing::Gateway(GatewayMessage::Request(from, request)));
@@ -266,6 +376,9 @@ impl<T: Transport> Context<'_, T> {
         };
         let result =
             self.conn.login.authenticate(&shard.authenticator, &attempt, resume_when_checked);
+        if !matches!(result, Poll::Ready(Ok(false))) {
+            shard.pacing.charge(LOGIN_WORK);
+        }
         if let Poll::Ready(Ok(true)) = result {
             shard.observer.on_login(self.conn.login.principal().into());
         }
@@ -278,6 +391,7 @@ impl<T: Transport> Context<'_, T> {
         &mut self,
         credential: Credential<&[u8]>,
     ) -> Result<bool, LoginError> {
+        self.shard.pacing.charge(LOGIN_WORK);
         let attempt = login_attempt(credential, self.conn, self.shard, self.transport);
         self.conn.login.renew(&self.shard.authenticator, &attempt)
     }
@@ -285,6 +399,7 @@ impl<T: Transport> Context<'_, T> {
     /// Gives what a session has open the connection's present rights.
     pub(super) fn apply_rights(&mut self, attachments: Vec<Attachment>, core: &mut Core) {
         let caller = &self.conn.login.principal().caller;
+        self.shard.pacing.charge(attachments.len() * REQUEST_WORK);
         for attachment in attachments {
             attachment.set_rights(self.conn.id, caller, core, self.shard);
         }

@@ -11,6 +11,7 @@ use millrace_core::{Answer, ApiError, ErrorCode, Topics};
 use super::event_stream::EventStreamSession;
 use super::http_reader::{Read, RequestReader, Routed};
 use super::http_responses::{ResponseOptions, ResponseQueue};
+use super::long_response::{self, LongResponse};
 use super::multiplexed::Multiplexed;
 use super::websocket::{FeedSocket, StreamSocket, WebSocketSession};
 use super::{AnySession, Attachment, Context, Core, Flow, Push, Session};
@@ -39,6 +40,8 @@ pub(crate) struct HttpSession {
     pipeline: Pipeline,
     /// What the exclusive request has open.
     attachment: Option<Attachment>,
+    /// The exclusive request's response, while it takes several turns.
+    long_response: Option<Box<LongResponse>>,
 }
 
 #[derive(Default)]
@@ -77,6 +80,13 @@ impl Session for HttpSession {
             if cx.has_session_ended() {
                 break Flow::SessionEnded;
             }
+            if let Some(response) = &mut self.long_response {
+                let Some(end) = response.step(cx) else { break Flow::Blocked };
+                let number = response.number;
+                self.long_response = None;
+                self.send(number, cx, |out, _| out.extend_from_slice(end));
+                continue;
+            }
             match mem::take(&mut self.pipeline) {
                 Pipeline::Queued(request) if self.responses.is_empty() => {
                     self.start(*request, cx, core)
@@ -100,6 +110,7 @@ impl Session for HttpSession {
                             });
                             break Flow::NeedsInput;
                         }
+                        Read::Progress => {}
                         Read::Stopped(flow) => break flow,
                     }
                 }
@@ -126,7 +137,19 @@ impl Session for HttpSession {
     ) {
         let (options, expected) = self.responses.take(number);
         match (expected, answer) {
-            (_, Err(error)) => self.respond(number, &options, &Response::of_error(error), cx),
+            (expected, Err(error)) => {
+                if let Expected::Feed(_) = expected {
+                    cx.release_feed(cx.conn.memory.held_bytes);
+                }
+                self.respond(number, &options, &Response::of_error(error), cx)
+            }
+            // Only an exclusive request has a long answer, so no other response is before it.
+            (Expected::Answer(kind), Ok(answer)) if long_response::is_long(&kind, &answer) => {
+                self.long_response =
+                    Some(Box::new(LongResponse::new(number, options, kind, answer)));
+                self.attachment = None;
+                cx.shard.schedule(cx.conn);
+            }
             (Expected::Answer(kind), Ok(answer)) => {
                 let buffer = mem::take(&mut cx.shard.body_buffer);
                 let mut response = api::http_answer(cx.config, &kind, answer, buffer);
@@ -221,13 +244,13 @@ impl HttpSession {
     fn has_work(&self) -> bool {
         !self.responses.is_empty()
             || matches!(self.pipeline, Pipeline::Queued(_))
-            || self.reader.is_decompressing()
+            || self.reader.is_working()
     }
 
     /// Responds to a request at once, or starts it in the core or the gateway.
     fn start(&mut self, request: Routed, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
         let Routed { action, options, body_bytes } = request;
-        let (conn, action) = (cx.conn.id, check_client(action, cx, core));
+        let (conn, action) = (cx.conn.id, admit(action, cx, core));
         self.pipeline = if options.is_last() {
             Pipeline::Closing
         } else if action.is_exclusive() {
@@ -241,6 +264,11 @@ impl HttpSession {
                 let number = self.reserve(options, Expected::Answer(kind));
                 cx.submit(number, body_bytes, request, core);
             }
+            Action::PublishChecked(request, kind) => {
+                let number = self.reserve(options, Expected::Answer(kind));
+                cx.submit_checked(number, body_bytes, request, Ok(()), core);
+            }
+            Action::ReadBatch(_) => unreachable!("the reader finishes a batch"),
             Action::RefuseLater(error) => {
                 let number = self.reserve(options, Expected::Answer(AnswerKind::Plain));
                 let (request_id, due) =
@@ -350,6 +378,7 @@ impl HttpSession {
         response: &Response,
         cx: &mut Context<'_, impl Transport>,
     ) {
+        cx.shard.pacing.charge(response.body.len() / 2);
         self.send(number, cx, |out, date| options.write(out, response, date));
     }
 
@@ -376,8 +405,14 @@ impl HttpSession {
     }
 }
 
-/// Refuses a poll or stream for a `clientId` that is known to be another user's.
-fn check_client(action: Action, cx: &Context<'_, impl Transport>, core: &Core) -> Action {
+/// Refuses a feed that its user has no memory for, and a poll or stream for a `clientId` that is known
+/// to be another user's.
+fn admit(action: Action, cx: &mut Context<'_, impl Transport>, core: &Core) -> Action {
+    if let Action::Feed { request, .. } = &action
+        && let Err(error) = cx.admit_feed(request, core)
+    {
+        return Action::Respond(Response::of_error(error));
+    }
     let (Action::Poll { client, .. } | Action::Stream { client, .. }) = &action else {
         return action;
     };

@@ -11,11 +11,16 @@ use millrace_proto_http::{Body, Coding, Decompressor, Error, Head, HeaderSlots};
 
 use super::http_responses::ResponseOptions;
 use super::{Context, Flow};
-use crate::api::{self, Action, RouteMatch};
+use crate::api::{self, Action, LargeBatch, RouteMatch};
 use crate::auth::{self, Proxies};
 use crate::config::Port;
 use crate::response::{ErrorFormat, Response};
 use crate::transport::Transport;
+
+/// The work of one step of decompression.
+const DECOMPRESSION_WORK: usize = 100_000;
+/// The work of verifying one event's signature.
+const SIGNATURE_WORK: usize = 800;
 
 #[derive(Default)]
 pub(super) struct RequestReader {
@@ -35,6 +40,15 @@ enum PartialBody {
     Arriving(Body, &'static str, ErrorFormat),
     /// The body has arrived, and is being decompressed.
     Compressed(Box<Decompressor>),
+    /// The request has been routed, and the events in its body are being read.
+    Batch(Box<PartialBatch>),
+}
+
+struct PartialBatch {
+    batch: Box<LargeBatch>,
+    body: Vec<u8>,
+    options: ResponseOptions,
+    error_format: ErrorFormat,
 }
 
 /// The result of one attempt to read a request.
@@ -44,6 +58,8 @@ pub(super) enum Read {
     Invalid(Response),
     /// The client waits for `100 Continue` before it sends the body.
     ExpectsContinue,
+    /// A step of the work on a body has been done, and more are due.
+    Progress,
     Stopped(Flow),
 }
 
@@ -64,8 +80,9 @@ impl RequestReader {
         self.is_mid_request = false;
     }
 
-    pub(super) fn is_decompressing(&self) -> bool {
-        self.partial.as_ref().is_some_and(|it| matches!(it.body, PartialBody::Compressed(_)))
+    /// Whether a body has arrived whole, and is being decompressed or parsed.
+    pub(super) fn is_working(&self) -> bool {
+        self.partial.as_ref().is_some_and(|it| !matches!(it.body, PartialBody::Arriving(..)))
     }
 
     pub(super) fn buffered_bytes(&self) -> usize {
@@ -73,6 +90,8 @@ impl RequestReader {
         let body_bytes = match &partial.body {
             PartialBody::Arriving(body, ..) => body.buffered(),
             PartialBody::Compressed(body) => body.buffered(),
+            // The events take about twice the size of their text.
+            PartialBody::Batch(batch) => 3 * batch.body.len(),
         };
         partial.head.len() + body_bytes
     }
@@ -92,6 +111,7 @@ impl RequestReader {
             Err(error) => return Read::Invalid(Response::of_error(error.into())),
         };
         let head_bytes = &start[..start.len() - input.len()];
+        cx.charge_request(head_bytes.len());
         let route = cx.routes.find(cx.config, cx.conn.port, &head);
         let Poll::Ready(login) = authenticate(route, cx) else {
             *input = start;
@@ -108,7 +128,7 @@ impl RequestReader {
             }
         };
         match (login.and_then(|()| head.coding().map_err(ApiError::from)), body) {
-            (Err(error), body) => self.route(route, Err(error), body.as_deref(), cx),
+            (Err(error), body) => self.route(route, Err(error), body, cx),
             (Ok(coding), Some(body)) => self.on_body(route, head_bytes, coding, body, cx),
             (Ok(_), None) => {
                 let body = PartialBody::Arriving(decoder, limit_name, route.error_format());
@@ -138,23 +158,32 @@ impl RequestReader {
                 }
                 Err(error) => Read::Invalid(error_format(body_error(error, limit_name))),
             },
-            // A connection gets one step of decompression in each turn, so that it takes about as
-            // much of a turn as one that sends its body plain. A scheduled one takes its step later.
-            PartialBody::Compressed(decompressor) => {
-                let step =
-                    if cx.conn.is_scheduled { None } else { decompressor.step().transpose() };
-                cx.shard.schedule(cx.conn);
-                let Some(result) = step else {
+            PartialBody::Batch(batch) => match batch.read(cx) {
+                Ok(true) => {
                     self.partial = Some(partial);
-                    return Read::Stopped(Flow::Blocked);
+                    Read::Progress
+                }
+                result => {
+                    let PartialBody::Batch(batch) = partial.body else { unreachable!("it is one") };
+                    Read::Request(batch.finish(result.map(drop), cx))
+                }
+            },
+            PartialBody::Compressed(decompressor) => {
+                let Some(result) = decompressor.step().transpose() else {
+                    cx.shard.pacing.charge(DECOMPRESSION_WORK);
+                    self.partial = Some(partial);
+                    return Read::Progress;
                 };
+                // The last step may be the only one, and then it is short.
+                let bytes = result.as_ref().map_or(DECOMPRESSION_WORK, Vec::len);
+                cx.shard.pacing.charge((DECOMPRESSION_WORK / 10 + bytes).min(DECOMPRESSION_WORK));
                 let head = parse_again(&partial.head, &mut slots);
                 let route = cx.routes.find(cx.config, cx.conn.port, &head);
                 match result {
-                    Ok(body) => self.route(route, Ok(()), Some(&body), cx),
+                    Ok(body) => self.route(route, Ok(()), Some(body.into()), cx),
                     Err(error) => {
                         let error = body_error(error, route.body_bytes_max().1);
-                        self.route(route, Err(error), Some(&[]), cx)
+                        self.route(route, Err(error), Some(Cow::default()), cx)
                     }
                 }
             }
@@ -183,7 +212,7 @@ impl RequestReader {
         cx: &mut Context<'_, impl Transport>,
     ) -> Read {
         let Some(coding) = coding.filter(|_| !body.is_empty()) else {
-            return self.route(route, Ok(()), Some(&body), cx);
+            return self.route(route, Ok(()), Some(body), cx);
         };
         self.pause_timeout();
         let decompressor = Decompressor::new(coding, body.into_owned(), route.body_bytes_max().0);
@@ -198,7 +227,7 @@ impl RequestReader {
         &mut self,
         route: RouteMatch<'_>,
         checked: Result<(), ApiError>,
-        body: Option<&[u8]>,
+        body: Option<Cow<'_, [u8]>>,
         cx: &mut Context<'_, impl Transport>,
     ) -> Read {
         self.is_mid_request = false;
@@ -210,14 +239,51 @@ impl RequestReader {
         let action = if shard.is_draining {
             Action::Respond(route.error_format()(ApiError::draining()))
         } else {
-            route.handle(checked, body, &mut shard.parser)
+            route.handle(checked, &body, &mut shard.parser)
         };
         shard.traffic().requests.add(1);
-        if route.is_publish() && matches!(action, Action::Respond(Response { error: Some(_), .. }))
-        {
-            shard.traffic().publishes_refused.add(1);
+        match action {
+            Action::ReadBatch(batch) => {
+                let (body, error_format) = (body.into_owned(), route.error_format());
+                let batch = Box::new(PartialBatch { batch, body, options, error_format });
+                let partial = Partial { head: Vec::new(), body: PartialBody::Batch(batch) };
+                self.partial = Some(Box::new(partial));
+                return Read::Progress;
+            }
+            Action::Respond(Response { error: Some(_), .. }) => {
+                shard.traffic().publishes_refused.add(route.is_publish().into());
+                cx.charge_refusal(head.query.len() + body.len());
+            }
+            _ => {}
         }
+        cx.shard.pacing.charge(body.len());
         Read::Request(Routed { action, options, body_bytes: body.len() })
+    }
+}
+
+impl PartialBatch {
+    /// Reads and checks one event. Returns false if there was none left.
+    fn read(&mut self, cx: &mut Context<'_, impl Transport>) -> Result<bool, ApiError> {
+        if cx.shard.is_draining {
+            return Err(ApiError::draining());
+        }
+        let Some(event) = self.batch.read(&self.body, &mut cx.shard.parser)? else {
+            return Ok(false);
+        };
+        cx.charge_request(2 * event.json().len());
+        cx.shard.pacing.charge(event.attribute("emsignature").map_or(0, |_| SIGNATURE_WORK));
+        cx.check_events(std::slice::from_ref(event)).map(|()| true)
+    }
+
+    fn finish(self, result: Result<(), ApiError>, cx: &Context<'_, impl Transport>) -> Routed {
+        let action = match result {
+            Ok(()) => self.batch.into_action(),
+            Err(error) => {
+                cx.shard.traffic().publishes_refused.add(1);
+                Action::Respond((self.error_format)(error))
+            }
+        };
+        Routed { action, options: self.options, body_bytes: self.body.len() }
     }
 }
 

@@ -127,7 +127,13 @@ impl ResponseOptions {
         }
     }
 
-    pub(super) fn write(&self, out: &mut Vec<u8>, response: &Response, date: &str) {
+    /// Writes all headers but those that describe the body.
+    pub(super) fn write_head<'a>(
+        &self,
+        out: &'a mut Vec<u8>,
+        response: &Response,
+        date: &str,
+    ) -> HeadWriter<'a> {
         let mut head = self.begin_head(out, response.status, date);
         for (name, value) in response.headers {
             head = head.header(name, value);
@@ -140,6 +146,11 @@ impl ResponseOptions {
         if let Some((name, value)) = &response.header {
             head = head.header(name, value);
         }
+        head
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>, response: &Response, date: &str) {
+        let head = self.write_head(out, response, date);
         if response.status == 204 {
             head.finish();
         } else if self.is_head {

@@ -10,6 +10,7 @@ mod event_stream;
 mod http;
 mod http_reader;
 mod http_responses;
+mod long_response;
 mod multiplexed;
 mod table;
 mod websocket;

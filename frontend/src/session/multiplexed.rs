@@ -20,8 +20,8 @@ const EXPIRY_WARNING_MS: u64 = 60_000;
 pub(crate) struct Multiplexed {
     /// The unanswered requests. The key is the request's tag.
     pending: Slab<Pending>,
-    /// The open feeds, by the id that the client gave each.
-    feeds: HashMap<i64, FeedId>,
+    /// The open feeds, by the id that the client gave each, with their memory.
+    feeds: HashMap<i64, (FeedId, usize)>,
     /// One stream of deliveries for each `clientId` that has subscribed on this socket.
     streams: HashMap<Name, ConsumerId>,
     /// The `clientId`s whose first subscribe is pending.
@@ -54,6 +54,7 @@ impl Subprotocol for Multiplexed {
             matches!(op, Err(ApiError { code: ErrorCode::InvalidEvent | ErrorCode::TooLarge, .. }));
         if let Err(error) = op.and_then(|op| self.start(id, op, text.len(), cx, core)) {
             cx.observe_error(&error, is_bad_event);
+            cx.charge_refusal(text.len());
             answer_now(id, Err(error), cx);
         }
     }
@@ -101,7 +102,7 @@ impl Subprotocol for Multiplexed {
             Some(StreamChange::Close(_)) | None => {}
         }
         match (&kind, id) {
-            (AnswerKind::Plain, Some(feed)) if answer.is_err() => _ = self.feeds.remove(&feed),
+            (AnswerKind::Plain, Some(feed)) if answer.is_err() => _ = self.remove_feed(feed, cx),
             (AnswerKind::RequestReply, _) => self.awaiting_reply -= 1,
             _ => {}
         }
@@ -112,9 +113,9 @@ impl Subprotocol for Multiplexed {
         }
     }
 
-    fn on_feed_end(&mut self, format: Format, _: &mut Context<'_, impl Transport>) {
+    fn on_feed_end(&mut self, format: Format, cx: &mut Context<'_, impl Transport>) {
         if let Format::Multiplexed { feed } = format {
-            self.feeds.remove(&feed);
+            self.remove_feed(feed, cx);
         }
     }
 
@@ -128,7 +129,7 @@ impl Subprotocol for Multiplexed {
     }
 
     fn attachments(&self) -> Vec<Attachment> {
-        let feeds = self.feeds.values().copied().map(Attachment::Feed);
+        let feeds = self.feeds.values().map(|(feed, _)| Attachment::Feed(*feed));
         feeds.chain(self.streams.values().copied().map(Attachment::Consumer)).collect()
     }
 
@@ -160,17 +161,19 @@ impl Multiplexed {
                     let message = "id names a feed that is open; cancel that first";
                     return Err(ApiError::new(ErrorCode::Conflict, message));
                 }
+                let memory_bytes = cx.admit_feed(&request, core)?;
                 let tag =
                     self.pending.insert(Pending { id, kind: AnswerKind::Plain, on_success: None });
                 let format = Format::Multiplexed { feed };
-                self.feeds.insert(feed, cx.open_feed(tag as u64, bytes, format, *request, core));
+                let opened = cx.open_feed(tag as u64, bytes, format, *request, core);
+                self.feeds.insert(feed, (opened, memory_bytes));
                 // The socket counts as a reader only from its first feed or subscription on.
                 cx.transport.shape(cx.conn.id, true);
             }
             Op::Cancel { feed } => {
                 let unknown =
                     || ApiError::new(ErrorCode::UnknownFeed, "feed names none that is open");
-                core.close_feed(self.feeds.remove(&feed).ok_or_else(unknown)?);
+                core.close_feed(self.remove_feed(feed, cx).ok_or_else(unknown)?);
                 answer_now(id, Ok(Answer::Count(1)), cx);
             }
             Op::Auth { token } => {
@@ -186,6 +189,12 @@ impl Multiplexed {
             }
         }
         Ok(())
+    }
+
+    fn remove_feed(&mut self, id: i64, cx: &mut Context<'_, impl Transport>) -> Option<FeedId> {
+        let (feed, memory_bytes) = self.feeds.remove(&id)?;
+        cx.release_feed(memory_bytes);
+        Some(feed)
     }
 
     /// Counts a request against the socket's limits. Returns the change that its success calls for.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use millrace_core::{Caller, ConnectionId, RequestId};
+use millrace_core::{Accounts, Caller, ConnectionId, RequestId};
 
 use super::{AnySession, Context, Push, Session, ShardState};
 use crate::api::RouteTable;
@@ -60,6 +60,14 @@ impl SessionTable {
         find(&mut self.slots, id)
     }
 
+    /// A connection's entry, with the parts that all connections share.
+    pub(crate) fn get_with_shared(
+        &mut self,
+        id: ConnectionId,
+    ) -> Option<(&mut Entry, &mut ShardState, &Accounts)> {
+        Some((find(&mut self.slots, id)?, &mut self.shard, &self.config.broker.accounts))
+    }
+
     pub(crate) fn slots(&self) -> usize {
         self.slots.len()
     }
@@ -108,10 +116,11 @@ impl SessionTable {
 
     /// Gives a request's credit back to its connection.
     pub(crate) fn release_credit(&mut self, request_id: RequestId) {
-        if let Some((id, bytes)) = self.shard.requests.take_credit(request_id)
+        if let Some((id, weight)) = self.shard.requests.take_credit(request_id)
             && let Some(entry) = find(&mut self.slots, id)
         {
-            entry.conn.credit.release(bytes);
+            entry.conn.credit.release(weight);
+            entry.conn.update_memory(&self.config.broker.accounts);
             self.shard.unblock(&mut entry.conn);
         }
     }

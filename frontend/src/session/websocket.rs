@@ -78,7 +78,14 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
             if !input.is_empty() && (cx.shard.is_draining || !cx.has_credit()) {
                 break Flow::Blocked;
             }
-            match self.decoder.decode(&mut input) {
+            let before = input.len();
+            let message = self.decoder.decode(&mut input);
+            match &message {
+                Ok(None) => cx.shard.pacing.charge(before / 4),
+                Ok(Some(Message::Text(text))) => cx.charge_request(text.len()),
+                _ => cx.charge_request(0),
+            }
+            match message {
                 Ok(None) => break Flow::NeedsInput,
                 Ok(Some(Message::Text(text))) => {
                     cx.shard.traffic().requests.add(1);

@@ -6,6 +6,7 @@
 
 mod file;
 mod shared;
+mod shares;
 mod table;
 
 use std::cell::RefCell;
@@ -21,6 +22,7 @@ use millrace_core::{ApiError, ErrorCode};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
+pub use self::shares::has_share;
 use self::table::AnyTable;
 pub use self::table::Table;
 

@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Registry;
+use super::shares::{Shares, Usage, has_share};
 
 /// This is well below what the meta store accepts.
 const ROW_BYTES_MAX: usize = 1 << 20;
@@ -31,6 +32,7 @@ pub struct Table<T> {
     rows_max: usize,
     rows: RefCell<BTreeMap<String, Row<T>>>,
     bytes: Cell<usize>,
+    shares: Shares<T>,
     listener: OnceCell<ChangeListener>,
 }
 
@@ -46,9 +48,21 @@ struct Row<T> {
 impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
     /// Creates a table. `name` is stored, and errors use it for the rows.
     pub fn new(registry: &Rc<Registry>, name: &'static str, rows_max: usize) -> Rc<Self> {
+        Self::with_owners(registry, name, rows_max, |_| None)
+    }
+
+    /// Creates a table whose rows belong to users, none of whom can fill it. Its keys start with the
+    /// tenant.
+    pub fn with_owners(
+        registry: &Rc<Registry>,
+        name: &'static str,
+        rows_max: usize,
+        owner_of: fn(&T) -> Option<&str>,
+    ) -> Rc<Self> {
         let (rows, bytes, listener) = Default::default();
+        let (owner, shares) = (Rc::clone(registry), Shares::new(owner_of));
         let table =
-            Rc::new(Self { registry: Rc::clone(registry), name, rows_max, rows, bytes, listener });
+            Rc::new(Self { registry: owner, name, rows_max, rows, bytes, shares, listener });
         registry.tables.borrow_mut().insert(name, Rc::downgrade(&table) as _);
         table
     }
@@ -168,6 +182,21 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
                 format!("there may be {rows_max} {name}, of {TABLE_BYTES_MAX} bytes in all");
             return Err(ApiError::new(ErrorCode::LimitReached, message));
         }
+        let free = Usage {
+            rows: rows_max.saturating_sub(self.len()),
+            bytes: TABLE_BYTES_MAX.saturating_sub(self.bytes.get()),
+        };
+        let grows = before < Some(key.len() + json.len());
+        if let Some(own) = self.shares.of(key, value)
+            && ((before.is_none() && !has_share(own.rows, free.rows))
+                || (grows && !has_share(own.bytes, free.bytes)))
+        {
+            let message = format!(
+                "you have {} {name} of {} bytes, and the rest are kept for other users",
+                own.rows, own.bytes
+            );
+            return Err(ApiError::new(ErrorCode::LimitReached, message));
+        }
         Ok(json)
     }
 
@@ -188,9 +217,13 @@ impl<T: Serialize + DeserializeOwned + 'static> Table<T> {
             None
         });
         let mut rows = self.rows.borrow_mut();
-        self.bytes.set(self.bytes.get() - rows.remove(&key).map_or(0, |row| row.bytes));
+        if let Some(old) = rows.remove(&key) {
+            self.bytes.set(self.bytes.get() - old.bytes);
+            self.shares.remove(&key, &old.value, old.bytes);
+        }
         if let Some(value) = value {
             self.bytes.set(self.bytes.get() + bytes);
+            self.shares.add(&key, &value, bytes);
             rows.insert(
                 key.clone(),
                 Row { value: Rc::new(value), bytes, changed_at: Instant::now() },
@@ -205,6 +238,7 @@ impl<T: Serialize + DeserializeOwned + 'static> AnyTable for Table<T> {
     fn clear(&self) {
         self.rows.take();
         self.bytes.take();
+        self.shares.clear();
     }
 
     fn apply(&self, key: &str, value: Option<&[u8]>) {

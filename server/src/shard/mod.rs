@@ -129,7 +129,7 @@ impl ShardLoop {
             }
         }
         for _ in 0..EVENTS_MAX {
-            match sockets.net.next_event() {
+            match frontend.takes_input().then(|| sockets.net.next_event()).flatten() {
                 Some(Event::Readable(id)) => match sockets.net.receive(id, read_buffer) {
                     Received::Bytes(len) => {
                         frontend.on_bytes(connection_id(id), &mut read_buffer[..len], sockets)
@@ -139,10 +139,16 @@ impl ShardLoop {
                 },
                 Some(Event::Broken(id)) => frontend.close(connection_id(id), sockets),
                 Some(Event::Drained(id)) => frontend.on_drained(connection_id(id), sockets),
+                Some(Event::Backlog(id)) => frontend.on_backlog(connection_id(id), sockets),
                 None => break,
             }
         }
-        frontend.check_timeouts(sockets);
+        frontend.resume_yielded(sockets);
+    }
+
+    fn check_timeouts(&mut self, net: &mut Net) {
+        self.frontend
+            .check_timeouts(&mut Sockets { net, open_connections: &self.state.connections });
     }
 
     /// Returns when the core next has work.
@@ -155,7 +161,9 @@ impl ShardLoop {
     fn linger(&mut self, net: &mut Net, now: Millis) -> bool {
         let Some(linger) = net.linger() else { return false };
         let mut has_more = false;
-        while linger.await_input(|| net.poll_within_turn() || self.channels.has_mail()) {
+        while self.frontend.takes_input()
+            && linger.await_input(|| net.poll_within_turn() || self.channels.has_mail())
+        {
             self.take_input(net, now);
             has_more = true;
         }
@@ -163,8 +171,10 @@ impl ShardLoop {
     }
 
     fn respond(&mut self, net: &mut Net, now: Millis) -> NextTurn {
+        self.check_timeouts(net);
         let mut due = self.run_core(net);
-        if self.linger(net, now) {
+        let sockets = &mut Sockets { net, open_connections: &self.state.connections };
+        if self.frontend.extend_turn(sockets) | self.linger(net, now) {
             due = self.run_core(net);
         }
         let has_more =

@@ -1,3 +1,5 @@
 //! One client cannot hurt another, and each topic has its own policy.
 
 mod disk;
+
+mod connections;
