@@ -1,54 +1,90 @@
-//! Which log a topic is in, and which shard runs that log. The placement is fixed while the broker
-//! runs, so any shard can route without asking another.
+//! Which log a topic is in, and which shard runs that log. Every shard has the placement, so that it
+//! can route without asking another.
+//!
+//! The policies give a topic its set of logs, and its pin or hash an *index* within that. The logs of
+//! one index are on one shard, so a topic's shard does not depend on the policies.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::ids::InstanceId;
-use crate::{DeliveryId, LogId, Name, Pattern, ShardId, Topics};
+use crate::sets::SetMask;
+use crate::{DeliveryId, LogId, Name, Pattern, SetId, Sets, ShardId, Topics};
 
 /// The map from topics to shards.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Placement {
+    /// How many logs each set has.
     logs: usize,
+    sets: Sets,
+    open_sets: SetMask,
     shards: usize,
     has_adapter: bool,
     instance_id: Option<InstanceId>,
     has_gateway: bool,
     task_reply_bytes_max: Option<usize>,
     pins: Vec<(Pattern, LogId)>,
-    /// Topics that were created under other pins, and stay in the log that has their events.
-    overrides: HashMap<Box<str>, LogId>,
+    /// Topics that were created under other pins, and keep the index of the log that has their events.
+    overrides: Arc<HashMap<Box<str>, usize>>,
 }
 
 impl Placement {
     /// Places new topics by the first of `pins` that matches, or else by hash. `stored` has the topics of
-    /// each of the broker's logs, in order, and those stay where they are.
+    /// each log of the default set, in order, and those stay where they are.
     pub fn new<'a>(
         stored: impl ExactSizeIterator<Item = impl Iterator<Item = &'a Name>>,
         shards: usize,
         pins: Vec<(Pattern, LogId)>,
     ) -> Self {
-        let mut placement = Self {
+        let placement = Self {
             logs: stored.len(),
+            sets: Sets::default(),
+            open_sets: Sets::default().open(),
             shards,
             has_adapter: false,
             instance_id: None,
             has_gateway: false,
             task_reply_bytes_max: None,
             pins,
-            overrides: HashMap::default(),
+            overrides: Arc::default(),
         };
-        for (log, topics) in placement.logs().zip(stored) {
+        placement.with_sets(Sets::default(), (0..).map(LogId).zip(stored))
+    }
+
+    /// Adds the sets of the policy file's tables. `stored` has the topics of their logs, each of which
+    /// must be in the right set.
+    #[must_use]
+    pub fn with_sets<'a>(
+        mut self,
+        sets: Sets,
+        stored: impl Iterator<Item = (LogId, impl Iterator<Item = &'a Name>)>,
+    ) -> Self {
+        for (log, topics) in stored {
+            let index = self.index_of_log(log);
             for topic in topics {
-                if !topic.is_pattern() && placement.log_of(topic) != log {
-                    placement.overrides.insert(topic.source_key().into(), log);
+                if !topic.is_pattern() && self.index_of(topic) != index {
+                    Arc::make_mut(&mut self.overrides).insert(topic.source_key().into(), index);
                 }
             }
         }
-        placement
+        self.switched_to(sets)
+    }
+
+    /// The same placement under other tables.
+    #[must_use]
+    pub fn switched_to(&self, sets: Sets) -> Self {
+        Self { open_sets: sets.open(), sets, ..self.clone() }
+    }
+
+    pub(crate) fn sets(&self) -> &Sets {
+        &self.sets
+    }
+
+    pub(crate) fn set_of(&self, topic: &Name) -> SetId {
+        self.sets.set_of(topic)
     }
 
     /// Adds a shard that has no logs and no connections, for the adapter.
@@ -100,7 +136,7 @@ impl Placement {
     /// The shard that runs `log`.
     pub fn shard_of(&self, log: LogId) -> ShardId {
         let relay = self.relay().filter(|_| log.0 >= LogId::FIRST_ALIAS);
-        relay.unwrap_or(ShardId(log.0 % self.shards as u16))
+        relay.unwrap_or(ShardId(log.0 % self.logs as u16 % self.shards as u16))
     }
 
     /// The log that settles a delivery, or `None` if there is no such log. The id comes from a
@@ -116,16 +152,40 @@ impl Placement {
     /// The log of a topic. Its dead letters share that log, so that dead-lettering an event is one
     /// atomic append.
     pub fn log_of(&self, topic: &Name) -> LogId {
-        let key = topic.source_key();
-        let is_match = |(pattern, _): &&(Pattern, LogId)| pattern.matches(Name::in_key(key));
-        let pinned = || self.pins.iter().find(is_match).map(|(_, log)| log);
-        let hashed = || LogId((xxh3_64(key.as_bytes()) % self.logs as u64) as u16);
-        self.overrides.get(key).or_else(pinned).copied().unwrap_or_else(hashed)
+        self.set_of(topic).log(self.index_of(topic), self.logs)
     }
 
-    /// The logs that these topics may be in.
-    pub(crate) fn logs_of(&self, topics: &Topics) -> Vec<LogId> {
-        topics.single().map_or_else(|| self.logs().collect(), |topic| vec![self.log_of(topic)])
+    /// The log of a topic that an earlier placement gave `log`.
+    pub(crate) fn log_beside(&self, log: LogId, topic: &Name) -> LogId {
+        self.set_of(topic).log(self.index_of_log(log), self.logs)
+    }
+
+    fn index_of(&self, topic: &Name) -> usize {
+        let key = topic.source_key();
+        let is_match = |(pattern, _): &&(Pattern, LogId)| pattern.matches(Name::in_key(key));
+        let pinned = || self.pins.iter().find(is_match).map(|(_, log)| usize::from(log.0));
+        let hashed = || (xxh3_64(key.as_bytes()) % self.logs as u64) as usize;
+        self.overrides.get(key).copied().or_else(pinned).unwrap_or_else(hashed)
+    }
+
+    fn index_of_log(&self, log: LogId) -> usize {
+        usize::from(log.0) % self.logs
+    }
+
+    /// The logs that store a subscription to these topics, in order.
+    pub fn logs_of(&self, topics: &Topics) -> Vec<LogId> {
+        match topics.single() {
+            Some(topic) => vec![self.log_of(topic)],
+            None => self.logs_in(self.sets.subscribing(topics)).collect(),
+        }
+    }
+
+    /// The logs that these topics may be in, in order.
+    pub fn logs_holding(&self, topics: &Topics) -> Vec<LogId> {
+        match topics.single() {
+            Some(topic) => vec![self.log_of(topic)],
+            None => self.logs_in(self.sets.holding(topics)).collect(),
+        }
     }
 
     /// The shard where a request waits for the reply with this correlation id.
@@ -146,11 +206,21 @@ impl Placement {
     }
 
     pub(crate) fn has_log(&self, log: LogId) -> bool {
-        usize::from(log.0) < self.logs
+        self.open_sets.contains(SetId::of(log, self.logs))
     }
 
-    pub(crate) fn logs(&self) -> impl Iterator<Item = LogId> + use<> {
-        (0..self.logs as u16).map(LogId)
+    /// Every log, in order. The numbers have gaps where a table has been removed.
+    pub fn logs(&self) -> impl Iterator<Item = LogId> + use<> {
+        self.logs_in(self.open_sets)
+    }
+
+    pub(crate) fn log_after(&self, log: LogId) -> Option<LogId> {
+        self.logs().find(|next| *next > log)
+    }
+
+    fn logs_in(&self, sets: SetMask) -> impl Iterator<Item = LogId> + use<> {
+        let logs = self.logs;
+        sets.iter().flat_map(move |set| set.logs(logs))
     }
 
     /// Every shard, in order.
@@ -160,12 +230,7 @@ impl Placement {
     }
 
     /// The shards that have clients.
-    pub(crate) fn client_shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+    pub fn client_shards(&self) -> impl Iterator<Item = ShardId> + use<> {
         (0..self.shards as u16).map(ShardId).chain(self.gateway())
-    }
-
-    /// The index of `log` among the logs of its shard.
-    pub(crate) fn index_in_shard(&self, log: LogId) -> usize {
-        usize::from(log.0) / self.shards
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::names::{DEAD_LETTER_SUFFIX, split_tenant};
-use crate::{ApiError, Config, Name, Pattern};
+use crate::names::DEAD_LETTER_SUFFIX;
+use crate::{ApiError, Config, Name, Pattern, Topics};
 
 /// The most tables. Each has as many logs as the directory, and a cursor under a pattern has 16
 /// characters for each log that the pattern reaches.
@@ -59,10 +59,19 @@ impl Scope {
         self.tenant.as_deref()
     }
 
-    /// Whether the table matches a topic. Dead letters and lite topics go with their topic.
-    pub fn matches(&self, topic: &Name) -> bool {
-        let (tenant, name) = split_tenant(topic.policy_key());
+    /// Whether the table matches a topic, which is given by its tenant and name.
+    pub(crate) fn matches(&self, (tenant, name): (Option<&str>, &str)) -> bool {
         self.admits(tenant) && self.pattern.matches(name)
+    }
+
+    /// Whether the table matches some of these topics.
+    pub(crate) fn overlaps(&self, topics: &Topics) -> bool {
+        self.admits(topics.name().tenant()) && self.pattern.overlaps(&source_pattern(topics))
+    }
+
+    /// Whether the table matches all of these topics.
+    pub(crate) fn covers(&self, topics: &Topics) -> bool {
+        self.admits(topics.name().tenant()) && self.pattern.includes(&source_pattern(topics))
     }
 
     /// Whether this table matches every topic that `other` does.
@@ -73,6 +82,12 @@ impl Scope {
     fn admits(&self, tenant: Option<&str>) -> bool {
         self.tenant.is_none() || self.tenant() == tenant
     }
+}
+
+/// A pattern that matches the topics whose policies `topics` have. Dead letters can have dead letters.
+fn source_pattern(topics: &Topics) -> Pattern {
+    let text = Name::in_key(topics.name().source_key());
+    Pattern::parse("topic", text).unwrap_or_else(|_| Pattern::of_name(text))
 }
 
 impl fmt::Display for Scope {

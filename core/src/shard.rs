@@ -9,6 +9,7 @@ use crate::fair_queue::FairQueue;
 use crate::filter::FilterCost;
 use crate::lite::LitePoll;
 use crate::message::{Command, Context, Notice, PageRequest, Routed};
+use crate::policy_change::PolicyChange;
 use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
@@ -42,8 +43,10 @@ const PAUSE_MS: u64 = 1000;
 pub struct Shard<Tag> {
     cx: Context,
     client_router: ClientRouter<Tag>,
+    /// The stores, in the order of their logs.
     stores: Vec<Store>,
     reply_router: ReplyRouter,
+    policy_change: PolicyChange,
     /// The requests for pages, which nothing else waits behind. Those with cheap filters do not wait
     /// for those with costly ones either.
     page_requests: FairQueue<Option<FilterCost>, (LogId, Box<PageRequest>)>,
@@ -70,6 +73,7 @@ impl<Tag: Copy> Shard<Tag> {
             client_router: ClientRouter::new(),
             stores,
             reply_router: ReplyRouter::default(),
+            policy_change: PolicyChange::default(),
             page_requests: FairQueue::default(),
             is_overloaded: false,
             backend_requests: Vec::new(),
@@ -190,7 +194,7 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// An estimate of the memory that a feed would take while it is open.
     pub fn feed_bytes(&self, request: &FeedRequest) -> usize {
-        request.memory_bytes(self.cx.placement.logs_of(&request.topics).len())
+        request.memory_bytes(self.cx.placement.logs_holding(&request.topics).len())
     }
 
     /// Ends a feed. Nothing more is sent for it.
@@ -211,7 +215,7 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// Handles the result of a job from [`Self::poll_job`].
     pub fn complete(&mut self, log: LogId, done: JobResult) {
-        self.stores[self.cx.placement.index_in_shard(log)].complete(done, &mut self.cx);
+        store_of(&mut self.stores, log).complete(done, &mut self.cx);
     }
 
     /// Runs one turn. Returns when to run the next, if nothing happens before then.
@@ -231,6 +235,7 @@ impl<Tag: Copy> Shard<Tag> {
         let cx = &mut self.cx;
         let feeds = self.client_router.feeds.turn(cx, out);
         let maintenance = self.stores.iter_mut().map(|store| store.maintain(cx)).min();
+        let is_checking = self.policy_change.turn(&self.stores, &self.client_router, cx);
         let input_work = command_work + self.client_router.feeds.live_work();
         cx.background_work = SLICE_WORK + (input_work / 2).min(EXTRA_BACKGROUND_WORK_MAX);
         self.update_gauges();
@@ -238,6 +243,7 @@ impl<Tag: Copy> Shard<Tag> {
         let polls = self.client_router.consumers.deadline();
         if !self.cx.inbox.is_empty()
             || !self.page_requests.is_empty()
+            || is_checking
             || (self.is_draining && polls.is_some())
         {
             return now;
@@ -260,12 +266,22 @@ impl<Tag: Copy> Shard<Tag> {
                     Routed::Store(log, command) => {
                         let before = cx.stats.work.get();
                         cx.stats.charge(COMMAND_WORK);
-                        self.stores[cx.placement.index_in_shard(log)].receive(command, cx);
+                        if !self.policy_change.is_routing() {
+                            store_of(&mut self.stores, log).receive(command, cx);
+                        } else if let Some((log, command)) =
+                            self.policy_change.admit(log, command, cx)
+                        {
+                            store_of(&mut self.stores, log).receive(command, cx);
+                        }
                         command_work += (cx.stats.work.get() - before) as usize;
                     }
                     Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
                     Routed::ReplyRouter(command) => self.reply_router.handle(command, cx),
                     Routed::Adapter(request) => self.backend_requests.push(*request),
+                    Routed::Change(change) => {
+                        let (stores, client_router) = (&mut self.stores, &mut self.client_router);
+                        self.policy_change.begin_step(*change, stores, client_router, cx);
+                    }
                     Routed::Cluster(..) => unreachable!("a control request goes to the relay"),
                 }
                 cx.stats.charge(NOTICE_WORK);
@@ -294,7 +310,7 @@ impl<Tag: Copy> Shard<Tag> {
             && let Some((log, request)) = self.page_requests.pop()
         {
             cx.stats.charge(request.bytes_max / 4);
-            self.stores[cx.placement.index_in_shard(log)].receive(Command::Page(request), cx);
+            store_of(&mut self.stores, log).receive(Command::Page(request), cx);
         }
     }
 
@@ -373,4 +389,9 @@ impl<Tag: Copy> Shard<Tag> {
     pub fn is_closed(&self) -> bool {
         self.cx.inbox.is_empty() && self.stores.iter().all(Store::is_closed)
     }
+}
+
+fn store_of(stores: &mut [Store], log: LogId) -> &mut Store {
+    let index = stores.binary_search_by_key(&log, Store::id);
+    &mut stores[index.expect("a shard is sent commands only for its logs")]
 }

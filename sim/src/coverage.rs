@@ -37,6 +37,7 @@ cases! {
     ShardsChanged "fault: another shard count",
     ClockSetBack "fault: clock set back",
     Stored "log: event stored",
+    StoredByPolicy "log: event stored in the logs of a policy",
     LostInCrash "log: unsynced event lost in a crash",
     StartRefused "log: start refused for damage",
     Rewrite "log: retention kept needed events",

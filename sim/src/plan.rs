@@ -4,7 +4,7 @@
 //! run long enough to reach its rarer states.
 
 use fastrand::Rng;
-use millrace_core::{Config, Mode, Name, Offset, Options, Start};
+use millrace_core::{Config, Mode, Name, Offset, Options, Policy, Scope, SetId, Sets, Start};
 
 use crate::interest::{Interest, OptionalFilter};
 use crate::random::RngExt;
@@ -18,6 +18,9 @@ const AMPLE_BYTES: u64 = 10 << 30;
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) config: Config,
+    /// The tables of the policy file. They have the sets of logs from 1 on.
+    pub(crate) tables: Vec<Policy>,
+    pub(crate) sets: Sets,
     /// The topics that clients read. Publishers also write to others.
     pub(crate) topics: Vec<Name>,
     /// The queue groups that workers share.
@@ -97,10 +100,16 @@ impl Plan {
         });
         let queue_groups = queue_groups.collect();
         let interests = [(); 4].map(|()| Interest::draw(&topics, rng));
+        let config = draw_config(rng.usize(1..=3), rng);
+        // Tables take nothing from the seed's other draws.
+        let tables = draw_tables(&config, &mut Rng::with_seed(!rng.get_seed()));
+        let scopes = tables.iter().map(|table| table.scope.clone());
         Self {
             queue_groups,
             topics,
-            config: draw_config(rng),
+            config,
+            sets: Sets { tables: scopes.zip((1..).map(SetId)).collect(), retired: Vec::new() },
+            tables,
             publishers: rng.usize(1..=3),
             workers: rng.usize(1..=5),
             feeds: (0..rng.usize(..=5)).map(|_| rng.pick(&interests)).collect(),
@@ -112,30 +121,62 @@ impl Plan {
         }
     }
 
-    /// Whether retention can remove anything within a run.
-    pub(crate) fn trims(&self) -> bool {
-        self.config.retention_ms < FOREVER_MS
+    /// The settings of each set of logs, in order.
+    pub(crate) fn configs(&self) -> impl Iterator<Item = &Config> {
+        [&self.config].into_iter().chain(self.tables.iter().map(|table| &table.config))
+    }
+
+    /// The settings of each log, in order.
+    pub(crate) fn log_configs(&self) -> impl Iterator<Item = &Config> {
+        self.configs().flat_map(|config| std::iter::repeat_n(config, config.logs))
+    }
+
+    pub(crate) fn config_of(&self, topic: &Name) -> &Config {
+        self.configs().nth(self.sets.set_of(topic).0.into()).expect("every set has settings")
+    }
+
+    /// Whether retention can remove any of a topic's events within a run.
+    pub(crate) fn trims(&self, topic: &Name) -> bool {
+        self.config_of(topic).retention_ms < FOREVER_MS
+    }
+
+    pub(crate) fn trims_any(&self) -> bool {
+        self.configs().any(|config| config.retention_ms < FOREVER_MS)
     }
 
     /// Whether deduplication has room for every event of its window.
-    pub(crate) fn dedup_is_exact(&self) -> bool {
-        self.config.dedup_bytes == AMPLE_BYTES
+    pub(crate) fn dedup_is_exact(&self, topic: &Name) -> bool {
+        self.config_of(topic).dedup_bytes == AMPLE_BYTES
     }
 
     /// Whether the caches have room for all the history that their other limits allow.
-    pub(crate) fn cache_is_ample(&self) -> bool {
-        self.config.cache_bytes == AMPLE_BYTES
+    pub(crate) fn cache_is_ample(&self, topic: &Name) -> bool {
+        self.config_of(topic).cache_bytes == AMPLE_BYTES
     }
 
     /// How long a broker without faults may take to sync what it has answered: the 100 ms and the
     /// sync interval that it guarantees, and a chain of jobs to reserve space and to sync.
     pub(crate) fn sync_deadline_ms(&self) -> u64 {
-        100 + self.config.sync_interval_ms.unwrap_or(0) + 16 * (self.latency_ms + 1)
+        let interval_ms = self.configs().filter_map(|config| config.sync_interval_ms).max();
+        100 + interval_ms.unwrap_or(0) + 16 * (self.latency_ms + 1)
     }
 }
 
-fn draw_config(rng: &mut Rng) -> Config {
-    let logs = rng.usize(1..=3);
+/// Every table can match a topic that the subscriptions' pattern does.
+fn draw_tables(default: &Config, rng: &mut Rng) -> Vec<Policy> {
+    let patterns: &[&str] =
+        rng.pick(&[&[][..], &[], &[], &[], &["t0*"], &["t*"], &["t1", "t0"], &["t0", "t*"]]);
+    let table = |pattern: &&str| {
+        // A table cannot set what applies to subscriptions.
+        let Config { ack_timeout_ms, attempts_max, inflight_max, segment_bytes, .. } = *default;
+        let drawn = draw_config(default.logs, rng);
+        let config = Config { ack_timeout_ms, attempts_max, inflight_max, segment_bytes, ..drawn };
+        Policy { scope: Scope::parse(pattern, None).expect("it is valid"), config }
+    };
+    patterns.iter().map(table).collect()
+}
+
+fn draw_config(logs: usize, rng: &mut Rng) -> Config {
     let (retention_bytes, retention_ms) = match rng.u8(..4) {
         0 => (AMPLE_BYTES, FOREVER_MS),
         1 => (AMPLE_BYTES, rng.u64(200..2000)),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_core::{
-    Broker, Caller, ConnectionId, LogId, LogSet, Message, Metric, Millis, Name, Now, Pattern,
-    Placement, Request, RequestId, Shard, ShardId, Stats, Store,
+    Broker, Caller, ConnectionId, LogId, LogSet, Message, Metric, Millis, Now, Pattern, Placement,
+    Policy, Request, RequestId, Shard, ShardId, Stats, Store, Topics,
 };
 use millrace_meter::measure;
 use millrace_wal::{FaultyDisk, Job, JobQueue, JobResult, OpenError};
@@ -91,18 +91,25 @@ impl Process {
         mut rng: Rng,
     ) -> Result<Self, OpenError> {
         let broker = Broker::new(plan.config.clone());
-        let set = LogSet::default_of(&broker);
+        let of_table =
+            |it: &Policy| LogSet::new(&broker, Some(it.scope.clone()), it.config.clone());
+        let mut sets = vec![LogSet::default_of(&broker)];
+        sets.extend(plan.tables.iter().map(of_table));
         let logs = || (0..disks.len() as u16).map(LogId);
-        let open =
-            |log: LogId| Store::open(log, disks[usize::from(log.0)].clone(), &set, rng.u32(..));
+        let open = |log: LogId| {
+            let index = usize::from(log.0);
+            Store::open(log, disks[index].clone(), &sets[index / plan.config.logs], rng.u32(..))
+        };
         let mut stores = logs().map(open).collect::<Result<Vec<_>, _>>()?;
 
         // Pins that differ from start to start must not move a topic that exists.
         let pattern =
             Pattern::parse("a pin", rng.pick(&["t0", "t*", "none"])).expect("it is valid");
-        let pins = vec![(pattern, LogId(rng.u16(..disks.len() as u16)))];
-        let placement =
-            Arc::new(Placement::new(stores.iter().map(Store::topic_names), shards, pins));
+        let pins = vec![(pattern, LogId(rng.u16(..plan.config.logs as u16)))];
+        let (default, further) = stores.split_at(plan.config.logs);
+        let further = further.iter().map(|store| (store.id(), store.topic_names()));
+        let placement = Placement::new(default.iter().map(Store::topic_names), shards, pins);
+        let placement = Arc::new(placement.with_sets(plan.sets.clone(), further));
 
         let thread = |id: ShardId| {
             let own = stores.extract_if(.., |store| placement.shard_of(store.id()) == id).collect();
@@ -134,12 +141,9 @@ impl Process {
         self.clocks = Now { steady: Millis(now - self.started_at), unix_ms };
     }
 
-    /// The log of `topic`, or all logs if there is no topic.
-    pub(crate) fn logs_of(&self, topic: Option<&Name>) -> Vec<usize> {
-        match topic {
-            Some(topic) => vec![self.placement.log_of(topic).0.into()],
-            None => (0..self.broker.config.logs).collect(),
-        }
+    /// The logs that a feed on `topics` reads.
+    pub(crate) fn logs_of(&self, topics: &Topics) -> Vec<usize> {
+        self.placement.logs_holding(topics).into_iter().map(|log| log.0.into()).collect()
     }
 
     /// Connects a client to a random shard.

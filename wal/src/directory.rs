@@ -1,18 +1,20 @@
 //! A data directory: its lock, its manifest, and a folder for each log.
+//!
+//! The logs come in sets of equal size. The first set is in the directory itself, and each further
+//! one has a folder.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use crate::{FORMAT_VERSION, FileDisk};
+use crate::manifest::{MANIFEST_VERSION, Manifest, ManifestError, SetOwner};
+use crate::{FileDisk, staging};
 
 const LOCK: &str = "lock";
 const MANIFEST: &str = "manifest";
 /// Names the backend that the logs mirror. Without this file, the logs are the primary copy.
 const BACKEND: &str = "backend";
-
-/// The hash that places a topic in a log. Changing it would strand every stored topic.
-const PLACEMENT: &str = "xxh3-64";
 
 /// Why a data directory cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +28,7 @@ pub enum DirectoryError {
         holder: String,
     },
     /// A later release wrote it.
-    #[error("{} is in format version {version}, but this build reads up to {FORMAT_VERSION}; run a newer Millrace", path.display())]
+    #[error("{} is in format version {version}, but this build reads up to {MANIFEST_VERSION}; run a newer Millrace", path.display())]
     NewerFormat {
         /// The manifest.
         path: PathBuf,
@@ -72,7 +74,7 @@ fn io_error(path: &Path) -> impl FnOnce(io::Error) -> DirectoryError {
 #[derive(Debug)]
 pub struct Directory {
     path: PathBuf,
-    logs: usize,
+    manifest: Manifest,
     _lock: File,
 }
 
@@ -82,9 +84,10 @@ impl Directory {
         fs::create_dir_all(path).map_err(io_error(path))?;
         let mut directory = Self::lock(path)?;
         if directory.is_blank()? {
-            directory.write_manifest(logs)?;
+            directory.write_manifest(Manifest { logs, sets: BTreeMap::new() })?;
         }
-        directory.logs = directory.read_manifest()?;
+        directory.manifest = directory.read_manifest()?;
+        directory.settle_staged()?;
         Ok(directory)
     }
 
@@ -94,7 +97,15 @@ impl Directory {
             return Err(DirectoryError::Absent(path.to_owned()));
         }
         let mut directory = Self::lock(path)?;
-        directory.logs = directory.logs.max(directory.manifest_logs().unwrap_or(0));
+        match directory.parse_manifest() {
+            Ok(Manifest { logs, sets }) => {
+                directory.manifest = Manifest { logs: logs.max(directory.logs()), sets };
+            }
+            Err(error @ DirectoryError::NewerFormat { .. }) => return Err(error),
+            Err(_) => {}
+        }
+        // Halfway through a move, the logs would look damaged.
+        directory.settle_staged()?;
         Ok(directory)
     }
 
@@ -123,9 +134,37 @@ impl Directory {
         })
     }
 
-    /// The number of logs, which is fixed when the directory is created.
+    /// The number of logs in each set, which is fixed when the directory is created.
     pub fn logs(&self) -> usize {
-        self.logs
+        self.manifest.logs
+    }
+
+    /// The sets after the first, by their numbers. Set `k` has the logs from `k * logs()` on.
+    pub fn sets(&self) -> &BTreeMap<u16, SetOwner> {
+        &self.manifest.sets
+    }
+
+    /// Adds a set of empty logs, under a number that no set has.
+    pub fn add_set(&mut self, number: u16, owner: SetOwner) -> Result<(), DirectoryError> {
+        let mut manifest = self.manifest.clone();
+        manifest.sets.insert(number, owner);
+        self.write_manifest(manifest)
+    }
+
+    /// Removes a set with all that its logs hold. None of them may be open.
+    pub fn remove_set(&mut self, number: u16) -> Result<(), DirectoryError> {
+        let logs = self.manifest.logs_of(number);
+        // The files go first, so that a kill cannot leave any for a later set of this number.
+        logs.clone().try_for_each(|log| self.stage(log).map(drop))?;
+        self.commit_staged()?;
+        let mut manifest = self.manifest.clone();
+        manifest.sets.remove(&number);
+        self.write_manifest(manifest)?;
+        for folder in logs.map(|log| self.folder(log)).chain([self.set_folder(number.into())]) {
+            // A mount point stays, and so does a folder with the originals of a salvage.
+            let _ = fs::remove_dir(folder);
+        }
+        Ok(())
     }
 
     /// The files of one log.
@@ -133,8 +172,35 @@ impl Directory {
         FileDisk::new(self.folder(log))
     }
 
+    /// An empty place for the files that are to replace those of a log.
+    pub fn stage(&self, log: usize) -> Result<FileDisk, DirectoryError> {
+        let folder = self.folder(log);
+        staging::stage(&folder).map(FileDisk::new).map_err(io_error(&folder))
+    }
+
+    /// Replaces the files of all staged logs, atomically even across a kill. The new files must be
+    /// synced, and the old ones no longer written to.
+    pub fn commit_staged(&self) -> Result<(), DirectoryError> {
+        staging::commit(&self.path).map_err(io_error(&self.path))?;
+        self.settle_staged()
+    }
+
+    /// Finishes a commit that was interrupted, or else removes what has been staged.
+    pub fn settle_staged(&self) -> Result<(), DirectoryError> {
+        let folders = self.manifest.all_logs().map(|log| self.folder(log));
+        staging::settle(&self.path, folders).map_err(io_error(&self.path))
+    }
+
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
     pub(crate) fn folder(&self, log: usize) -> PathBuf {
-        self.path.join(folder_name(log))
+        self.set_folder(log / self.logs()).join(folder_name(log % self.logs()))
+    }
+
+    fn set_folder(&self, set: usize) -> PathBuf {
+        if set == 0 { self.path.clone() } else { self.path.join(format!("set-{set:02}")) }
     }
 
     fn lock(path: &Path) -> Result<Self, DirectoryError> {
@@ -153,11 +219,16 @@ impl Directory {
         // here.
         let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
 
-        let entries = fs::read_dir(path).map_err(io_error(path))?.flatten();
-        let numbers = entries
-            .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("log-")?.parse().ok());
-        let logs = numbers.max().map_or(0, |last: u16| usize::from(last) + 1);
-        Ok(Self { path: path.to_owned(), logs, _lock: lock })
+        let entries = Vec::from_iter(fs::read_dir(path).map_err(io_error(path))?.flatten());
+        let numbers = |prefix: &'static str| {
+            entries.iter().filter_map(move |entry| {
+                entry.file_name().to_str()?.strip_prefix(prefix)?.parse::<u16>().ok()
+            })
+        };
+        let logs = numbers("log-").max().map_or(1, |last| usize::from(last) + 1);
+        let sets = numbers("set-").filter(|set| *set > 0).map(|set| (set, SetOwner::default()));
+        let manifest = Manifest { logs, sets: sets.collect() };
+        Ok(Self { path: path.to_owned(), manifest, _lock: lock })
     }
 
     /// Whether nothing was ever stored here. A kill during creation leaves empty folders.
@@ -167,16 +238,21 @@ impl Directory {
     }
 
     fn is_used(&self) -> bool {
-        (0..self.logs)
+        self.manifest
+            .all_logs()
             .any(|log| fs::read_dir(self.folder(log)).is_ok_and(|mut files| files.next().is_some()))
     }
 
     /// Creates the logs' folders first, since a manifest promises that they exist.
-    pub(crate) fn write_manifest(&self, logs: usize) -> Result<(), DirectoryError> {
+    pub(crate) fn write_manifest(&mut self, new: Manifest) -> Result<(), DirectoryError> {
+        let old = std::mem::replace(&mut self.manifest, new);
         let (staged, manifest) = (self.path.join("manifest.new"), self.path.join(MANIFEST));
         let write = || {
-            (0..logs).try_for_each(|log| fs::create_dir_all(self.folder(log)))?;
-            fs::write(&staged, manifest_text(logs))?;
+            self.manifest.all_logs().try_for_each(|log| fs::create_dir_all(self.folder(log)))?;
+            for set in self.sets().keys() {
+                staging::sync(&self.set_folder((*set).into()))?;
+            }
+            fs::write(&staged, self.manifest.text())?;
             File::open(&staged)?.sync_all()?;
             self.sync_folder()?;
             fs::rename(&staged, &manifest)?;
@@ -188,23 +264,28 @@ impl Directory {
             }
             self.sync_folder()
         };
-        write().map_err(io_error(&manifest))
+        write().map_err(io_error(&manifest)).inspect_err(|_| self.manifest = old)
     }
 
     pub(crate) fn sync_folder(&self) -> io::Result<()> {
-        File::open(&self.path)?.sync_all()
+        staging::sync(&self.path)
     }
 
-    /// Returns the number of logs, after checking that each one's folder exists.
-    pub(crate) fn read_manifest(&self) -> Result<usize, DirectoryError> {
-        let logs = self.manifest_logs()?;
-        match (0..logs).map(|log| self.folder(log)).find(|folder| !folder.is_dir()) {
+    /// Returns the manifest, after checking that each log's folder exists.
+    pub(crate) fn read_manifest(&self) -> Result<Manifest, DirectoryError> {
+        let manifest = self.parse_manifest()?;
+        let sets = [0].into_iter().chain(manifest.sets.keys().copied());
+        let missing = sets
+            .flat_map(|set| (0..manifest.logs).map(move |index| (set, index)))
+            .map(|(set, index)| self.set_folder(set.into()).join(folder_name(index)))
+            .find(|folder| !folder.is_dir());
+        match missing {
             Some(path) => Err(DirectoryError::Corrupt { path, problem: "missing" }),
-            None => Ok(logs),
+            None => Ok(manifest),
         }
     }
 
-    fn manifest_logs(&self) -> Result<usize, DirectoryError> {
+    fn parse_manifest(&self) -> Result<Manifest, DirectoryError> {
         let path = self.path.join(MANIFEST);
         let text = match fs::read(&path) {
             Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
@@ -213,23 +294,13 @@ impl Directory {
             }
             Err(cause) => return Err(DirectoryError::Io { path, cause }),
         };
-        let number =
-            |key| text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u32>().ok());
-        match (number("format="), number("logs=")) {
-            (Some(version), _) if version > FORMAT_VERSION.into() => {
-                Err(DirectoryError::NewerFormat { path, version })
-            }
-            (_, Some(logs @ 1..)) if text == manifest_text(logs as usize) => Ok(logs as usize),
-            _ => Err(DirectoryError::Corrupt { path, problem: "damaged" }),
-        }
+        Manifest::parse(&text).map_err(|error| match error {
+            ManifestError::NewerFormat(version) => DirectoryError::NewerFormat { path, version },
+            ManifestError::Damaged => DirectoryError::Corrupt { path, problem: "damaged" },
+        })
     }
 }
 
-fn folder_name(log: usize) -> String {
-    format!("log-{log:04}")
-}
-
-fn manifest_text(logs: usize) -> String {
-    let fields = format!("format={FORMAT_VERSION}\nlogs={logs}\nplacement={PLACEMENT}\n");
-    format!("{fields}crc32c={:08x}\n", crc32c::crc32c(fields.as_bytes()))
+fn folder_name(index: usize) -> String {
+    format!("log-{index:04}")
 }

@@ -28,6 +28,7 @@ mod head;
 mod index;
 mod job;
 mod log;
+mod manifest;
 mod position;
 mod read;
 pub mod record;
@@ -35,6 +36,7 @@ mod recovery;
 pub mod repair;
 mod scan;
 mod segment;
+mod staging;
 mod tail_tracker;
 
 pub use budget::SizeBudget;
@@ -51,7 +53,8 @@ pub use fair_share::{SharedSizes, Sizes};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
 pub use job::{Job, JobOutcome, JobQueue, JobResult};
-pub use log::{CLOCK_TOLERANCE_MS, Config, Log};
+pub use log::{CLOCK_TOLERANCE_MS, Config, Log, Successor};
+pub use manifest::SetOwner;
 pub use millrace_event::{Attribute, Value};
 pub use position::{Epoch, Mark, Offset, Position};
 pub use read::ReadRequest;

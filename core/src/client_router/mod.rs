@@ -4,6 +4,7 @@
 mod consumers;
 mod feeds;
 mod gather;
+mod held;
 mod lite_polls;
 mod publish_order;
 
@@ -13,6 +14,7 @@ use self::consumers::Consumers;
 pub(crate) use self::consumers::unfetch;
 use self::feeds::Feeds;
 use self::gather::Gathers;
+use self::held::HeldRequests;
 pub use self::lite_polls::LitePollId;
 use self::lite_polls::{LitePolls, redirect_a2a_task_replies};
 use self::publish_order::PublishOrder;
@@ -42,6 +44,7 @@ pub(crate) struct ClientRouter<Tag> {
     pub(crate) lite_polls: LitePolls,
     publish_order: PublishOrder,
     gathers: Gathers,
+    held: HeldRequests,
     parser: Parser,
 }
 
@@ -53,6 +56,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
             lite_polls: LitePolls::default(),
             publish_order: PublishOrder::default(),
             gathers: Gathers::default(),
+            held: HeldRequests::default(),
             parser: Parser::default(),
         }
     }
@@ -64,8 +68,26 @@ impl<Tag: Copy> ClientRouter<Tag> {
         request: Request,
         cx: &mut Context,
     ) {
-        if let Err(error) = self.route(request_id, caller, request, cx) {
+        if let Some(request) = self.held.admit(request_id, caller, request)
+            && let Err(error) = self.route(request_id, caller, request, cx)
+        {
             cx.answer(ReturnTo::ClientRouter(cx.shard, request_id), Err(error));
+        }
+    }
+
+    /// Holds back the requests that change subscriptions in several logs.
+    pub(crate) fn hold_requests(&mut self) {
+        self.held.hold();
+    }
+
+    /// Whether any such request has been sent to its logs, and is not answered yet.
+    pub(crate) fn has_wide_requests(&self) -> bool {
+        self.held.has_any_under_way()
+    }
+
+    pub(crate) fn release_requests(&mut self, cx: &mut Context) {
+        for (request_id, caller, request) in self.held.release() {
+            self.request(request_id, &caller, request, cx);
         }
     }
 
@@ -247,6 +269,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
         match notice {
             Notice::Answer(request_id, answer) => {
                 if let Some(answer) = self.gathers.on_answer(request_id, answer, cx) {
+                    self.held.on_answered(request_id);
                     out.answer(request_id, answer);
                 }
             }

@@ -4,7 +4,10 @@
 //! one topic   | form 1 or 2 | checksum | epoch u32 | position u64 | offset u64 |
 //! a pattern   | form 3      | checksum | epoch u32 | position u64 | ... for each log
 //! no position | form 4      | checksum |
+//! a pattern   | form 5      | checksum | log u16 | epoch u32 | position u64 | ... for each log
 //! ```
+//!
+//! Form 3 is for a feed whose logs are numbered from 0 without a gap, and form 5 for any other.
 //!
 //! Numbers are big-endian, and the whole is in URL-safe base64. The checksum has 3 bytes, and
 //! hashes the topic or pattern and the bytes that follow. A cursor that was altered, or that
@@ -22,15 +25,17 @@ use millrace_wal::{Epoch, Mark, Offset, Position, StoredEvent};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::backend::TopicOffsets;
-use crate::{ApiError, Resync, Topics};
+use crate::{ApiError, LogId, Resync, Topics};
 
 const IN_TOPIC: u8 = 1;
 const IN_SNAPSHOT: u8 = 2;
 const UNDER_PATTERN: u8 = 3;
 const NO_POSITION: u8 = 4;
+const IN_LISTED_LOGS: u8 = 5;
 
 const HEAD_BYTES: usize = 4;
 const MARK_BYTES: usize = 12;
+const LISTED_MARK_BYTES: usize = 2 + MARK_BYTES;
 const BYTES: usize = HEAD_BYTES + MARK_BYTES + 8;
 const TEXT_BYTES: usize = BYTES / 3 * 4;
 
@@ -122,14 +127,18 @@ pub struct FeedCursor {
 }
 
 impl FeedCursor {
-    /// `positions` has one entry for each of the feed's logs.
-    pub(crate) fn new(topics: &Topics, mut positions: impl Iterator<Item = FeedPosition>) -> Self {
+    /// `positions` has one entry for each of the feed's logs, in order.
+    pub(crate) fn new(topics: &Topics, positions: &[(LogId, FeedPosition)]) -> Self {
         let name = topics.name().key();
         if topics.single().is_some() {
-            return Cursor::new(name, positions.next().expect("a topic has a log")).into();
+            return Cursor::new(name, positions[0].1).into();
         }
-        let mut bytes = vec![UNDER_PATTERN; HEAD_BYTES];
-        bytes.extend(positions.flat_map(|position| mark_to_bytes(position.mark)));
+        let lists_logs = positions.iter().zip(0..).any(|((log, _), index)| log.0 != index);
+        let mut bytes = vec![if lists_logs { IN_LISTED_LOGS } else { UNDER_PATTERN }; HEAD_BYTES];
+        for (log, position) in positions {
+            bytes.extend(lists_logs.then_some(log.0.to_be_bytes()).into_iter().flatten());
+            bytes.extend(mark_to_bytes(position.mark));
+        }
         write_checksum(name, &mut bytes);
         Self { bytes: bytes.into(), topic_offsets: None }
     }
@@ -168,23 +177,35 @@ impl FeedCursor {
         Some(Cursor(bytes).offset())
     }
 
-    /// The cursor's position in each log of a feed on `topics`.
+    /// The cursor's position in each of the `logs` of a feed on `topics`. A log that the cursor does not
+    /// know had none of those topics when the cursor was sent, and so is read from its start.
     pub(crate) fn positions(
         &self,
         topics: &Topics,
-        logs: usize,
+        logs: &[LogId],
     ) -> Result<Vec<FeedPosition>, Resync> {
         let (head, body) = self.bytes.split_at(HEAD_BYTES);
-        if head[0] == IN_SNAPSHOT {
-            return Err(Resync::MidSnapshot);
-        }
-        let position = |mark| FeedPosition {
-            offset: self.offset().unwrap_or_default(),
-            mark: mark_from_bytes(mark),
+        let marks: Vec<(LogId, &[u8; MARK_BYTES])> = match head[0] {
+            IN_SNAPSHOT => return Err(Resync::MidSnapshot),
+            IN_TOPIC => logs.iter().copied().zip(body.as_chunks().0).collect(),
+            IN_LISTED_LOGS => {
+                let listed = body.as_chunks::<LISTED_MARK_BYTES>().0.iter();
+                listed
+                    .map(|[high, low, mark @ ..]| (LogId(u16::from_be_bytes([*high, *low])), mark))
+                    .collect()
+            }
+            _ => (0..=u16::MAX).map(LogId).zip(body.as_chunks().0).collect(),
         };
-        let positions: Vec<_> = body.as_chunks().0.iter().map(position).collect();
-        let is_ours = self.has_checksum_for(topics) && positions.len() == logs;
-        is_ours.then_some(positions).ok_or(Resync::OtherHistory)
+        if marks.is_empty() || !self.has_checksum_for(topics) {
+            return Err(Resync::OtherHistory);
+        }
+        let mut positions = vec![FeedPosition::default(); logs.len()];
+        for (log, mark) in marks {
+            let index = logs.binary_search(&log).map_err(|_| Resync::OtherHistory)?;
+            let offset = self.offset().unwrap_or_default();
+            positions[index] = FeedPosition { offset, mark: mark_from_bytes(mark) };
+        }
+        Ok(positions)
     }
 }
 
@@ -206,6 +227,9 @@ impl FromStr for FeedCursor {
                 Ok(Self { bytes, topic_offsets })
             }
             (Some(&UNDER_PATTERN), len) if len % MARK_BYTES == HEAD_BYTES => {
+                Ok(Self { bytes, topic_offsets })
+            }
+            (Some(&IN_LISTED_LOGS), len) if len % LISTED_MARK_BYTES == HEAD_BYTES => {
                 Ok(Self { bytes, topic_offsets })
             }
             _ => Err(ApiError::parameter("must be a cursor, exactly as the broker sent it")),
@@ -248,8 +272,9 @@ mod tests {
 
     const MARK: Mark = Mark { epoch: Epoch(0xfeed_beef), position: Position(3 << 32 | 4096) };
 
-    fn positions_of(text: &str, followed: &str, logs: usize) -> Result<Vec<FeedPosition>, Resync> {
-        text.parse::<FeedCursor>().unwrap().positions(&Topics::parse(followed).unwrap(), logs)
+    fn positions_of(text: &str, followed: &str, logs: u16) -> Result<Vec<FeedPosition>, Resync> {
+        let logs = Vec::from_iter((0..logs).map(LogId));
+        text.parse::<FeedCursor>().unwrap().positions(&Topics::parse(followed).unwrap(), &logs)
     }
 
     #[test]
@@ -269,13 +294,18 @@ mod tests {
 
     #[test]
     fn a_pattern_cursor_has_a_position_in_each_log() {
-        let positions =
-            vec![FeedPosition { mark: MARK, ..FeedPosition::default() }, FeedPosition::default()];
-        let text =
-            FeedCursor::new(&Topics::parse("fx/>").unwrap(), positions.iter().copied()).to_string();
-        assert_eq!(positions_of(&text, "fx/>", 2), Ok(positions));
-        assert_eq!(positions_of(&text, "fx/>", 3), Err(Resync::OtherHistory));
+        let (read, start) =
+            (FeedPosition { mark: MARK, offset: Offset(0) }, FeedPosition::default());
+        let pattern = Topics::parse("fx/>").unwrap();
+        let text = FeedCursor::new(&pattern, &[(LogId(0), read), (LogId(1), start)]).to_string();
+        assert_eq!(positions_of(&text, "fx/>", 2), Ok(vec![read, start]));
+        assert_eq!(positions_of(&text, "fx/>", 1), Err(Resync::OtherHistory));
         assert_eq!(positions_of(&text, "fx/*", 2), Err(Resync::OtherHistory));
+
+        // A log that is new to the feed is read from its start.
+        let text = FeedCursor::new(&pattern, &[(LogId(2), read)]).to_string();
+        assert_eq!(positions_of(&text, "fx/>", 4), Ok(vec![start, start, read, start]));
+        assert_eq!(positions_of(&text, "fx/>", 2), Err(Resync::OtherHistory));
     }
 
     #[test]

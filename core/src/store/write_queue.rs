@@ -45,6 +45,10 @@ impl WriteQueue {
         !self.0[WaitFor::Room as usize].is_empty()
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Write> {
+        self.0.iter().flatten().map(|(write, _)| write)
+    }
+
     pub(super) fn push(&mut self, wait: WaitFor, write: Write, to: ReturnTo) {
         self.0[wait as usize].push((write, to));
     }

@@ -1,8 +1,10 @@
 //! Starts the broker, waits for a signal, and stops it.
 
 mod accept;
+mod changes;
 mod cores;
 mod jwks;
+mod sets;
 mod storage;
 mod telemetry;
 mod threads;
@@ -12,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, bail, ensure};
-use millrace_core::Placement;
+use millrace_core::SETS_MAX;
 use millrace_frontend::Port;
 use millrace_io::Driver;
 use millrace_telemetry::{ExportReceiver, ExportSender};
@@ -89,8 +91,14 @@ fn serve(
     let driver = choose_driver(settings.driver)?;
     let (instance_id, cluster_status) =
         cluster.as_ref().map(|it| (it.instance_id, Arc::clone(&it.status))).unzip();
-    let storage::Opened { broker, stores, pins, directory: _locked } =
-        storage::open(&settings, &memory, shards.max(usable.len()), &cores.shards, instance_id)?;
+    let policies = |logs| {
+        let config =
+            millrace_core::Config { instance_id, ..configs::core(&settings, &memory, logs) };
+        Ok(millrace_core::Policies::without_tables(config))
+    };
+    let storage::Opened { storage, stores, mut placement } =
+        storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id, policies)?;
+    let broker = Arc::clone(&storage.broker);
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
     let a2a = listeners.iter().find(|(kind, _)| *kind == ListenerKind::Http(Port::A2a));
@@ -98,8 +106,6 @@ fn serve(
     let cluster =
         cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
 
-    let mut placement =
-        Placement::new(stores.iter().map(millrace_core::Store::topic_names), shards, pins);
     if backend.is_some() {
         placement = placement.with_adapter();
     }
@@ -112,7 +118,7 @@ fn serve(
     }
     let (audit, _audit_guard) = Audit::start(&settings)?;
     let metrics =
-        Metrics::new(cores.shards.into_iter(), broker.config.logs, logging.dropped_lines());
+        Metrics::new(cores.shards.into_iter(), storage.logs * SETS_MAX, logging.dropped_lines());
     let frontend_config = configs::frontend(&settings, &broker, shards, cluster_status.clone());
     let state = Arc::new(ServerState {
         metrics,

@@ -1,37 +1,45 @@
-//! Opens the data directory and recovers its logs.
+//! Opens the data directory, recovers its logs, and puts every topic into those of its policy.
 
 use std::sync::Arc;
-use std::thread;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use millrace_core::cluster::InstanceId;
-use millrace_core::{Broker, Config, LogId, LogSet, Pattern, Store};
-use millrace_wal::{Directory, Disk, MemoryDisk};
+use millrace_core::{Broker, LogId, LogSet, Pattern, Placement, Policies, SetId, Sets, Store};
+use millrace_wal::Directory;
 
-use crate::memory::MemoryShares;
-use crate::settings::{Settings, Storage};
-use crate::{configs, random};
+use super::sets::{self, OpenSets};
+use crate::settings::{self, Settings};
 
-pub(super) struct Opened {
+/// The sets of logs of a running broker.
+pub(super) struct Storage {
     pub(super) broker: Arc<Broker>,
-    pub(super) stores: Vec<Store>,
-    pub(super) pins: Vec<(Pattern, LogId)>,
+    /// How many logs each set has.
+    pub(super) logs: usize,
+    pub(super) sets: Sets,
+    pub(super) open: OpenSets,
     /// Holds the lock on the data directory.
     pub(super) directory: Option<Directory>,
+    pub(super) shard_cores: Vec<usize>,
 }
 
+pub(super) struct Opened {
+    pub(super) storage: Storage,
+    pub(super) stores: Vec<Store>,
+    pub(super) placement: Placement,
+}
+
+/// `policies` is given the number of logs in a set, which only the directory knows.
 pub(super) fn open(
     settings: &Settings,
-    memory: &MemoryShares,
     default_logs: usize,
     shard_cores: &[usize],
     instance_id: Option<InstanceId>,
+    policies: impl FnOnce(usize) -> anyhow::Result<Policies>,
 ) -> anyhow::Result<Opened> {
     let wanted = settings.wal_logs.unwrap_or(default_logs);
-    let directory = match settings.storage {
-        Storage::Wal | Storage::Backend(_) => Some(Directory::open(&settings.data_dir, wanted)?),
-        Storage::Memory => None,
-    };
+    let is_on_disk = !matches!(settings.storage, settings::Storage::Memory);
+    let mut directory =
+        is_on_disk.then(|| Directory::open(&settings.data_dir, wanted)).transpose()?;
     // Offsets in one namespace mean nothing in another.
     let namespace =
         settings.namespace.as_ref().map(|name| format!(" in namespace {name}")).unwrap_or_default();
@@ -55,30 +63,89 @@ pub(super) fn open(
     };
     let pins = settings.topic_pins.iter().map(pin).collect::<anyhow::Result<_>>()?;
 
-    let broker = Broker::new(Config { instance_id, ..configs::core(settings, memory, logs) });
-    let set = LogSet::default_of(&broker);
-    let recover = |log: usize| {
-        // This puts the log's memory on its shard's node. If the core is invalid, the shard reports
-        // that.
-        let _ = millrace_io::pin_to_cores(&[shard_cores[log % shard_cores.len()]]);
-        let disk: Arc<dyn Disk> = match &directory {
-            Some(directory) => Arc::new(directory.disk(log)),
-            None => Arc::new(MemoryDisk),
-        };
-        Ok(Store::open(LogId(log as u16), disk, &set, random::number()?)?)
+    let policies = policies(logs)?;
+    policies.check().map_err(anyhow::Error::msg)?;
+    let tables = sets::assign(&policies.tables, &OpenSets::new(), directory.as_ref(), logs)?;
+    for ((_, id), table) in tables.iter().zip(&policies.tables) {
+        sets::create(directory.as_mut(), *id, table)?;
+    }
+    let sets = Sets { tables, retired: Vec::new() };
+    let (open, stores) = loop {
+        let (open, stores) = recover(&policies, &sets, directory.as_ref(), shard_cores)?;
+        match directory.as_mut().filter(|_| !is_in_order(&open, &stores, &sets)) {
+            Some(directory) => put_in_order(&open, stores, &sets, directory)?,
+            None => break (open, stores),
+        }
     };
-    let stores = thread::scope(|scope| {
-        let threads: Vec<_> = (0..logs).map(|log| scope.spawn(move || recover(log))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().expect("recovery does not panic"))
-            .collect::<anyhow::Result<_>>()
-    })?;
+
+    let broker = Arc::clone(&open[&SetId::DEFAULT].broker);
     match &directory {
         Some(_) => {
             tracing::info!(path = %settings.data_dir.display(), bytes = broker.log_bytes(), "opened the data directory")
         }
         None => tracing::info!("events are kept in memory, and lost when the broker stops"),
     }
-    Ok(Opened { broker, stores, pins, directory })
+    let (default, further) = stores.split_at(logs);
+    let placement = Placement::new(default.iter().map(Store::topic_names), shard_cores.len(), pins)
+        .with_sets(sets.clone(), further.iter().map(|store| (store.id(), store.topic_names())));
+    let storage =
+        Storage { broker, logs, sets, open, directory, shard_cores: shard_cores.to_vec() };
+    Ok(Opened { storage, stores, placement })
+}
+
+/// Opens the set of every table and every set of the directory, as those of a new broker.
+fn recover(
+    Policies { default, tables }: &Policies,
+    sets: &Sets,
+    directory: Option<&Directory>,
+    shard_cores: &[usize],
+) -> anyhow::Result<(OpenSets, Vec<Store>)> {
+    let (broker, logs) = (Broker::new(default.clone()), default.logs);
+    let mut open = OpenSets::from([(SetId::DEFAULT, LogSet::default_of(&broker))]);
+    for ((scope, id), table) in sets.tables.iter().zip(tables) {
+        open.insert(*id, LogSet::new(&broker, Some(scope.clone()), table.config.clone()));
+    }
+    for id in directory.into_iter().flat_map(|directory| directory.sets().keys()) {
+        let ownerless = || LogSet::new(&broker, None, sets::config_for_emptying(default, tables));
+        open.entry(SetId(*id)).or_insert_with(ownerless);
+    }
+    let mut stores = sets::open_stores(&open, directory, logs, shard_cores)?;
+    let (default, further) = stores.split_at_mut(logs);
+    for (index, first) in default.iter().enumerate().filter(|_| !tables.is_empty()) {
+        let groups = first.pattern_groups();
+        for store in further.iter_mut().skip(index).step_by(logs) {
+            let copied = store.copy_pattern_groups(&groups);
+            copied
+                .context("cannot copy the subscriptions to patterns into the logs of a policy")?;
+        }
+    }
+    Ok((open, stores))
+}
+
+fn ownerless(open: &OpenSets) -> impl Iterator<Item = SetId> {
+    let is_ownerless =
+        |(id, set): &(&SetId, &Arc<LogSet>)| **id != SetId::DEFAULT && set.scope.is_none();
+    open.iter().filter(is_ownerless).map(|(id, _)| *id)
+}
+
+fn is_in_order(open: &OpenSets, stores: &[Store], sets: &Sets) -> bool {
+    ownerless(open).next().is_none()
+        && stores.iter().all(|store| store.misplaced_topics(sets).next().is_none())
+}
+
+/// Moves the topics that are in the wrong set, and then removes the sets that have no table.
+fn put_in_order(
+    open: &OpenSets,
+    stores: Vec<Store>,
+    sets: &Sets,
+    directory: &mut Directory,
+) -> anyhow::Result<()> {
+    let is_in_memory = |id| open[&id].config.is_in_memory;
+    stores.iter().try_for_each(|store| store.check_move(sets, is_in_memory))?;
+    let topics: usize = stores.iter().map(|store| store.misplaced_topics(sets).count()).sum();
+    if topics > 0 {
+        tracing::info!(topics, "moving topics into the logs of their policies");
+    }
+    sets::move_topics(stores, sets, directory)?;
+    Ok(ownerless(open).try_for_each(|id| directory.remove_set(id.0))?)
 }

@@ -7,7 +7,7 @@ use std::{io, iter, thread};
 use anyhow::{Context, ensure};
 use millrace_cluster::Instance;
 use millrace_core::relay::Relay;
-use millrace_core::{Placement, Shard, ShardId, Store};
+use millrace_core::{Placement, SetId, Shard, ShardId, Store};
 use millrace_frontend::RouteTable;
 use millrace_gateway::{Gateway, Services};
 use millrace_io::{Driver, LoopConfig, Mailbox, Service, Shaping};
@@ -33,7 +33,8 @@ pub(super) struct Threads {
     milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
     reached: mpsc::Sender<anyhow::Result<Milestone>>,
     state: Arc<ServerState>,
-    placement: Arc<Placement>,
+    /// The placement at the start. Only its tables change afterwards.
+    pub(super) placement: Arc<Placement>,
     driver: Driver,
     started: Instant,
     instance: Option<Arc<Instance>>,
@@ -117,7 +118,7 @@ impl Threads {
             millrace_io::pin_to_cores(&helper_cores).with_context(|| {
                 format!("cannot run on cores {helper_cores:?} of millrace.helper.cores")
             })?;
-            let logs = stores.iter().map(Store::id);
+            let logs = stores.iter().filter(|it| it.set_id() == SetId::DEFAULT).map(Store::id);
             let channels = Channels::new(id, &mailboxes, logs, &state.metrics.syncs, reached)?;
             let cpu = state.metrics.shards[index].cpu;
             millrace_io::pin_to_cores(&[cpu])

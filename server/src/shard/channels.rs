@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 use std::{io, mem};
 
+use anyhow::anyhow;
 use millrace_core::{LogId, Message, Shard, ShardId};
 use millrace_frontend::{FrontendMessage, Histogram, Notifier, Outgoing, Port};
 use millrace_gateway::Input;
@@ -39,8 +40,10 @@ pub(crate) enum Milestone {
 pub(crate) struct Channels {
     shard: ShardId,
     mailboxes: Arc<[Mailbox<Mail>]>,
-    /// Each of the shard's logs has a thread for each `JobQueue`.
-    disk_workers: Vec<(LogId, Vec<DiskWorker>)>,
+    /// A log has a thread for each `JobQueue` in which it has had a job.
+    disk_workers: Vec<DiskWorker>,
+    helper_cores: Vec<usize>,
+    syncs: Arc<[Histogram]>,
     has_waiting_jobs: bool,
     /// The mail that a full queue did not take.
     unsent: Vec<(ShardId, Mail)>,
@@ -48,11 +51,16 @@ pub(crate) struct Channels {
 }
 
 struct DiskWorker {
-    worker: Worker<Job>,
+    log: LogId,
+    queue: JobQueue,
+    /// `None` until the thread has been started.
+    worker: Option<Worker<Job>>,
     waiting: VecDeque<Job>,
 }
 
 impl Channels {
+    /// Starts the threads of `logs` at once, on the cores of the calling thread. Any other log gets each
+    /// of its threads with the first job for it, so a table that is not used costs none.
     pub(crate) fn new(
         shard: ShardId,
         mailboxes: &Arc<[Mailbox<Mail>]>,
@@ -60,38 +68,49 @@ impl Channels {
         syncs: &Arc<[Histogram]>,
         milestones: mpsc::Sender<anyhow::Result<Milestone>>,
     ) -> io::Result<Self> {
-        let disk_worker = |log: LogId, queue: JobQueue| {
-            let (name, mailboxes) =
-                (format!("{queue:?}-{}", log.0).to_lowercase(), Arc::clone(mailboxes));
-            let syncs = (queue == JobQueue::Sync).then(|| Arc::clone(syncs));
-            let work = move |job: Job| {
-                let (began, done) = (Instant::now(), job.run());
-                syncs.iter().for_each(|syncs| syncs[usize::from(log.0)].observe(began.elapsed()));
-                mailboxes[usize::from(shard.0)].post_blocking(Mail::Done(log, done))
-            };
-            Ok(DiskWorker {
-                worker: Worker::spawn(name, JOBS_QUEUED_MAX, work)?,
-                waiting: VecDeque::new(),
-            })
-        };
-        let workers_of = |log| {
-            Ok((
-                log,
-                JobQueue::ALL
-                    .into_iter()
-                    .map(|queue| disk_worker(log, queue))
-                    .collect::<io::Result<_>>()?,
-            ))
-        };
-        let disk_workers = logs.map(workers_of).collect::<io::Result<_>>()?;
-        Ok(Self {
+        let mut channels = Self {
             shard,
             mailboxes: Arc::clone(mailboxes),
-            disk_workers,
+            disk_workers: Vec::new(),
+            helper_cores: millrace_io::usable_cores()?,
+            syncs: Arc::clone(syncs),
             has_waiting_jobs: false,
             unsent: Vec::new(),
             milestones,
-        })
+        };
+        for (log, queue) in logs.flat_map(|log| JobQueue::ALL.map(|queue| (log, queue))) {
+            let worker = channels.spawn_worker(log, queue)?;
+            channels.disk_worker(log, queue).worker = Some(worker);
+        }
+        Ok(channels)
+    }
+
+    fn spawn_worker(&self, log: LogId, queue: JobQueue) -> io::Result<Worker<Job>> {
+        let (mailboxes, shard) = (Arc::clone(&self.mailboxes), usize::from(self.shard.0));
+        let syncs = (queue == JobQueue::Sync).then(|| Arc::clone(&self.syncs));
+        let mut cores = Some(self.helper_cores.clone());
+        let work = move |job: Job| {
+            // A thread that a running shard starts has inherited that shard's core.
+            let _ = cores.take().map(|cores| millrace_io::pin_to_cores(&cores));
+            let (began, done) = (Instant::now(), job.run());
+            syncs.iter().for_each(|syncs| syncs[usize::from(log.0)].observe(began.elapsed()));
+            mailboxes[shard].post_blocking(Mail::Done(log, done))
+        };
+        Worker::spawn(format!("{queue:?}-{}", log.0).to_lowercase(), JOBS_QUEUED_MAX, work)
+    }
+
+    fn disk_worker(&mut self, log: LogId, queue: JobQueue) -> &mut DiskWorker {
+        let found = self.disk_workers.iter().position(|it| (it.log, it.queue) == (log, queue));
+        let index = found.unwrap_or_else(|| {
+            self.disk_workers.push(DiskWorker {
+                log,
+                queue,
+                worker: None,
+                waiting: VecDeque::new(),
+            });
+            self.disk_workers.len() - 1
+        });
+        &mut self.disk_workers[index]
     }
 
     pub(super) fn shard(&self) -> ShardId {
@@ -160,19 +179,19 @@ impl Channels {
     /// Hands on the core's jobs and messages. Returns false if a queue was full.
     pub(super) fn pass_on<Tag: Copy>(&mut self, core: &mut Shard<Tag>) -> bool {
         while let Some((log, job)) = core.poll_job() {
-            let (_, disk_workers) = self
-                .disk_workers
-                .iter_mut()
-                .find(|(own, _)| *own == log)
-                .expect("a shard has jobs only for its logs");
-            disk_workers[job.queue() as usize].waiting.push_back(job);
+            let queue = job.queue();
+            if self.disk_worker(log, queue).worker.is_none() {
+                match self.spawn_worker(log, queue) {
+                    Ok(worker) => self.disk_worker(log, queue).worker = Some(worker),
+                    Err(error) => self.give_up(anyhow!("cannot start a thread for a log: {error}")),
+                }
+            }
+            self.disk_worker(log, queue).waiting.push_back(job);
             self.has_waiting_jobs = true;
         }
         if self.has_waiting_jobs {
-            let disk_workers =
-                self.disk_workers.iter_mut().flat_map(|(_, disk_workers)| disk_workers);
-            self.has_waiting_jobs =
-                disk_workers.map(DiskWorker::offer).filter(|all_taken| !all_taken).count() > 0;
+            let offers = self.disk_workers.iter_mut().map(DiskWorker::offer);
+            self.has_waiting_jobs = offers.filter(|all_taken| !all_taken).count() > 0;
         }
         self.pass_messages(core.outboxes()) && !self.has_waiting_jobs
     }
@@ -195,8 +214,10 @@ impl Channels {
 impl DiskWorker {
     /// Returns whether the worker took every waiting job.
     fn offer(&mut self) -> bool {
-        while let Some(job) = self.waiting.pop_front() {
-            if let Err(refused) = self.worker.offer(job) {
+        while let Some(worker) = &self.worker
+            && let Some(job) = self.waiting.pop_front()
+        {
+            if let Err(refused) = worker.offer(job) {
                 self.waiting.push_front(refused);
                 return false;
             }

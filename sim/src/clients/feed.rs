@@ -63,7 +63,7 @@ impl Feed {
     }
 
     fn open(&mut self, cx: &mut Context<'_>) {
-        let logs = cx.process.logs_of(self.model.interest().topic());
+        let logs = cx.process.logs_of(&self.model.interest().topics());
         let has_forgotten = cx.rng.percent(self.behaviour.forget_percent);
         let resumed = (!has_forgotten).then(|| self.model.resume(&logs, cx.oracle)).flatten();
         let request = resumed.unwrap_or_else(|| {

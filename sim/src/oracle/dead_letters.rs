@@ -47,7 +47,7 @@ impl Evictions {
     /// Whether one more may be missing. None may while all fit in the room of groups that are gone.
     fn allow(&mut self, serial: u64, plan: &Plan) -> bool {
         self.missed.insert(serial);
-        self.stored_bytes > plan.config.retention_bytes / 32
+        plan.configs().any(|config| self.stored_bytes > config.retention_bytes / 32)
             && self.missed.len() as u64 <= self.counted_earlier + self.counted
     }
 }
@@ -151,7 +151,8 @@ impl DeadLetterCheck<'_> {
             let is_due = matches!(entry.created_by, CreatedBy::DeadLetter { replayed: None, .. })
                 && (after.next()..=last).contains(&offset)
                 && entry.appended.ms < *stored_before_ms
-                && entry.unix_ms + self.plan.config.retention_ms >= self.clock.unix_ms_max;
+                && entry.unix_ms + self.plan.config_of(topic).retention_ms
+                    >= self.clock.unix_ms_max;
             assert!(
                 !is_due
                     || offsets.contains(&offset)

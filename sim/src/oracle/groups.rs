@@ -168,9 +168,9 @@ impl GroupModel {
         };
         for (offset, entry) in topic_model.entries(&topic) {
             let task = TaskId::original(offset);
-            if group.covers(offset, entry) && (!self.plan.trims() || needed.contains(&task)) {
+            if group.covers(offset, entry) && (!self.plan.trims(&topic) || needed.contains(&task)) {
                 group.add_task(task, entry);
-                coverage.add(Case::Inherited, self.plan.trims().into());
+                coverage.add(Case::Inherited, self.plan.trims(&topic).into());
             }
         }
     }
@@ -304,7 +304,7 @@ impl GroupModel {
         let exists = |topic: &&Name| {
             topic_model.head(topic) > Offset(0) || direct.clone().any(|it| it.spec.topic == **topic)
         };
-        self.plan.config.logs + self.plan.topics.iter().filter(exists).count()
+        self.plan.log_configs().count() + self.plan.topics.iter().filter(exists).count()
     }
 
     /// Makes the next subscribe ask for the limits in `options`, unless the group is a queue group.

@@ -95,7 +95,7 @@ impl Oracle {
     pub(crate) fn new(plan: Arc<Plan>) -> Self {
         Self {
             clock: Clock::default(),
-            topic_model: TopicModel::new(&plan.config),
+            topic_model: TopicModel::new(plan.log_configs()),
             topic_sizes: TopicSizes::default(),
             active_faults: ActiveFaults::default(),
             coverage: Coverage::default(),
@@ -104,7 +104,7 @@ impl Oracle {
             group_model: GroupModel::new(Arc::clone(&plan)),
             deliveries: Deliveries::default(),
             evictions: Evictions::default(),
-            log_models: (0..plan.config.logs).map(|_| LogModel::new(&plan.config)).collect(),
+            log_models: plan.log_configs().map(LogModel::new).collect(),
             cursors: HashMap::new(),
             last_serial: 0,
             digest: DefaultHasher::new(),
@@ -184,6 +184,12 @@ impl Oracle {
 
     fn on_event(&mut self, event: &ArchivedEvent<'_>, frame_end: FrameEnd) {
         let (topic, offset) = (plan::topic(event.topic()), event.offset());
+        let set = usize::from(self.plan.sets.set_of(&topic).0);
+        assert_eq!(
+            frame_end.log / self.plan.config.logs,
+            set,
+            "{topic:?} is in another policy's log"
+        );
         let head = self.topic_model.head(&topic);
         assert_eq!(offset, head.next(), "the offsets of {topic:?} have a hole or a repeat");
         self.topic_sizes.add(&topic, event);
@@ -212,6 +218,7 @@ impl Oracle {
         self.group_model.on_event(&topic, offset, &entry);
         self.topic_model.push(topic, entry);
         self.coverage.record(Case::Stored);
+        self.coverage.add(Case::StoredByPolicy, (set > 0).into());
     }
 
     pub(crate) fn record_synced(&mut self, disks: &[Arc<FaultyDisk>]) {
@@ -234,7 +241,7 @@ impl Oracle {
                 Case::Incomplete
             }
             ErrorCode::BacklogFull => Case::BacklogFull,
-            ErrorCode::RetentionFull if self.plan.trims() => Case::RetentionFull,
+            ErrorCode::RetentionFull if self.plan.trims_any() => Case::RetentionFull,
             ErrorCode::DiskFull if self.active_faults.full_disk => Case::DiskFull,
             ErrorCode::StorageFailed if self.active_faults.failed_sync => Case::StorageFailed,
             ErrorCode::StorageDamaged if self.active_faults.damaged_file.is_some() => {
@@ -306,7 +313,8 @@ impl Oracle {
     /// cannot free.
     pub(crate) fn state_bytes(&self) -> u64 {
         let (topics, events) = self.topic_model.size();
-        80 * topics + self.plan.config.dedup_window_ms.map_or(0, |_| 48 * events)
+        let remembers = self.plan.configs().any(|config| config.dedup_window_ms.is_some());
+        80 * topics + if remembers { 48 * events } else { 0 }
     }
 
     pub(crate) fn into_report(self) -> Report {

@@ -99,9 +99,9 @@ impl PublishCheck<'_> {
         if let Some((last_index, last)) = publish.stored.last() {
             assert!(*last_index < index && last.next() == offset, "{id:?} is stored in pieces");
         }
-        if let Some(window_ms) = self.plan.config.dedup_window_ms
+        if let Some(window_ms) = self.plan.config_of(topic).dedup_window_ms
             && let Some((first, entry)) = self.copies(topic, *event_id).last()
-            && (self.plan.dedup_is_exact() || entry.created_by == CreatedBy::Publish(id))
+            && (self.plan.dedup_is_exact(topic) || entry.created_by == CreatedBy::Publish(id))
         {
             let is_forgotten = entry.unix_ms + window_ms < self.clock.unix_ms_max;
             assert!(is_forgotten, "event {offset} of {topic:?} is a duplicate of {first}");
@@ -136,7 +136,10 @@ impl PublishCheck<'_> {
             if let Some((_, offset)) = stored.iter().find(|(stored, _)| *stored == index) {
                 copies.retain(|(copy, _)| copy == offset);
             } else {
-                assert!(self.plan.config.dedup_window_ms.is_some(), "{id:?} is deduplicated");
+                assert!(
+                    self.plan.config_of(topic).dedup_window_ms.is_some(),
+                    "{id:?} is deduplicated"
+                );
                 let is_old = copies.iter().all(|(_, entry)| entry.appended < self.clock.started);
                 cases.push(if is_old { Case::DuplicateOfEarlierRun } else { Case::Duplicate });
             }

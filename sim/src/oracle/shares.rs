@@ -27,15 +27,19 @@ impl Oracle {
         if self.active_faults.damaged_file.is_some() {
             return;
         }
-        let (config, sizes) = (&self.plan.config, &self.topic_sizes.0);
-        let share = config.retention_bytes / 8 / sizes.len().max(1) as u64;
+        let (plan, sizes) = (&self.plan, &self.topic_sizes.0);
+        // Only the topics of one policy share a budget.
+        let share = |topic: &Name| {
+            let peers = sizes.keys().filter(|it| plan.sets.set_of(it) == plan.sets.set_of(topic));
+            plan.config_of(topic).retention_bytes / 8 / peers.count() as u64
+        };
         let held = BTreeSet::from_iter(disks.iter().flat_map(|disk| disk.events()));
         let is_small =
-            |(topic, bytes): &(&Name, &u64)| **bytes <= share && !topic.is_dead_letters();
+            |(topic, bytes): &(&Name, &u64)| **bytes <= share(topic) && !topic.is_dead_letters();
         for (topic, _) in sizes.iter().filter(is_small) {
             for (offset, entry) in self.topic_model.entries(topic) {
                 if entry.frame_end.end <= self.log_models[entry.frame_end.log].trimmed_to
-                    && entry.unix_ms + config.retention_ms > self.clock.unix_ms_max
+                    && entry.unix_ms + plan.config_of(topic).retention_ms > self.clock.unix_ms_max
                 {
                     let is_held = held.contains(&(topic.as_str().to_owned(), offset));
                     assert!(is_held, "event {offset} of the small topic {topic:?} is gone");

@@ -14,7 +14,7 @@ pub(super) struct TopicModel {
     /// How much of each log is synced to disk.
     synced: Vec<Position>,
     /// `wal.sync` is an interval, so events are confirmed before their sync.
-    syncs_later: bool,
+    syncs_later: Vec<bool>,
 }
 
 pub(super) struct Entry {
@@ -52,11 +52,12 @@ impl fmt::Display for FrameEnd {
 }
 
 impl TopicModel {
-    pub(super) fn new(config: &Config) -> Self {
+    pub(super) fn new<'a>(log_configs: impl Iterator<Item = &'a Config>) -> Self {
+        let syncs_later = Vec::from_iter(log_configs.map(|it| it.sync_interval_ms.is_some()));
         Self {
             topics: BTreeMap::new(),
-            synced: vec![Position::default(); config.logs],
-            syncs_later: config.sync_interval_ms.is_some(),
+            synced: vec![Position::default(); syncs_later.len()],
+            syncs_later,
         }
     }
 
@@ -94,7 +95,7 @@ impl TopicModel {
     /// sync later, the event must be synced by now.
     pub(super) fn on_confirmed(&mut self, topic: &Name, offset: Offset, how: &str, now_ms: u64) {
         let frame_end = self.entry(topic, offset).frame_end;
-        let is_in_time = self.is_synced(frame_end) || self.syncs_later;
+        let is_in_time = self.is_synced(frame_end) || self.syncs_later[frame_end.log];
         assert!(is_in_time, "event {offset} of {topic:?} is {how} before its sync");
         self.entry_mut(topic, offset).confirmed_ms.get_or_insert(now_ms);
     }

@@ -41,7 +41,7 @@ impl World {
         let plan = Arc::new(Plan::draw(&mut rng));
         tracing::debug!("{plan:?}");
         let disk = |_| Arc::new(FaultyDisk::new(rng.u64(..)));
-        let disks: Vec<_> = (0..plan.config.logs).map(disk).collect();
+        let disks: Vec<_> = plan.log_configs().map(disk).collect();
         let process = Process::start(&plan, &disks, rng.usize(1..=4), 0, rng.fork());
         let mut oracle = Oracle::new(Arc::clone(&plan));
         Self {
@@ -196,7 +196,7 @@ impl World {
 
     /// Describes disk space or mappings that a settled broker should have released.
     fn unreleased_space(&mut self) -> Option<String> {
-        let config = &self.plan.config;
+        let budget: u64 = self.plan.configs().map(|config| config.retention_bytes).sum();
         let (mut used, mut mapped, mut files) = (0, 0, 0);
         for disk in &self.disks {
             used += disk.used() as u64;
@@ -205,11 +205,9 @@ impl World {
             files += disk.segments();
         }
         // Each log has an active and a spare segment with their reserved space, and index files.
-        let overhead = config.logs as u64 * (2 * config.segment_bytes + (64 << 10));
+        let overhead = self.disks.len() as u64 * (2 * self.plan.config.segment_bytes + (64 << 10));
         let counted = self.process.broker.log_bytes();
-        if used
-            > counted.min(config.retention_bytes + 4 * self.oracle.state_bytes()) * 3 / 2 + overhead
-        {
+        if used > counted.min(budget + 4 * self.oracle.state_bytes()) * 3 / 2 + overhead {
             return Some(format!("the disks hold {used} bytes, of which the logs count {counted}"));
         }
         (mapped > files).then(|| format!("{mapped} segments are mapped, of {files} on disk"))

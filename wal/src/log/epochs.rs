@@ -39,7 +39,8 @@ impl Epochs {
         let end = match self.earlier.iter().find(|old| old.epoch == mark.epoch.0) {
             Some(old) => Position(old.end),
             None if mark.epoch == self.current || mark.epoch == self.volatile() => tail,
-            None => Position::default(),
+            // The start of an empty log is in every history.
+            None => return mark == Mark::default(),
         };
         mark.position <= end
     }

@@ -14,6 +14,7 @@ mod epochs;
 mod preallocation;
 mod retention;
 mod segments;
+mod successor;
 mod sync;
 
 use std::collections::VecDeque;
@@ -30,6 +31,7 @@ use self::epochs::Epochs;
 use self::preallocation::Preallocator;
 use self::retention::{FileList, Retention};
 use self::segments::{ReadPlan, Segments};
+pub use self::successor::Successor;
 use self::sync::SyncTracker;
 use crate::frame::{self, Header};
 use crate::job::{Work, WorkResult};
@@ -78,7 +80,16 @@ impl Log {
         random: u32,
         replay: impl FnMut(Replayed<'_>),
     ) -> Result<Self, OpenError> {
-        let mut recovered = recovery::recover(&disk, replay)?;
+        let recovered = recovery::recover(&disk, replay)?;
+        Ok(Self::resume(disk, config, random, recovered))
+    }
+
+    fn resume(
+        disk: Arc<dyn Disk>,
+        config: Config,
+        random: u32,
+        mut recovered: recovery::Recovered,
+    ) -> Self {
         let segment_bytes = config.segment_bytes_now();
         let retention = Retention::new(config.clone(), &mut recovered);
         let (tail, corrections) = (recovered.tail, recovered.corrections);
@@ -109,7 +120,11 @@ impl Log {
         if !log.segments.sealed().is_empty() && recovered.freed_bytes > 0 {
             log.preallocator.reclaim_reserve(&log.disk, tail.position, recovered.freed_bytes);
         }
-        Ok(log)
+        if log.is_in_memory() {
+            // Each run begins with an empty log, so even its start belongs to one run.
+            log.tail.epoch = log.epochs.current();
+        }
+        log
     }
 
     /// Applies a new retention age, and the present size of the budget.
@@ -175,6 +190,7 @@ impl Log {
     /// Whether everything before `mark` is part of this log's history.
     pub fn contains(&self, mark: Mark) -> bool {
         self.epochs.contains(mark, self.tail.position)
+            && !(self.is_in_memory() && mark == Mark::default())
     }
 
     /// Whether a reader at `position` may have been sent later events that a power cut then lost.

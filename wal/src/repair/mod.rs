@@ -42,7 +42,8 @@ pub struct VerifyReport {
 /// Reads every frame of every log. Changes nothing.
 pub fn verify(path: &Path) -> Result<VerifyReport, RepairError> {
     let directory = Directory::open_for_repair(path)?;
-    let mut report = VerifyReport { logs: directory.logs(), ..VerifyReport::default() };
+    let logs = directory.manifest().all_logs().count();
+    let mut report = VerifyReport { logs, ..VerifyReport::default() };
     report.corruption.extend(manifest_corruption(&directory)?);
     for disk in disks(&directory) {
         verify_log(&disk, &mut report)?;
@@ -106,7 +107,7 @@ fn manifest_corruption(directory: &Directory) -> Result<Option<String>, Director
 }
 
 fn disks(directory: &Directory) -> impl Iterator<Item = Arc<dyn Disk>> {
-    let present = (0..directory.logs()).filter(|log| directory.folder(*log).is_dir());
+    let present = directory.manifest().all_logs().filter(|log| directory.folder(*log).is_dir());
     present.map(|log| Arc::new(directory.disk(log)) as Arc<dyn Disk>)
 }
 

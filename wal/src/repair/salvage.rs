@@ -1,8 +1,8 @@
 //! Copies every valid frame of a corrupt log into a new one, and keeps the original beside it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
 use foldhash::HashMap;
 
@@ -11,10 +11,7 @@ use crate::directory::Directory;
 use crate::frame::Content;
 use crate::record::{Record, kind};
 use crate::segment::Segment;
-use crate::{
-    AppendError, ArchivedEvent, ClockCorrections, Config, Disk, Event, FileDisk, Log, OpenError,
-    Replayed, SizeBudget,
-};
+use crate::{ClockCorrections, Config, Disk, FileDisk, Log, OpenError, Replayed, SizeBudget};
 
 const SEGMENT_BYTES: usize = 64 << 20;
 
@@ -32,10 +29,10 @@ pub struct Salvaged {
 /// Makes a corrupt directory usable again, and leaves intact logs alone. The new logs' epoch is
 /// derived from `random`, so that no cursor from before the corruption is accepted.
 pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
-    let directory = Directory::open_for_repair(path)?;
+    let mut directory = Directory::open_for_repair(path)?;
     let mut salvaged = Salvaged::default();
     let manifest_corruption = manifest_corruption(&directory)?;
-    for log in 0..directory.logs() {
+    for log in directory.manifest().all_logs() {
         let folder = directory.folder(log);
         let staged = folder.with_extension("salvaged");
         let failed = |cause| OpenError::Io { file: staged.display().to_string(), cause };
@@ -65,7 +62,7 @@ pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
     }
     if let Some(corruption) = manifest_corruption {
         salvaged.corruption.push(corruption);
-        directory.write_manifest(directory.logs().max(1))?;
+        directory.write_manifest(directory.manifest().clone())?;
     }
     Ok(salvaged)
 }
@@ -110,58 +107,19 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
                 {
                     last_offsets.insert(event.topic(), event.offset());
                     let time_ms = corrections.arrival_ms(mark.position, event.time_ms());
-                    append_blocking(&mut log, |log| copy_event(log, event, time_ms))?;
+                    log.retry_blocking(|log| log.append_copy(event, time_ms, event.dead_letter()))?;
                     copied += 1;
                 }
                 // These hold positions, which the copy changes. They are rebuilt from the events.
                 Some(Replayed::Record(Record::Snapshots(_) | Record::DedupEntries(_))) => {}
                 Some(Replayed::Record(record)) if file.id.segment >= first_uncompacted => {
-                    append_blocking(&mut log, |log| {
-                        log.append_records(std::slice::from_ref(&record))
-                    })?;
+                    log.retry_blocking(|log| log.append_records(std::slice::from_ref(&record)))?;
                 }
                 _ => {}
             }
         }
-        log.run_jobs();
-        log.stamp();
-        log.run_jobs();
-        log.failure().map_or(Ok(()), |error| Err(io::Error::other(error.to_string())))
+        log.sync_blocking()
     };
     copy().map_err(|cause| OpenError::Io { file, cause })?;
     Ok(copied)
-}
-
-fn copy_event(log: &mut Log, event: &ArchivedEvent<'_>, time_ms: u64) -> Result<(), AppendError> {
-    let attributes: Vec<_> = event.table().collect();
-    log.reserve(Event::stored_bytes_max(event.topic.len(), event.text.len(), attributes.len()))?;
-    let copy = Event {
-        offset: event.offset.into(),
-        time_ms,
-        bytes_before: event.bytes_before.into(),
-        topic: &event.topic,
-        text: &event.text,
-        attributes: &attributes,
-        json_len: event.json_len.into(),
-        dead_letter: event.dead_letter().map(Box::new),
-    };
-    log.append_event(&copy, false);
-    Ok(())
-}
-
-fn append_blocking(
-    log: &mut Log,
-    mut append: impl FnMut(&mut Log) -> Result<(), AppendError>,
-) -> io::Result<()> {
-    loop {
-        match append(log) {
-            Ok(()) => return Ok(()),
-            Err(AppendError::WouldBlock) => drop(log.run_jobs()),
-            Err(AppendError::Failed) => return Err(io::Error::other("a sync failed")),
-            Err(AppendError::CannotGrow(errno)) => return Err(io::Error::from_raw_os_error(errno)),
-            Err(AppendError::DiskFull | AppendError::BudgetFull) => {
-                return Err(io::ErrorKind::StorageFull.into());
-            }
-        }
-    }
 }

@@ -182,7 +182,8 @@ fn a_missing_log_is_refused() {
 
 #[test]
 fn a_newer_format_is_refused_by_name_even_by_the_tools() {
-    const NEWER: u8 = FORMAT_VERSION + 1;
+    // The manifest has one version more than the frames.
+    const NEWER: u8 = FORMAT_VERSION + 2;
     let in_manifest = |dir: &TestDir| {
         fs::write(dir.path().join("manifest"), format!("format={NEWER}\nshape=new\n")).unwrap();
         Directory::open(dir.path(), 1).unwrap_err().to_string()

@@ -173,6 +173,10 @@ impl<Tag: Copy> FanOut<Tag> {
         lane.position_of(from, self.tails.get(&lane.log).copied())
     }
 
+    pub(super) fn lane_key_of(&self, id: FanoutGroupId) -> LaneKey {
+        self.lane_of(id).key
+    }
+
     pub(super) fn offsets_of(&self, id: FanoutGroupId) -> Option<&TopicOffsets> {
         self.lane_of(id).topic_offsets()
     }

@@ -82,7 +82,7 @@ impl<Tag: Copy> Feed<Tag> {
         fan_out: &mut FanOut<Tag>,
         cx: &mut Context,
     ) -> Self {
-        let logs = cx.placement.logs_of(&request.topics);
+        let logs = cx.placement.logs_holding(&request.topics);
         let timing = FeedTiming::new(&request, logs.len(), cx.now.steady);
         let is_in_cluster = cx.placement.relay().is_some();
         let cursor = request.after.as_ref().filter(|_| is_in_cluster);
@@ -90,8 +90,7 @@ impl<Tag: Copy> Feed<Tag> {
         let failover = is_in_cluster
             .then(|| Box::new(FailoverResume::new(offsets.clone().unwrap_or_default())));
         let offsets = offsets.map(Arc::new);
-        let (phase, positions) =
-            Phase::opening(request_id, &request, logs.len(), offsets.is_some());
+        let (phase, positions) = Phase::opening(request_id, &request, &logs, offsets.is_some());
 
         let (conflates, is_resuming) = (request.conflates(), request.after.is_some());
         let FeedRequest { topics, selection, initial, state, .. } = request;
@@ -263,7 +262,8 @@ impl<Tag: Copy> Feed<Tag> {
         shared: &mut Shared<Tag>,
         out: &mut impl ClientSink<Tag>,
     ) {
-        for log in self.readers.logs() {
+        for index in 0..self.readers.len() {
+            let log = self.readers.log(index);
             if let Some(position) = self.readers.throttled_at(log)
                 && !self.is_within_interval(log, now)
             {
@@ -301,6 +301,27 @@ impl<Tag: Copy> Feed<Tag> {
         let lane = LaneKey::new(&self.interest, caller, self.conn);
         self.readers.regroup(&mut self.interest, lane, &mut shared.fan_out, cx);
         self.resync(Resync::RightsChanged, shared, cx, out)
+    }
+
+    /// Goes on in the logs that the placement now gives the feed. Returns false if that must wait until
+    /// the feed is live.
+    pub(super) fn relocate(&mut self, shared: &mut Shared<Tag>, cx: &mut Context) -> bool {
+        let logs = cx.placement.logs_holding(&self.interest.topics);
+        if self.readers.are_in(&logs) {
+            return true;
+        }
+        let positions = self.readers.positions(self.id, &shared.fan_out);
+        let Some(positions) = positions.filter(|_| self.phase.is_live()) else { return false };
+        self.stop_readers(shared);
+        self.generation = self.generation.wrapping_add(1);
+        self.readers.relocate(&logs, &mut self.interest, &mut shared.fan_out, cx);
+        self.timing.iter_mut().for_each(|timing| timing.set_readers(logs.len()));
+        for log in logs {
+            let known = positions.iter().find(|(other, _)| *other == log).map(|(_, at)| *at);
+            self.read_from(log, known.unwrap_or_default(), cx.now.steady, shared);
+        }
+        self.schedule(shared);
+        true
     }
 
     /// Applies a change of the stale mirrors. Returns true if the feed's mirrors are current again,
@@ -382,7 +403,8 @@ impl<Tag: Copy> Feed<Tag> {
         }
         // The other readers have waited, and their channels may have sent on without them.
         let live_log = (self.phase.is_live() && is_at_head).then_some(log);
-        for log in self.readers.logs() {
+        for index in 0..self.readers.len() {
+            let log = self.readers.log(index);
             let position = self.readers.phase_done_at(log);
             if live_log == Some(log) {
                 self.go_live(log, position, shared);
@@ -405,7 +427,8 @@ impl<Tag: Copy> Feed<Tag> {
             self.stop_readers(shared);
             self.notify_stale(out);
         } else {
-            for log in self.readers.logs() {
+            for index in 0..self.readers.len() {
+                let log = self.readers.log(index);
                 self.read_from(log, FeedPosition::default(), now, shared);
             }
         }
@@ -517,7 +540,7 @@ impl<Tag: Copy> Feed<Tag> {
         let Some(positions) = self.readers.positions(self.id, fan_out) else {
             return FeedCursor::in_snapshot(topics);
         };
-        let cursor = FeedCursor::new(topics, positions.into_iter());
+        let cursor = FeedCursor::new(topics, &positions);
         match &self.failover {
             Some(failover) => {
                 failover.add_offsets(cursor, topics, self.readers.live_offsets(fan_out))

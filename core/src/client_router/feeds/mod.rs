@@ -16,6 +16,7 @@ mod feed;
 mod lane;
 mod phase;
 mod readers;
+mod relocation;
 mod stale;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ use self::catch_up::CatchUpQueue;
 use self::fan_out::FanOut;
 use self::fanout_group::{Allowance, FanoutOutcome};
 use self::feed::{Feed, Shared, Status};
+use self::relocation::Relocations;
 use self::stale::StaleMirrors;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
@@ -55,6 +57,7 @@ pub(crate) struct Feeds<Tag> {
     /// How many of those the present pass over them has yet to poll.
     polls_left: usize,
     live_work: usize,
+    relocations: Relocations,
 }
 
 impl<Tag: Copy> Feeds<Tag> {
@@ -73,6 +76,7 @@ impl<Tag: Copy> Feeds<Tag> {
             leaving_stale: VecDeque::new(),
             polls_left: 0,
             live_work: 0,
+            relocations: Relocations::default(),
         }
     }
 
@@ -104,6 +108,7 @@ impl<Tag: Copy> Feeds<Tag> {
     pub(crate) fn close(&mut self, id: FeedId, cx: &mut Context) {
         if let Some(feed) = self.feeds.remove(&id) {
             cx.stats.feeds.subtract(1);
+            self.relocations.on_progress(id);
             feed.close(&mut self.shared, cx);
         }
     }
@@ -130,6 +135,7 @@ impl<Tag: Copy> Feeds<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
+        self.relocations.on_progress(id);
         if let Some(feed) = self.feeds.get_mut(&id)
             && feed.on_watching(log, start, &mut self.shared, cx, out) == Status::Ended
         {
@@ -148,6 +154,7 @@ impl<Tag: Copy> Feeds<Tag> {
             let topics = page.request.interest.topics.clone();
             cx.command(page.log, Command::Unwatch { topics, watcher });
         }
+        self.relocations.on_progress(id);
         if let Some(feed) = self.feeds.get_mut(&id)
             && feed.on_page(page, &mut self.shared, cx, out) == Status::Ended
         {
@@ -177,6 +184,24 @@ impl<Tag: Copy> Feeds<Tag> {
         self.shared.stale.set(log, topic, is_stale);
     }
 
+    pub(crate) fn on_placement_changed(&mut self) {
+        self.relocations.begin(self.feeds.keys().copied());
+    }
+
+    /// Has a slice of the feeds follow the placement. Returns whether more are due.
+    fn relocate(&mut self, cx: &mut Context) -> bool {
+        let slice = cx.background_slice();
+        while !slice.is_over(&cx.stats)
+            && let Some(id) = self.relocations.pop()
+        {
+            cx.stats.charge(4 * LOOKUP_WORK);
+            if self.feeds.get_mut(&id).is_some_and(|feed| !feed.relocate(&mut self.shared, cx)) {
+                self.relocations.defer(id);
+            }
+        }
+        self.relocations.has_due()
+    }
+
     pub(crate) fn on_writable(&mut self, conn: ConnectionId) {
         self.shared.catch_up.on_writable(conn);
     }
@@ -198,7 +223,7 @@ impl<Tag: Copy> Feeds<Tag> {
             feed.on_timer(now, &mut self.shared, out);
             cx.stats.charge(TIMER_WORK);
         }
-        let has_reviews = self.apply_staleness(cx, out);
+        let has_reviews = self.apply_staleness(cx, out) | self.relocate(cx);
 
         let Shared { fan_out, catch_up, timers, stale } = &mut self.shared;
         let read = |(id, log), bytes_max| {

@@ -1,7 +1,7 @@
 //! The phases of a feed, in the order in which it goes through them.
 
 use crate::feed::FeedPosition;
-use crate::{FeedRequest, InitialKind, InitialState, RequestId, Resync};
+use crate::{FeedRequest, InitialKind, InitialState, LogId, RequestId, Resync};
 
 pub(super) enum Phase {
     /// The feed waits for each log to report where it starts.
@@ -23,12 +23,12 @@ pub(super) struct Opening {
 }
 
 impl Phase {
-    /// The first phase of a feed over this many logs, and its cursor's position in each, if it has
+    /// The first phase of a feed over these logs, and its cursor's position in each, if it has
     /// such positions. With `has_offsets`, a cursor from another instance is usable without them.
     pub(super) fn opening(
         request_id: RequestId,
         request: &FeedRequest,
-        logs: usize,
+        logs: &[LogId],
         has_offsets: bool,
     ) -> (Self, Vec<FeedPosition>) {
         let (initial, is_only) = (request.initial, request.initial_only);

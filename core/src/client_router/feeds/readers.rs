@@ -14,7 +14,7 @@ use crate::feed::FeedPosition;
 use crate::message::{Context, Interest, PageCursor, Watcher};
 use crate::{ConnectionId, FeedId, LogId, Stats};
 
-/// The reader of a topic's one log, or for a pattern the readers of all logs, in order.
+/// The reader of a topic's one log, or for a pattern the readers of all logs that may match, in order.
 pub(super) struct Readers(Box<[Reader]>);
 
 struct Reader {
@@ -72,13 +72,33 @@ impl Readers {
         }
     }
 
-    pub(super) fn logs(&self) -> impl Iterator<Item = LogId> + use<> {
-        let first = self.0[0].log.0;
-        (first..first + self.0.len() as u16).map(LogId)
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn log(&self, index: usize) -> LogId {
+        self.0[index].log
+    }
+
+    pub(super) fn are_in(&self, logs: &[LogId]) -> bool {
+        self.0.iter().map(|reader| &reader.log).eq(logs)
     }
 
     pub(super) fn index_of(&self, log: LogId) -> usize {
-        usize::from(log.0 - self.0[0].log.0)
+        self.0.partition_point(|reader| reader.log < log)
+    }
+
+    /// Replaces stopped readers with readers in other logs.
+    pub(super) fn relocate<Tag: Copy>(
+        &mut self,
+        logs: &[LogId],
+        interest: &mut Arc<Interest>,
+        fan_out: &mut FanOut<Tag>,
+        cx: &mut Context,
+    ) {
+        let lane = fan_out.lane_key_of(self.0[0].group);
+        let new = Self::new(logs, interest, lane, fan_out, &cx.stats);
+        std::mem::replace(self, new).close(fan_out, cx);
     }
 
     fn get(&self, log: LogId) -> &Reader {
@@ -185,19 +205,19 @@ impl Readers {
         **page_cursor
     }
 
-    /// Each reader's position, or `None` if any is stopped or inside the initial state.
+    /// Each reader's log and position, or `None` if any is stopped or inside the initial state.
     pub(super) fn positions<Tag: Copy>(
         &self,
         feed: FeedId,
         fan_out: &FanOut<Tag>,
-    ) -> Option<Vec<FeedPosition>> {
+    ) -> Option<Vec<(LogId, FeedPosition)>> {
         let position = |reader: &Reader| match &reader.state {
             State::PhaseDone(position) | State::Throttled(position) => Some(**position),
             State::Behind(page_cursor) => page_cursor.initial.is_none().then_some(page_cursor.at),
             State::Live => Some(fan_out.position_of(reader.group, feed)),
             State::Stopped => None,
         };
-        self.0.iter().map(position).collect()
+        self.0.iter().map(|reader| Some((reader.log, position(reader)?))).collect()
     }
 
     /// In a cluster, the backend offsets that the live readers have been sent.

@@ -43,6 +43,12 @@ impl FeedTiming {
         })
     }
 
+    /// Gives the feed another number of readers, whose intervals all end with the latest.
+    pub(super) fn set_readers(&mut self, readers: usize) {
+        let latest = self.interval_ends.iter().max().copied().unwrap_or(Millis(0));
+        self.interval_ends = vec![latest; readers].into();
+    }
+
     pub(super) fn has_interval(&self) -> bool {
         self.interval_ms > 0
     }

@@ -54,6 +54,17 @@ pub(crate) struct CheckpointSource<'a> {
 }
 
 impl CheckpointSource<'_> {
+    /// All records at once, for a log that ends at `tail`.
+    pub(crate) fn read_all(mut self, tail: Position) -> Vec<Record> {
+        let (mut all, mut next) = (Vec::new(), Some(Stage::first(tail)));
+        while let Some(stage) = next {
+            let records;
+            (records, next) = self.read(stage);
+            all.extend(records);
+        }
+        all
+    }
+
     /// The next records of a stage, and what follows them.
     pub(super) fn read(&mut self, stage: Stage) -> (Vec<Record>, Option<Stage>) {
         let topics = self.topics;

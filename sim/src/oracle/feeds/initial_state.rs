@@ -21,9 +21,9 @@ impl LogView<'_> {
         end: Position,
     ) -> Result<(), String> {
         let InitialState { snapshot, history } = progress.initial;
-        let history_max = self.oracle.plan.config.cache_events_max;
         let mut allowed = Vec::new();
         for key in self.log_model.keys().filter(|key| self.covers(key)) {
+            let history_max = self.oracle.plan.config_of(&key.0).cache_events_max;
             // The index of each event is the number of later events that its subject has by now.
             let subject_events =
                 self.log_model.subject_events(key).enumerate().skip_while(|(_, it)| it.end > end);
@@ -52,7 +52,7 @@ impl LogView<'_> {
     /// the broker to leave it out.
     pub(super) fn must_keep_snapshot(self, snapshot: &LogEvent, progress: &LogProgress) -> bool {
         let Self { log_model, oracle, .. } = self;
-        let expiry_ms = oracle.plan.config.snapshot_expiry_ms;
+        let expiry_ms = oracle.plan.config_of(&snapshot.key.0).snapshot_expiry_ms;
         let has_expired =
             expiry_ms.is_some_and(|ms| snapshot.unix_ms + ms <= oracle.clock.unix_ms_max);
         // A snapshot that is superseded while the initial state is being sent is kept only for a
@@ -69,8 +69,8 @@ impl LogView<'_> {
     /// it out.
     pub(super) fn must_be_cached(self, event: &LogEvent) -> bool {
         let Self { log_model, oracle, .. } = self;
-        let config = &oracle.plan.config;
-        oracle.plan.cache_is_ample()
+        let config = oracle.plan.config_of(&event.key.0);
+        oracle.plan.cache_is_ample(&event.key.0)
             && event.unix_ms + config.cache_expiry_ms > oracle.clock.unix_ms_max
             && event.end > log_model.trimmed_to
             && event.appended > oracle.clock.started

@@ -34,9 +34,12 @@ impl SavedCursor {
         oracle: &Oracle,
     ) -> Self {
         const IN_SNAPSHOT: u8 = 2;
+        const IN_LISTED_LOGS: u8 = 5;
         let bytes = URL_SAFE_NO_PAD.decode(cursor.to_string()).expect("a cursor is base64");
-        let marks = bytes[4..].as_chunks::<12>().0.iter().filter(|_| bytes[0] != IN_SNAPSHOT);
-        let positions = marks.map(|[_, _, _, _, rest @ ..]| Position(u64::from_be_bytes(*rest)));
+        let mark_bytes = if bytes[0] == IN_LISTED_LOGS { 14 } else { 12 };
+        let marks = bytes[4..].chunks_exact(mark_bytes).filter(|_| bytes[0] != IN_SNAPSHOT);
+        let positions =
+            marks.flat_map(|mark| mark.last_chunk()).map(|it| Position(u64::from_be_bytes(*it)));
         Self { cursor, positions: logs.zip(positions).collect(), restarts: oracle.restarts() }
     }
 
