@@ -41,10 +41,19 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} knows of subscriptions that no instance serves."}
+      - alert: MillracePublishesRefused
+        expr: millrace_topics_refusing{reason!="disk_full"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} refuses publishes to {{ or $labels.topic `a topic` }} for the backlog of {{ or $labels.subscription `a subscription` }}."}
       - alert: MillraceBacklogFull
         expr: increase(millrace_backlog_refusals_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has refused publishes for a slow consumer. See /admin/subscriptions."}
+      - alert: MillraceDeadLettersEvicted
+        expr: increase(millrace_dead_letters_evicted_total[10m]) > 0
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.instance }} refuses publishes for a stuck consumer. See /admin/subscriptions."}
+        annotations: {summary: "{{ $labels.instance }} has removed dead letters before their age, for lack of room."}
       - alert: MillraceLimitReached
         expr: increase(millrace_resource_refusals_total[5m]) > 0
         labels: {severity: critical}

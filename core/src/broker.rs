@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use millrace_wal::SizeBudget;
 
 use crate::access::Tenants;
-use crate::{Accounts, Config, Millis, Name, Resource, Tenant};
+use crate::{Accounts, Config, Millis, Name, Refusals, Resource, Tenant};
 
 /// The configuration, and the few budgets that hold across shards.
 #[derive(Debug)]
@@ -15,6 +15,8 @@ pub struct Broker {
     pub config: Config,
     /// What each user holds.
     pub accounts: Accounts,
+    /// The topics that refuse publishes.
+    pub refusals: Refusals,
     /// The disk space that each set of logs uses.
     size_budgets: Mutex<Vec<Arc<SizeBudget>>>,
     topics: AtomicUsize,
@@ -36,6 +38,7 @@ impl Broker {
         Arc::new(Self {
             config,
             accounts,
+            refusals: Refusals::default(),
             size_budgets,
             topics,
             patterns,
@@ -81,7 +84,7 @@ impl Broker {
         self.size_budgets().iter().map(|budget| budget.total()).sum()
     }
 
-    /// The part of [`Self::log_bytes`] that is past retention but still needed.
+    /// The part of [`Self::log_bytes`] that retention has kept of the segments that it removed.
     pub fn kept_bytes(&self) -> u64 {
         self.size_budgets().iter().map(|budget| budget.kept()).sum()
     }

@@ -1,5 +1,5 @@
-//! Collects all metrics, and formats them for Prometheus. No label comes from a client, so the
-//! number of series is fixed at the start.
+//! Collects all metrics, and formats them for Prometheus. Only the topics that refuse publishes
+//! have labels that come from clients, and their number is limited.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use millrace_frontend::{Histogram, Protocol, ShardMetrics, Traffic};
 use millrace_storage_adapters as adapters;
 use millrace_telemetry::{Attributes, ExportSender, Metric, Samples};
 
+use super::refusals;
 use crate::state::ServerState;
 
 const RESOURCES: [(&str, Resource); 3] = [
@@ -41,7 +42,7 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
         ("millrace_topics", "gauge", "Topics.", broker.topics() as u64),
         ("millrace_memory_max_bytes", "gauge", "The value of millrace.memory.max.", state.memory.max),
         ("millrace_log_bytes", "gauge", "Bytes in all logs.", broker.log_bytes()),
-        ("millrace_log_kept_bytes", "gauge", "Bytes that are past retention but still needed.", broker.kept_bytes()),
+        ("millrace_log_kept_bytes", "gauge", "Bytes that retention has kept of the segments that it removed.", broker.kept_bytes()),
         ("millrace_connections_refused_total", "counter", "Connections refused because the broker had all that it may.", metrics.connections_refused.get()),
         ("millrace_reloads_failed_total", "counter", "Reloads that left the access rules, their keys or the certificates as they were.", metrics.reloads_failed.get()),
         ("millrace_log_lines_dropped_total", "counter", "Log lines dropped because stderr was too slow.", metrics.dropped_lines.count()),
@@ -86,7 +87,8 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
         ("millrace_delivery_delay_seconds", "From an event's arrival to its first delivery, in whole milliseconds.", merged(|it| &it.deliveries)),
         ("millrace_sync_duration_seconds", "How long the disk takes for a sync.", Histogram::merge(metrics.syncs.iter())),
     ];
-    plain.chain(detailed).map(|(name, help, samples)| Metric { name, help, samples }).collect()
+    let all = plain.chain(detailed).map(|(name, help, samples)| Metric { name, help, samples });
+    all.chain([refusals::metric(state)]).collect()
 }
 
 pub(crate) fn prometheus_text(metrics: &[Metric]) -> String {
@@ -121,6 +123,8 @@ fn write_metric(out: &mut String, Metric { name, help, samples }: &Metric) -> st
 }
 
 fn braced(labels: &Attributes) -> String {
-    let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}=\"{value}\"")).collect();
+    let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let pairs = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value)));
+    let pairs = Vec::from_iter(pairs);
     if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) }
 }

@@ -2,6 +2,7 @@
 
 mod export;
 mod periodic;
+mod refusals;
 pub(crate) mod status;
 
 #[cfg(feature = "otlp")]

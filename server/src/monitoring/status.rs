@@ -3,9 +3,9 @@
 
 use millrace_core::{ApiError, ErrorCode};
 use millrace_frontend::Response;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::export;
+use super::{export, refusals};
 use crate::state::ServerState;
 
 /// The broker stays up with a full disk or without its backend: reads and acks go on, and a restart
@@ -29,7 +29,8 @@ pub(crate) fn health(state: &ServerState) -> Response {
     Response::json(if is_up { 200 } else { 503 }, (body + "}").into())
 }
 
-/// Reports whether a publish would be accepted.
+/// Reports whether publishes are accepted. A topic that refuses them for a backlog is listed, but the
+/// status stays 200: one client's subscription must not take the broker out of a load balancer.
 pub(crate) fn readiness(state: &ServerState) -> Response {
     let metrics = &state.metrics;
     let problems = [
@@ -40,16 +41,22 @@ pub(crate) fn readiness(state: &ServerState) -> Response {
             "the backend is away",
         ),
     ];
-    match problems.into_iter().find(|(holds, _)| *holds) {
-        Some((_, problem)) => {
-            // This is the answer to a probe, and does not count as a refused request.
-            Response {
-                error: None,
-                ..Response::of_error(ApiError::new(ErrorCode::NotReady, problem))
-            }
-        }
-        None => Response::ok(json!({"status": "READY"})),
+    let refusals = refusals::list(state);
+    let mut response = match problems.into_iter().find(|(holds, _)| *holds) {
+        // This is the answer to a probe, and does not count as a refused request.
+        Some((_, problem)) => Response {
+            error: None,
+            ..Response::of_error(ApiError::new(ErrorCode::NotReady, problem))
+        },
+        None if refusals.is_empty() => Response::ok(json!({"status": "READY"})),
+        None => Response::ok(json!({"status": "DEGRADED"})),
+    };
+    if !refusals.is_empty() {
+        let mut body: Value = serde_json::from_slice(&response.body).expect("it was just written");
+        body["refusals"] = refusals.into();
+        response.body = body.to_string().into();
     }
+    response
 }
 
 pub(crate) fn cluster(state: &ServerState) -> Response {
