@@ -1,12 +1,12 @@
 //! The state that all shards of a broker share.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use millrace_wal::SizeBudget;
 
 use crate::access::Tenants;
-use crate::{Accounts, Config, Millis, Name, Refusals, Resource, Tenant};
+use crate::{Account, Accounts, Config, Millis, Refusals, Resource, Tenant};
 
 /// The configuration, and the few budgets that hold across shards.
 #[derive(Debug)]
@@ -19,10 +19,8 @@ pub struct Broker {
     pub refusals: Refusals,
     /// The disk space that each set of logs uses.
     size_budgets: Mutex<Vec<Arc<SizeBudget>>>,
-    topics: AtomicUsize,
-    /// Each log keeps a subscription's pattern as it would a topic, so patterns count towards the
-    /// topic limit too.
-    patterns: AtomicUsize,
+    /// It pays for the topics that no user has made.
+    pub(crate) unowned: Account,
     pub(crate) tenants: Tenants,
     delivery_lease_until: AtomicU64,
 }
@@ -34,14 +32,13 @@ impl Broker {
         accounts.set_limit(Resource::Memory, config.client_memory_bytes);
         accounts.set_limit(Resource::Topics, config.topics_max as u64);
         accounts.set_limit(Resource::Subscriptions, config.subscriptions_max as u64);
-        let (size_budgets, topics, patterns, tenants, delivery_lease_until) = Default::default();
+        let (size_budgets, tenants, delivery_lease_until) = Default::default();
         Arc::new(Self {
             config,
+            unowned: accounts.of(None),
             accounts,
             refusals: Refusals::default(),
             size_budgets,
-            topics,
-            patterns,
             tenants,
             delivery_lease_until,
         })
@@ -64,19 +61,13 @@ impl Broker {
         self.tenants.get(name)
     }
 
-    /// How many topics there are.
+    /// How many topics there are. A pattern that is subscribed to counts as one in each log.
     pub fn topics(&self) -> usize {
-        self.topics.load(Ordering::Relaxed)
+        self.accounts.used(Resource::Topics) as usize
     }
 
-    /// Shards that create topics at the same instant can each exceed the limit by one.
     pub(crate) fn has_room_for_topic(&self) -> bool {
-        self.topics() + self.patterns.load(Ordering::Relaxed) < self.config.topics_max
-    }
-
-    pub(crate) fn count_topic(&self, name: &Name) {
-        let count = if name.is_pattern() { &self.patterns } else { &self.topics };
-        count.fetch_add(1, Ordering::Relaxed);
+        self.accounts.used(Resource::Topics) < self.accounts.limit(Resource::Topics)
     }
 
     /// The bytes in all logs.

@@ -53,6 +53,7 @@ mod sets;
 mod shard;
 mod stats;
 mod store;
+mod tables;
 mod time;
 mod timers;
 mod work;

@@ -20,6 +20,13 @@ pub struct LogSet {
     pub(crate) size_budget: Arc<SizeBudget>,
     pub(crate) history: Arc<Budget>,
     pub(crate) snapshots: Arc<Budget>,
+    pub(crate) subjects: Arc<Budget>,
+    pub(crate) dedup: Arc<Budget>,
+}
+
+/// The rest of the memory for subjects is for the evicted hashes and the superseded events.
+fn subjects_bytes(config: &Config) -> u64 {
+    config.subjects_memory_bytes / 8 * 6
 }
 
 impl LogSet {
@@ -30,6 +37,8 @@ impl LogSet {
         broker.size_budgets().push(Arc::clone(&size_budget));
         let history = Arc::new(Budget::new(config.cache_bytes, config.logs));
         let snapshots = Arc::new(Budget::new(config.snapshot_bytes, config.logs));
+        let subjects = Arc::new(Budget::new(subjects_bytes(&config), config.logs));
+        let dedup = Arc::new(Budget::new(config.dedup_bytes, config.logs));
         Arc::new(Self {
             broker: Arc::clone(broker),
             scope,
@@ -37,6 +46,8 @@ impl LogSet {
             size_budget,
             history,
             snapshots,
+            subjects,
+            dedup,
         })
     }
 
@@ -51,6 +62,8 @@ impl LogSet {
         self.size_budget.set_bytes(config.retention_bytes);
         self.history.set_bytes(config.cache_bytes);
         self.snapshots.set_bytes(config.snapshot_bytes);
+        self.subjects.set_bytes(subjects_bytes(&config));
+        self.dedup.set_bytes(config.dedup_bytes);
         Arc::new(Self {
             broker: Arc::clone(&self.broker),
             scope: self.scope.clone(),
@@ -58,6 +71,8 @@ impl LogSet {
             size_budget: Arc::clone(&self.size_budget),
             history: Arc::clone(&self.history),
             snapshots: Arc::clone(&self.snapshots),
+            subjects: Arc::clone(&self.subjects),
+            dedup: Arc::clone(&self.dedup),
         })
     }
 

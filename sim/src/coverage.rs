@@ -76,6 +76,8 @@ cases! {
     Inherited "subscription: started in another's backlog",
     Expired "subscription: event past its ttl",
     Dropped "subscription: oldest event dropped",
+    TopicRemoved "topic: deleted and removed",
+    ReadAfterDeletion "topic: read after it was made again",
     Incomplete "feed: snapshot refused as incomplete",
     ResyncLostInCrash "feed: resync under a pattern for an event that was lost",
     ResyncExpired "feed: resync for an expired subject",

@@ -136,9 +136,18 @@ pub struct Unsettled {
 
 const _: () = assert!(size_of::<ArchivedUnsettled>() == 32);
 
-/// A slice of the events that deduplication remembers.
+/// A slice of the events that deduplication remembers, of topics that are not known.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct DedupEntries {
+    /// Oldest first.
+    pub events: Vec<DedupEntry>,
+}
+
+/// A slice of the events of one topic that deduplication remembers.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicDedupEntries {
+    /// The topic's key.
+    pub topic: String,
     /// Oldest first.
     pub events: Vec<DedupEntry>,
 }
@@ -308,6 +317,39 @@ pub struct TopicDeleted {
     pub through: u64,
 }
 
+/// A topic counts against the user who made it.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicOwner {
+    /// The topic's key.
+    pub topic: String,
+    /// The user's key.
+    pub user: String,
+}
+
+/// A topic was removed with all that it held. Later records and events of its key are another topic's.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicRemoved {
+    /// The topic's key.
+    pub topic: String,
+    /// The offset of its last event, or 0 if it had none.
+    pub through: u64,
+    /// A reader below this position has not seen its events go.
+    pub position: u64,
+}
+
+/// A slice of what is remembered of removed topics. Unlike [`TopicRemoved`], it removes nothing.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct RemovedTopics {
+    /// Those that are remembered by name.
+    pub topics: Vec<TopicRemoved>,
+    /// The highest `through` of those that no longer are, except lite topics.
+    pub others_through: u64,
+    /// Their highest `position`.
+    pub others_position: u64,
+    /// The highest `through` of all removed lite topics.
+    pub lite_through: u64,
+}
+
 /// A topic's snapshots up to an offset were dropped without an event.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct SnapshotsDropped {
@@ -437,6 +479,10 @@ records! {
     31 => SnapshotsDropped,
     32 => SubjectsEvicted,
     33 => MirrorChecks,
+    40 => TopicOwner,
+    41 => TopicRemoved,
+    42 => RemovedTopics,
+    43 => TopicDedupEntries,
 }
 
 type Serializer<'a> =

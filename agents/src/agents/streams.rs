@@ -134,7 +134,7 @@ impl Streams {
                 self.sessions.check_open(&exchange.principal(), exchange.param(0))?;
             }
             let is_stuck = entries.is_empty() && remaining.is_zero();
-            if is_stuck || entries.first().is_some_and(|first| first.offset() != after.next()) {
+            if is_stuck || entries.first().is_some_and(|first| !first.follows(after)) {
                 let message = "retention has taken chunks that were not yet read";
                 return Err(ApiError::new(ErrorCode::ChunksGone, message));
             }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use millrace_wal::Position;
 
 use super::subjects::SubjectId;
+use crate::tables::ChunkedVec;
 
 /// A sweep waits until it can take this many steps, whose cache misses then overlap.
 const SWEEP_STEPS: u32 = 128;
@@ -24,19 +25,13 @@ const _: () = assert!(size_of::<Entry>() == 12);
 
 #[derive(Default)]
 struct EventList {
-    entries: Vec<Entry>,
+    entries: ChunkedVec<Entry>,
     /// What lies between the entries that a sweep has kept and those that it has yet to see.
     gap: Range<u32>,
     dead: u32,
 }
 
 impl EventList {
-    fn push(&mut self, entry: Entry) {
-        // Of a million topics, most have a single entry.
-        self.entries.reserve_exact(self.entries.is_empty().into());
-        self.entries.push(entry);
-    }
-
     /// Counts one more entry as dead. `is_alive` must already be false for it.
     fn note_dead(&mut self, is_alive: impl Fn(Entry) -> bool) {
         self.dead += 1;
@@ -64,24 +59,33 @@ impl EventList {
         self.gap.end = end;
         if end as usize == self.entries.len() {
             self.entries.truncate(std::mem::take(&mut self.gap).start as usize);
-            self.entries.shrink_to(4 * self.entries.len());
         }
     }
 
     /// The entries beyond `position`, including dead ones.
     fn after(&self, position: Position) -> impl Iterator<Item = Entry> {
         let (start, end) = (self.gap.start as usize, self.gap.end as usize);
-        let parts = [&self.entries[..start], &self.entries[end..]].into_iter();
+        let parts = [0..start, end..self.entries.len()].into_iter();
         parts
-            .flat_map(move |part| &part[part.partition_point(|it| { it.position } <= position)..])
-            .copied()
+            .flat_map(move |part| self.first_after(position, part.clone())..part.end)
+            .map(|index| self.entries[index])
+    }
+
+    fn first_after(&self, position: Position, part: Range<usize>) -> usize {
+        self.entries.partition_point(part, |entry| { entry.position } <= position)
     }
 
     /// Restores the order after entries were pushed out of it.
     fn sort(&mut self) {
-        let gap = std::mem::take(&mut self.gap);
-        self.entries.drain(gap.start as usize..gap.end as usize);
-        self.entries.sort_by_key(|entry| entry.position);
+        if !self.entries.iter().is_sorted_by_key(|entry| entry.position) {
+            let gap = std::mem::take(&mut self.gap);
+            let indexed = (0..).zip(self.entries.iter());
+            let kept = indexed.filter(|(index, _)| !gap.contains(index)).map(|(_, entry)| *entry);
+            let mut sorted = Vec::from_iter(kept);
+            sorted.sort_unstable_by_key(|entry| entry.position);
+            self.entries.truncate(sorted.len());
+            (0..).zip(sorted).for_each(|(index, entry)| self.entries[index] = entry);
+        }
     }
 }
 
@@ -90,14 +94,13 @@ impl EventList {
 #[derive(Default)]
 pub(super) struct EventLists {
     all: EventList,
-    by_topic: Vec<EventList>,
+    by_topic: ChunkedVec<EventList>,
 }
 
 impl EventLists {
     pub(super) fn push(&mut self, topic: usize, entry: Entry) {
-        self.by_topic.resize_with(self.by_topic.len().max(topic + 1), EventList::default);
-        self.by_topic[topic].push(entry);
-        self.all.push(entry);
+        self.by_topic.get_or_default(topic).entries.push(entry);
+        self.all.entries.push(entry);
     }
 
     pub(super) fn note_dead(&mut self, topic: usize, is_alive: impl Fn(Entry) -> bool) {
@@ -111,9 +114,12 @@ impl EventLists {
         topic: Option<usize>,
         position: Position,
     ) -> impl Iterator<Item = Entry> {
-        static EMPTY: EventList = EventList { entries: Vec::new(), gap: 0..0, dead: 0 };
-        let list = topic.map_or(&self.all, |topic| self.by_topic.get(topic).unwrap_or(&EMPTY));
-        list.after(position)
+        let list = topic.map_or(Some(&self.all), |topic| self.by_topic.get(topic));
+        list.into_iter().flat_map(move |list| list.after(position))
+    }
+
+    pub(super) fn has_entries_of(&self, topic: usize) -> bool {
+        self.by_topic.get(topic).is_some_and(|list| list.entries.len() > 0)
     }
 
     #[cfg(test)]
@@ -122,6 +128,7 @@ impl EventLists {
     }
 
     pub(super) fn sort(&mut self) {
-        self.by_topic.iter_mut().chain([&mut self.all]).for_each(EventList::sort);
+        (0..self.by_topic.len()).for_each(|topic| self.by_topic[topic].sort());
+        self.all.sort();
     }
 }

@@ -5,12 +5,16 @@ use std::hash::BuildHasher;
 use std::ops::{Index, IndexMut};
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use millrace_wal::{Offset, Position, record};
-use slab::Slab;
+
+use crate::tables::{ChunkedSlab, HashIndex};
 
 /// About what a snapshot takes in the log beside its JSON.
 const SNAPSHOT_OVERHEAD_BYTES: u64 = 160;
+
+/// About what a subject takes beside its name: its slot, its place in the index, the allocation of its
+/// name, and its entries in two lists, with the slack of each.
+const SUBJECT_BYTES: u64 = 176;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SubjectId(u32);
@@ -73,6 +77,11 @@ impl Subject {
             * (u64::from(self.snapshot_json_len) + SNAPSHOT_OVERHEAD_BYTES)
     }
 
+    /// The memory that the subject takes without its history.
+    pub(super) fn memory_bytes(&self) -> u64 {
+        SUBJECT_BYTES + self.name.len() as u64
+    }
+
     pub(crate) fn snapshot_record(&self) -> record::Snapshot {
         let Location { position, offset, time_ms } = self.snapshot;
         let (subject, json_len) = (self.name.to_string(), self.snapshot_json_len);
@@ -108,7 +117,7 @@ impl Subject {
         if !self.newest.is_some() {
             self.newest = event;
         }
-        self.history_from = event.position;
+        self.history_from = self.history_from.max(event.position);
     }
 
     pub(super) fn history_from(&self) -> Position {
@@ -142,15 +151,9 @@ impl Subject {
 
 #[derive(Default)]
 pub(super) struct Subjects {
-    slots: Slab<Subject>,
-    /// Each id is stored with its hash, so that growing the table reads no names.
-    by_name: HashTable<(SubjectId, u32)>,
+    slots: ChunkedSlab<Subject>,
+    by_name: HashIndex,
     hasher: RandomState,
-}
-
-/// The table takes its tag from the high bits and its slot from the low ones.
-fn spread(hash: u32) -> u64 {
-    u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl Subjects {
@@ -159,7 +162,12 @@ impl Subjects {
     }
 
     pub(super) fn get(&self, id: SubjectId) -> Option<&Subject> {
-        self.slots.get(id.0 as usize)
+        self.slots.get(id.0)
+    }
+
+    /// The subject, if its snapshot is the event at `position`.
+    pub(super) fn with_snapshot_at(&self, id: SubjectId, position: Position) -> Option<&Subject> {
+        self.get(id).filter(|subject| subject.snapshot.position == position)
     }
 
     /// An id is reused only when all of its subject's history has expired, and the next subject's
@@ -169,14 +177,13 @@ impl Subjects {
     }
 
     pub(super) fn find(&self, topic: usize, name: &str) -> Option<SubjectId> {
-        let is_match =
-            |(id, _): &(SubjectId, u32)| self[*id].topic() == topic && *self[*id].name == *name;
-        self.by_name.find(spread(self.hash(topic, name)), is_match).map(|(id, _)| *id)
+        let is_match = |id| self.slots[id].topic() == topic && *self.slots[id].name == *name;
+        self.by_name.find(self.hash(topic, name), is_match).map(SubjectId)
     }
 
     /// Adds a subject that has no events yet.
     pub(super) fn insert(&mut self, topic: usize, name: &str, history_from: Position) -> SubjectId {
-        let id = SubjectId(self.slots.insert(Subject {
+        let id = self.slots.insert(Subject {
             name: name.into(),
             topic: topic as u32,
             snapshot_json_len: 0,
@@ -184,17 +191,14 @@ impl Subjects {
             newest: Location::default(),
             history_from,
             older: None,
-        }) as u32);
-        let hash = self.hash(topic, name);
-        self.by_name.insert_unique(spread(hash), (id, hash), |(_, hash)| spread(*hash));
-        id
+        });
+        self.by_name.insert(self.hash(topic, name), id);
+        SubjectId(id)
     }
 
     pub(super) fn remove(&mut self, id: SubjectId) -> Subject {
-        let subject = self.slots.remove(id.0 as usize);
-        let hash = spread(self.hash(subject.topic(), &subject.name));
-        let entry = self.by_name.find_entry(hash, |(other, _)| *other == id);
-        entry.expect("a subject is listed").remove();
+        let subject = self.slots.remove(id.0);
+        self.by_name.remove(self.hash(subject.topic(), &subject.name), id.0);
         subject
     }
 
@@ -207,12 +211,12 @@ impl Index<SubjectId> for Subjects {
     type Output = Subject;
 
     fn index(&self, id: SubjectId) -> &Subject {
-        &self.slots[id.0 as usize]
+        &self.slots[id.0]
     }
 }
 
 impl IndexMut<SubjectId> for Subjects {
     fn index_mut(&mut self, id: SubjectId) -> &mut Subject {
-        &mut self.slots[id.0 as usize]
+        &mut self.slots[id.0]
     }
 }

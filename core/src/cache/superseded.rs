@@ -5,7 +5,7 @@
 //! see it. Walks are not tracked, so a superseded event simply stays for a while. Losing one early is
 //! safe: the event that replaced it reaches the reader after the walk.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use millrace_wal::{ClockCorrections, Position};
 
@@ -14,8 +14,8 @@ use super::subjects::{Location, SubjectId};
 /// How long a superseded event stays: about as long as a reader may stall.
 const KEEP_MS: u64 = 60_000;
 
-/// There may be this many, and one more for each subject.
-const EVENTS_MAX: usize = 65_536;
+/// About what a superseded event takes in the two maps and in the lists, with the slack of each.
+const EVENT_BYTES: u64 = 256;
 
 /// What an event was to its subject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ pub(super) struct SupersededEvents {
     needed_through: Position,
     all: BTreeMap<Key, SupersededEvent>,
     /// The keys, in the order in which their events were replaced.
-    order: VecDeque<Key>,
+    order: BTreeMap<(Position, Role), Key>,
 }
 
 impl SupersededEvents {
@@ -52,7 +52,7 @@ impl SupersededEvents {
     pub(super) fn insert_if_needed(&mut self, role: Role, event: SupersededEvent) {
         if event.location.is_some() && event.location.position <= self.needed_through {
             let key = (event.subject, role, event.location.position);
-            self.order.push_back(key);
+            self.order.insert((event.replaced_by.position, role), key);
             self.all.insert(key, event);
         }
     }
@@ -75,17 +75,17 @@ impl SupersededEvents {
                 .any(|role| self.all.contains_key(&(subject, role, position)))
     }
 
+    /// Removes the oldest event if its time is over, or if all take more than `bytes_max`.
     pub(super) fn pop_expired(
         &mut self,
-        subjects: usize,
+        bytes_max: impl FnOnce() -> u64,
         now_ms: u64,
         corrections: &ClockCorrections,
     ) -> Option<SupersededEvent> {
-        let is_full = self.order.len() > EVENTS_MAX + subjects;
-        let key = self.order.pop_front_if(|key| {
-            let Location { position, time_ms, .. } = self.all[key].replaced_by;
-            is_full || corrections.arrival_ms(position, time_ms) + KEEP_MS <= now_ms
-        })?;
-        self.all.remove(&key)
+        let oldest = self.order.first_entry()?;
+        let Location { position, time_ms, .. } = self.all[oldest.get()].replaced_by;
+        let is_due = corrections.arrival_ms(position, time_ms) + KEEP_MS <= now_ms
+            || self.all.len() as u64 * EVENT_BYTES > bytes_max();
+        is_due.then(|| self.all.remove(&oldest.remove()))?
     }
 }

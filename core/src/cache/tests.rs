@@ -1,8 +1,10 @@
 //! Compares the cache with a plain list of all events.
 
+use millrace_wal::Offset;
+
 use super::event_list::EventLists;
 use super::*;
-use crate::{Pattern, Selection};
+use crate::{Broker, Config, Pattern, Selection, Slice};
 
 const HISTORY_MAX: usize = 5;
 
@@ -16,15 +18,19 @@ struct Event {
 struct Fixture {
     rng: fastrand::Rng,
     subjects: usize,
+    topics: std::ops::Range<usize>,
     cache: Cache,
+    set: std::sync::Arc<LogSet>,
     events: Vec<Event>,
 }
 
 impl Fixture {
     fn new(seed: u64) -> Self {
+        let config = Config { cache_events_max: HISTORY_MAX, ..Config::example() };
+        let set = LogSet::default_of(&Broker::new(config));
         let mut rng = fastrand::Rng::with_seed(seed);
         let subjects = *rng.choice(&[3, 40, 500]).unwrap();
-        Self { rng, subjects, cache: Cache::new(HISTORY_MAX), events: Vec::new() }
+        Self { rng, subjects, topics: 0..2, cache: Cache::new(&set), set, events: Vec::new() }
     }
 
     fn publish(&mut self, count: usize) {
@@ -32,7 +38,7 @@ impl Fixture {
         for _ in 0..count {
             let number = self.events.len() as u64 + 1;
             let (position, offset) = (Position(8 * number), Offset(number));
-            let found = FoundEvent { topic: self.rng.usize(..2), offset, position };
+            let found = FoundEvent { topic: self.rng.usize(self.topics.clone()), offset, position };
             let effect =
                 *self.rng.choice(&[REPLACE, REPLACE, Effect::Keep, Effect::Delete]).unwrap();
             let subject = self.rng.usize(..self.subjects);
@@ -40,6 +46,23 @@ impl Fixture {
             self.cache.insert(found.topic, &subject.to_string(), location, effect);
             self.events.push(Event { found, subject, effect });
         }
+    }
+
+    /// Evicts until the history, the subjects and the snapshots each fit these sizes.
+    fn shrink_to(&mut self, [history, subjects, snapshots]: [u64; 3]) {
+        let (cache, stats) = (&mut self.cache, Stats::default());
+        self.set.history.set_bytes(history);
+        self.set.subjects.set_bytes(subjects);
+        self.set.snapshots.set_bytes(snapshots);
+        while let Some(due) = cache.find_evictions(Slice::new(&stats), &stats) {
+            cache.drop_due(&due);
+        }
+        while cache.expire(None, 0, Position(0), Slice::new(&stats), &stats) == crate::Step::More {}
+    }
+
+    fn usage(&self) -> [u64; 3] {
+        let Cache { history_usage, subject_usage, snapshot_usage, .. } = &self.cache;
+        [history_usage, subject_usage, snapshot_usage].map(Usage::bytes)
     }
 
     fn head(&self) -> Position {
@@ -77,7 +100,7 @@ impl Fixture {
         let (mut after, end, mut found) = (Position(0), self.head(), Vec::new());
         while after < end {
             let walk = Walk { topic, covers: &|_| true, selection, depth, after, end };
-            let (found_events, reached) = self.cache.walk(&walk);
+            let (found_events, reached) = self.cache.walk(&walk, &Stats::default());
             found.extend(found_events);
             after = reached;
             self.cache.keep_for_walk(end);
@@ -140,7 +163,9 @@ fn one_subjects_snapshot_is_kept_for_a_reader_that_is_still_in_its_history() {
             |after| Walk { topic: Some(0), covers: &|_| true, selection: &one, depth, after, end };
         // Each page has room for one event.
         let (mut after, mut found) = (Position(0), Vec::new());
-        while let Some(event) = fixture.cache.walk(&walk(after)).0.first().copied() {
+        while let Some(event) =
+            fixture.cache.walk(&walk(after), &Stats::default()).0.first().copied()
+        {
             found.push(event);
             after = event.position;
             fixture.cache.keep_for_walk(end);
@@ -157,13 +182,14 @@ fn memory_is_bounded_by_the_contents_and_is_all_released() {
         let mut fixture = Fixture::new(seed);
         for _ in 0..20 {
             fixture.publish(1000);
-            let (cache, rng) = (&mut fixture.cache, &mut fixture.rng);
-            while cache.expire_oldest(|_, _| rng.u8(..) > 0) {}
-            cache.drop_due(
-                &cache.find_due_drops(None, rng.u64(..=cache.size_budget.snapshot_bytes)),
+            let sizes = fixture.usage().map(|bytes| fixture.rng.u64(..=bytes));
+            fixture.shrink_to(sizes);
+            assert!(
+                fixture.usage().iter().zip(sizes).all(|(used, size)| *used <= size),
+                "seed {seed}"
             );
         }
-        let cache = &mut fixture.cache;
+        let cache = &fixture.cache;
         let lengths = |cache: &Cache| [&cache.current, &cache.history].map(EventLists::len);
         let bound = 4 * 2 * fixture.subjects * HISTORY_MAX;
         assert!(
@@ -172,15 +198,28 @@ fn memory_is_bounded_by_the_contents_and_is_all_released() {
             lengths(cache)
         );
 
-        while cache.expire_oldest(|_, _| true) {}
-        while cache.size_budget.snapshot_bytes > 0 {
-            cache.drop_due(&cache.find_due_drops(None, 0));
-        }
+        fixture.shrink_to([0; 3]);
+        let cache = &fixture.cache;
         assert_eq!((cache.subject_count(), lengths(cache)), (0, [0, 0]), "seed {seed}");
-        assert_eq!(
-            (cache.size_budget.history_events, cache.size_budget.snapshot_bytes),
-            (0, 0),
-            "seed {seed}"
-        );
+        assert_eq!(fixture.usage(), [0; 3], "seed {seed}");
+        assert!(!cache.has_topic(0) && !cache.has_topic(1), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_small_topic_keeps_its_oldest_events_while_a_large_one_overflows() {
+    let depth = Depth { role: Some(Role::Snapshot), history: HISTORY_MAX };
+    for seed in 0..20 {
+        let mut fixture = Fixture::new(seed);
+        (fixture.subjects, fixture.topics) = (3, 2..3);
+        fixture.publish(30);
+        (fixture.subjects, fixture.topics) = (5000, 0..2);
+        for _ in 0..10 {
+            fixture.publish(1000);
+            fixture.shrink_to([20_000; 3]);
+        }
+        assert!(fixture.cache.evicted.topics().eq([0, 1]), "seed {seed}");
+        let expected = fixture.expected(depth, |event| event.found.topic == 2);
+        assert_eq!(fixture.walk(Some(2), &Selection::default(), depth, 0), expected, "seed {seed}");
     }
 }

@@ -8,11 +8,12 @@ use millrace_wal::{Offset, Position};
 use super::event_list::{Entry, EventLists};
 use super::subjects::{Location, Subject, Subjects};
 use super::superseded::{Role, SupersededEvents};
-use crate::Selection;
+use crate::{Selection, Slice, Stats};
 
-/// The most events that one step returns, and the most entries that it looks at.
+/// The most events that one step returns.
 const FOUND_MAX: usize = 256;
-const ENTRIES_MAX: usize = 4096;
+/// The work of looking at an entry, and of matching its topic and subject.
+const ENTRY_WORK: usize = 50;
 
 /// Which events of each subject a walk returns, as it was at the walk's end.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +59,7 @@ impl Walker<'_> {
         &self,
         current: &EventLists,
         history: &EventLists,
+        stats: &Stats,
     ) -> (Vec<FoundEvent>, Position) {
         let Walk { topic, depth, after, end, selection, covers } = *self.walk;
         if let (Some(topic), Some(name)) =
@@ -71,10 +73,11 @@ impl Walker<'_> {
             .merge_by(history.into_iter().flatten(), |a, b| { a.position } <= { b.position })
             .dedup_by(|a, b| { a.position } == { b.position })
             .take_while(|entry| { entry.position } <= end);
-        let mut found = Vec::new();
-        for (index, entry) in entries.enumerate() {
+        let (mut found, slice) = (Vec::new(), Slice::new(stats));
+        for entry in entries {
+            stats.charge(ENTRY_WORK);
             found.extend(self.select(entry).filter(|event| covers(event.topic)));
-            if found.len() == FOUND_MAX || index == ENTRIES_MAX {
+            if found.len() == FOUND_MAX || slice.is_over(stats) {
                 return (found, entry.position);
             }
         }

@@ -128,5 +128,8 @@ pub(super) fn redirect_a2a_task_replies(
     caller.scope(&mut lite.parent);
     let entries = events.iter().map(|event| Entry::of_task_reply(parser, topic, event, bytes_max));
     let replies = lite.internal_topic();
-    Ok((replies.clone(), Write::PublishLite(replies, entries.collect::<Result<_, _>>()?)))
+    Ok((
+        replies.clone(),
+        Write::PublishLite(replies, entries.collect::<Result<_, _>>()?, Caller::default()),
+    ))
 }

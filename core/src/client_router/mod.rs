@@ -131,7 +131,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 let registration = Registration {
                     correlation,
                     subject: event.subject().into(),
-                    sequence: self.publish_order.hold(&topic, event),
+                    sequence: self.publish_order.hold(&topic, event, caller.clone()),
                     topic,
                     timeout_ms,
                     requester: caller.name().cloned(),
@@ -188,7 +188,11 @@ impl<Tag: Copy> ClientRouter<Tag> {
 
             Request::PublishLite(publication) => {
                 let (topic, entry) = (publication.0.internal_topic(), publication.1.envelope);
-                cx.write(cx.placement.log_of(&topic), Write::PublishLite(topic, vec![entry]), to);
+                cx.write(
+                    cx.placement.log_of(&topic),
+                    Write::PublishLite(topic, vec![entry], caller.clone()),
+                    to,
+                );
             }
             Request::OpenLite(lite) => {
                 lite_polls::send(LiteCommand::Open(lite.internal_topic(), to), cx)
@@ -235,7 +239,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 redirect_a2a_task_replies(&mut self.parser, caller, &topic, &events, bytes_max)?;
             cx.write(cx.placement.log_of(&lite), write, to);
         } else {
-            self.publish_order.publish(topic, events, to, cx);
+            self.publish_order.publish(topic, events, caller.clone(), to, cx);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::message::{Context, ReturnTo, Write};
-use crate::{EventBuf, Name};
+use crate::{Caller, EventBuf, Name};
 
 /// Holds a queue only for topics that have an unconfirmed request.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct PublishOrder(HashMap<Name, Queue>);
 struct Queue {
     /// The sequence number of the first entry in `waiting`.
     first: usize,
-    waiting: VecDeque<(Vec<EventBuf>, State)>,
+    waiting: VecDeque<(Vec<EventBuf>, Caller, State)>,
 }
 
 enum State {
@@ -33,20 +33,21 @@ impl PublishOrder {
         &mut self,
         topic: Name,
         events: Vec<EventBuf>,
+        caller: Caller,
         to: ReturnTo,
         cx: &mut Context,
     ) {
         match self.0.get_mut(&topic) {
-            Some(queue) => queue.waiting.push_back((events, State::Ready(to))),
-            None => send(topic, events, to, cx),
+            Some(queue) => queue.waiting.push_back((events, caller, State::Ready(to))),
+            None => send(topic, events, caller, to, cx),
         }
     }
 
     /// Holds a request's event. Returns the sequence number with which to [confirm](Self::confirm)
     /// it.
-    pub(super) fn hold(&mut self, topic: &Name, event: EventBuf) -> usize {
+    pub(super) fn hold(&mut self, topic: &Name, event: EventBuf, caller: Caller) -> usize {
         let queue = self.0.entry(topic.clone()).or_default();
-        queue.waiting.push_back((vec![event], State::Unconfirmed));
+        queue.waiting.push_back((vec![event], caller, State::Unconfirmed));
         queue.first + queue.waiting.len() - 1
     }
 
@@ -59,13 +60,13 @@ impl PublishOrder {
         cx: &mut Context,
     ) {
         let queue = self.0.get_mut(topic).expect("a request is held until it is confirmed");
-        queue.waiting[sequence - queue.first].1 = to.map_or(State::Refused, State::Ready);
-        while let Some((events, state)) =
-            queue.waiting.pop_front_if(|(_, state)| !matches!(state, State::Unconfirmed))
+        queue.waiting[sequence - queue.first].2 = to.map_or(State::Refused, State::Ready);
+        while let Some((events, caller, state)) =
+            queue.waiting.pop_front_if(|(.., state)| !matches!(state, State::Unconfirmed))
         {
             queue.first += 1;
             if let State::Ready(to) = state {
-                send(topic.clone(), events, to, cx);
+                send(topic.clone(), events, caller, to, cx);
             }
         }
         if queue.waiting.is_empty() {
@@ -74,6 +75,6 @@ impl PublishOrder {
     }
 }
 
-fn send(topic: Name, events: Vec<EventBuf>, to: ReturnTo, cx: &mut Context) {
-    cx.write(cx.placement.log_of(&topic), Write::Publish { topic, events }, to);
+fn send(topic: Name, events: Vec<EventBuf>, caller: Caller, to: ReturnTo, cx: &mut Context) {
+    cx.write(cx.placement.log_of(&topic), Write::Publish { topic, events, caller }, to);
 }

@@ -216,6 +216,12 @@ impl StoredEntry {
         self.0.offset()
     }
 
+    /// Whether no entry is missing between the one at `offset` and this. A lite topic's first entry may
+    /// have any offset.
+    pub fn follows(&self, offset: Offset) -> bool {
+        self.offset() == offset.next() || self.0.bytes_through() == self.0.json().len() as u64
+    }
+
     /// For a task's reply, the topic that it was published to.
     pub fn topic(&self) -> Option<Cow<'_, str>> {
         self.0.attribute(TOPIC).map(Value::to_text)

@@ -103,6 +103,8 @@ pub(crate) enum Command {
         after: Option<Box<ResumeFrom>>,
         /// Set if the feed begins with a snapshot that must be complete.
         snapshot_of: Option<Arc<Interest>>,
+        /// With a backend, a feed makes its topic, which counts against this caller.
+        caller: Caller,
     },
     Unwatch {
         topics: Topics,
@@ -182,12 +184,25 @@ pub(crate) struct FeedStart {
 /// A command that may have to wait for the log.
 #[derive(Debug)]
 pub(crate) enum Write {
-    Publish { topic: Name, events: Vec<EventBuf> },
-    PublishLite(Name, Vec<EventBuf>),
+    /// A new topic counts against the caller.
+    Publish {
+        topic: Name,
+        events: Vec<EventBuf>,
+        caller: Caller,
+    },
+    PublishLite(Name, Vec<EventBuf>, Caller),
     Subscribe(Box<Subscription>, Subscriber),
-    Unsubscribe { client: Name, topics: Option<Topics>, caller: Caller },
+    Unsubscribe {
+        client: Name,
+        topics: Option<Topics>,
+        caller: Caller,
+    },
     Limit(Name, Option<RateLimit>),
-    Seek { client: Name, topics: Topics, start: Start },
+    Seek {
+        client: Name,
+        topics: Topics,
+        start: Start,
+    },
     DeleteTopic(Name),
     ScanDeadLetters(Box<DeadLetterScan>),
     Follow(Name),

@@ -71,6 +71,8 @@ pub(crate) struct PageRequest {
     pub(crate) interest: Arc<Interest>,
     pub(crate) conflates: bool,
     pub(crate) state: StateOptions,
+    /// Otherwise only a resync brings a snapshot, and topics that keep none are simply left out of it.
+    pub(crate) asks_for_snapshot: bool,
     pub(crate) page_cursor: PageCursor,
     pub(crate) bytes_max: usize,
 }

@@ -99,6 +99,15 @@ impl Name {
         Self(format!("forwarding{PRIVATE_SEPARATOR}").into())
     }
 
+    /// Stands in a catalog for a topic that was removed. It is internal, and no topic can have it.
+    pub(crate) fn vacant() -> Self {
+        Self(PRIVATE_SEPARATOR.to_string().into())
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.0.starts_with(PRIVATE_SEPARATOR)
+    }
+
     pub(crate) fn private(&self, number: u64) -> Self {
         Self(format!("{}{PRIVATE_SEPARATOR}{number:x}", self.0).into())
     }

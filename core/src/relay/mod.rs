@@ -17,7 +17,9 @@ use self::wire::LinkResponse;
 pub use self::wire::{PeerRequest, PeerResponse};
 use crate::cluster::{ControlRequest, GroupQuery, GroupReport, InstanceId, Instruction};
 use crate::message::{Command, Context, Notice, ReplyCommand, ReturnTo, Routed, Subscriber, Write};
-use crate::{Answer, ApiError, BackendRequest, Broker, LogId, Message, Placement, RequestId};
+use crate::{
+    Answer, ApiError, BackendRequest, Broker, Caller, LogId, Message, Placement, RequestId,
+};
 
 /// Identifies a link to another instance. The relay's driver chooses the id, and must never reuse
 /// it.
@@ -242,7 +244,11 @@ impl Relay {
                 outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Publish(topic, event) => {
-                let write = || Write::Publish { topic: topic.clone(), events: vec![event.clone()] };
+                let write = || Write::Publish {
+                    topic: topic.clone(),
+                    events: vec![event.clone()],
+                    caller: Caller::default(),
+                };
                 outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Follow(topics) => {

@@ -44,13 +44,15 @@ impl Appender<'_> {
         &mut self,
         name: &Name,
         events: &[EventBuf],
-        dedup: Option<&mut Dedup>,
+        user: Option<&Name>,
+        dedup: &mut Dedup,
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
         self.check_log(cx)?;
         let corrections = self.log.wal().corrections();
-        let lookups =
-            dedup.as_ref().map(|it| it.find_duplicates(name, events, cx.now, corrections));
+        let deleted_through = || self.topics.deleted_through_of(name);
+        let lookups = (dedup.is_enabled())
+            .then(|| dedup.find_duplicates(name, events, deleted_through, cx.now, corrections));
         let is_new =
             |index: usize| lookups.as_ref().is_none_or(|it| matches!(it[index], Lookup::New(_)));
         let new = || events.iter().enumerate().filter(|(index, _)| is_new(*index)).map(|it| it.1);
@@ -59,7 +61,7 @@ impl Appender<'_> {
         // last is kept apart, so that a single event needs no allocation.
         let (mut earlier, mut last) = (Vec::new(), None);
         if count > 0 {
-            let topic = self.reserve(name, new(), cx)?;
+            let topic = self.reserve(name, user, new(), cx)?;
             self.topics.spend_rate(topic, count);
             for (index, event) in new().enumerate() {
                 let stored = self.append(topic, event, None, index + 1 < count, cx);
@@ -67,8 +69,8 @@ impl Appender<'_> {
             }
             self.check_log(cx)?;
             let stored = || earlier.iter().chain(&last);
-            if let (Some(dedup), Some(lookups)) = (dedup, &lookups) {
-                dedup.remember(lookups, stored(), self.log.wal().corrections(), &cx.stats);
+            if let Some(lookups) = &lookups {
+                dedup.remember(topic, lookups, stored(), &cx.stats);
             }
             self.announce(topic, stored(), cx);
             cx.stats.published.add(count);
@@ -97,6 +99,7 @@ impl Appender<'_> {
     fn reserve<'e>(
         &mut self,
         name: &Name,
+        user: Option<&Name>,
         events: impl Iterator<Item = &'e EventBuf>,
         cx: &mut Context,
     ) -> Result<TopicId, WriteError> {
@@ -111,13 +114,11 @@ impl Appender<'_> {
             self.topics.check_rate(topic, count, cx)?;
             let groups = self.subscriptions.groups();
             groups.check_backlogs(topic, json_bytes, self.topics, &cx.stats)?;
-        } else {
-            self.subscriptions.check_new_topic(name)?;
         }
         let reserved = self.log.wal_mut().reserve(stored_bytes).map_err(WriteError::from);
         cx.stats.publishes_failed.add(matches!(reserved, Err(WriteError::Refused(_))).into());
         reserved?;
-        Ok(known.unwrap_or_else(|| self.find_or_create(name)))
+        Ok(known.map_or_else(|| self.topics.admit(name, user, self.subscriptions), Ok)?)
     }
 
     fn find_or_create(&mut self, name: &Name) -> TopicId {
@@ -163,14 +164,12 @@ impl Appender<'_> {
         &mut self,
         name: &Name,
         entries: &[EventBuf],
+        user: Option<&Name>,
         lites: &mut LiteTopics,
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
-        if self.topics.find(name.key()).is_none() {
-            self.subscriptions.check_new_topic(name)?;
-        }
         self.log.wal_mut().reserve(entries.iter().map(|it| stored_bytes_max(name, it)).sum())?;
-        let topic = self.find_or_create(name);
+        let topic = self.topics.admit(name, user, self.subscriptions)?;
         let mut last = None;
         for (index, entry) in entries.iter().enumerate() {
             last = Some(self.append(topic, entry, None, index + 1 < entries.len(), cx));
@@ -214,8 +213,8 @@ impl Appender<'_> {
         Ok(())
     }
 
-    /// Appends what a tail has brought, in one batch with the mirror's new offsets. It is never
-    /// refused: while it cannot be stored, the tail waits.
+    /// Appends what a tail has brought, in one batch with the mirror's new offsets. While it
+    /// cannot be stored, the tail waits.
     pub(super) fn append_mirrored(
         &mut self,
         batch: &MirrorBatch,
@@ -225,6 +224,7 @@ impl Appender<'_> {
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
         let MirrorBatch { internal_topic, events, .. } = batch;
+        mirrors.check_batch(internal_topic)?;
         let topic = self.topics.find(internal_topic.key());
         let Some((topic, mirror)) = topic.and_then(|id| Some((id, mirrors.get_mut(id)?))) else {
             return Ok(Answer::Count(0));
@@ -241,14 +241,13 @@ impl Appender<'_> {
         };
         let (records, records_bytes) =
             mirror.batch_records(batch, extent.head, config, cx.now.unix_ms);
-        self.feeds.mark_maybe_incomplete(topic, internal_topic);
         if let MirrorStep::BeginRebuild { .. } = batch.step {
             // The snapshots are dropped with these records, and their readers start over.
             let drop =
                 (extent.head > Offset(0)).then_some(((topic, DropCause::Rebuilt), extent.head));
             let (drops, wal) = (BTreeMap::from_iter(drop), self.log.wal_mut());
             self.feeds.append_drops(&records, &drops, self.topics, wal, cx).map_err(wait)?;
-            self.apply(records, mirrors);
+            self.apply(topic, records, mirrors);
             return Ok(Answer::Count(0));
         }
 
@@ -276,7 +275,7 @@ impl Appender<'_> {
         let stored = Vec::from_iter(events.iter().map(|it| self.append(topic, it, None, true, cx)));
         self.log.wal_mut().append_records(&records).expect("the batch reserved room for them");
         mirror.on_batch_appended(batch.lag, self.log.wal().tail().position);
-        self.apply(records, mirrors);
+        self.apply(topic, records, mirrors);
 
         // No feed reads a private mirror.
         let for_feeds = if is_private { &[] } else { &stored[..] };
@@ -287,9 +286,12 @@ impl Appender<'_> {
         Ok(Answer::Count(stored.len()))
     }
 
-    fn apply(&mut self, records: Vec<Record>, mirrors: &mut Mirrors) {
+    fn apply(&mut self, topic: TopicId, records: Vec<Record>, mirrors: &mut Mirrors) {
         for record in records {
             apply_record(record, self.topics, self.subscriptions, mirrors);
+        }
+        if mirrors.get(topic).is_some_and(|mirror| mirror.is_partial()) {
+            self.feeds.mark_maybe_incomplete(topic, self.topics.name(topic));
         }
     }
 

@@ -30,6 +30,11 @@ pub(super) fn apply_record(
             let topic = topics.find_or_create(&record.topic, subscriptions);
             topics.apply_topic_deleted(topic, &record);
         }
+        Record::TopicOwner(record) => {
+            let topic = topics.find_or_create(&record.topic, subscriptions);
+            topics.apply_topic_owner(topic, &record);
+        }
+        Record::RemovedTopics(record) => topics.apply_removed_topics(&record),
         Record::Group(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
             subscriptions.apply_group(record, topic, topics);
@@ -48,7 +53,8 @@ pub(super) fn apply_record(
         }
         Record::GroupRemoved(record) => {
             for topic in subscriptions.apply_group_removed(&record, topics) {
-                mirrors.end_if_unused(topic, subscriptions.groups());
+                mirrors.end_if_unused(topic, topics, subscriptions.groups());
+                topics.mark_maybe_unused(topic);
             }
         }
         Record::MirrorPosition(record) => {
@@ -63,8 +69,11 @@ pub(super) fn apply_record(
         }
         // These describe the deduplication window and the cache, which take them in themselves.
         Record::DedupEntries(_)
+        | Record::TopicDedupEntries(_)
         | Record::Snapshots(_)
         | Record::SnapshotsDropped(_)
         | Record::SubjectsEvicted(_) => {}
+        // This changes the caches too, so the `Remover` applies it.
+        Record::TopicRemoved(_) => {}
     }
 }

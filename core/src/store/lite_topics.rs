@@ -2,6 +2,7 @@
 //!
 //! An idle lite topic is only a topic, whose floor is its read position. A poll that takes entries *locks*
 //! it, and the position moves when the client router has found the client still there and unlocks it.
+//! The topic is removed when it has been idle for a while with nothing to read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,9 @@ use super::topics::{TopicCatalog, TopicId};
 use crate::lite::{ReadMode, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, Notice};
 use crate::timers::Timers;
-use crate::{Answer, ApiError, ErrorCode, Millis, Name};
+use crate::{
+    Answer, ApiError, ErrorCode, LOOKUP_WORK, Millis, Name, SLICE_WORK, Slice, Stats, Step,
+};
 
 /// A poll's answer ends with the entry that reaches this many bytes.
 const POLL_BYTES_MAX: usize = 1 << 20;
@@ -22,9 +25,12 @@ const POLL_BYTES_MAX: usize = 1 << 20;
 /// The most polls of one lite topic at a time. Each new entry looks at all of them.
 const POLLS_MAX: usize = 1024;
 
-/// How many read positions are saved in one batch, and in one maintenance interval.
-const SAVE_BATCH_MAX: usize = 512;
-const SAVE_INTERVAL_MAX: usize = 8 * SAVE_BATCH_MAX;
+/// How many read positions are saved in one batch.
+const SAVE_BATCH_MAX: usize = 64;
+/// The work of saving a read position, of answering a poll, and of reading one entry for it.
+const SAVE_WORK: usize = 3 * LOOKUP_WORK;
+const POLL_WORK: usize = 5 * LOOKUP_WORK;
+const ENTRY_WORK: usize = 40;
 
 #[derive(Default)]
 pub(super) struct LiteTopics {
@@ -37,6 +43,12 @@ pub(super) struct LiteTopics {
     locked: HashSet<Name>,
     /// The lite topics whose read position has moved since it was saved.
     unsaved: BTreeSet<TopicId>,
+    /// How many of those are still to be saved in this round, and from which id.
+    saves_due: (usize, TopicId),
+    /// How many positions have moved since the last step.
+    moved_count: usize,
+    /// The lite topics whose polls were too many to wake at once, and the number to go on from.
+    waking: BTreeMap<Name, u64>,
     save_at: Millis,
 }
 
@@ -48,9 +60,12 @@ impl LiteTopics {
         log: &mut CommitLog,
         cx: &mut Context,
     ) {
+        let topic = topics.find(command.internal_topic().key());
+        topic.into_iter().for_each(|topic| topics.touch(topic, None, cx.now.steady));
         match command {
-            LiteCommand::Open(name, to) => {
-                cx.answer(to, Ok(Answer::LiteHead(topics.extent_of(&name).head)));
+            LiteCommand::Open(_, to) => {
+                let head = topic.map_or(Offset(0), |topic| topics.extent(topic).head);
+                cx.answer(to, Ok(Answer::LiteHead(head)));
             }
             LiteCommand::Fetch(fetch) => {
                 if self.waiting.get(&fetch.topic).is_some_and(|polls| polls.len() >= POLLS_MAX) {
@@ -68,7 +83,7 @@ impl LiteTopics {
             LiteCommand::Unlock(name, taken) => {
                 self.locked.remove(&name);
                 self.move_position(&name, taken, topics);
-                self.wake(&name, topics, log, cx);
+                self.wake(&name, 0, topics, log, cx);
             }
             LiteCommand::Advance(name, through, to) => {
                 self.move_position(&name, through, topics);
@@ -85,6 +100,7 @@ impl LiteTopics {
         log: &mut CommitLog,
         cx: &mut Context,
     ) {
+        topics.touch(topic, Some(log.wal().tail().position), cx.now.steady);
         let head = topics.extent(topic).head;
         if log.publishes_await_sync() {
             log.after_sync(AfterSync::DeliverLite(topic, head));
@@ -103,22 +119,37 @@ impl LiteTopics {
         cx: &mut Context,
     ) {
         topics.set_deliverable(topic, head);
-        self.wake(&topics.name(topic).clone(), topics, log, cx);
+        self.wake(&topics.name(topic).clone(), 0, topics, log, cx);
     }
 
+    /// Serves a slice of a lite topic's polls, from the one with this number on.
     fn wake(
         &mut self,
         name: &Name,
+        mut from: u64,
         topics: &mut TopicCatalog,
         log: &mut CommitLog,
         cx: &mut Context,
     ) {
-        let Some(polls) = self.waiting.get(name) else { return };
-        for number in Vec::from_iter(polls.keys().copied()) {
-            if self.first_for(&self.waiting[name][&number], topics).is_some() {
+        // A poll that finds nothing waits again under a higher number.
+        let (slice, last) = (Slice::new(&cx.stats), self.last_number);
+        while let Some((&number, fetch)) = self
+            .waiting
+            .get(name)
+            .and_then(|polls| polls.range(from..).next())
+            .filter(|it| *it.0 <= last)
+        {
+            if slice.is_over(&cx.stats) {
+                let rest = self.waking.entry(name.clone()).or_insert(number);
+                *rest = number.min(*rest);
+                return;
+            }
+            cx.stats.charge(LOOKUP_WORK);
+            if self.first_for(fetch, topics).is_some() {
                 let fetch = self.remove_waiting(name, number);
                 self.fetch(fetch, topics, log, cx);
             }
+            from = number + 1;
         }
     }
 
@@ -128,7 +159,7 @@ impl LiteTopics {
         let after = match fetch.reading {
             ReadMode::Take if self.locked.contains(&fetch.topic) => return None,
             ReadMode::Take | ReadMode::Peek => topics.floor(topic),
-            ReadMode::After(offset) => offset,
+            ReadMode::After(offset) => offset.max(topics.deleted_through(topic)),
         };
         (after < topics.extent(topic).deliverable).then(|| after.next())
     }
@@ -173,6 +204,7 @@ impl LiteTopics {
             Vec::from_iter(events.into_iter().take_while(|it| it.offset() <= last).map(StoredEntry))
         });
         if let Ok(entries) = &entries {
+            cx.stats.charge(entries.len() * ENTRY_WORK);
             // Retention has removed whatever lies before the first of them.
             let gone = entries.first().map_or(last, |entry| entry.offset().previous());
             cx.stats.lite_skipped.add((gone.0 - first.previous().0) as usize);
@@ -215,16 +247,31 @@ impl LiteTopics {
         self.deadlines.deadline()
     }
 
-    pub(super) fn handle_timeouts(&mut self, cx: &mut Context) {
-        while let Some((number, name)) = self.deadlines.pop_due(cx.now.steady) {
-            answer(&self.remove_waiting(&name, number), None, Ok(Vec::new()), cx);
+    /// Serves a slice of the polls that are still to be woken, and answers a slice of those that have
+    /// timed out.
+    pub(super) fn step(
+        &mut self,
+        topics: &mut TopicCatalog,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) -> Step {
+        let slice = Slice::new(&cx.stats);
+        while !slice.is_over(&cx.stats) {
+            if let Some((name, from)) = self.waking.pop_first() {
+                self.wake(&name, from, topics, log, cx);
+            } else if let Some((number, name)) = self.deadlines.pop_due(cx.now.steady) {
+                answer(&self.remove_waiting(&name, number), None, Ok(Vec::new()), cx);
+            } else {
+                return Step::Done;
+            }
         }
+        Step::More
     }
 
     fn move_position(&mut self, name: &Name, through: Offset, topics: &mut TopicCatalog) {
         if let Some(topic) = topics.find(name.key()).filter(|id| topics.floor(*id) < through) {
             topics.set_floor(topic, through);
-            self.unsaved.insert(topic);
+            self.moved_count += usize::from(self.unsaved.insert(topic));
         }
     }
 
@@ -232,27 +279,47 @@ impl LiteTopics {
         self.unsaved.is_empty()
     }
 
-    /// Writes the read positions that have moved, every `interval_ms` and when the log closes.
-    pub(super) fn save_if_due(
+    pub(super) fn on_topic_removed(&mut self, topic: TopicId) {
+        self.unsaved.remove(&topic);
+    }
+
+    /// Makes the read positions that have moved due, every `interval_ms` and when the log closes.
+    pub(super) fn begin_interval(
         &mut self,
         interval_ms: Option<u64>,
-        topics: &TopicCatalog,
-        log: &mut CommitLog,
+        is_closing: bool,
         now: Millis,
-    ) -> Result<(), AppendError> {
-        if !log.is_closing() && (interval_ms.is_none() || now < self.save_at) {
-            return Ok(());
-        }
-        let due = Vec::from_iter(self.unsaved.iter().copied().take(SAVE_INTERVAL_MAX));
-        for batch in due.chunks(SAVE_BATCH_MAX) {
-            let records = batch.iter().map(|id| Record::Topic(topics.record(*id)));
-            log.wal_mut().append_records(&Vec::from_iter(records))?;
-            batch.iter().for_each(|id| _ = self.unsaved.remove(id));
-        }
-        if self.is_saved() {
+    ) {
+        if is_closing || (interval_ms.is_some() && now >= self.save_at) {
+            self.saves_due.0 = self.unsaved.len();
             self.save_at = now.after(interval_ms.unwrap_or(0));
         }
-        Ok(())
+    }
+
+    /// Writes a slice of the read positions that are due, each topic in its turn.
+    pub(super) fn save(
+        &mut self,
+        topics: &TopicCatalog,
+        log: &mut CommitLog,
+        stats: &Stats,
+    ) -> Result<Step, AppendError> {
+        let slice =
+            Slice::of(SLICE_WORK + SAVE_WORK * std::mem::take(&mut self.moved_count), stats);
+        while let (due @ 1.., from) = self.saves_due {
+            if slice.is_over(stats) {
+                return Ok(Step::More);
+            }
+            let in_turn = self.unsaved.range(from..).chain(self.unsaved.range(..from));
+            let batch = Vec::from_iter(in_turn.copied().take(due.min(SAVE_BATCH_MAX)));
+            let Some(last) = batch.last() else { break };
+            let records = batch.iter().map(|id| Record::Topic(topics.record(*id)));
+            log.wal_mut().append_records(&Vec::from_iter(records))?;
+            stats.charge(batch.len() * SAVE_WORK);
+            batch.iter().for_each(|id| _ = self.unsaved.remove(id));
+            self.saves_due = (due - batch.len(), last + 1);
+        }
+        self.saves_due.0 = 0;
+        Ok(Step::Done)
     }
 }
 
@@ -262,5 +329,6 @@ fn answer(
     entries: Result<Vec<StoredEntry>, ApiError>,
     cx: &mut Context,
 ) {
+    cx.stats.charge(POLL_WORK);
     cx.notify(fetch.consumer.shard, Notice::Entries { poll: fetch.consumer.id, locked, entries });
 }

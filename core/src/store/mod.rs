@@ -7,7 +7,7 @@
 //! |---|---|
 //! | [`CommitLog`] | the log, and what waits for its syncs and reads |
 //! | [`WriteQueue`] | the writes that have to wait |
-//! | [`TopicCatalog`] | topics, their offsets and rate limits |
+//! | [`TopicCatalog`] | topics, their offsets, owners and rate limits |
 //! | [`Dedup`] | the ids of recent events |
 //! | [`Subscriptions`] | groups and clients |
 //! | [`FeedSource`] | the subject cache, and the shards that watch |
@@ -16,8 +16,8 @@
 //! | [`Ownership`] | what is to be reported to the cluster |
 //! | [`Maintenance`] | the running checkpoint and retention scan |
 //!
-//! Two kinds of write change several parts at once: the [`Appender`] adds events, and the
-//! [`Controller`] commits records. Neither has state of its own.
+//! Three kinds of write change several parts at once: the [`Appender`] adds events, the [`Controller`]
+//! commits records, and the [`Remover`] removes unused topics. None has state of its own.
 
 mod appender;
 mod apply;
@@ -33,6 +33,7 @@ mod mirrors;
 mod moving;
 mod ownership;
 mod recovery;
+mod removal;
 mod subscriptions;
 mod topics;
 mod write_queue;
@@ -54,6 +55,7 @@ use self::mirrors::Mirrors;
 pub use self::moving::{MoveError, PatternGroups, move_topics};
 use self::ownership::Ownership;
 use self::recovery::{Recovered, recover};
+use self::removal::Remover;
 use self::subscriptions::Subscriptions;
 use self::topics::TopicCatalog;
 use self::write_queue::{WaitFor, WriteError, WriteQueue};
@@ -61,8 +63,8 @@ use crate::group::GroupId;
 use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
 use crate::work::LOOKUP_WORK;
 use crate::{
-    Answer, ApiError, BackendRequest, EventBuf, LogId, LogSet, Millis, Mirroring, Name, Parser,
-    log_errors,
+    Answer, ApiError, BackendRequest, Caller, EventBuf, LogId, LogSet, Millis, Mirroring, Name,
+    Parser, Step, log_errors,
 };
 
 /// The most steps in one dispatch, for all groups together.
@@ -75,7 +77,7 @@ pub struct Store {
     log: CommitLog,
     writes: WriteQueue,
     topics: TopicCatalog,
-    dedup: Option<Dedup>,
+    dedup: Dedup,
     subscriptions: Subscriptions,
     feeds: FeedSource,
     lites: LiteTopics,
@@ -129,6 +131,8 @@ impl Store {
         self.topics.reconfigure(set);
         self.subscriptions.reconfigure(set);
         self.mirrors.reconfigure(set);
+        self.dedup.reconfigure(set);
+        self.feeds.snapshots_mut().cache_mut().reconfigure(set);
     }
 
     fn controller(&mut self) -> Controller<'_> {
@@ -154,7 +158,10 @@ impl Store {
         let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
         let now = cx.now.steady;
         match command {
-            Command::Resume(command) => self.handle(*command, cx),
+            Command::Resume(command) => {
+                mirrors.on_resumed(&command, topics);
+                self.handle(*command, cx)
+            }
             Command::Write(write, to) => self.write(write, to, cx),
             Command::List(scan, to) => {
                 Lister { log: log.id(), topics, subscriptions }.step(scan, to, cx)
@@ -184,7 +191,7 @@ impl Store {
             Command::ClientResponded(client, age_ms) => {
                 subscriptions.clients_mut().on_report(&client, age_ms, now)
             }
-            Command::Watch { topics: selected, watcher, feed, after, snapshot_of } => {
+            Command::Watch { topics: selected, watcher, feed, after, snapshot_of, .. } => {
                 let (after, snapshot_of) = (after.as_deref(), snapshot_of.as_deref());
                 let mut pager = feeds.pager(log, topics, mirrors);
                 pager.watch(&selected, watcher, feed, after, snapshot_of, cx);
@@ -203,19 +210,24 @@ impl Store {
         if self.writes.is_waiting_for_room() {
             return self.writes.push(WaitFor::Room, write, to);
         }
+        if let Err(error) = self.admit_topic(&write) {
+            return self.writes.on_error(write, to, error, cx);
+        }
         let Self { log, topics, subscriptions, feeds, lites, mirrors, ownership, .. } = self;
-        let (dedup, config) = (self.dedup.as_mut(), &self.set.config);
+        let (dedup, config) = (&mut self.dedup, &self.set.config);
         let mut appender = Appender { log, topics, subscriptions, feeds };
         let result = match write {
-            Write::Publish { topic, events } if mirrors.is_enabled() => {
-                return self.produce(topic, events, to, cx);
+            Write::Publish { topic, events, caller } if mirrors.is_enabled() => {
+                return self.produce(topic, events, caller, to, cx);
             }
-            Write::PublishLite(topic, entries) if mirrors.is_enabled() => {
-                return self.produce(topic.to_shared(), entries, to, cx);
+            Write::PublishLite(topic, entries, caller) if mirrors.is_enabled() => {
+                return self.produce(topic.to_shared(), entries, caller, to, cx);
             }
-            Write::Publish { ref topic, ref events } => appender.publish(topic, events, dedup, cx),
-            Write::PublishLite(ref topic, ref entries) => {
-                appender.publish_lite(topic, entries, lites, cx)
+            Write::Publish { ref topic, ref events, ref caller } => {
+                appender.publish(topic, events, caller.name(), dedup, cx)
+            }
+            Write::PublishLite(ref topic, ref entries, ref caller) => {
+                appender.publish_lite(topic, entries, caller.name(), lites, cx)
             }
             Write::Mirror(ref batch) => appender.append_mirrored(batch, mirrors, lites, config, cx),
             Write::Subscribe(ref request, ref subscriber) => {
@@ -234,7 +246,10 @@ impl Store {
             }
             Write::TakeOwnership(ref owned) => self.controller().take_ownership(owned, cx),
             Write::Follow(ref topic) => match self.controller().follow(topic, cx) {
-                Ok(is_mirrored) => Ok(Answer::Count(is_mirrored.into())),
+                Ok(is_mirrored) => {
+                    self.mirrors.pin(topic, &self.topics);
+                    Ok(Answer::Count(is_mirrored.into()))
+                }
                 Err(error) => Err(WriteError::Refused(error)),
             },
             Write::ScanDeadLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
@@ -253,14 +268,44 @@ impl Store {
         }
     }
 
+    /// Makes the topic that a subscription or a rate limit is for. If the write fails after all, the end of
+    /// the turn removes it again.
+    fn admit_topic(&mut self, write: &Write) -> Result<(), WriteError> {
+        let (name, user) = match write {
+            Write::Subscribe(request, subscriber) => {
+                (request.topics.name(), subscriber.caller.name())
+            }
+            Write::Limit(topic, Some(_)) => (topic, None),
+            _ => return Ok(()),
+        };
+        self.topics.admit(name, user, &mut self.subscriptions)?;
+        Ok(self.topics.record_new(self.log.wal_mut())?)
+    }
+
     /// Hands a publish to the adapter, which writes it to the backend and answers it.
-    fn produce(&mut self, topic: Name, events: Vec<EventBuf>, to: ReturnTo, cx: &mut Context) {
+    fn produce(
+        &mut self,
+        topic: Name,
+        events: Vec<EventBuf>,
+        caller: Caller,
+        to: ReturnTo,
+        cx: &mut Context,
+    ) {
+        let Self { log, topics, subscriptions, mirrors, .. } = self;
+        if mirrors.is_mirrored(&topic) {
+            match mirrors.follow_for(&topic, caller.name(), topics, subscriptions, log.wal(), cx) {
+                Ok(_) => mirrors.pin(&topic, topics),
+                Err(error) => return cx.answer(to, Err(error)),
+            }
+        }
         match self.controller().prepare_produce(&topic, &events, cx) {
             Ok(position) => {
                 let request = BackendRequest::Produce { topic, events, publisher: Publisher(to) };
                 self.log.send_after_sync(position, request, cx);
             }
-            Err(error) => self.writes.on_error(Write::Publish { topic, events }, to, error, cx),
+            Err(error) => {
+                self.writes.on_error(Write::Publish { topic, events, caller }, to, error, cx)
+            }
         }
     }
 
@@ -386,21 +431,23 @@ impl Store {
         // Without room for the records, the next turn tries again.
         let _ = self.controller().set_clock(cx);
         self.subscriptions.clients_mut().announce_presence(cx);
-        self.mirrors.announce_changes(&self.topics, cx);
         if self.set.broker.has_delivery_lease(now) {
             self.subscriptions.clients_mut().wake_awaiting_lease(cx);
         }
-        self.lites.handle_timeouts(cx);
+        let mut has_more = self.lites.step(&mut self.topics, &mut self.log, cx) == Step::More;
         let is_due = now >= self.maintenance.next_at();
         if is_due || self.log.is_closing() {
             self.begin_interval(cx);
         }
-        let mut has_more =
-            self.feeds.expire(is_due, &self.set, &self.topics, self.log.wal_mut(), cx);
+        has_more |= self.step_topics(is_due, cx);
+        self.mirrors.announce_changes(&self.topics, cx);
+        has_more |= self.dedup.expire(is_due, cx.now, self.log.wal().corrections(), &cx.stats)
+            == Step::More;
+        has_more |= self.feeds.expire(is_due, &self.set, &self.topics, self.log.wal_mut(), cx);
         has_more |= self.step_retention(is_due, cx);
 
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
-        let (snapshots, dedup) = (feeds.snapshots(), dedup.as_ref());
+        let (snapshots, dedup) = (feeds.snapshots(), &*dedup);
         let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
         has_more |= maintenance.write_slice(source, log, &cx.stats);
         let sync_at = log.sync_if_due(now);
@@ -416,13 +463,20 @@ impl Store {
         self.maintenance.begin_interval(cx.now.steady, self.subscriptions.groups());
         self.log.wal_mut().maintain(cx.now.unix_ms);
         let interval_ms = self.set.config.lite_save_interval_ms;
-        // Without room, the read positions stay unsaved until the next interval.
-        let _ = self.lites.save_if_due(interval_ms, &self.topics, &mut self.log, cx.now.steady);
-        if let Some(dedup) = &mut self.dedup {
-            dedup.expire(cx.now, self.log.wal().corrections());
-        }
+        self.lites.begin_interval(interval_ms, self.log.is_closing(), cx.now.steady);
         self.retry_writes(WaitFor::Maintenance, cx);
         self.feeds.announce_tail(self.log.wal().tail(), cx);
+    }
+
+    /// Stores what has changed about the topics, and removes unused ones. Returns whether more is due.
+    fn step_topics(&mut self, is_due: bool, cx: &Context) -> bool {
+        let Self { log, topics, subscriptions, feeds, dedup, mirrors, lites, .. } = self;
+        // Without room, these wait for the job that makes some, or for the next interval.
+        let _ = topics.record_new(log.wal_mut());
+        let has_more = lites.save(topics, log, &cx.stats) == Ok(Step::More);
+        let (snapshots, may_remove) = (feeds.snapshots_mut(), !log.is_closing());
+        let mut remover = Remover { topics, subscriptions, snapshots, dedup, mirrors, lites };
+        has_more | (may_remove && remover.step(is_due, log.wal_mut(), cx) == Step::More)
     }
 
     /// Returns whether more steps are due.

@@ -9,10 +9,12 @@ use millrace_wal::{Disk, Log, OpenError, Replayed};
 use super::apply::apply_record;
 use super::dedup::Dedup;
 use super::feeds::Snapshots;
+use super::lite_topics::LiteTopics;
 use super::mirrors::Mirrors;
+use super::removal::Remover;
 use super::subscriptions::Subscriptions;
 use super::topics::TopicCatalog;
-use crate::{LogId, LogSet};
+use crate::{LogId, LogSet, Slice, Stats};
 
 pub(super) struct Recovered {
     pub(super) wal: Log,
@@ -20,7 +22,7 @@ pub(super) struct Recovered {
     pub(super) subscriptions: Subscriptions,
     pub(super) mirrors: Mirrors,
     pub(super) snapshots: Snapshots,
-    pub(super) dedup: Option<Dedup>,
+    pub(super) dedup: Dedup,
 }
 
 pub(super) fn recover(
@@ -32,30 +34,50 @@ pub(super) fn recover(
     let mut topics = TopicCatalog::new(Arc::clone(set));
     let mut subscriptions = Subscriptions::new(id, Arc::clone(set));
     let mut mirrors = Mirrors::new(id, Arc::clone(set));
-    let mut snapshots = Snapshots::new(set.config.cache_events_max);
-    let mut dedup = Dedup::new(&set.config);
+    let mut snapshots = Snapshots::new(set);
+    let mut dedup = Dedup::new(set);
+    let stats = Stats::default();
     // Only each group's last progress counts, and only under its last options, so it is applied last.
     let mut progress = BTreeMap::new();
 
     let wal = Log::open(disk, set.log_config(), random, |replayed: Replayed<'_>| {
-        if let Some(dedup) = &mut dedup {
-            dedup.replay(&replayed);
-        }
         let mut topic_id = |key: &str| topics.find_or_create(key, &mut subscriptions);
         match replayed {
             Replayed::Event(event, mark) => {
                 let topic = topic_id(event.topic());
                 topics.replay_event(topic, event);
                 if !topics.name(topic).is_private() {
-                    snapshots.cache_mut().add(topic, event, mark.position);
+                    snapshots.cache_mut().replay(topic, event, mark.position, &stats);
+                    dedup.replay_event(topic, event, mark);
                 }
             }
+            Replayed::Record(Record::DedupEntries(slice)) => dedup.restore(None, &slice.events),
+            Replayed::Record(Record::TopicDedupEntries(slice)) => {
+                dedup.restore(Some(topic_id(&slice.topic)), &slice.events);
+            }
             Replayed::Record(Record::Snapshots(slice)) => {
-                let topic = topic_id(&slice.topic);
-                slice.events.iter().for_each(|event| snapshots.cache_mut().restore(topic, event));
+                snapshots.restore(topic_id(&slice.topic), &slice)
             }
             Replayed::Record(Record::SnapshotsDropped(record)) => {
-                snapshots.apply_dropped(topic_id(&record.topic), &record);
+                snapshots.replay_dropped(topic_id(&record.topic), &record, &stats);
+            }
+            Replayed::Record(Record::TopicRemoved(record)) => {
+                // A pattern's group has the same id on the next topic of this name.
+                let groups =
+                    topics.find(&record.topic).map(|id| subscriptions.groups().of_topic(id));
+                groups.into_iter().flatten().for_each(|it| _ = progress.remove(&it.group().id().0));
+                let mut remover = Remover {
+                    topics: &mut topics,
+                    subscriptions: &mut subscriptions,
+                    snapshots: &mut snapshots,
+                    dedup: &mut dedup,
+                    mirrors: &mut mirrors,
+                    lites: &mut LiteTopics::default(),
+                };
+                remover.apply(&record);
+                if remover.snapshots.cache_mut().try_sort() {
+                    let _ = remover.free_ids(false, Slice::of(usize::MAX / 2, &stats), &stats);
+                }
             }
             Replayed::Record(Record::SubjectsEvicted(slice)) => {
                 snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
@@ -67,7 +89,7 @@ pub(super) fn recover(
         }
     })?;
 
-    snapshots.finish_replay(&topics, &mirrors, &wal);
+    snapshots.finish_replay(&topics, &mirrors, &wal, &stats);
     for record in progress.into_values() {
         apply_record(Record::Progress(record), &mut topics, &mut subscriptions, &mut mirrors);
     }
@@ -79,14 +101,11 @@ pub(super) fn recover(
         }
         topics.clear_rate_limits();
     }
-    for topic in 0..topics.len() {
-        let groups = subscriptions.groups();
-        // A checkpoint can hold a private mirror whose group was gone before it came to the groups.
-        mirrors.end_if_unused(topic, groups);
-        // After a salvage, a group may have seen events that are gone. Their offsets stay used.
-        let used = groups.of_topic(topic).map(|entry| entry.group().next().previous()).max();
-        topics.finish_replay(topic, used.unwrap_or_default());
-    }
-    let dedup = dedup.map(Dedup::finish_replay);
+    let groups = subscriptions.groups();
+    // A checkpoint can hold a private mirror whose group was gone before it came to the groups.
+    (0..topics.len()).for_each(|topic| mirrors.end_if_unused(topic, &topics, groups));
+    // After a salvage, a group may have seen events that are gone. Their offsets stay used.
+    let used = |topic| groups.of_topic(topic).map(|entry| entry.group().next().previous()).max();
+    topics.finish_replay(wal.tail().position, |topic| used(topic).unwrap_or_default());
     Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup })
 }

@@ -54,7 +54,7 @@ fn a_resync_does_not_bring_an_incomplete_snapshot_either() {
     let broker = small().start();
     let foreign = broker.publish_ticks("other", 1, "x");
     broker.publish_large(FX, 1..=7, 100);
-    broker.await_metric("millrace_snapshots_evicted_total", 3);
+    broker.await_metric("millrace_snapshots_evicted_total", 2);
     let open =
         |more| Transport::Multiplexed.open(&broker, FX, with(json!({"after": foreign}), more));
     assert_eq!(open(json!({})).expect("other_history error")[1]["code"], "snapshot_incomplete");

@@ -7,6 +7,9 @@ use millrace_testkit::{
 
 const MEMORY_USED: &str = r#"millrace_resource_used{resource="memory"}"#;
 
+/// What a topic with a name of one letter takes.
+const TOPIC_BYTES: u64 = 513;
+
 fn one_shard() -> Launcher {
     launcher!().set("millrace.shards=1").set("millrace.wal.logs=1").set("millrace.wal.sync=50ms")
 }
@@ -104,6 +107,7 @@ fn the_user_with_the_most_feeds_is_refused_and_gets_the_memory_back_by_closing()
         let subjects = Vec::from_iter((0..200).map(|n| format!("'{id}-{n}'")));
         format!("subject IN ({})", subjects.join(","))
     };
+    heavy.publish("u", &event(0));
     let mut socket = heavy.socket("/ws");
     let error = (0..1000).find_map(|id| open_feed(&mut socket, id, &filter(id)).err()).unwrap();
     assert_eq!(error["code"], "memory_limit", "{error}");
@@ -115,7 +119,7 @@ fn the_user_with_the_most_feeds_is_refused_and_gets_the_memory_back_by_closing()
 
     drop((socket, other));
     broker.await_metric("millrace_feeds", 0);
-    broker.await_metric(MEMORY_USED, 0);
+    broker.await_metric(MEMORY_USED, TOPIC_BYTES);
     open_feed(&mut heavy.socket("/ws"), 0, &filter(0)).unwrap();
 }
 
@@ -141,7 +145,7 @@ fn incomplete_input_counts_against_its_user_alone() {
     assert!(connections.len() >= 8, "{}", connections.len());
     light.publish("t", &padded(1, 300_000));
     drop(connections);
-    broker.await_metric(MEMORY_USED, 0);
+    broker.await_metric(MEMORY_USED, TOPIC_BYTES);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! One client cannot hurt another, and each topic has its own policy.
 
-mod disk;
-
+mod caches;
 mod connections;
+mod disk;
+mod topics;

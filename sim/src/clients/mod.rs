@@ -2,6 +2,7 @@
 //! it sends and receives.
 
 mod client;
+mod deleter;
 mod feed;
 mod operator;
 mod publisher;
@@ -28,6 +29,9 @@ pub(crate) fn draw(plan: &Plan, oracle: &mut Oracle, rng: &mut Rng) -> Vec<Box<d
     }
     for interest in &plan.feeds {
         clients.push(Box::new(feed::Feed::draw(interest.clone(), rng)));
+    }
+    if deleter::Deleter::fits(plan) && rng.bool() {
+        clients.push(Box::new(deleter::Deleter::default()));
     }
     clients
 }

@@ -7,11 +7,16 @@ use millrace_core::{Config, Name, Offset};
 use millrace_wal::{ArchivedEvent, Position, Value, record};
 
 use super::clock::Moment;
+use super::evictions::Evictions;
 use super::topic_model::text;
 use crate::plan;
 
 /// What a snapshot counts against `snapshot.size` in addition to its JSON.
 const SNAPSHOT_OVERHEAD_BYTES: u64 = 160;
+
+/// The stored causes of a drop.
+const EXPIRED: u8 = 1;
+const EVICTED: u8 = 2;
 
 /// A topic and a subject, which is empty for the events that have none.
 pub(super) type Key = (Name, String);
@@ -71,43 +76,40 @@ pub(super) struct LogModel {
     events: Vec<LogEvent>,
     /// The indexes into `events` for each subject.
     subjects: BTreeMap<Key, Vec<usize>>,
-    /// The part of `snapshot.size` that this log can use whatever the other logs hold.
-    share_bytes: u64,
-    /// The size of each snapshot that is sure to fit in that share.
-    snapshots: BTreeMap<Position, u64>,
-    snapshot_bytes: u64,
-    /// Snapshots up to this position may have been evicted for newer ones.
-    pub(super) evicted_through: Position,
+    pub(super) evictions: Evictions,
     /// Retention has removed nothing beyond this position.
     pub(super) trimmed_to: Position,
     /// Where the log ended at each restart.
     pub(super) recovered_ends: Vec<Position>,
     /// Where the log ended at the last restart after which the broker could not rule out a loss.
     pub(super) uncertain_through: Option<Position>,
-    /// For each expiry record: its end, its topic, and the offset up to which snapshots have
-    /// expired.
-    expiries: Vec<(Position, Name, Offset)>,
+    drops: Vec<Dropped>,
+}
+
+/// A record that drops a topic's snapshots up to an offset.
+struct Dropped {
+    end: Position,
+    topic: Name,
+    cause: u8,
+    through: Offset,
 }
 
 impl LogModel {
     pub(super) fn new(config: &Config) -> Self {
-        Self { share_bytes: config.snapshot_bytes / config.logs as u64, ..Self::default() }
+        Self { evictions: Evictions::new(config), ..Self::default() }
     }
 
     pub(super) fn push(&mut self, event: LogEvent) {
-        if event.effect != Effect::Keep {
-            let replaced =
-                snapshot_of(self.subject_events(&event.key)).map(|snapshot| snapshot.end);
-            let freed = replaced.and_then(|end| self.snapshots.remove(&end));
-            self.snapshot_bytes -= freed.unwrap_or(0);
+        let replaced = snapshot_of(self.subject_events(&event.key)).map(|snapshot| snapshot.offset);
+        if let Some(replaced) = replaced.filter(|_| event.effect != Effect::Keep) {
+            self.evictions.remove(&event.key.0, replaced);
         }
         if event.effect == Effect::Replace {
-            self.snapshots.insert(event.end, event.json_len + SNAPSHOT_OVERHEAD_BYTES);
-            self.snapshot_bytes += self.snapshots[&event.end];
-        }
-        while self.snapshot_bytes > self.share_bytes {
-            let (end, bytes) = self.snapshots.pop_first().expect("they were counted");
-            (self.evicted_through, self.snapshot_bytes) = (end, self.snapshot_bytes - bytes);
+            self.evictions.add(
+                &event.key.0,
+                event.offset,
+                event.json_len + SNAPSHOT_OVERHEAD_BYTES,
+            );
         }
         self.subjects.entry(event.key.clone()).or_default().push(self.events.len());
         self.events.push(event);
@@ -117,52 +119,38 @@ impl LogModel {
     pub(super) fn recover(&mut self, end: Position, may_have_lost: bool) {
         self.recovered_ends.push(end);
         self.uncertain_through = may_have_lost.then_some(end).or(self.uncertain_through);
-        self.expiries.retain(|(at, ..)| *at <= end);
-        if self.events.last().is_some_and(|last| last.end > end) {
-            let Self {
-                events,
-                share_bytes,
-                trimmed_to,
-                recovered_ends,
-                uncertain_through,
-                expiries,
-                ..
-            } = std::mem::take(self);
-            *self = Self {
-                share_bytes,
-                trimmed_to,
-                recovered_ends,
-                uncertain_through,
-                expiries,
-                ..Self::default()
-            };
-            events
-                .into_iter()
-                .take_while(|event| event.end <= end)
-                .for_each(|event| self.push(event));
+        self.drops.retain(|dropped| dropped.end <= end);
+        self.evictions.clear();
+        self.subjects.clear();
+        let events = std::mem::take(&mut self.events).into_iter();
+        events.take_while(|event| event.end <= end).for_each(|event| self.push(event));
+        for Dropped { topic, cause, through, .. } in &self.drops {
+            self.evictions.drop_through(topic, *through, *cause == EVICTED);
         }
     }
 
     pub(super) fn on_dropped(&mut self, record: &record::SnapshotsDropped, end: Position) {
-        const EXPIRED: u8 = 1;
-        if record.cause == EXPIRED {
-            self.expiries.push((end, plan::topic(&record.topic), Offset(record.through)));
+        let (topic, cause, through) =
+            (plan::topic(&record.topic), record.cause, Offset(record.through));
+        if cause == EVICTED {
+            self.evictions.check(&topic, through);
         }
+        self.evictions.drop_through(&topic, through, cause == EVICTED);
+        self.drops.push(Dropped { end, topic, cause, through });
+    }
+
+    fn expiries(&self) -> impl Iterator<Item = &Dropped> {
+        self.drops.iter().filter(|dropped| dropped.cause == EXPIRED)
     }
 
     pub(super) fn has_expiries(&self) -> bool {
-        !self.expiries.is_empty()
+        self.expiries().next().is_some()
     }
 
     /// Whether a record at or before `position` says that the snapshot has expired.
     pub(super) fn has_expired(&self, event: &LogEvent, position: Position) -> bool {
-        let mut expiries =
-            self.expiries.iter().filter(|(at, topic, _)| *at <= position && *topic == event.key.0);
-        expiries.any(|(.., through)| event.offset <= *through)
-    }
-
-    pub(super) fn may_have_evicted(&self) -> bool {
-        self.evicted_through > Position::default()
+        self.expiries()
+            .any(|it| it.end <= position && it.topic == event.key.0 && event.offset <= it.through)
     }
 
     /// The events after `after`, up to and including `through`.

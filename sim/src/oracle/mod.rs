@@ -9,7 +9,9 @@
 
 mod clock;
 mod dead_letters;
+mod deletions;
 mod deliveries;
+mod evictions;
 mod feeds;
 mod group;
 mod groups;
@@ -26,7 +28,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use millrace_core::{ApiError, Cursor, ErrorCode};
+use millrace_core::{ApiError, Cursor, ErrorCode, Name};
 use millrace_wal::record::Record;
 use millrace_wal::{ArchivedEvent, FaultyDisk, Replayed};
 
@@ -34,6 +36,7 @@ use self::clock::Clock;
 pub(crate) use self::clock::Moment;
 pub(crate) use self::dead_letters::Browse;
 use self::dead_letters::{DeadLetterCheck, Evictions};
+use self::deletions::Deletions;
 use self::deliveries::{Deliveries, DeliveryCheck};
 pub(crate) use self::feeds::{ReaderModel, ReaderOptions};
 use self::groups::GroupModel;
@@ -61,6 +64,7 @@ pub(crate) struct Oracle {
     publishes: Publishes,
     pub(crate) group_model: GroupModel,
     deliveries: Deliveries,
+    pub(crate) deletions: Deletions,
     pub(crate) evictions: Evictions,
     log_models: Vec<LogModel>,
     /// The serial of the event that each cursor has referred to, in any run of the broker.
@@ -103,6 +107,7 @@ impl Oracle {
             publishes: Publishes::default(),
             group_model: GroupModel::new(Arc::clone(&plan)),
             deliveries: Deliveries::default(),
+            deletions: Deletions::default(),
             evictions: Evictions::default(),
             log_models: plan.log_configs().map(LogModel::new).collect(),
             cursors: HashMap::new(),
@@ -167,6 +172,13 @@ impl Oracle {
                             Record::Progress(progress) => self.group_model.on_progress(&progress),
                             Record::Topic(topic) => {
                                 self.dead_letters().on_replayed(&topic, frame_end)
+                            }
+                            Record::TopicDeleted(deleted) => {
+                                self.deletions.on_deleted(&deleted, frame_end)
+                            }
+                            Record::TopicRemoved(removed) => {
+                                self.deletions.on_removed(&removed, frame_end, &self.topic_model);
+                                self.coverage.add(Case::TopicRemoved, (removed.through > 0).into());
                             }
                             Record::SnapshotsDropped(dropped) => {
                                 self.log_models[log].on_dropped(&dropped, end)
@@ -236,7 +248,7 @@ impl Oracle {
         self.coverage.record(match error.code {
             ErrorCode::StaleAttempt => Case::Stale,
             ErrorCode::SnapshotIncomplete
-                if self.log_models.iter().any(LogModel::may_have_evicted) =>
+                if self.log_models.iter().any(|log_model| log_model.evictions.has_any()) =>
             {
                 Case::Incomplete
             }
@@ -272,6 +284,7 @@ impl Oracle {
         tracing::debug!("{}: the logs recover up to {ends:x?}", self.clock.now.ms);
         let lost = self.topic_model.recover(&ends, due_before_ms);
         self.coverage.add(Case::LostInCrash, lost);
+        self.deletions.recover(&ends);
         self.log_models
             .iter_mut()
             .zip(ends)
@@ -294,6 +307,19 @@ impl Oracle {
         assert_eq!(subscriptions, groups.subscriptions(1), "the count of subscriptions");
         let expected = groups.subscriptions(groups.memberships_per_pattern(&self.topic_model));
         assert_eq!(memberships, expected, "the count of memberships");
+    }
+
+    /// Checks a topic whose deletion was just answered, and to which nobody has published since.
+    pub(crate) fn check_deleted(&self, topic: &Name) {
+        assert_eq!(
+            self.deletions.through(topic),
+            self.topic_model.head(topic),
+            "{topic:?} has events"
+        );
+    }
+
+    pub(crate) fn unremoved_topic(&self) -> Option<&Name> {
+        self.deletions.unremoved(&self.topic_model)
     }
 
     fn restarts(&self) -> usize {

@@ -179,6 +179,7 @@ impl Tails {
         self.behind.remove(internal_topic);
         cx.backend.untail(tail.id);
         cx.status.stats.tails.subtract(1);
+        cx.status.stats.stale_topics.subtract(tail.is_stale().into());
         cx.status.stats.lag.subtract(tail.lag as usize);
     }
 

@@ -111,7 +111,9 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
                     copied += 1;
                 }
                 // These hold positions, which the copy changes. They are rebuilt from the events.
-                Some(Replayed::Record(Record::Snapshots(_) | Record::DedupEntries(_))) => {}
+                Some(Replayed::Record(
+                    Record::Snapshots(_) | Record::DedupEntries(_) | Record::TopicDedupEntries(_),
+                )) => {}
                 Some(Replayed::Record(record)) if file.id.segment >= first_uncompacted => {
                     log.retry_blocking(|log| log.append_records(std::slice::from_ref(&record)))?;
                 }

@@ -57,6 +57,7 @@ pub(super) struct Feed<Tag> {
     interest: Arc<Interest>,
     conflates: bool,
     state: StateOptions,
+    asks_for_snapshot: bool,
     /// True from opening with a cursor until the feed is live or resyncs.
     is_resuming: bool,
     /// True from a `stale` notice until the next `live`.
@@ -104,7 +105,11 @@ impl<Tag: Copy> Feed<Tag> {
                 .then(|| Box::new(ResumeFrom { position, topic_offsets: offsets.clone() }));
             let (topics, watcher) = (interest.topics.clone(), readers.watcher(log, fan_out, cx));
             let snapshot_of = needs_whole_snapshot.then(|| Arc::clone(&interest));
-            cx.command(log, Command::Watch { topics, watcher, feed: id, after, snapshot_of });
+            let caller = caller.clone();
+            cx.command(
+                log,
+                Command::Watch { topics, watcher, feed: id, after, snapshot_of, caller },
+            );
         }
         Self {
             id,
@@ -112,6 +117,7 @@ impl<Tag: Copy> Feed<Tag> {
             tag,
             interest,
             conflates,
+            asks_for_snapshot: initial.snapshot,
             state,
             is_resuming,
             is_stale: false,
@@ -180,6 +186,7 @@ impl<Tag: Copy> Feed<Tag> {
             interest: Arc::clone(&self.interest),
             conflates: self.conflates,
             state: self.state,
+            asks_for_snapshot: self.asks_for_snapshot,
             page_cursor: self.readers.page_cursor(log),
             bytes_max,
         }

@@ -18,10 +18,10 @@ use self::watchers::Watchers;
 use super::commit_log::CommitLog;
 use super::mirrors::Mirrors;
 use super::topics::{TopicCatalog, TopicId};
-use crate::cache::DropCause;
+use crate::cache::{ADD_WORK, DropCause, DueDrops};
 use crate::feed::FeedPosition;
 use crate::message::{Context, Watcher};
-use crate::{LogId, LogSet, Millis, Name, ShardId, Topics};
+use crate::{LogId, LogSet, Millis, Name, ShardId, Slice, Step, Topics};
 
 /// Each expiry makes readers start over, so snapshots expire together, in this many steps of
 /// `snapshot.expiry`, but at least once a minute.
@@ -48,6 +48,10 @@ impl FeedSource {
         &self.snapshots
     }
 
+    pub(super) fn snapshots_mut(&mut self) -> &mut Snapshots {
+        &mut self.snapshots
+    }
+
     pub(super) fn mark_maybe_incomplete(&mut self, topic: TopicId, name: &Name) {
         self.snapshots.mark_maybe_incomplete(topic, name);
     }
@@ -71,7 +75,10 @@ impl FeedSource {
         cx: &mut Context,
     ) {
         for event in events.clone() {
-            self.snapshots.cache_mut().add(topic, event, event.mark().position);
+            cx.stats.charge(ADD_WORK);
+            if self.snapshots.cache_mut().add(topic, event, event.mark().position) {
+                self.snapshots.mark_maybe_incomplete(topic, name);
+            }
         }
         self.watchers.send(name, events, cx);
     }
@@ -132,40 +139,74 @@ impl FeedSource {
         cx: &mut Context,
     ) -> bool {
         let now_ms = (checks_age || self.is_expiring).then_some(cx.now.unix_ms);
-        self.is_expiring =
-            self.snapshots.cache_mut().expire(set, now_ms, wal.retention_floor(), &cx.stats);
+        let (cache, stats) = (self.snapshots.cache_mut(), &*cx.stats);
+        let (work, expiry_ms) = (cache.expiry_work(), set.config.cache_expiry_ms);
+        let history =
+            cache.expire(now_ms, expiry_ms, wal.retention_floor(), Slice::of(work, stats), stats);
         // Removals go first, or other snapshots would be evicted for the room that those take.
-        self.is_expiring |=
-            self.snapshots.step_removal(topics) || self.drop_snapshots(set, topics, wal, cx);
-        self.is_expiring
+        let slice = Slice::of(work, stats);
+        let snapshots = match self.snapshots.step_removals(topics, slice, stats) {
+            Step::Done if topics.first_removed().is_none() => {
+                self.drop_snapshots(set, slice, topics, wal, cx).unwrap_or_else(|_| {
+                    // Without room for the records, the next turn finds the same drops.
+                    if wal.failure().is_some() || wal.allocation_error().is_some() {
+                        self.snapshots.cache_mut().stand_aside();
+                    }
+                    Step::Done
+                })
+            }
+            _ => Step::More,
+        };
+        self.is_expiring = history == Step::More;
+        self.is_expiring || snapshots == Step::More
     }
 
     fn drop_snapshots(
         &mut self,
         set: &LogSet,
+        slice: Slice,
         topics: &TopicCatalog,
         wal: &mut Log,
         cx: &mut Context,
-    ) -> bool {
+    ) -> Result<Step, AppendError> {
         let expiry_ms =
             set.config.snapshot_expiry_ms.filter(|_| self.next_expiry_at <= cx.now.steady);
-        let cache = self.snapshots.cache_mut();
-        let bytes_max = cache.snapshot_allowance(set);
-        let due = cache
-            .find_due_drops(expiry_ms.and_then(|ms| cx.now.unix_ms.checked_sub(ms)), bytes_max);
-        // Without room for the records, the next turn finds the same drops.
-        if !due.through.is_empty() && self.append_drops(&[], &due.through, topics, wal, cx).is_err()
+        if let Some(expiry_ms) = expiry_ms
+            && let Some(expired_ms) = cx.now.unix_ms.checked_sub(expiry_ms)
         {
-            return false;
+            let due = self.snapshots.cache_mut().find_expired(expired_ms, slice, &cx.stats);
+            self.drop_due(&due, topics, wal, cx)?;
+            cx.stats.snapshots_expired.add(due.count());
+            if due.step == Step::More {
+                return Ok(Step::More);
+            }
+            if due.count() > 0 {
+                let step_ms = (expiry_ms / EXPIRY_STEPS).min(EXPIRY_STEP_MS_MAX);
+                self.next_expiry_at = cx.now.steady.after(step_ms);
+            }
         }
-        self.snapshots.cache_mut().drop_due(&due);
-        let expired = due.count(DropCause::Expired);
-        cx.stats.snapshots_expired.add(expired);
-        cx.stats.snapshots_evicted.add(due.count(DropCause::Evicted));
-        if let Some(expiry_ms) = expiry_ms.filter(|_| expired > 0 && !due.has_more) {
-            let step_ms = (expiry_ms / EXPIRY_STEPS).min(EXPIRY_STEP_MS_MAX);
-            self.next_expiry_at = cx.now.steady.after(step_ms);
+        while let Some(due) = self.snapshots.cache_mut().find_evictions(slice, &cx.stats) {
+            self.drop_due(&due, topics, wal, cx)?;
+            cx.stats.snapshots_evicted.add(due.count());
+            if slice.is_over(&cx.stats) {
+                return Ok(Step::More);
+            }
         }
-        due.has_more
+        Ok(Step::Done)
+    }
+
+    fn drop_due(
+        &mut self,
+        due: &DueDrops,
+        topics: &TopicCatalog,
+        wal: &mut Log,
+        cx: &mut Context,
+    ) -> Result<(), AppendError> {
+        if !due.through.is_empty() {
+            let drops = due.through.iter().map(|(topic, through)| ((*topic, due.cause), *through));
+            self.append_drops(&[], &drops.collect(), topics, wal, cx)?;
+            self.snapshots.cache_mut().drop_due(due);
+        }
+        Ok(())
     }
 }

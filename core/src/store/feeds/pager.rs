@@ -23,10 +23,13 @@ use crate::message::{
 use crate::store::commit_log::{CommitLog, Reader, check_read};
 use crate::store::mirrors::Mirrors;
 use crate::store::topics::TopicCatalog;
-use crate::{ApiError, FeedId, Resync, Stats, Topics};
+use crate::{ApiError, FeedId, Resync, Slice, Stats, Topics};
 
 /// How much of the log one page goes through when most of it may be filtered out.
-const SCAN_BYTES: usize = 256 << 10;
+const SCAN_BYTES: usize = 64 << 10;
+
+/// The work of reading an event for a page, and of all that is checked apart from a filter.
+const EVENT_WORK: usize = 80;
 
 /// A page that waits for a scan of the log.
 pub(super) struct PageRead {
@@ -80,7 +83,7 @@ impl Pager<'_> {
             position = mirrors.position_before(selected, offsets, topics, self.log.wal(), cx);
         }
         let error = snapshot_of.and_then(|interest| {
-            self.snapshots.check_complete(interest, topics, mirrors, cx.now.unix_ms).err()
+            self.snapshots.check_complete(interest, topics, mirrors, cx).err()
         });
         let (is_early, head) = (offsets.is_some(), mirrors.head_offsets(selected, topics));
         let feed_start = Box::new(FeedStart { position, is_early, head, error });
@@ -97,8 +100,10 @@ impl Pager<'_> {
         if !wal.contains(at.mark) || at.offset > self.head(selected).offset {
             return Err(Resync::OtherHistory);
         }
-        match selected.single().map(|topic| self.topics.find(topic.key())) {
-            Some(Some(id)) if at.offset < self.topics.deleted_through(id) => Err(Resync::Retention),
+        match selected.single() {
+            Some(topic) if at.offset < self.topics.deleted_through_of(topic) => {
+                Err(Resync::Retention)
+            }
             // The reader may have had events beyond this position, which have no cursors of their own.
             None if wal.may_have_lost_after(at.position()) => Err(Resync::OtherHistory),
             // On one topic, the first page finds this out. Under a pattern, no log may send events
@@ -155,19 +160,20 @@ impl Pager<'_> {
         cx: &Context,
     ) -> Result<(), PageError> {
         let PageRequest { interest, page_cursor, state, .. } = request;
-        let (position, resyncs_on_expiry) = match page_cursor.initial {
-            None => (page_cursor.at.position(), state.resyncs_on_expiry),
+        let (at, resyncs_on_expiry) = match page_cursor.initial {
+            None => (page_cursor.at, state.resyncs_on_expiry),
             // An expiry is found only after the snapshot, so that a long snapshot can come to an end.
-            Some(_) => (page_cursor.end.unwrap_or(head).position(), false),
+            Some(_) => (page_cursor.end.unwrap_or(head), false),
         };
         let (snapshots, topics) = (&mut *self.snapshots, self.topics);
         if let Some(reason) =
-            snapshots.find_drop_after(position, interest, resyncs_on_expiry, topics)
+            snapshots.find_drop_after(at, interest, resyncs_on_expiry, topics, &cx.stats)
         {
             return Err(PageError::Resync(reason));
         }
-        if page_cursor.initial.is_some_and(|initial| initial.snapshot) && !state.is_partial {
-            let result = snapshots.check_complete(interest, topics, self.mirrors, cx.now.unix_ms);
+        let is_expected = request.asks_for_snapshot || snapshots.cache().keeps_snapshots();
+        if page_cursor.initial.is_some_and(|it| it.snapshot) && is_expected && !state.is_partial {
+            let result = snapshots.check_complete(interest, topics, self.mirrors, cx);
             return result.map_err(PageError::Refused);
         }
         Ok(())
@@ -185,12 +191,12 @@ impl Pager<'_> {
         if position < self.log.wal().retention_floor() {
             return None;
         }
+        let topic = interest.topics.single().and_then(|topic| self.topics.find(topic.key()));
         if *conflates {
             let depth = Depth { role: Some(Role::Newest), history: 0 };
-            return cache.knows_newest_after(position).then_some(depth);
+            return cache.knows_newest_after(topic, position).then_some(depth);
         }
-        let topic = self.topics.find(interest.topics.single()?.key())?;
-        let is_cached = cache.has_history_after(topic, literal_subject(interest)?, position);
+        let is_cached = cache.has_history_after(topic?, literal_subject(interest)?, position);
         is_cached.then_some(Depth { role: None, history: usize::MAX })
     }
 
@@ -209,14 +215,17 @@ impl Pager<'_> {
         let topic = interest.topics.single().map(|topic| topics.find(topic.key()));
         let (mut found, reached) = match topic {
             Some(None) => (Vec::new(), end),
-            _ => self.snapshots.cache().walk(&Walk {
-                topic: topic.flatten(),
-                covers: &|id| topic.is_some() || interest.topics.matches(topics.name(id).key()),
-                selection: &interest.selection,
-                depth,
-                after: cursor.walked,
-                end,
-            }),
+            _ => self.snapshots.cache().walk(
+                &Walk {
+                    topic: topic.flatten(),
+                    covers: &|id| topic.is_some() || interest.topics.matches(topics.name(id).key()),
+                    selection: &interest.selection,
+                    depth,
+                    after: cursor.walked,
+                    end,
+                },
+                &cx.stats,
+            ),
         };
         found.retain(|event| event.offset > self.snapshots.discarded_through(event.topic, topics));
         let mut is_finished = reached == end;
@@ -229,8 +238,8 @@ impl Pager<'_> {
             let (scan, bytes_max) =
                 (ScanRequest::Addresses(addresses.collect()), request.bytes_max);
             let read = PageRead { request, walk_step: Some((last.position, reached)) };
-            let read_through = self.scan(scan, bytes_max, read, cx);
-            is_finished &= read_through == Some(last.position) || found.len() == 1;
+            let walked = self.scan(scan, bytes_max, read, cx);
+            is_finished &= walked == Some(reached) || found.len() == 1;
         } else {
             let page_end = request.page_cursor.walk_to(reached);
             self.send(request, Ok((Vec::new(), page_end)), PageSource::Memory, cx);
@@ -240,7 +249,7 @@ impl Pager<'_> {
         }
     }
 
-    /// Returns how far the read came, unless it has to wait for the disk.
+    /// Returns how far the page came, unless it has to wait for the disk.
     fn scan(
         &mut self,
         scan: ScanRequest,
@@ -253,9 +262,7 @@ impl Pager<'_> {
             self.reads.insert(read);
             return None;
         };
-        let end = found.as_ref().ok().map(|result| result.end.position);
-        self.finish_scan(read, check_read(found, cx), PageSource::Memory, cx);
-        end
+        Some(self.finish_scan(read, check_read(found, cx), PageSource::Memory, cx))
     }
 
     pub(crate) fn on_scanned(
@@ -274,19 +281,31 @@ impl Pager<'_> {
         found: Result<ScanResult, ApiError>,
         source: PageSource,
         cx: &mut Context,
-    ) {
+    ) -> Position {
+        let stats = &*cx.stats;
         let found = found.map_err(PageError::Refused).map(|ScanResult { mut events, end }| {
             let Some((last_event, reached)) = walk_step else {
-                return self.select(&mut request, events, Some(end), &cx.stats);
+                return self.select(&mut request, events, Some(end), stats);
             };
-            if let Some(last) = events.last() {
-                request.page_cursor.at = FeedPosition::after(last);
-            }
-            events.retain(|event| request.interest.matches(event, &cx.stats));
-            let walked = if end.position == last_event { reached } else { end.position };
+            let (slice, mut is_cut_short) = (Slice::new(stats), false);
+            events.retain(|event| {
+                is_cut_short |= slice.is_over(stats);
+                if !is_cut_short {
+                    stats.charge(EVENT_WORK);
+                    request.page_cursor.at = FeedPosition::after(event);
+                }
+                !is_cut_short && request.interest.matches(event, stats)
+            });
+            let walked = match is_cut_short {
+                true => request.page_cursor.at.position(),
+                false if end.position == last_event => reached,
+                false => end.position,
+            };
             (events, request.page_cursor.walk_to(walked))
         });
+        let walked = request.page_cursor.walked;
         self.send(request, found, source, cx);
+        walked
     }
 
     pub(crate) fn on_topic_read(
@@ -310,8 +329,8 @@ impl Pager<'_> {
         self.send(request, found, source, cx);
     }
 
-    /// Keeps what a feed wants of some events from the log, until its page is full or its pass ends,
-    /// and moves its cursor on. Under a pattern, `scanned` is how far the read went.
+    /// Keeps what a feed wants of some events from the log, until its page is full, its slice is over
+    /// or its pass ends, and moves its cursor on. Under a pattern, `scanned` is how far the read went.
     fn select(
         &self,
         request: &mut PageRequest,
@@ -326,9 +345,10 @@ impl Pager<'_> {
             || (scanned.is_none()
                 && events.last().map(|it| it.offset()) == cursor.end.map(|it| it.offset));
         let mut outdated = self.find_outdated(if *conflates { &events } else { &[] }).into_iter();
-        let (mut bytes, mut is_cut_short) = (0, false);
+        stats.charge(read_count * EVENT_WORK);
+        let (slice, mut bytes, mut is_cut_short) = (Slice::new(stats), 0, false);
         events.retain(|event| {
-            is_cut_short |= bytes >= *bytes_max;
+            is_cut_short |= bytes >= *bytes_max || slice.is_over(stats);
             if is_cut_short {
                 return false;
             }

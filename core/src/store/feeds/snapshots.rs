@@ -4,21 +4,31 @@
 //! expiry which concerns it must start over, whether it is open or comes back with a cursor. An
 //! eviction leaves readers right in what they hold, but new snapshots of the topic are incomplete.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wal::record::{Record, SnapshotsDropped};
+use millrace_wal::record::{self, Record, SnapshotsDropped};
 use millrace_wal::{Log, Offset, Position};
 
 use crate::cache::{Cache, DropCause};
-use crate::message::Interest;
+use crate::feed::FeedPosition;
+use crate::message::{Context, Interest};
 use crate::store::mirrors::Mirrors;
 use crate::store::topics::{TopicCatalog, TopicId, with_prefix_of};
-use crate::{ApiError, ErrorCode, Name, Resync};
+use crate::{ApiError, ErrorCode, LogSet, Name, Resync, Slice, Stats, Step};
 
-/// A reader under a pattern that is behind more drops than this starts over, whatever their topics.
+/// A reader under a pattern that is behind more drops than this starts over, whatever their topics. Its
+/// snapshot counts as incomplete if more incomplete topics than this begin as the pattern does.
 const SEARCH_MAX: usize = 4096;
+/// The work of matching one topic in such a search.
+const MATCH_WORK: usize = 40;
 
-const NO_ROOM: &str = "subjects were dropped from the snapshot for lack of millrace.snapshot.size";
+const CAUSES: [DropCause; 4] =
+    [DropCause::Deleted, DropCause::Rebuilt, DropCause::Expired, DropCause::Evicted];
+
+const NO_ROOM: &str = "subjects were dropped from the snapshot for lack of millrace.snapshot.size or \
+    of memory, or while the topic's policy had snapshot = \"none\"";
+const NOT_KEPT: &str = "the topic's policy has snapshot = \"none\"";
+const TOO_MANY: &str = "too many topics that begin like this pattern have incomplete snapshots";
 const BEYOND_LOOK_BACK: &str = "the backend has records from before millrace.backend.lookback";
 
 pub(crate) struct Snapshots {
@@ -29,14 +39,14 @@ pub(crate) struct Snapshots {
     drops_by_position: BTreeSet<(Position, TopicId, DropCause)>,
     /// Every topic that lacks snapshots, and perhaps others, in the order of their names.
     maybe_incomplete: BTreeMap<Name, TopicId>,
-    /// The deleted or rebuilt topics whose snapshots still take room, and how far their removal is.
-    removals: VecDeque<(TopicId, Position)>,
+    /// The deleted or rebuilt topics whose snapshots still take room.
+    removals: BTreeSet<TopicId>,
 }
 
 impl Snapshots {
-    pub(crate) fn new(history_max: usize) -> Self {
+    pub(crate) fn new(set: &LogSet) -> Self {
         let (last_drops, drops_by_position, maybe_incomplete, removals) = Default::default();
-        let cache = Cache::new(history_max);
+        let cache = Cache::new(set);
         Self { cache, last_drops, drops_by_position, maybe_incomplete, removals }
     }
 
@@ -60,19 +70,91 @@ impl Snapshots {
         *last = (position, last.1.max(Offset(record.through)));
     }
 
+    /// Makes a replayed drop at once if it can, so that a start holds no more than the run before it.
+    pub(crate) fn replay_dropped(
+        &mut self,
+        topic: TopicId,
+        record: &SnapshotsDropped,
+        stats: &Stats,
+    ) {
+        self.apply_dropped(topic, record);
+        if self.cache.try_sort() {
+            self.drop_again(topic, stats);
+        }
+    }
+
+    pub(crate) fn restore(&mut self, topic: TopicId, slice: &record::Snapshots) {
+        let dropped = CAUSES.map(|cause| self.dropped_through(topic, cause)).into_iter().max();
+        let kept = slice.events.iter().filter(|event| Some(Offset(event.offset)) > dropped);
+        kept.for_each(|event| self.cache.restore(topic, event));
+    }
+
+    fn dropped_through(&self, topic: TopicId, cause: DropCause) -> Offset {
+        self.last_drops.get(&(topic, cause)).map_or(Offset(0), |(_, through)| *through)
+    }
+
+    fn drop_again(&mut self, topic: TopicId, stats: &Stats) {
+        for cause in CAUSES {
+            self.drop_all_through(topic, cause, self.dropped_through(topic, cause), stats);
+        }
+    }
+
+    fn drop_all_through(
+        &mut self,
+        topic: TopicId,
+        cause: DropCause,
+        through: Offset,
+        stats: &Stats,
+    ) {
+        while through > Offset(0)
+            && self.cache.drop_through(topic, cause, through, Slice::new(stats), stats)
+                == Step::More
+        {}
+    }
+
     /// Drops again what a replay has brought back.
-    pub(crate) fn finish_replay(&mut self, topics: &TopicCatalog, mirrors: &Mirrors, wal: &Log) {
+    pub(crate) fn finish_replay(
+        &mut self,
+        topics: &TopicCatalog,
+        mirrors: &Mirrors,
+        wal: &Log,
+        stats: &Stats,
+    ) {
         self.cache.finish_replay(wal.replayed_from(), wal.corrections());
-        let deleted = topics.deletions().map(|(id, through)| ((id, DropCause::Deleted), through));
-        let dropped = self.last_drops.iter().map(|(key, (_, through))| (*key, *through));
-        for ((topic, cause), through) in deleted.chain(dropped) {
-            let mut after = Some(Position::default());
-            while let Some(position) = after {
-                after = self.cache.drop_through(topic, cause, position, through);
+        for topic in 0..topics.len() {
+            self.drop_all_through(topic, DropCause::Deleted, topics.deleted_through(topic), stats);
+        }
+        for ((topic, cause), (position, through)) in std::mem::take(&mut self.last_drops) {
+            // A salvage shortens the log, and no reader could ever pass a position beyond its end.
+            let reachable = position.min(wal.tail().position);
+            self.last_drops.insert((topic, cause), (reachable, through));
+            if self.drops_by_position.remove(&(position, topic, cause)) {
+                self.drops_by_position.insert((reachable, topic, cause));
             }
         }
-        let ids = self.cache.evicted().topics().chain(mirrors.iter_from(0).map(|(id, _)| id));
+        for topic in Vec::from_iter(self.last_drops.keys().map(|(topic, _)| *topic)) {
+            self.drop_again(topic, stats);
+        }
+        let partial = mirrors.iter_from(0).filter(|(_, mirror)| mirror.is_partial()).map(|it| it.0);
+        let ids = self.cache.evicted().topics().chain(partial);
         self.maybe_incomplete = ids.map(|id| (topics.name(id).clone(), id)).collect();
+    }
+
+    /// The position of a topic's last deletion.
+    pub(crate) fn deleted_at(&self, topic: TopicId) -> Option<Position> {
+        self.last_drops.get(&(topic, DropCause::Deleted)).map(|(position, _)| *position)
+    }
+
+    /// Forgets all of a topic but what the cache holds. Its tombstone now tells readers of its deletion.
+    pub(crate) fn on_topic_removed(&mut self, topic: TopicId, name: &Name) {
+        for cause in CAUSES {
+            if let Some((position, _)) = self.last_drops.remove(&(topic, cause)) {
+                self.drops_by_position.remove(&(position, topic, cause));
+            }
+        }
+        self.cache.evicted_mut().remove_topic(topic, Offset(u64::MAX));
+        self.maybe_incomplete.remove(name);
+        self.removals.remove(&topic);
     }
 
     /// A topic's drops, except evictions, whose subjects a checkpoint lists by themselves.
@@ -89,26 +171,46 @@ impl Snapshots {
 
     /// The offset up to which a topic's events are in no snapshot and no history.
     pub(super) fn discarded_through(&self, topic: TopicId, topics: &TopicCatalog) -> Offset {
-        let rebuilt =
-            self.last_drops.get(&(topic, DropCause::Rebuilt)).map(|(_, through)| *through);
-        topics.deleted_through(topic).max(rebuilt.unwrap_or_default())
+        topics.deleted_through(topic).max(self.dropped_through(topic, DropCause::Rebuilt))
     }
 
     pub(super) fn begin_removal(&mut self, topic: TopicId) {
-        self.removals.push_back((topic, Position::default()));
+        self.removals.insert(topic);
     }
 
-    /// Removes a slice of a deleted or rebuilt topic's snapshots. Returns false if there is none.
-    pub(super) fn step_removal(&mut self, topics: &TopicCatalog) -> bool {
-        let Some((topic, after)) = self.removals.pop_front() else { return false };
-        let through = self.discarded_through(topic, topics);
-        let rest = self.cache.drop_through(topic, DropCause::Deleted, after, through);
-        self.removals.extend(rest.map(|after| (topic, after)));
-        true
+    /// Removes a slice of the deleted and rebuilt topics' snapshots.
+    pub(super) fn step_removals(
+        &mut self,
+        topics: &TopicCatalog,
+        slice: Slice,
+        stats: &Stats,
+    ) -> Step {
+        while let Some(&topic) = self.removals.first() {
+            let through = self.discarded_through(topic, topics);
+            if self.cache.drop_through(topic, DropCause::Deleted, through, slice, stats)
+                == Step::More
+            {
+                return Step::More;
+            }
+            self.removals.pop_first();
+        }
+        Step::Done
     }
 
     pub(crate) fn mark_maybe_incomplete(&mut self, topic: TopicId, name: &Name) {
-        self.maybe_incomplete.insert(name.clone(), topic);
+        if !self.maybe_incomplete.contains_key(name) {
+            self.maybe_incomplete.insert(name.clone(), topic);
+        }
+    }
+
+    /// Looks at one topic, so that a search seldom meets many that have become whole.
+    pub(crate) fn unmark_if_complete(&mut self, topic: TopicId, name: &Name, mirrors: &Mirrors) {
+        if !self.maybe_incomplete.is_empty()
+            && !self.cache.evicted().lacks(topic, None)
+            && mirrors.get(topic).is_none_or(|mirror| !mirror.is_partial())
+        {
+            self.maybe_incomplete.remove(name);
+        }
     }
 
     /// Refuses a snapshot that may lack subjects.
@@ -117,23 +219,34 @@ impl Snapshots {
         interest: &Interest,
         topics: &TopicCatalog,
         mirrors: &Mirrors,
-        now_ms: u64,
+        cx: &Context,
     ) -> Result<(), ApiError> {
         let (cache, subject, mut complete) = (&self.cache, literal_subject(interest), Vec::new());
-        let why_incomplete = |topic, subject| match mirrors.lacks_records(topic, topics, now_ms) {
-            true => Some(BEYOND_LOOK_BACK),
-            false => cache.evicted().lacks(topic, subject).then_some(NO_ROOM),
-        };
+        let no_room = if cache.keeps_snapshots() { NO_ROOM } else { NOT_KEPT };
+        let why_incomplete =
+            |topic, subject| match mirrors.lacks_records(topic, topics, cx.now.unix_ms) {
+                true => Some(BEYOND_LOOK_BACK),
+                false => cache.evicted().lacks(topic, subject).then_some(no_room),
+            };
         let why_refused = |topic| {
             let has_subject = || subject.is_some_and(|it| cache.has_snapshot(topic, it));
             why_incomplete(topic, subject).filter(|_| !has_subject())
         };
         let reason = match interest.topics.single() {
+            Some(_) if !cache.keeps_snapshots() => Some(NOT_KEPT),
             Some(name) => self.maybe_incomplete.get(name).and_then(|id| why_refused(*id)),
             None => {
-                with_prefix_of(&self.maybe_incomplete, &interest.topics).find_map(|(name, id)| {
-                    complete.extend(why_incomplete(*id, None).is_none().then(|| name.clone()));
-                    why_refused(*id).filter(|_| interest.topics.matches(name.key()))
+                let mut candidates = with_prefix_of(&self.maybe_incomplete, &interest.topics);
+                let mut searched = 0;
+                candidates.find_map(|(name, id)| {
+                    cx.stats.charge(2 * MATCH_WORK);
+                    if why_incomplete(*id, None).is_none() {
+                        complete.push(name.clone());
+                        return None;
+                    }
+                    searched += 1;
+                    let reason = why_refused(*id).filter(|_| interest.topics.matches(name.key()));
+                    reason.or((searched > SEARCH_MAX).then_some(TOO_MANY))
                 })
             }
         };
@@ -143,16 +256,21 @@ impl Snapshots {
         Err(ApiError::new(ErrorCode::SnapshotIncomplete, message))
     }
 
-    /// Why a reader at `position` must start over, if a later drop concerns it.
+    /// Why a reader must start over, if a drop after its position concerns it.
     pub(super) fn find_drop_after(
         &self,
-        position: Position,
+        at: FeedPosition,
         interest: &Interest,
         resyncs_on_expiry: bool,
         topics: &TopicCatalog,
+        stats: &Stats,
     ) -> Option<Resync> {
+        let position = at.position();
+        if let Some(reason) = find_removal_after(at, interest, topics, stats) {
+            return Some(reason);
+        }
         let first = (Position(position.0 + 1), 0, DropCause::Deleted);
-        let mut later = self.drops_by_position.range(first..);
+        let mut later = self.drops_by_position.range(first..).inspect(|_| stats.charge(MATCH_WORK));
         later.clone().next()?;
         let subject = literal_subject(interest);
         let reason = |topic, cause| match cause {
@@ -176,6 +294,29 @@ impl Snapshots {
         let found = searched.find_map(|(_, topic, cause)| reason(*topic, *cause));
         found.or_else(|| later.next().map(|_| Resync::Retention))
     }
+}
+
+/// Why a reader must start over, if a topic that it follows may have been removed after its position.
+fn find_removal_after(
+    at: FeedPosition,
+    interest: &Interest,
+    topics: &TopicCatalog,
+    stats: &Stats,
+) -> Option<Resync> {
+    let (tombstones, position) = (topics.tombstones(), at.position());
+    let is_behind_forgotten = position < tombstones.forgotten().position;
+    let (is_deleted, may_be_deleted) = match interest.topics.single() {
+        Some(name) => (
+            tombstones.get(name).is_some_and(|it| position < it.position),
+            is_behind_forgotten
+                && (Offset(1)..=topics.deleted_through_of(name)).contains(&at.offset),
+        ),
+        None => {
+            let mut later = tombstones.after(position).inspect(|_| stats.charge(MATCH_WORK));
+            (later.any(|name| interest.topics.covers(name)), is_behind_forgotten)
+        }
+    };
+    is_deleted.then_some(Resync::TopicDeleted).or(may_be_deleted.then_some(Resync::Retention))
 }
 
 /// The one subject that a feed wants, if it names one.

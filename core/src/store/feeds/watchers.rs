@@ -8,11 +8,19 @@ use millrace_wal::{Mark, StoredEvent};
 use crate::feed::FeedPosition;
 use crate::message::{Context, Notice, Watcher};
 use crate::names::TopicsMap;
-use crate::{LogId, Name, ShardId, Topics};
+use crate::{LOOKUP_WORK, LogId, Name, ShardId, Topics};
 
 /// How many live events a client router may have from one log and not yet have sent. One that is
 /// slower than that reads on from the log, like a slow client, and never holds back the store.
 const CREDIT_EVENTS: usize = 65_536;
+
+/// A batch is sent live to one watcher of each shard, and to further ones until they have had this many
+/// events together. The others read it by pages, which take turns with all else.
+const EXTRA_EVENTS_MAX: usize = 8192;
+
+/// The work of sending an event to a watcher, and of removing a watcher.
+const SEND_WORK: usize = 30;
+const REMOVAL_WORK: usize = 3 * LOOKUP_WORK;
 
 pub(super) struct Watchers {
     log: LogId,
@@ -54,19 +62,24 @@ impl Watchers {
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
         cx: &mut Context,
     ) {
-        let mut lagged = Vec::new();
+        let (mut lagged, mut sent) = (Vec::new(), 0);
+        let shards = self.credit_used.len();
         self.by_topics.visit(topic.key(), |entry| {
             let (Watcher { shard, channel }, _) = *entry;
             let credit_used = self.credit_used.entry(shard).or_default();
+            let count = events.clone().count();
+            // Sending one event costs less than a page would.
+            let is_too_many = count > 1 && sent + count > shards * count + EXTRA_EVENTS_MAX;
             for event in events.clone() {
-                if *credit_used >= CREDIT_EVENTS {
+                if is_too_many || *credit_used >= CREDIT_EVENTS {
                     cx.notify(shard, Notice::Lagged(channel, FeedPosition::before(event)));
                     return lagged.push(entry.clone());
                 }
-                *credit_used += 1;
+                (*credit_used, sent) = (*credit_used + 1, sent + 1);
                 cx.notify(shard, Notice::Event { log: self.log, channel, event: event.clone() });
             }
         });
+        cx.stats.charge(sent * SEND_WORK + lagged.len() * REMOVAL_WORK);
         lagged.iter().for_each(|(watcher, topics)| self.remove(topics, *watcher));
     }
 
@@ -74,6 +87,7 @@ impl Watchers {
     pub(super) fn interrupt(&mut self, topic: &Name, position: FeedPosition, cx: &mut Context) {
         let mut all = Vec::new();
         self.by_topics.visit(topic.key(), |entry| all.push(entry.clone()));
+        cx.stats.charge(all.len() * REMOVAL_WORK);
         for (watcher, topics) in all {
             cx.notify(watcher.shard, Notice::Lagged(watcher.channel, position));
             self.remove(&topics, watcher);

@@ -6,8 +6,9 @@ use std::ops::Bound;
 use millrace_wal::Position;
 use millrace_wal::record::{self, Record, Span};
 
+use crate::Name;
 use crate::group::GroupId;
-use crate::store::dedup::Dedup;
+use crate::store::dedup::{Dedup, DedupCursor};
 use crate::store::feeds::Snapshots;
 use crate::store::mirrors::Mirrors;
 use crate::store::subscriptions::Subscriptions;
@@ -17,7 +18,7 @@ use crate::store::topics::{TopicCatalog, TopicId};
 const ITEMS: usize = 128;
 
 /// What a checkpoint writes next, and from where. The stages come in this order.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Stage {
     /// The snapshots between these positions. Later ones follow from their events.
     Snapshots {
@@ -25,17 +26,16 @@ pub(super) enum Stage {
         end: Position,
     },
     Topics(TopicId),
+    /// The removed topics, after this name.
+    Removed(Option<Name>),
     /// The subjects that snapshots lack, from this topic and hash.
     Evicted((TopicId, u64)),
     /// The replayed dead letters, from this topic and offset.
     Replayed(TopicId, u64),
     Mirrors(TopicId),
     Groups(Bound<GroupId>),
-    /// The events that deduplication remembers, by their numbers.
-    Dedup {
-        from: u64,
-        end: u64,
-    },
+    /// The events that deduplication remembers.
+    Dedup(DedupCursor),
 }
 
 impl Stage {
@@ -50,7 +50,7 @@ pub(crate) struct CheckpointSource<'a> {
     pub(crate) subscriptions: &'a mut Subscriptions,
     pub(crate) snapshots: &'a Snapshots,
     pub(crate) mirrors: &'a Mirrors,
-    pub(crate) dedup: Option<&'a Dedup>,
+    pub(crate) dedup: &'a Dedup,
 }
 
 impl CheckpointSource<'_> {
@@ -73,7 +73,7 @@ impl CheckpointSource<'_> {
                 let (records, reached) = self.snapshot_records(after, end);
                 (records, reached.map_or(Stage::Topics(0), |after| Stage::Snapshots { after, end }))
             }
-            Stage::Topics(from) if from == topics.len() => (Vec::new(), Stage::Evicted((0, 0))),
+            Stage::Topics(from) if from == topics.len() => (Vec::new(), Stage::Removed(None)),
             Stage::Topics(from) => {
                 let end = topics.len().min(from + ITEMS / 8);
                 let records = (from..end).flat_map(|id| {
@@ -81,6 +81,12 @@ impl CheckpointSource<'_> {
                     topics.checkpoint_records(id).chain(drops)
                 });
                 (records.collect(), Stage::Topics(end))
+            }
+            Stage::Removed(after) => {
+                let (slice, next) = topics.tombstones().checkpoint_slice(after.as_ref(), ITEMS);
+                let next =
+                    if next.is_some() { Stage::Removed(next) } else { Stage::Evicted((0, 0)) };
+                (Vec::from_iter(slice.map(Record::RemovedTopics)), next)
             }
             Stage::Evicted(from) => {
                 let key_of = |id| topics.name(id).key().to_string();
@@ -103,19 +109,12 @@ impl CheckpointSource<'_> {
                 let next = self.subscriptions.groups().range((after, Bound::Unbounded)).next();
                 match next.map(|entry| entry.group().id()) {
                     Some(id) => (self.group_records(id), Stage::Groups(Bound::Excluded(id))),
-                    None => {
-                        let end = self.dedup.map_or(0, Dedup::end);
-                        (Vec::new(), Stage::Dedup { from: 0, end })
-                    }
+                    None => (Vec::new(), Stage::Dedup(self.dedup.begin_checkpoint())),
                 }
             }
-            Stage::Dedup { from, end } => {
-                match self.dedup.and_then(|dedup| dedup.checkpoint_slice(from, end, ITEMS)) {
-                    Some((seen, from)) => {
-                        (vec![Record::DedupEntries(seen)], Stage::Dedup { from, end })
-                    }
-                    None => return (Vec::new(), None),
-                }
+            Stage::Dedup(from) => {
+                let (records, next) = self.dedup.checkpoint_slice(from, ITEMS, topics);
+                return (records, next.map(Stage::Dedup));
             }
         };
         (records, Some(next))

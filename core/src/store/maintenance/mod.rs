@@ -95,14 +95,14 @@ impl Maintenance {
             self.checkpoint = Some(Stage::first(wal.tail().position));
         }
         let slice = self.slice(wal, stats);
-        while let Some(stage) = self.checkpoint.filter(|_| !slice.is_over(stats)) {
+        while let Some(stage) = self.checkpoint.clone().filter(|_| !slice.is_over(stats)) {
             let (records, next) = source.read(stage);
             charged(wal, stats, |wal| match records.is_empty() {
                 true => Ok(()),
                 false => wal.append_records(&records),
             })?;
             self.checkpoint = next;
-            if next.is_none() {
+            if self.checkpoint.is_none() {
                 wal.end_checkpoint();
             }
         }

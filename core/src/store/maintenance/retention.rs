@@ -7,12 +7,12 @@ use std::ops::Bound;
 
 use millrace_wal::{Offset, Position, RetainSet};
 
-use crate::Stats;
 use crate::cache::Cache;
 use crate::group::GroupId;
 use crate::store::subscriptions::GroupTable;
 use crate::store::topics::{TopicCatalog, TopicId};
 use crate::work::{LOOKUP_WORK, Slice, Step};
+use crate::{Name, Stats};
 
 /// How many snapshots, or ranges of dead letters, one step takes.
 const STEP_ITEMS: usize = 64;
@@ -32,11 +32,13 @@ pub(super) struct RetentionScan {
 }
 
 /// What the scan looks at next. The stages come in this order.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Stage {
     Snapshots {
         after: Position,
     },
+    /// The removed topics, after this name.
+    Removals(Option<Name>),
     Deletions(TopicId),
     /// The dead letters that were not replayed, from this topic and offset.
     DeadLetters(TopicId, u64),
@@ -65,7 +67,7 @@ impl RetentionScan {
 
     fn step(&mut self, source: &RetentionSource<'_>, stats: &Stats) -> Option<Stage> {
         let (RetentionSource { cache, topics, groups }, retained) = (source, &mut self.retained);
-        Some(match self.stage {
+        Some(match self.stage.clone() {
             Stage::Snapshots { after } => {
                 stats.charge(STEP_ITEMS * LOOKUP_WORK);
                 let reached = cache.visit_snapshots(after, self.end, STEP_ITEMS, |subject| {
@@ -74,15 +76,26 @@ impl RetentionScan {
                         retained.add_event(topics.name(topic).key(), offset);
                     }
                 });
-                reached.map_or(Stage::Deletions(0), |after| Stage::Snapshots { after })
+                reached.map_or(Stage::Removals(None), |after| Stage::Snapshots { after })
             }
-            Stage::Deletions(from) => match topics.deletions().find(|(topic, _)| *topic >= from) {
-                Some((topic, through)) => {
-                    retained.add_deleted(topics.name(topic).key(), through);
-                    Stage::Deletions(topic + 1)
+            Stage::Removals(after) => match topics.tombstones().beyond(after.as_ref()).next() {
+                Some((topic, tombstone)) => {
+                    retained.add_deleted(topic.key(), tombstone.through);
+                    Stage::Removals(Some(topic.clone()))
                 }
-                None => Stage::DeadLetters(0, 1),
+                None => Stage::Deletions(0),
             },
+            Stage::Deletions(from) if from == topics.len() => Stage::DeadLetters(0, 1),
+            Stage::Deletions(from) => {
+                let end = topics.len().min(from + STEP_ITEMS);
+                stats.charge((end - from) * LOOKUP_WORK / 4);
+                for topic in (from..end).filter(|topic| topics.contains(*topic)) {
+                    if let through @ Offset(1..) = topics.deleted_through(topic) {
+                        retained.add_deleted(topics.name(topic).key(), through);
+                    }
+                }
+                Stage::Deletions(end)
+            }
             Stage::DeadLetters(from, offset) => match topics.dead_letter_topics(from).next() {
                 Some(topic) => {
                     let offsets = if topic == from { offset } else { 1 }..=u64::MAX;

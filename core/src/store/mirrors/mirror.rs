@@ -9,6 +9,7 @@ use super::coverage::CoverageState;
 use super::waypoints::Waypoints;
 use crate::backend::MirrorBatch;
 use crate::feed::FeedPosition;
+use crate::message::Watcher;
 use crate::{
     ApiError, BackendOffset, Check, Config, Millis, Mirroring, Name, PartitionOffsets, Start,
     TailFrom,
@@ -26,6 +27,18 @@ pub(crate) struct Mirror {
     waypoints: Waypoints,
     /// How many records the backend has beyond `next`.
     lag: u64,
+    pub(super) uses: Uses,
+}
+
+/// What needs a mirror in this run, apart from its events and its groups.
+#[derive(Default)]
+pub(super) struct Uses {
+    /// A publish has gone to the backend, or the adapter follows the topic for a reason of its own.
+    pub(super) is_pinned: bool,
+    /// How many commands wait for the mirror to catch up.
+    pub(super) deferred: usize,
+    pub(super) watchers: Vec<Watcher>,
+    pub(super) kept_until: Millis,
 }
 
 impl Mirror {
@@ -35,6 +48,21 @@ impl Mirror {
 
     pub(super) fn coverage(&self) -> CoverageState {
         self.coverage
+    }
+
+    pub(crate) fn is_partial(&self) -> bool {
+        !self.coverage.is_whole()
+    }
+
+    pub(super) fn is_stored(&self) -> bool {
+        self.stored_at.is_some()
+    }
+
+    /// A stored mirror may stand for a publish of an earlier run, so it must first have read all there is.
+    pub(crate) fn is_unused(&self, now: Millis) -> bool {
+        let Uses { is_pinned, deferred, watchers, kept_until } = &self.uses;
+        let awaits_events = *kept_until > Millis(0) && (now < *kept_until || !self.has_had_batch);
+        !is_pinned && *deferred == 0 && watchers.is_empty() && self.lag == 0 && !awaits_events
     }
 
     pub(crate) fn since_ms(&self) -> u64 {

@@ -7,6 +7,8 @@
 //!
 //! A subscription that starts further back than the shared mirror gets a *private* one, which only it
 //! reads and which is filled no faster than that. Either kind is stored under an *internal topic*.
+//!
+//! A shared mirror that has brought no event ends with its last reader, when its topic is removed.
 
 mod coverage;
 mod mirror;
@@ -37,19 +39,24 @@ const PRIVATE_PER_LOG_MAX: usize = 64;
 /// The limit is higher for a takeover, so that there is room for the groups of failed instances.
 const PRIVATE_AFTER_TAKEOVER_MAX: usize = 4 * PRIVATE_PER_LOG_MAX;
 
+/// How long an empty mirror from an earlier run waits for what that run may have published.
+const RESTORED_KEEP_MS: u64 = 180_000;
+
 pub(crate) struct Mirrors {
     log: LogId,
     set: Arc<LogSet>,
     mirrors: BTreeMap<TopicId, Mirror>,
     private: BTreeSet<TopicId>,
     /// The mirrors that have begun or ended since the adapter was last notified.
-    changed: Vec<TopicId>,
+    changed: BTreeSet<Name>,
+    /// The shared mirrors that have ended, and whose tails may still have a batch on its way.
+    ending: BTreeSet<Name>,
 }
 
 impl Mirrors {
     pub(super) fn new(log: LogId, set: Arc<LogSet>) -> Self {
-        let (mirrors, private, changed) = Default::default();
-        Self { log, set, mirrors, private, changed }
+        let (mirrors, private, changed, ending) = Default::default();
+        Self { log, set, mirrors, private, changed, ending }
     }
 
     pub(super) fn reconfigure(&mut self, set: &Arc<LogSet>) {
@@ -79,7 +86,7 @@ impl Mirrors {
 
     fn get_or_begin(&mut self, topic: TopicId, topics: &TopicCatalog) -> &mut Mirror {
         self.mirrors.entry(topic).or_insert_with(|| {
-            self.changed.push(topic);
+            self.changed.insert(topics.name(topic).clone());
             self.private.extend(topics.name(topic).is_private().then_some(topic));
             Mirror::default()
         })
@@ -95,29 +102,51 @@ impl Mirrors {
     }
 
     /// Ends a topic's mirror if that is private and its subscription is gone.
-    pub(super) fn end_if_unused(&mut self, topic: TopicId, groups: &GroupTable) {
-        if groups.of_topic(topic).next().is_none() && self.private.remove(&topic) {
-            self.mirrors.remove(&topic);
-            self.changed.push(topic);
+    pub(super) fn end_if_unused(
+        &mut self,
+        topic: TopicId,
+        topics: &TopicCatalog,
+        groups: &GroupTable,
+    ) {
+        if self.private.contains(&topic) && groups.of_topic(topic).next().is_none() {
+            self.end(topic, topics);
         }
     }
 
-    /// Begins a topic's mirror, unless it has one.
-    pub(super) fn follow(
+    pub(super) fn end(&mut self, topic: TopicId, topics: &TopicCatalog) {
+        self.private.remove(&topic);
+        if self.mirrors.remove(&topic).is_some() {
+            self.changed.insert(topics.name(topic).clone());
+        }
+    }
+
+    /// Keeps a topic's mirror for the rest of this run, even if it stays empty.
+    pub(super) fn pin(&mut self, topic: &Name, topics: &TopicCatalog) {
+        if let Some(mirror) = topics.find(topic.key()).and_then(|id| self.get_mut(id)) {
+            mirror.uses.is_pinned = true;
+        }
+    }
+
+    /// Refuses a batch from the tail of a mirror that has ended. A new mirror of the topic reads the same
+    /// records again, and a backend that keeps the position must not count them as read.
+    pub(super) fn check_batch(&self, internal_topic: &Name) -> Result<(), ApiError> {
+        match self.ending.contains(internal_topic) {
+            true => Err(ApiError::parameter(format!("the mirror of {internal_topic:?} has ended"))),
+            false => Ok(()),
+        }
+    }
+
+    /// Begins a topic's mirror, unless it has one. A new topic counts against `user`.
+    pub(super) fn follow_for(
         &mut self,
         name: &Name,
+        user: Option<&Name>,
         topics: &mut TopicCatalog,
         subscriptions: &mut Subscriptions,
         wal: &Log,
         cx: &mut Context,
     ) -> Result<(TopicId, &mut Mirror), ApiError> {
-        let topic = match topics.find(name.key()) {
-            Some(topic) => topic,
-            None => {
-                subscriptions.check_new_topic(name)?;
-                topics.find_or_create(name.key(), subscriptions)
-            }
-        };
+        let topic = topics.admit(name, user, subscriptions)?;
         if !self.mirrors.contains_key(&topic) {
             let look_back_ms = coverage::look_back_ms(&self.set.config);
             // A lite topic is read from its oldest entry.
@@ -129,16 +158,41 @@ impl Mirrors {
         Ok((topic, self.get_or_begin(topic, topics)))
     }
 
+    /// The same, where a new topic has no owner.
+    pub(super) fn follow(
+        &mut self,
+        name: &Name,
+        topics: &mut TopicCatalog,
+        subscriptions: &mut Subscriptions,
+        wal: &Log,
+        cx: &mut Context,
+    ) -> Result<(TopicId, &mut Mirror), ApiError> {
+        self.follow_for(name, None, topics, subscriptions, wal, cx)
+    }
+
     /// Has the adapter start and stop the tails of the mirrors that have begun and ended.
     pub(super) fn announce_changes(&mut self, topics: &TopicCatalog, cx: &mut Context) {
         let config = &self.set.config;
         let can_read_twice = config.mirroring == Some(Mirroring::ByPosition);
-        for topic in std::mem::take(&mut self.changed) {
-            let internal_topic = topics.name(topic).clone();
-            let Some(mirror) = self.mirrors.get(&topic) else {
-                cx.backend_request(BackendRequest::Untail { internal_topic });
+        for internal_topic in std::mem::take(&mut self.changed) {
+            let topic = topics.find(internal_topic.key());
+            let Some(mirror) = topic.and_then(|topic| self.mirrors.get_mut(&topic)) else {
+                cx.backend_request(BackendRequest::Untail {
+                    internal_topic: internal_topic.clone(),
+                });
+                if !internal_topic.is_private() {
+                    // This comes back after the tail's last batch, and ends the notice that it is stale.
+                    let last = Command::Stale(Some(internal_topic.clone()), false);
+                    let (topics, deferred) =
+                        (internal_topic.clone().into(), Deferred(self.log, last.into()));
+                    cx.backend_request(BackendRequest::CatchUp { topics, deferred });
+                    self.ending.insert(internal_topic);
+                }
                 continue;
             };
+            if mirror.is_stored() {
+                mirror.uses.kept_until = cx.now.steady.after(RESTORED_KEEP_MS);
+            }
             let coverage = (can_read_twice && has_snapshots(&internal_topic))
                 .then(|| mirror.coverage().for_adapter(config, cx.now.unix_ms));
             cx.backend_request(BackendRequest::Tail {
@@ -173,29 +227,48 @@ impl Mirrors {
         wal: &Log,
         cx: &mut Context,
     ) -> Option<Command> {
-        let (followed, is_start) = match &command {
-            Command::Watch { topics, .. } => (topics.clone(), true),
-            Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
-            Command::Write(Write::TakeOwnership(it), _) => (it.group_config.topics.clone(), true),
-            Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
-                (it.internal_topic().to_shared().into(), true)
+        let Some((followed, is_start)) = followed_by(&command) else { return Some(command) };
+        if let Some(topic) = followed.single().filter(|topic| is_start && self.is_mirrored(topic)) {
+            let user = match &command {
+                Command::Write(Write::Subscribe(_, subscriber), _) => subscriber.caller.name(),
+                Command::Watch { caller, .. } => caller.name(),
+                _ => None,
+            };
+            match self.follow_for(topic, user, topics, subscriptions, wal, cx) {
+                Ok((_, mirror)) => {
+                    mirror.uses.deferred += 1;
+                    // A poll of a lite topic is no group and no watcher.
+                    mirror.uses.is_pinned |= topic.is_lite();
+                }
+                // A subscribe gets this error when it comes back. A feed waits for the topic, as it
+                // would without a backend.
+                Err(error) => {
+                    tracing::warn!(?topic, %error, "cannot follow a topic of the backend")
+                }
             }
-            Command::Unwatch { topics, .. }
-            | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
-                (topics.clone(), false)
-            }
-            _ => return Some(command),
-        };
-        if let Some(topic) = followed.single().filter(|topic| is_start && self.is_mirrored(topic))
-            && let Err(error) = self.follow(topic, topics, subscriptions, wal, cx)
-        {
-            // A subscribe gets this error when it comes back. A feed waits for the topic, as it would
-            // without a backend.
-            tracing::warn!(?topic, %error, "cannot follow a topic of the backend");
         }
         let deferred = Deferred(self.log, Box::new(command));
         cx.backend_request(BackendRequest::CatchUp { topics: followed, deferred });
         None
+    }
+
+    /// Notes how a command that the adapter has handed back changes the uses of its mirror.
+    pub(super) fn on_resumed(&mut self, command: &Command, topics: &mut TopicCatalog) {
+        if let Command::Stale(Some(ended), _) = command {
+            self.ending.remove(ended);
+        }
+        let Some((followed, is_start)) = followed_by(command) else { return };
+        let topic = followed.single().and_then(|topic| topics.find(topic.key()));
+        let Some((topic, mirror)) = topic.and_then(|id| Some((id, self.get_mut(id)?))) else {
+            return;
+        };
+        let uses = &mut mirror.uses;
+        uses.deferred = uses.deferred.saturating_sub(is_start.into());
+        if let Command::Watch { watcher, .. } | Command::Unwatch { watcher, .. } = command {
+            uses.watchers.retain(|other| other != watcher);
+            uses.watchers.extend(is_start.then_some(*watcher));
+        }
+        topics.mark_maybe_unused(topic);
     }
 
     pub(super) fn check_room_for_private(
@@ -334,6 +407,23 @@ impl Mirrors {
         }
         Ok(earliest)
     }
+}
+
+/// The topics of a command that starts or stops a reader, and whether it starts one.
+fn followed_by(command: &Command) -> Option<(Topics, bool)> {
+    Some(match command {
+        Command::Watch { topics, .. } => (topics.clone(), true),
+        Command::Write(Write::Subscribe(wanted, _), _) => (wanted.topics.clone(), true),
+        Command::Write(Write::TakeOwnership(it), _) => (it.group_config.topics.clone(), true),
+        Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
+            (it.internal_topic().to_shared().into(), true)
+        }
+        Command::Unwatch { topics, .. }
+        | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
+            (topics.clone(), false)
+        }
+        _ => return None,
+    })
 }
 
 fn has_snapshots(internal_topic: &Name) -> bool {

@@ -57,7 +57,7 @@ impl Store {
     }
 
     pub(crate) fn topic_with_id(&self, id: usize) -> Option<&Name> {
-        Some(self.topics.name(id)).filter(|name| !name.is_pattern())
+        Some(self.topics.name(id)).filter(|name| !name.is_pattern() && !name.is_vacant())
     }
 
     pub(crate) fn waiting_writes(&self) -> impl Iterator<Item = &Write> {
@@ -67,7 +67,7 @@ impl Store {
     /// All the store's state, as a checkpoint would write it.
     fn checkpoint_records(&mut self) -> Vec<Record> {
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, .. } = self;
-        let (snapshots, dedup) = (feeds.snapshots(), dedup.as_ref());
+        let (snapshots, dedup) = (feeds.snapshots(), &*dedup);
         let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
         source.read_all(log.wal().tail().position)
     }

@@ -154,7 +154,10 @@ impl<'a> State<'a> {
             Record::MemberLeft(record) => of_group(&mut record.group),
             Record::Progress(record) => of_group(&mut record.group),
             Record::ClientOwner(_) => Destination::WithPrevious,
-            Record::DedupEntries(_) => Destination::All,
+            Record::TopicOwner(record) => of_topic(&record.topic),
+            Record::TopicRemoved(record) => of_topic(&record.topic),
+            Record::TopicDedupEntries(record) => of_topic(&record.topic),
+            Record::DedupEntries(_) | Record::RemovedTopics(_) => Destination::All,
         }
     }
 }

@@ -61,7 +61,8 @@ impl LogView<'_> {
             .is_none_or(|now| now.end > snapshot.end);
         let is_late = snapshot.end <= log_model.trimmed_to
             || progress.requested_at.1 + SUPERSEDED_KEEP_MS <= oracle.now_ms();
-        let may_lack = self.options.state.is_partial && snapshot.end <= log_model.evicted_through;
+        let may_lack = self.options.state.is_partial
+            && log_model.evictions.is_evicted(&snapshot.key.0, snapshot.offset);
         !(may_lack || has_expired || (is_replaced && is_late))
     }
 
