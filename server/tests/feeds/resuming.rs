@@ -80,6 +80,8 @@ fn a_cursor_that_retention_has_passed_gets_resync(transport: Transport) {
     let broker = small_retention().start();
     let start = broker.publish_ticks(FX, 1, "a");
     let head = broker.publish_ticks(FX, 2, "b b c");
+    // Among so many topics, a fair share is too small for these events.
+    (0..200).for_each(|number| _ = broker.publish(&format!("t{number}"), &unretained(1, "a")));
     broker.advance_retention();
     for (options, then) in [
         (json!({"history": 9}), "1 3 4 live"),

@@ -76,3 +76,17 @@ fn a_log_in_memory_stays_near_its_budget_and_never_syncs() {
     assert!(grown < BYTES * 3 / 2, "{grown}");
     assert_eq!(broker.metric("millrace_syncs_total"), 0);
 }
+
+#[test]
+fn a_feed_resumes_on_a_small_topic_after_a_flood() {
+    let broker = small().start();
+    let cursor = broker.publish("orders", &event(1))["cursor"].clone();
+    for number in 2..=50 {
+        broker.publish("orders", &event(number));
+        fill(&broker, "quotes", BUDGET / 16);
+    }
+    await_budget(&broker);
+    let mut feed = broker.sse(&format!("/feed?topic=orders&after={}", text(&cursor)));
+    assert_eq!(numbers(&feed.values(49)), all(2..=50));
+    assert_eq!(feed.event().name.as_deref(), Some("live"));
+}

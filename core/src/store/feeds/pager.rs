@@ -316,11 +316,9 @@ impl Pager<'_> {
         cx: &mut Context,
     ) {
         let found = found.map_err(PageError::Refused).and_then(|events| {
-            // What retention kept of older segments has holes, which a later page would meet.
-            let is_whole = events.first().zip(events.last()).is_some_and(|(first, last)| {
-                first.mark().position > self.log.wal().retention_floor()
-                    && last.offset() == request.page_cursor.at.offset + events.len() as u64
-            });
+            // Retention may have kept a small topic whole. If it left a hole, the page that meets it resyncs.
+            let last_offset = request.page_cursor.at.offset + events.len() as u64;
+            let is_whole = events.last().is_some_and(|last| last.offset() == last_offset);
             match is_whole {
                 true => Ok(self.select(&mut request, events, None, &cx.stats)),
                 false => Err(PageError::Resync(Resync::Retention)),
