@@ -96,4 +96,4 @@ groups:
       - alert: MillraceReloadFailed
         expr: increase(millrace_reloads_failed_total[1h]) > 0
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.instance }} kept its old access rules or certificates. Its log says why."}
+        annotations: {summary: "{{ $labels.instance }} kept its old settings, policies, access rules or certificates. Its log says why."}

@@ -31,6 +31,10 @@ impl Budget {
         Self { bytes: bytes.into(), used: 0.into(), highest_classes, joined: 0.into() }
     }
 
+    pub(crate) fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
     pub(crate) fn set_bytes(&self, bytes: u64) {
         self.bytes.store(bytes, Relaxed);
     }

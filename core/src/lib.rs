@@ -45,6 +45,7 @@ mod names;
 mod placement;
 mod policy;
 mod policy_change;
+mod policy_value;
 mod refusals;
 pub mod relay;
 mod reply_router;
@@ -78,7 +79,7 @@ pub use feed::{
 };
 pub use filter::{Filter, Selection};
 pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
-pub use log_set::LogSet;
+pub use log_set::{LogSet, SetUsage};
 pub use message::{BackendRequest, Deferred, Message, Publisher};
 pub use millrace_event::{
     BATCH_EVENTS_MAX, BatchReader, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value,
@@ -90,6 +91,7 @@ pub use names::{Name, Pattern, Topics};
 pub use placement::Placement;
 pub use policy::{POLICIES_MAX, Policies, Policy, Scope};
 pub use policy_change::{ChangeReport, ChangeStep};
+pub use policy_value::PolicyValue;
 pub use refusals::{Refusal, Refusals};
 pub use sets::{SETS_MAX, SetId, Sets};
 pub use shard::Shard;

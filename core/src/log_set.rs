@@ -24,6 +24,17 @@ pub struct LogSet {
     pub(crate) dedup: Arc<Budget>,
 }
 
+/// How much a set needs of each size in its [`Config`] to keep what it has now.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the fields repeat the sizes")]
+pub struct SetUsage {
+    pub log_bytes: u64,
+    pub history_bytes: u64,
+    pub snapshot_bytes: u64,
+    pub subjects_bytes: u64,
+    pub dedup_bytes: u64,
+}
+
 /// The rest of the memory for subjects is for the evicted hashes and the superseded events.
 fn subjects_bytes(config: &Config) -> u64 {
     config.subjects_memory_bytes / 8 * 6
@@ -74,6 +85,17 @@ impl LogSet {
             subjects: Arc::clone(&self.subjects),
             dedup: Arc::clone(&self.dedup),
         })
+    }
+
+    /// What the set's logs have last reported.
+    pub fn usage(&self) -> SetUsage {
+        SetUsage {
+            log_bytes: self.size_budget.total(),
+            history_bytes: self.history.used(),
+            snapshot_bytes: self.snapshots.used(),
+            subjects_bytes: self.subjects.used().div_ceil(6) * 8,
+            dedup_bytes: self.dedup.used(),
+        }
     }
 
     pub(crate) fn log_config(&self) -> millrace_wal::Config {

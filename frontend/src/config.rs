@@ -1,6 +1,7 @@
 //! The settings that the front end goes by.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -24,7 +25,8 @@ pub struct Config {
     pub cors_origins: Vec<String>,
     pub trusted_proxies: Vec<IpNet>,
     pub publish_allow_from: Vec<IpNet>,
-    pub connection_feeds_max: usize,
+    /// A reload may change it.
+    pub connection_feeds_max: AtomicUsize,
     pub request_timeout: Duration,
     pub idle_timeout: Duration,
     pub keepalive_interval: Duration,

@@ -98,7 +98,7 @@ impl Harness {
             cors_origins: Vec::new(),
             trusted_proxies: Vec::new(),
             publish_allow_from: Vec::new(),
-            connection_feeds_max: 10,
+            connection_feeds_max: 10.into(),
             request_timeout: TIMEOUT,
             idle_timeout: 10 * TIMEOUT,
             keepalive_interval: 10 * TIMEOUT,

@@ -21,7 +21,7 @@ mod tls;
 mod waker;
 mod worker;
 
-pub use bandwidth::BandwidthCap;
+pub use bandwidth::BandwidthCaps;
 pub use event_loop::{LoopConfig, NextTurn, Service, run};
 pub use linger::Linger;
 pub use listener::{Acceptor, listen, raise_descriptor_limit};

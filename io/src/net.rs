@@ -131,7 +131,7 @@ impl Net {
     /// Applies the bandwidth caps to a connection's output and, with `is_batched`, batching too.
     pub fn shape(&mut self, id: SocketId, is_batched: bool) {
         if let Some(socket) = self.sockets.get_mut(id) {
-            socket.sender.shape(is_batched, &self.scheduler.shaping);
+            socket.sender.shape(is_batched, &self.scheduler);
         }
     }
 
@@ -277,7 +277,10 @@ impl Net {
         let Some(socket) = self.sockets.get_mut(id).filter(|it| it.chain.bytes > 0) else {
             return;
         };
-        if self.reactor.uring().is_none() || socket.tls.is_some() || !socket.sender.can_bypass() {
+        if self.reactor.uring().is_none()
+            || socket.tls.is_some()
+            || !socket.sender.can_bypass(&self.scheduler)
+        {
             return self.send_now(id);
         }
         let bytes = self.output.join(mem::take(&mut socket.chain));
@@ -370,6 +373,7 @@ impl Net {
 
     pub(crate) fn has_events(&self) -> bool {
         !(self.events.is_empty() && self.handshakes.is_empty() && self.maybe_readable.is_empty())
+            || self.scheduler.has_outdated_timers()
     }
 
     /// When the next batch or bandwidth wait ends.
@@ -411,6 +415,7 @@ impl Net {
         self.handle_readiness();
         let handshakes = self.handshakes.len().min(TURN_HANDSHAKES_MAX);
         self.events.extend(self.handshakes.drain(..handshakes).map(Event::Readable));
+        self.scheduler.begin_turn();
         let now = self.next_due().map(|_| Instant::now());
         while let Some(id) = now.and_then(|now| self.scheduler.pop_due(now)) {
             let socket = self.sockets.get_mut(id);

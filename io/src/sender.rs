@@ -12,30 +12,51 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 
-use crate::bandwidth::{Allowance, BandwidthCap};
+use crate::bandwidth::{Allowance, BandwidthCaps, Caps};
 use crate::{Event, SocketId};
+
+/// How many waiting senders one turn tells that the caps have changed.
+const TURN_OUTDATED_MAX: usize = 8;
 
 /// The batching and bandwidth limits that [`Net::shape`](crate::Net::shape) applies.
 #[derive(Clone, Debug, Default)]
 pub struct Shaping {
     /// Output is held until there are so many bytes, or the first has waited so long.
     pub batch: Option<(usize, Duration)>,
-    /// The cap on each connection, in bytes per second.
-    pub connection_rate: Option<u64>,
-    /// The cap on all connections together.
-    pub shared: Option<Arc<BandwidthCap>>,
+    /// The caps on each connection, and on all together.
+    pub caps: Arc<BandwidthCaps>,
 }
 
 /// The limits and timers that the senders of one thread share.
 pub(crate) struct SendScheduler {
-    pub(crate) shaping: Shaping,
+    shaping: Shaping,
+    /// This thread's copy of the caps.
+    caps: Caps,
     /// When each waiting sender should retry. A stale entry is harmless.
     timers: BinaryHeap<Reverse<(Instant, SocketId)>>,
+    /// The timers that were set under earlier caps. Their senders retry now, since a slot under a
+    /// low cap may lie minutes ahead.
+    outdated: Vec<Reverse<(Instant, SocketId)>>,
 }
 
 impl SendScheduler {
     pub(crate) fn new(shaping: Shaping) -> Self {
-        Self { shaping, timers: BinaryHeap::new() }
+        Self { shaping, caps: Caps::default(), timers: BinaryHeap::new(), outdated: Vec::new() }
+    }
+
+    /// Takes over any change of the caps, and makes the next few outdated timers due.
+    pub(crate) fn begin_turn(&mut self) {
+        if self.shaping.caps.refresh(&mut self.caps) {
+            self.outdated.append(&mut std::mem::take(&mut self.timers).into_vec());
+        }
+        let next = self.outdated.len().saturating_sub(TURN_OUTDATED_MAX);
+        for Reverse((_, id)) in self.outdated.drain(next..) {
+            self.timers.push(Reverse((Instant::now(), id)));
+        }
+    }
+
+    pub(crate) fn has_outdated_timers(&self) -> bool {
+        !self.outdated.is_empty()
     }
 
     pub(crate) fn next_due(&self) -> Option<Instant> {
@@ -52,6 +73,9 @@ pub(crate) struct Sender {
     id: SocketId,
     pub(crate) stream: TcpStream,
     state: State,
+    /// Whether the caps apply to this connection.
+    is_shaped: bool,
+    /// It exists only while there is a cap or a batch to keep track of.
     shaper: Option<Box<Shaper>>,
 }
 
@@ -84,17 +108,14 @@ struct Shaper {
 
 impl Sender {
     pub(crate) fn new(id: SocketId, stream: TcpStream) -> Self {
-        Self { id, stream, state: State::Idle, shaper: None }
+        Self { id, stream, state: State::Idle, is_shaped: false, shaper: None }
     }
 
-    pub(crate) fn shape(&mut self, is_batched: bool, shaping: &Shaping) {
-        let is_batched = is_batched && shaping.batch.is_some();
-        if is_batched || shaping.connection_rate.is_some() || shaping.shared.is_some() {
-            let shaper = self.shaper.get_or_insert_default();
-            shaper.is_batched = is_batched;
-            if shaper.allowance.own.is_none() {
-                shaper.allowance.own = shaping.connection_rate.map(BandwidthCap::new);
-            }
+    pub(crate) fn shape(&mut self, is_batched: bool, scheduler: &SendScheduler) {
+        self.is_shaped = true;
+        let is_batched = is_batched && scheduler.shaping.batch.is_some();
+        if is_batched || scheduler.caps.are_on() {
+            self.shaper.get_or_insert_default().is_batched = is_batched;
         }
     }
 
@@ -156,8 +177,12 @@ impl Sender {
     }
 
     /// Whether output may go to the socket without passing through [`Self::send`].
-    pub(crate) fn can_bypass(&self) -> bool {
-        matches!(self.state, State::Idle) && self.shaper.is_none()
+    pub(crate) fn can_bypass(&self, scheduler: &SendScheduler) -> bool {
+        matches!(self.state, State::Idle) && self.shaper.is_none() && !self.is_capped(scheduler)
+    }
+
+    fn is_capped(&self, scheduler: &SendScheduler) -> bool {
+        self.is_shaped && scheduler.caps.are_on()
     }
 
     /// Handles the result of a send that bypassed [`Self::send`].
@@ -191,11 +216,14 @@ impl Sender {
         matches!(backlog.wait, Wait::Socket { .. }).then(|| self.send_backlog(scheduler))?
     }
 
-    /// Resumes sending, if the backlog was waiting for a deadline that has passed.
+    /// Resumes sending, if the backlog was waiting for a deadline that has passed, or for caps that
+    /// have changed.
     pub(crate) fn on_timer(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
         let State::Waiting(backlog) = &self.state else { return None };
         let (Wait::Bandwidth(at) | Wait::Batch(at)) = backlog.wait else { return None };
-        (at <= Instant::now()).then(|| self.send_backlog(scheduler))?
+        let is_outdated =
+            self.shaper.as_ref().is_some_and(|it| it.allowance.is_outdated(&scheduler.caps));
+        (is_outdated || at <= Instant::now()).then(|| self.send_backlog(scheduler))?
     }
 
     fn send_backlog(&mut self, scheduler: &mut SendScheduler) -> Option<Event> {
@@ -230,12 +258,13 @@ impl Sender {
         bytes: &[u8],
         scheduler: &mut SendScheduler,
     ) -> Option<(usize, Option<Wait>)> {
+        if self.is_capped(scheduler) {
+            self.shaper.get_or_insert_default();
+        } else {
+            self.shaper.take_if(|shaper| !shaper.is_batched);
+        }
         let (allowed, more_at) = match &mut self.shaper {
-            Some(it) => it.allowance.request(
-                bytes.len(),
-                scheduler.shaping.shared.as_deref(),
-                Instant::now(),
-            ),
+            Some(it) => it.allowance.request(bytes.len(), &scheduler.caps, Instant::now()),
             None => (bytes.len(), None),
         };
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;

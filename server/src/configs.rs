@@ -5,45 +5,42 @@ use std::time::Duration;
 
 use millrace_cluster::{Instance, Status};
 use millrace_core::{Broker, Mirroring, Topics};
-use millrace_io::{BandwidthCap, Shaping};
+use millrace_io::{BandwidthCaps, Shaping};
 use millrace_storage_adapters::AdapterConfig;
 
-use crate::memory::MemoryShares;
-use crate::settings::{self, BackendKind, Settings};
+use crate::settings::{BackendKind, Settings};
 
 /// If only one of `batch.size` and `batch.time` is set, the other defaults to this.
 const BATCH_BYTES_MAX: u64 = 64 << 10;
 const BATCH_TIME_MAX: Duration = Duration::from_secs(1);
 
-fn millis(duration: Duration) -> u64 {
+pub(crate) fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-pub(crate) fn core(
-    settings: &Settings,
-    memory: &MemoryShares,
-    logs: usize,
-) -> millrace_core::Config {
-    let is_in_memory = settings.storage == settings::Storage::Memory;
-    let retention_bytes = if is_in_memory { memory.logs } else { settings.wal_retention_size };
+/// There is no disk to wait for in memory, but old segments are still removed only after a sync.
+pub(crate) fn sync_interval_ms(is_in_memory: bool, sync: Option<Duration>) -> Option<u64> {
+    if is_in_memory { Some(100) } else { sync.map(millis) }
+}
+
+/// The core's settings for one log, before the memory is divided. [`Plan`](crate::policy::Plan)
+/// completes them.
+pub(crate) fn core(settings: &Settings) -> millrace_core::Config {
+    let is_in_memory = settings.is_in_memory();
     millrace_core::Config {
-        logs,
-        sync_interval_ms: match settings.storage {
-            settings::Storage::Wal | settings::Storage::Backend(_) => settings.wal_sync.map(millis),
-            // There is no disk to wait for, but old segments are still removed only after a sync.
-            settings::Storage::Memory => Some(100),
-        },
+        logs: 1,
+        sync_interval_ms: sync_interval_ms(is_in_memory, settings.wal_sync),
         segment_bytes: settings.wal_segment_size,
-        retention_bytes,
+        retention_bytes: settings.wal_retention_size,
         retention_ms: millis(settings.wal_retention_age),
-        client_memory_bytes: memory.clients,
+        client_memory_bytes: 0,
         topics_max: settings.topics_max,
         subscriptions_max: settings.subscriptions_max,
         keeps_snapshots: true,
         is_in_memory,
         event_bytes_max: settings.message_size_max,
         dedup_window_ms: settings.dedup_window.map(millis),
-        dedup_bytes: memory.dedup,
+        dedup_bytes: settings.dedup_size,
         ack_timeout_ms: millis(settings.ack_timeout) as u32,
         attempts_max: settings.attempts_max,
         inflight_max: settings.inflight_max,
@@ -51,10 +48,10 @@ pub(crate) fn core(
         respect_ttl: settings.respect_ttl,
         cache_events_max: settings.cache_messages_max,
         cache_expiry_ms: millis(settings.cache_expiry),
-        cache_bytes: memory.history,
+        cache_bytes: settings.cache_size,
         snapshot_expiry_ms: settings.snapshot_expiry.map(millis),
-        snapshot_bytes: settings.snapshot_size.unwrap_or(retention_bytes / 10),
-        subjects_memory_bytes: memory.subjects,
+        snapshot_bytes: 0,
+        subjects_memory_bytes: 0,
         lite_save_interval_ms: match settings.storage_backend() {
             Some(BackendKind::RocketMq5) => settings.gateway.lite_checkpoint_interval.map(millis),
             // Positions are saved at each maintenance pass, as acks are.
@@ -92,7 +89,7 @@ pub(crate) fn frontend(
         cors_origins: settings.cors_origins.clone(),
         trusted_proxies: settings.trusted_proxies.clone(),
         publish_allow_from: settings.publish_allow_from.clone(),
-        connection_feeds_max: settings.connection_feeds_max,
+        connection_feeds_max: settings.connection_feeds_max.into(),
         request_timeout: settings.http_request_timeout,
         idle_timeout: settings.http_idle_timeout,
         keepalive_interval: settings.keepalive_interval,
@@ -103,14 +100,13 @@ pub(crate) fn frontend(
     }
 }
 
-pub(crate) fn shaping(settings: &Settings) -> Shaping {
+pub(crate) fn shaping(settings: &Settings, caps: &Arc<BandwidthCaps>) -> Shaping {
     let Settings { batch_size, batch_time, .. } = *settings;
     let batch =
         (batch_size.unwrap_or(BATCH_BYTES_MAX) as usize, batch_time.unwrap_or(BATCH_TIME_MAX));
     Shaping {
         batch: (batch_size.is_some() || batch_time.is_some()).then_some(batch),
-        connection_rate: settings.bandwidth_client_max,
-        shared: settings.bandwidth_max.map(|rate| Arc::new(BandwidthCap::new(rate))),
+        caps: Arc::clone(caps),
     }
 }
 
@@ -131,7 +127,7 @@ pub(crate) fn gateway(
     cluster: Option<Arc<Instance>>,
     a2a_port: Option<u16>,
 ) -> millrace_gateway::Config {
-    let (gateway, is_on_disk) = (&settings.gateway, settings.storage != settings::Storage::Memory);
+    let (gateway, is_on_disk) = (&settings.gateway, !settings.is_in_memory());
     millrace_gateway::Config {
         registry_path: is_on_disk.then(|| settings.data_dir.join("registry.redb")),
         cluster,

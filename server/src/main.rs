@@ -2,7 +2,7 @@
 //!
 //! `serve` starts the threads. Each `shard` runs a loop that moves bytes between its sockets and its
 //! front end, which has the protocols and the core. `routes` gathers the HTTP routes of all crates,
-//! and `access` and `security` hold the users, keys and certificates.
+//! `access` and `security` hold the users, keys and certificates, and `policy` the policies of topics.
 
 #![forbid(unsafe_code)]
 
@@ -16,11 +16,12 @@ mod cluster;
 mod configs;
 mod doctor;
 mod http_client;
+mod limits;
 mod logging;
-mod memory;
 mod metrics;
 mod monitoring;
 mod pages;
+mod policy;
 mod random;
 mod routes;
 mod security;
@@ -39,7 +40,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::memory::MemoryShares;
+use crate::policy::Plan;
 use crate::security::Security;
 use crate::serve::Prepared;
 
@@ -57,7 +58,7 @@ struct Cli {
 enum Command {
     /// Run the broker
     Serve(Sources),
-    /// Check the settings, and print each with its value and origin
+    /// Check the settings and the files that they name, and print each setting with its value and origin
     Config(Sources),
     /// Check this machine for a broker with these settings, and say what to change
     Doctor(Sources),
@@ -95,7 +96,7 @@ A setting comes from -D, else from the environment (MILLRACE_WAL_SYNC for millra
 `millrace config` lists them all.
 
 The broker listens on 127.0.0.1:10105, has its console on 127.0.0.1:10106, and keeps its data in ./data. \
-SIGTERM stops it, and SIGHUP reloads the access file and the certificates.
+SIGTERM stops it, and SIGHUP reloads the limits, the policy file, the access file and the certificates.
 
 It exits with 2 for a bad command line or setting, and with 1 for any other failure.";
 
@@ -107,16 +108,13 @@ fn main() -> ExitCode {
     tls::install_provider();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),
-        Command::Config(sources) => {
-            with_settings(&sources, |Prepared { loaded, memory, .. }| {
-                loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-                io::stdout().write_all(loaded.render().as_bytes())?;
-                writeln!(io::stdout(), "\n# {memory}")?;
-                Ok(ExitCode::SUCCESS)
-            })
-        }
+        Command::Config(sources) => with_settings(&sources, |Prepared { plan, .. }| {
+            plan.loaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+            io::stdout().write_all(plan.render().as_bytes())?;
+            Ok(ExitCode::SUCCESS)
+        }),
         Command::Doctor(sources) => with_settings(&sources, |it| {
-            doctor::run(&it.loaded.settings).map(|()| ExitCode::SUCCESS)
+            doctor::run(&it.plan.loaded.settings).map(|()| ExitCode::SUCCESS)
         }),
         Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
         Command::Sub(args) => client::subscribe(args).map(|()| ExitCode::SUCCESS),
@@ -146,13 +144,14 @@ fn with_settings(
     };
     let load = || {
         let env = std::env::vars_os().filter_map(text).collect();
-        let mut loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
+        let loaded = settings::load(sources.config.as_deref(), &sources.defines, env)?;
+        let mut plan = Plan::of(loaded, policy::machine_bytes())?;
+        let loaded = &mut plan.loaded;
         let security = Security::load(&loaded.settings, &loaded.references, &mut loaded.warnings)?;
         loaded.warn_of_unknown_variables();
-        let memory = MemoryShares::divide(&mut loaded, memory::of_machine())?;
         let backend = backend::prepare(&loaded.settings, &loaded.kafka_client)?;
         let cluster = cluster::Plan::of(&loaded.settings)?;
-        anyhow::Ok(Prepared { loaded, memory, security, backend, cluster })
+        anyhow::Ok(Prepared { plan, security, backend, cluster })
     };
     match load() {
         Ok(prepared) => run(prepared),

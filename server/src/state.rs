@@ -8,14 +8,15 @@ use millrace_frontend::{Authenticator, Observer, ShardMetrics, Tracer};
 use millrace_telemetry::ExportSender;
 
 use crate::audit::Audit;
-use crate::memory::MemoryShares;
+use crate::limits::Limits;
 use crate::metrics::Metrics;
 use crate::security::SharedSecurity;
 use crate::settings::Settings;
 
 pub(crate) struct ServerState {
+    /// The settings at the start. Those that reload may have changed since.
     pub(crate) settings: Settings,
-    pub(crate) memory: MemoryShares,
+    pub(crate) limits: Limits,
     pub(crate) frontend_config: Arc<millrace_frontend::Config>,
     pub(crate) broker: Arc<Broker>,
     pub(crate) metrics: Metrics,
@@ -50,14 +51,14 @@ impl ServerState {
 impl ServerState {
     /// The state of a broker with the default settings, one shard and one log.
     pub(crate) fn for_tests() -> Arc<Self> {
-        use crate::settings::{self, LoadedSettings};
-        use crate::{configs, logging, security};
+        use crate::policy::Plan;
+        use crate::{configs, logging, security, settings};
 
-        let mut loaded = settings::load(None, &[], Default::default()).unwrap();
-        let memory = MemoryShares::divide(&mut loaded, 8 << 30).unwrap();
-        let LoadedSettings { settings, references, .. } = loaded;
-        let security = security::Security::load(&settings, &references, &mut Vec::new()).unwrap();
-        let config = configs::core(&settings, &memory, 1);
+        let plan =
+            Plan::of(settings::load(None, &[], Default::default()).unwrap(), 8 << 30).unwrap();
+        let (settings, references) = (plan.loaded.settings.clone(), &plan.loaded.references);
+        let security = security::Security::load(&settings, references, &mut Vec::new()).unwrap();
+        let config = plan.policies(1, None).default;
         let broker = Broker::new(millrace_core::Config { sync_interval_ms: Some(1000), ..config });
         Arc::new(Self {
             frontend_config: Arc::new(configs::frontend(&settings, &broker, 1, None)),
@@ -66,7 +67,7 @@ impl ServerState {
             connections: AtomicUsize::new(usize::MAX),
             audit: Audit::start(&settings).unwrap().0,
             settings,
-            memory,
+            limits: Limits::of(&plan),
             broker,
             otlp: None,
             cluster: None,

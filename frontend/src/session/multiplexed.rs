@@ -1,5 +1,7 @@
 //! `/ws`: any number of requests, feeds and subscriptions on one WebSocket.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use foldhash::{HashMap, HashSet};
 use millrace_core::{Answer, ApiError, ConsumerId, ErrorCode, FeedId, Name, Request};
 use slab::Slab;
@@ -156,7 +158,8 @@ impl Multiplexed {
             }
             Op::Feed { id: feed, request } => {
                 let what = "feeds (millrace.connection.feeds.max)";
-                check_limit(self.feeds.len(), cx.config.connection_feeds_max, what)?;
+                let max = cx.config.connection_feeds_max.load(Relaxed);
+                check_limit(self.feeds.len(), max, what)?;
                 if self.feeds.contains_key(&feed) {
                     let message = "id names a feed that is open; cancel that first";
                     return Err(ApiError::new(ErrorCode::Conflict, message));

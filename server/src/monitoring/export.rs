@@ -40,11 +40,11 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     #[rustfmt::skip]
     let whole = [
         ("millrace_topics", "gauge", "Topics.", broker.topics() as u64),
-        ("millrace_memory_max_bytes", "gauge", "The value of millrace.memory.max.", state.memory.max),
+        ("millrace_memory_max_bytes", "gauge", "The value of millrace.memory.max.", state.limits.memory_max()),
         ("millrace_log_bytes", "gauge", "Bytes in all logs.", broker.log_bytes()),
         ("millrace_log_kept_bytes", "gauge", "Bytes that retention has kept of the segments that it removed.", broker.kept_bytes()),
         ("millrace_connections_refused_total", "counter", "Connections refused because the broker had all that it may.", metrics.connections_refused.get()),
-        ("millrace_reloads_failed_total", "counter", "Reloads that left the access rules, their keys or the certificates as they were.", metrics.reloads_failed.get()),
+        ("millrace_reloads_failed_total", "counter", "Reloads that left the settings, the policies, the access rules, their keys or the certificates as they were.", metrics.reloads_failed.get()),
         ("millrace_log_lines_dropped_total", "counter", "Log lines dropped because stderr was too slow.", metrics.dropped_lines.count()),
         ("millrace_audit_lines_dropped_total", "counter", "Audit lines dropped because their file was too slow.", state.audit.dropped_lines()),
         ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", state.otlp.as_ref().map_or(0, ExportSender::dropped)),

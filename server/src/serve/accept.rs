@@ -75,26 +75,23 @@ pub(super) fn spawn(
     let calls_out = !state.settings.gateway.webhook_allow.is_empty();
     let for_outbound = usize::from(calls_out) * OUTBOUND_DESCRIPTORS.min(descriptors as usize / 4);
     let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + for_outbound;
-    let connections_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
-    let wanted_max = state.settings.connections_max.map_or(usize::MAX, |max| max + ADMIN_RESERVE);
-    let limit = if wanted_max < connections_max {
-        "millrace.connections.max allows".to_owned()
-    } else {
-        format!("{descriptors} descriptors allow")
-    };
-    let connections_max = connections_max.min(wanted_max);
+    let possible_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
     let (state, mailboxes) = (Arc::clone(state), Arc::clone(mailboxes));
     let mut next_shards = [0; 3];
     let accepted = move |kind, stream| {
         let reserve = if kind == ListenerKind::Http(Port::Admin) { 0 } else { ADMIN_RESERVE };
-        if state.connections.load(Ordering::Relaxed) + reserve >= connections_max {
+        let wanted_max =
+            state.limits.connections_max().map_or(usize::MAX, |max| max + ADMIN_RESERVE);
+        if state.connections.load(Ordering::Relaxed) + reserve >= wanted_max.min(possible_max) {
             state.metrics.connections_refused.add(1);
             // A TLS handshake is too much work for a refusal, so there the connection is just
             // closed.
             return if state.settings.has_tls() || kind == ListenerKind::Grpc {
                 drop(stream)
+            } else if wanted_max < possible_max {
+                refuse(stream, "millrace.connections.max allows")
             } else {
-                refuse(stream, &limit)
+                refuse(stream, &format!("{descriptors} descriptors allow"))
             };
         }
         state.connections.fetch_add(1, Ordering::Relaxed);

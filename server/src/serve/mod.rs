@@ -4,6 +4,7 @@ mod accept;
 mod changes;
 mod cores;
 mod jwks;
+mod reload;
 mod sets;
 mod storage;
 mod telemetry;
@@ -27,25 +28,25 @@ pub(crate) use self::cores::Cores;
 use self::threads::{Parts, Threads};
 use crate::audit::Audit;
 use crate::backend::Connect;
-use crate::memory::MemoryShares;
+use crate::limits::Limits;
 use crate::metrics::Metrics;
+use crate::policy::Plan;
 use crate::security::{Security, SharedSecurity};
-use crate::settings::{self, LoadedSettings, LogFormat, References, Settings};
+use crate::settings::{self, LogFormat, Settings};
 use crate::state::ServerState;
 use crate::{cluster, configs, logging, monitoring, routes};
 
 /// The settings, checked as far as that is possible before anything is started.
 pub(crate) struct Prepared {
-    pub(crate) loaded: LoadedSettings,
-    pub(crate) memory: MemoryShares,
+    pub(crate) plan: Plan,
     pub(crate) security: Security,
     pub(crate) backend: Option<Connect>,
     pub(crate) cluster: Option<cluster::Plan>,
 }
 
 pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
-    let Settings { log_level, log_format, .. } = prepared.loaded.settings;
-    let (otlp, otlp_inbox) = telemetry::queue(&prepared.loaded.settings).unzip();
+    let Settings { log_level, log_format, .. } = prepared.plan.loaded.settings;
+    let (otlp, otlp_inbox) = telemetry::queue(&prepared.plan.loaded.settings).unzip();
     let logging = logging::init(log_level, log_format, otlp.clone());
     match serve(prepared, &logging, otlp, otlp_inbox) {
         // Whatever collects the log must be able to read its last line too.
@@ -58,20 +59,20 @@ pub(crate) fn run(prepared: Prepared) -> anyhow::Result<ExitCode> {
 }
 
 fn serve(
-    Prepared { loaded, memory, security, backend, cluster }: Prepared,
+    Prepared { mut plan, security, backend, cluster }: Prepared,
     logging: &logging::Guard,
     otlp: Option<ExportSender>,
     otlp_inbox: Option<ExportReceiver>,
 ) -> anyhow::Result<()> {
-    let LoadedSettings { settings, warnings, references, .. } = loaded;
-    for warning in warnings {
+    let (settings, references) = (plan.loaded.settings.clone(), plan.loaded.references.clone());
+    for warning in &plan.loaded.warnings {
         // A misspelt variable may leave the broker open, so even a quiet log gets these warnings.
         match settings.log_level {
             LevelFilter::ERROR => tracing::error!("{warning}"),
             _ => tracing::warn!("{warning}"),
         }
     }
-    tracing::info!("{memory}");
+    tracing::info!("{}", plan.memory);
     // With SIGXFSZ handled, a file size limit is an error from the disk, and does not kill the
     // process.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
@@ -91,20 +92,15 @@ fn serve(
     let driver = choose_driver(settings.driver)?;
     let (instance_id, cluster_status) =
         cluster.as_ref().map(|it| (it.instance_id, Arc::clone(&it.status))).unzip();
-    let policies = |logs| {
-        let config =
-            millrace_core::Config { instance_id, ..configs::core(&settings, &memory, logs) };
-        Ok(millrace_core::Policies::without_tables(config))
-    };
-    let storage::Opened { storage, stores, mut placement } =
+    let policies = |logs| Ok(plan.policies(logs, instance_id));
+    let storage::Opened { mut storage, stores, mut placement } =
         storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id, policies)?;
     let broker = Arc::clone(&storage.broker);
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
     let traffic_port = listeners[0].1.local_addr()?.port();
     let a2a = listeners.iter().find(|(kind, _)| *kind == ListenerKind::Http(Port::A2a));
     let a2a_port = a2a.map(|(_, listener)| listener.local_addr()).transpose()?.map(|it| it.port());
-    let cluster =
-        cluster.map(|it| it.listen(&settings, traffic_port, references.clone())).transpose()?;
+    let cluster = cluster.map(|it| it.listen(&settings, traffic_port, references)).transpose()?;
 
     if backend.is_some() {
         placement = placement.with_adapter();
@@ -126,7 +122,7 @@ fn serve(
         security: SharedSecurity::start(security, &broker)?,
         connections: AtomicUsize::new(0),
         settings,
-        memory,
+        limits: Limits::of(&plan),
         broker,
         audit,
         otlp,
@@ -150,7 +146,7 @@ fn serve(
 
     for signal in &mut signals {
         match signal {
-            SIGHUP => reload(&state, &references),
+            SIGHUP => reload::reload(&state, &mut plan, &mut storage, &threads),
             SIGXFSZ => {}
             _ => break,
         }
@@ -172,24 +168,6 @@ fn become_user(user: &str) -> anyhow::Result<()> {
     change.with_context(|| format!("cannot run as {user:?} (millrace.run.as.user)"))?;
     tracing::info!(?user, "no longer root");
     Ok(())
-}
-
-fn reload(state: &ServerState, references: &References) {
-    let ServerState { settings, security, metrics, .. } = state;
-    if settings.access_file.is_none() && !settings.has_tls() {
-        return tracing::info!("SIGHUP: there is nothing to reload");
-    }
-    let mut errors = security.reload(settings, references);
-    errors.extend(security.reread_keys().err());
-    if !errors.is_empty() {
-        metrics.reloads_failed.count_shared();
-    }
-    for error in &errors {
-        tracing::error!(error = ?format!("{error:#}"), "cannot reload, so what this file put in force stays");
-    }
-    if errors.is_empty() {
-        tracing::info!("reloaded");
-    }
 }
 
 fn choose_driver(wanted: settings::Driver) -> anyhow::Result<Driver> {

@@ -77,8 +77,8 @@ impl Threads {
             instance: None,
         };
         let settings = &threads.state.settings;
-        let config =
-            LoopConfig { driver, spin: settings.spin, shaping: configs::shaping(settings) };
+        let shaping = configs::shaping(settings, &threads.state.limits.bandwidth);
+        let config = LoopConfig { driver, spin: settings.spin, shaping };
         for (id, helper_cores) in (0..).map(ShardId).zip(helper_cores) {
             let own = stores
                 .extract_if(.., |store| threads.placement.shard_of(store.id()) == id)

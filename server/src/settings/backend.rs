@@ -42,10 +42,6 @@ impl KafkaClient {
         }
     }
 
-    #[cfg_attr(
-        not(feature = "kafka"),
-        expect(dead_code, reason = "only the Kafka backend reads them")
-    )]
     pub(crate) fn properties(&self) -> Vec<(String, String)> {
         self.0.iter().map(|(name, assignment)| (name.clone(), assignment.value.clone())).collect()
     }

@@ -1,5 +1,5 @@
-//! The `settings!` macro. From one list of keys it generates a struct, its parser, a `Debug` that
-//! omits secrets, and the rows of the reference table in the docs.
+//! The `settings!` macro. From one list of keys it generates a struct, its parser, its reload,
+//! a `Debug` that omits secrets, and the rows of the reference table in the docs.
 
 macro_rules! settings {
     (
@@ -16,6 +16,16 @@ macro_rules! settings {
         impl $name {
             pub(super) fn resolve(resolver: &mut super::Resolver) -> Result<Self, super::SettingsError> {
                 Ok(Self { $($field: resolver.resolve($key, $syntax)?,)* $($part: <$part_type>::resolve(resolver)?,)* })
+            }
+
+            /// Takes over the values that reload, and lists the other keys whose values differ.
+            pub(super) fn reload(&mut self, new: &Self, awaiting_restart: &mut Vec<&'static str>) {
+                $(if $key.reloads {
+                    self.$field.clone_from(&new.$field);
+                } else if self.$field != new.$field {
+                    awaiting_restart.push($key.name);
+                })*
+                $(self.$part.reload(&new.$part, awaiting_restart);)*
             }
 
             /// Returns each key with its description and its allowed values.

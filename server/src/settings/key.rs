@@ -15,6 +15,8 @@ pub(super) struct Key {
     pub fallback: Option<&'static str>,
     pub conditional_default: Option<ConditionalDefault>,
     pub secret: bool,
+    /// Whether SIGHUP applies a change.
+    pub reloads: bool,
 }
 
 /// A default that applies when `key`, which must come earlier in the table, has `value`.
@@ -57,6 +59,10 @@ impl Key {
 
     pub(super) fn secret(self) -> Self {
         Self { secret: true, ..self }
+    }
+
+    pub(super) fn reloads(self) -> Self {
+        Self { reloads: true, ..self }
     }
 
     /// Every name under which the key can be set.

@@ -51,7 +51,7 @@ pub(super) fn check_path(text: &str) -> Result<(), &'static str> {
 }
 
 /// Includes zero-width characters, which come with text that is copied from a web page.
-fn is_blank(char: char) -> bool {
+pub(crate) fn is_blank(char: char) -> bool {
     char.is_whitespace() || matches!(char, '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}')
 }
 
@@ -108,7 +108,7 @@ pub(crate) fn check_denied(key: &str, text: &str) -> Result<(), String> {
     let is_folder = text.ends_with('/') && !text.ends_with("\\/");
     if has_unescaped(text, ',') {
         Err(with_escape_hint(format!(
-            "{key} has a comma, but is no list: each needs a rule of its own"
+            "{key} has a comma, but is no list: each needs a table of its own"
         )))
     } else if is_folder {
         Err(with_escape_hint(format!("{key} ends with /, but what lies below needs />")))

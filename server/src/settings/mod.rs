@@ -16,6 +16,7 @@ mod key;
 pub(crate) mod lint;
 mod references;
 mod resolver;
+pub(crate) mod shared;
 mod sources;
 mod syntax;
 mod table;
@@ -35,8 +36,9 @@ pub(crate) use references::References;
 use resolver::{ResolvedKey, Resolver};
 pub(crate) use sources::Origin;
 use sources::Sources;
-pub(crate) use syntax::{parse_cores, parse_duration, parse_size};
+pub(crate) use syntax::{Syntax, one_of, parse_cores, parse_duration, parse_size};
 pub(crate) use table::Settings;
+pub(crate) use unknown::nearest;
 
 /// The validated settings, with their warnings and the origin of each value.
 #[derive(Debug)]
@@ -47,8 +49,9 @@ pub(crate) struct LoadedSettings {
     pub warnings: Vec<String>,
     /// The Kafka client's properties. Empty unless Kafka is the backend.
     pub kafka_client: KafkaClient,
-    /// Resolves the references in the access file, which is read later.
+    /// Resolves the references in the access file and the policy file, which are read later.
     pub references: References,
+    sources: Sources,
     keys: Vec<ResolvedKey>,
     /// Environment variables that look like a misspelled key, each with its warning.
     unknown_variables: Vec<(String, String)>,
@@ -68,8 +71,11 @@ pub(crate) fn load(
     defines: &[String],
     env: BTreeMap<String, String>,
 ) -> Result<LoadedSettings, SettingsError> {
-    let references = References::new(env.clone());
-    let mut resolver = Resolver::new(Sources::read(config, defines, env)?, references)?;
+    resolve(Sources::read(config, defines, env)?)
+}
+
+fn resolve(sources: Sources) -> Result<LoadedSettings, SettingsError> {
+    let mut resolver = Resolver::new(sources)?;
     let settings = Settings::resolve(&mut resolver)?;
     settings.check_build()?;
     settings.check_backend()?;
@@ -78,6 +84,10 @@ pub(crate) fn load(
 }
 
 impl Settings {
+    pub(crate) fn is_in_memory(&self) -> bool {
+        self.storage == Storage::Memory
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         self.tls_cert.is_some() || self.tls_keystore.is_some()
     }
@@ -104,6 +114,19 @@ impl Settings {
 }
 
 impl LoadedSettings {
+    /// Reads the settings again. Only the keys that reload get their new values. Returns those
+    /// settings, and the other keys that have changed.
+    pub(crate) fn reload(&self) -> Result<(Self, Vec<&'static str>), SettingsError> {
+        let (new, mut settings) = (resolve(self.sources.reread()?)?, self.settings.clone());
+        let mut awaiting_restart = Vec::new();
+        settings.reload(&new.settings, &mut awaiting_restart);
+        if new.kafka_client.properties() != self.kafka_client.properties() {
+            awaiting_restart.push("a property of the Kafka client");
+        }
+        let (kafka_client, references) = (self.kafka_client.clone(), self.references.clone());
+        Ok((Self { settings, kafka_client, references, ..new }, awaiting_restart))
+    }
+
     /// Adds a warning for each unknown variable that no value refers to. Call it after reading the
     /// access file, whose values may refer to variables too.
     pub(crate) fn warn_of_unknown_variables(&mut self) {

@@ -21,18 +21,21 @@ pub(super) struct ResolvedKey {
 }
 
 pub(super) struct Resolver {
+    /// The sources before any key was taken from them.
+    all: Sources,
     sources: Sources,
     references: References,
     keys: Vec<ResolvedKey>,
 }
 
 impl Resolver {
-    pub(super) fn new(sources: Sources, mut references: References) -> Result<Self, SettingsError> {
+    pub(super) fn new(sources: Sources) -> Result<Self, SettingsError> {
+        let mut references = sources.references();
         // Any value may refer to `${ENV}`, so this key is resolved ahead of the table.
         if let Some(assignment) = sources.clone().take("millrace.environment", &["environment"]) {
             references.set_environment(assignment.resolved(&references)?.value);
         }
-        Ok(Self { sources, references, keys: Vec::new() })
+        Ok(Self { all: sources.clone(), sources, references, keys: Vec::new() })
     }
 
     pub(super) fn resolve<T>(&mut self, key: Key, syntax: Syntax<T>) -> Result<T, SettingsError> {
@@ -106,6 +109,7 @@ impl Resolver {
             warnings,
             kafka_client,
             references: self.references,
+            sources: self.all,
             keys: self.keys,
             unknown_variables,
         })

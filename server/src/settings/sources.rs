@@ -96,7 +96,14 @@ impl Assignment {
 pub(super) struct Sources {
     defines: Vec<Assignment>,
     env: BTreeMap<String, String>,
+    path: Option<PathBuf>,
     file: Vec<Assignment>,
+}
+
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sources").field("path", &self.path).finish_non_exhaustive()
+    }
 }
 
 impl Sources {
@@ -107,7 +114,19 @@ impl Sources {
     ) -> Result<Self, SettingsError> {
         let defines = defines.iter().map(|define| read_define(define)).collect::<Result<_, _>>()?;
         let file = config.map(read_file).transpose()?.unwrap_or_default();
-        Ok(Self { defines, env, file })
+        Ok(Self { defines, env, path: config.map(Path::to_owned), file })
+    }
+
+    /// The same sources, with the file as it is now. A pipe can be read only once, so what it gave
+    /// stays.
+    pub(super) fn reread(&self) -> Result<Self, SettingsError> {
+        let is_pipe = |path: &&Path| path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+        let file = self.path.as_deref().filter(|path| !is_pipe(path)).map(read_file).transpose()?;
+        Ok(Self { file: file.unwrap_or_else(|| self.file.clone()), ..self.clone() })
+    }
+
+    pub(super) fn references(&self) -> References {
+        References::new(self.env.clone())
     }
 
     /// Removes every assignment to `key` or its aliases, and returns the effective one: the last in

@@ -21,9 +21,13 @@ use super::lint;
 /// The size of the kernel's default CPU set, which also bounds shards and logs.
 pub(super) const CPUS_MAX: usize = 1024;
 
+// Upper bounds for values without a natural one, low enough that sums of them cannot overflow.
+pub(super) const DURATION_MAX: &str = "100y";
+pub(super) const SIZE_MAX: &str = "1PiB";
+
 type Parser<T> = Box<dyn Fn(&str) -> Option<T>>;
 
-pub(super) struct Syntax<T> {
+pub(crate) struct Syntax<T> {
     /// Completes the sentence "expected ...".
     pub allowed: String,
     /// Whether the value is a path. Paths appear in messages, so they cannot be secrets.
@@ -32,7 +36,7 @@ pub(super) struct Syntax<T> {
 }
 
 impl<T> Syntax<T> {
-    pub(super) fn parse(&self, text: &str) -> Option<T> {
+    pub(crate) fn parse(&self, text: &str) -> Option<T> {
         (self.parser)(text)
     }
 }
@@ -198,7 +202,7 @@ pub(super) fn path() -> Syntax<PathBuf> {
     Syntax { is_path: true, ..syntax }
 }
 
-pub(super) fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> Syntax<T> {
+pub(crate) fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> Syntax<T> {
     let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
     Syntax::new(format!("one of {}", names.join(", ")), |text| {
         choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)

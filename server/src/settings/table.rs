@@ -17,15 +17,12 @@ use super::cluster::ClusterSettings;
 use super::declare::settings;
 use super::gateway::GatewaySettings;
 use super::key::key;
+use super::shared;
 use super::syntax::{
-    CPUS_MAX, audit_flag, blocks, cpu_list, duration, flag, headers, host_and_port, ip_address,
-    names, namespace, number, one_of, origins, path, path_prefix, pins, rate, servers, size, text,
-    topic, topics, url,
+    CPUS_MAX, DURATION_MAX, SIZE_MAX, audit_flag, blocks, cpu_list, duration, flag, headers,
+    host_and_port, ip_address, names, namespace, number, one_of, origins, path, path_prefix, pins,
+    rate, servers, size, text, topic, topics, url,
 };
-
-// Upper bounds for values without a natural one, low enough that sums of them cannot overflow.
-const DURATION_MAX: &str = "100y";
-const SIZE_MAX: &str = "1PiB";
 
 settings! {
     /// The values that the broker runs with.
@@ -77,12 +74,12 @@ settings! {
 
     /// How many connections there may be. Unset, as many as the descriptor limit allows.
     connections_max: Option<usize> =
-        key("millrace.connections.max"),
+        key("millrace.connections.max").reloads(),
         number(1..=u32::MAX as usize).optional();
 
     /// How many feeds one `/ws` may have.
     connection_feeds_max: usize =
-        key("millrace.connection.feeds.max").defaults_to("20000"),
+        key("millrace.connection.feeds.max").reloads().defaults_to("20000"),
         number(0..=1_000_000);
 
     /// The certificate chain of every listener, in PEM. It turns TLS on.
@@ -169,10 +166,13 @@ settings! {
         key("millrace.data.dir").falls_back_on("eventmesh.offset.path").defaults_to("./data"),
         path();
 
+    /// The policies of topics, in TOML. Unset, these settings apply to every topic.
+    policy_file: Option<PathBuf> = key("millrace.policy.file").reloads(), path().optional();
+
     /// `always` syncs before answering a publish. A duration answers first and syncs that often.
     wal_sync: Option<Duration> =
-        key("millrace.wal.sync").defaults_to("always"),
-        duration("1ms", DURATION_MAX).or_word("always");
+        key("millrace.wal.sync").reloads().defaults_to("always"),
+        shared::sync();
 
     /// A file of a log ends with the batch that reaches this, or a quarter of that log's retention.
     wal_segment_size: u64 =
@@ -182,33 +182,36 @@ settings! {
     /// How many logs a new directory gets. Unset, the larger of the shards and the usable cores.
     wal_logs: Option<usize> = key("millrace.wal.logs"), number(1..=CPUS_MAX).optional();
 
-    /// How much the whole broker keeps. With `memory` storage the default is 256MiB.
+    /// How much the topics of one policy keep together. In memory the default is 256MiB, or what fits.
     wal_retention_size: u64 =
         key("millrace.wal.retention.size")
+            .reloads()
             .defaults_to("10GiB")
             .defaults_to_when("256MiB", ("eventmesh.storage.type", "memory")),
-        size("64KiB", SIZE_MAX);
+        shared::retention_size();
 
     /// How long events are kept.
     wal_retention_age: Duration =
-        key("millrace.wal.retention.age").defaults_to("7d"),
-        duration("100ms", DURATION_MAX);
+        key("millrace.wal.retention.age").reloads().defaults_to("7d"),
+        shared::retention_age();
 
     /// Places new topics that match a pattern in the given log, instead of by their hash.
     topic_pins: Vec<(String, usize)> = key("millrace.topic.pins"), pins();
 
     /// How many topics there may be. A request that would make another gets 429.
     topics_max: usize =
-        key("millrace.topics.max").defaults_to("2000000"),
+        key("millrace.topics.max").reloads().defaults_to("2000000"),
         number(1..=u32::MAX as usize);
 
     /// How many subscriptions there may be. A subscribe that would make another gets 429.
     subscriptions_max: usize =
-        key("millrace.subscriptions.max").defaults_to("2000000"),
+        key("millrace.subscriptions.max").reloads().defaults_to("2000000"),
         number(1..=u32::MAX as usize);
 
     /// The memory for logs in memory, caches and clients. Unset, half of the machine's or the cgroup's.
-    memory_max: Option<u64> = key("millrace.memory.max"), size("8MiB", SIZE_MAX).optional();
+    memory_max: Option<u64> =
+        key("millrace.memory.max").reloads(),
+        size("8MiB", SIZE_MAX).optional();
 
     /// The largest event. A batch may be 16 times this.
     message_size_max: usize =
@@ -217,11 +220,13 @@ settings! {
 
     /// Within this time, the same topic, `source` and `id` is stored once. 0 is off.
     dedup_window: Option<Duration> =
-        key("millrace.dedup.window").defaults_to("0"),
-        duration("0", DURATION_MAX).zero_is_off();
+        key("millrace.dedup.window").reloads().defaults_to("0"),
+        shared::dedup_window();
 
-    /// The memory for recognising repeated events.
-    dedup_size: u64 = key("millrace.dedup.size").defaults_to("64MiB"), size("0", SIZE_MAX);
+    /// The memory for recognising repeated events, for each policy. The default shrinks to fit.
+    dedup_size: u64 =
+        key("millrace.dedup.size").reloads().defaults_to("64MiB"),
+        size("0", SIZE_MAX);
 
     /// How long a delivery waits for its ack, unless the subscription says otherwise.
     ack_timeout: Duration =
@@ -254,25 +259,30 @@ settings! {
     /// The most events in the history of one subject.
     cache_messages_max: usize =
         key("millrace.cache.messages.max")
+            .reloads()
             .aliases(&["MaxCachedMessagesPerSubject"])
             .defaults_to("1000"),
-        number(0..=1_000_000);
+        shared::history();
 
     /// How long an event stays in its subject's history.
     cache_expiry: Duration =
-        key("millrace.cache.expiry").aliases(&["CacheExpireTime"]).defaults_to("180s"),
+        key("millrace.cache.expiry").reloads().aliases(&["CacheExpireTime"]).defaults_to("180s"),
         duration("0", DURATION_MAX).default_unit("s");
 
-    /// The memory for the history of all subjects. Beyond it, the oldest events go early.
-    cache_size: u64 = key("millrace.cache.size").defaults_to("256MiB"), size("0", "64GiB");
+    /// The memory for the history of subjects, for each policy. The default shrinks to fit.
+    cache_size: u64 =
+        key("millrace.cache.size").reloads().defaults_to("256MiB"),
+        size("0", "64GiB");
 
     /// A subject leaves the snapshot when it has not changed for this long. 0 is never.
     snapshot_expiry: Option<Duration> =
-        key("millrace.snapshot.expiry").aliases(&["SnapshotExpireTime"]).defaults_to("0"),
+        key("millrace.snapshot.expiry").reloads().aliases(&["SnapshotExpireTime"]).defaults_to("0"),
         duration("0", DURATION_MAX).default_unit("s").zero_is_off();
 
     /// The room for all snapshots; the longest unchanged go first. Unset, a tenth of retention.
-    snapshot_size: Option<u64> = key("millrace.snapshot.size"), size("0", SIZE_MAX).optional();
+    snapshot_size: Option<u64> =
+        key("millrace.snapshot.size").reloads(),
+        shared::snapshot_size().optional();
 
     /// A feed's or stream's output is held until there is this much. 0 is off.
     batch_size: Option<u64> =
@@ -286,12 +296,12 @@ settings! {
 
     /// The most that all readers together are sent in a second. 0 is off.
     bandwidth_max: Option<u64> =
-        key("millrace.bandwidth.max").aliases(&["MaxBandwidthRate"]).defaults_to("0"),
+        key("millrace.bandwidth.max").reloads().aliases(&["MaxBandwidthRate"]).defaults_to("0"),
         rate(SIZE_MAX).zero_is_off();
 
     /// The most that one reader's connection is sent in a second. 0 is off.
     bandwidth_client_max: Option<u64> =
-        key("millrace.bandwidth.client.max").defaults_to("0"),
+        key("millrace.bandwidth.client.max").reloads().defaults_to("0"),
         rate(SIZE_MAX).zero_is_off();
 
     /// Serves the price board at `/examples/price-board/` on the traffic port.

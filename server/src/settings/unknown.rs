@@ -75,7 +75,7 @@ pub(super) fn contains_security_key(value: &str) -> bool {
         .any(|security_key| value.contains(&format!("{}=", security_key.to_ascii_lowercase())))
 }
 
-pub(super) fn nearest<'k>(name: &str, known: &[&'k str]) -> &'k str {
+pub(crate) fn nearest<'k>(name: &str, known: &[&'k str]) -> &'k str {
     let name = without_prefix(name);
     let similarity = |key| normalized_damerau_levenshtein(&name, &without_prefix(key));
     // `max_by` takes the last of equals. Reversing prefers a key to its aliases, which follow it.

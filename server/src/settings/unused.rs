@@ -39,7 +39,7 @@ fn scopes(settings: &Settings, kafka: &KafkaClient) -> Vec<Scope> {
         (&["millrace.grpc."], gateway.grpc_port.is_some(), "applies only with eventmesh.grpc.port"),
         (&["millrace.webhook.", "millrace.connector."], !gateway.webhook_allow.is_empty(), "applies only with millrace.webhook.allow"),
         (&["millrace.bandwidth.", "millrace.batch."], gateway.grpc_port.is_none() && gateway.webhook_allow.is_empty(), "does not cover gRPC streams or webhooks"),
-        (&["millrace.dedup.size"], settings.dedup_window.is_some(), "applies only with millrace.dedup.window"),
+        (&["millrace.dedup.size"], settings.dedup_window.is_some() || settings.policy_file.is_some(), "applies only with millrace.dedup.window"),
         (&["millrace.otlp."], has_otlp, "applies only with millrace.otlp.grpc or millrace.otlp.http"),
         (&["millrace.audit.file"], audits, "applies only when something is audited"),
     ]

@@ -3,4 +3,5 @@
 mod caches;
 mod connections;
 mod disk;
+mod policy_file;
 mod topics;

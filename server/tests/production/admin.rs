@@ -265,7 +265,9 @@ fn the_sample_settings_pass_the_check() {
         "req -x509 -newkey ed25519 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem",
     );
     std::fs::write(launcher.home().join("admin-token"), "hush").unwrap();
-    std::fs::copy(format!("{folder}/access.toml"), launcher.home().join("access.toml")).unwrap();
+    for name in ["access.toml", "policy.toml"] {
+        std::fs::copy(format!("{folder}/{name}"), launcher.home().join(name)).unwrap();
+    }
     for name in ["development", "trading-feed"]
         .into_iter()
         .chain(cfg!(feature = "kafka").then_some("kafka"))

@@ -18,6 +18,15 @@ fn the_docs_end_with_the_table() {
 }
 
 #[test]
+fn the_docs_list_the_keys_that_reload() {
+    let section = DOCS.split("\n## ").find(|it| it.starts_with("Reloading")).unwrap();
+    let rows = String::from_iter(section.lines().filter(|line| line.starts_with('|')));
+    for (key, ..) in Settings::reference() {
+        assert_eq!(rows.contains(&code(key.name)), key.reloads, "{}", key.name);
+    }
+}
+
+#[test]
 fn the_sample_explains_every_key_and_sets_none() {
     let mut entries = String::new();
     for (key, meaning, _) in Settings::reference() {

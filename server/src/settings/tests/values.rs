@@ -22,6 +22,7 @@ fn defaults_are_the_documented_ones() {
         driver: Driver::Auto,
         storage: Storage::Wal,
         data_dir: "./data".into(),
+        policy_file: None,
         wal_sync: None,
         wal_segment_size: 64 << 20,
         wal_logs: None,
