@@ -78,6 +78,10 @@ impl Instance {
                     None => Ok(ControlResponse::Count(0)),
                 }
             }
+            ControlRequest::RemoveGroup(_) => {
+                self.instruct(Instruction::GroupQuery(GroupQuery::Release(key.clone())))?;
+                Ok(ControlResponse::Count(group_config.is_some().into()))
+            }
             ControlRequest::Unsubscribe { .. }
             | ControlRequest::Limit(..)
             | ControlRequest::Rules(_) => Ok(ControlResponse::Count(0)),

@@ -50,6 +50,7 @@ impl Instance {
                 self.groups_of(client, topics.as_ref())
             }
             ControlRequest::Seek { client, topics, .. } => self.groups_of(client, Some(topics)),
+            ControlRequest::RemoveGroup(key) => vec![key.clone()],
             ControlRequest::Limit(topic, limit) => {
                 let (had_limit, count) = {
                     let state = lock(&self.state);

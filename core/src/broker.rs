@@ -66,10 +66,6 @@ impl Broker {
         self.accounts.used(Resource::Topics) as usize
     }
 
-    pub(crate) fn has_room_for_topic(&self) -> bool {
-        self.accounts.used(Resource::Topics) < self.accounts.limit(Resource::Topics)
-    }
-
     /// The bytes in all logs.
     pub fn log_bytes(&self) -> u64 {
         self.size_budgets().iter().map(|budget| budget.total()).sum()

@@ -219,6 +219,7 @@ fn topic_of(write: &Write) -> Option<&Name> {
         | Write::Follow(topic, ..) => Some(topic),
         Write::Subscribe(subscription, _) => subscription.topics.single(),
         Write::Unsubscribe { topics, .. } => topics.as_ref()?.single(),
+        Write::RemoveGroup(key) => key.topics.single(),
         Write::Seek { topics, .. } => topics.single(),
         Write::ScanDeadLetters(_) | Write::Mirror(_) | Write::TakeOwnership(_) => None,
     }

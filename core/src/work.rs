@@ -42,6 +42,11 @@ impl Slice {
         Self { ends_at: stats.work.get() + work as u64 }
     }
 
+    /// How much of the slice is left.
+    pub fn left(self, stats: &Stats) -> usize {
+        self.ends_at.saturating_sub(stats.work.get()) as usize
+    }
+
     /// Whether the shard has done that much work since the slice began.
     pub fn is_over(self, stats: &Stats) -> bool {
         stats.work.get() >= self.ends_at

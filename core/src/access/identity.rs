@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Identity, Rule, Tenants, User, Verb};
-use crate::{ApiError, Name};
+use crate::{ApiError, Name, Subscription};
 
 /// A caller's tenant, user name and rules for reading. A caller only consumes through another
 /// instance, so its other rules are left out.
@@ -25,6 +25,18 @@ impl ForwardedIdentity {
             (user.key.clone(), rules.collect())
         });
         Self { tenant: caller.tenant().map(|tenant| tenant.name().to_owned()), user }
+    }
+
+    /// Also has the rules for publishing, if the subscription sets a cap that needs that right.
+    pub(crate) fn for_subscription(caller: &Caller, subscription: &Subscription) -> Self {
+        let mut identity = Self::of(caller);
+        if let (Some((_, forwarded)), Some(user)) = (&mut identity.user, caller.as_user())
+            && subscription.options.backlog_bytes_max.is_some()
+        {
+            let rules = user.rules.iter().flat_map(|rules| &rules.list);
+            forwarded.extend(rules.filter(|it| it.verb == Verb::Publish).cloned());
+        }
+        identity
     }
 
     /// Refuses a `clientId` whose `owner` is another user.

@@ -19,6 +19,7 @@ pub(crate) use self::rules::View;
 pub use self::rules::{Rule, Rules, Verb};
 pub(crate) use self::tenant::Tenants;
 pub use self::tenant::{ConnectionPermit, Quota, Tenant};
+use crate::api::GroupName;
 use crate::lite::Lite;
 use crate::{ApiError, ErrorCode, EventBuf, Millis, Name, Pattern, Request, Topics};
 
@@ -105,6 +106,12 @@ impl Caller {
     pub fn may(&self, verb: Verb, topic: &Name, subject: &str) -> bool {
         self.as_user()
             .is_none_or(|user| rules::is_allowed(&user.rules, verb, topic.as_str(), subject))
+    }
+
+    /// Whether the caller may publish some subject to a topic, or anything to all that a pattern selects.
+    pub(crate) fn may_publish_to(&self, topics: &Topics) -> bool {
+        self.view_for(Verb::Publish, topics, None)
+            .is_ok_and(|part| part.is_none() || topics.single().is_some())
     }
 
     /// Refuses an action on a lite topic that the caller may not take.
@@ -196,6 +203,12 @@ impl Caller {
             Request::Seek { client, topics, .. } => {
                 self.scope(client);
                 self.scope_topics(topics);
+            }
+            Request::RemoveGroup(key) => {
+                self.scope_topics(&mut key.topics);
+                if let GroupName::Client(client) = &mut key.name {
+                    self.scope(client);
+                }
             }
             Request::List(listing) => {
                 listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))

@@ -169,6 +169,15 @@ impl View {
         is_allowed(std::slice::from_ref(&self.0), Verb::Subscribe, topic, subject)
     }
 
+    /// Whether the view allows every event of a topic, whatever its subject.
+    pub(crate) fn allows_all_of(&self, topic: &str) -> bool {
+        let mut denies_subjects = false;
+        self.0.by_topic.visit(topic, |index| {
+            denies_subjects |= !self.0.list[*index].allows && self.0.list[*index].subject.is_some();
+        });
+        !denies_subjects && self.allows(topic, "")
+    }
+
     pub(crate) fn to_record(&self) -> Vec<record::ViewRule> {
         let stored = |rule: &Rule| record::ViewRule {
             topics: rule.topics.name().as_str().to_owned(),

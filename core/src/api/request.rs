@@ -3,6 +3,7 @@
 use millrace_wal::Offset;
 use serde::{Deserialize, Serialize};
 
+use super::group_key::GroupKey;
 use crate::lite::{Entry, Lite};
 use crate::{DeliveryId, EventBuf, Filter, Listing, MirrorUpdate, Name, Topics};
 
@@ -42,6 +43,8 @@ pub enum Request {
     Limit { topic: Name, limit: Option<RateLimit> },
     /// Moves a subscription, and with it its group. The answer is a count of zero if there is none.
     Seek { client: Name, topics: Topics, start: Start },
+    /// Removes a group with its members and its backlog. The answer is a count of zero if there is none.
+    RemoveGroup(GroupKey),
     /// Deletes a topic. The answer is a count of zero if there is none.
     DeleteTopic(Name),
     /// Replaces the access rules that all instances of a cluster share.

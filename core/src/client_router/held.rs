@@ -60,6 +60,7 @@ fn is_wide(request: &Request) -> bool {
             topics.as_ref().is_none_or(|it| it.single().is_none())
         }
         Request::Seek { topics, .. } => topics.single().is_none(),
+        Request::RemoveGroup(key) => key.topics.single().is_none(),
         _ => false,
     }
 }

@@ -151,7 +151,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 self.consumers.check_owner(&subscription.client, caller)?;
                 let view = caller.view(&subscription.topics)?;
                 if is_in_cluster {
-                    let identity = ForwardedIdentity::of(caller);
+                    let identity = ForwardedIdentity::for_subscription(caller, &subscription);
                     cx.control_request(ControlRequest::Subscribe(subscription, identity), to);
                 } else {
                     let subscriber =
@@ -176,6 +176,14 @@ impl<Tag: Copy> ClientRouter<Tag> {
             Request::Seek { client, topics, start } => {
                 let seek = || Write::Seek { client: client.clone(), topics: topics.clone(), start };
                 let commands = gather::writes(Some(&topics), seek, request_id, cx);
+                self.gathers.scatter(request_id, commands, cx);
+            }
+            Request::RemoveGroup(key) if is_in_cluster => {
+                cx.control_request(ControlRequest::RemoveGroup(key), to)
+            }
+            Request::RemoveGroup(key) => {
+                let remove = || Write::RemoveGroup(Box::new(key.clone()));
+                let commands = gather::writes(Some(&key.topics), remove, request_id, cx);
                 self.gathers.scatter(request_id, commands, cx);
             }
             Request::Limit { topic, limit } if is_in_cluster => {

@@ -15,9 +15,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub use self::group_config::{GroupConfig, GroupKey, GroupMember, GroupName, GroupPosition};
+pub use self::group_config::{GroupConfig, GroupMember, GroupPosition};
 pub use self::progress::GroupProgress;
 pub use crate::access::ForwardedIdentity;
+pub use crate::api::{GroupKey, GroupName};
 pub use crate::ids::InstanceId;
 use crate::{EventBuf, Name, RateLimit, Start, Subscription, Topics};
 
@@ -39,6 +40,7 @@ pub enum ControlRequest {
     },
     Limit(Name, Option<RateLimit>),
     Rules(String),
+    RemoveGroup(GroupKey),
 }
 
 /// A task for this instance's stores. Its result is a [`GroupReport`].

@@ -33,12 +33,17 @@ impl Batch {
         self.consumer
     }
 
-    pub(super) fn is_for_stream(&self) -> bool {
+    pub(crate) fn is_for_stream(&self) -> bool {
         self.is_for_stream
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.deliveries.is_empty()
+    }
+
+    /// How many more events the batch has room for.
+    pub(crate) fn room(&self) -> usize {
+        if self.isolation == Isolation::None && self.bytes_left > 0 { self.events_left } else { 0 }
     }
 
     pub(crate) fn isolation(&self) -> Isolation {
@@ -55,7 +60,7 @@ impl Batch {
         if self.isolation == Isolation::None && must_be_first && self.response_has_events {
             self.isolation = Isolation::Separate;
         }
-        self.isolation == Isolation::None && self.events_left > 0 && self.bytes_left > 0
+        self.room() > 0
     }
 
     pub(super) fn push(&mut self, delivery: Delivery, isolation: Isolation) {

@@ -31,9 +31,16 @@ impl Limits {
                 max => max,
             },
             inflight_max: options.inflight_max.unwrap_or(config.inflight_max) as usize,
-            backlog_bytes_max: options.backlog_bytes_max.unwrap_or(config.retention_bytes / 4),
+            backlog_bytes_max: options
+                .backlog_bytes_max
+                .unwrap_or(default_backlog_bytes_max(config)),
         }
     }
+}
+
+/// The cap on the backlog of a group that sets none.
+pub(crate) fn default_backlog_bytes_max(config: &Config) -> u64 {
+    config.retention_bytes / 4
 }
 
 pub(crate) fn options_of(definition: &record::Group) -> Options {

@@ -2,7 +2,7 @@
 //!
 //! Nothing here searches the members, so an event costs the same among 10,000 as among ten.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Index;
 
 use millrace_wal::Offset;
@@ -32,6 +32,8 @@ pub(crate) struct Member {
     has_room: bool,
     /// The member is in `Members::woken`.
     is_woken: bool,
+    /// The member has left, and is still giving back its events.
+    is_leaving: bool,
 }
 
 impl Member {
@@ -57,7 +59,7 @@ impl Member {
         self.rank.is_some()
     }
 
-    fn load(&self) -> usize {
+    pub(super) fn load(&self) -> usize {
         self.queued.len() + self.leased.len()
     }
 }
@@ -72,6 +74,9 @@ pub(crate) struct Members {
     /// The index in `live` of the member whose turn it is.
     turn: usize,
     woken: Vec<MemberId>,
+    /// The members whose last fetch wanted more than it got, and how many more events.
+    wanting: BTreeMap<MemberId, usize>,
+    leaving: usize,
 }
 
 impl Index<MemberId> for Members {
@@ -84,12 +89,29 @@ impl Index<MemberId> for Members {
 
 impl Members {
     pub(super) fn new(load_max: usize) -> Self {
-        let (all, live, with_room, turn, woken) = Default::default();
-        Self { all, live, with_room, load_max, turn, woken }
+        let (live, with_room, turn, woken, wanting, leaving) = Default::default();
+        Self {
+            all: Slab::with_capacity(1),
+            live,
+            with_room,
+            load_max,
+            turn,
+            woken,
+            wanting,
+            leaving,
+        }
     }
 
-    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
-        self.all.iter().map(|(id, member)| (MemberId(id), member))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (MemberId, &Member)> {
+        self.all.iter().filter(|(_, it)| !it.is_leaving).map(|(id, member)| (MemberId(id), member))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.all.len() - self.leaving
+    }
+
+    pub(super) fn get(&self, id: MemberId) -> Option<&Member> {
+        self.all.get(id.0)
     }
 
     /// The members that share the events, longest live first.
@@ -98,13 +120,22 @@ impl Members {
     }
 
     pub(super) fn add(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
-        let (queued, leased, rank, has_room, is_woken) = Default::default();
-        let member = Member { client, subscription, queued, leased, rank, has_room, is_woken };
+        let (queued, leased, rank, has_room, is_woken, is_leaving) = Default::default();
+        let member =
+            Member { client, subscription, queued, leased, rank, has_room, is_woken, is_leaving };
         MemberId(self.all.insert(member))
     }
 
-    pub(super) fn remove(&mut self, id: MemberId) {
+    /// From now on the member gets no events, and is not listed. [`Self::remove`] must follow.
+    pub(super) fn begin_leaving(&mut self, id: MemberId) {
         self.set_live(id, false);
+        self.wanting.remove(&id);
+        self.all[id.0].is_leaving = true;
+        self.leaving += 1;
+    }
+
+    pub(super) fn remove(&mut self, id: MemberId) {
+        self.leaving -= 1;
         let load = self.all.remove(id.0).load();
         assert_eq!(load, 0, "a member gives everything back before it leaves");
     }
@@ -201,6 +232,22 @@ impl Members {
         Some(*is_avoided.then(|| candidates.next()).flatten().unwrap_or(first))
     }
 
+    /// Notes that a member's fetch had room for `events` more. That lasts until it is woken.
+    pub(crate) fn set_wanting(&mut self, id: MemberId, events: usize) {
+        self.wanting.insert(id, events);
+    }
+
+    /// A member that wants events, and how many.
+    pub(crate) fn first_wanting(&self) -> Option<(MemberId, usize)> {
+        self.wanting.first_key_value().map(|(id, events)| (*id, *events))
+    }
+
+    /// Removes the member that [`Self::first_wanting`] returns. Its next fetch must come back to
+    /// the group.
+    pub(crate) fn pop_wanting(&mut self) -> Option<MemberId> {
+        self.wanting.pop_first().map(|(id, _)| id)
+    }
+
     /// Notes that a member may be able to fetch, if it has anything queued.
     pub(super) fn wake(&mut self, id: MemberId) {
         let member = &mut self.all[id.0];
@@ -212,8 +259,9 @@ impl Members {
     /// The members that were woken since the last call, and have not left.
     pub(super) fn take_woken(&mut self) -> Vec<MemberId> {
         let mut woken = std::mem::take(&mut self.woken);
-        let clear = |member: &mut Member| std::mem::take(&mut member.is_woken);
+        let clear = |it: &mut Member| std::mem::take(&mut it.is_woken) && !it.is_leaving;
         woken.retain(|id| self.all.get_mut(id.0).is_some_and(clear));
+        woken.iter().for_each(|id| _ = self.wanting.remove(id));
         woken
     }
 }

@@ -1,7 +1,8 @@
 //! The progress of one consumer group through one topic. A broadcast subscription is a group of one.
 //!
 //! Every event below `next` is settled, except those in the [`Scheduler`]'s window. From `next` on,
-//! the backlog is only in the log and costs no memory. A group reads nothing itself: it asks for
+//! the backlog is only in the log and costs no memory. It takes events into its window only while
+//! a member is fetching. A group reads nothing itself: it asks for
 //! events with [`Group::next_read`], and gets them through [`Group::on_read`].
 
 mod backend_progress;
@@ -9,7 +10,11 @@ mod batch;
 mod keys;
 mod limits;
 mod members;
+mod offset_map;
+mod position;
 mod scheduler;
+mod selector;
+mod sweeps;
 mod window;
 
 use millrace_wal::record::{self, Progress};
@@ -17,9 +22,13 @@ use millrace_wal::{Offset, Position, RetainSet, StoredEvent};
 
 pub(crate) use self::backend_progress::BackendProgress;
 pub(crate) use self::batch::Batch;
-pub(crate) use self::limits::{Limits, options_of};
+pub(crate) use self::limits::{Limits, default_backlog_bytes_max, options_of};
 pub(crate) use self::members::{Member, MemberId};
+pub(crate) use self::position::{Extent, Lookahead, ReadPosition};
+pub(crate) use self::scheduler::STATE_CHANGE_WORK;
 use self::scheduler::Scheduler;
+use self::selector::Selector;
+use self::sweeps::{Sweep, Sweeps};
 pub(crate) use self::window::{DeadLetterReason, Recipient};
 use self::window::{Entry, State};
 use crate::access::View;
@@ -27,33 +36,29 @@ use crate::api::DeliveredEvent;
 use crate::backend::is_for_snapshot;
 use crate::cluster::InstanceId;
 use crate::cluster::progress::GroupProgress;
-use crate::event::subject_of;
 pub(crate) use crate::ids::GroupId;
 use crate::leases::Leases;
+use crate::message::Consumer;
 use crate::{
     BackendOffset, Config, Delivery, DeliveryId, Filter, LogId, Mode, Name, Now, PartitionOffsets,
-    Stats,
+    Slice, Stats, Step,
 };
 
 /// How many events to read at a time.
 pub(crate) const READ_EVENTS_MAX: usize = 256;
 
-/// The end of a topic, in offsets and in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Extent {
-    /// The newest event.
-    pub(crate) head: Offset,
-    /// The newest event that subscribers may see: one that is synced, unless nothing waits for syncs.
-    pub(crate) deliverable: Offset,
-    /// The JSON bytes up to `head`.
-    pub(crate) bytes: u64,
-}
+/// A group reads at least this many for a fetch, so that small polls do not each wait for the disk.
+pub(crate) const READ_EVENTS_MIN: usize = 32;
+/// The work of reading one event and adding it to a window.
+const READ_WORK: usize = 150;
+/// About what an unsettled event takes in a window and its indexes.
+const ENTRY_BYTES: usize = 256;
 
 /// What a group needs from the log.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GroupRead {
-    /// Up to `count` new events.
-    Next { from: Offset, count: usize, hint: Position },
+    /// Up to `count` new events. With a count of zero, the group only looks for one that it wants.
+    Next { from: Offset, count: usize, hint: Position, not_before_ms: u64 },
     /// An unsettled event that a restart or retention has taken out of memory, and those after it.
     Reload { offset: Offset, dead_letter: Option<Offset> },
 }
@@ -63,19 +68,14 @@ pub(crate) struct Group {
     log: LogId,
     topic: Name,
     definition: record::Group,
-    filter: Option<Filter>,
-    /// The filter has changed, and the window has yet to be checked against it.
-    has_new_filter: bool,
-    /// Absent if the members may see all of the topic.
-    view: Option<View>,
-    next: Offset,
-    /// The JSON bytes of the topic below `next`.
-    taken_bytes: u64,
+    selector: Selector,
+    position: ReadPosition,
     /// Where in the log the last event that was read lies.
     hint: Position,
     /// `next` has moved since the progress was saved.
     has_advanced: bool,
     scheduler: Scheduler,
+    sweeps: Sweeps,
     /// Present in a cluster, once it is known where in the backend the group began.
     backend_progress: Option<Box<BackendProgress>>,
 }
@@ -89,11 +89,9 @@ impl Group {
             topic,
             scheduler: Scheduler::new(limits, definition.mode == Mode::LoadBalance as u8),
             definition,
-            filter: None,
-            has_new_filter: false,
-            view: None,
-            next: Offset(1),
-            taken_bytes: 0,
+            selector: Selector::default(),
+            position: ReadPosition::START,
+            sweeps: Sweeps::default(),
             hint: Position::default(),
             has_advanced: false,
             backend_progress: None,
@@ -120,8 +118,12 @@ impl Group {
         self.definition.mode == Mode::LoadBalance as u8
     }
 
-    pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (MemberId, &Member)> {
+    pub(crate) fn members(&self) -> impl Iterator<Item = (MemberId, &Member)> {
         self.scheduler.members().iter()
+    }
+
+    pub(crate) fn member_count(&self) -> usize {
+        self.scheduler.members().len()
     }
 
     pub(crate) fn scheduler(&self) -> &Scheduler {
@@ -137,64 +139,133 @@ impl Group {
         let limits = Limits::new(&options_of(&definition), &self.topic, config);
         self.definition = definition;
         self.scheduler.reconfigure(limits, self.is_queue_group());
+        self.sweep(Sweep::Reassign);
+    }
+
+    /// Follows the broker's cap on backlogs, which can change, unless the group has its own.
+    pub(crate) fn apply_default_cap(&mut self, config: &Config) {
+        if self.definition.backlog_bytes_max.is_none() {
+            self.scheduler.set_backlog_bytes_max(default_backlog_bytes_max(config));
+        }
+    }
+
+    fn sweep(&mut self, sweep: Sweep) {
+        if self.pending() > 0 {
+            self.sweeps.add(sweep);
+        }
+    }
+
+    /// Removes a member. Its events go to the others.
+    pub(crate) fn leave(&mut self, member: MemberId) {
+        self.scheduler.members_mut().begin_leaving(member);
+        if self.scheduler.members()[member].load() > 0 {
+            self.sweeps.add(Sweep::Leave(member));
+        } else {
+            self.scheduler.release_one(member);
+        }
+    }
+
+    /// Retries what a member's stream had not acked when it closed.
+    pub(crate) fn hang_up(&mut self, member: MemberId, consumer: Consumer) {
+        if !self.scheduler.members()[member].leased().is_empty() {
+            self.sweeps.add(Sweep::HangUp(member, consumer));
+        }
+    }
+
+    /// Lets go of the events whose files retention has replaced. They are read again when needed.
+    pub(crate) fn unload_retired(&mut self) {
+        self.sweep(Sweep::Unload { has_found_one: false });
+    }
+
+    /// Ends the attempts of a group that is being removed, for [`Scheduler::take_ended`].
+    pub(crate) fn end_attempts(&mut self, stats: &Stats) {
+        stats.charge(8 * self.pending());
+        self.scheduler.window_mut().end_attempts();
+    }
+
+    /// Frees the window of a group that has been removed.
+    pub(crate) fn discard(&mut self, slice: Slice, stats: &Stats) -> Step {
+        while self.pending() > 0 && !slice.is_over(stats) {
+            stats.charge(50 * self.scheduler.window_mut().discard_some());
+        }
+        if self.pending() > 0 { Step::More } else { Step::Done }
+    }
+
+    /// About how much memory the unsettled events take.
+    pub(crate) fn window_bytes(&self) -> usize {
+        self.pending() * ENTRY_BYTES
     }
 
     pub(crate) fn filter(&self) -> Option<&Filter> {
-        self.filter.as_ref()
+        self.selector.filter.as_ref()
     }
 
     /// Changes the filter, also for loaded events that were never delivered. Returns the old one.
     pub(crate) fn replace_filter(&mut self, filter: Option<Filter>) -> Option<Filter> {
-        self.has_new_filter = true;
-        std::mem::replace(&mut self.filter, filter)
-    }
-
-    /// Settles the events that a new filter rejects. It runs before any event is assigned or fetched.
-    fn apply_new_filter(&mut self, stats: &Stats) {
-        if !std::mem::take(&mut self.has_new_filter) {
-            return;
-        }
-        let rejected = self.scheduler.window().offsets_where(|entry| {
-            entry.attempts == 0
-                && entry.dead_letter.is_none()
-                && entry.event.as_ref().is_some_and(|event| !self.accepts(event, stats))
-        });
-        for offset in rejected {
-            self.scheduler.settle(offset);
-        }
+        self.sweep(Sweep::Recheck);
+        self.look_again();
+        std::mem::replace(&mut self.selector.filter, filter)
     }
 
     pub(crate) fn view(&self) -> Option<&View> {
-        self.view.as_ref()
+        self.selector.view.as_ref()
     }
 
     pub(crate) fn set_view(&mut self, view: Option<View>) {
-        self.view = view;
+        self.selector.view = view;
+        self.look_again();
     }
 
-    fn is_in_view(&self, event: &StoredEvent) -> bool {
-        self.view.as_ref().is_none_or(|view| view.allows(self.topic.as_str(), subject_of(event)))
+    fn look_again(&mut self) {
+        if self.position.lookahead == Lookahead::Wanted {
+            self.position.lookahead = Lookahead::None;
+        }
     }
 
-    fn accepts(&self, event: &StoredEvent, stats: &Stats) -> bool {
-        self.filter.as_ref().is_none_or(|it| it.matches(|name| event.attribute(name), stats))
-            && self.is_in_view(event)
+    /// Gives up the events of a topic that was deleted.
+    pub(crate) fn skip_deleted(&mut self, through: Offset) {
+        if self.selector.deleted_through < through {
+            self.selector.deleted_through = through;
+            self.sweep(Sweep::Recheck);
+            if self.position.next <= through {
+                self.advance_to(through.next());
+                self.position.lookahead = Lookahead::Due;
+            }
+        }
     }
 
     /// Whether the group may skip some of the events that it reads.
     pub(crate) fn is_selective(&self) -> bool {
-        self.filter.is_some()
-            || self.view.is_some()
+        !self.selector.is_everything()
             || self.backend_progress.as_ref().is_some_and(|it| it.is_inheriting())
     }
 
+    /// Whether the group has yet to find an event that it wants, so that its backlog may be none.
+    pub(crate) fn is_searching(&self) -> bool {
+        self.is_selective() && self.pending() == 0 && self.position.lookahead != Lookahead::Wanted
+    }
+
+    pub(crate) fn position(&self) -> ReadPosition {
+        self.position
+    }
+
+    /// Gives a new group its position.
+    pub(crate) fn set_position(&mut self, position: ReadPosition) {
+        self.position = position;
+    }
+
     pub(crate) fn next(&self) -> Offset {
-        self.next
+        self.position.next
     }
 
     /// The ack floor: every event up to it is settled.
     pub(crate) fn floor(&self) -> Offset {
-        self.scheduler.window().entries().next().map_or(self.next, |(offset, _)| offset).previous()
+        self.scheduler
+            .window()
+            .entries()
+            .next()
+            .map_or(self.next(), |(offset, _)| offset)
+            .previous()
     }
 
     /// How many events the group has read and not settled.
@@ -204,53 +275,70 @@ impl Group {
 
     /// How many events the group has yet to settle, read or not.
     pub(crate) fn lag(&self, topic: Extent) -> u64 {
-        self.pending() as u64 + topic.head.next().0.saturating_sub(self.next.0)
+        self.pending() as u64 + topic.head.next().0.saturating_sub(self.next().0)
     }
 
     pub(crate) fn backlog_bytes(&self, topic: Extent) -> u64 {
-        topic.bytes.saturating_sub(self.taken_bytes) + self.scheduler.window().bytes()
+        topic.bytes.saturating_sub(self.settled_bytes())
     }
 
-    /// Skips the rest of the topic. The caller knows that the filter rejects all of it.
-    pub(crate) fn skip_to_head(&mut self, topic: Extent) {
-        self.advance_to(topic.head.next());
-        self.taken_bytes = topic.bytes;
+    /// The JSON bytes of the topic that are no longer the group's backlog.
+    pub(crate) fn settled_bytes(&self) -> u64 {
+        self.position.taken_bytes.saturating_sub(self.scheduler.window().bytes())
+    }
+
+    /// Skips to a later position. The caller knows that the filter rejects all before it.
+    pub(crate) fn skip_to(&mut self, position: ReadPosition) {
+        if position.next > self.next() {
+            (self.position, self.has_advanced) = (position, true);
+        }
     }
 
     fn advance_to(&mut self, next: Offset) {
-        self.has_advanced |= next > self.next;
-        self.next = self.next.max(next);
+        if next > self.next() {
+            (self.position.next, self.has_advanced) = (next, true);
+            self.look_again();
+        }
     }
 
     /// Drops the events that the group no longer wants, and assigns the waiting ones to members.
-    pub(crate) fn assign(&mut self, topic: Extent, now: Now, stats: &Stats) {
-        self.apply_new_filter(stats);
-        self.advance_to(Offset(self.definition.first).min(topic.deliverable.next()));
-        if self.next > topic.head {
-            self.taken_bytes = topic.bytes;
+    /// Nothing may be fetched or read until this is done.
+    pub(crate) fn assign(&mut self, topic: Extent, now: Now, slice: Slice, stats: &Stats) -> Step {
+        let keeps =
+            |offset, entry: &Entry| self.selector.keeps(self.topic.as_str(), offset, entry, stats);
+        if self.sweeps.step(&mut self.scheduler, keeps, slice, stats) == Step::More {
+            return Step::More;
         }
-        self.drop_oldest(topic, stats);
-        self.scheduler.assign(now, stats);
+        self.advance_to(Offset(self.definition.first).min(topic.deliverable.next()));
+        if self.next() > topic.head {
+            self.position =
+                ReadPosition { next: self.next(), ..ReadPosition::before(self.next(), topic) };
+        }
+        if self.drop_oldest(topic, slice, stats) == Step::More {
+            return Step::More;
+        }
+        self.scheduler.assign(now, slice, stats)
     }
 
     /// Under `drop-oldest`, settles events that no client holds until the backlog fits.
-    fn drop_oldest(&mut self, topic: Extent, stats: &Stats) {
+    fn drop_oldest(&mut self, topic: Extent, slice: Slice, stats: &Stats) -> Step {
+        let mut from = Offset(0);
         while self.is_overflowing(topic) {
-            let droppable = self.scheduler.window().entries().filter(|(_, entry)| {
+            let droppable = self.scheduler.window().entries_from(from).find(|(_, entry)| {
+                stats.charge(4);
                 entry.dead_letter.is_none()
                     && !matches!(entry.state, State::Leased(_) | State::DeadLettering(_))
             });
-            let oldest = Vec::from_iter(droppable.map(|(offset, _)| offset).take(READ_EVENTS_MAX));
-            if oldest.is_empty() {
-                return;
-            }
-            for offset in oldest {
-                if self.is_overflowing(topic) {
-                    self.scheduler.settle(offset);
-                    stats.dropped_oldest.add(1);
-                }
+            let Some((offset, _)) = droppable else { break };
+            self.scheduler.settle(offset);
+            stats.dropped_oldest.add(1);
+            stats.charge(2 * STATE_CHANGE_WORK);
+            from = offset;
+            if slice.is_over(stats) {
+                return Step::More;
             }
         }
+        Step::Done
     }
 
     /// The newest event stays even if it is larger than the cap.
@@ -260,109 +348,152 @@ impl Group {
             && self.backlog_bytes(topic) > self.limits().backlog_bytes_max
     }
 
-    /// What to read before more can be assigned or dead-lettered. Call it after [`Self::assign`].
-    pub(crate) fn next_read(&self, topic: Extent) -> Option<GroupRead> {
-        let window = self.scheduler.window();
+    /// What to read before more can be assigned or dead-lettered. A fetch has room for `wanted`
+    /// events, which is zero if nobody is fetching. Call it after [`Self::assign`].
+    pub(crate) fn next_read(&self, topic: Extent, wanted: usize) -> Option<GroupRead> {
+        let (window, ReadPosition { next, lookahead, .. }) =
+            (self.scheduler.window(), self.position);
         let waiting = window.first_waiting();
-        let has_live_members = window.members().live().len() > 0;
-        let mut first = window.dead_lettering().take(1).chain(waiting.filter(|_| has_live_members));
+        let mut first = window.dead_lettering().take(1).chain(waiting.filter(|_| wanted > 0));
         if let Some((offset, entry)) = first.find(|(_, entry)| entry.event.is_none()) {
             return Some(GroupRead::Reload { offset, dead_letter: entry.dead_letter });
         }
-        let room = || {
-            let available = (topic.deliverable.next().0 - self.next.0) as usize;
-            self.scheduler.room_for(available.min(READ_EVENTS_MAX))
-        };
+        if next > topic.deliverable {
+            return None;
+        }
+        let is_overflowing = self.is_overflowing(topic);
         let count = match waiting {
-            _ if self.next > topic.deliverable => 0,
-            _ if self.is_overflowing(topic) => READ_EVENTS_MAX,
-            Some(_) => 0,
-            // Even without a live member it skips what its filter rejects, since that is no backlog.
-            None if self.is_selective() && window.len() == 0 => room().max(1),
-            None => room(),
+            None if wanted > 0 && !is_overflowing => {
+                // The fetching member gets only its share of what is read.
+                let shares = wanted.saturating_mul(window.members().live().len());
+                let available = (topic.deliverable.next().0 - next.0) as usize;
+                self.scheduler
+                    .room_for(shares.clamp(READ_EVENTS_MIN, READ_EVENTS_MAX).min(available))
+            }
+            _ => 0,
         };
-        (count > 0).then_some(GroupRead::Next { from: self.next, count, hint: self.hint })
+        // Even without a fetch it skips what it does not want, since that is no backlog.
+        let must_look = match lookahead {
+            Lookahead::None => self.is_selective(),
+            Lookahead::Due => true,
+            Lookahead::Wanted => false,
+        };
+        let (hint, not_before_ms) = (self.hint, self.definition.not_before_ms);
+        let read = GroupRead::Next { from: next, count, hint, not_before_ms };
+        (count > 0 || must_look || is_overflowing).then_some(read)
     }
 
-    /// Takes in the events that the log returned for `read`.
+    /// Takes in the events that the log returned for `read`. Those that the slice leaves no time for
+    /// are read again.
     pub(crate) fn on_read(
         &mut self,
         read: GroupRead,
         events: Vec<StoredEvent>,
         topic: Extent,
+        slice: Slice,
         stats: &Stats,
     ) {
         match read {
-            GroupRead::Next { count, .. } => self.add_events(events, count, topic, stats),
             GroupRead::Reload { offset, dead_letter } => {
+                stats.charge(READ_WORK * events.len());
                 self.scheduler.reload(offset, dead_letter, events, stats)
+            }
+            GroupRead::Next { .. } if events.is_empty() => {
+                self.skip_gap(topic.deliverable.next(), stats)
+            }
+            GroupRead::Next { count: mut room, .. } => {
+                for event in events {
+                    stats.charge(READ_WORK);
+                    if !self.take_event(event, &mut room, topic, stats) || slice.is_over(stats) {
+                        return;
+                    }
+                }
             }
         }
     }
 
-    fn add_events(&mut self, events: Vec<StoredEvent>, max: usize, topic: Extent, stats: &Stats) {
-        if events.is_empty() {
-            self.skip_gap(topic.deliverable.next(), stats);
+    /// Adds the next event to the window, or skips it. Returns false if the group wants the event and
+    /// has no room for it.
+    fn take_event(
+        &mut self,
+        event: StoredEvent,
+        room: &mut usize,
+        topic: Extent,
+        stats: &Stats,
+    ) -> bool {
+        let offset = event.offset();
+        self.skip_gap(offset.min(topic.deliverable.next()), stats);
+        if offset != self.next() || offset > topic.deliverable {
+            return true;
         }
-        let mut added = 0;
-        for event in events {
-            let offset = event.offset();
-            self.skip_gap(offset.min(topic.deliverable.next()), stats);
-            if offset != self.next || offset > topic.deliverable {
-                continue;
-            }
-            (self.taken_bytes, self.hint) = (event.bytes_through(), event.mark().position);
-            self.advance_to(offset.next());
-            if is_for_snapshot(&event) {
-                continue;
-            }
-            let backend_offset = self.backend_offset_of(&event);
-            let attempts = match (&mut self.backend_progress, backend_offset) {
-                (Some(progress), Some(backend_offset)) => progress.on_event(backend_offset),
-                _ => Some(0),
-            };
-            let Some(attempts) = attempts.filter(|_| self.accepts(&event, stats)) else { continue };
-            self.scheduler.add(event, attempts, backend_offset);
-            stats.dispatched.add(1);
-            added += 1;
-            if added == max {
-                return;
-            }
+        self.position.taken_bytes = event.bytes_through() - event.json().len() as u64;
+        let is_wanted = self.position.lookahead == Lookahead::Wanted
+            || (!is_for_snapshot(&event)
+                && self.selector.accepts(self.topic.as_str(), &event, stats));
+        let is_dropped = *room == 0 && self.is_overflowing(topic);
+        if is_wanted && *room == 0 && !is_dropped {
+            self.position.lookahead = Lookahead::Wanted;
+            return false;
         }
+        let (next, taken_bytes) = (offset.next(), event.bytes_through());
+        self.skip_to(ReadPosition { next, taken_bytes, lookahead: Lookahead::None });
+        self.hint = event.mark().position;
+        let backend_offset = self.backend_offset_of(&event).filter(|_| !is_for_snapshot(&event));
+        let attempts = match (&mut self.backend_progress, backend_offset) {
+            (Some(progress), Some(backend_offset)) => progress.on_event(backend_offset),
+            _ => Some(0),
+        };
+        match attempts.filter(|_| is_wanted) {
+            Some(_) if is_dropped => stats.dropped_oldest.add(1),
+            Some(attempts) => {
+                self.scheduler.add(event, attempts, backend_offset);
+                stats.dispatched.add(1);
+                *room -= 1;
+            }
+            None => {}
+        }
+        true
     }
 
     /// Moves on to `offset`, below which the log has nothing for the group. Before the group's first
     /// event that is only where it starts. Afterwards it means that events are missing.
     fn skip_gap(&mut self, offset: Offset, stats: &Stats) {
-        if self.next.0 > self.definition.first && self.definition.not_before_ms == 0 {
-            stats.gone.add(offset.0.saturating_sub(self.next.0) as usize);
+        if self.next().0 > self.definition.first && self.definition.not_before_ms == 0 {
+            stats.gone.add(offset.0.saturating_sub(self.next().0) as usize);
         }
         self.advance_to(offset);
     }
 
-    /// Moves a member's queued events into `batch`, oldest first. Returns true if it stopped because
-    /// the batch was full.
+    /// Moves a member's queued events into `batch`, oldest first. Returns `More` if it stopped because
+    /// the batch was full or the slice was over.
     pub(crate) fn fetch(
         &mut self,
         member: MemberId,
         batch: &mut Batch,
         leases: &mut Leases,
         now: Now,
+        slice: Slice,
         stats: &Stats,
-    ) -> bool {
-        self.apply_new_filter(stats);
-        while let Some(offset) = self.scheduler.next_fetchable(member, now, stats) {
+    ) -> Step {
+        while let Some(offset) = self.scheduler.next_fetchable(member) {
+            if slice.is_over(stats) {
+                return Step::More;
+            }
+            stats.charge(2 * STATE_CHANGE_WORK);
+            if self.scheduler.settle_if_expired(offset, now, stats) {
+                continue;
+            }
             let entry = self.scheduler.window().get(offset).expect("a queued event is unsettled");
             let event = entry.event.as_ref().expect("only loaded events are queued");
             // The event may have been read, or dead-lettered, under a wider view.
-            if !self.is_in_view(event) {
+            if !self.selector.may_see(self.topic.as_str(), event) {
                 self.scheduler.settle(offset);
                 stats.withheld.add(1);
                 continue;
             }
             let isolation = entry.isolation;
             if !batch.accepts(isolation) {
-                return true;
+                return Step::More;
             }
             let (instance_id, log, group) = (self.instance_id, self.log, self.id());
             let (epoch, dead_letter) = (entry.epoch, entry.dead_letter);
@@ -374,7 +505,7 @@ impl Group {
             stats.redelivered.add(usize::from(attempt > 1));
             batch.push(Delivery { id, topic, attempt, event }, isolation);
         }
-        false
+        Step::Done
     }
 
     /// Settles an event whose dead letter has been appended at offset `dead_letter`.
@@ -403,25 +534,32 @@ impl Group {
 
     /// Leases and delays are left out: after a restart, every unsettled event is due at once.
     pub(crate) fn progress(&self) -> Progress {
-        Progress {
-            group: self.definition.id,
-            next: self.next.0,
-            taken_bytes: self.taken_bytes,
-            unsettled: self.scheduler.window().unsettled_runs(self.limits()),
+        let unsettled = self.scheduler.window().unsettled_runs(self.limits());
+        Progress { unsettled, ..self.position.progress(self.id()) }
+    }
+
+    /// Gives a new group its stored progress.
+    pub(crate) fn restore(&mut self, progress: &Progress, topic: Extent) {
+        self.position = ReadPosition::of(progress, topic);
+        let mean_bytes = progress.taken_bytes / self.next().previous().0.max(1);
+        let mut runs = &progress.unsettled[..];
+        // The last events go back to the log if they were never delivered, and then take no memory.
+        while let [earlier @ .., last] = runs
+            && (last.attempts, last.dead_letter) == (0, 0)
+            && last.first + u64::from(last.count) == self.next().0
+            && self.backend_progress.is_none()
+        {
+            let taken_bytes =
+                self.position.taken_bytes.saturating_sub(mean_bytes * u64::from(last.count));
+            self.position =
+                ReadPosition { next: Offset(last.first), taken_bytes, lookahead: Lookahead::Due };
+            runs = earlier;
         }
+        self.scheduler.restore(runs, mean_bytes as u32);
     }
 
-    /// Replaces the group's progress with a stored one.
-    pub(crate) fn restore(&mut self, progress: &Progress) {
-        self.hint = Position::default();
-        (self.next, self.taken_bytes) = (Offset(progress.next), progress.taken_bytes);
-        let mean_bytes = (progress.taken_bytes / self.next.previous().0.max(1)) as u32;
-        self.scheduler.restore(&progress.unsettled, mean_bytes);
-    }
-
-    /// Adds the events that retention must keep for this group.
+    /// Adds the unsettled events to those that retention must keep.
     pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
-        retained.add_range(self.topic.key(), self.next..=Offset(u64::MAX), 0);
         for run in self.scheduler.window().unsettled_runs(self.limits()) {
             if run.dead_letter == 0 {
                 let last = run.first + u64::from(run.count) - 1;

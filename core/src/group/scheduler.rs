@@ -17,9 +17,12 @@ use super::window::{DeadLetterReason, Entry, Lease, Recipient, State, Window};
 use crate::leases::{Isolation, Leases, Sequence};
 use crate::message::Consumer;
 use crate::{
-    ApiError, BackendOffset, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name, Now, Stats, event,
+    ApiError, BackendOffset, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name, Now, Slice,
+    Stats, Step, event,
 };
 
+/// The work of moving an event from one state to the next.
+pub(crate) const STATE_CHANGE_WORK: usize = 120;
 /// The most events that one group has read and not settled.
 const WINDOW_MAX: usize = 200_000;
 
@@ -57,13 +60,20 @@ impl Scheduler {
     pub(super) fn reconfigure(&mut self, limits: Limits, is_queue_group: bool) {
         (self.limits, self.is_queue_group) = (limits, is_queue_group);
         self.window.set_limits(&limits);
-        self.requeue_all(|it| matches!(it, State::Waiting | State::Blocked | State::Queued(_)));
-        // The options decide what an event's key is, so the keys are computed again.
-        let waiting = self.window.entries().filter(|(_, entry)| entry.state == State::Waiting);
-        let loaded = waiting.filter_map(|(offset, entry)| Some((offset, entry.event.clone()?)));
-        for (offset, event) in loaded.collect::<Vec<_>>() {
-            self.load(offset, event);
+    }
+
+    /// Assigns an event again under new options, which also decide what its key is.
+    pub(super) fn reassign(&mut self, offset: Offset) {
+        if let State::Waiting | State::Blocked | State::Queued(_) = self.entry(offset).state {
+            self.requeue(offset);
         }
+        if let Entry { state: State::Waiting, event: Some(event), .. } = self.entry(offset) {
+            self.load(offset, event.clone());
+        }
+    }
+
+    fn entry(&self, offset: Offset) -> &Entry {
+        self.window.get(offset).expect("the event is unsettled")
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -78,22 +88,36 @@ impl Scheduler {
         self.window.members()
     }
 
+    pub(crate) fn members_mut(&mut self) -> &mut Members {
+        self.window.members_mut()
+    }
+
+    pub(super) fn window_mut(&mut self) -> &mut Window {
+        &mut self.window
+    }
+
+    pub(super) fn set_backlog_bytes_max(&mut self, bytes: u64) {
+        self.limits.backlog_bytes_max = bytes;
+    }
+
     pub(crate) fn join(&mut self, client: Name, subscription: [u8; 16]) -> MemberId {
         self.window.members_mut().add(client, subscription)
     }
 
-    /// Removes a member. Its events go to the others.
-    pub(crate) fn leave(&mut self, id: MemberId) {
+    /// Takes one event from a member that is leaving, or removes the member if it has none. Returns
+    /// whether it had one. The last goes first, since an attempt counts only for a member's first event.
+    pub(super) fn release_one(&mut self, id: MemberId) -> bool {
         let member = &self.members()[id];
-        let (queued, leased) = (member.queued().clone(), member.leased().clone());
-        queued.into_iter().for_each(|offset| self.requeue(offset));
-        let unstarted = Vec::from_iter(
-            leased.iter().copied().filter(|it| self.window.is_unstarted(*it, &self.limits)),
-        );
-        unstarted.into_iter().for_each(|offset| self.window.discount_attempt(offset));
-        leased.into_iter().for_each(|offset| self.requeue(offset));
-        self.to_reassign.remove(&id);
-        self.window.members_mut().remove(id);
+        let Some(&offset) = member.queued().last().or(member.leased().last()) else {
+            self.to_reassign.remove(&id);
+            self.window.members_mut().remove(id);
+            return false;
+        };
+        if self.window.is_unstarted(offset, &self.limits) {
+            self.window.discount_attempt(offset);
+        }
+        self.requeue(offset);
+        true
     }
 
     pub(crate) fn set_live(&mut self, member: MemberId, is_live: bool) {
@@ -208,28 +232,38 @@ impl Scheduler {
         })
     }
 
-    /// Drops the references to events whose file retention has replaced. They are read again when
-    /// needed. Returns whether there were any.
-    pub(crate) fn unload_retired(&mut self) -> bool {
-        let is_retired = |entry: &Entry| entry.event.as_ref().is_some_and(StoredEvent::is_retired);
-        let has_retired = self.window.entries().any(|(_, entry)| is_retired(entry));
-        if has_retired {
-            self.requeue_all(|state| matches!(state, State::Queued(_)));
-            self.window.unload_retired();
+    /// Drops the reference to an event if retention has replaced its file, so that it is read again
+    /// when it is needed. Events behind such a one must not go first, so `is_behind_retired` takes
+    /// them from their member too. Returns whether the event was retired.
+    pub(super) fn unload_if_retired(&mut self, offset: Offset, is_behind_retired: bool) -> bool {
+        let Entry { state, event, .. } = self.entry(offset);
+        let is_retired = event.as_ref().is_some_and(StoredEvent::is_retired);
+        if matches!(state, State::Queued(_)) && (is_retired || is_behind_retired) {
+            self.requeue(offset);
         }
-        has_retired
+        if is_retired {
+            self.window.unload(offset);
+        }
+        is_retired
     }
 
     /// Assigns the waiting events, oldest first, until one has to go on waiting.
-    pub(super) fn assign(&mut self, now: Now, stats: &Stats) {
-        for member in std::mem::take(&mut self.to_reassign) {
-            for offset in self.members()[member].queued().clone() {
-                self.window.set_state(offset, State::Waiting);
+    pub(super) fn assign(&mut self, now: Now, slice: Slice, stats: &Stats) -> Step {
+        while let Some(&member) = self.to_reassign.first() {
+            match self.members()[member].queued().last() {
+                Some(_) if slice.is_over(stats) => return Step::More,
+                Some(&offset) => _ = self.window.set_state(offset, State::Waiting),
+                None => _ = self.to_reassign.pop_first(),
             }
+            stats.charge(STATE_CHANGE_WORK);
         }
         while let Some((offset, entry)) = self.window.first_waiting()
             && entry.event.is_some()
         {
+            if slice.is_over(stats) {
+                return Step::More;
+            }
+            stats.charge(STATE_CHANGE_WORK);
             let is_blocked = entry.key.is_some_and(|key| self.window.keys().blocks(key));
             if self.settle_if_expired(offset, now, stats) {
                 continue;
@@ -238,9 +272,10 @@ impl Scheduler {
                 self.window.set_state(offset, State::Blocked);
                 continue;
             }
-            let Some(member) = self.choose_member(offset) else { return };
+            let Some(member) = self.choose_member(offset) else { break };
             self.window.set_state(offset, State::Queued(member));
         }
+        Step::Done
     }
 
     fn choose_member(&mut self, offset: Offset) -> Option<MemberId> {
@@ -256,7 +291,7 @@ impl Scheduler {
         }
     }
 
-    fn settle_if_expired(&mut self, offset: Offset, now: Now, stats: &Stats) -> bool {
+    pub(super) fn settle_if_expired(&mut self, offset: Offset, now: Now, stats: &Stats) -> bool {
         let expiry_ms = self.window.get(offset).and_then(|entry| match &entry.event {
             // The clock may have been corrected since the event was loaded.
             Some(event) if event.is_corrected() => event::expiry_ms(event),
@@ -270,19 +305,9 @@ impl Scheduler {
         is_expired
     }
 
-    /// The next event that a member may fetch. Expired ones are settled on the way.
-    pub(super) fn next_fetchable(
-        &mut self,
-        member: MemberId,
-        now: Now,
-        stats: &Stats,
-    ) -> Option<Offset> {
-        loop {
-            let offset = self.window.fetchable(member, self.limits.inflight_max)?;
-            if !self.settle_if_expired(offset, now, stats) {
-                return Some(offset);
-            }
-        }
+    /// The next event that a member may fetch.
+    pub(super) fn next_fetchable(&mut self, member: MemberId) -> Option<Offset> {
+        self.window.fetchable(member, self.limits.inflight_max)
     }
 
     /// Begins an attempt, and returns its number.
@@ -368,12 +393,10 @@ impl Scheduler {
         }
     }
 
-    /// Retries what a stream had not acked when it closed. Any of those events may be the cause.
-    pub(crate) fn hang_up(&mut self, member: MemberId, consumer: Consumer) {
-        for offset in self.members()[member].leased().clone() {
-            if self.window.get(offset).is_some_and(|it| it.state.consumer() == Some(consumer)) {
-                self.retry(offset, Isolation::Alone);
-            }
+    /// Retries an event if this stream had not acked it when it closed. The event may be the cause.
+    pub(super) fn retry_if_held_by(&mut self, offset: Offset, consumer: Consumer) {
+        if self.entry(offset).state.consumer() == Some(consumer) {
+            self.retry(offset, Isolation::Alone);
         }
     }
 
@@ -400,7 +423,7 @@ impl Scheduler {
         let timeout_ms = self.limits.ack_timeout_ms;
         // With no other member to take it, a retry would only queue up behind its first copy.
         let is_behind = lease.is_on_stream
-            && self.members().iter().len() == 1
+            && self.members().len() == 1
             && self.window.has_earlier(offset, leases.timed_out_at().after(timeout_ms) > now);
         let postponed = match leases.postponed(sequence, timeout_ms, now) {
             _ if lease.is_extended => None,
@@ -445,12 +468,6 @@ impl Scheduler {
         self.window.isolate(offset, isolation);
     }
 
-    fn requeue_all(&mut self, is_selected: impl Fn(State) -> bool) {
-        for offset in self.window.offsets_where(|entry| is_selected(entry.state)) {
-            self.requeue(offset);
-        }
-    }
-
     /// Has an event assigned again, or dead-lettered if it has had its last attempt.
     fn requeue(&mut self, offset: Offset) {
         let entry = self.window.get(offset).expect("only an unsettled event is requeued");
@@ -487,11 +504,8 @@ impl Scheduler {
         self.has_changed = false;
     }
 
-    /// Replaces the window with stored runs. Until it is loaded, each event counts as `mean_bytes`.
+    /// Fills an empty window with stored runs. Until it is loaded, each event counts as `mean_bytes`.
     pub(super) fn restore(&mut self, runs: &[Unsettled], mean_bytes: u32) {
-        for offset in self.window.offsets_where(|_| true) {
-            self.settle(offset);
-        }
         for run in runs {
             let dead_letter = (run.dead_letter > 0).then_some(Offset(run.dead_letter));
             for offset in (0..run.count).map(|index| Offset(run.first) + index.into()) {

@@ -5,13 +5,13 @@
 
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
 use millrace_wal::record::Unsettled;
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
 use super::keys::{KeyUse, Keys};
 use super::limits::Limits;
 use super::members::{MemberId, Members};
+use super::offset_map::OffsetMap;
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
 use crate::timers::Timers;
@@ -106,15 +106,18 @@ impl Entry {
         Self { attempts, epoch, dead_letter, ..Self::default() }
     }
 
+    /// Whether the client's leases must be told when this attempt ends.
+    fn is_tracked(&self, lease: Lease) -> bool {
+        lease.is_extended || self.isolation == Isolation::Alone
+    }
+
     pub(super) fn last_client(&self) -> Option<&Name> {
         self.recipient.as_ref().map(|(client, _)| client)
     }
 }
 
 pub(super) struct Window {
-    /// An event is looked up a dozen times on its way through, and its order is seldom asked for.
-    entries: HashMap<Offset, Entry>,
-    order: BTreeSet<Offset>,
+    entries: OffsetMap<Entry>,
     bytes: u64,
     members: Members,
     waiting: BTreeSet<Offset>,
@@ -127,9 +130,9 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn new(limits: &Limits) -> Self {
-        let (entries, order, bytes, waiting, dead_lettering, timers, ended) = Default::default();
+        let (entries, bytes, waiting, dead_lettering, timers, ended) = Default::default();
         let (members, keys) = (Members::new(limits.inflight_max), Keys::new(limits.ordered));
-        Self { entries, order, bytes, members, waiting, dead_lettering, timers, keys, ended }
+        Self { entries, bytes, members, waiting, dead_lettering, timers, keys, ended }
     }
 
     pub(super) fn set_limits(&mut self, limits: &Limits) {
@@ -162,15 +165,27 @@ impl Window {
     }
 
     pub(super) fn get(&self, offset: Offset) -> Option<&Entry> {
-        self.entries.get(&offset)
+        self.entries.get(offset)
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (Offset, &Entry)> {
-        self.order.iter().map(|offset| (*offset, &self.entries[offset]))
+        self.entries_from(Offset(0))
     }
 
-    pub(super) fn offsets_where(&self, is_selected: impl Fn(&Entry) -> bool) -> Vec<Offset> {
-        self.entries().filter(|(_, entry)| is_selected(entry)).map(|(offset, _)| offset).collect()
+    pub(super) fn entries_from(&self, first: Offset) -> impl Iterator<Item = (Offset, &Entry)> {
+        self.entries.iter_from(first)
+    }
+
+    /// Frees some entries of a window that is no longer used. Returns how many.
+    pub(super) fn discard_some(&mut self) -> usize {
+        self.entries.drop_page()
+    }
+
+    /// Ends every attempt that a client's leases keep track of, since the group is being removed.
+    pub(super) fn end_attempts(&mut self) {
+        let is_tracked = |it: &&Entry| it.state.lease().is_some_and(|lease| it.is_tracked(lease));
+        let entries = self.entries.iter_from(Offset(0)).map(|(_, entry)| entry);
+        self.ended.extend(entries.filter(is_tracked).filter_map(|it| it.recipient.clone()));
     }
 
     /// The entry that a delivery id names, if that has had an attempt.
@@ -226,11 +241,11 @@ impl Window {
     }
 
     pub(super) fn first_waiting(&self) -> Option<(Offset, &Entry)> {
-        self.waiting.first().map(|offset| (*offset, &self.entries[offset]))
+        self.waiting.first().map(|offset| (*offset, &self.entries[*offset]))
     }
 
     pub(super) fn dead_lettering(&self) -> impl Iterator<Item = (Offset, &Entry)> {
-        self.dead_lettering.iter().map(|offset| (*offset, &self.entries[offset]))
+        self.dead_lettering.iter().map(|offset| (*offset, &self.entries[*offset]))
     }
 
     pub(super) fn timers(&self) -> &Timers<Offset> {
@@ -241,19 +256,14 @@ impl Window {
     pub(super) fn insert(&mut self, offset: Offset, entry: Entry) {
         self.bytes += u64::from(entry.bytes);
         self.entries.insert(offset, entry);
-        self.order.insert(offset);
         self.waiting.insert(offset);
     }
 
     /// Removes a waiting entry.
     pub(super) fn remove(&mut self, offset: Offset) -> Entry {
         assert!(self.waiting.remove(&offset), "an entry is unlinked before it is removed");
-        let entry = self.entries.remove(&offset).expect("a waiting entry is in the window");
+        let entry = self.entries.remove(offset).expect("a waiting entry is in the window");
         self.bytes -= u64::from(entry.bytes);
-        self.order.remove(&offset);
-        if self.entries.is_empty() {
-            self.entries.shrink_to(1);
-        }
         self.unblock(entry.key);
         entry
     }
@@ -266,7 +276,7 @@ impl Window {
         key: Option<u64>,
         expiry_ms: Option<u64>,
     ) {
-        let entry = self.entries.get_mut(&offset).expect("only an unsettled event is loaded");
+        let entry = self.entries.get_mut(offset).expect("only an unsettled event is loaded");
         assert!(entry.state.is_unassigned(), "a key must not change while it is indexed");
         let bytes = if entry.dead_letter.is_some() { 0 } else { event.json().len() as u32 };
         self.bytes = self.bytes - u64::from(entry.bytes) + u64::from(bytes);
@@ -275,14 +285,12 @@ impl Window {
         entry.event = Some(event);
     }
 
-    pub(super) fn unload_retired(&mut self) {
-        for entry in self.entries.values_mut() {
-            entry.event.take_if(|event| event.is_retired());
-        }
+    pub(super) fn unload(&mut self, offset: Offset) {
+        self.entry_mut(offset).event = None;
     }
 
     fn entry_mut(&mut self, offset: Offset) -> &mut Entry {
-        self.entries.get_mut(&offset).expect("only an unsettled event has attempts")
+        self.entries.get_mut(offset).expect("only an unsettled event has attempts")
     }
 
     /// Returns the attempt's number.
@@ -308,13 +316,13 @@ impl Window {
 
     /// Returns the previous state.
     pub(super) fn set_state(&mut self, offset: Offset, state: State) -> State {
-        let entry = self.entries.get_mut(&offset).expect("only an unsettled event has a state");
+        let entry = self.entries.get_mut(offset).expect("only an unsettled event has a state");
         let (old, key) = (std::mem::replace(&mut entry.state, state), entry.key);
         if old == state {
             return old;
         }
         if let (Some(lease), None) = (old.lease(), state.lease())
-            && (lease.is_extended || entry.isolation == Isolation::Alone)
+            && entry.is_tracked(lease)
         {
             self.ended.extend(entry.recipient.clone());
         }
@@ -335,7 +343,7 @@ impl Window {
         let Some(key) = key else { return };
         for offset in self.keys.unblocked(key) {
             // Later events of the key may still be queued at its member, and must not go first.
-            let holder = self.keys.member_of(key).filter(|_| self.entries[&offset].event.is_some());
+            let holder = self.keys.member_of(key).filter(|_| self.entries[offset].event.is_some());
             self.set_state(offset, holder.map_or(State::Waiting, State::Queued));
         }
     }
@@ -391,7 +399,7 @@ impl Window {
             let member =
                 Some(&self.members[member]).filter(|it| it.leased().len() < inflight_max)?;
             let offset = *member.queued().first()?;
-            if !self.entries[&offset].key.is_some_and(|key| self.keys.is_delayed(key)) {
+            if !self.entries[offset].key.is_some_and(|key| self.keys.is_delayed(key)) {
                 return Some(offset);
             }
             self.set_state(offset, State::Blocked);

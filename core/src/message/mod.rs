@@ -20,7 +20,7 @@ pub(crate) use self::page::{Interest, Page, PageCursor, PageEnd, PageError, Page
 pub(crate) use self::scans::{DeadLetterScan, ListScan, ScanMode};
 use crate::access::View;
 use crate::backend::{MirrorBatch, TopicOffsets};
-use crate::cluster::{ControlRequest, GroupQuery, OwnedGroup};
+use crate::cluster::{ControlRequest, GroupKey, GroupQuery, OwnedGroup};
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
@@ -203,6 +203,7 @@ pub(crate) enum Write {
         topics: Topics,
         start: Start,
     },
+    RemoveGroup(Box<GroupKey>),
     DeleteTopic(Name),
     ScanDeadLetters(Box<DeadLetterScan>),
     Follow(Name),

@@ -112,8 +112,9 @@ impl Appender<'_> {
         let known = self.topics.find(name.key());
         if let Some(topic) = known {
             self.topics.check_rate(topic, count, cx)?;
-            let groups = self.subscriptions.groups();
-            groups.check_backlogs(topic, json_bytes, self.topics, &cx.stats)?;
+            self.subscriptions
+                .statuses(self.topics)
+                .check_backlogs(topic, json_bytes, &cx.stats)?;
         }
         let reserved = self.log.wal_mut().reserve(stored_bytes).map_err(WriteError::from);
         cx.stats.publishes_failed.add(matches!(reserved, Err(WriteError::Refused(_))).into());
@@ -133,7 +134,6 @@ impl Appender<'_> {
         is_continued: bool,
         cx: &Context,
     ) -> StoredEvent {
-        self.subscriptions.groups_mut().unpark_for(topic, event, self.topics, &cx.stats);
         let wal = self.log.wal_mut();
         self.topics.append(topic, event, dead_letter, is_continued, wal, cx.now.unix_ms)
     }
@@ -149,13 +149,14 @@ impl Appender<'_> {
         if self.log.has_failed() {
             return;
         }
+        self.subscriptions.on_appended(topic, events.clone());
         self.feeds.on_appended(topic, self.topics.name(topic), events, cx);
         let head = self.topics.extent(topic).head;
         if self.log.publishes_await_sync() {
             self.log.after_sync(AfterSync::Deliver(topic, head));
         } else {
             self.topics.set_deliverable(topic, head);
-            self.subscriptions.groups_mut().on_deliverable(topic);
+            self.subscriptions.groups_mut().on_deliverable(topic, self.topics);
         }
     }
 
@@ -230,9 +231,8 @@ impl Appender<'_> {
             return Ok(Answer::Count(0));
         };
         let (extent, is_private) = (self.topics.extent(topic), internal_topic.is_private());
-        let groups = self.subscriptions.groups();
-        let backlogs = || groups.of_topic(topic).map(|entry| entry.group().backlog_bytes(extent));
-        if is_private && backlogs().any(|bytes| bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
+        let largest = self.subscriptions.statuses(self.topics).largest_backlog(topic);
+        if is_private && largest.is_some_and(|it| it.backlog_bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
             return Err(WriteError::Wait(WaitFor::Maintenance));
         }
         let wait = |append_error: AppendError| match append_error.into() {
@@ -298,8 +298,8 @@ impl Appender<'_> {
     /// A mirror's first batch says where in the backend the groups begin that read it from its start.
     fn start_backend_progress(&mut self, topic: TopicId, start: &PartitionOffsets) {
         let groups = self.subscriptions.groups_mut();
-        for id in Vec::from_iter(groups.of_topic(topic).map(|entry| entry.group().id())) {
-            let group = groups.get_mut(id).expect("it was just listed").group_mut();
+        for id in Vec::from_iter(groups.ids_on(topic)) {
+            let group = groups.mark_dirty(id, self.topics).expect("it was just listed").group_mut();
             if !group.has_backend_progress() {
                 group.set_backend_progress(BackendProgress::new(&start.clone().into(), start));
                 groups.mark_unreported(id);

@@ -37,22 +37,16 @@ pub(super) fn apply_record(
         Record::RemovedTopics(record) => topics.apply_removed_topics(&record),
         Record::Group(record) => {
             let topic = topics.find_or_create(&record.topic, subscriptions);
-            subscriptions.apply_group(record, topic, topics);
+            subscriptions.changes(topics).apply_group(record, topic);
         }
-        Record::GroupFilter(record) => subscriptions.apply_group_filter(&record, topics),
-        Record::GroupView(record) => subscriptions.apply_group_view(&record, topics),
-        Record::MemberJoined(record) => subscriptions.apply_member_joined(&record),
-        Record::MemberLeft(record) => subscriptions.apply_member_left(&record, topics),
-        Record::ClientOwner(record) => subscriptions.clients_mut().apply_client_owner(&record),
-        Record::Progress(record) => {
-            if let Some(entry) =
-                subscriptions.groups_mut().mark_dirty(GroupId(record.group), topics)
-            {
-                entry.group_mut().restore(&record);
-            }
-        }
+        Record::GroupFilter(record) => subscriptions.changes(topics).apply_group_filter(&record),
+        Record::GroupView(record) => subscriptions.changes(topics).apply_group_view(&record),
+        Record::MemberJoined(record) => subscriptions.changes(topics).apply_member_joined(&record),
+        Record::MemberLeft(record) => subscriptions.changes(topics).apply_member_left(&record),
+        Record::ClientOwner(record) => subscriptions.changes(topics).apply_client_owner(&record),
+        Record::Progress(record) => subscriptions.changes(topics).apply_progress(record),
         Record::GroupRemoved(record) => {
-            for topic in subscriptions.apply_group_removed(&record, topics) {
+            for topic in subscriptions.changes(topics).apply_group_removed(GroupId(record.group)) {
                 mirrors.end_if_unused(topic, topics, subscriptions.groups());
                 topics.mark_maybe_unused(topic);
             }

@@ -32,8 +32,6 @@ pub(crate) enum Reader {
     DeadLetters(Box<DeadLetterScan>, ReturnTo),
     /// A poll, with the first and the last offset that it could get when the read began.
     Lite(Box<LiteFetch>, (Offset, Offset)),
-    /// The read was for a group that has since been removed or moved.
-    Cancelled,
 }
 
 pub(crate) struct CommitLog {
@@ -204,14 +202,6 @@ impl CommitLog {
 
     pub(super) fn take_reader(&mut self, token: u64) -> Reader {
         self.reads.remove(token as usize)
-    }
-
-    pub(super) fn cancel_reads_of(&mut self, id: GroupId) {
-        for (_, reader) in &mut self.reads {
-            if matches!(reader, Reader::Group(group, _) if *group == id) {
-                *reader = Reader::Cancelled;
-            }
-        }
     }
 
     pub(super) fn close(&mut self) {

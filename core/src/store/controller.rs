@@ -1,7 +1,8 @@
 //! Carries out the writes that are stored as records: subscribing, unsubscribing, seeking, setting
 //! rate limits, deleting a topic, and taking over or releasing a group.
 //!
-//! Each first plans its records without changing anything, and then commits them as one batch.
+//! Each first plans its records without changing anything, and then commits them as one batch. One
+//! that concerns very many groups or topics does a part, and its [`Outcome`] says how it goes on.
 
 use millrace_wal::record::{self, GroupRemoved, Record};
 use millrace_wal::{AppendError, Position};
@@ -12,21 +13,39 @@ use super::feeds::FeedSource;
 use super::mirrors::{Mirrors, new_private_mirror};
 use super::ownership::{self, Ownership, Takeover};
 use super::subscriptions::{
-    IdleMembers, Planner, SUBSCRIPTIONS_PER_CLIENT_MAX, Subscriptions, WRITE_RETRY_MS,
+    Authorization, IdleMembers, PatternWalker, Plan, Planner, Subscriptions, WRITE_RETRY_MS,
+    new_group_id,
 };
 use super::topics::{TopicCatalog, TopicId, rate_limit_record};
-use super::write_queue::WriteError;
+use super::write_queue::{WaitFor, WriteError};
 use crate::cache::DropCause;
 use crate::cluster::{GroupKey, GroupQuery, GroupReport, OwnedGroup};
 use crate::group::GroupId;
-use crate::message::{Context, Subscriber};
+use crate::message::{Context, Subscriber, Write};
 use crate::{
-    Answer, ApiError, Caller, Config, ErrorCode, EventBuf, Mode, Name, RateLimit, Start,
-    Subscription, Topics,
+    Answer, ApiError, Caller, Config, ErrorCode, EventBuf, LOOKUP_WORK, Mode, Name, RateLimit,
+    Slice, Start, Step, Subscription, Topics, log_errors,
 };
 
 /// How far an operator's clock may be ahead of the broker's.
 const SKEW_MS: u64 = 1000;
+
+/// How many groups an unsubscribe or a deletion removes at a time.
+const REMOVALS_MAX: usize = 16;
+/// The work of storing and applying one record.
+const RECORD_WORK: usize = 15 * LOOKUP_WORK;
+
+/// How far a write has come.
+pub(super) enum Outcome {
+    Done(Answer),
+    /// It has done a part, and is to be carried out again for the next.
+    Again,
+    /// It has begun a walk of this pattern group. Afterwards it gets the answer, or if there is none is
+    /// carried out again.
+    Walking(GroupId, Option<Answer>),
+    /// It is to be carried out again after a walk that another write has begun.
+    Blocked(GroupId),
+}
 
 /// The log and the parts of a store that records change, borrowed for one call.
 pub(super) struct Controller<'a> {
@@ -48,11 +67,7 @@ impl Controller<'_> {
     }
 
     /// Appends records as one batch, and applies them. In a cluster, the meta store keeps them instead.
-    fn commit(&mut self, mut records: Vec<Record>, cx: &mut Context) -> Result<(), AppendError> {
-        // A pattern can come to cover more topics than one batch has room for `Topic` records, which
-        // hold the ack floors. Without its floor, a topic only sends its next subscriber older events.
-        let mut floors = 0..SUBSCRIPTIONS_PER_CLIENT_MAX;
-        records.retain(|record| !matches!(record, Record::Topic(_)) || floors.next().is_some());
+    fn commit(&mut self, records: Vec<Record>, cx: &mut Context) -> Result<(), AppendError> {
         if !records.is_empty() && !self.is_in_cluster() {
             self.log.wal_mut().append_records(&records)?;
         }
@@ -63,22 +78,85 @@ impl Controller<'_> {
     fn apply_records(&mut self, records: Vec<Record>, cx: &mut Context) {
         for record in records {
             if self.is_in_cluster() {
-                self.ownership.before_record(&record, self.subscriptions.groups(), self.topics);
+                self.ownership.before_record(&record, self.subscriptions, self.topics);
             }
-            if let Record::GroupRemoved(GroupRemoved { group }) = record {
-                self.subscriptions.before_removal(GroupId(group), self.log, cx);
-            }
+            cx.stats.charge(RECORD_WORK);
             apply_record(record, self.topics, self.subscriptions, self.mirrors);
         }
         self.subscriptions.clients_mut().announce_presence(cx);
     }
 
-    pub(super) fn subscribe(
+    /// Carries out a write of the [`ControlQueue`](super::control_queue::ControlQueue), or a part of it.
+    /// `removed` counts the subscriptions that its parts have ended.
+    pub(super) fn execute(
+        &mut self,
+        write: &Write,
+        removed: &mut usize,
+        feeds: &mut FeedSource,
+        cx: &mut Context,
+    ) -> Result<Outcome, WriteError> {
+        let result = match write {
+            Write::Subscribe(request, subscriber) => self.subscribe(request, subscriber, cx),
+            Write::Unsubscribe { client, topics, caller } => {
+                self.unsubscribe(client, topics.as_ref(), caller, removed, cx)
+            }
+            Write::Seek { client, topics, start } => self.seek(client, topics, *start, cx),
+            Write::RemoveGroup(key) => self.remove_group(key, cx),
+            Write::DeleteTopic(topic) => self.delete_topic(topic, feeds, cx),
+            _ => unreachable!("only the writes that have a key are queued"),
+        };
+        // A compaction cannot end without room.
+        match (result, self.log.wal().allocation_error().and_then(log_errors::for_append_error)) {
+            (Err(WriteError::Wait(WaitFor::Compaction)), Some(error)) => Err(error.into()),
+            (result, _) => result,
+        }
+    }
+
+    /// Frees what a write has prepared and not used, now that it is answered.
+    pub(super) fn on_answered(&mut self, write: &Write) {
+        if let Write::Subscribe(request, subscriber) = write
+            && request.topics.single().is_none()
+        {
+            self.subscriptions.on_subscribe_answered(new_group_id(subscriber), self.topics);
+        }
+    }
+
+    /// Takes a step of a group's walks, if it is a pattern group.
+    pub(super) fn step_pattern(&mut self, id: GroupId, cx: &mut Context) {
+        let Self { subscriptions, topics, log, .. } = self;
+        let mut walker = PatternWalker { subscriptions, topics, log, stats: &cx.stats };
+        for topic in walker.step(id, Slice::new(&cx.stats), cx.now.steady) {
+            self.mirrors.end_if_unused(topic, self.topics, self.subscriptions.groups());
+            self.topics.mark_maybe_unused(topic);
+        }
+    }
+
+    /// A write that has made a pattern group busy is answered after the walk.
+    fn after_walk(&self, id: Option<GroupId>, answer: Answer) -> Outcome {
+        match id.filter(|id| self.is_busy(*id)) {
+            Some(id) => Outcome::Walking(id, Some(answer)),
+            None => Outcome::Done(answer),
+        }
+    }
+
+    /// Makes the topic that a subscription or a rate limit is for. If the write fails after all, the end of
+    /// the turn removes it again.
+    fn admit(&mut self, name: &Name, user: Option<&Name>) -> Result<(), WriteError> {
+        self.topics.admit(name, user, self.subscriptions)?;
+        Ok(self.topics.record_new(self.log.wal_mut())?)
+    }
+
+    fn is_busy(&self, id: GroupId) -> bool {
+        self.subscriptions.groups().get(id).is_some_and(|entry| entry.is_busy())
+    }
+
+    fn subscribe(
         &mut self,
         request: &Subscription,
         subscriber: &Subscriber,
         cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
+    ) -> Result<Outcome, WriteError> {
+        self.admit(request.topics.name(), subscriber.caller.name())?;
         // With a backend, the subscription is made on one of the topic's mirrors.
         let (mut records, mut redirected) = (Vec::new(), None);
         if self.is_in_cluster() {
@@ -92,7 +170,7 @@ impl Controller<'_> {
         } else if let Some(topic) =
             request.topics.single().filter(|it| self.mirrors.is_mirrored(it))
         {
-            redirected = Some(self.choose_mirror(topic, request, &mut records, cx)?);
+            redirected = Some(self.choose_mirror(topic, request, subscriber, &mut records, cx)?);
         }
         let redirected =
             redirected.map(|(topics, start)| Subscription { topics, start, ..request.clone() });
@@ -100,13 +178,32 @@ impl Controller<'_> {
 
         let (client, caller) = (&request.client, &subscriber.caller);
         let owner_record = self.subscriptions.clients_mut().set_caller(client, caller)?;
-        let (id, planned) = self.planner().subscribe(request, subscriber, cx)?;
+        cx.stats
+            .charge(RECORD_WORK + request.filter.as_ref().map_or(0, |it| 2 * it.compile_work()));
+        let (id, planned) = match self.planner().subscribe(request, subscriber)? {
+            Plan::Commit(id, records) => (id, records),
+            Plan::Wait(group) => return Ok(Outcome::Blocked(group)),
+            Plan::Prepare(definition, account) => {
+                let (group, topic) = (
+                    GroupId(definition.id),
+                    self.topics.find_or_create(&definition.topic, self.subscriptions),
+                );
+                let mut changes = self.subscriptions.changes(self.topics);
+                changes.prepare_pattern(definition, topic, &account, request.start);
+                changes.set_filter(group, request.filter.clone());
+                changes.set_view(group, subscriber.view.clone());
+                return Ok(Outcome::Walking(group, None));
+            }
+        };
         records.extend(planned.into_iter().chain(owner_record));
         self.commit(records, cx)?;
         // A new client exists only now.
         self.subscriptions.clients_mut().set_caller(client, caller)?;
         self.subscriptions.consumers(self.topics).touch(client, cx.now.steady);
-        Ok(Answer::Subscribed(id))
+        Ok(self.after_walk(
+            self.planner().find_subscription(client, &request.topics),
+            Answer::Subscribed(id),
+        ))
     }
 
     /// The mirror through which to subscribe to a topic of the backend, and the start within that.
@@ -115,6 +212,7 @@ impl Controller<'_> {
         &mut self,
         topic: &Name,
         request: &Subscription,
+        subscriber: &Subscriber,
         records: &mut Vec<Record>,
         cx: &mut Context,
     ) -> Result<(Topics, Option<Start>), WriteError> {
@@ -127,7 +225,7 @@ impl Controller<'_> {
         let groups = self.subscriptions.groups();
         let existing = self.mirrors.find_queue_group(topic, &request.group, self.topics, groups);
         let existing = existing.filter(|_| request.mode == Mode::LoadBalance);
-        if let Some(group) = existing.filter(|it| it.members().len() > 0 || request.start.is_none())
+        if let Some(group) = existing.filter(|it| it.member_count() > 0 || request.start.is_none())
         {
             return Ok((group.topic().clone().into(), None));
         }
@@ -135,7 +233,7 @@ impl Controller<'_> {
         let start = shared.private_start(request.start, self.config, self.log.wal())?;
         // A subscribe replaces an empty queue group by itself only within the shared mirror.
         if let Some(group) = existing.filter(|it| start.is_some() || it.topic().is_private()) {
-            records.extend(self.planner().remove_group(group.id()));
+            records.extend(self.planner().replace_group(group, subscriber)?);
         }
         let Some((since_ms, next)) = start else {
             return Ok((request.topics.clone(), request.start));
@@ -147,27 +245,38 @@ impl Controller<'_> {
     }
 
     /// Ends a client's subscription to `selected`, or all its subscriptions.
-    pub(super) fn unsubscribe(
+    fn unsubscribe(
         &mut self,
         client: &Name,
         selected: Option<&Topics>,
         caller: &Caller,
+        removed: &mut usize,
         cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
+    ) -> Result<Outcome, WriteError> {
         let (subscriptions, planner) = (&*self.subscriptions, self.planner());
         subscriptions.clients().check_owner(client, caller)?;
         let mirrored = selected.and_then(Topics::single).filter(|_| self.mirrors.is_enabled());
         let mirror = mirrored
             .and_then(|it| self.mirrors.internal_topic_of(client, it, self.topics, subscriptions));
-        let ids: Vec<_> = match mirror.as_ref().or(selected) {
-            Some(selected) => {
-                planner.find_membership(client, selected).iter().map(|it| it.group).collect()
-            }
+        let mut ids: Vec<_> = match mirror.as_ref().or(selected) {
+            Some(selected) => planner.find_subscription(client, selected).into_iter().collect(),
             None => {
-                let client = subscriptions.clients().get(client);
-                client.iter().flat_map(|it| it.direct_groups()).collect()
+                let all = subscriptions
+                    .clients()
+                    .get(client)
+                    .into_iter()
+                    .flat_map(|it| it.subscriptions(None));
+                all.map(|(_, id)| id).take(REMOVALS_MAX).collect()
             }
         };
+        // A pattern group may need a walk, so it ends this part.
+        let pattern =
+            ids.iter().position(|id| subscriptions.groups()[*id].group().topic().is_pattern());
+        ids.truncate(pattern.map_or(usize::MAX, |index| index + 1));
+        let Some(&last) = ids.last() else { return Ok(Outcome::Done(Answer::Count(*removed))) };
+        if self.is_busy(last) {
+            return Ok(Outcome::Blocked(last));
+        }
         let is_counted =
             |id: &&GroupId| subscriptions.counts(subscriptions.groups()[**id].group().topic());
         let count = ids.iter().filter(is_counted).count();
@@ -177,7 +286,18 @@ impl Controller<'_> {
                 entry.set_emptied_at(cx.now.steady);
             }
         }
-        Ok(Answer::Count(count))
+        *removed += count;
+        Ok(if self.is_busy(last) { Outcome::Walking(last, None) } else { Outcome::Again })
+    }
+
+    /// Removes a group with its backlog, whether or not it has members.
+    fn remove_group(&mut self, key: &GroupKey, cx: &mut Context) -> Result<Outcome, WriteError> {
+        let Some(id) = self.find_group(key) else { return Ok(Outcome::Done(Answer::Count(0))) };
+        if self.is_busy(id) {
+            return Ok(Outcome::Blocked(id));
+        }
+        self.commit(self.planner().remove_group(id), cx)?;
+        Ok(self.after_walk(Some(id), Answer::Count(1)))
     }
 
     pub(super) fn remove_idle(&mut self, id: GroupId, idle: IdleMembers, cx: &mut Context) {
@@ -202,25 +322,35 @@ impl Controller<'_> {
     }
 
     /// Refuses a fetch unless every group of the client has, or can take on, the view that follows from
-    /// the caller's rights.
+    /// the caller's rights. It checks a slice of them, and remembers how far it has come.
     pub(super) fn authorize_fetch(
         &mut self,
         client: &Name,
         caller: &Caller,
         cx: &mut Context,
-    ) -> Result<(), ApiError> {
+    ) -> Result<Step, ApiError> {
         let clients = self.subscriptions.clients_mut();
-        if clients.get(client).is_none_or(|client| client.is_authorized_for(caller)) {
-            return Ok(());
-        }
+        let Some(Authorization::Through(last)) =
+            clients.get(client).map(|it| it.authorization_for(caller))
+        else {
+            return Ok(Step::Done);
+        };
         let mut records = Vec::from_iter(clients.set_caller(client, caller)?);
-        match self.planner().change_views(client, caller) {
-            Ok(views) => records.extend(views),
-            Err(error) => {
-                // The client takes nothing, so the other members of its groups must get its share.
-                self.subscriptions.consumers(self.topics).deactivate(client);
-                return Err(error);
+        let (planner, slice, mut reached) =
+            (self.planner(), Slice::new(&cx.stats), Authorization::All);
+        let mut checked = Ok(());
+        for (topic, id) in self.subscriptions.clients()[client].subscriptions(last) {
+            checked = planner.authorize(id, client, caller).map(|view| records.extend(view));
+            cx.stats.charge(8 * LOOKUP_WORK);
+            if checked.is_err() || slice.is_over(&cx.stats) {
+                reached = Authorization::Through(Some(topic));
+                break;
             }
+        }
+        if let Err(error) = checked {
+            // The client takes nothing, so the other members of its groups must get its share.
+            self.subscriptions.consumers(self.topics).deactivate(client);
+            return Err(error);
         }
         if self.commit(records.clone(), cx).is_err() {
             // Rights hold on a full disk too. After a restart, the first fetch brings them again.
@@ -228,26 +358,29 @@ impl Controller<'_> {
                 apply_record(record, self.topics, self.subscriptions, self.mirrors);
             }
         }
-        self.subscriptions.clients_mut().mark_authorized(client);
-        Ok(())
+        self.subscriptions.clients_mut().set_authorization(client, reached);
+        Ok(if reached == Authorization::All { Step::Done } else { Step::More })
     }
 
     /// Moves a client's group, with all its members. It keeps its id, by which dead letters find it.
-    pub(super) fn seek(
+    fn seek(
         &mut self,
         client: &Name,
         selected: &Topics,
         start: Start,
         cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
+    ) -> Result<Outcome, WriteError> {
         if self.mirrors.is_enabled() && start != Start::Latest {
             let message =
                 "with a backend, start must be latest; to go back, subscribe anew with a start";
             return Err(ApiError::new(ErrorCode::Unsupported, message).into());
         }
-        let Some(id) = self.planner().find_membership(client, selected).map(|it| it.group) else {
-            return Ok(Answer::Count(0));
+        let Some(id) = self.planner().find_subscription(client, selected) else {
+            return Ok(Outcome::Done(Answer::Count(0)));
         };
+        if self.is_busy(id) {
+            return Ok(Outcome::Blocked(id));
+        }
         let next = self.topics.feed_head(selected, self.log.wal()).offset.next();
         let beyond =
             |why| Err(ApiError::parameter(format!("start is beyond the head: {why}")).into());
@@ -260,9 +393,23 @@ impl Controller<'_> {
             }
             _ => {}
         }
-        self.commit(self.planner().seek(id, start)?, cx)?;
-        self.subscriptions.consumers(self.topics).touch_attached(id, cx.now.steady);
-        Ok(Answer::Count(1))
+        if selected.single().is_some() {
+            self.commit(self.planner().seek(id, start)?, cx)?;
+            self.subscriptions.consumers(self.topics).touch_attached(id, cx.now.steady);
+        } else {
+            let definition = self.subscriptions.groups()[id].group().definition().clone();
+            self.commit(
+                vec![Record::Group(self.planner().starting_at(
+                    definition,
+                    None,
+                    Some(start),
+                    None,
+                ))],
+                cx,
+            )?;
+            self.subscriptions.changes(self.topics).move_pattern(id, Some(start));
+        }
+        Ok(self.after_walk(Some(id), Answer::Count(1)))
     }
 
     /// Sets or removes a topic's rate limit. The answer is a count of one if it had a limit.
@@ -274,8 +421,8 @@ impl Controller<'_> {
     ) -> Result<Answer, WriteError> {
         let topic = self.topics.find(name.key());
         let had_one = topic.is_some_and(|id| self.topics.rate_limit(id).is_some());
-        if topic.is_none() && limit.is_some() {
-            self.subscriptions.check_new_topic(name)?;
+        if limit.is_some() {
+            self.admit(name, None)?;
         }
         if had_one || limit.is_some() {
             self.commit(vec![rate_limit_record(name, limit)], cx)?;
@@ -284,12 +431,12 @@ impl Controller<'_> {
     }
 
     /// Ends a topic's subscriptions, rate limit, snapshots and events.
-    pub(super) fn delete_topic(
+    fn delete_topic(
         &mut self,
         name: &Name,
         feeds: &mut FeedSource,
         cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
+    ) -> Result<Outcome, WriteError> {
         if self.mirrors.is_mirrored(name) {
             let message = "the backend has this topic, and it must be deleted there";
             return Err(ApiError::new(ErrorCode::Unsupported, message).into());
@@ -297,16 +444,23 @@ impl Controller<'_> {
         let (topics, groups) = (&*self.topics, self.subscriptions.groups());
         let Some(id) = topics.find(name.key()).filter(|id| !groups.is_topic_gone(*id, topics))
         else {
-            return Ok(Answer::Count(0));
+            return Ok(Outcome::Done(Answer::Count(0)));
         };
-        let mut records = self.planner().clear_topic(id)?;
+        let direct = groups.direct_of(id).take(REMOVALS_MAX);
+        let mut records =
+            Vec::from_iter(direct.flat_map(|it| self.planner().remove_group(it.group().id())));
+        if groups.direct_of(id).nth(REMOVALS_MAX).is_some() {
+            self.commit(records, cx)?;
+            return Ok(Outcome::Again);
+        }
         records.extend(topics.deletion_records(id));
         let head = topics.extent(id).head;
         let drop = (head > topics.deleted_through(id)).then_some(((id, DropCause::Deleted), head));
         let drops = drop.into_iter().collect();
         feeds.append_drops(&records, &drops, topics, self.log.wal_mut(), cx)?;
         self.apply_records(records, cx);
-        Ok(Answer::Count(1))
+        self.subscriptions.changes(self.topics).on_topic_deleted(id);
+        Ok(Outcome::Done(Answer::Count(1)))
     }
 
     /// Gives the log the time. A group whose start time the log has reached must not wait for it again
@@ -315,7 +469,7 @@ impl Controller<'_> {
         let (now_ms, wal) = (cx.now.unix_ms, self.log.wal());
         if wal.is_ahead_of(now_ms) {
             let reached = now_ms + 1..=wal.time_ms();
-            let definitions = self.subscriptions.groups().direct().map(|group| group.definition());
+            let definitions = self.subscriptions.groups().stored().map(|group| group.definition());
             let started = definitions.filter(|it| reached.contains(&it.not_before_ms));
             for definition in Vec::from_iter(started.cloned()) {
                 let record = record::Group { not_before_ms: now_ms, ..definition };
@@ -361,7 +515,7 @@ impl Controller<'_> {
         }
         let (topic, stored_at) = self.follow_durably(name, cx)?;
         let bytes = events.iter().map(|event| event.json().len() as u64).sum();
-        self.subscriptions.groups().check_backlogs(topic, bytes, self.topics, &cx.stats)?;
+        self.subscriptions.statuses(self.topics).check_backlogs(topic, bytes, &cx.stats)?;
         self.topics.check_rate(topic, events.len(), cx)?;
         self.topics.spend_rate(topic, events.len());
         Ok(stored_at)
@@ -399,17 +553,17 @@ impl Controller<'_> {
             }
             GroupQuery::Release(key) => {
                 let Some(id) = self.find_group(&key) else { return GroupReport::default() };
-                let groups = self.subscriptions.groups_mut();
-                let ids = groups.with_topic_groups(id);
-                let report = ownership::report_positions(ids, groups, self.topics, self.mirrors);
+                let ids = self.subscriptions.groups().with_topic_groups(id, self.topics);
+                let report =
+                    ownership::report_positions(ids, self.subscriptions, self.topics, self.mirrors);
                 self.apply_records(vec![Record::GroupRemoved(GroupRemoved { group: id.0 })], cx);
                 report
             }
             GroupQuery::Report => {
-                self.ownership.report(self.subscriptions.groups_mut(), self.topics, self.mirrors)
+                self.ownership.report(self.subscriptions, self.topics, self.mirrors)
             }
             GroupQuery::Lags => {
-                ownership::report_lags(self.subscriptions.groups(), self.topics, self.mirrors)
+                ownership::report_lags(self.subscriptions, self.topics, self.mirrors)
             }
         }
     }

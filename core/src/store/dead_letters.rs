@@ -136,7 +136,11 @@ impl Scanner<'_> {
         cx: &Context,
     ) -> Result<(), WriteError> {
         cx.stats.charge(page.len() * DEAD_LETTER_WORK);
-        let topic = self.topics.find(scan.topic.key()).expect("a page was read from it");
+        // The topic may have been deleted and removed, also during the read.
+        let Some(topic) = self.topics.find(scan.topic.key()) else {
+            scan.left = 0;
+            return Ok(());
+        };
         page.retain(|event| event.offset() <= self.topics.extent(topic).deliverable);
         if page.is_empty() {
             scan.left = 0;
@@ -175,8 +179,9 @@ impl Scanner<'_> {
         }
         let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), SPANS_BYTES_MAX, 0);
         while count < page.len() && bytes < PROGRESS_BYTES_MAX {
-            if let Some(entry) =
-                page[count].dead_letter().and_then(|it| self.groups.get(GroupId(it.group)))
+            if let Some(entry) = page[count]
+                .dead_letter()
+                .and_then(|it| self.groups.mark_dirty(GroupId(it.group), self.topics))
                 && group_ids.insert(entry.group().id())
             {
                 bytes += Progress::stored_bytes_max(entry.group().pending() + page.len());

@@ -1,16 +1,17 @@
 //! Fills a page of a listing. The scan travels from log to log, and does a slice of work at each step.
 
+use foldhash::HashMap;
 use uuid::Uuid;
 
-use super::subscriptions::Subscriptions;
+use super::subscriptions::{GroupStatus, Subscriptions};
 use super::topics::{TopicCatalog, TopicId};
 use crate::api::{SubscriptionRow, TopicRow};
-use crate::group::{GroupId, Member};
+use crate::group::{Group, GroupId, Member};
 use crate::message::{Command, Context, ListScan, ReturnTo};
-use crate::{Answer, ListKind, LogId, Mode, PageToken, Rows, Topics};
+use crate::{Answer, LOOKUP_WORK, ListKind, LogId, Mode, PageToken, Rows, Slice, Topics};
 
-/// How many topics or groups one step looks at.
-const STEPS_MAX: usize = 512;
+/// The work of making one row.
+const ROW_WORK: usize = 4 * LOOKUP_WORK;
 
 pub(super) struct Lister<'a> {
     pub(super) log: LogId,
@@ -21,11 +22,11 @@ pub(super) struct Lister<'a> {
 impl Lister<'_> {
     pub(super) fn step(&self, mut scan: Box<ListScan>, to: ReturnTo, cx: &mut Context) {
         let (topics, groups, from) =
-            (self.topics, self.subscriptions.groups(), scan.listing.from.key);
+            (self.topics, self.subscriptions.statuses(self.topics), scan.listing.from.key);
         let single = scan.listing.topics.as_ref().and_then(Topics::single).cloned();
         let keys: Box<dyn Iterator<Item = u64>> = match (scan.listing.of, &single) {
             (ListKind::Subscriptions, _) => {
-                Box::new(groups.range(GroupId(from)..).map(|entry| entry.group().id().0))
+                Box::new(groups.range(GroupId(from)..).map(|status| status.id.0))
             }
             (ListKind::RateLimits, _) => {
                 Box::new(topics.rate_limited_topics(from as usize).map(|id| id as u64))
@@ -38,13 +39,15 @@ impl Lister<'_> {
         let next_log = LogId(self.log.0 + 1);
         let mut next = (single.is_none() && cx.placement.has_log(next_log))
             .then_some(PageToken { log: next_log.0, key: 0 });
-        for (step, key) in keys.enumerate() {
-            if step == STEPS_MAX || scan.is_full() {
+        let slice = Slice::new(&cx.stats);
+        for key in keys {
+            cx.stats.charge(2 * LOOKUP_WORK);
+            if slice.is_over(&cx.stats) || scan.is_full() {
                 next = Some(PageToken { log: self.log.0, key });
                 break;
             }
             match scan.listing.of {
-                ListKind::Subscriptions => self.add_group(GroupId(key), &mut scan),
+                ListKind::Subscriptions => self.add_group(GroupId(key), &mut scan, cx),
                 ListKind::Topics | ListKind::RateLimits => {
                     self.add_topic(key as usize, &mut scan, cx)
                 }
@@ -64,57 +67,72 @@ impl Lister<'_> {
         if topic.is_internal() || groups.is_topic_gone(id, self.topics) || !scan.is_about(topic) {
             return;
         }
-        let subscribed = groups.of_topic(id).filter(|entry| !entry.key().is_forwarding());
+        let subscribed =
+            self.subscriptions.statuses(self.topics).on_topic(id).map(|it| it.subscription);
+        let subscribed = subscribed
+            .inspect(|_| cx.stats.charge(LOOKUP_WORK))
+            .filter(|it| !it.source().is_forwarding());
+        cx.stats.charge(ROW_WORK);
         scan.rows.topics.push(TopicRow {
             topic: topic.clone(),
             log: self.log,
             shard: cx.shard,
             head: self.topics.extent(id).head,
             bytes: self.topics.extent(id).bytes,
-            subscriptions: subscribed.map(|entry| entry.group().members().len()).sum(),
+            subscriptions: subscribed.map(|entry| entry.group().member_count()).sum(),
             limit: self.topics.rate_limit(id),
         });
     }
 
-    fn add_group(&self, id: GroupId, scan: &mut ListScan) {
-        let (groups, clients) = (self.subscriptions.groups(), self.subscriptions.clients());
-        let (group, key) = (groups[id].group(), groups[id].key());
+    fn add_group(&self, id: GroupId, scan: &mut ListScan, cx: &Context) {
+        let status = self.subscriptions.statuses(self.topics).get(id).expect("it was just listed");
+        let GroupStatus { subscription, floor, lag, backlog_bytes, .. } = status;
+        let (group, topic) = (subscription.group(), self.topics.name(status.topic));
         // Every log has the pattern group. It needs a row only in the first, and only if no per-topic
         // group there has one.
         let is_redundant =
-            group.topic().is_pattern() && (self.log.0 > 0 || groups.has_topic_groups(id));
-        if key.is_forwarding() || is_redundant || !scan.is_about(group.topic()) {
+            topic.is_pattern() && (self.log.0 > 0 || subscription.has_topic_groups());
+        if !subscription.is_stored() || is_redundant || !scan.is_about(topic) {
             return;
         }
-        let extent = self.topics.extent(key.topic);
-        let (floor, lag, backlog_bytes) = match groups.is_parked(id) {
-            true => (extent.head, 0, 0),
-            false => (group.floor(), group.lag(extent), group.backlog_bytes(extent)),
-        };
-        let row = |member: Option<&Member>| {
+        cx.stats.charge(ROW_WORK * group.member_count());
+        let holders =
+            status.active.into_iter().flat_map(Group::members).map(|(_, it)| (it.client(), it));
+        let holders: HashMap<_, _> = holders.collect();
+        // A queue group assigns events only when a member fetches, so each live one is shown its share.
+        let assigned: usize =
+            holders.values().map(|it| it.queued().len() + it.leased().len()).sum();
+        let mut unassigned = lag.saturating_sub(assigned as u64);
+        let mut live = group.scheduler().members().live().len() as u64;
+        let mut row = |member: Option<&Member>| {
+            let holder = member.and_then(|it| holders.get(it.client()));
             let (queued, in_flight) =
-                member.map_or((0, 0), |it| (it.queued().len(), it.leased().len()));
+                holder.map_or((0, 0), |it| (it.queued().len(), it.leased().len()));
+            let is_live = member.is_some_and(Member::is_live);
+            let share = if is_live { unassigned.div_ceil(live) } else { 0 };
+            (unassigned, live) = (unassigned - share, live - u64::from(is_live));
             SubscriptionRow {
                 member: member.map(|it| (it.client().clone(), Uuid::from_bytes(it.subscription()))),
-                user: member.and_then(|it| clients[it.client()].owner().cloned()),
-                topic: group.topic().clone(),
-                pattern: Some(self.topics.name(key.via)).filter(|it| it.is_pattern()).cloned(),
+                user: member
+                    .and_then(|it| self.subscriptions.clients()[it.client()].owner().cloned()),
+                topic: topic.clone(),
+                pattern: Some(group.topic()).filter(|it| it.is_pattern()).cloned(),
                 mode: Mode::of(group.definition().mode),
                 group: group.definition().name.clone(),
                 filter: group.filter().map(|filter| filter.source().to_owned()),
-                is_live: member.is_some_and(Member::is_live),
+                is_live,
                 floor,
                 lag,
                 backlog_bytes,
                 pending: if group.is_queue_group() {
-                    queued as u64
+                    queued as u64 + share
                 } else {
                     lag - in_flight as u64
                 },
                 in_flight,
             }
         };
-        if group.members().len() == 0 {
+        if group.member_count() == 0 {
             scan.rows.subscriptions.push(row(None));
         }
         scan.rows.subscriptions.extend(group.members().map(|(_, member)| row(Some(member))));

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`CommitLog`] | the log, and what waits for its syncs and reads |
 //! | [`WriteQueue`] | the writes that have to wait |
+//! | [`ControlQueue`] | the writes that change subscriptions, until they are done |
 //! | [`TopicCatalog`] | topics, their offsets, owners and rate limits |
 //! | [`Dedup`] | the ids of recent events |
 //! | [`Subscriptions`] | groups and clients |
@@ -22,6 +23,7 @@
 mod appender;
 mod apply;
 mod commit_log;
+mod control_queue;
 mod controller;
 mod dead_letters;
 mod dedup;
@@ -44,6 +46,7 @@ use millrace_wal::{AppendError, Disk, Job, JobOutcome, JobResult, OpenError, Sto
 
 use self::appender::Appender;
 use self::commit_log::{AfterSync, CommitLog, Reader, check_read};
+use self::control_queue::ControlQueue;
 use self::controller::Controller;
 use self::dead_letters::Scanner;
 use self::dedup::Dedup;
@@ -67,15 +70,13 @@ use crate::{
     Parser, Step, log_errors,
 };
 
-/// The most steps in one dispatch, for all groups together.
-const STEPS_MAX: usize = 1024;
-
 /// One log and everything that is stored in it. It is opened before the shards start, and then given
 /// to one of them.
 pub struct Store {
     set: Arc<LogSet>,
     log: CommitLog,
     writes: WriteQueue,
+    control: ControlQueue,
     topics: TopicCatalog,
     dedup: Dedup,
     subscriptions: Subscriptions,
@@ -102,6 +103,7 @@ impl Store {
             set: Arc::clone(set),
             log: CommitLog::new(id, wal, set.config.sync_interval_ms),
             writes: WriteQueue::default(),
+            control: ControlQueue::default(),
             topics,
             dedup,
             subscriptions,
@@ -174,6 +176,7 @@ impl Store {
             }
             Command::Fetch(fetch) => self.fetch(fetch, cx),
             Command::Ack(ids, caller, to) => {
+                subscriptions.allow_for_events(ids.len());
                 let count = subscriptions.consumers(topics).ack(ids, &caller, to, cx);
                 cx.answer(to, count.map(Answer::Count));
             }
@@ -210,10 +213,11 @@ impl Store {
         if self.writes.is_waiting_for_room() {
             return self.writes.push(WaitFor::Room, write, to);
         }
-        if let Err(error) = self.admit_topic(&write) {
-            return self.writes.on_error(write, to, error, cx);
+        if let Some(key) = control_queue::key_of(&write).cloned() {
+            self.control.push(key, write, to);
+            return self.run_control(cx);
         }
-        let Self { log, topics, subscriptions, feeds, lites, mirrors, ownership, .. } = self;
+        let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
         let (dedup, config) = (&mut self.dedup, &self.set.config);
         let mut appender = Appender { log, topics, subscriptions, feeds };
         let result = match write {
@@ -230,20 +234,7 @@ impl Store {
                 appender.publish_lite(topic, entries, caller.name(), lites, cx)
             }
             Write::Mirror(ref batch) => appender.append_mirrored(batch, mirrors, lites, config, cx),
-            Write::Subscribe(ref request, ref subscriber) => {
-                self.controller().subscribe(request, subscriber, cx)
-            }
-            Write::Unsubscribe { ref client, ref topics, ref caller } => {
-                self.controller().unsubscribe(client, topics.as_ref(), caller, cx)
-            }
-            Write::Seek { ref client, ref topics, start } => {
-                self.controller().seek(client, topics, start, cx)
-            }
             Write::Limit(ref topic, limit) => self.controller().set_rate_limit(topic, limit, cx),
-            Write::DeleteTopic(ref topic) => {
-                Controller { log, topics, subscriptions, mirrors, ownership, config }
-                    .delete_topic(topic, feeds, cx)
-            }
             Write::TakeOwnership(ref owned) => self.controller().take_ownership(owned, cx),
             Write::Follow(ref topic) => match self.controller().follow(topic, cx) {
                 Ok(is_mirrored) => {
@@ -253,11 +244,11 @@ impl Store {
                 Err(error) => Err(WriteError::Refused(error)),
             },
             Write::ScanDeadLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
+            _ => unreachable!("the other writes have a key"),
         };
         let awaits_sync = match write {
             Write::Publish { .. } | Write::PublishLite(..) => self.log.publishes_await_sync(),
             Write::Mirror(_) => self.set.config.mirroring == Some(Mirroring::ByAck),
-            Write::DeleteTopic(_) => true,
             // In a cluster, the meta store keeps what the other writes change.
             _ => self.set.config.instance_id.is_none(),
         };
@@ -268,18 +259,11 @@ impl Store {
         }
     }
 
-    /// Makes the topic that a subscription or a rate limit is for. If the write fails after all, the end of
-    /// the turn removes it again.
-    fn admit_topic(&mut self, write: &Write) -> Result<(), WriteError> {
-        let (name, user) = match write {
-            Write::Subscribe(request, subscriber) => {
-                (request.topics.name(), subscriber.caller.name())
-            }
-            Write::Limit(topic, Some(_)) => (topic, None),
-            _ => return Ok(()),
-        };
-        self.topics.admit(name, user, &mut self.subscriptions)?;
-        Ok(self.topics.record_new(self.log.wal_mut())?)
+    fn run_control(&mut self, cx: &mut Context) {
+        let Self { log, topics, subscriptions, mirrors, ownership, set, control, feeds, .. } = self;
+        let controller =
+            Controller { log, topics, subscriptions, mirrors, ownership, config: &set.config };
+        control.run(controller, feeds, cx);
     }
 
     /// Hands a publish to the adapter, which writes it to the backend and answers it.
@@ -310,6 +294,9 @@ impl Store {
     }
 
     fn retry_writes(&mut self, wait: WaitFor, cx: &mut Context) {
+        if self.control.retry_stalled() {
+            self.run_control(cx);
+        }
         for (write, to) in self.writes.take(wait) {
             self.write(write, to, cx);
         }
@@ -317,25 +304,25 @@ impl Store {
 
     fn fetch(&mut self, fetch: Fetch, cx: &mut Context) {
         let authorized = self.controller().authorize_fetch(&fetch.client, &fetch.caller, cx);
-        let mut consumers = self.subscriptions.consumers(&self.topics);
-        if let Err(error) = authorized.and_then(|()| consumers.attach(&fetch, cx.now.steady)) {
-            return consumers.reply(&fetch, Err(error), cx);
+        if let Ok(Step::More) = authorized {
+            return cx.command(self.id(), Command::Fetch(fetch));
         }
-        // Whatever came before this fetch must count, such as an ack that made room for an event.
-        self.dispatch(cx);
-        self.subscriptions.consumers(&self.topics).fetch(fetch, self.log.has_reads(), cx);
+        let mut consumers = self.subscriptions.consumers(&self.topics);
+        match authorized.and_then(|_| consumers.attach(&fetch, cx.now.steady)) {
+            Ok(()) => self.subscriptions.queue_fetch(fetch, &self.topics),
+            Err(error) => consumers.reply(&fetch, Err(error), false, cx),
+        }
     }
 
-    /// Steps the groups that have changed, or whose timers are due.
+    /// Does this turn's share of the work that waits: the writes that change subscriptions, the steps of
+    /// groups, and the fetches.
     pub(crate) fn dispatch(&mut self, cx: &mut Context) {
-        self.subscriptions.clients_mut().send_reports(cx);
-        self.subscriptions.clients_mut().end_attempts(cx);
-        for _ in 0..STEPS_MAX {
-            match self.subscriptions.groups_mut().pop_dirty(cx.now.steady, &self.topics) {
-                Some(id) => self.step(id, cx),
-                None => return,
-            }
+        self.run_control(cx);
+        let slice = self.subscriptions.begin_dispatch(cx);
+        while let Some(id) = self.subscriptions.dispatcher(&self.topics).next_step(slice, cx) {
+            self.step(id, cx);
         }
+        self.subscriptions.end_dispatch(slice, &self.topics, &mut self.log, cx);
     }
 
     fn step(&mut self, id: GroupId, cx: &mut Context) {
@@ -344,15 +331,19 @@ impl Store {
         }
         let Self { log, topics, subscriptions, feeds, parser, set, .. } = self;
         let mut dispatcher = subscriptions.dispatcher(topics);
-        let Some(entry) = dispatcher.handle_timeouts(id, cx.now.steady) else { return };
+        let Some(entry) = dispatcher.begin_step(id, false, cx) else { return };
+        let is_pattern = entry.is_pattern();
         let mut has_dead_letters = entry.group().scheduler().has_due_dead_letters();
         if has_dead_letters
-            && (entry.key().is_forwarding() || set.broker.has_delivery_lease(cx.now.steady))
+            && (entry.source().is_forwarding() || set.broker.has_delivery_lease(cx.now.steady))
         {
             let mut appender = Appender { log, topics, subscriptions, feeds };
             has_dead_letters = appender.write_dead_letters(id, parser, cx).is_err();
         }
-        subscriptions.dispatcher(topics).deliver(id, has_dead_letters, log, cx);
+        let _ = subscriptions.dispatcher(topics).end_step(id, has_dead_letters, log, cx);
+        if is_pattern {
+            self.controller().step_pattern(id, cx);
+        }
     }
 
     pub(crate) fn poll_job(&mut self) -> Option<Job> {
@@ -388,7 +379,7 @@ impl Store {
                     if head < topics.extent(topic).deliverable => {}
                 AfterSync::Deliver(topic, head) => {
                     topics.set_deliverable(topic, head);
-                    subscriptions.groups_mut().on_deliverable(topic);
+                    subscriptions.groups_mut().on_deliverable(topic, topics);
                 }
                 AfterSync::DeliverLite(topic, head) => lites.deliver(topic, head, topics, log, cx),
                 AfterSync::BackendRequest(request) => cx.backend_request(*request),
@@ -400,12 +391,7 @@ impl Store {
         let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
         match log.take_reader(token) {
             Reader::Group(id, read) => {
-                let fetches = subscriptions.dispatcher(topics).on_read(id, read, found, cx);
-                self.step(id, cx);
-                // Having waited for one read, these fetches wait for no other.
-                for fetch in fetches {
-                    self.subscriptions.consumers(&self.topics).fetch(fetch, false, cx);
-                }
+                subscriptions.dispatcher(topics).on_read(id, read, found, cx)
             }
             Reader::Feed(request) => {
                 feeds.pager(log, topics, mirrors).on_topic_read(
@@ -419,7 +405,6 @@ impl Store {
                 self.dead_letter_scanner().on_read(scan, to, found, cx)
             }
             Reader::Lite(fetch, span) => lites.on_read(*fetch, span, found, topics, log, cx),
-            Reader::Cancelled => {}
         }
     }
 
@@ -428,6 +413,8 @@ impl Store {
         let now = cx.now.steady;
         self.release_synced(cx);
         self.log.end_turn();
+        self.control.end_turn();
+        self.subscriptions.end_turn(cx);
         // Without room for the records, the next turn tries again.
         let _ = self.controller().set_clock(cx);
         self.subscriptions.clients_mut().announce_presence(cx);
@@ -452,7 +439,11 @@ impl Store {
         has_more |= maintenance.write_slice(source, log, &cx.stats);
         let sync_at = log.sync_if_due(now);
 
-        if has_more || log.has_synced_actions() || subscriptions.groups().has_dirty() {
+        if has_more
+            || log.has_synced_actions()
+            || subscriptions.has_work()
+            || self.control.has_work()
+        {
             return now;
         }
         let deadlines = [sync_at, self.lites.deadline(), subscriptions.groups().deadline()];
@@ -506,7 +497,7 @@ impl Store {
         if (is_due || log.wal().is_over_budget()) && !log.is_closing() {
             maintenance.plan_compaction(log.wal_mut(), cx.now.unix_ms);
         }
-        let (cache, groups) = (feeds.snapshots().cache(), subscriptions.groups());
+        let (cache, groups) = (feeds.snapshots().cache(), subscriptions.statuses(topics));
         let source = RetentionSource { cache, topics, groups };
         maintenance.step_retention(&source, log.wal_mut(), cx.now.unix_ms, &cx.stats)
     }
@@ -519,7 +510,8 @@ impl Store {
     pub(crate) fn is_closed(&self) -> bool {
         let (groups, wal) = (self.subscriptions.groups(), self.log.wal());
         let is_saved = groups.unsaved_count() == 0
-            && !groups.has_dirty()
+            && !self.subscriptions.has_work()
+            && self.control.is_empty()
             && self.lites.is_saved()
             && !self.writes.is_waiting_for_room();
         let is_stored = wal.is_closed() && (is_saved || wal.allocation_error().is_some());

@@ -1,6 +1,5 @@
 //! Opens a log, and rebuilds a store's state from what it replays.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_wal::record::{GroupRemoved, Record};
@@ -37,8 +36,6 @@ pub(super) fn recover(
     let mut snapshots = Snapshots::new(set);
     let mut dedup = Dedup::new(set);
     let stats = Stats::default();
-    // Only each group's last progress counts, and only under its last options, so it is applied last.
-    let mut progress = BTreeMap::new();
 
     let wal = Log::open(disk, set.log_config(), random, |replayed: Replayed<'_>| {
         let mut topic_id = |key: &str| topics.find_or_create(key, &mut subscriptions);
@@ -62,10 +59,6 @@ pub(super) fn recover(
                 snapshots.replay_dropped(topic_id(&record.topic), &record, &stats);
             }
             Replayed::Record(Record::TopicRemoved(record)) => {
-                // A pattern's group has the same id on the next topic of this name.
-                let groups =
-                    topics.find(&record.topic).map(|id| subscriptions.groups().of_topic(id));
-                groups.into_iter().flatten().for_each(|it| _ = progress.remove(&it.group().id().0));
                 let mut remover = Remover {
                     topics: &mut topics,
                     subscriptions: &mut subscriptions,
@@ -82,7 +75,6 @@ pub(super) fn recover(
             Replayed::Record(Record::SubjectsEvicted(slice)) => {
                 snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
             }
-            Replayed::Record(Record::Progress(record)) => _ = progress.insert(record.group, record),
             Replayed::Record(record) => {
                 apply_record(record, &mut topics, &mut subscriptions, &mut mirrors)
             }
@@ -90,12 +82,10 @@ pub(super) fn recover(
     })?;
 
     snapshots.finish_replay(&topics, &mirrors, &wal, &stats);
-    for record in progress.into_values() {
-        apply_record(Record::Progress(record), &mut topics, &mut subscriptions, &mut mirrors);
-    }
+    subscriptions.finish_replay(&topics);
     if set.config.instance_id.is_some() {
         // In a cluster, the meta store says which groups and rate limits there are.
-        for id in Vec::from_iter(subscriptions.groups().direct().map(|group| group.id())) {
+        for id in Vec::from_iter(subscriptions.groups().stored().map(|group| group.id())) {
             let record = Record::GroupRemoved(GroupRemoved { group: id.0 });
             apply_record(record, &mut topics, &mut subscriptions, &mut mirrors);
         }
@@ -105,7 +95,7 @@ pub(super) fn recover(
     // A checkpoint can hold a private mirror whose group was gone before it came to the groups.
     (0..topics.len()).for_each(|topic| mirrors.end_if_unused(topic, &topics, groups));
     // After a salvage, a group may have seen events that are gone. Their offsets stay used.
-    let used = |topic| groups.of_topic(topic).map(|entry| entry.group().next().previous()).max();
+    let used = |topic| groups.last_read(topic);
     topics.finish_replay(wal.tail().position, |topic| used(topic).unwrap_or_default());
     Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup })
 }

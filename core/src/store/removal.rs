@@ -76,7 +76,7 @@ impl Remover<'_> {
             && topics.contains(id)
             && extent.deliverable == extent.head
             && topics.rate_limit(id).is_none()
-            && self.subscriptions.groups().of_topic(id).next().is_none()
+            && !self.subscriptions.is_topic_in_use(id, topics)
             && self.mirrors.get(id).is_none_or(|mirror| mirror.is_unused(now))
     }
 
@@ -109,6 +109,7 @@ impl Remover<'_> {
     /// Takes in a record that was just appended or is being replayed.
     pub(super) fn apply(&mut self, record: &TopicRemoved) {
         if let Some(id) = self.topics.find(&record.topic) {
+            self.subscriptions.changes(self.topics).on_topic_removed(id);
             self.snapshots.on_topic_removed(id, self.topics.name(id));
             self.mirrors.end(id, self.topics);
             self.lites.on_topic_removed(id);

@@ -98,14 +98,11 @@ fn a_feed_yields_only_what_may_be_read_live_from_the_cache_and_from_the_log() {
 
 #[test]
 fn a_subscription_gathers_only_what_may_be_read_also_across_a_restart() {
-    let mut broker = start_with_access(&access_tables());
+    // A backlog may have a quarter of this.
+    let launcher = plain().set("millrace.wal.retention.size=256KiB");
+    let mut broker = with_access(launcher, &access_tables()).start();
     try_subscribe(&login(&broker, "eur"), "c", "fx/secret", "BROADCAST").expect(403);
-    login(&broker, "eur").subscribe_with(
-        "c",
-        "fx/*",
-        "BROADCAST",
-        json!({"maxBacklogBytes": 2000}),
-    );
+    login(&broker, "eur").subscribe("c", "fx/*", "BROADCAST");
     broker.kill();
     broker.restart();
     let (all, eur) = (login(&broker, "all"), login(&broker, "eur"));
@@ -113,7 +110,7 @@ fn a_subscription_gathers_only_what_may_be_read_also_across_a_restart() {
     // publishers.
     for number in 0..10 {
         eventually("it is taken", || {
-            try_publish(&all, "fx/secret", &sized(number, 1000)).status == 202
+            try_publish(&all, "fx/secret", &sized(number, 10_000)).status == 202
         });
     }
     publish_ticks(&all, 1);

@@ -44,7 +44,7 @@ impl Stage {
     }
 }
 
-/// The state that a checkpoint writes. Only parked groups are changed, to bring them up to date.
+/// The state that a checkpoint writes.
 pub(crate) struct CheckpointSource<'a> {
     pub(crate) topics: &'a TopicCatalog,
     pub(crate) subscriptions: &'a mut Subscriptions,
@@ -106,8 +106,9 @@ impl CheckpointSource<'_> {
                 None => (Vec::new(), Stage::Groups(Bound::Unbounded)),
             },
             Stage::Groups(after) => {
-                let next = self.subscriptions.groups().range((after, Bound::Unbounded)).next();
-                match next.map(|entry| entry.group().id()) {
+                let next =
+                    self.subscriptions.statuses(topics).range((after, Bound::Unbounded)).next();
+                match next.map(|status| status.id) {
                     Some(id) => (self.group_records(id), Stage::Groups(Bound::Excluded(id))),
                     None => (Vec::new(), Stage::Dedup(self.dedup.begin_checkpoint())),
                 }
@@ -148,13 +149,13 @@ impl CheckpointSource<'_> {
         (vec![Record::Topic(record::Topic { replayed, ..self.topics.record(id) })], next)
     }
 
-    fn group_records(&mut self, id: GroupId) -> Vec<Record> {
-        self.subscriptions.groups_mut().catch_up(id, self.topics);
-        let entry = &self.subscriptions.groups()[id];
-        let (group, progress) = (entry.group(), Record::Progress(entry.group().progress()));
-        if !entry.key().is_direct() {
+    fn group_records(&self, id: GroupId) -> Vec<Record> {
+        let progress = Record::Progress(self.subscriptions.statuses(self.topics).progress(id));
+        let Some(group) =
+            self.subscriptions.groups().get(id).filter(|it| it.is_stored()).map(|it| it.group())
+        else {
             return vec![progress];
-        }
+        };
         let mut records = vec![Record::Group(group.definition().clone()), progress];
         records.extend(self.subscriptions.member_records(group));
         records

@@ -78,7 +78,7 @@ impl Maintenance {
     ) -> Result<(), AppendError> {
         let slice = self.slice(wal, stats);
         while self.saves_due > 0 && !slice.is_over(stats) {
-            charged(wal, stats, |wal| groups.save_next(wal))?;
+            charged(wal, stats, |wal| groups.save_next(wal, stats))?;
             self.saves_due -= 1;
         }
         Ok(())

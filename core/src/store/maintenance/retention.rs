@@ -3,13 +3,10 @@
 //! The log counts as compacting from the start of the scan, so nothing comes to need an old event
 //! after the scan has passed it: a replay, or a subscription that starts in the past, waits.
 
-use std::ops::Bound;
-
 use millrace_wal::{Offset, Position, RetainSet};
 
 use crate::cache::Cache;
-use crate::group::GroupId;
-use crate::store::subscriptions::GroupTable;
+use crate::store::subscriptions::{GroupStatuses, RetainFrom};
 use crate::store::topics::{TopicCatalog, TopicId};
 use crate::work::{LOOKUP_WORK, Slice, Step};
 use crate::{Name, Stats};
@@ -21,7 +18,7 @@ const STEP_ITEMS: usize = 64;
 pub(crate) struct RetentionSource<'a> {
     pub(crate) cache: &'a Cache,
     pub(crate) topics: &'a TopicCatalog,
-    pub(crate) groups: &'a GroupTable,
+    pub(crate) groups: GroupStatuses<'a>,
 }
 
 pub(super) struct RetentionScan {
@@ -42,7 +39,7 @@ enum Stage {
     Deletions(TopicId),
     /// The dead letters that were not replayed, from this topic and offset.
     DeadLetters(TopicId, u64),
-    Groups(Bound<GroupId>),
+    Groups(RetainFrom),
 }
 
 impl RetentionScan {
@@ -59,13 +56,13 @@ impl RetentionScan {
     ) -> Step {
         while !slice.is_over(stats) {
             stats.charge(LOOKUP_WORK);
-            let Some(stage) = self.step(source, stats) else { return Step::Done };
+            let Some(stage) = self.step(source, slice, stats) else { return Step::Done };
             self.stage = stage;
         }
         Step::More
     }
 
-    fn step(&mut self, source: &RetentionSource<'_>, stats: &Stats) -> Option<Stage> {
+    fn step(&mut self, source: &RetentionSource<'_>, slice: Slice, stats: &Stats) -> Option<Stage> {
         let (RetentionSource { cache, topics, groups }, retained) = (source, &mut self.retained);
         Some(match self.stage.clone() {
             Stage::Snapshots { after } => {
@@ -109,16 +106,10 @@ impl RetentionScan {
                     let more = last.checked_add(1).map(|next| Stage::DeadLetters(topic, next));
                     more.unwrap_or(Stage::DeadLetters(topic + 1, 1))
                 }
-                None => Stage::Groups(Bound::Unbounded),
+                None => Stage::Groups(RetainFrom::START),
             },
-            Stage::Groups(after) => {
-                let group = groups.range((after, Bound::Unbounded)).next()?.group();
-                stats.charge(LOOKUP_WORK + 10 * group.pending());
-                retained.add_owner(group.id().0, group.id().0);
-                if !groups.is_parked(group.id()) {
-                    group.add_retained(retained);
-                }
-                Stage::Groups(Bound::Excluded(group.id()))
+            Stage::Groups(from) => {
+                Stage::Groups(groups.add_retained(from, retained, slice, stats)?)
             }
         })
     }

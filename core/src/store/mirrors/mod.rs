@@ -108,7 +108,7 @@ impl Mirrors {
         topics: &TopicCatalog,
         groups: &GroupTable,
     ) {
-        if self.private.contains(&topic) && groups.of_topic(topic).next().is_none() {
+        if self.private.contains(&topic) && groups.ids_on(topic).next().is_none() {
             self.end(topic, topics);
         }
     }
@@ -292,7 +292,7 @@ impl Mirrors {
         let private = self.private.iter().copied();
         let private = private.filter(|id| *topics.name(*id).shared() == **topic.key());
         let internal_topics = topics.find(topic.key()).into_iter().chain(private);
-        internal_topics.flat_map(|id| groups.of_topic(id)).filter(|entry| entry.key().is_direct())
+        internal_topics.flat_map(|id| groups.direct_of(id)).filter(|entry| entry.is_stored())
     }
 
     pub(super) fn find_queue_group<'a>(
@@ -314,9 +314,11 @@ impl Mirrors {
         topics: &TopicCatalog,
         subscriptions: &Subscriptions,
     ) -> Option<Topics> {
-        let memberships = subscriptions.clients().get(client)?.memberships();
+        let client = subscriptions.clients().get(client)?;
         let mut readers = self.readers_of(topic, topics, subscriptions.groups());
-        let entry = readers.find(|entry| memberships.contains_key(&entry.key()))?;
+        let entry = readers.find(|entry| {
+            client.subscription_to(entry.source().topic) == Some(entry.group().id())
+        })?;
         Some(entry.group().topic().clone().into())
     }
 

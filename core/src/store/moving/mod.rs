@@ -61,7 +61,7 @@ impl Store {
     }
 
     pub(crate) fn waiting_writes(&self) -> impl Iterator<Item = &Write> {
-        self.writes.iter()
+        self.writes.iter().chain(self.control.iter())
     }
 
     /// All the store's state, as a checkpoint would write it.

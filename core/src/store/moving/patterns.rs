@@ -29,7 +29,7 @@ impl Store {
             return;
         }
         let pattern = Topics::from_key(name.key());
-        for entry in self.subscriptions.groups().of_topic(id) {
+        for entry in self.subscriptions.groups().direct_of(id).filter(|it| it.is_stored()) {
             let mut records = vec![Record::Group(entry.group().definition().clone())];
             records.extend(self.subscriptions.member_records(entry.group()));
             stats.charge(records.len() * LOOKUP_WORK);
@@ -38,7 +38,7 @@ impl Store {
     }
 
     pub(super) fn has_own_groups(&self, topic: TopicId) -> bool {
-        self.subscriptions.groups().of_topic(topic).any(|entry| entry.key().is_direct())
+        self.subscriptions.groups().direct_of(topic).next().is_some()
     }
 
     /// Stores those of `groups` that the store lacks and that can match its table. This blocks.

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 pub(super) use self::takeover::Takeover;
 use super::mirrors::Mirrors;
-use super::subscriptions::{GroupTable, Subscriptions, forwarding_group_id};
+use super::subscriptions::{GroupEntry, Subscriptions, forwarding_group_id};
 use super::topics::TopicCatalog;
 use crate::cluster::{
     GroupConfig, GroupKey, GroupMember, GroupName, GroupPosition, GroupReport, Lag,
@@ -34,29 +34,31 @@ impl Ownership {
     pub(super) fn before_record(
         &mut self,
         record: &Record,
-        groups: &GroupTable,
+        subscriptions: &Subscriptions,
         topics: &TopicCatalog,
     ) {
         if let Record::MemberLeft(MemberLeft { group, .. })
         | Record::GroupRemoved(GroupRemoved { group })
         | Record::GroupView(GroupView { group, .. }) = record
         {
-            self.changed.extend(key_of(GroupId(*group), groups, topics));
+            self.changed.extend(
+                subscriptions.groups().get(GroupId(*group)).and_then(|it| key_of(it, topics)),
+            );
         }
     }
 
     /// Reports what has changed since the last call.
     pub(super) fn report(
         &mut self,
-        groups: &mut GroupTable,
+        subscriptions: &mut Subscriptions,
         topics: &TopicCatalog,
         mirrors: &Mirrors,
     ) -> GroupReport {
-        let (due, left) = groups.take_unreported(REPORT_GROUPS_MAX);
+        let (due, left) = subscriptions.groups_mut().take_unreported(REPORT_GROUPS_MAX);
         GroupReport {
             reports_left: left.div_ceil(REPORT_GROUPS_MAX),
             changed_configs: self.changed.drain().collect(),
-            ..report_positions(due, groups, topics, mirrors)
+            ..report_positions(due, subscriptions, topics, mirrors)
         }
     }
 }
@@ -72,7 +74,7 @@ pub(super) fn find_group(
     match &key.name {
         GroupName::Queue(name) => Some(mirrors.find_queue_group(topic, name, topics, groups)?.id()),
         GroupName::Client(client) => {
-            subscriptions.clients().get(client)?.direct_groups().find(|id| {
+            subscriptions.clients().get(client)?.subscriptions(None).map(|(_, id)| id).find(|id| {
                 let group = groups[*id].group();
                 *group.topic().shared() == **topic.key() && !group.is_queue_group()
             })
@@ -80,14 +82,16 @@ pub(super) fn find_group(
     }
 }
 
-fn key_of(id: GroupId, groups: &GroupTable, topics: &TopicCatalog) -> Option<GroupKey> {
-    let entry = groups.get(id).filter(|entry| !entry.key().is_forwarding())?;
-    let group = entry.group();
+fn key_of(subscription: &GroupEntry, topics: &TopicCatalog) -> Option<GroupKey> {
+    let group = Some(subscription).filter(|it| !it.source().is_forwarding())?.group();
     let name = match group.is_queue_group() {
         true => GroupName::Queue(group.definition().name.clone()),
         false => GroupName::Client(group.members().next()?.1.client().clone()),
     };
-    Some(GroupKey { topics: Topics::from_key(topics.name(entry.key().via).shared()), name })
+    Some(GroupKey {
+        topics: Topics::from_key(topics.name(subscription.source().topic).shared()),
+        name,
+    })
 }
 
 pub(super) fn config_of(id: GroupId, subscriptions: &Subscriptions) -> GroupConfig {
@@ -111,21 +115,25 @@ pub(super) fn config_of(id: GroupId, subscriptions: &Subscriptions) -> GroupConf
 
 pub(super) fn report_positions(
     ids: Vec<GroupId>,
-    groups: &mut GroupTable,
+    subscriptions: &mut Subscriptions,
     topics: &TopicCatalog,
     mirrors: &Mirrors,
 ) -> GroupReport {
-    let positions = ids.into_iter().filter_map(|id| report_position(id, groups, topics, mirrors));
+    let positions =
+        ids.into_iter().filter_map(|id| report_position(id, subscriptions, topics, mirrors));
     GroupReport { group_positions: positions.collect(), ..GroupReport::default() }
 }
 
 fn report_position(
     id: GroupId,
-    groups: &mut GroupTable,
+    subscriptions: &mut Subscriptions,
     topics: &TopicCatalog,
     mirrors: &Mirrors,
 ) -> Option<(GroupKey, Name, GroupPosition)> {
-    let key = key_of(id, groups, topics)?;
+    let status = subscriptions.statuses(topics).get(id).filter(|it| it.active.is_some())?;
+    let (key, topic) = (key_of(status.subscription, topics)?, status.topic);
+    let has_passed_all = status.is_parked && status.lag == 0;
+    let groups = subscriptions.groups_mut();
     let forwarding = forwarding_group_id(&groups[id].group().topic().dead_letters());
     let forwarded = groups.get(forwarding).map(|it| it.group().floor()).unwrap_or_default();
     groups.mark_reported(id);
@@ -133,9 +141,8 @@ fn report_position(
     if groups.get_mut(id)?.group_mut().confirm_dead_letters(forwarded) {
         groups.mark_unreported(id);
     }
-    let (topic, is_parked) = (groups[id].key().topic, groups.is_parked(id));
     let (mirror, group) = (mirrors.get(topic)?, groups.get_mut(id)?.group_mut());
-    let has_passed_all = is_parked || group.next() > topics.extent(topic).head;
+    let has_passed_all = has_passed_all || group.next() > topics.extent(topic).head;
     let position = match group.report_progress(has_passed_all.then(|| mirror.next())) {
         Some(progress) => GroupPosition::At(progress),
         None => GroupPosition::Start(Start::Time(mirror.since_ms())),
@@ -145,19 +152,18 @@ fn report_position(
 
 /// Reports the groups that are behind, counting also the records that their mirrors lack.
 pub(super) fn report_lags(
-    groups: &GroupTable,
+    subscriptions: &Subscriptions,
     topics: &TopicCatalog,
     mirrors: &Mirrors,
 ) -> GroupReport {
-    let lags = groups.range(..).filter_map(|entry| {
-        let (group, topic) = (entry.group(), entry.key().topic);
-        let mirror = mirrors.get(topic)?;
-        let events = group.lag(topics.extent(topic)) + mirror.lag();
-        if events == 0 || groups.is_parked(group.id()) {
+    let lags = subscriptions.statuses(topics).range(..).filter_map(|status| {
+        let mirror = mirrors.get(status.topic)?;
+        let events = status.lag + mirror.lag();
+        if events == 0 || status.is_parked {
             return None;
         }
-        let (key, partitions) = (key_of(group.id(), groups, topics)?, mirror.next().0.len());
-        Some(Lag { key, topic: group.topic().to_shared(), events, partitions })
+        let (key, partitions) = (key_of(status.subscription, topics)?, mirror.next().0.len());
+        Some(Lag { key, topic: topics.name(status.topic).to_shared(), events, partitions })
     });
     GroupReport { lags: lags.collect(), ..GroupReport::default() }
 }

@@ -62,7 +62,7 @@ impl Takeover {
         let new_mirrors =
             Vec::from_iter(sources.iter_mut().filter_map(|it| it.mirror_record.take()));
         mirrors.check_room_for_private(new_mirrors.len(), *is_takeover)?;
-        subscriptions.check_room(sources.len() * config.members.len())?;
+        subscriptions.check_room(sources.len())?;
 
         let is_pattern = config.topics.single().is_none();
         // In another mirror, the group's old delivery ids and dead letters would name other events.
@@ -78,7 +78,9 @@ impl Takeover {
         for source in takeover.sources.iter().filter(|source| !source.mirror.is_private()) {
             let (group, start) = (takeover.group_on(&source.mirror), Start::Offset(source.first));
             let topic = topics.find(source.mirror.key());
-            records.push(planner.initial_progress(group, topic, Some(start))?);
+            records.push(Record::Progress(
+                planner.start_position(topic, Some(start), None)?.progress(group),
+            ));
         }
         Ok((takeover, records))
     }
@@ -115,7 +117,7 @@ impl Takeover {
         for TopicSource { mirror, progress, .. } in std::mem::take(&mut self.sources) {
             if self.is_pattern && mirror.is_private() {
                 let private = topics.find(mirror.key()).expect("its record has created it");
-                subscriptions.move_to_private_mirror(self.id, private, topics);
+                subscriptions.changes(topics).move_to_private_mirror(self.id, private);
             }
             let (id, groups) = (self.group_on(&mirror), subscriptions.groups_mut());
             let entry = groups.mark_dirty(id, topics).expect("it was just created");

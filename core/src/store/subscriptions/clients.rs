@@ -7,12 +7,13 @@ use std::ops::Index;
 use foldhash::{HashMap, HashSet};
 use millrace_wal::record::{ClientOwner, Record};
 
-use super::client::Client;
+use super::client::{Authorization, Client, MembershipKey};
 use super::records::owner_record;
 use crate::access::foreign_client;
+use crate::group::MemberId;
 use crate::leases::Sequence;
 use crate::message::{Context, Notice};
-use crate::{ApiError, Caller, LogId, Millis, Name};
+use crate::{Account, Accounts, ApiError, Caller, LogId, Millis, Name};
 
 /// How often a client's acks, nacks and extends are reported to its other logs.
 const REPORT_INTERVAL_MS: u64 = 50;
@@ -20,9 +21,11 @@ const REPORT_INTERVAL_MS: u64 = 50;
 #[derive(Default)]
 pub(crate) struct ClientTable {
     log: LogId,
-    clients: HashMap<Name, Client>,
+    clients: HashMap<Name, Box<Client>>,
     /// The clients that have come or gone since the client routers were last notified.
     presence_changes: Vec<(Name, bool)>,
+    /// The clients that have a new membership to fetch from, and have yet to be woken for it.
+    joined: Vec<Name>,
     /// The attempts that have ended, and that their clients' leases do not know of yet.
     ended_attempts: Vec<(Name, Sequence)>,
     /// The clients that have responses to report to their other logs.
@@ -50,36 +53,66 @@ impl ClientTable {
     }
 
     pub(crate) fn get(&self, name: &Name) -> Option<&Client> {
-        self.clients.get(name)
+        self.clients.get(name).map(Box::as_ref)
     }
 
     pub(super) fn get_mut(&mut self, name: &Name) -> Option<&mut Client> {
-        self.clients.get_mut(name)
+        self.clients.get_mut(name).map(Box::as_mut)
     }
 
     pub(super) fn of_member(&mut self, name: &Name) -> &mut Client {
         self.get_mut(name).expect("a member's client exists")
     }
 
-    pub(super) fn get_or_insert(&mut self, name: &Name) -> &mut Client {
+    /// Finds a client, or makes one that `account` pays for. A membership must follow.
+    pub(super) fn get_or_insert(
+        &mut self,
+        name: &Name,
+        account: impl FnOnce() -> Account,
+    ) -> &mut Client {
         self.clients.entry(name.clone()).or_insert_with(|| {
             self.presence_changes.push((name.clone(), true));
-            Client::default()
+            Box::new(Client::new(&account()))
         })
     }
 
-    pub(super) fn remove_if_unused(&mut self, name: &Name) {
-        if self[name].memberships().is_empty() {
+    pub(super) fn add_membership(
+        &mut self,
+        name: &Name,
+        key: MembershipKey,
+        member: MemberId,
+        is_live: bool,
+    ) {
+        let client = self.of_member(name);
+        client.add_membership(key, member, is_live);
+        if client.has_consumers() {
+            self.joined.push(name.clone());
+        }
+    }
+
+    /// Also removes the client, if that was its last membership.
+    pub(super) fn remove_membership(&mut self, name: &Name, key: MembershipKey) {
+        let client = self.of_member(name);
+        client.remove_membership(key);
+        if !client.has_memberships() {
             self.clients.remove(name);
             self.presence_changes.push((name.clone(), false));
         }
     }
 
-    pub(crate) fn apply_client_owner(&mut self, record: &ClientOwner) {
-        if let Some(client) = self.clients.get_mut(&*record.client) {
-            client.set_owner(Name::from_key(&record.user));
-            self.presence_changes.push((Name::from_key(&record.client), true));
+    /// Returns the client, if this has changed its owner.
+    pub(super) fn apply_client_owner(
+        &mut self,
+        record: &ClientOwner,
+        accounts: &Accounts,
+    ) -> Option<&Client> {
+        let (client, user) = (self.clients.get_mut(&*record.client)?, Name::from_key(&record.user));
+        if client.owner() == Some(&user) {
+            return None;
         }
+        client.set_owner(&accounts.of(Some(&user)));
+        self.presence_changes.push((Name::from_key(&record.client), true));
+        Some(client)
     }
 
     /// Refuses a `clientId` that belongs to another user.
@@ -99,19 +132,20 @@ impl ClientTable {
         let mut has_owner = false;
         if let Some(client) = self.get_mut(name) {
             client.set_caller(caller);
-            has_owner = client.owner().is_some();
+            // A client without subscriptions is about to go, and a replay would not find it.
+            has_owner = client.owner().is_some() && client.subscription_count() > 0;
         }
         Ok(caller.name().filter(|_| !has_owner).map(|user| owner_record(name, user)))
     }
 
-    pub(crate) fn mark_authorized(&mut self, name: &Name) {
-        self.of_member(name).set_authorized(true);
+    pub(crate) fn set_authorization(&mut self, name: &Name, authorization: Authorization) {
+        self.of_member(name).set_authorization(authorization);
     }
 
     /// Notifies every client router of the clients that have come or gone.
     pub(crate) fn announce_presence(&mut self, cx: &mut Context) {
         for (name, present) in self.presence_changes.drain(..) {
-            let owner = self.clients.get(&name).and_then(Client::owner);
+            let owner = self.clients.get(&name).and_then(|client| client.owner());
             for shard in cx.placement.shards() {
                 let (client, owner) = (name.clone(), owner.cloned());
                 cx.notify(shard, Notice::Presence { client, log: self.log, present, owner });
@@ -123,8 +157,12 @@ impl ClientTable {
         self.ended_attempts.extend(ended);
     }
 
-    /// Passes the ended attempts to their clients' leases, and wakes the clients that had a suspect.
-    pub(crate) fn end_attempts(&mut self, cx: &mut Context) {
+    /// Passes the ended attempts to their clients' leases. Wakes the clients that had a suspect, and
+    /// those with a new membership.
+    pub(super) fn wake_unblocked(&mut self, cx: &mut Context) {
+        for name in self.joined.drain(..) {
+            self.clients.get_mut(&name).into_iter().for_each(|client| client.wake(self.log, cx));
+        }
         for (name, sequence) in std::mem::take(&mut self.ended_attempts) {
             if let Some(client) = self.clients.get_mut(&name)
                 && client.leases_mut().end(sequence)
@@ -150,7 +188,7 @@ impl ClientTable {
     }
 
     /// Reports responses to the shard's client router, which knows the clients' other logs.
-    pub(crate) fn send_reports(&mut self, cx: &mut Context) {
+    pub(super) fn send_reports(&mut self, cx: &mut Context) {
         let now = cx.now.steady;
         if self.reporting.is_empty() || now < self.next_report_at {
             return;

@@ -3,28 +3,35 @@
 //! In a cluster, nothing is delivered or settled while the instance has no delivery lease. Forwarding
 //! concerns only this instance, and needs none.
 
-use super::client::{Client, Membership};
+use super::client_tasks::{ClientTask, ClientTasks, PendingFetch};
 use super::clients::ClientTable;
-use super::entry::{DiskRead, GroupEntry};
+use super::entry::GroupEntry;
 use super::groups::GroupTable;
-use crate::group::{Batch, GroupId, Recipient};
+use super::tasks::Lane;
+use crate::group::{Batch, GroupId, Recipient, STATE_CHANGE_WORK};
 use crate::leases::Isolation;
 use crate::message::{Consumer, Context, Fetch, Fetched, Notice, ReturnTo};
 use crate::store::topics::TopicCatalog;
-use crate::{ApiError, Caller, DeliveryId, DeliveryUpdate, ErrorCode, LogSet, Millis, Name};
+use crate::{ApiError, Caller, DeliveryId, DeliveryUpdate, ErrorCode, Millis, Name};
 
 pub(crate) struct ConsumerCommands<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
+    pub(super) client_tasks: &'a mut ClientTasks,
     pub(super) topics: &'a TopicCatalog,
-    pub(super) set: &'a LogSet,
 }
 
 impl ConsumerCommands<'_> {
     /// Notes a sign of life, which makes all of the client's memberships live.
     pub(crate) fn touch(&mut self, name: &Name, now: Millis) {
-        if let Some(client) = self.clients.get_mut(name) {
-            activate(client, self.groups, self.topics, now);
+        let Some(client) = self.clients.get_mut(name) else { return };
+        client.set_active_at(now);
+        let is_needed = match self.client_tasks.last_of(name) {
+            Some(task) => matches!(task, ClientTask::Deactivate { .. }),
+            None => client.has_inactive(),
+        };
+        if is_needed {
+            self.client_tasks.push(name, client.lane(), ClientTask::Activate);
         }
     }
 
@@ -45,13 +52,14 @@ impl ConsumerCommands<'_> {
 
     /// Takes a client out of its groups' rotations, unless it has a poll or a stream open.
     pub(crate) fn deactivate(&mut self, name: &Name) {
-        let Some(client) = self.clients.get_mut(name).filter(|it| !it.has_consumers()) else {
-            return;
-        };
-        client.mark_all_inactive();
-        for membership in client.memberships().values() {
-            let entry = group_of(membership, self.groups, self.topics);
-            entry.group_mut().scheduler_mut().set_live(membership.member, false);
+        if let Some(client) = self.clients.get(name).filter(|it| !it.has_consumers())
+            && !matches!(self.client_tasks.last_of(name), Some(ClientTask::Deactivate { .. }))
+        {
+            self.client_tasks.push(
+                name,
+                client.lane(),
+                ClientTask::Deactivate { hung_up: None, after: None },
+            );
         }
     }
 
@@ -59,7 +67,7 @@ impl ConsumerCommands<'_> {
     pub(crate) fn attach(&mut self, fetch: &Fetch, now: Millis) -> Result<(), ApiError> {
         if let Some(client) = self.clients.get_mut(&fetch.client) {
             client.attach(fetch.consumer)?;
-            activate(client, self.groups, self.topics, now);
+            client.set_active_at(now);
         }
         Ok(())
     }
@@ -72,60 +80,25 @@ impl ConsumerCommands<'_> {
         }
         client.set_active_at(now);
         if hung_up {
-            for membership in client.memberships().values() {
-                let entry = group_of(membership, self.groups, self.topics);
-                entry.group_mut().scheduler_mut().hang_up(membership.member, consumer);
-            }
-            self.deactivate(name);
+            let task = ClientTask::Deactivate { hung_up: Some(consumer), after: None };
+            self.client_tasks.push(name, client.lane(), task);
         }
     }
 
-    /// Answers a fetch. If that finds nothing while one of the client's groups is reading from the
-    /// disk, it waits for the read. `has_reads` saves the usual fetch a walk over those groups.
-    pub(crate) fn fetch(&mut self, fetch: Fetch, has_reads: bool, cx: &mut Context) {
-        let batch = self.collect(&fetch, cx);
-        if batch.is_empty()
-            && has_reads
-            && let Some(client) = self.clients.get(&fetch.client)
-        {
-            for membership in client.memberships().values() {
-                let entry = self.groups.get_mut(membership.group).expect("a member's group exists");
-                if let DiskRead::InProgress(fetches) = entry.disk_read_mut() {
-                    return fetches.push(fetch);
-                }
-            }
-        }
-        // Having nothing because a read failed is an error, never an empty answer.
-        let may_have_failed = batch.is_empty() && cx.stats.damaged_reads.get() > 0;
-        let error = may_have_failed.then(|| self.find_read_error(&fetch.client)).flatten();
-        self.reply(&fetch, error.map_or(Ok(batch), Err), cx);
+    /// Queues a fetch that has waited for so many reads from the disk.
+    pub(super) fn queue_fetch(&mut self, fetch: Fetch, waits: u8) {
+        let name = fetch.client.clone();
+        let lane = self.clients.get(&name).map_or(Lane::Background, |client| client.lane());
+        self.client_tasks.push(&name, lane, ClientTask::Fetch(PendingFetch::new(fetch, waits)));
     }
 
-    fn collect(&mut self, fetch: &Fetch, cx: &Context) -> Batch {
-        let mut batch = Batch::new(fetch);
-        if !self.await_lease(&fetch.client, cx)
-            && let Some(client) = self.clients.get_mut(&fetch.client)
-        {
-            client.fetch_ready(|membership, leases| {
-                let group = group_of(&membership, self.groups, self.topics).group_mut();
-                group.fetch(membership.member, &mut batch, leases, cx.now, &cx.stats)
-            });
-        }
-        batch
-    }
-
-    fn find_read_error(&self, client: &Name) -> Option<ApiError> {
-        let mut memberships = self.clients.get(client)?.memberships().values();
-        memberships.find_map(|membership| match self.groups[membership.group].disk_read() {
-            DiskRead::Failed { error, .. } => Some(error.clone()),
-            DiskRead::Idle | DiskRead::InProgress(_) => None,
-        })
-    }
-
+    /// Answers a fetch. One that `is_cut_short` is told of further events only afterwards, so that a
+    /// poll whose time is up does not fetch again.
     pub(crate) fn reply(
         &mut self,
         fetch: &Fetch,
         batch: Result<Batch, ApiError>,
+        is_cut_short: bool,
         cx: &mut Context,
     ) {
         let lacks_lease = self.await_lease(&fetch.client, cx);
@@ -135,18 +108,24 @@ impl ConsumerCommands<'_> {
             if client.leases_mut().has_suspect() {
                 isolation = Isolation::Alone;
             }
-            more = client.has_ready() && !lacks_lease && isolation != Isolation::Alone;
+            more = client.has_ready()
+                && !is_cut_short
+                && !lacks_lease
+                && isolation != Isolation::Alone;
             client.set_waiting(fetch.consumer, !more);
         }
         let fetched = Fetched { deliveries: batch.map(Batch::into_deliveries), more, isolation };
         let Consumer { shard, id } = fetch.consumer;
         cx.notify(shard, Notice::Fetched(id, self.clients.log(), fetched));
+        if let Some(client) = self.clients.get_mut(&fetch.client).filter(|_| is_cut_short) {
+            client.wake(self.groups.log, cx);
+        }
     }
 
     /// Returns whether a client has to wait for the delivery lease. It is woken when that is back.
-    fn await_lease(&mut self, client: &Name, cx: &Context) -> bool {
-        let must_wait =
-            !self.set.broker.has_delivery_lease(cx.now.steady) && *client != Name::forwarder();
+    pub(super) fn await_lease(&mut self, client: &Name, cx: &Context) -> bool {
+        let must_wait = !self.groups.set.broker.has_delivery_lease(cx.now.steady)
+            && *client != Name::forwarder();
         if must_wait {
             self.clients.await_lease(client);
         }
@@ -181,6 +160,7 @@ impl ConsumerCommands<'_> {
             }
         }
         cx.stats.acked.add(count);
+        cx.stats.charge(3 * STATE_CHANGE_WORK * count);
         Ok(count)
     }
 
@@ -215,11 +195,14 @@ impl ConsumerCommands<'_> {
         if let Some(until) = extended_until {
             client.leases_mut().extend(sequence, until);
         }
-        activate(client, self.groups, self.topics, now);
+        // Nearly every ack comes from a client that is live already.
+        if client.has_inactive() || !client.has_consumers() {
+            self.touch(&name, now);
+        }
     }
 
     fn check_lease(&self, from: ReturnTo, cx: &Context) -> Result<(), ApiError> {
-        if self.set.broker.has_delivery_lease(cx.now.steady) || is_adapter(from, cx) {
+        if self.groups.set.broker.has_delivery_lease(cx.now.steady) || is_adapter(from, cx) {
             return Ok(());
         }
         let message = "the instance that owns the subscription cannot record its progress";
@@ -230,40 +213,22 @@ impl ConsumerCommands<'_> {
         // The ids of forwarded deliveries can be guessed, so only the adapter may settle them.
         let is_reserved = cx.placement.adapter().is_some()
             && !is_adapter(from, cx)
-            && self.groups.get(id.group).is_some_and(|entry| entry.key().is_forwarding());
+            && self.groups.get(id.group).is_some_and(|entry| entry.source().is_forwarding());
         !is_reserved && caller.name().is_none_or(|user| self.was_delivered_to(id, user))
     }
 
     /// Whether a delivery last went to this user or, after a restart, whether they have any member.
     fn was_delivered_to(&self, id: DeliveryId, user: &Name) -> bool {
         let Some(group) = self.groups.get(id.group).map(GroupEntry::group) else { return false };
-        let is_theirs = |client| self.clients.get(client).and_then(Client::owner) == Some(user);
+        let subscription = self.groups[self.groups.slots[id.group].subscription].group();
+        let is_theirs = |client| self.clients.get(client).and_then(|it| it.owner()) == Some(user);
         match group.scheduler().last_client(id) {
             Some(client) => is_theirs(client),
-            None => group.members().any(|(_, member)| is_theirs(member.client())),
+            None => subscription.members().any(|(_, member)| is_theirs(member.client())),
         }
     }
 }
 
 fn is_adapter(from: ReturnTo, cx: &Context) -> bool {
     matches!(from, ReturnTo::ClientRouter(shard, _) if Some(shard) == cx.placement.adapter())
-}
-
-/// The group of a membership, which is queued for a step.
-fn group_of<'a>(
-    membership: &Membership,
-    groups: &'a mut GroupTable,
-    topics: &TopicCatalog,
-) -> &'a mut GroupEntry {
-    groups.mark_dirty(membership.group, topics).expect("a member's group exists")
-}
-
-fn activate(client: &mut Client, groups: &mut GroupTable, topics: &TopicCatalog, now: Millis) {
-    client.set_active_at(now);
-    for membership in client.drain_inactive() {
-        let entry = group_of(&membership, groups, topics);
-        entry.group_mut().scheduler_mut().set_live(membership.member, true);
-        let silent_at = now.after(entry.group().limits().ack_timeout_ms);
-        entry.set_check_members_at(entry.check_members_at().min(silent_at));
-    }
 }

@@ -1,23 +1,35 @@
-//! The phases of a group's *step*: check its members, handle its timeouts, and then assign events,
-//! read more and wake the consumers that have something to fetch.
+//! Runs the groups' tasks, and the phases of a group's *step*: check its members, handle its timeouts,
+//! assign events, read more, and wake the consumers that have something to fetch.
 //!
 //! Between the phases, the store writes what they call for: the removal of idle members, and dead
-//! letters.
+//! letters. No phase takes more than a slice. A group with more to do is queued again.
 
 use millrace_wal::{Position, ReadRequest, StoredEvent};
 
+use super::client::MembershipKey;
+use super::client_tasks::ClientTasks;
 use super::clients::ClientTable;
-use super::entry::{DiskRead, GroupEntry};
+use super::consumers::ConsumerCommands;
+use super::entry::{DiskRead, GroupEntry, topic_group_id};
 use super::groups::GroupTable;
-use crate::group::{Group, GroupId, GroupRead, READ_EVENTS_MAX};
-use crate::message::{Context, Fetch};
+use super::parked::Matching;
+use super::pattern_walks::MEMORY_RETRY_MS;
+use super::rotation::after;
+use super::tasks::{Priority, Task, Wake};
+use super::topic_groups::TopicGroups;
+use crate::group::{
+    Group, GroupId, GroupRead, MemberId, READ_EVENTS_MAX, READ_EVENTS_MIN, STATE_CHANGE_WORK,
+};
+use crate::message::Context;
 use crate::store::commit_log::{CommitLog, Reader};
-use crate::store::topics::TopicCatalog;
-use crate::{ApiError, LogSet, Millis, Name};
+use crate::store::topics::{TopicCatalog, TopicId};
+use crate::{ApiError, LOOKUP_WORK, Millis, Name, Resource, SLICE_WORK, Slice, Stats, Step};
 
+/// The work of a step that finds nothing to do.
+const STEP_WORK: usize = 8 * LOOKUP_WORK;
+/// A walk over a topic's groups lets the other lanes have their turn after this much work.
+const WALK_WORK: usize = SLICE_WORK / 4;
 const READ_BYTES_MAX: usize = 1 << 20;
-/// A group that may skip events reads at least this many, however few it has room for.
-const SELECTIVE_READ_EVENTS_MIN: usize = 32;
 const FAILED_READ_RETRY_MS: u64 = 5000;
 
 /// How soon to try again to write a dead letter or a removal, when the log had no room.
@@ -36,21 +48,145 @@ pub(crate) struct IdleMembers {
 pub(crate) struct Dispatcher<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
+    pub(super) client_tasks: &'a mut ClientTasks,
     pub(super) topics: &'a TopicCatalog,
-    pub(super) set: &'a LogSet,
 }
 
 impl Dispatcher<'_> {
+    pub(super) fn topic_groups(&mut self) -> TopicGroups<'_> {
+        TopicGroups { groups: self.groups, clients: self.clients, topics: self.topics }
+    }
+
+    pub(super) fn consumers(&mut self) -> ConsumerCommands<'_> {
+        let Self { groups, clients, client_tasks, topics } = self;
+        ConsumerCommands { groups, clients, client_tasks, topics }
+    }
+
+    /// Runs tasks until one is a group's step, which is the caller's to take, or the slice is over.
+    pub(crate) fn next_step(&mut self, slice: Slice, cx: &mut Context) -> Option<GroupId> {
+        while !slice.is_over(&cx.stats) {
+            cx.stats.charge(LOOKUP_WORK);
+            let own = Slice::of(WALK_WORK, &cx.stats);
+            let unfinished = match self.groups.pop_task(cx.now.steady)? {
+                Task::Step(id) => {
+                    match self.groups.slots.get_mut(id).and_then(|it| it.queued.take()) {
+                        Some(_) => return Some(id),
+                        None => None,
+                    }
+                }
+                Task::Wake(wake) => self.wake(wake, own, &cx.stats),
+                Task::Match(topic) => self.match_events(topic, own, &cx.stats),
+                Task::Unload(last) => self.unload_retired(last, own, &cx.stats),
+                Task::Discard(entry) => self.discard(entry, own, cx),
+            };
+            unfinished.into_iter().for_each(|task| self.groups.tasks.push(task));
+        }
+        None
+    }
+
+    fn wake(&mut self, mut wake: Box<Wake>, slice: Slice, stats: &Stats) -> Option<Task> {
+        while !slice.is_over(stats) {
+            self.groups.wake(wake.groups.next()?, wake.priority);
+            stats.charge(4 * LOOKUP_WORK);
+        }
+        Some(Task::Wake(wake))
+    }
+
+    /// Unparks the groups that want one of a topic's new events.
+    fn match_events(&mut self, topic: TopicId, slice: Slice, stats: &Stats) -> Option<Task> {
+        while !slice.is_over(stats) {
+            stats.charge(LOOKUP_WORK);
+            let GroupTable { by_topic, patterns, slots, .. } = self.groups;
+            let parked = by_topic.get_mut(topic)?.parked.as_mut()?;
+            let id = match parked.next_matching() {
+                Matching::Done => return None,
+                Matching::Unpark(id) => id,
+                Matching::LookUp(event) => {
+                    let mut candidates = Vec::new();
+                    parked.by_filter.gather(event.attributes(), &mut candidates);
+                    patterns.by_filter.gather(event.attributes(), &mut candidates);
+                    stats.charge(2 * LOOKUP_WORK + 4 * candidates.len());
+                    parked.set_candidates(candidates);
+                    continue;
+                }
+                Matching::Evaluate(subscription, event) => {
+                    let Some(entry) = slots.get(subscription).and_then(|it| it.entry.as_ref())
+                    else {
+                        continue;
+                    };
+                    let (id, filter) = match &entry.pattern {
+                        Some(it) => (
+                            topic_group_id(subscription, self.topics.name(topic)),
+                            it.indexed_filter.as_ref(),
+                        ),
+                        None => (subscription, entry.group().filter()),
+                    };
+                    let is_wanted = parked.groups().contains(&id)
+                        && filter.is_none_or(|it| it.matches(|name| event.attribute(name), stats));
+                    if !is_wanted {
+                        continue;
+                    }
+                    id
+                }
+            };
+            self.groups.mark_dirty(id, self.topics);
+            stats.charge(4 * LOOKUP_WORK);
+        }
+        Some(Task::Match(topic))
+    }
+
+    fn unload_retired(
+        &mut self,
+        mut last: Option<GroupId>,
+        slice: Slice,
+        stats: &Stats,
+    ) -> Option<Task> {
+        while !slice.is_over(stats) {
+            let (id, slot) = self.groups.slots.range(after(last)).next()?;
+            if slot.entry.as_ref().is_some_and(|entry| entry.group().pending() > 0) {
+                self.groups.mark_dirty(id, self.topics)?.group_mut().unload_retired();
+            }
+            last = Some(id);
+            stats.charge(2 * LOOKUP_WORK);
+        }
+        Some(Task::Unload(last))
+    }
+
+    fn discard(
+        &mut self,
+        mut entry: Box<GroupEntry>,
+        slice: Slice,
+        cx: &mut Context,
+    ) -> Option<Task> {
+        if !std::mem::replace(&mut entry.is_discarded, true) {
+            entry.update_gauges(None, &cx.stats);
+            entry.group_mut().end_attempts(&cx.stats);
+            self.clients.add_ended_attempts(entry.group_mut().scheduler_mut().take_ended());
+            self.clients.wake_unblocked(cx);
+            self.resume_fetches(std::mem::take(&mut entry.disk_read));
+            cx.stats.charge(STEP_WORK + LOOKUP_WORK * entry.group().member_count());
+        }
+        (entry.group_mut().discard(slice, &cx.stats) == Step::More).then_some(Task::Discard(entry))
+    }
+
+    fn resume_fetches(&mut self, read: DiskRead) {
+        if let DiskRead::InProgress(_, fetches) = read {
+            fetches
+                .into_iter()
+                .for_each(|(fetch, waits)| self.consumers().queue_fetch(fetch, waits));
+        }
+    }
+
     /// When a check is due, takes silent members out of the rotation and returns the idle ones.
     pub(crate) fn check_members(&mut self, id: GroupId, cx: &Context) -> Option<IdleMembers> {
-        let now = cx.now.steady;
+        let (now, idle_expiry_ms) = (cx.now.steady, self.groups.set.config.idle_expiry_ms);
         let entry = self.groups.get_mut(id).filter(|entry| entry.check_members_at() <= now)?;
         // A per-topic group is removed only with its pattern group.
-        let idle_ms =
-            if entry.key().is_direct() { self.set.config.idle_expiry_ms } else { u64::MAX };
+        let idle_ms = if entry.is_stored() { idle_expiry_ms } else { u64::MAX };
         let ack_timeout_ms = entry.group().limits().ack_timeout_ms;
         let grace_until = cx.resumed_at.after(idle_ms.min(RESUME_GRACE_MS));
         let idle_after = |active_at: Millis| active_at.after(idle_ms).max(grace_until);
+        cx.stats.charge(LOOKUP_WORK * entry.group().member_count());
         let mut group_idle_at = idle_after(entry.emptied_at());
         let (mut next_at, mut silent, mut idle) = (Millis(u64::MAX), Vec::new(), Vec::new());
         for (member_id, member) in entry.group().members() {
@@ -58,7 +194,7 @@ impl Dispatcher<'_> {
             let active_at = client.active_at(now);
             let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), idle_after(active_at));
             if member.is_live() && silent_at <= now {
-                client.mark_inactive(entry.key());
+                client.mark_inactive(MembershipKey { topic: entry.source().topic, group: id });
                 silent.push(member_id);
             } else if member.is_live() {
                 next_at = next_at.min(silent_at);
@@ -82,91 +218,205 @@ impl Dispatcher<'_> {
         (is_group_idle || !idle.is_empty()).then_some(IdleMembers { clients: idle, is_group_idle })
     }
 
-    /// Ends the leases and delays that are due. Returns the group's entry, unless it is gone.
-    pub(crate) fn handle_timeouts(&mut self, id: GroupId, now: Millis) -> Option<&GroupEntry> {
-        let entry = self.groups.begin_step(id, self.topics)?;
+    /// Activates a group, brings it up to date, and ends a slice of the leases and delays that are due.
+    /// Returns its entry, unless it is gone. [`Self::end_step`] must follow.
+    pub(crate) fn begin_step(
+        &mut self,
+        id: GroupId,
+        is_fetched: bool,
+        cx: &Context,
+    ) -> Option<&GroupEntry> {
+        let (now, slice) = (cx.now.steady, Slice::new(&cx.stats));
+        self.groups.activate(id, self.topics)?;
+        self.topic_groups().refresh(id, is_fetched, now, &cx.stats);
+        cx.stats.charge(STEP_WORK);
+        let slot = self.groups.slots.known(id);
+        slot.queued = None;
+        let deleted_through = self.topics.deleted_through(slot.topic);
+        let entry = slot.entry_mut();
+        entry.group_mut().apply_default_cap(&self.groups.set.config);
+        // What a topic had accepted is still forwarded.
+        if !entry.source().is_forwarding() {
+            entry.group_mut().skip_deleted(deleted_through);
+        }
         let scheduler = entry.group_mut().scheduler_mut();
-        while let Some((offset, client)) = scheduler.first_due(now) {
+        while let Some((offset, client)) = scheduler.first_due(now)
+            && !slice.is_over(&cx.stats)
+        {
             let client = client.and_then(|name| self.clients.get_mut(name));
             scheduler.on_timeout(offset, client.map(|client| client.leases_mut()), now);
+            cx.stats.charge(3 * STATE_CHANGE_WORK);
         }
         Some(entry)
     }
 
-    /// Assigns events, reads more, and ends the step. With `must_retry`, dead letters are still due.
-    pub(crate) fn deliver(
+    /// Assigns a slice of the waiting events, and wakes the members that got some. It waits for the
+    /// timeouts that are due, so that retries keep their order.
+    pub(super) fn assign(&mut self, id: GroupId, slice: Slice, cx: &mut Context) -> Step {
+        let entry = self.groups.known(id);
+        let topic = entry.source().topic;
+        let group = entry.group_mut();
+        let step = match group.scheduler().first_due(cx.now.steady) {
+            Some(_) => Step::More,
+            None => group.assign(self.topics.extent(topic), cx.now, slice, &cx.stats),
+        };
+        self.clients.add_ended_attempts(group.scheduler_mut().take_ended());
+        for member in group.scheduler_mut().take_woken() {
+            self.wake_member(id, member, cx);
+        }
+        step
+    }
+
+    fn wake_member(&mut self, id: GroupId, member: MemberId, cx: &mut Context) {
+        let entry = &self.groups[id];
+        let client = self.clients.of_member(entry.group().scheduler().members()[member].client());
+        client.mark_ready(MembershipKey { topic: entry.source().topic, group: id });
+        client.wake(self.groups.log, cx);
+        cx.stats.charge(2 * LOOKUP_WORK);
+    }
+
+    fn wake_all_wanting(&mut self, id: GroupId, cx: &mut Context) {
+        while let Some(member) =
+            self.groups.known(id).group_mut().scheduler_mut().members_mut().pop_wanting()
+        {
+            self.wake_member(id, member, cx);
+        }
+    }
+
+    /// How many events a waiting poll or stream has room for, or zero if none is waiting. A member whose
+    /// client has none open is left to its next fetch.
+    fn wanted(&mut self, id: GroupId, cx: &mut Context) -> usize {
+        loop {
+            let members = self.groups.known(id).group_mut().scheduler_mut().members_mut();
+            let Some((member, events)) = members.first_wanting() else { return 0 };
+            if self.clients[members[member].client()].has_consumers() {
+                return events;
+            }
+            members.pop_wanting();
+            self.wake_member(id, member, cx);
+        }
+    }
+
+    /// Assigns events, reads more, and ends the step. With `must_retry`, dead letters could not be
+    /// written. Returns whether the group can go on at once.
+    pub(crate) fn end_step(
         &mut self,
         id: GroupId,
         must_retry: bool,
         log: &mut CommitLog,
         cx: &mut Context,
-    ) {
+    ) -> Step {
         let now = cx.now.steady;
-        let entry = self.groups.get_mut(id).expect("the group is being stepped");
-        let extent = self.topics.extent(entry.key().topic);
-        entry.group_mut().assign(extent, cx.now, &cx.stats);
-        if matches!(entry.disk_read(), DiskRead::Failed { retry_at, .. } if *retry_at <= now) {
-            *entry.disk_read_mut() = DiskRead::Idle;
+        let mut retry_at = must_retry.then(|| now.after(WRITE_RETRY_MS));
+        let mut step = self.assign(id, Slice::new(&cx.stats), cx);
+        if step == Step::Done && !log.is_closing() {
+            step = self.read(id, &mut retry_at, log, cx);
         }
-        if let DiskRead::Idle = entry.disk_read()
-            && let Some(read) = entry.group().next_read(extent)
-        {
-            match log.read(query_for(entry.group(), read), read, |read| Reader::Group(id, read)) {
-                Some((read, events)) => {
-                    let group = entry.group_mut();
-                    group.on_read(read, events, extent, &cx.stats);
-                    group.assign(extent, cx.now, &cx.stats);
-                    if group.next_read(extent).is_some() || group.scheduler().has_due_dead_letters()
-                    {
-                        self.groups.mark_dirty(id, self.topics);
-                    }
-                }
-                None => *entry.disk_read_mut() = DiskRead::InProgress(Vec::new()),
-            }
+        let entry = &self.groups[id];
+        let has_dead_letters = entry.group().scheduler().has_due_dead_letters() && !must_retry;
+        let is_in_use = entry.group().pending() > 0;
+        if entry.pattern.as_ref().is_some_and(|pattern| !pattern.behind.is_empty()) {
+            self.wake_all_wanting(id, cx);
         }
-
-        let retry_at = must_retry.then(|| now.after(WRITE_RETRY_MS));
-        let entry = self.groups.end_step(id, retry_at, self.topics, &cx.stats);
-        let (key, scheduler) = (entry.key(), entry.group_mut().scheduler_mut());
-        self.clients.add_ended_attempts(scheduler.take_ended());
-        for member in scheduler.take_woken() {
-            let client = self.clients.of_member(scheduler.members()[member].client());
-            client.mark_ready(key);
-            client.wake(log.id(), cx);
+        let is_wanted = self.wanted(id, cx) > 0;
+        if step == Step::More || has_dead_letters {
+            self.groups.queue(
+                id,
+                if is_wanted || is_in_use { Priority::Foreground } else { Priority::Background },
+            );
         }
-        self.clients.end_attempts(cx);
+        let release_at = self.topic_groups().release_members(id, now, &cx.stats);
+        let retry_at = retry_at.into_iter().chain(release_at).min();
+        self.groups.end_step(id, is_wanted, retry_at, self.topics, &cx.stats);
+        self.topic_groups().rest_if_possible(id);
+        self.clients.wake_unblocked(cx);
+        step
     }
 
-    /// Takes in a read from the disk. Returns the fetches that waited for it, which the caller
-    /// answers after a step.
+    fn read(
+        &mut self,
+        id: GroupId,
+        retry_at: &mut Option<Millis>,
+        log: &mut CommitLog,
+        cx: &mut Context,
+    ) -> Step {
+        let Some(read) = self.next_read(id, retry_at, cx) else { return Step::Done };
+        let entry = self.groups.known(id);
+        let query = query_for(entry.group(), read);
+        cx.stats.charge(3 * LOOKUP_WORK);
+        let Some((read, events)) = log.read(query, read, |read| Reader::Group(id, read)) else {
+            entry.disk_read = DiskRead::InProgress(read, Vec::new());
+            return Step::Done;
+        };
+        let extent = self.topics.extent(entry.source().topic);
+        cx.stats.charge(20 * events.len());
+        entry.group_mut().on_read(read, events, extent, Slice::new(&cx.stats), &cx.stats);
+        match self.assign(id, Slice::new(&cx.stats), cx) {
+            Step::Done if self.next_read(id, retry_at, cx).is_none() => Step::Done,
+            _ => Step::More,
+        }
+    }
+
+    /// A group whose account has no room goes on with a small window, and looks again at `retry_at`.
+    fn next_read(
+        &mut self,
+        id: GroupId,
+        retry_at: &mut Option<Millis>,
+        cx: &mut Context,
+    ) -> Option<GroupRead> {
+        let (wanted, now) = (self.wanted(id, cx), cx.now.steady);
+        let entry = self.groups.known(id);
+        match entry.disk_read {
+            DiskRead::Failed { retry_at, .. } if retry_at <= now => {
+                entry.disk_read = DiskRead::Idle
+            }
+            DiskRead::Idle => {}
+            DiskRead::Failed { .. } | DiskRead::InProgress(..) => return None,
+        }
+        let (group, extent) = (entry.group(), self.topics.extent(entry.source().topic));
+        let read = group.next_read(extent, wanted)?;
+        if !matches!(read, GroupRead::Next { count: 1.., .. })
+            || entry.account().has_room(Resource::Memory, 1)
+        {
+            return Some(read);
+        }
+        retry_at.get_or_insert(now.after(MEMORY_RETRY_MS));
+        group.next_read(extent, usize::from(group.pending() < READ_EVENTS_MIN))
+    }
+
+    /// Takes in a read from the disk, and queues the fetches that waited for it.
     pub(crate) fn on_read(
         &mut self,
         id: GroupId,
         read: GroupRead,
         found: Result<Vec<StoredEvent>, ApiError>,
         cx: &mut Context,
-    ) -> Vec<Fetch> {
-        let Some(entry) = self.groups.get_mut(id) else { return Vec::new() };
-        let DiskRead::InProgress(fetches) = std::mem::take(entry.disk_read_mut()) else {
-            panic!("a group has one read at a time");
-        };
+    ) {
+        // The group may have been removed or moved meanwhile.
+        let is_awaited =
+            |it: &GroupEntry| matches!(it.disk_read, DiskRead::InProgress(own, _) if own == read);
+        if !self.groups.get(id).is_some_and(is_awaited) {
+            return;
+        }
+        let entry = self.groups.mark_dirty(id, self.topics).expect("it was just found");
+        let ended = std::mem::take(&mut entry.disk_read);
         match found {
             // Retention has replaced the file meanwhile, so the next step reads again.
             Ok(events) if events.iter().any(StoredEvent::is_retired) => {}
             Ok(events) => {
-                let extent = self.topics.extent(entry.key().topic);
-                entry.group_mut().on_read(read, events, extent, &cx.stats);
+                let (extent, slice) = (
+                    self.topics.extent(entry.source().topic),
+                    Slice::of(2 * SLICE_WORK, &cx.stats),
+                );
+                entry.group_mut().on_read(read, events, extent, slice, &cx.stats);
             }
             Err(error) => {
                 let retry_at = cx.now.steady.after(FAILED_READ_RETRY_MS);
-                *entry.disk_read_mut() = DiskRead::Failed { error, retry_at };
-                let log = self.clients.log();
-                for (_, member) in entry.group().members() {
-                    self.clients.of_member(member.client()).wake(log, cx);
-                }
+                entry.disk_read = DiskRead::Failed { error, retry_at };
+                self.wake_all_wanting(id, cx);
             }
         }
-        fetches
+        self.resume_fetches(ended);
     }
 }
 
@@ -180,10 +430,9 @@ fn query_for(group: &Group, read: GroupRead) -> ReadRequest {
         bytes_max: READ_BYTES_MAX,
     };
     match read {
-        GroupRead::Next { from, count, hint } => {
-            let events_min = if group.is_selective() { SELECTIVE_READ_EVENTS_MIN } else { 0 };
-            let (not_before_ms, events_max) =
-                (group.definition().not_before_ms, count.max(events_min));
+        GroupRead::Next { from, count, hint, not_before_ms } => {
+            let may_skip = group.is_selective() || group.limits().drop_oldest;
+            let events_max = if may_skip { READ_EVENTS_MAX } else { count.max(1) };
             ReadRequest { not_before_ms, hint, events_max, ..query(group.topic(), from) }
         }
         GroupRead::Reload { offset, dead_letter: None } => query(group.topic(), offset),

@@ -1,23 +1,30 @@
 //! A group, with the state that the store keeps for it only in memory.
 
-use std::sync::Arc;
-
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::group::{Extent, Group, GroupId};
+use super::backlogs::Cap;
+use super::patterns::{PatternGroup, Stage};
+use super::tasks::Lane;
+use crate::group::{Extent, Group, GroupId, GroupRead};
 use crate::message::Fetch;
 use crate::store::topics::TopicId;
-use crate::{ApiError, Millis, Name, Stats, Tenant, Topics};
+use crate::{Account, ApiError, Charge, Config, Millis, Name, Resource, Stats};
 
-/// Distinguishes the memberships of one client, which may follow a topic through several patterns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct MembershipKey {
+/// About what a group takes with its indexes and timer, and what each of its members adds.
+pub(super) const GROUP_BYTES: usize = 2048;
+pub(super) const MEMBER_BYTES: usize = 384;
+/// A window is charged in steps of this size, so that most events change no shared counter.
+const WINDOW_STEP_BYTES: usize = 4096;
+
+/// Which topic a group reads, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GroupSource {
     pub(crate) topic: TopicId,
     /// What was subscribed to: the topic itself, or a pattern.
     pub(crate) via: TopicId,
 }
 
-impl MembershipKey {
+impl GroupSource {
     pub(crate) fn direct(topic: TopicId) -> Self {
         Self { topic, via: topic }
     }
@@ -51,33 +58,68 @@ pub(crate) fn forwarding_group_id(topic: &Name) -> GroupId {
 pub(super) enum DiskRead {
     #[default]
     Idle,
-    /// The fetches wait for the read, since they would otherwise report that there is nothing.
-    InProgress(Vec<Fetch>),
+    /// The fetches wait for the read, since they would otherwise report that there is nothing. Each
+    /// comes with the number of reads that it has waited for.
+    InProgress(GroupRead, Vec<(Fetch, u8)>),
     Failed {
         error: ApiError,
         retry_at: Millis,
     },
 }
 
+/// How a per-topic group stands to its pattern group.
+#[derive(Clone, Copy)]
+pub(super) struct PatternLink {
+    pub(super) pattern_group: GroupId,
+    /// The version of the pattern group that it has taken over.
+    pub(super) version: u64,
+    /// It has the pattern group's members. It needs them only to deliver.
+    pub(super) has_members: bool,
+    /// When it was last fetched from, or had unsettled events.
+    pub(super) used_at: Millis,
+}
+
 pub(crate) struct GroupEntry {
     group: Group,
-    key: MembershipKey,
-    disk_read: DiskRead,
+    source: GroupSource,
+    /// Present for a pattern group.
+    pub(super) pattern: Option<Box<PatternGroup>>,
+    /// Present for a per-topic group.
+    pub(super) link: Option<PatternLink>,
+    pub(super) disk_read: DiskRead,
+    /// The filter index can find the group's filter.
+    pub(super) may_park: bool,
+    /// The group has been removed, and only its window is left to free.
+    pub(super) is_discarded: bool,
+    pub(super) timer: Option<Millis>,
     /// When to check again which members are live, and which are idle.
     check_members_at: Millis,
     /// When a member last unsubscribed. An empty group is idle from then on.
     emptied_at: Millis,
     /// What the group has added to the gauge of pending deliveries, or to that of forwarding.
     reported_pending: usize,
-    /// The tenant, unless that is the default one, and what the group has added to its backlog.
-    tenant: Option<(Arc<Tenant>, u64)>,
+    memory: Charge,
 }
 
 impl GroupEntry {
-    pub(super) fn new(group: Group, key: MembershipKey, tenant: Option<Arc<Tenant>>) -> Self {
-        let (disk_read, check_members_at, emptied_at, reported_pending) = Default::default();
-        let tenant = tenant.map(|tenant| (tenant, 0));
-        Self { group, key, disk_read, check_members_at, emptied_at, reported_pending, tenant }
+    pub(super) fn new(group: Group, source: GroupSource, account: &Account) -> Box<Self> {
+        let (pattern, link, disk_read, may_park, is_discarded, timer) = Default::default();
+        let (check_members_at, emptied_at, reported_pending) = Default::default();
+        let memory = account.charge(Resource::Memory, GROUP_BYTES as u64);
+        Box::new(Self {
+            group,
+            source,
+            pattern,
+            link,
+            disk_read,
+            may_park,
+            is_discarded,
+            timer,
+            check_members_at,
+            emptied_at,
+            reported_pending,
+            memory,
+        })
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -88,26 +130,68 @@ impl GroupEntry {
         &mut self.group
     }
 
-    pub(crate) fn key(&self) -> MembershipKey {
-        self.key
+    pub(crate) fn source(&self) -> GroupSource {
+        self.source
     }
 
-    /// What the group follows, if it is a pattern group.
-    pub(super) fn pattern(&self) -> Option<Topics> {
-        let name = self.group.topic();
-        name.is_pattern().then(|| Topics::from_key(name.key()))
+    /// Whether the log has the group's own record.
+    pub(crate) fn is_stored(&self) -> bool {
+        self.source.is_direct() && self.pattern.as_ref().is_none_or(|it| it.stage == Stage::Stored)
     }
 
-    pub(super) fn tenant(&self) -> Option<&Tenant> {
-        self.tenant.as_ref().map(|(tenant, _)| &**tenant)
+    pub(crate) fn is_pattern(&self) -> bool {
+        self.pattern.is_some()
     }
 
-    pub(super) fn disk_read(&self) -> &DiskRead {
-        &self.disk_read
+    /// Whether this is a pattern group with a walk under way that changes have to wait for.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.pattern.as_ref().is_some_and(|it| it.is_busy())
     }
 
-    pub(super) fn disk_read_mut(&mut self) -> &mut DiskRead {
-        &mut self.disk_read
+    pub(crate) fn has_topic_groups(&self) -> bool {
+        self.pattern.as_ref().is_some_and(|it| !it.topics.is_empty())
+    }
+
+    pub(super) fn pattern_mut(&mut self) -> &mut PatternGroup {
+        self.pattern.as_mut().expect("it is a pattern group")
+    }
+
+    /// The account that pays for the group: that of the user or client that made it.
+    pub(crate) fn account(&self) -> &Account {
+        self.memory.account()
+    }
+
+    pub(super) fn set_account(&mut self, account: &Account) {
+        self.memory = account.charge(Resource::Memory, self.memory.amount());
+    }
+
+    pub(super) fn lane(&self) -> Lane {
+        Lane::of(self.account(), self.source.via)
+    }
+
+    /// Charges the account for what the group takes now. A direct member pays for itself.
+    pub(super) fn update_charge(&mut self) {
+        let own = match self.link {
+            Some(_) => self.group.member_count() * MEMBER_BYTES,
+            None => {
+                self.group.filter().map_or(0, |filter| filter.memory_bytes())
+                    + self.pattern.as_ref().map_or(0, |pattern| pattern.position_bytes)
+            }
+        };
+        let window = self.group.window_bytes() / WINDOW_STEP_BYTES * WINDOW_STEP_BYTES;
+        self.memory.set((GROUP_BYTES + own + window) as u64);
+    }
+
+    /// At which size the group's backlog refuses publishes. While it has yet to find an event that it
+    /// wants, it has no real backlog, and only retention limits how far it may fall behind.
+    pub(super) fn cap(&self, is_searching: bool, config: &Config) -> Cap {
+        let definition = self.group.definition();
+        match definition.backlog_bytes_max {
+            _ if definition.drop_oldest => Cap::Never,
+            cap if is_searching => Cap::Bytes(cap.unwrap_or(0).max(config.retention_bytes)),
+            Some(bytes) => Cap::Bytes(bytes),
+            None => Cap::Default,
+        }
     }
 
     pub(super) fn check_members_at(&self) -> Millis {
@@ -130,29 +214,19 @@ impl GroupEntry {
     pub(super) fn deadline(&self) -> Millis {
         let read_retry_at = match self.disk_read {
             DiskRead::Failed { retry_at, .. } => Some(retry_at),
-            DiskRead::Idle | DiskRead::InProgress(_) => None,
+            DiskRead::Idle | DiskRead::InProgress(..) => None,
         };
         let deadlines = [self.group.scheduler().deadline(), read_retry_at];
         deadlines.into_iter().flatten().fold(self.check_members_at, Millis::min)
     }
 
-    pub(super) fn update_gauges(&mut self, topic: Extent, stats: &Stats) {
-        let (gauge, pending) = match self.key.is_forwarding() {
-            true => (&stats.forward_lag, self.group.lag(topic) as usize),
-            false => (&stats.pending, self.group.pending()),
+    /// Without a `topic`, takes a group that has been removed out of the gauges.
+    pub(super) fn update_gauges(&mut self, topic: Option<Extent>, stats: &Stats) {
+        let (gauge, pending) = match self.source.is_forwarding() {
+            true => (&stats.forward_lag, topic.map(|topic| self.group.lag(topic) as usize)),
+            false => (&stats.pending, topic.map(|_| self.group.pending())),
         };
+        let pending = pending.unwrap_or(0);
         gauge.add(pending.wrapping_sub(std::mem::replace(&mut self.reported_pending, pending)));
-        if let Some((tenant, reported)) = &mut self.tenant {
-            let bytes = self.group.backlog_bytes(topic);
-            tenant.backlog_bytes.add(bytes.wrapping_sub(std::mem::replace(reported, bytes)));
-        }
-    }
-
-    /// Takes a group that is about to be removed out of the gauges.
-    pub(super) fn clear_gauges(&mut self, stats: &Stats) {
-        stats.pending.subtract(std::mem::take(&mut self.reported_pending));
-        if let Some((tenant, reported)) = &mut self.tenant {
-            tenant.backlog_bytes.add(std::mem::take(reported).wrapping_neg());
-        }
     }
 }

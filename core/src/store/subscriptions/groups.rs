@@ -1,312 +1,401 @@
-//! The groups of one log, their indexes, and the queues of those that need a step, a save or a report.
+//! The groups of one log, and the indexes that have to agree with them.
 //!
-//! A group with a filter that has settled everything is *parked*: the topic's events pass it by, at
-//! no cost and without becoming its backlog, until the filter index finds one that it wants. Its
-//! position is stale meanwhile, so whatever needs that first moves it to the head.
+//! Every change to where a group is listed goes through this table: when it is added or removed, when
+//! it is parked or rests, and at the end of each step.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::{Index, RangeBounds};
+use std::collections::BTreeSet;
+use std::ops::Index;
+use std::sync::Arc;
 
-use millrace_wal::record::Record;
-use millrace_wal::{AppendError, Log, RetainSet};
+use millrace_wal::{AppendError, Log, Offset, StoredEvent, record};
 
-use super::entry::GroupEntry;
-use crate::filter::FilterIndex;
-use crate::group::{Group, GroupId};
-use crate::names::TopicsMap;
+use super::backlogs::Cap;
+use super::by_topic::{ByTopic, INDEX_BYTES, TopicIndex};
+use super::entry::{GroupEntry, GroupSource, PatternLink, topic_group_id};
+use super::patterns::Patterns;
+use super::slots::{POSITION_BYTES, Slot, Slots};
+use super::tasks::{Priority, Task, Tasks, Wake};
+use crate::group::{Group, GroupId, Lookahead, ReadPosition};
 use crate::store::topics::{TopicCatalog, TopicId};
 use crate::timers::Timers;
-use crate::{ApiError, ErrorCode, EventBuf, Filter, Millis, Name, Stats};
+use crate::{LogId, LogSet, Millis, Stats};
 
-/// An entry, and which of the table's indexes and queues have it.
-struct Slot {
-    entry: GroupEntry,
-    /// For a pattern group, its per-topic groups.
-    topic_groups: Vec<GroupId>,
-    is_parked: bool,
-    is_dirty: bool,
-    is_unsaved: bool,
-    is_unreported: bool,
-    timer: Option<Millis>,
-}
-
-#[derive(Default)]
-struct TopicIndex {
-    all: BTreeSet<GroupId>,
-    unparked: BTreeSet<GroupId>,
-    by_filter: FilterIndex<GroupId>,
-}
-
-/// Indexed by topic id. Most topics have no groups.
-#[derive(Default)]
-struct ByTopic(Vec<Option<Box<TopicIndex>>>);
-
-impl ByTopic {
-    fn get(&self, topic: TopicId) -> Option<&TopicIndex> {
-        self.0.get(topic)?.as_deref()
-    }
-
-    fn get_or_insert(&mut self, topic: TopicId) -> &mut TopicIndex {
-        self.0.resize_with(self.0.len().max(topic + 1), || None);
-        self.0[topic].get_or_insert_default()
-    }
-}
-
-impl Slot {
-    fn catch_up(&mut self, topics: &TopicCatalog) {
-        if self.is_parked {
-            let extent = topics.extent(self.entry.key().topic);
-            self.entry.group_mut().skip_to_head(extent);
-        }
-    }
-
-    fn unpark(&mut self, by_topic: &mut ByTopic, topics: &TopicCatalog) {
-        self.catch_up(topics);
-        if std::mem::take(&mut self.is_parked) {
-            by_topic.get_or_insert(self.entry.key().topic).unparked.insert(self.entry.group().id());
-        }
-    }
-
-    fn has_progress_to_report(&self) -> bool {
-        self.entry.group().has_changed() && self.entry.group().has_backend_progress()
-    }
-}
-
-/// Adds a group to a queue, unless its flag says that it is there already.
-fn enqueue(queue: &mut VecDeque<GroupId>, is_queued: &mut bool, id: GroupId) {
-    if !std::mem::replace(is_queued, true) {
-        queue.push_back(id);
-    }
-}
-
-#[derive(Default)]
 pub(crate) struct GroupTable {
-    slots: BTreeMap<GroupId, Box<Slot>>,
-    by_topic: ByTopic,
-    /// The queue groups that were subscribed to directly, by topic and name.
-    queue_groups: BTreeSet<(TopicId, String, GroupId)>,
-    pattern_groups: TopicsMap<BTreeSet<GroupId>>,
+    pub(super) log: LogId,
+    pub(super) set: Arc<LogSet>,
+    pub(super) slots: Slots,
+    pub(super) by_topic: ByTopic,
+    pub(super) patterns: Patterns,
+    pub(super) tasks: Tasks,
     timers: Timers<GroupId>,
-    /// The groups that need a step.
-    dirty: VecDeque<GroupId>,
-    /// The groups whose progress has changed since it was saved.
-    unsaved: VecDeque<GroupId>,
-    /// The groups whose progress has changed since it was reported to the cluster.
-    unreported: VecDeque<GroupId>,
+    /// The topics whose largest backlog may have changed since they were last taken from here.
+    changed_backlogs: BTreeSet<TopicId>,
+    /// How many per-topic groups are not resting.
+    active_topic_groups: usize,
 }
 
+/// Only for a group that is known not to rest.
 impl Index<GroupId> for GroupTable {
     type Output = GroupEntry;
 
     fn index(&self, id: GroupId) -> &GroupEntry {
-        &self.slots[&id].entry
+        self.get(id).expect("the caller has found the group")
     }
 }
 
 impl GroupTable {
-    pub(super) fn len(&self) -> usize {
-        self.slots.len()
+    pub(super) fn new(log: LogId, set: Arc<LogSet>) -> Self {
+        let (slots, by_topic, patterns, tasks, timers, changed_backlogs) = Default::default();
+        Self {
+            log,
+            set,
+            slots,
+            by_topic,
+            patterns,
+            tasks,
+            timers,
+            changed_backlogs,
+            active_topic_groups: 0,
+        }
     }
 
+    /// A group's entry, unless it is unknown or resting.
     pub(crate) fn get(&self, id: GroupId) -> Option<&GroupEntry> {
-        self.slots.get(&id).map(|slot| &slot.entry)
+        self.slots.get(id)?.entry.as_deref()
     }
 
     /// A change that needs a step must go through [`Self::mark_dirty`] instead.
     pub(crate) fn get_mut(&mut self, id: GroupId) -> Option<&mut GroupEntry> {
-        self.slots.get_mut(&id).map(|slot| &mut slot.entry)
+        self.slots.get_mut(id)?.entry.as_deref_mut()
     }
 
-    /// Finds a group, unparks it, and queues it for a step once the caller has changed it.
+    pub(super) fn known(&mut self, id: GroupId) -> &mut GroupEntry {
+        self.slots.known(id).entry_mut()
+    }
+
+    /// Finds a group, resting or not, and queues it for a step once the caller has changed it.
     pub(crate) fn mark_dirty(
         &mut self,
         id: GroupId,
         topics: &TopicCatalog,
     ) -> Option<&mut GroupEntry> {
-        let slot = self.slots.get_mut(&id)?;
-        slot.unpark(&mut self.by_topic, topics);
-        enqueue(&mut self.dirty, &mut slot.is_dirty, id);
-        Some(&mut slot.entry)
+        self.activate(id, topics)?;
+        let slot = self.slots.known(id);
+        slot.queue(id, Priority::Foreground, &mut self.tasks);
+        Some(slot.entry_mut())
     }
 
-    pub(crate) fn range(
-        &self,
-        ids: impl RangeBounds<GroupId>,
-    ) -> impl Iterator<Item = &GroupEntry> {
-        self.slots.range(ids).map(|(_, slot)| &slot.entry)
+    /// Queues a group for a step without changing it. It goes on resting until then.
+    pub(super) fn queue(&mut self, id: GroupId, priority: Priority) {
+        if let Some(slot) = self.slots.get_mut(id) {
+            slot.queue(id, priority, &mut self.tasks);
+        }
     }
 
-    /// The groups that clients subscribed to themselves.
-    pub(crate) fn direct(&self) -> impl Iterator<Item = &Group> {
-        self.range(..).filter(|entry| entry.key().is_direct()).map(GroupEntry::group)
+    /// The groups that were subscribed to this topic or pattern itself.
+    pub(crate) fn direct_of(&self, topic: TopicId) -> impl Iterator<Item = &GroupEntry> {
+        self.by_topic.get(topic).into_iter().flat_map(|index| &index.direct).map(|id| &self[*id])
     }
 
-    pub(crate) fn of_topic(&self, topic: TopicId) -> impl Iterator<Item = &GroupEntry> {
-        self.by_topic.get(topic).into_iter().flat_map(|index| &index.all).map(|id| &self[*id])
+    /// All groups that read a topic.
+    pub(crate) fn ids_on(&self, topic: TopicId) -> impl Iterator<Item = GroupId> {
+        self.by_topic.get(topic).into_iter().flat_map(TopicIndex::groups)
+    }
+
+    /// The last event of a topic that any group has read.
+    pub(crate) fn last_read(&self, topic: TopicId) -> Option<Offset> {
+        self.ids_on(topic).map(|id| self.slots[id].position().next.previous()).max()
+    }
+
+    /// The groups that the log has a record of. This walks over all groups.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = &Group> {
+        let entries = self.slots.range(..).filter_map(|(_, slot)| slot.entry.as_deref());
+        entries.filter(|entry| entry.is_stored()).map(GroupEntry::group)
+    }
+
+    /// A group and then its per-topic groups.
+    pub(crate) fn with_topic_groups(&self, id: GroupId, topics: &TopicCatalog) -> Vec<GroupId> {
+        let covered = self[id].pattern.iter().flat_map(|pattern| &pattern.topics);
+        [id].into_iter()
+            .chain(covered.map(|topic| topic_group_id(id, topics.name(*topic))))
+            .collect()
     }
 
     /// Whether a topic was deleted, and has not been used since.
     pub(crate) fn is_topic_gone(&self, topic: TopicId, topics: &TopicCatalog) -> bool {
-        topics.is_deleted(topic) && !self.of_topic(topic).any(|entry| entry.key().is_direct())
+        topics.is_deleted(topic) && self.direct_of(topic).next().is_none()
     }
 
-    pub(super) fn find_queue_group(&self, topic: TopicId, name: &str) -> Option<&Group> {
-        let bound = |id| (topic, name.to_owned(), GroupId(id));
-        self.queue_groups.range(bound(0)..=bound(u64::MAX)).next().map(|(.., id)| self[*id].group())
+    pub(super) fn active_topic_groups(&self) -> usize {
+        self.active_topic_groups
     }
 
-    /// The pattern groups that select a topic.
-    pub(super) fn pattern_groups_for(&self, topic: &Name) -> Vec<GroupId> {
-        let mut ids = Vec::new();
-        if !topic.is_internal() {
-            self.pattern_groups.visit(topic.key(), |id| ids.push(*id));
+    /// Adds a group that never rests. It starts at the topic's first event.
+    pub(super) fn insert(&mut self, mut entry: Box<GroupEntry>, topics: &TopicCatalog) {
+        let (id, source) = (entry.group().id(), entry.source());
+        let position = first_position(source.topic, topics);
+        entry.group_mut().set_position(position);
+        let mut slot = Slot::new(source.topic, id, position);
+        slot.entry = Some(entry);
+        slot.queue(id, Priority::Foreground, &mut self.tasks);
+        self.insert_slot(id, slot, Cap::Never, topics);
+        if source.is_direct() {
+            self.by_topic.of_group(source.topic).direct.insert(id);
         }
-        ids
     }
 
-    pub(crate) fn has_topic_groups(&self, id: GroupId) -> bool {
-        !self.slots[&id].topic_groups.is_empty()
-    }
-
-    /// A group and then its per-topic groups, or nothing if it is unknown.
-    pub(crate) fn with_topic_groups(&self, id: GroupId) -> Vec<GroupId> {
-        let Some(slot) = self.slots.get(&id) else { return Vec::new() };
-        [id].into_iter().chain(slot.topic_groups.iter().copied()).collect()
-    }
-
-    pub(super) fn topic_groups_mut(&mut self, pattern_group: GroupId) -> &mut Vec<GroupId> {
-        &mut self.slot_mut(pattern_group).topic_groups
-    }
-
-    fn slot_mut(&mut self, id: GroupId) -> &mut Slot {
-        self.slots.get_mut(&id).expect("the caller has found the group")
-    }
-
-    pub(super) fn insert(&mut self, entry: GroupEntry) {
-        let (group, key, id) = (entry.group(), entry.key(), entry.group().id());
-        if key.is_direct() && group.is_queue_group() {
-            self.queue_groups.insert((key.topic, group.definition().name.clone(), id));
+    /// Gives a pattern group a resting group on a topic, and returns its id.
+    pub(super) fn insert_resting(
+        &mut self,
+        pattern_group: GroupId,
+        topic: TopicId,
+        position: ReadPosition,
+        topics: &TopicCatalog,
+    ) -> GroupId {
+        let id = topic_group_id(pattern_group, topics.name(topic));
+        let mut slot = Slot::new(topic, pattern_group, position);
+        slot.has_created_index = self.by_topic.get(topic).is_none();
+        let entry = self.slots.known(pattern_group).entry_mut();
+        let cap = entry.cap(entry.group().is_selective(), &self.set.config);
+        entry.pattern_mut().topics.insert(topic);
+        entry.pattern_mut().position_bytes += position_bytes(&slot);
+        entry.update_charge();
+        self.insert_slot(id, slot, cap, topics);
+        if position.next > topics.extent(topic).head {
+            self.wait_for_event(id, Priority::Background);
+        } else {
+            self.on_event_for_resting(id);
         }
-        if let Some(pattern) = entry.pattern() {
-            self.pattern_groups.update(&pattern, |ids| _ = ids.insert(id));
-        }
-        let index = self.by_topic.get_or_insert(key.topic);
-        index.all.insert(id);
-        index.unparked.insert(id);
-        self.dirty.push_back(id);
-        let slot = Slot {
-            entry,
-            topic_groups: Vec::new(),
-            is_parked: false,
-            is_dirty: true,
-            is_unsaved: false,
-            is_unreported: false,
-            timer: None,
-        };
-        self.slots.insert(id, Box::new(slot));
+        id
     }
 
-    /// Removes a group that has no members. The queues skip its id when they come to it.
+    fn insert_slot(&mut self, id: GroupId, slot: Slot, cap: Cap, topics: &TopicCatalog) {
+        let topic = slot.topic;
+        let tenant = || topics.name(topic).tenant().map(|name| self.set.broker.tenant(name));
+        let index = self.by_topic.slot(topic).get_or_insert_with(|| TopicIndex::new(tenant()));
+        index.backlogs.insert(id, slot.position.taken_bytes, cap);
+        self.slots.insert(id, slot);
+        self.on_backlog_changed(topic, topics);
+    }
+
+    /// Removes a group that no client is a member of any more. A task frees what it holds.
     pub(super) fn remove(&mut self, id: GroupId, topics: &TopicCatalog) {
-        self.set_filter(id, None, topics);
-        let Slot { entry, timer, .. } = *self.slots.remove(&id).expect("the group exists");
-        let topic = entry.key().topic;
-        if let Some(at) = timer {
-            self.timers.remove(at, id);
+        let slot = self.slots.remove(id);
+        let (topic, index) = (slot.topic, self.by_topic.of_group(slot.topic));
+        match index.parked.as_mut().filter(|_| slot.is_parked) {
+            Some(parked) => parked.remove(id),
+            None => index.backlogs.remove(id, slot.position.taken_bytes),
         }
-        self.queue_groups.remove(&(topic, entry.group().definition().name.clone(), id));
-        if let Some(pattern) = entry.pattern() {
-            self.pattern_groups.update(&pattern, |ids| _ = ids.remove(&id));
+        index.direct.remove(&id);
+        index.waiting_mut(Priority::Background).remove(&id);
+        index.waiting_mut(Priority::Foreground).remove(&id);
+        self.on_backlog_changed(topic, topics);
+        self.by_topic.slot(topic).take_if(|index| index.groups().next().is_none());
+        if slot.subscription != id {
+            let entry = self.known(slot.subscription);
+            let pattern = entry.pattern_mut();
+            pattern.topics.remove(&topic);
+            pattern.with_members.remove(&topic);
+            pattern.behind.remove(topic);
+            pattern.position_bytes -= position_bytes(&slot);
+            entry.update_charge();
         }
-        let index = self.by_topic.get_or_insert(topic);
-        index.all.remove(&id);
-        index.unparked.remove(&id);
-        self.by_topic.0[topic].take_if(|index| index.all.is_empty());
+        if let Some(entry) = slot.entry {
+            self.on_entry_removed(&entry);
+            self.tasks.push(Task::Discard(entry));
+        }
     }
 
-    pub(super) fn set_filter(
+    fn on_entry_removed(&mut self, entry: &GroupEntry) {
+        self.active_topic_groups -= usize::from(entry.link.is_some());
+        if let Some(at) = entry.timer {
+            self.timers.remove(at, entry.group().id());
+        }
+    }
+
+    /// Gives a resting group its entry, and unparks a parked one. A step must follow.
+    pub(super) fn activate(&mut self, id: GroupId, topics: &TopicCatalog) -> Option<()> {
+        let Slot { topic, subscription, position, is_parked, ref entry, .. } =
+            *self.slots.get(id)?;
+        if entry.is_none() {
+            let parent = &self[subscription];
+            let definition = record::Group { id: id.0, ..parent.group().definition().clone() };
+            let mut group =
+                Group::new(self.log, topics.name(topic).clone(), definition, &self.set.config);
+            group.replace_filter(parent.group().filter().cloned());
+            group.set_view(parent.group().view().cloned());
+            group.set_position(position);
+            let source = GroupSource { topic, via: parent.source().topic };
+            let mut entry = GroupEntry::new(group, source, parent.account());
+            entry.link = Some(PatternLink {
+                pattern_group: subscription,
+                version: 0,
+                has_members: false,
+                used_at: Millis(0),
+            });
+            self.slots.known(id).entry = Some(entry);
+            self.active_topic_groups += 1;
+        }
+        if is_parked {
+            let (slot, index) = (self.slots.known(id), self.by_topic.of_group(topic));
+            let parked = index.parked.as_mut().expect("the group is parked");
+            slot.entry_mut().group_mut().skip_to(parked.position());
+            parked.remove(id);
+            (slot.position, slot.is_parked) = (slot.position(), false);
+            index.backlogs.insert(id, slot.position.taken_bytes, Cap::Never);
+        }
+        Some(())
+    }
+
+    /// Reduces a per-topic group that has no members and no unsettled events to its position.
+    pub(super) fn rest(&mut self, id: GroupId) {
+        let slot = self.slots.known(id);
+        slot.position = slot.position();
+        let entry = slot.entry.take().expect("the group was not resting");
+        self.on_entry_removed(&entry);
+    }
+
+    /// Lists a group as its step has left it, sets its timer, and parks it if it can be. With
+    /// `is_wanted`, a fetch is waiting for its next event.
+    pub(super) fn end_step(
         &mut self,
         id: GroupId,
-        filter: Option<Filter>,
-        topics: &TopicCatalog,
-    ) {
-        let Some(entry) = self.mark_dirty(id, topics) else { return };
-        if entry.group().filter() == filter.as_ref() {
-            return;
-        }
-        let (old, topic) = (entry.group_mut().replace_filter(filter.clone()), entry.key().topic);
-        let index = &mut self.by_topic.get_or_insert(topic).by_filter;
-        old.iter().for_each(|old| index.set(Some(old), id, false));
-        filter.iter().for_each(|new| index.set(Some(new), id, true));
-    }
-
-    pub(crate) fn is_parked(&self, id: GroupId) -> bool {
-        self.slots[&id].is_parked
-    }
-
-    /// Unparks the groups that want an event which is about to be appended.
-    pub(crate) fn unpark_for(
-        &mut self,
-        topic: TopicId,
-        event: &EventBuf,
+        is_wanted: bool,
+        retry_at: Option<Millis>,
         topics: &TopicCatalog,
         stats: &Stats,
     ) {
-        let Some(index) = self.by_topic.get(topic).filter(|it| it.unparked.len() < it.all.len())
-        else {
-            return;
-        };
-        let mut candidates = Vec::new();
-        index.by_filter.gather(event.attributes(), &mut candidates);
-        let is_match = |filter: &Filter| filter.matches(|name| event.attribute(name), stats);
-        for id in candidates {
-            let slot = self.slots.get_mut(&id).expect("an indexed group exists");
-            if slot.is_parked && slot.entry.group().filter().is_some_and(is_match) {
-                slot.unpark(&mut self.by_topic, topics);
-            }
-        }
-    }
+        let slot = self.slots.known(id);
+        let (topic, extent) = (slot.topic, topics.extent(slot.topic));
+        let entry = slot.entry.as_mut().expect("the group was just stepped");
+        entry.update_gauges(Some(extent), stats);
+        entry.update_charge();
+        let deadline = retry_at.into_iter().fold(entry.deadline(), Millis::min);
+        self.timers.set_no_later_than(deadline, id, &mut entry.timer);
 
-    /// Brings a parked group's progress up to date for a checkpoint. The group stays parked: a step
-    /// would ask for another turn, which on a full disk would only end here again.
-    pub(crate) fn catch_up(&mut self, id: GroupId, topics: &TopicCatalog) {
-        let slot = self.slot_mut(id);
-        slot.catch_up(topics);
-        if slot.has_progress_to_report() {
+        let (group, index) = (entry.group(), self.by_topic.of_group(topic));
+        index.backlogs.remove(id, slot.position.taken_bytes);
+        slot.position.taken_bytes = group.settled_bytes();
+        slot.is_parked = entry.may_park
+            && entry.pattern.is_none()
+            && slot.queued.is_none()
+            && group.lag(extent) == 0
+            && index.parked.get_or_insert_default().insert(id);
+        if !slot.is_parked {
+            index.backlogs.insert(
+                id,
+                group.settled_bytes(),
+                entry.cap(group.is_searching(), &self.set.config),
+            );
+        }
+
+        // Otherwise the group needs no step until a fetch comes to it.
+        let is_at_end = group.next() > extent.deliverable;
+        let lacks_members = entry.link.is_some_and(|link| !link.has_members);
+        let follows_every_event = group.limits().drop_oldest || entry.source().is_forwarding();
+        let follows_next_event = group.is_selective() || lacks_members || entry.pattern.is_some();
+        let priority = match slot.is_parked {
+            true => None,
+            false if is_wanted && is_at_end => Some(Priority::Foreground),
+            false => (follows_every_event || is_at_end && follows_next_event)
+                .then_some(Priority::Background),
+        };
+        let is_behind = lacks_members && !is_at_end && !group.is_searching();
+        let (has_changed, is_reported) = (group.has_changed(), group.has_backend_progress());
+        if has_changed {
+            self.slots.mark_unsaved(id);
+        }
+        if has_changed && is_reported {
             self.mark_unreported(id);
         }
+        if is_behind {
+            self.mark_behind(id);
+        }
+        priority.into_iter().for_each(|priority| self.wait_for_event(id, priority));
+        self.on_backlog_changed(topic, topics);
     }
 
-    /// Refuses events of this size if they would take a group's backlog over its cap.
-    pub(crate) fn check_backlogs(
-        &self,
-        topic: TopicId,
-        more_bytes: u64,
-        topics: &TopicCatalog,
-        stats: &Stats,
-    ) -> Result<(), ApiError> {
-        let Some(index) = self.by_topic.get(topic) else { return Ok(()) };
-        let extent = topics.extent(topic);
-        // An empty backlog takes anything, or a cap below one batch would refuse it for ever.
-        let full = index.unparked.iter().map(|id| self[*id].group()).find(|group| {
-            let (backlog, limits) = (group.backlog_bytes(extent), group.limits());
-            !limits.drop_oldest && backlog > 0 && backlog + more_bytes > limits.backlog_bytes_max
-        });
-        let Some(group) = full else { return Ok(()) };
-        stats.backlog_refusals.add(1);
-        Err(backlog_full(group))
-    }
-
-    /// Queues a topic's groups for a step, because it has new deliverable events.
-    pub(crate) fn on_deliverable(&mut self, topic: TopicId) {
-        for id in self.by_topic.get(topic).into_iter().flat_map(|index| &index.unparked) {
-            let slot = self.slots.get_mut(id).expect("an indexed group exists");
-            enqueue(&mut self.dirty, &mut slot.is_dirty, *id);
+    fn wait_for_event(&mut self, id: GroupId, priority: Priority) {
+        let slot = self.slots.known(id);
+        if !std::mem::replace(&mut slot.is_waiting[priority as usize], true) {
+            self.by_topic.of_group(slot.topic).waiting_mut(priority).insert(id);
         }
     }
 
-    pub(crate) fn has_dirty(&self) -> bool {
-        !self.dirty.is_empty()
+    /// Tells its pattern group that a per-topic group without members may have something to fetch.
+    pub(super) fn mark_behind(&mut self, id: GroupId) {
+        let Slot { topic, subscription, .. } = self.slots[id];
+        let slot = self.slots.known(subscription);
+        slot.entry_mut().pattern_mut().behind.insert(topic);
+        if slot.entry_mut().group().scheduler().members().first_wanting().is_some() {
+            slot.queue(subscription, Priority::Foreground, &mut self.tasks);
+        }
+    }
+
+    /// A resting group needs a step of its own only if it has to look at the event.
+    fn on_event_for_resting(&mut self, id: GroupId) {
+        self.mark_behind(id);
+        let Slot { subscription, position, .. } = self.slots[id];
+        let group = self[subscription].group();
+        if group.is_selective()
+            || group.limits().drop_oldest
+            || position.lookahead == Lookahead::Due
+        {
+            self.queue(id, Priority::Background);
+        }
+    }
+
+    /// Handles one group of a [`Wake`].
+    pub(super) fn wake(&mut self, id: GroupId, priority: Priority) {
+        let Some(slot) = self.slots.get_mut(id) else { return };
+        slot.is_waiting[priority as usize] = false;
+        match &slot.entry {
+            _ if slot.is_parked => {}
+            Some(entry) if entry.group().scheduler().members().first_wanting().is_some() => {
+                slot.queue(id, Priority::Foreground, &mut self.tasks);
+            }
+            Some(_) => slot.queue(id, priority, &mut self.tasks),
+            None => self.on_event_for_resting(id),
+        }
+    }
+
+    /// Notes a topic's new events for its parked groups. Returns whether the topic has any group.
+    pub(super) fn on_appended<'a>(
+        &mut self,
+        topic: TopicId,
+        events: impl Iterator<Item = &'a StoredEvent>,
+    ) -> bool {
+        let Some(index) = self.by_topic.get_mut(topic) else { return false };
+        if let Some(parked) = &mut index.parked {
+            for _ in events.filter(|event| parked.add_event(event)) {
+                self.tasks.push(Task::Match(topic));
+            }
+        }
+        true
+    }
+
+    /// Has the groups woken that wait for a topic's next deliverable event.
+    pub(crate) fn on_deliverable(&mut self, topic: TopicId, topics: &TopicCatalog) {
+        let Some(index) = self.by_topic.get_mut(topic) else {
+            return self.changed_backlogs.extend(self.patterns.uncovered_by(topic).map(|_| topic));
+        };
+        for priority in [Priority::Foreground, Priority::Background] {
+            if !index.waiting_mut(priority).is_empty() {
+                let groups = std::mem::take(index.waiting_mut(priority)).into_iter();
+                self.tasks.push(Task::Wake(Box::new(Wake { topic, priority, groups })));
+            }
+        }
+        self.on_backlog_changed(topic, topics);
+    }
+
+    fn on_backlog_changed(&mut self, topic: TopicId, topics: &TopicCatalog) {
+        self.by_topic.of_group(topic).report_backlog(topics.extent(topic).bytes);
+        self.changed_backlogs.insert(topic);
+    }
+
+    /// Has every group let go of the events whose files retention has just replaced.
+    pub(crate) fn unload_retired(&mut self) {
+        self.tasks.push(Task::Unload(None));
     }
 
     /// When the first group's timer is due.
@@ -314,113 +403,57 @@ impl GroupTable {
         self.timers.deadline()
     }
 
-    /// The next group that needs a step. Each call also queues one group whose timer is due.
-    pub(crate) fn pop_dirty(&mut self, now: Millis, topics: &TopicCatalog) -> Option<GroupId> {
+    /// Has a group stepped again no later than `at`.
+    pub(super) fn set_timer(&mut self, id: GroupId, at: Millis) {
+        self.timers.set_no_later_than(at, id, &mut self.slots.known(id).entry_mut().timer);
+    }
+
+    /// The next task. Each call also queues one group whose timer is due.
+    pub(super) fn pop_task(&mut self, now: Millis) -> Option<Task> {
         if let Some(id) = self.timers.pop_due(now) {
-            self.slot_mut(id).timer = None;
-            self.mark_dirty(id, topics);
+            self.known(id).timer = None;
+            self.queue(id, Priority::Foreground);
         }
-        self.dirty.pop_front()
-    }
-
-    pub(super) fn begin_step(
-        &mut self,
-        id: GroupId,
-        topics: &TopicCatalog,
-    ) -> Option<&mut GroupEntry> {
-        let slot = self.slots.get_mut(&id)?;
-        slot.is_dirty = false;
-        slot.unpark(&mut self.by_topic, topics);
-        Some(&mut slot.entry)
-    }
-
-    /// Queues the group for what its step calls for, sets its timer, and parks it if it can be.
-    pub(super) fn end_step(
-        &mut self,
-        id: GroupId,
-        retry_at: Option<Millis>,
-        topics: &TopicCatalog,
-        stats: &Stats,
-    ) -> &mut GroupEntry {
-        let slot = self.slots.get_mut(&id).expect("the group was just stepped");
-        let topic = slot.entry.key().topic;
-        let extent = topics.extent(topic);
-        slot.entry.update_gauges(extent, stats);
-        if slot.entry.group().has_changed() {
-            enqueue(&mut self.unsaved, &mut slot.is_unsaved, id);
-        }
-        if slot.has_progress_to_report() {
-            enqueue(&mut self.unreported, &mut slot.is_unreported, id);
-        }
-        let deadline = retry_at.into_iter().fold(slot.entry.deadline(), Millis::min);
-        self.timers.set_no_later_than(deadline, id, &mut slot.timer);
-
-        let group = slot.entry.group();
-        if group.filter().is_some() && !slot.is_dirty && group.lag(extent) == 0 {
-            slot.is_parked = true;
-            self.by_topic.get_or_insert(topic).unparked.remove(&id);
-        }
-        &mut slot.entry
+        self.tasks.pop()
     }
 
     pub(crate) fn unsaved_count(&self) -> usize {
-        self.unsaved.len()
+        self.slots.unsaved_count()
     }
 
-    /// Appends the progress of the group that has been unsaved for longest.
-    pub(crate) fn save_next(&mut self, wal: &mut Log) -> Result<(), AppendError> {
-        if let Some(slot) = self.slots.get_mut(&self.unsaved[0]) {
-            wal.append_records(&[Record::Progress(slot.entry.group().progress())])?;
-            slot.entry.group_mut().mark_saved();
-            slot.is_unsaved = false;
-        }
-        self.unsaved.pop_front();
-        Ok(())
+    /// Appends the progress of the group that has been unsaved for longest, and charges for that.
+    pub(crate) fn save_next(&mut self, wal: &mut Log, stats: &Stats) -> Result<(), AppendError> {
+        self.slots.save_next(wal, stats)
     }
 
     pub(crate) fn mark_unreported(&mut self, id: GroupId) {
-        let slot = self.slots.get_mut(&id).expect("the caller has found the group");
-        enqueue(&mut self.unreported, &mut slot.is_unreported, id);
+        self.slots.set_unreported(id, true);
     }
 
     pub(crate) fn mark_reported(&mut self, id: GroupId) {
-        self.slot_mut(id).is_unreported = false;
+        self.slots.set_unreported(id, false);
     }
 
     /// Takes up to `max` groups out of the queue for reports. Also returns how many are left.
     pub(crate) fn take_unreported(&mut self, max: usize) -> (Vec<GroupId>, usize) {
-        let ids = self.unreported.drain(..self.unreported.len().min(max)).collect();
-        (ids, self.unreported.len())
+        self.slots.take_unreported(max)
     }
 
-    /// Adds every unsettled event to what retention must keep.
-    pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
-        for slot in self.slots.values().filter(|slot| !slot.is_parked) {
-            slot.entry.group().add_retained(retained);
-        }
-    }
-
-    /// Has the groups reload the events whose files retention has just replaced.
-    pub(crate) fn unload_retired(&mut self) {
-        for (id, slot) in &mut self.slots {
-            if slot.entry.group_mut().scheduler_mut().unload_retired() {
-                enqueue(&mut self.dirty, &mut slot.is_dirty, *id);
-            }
-        }
+    /// A topic whose largest backlog may have changed since it was last returned.
+    #[expect(dead_code, reason = "for the disk budget")]
+    pub(crate) fn pop_changed_backlog(&mut self) -> Option<TopicId> {
+        self.changed_backlogs.pop_first()
     }
 }
 
-fn backlog_full(group: &Group) -> ApiError {
-    let mut whose = match group.members().next().map(|(_, member)| member.client()) {
-        Some(client) if *client == Name::forwarder() => "forwarding to the backend".to_owned(),
-        Some(client) => format!("clientId {client:?}"),
-        None => "no member".to_owned(),
-    };
-    if group.is_queue_group() {
-        whose = format!("group {:?} (with {whose})", group.definition().name);
+fn position_bytes(slot: &Slot) -> usize {
+    POSITION_BYTES + if slot.has_created_index { INDEX_BYTES } else { 0 }
+}
+
+/// The position before the first event that a topic has had since it was last deleted.
+pub(super) fn first_position(topic: TopicId, topics: &TopicCatalog) -> ReadPosition {
+    match topics.deleted_through(topic).next() {
+        first if first == ReadPosition::START.next => ReadPosition::START,
+        first => ReadPosition::before(first, topics.extent(topic)),
     }
-    let (topic, cap) = (group.topic(), group.limits().backlog_bytes_max);
-    let message =
-        format!("the backlog of {whose} on topic {topic:?} is at its maxBacklogBytes, {cap}");
-    ApiError::new(ErrorCode::BacklogFull, message)
 }

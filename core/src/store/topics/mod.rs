@@ -232,6 +232,18 @@ impl TopicCatalog {
         candidates.filter(|(name, _)| pattern.matches(name.key())).map(|(_, id)| *id).collect()
     }
 
+    /// The first topic after `last` that begins with the literal start of a pattern, and so may match it.
+    pub(super) fn next_with_prefix_of(
+        &self,
+        pattern: &Topics,
+        last: Option<&Name>,
+    ) -> Option<(&Name, TopicId)> {
+        let prefix = pattern.literal_prefix();
+        let from = last.map_or(Bound::Included(prefix), |last| Bound::Excluded(&**last.key()));
+        let (name, id) = self.selectable.range::<str, _>((from, Bound::Unbounded)).next()?;
+        name.key().starts_with(prefix).then_some((name, *id))
+    }
+
     pub(super) fn extent(&self, id: TopicId) -> Extent {
         self.topics[id].extent
     }
