@@ -799,12 +799,17 @@ paths:
     get:
       tags: [admin]
       operationId: topic
-      summary: One topic
+      summary: One topic, with the policy in force
       parameters: [{$ref: '#/components/parameters/topic'}, {$ref: '#/components/parameters/tenant'}]
       responses:
         '200':
           description: OK
-          content: {application/json: {schema: {$ref: '#/components/schemas/TopicRow'}}}
+          content:
+            application/json:
+              schema:
+                allOf:
+                - {$ref: '#/components/schemas/TopicRow'}
+                - {type: object, required: [policy], properties: {policy: {$ref: '#/components/schemas/Policy'}}}
         default: {$ref: '#/components/responses/Refusal'}
   /admin/subscriptions:
     get:
@@ -1694,6 +1699,21 @@ components:
           type: [object, 'null']
           required: [capacity, rate]
           properties: {capacity: {type: integer}, rate: {type: number}}
+    Policy:
+      type: object
+      description: The values in force, under the names and in the forms of the policy file
+      required: [match, tenant, storage, sync, retention_size, retention_age, snapshot, snapshot_size, history, dedup_window]
+      properties:
+        match: {type: [string, 'null'], description: Null if no table matches the topic, examples: ['quotes/>']}
+        tenant: {type: [string, 'null']}
+        storage: {enum: [disk, memory]}
+        sync: {type: [string, 'null'], description: Null in memory, examples: [always, 1s]}
+        retention_size: {type: string, examples: [2GiB]}
+        retention_age: {type: string, examples: [1h]}
+        snapshot: {enum: [last, none]}
+        snapshot_size: {type: string, examples: [256MiB]}
+        history: {type: integer}
+        dedup_window: {type: string, examples: ['0', 10m]}
     Agent:
       type: object
       required: [agentId]

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use millrace_wal::Offset;
 use uuid::Uuid;
 
-use crate::{LogId, Mode, Name, RateLimit, ShardId, Topics};
+use crate::{LogId, LogSet, Mode, Name, RateLimit, ShardId, Topics};
 
 /// A request for one page of a listing, within the caller's tenant.
 #[derive(Debug)]
@@ -46,6 +47,8 @@ pub struct Rows {
     pub topics: Vec<TopicRow>,
     /// The rows of a listing of subscriptions.
     pub subscriptions: Vec<SubscriptionRow>,
+    /// The set of the last log that was listed. For a listing of one topic, it has that topic's policy.
+    pub set: Option<Arc<LogSet>>,
     /// Where the next page starts, if there may be one.
     pub next: Option<PageToken>,
 }

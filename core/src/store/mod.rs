@@ -165,7 +165,8 @@ impl Store {
                 self.handle(*command, cx)
             }
             Command::Write(write, to) => self.write(write, to, cx),
-            Command::List(scan, to) => {
+            Command::List(mut scan, to) => {
+                scan.rows.set = Some(Arc::clone(&self.set));
                 Lister { log: log.id(), topics, subscriptions }.step(scan, to, cx)
             }
             Command::GroupQuery(query, to) => {

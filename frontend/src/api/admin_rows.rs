@@ -1,6 +1,8 @@
 //! Renders the pages of listings as JSON.
 
-use millrace_core::{ApiError, ErrorCode, Mode, Name, Rows, SubscriptionRow, TopicRow};
+use millrace_core::{
+    ApiError, ErrorCode, LogSet, Mode, Name, Rows, Scope, SubscriptionRow, TopicRow,
+};
 use serde_json::{Map, Value, json};
 
 use crate::response::Response;
@@ -20,7 +22,8 @@ pub(super) fn unknown_topic() -> ApiError {
     ApiError::new(ErrorCode::UnknownTopic, "there is no such topic")
 }
 
-pub(super) fn render(format: RowFormat, Rows { topics, subscriptions, next }: &Rows) -> Response {
+pub(super) fn render(format: RowFormat, rows: &Rows) -> Response {
+    let Rows { topics, subscriptions, set, next } = rows;
     let members =
         subscriptions.iter().filter_map(|row| Some((row.member.as_ref()?.0.as_str(), row)));
     let limit = |row: &TopicRow| {
@@ -31,7 +34,11 @@ pub(super) fn render(format: RowFormat, Rows { topics, subscriptions, next }: &R
     let body = match format {
         RowFormat::Topics => topics.iter().map(topic).collect(),
         RowFormat::Topic => match topics.first() {
-            Some(row) => topic(row),
+            Some(row) => {
+                let mut body = topic(row);
+                body["policy"] = set.as_deref().map(policy).into();
+                body
+            }
             None => return Response::of_error(unknown_topic()),
         },
         RowFormat::RateLimits => topics.iter().filter_map(limit).collect(),
@@ -58,6 +65,14 @@ fn topic(row: &TopicRow) -> Value {
         "subscriptions": row.subscriptions,
         "rateLimit": row.limit.map(|it| json!({"capacity": it.capacity, "rate": it.rate})),
     })
+}
+
+/// The keys have the names and forms of the policy file.
+fn policy(LogSet { scope, config, .. }: &LogSet) -> Value {
+    let scope = scope.as_ref();
+    let names = [("match", scope.map(Scope::text)), ("tenant", scope.and_then(Scope::tenant))];
+    let values = config.policy_values().map(|(key, value)| (key, json!(value)));
+    names.map(|(key, name)| (key, json!(name))).into_iter().chain(values).collect()
 }
 
 fn subscription(row: &SubscriptionRow) -> Value {

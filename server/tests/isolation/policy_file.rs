@@ -178,6 +178,30 @@ fn the_metrics_have_the_limits() {
 }
 
 #[test]
+fn the_sample_gives_each_topic_its_policy_within_a_small_containers_memory() {
+    let broker =
+        broker!(format!("millrace.policy.file={CONF}/policy.toml"), "millrace.memory.max=128MiB");
+    let policy_of = |topic: &str| {
+        broker.publish(topic, &event(1));
+        broker.admin.get(&format!("/admin/topic?topic={topic}")).expect(200).json()["policy"].take()
+    };
+    let quotes = json!({
+        "match": "quotes/>", "tenant": null, "storage": "disk", "sync": "1s",
+        "retention_size": "2GiB", "retention_age": "1h", "snapshot": "last",
+        "snapshot_size": "256MiB", "history": 100, "dedup_window": "0",
+    });
+    assert_eq!(policy_of("quotes/fx"), quotes);
+    let summary = |topic| {
+        let policy = policy_of(topic);
+        json!([policy["match"], policy["sync"], policy["retention_size"]])
+    };
+    assert_eq!(summary("orders/fx"), json!(["orders/>", "always", "10GiB"]));
+    assert_eq!(summary("ticks/fx"), json!(["ticks/>", null, "64MiB"]));
+    assert_eq!(summary("other"), json!([null, "always", "10GiB"]));
+    assert_eq!(broker.publish("orders/fx", &event(1))["duplicate"], true);
+}
+
+#[test]
 fn the_trading_feed_starts() {
     let folder = tempfile::tempdir().unwrap();
     let home = folder.path();
