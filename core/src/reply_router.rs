@@ -6,9 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
-
 use crate::message::{Context, IfUnknown, Notice, Registration, Reply, ReplyCommand, ReturnTo};
+use crate::tables::ChunkedMap;
 use crate::timers::Timers;
 use crate::{Answer, ApiError, Caller, ErrorCode, Millis, Name, Verb};
 
@@ -19,7 +18,7 @@ const TIMEOUT_WORK: usize = 1000;
 pub(crate) struct ReplyRouter {
     last_serial: u64,
     waiting: BTreeMap<u64, Waiting>,
-    serials: HashMap<Name, u64>,
+    serials: ChunkedMap<Name, u64>,
     deadlines: Timers<u64>,
 }
 

@@ -5,12 +5,11 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use foldhash::HashMap;
-
 use crate::access::foreign_client;
 use crate::ids::ConsumerId;
 use crate::leases::Isolation;
 use crate::message::{Command, Consumer, Context, Fetch, Fetched, Notice};
+use crate::tables::ChunkedMap;
 use crate::timers::Timers;
 use crate::{
     Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, LogId, Millis, Name, RequestId,
@@ -25,16 +24,16 @@ const STREAM_FETCH_BYTES: usize = 32 << 10;
 
 pub(crate) struct Consumers<Tag> {
     last_id: u64,
-    consumers: HashMap<ConsumerId, ConsumerState<Tag>>,
+    consumers: ChunkedMap<ConsumerId, ConsumerState<Tag>>,
     by_client: BTreeSet<(Name, ConsumerId)>,
     /// The logs that hold subscriptions of each client of the broker.
-    client_logs: HashMap<Name, Vec<LogId>>,
+    client_logs: ChunkedMap<Name, Vec<LogId>>,
     /// The user who owns each `clientId`. A log knows only the owners of its own clients, so this
     /// map is what keeps a `clientId` to one user across logs.
-    owners: HashMap<Name, Name>,
+    owners: ChunkedMap<Name, Name>,
     deadlines: Timers<ConsumerId>,
     /// Streams whose connection has no room.
-    blocked: HashMap<ConnectionId, Vec<ConsumerId>>,
+    blocked: ChunkedMap<ConnectionId, Vec<ConsumerId>>,
 }
 
 struct ConsumerState<Tag> {
@@ -84,12 +83,12 @@ impl<Tag: Copy> Consumers<Tag> {
     pub(crate) fn new() -> Self {
         Self {
             last_id: 0,
-            consumers: HashMap::default(),
+            consumers: ChunkedMap::default(),
             by_client: BTreeSet::new(),
-            client_logs: HashMap::default(),
-            owners: HashMap::default(),
+            client_logs: ChunkedMap::default(),
+            owners: ChunkedMap::default(),
             deadlines: Timers::default(),
-            blocked: HashMap::default(),
+            blocked: ChunkedMap::default(),
         }
     }
 

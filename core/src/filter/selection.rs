@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
 use millrace_wal::{ArchivedEvent, Value};
 
 use super::index_key::IndexKey;
 use crate::event::subject_of;
+use crate::tables::ChunkedMap;
 
 use crate::names::{PatternIndex, PrefixMap, update_entry};
 use crate::{Filter, Pattern, Stats};
@@ -84,23 +84,23 @@ impl<T: Copy + Ord> SelectionIndex<T> {
 /// Narrows filters down to those that an event may match, by their [`IndexKey`]s.
 pub(crate) struct FilterIndex<T> {
     unindexed: BTreeSet<T>,
-    by_attribute: HashMap<Box<str>, ByValue<T>>,
+    by_attribute: ChunkedMap<Box<str>, ByValue<T>>,
 }
 
 struct ByValue<T> {
-    exact: HashMap<Box<str>, BTreeSet<T>>,
+    exact: ChunkedMap<Box<str>, BTreeSet<T>>,
     prefixed: PrefixMap<BTreeSet<T>>,
 }
 
 impl<T> Default for FilterIndex<T> {
     fn default() -> Self {
-        Self { unindexed: BTreeSet::new(), by_attribute: HashMap::default() }
+        Self { unindexed: BTreeSet::new(), by_attribute: ChunkedMap::default() }
     }
 }
 
 impl<T> Default for ByValue<T> {
     fn default() -> Self {
-        Self { exact: HashMap::default(), prefixed: PrefixMap::default() }
+        Self { exact: ChunkedMap::default(), prefixed: PrefixMap::default() }
     }
 }
 

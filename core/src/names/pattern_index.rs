@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
-
 use super::pattern::{Level, Pattern};
+use crate::tables::ChunkedMap;
 
 /// A map from patterns to values.
 pub(crate) struct PatternIndex<T> {
     /// Patterns without a wildcard, which are the most common, need one lookup and no nodes.
-    literals: HashMap<Box<str>, T>,
+    literals: ChunkedMap<Box<str>, T>,
     root: Node<T>,
 }
 
@@ -18,19 +17,24 @@ struct Node<T> {
     here: Option<T>,
     /// The value of the pattern that continues with `>`.
     rest: Option<T>,
-    exact: HashMap<Box<str>, Self>,
+    exact: ChunkedMap<Box<str>, Self>,
     prefixed: PrefixMap<Self>,
 }
 
 impl<T> Default for PatternIndex<T> {
     fn default() -> Self {
-        Self { literals: HashMap::default(), root: Node::default() }
+        Self { literals: ChunkedMap::default(), root: Node::default() }
     }
 }
 
 impl<T> Default for Node<T> {
     fn default() -> Self {
-        Self { here: None, rest: None, exact: HashMap::default(), prefixed: PrefixMap::default() }
+        Self {
+            here: None,
+            rest: None,
+            exact: ChunkedMap::default(),
+            prefixed: PrefixMap::default(),
+        }
     }
 }
 
@@ -97,14 +101,14 @@ impl<T: Default> Node<T> {
 
 /// A map from prefixes to values. A lookup tries each prefix length that is in use.
 pub(crate) struct PrefixMap<T> {
-    values: HashMap<Box<str>, T>,
+    values: ChunkedMap<Box<str>, T>,
     /// How many prefixes have each length.
     lengths: BTreeMap<usize, usize>,
 }
 
 impl<T> Default for PrefixMap<T> {
     fn default() -> Self {
-        Self { values: HashMap::default(), lengths: BTreeMap::new() }
+        Self { values: ChunkedMap::default(), lengths: BTreeMap::new() }
     }
 }
 
@@ -115,10 +119,10 @@ impl<T: Default> PrefixMap<T> {
 
     /// Applies `change` to a prefix's value, and removes the entry if `change` returns false.
     pub(crate) fn update(&mut self, prefix: &str, change: impl FnOnce(&mut T) -> bool) {
-        let before = self.values.len();
+        let before = usize::from(self.values.get(prefix).is_some());
         update_entry(&mut self.values, prefix, change);
         let count = self.lengths.entry(prefix.len()).or_default();
-        *count = *count + self.values.len() - before;
+        *count = *count + usize::from(self.values.get(prefix).is_some()) - before;
         if *count == 0 {
             self.lengths.remove(&prefix.len());
         }
@@ -132,7 +136,7 @@ impl<T: Default> PrefixMap<T> {
 
 /// Applies `change` to a key's value, and removes the entry if `change` returns false.
 pub(crate) fn update_entry<T: Default>(
-    map: &mut HashMap<Box<str>, T>,
+    map: &mut ChunkedMap<Box<str>, T>,
     key: &str,
     change: impl FnOnce(&mut T) -> bool,
 ) {

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::name::{DEAD_LETTER_SUFFIX, split_tenant};
 use super::pattern_index::{PatternIndex, update_entry};
+use crate::tables::ChunkedMap;
 use crate::{ApiError, Name, Pattern};
 
 /// One topic, or a pattern over topics. No topic contains `*` or `>`, so either of those makes a
@@ -133,7 +132,7 @@ impl From<Name> for Topics {
 #[derive(Default)]
 pub(crate) struct TopicsMap<Items> {
     default_tenant: Indexes<Items>,
-    tenants: HashMap<Box<str>, Indexes<Items>>,
+    tenants: ChunkedMap<Box<str>, Indexes<Items>>,
 }
 
 /// One index for ordinary topics, and one for dead-letter topics.

@@ -34,6 +34,18 @@ impl<T> ChunkedSlab<T> {
         }
     }
 
+    pub(crate) fn get_mut(&mut self, id: u32) -> Option<&mut T> {
+        match self.slots.get_mut(id as usize)? {
+            Slot::Occupied(item) => Some(item),
+            Slot::Vacant(_) => None,
+        }
+    }
+
+    /// The id that the next item will get.
+    pub(crate) fn next_id(&self) -> u32 {
+        self.first_vacant.unwrap_or(self.len as u32)
+    }
+
     pub(crate) fn insert(&mut self, item: T) -> u32 {
         self.len += 1;
         let Some(id) = self.first_vacant else {
@@ -67,9 +79,6 @@ impl<T> Index<u32> for ChunkedSlab<T> {
 
 impl<T> IndexMut<u32> for ChunkedSlab<T> {
     fn index_mut(&mut self, id: u32) -> &mut T {
-        match &mut self.slots[id as usize] {
-            Slot::Occupied(item) => item,
-            Slot::Vacant(_) => panic!("the id is in use"),
-        }
+        self.get_mut(id).expect("the id is in use")
     }
 }

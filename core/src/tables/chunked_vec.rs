@@ -65,6 +65,14 @@ impl<T> ChunkedVec<T> {
         rest.last_mut().expect("there is a chunk with room").push(item);
     }
 
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let Some(rest) = &mut self.rest else { return self.first.pop() };
+        let item = rest.last_mut().and_then(Vec::pop);
+        rest.pop_if(|last| last.is_empty());
+        self.rest.take_if(|rest| rest.is_empty());
+        item
+    }
+
     /// Keeps the first `len` items, and frees most of the room that they do not need.
     pub(crate) fn truncate(&mut self, len: usize) {
         if len <= CHUNK_LEN {

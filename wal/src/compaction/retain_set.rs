@@ -13,8 +13,37 @@ use crate::Offset;
 /// for their topic's fair share.
 #[derive(Debug, Default)]
 pub struct RetainSet {
-    entries: Vec<(Arc<str>, Entry)>,
-    owners: Vec<(u64, u64)>,
+    entries: List<(Arc<str>, Entry)>,
+    owners: List<(u64, u64)>,
+}
+
+/// A list in chunks, so that the caller never waits for all of it to be copied.
+#[derive(Debug)]
+struct List<T>(Vec<Vec<T>>);
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> List<T> {
+    const CHUNK_LEN: usize = 1024;
+
+    fn push(&mut self, item: T) {
+        match self.0.last_mut() {
+            Some(last) if last.len() < Self::CHUNK_LEN => last.push(item),
+            _ => self.0.push(vec![item]),
+        }
+    }
+
+    fn len(&self) -> usize {
+        self.0.last().map_or(0, |last| (self.0.len() - 1) * Self::CHUNK_LEN + last.len())
+    }
+
+    fn into_items(self) -> impl Iterator<Item = T> {
+        self.0.into_iter().flatten()
+    }
 }
 
 #[derive(Debug)]
@@ -59,7 +88,7 @@ impl RetainSet {
 
     pub(super) fn into_rules(self) -> Rules {
         let mut topics = HashMap::<_, TopicRules>::default();
-        for (topic, entry) in self.entries {
+        for (topic, entry) in self.entries.into_items() {
             let rules = topics.entry(topic).or_default();
             match entry {
                 Entry::Range(first, last) => rules.backlog.0.push((first, last)),
@@ -71,7 +100,7 @@ impl RetainSet {
         for TopicRules { backlog, events, dead_letters, .. } in topics.values_mut() {
             [backlog, events, dead_letters].into_iter().for_each(Offsets::merge);
         }
-        Rules { topics, owners: self.owners.into_iter().collect() }
+        Rules { topics, owners: self.owners.into_items().collect() }
     }
 }
 

@@ -6,8 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Bound;
 
-use foldhash::HashMap;
-
+use crate::tables::ChunkedMap;
 use crate::{ConnectionId, FeedId, LogId};
 
 /// The bytes that one connection's reads return together, plus at most one event for each read.
@@ -23,7 +22,7 @@ pub(super) type ReaderId = (FeedId, LogId);
 
 #[derive(Default)]
 pub(super) struct CatchUpQueue {
-    connections: HashMap<ConnectionId, ConnectionReads>,
+    connections: ChunkedMap<ConnectionId, ConnectionReads>,
     /// Connections that may be able to start reads.
     ready: VecDeque<ConnectionId>,
 }

@@ -13,7 +13,6 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use millrace_wal::{Mark, StoredEvent};
-use slab::Slab;
 
 use super::fanout_group::{
     Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId, LiveReader,
@@ -23,6 +22,7 @@ use crate::backend::TopicOffsets;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, Interest, Watcher};
+use crate::tables::{ChunkedMap, ChunkedSlab};
 use crate::{ClientSink, Filter, LogId, SLICE_WORK, Slice, Stats, Topics};
 
 /// What each new event adds to the work that a turn's fan-out may do, and the most that all add.
@@ -45,11 +45,11 @@ const CREDIT_BATCH: usize = 4096;
 pub(super) struct FanOut<Tag> {
     last_id: u64,
     /// The lanes of each channel.
-    channels: HashMap<ChannelId, Vec<LaneId>>,
-    by_topics: HashMap<(Topics, LogId), ChannelId>,
-    lanes: Slab<Lane>,
-    groups: Slab<FanoutGroup<Tag>>,
-    by_interest: HashMap<(Arc<Interest>, LogId), FanoutGroupId>,
+    channels: ChunkedMap<ChannelId, Vec<LaneId>>,
+    by_topics: ChunkedMap<(Topics, LogId), ChannelId>,
+    lanes: ChunkedSlab<Lane>,
+    groups: ChunkedSlab<FanoutGroup<Tag>>,
+    by_interest: ChunkedMap<(Arc<Interest>, LogId), FanoutGroupId>,
     /// The lanes that have work: those that keep up, and the others. A lane that has been removed may
     /// still be here.
     quick: VecDeque<LaneId>,
@@ -68,11 +68,11 @@ impl<Tag: Copy> FanOut<Tag> {
     pub(super) fn new() -> Self {
         Self {
             last_id: 0,
-            channels: HashMap::default(),
-            by_topics: HashMap::default(),
-            lanes: Slab::new(),
-            groups: Slab::new(),
-            by_interest: HashMap::default(),
+            channels: ChunkedMap::default(),
+            by_topics: ChunkedMap::default(),
+            lanes: ChunkedSlab::default(),
+            groups: ChunkedSlab::default(),
+            by_interest: ChunkedMap::default(),
             quick: VecDeque::new(),
             slow: VecDeque::new(),
             queued: 0,
@@ -95,7 +95,7 @@ impl<Tag: Copy> FanOut<Tag> {
         let known = self.by_interest.get(&(Arc::clone(interest), log)).copied();
         let id = known.unwrap_or_else(|| self.add_group(interest, log, key));
         stats.charge(if known.is_some() { FEED_WORK } else { group_work(interest) });
-        let group = &mut self.groups[id.0 as usize];
+        let group = &mut self.groups[id.0];
         group.feeds += 1;
         interest.clone_from(&group.interest);
         id
@@ -106,38 +106,37 @@ impl<Tag: Copy> FanOut<Tag> {
         let topics = (interest.topics.clone(), log);
         let channel = *self.by_topics.entry(topics).or_insert(ChannelId(self.last_id));
         let lanes = self.channels.entry(channel).or_default();
-        let known = lanes.iter().copied().find(|lane| self.lanes[lane.0 as usize].key == key);
+        let known = lanes.iter().copied().find(|lane| self.lanes[lane.0].key == key);
         let lane = known.unwrap_or_else(|| {
-            let lane = LaneId(self.lanes.vacant_key() as u32);
+            let lane = LaneId(self.lanes.next_id());
             self.lanes.insert(Lane::new(lane, key, channel, log));
             lanes.push(lane);
             lane
         });
-        let id =
-            FanoutGroupId(self.groups.insert(FanoutGroup::new(Arc::clone(interest), lane)) as u32);
+        let id = FanoutGroupId(self.groups.insert(FanoutGroup::new(Arc::clone(interest), lane)));
         self.by_interest.insert((Arc::clone(interest), log), id);
-        self.lanes[lane.0 as usize].set_group(interest, id, true);
+        self.lanes[lane.0].set_group(interest, id, true);
         id
     }
 
     /// Undoes [`Self::add_feed`]. The feed must not be live.
     pub(super) fn remove_feed(&mut self, id: FanoutGroupId, cx: &mut Context) {
-        let group = &mut self.groups[id.0 as usize];
+        let group = &mut self.groups[id.0];
         group.feeds -= 1;
         if group.feeds > 0 {
             return cx.stats.charge(FEED_WORK);
         }
         let watcher = self.watcher(id, cx);
-        let FanoutGroup { interest, lane: lane_id, .. } = self.groups.remove(id.0 as usize);
+        let FanoutGroup { interest, lane: lane_id, .. } = self.groups.remove(id.0);
         cx.stats.charge(group_work(&interest));
-        let lane = &mut self.lanes[lane_id.0 as usize];
+        let lane = &mut self.lanes[lane_id.0];
         lane.set_group(&interest, id, false);
         let (log, topics) = (lane.log, interest.topics.clone());
         self.by_interest.remove(&(interest, log));
         if lane.has_groups() {
             return;
         }
-        self.queued -= self.lanes.remove(lane_id.0 as usize).queued();
+        self.queued -= self.lanes.remove(lane_id.0).queued();
         let lanes = self.channels.get_mut(&watcher.channel).expect("a lane has its channel");
         lanes.retain(|other| *other != lane_id);
         if lanes.is_empty() {
@@ -148,7 +147,7 @@ impl<Tag: Copy> FanOut<Tag> {
     }
 
     fn lane_of(&self, id: FanoutGroupId) -> &Lane {
-        &self.lanes[self.groups[id.0 as usize].lane.0 as usize]
+        &self.lanes[self.groups[id.0].lane.0]
     }
 
     pub(super) fn watcher(&self, id: FanoutGroupId, cx: &Context) -> Watcher {
@@ -160,16 +159,16 @@ impl<Tag: Copy> FanOut<Tag> {
     }
 
     pub(super) fn add_live(&mut self, id: FanoutGroupId, feed: FeedId, reader: LiveReader<Tag>) {
-        self.groups[id.0 as usize].add_live(feed, reader);
+        self.groups[id.0].add_live(feed, reader);
     }
 
     pub(super) fn remove_live(&mut self, id: FanoutGroupId, feed: FeedId) {
-        self.groups[id.0 as usize].remove_live(feed);
+        self.groups[id.0].remove_live(feed);
     }
 
     /// The position of a live reader.
     pub(super) fn position_of(&self, id: FanoutGroupId, feed: FeedId) -> FeedPosition {
-        let (lane, from) = (self.lane_of(id), self.groups[id.0 as usize].reader(feed).from);
+        let (lane, from) = (self.lane_of(id), self.groups[id.0].reader(feed).from);
         lane.position_of(from, self.tails.get(&lane.log).copied())
     }
 
@@ -206,7 +205,7 @@ impl<Tag: Copy> FanOut<Tag> {
         }
         let Some(lanes) = self.channels.get(&id) else { return };
         for (id, event) in lanes.iter().zip(std::iter::repeat_n(event, lanes.len())) {
-            let lane = &mut self.lanes[id.0 as usize];
+            let lane = &mut self.lanes[id.0];
             lane.push(event);
             schedule(lane, &mut self.quick, &mut self.slow);
             self.queued += 1;
@@ -225,7 +224,7 @@ impl<Tag: Copy> FanOut<Tag> {
     /// pages.
     pub(super) fn on_lagged(&mut self, id: ChannelId, position: FeedPosition) {
         for id in self.channels.get(&id).into_iter().flatten() {
-            let lane = &mut self.lanes[id.0 as usize];
+            let lane = &mut self.lanes[id.0];
             self.queued -= lane.queued();
             lane.fall_behind(position);
             schedule(lane, &mut self.quick, &mut self.slow);
@@ -247,7 +246,7 @@ impl<Tag: Copy> FanOut<Tag> {
         let mut turn = Turn { groups, spare, outcome, allowance, cx, out };
         // Returns why the lane stopped, if it has more to do.
         let mut step = |id: LaneId, work: &dyn Fn(&Lane) -> Slice, turn: &mut Turn<'_, _, _>| {
-            let lane = lanes.get_mut(id.0 as usize)?;
+            let lane = lanes.get_mut(id.0)?;
             let before = lane.queued();
             let stop = lane.has_work().then(|| lane.step(work(lane), turn));
             *queued -= before - lane.queued();

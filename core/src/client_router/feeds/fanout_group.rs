@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
 use millrace_wal::StoredEvent;
 
 use crate::feed::FeedPosition;
 use crate::message::Interest;
+use crate::tables::ChunkedIndexMap;
 use crate::{ClientSink, ConnectionId, FeedId, LogId, SEND_WORK, Stats, Step};
 
 /// The work of adding shared bytes to a connection's output. Copying them is charged on top.
@@ -31,7 +30,7 @@ pub(super) struct FanoutGroup<Tag> {
     pub(super) lane: LaneId,
     /// How many feeds are in the group, live or not.
     pub(super) feeds: usize,
-    live: IndexMap<FeedId, LiveReader<Tag>, RandomState>,
+    live: ChunkedIndexMap<FeedId, LiveReader<Tag>>,
     /// While a batch is partly sent, the readers before this index have had it.
     served: usize,
 }
@@ -95,15 +94,15 @@ impl Allowance {
 
 impl<Tag: Copy> FanoutGroup<Tag> {
     pub(super) fn new(interest: Arc<Interest>, lane: LaneId) -> Self {
-        Self { interest, lane, feeds: 0, live: IndexMap::default(), served: 0 }
+        Self { interest, lane, feeds: 0, live: ChunkedIndexMap::default(), served: 0 }
     }
 
     pub(super) fn has_live(&self) -> bool {
-        !self.live.is_empty()
+        self.live.len() > 0
     }
 
     pub(super) fn reader(&self, feed: FeedId) -> &LiveReader<Tag> {
-        &self.live[&feed]
+        self.live.get(feed).expect("the reader is live")
     }
 
     pub(super) fn add_live(&mut self, feed: FeedId, reader: LiveReader<Tag>) {
@@ -111,14 +110,12 @@ impl<Tag: Copy> FanoutGroup<Tag> {
     }
 
     pub(super) fn remove_live(&mut self, feed: FeedId) {
-        let Some(mut index) = self.live.get_index_of(&feed) else { return };
-        // The last reader takes the place of the removed one, and must not pass for served.
+        let Some(index) = self.live.index_of(feed) else { return };
+        // The last reader moves up, and must not pass for served.
         if index < self.served {
             self.served -= 1;
-            self.live.swap_indices(index, self.served);
-            index = self.served;
         }
-        self.live.swap_remove_index(index);
+        self.live.remove_via(index, index.max(self.served));
     }
 
     /// Sends a batch to the live readers. After [`Step::More`], the next call must pass the same one.
@@ -137,7 +134,7 @@ impl<Tag: Copy> FanoutGroup<Tag> {
         let bytes: usize = events.iter().map(|event| event.json().len()).sum();
         let mut sent = 0;
         out.begin_events();
-        while let Some((&feed, reader)) = self.live.get_index_mut(self.served) {
+        while let Some((feed, reader)) = self.live.at_mut(self.served) {
             let skip = match reader.from.position() {
                 from if from < first => 0,
                 from => events.partition_point(|event| event.mark().position <= from),
@@ -149,7 +146,7 @@ impl<Tag: Copy> FanoutGroup<Tag> {
                 }
                 Some(next) if reader.is_wake_only || !out.has_room(reader.conn) => {
                     outcome.behind.push((feed, log, FeedPosition::before(next)));
-                    self.live.swap_remove_index(self.served);
+                    self.live.remove_via(self.served, self.served);
                     stats.charge(BEHIND_WORK);
                 }
                 Some(_) => {

@@ -9,7 +9,6 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 use millrace_wal::{Mark, StoredEvent};
-use slab::Slab;
 
 use super::fanout_group::{Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId};
 use crate::backend::TopicOffsets;
@@ -17,6 +16,7 @@ use crate::feed::FeedPosition;
 use crate::filter::{FilterCost, SelectionIndex};
 use crate::ids::ChannelId;
 use crate::message::{Context, Interest};
+use crate::tables::ChunkedSlab;
 use crate::{Caller, ClientSink, ConnectionId, LOOKUP_WORK, LogId, Slice, Stats, Step};
 
 /// The most JSON that a reader is sent between two checks that its connection has room.
@@ -127,7 +127,7 @@ pub(super) enum Stop {
 
 /// What a lane borrows for one step.
 pub(super) struct Turn<'a, Tag, Out> {
-    pub(super) groups: &'a mut Slab<FanoutGroup<Tag>>,
+    pub(super) groups: &'a mut ChunkedSlab<FanoutGroup<Tag>>,
     pub(super) spare: &'a mut Option<Box<Batch>>,
     pub(super) outcome: &'a mut FanoutOutcome,
     pub(super) allowance: Allowance,
@@ -251,16 +251,16 @@ impl Lane {
     fn group<'a, Tag>(
         &self,
         id: FanoutGroupId,
-        groups: &'a mut Slab<FanoutGroup<Tag>>,
+        groups: &'a mut ChunkedSlab<FanoutGroup<Tag>>,
     ) -> Option<&'a mut FanoutGroup<Tag>> {
-        groups.get_mut(id.0 as usize).filter(|group| group.lane == self.id)
+        groups.get_mut(id.0).filter(|group| group.lane == self.id)
     }
 
     fn find_matches<Tag: Copy>(
         &self,
         batch: &mut Batch,
         slice: Slice,
-        groups: &mut Slab<FanoutGroup<Tag>>,
+        groups: &mut ChunkedSlab<FanoutGroup<Tag>>,
         stats: &Stats,
     ) -> Step {
         loop {
@@ -303,7 +303,7 @@ impl Lane {
                     true => self.events.as_slices().0,
                     false => self.events.make_contiguous(),
                 };
-                let (group, events) = (&mut groups[id.0 as usize], &events[..batch.len]);
+                let (group, events) = (&mut groups[id.0], &events[..batch.len]);
                 if group.send(events, self.log, allowance, outcome, &cx.stats, *out) == Step::More {
                     return Step::More;
                 }
@@ -344,7 +344,7 @@ impl Lane {
         let is_over = || slice.is_over(stats);
         for &id in self.groups.range(lag.next..) {
             stats.charge(CANDIDATE_WORK);
-            let group = &mut turn.groups[id.0 as usize];
+            let group = &mut turn.groups[id.0];
             let step = group.drop_readers((self.log, lag.position), is_over, turn.outcome, stats);
             lag.next = FanoutGroupId(id.0 + u32::from(step == Step::Done));
             if is_over() {

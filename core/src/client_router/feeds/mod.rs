@@ -24,7 +24,6 @@ mod timing;
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
 use millrace_wal::{Mark, StoredEvent};
 
 use self::catch_up::CatchUpQueue;
@@ -36,6 +35,7 @@ use self::stale::StaleMirrors;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, FeedStart, Page, PageEnd, ReturnTo};
+use crate::tables::ChunkedMap;
 use crate::timers::Timers;
 use crate::{
     Caller, ClientSink, ConnectionId, FeedRequest, LOOKUP_WORK, LogId, Millis, Name, RequestId,
@@ -46,7 +46,7 @@ const TIMER_WORK: usize = 500;
 
 pub(crate) struct Feeds<Tag> {
     last_id: u64,
-    feeds: HashMap<FeedId, Box<Feed<Tag>>>,
+    feeds: ChunkedMap<FeedId, Box<Feed<Tag>>>,
     shared: Shared<Tag>,
     /// A reused buffer, which is empty between calls.
     outcome: FanoutOutcome,
@@ -64,7 +64,7 @@ impl<Tag: Copy> Feeds<Tag> {
     pub(crate) fn new() -> Self {
         Self {
             last_id: 0,
-            feeds: HashMap::default(),
+            feeds: ChunkedMap::default(),
             shared: Shared {
                 fan_out: FanOut::new(),
                 catch_up: CatchUpQueue::default(),
