@@ -33,6 +33,9 @@ const BATCH_JOINED_BYTES_MAX: usize = 128 << 10;
 /// Once a turn has written this much to a connection, [`Net::has_room`] sends it at once.
 const TURN_BYTES_MAX: usize = 32 << 10;
 
+/// A connection that has this much output waiting after a send gets an [`Event::Backlog`].
+const BACKLOG_BYTES_MIN: usize = 16 << 10;
+
 /// The traffic of one thread's sockets. Bytes are counted without TLS.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TrafficStats {
@@ -61,6 +64,8 @@ pub struct Net {
     scheduler: SendScheduler,
     /// The connections whose output in this turn began with shared bytes. They are sent to first.
     fanout_pending: Vec<SocketId>,
+    /// How many of them [`Self::has_room`] has sent to already. Those that got more are listed again.
+    early_sends: usize,
     /// The other connections that have output in this turn.
     answer_pending: Vec<SocketId>,
     /// The sends that will be submitted in one system call.
@@ -85,6 +90,7 @@ impl Net {
             output: Output::default(),
             scheduler: SendScheduler::new(shaping),
             fanout_pending: Vec::new(),
+            early_sends: 0,
             answer_pending: Vec::new(),
             batch: Vec::new(),
             readiness: Vec::new(),
@@ -234,6 +240,7 @@ impl Net {
     pub fn has_room(&mut self, id: SocketId) -> bool {
         if self.sockets.get_mut(id).is_some_and(|socket| socket.chain.bytes >= TURN_BYTES_MAX) {
             self.send_now(id);
+            self.early_sends += 1;
         }
         self.sockets.get_mut(id).is_some_and(|socket| socket.sender.has_room())
     }
@@ -246,6 +253,11 @@ impl Net {
     /// When a connection that has no room last took anything.
     pub fn stalled_since(&mut self, id: SocketId) -> Option<Instant> {
         self.sockets.get_mut(id)?.sender.stalled_since()
+    }
+
+    /// About how many connections [`Self::flush`] would now send shared bytes to.
+    pub fn pending_fan_out(&self) -> usize {
+        self.fanout_pending.len().saturating_sub(self.early_sends)
     }
 
     /// Returns a [`Linger`] if so many sends are due that it pays to wait for more input first.
@@ -268,6 +280,7 @@ impl Net {
         }
         self.send_batch();
         self.fanout_pending.clear();
+        self.early_sends = 0;
         self.output.clear();
         self.tls_output.clear();
         self.tls_output.shrink_to(KEPT_BYTES_MAX);
@@ -301,6 +314,7 @@ impl Net {
                 && let Some(socket) = self.sockets.get_mut(id)
             {
                 self.events.extend(socket.sender.on_sent(&self.output.bytes()[bytes], result));
+                self.events.extend(backlog_of(socket, id));
             }
         }
     }
@@ -319,6 +333,7 @@ impl Net {
             bytes = &self.tls_output;
         }
         self.events.extend(socket.sender.send(bytes, &mut self.scheduler));
+        self.events.extend(backlog_of(socket, id));
         if !is_encrypted {
             self.events.extend(socket.sender.fail());
         }
@@ -423,4 +438,9 @@ impl Net {
                 .extend(socket.and_then(|socket| socket.sender.on_timer(&mut self.scheduler)));
         }
     }
+}
+
+fn backlog_of(socket: &Socket, id: SocketId) -> Option<Event> {
+    let is_long = !socket.sender.has_room() && socket.sender.unsent() >= BACKLOG_BYTES_MIN;
+    is_long.then_some(Event::Backlog(id))
 }

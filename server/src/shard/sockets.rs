@@ -45,6 +45,10 @@ impl Transport for Sockets<'_> {
         self.net.unsent(socket_id(conn))
     }
 
+    fn pending_sends(&self) -> usize {
+        self.net.pending_fan_out()
+    }
+
     fn stalled_for(&mut self, conn: ConnectionId) -> Option<Duration> {
         self.net.stalled_since(socket_id(conn)).map(|since| since.elapsed())
     }

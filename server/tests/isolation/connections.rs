@@ -1,5 +1,7 @@
 //! What one client's connections and feeds may take of a turn, and of the memory.
 
+use std::io::Write;
+
 use millrace_testkit::{
     Broker, Client, Launcher, Socket, Value, encode, event, eventually, ids, json, launcher, text,
     with,
@@ -34,6 +36,11 @@ fn open_feed(socket: &mut Socket, id: usize, filter: &str) -> Result<(), Value> 
     }
     assert_eq!(socket.json()["op"], "live");
     Ok(())
+}
+
+/// What is left is the memory of a topic, which is less than that of one feed.
+fn await_memory_back(broker: &Broker) {
+    eventually("the memory is given back", || broker.metric(MEMORY_USED) < 1000);
 }
 
 fn padded(id: usize, bytes: usize) -> Value {
@@ -161,4 +168,25 @@ fn requests_that_wait_count_against_their_user_even_after_the_connection_closes(
     drop(socket);
     light.post("/events/request?topic=t&timeoutMs=1", event(1)).refused(408, "reply_timeout", "");
     assert!(broker.metric(MEMORY_USED) > 5 << 20);
+}
+
+#[test]
+fn readers_that_take_nothing_are_closed_when_their_user_has_no_memory_left() {
+    let (broker, heavy, light) = small_broker();
+    let stalled = Vec::from_iter((0..40).map(|_| {
+        let mut raw = heavy.raw();
+        let head = "GET /feed?topic=t HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer heavy-token";
+        write!(raw.stream.get_mut(), "{head}\r\n\r\n").unwrap();
+        raw
+    }));
+    broker.await_metric("millrace_feeds", 40);
+    let mut reader = light.feed("t");
+    for id in 0..40 {
+        light.publish("t", &padded(id, 500_000));
+        assert_eq!(ids(&reader.values(1)), [id.to_string()]);
+    }
+    assert!(broker.metric("millrace_connections_closed_overloaded_total") > 0);
+    assert!(broker.metric("millrace_feeds") > 1, "more readers were closed than had to be");
+    drop((stalled, reader));
+    await_memory_back(&broker);
 }
