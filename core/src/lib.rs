@@ -96,6 +96,6 @@ pub use refusals::{Refusal, Refusals};
 pub use sets::{SETS_MAX, SetId, Sets};
 pub use shard::Shard;
 pub use stats::{Metric, Stats};
-pub use store::{MoveError, PatternGroups, Store, move_topics};
+pub use store::{MoveError, PatternGroups, Store, move_topics, restore_definitions};
 pub use time::{Millis, Now};
 pub use work::{LOOKUP_WORK, SEND_WORK, SLICE_WORK, Slice, Step};

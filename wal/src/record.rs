@@ -381,6 +381,45 @@ pub struct SubjectsEvicted {
     pub time_ms: u64,
 }
 
+/// A record of a log in memory, which another log stores for it.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct MemoryRecord {
+    kind: u8,
+    archive: Vec<u8>,
+}
+
+impl MemoryRecord {
+    /// Wraps a record.
+    pub fn of(record: &Record) -> Self {
+        let (kind, archive) = record.encode();
+        Self { kind, archive: archive.to_vec() }
+    }
+
+    /// The record within, if it is valid.
+    pub fn record(&self) -> Option<Record> {
+        let mut archive = <AlignedVec>::new();
+        archive.extend_from_slice(&self.archive);
+        Record::decode(self.kind, &archive)
+    }
+}
+
+impl Record {
+    /// Whether the record says what a client has asked for, and nothing about events.
+    pub(crate) fn is_definition(&self) -> bool {
+        matches!(
+            self,
+            Self::Group(_)
+                | Self::GroupFilter(_)
+                | Self::GroupView(_)
+                | Self::GroupRemoved(_)
+                | Self::MemberJoined(_)
+                | Self::MemberLeft(_)
+                | Self::ClientOwner(_)
+                | Self::TopicRateLimit(_)
+        )
+    }
+}
+
 /// The first frame of every segment.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(crate) struct SegmentStart {
@@ -479,6 +518,7 @@ records! {
     31 => SnapshotsDropped,
     32 => SubjectsEvicted,
     33 => MirrorChecks,
+    37 => MemoryRecord,
     40 => TopicOwner,
     41 => TopicRemoved,
     42 => RemovedTopics,

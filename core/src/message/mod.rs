@@ -11,6 +11,7 @@ mod scans;
 
 use std::sync::Arc;
 
+use millrace_wal::record::Record;
 use millrace_wal::{Mark, Offset, StoredEvent};
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +52,9 @@ pub(crate) enum ReturnTo {
     ClientRouter(ShardId, RequestId),
     ReplyRouter(ShardId, u64),
 }
+
+/// An answer that waits for some records to be stored, if there is one.
+pub(crate) type Waiter = Option<(ReturnTo, Answer)>;
 
 /// A store's address for a poll or stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -118,6 +122,8 @@ pub(crate) enum Command {
     /// whether the backend is unreachable.
     Stale(Option<Name>, bool),
     Lite(Box<LiteCommand>),
+    /// A log in memory passes on records to be stored, and the answer that must wait for that.
+    StoreDefinitions(Box<(Vec<Record>, Waiter)>),
     /// The adapter returns a command that the store had deferred.
     Resume(Box<Command>),
 }

@@ -61,6 +61,8 @@ pub(super) fn apply_record(
                 mirror.apply_mirror_checks(&record);
             }
         }
+        // This has an effect only in another log.
+        Record::MemoryRecord(_) => {}
         // These describe the deduplication window and the cache, which take them in themselves.
         Record::DedupEntries(_)
         | Record::TopicDedupEntries(_)

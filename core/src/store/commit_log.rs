@@ -5,13 +5,14 @@
 
 use std::collections::VecDeque;
 
+use millrace_wal::record::Record;
 use millrace_wal::{Corruption, Log, Offset, Position, ReadRequest, StoredEvent};
 use slab::Slab;
 
 use super::topics::TopicId;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
-use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo};
+use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo, Waiter};
 use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis};
 
 /// How many actions a turn releases after a sync, besides two for each one that it adds.
@@ -45,6 +46,8 @@ pub(crate) struct CommitLog {
     awaiting_sync: VecDeque<(Position, AfterSync)>,
     /// How many more of them may be released in this turn.
     releases_left: usize,
+    /// In memory, the definitions that another log has yet to be sent.
+    definitions: VecDeque<(Vec<Record>, Waiter)>,
     reads: Slab<Reader>,
     is_closing: bool,
 }
@@ -53,7 +56,17 @@ impl CommitLog {
     pub(super) fn new(id: LogId, wal: Log, sync_interval_ms: Option<u64>) -> Self {
         let (sync_at, awaiting_sync, reads, is_closing) = Default::default();
         let releases_left = RELEASES_PER_TURN;
-        Self { id, wal, sync_interval_ms, sync_at, awaiting_sync, releases_left, reads, is_closing }
+        Self {
+            id,
+            wal,
+            sync_interval_ms,
+            sync_at,
+            awaiting_sync,
+            releases_left,
+            definitions: VecDeque::new(),
+            reads,
+            is_closing,
+        }
     }
 
     pub(super) fn reconfigure(&mut self, set: &LogSet) {
@@ -93,11 +106,21 @@ impl CommitLog {
 
     /// Answers once all that has been appended so far is on disk, which may be at once.
     pub(super) fn answer_after_sync(&mut self, to: ReturnTo, answer: Answer, cx: &mut Context) {
+        let definitions = self.wal.take_definitions();
+        if !definitions.is_empty() {
+            return self.definitions.push_back((definitions, Some((to, answer))));
+        }
         if self.is_released(self.wal.tail().position) {
             return cx.answer(to, Ok(answer));
         }
         self.after_sync(AfterSync::Answer(to, answer));
         self.refuse_if_failed(cx);
+    }
+
+    /// The next definitions of a log in memory, which another log must store before their answer is sent.
+    pub(super) fn pop_definitions(&mut self) -> Option<(Vec<Record>, Waiter)> {
+        let unanswered = || Some((self.wal.take_definitions(), None)).filter(|it| !it.0.is_empty());
+        self.definitions.pop_front().or_else(unanswered)
     }
 
     /// Sends a request to the adapter once the log is on disk up to `position`. It never overtakes an

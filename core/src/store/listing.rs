@@ -36,9 +36,8 @@ impl Lister<'_> {
             }
             (ListKind::Topics, None) => Box::new(from..topics.len() as u64),
         };
-        let next_log = LogId(self.log.0 + 1);
-        let mut next = (single.is_none() && cx.placement.has_log(next_log))
-            .then_some(PageToken { log: next_log.0, key: 0 });
+        let next_log = cx.placement.log_after(self.log).filter(|_| single.is_none());
+        let mut next = next_log.map(|log| PageToken { log: log.0, key: 0 });
         let slice = Slice::new(&cx.stats);
         for key in keys {
             cx.stats.charge(2 * LOOKUP_WORK);

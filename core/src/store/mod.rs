@@ -15,6 +15,7 @@
 //! | [`LiteTopics`] | the polls of lite topics |
 //! | [`Mirrors`] | how far each topic of a backend is copied |
 //! | [`Ownership`] | what is to be reported to the cluster |
+//! | [`MemoryDefinitions`] | the subscriptions that it stores for logs in memory |
 //! | [`Maintenance`] | the running checkpoint and retention scan |
 //!
 //! Three kinds of write change several parts at once: the [`Appender`] adds events, the [`Controller`]
@@ -31,6 +32,7 @@ mod feeds;
 mod listing;
 mod lite_topics;
 mod maintenance;
+mod memory_definitions;
 mod mirrors;
 mod moving;
 mod ownership;
@@ -54,6 +56,8 @@ use self::feeds::{FeedSource, PageSource};
 use self::listing::Lister;
 use self::lite_topics::LiteTopics;
 use self::maintenance::{CheckpointSource, Maintenance, RetentionSource};
+use self::memory_definitions::MemoryDefinitions;
+pub use self::memory_definitions::restore_definitions;
 use self::mirrors::Mirrors;
 pub use self::moving::{MoveError, PatternGroups, move_topics};
 use self::ownership::Ownership;
@@ -84,6 +88,7 @@ pub struct Store {
     lites: LiteTopics,
     mirrors: Mirrors,
     ownership: Ownership,
+    memory_definitions: MemoryDefinitions,
     maintenance: Maintenance,
     /// Parses the events that become dead letters.
     parser: Parser,
@@ -97,7 +102,7 @@ impl Store {
         set: &Arc<LogSet>,
         random: u32,
     ) -> Result<Self, OpenError> {
-        let Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup } =
+        let Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup, memory_definitions } =
             recover(id, disk, set, random)?;
         Ok(Self {
             set: Arc::clone(set),
@@ -111,6 +116,7 @@ impl Store {
             lites: LiteTopics::default(),
             mirrors,
             ownership: Ownership::default(),
+            memory_definitions,
             maintenance: Maintenance::default(),
             parser: Parser::default(),
         })
@@ -205,6 +211,9 @@ impl Store {
             Command::Credit(shard, events) => feeds.return_credit(shard, events),
             Command::Stale(topic, is_stale) => {
                 mirrors.announce_staleness(topic.as_ref(), is_stale, cx)
+            }
+            Command::StoreDefinitions(passed) => {
+                self.memory_definitions.add(passed.0, passed.1, cx)
             }
             Command::Lite(command) => lites.handle(*command, topics, log, cx),
         }
@@ -428,6 +437,8 @@ impl Store {
             self.begin_interval(cx);
         }
         has_more |= self.step_topics(is_due, cx);
+        self.pass_on_definitions(cx);
+        self.memory_definitions.save(&mut self.log, cx);
         self.mirrors.announce_changes(&self.topics, cx);
         has_more |= self.dedup.expire(is_due, cx.now, self.log.wal().corrections(), &cx.stats)
             == Step::More;
@@ -436,7 +447,15 @@ impl Store {
 
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
         let (snapshots, dedup) = (feeds.snapshots(), &*dedup);
-        let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
+        let memory_definitions = &self.memory_definitions;
+        let source = CheckpointSource {
+            topics,
+            subscriptions,
+            snapshots,
+            mirrors,
+            dedup,
+            memory_definitions,
+        };
         has_more |= maintenance.write_slice(source, log, &cx.stats);
         let sync_at = log.sync_if_due(now);
 

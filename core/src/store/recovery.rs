@@ -9,6 +9,7 @@ use super::apply::apply_record;
 use super::dedup::Dedup;
 use super::feeds::Snapshots;
 use super::lite_topics::LiteTopics;
+use super::memory_definitions::MemoryDefinitions;
 use super::mirrors::Mirrors;
 use super::removal::Remover;
 use super::subscriptions::Subscriptions;
@@ -20,6 +21,7 @@ pub(super) struct Recovered {
     pub(super) topics: TopicCatalog,
     pub(super) subscriptions: Subscriptions,
     pub(super) mirrors: Mirrors,
+    pub(super) memory_definitions: MemoryDefinitions,
     pub(super) snapshots: Snapshots,
     pub(super) dedup: Dedup,
 }
@@ -34,6 +36,7 @@ pub(super) fn recover(
     let mut subscriptions = Subscriptions::new(id, Arc::clone(set));
     let mut mirrors = Mirrors::new(id, Arc::clone(set));
     let mut snapshots = Snapshots::new(set);
+    let mut memory_definitions = MemoryDefinitions::default();
     let mut dedup = Dedup::new(set);
     let stats = Stats::default();
 
@@ -75,6 +78,7 @@ pub(super) fn recover(
             Replayed::Record(Record::SubjectsEvicted(slice)) => {
                 snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
             }
+            Replayed::Record(Record::MemoryRecord(record)) => memory_definitions.replay(&record),
             Replayed::Record(record) => {
                 apply_record(record, &mut topics, &mut subscriptions, &mut mirrors)
             }
@@ -97,5 +101,5 @@ pub(super) fn recover(
     // After a salvage, a group may have seen events that are gone. Their offsets stay used.
     let used = |topic| groups.last_read(topic);
     topics.finish_replay(wal.tail().position, |topic| used(topic).unwrap_or_default());
-    Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup })
+    Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup, memory_definitions })
 }

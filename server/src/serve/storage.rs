@@ -110,14 +110,12 @@ fn recover(
         open.entry(SetId(*id)).or_insert_with(ownerless);
     }
     let mut stores = sets::open_stores(&open, directory, logs, shard_cores)?;
-    let (default, further) = stores.split_at_mut(logs);
-    for (index, first) in default.iter().enumerate().filter(|_| !tables.is_empty()) {
-        let groups = first.pattern_groups();
-        for store in further.iter_mut().skip(index).step_by(logs) {
-            let copied = store.copy_pattern_groups(&groups);
-            copied
-                .context("cannot copy the subscriptions to patterns into the logs of a policy")?;
-        }
+    for index in 0..logs {
+        let mut own = Vec::from_iter(stores.iter_mut().skip(index).step_by(logs));
+        let groups = if tables.is_empty() { Default::default() } else { own[0].pattern_groups() };
+        (own.iter_mut().try_for_each(|store| store.copy_pattern_groups(&groups)))
+            .and_then(|()| millrace_core::restore_definitions(&mut own, sets))
+            .context("cannot copy subscriptions into the logs of a policy")?;
     }
     Ok((open, stores))
 }

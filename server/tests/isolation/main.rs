@@ -3,5 +3,8 @@
 mod caches;
 mod connections;
 mod disk;
+mod moves;
+mod policies;
 mod policy_file;
+mod table_changes;
 mod topics;

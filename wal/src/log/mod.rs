@@ -61,6 +61,8 @@ pub struct Log {
     in_batch: bool,
     failure: Option<io::Error>,
     jobs: VecDeque<Work>,
+    /// In memory, the definitions that have been appended and not yet taken.
+    definitions: Vec<Record>,
     segments: Segments,
     syncs: SyncTracker,
     preallocator: Preallocator,
@@ -100,6 +102,7 @@ impl Log {
             in_batch: false,
             failure: None,
             jobs: VecDeque::new(),
+            definitions: Vec::new(),
             segments: Segments::new(recovered.files),
             syncs: SyncTracker::new(tail.position),
             preallocator: Preallocator::new(
@@ -305,7 +308,16 @@ impl Log {
             self.reserve_for_records(batch_bytes(&frames))?;
         }
         self.append_batch(&frames);
+        if self.is_in_memory() {
+            self.definitions.extend(records.iter().filter(|it| it.is_definition()).cloned());
+        }
         Ok(())
+    }
+
+    /// The records of groups, members and rate limits that a log in memory has been given since the
+    /// last call, so that the caller can store them elsewhere.
+    pub fn take_definitions(&mut self) -> Vec<Record> {
+        std::mem::take(&mut self.definitions)
     }
 
     /// Appends a frame that records how far the log is synced, if no frame says so yet. Without

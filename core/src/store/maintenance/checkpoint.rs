@@ -10,6 +10,7 @@ use crate::Name;
 use crate::group::GroupId;
 use crate::store::dedup::{Dedup, DedupCursor};
 use crate::store::feeds::Snapshots;
+use crate::store::memory_definitions::MemoryDefinitions;
 use crate::store::mirrors::Mirrors;
 use crate::store::subscriptions::Subscriptions;
 use crate::store::topics::{TopicCatalog, TopicId};
@@ -32,6 +33,8 @@ pub(super) enum Stage {
     Evicted((TopicId, u64)),
     /// The replayed dead letters, from this topic and offset.
     Replayed(TopicId, u64),
+    /// What is stored for logs in memory, after this id.
+    MemoryDefinitions(Option<u64>),
     Mirrors(TopicId),
     Groups(Bound<GroupId>),
     /// The events that deduplication remembers.
@@ -50,6 +53,7 @@ pub(crate) struct CheckpointSource<'a> {
     pub(crate) subscriptions: &'a mut Subscriptions,
     pub(crate) snapshots: &'a Snapshots,
     pub(crate) mirrors: &'a Mirrors,
+    pub(crate) memory_definitions: &'a MemoryDefinitions,
     pub(crate) dedup: &'a Dedup,
 }
 
@@ -99,8 +103,14 @@ impl CheckpointSource<'_> {
             }
             Stage::Replayed(topic, from) => match topics.dead_letter_topics(topic).next() {
                 Some(id) => self.replayed_records(id, from),
-                None => (Vec::new(), Stage::Mirrors(0)),
+                None => (Vec::new(), Stage::MemoryDefinitions(None)),
             },
+            Stage::MemoryDefinitions(after) => {
+                match self.memory_definitions.checkpoint_records(after) {
+                    Some((records, id)) => (records, Stage::MemoryDefinitions(Some(id))),
+                    None => (Vec::new(), Stage::Mirrors(0)),
+                }
+            }
             Stage::Mirrors(from) => match self.mirrors.iter_from(from).next() {
                 Some((id, it)) => (it.checkpoint_records(topics.name(id)), Stage::Mirrors(id + 1)),
                 None => (Vec::new(), Stage::Groups(Bound::Unbounded)),

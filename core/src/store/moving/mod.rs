@@ -68,7 +68,15 @@ impl Store {
     fn checkpoint_records(&mut self) -> Vec<Record> {
         let Self { log, topics, subscriptions, feeds, mirrors, dedup, .. } = self;
         let (snapshots, dedup) = (feeds.snapshots(), &*dedup);
-        let source = CheckpointSource { topics, subscriptions, snapshots, mirrors, dedup };
+        let memory_definitions = &self.memory_definitions;
+        let source = CheckpointSource {
+            topics,
+            subscriptions,
+            snapshots,
+            mirrors,
+            dedup,
+            memory_definitions,
+        };
         source.read_all(log.wal().tail().position)
     }
 
@@ -123,7 +131,11 @@ pub fn move_topics(
     let records = stores.iter_mut().zip(&is_rewritten).map(|(store, is_rewritten)| {
         if *is_rewritten { store.checkpoint_records() } else { Vec::new() }
     });
-    let mut state = State::new(records.collect(), &departures);
+    let mut records = Vec::from_iter(records);
+    for (index, records) in records.iter_mut().enumerate() {
+        forget_reused_names(records, index, stores);
+    }
+    let mut state = State::new(records, &departures);
 
     let mut successors = Vec::new();
     for (index, store) in stores.iter().enumerate() {
@@ -140,6 +152,17 @@ pub fn move_topics(
         successor.map(|successor| successor.finish(records)).transpose()?;
     }
     Ok(())
+}
+
+/// A name that was removed from one log may have been used again in another, with offsets of its own.
+/// What the first remembers of it would then hide the new events.
+fn forget_reused_names(records: &mut [Record], index: usize, stores: &[Store]) {
+    let holder = |key: &str| stores.iter().position(|store| store.topics.find(key).is_some());
+    for record in records {
+        if let Record::RemovedTopics(removed) = record {
+            removed.topics.retain(|it| holder(&it.topic).is_none_or(|holder| holder == index));
+        }
+    }
 }
 
 fn departures(store: &Store, stores: &[Store], sets: &Sets) -> Result<Departures, MoveError> {

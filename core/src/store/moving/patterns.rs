@@ -51,12 +51,19 @@ impl Store {
         let own = pattern_groups(&own);
         let matching = groups.0.iter().filter(|(pattern, _)| scope.overlaps(pattern));
         let is_missing = |it: &&Vec<_>| pattern_groups(it).keys().any(|it| !own.contains_key(it));
-        let missing = Vec::from_iter(matching.map(|(_, records)| records).filter(is_missing));
-        if missing.is_empty() {
+        let missing = matching.map(|(_, records)| records).filter(is_missing);
+        self.commit_blocking(&Vec::from_iter(missing.cloned()))
+    }
+
+    /// Stores and applies batches of records, while the store is on no shard.
+    pub(crate) fn commit_blocking(&mut self, batches: &[Vec<Record>]) -> io::Result<()> {
+        if batches.is_empty() {
             return Ok(());
         }
-        self.log.wal_mut().store_blocking(missing.iter().map(|records| &records[..]))?;
-        for record in missing.into_iter().flatten().cloned() {
+        self.log.wal_mut().store_blocking(batches.iter().map(Vec::as_slice))?;
+        // They have come from the log that they would be passed on to.
+        self.log.wal_mut().take_definitions();
+        for record in batches.iter().flatten().cloned() {
             apply_record(record, &mut self.topics, &mut self.subscriptions, &mut self.mirrors);
         }
         Ok(())
