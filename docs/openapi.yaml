@@ -884,6 +884,51 @@ paths:
           content:
             application/json: {schema: {type: object, required: [status], properties: {status: {const: ok}}}}
         default: {$ref: '#/components/responses/Refusal'}
+  /admin/groups:
+    get:
+      tags: [admin]
+      operationId: groups
+      summary: The groups, also those without members
+      parameters:
+      - {name: topic, in: query, schema: {$ref: '#/components/schemas/Topics'}}
+      - {$ref: '#/components/parameters/tenant'}
+      - {$ref: '#/components/parameters/pageMax'}
+      - {$ref: '#/components/parameters/pageAfter'}
+      responses:
+        '200':
+          description: OK
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  type: object
+                  required: [topic, mode, group, clientId, members, filter, maxBacklogBytes, user]
+                  properties:
+                    topic: {type: string}
+                    mode: {enum: [BROADCAST, MULTICAST, LOAD_BALANCE]}
+                    group: {type: [string, 'null']}
+                    clientId: {type: [string, 'null']}
+                    members: {type: integer}
+                    filter: {type: [string, 'null']}
+                    maxBacklogBytes: {type: [integer, 'null']}
+                    user: {type: [string, 'null']}
+        default: {$ref: '#/components/responses/Refusal'}
+    delete:
+      tags: [admin]
+      operationId: removeGroup
+      summary: Remove a queue group, or the subscription of a clientId, with its backlog
+      parameters:
+      - {name: topic, in: query, required: true, schema: {$ref: '#/components/schemas/Topics'}}
+      - {name: group, in: query, schema: {type: string}}
+      - {name: clientId, in: query, schema: {$ref: '#/components/schemas/Name'}}
+      - {$ref: '#/components/parameters/tenant'}
+      responses:
+        '200':
+          description: OK
+          content:
+            application/json: {schema: {type: object, required: [status], properties: {status: {const: ok}}}}
+        default: {$ref: '#/components/responses/Refusal'}
   /admin/offsets:
     get:
       tags: [admin]

@@ -1,6 +1,6 @@
 //! The state that all shards of a broker share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use millrace_wal::SizeBudget;
@@ -21,6 +21,8 @@ pub struct Broker {
     size_budgets: Mutex<Vec<Arc<SizeBudget>>>,
     /// It pays for the topics that no user has made.
     pub(crate) unowned: Account,
+    /// The patterns of subscriptions. Each log keeps one as it would a topic, and counts it as one.
+    pub(crate) patterns: AtomicUsize,
     pub(crate) tenants: Tenants,
     delivery_lease_until: AtomicU64,
 }
@@ -38,6 +40,7 @@ impl Broker {
             unowned: accounts.of(None),
             accounts,
             refusals: Refusals::default(),
+            patterns: AtomicUsize::new(0),
             size_budgets,
             tenants,
             delivery_lease_until,
@@ -63,7 +66,8 @@ impl Broker {
 
     /// How many topics there are. A pattern that is subscribed to counts as one in each log.
     pub fn topics(&self) -> usize {
-        self.accounts.used(Resource::Topics) as usize
+        (self.accounts.used(Resource::Topics) as usize)
+            .saturating_sub(self.patterns.load(Ordering::Relaxed))
     }
 
     /// The bytes in all logs.

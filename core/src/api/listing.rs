@@ -31,6 +31,8 @@ pub enum ListKind {
     RateLimits,
     /// One row for each member of each group, on each topic.
     Subscriptions,
+    /// One row for each group as it was subscribed, with its member unless it is a queue group.
+    Groups,
 }
 
 /// A position in a listing. The default is the start.
@@ -45,7 +47,7 @@ pub struct PageToken {
 pub struct Rows {
     /// The rows of a listing of topics or rate limits.
     pub topics: Vec<TopicRow>,
-    /// The rows of a listing of subscriptions.
+    /// The rows of a listing of subscriptions or groups.
     pub subscriptions: Vec<SubscriptionRow>,
     /// The set of the last log that was listed. For a listing of one topic, it has that topic's policy.
     pub set: Option<Arc<LogSet>>,
@@ -77,6 +79,8 @@ pub struct SubscriptionRow {
     pub mode: Mode,
     pub group: String,
     pub filter: Option<String>,
+    pub members: usize,
+    pub backlog_bytes_max: Option<u64>,
     pub is_live: bool,
     pub floor: Offset,
     pub lag: u64,

@@ -25,7 +25,7 @@ impl Lister<'_> {
             (self.topics, self.subscriptions.statuses(self.topics), scan.listing.from.key);
         let single = scan.listing.topics.as_ref().and_then(Topics::single).cloned();
         let keys: Box<dyn Iterator<Item = u64>> = match (scan.listing.of, &single) {
-            (ListKind::Subscriptions, _) => {
+            (ListKind::Subscriptions | ListKind::Groups, _) => {
                 Box::new(groups.range(GroupId(from)..).map(|status| status.id.0))
             }
             (ListKind::RateLimits, _) => {
@@ -46,7 +46,8 @@ impl Lister<'_> {
                 break;
             }
             match scan.listing.of {
-                ListKind::Subscriptions => self.add_group(GroupId(key), &mut scan, cx),
+                ListKind::Groups => self.add_group(GroupId(key), &mut scan, cx),
+                ListKind::Subscriptions => self.add_members(GroupId(key), &mut scan, cx),
                 ListKind::Topics | ListKind::RateLimits => {
                     self.add_topic(key as usize, &mut scan, cx)
                 }
@@ -85,7 +86,46 @@ impl Lister<'_> {
 
     fn add_group(&self, id: GroupId, scan: &mut ListScan, cx: &Context) {
         let status = self.subscriptions.statuses(self.topics).get(id).expect("it was just listed");
-        let GroupStatus { subscription, floor, lag, backlog_bytes, .. } = status;
+        let (subscription, group) = (status.subscription, status.subscription.group());
+        let is_counted = self.subscriptions.counts(group.topic());
+        if group.id() == id
+            && subscription.is_stored()
+            && is_counted
+            && scan.is_about(group.topic())
+        {
+            cx.stats.charge(ROW_WORK);
+            let member = group.members().next().filter(|_| !group.is_queue_group());
+            let row = self.row(&status, member.map(|(_, member)| member));
+            scan.rows
+                .subscriptions
+                .push(SubscriptionRow { user: subscription.account().user().cloned(), ..row });
+        }
+    }
+
+    fn row(&self, status: &GroupStatus<'_>, member: Option<&Member>) -> SubscriptionRow {
+        let group = status.subscription.group();
+        SubscriptionRow {
+            member: member.map(|it| (it.client().clone(), Uuid::from_bytes(it.subscription()))),
+            user: member.and_then(|it| self.subscriptions.clients()[it.client()].owner().cloned()),
+            topic: self.topics.name(status.topic).clone(),
+            pattern: Some(group.topic()).filter(|it| it.is_pattern()).cloned(),
+            mode: Mode::of(group.definition().mode),
+            group: group.definition().name.clone(),
+            filter: group.filter().map(|filter| filter.source().to_owned()),
+            members: group.member_count(),
+            backlog_bytes_max: group.definition().backlog_bytes_max,
+            is_live: member.is_some_and(Member::is_live),
+            floor: status.floor,
+            lag: status.lag,
+            backlog_bytes: status.backlog_bytes,
+            pending: 0,
+            in_flight: 0,
+        }
+    }
+
+    fn add_members(&self, id: GroupId, scan: &mut ListScan, cx: &Context) {
+        let status = self.subscriptions.statuses(self.topics).get(id).expect("it was just listed");
+        let GroupStatus { subscription, lag, .. } = status;
         let (group, topic) = (subscription.group(), self.topics.name(status.topic));
         // Every log has the pattern group. It needs a row only in the first, and only if no per-topic
         // group there has one.
@@ -110,26 +150,9 @@ impl Lister<'_> {
             let is_live = member.is_some_and(Member::is_live);
             let share = if is_live { unassigned.div_ceil(live) } else { 0 };
             (unassigned, live) = (unassigned - share, live - u64::from(is_live));
-            SubscriptionRow {
-                member: member.map(|it| (it.client().clone(), Uuid::from_bytes(it.subscription()))),
-                user: member
-                    .and_then(|it| self.subscriptions.clients()[it.client()].owner().cloned()),
-                topic: topic.clone(),
-                pattern: Some(group.topic()).filter(|it| it.is_pattern()).cloned(),
-                mode: Mode::of(group.definition().mode),
-                group: group.definition().name.clone(),
-                filter: group.filter().map(|filter| filter.source().to_owned()),
-                is_live,
-                floor,
-                lag,
-                backlog_bytes,
-                pending: if group.is_queue_group() {
-                    queued as u64 + share
-                } else {
-                    lag - in_flight as u64
-                },
-                in_flight,
-            }
+            let pending =
+                if group.is_queue_group() { queued as u64 + share } else { lag - in_flight as u64 };
+            SubscriptionRow { pending, in_flight, ..self.row(&status, member) }
         };
         if group.member_count() == 0 {
             scan.rows.subscriptions.push(row(None));

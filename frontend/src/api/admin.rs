@@ -1,5 +1,6 @@
 //! The handlers of the admin routes that go to the core. `docs/operations.md` describes each.
 
+use millrace_core::cluster::{GroupKey, GroupName};
 use millrace_core::{ApiError, Fields, ListKind, Listing, Offset, RateLimit, Request, missing};
 
 use super::admin_rows::RowFormat;
@@ -32,6 +33,7 @@ pub(super) fn list(fields: &Fields<'_>, format: RowFormat) -> ActionResult {
         RowFormat::Topic => (ListKind::Topics, true),
         RowFormat::RateLimits => (ListKind::RateLimits, false),
         RowFormat::Subscriptions => (ListKind::Subscriptions, false),
+        RowFormat::Groups => (ListKind::Groups, false),
         RowFormat::Offsets | RowFormat::Clients => (ListKind::Subscriptions, true),
     };
     let topics = if needs_topic {
@@ -53,6 +55,21 @@ pub(super) fn list_connections(fields: &Fields<'_>) -> ActionResult {
 
 pub(super) fn delete_topic(fields: &Fields<'_>) -> ActionResult {
     Ok(Action::Request(Request::DeleteTopic(fields.topic()?), AnswerKind::DeleteTopic))
+}
+
+pub(super) fn remove_group(fields: &Fields<'_>) -> ActionResult {
+    // A queue group's name may be empty.
+    let name = match (fields.text("group")?, fields.has("clientId")) {
+        (Some(group), false) => GroupName::Queue(group.into_owned()),
+        (None, true) => GroupName::Client(fields.name("clientId")?),
+        _ => {
+            let message =
+                "give either group, for a queue group, or clientId, for any other subscription";
+            return Err(ApiError::parameter(message));
+        }
+    };
+    let key = GroupKey { topics: fields.topics()?, name };
+    Ok(Action::Request(Request::RemoveGroup(key), AnswerKind::RemoveGroup))
 }
 
 pub(super) fn seek(fields: &Fields<'_>) -> ActionResult {

@@ -14,6 +14,7 @@ pub(crate) enum RowFormat {
     Topic,
     RateLimits,
     Subscriptions,
+    Groups,
     Offsets,
     Clients,
 }
@@ -43,6 +44,7 @@ pub(super) fn render(format: RowFormat, rows: &Rows) -> Response {
         },
         RowFormat::RateLimits => topics.iter().filter_map(limit).collect(),
         RowFormat::Subscriptions => subscriptions.iter().map(subscription).collect(),
+        RowFormat::Groups => subscriptions.iter().map(group).collect(),
         // EventMesh's key ends in a partition, where -1 means none.
         RowFormat::Offsets => members
             .map(|(client, row)| (format!("{client}#-1"), json!(row.floor.0)))
@@ -75,16 +77,33 @@ fn policy(LogSet { scope, config, .. }: &LogSet) -> Value {
     names.map(|(key, name)| (key, json!(name))).into_iter().chain(values).collect()
 }
 
+fn mode(row: &SubscriptionRow) -> &'static str {
+    match row.mode {
+        Mode::Broadcast => "BROADCAST",
+        Mode::Multicast => "MULTICAST",
+        Mode::LoadBalance => "LOAD_BALANCE",
+    }
+}
+
+fn group(row: &SubscriptionRow) -> Value {
+    json!({
+        "topic": row.topic.as_str(),
+        "mode": mode(row),
+        "group": (row.mode == Mode::LoadBalance).then_some(&row.group),
+        "clientId": row.member.as_ref().map(|(client, _)| client.as_str()),
+        "members": row.members,
+        "filter": row.filter,
+        "maxBacklogBytes": row.backlog_bytes_max,
+        "user": row.user.as_ref().map(Name::as_str),
+    })
+}
+
 fn subscription(row: &SubscriptionRow) -> Value {
     json!({
         "subscriptionId": row.member.as_ref().map(|(_, id)| id.to_string()),
         "clientId": row.member.as_ref().map(|(client, _)| client.as_str()),
         "topic": row.topic.as_str(),
-        "mode": match row.mode {
-            Mode::Broadcast => "BROADCAST",
-            Mode::Multicast => "MULTICAST",
-            Mode::LoadBalance => "LOAD_BALANCE",
-        },
+        "mode": mode(row),
         "pattern": row.pattern.as_ref().map(Name::as_str),
         "group": row.group,
         "filter": row.filter,

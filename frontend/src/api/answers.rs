@@ -44,6 +44,7 @@ pub(crate) enum AnswerKind {
         client: Name,
     },
     Seek,
+    RemoveGroup,
     DeleteTopic,
     /// An operator's change, which has nothing to report but its success.
     Done,
@@ -59,6 +60,10 @@ fn check(kind: &AnswerKind, answer: Answer) -> Result<Answer, ApiError> {
         }
         (AnswerKind::Reply { .. }, Answer::Count(0)) => Err(ApiError::unknown_correlation()),
         (AnswerKind::DeleteTopic, Answer::Count(0)) => Err(admin_rows::unknown_topic()),
+        (AnswerKind::RemoveGroup, Answer::Count(0)) => Err(ApiError::new(
+            ErrorCode::UnknownSubscription,
+            "this topic or pattern has no such group",
+        )),
         (AnswerKind::Seek, Answer::Count(0)) => Err(ApiError::new(
             ErrorCode::UnknownSubscription,
             "clientId does not subscribe to this topic or pattern",
@@ -126,6 +131,7 @@ pub(crate) fn http_answer(
                 AnswerKind::Publish | AnswerKind::Batch { .. } => "accepted",
                 AnswerKind::Reply { .. }
                 | AnswerKind::Seek
+                | AnswerKind::RemoveGroup
                 | AnswerKind::DeleteTopic
                 | AnswerKind::Done => "ok",
                 AnswerKind::AckOne | AnswerKind::AckMany => "acked",

@@ -37,6 +37,8 @@ pub(super) fn add_all(routes: &mut RouteTable) {
     routes.add(Admin,   "GET",    "/admin/topic",               Read,         |call| admin::list(&call.query, RowFormat::Topic));
     routes.add(Admin,   "GET",    "/admin/subscriptions",       Read,         |call| admin::list(&call.query, RowFormat::Subscriptions));
     routes.add(Admin,   "POST",   "/admin/subscriptions/seek",  Command,      |call| call.command(admin::seek));
+    routes.add(Admin,   "GET",    "/admin/groups",              Read,         |call| admin::list(&call.query, RowFormat::Groups));
+    routes.add(Admin,   "DELETE", "/admin/groups",              Command,      |call| call.command(admin::remove_group));
     routes.add(Admin,   "GET",    "/admin/offsets",             Read,         |call| admin::list(&call.query, RowFormat::Offsets));
     routes.add(Admin,   "GET",    "/admin/clients",             Read,         |call| admin::list(&call.query, RowFormat::Clients));
     routes.add(Admin,   "POST",   "/admin/client/reject",       Command,      |call| call.command(admin::reject_client));

@@ -156,6 +156,9 @@ fn access_line(request: &Request) -> Option<(&'static str, Value)> {
         Request::Seek { client, topics, .. } => {
             ("seek", json!({"clientId": client.as_str(), "topic": topics.name().as_str()}))
         }
+        Request::RemoveGroup(key) => {
+            ("remove", json!({"group": key.label(), "topic": key.topics.name().as_str()}))
+        }
         Request::ShareRules(rules) => ("rules", json!({"bytes": rules.len()})),
         Request::DeleteTopic(topic) => ("delete", json!({"topic": topic.as_str()})),
         Request::ReplayDeadLetters { topic, .. } => ("replay", json!({"topic": topic.as_str()})),

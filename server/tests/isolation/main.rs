@@ -6,5 +6,6 @@ mod disk;
 mod moves;
 mod policies;
 mod policy_file;
+mod subscriptions;
 mod table_changes;
 mod topics;

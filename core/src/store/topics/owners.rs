@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{ApiError, Broker, Charge, Name, Resource};
 
@@ -44,6 +45,7 @@ impl Owners {
                 [Resource::Topics, Resource::Memory].map(|it| account.charge(it, 0));
             Holding { topics, memory }
         });
+        self.broker.patterns.fetch_add(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() + 1);
         memory.set(memory.amount() + memory_bytes(topic));
     }
@@ -51,6 +53,7 @@ impl Owners {
     pub(super) fn remove(&mut self, topic: &Name, user: &Option<Name>) {
         let Holding { topics, memory } =
             self.holdings.get_mut(user).expect("each topic is counted");
+        self.broker.patterns.fetch_sub(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() - 1);
         memory.set(memory.amount() - memory_bytes(topic));
         if topics.amount() == 0 {
