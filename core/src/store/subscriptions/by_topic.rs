@@ -12,6 +12,7 @@ use super::tasks::Priority;
 use crate::Tenant;
 use crate::group::GroupId;
 use crate::store::topics::TopicId;
+use crate::tables::ChunkedVec;
 
 /// About what a topic's index takes, with one group in it.
 pub(super) const INDEX_BYTES: usize = 480;
@@ -54,7 +55,7 @@ impl TopicIndex {
 
 /// Indexed by topic id. Most topics have no groups.
 #[derive(Default)]
-pub(super) struct ByTopic(Vec<Option<Box<TopicIndex>>>);
+pub(super) struct ByTopic(ChunkedVec<Option<Box<TopicIndex>>>);
 
 impl ByTopic {
     pub(super) fn get(&self, topic: TopicId) -> Option<&TopicIndex> {
@@ -71,7 +72,6 @@ impl ByTopic {
     }
 
     pub(super) fn slot(&mut self, topic: TopicId) -> &mut Option<Box<TopicIndex>> {
-        self.0.resize_with(self.0.len().max(topic + 1), || None);
-        &mut self.0[topic]
+        self.0.get_or_default(topic)
     }
 }

@@ -5,14 +5,13 @@
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
-
 use super::client::MembershipKey;
 use super::tasks::Lane;
 use crate::fair_queue::FairQueue;
 use crate::group::{Batch, GroupId};
 use crate::message::{Consumer, Fetch};
 use crate::store::topics::TopicId;
+use crate::tables::ChunkedMap;
 use crate::{ApiError, Name};
 
 pub(super) enum ClientTask {
@@ -60,7 +59,7 @@ impl PendingFetch {
 
 #[derive(Default)]
 pub(super) struct ClientTasks {
-    by_client: HashMap<Name, VecDeque<ClientTask>>,
+    by_client: ChunkedMap<Name, VecDeque<ClientTask>>,
     turns: FairQueue<Lane, (Lane, Name)>,
 }
 

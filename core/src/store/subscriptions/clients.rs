@@ -2,9 +2,10 @@
 //!
 //! A client exists exactly as long as it has a membership.
 
+use std::collections::VecDeque;
 use std::ops::Index;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use millrace_wal::record::{ClientOwner, Record};
 
 use super::client::{Authorization, Client, MembershipKey};
@@ -13,7 +14,8 @@ use crate::access::foreign_client;
 use crate::group::MemberId;
 use crate::leases::Sequence;
 use crate::message::{Context, Notice};
-use crate::{Account, Accounts, ApiError, Caller, LogId, Millis, Name};
+use crate::tables::ChunkedMap;
+use crate::{Account, Accounts, ApiError, Caller, LOOKUP_WORK, LogId, Millis, Name, Slice};
 
 /// How often a client's acks, nacks and extends are reported to its other logs.
 const REPORT_INTERVAL_MS: u64 = 50;
@@ -21,9 +23,9 @@ const REPORT_INTERVAL_MS: u64 = 50;
 #[derive(Default)]
 pub(crate) struct ClientTable {
     log: LogId,
-    clients: HashMap<Name, Box<Client>>,
+    clients: ChunkedMap<Name, Box<Client>>,
     /// The clients that have come or gone since the client routers were last notified.
-    presence_changes: Vec<(Name, bool)>,
+    presence_changes: VecDeque<(Name, bool)>,
     /// The clients that have a new membership to fetch from, and have yet to be woken for it.
     joined: Vec<Name>,
     /// The attempts that have ended, and that their clients' leases do not know of yet.
@@ -39,7 +41,7 @@ impl Index<&Name> for ClientTable {
     type Output = Client;
 
     fn index(&self, name: &Name) -> &Client {
-        &self.clients[name]
+        self.get(name).expect("the caller has found the client")
     }
 }
 
@@ -71,7 +73,7 @@ impl ClientTable {
         account: impl FnOnce() -> Account,
     ) -> &mut Client {
         self.clients.entry(name.clone()).or_insert_with(|| {
-            self.presence_changes.push((name.clone(), true));
+            self.presence_changes.push_back((name.clone(), true));
             Box::new(Client::new(&account()))
         })
     }
@@ -96,7 +98,7 @@ impl ClientTable {
         client.remove_membership(key);
         if !client.has_memberships() {
             self.clients.remove(name);
-            self.presence_changes.push((name.clone(), false));
+            self.presence_changes.push_back((name.clone(), false));
         }
     }
 
@@ -111,7 +113,7 @@ impl ClientTable {
             return None;
         }
         client.set_owner(&accounts.of(Some(&user)));
-        self.presence_changes.push((Name::from_key(&record.client), true));
+        self.presence_changes.push_back((Name::from_key(&record.client), true));
         Some(client)
     }
 
@@ -142,15 +144,24 @@ impl ClientTable {
         self.of_member(name).set_authorization(authorization);
     }
 
-    /// Notifies every client router of the clients that have come or gone.
+    /// Notifies every client router of the clients that have come or gone. After a start those are all
+    /// clients, and the shards are not ready until that is done.
     pub(crate) fn announce_presence(&mut self, cx: &mut Context) {
-        for (name, present) in self.presence_changes.drain(..) {
+        let slice = Slice::new(&cx.stats);
+        while !slice.is_over(&cx.stats)
+            && let Some((name, present)) = self.presence_changes.pop_front()
+        {
+            cx.stats.charge(4 * LOOKUP_WORK);
             let owner = self.clients.get(&name).and_then(|client| client.owner());
             for shard in cx.placement.shards() {
                 let (client, owner) = (name.clone(), owner.cloned());
                 cx.notify(shard, Notice::Presence { client, log: self.log, present, owner });
             }
         }
+    }
+
+    pub(super) fn has_unannounced(&self) -> bool {
+        !self.presence_changes.is_empty()
     }
 
     pub(super) fn add_ended_attempts(&mut self, ended: Vec<(Name, Sequence)>) {

@@ -252,6 +252,7 @@ impl Subscriptions {
         !(self.groups.tasks.is_empty()
             && self.client_tasks.is_empty()
             && self.ended_walks.is_empty())
+            || self.clients.has_unannounced()
     }
 
     /// Removes the pattern group that was prepared for a subscribe, unless that has stored it. Writes
