@@ -6,6 +6,7 @@ mod disk;
 mod moves;
 mod policies;
 mod policy_file;
+mod reloads;
 mod subscriptions;
 mod table_changes;
 mod topics;
