@@ -30,6 +30,9 @@ use crate::{
 /// A private mirror waits while its subscription has this much backlog.
 const PRIVATE_BACKLOG_BYTES_MAX: u64 = 8 << 20;
 
+/// The work of appending one event, without its bytes.
+const APPEND_WORK: usize = 150;
+
 /// The parts of a store that an append changes, borrowed for one call.
 pub(super) struct Appender<'a> {
     pub(super) log: &'a mut CommitLog,
@@ -51,8 +54,9 @@ impl Appender<'_> {
         self.check_log(cx)?;
         let corrections = self.log.wal().corrections();
         let deleted_through = || self.topics.deleted_through_of(name);
-        let lookups = (dedup.is_enabled())
-            .then(|| dedup.find_duplicates(name, events, deleted_through, cx.now, corrections));
+        let lookups = (dedup.is_enabled()).then(|| {
+            dedup.find_duplicates(name, events, None, deleted_through, (cx.now, corrections))
+        });
         let is_new =
             |index: usize| lookups.as_ref().is_none_or(|it| matches!(it[index], Lookup::New(_)));
         let new = || events.iter().enumerate().filter(|(index, _)| is_new(*index)).map(|it| it.1);
@@ -87,7 +91,7 @@ impl Appender<'_> {
         Ok(Answer::Accepted(Receipt { cursor, duplicates }))
     }
 
-    fn check_log(&self, cx: &Context) -> Result<(), ApiError> {
+    pub(super) fn check_log(&self, cx: &Context) -> Result<(), ApiError> {
         if self.log.has_failed() {
             cx.stats.publishes_failed.add(1);
             return Err(log_errors::storage_failed());
@@ -96,7 +100,7 @@ impl Appender<'_> {
     }
 
     /// Checks every limit of a publish and reserves room for it. Only then is a new topic created.
-    fn reserve<'e>(
+    pub(super) fn reserve<'e>(
         &mut self,
         name: &Name,
         user: Option<&Name>,
@@ -126,7 +130,7 @@ impl Appender<'_> {
         self.topics.find_or_create(name.key(), self.subscriptions)
     }
 
-    fn append(
+    pub(super) fn append(
         &mut self,
         topic: TopicId,
         event: &EventBuf,
@@ -134,6 +138,7 @@ impl Appender<'_> {
         is_continued: bool,
         cx: &Context,
     ) -> StoredEvent {
+        cx.stats.charge(APPEND_WORK + event.text().len() / 2);
         let wal = self.log.wal_mut();
         self.topics.append(topic, event, dead_letter, is_continued, wal, cx.now.unix_ms)
     }
@@ -149,8 +154,22 @@ impl Appender<'_> {
         if self.log.has_failed() {
             return;
         }
+        self.pass_on(topic, events, cx);
+        self.deliver_when_due(topic);
+    }
+
+    /// Shows the next events of a complete batch to all parts that follow each event.
+    pub(super) fn pass_on<'e>(
+        &mut self,
+        topic: TopicId,
+        events: impl Iterator<Item = &'e StoredEvent> + Clone,
+        cx: &mut Context,
+    ) {
         self.subscriptions.on_appended(topic, events.clone());
         self.feeds.on_appended(topic, self.topics.name(topic), events, cx);
+    }
+
+    pub(super) fn deliver_when_due(&mut self, topic: TopicId) {
         let head = self.topics.extent(topic).head;
         if self.log.publishes_await_sync() {
             self.log.after_sync(AfterSync::Deliver(topic, head));

@@ -28,6 +28,9 @@ const UNKNOWN_TOPIC: usize = 0;
 
 type Identity = [u8; 16];
 
+/// The new events of a batch so far, each with its index among them.
+pub(super) type BatchIdentities = HashMap<Identity, usize>;
+
 /// Whether an event repeats an earlier one.
 #[derive(Clone, Copy)]
 pub(crate) enum Lookup {
@@ -192,15 +195,17 @@ impl Dedup {
     }
 
     /// Looks up each event of a batch. An event that went with its topic's deletion does not count.
+    /// If the events are only a part of their batch, `earlier` has the parts before them.
     pub(super) fn find_duplicates(
         &self,
         topic: &Name,
         events: &[EventBuf],
+        earlier: Option<&mut BatchIdentities>,
         deleted_through: impl Fn() -> Offset,
-        now: Now,
-        corrections: &ClockCorrections,
+        (now, corrections): (Now, &ClockCorrections),
     ) -> Vec<Lookup> {
-        let mut batch = HashMap::default();
+        let (is_alone, mut own) = (events.len() == 1 && earlier.is_none(), HashMap::default());
+        let batch = earlier.unwrap_or(&mut own);
         let counts = |seen: &DedupEntry| {
             !self.is_expired(seen, now, corrections) && Offset(seen.offset) > deleted_through()
         };
@@ -208,7 +213,7 @@ impl Dedup {
             let identity = identity_of(topic, event);
             match self.find(identity, counts) {
                 Some(seen) => Lookup::Seen(cursor(topic, seen)),
-                None if events.len() == 1 => Lookup::New(identity),
+                None if is_alone => Lookup::New(identity),
                 None => {
                     let next = batch.len();
                     match *batch.entry(identity).or_insert(next) {

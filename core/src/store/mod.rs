@@ -8,6 +8,7 @@
 //! | [`CommitLog`] | the log, and what waits for its syncs and reads |
 //! | [`WriteQueue`] | the writes that have to wait |
 //! | [`ControlQueue`] | the writes that change subscriptions, until they are done |
+//! | [`LongAppend`] | a large batch while it is published, and what waits for it |
 //! | [`TopicCatalog`] | topics, their offsets, owners and rate limits |
 //! | [`Dedup`] | the ids of recent events |
 //! | [`Subscriptions`] | groups and clients |
@@ -31,6 +32,7 @@ mod dedup;
 mod feeds;
 mod listing;
 mod lite_topics;
+mod long_append;
 mod maintenance;
 mod memory_definitions;
 mod mirrors;
@@ -55,6 +57,7 @@ use self::dedup::Dedup;
 use self::feeds::{FeedSource, PageSource};
 use self::listing::Lister;
 use self::lite_topics::LiteTopics;
+use self::long_append::LongAppend;
 use self::maintenance::{CheckpointSource, Maintenance, RetentionSource};
 use self::memory_definitions::MemoryDefinitions;
 pub use self::memory_definitions::restore_definitions;
@@ -80,6 +83,7 @@ pub struct Store {
     set: Arc<LogSet>,
     log: CommitLog,
     writes: WriteQueue,
+    long_append: Option<Box<LongAppend>>,
     control: ControlQueue,
     topics: TopicCatalog,
     dedup: Dedup,
@@ -108,6 +112,7 @@ impl Store {
             set: Arc::clone(set),
             log: CommitLog::new(id, wal, set.config.sync_interval_ms),
             writes: WriteQueue::default(),
+            long_append: None,
             control: ControlQueue::default(),
             topics,
             dedup,
@@ -154,6 +159,9 @@ impl Store {
     }
 
     pub(crate) fn receive(&mut self, command: Command, cx: &mut Context) {
+        if let Some(append) = self.frozen_by() {
+            return append.hold_command(command);
+        }
         let Self { log, topics, subscriptions, mirrors, .. } = self;
         if !mirrors.is_enabled() {
             self.handle(command, cx);
@@ -220,7 +228,7 @@ impl Store {
     }
 
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
-        if self.writes.is_waiting_for_room() {
+        if self.writes.is_waiting_for_room() || self.long_append.is_some() {
             return self.writes.push(WaitFor::Room, write, to);
         }
         if let Some(key) = control_queue::key_of(&write).cloned() {
@@ -236,6 +244,9 @@ impl Store {
             }
             Write::PublishLite(topic, entries, caller) if mirrors.is_enabled() => {
                 return self.produce(topic.to_shared(), entries, caller, to, cx);
+            }
+            Write::Publish { ref events, .. } if long_append::is_long(events) => {
+                return self.long_append = Some(LongAppend::new(write, to));
             }
             Write::Publish { ref topic, ref events, ref caller } => {
                 appender.publish(topic, events, caller.name(), dedup, cx)
@@ -327,6 +338,9 @@ impl Store {
     /// Does this turn's share of the work that waits: the writes that change subscriptions, the steps of
     /// groups, and the fetches.
     pub(crate) fn dispatch(&mut self, cx: &mut Context) {
+        if self.frozen_by().is_some() {
+            return;
+        }
         self.run_control(cx);
         let slice = self.subscriptions.begin_dispatch(cx);
         while let Some(id) = self.subscriptions.dispatcher(&self.topics).next_step(slice, cx) {
@@ -357,10 +371,16 @@ impl Store {
     }
 
     pub(crate) fn poll_job(&mut self) -> Option<Job> {
+        if self.frozen_by().is_some() {
+            return None;
+        }
         self.log.wal_mut().poll_job()
     }
 
     pub(crate) fn complete(&mut self, done: JobResult, cx: &mut Context) {
+        if let Some(append) = self.frozen_by() {
+            return append.hold_result(done);
+        }
         match self.log.wal_mut().complete(done) {
             JobOutcome::None => {}
             JobOutcome::Allocated => self.retry_writes(WaitFor::Room, cx),
@@ -420,6 +440,12 @@ impl Store {
 
     /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
     pub(crate) fn maintain(&mut self, cx: &mut Context) -> Millis {
+        self.step_long_append(cx);
+        let due = if self.frozen_by().is_some() { None } else { Some(self.maintain_parts(cx)) };
+        due.filter(|_| self.long_append.is_none()).unwrap_or(cx.now.steady)
+    }
+
+    fn maintain_parts(&mut self, cx: &mut Context) -> Millis {
         let now = cx.now.steady;
         self.release_synced(cx);
         self.log.end_turn();
@@ -524,10 +550,16 @@ impl Store {
 
     /// Begins a clean stop. The following turns save the progress, and sync and stamp the log.
     pub(crate) fn close(&mut self) {
+        if let Some(append) = &mut self.long_append {
+            return append.is_last = true;
+        }
         self.log.close();
     }
 
     pub(crate) fn is_closed(&self) -> bool {
+        if self.long_append.is_some() {
+            return false;
+        }
         let (groups, wal) = (self.subscriptions.groups(), self.log.wal());
         let is_saved = groups.unsaved_count() == 0
             && !self.subscriptions.has_work()

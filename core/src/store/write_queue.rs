@@ -9,7 +9,7 @@ use crate::message::{Context, ReturnTo, Write};
 /// What a write waits for.
 #[derive(Clone, Copy)]
 pub(crate) enum WaitFor {
-    /// Room in the log. Later writes queue up behind it, so that they keep their order.
+    /// Room in the log, or the end of a long append. Later writes queue up behind it, so that they keep their order.
     Room,
     /// The end of a compaction. The write would make old events needed again, and the compaction
     /// may already have dropped them.

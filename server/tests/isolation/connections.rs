@@ -88,6 +88,19 @@ fn a_large_batch_is_stored_whole_and_in_its_place_or_not_at_all() {
 }
 
 #[test]
+fn a_large_batch_finds_its_repeats_and_survives_a_kill() {
+    let mut broker = one_shard().set("millrace.dedup.window=1m").start();
+    broker.publish("t", &event(700));
+    let batch = || (0..1500).chain([3, 1499, 0]).map(event);
+    let first = broker.publish_batch("t", batch());
+    assert_eq!((&first["duplicates"], &first["offset"]), (&json!(4), &json!(2)));
+    broker.kill();
+    broker.restart();
+    assert_eq!(broker.publish_batch("t", batch())["duplicates"], 1503);
+    assert_eq!(broker.publish("t", &event("next"))["offset"], 1501);
+}
+
+#[test]
 fn a_long_answer_arrives_whole_and_before_the_next() {
     const EVENTS: usize = 3000;
     let broker = one_shard().start();

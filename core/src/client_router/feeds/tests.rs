@@ -165,3 +165,21 @@ fn a_lane_that_cannot_keep_up_goes_on_by_pages_and_the_others_stay_live() {
     assert_eq!(fixture.shard.stats().feeds_behind.get(), 4);
     [1, 8, 16, 24, 32].into_iter().for_each(|conn| fixture.assert_has_all(conn));
 }
+
+#[test]
+fn a_long_batch_takes_short_turns_and_later_publishes_stay_behind_it() {
+    let mut fixture = Fixture::new();
+    fixture.open(1, None);
+    fixture.publish(1, "s");
+    fixture.settle();
+    fixture.publish(20_000, "s");
+    let mut longest = 0;
+    for _ in 0..5 {
+        longest = longest.max(fixture.turn().unwrap());
+        fixture.publish(1, "s");
+    }
+    assert_eq!(fixture.received(1), [1], "a part of the batch was sent");
+    longest = longest.max(fixture.settle());
+    assert!(longest < 25 * SLICE_WORK, "{longest}");
+    fixture.assert_has_all(1);
+}

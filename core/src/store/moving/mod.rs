@@ -61,7 +61,8 @@ impl Store {
     }
 
     pub(crate) fn waiting_writes(&self) -> impl Iterator<Item = &Write> {
-        self.writes.iter().chain(self.control.iter())
+        let long = self.long_append.iter().flat_map(|append| append.writes());
+        self.writes.iter().chain(self.control.iter()).chain(long)
     }
 
     /// All the store's state, as a checkpoint would write it.
