@@ -26,6 +26,8 @@ pub(crate) struct Evicted {
     by_age: BTreeSet<(Position, usize)>,
     subjects: usize,
     subjects_max: usize,
+    /// The topics that have become whole since [`Self::pop_whole`] was last called.
+    whole: BTreeSet<usize>,
     /// The hashes that are no longer needed, and too many to free at once.
     discarded: Vec<btree_set::IntoIter<u64>>,
 }
@@ -114,7 +116,12 @@ impl Evicted {
             let missing = self.topics.remove(&topic).expect("it was just found");
             self.by_age.remove(&(missing.listed_at, topic));
             self.discard(missing.subjects);
+            self.whole.insert(topic);
         }
+    }
+
+    pub(crate) fn pop_whole(&mut self) -> Option<usize> {
+        self.whole.pop_first()
     }
 
     /// Whether a topic may lack this subject or, if none is given, lacks any.

@@ -15,8 +15,12 @@ use super::topics::{TopicCatalog, TopicId};
 use crate::message::Context;
 use crate::{LOOKUP_WORK, SLICE_WORK, Slice, Stats, Step};
 
+/// How many topics the sweep looks at in each interval, and for each topic that is made.
+const SWEPT_PER_INTERVAL: usize = 512;
+const SWEPT_PER_TOPIC: usize = 8;
+
 /// The work of seeing that a topic has events, and of removing one.
-const SWEEP_WORK: usize = 20;
+const SWEEP_WORK: usize = 50;
 const REMOVAL_WORK: usize = 20 * LOOKUP_WORK;
 
 /// The parts of a store that know a topic by its id, borrowed for one call.
@@ -30,22 +34,25 @@ pub(super) struct Remover<'a> {
 }
 
 impl Remover<'_> {
-    /// Removes a slice of the unused topics. Most are marked when their last use ends. Once in each
-    /// interval, a sweep looks at some more, for those that only time has made unused.
+    /// Removes a slice of the unused topics. Most are marked when their last use ends, and a sweep finds
+    /// those that only time has made unused.
     pub(super) fn step(&mut self, is_due: bool, wal: &mut Log, cx: &Context) -> Step {
         let stats = &*cx.stats;
-        // Each topic that is made may have to be removed, and that must keep up.
-        let work = SLICE_WORK + 2 * REMOVAL_WORK * self.topics.take_made_count();
-        let slice = Slice::of(work, stats);
-        while is_due && !slice.is_over(stats) {
+        while let Some(id) = self.snapshots.cache_mut().evicted_mut().pop_whole() {
+            stats.charge(LOOKUP_WORK);
+            self.snapshots.update_mark(id, self.topics.name(id), self.mirrors);
+        }
+        // Each topic that is made may have to be found and removed, and that must keep up.
+        let made = self.topics.take_made_count();
+        for _ in 0..usize::from(is_due) * SWEPT_PER_INTERVAL + made * SWEPT_PER_TOPIC {
             let Some(id) = self.topics.sweep_next() else { break };
             stats.charge(SWEEP_WORK);
-            self.snapshots.unmark_if_complete(id, self.topics.name(id), self.mirrors);
             if self.is_unused(id, wal, cx) {
-                stats.charge(REMOVAL_WORK / 8);
+                stats.charge(LOOKUP_WORK);
                 self.topics.mark_maybe_unused(id);
             }
         }
+        let work = SLICE_WORK + 2 * REMOVAL_WORK * made;
         let slice = Slice::of(work, stats);
         while let Some(id) = self.topics.pop_maybe_unused() {
             stats.charge(LOOKUP_WORK);
@@ -77,7 +84,7 @@ impl Remover<'_> {
             && extent.deliverable == extent.head
             && topics.rate_limit(id).is_none()
             && !self.subscriptions.is_topic_in_use(id, topics)
-            && self.mirrors.get(id).is_none_or(|mirror| mirror.is_unused(now))
+            && self.mirrors.get(id).is_none_or(|mirror| mirror.is_unused(name, now))
     }
 
     /// Removes a topic with all that it holds. No group may subscribe to it directly.

@@ -23,6 +23,25 @@ fn history(broker: &Broker, topic: &str) -> Vec<u64> {
     until_live(broker, &format!("topic={topic}&history=1000")).0
 }
 
+fn reload_with(broker: &mut Broker, keys: &str) {
+    let reloads = |broker: &Broker| broker.process.log().matches("reloaded on SIGHUP").count();
+    let before = reloads(broker);
+    write_policy(&broker.launcher, keys);
+    broker.process.signal(Signal::HUP);
+    eventually("the policy is in force", || reloads(broker) > before);
+}
+
+fn write_policy(launcher: &Launcher, keys: &str) {
+    let table = format!("[[topic]]\nmatch = 'q/>'\n{keys}\n");
+    std::fs::write(launcher.home().join("policy.toml"), table).unwrap();
+}
+
+fn with_policy(keys: &str) -> Broker {
+    let launcher = launcher!().set("millrace.policy.file=policy.toml");
+    write_policy(&launcher, keys);
+    launcher.start()
+}
+
 #[test]
 fn a_small_topic_keeps_its_snapshot_and_history_beside_one_that_overflows() {
     for log in [0, 1] {
@@ -110,6 +129,68 @@ fn a_small_topic_keeps_its_memory_of_repeats_beside_one_that_overflows() {
             assert_eq!(broker.publish("large", &event(numbers.start)).get("duplicate"), None);
         }
     }
+}
+
+#[test]
+fn a_topic_without_snapshots_says_so_and_is_incomplete_once_it_has_them_again() {
+    let mut broker = with_policy("");
+    broker.publish_batch("q/early", with_subjects(1..=3));
+    broker.publish_batch("orders", with_subjects(4..=4));
+    reload_with(&mut broker, "snapshot = 'none'");
+    broker.publish_batch("q/late", with_subjects(5..=6));
+    broker.await_metric("millrace_snapshots_evicted_total", 3);
+    for topics in ["q/early", "q/late", "q/unused", "%3E"] {
+        broker.get(&format!("/snapshot?topic={topics}")).refused(
+            409,
+            "snapshot_incomplete",
+            "none",
+        );
+    }
+    assert_eq!(snapshot(&broker, "topic=%3E&partial=true"), [4]);
+    assert_eq!(history(&broker, "q/late"), [5, 6]);
+
+    // A reader that asked for no snapshot goes on after a resync without one.
+    let cursor = broker.publish("orders", &event(7))["cursor"].clone();
+    let resumed = until_live(&broker, &format!("topic=q/late&after={}", text(&cursor)));
+    assert_eq!((resumed.0, resumed.1), (vec![], vec!["other_history".to_owned()]));
+
+    reload_with(&mut broker, "snapshot = 'last'");
+    broker.publish_batch("q/early", with_subjects(1..=3));
+    broker.publish_batch("q/late", with_subjects(8..=8));
+    assert_eq!(
+        (snapshot(&broker, "topic=q/early"), snapshot(&broker, "topic=q/unused")),
+        (all(1..=3), vec![])
+    );
+    broker.get("/snapshot?topic=q/late").refused(409, "snapshot_incomplete", "none");
+    assert_eq!(snapshot(&broker, "topic=q/late&partial=true"), [8]);
+}
+
+#[test]
+fn subjects_that_came_while_snapshots_were_off_are_missed_after_a_checkpoint_and_a_start() {
+    let launcher = launcher!().set("millrace.policy.file=policy.toml");
+    write_policy(&launcher, "snapshot = 'none'\nretention_size = '256KiB'");
+    let mut broker = launcher.set("millrace.wal.logs=1").start();
+    broker.publish_batch("q/old", with_subjects(1..=3));
+    publish_many(&broker, "q/noise", (0..10_000).map(event));
+    broker.stop();
+    write_policy(&broker.launcher, "retention_size = '256KiB'");
+    broker.restart();
+    broker.get("/snapshot?topic=q/old").refused(409, "snapshot_incomplete", "none");
+}
+
+#[test]
+fn the_history_and_the_dedup_window_change_either_way_while_the_broker_runs() {
+    let mut broker = with_policy("history = 2");
+    let publish = |broker: &Broker, number| {
+        broker.publish("q/a", &tick(number, "a")).get("duplicate").is_none()
+    };
+    assert!([1, 2, 3, 3].iter().all(|number| publish(&broker, *number)));
+    assert_eq!(history(&broker, "q/a"), [3, 3]);
+    reload_with(&mut broker, "history = 4\ndedup_window = '1h'");
+    assert_eq!([4, 4, 5].map(|number| publish(&broker, number)), [true, false, true]);
+    assert_eq!(history(&broker, "q/a"), [3, 3, 4, 5]);
+    reload_with(&mut broker, "history = 1\ndedup_window = '0'");
+    assert_eq!((history(&broker, "q/a"), publish(&broker, 5)), (vec![5], true));
 }
 
 #[test]

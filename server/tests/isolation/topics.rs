@@ -128,6 +128,36 @@ fn deleted_topics_give_their_places_back_and_their_offsets_go_on() {
 }
 
 #[test]
+fn no_reader_gets_a_removed_topics_events_or_misses_its_deletion() {
+    let mut broker = one_log().start();
+    broker.subscribe("early", "t/>", "BROADCAST");
+    let before = until_live(&broker, "topic=t/%3E").2;
+    broker.publish_batch("t/a", [tick(1, "x"), tick(2, "y")]);
+    let (cursor, old) = (until_live(&broker, "topic=t/a").2, broker.take("early", 2));
+    delete(&broker, "t/a");
+    broker.await_metric("millrace_topics", 0);
+    let after = until_live(&broker, "topic=t/a").2;
+    // This topic takes the id of the removed one.
+    broker.publish("other", &tick(9, "x"));
+    broker.publish("t/a", &tick(3, "z"));
+    assert_eq!((broker.ack(&old), numbers(&broker.take("early", 1))), (0, vec![3]));
+    for client in ["late0", "late1"] {
+        for query in [format!("topic=t/a&after={cursor}"), format!("topic=t/%3E&after={before}")] {
+            let (events, resyncs, _) = until_live(&broker, &query);
+            assert_eq!((events, resyncs), (vec![3], vec!["topic_deleted".to_owned()]));
+        }
+        let (events, resyncs, _) = until_live(&broker, &format!("topic=t/a&after={after}"));
+        assert_eq!((events, resyncs.len()), (vec![3], 0));
+        assert_eq!(until_live(&broker, "topic=other&snapshot=true&history=9").0, [9]);
+        broker.subscribe_with(client, "t/>", "BROADCAST", json!({"start": "earliest"}));
+        assert_eq!(numbers(&broker.take(client, 1)), [3]);
+        broker.restart();
+    }
+    assert_eq!(numbers(&broker.take("early", 1)), [3]);
+    broker.assert_drained("early");
+}
+
+#[test]
 fn a_lite_topic_gives_its_place_back_once_it_is_read_and_idle() {
     let mut broker = one_log().set("millrace.subscription.idle.expiry=100ms").start();
     let publish = |broker: &Broker, lite, number| {

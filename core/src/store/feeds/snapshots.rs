@@ -135,6 +135,7 @@ impl Snapshots {
         for topic in Vec::from_iter(self.last_drops.keys().map(|(topic, _)| *topic)) {
             self.drop_again(topic, stats);
         }
+        while self.cache.evicted_mut().pop_whole().is_some() {}
         let partial = mirrors.iter_from(0).filter(|(_, mirror)| mirror.is_partial()).map(|it| it.0);
         let ids = self.cache.evicted().topics().chain(partial);
         self.maybe_incomplete = ids.map(|id| (topics.name(id).clone(), id)).collect();
@@ -197,19 +198,18 @@ impl Snapshots {
         Step::Done
     }
 
-    pub(crate) fn mark_maybe_incomplete(&mut self, topic: TopicId, name: &Name) {
+    pub(super) fn mark_maybe_incomplete(&mut self, topic: TopicId, name: &Name) {
         if !self.maybe_incomplete.contains_key(name) {
             self.maybe_incomplete.insert(name.clone(), topic);
         }
     }
 
-    /// Looks at one topic, so that a search seldom meets many that have become whole.
-    pub(crate) fn unmark_if_complete(&mut self, topic: TopicId, name: &Name, mirrors: &Mirrors) {
-        if !self.maybe_incomplete.is_empty()
-            && !self.cache.evicted().lacks(topic, None)
-            && mirrors.get(topic).is_none_or(|mirror| !mirror.is_partial())
-        {
-            self.maybe_incomplete.remove(name);
+    /// Follows a change in what a topic's snapshot lacks, so that a search meets only incomplete topics.
+    pub(crate) fn update_mark(&mut self, topic: TopicId, name: &Name, mirrors: &Mirrors) {
+        let is_partial = mirrors.get(topic).is_some_and(|mirror| mirror.is_partial());
+        match is_partial || self.cache.evicted().lacks(topic, None) {
+            true => self.mark_maybe_incomplete(topic, name),
+            false => _ = self.maybe_incomplete.remove(name),
         }
     }
 

@@ -102,7 +102,7 @@ impl CheckpointSource<'_> {
                 }
             }
             Stage::Replayed(topic, from) => match topics.dead_letter_topics(topic).next() {
-                Some(id) => self.replayed_records(id, from),
+                Some(id) => self.replayed_records(id, if id == topic { from } else { 0 }),
                 None => (Vec::new(), Stage::MemoryDefinitions(None)),
             },
             Stage::MemoryDefinitions(after) => {

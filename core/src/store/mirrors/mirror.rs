@@ -15,6 +15,9 @@ use crate::{
     TailFrom,
 };
 
+/// How long after a start an empty mirror waits for what the last run may have published.
+const RESTORED_KEEP_MS: u64 = 180_000;
+
 #[derive(Default)]
 pub(crate) struct Mirror {
     coverage: CoverageState,
@@ -38,12 +41,16 @@ pub(super) struct Uses {
     /// How many commands wait for the mirror to catch up.
     pub(super) deferred: usize,
     pub(super) watchers: Vec<Watcher>,
-    pub(super) kept_until: Millis,
+    /// When the last poll of a lite topic ends. A poll is no group and no watcher.
+    pub(super) polled_until: Millis,
+    /// The mirror began in this run.
+    is_new: bool,
 }
 
 impl Mirror {
     pub(super) fn begin(&mut self, since_ms: u64, tail: Position) {
         (self.coverage.since_ms, self.coverage.whole_after) = (since_ms, Some(tail));
+        self.uses.is_new = true;
     }
 
     pub(super) fn coverage(&self) -> CoverageState {
@@ -54,15 +61,15 @@ impl Mirror {
         !self.coverage.is_whole()
     }
 
-    pub(super) fn is_stored(&self) -> bool {
-        self.stored_at.is_some()
-    }
-
-    /// A stored mirror may stand for a publish of an earlier run, so it must first have read all there is.
-    pub(crate) fn is_unused(&self, now: Millis) -> bool {
-        let Uses { is_pinned, deferred, watchers, kept_until } = &self.uses;
-        let awaits_events = *kept_until > Millis(0) && (now < *kept_until || !self.has_had_batch);
-        !is_pinned && *deferred == 0 && watchers.is_empty() && self.lag == 0 && !awaits_events
+    /// A mirror of an earlier run may stand for that run's publishes, so it must first read all there is.
+    /// A carrier's entries are in other topics, and only its offsets keep them from being read again.
+    pub(crate) fn is_unused(&self, internal_topic: &Name, now: Millis) -> bool {
+        let Uses { is_pinned, deferred, watchers, polled_until, is_new } = &self.uses;
+        let has_readers =
+            *is_pinned || *deferred > 0 || !watchers.is_empty() || now < *polled_until;
+        let is_current = *is_new || (self.has_had_batch && now >= Millis(RESTORED_KEEP_MS));
+        let has_entries = internal_topic.is_lite() && self.next.0.values().any(|next| *next > 0);
+        !has_readers && is_current && !has_entries && self.lag == 0
     }
 
     pub(crate) fn since_ms(&self) -> u64 {

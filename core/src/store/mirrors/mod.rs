@@ -39,8 +39,8 @@ const PRIVATE_PER_LOG_MAX: usize = 64;
 /// The limit is higher for a takeover, so that there is room for the groups of failed instances.
 const PRIVATE_AFTER_TAKEOVER_MAX: usize = 4 * PRIVATE_PER_LOG_MAX;
 
-/// How long an empty mirror from an earlier run waits for what that run may have published.
-const RESTORED_KEEP_MS: u64 = 180_000;
+/// How long a carrier stays mirrored after a poll of one of its lite topics, for the next poll.
+const POLL_KEEP_MS: u64 = 60_000;
 
 pub(crate) struct Mirrors {
     log: LogId,
@@ -176,7 +176,7 @@ impl Mirrors {
         let can_read_twice = config.mirroring == Some(Mirroring::ByPosition);
         for internal_topic in std::mem::take(&mut self.changed) {
             let topic = topics.find(internal_topic.key());
-            let Some(mirror) = topic.and_then(|topic| self.mirrors.get_mut(&topic)) else {
+            let Some(mirror) = topic.and_then(|topic| self.mirrors.get(&topic)) else {
                 cx.backend_request(BackendRequest::Untail {
                     internal_topic: internal_topic.clone(),
                 });
@@ -190,9 +190,6 @@ impl Mirrors {
                 }
                 continue;
             };
-            if mirror.is_stored() {
-                mirror.uses.kept_until = cx.now.steady.after(RESTORED_KEEP_MS);
-            }
             let coverage = (can_read_twice && has_snapshots(&internal_topic))
                 .then(|| mirror.coverage().for_adapter(config, cx.now.unix_ms));
             cx.backend_request(BackendRequest::Tail {
@@ -237,8 +234,14 @@ impl Mirrors {
             match self.follow_for(topic, user, topics, subscriptions, wal, cx) {
                 Ok((_, mirror)) => {
                     mirror.uses.deferred += 1;
-                    // A poll of a lite topic is no group and no watcher.
-                    mirror.uses.is_pinned |= topic.is_lite();
+                    if let Command::Lite(lite) = &command {
+                        let ends_at = match &**lite {
+                            LiteCommand::Fetch(fetch) => fetch.deadline,
+                            _ => cx.now.steady,
+                        };
+                        mirror.uses.polled_until =
+                            ends_at.after(POLL_KEEP_MS).max(mirror.uses.polled_until);
+                    }
                 }
                 // A subscribe gets this error when it comes back. A feed waits for the topic, as it
                 // would without a backend.

@@ -18,6 +18,8 @@ struct Holding {
 pub(super) struct Owners {
     broker: Arc<Broker>,
     holdings: BTreeMap<Option<Name>, Holding>,
+    /// This log's part of the broker's count of patterns.
+    patterns: usize,
 }
 
 fn memory_bytes(topic: &Name) -> u64 {
@@ -26,7 +28,7 @@ fn memory_bytes(topic: &Name) -> u64 {
 
 impl Owners {
     pub(super) fn new(broker: &Arc<Broker>) -> Self {
-        Self { broker: Arc::clone(broker), holdings: BTreeMap::new() }
+        Self { broker: Arc::clone(broker), holdings: BTreeMap::new(), patterns: 0 }
     }
 
     /// Topics without an owner may take every place, but together only one user's part of the memory.
@@ -45,6 +47,7 @@ impl Owners {
                 [Resource::Topics, Resource::Memory].map(|it| account.charge(it, 0));
             Holding { topics, memory }
         });
+        self.patterns += usize::from(topic.is_pattern());
         self.broker.patterns.fetch_add(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() + 1);
         memory.set(memory.amount() + memory_bytes(topic));
@@ -53,11 +56,19 @@ impl Owners {
     pub(super) fn remove(&mut self, topic: &Name, user: &Option<Name>) {
         let Holding { topics, memory } =
             self.holdings.get_mut(user).expect("each topic is counted");
+        self.patterns -= usize::from(topic.is_pattern());
         self.broker.patterns.fetch_sub(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() - 1);
         memory.set(memory.amount() - memory_bytes(topic));
         if topics.amount() == 0 {
             self.holdings.remove(user);
         }
+    }
+}
+
+/// A log is opened a second time after topics have moved.
+impl Drop for Owners {
+    fn drop(&mut self) {
+        self.broker.patterns.fetch_sub(self.patterns, Relaxed);
     }
 }
