@@ -4,7 +4,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-use crate::{ALLOCATOR_CALLS, BLOCKS, BYTES, HEAP_BYTES};
+use crate::{ALLOCATOR_CALLS, BLOCKS, BYTES, HEAP_BYTES, PEAK_HEAP_BYTES};
 
 /// LLVM's coverage pass calls this in each basic block.
 // SAFETY: no sanitizer's runtime is linked, so nothing else has this name.
@@ -42,6 +42,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
 
 fn count(freed: usize, allocated: usize) {
     HEAP_BYTES.set(HEAP_BYTES.get() + allocated as i64 - freed as i64);
+    PEAK_HEAP_BYTES.set(PEAK_HEAP_BYTES.get().max(HEAP_BYTES.get()));
     ALLOCATOR_CALLS.with(|calls| calls.add(1));
     // A block that shrinks stays where it is.
     if allocated > freed {

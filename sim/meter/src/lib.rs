@@ -45,6 +45,7 @@ thread_local! {
     static ALLOCATOR_CALLS: Counter = const { Counter::new() };
     static BYTES: Counter = const { Counter::new() };
     static HEAP_BYTES: Cell<i64> = const { Cell::new(0) };
+    static PEAK_HEAP_BYTES: Cell<i64> = const { Cell::new(0) };
     static PLACE: RefCell<Option<Backtrace>> = const { RefCell::new(None) };
 }
 
@@ -86,6 +87,12 @@ pub fn measure(limit: Cost, work: impl FnOnce()) -> Result<Cost, Overrun> {
 /// The bytes that this thread has allocated, less those that it has freed.
 pub fn heap_bytes() -> i64 {
     HEAP_BYTES.get()
+}
+
+/// Runs `work`, and also returns the most that [`heap_bytes`] was meanwhile.
+pub fn with_peak<T>(work: impl FnOnce() -> T) -> (T, i64) {
+    PEAK_HEAP_BYTES.set(heap_bytes());
+    (work(), PEAK_HEAP_BYTES.get())
 }
 
 /// Sets the counts and their limits, and returns the counts that there were.
