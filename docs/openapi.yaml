@@ -638,7 +638,23 @@ paths:
         '200':
           description: OK
           content:
-            application/json: {schema: {type: object, required: [status], properties: {status: {const: READY}}}}
+            application/json:
+              schema:
+                type: object
+                required: [status]
+                properties:
+                  status: {enum: [READY, DEGRADED]}
+                  refusals:
+                    type: array
+                    description: The topics that refuse publishes. A 503 has them too
+                    items:
+                      type: object
+                      required: [reason]
+                      properties:
+                        reason: {enum: [backlog_full, retention_full, disk_full]}
+                        tenant: {type: string}
+                        topic: {type: string}
+                        subscription: {type: string}
         default: {$ref: '#/components/responses/Refusal'}
   /metrics:
     get:

@@ -17,10 +17,6 @@ pub(crate) fn for_append_error(append_error: AppendError) -> Option<ApiError> {
             ErrorCode::StorageFailed,
             format!("the broker cannot grow its log: {}", io::Error::from_raw_os_error(errno)),
         )),
-        AppendError::BudgetFull => Some(ApiError::new(
-            ErrorCode::RetentionFull,
-            "events that subscriptions still need fill millrace.wal.retention.size",
-        )),
         AppendError::Failed => Some(storage_failed()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_wal::SizeBudget;
+use millrace_wal::{SharedSizes, SizeBudget};
 
 use crate::budget::Budget;
 use crate::{BATCH_EVENTS_MAX, Broker, Config, Scope};
@@ -18,6 +18,8 @@ pub struct LogSet {
     /// The broker's settings, with the policy's values in place of those that it overrides.
     pub config: Config,
     pub(crate) size_budget: Arc<SizeBudget>,
+    /// The stored bytes of each topic's largest backlog.
+    pub(crate) backlogs: Arc<SharedSizes>,
     pub(crate) history: Arc<Budget>,
     pub(crate) snapshots: Arc<Budget>,
     pub(crate) subjects: Arc<Budget>,
@@ -55,6 +57,7 @@ impl LogSet {
             scope,
             config,
             size_budget,
+            backlogs: Arc::default(),
             history,
             snapshots,
             subjects,
@@ -80,6 +83,7 @@ impl LogSet {
             scope: self.scope.clone(),
             config,
             size_budget: Arc::clone(&self.size_budget),
+            backlogs: Arc::clone(&self.backlogs),
             history: Arc::clone(&self.history),
             snapshots: Arc::clone(&self.snapshots),
             subjects: Arc::clone(&self.subjects),

@@ -4,7 +4,6 @@
 //! write. Tables may change only if no topic exists that would change its set. The caller sends every
 //! shard each [`ChangeStep`] in turn, and the next only when all have reported.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -42,21 +41,6 @@ pub struct ChangeReport {
     pub pattern_groups: Vec<(LogId, PatternGroups)>,
 }
 
-pub(crate) struct Change(ChangeStep, Sender<ChangeReport>);
-
-impl fmt::Debug for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a step of a change")
-    }
-}
-
-impl Message {
-    /// Asks a shard to take a step, and to send a report when it has.
-    pub fn change(step: ChangeStep, reports: Sender<ChangeReport>) -> Self {
-        Self(Routed::Change(Box::new(Change(step, reports))))
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct PolicyChange {
     /// The step that has yet to be reported.
@@ -86,7 +70,8 @@ struct Check {
 impl PolicyChange {
     pub(crate) fn begin_step<Tag: Copy>(
         &mut self,
-        Change(step, reports): Change,
+        step: ChangeStep,
+        reports: Sender<ChangeReport>,
         stores: &mut Vec<Store>,
         client_router: &mut ClientRouter<Tag>,
         cx: &mut Context,

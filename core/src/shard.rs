@@ -1,6 +1,7 @@
 //! One CPU core's share of the broker, and the only entry point to it.
 
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use millrace_wal::{Job, JobResult};
 
@@ -9,7 +10,7 @@ use crate::fair_queue::FairQueue;
 use crate::filter::FilterCost;
 use crate::lite::LitePoll;
 use crate::message::{Command, Context, Notice, PageRequest, Routed};
-use crate::policy_change::PolicyChange;
+use crate::policy_change::{ChangeReport, ChangeStep, PolicyChange};
 use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
@@ -213,6 +214,12 @@ impl<Tag: Copy> Shard<Tag> {
         self.cx.inbox.extend(messages);
     }
 
+    /// Takes a step of a change of the policies, and sends a report when it has.
+    pub fn change(&mut self, step: ChangeStep, reports: Sender<ChangeReport>) {
+        let Self { policy_change, stores, client_router, cx, .. } = self;
+        policy_change.begin_step(step, reports, stores, client_router, cx);
+    }
+
     /// Handles the result of a job from [`Self::poll_job`].
     pub fn complete(&mut self, log: LogId, done: JobResult) {
         store_of(&mut self.stores, log).complete(done, &mut self.cx);
@@ -278,10 +285,6 @@ impl<Tag: Copy> Shard<Tag> {
                     Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
                     Routed::ReplyRouter(command) => self.reply_router.handle(command, cx),
                     Routed::Adapter(request) => self.backend_requests.push(*request),
-                    Routed::Change(change) => {
-                        let (stores, client_router) = (&mut self.stores, &mut self.client_router);
-                        self.policy_change.begin_step(*change, stores, client_router, cx);
-                    }
                     Routed::Cluster(..) => unreachable!("a control request goes to the relay"),
                 }
                 cx.stats.charge(NOTICE_WORK);

@@ -86,7 +86,7 @@ metrics! {
         pending: gauge "eventmesh_pending_deliveries",
         /// Subscriptions.
         subscriptions: gauge "millrace_subscriptions",
-        /// Subscriptions as their limits count them: a pattern once in each log and once for each of its topics.
+        /// Subscriptions, with one to a pattern counted once in each log and once for each of its topics.
         memberships: gauge "millrace_memberships",
         /// Subscriptions and groups removed for being idle.
         subscriptions_expired: counter "millrace_subscriptions_expired_total",

@@ -47,6 +47,11 @@ impl Slice {
         self.ends_at.saturating_sub(stats.work.get()) as usize
     }
 
+    /// The same, or as a negative number by how much the slice was exceeded.
+    pub fn balance(self, stats: &Stats) -> isize {
+        self.ends_at.wrapping_sub(stats.work.get()) as isize
+    }
+
     /// Whether the shard has done that much work since the slice began.
     pub fn is_over(self, stats: &Stats) -> bool {
         stats.work.get() >= self.ends_at

@@ -63,10 +63,6 @@ impl SizeBudget {
         self.kept.load(Relaxed)
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.needed.load(Relaxed) >= self.bytes.load(Relaxed)
-    }
-
     /// What each log has if all are equally busy.
     pub(crate) fn bytes_per_log(&self) -> u64 {
         self.bytes.load(Relaxed) / self.logs

@@ -47,15 +47,13 @@ pub enum OpenError {
 /// Why an append cannot happen now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AppendError {
-    /// Space is being allocated, or syncs are behind. Retry after the next
+    /// Space is being allocated, or syncs or retention are behind. Retry after a compaction, or the next
     /// [`JobOutcome::Allocated`](crate::JobOutcome::Allocated) or [`JobOutcome::Synced`](crate::JobOutcome::Synced).
     WouldBlock,
     /// The disk has no more space, or a quota or limit allows no more.
     DiskFull,
     /// The log cannot grow for another reason, which this `errno` gives.
     CannotGrow(i32),
-    /// Events that are still needed fill the size budget.
-    BudgetFull,
     /// The log has stopped: see [`Log::failure`](crate::Log::failure).
     Failed,
 }

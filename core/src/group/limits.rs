@@ -43,6 +43,12 @@ pub(crate) fn default_backlog_bytes_max(config: &Config) -> u64 {
     config.retention_bytes / 4
 }
 
+/// About what a backlog takes in the log. Beside its JSON, a usual event has a header, the topic's
+/// key and a table of attributes.
+pub(crate) fn stored_bytes_of(json_bytes: u64, events: u64) -> u64 {
+    json_bytes + 176 * events
+}
+
 pub(crate) fn options_of(definition: &record::Group) -> Options {
     Options {
         exclusive: definition.exclusive,

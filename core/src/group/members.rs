@@ -336,6 +336,7 @@ mod tests {
         members.queued_mut(gone).insert(Offset(1));
         members.wake(gone);
         members.queued_mut(gone).clear();
+        members.begin_leaving(gone);
         members.remove(gone);
         assert_eq!(members.add(Name::from_key("new"), [0; 16]), gone);
         assert_eq!(members.take_woken(), []);

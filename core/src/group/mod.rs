@@ -22,7 +22,7 @@ use millrace_wal::{Offset, Position, RetainSet, StoredEvent};
 
 pub(crate) use self::backend_progress::BackendProgress;
 pub(crate) use self::batch::Batch;
-pub(crate) use self::limits::{Limits, default_backlog_bytes_max, options_of};
+pub(crate) use self::limits::{Limits, default_backlog_bytes_max, options_of, stored_bytes_of};
 pub(crate) use self::members::{Member, MemberId};
 pub(crate) use self::position::{Extent, Lookahead, ReadPosition};
 pub(crate) use self::scheduler::STATE_CHANGE_WORK;
@@ -74,6 +74,8 @@ pub(crate) struct Group {
     hint: Position,
     /// `next` has moved since the progress was saved.
     has_advanced: bool,
+    /// The most stored bytes that the backlog keeps under `drop-oldest`.
+    share_bytes: u64,
     scheduler: Scheduler,
     sweeps: Sweeps,
     /// Present in a cluster, once it is known where in the backend the group began.
@@ -94,6 +96,7 @@ impl Group {
             sweeps: Sweeps::default(),
             hint: Position::default(),
             has_advanced: false,
+            share_bytes: u64::MAX,
             backend_progress: None,
         }
     }
@@ -142,8 +145,10 @@ impl Group {
         self.sweep(Sweep::Reassign);
     }
 
-    /// Follows the broker's cap on backlogs, which can change, unless the group has its own.
-    pub(crate) fn apply_default_cap(&mut self, config: &Config) {
+    /// Follows the limits that can change: the broker's cap on backlogs, unless the group has its own,
+    /// and a backlog's share of the disk.
+    pub(crate) fn apply_caps(&mut self, config: &Config, share_bytes: u64) {
+        self.share_bytes = share_bytes;
         if self.definition.backlog_bytes_max.is_none() {
             self.scheduler.set_backlog_bytes_max(default_backlog_bytes_max(config));
         }
@@ -343,9 +348,12 @@ impl Group {
 
     /// The newest event stays even if it is larger than the cap.
     fn is_overflowing(&self, topic: Extent) -> bool {
-        self.limits().drop_oldest
-            && self.lag(topic) > 1
-            && self.backlog_bytes(topic) > self.limits().backlog_bytes_max
+        self.limits().drop_oldest && {
+            let (bytes, events) = (self.backlog_bytes(topic), self.lag(topic));
+            events > 1
+                && (bytes > self.limits().backlog_bytes_max
+                    || stored_bytes_of(bytes, events) > self.share_bytes)
+        }
     }
 
     /// What to read before more can be assigned or dead-lettered. A fetch has room for `wanted`
@@ -563,10 +571,10 @@ impl Group {
         for run in self.scheduler.window().unsettled_runs(self.limits()) {
             if run.dead_letter == 0 {
                 let last = run.first + u64::from(run.count) - 1;
-                retained.add_range(self.topic.key(), Offset(run.first)..=Offset(last), 0);
+                retained.add_range(self.topic.key(), Offset(run.first)..=Offset(last));
             } else {
                 let dead_letter = Offset(run.dead_letter);
-                retained.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter, 0);
+                retained.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter);
             }
         }
     }

@@ -26,7 +26,6 @@ use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{ReadMode, StoredEntry};
-use crate::policy_change::Change;
 use crate::{
     Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, LogId, Millis, Name,
     RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
@@ -43,7 +42,6 @@ pub(crate) enum Routed {
     ReplyRouter(ReplyCommand),
     Adapter(Box<BackendRequest>),
     Cluster(Box<ControlRequest>, ReturnTo),
-    Change(Box<Change>),
 }
 
 /// Where an answer goes.

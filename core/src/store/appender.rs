@@ -15,7 +15,8 @@ use super::dedup::{Dedup, Lookup};
 use super::feeds::FeedSource;
 use super::lite_topics::LiteTopics;
 use super::mirrors::Mirrors;
-use super::subscriptions::Subscriptions;
+use super::refusing::{BatchSize, Refusing};
+use super::subscriptions::{GroupStatus, Subscriptions};
 use super::topics::{TopicCatalog, TopicId, stored_bytes_max};
 use super::write_queue::{WaitFor, WriteError};
 use crate::backend::MirrorBatch;
@@ -39,6 +40,7 @@ pub(super) struct Appender<'a> {
     pub(super) topics: &'a mut TopicCatalog,
     pub(super) subscriptions: &'a mut Subscriptions,
     pub(super) feeds: &'a mut FeedSource,
+    pub(super) refusing: &'a mut Refusing,
 }
 
 impl Appender<'_> {
@@ -113,17 +115,35 @@ impl Appender<'_> {
             json_bytes += event.json().len() as u64;
             stored_bytes += stored_bytes_max(name, event);
         }
+        let size = BatchSize { json_bytes: Some(json_bytes), stored_bytes: stored_bytes as u64 };
         let known = self.topics.find(name.key());
         if let Some(topic) = known {
             self.topics.check_rate(topic, count, cx)?;
-            self.subscriptions
-                .statuses(self.topics)
-                .check_backlogs(topic, json_bytes, &cx.stats)?;
+            self.check_backlogs(topic, size, cx)?;
         }
         let reserved = self.log.wal_mut().reserve(stored_bytes).map_err(WriteError::from);
-        cx.stats.publishes_failed.add(matches!(reserved, Err(WriteError::Refused(_))).into());
+        if let Err(WriteError::Refused(_)) = reserved {
+            cx.stats.publishes_failed.add(1);
+            self.refusing.on_refused(name, size);
+        }
         reserved?;
-        Ok(known.map_or_else(|| self.topics.admit(name, user, self.subscriptions), Ok)?)
+        if let Some(topic) = known {
+            return Ok(topic);
+        }
+        // A subscription to a pattern makes even the first events a backlog.
+        let topic = self.topics.admit(name, user, self.subscriptions)?;
+        self.check_backlogs(topic, size, cx)?;
+        Ok(topic)
+    }
+
+    fn check_backlogs(
+        &mut self,
+        topic: TopicId,
+        size: BatchSize,
+        cx: &Context,
+    ) -> Result<(), ApiError> {
+        let groups = self.subscriptions.statuses(self.topics);
+        self.refusing.check(topic, size, groups, self.topics, &cx.stats)
     }
 
     fn find_or_create(&mut self, name: &Name) -> TopicId {
@@ -209,13 +229,16 @@ impl Appender<'_> {
         cx: &mut Context,
     ) -> Result<(), AppendError> {
         // Finding out now saves building the dead letters again and again while the disk is full.
-        self.log.wal_mut().reserve_ignoring_budget(0)?;
+        self.log.wal_mut().reserve(0)?;
         let group = self.subscriptions.groups()[id].group();
         let name = group.topic().dead_letters();
+        if self.refusing.must_wait(&name, self.subscriptions.statuses(self.topics), self.topics) {
+            return Err(AppendError::WouldBlock);
+        }
         let (built, bytes) = dead_letters::build(group, &name, parser);
         let progress_bytes = Progress::stored_bytes_max(group.pending());
         cx.stats.charge(dead_letters::batch_work(built.len(), bytes + progress_bytes));
-        self.log.wal_mut().reserve_ignoring_budget(bytes + progress_bytes)?;
+        self.log.wal_mut().reserve(bytes + progress_bytes)?;
 
         let topic = self.find_or_create(&name);
         let first = self.topics.extent(topic).head.next();
@@ -250,8 +273,11 @@ impl Appender<'_> {
             return Ok(Answer::Count(0));
         };
         let (extent, is_private) = (self.topics.extent(topic), internal_topic.is_private());
-        let largest = self.subscriptions.statuses(self.topics).largest_backlog(topic);
-        if is_private && largest.is_some_and(|it| it.backlog_bytes >= PRIVATE_BACKLOG_BYTES_MAX) {
+        let groups = self.subscriptions.statuses(self.topics);
+        let is_behind = |group: GroupStatus<'_>| group.backlog_bytes >= PRIVATE_BACKLOG_BYTES_MAX;
+        if (is_private && groups.largest_backlog(topic).is_some_and(is_behind))
+            || self.refusing.must_wait(internal_topic, groups, self.topics)
+        {
             return Err(WriteError::Wait(WaitFor::Maintenance));
         }
         let wait = |append_error: AppendError| match append_error.into() {

@@ -4,12 +4,17 @@
 //! Every promise that an event or a record is on disk is made here, when the log is synced that far.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, Hash};
 
+use foldhash::fast::FixedState;
 use millrace_wal::record::Record;
-use millrace_wal::{Corruption, Log, Offset, Position, ReadRequest, StoredEvent};
+use millrace_wal::{
+    Corruption, Job, JobOutcome, JobResult, Log, Offset, Position, ReadRequest, StoredEvent,
+};
 use slab::Slab;
 
 use super::topics::TopicId;
+use crate::fair_queue::FairQueue;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
 use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo, Waiter};
@@ -17,6 +22,9 @@ use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis};
 
 /// How many actions a turn releases after a sync, besides two for each one that it adds.
 const RELEASES_PER_TURN: usize = 256;
+
+/// One read runs on the helper thread and one waits behind it. The others wait here, in turn.
+const READS_RUNNING_MAX: usize = 2;
 
 pub(crate) enum AfterSync {
     Answer(ReturnTo, Answer),
@@ -49,12 +57,16 @@ pub(crate) struct CommitLog {
     /// In memory, the definitions that another log has yet to be sent.
     definitions: VecDeque<(Vec<Record>, Waiter)>,
     reads: Slab<Reader>,
+    /// The reads of old segments, by a hash of whom they are for.
+    waiting_reads: FairQueue<u64, Job>,
+    reads_running: usize,
     is_closing: bool,
 }
 
 impl CommitLog {
     pub(super) fn new(id: LogId, wal: Log, sync_interval_ms: Option<u64>) -> Self {
         let (sync_at, awaiting_sync, reads, is_closing) = Default::default();
+        let (waiting_reads, reads_running) = Default::default();
         let releases_left = RELEASES_PER_TURN;
         Self {
             id,
@@ -65,6 +77,8 @@ impl CommitLog {
             releases_left,
             definitions: VecDeque::new(),
             reads,
+            waiting_reads,
+            reads_running,
             is_closing,
         }
     }
@@ -209,14 +223,37 @@ impl CommitLog {
     pub(super) fn read<T>(
         &mut self,
         query: ReadRequest,
+        owner: impl Hash,
         state: T,
         into_reader: impl FnOnce(T) -> Reader,
     ) -> Option<(T, Vec<StoredEvent>)> {
         let Some(events) = self.wal.read(query, self.reads.vacant_key() as u64) else {
             self.reads.insert(into_reader(state));
+            self.queue_read(owner);
             return None;
         };
         Some((state, events))
+    }
+
+    /// Has the read or scan that the log could not answer at once take turns with those of other
+    /// owners, so that nobody waits for all the reads of a client that has many.
+    pub(super) fn queue_read(&mut self, owner: impl Hash) {
+        self.waiting_reads.push(FixedState::default().hash_one(owner), self.wal.take_read_job());
+    }
+
+    pub(super) fn poll_job(&mut self) -> Option<Job> {
+        if self.reads_running < READS_RUNNING_MAX && !self.waiting_reads.is_empty() {
+            self.reads_running += 1;
+            return self.waiting_reads.pop();
+        }
+        self.wal.poll_job()
+    }
+
+    pub(super) fn complete(&mut self, done: JobResult) -> JobOutcome {
+        let outcome = self.wal.complete(done);
+        let is_read = matches!(outcome, JobOutcome::Read { .. } | JobOutcome::Scanned { .. });
+        self.reads_running -= usize::from(is_read);
+        outcome
     }
 
     pub(super) fn has_reads(&self) -> bool {

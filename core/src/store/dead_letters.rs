@@ -92,7 +92,9 @@ impl Scanner<'_> {
             events_max: READ_EVENTS_MAX,
             bytes_max: PAGE_BYTES_MAX,
         };
-        if let Some((scan, page)) = self.log.read(query, scan, |it| Reader::DeadLetters(it, to)) {
+        if let Some((scan, page)) =
+            self.log.read(query, "dead letters", scan, |it| Reader::DeadLetters(it, to))
+        {
             self.on_read(scan, to, Ok(page), cx);
         }
     }

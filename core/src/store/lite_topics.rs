@@ -184,7 +184,8 @@ impl LiteTopics {
             events_max: fetch.max,
             bytes_max: POLL_BYTES_MAX,
         };
-        if let Some((fetch, events)) = log.read(query, fetch, |it| Reader::Lite(Box::new(it), span))
+        if let Some((fetch, events)) =
+            log.read(query, "lite topics", fetch, |it| Reader::Lite(Box::new(it), span))
         {
             self.on_read(fetch, span, Ok(events), topics, log, cx);
         }

@@ -158,8 +158,8 @@ impl Store {
         let Write::Publish { topic: name, events, caller } = write else {
             unreachable!("only a publish is long");
         };
-        let Self { log, topics, subscriptions, feeds, dedup, .. } = self;
-        let mut appender = Appender { log, topics, subscriptions, feeds };
+        let Self { log, topics, subscriptions, feeds, dedup, refusing, .. } = self;
+        let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
         match stage {
             // If deduplication is turned on or off meanwhile, the batch goes on as it began.
             Stage::LookingUp if *done < events.len() && (*done > 0 || dedup.is_enabled()) => {

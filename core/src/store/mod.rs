@@ -17,6 +17,7 @@
 //! | [`Mirrors`] | how far each topic of a backend is copied |
 //! | [`Ownership`] | what is to be reported to the cluster |
 //! | [`MemoryDefinitions`] | the subscriptions that it stores for logs in memory |
+//! | [`Refusing`] | the size of all backlogs, and the topics that refuse publishes |
 //! | [`Maintenance`] | the running checkpoint and retention scan |
 //!
 //! Three kinds of write change several parts at once: the [`Appender`] adds events, the [`Controller`]
@@ -24,11 +25,13 @@
 
 mod appender;
 mod apply;
+mod backlog_budget;
 mod commit_log;
 mod control_queue;
 mod controller;
 mod dead_letters;
 mod dedup;
+mod end_of_turn;
 mod feeds;
 mod listing;
 mod lite_topics;
@@ -39,6 +42,7 @@ mod mirrors;
 mod moving;
 mod ownership;
 mod recovery;
+mod refusing;
 mod removal;
 mod subscriptions;
 mod topics;
@@ -58,14 +62,14 @@ use self::feeds::{FeedSource, PageSource};
 use self::listing::Lister;
 use self::lite_topics::LiteTopics;
 use self::long_append::LongAppend;
-use self::maintenance::{CheckpointSource, Maintenance, RetentionSource};
+use self::maintenance::Maintenance;
 use self::memory_definitions::MemoryDefinitions;
 pub use self::memory_definitions::restore_definitions;
 use self::mirrors::Mirrors;
 pub use self::moving::{MoveError, PatternGroups, move_topics};
 use self::ownership::Ownership;
 use self::recovery::{Recovered, recover};
-use self::removal::Remover;
+use self::refusing::Refusing;
 use self::subscriptions::Subscriptions;
 use self::topics::TopicCatalog;
 use self::write_queue::{WaitFor, WriteError, WriteQueue};
@@ -73,8 +77,8 @@ use crate::group::GroupId;
 use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
 use crate::work::LOOKUP_WORK;
 use crate::{
-    Answer, ApiError, BackendRequest, Caller, EventBuf, LogId, LogSet, Millis, Mirroring, Name,
-    Parser, Step, log_errors,
+    Answer, ApiError, BackendRequest, Caller, EventBuf, LogId, LogSet, Mirroring, Name, Parser,
+    Step,
 };
 
 /// One log and everything that is stored in it. It is opened before the shards start, and then given
@@ -93,6 +97,7 @@ pub struct Store {
     mirrors: Mirrors,
     ownership: Ownership,
     memory_definitions: MemoryDefinitions,
+    refusing: Refusing,
     maintenance: Maintenance,
     /// Parses the events that become dead letters.
     parser: Parser,
@@ -122,6 +127,7 @@ impl Store {
             mirrors,
             ownership: Ownership::default(),
             memory_definitions,
+            refusing: Refusing::new(&set.broker),
             maintenance: Maintenance::default(),
             parser: Parser::default(),
         })
@@ -235,9 +241,9 @@ impl Store {
             self.control.push(key, write, to);
             return self.run_control(cx);
         }
-        let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
+        let Self { log, topics, subscriptions, feeds, lites, mirrors, refusing, .. } = self;
         let (dedup, config) = (&mut self.dedup, &self.set.config);
-        let mut appender = Appender { log, topics, subscriptions, feeds };
+        let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
         let result = match write {
             Write::Publish { topic, events, caller } if mirrors.is_enabled() => {
                 return self.produce(topic, events, caller, to, cx);
@@ -296,14 +302,16 @@ impl Store {
         to: ReturnTo,
         cx: &mut Context,
     ) {
-        let Self { log, topics, subscriptions, mirrors, .. } = self;
+        let Self { log, topics, subscriptions, mirrors, ownership, refusing, set, .. } = self;
         if mirrors.is_mirrored(&topic) {
             match mirrors.follow_for(&topic, caller.name(), topics, subscriptions, log.wal(), cx) {
                 Ok(_) => mirrors.pin(&topic, topics),
                 Err(error) => return cx.answer(to, Err(error)),
             }
         }
-        match self.controller().prepare_produce(&topic, &events, cx) {
+        let mut controller =
+            Controller { log, topics, subscriptions, mirrors, ownership, config: &set.config };
+        match controller.prepare_produce(&topic, &events, refusing, cx) {
             Ok(position) => {
                 let request = BackendRequest::Produce { topic, events, publisher: Publisher(to) };
                 self.log.send_after_sync(position, request, cx);
@@ -353,7 +361,7 @@ impl Store {
         if let Some(idle) = self.subscriptions.dispatcher(&self.topics).check_members(id, cx) {
             self.controller().remove_idle(id, idle, cx);
         }
-        let Self { log, topics, subscriptions, feeds, parser, set, .. } = self;
+        let Self { log, topics, subscriptions, feeds, refusing, parser, set, .. } = self;
         let mut dispatcher = subscriptions.dispatcher(topics);
         let Some(entry) = dispatcher.begin_step(id, false, cx) else { return };
         let is_pattern = entry.is_pattern();
@@ -361,7 +369,7 @@ impl Store {
         if has_dead_letters
             && (entry.source().is_forwarding() || set.broker.has_delivery_lease(cx.now.steady))
         {
-            let mut appender = Appender { log, topics, subscriptions, feeds };
+            let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
             has_dead_letters = appender.write_dead_letters(id, parser, cx).is_err();
         }
         let _ = subscriptions.dispatcher(topics).end_step(id, has_dead_letters, log, cx);
@@ -374,14 +382,14 @@ impl Store {
         if self.frozen_by().is_some() {
             return None;
         }
-        self.log.wal_mut().poll_job()
+        self.log.poll_job()
     }
 
     pub(crate) fn complete(&mut self, done: JobResult, cx: &mut Context) {
         if let Some(append) = self.frozen_by() {
             return append.hold_result(done);
         }
-        match self.log.wal_mut().complete(done) {
+        match self.log.complete(done) {
             JobOutcome::None => {}
             JobOutcome::Allocated => self.retry_writes(WaitFor::Room, cx),
             JobOutcome::Synced => {
@@ -436,116 +444,6 @@ impl Store {
             }
             Reader::Lite(fetch, span) => lites.on_read(*fetch, span, found, topics, log, cx),
         }
-    }
-
-    /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
-    pub(crate) fn maintain(&mut self, cx: &mut Context) -> Millis {
-        self.step_long_append(cx);
-        let due = if self.frozen_by().is_some() { None } else { Some(self.maintain_parts(cx)) };
-        due.filter(|_| self.long_append.is_none()).unwrap_or(cx.now.steady)
-    }
-
-    fn maintain_parts(&mut self, cx: &mut Context) -> Millis {
-        let now = cx.now.steady;
-        self.release_synced(cx);
-        self.log.end_turn();
-        self.control.end_turn();
-        self.subscriptions.end_turn(cx);
-        // Without room for the records, the next turn tries again.
-        let _ = self.controller().set_clock(cx);
-        self.subscriptions.clients_mut().announce_presence(cx);
-        if self.set.broker.has_delivery_lease(now) {
-            self.subscriptions.clients_mut().wake_awaiting_lease(cx);
-        }
-        let mut has_more = self.lites.step(&mut self.topics, &mut self.log, cx) == Step::More;
-        let is_due = now >= self.maintenance.next_at();
-        if is_due || self.log.is_closing() {
-            self.begin_interval(cx);
-        }
-        has_more |= self.step_topics(is_due, cx);
-        self.pass_on_definitions(cx);
-        self.memory_definitions.save(&mut self.log, cx);
-        self.mirrors.announce_changes(&self.topics, cx);
-        has_more |= self.dedup.expire(is_due, cx.now, self.log.wal().corrections(), &cx.stats)
-            == Step::More;
-        has_more |= self.feeds.expire(is_due, &self.set, &self.topics, self.log.wal_mut(), cx);
-        has_more |= self.step_retention(is_due, cx);
-
-        let Self { log, topics, subscriptions, feeds, mirrors, dedup, maintenance, .. } = self;
-        let (snapshots, dedup) = (feeds.snapshots(), &*dedup);
-        let memory_definitions = &self.memory_definitions;
-        let source = CheckpointSource {
-            topics,
-            subscriptions,
-            snapshots,
-            mirrors,
-            dedup,
-            memory_definitions,
-        };
-        has_more |= maintenance.write_slice(source, log, &cx.stats);
-        let sync_at = log.sync_if_due(now);
-
-        if has_more
-            || log.has_synced_actions()
-            || subscriptions.has_work()
-            || self.control.has_work()
-        {
-            return now;
-        }
-        let deadlines = [sync_at, self.lites.deadline(), subscriptions.groups().deadline()];
-        deadlines.into_iter().flatten().fold(maintenance.next_at(), Millis::min)
-    }
-
-    fn begin_interval(&mut self, cx: &mut Context) {
-        self.maintenance.begin_interval(cx.now.steady, self.subscriptions.groups());
-        self.log.wal_mut().maintain(cx.now.unix_ms);
-        let interval_ms = self.set.config.lite_save_interval_ms;
-        self.lites.begin_interval(interval_ms, self.log.is_closing(), cx.now.steady);
-        self.retry_writes(WaitFor::Maintenance, cx);
-        self.feeds.announce_tail(self.log.wal().tail(), cx);
-    }
-
-    /// Stores what has changed about the topics, and removes unused ones. Returns whether more is due.
-    fn step_topics(&mut self, is_due: bool, cx: &Context) -> bool {
-        let Self { log, topics, subscriptions, feeds, dedup, mirrors, lites, .. } = self;
-        // Without room, these wait for the job that makes some, or for the next interval.
-        let _ = topics.record_new(log.wal_mut());
-        let has_more = lites.save(topics, log, &cx.stats) == Ok(Step::More);
-        let (snapshots, may_remove) = (feeds.snapshots_mut(), !log.is_closing());
-        let mut remover = Remover { topics, subscriptions, snapshots, dedup, mirrors, lites };
-        has_more | (may_remove && remover.step(is_due, log.wal_mut(), cx) == Step::More)
-    }
-
-    /// Returns whether more steps are due.
-    fn step_retention(&mut self, is_due: bool, cx: &mut Context) -> bool {
-        let report = self.log.wal_mut().end_compaction();
-        if let Some(report) = &report {
-            cx.stats.dead_letters_evicted.add(report.evicted_dead_letters);
-            if report.has_retired {
-                self.subscriptions.groups_mut().unload_retired();
-            }
-        }
-        if self.log.wal().is_in_memory() && (is_due || report.is_some()) {
-            self.retry_writes(WaitFor::Room, cx);
-        }
-        if !self.log.wal().is_compacting() {
-            // These go before the next compaction, so that busy retention cannot starve them.
-            self.retry_writes(WaitFor::Compaction, cx);
-        } else if is_due
-            && let Some(error) =
-                self.log.wal().allocation_error().and_then(log_errors::for_append_error)
-        {
-            for (_, to) in self.writes.take(WaitFor::Compaction) {
-                cx.answer(to, Err(error.clone()));
-            }
-        }
-        let Self { log, topics, subscriptions, feeds, maintenance, .. } = self;
-        if (is_due || log.wal().is_over_budget()) && !log.is_closing() {
-            maintenance.plan_compaction(log.wal_mut(), cx.now.unix_ms);
-        }
-        let (cache, groups) = (feeds.snapshots().cache(), subscriptions.statuses(topics));
-        let source = RetentionSource { cache, topics, groups };
-        maintenance.step_retention(&source, log.wal_mut(), cx.now.unix_ms, &cx.stats)
     }
 
     /// Begins a clean stop. The following turns save the progress, and sync and stamp the log.

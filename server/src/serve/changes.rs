@@ -4,9 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use millrace_core::{
-    ChangeReport, ChangeStep, LogSet, Message, Placement, Policies, SetId, Sets, ShardId,
-};
+use millrace_core::{ChangeReport, ChangeStep, LogSet, Placement, Policies, SetId, Sets, ShardId};
 
 use super::sets::{self, OpenSets};
 use super::storage::Storage;
@@ -107,8 +105,8 @@ fn send_step(
 ) -> mpsc::Receiver<ChangeReport> {
     let (sender, reports) = mpsc::channel();
     for shard in threads.placement.client_shards() {
-        let message = Message::change(step(shard), sender.clone());
-        threads.mailboxes[usize::from(shard.0)].post_blocking(Mail::Messages(vec![message]));
+        let mail = Mail::Change(Box::new(step(shard)), sender.clone());
+        threads.mailboxes[usize::from(shard.0)].post_blocking(mail);
     }
     reports
 }

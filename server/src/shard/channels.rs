@@ -8,7 +8,7 @@ use std::time::Instant;
 use std::{io, mem};
 
 use anyhow::anyhow;
-use millrace_core::{LogId, Message, Shard, ShardId};
+use millrace_core::{ChangeReport, ChangeStep, LogId, Message, Shard, ShardId};
 use millrace_frontend::{FrontendMessage, Histogram, Notifier, Outgoing, Port};
 use millrace_gateway::Input;
 use millrace_io::{Mailbox, Waker, Worker};
@@ -21,6 +21,7 @@ pub(crate) enum Mail {
     Messages(Vec<Message>),
     Done(LogId, JobResult),
     Connection(Port, TcpStream),
+    Change(Box<ChangeStep>, mpsc::Sender<ChangeReport>),
     Frontend(Box<FrontendMessage>),
     Gateway(Box<Input>),
     /// Asks the thread to finish its running requests, and to accept no new ones.

@@ -110,6 +110,7 @@ impl ShardLoop {
             match mail {
                 Mail::Messages(messages) => frontend.core().receive(messages),
                 Mail::Done(log, done) => frontend.core().complete(log, done),
+                Mail::Change(step, reports) => frontend.core().change(*step, reports),
                 Mail::Connection(port, stream) => {
                     if let Err(error) = open(frontend, sockets.net, security, port, stream) {
                         state.connections.fetch_sub(1, Ordering::Relaxed);

@@ -24,6 +24,8 @@ fn publish_until_full(broker: &Broker, after: u64) -> u64 {
 fn assert_serves(broker: &Broker, expected: [u64; 2]) {
     assert_reads(broker, expected);
     broker.try_publish(TOPIC, &sized(0, 8000)).refused(507, "disk_full", "full");
+    let ready = broker.admin.get("/admin/ready").expect(503).json();
+    assert_eq!(ready["refusals"], json!([{"reason": "disk_full", "topic": TOPIC}]));
 }
 
 #[track_caller]

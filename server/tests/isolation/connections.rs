@@ -172,11 +172,11 @@ fn incomplete_input_counts_against_its_user_alone() {
 fn requests_that_wait_count_against_their_user_even_after_the_connection_closes() {
     let (broker, heavy, light) = small_broker();
     let request = |id: usize| {
-        let event = with(event(id), json!({"subject": "s".repeat(60_000)}));
+        let event = with(event(id), json!({"subject": "s".repeat(12_000)}));
         json!({"op": "request", "id": id, "topic": "t", "timeoutMs": 600_000, "event": event})
     };
     let mut socket = heavy.socket("/ws");
-    (0..200).for_each(|id| socket.send(request(id)));
+    (0..800).for_each(|id| socket.send(request(id)));
     assert_eq!(socket.json()["code"], "memory_limit");
     drop(socket);
     light.post("/events/request?topic=t&timeoutMs=1", event(1)).refused(408, "reply_timeout", "");

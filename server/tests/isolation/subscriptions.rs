@@ -163,6 +163,7 @@ fn patterns_that_use_up_their_users_memory_hold_up_no_new_topic_and_lose_no_even
     fill_topics(&owner, 800);
     let limit = broker.metric(r#"millrace_resource_limit{resource="memory"}"#);
     eventually("the user has no room", || {
+        reader.unsubscribe("more", "other");
         try_subscribe(&reader, "more", "other", json!({})).status == 429
     });
     try_subscribe(&reader, "more", "t/>", json!({})).refused(429, "memory_limit", "reader");

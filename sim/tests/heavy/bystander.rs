@@ -61,6 +61,11 @@ impl Bystander {
         self.waiting.front().copied()
     }
 
+    pub(crate) fn slowest_path(&self) -> &'static str {
+        let paths = self.received.iter().zip(["publish", "feed", "stream"]);
+        paths.min().expect("there are three").1
+    }
+
     pub(crate) fn on_answer(&mut self, answer: Result<Answer, ApiError>) {
         match answer {
             Ok(Answer::Accepted(receipt)) => self.receive(0, receipt.offset()),

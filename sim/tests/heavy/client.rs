@@ -71,8 +71,17 @@ impl Run {
 
     /// Sends requests, and returns how many were refused.
     pub(crate) fn offer(&mut self, count: usize, request: impl Fn(usize) -> Request) -> usize {
-        let (caller, mut refused) = (heavy(), 0);
-        let start = |shard: &mut Shard<()>, _, request| shard.request(REQUEST, &caller, request);
+        self.offer_as(&heavy(), count, request)
+    }
+
+    pub(crate) fn offer_as(
+        &mut self,
+        caller: &Caller,
+        count: usize,
+        request: impl Fn(usize) -> Request,
+    ) -> usize {
+        let mut refused = 0;
+        let start = |shard: &mut Shard<()>, _, request| shard.request(REQUEST, caller, request);
         self.pipeline(count, request, start, |answer| refused += usize::from(answer.is_err()));
         refused
     }

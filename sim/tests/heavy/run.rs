@@ -151,7 +151,14 @@ impl Run {
 
         let delay = self.clients.bystander.waits_since().map_or(0, |since| self.turns - since);
         if delay > DELAY_TURNS_MAX {
-            self.fail("delay", delay, format!("the bystander waits for {delay} turns"));
+            self.fail(
+                "delay",
+                delay,
+                format!(
+                    "the bystander waits for {delay} turns, on its {}",
+                    self.clients.bystander.slowest_path()
+                ),
+            );
         }
         self.check_limit(millrace_meter::heap_bytes());
     }

@@ -63,12 +63,13 @@ scenarios! {
     fn a_low_backlog_cap_from_a_reader(run, size) {
         let reader = user_who_may("reader", &[Verb::Subscribe]);
         run.make_topics(size / 4);
-        run.send_as(&reader, 1, |_| {
+        let refused = run.offer_as(&reader, 1, |_| {
             subscribe("c", ">", |it| {
                 in_a_group(it);
                 it.options.backlog_bytes_max = Some(1);
             })
         });
+        assert_eq!(refused, 1);
         run.send_as(&reader, 1, |_| unsubscribe("c", ">"));
         (0..2).for_each(|_| run.make_topics(size / 4));
     }

@@ -56,7 +56,7 @@ enum Entry {
 
 impl RetainSet {
     /// Keeps the events with these offsets, which are somebody's backlog.
-    pub fn add_range(&mut self, topic: &Arc<str>, offsets: RangeInclusive<Offset>, _: u64) {
+    pub fn add_range(&mut self, topic: &Arc<str>, offsets: RangeInclusive<Offset>) {
         self.entries.push((Arc::clone(topic), Entry::Range(offsets.start().0, offsets.end().0)));
     }
 
@@ -94,7 +94,9 @@ impl RetainSet {
                 Entry::Range(first, last) => rules.backlog.0.push((first, last)),
                 Entry::Event(offset) => rules.events.0.push((offset, offset)),
                 Entry::DeadLetters(first, last) => rules.dead_letters.0.push((first, last)),
-                Entry::DeletedThrough(offset) => rules.deleted_through = offset,
+                Entry::DeletedThrough(offset) => {
+                    rules.deleted_through = offset.max(rules.deleted_through)
+                }
             }
         }
         for TopicRules { backlog, events, dead_letters, .. } in topics.values_mut() {

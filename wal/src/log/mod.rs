@@ -231,15 +231,6 @@ impl Log {
 
     /// Reserves space for a batch of events that takes at most `bytes`.
     pub fn reserve(&mut self, bytes: usize) -> Result<(), AppendError> {
-        if self.config.size_budget.is_full() {
-            return Err(AppendError::BudgetFull);
-        }
-        self.reserve_ignoring_budget(bytes)
-    }
-
-    /// As [`Self::reserve`], but even if the size budget is full. It is for events that release
-    /// older ones.
-    pub fn reserve_ignoring_budget(&mut self, bytes: usize) -> Result<(), AppendError> {
         let unsynced_segments = self.tail.position.segment() - self.synced().segment();
         let excess_max = EXCESS_SEGMENTS_MAX * self.preallocator.segment_bytes() as u64;
         let is_ahead = unsynced_segments > UNSYNCED_SEGMENTS_MAX
@@ -426,6 +417,12 @@ impl Log {
     ) -> Option<Result<ScanResult, Corruption>> {
         request.skip_to(self.retention.first_uncompacted());
         self.start_read(self.segments.scan(request, bytes_max, token))
+    }
+
+    /// Takes the job of the read or scan that has just returned `None`, for a caller that runs reads
+    /// in an order of its own.
+    pub fn take_read_job(&mut self) -> Job {
+        Job(self.jobs.pop_back().expect("a read has just queued its job"))
     }
 
     fn start_read<T>(&mut self, plan: ReadPlan<T>) -> Option<T> {

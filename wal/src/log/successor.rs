@@ -103,7 +103,7 @@ impl Log {
     ) -> Result<StoredEvent, AppendError> {
         let attributes: Vec<_> = event.table().collect();
         let bytes = Event::stored_bytes_max(event.topic.len(), event.text.len(), attributes.len());
-        self.reserve_ignoring_budget(bytes)?;
+        self.reserve(bytes)?;
         let copy = Event {
             offset: event.offset.into(),
             time_ms,
@@ -130,7 +130,7 @@ impl Log {
                 Err(AppendError::CannotGrow(errno)) => {
                     return Err(io::Error::from_raw_os_error(errno));
                 }
-                Err(AppendError::DiskFull | AppendError::BudgetFull) => {
+                Err(AppendError::DiskFull) => {
                     return Err(io::ErrorKind::StorageFull.into());
                 }
             }

@@ -74,7 +74,7 @@ fn segments_from_the_future_age_from_the_correction_and_a_checkpoint_keeps_it() 
     run.log.run_jobs();
     assert_eq!((run.replayed.len(), run.log.plan_compaction(NOW + 999)), (0, None));
     let mut retained = RetainSet::default();
-    retained.add_range(&TOPIC.into(), Offset(3)..=Offset(3), 0);
+    retained.add_range(&TOPIC.into(), Offset(3)..=Offset(3));
     retained.add_dead_letters(&TOPIC.into(), Offset(4)..=Offset(9));
     run.compact(retained, NOW + 1000);
     assert_eq!(run.read_all(), [3, BEFORE_CHECKPOINT + 1]);

@@ -64,7 +64,7 @@ fn retention_keeps_only_what_is_needed_of_old_segments() {
     let mut run = dir.open().unwrap();
     let mut retained = RetainSet::default();
     for needed in [3, 40, 41] {
-        retained.add_range(&TOPIC.into(), Offset(needed)..=Offset(needed), 0);
+        retained.add_range(&TOPIC.into(), Offset(needed)..=Offset(needed));
     }
     run.compact(retained, 1_000_000);
     let kept = run.read_all();
@@ -93,7 +93,7 @@ fn the_retention_floor_is_the_end_of_the_last_expired_event() {
         run.log.run_jobs();
         run.checkpoint();
         let mut retained = RetainSet::default();
-        retained.add_range(&TOPIC.into(), Offset(1)..=Offset(1), 0);
+        retained.add_range(&TOPIC.into(), Offset(1)..=Offset(1));
         run.compact(retained, 1_000_000);
         assert_eq!(run.log.retention_floor(), last.position);
     }

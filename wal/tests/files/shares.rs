@@ -80,7 +80,7 @@ impl Logs {
             log.run_jobs();
             let Some(end) = log.plan_compaction(self.now_ms) else { continue };
             let (mut retained, all) = (RetainSet::default(), || Offset(1)..=Offset(u64::MAX));
-            self.backlog.inspect(|topic| retained.add_range(&Arc::from(*topic), all(), 0));
+            self.backlog.inspect(|topic| retained.add_range(&Arc::from(*topic), all()));
             retained.add_dead_letters(&DEAD_LETTERS.into(), all());
             self.owners.iter().for_each(|(group, owner)| retained.add_owner(*group, *owner));
             log.begin_compaction(end, retained, self.now_ms);

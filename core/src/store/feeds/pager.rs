@@ -141,7 +141,8 @@ impl Pager<'_> {
                 events_max: usize::MAX,
                 bytes_max: if is_filtered { SCAN_BYTES } else { request.bytes_max },
             };
-            if let Some((request, events)) = self.log.read(query, request, Reader::Feed) {
+            let owner = (request.watcher.shard, request.conn);
+            if let Some((request, events)) = self.log.read(query, owner, request, Reader::Feed) {
                 self.on_topic_read(request, Ok(events), PageSource::Memory, cx);
             }
         } else if at.position() < self.log.wal().retention_floor() {
@@ -259,6 +260,7 @@ impl Pager<'_> {
     ) -> Option<Position> {
         let token = self.reads.vacant_key() as u64;
         let Some(found) = self.log.wal_mut().scan(scan, bytes_max, token) else {
+            self.log.queue_read((read.request.watcher.shard, read.request.conn));
             self.reads.insert(read);
             return None;
         };

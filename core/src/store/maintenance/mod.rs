@@ -50,7 +50,7 @@ impl Maintenance {
 
     /// A slice that grows with what the turn has done. Under full load there are few turns, and
     /// slices of the usual size would fall ever further behind.
-    fn slice(&self, wal: &Log, stats: &Stats) -> Slice {
+    pub(super) fn slice(&self, wal: &Log, stats: &Stats) -> Slice {
         let done = (stats.work.get() - self.last_work) / 4 + wal.appended_bytes() - self.last_bytes;
         Slice::of(SLICE_WORK_MAX.min(SLICE_WORK + done as usize), stats)
     }

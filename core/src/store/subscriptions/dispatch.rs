@@ -234,7 +234,7 @@ impl Dispatcher<'_> {
         slot.queued = None;
         let deleted_through = self.topics.deleted_through(slot.topic);
         let entry = slot.entry_mut();
-        entry.group_mut().apply_default_cap(&self.groups.set.config);
+        entry.group_mut().apply_caps(&self.groups.set.config, self.groups.backlog_share);
         // What a topic had accepted is still forwarded.
         if !entry.source().is_forwarding() {
             entry.group_mut().skip_deleted(deleted_through);
@@ -344,7 +344,9 @@ impl Dispatcher<'_> {
         let entry = self.groups.known(id);
         let query = query_for(entry.group(), read);
         cx.stats.charge(3 * LOOKUP_WORK);
-        let Some((read, events)) = log.read(query, read, |read| Reader::Group(id, read)) else {
+        let Some((read, events)) =
+            log.read(query, entry.lane(), read, |read| Reader::Group(id, read))
+        else {
             entry.disk_read = DiskRead::InProgress(read, Vec::new());
             return Step::Done;
         };

@@ -13,6 +13,9 @@ use crate::{Account, ApiError, Charge, Config, Millis, Name, Resource, Stats};
 /// About what a group takes with its indexes and timer, and what each of its members adds.
 pub(super) const GROUP_BYTES: usize = 2048;
 pub(super) const MEMBER_BYTES: usize = 384;
+/// What the indexes of a window keep from its first event on.
+const USED_WINDOW_BYTES: usize = 2048;
+
 /// A window is charged in steps of this size, so that most events change no shared counter.
 const WINDOW_STEP_BYTES: usize = 4096;
 
@@ -98,6 +101,7 @@ pub(crate) struct GroupEntry {
     emptied_at: Millis,
     /// What the group has added to the gauge of pending deliveries, or to that of forwarding.
     reported_pending: usize,
+    has_used_window: bool,
     memory: Charge,
 }
 
@@ -118,6 +122,7 @@ impl GroupEntry {
             check_members_at,
             emptied_at,
             reported_pending,
+            has_used_window: false,
             memory,
         })
     }
@@ -178,7 +183,9 @@ impl GroupEntry {
                     + self.pattern.as_ref().map_or(0, |pattern| pattern.position_bytes)
             }
         };
-        let window = self.group.window_bytes() / WINDOW_STEP_BYTES * WINDOW_STEP_BYTES;
+        self.has_used_window |= self.group.pending() > 0;
+        let window = self.group.window_bytes() / WINDOW_STEP_BYTES * WINDOW_STEP_BYTES
+            + usize::from(self.has_used_window) * USED_WINDOW_BYTES;
         self.memory.set((GROUP_BYTES + own + window) as u64);
     }
 

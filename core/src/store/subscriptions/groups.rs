@@ -30,6 +30,8 @@ pub(crate) struct GroupTable {
     timers: Timers<GroupId>,
     /// The topics whose largest backlog may have changed since they were last taken from here.
     changed_backlogs: BTreeSet<TopicId>,
+    /// The stored bytes down to which a group that drops its oldest events does so, whatever its cap.
+    pub(super) backlog_share: u64,
     /// How many per-topic groups are not resting.
     active_topic_groups: usize,
 }
@@ -55,6 +57,7 @@ impl GroupTable {
             tasks,
             timers,
             changed_backlogs,
+            backlog_share: u64::MAX,
             active_topic_groups: 0,
         }
     }
@@ -439,10 +442,13 @@ impl GroupTable {
         self.slots.take_unreported(max)
     }
 
-    /// A topic whose largest backlog may have changed since it was last returned.
-    #[expect(dead_code, reason = "for the disk budget")]
-    pub(crate) fn pop_changed_backlog(&mut self) -> Option<TopicId> {
-        self.changed_backlogs.pop_first()
+    /// The topics whose largest backlog may have changed since the last call.
+    pub(crate) fn take_changed_backlogs(&mut self) -> BTreeSet<TopicId> {
+        std::mem::take(&mut self.changed_backlogs)
+    }
+
+    pub(crate) fn set_backlog_share(&mut self, stored_bytes: u64) {
+        self.backlog_share = stored_bytes;
     }
 }
 

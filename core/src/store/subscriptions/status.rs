@@ -12,7 +12,7 @@ use super::groups::GroupTable;
 use super::slots::Slot;
 use crate::group::{Group, GroupId, ReadPosition, default_backlog_bytes_max};
 use crate::store::topics::{TopicCatalog, TopicId};
-use crate::{ApiError, ErrorCode, LOOKUP_WORK, Name, Slice, Stats};
+use crate::{LOOKUP_WORK, Name, Slice, Stats};
 
 /// The groups of a log, borrowed for reading.
 #[derive(Clone, Copy)]
@@ -121,25 +121,17 @@ impl<'a> GroupStatuses<'a> {
         })
     }
 
-    /// Refuses events of this size if they would take a group's backlog over its cap.
-    pub(crate) fn check_backlogs(
+    /// A group that events of this size would take over its cap, and that cap.
+    pub(crate) fn find_full(
         self,
         topic: TopicId,
         more_bytes: u64,
-        stats: &Stats,
-    ) -> Result<(), ApiError> {
-        let Some(index) = self.groups.by_topic.get(topic) else { return Ok(()) };
-        let (bytes, default_cap) =
-            (self.topics.extent(topic).bytes, default_backlog_bytes_max(&self.groups.set.config));
-        let Some((id, cap)) = index.backlogs.find_full(bytes, more_bytes, default_cap) else {
-            return Ok(());
-        };
-        stats.backlog_refusals.add(1);
-        let whose = self.get(id).expect("an indexed group exists").describe();
-        let topic = self.topics.name(topic);
-        let message =
-            format!("the backlog of {whose} on topic {topic:?} is at its maxBacklogBytes, {cap}");
-        Err(ApiError::new(ErrorCode::BacklogFull, message))
+    ) -> Option<(GroupStatus<'a>, u64)> {
+        let backlogs = &self.groups.by_topic.get(topic)?.backlogs;
+        let default_cap = default_backlog_bytes_max(&self.groups.set.config);
+        let (id, cap) =
+            backlogs.find_full(self.topics.extent(topic).bytes, more_bytes, default_cap)?;
+        Some((self.get(id).expect("an indexed group exists"), cap))
     }
 
     /// Adds a slice of the events that retention must keep for the groups. Returns where to go on,
@@ -152,7 +144,7 @@ impl<'a> GroupStatuses<'a> {
         stats: &Stats,
     ) -> Option<RetainFrom> {
         let keep_from = |retained: &mut RetainSet, topic, first| {
-            retained.add_range(self.topics.name(topic).key(), first..=Offset(u64::MAX), 0);
+            retained.add_range(self.topics.name(topic).key(), first..=Offset(u64::MAX));
             stats.charge(3 * LOOKUP_WORK);
         };
         let first = match from {

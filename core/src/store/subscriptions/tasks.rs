@@ -107,12 +107,13 @@ impl Tasks {
 /// How much of one kind of work is left for this turn. The turn's input adds to it, so that the work
 /// keeps up with the clients that cause it, while an occasional request waits for little.
 pub(crate) struct Allowance {
-    left: usize,
+    /// It is negative once a task has run over, so the turn's later input has to pay that first.
+    left: isize,
 }
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self { left: SLICE_WORK }
+        Self { left: SLICE_WORK as isize }
     }
 }
 
@@ -120,20 +121,20 @@ impl Allowance {
     const MAX: usize = 25 * SLICE_WORK;
 
     pub(crate) fn begin_turn(&mut self, work: usize) {
-        self.left = work.min(Self::MAX);
+        self.left = work.min(Self::MAX) as isize;
     }
 
     pub(crate) fn grant(&mut self, work: usize) {
-        self.left = (self.left + work).min(Self::MAX);
+        self.left = (self.left + work as isize).min(Self::MAX as isize);
     }
 
     /// What is left, as a slice that begins now.
     pub(crate) fn slice(&self, stats: &Stats) -> Slice {
-        Slice::of(self.left, stats)
+        Slice::of(self.left.max(0) as usize, stats)
     }
 
     /// Keeps what the work has left of that slice.
     pub(crate) fn keep_rest(&mut self, slice: Slice, stats: &Stats) {
-        self.left = slice.left(stats);
+        self.left = self.left.min(0) + slice.balance(stats);
     }
 }

@@ -9,6 +9,9 @@ use crate::{ApiError, Broker, Charge, Name, Resource};
 /// About what a topic takes beside its name, in the catalog and in the tables of the caches.
 const TOPIC_BYTES: u64 = 512;
 
+/// What stays of that when the topic is removed, until another takes its id.
+const VACANCY_BYTES: u64 = 192;
+
 struct Holding {
     topics: Charge,
     memory: Charge,
@@ -18,6 +21,8 @@ struct Holding {
 pub(super) struct Owners {
     broker: Arc<Broker>,
     holdings: BTreeMap<Option<Name>, Holding>,
+    /// Nobody owns a removed topic, so these count only towards the total.
+    vacancies: Charge,
     /// This log's part of the broker's count of patterns.
     patterns: usize,
 }
@@ -28,7 +33,8 @@ fn memory_bytes(topic: &Name) -> u64 {
 
 impl Owners {
     pub(super) fn new(broker: &Arc<Broker>) -> Self {
-        Self { broker: Arc::clone(broker), holdings: BTreeMap::new(), patterns: 0 }
+        let vacancies = broker.accounts.of(None).charge(Resource::Memory, 0);
+        Self { broker: Arc::clone(broker), holdings: BTreeMap::new(), vacancies, patterns: 0 }
     }
 
     /// Topics without an owner may take every place, but together only one user's part of the memory.
@@ -51,6 +57,7 @@ impl Owners {
         self.broker.patterns.fetch_add(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() + 1);
         memory.set(memory.amount() + memory_bytes(topic));
+        self.vacancies.set(self.vacancies.amount().saturating_sub(VACANCY_BYTES));
     }
 
     pub(super) fn remove(&mut self, topic: &Name, user: &Option<Name>) {
@@ -60,6 +67,7 @@ impl Owners {
         self.broker.patterns.fetch_sub(topic.is_pattern().into(), Relaxed);
         topics.set(topics.amount() - 1);
         memory.set(memory.amount() - memory_bytes(topic));
+        self.vacancies.set(self.vacancies.amount() + VACANCY_BYTES);
         if topics.amount() == 0 {
             self.holdings.remove(user);
         }

@@ -4,31 +4,30 @@
 //! Each first plans its records without changing anything, and then commits them as one batch. One
 //! that concerns very many groups or topics does a part, and its [`Outcome`] says how it goes on.
 
-use millrace_wal::record::{self, GroupRemoved, Record};
-use millrace_wal::{AppendError, Position};
+mod backend;
+mod operator;
+
+use millrace_wal::AppendError;
+use millrace_wal::record::{self, Record};
 
 use super::apply::apply_record;
 use super::commit_log::CommitLog;
 use super::feeds::FeedSource;
-use super::mirrors::{Mirrors, new_private_mirror};
-use super::ownership::{self, Ownership, Takeover};
+use super::mirrors::Mirrors;
+use super::ownership::{self, Ownership};
 use super::subscriptions::{
     Authorization, IdleMembers, PatternWalker, Plan, Planner, Subscriptions, WRITE_RETRY_MS,
     new_group_id,
 };
-use super::topics::{TopicCatalog, TopicId, rate_limit_record};
+use super::topics::TopicCatalog;
 use super::write_queue::{WaitFor, WriteError};
-use crate::cache::DropCause;
-use crate::cluster::{GroupKey, GroupQuery, GroupReport, OwnedGroup};
+use crate::cluster::GroupKey;
 use crate::group::GroupId;
 use crate::message::{Context, Subscriber, Write};
 use crate::{
-    Answer, ApiError, Caller, Config, ErrorCode, EventBuf, LOOKUP_WORK, Mode, Name, RateLimit,
-    Slice, Start, Step, Subscription, Topics, log_errors,
+    Answer, ApiError, Caller, Config, LOOKUP_WORK, Name, Slice, Start, Step, Subscription, Topics,
+    log_errors,
 };
-
-/// How far an operator's clock may be ahead of the broker's.
-const SKEW_MS: u64 = 1000;
 
 /// How many groups an unsubscribe or a deletion removes at a time.
 const REMOVALS_MAX: usize = 16;
@@ -206,44 +205,6 @@ impl Controller<'_> {
         ))
     }
 
-    /// The mirror through which to subscribe to a topic of the backend, and the start within that.
-    /// Adds to `records` what has to be stored with the subscription.
-    fn choose_mirror(
-        &mut self,
-        topic: &Name,
-        request: &Subscription,
-        subscriber: &Subscriber,
-        records: &mut Vec<Record>,
-        cx: &mut Context,
-    ) -> Result<(Topics, Option<Start>), WriteError> {
-        if let Some(mirror) =
-            self.mirrors.internal_topic_of(&request.client, topic, self.topics, self.subscriptions)
-        {
-            return Ok((mirror, None));
-        }
-        let (shared, _) = self.follow_durably(topic, cx)?;
-        let groups = self.subscriptions.groups();
-        let existing = self.mirrors.find_queue_group(topic, &request.group, self.topics, groups);
-        let existing = existing.filter(|_| request.mode == Mode::LoadBalance);
-        if let Some(group) = existing.filter(|it| it.member_count() > 0 || request.start.is_none())
-        {
-            return Ok((group.topic().clone().into(), None));
-        }
-        let shared = self.mirrors.get(shared).expect("it was just followed");
-        let start = shared.private_start(request.start, self.config, self.log.wal())?;
-        // A subscribe replaces an empty queue group by itself only within the shared mirror.
-        if let Some(group) = existing.filter(|it| start.is_some() || it.topic().is_private()) {
-            records.extend(self.planner().replace_group(group, subscriber)?);
-        }
-        let Some((since_ms, next)) = start else {
-            return Ok((request.topics.clone(), request.start));
-        };
-        self.mirrors.check_room_for_private(1, false)?;
-        let (mirror, record) = new_private_mirror(topic, since_ms, next, cx);
-        records.push(record);
-        Ok((mirror.into(), Some(Start::Earliest)))
-    }
-
     /// Ends a client's subscription to `selected`, or all its subscriptions.
     fn unsubscribe(
         &mut self,
@@ -288,16 +249,6 @@ impl Controller<'_> {
         }
         *removed += count;
         Ok(if self.is_busy(last) { Outcome::Walking(last, None) } else { Outcome::Again })
-    }
-
-    /// Removes a group with its backlog, whether or not it has members.
-    fn remove_group(&mut self, key: &GroupKey, cx: &mut Context) -> Result<Outcome, WriteError> {
-        let Some(id) = self.find_group(key) else { return Ok(Outcome::Done(Answer::Count(0))) };
-        if self.is_busy(id) {
-            return Ok(Outcome::Blocked(id));
-        }
-        self.commit(self.planner().remove_group(id), cx)?;
-        Ok(self.after_walk(Some(id), Answer::Count(1)))
     }
 
     pub(super) fn remove_idle(&mut self, id: GroupId, idle: IdleMembers, cx: &mut Context) {
@@ -362,107 +313,6 @@ impl Controller<'_> {
         Ok(if reached == Authorization::All { Step::Done } else { Step::More })
     }
 
-    /// Moves a client's group, with all its members. It keeps its id, by which dead letters find it.
-    fn seek(
-        &mut self,
-        client: &Name,
-        selected: &Topics,
-        start: Start,
-        cx: &mut Context,
-    ) -> Result<Outcome, WriteError> {
-        if self.mirrors.is_enabled() && start != Start::Latest {
-            let message =
-                "with a backend, start must be latest; to go back, subscribe anew with a start";
-            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
-        }
-        let Some(id) = self.planner().find_subscription(client, selected) else {
-            return Ok(Outcome::Done(Answer::Count(0)));
-        };
-        if self.is_busy(id) {
-            return Ok(Outcome::Blocked(id));
-        }
-        let next = self.topics.feed_head(selected, self.log.wal()).offset.next();
-        let beyond =
-            |why| Err(ApiError::parameter(format!("start is beyond the head: {why}")).into());
-        match start {
-            Start::Offset(offset) if offset > next => {
-                return beyond(format!("the next offset is {next}"));
-            }
-            Start::Time(unix_ms) if unix_ms > cx.now.unix_ms + SKEW_MS => {
-                return beyond("it is in the future".to_owned());
-            }
-            _ => {}
-        }
-        if selected.single().is_some() {
-            self.commit(self.planner().seek(id, start)?, cx)?;
-            self.subscriptions.consumers(self.topics).touch_attached(id, cx.now.steady);
-        } else {
-            let definition = self.subscriptions.groups()[id].group().definition().clone();
-            self.commit(
-                vec![Record::Group(self.planner().starting_at(
-                    definition,
-                    None,
-                    Some(start),
-                    None,
-                ))],
-                cx,
-            )?;
-            self.subscriptions.changes(self.topics).move_pattern(id, Some(start));
-        }
-        Ok(self.after_walk(Some(id), Answer::Count(1)))
-    }
-
-    /// Sets or removes a topic's rate limit. The answer is a count of one if it had a limit.
-    pub(super) fn set_rate_limit(
-        &mut self,
-        name: &Name,
-        limit: Option<RateLimit>,
-        cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
-        let topic = self.topics.find(name.key());
-        let had_one = topic.is_some_and(|id| self.topics.rate_limit(id).is_some());
-        if limit.is_some() {
-            self.admit(name, None)?;
-        }
-        if had_one || limit.is_some() {
-            self.commit(vec![rate_limit_record(name, limit)], cx)?;
-        }
-        Ok(Answer::Count(had_one.into()))
-    }
-
-    /// Ends a topic's subscriptions, rate limit, snapshots and events.
-    fn delete_topic(
-        &mut self,
-        name: &Name,
-        feeds: &mut FeedSource,
-        cx: &mut Context,
-    ) -> Result<Outcome, WriteError> {
-        if self.mirrors.is_mirrored(name) {
-            let message = "the backend has this topic, and it must be deleted there";
-            return Err(ApiError::new(ErrorCode::Unsupported, message).into());
-        }
-        let (topics, groups) = (&*self.topics, self.subscriptions.groups());
-        let Some(id) = topics.find(name.key()).filter(|id| !groups.is_topic_gone(*id, topics))
-        else {
-            return Ok(Outcome::Done(Answer::Count(0)));
-        };
-        let direct = groups.direct_of(id).take(REMOVALS_MAX);
-        let mut records =
-            Vec::from_iter(direct.flat_map(|it| self.planner().remove_group(it.group().id())));
-        if groups.direct_of(id).nth(REMOVALS_MAX).is_some() {
-            self.commit(records, cx)?;
-            return Ok(Outcome::Again);
-        }
-        records.extend(topics.deletion_records(id));
-        let head = topics.extent(id).head;
-        let drop = (head > topics.deleted_through(id)).then_some(((id, DropCause::Deleted), head));
-        let drops = drop.into_iter().collect();
-        feeds.append_drops(&records, &drops, topics, self.log.wal_mut(), cx)?;
-        self.apply_records(records, cx);
-        self.subscriptions.changes(self.topics).on_topic_deleted(id);
-        Ok(Outcome::Done(Answer::Count(1)))
-    }
-
     /// Gives the log the time. A group whose start time the log has reached must not wait for it again
     /// when the clock is set back, so that time goes back too. It is stored first, in case of a crash.
     pub(super) fn set_clock(&mut self, cx: &mut Context) -> Result<(), AppendError> {
@@ -480,91 +330,7 @@ impl Controller<'_> {
         Ok(())
     }
 
-    /// Begins a topic's mirror, if the backend holds that topic. Returns whether it does.
-    pub(super) fn follow(&mut self, name: &Name, cx: &mut Context) -> Result<bool, ApiError> {
-        let is_mirrored = self.mirrors.is_mirrored(name);
-        if is_mirrored {
-            self.mirrors.follow(name, self.topics, self.subscriptions, self.log.wal(), cx)?;
-        }
-        Ok(is_mirrored)
-    }
-
-    /// Begins a topic's mirror and stores it. Also returns by which position it is stored.
-    fn follow_durably(
-        &mut self,
-        name: &Name,
-        cx: &mut Context,
-    ) -> Result<(TopicId, Position), WriteError> {
-        let wal = self.log.wal_mut();
-        let (topic, mirror) =
-            self.mirrors.follow(name, self.topics, self.subscriptions, wal, cx)?;
-        Ok((topic, mirror.store(name, wal)?))
-    }
-
-    /// Checks a publish that goes to the backend. Returns up to where the log must be synced first, so
-    /// that the mirror which will bring the events back survives a crash.
-    pub(super) fn prepare_produce(
-        &mut self,
-        name: &Name,
-        events: &[EventBuf],
-        cx: &mut Context,
-    ) -> Result<Position, WriteError> {
-        if name.is_dead_letters() {
-            let message = "with a backend, topic must not end in _DLQ: those are the broker's own";
-            return Err(ApiError::parameter(message).into());
-        }
-        let (topic, stored_at) = self.follow_durably(name, cx)?;
-        let bytes = events.iter().map(|event| event.json().len() as u64).sum();
-        self.subscriptions.statuses(self.topics).check_backlogs(topic, bytes, &cx.stats)?;
-        self.topics.check_rate(topic, events.len(), cx)?;
-        self.topics.spend_rate(topic, events.len());
-        Ok(stored_at)
-    }
-
     fn find_group(&self, key: &GroupKey) -> Option<GroupId> {
         ownership::find_group(key, self.subscriptions, self.topics, self.mirrors)
-    }
-
-    pub(super) fn take_ownership(
-        &mut self,
-        owned: &OwnedGroup,
-        cx: &mut Context,
-    ) -> Result<Answer, WriteError> {
-        // To go on without one of the group's topics would lose its position in that.
-        for topic in owned.group_positions.keys() {
-            if cx.placement.log_of(topic) == self.log.id() {
-                self.follow(topic, cx)?;
-            }
-        }
-        let wal = self.log.wal();
-        let (takeover, records) =
-            Takeover::plan(owned, self.subscriptions, self.topics, self.mirrors, wal, cx)?;
-        self.apply_records(records, cx);
-        takeover.finish(self.subscriptions, self.topics, cx.now.steady);
-        Ok(Answer::Count(1))
-    }
-
-    pub(super) fn query_groups(&mut self, query: GroupQuery, cx: &mut Context) -> GroupReport {
-        match query {
-            GroupQuery::Describe(key) => {
-                let group_config =
-                    self.find_group(&key).map(|id| ownership::config_of(id, self.subscriptions));
-                GroupReport { group_config, ..GroupReport::default() }
-            }
-            GroupQuery::Release(key) => {
-                let Some(id) = self.find_group(&key) else { return GroupReport::default() };
-                let ids = self.subscriptions.groups().with_topic_groups(id, self.topics);
-                let report =
-                    ownership::report_positions(ids, self.subscriptions, self.topics, self.mirrors);
-                self.apply_records(vec![Record::GroupRemoved(GroupRemoved { group: id.0 })], cx);
-                report
-            }
-            GroupQuery::Report => {
-                self.ownership.report(self.subscriptions, self.topics, self.mirrors)
-            }
-            GroupQuery::Lags => {
-                ownership::report_lags(self.subscriptions, self.topics, self.mirrors)
-            }
-        }
     }
 }
