@@ -245,6 +245,7 @@ impl<Tag: Copy> Shard<Tag> {
         let is_checking = self.policy_change.turn(&self.stores, &self.client_router, cx);
         let input_work = command_work + self.client_router.feeds.live_work();
         cx.background_work = SLICE_WORK + (input_work / 2).min(EXTRA_BACKGROUND_WORK_MAX);
+        cx.inbox.extend(cx.next_turn.drain(..));
         self.update_gauges();
 
         let polls = self.client_router.consumers.deadline();
@@ -259,7 +260,7 @@ impl<Tag: Copy> Shard<Tag> {
         deadlines.into_iter().flatten().min().unwrap_or(Millis(u64::MAX))
     }
 
-    /// Handles messages in order, and lets the stores dispatch. Returns the work that the stores' commands
+    /// Handles messages in order, and lets the stores dispatch. Returns the work that publishes and acks
     /// took.
     fn handle_messages(&mut self, out: &mut impl ClientSink<Tag>) -> usize {
         let cx = &mut self.cx;
@@ -271,7 +272,7 @@ impl<Tag: Copy> Shard<Tag> {
                         self.page_requests.push(request.interest.filter_cost(), (log, request));
                     }
                     Routed::Store(log, command) => {
-                        let before = cx.stats.work.get();
+                        let (before, moves_events) = (cx.stats.work.get(), command.moves_events());
                         cx.stats.charge(COMMAND_WORK);
                         if !self.policy_change.is_routing() {
                             store_of(&mut self.stores, log).receive(command, cx);
@@ -280,7 +281,8 @@ impl<Tag: Copy> Shard<Tag> {
                         {
                             store_of(&mut self.stores, log).receive(command, cx);
                         }
-                        command_work += (cx.stats.work.get() - before) as usize;
+                        command_work +=
+                            if moves_events { (cx.stats.work.get() - before) as usize } else { 0 };
                     }
                     Routed::ClientRouter(notice) => self.client_router.handle(notice, cx, out),
                     Routed::ReplyRouter(command) => self.reply_router.handle(command, cx),
@@ -390,7 +392,9 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// Whether everything that can be written to disk has been.
     pub fn is_closed(&self) -> bool {
-        self.cx.inbox.is_empty() && self.stores.iter().all(Store::is_closed)
+        self.cx.inbox.is_empty()
+            && self.cx.next_turn.is_empty()
+            && self.stores.iter().all(Store::is_closed)
     }
 }
 

@@ -38,6 +38,7 @@ cases! {
     ClockSetBack "fault: clock set back",
     Stored "log: event stored",
     StoredByPolicy "log: event stored in the logs of a policy",
+    ProgressChange "log: progress stored by its changes",
     LostInCrash "log: unsynced event lost in a crash",
     StartRefused "log: start refused for damage",
     Rewrite "log: retention kept needed events",

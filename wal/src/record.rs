@@ -110,10 +110,22 @@ pub struct Progress {
     pub unsettled: Vec<Unsettled>,
 }
 
-impl Progress {
-    /// An upper bound on what a record with so many unsettled events takes in the log.
-    pub const fn stored_bytes_max(unsettled: usize) -> usize {
-        frame::bytes_for(size_of::<ArchivedProgress>() + unsettled * size_of::<ArchivedUnsettled>())
+/// The progress of a group with many unsettled events, for those of them that have changed.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct ProgressChange {
+    /// It has the unsettled events within `changed`. The others stay as they were stored.
+    pub progress: Progress,
+    /// In rising order.
+    pub changed: Vec<Span>,
+    /// The `next` of the record that this one builds on. If a salvage has lost that, this is ignored.
+    pub previous_next: u64,
+}
+
+impl ProgressChange {
+    /// An upper bound on what this record or a [`Progress`] takes in the log, for so many events.
+    pub const fn stored_bytes_max(events: usize) -> usize {
+        let event_bytes = size_of::<ArchivedUnsettled>() + size_of::<ArchivedSpan>();
+        frame::bytes_for(size_of::<ArchivedProgressChange>() + events * event_bytes)
     }
 }
 
@@ -523,6 +535,7 @@ records! {
     41 => TopicRemoved,
     42 => RemovedTopics,
     43 => TopicDedupEntries,
+    44 => ProgressChange,
 }
 
 type Serializer<'a> =

@@ -226,9 +226,13 @@ impl Caller {
         topic: &Name,
         events: &[EventBuf],
     ) -> Result<(), ApiError> {
-        if let Some(subject) =
-            events.iter().map(EventBuf::subject).find(|it| !self.may(verb, topic, it))
-        {
+        let differ = events.len() > 1
+            && self
+                .as_user()
+                .is_some_and(|it| rules::depends_on_subject(&it.rules, verb, topic.as_str()));
+        let mut subjects =
+            events.iter().take(if differ { usize::MAX } else { 1 }).map(EventBuf::subject);
+        if let Some(subject) = subjects.find(|it| !self.may(verb, topic, it)) {
             let verb = if verb == Verb::Request { "send a request" } else { "publish" };
             return Err(forbidden(match subject {
                 "" => format!("no rule lets you {verb} to {topic:?} without a subject"),

@@ -91,6 +91,17 @@ pub(super) fn is_allowed(all: &[Arc<Rules>], verb: Verb, topic: &str, subject: &
     best.is_some_and(|(_, denies)| !denies)
 }
 
+/// Whether any rule about a topic has a subject. If none has, all its events are alike.
+pub(super) fn depends_on_subject(all: &[Arc<Rules>], verb: Verb, topic: &str) -> bool {
+    let mut depends = false;
+    for rules in all {
+        rules.by_topic.visit(topic, |index| {
+            depends |= rules.list[*index].decides(verb) && rules.list[*index].subject.is_some();
+        });
+    }
+    depends
+}
+
 /// The part of some topics that a reader may see. The form is canonical, so equal rights give equal
 /// views. Every rule in a view has the verb `Subscribe`, whatever its original verb.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -15,6 +15,8 @@ pub(crate) struct Limits {
     pub(crate) attempts_max: u32,
     pub(crate) inflight_max: usize,
     pub(crate) backlog_bytes_max: u64,
+    /// About how many unsettled events one record may be about. It is small beside a segment.
+    pub(crate) record_events_max: usize,
 }
 
 impl Limits {
@@ -34,6 +36,7 @@ impl Limits {
             backlog_bytes_max: options
                 .backlog_bytes_max
                 .unwrap_or(default_backlog_bytes_max(config)),
+            record_events_max: (config.segment_bytes as usize / 2048).clamp(2, 2048),
         }
     }
 }

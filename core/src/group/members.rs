@@ -14,6 +14,10 @@ use crate::Name;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MemberId(usize);
 
+impl MemberId {
+    pub(crate) const FIRST: Self = Self(0);
+}
+
 /// Orders the live members, longest live first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
@@ -65,7 +69,8 @@ impl Member {
 }
 
 pub(crate) struct Members {
-    all: Slab<Member>,
+    /// They are boxed, so that a large group copies little when it grows.
+    all: Slab<Box<Member>>,
     /// The live members, sorted by rank.
     live: VecDeque<Rank>,
     /// The live members that hold fewer events than `load_max`.
@@ -103,7 +108,16 @@ impl Members {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (MemberId, &Member)> {
-        self.all.iter().filter(|(_, it)| !it.is_leaving).map(|(id, member)| (MemberId(id), member))
+        self.all
+            .iter()
+            .filter(|(_, it)| !it.is_leaving)
+            .map(|(id, member)| (MemberId(id), &**member))
+    }
+
+    pub(crate) fn iter_from(&self, first: MemberId) -> impl Iterator<Item = (MemberId, &Member)> {
+        let all = (first.0..self.all.capacity())
+            .filter_map(|id| Some((MemberId(id), &**self.all.get(id)?)));
+        all.filter(|(_, member)| !member.is_leaving)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -111,7 +125,7 @@ impl Members {
     }
 
     pub(super) fn get(&self, id: MemberId) -> Option<&Member> {
-        self.all.get(id.0)
+        self.all.get(id.0).map(|member| &**member)
     }
 
     /// The members that share the events, longest live first.
@@ -123,7 +137,7 @@ impl Members {
         let (queued, leased, rank, has_room, is_woken, is_leaving) = Default::default();
         let member =
             Member { client, subscription, queued, leased, rank, has_room, is_woken, is_leaving };
-        MemberId(self.all.insert(member))
+        MemberId(self.all.insert(Box::new(member)))
     }
 
     /// From now on the member gets no events, and is not listed. [`Self::remove`] must follow.
@@ -259,7 +273,7 @@ impl Members {
     /// The members that were woken since the last call, and have not left.
     pub(super) fn take_woken(&mut self) -> Vec<MemberId> {
         let mut woken = std::mem::take(&mut self.woken);
-        let clear = |it: &mut Member| std::mem::take(&mut it.is_woken) && !it.is_leaving;
+        let clear = |it: &mut Box<Member>| std::mem::take(&mut it.is_woken) && !it.is_leaving;
         woken.retain(|id| self.all.get_mut(id.0).is_some_and(clear));
         woken.iter().for_each(|id| _ = self.wanting.remove(id));
         woken

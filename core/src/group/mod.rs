@@ -14,11 +14,13 @@ mod offset_map;
 mod position;
 mod scheduler;
 mod selector;
+mod stored;
 mod sweeps;
+mod unsaved;
 mod window;
 
-use millrace_wal::record::{self, Progress};
-use millrace_wal::{Offset, Position, RetainSet, StoredEvent};
+use millrace_wal::record;
+use millrace_wal::{Offset, Position, StoredEvent};
 
 pub(crate) use self::backend_progress::BackendProgress;
 pub(crate) use self::batch::Batch;
@@ -28,6 +30,7 @@ pub(crate) use self::position::{Extent, Lookahead, ReadPosition};
 pub(crate) use self::scheduler::STATE_CHANGE_WORK;
 use self::scheduler::Scheduler;
 use self::selector::Selector;
+pub(crate) use self::stored::StoredProgress;
 use self::sweeps::{Sweep, Sweeps};
 pub(crate) use self::window::{DeadLetterReason, Recipient};
 use self::window::{Entry, State};
@@ -51,9 +54,6 @@ pub(crate) const READ_EVENTS_MAX: usize = 256;
 pub(crate) const READ_EVENTS_MIN: usize = 32;
 /// The work of reading one event and adding it to a window.
 const READ_WORK: usize = 150;
-/// About what an unsettled event takes in a window and its indexes.
-const ENTRY_BYTES: usize = 256;
-
 /// What a group needs from the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GroupRead {
@@ -182,23 +182,23 @@ impl Group {
         self.sweep(Sweep::Unload { has_found_one: false });
     }
 
-    /// Ends the attempts of a group that is being removed, for [`Scheduler::take_ended`].
-    pub(crate) fn end_attempts(&mut self, stats: &Stats) {
-        stats.charge(8 * self.pending());
-        self.scheduler.window_mut().end_attempts();
-    }
-
-    /// Frees the window of a group that has been removed.
+    /// Frees the window of a group that has been removed. That ends its attempts, for
+    /// [`Scheduler::take_ended`].
     pub(crate) fn discard(&mut self, slice: Slice, stats: &Stats) -> Step {
-        while self.pending() > 0 && !slice.is_over(stats) {
-            stats.charge(50 * self.scheduler.window_mut().discard_some());
+        self.scheduler.window_mut().unsaved = None;
+        while let Some(offset) = self.scheduler.window().last() {
+            if slice.is_over(stats) {
+                return Step::More;
+            }
+            self.scheduler.settle(offset);
+            stats.charge(STATE_CHANGE_WORK);
         }
-        if self.pending() > 0 { Step::More } else { Step::Done }
+        Step::Done
     }
 
     /// About how much memory the unsettled events take.
     pub(crate) fn window_bytes(&self) -> usize {
-        self.pending() * ENTRY_BYTES
+        self.scheduler.window().memory_bytes()
     }
 
     pub(crate) fn filter(&self) -> Option<&Filter> {
@@ -528,55 +528,6 @@ impl Group {
     /// has no room for it.
     pub(crate) fn replay(&mut self, offset: Offset, dead_letter: &StoredEvent) -> bool {
         self.scheduler.add_replay(offset, dead_letter, self.backend_offset_of(dead_letter))
-    }
-
-    /// Whether [`Self::progress`] may differ from what was last saved.
-    pub(crate) fn has_changed(&self) -> bool {
-        self.has_advanced || self.scheduler.has_changed()
-    }
-
-    pub(crate) fn mark_saved(&mut self) {
-        self.has_advanced = false;
-        self.scheduler.mark_saved();
-    }
-
-    /// Leases and delays are left out: after a restart, every unsettled event is due at once.
-    pub(crate) fn progress(&self) -> Progress {
-        let unsettled = self.scheduler.window().unsettled_runs(self.limits());
-        Progress { unsettled, ..self.position.progress(self.id()) }
-    }
-
-    /// Gives a new group its stored progress.
-    pub(crate) fn restore(&mut self, progress: &Progress, topic: Extent) {
-        self.position = ReadPosition::of(progress, topic);
-        let mean_bytes = progress.taken_bytes / self.next().previous().0.max(1);
-        let mut runs = &progress.unsettled[..];
-        // The last events go back to the log if they were never delivered, and then take no memory.
-        while let [earlier @ .., last] = runs
-            && (last.attempts, last.dead_letter) == (0, 0)
-            && last.first + u64::from(last.count) == self.next().0
-            && self.backend_progress.is_none()
-        {
-            let taken_bytes =
-                self.position.taken_bytes.saturating_sub(mean_bytes * u64::from(last.count));
-            self.position =
-                ReadPosition { next: Offset(last.first), taken_bytes, lookahead: Lookahead::Due };
-            runs = earlier;
-        }
-        self.scheduler.restore(runs, mean_bytes as u32);
-    }
-
-    /// Adds the unsettled events to those that retention must keep.
-    pub(crate) fn add_retained(&self, retained: &mut RetainSet) {
-        for run in self.scheduler.window().unsettled_runs(self.limits()) {
-            if run.dead_letter == 0 {
-                let last = run.first + u64::from(run.count) - 1;
-                retained.add_range(self.topic.key(), Offset(run.first)..=Offset(last));
-            } else {
-                let dead_letter = Offset(run.dead_letter);
-                retained.add_range(self.topic.dead_letters().key(), dead_letter..=dead_letter);
-            }
-        }
     }
 
     fn backend_offset_of(&self, event: &StoredEvent) -> Option<BackendOffset> {

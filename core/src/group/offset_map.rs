@@ -13,6 +13,8 @@ const PAGE_OFFSETS: u64 = u64::BITS as u64;
 pub(super) struct OffsetMap<T> {
     pages: BTreeMap<u64, Page<T>>,
     len: usize,
+    /// How many values the pages have room for.
+    capacity: usize,
 }
 
 struct Page<T> {
@@ -39,7 +41,7 @@ impl<T> Page<T> {
 
 impl<T> Default for OffsetMap<T> {
     fn default() -> Self {
-        Self { pages: BTreeMap::new(), len: 0 }
+        Self { pages: BTreeMap::new(), len: 0, capacity: 0 }
     }
 }
 
@@ -54,6 +56,10 @@ impl<T> Index<Offset> for OffsetMap<T> {
 impl<T> OffsetMap<T> {
     pub(super) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.capacity * size_of::<T>() + self.pages.len() * 2 * size_of::<Page<T>>()
     }
 
     pub(super) fn get(&self, offset: Offset) -> Option<&T> {
@@ -71,10 +77,13 @@ impl<T> OffsetMap<T> {
     /// Adds an offset that is not in the map.
     pub(super) fn insert(&mut self, offset: Offset, value: T) {
         let (page, bit) = split(offset);
-        let new = || Page { present: 0, values: VecDeque::with_capacity(1) };
+        let new = || Page { present: 0, values: VecDeque::new() };
         let page = self.pages.entry(page).or_insert_with(new);
         assert_eq!(page.present & bit, 0, "an offset is added once");
+        self.capacity -= page.values.capacity();
+        page.values.reserve_exact(usize::from(page.values.is_empty()));
         page.values.insert(page.rank(bit), value);
+        self.capacity += page.values.capacity();
         page.present |= bit;
         self.len += 1;
     }
@@ -86,18 +95,19 @@ impl<T> OffsetMap<T> {
         page.present &= !bit;
         self.len -= 1;
         if page.present == 0 {
+            self.capacity -= page.values.capacity();
             self.pages.remove(&number);
         } else if page.values.len() < page.values.capacity() / 8 {
+            self.capacity -= page.values.capacity();
             page.values.shrink_to_fit();
+            self.capacity += page.values.capacity();
         }
         value
     }
 
-    /// Drops the values of the first page. Returns how many there were.
-    pub(super) fn drop_page(&mut self) -> usize {
-        let count = self.pages.pop_first().map_or(0, |(_, page)| page.values.len());
-        self.len -= count;
-        count
+    pub(super) fn last(&self) -> Option<Offset> {
+        let (number, page) = self.pages.last_key_value()?;
+        Some(Offset(number * PAGE_OFFSETS + u64::from(page.present.ilog2())))
     }
 
     /// The offsets from `first` on, in order.

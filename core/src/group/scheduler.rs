@@ -64,6 +64,7 @@ impl Scheduler {
 
     /// Assigns an event again under new options, which also decide what its key is.
     pub(super) fn reassign(&mut self, offset: Offset) {
+        self.window.mark_unsaved(offset);
         if let State::Waiting | State::Blocked | State::Queued(_) = self.entry(offset).state {
             self.requeue(offset);
         }
@@ -113,7 +114,7 @@ impl Scheduler {
             self.window.members_mut().remove(id);
             return false;
         };
-        if self.window.is_unstarted(offset, &self.limits) {
+        if self.window.is_unstarted(offset, self.entry(offset), &self.limits) {
             self.window.discount_attempt(offset);
         }
         self.requeue(offset);

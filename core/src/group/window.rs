@@ -5,13 +5,13 @@
 
 use std::collections::BTreeSet;
 
-use millrace_wal::record::Unsettled;
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
 use super::keys::{KeyUse, Keys};
 use super::limits::Limits;
 use super::members::{MemberId, Members};
 use super::offset_map::OffsetMap;
+use super::unsaved::Unsaved;
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
 use crate::timers::Timers;
@@ -116,6 +116,9 @@ impl Entry {
     }
 }
 
+/// About what an event takes in the indexes.
+const INDEX_BYTES: usize = 80;
+
 pub(super) struct Window {
     entries: OffsetMap<Entry>,
     bytes: u64,
@@ -126,13 +129,25 @@ pub(super) struct Window {
     keys: Keys,
     /// The attempts that have ended, of those that were extended or were a suspect's.
     ended: Vec<(Name, Sequence)>,
+    /// Present while the window is stored by its changes.
+    pub(super) unsaved: Option<Box<Unsaved>>,
 }
 
 impl Window {
     pub(super) fn new(limits: &Limits) -> Self {
         let (entries, bytes, waiting, dead_lettering, timers, ended) = Default::default();
         let (members, keys) = (Members::new(limits.inflight_max), Keys::new(limits.ordered));
-        Self { entries, bytes, members, waiting, dead_lettering, timers, keys, ended }
+        Self {
+            entries,
+            bytes,
+            members,
+            waiting,
+            dead_lettering,
+            timers,
+            keys,
+            ended,
+            unsaved: None,
+        }
     }
 
     pub(super) fn set_limits(&mut self, limits: &Limits) {
@@ -160,6 +175,11 @@ impl Window {
         self.entries.len()
     }
 
+    /// About how much memory the events take, with their indexes.
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.entries.memory_bytes() + self.len() * INDEX_BYTES
+    }
+
     pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -174,18 +194,6 @@ impl Window {
 
     pub(super) fn entries_from(&self, first: Offset) -> impl Iterator<Item = (Offset, &Entry)> {
         self.entries.iter_from(first)
-    }
-
-    /// Frees some entries of a window that is no longer used. Returns how many.
-    pub(super) fn discard_some(&mut self) -> usize {
-        self.entries.drop_page()
-    }
-
-    /// Ends every attempt that a client's leases keep track of, since the group is being removed.
-    pub(super) fn end_attempts(&mut self) {
-        let is_tracked = |it: &&Entry| it.state.lease().is_some_and(|lease| it.is_tracked(lease));
-        let entries = self.entries.iter_from(Offset(0)).map(|(_, entry)| entry);
-        self.ended.extend(entries.filter(is_tracked).filter_map(|it| it.recipient.clone()));
     }
 
     /// The entry that a delivery id names, if that has had an attempt.
@@ -206,38 +214,23 @@ impl Window {
         })
     }
 
+    pub(super) fn last(&self) -> Option<Offset> {
+        self.entries.last()
+    }
+
     /// Whether an attempt goes uncounted if an unsubscribe or a restart cuts it short: the event is
     /// behind an earlier one at its member, which may never have started it. With a limit of one
     /// attempt no event may be sent twice, so every attempt counts.
-    pub(super) fn is_unstarted(&self, offset: Offset, limits: &Limits) -> bool {
-        let lease = self.get(offset).and_then(|entry| entry.state.lease());
+    pub(super) fn is_unstarted(&self, offset: Offset, entry: &Entry, limits: &Limits) -> bool {
         limits.attempts_max > 1
-            && lease.is_some_and(|it| {
+            && entry.state.lease().is_some_and(|it| {
                 !it.is_extended && self.members[it.member].leased().first() != Some(&offset)
             })
     }
 
-    /// The window as it is stored, in runs of neighbours that differ only in their offsets.
-    pub(super) fn unsettled_runs(&self, limits: &Limits) -> Vec<Unsettled> {
-        let mut runs: Vec<Unsettled> = Vec::new();
-        for (offset, entry) in self.entries() {
-            let one = Unsettled {
-                first: offset.0,
-                dead_letter: entry.dead_letter.unwrap_or_default().0,
-                count: 1,
-                attempts: entry.attempts,
-                epoch: entry.epoch.0,
-                uncounted: entry.uncounted + u32::from(self.is_unstarted(offset, limits)),
-            };
-            let continues = |run: &Unsettled| {
-                Unsettled { first: run.first + u64::from(run.count), count: 1, ..*run } == one
-            };
-            match runs.last_mut() {
-                Some(run) if one.dead_letter == 0 && continues(run) => run.count += 1,
-                _ => runs.push(one),
-            }
-        }
-        runs
+    /// Notes that an event would now be stored differently.
+    pub(super) fn mark_unsaved(&mut self, offset: Offset) {
+        self.unsaved.iter_mut().for_each(|unsaved| unsaved.add(offset));
     }
 
     pub(super) fn first_waiting(&self) -> Option<(Offset, &Entry)> {
@@ -256,6 +249,7 @@ impl Window {
     pub(super) fn insert(&mut self, offset: Offset, entry: Entry) {
         self.bytes += u64::from(entry.bytes);
         self.entries.insert(offset, entry);
+        self.mark_unsaved(offset);
         self.waiting.insert(offset);
     }
 
@@ -264,6 +258,7 @@ impl Window {
         assert!(self.waiting.remove(&offset), "an entry is unlinked before it is removed");
         let entry = self.entries.remove(offset).expect("a waiting entry is in the window");
         self.bytes -= u64::from(entry.bytes);
+        self.mark_unsaved(offset);
         self.unblock(entry.key);
         entry
     }
@@ -283,6 +278,7 @@ impl Window {
         (entry.bytes, entry.epoch, entry.key, entry.expiry_ms) =
             (bytes, event.epoch(), key, expiry_ms);
         entry.event = Some(event);
+        self.mark_unsaved(offset);
     }
 
     pub(super) fn unload(&mut self, offset: Offset) {
@@ -290,6 +286,7 @@ impl Window {
     }
 
     fn entry_mut(&mut self, offset: Offset) -> &mut Entry {
+        self.mark_unsaved(offset);
         self.entries.get_mut(offset).expect("only an unsettled event has attempts")
     }
 
@@ -378,6 +375,13 @@ impl Window {
             State::Leased(Lease { member, until, .. }) => {
                 update_timer(until);
                 update(self.members.leased_mut(member), offset, add);
+                if let Some(unsaved) = &mut self.unsaved {
+                    unsaved.add(offset);
+                    // Whether the next event counts as started depends on this one.
+                    let mut leased = self.members[member].leased().iter();
+                    let next = leased.find(|it| **it != offset).filter(|it| **it > offset);
+                    next.into_iter().for_each(|next| unsaved.add(*next));
+                }
                 // The member now has room to fetch what is queued for it.
                 if !add {
                     self.members.wake(member);

@@ -27,6 +27,8 @@ pub(crate) struct Context {
     pub(crate) rng: ChaCha12Rng,
     /// The messages for this shard, from itself and from others.
     pub(crate) inbox: VecDeque<Message>,
+    /// Those that it has put off until the next turn.
+    pub(crate) next_turn: Vec<Message>,
     pub(crate) outboxes: Vec<Vec<Message>>,
 }
 
@@ -45,6 +47,7 @@ impl Context {
             background_work: SLICE_WORK,
             rng: ChaCha12Rng::from_seed(seed),
             inbox: VecDeque::new(),
+            next_turn: Vec::new(),
             outboxes: placement.shards().map(|_| Vec::new()).collect(),
             placement,
         }
@@ -56,6 +59,11 @@ impl Context {
 
     pub(crate) fn command(&mut self, log: LogId, command: Command) {
         self.send(self.placement.shard_of(log), Routed::Store(log, command));
+    }
+
+    /// Has one of this shard's stores go on with a long command after the turn has ended.
+    pub(crate) fn command_next_turn(&mut self, log: LogId, command: Command) {
+        self.next_turn.push(Message(Routed::Store(log, command)));
     }
 
     pub(crate) fn write(&mut self, log: LogId, write: Write, to: ReturnTo) {

@@ -159,6 +159,18 @@ impl LiteCommand {
     }
 }
 
+impl Command {
+    /// Whether the command adds or settles events. Background work has to keep up only with these.
+    pub(crate) fn moves_events(&self) -> bool {
+        matches!(
+            self,
+            Self::Write(Write::Publish { .. } | Write::PublishLite(..) | Write::Mirror(_), _)
+                | Self::Ack(..)
+                | Self::UpdateDelivery { .. }
+        )
+    }
+}
+
 impl From<LiteCommand> for Command {
     fn from(command: LiteCommand) -> Self {
         Self::Lite(Box::new(command))

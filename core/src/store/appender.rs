@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wal::record::{Progress, Record};
+use millrace_wal::record::Record;
 use millrace_wal::{AppendError, DeadLetter, Offset, StoredEvent};
 
 use super::apply::apply_record;
@@ -236,7 +236,7 @@ impl Appender<'_> {
             return Err(AppendError::WouldBlock);
         }
         let (built, bytes) = dead_letters::build(group, &name, parser);
-        let progress_bytes = Progress::stored_bytes_max(group.pending());
+        let progress_bytes = group.progress_bytes_max(built.len());
         cx.stats.charge(dead_letters::batch_work(built.len(), bytes + progress_bytes));
         self.log.wal_mut().reserve(bytes + progress_bytes)?;
 
@@ -249,8 +249,10 @@ impl Appender<'_> {
         for (index, (_, original)) in (0..).zip(&built) {
             group.on_dead_lettered(Offset(original.offset), first + index);
         }
-        let progress = Record::Progress(group.progress());
-        self.log.wal_mut().append_records(&[progress]).expect("the batch reserved room for it");
+        self.log
+            .wal_mut()
+            .append_records(&[group.progress()])
+            .expect("the batch reserved room for it");
         self.announce(topic, stored.iter(), cx);
         cx.stats.dead_lettered.add(stored.len());
         Ok(())

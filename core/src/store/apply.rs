@@ -45,6 +45,9 @@ pub(super) fn apply_record(
         Record::MemberLeft(record) => subscriptions.changes(topics).apply_member_left(&record),
         Record::ClientOwner(record) => subscriptions.changes(topics).apply_client_owner(&record),
         Record::Progress(record) => subscriptions.changes(topics).apply_progress(record),
+        Record::ProgressChange(record) => {
+            subscriptions.changes(topics).apply_progress_change(record)
+        }
         Record::GroupRemoved(record) => {
             for topic in subscriptions.changes(topics).apply_group_removed(GroupId(record.group)) {
                 mirrors.end_if_unused(topic, topics, subscriptions.groups());

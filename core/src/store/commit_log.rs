@@ -3,7 +3,7 @@
 //!
 //! Every promise that an event or a record is on disk is made here, when the log is synced that far.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, Hash};
 
 use foldhash::fast::FixedState;
@@ -11,7 +11,6 @@ use millrace_wal::record::Record;
 use millrace_wal::{
     Corruption, Job, JobOutcome, JobResult, Log, Offset, Position, ReadRequest, StoredEvent,
 };
-use slab::Slab;
 
 use super::topics::TopicId;
 use crate::fair_queue::FairQueue;
@@ -56,9 +55,11 @@ pub(crate) struct CommitLog {
     releases_left: usize,
     /// In memory, the definitions that another log has yet to be sent.
     definitions: VecDeque<(Vec<Record>, Waiter)>,
-    reads: Slab<Reader>,
+    /// By their tokens.
+    reads: BTreeMap<u64, Reader>,
+    next_token: u64,
     /// The reads of old segments, by a hash of whom they are for.
-    waiting_reads: FairQueue<u64, Job>,
+    waiting_reads: FairQueue<u64, Box<Job>>,
     reads_running: usize,
     is_closing: bool,
 }
@@ -77,6 +78,7 @@ impl CommitLog {
             releases_left,
             definitions: VecDeque::new(),
             reads,
+            next_token: 0,
             waiting_reads,
             reads_running,
             is_closing,
@@ -227,8 +229,9 @@ impl CommitLog {
         state: T,
         into_reader: impl FnOnce(T) -> Reader,
     ) -> Option<(T, Vec<StoredEvent>)> {
-        let Some(events) = self.wal.read(query, self.reads.vacant_key() as u64) else {
-            self.reads.insert(into_reader(state));
+        let Some(events) = self.wal.read(query, self.next_token) else {
+            self.reads.insert(self.next_token, into_reader(state));
+            self.next_token += 1;
             self.queue_read(owner);
             return None;
         };
@@ -238,13 +241,14 @@ impl CommitLog {
     /// Has the read or scan that the log could not answer at once take turns with those of other
     /// owners, so that nobody waits for all the reads of a client that has many.
     pub(super) fn queue_read(&mut self, owner: impl Hash) {
-        self.waiting_reads.push(FixedState::default().hash_one(owner), self.wal.take_read_job());
+        self.waiting_reads
+            .push(FixedState::default().hash_one(owner), self.wal.take_read_job().into());
     }
 
     pub(super) fn poll_job(&mut self) -> Option<Job> {
         if self.reads_running < READS_RUNNING_MAX && !self.waiting_reads.is_empty() {
             self.reads_running += 1;
-            return self.waiting_reads.pop();
+            return self.waiting_reads.pop().map(|job| *job);
         }
         self.wal.poll_job()
     }
@@ -261,7 +265,7 @@ impl CommitLog {
     }
 
     pub(super) fn take_reader(&mut self, token: u64) -> Reader {
-        self.reads.remove(token as usize)
+        self.reads.remove(&token).expect("a read ends once")
     }
 
     pub(super) fn close(&mut self) {

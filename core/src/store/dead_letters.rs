@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use millrace_wal::record::{self, Progress, Record, Span};
+use millrace_wal::record::{self, Record, Span};
 use millrace_wal::{DeadLetter, Offset, ReadRequest, StoredEvent, Value};
 
 use super::commit_log::{CommitLog, Reader};
@@ -108,7 +108,8 @@ impl Scanner<'_> {
     ) {
         match found.map_err(WriteError::from).and_then(|page| self.handle_page(&mut scan, page, cx))
         {
-            Ok(()) => cx.command(self.log.id(), Command::Write(Write::ScanDeadLetters(scan), to)),
+            Ok(()) => cx
+                .command_next_turn(self.log.id(), Command::Write(Write::ScanDeadLetters(scan), to)),
             // An error would say that nothing was done, and earlier pages were replayed.
             Err(WriteError::Refused(_))
                 if matches!(scan.mode, ScanMode::Replay { replayed: 1.., .. }) =>
@@ -186,7 +187,7 @@ impl Scanner<'_> {
                 .and_then(|it| self.groups.mark_dirty(GroupId(it.group), self.topics))
                 && group_ids.insert(entry.group().id())
             {
-                bytes += Progress::stored_bytes_max(entry.group().pending() + page.len());
+                bytes += entry.group().progress_bytes_max(page.len());
             }
             count += 1;
         }
@@ -214,8 +215,7 @@ impl Scanner<'_> {
         }
         cx.stats.replayed.add(spans.len());
         let record = record::Topic { replayed: spans, ..self.topics.record(topic) };
-        let progress =
-            group_ids.iter().map(|id| Record::Progress(self.groups[*id].group().progress()));
+        let progress = group_ids.iter().map(|id| self.groups[*id].group().progress());
         let records = Vec::from_iter(progress.chain([Record::Topic(record.clone())]));
         self.log.wal_mut().append_records(&records).expect("room was reserved for them");
         self.topics.apply_topic(topic, &record);

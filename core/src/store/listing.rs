@@ -56,7 +56,10 @@ impl Lister<'_> {
         match next.filter(|_| !scan.is_full()) {
             Some(next) => {
                 scan.listing.from = next;
-                cx.command(LogId(next.log), Command::List(scan, to));
+                match LogId(next.log) {
+                    log if log == self.log => cx.command_next_turn(log, Command::List(scan, to)),
+                    log => cx.command(log, Command::List(scan, to)),
+                }
             }
             None => cx.answer(to, Ok(Answer::Rows(Box::new(Rows { next, ..scan.rows })))),
         }

@@ -287,7 +287,14 @@ impl<T: Transport> Context<'_, T> {
                 request,
                 Request::Ack(_) | Request::UpdateDelivery { .. } | Request::Reply { .. }
             );
-        let request_id = self.add_request(tag, Weight { bytes, is_costly }, is_publish, record);
+        let filter_bytes = match &request {
+            Request::Subscribe(subscription) => {
+                subscription.filter.as_ref().map_or(0, Filter::memory_bytes)
+            }
+            _ => 0,
+        };
+        let weight = Weight { bytes: bytes + filter_bytes / 2, is_costly };
+        let request_id = self.add_request(tag, weight, is_publish, record);
         match &request {
             Request::Subscribe(subscription) => self.charge_filter(subscription.filter.as_ref()),
             Request::RequestReply { event, .. } if checked.is_ok() => {

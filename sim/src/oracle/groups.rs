@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_core::{Name, Offset, Options, Request, Start, Subscription};
-use millrace_wal::record::{MemberJoined, Progress, Unsettled};
+use millrace_wal::record::{MemberJoined, Progress, ProgressChange, Unsettled};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::clock::Moment;
@@ -22,6 +22,8 @@ pub(crate) struct GroupModel {
     plan: Arc<Plan>,
     pub(super) groups: Vec<Group>,
     pub(super) members: Vec<Member>,
+    /// What the records of each stored group add up to.
+    stored: BTreeMap<u64, Progress>,
 }
 
 pub(super) struct Member {
@@ -44,7 +46,7 @@ pub(super) struct Membership {
 
 impl GroupModel {
     pub(super) fn new(plan: Arc<Plan>) -> Self {
-        Self { plan, groups: Vec::new(), members: Vec::new() }
+        Self { plan, groups: Vec::new(), members: Vec::new(), stored: BTreeMap::new() }
     }
 
     pub(super) fn on_event(&mut self, topic: &Name, offset: Offset, entry: &Entry) {
@@ -177,7 +179,8 @@ impl GroupModel {
 
     /// Checks that the log never records an open task as settled. The end of the run would show
     /// that too, but only for the groups that last until then.
-    pub(super) fn on_progress(&self, progress: &Progress) {
+    pub(super) fn on_progress(&mut self, progress: Progress) {
+        let progress = &*self.stored.entry(progress.group).insert_entry(progress).into_mut();
         let mut groups = self.groups.iter().enumerate();
         let found = groups.find(|(_, group)| group.stored_as == Some(progress.group));
         let Some((id, group)) = found else { return };
@@ -192,6 +195,38 @@ impl GroupModel {
                 "group {id} skips {task} of {topic:?}"
             );
         }
+    }
+
+    /// A crash may have lost the last records.
+    pub(super) fn forget_stored_progress(&mut self) {
+        self.stored.clear();
+    }
+
+    pub(super) fn on_progress_change(&mut self, change: ProgressChange) {
+        let ProgressChange { mut progress, changed, previous_next } = change;
+        let group = self.groups.iter().find(|group| group.stored_as == Some(progress.group));
+        let run_of = |task: TaskId| Unsettled {
+            first: task.offset.0,
+            dead_letter: task.dead_letter.unwrap_or_default().0,
+            count: 1,
+            attempts: 0,
+            epoch: 0,
+            uncounted: 0,
+        };
+        // What a start has found is not known here, so it is taken to have been right.
+        let stored = self.stored.entry(progress.group).or_insert_with(|| {
+            let open = group.into_iter().flat_map(|group| group.open_tasks());
+            let unsettled = open.filter(|task| task.offset.0 < previous_next).map(run_of).collect();
+            Progress { next: previous_next, unsettled, ..progress }
+        });
+        assert!(previous_next <= stored.next, "a change builds on a record that was never stored");
+        for run in &stored.unsettled {
+            let offsets = run.first..run.first + u64::from(run.count);
+            let kept = offsets
+                .filter(|it| changed.iter().all(|span| !(span.first..=span.last).contains(it)));
+            progress.unsettled.extend(kept.map(|first| Unsettled { first, count: 1, ..*run }));
+        }
+        self.on_progress(progress);
     }
 
     pub(crate) fn on_subscribed(&mut self, member: MemberId, group: GroupId, id: u128) {

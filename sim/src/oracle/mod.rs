@@ -169,7 +169,11 @@ impl Oracle {
                                 &self.topic_model,
                                 &mut self.coverage,
                             ),
-                            Record::Progress(progress) => self.group_model.on_progress(&progress),
+                            Record::Progress(progress) => self.group_model.on_progress(progress),
+                            Record::ProgressChange(change) => {
+                                self.coverage.record(Case::ProgressChange);
+                                self.group_model.on_progress_change(change)
+                            }
                             Record::Topic(topic) => {
                                 self.dead_letters().on_replayed(&topic, frame_end)
                             }
@@ -289,6 +293,7 @@ impl Oracle {
             .iter_mut()
             .zip(ends)
             .for_each(|(log_model, end)| log_model.recover(end, may_have_lost));
+        self.group_model.forget_stored_progress();
         for group in &mut self.group_model.groups {
             group.recover(&self.topic_model, self.clock.stored_before_ms, &mut self.coverage);
         }

@@ -11,6 +11,7 @@ use crate::run::Run;
 
 const CALLS_PER_TURN: usize = 16;
 const UNANSWERED_MAX: usize = 1024;
+const UNANSWERED_SUBSCRIBES_MAX: usize = 64;
 const BATCH_EVENTS: usize = 50;
 
 const REQUEST: RequestId = RequestId(1);
@@ -19,6 +20,14 @@ pub(crate) const UNAWAITED: RequestId = RequestId(2);
 
 pub(crate) fn connection(number: usize) -> ConnectionId {
     ConnectionId(2 + number as u64)
+}
+
+fn unanswered_max(request: &Request) -> usize {
+    if matches!(request, Request::Subscribe(_)) {
+        UNANSWERED_SUBSCRIBES_MAX
+    } else {
+        UNANSWERED_MAX
+    }
 }
 
 impl Run {
@@ -33,7 +42,7 @@ impl Run {
     /// Starts `count` things, each of which is made outside the turn, and hands over their answers.
     fn pipeline<T>(
         &mut self,
-        count: usize,
+        (count, unanswered_max): (usize, usize),
         make: impl Fn(usize) -> T,
         mut start: impl FnMut(&mut Shard<()>, usize, T),
         mut on_answer: impl FnMut(Result<Answer, ApiError>),
@@ -41,7 +50,7 @@ impl Run {
         let (mut started, mut answered) = (0, 0);
         while answered < count {
             let calls = if self.process().shard.is_overloaded() { 0 } else { CALLS_PER_TURN };
-            let end = count.min(started + calls).min(answered + UNANSWERED_MAX);
+            let end = count.min(started + calls).min(answered + unanswered_max);
             let made = Vec::from_iter((started..end).map(|number| (number, make(number))));
             match made.is_empty() {
                 true => self.idle_turn(),
@@ -66,7 +75,9 @@ impl Run {
         request: impl Fn(usize) -> Request,
     ) {
         let start = |shard: &mut Shard<()>, _, request| shard.request(REQUEST, caller, request);
-        self.pipeline(count, request, start, |answer| drop(answer.expect("it is not refused")));
+        self.pipeline((count, unanswered_max(&request(0))), request, start, |answer| {
+            drop(answer.expect("it is not refused"))
+        });
     }
 
     /// Sends requests, and returns how many were refused.
@@ -82,7 +93,9 @@ impl Run {
     ) -> usize {
         let mut refused = 0;
         let start = |shard: &mut Shard<()>, _, request| shard.request(REQUEST, caller, request);
-        self.pipeline(count, request, start, |answer| refused += usize::from(answer.is_err()));
+        self.pipeline((count, unanswered_max(&request(0))), request, start, |answer| {
+            refused += usize::from(answer.is_err())
+        });
         refused
     }
 
@@ -159,7 +172,9 @@ impl Run {
         let start = |shard: &mut Shard<()>, n, request| {
             feeds.push(shard.open_feed(REQUEST, connection(n), (), &caller, request));
         };
-        self.pipeline(count, request, start, |answer| drop(answer.expect("the feed opens")));
+        self.pipeline((count, UNANSWERED_MAX), request, start, |answer| {
+            drop(answer.expect("the feed opens"))
+        });
         self.rest();
         feeds
     }

@@ -231,7 +231,7 @@ impl Run {
         self.is_bystander_connected = true;
     }
 
-    fn disconnect_bystander(&mut self) {
+    pub(crate) fn disconnect_bystander(&mut self) {
         self.is_bystander_connected = false;
         self.rest();
     }

@@ -181,16 +181,18 @@ scenarios! {
     }
 
     fn a_large_poll_and_its_ack(run, size) {
-        run.fill(size / 4, no_attributes);
+        // A poll has a limit, which both sizes reach.
+        let size = 10_000 + size / 4;
+        run.fill(size, no_attributes);
         run.send(1, |_| subscribe("c", "t", all_at_once));
-        while run.metric(|it| &it.acked) < size / 4 {
+        while run.metric(|it| &it.acked) < size {
             let ids = Vec::from_iter(run.poll("c", 10_000).iter().map(|delivery| delivery.id));
             if ids.is_empty() {
                 break;
             }
             run.send(1, |_| Request::Ack(ids.clone()));
         }
-        assert!(run.metric(|it| &it.acked) >= size / 4);
+        assert!(run.metric(|it| &it.acked) >= size);
     }
 
     fn a_late_ack_of_the_first_of_many(run, size) {
@@ -199,6 +201,17 @@ scenarios! {
         let mut ids = Vec::new();
         run.take("c", size, |delivery| ids.push(delivery.id));
         run.send(size, |n| Request::Ack(vec![ids[size - 1 - n]]));
+    }
+
+    fn acks_that_leave_many_holes(run, size) {
+        run.fill(size, no_attributes);
+        run.send(1, |_| subscribe("c", "t", all_at_once));
+        let mut ids = Vec::new();
+        run.take("c", size, |delivery| ids.push(delivery.id));
+        run.send(size / 2, |n| Request::Ack(vec![ids[2 * n]]));
+        run.rest();
+        run.restart();
+        run.take("c", size / 2, |delivery| assert_eq!(delivery.offset().0 % 2, 0));
     }
 
     fn many_events_behind_one_key(run, size) {

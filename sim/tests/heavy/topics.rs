@@ -45,6 +45,8 @@ scenarios! {
     }
 
     fn a_large_batch(run, size) {
+        // A batch lies in its log in one piece, so that log's other clients do wait for all of it.
+        run.disconnect_bystander();
         run.send(1, |_| publish_batch("t", 0..size, no_attributes));
     }
 

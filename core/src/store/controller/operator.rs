@@ -24,7 +24,13 @@ impl Controller<'_> {
         if self.is_busy(id) {
             return Ok(Outcome::Blocked(id));
         }
-        self.commit(self.planner().remove_group(id), cx)?;
+        let (planner, group) = (self.planner(), self.subscriptions.groups()[id].group());
+        if group.member_count() > REMOVALS_MAX {
+            let members = group.members().take(REMOVALS_MAX);
+            self.commit(members.flat_map(|(_, it)| planner.leave(id, it.client())).collect(), cx)?;
+            return Ok(Outcome::Again);
+        }
+        self.commit(planner.remove_group(id), cx)?;
         Ok(self.after_walk(Some(id), Answer::Count(1)))
     }
 

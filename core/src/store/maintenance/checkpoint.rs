@@ -7,13 +7,15 @@ use millrace_wal::Position;
 use millrace_wal::record::{self, Record, Span};
 
 use crate::Name;
-use crate::group::GroupId;
+use crate::group::{GroupId, MemberId};
 use crate::store::dedup::{Dedup, DedupCursor};
 use crate::store::feeds::Snapshots;
 use crate::store::memory_definitions::MemoryDefinitions;
 use crate::store::mirrors::Mirrors;
 use crate::store::subscriptions::Subscriptions;
+use crate::store::subscriptions::records;
 use crate::store::topics::{TopicCatalog, TopicId};
+use millrace_wal::Offset;
 
 /// How many small items go into one batch of records.
 const ITEMS: usize = 128;
@@ -37,6 +39,9 @@ pub(super) enum Stage {
     MemoryDefinitions(Option<u64>),
     Mirrors(TopicId),
     Groups(Bound<GroupId>),
+    /// A group's unsettled events from this offset, and then its members from this one.
+    Unsettled(GroupId, Offset),
+    Members(GroupId, MemberId),
     /// The events that deduplication remembers.
     Dedup(DedupCursor),
 }
@@ -119,9 +124,23 @@ impl CheckpointSource<'_> {
                 let next =
                     self.subscriptions.statuses(topics).range((after, Bound::Unbounded)).next();
                 match next.map(|status| status.id) {
-                    Some(id) => (self.group_records(id), Stage::Groups(Bound::Excluded(id))),
+                    Some(id) => (self.group_records(id), Stage::Unsettled(id, Offset(0))),
                     None => (Vec::new(), Stage::Dedup(self.dedup.begin_checkpoint())),
                 }
+            }
+            Stage::Unsettled(id, _) if self.subscriptions.statuses(topics).get(id).is_none() => {
+                (Vec::new(), Stage::Groups(Bound::Excluded(id)))
+            }
+            Stage::Unsettled(id, from) => {
+                let (record, next) =
+                    self.subscriptions.statuses(topics).checkpoint_progress(id, from);
+                let members = Stage::Members(id, MemberId::FIRST);
+                (vec![record], next.map_or(members, |next| Stage::Unsettled(id, next)))
+            }
+            Stage::Members(id, from) => {
+                let (records, next) = self.subscriptions.member_records(id, from, ITEMS / 4);
+                let next = next.map(|next| Stage::Members(id, next));
+                (records, next.unwrap_or(Stage::Groups(Bound::Excluded(id))))
             }
             Stage::Dedup(from) => {
                 let (records, next) = self.dedup.checkpoint_slice(from, ITEMS, topics);
@@ -159,15 +178,11 @@ impl CheckpointSource<'_> {
         (vec![Record::Topic(record::Topic { replayed, ..self.topics.record(id) })], next)
     }
 
+    /// The records that define a group, if it has any of its own.
     fn group_records(&self, id: GroupId) -> Vec<Record> {
-        let progress = Record::Progress(self.subscriptions.statuses(self.topics).progress(id));
-        let Some(group) =
-            self.subscriptions.groups().get(id).filter(|it| it.is_stored()).map(|it| it.group())
-        else {
-            return vec![progress];
-        };
-        let mut records = vec![Record::Group(group.definition().clone()), progress];
-        records.extend(self.subscriptions.member_records(group));
-        records
+        let entry = self.subscriptions.groups().get(id).filter(|it| it.is_stored());
+        let Some(group) = entry.map(|entry| entry.group()) else { return Vec::new() };
+        let definition = Record::Group(group.definition().clone());
+        [definition].into_iter().chain(records::selection_records(group)).collect()
     }
 }

@@ -4,7 +4,7 @@
 mod checkpoint;
 mod retention;
 
-use millrace_wal::{AppendError, Log};
+use millrace_wal::{AppendError, Log, Offset};
 
 pub(super) use self::checkpoint::CheckpointSource;
 use self::checkpoint::Stage;
@@ -101,6 +101,9 @@ impl Maintenance {
                 true => Ok(()),
                 false => wal.append_records(&records),
             })?;
+            // A part of a large window is much work, even if it makes a short record.
+            let is_part = matches!(next, Some(Stage::Unsettled(_, Offset(1..))));
+            stats.charge(if is_part { SLICE_WORK } else { 0 });
             self.checkpoint = next;
             if self.checkpoint.is_none() {
                 wal.end_checkpoint();

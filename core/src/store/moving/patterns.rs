@@ -31,7 +31,7 @@ impl Store {
         let pattern = Topics::from_key(name.key());
         for entry in self.subscriptions.groups().direct_of(id).filter(|it| it.is_stored()) {
             let mut records = vec![Record::Group(entry.group().definition().clone())];
-            records.extend(self.subscriptions.member_records(entry.group()));
+            records.extend(self.subscriptions.detail_records(entry.group()));
             stats.charge(records.len() * LOOKUP_WORK);
             all.0.push((pattern.clone(), records));
         }

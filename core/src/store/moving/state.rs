@@ -153,6 +153,7 @@ impl<'a> State<'a> {
             Record::MemberJoined(record) => of_group(&mut record.group),
             Record::MemberLeft(record) => of_group(&mut record.group),
             Record::Progress(record) => of_group(&mut record.group),
+            Record::ProgressChange(record) => of_group(&mut record.progress.group),
             Record::MemoryRecord(_) => Destination::Log(Some(from)),
             Record::ClientOwner(_) => Destination::WithPrevious,
             Record::TopicOwner(record) => of_topic(&record.topic),

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wal::record::{
-    self, ClientOwner, GroupFilter, GroupView, MemberJoined, MemberLeft, Progress,
+    self, ClientOwner, GroupFilter, GroupView, MemberJoined, MemberLeft, Progress, ProgressChange,
 };
 
 use super::client::{Authorization, MembershipKey};
@@ -17,7 +17,7 @@ use super::records;
 use super::tasks::Priority;
 use super::topic_groups::TopicGroups;
 use crate::access::View;
-use crate::group::{Group, GroupId, ReadPosition};
+use crate::group::{Group, GroupId, ReadPosition, StoredProgress};
 use crate::store::topics::{TopicCatalog, TopicId};
 use crate::{Account, Filter, LogId, Millis, Mode, Name, Options, Start, Topics};
 
@@ -70,7 +70,7 @@ pub(crate) struct Changes<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
     pub(super) registry: &'a mut Registry,
-    pub(super) replayed: Option<&'a mut BTreeMap<u64, Progress>>,
+    pub(super) replayed: Option<&'a mut BTreeMap<u64, StoredProgress>>,
     pub(super) topics: &'a TopicCatalog,
 }
 
@@ -91,7 +91,7 @@ impl Changes<'_> {
         if !name.is_internal() && forwarded.any(|it| it.matches(name.as_str())) {
             let id = forwarding_group_id(name);
             let definition = records::definition(id, name, Mode::Broadcast, "", FORWARDING_OPTIONS);
-            self.add_group(definition, GroupSource::forwarding(topic));
+            self.add_group(definition, GroupSource::forwarding(topic), None);
             self.join(id, &Name::forwarder(), [0; 16]);
         }
         if self.replayed.is_some() {
@@ -138,14 +138,20 @@ impl Changes<'_> {
         }
     }
 
-    fn add_group(&mut self, definition: record::Group, source: GroupSource) {
+    fn add_group(
+        &mut self,
+        definition: record::Group,
+        source: GroupSource,
+        payer: Option<&Account>,
+    ) {
         let (id, name, set) =
             (GroupId(definition.id), self.topics.name(source.topic), &self.groups.set);
         let group = Group::new(self.groups.log, name.clone(), definition, &set.config);
         if source.is_direct() && group.is_queue_group() {
             self.registry.queue_groups.insert((source.topic, group.definition().name.clone(), id));
         }
-        let mut entry = GroupEntry::new(group, source, &set.broker.accounts.of(None));
+        let account = payer.cloned().unwrap_or_else(|| set.broker.accounts.of(None));
+        let mut entry = GroupEntry::new(group, source, &account);
         if name.is_pattern() {
             let next_new_topic =
                 self.groups.patterns.add_group(source.topic, &Topics::from_key(name.key()));
@@ -165,8 +171,7 @@ impl Changes<'_> {
         start: Option<Start>,
     ) {
         let id = GroupId(definition.id);
-        self.add_group(definition, GroupSource::direct(topic));
-        self.groups.known(id).set_account(account);
+        self.add_group(definition, GroupSource::direct(topic), Some(account));
         self.topic_groups().pattern(id).stage = Stage::Preparing;
         self.move_pattern(id, start);
     }
@@ -193,7 +198,7 @@ impl Changes<'_> {
     pub(crate) fn apply_group(&mut self, definition: record::Group, topic: TopicId) {
         let (id, set) = (GroupId(definition.id), self.groups.set.clone());
         let Some(entry) = self.direct(id) else {
-            self.add_group(definition, GroupSource::direct(topic));
+            self.add_group(definition, GroupSource::direct(topic), None);
             return self.cover_existing_topics(id);
         };
         let has_changed = *entry.group().definition() != definition;
@@ -309,11 +314,18 @@ impl Changes<'_> {
     pub(crate) fn apply_progress(&mut self, progress: Progress) {
         let id = GroupId(progress.group);
         if let Some(replayed) = &mut self.replayed {
-            replayed.insert(id.0, progress);
+            replayed.insert(id.0, StoredProgress::new(progress));
         } else if let Some(entry) = self.groups.mark_dirty(id, self.topics) {
             let extent = self.topics.extent(entry.source().topic);
             entry.group_mut().restore(&progress, extent);
         }
+    }
+
+    /// A replay that begins at a checkpoint may find a change first. The checkpoint then adds the rest.
+    pub(crate) fn apply_progress_change(&mut self, change: ProgressChange) {
+        let replayed = self.replayed.as_mut().expect("only a replay applies these");
+        let empty = || StoredProgress::new(Progress { unsettled: Vec::new(), ..change.progress });
+        replayed.entry(change.progress.group).or_insert_with(empty).apply(change);
     }
 
     /// Removes a group, and returns the topics that have lost one. A pattern group only begins to free
@@ -438,10 +450,13 @@ impl Changes<'_> {
 
     /// Gives each group its stored progress, and each pattern group its positions. Those that were never
     /// stored are made only while there is memory for them, as they were before the restart.
-    pub(super) fn finish_replay(&mut self, mut progress: BTreeMap<u64, Progress>) {
+    pub(super) fn finish_replay(&mut self, mut progress: BTreeMap<u64, StoredProgress>) {
         let mut patterns = BTreeMap::<TopicId, Vec<GroupId>>::new();
         for id in Vec::from_iter(self.groups.slots.range(..).map(|(id, _)| id)) {
-            progress.remove(&id.0).into_iter().for_each(|it| self.apply_progress(it));
+            progress
+                .remove(&id.0)
+                .into_iter()
+                .for_each(|it| self.apply_progress(it.into_progress()));
             let entry = self.groups.known(id);
             if let Some(pattern) = &mut entry.pattern {
                 pattern.refresh = None;
@@ -456,7 +471,9 @@ impl Changes<'_> {
                 for id in
                     patterns[&pattern].iter().take(if progress.is_empty() { 0 } else { usize::MAX })
                 {
-                    let stored = progress.remove(&topic_group_id(*id, self.topics.name(topic)).0);
+                    let stored = progress
+                        .remove(&topic_group_id(*id, self.topics.name(topic)).0)
+                        .map(StoredProgress::into_progress);
                     // Up to there, it may be from an earlier topic of this name.
                     let stored =
                         stored.filter(|it| it.next > self.topics.deleted_through(topic).next().0);

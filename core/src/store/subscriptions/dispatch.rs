@@ -35,16 +35,6 @@ const FAILED_READ_RETRY_MS: u64 = 5000;
 /// How soon to try again to write a dead letter or a removal, when the log had no room.
 pub(crate) const WRITE_RETRY_MS: u64 = 10;
 
-/// After the shard's thread was paused, every client looks idle, so none expires for this long.
-const RESUME_GRACE_MS: u64 = 60_000;
-
-/// What has been idle for longer than `subscription.idle.expiry`.
-pub(crate) struct IdleMembers {
-    pub(crate) clients: Vec<Name>,
-    /// The whole group is to be removed.
-    pub(crate) is_group_idle: bool,
-}
-
 pub(crate) struct Dispatcher<'a> {
     pub(super) groups: &'a mut GroupTable,
     pub(super) clients: &'a mut ClientTable,
@@ -160,13 +150,13 @@ impl Dispatcher<'_> {
     ) -> Option<Task> {
         if !std::mem::replace(&mut entry.is_discarded, true) {
             entry.update_gauges(None, &cx.stats);
-            entry.group_mut().end_attempts(&cx.stats);
-            self.clients.add_ended_attempts(entry.group_mut().scheduler_mut().take_ended());
-            self.clients.wake_unblocked(cx);
             self.resume_fetches(std::mem::take(&mut entry.disk_read));
             cx.stats.charge(STEP_WORK + LOOKUP_WORK * entry.group().member_count());
         }
-        (entry.group_mut().discard(slice, &cx.stats) == Step::More).then_some(Task::Discard(entry))
+        let step = entry.group_mut().discard(slice, &cx.stats);
+        self.clients.add_ended_attempts(entry.group_mut().scheduler_mut().take_ended());
+        self.clients.wake_unblocked(cx);
+        (step == Step::More).then_some(Task::Discard(entry))
     }
 
     fn resume_fetches(&mut self, read: DiskRead) {
@@ -175,47 +165,6 @@ impl Dispatcher<'_> {
                 .into_iter()
                 .for_each(|(fetch, waits)| self.consumers().queue_fetch(fetch, waits));
         }
-    }
-
-    /// When a check is due, takes silent members out of the rotation and returns the idle ones.
-    pub(crate) fn check_members(&mut self, id: GroupId, cx: &Context) -> Option<IdleMembers> {
-        let (now, idle_expiry_ms) = (cx.now.steady, self.groups.set.config.idle_expiry_ms);
-        let entry = self.groups.get_mut(id).filter(|entry| entry.check_members_at() <= now)?;
-        // A per-topic group is removed only with its pattern group.
-        let idle_ms = if entry.is_stored() { idle_expiry_ms } else { u64::MAX };
-        let ack_timeout_ms = entry.group().limits().ack_timeout_ms;
-        let grace_until = cx.resumed_at.after(idle_ms.min(RESUME_GRACE_MS));
-        let idle_after = |active_at: Millis| active_at.after(idle_ms).max(grace_until);
-        cx.stats.charge(LOOKUP_WORK * entry.group().member_count());
-        let mut group_idle_at = idle_after(entry.emptied_at());
-        let (mut next_at, mut silent, mut idle) = (Millis(u64::MAX), Vec::new(), Vec::new());
-        for (member_id, member) in entry.group().members() {
-            let client = self.clients.of_member(member.client());
-            let active_at = client.active_at(now);
-            let (silent_at, idle_at) = (active_at.after(ack_timeout_ms), idle_after(active_at));
-            if member.is_live() && silent_at <= now {
-                client.mark_inactive(MembershipKey { topic: entry.source().topic, group: id });
-                silent.push(member_id);
-            } else if member.is_live() {
-                next_at = next_at.min(silent_at);
-            }
-            if idle_at <= now {
-                idle.push(member.client().clone());
-            } else {
-                next_at = next_at.min(idle_at);
-            }
-            group_idle_at = group_idle_at.max(idle_at);
-        }
-        for member in silent {
-            entry.group_mut().scheduler_mut().set_live(member, false);
-        }
-        // Members fall silent one by one and each check walks over all of them, so checks are spaced.
-        let soonest = now.after((ack_timeout_ms.min(idle_ms) / 16).max(1));
-        entry.set_check_members_at(next_at.min(group_idle_at).max(soonest));
-
-        let is_group_idle =
-            group_idle_at <= now || (!entry.group().is_queue_group() && !idle.is_empty());
-        (is_group_idle || !idle.is_empty()).then_some(IdleMembers { clients: idle, is_group_idle })
     }
 
     /// Activates a group, brings it up to date, and ends a slice of the leases and delays that are due.
@@ -328,6 +277,10 @@ impl Dispatcher<'_> {
         let release_at = self.topic_groups().release_members(id, now, &cx.stats);
         let retry_at = retry_at.into_iter().chain(release_at).min();
         self.groups.end_step(id, is_wanted, retry_at, self.topics, &cx.stats);
+        if self.groups[id].group().must_save_now() && !log.is_closing() {
+            // Without room, the group's next step tries again.
+            let _ = self.groups.known(id).save(log.wal_mut(), &cx.stats);
+        }
         self.topic_groups().rest_if_possible(id);
         self.clients.wake_unblocked(cx);
         step

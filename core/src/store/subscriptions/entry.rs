@@ -1,11 +1,12 @@
 //! A group, with the state that the store keeps for it only in memory.
 
+use millrace_wal::{AppendError, Log};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::backlogs::Cap;
 use super::patterns::{PatternGroup, Stage};
 use super::tasks::Lane;
-use crate::group::{Extent, Group, GroupId, GroupRead};
+use crate::group::{Extent, Group, GroupId, GroupRead, MemberId};
 use crate::message::Fetch;
 use crate::store::topics::TopicId;
 use crate::{Account, ApiError, Charge, Config, Millis, Name, Resource, Stats};
@@ -13,6 +14,9 @@ use crate::{Account, ApiError, Charge, Config, Millis, Name, Resource, Stats};
 /// About what a group takes with its indexes and timer, and what each of its members adds.
 pub(super) const GROUP_BYTES: usize = 2048;
 pub(super) const MEMBER_BYTES: usize = 384;
+/// The work of putting one unsettled event into a record, or into what retention keeps.
+pub(super) const RUN_WORK: usize = 20;
+
 /// What the indexes of a window keep from its first event on.
 const USED_WINDOW_BYTES: usize = 2048;
 
@@ -82,6 +86,14 @@ pub(super) struct PatternLink {
     pub(super) used_at: Millis,
 }
 
+/// How far a check of a group's members has come.
+pub(super) struct MemberCheck {
+    pub(super) from: MemberId,
+    /// When the first of the earlier members may fall silent or idle, and when all of them will be idle.
+    pub(super) next_at: Millis,
+    pub(super) all_idle_at: Millis,
+}
+
 pub(crate) struct GroupEntry {
     group: Group,
     source: GroupSource,
@@ -101,6 +113,7 @@ pub(crate) struct GroupEntry {
     emptied_at: Millis,
     /// What the group has added to the gauge of pending deliveries, or to that of forwarding.
     reported_pending: usize,
+    pub(super) member_check: Option<Box<MemberCheck>>,
     has_used_window: bool,
     memory: Charge,
 }
@@ -122,6 +135,7 @@ impl GroupEntry {
             check_members_at,
             emptied_at,
             reported_pending,
+            member_check: None,
             has_used_window: false,
             memory,
         })
@@ -172,6 +186,15 @@ impl GroupEntry {
 
     pub(super) fn lane(&self) -> Lane {
         Lane::of(self.account(), self.source.via)
+    }
+
+    /// Appends the group's progress.
+    pub(super) fn save(&mut self, wal: &mut Log, stats: &Stats) -> Result<(), AppendError> {
+        stats.charge(RUN_WORK * self.group.progress_len());
+        wal.append_records(&[self.group.progress()])
+            .inspect_err(|_| self.group.on_save_failed())?;
+        self.group.mark_saved();
+        Ok(())
     }
 
     /// Charges the account for what the group takes now. A direct member pays for itself.

@@ -17,7 +17,7 @@
 //! | `clients`, `client` | the clients, and their memberships |
 //! | `planner`, `changes` | turn a request into records, and apply records |
 //! | `consumers` | acks, nacks and the other commands of polls and streams |
-//! | `tasks`, `dispatch`, `topic_groups`, `pattern_walks` | the work of groups |
+//! | `tasks`, `dispatch`, `liveness`, `topic_groups`, `pattern_walks` | the work of groups |
 //! | `client_tasks`, `fetches` | the work of clients |
 //! | `status` | answers questions |
 
@@ -32,6 +32,7 @@ mod dispatch;
 mod entry;
 mod fetches;
 mod groups;
+mod liveness;
 mod parked;
 mod pattern_walks;
 mod patterns;
@@ -46,7 +47,7 @@ mod topic_groups;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use millrace_wal::record::{Progress, Record};
+use millrace_wal::record::Record;
 use millrace_wal::{Log, StoredEvent};
 
 use self::changes::{Changes, Registry};
@@ -55,10 +56,11 @@ use self::client_tasks::ClientTasks;
 pub(super) use self::clients::ClientTable;
 use self::consumers::ConsumerCommands;
 use self::dispatch::Dispatcher;
-pub(super) use self::dispatch::{IdleMembers, WRITE_RETRY_MS};
+pub(super) use self::dispatch::WRITE_RETRY_MS;
 pub(super) use self::entry::{GroupEntry, forwarding_group_id, topic_group_id};
 use self::fetches::{CLIENT_SLICE_WORK, Fetcher};
 pub(super) use self::groups::GroupTable;
+pub(super) use self::liveness::IdleMembers;
 pub(super) use self::pattern_walks::PatternWalker;
 pub(super) use self::planner::{Plan, Planner, check_limit, new_group_id};
 pub(super) use self::status::{GroupStatus, GroupStatuses, RetainFrom};
@@ -66,7 +68,7 @@ pub(super) use self::tasks::Allowance;
 use self::topic_groups::TopicGroups;
 use super::commit_log::CommitLog;
 use super::topics::{TopicCatalog, TopicId, TopicListener};
-use crate::group::{Group, GroupId};
+use crate::group::{Group, GroupId, MemberId, StoredProgress};
 use crate::message::{Context, Fetch};
 use crate::{ApiError, LogId, LogSet, Name, Resource, SLICE_WORK, Slice};
 
@@ -83,7 +85,7 @@ pub(crate) struct Subscriptions {
     /// The pattern groups whose walks have ended, and why if one has failed.
     ended_walks: VecDeque<(GroupId, Option<ApiError>)>,
     /// During a replay, each group's last progress. Only that counts, and only under its last options.
-    replayed: Option<BTreeMap<u64, Progress>>,
+    replayed: Option<BTreeMap<u64, StoredProgress>>,
     group_allowance: Allowance,
     client_allowance: Allowance,
 }
@@ -266,16 +268,28 @@ impl Subscriptions {
         self.ended_walks.pop_front()
     }
 
-    /// The records of a group's filter, view and members.
-    pub(super) fn member_records(&self, group: &Group) -> Vec<Record> {
-        let id = group.id();
-        let mut all = Vec::from_iter(group.filter().map(|it| records::filter_record(id, Some(it))));
-        all.extend(group.view().map(|view| records::view_record(id, Some(view))));
-        for (_, member) in group.members() {
+    /// The records of a stored group's filter, view and members.
+    pub(super) fn detail_records(&self, group: &Group) -> impl Iterator<Item = Record> {
+        let (members, _) = self.member_records(group.id(), MemberId::FIRST, usize::MAX);
+        records::selection_records(group).chain(members)
+    }
+
+    /// The records of up to `max` members of a stored group, from this one on, and the next member.
+    pub(super) fn member_records(
+        &self,
+        id: GroupId,
+        from: MemberId,
+        max: usize,
+    ) -> (Vec<Record>, Option<MemberId>) {
+        let entry = self.groups.get(id).filter(|entry| entry.is_stored());
+        let mut members =
+            entry.into_iter().flat_map(|it| it.group().scheduler().members().iter_from(from));
+        let mut all = Vec::new();
+        for (_, member) in members.by_ref().take(max) {
             let client = member.client();
             all.push(records::join_record(id, client, member.subscription()));
             all.extend(self.clients[client].owner().map(|it| records::owner_record(client, it)));
         }
-        all
+        (all, members.next().map(|(next, _)| next))
     }
 }

@@ -397,7 +397,7 @@ impl<'a> Planner<'a> {
             None,
         )));
         records.push(Record::Progress(self.start_position(topic, Some(start), None)?.progress(id)));
-        records.extend(self.subscriptions.member_records(group));
+        records.extend(self.subscriptions.detail_records(group));
         Ok(records)
     }
 }

@@ -3,7 +3,7 @@
 use millrace_wal::record::{self, ClientOwner, GroupFilter, GroupView, MemberJoined, Record};
 
 use crate::access::View;
-use crate::group::GroupId;
+use crate::group::{Group, GroupId};
 use crate::{Filter, Mode, Name, Options};
 
 /// The definition of a group that skips no event. The caller sets `first` and `not_before_ms`.
@@ -50,4 +50,10 @@ pub(crate) fn join_record(group: GroupId, client: &Name, subscription: [u8; 16])
 pub(crate) fn owner_record(client: &Name, user: &Name) -> Record {
     let (client, user) = (client.key().to_string(), user.key().to_string());
     Record::ClientOwner(ClientOwner { client, user })
+}
+
+/// The records of a group's filter and view.
+pub(crate) fn selection_records(group: &Group) -> impl Iterator<Item = Record> {
+    let filter = group.filter().map(|it| filter_record(group.id(), Some(it)));
+    filter.into_iter().chain(group.view().map(|it| view_record(group.id(), Some(it))))
 }

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, RangeBounds};
 
-use millrace_wal::record::{Progress, Record};
+use millrace_wal::record::Record;
 use millrace_wal::{AppendError, Log};
 
 use super::entry::GroupEntry;
@@ -60,10 +60,6 @@ impl Slot {
 
     pub(super) fn position(&self) -> ReadPosition {
         self.entry.as_ref().map_or(self.position, |entry| entry.group().position())
-    }
-
-    pub(super) fn progress(&self, id: GroupId) -> Progress {
-        self.entry.as_ref().map_or_else(|| self.position.progress(id), |it| it.group().progress())
     }
 
     /// Queues the group for a step, unless it is queued with this priority already.
@@ -141,9 +137,10 @@ impl Slots {
         let id = self.unsaved[0];
         stats.charge(LOOKUP_WORK);
         if let Some(slot) = self.all.get_mut(&id) {
-            stats.charge(10 * slot.entry.as_ref().map_or(0, |it| it.group().pending()));
-            wal.append_records(&[Record::Progress(slot.progress(id))])?;
-            slot.entry.iter_mut().for_each(|entry| entry.group_mut().mark_saved());
+            match &mut slot.entry {
+                Some(entry) => entry.save(wal, stats)?,
+                None => wal.append_records(&[Record::Progress(slot.position.progress(id))])?,
+            }
             slot.is_unsaved = false;
         }
         self.unsaved.pop_front();

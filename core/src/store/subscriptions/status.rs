@@ -2,12 +2,13 @@
 
 use std::ops::RangeBounds;
 
-use millrace_wal::record::Progress;
+use millrace_wal::record::Record;
+
 use millrace_wal::{Offset, RetainSet};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::entry::GroupEntry;
+use super::entry::{GroupEntry, RUN_WORK};
 use super::groups::GroupTable;
 use super::slots::Slot;
 use crate::group::{Group, GroupId, ReadPosition, default_backlog_bytes_max};
@@ -42,7 +43,8 @@ pub(crate) struct GroupStatus<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum RetainFrom {
     Uncovered(TopicId),
-    Groups(GroupId),
+    /// At this group, and in its window at this offset.
+    Groups(GroupId, Offset),
 }
 
 impl RetainFrom {
@@ -89,11 +91,12 @@ impl<'a> GroupStatuses<'a> {
         skipped_to.filter(|it| it.next > own.next).unwrap_or(own)
     }
 
-    /// A group's progress as it is stored.
-    pub(crate) fn progress(self, id: GroupId) -> Progress {
-        match &self.groups.slots[id] {
-            slot if slot.is_parked => self.position(slot).progress(id),
-            slot => slot.progress(id),
+    /// A part of a group's progress for a checkpoint, and the offset at which the next part begins.
+    pub(crate) fn checkpoint_progress(self, id: GroupId, from: Offset) -> (Record, Option<Offset>) {
+        let slot = &self.groups.slots[id];
+        match slot.entry.as_ref().filter(|_| !slot.is_parked) {
+            Some(entry) => entry.group().checkpoint_progress(from),
+            None => (Record::Progress(self.position(slot).progress(id)), None),
         }
     }
 
@@ -147,7 +150,7 @@ impl<'a> GroupStatuses<'a> {
             retained.add_range(self.topics.name(topic).key(), first..=Offset(u64::MAX));
             stats.charge(3 * LOOKUP_WORK);
         };
-        let first = match from {
+        let (first, first_offset) = match from {
             RetainFrom::Uncovered(mut from) => {
                 while let Some(topic) = self.groups.patterns.next_uncovered(from) {
                     keep_from(retained, topic, self.topics.deleted_through(topic).next());
@@ -156,13 +159,13 @@ impl<'a> GroupStatuses<'a> {
                         return Some(RetainFrom::Uncovered(from));
                     }
                 }
-                GroupId(0)
+                (GroupId(0), Offset(0))
             }
-            RetainFrom::Groups(first) => first,
+            RetainFrom::Groups(first, offset) => (first, offset),
         };
         for (id, slot) in self.groups.slots.range(first..) {
             if id != first && slice.is_over(stats) {
-                return Some(RetainFrom::Groups(id));
+                return Some(RetainFrom::Groups(id, Offset(0)));
             }
             keep_from(retained, slot.topic, self.position(slot).next);
             // Dead letters are shared out between users, or else between subscriptions.
@@ -172,8 +175,12 @@ impl<'a> GroupStatuses<'a> {
                 user.map_or(slot.subscription.0, |it| xxh3_64(it.key().as_bytes())),
             );
             if let Some(entry) = &slot.entry {
-                entry.group().add_retained(retained);
-                stats.charge(10 * entry.group().pending());
+                let (group, from) =
+                    (entry.group(), if id == first { first_offset } else { Offset(0) });
+                stats.charge(RUN_WORK * group.pending().min(group.limits().record_events_max));
+                if let Some(next) = group.add_retained(from, retained) {
+                    return Some(RetainFrom::Groups(id, next));
+                }
             }
         }
         None

@@ -10,7 +10,7 @@ use crate::{ApiError, Broker, Charge, Name, Resource};
 const TOPIC_BYTES: u64 = 512;
 
 /// What stays of that when the topic is removed, until another takes its id.
-const VACANCY_BYTES: u64 = 192;
+const VACANCY_BYTES: u64 = 256;
 
 struct Holding {
     topics: Charge,
