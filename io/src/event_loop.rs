@@ -42,6 +42,7 @@ pub struct LoopConfig {
 
 /// Runs `service` on the calling thread until it stops.
 pub fn run(config: LoopConfig, waker: &Waker, service: &mut impl Service) -> io::Result<()> {
+    crate::thread::set_loop_policy();
     let (mut reactor, mut timer) = (Reactor::new(config.driver)?, DeadlineTimer::new()?);
     reactor.watch(waker.eventfd.as_fd(), WAKER_ID)?;
     reactor.watch(timer.as_fd(), TIMER_ID)?;

@@ -4,6 +4,7 @@
 //! what is ready, writes what it likes, and [`Net::flush`] then makes one send per connection.
 //! On io_uring all those sends are one system call; epoll is the fallback where io_uring is unavailable.
 
+mod allocator;
 mod bandwidth;
 mod event_loop;
 mod linger;
@@ -21,6 +22,7 @@ mod tls;
 mod waker;
 mod worker;
 
+pub use allocator::merge_freed_memory_at_once;
 pub use bandwidth::BandwidthCaps;
 pub use event_loop::{LoopConfig, NextTurn, Service, run};
 pub use linger::Linger;

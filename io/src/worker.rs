@@ -23,7 +23,7 @@ impl<T: Send + 'static> Worker<T> {
         let queue = Arc::new(ArrayQueue::new(capacity));
         let items = Arc::clone(&queue);
         let handle = thread::Builder::new().name(name).spawn(move || {
-            crate::thread::set_batch_policy();
+            crate::thread::set_helper_policy();
             loop {
                 match items.pop() {
                     Some(item) => work(item),

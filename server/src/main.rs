@@ -105,6 +105,7 @@ const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    millrace_io::merge_freed_memory_at_once();
     tls::install_provider();
     let result = match cli.command.unwrap_or(Command::Serve(cli.sources)) {
         Command::Serve(sources) => with_settings(&sources, serve::run),

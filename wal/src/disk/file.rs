@@ -20,6 +20,11 @@ const COPY_ON_WRITE: [u32; 3] = [0x9123_683e, 0x2fc1_2fc1, 0xca45_1a4e];
 /// since each write of a page takes a new block.
 const COPY_ON_WRITE_MARGIN_BYTES: u64 = 64 << 20;
 
+/// The size of the pieces in which the page cache should hold a segment. The kernel's work of
+/// mapping, tracking and writing back is mostly for each piece, but a sync writes whole pieces. A
+/// page fault would make pieces of one page, while a write makes them as large as itself.
+const FOLIO_BYTES: usize = 64 << 10;
+
 /// Keeps a log in a folder. It holds no descriptor open, however many segments there are.
 #[derive(Debug)]
 pub struct FileDisk {
@@ -46,13 +51,16 @@ impl FileDisk {
     }
 }
 
-/// Allocates a range where `fallocate` cannot. NFS reports a full disk only at the sync.
+/// Fills a range with zeros, in aligned pieces of [`FOLIO_BYTES`].
 fn write_zeros(file: &File, range: Range<usize>) -> io::Result<()> {
-    static ZEROS: [u8; 64 << 10] = [0; _];
-    for at in range.clone().step_by(ZEROS.len()) {
-        file.write_all_at(&ZEROS[..ZEROS.len().min(range.end - at)], at as u64)?;
+    static ZEROS: [u8; FOLIO_BYTES] = [0; _];
+    let mut at = range.start;
+    while at < range.end {
+        let end = (at + 1).next_multiple_of(FOLIO_BYTES).min(range.end);
+        file.write_all_at(&ZEROS[..end - at], at as u64)?;
+        at = end;
     }
-    file.sync_data()
+    Ok(())
 }
 
 #[expect(private_interfaces, reason = "see `Disk`")]
@@ -76,8 +84,7 @@ impl Disk for FileDisk {
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
         self.unlink(name)?;
         let raw = MmapOptions::new().len(capacity).map_raw(&self.open_writable(name, true)?)?;
-        // Read-ahead would back the mapping with large folios, and a sync writes whole folios:
-        // twenty times the bytes of a small commit.
+        // Read-ahead would back the mapping with far larger folios than a small commit can afford.
         raw.advise(Advice::Random)?;
         self.sync_folder()?;
         Ok(Mapping::new(raw, 0))
@@ -99,9 +106,15 @@ impl Disk for FileDisk {
     fn grow(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
         let file = self.open_writable(name, false)?;
         let (start, len) = (range.start as u64, range.len() as u64);
-        match retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), start, len)) {
-            Err(Errno::OPNOTSUPP | Errno::NOSYS) => write_zeros(&file, range.clone())?,
-            result => result?,
+        let allocated = retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), start, len));
+        let is_supported = !matches!(allocated, Err(Errno::OPNOTSUPP | Errno::NOSYS));
+        if is_supported {
+            allocated?;
+        }
+        write_zeros(&file, range.clone())?;
+        if !is_supported {
+            // The zeros are then what allocates the range, and NFS reports a full disk only here.
+            file.sync_data()?;
         }
         mapping.populate(range)
     }
