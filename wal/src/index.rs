@@ -8,12 +8,14 @@
 use std::hash::BuildHasher;
 use std::ops::Range;
 
+use compact_str::CompactString;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use rkyv::rancor::Failure;
 use rkyv::rend::u32_le;
 use rkyv::util::AlignedVec;
 use rkyv::{Archive, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use crate::disk::Mapping;
 use crate::frame::{Content, Frame, FrameError, Header};
@@ -74,10 +76,12 @@ pub(crate) struct OpenIndex {
     tables: Box<[HashTable<OpenTopic>; TABLES]>,
 }
 
+/// A topic with a short name and few events allocates nothing. A helper thread frees the index, and
+/// the shard would pay for each of those blocks in its next allocations.
 struct OpenTopic {
     hash: u64,
-    key: Box<str>,
-    runs: Vec<OpenRun>,
+    key: CompactString,
+    runs: SmallVec<[OpenRun; 1]>,
 }
 
 impl Default for OpenIndex {
@@ -88,7 +92,7 @@ impl Default for OpenIndex {
 
 struct OpenRun {
     first: u64,
-    frame_starts: Vec<u32_le>,
+    frame_starts: SmallVec<[u32_le; 4]>,
     bytes: u32,
 }
 
@@ -101,11 +105,11 @@ impl OpenIndex {
 
     pub(crate) fn add(&mut self, topic: &str, offset: u64, at: usize, bytes: usize) {
         let (frame_start, bytes) = (u32_le::from_native(at as u32), bytes as u32);
-        let new_run = || OpenRun { first: offset, frame_starts: vec![frame_start], bytes };
+        let new_run = || OpenRun { first: offset, frame_starts: smallvec![frame_start], bytes };
         let (hash, table) = self.locate(topic);
         let table = &mut self.tables[table];
         let Some(OpenTopic { runs, .. }) = table.find_mut(hash, |it| &*it.key == topic) else {
-            let topic = OpenTopic { hash, key: topic.into(), runs: vec![new_run()] };
+            let topic = OpenTopic { hash, key: topic.into(), runs: smallvec![new_run()] };
             table.insert_unique(hash, topic, |it| it.hash);
             return;
         };
