@@ -102,7 +102,8 @@ fn structured(parser: &mut Parser, input: &[u8]) {
 /// Reading a batch one event at a time must give what reading it at once gives. Only the limit on
 /// nesting differs, by the array's own level.
 fn compare_batch_readers(parser: &mut Parser, input: &[u8]) {
-    let texts = |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
+    let texts =
+        |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
     let whole = parser.parse(input).and_then(|json| EventBuf::batch(json, EVENT_BYTES_MAX));
     let stepwise = BatchReader::new(input, EVENT_BYTES_MAX).and_then(|mut reader| {
         std::iter::from_fn(|| reader.read(input, parser).transpose()).collect::<Result<_, _>>().ok()
