@@ -6,10 +6,10 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use millrace_core::{Broker, ConnectionId, Message, Shard, ShardId};
+use millrace_core::{Broker, ChangeReport, ChangeStep, ConnectionId, Message, Shard, ShardId};
 use millrace_frontend::{
     Authenticator, GatewayMessage, HttpRequest, Observer, Principal, ReplyAddress, ResponsePart,
 };
@@ -58,6 +58,8 @@ pub trait Mailboxes {
 pub enum Input {
     /// Messages for its core.
     Core(Vec<Message>),
+    /// A step of a change of the policies, and where to report that it is done.
+    Change(Box<ChangeStep>, mpsc::Sender<ChangeReport>),
     /// A forwarded request, or a signal about one.
     Frontend(GatewayMessage),
     /// A connection to the gRPC port, and a guard to drop when that closes.
@@ -145,6 +147,7 @@ impl EventLoop {
             for input in mailboxes.receive() {
                 match input {
                     Input::Core(messages) => cx.core.receive(messages),
+                    Input::Change(step, reports) => cx.core.shard().change(*step, reports),
                     Input::Frontend(GatewayMessage::Request(from, request)) => {
                         self.handle(from, *request)
                     }

@@ -91,6 +91,10 @@ impl Drop for Process {
         let _ = (self.child.kill(), self.child.wait());
         if thread::panicking() {
             eprintln!("--- the log of process {} ---\n{}", self.pid(), self.log());
+        } else {
+            // In a debug build, the process outlives a panic of one of its threads.
+            let log = self.log();
+            assert!(!log.contains(" panicked at "), "a thread has panicked:\n{log}");
         }
     }
 }

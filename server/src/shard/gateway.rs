@@ -20,10 +20,13 @@ impl Mailboxes for GatewayMailboxes {
         self.0.waker().begin_turn();
         let input = |mail| match mail {
             Mail::Messages(messages) => Input::Core(messages),
+            Mail::Change(step, reports) => Input::Change(step, reports),
             Mail::Gateway(input) => *input,
             Mail::Drain => Input::Drain,
             Mail::Close => Input::Close,
-            _ => unreachable!("the gateway has no logs and no front end"),
+            Mail::Done(..) | Mail::Connection(..) | Mail::Frontend(_) => {
+                unreachable!("the gateway has no logs and no front end")
+            }
         };
         self.0.mail().map(input).collect()
     }
