@@ -24,6 +24,11 @@ fn publish_until_full(broker: &Broker, after: u64) -> u64 {
 fn assert_serves(broker: &Broker, expected: [u64; 2]) {
     assert_reads(broker, expected);
     broker.try_publish(TOPIC, &sized(0, 8000)).refused(507, "disk_full", "full");
+    assert_not_ready(broker);
+}
+
+#[track_caller]
+fn assert_not_ready(broker: &Broker) {
     let ready = broker.admin.get("/admin/ready").expect(503).json();
     assert_eq!(ready["refusals"], json!([{"reason": "disk_full", "topic": TOPIC}]));
 }
@@ -214,9 +219,11 @@ fn assert_outlasts_restarts(disk: &SmallDisk, is_used_up: bool) {
         // A start releases space that the broker had reserved, and so does btrfs at each of its
         // commits.
         accepted = publish_until_full(&broker, accepted);
-        match is_used_up {
-            true => assert_serves(&broker, [first, first + 1]),
-            false => assert_reads(&broker, [first, first + 1]),
+        assert_reads(&broker, [first, first + 1]);
+        if is_used_up {
+            // XFS frees the blocks of removed files in the background, so a few more may fit.
+            accepted = publish_until_full(&broker, accepted);
+            assert_not_ready(&broker);
         }
     }
 
