@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
 use millrace_benches::{EVENT_BYTES, event_json};
-use millrace_wal::{AppendError, Attribute, Config, Event, FileDisk, Log, SizeBudget};
+use millrace_core::{EventBuf, Parser};
+use millrace_wal::{
+    AppendError, Config, Event, FileDisk, Log, Offset, SizeBudget, stored_bytes_max,
+};
 use tempfile::TempDir;
 
 const TOPIC: &str = "fx";
@@ -14,8 +17,7 @@ const SEGMENT_BYTES: usize = 64 << 20;
 /// that the benchmark does not fill the disk.
 struct Fixture {
     log: Log,
-    json: String,
-    attributes: Vec<Attribute>,
+    event: EventBuf,
     _folder: TempDir,
 }
 
@@ -31,9 +33,9 @@ impl Fixture {
         };
         let log =
             Log::open(Arc::new(FileDisk::new(folder.path().into())), config, 1, |_| {}).unwrap();
-        // The log copies the table without reading it, so only its length matters.
-        let attributes = vec![Attribute::text(2..13, 16..19); 6];
-        let mut fixture = Self { log, json: event_json(EVENT_BYTES), attributes, _folder: folder };
+        let json = event_json(EVENT_BYTES);
+        let event = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
+        let mut fixture = Self { log, event: event.unwrap(), _folder: folder };
         while let Err(append_error) = fixture.log.reserve(events * fixture.event_bytes_max()) {
             assert!(matches!(append_error, AppendError::WouldBlock), "{append_error:?}");
             fixture.log.run_jobs();
@@ -43,19 +45,17 @@ impl Fixture {
     }
 
     fn event_bytes_max(&self) -> usize {
-        Event::stored_bytes_max(TOPIC.len(), self.json.len(), self.attributes.len())
+        stored_bytes_max(TOPIC.len(), self.event.view())
     }
 
     fn append(&mut self, events: usize) {
         for before in 0..events as u64 {
             let event = Event {
-                offset: before + 1,
+                offset: Offset(before + 1),
                 time_ms: 0,
                 bytes_before: before * EVENT_BYTES as u64,
                 topic: TOPIC,
-                text: &self.json,
-                attributes: &self.attributes,
-                json_len: EVENT_BYTES as u32,
+                content: self.event.view(),
                 dead_letter: None,
             };
             self.log.reserve(self.event_bytes_max()).unwrap();

@@ -88,7 +88,7 @@ impl Fixture {
     fn publish(&mut self, events: Vec<EventBuf>) {
         self.clients = Clients { answers_due: events.len(), events_due: events.len() * self.feeds };
         for (request_id, event) in events.into_iter().enumerate() {
-            let request = Request::Publish { topic: self.topic.clone(), events: vec![event] };
+            let request = Request::Publish { topic: self.topic.clone(), events: event.into() };
             self.shard.request(RequestId(request_id), &Caller::default(), request);
         }
         self.settle();

@@ -1,7 +1,7 @@
 //! Reads the attributes of a stored event that have a meaning to the broker.
 
 use millrace_event::{Value, parse_time};
-use millrace_wal::{ArchivedEvent, StoredEvent};
+use millrace_wal::{Event, StoredEvent};
 
 /// The Unix time after which an event is past its `emttl`.
 pub(crate) fn expiry_ms(event: &StoredEvent) -> Option<u64> {
@@ -13,15 +13,7 @@ pub(crate) fn expiry_ms(event: &StoredEvent) -> Option<u64> {
     Some(created_ms.saturating_add(ttl_ms))
 }
 
-/// The event's subject, or an empty string if it has none.
-pub(crate) fn subject_of<'a>(event: &'a ArchivedEvent<'_>) -> &'a str {
-    match event.attribute("subject") {
-        Some(Value::Text(subject)) => subject,
-        _ => "",
-    }
-}
-
 /// The value of `emretain` or `emdelete`.
-pub(crate) fn flag(event: &ArchivedEvent<'_>, name: &str) -> Option<bool> {
+pub(crate) fn flag(event: &Event<'_>, name: &str) -> Option<bool> {
     event.attribute(name)?.to_bool()
 }

@@ -82,8 +82,9 @@ pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
 pub use log_set::{LogSet, SetUsage};
 pub use message::{BackendRequest, Deferred, Message, Publisher};
 pub use millrace_event::{
-    BATCH_EVENTS_MAX, BatchReader, EventBuf, Frame, FrameKind, Json, Parser, Parts, Value,
-    into_bytes, is_json, is_login, parse_time,
+    Attribute, AttributeSet, BATCH_EVENTS_MAX, BatchReader, Data, Encoding, EventBuf, EventRef,
+    EventRefs, Events, Frame, FrameKind, Json, Numbering, Parser, Parts, Value, into_bytes,
+    is_json, is_login, parse_time,
 };
 pub use millrace_protocol::{ApiError, ErrorCode};
 pub use millrace_wal::{Offset, StoredEvent};

@@ -1,16 +1,14 @@
 //! Reads a batch one event at a time, so that the caller can pause between two.
 //!
-//! Only brackets, commas and quotes are looked at here. Each element is then validated on its own, so
-//! the batch is accepted only if all of it is valid JSON.
+//! The batch is accepted only if all of it is valid JSON.
 
 use millrace_protocol::{ApiError, ErrorCode};
 
-use crate::{EventBuf, Parser};
+use crate::json::{BYTE_ORDER_MARK, is_space, not_json};
+use crate::{Events, Parser};
 
 /// The most events in one batch.
 pub const BATCH_EVENTS_MAX: usize = 100_000;
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A position in a JSON array of events. Each call must pass the same text.
 #[derive(Debug)]
@@ -24,7 +22,7 @@ pub struct BatchReader {
 impl BatchReader {
     /// Returns `None` unless the text starts like an array.
     pub fn new(text: &[u8], event_bytes_max: usize) -> Option<Self> {
-        let rest = trim_start(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text));
+        let rest = trim_start(text.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(text));
         let at = Some(text.len() - rest.strip_prefix(b"[")?.len());
         Some(Self { at, index: 0, event_bytes_max })
     }
@@ -34,35 +32,39 @@ impl BatchReader {
         event_bytes_max.max(1 << 20).saturating_mul(2)
     }
 
-    /// Validates the next event. Returns `None` at the end of the array.
-    pub fn read(&mut self, text: &[u8], parser: &mut Parser) -> Result<Option<EventBuf>, ApiError> {
-        let (Some(at), index) = (self.at, self.index) else { return Ok(None) };
-        let (rest, bytes_max) = (&text[at..], Self::text_bytes_max(self.event_bytes_max));
-        let not_json =
-            |problem| ApiError::new(ErrorCode::InvalidJson, format!("not valid JSON: {problem}"));
-        let Some(len) = element_len(&rest[..rest.len().min(bytes_max)]) else {
-            return Err(match rest.len() > bytes_max {
-                true => at_index(index, too_large(self.event_bytes_max)),
-                false => not_json("the array does not end"),
-            });
+    /// Validates the next event, and adds it to `events`. Returns false at the end of the array.
+    pub fn read(
+        &mut self,
+        text: &[u8],
+        parser: &mut Parser,
+        events: &mut Events,
+    ) -> Result<bool, ApiError> {
+        let (Some(at), index) = (self.at, self.index) else { return Ok(false) };
+        let window = &text[at..][..Self::text_bytes_max(self.event_bytes_max).min(text.len() - at)];
+        let cut_off = || match at + window.len() < text.len() {
+            true => at_index(index, too_large(self.event_bytes_max)),
+            false => not_json("the array does not end"),
         };
-        let (element, after) = (&rest[..len], &rest[len + 1..]);
-        self.at = match rest[len] {
-            b',' => Some(at + len + 1),
-            b']' if trim_start(after).is_empty() => None,
+        let event = match trim_start(window).first() {
+            Some(b']') if index == 0 => None,
+            _ => {
+                let event = parser.parse_first(window).map_err(|error| at_index(index, error))?;
+                Some(event.ok_or_else(cut_off)?)
+            }
+        };
+        let after = trim_start(&window[event.map_or(0, |event| event.span().end)..]);
+        let next = at + window.len() - after.len() + 1;
+        self.at = match after.first().ok_or_else(cut_off)? {
+            b',' => Some(next),
+            b']' if trim_start(&text[next..]).is_empty() => None,
             b']' => return Err(not_json("something follows the array")),
-            _ => return Err(not_json("a brace closes the array")),
+            _ => return Err(at_index(index, not_json("a comma or a bracket must follow it"))),
         };
-        if index == 0 && self.at.is_none() && trim_start(element).is_empty() {
-            return Ok(None);
-        }
+        let Some(event) = event else { return Ok(false) };
         check_count(index)?;
         self.index += 1;
-        if element.starts_with(BYTE_ORDER_MARK) {
-            return Err(not_json("a byte-order mark is inside the array"));
-        }
-        let event = parser.parse(element).and_then(|it| EventBuf::new(it, self.event_bytes_max));
-        event.map(Some).map_err(|error| at_index(index, error))
+        events.push_json(event, self.event_bytes_max).map_err(|error| at_index(index, error))?;
+        Ok(true)
     }
 }
 
@@ -87,27 +89,5 @@ pub(crate) fn too_large(bytes_max: usize) -> ApiError {
 }
 
 fn trim_start(text: &[u8]) -> &[u8] {
-    let is_space = |byte: &&u8| matches!(byte, b' ' | b'\t' | b'\r' | b'\n');
-    &text[text.iter().take_while(is_space).count()..]
-}
-
-/// Finds the first comma or closing bracket that is outside all brackets and strings.
-fn element_len(text: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
-    loop {
-        match text.get(at)? {
-            b',' | b']' | b'}' if depth == 0 => return Some(at),
-            b']' | b'}' => depth -= 1,
-            b'[' | b'{' => depth += 1,
-            b'"' => loop {
-                at += 1 + memchr::memchr2(b'"', b'\\', text.get(at + 1..)?)?;
-                if text[at] == b'"' {
-                    break;
-                }
-                at += 1;
-            },
-            _ => {}
-        }
-        at += 1;
-    }
+    &text[text.iter().take_while(|byte| is_space(**byte)).count()..]
 }

@@ -2,14 +2,12 @@
 
 use std::borrow::Cow;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use millrace_protocol::ApiError;
 use percent_encoding::percent_decode_str;
 
 use crate::member::is_data;
 use crate::validate::{is_json, media_type};
-use crate::{EventBuf, Parser, invalid};
+use crate::{Data, EventBuf, Parser, Value, invalid};
 
 impl EventBuf {
     /// Builds an event from a body and its `ce-*` headers, which are given without that prefix and
@@ -20,7 +18,7 @@ impl EventBuf {
         content_type: Option<&str>,
         body: &[u8],
     ) -> Result<Self, ApiError> {
-        let (mut json, mut declared) = (String::with_capacity(body.len() + 256), None);
+        let (mut attributes, mut declared) = (Vec::new(), None);
         let mut is_repaired = false;
         for (name, value) in headers {
             let name = name.to_ascii_lowercase();
@@ -39,7 +37,7 @@ impl EventBuf {
                 )));
             }
             if name != "datacontenttype" {
-                push_text(&mut json, &name, &value);
+                attributes.push((name, value.into_owned()));
             } else if declared.replace(value.into_owned()).is_some() {
                 return Err(invalid("datacontenttype is given twice"));
             }
@@ -52,15 +50,12 @@ impl EventBuf {
             })
         });
         let content_type = declared.or(content_type);
-        if let Some(content_type) = content_type {
-            push_text(&mut json, "datacontenttype", content_type);
-        }
-        if !body.is_empty() {
-            push_data(&mut json, parser, content_type, body)?;
-        }
-        json.push_str(if json.is_empty() { "{}" } else { "}" });
-        let mut event = Self::new(parser.parse(json.as_bytes())?, usize::MAX)?;
-        event.is_repaired |= is_repaired || declared.is_some();
+        let attributes = (attributes.iter().map(|(name, value)| (&**name, &**value)))
+            .chain(content_type.map(|it| ("datacontenttype", it)))
+            .map(|(name, value)| (name, Value::Text(value)));
+        let data = data_of(parser, content_type, body)?;
+        let mut event = Self::from_attributes(parser, attributes, data, usize::MAX)?;
+        event.summary.is_repaired |= is_repaired || declared.is_some();
         Ok(event)
     }
 }
@@ -78,33 +73,27 @@ fn unquote(value: &str) -> Option<String> {
     }
 }
 
-pub(crate) fn push_data(
-    json: &mut String,
+/// Tells from its content type what a body is.
+pub(crate) fn data_of<'a>(
     parser: &mut Parser,
     content_type: Option<&str>,
-    body: &[u8],
-) -> Result<(), ApiError> {
+    body: &'a [u8],
+) -> Result<Data<'a>, ApiError> {
+    if body.is_empty() {
+        return Ok(Data::NONE);
+    }
     if content_type.is_none_or(is_json) {
-        match parser.parse(body) {
-            Ok(data) => {
-                push_name(json, "data");
-                json.push_str(data.raw());
-                return Ok(());
-            }
+        match parser.parse_data(body) {
+            Ok(_) => return Ok(Data { bytes: body, ..Data::json("") }),
             Err(error) if content_type.is_some_and(is_utf8) => {
-                return Err(ApiError::new(
-                    error.code,
-                    format!("Content-Type says JSON, but the body is {error}"),
-                ));
+                let message = format!("Content-Type says JSON, but the body is {error}");
+                return Err(ApiError::new(error.code, message));
             }
-            Err(_) => {}
+            Err(_) => return Ok(Data::bytes(body)),
         }
     }
-    match std::str::from_utf8(body).ok().filter(|_| content_type.is_some_and(is_utf8_text)) {
-        Some(text) => push_text(json, "data", text),
-        None => push_bytes(json, body),
-    }
-    Ok(())
+    let text = str::from_utf8(body).ok().filter(|_| content_type.is_some_and(is_utf8_text));
+    Ok(text.map_or(Data::bytes(body), Data::text))
 }
 
 /// Whether the type is text in UTF-8. Only then does a JSON string stand for the same bytes as the
@@ -122,22 +111,4 @@ fn is_utf8(content_type: &str) -> bool {
         let charset = charset.trim_matches('"');
         ["utf-8", "utf8", "us-ascii"].iter().any(|it| it.eq_ignore_ascii_case(charset))
     })
-}
-
-pub(crate) fn push_name(json: &mut String, name: &str) {
-    json.push(if json.is_empty() { '{' } else { ',' });
-    json.push_str(&serde_json::Value::from(name).to_string());
-    json.push(':');
-}
-
-pub(crate) fn push_text(json: &mut String, name: &str, text: &str) {
-    push_name(json, name);
-    json.push_str(&serde_json::Value::from(text).to_string());
-}
-
-pub(crate) fn push_bytes(json: &mut String, data: &[u8]) {
-    push_name(json, "data_base64");
-    json.push('"');
-    STANDARD.encode_string(data, json);
-    json.push('"');
 }

@@ -1,146 +1,161 @@
-//! The owned form of an event, between a publisher and the log.
-//!
-//! From a valid event, only white space between tokens and `null` attributes are removed.
+//! One event that owns its memory.
 
-use millrace_protocol::{ApiError, ErrorCode};
+use std::borrow::Cow;
 
+use millrace_protocol::ApiError;
+
+use crate::attribute::is_hidden;
+use crate::buffers::{Boundary, Buffers, Summary};
 use crate::builder::Builder;
-use crate::member::Member;
-use crate::validate::Checker;
-use crate::{Attribute, Json, Parser, Value, batch, invalid, repair};
+use crate::member::is_data;
+use crate::{Attribute, Data, EventRef, Json, Parser, Value, batch, invalid, is_json, render};
 
-/// A validated CloudEvent that is ready for the log: its JSON on one line, and a table of its
-/// attributes.
+/// A validated CloudEvent that is ready for the log.
 #[derive(Clone, Debug)]
 pub struct EventBuf {
-    /// The JSON, followed by the unescaped form of any attribute name or value that has escapes.
-    pub(crate) text: String,
-    /// How much of `text` is the JSON.
-    pub(crate) json_len: usize,
-    /// Where each attribute lies in `text`.
-    pub(crate) attributes: Vec<Attribute>,
-    pub(crate) is_repaired: bool,
+    buffers: Buffers,
+    pub(crate) summary: Summary,
 }
 
 impl EventBuf {
     /// Validates an event in the CloudEvents JSON format, of at most `bytes_max`. An invalid event
     /// is repaired if its meaning is unambiguous.
     pub fn new(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
-        Self::valid(event, bytes_max).or_else(|error| Self::repaired(event, bytes_max, error))
+        let mut buffers = Buffers::default();
+        buffers.text.reserve_exact(event.span().len());
+        buffers.table.reserve_exact(8);
+        let summary = buffers.push_json(event, bytes_max)?;
+        Ok(Self { buffers, summary })
     }
 
-    #[cold]
-    fn repaired(event: Json<'_>, bytes_max: usize, error: ApiError) -> Result<Self, ApiError> {
-        if error.code != ErrorCode::InvalidEvent {
-            return Err(error);
+    /// Builds a binary event. Its attributes are validated and repaired as in the JSON format.
+    pub fn from_attributes<'a>(
+        parser: &mut Parser,
+        attributes: impl Iterator<Item = (&'a str, Value<'a>)> + Clone,
+        data: Data<'_>,
+        bytes_max: usize,
+    ) -> Result<Self, ApiError> {
+        let mut names = attributes.clone().map(|(name, _)| name);
+        if let Some(name) = names.find(|name| is_data(&name.to_ascii_lowercase())) {
+            return Err(invalid(format!("{name} is no attribute")));
         }
-        let json = repair::repair(event)?.ok_or(error)?;
-        let event = Self::valid(Parser::default().parse(json.as_bytes())?, bytes_max)?;
-        Ok(Self { is_repaired: true, ..event })
-    }
+        let mut json = Vec::with_capacity(256);
+        render::write_event(&mut json, attributes, Data::NONE);
+        let head = Self::new(parser.parse(&json)?, bytes_max)?;
+        let has_json_type = head.text_attribute("datacontenttype").is_none_or(is_json);
 
-    fn valid(event: Json<'_>, bytes_max: usize) -> Result<Self, ApiError> {
-        let members = event.members().ok_or_else(|| invalid("an event must be a JSON object"))?;
-        let mut builder = Builder::new(event.raw().len());
-        let mut checker = Checker::default();
-        for (key, value) in members {
-            let member = Member::new(key, value);
-            if checker.check(&member)? {
-                builder.push(&member);
-            }
-        }
-        let event = builder.finish();
-        if event.json_len > bytes_max {
+        let mut event = Self::of_attributes(head.view().attributes());
+        let data_len = event.buffers.push_data(data, has_json_type, parser)?;
+        let json_len = event.json_len() + data_len;
+        if json_len > bytes_max {
             return Err(batch::too_large(bytes_max));
         }
-        checker.finish(&event)?;
+        event.summary = Summary::of_binary(json_len, data.encoding);
+        event.summary.is_repaired = head.is_repaired();
         Ok(event)
     }
 
-    /// Validates an array of events, each of at most `bytes_max`.
-    pub fn batch(events: Json<'_>, bytes_max: usize) -> Result<Vec<Self>, ApiError> {
-        let events =
-            events.elements().ok_or_else(|| invalid("a batch must be a JSON array of events"))?;
-        let check = |(index, event)| {
-            batch::check_count(index)?;
-            Self::new(event, bytes_max).map_err(|error| batch::at_index(index, error))
-        };
-        events.enumerate().map(check).collect()
+    /// A binary event without data, from attributes that are valid.
+    fn of_attributes<'a>(attributes: impl Iterator<Item = (&'a str, Value<'a>)>) -> Self {
+        let (mut buffers, mut json_len) = (Buffers::default(), render::BRACES_BYTES);
+        for (name, value) in attributes {
+            buffers.push_attribute(Boundary::default(), name, value);
+            json_len += render::attribute_len(name, value);
+        }
+        Self { buffers, summary: Summary::of_binary(json_len, Data::NONE.encoding) }
+    }
+
+    /// Copies an event into JSON form, with its hidden attributes.
+    pub fn in_json_form(parser: &mut Parser, event: EventRef<'_>) -> Self {
+        let (mut copy, _) = Self::extended(parser, &event.json(), &[]);
+        for (name, value) in event.own.iter().filter(|(name, _)| is_hidden(name)) {
+            copy.buffers.push_attribute(Boundary::default(), name, value);
+        }
+        copy
+    }
+
+    /// Borrows the event.
+    #[inline]
+    pub fn view(&self) -> EventRef<'_> {
+        self.buffers.event(Boundary::default(), self.buffers.end(), self.summary)
     }
 
     /// The event on one line.
-    #[inline]
-    pub fn json(&self) -> &str {
-        &self.text[..self.json_len]
+    pub fn json(&self) -> Cow<'_, str> {
+        self.view().json()
     }
 
-    /// The JSON, followed by the unescaped form of any attribute that has escapes.
+    /// The length of its JSON.
     #[inline]
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
-    /// Where each attribute lies in [`Self::text`].
-    #[inline]
-    pub fn attribute_table(&self) -> &[Attribute] {
-        &self.attributes
+    pub fn json_len(&self) -> usize {
+        self.summary.json_len as usize
     }
 
     /// Whether the event was invalid as it was sent, and has been rewritten.
     #[inline]
     pub fn is_repaired(&self) -> bool {
-        self.is_repaired
-    }
-
-    /// The value of an attribute that is a string.
-    #[inline]
-    pub fn text_attribute(&self, name: &str) -> Option<&str> {
-        match self.attribute(name)? {
-            Value::Text(text) => Some(text),
-            Value::Integer(_) | Value::Boolean(_) => None,
-        }
-    }
-
-    /// Every attribute, with its name.
-    pub fn attributes(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
-        self.attributes.iter().map(|it| (it.name(&self.text), it.value(&self.text)))
+        self.summary.is_repaired
     }
 
     /// The attribute of this name.
     #[inline]
     pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
-        let found =
-            self.attributes.iter().find(|attribute| attribute.is_named(&self.text, name))?;
-        Some(found.value(&self.text))
+        self.view().attribute(name)
+    }
+
+    /// The value of an attribute that is a string.
+    #[inline]
+    pub fn text_attribute(&self, name: &str) -> Option<&str> {
+        self.view().text_attribute(name)
     }
 
     /// The event's subject, or an empty string if it has none.
     #[inline]
     pub fn subject(&self) -> &str {
-        self.text_attribute("subject").unwrap_or_default()
+        self.view().subject()
     }
 
-    /// Adds a string to the attribute table, but not to the JSON, so that no reader is sent it.
-    /// `write` appends its value.
+    /// Adds a string that no reader is sent. Its name begins with `@`, and `write` appends its value.
     pub fn add_hidden_attribute(&mut self, name: &str, write: impl FnOnce(&mut String)) {
-        let name_at = self.text.len()..self.text.len() + name.len();
-        self.text.push_str(name);
-        write(&mut self.text);
-        self.attributes.push(Attribute::text(name_at.clone(), name_at.end..self.text.len()));
+        debug_assert!(is_hidden(name));
+        let Buffers { text, table, .. } = &mut self.buffers;
+        let name_at = text.len()..text.len() + name.len();
+        text.push_str(name);
+        write(text);
+        table.push(Attribute::new(name_at.clone(), Value::Text(&text[name_at.end..]), name_at.end));
     }
 
     /// Adds string extensions, replacing any with the same names.
     pub fn extend(&mut self, parser: &mut Parser, extensions: &[(&str, &str)]) {
-        let extensions: Vec<_> =
-            extensions.iter().map(|&(name, it)| (name, Value::Text(it))).collect();
-        let (extended, _) = Self::extended(parser, self.json(), &extensions);
-        *self = Self { is_repaired: self.is_repaired, ..extended };
+        let added = Vec::from_iter(extensions.iter().map(|&(name, it)| (name, Value::Text(it))));
+        self.change(parser, |old| added.iter().all(|(name, _)| *name != old), &added);
     }
 
     /// Removes the extensions with these names.
     pub fn remove(&mut self, parser: &mut Parser, names: &[&str]) {
-        let rest = Builder::copy(parser, self.json(), |name| !names.contains(&name)).finish();
-        *self = Self { is_repaired: self.is_repaired, ..rest };
+        self.change(parser, |name| !names.contains(&name), &[]);
+    }
+
+    fn change(
+        &mut self,
+        parser: &mut Parser,
+        is_kept: impl Fn(&str) -> bool,
+        added: &[(&str, Value<'_>)],
+    ) {
+        let old = self.view();
+        let mut new = match old.binary {
+            None => Self::copy_json(parser, &old.json(), is_kept, added).0,
+            Some(data) => {
+                let kept = old.attributes().filter(|(name, _)| is_kept(name));
+                let mut new = Self::of_attributes(kept.chain(added.iter().copied()));
+                new.summary =
+                    Summary::of_binary(new.json_len() + render::data_len(data), data.encoding);
+                new.buffers.data = std::mem::take(&mut self.buffers.data);
+                new
+            }
+        };
+        new.summary.is_repaired = self.is_repaired();
+        *self = new;
     }
 
     /// Copies the JSON of an event that was validated before, and appends `extensions`, which
@@ -151,11 +166,30 @@ impl EventBuf {
         extensions: &[(&str, Value<'_>)],
     ) -> (Self, usize) {
         let is_kept = |old: &str| extensions.iter().all(|(name, _)| *name != old);
-        let mut builder = Builder::copy(parser, json, is_kept);
+        Self::copy_json(parser, json, is_kept, extensions)
+    }
+
+    fn copy_json(
+        parser: &mut Parser,
+        json: &str,
+        is_kept: impl Fn(&str) -> bool,
+        added: &[(&str, Value<'_>)],
+    ) -> (Self, usize) {
+        let mut buffers = Buffers::default();
+        buffers.text.reserve_exact(json.len() + 256);
+        let mut builder = Builder::new(&mut buffers);
+        builder.copy_some(parser, json, is_kept);
         let original_len = builder.json_len();
-        for (name, value) in extensions {
-            builder.push_extension(name, *value);
-        }
-        (builder.finish(), original_len)
+        added.iter().for_each(|(name, value)| builder.push_extension(name, *value));
+        let summary = Summary::of_json(builder.finish());
+        (Self { buffers, summary }, original_len)
+    }
+}
+
+impl From<EventRef<'_>> for EventBuf {
+    fn from(event: EventRef<'_>) -> Self {
+        let mut buffers = Buffers::default();
+        let summary = buffers.push_copy(event);
+        Self { buffers, summary }
     }
 }

@@ -14,13 +14,14 @@ impl EventBuf {
     /// Whether the event has attributes that mark it as one of EventMesh 1.x. In other events,
     /// `username` or `token` are ordinary names.
     pub fn may_have_login(&self) -> bool {
-        self.attributes()
+        self.view()
+            .attributes()
             .any(|(name, _)| matches!(name, "passwd" | "protocoltype" | "protocoldesc"))
     }
 
     /// Removes every extension that [`is_login`].
     pub fn remove_login(&mut self, parser: &mut Parser) {
-        if self.attributes().any(|(name, _)| NAMES.contains(&name)) {
+        if self.view().attributes().any(|(name, _)| NAMES.contains(&name)) {
             self.remove(parser, &NAMES);
         }
     }

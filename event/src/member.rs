@@ -13,6 +13,7 @@ pub(crate) struct Member<'a> {
 }
 
 impl<'a> Member<'a> {
+    #[inline]
     pub(crate) fn new(key: Json<'a>, json: Json<'a>) -> Self {
         let name = key.as_str().unwrap_or_default();
         let text = if is_data(&name) { None } else { json.as_str() };
@@ -20,17 +21,21 @@ impl<'a> Member<'a> {
     }
 
     /// Returns `None` for the data, and for a value of a type that no attribute can have.
+    #[inline]
     pub(crate) fn value(&self) -> Option<Value<'_>> {
-        match (&self.text, self.json.raw()) {
-            (Some(text), _) => Some(Value::Text(text)),
+        if let Some(text) = &self.text {
+            return Some(Value::Text(text));
+        }
+        match self.json.raw() {
             _ if is_data(&self.name) => None,
-            (None, "true") => Some(Value::Boolean(true)),
-            (None, "false") => Some(Value::Boolean(false)),
-            (None, number) => number.parse().ok().map(Value::Integer),
+            "true" => Some(Value::Boolean(true)),
+            "false" => Some(Value::Boolean(false)),
+            number => number.parse().ok().map(Value::Integer),
         }
     }
 }
 
+#[inline]
 pub(crate) fn is_data(name: &str) -> bool {
     matches!(name, "data" | "data_base64")
 }

@@ -2,14 +2,10 @@
 
 use std::borrow::Cow;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use millrace_protocol::ApiError;
 
-use crate::binary::{push_bytes, push_data, push_name, push_text};
-use crate::member::is_data;
-use crate::validate::is_json;
-use crate::{EventBuf, Json, Parser, Value, invalid};
+use crate::binary::data_of;
+use crate::{Data, Encoding, EventBuf, EventRef, Parser, Value};
 
 /// The attributes and data of an event or of a [`Frame`](crate::Frame).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,29 +17,20 @@ pub struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    /// Splits the JSON of a validated event into its parts.
-    pub fn of(parser: &'a mut Parser, event: &'a [u8]) -> Result<Self, ApiError> {
-        let damaged = || invalid("not a CloudEvent");
-        let text = |value: Json<'a>| value.as_str().unwrap_or(value.raw().into());
-        let (mut parts, mut data) = (Self::default(), None);
-        for (name, value) in parser.parse(event)?.members().ok_or_else(damaged)? {
-            let name = name.as_str().unwrap_or_default();
-            match &*name {
-                "data" => data = Some(value),
-                "data_base64" => {
-                    parts.data = Some(STANDARD.decode(&*text(value)).map_err(|_| damaged())?.into())
-                }
-                _ => parts.attributes.push((name, text(value))),
-            }
-        }
-        match data {
-            Some(data) if parts.get("datacontenttype").is_none_or(is_json) => {
-                parts.data = Some(data.raw().as_bytes().into())
-            }
-            Some(data) if !data.is_null() => parts.data = Some(into_bytes(text(data))),
-            _ => {}
-        }
-        Ok(parts)
+    /// Splits an event into its parts. Its data may have to be decoded into `buffer`.
+    pub fn of(event: EventRef<'a>, parser: &mut Parser, buffer: &'a mut Vec<u8>) -> Self {
+        let attributes = event.attributes().map(|(name, value)| (name.into(), value.to_text()));
+        let data = Some(event.data(parser, buffer)).filter(|it| it.encoding != Encoding::None);
+        Self { attributes: attributes.collect(), data: data.map(|data| data.bytes.into()) }
+    }
+
+    /// Splits the JSON of an event into its parts.
+    pub fn of_json(parser: &mut Parser, json: &[u8]) -> Result<Self, ApiError> {
+        let (event, mut buffer) = (EventBuf::new(parser.parse(json)?, usize::MAX)?, Vec::new());
+        let Parts { attributes, data } = Parts::of(event.view(), parser, &mut buffer);
+        let owned = |text: Cow<'_, str>| Cow::Owned(text.into_owned());
+        let attributes = attributes.into_iter().map(|(name, value)| (owned(name), owned(value)));
+        Ok(Self { attributes: attributes.collect(), data: data.map(|it| it.into_owned().into()) })
     }
 
     /// The last value under this name.
@@ -82,31 +69,14 @@ impl EventBuf {
     ) -> Result<Self, ApiError> {
         let lower = |(name, value): (&str, _)| (name.to_ascii_lowercase(), value);
         let attributes: indexmap::IndexMap<_, _> = attributes.into_iter().map(lower).collect();
-        let mut head = String::with_capacity(data.len() + 256);
-        for (name, value) in &attributes {
-            match *value {
-                _ if is_data(name) => return Err(invalid(format!("{name} is no attribute"))),
-                Value::Text(text) => push_text(&mut head, name, text),
-                Value::Integer(_) | Value::Boolean(_) => {
-                    push_name(&mut head, name);
-                    head.push_str(&value.to_text());
-                }
-            }
-        }
-        let finish = |parser: &mut Parser, mut json: String| {
-            json.push_str(if json.is_empty() { "{}" } else { "}" });
-            Self::new(parser.parse(json.as_bytes())?, bytes_max)
-        };
-        if data.is_empty() {
-            return finish(parser, head);
-        }
         let content_type = attributes.get("datacontenttype").map(|value| value.to_text());
-        let mut json = head.clone();
-        let readable = push_data(&mut json, parser, content_type.as_deref(), data);
+        let attributes = attributes.iter().map(|(name, value)| (&**name, *value));
+        let readable = data_of(parser, content_type.as_deref(), data).unwrap_or(Data::bytes(data));
+        let mut build = |data| Self::from_attributes(parser, attributes.clone(), data, bytes_max);
         // Data that does not match its type, or is too large as a string, may still fit as base64.
-        readable.and_then(|()| finish(parser, json)).or_else(|_| {
-            push_bytes(&mut head, data);
-            finish(parser, head)
+        build(readable).or_else(|error| match readable.encoding {
+            Encoding::None | Encoding::Bytes => Err(error),
+            Encoding::Text | Encoding::Json => build(Data::bytes(data)),
         })
     }
 }

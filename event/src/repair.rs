@@ -11,7 +11,6 @@ use fluent_uri::{Iri, IriRef};
 use millrace_protocol::ApiError;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::binary::push_name;
 use crate::member::{Member, is_data};
 use crate::validate::{MEMBERS_MAX, has_control, is_legal_name, media_type};
 use crate::{Attribute, Json, invalid, timestamp};
@@ -103,8 +102,8 @@ pub(crate) fn repair(event: Json<'_>) -> Result<Option<String>, ApiError> {
     Ok(is_changed.then(|| {
         let mut json = String::with_capacity(event.raw().len() + 64);
         for (name, value, _) in &kept {
-            push_name(&mut json, name);
-            json.push_str(value);
+            let separator = if json.is_empty() { "{" } else { "," };
+            json.extend([separator, &quoted((*name).into()), ":", value]);
         }
         json + if kept.is_empty() { "{}" } else { "}" }
     }))

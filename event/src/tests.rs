@@ -108,7 +108,7 @@ fn the_parser_agrees_with_serde_json_on_mangled_events() {
         assert_eq!(parsed.is_ok(), expected.is_some(), "seed {seed}: {text}");
         if let Ok(event) = parsed.and_then(|json| EventBuf::new(json, 1 << 20)) {
             let expected = expected.unwrap();
-            let kept: serde_json::Value = serde_json::from_str(event.json()).unwrap();
+            let kept: serde_json::Value = serde_json::from_str(&event.json()).unwrap();
             assert_eq!(kept["data"], expected["data"], "seed {seed}");
             assert!(!event.json().contains('\n'), "seed {seed}");
             accepted += 1;

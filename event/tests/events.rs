@@ -2,7 +2,7 @@
 //! without a seed.
 
 use fastrand::Rng;
-use millrace_event::{BatchReader, EventBuf, Parser};
+use millrace_event::{BatchReader, EventBuf, Events, Parser};
 use millrace_protocol::{ApiError, ErrorCode};
 
 const SEEDS: u64 = 2000;
@@ -55,8 +55,8 @@ fn every_token_comes_out_as_it_went_in_alone_or_in_a_batch() {
         assert_eq!(alone.json(), events[0].concat(), "seed {seed}");
 
         let batch = format!("[{}]", sent.join(","));
-        let batch = EventBuf::batch(parser.parse(batch.as_bytes()).unwrap(), usize::MAX).unwrap();
-        let kept: Vec<_> = batch.iter().map(EventBuf::json).collect();
+        let batch = Events::of_array(parser.parse(batch.as_bytes()).unwrap(), usize::MAX).unwrap();
+        let kept: Vec<_> = batch.iter().map(|it| it.json()).collect();
         assert_eq!(kept, events.map(|tokens| tokens.concat()), "seed {seed}");
     }
 }
@@ -64,8 +64,7 @@ fn every_token_comes_out_as_it_went_in_alone_or_in_a_batch() {
 #[test]
 fn a_batch_reads_the_same_at_once_and_one_event_at_a_time_however_it_is_damaged() {
     let (mut parser, mut accepted) = (Parser::default(), 0);
-    let texts =
-        |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
+    let texts = |events: Events| Vec::from_iter(events.iter().map(|it| it.json().into_owned()));
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
         let events = Vec::from_iter((0..rng.usize(..4)).map(|_| {
@@ -80,10 +79,11 @@ fn a_batch_reads_the_same_at_once_and_one_event_at_a_time_however_it_is_damaged(
             2 => _ = text.remove(at),
             _ => {}
         }
-        let whole = parser.parse(&text).and_then(|json| EventBuf::batch(json, usize::MAX)).ok();
+        let whole = parser.parse(&text).and_then(|json| Events::of_array(json, usize::MAX)).ok();
         let stepwise = BatchReader::new(&text, usize::MAX).and_then(|mut reader| {
-            let events = std::iter::from_fn(|| reader.read(&text, &mut parser).transpose());
-            events.collect::<Result<_, _>>().ok()
+            let mut events = Events::with_capacity(0);
+            while reader.read(&text, &mut parser, &mut events).ok()? {}
+            Some(events)
         });
         accepted += u64::from(whole.is_some());
         assert_eq!(stepwise.map(texts), whole.map(texts), "seed {seed}");
@@ -147,8 +147,8 @@ fn with(members: &str) -> Result<EventBuf, ApiError> {
 fn assert_repaired(sent: &str, expected: &str) {
     let check = |json: &str| EventBuf::new(Parser::default().parse(json.as_bytes())?, usize::MAX);
     let (repaired, valid) = (check(sent).unwrap(), check(expected).unwrap());
-    assert_eq!((repaired.json(), repaired.is_repaired()), (expected, true));
-    assert_eq!((valid.json(), valid.is_repaired()), (expected, false));
+    assert_eq!((&*repaired.json(), repaired.is_repaired()), (expected, true));
+    assert_eq!((&*valid.json(), valid.is_repaired()), (expected, false));
 }
 
 #[test]

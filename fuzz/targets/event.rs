@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use libfuzzer_sys::fuzz_target;
-use millrace_event::{BatchReader, EventBuf, Parser};
+use millrace_event::{BatchReader, EventBuf, Events, Parser};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -40,7 +40,8 @@ fn members(event: &str) -> serde_json::Result<BTreeMap<String, String>> {
 
 /// Checks what holds for every accepted event, and returns its members.
 fn check_event(event: &EventBuf) -> BTreeMap<String, String> {
-    let json = event.json();
+    let json = &*event.json();
+    assert_eq!(json.len(), event.json_len());
     assert!(!json.contains(['\n', '\r']));
     assert_eq!(json, compact(json));
     let members = members(json).expect("the output is a JSON object");
@@ -55,12 +56,12 @@ fn check_event(event: &EventBuf) -> BTreeMap<String, String> {
     }
     let again = EventBuf::new(Parser::default().parse(json.as_bytes()).unwrap(), usize::MAX);
     let again = again.expect("the output is accepted in its turn");
-    assert_eq!((again.json(), again.is_repaired()), (json, false));
+    assert_eq!((&*again.json(), again.is_repaired()), (json, false));
     members
 }
 
 fn check_structured(sent: &RawValue, event: &EventBuf) {
-    assert!(event.json().len() <= EVENT_BYTES_MAX);
+    assert!(event.json_len() <= EVENT_BYTES_MAX);
     let kept = check_event(event);
     // A name that is half of a surrogate pair is no Rust string.
     if let Ok(mut sent) = members(sent.get()) {
@@ -92,21 +93,24 @@ fn structured(parser: &mut Parser, input: &[u8]) {
     if let Ok(event) = EventBuf::new(json, EVENT_BYTES_MAX) {
         check_structured(sent, &event);
     }
-    if let Ok(events) = EventBuf::batch(json, EVENT_BYTES_MAX) {
+    if let Ok(events) = Events::of_array(json, EVENT_BYTES_MAX) {
         let sent: Vec<&RawValue> = serde_json::from_slice(text).expect("a batch is an array");
         assert_eq!(events.len(), sent.len());
-        sent.iter().zip(&events).for_each(|(sent, event)| check_structured(sent, event));
+        sent.iter()
+            .zip(events.to_owned_events())
+            .for_each(|(sent, it)| check_structured(sent, &it));
     }
 }
 
 /// Reading a batch one event at a time must give what reading it at once gives. Only the limit on
 /// nesting differs, by the array's own level.
 fn compare_batch_readers(parser: &mut Parser, input: &[u8]) {
-    let texts =
-        |events: Vec<EventBuf>| Vec::from_iter(events.iter().map(|it| it.json().to_owned()));
-    let whole = parser.parse(input).and_then(|json| EventBuf::batch(json, EVENT_BYTES_MAX));
+    let texts = |events: Events| Vec::from_iter(events.iter().map(|it| it.json().into_owned()));
+    let whole = parser.parse(input).and_then(|json| Events::of_array(json, EVENT_BYTES_MAX));
     let stepwise = BatchReader::new(input, EVENT_BYTES_MAX).and_then(|mut reader| {
-        std::iter::from_fn(|| reader.read(input, parser).transpose()).collect::<Result<_, _>>().ok()
+        let mut events = Events::with_capacity(0);
+        while reader.read(input, parser, &mut events).ok()? {}
+        Some(events)
     });
     if !whole.as_ref().is_err_and(|error| error.message.contains("nested deeper")) {
         assert_eq!(stepwise.map(texts), whole.ok().map(texts));

@@ -13,7 +13,7 @@ fuzz_target!(|input: &[u8]| {
 
     let mut parser = Parser::default();
     if let Ok(entry) = Entry::of_frame(&mut parser, "lite", input, usize::MAX) {
-        let content = Entry::unwrap(&mut parser, entry.into_envelope().json()).unwrap();
+        let content = Entry::unwrap(&mut parser, entry.into_envelope().view()).unwrap();
         assert!(matches!(content, Content::Frame(bytes) if bytes == input));
     }
 });

@@ -11,8 +11,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_core::lite::{Entry, Lite};
 use millrace_core::{
-    Answer, ApiError, BATCH_EVENTS_MAX, Broker, Caller, Delivery, ErrorCode, EventBuf, Frame, Name,
-    Parser, Request, Resource, Verb, missing,
+    Answer, ApiError, BATCH_EVENTS_MAX, Broker, Caller, Delivery, ErrorCode, EventBuf, Events,
+    Frame, Name, Parser, Request, Resource, Verb, missing,
 };
 use millrace_frontend::{
     Actor, Authenticator, Login, LoginAttempt, LoginError, Observer, Principal, Proxies,
@@ -195,21 +195,21 @@ impl Context {
         principal: &Principal,
         events: impl Iterator<Item = Result<(Name, EventBuf), ApiError>>,
     ) -> Result<(), ApiError> {
-        let mut by_topic = BTreeMap::<_, Vec<_>>::new();
+        let mut by_topic = BTreeMap::new();
         for (index, event) in events.enumerate() {
             if index == BATCH_EVENTS_MAX {
                 let message = format!("a batch may have {BATCH_EVENTS_MAX} events");
                 return Err(ApiError::new(ErrorCode::TooLarge, message));
             }
             let (topic, event) = event?;
-            by_topic.entry(topic).or_default().push(event);
+            by_topic.entry(topic).or_insert_with(|| Events::with_capacity(0)).push(&event);
             if index % EVENTS_AT_ONCE == EVENTS_AT_ONCE - 1 {
                 tokio::task::yield_now().await;
             }
         }
         for (topic, events) in &by_topic {
-            self.authenticator().check_publish(principal.peer, events)?;
-            principal.caller.check_events(Verb::Publish, topic, events)?;
+            self.authenticator().check_publish(principal.peer, events.iter())?;
+            principal.caller.check_events(Verb::Publish, topic, events.iter())?;
         }
         let publish =
             |(topic, events)| self.submit_checked(principal, Request::Publish { topic, events });
@@ -241,8 +241,8 @@ impl Context {
         topic: Name,
         event: EventBuf,
     ) -> Result<(), ApiError> {
-        self.authenticator().check_publish(principal.peer, &[])?;
-        self.submit_checked(principal, Request::Publish { topic, events: vec![event] })
+        self.authenticator().check_publish(principal.peer, [][..].into())?;
+        self.submit_checked(principal, Request::Publish { topic, events: event.into() })
             .await
             .map(drop)
     }

@@ -3,5 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod error;
+pub mod native;
+mod value;
 
 pub use error::{ApiError, ErrorCode};
+pub use value::{Data, Encoding, Value};

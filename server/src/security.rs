@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
-use millrace_core::{ApiError, Broker, Caller, ErrorCode, EventBuf, Tenant};
+use millrace_core::{ApiError, Broker, Caller, ErrorCode, EventRefs, Tenant};
 use millrace_frontend::{CheckDone, LoginAttempt, LoginError, Policy, Principal, StoredIdentity};
 use rustls::ServerConfig;
 
@@ -282,7 +282,7 @@ impl Policy for PolicyCopy {
         self.policy().restore(identity, &self.shared.broker, unix_ms)
     }
 
-    fn check_signatures(&self, events: &[EventBuf]) -> Result<(), ApiError> {
+    fn check_signatures(&self, events: EventRefs<'_>) -> Result<(), ApiError> {
         self.policy().check_signatures(events)
     }
 }

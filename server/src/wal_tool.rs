@@ -64,11 +64,9 @@ fn inspect(
     repair::inspect(dir, |Inspected { file, at, content }| {
         let file = Value::from(file);
         result = match content {
-            Replayed::Event(event, _)
-                if topic_filter.is_none_or(|topic| topic == event.topic()) =>
-            {
+            Replayed::Event(event, _) if topic_filter.is_none_or(|topic| topic == event.topic) => {
                 let (topic, offset, time, json) =
-                    (Value::from(event.topic()), event.offset(), event.time_ms(), event.json());
+                    (Value::from(event.topic), event.offset, event.time_ms, event.json());
                 writeln!(
                     out,
                     r#"{{"file":{file},"at":{at},"topic":{topic},"offset":{offset},"timeMs":{time},"event":{json}}}"#

@@ -47,6 +47,7 @@ cases! {
     Batch "publish: batch accepted",
     Duplicate "publish: duplicate",
     DuplicateOfEarlierRun "publish: duplicate of an earlier run",
+    Resent "publish: resent with its numbers, and stored before",
     BacklogFull "refusal: backlog full",
     DiskFull "refusal: disk full",
     RetentionFull "refusal: retention full",

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_core::{
-    ApiError, BackendOffset, Check, ErrorCode, EventBuf, Name, StoredEvent, TailFrom,
+    ApiError, BackendOffset, Check, ErrorCode, EventBuf, EventRef, Name, StoredEvent, TailFrom,
 };
 use millrace_wal::Value;
 
@@ -91,12 +91,17 @@ pub enum OutgoingEvent {
 }
 
 impl OutgoingEvent {
-    /// The CloudEvent, on one line.
-    pub fn json(&self) -> &str {
+    /// Borrows the CloudEvent.
+    pub fn view(&self) -> EventRef<'_> {
         match self {
-            Self::Published(event) => event.json(),
-            Self::Forwarded(event) => event.json(),
+            Self::Published(event) => event.view(),
+            Self::Forwarded(event) => event.view().content,
         }
+    }
+
+    /// The length of its JSON.
+    pub fn json_len(&self) -> usize {
+        self.view().json_len
     }
 
     /// The attribute of this name.

@@ -8,8 +8,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use crate::manifest::{MANIFEST_VERSION, Manifest, ManifestError, SetOwner};
-use crate::{FileDisk, staging};
+use crate::manifest::{Manifest, ManifestError, SetOwner};
+use crate::{FORMAT_VERSION, FileDisk, staging};
 
 const LOCK: &str = "lock";
 const MANIFEST: &str = "manifest";
@@ -28,7 +28,7 @@ pub enum DirectoryError {
         holder: String,
     },
     /// A later release wrote it.
-    #[error("{} is in format version {version}, but this build reads up to {MANIFEST_VERSION}; run a newer Millrace", path.display())]
+    #[error("{} is in format version {version}, but this build reads up to {FORMAT_VERSION}; run a newer Millrace", path.display())]
     NewerFormat {
         /// The manifest.
         path: PathBuf,
@@ -84,11 +84,18 @@ impl Directory {
         fs::create_dir_all(path).map_err(io_error(path))?;
         let mut directory = Self::lock(path)?;
         if directory.is_blank()? {
-            directory.write_manifest(Manifest { logs, sets: BTreeMap::new() })?;
+            directory.write_manifest(Manifest::new(logs, BTreeMap::new()))?;
         }
         directory.manifest = directory.read_manifest()?;
         directory.settle_staged()?;
+        directory.upgrade()?;
         Ok(directory)
+    }
+
+    /// Keeps older builds out of the directory, before anything is written that they cannot read.
+    fn upgrade(&mut self) -> Result<(), DirectoryError> {
+        let current = Manifest::new(self.manifest.logs, self.manifest.sets.clone());
+        if current == self.manifest { Ok(()) } else { self.write_manifest(current) }
     }
 
     /// Locks an existing directory without trusting its manifest, and counts the logs by their folders.
@@ -98,8 +105,8 @@ impl Directory {
         }
         let mut directory = Self::lock(path)?;
         match directory.parse_manifest() {
-            Ok(Manifest { logs, sets }) => {
-                directory.manifest = Manifest { logs: logs.max(directory.logs()), sets };
+            Ok(found) => {
+                directory.manifest = Manifest { logs: found.logs.max(directory.logs()), ..found };
             }
             Err(error @ DirectoryError::NewerFormat { .. }) => return Err(error),
             Err(_) => {}
@@ -227,7 +234,7 @@ impl Directory {
         };
         let logs = numbers("log-").max().map_or(1, |last| usize::from(last) + 1);
         let sets = numbers("set-").filter(|set| *set > 0).map(|set| (set, SetOwner::default()));
-        let manifest = Manifest { logs, sets: sets.collect() };
+        let manifest = Manifest::new(logs, sets.collect());
         Ok(Self { path: path.to_owned(), manifest, _lock: lock })
     }
 

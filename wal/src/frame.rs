@@ -8,12 +8,18 @@
 //! Little-endian. The CRC32C covers the rest of the header and the archive. Since that includes the
 //! position, a frame is not mistaken for another when it turns up in the wrong place.
 
+use rkyv::Serialize;
+use rkyv::api::low::LowSerializer;
 use rkyv::rancor::Failure;
+use rkyv::ser::Positional;
+use rkyv::ser::allocator::SubAllocator;
+use rkyv::ser::writer::Buffer;
 use rkyv::util::AlignedVec;
 
 use crate::corrections::ClockRecord;
+use crate::event_frames::{ArchivedBinaryEvent, ArchivedJsonEvent, ArchivedShared};
 use crate::record::{self, Layout, Record, SegmentStart, kind};
-use crate::{ArchivedEvent, Epoch, FORMAT_VERSION, Mark, Position};
+use crate::{Epoch, Event, FORMAT_VERSION, Mark, Position};
 
 pub(crate) const HEADER_BYTES: usize = 32;
 pub(crate) const ALIGN: usize = 8;
@@ -24,6 +30,51 @@ const CONTINUED: u8 = 1;
 /// The size of a frame whose archive has this length.
 pub(crate) const fn bytes_for(archive_len: usize) -> usize {
     HEADER_BYTES + archive_len.next_multiple_of(ALIGN)
+}
+
+/// An archive that can be written without scratch space.
+pub(crate) trait Flat:
+    for<'a> Serialize<LowSerializer<Buffer<'a>, SubAllocator<'a>, Failure>>
+{
+}
+
+impl<T: for<'a> Serialize<LowSerializer<Buffer<'a>, SubAllocator<'a>, Failure>>> Flat for T {}
+
+/// Writes an archive at the start of `out`, which must have room for it. Returns its length.
+#[inline]
+pub(crate) fn serialize(value: &impl Flat, out: &mut [u8]) -> usize {
+    let (out, scratch) = (Buffer::from(out), SubAllocator::empty());
+    let written = rkyv::api::low::to_bytes_in_with_alloc::<_, _, Failure>(value, out, scratch);
+    written.expect("space was reserved for the archive").pos()
+}
+
+/// Whether a search for frames in a damaged file could take a part of `data` for one, if that were
+/// stored at `position`. A client could otherwise forge a stamp, a record or another topic's event.
+///
+/// In a segment, a frame is found only at the position that it claims. Compaction moves frames, but
+/// only those of events, so in its files no others are found.
+pub(crate) fn could_pass_for_frame(data: &[u8], position: Position) -> bool {
+    let (words, _) = data.as_chunks::<ALIGN>();
+    let word = |index: usize| u64::from_le_bytes(words[index]);
+    let claims_its_place = |index| word(index) == position.0 + (index * ALIGN) as u64 - 8;
+    let ends_header_of_event = |index| is_header_end_of_event(word(index));
+    // This first pass has no branch, and nearly all data ends here.
+    let is_suspect = |any, index| any | claims_its_place(index) | ends_header_of_event(index);
+    let is_position = |word: u64| word >> 32 != 0 && word.is_multiple_of(ALIGN as u64);
+    (0..words.len()).fold(false, is_suspect)
+        && (0..words.len()).any(|index| {
+            claims_its_place(index)
+                || (ends_header_of_event(index) && (index < 2 || is_position(word(index - 2))))
+        })
+}
+
+/// Whether these could be the last eight bytes of the header of an event or a shared frame.
+#[inline]
+fn is_header_end_of_event(word: u64) -> bool {
+    let [.., version, kind, flags, zero] = word.to_le_bytes();
+    let is_of_event =
+        (kind == kind::JSON_EVENT) | (kind == kind::SHARED) | (kind == kind::BINARY_EVENT);
+    (version.wrapping_sub(1) < FORMAT_VERSION) & is_of_event & (flags <= CONTINUED) & (zero == 0)
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -88,7 +139,8 @@ pub(crate) struct Frame<'a>(&'a [u8]);
 
 /// What a frame of a segment holds.
 pub(crate) enum Content<'a> {
-    Event(&'a ArchivedEvent<'static>),
+    Event(Event<'a>),
+    Shared,
     SegmentStart(SegmentStart),
     Stamp,
     Layout(Layout),
@@ -115,6 +167,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The frame at the start of `bytes`, which was checked before or written by this process.
+    #[inline]
     pub(crate) fn trusted(bytes: &'a [u8]) -> Self {
         Self(&bytes[..bytes_for(Self(bytes).archive_len())])
     }
@@ -124,6 +177,12 @@ impl<'a> Frame<'a> {
         (bytes.len() >= HEADER_BYTES).then(|| Frame(bytes).header().position)
     }
 
+    /// Whether the frame is of a kind that compaction copies.
+    pub(crate) fn is_of_event(self) -> bool {
+        is_header_end_of_event(u64::from_le_bytes(self.field(24)))
+    }
+
+    #[inline]
     pub(crate) fn header(self) -> Header {
         Header {
             position: Position(u64::from_le_bytes(self.field(8))),
@@ -135,6 +194,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The mark at the end of this frame.
+    #[inline]
     pub(crate) fn mark(self) -> Mark {
         let Header { epoch, position, .. } = self.header();
         Mark { epoch, position: Position(position.0.saturating_add(self.0.len() as u64)) }
@@ -144,15 +204,31 @@ impl<'a> Frame<'a> {
         self.0
     }
 
+    #[inline]
     pub(crate) fn archive(self) -> &'a [u8] {
         &self.0[HEADER_BYTES..][..self.archive_len()]
     }
 
-    /// Validates and decodes the archive.
-    pub(crate) fn content(self) -> Result<Content<'a>, FrameError> {
+    /// Validates and decodes the archive. `before` returns the valid frame that starts so many bytes
+    /// before this one, if there is one.
+    pub(crate) fn content(
+        self,
+        before: impl FnOnce(usize) -> Option<Self>,
+    ) -> Result<Content<'a>, FrameError> {
         let archive = self.archive();
         match self.header().kind {
-            kind::EVENT => rkyv::access::<_, Failure>(archive).ok().map(Content::Event),
+            kind::JSON_EVENT => rkyv::access::<ArchivedJsonEvent<'_>, Failure>(archive)
+                .ok()
+                .map(|event| Content::Event(event.view())),
+            kind::BINARY_EVENT => match rkyv::access::<ArchivedBinaryEvent<'_>, Failure>(archive) {
+                Ok(event) => {
+                    let shared = before(event.shared_distance()).and_then(Self::shared);
+                    let lost = FrameError::Corrupt("the frame with the event's topic is damaged");
+                    Some(Content::Event(event.view(shared.ok_or(lost)?)))
+                }
+                Err(Failure) => None,
+            },
+            kind::SHARED => self.shared().map(|_| Content::Shared),
             kind::SEGMENT_START => record::decode(archive).map(Content::SegmentStart),
             kind::STAMP => Some(Content::Stamp),
             kind::LAYOUT => record::decode(archive).map(Content::Layout),
@@ -165,10 +241,17 @@ impl<'a> Frame<'a> {
         .ok_or(FrameError::Corrupt("the frame holds no record that this build knows"))
     }
 
+    fn shared(self) -> Option<&'a ArchivedShared<'static>> {
+        (self.header().kind == kind::SHARED).then_some(())?;
+        rkyv::access::<_, Failure>(self.archive()).ok()
+    }
+
+    #[inline]
     fn archive_len(self) -> usize {
         u32::from_le_bytes(self.field(4)) as usize
     }
 
+    #[inline]
     fn field<const N: usize>(self, at: usize) -> [u8; N] {
         self.0[at..at + N].try_into().expect("the range has N bytes")
     }
@@ -182,13 +265,15 @@ pub fn fuzz(input: &[u8]) -> bool {
     raw.extend_from_slice(input);
     let (kind, archive) = input.split_first().unwrap_or((&0, &[]));
     let sealed = Header { kind: *kind, ..Header::default() }.to_frame(archive);
+    let shared = Header { kind: kind::SHARED, ..Header::default() };
+    let shared = shared.to_frame(&archive[..archive.len() / 2]);
     let mut found = false;
     for bytes in [&raw[..], &sealed[..]] {
-        let content = Frame::verify(bytes).and_then(Frame::content);
+        let content =
+            Frame::verify(bytes).and_then(|it| it.content(|_| Frame::verify(&shared).ok()));
         if let Ok(Content::Event(event)) = content {
             let attributes = ["id", "subject"].map(|name| event.attribute(name));
-            let fields = (event.json(), event.dead_letter(), event.bytes_through());
-            std::hint::black_box((fields, attributes));
+            std::hint::black_box((event.json(), event.bytes_through(), attributes));
         }
         found |= content.is_ok();
     }

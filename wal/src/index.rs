@@ -78,10 +78,31 @@ pub(crate) struct OpenIndex {
 
 /// A topic with a short name and few events allocates nothing. A helper thread frees the index, and
 /// the shard would pay for each of those blocks in its next allocations.
-struct OpenTopic {
+pub(crate) struct OpenTopic {
     hash: u64,
     key: CompactString,
     runs: SmallVec<[OpenRun; 1]>,
+    /// Where its last few shared frames start, newest first.
+    pub(crate) shared_frames: [u32; 4],
+}
+
+impl OpenTopic {
+    /// Adds the event whose frame starts at `at`. `bytes` includes a shared frame that it has added.
+    #[inline]
+    pub(crate) fn add(&mut self, offset: u64, at: usize, bytes: usize) {
+        let (frame_start, bytes) = (u32_le::from_native(at as u32), bytes as u32);
+        match self.runs.last_mut() {
+            Some(run) if offset.checked_sub(run.first) == Some(run.frame_starts.len() as u64) => {
+                run.frame_starts.push(frame_start);
+                run.bytes += bytes;
+            }
+            _ => self.runs.push(OpenRun {
+                first: offset,
+                frame_starts: smallvec![frame_start],
+                bytes,
+            }),
+        }
+    }
 }
 
 impl Default for OpenIndex {
@@ -103,23 +124,14 @@ impl OpenIndex {
         (hash, (hash >> 32) as usize % TABLES)
     }
 
-    pub(crate) fn add(&mut self, topic: &str, offset: u64, at: usize, bytes: usize) {
-        let (frame_start, bytes) = (u32_le::from_native(at as u32), bytes as u32);
-        let new_run = || OpenRun { first: offset, frame_starts: smallvec![frame_start], bytes };
+    #[inline]
+    pub(crate) fn topic_mut(&mut self, topic: &str) -> &mut OpenTopic {
         let (hash, table) = self.locate(topic);
-        let table = &mut self.tables[table];
-        let Some(OpenTopic { runs, .. }) = table.find_mut(hash, |it| &*it.key == topic) else {
-            let topic = OpenTopic { hash, key: topic.into(), runs: smallvec![new_run()] };
-            table.insert_unique(hash, topic, |it| it.hash);
-            return;
-        };
-        match runs.last_mut() {
-            Some(run) if offset.checked_sub(run.first) == Some(run.frame_starts.len() as u64) => {
-                run.frame_starts.push(frame_start);
-                run.bytes += bytes;
-            }
-            _ => runs.push(new_run()),
-        }
+        let entry = self.tables[table].entry(hash, |it| &*it.key == topic, |it| it.hash);
+        let (runs, shared_frames) = Default::default();
+        entry
+            .or_insert_with(|| OpenTopic { hash, key: topic.into(), runs, shared_frames })
+            .into_mut()
     }
 
     pub(crate) fn runs(&self, topic: &str) -> impl Iterator<Item = Run<'_>> {
@@ -134,12 +146,17 @@ impl OpenIndex {
     }
 
     fn scan(segment: &Segment) -> Result<Self, Corruption> {
-        let (mut index, mut at) = (Self::default(), 0);
+        let (mut index, mut at, mut shared_bytes) = (Self::default(), 0, 0);
         while at < segment.len() {
             let corruption = |error: FrameError| segment.corruption(at, error.problem());
             let frame = segment.frame(at).map_err(corruption)?;
-            if let Content::Event(event) = frame.content().map_err(corruption)? {
-                index.add(event.topic(), event.offset().0, at, frame.bytes().len());
+            match segment.content(at, frame).map_err(corruption)? {
+                Content::Event(event) => {
+                    let bytes = std::mem::take(&mut shared_bytes) + frame.bytes().len();
+                    index.topic_mut(event.topic).add(event.offset.0, at, bytes);
+                }
+                Content::Shared => shared_bytes = frame.bytes().len(),
+                _ => {}
             }
             at += frame.bytes().len();
         }

@@ -21,6 +21,7 @@ mod directory;
 mod disk;
 mod error;
 mod event;
+mod event_frames;
 mod fair_share;
 mod file_id;
 mod frame;
@@ -48,14 +49,15 @@ pub use directory::{Directory, DirectoryError};
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
 pub use error::{AppendError, Corruption, OpenError};
-pub use event::{ArchivedEvent, DeadLetter, Event};
+pub use event::{DeadLetter, Event};
+pub use event_frames::{EVENT_OVERHEAD_MAX, stored_bytes_max};
 pub use fair_share::{SharedSizes, Sizes};
 #[cfg(feature = "testing")]
 pub use frame::fuzz as fuzz_frame;
 pub use job::{Job, JobOutcome, JobQueue, JobResult};
 pub use log::{CLOCK_TOLERANCE_MS, Config, Log, Successor};
 pub use manifest::SetOwner;
-pub use millrace_event::{Attribute, Value};
+pub use millrace_event::{EventRef, Value};
 pub use position::{Epoch, Mark, Offset, Position};
 pub use read::ReadRequest;
 pub use recovery::Replayed;
@@ -63,4 +65,4 @@ pub use scan::{EventAddress, ScanRequest, ScanResult};
 pub use segment::StoredEvent;
 
 /// The version of the data format that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u8 = 1;
+pub const FORMAT_VERSION: u8 = 2;

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// The newest version of the manifest. Version 1 is written while there is only the first set, so
-/// that a build which knows no other opens exactly the directories that it can read whole.
-pub(crate) const MANIFEST_VERSION: u32 = 2;
+use crate::FORMAT_VERSION;
 
 /// The hash that places a topic in a log. Changing it would strand every stored topic.
 const PLACEMENT: &str = "xxh3-64";
@@ -21,6 +19,8 @@ pub struct SetOwner {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Manifest {
+    /// The newest format that a file in the directory may have.
+    pub(crate) format: u32,
     /// How many logs each set has.
     pub(crate) logs: usize,
     /// The sets after the first, by their numbers.
@@ -34,12 +34,17 @@ pub(crate) enum ManifestError {
 }
 
 impl Manifest {
+    pub(crate) fn new(logs: usize, sets: BTreeMap<u16, SetOwner>) -> Self {
+        Self { format: FORMAT_VERSION.into(), logs, sets }
+    }
+
     /// Accepts only the exact text that [`Self::text`] writes, which includes its checksum.
     pub(crate) fn parse(text: &str) -> Result<Self, ManifestError> {
         let values = |key: &'static str| text.lines().filter_map(move |it| it.strip_prefix(key));
         let number = |key| values(key).find_map(|value| value.parse::<u32>().ok());
-        if let Some(version) = number("format=").filter(|version| *version > MANIFEST_VERSION) {
-            return Err(ManifestError::NewerFormat(version));
+        let format = number("format=").ok_or(ManifestError::Damaged)?;
+        if format > FORMAT_VERSION.into() {
+            return Err(ManifestError::NewerFormat(format));
         }
         let set = |value: &str| {
             let (number, rest) = value.split_once('\t')?;
@@ -49,13 +54,13 @@ impl Manifest {
             Some((number, SetOwner { pattern: pattern.to_owned(), tenant }))
         };
         let logs = number("logs=").unwrap_or(0) as usize;
-        let manifest = Self { logs, sets: values("set=").filter_map(set).collect() };
+        let manifest = Self { format, logs, sets: values("set=").filter_map(set).collect() };
         (logs > 0 && manifest.text() == text).then_some(manifest).ok_or(ManifestError::Damaged)
     }
 
     pub(crate) fn text(&self) -> String {
-        let version = if self.sets.is_empty() { 1 } else { MANIFEST_VERSION };
-        let mut fields = format!("format={version}\nlogs={}\nplacement={PLACEMENT}\n", self.logs);
+        let Self { format, logs, .. } = self;
+        let mut fields = format!("format={format}\nlogs={logs}\nplacement={PLACEMENT}\n");
         for (number, SetOwner { pattern, tenant }) in &self.sets {
             fields += &format!("set={number}\t{}\t{pattern}\n", tenant.as_deref().unwrap_or(""));
         }
@@ -78,17 +83,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_directory_with_further_sets_needs_a_newer_build() {
-        let mut manifest = Manifest { logs: 2, sets: BTreeMap::new() };
-        assert_eq!(manifest.text(), "format=1\nlogs=2\nplacement=xxh3-64\ncrc32c=d11af81f\n");
-        manifest.sets.insert(1, SetOwner::default());
-        assert!(manifest.text().starts_with("format=2\n"));
+    fn a_manifest_of_format_1_is_read() {
+        let manifest = Manifest::parse("format=1\nlogs=2\nplacement=xxh3-64\ncrc32c=d11af81f\n");
+        assert_eq!(manifest, Ok(Manifest { format: 1, logs: 2, sets: BTreeMap::new() }));
     }
 
     #[test]
     fn every_changed_byte_is_noticed() {
         let owner = SetOwner { pattern: "a b=/>".into(), tenant: Some("acme".into()) };
-        let manifest = Manifest { logs: 3, sets: [(1, SetOwner::default()), (7, owner)].into() };
+        let manifest = Manifest::new(3, [(1, SetOwner::default()), (7, owner)].into());
         let text = manifest.text();
         assert_eq!(Manifest::parse(&text), Ok(manifest));
         for (at, byte) in (0..text.len()).flat_map(|at| (0..128).map(move |byte| (at, byte))) {

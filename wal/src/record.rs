@@ -179,6 +179,22 @@ pub struct DedupEntry {
     pub epoch: u32,
 }
 
+/// The numbers of some events that a publisher has stored in this log. It follows them in their batch.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Published {
+    /// A hash of the user and of the id that the publisher has chosen.
+    pub publisher: [u8; 16],
+    /// The numbers of the events.
+    pub numbers: Span,
+    /// The publisher had been answered for every number below this.
+    pub floor: u64,
+}
+
+impl Published {
+    /// What the record takes in the log.
+    pub const STORED_BYTES: usize = frame::bytes_for(size_of::<ArchivedPublished>());
+}
+
 /// The filter of a group.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct GroupFilter {
@@ -415,6 +431,15 @@ impl MemoryRecord {
     }
 }
 
+impl Published {
+    /// Serialises the record without an allocation.
+    pub(crate) fn with_archive<T>(&self, with: impl FnOnce(u8, &[u8]) -> T) -> T {
+        let mut archive = rkyv::util::Align([0; size_of::<ArchivedPublished>()]);
+        frame::serialize(self, &mut *archive);
+        with(kind::PUBLISHED, &*archive)
+    }
+}
+
 impl Record {
     /// Whether the record says what a client has asked for, and nothing about events.
     pub(crate) fn is_definition(&self) -> bool {
@@ -469,7 +494,7 @@ pub(crate) struct EpochEnd {
 
 /// The `kind` byte of the frames that the log writes for itself.
 pub(crate) mod kind {
-    pub(crate) const EVENT: u8 = 1;
+    pub(crate) const JSON_EVENT: u8 = 1;
     pub(crate) const SEGMENT_START: u8 = 2;
     /// An empty frame, written only for the synced position in its header.
     pub(crate) const STAMP: u8 = 3;
@@ -479,8 +504,16 @@ pub(crate) mod kind {
     /// Follows a layout, and holds the end of the newest event that is past retention.
     pub(crate) const RETENTION_FLOOR: u8 = 7;
     pub(crate) const CLOCK: u8 = 8;
+    /// The topic and the common attributes of some binary events that follow it.
+    pub(crate) const SHARED: u8 = 9;
+    pub(crate) const BINARY_EVENT: u8 = 10;
     /// A [`Group`](super::Group) that is `ordered`.
     pub(crate) const ORDERED_GROUP: u8 = 30;
+    pub(crate) const PUBLISHED: u8 = 45;
+
+    pub(crate) fn is_event(kind: u8) -> bool {
+        matches!(kind, JSON_EVENT | BINARY_EVENT)
+    }
 }
 
 macro_rules! records {
@@ -536,6 +569,7 @@ records! {
     42 => RemovedTopics,
     43 => TopicDedupEntries,
     44 => ProgressChange,
+    45 => Published,
 }
 
 type Serializer<'a> =

@@ -17,12 +17,12 @@ use crate::frame::{Content, Frame, FrameError};
 use crate::head::Head;
 use crate::record::{EpochEnd, Layout, Record, SegmentStart};
 use crate::segment::Segment;
-use crate::{ArchivedEvent, ClockCorrections, Corruption, Disk, Mark, OpenError, Position};
+use crate::{ClockCorrections, Corruption, Disk, Event, Mark, OpenError, Position};
 
 /// An event or record that the log held when it was opened.
 pub enum Replayed<'a> {
     /// An event, and the mark at its end.
-    Event(&'a ArchivedEvent<'static>, Mark),
+    Event(Event<'a>, Mark),
     /// Any other record.
     Record(Record),
 }
@@ -189,7 +189,7 @@ fn truncate(mut file: Segment, len: usize) -> Result<Segment, Corruption> {
 }
 
 pub(crate) fn read_segment_start(segment: &Segment) -> Result<SegmentStart, FrameError> {
-    match segment.frame(0)?.content()? {
+    match segment.content(0, segment.frame(0)?)? {
         Content::SegmentStart(begin) => Ok(begin),
         _ => Err(FrameError::Corrupt("the segment lacks its first frame")),
     }
@@ -269,7 +269,8 @@ impl<F: FnMut(Replayed<'_>)> Replayer<F> {
                 Err(error) => return Err(open_error(segment, at, error)),
             };
             // The checksum holds, so an undecodable frame is an error and never a torn write.
-            batch.push((frame, frame.content().map_err(|error| open_error(segment, at, error))?));
+            let content = segment.content(at, frame);
+            batch.push((frame, content.map_err(|error| open_error(segment, at, error))?));
             at += frame.bytes().len();
             if !frame.header().continued {
                 batch.drain(..).for_each(|(frame, content)| self.apply(frame, content));
@@ -283,7 +284,7 @@ impl<F: FnMut(Replayed<'_>)> Replayer<F> {
         self.replayed_bytes += frame.bytes().len();
         match content {
             Content::Event(event) => {
-                self.time_ms = self.time_ms.max(event.time_ms());
+                self.time_ms = self.time_ms.max(event.time_ms);
                 (self.replay)(Replayed::Event(event, self.tail));
             }
             Content::Record(record) => (self.replay)(Replayed::Record(record)),
@@ -301,7 +302,7 @@ impl<F: FnMut(Replayed<'_>)> Replayer<F> {
                 (self.time_ms, self.steps) = (clock.time_ms, clock.steps)
             }
             // A segment's first frame can show the time of a correction that a crash then lost.
-            Content::SegmentStart(_) | Content::Stamp => {}
+            Content::SegmentStart(_) | Content::Stamp | Content::Shared => {}
         }
         let run = EpochEnd { epoch: self.tail.epoch.0, end: self.tail.position.0 };
         self.epochs.pop_if(|last| last.epoch == run.epoch);

@@ -107,7 +107,7 @@ fn scan(
             }
             let frame = segment.frame(at).map_err(|error| segment.corruption(at, error.problem()));
             let read = frame.and_then(|frame| {
-                let is_event = frame.header().kind == kind::EVENT;
+                let is_event = kind::is_event(frame.header().kind);
                 Ok((frame, is_event.then(|| segment.event(at)).transpose()?))
             });
             let (frame, event) = match read {

@@ -4,18 +4,24 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::{fmt, io, iter, ops};
+use std::{fmt, io, iter};
 
-use rkyv::rancor::Failure;
-use rkyv::ser::Positional;
-use rkyv::ser::writer::Buffer;
+use foldhash::HashMap;
+use millrace_event::{Data, Encoding, Value};
 
 use crate::disk::{Appender, Mapping};
+use crate::event_frames::{
+    ArchivedBinaryEvent, ArchivedJsonEvent, ArchivedShared, BinaryEvent, Shared, with_json_form,
+};
 use crate::file_id::FileId;
-use crate::frame::{self, Content, Frame, FrameError, Header};
-use crate::index::{Index, OpenIndex};
+use crate::frame::{self, Content, Flat, Frame, FrameError, Header};
+use crate::index::{Index, OpenIndex, OpenTopic};
 use crate::record::kind;
-use crate::{ArchivedEvent, ClockCorrections, Corruption, Disk, Epoch, Event, Mark, Position};
+use crate::{ClockCorrections, Corruption, Disk, Epoch, Event, Mark, Offset, Position};
+
+/// An event is appended no further than this from its shared frame. Reading it then takes few pages,
+/// and damage to that frame costs few events.
+const SHARED_DISTANCE_MAX: usize = 64 << 10;
 
 pub(crate) struct Segment {
     pub(crate) id: FileId,
@@ -86,11 +92,22 @@ impl Segment {
     /// The frame that starts at `at`, if it is valid and belongs there.
     pub(crate) fn frame(&self, at: usize) -> Result<Frame<'_>, FrameError> {
         let frame = Frame::verify(self.mapping.bytes().get(at..).unwrap_or_default())?;
-        if self.could_hold(at, frame.header().position) {
+        if self.could_hold(at, frame.header().position)
+            && (self.id.rewrite == 0 || frame.is_of_event())
+        {
             Ok(frame)
         } else {
             Err(FrameError::Corrupt("the frame belongs elsewhere"))
         }
+    }
+
+    /// Validates and decodes what [`Self::frame`] has returned for `at`.
+    pub(crate) fn content<'a>(
+        &'a self,
+        at: usize,
+        frame: Frame<'a>,
+    ) -> Result<Content<'a>, FrameError> {
+        frame.content(|distance| self.frame(at.checked_sub(distance)?).ok())
     }
 
     /// Yields every valid frame from `at` on, with the byte at which it starts. Skips corrupt
@@ -121,7 +138,7 @@ impl Segment {
 
     /// The event at `at`, validated. Reading it may wait for the disk.
     pub(crate) fn event(self: &Arc<Self>, at: usize) -> Result<StoredEvent, Corruption> {
-        match self.frame(at).and_then(Frame::content) {
+        match self.frame(at).and_then(|frame| self.content(at, frame)) {
             Ok(Content::Event(_)) => Ok(StoredEvent { segment: Arc::clone(self), at: at as u32 }),
             Ok(_) => Err(self.corruption(at, "the frame should hold an event")),
             Err(error) => Err(self.corruption(at, error.problem())),
@@ -200,26 +217,58 @@ impl Writer {
 
     /// Serialises an event straight into the mapping. Returns where its frame starts.
     pub(crate) fn append_event(&mut self, header: Header, event: &Event<'_>) -> u32 {
-        let at = self.len();
-        let header = Header { position: self.segment.position(at), kind: kind::EVENT, ..header };
-        let bytes = self.appender.write(|free| {
-            let frame = &mut free[self.pending..];
-            let archive = Buffer::from(&mut frame[frame::HEADER_BYTES..]);
-            let written = rkyv::api::high::to_bytes_in::<_, Failure>(event, archive);
-            let archive_len = written.expect("space was reserved for the event").pos();
-            header.seal(frame, archive_len)
+        let (start, segment) = (self.len(), &*self.segment);
+        let topic = self.index.topic_mut(event.topic);
+        let pending = &mut self.pending;
+        let at = self.appender.write(|free| {
+            let mut frames = Frames { segment, published: start - *pending, free, pending };
+            let at = event.binary.and_then(|data| frames.append_binary(header, event, data, topic));
+            at.unwrap_or_else(|| {
+                let header = Header { kind: kind::JSON_EVENT, ..header };
+                with_json_form(event, |json| frames.append(header, json))
+            })
         });
-        self.index.add(event.topic, event.offset, at, bytes);
-        self.advance(bytes, header.continued);
+        topic.add(event.offset.0, at, self.appender.len() + self.pending - start);
+        self.advance(0, header.continued);
         at as u32
     }
 
-    /// Appends an event of another segment as it is.
-    pub(crate) fn copy(&mut self, event: &StoredEvent) {
-        let frame = event.frame().bytes();
-        self.index.add(event.topic(), event.offset().0, self.len(), frame.len());
-        self.appender.write(|free| free[self.pending..][..frame.len()].copy_from_slice(frame));
-        self.advance(frame.len(), false);
+    /// Appends events of other segments, in the order in which those have them. Each keeps its header
+    /// and its size, and with them its mark.
+    pub(crate) fn copy(&mut self, events: &[StoredEvent]) {
+        let mut copied = HashMap::default();
+        for stored in events {
+            let (start, event, frame) = (self.len(), stored.view(), stored.frame());
+            let mut at = start;
+            if let Some(((id, shared), data)) = stored.shared_frame().zip(event.binary) {
+                let shared_at = *copied.entry(id).or_insert_with(|| self.copy_frame(shared));
+                at = self.len();
+                let bytes = self.appender.write(|free| {
+                    let archive = BinaryEvent::of(&event, data, at - shared_at);
+                    let len = frame::serialize(&archive, &mut free[frame::HEADER_BYTES..]);
+                    frame.header().seal(free, len)
+                });
+                self.advance(bytes, false);
+            } else {
+                self.copy_frame(frame);
+            }
+            let bytes = self.len() - start;
+            self.index.topic_mut(event.topic).add(event.offset.0, at, bytes);
+        }
+    }
+
+    /// How much [`Self::copy`] appends for these events.
+    pub(crate) fn copy_bytes(events: &[StoredEvent]) -> usize {
+        let shared = HashMap::from_iter(events.iter().filter_map(StoredEvent::shared_frame));
+        let frames = events.iter().map(StoredEvent::frame).chain(shared.into_values());
+        frames.map(|frame| frame.bytes().len()).sum()
+    }
+
+    fn copy_frame(&mut self, frame: Frame<'_>) -> usize {
+        let (at, bytes) = (self.len(), frame.bytes());
+        self.appender.write(|free| free[..bytes.len()].copy_from_slice(bytes));
+        self.advance(bytes.len(), false);
+        at
     }
 
     fn advance(&mut self, bytes: usize, continued: bool) {
@@ -241,6 +290,80 @@ impl Writer {
     }
 }
 
+/// The free space of the active segment, while one event is appended to it.
+struct Frames<'a> {
+    segment: &'a Segment,
+    /// Where in the segment `free` begins.
+    published: usize,
+    free: &'a mut [u8],
+    /// How much of `free` is taken.
+    pending: &'a mut usize,
+}
+
+impl Frames<'_> {
+    fn len(&self) -> usize {
+        self.published + *self.pending
+    }
+
+    /// Returns where the frame starts.
+    #[inline]
+    fn append(&mut self, header: Header, archive: &impl Flat) -> usize {
+        let (at, frame) = (self.len(), &mut self.free[*self.pending..]);
+        let len = frame::serialize(archive, &mut frame[frame::HEADER_BYTES..]);
+        *self.pending += Header { position: self.segment.position(at), ..header }.seal(frame, len);
+        at
+    }
+
+    /// Appends a binary event, after a shared frame unless a recent one has the same. Returns `None`
+    /// if its data cannot be stored as it is.
+    fn append_binary(
+        &mut self,
+        header: Header,
+        event: &Event<'_>,
+        data: Data<'_>,
+        topic: &mut OpenTopic,
+    ) -> Option<usize> {
+        let (before, recent) = (*self.pending, topic.shared_frames);
+        let found = recent.into_iter().map(|at| at as usize).find(|at| self.can_share(*at, event));
+        let shared_at = found.unwrap_or_else(|| {
+            self.append(
+                Header { kind: kind::SHARED, continued: true, ..header },
+                &Shared::of(event),
+            )
+        });
+        let data_position = self.segment.position(self.len() + frame::HEADER_BYTES);
+        // JSON has no zero bytes, of which every header has some.
+        if data.encoding != Encoding::Json && frame::could_pass_for_frame(data.bytes, data_position)
+        {
+            // The JSON form is longer than the shared frame that it overwrites.
+            *self.pending = before;
+            return None;
+        }
+        if found.is_none() {
+            topic.shared_frames.rotate_right(1);
+            topic.shared_frames[0] = shared_at as u32;
+        }
+        let archive = BinaryEvent::of(event, data, self.len() - shared_at);
+        Some(self.append(Header { kind: kind::BINARY_EVENT, ..header }, &archive))
+    }
+
+    /// Whether the shared frame of the event's topic at `at` is near, and has the event's attributes.
+    #[inline]
+    fn can_share(&self, at: usize, event: &Event<'_>) -> bool {
+        // A segment's first frame is no shared frame, so zero stands for none.
+        if at == 0 || self.len() - at > SHARED_DISTANCE_MAX + 4 * event.shared.bytes() {
+            return false;
+        }
+        let frame = Frame::trusted(match at.checked_sub(self.published) {
+            Some(at) => &self.free[at..],
+            None => &self.segment.mapping.bytes()[at..],
+        });
+        // SAFETY: `append_binary` has serialised a shared frame at `at`, and notes only those that stay.
+        let shared = unsafe { rkyv::access_unchecked::<ArchivedShared<'_>>(frame.archive()) };
+        shared.attributes() == event.shared
+    }
+}
+
 /// An event in the log. It is cheap to clone and to send to another core, and keeps its segment
 /// mapped while it lives.
 #[derive(Clone)]
@@ -251,6 +374,7 @@ pub struct StoredEvent {
 
 impl StoredEvent {
     /// The mark at the end of this event.
+    #[inline]
     pub fn mark(&self) -> Mark {
         self.frame().mark()
     }
@@ -264,7 +388,7 @@ impl StoredEvent {
     /// When it arrived, in Unix milliseconds, corrected if the clock has since been set back.
     /// Along the log, this never goes down.
     pub fn arrival_ms(&self) -> u64 {
-        self.segment.corrections.arrival_ms(self.mark().position, self.time_ms())
+        self.segment.corrections.arrival_ms(self.mark().position, self.view().time_ms)
     }
 
     /// Whether the clock was corrected after it arrived, so that [`Self::arrival_ms`] may have changed.
@@ -282,27 +406,76 @@ impl StoredEvent {
         self.segment.retired.load(Ordering::Relaxed)
     }
 
-    /// The event's serialised bytes, which do not depend on where it is stored.
-    pub fn archive(&self) -> &[u8] {
-        self.frame().archive()
+    /// Borrows the event.
+    #[inline]
+    pub fn view(&self) -> Event<'_> {
+        match self.binary() {
+            // SAFETY: A `StoredEvent` is made only in this file: for an event that `Segment::event`
+            // has validated, or one that `Writer` wrote itself. Published bytes never change.
+            None => {
+                unsafe { rkyv::access_unchecked::<ArchivedJsonEvent<'_>>(self.frame().archive()) }
+                    .view()
+            }
+            Some((event, _, shared)) => {
+                // SAFETY: The same holds for the shared frame to which the event points.
+                event.view(unsafe { rkyv::access_unchecked(shared.archive()) })
+            }
+        }
     }
 
+    /// The event's offset in its topic.
+    #[inline]
+    pub fn offset(&self) -> Offset {
+        self.view().offset
+    }
+
+    /// The topic's key.
+    #[inline]
+    pub fn topic(&self) -> &str {
+        self.view().topic
+    }
+
+    /// The length of the event's JSON.
+    #[inline]
+    pub fn json_len(&self) -> usize {
+        self.view().json_len
+    }
+
+    /// The attribute of this name.
+    #[inline]
+    pub fn attribute(&self, name: &str) -> Option<Value<'_>> {
+        self.view().attribute(name)
+    }
+
+    /// The event's subject, or an empty string if it has none.
+    #[inline]
+    pub fn subject(&self) -> &str {
+        self.view().subject()
+    }
+
+    /// If the event is binary: its archive, where its shared frame starts, and that frame.
+    #[inline]
+    fn binary(&self) -> Option<(&ArchivedBinaryEvent<'static>, usize, Frame<'_>)> {
+        let frame = Some(self.frame()).filter(|it| it.header().kind == kind::BINARY_EVENT)?;
+        // SAFETY: As in `view`.
+        let event = unsafe { rkyv::access_unchecked::<ArchivedBinaryEvent<'_>>(frame.archive()) };
+        let at = self.at as usize - event.shared_distance();
+        Some((event, at, Frame::trusted(&self.segment.mapping.bytes()[at..])))
+    }
+
+    /// The shared frame of a binary event, with what tells it from every other one.
+    fn shared_frame(&self) -> Option<((FileId, usize), Frame<'_>)> {
+        self.binary().map(|(_, at, frame)| ((self.segment.id, at), frame))
+    }
+
+    /// The size of the event's own frame.
     pub(crate) fn stored_bytes(&self) -> usize {
         self.frame().bytes().len()
     }
 
+    #[inline]
     fn frame(&self) -> Frame<'_> {
         Frame::trusted(&self.segment.mapping.bytes()[self.at as usize..])
-    }
-}
-
-impl ops::Deref for StoredEvent {
-    type Target = ArchivedEvent<'static>;
-
-    fn deref(&self) -> &Self::Target {
-        // SAFETY: A `StoredEvent` is made only in this file: for an archive that `Segment::event`
-        // has validated, or one that `Writer` wrote itself. Published bytes never change.
-        unsafe { rkyv::access_unchecked(self.frame().archive()) }
     }
 }
 

@@ -33,7 +33,7 @@ impl Reply {
     fn parse(entry: &StoredEntry) -> Option<Self> {
         let (topic, mut parser) = (entry.topic()?, Parser::default());
         let json = entry.to_event(&mut parser);
-        let parts = Parts::of(&mut parser, &json).ok()?;
+        let parts = Parts::of_json(&mut parser, &json).ok()?;
         let topic = reply_path(&topic, parts.get("subject").unwrap_or_default());
         let state = match topic.split('/').nth(3)? {
             "status" => TaskState::Working,

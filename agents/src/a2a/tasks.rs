@@ -232,8 +232,10 @@ impl Tasks {
         };
         let topic = agent_topic("cancel", &snapshot.task.agent)?;
         let events = vec![self.task_event(&snapshot, ("cancel", "tasks/cancel"), &topic, "")?];
-        let publish =
-            self.cx.core.request(&principal.as_operator(), Request::Publish { topic, events });
+        let publish = self.cx.core.request(
+            &principal.as_operator(),
+            Request::Publish { topic, events: events.into_iter().collect() },
+        );
         if let Err(error) = publish.await {
             tracing::warn!(task = ?snapshot.id(), %error, "cannot notify an agent that its task is cancelled");
         }

@@ -7,7 +7,9 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_core::{ApiError, ErrorCode, EventBuf, Name, Parser, Parts, Value, is_login, missing};
+use millrace_core::{
+    ApiError, ErrorCode, EventBuf, EventRef, Name, Parser, Parts, Value, is_login, missing,
+};
 use millrace_gateway::payload::{CONTENT_TYPE, event_of, random_id, texts};
 use prost::{Message, Oneof};
 use prost_types::{Any, Timestamp};
@@ -184,9 +186,9 @@ impl CloudEvent {
     }
 
     /// Converts a stored event. All attributes become strings, since the legacy SDKs read them so.
-    pub(super) fn from_event(topic: &Name, json: &[u8]) -> Result<Self, ApiError> {
-        let mut parser = Parser::default();
-        let parts = Parts::of(&mut parser, json)?;
+    pub(super) fn from_event(topic: &Name, event: EventRef<'_>) -> Self {
+        let mut buffer = Vec::new();
+        let parts = Parts::of(event, &mut Parser::default(), &mut buffer);
         let text =
             |name| java::make_parsable(name, parts.get(name).unwrap_or_default()).into_owned();
         let data = parts.data.as_deref().map(|bytes| match str::from_utf8(bytes) {
@@ -207,7 +209,7 @@ impl CloudEvent {
             message.set(name, text("id"));
         }
         message.set(TOPIC, topic.as_str());
-        Ok(message)
+        message
     }
 
     pub(super) fn set(&mut self, name: &str, text: impl Into<String>) {

@@ -24,7 +24,6 @@ use super::proto::{CloudEvent, DELIVERY_ID, SUB_MESSAGE_TYPE, StatusCode};
 use super::unary::Consumer;
 use super::unread::{PREFIX_BYTES, Unread};
 use super::window::Window;
-use crate::common::json_of;
 use crate::subscribers::{SubscribeRequest, SubscriptionItem};
 
 /// The broker stops reading from a client that leaves this many responses unread.
@@ -199,7 +198,7 @@ impl Stream<'_> {
             return Some(self.encode(&response));
         }
         let delivery = self.deliveries.pop_front()?;
-        let mut message = CloudEvent::from_event(&delivery.topic, &json_of(&delivery)).ok()?;
+        let mut message = CloudEvent::from_event(&delivery.topic, delivery.content(&mut None));
         message.set(DELIVERY_ID, delivery.id.to_string());
         self.call.server.cx.observe_delivery(&self.principal.caller, &delivery);
         if self.sends_acks() {

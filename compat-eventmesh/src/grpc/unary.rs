@@ -159,7 +159,7 @@ impl Server {
         let (topic, event) = (message.topic()?, message.to_event(self.cx.event_bytes_max())?);
         let timeout_ms = reply_timeout_ms(message.text("ttl").as_deref());
         let reply = self.cx.request_reply(principal, (topic.clone(), event), timeout_ms).await?;
-        CloudEvent::from_event(&topic, reply.json().as_bytes())
+        Ok(CloudEvent::from_event(&topic, reply.view()))
     }
 
     async fn subscribe(

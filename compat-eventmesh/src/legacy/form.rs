@@ -105,7 +105,8 @@ impl LegacyService {
             .request_reply(&exchange.principal(), (topic.clone(), event), timeout_ms)
             .await?;
         let mut parser = Parser::default();
-        let parts = Parts::of(&mut parser, reply.json().as_bytes())?;
+        let mut buffer = Vec::new();
+        let parts = Parts::of(reply.view(), &mut parser, &mut buffer);
         let (body, properties) =
             (String::from_utf8_lossy(parts.bytes()), BTreeMap::from_iter(parts.attributes.clone()));
         Ok(Some(

@@ -43,7 +43,8 @@ pub(super) fn build_request(
     is_sync: bool,
 ) -> anyhow::Result<Request<Vec<u8>>> {
     let (json, mut parser, now) = (json_of(delivery), Parser::default(), unix_ms().to_string());
-    let (parts, topic) = (Parts::of(&mut parser, &json)?, delivery.topic.as_str());
+    let (mut replayed, mut buffer, topic) = (None, Vec::new(), delivery.topic.as_str());
+    let parts = Parts::of(delivery.content(&mut replayed), &mut parser, &mut buffer);
     let head = Request::post(&webhook.url)
         .header("X-Em-Timestamp", &now)
         .header("X-Em-Delivery-Id", delivery.id.to_string())

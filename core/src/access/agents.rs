@@ -6,7 +6,7 @@
 
 use super::{Caller, Verb, forbidden};
 use crate::lite::{Content, Entry, Lite, SessionLiteKind, task};
-use crate::{ApiError, EventBuf, Frame, FrameKind, Name, Parser};
+use crate::{ApiError, EventRefs, Frame, FrameKind, Name, Parser};
 
 impl Caller {
     /// Refuses access to a session's lite topics through the plain lite routes, which would bypass
@@ -34,7 +34,7 @@ impl Caller {
             return Ok(());
         };
         let parser = &mut Parser::default();
-        if let Content::Frame(bytes) = Entry::unwrap(parser, entry.envelope.json())?
+        if let Content::Frame(bytes) = Entry::unwrap(parser, entry.envelope.view())?
             && let Frame { kind: FrameKind::Chunk, parts, .. } = Frame::decode(&mut &bytes[..])?
             && let Some((agent, _)) = parts.get("sid").and_then(|id| id.rsplit_once(':'))
         {
@@ -50,13 +50,13 @@ impl Caller {
     pub(super) fn check_task_replies(
         &self,
         topic: &Name,
-        events: &[EventBuf],
+        events: EventRefs<'_>,
     ) -> Result<(), ApiError> {
         if !task::is_reply(topic) {
             return Ok(());
         }
-        let path_of = |event| task::reply_path(topic.as_str(), EventBuf::subject(event));
-        for agent in events.iter().map(path_of).filter_map(task::agent_in) {
+        let path_of = |subject| task::reply_path(topic.as_str(), subject);
+        for agent in events.map(|event| path_of(event.subject())).filter_map(task::agent_in) {
             let requests = task::agent_topic("request", agent)?;
             if !self.may(Verb::Subscribe, &requests, requests.as_str()) {
                 return Err(forbidden(format!(

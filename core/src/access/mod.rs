@@ -21,7 +21,7 @@ pub(crate) use self::tenant::Tenants;
 pub use self::tenant::{ConnectionPermit, Quota, Tenant};
 use crate::api::GroupName;
 use crate::lite::Lite;
-use crate::{ApiError, ErrorCode, EventBuf, Millis, Name, Pattern, Request, Topics};
+use crate::{ApiError, ErrorCode, EventRefs, Millis, Name, Pattern, Request, Topics};
 
 /// The identity and rights behind a request. The default is the anonymous caller of a broker
 /// without access rules, who may do anything.
@@ -162,10 +162,10 @@ impl Caller {
         match request {
             _ if self.0.is_none() => {}
             Request::Publish { topic, events } => {
-                self.authorize_events(Verb::Publish, topic, events, now)?
+                self.authorize_events(Verb::Publish, topic, events.iter(), now)?
             }
             Request::RequestReply { topic, event, .. } => {
-                self.authorize_events(Verb::Request, topic, std::slice::from_ref(event), now)?
+                self.authorize_events(Verb::Request, topic, (&*event).into(), now)?
             }
             Request::PublishLite(publication) => {
                 let (lite, entry) = &mut **publication;
@@ -224,14 +224,14 @@ impl Caller {
         &self,
         verb: Verb,
         topic: &Name,
-        events: &[EventBuf],
+        events: EventRefs<'_>,
     ) -> Result<(), ApiError> {
         let differ = events.len() > 1
             && self
                 .as_user()
                 .is_some_and(|it| rules::depends_on_subject(&it.rules, verb, topic.as_str()));
         let mut subjects =
-            events.iter().take(if differ { usize::MAX } else { 1 }).map(EventBuf::subject);
+            events.clone().take(if differ { usize::MAX } else { 1 }).map(|it| it.subject());
         if let Some(subject) = subjects.find(|it| !self.may(verb, topic, it)) {
             let verb = if verb == Verb::Request { "send a request" } else { "publish" };
             return Err(forbidden(match subject {
@@ -246,10 +246,10 @@ impl Caller {
         &self,
         verb: Verb,
         topic: &mut Name,
-        events: &[EventBuf],
+        events: EventRefs<'_>,
         now: Millis,
     ) -> Result<(), ApiError> {
-        self.check_events(verb, topic, events)?;
+        self.check_events(verb, topic, events.clone())?;
         self.tenant().iter().try_for_each(|it| it.charge_events(events.len(), now))?;
         self.scope(topic);
         Ok(())

@@ -8,10 +8,9 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use millrace_wal::{ArchivedEvent, record};
+use millrace_wal::{Event, record};
 use serde::{Deserialize, Serialize};
 
-use crate::event::subject_of;
 use crate::names::TopicsMap;
 use crate::{Name, Pattern, Topics};
 
@@ -172,8 +171,8 @@ impl View {
         if deciding.is_empty() { Err(()) } else { Ok(Some(deciding.into())) }
     }
 
-    pub(crate) fn allows_event(&self, event: &ArchivedEvent<'_>) -> bool {
-        self.allows(Name::in_key(event.topic()), subject_of(event))
+    pub(crate) fn allows_event(&self, event: &Event<'_>) -> bool {
+        self.allows(Name::in_key(event.topic), event.subject())
     }
 
     pub(crate) fn allows(&self, topic: &str, subject: &str) -> bool {

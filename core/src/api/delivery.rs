@@ -3,10 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use millrace_wal::{ArchivedEvent, DetachedEvent, Epoch, Offset, StoredEvent};
+use millrace_wal::{DetachedEvent, Epoch, Event, Offset, StoredEvent};
 
 use crate::ids::{GroupId, InstanceId};
-use crate::{ApiError, ErrorCode, LogId, Name};
+use crate::{ApiError, ErrorCode, EventBuf, EventRef, LogId, Name, Parser};
 
 /// Identifies the delivery of one event to one group, across attempts and restarts.
 ///
@@ -87,10 +87,10 @@ impl Delivery {
     }
 
     /// The event as it is stored.
-    pub fn event(&self) -> &ArchivedEvent<'static> {
+    pub fn event(&self) -> Event<'_> {
         match &self.event {
-            DeliveredEvent::Stored(event) => event,
-            DeliveredEvent::Relayed(event) => event,
+            DeliveredEvent::Stored(event) => event.view(),
+            DeliveredEvent::Relayed(event) => event.view(),
         }
     }
 
@@ -100,17 +100,25 @@ impl Delivery {
         Some(event)
     }
 
-    /// Appends the event's JSON. A replayed event is written without the attributes that its dead
-    /// letter added.
+    /// The event as the subscriber is to get it. One that is replayed from its dead letter lacks the
+    /// attributes which that has added, and is built in `replayed`.
+    #[inline]
+    pub fn content<'a>(&'a self, replayed: &'a mut Option<EventBuf>) -> EventRef<'a> {
+        let event = self.event();
+        let Some(dead_letter) = self.id.dead_letter.and(event.dead_letter) else {
+            return event.content;
+        };
+        let Some(original) =
+            event.json().get(..dead_letter.original_len as usize).map(str::to_owned)
+        else {
+            return event.content;
+        };
+        replayed.insert(EventBuf::extended(&mut Parser::default(), &(original + "}"), &[]).0).view()
+    }
+
+    /// Appends the JSON of [`Self::content`].
+    #[inline]
     pub fn write_event(&self, out: &mut Vec<u8>) {
-        let json = self.event().json().as_bytes();
-        let dead_letter = self.id.dead_letter.and(self.event().dead_letter());
-        match dead_letter.and_then(|it| json.get(..it.original_len as usize)) {
-            Some(original) => {
-                out.extend_from_slice(original);
-                out.push(b'}');
-            }
-            None => out.extend_from_slice(json),
-        }
+        self.content(&mut None).write_json(out);
     }
 }

@@ -2,12 +2,16 @@
 //! option means the same on every transport.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::fmt::Display;
+use std::hash::BuildHasher;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
+
+use foldhash::fast::FixedState;
 
 use crate::{ApiError, Filter, Json, Name, Parser, Topics};
 
@@ -151,7 +155,16 @@ impl<'a> Fields<'a> {
 
     /// Reads the field `topic` as one topic.
     pub fn topic(&self) -> Result<Name, ApiError> {
-        Name::topic(&self.required("topic")?)
+        // Most requests name a topic that a recent one had, and then need no check and no allocation.
+        thread_local!(static RECENT: RefCell<[Option<Name>; 64]> = const { RefCell::new([const { None }; _]) });
+        let text = self.required("topic")?;
+        RECENT.with_borrow_mut(|recent| {
+            let index = FixedState::default().hash_one(&text) as usize % recent.len();
+            match &mut recent[index] {
+                Some(name) if **name.key() == *text => Ok(name.clone()),
+                other => Ok(other.insert(Name::topic(&text)?).clone()),
+            }
+        })
     }
 
     /// Reads the field `topic` as a topic or a pattern.

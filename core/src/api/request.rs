@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::group_key::GroupKey;
 use crate::lite::{Entry, Lite};
-use crate::{DeliveryId, EventBuf, Filter, Listing, MirrorUpdate, Name, Topics};
+use crate::{DeliveryId, EventBuf, EventRefs, Events, Filter, Listing, MirrorUpdate, Name, Topics};
 
 /// A request that gets exactly one [`Answer`](crate::Answer) or error.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the fields are those of the API")]
 pub enum Request {
     /// Stores all of the events or none. There is at least one event.
-    Publish { topic: Name, events: Vec<EventBuf> },
+    Publish { topic: Name, events: Events },
     /// Appends to a lite topic.
     PublishLite(Box<(Lite, Entry)>),
     /// Prepares a lite topic for writing and reading. The answer has the offset of its newest
@@ -57,11 +57,11 @@ pub enum Request {
 
 impl Request {
     /// The topic and the events of a request that stores any.
-    pub fn events(&self) -> Option<(&Name, &[EventBuf])> {
+    pub fn events(&self) -> Option<(&Name, EventRefs<'_>)> {
         match self {
-            Self::Publish { topic, events } => Some((topic, events)),
-            Self::RequestReply { topic, event, .. } => Some((topic, std::slice::from_ref(event))),
-            Self::PublishLite(it) => Some((it.0.parent(), it.1.event.as_slice())),
+            Self::Publish { topic, events } => Some((topic, events.iter())),
+            Self::RequestReply { topic, event, .. } => Some((topic, event.into())),
+            Self::PublishLite(it) => Some((it.0.parent(), it.1.event.as_slice().into())),
             _ => None,
         }
     }
@@ -73,11 +73,13 @@ impl Request {
 
     pub(crate) fn repaired_events(&self) -> usize {
         match self {
-            Self::Reply { event, .. } => event.is_repaired().into(),
-            Self::Mirror(it) => it.events.iter().filter(|(event, _)| event.is_repaired()).count(),
-            _ => {
-                self.events().map_or(0, |(_, all)| all.iter().filter(|it| it.is_repaired()).count())
+            Self::Publish { events, .. } => events.repaired(),
+            Self::RequestReply { event, .. } | Self::Reply { event, .. } => {
+                event.is_repaired().into()
             }
+            Self::PublishLite(it) => it.1.event.as_ref().is_some_and(EventBuf::is_repaired).into(),
+            Self::Mirror(it) => it.events.iter().filter(|(event, _)| event.is_repaired()).count(),
+            _ => 0,
         }
     }
 }

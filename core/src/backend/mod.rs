@@ -7,7 +7,7 @@
 mod offsets;
 
 pub use millrace_wal::record::Check;
-use millrace_wal::{ArchivedEvent, Value};
+use millrace_wal::{Event, Value};
 
 pub use self::offsets::PartitionOffsets;
 pub(crate) use self::offsets::TopicOffsets;
@@ -25,11 +25,11 @@ const LATE_ATTRIBUTE: &str = "@l";
 /// Readers that keep their own state see that in the extension `emlate`.
 pub fn mark_late(event: &mut EventBuf) {
     let extension = [("emlate", Value::Boolean(true))];
-    (*event, _) = EventBuf::extended(&mut Parser::default(), event.json(), &extension);
+    (*event, _) = EventBuf::extended(&mut Parser::default(), &event.json(), &extension);
     event.add_hidden_attribute(LATE_ATTRIBUTE, |text| text.push('1'));
 }
 
-pub(crate) fn is_late(event: &ArchivedEvent<'_>) -> bool {
+pub(crate) fn is_late(event: &Event<'_>) -> bool {
     event.attribute(LATE_ATTRIBUTE).is_some()
 }
 
@@ -42,7 +42,7 @@ pub fn mark_for_snapshot(event: &mut EventBuf) {
 
 /// Whether an event was mirrored only for its subject's snapshot: in a rebuild, or in place of an
 /// unreadable record. No subscription receives such an event.
-pub(crate) fn is_for_snapshot(event: &ArchivedEvent<'_>) -> bool {
+pub(crate) fn is_for_snapshot(event: &Event<'_>) -> bool {
     event.attribute(FOR_SNAPSHOT_ATTRIBUTE).is_some()
 }
 
@@ -57,12 +57,12 @@ pub struct BackendOffset {
 
 impl BackendOffset {
     /// The backend offset that a stored event was mirrored from, if any.
-    pub fn of(event: &ArchivedEvent<'_>) -> Option<Self> {
+    pub fn of(event: &Event<'_>) -> Option<Self> {
         Self::read(event, OFFSET_ATTRIBUTE)
     }
 
     /// Like [`Self::of`], but for a dead letter returns the offset of the original event.
-    pub(crate) fn of_original(event: &ArchivedEvent<'_>) -> Option<Self> {
+    pub(crate) fn of_original(event: &Event<'_>) -> Option<Self> {
         Self::of(event).or_else(|| Self::read(event, ORIGINAL_OFFSET_ATTRIBUTE))
     }
 
@@ -70,7 +70,7 @@ impl BackendOffset {
         self.write(dead_letter, ORIGINAL_OFFSET_ATTRIBUTE);
     }
 
-    fn read(event: &ArchivedEvent<'_>, name: &str) -> Option<Self> {
+    fn read(event: &Event<'_>, name: &str) -> Option<Self> {
         let Value::Text(text) = event.attribute(name)? else { return None };
         let (partition, offset) = text.split_once(':')?;
         Some(Self { partition: partition.parse().ok()?, offset: offset.parse().ok()? })

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use millrace_wal::{ArchivedEvent, Value};
+use millrace_wal::{Event, Value};
 use serde::{Deserialize, Serialize};
 
 use crate::{BackendOffset, Name, Topics};
@@ -38,7 +38,7 @@ impl From<BTreeMap<u32, u64>> for PartitionOffsets {
 
 impl PartitionOffsets {
     /// The text of the topic's offsets just after an event, as it was stored with that event.
-    pub(crate) fn text_of<'a>(event: &'a ArchivedEvent<'_>) -> Option<&'a str> {
+    pub(crate) fn text_of<'a>(event: &Event<'a>) -> Option<&'a str> {
         let Value::Text(text) = event.attribute(OFFSETS_ATTRIBUTE)? else { return None };
         Some(text)
     }
@@ -123,16 +123,14 @@ impl TopicOffsets {
         }
     }
 
-    pub(crate) fn pass(&mut self, event: &ArchivedEvent<'_>) {
+    pub(crate) fn pass(&mut self, event: &Event<'_>) {
         if let Some(backend_offset) = BackendOffset::of(event) {
-            self.change(event.topic(), |partition_offsets| partition_offsets.pass(backend_offset));
+            self.change(event.topic, |partition_offsets| partition_offsets.pass(backend_offset));
         }
     }
 
-    pub(crate) fn has_passed(&self, event: &ArchivedEvent<'_>) -> bool {
-        self.of(event.topic())
-            .zip(BackendOffset::of(event))
-            .is_some_and(|(it, at)| it.has_passed(at))
+    pub(crate) fn has_passed(&self, event: &Event<'_>) -> bool {
+        self.of(event.topic).zip(BackendOffset::of(event)).is_some_and(|(it, at)| it.has_passed(at))
     }
 
     pub(crate) fn advance_to(&mut self, other: &Self) {

@@ -19,7 +19,7 @@ mod superseded;
 mod tests;
 mod walk;
 
-use millrace_wal::{ArchivedEvent, ClockCorrections, Position};
+use millrace_wal::{ClockCorrections, Event, Position};
 
 use self::drops::DROP_WORK;
 pub(crate) use self::drops::{DropCause, DueDrops};
@@ -32,7 +32,7 @@ use self::superseded::{SupersededEvent, SupersededEvents};
 use self::walk::Walker;
 pub(crate) use self::walk::{Depth, FoundEvent, Walk};
 use crate::budget::Usage;
-use crate::event::{flag, subject_of};
+use crate::event::flag;
 use crate::tables::ChunkedVec;
 use crate::{LOOKUP_WORK, LogSet, SLICE_WORK, Stats, backend};
 
@@ -152,24 +152,19 @@ impl Cache {
 
     /// Adds the log's next event, whose frame ends at `position`. Returns true if that makes its topic's
     /// snapshot incomplete.
-    pub(crate) fn add(
-        &mut self,
-        topic: usize,
-        event: &ArchivedEvent<'_>,
-        position: Position,
-    ) -> bool {
+    pub(crate) fn add(&mut self, topic: usize, event: &Event<'_>, position: Position) -> bool {
         let effect = match (flag(event, "emdelete"), flag(event, "emretain")) {
             // A snapshot would keep a dead letter beyond the retention age.
-            _ if event.dead_letter().is_some() => Effect::Keep,
+            _ if event.dead_letter.is_some() => Effect::Keep,
             _ if backend::is_late(event) => Effect::Keep,
             (Some(true), _) => Effect::Delete,
             (_, Some(false)) => Effect::Keep,
-            _ => Effect::Replace { json_len: event.json().len() as u32 },
+            _ => Effect::Replace { json_len: event.json_len as u32 },
         };
-        let location = Location { position, offset: event.offset(), time_ms: event.time_ms() };
+        let location = Location { position, offset: event.offset, time_ms: event.time_ms };
         let is_left_out = !self.keeps_snapshots && matches!(effect, Effect::Replace { .. });
         let effect = if is_left_out { Effect::Delete } else { effect };
-        self.insert(topic, subject_of(event), location, effect);
+        self.insert(topic, event.subject(), location, effect);
         is_left_out && self.evicted.add_unnamed(topic, location)
     }
 
@@ -292,9 +287,9 @@ impl Cache {
     }
 
     /// Whether the event's subject is known to have a later event.
-    pub(crate) fn is_outdated(&self, topic: usize, event: &ArchivedEvent<'_>) -> bool {
-        let id = self.subjects.find(topic, subject_of(event));
-        id.is_some_and(|id| self.subjects[id].newest().offset > event.offset())
+    pub(crate) fn is_outdated(&self, topic: usize, event: &Event<'_>) -> bool {
+        let id = self.subjects.find(topic, event.subject());
+        id.is_some_and(|id| self.subjects[id].newest().offset > event.offset)
     }
 
     pub(crate) fn has_snapshot(&self, topic: usize, name: &str) -> bool {

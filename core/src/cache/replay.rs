@@ -3,7 +3,7 @@
 //! A checkpoint's snapshots lie between newer events, so they come out of order, and nothing can be
 //! dropped by offset until the lists are sorted again.
 
-use millrace_wal::{ArchivedEvent, ClockCorrections, Offset, Position, record};
+use millrace_wal::{ClockCorrections, Event, Offset, Position, record};
 
 use super::Cache;
 use super::event_list::Entry;
@@ -33,7 +33,7 @@ impl Cache {
     pub(crate) fn replay(
         &mut self,
         topic: usize,
-        event: &ArchivedEvent<'_>,
+        event: &Event<'_>,
         position: Position,
         stats: &Stats,
     ) {

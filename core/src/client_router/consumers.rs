@@ -283,7 +283,7 @@ impl<Tag: Copy> Consumers<Tag> {
         }
         match (&mut consumer.kind, deliveries) {
             (Kind::Poll(poll), Ok(mut deliveries)) => {
-                let bytes = deliveries.iter().map(|delivery| delivery.event().json().len()).sum();
+                let bytes = deliveries.iter().map(|delivery| delivery.event().json_len).sum();
                 poll.events_left -= deliveries.len();
                 poll.bytes_left = poll.bytes_left.saturating_sub(bytes);
                 poll.found.append(&mut deliveries);

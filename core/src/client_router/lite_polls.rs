@@ -7,7 +7,7 @@ use millrace_wal::Offset;
 use crate::lite::{Entry, Lite, LitePoll, StoredEntry};
 use crate::message::{Consumer, Context, LiteCommand, LiteFetch, ReturnTo, Write};
 use crate::{
-    Answer, ApiError, Caller, ClientSink, ConnectionId, ConsumerId, EventBuf, Name, Parser,
+    Answer, ApiError, Caller, ClientSink, ConnectionId, ConsumerId, Events, Name, Parser,
     RequestId, Verb,
 };
 
@@ -121,7 +121,7 @@ pub(super) fn redirect_a2a_task_replies(
     parser: &mut Parser,
     caller: &Caller,
     topic: &Name,
-    events: &[EventBuf],
+    events: &Events,
     bytes_max: usize,
 ) -> Result<(Name, Write), ApiError> {
     let mut lite = Lite::task_replies();

@@ -26,8 +26,8 @@ use crate::message::{
     Reply, ReplyCommand, ReturnTo, Subscriber, Write,
 };
 use crate::{
-    Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Listing, LogId, Name, Parser,
-    Request, RequestId, Rows, Topics,
+    Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Events, Listing, LogId, Name,
+    Parser, Request, RequestId, Rows, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
@@ -198,7 +198,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
                 let (topic, entry) = (publication.0.internal_topic(), publication.1.envelope);
                 cx.write(
                     cx.placement.log_of(&topic),
-                    Write::PublishLite(topic, vec![entry], caller.clone()),
+                    Write::PublishLite(topic, entry.into(), caller.clone()),
                     to,
                 );
             }
@@ -235,7 +235,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
     fn publish(
         &mut self,
         topic: Name,
-        events: Vec<EventBuf>,
+        events: Events,
         caller: &Caller,
         to: ReturnTo,
         cx: &mut Context,
@@ -255,7 +255,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
     /// Returns the event's correlation id, after adding an unguessable one if it has none.
     fn correlate(
         &mut self,
-        event: EventBuf,
+        mut event: EventBuf,
         cx: &mut Context,
     ) -> Result<(Name, EventBuf), ApiError> {
         match event.attribute(CORRELATION_ID) {
@@ -265,8 +265,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
             }
             None => {
                 let id = format!("req-{}", cx.random_uuid().simple());
-                let extension = [(CORRELATION_ID, Value::Text(&id))];
-                let (event, _) = EventBuf::extended(&mut self.parser, event.json(), &extension);
+                event.extend(&mut self.parser, &[(CORRELATION_ID, &id)]);
                 Ok((Name::new(CORRELATION_ID, &id)?, event))
             }
         }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::message::{Context, ReturnTo, Write};
-use crate::{Caller, EventBuf, Name};
+use crate::{Caller, EventBuf, Events, Name};
 
 /// Holds a queue only for topics that have an unconfirmed request.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct PublishOrder(HashMap<Name, Queue>);
 struct Queue {
     /// The sequence number of the first entry in `waiting`.
     first: usize,
-    waiting: VecDeque<(Vec<EventBuf>, Caller, State)>,
+    waiting: VecDeque<(Events, Caller, State)>,
 }
 
 enum State {
@@ -32,7 +32,7 @@ impl PublishOrder {
     pub(super) fn publish(
         &mut self,
         topic: Name,
-        events: Vec<EventBuf>,
+        events: Events,
         caller: Caller,
         to: ReturnTo,
         cx: &mut Context,
@@ -47,7 +47,7 @@ impl PublishOrder {
     /// it.
     pub(super) fn hold(&mut self, topic: &Name, event: EventBuf, caller: Caller) -> usize {
         let queue = self.0.entry(topic.clone()).or_default();
-        queue.waiting.push_back((vec![event], caller, State::Unconfirmed));
+        queue.waiting.push_back((event.into(), caller, State::Unconfirmed));
         queue.first + queue.waiting.len() - 1
     }
 
@@ -75,6 +75,6 @@ impl PublishOrder {
     }
 }
 
-fn send(topic: Name, events: Vec<EventBuf>, caller: Caller, to: ReturnTo, cx: &mut Context) {
+fn send(topic: Name, events: Events, caller: Caller, to: ReturnTo, cx: &mut Context) {
     cx.write(cx.placement.log_of(&topic), Write::Publish { topic, events, caller }, to);
 }

@@ -127,7 +127,7 @@ impl EventBatch<'_> {
     /// Replaces `text` with the cursor to send with one of the batch's events.
     pub fn write_cursor(&self, event: &StoredEvent, text: &mut String) {
         text.clear();
-        let stored = PartitionOffsets::text_of(event).filter(|_| !self.is_in_snapshot);
+        let stored = PartitionOffsets::text_of(&event.view()).filter(|_| !self.is_in_snapshot);
         if let Some(received) = self.received.and_then(|received| received.of(event.topic())) {
             let mut partition_offsets =
                 stored.and_then(PartitionOffsets::parse).unwrap_or_default();

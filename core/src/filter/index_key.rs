@@ -80,7 +80,7 @@ impl KeySet {
         is_prefix: bool,
     ) -> Option<Self> {
         // Each key has a copy of the name, so the name's length must be bounded.
-        if attribute.len() > millrace_wal::Attribute::NAME_BYTES_MAX {
+        if attribute.len() > millrace_event::Attribute::NAME_BYTES_MAX {
             return None;
         }
         let (exact, prefix) = match attribute {

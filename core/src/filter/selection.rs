@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use millrace_wal::{ArchivedEvent, Value};
+use millrace_wal::{Event, Value};
 
 use super::index_key::IndexKey;
-use crate::event::subject_of;
 use crate::tables::ChunkedMap;
 
 use crate::names::{PatternIndex, PrefixMap, update_entry};
@@ -30,7 +29,7 @@ impl Selection {
         self.subject.as_ref().is_none_or(|pattern| !subject.is_empty() && pattern.matches(subject))
     }
 
-    pub(crate) fn passes_filter(&self, event: &ArchivedEvent<'_>, stats: &Stats) -> bool {
+    pub(crate) fn passes_filter(&self, event: &Event<'_>, stats: &Stats) -> bool {
         self.filter
             .as_ref()
             .is_none_or(|filter| filter.matches(|name| event.attribute(name), stats))
@@ -67,10 +66,10 @@ impl<T: Copy + Ord> SelectionIndex<T> {
     }
 
     /// Replaces `found` with the items whose subject matches, and whose filter may match.
-    pub(crate) fn find(&self, event: &ArchivedEvent<'_>, found: &mut Vec<T>) {
+    pub(crate) fn find(&self, event: &Event<'_>, found: &mut Vec<T>) {
         found.clear();
         self.any_subject.gather(event.attributes(), found);
-        if let subject = subject_of(event)
+        if let subject = event.subject()
             && !subject.is_empty()
         {
             self.by_subject

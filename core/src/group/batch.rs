@@ -65,7 +65,7 @@ impl Batch {
 
     pub(super) fn push(&mut self, delivery: Delivery, isolation: Isolation) {
         self.events_left -= 1;
-        self.bytes_left = self.bytes_left.saturating_sub(delivery.event().json().len());
+        self.bytes_left = self.bytes_left.saturating_sub(delivery.event().json_len);
         (self.response_has_events, self.isolation) = (true, isolation);
         self.deliveries.push(delivery);
     }

@@ -434,19 +434,20 @@ impl Group {
         if offset != self.next() || offset > topic.deliverable {
             return true;
         }
-        self.position.taken_bytes = event.bytes_through() - event.json().len() as u64;
+        self.position.taken_bytes = event.view().bytes_through() - event.json_len() as u64;
         let is_wanted = self.position.lookahead == Lookahead::Wanted
-            || (!is_for_snapshot(&event)
+            || (!is_for_snapshot(&event.view())
                 && self.selector.accepts(self.topic.as_str(), &event, stats));
         let is_dropped = *room == 0 && self.is_overflowing(topic);
         if is_wanted && *room == 0 && !is_dropped {
             self.position.lookahead = Lookahead::Wanted;
             return false;
         }
-        let (next, taken_bytes) = (offset.next(), event.bytes_through());
+        let (next, taken_bytes) = (offset.next(), event.view().bytes_through());
         self.skip_to(ReadPosition { next, taken_bytes, lookahead: Lookahead::None });
         self.hint = event.mark().position;
-        let backend_offset = self.backend_offset_of(&event).filter(|_| !is_for_snapshot(&event));
+        let backend_offset =
+            self.backend_offset_of(&event).filter(|_| !is_for_snapshot(&event.view()));
         let attempts = match (&mut self.backend_progress, backend_offset) {
             (Some(progress), Some(backend_offset)) => progress.on_event(backend_offset),
             _ => Some(0),
@@ -531,7 +532,7 @@ impl Group {
     }
 
     fn backend_offset_of(&self, event: &StoredEvent) -> Option<BackendOffset> {
-        self.backend_progress.as_ref().and_then(|_| BackendOffset::of_original(event))
+        self.backend_progress.as_ref().and_then(|_| BackendOffset::of_original(&event.view()))
     }
 
     pub(crate) fn has_backend_progress(&self) -> bool {

@@ -212,7 +212,7 @@ impl Scheduler {
         stats: &Stats,
     ) {
         for event in events {
-            let (offset, dead_letter) = match (dead_letter, event.dead_letter()) {
+            let (offset, dead_letter) = match (dead_letter, event.view().dead_letter) {
                 (Some(_), Some(original)) => (Offset(original.offset), Some(event.offset())),
                 (Some(_), None) => continue,
                 (None, _) => (event.offset(), None),

@@ -21,7 +21,7 @@ impl Selector {
     }
 
     pub(super) fn may_see(&self, topic: &str, event: &StoredEvent) -> bool {
-        self.view.as_ref().is_none_or(|view| view.allows(topic, crate::event::subject_of(event)))
+        self.view.as_ref().is_none_or(|view| view.allows(topic, event.subject()))
     }
 
     pub(super) fn accepts(&self, topic: &str, event: &StoredEvent, stats: &Stats) -> bool {

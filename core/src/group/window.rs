@@ -273,7 +273,7 @@ impl Window {
     ) {
         let entry = self.entries.get_mut(offset).expect("only an unsettled event is loaded");
         assert!(entry.state.is_unassigned(), "a key must not change while it is indexed");
-        let bytes = if entry.dead_letter.is_some() { 0 } else { event.json().len() as u32 };
+        let bytes = if entry.dead_letter.is_some() { 0 } else { event.json_len() as u32 };
         self.bytes = self.bytes - u64::from(entry.bytes) + u64::from(bytes);
         (entry.bytes, entry.epoch, entry.key, entry.expiry_ms) =
             (bytes, event.epoch(), key, expiry_ms);

@@ -12,7 +12,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millrace_wal::{Offset, StoredEvent, Value};
 
-use crate::{ApiError, ErrorCode, EventBuf, Frame, FrameKind, Name, Parser, Parts};
+use crate::{
+    ApiError, Data, ErrorCode, EventBuf, EventRef, Frame, FrameKind, Name, Parser, Parts,
+    into_bytes,
+};
 
 const ENVELOPE: [(&str, &str); 4] =
     [("specversion", "1.0"), ("id", "0"), ("source", "/lite"), ("type", "millrace.lite.entry")];
@@ -128,7 +131,7 @@ impl Entry {
         event: EventBuf,
         bytes_max: usize,
     ) -> Result<Self, ApiError> {
-        Frame::new(FrameKind::Event, Parts::of(parser, event.json().as_bytes())?).check()?;
+        Frame::new(FrameKind::Event, Parts::of(event.view(), parser, &mut Vec::new())).check()?;
         let envelope = wrap(parser, &[("subject", lite)], event.json().as_bytes(), bytes_max)?;
         Ok(Self { envelope, event: Some(event), bytes_max })
     }
@@ -152,7 +155,7 @@ impl Entry {
     pub fn set_owner(&mut self, parser: &mut Parser, user: &str) -> Result<(), ApiError> {
         self.envelope.extend(parser, &[(OWNER, user)]);
         // A larger entry could not be read back from a backend.
-        if self.envelope.json().len() > self.bytes_max {
+        if self.envelope.json_len() > self.bytes_max {
             let max = self.bytes_max;
             let message =
                 format!("the entry is larger than millrace.message.size.max, {max} bytes");
@@ -164,7 +167,7 @@ impl Entry {
     pub(crate) fn of_task_reply(
         parser: &mut Parser,
         topic: &Name,
-        event: &EventBuf,
+        event: EventRef<'_>,
         bytes_max: usize,
     ) -> Result<EventBuf, ApiError> {
         let attributes = [("subject", &*Lite::task_replies().name), (TOPIC, topic.as_str())];
@@ -176,12 +179,14 @@ impl Entry {
         self.envelope
     }
 
-    /// Extracts the content from the JSON of an envelope.
-    pub fn unwrap(parser: &mut Parser, envelope: &str) -> Result<Content, ApiError> {
-        let parts = Parts::of(parser, envelope.as_bytes())?;
-        let is_frame = parts.get("datacontenttype").is_some();
-        let empty = || ApiError::new(ErrorCode::InvalidEvent, "an entry is empty");
-        let bytes = parts.data.ok_or_else(empty)?.into_owned();
+    /// Extracts the content from an envelope.
+    pub fn unwrap(parser: &mut Parser, envelope: EventRef<'_>) -> Result<Content, ApiError> {
+        let is_frame = envelope.attribute("datacontenttype").is_some();
+        let mut buffer = Vec::new();
+        let bytes = match envelope.data(parser, &mut buffer) {
+            Data::NONE => return Err(ApiError::new(ErrorCode::InvalidEvent, "an entry is empty")),
+            data => data.bytes.to_vec(),
+        };
         Ok(if is_frame { Content::Frame(bytes) } else { Content::Event(bytes) })
     }
 }
@@ -219,7 +224,7 @@ impl StoredEntry {
     /// Whether no entry is missing between the one at `offset` and this. A lite topic's first entry may
     /// have any offset.
     pub fn follows(&self, offset: Offset) -> bool {
-        self.offset() == offset.next() || self.0.bytes_through() == self.0.json().len() as u64
+        self.offset() == offset.next() || self.0.view().bytes_through() == self.0.json_len() as u64
     }
 
     /// For a task's reply, the topic that it was published to.
@@ -235,8 +240,8 @@ impl StoredEntry {
     fn content(&self, parser: &mut Parser) -> Content {
         let is_ours =
             ENVELOPE.iter().all(|&(name, it)| self.0.attribute(name) == Some(Value::Text(it)));
-        let content = is_ours.then(|| Entry::unwrap(parser, self.0.json()).ok()).flatten();
-        content.unwrap_or_else(|| Content::Event(self.0.json().into()))
+        let content = is_ours.then(|| Entry::unwrap(parser, self.0.view().content).ok()).flatten();
+        content.unwrap_or_else(|| Content::Event(into_bytes(self.0.view().json()).into()))
     }
 
     /// The entry as the JSON of an event. A prompt or a chunk is returned in its envelope, as
@@ -248,7 +253,7 @@ impl StoredEntry {
         };
         let frame = Frame::decode(&mut &bytes[..]).ok().filter(|it| it.kind == FrameKind::Event);
         let event = frame.and_then(|frame| frame.parts.to_event(parser, usize::MAX).ok());
-        event.as_ref().map_or(self.0.json(), EventBuf::json).into()
+        into_bytes(event.as_ref().map_or(self.0.view().content, EventBuf::view).json()).into()
     }
 
     /// The entry as an encoded frame. This can fail only for another producer's event.
@@ -256,7 +261,7 @@ impl StoredEntry {
         match self.content(parser) {
             Content::Frame(bytes) => Ok(bytes),
             Content::Event(json) => {
-                Ok(Frame::new(FrameKind::Event, Parts::of(parser, &json)?).encode()?)
+                Ok(Frame::new(FrameKind::Event, Parts::of_json(parser, &json)?).encode()?)
             }
         }
     }

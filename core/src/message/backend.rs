@@ -1,14 +1,14 @@
 //! The requests that a store sends to the adapter.
 
 use super::{Command, ReturnTo};
-use crate::{Coverage, EventBuf, LogId, Name, TailFrom, Topics};
+use crate::{Coverage, Events, LogId, Name, TailFrom, Topics};
 
 /// A store's request to the backend.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum BackendRequest {
     /// Write these events, and answer the `publisher`.
-    Produce { topic: Name, events: Vec<EventBuf>, publisher: Publisher },
+    Produce { topic: Name, events: Events, publisher: Publisher },
     /// Mirror a backend's topic into `internal_topic`, whose [`Name::as_str`] is that topic. `coverage` is
     /// `None` if the mirror has no snapshots, or cannot read a record twice.
     Tail { internal_topic: Name, from: TailFrom, coverage: Option<Coverage> },

@@ -27,8 +27,8 @@ use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{ReadMode, StoredEntry};
 use crate::{
-    Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, LogId, Millis, Name,
-    RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
+    Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, Events, LogId,
+    Millis, Name, RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
 };
 
 /// An opaque message from one shard to another.
@@ -203,10 +203,10 @@ pub(crate) enum Write {
     /// A new topic counts against the caller.
     Publish {
         topic: Name,
-        events: Vec<EventBuf>,
+        events: Events,
         caller: Caller,
     },
-    PublishLite(Name, Vec<EventBuf>, Caller),
+    PublishLite(Name, Events, Caller),
     Subscribe(Box<Subscription>, Subscriber),
     Unsubscribe {
         client: Name,

@@ -7,7 +7,6 @@ use millrace_wal::{Position, StoredEvent};
 use super::Watcher;
 use crate::access::View;
 use crate::backend::TopicOffsets;
-use crate::event::subject_of;
 use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::filter::FilterCost;
 use crate::{
@@ -36,13 +35,13 @@ impl Interest {
 
     /// Applies the filter and the view to an event whose topic and subject are known to match.
     pub(crate) fn passes(&self, event: &StoredEvent, stats: &Stats) -> bool {
-        self.selection.passes_filter(event, stats)
-            && self.view.as_ref().is_none_or(|it| it.allows_event(event))
+        self.selection.passes_filter(&event.view(), stats)
+            && self.view.as_ref().is_none_or(|it| it.allows_event(&event.view()))
     }
 
     /// Applies the subject, the filter and the view to an event whose topic is known to match.
     pub(crate) fn matches(&self, event: &StoredEvent, stats: &Stats) -> bool {
-        (self.selection.subject.is_none() || self.selection.matches_subject(subject_of(event)))
+        (self.selection.subject.is_none() || self.selection.matches_subject(event.subject()))
             && self.passes(event, stats)
     }
 

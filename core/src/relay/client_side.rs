@@ -173,7 +173,7 @@ impl ClientSide {
     pub(super) fn offer_reply(&mut self, reply: Box<Reply>, outbox: &mut Outbox) {
         let operation = Operation::Reply {
             correlation: reply.correlation.clone(),
-            json: reply.event.json().to_owned(),
+            json: reply.event.json().into_owned(),
         };
         let (caller, to, links) =
             (reply.caller.clone(), reply.to, self.links.keys().copied().collect());
@@ -276,7 +276,7 @@ impl PendingOperation {
 fn decode(
     EncodedDelivery(id, topic, attempt, archive): EncodedDelivery,
 ) -> Result<Delivery, ApiError> {
-    let Some(event) = DetachedEvent::new(&archive) else {
+    let Some(event) = DetachedEvent::decode(&archive) else {
         let message = "another instance sent an event in an unknown format";
         return Err(ApiError::new(ErrorCode::ClusterUnavailable, message));
     };

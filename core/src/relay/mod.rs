@@ -246,7 +246,7 @@ impl Relay {
             Instruction::Publish(topic, event) => {
                 let write = || Write::Publish {
                     topic: topic.clone(),
-                    events: vec![event.clone()],
+                    events: event.clone().into(),
                     caller: Caller::default(),
                 };
                 outbox.write(serial, vec![placement.log_of(&topic)], write);

@@ -7,6 +7,8 @@ use foldhash::HashMap;
 
 use super::wire::{CallerId, EncodedDelivery, LinkRequest, LinkResponse, Operation, VERSION};
 use super::{LinkId, Outbox, Waiter};
+use millrace_wal::DetachedEvent;
+
 use crate::message::{Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply};
 use crate::{Broker, Caller, ConsumerId, Delivery, DeliveryUpdate, EventBuf, LogId, Name, Parser};
 
@@ -207,7 +209,7 @@ impl ServerSide {
             return self.detach(id, true, outbox);
         }
         let encode = |it: Delivery| {
-            let archive = it.stored().expect("it is from a store").archive().to_vec();
+            let archive = DetachedEvent::encode(&it.event());
             EncodedDelivery(it.id, it.topic, it.attempt, archive)
         };
         let deliveries = deliveries.map(|all| all.into_iter().map(encode).collect());

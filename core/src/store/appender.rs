@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wal::record::Record;
+use millrace_wal::record::{Published, Record};
 use millrace_wal::{AppendError, DeadLetter, Offset, StoredEvent};
 
 use super::apply::apply_record;
@@ -15,17 +15,19 @@ use super::dedup::{Dedup, Lookup};
 use super::feeds::FeedSource;
 use super::lite_topics::LiteTopics;
 use super::mirrors::Mirrors;
+use super::publishers::{Publishers, record_of};
 use super::refusing::{BatchSize, Refusing};
 use super::subscriptions::{GroupStatus, Subscriptions};
 use super::topics::{TopicCatalog, TopicId, stored_bytes_max};
 use super::write_queue::{WaitFor, WriteError};
 use crate::backend::MirrorBatch;
 use crate::cache::DropCause;
+use crate::feed::FeedPosition;
 use crate::group::{BackendProgress, GroupId};
 use crate::message::Context;
 use crate::{
-    Answer, ApiError, Config, Cursor, EventBuf, MirrorStep, Name, Parser, PartitionOffsets,
-    Receipt, log_errors,
+    Answer, ApiError, Config, Cursor, EventBuf, EventRef, Events, MirrorStep, Name, Parser,
+    PartitionOffsets, Receipt, log_errors,
 };
 
 /// A private mirror waits while its subscription has this much backlog.
@@ -44,53 +46,91 @@ pub(super) struct Appender<'a> {
 }
 
 impl Appender<'_> {
+    /// Answers a numbered batch that has been stored before, or whose numbers cannot be.
+    pub(super) fn answer_if_resent(
+        &self,
+        name: &Name,
+        events: &Events,
+        user: Option<&Name>,
+        publishers: &Publishers,
+        cx: &Context,
+    ) -> Option<Result<Answer, WriteError>> {
+        match publishers.is_resent(&record_of(events)?, user) {
+            Ok(false) => None,
+            Ok(true) => {
+                cx.stats.duplicates.add(events.len());
+                let (offset, mark) = (self.topics.extent_of(name).head, self.log.wal().tail());
+                let cursor = Cursor::new(name.key(), FeedPosition { offset, mark });
+                Some(Ok(Answer::Accepted(Receipt { cursor, duplicates: events.len() })))
+            }
+            Err(error) => Some(Err(error.into())),
+        }
+    }
+
     /// Appends the events that are not duplicates, as one batch.
     pub(super) fn publish(
         &mut self,
         name: &Name,
-        events: &[EventBuf],
+        events: &Events,
         user: Option<&Name>,
-        dedup: &mut Dedup,
+        (dedup, publishers): (&mut Dedup, &mut Publishers),
         cx: &mut Context,
     ) -> Result<Answer, WriteError> {
         self.check_log(cx)?;
         let corrections = self.log.wal().corrections();
         let deleted_through = || self.topics.deleted_through_of(name);
         let lookups = (dedup.is_enabled()).then(|| {
-            dedup.find_duplicates(name, events, None, deleted_through, (cx.now, corrections))
+            dedup.find_duplicates(name, events.iter(), None, deleted_through, (cx.now, corrections))
         });
         let is_new =
             |index: usize| lookups.as_ref().is_none_or(|it| matches!(it[index], Lookup::New(_)));
         let new = || events.iter().enumerate().filter(|(index, _)| is_new(*index)).map(|it| it.1);
-        let count = new().count();
-        // An event can be read only once its whole batch is appended, so all are kept until then. The
-        // last is kept apart, so that a single event needs no allocation.
-        let (mut earlier, mut last) = (Vec::new(), None);
+        let count = if lookups.is_some() { new().count() } else { events.len() };
+        let numbers = record_of(events);
+        // An event can be read only once its whole batch is appended, so all are kept until then.
+        let mut stored = std::mem::take(self.log.spare_list());
         if count > 0 {
             let topic = self.reserve(name, user, new(), cx)?;
             self.topics.spend_rate(topic, count);
             for (index, event) in new().enumerate() {
-                let stored = self.append(topic, event, None, index + 1 < count, cx);
-                earlier.extend(last.replace(stored));
+                let is_continued = index + 1 < count || numbers.is_some();
+                stored.push(self.append(topic, event, None, is_continued, cx));
             }
+            self.end_numbered(numbers, user, publishers, cx);
             self.check_log(cx)?;
-            let stored = || earlier.iter().chain(&last);
             if let Some(lookups) = &lookups {
-                dedup.remember(topic, lookups, stored(), &cx.stats);
+                dedup.remember(topic, lookups, stored.iter(), &cx.stats);
             }
-            self.announce(topic, stored(), cx);
+            self.announce(topic, stored.iter(), cx);
             cx.stats.published.add(count);
         }
         let cursor = match lookups.as_ref().and_then(|lookups| lookups.last()) {
             Some(Lookup::Seen(cursor)) => Some(*cursor),
-            Some(Lookup::SeenInBatch(index)) => earlier.get(*index).map(Cursor::after),
+            Some(Lookup::SeenInBatch(index)) => stored.get(*index).map(Cursor::after),
             _ => None,
         };
         let cursor =
-            cursor.or_else(|| last.as_ref().map(Cursor::after)).expect("a publish has an event");
+            cursor.or_else(|| stored.last().map(Cursor::after)).expect("a publish has an event");
+        stored.clear();
+        *self.log.spare_list() = stored;
         let duplicates = events.len() - count;
         cx.stats.duplicates.add(duplicates);
         Ok(Answer::Accepted(Receipt { cursor, duplicates }))
+    }
+
+    /// Ends a batch with the numbers that its publisher gave it, if there are any.
+    pub(super) fn end_numbered(
+        &mut self,
+        numbers: Option<Published>,
+        user: Option<&Name>,
+        publishers: &mut Publishers,
+        cx: &Context,
+    ) {
+        if let Some(record) = numbers {
+            cx.stats.charge(APPEND_WORK);
+            self.log.wal_mut().append_published(&record);
+            publishers.on_appended(record, user, cx.now.steady);
+        }
     }
 
     pub(super) fn check_log(&self, cx: &Context) -> Result<(), ApiError> {
@@ -106,13 +146,13 @@ impl Appender<'_> {
         &mut self,
         name: &Name,
         user: Option<&Name>,
-        events: impl Iterator<Item = &'e EventBuf>,
+        events: impl Iterator<Item = EventRef<'e>>,
         cx: &mut Context,
     ) -> Result<TopicId, WriteError> {
         let (mut count, mut json_bytes, mut stored_bytes) = (0, 0, 0);
         for event in events {
             count += 1;
-            json_bytes += event.json().len() as u64;
+            json_bytes += event.json_len as u64;
             stored_bytes += stored_bytes_max(name, event);
         }
         let size = BatchSize { json_bytes: Some(json_bytes), stored_bytes: stored_bytes as u64 };
@@ -121,7 +161,8 @@ impl Appender<'_> {
             self.topics.check_rate(topic, count, cx)?;
             self.check_backlogs(topic, size, cx)?;
         }
-        let reserved = self.log.wal_mut().reserve(stored_bytes).map_err(WriteError::from);
+        let reserved = self.log.wal_mut().reserve(stored_bytes + Published::STORED_BYTES);
+        let reserved = reserved.map_err(WriteError::from);
         if let Err(WriteError::Refused(_)) = reserved {
             cx.stats.publishes_failed.add(1);
             self.refusing.on_refused(name, size);
@@ -153,12 +194,14 @@ impl Appender<'_> {
     pub(super) fn append(
         &mut self,
         topic: TopicId,
-        event: &EventBuf,
+        event: EventRef<'_>,
         dead_letter: Option<DeadLetter>,
         is_continued: bool,
         cx: &Context,
     ) -> StoredEvent {
-        cx.stats.charge(APPEND_WORK + event.text().len() / 2);
+        cx.stats.charge(
+            APPEND_WORK + (event.own.text.len() + event.binary.map_or(0, |it| it.bytes.len())) / 2,
+        );
         let wal = self.log.wal_mut();
         self.topics.append(topic, event, dead_letter, is_continued, wal, cx.now.unix_ms)
     }
@@ -203,7 +246,7 @@ impl Appender<'_> {
     pub(super) fn publish_lite(
         &mut self,
         name: &Name,
-        entries: &[EventBuf],
+        entries: &Events,
         user: Option<&Name>,
         lites: &mut LiteTopics,
         cx: &mut Context,
@@ -242,7 +285,9 @@ impl Appender<'_> {
 
         let topic = self.find_or_create(&name);
         let first = self.topics.extent(topic).head.next();
-        let append = |(event, original): &_| self.append(topic, event, Some(*original), true, cx);
+        let append = |(event, original): &(EventBuf, _)| {
+            self.append(topic, event.view(), Some(*original), true, cx)
+        };
         let stored = Vec::from_iter(built.iter().map(append));
         let entry = self.subscriptions.groups_mut().mark_dirty(id, self.topics);
         let group = entry.expect("it was just found").group_mut();
@@ -301,9 +346,11 @@ impl Appender<'_> {
         // Each event of a carrier is an entry of the lite topic that its subject names.
         let (entries, events) =
             events.split_at(if internal_topic.is_lite() { events.len() } else { 0 });
-        let entries_bytes =
-            entries.iter().map(|it| stored_bytes_max(&internal_topic.lite(it.subject()), it));
-        let events_bytes = events.iter().map(|event| stored_bytes_max(internal_topic, event));
+        let entries_bytes = entries
+            .iter()
+            .map(|it| stored_bytes_max(&internal_topic.lite(it.subject()), it.view()));
+        let events_bytes =
+            events.iter().map(|event| stored_bytes_max(internal_topic, event.view()));
         let bytes = entries_bytes.chain(events_bytes).sum::<usize>() + records_bytes;
         self.log.wal_mut().reserve(bytes).map_err(wait)?;
 
@@ -316,10 +363,11 @@ impl Appender<'_> {
         let mut lite_topics = BTreeSet::new();
         for entry in entries {
             let lite = self.find_or_create(&internal_topic.lite(entry.subject()));
-            self.append(lite, entry, None, true, cx);
+            self.append(lite, entry.view(), None, true, cx);
             lite_topics.insert(lite);
         }
-        let stored = Vec::from_iter(events.iter().map(|it| self.append(topic, it, None, true, cx)));
+        let stored =
+            Vec::from_iter(events.iter().map(|it| self.append(topic, it.view(), None, true, cx)));
         self.log.wal_mut().append_records(&records).expect("the batch reserved room for them");
         mirror.on_batch_appended(batch.lag, self.log.wal().tail().position);
         self.apply(topic, records, mirrors);

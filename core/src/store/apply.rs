@@ -66,8 +66,10 @@ pub(super) fn apply_record(
         }
         // This has an effect only in another log.
         Record::MemoryRecord(_) => {}
-        // These describe the deduplication window and the cache, which take them in themselves.
-        Record::DedupEntries(_)
+        // These describe the publishers, the deduplication window and the cache, which take them in
+        // themselves.
+        Record::Published(_)
+        | Record::DedupEntries(_)
         | Record::TopicDedupEntries(_)
         | Record::Snapshots(_)
         | Record::SnapshotsDropped(_)

@@ -62,6 +62,7 @@ pub(crate) struct CommitLog {
     waiting_reads: FairQueue<u64, Box<Job>>,
     reads_running: usize,
     is_closing: bool,
+    spare_list: Vec<StoredEvent>,
 }
 
 impl CommitLog {
@@ -82,6 +83,7 @@ impl CommitLog {
             waiting_reads,
             reads_running,
             is_closing,
+            spare_list: Vec::new(),
         }
     }
 
@@ -100,6 +102,11 @@ impl CommitLog {
 
     pub(super) fn wal_mut(&mut self) -> &mut Log {
         &mut self.wal
+    }
+
+    /// An empty list that one append after another uses, so that none has to allocate one.
+    pub(super) fn spare_list(&mut self) -> &mut Vec<StoredEvent> {
+        &mut self.spare_list
     }
 
     pub(super) fn has_failed(&self) -> bool {

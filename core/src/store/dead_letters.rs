@@ -47,11 +47,12 @@ pub(super) fn build(
             ("emdlqreason", Value::Text(reason)),
             ("emdlqattempts", Value::Integer(due.attempts.try_into().unwrap_or(i32::MAX))),
         ];
-        let (mut event, original_len) = EventBuf::extended(parser, due.event.json(), &extensions);
-        if let Some(backend_offset) = BackendOffset::of_original(due.event) {
+        let (mut event, original_len) =
+            EventBuf::extended(parser, &due.event.view().json(), &extensions);
+        if let Some(backend_offset) = BackendOffset::of_original(&due.event.view()) {
             backend_offset.add_to_dead_letter(&mut event);
         }
-        bytes += stored_bytes_max(topic, &event);
+        bytes += stored_bytes_max(topic, event.view());
         let (group, offset, original_len) = (group.id().0, due.offset.0, original_len as u32);
         built.push((event, DeadLetter { group, offset, original_len }));
         if bytes >= PAGE_BYTES_MAX {
@@ -155,7 +156,7 @@ impl Scanner<'_> {
             if self.advance(scan, topic, &event)
                 && let ScanMode::Browse { dead_letters, bytes } = &mut scan.mode
             {
-                *bytes += event.json().len();
+                *bytes += event.json_len();
                 scan.left = if *bytes < LIST_BYTES_MAX { scan.left - 1 } else { 0 };
                 dead_letters.push(event);
             }
@@ -183,7 +184,8 @@ impl Scanner<'_> {
         let (mut group_ids, mut bytes, mut count) = (BTreeSet::new(), SPANS_BYTES_MAX, 0);
         while count < page.len() && bytes < PROGRESS_BYTES_MAX {
             if let Some(entry) = page[count]
-                .dead_letter()
+                .view()
+                .dead_letter
                 .and_then(|it| self.groups.mark_dirty(GroupId(it.group), self.topics))
                 && group_ids.insert(entry.group().id())
             {
@@ -198,7 +200,7 @@ impl Scanner<'_> {
             if !self.advance(scan, topic, event) {
                 continue;
             }
-            let is_replayed = event.dead_letter().is_some_and(|original| {
+            let is_replayed = event.view().dead_letter.is_some_and(|original| {
                 let entry = self.groups.mark_dirty(GroupId(original.group), self.topics);
                 entry.is_some_and(|it| it.group_mut().replay(Offset(original.offset), event))
             });

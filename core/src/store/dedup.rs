@@ -9,16 +9,16 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use millrace_wal::record::{DedupEntries, DedupEntry, Record, TopicDedupEntries};
-use millrace_wal::{
-    ArchivedEvent, ClockCorrections, Epoch, Mark, Offset, Position, StoredEvent, Value,
-};
+use millrace_wal::{ClockCorrections, Epoch, Event, Mark, Offset, Position, StoredEvent, Value};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::topics::{TopicCatalog, TopicId};
 use crate::budget::Usage;
 use crate::feed::FeedPosition;
 use crate::tables::{ChunkedSlab, ChunkedVec, HashIndex};
-use crate::{Cursor, EventBuf, LOOKUP_WORK, LogSet, Name, Now, SLICE_WORK, Slice, Stats, Step};
+use crate::{
+    Cursor, EventRef, EventRefs, LOOKUP_WORK, LogSet, Name, Now, SLICE_WORK, Slice, Stats, Step,
+};
 
 /// What one remembered event takes in its slot and in the index, and its part of its topic's queue.
 const ENTRY_BYTES: u64 = 128;
@@ -96,7 +96,7 @@ fn queue_of(topic: TopicId) -> usize {
     topic + 1
 }
 
-fn identity_of(topic: &Name, event: &EventBuf) -> Identity {
+fn identity_of(topic: &Name, event: EventRef<'_>) -> Identity {
     identity(topic.key(), event.attribute("source"), event.attribute("id"))
 }
 
@@ -112,15 +112,11 @@ fn identity(topic: &str, source: Option<Value<'_>>, id: Option<Value<'_>>) -> Id
     hasher.digest128().to_le_bytes()
 }
 
-fn seen(
-    identity: Identity,
-    event: &ArchivedEvent<'_>,
-    Mark { epoch, position }: Mark,
-) -> DedupEntry {
+fn seen(identity: Identity, event: &Event<'_>, Mark { epoch, position }: Mark) -> DedupEntry {
     DedupEntry {
         identity,
-        time_ms: event.time_ms(),
-        offset: event.offset().0,
+        time_ms: event.time_ms,
+        offset: event.offset.0,
         position: position.0,
         epoch: epoch.0,
     }
@@ -159,11 +155,10 @@ impl Dedup {
         self.window_ms.is_some()
     }
 
-    pub(super) fn replay_event(&mut self, topic: TopicId, event: &ArchivedEvent<'_>, mark: Mark) {
+    pub(super) fn replay_event(&mut self, topic: TopicId, event: &Event<'_>, mark: Mark) {
         self.replay.first_event.get_or_insert(mark.position);
-        if self.is_enabled() && event.dead_letter().is_none() {
-            let identity =
-                identity(event.topic(), event.attribute("source"), event.attribute("id"));
+        if self.is_enabled() && event.dead_letter.is_none() {
+            let identity = identity(event.topic, event.attribute("source"), event.attribute("id"));
             self.push(queue_of(topic), seen(identity, event, mark));
             // No other log can make room yet. What the checkpoint held, this one was entitled to.
             let bytes_max = self.usage.room().max(self.replay.restored_bytes);
@@ -199,7 +194,7 @@ impl Dedup {
     pub(super) fn find_duplicates(
         &self,
         topic: &Name,
-        events: &[EventBuf],
+        events: EventRefs<'_>,
         earlier: Option<&mut BatchIdentities>,
         deleted_through: impl Fn() -> Offset,
         (now, corrections): (Now, &ClockCorrections),
@@ -223,7 +218,7 @@ impl Dedup {
                 }
             }
         };
-        events.iter().map(look_up).collect()
+        events.map(look_up).collect()
     }
 
     /// `stored` are the events whose lookup was `New`.
@@ -239,7 +234,7 @@ impl Dedup {
             Lookup::Seen(_) | Lookup::SeenInBatch(_) => None,
         });
         for (identity, event) in identities.zip(stored) {
-            self.push(queue_of(topic), seen(identity, event, event.mark()));
+            self.push(queue_of(topic), seen(identity, &event.view(), event.mark()));
         }
         self.new_events += lookups.len();
         stats.charge(lookups.len() * LOOKUP_WORK);

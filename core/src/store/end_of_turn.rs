@@ -51,6 +51,7 @@ impl Store {
             snapshots,
             mirrors,
             dedup,
+            publishers: &self.publishers,
             memory_definitions,
         };
         has_more |= maintenance.write_slice(source, log, &cx.stats);
@@ -72,6 +73,7 @@ impl Store {
         self.log.wal_mut().maintain(cx.now.unix_ms);
         let interval_ms = self.set.config.lite_save_interval_ms;
         self.lites.begin_interval(interval_ms, self.log.is_closing(), cx.now.steady);
+        self.publishers.expire(cx.now.steady, &cx.stats);
         self.retry_writes(WaitFor::Maintenance, cx);
         self.feeds.announce_tail(self.log.wal().tail(), cx);
     }

@@ -11,10 +11,12 @@ use millrace_wal::{JobResult, StoredEvent};
 use super::Store;
 use super::appender::Appender;
 use super::dedup::{BatchIdentities, Lookup};
+use super::publishers::record_of;
 use super::topics::TopicId;
 use super::write_queue::{WaitFor, WriteError};
 use crate::message::{Command, Context, ReturnTo, Write};
-use crate::{Answer, Cursor, EventBuf, LOOKUP_WORK, Receipt, Slice, Step};
+use crate::tables::ChunkedVec;
+use crate::{Answer, Cursor, Events, LOOKUP_WORK, Receipt, Slice, Step};
 
 /// A batch with more events or more JSON than this is long.
 const SHORT_EVENTS_MAX: usize = 512;
@@ -34,7 +36,7 @@ pub(super) struct LongAppend {
     lookups: Vec<Lookup>,
     identities: BatchIdentities,
     event_count: usize,
-    stored: Vec<StoredEvent>,
+    stored: ChunkedVec<StoredEvent>,
     /// What has come for the store while it was frozen.
     held_commands: Vec<Command>,
     held_results: Vec<JobResult>,
@@ -56,9 +58,8 @@ enum Stage {
     },
 }
 
-pub(super) fn is_long(events: &[EventBuf]) -> bool {
-    let bytes = || events.iter().map(|event| event.json().len()).sum::<usize>();
-    events.len() > SHORT_EVENTS_MAX || (events.len() > 1 && bytes() > SHORT_BYTES_MAX)
+pub(super) fn is_long(events: &Events) -> bool {
+    events.len() > SHORT_EVENTS_MAX || (events.len() > 1 && events.json_bytes() > SHORT_BYTES_MAX)
 }
 
 impl LongAppend {
@@ -71,7 +72,7 @@ impl LongAppend {
             lookups: Vec::new(),
             identities: BatchIdentities::default(),
             event_count: 0,
-            stored: Vec::new(),
+            stored: ChunkedVec::default(),
             held_commands: Vec::new(),
             held_results: Vec::new(),
             is_last: false,
@@ -103,7 +104,7 @@ impl LongAppend {
         let cursor = match self.lookups.last() {
             Some(Lookup::Seen(cursor)) => *cursor,
             Some(Lookup::SeenInBatch(index)) => Cursor::after(&self.stored[*index]),
-            _ => Cursor::after(self.stored.last().expect("the last event is new")),
+            _ => Cursor::after(&self.stored[self.stored.len() - 1]),
         };
         Answer::Accepted(Receipt { cursor, duplicates: self.event_count - self.stored.len() })
     }
@@ -158,17 +159,17 @@ impl Store {
         let Write::Publish { topic: name, events, caller } = write else {
             unreachable!("only a publish is long");
         };
-        let Self { log, topics, subscriptions, feeds, dedup, refusing, .. } = self;
+        let Self { log, topics, subscriptions, feeds, dedup, publishers, refusing, .. } = self;
         let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
         match stage {
             // If deduplication is turned on or off meanwhile, the batch goes on as it began.
             Stage::LookingUp if *done < events.len() && (*done > 0 || dedup.is_enabled()) => {
-                let part = &events[*done..events.len().min(*done + STEP_EVENTS)];
+                let part = events.part(*done..events.len().min(*done + STEP_EVENTS));
                 let deleted_through = || appender.topics.deleted_through_of(name);
                 let time = (cx.now, appender.log.wal().corrections());
                 lookups.extend(dedup.find_duplicates(
                     name,
-                    part,
+                    part.clone(),
                     Some(identities),
                     deleted_through,
                     time,
@@ -186,32 +187,31 @@ impl Store {
                     return Ok(Step::Done);
                 }
                 let topic =
-                    appender.reserve(name, caller.name(), new().map(|it| &events[it]), cx)?;
+                    appender.reserve(name, caller.name(), new().map(|it| events.at(it)), cx)?;
                 appender.topics.spend_rate(topic, new_count);
-                stored.reserve_exact(new_count);
                 (*stage, *done) = (Stage::Appending { topic, new_count }, 0);
             }
             Stage::Appending { topic, new_count } if stored.len() < *new_count => {
                 if is_new(lookups, *done) {
-                    let is_continued = stored.len() + 1 < *new_count;
-                    stored.push(appender.append(*topic, &events[*done], None, is_continued, cx));
+                    let is_continued =
+                        stored.len() + 1 < *new_count || events.numbering().is_some();
+                    stored.push(appender.append(*topic, events.at(*done), None, is_continued, cx));
                 }
                 *done += 1;
             }
             Stage::Appending { topic, .. } => {
+                appender.end_numbered(record_of(events), caller.name(), publishers, cx);
                 appender.check_log(cx)?;
                 (*stage, *done) = (Stage::Announcing { topic: *topic, announced: 0 }, 0);
             }
             Stage::Announcing { topic, announced } if *done < *event_count => {
                 let part = *done..(*done + STEP_EVENTS).min(*event_count);
                 let new_count = part.clone().filter(|index| is_new(lookups, *index)).count();
-                let new = stored[*announced..][..new_count].iter();
+                let new = (*announced..*announced + new_count).map(|index| &stored[index]);
                 if !lookups.is_empty() {
                     dedup.remember(*topic, &lookups[part.clone()], new.clone(), &cx.stats);
                 }
                 appender.pass_on(*topic, new, cx);
-                // Freeing all the events at once would take a turn too.
-                events.truncate(events.len() - part.len());
                 cx.stats.charge(LOOKUP_WORK * part.len());
                 (*done, *announced) = (part.end, *announced + new_count);
             }

@@ -11,6 +11,7 @@
 //! | [`LongAppend`] | a large batch while it is published, and what waits for it |
 //! | [`TopicCatalog`] | topics, their offsets, owners and rate limits |
 //! | [`Dedup`] | the ids of recent events |
+//! | [`Publishers`] | the numbers of the events that publishers may resend |
 //! | [`Subscriptions`] | groups and clients |
 //! | [`FeedSource`] | the subject cache, and the shards that watch |
 //! | [`LiteTopics`] | the polls of lite topics |
@@ -41,6 +42,7 @@ mod memory_definitions;
 mod mirrors;
 mod moving;
 mod ownership;
+mod publishers;
 mod recovery;
 mod refusing;
 mod removal;
@@ -68,6 +70,7 @@ pub use self::memory_definitions::restore_definitions;
 use self::mirrors::Mirrors;
 pub use self::moving::{MoveError, PatternGroups, move_topics};
 use self::ownership::Ownership;
+use self::publishers::Publishers;
 use self::recovery::{Recovered, recover};
 use self::refusing::Refusing;
 use self::subscriptions::Subscriptions;
@@ -77,8 +80,7 @@ use crate::group::GroupId;
 use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
 use crate::work::LOOKUP_WORK;
 use crate::{
-    Answer, ApiError, BackendRequest, Caller, EventBuf, LogId, LogSet, Mirroring, Name, Parser,
-    Step,
+    Answer, ApiError, BackendRequest, Caller, Events, LogId, LogSet, Mirroring, Name, Parser, Step,
 };
 
 /// One log and everything that is stored in it. It is opened before the shards start, and then given
@@ -91,6 +93,7 @@ pub struct Store {
     control: ControlQueue,
     topics: TopicCatalog,
     dedup: Dedup,
+    publishers: Publishers,
     subscriptions: Subscriptions,
     feeds: FeedSource,
     lites: LiteTopics,
@@ -111,8 +114,16 @@ impl Store {
         set: &Arc<LogSet>,
         random: u32,
     ) -> Result<Self, OpenError> {
-        let Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup, memory_definitions } =
-            recover(id, disk, set, random)?;
+        let Recovered {
+            wal,
+            topics,
+            subscriptions,
+            mirrors,
+            snapshots,
+            dedup,
+            publishers,
+            memory_definitions,
+        } = recover(id, disk, set, random)?;
         Ok(Self {
             set: Arc::clone(set),
             log: CommitLog::new(id, wal, set.config.sync_interval_ms),
@@ -121,6 +132,7 @@ impl Store {
             control: ControlQueue::default(),
             topics,
             dedup,
+            publishers,
             subscriptions,
             feeds: FeedSource::new(id, snapshots),
             lites: LiteTopics::default(),
@@ -242,7 +254,7 @@ impl Store {
             return self.run_control(cx);
         }
         let Self { log, topics, subscriptions, feeds, lites, mirrors, refusing, .. } = self;
-        let (dedup, config) = (&mut self.dedup, &self.set.config);
+        let (dedup, publishers, config) = (&mut self.dedup, &mut self.publishers, &self.set.config);
         let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
         let result = match write {
             Write::Publish { topic, events, caller } if mirrors.is_enabled() => {
@@ -251,11 +263,15 @@ impl Store {
             Write::PublishLite(topic, entries, caller) if mirrors.is_enabled() => {
                 return self.produce(topic.to_shared(), entries, caller, to, cx);
             }
-            Write::Publish { ref events, .. } if long_append::is_long(events) => {
-                return self.long_append = Some(LongAppend::new(write, to));
-            }
             Write::Publish { ref topic, ref events, ref caller } => {
-                appender.publish(topic, events, caller.name(), dedup, cx)
+                let user = caller.name();
+                match appender.answer_if_resent(topic, events, user, publishers, cx) {
+                    Some(result) => result,
+                    None if long_append::is_long(events) => {
+                        return self.long_append = Some(LongAppend::new(write, to));
+                    }
+                    None => appender.publish(topic, events, user, (dedup, publishers), cx),
+                }
             }
             Write::PublishLite(ref topic, ref entries, ref caller) => {
                 appender.publish_lite(topic, entries, caller.name(), lites, cx)
@@ -297,7 +313,7 @@ impl Store {
     fn produce(
         &mut self,
         topic: Name,
-        events: Vec<EventBuf>,
+        events: Events,
         caller: Caller,
         to: ReturnTo,
         cx: &mut Context,

@@ -11,6 +11,7 @@ use super::feeds::Snapshots;
 use super::lite_topics::LiteTopics;
 use super::memory_definitions::MemoryDefinitions;
 use super::mirrors::Mirrors;
+use super::publishers::Publishers;
 use super::removal::Remover;
 use super::subscriptions::Subscriptions;
 use super::topics::TopicCatalog;
@@ -24,6 +25,7 @@ pub(super) struct Recovered {
     pub(super) memory_definitions: MemoryDefinitions,
     pub(super) snapshots: Snapshots,
     pub(super) dedup: Dedup,
+    pub(super) publishers: Publishers,
 }
 
 pub(super) fn recover(
@@ -38,13 +40,14 @@ pub(super) fn recover(
     let mut snapshots = Snapshots::new(set);
     let mut memory_definitions = MemoryDefinitions::default();
     let mut dedup = Dedup::new(set);
+    let mut publishers = Publishers::new(&set.broker);
     let stats = Stats::default();
 
     let wal = Log::open(disk, set.log_config(), random, |replayed: Replayed<'_>| {
         let mut topic_id = |key: &str| topics.find_or_create(key, &mut subscriptions);
         match replayed {
-            Replayed::Event(event, mark) => {
-                let topic = topic_id(event.topic());
+            Replayed::Event(ref event, mark) => {
+                let topic = topic_id(event.topic);
                 topics.replay_event(topic, event);
                 if !topics.name(topic).is_private() {
                     snapshots.cache_mut().replay(topic, event, mark.position, &stats);
@@ -78,6 +81,7 @@ pub(super) fn recover(
             Replayed::Record(Record::SubjectsEvicted(slice)) => {
                 snapshots.cache_mut().evicted_mut().restore(topic_id(&slice.topic), &slice);
             }
+            Replayed::Record(Record::Published(record)) => publishers.replay(record),
             Replayed::Record(Record::MemoryRecord(record)) => memory_definitions.replay(&record),
             Replayed::Record(record) => {
                 apply_record(record, &mut topics, &mut subscriptions, &mut mirrors)
@@ -101,5 +105,14 @@ pub(super) fn recover(
     // After a salvage, a group may have seen events that are gone. Their offsets stay used.
     let used = |topic| groups.last_read(topic);
     topics.finish_replay(wal.tail().position, |topic| used(topic).unwrap_or_default());
-    Ok(Recovered { wal, topics, subscriptions, mirrors, snapshots, dedup, memory_definitions })
+    Ok(Recovered {
+        wal,
+        topics,
+        subscriptions,
+        mirrors,
+        snapshots,
+        dedup,
+        publishers,
+        memory_definitions,
+    })
 }

@@ -98,7 +98,7 @@ pub(crate) fn http_answer(
         (_, Answer::Reply(event)) => {
             return Response {
                 content_type: "application/cloudevents+json",
-                ..Response::json(200, event.json().into())
+                ..Response::json(200, event.json().into_owned().into())
             };
         }
         (AnswerKind::Rows(format), Answer::Rows(page)) => {
@@ -121,7 +121,7 @@ pub(crate) fn http_answer(
         (AnswerKind::LiteCreated, _) => out.extend_from_slice(br#"{"status":"created"}"#),
         (AnswerKind::LitePublish, _) => out.extend_from_slice(br#"{"status":"accepted"}"#),
         (AnswerKind::DeadLetters { full: true }, Answer::DeadLetters(events)) => {
-            write_array(out, &events, |out, event| out.extend_from_slice(event.json().as_bytes()));
+            write_array(out, &events, |out, event| event.view().write_json(out));
         }
         (_, Answer::DeadLetters(events)) => {
             write_array(out, &events, |out, event| write_string(out, id_of(event)))

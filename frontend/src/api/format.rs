@@ -9,7 +9,7 @@ use millrace_core::{
 };
 use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
-use millrace_wal::ArchivedEvent;
+use millrace_wal::Event;
 
 use crate::json::{write_all, write_error_members, write_string};
 
@@ -63,8 +63,7 @@ fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8
 impl Format {
     pub(crate) fn write_events(self, out: &mut Vec<u8>, batch: EventBatch<'_>, skip: usize) {
         let events = &batch.events[skip..];
-        let json =
-            |event: &StoredEvent, out: &mut Vec<u8>| out.extend_from_slice(event.json().as_bytes());
+        let json = |event: &StoredEvent, out: &mut Vec<u8>| event.view().write_json(out);
         match self {
             Self::Sse { chunked } => write_body(out, chunked, |out| {
                 for event in events {
@@ -87,10 +86,8 @@ impl Format {
             }
             Self::Document { chunked, has_begun } => write_body(out, chunked, |out| {
                 for (index, event) in events.iter().enumerate() {
-                    write_all(
-                        out,
-                        &[if has_begun || index > 0 { "," } else { DOCUMENT_START }, event.json()],
-                    );
+                    write_all(out, &[if has_begun || index > 0 { "," } else { DOCUMENT_START }]);
+                    json(event, out);
                 }
             }),
         }
@@ -224,7 +221,7 @@ impl Format {
 }
 
 /// An event that came from a backend is known by the backend's offset, and not by the local one.
-fn write_offset(out: &mut Vec<u8>, event: &ArchivedEvent<'_>, own: Offset) {
+fn write_offset(out: &mut Vec<u8>, event: &Event<'_>, own: Offset) {
     match BackendOffset::of(event) {
         Some(backend) => write_backend_offset(out, backend),
         None => write_all(out, &[r#","offset":"#, itoa::Buffer::new().format(own.0)]),
@@ -249,7 +246,7 @@ fn write_event_message(out: &mut Vec<u8>, feed: i64, batch: EventBatch<'_>, even
     let mut number = itoa::Buffer::new();
     write_all(out, &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#]);
     write_string(out, Name::in_key(event.topic()));
-    write_offset(out, event, event.offset());
+    write_offset(out, &event.view(), event.offset());
     let kind = match batch.kind {
         Some(InitialKind::Snapshot) => r#"","kind":"snapshot"#,
         Some(InitialKind::History) => r#"","kind":"history"#,
@@ -257,15 +254,17 @@ fn write_event_message(out: &mut Vec<u8>, feed: i64, batch: EventBatch<'_>, even
         None => "",
     };
     with_cursor(batch, event, |cursor| {
-        write_all(out, &[r#","cursor":""#, cursor, kind, r#"","event":"#, event.json(), "}"])
+        write_all(out, &[r#","cursor":""#, cursor, kind, r#"","event":"#])
     });
+    event.view().write_json(out);
+    out.push(b'}');
 }
 
 pub(super) fn write_delivery_members(out: &mut Vec<u8>, delivery: &Delivery) {
     write!(out, r#""deliveryId":"{}","topic":"#, delivery.id)
         .expect("writing to a vector cannot fail");
     write_string(out, delivery.topic.as_str());
-    write_offset(out, delivery.event(), delivery.offset());
+    write_offset(out, &delivery.event(), delivery.offset());
     write_all(
         out,
         &[r#","attempt":"#, itoa::Buffer::new().format(delivery.attempt), r#","event":"#],

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use millrace_core::{ApiError, EventBuf, FeedRequest, Fields, Parser, Request, Topics, missing};
+use millrace_core::{ApiError, Events, FeedRequest, Fields, Parser, Request, Topics, missing};
 
 use super::AnswerKind;
 use super::descriptions::ASYNC_API;
@@ -66,7 +66,11 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
     };
     KNOWN_FIELDS[number].check_body(fields)?;
     let (request, kind) = match OPS[number] {
-        "publish" => requests::publish(fields.topic()?, event()?)?,
+        "publish" => {
+            let (topic, event) =
+                (fields.topic()?, fields.json("event").ok_or_else(|| missing("event"))?);
+            requests::publish(topic, Events::of_event(event, event_bytes_max)?)?
+        }
         "subscribe" => requests::subscribe(fields)?,
         "unsubscribe" => requests::unsubscribe(fields)?,
         "ack" => requests::ack(fields)?,
@@ -105,7 +109,7 @@ pub(crate) fn feed_message(
         .ok_or_else(|| ApiError::parameter("a feed on a pattern has no topic to publish to"))?;
     requests::publish(
         topic.clone(),
-        EventBuf::new(parser.parse(text.as_bytes())?, event_bytes_max)?,
+        Events::of_event(parser.parse(text.as_bytes())?, event_bytes_max)?,
     )
 }
 

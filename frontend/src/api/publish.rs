@@ -5,7 +5,8 @@ use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
 use millrace_core::{
-    ApiError, BatchReader, ErrorCode, EventBuf, Json, Name, Parser, Request, is_json,
+    ApiError, BatchReader, ErrorCode, EventBuf, EventRef, EventRefs, Events, Json, Name, Parser,
+    Request, is_json,
 };
 use millrace_proto_http::Head;
 
@@ -30,7 +31,7 @@ pub(crate) struct LargeBatch {
     topic: Name,
     reader: BatchReader,
     trace: TraceContext,
-    events: Vec<EventBuf>,
+    events: Events,
 }
 
 impl LargeBatch {
@@ -39,11 +40,14 @@ impl LargeBatch {
         &mut self,
         body: &[u8],
         parser: &mut Parser,
-    ) -> Result<Option<&EventBuf>, ApiError> {
-        let Some(mut event) = self.reader.read(body, parser)? else { return Ok(None) };
-        self.trace.propagate(&mut event, parser);
-        self.events.push(event);
-        Ok(self.events.last())
+    ) -> Result<Option<EventRefs<'_>>, ApiError> {
+        if !self.reader.read(body, parser, &mut self.events)? {
+            return Ok(None);
+        }
+        if self.events.last().is_some_and(|event| self.trace.is_missing_from(event)) {
+            self.events.change_last(|event| self.trace.propagate(event, parser));
+        }
+        Ok(Some(self.events.part(self.events.len() - 1..self.events.len())))
     }
 
     pub(crate) fn into_action(self) -> Action {
@@ -69,9 +73,13 @@ impl TraceContext {
         Self([("traceparent", parent.to_owned())].into_iter().chain(state).collect())
     }
 
+    fn is_missing_from(&self, event: EventRef<'_>) -> bool {
+        !self.0.is_empty() && event.attribute("traceparent").is_none()
+    }
+
     /// Copies the context into an event that has none of its own.
     fn propagate(&self, event: &mut EventBuf, parser: &mut Parser) {
-        if !self.0.is_empty() && event.attribute("traceparent").is_none() {
+        if self.is_missing_from(event.view()) {
             let extensions = Vec::from_iter(self.0.iter().map(|(name, it)| (*name, it.as_str())));
             event.extend(parser, &extensions);
         }
@@ -79,6 +87,14 @@ impl TraceContext {
 }
 
 impl Call<'_> {
+    /// Like [`Self::event`], but without a copy in the usual case.
+    fn one_event(&mut self) -> Result<Events, ApiError> {
+        if self.is_binary_mode() || self.head.header("traceparent").is_some() {
+            return self.event().map(Events::from);
+        }
+        self.structured(Events::of_event)
+    }
+
     pub(super) fn event(&mut self) -> Result<EventBuf, ApiError> {
         let mut event =
             if self.is_binary_mode() { self.binary()? } else { self.structured(EventBuf::new)? };
@@ -128,18 +144,25 @@ impl Call<'_> {
     }
 
     /// Reads the events of a batch publish, which may also be a single event in either mode.
-    fn events(&mut self) -> Result<Vec<EventBuf>, ApiError> {
+    fn events(&mut self) -> Result<Events, ApiError> {
         if self.is_binary_event() {
-            return Ok(vec![self.event()?]);
+            return self.one_event();
         }
         let may_be_one = has_type(self.head, STRUCTURED) && !is_batch(self.head);
-        let mut events = self.structured(|json, bytes_max| match json.members() {
-            Some(_) if may_be_one => Ok(vec![EventBuf::new(json, bytes_max)?]),
-            _ => EventBuf::batch(json, bytes_max),
+        let events = self.structured(|json, bytes_max| match json.members() {
+            Some(_) if may_be_one => Events::of_event(json, bytes_max),
+            _ => Events::of_array(json, bytes_max),
         })?;
         let trace = TraceContext::of(self.head);
-        events.iter_mut().for_each(|event| trace.propagate(event, self.parser));
-        Ok(events)
+        if trace.0.is_empty() {
+            return Ok(events);
+        }
+        let mut traced = Events::with_capacity(events.json_bytes());
+        for mut event in events.to_owned_events() {
+            trace.propagate(&mut event, self.parser);
+            traced.push(&event);
+        }
+        Ok(traced)
     }
 
     /// Without this check, an event whose data is an array would be taken for a batch.
@@ -215,7 +238,7 @@ pub(super) fn publish(mut call: Call<'_>) -> Result<Action, ApiError> {
     if is_batch(call.head) {
         return publish_batch(call);
     }
-    to_action(requests::publish(call.query.topic()?, call.event()?))
+    to_action(requests::publish(call.query.topic()?, call.one_event()?))
 }
 
 pub(super) fn publish_batch(mut call: Call<'_>) -> Result<Action, ApiError> {
@@ -223,17 +246,14 @@ pub(super) fn publish_batch(mut call: Call<'_>) -> Result<Action, ApiError> {
     Ok(match call.large_batch()? {
         Some(reader) => {
             let trace = TraceContext::of(call.head);
-            Action::ReadBatch(Box::new(LargeBatch { topic, reader, trace, events: Vec::new() }))
+            let events = Events::with_capacity(call.body.len());
+            Action::ReadBatch(Box::new(LargeBatch { topic, reader, trace, events }))
         }
         None => batch_action(topic, call.events()?, Action::Request),
     })
 }
 
-fn batch_action(
-    topic: Name,
-    events: Vec<EventBuf>,
-    start: fn(Request, AnswerKind) -> Action,
-) -> Action {
+fn batch_action(topic: Name, events: Events, start: fn(Request, AnswerKind) -> Action) -> Action {
     match events.len() {
         0 => Action::Respond(Response::json(202, br#"{"status":"accepted","count":0}"#.into())),
         count => start(Request::Publish { topic, events }, AnswerKind::Batch { count }),

@@ -1,8 +1,8 @@
 //! Parses the requests that HTTP and WebSocket have in common.
 
 use millrace_core::{
-    ApiError, DeliveryId, DeliveryUpdate, EventBuf, Fields, Mode, Name, Offset, Options, Request,
-    Start, Subscription, Topics, missing, parse_time,
+    ApiError, DeliveryId, DeliveryUpdate, EventBuf, Events, Fields, Mode, Name, Offset, Options,
+    Request, Start, Subscription, Topics, missing, parse_time,
 };
 
 use super::AnswerKind;
@@ -13,8 +13,8 @@ const INFLIGHT_MAX: u32 = 100_000;
 
 pub(super) type Parsed = Result<(Request, AnswerKind), ApiError>;
 
-pub(super) fn publish(topic: Name, event: EventBuf) -> Parsed {
-    Ok((Request::Publish { topic, events: vec![event] }, AnswerKind::Publish))
+pub(super) fn publish(topic: Name, events: Events) -> Parsed {
+    Ok((Request::Publish { topic, events }, AnswerKind::Publish))
 }
 
 pub(super) fn request_reply(fields: &Fields<'_>, event: EventBuf) -> Parsed {

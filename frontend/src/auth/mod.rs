@@ -12,7 +12,7 @@ mod proxies;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use millrace_core::{ApiError, Caller, ErrorCode, EventBuf};
+use millrace_core::{ApiError, Caller, ErrorCode, EventRefs};
 
 pub(crate) use self::client_login::ClientLogin;
 pub use self::credential::{Credential, Digest, digest_of};
@@ -36,7 +36,7 @@ pub trait Policy {
     fn restore(&self, identity: &StoredIdentity, unix_ms: u64) -> Option<Caller>;
 
     /// Refuses events that must be signed and are not.
-    fn check_signatures(&self, events: &[EventBuf]) -> Result<(), ApiError>;
+    fn check_signatures(&self, events: EventRefs<'_>) -> Result<(), ApiError>;
 }
 
 /// What a client presents to log in, and where and when.
@@ -179,7 +179,7 @@ impl Authenticator {
     }
 
     /// Refuses a publish for the address that it comes from, or for the signatures of its events.
-    pub fn check_publish(&self, peer: SocketAddr, events: &[EventBuf]) -> Result<(), ApiError> {
+    pub fn check_publish(&self, peer: SocketAddr, events: EventRefs<'_>) -> Result<(), ApiError> {
         let (allowed, address) = (&self.config.publish_allow_from, peer.ip().to_canonical());
         if !allowed.is_empty() && !allowed.iter().any(|block| block.contains(&address)) {
             let message = format!("{address} is not in millrace.publish.allow.from");

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use millrace_core::{Caller, Delivery, EventBuf, FeedRequest, InitialState, Name, Request};
+use millrace_core::{Caller, Delivery, EventRef, FeedRequest, InitialState, Name, Request};
 use millrace_wal::Value as Attribute;
 use serde_json::{Value, json};
 
@@ -98,7 +98,7 @@ impl AuditLog {
     pub(super) fn request_line(&self, request: &Request) -> Option<Line> {
         match request.events() {
             Some((topic, events)) => self.line(Trail::Message, "publish", || {
-                json!({"topic": topic.as_str(), "events": Value::from_iter(events.iter().map(identity))})
+                json!({"topic": topic.as_str(), "events": Value::from_iter(events.map(identity))})
             }),
             None if self.is_on(Trail::Access) => {
                 access_line(request).map(|(event, fields)| Line { trail: Trail::Access, event, fields })
@@ -136,7 +136,7 @@ impl AuditLog {
     }
 }
 
-fn identity(event: &EventBuf) -> Value {
+fn identity(event: EventRef<'_>) -> Value {
     let text = |name| event.text_attribute(name);
     json!({"id": text("id"), "source": text("source"), "type": text("type"), "subject": text("subject")})
 }

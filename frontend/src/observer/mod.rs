@@ -10,7 +10,7 @@ mod tracer;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use millrace_core::{Answer, ApiError, Delivery, ErrorCode, EventBuf, FeedRequest, Request};
+use millrace_core::{Answer, ApiError, Delivery, ErrorCode, EventRef, FeedRequest, Request};
 use millrace_telemetry::Span;
 use serde_json::json;
 
@@ -84,10 +84,10 @@ impl Observer {
             record.lines.push(line);
         }
         if let Some((topic, events)) = request.events().filter(|_| self.tracer.is_on()) {
-            let span = |event: &EventBuf| {
+            let span = |event: EventRef<'_>| {
                 tracer::span(actor.caller, "publish", topic, |name| event.attribute(name))
             };
-            record.spans.extend(events.iter().filter_map(span).take(SPANS_PER_REQUEST_MAX));
+            record.spans.extend(events.filter_map(span).take(SPANS_PER_REQUEST_MAX));
         }
         record.unless_empty()
     }
@@ -134,7 +134,7 @@ impl Observer {
     pub fn on_deliveries(&self, actor: Actor<'_>, deliveries: &[Delivery], unix_ms: u64) {
         for delivery in deliveries {
             let event = delivery.event();
-            let arrival_ms = delivery.stored().map_or(event.time_ms(), |it| it.arrival_ms());
+            let arrival_ms = delivery.stored().map_or(event.time_ms, |it| it.arrival_ms());
             if delivery.attempt == 1 {
                 self.metrics
                     .deliveries

@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
 use millrace_core::{
-    ApiError, Caller, ConnectionId, EventBuf, FeedId, FeedRequest, Filter, Now, Parser, Request,
+    ApiError, Caller, ConnectionId, EventRefs, FeedId, FeedRequest, Filter, Now, Parser, Request,
     RequestId, Resource, ShardId, Stats,
 };
 
@@ -258,7 +258,7 @@ impl<T: Transport> Context<'_, T> {
     }
 
     /// Refuses events from an address that may not publish, or without the signature that they need.
-    pub(super) fn check_events(&self, events: &[EventBuf]) -> Result<(), ApiError> {
+    pub(super) fn check_events(&self, events: EventRefs<'_>) -> Result<(), ApiError> {
         match self.conn.port {
             Port::Admin => Ok(()),
             _ => self.shard.authenticator.check_publish(self.conn.login.principal().peer, events),

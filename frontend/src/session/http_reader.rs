@@ -267,12 +267,14 @@ impl PartialBatch {
         if cx.shard.is_draining {
             return Err(ApiError::draining());
         }
-        let Some(event) = self.batch.read(&self.body, &mut cx.shard.parser)? else {
+        let Some(events) = self.batch.read(&self.body, &mut cx.shard.parser)? else {
             return Ok(false);
         };
-        cx.charge_request(2 * event.json().len());
-        cx.shard.pacing.charge(event.attribute("emsignature").map_or(0, |_| SIGNATURE_WORK));
-        cx.check_events(std::slice::from_ref(event)).map(|()| true)
+        for event in events.clone() {
+            cx.charge_request(2 * event.json_len);
+            cx.shard.pacing.charge(event.attribute("emsignature").map_or(0, |_| SIGNATURE_WORK));
+        }
+        cx.check_events(events).map(|()| true)
     }
 
     fn finish(self, result: Result<(), ApiError>, cx: &Context<'_, impl Transport>) -> Routed {

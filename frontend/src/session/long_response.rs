@@ -51,8 +51,8 @@ fn items_to_leave(answer: &Answer, work: usize) -> usize {
     }
     let event = |json: &str| EVENT_WORK + json.len() / 2;
     match answer {
-        Answer::Deliveries(all) => count(all, work, |it| event(it.event().json())),
-        Answer::DeadLetters(all) => count(all, work, |it| event(it.json())),
+        Answer::Deliveries(all) => count(all, work, |it| event(&it.event().json())),
+        Answer::DeadLetters(all) => count(all, work, |it| event(&it.view().json())),
         // An entry is parsed again, and may be converted.
         Answer::Entries(all) => count(all, work, |_| ROW_WORK),
         Answer::Rows(rows) => {

@@ -16,7 +16,8 @@ use base64::engine::general_purpose::STANDARD;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use millrace_core::{
-    ApiError, Broker, Caller, ErrorCode, EventBuf, Name, Quota, Rules, Tenant, Topics, Verb,
+    ApiError, Broker, Caller, ErrorCode, EventRef, EventRefs, Name, Quota, Rules, Tenant, Topics,
+    Verb,
 };
 use millrace_frontend::{
     Credential, Digest, Grant, LoginAttempt, Principal, StoredIdentity, check_tenant, digest_of,
@@ -293,15 +294,15 @@ impl AccessPolicy {
     }
 
     /// EventMesh's signature covers `id`, `source` and `type`, and neither the topic nor the data.
-    pub(crate) fn check_signatures(&self, events: &[EventBuf]) -> Result<(), ApiError> {
+    pub(crate) fn check_signatures(&self, mut events: EventRefs<'_>) -> Result<(), ApiError> {
         let Some(key) = &self.signature else { return Ok(()) };
-        let is_signed = |event: &EventBuf| {
+        let is_signed = |event: EventRef<'_>| {
             let text = |name| event.text_attribute(name).unwrap_or_default();
             let signed = [text("id"), text("source"), text("type")].join("|");
             const_hex::decode(text("emsignature"))
                 .is_ok_and(|tag| hmac::verify(key, signed.as_bytes(), &tag).is_ok())
         };
-        if events.iter().all(is_signed) {
+        if events.all(is_signed) {
             Ok(())
         } else {
             Err(ApiError::new(ErrorCode::BadSignature, "emsignature is missing or wrong"))

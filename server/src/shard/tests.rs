@@ -94,8 +94,7 @@ fn steady_delivery_allocates_nothing() {
         for transport in [Transport::Websocket, Transport::Sse, Transport::Multiplexed] {
             let turns = allocations(driver, transport);
             assert_eq!(turns.len(), STEADY_EVENTS as usize);
-            // A publish owns its topic's name, its text, its attributes and the list that it is in.
-            let unusual: Vec<_> = turns.iter().filter(|turn| **turn != (4, 0)).collect();
+            let unusual: Vec<_> = turns.iter().filter(|turn| **turn != (0, 0)).collect();
             // The log's index and the cache grow by doubling, and a sync is a job.
             assert!(unusual.len() < turns.len() / 20, "{driver}, {transport:?}: {unusual:?}");
         }

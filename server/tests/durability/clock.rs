@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
-use millrace_wal::{Attribute, Config, Directory, Event, Log, SizeBudget};
+use millrace_core::{EventBuf, Parser};
+use millrace_wal::{Config, Directory, Event, Log, Offset, SizeBudget};
 
 use crate::retention::await_removal_of_first_segment;
 use crate::support::*;
@@ -28,23 +29,14 @@ fn short_lived(number: u64) -> Value {
 /// Starts a broker on a directory in which `first` was stored with the clock a year ahead.
 fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
     let text = &first.to_string();
-    let attribute = |(name, value): (&String, &Value)| {
-        let at = text.find(&format!("\"{name}\":")).unwrap() + 1;
-        let (name, value_at) = (at..at + name.len(), at + name.len() + 3);
-        match value {
-            Value::String(value) => Attribute::text(name, value_at..value_at + value.len()),
-            number => Attribute::integer(name, number.as_i64().unwrap() as i32),
-        }
-    };
-    let fields = first.as_object().unwrap().iter().filter(|(name, _)| *name != "data");
+    let content =
+        EventBuf::new(Parser::default().parse(text.as_bytes()).unwrap(), usize::MAX).unwrap();
     let event = Event {
-        offset: 1,
+        offset: Offset(1),
         time_ms: (SystemTime::UNIX_EPOCH.elapsed().unwrap() + YEAR).as_millis() as u64,
         bytes_before: 0,
         topic: TOPIC,
-        text,
-        attributes: &fields.map(attribute).collect::<Vec<_>>(),
-        json_len: text.len() as u32,
+        content: content.view(),
         dead_letter: None,
     };
     let disk = Arc::new(Directory::open(&launcher.data_dir(), 1).unwrap().disk(0));

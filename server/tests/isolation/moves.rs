@@ -62,7 +62,7 @@ fn a_moved_topic_keeps_all_that_it_has() {
         assert_eq!(broker.admin.get("/admin/ratelimit?topic=q/a").text.matches("77").count(), 2);
         assert_eq!(broker.metric("millrace_subscriptions"), 2);
         let manifest = fs::read_to_string(broker.launcher.data_dir().join("manifest")).unwrap();
-        assert_eq!(manifest.starts_with("format=1\n"), tables.is_empty());
+        assert_eq!(manifest.matches("\nset=").count(), tables.len());
     }
     broker.admin.post("/admin/dlq/replay?topic=q/a", "").expect(200);
     assert_eq!(numbers(&broker.take("wide", 1)), [3]);

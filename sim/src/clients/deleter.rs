@@ -52,7 +52,7 @@ impl Deleter {
         let (publish, texts) = cx.oracle.publishes().on_publish(cx.id, &topic, &[spec]);
         let json = self.parser.parse(texts[0].as_bytes()).expect("it is valid");
         let event = EventBuf::new(json, cx.plan.config.event_bytes_max).expect("it is valid");
-        cx.request(Request::Publish { topic, events: vec![event] });
+        cx.request(Request::Publish { topic, events: event.into() });
         Waiting::Publish(publish)
     }
 

@@ -1,10 +1,14 @@
 //! A client that publishes events and batches on one connection, and retries what may not have been
-//! stored.
+//! stored. Some publishers are like those of the native protocol: their events are binary and numbered.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use fastrand::Rng;
-use millrace_core::{Answer, ConnectionId, EventBuf, Name, Parser, Request, RequestId};
+use millrace_core::{
+    Answer, ApiError, AttributeSet, ConnectionId, EventBuf, Events, Name, Numbering, Parser,
+    Request, RequestId,
+};
 
 use super::{Client, Context, Phase};
 use crate::interest::{COLOURS, SUBJECTS};
@@ -19,18 +23,25 @@ const COLD_TOPICS: usize = 2000;
 /// Enough subjects for a snapshot to need several pages.
 const RARE_SUBJECTS: usize = 600;
 
+/// How many of an event's attributes it has in common with others.
+const SHARED_ATTRIBUTES: usize = 4;
+
 pub(super) struct Publisher {
     behaviour: Behaviour,
     conn: Option<ConnectionId>,
     next_at: u64,
     waiting: Vec<(RequestId, PublishId, Batch)>,
     retries: VecDeque<Batch>,
+    /// The numbered batches that had no answer when the broker went.
+    to_resend: Vec<(PublishId, Batch)>,
+    next_number: u64,
     /// A publish was accepted in the settling phase, which shows that the broker can write again.
     has_resumed: bool,
     parser: Parser,
 }
 
 struct Behaviour {
+    is_native: bool,
     pause_ms: u64,
     waiting_max: usize,
     batch_percent: u8,
@@ -49,6 +60,8 @@ struct Batch {
     topic: Name,
     events: Vec<EventSpec>,
     is_from_settling: bool,
+    /// The number of its first event, when it was last sent.
+    first: u64,
 }
 
 impl Publisher {
@@ -56,6 +69,7 @@ impl Publisher {
         let uses_many_topics = rng.percent(4);
         Self {
             behaviour: Behaviour {
+                is_native: rng.bool(),
                 pause_ms: if uses_many_topics { 4 } else { rng.pick(&[20, 60, 200]) },
                 waiting_max: if uses_many_topics { 16 } else { rng.pick(&[1, 4, 16]) },
                 batch_percent: if uses_many_topics { 0 } else { rng.pick(&[0, 10, 40]) },
@@ -70,6 +84,8 @@ impl Publisher {
             next_at: 0,
             waiting: Vec::new(),
             retries: VecDeque::new(),
+            to_resend: Vec::new(),
+            next_number: 0,
             has_resumed: false,
             parser: Parser::default(),
         }
@@ -102,17 +118,53 @@ impl Publisher {
         if count > 1 && rng.percent(10) {
             events.push(rng.pick(&events));
         }
-        Batch { topic, events, is_from_settling: cx.phase == Phase::Settling }
+        Batch { topic, events, is_from_settling: cx.phase == Phase::Settling, first: 0 }
     }
 
-    fn send(&mut self, batch: Batch, cx: &mut Context<'_>) {
-        let conn = *self.conn.get_or_insert_with(|| cx.connect());
+    fn publish(&mut self, mut batch: Batch, cx: &mut Context<'_>) {
         let (publish, texts) = cx.oracle.publishes().on_publish(cx.id, &batch.topic, &batch.events);
-        let parse = |text: &String| {
-            let json = self.parser.parse(text.as_bytes())?;
-            EventBuf::new(json, cx.plan.config.event_bytes_max)
-        };
-        let events = texts.iter().map(parse).collect::<Result<_, _>>().expect("they are valid");
+        batch.first = self.next_number;
+        self.next_number += texts.len() as u64;
+        self.send(publish, batch, &texts, cx);
+    }
+
+    fn push_event(
+        &mut self,
+        events: &mut Events,
+        text: &str,
+        bytes_max: usize,
+    ) -> Result<(), ApiError> {
+        let json = self.parser.parse(text.as_bytes())?;
+        if !self.behaviour.is_native {
+            return events.push_json(json, bytes_max);
+        }
+        let (event, mut buffer) = (EventBuf::new(json, bytes_max)?, Vec::new());
+        let (attributes, data) =
+            (event.view().attributes(), event.view().data(&mut self.parser, &mut buffer));
+        let set = Arc::new(
+            AttributeSet::new(attributes.clone().take(SHARED_ATTRIBUTES)).expect("they are valid"),
+        );
+        events.push_binary(
+            &mut self.parser,
+            &set,
+            attributes.skip(SHARED_ATTRIBUTES),
+            data,
+            bytes_max,
+        )
+    }
+
+    fn send(&mut self, publish: PublishId, batch: Batch, texts: &[String], cx: &mut Context<'_>) {
+        let conn = *self.conn.get_or_insert_with(|| cx.connect());
+        let mut events = Events::with_capacity(0);
+        for text in texts {
+            self.push_event(&mut events, text, cx.plan.config.event_bytes_max)
+                .expect("it is valid");
+        }
+        if self.behaviour.is_native {
+            let floor = self.waiting.first().map_or(batch.first, |(.., oldest)| oldest.first);
+            let publisher = (cx.id.0 as u128).to_le_bytes();
+            events.set_numbering(Numbering { publisher, first: batch.first, floor });
+        }
         let request = Request::Publish { topic: batch.topic.clone(), events };
         let request_id = cx.process.request(cx.id, conn, request);
         tracing::debug!("{}: {:?} sends {publish:?} as {request_id:?}", cx.now, cx.id);
@@ -122,6 +174,10 @@ impl Publisher {
 
 impl Client for Publisher {
     fn tick(&mut self, cx: &mut Context<'_>) {
+        for (publish, batch) in std::mem::take(&mut self.to_resend) {
+            let texts = cx.oracle.publishes().on_resent(publish);
+            self.send(publish, batch, &texts, cx);
+        }
         if cx.now < self.next_at
             || self.waiting.len() == self.behaviour.waiting_max
             || self.has_resumed
@@ -130,7 +186,7 @@ impl Client for Publisher {
         }
         self.next_at = cx.within(self.behaviour.pause_ms);
         let batch = self.retries.pop_front().unwrap_or_else(|| self.draw_batch(cx));
-        self.send(batch, cx);
+        self.publish(batch, cx);
     }
 
     fn receive(&mut self, output: Output, cx: &mut Context<'_>) {
@@ -161,7 +217,10 @@ impl Client for Publisher {
 
     fn on_broker_gone(&mut self) {
         self.conn = None;
-        self.retries.extend(self.waiting.drain(..).map(|(.., batch)| batch));
+        match self.behaviour.is_native {
+            true => self.to_resend.extend(self.waiting.drain(..).map(|(_, id, batch)| (id, batch))),
+            false => self.retries.extend(self.waiting.drain(..).map(|(.., batch)| batch)),
+        }
     }
 
     fn unfinished(&self, _: &Oracle) -> Option<String> {

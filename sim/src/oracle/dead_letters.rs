@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use millrace_core::{Name, Offset, StoredEvent};
-use millrace_wal::{ArchivedEvent, DeadLetter, Event, Value, record};
+use millrace_wal::{DeadLetter, Event, Value, record, stored_bytes_max};
 
 use super::clock::Clock;
 use super::groups::GroupModel;
@@ -63,13 +63,8 @@ pub(crate) struct DeadLetterCheck<'a> {
 }
 
 impl DeadLetterCheck<'_> {
-    pub(super) fn on_stored(
-        &mut self,
-        event: &ArchivedEvent<'_>,
-        dead_letter: DeadLetter,
-    ) -> CreatedBy {
-        let (topic_len, attributes) = (event.topic().len(), event.attributes().count());
-        let bytes = Event::stored_bytes_max(topic_len, event.json().len(), attributes);
+    pub(super) fn on_stored(&mut self, event: &Event<'_>, dead_letter: DeadLetter) -> CreatedBy {
+        let bytes = stored_bytes_max(event.topic.len(), event.content);
         self.evictions.stored_bytes += bytes as u64;
         let (now, groups) = (self.clock.moment(), &mut self.group_model.groups);
         let index = groups.iter().position(|group| group.stored_as == Some(dead_letter.group));
@@ -80,10 +75,7 @@ impl DeadLetterCheck<'_> {
         let what = format_args!("the dead letter of event {offset} of {topic:?} in group {index}");
         let is_copy = event.json().starts_with(original.json.trim_end_matches('}'))
             || topic.as_str().ends_with("_DLQ");
-        assert!(
-            is_copy && event.topic() == dead_letters.as_str(),
-            "{what} is altered or misplaced"
-        );
+        assert!(is_copy && event.topic == dead_letters.as_str(), "{what} is altered or misplaced");
 
         // The dead letter settles the original event. If that has a dead letter already, it settles
         // the replay of that one, and so on.
@@ -96,7 +88,7 @@ impl DeadLetterCheck<'_> {
         let allowed = *group.limits.attempts.start()..=group.attempts_max();
         let task = group.tasks.get_mut(&id).expect("just found");
         assert!(task.acked.is_none(), "{what} follows an ack");
-        task.dead_letter = Some((event.offset(), now));
+        task.dead_letter = Some((event.offset, now));
 
         let attempts = integer(event, "emdlqattempts").map(i32::cast_unsigned);
         let is_exhausted = attempts.is_some_and(|count| allowed.contains(&count));
@@ -140,7 +132,7 @@ impl DeadLetterCheck<'_> {
         assert!(is_as_asked && offsets.is_sorted_by(|a, b| a < b), "a listing has {offsets:?}");
         for dead_letter in listed {
             assert_eq!(
-                dead_letter.json(),
+                dead_letter.view().json(),
                 self.topic_model.entry(topic, dead_letter.offset()).json
             );
             self.topic_model.on_confirmed(topic, dead_letter.offset(), "listed", self.clock.now.ms);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use millrace_core::{Config, Name, Offset};
-use millrace_wal::{ArchivedEvent, Position, Value, record};
+use millrace_wal::{Event, Position, Value, record};
 
 use super::clock::Moment;
 use super::evictions::Evictions;
@@ -43,23 +43,23 @@ pub(crate) enum Effect {
 }
 
 impl LogEvent {
-    pub(super) fn new(event: &ArchivedEvent<'_>, end: Position, appended: Moment) -> Self {
+    pub(super) fn new(event: &Event<'_>, end: Position, appended: Moment) -> Self {
         let is = |name, flag| event.attribute(name) == Some(Value::Boolean(flag));
         let effect = match (is("emdelete", true), is("emretain", false)) {
-            _ if event.dead_letter().is_some() => Effect::Keep,
+            _ if event.dead_letter.is_some() => Effect::Keep,
             (true, _) => Effect::Delete,
             (_, true) => Effect::Keep,
             _ => Effect::Replace,
         };
         Self {
             end,
-            key: (plan::topic(event.topic()), text(event, "subject")),
-            offset: event.offset(),
+            key: (plan::topic(event.topic), text(event, "subject")),
+            offset: event.offset,
             colour: text(event, "colour"),
             effect,
             appended,
-            unix_ms: event.time_ms(),
-            json_len: event.json().len() as u64,
+            unix_ms: event.time_ms,
+            json_len: event.json_len as u64,
         }
     }
 }

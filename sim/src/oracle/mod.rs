@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use millrace_core::{ApiError, Cursor, ErrorCode, Name};
 use millrace_wal::record::Record;
-use millrace_wal::{ArchivedEvent, FaultyDisk, Replayed};
+use millrace_wal::{Event, FaultyDisk, Replayed};
 
 use self::clock::Clock;
 pub(crate) use self::clock::Moment;
@@ -158,7 +158,7 @@ impl Oracle {
                 match appended {
                     Replayed::Event(event, mark) => {
                         mark.hash(&mut self.digest);
-                        self.on_event(event, frame_end);
+                        self.on_event(&event, frame_end);
                     }
                     Replayed::Record(record) => {
                         tracing::debug!("{}: {frame_end} gets {record:?}", self.clock.now.ms);
@@ -198,8 +198,8 @@ impl Oracle {
         found
     }
 
-    fn on_event(&mut self, event: &ArchivedEvent<'_>, frame_end: FrameEnd) {
-        let (topic, offset) = (plan::topic(event.topic()), event.offset());
+    fn on_event(&mut self, event: &Event<'_>, frame_end: FrameEnd) {
+        let (topic, offset) = (plan::topic(event.topic), event.offset);
         let set = usize::from(self.plan.sets.set_of(&topic).0);
         assert_eq!(
             frame_end.log / self.plan.config.logs,
@@ -209,7 +209,7 @@ impl Oracle {
         let head = self.topic_model.head(&topic);
         assert_eq!(offset, head.next(), "the offsets of {topic:?} have a hole or a repeat");
         self.topic_sizes.add(&topic, event);
-        let created_by = match event.dead_letter() {
+        let created_by = match event.dead_letter {
             Some(dead_letter) => self.dead_letters().on_stored(event, dead_letter),
             None => self.publishes().on_stored(event, &topic),
         };
@@ -220,10 +220,10 @@ impl Oracle {
         );
         let entry = Entry {
             serial: self.new_serial(),
-            json: event.json().to_owned(),
+            json: event.json().into_owned(),
             frame_end,
             appended: self.clock.moment(),
-            unix_ms: event.time_ms(),
+            unix_ms: event.time_ms,
             colour: text(event, "colour"),
             key: integer(event, "partitionkey"),
             ttl_ms: integer(event, "emttl").map(|ms| ms as u64),

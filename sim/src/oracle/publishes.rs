@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use millrace_core::{ApiError, ErrorCode, Name, Offset, Receipt};
-use millrace_wal::ArchivedEvent;
+use millrace_wal::Event;
 
 use super::clock::Clock;
 use super::ids::PublishId;
@@ -45,6 +45,8 @@ struct Publish {
     /// The index and offset of each event that was appended.
     stored: Vec<(usize, Offset)>,
     is_answered: bool,
+    /// It has been sent again, with the same numbers.
+    is_resent: bool,
 }
 
 /// The parts of the oracle that publishes are checked against.
@@ -67,8 +69,9 @@ impl PublishCheck<'_> {
         let publish = self.publishes.all.len();
         let json = |(index, spec): (usize, &EventSpec)| {
             let EventSpec { id, subject, colour, effect, key, ttl_ms, padding } = spec;
-            let mut json = format!(r#"{{"id":"{id}","publish":{publish},"index":{index}"#);
-            _ = write!(json, r#","colour":"{colour}""#);
+            let mut json =
+                format!(r#"{{"specversion":"1.0","source":"/sim","type":"t","colour":"{colour}""#);
+            _ = write!(json, r#","id":"{id}","publish":{publish},"index":{index}"#);
             if !subject.is_empty() {
                 _ = write!(json, r#","subject":"{subject}""#);
             }
@@ -80,21 +83,43 @@ impl PublishCheck<'_> {
             key.iter().for_each(|key| _ = write!(json, r#","partitionkey":{key}"#));
             ttl_ms.iter().for_each(|ms| _ = write!(json, r#","emttl":{ms}"#));
             let data = "x".repeat(*padding);
-            json + r#","specversion":"1.0","source":"/sim","type":"t","data":""# + &data + r#""}"#
+            json + r#","data":""# + &data + r#""}"#
         };
         let texts: Vec<_> = specs.iter().enumerate().map(json).collect();
         let events = specs.iter().map(|spec| spec.id).zip(texts.clone()).collect();
         let (topic, stored) = (topic.clone(), Vec::new());
-        self.publishes.all.push(Publish { client, topic, events, stored, is_answered: false });
+        self.publishes.all.push(Publish {
+            client,
+            topic,
+            events,
+            stored,
+            is_answered: false,
+            is_resent: false,
+        });
         (PublishId(publish), texts)
     }
 
-    pub(super) fn on_stored(&mut self, event: &ArchivedEvent<'_>, topic: &Name) -> CreatedBy {
+    /// Returns the JSON of a publish that is sent again with the same numbers. Whatever of it is still
+    /// in the log must not be stored a second time.
+    pub(crate) fn on_resent(&mut self, id: PublishId) -> Vec<String> {
+        let publish = &mut self.publishes.all[id.0];
+        let is_there = |offset| {
+            self.topic_model
+                .get(&publish.topic, offset)
+                .is_some_and(|it| it.created_by == CreatedBy::Publish(id))
+        };
+        publish.stored.retain(|(_, offset)| is_there(*offset));
+        publish.is_resent = true;
+        self.publishes.newest.remove(&(publish.client.0, publish.topic.clone()));
+        publish.events.iter().map(|(_, json)| json.clone()).collect()
+    }
+
+    pub(super) fn on_stored(&mut self, event: &Event<'_>, topic: &Name) -> CreatedBy {
         let number = |name| integer(event, name).expect("every event was published") as usize;
-        let (id, index, offset) = (PublishId(number("publish")), number("index"), event.offset());
+        let (id, index, offset) = (PublishId(number("publish")), number("index"), event.offset);
         let publish = &self.publishes.all[id.0];
         let (event_id, json) = &publish.events[index];
-        assert_eq!((topic, event.json()), (&publish.topic, &**json), "{id:?} is stored altered");
+        assert_eq!((topic, &*event.json()), (&publish.topic, &**json), "{id:?} is stored altered");
         assert!(!publish.is_answered, "{id:?} is stored after its answer");
         if let Some((last_index, last)) = publish.stored.last() {
             assert!(*last_index < index && last.next() == offset, "{id:?} is stored in pieces");
@@ -126,7 +151,13 @@ impl PublishCheck<'_> {
 
     pub(crate) fn on_accepted(&mut self, id: PublishId, receipt: Receipt) {
         self.publishes.all[id.0].is_answered = true;
-        let Publish { topic, events, stored, .. } = &self.publishes.all[id.0];
+        let Publish { topic, events, stored, is_resent, .. } = &self.publishes.all[id.0];
+        if *is_resent && receipt.duplicates == events.len() && !stored.is_empty() {
+            for (_, offset) in stored {
+                self.topic_model.on_confirmed(topic, *offset, "accepted", self.clock.now.ms);
+            }
+            return self.coverage.record(Case::Resent);
+        }
         assert_eq!(stored.len() + receipt.duplicates, events.len(), "{id:?} is stored in part");
         let (mut confirmed, mut cases) = (Vec::new(), vec![Case::Accepted]);
         cases.extend((events.len() > 1).then_some(Case::Batch));
@@ -161,7 +192,7 @@ impl PublishCheck<'_> {
     pub(crate) fn on_refused(&mut self, id: PublishId, error: &ApiError) {
         let publish = &mut self.publishes.all[id.0];
         publish.is_answered = true;
-        let is_unknown = error.code == ErrorCode::StorageFailed;
+        let is_unknown = error.code == ErrorCode::StorageFailed || publish.is_resent;
         assert!(is_unknown || publish.stored.is_empty(), "{id:?} is stored and refused: {error}");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use millrace_core::Name;
-use millrace_wal::{ArchivedEvent, Event, FaultyDisk};
+use millrace_wal::{Event, FaultyDisk, stored_bytes_max};
 
 use super::Oracle;
 use crate::coverage::Case;
@@ -14,9 +14,8 @@ use crate::coverage::Case;
 pub(super) struct TopicSizes(BTreeMap<Name, u64>);
 
 impl TopicSizes {
-    pub(super) fn add(&mut self, topic: &Name, event: &ArchivedEvent<'_>) {
-        let attributes = event.attributes().count();
-        let bytes = Event::stored_bytes_max(event.topic().len(), event.json().len(), attributes);
+    pub(super) fn add(&mut self, topic: &Name, event: &Event<'_>) {
+        let bytes = stored_bytes_max(event.topic.len(), event.content);
         *self.0.entry(topic.clone()).or_default() += bytes as u64;
     }
 }

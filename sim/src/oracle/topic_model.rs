@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use millrace_core::{Config, Name, Offset};
-use millrace_wal::{ArchivedEvent, Position, Value};
+use millrace_wal::{Event, Position, Value};
 
 use super::clock::Moment;
 use super::ids::{GroupId, PublishId};
@@ -142,11 +142,11 @@ impl TopicModel {
 }
 
 /// The attribute as text, or an empty string if the event lacks it.
-pub(super) fn text(event: &ArchivedEvent<'_>, name: &str) -> String {
+pub(super) fn text(event: &Event<'_>, name: &str) -> String {
     event.attribute(name).map(|value| value.to_text().into_owned()).unwrap_or_default()
 }
 
-pub(super) fn integer(event: &ArchivedEvent<'_>, name: &str) -> Option<i32> {
+pub(super) fn integer(event: &Event<'_>, name: &str) -> Option<i32> {
     match event.attribute(name)? {
         Value::Integer(integer) => Some(integer),
         other => panic!("{name} is stored as {other:?}"),

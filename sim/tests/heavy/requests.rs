@@ -57,7 +57,7 @@ pub(crate) fn data(bytes: usize) -> String {
 }
 
 pub(crate) fn publish(topic: impl Display, id: usize, attributes: &str) -> Request {
-    Request::Publish { topic: name(topic), events: vec![event(id, attributes)] }
+    Request::Publish { topic: name(topic), events: event(id, attributes).into() }
 }
 
 pub(crate) fn publish_batch(

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use millrace_core::{
-    ApiError, BackendOffset, Delivery, DeliveryUpdate, ErrorCode, EventBuf, Millis, Name,
+    ApiError, BackendOffset, Delivery, DeliveryUpdate, ErrorCode, EventBuf, Events, Millis, Name,
     Publisher, Request,
 };
 
@@ -100,11 +100,11 @@ impl Writes {
     pub(super) fn publish(
         &mut self,
         topic: Name,
-        events: Vec<EventBuf>,
+        events: Events,
         publisher: Publisher,
         cx: &Context,
     ) {
-        self.enqueue(&topic, Item::Publish(events, publisher), cx.now);
+        self.enqueue(&topic, Item::Publish(events.to_owned_events().collect(), publisher), cx.now);
     }
 
     pub(super) fn forward(&mut self, delivery: Delivery, now: Millis) {
@@ -112,7 +112,7 @@ impl Writes {
             self.progressed_at = now;
         }
         self.taken_at = now;
-        self.forward_bytes += delivery.event().json().len();
+        self.forward_bytes += delivery.event().json_len;
         self.enqueue(&delivery.topic.clone(), Item::Forward(delivery), now);
     }
 
@@ -300,7 +300,7 @@ impl TopicQueue {
                     continue;
                 }
             }
-            (bytes, self.retry_ms) = (bytes + delivery.event().json().len(), 0);
+            (bytes, self.retry_ms) = (bytes + delivery.event().json_len, 0);
             let (Err(error), id) = (result, delivery.id) else {
                 acked.push(delivery.id);
                 continue;

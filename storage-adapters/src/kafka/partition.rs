@@ -292,7 +292,7 @@ impl Partition {
         event: Result<EventBuf, Option<EventBuf>>,
     ) -> usize {
         let kept = event.as_ref().map_or_else(Option::as_ref, Some);
-        let bytes = kept.map_or(0, |it| it.json().len()).max(RECORD_BYTES_MIN);
+        let bytes = kept.map_or(0, |it| it.json_len()).max(RECORD_BYTES_MIN);
         self.buffer.push_back(BufferedRecord {
             after,
             time_ms: time_ms.unwrap_or(0),

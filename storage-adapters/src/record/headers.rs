@@ -3,8 +3,7 @@
 //! `emheaders` lists them all without loss, and `header<name>` repeats each for filters. No other
 //! attribute is added and none is replaced, so a header cannot change what an event means.
 
-use millrace_core::{ApiError, EventBuf, Parser};
-use millrace_wal::Attribute;
+use millrace_core::{ApiError, Attribute, EventBuf, Parser};
 use percent_encoding::percent_encode;
 
 use super::{NOT_IN_A_PATH, RawHeader};

@@ -210,7 +210,8 @@ impl Reader {
         if members.is_empty() {
             return Ok(event);
         }
-        let head = event.json().strip_suffix('}').unwrap_or_default();
+        let json = event.json();
+        let head = json.strip_suffix('}').unwrap_or_default();
         self.decode_structured([head, &members, "}"].concat().as_bytes())
     }
 

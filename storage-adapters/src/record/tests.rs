@@ -23,7 +23,7 @@ fn read(record: &Record<'_>) -> Result<String, ApiError> {
         time_ms: Some(1_700_000_000_042),
         is_compacted: false,
     };
-    Reader::new("kafka", 1000).read(record, metadata).map(|event| event.json().to_owned())
+    Reader::new("kafka", 1000).read(record, metadata).map(|event| event.json().into_owned())
 }
 
 fn plain<'a>(key: &'a [u8], value: Option<&'a [u8]>) -> Record<'a> {
@@ -48,7 +48,7 @@ fn events_round_trip_in_every_format() {
     for (format, members) in FORMATS.into_iter().flat_map(|it| cases.map(|case| (it, case))) {
         let event = event(members);
         let back = read(&Writer::new(format).write(&event).unwrap());
-        assert_eq!(back.unwrap(), event.json(), "{format:?}");
+        assert_eq!(back.unwrap(), event.view().json(), "{format:?}");
     }
 }
 
@@ -56,7 +56,7 @@ fn events_round_trip_in_every_format() {
 fn an_event_whose_data_is_an_event_stays_the_outer_one() {
     let event = event(&format!(r#","datacontenttype":"{STRUCTURED_TYPE}","data":{HEAD}}}"#));
     for format in FORMATS {
-        assert_eq!(read(&Writer::new(format).write(&event).unwrap()).unwrap(), event.json());
+        assert_eq!(read(&Writer::new(format).write(&event).unwrap()).unwrap(), event.view().json());
     }
 }
 
@@ -78,7 +78,7 @@ fn only_a_deletion_is_written_as_a_tombstone() {
 
     let event = event("");
     let without_value = Record { value: None, ..writer.write(&event).unwrap() };
-    assert_eq!(read(&without_value).unwrap(), event.json());
+    assert_eq!(read(&without_value).unwrap(), event.view().json());
 }
 
 #[test]
@@ -112,7 +112,10 @@ fn plain_records_are_wrapped() {
 #[test]
 fn a_cloudevent_needs_no_header() {
     let event = event(r#","data":1"#);
-    assert_eq!(read(&plain(b"k", Some(event.json().as_bytes()))).unwrap(), event.json());
+    assert_eq!(
+        read(&plain(b"k", Some(event.view().json().as_bytes()))).unwrap(),
+        event.view().json()
+    );
 }
 
 #[test]
@@ -162,7 +165,7 @@ fn text<'a>(name: &'a str, value: &'a str) -> RawHeader<'a> {
 fn read_from(system: &'static str, value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
     let (mut reader, headers) = (Reader::new(system, 1 << 20), headers.concat());
     let event = reader.read_raw(Some(b"k"), Some(value), headers.iter().copied(), METADATA);
-    serde_json::from_str(event.unwrap().json()).unwrap()
+    serde_json::from_str(&event.unwrap().view().json()).unwrap()
 }
 
 fn read_with(value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
@@ -170,7 +173,7 @@ fn read_with(value: &[u8], headers: &[&[RawHeader<'_>]]) -> Value {
 }
 
 fn expected(members: &str) -> Value {
-    serde_json::from_str(event(members).json()).unwrap()
+    serde_json::from_str(&event(members).view().json()).unwrap()
 }
 
 #[test]
@@ -199,7 +202,8 @@ fn every_header_arrives_in_every_format() {
     let whole = event("");
     let mut framer = Writer::new(Format::EventMesh);
     let frame = framer.write(&whole).unwrap().value.unwrap();
-    let json = whole.json().as_bytes();
+    let json = whole.view().json();
+    let json = json.as_bytes();
     let cases =
         [(&b"x"[..], &[][..]), (b"", &BINARY), (json, &[STRUCTURED]), (json, &[]), (&frame, &[])];
     for (value, own) in cases {
@@ -255,7 +259,7 @@ fn bare_data_with_the_cloudevents_content_type_is_read() {
     // The binding allows these headers beside a whole event.
     let whole = event(r#","data":1"#);
     assert_eq!(
-        read_with(whole.json().as_bytes(), &[&BINARY, &[STRUCTURED]]),
+        read_with(whole.view().json().as_bytes(), &[&BINARY, &[STRUCTURED]]),
         expected(r#","data":1"#)
     );
 }
@@ -264,7 +268,10 @@ fn bare_data_with_the_cloudevents_content_type_is_read() {
 fn a_login_that_eventmesh_stored_is_removed() {
     let stored = event(r#","username":"al","passwd":"pw","token":"jwt""#);
     for format in FORMATS {
-        assert_eq!(read(&Writer::new(format).write(&stored).unwrap()).unwrap(), event("").json());
+        assert_eq!(
+            read(&Writer::new(format).write(&stored).unwrap()).unwrap(),
+            event("").view().json()
+        );
     }
     let login = [text("ce_passwd", "old"), text("ce_passwd", "pw"), text("Username", "al")];
     assert_eq!(read_with(b"", &[&BINARY, &login]), expected(""));
@@ -300,7 +307,8 @@ fn an_unreadable_record_has_a_placeholder_with_its_subject() {
 
 fn read_compacted(record: &Record<'_>) -> Value {
     let metadata = RecordMetadata { is_compacted: true, ..METADATA };
-    serde_json::from_str(Reader::new("kafka", 1000).read(record, metadata).unwrap().json()).unwrap()
+    serde_json::from_str(&Reader::new("kafka", 1000).read(record, metadata).unwrap().view().json())
+        .unwrap()
 }
 
 #[test]

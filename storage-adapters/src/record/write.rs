@@ -13,12 +13,14 @@ use crate::{BackendError, OutgoingEvent};
 pub struct Writer {
     format: Format,
     parser: Parser,
+    /// Holds the data of an event in JSON form, where that has to be decoded.
+    data: Vec<u8>,
 }
 
 impl Writer {
     /// Creates a writer. Keep it for many events, since it reuses its buffers.
     pub fn new(format: Format) -> Self {
-        Self { format, parser: Parser::default() }
+        Self { format, parser: Parser::default(), data: Vec::new() }
     }
 
     /// Converts an event. Fails only if EventMesh's frame cannot hold it.
@@ -26,17 +28,17 @@ impl Writer {
         let (value, headers) = match self.format {
             Format::Structured => {
                 let header = (CONTENT_TYPE.into(), STRUCTURED_TYPE.as_bytes().into());
-                (Some(event.json().as_bytes().into()), vec![header])
+                (Some(into_bytes(event.view().json())), vec![header])
             }
             Format::Binary => {
                 let Parts { attributes, data } =
-                    Parts::of(&mut self.parser, event.json().as_bytes())?;
+                    Parts::of(event.view(), &mut self.parser, &mut self.data);
                 // Compaction deletes the key of a record that has no value.
                 let value = data.or_else(|| (!is_deletion(event)).then(Cow::default));
                 (value, attributes.into_iter().map(to_header).collect())
             }
             Format::EventMesh => {
-                let parts = Parts::of(&mut self.parser, event.json().as_bytes())?;
+                let parts = Parts::of(event.view(), &mut self.parser, &mut self.data);
                 (Some(Frame::new(FrameKind::Event, parts).encode()?.into()), Vec::new())
             }
         };

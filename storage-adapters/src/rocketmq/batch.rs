@@ -97,7 +97,7 @@ impl TailContext {
             event.map_err(|error| records.placeholder(key, body, headers, metadata, &error));
         batch.fetched.unreadable += u64::from(is_placeholder);
         if let Ok(event) | Err(Some(event)) = event {
-            batch.bytes += event.json().len();
+            batch.bytes += event.json_len();
             let time_ms = message.stored_at;
             batch.fetched.events.push(FetchedEvent {
                 event,

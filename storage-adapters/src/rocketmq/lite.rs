@@ -39,7 +39,7 @@ pub(super) fn queue_of(lite: &str, queues: usize) -> usize {
 pub(super) fn write(envelope: &OutgoingEvent) -> Result<(String, Vec<u8>)> {
     let (lite, mut message) = (
         envelope.key().unwrap_or_default(),
-        OutboundMessage { body: &[], properties: String::new() },
+        OutboundMessage { body: Default::default(), properties: String::new() },
     );
     // The broker joins parent and name with `$`, keeps lists with commas, and names a directory after it.
     if lite.len() > NAME_BYTES_MAX || lite.contains(['$', ',', '/']) {
@@ -54,7 +54,7 @@ pub(super) fn write(envelope: &OutgoingEvent) -> Result<(String, Vec<u8>)> {
         }
     }
     let (Content::Event(body) | Content::Frame(body)) =
-        Entry::unwrap(&mut Parser::default(), envelope.json())?;
+        Entry::unwrap(&mut Parser::default(), envelope.view())?;
     Ok((message.properties, body))
 }
 

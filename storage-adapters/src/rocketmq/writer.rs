@@ -75,11 +75,13 @@ impl Entry {
     /// A structured CloudEvent, which RocketMQ's tools can find by its key.
     fn message(&self) -> OutboundMessage<'_> {
         if let Some((properties, body)) = self.write.lite_messages.get(self.index) {
-            return OutboundMessage { body, properties: properties.clone() };
+            return OutboundMessage { body: body.into(), properties: properties.clone() };
         }
         let event = self.event();
-        let mut message =
-            OutboundMessage { body: event.json().as_bytes(), properties: String::new() };
+        let mut message = OutboundMessage {
+            body: millrace_core::into_bytes(event.view().json()),
+            properties: String::new(),
+        };
         message.push_property("content-type", "application/cloudevents+json");
         if let Some(key) = event.key().filter(|key| key.len() <= KEY_BYTES_MAX) {
             message.push_property("KEYS", &key);
@@ -187,7 +189,7 @@ impl Writer {
         let mut by_queue: Vec<_> = queues.iter().map(|_| Vec::new()).collect();
         for (index, event) in write.events.iter().enumerate() {
             let entry = Entry { write: write.clone(), index };
-            if event.json().len() > EVENT_BYTES_MAX {
+            if event.json_len() > EVENT_BYTES_MAX {
                 let message = format!("a RocketMQ frame holds an event of {EVENT_BYTES_MAX} bytes");
                 entry.complete(Err(BackendError { kind: ErrorKind::TooLarge, message }));
             } else {
@@ -323,7 +325,7 @@ enum SendError {
 fn take_batch(backlog: &mut VecDeque<Entry>, bytes_max: usize) -> Option<Vec<Entry>> {
     let mut bytes = 0;
     let fitting = backlog.iter().take_while(|entry| {
-        bytes += entry.event().json().len();
+        bytes += entry.event().json_len();
         bytes <= bytes_max && entry.write.lite_messages.is_empty()
     });
     let len = fitting.count().max(1);

@@ -86,7 +86,7 @@ pub(crate) fn a_backlog_comes_in_bounded_reports(target: &Target) {
     let (mut received, mut lags) = (Received::default(), Vec::new());
     while received.times_caught_up == 0 {
         let fetched = driver.fetched(tail);
-        let bytes: usize = fetched.events.iter().map(|it| it.event.json().len()).sum();
+        let bytes: usize = fetched.events.iter().map(|it| it.event.json_len()).sum();
         assert!(bytes < 3 << 19, "a report of {bytes} bytes");
         lags.push(fetched.lag);
         received.add(fetched);

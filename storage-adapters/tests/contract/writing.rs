@@ -25,8 +25,8 @@ pub(crate) fn events_come_back_unchanged_from_where_they_were_stored(target: &Ta
     received.assert_has(0..written.len());
     for (event, backend_offset) in &received.events {
         assert_eq!(
-            (event.json(), backend_offset),
-            (written[id_of(event)].json(), &offsets[id_of(event)])
+            (event.view().json(), backend_offset),
+            (written[id_of(event)].view().json(), &offsets[id_of(event)])
         );
     }
 }

@@ -164,7 +164,7 @@ fn queue(request: &MockRequest, first: u64, messages: &[Vec<u8>]) -> Option<Mock
 }
 
 fn message(offset: u64, stored_at: u64) -> Vec<u8> {
-    stored(offset, stored_at, events(offset as usize..offset as usize + 1)[0].json())
+    stored(offset, stored_at, &events(offset as usize..offset as usize + 1)[0].view().json())
 }
 
 #[test]

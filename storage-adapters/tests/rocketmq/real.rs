@@ -114,7 +114,7 @@ fn other_producers_messages_become_events_by_pull_and_pop() {
         let received = driver.read(tail, expected.len());
         assert_eq!((received.events.len(), received.unreadable), (expected.len(), 1));
         for ((event, _), expected) in received.events.iter().zip(&expected) {
-            let event: Value = serde_json::from_str(event.json()).unwrap();
+            let event: Value = serde_json::from_str(&event.view().json()).unwrap();
             for (name, value) in expected.as_object().unwrap() {
                 assert_eq!(&event[name], value, "{event}");
             }
@@ -133,7 +133,7 @@ fn an_added_queue_is_pulled_and_popped_from_its_start() {
 
     let other = OtherClient::new(&address, &options);
     other.set_queues(6);
-    other.send(5, 0, &[], events(1..2)[0].json().as_bytes());
+    other.send(5, 0, &[], events(1..2)[0].view().json().as_bytes());
     for tail in tails {
         let received = driver.read(tail, 1);
         received.assert_has(1..2);
@@ -148,7 +148,8 @@ fn a_topic_that_is_created_again_is_read_from_its_start() {
     let mut driver = connect(config(&address), &options);
     let position = driver.fill("t", events(0..1)).position();
     let (other, tail) = (OtherClient::new(&address, &options), driver.tail("t", position));
-    let send = |ids| events(ids).iter().for_each(|it| other.send(0, 0, &[], it.json().as_bytes()));
+    let send =
+        |ids| events(ids).iter().for_each(|it| other.send(0, 0, &[], it.view().json().as_bytes()));
     send(1..11);
     driver.read(tail, 10).assert_has(1..11);
 

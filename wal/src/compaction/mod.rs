@@ -225,11 +225,11 @@ fn rewrite(selections: &[&Selection<'_>], last: &Segment, id: FileId) -> io::Res
         .flat_map(|it| it.frame_starts().into_iter().map(|at| it.file.segment.event(at as usize)))
         .collect::<Result<Vec<_>, _>>()
         .map_err(io::Error::other)?;
-    let len: usize = events.iter().map(|event| event.stored_bytes()).sum();
+    let len = Writer::copy_bytes(&events);
     let capacity = len.next_multiple_of(last.disk.page_bytes());
     let mut writer = Writer::create(&last.disk, &last.corrections, id, capacity)?;
     last.disk.grow(&id.name(), &writer.segment().mapping, 0..capacity)?;
-    events.iter().for_each(|event| writer.copy(event));
+    writer.copy(&events);
     let file = writer.seal();
     file.sync()?;
     file.mapping.allow_read_ahead();

@@ -168,7 +168,8 @@ fn read_spans(segment: &Arc<Segment>, run: Run<'_>) -> Vec<GroupSpan> {
     let mut spans = Vec::<GroupSpan>::new();
     for at in run.frame_starts {
         let event = segment.event(at.to_native() as usize).ok();
-        let group = event.as_ref().and_then(|event| event.dead_letter()).map_or(0, |it| it.group);
+        let group =
+            event.as_ref().and_then(|event| event.view().dead_letter).map_or(0, |it| it.group);
         let bytes = event.map_or(0, |event| event.stored_bytes() as u32);
         match spans.last_mut() {
             Some(span) if span.group == group => {

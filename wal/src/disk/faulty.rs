@@ -166,10 +166,12 @@ impl FaultyDisk {
                 *last_append = Some((*segment, *read..bytes.len()));
             }
             while *read < bytes.len() {
-                let frame = Frame::trusted(&bytes[*read..]);
+                let (at, frame) = (*read, Frame::trusted(&bytes[*read..]));
                 *read += frame.bytes().len();
                 let end = Position::new(*segment, *read);
-                match frame.content().expect("a log appends only valid frames") {
+                let content =
+                    frame.content(|distance| Some(Frame::trusted(&bytes[at - distance..])));
+                match content.expect("a log appends only valid frames") {
                     Content::Event(event) => visit(Replayed::Event(event, frame.mark()), end),
                     Content::Record(record) => visit(Replayed::Record(record), end),
                     Content::Layout(layout) => {
@@ -190,12 +192,13 @@ impl FaultyDisk {
         for file in state.segments().into_iter().map(|id| &state.files[&id.name()]) {
             let mut aligned = rkyv::util::AlignedVec::<16>::new();
             aligned.extend_from_slice(file.mapping.as_ref().map_or(&file.cached, Mapping::bytes));
-            let mut bytes = &aligned[..];
-            while let Ok(frame) = Frame::verify(bytes) {
-                if let Ok(Content::Event(event)) = frame.content() {
-                    events.push((event.topic().to_owned(), event.offset()));
+            let mut at = 0;
+            while let Ok(frame) = Frame::verify(&aligned[at..]) {
+                let before = |distance| Frame::verify(&aligned[at - distance..]).ok();
+                if let Ok(Content::Event(event)) = frame.content(before) {
+                    events.push((event.topic.to_owned(), event.offset));
                 }
-                bytes = &bytes[frame.bytes().len()..];
+                at += frame.bytes().len();
             }
         }
         events

@@ -99,9 +99,9 @@ impl Checkpoints {
     }
 
     pub(super) fn on_appended(&mut self, kind: u8, bytes: usize) {
-        self.has_events_since |= kind == kind::EVENT;
+        self.has_events_since |= kind::is_event(kind);
         self.bytes_since += bytes;
-        if kind != kind::EVENT && matches!(self.stage, Stage::Writing { .. }) {
+        if !kind::is_event(kind) && matches!(self.stage, Stage::Writing { .. }) {
             self.size_bytes += bytes;
         }
     }

@@ -35,7 +35,7 @@ pub use self::successor::Successor;
 use self::sync::SyncTracker;
 use crate::frame::{self, Header};
 use crate::job::{Work, WorkResult};
-use crate::record::{self, Layout, Record, SegmentStart, kind};
+use crate::record::{self, Layout, Published, Record, SegmentStart, kind};
 use crate::segment::Segment;
 use crate::tail_tracker::TailTracker;
 use crate::{
@@ -281,7 +281,8 @@ impl Log {
     /// Appends an event into space that [`Self::reserve`] has just granted. With `continued`, it
     /// forms a batch with the next frame, and cannot be read until that is appended.
     pub fn append_event(&mut self, event: &Event<'_>, continued: bool) -> StoredEvent {
-        let header = self.header(kind::EVENT, continued);
+        // The writer chooses between the kinds of event.
+        let header = self.header(kind::JSON_EVENT, continued);
         let writer = self.segments.writer();
         let at = writer.append_event(header, event);
         let stored = writer.event(at);
@@ -303,6 +304,13 @@ impl Log {
             self.definitions.extend(records.iter().filter(|it| it.is_definition()).cloned());
         }
         Ok(())
+    }
+
+    /// Ends a batch of events with the numbers that their publisher gave them. The batch must have
+    /// reserved [`Published::STORED_BYTES`] for that.
+    pub fn append_published(&mut self, record: &Published) {
+        debug_assert!(self.in_batch);
+        record.with_archive(|kind, archive| self.append(kind, archive, false));
     }
 
     /// The records of groups, members and rate limits that a log in memory has been given since the

@@ -13,7 +13,7 @@ use crate::record::{Record, kind};
 use crate::recovery::Recovered;
 use crate::segment::Segment;
 use crate::{
-    AppendError, ArchivedEvent, Corruption, DeadLetter, Disk, Event, Mark, Position, StoredEvent,
+    AppendError, Corruption, DeadLetter, Disk, Event, Mark, Position, StoredEvent, stored_bytes_max,
 };
 
 /// A log that is being written. It can be opened only after [`Self::finish`].
@@ -52,7 +52,8 @@ impl Successor {
         dead_letter: Option<DeadLetter>,
     ) -> io::Result<StoredEvent> {
         let time_ms = event.arrival_ms().max(self.0.time_ms());
-        self.0.retry_blocking(|log| log.append_copy(event, time_ms, dead_letter))
+        self.0
+            .retry_blocking(|log| log.append_copy(&Event { time_ms, dead_letter, ..event.view() }))
     }
 
     /// Writes all state as a checkpoint, and syncs and closes the log.
@@ -95,26 +96,9 @@ impl Log {
         self.sync_blocking()
     }
 
-    pub(crate) fn append_copy(
-        &mut self,
-        event: &ArchivedEvent<'_>,
-        time_ms: u64,
-        dead_letter: Option<DeadLetter>,
-    ) -> Result<StoredEvent, AppendError> {
-        let attributes: Vec<_> = event.table().collect();
-        let bytes = Event::stored_bytes_max(event.topic.len(), event.text.len(), attributes.len());
-        self.reserve(bytes)?;
-        let copy = Event {
-            offset: event.offset.into(),
-            time_ms,
-            bytes_before: event.bytes_before.into(),
-            topic: &event.topic,
-            text: &event.text,
-            attributes: &attributes,
-            json_len: event.json_len.into(),
-            dead_letter: dead_letter.map(Box::new),
-        };
-        Ok(self.append_event(&copy, false))
+    pub(crate) fn append_copy(&mut self, event: &Event<'_>) -> Result<StoredEvent, AppendError> {
+        self.reserve(stored_bytes_max(event.topic.len(), event.content))?;
+        Ok(self.append_event(event, false))
     }
 
     /// Runs the log's jobs on this thread until an append finds room.
@@ -157,7 +141,7 @@ fn events_of(segment: &Arc<Segment>) -> impl Iterator<Item = Result<StoredEvent,
                 Err(error) => return Some(Err(segment.corruption(at, error.problem()))),
             };
             next = at + frame.bytes().len();
-            if frame.header().kind == kind::EVENT {
+            if kind::is_event(frame.header().kind) {
                 return Some(segment.event(at));
             }
         }

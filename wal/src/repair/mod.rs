@@ -73,7 +73,7 @@ pub fn inspect(
         for segment in all_files(&disk)? {
             let file = disk.path(&segment.name);
             for (at, frame) in segment.valid_frames(0) {
-                if replayed(frame)
+                if replayed(&segment, at, frame)
                     .is_some_and(|content| !visit(Inspected { file: &file, at, content }))
                 {
                     return Ok(());
@@ -84,12 +84,13 @@ pub fn inspect(
     Ok(())
 }
 
-fn replayed(frame: Frame<'_>) -> Option<Replayed<'_>> {
-    match frame.content().ok()? {
+fn replayed<'a>(file: &'a Segment, at: usize, frame: Frame<'a>) -> Option<Replayed<'a>> {
+    match file.content(at, frame).ok()? {
         Content::Event(event) => Some(Replayed::Event(event, frame.mark())),
         Content::Record(record) => Some(Replayed::Record(record)),
         Content::SegmentStart(_)
         | Content::Stamp
+        | Content::Shared
         | Content::Layout(_)
         | Content::RetentionFloor(_)
         | Content::ClockRecord(_) => None,
@@ -151,7 +152,7 @@ fn verify_log(disk: &Arc<dyn Disk>, report: &mut VerifyReport) -> Result<(), Ope
             if at > end {
                 add_corruption(end, problem_at(end));
             }
-            match frame.content() {
+            match file.content(at, frame) {
                 Ok(content) => report.events += u64::from(matches!(content, Content::Event(_))),
                 Err(error) => add_corruption(at, error.problem()),
             }

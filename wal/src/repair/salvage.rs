@@ -8,10 +8,13 @@ use foldhash::HashMap;
 
 use super::{RepairError, VerifyReport, all_files, manifest_corruption, replayed, verify_log};
 use crate::directory::Directory;
-use crate::frame::Content;
+use crate::frame::{Content, Frame};
 use crate::record::{Record, kind};
 use crate::segment::Segment;
-use crate::{ClockCorrections, Config, Disk, FileDisk, Log, OpenError, Replayed, SizeBudget};
+use crate::{
+    ClockCorrections, Config, Disk, Event, FileDisk, Log, OpenError, Replayed, SizeBudget,
+    stored_bytes_max,
+};
 
 const SEGMENT_BYTES: usize = 64 << 20;
 
@@ -69,23 +72,27 @@ pub fn salvage(path: &Path, random: u32) -> Result<Salvaged, RepairError> {
 
 /// Returns how many events it copied.
 fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenError> {
-    let frames =
-        || files.iter().flat_map(|file| file.valid_frames(0).map(move |(_, frame)| (file, frame)));
+    let frames = || {
+        files.iter().flat_map(|file| file.valid_frames(0).map(move |(at, frame)| (file, at, frame)))
+    };
     // Retention leaves stale records in the files that it keeps; they would bring back what is gone.
-    let layouts = frames().filter_map(|(_, frame)| match frame.content() {
+    let layouts = frames().filter_map(|(file, at, frame)| match file.content(at, frame) {
         Ok(Content::Layout(layout)) => Some(layout.first_uncompacted),
         _ => None,
     });
     let first_uncompacted = layouts.max().unwrap_or(1);
     // The copies get the corrected times, since a correction holds positions.
     let corrections = ClockCorrections::default();
-    for (_, frame) in frames().filter(|(_, frame)| frame.header().kind == kind::CLOCK) {
-        if let Ok(Content::ClockRecord(clock)) = frame.content() {
+    for (file, at, frame) in frames().filter(|(.., frame)| frame.header().kind == kind::CLOCK) {
+        if let Ok(Content::ClockRecord(clock)) = file.content(at, frame) {
             corrections.restore(clock.steps);
         }
     }
-    let batch_bytes_max =
-        2 * frames().map(|(_, frame)| frame.bytes().len()).max().unwrap_or(0) + (1 << 20);
+    let bytes_max = |(file, at, frame): (&Segment, _, Frame<'_>)| match file.content(at, frame) {
+        Ok(Content::Event(event)) => stored_bytes_max(event.topic.len(), event.content),
+        _ => frame.bytes().len(),
+    };
+    let batch_bytes_max = 2 * frames().map(bytes_max).max().unwrap_or(0) + (1 << 20);
 
     let file = disk.path("");
     let size_budget = Arc::new(SizeBudget::new(u64::MAX, 1));
@@ -99,21 +106,23 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
     let mut last_offsets = HashMap::default();
     let mut copied = 0;
     let mut copy = || {
-        for (file, frame) in frames() {
-            match replayed(frame) {
+        for (file, at, frame) in frames() {
+            match replayed(file, at, frame) {
                 // A crash during retention leaves some events in two files.
                 Some(Replayed::Event(event, mark))
-                    if last_offsets.get(event.topic()) < Some(&event.offset()) =>
+                    if last_offsets.get(event.topic) < Some(&event.offset) =>
                 {
-                    last_offsets.insert(event.topic(), event.offset());
-                    let time_ms = corrections.arrival_ms(mark.position, event.time_ms());
-                    log.retry_blocking(|log| log.append_copy(event, time_ms, event.dead_letter()))?;
+                    last_offsets.insert(event.topic, event.offset);
+                    let time_ms = corrections.arrival_ms(mark.position, event.time_ms);
+                    log.retry_blocking(|log| log.append_copy(&Event { time_ms, ..event }))?;
                     copied += 1;
                 }
                 // These hold positions, which the copy changes. They are rebuilt from the events.
                 Some(Replayed::Record(
                     Record::Snapshots(_) | Record::DedupEntries(_) | Record::TopicDedupEntries(_),
                 )) => {}
+                // The events that this one vouches for may be lost, and their publisher may resend them.
+                Some(Replayed::Record(Record::Published(_))) => {}
                 Some(Replayed::Record(record)) if file.id.segment >= first_uncompacted => {
                     log.retry_blocking(|log| log.append_records(std::slice::from_ref(&record)))?;
                 }

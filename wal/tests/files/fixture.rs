@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use millrace_event::{Attribute, Attributes};
 use millrace_wal::record::{GroupRemoved, Record};
 use millrace_wal::repair::{self, VerifyReport};
 use millrace_wal::{
-    AppendError, Attribute, Config, Corruption, Directory, Event, JobOutcome, Log, Mark, Offset,
-    OpenError, Position, ReadRequest, Replayed, RetainSet, SizeBudget, StoredEvent,
+    AppendError, Config, Corruption, Directory, Event, EventRef, JobOutcome, Log, Mark, Offset,
+    OpenError, Position, ReadRequest, Replayed, RetainSet, SizeBudget, StoredEvent, Value,
+    stored_bytes_max,
 };
 use tempfile::TempDir;
 
@@ -33,6 +35,12 @@ static RUNS: AtomicU32 = AtomicU32::new(100);
 
 pub(crate) fn json(offset: u64) -> String {
     format!(r#"{{"id":"{offset:04}","data":"{}"}}"#, "x".repeat(260))
+}
+
+/// The log does not look into an event, so this need not be a valid one.
+pub(crate) fn in_json_form<'a>(text: &'a str, table: &'a [Attribute]) -> EventRef<'a> {
+    let (shared, own) = (Attributes::default(), Attributes { text, table });
+    EventRef { shared, own, binary: None, json_len: text.len() }
 }
 
 pub(crate) fn offsets(range: RangeInclusive<u64>) -> Vec<u64> {
@@ -92,7 +100,7 @@ impl TestDir {
     /// Where the frame of an event starts.
     pub(crate) fn locate(&self, offset: u64) -> Location {
         self.find(
-            |content| matches!(content, Replayed::Event(event, _) if event.offset().0 == offset),
+            |content| matches!(content, Replayed::Event(event, _) if event.offset.0 == offset),
         )
     }
 
@@ -125,7 +133,7 @@ impl TestDir {
         };
         let (mut replayed, mut records) = (Vec::new(), Vec::new());
         let replay = |content: Replayed<'_>| match content {
-            Replayed::Event(event, _) => replayed.push(event.offset().0),
+            Replayed::Event(event, _) => replayed.push(event.offset.0),
             Replayed::Record(record) => records.push(record),
         };
         let log =
@@ -193,8 +201,9 @@ impl OpenLog {
         offsets: RangeInclusive<u64>,
         time_of: impl Fn(u64) -> u64,
     ) -> Mark {
+        let table = &[Attribute::new(2..4, Value::Text("0000"), 7)];
         let bytes =
-            offsets.clone().count() * Event::stored_bytes_max(topic.len(), json(0).len(), 1);
+            offsets.clone().count() * stored_bytes_max(topic.len(), in_json_form(&json(0), table));
         while let Err(error) = self.log.reserve(bytes) {
             assert_eq!(error, AppendError::WouldBlock);
             self.log.run_jobs();
@@ -202,13 +211,11 @@ impl OpenLog {
         for offset in offsets.clone() {
             let text = &json(offset);
             let event = Event {
-                offset,
+                offset: Offset(offset),
                 time_ms: time_of(offset),
                 bytes_before: (offset - 1) * text.len() as u64,
                 topic,
-                text,
-                attributes: &[Attribute::text(2..4, 7..11)],
-                json_len: text.len() as u32,
+                content: in_json_form(text, table),
                 dead_letter: None,
             };
             self.log.append_event(&event, offset < *offsets.end());
@@ -262,7 +269,10 @@ impl OpenLog {
         loop {
             match self.read(query(topic, offsets.last().map_or(from, |last| last + 1))) {
                 Ok(events) if !events.is_empty() => offsets.extend(events.iter().map(|event| {
-                    assert_eq!((event.topic(), event.json()), (topic, &*json(event.offset().0)));
+                    assert_eq!(
+                        (event.topic(), &*event.view().json()),
+                        (topic, &*json(event.offset().0))
+                    );
                     event.offset().0
                 })),
                 end => return (offsets, end.err()),

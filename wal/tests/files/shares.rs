@@ -48,25 +48,24 @@ impl Logs {
 
     fn dead_letter(&mut self, group: u64, count: usize) {
         let dead_letter = DeadLetter { group, offset: 1, original_len: 1 };
-        (0..count).for_each(|_| self.append(0, DEAD_LETTERS, Some(Box::new(dead_letter))));
+        (0..count).for_each(|_| self.append(0, DEAD_LETTERS, Some(dead_letter)));
     }
 
-    fn append(&mut self, log: usize, topic: &str, dead_letter: Option<Box<DeadLetter>>) {
+    fn append(&mut self, log: usize, topic: &str, dead_letter: Option<DeadLetter>) {
         let (text, log) = (&"x".repeat(930), &mut self.logs[log]);
-        while let Err(error) = log.reserve(Event::stored_bytes_max(topic.len(), text.len(), 0)) {
+        let content = crate::fixture::in_json_form(text, &[]);
+        while let Err(error) = log.reserve(millrace_wal::stored_bytes_max(topic.len(), content)) {
             assert_eq!(error, AppendError::WouldBlock);
             assert!(!log.run_jobs().is_empty(), "the log waits for nothing");
         }
         let head = self.heads.entry(topic.into()).or_default();
         *head += 1;
         let event = Event {
-            offset: *head,
+            offset: Offset(*head),
             time_ms: self.now_ms,
             bytes_before: 0,
             topic,
-            text,
-            attributes: &[],
-            json_len: 2,
+            content,
             dead_letter,
         };
         log.append_event(&event, false);

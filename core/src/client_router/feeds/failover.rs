@@ -54,7 +54,7 @@ impl FailoverResume {
     /// Removes from a page the events that the reader has received from another instance.
     pub(super) fn drop_received(&self, log: LogId, events: &mut Vec<StoredEvent>) {
         if self.is_ahead_of(log) {
-            events.retain(|event| !self.received.has_passed(event));
+            events.retain(|event| !self.received.has_passed(&event.view()));
         }
     }
 
@@ -74,7 +74,7 @@ impl FailoverResume {
     }
 
     pub(super) fn on_sent(&mut self, events: &[StoredEvent]) {
-        events.iter().for_each(|event| self.received.pass(event));
+        events.iter().for_each(|event| self.received.pass(&event.view()));
     }
 
     /// Records that the reader has all that a log holds. Returns false if the log has trailed the

@@ -131,7 +131,7 @@ impl<Tag: Copy> FanoutGroup<Tag> {
         let batch = self.interest.batch(events, None);
         let (first, end) =
             (events[0].mark().position, FeedPosition::after(&events[events.len() - 1]));
-        let bytes: usize = events.iter().map(|event| event.json().len()).sum();
+        let bytes: usize = events.iter().map(|event| event.json_len()).sum();
         let mut sent = 0;
         out.begin_events();
         while let Some((feed, reader)) = self.live.at_mut(self.served) {

@@ -234,7 +234,7 @@ impl Lane {
         self.sent_through = FeedPosition::after(&self.events[batch.len - 1]);
         if turn.cx.placement.relay().is_some() {
             let topic_offsets = self.topic_offsets.get_or_insert_default();
-            self.events.range(..batch.len).for_each(|event| topic_offsets.pass(event));
+            self.events.range(..batch.len).for_each(|event| topic_offsets.pass(&event.view()));
         }
         self.events.drain(..batch.len);
         if self.events.is_empty() {
@@ -279,9 +279,9 @@ impl Lane {
             let has_room =
                 batch.bytes < BATCH_BYTES_MAX && batch.candidate_count < BATCH_CANDIDATES_MAX;
             let Some(event) = self.events.get(batch.len).filter(|_| has_room) else { break };
-            (batch.len, batch.bytes) = (batch.len + 1, batch.bytes + event.json().len());
+            (batch.len, batch.bytes) = (batch.len + 1, batch.bytes + event.json_len());
             if let Some(index) = &self.selective {
-                index.find(event, &mut batch.candidates);
+                index.find(&event.view(), &mut batch.candidates);
                 batch.candidate_count += batch.candidates.len();
                 stats.charge(LOOKUP_WORK + 4 * batch.candidates.len());
             }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use millrace_wal::Attribute;
+use millrace_event::Attribute;
 use millrace_wal::Value::Text;
 
 use super::{EVENT, compile, error_of, evaluate, matches};

@@ -8,7 +8,7 @@ use crate::store::ownership::{self, Takeover};
 use crate::store::refusing::{BatchSize, Refusing};
 use crate::store::topics::TopicId;
 use crate::store::write_queue::WriteError;
-use crate::{Answer, ApiError, EventBuf, Mode, Name, Start, Subscription, Topics};
+use crate::{Answer, ApiError, Events, Mode, Name, Start, Subscription, Topics};
 use millrace_wal::Position;
 use millrace_wal::record::{GroupRemoved, Record};
 
@@ -81,7 +81,7 @@ impl Controller<'_> {
     pub(in crate::store) fn prepare_produce(
         &mut self,
         name: &Name,
-        events: &[EventBuf],
+        events: &Events,
         refusing: &mut Refusing,
         cx: &mut Context,
     ) -> Result<Position, WriteError> {
@@ -90,7 +90,7 @@ impl Controller<'_> {
             return Err(ApiError::parameter(message).into());
         }
         let (topic, stored_at) = self.follow_durably(name, cx)?;
-        let bytes = events.iter().map(|event| event.json().len() as u64).sum();
+        let bytes = events.json_bytes() as u64;
         let size = BatchSize { json_bytes: Some(bytes), stored_bytes: bytes };
         refusing.check(
             topic,

@@ -76,7 +76,7 @@ impl FeedSource {
     ) {
         for event in events.clone() {
             cx.stats.charge(ADD_WORK);
-            if self.snapshots.cache_mut().add(topic, event, event.mark().position) {
+            if self.snapshots.cache_mut().add(topic, &event.view(), event.mark().position) {
                 self.snapshots.mark_maybe_incomplete(topic, name);
             }
         }

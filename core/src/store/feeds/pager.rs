@@ -14,7 +14,6 @@ use slab::Slab;
 use super::snapshots::{Snapshots, literal_subject};
 use super::watchers::Watchers;
 use crate::cache::{Depth, Role, Walk};
-use crate::event::subject_of;
 use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::message::{
     Context, FeedStart, Interest, Notice, Page, PageCursor, PageEnd, PageError, PageRequest,
@@ -357,7 +356,7 @@ impl Pager<'_> {
                 && interest.topics.matches(event.topic())
                 && interest.matches(event, stats)
                 && !self.topics.is_event_deleted(event);
-            bytes += if is_selected { event.json().len() } else { 0 };
+            bytes += if is_selected { event.json_len() } else { 0 };
             is_selected
         });
         if !is_cut_short {
@@ -370,11 +369,12 @@ impl Pager<'_> {
     /// For each event, whether its subject has a later one, among these or in the cache.
     fn find_outdated(&self, events: &[StoredEvent]) -> Vec<bool> {
         let newest: HashMap<_, _> =
-            events.iter().map(|it| ((it.topic(), subject_of(it)), it.offset())).collect();
+            events.iter().map(|it| ((it.topic(), it.subject()), it.offset())).collect();
         let is_outdated = |event: &StoredEvent| {
             let topic = self.topics.find(event.topic());
-            newest[&(event.topic(), subject_of(event))] > event.offset()
-                || topic.is_some_and(|topic| self.snapshots.cache().is_outdated(topic, event))
+            newest[&(event.topic(), event.subject())] > event.offset()
+                || topic
+                    .is_some_and(|topic| self.snapshots.cache().is_outdated(topic, &event.view()))
         };
         events.iter().map(is_outdated).collect()
     }

@@ -12,6 +12,7 @@ use crate::store::dedup::{Dedup, DedupCursor};
 use crate::store::feeds::Snapshots;
 use crate::store::memory_definitions::MemoryDefinitions;
 use crate::store::mirrors::Mirrors;
+use crate::store::publishers::{Publishers, PublishersCursor};
 use crate::store::subscriptions::Subscriptions;
 use crate::store::subscriptions::records;
 use crate::store::topics::{TopicCatalog, TopicId};
@@ -42,6 +43,7 @@ pub(super) enum Stage {
     /// A group's unsettled events from this offset, and then its members from this one.
     Unsettled(GroupId, Offset),
     Members(GroupId, MemberId),
+    Publishers(PublishersCursor),
     /// The events that deduplication remembers.
     Dedup(DedupCursor),
 }
@@ -60,6 +62,7 @@ pub(crate) struct CheckpointSource<'a> {
     pub(crate) mirrors: &'a Mirrors,
     pub(crate) memory_definitions: &'a MemoryDefinitions,
     pub(crate) dedup: &'a Dedup,
+    pub(crate) publishers: &'a Publishers,
 }
 
 impl CheckpointSource<'_> {
@@ -125,7 +128,7 @@ impl CheckpointSource<'_> {
                     self.subscriptions.statuses(topics).range((after, Bound::Unbounded)).next();
                 match next.map(|status| status.id) {
                     Some(id) => (self.group_records(id), Stage::Unsettled(id, Offset(0))),
-                    None => (Vec::new(), Stage::Dedup(self.dedup.begin_checkpoint())),
+                    None => (Vec::new(), Stage::Publishers(PublishersCursor::default())),
                 }
             }
             Stage::Unsettled(id, _) if self.subscriptions.statuses(topics).get(id).is_none() => {
@@ -142,6 +145,10 @@ impl CheckpointSource<'_> {
                 let next = next.map(|next| Stage::Members(id, next));
                 (records, next.unwrap_or(Stage::Groups(Bound::Excluded(id))))
             }
+            Stage::Publishers(from) => match self.publishers.checkpoint_slice(from, ITEMS) {
+                (records, Some(next)) => (records, Stage::Publishers(next)),
+                (records, None) => (records, Stage::Dedup(self.dedup.begin_checkpoint())),
+            },
             Stage::Dedup(from) => {
                 let (records, next) = self.dedup.checkpoint_slice(from, ITEMS, topics);
                 return (records, next.map(Stage::Dedup));

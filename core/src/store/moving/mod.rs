@@ -76,6 +76,7 @@ impl Store {
             snapshots,
             mirrors,
             dedup,
+            publishers: &self.publishers,
             memory_definitions,
         };
         source.read_all(log.wal().tail().position)
@@ -203,7 +204,7 @@ fn copy_events(
         let to = departures[from].get(event.topic()).copied().unwrap_or(from);
         if let Some(successor) = successors[to].as_mut().filter(|_| is_present) {
             let regroup = |it: DeadLetter| DeadLetter { group: state.new_id(from, it.group), ..it };
-            let copy = successor.copy(&event, event.dead_letter().map(regroup))?;
+            let copy = successor.copy(&event, event.view().dead_letter.map(regroup))?;
             state.on_copied(from, &event, &copy);
         }
     }

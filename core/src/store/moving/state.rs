@@ -84,7 +84,8 @@ impl<'a> State<'a> {
 
     pub(super) fn on_copied(&mut self, from: usize, event: &StoredEvent, copy: &StoredEvent) {
         if let Some(copied) = self.snapshots[from].get_mut(&event.mark().position.0) {
-            *copied = Some(Copied { position: copy.mark().position.0, time_ms: copy.time_ms() });
+            *copied =
+                Some(Copied { position: copy.mark().position.0, time_ms: copy.view().time_ms });
         }
     }
 
@@ -159,7 +160,9 @@ impl<'a> State<'a> {
             Record::TopicOwner(record) => of_topic(&record.topic),
             Record::TopicRemoved(record) => of_topic(&record.topic),
             Record::TopicDedupEntries(record) => of_topic(&record.topic),
-            Record::DedupEntries(_) | Record::RemovedTopics(_) => Destination::All,
+            Record::DedupEntries(_) | Record::Published(_) | Record::RemovedTopics(_) => {
+                Destination::All
+            }
         }
     }
 }

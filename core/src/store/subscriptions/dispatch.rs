@@ -93,8 +93,8 @@ impl Dispatcher<'_> {
                 Matching::Unpark(id) => id,
                 Matching::LookUp(event) => {
                     let mut candidates = Vec::new();
-                    parked.by_filter.gather(event.attributes(), &mut candidates);
-                    patterns.by_filter.gather(event.attributes(), &mut candidates);
+                    parked.by_filter.gather(event.view().attributes(), &mut candidates);
+                    patterns.by_filter.gather(event.view().attributes(), &mut candidates);
                     stats.charge(2 * LOOKUP_WORK + 4 * candidates.len());
                     parked.set_candidates(candidates);
                     continue;

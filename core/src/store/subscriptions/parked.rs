@@ -52,7 +52,7 @@ impl Parked {
     pub(super) fn position(&self) -> ReadPosition {
         self.unmatched.front().map_or(self.end, |event| ReadPosition {
             next: event.offset(),
-            taken_bytes: event.bytes_through() - event.json().len() as u64,
+            taken_bytes: event.view().bytes_through() - event.json_len() as u64,
             lookahead: Lookahead::None,
         })
     }
@@ -68,7 +68,7 @@ impl Parked {
 
     /// Adds the topic's next event. Returns true if matching has to be started for it.
     pub(super) fn add_event(&mut self, event: &StoredEvent) -> bool {
-        let (next, taken_bytes) = (event.offset().next(), event.bytes_through());
+        let (next, taken_bytes) = (event.offset().next(), event.view().bytes_through());
         self.end = ReadPosition { next, taken_bytes, lookahead: Lookahead::None };
         self.has_overflowed |= self.unmatched.len() == UNMATCHED_MAX;
         if self.has_overflowed || self.groups.is_empty() && self.unmatched.is_empty() {

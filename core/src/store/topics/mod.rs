@@ -16,9 +16,7 @@ use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use millrace_wal::record::{self, Record, Span, TopicDeleted, TopicOwner};
-use millrace_wal::{
-    AppendError, ArchivedEvent, DeadLetter, Event, Log, Offset, Position, StoredEvent,
-};
+use millrace_wal::{AppendError, DeadLetter, Event, Log, Offset, Position, StoredEvent};
 use rangemap::RangeInclusiveSet;
 
 use self::owners::Owners;
@@ -28,7 +26,7 @@ use self::tombstones::Tombstones;
 use crate::feed::FeedPosition;
 use crate::group::Extent;
 use crate::tables::{ChunkedVec, HashIndex};
-use crate::{ApiError, EventBuf, LogSet, Millis, Name, Topics};
+use crate::{ApiError, EventRef, LogSet, Millis, Name, Topics};
 
 /// How long a lite topic with nothing to read is kept, unless subscriptions expire sooner.
 const LITE_IDLE_MS: u64 = 60_000;
@@ -297,7 +295,7 @@ impl TopicCatalog {
     pub(super) fn append(
         &mut self,
         id: TopicId,
-        event: &EventBuf,
+        content: EventRef<'_>,
         dead_letter: Option<DeadLetter>,
         is_continued: bool,
         wal: &mut Log,
@@ -305,26 +303,24 @@ impl TopicCatalog {
     ) -> StoredEvent {
         let Topic { name, extent, .. } = &mut self.topics[id];
         let stored = Event {
-            offset: extent.head.next().0,
+            offset: extent.head.next(),
             time_ms: now_ms.max(wal.time_ms()),
             bytes_before: extent.bytes,
             topic: name.key(),
-            text: event.text(),
-            attributes: event.attribute_table(),
-            json_len: event.json().len() as u32,
-            dead_letter: dead_letter.map(Box::new),
+            content,
+            dead_letter,
         };
         extent.head = extent.head.next();
-        extent.bytes += event.json().len() as u64;
+        extent.bytes += content.json_len as u64;
         wal.append_event(&stored, is_continued)
     }
 
-    pub(super) fn replay_event(&mut self, id: TopicId, event: &ArchivedEvent<'_>) {
-        if event.bytes_through() == event.json().len() as u64 {
-            self.start_after(id, event.offset().previous());
+    pub(super) fn replay_event(&mut self, id: TopicId, event: &Event<'_>) {
+        if event.bytes_through() == event.json_len as u64 {
+            self.start_after(id, event.offset.previous());
         }
         let extent = &mut self.topics[id].extent;
-        extent.head = extent.head.max(event.offset());
+        extent.head = extent.head.max(event.offset);
         extent.bytes = extent.bytes.max(event.bytes_through());
     }
 
@@ -445,6 +441,7 @@ pub(super) fn with_prefix_of<'a>(
 }
 
 /// The most room that an event takes in the log.
-pub(super) fn stored_bytes_max(topic: &Name, event: &EventBuf) -> usize {
-    Event::stored_bytes_max(topic.key().len(), event.text().len(), event.attribute_table().len())
+#[inline]
+pub(super) fn stored_bytes_max(topic: &Name, event: EventRef<'_>) -> usize {
+    millrace_wal::stored_bytes_max(topic.key().len(), event)
 }

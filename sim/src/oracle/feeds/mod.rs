@@ -317,7 +317,7 @@ impl ReaderModel {
 /// Checks an event against the one that was stored, and returns its log and its position there.
 fn check_event(oracle: &mut Oracle, event: &StoredEvent, cursor: Cursor) -> (usize, Position) {
     let entry = oracle.topic_model.entry(&crate::plan::topic(event.topic()), event.offset());
-    assert_eq!(event.json(), entry.json, "a feed is sent another event than was stored");
+    assert_eq!(event.view().json(), entry.json, "a feed is sent another event than was stored");
     let target = *oracle.cursors.entry(cursor).or_insert(entry.serial);
     assert_eq!(target, entry.serial, "one cursor names two events");
     (oracle.now_ms(), cursor).hash(&mut oracle.digest);

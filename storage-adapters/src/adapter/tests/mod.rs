@@ -66,7 +66,7 @@ impl ClientSink<()> for Answers {
     fn events(&mut self, conn: ConnectionId, (): (), batch: EventBatch<'_>, skip: usize) {
         for event in &batch.events[skip..] {
             let id = event.attribute("id").unwrap().to_text();
-            let note = if event.json().contains(r#""emlate":true"#) { "(late)" } else { "" };
+            let note = if event.view().json().contains(r#""emlate":true"#) { "(late)" } else { "" };
             self.1.entry(conn).or_default().push(format!("{id}{note}"));
         }
     }

@@ -8,6 +8,7 @@
 //! properties: name 0x01 value 0x02, repeated
 //! ```
 
+use std::borrow::Cow;
 use std::io::Read;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -30,7 +31,7 @@ const END_OF_VALUE: u8 = 2;
 #[derive(Debug)]
 pub struct OutboundMessage<'a> {
     /// The body, which must not be empty.
-    pub body: &'a [u8],
+    pub body: Cow<'a, [u8]>,
     /// The properties, as [`OutboundMessage::push_property`] encodes them.
     pub properties: String,
 }
@@ -52,7 +53,7 @@ impl OutboundMessage<'_> {
         batch.put_u32((22 + self.body.len() + self.properties.len()) as u32);
         batch.put_bytes(0, 12);
         batch.put_u32(self.body.len() as u32);
-        batch.put_slice(self.body);
+        batch.put_slice(&self.body);
         batch.put_u16(self.properties.len() as u16);
         batch.put_slice(self.properties.as_bytes());
     }

@@ -162,7 +162,8 @@ fn bodies_are_decompressed_up_to_a_limit() {
 fn a_batch_that_is_stored_whole_is_unpacked() {
     let mut batch = Vec::new();
     for body in ["one", "two"] {
-        let mut member = OutboundMessage { body: body.as_bytes(), properties: String::new() };
+        let mut member =
+            OutboundMessage { body: body.as_bytes().into(), properties: String::new() };
         member.push_property("KEYS", body);
         member.push_property("TAGS", "cannot\x02be written");
         member.append_to(&mut batch);
