@@ -228,6 +228,12 @@ paths:
       operationId: multiplex
       summary: The WebSocket that /asyncapi.json describes
       responses: {'101': {description: A WebSocket}, default: {$ref: '#/components/responses/Refusal'}}
+  /native:
+    get:
+      tags: [feeds]
+      operationId: native
+      summary: 'The native protocol, with `Upgrade: millrace`'
+      responses: {'101': {description: A stream of binary frames}, default: {$ref: '#/components/responses/Refusal'}}
   /events/lite/create:
     post:
       tags: [lite topics]

@@ -1,40 +1,34 @@
-//! Asks a question and answers it, over plain HTTP: `cargo run --example request_reply [URL]`.
+//! Asks a question and answers it, with the Rust client: `cargo run --example request_reply [URL]`.
 
-use std::{env, thread};
+use std::env;
+use std::time::Duration;
 
-use anyhow::Result;
-use serde_json::{Value, json};
+use anyhow::{Context, Result};
+use millrace_client::{Client, Data, SubscribeOptions, Template};
 
-fn main() -> Result<()> {
-    let broker = env::args().nth(1).unwrap_or("http://localhost:10105".into());
-    let post = |target: &str, body: Value| -> Result<Value> {
-        let mut answer = ureq::post(format!("{broker}{target}")).send(body.to_string())?;
-        Ok(serde_json::from_reader(answer.body_mut().as_reader())?)
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let url = env::args().nth(1).unwrap_or("http://localhost:10105".into());
+    let client = Client::connect(url.as_str()).await?;
+    let mut questions = client.subscribe(SubscribeOptions::new("doubler", "double")).await?;
+
+    let answer_one = async {
+        let question = questions.next().await?;
+        let number: i64 = serde_json::from_slice(question.message().data().bytes)?;
+        let (answers, twice) = (Template::new("/example", "answer"), (2 * number).to_string());
+        let correlation_id = question.message().correlation_id().context("it is no request")?;
+        client.reply(correlation_id, answers.event(Data::json(&twice))).await?;
+        anyhow::Ok(question.ack_and_confirm().await?)
     };
-    let event = |kind: &str, data: Value| json!({"specversion": "1.0", "id": "1", "source": "/example", "type": kind, "data": data});
-
-    let answer_one = || -> Result<Value> {
-        let mut poll =
-            ureq::get(format!("{broker}/events/poll?clientId=doubler&max=1&timeoutMs=30000"))
-                .call()?;
-        let [delivery]: [Value; 1] = serde_json::from_reader(poll.body_mut().as_reader())?;
-        let question = &delivery["event"];
-        let answer = event("answer", json!(question["data"].as_i64().map(|number| 2 * number)));
-        post(
-            "/events/reply",
-            json!({"correlationId": question["emcorrelationid"], "event": answer}),
-        )?;
-        post("/events/ack", json!({"deliveryId": delivery["deliveryId"]}))
+    let ask = async {
+        let questions = Template::new("/example", "question");
+        anyhow::Ok(
+            client
+                .request("double", questions.event(Data::json("21")), Duration::from_secs(30))
+                .await?,
+        )
     };
-
-    post(
-        "/events/subscribe",
-        json!({"clientId": "doubler", "topic": "double", "mode": "LOAD_BALANCE"}),
-    )?;
-    thread::scope(|scope| {
-        let responder = scope.spawn(answer_one);
-        let reply = post("/events/request?topic=double", event("question", json!(21)))?;
-        println!("twice 21 is {}", reply["data"]);
-        responder.join().expect("it does not panic").map(drop)
-    })
+    let (reply, _) = tokio::try_join!(ask, answer_one)?;
+    println!("twice 21 is {}", String::from_utf8_lossy(reply.data().bytes));
+    Ok(())
 }

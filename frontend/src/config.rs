@@ -36,6 +36,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// The longest message of a WebSocket, and the longest native frame. It is well above the limit for
+    /// an event, so that one which is too large gets an error that says so.
+    pub(crate) fn message_bytes_max(&self) -> usize {
+        2 * self.event_bytes_max().max(1 << 20)
+    }
+
     pub(crate) fn event_bytes_max(&self) -> usize {
         self.broker.config.event_bytes_max
     }

@@ -16,6 +16,7 @@ use crate::auth::{Authenticator, ClientLogin};
 use crate::config::{Config, Port};
 use crate::connection::{Connection, Ending};
 use crate::connection_list::ConnectionList;
+use crate::fan_out::FanOut;
 use crate::forward::ResponsePart;
 use crate::memory::STEP_BYTES;
 use crate::message::{FrontendMessage, Notifier, Outgoing};
@@ -24,7 +25,7 @@ use crate::session::{
     AnySession, Attachment, Context, Core, Flow, Push, Session, SessionTable, ShardState,
     review_login,
 };
-use crate::sink::{Encodings, Sink};
+use crate::sink::Sink;
 use crate::transport::Transport;
 
 /// A blocked connection is still read up to this much, so that its closing is noticed.
@@ -62,7 +63,7 @@ const CHECK_ROUND_MS_MAX: u64 = 1000;
 pub struct Frontend<S> {
     core: Core,
     sessions: SessionTable,
-    encodings: Encodings<S>,
+    fan_out: FanOut<S>,
     /// The feeds of sessions that have ended, with the charge for their memory. What they are still
     /// sent is discarded.
     closing_feeds: VecDeque<(Vec<FeedId>, Option<Charge>)>,
@@ -88,7 +89,7 @@ impl<S: Clone> Frontend<S> {
         Self {
             core,
             sessions: SessionTable::new(config, routes, shard),
-            encodings: Encodings::default(),
+            fan_out: FanOut::default(),
             closing_feeds: VecDeque::new(),
             check_due: Millis(0),
             checks_left: 0,
@@ -279,6 +280,7 @@ impl<S: Clone> Frontend<S> {
         if let Some(conn) = self.sessions.remove(id) {
             self.sessions.shard.pacing.charge_input(OPEN_WORK);
             self.sessions.shard.observer.metrics().on_close(conn.protocol);
+            self.sessions.shard.out_of_credit.remove(&id);
             transport.close(id);
         }
     }
@@ -324,8 +326,7 @@ impl<S: Clone> Frontend<S> {
 
     /// Runs the core, which writes answers and events. Returns when the next turn is due.
     pub fn run_core(&mut self, transport: &mut impl Transport<Shared = S>) -> Millis {
-        let mut sink =
-            Sink { sessions: &mut self.sessions, encodings: &mut self.encodings, transport };
+        let mut sink = Sink { sessions: &mut self.sessions, fan_out: &mut self.fan_out, transport };
         let error_due = sink.send_due_errors().unwrap_or(Millis(u64::MAX));
         let due = self.core.turn(&mut sink).min(error_due).min(self.check_due);
         self.sessions.shard.is_overloaded = self.core.is_overloaded();

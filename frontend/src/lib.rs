@@ -33,6 +33,7 @@ mod auth;
 mod config;
 mod connection;
 mod connection_list;
+mod fan_out;
 mod forward;
 mod frontend;
 mod json;
@@ -49,7 +50,7 @@ mod tests;
 mod traceparent;
 mod transport;
 
-pub use api::{Format, Route, RouteKind, RouteTable};
+pub use api::{Format, Framing, Route, RouteKind, RouteTable};
 pub use auth::{
     Authenticator, CheckDone, Credential, Digest, Grant, Login, LoginAttempt, LoginError,
     PendingCheck, Policy, Principal, Proxies, StoredIdentity, check_tenant, digest_of, split_key,

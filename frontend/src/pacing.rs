@@ -17,6 +17,11 @@ const CONNECTION_WORK: usize = 3 * SLICE_WORK / 2;
 /// take as much again, so that new input cannot starve them.
 const INPUT_WORK_MAX: usize = 500_000;
 
+/// The work of encoding one event or answer, without its bytes.
+const ITEM_WORK: usize = 80;
+/// How many bytes are encoded for a unit of work.
+const BYTES_PER_WORK: usize = 4;
+
 pub(crate) struct Pacing {
     stats: Arc<Stats>,
     turn: u32,
@@ -55,6 +60,24 @@ impl Pacing {
         let (turn, input_work, send_work, extension, extension_left, yielded) = Default::default();
         let slice = Slice::new(&stats);
         Self { stats, turn, input_work, send_work, extension, extension_left, slice, yielded }
+    }
+
+    /// Charges for encoding so many events or answers, of so many bytes together.
+    pub(crate) fn charge_encoding(&self, items: usize, bytes: usize) {
+        self.charge(items * ITEM_WORK + bytes / BYTES_PER_WORK);
+    }
+
+    /// Adds to `write`, which encodes so many items, the charge for that.
+    pub(crate) fn charged(
+        &self,
+        items: usize,
+        write: impl FnOnce(&mut Vec<u8>),
+    ) -> impl FnOnce(&mut Vec<u8>) {
+        move |out| {
+            let before = out.len();
+            write(out);
+            self.charge_encoding(items, out.len() - before);
+        }
     }
 
     pub(crate) fn charge(&self, work: usize) {

@@ -1,37 +1,19 @@
 //! Takes the core's output to the connections: answers, deliveries, notices and the fan-out of events.
 
-use foldhash::HashMap;
 use millrace_core::{
     Answer, ApiError, ClientSink, ConnectionId, Delivery, EventBatch, FeedNotice, Millis, RequestId,
 };
 
-use crate::api::Format;
+use crate::api::{Format, Framing};
+use crate::fan_out::FanOut;
 use crate::observer::Tracer;
-use crate::session::{Push, Session, SessionTable, ShardState};
+use crate::session::{BlockOf, Push, Session, SessionTable};
 use crate::transport::Transport;
-
-/// The work of encoding one event or answer, without its bytes.
-const ITEM_WORK: usize = 80;
-/// How many bytes are encoded for a unit of work.
-const BYTES_PER_WORK: usize = 4;
 
 pub(crate) struct Sink<'a, T: Transport> {
     pub(crate) sessions: &'a mut SessionTable,
-    pub(crate) encodings: &'a mut Encodings<T::Shared>,
+    pub(crate) fan_out: &'a mut FanOut<T::Shared>,
     pub(crate) transport: &'a mut T,
-}
-
-/// The batch of events that is being fanned out, in each format that a reader has needed so far.
-pub(crate) struct Encodings<S> {
-    /// Most batches need only one format, which is found without hashing.
-    first: Option<(Format, S)>,
-    others: HashMap<Format, S>,
-}
-
-impl<S> Default for Encodings<S> {
-    fn default() -> Self {
-        Self { first: None, others: HashMap::default() }
-    }
 }
 
 impl<T: Transport> Sink<'_, T> {
@@ -47,18 +29,18 @@ impl<T: Transport> Sink<'_, T> {
     fn push(&mut self, conn: ConnectionId, push: Push<'_>) {
         self.sessions.call(conn, self.transport, |session, cx| session.on_push(push, cx));
     }
-}
 
-/// Adds to `write`, which encodes so many items, the charge for that.
-fn charged(
-    shard: &ShardState,
-    items: usize,
-    write: impl FnOnce(&mut Vec<u8>),
-) -> impl FnOnce(&mut Vec<u8>) {
-    move |out| {
-        let before = out.len();
-        write(out);
-        shard.pacing.charge(items * ITEM_WORK + (out.len() - before) / BYTES_PER_WORK);
+    /// Sends a block to a native reader, after the prefix that its session writes. Returns how many
+    /// events it has.
+    fn send_block(&mut self, conn: ConnectionId, index: usize, of: BlockOf<'_>) -> usize {
+        let (block, prefix) = self.fan_out.begin_block(index);
+        let push = Push::Block { of, block, prefix };
+        self.sessions.call(conn, self.transport, |session, cx| session.on_push(push, cx));
+        let len = block.block.len();
+        for bytes in self.fan_out.end_block(index, self.transport).into_iter().flatten() {
+            self.transport.write_shared(conn, bytes);
+        }
+        len
     }
 }
 
@@ -67,7 +49,7 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         if request_id == Tracer::REQUEST_ID {
             return self.sessions.shard.observer.on_spans_published(answer.is_ok());
         }
-        self.sessions.shard.pacing.charge(2 * ITEM_WORK);
+        self.sessions.shard.pacing.charge_encoding(2, 0);
         let request = self.sessions.remove_request(request_id);
         let (observer, actor) = self.sessions.observe(request.conn);
         match &answer {
@@ -91,7 +73,7 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
     }
 
     fn has_room(&mut self, conn: ConnectionId) -> bool {
-        self.transport.has_room(conn)
+        !self.sessions.shard.out_of_credit.contains(&conn) && self.transport.has_room(conn)
     }
 
     fn pending_sends(&self) -> usize {
@@ -112,8 +94,19 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
         match deliveries {
             Ok(deliveries) => {
                 observer.on_deliveries(actor, deliveries, self.sessions.shard.now.unix_ms);
-                let write = |out: &mut Vec<u8>| format.write_deliveries(out, deliveries);
-                self.transport.write(conn, charged(&self.sessions.shard, deliveries.len(), write));
+                let pacing = &self.sessions.shard.pacing;
+                let Format::Multiplexed {
+                    feed,
+                    framing: Framing::Native | Framing::NativeInWebSocket,
+                } = format
+                else {
+                    let write = |out: &mut Vec<u8>| format.write_deliveries(out, deliveries);
+                    return self.transport.write(conn, pacing.charged(deliveries.len(), write));
+                };
+                let mut rest = deliveries;
+                for index in self.fan_out.delivery_blocks(deliveries, pacing) {
+                    rest = &rest[self.send_block(conn, index, BlockOf::Stream(feed, rest))..];
+                }
             }
             Err(error) => {
                 observer.on_error(actor, &error, false);
@@ -123,26 +116,25 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
     }
 
     fn begin_events(&mut self) {
-        self.encodings.first = None;
-        self.encodings.others.clear();
+        self.fan_out.clear();
     }
 
-    /// Runs once for each reader of each batch, so it does not touch the reader's session. Only a
-    /// document needs its session, because its first event is written differently.
+    /// Runs once for each reader of each batch, so it touches the reader's session only where what is
+    /// written depends on what came before: in a document, and in the native protocol.
     fn events(&mut self, conn: ConnectionId, format: Format, batch: EventBatch<'_>, skip: usize) {
-        if let Format::Document { .. } = format {
-            return self.push(conn, Push::Events(batch, skip));
+        let pacing = &self.sessions.shard.pacing;
+        match format {
+            Format::Document { .. } => self.push(conn, Push::Events(batch, skip)),
+            Format::Multiplexed { feed, framing: Framing::Native | Framing::NativeInWebSocket } => {
+                for index in self.fan_out.event_blocks(batch, skip, pacing) {
+                    self.send_block(conn, index, BlockOf::Feed(feed, batch.kind));
+                }
+            }
+            _ => {
+                let bytes = self.fan_out.encode(format, (batch, skip), self.transport, pacing);
+                self.transport.write_shared(conn, bytes);
+            }
         }
-        let write = |out: &mut Vec<u8>| format.write_events(out, batch, skip);
-        let mut encode =
-            || self.transport.share(charged(&self.sessions.shard, batch.events.len(), write));
-        let bytes = match &self.encodings.first {
-            _ if skip > 0 => encode(),
-            Some((first, bytes)) if *first == format => bytes.clone(),
-            Some(_) => self.encodings.others.entry(format).or_insert_with(encode).clone(),
-            None => self.encodings.first.insert((format, encode())).1.clone(),
-        };
-        self.transport.write_shared(conn, bytes);
     }
 
     fn notice(&mut self, conn: ConnectionId, format: Format, notice: FeedNotice) {

@@ -18,6 +18,8 @@ pub(crate) struct Connection<C: Client + ?Sized> {
     pub client: Box<C>,
     /// What the client has written and the socket has not yet accepted.
     pub output: Vec<u8>,
+    /// Whether the client has been given events since the last flush.
+    pub is_unflushed: bool,
     stream: Stream<TcpStream>,
 }
 
@@ -41,7 +43,7 @@ impl<C: Client + ?Sized> Connection<C> {
             socket.set_nonblocking(true).map(|()| TcpStream::from_std(socket))
         })?;
         let mut output = Vec::new();
-        Ok(Self { client: client(&mut output), output, stream })
+        Ok(Self { client: client(&mut output), output, is_unflushed: false, stream })
     }
 
     pub(crate) fn register(mut self, registry: &Registry, token: Token) -> Result<Self> {
@@ -93,6 +95,8 @@ impl<C: Client + ?Sized> Connection<C> {
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
+        self.client.flush(&mut self.output);
+        self.is_unflushed = false;
         while !self.output.is_empty() {
             match self.stream.write(&self.output) {
                 Ok(bytes) => drop(self.output.drain(..bytes)),

@@ -194,9 +194,7 @@ impl<'a> ConnectionSet<'a> {
     pub(crate) fn publish(&mut self, due: Duration, now: Duration) {
         let index = self.free_publishers.pop_front().expect("the caller has checked `can_publish`");
         let publisher = &mut self.publishers[index];
-        // A publisher that already has output is either in `unflushed` or waiting for room in its
-        // socket.
-        if publisher.output.is_empty() {
+        if !std::mem::replace(&mut publisher.is_unflushed, true) {
             self.unflushed.push(index);
         }
         publisher.client.publish(&mut publisher.output, &mut self.recorder, due, now);

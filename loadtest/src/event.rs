@@ -6,7 +6,8 @@
 //! ```
 //!
 //! Servers pass compact JSON on byte for byte, so a reader needs no JSON parser: it finds the
-//! stamp by position, and checks the rest by comparison.
+//! stamp by position, and checks the rest by comparison. Where events may be any bytes, they are just
+//! the stamp and some padding.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ const END: &[u8] = br#""}"#;
 const STAMP_BYTES: usize = 4 + 8 + 8;
 pub(crate) const SUBJECT_BYTES: usize = 8;
 /// A prime above any count of subjects, so that its multiples visit them all, in a scattered order.
-const SUBJECT_STRIDE: u128 = 6_949_403_093;
+const SUBJECT_STRIDE: u64 = 6_949_403_093;
 const EVENT_BYTES_MIN: usize = HEAD.len() + 2 * STAMP_BYTES + ATTRIBUTES.len() + END.len();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +68,7 @@ pub(crate) fn subject_name(number: u32) -> SubjectName {
 /// Writes and recognises events of one size.
 pub(crate) struct Template {
     subjects: Option<Subjects>,
+    is_json: bool,
     /// Everything after the stamp and the subject.
     tail: Vec<u8>,
 }
@@ -77,10 +79,27 @@ impl Template {
         let padding = event_bytes
             .checked_sub(bytes_min)
             .with_context(|| format!("--size must be at least {bytes_min}"))?;
-        Ok(Self { subjects, tail: [ATTRIBUTES, &b"x".repeat(padding), END].concat() })
+        Ok(Self {
+            subjects,
+            is_json: true,
+            tail: [ATTRIBUTES, &b"x".repeat(padding), END].concat(),
+        })
+    }
+
+    /// For data that is not JSON, and so does not have the subject in it.
+    pub(crate) fn of_bytes(bytes: usize, subjects: Option<Subjects>) -> Result<Self> {
+        let padding = bytes
+            .checked_sub(STAMP_BYTES)
+            .with_context(|| format!("--size must be at least {STAMP_BYTES}"))?;
+        Ok(Self { subjects, is_json: false, tail: b"x".repeat(padding) })
     }
 
     pub(crate) fn write(&self, stamp: Stamp, output: &mut Vec<u8>) {
+        if !self.is_json {
+            return [&stamp.to_bytes(), &self.tail[..]]
+                .into_iter()
+                .for_each(|it| output.extend_from_slice(it));
+        }
         let mut digits = const_hex::Buffer::<STAMP_BYTES>::new();
         output.extend_from_slice(HEAD);
         output.extend_from_slice(digits.format(&stamp.to_bytes()).as_bytes());
@@ -93,6 +112,9 @@ impl Template {
 
     /// The stamp of `event`, or `None` if it was altered or does not come from this template.
     pub(crate) fn read(&self, event: &[u8]) -> Option<Stamp> {
+        if !self.is_json {
+            return Stamp::from_bytes(event.strip_suffix(self.tail.as_slice())?.as_array()?);
+        }
         let middle = event.strip_prefix(HEAD)?.strip_suffix(self.tail.as_slice())?;
         let (digits, rest) = middle.split_at_checked(2 * STAMP_BYTES)?;
         let mut bytes = [0; STAMP_BYTES];
@@ -103,10 +125,11 @@ impl Template {
         })
     }
 
-    fn subject(&self, stamp: Stamp) -> Option<SubjectName> {
+    pub(crate) fn subject(&self, stamp: Stamp) -> Option<SubjectName> {
         Some(subject_name(match self.subjects? {
             Subjects::RoundRobin(count) => {
-                (u128::from(stamp.sequence) * SUBJECT_STRIDE % u128::from(count)) as u32
+                let count = u64::from(count);
+                (stamp.sequence % count * (SUBJECT_STRIDE % count) % count) as u32
             }
             Subjects::ByFlow(flows) => stamp.flow / flows,
         }))

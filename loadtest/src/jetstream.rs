@@ -23,7 +23,11 @@ pub(crate) fn pull_subject(topic: &str) -> String {
 pub(crate) fn create_streams(plan: &Plan) -> Result<()> {
     let mut api = Api::connect(plan)?;
     for name in (0..plan.workload.topics).map(|topic| plan.topic_name(topic)) {
-        let stream = json!({"name": name, "subjects": [name], "storage": "file"});
+        let mut stream = json!({"name": name, "subjects": [name], "storage": "file"});
+        if plan.workload.batch.is_some() {
+            // At its fastest, a stream answers before it has even written the events to its file.
+            (stream["allow_batched"], stream["persist_mode"]) = (true.into(), "async".into());
+        }
         api.call(&format!("STREAM.CREATE.{name}"), &stream.to_string())?;
         if plan.scenario == Scenario::Queue {
             let pending = WORKER_IN_FLIGHT * plan.workload.readers as usize;

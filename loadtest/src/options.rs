@@ -29,6 +29,10 @@ pub enum Scenario {
     Idle,
     /// 64 publishers, 1 event in flight each: events accepted per second
     Durable,
+    /// 1 publisher that does not wait for each answer, and no reader: server CPU per event
+    Ingest,
+    /// 1 publisher that does not wait for each answer, and 1 reader: events delivered per second
+    Stream,
     /// 4 workers that share a subscription: events acked per second
     Queue,
     /// `topics` beside 100 stalled readers and a replay: the change in median latency
@@ -68,8 +72,10 @@ pub enum Transport {
     Websocket,
     /// /feed as server-sent events
     Sse,
-    /// A feed on /ws
+    /// A feed on /ws, with another id for each reader
     Multiplexed,
+    /// The native protocol, which publishers and workers then use too
+    Native,
 }
 
 /// How a bystander selects its events.
@@ -100,12 +106,14 @@ pub enum Peer {
     Nchan,
     /// Any other server with /events/publish and /feed
     Other,
-    /// NATS without acks. --url is nats://HOST:PORT, and --feed-url its WebSocket
+    /// NATS without acks. --url is nats://HOST:PORT. Readers use that, or its WebSocket as --feed-url
     Nats,
     /// NATS with a file stream for each topic
     Jetstream,
-    /// Redis's channels or, in `durable`, a stream. --url is redis://HOST:PORT
+    /// The channels of Redis or Valkey or, in `durable` and `ingest`, a stream. --url is redis://HOST:PORT
     Redis,
+    /// Centrifugo, with benches/peers/centrifugo.json
+    Centrifugo,
 }
 
 /// The settings of one run.
@@ -182,6 +190,10 @@ pub struct Options {
     #[arg(long)]
     pub pipelined: bool,
 
+    /// Publish in batches of so many events: to Millrace over HTTP, or to JetStream as a fast batch
+    #[arg(long, value_name = "EVENTS", value_parser = clap::value_parser!(u32).range(1..=65_535))]
+    pub batch: Option<u32>,
+
     /// Events a second, over all topics, however slowly they are delivered
     #[arg(long, conflicts_with = "in_flight")]
     pub rate: Option<u32>,
@@ -190,7 +202,7 @@ pub struct Options {
     #[arg(long)]
     pub in_flight: Option<u32>,
 
-    /// Size of a whole event [default: 256, or 512 in `market`]
+    /// Size of a whole event or, in the native protocol, of its data [default: 256, or 512 in `market`]
     #[arg(long, value_name = "BYTES")]
     pub size: Option<usize>,
 
@@ -241,6 +253,7 @@ impl Options {
             by: None,
             publishers: None,
             pipelined: false,
+            batch: None,
             rate: None,
             in_flight: None,
             size: None,

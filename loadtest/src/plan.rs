@@ -22,6 +22,7 @@ pub(crate) struct Plan {
     pub endpoint: Endpoint,
     /// Where readers and workers connect.
     pub feeds: Endpoint,
+    pub has_own_feed_url: bool,
     pub workload: Workload,
     pub threads: usize,
     pub start_at: Option<SystemTime>,
@@ -55,6 +56,7 @@ impl Plan {
             peer: options.peer,
             endpoint: endpoint(&options.url)?,
             feeds: endpoint(options.feed_url.as_ref().unwrap_or(&options.url))?,
+            has_own_feed_url: options.feed_url.is_some(),
             workload: Workload::new(options)?,
             threads: options.threads as usize,
             start_at: options.start_at,
@@ -66,7 +68,7 @@ impl Plan {
         ensure!(!plan.length.is_zero(), "--duration and --events must be more than 0");
         ensure!(!plan.timeout.is_zero(), "--timeout must be more than 0");
         plan.check_threads()?;
-        plan.check_peer(options).map(|()| plan)
+        plan.check_peer().map(|()| plan)
     }
 
     fn check_threads(&self) -> Result<()> {
@@ -78,16 +80,17 @@ impl Plan {
         Ok(())
     }
 
-    fn check_peer(&self, options: &Options) -> Result<()> {
-        use Peer::{Bun, Jetstream, Millrace, Nats, Nchan, Other, Redis};
-        use Scenario::{Burst, Durable, Idle, Latency, Queue, Soak, Tick, Topics};
+    fn check_peer(&self) -> Result<()> {
+        use Peer::{Bun, Centrifugo, Jetstream, Millrace, Nats, Nchan, Other, Redis};
+        use Scenario::{Burst, Durable, Idle, Ingest, Latency, Queue, Soak, Stream, Tick, Topics};
 
-        let Workload { readers, transport, by_subject, pipelined, .. } = self.workload;
+        let Workload { readers, transport, by_subject, pipelined, batch, .. } = self.workload;
         let can_run = matches!(
             (self.scenario, self.peer),
             (_, Millrace)
                 | (Burst | Tick | Topics | Latency | Idle | Soak, _)
-                | (Durable, Jetstream | Redis)
+                | (Durable | Ingest, Jetstream | Redis)
+                | (Stream, Nats | Jetstream | Redis | Centrifugo)
                 | (Queue, Jetstream)
         );
         let can_read = matches!(
@@ -99,18 +102,14 @@ impl Plan {
             ("this --transport", can_read),
             ("--by-subject", !by_subject || self.peer == Millrace),
             ("--pipelined", !pipelined || !matches!(self.peer, Bun | Nchan | Other)),
+            ("--batch", batch.is_none() || matches!(self.peer, Millrace | Jetstream)),
             (
-                "--readers in `durable`",
-                readers == 0 || (self.scenario, self.peer) != (Durable, Redis),
+                "--readers in this scenario",
+                readers == 0 || !matches!((self.scenario, self.peer), (Durable | Ingest, Redis)),
             ),
         ] {
             ensure!(is_there, "{:?} has nothing for {what}", self.peer);
         }
-        let has_feeds = readers > 0 && self.scenario != Queue;
-        ensure!(
-            !(has_feeds && matches!(self.peer, Nats | Jetstream)) || options.feed_url.is_some(),
-            "give the WebSocket of NATS as --feed-url http://HOST:PORT"
-        );
         Ok(())
     }
 
@@ -123,7 +122,13 @@ impl Plan {
     }
 
     pub(crate) fn template(&self) -> Result<Template> {
-        Template::new(self.workload.event_bytes, self.workload.subject_rule())
+        let Workload { event_bytes, .. } = self.workload;
+        let takes_bytes = matches!(self.peer, Peer::Nats | Peer::Jetstream | Peer::Redis)
+            && matches!(self.scenario, Scenario::Ingest | Scenario::Stream);
+        match takes_bytes || self.workload.is_native() {
+            true => Template::of_bytes(event_bytes, self.workload.subject_rule()),
+            false => Template::new(event_bytes, self.workload.subject_rule()),
+        }
     }
 
     pub(crate) fn tracker(&self) -> DeliveryTracker {

@@ -49,7 +49,8 @@ impl Server {
     pub(crate) fn sample(&self) -> Result<Sample> {
         let mut sample = Sample::default();
         for (pid, clock) in &self.0 {
-            sample.cpu += clock.now().with_context(|| format!("process {pid} is gone"))?.into();
+            sample.cpu +=
+                Duration::from(clock.now().with_context(|| format!("process {pid} is gone"))?);
             // This file walks the page tables, whereas the counters in `status` are approximate.
             let path = format!("/proc/{pid}/smaps_rollup");
             let rollup =

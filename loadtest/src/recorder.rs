@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Stamp, Template};
+use crate::event::{Stamp, SubjectName, Template};
 use crate::order::{Arrival, OrderCheck};
 use crate::timings::Timings;
 use crate::tracker::{Counted, DeliveryTracker};
@@ -132,6 +132,10 @@ impl Recorder {
         self.window.counts.published += 1;
         self.window.timings.send.record(now.saturating_sub(due));
         stamp
+    }
+
+    pub(crate) fn subject_of(&self, stamp: Stamp) -> Option<SubjectName> {
+        self.template.subject(stamp)
     }
 
     pub(crate) fn on_accepted(&mut self, stamp: Stamp, now: Duration) {

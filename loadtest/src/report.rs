@@ -226,6 +226,9 @@ impl Report {
                 connections.map(|it| server.growth.growth_since(Memory::default(), it));
         }
         self.figure = self.standard_figure().or(self.figure);
+        if let Some(rates) = self.per_second.filter(|_| self.scenario == Scenario::Ingest) {
+            self.other_figures = vec![Figure::new(rates.accepted, "accepted per second")];
+        }
         self
     }
 
@@ -237,6 +240,8 @@ impl Report {
             Topics | Subjects | Bystanders => {
                 (self.server?.cpu_ns_per_event? / 1e3, "CPU µs per event")
             }
+            Ingest => (self.server?.cpu_ns_per_event?, "CPU ns per event"),
+            Stream => (self.per_second?.delivered, "delivered per second"),
             Latency => (self.latency_us.delivery?.p50, "µs median latency"),
             Idle => (self.server?.per_connection?.anonymous_bytes as f64, "bytes per connection"),
             Durable => (self.per_second?.accepted, "accepted per second"),

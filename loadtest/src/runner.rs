@@ -30,6 +30,9 @@ const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 /// How long to keep reading after the last delivery, in case it is repeated.
 const LINGER: Duration = Duration::from_millis(50);
 
+/// How many events are made before they are sent.
+const BURST_EVENTS: u32 = 2048;
+
 /// One thread's part in a run.
 pub(crate) struct Runner<'a> {
     pub plan: &'a Plan,
@@ -182,9 +185,12 @@ impl<'a> Runner<'a> {
         let start = self.clock.now();
         let mut schedule = Schedule::new(pace, length, start);
         let mut progress = Progress::new((!self.quiet).then_some(label), start);
-        let mut published_at = start;
+        let (mut published_at, mut now, mut burst) = (start, start, 0_u32);
         loop {
-            let now = self.clock.now();
+            // Reading the clock costs more than making a small event, so a closed loop does it seldom.
+            if burst % 16 == 0 || matches!(pace, Pace::Rate(_)) {
+                now = self.clock.now();
+            }
             let is_overdue = |time| now.saturating_sub(time) > self.plan.timeout;
             let wait = match schedule.next(now, self.connections.recorder.in_flight()) {
                 Next::At(due) if is_overdue(due) && schedule.must_send_all() => {
@@ -195,7 +201,12 @@ impl<'a> Runner<'a> {
                     self.connections.publish(due, now);
                     schedule.advance();
                     published_at = now;
-                    continue;
+                    burst += 1;
+                    // A long burst is sent in parts, so that the server works while the next is made.
+                    if burst < BURST_EVENTS {
+                        continue;
+                    }
+                    Duration::ZERO
                 }
                 Next::Finished if self.connections.recorder.is_settled() => return Ok(()),
                 _ if is_overdue(published_at) && !self.connections.recorder.is_settled() => {
@@ -208,6 +219,7 @@ impl<'a> Runner<'a> {
                 }
                 _ => POLL_TIMEOUT,
             };
+            burst = 0;
             self.connections.serve(wait)?;
             if let Some(replay) = &mut self.replay {
                 replay.step(&mut self.connections.recorder, now)?;

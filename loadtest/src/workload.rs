@@ -10,6 +10,8 @@ use crate::schedule::Pace;
 
 /// Enough to keep a broker busy through a sync of its log.
 pub(crate) const PIPELINED_IN_FLIGHT: u32 = 2048;
+/// The same at a million events a second.
+const STREAMED_IN_FLIGHT: u32 = 16_000;
 /// Few enough that a reader stays live, and enough that system calls do not hide an event's cost.
 const LOOKUP_IN_FLIGHT: u32 = 128;
 /// How far `bandwidth` publishes ahead: far more than a server queues for one reader.
@@ -40,6 +42,9 @@ pub struct Workload {
     pub publishers: u32,
     /// Whether publishers send without waiting for each answer.
     pub pipelined: bool,
+    /// How many events a publisher gathers into a batch, where the protocol leaves that to it.
+    #[serde(default)]
+    pub batch: Option<u32>,
     /// Size of a whole event.
     pub event_bytes: usize,
     #[serde(flatten)]
@@ -68,6 +73,8 @@ impl Workload {
             Idle => (1, 10_000, 1, InFlight(1)),
             Durable if options.pipelined => (1, 0, 1, InFlight(PIPELINED_IN_FLIGHT)),
             Durable => (1, 0, 64, InFlight(options.publishers.unwrap_or(64))),
+            Ingest => (1, 0, 1, InFlight(STREAMED_IN_FLIGHT)),
+            Stream => (1, 1, 1, InFlight(STREAMED_IN_FLIGHT)),
             Queue => (1, 4, 1, InFlight(PIPELINED_IN_FLIGHT)),
             Overload => (1, 1, 4, InFlight(4 * PIPELINED_IN_FLIGHT)),
             Subjects | Bystanders => (1, 1, 1, InFlight(LOOKUP_IN_FLIGHT)),
@@ -85,9 +92,15 @@ impl Workload {
         let is_streamed = options.peer == Peer::Nats;
         let pipelined = options.pipelined
             || is_streamed
-            || matches!(options.scenario, Queue | Subjects | Bystanders | Market | Overload);
+            || options.batch.is_some()
+            || options.peer == Peer::Centrifugo
+            || (options.transport == Transport::Native && options.scenario != Durable)
+            || matches!(
+                options.scenario,
+                Ingest | Stream | Queue | Subjects | Bystanders | Market | Overload
+            );
         let publishers = match options.in_flight {
-            _ if is_streamed => 1,
+            _ if is_streamed || (pipelined && options.transport == Transport::Native) => 1,
             // Otherwise each event in flight needs a connection to itself.
             Some(events) if !pipelined && options.scenario != Bandwidth => events,
             _ => publishers,
@@ -103,6 +116,7 @@ impl Workload {
             by: options.by.or(bystanders.map(|_| Selector::Mixed)),
             publishers: options.publishers.unwrap_or(publishers),
             pipelined,
+            batch: options.batch,
             event_bytes: options.size.unwrap_or(if is_market { 512 } else { 256 }),
             pace: options.rate.map(Rate).or(options.in_flight.map(InFlight)).unwrap_or(pace),
         };
@@ -116,7 +130,10 @@ impl Workload {
         ensure!(topics > 0, "--topics must be at least 1");
         ensure!(self.pace.events() > 0, "--rate and --in-flight must be at least 1");
         ensure!(publishers > 0, "--publishers must be at least 1");
-        ensure!(readers > 0 || scenario == Durable, "--readers must be at least 1");
+        ensure!(
+            readers > 0 || matches!(scenario, Durable | Ingest),
+            "--readers must be at least 1"
+        );
         ensure!(stalled != Some(0), "--stalled must be at least 1");
         ensure!(subjects != Some(0), "--subjects must be at least 1");
         ensure!(subjects.is_some() || !self.by_subject, "--by-subject needs --subjects");
@@ -127,12 +144,26 @@ impl Workload {
         );
 
         let has_own_readers = matches!(scenario, Queue | Bandwidth | Reconnect | Bystanders);
+        let takes_native = self.is_native() && matches!(scenario, Queue | Bystanders);
+        ensure!(
+            !(self.is_native() && matches!(scenario, Isolation | Subjects)),
+            "--transport native is not for this scenario"
+        );
         for (name, is_given, is_taken) in [
             ("--stalled", stalled.is_some(), scenario == Isolation),
             ("--bystanders", bystanders.is_some(), scenario == Bystanders),
             ("--by", by.is_some(), scenario == Bystanders),
             ("--by-subject", self.by_subject, !has_own_readers && scenario != Subjects),
-            ("--transport", self.transport != Transport::default(), !has_own_readers),
+            (
+                "--transport",
+                self.transport != Transport::default(),
+                !has_own_readers || takes_native,
+            ),
+            (
+                "--batch",
+                self.batch.is_some(),
+                scenario == Ingest && topics == 1 && !self.is_native(),
+            ),
         ] {
             ensure!(is_taken || !is_given, "{name} is not for this scenario");
         }
@@ -140,6 +171,10 @@ impl Workload {
             ensure!((topics, publishers) == (1, 1), "this scenario has 1 topic and 1 publisher");
         }
         Ok(())
+    }
+
+    pub(crate) fn is_native(&self) -> bool {
+        self.transport == Transport::Native
     }
 
     /// The number of readers or workers, and of bystanders, which are numbered after them.

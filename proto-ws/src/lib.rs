@@ -31,5 +31,5 @@ pub use decoder::Decoder;
 pub use error::Error;
 pub use handshake::accept_key;
 pub use message::Message;
-pub use server::{write_close, write_ping, write_pong, write_text};
+pub use server::{write_binary, write_close, write_ping, write_pong, write_text};
 pub use validator::Role;

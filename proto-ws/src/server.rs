@@ -12,6 +12,12 @@ pub fn write_text(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     write(out, Opcode::Text, fill);
 }
 
+/// Appends the start of a binary message. `fill` appends the first part of it, and the caller then
+/// sends `later_bytes` more.
+pub fn write_binary(out: &mut Vec<u8>, later_bytes: usize, fill: impl FnOnce(&mut Vec<u8>)) {
+    write_part(out, Opcode::Binary, later_bytes, fill);
+}
+
 /// Appends a ping. A payload of more than 125 bytes is cut to fit.
 pub fn write_ping(out: &mut Vec<u8>, payload: &[u8]) {
     write(out, Opcode::Ping, |out| out.extend(payload.iter().take(CONTROL_BYTES_MAX)));
@@ -31,12 +37,21 @@ pub fn write_close(out: &mut Vec<u8>, code: u16, reason: &str) {
     });
 }
 
-/// Leaves room for the usual header, so the payload moves only if it turns out to need another.
 fn write(out: &mut Vec<u8>, opcode: Opcode, fill: impl FnOnce(&mut Vec<u8>)) {
+    write_part(out, opcode, 0, fill);
+}
+
+/// Leaves room for the usual header, so the payload moves only if it turns out to need another.
+fn write_part(
+    out: &mut Vec<u8>,
+    opcode: Opcode,
+    later_bytes: usize,
+    fill: impl FnOnce(&mut Vec<u8>),
+) {
     let room = out.len()..out.len() + USUAL_HEADER_BYTES;
     out.extend_from_slice(&[0; USUAL_HEADER_BYTES]);
     fill(out);
-    let header = Header::single_frame(opcode, None, out.len() - room.end);
+    let header = Header::single_frame(opcode, None, out.len() - room.end + later_bytes);
     match header.encode(&mut [0; HEADER_BYTES_MAX]) {
         usual if usual.len() == USUAL_HEADER_BYTES => out[room].copy_from_slice(usual),
         other => drop(out.splice(room, other.iter().copied())),

@@ -26,6 +26,12 @@ pub struct DeliveryId {
 }
 
 impl DeliveryId {
+    /// The id that the same group would give the event so many offsets later.
+    #[must_use]
+    pub fn later(self, events: u64) -> Self {
+        Self { offset: self.offset + events, ..self }
+    }
+
     /// The error for an id that matches no unsettled delivery.
     pub fn unknown() -> ApiError {
         ApiError::new(ErrorCode::UnknownDelivery, "deliveryId is unknown or already settled")

@@ -95,6 +95,11 @@ impl Cursor {
         Offset(u64::from_be_bytes(*self.0.last_chunk().expect("it ends with the offset")))
     }
 
+    /// The bytes of which the text is made.
+    pub fn to_bytes(self) -> [u8; BYTES] {
+        self.0
+    }
+
     /// The URL-safe text that clients see.
     pub fn encode(&self) -> impl std::ops::Deref<Target = str> + use<> {
         let mut text = Text([0; TEXT_BYTES]);

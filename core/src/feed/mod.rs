@@ -139,6 +139,11 @@ impl EventBatch<'_> {
         text.extend(stored.into_iter().flat_map(|partition_offsets| [".", partition_offsets]));
     }
 
+    /// Whether the cursor of one of the batch's events has more than [`Self::cursor`].
+    pub fn has_backend_offsets(&self, event: &StoredEvent) -> bool {
+        self.received.is_some() || PartitionOffsets::text_of(&event.view()).is_some()
+    }
+
     /// The event's cursor in this broker's log, without any backend offsets.
     pub fn cursor(&self, event: &StoredEvent) -> Cursor {
         let mut position = FeedPosition::after(event);

@@ -5,6 +5,7 @@ use std::io::Write;
 use millrace_core::{Answer, ApiError, DeliveryId, ErrorCode, Name, Parser, Receipt, StoredEvent};
 use millrace_wal::Value;
 
+use super::Framing;
 use super::admin_rows::{self, RowFormat};
 use super::format::{write_backend_offset, write_delivery_members};
 use crate::config::Config;
@@ -155,6 +156,7 @@ pub(crate) fn http_answer(
 /// it fails.
 pub(crate) fn ws_answer(
     out: &mut Vec<u8>,
+    framing: Framing,
     config: &Config,
     id: Option<i64>,
     kind: &AnswerKind,
@@ -164,12 +166,17 @@ pub(crate) fn ws_answer(
     if id.is_none() && answer.is_ok() {
         return;
     }
-    millrace_proto_ws::write_text(out, |out| {
+    let attached = match &answer {
+        Ok(Answer::Reply(event)) if framing != Framing::Text => Some(event.view()),
+        _ => None,
+    };
+    framing.write_message(out, attached, |out| {
         write_all(out, &[r#"{"op":""#, if answer.is_ok() { "ok" } else { "error" }, "\""]);
         if let Some(id) = id {
             write_all(out, &[r#","id":"#, itoa::Buffer::new().format(id)]);
         }
         match &answer {
+            Ok(_) if attached.is_some() => {}
             Ok(answer) => write_members(out, config, kind, answer),
             Err(error) => {
                 out.push(b',');

@@ -11,6 +11,7 @@ use millrace_proto_http::{chunked, sse};
 use millrace_proto_ws::{write_close, write_ping, write_text};
 use millrace_wal::Event;
 
+use super::Framing;
 use crate::json::{write_all, write_error_members, write_string};
 
 /// How a reader's events are encoded. Readers with the same format are sent the same bytes.
@@ -23,10 +24,13 @@ pub enum Format {
     },
     /// One bare event or delivery in each WebSocket message.
     WebSocket,
-    /// The messages of `/ws`.
+    /// The messages of `/ws`, or of the native protocol.
     Multiplexed {
-        /// The client's id for the feed, which each of its messages carries.
+        /// The client's id for the feed, which each of its messages carries. For a stream of
+        /// deliveries, that of the subscribe which opened it.
         feed: i64,
+        /// What carries them. Native events and deliveries are written by the connection's session.
+        framing: Framing,
     },
     /// `{"events":[...],"cursor":"..."}`. One that is cut off is not JSON, so it cannot pass for a whole one.
     Document {
@@ -79,10 +83,13 @@ impl Format {
             Self::WebSocket => {
                 events.iter().for_each(|event| write_text(out, |out| json(event, out)))
             }
-            Self::Multiplexed { feed } => {
-                events.iter().for_each(|event| {
-                    write_text(out, |out| write_event_message(out, feed, batch, event))
-                });
+            Self::Multiplexed { feed, .. } => {
+                for event in events {
+                    write_text(out, |out| {
+                        write_event_message_start(out, feed);
+                        write_event_message_end(out, batch, event);
+                    });
+                }
             }
             Self::Document { chunked, has_begun } => write_body(out, chunked, |out| {
                 for (index, event) in events.iter().enumerate() {
@@ -183,7 +190,7 @@ impl Format {
                 sse::event(out, Some(name), id, |out| object(out, &["{"]))
             }),
             Self::WebSocket | Self::Document { .. } => {}
-            Self::Multiplexed { feed } => write_text(out, |out| {
+            Self::Multiplexed { feed, framing } => framing.write_message(out, None, |out| {
                 object(
                     out,
                     &[r#"{"op":""#, name, r#"","feed":"#, itoa::Buffer::new().format(feed), ","],
@@ -233,8 +240,8 @@ pub(super) fn write_backend_offset(out: &mut Vec<u8>, backend: BackendOffset) {
     write_all(out, &[r#","partition":"#, itoa::Buffer::new().format(backend.partition)]);
 }
 
-pub(crate) fn write_expiring(out: &mut Vec<u8>, left_ms: u64) {
-    write_text(out, |out| {
+pub(crate) fn write_expiring(out: &mut Vec<u8>, framing: Framing, left_ms: u64) {
+    framing.write_message(out, None, |out| {
         write_all(
             out,
             &[r#"{"op":"expiring","expiresInMs":"#, itoa::Buffer::new().format(left_ms), "}"],
@@ -242,9 +249,19 @@ pub(crate) fn write_expiring(out: &mut Vec<u8>, left_ms: u64) {
     });
 }
 
-fn write_event_message(out: &mut Vec<u8>, feed: i64, batch: EventBatch<'_>, event: &StoredEvent) {
-    let mut number = itoa::Buffer::new();
-    write_all(out, &[r#"{"op":"event","feed":"#, number.format(feed), r#","topic":"#]);
+/// The part of an event's message on `/ws` that differs between readers.
+#[inline]
+pub(crate) fn write_event_message_start(out: &mut Vec<u8>, feed: i64) {
+    write_all(out, &[r#"{"op":"event","feed":"#, itoa::Buffer::new().format(feed)]);
+}
+
+/// The rest of that message.
+pub(crate) fn write_event_message_end(
+    out: &mut Vec<u8>,
+    batch: EventBatch<'_>,
+    event: &StoredEvent,
+) {
+    write_all(out, &[r#","topic":"#]);
     write_string(out, Name::in_key(event.topic()));
     write_offset(out, &event.view(), event.offset());
     let kind = match batch.kind {

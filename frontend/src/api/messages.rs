@@ -2,7 +2,10 @@
 
 use std::sync::LazyLock;
 
-use millrace_core::{ApiError, Events, FeedRequest, Fields, Parser, Request, Topics, missing};
+use millrace_core::{
+    ApiError, EventBuf, Events, FeedRequest, Fields, Parser, Request, Topics, missing,
+};
+use millrace_protocol::native::WholeEvent;
 
 use super::AnswerKind;
 use super::descriptions::ASYNC_API;
@@ -43,29 +46,41 @@ pub(crate) enum Op {
     Auth { token: String },
 }
 
-/// Parses a message on `/ws`. Its `id` is returned even if the rest is refused.
+/// Parses a message on `/ws`. Its `id` is returned even if the rest is refused. In the native protocol,
+/// an `attached` event stands for its member `event`.
 pub(crate) fn multiplexed_message(
     parser: &mut Parser,
     text: &str,
+    attached: Option<WholeEvent<'_>>,
     event_bytes_max: usize,
 ) -> (Option<i64>, Result<Op, ApiError>) {
+    let attached = attached.map(|it| {
+        EventBuf::from_attributes(parser, it.attributes.iter(), it.data, event_bytes_max)
+    });
     let fields = parser.parse(text.as_bytes()).and_then(Fields::of_object);
     let id = |fields: &Fields<'_>| fields.json("id").map(|id| id.raw().parse()).transpose();
     match fields.map(|fields| (id(&fields), fields)) {
-        Ok((Ok(id), fields)) => (id, op(&fields, id, event_bytes_max)),
+        Ok((Ok(id), fields)) => (id, op(&fields, id, attached, event_bytes_max)),
         Ok((Err(_), _)) => (None, Err(ApiError::parameter("id must be a 64-bit integer"))),
         Err(error) => (None, Err(error)),
     }
 }
 
-fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op, ApiError> {
-    let event = || requests::event(fields, event_bytes_max);
+fn op(
+    fields: &Fields<'_>,
+    id: Option<i64>,
+    attached: Option<Result<EventBuf, ApiError>>,
+    event_bytes_max: usize,
+) -> Result<Op, ApiError> {
+    let is_attached = attached.is_some();
+    let event = || attached.unwrap_or_else(|| requests::event(fields, event_bytes_max));
     let op = fields.required("op")?;
     let Some(number) = OPS.iter().position(|known| *known == op) else {
         return Err(ApiError::parameter(format!("op must be one of {}", OPS.join(", "))));
     };
     KNOWN_FIELDS[number].check_body(fields)?;
     let (request, kind) = match OPS[number] {
+        "publish" if is_attached => requests::publish(fields.topic()?, event()?.into())?,
         "publish" => {
             let (topic, event) =
                 (fields.topic()?, fields.json("event").ok_or_else(|| missing("event"))?);
@@ -79,7 +94,7 @@ fn op(fields: &Fields<'_>, id: Option<i64>, event_bytes_max: usize) -> Result<Op
         "request" => id
             .ok_or_else(|| missing("id"))
             .and_then(|_| requests::request_reply(fields, event()?))?,
-        "reply" => requests::reply(fields, event_bytes_max)?,
+        "reply" => requests::reply(fields, event)?,
         "feed" => {
             return Ok(Op::Feed {
                 id: id.ok_or_else(|| missing("id"))?,

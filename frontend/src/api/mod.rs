@@ -1,14 +1,16 @@
-//! What requests mean and how answers look. Nothing here keeps state: a request becomes an
+//! What requests mean and how answers look. Nothing here knows a connection: a request becomes an
 //! [`Action`], and an answer becomes bytes.
 
 mod admin;
 mod admin_rows;
 mod answers;
+mod blocks;
 mod call;
 mod cors;
 mod descriptions;
 mod feed;
 mod format;
+mod framing;
 mod known_fields;
 mod lite;
 mod messages;
@@ -24,11 +26,14 @@ use millrace_core::{ApiError, FeedRequest, Name, Request};
 
 pub(crate) use self::admin_rows::RowFormat;
 pub(crate) use self::answers::{AnswerKind, http_answer, ws_answer};
+pub(crate) use self::blocks::{Blocks, NamedBlock};
 pub(crate) use self::cors::allowed_origin;
 pub use self::format::Format;
-pub(crate) use self::format::write_expiring;
+pub(crate) use self::format::{write_event_message_end, write_event_message_start, write_expiring};
+pub use self::framing::Framing;
 pub(crate) use self::messages::{Op, feed_message, multiplexed_message, stream_message};
 pub(crate) use self::publish::LargeBatch;
+pub(crate) use self::requests::{extension_by, nack_with};
 pub(crate) use self::router::RouteMatch;
 pub use self::router::{Route, RouteKind, RouteTable};
 pub(crate) use self::upgrade::Upgrade;
@@ -70,7 +75,7 @@ pub(crate) enum Action {
         request: Box<FeedRequest>,
         upgrade: Upgrade,
     },
-    /// Switches to the protocol of `/ws`.
+    /// Switches to the protocol of `/ws`, or to the native one.
     Multiplex(Upgrade),
     /// Lists up to `max` connections, starting at the page token `from`.
     ListConnections {

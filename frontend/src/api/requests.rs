@@ -9,6 +9,7 @@ use super::AnswerKind;
 
 const HOUR_MS: u32 = 60 * 60 * 1000;
 const ACK_TIMEOUT_MS_MAX: u32 = 12 * HOUR_MS;
+const NACK_DELAY_MS_MAX: u64 = 7 * 24 * HOUR_MS as u64;
 const INFLIGHT_MAX: u32 = 100_000;
 
 pub(super) type Parsed = Result<(Request, AnswerKind), ApiError>;
@@ -30,11 +31,11 @@ pub(super) fn event(fields: &Fields<'_>, bytes_max: usize) -> Result<EventBuf, A
     EventBuf::new(fields.json("event").ok_or_else(|| missing("event"))?, bytes_max)
 }
 
-pub(super) fn reply(fields: &Fields<'_>, bytes_max: usize) -> Parsed {
-    let request = Request::Reply {
-        correlation: fields.name("correlationId")?,
-        event: event(fields, bytes_max)?,
-    };
+pub(super) fn reply(
+    fields: &Fields<'_>,
+    event: impl FnOnce() -> Result<EventBuf, ApiError>,
+) -> Parsed {
+    let request = Request::Reply { correlation: fields.name("correlationId")?, event: event()? };
     Ok((request, AnswerKind::Reply { status: 200 }))
 }
 
@@ -116,7 +117,7 @@ pub(super) fn ack(fields: &Fields<'_>) -> Parsed {
 }
 
 pub(super) fn nack(fields: &Fields<'_>) -> Parsed {
-    let delay_ms = fields.number("delayMs", 0..=u64::from(7 * 24 * HOUR_MS))?.unwrap_or(0);
+    let delay_ms = fields.number("delayMs", 0..=NACK_DELAY_MS_MAX)?.unwrap_or(0);
     let requeue = fields.flag("requeue")?.unwrap_or(true);
     Ok((update_delivery(fields, DeliveryUpdate::of_nack(delay_ms, requeue))?, AnswerKind::Nack))
 }
@@ -124,6 +125,26 @@ pub(super) fn nack(fields: &Fields<'_>) -> Parsed {
 pub(super) fn extend(fields: &Fields<'_>) -> Parsed {
     let timeout_ms = fields.number("timeoutMs", 1..=ACK_TIMEOUT_MS_MAX.into())?;
     Ok((update_delivery(fields, DeliveryUpdate::Extend { timeout_ms })?, AnswerKind::Extend))
+}
+
+/// Checks the fields of a native nack.
+pub(crate) fn nack_with(delay_ms: u64, requeue: bool) -> Result<DeliveryUpdate, ApiError> {
+    check_at_most("the delay", delay_ms, NACK_DELAY_MS_MAX)
+        .map(|()| DeliveryUpdate::of_nack(delay_ms, requeue))
+}
+
+/// Checks the field of a native extend, where zero stands for none.
+pub(crate) fn extension_by(timeout_ms: u64) -> Result<DeliveryUpdate, ApiError> {
+    check_at_most("the timeout", timeout_ms, ACK_TIMEOUT_MS_MAX.into())?;
+    Ok(DeliveryUpdate::Extend { timeout_ms: (timeout_ms > 0).then_some(timeout_ms) })
+}
+
+fn check_at_most(what: &str, ms: u64, max: u64) -> Result<(), ApiError> {
+    if ms <= max {
+        Ok(())
+    } else {
+        Err(ApiError::parameter(format!("{what} may be {max} ms at most")))
+    }
 }
 
 fn update_delivery(fields: &Fields<'_>, update: DeliveryUpdate) -> Result<Request, ApiError> {

@@ -21,6 +21,7 @@ pub(super) fn add_all(routes: &mut RouteTable) {
     routes.add(Traffic, "GET",    "/feed",                      Stream,       traffic::feed);
     routes.add(Traffic, "GET",    "/snapshot",                  Read,         traffic::snapshot);
     routes.add(Traffic, "GET",    "/ws",                        Stream,       traffic::multiplex);
+    routes.add(Traffic, "GET",    "/native",                    Stream,       traffic::native);
     routes.add(Traffic, "POST",   "/events/lite/create",        Control,      lite::create).lenient();
     routes.add(Traffic, "POST",   "/events/lite/publish",       Event,        lite::publish).lenient();
     routes.add(Traffic, "POST",   "/events/lite/publish-bytes", Event,        lite::publish_frame).lenient();

@@ -1,6 +1,7 @@
 //! The handlers for polls, streams, feeds, and request and reply.
 
 use millrace_core::{ApiError, Fields, Name, Request, missing};
+use millrace_protocol::native;
 
 use super::call::{Call, to_action};
 use super::{Action, AnswerKind, Upgrade, requests};
@@ -27,7 +28,9 @@ pub(super) fn reply(mut call: Call<'_>) -> Result<Action, ApiError> {
     if !call.is_binary_mode() {
         let fields = Fields::of_body(call.parser, call.body)?;
         if !fields.has("specversion") {
-            return to_action(requests::reply(&fields, call.config.event_bytes_max()));
+            return to_action(requests::reply(&fields, || {
+                requests::event(&fields, call.config.event_bytes_max())
+            }));
         }
     }
     let event = call.event()?;
@@ -59,5 +62,9 @@ pub(super) fn snapshot(call: Call<'_>) -> Result<Action, ApiError> {
 }
 
 pub(super) fn multiplex(call: Call<'_>) -> Result<Action, ApiError> {
-    Ok(Action::Multiplex(Upgrade::websocket(call.head, None)?))
+    Ok(Action::Multiplex(Upgrade::websocket(call.head, Some(native::WEBSOCKET_SUBPROTOCOL))?))
+}
+
+pub(super) fn native(call: Call<'_>) -> Result<Action, ApiError> {
+    Ok(Upgrade::native(call.head).map_or_else(Action::Respond, Action::Multiplex))
 }

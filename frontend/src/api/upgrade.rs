@@ -1,9 +1,11 @@
-//! How a request becomes a stream: server-sent events, a WebSocket, or one long document.
+//! How a request becomes a stream: server-sent events, a WebSocket, the native protocol, or one long
+//! document.
 
 use millrace_core::{ApiError, ErrorCode};
 use millrace_proto_http::{Head, Response};
+use millrace_protocol::native;
 
-use super::Format;
+use super::{Format, Framing};
 use crate::observer::Protocol;
 use crate::response::JSON;
 
@@ -17,6 +19,7 @@ pub(crate) enum Upgrade {
         accept: String,
         subprotocol: Option<&'static str>,
     },
+    Native,
     /// A snapshot, which is sent at the socket's pace like a feed, and then ends the connection.
     Document {
         chunked: bool,
@@ -56,8 +59,35 @@ impl Upgrade {
         })
     }
 
+    /// Checks a request for the native protocol. A refusal says what to ask for.
+    pub(super) fn native(head: &Head<'_>) -> Result<Self, crate::Response> {
+        if head.has_token("upgrade", native::UPGRADE)
+            && head.has_token("connection", "upgrade")
+            && !head.http10
+        {
+            return Ok(Self::Native);
+        }
+        let message = "this route needs HTTP/1.1, Upgrade: millrace and Connection: Upgrade";
+        let refusal = crate::Response::of_error(ApiError::new(ErrorCode::UpgradeRequired, message));
+        Err(crate::Response { headers: &[("Upgrade", native::UPGRADE)], ..refusal })
+    }
+
+    /// How messages are framed after an upgrade of `/ws` or `/native`.
+    pub(crate) fn framing(&self) -> Framing {
+        match self {
+            Self::Native => Framing::Native,
+            Self::WebSocket { subprotocol: Some(native::WEBSOCKET_SUBPROTOCOL), .. } => {
+                Framing::NativeInWebSocket
+            }
+            _ => Framing::Text,
+        }
+    }
+
     pub(crate) fn format(&self) -> Format {
         match *self {
+            Self::Native => {
+                unreachable!("each feed of a native connection has a format of its own")
+            }
             Self::Sse { chunked } => Format::Sse { chunked },
             Self::WebSocket { .. } => Format::WebSocket,
             Self::Document { chunked } => Format::Document { chunked, has_begun: false },
@@ -67,7 +97,8 @@ impl Upgrade {
     pub(crate) fn protocol(&self) -> Protocol {
         match self {
             Self::Sse { .. } => Protocol::Sse,
-            Self::WebSocket { .. } => Protocol::WebSocket,
+            Self::WebSocket { .. } if self.framing() == Framing::Text => Protocol::WebSocket,
+            Self::WebSocket { .. } | Self::Native => Protocol::Native,
             Self::Document { .. } => Protocol::Http,
         }
     }
@@ -75,7 +106,7 @@ impl Upgrade {
     pub(crate) fn status(&self) -> u16 {
         match self {
             Self::Sse { .. } | Self::Document { .. } => 200,
-            Self::WebSocket { .. } => 101,
+            Self::WebSocket { .. } | Self::Native => 101,
         }
     }
 
@@ -93,6 +124,9 @@ impl Upgrade {
                     response = response.header("Transfer-Encoding", "chunked");
                 }
                 response.header("Connection", "close").finish();
+            }
+            Self::Native => {
+                response.header("Upgrade", native::UPGRADE).header("Connection", "Upgrade").finish()
             }
             Self::WebSocket { accept, subprotocol } => {
                 let response =

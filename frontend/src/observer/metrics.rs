@@ -53,17 +53,19 @@ pub enum Protocol {
     Http,
     /// Server-sent events.
     Sse,
-    /// Any of the protocols on WebSocket.
+    /// Any of the text protocols on WebSocket.
     WebSocket,
+    /// The native protocol, by itself or on a WebSocket.
+    Native,
 }
 
 impl Protocol {
     /// Every label, in the order of the variants.
-    pub const ALL: [Self; 3] = [Self::Http, Self::Sse, Self::WebSocket];
+    pub const ALL: [Self; 4] = [Self::Http, Self::Sse, Self::WebSocket, Self::Native];
 
     /// The label's text.
     pub fn name(self) -> &'static str {
-        ["http", "sse", "websocket"][self as usize]
+        ["http", "sse", "websocket", "native"][self as usize]
     }
 }
 

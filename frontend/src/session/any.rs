@@ -7,8 +7,11 @@ use millrace_core::{Answer, ApiError};
 use super::event_stream::EventStreamSession;
 use super::http::HttpSession;
 use super::multiplexed::Multiplexed;
+use super::native::{NativeInWebSocket, NativeSession};
 use super::websocket::{FeedSocket, StreamSocket, WebSocketSession};
 use super::{Attachment, Context, Core, Flow, Push, Session};
+use crate::api::Framing;
+use crate::config::Config;
 use crate::transport::Transport;
 
 macro_rules! sessions {
@@ -86,11 +89,26 @@ sessions! {
     FeedSocket(WebSocketSession<FeedSocket>),
     StreamSocket(WebSocketSession<StreamSocket>),
     Multiplexed(Box<WebSocketSession<Multiplexed>>),
+    Native(Box<NativeSession>),
+    NativeInWebSocket(Box<WebSocketSession<NativeInWebSocket>>),
 }
 
 impl AnySession {
     /// The session with which a connection starts.
     pub(crate) fn first() -> Self {
         Self::Http(HttpSession::default())
+    }
+
+    /// The session that carries any number of requests, feeds and subscriptions in this framing.
+    pub(super) fn multiplexed(framing: Framing, config: &Config) -> Self {
+        match framing {
+            Framing::Text => {
+                Self::Multiplexed(WebSocketSession::new(Multiplexed::new(framing), config).into())
+            }
+            Framing::Native => Self::Native(NativeSession::new(framing).into()),
+            Framing::NativeInWebSocket => Self::NativeInWebSocket(
+                WebSocketSession::new(NativeInWebSocket::default(), config).into(),
+            ),
+        }
     }
 }

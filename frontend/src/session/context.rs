@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
+use foldhash::HashSet;
 use millrace_core::{
     ApiError, Caller, ConnectionId, EventRefs, FeedId, FeedRequest, Filter, Now, Parser, Request,
     RequestId, Resource, ShardId, Stats,
@@ -60,6 +61,8 @@ pub(crate) struct ShardState {
     pub(crate) requests: RequestTable,
     /// The connections to resume at the end of the turn.
     pub(crate) scheduled: VecDeque<ConnectionId>,
+    /// The native connections that take no events until their clients give them more credit.
+    pub(crate) out_of_credit: HashSet<ConnectionId>,
     pub(crate) outgoing: Vec<Outgoing>,
     notifier: Notifier,
 }
@@ -86,6 +89,7 @@ impl ShardState {
             body_buffer: Vec::new(),
             requests: RequestTable::default(),
             scheduled: VecDeque::new(),
+            out_of_credit: HashSet::default(),
             outgoing: Vec::new(),
             notifier,
         }
@@ -231,7 +235,7 @@ impl<T: Transport> Context<'_, T> {
 
     /// Refuses something that would take `bytes` more than the user has room for. An operator is never
     /// refused.
-    fn check_memory(&mut self, bytes: usize) -> Result<(), ApiError> {
+    pub(super) fn check_memory(&mut self, bytes: usize) -> Result<(), ApiError> {
         let Connection { port, memory, login, .. } = &mut *self.conn;
         let account = memory.account(&login.principal().caller, &self.config.broker.accounts);
         if *port == Port::Admin { Ok(()) } else { account.check(Resource::Memory, bytes as u64) }
@@ -320,7 +324,7 @@ impl<T: Transport> Context<'_, T> {
     }
 
     /// Counts a feed's memory against the connection's user, unless there is no room for it. Returns the
-    /// bytes to [release](Self::release_feed) when it ends.
+    /// bytes to [release](Self::release_memory) when it ends.
     pub(super) fn admit_feed(
         &mut self,
         request: &FeedRequest,
@@ -334,9 +338,17 @@ impl<T: Transport> Context<'_, T> {
         Ok(bytes)
     }
 
-    pub(super) fn release_feed(&mut self, bytes: usize) {
+    pub(super) fn release_memory(&mut self, bytes: usize) {
         self.conn.memory.held_bytes -= bytes;
         self.conn.update_memory(&self.config.broker.accounts);
+    }
+
+    /// Counts `bytes` against the connection's user, in place of what `counted` says was counted before.
+    pub(super) fn hold_memory(&mut self, counted: &mut usize, bytes: usize) {
+        if bytes != *counted {
+            self.conn.memory.held_bytes += bytes;
+            self.release_memory(std::mem::replace(counted, bytes));
+        }
     }
 
     /// Opens a feed that has been [admitted](Self::admit_feed). Its events will be written in `format`.

@@ -75,7 +75,7 @@ impl Session for EventStreamSession {
                 cx.finish();
             }
             Push::Drained => self.request_more(cx),
-            Push::Response(..) | Push::LoginExpires(_) => {}
+            Push::Block { .. } | Push::Response(..) | Push::LoginExpires(_) => {}
         }
     }
 

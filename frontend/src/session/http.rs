@@ -12,7 +12,6 @@ use super::event_stream::EventStreamSession;
 use super::http_reader::{Read, RequestReader, Routed};
 use super::http_responses::{ResponseOptions, ResponseQueue};
 use super::long_response::{self, LongResponse};
-use super::multiplexed::Multiplexed;
 use super::websocket::{FeedSocket, StreamSocket, WebSocketSession};
 use super::{AnySession, Attachment, Context, Core, Flow, Push, Session};
 use crate::api::{self, Action, AnswerKind, Upgrade};
@@ -139,7 +138,7 @@ impl Session for HttpSession {
         match (expected, answer) {
             (expected, Err(error)) => {
                 if let Expected::Feed(_) = expected {
-                    cx.release_feed(cx.conn.memory.held_bytes);
+                    cx.release_memory(cx.conn.memory.held_bytes);
                 }
                 self.respond(number, &options, &Response::of_error(error), cx)
             }
@@ -311,8 +310,7 @@ impl HttpSession {
                 self.open_reader(&options, &upgrade, None, cx);
             }
             Action::Multiplex(upgrade) => {
-                let session = WebSocketSession::new(Multiplexed::default(), cx.config);
-                let session = AnySession::Multiplexed(Box::new(session));
+                let session = AnySession::multiplexed(upgrade.framing(), cx.config);
                 switch_protocols(&options, &upgrade, session, cx);
             }
         }
@@ -342,9 +340,7 @@ impl HttpSession {
                 let socket = StreamSocket { stream: source };
                 AnySession::StreamSocket(WebSocketSession::new(socket, cx.config))
             }
-            (Upgrade::Sse { .. } | Upgrade::Document { .. }, _) => {
-                AnySession::EventStream(EventStreamSession::new(upgrade.format(), source))
-            }
+            _ => AnySession::EventStream(EventStreamSession::new(upgrade.format(), source)),
         };
         switch_protocols(options, upgrade, session, cx);
         cx.transport.shape(cx.conn.id, true);

@@ -12,20 +12,21 @@ mod http_reader;
 mod http_responses;
 mod long_response;
 mod multiplexed;
+mod native;
 mod table;
 mod websocket;
 
 use std::time::Duration;
 
 use millrace_core::{
-    Answer, ApiError, Caller, ConnectionId, ConsumerId, EventBatch, FeedId, FeedNotice, LitePollId,
-    Shard,
+    Answer, ApiError, Caller, ConnectionId, ConsumerId, Delivery, EventBatch, FeedId, FeedNotice,
+    InitialKind, LitePollId, Shard,
 };
 
 pub(crate) use self::any::AnySession;
 pub(crate) use self::context::{Context, ShardState};
 pub(crate) use self::table::SessionTable;
-use crate::api::Format;
+use crate::api::{Format, NamedBlock};
 use crate::forward::{ResponsePart, Signal};
 use crate::transport::Transport;
 
@@ -115,6 +116,9 @@ pub(crate) enum Push<'a> {
     Notice(Format, FeedNotice),
     /// The events of a document, of which so many are to be skipped.
     Events(EventBatch<'a>, usize),
+    /// Events in the native encoding. The session writes into `prefix` what has to be sent before the
+    /// block's body, or nothing if it does not want the block.
+    Block { of: BlockOf<'a>, block: NamedBlock<'a>, prefix: &'a mut Vec<u8> },
     /// A stream of deliveries has ended with an error.
     StreamFailed(&'a ApiError),
     /// Another thread's response to the request with this tag, or the head of that response.
@@ -125,6 +129,15 @@ pub(crate) enum Push<'a> {
     Drained,
     /// The login is valid until this Unix millisecond. It comes each time the login is reviewed.
     LoginExpires(u64),
+}
+
+/// Where the events of a block belong.
+#[derive(Clone, Copy)]
+pub(crate) enum BlockOf<'a> {
+    /// To the feed with this id.
+    Feed(i64, Option<InitialKind>),
+    /// To the stream that the subscribe with this id has opened. They are the first of these deliveries.
+    Stream(i64, &'a [Delivery]),
 }
 
 /// Something that a session has open, and that ends with it.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_core::{Answer, ApiError, Topics};
+use millrace_core::{Answer, ApiError, FeedNotice, Topics};
 use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
 
 use super::{Attachment, Context, Core, Flow, Push, Session, review_login};
@@ -12,7 +12,7 @@ use crate::transport::Transport;
 
 /// Close codes of RFC 6455.
 const NORMAL: u16 = 1000;
-const UNSUPPORTED_DATA: u16 = 1003;
+pub(super) const UNSUPPORTED_DATA: u16 = 1003;
 
 pub(super) const BINARY_ERROR: &str = "messages must be text, not binary";
 
@@ -26,7 +26,19 @@ pub(crate) struct WebSocketSession<P> {
 pub(super) trait Subprotocol {
     fn on_text(&mut self, text: &str, cx: &mut Context<'_, impl Transport>, core: &mut Core);
 
-    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>);
+    fn on_binary(&mut self, bytes: &[u8], cx: &mut Context<'_, impl Transport>);
+
+    /// Goes on with input that it has kept. No message is read while it is [`Flow::Blocked`].
+    fn read_kept(&mut self, _cx: &mut Context<'_, impl Transport>, _core: &mut Core) -> Flow {
+        Flow::NeedsInput
+    }
+
+    fn buffered_bytes(&self) -> usize {
+        0
+    }
+
+    /// Handles what only a subprotocol can, which is a [`Push::Block`].
+    fn on_push(&mut self, _push: Push<'_>, _cx: &mut Context<'_, impl Transport>) {}
 
     /// Does the work that came up while the core ran. It is called before any input is read.
     fn on_resume(&mut self, _cx: &mut Context<'_, impl Transport>, _core: &mut Core) {}
@@ -37,6 +49,19 @@ pub(super) trait Subprotocol {
         _answer: Result<Answer, ApiError>,
         _cx: &mut Context<'_, impl Transport>,
     ) {
+    }
+
+    fn on_notice(
+        &mut self,
+        format: Format,
+        notice: FeedNotice,
+        cx: &mut Context<'_, impl Transport>,
+    ) {
+        let mut is_over = false;
+        cx.write(|out| is_over = format.write_feed_notice(out, notice));
+        if is_over {
+            self.on_feed_end(format, cx);
+        }
     }
 
     /// Handles the end of the feed that has this format.
@@ -55,9 +80,7 @@ pub(super) trait Subprotocol {
 
 impl<P> WebSocketSession<P> {
     pub(super) fn new(subprotocol: P, config: &Config) -> Self {
-        // The limit is well above that for an event, so that one which is too large gets an error that says so.
-        let message_bytes_max = 2 * config.event_bytes_max().max(1 << 20);
-        Self { decoder: Decoder::new(Role::Server, message_bytes_max), subprotocol }
+        Self { decoder: Decoder::new(Role::Server, config.message_bytes_max()), subprotocol }
     }
 }
 
@@ -75,6 +98,11 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
             if cx.has_session_ended() {
                 break Flow::SessionEnded;
             }
+            if let flow @ (Flow::Blocked | Flow::SessionEnded) =
+                self.subprotocol.read_kept(cx, core)
+            {
+                break flow;
+            }
             if !input.is_empty() && (cx.shard.is_draining || !cx.has_credit()) {
                 break Flow::Blocked;
             }
@@ -91,7 +119,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
                     cx.shard.traffic().requests.add(1);
                     self.subprotocol.on_text(&text, cx, core);
                 }
-                Ok(Some(Message::Binary(_))) => self.subprotocol.on_binary(cx),
+                Ok(Some(Message::Binary(bytes))) => self.subprotocol.on_binary(&bytes, cx),
                 Ok(Some(Message::Ping(payload))) => cx.write_now(|out| write_pong(out, &payload)),
                 Ok(Some(Message::Pong(_))) => {}
                 Ok(Some(Message::Close { code, .. })) => close(code.unwrap_or(NORMAL), "", cx),
@@ -115,16 +143,11 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
 
     fn on_push(&mut self, push: Push<'_>, cx: &mut Context<'_, impl Transport>) {
         match push {
-            Push::Notice(format, notice) => {
-                let mut is_over = false;
-                cx.write(|out| is_over = format.write_feed_notice(out, notice));
-                if is_over {
-                    self.subprotocol.on_feed_end(format, cx);
-                }
-            }
+            Push::Notice(format, notice) => self.subprotocol.on_notice(format, notice, cx),
             // Even `/ws` has no message for the end of a stream, so the socket has to close.
             Push::StreamFailed(error) => close_with_error(error, cx),
             Push::LoginExpires(unix_ms) => self.subprotocol.on_login_expires(unix_ms, cx),
+            Push::Block { .. } => self.subprotocol.on_push(push, cx),
             Push::Events(..) | Push::Response(..) | Push::Forwarded(_) | Push::Drained => {}
         }
     }
@@ -152,7 +175,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     }
 
     fn buffered_bytes(&self) -> usize {
-        self.decoder.buffered()
+        self.decoder.buffered() + self.subprotocol.buffered_bytes()
     }
 
     fn is_waiting(&self) -> bool {
@@ -160,12 +183,12 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     }
 }
 
-fn close(code: u16, reason: &str, cx: &mut Context<'_, impl Transport>) {
+pub(super) fn close(code: u16, reason: &str, cx: &mut Context<'_, impl Transport>) {
     cx.write(|out| write_close(out, code, reason));
     cx.finish();
 }
 
-fn close_with_error(error: &ApiError, cx: &mut Context<'_, impl Transport>) {
+pub(super) fn close_with_error(error: &ApiError, cx: &mut Context<'_, impl Transport>) {
     cx.write(|out| Format::WebSocket.write_error(out, error));
     cx.finish();
 }
@@ -189,7 +212,7 @@ impl Subprotocol for FeedSocket {
         }
     }
 
-    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>) {
+    fn on_binary(&mut self, _: &[u8], cx: &mut Context<'_, impl Transport>) {
         close(UNSUPPORTED_DATA, BINARY_ERROR, cx);
     }
 
@@ -223,7 +246,7 @@ impl Subprotocol for StreamSocket {
         }
     }
 
-    fn on_binary(&mut self, cx: &mut Context<'_, impl Transport>) {
+    fn on_binary(&mut self, _: &[u8], cx: &mut Context<'_, impl Transport>) {
         cx.shard.traffic().ignored.add(1);
     }
 

@@ -1,6 +1,7 @@
 //! The roles that a connection can have. None of them touches a socket or a clock.
 
 mod follower;
+mod native_worker;
 mod publisher;
 mod pull_worker;
 mod reader;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub(crate) use self::follower::{FeedPosition, Follower};
+use self::native_worker::NativeWorker;
 pub(crate) use self::publisher::Publisher;
 use self::pull_worker::PullWorker;
 use self::reader::Reader;
@@ -28,6 +30,9 @@ pub(crate) trait Client {
         recorder: &mut Recorder,
         now: Duration,
     ) -> Result<()>;
+
+    /// Writes what the client has gathered, before its output is sent.
+    fn flush(&mut self, _output: &mut Vec<u8>) {}
 
     /// Whether the server has yet to confirm that this client has joined, or left.
     fn is_waiting(&self) -> bool;
@@ -51,7 +56,10 @@ pub(crate) fn consumer(plan: &Plan, index: usize, output: &mut Vec<u8>) -> Box<d
         (Scenario::Queue, Peer::Jetstream) => {
             Box::new(PullWorker::new(plan, topic, plan.client_id(index), output))
         }
+        (Scenario::Queue, _) if plan.workload.is_native() => {
+            Box::new(NativeWorker::new(plan, topic, plan.client_id(index), output))
+        }
         (Scenario::Queue, _) => Box::new(Worker::new(plan, topic, plan.client_id(index), output)),
-        _ => Box::new(Reader::new(plan, index as u32 % plan.workload.channels(), output)),
+        _ => Box::new(Reader::new(plan, index, output)),
     }
 }

@@ -19,6 +19,7 @@ pub(crate) struct Publisher {
     next_flow: usize,
     event: Vec<u8>,
     is_answered: bool,
+    needs_subject: bool,
     /// Keyed by request id.
     unanswered: Slab<Stamp>,
     unanswered_max: usize,
@@ -37,13 +38,14 @@ impl Publisher {
             next_flow: 0,
             event: Vec::new(),
             is_answered: plan.peer != Peer::Nats,
+            needs_subject: plan.workload.is_native(),
             unanswered: Slab::new(),
             unanswered_max: plan.pipeline_depth() as usize,
         }
     }
 
     pub(crate) fn may_publish(&self) -> bool {
-        self.unanswered.len() < self.unanswered_max
+        self.unanswered.len() < self.unanswered_max && self.protocol.has_room()
     }
 
     pub(crate) fn publish(
@@ -54,9 +56,12 @@ impl Publisher {
         now: Duration,
     ) {
         let (flow, route) = &self.flows[self.next_flow];
-        self.next_flow = (self.next_flow + 1) % self.flows.len();
+        self.next_flow = Some(self.next_flow + 1).filter(|it| *it < self.flows.len()).unwrap_or(0);
         self.event.clear();
         let stamp = recorder.on_publish(*flow, due, now, &mut self.event);
+        if let Some(subject) = self.needs_subject.then(|| recorder.subject_of(stamp)).flatten() {
+            self.protocol.set_subject(subject);
+        }
         self.protocol.write(route, self.unanswered.vacant_key(), &self.event, output);
         match self.is_answered {
             true => drop(self.unanswered.insert(stamp)),
@@ -81,6 +86,10 @@ impl Client for Publisher {
             }
             Ok(())
         })
+    }
+
+    fn flush(&mut self, output: &mut Vec<u8>) {
+        self.protocol.flush(output);
     }
 
     fn is_waiting(&self) -> bool {

@@ -18,8 +18,10 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(plan: &Plan, channel: u32, output: &mut Vec<u8>) -> Self {
+    pub(super) fn new(plan: &Plan, index: usize, output: &mut Vec<u8>) -> Self {
+        let channel = index as u32 % plan.workload.channels();
         let interest = Interest {
+            feed_id: index,
             topic: plan.topic_name(plan.workload.topic_of(channel)),
             subject: plan.workload.subject_of(channel).map(|it| subject_name(it).as_str().into()),
             filter: None,

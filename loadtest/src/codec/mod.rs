@@ -2,6 +2,7 @@
 
 pub(crate) mod http;
 pub(crate) mod multiplex;
+pub(crate) mod native;
 pub(crate) mod nats;
 pub(crate) mod resp;
 pub(crate) mod websocket;
@@ -54,7 +55,7 @@ pub(crate) fn number(digits: &[u8]) -> Option<usize> {
 }
 
 /// Writes the length and then the payload, each with a line end, as NATS and Redis both do.
-fn write_counted(payload: &[u8], output: &mut Vec<u8>) {
+pub(crate) fn write_counted(payload: &[u8], output: &mut Vec<u8>) {
     output.extend_from_slice(itoa::Buffer::new().format(payload.len()).as_bytes());
     output.extend_from_slice(b"\r\n");
     output.extend_from_slice(payload);

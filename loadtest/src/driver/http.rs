@@ -53,7 +53,7 @@ impl PublishDriver for Publish {
     }
 }
 
-fn target(Interest { topic, subject, filter }: &Interest) -> String {
+fn target(Interest { topic, subject, filter, .. }: &Interest) -> String {
     let mut target = format!("/feed?topic={}", utf8_percent_encode(topic, ESCAPED));
     for (key, value) in [("subject", subject), ("filter", filter)] {
         target.extend(

@@ -81,11 +81,11 @@ impl FeedDriver for Follow {
             }
             Ok(())
         })?;
-        if let Some(Interest { topic, subject, .. }) =
+        if let Some(Interest { feed_id, topic, subject, .. }) =
             &self.interest.take_if(|_| self.socket.is_open())
         {
             let subject = subject.as_deref();
-            let feed = Request::Feed { id: 1, topic, subject, snapshot: false, after: None };
+            let feed = Request::Feed { id: *feed_id, topic, subject, snapshot: false, after: None };
             self.socket.send(&feed.to_json(), output);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! NATS. Publishers stream over TCP, and only JetStream answers them. Readers use its WebSocket.
+//! NATS. Publishers stream over TCP, and only JetStream answers them. Readers use TCP or its WebSocket.
 
 use anyhow::{Context, Result};
 
@@ -54,7 +54,7 @@ impl PublishDriver for Publish {
 }
 
 pub(super) struct Follow {
-    socket: WebSocket,
+    socket: Option<WebSocket>,
     /// Held until the socket is open and the subscription can be requested.
     topic: Option<String>,
     input: Reassembly,
@@ -62,22 +62,22 @@ pub(super) struct Follow {
 }
 
 impl Follow {
-    pub(super) fn open(headers: &str, interest: Interest, output: &mut Vec<u8>) -> Self {
-        let socket = WebSocket::open(headers, "/", output);
-        Self {
-            socket,
-            topic: Some(interest.topic),
-            input: Reassembly::default(),
-            is_subscribed: false,
+    /// With `headers`, it opens a WebSocket.
+    pub(super) fn open(headers: Option<&str>, interest: Interest, output: &mut Vec<u8>) -> Self {
+        let (socket, mut topic) =
+            (headers.map(|it| WebSocket::open(it, "/", output)), Some(interest.topic));
+        if let Some(topic) = topic.take_if(|_| socket.is_none()) {
+            output.extend(nats::opening(Some(&topic)));
         }
+        Self { socket, topic, input: Reassembly::default(), is_subscribed: false }
     }
 }
 
 impl FeedDriver for Follow {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         let mut needs_pong = false;
-        self.socket.receive(input, output, |message| {
-            self.input.feed(message, |bytes| {
+        let mut read = |input: &[u8]| {
+            self.input.feed(input, |bytes| {
                 let Some((operation, length)) = nats::parse(bytes)? else { return Ok(None) };
                 match operation {
                     Operation::Message { payload, .. } => on(payload),
@@ -87,12 +87,16 @@ impl FeedDriver for Follow {
                 }
                 Ok(Some(length))
             })
-        })?;
-        if let Some(topic) = self.topic.take_if(|_| self.socket.is_open()) {
-            self.socket.send(&nats::opening(Some(&topic)), output);
+        };
+        let Some(socket) = &mut self.socket else {
+            return read(input).map(|()| output.extend(if needs_pong { nats::PONG } else { &[] }));
+        };
+        socket.receive(input, output, read)?;
+        if let Some(topic) = self.topic.take_if(|_| socket.is_open()) {
+            socket.send(&nats::opening(Some(&topic)), output);
         }
         if needs_pong {
-            self.socket.send(nats::PONG, output);
+            socket.send(nats::PONG, output);
         }
         Ok(())
     }
@@ -102,6 +106,6 @@ impl FeedDriver for Follow {
     }
 
     fn close(&self, output: &mut Vec<u8>) {
-        self.socket.close(output);
+        self.socket.iter().for_each(|socket| socket.close(output));
     }
 }

@@ -1,8 +1,7 @@
 //! `millrace pub` and `millrace sub`, which publish and read events from the command line.
 
-mod broker;
+mod connect;
 mod publish;
-mod sse;
 mod subscribe;
 
 pub(crate) use publish::{PubArgs, publish};

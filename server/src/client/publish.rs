@@ -2,14 +2,17 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use millrace_client::{Incoming, PollingClient};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use super::broker::{Broker, ConnectArgs};
+use super::connect::ConnectArgs;
 
 /// Publish one event, or one for each line of standard input
 #[derive(clap::Args)]
@@ -52,15 +55,38 @@ struct Event<'a> {
 
 /// Publishes each event and prints the broker's response. Stops at the first error.
 pub(crate) fn publish(args: PubArgs) -> Result<()> {
-    let broker = Broker::new(&args.connect)?;
-    let send = |input: &str| {
-        let response = broker.publish(&args.topic, &build_event(input, &args.attributes)?)?;
-        writeln!(io::stdout(), "{}", response.trim_end()).context("cannot print the answer")
+    let mut client = args.connect.connect()?;
+    let mut send = |input: &str| {
+        let answer = publish_one(&mut client, &args.topic, &build_event(input, &args.attributes)?)?;
+        writeln!(io::stdout(), "{answer}").context("cannot print the answer")
     };
     match &args.data {
         Some(data) => send(data),
         None => for_each_line(io::stdin().lock(), send),
     }
+}
+
+/// Returns the answer as the HTTP API gives it.
+fn publish_one(client: &mut PollingClient, topic: &str, event: &str) -> Result<Value> {
+    // The connection may have ended while the input was silent. The event then waits for the next.
+    client.poll(|_, _| {});
+    client.publish_json(topic, event)?;
+    let mut outcome = None;
+    let json = loop {
+        client.wait(Duration::MAX);
+        client.poll(|_, incoming| match incoming {
+            Incoming::Answer(_, answer) => outcome = Some(answer.map(|it| it.json.to_owned())),
+            Incoming::Disconnected(error) => _ = outcome.get_or_insert(Err(error)),
+            _ => {}
+        });
+        if let Some(outcome) = outcome {
+            break outcome?;
+        }
+    };
+    let mut answer: Map<String, Value> = serde_json::from_str(&json)?;
+    answer.retain(|name, _| !matches!(&**name, "op" | "id"));
+    answer.insert("status".into(), "accepted".into());
+    Ok(answer.into())
 }
 
 fn for_each_line(input: impl BufRead, mut send: impl FnMut(&str) -> Result<()>) -> Result<()> {

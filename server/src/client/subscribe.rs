@@ -1,12 +1,15 @@
 //! `millrace sub`: prints a feed. Standard output carries events only, so that it can be piped.
 
-use std::io::{self, BufRead, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use millrace_client::{FeedNotice, FeedOptions, Incoming, Message};
+use millrace_core::{EventBuf, Parser};
+use serde_json::json;
 
-use super::broker::{Broker, ConnectArgs};
-use super::sse::{Message, next_message};
+use super::connect::ConnectArgs;
 
 /// Print a topic's events as they are published, one on each line
 #[derive(clap::Args)]
@@ -20,59 +23,70 @@ pub(crate) struct SubArgs {
     connect: ConnectArgs,
 }
 
-/// Prints events until `--count` is reached or standard output is closed.
+/// Prints events until `--count` is reached or standard output is closed. The feed resumes by itself
+/// when its connection is lost.
 pub(crate) fn subscribe(args: SubArgs) -> Result<()> {
-    let feed = Broker::new(&args.connect)?.feed(&args.topic)?;
-    let count = args.count.map_or(u64::MAX, NonZeroU64::get);
-    print_feed(feed, count, io::stdout().lock(), io::stderr())
-}
-
-fn print_feed(
-    mut feed: impl BufRead,
-    mut remaining: u64,
-    mut events: impl Write,
-    mut notices: impl Write,
-) -> Result<()> {
-    while remaining > 0 {
-        let message = next_message(&mut feed).context("lost the connection to the broker")?;
-        match message.context("the broker closed the feed")? {
-            Message::Event(json) => {
-                match writeln!(events, "{json}").and_then(|()| events.flush()) {
-                    Ok(()) => remaining -= 1,
-                    Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
-                    Err(error) => return Err(error).context("cannot print the event"),
-                }
+    let mut client = args.connect.connect()?;
+    client.feed(FeedOptions::new(args.topic));
+    let remaining = args.count.map_or(u64::MAX, NonZeroU64::get);
+    let mut printer =
+        Printer { out: BufWriter::new(io::stdout().lock()), parser: Parser::default(), remaining };
+    let mut result = Ok(());
+    while printer.remaining > 0 && result.is_ok() {
+        client.wait(Duration::MAX);
+        client.poll(|_, incoming| {
+            if printer.remaining > 0 && result.is_ok() {
+                result = printer.print(incoming);
             }
-            // A closed standard error must not stop the events.
-            Message::Notice { name, data } => _ = writeln!(notices, "{name} {data}"),
-        }
+        });
+        result = result.and(printer.out.flush().context("cannot print the event"));
     }
-    Ok(())
+    match result {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        result => result,
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+struct Printer<W> {
+    out: W,
+    parser: Parser,
+    remaining: u64,
+}
 
-    const FEED: &[u8] = b"event: live\ndata: {}\n\ndata: 1\n\ndata: 2\n\ndata: 3\n\n";
-
-    #[test]
-    fn only_events_are_counted_and_printed_as_output() {
-        let (mut events, mut notices) = (Vec::new(), Vec::new());
-        print_feed(FEED, 2, &mut events, &mut notices).unwrap();
-        assert_eq!(events, b"1\n2\n");
-        assert_eq!(notices, b"live {}\n");
+impl<W: Write> Printer<W> {
+    fn print(&mut self, incoming: Incoming<'_>) -> Result<()> {
+        let notice = match incoming {
+            Incoming::Event(_, _, message) => return self.print_event(message),
+            Incoming::Feed(_, FeedNotice::Ended(error)) => return Err(error.into()),
+            Incoming::Feed(_, FeedNotice::Live(cursor)) => {
+                format!("live {}", json!({"cursor": cursor}))
+            }
+            Incoming::Feed(_, FeedNotice::Resync(reason)) => {
+                format!("resync {}", json!({"reason": reason}))
+            }
+            Incoming::Feed(_, FeedNotice::Stale) => "stale {}".into(),
+            Incoming::Disconnected(error) => format!("{error}; trying again"),
+            _ => return Ok(()),
+        };
+        // A closed standard error must not stop the events.
+        _ = writeln!(io::stderr(), "{notice}");
+        Ok(())
     }
 
-    #[test]
-    fn the_end_of_the_feed_is_an_error() {
-        let error = print_feed(FEED, 4, io::sink(), io::sink()).unwrap_err();
-        assert_eq!(error.to_string(), "the broker closed the feed");
-    }
-
-    #[test]
-    fn a_closed_output_ends_the_feed_without_an_error() {
-        let (_, closed) = io::pipe().unwrap();
-        print_feed(FEED, 4, closed, io::sink()).unwrap();
+    fn print_event(&mut self, message: Message<'_>) -> Result<()> {
+        let event = EventBuf::from_attributes(
+            &mut self.parser,
+            message.attributes(),
+            message.data(),
+            usize::MAX,
+        )?;
+        self.remaining -= 1;
+        writeln!(self.out, "{}", event.json()).context("cannot print the event")
     }
 }

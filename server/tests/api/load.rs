@@ -21,7 +21,9 @@ fn run_without_faults(options: &Options) -> Report {
 #[test]
 fn threads_account_for_every_delivery_on_every_transport() {
     let broker = broker!("millrace.io.spin=50");
-    for transport in [Transport::Websocket, Transport::Sse, Transport::Multiplexed] {
+    for transport in
+        [Transport::Websocket, Transport::Sse, Transport::Multiplexed, Transport::Native]
+    {
         let (topics, readers, publishers, events) = (Some(2), Some(7), Some(2), Some(301));
         let defaults = options(&broker, Scenario::Burst);
         let report = run_without_faults(&Options {
@@ -42,6 +44,22 @@ fn threads_account_for_every_delivery_on_every_transport() {
         ..options(&broker, Scenario::Queue)
     });
     assert_eq!(report.counts.acked, 500);
+}
+
+#[test]
+fn every_way_to_stream_and_to_work_accounts_for_every_event() {
+    let broker = broker!();
+    let native = |scenario| Options { transport: Transport::Native, ..options(&broker, scenario) };
+    let batched = Options { batch: Some(250), ..options(&broker, Scenario::Ingest) };
+    for options in [
+        batched,
+        options(&broker, Scenario::Ingest),
+        native(Scenario::Stream),
+        native(Scenario::Queue),
+    ] {
+        let counts = run_without_faults(&Options { events: Some(3001), ..options }).counts;
+        assert!(counts.accepted == 3001 && [0, 3001].contains(&counts.delivered), "{counts:?}");
+    }
 }
 
 #[test]

@@ -109,3 +109,40 @@ fn a_token_that_expires_closes_its_connections_unless_it_was_swapped() {
         (&json!("ok"), &json!("forbidden"))
     );
 }
+
+#[test]
+fn the_rust_client_is_held_to_the_rules_and_renews_its_token_before_it_expires() {
+    use std::sync::atomic::{AtomicU32, Ordering};
+    use std::time::{Duration, Instant};
+
+    use millrace_client::{ConnectOptions, Data, Incoming, PollingClient, Template};
+
+    let (broker, calls) = (start_with_access(&[with_jwt()]), AtomicU32::new(0));
+    let refusal = PollingClient::connect(broker.url("").as_str()).err().unwrap();
+    assert_eq!(refusal.code(), Some("unauthorized"));
+    let token = move || {
+        let seconds = if calls.fetch_add(1, Ordering::Relaxed) == 0 { 4.0 } else { 600.0 };
+        jwt(json!({"sub": "al", "exp": unix_seconds() + seconds, "permissions": {"all": ["fx"]}}))
+    };
+    let options = ConnectOptions {
+        token: Some(std::sync::Arc::new(token)),
+        ..ConnectOptions::new(&broker.url(""))
+    };
+    let (mut client, template) =
+        (PollingClient::connect(options).unwrap(), Template::new("/test", "test"));
+    let (expired, mut outcomes) = (Instant::now() + Duration::from_secs(6), Vec::new());
+    let mut topics = ["fx", "rates"].into_iter();
+    while outcomes.len() < 2 {
+        for topic in topics.by_ref().take(if Instant::now() > expired { 2 } else { 0 }) {
+            client.publish(topic, template.event(Data::NONE)).unwrap();
+        }
+        client.wait(Duration::from_millis(50));
+        client.poll(|_, incoming| match incoming {
+            Incoming::Published(_, result) => {
+                outcomes.push(result.err().map(|it| it.code().map(str::to_owned)))
+            }
+            other => panic!("{other:?}"),
+        });
+    }
+    assert_eq!(outcomes, [None, Some(Some("forbidden".into()))]);
+}

@@ -143,7 +143,7 @@ fn a_client_certificate_is_required_and_names_its_user() {
     );
     assert_contains(
         &String::from_utf8_lossy(&run(&broker, &binary!(), &format!("sub fx {reach}")).stderr),
-        &["401"],
+        &["unauthorized"],
     );
 }
 

@@ -2,11 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::servers::Kind::{self, Bun, Glommio, Jetstream, Millrace, Monoio, Nats, Nchan, Redis};
+use crate::servers::Kind::{
+    self, Bun, Centrifugo, Glommio, Jetstream, Millrace, Monoio, Nats, Nchan, Valkey,
+};
 use crate::servers::Setup;
 
-const FAN_OUT: &[Kind] = &[Millrace, Bun, Nats, Nchan, Redis, Monoio, Glommio];
-const COMPETITORS: &[Kind] = &[Bun, Nats, Nchan];
+const FAN_OUT: &[Kind] = &[Millrace, Bun, Nats, Nchan, Centrifugo, Valkey, Monoio, Glommio];
+const COMPETITORS: &[Kind] = &[Bun, Nats, Nchan, Centrifugo];
 const LOAD_CURVE: &[Kind] = &[Millrace, Bun, Nats, Nchan];
 const MILLRACE_ONLY: &[Kind] = &[Millrace];
 
@@ -17,6 +19,8 @@ pub(crate) struct Case {
     pub name: String,
     /// The arguments for `millrace-load`.
     pub arguments: String,
+    /// More of them, each for one server.
+    pub own_arguments: &'static [(Kind, &'static str)],
     pub servers: &'static [Kind],
     pub setup: Setup,
     /// This many events are published first. The server is then killed, and its next start is
@@ -24,10 +28,25 @@ pub(crate) struct Case {
     pub stored_events: u64,
 }
 
+impl Case {
+    pub(crate) fn arguments_for(&self, kind: Kind) -> String {
+        let own = self.own_arguments.iter().filter(|(server, _)| *server == kind);
+        own.fold(self.arguments.clone(), |all, (_, more)| format!("{all} {more}"))
+    }
+
+    fn with(self, own_arguments: &'static [(Kind, &'static str)]) -> Self {
+        Self { own_arguments, ..self }
+    }
+}
+
 pub(crate) fn all() -> Vec<Case> {
+    const NATIVE: &[(Kind, &str)] = &[(Millrace, "--transport native")];
+    const BATCHED: &[(Kind, &str)] =
+        &[(Millrace, "--transport native"), (Jetstream, "--batch 500")];
     let case = |name: &str, arguments: &str, servers, setup| Case {
         name: name.to_owned(),
         arguments: arguments.to_owned(),
+        own_arguments: &[],
         servers,
         setup,
         stored_events: 0,
@@ -35,18 +54,28 @@ pub(crate) fn all() -> Vec<Case> {
     let (usual, synced) = (Setup::default(), Setup { syncs_first: true, ..Setup::default() });
     let mut cases = vec![
         case("burst", "burst", FAN_OUT, synced),
+        case("burst-feed-ids", "burst --transport multiplexed", MILLRACE_ONLY, synced),
+        case("burst-native", "burst", MILLRACE_ONLY, synced).with(NATIVE),
         case("burst-two-shards", "burst", MILLRACE_ONLY, Setup { has_two_shards: true, ..synced }),
         case("burst-more-readers", "burst --readers 10000", MILLRACE_ONLY, synced),
         case("tick", "tick", FAN_OUT, usual),
         case("topics", "topics", FAN_OUT, usual),
+        case("topics-native", "topics", MILLRACE_ONLY, usual).with(NATIVE),
         case("topics-two-shards", "topics", MILLRACE_ONLY, Setup { has_two_shards: true, ..usual }),
         case("topics-more", "topics --topics 10000", MILLRACE_ONLY, usual),
         case("latency", "latency", FAN_OUT, usual),
         case("latency-spin", "latency", MILLRACE_ONLY, Setup { spins: true, ..usual }),
         case("idle", "idle", FAN_OUT, usual),
-        case("durable", "durable", &[Millrace, Redis, Jetstream], synced),
-        case("durable-pipelined", "durable --pipelined", &[Millrace, Redis, Jetstream], synced),
+        case("durable", "durable", &[Millrace, Valkey, Jetstream], synced),
+        case("durable-native", "durable", MILLRACE_ONLY, synced).with(NATIVE),
+        case("ingest", "ingest", &[Millrace, Valkey, Jetstream], synced),
+        case("ingest-http", "ingest --batch 250", MILLRACE_ONLY, synced),
+        case("ingest-native", "ingest", &[Millrace, Jetstream], synced).with(BATCHED),
+        case("stream", "stream", &[Millrace, Nats, Valkey, Centrifugo], usual).with(NATIVE),
+        case("stream-memory", "stream", MILLRACE_ONLY, Setup { is_in_memory: true, ..usual })
+            .with(NATIVE),
         case("queue", "queue", &[Millrace, Jetstream], usual),
+        case("queue-native", "queue", MILLRACE_ONLY, usual).with(NATIVE),
         case("stalled-readers", "isolation", MILLRACE_ONLY, usual),
         case("subjects", "subjects", MILLRACE_ONLY, usual),
         case("subjects-more", "subjects --subjects 1000000", MILLRACE_ONLY, usual),
@@ -85,15 +114,24 @@ pub(crate) const TARGETS: &[Target] = {
     &[
         target("burst: CPU, to Bun's", "burst", ("burst", &[Bun]), AtMost(0.85)),
         target("burst: CPU, to NATS's", "burst", ("burst", &[Nats]), AtMost(0.25)),
+        target("burst with a feed id for each reader: CPU, to Bun's", "burst-feed-ids", ("burst", &[Bun]), AtMost(0.5)),
         target("tick: CPU, to Bun's", "tick", ("tick", &[Bun]), AtMost(0.9)),
-        target("topics: CPU, to the best of Bun, NATS and nchan", "topics", ("topics", COMPETITORS), AtMost(0.85)),
+        target("topics: CPU, to the best peer on WebSocket", "topics", ("topics", COMPETITORS), AtMost(0.85)),
+        target("topics, native: the same", "topics-native", ("topics", COMPETITORS), AtMost(0.7)),
         target("latency: median, to the best of those", "latency", ("latency", COMPETITORS), AtMost(0.9)),
         target("latency: the same, with io.spin=200", "latency-spin", ("latency", COMPETITORS), AtMost(0.6)),
         target("idle: bytes for each connection", "idle", ("", &[]), AtMost(1500.0)),
         target("idle: memory, to Bun's", "idle", ("idle", &[Bun]), AtMost(1.0)),
-        target("durable: rate, to Redis's", "durable", ("durable", &[Redis]), AtLeast(1.0)),
-        target("durable: pipelined rate, to JetStream's", "durable-pipelined", ("durable-pipelined", &[Jetstream]), AtLeast(3.0)),
+        target("durable: rate, to Valkey's", "durable", ("durable", &[Valkey]), AtLeast(1.5)),
+        target("durable, native: the same", "durable-native", ("durable", &[Valkey]), AtLeast(1.5)),
+        target("ingest on /ws: CPU, to JetStream's", "ingest", ("ingest", &[Jetstream]), AtMost(0.4)),
+        target("ingest in HTTP batches: the same", "ingest-http", ("ingest", &[Jetstream]), AtMost(0.25)),
+        target("ingest, native: the same", "ingest-native", ("ingest", &[Jetstream]), AtMost(0.1)),
+        target("ingest, native: CPU, to JetStream's fast batches", "ingest-native", ("ingest-native", &[Jetstream]), AtMost(0.1)),
+        target("stream: rate, to core NATS's", "stream", ("stream", &[Nats]), AtLeast(1.0)),
+        target("stream in memory: the same", "stream-memory", ("stream", &[Nats]), AtLeast(2.0)),
         target("queue: rate, to JetStream's", "queue", ("queue", &[Jetstream]), AtLeast(2.0)),
+        target("queue, native: the same", "queue-native", ("queue", &[Jetstream]), AtLeast(5.0)),
         target("stalled readers: median, to that without them", "stalled-readers", ("", &[]), AtMost(1.2)),
         target("ten times the readers: CPU", "burst-more-readers", ("burst", MILLRACE_ONLY), AtMost(1.2)),
         target("ten times the topics: CPU", "topics-more", ("topics", MILLRACE_ONLY), AtMost(1.2)),

@@ -72,7 +72,7 @@ pub(crate) fn all(results: &Results) -> Result<Vec<Chart>> {
         (
             "rates",
             "Stored events: more is better",
-            bars(&panels(&["durable", "durable-pipelined", "queue"]))?,
+            bars(&panels(&["durable", "stream", "queue-native"]))?,
         ),
     ];
     Ok(charts
@@ -107,7 +107,8 @@ fn colour(kind: Kind) -> RGBColor {
         Kind::Bun => RGBColor(230, 159, 0),
         Kind::Nats | Kind::Jetstream => RGBColor(0, 158, 115),
         Kind::Nchan => RGBColor(204, 121, 167),
-        Kind::Redis => RGBColor(213, 94, 0),
+        Kind::Valkey => RGBColor(213, 94, 0),
+        Kind::Centrifugo => RGBColor(120, 94, 240),
         Kind::Monoio => RGBColor(86, 180, 233),
         Kind::Glommio => RGBColor(140, 140, 140),
     }

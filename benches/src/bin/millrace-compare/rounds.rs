@@ -96,14 +96,17 @@ fn entries<'a>(case: &'a Case, programs: &'a [Program], arguments: &Arguments) -
     let is_staged = ["isolation", "subjects"].iter().any(|it| case.arguments.starts_with(it));
     let threads = if is_staged { 1 } else { arguments.load_cores.len() };
     let entry = |program: &'a Program| {
-        let (address, seconds) = (program.kind.address(arguments), arguments.seconds);
+        let (address, seconds) = (
+            program.kind.address(arguments, !case.arguments.starts_with("stream")),
+            arguments.seconds,
+        );
         let trial = Trial {
             case: case.name.clone(),
             server: program.kind,
             server_options: program.options(case.setup, arguments),
             load_options: format!(
                 "{} {address} --threads {threads} --warm-up 500ms --duration {seconds}s",
-                case.arguments
+                case.arguments_for(program.kind),
             ),
             unit: String::new(),
             runs: Vec::new(),
@@ -130,7 +133,7 @@ impl Entry<'_> {
         let folder = tempfile::tempdir_in(&arguments.out)?;
         let start = || program.start(case.setup, arguments, folder.path());
         if case.stored_events > 0 {
-            let (server, address) = (start()?, program.kind.address(arguments));
+            let (server, address) = (start()?, program.kind.address(arguments, false));
             load(
                 &format!("durable --pipelined --events {} {address}", case.stored_events),
                 server.child.id(),

@@ -26,7 +26,8 @@ pub(crate) enum Kind {
     Nats,
     Jetstream,
     Nchan,
-    Redis,
+    Valkey,
+    Centrifugo,
     Monoio,
     Glommio,
 }
@@ -37,6 +38,7 @@ pub(crate) struct Setup {
     pub syncs_first: bool,
     pub spins: bool,
     pub has_two_shards: bool,
+    pub is_in_memory: bool,
 }
 
 impl Kind {
@@ -47,7 +49,8 @@ impl Kind {
             Self::Nats => "NATS",
             Self::Jetstream => "JetStream",
             Self::Nchan => "nchan",
-            Self::Redis => "Redis",
+            Self::Valkey => "Valkey",
+            Self::Centrifugo => "Centrifugo",
             Self::Monoio => "monoio",
             Self::Glommio => "glommio",
         }
@@ -56,16 +59,21 @@ impl Kind {
     pub(crate) fn stores(self) -> &'static str {
         match self {
             Self::Millrace => {
-                "Checks and logs every event. Syncs before each answer in burst and durable, and otherwise each second"
+                "Checks and logs every event. Syncs before each answer in burst, durable and ingest, and otherwise each second"
             }
             Self::Bun => "uWebSockets. Stores and checks nothing",
             Self::Nats => {
                 "Stores and checks nothing. One publisher streams over TCP, and gets no answers"
             }
-            Self::Jetstream => "Writes a file stream, and answers without a sync",
+            Self::Jetstream => {
+                "Writes a file stream, and answers without a sync. In ingest-native, it takes fast batches, and answers before it writes"
+            }
             Self::Nchan => "Stores and checks nothing",
-            Self::Redis => {
-                "Stores nothing, and its readers speak RESP. In durable, XADD with a sync before each answer"
+            Self::Valkey => {
+                "Stores nothing, and its readers speak RESP. In durable and ingest, XADD with a sync before each answer"
+            }
+            Self::Centrifugo => {
+                "Stores nothing. Publishers pipeline on its WebSocket, and readers get as many events in a message as are ready"
             }
             Self::Monoio | Self::Glommio => {
                 "A bare fan-out server on that runtime. Stores, checks and limits nothing"
@@ -79,7 +87,8 @@ impl Kind {
             Self::Bun => Some(include_str!("../../../peers/bun.js")),
             Self::Nats | Self::Jetstream => Some(include_str!("../../../peers/nats.conf")),
             Self::Nchan => Some(include_str!("../../../peers/nchan.conf")),
-            Self::Redis => Some(include_str!("../../../peers/redis.conf")),
+            Self::Valkey => Some(include_str!("../../../peers/valkey.conf")),
+            Self::Centrifugo => Some(include_str!("../../../peers/centrifugo.json")),
             Self::Millrace | Self::Monoio | Self::Glommio => None,
         }
     }
@@ -91,7 +100,8 @@ impl Kind {
     }
 
     /// The options with which `millrace-load` connects to the server.
-    pub(crate) fn address(self, arguments: &Arguments) -> String {
+    /// With `has_web_readers`, those of NATS use its WebSocket.
+    pub(crate) fn address(self, arguments: &Arguments, has_web_readers: bool) -> String {
         let port = self.port(arguments);
         let (peer, scheme) = match self {
             Self::Millrace => ("millrace", "http"),
@@ -99,11 +109,12 @@ impl Kind {
             Self::Nats => ("nats", "nats"),
             Self::Jetstream => ("jetstream", "nats"),
             Self::Nchan => ("nchan", "http"),
-            Self::Redis => ("redis", "redis"),
+            Self::Valkey => ("redis", "redis"),
+            Self::Centrifugo => ("centrifugo", "http"),
             Self::Monoio | Self::Glommio => ("other", "http"),
         };
-        let feeds =
-            (self == Self::Nats).then(|| format!(" --feed-url http://127.0.0.1:{}", port + 1));
+        let feeds = (self == Self::Nats && has_web_readers)
+            .then(|| format!(" --feed-url http://127.0.0.1:{}", port + 1));
         format!("--peer {peer} --url {scheme}://127.0.0.1:{port}{}", feeds.unwrap_or_default())
     }
 }
@@ -118,17 +129,23 @@ pub(crate) struct Program {
 impl Program {
     pub(crate) fn find(kind: Kind, arguments: &Arguments) -> Option<Self> {
         let own = |name| Some(env::current_exe().ok()?.with_file_name(name));
+        let installed = |name| Path::new(PEERS).join("bin").join(name);
         let path = match kind {
             Kind::Millrace => arguments.millrace.clone().or_else(|| own("millrace"))?,
             Kind::Bun => Path::new(PEERS).join("node_modules/.bin/bun"),
-            Kind::Nats | Kind::Jetstream => "nats-server".into(),
+            Kind::Nats | Kind::Jetstream => installed("nats-server"),
             Kind::Nchan => "nginx".into(),
-            Kind::Redis => "redis-server".into(),
+            Kind::Valkey => installed("valkey-server"),
+            Kind::Centrifugo => installed("centrifugo"),
             Kind::Monoio => own("fan-out-monoio")?,
             Kind::Glommio => own("fan-out-glommio")?,
         };
         let output = Command::new(&path)
-            .arg(if kind == Kind::Nchan { "-v" } else { "--version" })
+            .arg(match kind {
+                Kind::Nchan => "-v",
+                Kind::Centrifugo => "version",
+                _ => "--version",
+            })
             .output()
             .ok()?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -143,15 +160,17 @@ impl Program {
         let port = self.kind.port(arguments);
         match self.kind {
             Kind::Millrace => format!(
-                "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}",
+                "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}{}",
                 if setup.syncs_first { "always" } else { "1s" },
                 if setup.spins { 200 } else { 0 },
+                if setup.is_in_memory { " -Deventmesh.storage.type=memory" } else { "" },
             ),
             Kind::Bun => format!("settings {port}"),
             Kind::Nats => "--config settings".to_owned(),
             Kind::Jetstream => "--config settings --jetstream --store_dir data".to_owned(),
             Kind::Nchan => "-e stderr -p . -c settings".to_owned(),
-            Kind::Redis => {
+            Kind::Centrifugo => "--config settings.json".to_owned(),
+            Kind::Valkey => {
                 format!("settings --appendonly {}", if setup.syncs_first { "yes" } else { "no" })
             }
             Kind::Monoio | Kind::Glommio => port.to_string(),
@@ -180,7 +199,7 @@ impl Program {
         ensure!(!listens(port), "port {port} is in use; choose another with --port");
         let settings = self.kind.settings().unwrap_or_default().replace("$PORT", &port.to_string());
         fs::write(
-            folder.join("settings"),
+            folder.join(if self.kind == Kind::Centrifugo { "settings.json" } else { "settings" }),
             settings.replace("$FEED_PORT", &(port + 1).to_string()),
         )?;
         let cores = match setup.has_two_shards {

@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "tokio")]
+mod asynchronous;
+mod dial;
+mod error;
+mod event;
+mod incoming;
+mod message;
+mod options;
+mod polling;
+mod session;
+
+pub use millrace_protocol::native::{AttributeList, AttributeListBuf, Cursor, EventKind};
+pub use millrace_protocol::{Data, Encoding, Value};
+
+#[cfg(feature = "tokio")]
+pub use self::asynchronous::{Client, Delivery, Feed, FeedItem, Pending, Subscription};
+pub use self::dial::{ConnectOptions, Tls};
+pub use self::error::Error;
+pub use self::event::{Event, Template};
+pub use self::incoming::{
+    Answer, CommandId, DeliveryTag, FeedId, FeedNotice, Incoming, SubscriptionId,
+};
+pub use self::message::{Message, OwnedMessage};
+pub use self::options::{FeedOptions, Mode, Nack, SubscribeOptions};
+pub use self::polling::PollingClient;
+pub use self::session::{Sender, Session};

@@ -1,0 +1,183 @@
+//! The batch of events that is being sent to many readers, in each encoding that one has needed so far.
+//!
+//! Readers with the same [`Format`] are sent the same bytes. On `/ws` and in the native protocol, each
+//! reader may have an id of its own for the feed. There the events are encoded once without it, and
+//! each reader costs a short prefix and at most a copy.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use millrace_core::{Delivery, EventBatch};
+use millrace_proto_ws::write_text;
+
+use crate::api::{self, Blocks, Format, NamedBlock};
+use crate::pacing::Pacing;
+use crate::transport::Transport;
+
+/// A block up to this size is copied behind its prefix, so that the socket is handed one piece.
+const COPIED_BYTES_MAX: usize = 1024;
+/// A buffer that has grown beyond this is not kept for the next batch.
+const KEPT_BYTES_MAX: usize = 1 << 20;
+
+pub(crate) struct FanOut<S> {
+    /// Most batches need only one format, which is found without hashing.
+    first: Option<(Format, S)>,
+    others: HashMap<Format, S>,
+    /// Each event's message on `/ws`, from after the feed's id, and where each of them ends.
+    message_ends: (Vec<u8>, Vec<usize>),
+    blocks: Blocks,
+    /// The blocks for the native readers that skip so many events.
+    blocks_by_skip: Vec<(usize, Range<usize>)>,
+    /// What the last reader of each block was sent.
+    sent_blocks: Vec<SentBlock<S>>,
+    prefix: Vec<u8>,
+}
+
+struct SentBlock<S> {
+    prefix: Vec<u8>,
+    /// The body, with `prefix` before it if it is small enough to be copied.
+    bytes: Option<S>,
+}
+
+impl<S> Default for FanOut<S> {
+    fn default() -> Self {
+        let (first, others, message_ends, blocks, blocks_by_skip, sent_blocks, prefix) =
+            Default::default();
+        Self { first, others, message_ends, blocks, blocks_by_skip, sent_blocks, prefix }
+    }
+}
+
+impl<S: Clone> FanOut<S> {
+    /// Forgets the last batch.
+    pub(crate) fn clear(&mut self) {
+        self.first = None;
+        self.others.clear();
+        let (bytes, ends) = &mut self.message_ends;
+        bytes.clear();
+        bytes.shrink_to(KEPT_BYTES_MAX);
+        ends.clear();
+        self.blocks.clear();
+        self.blocks_by_skip.clear();
+        self.sent_blocks.truncate(1);
+        self.sent_blocks.iter_mut().for_each(|sent| sent.bytes = None);
+    }
+
+    /// The bytes for a reader of any format but a native one.
+    #[inline]
+    pub(crate) fn encode(
+        &mut self,
+        format: Format,
+        (batch, skip): (EventBatch<'_>, usize),
+        transport: &mut impl Transport<Shared = S>,
+        pacing: &Pacing,
+    ) -> S {
+        let write = |out: &mut Vec<u8>| format.write_events(out, batch, skip);
+        let mut encode = || transport.share(pacing.charged(batch.events.len(), write));
+        match (&self.first, format) {
+            _ if skip > 0 => encode(),
+            (Some((first, bytes)), _) if *first == format => bytes.clone(),
+            (None, _) => self.first.insert((format, encode())).1.clone(),
+            (Some(_), Format::Multiplexed { feed, .. }) => {
+                let copy = |out: &mut Vec<u8>| {
+                    write_messages(out, feed, batch, &mut self.message_ends, pacing)
+                };
+                self.others.entry(format).or_insert_with(|| transport.share(copy)).clone()
+            }
+            (Some(_), _) => self.others.entry(format).or_insert_with(encode).clone(),
+        }
+    }
+
+    /// The indexes of the blocks for a native reader.
+    pub(crate) fn event_blocks(
+        &mut self,
+        batch: EventBatch<'_>,
+        skip: usize,
+        pacing: &Pacing,
+    ) -> Range<usize> {
+        if let Some((_, blocks)) = self.blocks_by_skip.iter().find(|(known, _)| *known == skip) {
+            return blocks.clone();
+        }
+        let blocks = self.blocks.add_events(batch, skip);
+        self.charge(blocks.clone(), pacing);
+        self.blocks_by_skip.push((skip, blocks.clone()));
+        blocks
+    }
+
+    /// The indexes of the blocks of some deliveries, which take the place of the batch.
+    pub(crate) fn delivery_blocks(
+        &mut self,
+        deliveries: &[Delivery],
+        pacing: &Pacing,
+    ) -> Range<usize> {
+        self.clear();
+        let blocks = self.blocks.add_deliveries(deliveries);
+        self.charge(blocks.clone(), pacing);
+        blocks
+    }
+
+    fn charge(&self, blocks: Range<usize>, pacing: &Pacing) {
+        for block in blocks.map(|index| self.blocks.get(index).block) {
+            pacing.charge_encoding(2 * block.len(), block.body().len());
+        }
+    }
+
+    /// A block, and an empty buffer for what one reader is to be sent before its body.
+    pub(crate) fn begin_block(&mut self, index: usize) -> (NamedBlock<'_>, &mut Vec<u8>) {
+        self.prefix.clear();
+        self.prefix.shrink_to(KEPT_BYTES_MAX);
+        (self.blocks.get(index), &mut self.prefix)
+    }
+
+    /// The bytes to send for that block, in order. There are none if the prefix was left empty.
+    #[inline]
+    pub(crate) fn end_block(
+        &mut self,
+        index: usize,
+        transport: &mut impl Transport<Shared = S>,
+    ) -> [Option<S>; 2] {
+        let (prefix, body) = (&mut self.prefix, self.blocks.get(index).block.body());
+        if prefix.is_empty() {
+            return [None, None];
+        }
+        let len = self.sent_blocks.len().max(index + 1);
+        self.sent_blocks.resize_with(len, || SentBlock { prefix: Vec::new(), bytes: None });
+        let sent = &mut self.sent_blocks[index];
+        let mut share = |parts: [&[u8]; 2]| {
+            transport.share(|out| parts.iter().for_each(|it| out.extend_from_slice(it)))
+        };
+        if body.len() > COPIED_BYTES_MAX {
+            let body = sent.bytes.get_or_insert_with(|| share([body, &[]])).clone();
+            return [Some(share([prefix, &[]])), Some(body)];
+        }
+        if sent.bytes.is_none() || sent.prefix != *prefix {
+            sent.bytes = Some(share([prefix, body]));
+            std::mem::swap(&mut sent.prefix, prefix);
+        }
+        [sent.bytes.clone(), None]
+    }
+}
+
+/// Appends the messages of a batch for one feed on `/ws`, from the parts that all feeds have in common.
+fn write_messages(
+    out: &mut Vec<u8>,
+    feed: i64,
+    batch: EventBatch<'_>,
+    (bytes, ends): &mut (Vec<u8>, Vec<usize>),
+    pacing: &Pacing,
+) {
+    if ends.is_empty() {
+        for event in batch.events {
+            api::write_event_message_end(bytes, batch, event);
+            ends.push(bytes.len());
+        }
+        pacing.charge_encoding(ends.len(), bytes.len());
+    }
+    let mut start = 0;
+    for &end in &*ends {
+        write_text(out, |out| {
+            api::write_event_message_start(out, feed);
+            out.extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
+        });
+    }
+    pacing.charge_encoding(ends.len() / 4, bytes.len() / 4);
+}
