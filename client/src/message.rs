@@ -48,7 +48,9 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn subject(&self) -> Option<&'a str> {
         match self.0 {
-            Source::Decoded(decoded) => decoded.subject,
+            Source::Decoded(decoded) => {
+                decoded.subject.or_else(|| text_of(decoded.shared.get("subject")?))
+            }
             Source::Whole { .. } => self.text_attribute("subject"),
         }
     }
@@ -78,8 +80,7 @@ impl<'a> Message<'a> {
 
     /// The value of an attribute that is a string.
     pub fn text_attribute(&self, name: &str) -> Option<&'a str> {
-        let Value::Text(text) = self.attribute(name)? else { return None };
-        Some(text)
+        text_of(self.attribute(name)?)
     }
 
     /// If the event is a request, what to pass with the reply.
@@ -137,6 +138,11 @@ impl<'a> Message<'a> {
             cursor_text,
         }
     }
+}
+
+fn text_of(value: Value<'_>) -> Option<&str> {
+    let Value::Text(text) = value else { return None };
+    Some(text)
 }
 
 /// A [`Message`] that owns its memory.

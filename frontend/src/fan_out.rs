@@ -2,12 +2,12 @@
 //!
 //! Readers with the same [`Format`] are sent the same bytes. On `/ws` and in the native protocol, each
 //! reader may have an id of its own for the feed. There the events are encoded once without it, and
-//! each reader costs a short prefix and at most a copy.
+//! each reader costs only its id: a short prefix in the native protocol, and a patch of each message on `/ws`.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
-use millrace_core::{Delivery, EventBatch};
+use millrace_core::{ConnectionId, Delivery, EventBatch};
 use millrace_proto_ws::write_text;
 
 use crate::api::{self, Blocks, Format, NamedBlock};
@@ -23,8 +23,9 @@ pub(crate) struct FanOut<S> {
     /// Most batches need only one format, which is found without hashing.
     first: Option<(Format, S)>,
     others: HashMap<Format, S>,
-    /// Each event's message on `/ws`, from after the feed's id, and where each of them ends.
-    message_ends: (Vec<u8>, Vec<usize>),
+    /// The messages on `/ws` for feed ids of each length, and where the ids are in `gaps`.
+    messages: Vec<(usize, S, Range<usize>)>,
+    gaps: Vec<u32>,
     blocks: Blocks,
     /// The blocks for the native readers that skip so many events.
     blocks_by_skip: Vec<(usize, Range<usize>)>,
@@ -41,9 +42,9 @@ struct SentBlock<S> {
 
 impl<S> Default for FanOut<S> {
     fn default() -> Self {
-        let (first, others, message_ends, blocks, blocks_by_skip, sent_blocks, prefix) =
+        let (first, others, messages, gaps, blocks, blocks_by_skip, sent_blocks, prefix) =
             Default::default();
-        Self { first, others, message_ends, blocks, blocks_by_skip, sent_blocks, prefix }
+        Self { first, others, messages, gaps, blocks, blocks_by_skip, sent_blocks, prefix }
     }
 }
 
@@ -52,39 +53,58 @@ impl<S: Clone> FanOut<S> {
     pub(crate) fn clear(&mut self) {
         self.first = None;
         self.others.clear();
-        let (bytes, ends) = &mut self.message_ends;
-        bytes.clear();
-        bytes.shrink_to(KEPT_BYTES_MAX);
-        ends.clear();
+        self.messages.clear();
+        self.gaps.clear();
         self.blocks.clear();
         self.blocks_by_skip.clear();
         self.sent_blocks.truncate(1);
         self.sent_blocks.iter_mut().for_each(|sent| sent.bytes = None);
     }
 
-    /// The bytes for a reader of any format but a native one.
+    /// Writes the batch to a reader of any format but a native one.
     #[inline]
-    pub(crate) fn encode(
+    pub(crate) fn write(
         &mut self,
-        format: Format,
+        (conn, format): (ConnectionId, Format),
         (batch, skip): (EventBatch<'_>, usize),
         transport: &mut impl Transport<Shared = S>,
         pacing: &Pacing,
-    ) -> S {
+    ) {
         let write = |out: &mut Vec<u8>| format.write_events(out, batch, skip);
         let mut encode = || transport.share(pacing.charged(batch.events.len(), write));
-        match (&self.first, format) {
+        let bytes = match (&self.first, format) {
             _ if skip > 0 => encode(),
             (Some((first, bytes)), _) if *first == format => bytes.clone(),
             (None, _) => self.first.insert((format, encode())).1.clone(),
             (Some(_), Format::Multiplexed { feed, .. }) => {
-                let copy = |out: &mut Vec<u8>| {
-                    write_messages(out, feed, batch, &mut self.message_ends, pacing)
-                };
-                self.others.entry(format).or_insert_with(|| transport.share(copy)).clone()
+                return self.write_with_id((conn, feed), batch, transport, pacing);
             }
             (Some(_), _) => self.others.entry(format).or_insert_with(encode).clone(),
-        }
+        };
+        transport.write_shared(conn, bytes);
+    }
+
+    /// Ids of the same length give messages of the same length, so those readers share all else.
+    fn write_with_id(
+        &mut self,
+        (conn, feed): (ConnectionId, i64),
+        batch: EventBatch<'_>,
+        transport: &mut impl Transport<Shared = S>,
+        pacing: &Pacing,
+    ) {
+        let mut digits = itoa::Buffer::new();
+        let id = digits.format(feed).as_bytes();
+        let known = self.messages.iter().position(|(id_len, ..)| *id_len == id.len());
+        let index = known.unwrap_or_else(|| {
+            let first_gap = self.gaps.len();
+            let write =
+                |out: &mut Vec<u8>| write_messages(out, (feed, id.len()), batch, &mut self.gaps);
+            let bytes = transport.share(pacing.charged(batch.events.len(), write));
+            self.messages.push((id.len(), bytes, first_gap..self.gaps.len()));
+            self.messages.len() - 1
+        });
+        let (_, bytes, gaps) = &self.messages[index];
+        transport.write_patched(conn, bytes.clone(), &self.gaps[gaps.clone()], id);
     }
 
     /// The indexes of the blocks for a native reader.
@@ -157,27 +177,23 @@ impl<S: Clone> FanOut<S> {
     }
 }
 
-/// Appends the messages of a batch for one feed on `/ws`, from the parts that all feeds have in common.
+/// Appends the messages of a batch for one feed on `/ws`, and notes where each has the feed's id.
 fn write_messages(
     out: &mut Vec<u8>,
-    feed: i64,
+    (feed, id_len): (i64, usize),
     batch: EventBatch<'_>,
-    (bytes, ends): &mut (Vec<u8>, Vec<usize>),
-    pacing: &Pacing,
+    gaps: &mut Vec<u32>,
 ) {
-    if ends.is_empty() {
-        for event in batch.events {
-            api::write_event_message_end(bytes, batch, event);
-            ends.push(bytes.len());
-        }
-        pacing.charge_encoding(ends.len(), bytes.len());
-    }
-    let mut start = 0;
-    for &end in &*ends {
+    let start = out.len();
+    for event in batch.events {
+        // The frame's header is finished last and may move the message, so this counts from the end.
+        let mut from_end = 0;
         write_text(out, |out| {
             api::write_event_message_start(out, feed);
-            out.extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
+            let id_start = out.len() - id_len;
+            api::write_event_message_end(out, batch, event);
+            from_end = out.len() - id_start;
         });
+        gaps.push((out.len() - from_end - start) as u32);
     }
-    pacing.charge_encoding(ends.len() / 4, bytes.len() / 4);
 }

@@ -131,8 +131,7 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
                 }
             }
             _ => {
-                let bytes = self.fan_out.encode(format, (batch, skip), self.transport, pacing);
-                self.transport.write_shared(conn, bytes);
+                self.fan_out.write((conn, format), (batch, skip), self.transport, pacing);
             }
         }
     }

@@ -44,6 +44,13 @@ impl Transport for MemoryTransport {
         self.connections[conn.0 as usize].output.extend_from_slice(&self.shared[bytes]);
     }
 
+    fn write_patched(&mut self, conn: ConnectionId, bytes: Range<usize>, gaps: &[u32], own: &[u8]) {
+        for gap in gaps {
+            self.shared[bytes.start + *gap as usize..][..own.len()].copy_from_slice(own);
+        }
+        self.write_shared(conn, bytes);
+    }
+
     fn has_room(&mut self, _: ConnectionId) -> bool {
         true
     }

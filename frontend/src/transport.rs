@@ -24,6 +24,9 @@ pub trait Transport {
     /// Writes shared bytes to one more connection.
     fn write_shared(&mut self, conn: ConnectionId, bytes: Self::Shared);
 
+    /// Writes shared bytes to one more connection, with `own` at each of the offsets `gaps`.
+    fn write_patched(&mut self, conn: ConnectionId, bytes: Self::Shared, gaps: &[u32], own: &[u8]);
+
     /// Whether the connection keeps up with its output. After `false`, the transport's owner calls
     /// [`Frontend::on_drained`](crate::Frontend::on_drained) when it has caught up. It also calls
     /// [`Frontend::on_backlog`](crate::Frontend::on_backlog) when much output has to wait.

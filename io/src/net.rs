@@ -209,7 +209,7 @@ impl Net {
     /// Writes to one connection. `fill` appends to the buffer that it is given.
     pub fn write(&mut self, id: SocketId, fill: impl FnOnce(&mut Vec<u8>)) {
         let bytes = self.output.encode(fill);
-        let is_first = self.enqueue(id, bytes);
+        let is_first = self.enqueue(id, bytes, None);
         self.answer_pending.extend(is_first.then_some(id));
     }
 
@@ -220,17 +220,25 @@ impl Net {
 
     /// Writes shared bytes to one more connection, without copying them.
     pub fn write_shared(&mut self, id: SocketId, bytes: SharedId) {
-        let is_first = self.enqueue(id, bytes);
+        let is_first = self.enqueue(id, bytes, None);
+        self.fanout_pending.extend(is_first.then_some(id));
+    }
+
+    /// Like [`Self::write_shared`], but this connection gets `own` at each of the offsets `gaps`. Its copy
+    /// is made only when it is sent, in memory that the next sends use again.
+    pub fn write_patched(&mut self, id: SocketId, bytes: SharedId, gaps: &[u32], own: &[u8]) {
+        let patch = self.output.add_patch(gaps, own);
+        let is_first = self.enqueue(id, bytes, Some(patch));
         self.fanout_pending.extend(is_first.then_some(id));
     }
 
     /// Returns whether these are the first bytes that the connection has to send.
-    fn enqueue(&mut self, id: SocketId, bytes: SharedId) -> bool {
+    fn enqueue(&mut self, id: SocketId, bytes: SharedId, patch: Option<u32>) -> bool {
         let Some(socket) = self.sockets.get_mut(id).filter(|_| !bytes.0.is_empty()) else {
             return false;
         };
         let is_first = socket.chain.bytes == 0;
-        self.output.link(&mut socket.chain, bytes);
+        self.output.link(&mut socket.chain, bytes, patch);
         is_first
     }
 

@@ -12,6 +12,7 @@
 
 mod broker;
 mod calls;
+mod folders;
 mod http;
 mod numbered;
 mod process;
@@ -25,6 +26,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Launcher};
+pub use folders::{copy_folder, keep_if_asked};
 pub use http::{Client, Reply, encode};
 pub use numbered::{all, numbers, sorted, tick};
 pub use process::{Exit, Process, command};

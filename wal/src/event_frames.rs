@@ -94,6 +94,11 @@ pub(crate) fn with_json_form<T>(event: &Event<'_>, with: impl FnOnce(&JsonEvent<
 
 impl ArchivedJsonEvent<'_> {
     #[inline]
+    pub(crate) fn offset_and_json_len(&self) -> (Offset, usize) {
+        (Offset(self.offset.into()), self.json_len.to_native() as usize)
+    }
+
+    #[inline]
     pub(crate) fn view(&self) -> Event<'_> {
         let dead_letter = self.dead_letter.as_ref().map(|stored| DeadLetter {
             group: stored.group.into(),
@@ -147,6 +152,11 @@ impl<'a> BinaryEvent<'a> {
 }
 
 impl ArchivedBinaryEvent<'_> {
+    #[inline]
+    pub(crate) fn offset_and_json_len(&self) -> (Offset, usize) {
+        (Offset(self.offset.into()), self.json_len.to_native() as usize)
+    }
+
     /// How many bytes before this frame its shared frame starts.
     #[inline]
     pub(crate) fn shared_distance(&self) -> usize {

@@ -58,10 +58,12 @@ pub(crate) fn could_pass_for_frame(data: &[u8], position: Position) -> bool {
     let word = |index: usize| u64::from_le_bytes(words[index]);
     let claims_its_place = |index| word(index) == position.0 + (index * ALIGN) as u64 - 8;
     let ends_header_of_event = |index| is_header_end_of_event(word(index));
-    // This first pass has no branch, and nearly all data ends here.
-    let is_suspect = |any, index| any | claims_its_place(index) | ends_header_of_event(index);
     let is_position = |word: u64| word >> 32 != 0 && word.is_multiple_of(ALIGN as u64);
-    (0..words.len()).fold(false, is_suspect)
+    // This first pass compiles to vector instructions, and nearly all data ends here.
+    const { assert!(FORMAT_VERSION < 4 && kind::BINARY_EVENT < 16) };
+    let is_suspect =
+        |high: u32| (high == position.segment()) | ((high & 0xfffe_f0fc == 0) & (high != 0));
+    words.iter().fold(false, |any, word| any | is_suspect((u64::from_le_bytes(*word) >> 32) as u32))
         && (0..words.len()).any(|index| {
             claims_its_place(index)
                 || (ends_header_of_event(index) && (index < 2 || is_position(word(index - 2))))
@@ -97,7 +99,7 @@ impl Header {
         frame[16..24].copy_from_slice(&self.synced.0.to_le_bytes());
         frame[24..28].copy_from_slice(&self.epoch.0.to_le_bytes());
         frame[28..32].copy_from_slice(&[FORMAT_VERSION, self.kind, flags, 0]);
-        let crc = crc32c::crc32c(&frame[4..HEADER_BYTES + archive_len]);
+        let crc = crc_fast::crc32_iscsi(&frame[4..HEADER_BYTES + archive_len]);
         frame[..4].copy_from_slice(&crc.to_le_bytes());
         bytes_for(archive_len)
     }
@@ -157,7 +159,7 @@ impl<'a> Frame<'a> {
         }
         let frame = Self::trusted(bytes);
         let covered = &frame.0[4..HEADER_BYTES + frame.archive_len()];
-        if crc32c::crc32c(covered) != u32::from_le_bytes(frame.field(0)) {
+        if crc_fast::crc32_iscsi(covered) != u32::from_le_bytes(frame.field(0)) {
             return Err(FrameError::Corrupt("the checksum does not match"));
         }
         match frame.0[28] {
@@ -200,6 +202,7 @@ impl<'a> Frame<'a> {
         Mark { epoch, position: Position(position.0.saturating_add(self.0.len() as u64)) }
     }
 
+    #[inline]
     pub(crate) fn bytes(self) -> &'a [u8] {
         self.0
     }

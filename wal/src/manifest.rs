@@ -64,7 +64,7 @@ impl Manifest {
         for (number, SetOwner { pattern, tenant }) in &self.sets {
             fields += &format!("set={number}\t{}\t{pattern}\n", tenant.as_deref().unwrap_or(""));
         }
-        format!("{fields}crc32c={:08x}\n", crc32c::crc32c(fields.as_bytes()))
+        format!("{fields}crc32c={:08x}\n", crc_fast::crc32_iscsi(fields.as_bytes()))
     }
 
     /// The numbers of all logs. Set `k` has those from `k * logs` on.

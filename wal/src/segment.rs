@@ -360,7 +360,11 @@ impl Frames<'_> {
         });
         // SAFETY: `append_binary` has serialised a shared frame at `at`, and notes only those that stay.
         let shared = unsafe { rkyv::access_unchecked::<ArchivedShared<'_>>(frame.archive()) };
-        shared.attributes() == event.shared
+        match event.shared.table {
+            // Comparing empty slices, which point to no page, is slow.
+            [] => shared.attributes().table.is_empty(),
+            _ => shared.attributes() == event.shared,
+        }
     }
 }
 
@@ -370,6 +374,11 @@ impl Frames<'_> {
 pub struct StoredEvent {
     segment: Arc<Segment>,
     at: u32,
+}
+
+enum Archive<'a> {
+    Json(&'a ArchivedJsonEvent<'static>),
+    Binary(&'a ArchivedBinaryEvent<'static>),
 }
 
 impl StoredEvent {
@@ -407,18 +416,13 @@ impl StoredEvent {
     }
 
     /// Borrows the event.
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> Event<'_> {
-        match self.binary() {
-            // SAFETY: A `StoredEvent` is made only in this file: for an event that `Segment::event`
-            // has validated, or one that `Writer` wrote itself. Published bytes never change.
-            None => {
-                unsafe { rkyv::access_unchecked::<ArchivedJsonEvent<'_>>(self.frame().archive()) }
-                    .view()
-            }
-            Some((event, _, shared)) => {
-                // SAFETY: The same holds for the shared frame to which the event points.
-                event.view(unsafe { rkyv::access_unchecked(shared.archive()) })
+        match self.archive() {
+            Archive::Json(event) => event.view(),
+            Archive::Binary(event) => {
+                // SAFETY: What `archive` says of an event also holds for the shared frame that it points to.
+                event.view(unsafe { rkyv::access_unchecked(self.shared_of(event).1.archive()) })
             }
         }
     }
@@ -426,7 +430,7 @@ impl StoredEvent {
     /// The event's offset in its topic.
     #[inline]
     pub fn offset(&self) -> Offset {
-        self.view().offset
+        self.offset_and_json_len().0
     }
 
     /// The topic's key.
@@ -438,7 +442,7 @@ impl StoredEvent {
     /// The length of the event's JSON.
     #[inline]
     pub fn json_len(&self) -> usize {
-        self.view().json_len
+        self.offset_and_json_len().1
     }
 
     /// The attribute of this name.
@@ -453,19 +457,39 @@ impl StoredEvent {
         self.view().subject()
     }
 
-    /// If the event is binary: its archive, where its shared frame starts, and that frame.
     #[inline]
-    fn binary(&self) -> Option<(&ArchivedBinaryEvent<'static>, usize, Frame<'_>)> {
-        let frame = Some(self.frame()).filter(|it| it.header().kind == kind::BINARY_EVENT)?;
-        // SAFETY: As in `view`.
-        let event = unsafe { rkyv::access_unchecked::<ArchivedBinaryEvent<'_>>(frame.archive()) };
+    fn offset_and_json_len(&self) -> (Offset, usize) {
+        match self.archive() {
+            Archive::Json(event) => event.offset_and_json_len(),
+            Archive::Binary(event) => event.offset_and_json_len(),
+        }
+    }
+
+    #[inline(always)]
+    fn archive(&self) -> Archive<'_> {
+        let frame = self.frame();
+        // SAFETY: A `StoredEvent` is made only in this file: for an event that `Segment::event` has
+        // validated, or one that `Writer` wrote itself. Published bytes never change.
+        unsafe {
+            match frame.header().kind {
+                kind::BINARY_EVENT => Archive::Binary(rkyv::access_unchecked(frame.archive())),
+                _ => Archive::Json(rkyv::access_unchecked(frame.archive())),
+            }
+        }
+    }
+
+    /// The shared frame that this event's archive points to, and where it starts.
+    #[inline(always)]
+    fn shared_of(&self, event: &ArchivedBinaryEvent<'_>) -> (usize, Frame<'_>) {
         let at = self.at as usize - event.shared_distance();
-        Some((event, at, Frame::trusted(&self.segment.mapping.bytes()[at..])))
+        (at, Frame::trusted(&self.segment.mapping.bytes()[at..]))
     }
 
     /// The shared frame of a binary event, with what tells it from every other one.
     fn shared_frame(&self) -> Option<((FileId, usize), Frame<'_>)> {
-        self.binary().map(|(_, at, frame)| ((self.segment.id, at), frame))
+        let Archive::Binary(event) = self.archive() else { return None };
+        let (at, frame) = self.shared_of(event);
+        Some(((self.segment.id, at), frame))
     }
 
     /// The size of the event's own frame.

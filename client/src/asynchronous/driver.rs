@@ -170,10 +170,10 @@ impl Routes {
                 _ = feed.send(Ok(FeedItem::Event(kind, message)));
             }
             Incoming::Feed(id, FeedNotice::Ended(error)) => {
-                _ = self.feeds.remove(&id).map(|it| it.send(Err(error)))
+                _ = self.feeds.remove(&id).and_then(|it| it.send(Err(error)).ok())
             }
             Incoming::Feed(id, notice) => {
-                _ = self.feeds.get(&id).map(|it| it.send(Ok(FeedItem::Notice(notice))))
+                _ = self.feeds.get(&id).and_then(|it| it.send(Ok(FeedItem::Notice(notice))).ok())
             }
             Incoming::Delivery(id, tag, message) => {
                 let (message, Some(subscription)) =
@@ -185,10 +185,10 @@ impl Routes {
                 _ = subscription.send(Ok(Some((tag, message))));
             }
             Incoming::Subscribed(id, Ok(())) => {
-                _ = self.subscriptions.get(&id).map(|it| it.send(Ok(None)))
+                _ = self.subscriptions.get(&id).and_then(|it| it.send(Ok(None)).ok())
             }
             Incoming::Subscribed(id, Err(error)) => {
-                _ = self.subscriptions.remove(&id).map(|it| it.send(Err(error)))
+                _ = self.subscriptions.remove(&id).and_then(|it| it.send(Err(error)).ok())
             }
             Incoming::Published(numbers, result) => {
                 while let Some((_, done)) =
@@ -202,7 +202,7 @@ impl Routes {
                     reply: it.reply.map(|reply| reply.to_owned()),
                     count: it.count,
                 });
-                _ = self.commands.remove(&id).map(|done| done.send(result));
+                _ = self.commands.remove(&id).and_then(|done| done.send(result).ok());
             }
             Incoming::Connected => self.connection_error = None,
             Incoming::Disconnected(error) => self.connection_error = Some(error),

@@ -177,7 +177,9 @@ impl Subjects {
     }
 
     pub(super) fn find(&self, topic: usize, name: &str) -> Option<SubjectId> {
-        let is_match = |id| self.slots[id].topic() == topic && *self.slots[id].name == *name;
+        // An empty string points to no page, and `memcmp` then takes 100 ns on a processor with AVX-512.
+        let is_named = |own: &str| if name.is_empty() { own.is_empty() } else { own == name };
+        let is_match = |id| self.slots[id].topic() == topic && is_named(&self.slots[id].name);
         self.by_name.find(self.hash(topic, name), is_match).map(SubjectId)
     }
 

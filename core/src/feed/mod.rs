@@ -140,8 +140,8 @@ impl EventBatch<'_> {
     }
 
     /// Whether the cursor of one of the batch's events has more than [`Self::cursor`].
-    pub fn has_backend_offsets(&self, event: &StoredEvent) -> bool {
-        self.received.is_some() || PartitionOffsets::text_of(&event.view()).is_some()
+    pub fn has_backend_offsets(&self, event: &millrace_wal::Event<'_>) -> bool {
+        self.received.is_some() || PartitionOffsets::text_of(event).is_some()
     }
 
     /// The event's cursor in this broker's log, without any backend offsets.

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Index;
 
-use millrace_wal::Offset;
 use slab::Slab;
 
+use super::offset_set::OffsetSet;
 use crate::Name;
 
 /// Identifies a member within its group.
@@ -28,8 +28,8 @@ struct Rank {
 pub(crate) struct Member {
     client: Name,
     subscription: [u8; 16],
-    queued: BTreeSet<Offset>,
-    leased: BTreeSet<Offset>,
+    queued: OffsetSet,
+    leased: OffsetSet,
     /// Present while the member is live.
     rank: Option<Rank>,
     /// The member is in `Members::with_room`.
@@ -50,12 +50,12 @@ impl Member {
     }
 
     /// The events that are assigned to the member, and that it has not fetched.
-    pub(crate) fn queued(&self) -> &BTreeSet<Offset> {
+    pub(crate) fn queued(&self) -> &OffsetSet {
         &self.queued
     }
 
     /// The events that its client has.
-    pub(crate) fn leased(&self) -> &BTreeSet<Offset> {
+    pub(crate) fn leased(&self) -> &OffsetSet {
         &self.leased
     }
 
@@ -184,12 +184,12 @@ impl Members {
     }
 
     /// [`Self::update_room`] must follow a change to this set.
-    pub(super) fn queued_mut(&mut self, id: MemberId) -> &mut BTreeSet<Offset> {
+    pub(super) fn queued_mut(&mut self, id: MemberId) -> &mut OffsetSet {
         &mut self.all[id.0].queued
     }
 
     /// [`Self::update_room`] must follow a change to this set.
-    pub(super) fn leased_mut(&mut self, id: MemberId) -> &mut BTreeSet<Offset> {
+    pub(super) fn leased_mut(&mut self, id: MemberId) -> &mut OffsetSet {
         &mut self.all[id.0].leased
     }
 
@@ -282,6 +282,8 @@ impl Members {
 
 #[cfg(test)]
 mod tests {
+    use millrace_wal::Offset;
+
     use super::*;
 
     /// The same rules, by a walk over all members.
@@ -318,7 +320,10 @@ mod tests {
                     2 if members.set_live(id, false) => model.live.retain(|other| *other != id),
                     3 => members.set_load_max(rng.usize(1..4)),
                     4..7 => {
-                        members.queued_mut(id).pop_first();
+                        members[id]
+                            .queued()
+                            .first()
+                            .map(|first| members.queued_mut(id).remove(first));
                         members.update_room(id);
                     }
                     _ => {
@@ -349,7 +354,7 @@ mod tests {
         let gone = members.add(Name::from_key("gone"), [0; 16]);
         members.queued_mut(gone).insert(Offset(1));
         members.wake(gone);
-        members.queued_mut(gone).clear();
+        members.queued_mut(gone).remove(Offset(1));
         members.begin_leaving(gone);
         members.remove(gone);
         assert_eq!(members.add(Name::from_key("new"), [0; 16]), gone);

@@ -11,6 +11,7 @@ mod keys;
 mod limits;
 mod members;
 mod offset_map;
+mod offset_set;
 mod position;
 mod scheduler;
 mod selector;

@@ -109,7 +109,7 @@ impl Scheduler {
     /// whether it had one. The last goes first, since an attempt counts only for a member's first event.
     pub(super) fn release_one(&mut self, id: MemberId) -> bool {
         let member = &self.members()[id];
-        let Some(&offset) = member.queued().last().or(member.leased().last()) else {
+        let Some(offset) = member.queued().last().or(member.leased().last()) else {
             self.to_reassign.remove(&id);
             self.window.members_mut().remove(id);
             return false;
@@ -253,7 +253,7 @@ impl Scheduler {
         while let Some(&member) = self.to_reassign.first() {
             match self.members()[member].queued().last() {
                 Some(_) if slice.is_over(stats) => return Step::More,
-                Some(&offset) => _ = self.window.set_state(offset, State::Waiting),
+                Some(offset) => _ = self.window.set_state(offset, State::Waiting),
                 None => _ = self.to_reassign.pop_first(),
             }
             stats.charge(STATE_CHANGE_WORK);

@@ -72,7 +72,7 @@ impl Sweep {
         let offset = match *self {
             Self::Leave(member) => return scheduler.release_one(member).then_some(from),
             Self::HangUp(member, _) => {
-                *scheduler.members().get(member)?.leased().range(from..).next()?
+                scheduler.members().get(member)?.leased().first_from(from)?
             }
             _ => scheduler.window().entries_from(from).next()?.0,
         };

@@ -3,7 +3,7 @@
 //! Every queue, timer and count here is an index of the entries' [`State`]s, and only
 //! [`Window::set_state`] updates them.
 
-use std::collections::BTreeSet;
+use std::iter;
 
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
@@ -11,6 +11,7 @@ use super::keys::{KeyUse, Keys};
 use super::limits::Limits;
 use super::members::{MemberId, Members};
 use super::offset_map::OffsetMap;
+use super::offset_set::OffsetSet;
 use super::unsaved::Unsaved;
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
@@ -123,8 +124,8 @@ pub(super) struct Window {
     entries: OffsetMap<Entry>,
     bytes: u64,
     members: Members,
-    waiting: BTreeSet<Offset>,
-    dead_lettering: BTreeSet<Offset>,
+    waiting: OffsetSet,
+    dead_lettering: OffsetSet,
     timers: Timers<Offset>,
     keys: Keys,
     /// The attempts that have ended, of those that were extended or were a suspect's.
@@ -224,7 +225,7 @@ impl Window {
     pub(super) fn is_unstarted(&self, offset: Offset, entry: &Entry, limits: &Limits) -> bool {
         limits.attempts_max > 1
             && entry.state.lease().is_some_and(|it| {
-                !it.is_extended && self.members[it.member].leased().first() != Some(&offset)
+                !it.is_extended && self.members[it.member].leased().first() != Some(offset)
             })
     }
 
@@ -234,11 +235,13 @@ impl Window {
     }
 
     pub(super) fn first_waiting(&self) -> Option<(Offset, &Entry)> {
-        self.waiting.first().map(|offset| (*offset, &self.entries[*offset]))
+        self.waiting.first().map(|offset| (offset, &self.entries[offset]))
     }
 
     pub(super) fn dead_lettering(&self) -> impl Iterator<Item = (Offset, &Entry)> {
-        self.dead_lettering.iter().map(|offset| (*offset, &self.entries[*offset]))
+        let next = |offset: &Offset| self.dead_lettering.first_from(*offset + 1);
+        iter::successors(self.dead_lettering.first(), next)
+            .map(|offset| (offset, &self.entries[offset]))
     }
 
     pub(super) fn timers(&self) -> &Timers<Offset> {
@@ -255,7 +258,7 @@ impl Window {
 
     /// Removes a waiting entry.
     pub(super) fn remove(&mut self, offset: Offset) -> Entry {
-        assert!(self.waiting.remove(&offset), "an entry is unlinked before it is removed");
+        assert!(self.waiting.remove(offset), "an entry is unlinked before it is removed");
         let entry = self.entries.remove(offset).expect("a waiting entry is in the window");
         self.bytes -= u64::from(entry.bytes);
         self.mark_unsaved(offset);
@@ -347,8 +350,8 @@ impl Window {
 
     /// Adds an entry in `state` to the indexes, or takes it out of them.
     fn index(&mut self, offset: Offset, key: Option<u64>, state: State, add: bool) {
-        fn update<T: Ord>(set: &mut BTreeSet<T>, item: T, add: bool) {
-            let changed = if add { set.insert(item) } else { set.remove(&item) };
+        fn update(set: &mut OffsetSet, offset: Offset, add: bool) {
+            let changed = if add { set.insert(offset) } else { set.remove(offset) };
             assert!(changed, "an index disagrees with an entry's state");
         }
 
@@ -378,9 +381,13 @@ impl Window {
                 if let Some(unsaved) = &mut self.unsaved {
                     unsaved.add(offset);
                     // Whether the next event counts as started depends on this one.
-                    let mut leased = self.members[member].leased().iter();
-                    let next = leased.find(|it| **it != offset).filter(|it| **it > offset);
-                    next.into_iter().for_each(|next| unsaved.add(*next));
+                    let leased = self.members[member].leased();
+                    if leased.first().is_some_and(|first| first >= offset) {
+                        leased
+                            .first_from(offset + 1)
+                            .into_iter()
+                            .for_each(|next| unsaved.add(next));
+                    }
                 }
                 // The member now has room to fetch what is queued for it.
                 if !add {
@@ -402,7 +409,7 @@ impl Window {
         loop {
             let member =
                 Some(&self.members[member]).filter(|it| it.leased().len() < inflight_max)?;
-            let offset = *member.queued().first()?;
+            let offset = member.queued().first()?;
             if !self.entries[offset].key.is_some_and(|key| self.keys.is_delayed(key)) {
                 return Some(offset);
             }

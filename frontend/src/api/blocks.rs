@@ -45,6 +45,8 @@ pub(crate) struct Blocks {
 struct Scratch {
     parser: Parser,
     shared: AttributeListBuf,
+    /// The address of the stored attributes that `shared` was made from, while their batch is borrowed.
+    shared_from: Option<usize>,
     own: AttributeListBuf,
     data: Vec<u8>,
 }
@@ -77,19 +79,23 @@ impl Blocks {
 
     /// Encodes the events of a feed, except for the first `skip`. Returns the indexes of their blocks.
     pub(crate) fn add_events(&mut self, batch: EventBatch<'_>, skip: usize) -> Range<usize> {
-        let (first, mut text) = (self.len, String::new());
+        let (first, mut text, mut key, mut topic) = (self.len, String::new(), "", "");
+        self.scratch.shared_from = None;
         for stored in &batch.events[skip..] {
             let event = stored.view();
+            if event.topic != key {
+                (key, topic) = (event.topic, Name::in_key(event.topic));
+            }
             let mut place = place_of(&event, event.offset);
             place.cursor = if batch.is_under_pattern {
                 None
-            } else if place.partition.is_some() || batch.has_backend_offsets(stored) {
+            } else if place.partition.is_some() || batch.has_backend_offsets(&event) {
                 batch.write_cursor(stored, &mut text);
                 Some(Cursor::Text(&text))
             } else {
                 Some(Cursor::Bytes(batch.cursor(stored).to_bytes()))
             };
-            self.add(first, Name::in_key(event.topic), event.content, place);
+            self.add(first, topic, event.content, place);
         }
         first..self.len
     }
@@ -97,6 +103,7 @@ impl Blocks {
     /// Encodes deliveries. Returns the indexes of their blocks.
     pub(crate) fn add_deliveries(&mut self, deliveries: &[Delivery]) -> Range<usize> {
         let first = self.len;
+        self.scratch.shared_from = None;
         for delivery in deliveries {
             let place = Place {
                 attempt: delivery.attempt,
@@ -149,27 +156,32 @@ impl Scratch {
         place: Place<'a>,
         encoder: &mut Encoder,
     ) -> EventFields<'a> {
-        let Self { parser, shared, own, data } = self;
+        let Self { parser, shared, shared_from, own, data } = self;
         let (mut id, mut subject, mut time) = ("", None, None);
-        shared.clear();
+        let is_sorted = !event.shared.table.is_empty();
+        let from = is_sorted.then(|| event.shared.table.as_ptr().addr());
+        let is_known = is_sorted && *shared_from == from;
         own.clear();
-        let sorted = event.shared.table.len();
-        for (index, (name, value)) in event.attributes().enumerate() {
+        if !is_known {
+            *shared_from = from;
+            shared.clear();
+            event.shared.iter().for_each(|(name, value)| shared.push(name, value));
+        }
+        for (name, value) in (EventRef { shared: Default::default(), ..event }).attributes() {
             match (name, value) {
                 ("id", Value::Text(text)) => id = text,
                 ("subject", Value::Text(text)) => subject = Some(text),
                 ("time", Value::Text(text)) if let Some(it) = encoder.parse_time(text) => {
                     time = Some(it)
                 }
-                _ if index < sorted || (sorted == 0 && !UNSHARED.contains(&name)) => {
-                    shared.push(name, value)
-                }
-                _ => own.push(name, value),
+                _ if is_sorted || UNSHARED.contains(&name) => own.push(name, value),
+                _ => shared.push(name, value),
             }
         }
         if shared.as_list().bytes() > NAME_BYTES_MAX {
             own.append(shared.as_list());
             shared.clear();
+            *shared_from = None;
         }
         let (shared, own, data) = (shared.as_list(), own.as_list(), event.data(parser, data));
         EventFields { topic, id: Id::of(id), subject, time, shared, own, data, place: Some(place) }

@@ -1,10 +1,11 @@
 //! The handlers for polls, streams, feeds, and request and reply.
 
-use millrace_core::{ApiError, Fields, Name, Request, missing};
+use millrace_core::{ApiError, ErrorCode, Fields, Name, Request, missing};
 use millrace_protocol::native;
 
 use super::call::{Call, to_action};
 use super::{Action, AnswerKind, Upgrade, requests};
+use crate::Response;
 
 pub(super) fn poll(call: Call<'_>) -> Result<Action, ApiError> {
     let (client, (max, timeout_ms)) = (call.query.name("clientId")?, call.poll_limits()?);
@@ -65,6 +66,15 @@ pub(super) fn multiplex(call: Call<'_>) -> Result<Action, ApiError> {
     Ok(Action::Multiplex(Upgrade::websocket(call.head, Some(native::WEBSOCKET_SUBPROTOCOL))?))
 }
 
-pub(super) fn native(call: Call<'_>) -> Result<Action, ApiError> {
-    Ok(Upgrade::native(call.head).map_or_else(Action::Respond, Action::Multiplex))
+/// Upgrades to the native protocol. A refusal says what to ask for.
+pub(super) fn native(Call { head, .. }: Call<'_>) -> Result<Action, ApiError> {
+    if head.has_token("upgrade", native::UPGRADE)
+        && head.has_token("connection", "upgrade")
+        && !head.http10
+    {
+        return Ok(Action::Multiplex(Upgrade::Native));
+    }
+    let message = "this route needs HTTP/1.1, Upgrade: millrace and Connection: Upgrade";
+    let refusal = Response::of_error(ApiError::new(ErrorCode::UpgradeRequired, message));
+    Ok(Action::Respond(Response { headers: &[("Upgrade", native::UPGRADE)], ..refusal }))
 }

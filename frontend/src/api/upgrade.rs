@@ -59,19 +59,6 @@ impl Upgrade {
         })
     }
 
-    /// Checks a request for the native protocol. A refusal says what to ask for.
-    pub(super) fn native(head: &Head<'_>) -> Result<Self, crate::Response> {
-        if head.has_token("upgrade", native::UPGRADE)
-            && head.has_token("connection", "upgrade")
-            && !head.http10
-        {
-            return Ok(Self::Native);
-        }
-        let message = "this route needs HTTP/1.1, Upgrade: millrace and Connection: Upgrade";
-        let refusal = crate::Response::of_error(ApiError::new(ErrorCode::UpgradeRequired, message));
-        Err(crate::Response { headers: &[("Upgrade", native::UPGRADE)], ..refusal })
-    }
-
     /// How messages are framed after an upgrade of `/ws` or `/native`.
     pub(crate) fn framing(&self) -> Framing {
         match self {

@@ -139,7 +139,7 @@ fn read_place<'a>(head: &Head, rest: &mut Reader<'a>) -> Result<Place<'a>, Malfo
     let cursor = match head.cursor_form {
         NO_CURSOR => None,
         TEXT_CURSOR => Some(Cursor::Text(rest.text()?)),
-        ..TEXT_CURSOR => Some(Cursor::of(head, rest.array()?)),
+        1..TEXT_CURSOR => Some(Cursor::of(head, rest.array()?)),
         _ => return Err(Malformed("a cursor is of no known form")),
     };
     Ok(Place {

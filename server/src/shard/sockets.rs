@@ -37,6 +37,10 @@ impl Transport for Sockets<'_> {
         self.net.write_shared(socket_id(conn), bytes);
     }
 
+    fn write_patched(&mut self, conn: ConnectionId, bytes: SharedId, gaps: &[u32], own: &[u8]) {
+        self.net.write_patched(socket_id(conn), bytes, gaps, own);
+    }
+
     fn has_room(&mut self, conn: ConnectionId) -> bool {
         self.net.has_room(socket_id(conn))
     }

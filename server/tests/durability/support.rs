@@ -169,15 +169,3 @@ pub(crate) fn files(folder: &Path) -> Vec<PathBuf> {
 pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in:\n{text}"));
 }
-
-/// Makes `to` a copy of the folder `from`.
-pub(crate) fn copy_folder(from: &Path, to: &Path) {
-    assert!(!to.exists() && command("cp").arg("-r").args([from, to]).status().unwrap().success());
-}
-
-/// Keeps a data directory in the new folder that `MILLRACE_GOLDEN_OUT` names.
-pub(crate) fn keep_if_asked(written: &Launcher) {
-    if let Some(folder) = std::env::var_os("MILLRACE_GOLDEN_OUT") {
-        copy_folder(&written.data_dir(), Path::new(&folder));
-    }
-}

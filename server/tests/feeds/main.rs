@@ -25,6 +25,7 @@ macro_rules! on_transports_with_notices {
 mod caches;
 mod dropped_subjects;
 mod extras;
+mod feed_ids;
 mod filtered_subscriptions;
 mod golden;
 mod helpers;

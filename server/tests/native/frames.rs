@@ -19,6 +19,13 @@ fn vector(name: &str) -> Vec<u8> {
         .collect()
 }
 
+/// Publishes two events to `fx`, always as the same publisher.
+pub(crate) fn publish_vectors(broker: &Broker) {
+    let mut link = Link::open(broker);
+    link.socket.write_all(&opening()).unwrap();
+    assert_eq!(link.find("Accepted"), "Accepted { end: 2 }");
+}
+
 fn opening() -> Vec<u8> {
     ["HELLO", "DEFINE_TEXT", "DEFINE_ATTRIBUTES", "PUBLISH"].map(vector).concat()
 }

@@ -3,6 +3,7 @@
 mod clients;
 mod crossing;
 mod frames;
+mod golden;
 mod proxy;
 mod resuming;
 

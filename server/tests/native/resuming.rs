@@ -29,7 +29,9 @@ fn publish_unanswered(client: &mut PollingClient, proxy: &Proxy, broker: &Broker
         }
     }
     client.flush();
-    eventually("all are stored", || broker.admin.get("/admin/metrics").json()["publishCount"] == 1200);
+    eventually("all are stored", || {
+        broker.admin.get("/admin/metrics").json()["publishCount"] == 1200
+    });
 }
 
 #[track_caller]

@@ -77,6 +77,7 @@ impl Mapping {
         self.0.raw.len()
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         let len = self.0.published.load(Ordering::Acquire);
         // SAFETY: The range is mapped and backed, and nothing writes below `published`. The acquire

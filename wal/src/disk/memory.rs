@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use memmap2::MmapOptions;
+use memmap2::{Advice, MmapOptions};
 
 use super::tail::FIELDS;
 use super::{Disk, Mapping, TailFile};
@@ -31,6 +31,8 @@ impl Disk for MemoryDisk {
     }
 
     fn grow(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+        // Huge pages cost far less to map and to free. It is advice only, and covers only this range.
+        let _ = mapping.raw().advise_range(Advice::HugePage, range.start, range.len());
         mapping.populate(range)
     }
 

@@ -71,7 +71,7 @@ impl MappedTail {
         let numbers =
             [metadata.dev(), metadata.ino(), created.unwrap_or_default().as_nanos() as u64];
         let [boot, identity] =
-            [&boot, numbers.map(u64::to_le_bytes).as_flattened()].map(crc32c::crc32c);
+            [&boot, numbers.map(u64::to_le_bytes).as_flattened()].map(crc_fast::crc32_iscsi);
         let bytes = Appender::new(Mapping::new(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
         bytes.mapping().set_backed(BYTES);
         Ok(Self { bytes, cache_id: (u64::from(boot) << 32 | u64::from(identity)).max(1) })

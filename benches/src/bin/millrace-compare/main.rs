@@ -2,18 +2,20 @@
 //!
 //! `cases` defines what is run and the targets, `servers` starts each server, and `rounds` runs the
 //! measurements. `results` is the JSON, from which `page` and `charts` make the HTML.
-//! `isolation` is a scenario with a method and a report of its own.
+//! `isolation` and `wide` are scenarios with a method and a report of their own.
 
 #![forbid(unsafe_code)]
 
 mod cases;
 mod charts;
+mod http;
 mod isolation;
 mod machine;
 mod page;
 mod results;
 mod rounds;
 mod servers;
+mod wide;
 
 use std::fs;
 use std::path::PathBuf;
@@ -79,14 +81,17 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Scenario {
     Isolation(isolation::Options),
+    Wide(wide::Options),
 }
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let (out, json) = (&arguments.out, arguments.out.join("report.json"));
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    if let Some(Scenario::Isolation(options)) = &arguments.scenario {
-        return isolation::run(&arguments, options);
+    match &arguments.scenario {
+        Some(Scenario::Isolation(options)) => return isolation::run(&arguments, options),
+        Some(Scenario::Wide(options)) => return wide::run(&arguments, options),
+        None => {}
     }
     if !arguments.render {
         fs::write(&json, serde_json::to_vec(&rounds::run(&arguments)?)?)?;

@@ -38,7 +38,8 @@ pub(crate) struct Setup {
     pub syncs_first: bool,
     pub spins: bool,
     pub has_two_shards: bool,
-    pub is_in_memory: bool,
+    /// More options for Millrace, each after a space.
+    pub more: &'static str,
 }
 
 impl Kind {
@@ -163,7 +164,7 @@ impl Program {
                 "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}{}",
                 if setup.syncs_first { "always" } else { "1s" },
                 if setup.spins { 200 } else { 0 },
-                if setup.is_in_memory { " -Deventmesh.storage.type=memory" } else { "" },
+                setup.more,
             ),
             Kind::Bun => format!("settings {port}"),
             Kind::Nats => "--config settings".to_owned(),

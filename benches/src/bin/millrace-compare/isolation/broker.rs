@@ -11,8 +11,8 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::cases::Script;
-use super::http::{Connection, request};
 use crate::Arguments;
+use crate::http::{Connection, request};
 use crate::servers::{Program, Running, Setup};
 
 // Each user's name is also its token.

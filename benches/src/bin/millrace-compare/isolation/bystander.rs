@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::broker::{BYSTANDER, Broker, ThreadTimes};
-use super::http::{Connection, request, wait};
+use crate::http::{Connection, request, wait};
 
 pub(super) const INTERVAL: Duration = Duration::from_micros(200);
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::broker::{ADMIN, HEAVY, READER};
 use super::client::{Step, Target};
-use super::http::request;
+use crate::http::request;
 
 pub(super) struct Case {
     pub name: &'static str,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::http::{Connection, Reply};
+use crate::http::{Connection, Reply};
 
 /// Where a step's requests go.
 #[derive(Clone, Copy)]

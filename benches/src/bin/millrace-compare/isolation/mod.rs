@@ -7,7 +7,6 @@ mod broker;
 mod bystander;
 mod cases;
 mod client;
-mod http;
 mod table;
 mod trial;
 

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 const PIECE_BYTES: usize = 32 << 10;
 
 /// A request from the user with this token. An empty body makes no difference to a GET.
-pub(super) fn request(token: &str, method: &str, target: &str, body: &str) -> Vec<u8> {
+pub(crate) fn request(token: &str, method: &str, target: &str, body: &str) -> Vec<u8> {
     let length = body.len();
     format!(
         "{method} {target} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n{body}"
@@ -21,18 +21,18 @@ pub(super) fn request(token: &str, method: &str, target: &str, body: &str) -> Ve
 }
 
 /// A response. The body of a stream is not part of it.
-pub(super) struct Reply<'a> {
+pub(crate) struct Reply<'a> {
     pub status: u16,
     pub body: &'a [u8],
 }
 
 impl Reply<'_> {
-    pub(super) fn is_success(&self) -> bool {
+    pub(crate) fn is_success(&self) -> bool {
         self.status < 300
     }
 
     /// The status, with the error's code if there is one.
-    pub(super) fn outcome(&self) -> String {
+    pub(crate) fn outcome(&self) -> String {
         let error = (!self.is_success()).then(|| serde_json::from_slice(self.body).ok());
         match error.flatten().unwrap_or(serde_json::Value::Null)["code"].as_str() {
             Some(code) => format!("{} {code}", self.status),
@@ -41,7 +41,7 @@ impl Reply<'_> {
     }
 }
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     stream: TcpStream,
     input: Vec<u8>,
     /// How much of `input` has been handed out.
@@ -50,7 +50,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn open(port: u16) -> Result<Self> {
+    pub(crate) fn open(port: u16) -> Result<Self> {
         let stream = TcpStream::connect(("127.0.0.1", port)).context("cannot reach the broker")?;
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
@@ -58,7 +58,7 @@ impl Connection {
     }
 
     /// Writes some of `bytes`, and returns how many.
-    pub(super) fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         if bytes.is_empty() {
             return Ok(0);
         }
@@ -69,7 +69,7 @@ impl Connection {
     }
 
     /// Takes in some of what has arrived.
-    pub(super) fn read(&mut self) -> Result<()> {
+    pub(crate) fn read(&mut self) -> Result<()> {
         ensure!(!self.has_ended, "the broker closed a connection");
         self.input.drain(..std::mem::take(&mut self.taken));
         let mut piece = [0; PIECE_BYTES];
@@ -83,7 +83,7 @@ impl Connection {
     }
 
     /// The next response, if all of it has been read.
-    pub(super) fn next_reply(&mut self) -> Result<Option<Reply<'_>>> {
+    pub(crate) fn next_reply(&mut self) -> Result<Option<Reply<'_>>> {
         let (mut headers, input) = ([httparse::EMPTY_HEADER; 16], &self.input[self.taken..]);
         let mut response = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(head) = response.parse(input)? else { return Ok(None) };
@@ -95,7 +95,7 @@ impl Connection {
     }
 
     /// The next whole line of a stream. The broker begins a chunk only between two events.
-    pub(super) fn next_line(&mut self) -> Option<&str> {
+    pub(crate) fn next_line(&mut self) -> Option<&str> {
         let input = &self.input[self.taken..];
         let length = input.iter().position(|byte| *byte == b'\n')?;
         self.taken += length + 1;
@@ -104,7 +104,7 @@ impl Connection {
 
     /// Sends `requests` and hands `count` responses to `on_reply`. Returns whether they all came
     /// before the deadline.
-    pub(super) fn exchange(
+    pub(crate) fn exchange(
         &mut self,
         mut requests: &[u8],
         mut count: usize,
@@ -127,7 +127,7 @@ impl Connection {
     }
 
     /// Sends one request. Returns the body of a success, and the outcome of anything else.
-    pub(super) fn call(&mut self, request: &[u8]) -> Result<Result<String, String>> {
+    pub(crate) fn call(&mut self, request: &[u8]) -> Result<Result<String, String>> {
         let mut answer = Err("no answer".to_owned());
         self.exchange(request, 1, Instant::now() + Duration::from_secs(10), |reply| {
             answer = match reply.is_success() {
@@ -139,7 +139,7 @@ impl Connection {
     }
 
     /// Reads until the broker closes the connection.
-    pub(super) fn rest(mut self) -> Result<String> {
+    pub(crate) fn rest(mut self) -> Result<String> {
         let deadline = Instant::now() + Duration::from_secs(10);
         while !self.has_ended {
             ensure!(Instant::now() < deadline, "a response does not end");
@@ -152,7 +152,7 @@ impl Connection {
 
 /// Waits until a connection has input, or has room if it is paired with `true`. Returns which of
 /// them are ready.
-pub(super) fn wait<const N: usize>(
+pub(crate) fn wait<const N: usize>(
     connections: [(&Connection, bool); N],
     deadline: Instant,
 ) -> Result<[bool; N]> {

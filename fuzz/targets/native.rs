@@ -1,0 +1,67 @@
+//! Whatever a client sends in the native protocol is refused or understood. An event that is accepted is
+//! the same CloudEvent by the fast way and by the slow one, and its JSON has the length that was foreseen.
+
+#![no_main]
+
+use std::sync::Arc;
+
+use libfuzzer_sys::fuzz_target;
+use millrace_event::{AttributeSet, EventBuf, Events, Parser};
+use millrace_protocol::native::{Decoded, Decoder, Frame, Head, Malformed};
+
+const EVENT_BYTES_MAX: usize = 4096;
+
+fn check_event(event: &Decoded<'_>, parser: &mut Parser) {
+    let slow = EventBuf::from_attributes(parser, event.attributes(), event.data, EVENT_BYTES_MAX);
+    if let Some(set) = AttributeSet::new(event.shared.iter()) {
+        let mut events = Events::with_capacity(0);
+        let fast = events.push_binary(
+            parser,
+            &Arc::new(set),
+            event.unshared(),
+            event.data,
+            EVENT_BYTES_MAX,
+        );
+        assert_eq!(fast.is_ok(), slow.is_ok());
+        assert_eq!(events.last().map(|it| it.json()), slow.as_ref().ok().map(EventBuf::json));
+        assert!(events.iter().all(|it| it.json().len() == it.json_len));
+    }
+    if let Ok(event) = slow {
+        let json = event.json();
+        assert_eq!(json.len(), event.json_len());
+        let again = EventBuf::new(parser.parse(json.as_bytes()).expect("it is JSON"), usize::MAX)
+            .expect("it is valid");
+        assert_eq!((again.json(), again.is_repaired()), (json, false));
+    }
+}
+
+fn run(mut input: &[u8]) -> Result<(), Malformed> {
+    let (mut decoder, mut head, mut parser) =
+        (Decoder::default(), Head::default(), Parser::default());
+    while let Ok(Some(frame)) = Frame::read(&mut input, 1 << 20) {
+        let mut written = Vec::new();
+        frame.write(&mut written);
+        assert_eq!(Frame::read(&mut &written[..], usize::MAX), Ok(Some(frame)));
+        match frame {
+            Frame::DefineText { slot, text } => decoder.define_text(slot, text)?,
+            Frame::DefineAttributes { slot, attributes } => {
+                decoder.define_attributes(slot, attributes)?
+            }
+            Frame::Forget => decoder.forget(),
+            Frame::Publish { mut events, .. }
+            | Frame::Events { mut events, .. }
+            | Frame::Deliveries { mut events, .. } => {
+                while !events.is_empty() {
+                    check_event(&decoder.decode(&mut events, &mut head)?, &mut parser);
+                }
+            }
+            Frame::Ack { ranges, .. } => {
+                ranges.iter().for_each(|range| assert!(range.start <= range.end))
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fuzz_target!(|input: &[u8]| _ = run(input));
