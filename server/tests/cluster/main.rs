@@ -7,6 +7,7 @@ mod faults;
 mod feeds;
 mod harness;
 mod membership;
+mod native;
 mod proxy;
 mod subscriptions;
 mod traffic;
