@@ -64,4 +64,6 @@ fn run(mut input: &[u8]) -> Result<(), Malformed> {
     Ok(())
 }
 
-fuzz_target!(|input: &[u8]| _ = run(input));
+fuzz_target!(|input: &[u8]| {
+    let _refused = run(input);
+});

@@ -57,21 +57,25 @@ pub(super) struct Follow {
     socket: WebSocket,
     /// Held until the socket is open and the feed can be requested.
     interest: Option<Interest>,
+    feed_id: usize,
     is_live: bool,
 }
 
 impl Follow {
     pub(super) fn open(headers: &str, interest: Interest, output: &mut Vec<u8>) -> Self {
         let socket = WebSocket::open(headers, multiplex::PATH, output);
-        Self { socket, interest: Some(interest), is_live: false }
+        Self { socket, feed_id: interest.feed_id, interest: Some(interest), is_live: false }
     }
 }
 
 impl FeedDriver for Follow {
     fn receive(&mut self, input: &mut [u8], output: &mut Vec<u8>, on: OnEvent) -> Result<()> {
         self.socket.receive(input, output, |bytes| {
-            let (Incoming { op, event, .. }, text) = Incoming::parse(bytes)?;
+            let (Incoming { op, feed, event, .. }, text) = Incoming::parse(bytes)?;
             match op {
+                Op::Event if feed != Some(self.feed_id) => {
+                    bail!("an event names another feed: {text}")
+                }
                 Op::Event => {
                     on(event.with_context(|| format!("no event in {text}"))?.get().as_bytes())
                 }
