@@ -6,10 +6,17 @@
 use std::sync::Arc;
 
 use libfuzzer_sys::fuzz_target;
-use millrace_event::{AttributeSet, EventBuf, Events, Parser};
+use millrace_event::{AttributeSet, EventBuf, EventRef, Events, Parser, Value};
 use millrace_protocol::native::{Decoded, Decoder, Frame, Head, Malformed};
 
 const EVENT_BYTES_MAX: usize = 4096;
+
+/// The order of attributes has no meaning, and the slow way puts those with escapes last.
+fn sorted_attributes(event: EventRef<'_>) -> Vec<(&str, Value<'_>)> {
+    let mut attributes = Vec::from_iter(event.attributes());
+    attributes.sort_by_key(|(name, _)| *name);
+    attributes
+}
 
 fn check_event(event: &Decoded<'_>, parser: &mut Parser) {
     let slow = EventBuf::from_attributes(parser, event.attributes(), event.data, EVENT_BYTES_MAX);
@@ -23,7 +30,10 @@ fn check_event(event: &Decoded<'_>, parser: &mut Parser) {
             EVENT_BYTES_MAX,
         );
         assert_eq!(fast.is_ok(), slow.is_ok());
-        assert_eq!(events.last().map(|it| it.json()), slow.as_ref().ok().map(EventBuf::json));
+        if let (Some(fast), Ok(slow)) = (events.last(), &slow) {
+            assert_eq!(sorted_attributes(fast), sorted_attributes(slow.view()));
+            assert_eq!((fast.binary, fast.json_len), (slow.view().binary, slow.json_len()));
+        }
         assert!(events.iter().all(|it| it.json().len() == it.json_len));
     }
     if let Ok(event) = slow {

@@ -213,10 +213,12 @@ impl GroupModel {
             epoch: 0,
             uncounted: 0,
         };
-        // What a start has found is not known here, so it is taken to have been right.
+        // What a start has found is not known here, so it is taken to have been right. That includes
+        // the tasks whose ack is on its way, since the ack may find that they were never delivered.
         let stored = self.stored.entry(progress.group).or_insert_with(|| {
-            let open = group.into_iter().flat_map(|group| group.open_tasks());
-            let unsettled = open.filter(|task| task.offset.0 < previous_next).map(run_of).collect();
+            let tasks = group.into_iter().flat_map(|group| group.tasks.keys().copied());
+            let unsettled =
+                tasks.filter(|task| task.offset.0 < previous_next).map(run_of).collect();
             Progress { next: previous_next, unsettled, ..progress }
         });
         assert!(previous_next <= stored.next, "a change builds on a record that was never stored");

@@ -102,15 +102,20 @@ impl PublishCheck<'_> {
     /// Returns the JSON of a publish that is sent again with the same numbers. Whatever of it is still
     /// in the log must not be stored a second time.
     pub(crate) fn on_resent(&mut self, id: PublishId) -> Vec<String> {
-        let publish = &mut self.publishes.all[id.0];
+        let Publishes { all, newest, copies } = &mut *self.publishes;
+        let publish = &mut all[id.0];
         let is_there = |offset| {
             self.topic_model
                 .get(&publish.topic, offset)
                 .is_some_and(|it| it.created_by == CreatedBy::Publish(id))
         };
-        publish.stored.retain(|(_, offset)| is_there(*offset));
+        // The offset of a lost event may now go to another event of the same publish.
+        for (index, offset) in publish.stored.extract_if(.., |(_, offset)| !is_there(*offset)) {
+            let copies = copies.entry(publish.events[index].0).or_default();
+            copies.retain(|copy| *copy != (offset, id));
+        }
         publish.is_resent = true;
-        self.publishes.newest.remove(&(publish.client.0, publish.topic.clone()));
+        newest.remove(&(publish.client.0, publish.topic.clone()));
         publish.events.iter().map(|(_, json)| json.clone()).collect()
     }
 

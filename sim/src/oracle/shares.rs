@@ -38,6 +38,7 @@ impl Oracle {
         for (topic, _) in sizes.iter().filter(is_small) {
             for (offset, entry) in self.topic_model.entries(topic) {
                 if entry.frame_end.end <= self.log_models[entry.frame_end.log].trimmed_to
+                    && offset > self.deletions.through(topic)
                     && entry.unix_ms + plan.config_of(topic).retention_ms > self.clock.unix_ms_max
                 {
                     let is_held = held.contains(&(topic.as_str().to_owned(), offset));
