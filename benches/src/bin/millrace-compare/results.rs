@@ -108,7 +108,7 @@ impl Run {
 }
 
 impl Spread {
-    fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+    pub(crate) fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let values = values.sorted_by(f64::total_cmp).collect_vec();
         let (least, most) = (*values.first()?, *values.last()?);
         let median = values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]);

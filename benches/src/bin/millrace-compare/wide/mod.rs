@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 
 use self::bench::Bench;
 use crate::Arguments;
-use crate::results::rounded;
+use crate::results::{Spread, rounded};
 use crate::servers::{Kind, Program};
 
 /// The sizes of an event's data, and how many events a case takes of each.
@@ -44,9 +44,9 @@ pub(crate) fn run(arguments: &Arguments, options: &Options) -> Result<ExitCode> 
                 case(&mut Bench::start(&program, arguments, bytes, events, title.contains("TLS"))?)
             };
             let figures: Result<Vec<_>> = (0..arguments.rounds).map(round).collect();
-            let mut figures = figures.with_context(|| format!("{title}, with {bytes} bytes"))?;
-            figures.sort_by(f64::total_cmp);
-            write!(row, " {} |", rounded(figures[figures.len() / 2]))?;
+            let figures = figures.with_context(|| format!("{title}, with {bytes} bytes"))?;
+            let spread = Spread::of(figures.into_iter()).expect("there is at least one round");
+            write!(row, " {} |", rounded(spread.median))?;
         }
         println!("{row}");
         writeln!(table, "{row}")?;
