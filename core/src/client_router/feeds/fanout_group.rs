@@ -60,8 +60,8 @@ pub(super) struct FanoutOutcome {
 /// How long a fan-out may go on in one turn.
 ///
 /// Each connection that it reaches costs a send at the end of the turn. Stopping early would not save
-/// that send, and would cost the connection another for the rest. So each such send extends the
-/// allowance by its own cost.
+/// that send, and would cost the connection another for the rest. So each send that the turn must make
+/// extends the allowance by its own cost, even if an earlier fan-out of the turn has caused it.
 pub(super) struct Allowance {
     ends_at: u64,
     sends_before: usize,
@@ -74,12 +74,12 @@ impl Allowance {
 
     /// The cost of the sends that have become due since the allowance began.
     pub(super) fn send_work<Tag>(&self, out: &impl ClientSink<Tag>) -> usize {
-        (out.pending_sends().saturating_sub(self.sends_before) * SEND_WORK).min(EXTENSION_WORK_MAX)
+        work_of_sends(out.pending_sends().saturating_sub(self.sends_before))
     }
 
     pub(super) fn is_over<Tag>(&self, stats: &Stats, out: &impl ClientSink<Tag>) -> bool {
         let work = stats.work.get();
-        work >= self.ends_at && work >= self.ends_at + self.send_work(out) as u64
+        work >= self.ends_at && work >= self.ends_at + work_of_sends(out.pending_sends()) as u64
     }
 
     /// Like [`Self::is_over`], but the sends count against the allowance.
@@ -90,6 +90,10 @@ impl Allowance {
     ) -> bool {
         stats.work.get() + self.send_work(out) as u64 >= self.ends_at
     }
+}
+
+fn work_of_sends(sends: usize) -> usize {
+    (sends * SEND_WORK).min(EXTENSION_WORK_MAX)
 }
 
 impl<Tag: Copy> FanoutGroup<Tag> {

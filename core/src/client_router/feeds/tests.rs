@@ -13,7 +13,10 @@ use crate::{
 
 /// The offsets that each connection has been sent.
 #[derive(Default)]
-struct Clients(BTreeMap<u64, Vec<u64>>);
+struct Clients {
+    offsets: BTreeMap<u64, Vec<u64>>,
+    pending_sends: usize,
+}
 
 impl ClientSink<()> for Clients {
     fn answer(&mut self, _: RequestId, answer: Result<Answer, ApiError>) {
@@ -22,7 +25,7 @@ impl ClientSink<()> for Clients {
 
     fn events(&mut self, conn: ConnectionId, (): (), batch: EventBatch<'_>, skip: usize) {
         let offsets = batch.events[skip..].iter().map(|event| event.offset().0);
-        self.0.entry(conn.0).or_default().extend(offsets);
+        self.offsets.entry(conn.0).or_default().extend(offsets);
     }
 
     fn has_room(&mut self, _: ConnectionId) -> bool {
@@ -31,6 +34,10 @@ impl ClientSink<()> for Clients {
 
     fn is_connected(&mut self, _: ConnectionId) -> bool {
         true
+    }
+
+    fn pending_sends(&self) -> usize {
+        self.pending_sends
     }
 
     fn stored(&mut self, _: RequestId) {}
@@ -96,7 +103,7 @@ impl Fixture {
     }
 
     fn received(&self, conn: u64) -> &[u64] {
-        self.clients.0.get(&conn).map_or(&[], Vec::as_slice)
+        self.clients.offsets.get(&conn).map_or(&[], Vec::as_slice)
     }
 
     fn assert_has_all(&self, conn: u64) {
@@ -182,4 +189,16 @@ fn a_long_batch_takes_short_turns_and_later_publishes_stay_behind_it() {
     longest = longest.max(fixture.settle());
     assert!(longest < 25 * SLICE_WORK, "{longest}");
     fixture.assert_has_all(1);
+}
+
+#[test]
+fn events_that_come_late_in_a_turn_share_the_sends_that_are_due_already() {
+    let mut fixture = Fixture::new();
+    (0..1000).for_each(|conn| _ = fixture.open(conn, None));
+    fixture.publish(1, "s");
+    fixture.settle();
+    fixture.clients.pending_sends = 1000;
+    fixture.publish(60, &"a".repeat(200));
+    fixture.turn();
+    (0..1000).for_each(|conn| fixture.assert_has_all(conn));
 }
