@@ -28,6 +28,7 @@ impl Fixture {
         let config = Config {
             segment_bytes: SEGMENT_BYTES,
             batch_bytes_max: SEGMENT_BYTES,
+            page_cache_bytes: u64::MAX,
             retention_ms: u64::MAX,
             size_budget: Arc::new(SizeBudget::new(1 << 40, 1)),
         };

@@ -13,6 +13,8 @@ pub struct Config {
     /// The logs touch no disk, and are empty after a restart.
     pub is_in_memory: bool,
     pub segment_bytes: u64,
+    /// This limit applies to each log.
+    pub page_cache_bytes: u64,
     pub retention_bytes: u64,
     pub retention_ms: u64,
     /// The part of `memory.max` that is left for subscriptions, topics, feeds and connections.
@@ -58,6 +60,7 @@ impl Config {
             logs: 1,
             sync_interval_ms: None,
             segment_bytes: 16 << 20,
+            page_cache_bytes: 256 << 20,
             retention_bytes: 256 << 20,
             retention_ms: 3_600_000,
             client_memory_bytes: 1 << 30,

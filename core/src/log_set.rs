@@ -111,6 +111,7 @@ impl LogSet {
             batch_bytes_max: 4 * self.config.batch_bytes_max()
                 + BATCH_EVENTS_MAX * EVENT_OVERHEAD_MAX
                 + RECORDS_BYTES_MAX,
+            page_cache_bytes: self.config.page_cache_bytes,
             retention_ms: self.config.retention_ms,
             size_budget: Arc::clone(&self.size_budget),
         }

@@ -31,6 +31,7 @@ pub(crate) fn core(settings: &Settings) -> millrace_core::Config {
         logs: 1,
         sync_interval_ms: sync_interval_ms(is_in_memory, settings.wal_sync),
         segment_bytes: settings.wal_segment_size,
+        page_cache_bytes: settings.wal_page_cache_size,
         retention_bytes: settings.wal_retention_size,
         retention_ms: millis(settings.wal_retention_age),
         client_memory_bytes: 0,

@@ -186,6 +186,7 @@ fn draw_config(logs: usize, rng: &mut Rng) -> Config {
         logs,
         sync_interval_ms: rng.pick(&[None, None, None, None, Some(5), Some(150)]),
         segment_bytes: rng.pick(&[4 << 10, 8 << 10, 16 << 10, 64 << 10]),
+        page_cache_bytes: 16 << 10,
         retention_bytes,
         retention_ms,
         subjects_memory_bytes: 1 << 30,

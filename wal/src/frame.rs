@@ -59,15 +59,28 @@ pub(crate) fn could_pass_for_frame(data: &[u8], position: Position) -> bool {
     let claims_its_place = |index| word(index) == position.0 + (index * ALIGN) as u64 - 8;
     let ends_header_of_event = |index| is_header_end_of_event(word(index));
     let is_position = |word: u64| word >> 32 != 0 && word.is_multiple_of(ALIGN as u64);
-    // This first pass compiles to vector instructions, and nearly all data ends here.
-    const { assert!(FORMAT_VERSION < 4 && kind::BINARY_EVENT < 16) };
-    let is_suspect =
-        |high: u32| (high == position.segment()) | ((high & 0xfffe_f0fc == 0) & (high != 0));
-    words.iter().fold(false, |any, word| any | is_suspect((u64::from_le_bytes(*word) >> 32) as u32))
+    has_suspect_word(data, position.segment())
         && (0..words.len()).any(|index| {
             claims_its_place(index)
                 || (ends_header_of_event(index) && (index < 2 || is_position(word(index - 2))))
         })
+}
+
+/// Whether the high half of any word could be that of a position in `segment`, or of a header's end.
+/// Nearly all data has none. The halves are tested in lanes, which compiles to vector instructions.
+fn has_suspect_word(data: &[u8], segment: u32) -> bool {
+    const { assert!(FORMAT_VERSION < 4 && kind::BINARY_EVENT < 16) };
+    let mut lanes = [0_u32; 8];
+    let mut test = |bytes: &[u8]| {
+        for (lane, half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
+            let half = u32::from_le_bytes(*half);
+            *lane |= u32::from((half == segment) | ((half & 0xfffe_f0fc == 0) & (half != 0)));
+        }
+    };
+    let (blocks, rest) = data.as_chunks::<32>();
+    blocks.iter().for_each(|block| test(block));
+    test(rest);
+    lanes.iter().skip(1).step_by(2).any(|lane| *lane != 0)
 }
 
 /// Whether these could be the last eight bytes of the header of an event or a shared frame.

@@ -19,7 +19,7 @@ pub enum JobQueue {
     Sync,
     /// Preallocating space ahead of the tail.
     Preallocate,
-    /// Reading sealed segments.
+    /// Reading sealed segments, and evicting them from the page cache.
     Read,
     /// Indexes, the `head` file and retention.
     Maintenance,
@@ -89,6 +89,9 @@ pub(crate) enum Work {
         bytes_max: usize,
         token: u64,
     },
+    /// Drops a sealed segment from the page cache. It shares a queue with the reads, so that none hands
+    /// out an event of it meanwhile.
+    Evict(Arc<Segment>),
     /// Truncates a sealed segment to its content, and writes its index.
     Finish(Arc<Segment>),
     WriteHead {
@@ -127,7 +130,7 @@ impl Job {
         match self.0 {
             Work::Sync(_) => JobQueue::Sync,
             Work::Create { .. } | Work::Grow { .. } => JobQueue::Preallocate,
-            Work::Read { .. } | Work::Scan { .. } => JobQueue::Read,
+            Work::Read { .. } | Work::Scan { .. } | Work::Evict(_) => JobQueue::Read,
             Work::Finish(_)
             | Work::WriteHead { .. }
             | Work::Compact(_)
@@ -153,6 +156,10 @@ impl Job {
             }
             Work::Scan { sealed, request, bytes_max, token } => {
                 WorkResult::Scanned { found: request.read_sealed(&sealed, bytes_max), token }
+            }
+            Work::Evict(segment) => {
+                evict(&segment);
+                WorkResult::Nothing
             }
             Work::Finish(segment) => {
                 finish(&segment);
@@ -185,11 +192,23 @@ pub(crate) fn grow(segment: &Segment, to: usize, reserve: usize) -> io::Result<(
     };
     // Falls back to single pages: a start on a full disk has only the space that its last segment
     // freed, and acks need it.
-    grow_by(reserve.min(256 << 10)).or_else(|_| grow_by(segment.disk.page_bytes()))
+    grow_by(reserve)
+        .or_else(|_| grow_by(reserve.min(256 << 10)))
+        .or_else(|_| grow_by(segment.disk.page_bytes()))
+}
+
+/// A segment stays while anybody holds an event of it, since a shard would then wait for the disk.
+fn evict(segment: &Arc<Segment>) {
+    const THE_LOG_AND_THIS_JOB: usize = 2;
+    if Arc::strong_count(segment) <= THE_LOG_AND_THIS_JOB
+        && let Err(error) = segment.disk.evict(&segment.name, &segment.mapping)
+    {
+        tracing::debug!(file = segment.disk.path(&segment.name), %error, "stays in the page cache");
+    }
 }
 
 fn finish(segment: &Segment) {
-    segment.mapping.allow_read_ahead();
+    segment.mapping.on_sealed();
     if let Err(error) =
         segment.disk.rewrite_and_truncate(&segment.name, segment.len()..segment.len())
     {

@@ -215,8 +215,10 @@ impl Writer {
         self.advance(bytes, header.continued);
     }
 
-    /// Serialises an event straight into the mapping. Returns where its frame starts.
-    pub(crate) fn append_event(&mut self, header: Header, event: &Event<'_>) -> u32 {
+    /// Serialises an event straight into the mapping.
+    pub(crate) fn append_event(&mut self, header: Header, event: &Event<'_>) -> StoredEvent {
+        // After the frame, this atomic increment would wait for the checksum and for all its stores.
+        let handle = Arc::clone(&self.segment);
         let (start, segment) = (self.len(), &*self.segment);
         let topic = self.index.topic_mut(event.topic);
         let pending = &mut self.pending;
@@ -230,7 +232,7 @@ impl Writer {
         });
         topic.add(event.offset.0, at, self.appender.len() + self.pending - start);
         self.advance(0, header.continued);
-        at as u32
+        StoredEvent { segment: handle, at: at as u32 }
     }
 
     /// Appends events of other segments, in the order in which those have them. Each keeps its header
@@ -278,7 +280,7 @@ impl Writer {
         }
     }
 
-    /// The event at `at`, which must be a value that `append_event` returned or `index` holds.
+    /// The event at `at`, which must be a value that `index` holds.
     pub(crate) fn event(&self, at: u32) -> StoredEvent {
         StoredEvent { segment: Arc::clone(&self.segment), at }
     }

@@ -179,6 +179,11 @@ settings! {
         key("millrace.wal.segment.size").defaults_to("64MiB"),
         size("4KiB", "1GiB");
 
+    /// How much of a log stays in the page cache, if it writes that much in 10 s and nobody reads further back.
+    wal_page_cache_size: u64 =
+        key("millrace.wal.pagecache.size").defaults_to("256MiB"),
+        size("4KiB", "1PiB");
+
     /// How many logs a new directory gets. Unset, the larger of the shards and the usable cores.
     wal_logs: Option<usize> = key("millrace.wal.logs"), number(1..=CPUS_MAX).optional();
 

@@ -41,8 +41,13 @@ fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
     };
     let disk = Arc::new(Directory::open(&launcher.data_dir(), 1).unwrap().disk(0));
     let size_budget = Arc::new(SizeBudget::new(u64::MAX, 1));
-    let config =
-        Config { segment_bytes: 4096, batch_bytes_max: 4096, retention_ms: 0, size_budget };
+    let config = Config {
+        segment_bytes: 4096,
+        batch_bytes_max: 4096,
+        page_cache_bytes: u64::MAX,
+        retention_ms: 0,
+        size_budget,
+    };
     let mut log = Log::open(disk, config, 1, |_| {}).unwrap();
     while log.reserve(4096).is_err() {
         log.run_jobs();

@@ -167,3 +167,23 @@ fn memory_storage_keeps_to_the_same_rules_and_writes_no_file() {
     assert_eq!(numbers(&broker.consume("a", 3)), [1, 2, 3]);
     assert!(!broker.launcher.data_dir().exists());
 }
+
+#[test]
+fn a_fast_log_leaves_little_in_memory_and_is_read_whole_from_the_disk() {
+    const CACHED_KIB: u64 = 256;
+    let launcher = plain().set("millrace.wal.segment.size=64KiB").set("millrace.wal.logs=1");
+    let broker = launcher.set(format!("millrace.wal.pagecache.size={CACHED_KIB}KiB")).start();
+    for batch in all(1..=4000).chunks(20) {
+        broker.publish_batch(TOPIC, batch.iter().map(|number| sized(*number, 1000)));
+    }
+    let mapped_kib = || {
+        let maps = format!("/proc/{}/smaps", broker.process.pid());
+        let maps = std::fs::read_to_string(maps).unwrap();
+        let resident =
+            |rest: &str| rest.split_once("Rss:")?.1.split_whitespace().next()?.parse::<u64>().ok();
+        maps.split(".seg\n").skip(1).filter_map(resident).sum::<u64>()
+    };
+    eventually("most of the 4 MB is evicted", || (1..3 * CACHED_KIB).contains(&mapped_kib()));
+    broker.subscribe_broadcast("late", TOPIC, json!({"start": "earliest"}));
+    assert_eq!(numbers(&broker.consume("late", 4000)), all(1..=4000));
+}

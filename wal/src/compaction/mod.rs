@@ -232,7 +232,7 @@ fn rewrite(selections: &[&Selection<'_>], last: &Segment, id: FileId) -> io::Res
     writer.copy(&events);
     let file = writer.seal();
     file.sync()?;
-    file.mapping.allow_read_ahead();
+    file.mapping.on_sealed();
     file.disk.rewrite_and_truncate(&file.name, len..len)?;
     file.index().map_err(io::Error::other)?;
     Ok(file)

@@ -475,6 +475,14 @@ impl Disk for FaultyDisk {
         Ok(())
     }
 
+    /// The file is then read from the disk, so it must be the same there.
+    fn evict(&self, name: &str, mapping: &Mapping) -> io::Result<()> {
+        let mut state = self.state();
+        let (durable, bytes) = (&state.file(name)?.durable, mapping.bytes());
+        assert!(durable.starts_with(bytes), "{name} is evicted before it is on disk");
+        Ok(())
+    }
+
     fn rewrite_and_truncate(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {
         let mut state = self.state();
         state.begin_operation(name)?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use memmap2::{Advice, MmapOptions};
-use rustix::fs::{FallocateFlags, fallocate, statfs};
+use rustix::fs::{FallocateFlags, fadvise, fallocate, statfs};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::tail::MappedTail;
@@ -78,7 +78,7 @@ impl Disk for FileDisk {
     fn open(&self, name: &str) -> io::Result<Mapping> {
         let raw = MmapOptions::new().map_raw_read_only(&File::open(self.folder.join(name))?)?;
         let len = raw.len();
-        Ok(Mapping::new(raw, len))
+        Ok(Mapping::of_file(raw, len))
     }
 
     fn create(&self, name: &str, capacity: usize) -> io::Result<Mapping> {
@@ -87,7 +87,7 @@ impl Disk for FileDisk {
         // Read-ahead would back the mapping with far larger folios than a small commit can afford.
         raw.advise(Advice::Random)?;
         self.sync_folder()?;
-        Ok(Mapping::new(raw, 0))
+        Ok(Mapping::of_file(raw, 0))
     }
 
     fn check_margin(&self, bytes: usize) -> io::Result<()> {
@@ -122,6 +122,13 @@ impl Disk for FileDisk {
     fn sync(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
         // Only the range: the populated pages ahead of it are dirty too, with nothing but zeros.
         mapping.raw().flush_range(range.start, range.len())
+    }
+
+    fn evict(&self, name: &str, mapping: &Mapping) -> io::Result<()> {
+        // The kernel evicts no page that is mapped.
+        mapping.unmap_file_pages()?;
+        let file = File::open(self.folder.join(name))?;
+        Ok(fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
     }
 
     fn rewrite_and_truncate(&self, name: &str, rewrite: Range<usize>) -> io::Result<()> {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{io, slice};
 
-use memmap2::{Advice, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::sigbus;
 
@@ -31,16 +31,29 @@ struct Shared {
     raw: MmapRaw,
     published: AtomicUsize,
     backed: AtomicUsize,
+    is_file: bool,
+    has_appender: AtomicBool,
     /// Some bytes are in memory only, because the file system refused their page.
     has_faulted: AtomicBool,
 }
 
 impl Mapping {
-    /// A mapping of a file that is `len` bytes long.
-    pub(super) fn new(raw: MmapRaw, len: usize) -> Self {
+    /// Takes a shared mapping of a file that is `len` bytes long.
+    pub(super) fn of_file(raw: MmapRaw, len: usize) -> Self {
         assert!(len <= raw.len());
-        let (published, backed, has_faulted) = (len.into(), len.into(), false.into());
-        Self(Arc::new(Shared { raw, published, backed, has_faulted }))
+        Self::new(raw, len, true)
+    }
+
+    /// Reserves addresses for memory that no file backs.
+    pub(super) fn anonymous(capacity: usize) -> io::Result<Self> {
+        let memory = MmapOptions::new().len(capacity).no_reserve_swap().map_anon()?;
+        Ok(Self::new(memory.into(), 0, false))
+    }
+
+    fn new(raw: MmapRaw, len: usize, is_file: bool) -> Self {
+        let (published, backed) = (len.into(), len.into());
+        let (has_appender, has_faulted) = Default::default();
+        Self(Arc::new(Shared { raw, published, backed, is_file, has_appender, has_faulted }))
     }
 
     pub(super) fn raw(&self) -> &MmapRaw {
@@ -103,10 +116,28 @@ impl Mapping {
         }
     }
 
-    /// Once a segment is full it is only read, and read-ahead helps again.
-    pub(crate) fn allow_read_ahead(&self) {
-        // Advice only: the bytes are the same either way.
+    /// Once a segment is full it is only read. Read-ahead then helps again, and the room that was kept
+    /// ahead of its end is not needed.
+    pub(crate) fn on_sealed(&self) {
+        assert!(!self.0.has_appender.load(Ordering::Acquire), "the appender is dropped first");
+        // Both are advice only: the published bytes are the same either way.
         let _ = self.0.raw.advise(Advice::Normal);
+        let unused = self.bytes().len().next_multiple_of(system_page_bytes());
+        if let Some(len @ 1..) = self.capacity().checked_sub(unused) {
+            // SAFETY: The range lies beyond `published`, and no appender is left to refer to it.
+            let _ = unsafe {
+                self.0.raw.unchecked_advise_range(UncheckedAdvice::DontNeed, unused, len)
+            };
+        }
+    }
+
+    /// Takes a file's pages out of the page tables. The next touch of each maps it again.
+    pub(super) fn unmap_file_pages(&self) -> io::Result<()> {
+        assert!(self.0.is_file && !self.0.has_appender.load(Ordering::Acquire));
+        self.check()?;
+        // SAFETY: Every page is a shared one of the file, so it comes back with the same bytes. Only a
+        // fault of the appender would have swapped in a private page, and there has been none.
+        unsafe { self.0.raw.unchecked_advise(UncheckedAdvice::DontNeed) }
     }
 }
 
@@ -118,6 +149,7 @@ impl Appender {
     pub(crate) fn new(mut mapping: Mapping) -> Self {
         assert!(Arc::get_mut(&mut mapping.0).is_some(), "a mapping has one appender");
         assert_eq!(mapping.backed(), 0, "only a created mapping is writable");
+        mapping.0.has_appender.store(true, Ordering::Relaxed);
         Self(mapping)
     }
 
@@ -155,5 +187,11 @@ impl Appender {
     pub(crate) fn publish(&mut self, bytes: usize) {
         assert!(bytes <= self.free_bytes());
         self.0.0.published.store(self.len() + bytes, Ordering::Release);
+    }
+}
+
+impl Drop for Appender {
+    fn drop(&mut self) {
+        self.0.0.has_appender.store(false, Ordering::Release);
     }
 }

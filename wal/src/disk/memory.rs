@@ -3,10 +3,12 @@
 use std::io;
 use std::ops::Range;
 
-use memmap2::{Advice, MmapOptions};
+use memmap2::Advice;
 
 use super::tail::FIELDS;
 use super::{Disk, Mapping, TailFile};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Keeps a log in memory. A segment lives as long as its mapping; nothing can be opened by name.
 #[derive(Debug)]
@@ -27,12 +29,16 @@ impl Disk for MemoryDisk {
     }
 
     fn create(&self, _name: &str, capacity: usize) -> io::Result<Mapping> {
-        Ok(Mapping::new(MmapOptions::new().len(capacity).no_reserve_swap().map_anon()?.into(), 0))
+        // The kernel aligns a mapping for huge pages only if its length is a multiple of one.
+        Mapping::anonymous(capacity.next_multiple_of(HUGE_PAGE_BYTES))
     }
 
     fn grow(&self, _name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
-        // Huge pages cost far less to map and to free. It is advice only, and covers only this range.
-        let _ = mapping.raw().advise_range(Advice::HugePage, range.start, range.len());
+        // Huge pages cost far less to map and to free, but a short segment would leave most of one unused.
+        if range.contains(&HUGE_PAGE_BYTES) {
+            let len = mapping.capacity() - HUGE_PAGE_BYTES;
+            let _ = mapping.raw().advise_range(Advice::HugePage, HUGE_PAGE_BYTES, len);
+        }
         mapping.populate(range)
     }
 

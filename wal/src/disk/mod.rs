@@ -56,6 +56,11 @@ pub trait Disk: Send + Sync {
     /// Syncs `range` of a created file.
     fn sync(&self, name: &str, mapping: &Mapping, range: Range<usize>) -> io::Result<()>;
 
+    /// Drops a synced file from the page cache. Its mapping then reads it from the disk.
+    fn evict(&self, _name: &str, _mapping: &Mapping) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Writes the range `rewrite` of a file again, truncates the file at its end, and syncs. After
     /// a failed sync Linux marks pages as clean that never reached the disk, so syncing alone would
     /// not do.

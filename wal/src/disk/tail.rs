@@ -72,7 +72,8 @@ impl MappedTail {
             [metadata.dev(), metadata.ino(), created.unwrap_or_default().as_nanos() as u64];
         let [boot, identity] =
             [&boot, numbers.map(u64::to_le_bytes).as_flattened()].map(crc_fast::crc32_iscsi);
-        let bytes = Appender::new(Mapping::new(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
+        let bytes =
+            Appender::new(Mapping::of_file(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
         bytes.mapping().set_backed(BYTES);
         Ok(Self { bytes, cache_id: (u64::from(boot) << 32 | u64::from(identity)).max(1) })
     }

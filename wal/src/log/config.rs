@@ -11,6 +11,8 @@ pub struct Config {
     pub segment_bytes: usize,
     /// The largest batch that will be appended.
     pub batch_bytes_max: usize,
+    /// How much of its sealed segments a log that is written fast leaves in the page cache.
+    pub page_cache_bytes: u64,
     /// Events older than this are removed, unless the caller retains them.
     pub retention_ms: u64,
     /// The size budget, shared with the other logs of the set.

@@ -11,6 +11,7 @@ mod checkpoint;
 mod clock;
 mod config;
 mod epochs;
+mod page_cache;
 mod preallocation;
 mod retention;
 mod segments;
@@ -28,6 +29,7 @@ pub use self::clock::CLOCK_TOLERANCE_MS;
 use self::clock::LogClock;
 pub use self::config::Config;
 use self::epochs::Epochs;
+use self::page_cache::PageCache;
 use self::preallocation::Preallocator;
 use self::retention::{FileList, Retention};
 use self::segments::{ReadPlan, Segments};
@@ -66,6 +68,7 @@ pub struct Log {
     segments: Segments,
     syncs: SyncTracker,
     preallocator: Preallocator,
+    page_cache: PageCache,
     checkpoints: Checkpoints,
     retention: Retention,
     clock: LogClock,
@@ -111,6 +114,7 @@ impl Log {
                 disk.page_bytes(),
                 corrections.clone(),
             ),
+            page_cache: PageCache::new(config.page_cache_bytes),
             checkpoints: Checkpoints::new(recovered.head, recovered.replayed_bytes),
             retention,
             clock: LogClock::new(corrections, recovered.time_ms),
@@ -270,6 +274,7 @@ impl Log {
         };
         if let Some(sealed) = self.segments.roll(next) {
             if !self.is_in_memory() {
+                self.page_cache.on_sealed(&sealed, self.time_ms());
                 self.jobs.push_back(self.syncs.start(sealed));
             }
             self.retention.on_sealed(&self.segments, self.time_ms());
@@ -283,9 +288,7 @@ impl Log {
     pub fn append_event(&mut self, event: &Event<'_>, continued: bool) -> StoredEvent {
         // The writer chooses between the kinds of event.
         let header = self.header(kind::JSON_EVENT, continued);
-        let writer = self.segments.writer();
-        let at = writer.append_event(header, event);
-        let stored = writer.event(at);
+        let stored = self.segments.writer().append_event(header, event);
         self.clock.advance_to(event.time_ms);
         self.retention.on_event(self.time_ms());
         self.on_appended(header);
@@ -522,6 +525,9 @@ impl Log {
             // A file may only be truncated when no other job is writing it.
             let is_idle = |it: &Segment| it.end() <= synced && !self.preallocator.is_growing(it);
             self.jobs.extend(iter::from_fn(|| self.segments.poll_finish(is_idle)));
+            while let Some(number) = self.page_cache.poll_eviction(synced) {
+                self.jobs.extend(self.segments.eviction(number));
+            }
             self.jobs.extend(self.preallocator.poll_work(&self.disk, &self.segments, tail));
             if let Some(head) = self.checkpoints.poll_head(synced) {
                 self.jobs.push_back(Work::WriteHead { disk: Arc::clone(&self.disk), head });
@@ -551,8 +557,16 @@ impl Log {
                     return JobOutcome::Read { token, found: Ok(events) };
                 }
             }
-            WorkResult::Read { found, token, .. } => return JobOutcome::Read { token, found },
-            WorkResult::Scanned { found, token } => return JobOutcome::Scanned { token, found },
+            WorkResult::Read { found, token, .. } => {
+                if let Ok([first, ..]) = found.as_deref() {
+                    self.page_cache.on_read(first.mark().position);
+                }
+                return JobOutcome::Read { token, found };
+            }
+            WorkResult::Scanned { found, token } => {
+                found.iter().for_each(|scan| self.page_cache.on_read(scan.end.position));
+                return JobOutcome::Scanned { token, found };
+            }
             WorkResult::HeadWritten(head) => self.checkpoints.on_head_written(head, &*self.disk),
             WorkResult::Compacted(files) => self.retention.on_compacted(*files, &self.segments),
             WorkResult::StillHeld(files) => self.retention.on_still_held(files),

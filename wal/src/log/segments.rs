@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::file_id::FileId;
 use crate::job::{SealedSegments, Work};
 use crate::segment::{Segment, Writer};
 use crate::{Corruption, Position, ReadRequest, ScanRequest, ScanResult, StoredEvent};
@@ -61,6 +62,13 @@ impl Segments {
     /// Returns the work that finishes the oldest unfinished segment, if that one `is_idle`.
     pub(super) fn poll_finish(&mut self, is_idle: impl FnOnce(&Segment) -> bool) -> Option<Work> {
         self.unfinished.pop_front_if(|segment| is_idle(segment)).map(Work::Finish)
+    }
+
+    /// The work that evicts a sealed segment from the page cache, unless retention has replaced it.
+    pub(super) fn eviction(&self, number: u32) -> Option<Work> {
+        let id = FileId::original(number);
+        let segment = self.sealed.iter().rev().find(|segment| segment.id == id)?;
+        Some(Work::Evict(Arc::clone(segment)))
     }
 
     pub(super) fn replace_oldest(&mut self, count: usize, files: Vec<Arc<Segment>>) {

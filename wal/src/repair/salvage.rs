@@ -99,6 +99,7 @@ fn copy_log(files: &[Segment], disk: FileDisk, random: u32) -> Result<u64, OpenE
     let config = Config {
         segment_bytes: SEGMENT_BYTES,
         batch_bytes_max,
+        page_cache_bytes: u64::MAX,
         retention_ms: u64::MAX,
         size_budget,
     };

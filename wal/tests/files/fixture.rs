@@ -128,6 +128,7 @@ impl TestDir {
         let config = Config {
             segment_bytes: 4096,
             batch_bytes_max: 1 << 20,
+            page_cache_bytes: 8192,
             retention_ms: 1000,
             size_budget: Arc::new(SizeBudget::new(u64::MAX, 1)),
         };

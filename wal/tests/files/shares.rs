@@ -32,6 +32,7 @@ impl Logs {
         let config = Config {
             segment_bytes: 1 << 20,
             batch_bytes_max: 4096,
+            page_cache_bytes: 8192,
             retention_ms: AGE_MS,
             size_budget: Arc::clone(&budget),
         };
