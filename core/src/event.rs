@@ -14,6 +14,7 @@ pub(crate) fn expiry_ms(event: &StoredEvent) -> Option<u64> {
 }
 
 /// The value of `emretain` or `emdelete`.
+#[inline(always)]
 pub(crate) fn flag(event: &Event<'_>, name: &str) -> Option<bool> {
     event.attribute(name)?.to_bool()
 }

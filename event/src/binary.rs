@@ -18,17 +18,14 @@ impl EventBuf {
         content_type: Option<&str>,
         body: &[u8],
     ) -> Result<Self, ApiError> {
-        let (mut attributes, mut declared) = (Vec::new(), None);
+        let (mut attributes, mut declared) = (Vec::with_capacity(8), None);
         let mut is_repaired = false;
         for (name, value) in headers {
-            let name = name.to_ascii_lowercase();
-            // Node, Python and Java write a header in Latin-1, and their SDKs may not encode it.
-            let value = str::from_utf8(value).map(Cow::from).unwrap_or_else(|_| {
-                is_repaired = true;
-                value.iter().copied().map(char::from).collect()
-            });
-            let value = unquote(&value).map_or(value, Cow::from);
-            let value = percent_decode_str(&value).decode_utf8().map_err(|_| {
+            let name = match name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+                true => Cow::from(name.to_ascii_lowercase()),
+                false => Cow::from(name),
+            };
+            let value = decode_header(value, &mut is_repaired).ok_or_else(|| {
                 invalid(format!("the ce-{name} header is not UTF-8 once it is decoded"))
             })?;
             if is_data(&name) {
@@ -37,8 +34,8 @@ impl EventBuf {
                 )));
             }
             if name != "datacontenttype" {
-                attributes.push((name, value.into_owned()));
-            } else if declared.replace(value.into_owned()).is_some() {
+                attributes.push((name, value));
+            } else if declared.replace(value).is_some() {
                 return Err(invalid("datacontenttype is given twice"));
             }
         }
@@ -58,6 +55,20 @@ impl EventBuf {
         event.summary.is_repaired |= is_repaired || declared.is_some();
         Ok(event)
     }
+}
+
+/// Returns `None` if the value is not UTF-8 once its escapes are decoded.
+fn decode_header<'a>(value: &'a [u8], is_repaired: &mut bool) -> Option<Cow<'a, str>> {
+    // Node, Python and Java write a header in Latin-1, and their SDKs may not encode it.
+    let text = str::from_utf8(value).map(Cow::from).unwrap_or_else(|_| {
+        *is_repaired = true;
+        value.iter().copied().map(char::from).collect()
+    });
+    let text = unquote(&text).map_or(text, Cow::from);
+    if !text.contains('%') {
+        return Some(text);
+    }
+    Some(percent_decode_str(&text).decode_utf8().ok()?.into_owned().into())
 }
 
 /// The content of a value that is one quoted string (RFC 9110, section 5.6.4). Quotes anywhere else

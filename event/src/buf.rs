@@ -8,7 +8,12 @@ use crate::attribute::is_hidden;
 use crate::buffers::{Boundary, Buffers, Summary};
 use crate::builder::Builder;
 use crate::member::is_data;
-use crate::{Attribute, Data, EventRef, Json, Parser, Value, batch, invalid, is_json, render};
+use crate::{
+    Attribute, AttributeSet, Data, EventRef, Json, Parser, Value, batch, invalid, is_json, render,
+};
+
+/// Enough for the names and values of the usual attributes.
+const ATTRIBUTES_TEXT_BYTES: usize = 192;
 
 /// A validated CloudEvent that is ready for the log.
 #[derive(Clone, Debug)]
@@ -30,6 +35,24 @@ impl EventBuf {
 
     /// Builds a binary event. Its attributes are validated and repaired as in the JSON format.
     pub fn from_attributes<'a>(
+        parser: &mut Parser,
+        attributes: impl Iterator<Item = (&'a str, Value<'a>)> + Clone,
+        data: Data<'_>,
+        bytes_max: usize,
+    ) -> Result<Self, ApiError> {
+        let mut buffers = Buffers::default();
+        buffers.text.reserve_exact(ATTRIBUTES_TEXT_BYTES);
+        buffers.table.reserve_exact(8);
+        match AttributeSet::empty().write_event(&mut buffers, parser, attributes.clone(), data) {
+            Some(json_len) if json_len <= bytes_max => {
+                Ok(Self { buffers, summary: Summary::of_binary(json_len, data.encoding) })
+            }
+            _ => Self::through_json(parser, attributes, data, bytes_max),
+        }
+    }
+
+    /// Does the same by way of the JSON format, which knows how to repair an event or why to refuse it.
+    pub fn through_json<'a>(
         parser: &mut Parser,
         attributes: impl Iterator<Item = (&'a str, Value<'a>)> + Clone,
         data: Data<'_>,

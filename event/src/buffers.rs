@@ -65,7 +65,7 @@ impl Buffers {
     }
 
     /// The event between two boundaries, without any shared attributes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn event(&self, start: Boundary, end: Boundary, summary: Summary) -> EventRef<'_> {
         let text = &self.text[start.text as usize..end.text as usize];
         let table = &self.table[start.table as usize..end.table as usize];

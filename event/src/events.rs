@@ -8,8 +8,7 @@ use std::sync::Arc;
 use millrace_protocol::ApiError;
 
 use crate::buffers::{Boundary, Buffers, Summary};
-use crate::validate::{Known, check_attribute};
-use crate::{AttributeSet, Data, EventBuf, EventRef, Json, Parser, Value, batch, invalid, render};
+use crate::{AttributeSet, Data, EventBuf, EventRef, Json, Parser, Value, batch, invalid};
 
 /// How much memory a thread keeps for later batches.
 const POOL_BYTES_MAX: usize = 2 << 20;
@@ -78,7 +77,7 @@ impl Batch {
         event
     }
 
-    #[inline]
+    #[inline(always)]
     fn event(&self, entry: &Entry) -> EventRef<'_> {
         let shared = entry.set.map(|set| self.sets[set as usize].attributes()).unwrap_or_default();
         EventRef { shared, ..self.buffers.event(entry.start, entry.end, entry.summary) }
@@ -155,11 +154,11 @@ impl Events {
     ) -> Result<(), ApiError> {
         let batch = self.batch_mut();
         let start = batch.buffers.end();
-        let json_len = write_valid(&mut batch.buffers, parser, set, own.clone(), data);
+        let json_len = set.write_event(&mut batch.buffers, parser, own.clone(), data);
         let Some(json_len) = json_len.filter(|len| *len <= bytes_max) else {
             batch.buffers.truncate(start);
             let all = set.attributes().iter().chain(own);
-            self.push(&EventBuf::from_attributes(parser, all, data, bytes_max)?);
+            self.push(&EventBuf::through_json(parser, all, data, bytes_max)?);
             return Ok(());
         };
         if batch.sets.last().is_none_or(|last| !Arc::ptr_eq(last, set)) {
@@ -245,30 +244,6 @@ impl Events {
     }
 }
 
-/// Writes a binary event if it is valid as it is, and returns the length of its JSON.
-#[inline]
-fn write_valid<'a>(
-    out: &mut Buffers,
-    parser: &mut Parser,
-    set: &AttributeSet,
-    mut own: impl Iterator<Item = (&'a str, Value<'a>)>,
-    data: Data<'_>,
-) -> Option<usize> {
-    let (start, mut names) = (out.end(), set.names);
-    let mut json_len = render::BRACES_BYTES + set.json_len;
-    own.try_for_each(|(name, value)| {
-        let is_repeated = || set.attributes().get(name).is_some() || out.has_name(start, name);
-        // Only the set's content type is looked at below.
-        let known = names.add(name, is_repeated).filter(|it| *it != Known::DataContentType)?;
-        check_attribute(known, name, Some(value)).ok()?;
-        out.push_attribute(start, name, value);
-        json_len += render::attribute_len(name, value);
-        Some(())
-    })?;
-    names.missing().is_none().then_some(())?;
-    Some(json_len + out.push_data(data, set.has_json_type, parser).ok()?)
-}
-
 impl Drop for Events {
     fn drop(&mut self) {
         let Some(mut batch) = self.0.take() else { return };
@@ -327,7 +302,7 @@ impl<'a> From<&'a EventBuf> for EventRefs<'a> {
 impl<'a> Iterator for EventRefs<'a> {
     type Item = EventRef<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         match &mut self.0 {
             Source::Batch(batch, entries) => entries.next().map(|entry| batch.event(entry)),

@@ -8,7 +8,6 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use millrace_core::{ConnectionId, Delivery, EventBatch};
-use millrace_proto_ws::write_text;
 
 use crate::api::{self, Blocks, Format, NamedBlock};
 use crate::pacing::Pacing;
@@ -97,8 +96,13 @@ impl<S: Clone> FanOut<S> {
         let known = self.messages.iter().position(|(id_len, ..)| *id_len == id.len());
         let index = known.unwrap_or_else(|| {
             let first_gap = self.gaps.len();
-            let write =
-                |out: &mut Vec<u8>| write_messages(out, (feed, id.len()), batch, &mut self.gaps);
+            let write = |out: &mut Vec<u8>| {
+                let start = out.len();
+                for event in batch.events {
+                    let id_end = api::write_event_message(out, feed, batch, event);
+                    self.gaps.push((id_end - id.len() - start) as u32);
+                }
+            };
             let bytes = transport.share(pacing.charged(batch.events.len(), write));
             self.messages.push((id.len(), bytes, first_gap..self.gaps.len()));
             self.messages.len() - 1
@@ -174,26 +178,5 @@ impl<S: Clone> FanOut<S> {
             std::mem::swap(&mut sent.prefix, prefix);
         }
         [sent.bytes.clone(), None]
-    }
-}
-
-/// Appends the messages of a batch for one feed on `/ws`, and notes where each has the feed's id.
-fn write_messages(
-    out: &mut Vec<u8>,
-    (feed, id_len): (i64, usize),
-    batch: EventBatch<'_>,
-    gaps: &mut Vec<u32>,
-) {
-    let start = out.len();
-    for event in batch.events {
-        // The frame's header is finished last and may move the message, so this counts from the end.
-        let mut from_end = 0;
-        write_text(out, |out| {
-            api::write_event_message_start(out, feed);
-            let id_start = out.len() - id_len;
-            api::write_event_message_end(out, batch, event);
-            from_end = out.len() - id_start;
-        });
-        gaps.push((out.len() - from_end - start) as u32);
     }
 }

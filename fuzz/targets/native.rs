@@ -19,7 +19,17 @@ fn sorted_attributes(event: EventRef<'_>) -> Vec<(&str, Value<'_>)> {
 }
 
 fn check_event(event: &Decoded<'_>, parser: &mut Parser) {
-    let slow = EventBuf::from_attributes(parser, event.attributes(), event.data, EVENT_BYTES_MAX);
+    let slow = EventBuf::through_json(parser, event.attributes(), event.data, EVENT_BYTES_MAX);
+    let assert_same = |fast: Option<EventRef<'_>>| {
+        assert_eq!(fast.is_some(), slow.is_ok());
+        if let (Some(fast), Ok(slow)) = (fast, &slow) {
+            assert_eq!(sorted_attributes(fast), sorted_attributes(slow.view()));
+            assert_eq!((fast.binary, fast.json_len), (slow.view().binary, slow.json_len()));
+            assert_eq!(fast.json().len(), fast.json_len);
+        }
+    };
+    let alone = EventBuf::from_attributes(parser, event.attributes(), event.data, EVENT_BYTES_MAX);
+    assert_same(alone.as_ref().ok().map(EventBuf::view));
     if let Some(set) = AttributeSet::new(event.shared.iter()) {
         let mut events = Events::with_capacity(0);
         let fast = events.push_binary(
@@ -29,12 +39,7 @@ fn check_event(event: &Decoded<'_>, parser: &mut Parser) {
             event.data,
             EVENT_BYTES_MAX,
         );
-        assert_eq!(fast.is_ok(), slow.is_ok());
-        if let (Some(fast), Ok(slow)) = (events.last(), &slow) {
-            assert_eq!(sorted_attributes(fast), sorted_attributes(slow.view()));
-            assert_eq!((fast.binary, fast.json_len), (slow.view().binary, slow.json_len()));
-        }
-        assert!(events.iter().all(|it| it.json().len() == it.json_len));
+        assert_same(fast.ok().and(events.last()));
     }
     if let Ok(event) = slow {
         let json = event.json();

@@ -219,8 +219,10 @@ impl CloudEvent {
 
     pub(super) fn envelope(code: StatusCode, message: &str) -> Self {
         let now = Attribute { value: Some(AttributeValue::Time(SystemTime::now().into())) };
+        // The id is no secret, and so need not cost a system call.
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid();
         let mut envelope = Self {
-            id: format!("resp-{}", uuid::Uuid::new_v4()),
+            id: format!("resp-{id}"),
             source: "/".into(),
             spec_version: "1.0".into(),
             r#type: "org.apache.eventmesh".into(),

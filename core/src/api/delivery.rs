@@ -93,6 +93,7 @@ impl Delivery {
     }
 
     /// The event as it is stored.
+    #[inline(always)]
     pub fn event(&self) -> Event<'_> {
         match &self.event {
             DeliveredEvent::Stored(event) => event.view(),

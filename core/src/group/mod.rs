@@ -12,6 +12,7 @@ mod limits;
 mod members;
 mod offset_map;
 mod offset_set;
+mod offset_timers;
 mod position;
 mod scheduler;
 mod selector;

@@ -16,11 +16,11 @@ pub(crate) struct OffsetSet {
 }
 
 /// The key of an offset's word, and its bit in that.
-fn place(offset: Offset) -> (u64, u64) {
+pub(super) fn place(offset: Offset) -> (u64, u64) {
     (offset.0 & !63, 1 << (offset.0 & 63))
 }
 
-fn lowest(start: u64, word: u64) -> Offset {
+pub(super) fn lowest(start: u64, word: u64) -> Offset {
     Offset(start + u64::from(word.trailing_zeros()))
 }
 

@@ -408,7 +408,7 @@ impl Scheduler {
 
     /// The first event whose lease or delay has ended, and for a lease the client that has it.
     pub(crate) fn first_due(&self, now: Millis) -> Option<(Offset, Option<&Name>)> {
-        let offset = *self.window.timers().peek_due(now)?;
+        let offset = self.window.timers().peek_due(now)?;
         let lease = self.window.get(offset)?.state.lease();
         Some((offset, lease.map(|lease| self.members()[lease.member].client())))
     }

@@ -12,10 +12,10 @@ use super::limits::Limits;
 use super::members::{MemberId, Members};
 use super::offset_map::OffsetMap;
 use super::offset_set::OffsetSet;
+use super::offset_timers::OffsetTimers;
 use super::unsaved::Unsaved;
 use crate::leases::{Isolation, Sequence};
 use crate::message::Consumer;
-use crate::timers::Timers;
 use crate::{BackendOffset, DeliveryId, Millis, Name};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -126,7 +126,7 @@ pub(super) struct Window {
     members: Members,
     waiting: OffsetSet,
     dead_lettering: OffsetSet,
-    timers: Timers<Offset>,
+    timers: OffsetTimers,
     keys: Keys,
     /// The attempts that have ended, of those that were extended or were a suspect's.
     ended: Vec<(Name, Sequence)>,
@@ -244,7 +244,7 @@ impl Window {
             .map(|offset| (offset, &self.entries[offset]))
     }
 
-    pub(super) fn timers(&self) -> &Timers<Offset> {
+    pub(super) fn timers(&self) -> &OffsetTimers {
         &self.timers
     }
 

@@ -102,14 +102,17 @@ impl Blocks {
 
     /// Encodes deliveries. Returns the indexes of their blocks.
     pub(crate) fn add_deliveries(&mut self, deliveries: &[Delivery]) -> Range<usize> {
-        let first = self.len;
+        let (first, mut name, mut topic) = (self.len, None, "");
         self.scratch.shared_from = None;
         for delivery in deliveries {
+            if name.replace(&delivery.topic) != Some(&delivery.topic) {
+                topic = delivery.topic.as_str();
+            }
             let place = Place {
                 attempt: delivery.attempt,
                 ..place_of(&delivery.event(), delivery.offset())
             };
-            self.add(first, delivery.topic.as_str(), delivery.content(&mut None), place);
+            self.add(first, topic, delivery.content(&mut None), place);
         }
         first..self.len
     }

@@ -84,12 +84,7 @@ impl Format {
                 events.iter().for_each(|event| write_text(out, |out| json(event, out)))
             }
             Self::Multiplexed { feed, .. } => {
-                for event in events {
-                    write_text(out, |out| {
-                        write_event_message_start(out, feed);
-                        write_event_message_end(out, batch, event);
-                    });
-                }
+                events.iter().for_each(|event| _ = write_event_message(out, feed, batch, event))
             }
             Self::Document { chunked, has_begun } => write_body(out, chunked, |out| {
                 for (index, event) in events.iter().enumerate() {
@@ -249,18 +244,27 @@ pub(crate) fn write_expiring(out: &mut Vec<u8>, framing: Framing, left_ms: u64) 
     });
 }
 
-/// The part of an event's message on `/ws` that differs between readers.
+/// Appends an event's message on `/ws`. Returns where in `out` the feed's id ends, which is all that
+/// differs between readers.
 #[inline]
-pub(crate) fn write_event_message_start(out: &mut Vec<u8>, feed: i64) {
-    write_all(out, &[r#"{"op":"event","feed":"#, itoa::Buffer::new().format(feed)]);
-}
-
-/// The rest of that message.
-pub(crate) fn write_event_message_end(
+pub(crate) fn write_event_message(
     out: &mut Vec<u8>,
+    feed: i64,
     batch: EventBatch<'_>,
     event: &StoredEvent,
-) {
+) -> usize {
+    // The frame's header is finished last and may move the message, so this counts from the end.
+    let mut rest_len = 0;
+    write_text(out, |out| {
+        write_all(out, &[r#"{"op":"event","feed":"#, itoa::Buffer::new().format(feed)]);
+        let id_end = out.len();
+        write_event_message_end(out, batch, event);
+        rest_len = out.len() - id_end;
+    });
+    out.len() - rest_len
+}
+
+fn write_event_message_end(out: &mut Vec<u8>, batch: EventBatch<'_>, event: &StoredEvent) {
     write_all(out, &[r#","topic":"#]);
     write_string(out, Name::in_key(event.topic()));
     write_offset(out, &event.view(), event.offset());
