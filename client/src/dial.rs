@@ -1,7 +1,9 @@
 //! Where the brokers are, and how to connect to one. All of this blocks.
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,11 +13,13 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::Error;
+use crate::stream::Stream;
 
 /// How to reach the brokers. It is not `Debug`, since it holds secrets.
 #[derive(Clone)]
 pub struct ConnectOptions {
-    /// The `http://` or `https://` addresses of the traffic ports, which are tried in turn.
+    /// The addresses, which are tried in turn: `http://` or `https://` for a traffic port, or `unix:PATH`
+    /// for shared memory with a broker on this machine.
     pub servers: Vec<String>,
     /// Gives the token. It is called for each connection, and shortly before the token expires.
     pub token: Option<Arc<dyn Fn() -> String + Send + Sync>>,
@@ -118,12 +122,17 @@ impl Tls {
 /// One broker.
 #[derive(Clone)]
 pub(crate) struct Server {
-    authority: String,
-    host: String,
-    port: u16,
+    /// The host and the port, or the path of the Unix socket.
+    name: String,
+    address: Address,
     /// The path of the native protocol, with any context path before it.
     pub(crate) path: String,
-    tls: Option<Arc<ClientConfig>>,
+}
+
+#[derive(Clone)]
+enum Address {
+    Tcp { host: String, port: u16, tls: Option<Arc<ClientConfig>> },
+    Unix(PathBuf),
 }
 
 /// A connection that is ready for its HTTP request.
@@ -136,37 +145,44 @@ pub(crate) struct Dialled {
 impl Server {
     fn new(url: &str, tls: &Tls) -> Result<Self, Error> {
         let invalid = || {
-            Error::Invalid(
-                "a broker's address must be like http://127.0.0.1:10105, or https://".into(),
-            )
+            let forms = "like http://127.0.0.1:10105, https://HOST:PORT or unix:PATH";
+            Error::Invalid(format!("a broker's address must be {forms}"))
         };
+        if (tls.ca.is_some() || tls.identity.is_some()) && !url.starts_with("https:") {
+            return Err(Error::Invalid("certificates need an https:// address".into()));
+        }
+        if url.starts_with("unix:") {
+            let socket = millrace_shm::socket_path(url).ok_or_else(invalid)?;
+            let name = socket.display().to_string();
+            return Ok(Self {
+                name,
+                address: Address::Unix(socket.into()),
+                path: "/native".into(),
+            });
+        }
         let uri: Uri = url.parse().map_err(|_| invalid())?;
         let (tls, default_port) = match uri.scheme_str() {
             Some("https") => (Some(Arc::new(tls.to_config()?)), 443),
-            Some("http") if tls.ca.is_none() && tls.identity.is_none() => (None, 80),
-            Some("http") => {
-                return Err(Error::Invalid("certificates need an https:// address".into()));
-            }
+            Some("http") => (None, 80),
             _ => return Err(invalid()),
         };
         let authority =
             uri.authority().filter(|it| !it.as_str().contains('@')).ok_or_else(invalid)?;
+        let (host, port) = (authority.host().trim_matches(['[', ']']), authority.port_u16());
         Ok(Self {
-            authority: authority.to_string(),
-            host: authority.host().trim_matches(['[', ']']).into(),
-            port: authority.port_u16().unwrap_or(default_port),
+            name: authority.to_string(),
+            address: Address::Tcp { host: host.into(), port: port.unwrap_or(default_port), tls },
             path: format!("{}/native", uri.path().trim_end_matches('/')),
-            tls,
         })
     }
 
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::Connection(format!("no answer from {}: {problem}", self.authority))
+        Error::Connection(format!("no answer from {}: {problem}", self.name))
     }
 
     pub(crate) fn dial(&self, options: &ConnectOptions) -> Result<Dialled, Error> {
-        let (mut headers, token) =
-            (format!("Host: {}\r\n", self.authority), options.current_token());
+        let host = if let Address::Unix(_) = self.address { "localhost" } else { &self.name };
+        let (mut headers, token) = (format!("Host: {host}\r\n"), options.current_token());
         if let Some(token) = &token {
             HeaderValue::from_str(token)
                 .map_err(|_| Error::Invalid("a token must be one line of text".into()))?;
@@ -177,71 +193,30 @@ impl Server {
     }
 
     fn open(&self, timeout: Duration) -> io::Result<Stream> {
+        let (host, port, tls) = match &self.address {
+            Address::Tcp { host, port, tls } => (host, *port, tls),
+            Address::Unix(path) => {
+                let socket = UnixStream::connect(path)?;
+                socket.set_nonblocking(true)?;
+                return Ok(Stream::Local(socket.into()));
+            }
+        };
         let mut socket = Err(io::Error::other("the name has no address"));
-        for address in (&*self.host, self.port).to_socket_addrs()? {
+        for address in (&**host, port).to_socket_addrs()? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, timeout));
         }
         let mut socket = socket?;
         socket.set_nodelay(true)?;
-        let stream = match &self.tls {
-            None => Stream::Plain(socket),
-            Some(config) => {
-                let name = ServerName::try_from(self.host.clone()).map_err(io::Error::other)?;
-                let mut tls =
-                    ClientConnection::new(Arc::clone(config), name).map_err(io::Error::other)?;
-                socket.set_read_timeout(Some(timeout))?;
-                while tls.is_handshaking() {
-                    tls.complete_io(&mut socket)?;
-                }
-                Stream::Tls(StreamOwned::new(tls, socket).into())
-            }
+        let Some(config) = tls else {
+            return socket.set_nonblocking(true).map(|()| Stream::Plain(socket));
         };
-        stream.socket().set_nonblocking(true).map(|()| stream)
-    }
-}
-
-/// A socket that does not block, with or without TLS.
-pub(crate) enum Stream {
-    Plain(TcpStream),
-    Tls(Box<StreamOwned<ClientConnection, TcpStream>>),
-}
-
-impl Stream {
-    pub(crate) fn socket(&self) -> &TcpStream {
-        match self {
-            Self::Plain(socket) => socket,
-            Self::Tls(tls) => &tls.sock,
+        let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
+        let mut tls = ClientConnection::new(Arc::clone(config), name).map_err(io::Error::other)?;
+        socket.set_read_timeout(Some(timeout))?;
+        while tls.is_handshaking() {
+            tls.complete_io(&mut socket)?;
         }
-    }
-
-    #[inline]
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Self::Tls(tls) = self else { return self.socket().read(buffer) };
-        // Reading through `StreamOwned` would first wait for all writes, which may need this read.
-        loop {
-            match tls.conn.reader().read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    tls.conn.read_tls(&mut tls.sock)?
-                }
-                result => return result,
-            };
-            tls.conn.process_new_packets().map_err(io::Error::other)?;
-        }
-    }
-
-    /// Takes some of `bytes`, which may be empty if only [`Self::has_unsent`] is true.
-    #[inline]
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Self::Tls(tls) = self else { return self.socket().write(bytes) };
-        if tls.conn.wants_write() {
-            return tls.conn.write_tls(&mut tls.sock).map(|_| 0);
-        }
-        tls.conn.writer().write(bytes)
-    }
-
-    /// Whether TLS holds bytes that the socket has not taken.
-    #[inline]
-    pub(crate) fn has_unsent(&self) -> bool {
-        matches!(self, Self::Tls(tls) if tls.conn.wants_write())
+        socket.set_nonblocking(true)?;
+        Ok(Stream::Tls(StreamOwned::new(tls, socket).into()))
     }
 }

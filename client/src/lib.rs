@@ -11,6 +11,7 @@ mod message;
 mod options;
 mod polling;
 mod session;
+mod stream;
 
 pub use millrace_protocol::native::{AttributeList, AttributeListBuf, Cursor, EventKind};
 pub use millrace_protocol::{Data, Encoding, Value};
@@ -25,5 +26,5 @@ pub use self::incoming::{
 };
 pub use self::message::{Message, OwnedMessage};
 pub use self::options::{FeedOptions, Mode, Nack, SubscribeOptions};
-pub use self::polling::PollingClient;
+pub use self::polling::{PollingClient, Wait};
 pub use self::session::{Sender, Session};

@@ -1,8 +1,8 @@
 //! A client for a loop that must not block: a [`Session`] on a socket, which reconnects by itself.
 
 use std::io::{self, ErrorKind};
-use std::net::TcpStream;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::BorrowedFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,11 +10,14 @@ use std::time::{Duration, Instant};
 use millrace_protocol::native::PUBLISHER_IDLE_MS;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::dial::{Dialled, Server, Stream};
+use crate::dial::{Dialled, Server};
+use crate::stream::Stream;
 use crate::{CommandId, ConnectOptions, Error, Incoming, Sender, Session};
 
 const READ_BYTES: usize = 256 << 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
+/// How often a client that waits looks whether its connection has been made.
+const DIAL_CHECK_PAUSE: Duration = Duration::from_millis(2);
 /// How often the token is asked for again, while it is about to expire.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(5);
 /// Events are resent for so long, which leaves a margin before the broker forgets their numbers.
@@ -36,6 +39,17 @@ pub struct PollingClient {
     failures: u32,
     /// The oldest event without an outcome, and since when it has been that.
     oldest_unanswered: (u64, Instant),
+}
+
+/// What a program with an event loop of its own waits for, before it polls the client again.
+#[derive(Clone, Copy, Debug)]
+pub struct Wait<'a> {
+    /// The socket to wait on until it is readable. It changes with each [`Incoming::Disconnected`].
+    pub socket: Option<BorrowedFd<'a>>,
+    /// Whether the wait also ends when the socket is writable.
+    pub until_writable: bool,
+    /// The longest that the wait may take.
+    pub timeout: Duration,
 }
 
 enum Link {
@@ -138,8 +152,8 @@ impl PollingClient {
     /// Sleeps until [`Self::poll`] has something to do, but no longer than `timeout`.
     pub fn wait(&mut self, timeout: Duration) {
         self.flush();
-        let timeout = timeout.min(self.idle_time());
         if let Link::Dialling(dialling) = &self.link {
+            let timeout = timeout.min(DIAL_CHECK_PAUSE);
             self.link = Link::Dialled(match dialling.recv_timeout(timeout) {
                 Err(RecvTimeoutError::Timeout) => return,
                 result => {
@@ -148,12 +162,16 @@ impl PollingClient {
             });
             return;
         }
-        let events = if self.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-        match self.socket() {
+        let wait = self.prepare_to_wait();
+        let events =
+            if wait.until_writable { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let timeout = timeout.min(wait.timeout);
+        match wait.socket {
+            _ if timeout.is_zero() => {}
             // After an error the caller polls, and finds out about the socket from that.
             Some(socket) => {
                 _ = poll(
-                    &mut [PollFd::new(socket, events)],
+                    &mut [PollFd::new(&socket, events)],
                     Timespec::try_from(timeout).ok().as_ref(),
                 )
             }
@@ -161,33 +179,32 @@ impl PollingClient {
         }
     }
 
-    /// The socket, for a program that has an event loop of its own. It changes with each
-    /// [`Incoming::Disconnected`].
-    pub fn socket(&self) -> Option<&TcpStream> {
-        let Link::Open(connection) = &self.link else { return None };
-        Some(connection.stream.socket())
-    }
-
-    /// Whether there is output that the socket has not taken.
+    /// Whether there is output that the connection has not taken.
     pub fn has_unsent(&mut self) -> bool {
         matches!(&self.link, Link::Open(it) if it.stream.has_unsent() || !self.session.output().is_empty())
     }
 
-    /// How long the next poll can wait, unless the socket becomes ready.
-    pub fn idle_time(&self) -> Duration {
-        let due = match &self.link {
-            Link::Paused { until } => *until,
-            Link::Dialling(_) => return Duration::from_millis(2),
-            Link::Dialled(_) | Link::Open(Connection { may_have_input: true, .. }) => {
-                return Duration::ZERO;
-            }
+    /// For a program that does its own waiting, in place of [`Self::wait`]. It must be called before each
+    /// wait, since a broker in shared memory wakes only a client that has asked for that.
+    pub fn prepare_to_wait(&mut self) -> Wait<'_> {
+        let (has_unsent, now) = (self.has_unsent(), Instant::now());
+        let (due, stream) = match &mut self.link {
+            Link::Paused { until } => (*until, None),
+            Link::Dialling(_) => (now + DIAL_CHECK_PAUSE, None),
+            Link::Dialled(_) => (now, None),
             Link::Open(it) => {
+                let may_sleep = !it.may_have_input && it.stream.prepare_to_sleep(has_unsent);
                 let silence =
                     if it.has_pinged { self.options.timeout() } else { self.options.heartbeat };
-                it.renew_at.into_iter().fold(it.heard_at + silence, Instant::min)
+                let due = it.renew_at.into_iter().fold(it.heard_at + silence, Instant::min);
+                (if may_sleep { due } else { now }, Some(&it.stream))
             }
         };
-        due.saturating_duration_since(Instant::now())
+        Wait {
+            socket: stream.map(Stream::socket),
+            until_writable: has_unsent && stream.is_some_and(Stream::writes_to_socket),
+            timeout: due.saturating_duration_since(now),
+        }
     }
 
     /// Says how much the program has put aside unhandled, so that the broker sends that much less.
@@ -273,7 +290,7 @@ impl Connection {
     /// Returns how many bytes it has read, which may be none.
     #[inline]
     fn read(&mut self, buffer: &mut [u8], now: Instant) -> io::Result<usize> {
-        let bytes = match self.stream.read(buffer) {
+        let bytes = match self.stream.read(buffer, now) {
             Ok(0) => return Err(io::Error::other("the broker closed the connection")),
             Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
             result => result?,

@@ -486,7 +486,7 @@ impl<S: Clone> Frontend<S> {
                 Port::A2a => "a2a",
             },
             "transport": conn.protocol.name(),
-            "tls": self.sessions.config.has_tls,
+            "tls": self.sessions.config.has_tls && transport.peer_uid(conn.id).is_none(),
             "user": principal.caller.name().map(Name::as_str).filter(|name| !name.is_empty()),
             "tenant": principal.caller.tenant().map(|tenant| tenant.name()),
             "feeds": attachments.filter(|it| matches!(it, Attachment::Feed(_))).count(),

@@ -60,6 +60,19 @@ pub trait Transport {
         None
     }
 
+    /// The user whose process has made the connection, if it came through a Unix socket.
+    fn peer_uid(&mut self, _conn: ConnectionId) -> Option<u32> {
+        None
+    }
+
+    /// How much memory [`Self::share_memory`] would take. It is zero if the connection cannot have any.
+    fn shared_memory_bytes(&mut self, _conn: ConnectionId) -> usize {
+        0
+    }
+
+    /// Sends what has been written, and carries all later bytes in memory that the client shares.
+    fn share_memory(&mut self, _conn: ConnectionId) {}
+
     /// Applies traffic shaping to a reader: the bandwidth caps and, with `is_batched`, timed batches.
     fn shape(&mut self, _conn: ConnectionId, _is_batched: bool) {}
 

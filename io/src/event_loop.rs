@@ -46,7 +46,7 @@ pub fn run(config: LoopConfig, waker: &Waker, service: &mut impl Service) -> io:
     let (mut reactor, mut timer) = (Reactor::new(config.driver)?, DeadlineTimer::new()?);
     reactor.watch(waker.eventfd.as_fd(), WAKER_ID)?;
     reactor.watch(timer.as_fd(), TIMER_ID)?;
-    let mut net = Net::new(reactor, config.shaping);
+    let mut net = Net::new(reactor, config.shaping, config.spin);
     loop {
         waker.begin_turn();
         net.begin_turn();

@@ -3,15 +3,19 @@
 //! One thread accepts for all loops. That spreads connections evenly, which `SO_REUSEPORT` does
 //! not, keeps a second process off the port, and keeps a storm of reconnects off the loops.
 
+use std::fs::{self, Permissions};
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::unix::net::UnixStream;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A process that was just killed may hold its port a little longer.
 const BIND_RETRY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,6 +51,47 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
+/// Binds a Unix socket, and gives its file `mode`. It replaces one that a killed process has left.
+pub fn listen_locally(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    let address = SockAddr::unix(path)?;
+    let new_socket = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None);
+    let deadline = Instant::now() + BIND_RETRY_TIMEOUT;
+    while let Ok(found) = fs::symlink_metadata(path) {
+        if !found.file_type().is_socket() {
+            return Err(io::Error::other("a file that is no socket has this name"));
+        }
+        match new_socket()?.connect(&address) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                fs::remove_file(path)?
+            }
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
+            _ if Instant::now() < deadline => thread::sleep(RETRY_PAUSE),
+            _ => return Err(io::Error::other("another process listens there")),
+        }
+    }
+    let socket = new_socket()?;
+    refuse_descriptors(&socket);
+    socket.bind(&address)?;
+    // Nobody can connect before the `listen`.
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// Keeps clients from sending descriptors, which a loop would have to close, and closing can block.
+/// Linux has this option from 6.16 on.
+#[expect(unsafe_code, reason = "no library has this option yet")]
+fn refuse_descriptors(socket: &Socket) {
+    const SO_PASSRIGHTS: libc::c_int = 83;
+    let (off, len): (libc::c_int, _) = (0, size_of::<libc::c_int>() as libc::socklen_t);
+    let value = (&raw const off).cast();
+    // SAFETY: The descriptor is open, and the pointer is to an `int` that outlives the call.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_PASSRIGHTS, value, len) };
+}
+
+/// A connection that has just been accepted, on a port or on a Unix socket.
+pub type Accepted = Socket;
+
 /// The accepting thread.
 #[derive(Debug)]
 pub struct Acceptor {
@@ -58,8 +103,8 @@ pub struct Acceptor {
 impl Acceptor {
     /// Hands each new connection to `accepted`, with the tag of its listener.
     pub fn spawn<T: Copy + Send + 'static>(
-        listeners: Vec<(T, TcpListener)>,
-        mut accepted: impl FnMut(T, TcpStream) + Send + 'static,
+        listeners: Vec<(T, OwnedFd)>,
+        mut accepted: impl FnMut(T, Accepted) + Send + 'static,
     ) -> io::Result<Self> {
         let (stop, stopped) = UnixStream::pair()?;
         let thread = thread::Builder::new().name("accept".into()).spawn(move || {
@@ -71,7 +116,7 @@ impl Acceptor {
             while poll(&mut watched, None).is_err() || watched[listeners.len()].revents().is_empty()
             {
                 for (tag, listener) in &listeners {
-                    match listener.accept() {
+                    match socket2::SockRef::from(listener).accept() {
                         Ok((stream, _)) => {
                             failing = false;
                             accepted(*tag, stream);

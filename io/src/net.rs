@@ -5,20 +5,20 @@
 //! connection therefore owns memory only while its output has to wait.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use rustls::ServerConfig;
 
 use crate::output::{KEPT_BYTES_MAX, Output, SharedId};
 use crate::reactor::{BatchedSend, Reactor, Readiness};
+use crate::ring_poller::RingPoller;
 use crate::sender::{SendScheduler, Shaping};
 use crate::socket::{Socket, SocketTable};
 use crate::tls::{RECORD_BYTES_MAX, Tls};
-use crate::{Event, Linger, Received, SocketId};
+use crate::{Accepted, Event, Linger, Received, SocketId};
 
 /// How many unsent bytes the kernel may hold for a connection after [`Net::limit_kernel_queue`].
 const LOW_LATENCY_UNSENT_BYTES: u32 = 16 << 10;
@@ -47,6 +47,8 @@ pub struct TrafficStats {
     pub sends: u64,
     /// Connections that broke the rules of TLS, or whose handshake either side refused.
     pub tls_failures: u64,
+    /// Connections that could not be handed their rings, or that have overwritten the counts in those.
+    pub ring_failures: u64,
 }
 
 impl TrafficStats {
@@ -60,6 +62,7 @@ impl TrafficStats {
 pub struct Net {
     reactor: Reactor,
     sockets: SocketTable,
+    ring_poller: RingPoller,
     output: Output,
     scheduler: SendScheduler,
     /// The connections whose output in this turn began with shared bytes. They are sent to first.
@@ -83,10 +86,11 @@ pub struct Net {
 }
 
 impl Net {
-    pub(crate) fn new(reactor: Reactor, shaping: Shaping) -> Self {
+    pub(crate) fn new(reactor: Reactor, shaping: Shaping, spin: Duration) -> Self {
         Self {
             reactor,
             sockets: SocketTable::default(),
+            ring_poller: RingPoller::new(spin),
             output: Output::default(),
             scheduler: SendScheduler::new(shaping),
             fanout_pending: Vec::new(),
@@ -106,7 +110,7 @@ impl Net {
     /// Registers a connected socket, and asks for its first [`Event::Readable`].
     pub fn register(
         &mut self,
-        stream: TcpStream,
+        stream: Accepted,
         tls: Option<Arc<ServerConfig>>,
     ) -> io::Result<SocketId> {
         let tls = tls.map(Tls::new).transpose().map_err(io::Error::other)?.map(Box::new);
@@ -114,6 +118,28 @@ impl Net {
             self.reactor.watch(stream.as_fd(), id)?;
             Ok(Socket::new(id, stream, tls))
         })
+    }
+
+    /// Moves a connection on a Unix socket to shared memory. The client gets the rings along with what has
+    /// been written to it in this turn, which must be all that it still has to read.
+    pub fn offer_rings(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id).filter(|it| it.chain.bytes > 0) else { return };
+        let (message, sender) =
+            (self.output.join(mem::take(&mut socket.chain)), &mut socket.sender);
+        self.totals.count_send(message.len());
+        let offered = match sender.unsent() {
+            0 => sender.stream.offer_rings(&self.output.bytes()[message]),
+            _ => Err(io::Error::other("the client has not read its earlier answers")),
+        };
+        // The socket would otherwise report room each time that the client has taken a wake-up off it.
+        match offered.and_then(|()| self.reactor.ignore_room(sender.stream.as_fd(), id)) {
+            Ok(()) => self.ring_poller.activate(id, socket),
+            Err(error) => {
+                self.totals.ring_failures += 1;
+                tracing::debug!(%error, "cannot hand a client its rings");
+                self.events.extend(sender.fail());
+            }
+        }
     }
 
     /// Closes a connection. This turn's output is offered to the socket first; a backlog is dropped.
@@ -152,7 +178,7 @@ impl Net {
     /// room. Events would otherwise go stale in that queue.
     pub fn limit_kernel_queue(&mut self, id: SocketId) {
         if let Some(socket) = self.sockets.get_mut(id) {
-            // It fails only for a socket that is dead, which the next send reports.
+            // It fails only for a Unix socket, and for a dead one, which the next send reports.
             let _ = socket2::SockRef::from(&socket.sender.stream)
                 .set_tcp_notsent_lowat(LOW_LATENCY_UNSENT_BYTES);
         }
@@ -178,8 +204,14 @@ impl Net {
     /// Reads what has arrived. With TLS, the buffer must have more than 18 KiB.
     pub fn receive(&mut self, id: SocketId, buffer: &mut [u8]) -> Received {
         let Some(socket) = self.sockets.get_mut(id) else { return Received::Broken };
+        self.ring_poller.activate(id, socket);
         let received = match &socket.tls {
-            None => socket.read(buffer),
+            None => {
+                let received = socket.read(buffer);
+                let is_damaged = received == Received::Broken && socket.sender.stream.has_rings();
+                self.totals.ring_failures += u64::from(is_damaged);
+                received
+            }
             Some(tls) if tls.has_ended => Received::End,
             Some(_) => {
                 self.tls_input.resize(buffer.len() - RECORD_BYTES_MAX, 0);
@@ -308,7 +340,7 @@ impl Net {
         self.totals.count_send(bytes.len());
         self.batch.push(BatchedSend {
             id,
-            socket: socket.sender.stream.as_raw_fd(),
+            socket: socket.sender.stream.as_fd().as_raw_fd(),
             bytes,
             result: Ok(0),
         });
@@ -371,12 +403,20 @@ impl Net {
 
     /// Whether the peer has hung up, as far as the kernel knows at this instant.
     pub fn has_hung_up(&mut self, id: SocketId) -> bool {
-        !matches!(self.sockets.get_mut(id).map(|socket| socket.peek()), Some(Received::Bytes(_)))
+        !matches!(
+            self.sockets.get_mut(id).map(|socket| socket.sender.stream.peek()),
+            Some(Received::Bytes(_))
+        )
     }
 
     /// The certificate, in DER, that the peer has proved to be its own.
     pub fn peer_certificate(&mut self, id: SocketId) -> Option<&[u8]> {
         self.sockets.get_mut(id)?.tls.as_ref()?.peer_certificate()
+    }
+
+    /// The user whose process has made a connection to a Unix socket.
+    pub fn peer_uid(&mut self, id: SocketId) -> Option<u32> {
+        self.sockets.get_mut(id)?.sender.stream.peer_uid()
     }
 
     /// The traffic since the loop started.
@@ -394,6 +434,11 @@ impl Net {
         !self.events.is_empty()
     }
 
+    /// Stops looking at the rings that have been quiet for a while. Call it in each turn.
+    pub fn park_quiet_rings(&mut self, now: Instant) {
+        self.ring_poller.sweep(&mut self.sockets, now);
+    }
+
     pub(crate) fn has_events(&self) -> bool {
         !(self.events.is_empty() && self.handshakes.is_empty() && self.maybe_readable.is_empty())
             || self.scheduler.has_outdated_timers()
@@ -406,7 +451,9 @@ impl Net {
 
     /// Polls the reactor. Returns whether any socket has become ready since the last turn.
     pub(crate) fn poll(&mut self, may_wait: bool) -> io::Result<bool> {
+        let may_wait = may_wait && self.ring_poller.park_all(&mut self.sockets);
         self.reactor.poll(may_wait, &mut self.readiness)?;
+        self.ring_poller.poll(&mut self.sockets, &mut self.readiness);
         Ok(!self.readiness.is_empty())
     }
 
@@ -415,10 +462,16 @@ impl Net {
         for ready in self.readiness.drain(..) {
             let Some(socket) = self.sockets.get_mut(ready.id) else { continue };
             socket.has_hung_up |= ready.is_hang_up();
-            if ready.is_readable() && !mem::replace(&mut socket.has_input, true) {
+            // A wake-up does not say whether there is input or room.
+            let has_rings = socket.sender.stream.has_rings();
+            let is_wake_up = has_rings && !ready.is_of_ring();
+            if is_wake_up {
+                socket.sender.stream.on_wake_up(ready.is_hang_up());
+            }
+            if (has_rings || ready.is_readable()) && !mem::replace(&mut socket.has_input, true) {
                 self.maybe_readable.push(ready.id);
             }
-            if ready.is_writable() {
+            if is_wake_up || ready.is_writable() {
                 self.events.extend(socket.sender.on_writable(&mut self.scheduler));
             }
         }

@@ -5,14 +5,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{SendFlags, Shutdown};
 
 use crate::bandwidth::{Allowance, BandwidthCaps, Caps};
+use crate::stream::Stream;
 use crate::{Event, SocketId};
 
 /// How many waiting senders one turn tells that the caps have changed.
@@ -71,7 +70,7 @@ impl SendScheduler {
 
 pub(crate) struct Sender {
     id: SocketId,
-    pub(crate) stream: TcpStream,
+    pub(crate) stream: Stream,
     state: State,
     /// Whether the caps apply to this connection.
     is_shaped: bool,
@@ -107,7 +106,7 @@ struct Shaper {
 }
 
 impl Sender {
-    pub(crate) fn new(id: SocketId, stream: TcpStream) -> Self {
+    pub(crate) fn new(id: SocketId, stream: Stream) -> Self {
         Self { id, stream, state: State::Idle, is_shaped: false, shaper: None }
     }
 
@@ -178,7 +177,10 @@ impl Sender {
 
     /// Whether output may go to the socket without passing through [`Self::send`].
     pub(crate) fn can_bypass(&self, scheduler: &SendScheduler) -> bool {
-        matches!(self.state, State::Idle) && self.shaper.is_none() && !self.is_capped(scheduler)
+        matches!(self.state, State::Idle)
+            && self.shaper.is_none()
+            && !self.is_capped(scheduler)
+            && !self.stream.has_rings()
     }
 
     fn is_capped(&self, scheduler: &SendScheduler) -> bool {
@@ -267,10 +269,9 @@ impl Sender {
             Some(it) => it.allowance.request(bytes.len(), &scheduler.caps, Instant::now()),
             None => (bytes.len(), None),
         };
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         let sent = match allowed {
             0 => 0,
-            _ => bytes_sent(rustix::net::send(&self.stream, &bytes[..allowed], flags))?,
+            _ => bytes_sent(self.stream.send(&bytes[..allowed]))?,
         };
         self.shaper.iter_mut().for_each(|shaper| shaper.allowance.consume(sent));
         let wait = if sent < allowed {
@@ -297,8 +298,7 @@ impl Sender {
     }
 
     fn shut_down(&mut self) {
-        // This fails only if the peer is already gone.
-        let _ = rustix::net::shutdown(&self.stream, Shutdown::Write);
+        self.stream.shut_down();
         self.state = State::Closed;
     }
 }

@@ -1,14 +1,10 @@
 //! The open sockets of one event loop, each with its buffers and readiness flags.
 
-use std::net::TcpStream;
-
-use rustix::io::Errno;
-use rustix::net::RecvFlags;
-
 use crate::output::Chain;
 use crate::sender::Sender;
+use crate::stream::Stream;
 use crate::tls::Tls;
-use crate::{Received, SocketId};
+use crate::{Accepted, Received, SocketId};
 
 pub(crate) struct Socket {
     pub(crate) sender: Sender,
@@ -23,30 +19,17 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub(crate) fn new(id: SocketId, stream: TcpStream, tls: Option<Box<Tls>>) -> Self {
-        let (sender, chain) = (Sender::new(id, stream), Chain::default());
+    pub(crate) fn new(id: SocketId, socket: Accepted, tls: Option<Box<Tls>>) -> Self {
+        let (sender, chain) = (Sender::new(id, Stream::new(socket)), Chain::default());
         Self { sender, chain, tls, has_input: false, has_hung_up: false, wants_input: true }
     }
 
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Received {
-        let received = self.recv(buffer, RecvFlags::empty());
+        let received = self.sender.stream.read(buffer);
         // A short read has drained the socket, which saves the system call that would say so.
         self.has_input =
             self.has_hung_up || !matches!(received, Received::Bytes(len) if len < buffer.len());
         received
-    }
-
-    pub(crate) fn peek(&self) -> Received {
-        self.recv(&mut [0], RecvFlags::PEEK)
-    }
-
-    fn recv(&self, buffer: &mut [u8], flags: RecvFlags) -> Received {
-        match rustix::net::recv(&self.sender.stream, buffer, flags | RecvFlags::DONTWAIT) {
-            Ok((0, _)) => Received::End,
-            Ok((len, _)) => Received::Bytes(len),
-            Err(Errno::AGAIN | Errno::INTR) => Received::Bytes(0),
-            Err(_) => Received::Broken,
-        }
     }
 }
 

@@ -1,17 +1,17 @@
 //! Publishes batches over HTTP and waits for each answer, for traffic whose timing is not measured.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::codec::http::{self, Response};
-use crate::endpoint::{Endpoint, Stream};
+use crate::endpoint::Endpoint;
+use crate::stream::Stream;
 
 pub(crate) struct Batcher {
-    stream: Stream<TcpStream>,
+    stream: Stream,
     headers: String,
     topic: String,
 }
@@ -23,7 +23,7 @@ struct Receipt {
 
 impl Batcher {
     pub(crate) fn connect(endpoint: &Endpoint, topic: &str, timeout: Duration) -> Result<Self> {
-        let stream = endpoint.connect(timeout, Ok)?;
+        let stream = endpoint.connect(timeout)?;
         Ok(Self { stream, headers: endpoint.headers.clone(), topic: topic.to_owned() })
     }
 

@@ -1,18 +1,19 @@
 //! A client on a non-blocking socket.
 
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use mio::event::Event;
-use mio::net::TcpStream;
+use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use crate::client::{Client, FeedPosition, Follower};
 use crate::clock::Clock;
-use crate::endpoint::{Endpoint, Stream};
+use crate::endpoint::Endpoint;
 use crate::plan::Plan;
 use crate::recorder::Recorder;
+use crate::stream::Stream;
 
 pub(crate) struct Connection<C: Client + ?Sized> {
     pub client: Box<C>,
@@ -20,7 +21,14 @@ pub(crate) struct Connection<C: Client + ?Sized> {
     pub output: Vec<u8>,
     /// Whether the client has been given events since the last flush.
     pub is_unflushed: bool,
-    stream: Stream<TcpStream>,
+    stream: Stream,
+}
+
+/// What a poll, or a look at its rings, has found out about a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Readiness {
+    pub is_readable: bool,
+    pub is_read_closed: bool,
 }
 
 impl Connection<Follower> {
@@ -39,39 +47,52 @@ impl<C: Client + ?Sized> Connection<C> {
         timeout: Duration,
         client: impl FnOnce(&mut Vec<u8>) -> Box<C>,
     ) -> Result<Self> {
-        let stream = endpoint.connect(timeout, |socket| {
-            socket.set_nonblocking(true).map(|()| TcpStream::from_std(socket))
-        })?;
+        let stream = endpoint.connect(timeout)?;
+        socket2::SockRef::from(&stream).set_nonblocking(true)?;
         let mut output = Vec::new();
         Ok(Self { client: client(&mut output), output, is_unflushed: false, stream })
     }
 
-    pub(crate) fn register(mut self, registry: &Registry, token: Token) -> Result<Self> {
-        registry.register(self.stream.socket(), token, Interest::READABLE | Interest::WRITABLE)?;
+    pub(crate) fn register(self, registry: &Registry, token: Token) -> Result<Self> {
+        registry.register(
+            &mut SourceFd(&self.stream.as_fd().as_raw_fd()),
+            token,
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
         Ok(self)
     }
 
-    pub(crate) fn deregister(mut self, registry: &Registry) -> Result<Self> {
-        registry.deregister(self.stream.socket())?;
+    pub(crate) fn deregister(self, registry: &Registry) -> Result<Self> {
+        registry.deregister(&mut SourceFd(&self.stream.as_fd().as_raw_fd()))?;
         Ok(self)
+    }
+
+    /// Whether the connection is in shared memory, and has input or can send more. With `will_sleep`, it
+    /// asks to be woken through its socket if not.
+    pub(crate) fn has_ready_rings(&mut self, will_sleep: bool) -> bool {
+        let has_unsent = !self.output.is_empty();
+        self.stream.in_shared_memory().is_some_and(|local| match will_sleep {
+            true => !local.prepare_to_sleep(has_unsent),
+            false => local.is_ready(has_unsent),
+        })
     }
 
     /// Passes all input to the client, then sends the client's output.
     pub(crate) fn serve(
         &mut self,
-        readiness: &Event,
+        readiness: Readiness,
         buffer: &mut [u8],
         recorder: &mut Recorder,
         clock: Clock,
     ) -> Result<()> {
         // TLS can hold buffered input, which the socket's readiness does not show.
         let is_tls = matches!(self.stream, Stream::Tls(_));
-        let mut may_have_input = is_tls || readiness.is_readable();
+        let mut may_have_input = is_tls || readiness.is_readable;
         while may_have_input {
             let Some(bytes) = self.read(buffer, recorder, clock)? else { break };
             // A short read has emptied the socket, and reading on to `WouldBlock` would double the
             // system calls. Only the end of the stream can follow it without a new wake-up.
-            may_have_input = is_tls || bytes == buffer.len() || readiness.is_read_closed();
+            may_have_input = is_tls || bytes == buffer.len() || readiness.is_read_closed;
         }
         self.flush()
     }

@@ -13,7 +13,7 @@ use mio::{Events, Poll, Token};
 use crate::barrier::{Barrier, WAKE_UP};
 use crate::client::{self, Client, FeedPosition, Follower, Publisher};
 use crate::clock::Clock;
-use crate::connection::Connection;
+use crate::connection::{Connection, Readiness};
 use crate::plan::Plan;
 use crate::recorder::Recorder;
 
@@ -24,6 +24,10 @@ const READ_BYTES: usize = 256 * 1024;
 const READY_SOCKETS_MAX: usize = 1024;
 /// A publisher with this much unsent output is given no more events.
 const UNSENT_BYTES_MAX: usize = 256 * 1024;
+/// With shared memory, a thread looks at its rings for this long before it sleeps. While it does not
+/// sleep, it polls its sockets this often.
+const RING_SPIN: Duration = Duration::from_micros(200);
+const SOCKET_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct ConnectionSet<'a> {
     pub recorder: Recorder,
@@ -34,7 +38,10 @@ pub(crate) struct ConnectionSet<'a> {
     barrier: &'a Barrier,
     clock: Clock,
     poll: Poll,
-    ready: Events,
+    events: Events,
+    polled_at: Duration,
+    /// The connections to serve, by their tokens.
+    ready: Vec<(usize, Readiness)>,
     /// Shared by all connections, so that it stays in the CPU cache.
     buffer: Box<[u8]>,
     /// The numbers that this thread's publishers and consumers have in the plan.
@@ -75,7 +82,9 @@ impl<'a> ConnectionSet<'a> {
             barrier,
             clock,
             poll,
-            ready: Events::with_capacity(READY_SOCKETS_MAX),
+            events: Events::with_capacity(READY_SOCKETS_MAX),
+            polled_at: Duration::ZERO,
+            ready: Vec::new(),
             buffer: vec![0; READ_BYTES].into(),
             own_publishers: plan.publishers_of(thread),
             own_consumers: plan.consumers_of(thread),
@@ -214,9 +223,13 @@ impl<'a> ConnectionSet<'a> {
                 wait = Duration::ZERO;
             }
         }
-        match self.poll.poll(&mut self.ready, Some(wait)) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
-            polled => polled.context("cannot poll")?,
+        self.ready.clear();
+        let is_local = self.plan.endpoint.is_local() || self.plan.feeds.is_local();
+        if is_local && self.await_rings(wait) {
+            wait = Duration::ZERO;
+        }
+        if !is_local || !wait.is_zero() || self.served_at >= self.polled_at + SOCKET_POLL_INTERVAL {
+            self.poll_sockets(wait)?;
         }
         self.serve_ready()?;
         while let Some(thread) = self.recorder.to_wake.pop_first() {
@@ -229,9 +242,48 @@ impl<'a> ConnectionSet<'a> {
         Ok(())
     }
 
+    /// Spins for a part of `wait`, and returns whether any rings are ready. If not, and `wait` is not
+    /// zero, their sockets will say when they are.
+    fn await_rings(&mut self, wait: Duration) -> bool {
+        if self.find_ready_rings(false) || wait.is_zero() {
+            return !self.ready.is_empty();
+        }
+        let (began, mut spun) = (self.clock.now(), Duration::ZERO);
+        while spun < wait.min(RING_SPIN) && !self.find_ready_rings(false) {
+            spun = self.clock.now() - began;
+        }
+        self.spin_time += spun;
+        !self.ready.is_empty() || self.find_ready_rings(true)
+    }
+
+    fn find_ready_rings(&mut self, will_sleep: bool) -> bool {
+        let publishers = self.publishers.iter_mut().map(|it| it.has_ready_rings(will_sleep));
+        let consumers = self.consumers.iter_mut().map(|it| it.has_ready_rings(will_sleep));
+        let first_consumer = count(&self.own_publishers);
+        let ready =
+            (0..).zip(publishers).chain((first_consumer..).zip(consumers)).filter(|it| it.1);
+        let readiness = Readiness { is_readable: true, is_read_closed: false };
+        // The readers go first, since their events are timed.
+        self.ready.extend(ready.map(|(token, _)| (token, readiness)));
+        self.ready.reverse();
+        !self.ready.is_empty()
+    }
+
+    fn poll_sockets(&mut self, wait: Duration) -> Result<()> {
+        self.polled_at = self.served_at;
+        match self.poll.poll(&mut self.events, Some(wait)) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
+            polled => polled.context("cannot poll")?,
+        }
+        self.ready.extend(self.events.iter().filter(|it| it.token() != WAKE_UP).map(|it| {
+            let (is_readable, is_read_closed) = (it.is_readable(), it.is_read_closed());
+            (it.token().0, Readiness { is_readable, is_read_closed })
+        }));
+        Ok(())
+    }
+
     fn serve_ready(&mut self) -> Result<()> {
-        for readiness in self.ready.iter().filter(|it| it.token() != WAKE_UP) {
-            let Token(token) = readiness.token();
+        for &(token, readiness) in &self.ready {
             if let Some(index) = token.checked_sub(self.first_follower_token()) {
                 self.followers[index]
                     .serve(readiness, &mut self.buffer, &mut self.recorder, self.clock)

@@ -1,7 +1,8 @@
 //! The server's address and credentials, and how to connect to it.
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,6 +15,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use socket2::{Domain, Socket, Type};
+
+use crate::stream::Stream;
 
 /// Only this many addresses of a larger block are used. At 28,000 ports each, that is more than
 /// enough.
@@ -77,27 +80,36 @@ impl Credentials {
 pub(crate) struct Endpoint {
     /// The header lines that every request carries, each with its line end.
     pub headers: String,
-    address: SocketAddr,
+    address: Address,
     sources: Vec<IpAddr>,
     connections: AtomicUsize,
     tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
 }
 
-pub(crate) enum Stream<S: Read + Write> {
-    Plain(S),
-    Tls(Box<StreamOwned<ClientConnection, S>>),
+enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
 }
 
 impl Endpoint {
     pub(crate) fn resolve(url: &str, credentials: &Credentials) -> Result<Self> {
-        let bad_url =
-            || format!("a URL must be http, https, nats or redis, then ://HOST:PORT, not {url}");
-        let parts = url.trim_end_matches('/').split_once("://");
-        let (scheme, host) = parts
-            .filter(|(it, _)| matches!(*it, "http" | "https" | "nats" | "redis"))
-            .with_context(bad_url)?;
-        // `localhost` may also name ::1, but servers bind 127.0.0.1 unless told otherwise.
-        let address = host.to_socket_addrs().with_context(bad_url)?.min_by_key(SocketAddr::is_ipv6);
+        let bad_url = || {
+            format!(
+                "a URL must be unix:PATH, or http, https, nats or redis and ://HOST:PORT, not {url}"
+            )
+        };
+        let (scheme, host, address) = match millrace_shm::socket_path(url) {
+            Some(path) => ("unix", "localhost", Address::Unix(path.into())),
+            None => {
+                let (scheme, host) = (url.trim_end_matches('/').split_once("://"))
+                    .filter(|(it, _)| matches!(*it, "http" | "https" | "nats" | "redis"))
+                    .with_context(bad_url)?;
+                // `localhost` may also name ::1, but servers bind 127.0.0.1 unless told otherwise.
+                let found = host.to_socket_addrs().with_context(bad_url)?;
+                let address = found.min_by_key(SocketAddr::is_ipv6).with_context(bad_url)?;
+                (scheme, host, Address::Tcp(address))
+            }
+        };
         let has_files = credentials.ca.is_some() || credentials.cert.is_some();
         ensure!(
             scheme == "https" || !has_files,
@@ -112,7 +124,7 @@ impl Endpoint {
             credentials.token.as_ref().map(|it| format!("Authorization: Bearer {}\r\n", it.trim()));
         Ok(Self {
             headers: format!("Host: {host}\r\n{}", token.unwrap_or_default()),
-            address: address.with_context(bad_url)?,
+            address,
             sources: Vec::new(),
             connections: AtomicUsize::new(0),
             tls: tls.transpose()?,
@@ -122,7 +134,7 @@ impl Endpoint {
     /// Makes new connections use each of these source addresses in turn.
     pub(crate) fn with_sources(self, blocks: &[IpNet]) -> Result<Self> {
         let sources: Vec<_> = blocks.iter().flat_map(IpNet::hosts).take(SOURCES_MAX).collect();
-        let fits = |source: &IpAddr| source.is_ipv4() == self.address.is_ipv4();
+        let fits = |source: &IpAddr| matches!(self.address, Address::Tcp(it) if it.is_ipv4() == source.is_ipv4());
         ensure!(
             sources.iter().all(fits),
             "--source and the server must both be IPv4, or both IPv6"
@@ -130,8 +142,12 @@ impl Endpoint {
         Ok(Self { sources, ..self })
     }
 
-    fn dial(&self, timeout: Duration) -> Result<TcpStream> {
-        let socket = Socket::new(Domain::for_address(self.address), Type::STREAM, None)?;
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.address, Address::Unix(_))
+    }
+
+    fn dial(&self, address: SocketAddr, timeout: Duration) -> Result<TcpStream> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         let turn = self.connections.fetch_add(1, Ordering::Relaxed).checked_rem(self.sources.len());
         if let Some(source) = turn.map(|index| self.sources[index]) {
             // Otherwise `bind` searches for a port that no connection to any server uses.
@@ -139,66 +155,34 @@ impl Endpoint {
             let unusable = || format!("cannot connect from {source}: is it this machine's?");
             socket.bind(&SocketAddr::new(source, 0).into()).with_context(unusable)?;
         }
-        match socket.connect_timeout(&self.address.into(), timeout) {
+        match socket.connect_timeout(&address.into(), timeout) {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                 bail!("no port is left to connect from; give more addresses with --source")
             }
-            connected => connected
-                .with_context(|| format!("cannot connect to a server at {}", self.address))?,
+            connected => {
+                connected.with_context(|| format!("cannot connect to a server at {address}"))?
+            }
         }
         Ok(socket.into())
     }
 
-    /// Blocks for the handshakes, then lets `convert` turn the socket into the type that the caller
-    /// needs.
-    pub(crate) fn connect<S: Read + Write>(
-        &self,
-        timeout: Duration,
-        convert: impl FnOnce(TcpStream) -> io::Result<S>,
-    ) -> Result<Stream<S>> {
-        let mut socket = self.dial(timeout)?;
+    /// Returns a stream that blocks, but no longer than `timeout`.
+    pub(crate) fn connect(&self, timeout: Duration) -> Result<Stream> {
+        let mut socket = match &self.address {
+            Address::Tcp(address) => self.dial(*address, timeout)?,
+            Address::Unix(path) => {
+                let socket = UnixStream::connect(path)
+                    .with_context(|| format!("cannot connect to a server at {}", path.display()))?;
+                return Stream::Local(socket.into()).with_timeout(timeout);
+            }
+        };
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(timeout))?;
-        socket.set_write_timeout(Some(timeout))?;
         let Some((config, name)) = self.tls.clone() else {
-            return Ok(Stream::Plain(convert(socket)?));
+            return Stream::Plain(socket).with_timeout(timeout);
         };
         let mut tls = ClientConnection::new(config, name)?;
+        socket.set_read_timeout(Some(timeout))?;
         tls.complete_io(&mut socket).context("the TLS handshake failed")?;
-        Ok(Stream::Tls(Box::new(StreamOwned::new(tls, convert(socket)?))))
-    }
-}
-
-impl<S: Read + Write> Stream<S> {
-    pub(crate) fn socket(&mut self) -> &mut S {
-        match self {
-            Self::Plain(socket) => socket,
-            Self::Tls(stream) => &mut stream.sock,
-        }
-    }
-}
-
-impl<S: Read + Write> Read for Stream<S> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self {
-            Self::Plain(socket) => socket.read(buffer),
-            Self::Tls(stream) => stream.read(buffer),
-        }
-    }
-}
-
-impl<S: Read + Write> Write for Stream<S> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Plain(socket) => socket.write(bytes),
-            Self::Tls(stream) => stream.write(bytes),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        match self {
-            Self::Plain(_) => Ok(()),
-            Self::Tls(stream) => stream.flush(),
-        }
+        Stream::Tls(Box::new(StreamOwned::new(tls, socket))).with_timeout(timeout)
     }
 }

@@ -1,16 +1,15 @@
 //! Creates and deletes the JetStream streams of a run: one file stream for each topic.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::codec::Reassembly;
 use crate::codec::nats::{self, Operation};
-use crate::endpoint::Stream;
 use crate::options::Scenario;
 use crate::plan::Plan;
+use crate::stream::Stream;
 
 const CONSUMER: &str = "workers";
 /// The same limit as Millrace's default for a worker.
@@ -46,14 +45,14 @@ pub(crate) fn delete_streams(plan: &Plan) -> Result<()> {
 }
 
 struct Api {
-    stream: Stream<TcpStream>,
+    stream: Stream,
     inbox: String,
     input: Reassembly,
 }
 
 impl Api {
     fn connect(plan: &Plan) -> Result<Self> {
-        let (mut stream, inbox) = (plan.endpoint.connect(plan.timeout, Ok)?, plan.name("api"));
+        let (mut stream, inbox) = (plan.endpoint.connect(plan.timeout)?, plan.name("api"));
         stream.write_all(&nats::opening(Some(&format!("{inbox}.*"))))?;
         Ok(Self { stream, inbox, input: Reassembly::default() })
     }

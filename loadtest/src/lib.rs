@@ -43,6 +43,7 @@ mod run;
 mod runner;
 mod scenario;
 mod schedule;
+mod stream;
 mod table;
 mod ticker;
 mod timeline;

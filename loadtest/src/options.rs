@@ -122,7 +122,7 @@ pub struct Options {
     /// What to measure
     pub scenario: Scenario,
 
-    /// Where the server listens
+    /// Where the server listens. With unix:PATH, --transport is native by default, and in shared memory
     #[arg(long, default_value = URL)]
     pub url: String,
 
@@ -170,9 +170,9 @@ pub struct Options {
     #[arg(long)]
     pub by_subject: bool,
 
-    /// How readers get their events
-    #[arg(long, value_enum, default_value_t)]
-    pub transport: Transport,
+    /// How readers get their events [default: websocket]
+    #[arg(long, value_enum)]
+    pub transport: Option<Transport>,
 
     /// In `bystanders`, readers that match nothing
     #[arg(long)]
@@ -261,7 +261,7 @@ impl Options {
             source: Vec::new(),
             threads: 1,
             by_subject: false,
-            transport: Transport::default(),
+            transport: None,
             start_at: None,
             duration: None,
             events: None,

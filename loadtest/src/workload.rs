@@ -51,6 +51,11 @@ pub struct Workload {
     pub(crate) pace: Pace,
 }
 
+fn takes_native(scenario: Scenario) -> bool {
+    use Scenario::{Bandwidth, Isolation, Reconnect, Subjects};
+    !matches!(scenario, Isolation | Subjects | Bandwidth | Reconnect)
+}
+
 impl Workload {
     pub(crate) fn new(options: &Options) -> Result<Self> {
         use Pace::{InFlight, Rate};
@@ -87,6 +92,12 @@ impl Workload {
                 Rate(subjects.unwrap_or(1).saturating_mul(options.topics.unwrap_or(1))),
             ),
         };
+        let is_local = millrace_shm::socket_path(&options.url).is_some();
+        let transport =
+            options.transport.unwrap_or(match is_local && takes_native(options.scenario) {
+                true => Transport::Native,
+                false => Transport::default(),
+            });
         let is_market = options.scenario == Market;
         // NATS does best with one publisher that never waits.
         let is_streamed = options.peer == Peer::Nats;
@@ -94,13 +105,13 @@ impl Workload {
             || is_streamed
             || options.batch.is_some()
             || options.peer == Peer::Centrifugo
-            || (options.transport == Transport::Native && options.scenario != Durable)
+            || (transport == Transport::Native && options.scenario != Durable)
             || matches!(
                 options.scenario,
                 Ingest | Stream | Queue | Subjects | Bystanders | Market | Overload
             );
         let publishers = match options.in_flight {
-            _ if is_streamed || (pipelined && options.transport == Transport::Native) => 1,
+            _ if is_streamed || (pipelined && transport == Transport::Native) => 1,
             // Otherwise each event in flight needs a connection to itself.
             Some(events) if !pipelined && options.scenario != Bandwidth => events,
             _ => publishers,
@@ -108,7 +119,7 @@ impl Workload {
         let workload = Self {
             topics: options.topics.unwrap_or(topics),
             readers: options.readers.unwrap_or(readers),
-            transport: options.transport,
+            transport,
             stalled: options.stalled.or(stalled),
             subjects,
             by_subject: options.by_subject || is_market,
@@ -144,9 +155,8 @@ impl Workload {
         );
 
         let has_own_readers = matches!(scenario, Queue | Bandwidth | Reconnect | Bystanders);
-        let takes_native = self.is_native() && matches!(scenario, Queue | Bystanders);
         ensure!(
-            !(self.is_native() && matches!(scenario, Isolation | Subjects)),
+            !self.is_native() || takes_native(scenario),
             "--transport native is not for this scenario"
         );
         for (name, is_given, is_taken) in [
@@ -157,7 +167,7 @@ impl Workload {
             (
                 "--transport",
                 self.transport != Transport::default(),
-                !has_own_readers || takes_native,
+                !has_own_readers || self.is_native(),
             ),
             (
                 "--batch",

@@ -1,12 +1,13 @@
 //! The task that polls the client, and passes what happens to the futures that wait for it.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::io::Interest;
+use tokio::net::UnixStream;
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::FeedItem;
@@ -99,10 +100,9 @@ impl Drop for CloseOnDrop {
 
 pub(super) async fn run(shared: Arc<Shared>) {
     let CloseOnDrop(shared) = &CloseOnDrop(shared);
-    // A second handle of the client's socket, which is used only to learn when that is ready.
-    let mut watched: Option<tokio::net::TcpStream> = None;
+    let mut watched: Option<UnixStream> = None;
     loop {
-        let (idle_time, has_unsent, has_news) = {
+        let (idle_time, until_writable, has_news) = {
             let State { client, routes, is_dropped, .. } = &mut *shared.lock();
             let mut has_news = false;
             client.set_held_bytes(routes.queued_bytes);
@@ -118,19 +118,17 @@ pub(super) async fn run(shared: Arc<Shared>) {
             {
                 return;
             }
+            let wait = client.prepare_to_wait();
             if watched.is_none() {
-                let watch = |socket: &TcpStream| {
-                    tokio::net::TcpStream::from_std(socket.try_clone().ok()?).ok()
-                };
-                watched = client.socket().and_then(watch);
+                watched = wait.socket.and_then(watch);
             }
             // Without a second handle, there is nothing for it but to look often.
-            let idle_time_max = if watched.is_none() && client.socket().is_some() {
+            let idle_time_max = if watched.is_none() && wait.socket.is_some() {
                 Duration::from_millis(1)
             } else {
                 Duration::MAX
             };
-            (client.idle_time().min(idle_time_max), client.has_unsent(), has_news)
+            (wait.timeout.min(idle_time_max), wait.until_writable, has_news)
         };
         if has_news {
             shared.has_polled.notify_waiters();
@@ -142,16 +140,22 @@ pub(super) async fn run(shared: Arc<Shared>) {
         tokio::select! {
             () = shared.has_work.notified() => {}
             () = tokio::time::sleep(idle_time) => {}
-            () = ready(watched.as_ref(), has_unsent) => {}
+            () = ready(watched.as_ref(), until_writable) => {}
         }
     }
 }
 
+/// Makes a second handle of the client's socket. It is used only to learn when that is ready, so its type
+/// serves for TCP too.
+fn watch(socket: BorrowedFd<'_>) -> Option<UnixStream> {
+    UnixStream::from_std(socket.try_clone_to_owned().ok()?.into()).ok()
+}
+
 /// Waits until the socket has become ready, and then forgets that it has, since a poll follows.
-async fn ready(socket: Option<&tokio::net::TcpStream>, has_unsent: bool) {
+async fn ready(socket: Option<&UnixStream>, until_writable: bool) {
     let Some(socket) = socket else { return std::future::pending().await };
     let interest =
-        if has_unsent { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        if until_writable { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
     _ = socket.ready(interest).await;
     for interest in [Interest::READABLE, Interest::WRITABLE] {
         _ = socket.try_io(interest, || Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));

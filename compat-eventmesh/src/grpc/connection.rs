@@ -57,6 +57,7 @@ impl Peer {
         authorization: Option<Vec<u8>>,
     ) -> Result<Principal, ApiError> {
         let attempt = LoginAttempt {
+            uid: None,
             credential: authorization.as_deref().map_or(Credential::Absent, Credential::Header),
             certificate: self.certificate.as_deref(),
             port: Port::Traffic,

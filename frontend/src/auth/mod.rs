@@ -45,6 +45,8 @@ pub struct LoginAttempt<'a> {
     pub credential: Credential<&'a [u8]>,
     /// The connection's client certificate, in DER.
     pub certificate: Option<&'a [u8]>,
+    /// The user whose process has connected, if that is known.
+    pub uid: Option<u32>,
     /// The port that it arrived on.
     pub port: Port,
     /// The client's address.

@@ -35,6 +35,8 @@ metrics! {
         closed_invalid: counter "millrace_connections_closed_invalid_total",
         /// Connections closed for breaking TLS, or for a handshake that either side refused.
         closed_tls: counter "millrace_connections_closed_tls_total",
+        /// Connections closed because they could not be handed their rings, or overwrote the counts in those.
+        closed_rings: counter "millrace_connections_closed_rings_total",
         /// Connections closed because a request did not arrive in time, or none came.
         closed_timeout: counter "millrace_connections_closed_timeout_total",
         /// Connections closed because they took no output.
@@ -57,15 +59,18 @@ pub enum Protocol {
     WebSocket,
     /// The native protocol, by itself or on a WebSocket.
     Native,
+    /// The native protocol in shared memory.
+    SharedMemory,
 }
 
 impl Protocol {
     /// Every label, in the order of the variants.
-    pub const ALL: [Self; 4] = [Self::Http, Self::Sse, Self::WebSocket, Self::Native];
+    pub const ALL: [Self; 5] =
+        [Self::Http, Self::Sse, Self::WebSocket, Self::Native, Self::SharedMemory];
 
     /// The label's text.
     pub fn name(self) -> &'static str {
-        ["http", "sse", "websocket", "native"][self as usize]
+        ["http", "sse", "websocket", "native", "shared-memory"][self as usize]
     }
 }
 

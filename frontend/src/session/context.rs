@@ -332,10 +332,15 @@ impl<T: Transport> Context<'_, T> {
     ) -> Result<usize, ApiError> {
         self.charge_filter(request.selection.filter.as_ref());
         let bytes = core.feed_bytes(request);
+        self.admit_memory(bytes).map(|()| bytes)
+    }
+
+    /// Counts `bytes` against the connection's user, unless there is no room for them.
+    pub(super) fn admit_memory(&mut self, bytes: usize) -> Result<(), ApiError> {
         self.check_memory(bytes)?;
         self.conn.memory.held_bytes += bytes;
         self.conn.update_memory(&self.config.broker.accounts);
-        Ok(bytes)
+        Ok(())
     }
 
     pub(super) fn release_memory(&mut self, bytes: usize) {
@@ -433,6 +438,7 @@ fn login_attempt<'a>(
 ) -> LoginAttempt<'a> {
     LoginAttempt {
         credential,
+        uid: transport.peer_uid(conn.id),
         certificate: transport.peer_certificate(conn.id),
         port: conn.port,
         peer: conn.login.principal().peer,

@@ -17,6 +17,7 @@ use super::{AnySession, Attachment, Context, Core, Flow, Push, Session};
 use crate::api::{self, Action, AnswerKind, Upgrade};
 use crate::connection_list::ConnectionList;
 use crate::forward::ResponsePart;
+use crate::observer::Protocol;
 use crate::response::Response;
 use crate::transport::Transport;
 
@@ -309,9 +310,17 @@ impl HttpSession {
                 self.attachment = Some(Attachment::Consumer(stream));
                 self.open_reader(&options, &upgrade, None, cx);
             }
+            Action::Multiplex(Upgrade::Native)
+                if let bytes @ 1.. = cx.transport.shared_memory_bytes(conn) =>
+            {
+                match cx.admit_memory(bytes) {
+                    Ok(()) => switch_to_shared_memory(&options, cx),
+                    Err(error) => self.respond_now(&options, &Response::of_error(error), cx),
+                }
+            }
             Action::Multiplex(upgrade) => {
                 let session = AnySession::multiplexed(upgrade.framing(), cx.config);
-                switch_protocols(&options, &upgrade, session, cx);
+                switch_protocols(&options, &upgrade, (session, upgrade.protocol()), cx);
             }
         }
     }
@@ -342,7 +351,7 @@ impl HttpSession {
             }
             _ => AnySession::EventStream(EventStreamSession::new(upgrade.format(), source)),
         };
-        switch_protocols(options, upgrade, session, cx);
+        switch_protocols(options, upgrade, (session, upgrade.protocol()), cx);
         cx.transport.shape(cx.conn.id, true);
         cx.transport.end_batch(cx.conn.id);
     }
@@ -423,12 +432,18 @@ fn admit(action: Action, cx: &mut Context<'_, impl Transport>, core: &Core) -> A
 fn switch_protocols(
     options: &ResponseOptions,
     upgrade: &Upgrade,
-    session: AnySession,
+    (session, protocol): (AnySession, Protocol),
     cx: &mut Context<'_, impl Transport>,
 ) {
     let date = cx.shard.date();
     cx.transport.write(cx.conn.id, |out| {
         upgrade.finish_head(options.begin_head(out, upgrade.status(), date))
     });
-    cx.upgrade(session, upgrade.protocol());
+    cx.upgrade(session, protocol);
+}
+
+fn switch_to_shared_memory(options: &ResponseOptions, cx: &mut Context<'_, impl Transport>) {
+    let session = AnySession::multiplexed(Upgrade::Native.framing(), cx.config);
+    switch_protocols(options, &Upgrade::Native, (session, Protocol::SharedMemory), cx);
+    cx.transport.share_memory(cx.conn.id);
 }

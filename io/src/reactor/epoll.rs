@@ -29,6 +29,16 @@ impl Epoll {
         Ok(epoll::add(&self.descriptor, descriptor, data, WATCHED | EventFlags::ET)?)
     }
 
+    pub(super) fn change(
+        &mut self,
+        descriptor: BorrowedFd<'_>,
+        id: SocketId,
+        flags: EventFlags,
+    ) -> io::Result<()> {
+        let data = EventData::new_u64(id.to_bits());
+        Ok(epoll::modify(&self.descriptor, descriptor, data, flags | EventFlags::ET)?)
+    }
+
     pub(super) fn poll(
         &mut self,
         may_wait: bool,

@@ -46,10 +46,19 @@ impl fmt::Display for Driver {
 #[derive(Clone, Copy)]
 pub(crate) struct Readiness {
     pub(crate) id: SocketId,
+    /// Empty if the input is in a connection's ring, and its socket has not said anything.
     flags: EventFlags,
 }
 
 impl Readiness {
+    pub(crate) fn of_ring(id: SocketId) -> Self {
+        Self { id, flags: EventFlags::empty() }
+    }
+
+    pub(crate) fn is_of_ring(self) -> bool {
+        self.flags.is_empty()
+    }
+
     pub(crate) fn is_readable(self) -> bool {
         self.flags.contains(EventFlags::IN) || self.is_hang_up()
     }
@@ -89,6 +98,22 @@ impl Reactor {
         match self {
             Self::Uring(ring) => ring.watch(descriptor, id),
             Self::Epoll(epoll) => epoll.watch(descriptor, id),
+        }
+    }
+
+    /// Stops reporting that a watched descriptor has room.
+    pub(crate) fn ignore_room(
+        &mut self,
+        descriptor: BorrowedFd<'_>,
+        id: SocketId,
+    ) -> io::Result<()> {
+        let flags = WATCHED - EventFlags::OUT;
+        match self {
+            Self::Uring(ring) => {
+                ring.change(id, flags);
+                Ok(())
+            }
+            Self::Epoll(epoll) => epoll.change(descriptor, id, flags),
         }
     }
 

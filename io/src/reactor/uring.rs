@@ -26,11 +26,18 @@ const REMOVAL_SLOT: u32 = u32::MAX - 9;
 pub(crate) struct Uring {
     ring: IoUring,
     /// The watched sockets by slot, for re-arming a poll that the kernel has ended.
-    watched: Vec<Option<(SocketId, RawFd)>>,
+    watched: Vec<Option<Watch>>,
     /// The loop's own descriptors, the waker and the timer, whose slots are the highest.
-    internal: Vec<(SocketId, RawFd)>,
+    internal: Vec<Watch>,
     readiness: Vec<Readiness>,
     ended_polls: Vec<SocketId>,
+}
+
+#[derive(Clone, Copy)]
+struct Watch {
+    id: SocketId,
+    descriptor: RawFd,
+    flags: EventFlags,
 }
 
 impl Uring {
@@ -49,25 +56,36 @@ impl Uring {
     }
 
     pub(super) fn watch(&mut self, descriptor: BorrowedFd<'_>, id: SocketId) -> io::Result<()> {
-        let (slot, descriptor) = (id.slot as usize, descriptor.as_raw_fd());
+        let (slot, watch) =
+            (id.slot as usize, Watch { id, descriptor: descriptor.as_raw_fd(), flags: WATCHED });
         if id.slot > SEND_SLOT {
-            self.internal.push((id, descriptor));
+            self.internal.push(watch);
         } else {
             self.watched.resize(self.watched.len().max(slot + 1), None);
-            self.watched[slot] = Some((id, descriptor));
+            self.watched[slot] = Some(watch);
         }
-        self.arm(id, descriptor);
+        self.arm(watch);
         Ok(())
     }
 
-    fn arm(&mut self, id: SocketId, descriptor: RawFd) {
-        let poll = opcode::PollAdd::new(Fd(descriptor), WATCHED.bits()).multi(true);
+    fn arm(&mut self, Watch { id, descriptor, flags }: Watch) {
+        let poll = opcode::PollAdd::new(Fd(descriptor), flags.bits()).multi(true);
         // SAFETY: A poll refers to no memory.
         unsafe { self.push(&poll.build().user_data(id.to_bits())) };
     }
 
+    /// Ends the socket's poll, which is then armed again like any that has ended.
+    pub(super) fn change(&mut self, id: SocketId, flags: EventFlags) {
+        self.watched[id.slot as usize].iter_mut().for_each(|watch| watch.flags = flags);
+        self.cancel(id);
+    }
+
     pub(super) fn unwatch(&mut self, id: SocketId) {
         self.watched[id.slot as usize] = None;
+        self.cancel(id);
+    }
+
+    fn cancel(&mut self, id: SocketId) {
         // The poll holds the socket open. `PollRemove` would leave one armed whose wake-up is pending.
         let removal = opcode::AsyncCancel::new(id.to_bits()).build();
         let tag = SocketId { slot: REMOVAL_SLOT, generation: 0 };
@@ -82,8 +100,8 @@ impl Uring {
     ) -> io::Result<()> {
         while let Some(id) = self.ended_polls.pop() {
             let connection = self.watched.get(id.slot as usize).into_iter().flatten();
-            if let Some(&(_, descriptor)) = connection.chain(&self.internal).find(|it| it.0 == id) {
-                self.arm(id, descriptor);
+            if let Some(&watch) = connection.chain(&self.internal).find(|it| it.id == id) {
+                self.arm(watch);
             }
         }
         let may_wait = may_wait && self.readiness.is_empty();

@@ -80,6 +80,7 @@ pub(crate) fn load(
         users: Vec::new(),
         by_token: HashMap::default(),
         by_name: HashMap::default(),
+        by_uid: HashMap::default(),
         jwt: file.jwt.map(|table| reader.read(table, |entry| jwt(entry, path))).transpose()?,
         signature: file.signature.map(|table| reader.read(table, signature)).transpose()?,
         rules: HashMap::default(),
@@ -234,6 +235,7 @@ fn add_user(policy: &mut AccessPolicy, entry: &mut Entry<'_>) -> Result<()> {
         Ok(format!("{}={}", name.trim().to_ascii_uppercase(), value.trim()))
     };
     let certificate = entry.secret("certificate")?;
+    let uid = entry.number::<u32>("uid", |text| text.trim().parse().ok())?;
     let user = User {
         name: Name::new("name", &name)?,
         tenant: entry.tenant()?.filter(|name| !name.is_empty()),
@@ -246,10 +248,18 @@ fn add_user(policy: &mut AccessPolicy, entry: &mut Entry<'_>) -> Result<()> {
         takes_jwt: entry.flag("jwt")?,
     };
     ensure!(
-        token.is_some() || password.is_some() || certificate.is_some() || user.takes_jwt,
-        "a user needs a token, a password, a certificate or jwt = true"
+        token.is_some()
+            || password.is_some()
+            || certificate.is_some()
+            || uid.is_some()
+            || user.takes_jwt,
+        "a user needs a token, a password, a certificate, a uid or jwt = true"
     );
     ensure!(policy.by_name.insert(name, index).is_none(), "another user has this name");
+    ensure!(
+        uid.is_none_or(|uid| policy.by_uid.insert(uid, index).is_none()),
+        "another user has this uid"
+    );
     if let Some(token) = token {
         ensure!(
             policy.by_token.insert(digest_of(token.as_bytes()), index).is_none(),

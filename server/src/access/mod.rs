@@ -40,6 +40,7 @@ pub(crate) struct AccessPolicy {
     users: Vec<User>,
     by_token: HashMap<Digest, usize>,
     by_name: HashMap<String, usize>,
+    by_uid: HashMap<u32, usize>,
     jwt: Option<Jwt>,
     signature: Option<hmac::Key>,
     /// The rules by the tenant and the user that they are for, where `None` is everyone.
@@ -89,10 +90,14 @@ pub(crate) fn wrong_credential() -> ApiError {
     ApiError::unauthorized("the credential is not one that the broker knows")
 }
 
-fn no_credential() -> ApiError {
-    let message =
-        "send Authorization, access_token, or a client certificate that the access file names";
-    ApiError::unauthorized(message)
+fn no_credential(uid: Option<u32>) -> ApiError {
+    ApiError::unauthorized(match uid {
+        Some(uid) => format!("send a token, since no user of the access file has uid = {uid}"),
+        None => {
+            "send Authorization, access_token, or a client certificate that the access file names"
+                .into()
+        }
+    })
 }
 
 /// What a login needs beside the policy.
@@ -128,7 +133,8 @@ impl AccessPolicy {
             Credential::Pair(name, password) => self.by_password((name, password), cx.passwords)?,
             Credential::Absent => {
                 let user = cx.attempt.certificate.and_then(|der| self.by_certificate(der));
-                Some(user.ok_or_else(no_credential)?)
+                let by_uid = || Some(&self.users[*self.by_uid.get(&cx.attempt.uid?)?]);
+                Some(user.or_else(by_uid).ok_or_else(|| no_credential(cx.attempt.uid))?)
             }
         };
         Ok(Principal::new(

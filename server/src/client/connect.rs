@@ -12,7 +12,7 @@ const DEFAULT_URL: &str = "http://127.0.0.1:10105";
 /// The options that say how to connect to a broker. Not `Debug`, since it holds a token.
 #[derive(clap::Args)]
 pub(super) struct ConnectArgs {
-    /// The broker's address, or several with commas between them
+    /// The broker's address, such as unix:PATH on its machine, or several with commas between them
     #[arg(long, default_value = DEFAULT_URL)]
     url: String,
     /// A token from the access file, or a JWT
@@ -35,7 +35,7 @@ impl ConnectArgs {
         let tls = Tls { ca: read(&self.ca)?, identity: read(&self.cert)?.zip(read(&self.key)?) };
         let has_files = tls.ca.is_some() || tls.identity.is_some();
         ensure!(
-            !(has_files && self.url.contains("http://")),
+            !(has_files && (self.url.contains("http://") || self.url.contains("unix:"))),
             "--ca and --cert need an https:// address as --url"
         );
         let mut options = ConnectOptions { tls, ..ConnectOptions::new(&self.url) };

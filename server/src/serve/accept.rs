@@ -1,7 +1,9 @@
 //! Binds the ports, and hands new connections to the shards in turn.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -9,7 +11,7 @@ use anyhow::Context;
 use millrace_core::{ApiError, ErrorCode};
 use millrace_frontend::{JSON, Port, Response};
 use millrace_gateway::Input;
-use millrace_io::{Acceptor, Mailbox};
+use millrace_io::{Accepted, Acceptor, Mailbox};
 
 use crate::settings::Settings;
 use crate::shard::Mail;
@@ -28,6 +30,8 @@ const OUTBOUND_DESCRIPTORS: usize = 5120;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ListenerKind {
     Http(Port),
+    /// The Unix socket, which has the routes of the traffic port.
+    Local,
     Grpc,
 }
 
@@ -63,8 +67,29 @@ pub(super) fn listen(settings: &Settings) -> anyhow::Result<Vec<(ListenerKind, T
     Ok(listeners)
 }
 
+/// Removes the Unix socket's file when it is dropped.
+pub(super) struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        // The next start replaces one that stays.
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Without an access file, whoever can connect may do anything, so only the broker's user and group can.
+pub(super) fn listen_locally(settings: &Settings) -> anyhow::Result<Option<(OwnedFd, SocketFile)>> {
+    let Some(path) = &settings.local_socket else { return Ok(None) };
+    let mode = if settings.access_file.is_some() { 0o666 } else { 0o660 };
+    let listener = millrace_io::listen_locally(path, mode)
+        .with_context(|| format!("cannot listen on {} (millrace.local.socket)", path.display()))?;
+    tracing::info!(listener = %"local", path = %path.display(), "listening");
+    Ok(Some((listener.into(), SocketFile(path.clone()))))
+}
+
 pub(super) fn spawn(
     listeners: Vec<(ListenerKind, TcpListener)>,
+    local: Option<OwnedFd>,
     state: &Arc<ServerState>,
     mailboxes: &Arc<[Mailbox<Mail>]>,
     descriptors: u64,
@@ -77,8 +102,8 @@ pub(super) fn spawn(
     let own = 28 + 4 * (mailboxes.len() + state.broker.config.logs) + for_backend + for_outbound;
     let possible_max = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(own);
     let (state, mailboxes) = (Arc::clone(state), Arc::clone(mailboxes));
-    let mut next_shards = [0; 3];
-    let accepted = move |kind, stream| {
+    let mut next_shards = [0; 4];
+    let accepted = move |kind, stream: Accepted| {
         let reserve = if kind == ListenerKind::Http(Port::Admin) { 0 } else { ADMIN_RESERVE };
         let wanted_max =
             state.limits.connections_max().map_or(usize::MAX, |max| max + ADMIN_RESERVE);
@@ -86,7 +111,8 @@ pub(super) fn spawn(
             state.metrics.connections_refused.add(1);
             // A TLS handshake is too much work for a refusal, so there the connection is just
             // closed.
-            return if state.settings.has_tls() || kind == ListenerKind::Grpc {
+            let has_tls = state.settings.has_tls() && kind != ListenerKind::Local;
+            return if has_tls || kind == ListenerKind::Grpc {
                 drop(stream)
             } else if wanted_max < possible_max {
                 refuse(stream, "millrace.connections.max allows")
@@ -95,20 +121,26 @@ pub(super) fn spawn(
             };
         }
         state.connections.fetch_add(1, Ordering::Relaxed);
-        let ListenerKind::Http(port) = kind else {
-            let input = Input::Grpc(stream, Box::new(ConnectionGuard(Arc::clone(&state))));
-            return mailboxes[mailboxes.len() - 1].post_blocking(Mail::Gateway(Box::new(input)));
-        };
-        // Each port has its own rotation. Otherwise a scraper's rhythm could put all clients on one
+        // Each listener has its own rotation. Otherwise a scraper's rhythm could put all clients on one
         // shard.
-        let next_shard = &mut next_shards[port as usize];
+        let (port, next_shard) = match kind {
+            ListenerKind::Http(port) => (port, &mut next_shards[port as usize]),
+            ListenerKind::Local => (Port::Traffic, &mut next_shards[3]),
+            ListenerKind::Grpc => {
+                let input =
+                    Input::Grpc(stream.into(), Box::new(ConnectionGuard(Arc::clone(&state))));
+                return mailboxes[mailboxes.len() - 1]
+                    .post_blocking(Mail::Gateway(Box::new(input)));
+            }
+        };
         mailboxes[*next_shard].post_blocking(Mail::Connection(port, stream));
         *next_shard = (*next_shard + 1) % state.metrics.shards.len();
     };
-    Ok(Acceptor::spawn(listeners, accepted)?)
+    let ports = listeners.into_iter().map(|(kind, listener)| (kind, listener.into()));
+    Ok(Acceptor::spawn(ports.chain(local.map(|it| (ListenerKind::Local, it))).collect(), accepted)?)
 }
 
-fn refuse(mut stream: TcpStream, limit: &str) {
+fn refuse(mut stream: Accepted, limit: &str) {
     let error = ApiError::new(
         ErrorCode::Overloaded,
         format!("the broker has all the connections that {limit}"),

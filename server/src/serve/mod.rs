@@ -97,6 +97,7 @@ fn serve(
         storage::open(&settings, shards.max(usable.len()), &cores.shards, instance_id, policies)?;
     let broker = Arc::clone(&storage.broker);
     let listeners = listeners.map_or_else(|| accept::listen(&settings), Ok)?;
+    let (local, _socket_file) = accept::listen_locally(&settings)?.unzip();
     let traffic_port = listeners[0].1.local_addr()?.port();
     let a2a = listeners.iter().find(|(kind, _)| *kind == ListenerKind::Http(Port::A2a));
     let a2a_port = a2a.map(|(_, listener)| listener.local_addr()).transpose()?.map(|it| it.port());
@@ -134,7 +135,7 @@ fn serve(
     let routes = Arc::new(routes);
     let parts = Parts { stores, routes: Arc::clone(&routes), services, backend, cluster, a2a_port };
     let threads = Threads::start(&state, placement, parts, &helper_cores, cores.adapter, driver)?;
-    let acceptor = accept::spawn(listeners, &state, &threads.mailboxes, descriptors)?;
+    let acceptor = accept::spawn(listeners, local, &state, &threads.mailboxes, descriptors)?;
     monitoring::report_periodically(Arc::clone(&state))?;
     tracing::info!(
         shards,

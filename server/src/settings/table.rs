@@ -42,6 +42,9 @@ settings! {
         key("eventmesh.ws.port").defaults_to("-1"),
         number(0..=u16::MAX).or_negative();
 
+    /// A Unix socket for the clients on this machine, whose events then go through shared memory.
+    local_socket: Option<PathBuf> = key("millrace.local.socket"), path().optional();
+
     /// The address that subscribers are told to use, as `instanceUrl`.
     advertised_addr: Option<String> =
         key("eventmesh.http.advertisedAddr"),

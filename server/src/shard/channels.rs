@@ -2,7 +2,6 @@
 //! what a full queue does not take is kept, in order, for the next turn.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 use std::{io, mem};
@@ -11,7 +10,7 @@ use anyhow::anyhow;
 use millrace_core::{ChangeReport, ChangeStep, LogId, Message, Shard, ShardId};
 use millrace_frontend::{FrontendMessage, Histogram, Notifier, Outgoing, Port};
 use millrace_gateway::Input;
-use millrace_io::{Mailbox, Waker, Worker};
+use millrace_io::{Accepted, Mailbox, Waker, Worker};
 use millrace_wal::{Job, JobQueue, JobResult};
 
 const JOBS_QUEUED_MAX: usize = 64;
@@ -20,7 +19,7 @@ pub(crate) enum Mail {
     /// All the messages that one turn of another shard's core had for this one.
     Messages(Vec<Message>),
     Done(LogId, JobResult),
-    Connection(Port, TcpStream),
+    Connection(Port, Accepted),
     Change(Box<ChangeStep>, mpsc::Sender<ChangeReport>),
     Frontend(Box<FrontendMessage>),
     Gateway(Box<Input>),

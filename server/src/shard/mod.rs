@@ -16,14 +16,14 @@ mod sockets;
 mod tests;
 
 use std::io;
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use millrace_core::{Millis, Now, Shard};
 use millrace_frontend::{Format, Frontend, Port, RouteTable, ShardMetrics};
-use millrace_io::{Event, Net, NextTurn, Received, Service, SharedId};
+use millrace_io::{Accepted, Event, Net, NextTurn, Received, Service, SharedId};
 
 pub(crate) use self::adapter::AdapterLoop;
 pub(crate) use self::channels::{Channels, Mail, Milestone};
@@ -185,6 +185,7 @@ impl ShardLoop {
         let all_passed_on = self.channels.pass_on(self.frontend.core())
             & self.channels.send(self.frontend.outgoing());
         net.flush();
+        net.park_quiet_rings(self.turn_began);
         self.count_turn(net);
 
         if !all_passed_on {
@@ -206,6 +207,7 @@ impl ShardLoop {
         traffic.sent_bytes.set(totals.sent);
         traffic.sends.set(totals.sends);
         traffic.closed_tls.set(totals.tls_failures);
+        traffic.closed_rings.set(totals.ring_failures);
         self.metrics.turns.observe(self.turn_began.elapsed());
     }
 
@@ -245,10 +247,14 @@ fn open(
     net: &mut Net,
     security: &Security,
     port: Port,
-    stream: TcpStream,
+    stream: Accepted,
 ) -> io::Result<()> {
-    let peer = stream.peer_addr()?;
-    let id = net.register(stream, security.tls.clone())?;
+    // A client of the Unix socket counts as one on loopback. No network lies between, so it has no TLS.
+    let (peer, tls) = match stream.peer_addr()?.as_socket() {
+        Some(peer) => (peer, security.tls.clone()),
+        None => (SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None),
+    };
+    let id = net.register(stream, tls)?;
     frontend.on_open(connection_id(id), port, peer);
     Ok(())
 }

@@ -1,11 +1,11 @@
-//! TCP and TLS as the front end's transport.
+//! TCP, TLS and shared memory as the front end's transport.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use millrace_core::ConnectionId;
 use millrace_frontend::Transport;
-use millrace_io::{Net, SharedId, SocketId};
+use millrace_io::{Net, RING_BYTES, SharedId, SocketId};
 
 /// A shard's sockets, for the length of one turn.
 pub(super) struct Sockets<'a> {
@@ -76,6 +76,18 @@ impl Transport for Sockets<'_> {
 
     fn peer_certificate(&mut self, conn: ConnectionId) -> Option<&[u8]> {
         self.net.peer_certificate(socket_id(conn))
+    }
+
+    fn peer_uid(&mut self, conn: ConnectionId) -> Option<u32> {
+        self.net.peer_uid(socket_id(conn))
+    }
+
+    fn shared_memory_bytes(&mut self, conn: ConnectionId) -> usize {
+        self.peer_uid(conn).map_or(0, |_| 2 * RING_BYTES)
+    }
+
+    fn share_memory(&mut self, conn: ConnectionId) {
+        self.net.offer_rings(socket_id(conn));
     }
 
     fn shape(&mut self, conn: ConnectionId, is_batched: bool) {

@@ -30,7 +30,7 @@ impl Service for Counted<'_> {
     fn turn(&mut self, net: &mut Net) -> NextTurn {
         while let Ok((stream, _)) = self.listener.accept() {
             stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
-            open(&mut self.shard.frontend, net, &self.shard.security, Port::Traffic, stream)
+            open(&mut self.shard.frontend, net, &self.shard.security, Port::Traffic, stream.into())
                 .unwrap();
         }
         let delivered = || self.state.metrics.core_sum(|stats| &stats.feed_events);
@@ -71,7 +71,7 @@ fn allocations(driver: Driver, transport: Transport) -> Vec<(u64, u64)> {
         url: format!("http://{}", listener.local_addr().unwrap()),
         readers: Some(READERS),
         events: Some(FIRST_EVENTS + STEADY_EVENTS),
-        transport,
+        transport: Some(transport),
         timeout: Duration::from_secs(60),
         quiet: true,
         ..Options::new(Scenario::Tick)

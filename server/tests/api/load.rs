@@ -28,7 +28,7 @@ fn threads_account_for_every_delivery_on_every_transport() {
         let defaults = options(&broker, Scenario::Burst);
         let report = run_without_faults(&Options {
             threads: 3,
-            transport,
+            transport: Some(transport),
             topics,
             readers,
             publishers,
@@ -49,7 +49,8 @@ fn threads_account_for_every_delivery_on_every_transport() {
 #[test]
 fn every_way_to_stream_and_to_work_accounts_for_every_event() {
     let broker = broker!();
-    let native = |scenario| Options { transport: Transport::Native, ..options(&broker, scenario) };
+    let native =
+        |scenario| Options { transport: Some(Transport::Native), ..options(&broker, scenario) };
     let batched = Options { batch: Some(250), ..options(&broker, Scenario::Ingest) };
     for options in [
         batched,

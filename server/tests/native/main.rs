@@ -6,6 +6,7 @@ mod frames;
 mod golden;
 mod proxy;
 mod resuming;
+mod shared_memory;
 
 use std::time::{Duration, Instant};
 

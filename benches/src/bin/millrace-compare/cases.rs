@@ -54,6 +54,8 @@ pub(crate) fn all() -> Vec<Case> {
         stored_events: 0,
     };
     let (usual, synced) = (Setup::default(), Setup { syncs_first: true, ..Setup::default() });
+    let in_memory = Setup { more: " -Deventmesh.storage.type=memory", ..usual };
+    let local = Setup { spins: true, is_local: true, ..in_memory };
     let mut cases = vec![
         case("burst", "burst", FAN_OUT, synced),
         case("burst-feed-ids", "burst --transport multiplexed", MILLRACE_ONLY, synced),
@@ -76,13 +78,9 @@ pub(crate) fn all() -> Vec<Case> {
         case("ingest-native-full-log", "ingest", MILLRACE_ONLY, Setup { more: FULL_LOG, ..synced })
             .with(NATIVE),
         case("stream", "stream", &[Millrace, Nats, Valkey, Centrifugo], usual).with(NATIVE),
-        case(
-            "stream-memory",
-            "stream",
-            MILLRACE_ONLY,
-            Setup { more: " -Deventmesh.storage.type=memory", ..usual },
-        )
-        .with(NATIVE),
+        case("stream-memory", "stream", MILLRACE_ONLY, in_memory).with(NATIVE),
+        case("stream-shared-memory", "stream", MILLRACE_ONLY, local),
+        case("latency-shared-memory", "latency", MILLRACE_ONLY, local),
         case("queue", "queue", &[Millrace, Jetstream], usual),
         case("queue-native", "queue", MILLRACE_ONLY, usual).with(NATIVE),
         case("stalled-readers", "isolation", MILLRACE_ONLY, usual),
@@ -139,6 +137,8 @@ pub(crate) const TARGETS: &[Target] = {
         target("ingest, native: CPU, to JetStream's fast batches", "ingest-native", ("ingest-native", &[Jetstream]), AtMost(0.1)),
         target("stream: rate, to core NATS's", "stream", ("stream", &[Nats]), AtLeast(1.0)),
         target("stream in memory: the same", "stream-memory", ("stream", &[Nats]), AtLeast(2.0)),
+        target("stream in shared memory: the same", "stream-shared-memory", ("stream", &[Nats]), AtLeast(3.0)),
+        target("latency in shared memory: median, to the best peer's", "latency-shared-memory", ("latency", COMPETITORS), AtMost(0.05)),
         target("queue: rate, to JetStream's", "queue", ("queue", &[Jetstream]), AtLeast(2.0)),
         target("queue, native: the same", "queue-native", ("queue", &[Jetstream]), AtLeast(5.0)),
         target("stalled readers: median, to that without them", "stalled-readers", ("", &[]), AtMost(1.2)),

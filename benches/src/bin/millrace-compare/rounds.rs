@@ -10,7 +10,7 @@ use crate::Arguments;
 use crate::cases::{self, Case};
 use crate::machine::Machine;
 use crate::results::{Results, Run, Server, TargetResult, Trial};
-use crate::servers::{Kind, Program};
+use crate::servers::{Kind, Program, local_socket};
 
 #[derive(Parser)]
 struct Load {
@@ -96,10 +96,11 @@ fn entries<'a>(case: &'a Case, programs: &'a [Program], arguments: &Arguments) -
     let is_staged = ["isolation", "subjects"].iter().any(|it| case.arguments.starts_with(it));
     let threads = if is_staged { 1 } else { arguments.load_cores.len() };
     let entry = |program: &'a Program| {
-        let (address, seconds) = (
-            program.kind.address(arguments, !case.arguments.starts_with("stream")),
-            arguments.seconds,
-        );
+        let address = match case.setup.is_local {
+            true => format!("--url unix:{}", local_socket(arguments).display()),
+            false => program.kind.address(arguments, !case.arguments.starts_with("stream")),
+        };
+        let seconds = arguments.seconds;
         let trial = Trial {
             case: case.name.clone(),
             server: program.kind,

@@ -38,6 +38,8 @@ pub(crate) struct Setup {
     pub syncs_first: bool,
     pub spins: bool,
     pub has_two_shards: bool,
+    /// The generator connects to Millrace's Unix socket.
+    pub is_local: bool,
     /// More options for Millrace, each after a space.
     pub more: &'static str,
 }
@@ -161,10 +163,15 @@ impl Program {
         let port = self.kind.port(arguments);
         match self.kind {
             Kind::Millrace => format!(
-                "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}{}",
+                "-Deventmesh.http.port={port} -Deventmesh.admin.port=0 -Dmillrace.wal.sync={} -Dmillrace.io.spin={}{}{}",
                 if setup.syncs_first { "always" } else { "1s" },
                 if setup.spins { 200 } else { 0 },
                 setup.more,
+                match setup.is_local {
+                    true =>
+                        format!(" -Dmillrace.local.socket={}", local_socket(arguments).display()),
+                    false => String::new(),
+                },
             ),
             Kind::Bun => format!("settings {port}"),
             Kind::Nats => "--config settings".to_owned(),
@@ -234,6 +241,10 @@ impl Program {
         thread::sleep(Duration::from_millis(100));
         Ok(running)
     }
+}
+
+pub(crate) fn local_socket(arguments: &Arguments) -> PathBuf {
+    env::temp_dir().join(format!("millrace-compare-{}.sock", arguments.port))
 }
 
 fn listens(port: u16) -> bool {

@@ -14,6 +14,7 @@ fn defaults_are_the_documented_ones() {
         http_port: 10105,
         admin_port: 10106,
         ws_port: None,
+        local_socket: None,
         advertised_addr: None,
         admin_token: None,
         cors_origins: vec![],
