@@ -7,12 +7,14 @@ mod dial;
 mod error;
 mod event;
 mod incoming;
+mod line;
 mod message;
 mod options;
 mod polling;
 mod session;
 mod stream;
 
+pub use millrace_protocol::mold::Session as LineSession;
 pub use millrace_protocol::native::{AttributeList, AttributeListBuf, Cursor, EventKind};
 pub use millrace_protocol::{Data, Encoding, Value};
 
@@ -24,6 +26,7 @@ pub use self::event::{Event, Template};
 pub use self::incoming::{
     Answer, CommandId, DeliveryTag, FeedId, FeedNotice, Incoming, SubscriptionId,
 };
+pub use self::line::{LineClient, LineItem, LineOptions, LineStart, Sequenced, Sequencer};
 pub use self::message::{Message, OwnedMessage};
 pub use self::options::{FeedOptions, Mode, Nack, SubscribeOptions};
 pub use self::polling::{PollingClient, Wait};

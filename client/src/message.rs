@@ -27,6 +27,10 @@ impl<'a> From<WholeEvent<'a>> for Message<'a> {
 }
 
 impl<'a> Message<'a> {
+    pub(crate) fn on_line(topic: &'a str, offset: u64, event: WholeEvent<'a>) -> Self {
+        Self(Source::Whole { topic, event, place: Place { offset, ..Place::default() } })
+    }
+
     /// Its topic. A reply has none, and gives an empty string.
     #[inline]
     pub fn topic(&self) -> &'a str {

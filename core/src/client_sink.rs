@@ -37,6 +37,8 @@ pub enum Answer {
     Opened,
     /// Dead letters, oldest first.
     DeadLetters(Vec<StoredEvent>),
+    /// The result of a read by offsets.
+    TopicPage(Box<TopicPage>),
     /// One page of a listing.
     Rows(Box<Rows>),
     /// The result of replaying dead letters.
@@ -46,6 +48,17 @@ pub enum Answer {
         /// How many were skipped because their group no longer exists.
         skipped: usize,
     },
+}
+
+/// Some events of a topic, and where the topic ends.
+#[derive(Debug)]
+pub struct TopicPage {
+    /// Consecutive events from the offset that was asked for. There are none if the log lacks that one.
+    pub events: Vec<StoredEvent>,
+    /// The cursor after the topic's newest event.
+    pub head: Cursor,
+    /// While this stays the same, also across restarts, an offset stands for the same event.
+    pub history: u32,
 }
 
 /// The confirmation of a publish.

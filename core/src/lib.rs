@@ -42,6 +42,7 @@ mod log_errors;
 mod log_set;
 mod message;
 mod names;
+mod payload;
 mod placement;
 mod policy;
 mod policy_change;
@@ -63,7 +64,7 @@ pub use access::{Caller, ConnectionPermit, Quota, Rule, Rules, Tenant, Verb};
 pub use accounts::{Account, Accounts, Charge, Resource};
 pub use api::{
     Delivery, DeliveryId, DeliveryUpdate, Fields, ListKind, Listing, Mode, Options, PageToken,
-    RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRow, missing,
+    RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRead, TopicRow, missing,
 };
 pub use backend::{
     BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Mirroring, PartitionOffsets,
@@ -71,7 +72,7 @@ pub use backend::{
 };
 pub use broker::Broker;
 pub use client_router::LitePollId;
-pub use client_sink::{Answer, ClientSink, Receipt};
+pub use client_sink::{Answer, ClientSink, Receipt, TopicPage};
 pub use config::Config;
 pub use feed::{
     Cursor, EventBatch, FeedCursor, FeedNotice, FeedRequest, InitialKind, InitialState, Resync,
@@ -89,6 +90,7 @@ pub use millrace_event::{
 pub use millrace_protocol::{ApiError, ErrorCode};
 pub use millrace_wal::{Offset, StoredEvent};
 pub use names::{Name, Pattern, Topics};
+pub use payload::{PayloadLimit, PayloadLimits, PayloadWriter};
 pub use placement::Placement;
 pub use policy::{POLICIES_MAX, Policies, Policy, Scope};
 pub use policy_change::{ChangeReport, ChangeStep};

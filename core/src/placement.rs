@@ -24,6 +24,7 @@ pub struct Placement {
     shards: usize,
     has_adapter: bool,
     instance_id: Option<InstanceId>,
+    has_multicast: bool,
     has_gateway: bool,
     task_reply_bytes_max: Option<usize>,
     pins: Vec<(Pattern, LogId)>,
@@ -46,6 +47,7 @@ impl Placement {
             shards,
             has_adapter: false,
             instance_id: None,
+            has_multicast: false,
             has_gateway: false,
             task_reply_bytes_max: None,
             pins,
@@ -109,6 +111,18 @@ impl Placement {
         self.instance_id.map(|_| ShardId(self.shards as u16 + u16::from(self.has_adapter)))
     }
 
+    /// Adds a shard without logs, which sends the multicast lines.
+    #[must_use]
+    pub fn with_multicast(self) -> Self {
+        Self { has_multicast: true, ..self }
+    }
+
+    /// The shard of the multicast lines.
+    pub fn multicast(&self) -> Option<ShardId> {
+        let before = self.shards + self.adapter().into_iter().chain(self.relay()).count();
+        self.has_multicast.then_some(ShardId(before as u16))
+    }
+
     /// Adds a last shard without logs, for the gateway.
     #[must_use]
     pub fn with_gateway(self) -> Self {
@@ -117,8 +131,8 @@ impl Placement {
 
     /// The gateway's shard.
     pub fn gateway(&self) -> Option<ShardId> {
-        let before =
-            self.shards + usize::from(self.has_adapter) + usize::from(self.instance_id.is_some());
+        let others = [self.adapter(), self.relay(), self.multicast()];
+        let before = self.shards + others.iter().flatten().count();
         self.has_gateway.then_some(ShardId(before as u16))
     }
 
@@ -226,11 +240,11 @@ impl Placement {
     /// Every shard, in order.
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
         let own = (0..self.shards as u16).map(ShardId);
-        own.chain(self.adapter()).chain(self.relay()).chain(self.gateway())
+        own.chain(self.adapter()).chain(self.relay()).chain(self.multicast()).chain(self.gateway())
     }
 
-    /// The shards that have clients.
+    /// The shards that have clients, or feeds of their own.
     pub fn client_shards(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards as u16).map(ShardId).chain(self.gateway())
+        (0..self.shards as u16).map(ShardId).chain(self.multicast()).chain(self.gateway())
     }
 }

@@ -9,9 +9,12 @@ use std::sync::mpsc::Sender;
 
 use crate::client_router::ClientRouter;
 use crate::message::{Command, Context, Routed, Write};
-use crate::{LOOKUP_WORK, LogId, LogSet, Message, Name, PatternGroups, Placement, SetId, Store};
+use crate::{
+    LOOKUP_WORK, LogId, LogSet, Message, Name, PatternGroups, PayloadLimit, PayloadLimits,
+    Placement, SetId, Store,
+};
 
-/// The steps of a change, in their order. New values need only the last, and a change that is given
+/// The steps of a change, in their order. New values need only `Reconfigure`, and a change that is given
 /// up goes on with `ReleaseWrites`.
 pub enum ChangeStep {
     /// Holds back the requests that change subscriptions in several logs, and waits for those that are
@@ -30,6 +33,8 @@ pub enum ChangeStep {
     ReleaseRequests,
     /// Gives the stores of these sets their new settings.
     Reconfigure(Vec<(SetId, Arc<LogSet>)>),
+    /// Replaces the limits that multicast lines put on their topics' events. It stands alone.
+    LimitPayloads(Vec<PayloadLimit>),
 }
 
 /// A shard's report of a step. Only [`ChangeStep::Check`] fills it in.
@@ -106,6 +111,9 @@ impl PolicyChange {
                     cx.inbox.push_front(Message(Routed::Store(log, command)));
                 }
             }
+            ChangeStep::LimitPayloads(limits) => {
+                client_router.payload_limits = PayloadLimits::new(limits)
+            }
             ChangeStep::ReleaseRequests => client_router.release_requests(cx),
             ChangeStep::Reconfigure(sets) => {
                 for (id, set) in &sets {
@@ -132,6 +140,7 @@ impl PolicyChange {
     ) -> Option<(LogId, Command)> {
         let topic = match &command {
             Command::Write(write, _) => topic_of(write),
+            Command::Read(read, _) => Some(&read.topic),
             Command::Lite(command) => Some(command.internal_topic()),
             _ => None,
         };

@@ -15,7 +15,8 @@ use crate::reply_router::ReplyRouter;
 use crate::{
     Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
     Deferred, Delivery, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now,
-    Placement, Publisher, Request, RequestId, SLICE_WORK, ShardId, Slice, Stats, Store,
+    PayloadLimits, Placement, Publisher, Request, RequestId, SLICE_WORK, ShardId, Slice, Stats,
+    Store,
 };
 
 /// The most rounds in which one turn handles the messages that the shard sends itself. Several let a
@@ -93,6 +94,11 @@ impl<Tag: Copy> Shard<Tag> {
     /// Starts a request.
     pub fn request(&mut self, request_id: RequestId, caller: &Caller, request: Request) {
         self.client_router.request(request_id, caller, request, &mut self.cx);
+    }
+
+    /// The limits that multicast lines put on their topics' events.
+    pub fn payload_limits(&self) -> &PayloadLimits {
+        &self.client_router.payload_limits
     }
 
     /// Starts a poll for up to `max` deliveries. It is answered when there are some, or after

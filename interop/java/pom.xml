@@ -5,7 +5,7 @@
   <groupId>millrace</groupId>
   <artifactId>eventmesh-interop</artifactId>
   <version>0</version>
-  <description>Runs EventMesh's Java SDK against the broker that MILLRACE names.</description>
+  <description>Runs EventMesh's Java SDK and Nassau against the broker that MILLRACE names.</description>
 
   <properties>
     <maven.compiler.release>17</maven.compiler.release>
@@ -18,6 +18,12 @@
       <groupId>org.apache.eventmesh</groupId>
       <artifactId>eventmesh-sdk-java</artifactId>
       <version>1.10.0-release</version>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>com.paritytrading.nassau</groupId>
+      <artifactId>nassau-core</artifactId>
+      <version>1.0.0</version>
       <scope>test</scope>
     </dependency>
     <dependency>

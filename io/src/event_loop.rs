@@ -12,10 +12,17 @@ use crate::{Driver, Net, Shaping, SocketId, Waker};
 const WAKER_ID: SocketId = SocketId { slot: u32::MAX, generation: 0 };
 const TIMER_ID: SocketId = SocketId { slot: u32::MAX - 1, generation: 0 };
 
+const POLLS_PER_CLOCK_READING: usize = 8;
+
 /// What a loop runs.
 pub trait Service {
     /// Handles what is ready, without blocking, and ends with [`Net::flush`].
     fn turn(&mut self, net: &mut Net) -> NextTurn;
+
+    /// Whether another thread has work of this service's, and may need this core for it.
+    fn awaits_thread_on_same_core(&self) -> bool {
+        false
+    }
 }
 
 /// When a service wants its next turn. A ready socket or the waker can start it sooner.
@@ -60,9 +67,12 @@ pub fn run(config: LoopConfig, waker: &Waker, service: &mut impl Service) -> io:
                 continue;
             }
         };
-        let has_work = !config.spin.is_zero() && spin(&mut net, waker, deadline, config.spin)?;
+        let yields = service.awaits_thread_on_same_core();
+        if !config.spin.is_zero() && spin(&mut net, waker, deadline, config.spin, yields)? {
+            continue;
+        }
         let now = Instant::now();
-        let may_sleep = !has_work && now < deadline && waker.try_sleep();
+        let may_sleep = now < deadline && waker.try_sleep();
         if may_sleep {
             timer.arm(deadline, now)?;
         }
@@ -71,14 +81,25 @@ pub fn run(config: LoopConfig, waker: &Waker, service: &mut impl Service) -> io:
 }
 
 /// Busy-polls for up to `time`, and returns whether it found work. While the loop spins, waking it
-/// costs no system call.
-fn spin(net: &mut Net, waker: &Waker, deadline: Instant, time: Duration) -> io::Result<bool> {
+/// costs no system call. Unless it `yields`, a helper on its core waits for the end of a time slice.
+fn spin(
+    net: &mut Net,
+    waker: &Waker,
+    deadline: Instant,
+    time: Duration,
+    yields: bool,
+) -> io::Result<bool> {
     let until = deadline.min(Instant::now() + time);
     while Instant::now() < until {
-        if net.poll(false)? || waker.is_notified() {
-            return Ok(true);
+        for _ in 0..POLLS_PER_CLOCK_READING {
+            if net.poll(false)? || waker.is_notified() {
+                return Ok(true);
+            }
+            std::hint::spin_loop();
         }
-        std::hint::spin_loop();
+        if yields {
+            std::thread::yield_now();
+        }
     }
     Ok(false)
 }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+pub mod mold;
 pub mod native;
 mod value;
 

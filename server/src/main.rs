@@ -30,6 +30,7 @@ mod settings;
 mod shard;
 mod state;
 mod tls;
+mod udp;
 mod wal_tool;
 
 use std::ffi::OsString;
@@ -114,9 +115,9 @@ fn main() -> ExitCode {
             io::stdout().write_all(plan.render().as_bytes())?;
             Ok(ExitCode::SUCCESS)
         }),
-        Command::Doctor(sources) => with_settings(&sources, |it| {
-            doctor::run(&it.plan.loaded.settings).map(|()| ExitCode::SUCCESS)
-        }),
+        Command::Doctor(sources) => {
+            with_settings(&sources, |it| doctor::run(&it.plan).map(|()| ExitCode::SUCCESS))
+        }
         Command::Pub(args) => client::publish(args).map(|()| ExitCode::SUCCESS),
         Command::Sub(args) => client::subscribe(args).map(|()| ExitCode::SUCCESS),
         Command::Wal(command) => wal_tool::run(command),

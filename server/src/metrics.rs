@@ -16,6 +16,7 @@ pub(crate) struct Metrics {
     pub(crate) connections_refused: Metric,
     pub(crate) reloads_failed: Metric,
     pub(crate) backend: Arc<Status>,
+    pub(crate) multicast: Arc<millrace_multicast::Stats>,
     pub(crate) gateway: Arc<millrace_gateway::Stats>,
     /// The counters of the gateway's shard of the core.
     pub(crate) gateway_core: Arc<Stats>,
@@ -36,6 +37,7 @@ impl Metrics {
             connections_refused: Metric::default(),
             reloads_failed: Metric::default(),
             backend: Arc::default(),
+            multicast: Arc::default(),
             gateway: Arc::default(),
             gateway_core: Arc::default(),
             dropped_lines,

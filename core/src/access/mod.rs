@@ -213,6 +213,7 @@ impl Caller {
             Request::List(listing) => {
                 listing.topics.iter_mut().for_each(|topics| self.scope_topics(topics))
             }
+            Request::Read(read) => self.scope(&mut read.topic),
             Request::ShareRules(_) => {}
             Request::Mirror(update) => self.scope(&mut update.internal_topic),
         }

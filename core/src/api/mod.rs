@@ -12,4 +12,6 @@ pub use self::delivery::{Delivery, DeliveryId};
 pub use self::fields::{Fields, missing};
 pub use self::group_key::{GroupKey, GroupName};
 pub use self::listing::{ListKind, Listing, PageToken, Rows, SubscriptionRow, TopicRow};
-pub use self::request::{DeliveryUpdate, Mode, Options, RateLimit, Request, Start, Subscription};
+pub use self::request::{
+    DeliveryUpdate, Mode, Options, RateLimit, Request, Start, Subscription, TopicRead,
+};

@@ -32,6 +32,8 @@ pub enum Request {
     RequestReply { topic: Name, event: EventBuf, timeout_ms: u64 },
     /// Passes a reply to the request that waits for it.
     Reply { correlation: Name, event: EventBuf },
+    /// Reads some events of a topic by their offsets.
+    Read(Box<TopicRead>),
     /// Lists a topic's unreplayed dead letters, starting after the offset `after`.
     BrowseDeadLetters { topic: Name, after: Offset, max: usize },
     /// Sends a topic's dead letters back to the groups that failed them.
@@ -82,6 +84,19 @@ impl Request {
             _ => 0,
         }
     }
+}
+
+/// Which events of a topic to read.
+#[derive(Debug)]
+pub struct TopicRead {
+    /// The topic.
+    pub topic: Name,
+    /// The offset of the first event.
+    pub from: Offset,
+    /// The most events. With zero, the answer only says where the topic ends.
+    pub events_max: usize,
+    /// The answer ends with the event that reaches so many bytes of the log.
+    pub bytes_max: usize,
 }
 
 /// A client's response to a delivery attempt, other than an ack.

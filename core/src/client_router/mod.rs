@@ -27,7 +27,7 @@ use crate::message::{
 };
 use crate::{
     Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Events, Listing, LogId, Name,
-    Parser, Request, RequestId, Rows, Topics,
+    Parser, PayloadLimits, Request, RequestId, Rows, Topics,
 };
 
 const CORRELATION_ID: &str = "emcorrelationid";
@@ -42,6 +42,7 @@ pub(crate) struct ClientRouter<Tag> {
     pub(crate) feeds: Feeds<Tag>,
     pub(crate) consumers: Consumers<Tag>,
     pub(crate) lite_polls: LitePolls,
+    pub(crate) payload_limits: PayloadLimits,
     publish_order: PublishOrder,
     gathers: Gathers,
     held: HeldRequests,
@@ -54,6 +55,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
             feeds: Feeds::new(),
             consumers: Consumers::new(),
             lite_polls: LitePolls::default(),
+            payload_limits: PayloadLimits::default(),
             publish_order: PublishOrder::default(),
             gathers: Gathers::default(),
             held: HeldRequests::default(),
@@ -127,6 +129,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
             }
             Request::RequestReply { topic, event, timeout_ms } => {
                 let (mut correlation, event) = self.correlate(event, cx)?;
+                self.payload_limits.check(&topic, (&event).into())?;
                 caller.scope(&mut correlation);
                 let registration = Registration {
                     correlation,
@@ -210,6 +213,9 @@ impl<Tag: Copy> ClientRouter<Tag> {
             }
 
             Request::List(listing) => start_listing(*listing, caller, to, cx)?,
+            Request::Read(read) => {
+                cx.command(cx.placement.log_of(&read.topic), Command::Read(read, to))
+            }
             Request::DeleteTopic(topic) => {
                 cx.write(cx.placement.log_of(&topic), Write::DeleteTopic(topic), to);
             }
@@ -240,6 +246,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
         to: ReturnTo,
         cx: &mut Context,
     ) -> Result<(), ApiError> {
+        self.payload_limits.check(&topic, events.iter())?;
         if let Some(bytes_max) = cx.placement.task_reply_bytes_max()
             && task::is_reply(&topic)
         {

@@ -28,7 +28,7 @@ use crate::leases::Isolation;
 use crate::lite::{ReadMode, StoredEntry};
 use crate::{
     Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, Events, LogId,
-    Millis, Name, RateLimit, RequestId, Resync, ShardId, Start, Subscription, Topics,
+    Millis, Name, RateLimit, RequestId, Resync, ShardId, Start, Subscription, TopicRead, Topics,
 };
 
 /// An opaque message from one shard to another.
@@ -73,6 +73,7 @@ pub(crate) struct Watcher {
 pub(crate) enum Command {
     Write(Write, ReturnTo),
     List(Box<ListScan>, ReturnTo),
+    Read(Box<TopicRead>, ReturnTo),
     GroupQuery(Box<GroupQuery>, ReturnTo),
     Ack(Vec<DeliveryId>, Caller, ReturnTo),
     UpdateDelivery {

@@ -75,7 +75,8 @@ impl Name {
     }
 
     /// Qualifies a name of the default tenant with another tenant.
-    pub(crate) fn within(&self, tenant: &str) -> Self {
+    #[must_use]
+    pub fn within(&self, tenant: &str) -> Self {
         Self(format!("{tenant}{TENANT_SEPARATOR}{}", self.0).into())
     }
 

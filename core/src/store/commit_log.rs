@@ -17,7 +17,7 @@ use crate::fair_queue::FairQueue;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
 use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo, Waiter};
-use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis};
+use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis, TopicRead};
 
 /// How many actions a turn releases after a sync, besides two for each one that it adds.
 const RELEASES_PER_TURN: usize = 256;
@@ -38,6 +38,7 @@ pub(crate) enum Reader {
     Group(GroupId, GroupRead),
     Feed(PageRequest),
     DeadLetters(Box<DeadLetterScan>, ReturnTo),
+    Topic(Box<TopicRead>, ReturnTo),
     /// A poll, with the first and the last offset that it could get when the read began.
     Lite(Box<LiteFetch>, (Offset, Offset)),
 }

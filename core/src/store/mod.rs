@@ -47,6 +47,7 @@ mod recovery;
 mod refusing;
 mod removal;
 mod subscriptions;
+mod topic_reads;
 mod topics;
 mod write_queue;
 
@@ -74,6 +75,7 @@ use self::publishers::Publishers;
 use self::recovery::{Recovered, recover};
 use self::refusing::Refusing;
 use self::subscriptions::Subscriptions;
+use self::topic_reads::TopicReader;
 use self::topics::TopicCatalog;
 use self::write_queue::{WaitFor, WriteError, WriteQueue};
 use crate::group::GroupId;
@@ -232,6 +234,7 @@ impl Store {
                 let mut pager = feeds.pager(log, topics, mirrors);
                 pager.watch(&selected, watcher, feed, after, snapshot_of, cx);
             }
+            Command::Read(read, to) => TopicReader { log, topics }.read(read, to, cx),
             Command::Unwatch { topics, watcher } => feeds.unwatch(&topics, watcher),
             Command::Page(request) => feeds.pager(log, topics, mirrors).page(*request, cx),
             Command::Credit(shard, events) => feeds.return_credit(shard, events),
@@ -458,6 +461,7 @@ impl Store {
             Reader::DeadLetters(scan, to) => {
                 self.dead_letter_scanner().on_read(scan, to, found, cx)
             }
+            Reader::Topic(read, to) => TopicReader { log, topics }.on_read(*read, to, found, cx),
             Reader::Lite(fetch, span) => lites.on_read(*fetch, span, found, topics, log, cx),
         }
     }

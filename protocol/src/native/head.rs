@@ -9,6 +9,7 @@
 
 use std::fmt;
 
+use base64::Engine;
 use base64::display::Base64Display;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
@@ -144,6 +145,15 @@ pub enum Cursor<'a> {
 }
 
 impl Cursor<'_> {
+    /// The offset of the last event that the cursor covers, if it is that of one topic in a broker's log.
+    pub fn offset(&self) -> Option<u64> {
+        let bytes: [u8; 24] = match self {
+            Self::Bytes(bytes) => *bytes,
+            Self::Text(text) => URL_SAFE_NO_PAD.decode(text).ok()?.try_into().ok()?,
+        };
+        bytes.last_chunk().copied().map(u64::from_be_bytes)
+    }
+
     #[inline]
     pub(super) fn of(head: &Head, check: [u8; 3]) -> Self {
         let mut bytes = [head.cursor_form as u8; 24];

@@ -2,6 +2,7 @@
 
 mod disk;
 mod kernel;
+mod transports;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -11,6 +12,7 @@ use itertools::Itertools;
 use millrace_io::Driver;
 
 use self::kernel::Kernel;
+use crate::policy::Plan;
 use crate::serve::Cores;
 use crate::settings::{self, Settings, Storage};
 
@@ -29,11 +31,12 @@ enum Check {
     Fatal(String, String),
 }
 
-pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
+pub(crate) fn run(plan: &Plan) -> anyhow::Result<()> {
+    let settings = &plan.loaded.settings;
     let usable = millrace_io::usable_cores()?;
     let cores = Cores::of(settings, &usable);
     let (kernel, shards) = (Kernel::new(Path::new("/")), &cores.shards);
-    let checks = [
+    let mut checks = vec![
         ("io_uring", check_uring(settings)),
         ("descriptors", check_descriptors(millrace_io::raise_descriptor_limit())),
         ("accept queue", kernel.check_accept_queue()),
@@ -48,7 +51,13 @@ pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
                 _ => disk::check(&settings.data_dir),
             },
         ),
+        ("shared memory", transports::check_shared_memory(settings)),
     ];
+    checks.extend(
+        transports::check_multicast(&plan.multicast, &kernel)
+            .into_iter()
+            .map(|it| ("multicast", it)),
+    );
     let mut out = io::stdout().lock();
     for (name, check) in &checks {
         let (label, found, remedy) = match check {
@@ -57,9 +66,9 @@ pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
             Check::Advice(found, remedy) => ("advice", found, Some(remedy)),
             Check::Fatal(found, remedy) => ("FAULT", found, Some(remedy)),
         };
-        writeln!(out, "{label:<8}{name:<14}{found}")?;
+        writeln!(out, "{label:<8}{name:<15}{found}")?;
         if let Some(remedy) = remedy {
-            writeln!(out, "{:22}-> {remedy}", "")?;
+            writeln!(out, "{:23}-> {remedy}", "")?;
         }
     }
     let can_start = !checks.iter().any(|(_, it)| matches!(it, Check::Fatal(..)));

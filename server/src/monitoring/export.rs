@@ -32,6 +32,9 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
     let gateway = millrace_gateway::Stats::TABLE
         .iter()
         .map(|&(name, kind, help, of)| (name, kind, help, of(&metrics.gateway).get()));
+    let multicast = millrace_multicast::Stats::TABLE
+        .iter()
+        .map(|&(name, kind, help, of)| (name, kind, help, of(&metrics.multicast).get()));
     let cluster = state.cluster.iter().flat_map(|status| {
         cluster::Stats::TABLE
             .iter()
@@ -49,12 +52,17 @@ pub(crate) fn collect(state: &ServerState) -> Vec<Metric> {
         ("millrace_audit_lines_dropped_total", "counter", "Audit lines dropped because their file was too slow.", state.audit.dropped_lines()),
         ("millrace_otlp_dropped_total", "counter", "Spans, log lines and readings that no collector took.", state.otlp.as_ref().map_or(0, ExportSender::dropped)),
     ];
-    let plain = core.chain(traffic).chain(backend).chain(gateway).chain(cluster).chain(whole).map(
-        |(name, kind, help, value)| {
+    let plain = core
+        .chain(traffic)
+        .chain(backend)
+        .chain(gateway)
+        .chain(multicast)
+        .chain(cluster)
+        .chain(whole)
+        .map(|(name, kind, help, value)| {
             let samples = if kind == "counter" { Samples::Counter } else { Samples::Gauge };
             (name, help, samples(vec![(Vec::new(), value as f64)]))
-        },
-    );
+        });
 
     let shards = || metrics.shards.iter().map(Arc::as_ref);
     let merged = |of: fn(&ShardMetrics) -> &Histogram| Histogram::merge(shards().map(of));

@@ -1,21 +1,27 @@
 //! Works out what each set of logs runs with: the broker's settings, the tables of the policy file
 //! that replace some of them, and the share of memory that each set gets.
 
+mod entry;
 mod file;
 mod losses;
 mod memory;
+mod multicast_table;
+mod topic_table;
 
 use std::fmt::Write;
 use std::iter;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use millrace_core::cluster::InstanceId;
 use millrace_core::{Config, Policies, Policy, PolicyValue, Scope};
+use serde_json::{Value, json};
 
-use self::file::Table;
+use self::file::Tables;
 pub(crate) use self::losses::check_losses;
 pub(crate) use self::memory::machine_bytes;
 use self::memory::{Demand, Division, Share, Size};
+pub(crate) use self::multicast_table::MulticastTable;
+use self::topic_table::Table;
 use crate::configs::{self, millis};
 use crate::settings::{LoadedSettings, Settings};
 
@@ -29,6 +35,7 @@ pub(crate) struct Plan {
     pub(crate) memory: Division,
     /// The set of the topics that no table matches, and then that of each table.
     sets: Vec<SetPlan>,
+    pub(crate) multicast: Vec<MulticastTable>,
 }
 
 struct SetPlan {
@@ -41,7 +48,8 @@ impl Plan {
     pub(crate) fn of(mut loaded: LoadedSettings, machine_bytes: u64) -> Result<Self> {
         let path = loaded.settings.policy_file.clone();
         let tables = path.as_ref().map(|path| file::load(path, &loaded.references)).transpose()?;
-        let tables = iter::once(None).chain(tables.into_iter().flatten().map(Some));
+        let Tables { topics, multicast } = tables.unwrap_or_default();
+        let tables = iter::once(None).chain(topics.into_iter().map(Some));
         let mut sets = Vec::from_iter(tables.map(|table| SetPlan::new(&loaded.settings, table)));
 
         let demands = Vec::from_iter(sets.iter().map(|set| set.demand(&loaded)));
@@ -55,10 +63,18 @@ impl Plan {
             set.fit(share, memory.clients, &loaded.settings);
             loaded.warnings.extend(set.warnings(&loaded.settings));
         }
-        let mut plan = Self { loaded, memory, sets };
+        for table in &multicast {
+            ensure!(
+                sets[0].config.mirroring.is_none(),
+                "{}: a multicast line needs the broker's own log, and a backend stores the topics",
+                table.place
+            );
+            loaded.warnings.extend(table.warnings(&loaded.settings));
+        }
+        let mut plan = Self { loaded, memory, sets, multicast };
         if let Some(path) = path.as_ref().map(|path| path.display()) {
             plan.policies(1, None).check().map_err(|problem| anyhow!("{path}: {problem}"))?;
-            if plan.sets.len() == 1 {
+            if plan.sets.len() == 1 && plan.multicast.is_empty() {
                 plan.loaded.warnings.push(format!("{path} has no [[topic]] table"));
             }
         }
@@ -79,21 +95,27 @@ impl Plan {
     /// Renders the settings, the division of memory, and each table with all its values.
     pub(crate) fn render(&self) -> String {
         let mut text = format!("{}\n# {}\n", self.loaded.render(), self.memory);
-        for SetPlan { table, config } in &self.sets {
-            let Some(Table { scope, place, keys, .. }) = table else { continue };
-            let mut lines = vec![("[[topic]]".to_owned(), &**place)];
-            let names = [("match", Some(scope.text())), ("tenant", scope.tenant())];
-            lines.extend(names.iter().filter_map(|&(key, name)| {
-                Some((format!("{key} = {}", serde_json::Value::from(name?)), "the table"))
-            }));
-            lines.extend(config.policy_values().iter().filter_map(|&(key, value)| {
-                let origin = if keys.contains(&key) { "the table" } else { "left out" };
-                Some((format!("{key} = {}", serde_json::json!(value?)), origin))
-            }));
+        let mut write_table = |header, place: &str, keys: &[&str], values: Vec<(&str, Value)>| {
+            let lines = values.into_iter().map(|(key, value)| {
+                (
+                    format!("{key} = {value}"),
+                    if keys.contains(&key) { "the table" } else { "left out" },
+                )
+            });
             text.push('\n');
-            for (line, origin) in lines {
+            for (line, origin) in iter::once((format!("[[{header}]]"), place)).chain(lines) {
                 writeln!(text, "{line:<48} # {origin}").expect("writing to a string cannot fail");
             }
+        };
+        for SetPlan { table, config } in &self.sets {
+            let Some(Table { scope, place, keys, .. }) = table else { continue };
+            let names = [("match", json!(scope.text())), ("tenant", json!(scope.tenant()))];
+            let values =
+                names.into_iter().chain(config.policy_values().map(|(key, it)| (key, json!(it))));
+            write_table("topic", place, keys, values.filter(|(_, it)| !it.is_null()).collect());
+        }
+        for table in &self.multicast {
+            write_table("multicast", &table.place, &table.keys, table.values().collect());
         }
         text
     }

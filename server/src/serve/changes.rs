@@ -95,7 +95,10 @@ impl Storage {
 }
 
 /// Returns the shards' reports, once all have taken the step.
-fn take_step(threads: &Threads, step: impl FnMut(ShardId) -> ChangeStep) -> Vec<ChangeReport> {
+pub(super) fn take_step(
+    threads: &Threads,
+    step: impl FnMut(ShardId) -> ChangeStep,
+) -> Vec<ChangeReport> {
     send_step(threads, step).into_iter().collect()
 }
 

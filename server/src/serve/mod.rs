@@ -4,6 +4,7 @@ mod accept;
 mod changes;
 mod cores;
 mod jwks;
+mod lines;
 mod reload;
 mod sets;
 mod storage;
@@ -25,6 +26,7 @@ use tracing::level_filters::LevelFilter;
 
 use self::accept::ListenerKind;
 pub(crate) use self::cores::Cores;
+use self::lines::RequestSockets;
 use self::threads::{Parts, Threads};
 use crate::audit::Audit;
 use crate::backend::Connect;
@@ -109,13 +111,14 @@ fn serve(
     if let Some(instance_id) = instance_id {
         placement = placement.with_relay(instance_id);
     }
-    placement = placement.with_gateway();
+    placement = placement.with_multicast().with_gateway();
     if a2a_port.is_some() {
         placement = placement.with_tasks(settings.message_size_max);
     }
     let (audit, _audit_guard) = Audit::start(&settings)?;
     let metrics =
         Metrics::new(cores.shards.into_iter(), storage.logs * SETS_MAX, logging.dropped_lines());
+    let lines = RequestSockets::default().open_lines(&plan.multicast, &metrics.multicast)?;
     let frontend_config = configs::frontend(&settings, &broker, shards, cluster_status.clone());
     let state = Arc::new(ServerState {
         metrics,
@@ -135,6 +138,7 @@ fn serve(
     let routes = Arc::new(routes);
     let parts = Parts { stores, routes: Arc::clone(&routes), services, backend, cluster, a2a_port };
     let threads = Threads::start(&state, placement, parts, &helper_cores, cores.adapter, driver)?;
+    let mut request_sockets = lines.start(&threads);
     let acceptor = accept::spawn(listeners, local, &state, &threads.mailboxes, descriptors)?;
     monitoring::report_periodically(Arc::clone(&state))?;
     tracing::info!(
@@ -147,7 +151,9 @@ fn serve(
 
     for signal in &mut signals {
         match signal {
-            SIGHUP => reload::reload(&state, &mut plan, &mut storage, &threads),
+            SIGHUP => {
+                reload::reload(&state, &mut plan, &mut storage, &mut request_sockets, &threads)
+            }
             SIGXFSZ => {}
             _ => break,
         }

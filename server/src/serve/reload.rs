@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 use millrace_core::{Resource, SetId};
 
+use super::lines::RequestSockets;
 use super::storage::Storage;
 use super::threads::Threads;
 use crate::policy::{self, Plan};
@@ -16,11 +17,12 @@ pub(super) fn reload(
     state: &ServerState,
     plan: &mut Plan,
     storage: &mut Storage,
+    request_sockets: &mut RequestSockets,
     threads: &Threads,
 ) {
     let mut errors = state.security.reload(&state.settings, &plan.loaded.references);
     errors.extend(state.security.reread_keys().err());
-    errors.extend(reload_plan(state, plan, storage, threads).err());
+    errors.extend(reload_plan(state, plan, storage, request_sockets, threads).err());
     if errors.is_empty() {
         return tracing::info!("reloaded on SIGHUP");
     }
@@ -34,6 +36,7 @@ fn reload_plan(
     state: &ServerState,
     old: &mut Plan,
     storage: &mut Storage,
+    request_sockets: &mut RequestSockets,
     threads: &Threads,
 ) -> Result<()> {
     let (loaded, awaiting_restart) = old.loaded.reload()?;
@@ -42,7 +45,9 @@ fn reload_plan(
         let table = storage.sets.tables.iter().find(|(own, _)| Some(own) == scope);
         storage.open[&table.map_or(SetId::DEFAULT, |(_, id)| *id)].usage()
     })?;
+    let lines = request_sockets.open_lines(&new.multicast, &state.metrics.multicast)?;
     storage.apply(new.policies(storage.logs, state.broker.config.instance_id), threads)?;
+    *request_sockets = lines.start(threads);
     apply_limits(state, &new);
     // The shards take over the bandwidth caps in their next turn.
     threads.mailboxes.iter().for_each(|mailbox| mailbox.waker().wake());

@@ -1,4 +1,4 @@
-//! Starts and stops the threads of the shards, the adapter, the relay and the gateway.
+//! Starts and stops the threads of the shards, the adapter, the relay, the multicast lines and the gateway.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -11,12 +11,13 @@ use millrace_core::{Placement, SetId, Shard, ShardId, Store};
 use millrace_frontend::RouteTable;
 use millrace_gateway::{Gateway, Services};
 use millrace_io::{Driver, LoopConfig, Mailbox, Service, Shaping};
+use millrace_multicast::Multicaster;
 use millrace_storage_adapters::Adapter;
 
 use crate::backend::Connect;
 use crate::cluster::BoundPlan;
 use crate::shard::{
-    AdapterLoop, Channels, GatewayMailboxes, Mail, Milestone, RelayLoop, ShardLoop,
+    AdapterLoop, Channels, GatewayMailboxes, Mail, Milestone, MulticastLoop, RelayLoop, ShardLoop,
 };
 use crate::state::ServerState;
 use crate::{configs, random};
@@ -28,7 +29,7 @@ const MAILBOX_ITEMS: usize = 4096;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Threads {
-    /// The mailboxes of the shards, followed by those of the adapter, the relay and the gateway.
+    /// The mailboxes of the shards, followed by those of the threads without logs.
     pub(super) mailboxes: Arc<[Mailbox<Mail>]>,
     milestones: mpsc::Receiver<anyhow::Result<Milestone>>,
     reached: mpsc::Sender<anyhow::Result<Milestone>>,
@@ -92,9 +93,15 @@ impl Threads {
         if let Some((id, plan)) = threads.placement.relay().zip(cluster) {
             threads.instance = threads.start_relay(id, plan, adapter_cores.clone())?;
         }
+        // A thread that spins needs a core that it can count on.
+        let (cores, spin) = match adapter_cores.is_empty() {
+            true => (helper_cores.concat(), Duration::ZERO),
+            false => (adapter_cores, config.spin),
+        };
+        if let Some(id) = threads.placement.multicast() {
+            threads.start_multicast(id, cores.clone(), spin)?;
+        }
         if let Some(id) = threads.placement.gateway() {
-            let cores =
-                if adapter_cores.is_empty() { helper_cores.concat() } else { adapter_cores };
             threads.start_gateway(id, services, a2a_port, cores)?;
         }
         threads.await_all(Milestone::Started, Duration::MAX)?;
@@ -168,6 +175,27 @@ impl Threads {
             Ok(RelayLoop::new(relay, channels, inputs, instance))
         })?;
         Ok(instance.recv().ok())
+    }
+
+    fn start_multicast(
+        &self,
+        id: ShardId,
+        cores: Vec<usize>,
+        spin: Duration,
+    ) -> anyhow::Result<()> {
+        let (channels, started) = (self.channels_without_logs(id)?, self.started);
+        let core = Shard::new(
+            id,
+            Arc::clone(&self.placement),
+            Vec::new(),
+            Arc::default(),
+            random::bytes()?,
+        );
+        let multicaster = Multicaster::new(core, Arc::clone(&self.state.metrics.multicast));
+        self.spawn("multicast".into(), move || {
+            pin_beside_adapter(&cores)?;
+            Ok(MulticastLoop { multicaster, channels, started, spin }.run()?)
+        })
     }
 
     fn start_gateway(

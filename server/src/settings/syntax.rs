@@ -42,7 +42,10 @@ impl<T> Syntax<T> {
 }
 
 impl<T: 'static> Syntax<T> {
-    fn new(allowed: impl Into<String>, parser: impl Fn(&str) -> Option<T> + 'static) -> Self {
+    pub(super) fn new(
+        allowed: impl Into<String>,
+        parser: impl Fn(&str) -> Option<T> + 'static,
+    ) -> Self {
         Self { allowed: allowed.into(), is_path: false, parser: Box::new(parser) }
     }
 

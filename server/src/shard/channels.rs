@@ -13,6 +13,8 @@ use millrace_gateway::Input;
 use millrace_io::{Accepted, Mailbox, Waker, Worker};
 use millrace_wal::{Job, JobQueue, JobResult};
 
+use super::LineChange;
+
 const JOBS_QUEUED_MAX: usize = 64;
 
 pub(crate) enum Mail {
@@ -23,6 +25,7 @@ pub(crate) enum Mail {
     Change(Box<ChangeStep>, mpsc::Sender<ChangeReport>),
     Frontend(Box<FrontendMessage>),
     Gateway(Box<Input>),
+    Lines(Box<LineChange>),
     /// Asks the thread to finish its running requests, and to accept no new ones.
     Drain,
     /// Asks the thread to sync its logs and to stop.
@@ -45,6 +48,8 @@ pub(crate) struct Channels {
     helper_cores: Vec<usize>,
     syncs: Arc<[Histogram]>,
     has_waiting_jobs: bool,
+    /// The jobs whose results have not come back.
+    jobs: usize,
     /// The mail that a full queue did not take.
     unsent: Vec<(ShardId, Mail)>,
     milestones: mpsc::Sender<anyhow::Result<Milestone>>,
@@ -75,6 +80,7 @@ impl Channels {
             helper_cores: millrace_io::usable_cores()?,
             syncs: Arc::clone(syncs),
             has_waiting_jobs: false,
+            jobs: 0,
             unsent: Vec::new(),
             milestones,
         };
@@ -123,6 +129,15 @@ impl Channels {
 
     pub(super) fn mail(&self) -> impl Iterator<Item = Mail> {
         self.mailboxes[usize::from(self.shard.0)].take()
+    }
+
+    pub(super) fn on_jobs_done(&mut self, count: usize) {
+        self.jobs -= count;
+    }
+
+    /// Whether a job is under way on a thread that may run on this core.
+    pub(super) fn has_jobs_on(&self, cpu: usize) -> bool {
+        self.jobs > 0 && self.helper_cores.contains(&cpu)
     }
 
     pub(super) fn has_mail(&self) -> bool {
@@ -187,7 +202,7 @@ impl Channels {
                 }
             }
             self.disk_worker(log, queue).waiting.push_back(job);
-            self.has_waiting_jobs = true;
+            (self.has_waiting_jobs, self.jobs) = (true, self.jobs + 1);
         }
         if self.has_waiting_jobs {
             let offers = self.disk_workers.iter_mut().map(DiskWorker::offer);

@@ -24,8 +24,8 @@ impl Mailboxes for GatewayMailboxes {
             Mail::Gateway(input) => *input,
             Mail::Drain => Input::Drain,
             Mail::Close => Input::Close,
-            Mail::Done(..) | Mail::Connection(..) | Mail::Frontend(_) => {
-                unreachable!("the gateway has no logs and no front end")
+            Mail::Done(..) | Mail::Connection(..) | Mail::Frontend(_) | Mail::Lines(_) => {
+                unreachable!("the gateway has no logs, no front end and no lines")
             }
         };
         self.0.mail().map(input).collect()

@@ -4,12 +4,13 @@
 //! 2. runs the core, whose answers and events the front end encodes;
 //! 3. passes on messages and disk jobs, and makes one send for each connection.
 //!
-//! Nothing in a turn blocks, and each step has a budget. The adapter, the relay and the gateway are
-//! shards without logs or sockets, and their loops use the same [`Channels`].
+//! Nothing in a turn blocks, and each step has a budget. The adapter, the relay, the multicast
+//! thread and the gateway are shards without logs, and their loops use the same [`Channels`].
 
 mod adapter;
 mod channels;
 mod gateway;
+mod multicast;
 mod relay;
 mod sockets;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use millrace_io::{Accepted, Event, Net, NextTurn, Received, Service, SharedId};
 pub(crate) use self::adapter::AdapterLoop;
 pub(crate) use self::channels::{Channels, Mail, Milestone};
 pub(crate) use self::gateway::GatewayMailboxes;
+pub(crate) use self::multicast::{LineChange, MulticastLoop};
 pub(crate) use self::relay::RelayLoop;
 use self::sockets::{Sockets, connection_id};
 use crate::security::Security;
@@ -106,10 +108,14 @@ impl ShardLoop {
     fn take_input(&mut self, net: &mut Net, now: Millis) {
         let Self { frontend, channels, state, security, read_buffer, phase, .. } = self;
         let sockets = &mut Sockets { net, open_connections: &state.connections };
+        let mut jobs_done = 0;
         for mail in channels.mail() {
             match mail {
                 Mail::Messages(messages) => frontend.core().receive(messages),
-                Mail::Done(log, done) => frontend.core().complete(log, done),
+                Mail::Done(log, done) => {
+                    jobs_done += 1;
+                    frontend.core().complete(log, done);
+                }
                 Mail::Change(step, reports) => frontend.core().change(*step, reports),
                 Mail::Connection(port, stream) => {
                     if let Err(error) = open(frontend, sockets.net, security, port, stream) {
@@ -118,7 +124,9 @@ impl ShardLoop {
                     }
                 }
                 Mail::Frontend(message) => frontend.on_message(*message, sockets),
-                Mail::Gateway(_) => unreachable!("a shard is not the gateway"),
+                Mail::Gateway(_) | Mail::Lines(_) => {
+                    unreachable!("this is for a thread without logs")
+                }
                 Mail::Drain => {
                     *phase = Phase::Draining { since: now };
                     frontend.drain(sockets);
@@ -129,6 +137,7 @@ impl ShardLoop {
                 }
             }
         }
+        channels.on_jobs_done(jobs_done);
         for _ in 0..EVENTS_MAX {
             match frontend.takes_input().then(|| sockets.net.next_event()).flatten() {
                 Some(Event::Readable(id)) => match sockets.net.receive(id, read_buffer) {
@@ -238,6 +247,10 @@ impl Service for ShardLoop {
         let now = self.begin_turn();
         self.take_input(net, now);
         self.respond(net, now)
+    }
+
+    fn awaits_thread_on_same_core(&self) -> bool {
+        self.channels.has_jobs_on(self.metrics.cpu)
     }
 }
 

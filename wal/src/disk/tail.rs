@@ -1,4 +1,4 @@
-//! The `tail` file: four numbers that are changed in memory, without a system call.
+//! The `tail` file: five numbers that are changed in memory, without a system call.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,15 +20,21 @@ pub(crate) enum TailField {
     IsFinal,
     /// Readers below this position may have seen events that were then lost.
     UncertainBelow,
+    /// A random number that is drawn anew whenever events may have been lost.
+    History,
 }
 
-pub(super) const FIELDS: usize = 4;
+pub(super) const FIELDS: usize = 5;
 const BYTES: usize = FIELDS * 8;
 
 pub(crate) trait TailFile: Send {
     /// Identifies the page cache that holds the file, and is never zero. Two runs have the same id
     /// only if the second can read everything that the first wrote.
     fn cache_id(&self) -> u64;
+    /// Tells the file from a copy of it, also after a reboot.
+    fn file_id(&self) -> u32 {
+        0
+    }
     fn get(&mut self, field: TailField) -> u64;
     fn set(&mut self, field: TailField, value: u64);
     fn sync(&self) -> io::Result<()>;
@@ -57,31 +63,38 @@ impl TailFile for [u64; FIELDS] {
 pub(super) struct MappedTail {
     bytes: Appender,
     cache_id: u64,
+    file_id: u32,
 }
 
 impl MappedTail {
     pub(super) fn new(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         if metadata.len() < BYTES as u64 {
-            file.write_all_at(&[0; BYTES], 0)?;
+            file.write_all_at(&[0; BYTES][metadata.len() as usize..], metadata.len())?;
         }
         // A reboot changes the first of these, and a copy of the directory the others.
         let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
         let created = metadata.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
         let numbers =
             [metadata.dev(), metadata.ino(), created.unwrap_or_default().as_nanos() as u64];
-        let [boot, identity] =
-            [&boot, numbers.map(u64::to_le_bytes).as_flattened()].map(crc_fast::crc32_iscsi);
+        let numbers = numbers.map(u64::to_le_bytes);
+        // A device may get another number at a reboot.
+        let [boot, identity, file_id] =
+            [&boot, numbers.as_flattened(), numbers[1..].as_flattened()].map(crc_fast::crc32_iscsi);
         let bytes =
             Appender::new(Mapping::of_file(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
         bytes.mapping().set_backed(BYTES);
-        Ok(Self { bytes, cache_id: (u64::from(boot) << 32 | u64::from(identity)).max(1) })
+        Ok(Self { bytes, cache_id: (u64::from(boot) << 32 | u64::from(identity)).max(1), file_id })
     }
 }
 
 impl TailFile for MappedTail {
     fn cache_id(&self) -> u64 {
         self.cache_id
+    }
+
+    fn file_id(&self) -> u32 {
+        self.file_id
     }
 
     fn get(&mut self, field: TailField) -> u64 {

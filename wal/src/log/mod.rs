@@ -119,7 +119,7 @@ impl Log {
             retention,
             clock: LogClock::new(corrections, recovered.time_ms),
             epochs: Epochs::new(recovered.epochs, random),
-            tail_tracker: TailTracker::open(&*disk, tail.position),
+            tail_tracker: TailTracker::open(&*disk, tail.position, random),
             disk,
             config,
         };
@@ -203,6 +203,12 @@ impl Log {
     /// Whether a reader at `position` may have been sent later events that a power cut then lost.
     pub fn may_have_lost_after(&self, position: Position) -> bool {
         self.tail_tracker.is_uncertain(position)
+    }
+
+    /// A number that stays the same from run to run for as long as no offset can be used again. It changes
+    /// when events may have been lost, and in a copy of the log.
+    pub fn history(&self) -> u32 {
+        self.tail_tracker.history()
     }
 
     /// An alias of this run's epoch that no later run accepts. It is for a mark that stays correct

@@ -153,7 +153,8 @@ impl ClientTable {
         {
             cx.stats.charge(4 * LOOKUP_WORK);
             let owner = self.clients.get(&name).and_then(|client| client.owner());
-            for shard in cx.placement.shards() {
+            let multicast = cx.placement.multicast();
+            for shard in cx.placement.shards().filter(|shard| Some(*shard) != multicast) {
                 let (client, owner) = (name.clone(), owner.cloned());
                 cx.notify(shard, Notice::Presence { client, log: self.log, present, owner });
             }

@@ -1,8 +1,8 @@
 //! A native connection as a publisher.
 //!
 //! The events of a frame go to the core in *runs*, each of which is one request. A run ends where the
-//! topic changes, or at an event that is invalid. So the same frame always gives the same runs, and
-//! the core knows each of them again when it is resent.
+//! topic changes, and at an event that is invalid or may be too large for a multicast line. So the same
+//! frame always gives the same runs, and the core knows each of them again when it is resent.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -131,20 +131,22 @@ impl Publishes {
             .checked_sub(unanswered)
             .ok_or(Malformed("more events are unanswered than there are"))?;
         let Self { decoder, head, checked, answers, publisher, next } = self;
-        let mut submit = |run: Option<Run>, answers: &mut Answers, cx: &mut Context<'_, _>| {
-            let Some(Run { topic, first, mut events, .. }) =
-                run.filter(|run| !run.events.is_empty())
-            else {
-                return;
+        let submit =
+            |run: Option<Run>, answers: &mut Answers, cx: &mut Context<'_, _>, core: &mut Core| {
+                let Some(Run { topic, first, mut events, .. }) =
+                    run.filter(|run| !run.events.is_empty())
+                else {
+                    return;
+                };
+                events.set_numbering(Numbering { publisher: *publisher, first, floor });
+                let tag = answers.add(first..first + events.len() as u64);
+                cx.charge_request(0);
+                cx.shard.traffic().requests.add(1);
+                cx.submit(tag, events.json_bytes() / 2, Request::Publish { topic, events }, core);
             };
-            events.set_numbering(Numbering { publisher: *publisher, first, floor });
-            let tag = answers.add(first..first + events.len() as u64);
-            cx.charge_request(0);
-            cx.shard.traffic().requests.add(1);
-            cx.submit(tag, events.json_bytes() / 2, Request::Publish { topic, events }, core);
-        };
         let (mut run, mut refusal, frame_bytes) = (None::<Run>, None, bytes.len());
         let mut bytes_left = cx.config.message_bytes_max();
+        let mut is_last_alone = false;
         *next = first;
         cx.shard.pacing.charge(EVENT_WORK);
         while !bytes.is_empty() {
@@ -158,7 +160,11 @@ impl Publishes {
             ))?;
             cx.shard.pacing.charge(EVENT_WORK + event.expanded_bytes() / 2);
             if !is_atomic {
-                submit(run.take_if(|run| run.topic_slot != event.topic_slot), answers, cx);
+                let is_alone =
+                    core.payload_limits().may_refuse(event.topic, event.expanded_bytes());
+                let ends_run = std::mem::replace(&mut is_last_alone, is_alone) || is_alone;
+                let ended = run.take_if(|run| ends_run || run.topic_slot != event.topic_slot);
+                submit(ended, answers, cx, core);
             }
             let bytes_max = cx.config.event_bytes_max();
             let Err(error) = checked.add(
@@ -175,13 +181,13 @@ impl Publishes {
                 let message = format!("event at index {}: {error}", number - first);
                 refusal.get_or_insert(ApiError::new(error.code, message));
             } else {
-                submit(run.take(), answers, cx);
+                submit(run.take(), answers, cx, core);
                 answers.refuse_now(number..*next, &error, cx);
             }
         }
         match refusal {
             Some(error) => answers.refuse_now(first..*next, &error, cx),
-            None => submit(run, answers, cx),
+            None => submit(run, answers, cx, core),
         }
         Ok(())
     }

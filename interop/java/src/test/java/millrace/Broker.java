@@ -50,10 +50,15 @@ final class Broker {
   }
 
   int port(String listener) throws Exception {
+    return portAfter("listener=" + listener);
+  }
+
+  /** The port of the address that follows this pattern in the log. */
+  int portAfter(String pattern) throws Exception {
     eventually(
         "it is ready", () -> Files.readString(log).contains(" ready ") || !process.isAlive());
     var said = Files.readString(log);
-    var found = Pattern.compile("listener=" + listener + " address=\\S+:(\\d+)").matcher(said);
+    var found = Pattern.compile(pattern + " address=\\S+:(\\d+)").matcher(said);
     assertTrue(found.find(), said);
     return Integer.parseInt(found.group(1));
   }
