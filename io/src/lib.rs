@@ -36,6 +36,6 @@ pub use output::SharedId;
 pub use reactor::Driver;
 pub use sender::Shaping;
 pub use socket_id::{Event, Received, SocketId};
-pub use thread::{numa_node_of, pin_to_cores, usable_cores};
+pub use thread::{numa_node_of, pin_to_cores, set_loop_policy, usable_cores};
 pub use waker::Waker;
 pub use worker::Worker;

@@ -39,7 +39,7 @@ pub(crate) fn set_helper_policy() {
 }
 
 /// Lets the calling thread take its core back from a helper as soon as it wakes.
-pub(crate) fn set_loop_policy() {
+pub fn set_loop_policy() {
     // SAFETY: The call takes no pointer and changes nothing.
     if unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER {
         set_policy(libc::SCHED_OTHER, LOOP_SLICE);

@@ -135,9 +135,11 @@ impl Channels {
         self.jobs -= count;
     }
 
-    /// Whether a job is under way on a thread that may run on this core.
-    pub(super) fn has_jobs_on(&self, cpu: usize) -> bool {
-        self.jobs > 0 && self.helper_cores.contains(&cpu)
+    /// Whether a job or some mail waits for a thread that may run on this core. Those of the first so many
+    /// `shards` have their own.
+    pub(super) fn has_work_for_helpers_on(&self, cpu: usize, shards: usize) -> bool {
+        self.helper_cores.contains(&cpu)
+            && (self.jobs > 0 || self.mailboxes[shards..].iter().any(|it| !it.is_empty()))
     }
 
     pub(super) fn has_mail(&self) -> bool {

@@ -250,7 +250,7 @@ impl Service for ShardLoop {
     }
 
     fn awaits_thread_on_same_core(&self) -> bool {
-        self.channels.has_jobs_on(self.metrics.cpu)
+        self.channels.has_work_for_helpers_on(self.metrics.cpu, self.state.metrics.shards.len())
     }
 }
 

@@ -28,6 +28,7 @@ pub(crate) struct MulticastLoop {
 
 impl MulticastLoop {
     pub(crate) fn run(mut self) -> io::Result<()> {
+        millrace_io::set_loop_policy();
         let waker = self.channels.waker().descriptor()?;
         let (mut change_reply, mut last_mail_at) = (None, self.started);
         self.channels.reach(Milestone::Started);

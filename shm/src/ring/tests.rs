@@ -77,8 +77,8 @@ fn explore(fault: Fault) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
-        let shared = std::sync::Arc::new((Model::new(fault), Notify::new(), Notify::new()));
-        let for_writer = std::sync::Arc::clone(&shared);
+        let shared = std::rc::Rc::new((Model::new(fault), Notify::new(), Notify::new()));
+        let for_writer = std::rc::Rc::clone(&shared);
         let writer = loom::thread::spawn(move || {
             let ((memory, has_bytes, has_room), mut writer) = (&*for_writer, Writer::default());
             let mut rest = &SENT[..];

@@ -40,7 +40,8 @@ class NassauTest implements MoldUDP64ClientStatusListener {
   private void follow(Broker broker, DatagramChannel channel) throws Exception {
     var requests = new InetSocketAddress("127.0.0.1", broker.portAfter("requests for gaps \\S+"));
     var client =
-        new MoldUDP64Client(channel, requests, it -> messages.add(UTF_8.decode(it).toString()), this);
+        new MoldUDP64Client(
+            channel, requests, it -> messages.add(UTF_8.decode(it).toString()), this);
     publishAndLose(broker, channel, 1, 2000);
     receive(client, 2000);
     broker.publish("t", events(2001, 2500));
@@ -49,11 +50,14 @@ class NassauTest implements MoldUDP64ClientStatusListener {
     broker.publish("t", events(2511, 3000));
     receive(client, 3000);
     assertEquals(IntStream.rangeClosed(1, 3000).mapToObj(Integer::toString).toList(), messages);
-    assertTrue(states.containsAll(List.of(MoldUDP64ClientState.BACKFILL, MoldUDP64ClientState.GAP_FILL)), states::toString);
+    assertTrue(
+        states.containsAll(List.of(MoldUDP64ClientState.BACKFILL, MoldUDP64ClientState.GAP_FILL)),
+        states::toString);
   }
 
   private static List<String> events(int first, int last) {
-    var event = "{'specversion':'1.0','id':'%d','source':'/','type':'t','data':%d}".replace('\'', '"');
+    var event =
+        "{'specversion':'1.0','id':'%d','source':'/','type':'t','data':%d}".replace('\'', '"');
     return IntStream.rangeClosed(first, last).mapToObj(it -> event.formatted(it, it)).toList();
   }
 
