@@ -21,6 +21,8 @@ pub(crate) struct Connection<C: Client + ?Sized> {
     pub output: Vec<u8>,
     /// Whether the client has been given events since the last flush.
     pub is_unflushed: bool,
+    /// For a publisher, whether it is among those that take the next events. It starts there.
+    pub is_free: bool,
     stream: Stream,
 }
 
@@ -50,7 +52,7 @@ impl<C: Client + ?Sized> Connection<C> {
         let stream = endpoint.connect(timeout)?;
         socket2::SockRef::from(&stream).set_nonblocking(true)?;
         let mut output = Vec::new();
-        Ok(Self { client: client(&mut output), output, is_unflushed: false, stream })
+        Ok(Self { client: client(&mut output), output, is_unflushed: false, is_free: true, stream })
     }
 
     pub(crate) fn register(self, registry: &Registry, token: Token) -> Result<Self> {

@@ -50,7 +50,7 @@ pub(crate) struct ConnectionSet<'a> {
     publishers: Vec<Connection<Publisher>>,
     consumers: Vec<Connection<dyn Client>>,
     followers: Vec<Connection<Follower>>,
-    /// The publishers that have room.
+    /// The publishers that have had room since their last event, each of them once.
     free_publishers: VecDeque<usize>,
     unflushed: Vec<usize>,
 }
@@ -58,6 +58,12 @@ pub(crate) struct ConnectionSet<'a> {
 impl Connection<Publisher> {
     fn has_room(&self) -> bool {
         self.client.may_publish() && self.output.len() < UNSENT_BYTES_MAX
+    }
+
+    /// Returns whether it has to be added to the free publishers. A flush can take a publisher's room and
+    /// give it back while it is among them, and a second entry would bring it an event when it has none.
+    fn becomes_free(&mut self) -> bool {
+        self.has_room() && !std::mem::replace(&mut self.is_free, true)
     }
 }
 
@@ -207,7 +213,8 @@ impl<'a> ConnectionSet<'a> {
             self.unflushed.push(index);
         }
         publisher.client.publish(&mut publisher.output, &mut self.recorder, due, now);
-        self.free_publishers.extend(publisher.has_room().then_some(index));
+        publisher.is_free = false;
+        self.free_publishers.extend(publisher.becomes_free().then_some(index));
     }
 
     /// Sends what is queued, then serves the sockets that are ready. If none is, waits for up to
@@ -216,9 +223,8 @@ impl<'a> ConnectionSet<'a> {
         let had_output = !self.unflushed.is_empty();
         for index in self.unflushed.drain(..) {
             let publisher = &mut self.publishers[index];
-            let had_room = publisher.has_room();
             publisher.flush().with_context(|| format!("publisher {index}"))?;
-            if !had_room && publisher.has_room() {
+            if publisher.becomes_free() {
                 self.free_publishers.push_back(index);
                 wait = Duration::ZERO;
             }
@@ -294,11 +300,10 @@ impl<'a> ConnectionSet<'a> {
                     .with_context(|| format!("reader {index}"))?;
             } else {
                 let publisher = &mut self.publishers[token];
-                let had_room = publisher.has_room();
                 publisher
                     .serve(readiness, &mut self.buffer, &mut self.recorder, self.clock)
                     .with_context(|| format!("publisher {token}"))?;
-                self.free_publishers.extend((!had_room && publisher.has_room()).then_some(token));
+                self.free_publishers.extend((publisher.becomes_free()).then_some(token));
             }
         }
         Ok(())

@@ -138,8 +138,8 @@ impl Sequencer {
         if has_news && is_next {
             self.pass_on(packet, now, &mut handler);
         } else if has_news {
-            self.held_bytes += bytes.len();
-            self.held.insert((sequences.start, sequences.end), bytes.into());
+            let replaced = self.held.insert((sequences.start, sequences.end), bytes.into());
+            self.held_bytes = self.held_bytes + bytes.len() - replaced.map_or(0, |it| it.len());
         }
         Ok(())
     }

@@ -57,6 +57,7 @@ impl PublishDriver for Publish {
     }
 
     fn write(&mut self, topic: &str, id: usize, event: &[u8], _: &mut Vec<u8>) {
+        assert!(self.held.is_none(), "a publisher without room is given no event");
         self.unanswered.push_back(id);
         self.publish(topic, event);
     }

@@ -42,7 +42,6 @@ impl Case {
 pub(crate) fn all() -> Vec<Case> {
     const NATIVE: &[(Kind, &str)] = &[(Millrace, "--transport native")];
     // A log that is as large as it may be frees memory as fast as it takes some.
-    const FULL_LOG: &str = " -Dmillrace.wal.retention.size=256MiB";
     const BATCHED: &[(Kind, &str)] =
         &[(Millrace, "--transport native"), (Jetstream, "--batch 500")];
     let case = |name: &str, arguments: &str, servers, setup| Case {
@@ -75,8 +74,6 @@ pub(crate) fn all() -> Vec<Case> {
         case("ingest", "ingest", &[Millrace, Valkey, Jetstream], synced),
         case("ingest-http", "ingest --batch 250", MILLRACE_ONLY, synced),
         case("ingest-native", "ingest", &[Millrace, Jetstream], synced).with(BATCHED),
-        case("ingest-native-full-log", "ingest", MILLRACE_ONLY, Setup { more: FULL_LOG, ..synced })
-            .with(NATIVE),
         case("stream", "stream", &[Millrace, Nats, Valkey, Centrifugo], usual).with(NATIVE),
         case("stream-memory", "stream", MILLRACE_ONLY, in_memory).with(NATIVE),
         case("stream-shared-memory", "stream", MILLRACE_ONLY, local),
