@@ -27,6 +27,7 @@ pub struct Config {
     pub publish_allow_from: Vec<IpNet>,
     /// A reload may change it.
     pub connection_feeds_max: AtomicUsize,
+    pub ws_compression: bool,
     pub request_timeout: Duration,
     pub idle_timeout: Duration,
     pub keepalive_interval: Duration,

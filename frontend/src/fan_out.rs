@@ -3,13 +3,14 @@
 //! Readers with the same [`Format`] are sent the same bytes. On `/ws` and in the native protocol, each
 //! reader may have an id of its own for the feed. There the events are encoded once without it, and
 //! each reader costs only its id: a short prefix in the native protocol, and a patch of each message on `/ws`.
+//! A compressed message has its id in a block that is not compressed, so the same holds for it.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
-use millrace_core::{ConnectionId, Delivery, EventBatch};
+use millrace_core::{ConnectionId, Delivery, EventBatch, StoredEvent};
 
-use crate::api::{self, Blocks, Format, NamedBlock};
+use crate::api::{Blocks, Format, NamedBlock};
 use crate::pacing::Pacing;
 use crate::transport::Transport;
 
@@ -22,8 +23,8 @@ pub(crate) struct FanOut<S> {
     /// Most batches need only one format, which is found without hashing.
     first: Option<(Format, S)>,
     others: HashMap<Format, S>,
-    /// The messages on `/ws` for feed ids of each length, and where the ids are in `gaps`.
-    messages: Vec<(usize, S, Range<usize>)>,
+    /// The messages on `/ws` for feed ids of each length, compressed or not, and where the ids are in `gaps`.
+    messages: Vec<((usize, bool), S, Range<usize>)>,
     gaps: Vec<u32>,
     blocks: Blocks,
     /// The blocks for the native readers that skip so many events.
@@ -70,13 +71,18 @@ impl<S: Clone> FanOut<S> {
         pacing: &Pacing,
     ) {
         let write = |out: &mut Vec<u8>| format.write_events(out, batch, skip);
-        let mut encode = || transport.share(pacing.charged(batch.events.len(), write));
+        let mut encode = || {
+            pacing.charge(
+                format.compression_work(batch.events[skip..].iter().map(StoredEvent::json_len)),
+            );
+            transport.share(pacing.charged(batch.events.len(), write))
+        };
         let bytes = match (&self.first, format) {
             _ if skip > 0 => encode(),
             (Some((first, bytes)), _) if *first == format => bytes.clone(),
             (None, _) => self.first.insert((format, encode())).1.clone(),
             (Some(_), Format::Multiplexed { feed, .. }) => {
-                return self.write_with_id((conn, feed), batch, transport, pacing);
+                return self.write_with_id((conn, format, feed), batch, transport, pacing);
             }
             (Some(_), _) => self.others.entry(format).or_insert_with(encode).clone(),
         };
@@ -86,25 +92,27 @@ impl<S: Clone> FanOut<S> {
     /// Ids of the same length give messages of the same length, so those readers share all else.
     fn write_with_id(
         &mut self,
-        (conn, feed): (ConnectionId, i64),
+        (conn, format, feed): (ConnectionId, Format, i64),
         batch: EventBatch<'_>,
         transport: &mut impl Transport<Shared = S>,
         pacing: &Pacing,
     ) {
         let mut digits = itoa::Buffer::new();
         let id = digits.format(feed).as_bytes();
-        let known = self.messages.iter().position(|(id_len, ..)| *id_len == id.len());
+        let key = (id.len(), format.compresses());
+        let known = self.messages.iter().position(|(other, ..)| *other == key);
         let index = known.unwrap_or_else(|| {
+            pacing.charge(format.compression_work(batch.events.iter().map(StoredEvent::json_len)));
             let first_gap = self.gaps.len();
             let write = |out: &mut Vec<u8>| {
                 let start = out.len();
                 for event in batch.events {
-                    let id_end = api::write_event_message(out, feed, batch, event);
+                    let id_end = format.write_event_message(out, feed, batch, event);
                     self.gaps.push((id_end - id.len() - start) as u32);
                 }
             };
             let bytes = transport.share(pacing.charged(batch.events.len(), write));
-            self.messages.push((id.len(), bytes, first_gap..self.gaps.len()));
+            self.messages.push((key, bytes, first_gap..self.gaps.len()));
             self.messages.len() - 1
         });
         let (_, bytes, gaps) = &self.messages[index];

@@ -30,6 +30,7 @@
 
 mod api;
 mod auth;
+mod compression;
 mod config;
 mod connection;
 mod connection_list;

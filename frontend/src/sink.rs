@@ -100,6 +100,11 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
                     framing: Framing::Native | Framing::NativeInWebSocket,
                 } = format
                 else {
+                    pacing.charge(
+                        format.compression_work(
+                            deliveries.iter().map(|it| it.event().content.json_len),
+                        ),
+                    );
                     let write = |out: &mut Vec<u8>| format.write_deliveries(out, deliveries);
                     return self.transport.write(conn, pacing.charged(deliveries.len(), write));
                 };

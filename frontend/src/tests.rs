@@ -108,6 +108,7 @@ impl Harness {
             connection_feeds_max: 10.into(),
             request_timeout: TIMEOUT,
             idle_timeout: 10 * TIMEOUT,
+            ws_compression: false,
             keepalive_interval: 10 * TIMEOUT,
             stall_timeout: 10 * TIMEOUT,
             has_shared_rules: Box::new(|| false),

@@ -14,7 +14,9 @@ const BUFFERED_BYTES_MAX: usize = MESSAGE_BYTES_MAX + 14 + 125;
 fn describe(message: Message<'_>) -> String {
     match &message {
         Message::Text(text) => assert!(text.len() <= MESSAGE_BYTES_MAX),
-        Message::Binary(bytes) => assert!(bytes.len() <= MESSAGE_BYTES_MAX),
+        Message::Binary(bytes) | Message::Compressed { payload: bytes, .. } => {
+            assert!(bytes.len() <= MESSAGE_BYTES_MAX)
+        }
         Message::Ping(bytes) | Message::Pong(bytes) => assert!(bytes.len() <= 125),
         Message::Close { reason, .. } => assert!(reason.len() <= 123),
     }
@@ -22,7 +24,7 @@ fn describe(message: Message<'_>) -> String {
 }
 
 fn read(role: Role, pieces: &[&[u8]]) -> (Vec<String>, Option<Error>) {
-    let mut decoder = Decoder::new(role, MESSAGE_BYTES_MAX);
+    let mut decoder = Decoder::new(role, MESSAGE_BYTES_MAX).with_compression(true);
     let mut messages = Vec::new();
     let result = pieces.iter().try_for_each(|piece| {
         let mut copy = piece.to_vec();

@@ -27,6 +27,20 @@ impl Coding {
     /// The value of `Accept-Encoding` for the answer that refuses another coding.
     pub const ACCEPTED: &str = "gzip, deflate";
 
+    /// Whether `Accept-Encoding` lets an answer be in gzip.
+    pub(crate) fn accepts_gzip(fields: Fields<'_>) -> bool {
+        let is_accepted = |wanted: &str| {
+            fields.items("accept-encoding").find_map(|item| {
+                let item = str::from_utf8(item).ok()?;
+                let (name, weight) = item.split_once(';').unwrap_or((item, "q=1"));
+                let is_liked =
+                    || weight.split_once('=')?.1.trim().parse().ok().map(|q: f32| q > 0.0);
+                name.trim_end().eq_ignore_ascii_case(wanted).then(|| is_liked() == Some(true))
+            })
+        };
+        ["gzip", "x-gzip", "*"].into_iter().find_map(is_accepted).unwrap_or(false)
+    }
+
     pub(crate) fn from_fields(fields: Fields<'_>) -> Result<Option<Self>, Error> {
         let mut found = None;
         for item in fields.items("content-encoding") {
@@ -53,6 +67,8 @@ pub struct Decompressor {
     input_len: usize,
     output: Vec<u8>,
     bytes_max: usize,
+    /// How many bytes at the end of the input may be left unread.
+    spare_len: usize,
 }
 
 #[derive(Debug)]
@@ -74,7 +90,18 @@ impl Decompressor {
             Coding::Deflate if has_wrapper => Decoder::Zlib(ZlibDecoder::new(input)),
             Coding::Deflate => Decoder::Raw(DeflateDecoder::new(input)),
         };
-        Self { decoder, input_len, output: Vec::new(), bytes_max }
+        Self { decoder, input_len, output: Vec::new(), bytes_max, spare_len: 0 }
+    }
+
+    /// Prepares for a compressed message of a WebSocket (RFC 7692, section 7.2.2).
+    pub fn of_message(mut payload: Vec<u8>, bytes_max: usize) -> Self {
+        /// The end of the sender's flush, and an empty last block.
+        const END: [u8; 9] = [0, 0, 0xff, 0xff, 1, 0, 0, 0xff, 0xff];
+        payload.extend_from_slice(&END);
+        let (input_len, input) = (payload.len(), Input { bytes: payload, at: 0, step_end: 0 });
+        // A sender may have written a last block itself, and one byte after that.
+        let (decoder, spare_len) = (Decoder::Raw(DeflateDecoder::new(input)), END.len() + 1);
+        Self { decoder, input_len, output: Vec::new(), bytes_max, spare_len }
     }
 
     /// Decompresses some more, and returns the body once it is complete.
@@ -93,7 +120,9 @@ impl Decompressor {
         match result {
             Ok(STEP_OUTPUT_BYTES) => Ok(None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            Ok(_) if self.input().at == self.input_len => Ok(Some(mem::take(&mut self.output))),
+            Ok(_) if self.input().at + self.spare_len >= self.input_len => {
+                Ok(Some(mem::take(&mut self.output)))
+            }
             Ok(_) | Err(_) => Err(Error::Decompression),
         }
     }

@@ -86,6 +86,16 @@ impl<'a> Head<'a> {
         self.fields.has_token(header, token)
     }
 
+    /// The items of a header that is a list, from all its lines.
+    pub fn items(&self, header: &str) -> impl Iterator<Item = &'a [u8]> {
+        self.fields.items(header)
+    }
+
+    /// Whether `Accept-Encoding` lets the answer be in gzip.
+    pub fn accepts_gzip(&self) -> bool {
+        Coding::accepts_gzip(self.fields)
+    }
+
     /// How the body is compressed, or `None` if it is empty or not compressed.
     pub fn coding(&self) -> Result<Option<Coding>, Error> {
         match self.framing {

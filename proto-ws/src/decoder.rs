@@ -22,7 +22,17 @@ impl Decoder {
     /// A decoder that refuses a text or binary message of more than `message_bytes_max` bytes, as
     /// soon as a frame's header shows that it would be.
     pub fn new(role: Role, message_bytes_max: usize) -> Self {
-        Self { validator: Validator { role, message_bytes_max }, partial: None }
+        Self {
+            validator: Validator { role, allows_compression: false, message_bytes_max },
+            partial: None,
+        }
+    }
+
+    /// Says whether `permessage-deflate` was agreed, so that a [`Message::Compressed`] may come.
+    #[must_use]
+    pub fn with_compression(mut self, is_agreed: bool) -> Self {
+        self.validator.allows_compression = is_agreed;
+        self
     }
 
     /// Advances `input` past one message, or consumes all of it and returns `None`.
@@ -61,6 +71,6 @@ impl Decoder {
         let Some(frame) = input.split_off_mut(..frame_bytes) else { return Ok(None) };
         let payload = &mut frame[header_bytes..];
         header.apply_mask(0, payload);
-        Message::new(header.opcode, Cow::Borrowed(payload)).map(Some)
+        Message::new(header, Cow::Borrowed(payload)).map(Some)
     }
 }

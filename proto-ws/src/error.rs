@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant is described by its message")]
 pub enum Error {
-    #[error("a reserved bit is set, but no extension was agreed")]
+    #[error("a reserved bit is set, but no extension that was agreed gives it a meaning here")]
     ReservedBits,
     #[error("opcode {0:#x} is reserved")]
     ReservedOpcode(u8),
@@ -28,6 +28,8 @@ pub enum Error {
     CloseCode(u16),
     #[error("text must be UTF-8")]
     Utf8,
+    #[error("a compressed message cannot be inflated")]
+    Inflate,
     #[error("the message is larger than {bytes_max} bytes")]
     MessageTooLarge { bytes_max: usize },
 }
@@ -36,7 +38,7 @@ impl Error {
     /// The code to close the connection with (RFC 6455, section 7.4.1).
     pub fn close_code(&self) -> u16 {
         match self {
-            Self::Utf8 => 1007,
+            Self::Utf8 | Self::Inflate => 1007,
             Self::MessageTooLarge { .. } => 1009,
             _ => 1002,
         }

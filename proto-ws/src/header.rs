@@ -1,7 +1,7 @@
 //! The header of a frame, in both directions (RFC 6455, section 5.2).
 //!
 //! ```text
-//! | fin 1 | reserved 3 | opcode 4 | masked 1 | length 7 | longer length 0, 16, 64 | mask 0, 32 |
+//! | fin 1 | compressed 1 | reserved 2 | opcode 4 | masked 1 | length 7 | longer length 0, 16, 64 | mask 0, 32 |
 //! ```
 
 use crate::{Error, mask};
@@ -10,7 +10,8 @@ pub(crate) const HEADER_BYTES_MAX: usize = 2 + 8 + 4;
 pub(crate) const CONTROL_BYTES_MAX: usize = 125;
 
 const FIN: u8 = 0x80;
-const RESERVED: u8 = 0x70;
+const COMPRESSED: u8 = 0x40;
+const RESERVED: u8 = 0x30;
 const OPCODE: u8 = 0x0f;
 const MASKED: u8 = 0x80;
 const LENGTH_IN_16_BITS: u8 = 126;
@@ -48,6 +49,8 @@ impl Opcode {
 pub(crate) struct Header {
     /// This frame is the last of its message.
     pub(crate) fin: bool,
+    /// This frame is the first of a compressed message.
+    pub(crate) is_compressed: bool,
     pub(crate) opcode: Opcode,
     pub(crate) mask: Option<[u8; 4]>,
     pub(crate) payload_bytes: usize,
@@ -60,7 +63,7 @@ impl Header {
         mask: Option<[u8; 4]>,
         payload_bytes: usize,
     ) -> Self {
-        Self { fin: true, opcode, mask, payload_bytes }
+        Self { fin: true, is_compressed: false, opcode, mask, payload_bytes }
     }
 
     /// The header at the start of `bytes` and its size, or `None` while it is incomplete.
@@ -88,7 +91,8 @@ impl Header {
             mask = Some(key);
         }
         let payload_bytes = usize::try_from(length).unwrap_or(usize::MAX);
-        let header = Self { fin: first & FIN != 0, opcode, mask, payload_bytes };
+        let (fin, is_compressed) = (first & FIN != 0, first & COMPRESSED != 0);
+        let header = Self { fin, is_compressed, opcode, mask, payload_bytes };
         Ok(Some((header, bytes.len() - rest.len())))
     }
 
@@ -103,6 +107,7 @@ impl Header {
         let longer = (self.payload_bytes as u64).to_be_bytes();
         let mut size = 2 + longer_bytes;
         buffer[0] = self.opcode as u8 | if self.fin { FIN } else { 0 };
+        buffer[0] |= if self.is_compressed { COMPRESSED } else { 0 };
         buffer[1] = length;
         buffer[2..size].copy_from_slice(&longer[8 - longer_bytes..]);
         if let Some(mask) = self.mask {

@@ -1,8 +1,8 @@
-//! WebSocket (RFC 6455) without extensions, bytes in and bytes out.
+//! WebSocket (RFC 6455) with the frames of `permessage-deflate` (RFC 7692), bytes in and bytes out.
 //!
 //! A [`Decoder`] turns bytes into messages, with the same result wherever the input was cut. The
 //! `write_*` functions append a server's frames to a buffer, and those in [`client`] a client's.
-//! Answering a ping or a close is left to the caller.
+//! Answering a ping or a close, and deflate itself, are left to the caller.
 //!
 //! ```
 //! use millrace_proto_ws::{Decoder, Message, Role, client};
@@ -29,7 +29,9 @@ mod validator;
 
 pub use decoder::Decoder;
 pub use error::Error;
-pub use handshake::accept_key;
+pub use handshake::{accept_deflate, accept_key};
 pub use message::Message;
-pub use server::{write_binary, write_close, write_ping, write_pong, write_text};
+pub use server::{
+    write_binary, write_close, write_compressed_text, write_ping, write_pong, write_text,
+};
 pub use validator::Role;

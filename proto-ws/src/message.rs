@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::Error;
-use crate::header::Opcode;
+use crate::header::{Header, Opcode};
 
 /// A whole message or a control frame, unmasked and checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +12,13 @@ pub enum Message<'a> {
     Text(Cow<'a, str>),
     /// A binary message.
     Binary(Cow<'a, [u8]>),
+    /// A message that has yet to be inflated, and then checked.
+    Compressed {
+        /// Whether it is a text message.
+        is_text: bool,
+        /// Raw deflate, without the last four bytes of its flush (RFC 7692, section 7.2.1).
+        payload: Cow<'a, [u8]>,
+    },
     /// A request for a pong with the same payload.
     Ping(Cow<'a, [u8]>),
     /// The answer to a ping, or an unsolicited heartbeat.
@@ -26,9 +33,21 @@ pub enum Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// `opcode` is that of the message's first frame.
-    pub(crate) fn new(opcode: Opcode, payload: Cow<'a, [u8]>) -> Result<Self, Error> {
-        match opcode {
+    /// The message for which a [`Self::Compressed`] stands.
+    pub fn inflated(is_text: bool, payload: Vec<u8>) -> Result<Self, Error> {
+        if is_text {
+            text(payload.into()).map(Self::Text)
+        } else {
+            Ok(Self::Binary(payload.into()))
+        }
+    }
+
+    /// `first` is the header of the message's first frame.
+    pub(crate) fn new(first: Header, payload: Cow<'a, [u8]>) -> Result<Self, Error> {
+        match first.opcode {
+            opcode if first.is_compressed => {
+                Ok(Self::Compressed { is_text: opcode == Opcode::Text, payload })
+            }
             Opcode::Continuation => Err(Error::StrayContinuation),
             Opcode::Text => text(payload).map(Self::Text),
             Opcode::Binary => Ok(Self::Binary(payload)),

@@ -41,7 +41,7 @@ impl Partial {
             let piece = take_up_to(input, header.payload_bytes - offset);
             header.apply_mask(offset, piece);
             let slot = if header.opcode.is_control() { &mut self.control } else { &mut self.data };
-            let mut message = slot.take().unwrap_or_else(|| Unfinished::new(header.opcode));
+            let mut message = slot.take().unwrap_or_else(|| Unfinished::new(header));
             message.payload.extend_from_slice(piece);
 
             let received = offset + piece.len();
@@ -49,7 +49,7 @@ impl Partial {
             self.frame =
                 if frame_ended { Frame::default() } else { Frame::Payload { header, received } };
             if frame_ended && header.fin {
-                return Message::new(message.opcode, Cow::Owned(message.payload)).map(Some);
+                return Message::new(message.first, Cow::Owned(message.payload)).map(Some);
             }
             message.check_text_so_far()?;
             *slot = Some(message);
@@ -109,20 +109,20 @@ impl Partial {
 /// A message whose end has not come.
 #[derive(Debug)]
 struct Unfinished {
-    opcode: Opcode,
+    first: Header,
     payload: Vec<u8>,
     /// How much of `payload` is known to be whole UTF-8 characters.
     text_bytes: usize,
 }
 
 impl Unfinished {
-    fn new(opcode: Opcode) -> Self {
-        Self { opcode, payload: Vec::new(), text_bytes: 0 }
+    fn new(first: Header) -> Self {
+        Self { first, payload: Vec::new(), text_bytes: 0 }
     }
 
     /// Refuses text as soon as no continuation could make it valid.
     fn check_text_so_far(&mut self) -> Result<(), Error> {
-        if self.opcode == Opcode::Text {
+        if self.first.opcode == Opcode::Text && !self.first.is_compressed {
             self.text_bytes += match simdutf8::compat::from_utf8(&self.payload[self.text_bytes..]) {
                 Ok(text) => text.len(),
                 Err(cut_short) if cut_short.error_len().is_none() => cut_short.valid_up_to(),

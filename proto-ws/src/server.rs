@@ -12,10 +12,19 @@ pub fn write_text(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     write(out, Opcode::Text, fill);
 }
 
+/// Appends one compressed text message. `fill` appends the payload of a [`Message::Compressed`](crate::Message).
+pub fn write_compressed_text(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
+    write_part(
+        out,
+        Header { is_compressed: true, ..Header::single_frame(Opcode::Text, None, 0) },
+        fill,
+    );
+}
+
 /// Appends the start of a binary message. `fill` appends the first part of it, and the caller then
 /// sends `later_bytes` more.
 pub fn write_binary(out: &mut Vec<u8>, later_bytes: usize, fill: impl FnOnce(&mut Vec<u8>)) {
-    write_part(out, Opcode::Binary, later_bytes, fill);
+    write_part(out, Header::single_frame(Opcode::Binary, None, later_bytes), fill);
 }
 
 /// Appends a ping. A payload of more than 125 bytes is cut to fit.
@@ -38,20 +47,17 @@ pub fn write_close(out: &mut Vec<u8>, code: u16, reason: &str) {
 }
 
 fn write(out: &mut Vec<u8>, opcode: Opcode, fill: impl FnOnce(&mut Vec<u8>)) {
-    write_part(out, opcode, 0, fill);
+    write_part(out, Header::single_frame(opcode, None, 0), fill);
 }
 
 /// Leaves room for the usual header, so the payload moves only if it turns out to need another.
-fn write_part(
-    out: &mut Vec<u8>,
-    opcode: Opcode,
-    later_bytes: usize,
-    fill: impl FnOnce(&mut Vec<u8>),
-) {
+/// What `fill` appends is added to the length in `header`.
+#[inline]
+fn write_part(out: &mut Vec<u8>, mut header: Header, fill: impl FnOnce(&mut Vec<u8>)) {
     let room = out.len()..out.len() + USUAL_HEADER_BYTES;
     out.extend_from_slice(&[0; USUAL_HEADER_BYTES]);
     fill(out);
-    let header = Header::single_frame(opcode, None, out.len() - room.end + later_bytes);
+    header.payload_bytes += out.len() - room.end;
     match header.encode(&mut [0; HEADER_BYTES_MAX]) {
         usual if usual.len() == USUAL_HEADER_BYTES => out[room].copy_from_slice(usual),
         other => drop(out.splice(room, other.iter().copied())),

@@ -15,6 +15,7 @@ pub enum Role {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Validator {
     pub(crate) role: Role,
+    pub(crate) allows_compression: bool,
     pub(crate) message_bytes_max: usize,
 }
 
@@ -25,7 +26,10 @@ impl Validator {
         header: Header,
         unfinished_bytes: Option<usize>,
     ) -> Result<(), Error> {
+        let may_be_compressed =
+            self.allows_compression && matches!(header.opcode, Opcode::Text | Opcode::Binary);
         match (self.role, header.mask) {
+            _ if header.is_compressed && !may_be_compressed => Err(Error::ReservedBits),
             (Role::Server, None) => Err(Error::Unmasked),
             (Role::Client, Some(_)) => Err(Error::Masked),
             _ if header.opcode.is_control() => validate_control(header),

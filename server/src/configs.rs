@@ -93,6 +93,7 @@ pub(crate) fn frontend(
         connection_feeds_max: settings.connection_feeds_max.into(),
         request_timeout: settings.http_request_timeout,
         idle_timeout: settings.http_idle_timeout,
+        ws_compression: settings.ws_compression,
         keepalive_interval: settings.keepalive_interval,
         stall_timeout: settings.stall_timeout,
         has_shared_rules: Box::new(move || {

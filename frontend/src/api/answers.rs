@@ -167,7 +167,7 @@ pub(crate) fn ws_answer(
         return;
     }
     let attached = match &answer {
-        Ok(Answer::Reply(event)) if framing != Framing::Text => Some(event.view()),
+        Ok(Answer::Reply(event)) if !framing.is_text() => Some(event.view()),
         _ => None,
     };
     framing.write_message(out, attached, |out| {

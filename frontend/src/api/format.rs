@@ -12,6 +12,7 @@ use millrace_proto_ws::{write_close, write_ping, write_text};
 use millrace_wal::Event;
 
 use super::Framing;
+use crate::compression;
 use crate::json::{write_all, write_error_members, write_string};
 
 /// How a reader's events are encoded. Readers with the same format are sent the same bytes.
@@ -23,7 +24,10 @@ pub enum Format {
         chunked: bool,
     },
     /// One bare event or delivery in each WebSocket message.
-    WebSocket,
+    WebSocket {
+        /// Whether those are compressed.
+        compresses: bool,
+    },
     /// The messages of `/ws`, or of the native protocol.
     Multiplexed {
         /// The client's id for the feed, which each of its messages carries. For a stream of
@@ -60,11 +64,67 @@ fn with_cursor(batch: EventBatch<'_>, event: &StoredEvent, write: impl FnOnce(&s
     });
 }
 
-fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8>)) {
+pub(crate) fn write_body(out: &mut Vec<u8>, is_chunked: bool, fill: impl FnOnce(&mut Vec<u8>)) {
     if is_chunked { chunked::write(out, fill) } else { fill(out) }
 }
 
 impl Format {
+    /// For what a WebSocket is sent beside events and deliveries, which is never compressed.
+    pub(crate) const WEBSOCKET: Self = Self::WebSocket { compresses: false };
+
+    pub(crate) fn compresses(self) -> bool {
+        matches!(
+            self,
+            Self::WebSocket { compresses: true }
+                | Self::Multiplexed { framing: Framing::CompressedText, .. }
+        )
+    }
+
+    /// The work that compression adds for events of these lengths.
+    pub(crate) fn compression_work(self, lengths: impl Iterator<Item = usize>) -> usize {
+        if self.compresses() { compression::work(lengths) } else { 0 }
+    }
+
+    #[inline]
+    fn write_message(self, out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
+        if !self.compresses() {
+            return write_text(out, fill);
+        }
+        compression::write_message(out, |text| {
+            fill(text);
+            0
+        });
+    }
+
+    /// Appends an event's message on `/ws`. Returns where in `out` the feed's id ends, which is all that
+    /// differs between readers.
+    #[inline]
+    pub(crate) fn write_event_message(
+        self,
+        out: &mut Vec<u8>,
+        feed: i64,
+        batch: EventBatch<'_>,
+        event: &StoredEvent,
+    ) -> usize {
+        let fill = |out: &mut Vec<u8>| {
+            write_all(out, &[r#"{"op":"event","feed":"#, itoa::Buffer::new().format(feed)]);
+            let id_end = out.len();
+            write_event_message_end(out, batch, event);
+            id_end
+        };
+        // The frame's header is finished last and may move the message, so this counts from the end.
+        let mut rest_len = 0;
+        if self.compresses() {
+            rest_len = compression::write_message(out, fill);
+        } else {
+            write_text(out, |out| {
+                let id_end = fill(out);
+                rest_len = out.len() - id_end;
+            });
+        }
+        out.len() - rest_len
+    }
+
     pub(crate) fn write_events(self, out: &mut Vec<u8>, batch: EventBatch<'_>, skip: usize) {
         let events = &batch.events[skip..];
         let json = |event: &StoredEvent, out: &mut Vec<u8>| event.view().write_json(out);
@@ -80,12 +140,12 @@ impl Format {
                     }
                 }
             }),
-            Self::WebSocket => {
-                events.iter().for_each(|event| write_text(out, |out| json(event, out)))
+            Self::WebSocket { .. } => {
+                events.iter().for_each(|event| self.write_message(out, |out| json(event, out)))
             }
-            Self::Multiplexed { feed, .. } => {
-                events.iter().for_each(|event| _ = write_event_message(out, feed, batch, event))
-            }
+            Self::Multiplexed { feed, .. } => events
+                .iter()
+                .for_each(|event| _ = self.write_event_message(out, feed, batch, event)),
             Self::Document { chunked, has_begun } => write_body(out, chunked, |out| {
                 for (index, event) in events.iter().enumerate() {
                     write_all(out, &[if has_begun || index > 0 { "," } else { DOCUMENT_START }]);
@@ -108,11 +168,15 @@ impl Format {
                 });
             }),
             Self::Document { .. } => unreachable!("a document carries a feed"),
-            Self::WebSocket | Self::Multiplexed { .. } => {
-                let start = if self == Self::WebSocket { "{" } else { r#"{"op":"delivery","# };
-                deliveries
-                    .iter()
-                    .for_each(|delivery| write_text(out, |out| envelope(out, start, delivery)));
+            Self::WebSocket { .. } | Self::Multiplexed { .. } => {
+                let start = if matches!(self, Self::WebSocket { .. }) {
+                    "{"
+                } else {
+                    r#"{"op":"delivery","#
+                };
+                deliveries.iter().for_each(|delivery| {
+                    self.write_message(out, |out| envelope(out, start, delivery))
+                });
             }
         }
     }
@@ -149,18 +213,20 @@ impl Format {
     fn write_resync(self, out: &mut Vec<u8>, reason: Resync) -> bool {
         let reason = reason.name();
         match self {
-            Self::WebSocket => write_close(out, GONE, reason),
+            Self::WebSocket { .. } => write_close(out, GONE, reason),
             _ => self.write_notice(out, "resync", None, |out| {
                 write_all(out, &[r#""reason":""#, reason, "\""])
             }),
         }
-        self == Self::WebSocket
+        matches!(self, Self::WebSocket { .. })
     }
 
     /// Writes why a feed or stream cannot go on. A bare WebSocket can say that only by closing.
     pub(crate) fn write_error(self, out: &mut Vec<u8>, error: &ApiError) {
         match self {
-            Self::WebSocket => write_close(out, ERROR_CLOSE_BASE + error.status(), &error.message),
+            Self::WebSocket { .. } => {
+                write_close(out, ERROR_CLOSE_BASE + error.status(), &error.message)
+            }
             _ => self.write_notice(out, "error", None, |out| write_error_members(out, error)),
         }
         if matches!(self, Self::Sse { .. }) {
@@ -184,7 +250,7 @@ impl Format {
             Self::Sse { chunked } => write_body(out, chunked, |out| {
                 sse::event(out, Some(name), id, |out| object(out, &["{"]))
             }),
-            Self::WebSocket | Self::Document { .. } => {}
+            Self::WebSocket { .. } | Self::Document { .. } => {}
             Self::Multiplexed { feed, framing } => framing.write_message(out, None, |out| {
                 object(
                     out,
@@ -205,7 +271,7 @@ impl Format {
             Self::Sse { chunked } => {
                 write_body(out, chunked, |out| sse::comment(out, "keep-alive"))
             }
-            Self::WebSocket | Self::Multiplexed { .. } => write_ping(out, &[]),
+            Self::WebSocket { .. } | Self::Multiplexed { .. } => write_ping(out, &[]),
             Self::Document { .. } => {}
         }
     }
@@ -215,7 +281,7 @@ impl Format {
         match self {
             Self::Sse { chunked: true } => out.extend_from_slice(chunked::LAST),
             Self::Sse { chunked: false } | Self::Document { .. } => {}
-            Self::WebSocket | Self::Multiplexed { .. } => {
+            Self::WebSocket { .. } | Self::Multiplexed { .. } => {
                 write_close(out, GOING_AWAY, "the broker is stopping")
             }
         }
@@ -242,26 +308,6 @@ pub(crate) fn write_expiring(out: &mut Vec<u8>, framing: Framing, left_ms: u64) 
             &[r#"{"op":"expiring","expiresInMs":"#, itoa::Buffer::new().format(left_ms), "}"],
         )
     });
-}
-
-/// Appends an event's message on `/ws`. Returns where in `out` the feed's id ends, which is all that
-/// differs between readers.
-#[inline]
-pub(crate) fn write_event_message(
-    out: &mut Vec<u8>,
-    feed: i64,
-    batch: EventBatch<'_>,
-    event: &StoredEvent,
-) -> usize {
-    // The frame's header is finished last and may move the message, so this counts from the end.
-    let mut rest_len = 0;
-    write_text(out, |out| {
-        write_all(out, &[r#"{"op":"event","feed":"#, itoa::Buffer::new().format(feed)]);
-        let id_end = out.len();
-        write_event_message_end(out, batch, event);
-        rest_len = out.len() - id_end;
-    });
-    out.len() - rest_len
 }
 
 fn write_event_message_end(out: &mut Vec<u8>, batch: EventBatch<'_>, event: &StoredEvent) {

@@ -1,4 +1,4 @@
-//! The three ways in which a connection with any number of feeds and requests frames its messages.
+//! The ways in which a connection with any number of feeds and requests frames its messages.
 
 use millrace_core::{EventRef, Parser};
 use millrace_proto_ws::{write_binary, write_text};
@@ -9,6 +9,8 @@ use millrace_protocol::native::{AttributeListBuf, Frame, WholeEvent};
 pub enum Framing {
     /// Each is a text message of a WebSocket.
     Text,
+    /// The same, and events and deliveries are compressed.
+    CompressedText,
     /// Each is a frame of the native protocol.
     Native,
     /// The same, and the frames are in binary messages of a WebSocket.
@@ -16,6 +18,10 @@ pub enum Framing {
 }
 
 impl Framing {
+    pub(crate) fn is_text(self) -> bool {
+        matches!(self, Self::Text | Self::CompressedText)
+    }
+
     /// Appends the JSON that `fill` writes. A native frame can also have an event attached.
     #[inline]
     pub(crate) fn write_message(
@@ -24,7 +30,7 @@ impl Framing {
         event: Option<EventRef<'_>>,
         fill: impl FnOnce(&mut Vec<u8>),
     ) {
-        if self == Self::Text {
+        if self.is_text() {
             return write_text(out, fill);
         }
         let (mut json, mut buffer) = (Vec::with_capacity(128), Vec::new());
@@ -50,7 +56,7 @@ impl Framing {
     ) {
         match self {
             Self::NativeInWebSocket => write_binary(out, later_bytes, fill),
-            Self::Text | Self::Native => fill(out),
+            Self::Text | Self::CompressedText | Self::Native => fill(out),
         }
     }
 }

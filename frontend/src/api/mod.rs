@@ -29,7 +29,7 @@ pub(crate) use self::answers::{AnswerKind, http_answer, ws_answer};
 pub(crate) use self::blocks::{Blocks, NamedBlock};
 pub(crate) use self::cors::allowed_origin;
 pub use self::format::Format;
-pub(crate) use self::format::{write_event_message, write_expiring};
+pub(crate) use self::format::{write_body, write_expiring};
 pub use self::framing::Framing;
 pub(crate) use self::messages::{Op, feed_message, multiplexed_message, stream_message};
 pub(crate) use self::publish::LargeBatch;

@@ -13,10 +13,7 @@ pub(super) fn poll(call: Call<'_>) -> Result<Action, ApiError> {
 }
 
 pub(super) fn stream(call: Call<'_>) -> Result<Action, ApiError> {
-    Ok(Action::Stream {
-        client: call.query.name("clientId")?,
-        upgrade: Upgrade::of(call.head, None)?,
-    })
+    Ok(Action::Stream { client: call.query.name("clientId")?, upgrade: Upgrade::of(&call, None)? })
 }
 
 pub(super) fn request(mut call: Call<'_>) -> Result<Action, ApiError> {
@@ -43,7 +40,7 @@ pub(super) fn reply(mut call: Call<'_>) -> Result<Action, ApiError> {
 pub(super) fn feed(call: Call<'_>) -> Result<Action, ApiError> {
     Ok(Action::Feed {
         request: Box::new(super::feed::of_request(&call)?),
-        upgrade: Upgrade::of(call.head, Some("cloudevents.json"))?,
+        upgrade: Upgrade::of(&call, Some("cloudevents.json"))?,
     })
 }
 
@@ -58,12 +55,15 @@ pub(super) fn tail(call: Call<'_>) -> Result<Action, ApiError> {
 pub(super) fn snapshot(call: Call<'_>) -> Result<Action, ApiError> {
     Ok(Action::Feed {
         request: Box::new(super::feed::snapshot(&call.query)?),
-        upgrade: Upgrade::Document { chunked: !call.head.http10 },
+        upgrade: Upgrade::Document {
+            chunked: !call.head.http10,
+            is_gzip: call.head.accepts_gzip(),
+        },
     })
 }
 
 pub(super) fn multiplex(call: Call<'_>) -> Result<Action, ApiError> {
-    Ok(Action::Multiplex(Upgrade::websocket(call.head, Some(native::WEBSOCKET_SUBPROTOCOL))?))
+    Ok(Action::Multiplex(Upgrade::websocket(&call, Some(native::WEBSOCKET_SUBPROTOCOL))?))
 }
 
 /// Upgrades to the native protocol. A refusal says what to ask for.

@@ -2,9 +2,10 @@
 //! document.
 
 use millrace_core::{ApiError, ErrorCode};
-use millrace_proto_http::{Head, Response};
+use millrace_proto_http::Response;
 use millrace_protocol::native;
 
+use super::call::Call;
 use super::{Format, Framing};
 use crate::observer::Protocol;
 use crate::response::JSON;
@@ -18,27 +19,30 @@ pub(crate) enum Upgrade {
     WebSocket {
         accept: String,
         subprotocol: Option<&'static str>,
+        /// What was agreed about compression, if anything was.
+        extensions: Option<&'static str>,
     },
     Native,
     /// A snapshot, which is sent at the socket's pace like a feed, and then ends the connection.
     Document {
         chunked: bool,
+        is_gzip: bool,
     },
 }
 
 impl Upgrade {
     /// Chooses a WebSocket if the request asks for one, and otherwise server-sent events.
-    pub(super) fn of(head: &Head<'_>, subprotocol: Option<&'static str>) -> Result<Self, ApiError> {
-        if head.has_token("upgrade", "websocket") {
-            Self::websocket(head, subprotocol)
+    pub(super) fn of(call: &Call<'_>, subprotocol: Option<&'static str>) -> Result<Self, ApiError> {
+        if call.head.has_token("upgrade", "websocket") {
+            Self::websocket(call, subprotocol)
         } else {
-            Ok(Self::Sse { chunked: !head.http10 })
+            Ok(Self::Sse { chunked: !call.head.http10 })
         }
     }
 
     /// Checks a WebSocket handshake. `subprotocol` is chosen if the client offers it.
     pub(super) fn websocket(
-        head: &Head<'_>,
+        Call { head, config, .. }: &Call<'_>,
         subprotocol: Option<&'static str>,
     ) -> Result<Self, ApiError> {
         let upgrade_required = |message| ApiError::new(ErrorCode::UpgradeRequired, message);
@@ -53,10 +57,23 @@ impl Upgrade {
             return Err(upgrade_required("Sec-WebSocket-Version must be 13"));
         }
         let accept = head.header("sec-websocket-key").and_then(millrace_proto_ws::accept_key);
+        let subprotocol = subprotocol.filter(|it| head.has_token("sec-websocket-protocol", it));
+        // The native protocol repeats no name, which is most of what compression would take out.
+        let may_compress =
+            config.ws_compression && subprotocol != Some(native::WEBSOCKET_SUBPROTOCOL);
+        let mut offers = head.items("sec-websocket-extensions").filter(|_| may_compress);
         Ok(Self::WebSocket {
             accept: accept.ok_or_else(|| bad("Sec-WebSocket-Key must be 16 bytes in base64"))?,
-            subprotocol: subprotocol.filter(|it| head.has_token("sec-websocket-protocol", it)),
+            subprotocol,
+            extensions: offers.find_map(millrace_proto_ws::accept_deflate),
         })
+    }
+
+    pub(crate) fn compresses(&self) -> bool {
+        matches!(
+            self,
+            Self::WebSocket { extensions: Some(_), .. } | Self::Document { is_gzip: true, .. }
+        )
     }
 
     /// How messages are framed after an upgrade of `/ws` or `/native`.
@@ -66,6 +83,7 @@ impl Upgrade {
             Self::WebSocket { subprotocol: Some(native::WEBSOCKET_SUBPROTOCOL), .. } => {
                 Framing::NativeInWebSocket
             }
+            _ if self.compresses() => Framing::CompressedText,
             _ => Framing::Text,
         }
     }
@@ -76,15 +94,15 @@ impl Upgrade {
                 unreachable!("each feed of a native connection has a format of its own")
             }
             Self::Sse { chunked } => Format::Sse { chunked },
-            Self::WebSocket { .. } => Format::WebSocket,
-            Self::Document { chunked } => Format::Document { chunked, has_begun: false },
+            Self::WebSocket { .. } => Format::WebSocket { compresses: self.compresses() },
+            Self::Document { chunked, .. } => Format::Document { chunked, has_begun: false },
         }
     }
 
     pub(crate) fn protocol(&self) -> Protocol {
         match self {
             Self::Sse { .. } => Protocol::Sse,
-            Self::WebSocket { .. } if self.framing() == Framing::Text => Protocol::WebSocket,
+            Self::WebSocket { .. } if self.framing().is_text() => Protocol::WebSocket,
             Self::WebSocket { .. } | Self::Native => Protocol::Native,
             Self::Document { .. } => Protocol::Http,
         }
@@ -100,13 +118,19 @@ impl Upgrade {
     /// Completes the head that opens the stream.
     pub(crate) fn finish_head(&self, response: Response<'_>) {
         match self {
-            Self::Sse { chunked } | Self::Document { chunked } => {
+            Self::Sse { chunked } | Self::Document { chunked, .. } => {
                 let is_sse = matches!(self, Self::Sse { .. });
                 let mut response = response
                     .header("Content-Type", if is_sse { "text/event-stream" } else { JSON })
                     .header("Cache-Control", "no-cache")
                     // nginx would otherwise hold events back until its buffer is full.
                     .header("X-Accel-Buffering", "no");
+                if !is_sse {
+                    response = response.header("Vary", "Accept-Encoding");
+                }
+                if self.compresses() {
+                    response = response.header("Content-Encoding", "gzip");
+                }
                 if *chunked {
                     response = response.header("Transfer-Encoding", "chunked");
                 }
@@ -115,12 +139,15 @@ impl Upgrade {
             Self::Native => {
                 response.header("Upgrade", native::UPGRADE).header("Connection", "Upgrade").finish()
             }
-            Self::WebSocket { accept, subprotocol } => {
+            Self::WebSocket { accept, subprotocol, extensions } => {
                 let response =
                     response.header("Upgrade", "websocket").header("Connection", "Upgrade");
                 let mut response = response.header("Sec-WebSocket-Accept", accept);
                 if let Some(subprotocol) = subprotocol {
                     response = response.header("Sec-WebSocket-Protocol", subprotocol);
+                }
+                if let Some(extensions) = extensions {
+                    response = response.header("Sec-WebSocket-Extensions", extensions);
                 }
                 response.finish();
             }

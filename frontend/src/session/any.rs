@@ -102,12 +102,15 @@ impl AnySession {
     /// The session that carries any number of requests, feeds and subscriptions in this framing.
     pub(super) fn multiplexed(framing: Framing, config: &Config) -> Self {
         match framing {
-            Framing::Text => {
-                Self::Multiplexed(WebSocketSession::new(Multiplexed::new(framing), config).into())
+            Framing::Text | Framing::CompressedText => {
+                let compresses = framing == Framing::CompressedText;
+                Self::Multiplexed(
+                    WebSocketSession::new(Multiplexed::new(framing), compresses, config).into(),
+                )
             }
             Framing::Native => Self::Native(NativeSession::new(framing).into()),
             Framing::NativeInWebSocket => Self::NativeInWebSocket(
-                WebSocketSession::new(NativeInWebSocket::default(), config).into(),
+                WebSocketSession::new(NativeInWebSocket::default(), false, config).into(),
             ),
         }
     }

@@ -2,31 +2,57 @@
 
 use std::time::Duration;
 
-use millrace_core::ApiError;
+use millrace_core::{ApiError, FeedNotice};
+use millrace_proto_http::chunked;
 
 use super::{Attachment, Context, Core, Flow, Push, Session};
-use crate::api::Format;
+use crate::api::{self, Format};
+use crate::compression::{self, Gzip};
 use crate::forward::{ResponsePart, Signal};
 use crate::transport::Transport;
 
 pub(crate) struct EventStreamSession {
     format: Format,
+    /// Set for a document that is compressed.
+    gzip: Option<Box<Gzip>>,
     /// The feed, the stream of deliveries or the forwarded request that the events come from.
     source: Attachment,
 }
 
 impl EventStreamSession {
-    pub(super) fn new(format: Format, source: Attachment) -> Self {
-        Self { format, source }
+    pub(super) fn new(format: Format, is_gzip: bool, source: Attachment) -> Self {
+        Self { format, gzip: is_gzip.then(Box::default), source }
     }
 
-    /// Returns the format for the next write. A document's changes after its first.
-    fn next_format(&mut self) -> Format {
+    /// Appends what `fill` writes in the stream's format, which for a document changes after its first
+    /// write. Returns the work of compressing that.
+    fn write(
+        &mut self,
+        out: &mut Vec<u8>,
+        is_last: bool,
+        fill: impl FnOnce(Format, &mut Vec<u8>),
+    ) -> usize {
         let format = self.format;
         if let Format::Document { has_begun, .. } = &mut self.format {
             *has_begun = true;
         }
-        format
+        let (Format::Document { chunked: is_chunked, has_begun }, Some(gzip)) =
+            (format, &mut self.gzip)
+        else {
+            fill(format, out);
+            return 0;
+        };
+        let mut bytes = 0;
+        let write = |out: &mut Vec<u8>| {
+            bytes =
+                gzip.write(out, |out| fill(Format::Document { chunked: false, has_begun }, out));
+            if is_last {
+                gzip.write_end(out);
+            }
+        };
+        api::write_body(out, is_chunked, write);
+        out.extend_from_slice(if is_chunked && is_last { chunked::LAST } else { &[] });
+        compression::work([bytes].into_iter())
     }
 
     fn is_forwarded(&self) -> bool {
@@ -54,15 +80,22 @@ impl Session for EventStreamSession {
     fn on_push(&mut self, push: Push<'_>, cx: &mut Context<'_, impl Transport>) {
         match push {
             Push::Notice(_, notice) => {
-                let (format, mut is_over) = (self.next_format(), false);
-                cx.write(|out| is_over = format.write_feed_notice(out, notice));
+                let (is_whole, mut is_over) = (matches!(notice, FeedNotice::Live(_)), false);
+                cx.write(|out| {
+                    _ = self.write(out, is_whole, |format, out| {
+                        is_over = format.write_feed_notice(out, notice)
+                    })
+                });
                 if is_over {
                     cx.finish();
                 }
             }
             Push::Events(batch, skip) => {
-                let format = self.next_format();
-                let bytes = cx.transport.share(|out| format.write_events(out, batch, skip));
+                let mut work = 0;
+                let fill =
+                    |format: Format, out: &mut Vec<u8>| format.write_events(out, batch, skip);
+                let bytes = cx.transport.share(|out| work = self.write(out, false, fill));
+                cx.shard.pacing.charge(work);
                 cx.transport.write_shared(cx.conn.id, bytes);
             }
             Push::StreamFailed(error) => self.on_error(error.clone(), cx),

@@ -343,13 +343,25 @@ impl HttpSession {
         let session = match (upgrade, feed_topics) {
             (Upgrade::WebSocket { .. }, Some(topics)) => {
                 let socket = FeedSocket { topics, feed: source };
-                AnySession::FeedSocket(WebSocketSession::new(socket, cx.config))
+                AnySession::FeedSocket(WebSocketSession::new(
+                    socket,
+                    upgrade.compresses(),
+                    cx.config,
+                ))
             }
             (Upgrade::WebSocket { .. }, None) => {
                 let socket = StreamSocket { stream: source };
-                AnySession::StreamSocket(WebSocketSession::new(socket, cx.config))
+                AnySession::StreamSocket(WebSocketSession::new(
+                    socket,
+                    upgrade.compresses(),
+                    cx.config,
+                ))
             }
-            _ => AnySession::EventStream(EventStreamSession::new(upgrade.format(), source)),
+            _ => AnySession::EventStream(EventStreamSession::new(
+                upgrade.format(),
+                upgrade.compresses(),
+                source,
+            )),
         };
         switch_protocols(options, upgrade, (session, upgrade.protocol()), cx);
         cx.transport.shape(cx.conn.id, true);

@@ -18,7 +18,7 @@ use crate::response::{ErrorFormat, Response};
 use crate::transport::Transport;
 
 /// The work of one step of decompression.
-const DECOMPRESSION_WORK: usize = 100_000;
+pub(super) const DECOMPRESSION_WORK: usize = 100_000;
 /// The work of verifying one event's signature.
 const SIGNATURE_WORK: usize = 800;
 

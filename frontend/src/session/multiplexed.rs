@@ -267,7 +267,7 @@ impl Multiplexed {
 
     /// In the native protocol, a stream of deliveries can be cancelled like a feed.
     fn remove_stream(&mut self, id: i64) -> Option<ConsumerId> {
-        (self.framing != Framing::Text && !self.feeds.contains_key(&id)).then_some(())?;
+        (!self.framing.is_text() && !self.feeds.contains_key(&id)).then_some(())?;
         self.streams
             .extract_if(|_, (_, opened_by)| *opened_by == id)
             .next()

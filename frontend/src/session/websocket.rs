@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use millrace_core::{Answer, ApiError, FeedNotice, Topics};
-use millrace_proto_ws::{Decoder, Message, Role, write_close, write_pong};
+use millrace_proto_http::{Decompressor, Error as BodyError};
+use millrace_proto_ws::{Decoder, Error, Message, Role, write_close, write_pong};
 
+use super::http_reader::DECOMPRESSION_WORK;
 use super::{Attachment, Context, Core, Flow, Push, Session, review_login};
 use crate::api::{self, Format};
 use crate::config::Config;
@@ -19,7 +21,14 @@ pub(super) const BINARY_ERROR: &str = "messages must be text, not binary";
 /// Handles frames, pings and the closing handshake, and passes each message on to `P`.
 pub(crate) struct WebSocketSession<P> {
     decoder: Decoder,
+    inflating: Option<Box<Inflating>>,
     subprotocol: P,
+}
+
+/// A compressed message, which may take several turns to inflate.
+struct Inflating {
+    is_text: bool,
+    decompressor: Decompressor,
 }
 
 /// What the messages of a WebSocket mean. The methods that [`Session`] also has mean the same.
@@ -79,8 +88,33 @@ pub(super) trait Subprotocol {
 }
 
 impl<P> WebSocketSession<P> {
-    pub(super) fn new(subprotocol: P, config: &Config) -> Self {
-        Self { decoder: Decoder::new(Role::Server, config.message_bytes_max()), subprotocol }
+    pub(super) fn new(subprotocol: P, compresses: bool, config: &Config) -> Self {
+        let decoder =
+            Decoder::new(Role::Server, config.message_bytes_max()).with_compression(compresses);
+        Self { decoder, inflating: None, subprotocol }
+    }
+
+    /// Takes a step of inflating, and returns the message once it is whole.
+    fn inflate(
+        &mut self,
+        mut message: Box<Inflating>,
+        cx: &Context<'_, impl Transport>,
+    ) -> Result<Option<Message<'static>>, Error> {
+        let step = message.decompressor.step();
+        // The last step may be the only one, and then it is short.
+        let bytes = if let Ok(Some(payload)) = &step { payload.len() } else { DECOMPRESSION_WORK };
+        cx.shard.pacing.charge((DECOMPRESSION_WORK / 10 + bytes).min(DECOMPRESSION_WORK));
+        match step {
+            Ok(Some(payload)) => Message::inflated(message.is_text, payload).map(Some),
+            Ok(None) => {
+                self.inflating = Some(message);
+                Ok(None)
+            }
+            Err(BodyError::DecompressedTooLarge { bytes_max }) => {
+                Err(Error::MessageTooLarge { bytes_max })
+            }
+            Err(_) => Err(Error::Inflate),
+        }
     }
 }
 
@@ -103,18 +137,28 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
             {
                 break flow;
             }
-            if !input.is_empty() && (cx.shard.is_draining || !cx.has_credit()) {
+            let has_input = !input.is_empty() || self.inflating.is_some();
+            if has_input && (cx.shard.is_draining || !cx.has_credit()) {
                 break Flow::Blocked;
             }
             let before = input.len();
-            let message = self.decoder.decode(&mut input);
+            let message = match self.inflating.take() {
+                Some(message) => self.inflate(message, cx),
+                None => self.decoder.decode(&mut input),
+            };
             match &message {
-                Ok(None) => cx.shard.pacing.charge(before / 4),
+                Ok(None) => cx.shard.pacing.charge((before - input.len()) / 4),
                 Ok(Some(Message::Text(text))) => cx.charge_request(text.len()),
                 _ => cx.charge_request(0),
             }
             match message {
+                Ok(None) if self.inflating.is_some() => {}
                 Ok(None) => break Flow::NeedsInput,
+                Ok(Some(Message::Compressed { is_text, payload })) => {
+                    let decompressor =
+                        Decompressor::of_message(payload.into(), cx.config.message_bytes_max());
+                    self.inflating = Some(Inflating { is_text, decompressor }.into());
+                }
                 Ok(Some(Message::Text(text))) => {
                     cx.shard.traffic().requests.add(1);
                     self.subprotocol.on_text(&text, cx, core);
@@ -159,13 +203,13 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     fn on_tick(&mut self, waited: Duration, cx: &mut Context<'_, impl Transport>) {
         if waited >= cx.config.keepalive_interval {
             cx.restart_wait();
-            cx.write(|out| Format::WebSocket.write_keep_alive(out));
+            cx.write(|out| Format::WEBSOCKET.write_keep_alive(out));
         }
     }
 
     fn on_wind_down(&mut self, cx: &mut Context<'_, impl Transport>) {
         if !cx.conn.has_input_ended {
-            cx.write(|out| Format::WebSocket.write_end(out));
+            cx.write(|out| Format::WEBSOCKET.write_end(out));
         }
         cx.finish();
     }
@@ -175,7 +219,8 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
     }
 
     fn buffered_bytes(&self) -> usize {
-        self.decoder.buffered() + self.subprotocol.buffered_bytes()
+        let inflating = self.inflating.as_ref().map_or(0, |it| it.decompressor.buffered());
+        self.decoder.buffered() + inflating + self.subprotocol.buffered_bytes()
     }
 
     fn is_waiting(&self) -> bool {
@@ -189,7 +234,7 @@ pub(super) fn close(code: u16, reason: &str, cx: &mut Context<'_, impl Transport
 }
 
 pub(super) fn close_with_error(error: &ApiError, cx: &mut Context<'_, impl Transport>) {
-    cx.write(|out| Format::WebSocket.write_error(out, error));
+    cx.write(|out| Format::WEBSOCKET.write_error(out, error));
     cx.finish();
 }
 

@@ -58,6 +58,7 @@ impl WebSocket {
                 Message::Binary(bytes) => on_message(&bytes)?,
                 Message::Ping(payload) => client::write_pong(output, mask(), &payload),
                 Message::Pong(_) => {}
+                Message::Compressed { .. } => unreachable!("the decoder allows no compression"),
 
                 Message::Close { code, reason } => {
                     let code = code.unwrap_or(NO_STATUS);

@@ -325,6 +325,9 @@ settings! {
         key("millrace.http.idle.timeout").defaults_to("120s"),
         duration("100ms", DURATION_MAX);
 
+    /// Whether WebSockets agree to `permessage-deflate`.
+    ws_compression: bool = key("millrace.ws.compression").defaults_to("false"), flag();
+
     /// How often a quiet stream gets an SSE comment or a WebSocket ping.
     keepalive_interval: Duration =
         key("millrace.stream.keepalive.interval").defaults_to("15s"),

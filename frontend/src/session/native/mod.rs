@@ -296,7 +296,7 @@ impl Session for NativeSession {
         cx.write(|out| self.framing.write_frame(out, Frame::Error((&error).into())));
         match self.framing {
             Framing::NativeInWebSocket => super::websocket::close_with_error(&error, cx),
-            Framing::Native | Framing::Text => cx.finish(),
+            Framing::Native | Framing::Text | Framing::CompressedText => cx.finish(),
         }
     }
 

@@ -54,6 +54,7 @@ fn defaults_are_the_documented_ones() {
         examples: false,
         http_request_timeout: Duration::from_secs(30),
         http_idle_timeout: Duration::from_secs(120),
+        ws_compression: false,
         keepalive_interval: Duration::from_secs(15),
         stall_timeout: Duration::from_secs(60),
         forward_topics: vec![],
