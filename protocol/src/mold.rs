@@ -96,6 +96,10 @@ pub struct Header {
 }
 
 impl Header {
+    fn sequences(self) -> Range<u64> {
+        self.sequence..self.sequence + u64::from(self.count)
+    }
+
     /// Reads a header.
     pub fn from_bytes(bytes: &[u8; HEADER_BYTES]) -> Self {
         Self {
@@ -148,7 +152,7 @@ impl<'a> Packet<'a> {
 
     /// The sequence numbers of its messages. For a heartbeat, the range is empty.
     pub fn sequences(&self) -> Range<u64> {
-        self.header.sequence..self.header.sequence + u64::from(self.header.count)
+        self.header.sequences()
     }
 
     /// Its messages, each with its sequence number.
@@ -198,7 +202,7 @@ impl PacketBuf {
 
     /// The sequence numbers of its messages.
     pub fn sequences(&self) -> Range<u64> {
-        self.header.sequence..self.header.sequence + u64::from(self.header.count)
+        self.header.sequences()
     }
 
     /// The packet as it is sent.

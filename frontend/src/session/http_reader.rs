@@ -18,7 +18,7 @@ use crate::response::{ErrorFormat, Response};
 use crate::transport::Transport;
 
 /// The work of one step of decompression.
-pub(super) const DECOMPRESSION_WORK: usize = 100_000;
+const DECOMPRESSION_WORK: usize = 100_000;
 /// The work of verifying one event's signature.
 const SIGNATURE_WORK: usize = 800;
 
@@ -169,14 +169,10 @@ impl RequestReader {
                 }
             },
             PartialBody::Compressed(decompressor) => {
-                let Some(result) = decompressor.step().transpose() else {
-                    cx.shard.pacing.charge(DECOMPRESSION_WORK);
+                let Some(result) = decompress_step(decompressor, cx).transpose() else {
                     self.partial = Some(partial);
                     return Read::Progress;
                 };
-                // The last step may be the only one, and then it is short.
-                let bytes = result.as_ref().map_or(DECOMPRESSION_WORK, Vec::len);
-                cx.shard.pacing.charge((DECOMPRESSION_WORK / 10 + bytes).min(DECOMPRESSION_WORK));
                 let head = parse_again(&partial.head, &mut slots);
                 let route = cx.routes.find(cx.config, cx.conn.port, &head);
                 match result {
@@ -287,6 +283,18 @@ impl PartialBatch {
         };
         Routed { action, options: self.options, body_bytes: self.body.len() }
     }
+}
+
+/// Takes a step of decompressing a body or a message, and charges for it.
+pub(super) fn decompress_step(
+    decompressor: &mut Decompressor,
+    cx: &Context<'_, impl Transport>,
+) -> Result<Option<Vec<u8>>, millrace_proto_http::Error> {
+    let step = decompressor.step();
+    // The last step may be the only one, and then it is short.
+    let bytes = if let Ok(Some(whole)) = &step { whole.len() } else { DECOMPRESSION_WORK };
+    cx.shard.pacing.charge((DECOMPRESSION_WORK / 10 + bytes).min(DECOMPRESSION_WORK));
+    step
 }
 
 fn parse_again<'a, 'b>(mut head: &'b [u8], slots: &'a mut HeaderSlots<'b>) -> Head<'a> {

@@ -6,7 +6,7 @@ use millrace_core::{Answer, ApiError, FeedNotice, Topics};
 use millrace_proto_http::{Decompressor, Error as BodyError};
 use millrace_proto_ws::{Decoder, Error, Message, Role, write_close, write_pong};
 
-use super::http_reader::DECOMPRESSION_WORK;
+use super::http_reader::decompress_step;
 use super::{Attachment, Context, Core, Flow, Push, Session, review_login};
 use crate::api::{self, Format};
 use crate::config::Config;
@@ -100,11 +100,7 @@ impl<P> WebSocketSession<P> {
         mut message: Box<Inflating>,
         cx: &Context<'_, impl Transport>,
     ) -> Result<Option<Message<'static>>, Error> {
-        let step = message.decompressor.step();
-        // The last step may be the only one, and then it is short.
-        let bytes = if let Ok(Some(payload)) = &step { payload.len() } else { DECOMPRESSION_WORK };
-        cx.shard.pacing.charge((DECOMPRESSION_WORK / 10 + bytes).min(DECOMPRESSION_WORK));
-        match step {
+        match decompress_step(&mut message.decompressor, cx) {
             Ok(Some(payload)) => Message::inflated(message.is_text, payload).map(Some),
             Ok(None) => {
                 self.inflating = Some(message);
