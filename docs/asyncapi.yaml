@@ -12,10 +12,10 @@ channels:
     bindings: {ws: {method: GET, query: {type: object, properties: {access_token: {type: string}}}}}
     messages:
       publish:
-        summary: Stores an event
+        summary: Stores an event, or a batch of them
         payload:
           type: object
-          required: [op, topic, event]
+          required: [op, topic]
           properties:
             op: {const: publish}
             id:
@@ -23,6 +23,7 @@ channels:
               description: The answer repeats it. Without one, only a failure is answered
             topic: {$ref: '#/components/schemas/Topic'}
             event: {$ref: '#/components/schemas/Event'}
+            events: {type: array, minItems: 1, items: {$ref: '#/components/schemas/Event'}, description: In place of event}
       feed:
         summary: Follows events without acks
         payload:
@@ -33,6 +34,10 @@ channels:
             id: {type: integer, description: Names the feed}
             topic: {$ref: '#/components/schemas/Topics'}
             subject: {type: string}
+            subjects: {$ref: '#/components/schemas/List'}
+            fields: {$ref: '#/components/schemas/List'}
+            delta: {type: boolean}
+            batches: {type: boolean}
             filter: {$ref: '#/components/schemas/Filter'}
             snapshot: {type: boolean}
             partial: {type: boolean}
@@ -41,8 +46,56 @@ channels:
             conflate: {type: boolean}
             interval: {type: integer, minimum: 0, maximum: 86400000}
             heartbeat: {type: integer, minimum: 100, maximum: 86400000}
+      update:
+        summary: Changes a feed's subjects or its interval
+        payload:
+          type: object
+          required: [op, feed]
+          properties:
+            op: {const: update}
+            id:
+              type: integer
+              description: The answer repeats it. Without one, only a failure is answered
+            feed: {type: integer}
+            add: {$ref: '#/components/schemas/List'}
+            remove: {$ref: '#/components/schemas/List'}
+            interval: {type: integer, minimum: 0, maximum: 86400000}
+      demand:
+        summary: Asks which subjects of a topic have readers
+        payload:
+          type: object
+          required: [op, id, topic]
+          properties:
+            op: {const: demand}
+            id: {type: integer, description: Names the demand}
+            topic: {$ref: '#/components/schemas/Topic'}
+      will:
+        summary: Leaves an event, to be published when the connection has ended
+        payload:
+          type: object
+          required: [op, topic, event]
+          properties:
+            op: {const: will}
+            id:
+              type: integer
+              description: The answer repeats it. Without one, only a failure is answered
+            topic: {$ref: '#/components/schemas/Topic'}
+            event: {$ref: '#/components/schemas/Event'}
+            stale: {type: boolean}
+            heartbeat: {type: integer, minimum: 100, maximum: 86400000}
+      withdraw:
+        summary: Removes the connection's wills for a topic
+        payload:
+          type: object
+          required: [op, topic]
+          properties:
+            op: {const: withdraw}
+            id:
+              type: integer
+              description: The answer repeats it. Without one, only a failure is answered
+            topic: {$ref: '#/components/schemas/Topic'}
       cancel:
-        summary: Ends a feed
+        summary: Ends a feed or a demand
         payload:
           type: object
           required: [op, feed]
@@ -218,6 +271,18 @@ channels:
             op: {const: resync}
             feed: {type: integer}
             reason: {enum: [retention, other_history, mid_snapshot, rights_changed, topic_deleted, subject_expired]}
+      wanted:
+        summary: A subject or a pattern has readers
+        payload:
+          type: object
+          required: [op, topic, subject]
+          properties: {op: {const: wanted}, topic: {type: string}, subject: {type: string}}
+      unwanted:
+        summary: It has had none for a second
+        payload:
+          type: object
+          required: [op, topic, subject]
+          properties: {op: {const: unwanted}, topic: {type: string}, subject: {type: string}}
       delivery:
         summary: An event to ack
         payload:
@@ -238,6 +303,10 @@ operations:
     messages:
     - {$ref: '#/channels/ws/messages/publish'}
     - {$ref: '#/channels/ws/messages/feed'}
+    - {$ref: '#/channels/ws/messages/update'}
+    - {$ref: '#/channels/ws/messages/demand'}
+    - {$ref: '#/channels/ws/messages/will'}
+    - {$ref: '#/channels/ws/messages/withdraw'}
     - {$ref: '#/channels/ws/messages/cancel'}
     - {$ref: '#/channels/ws/messages/subscribe'}
     - {$ref: '#/channels/ws/messages/unsubscribe'}
@@ -258,12 +327,17 @@ operations:
     - {$ref: '#/channels/ws/messages/live'}
     - {$ref: '#/channels/ws/messages/position'}
     - {$ref: '#/channels/ws/messages/heartbeat'}
+    - {$ref: '#/channels/ws/messages/wanted'}
+    - {$ref: '#/channels/ws/messages/unwanted'}
     - {$ref: '#/channels/ws/messages/stale'}
     - {$ref: '#/channels/ws/messages/resync'}
     - {$ref: '#/channels/ws/messages/delivery'}
     - {$ref: '#/channels/ws/messages/expiring'}
 components:
   schemas:
+    List:
+      description: Strings, or one string with commas between its items
+      oneOf: [{type: array, items: {type: string}}, {type: string}]
     Name:
       type: string
       minLength: 1

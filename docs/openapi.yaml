@@ -190,10 +190,14 @@ paths:
       - {$ref: '#/components/parameters/subject'}
       - {$ref: '#/components/parameters/filter'}
       - {$ref: '#/components/parameters/partial'}
+      - {$ref: '#/components/parameters/subjects'}
+      - {$ref: '#/components/parameters/fields'}
       - {$ref: '#/components/parameters/snapshot'}
       - {$ref: '#/components/parameters/history'}
       - {$ref: '#/components/parameters/cursor'}
       - {$ref: '#/components/parameters/conflate'}
+      - {$ref: '#/components/parameters/delta'}
+      - {$ref: '#/components/parameters/batches'}
       - {$ref: '#/components/parameters/interval'}
       - {$ref: '#/components/parameters/heartbeat'}
       responses:
@@ -210,6 +214,8 @@ paths:
       - {$ref: '#/components/parameters/subject'}
       - {$ref: '#/components/parameters/filter'}
       - {$ref: '#/components/parameters/partial'}
+      - {$ref: '#/components/parameters/subjects'}
+      - {$ref: '#/components/parameters/fields'}
       responses:
         '200':
           description: OK
@@ -1106,10 +1112,14 @@ paths:
       - {$ref: '#/components/parameters/subject'}
       - {$ref: '#/components/parameters/filter'}
       - {$ref: '#/components/parameters/partial'}
+      - {$ref: '#/components/parameters/subjects'}
+      - {$ref: '#/components/parameters/fields'}
       - {$ref: '#/components/parameters/snapshot'}
       - {$ref: '#/components/parameters/history'}
       - {$ref: '#/components/parameters/cursor'}
       - {$ref: '#/components/parameters/conflate'}
+      - {$ref: '#/components/parameters/delta'}
+      - {$ref: '#/components/parameters/batches'}
       - {$ref: '#/components/parameters/interval'}
       - {$ref: '#/components/parameters/heartbeat'}
       - {$ref: '#/components/parameters/tenant'}
@@ -1568,6 +1578,10 @@ components:
       in: query
       description: A cursor. The header Last-Event-ID overrides it
       schema: {type: string}
+    subjects: {name: subjects, in: query, description: 'Subjects and patterns, with commas between them', schema: {type: string}}
+    fields: {name: fields, in: query, description: 'The members of data to send, with commas between them', schema: {type: string}}
+    delta: {name: delta, in: query, schema: {type: boolean}}
+    batches: {name: batches, in: query, schema: {type: boolean}}
     conflate: {name: conflate, in: query, schema: {type: boolean}}
     interval:
       name: interval

@@ -58,6 +58,7 @@ impl Fixture {
                 topic: TOPIC,
                 content: self.event.view(),
                 dead_letter: None,
+                flags: Default::default(),
             };
             self.log.reserve(self.event_bytes_max()).unwrap();
             self.log.append_event(&event, false);

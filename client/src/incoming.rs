@@ -14,6 +14,10 @@ pub struct FeedId(pub(crate) i64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SubscriptionId(pub(crate) i64);
 
+/// Identifies a demand of one client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DemandId(pub(crate) i64);
+
 /// Identifies a call that gets an [`Incoming::Answer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CommandId(pub(crate) i64);
@@ -38,6 +42,8 @@ pub enum Incoming<'a> {
     /// A subscription is stored, and its deliveries follow. This comes again on each new connection.
     /// After an error, the client has given the subscription up.
     Subscribed(SubscriptionId, Result<(), Error>),
+    /// A change in which subjects have readers. After an error, the client has given the demand up.
+    Demand(DemandId, Result<DemandChange, Error>),
     /// The outcome of the published events with these numbers. Outcomes come in the order of the numbers.
     Published(Range<u64>, Result<(), Error>),
     /// The outcome of a command.
@@ -61,6 +67,15 @@ pub enum FeedNotice {
     Resync(String),
     /// The feed is over.
     Ended(Error),
+}
+
+/// A change in who reads a topic. It names a subject or a pattern, which is `>` for all subjects.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DemandChange {
+    /// It has readers.
+    Wanted(String),
+    /// It has none any more, or the client has lost its connection.
+    Unwanted(String),
 }
 
 /// What the broker has answered to a command. Each kind of command sets some of the fields.

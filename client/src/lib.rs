@@ -19,15 +19,18 @@ pub use millrace_protocol::native::{AttributeList, AttributeListBuf, Cursor, Eve
 pub use millrace_protocol::{Data, Encoding, Value};
 
 #[cfg(feature = "tokio")]
-pub use self::asynchronous::{Client, Delivery, Feed, FeedItem, Pending, Subscription};
+pub use self::asynchronous::{
+    Client, Delivery, Demand, Feed, FeedItem, Pending, Subscription, Will,
+};
 pub use self::dial::{ConnectOptions, Tls};
 pub use self::error::Error;
 pub use self::event::{Event, Template};
 pub use self::incoming::{
-    Answer, CommandId, DeliveryTag, FeedId, FeedNotice, Incoming, SubscriptionId,
+    Answer, CommandId, DeliveryTag, DemandChange, DemandId, FeedId, FeedNotice, Incoming,
+    SubscriptionId,
 };
 pub use self::line::{LineClient, LineItem, LineOptions, LineStart, Sequenced, Sequencer};
 pub use self::message::{Message, OwnedMessage};
-pub use self::options::{FeedOptions, Mode, Nack, SubscribeOptions};
+pub use self::options::{FeedOptions, FeedUpdate, Mode, Nack, SubscribeOptions, WillOptions};
 pub use self::polling::{PollingClient, Wait};
 pub use self::session::{Sender, Session};

@@ -92,6 +92,20 @@ impl<'a> Message<'a> {
         self.text_attribute("emcorrelationid")
     }
 
+    /// On a feed with `batches`, whether more events of its batch follow. A [`Live`](crate::FeedNotice::Live) also ends a batch.
+    pub fn has_more(&self) -> bool {
+        self.flag("emmore")
+    }
+
+    /// Whether its publisher has died since, so that its data may be out of date.
+    pub fn is_stale(&self) -> bool {
+        self.flag("emstale")
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        self.attribute(name).and_then(Value::to_bool) == Some(true)
+    }
+
     #[inline]
     fn place(&self) -> Place<'a> {
         match self.0 {

@@ -1,5 +1,6 @@
-//! The options of feeds and subscriptions. `docs/feeds.md` and `docs/subscriptions.md` say what each does.
+//! The options of feeds and subscriptions. `docs/feeds.md`, `docs/market-data.md` and `docs/subscriptions.md` say what each does.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -12,6 +13,9 @@ pub struct FeedOptions {
     /// A subject or a pattern.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subject: Option<String>,
+    /// In place of `subject`, a watch list of subjects and patterns, which a [`FeedUpdate`] can change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subjects: Option<BTreeSet<String>>,
     /// A condition on the attributes, as CloudEvents SQL or as JSON text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub filter: Option<String>,
@@ -33,6 +37,15 @@ pub struct FeedOptions {
     /// Sends at most one event of each subject in so many milliseconds.
     #[serde(rename = "interval", skip_serializing_if = "is_default")]
     pub interval_ms: u32,
+    /// Sends only these members of each event's data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fields: Option<Vec<String>>,
+    /// The broker sends only what has changed. The program still gets each subject's whole state.
+    #[serde(skip_serializing_if = "is_default")]
+    pub delta: bool,
+    /// Marks where published batches end. See [`Message::has_more`](crate::Message::has_more).
+    #[serde(skip_serializing_if = "is_default")]
+    pub batches: bool,
 }
 
 impl FeedOptions {
@@ -40,6 +53,31 @@ impl FeedOptions {
     pub fn new(topic: impl Into<String>) -> Self {
         Self { topic: topic.into(), ..Self::default() }
     }
+}
+
+/// A change to an open feed.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct FeedUpdate {
+    /// New entries of its watch list. They start with their snapshots, if the feed asked for one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub add: Vec<String>,
+    /// Entries that leave its watch list.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub remove: Vec<String>,
+    /// Its new interval.
+    #[serde(rename = "interval", skip_serializing_if = "Option::is_none")]
+    pub interval_ms: Option<u32>,
+}
+
+/// What the broker does with a will, beside publishing its event.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct WillOptions {
+    /// It also sets `emstale` on each subject whose snapshot has the will's `source`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stale: bool,
+    /// It pings the client this often, and takes it for dead after three pings without an answer.
+    #[serde(rename = "heartbeat", skip_serializing_if = "Option::is_none")]
+    pub heartbeat_ms: Option<u32>,
 }
 
 /// Which subscribers get an event.

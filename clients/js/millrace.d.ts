@@ -22,6 +22,8 @@ export interface ClientOptions {
   backoffMin?: number;
   /** ...and doubles with each failure, up to this many (10,000). */
   backoffMax?: number;
+  /** Every number that has a fraction or an exponent arrives as a `Decimal`, with the digits that it was sent with: `41.50` stays `41.50`. */
+  decimals?: boolean;
   /** The URL does not include the token. */
   onConnect?(url: string): void;
   onDisconnect?(): void;
@@ -63,6 +65,12 @@ export interface Draft<Data = unknown> {
   emretain?: boolean | string;
   /** `true` removes the subject from the snapshot. */
   emdelete?: boolean | string;
+  /** `true` says that `data` is the subject's whole state, and no patch. */
+  emreplace?: boolean | string;
+  /** The broker sets it on a subject's last event when that event's publisher has died. */
+  emstale?: boolean | string;
+  /** On a feed with `batches`, the broker sets it on all events of a batch but the last. */
+  emmore?: boolean;
   /** The broker sets it on a backend's record that came after a newer one of its subject, and left the snapshot alone. */
   emlate?: boolean;
   /** An extension. A `bigint` or a `Decimal` is sent as a string. */
@@ -100,6 +108,8 @@ export interface FeedOptions<Data = unknown> {
   topic: string;
   /** A name or a pattern. */
   subject?: string;
+  /** In place of `subject`, a watch list of up to 100,000 names and patterns, which the feed's `update` changes. */
+  subjects?: Iterable<string>;
   filter?: Filter;
   /** Begin with the newest event of each subject. */
   snapshot?: boolean;
@@ -113,8 +123,14 @@ export interface FeedOptions<Data = unknown> {
   conflate?: boolean;
   /** Get at most one event of each subject in this many milliseconds, ending on the newest. */
   interval?: number;
+  /** Get only these members of `data`, and no event that has none of them. */
+  fields?: string[];
+  /** The broker sends only what has changed. `onEvent` still gets each subject's whole state, which is frozen. */
+  delta?: boolean;
+  /** The events of a published batch wait for its end, and then come in one task. */
+  batches?: boolean;
   onEvent(event: CloudEvent<Data>, message: FeedEvent<Data>): void;
-  /** The feed has caught up: at first, and again after each `onStale` or `onResync`. */
+  /** The feed has caught up: at first, and again after each `onStale` or `onResync`, and after the snapshots of added subjects. */
   onLive?(): void;
   /**
    * Discard all that the feed has delivered. It starts over, with a snapshot if the broker asked for this. Treat every reason alike. The broker's
@@ -136,6 +152,15 @@ export interface FeedEvent<Data = unknown> {
   /** Absent once the feed is live. */
   kind?: "snapshot" | "history" | "recovered";
   event: CloudEvent<Data>;
+  /** With `delta`, what has changed, as a JSON merge patch. Absent if the broker has sent the whole state. */
+  patch?: Partial<Data>;
+}
+
+export interface FeedUpdate {
+  /** New entries of `subjects`. They start with their snapshots, if the feed asked for one. */
+  add?: Iterable<string>;
+  remove?: Iterable<string>;
+  interval?: number;
 }
 
 export type FeedState = "syncing" | "live" | "stale" | "closed";
@@ -144,8 +169,33 @@ export interface Feed {
   readonly state: FeedState;
   /** Where a reconnect would resume. Pass it as `after` to go on in another process or page. */
   readonly cursor: string | undefined;
+  /** Resolves when the change is in force, which waits until the feed is live. From then on, no event of a removed subject comes. */
+  update(change: FeedUpdate): Promise<void>;
   /** None of the feed's callbacks is called after this. */
   close(): void;
+}
+
+export interface DemandOptions {
+  topic: string;
+  /** A subject or a pattern has readers. `>` stands for a feed of all subjects. */
+  onWanted?(subject: string): void;
+  /** It has had none for a second, or the link has broken. */
+  onUnwanted?(subject: string): void;
+  /** The broker refused the demand or ended it, and it is closed for good. Default: the client's `onError`. */
+  onError?(error: MillraceError): void;
+}
+
+export interface Demand {
+  /** The subjects and patterns that have readers. */
+  readonly wanted: ReadonlySet<string>;
+  close(): void;
+}
+
+export interface WillOptions {
+  /** Also set `emstale` on each subject whose snapshot has the will's `source`. */
+  stale?: boolean;
+  /** The broker pings this often, in milliseconds, and takes the client for dead after three pings without an answer. */
+  heartbeat?: number;
 }
 
 export interface Subscription {
@@ -193,7 +243,7 @@ export interface Delivery {
 
 export class MillraceError extends Error {
   constructor(code: string, message: string);
-  /** One of the broker's codes, or the client's own `connection_lost`, `queue_full`, `token_failed` or `closed`. */
+  /** One of the broker's codes, or the client's own `connection_lost`, `queue_full`, `too_large`, `token_failed` or `closed`. */
   readonly code: string;
 }
 
@@ -203,8 +253,14 @@ export class Client {
   constructor(servers: Server | Server[], options?: ClientOptions);
   readonly connected: boolean;
   feed<Data = unknown>(options: FeedOptions<Data>): Feed;
-  /** Waits for a connection if need be. It is never sent twice: after `connection_lost`, the outcome is unknown. */
-  publish(topic: string, event: Draft): Promise<Receipt>;
+  /** Waits for a connection if need be. It is never sent twice: after `connection_lost`, the outcome is unknown. An array is stored whole or not at all. */
+  publish(topic: string, event: Draft | Draft[]): Promise<Receipt>;
+  /** Leaves an event that the broker publishes when the connection ends, also by `close`. It replaces one with the same topic, `source` and `subject`. */
+  will(topic: string, event: Draft, options?: WillOptions): Promise<void>;
+  /** Removes the client's wills for a topic, and resolves to how many there were. */
+  withdraw(topic: string): Promise<number>;
+  /** Asks which subjects of a topic have readers, now and from now on. */
+  demand(options: DemandOptions): Demand;
   subscribe(subscription: Subscription): Promise<void>;
   unsubscribe(subscription: { clientId: string; topic: string }): Promise<void>;
   /** Resolves to how many of these were still unsettled. */

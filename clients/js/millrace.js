@@ -1,8 +1,9 @@
 // A client for Millrace's multiplexed WebSocket. millrace.d.ts documents what it exports.
 //
-// A `Link` keeps one socket open, a `Feed` knows how far it has got, and the `Client` routes
-// messages between them. Each updates itself before it calls the application, which may throw or
-// call back in. The functions at the end read and write JSON without changing any value.
+// A `Link` keeps one socket open, a `Feed` knows how far it has got, a `Demand` which subjects are
+// wanted, and the `Client` routes messages between them. Each updates itself before it calls the
+// application, which may throw or call back in. The functions at the end read and write JSON without
+// changing any value.
 
 /** @import * as Api from "./millrace.js" */
 /** @typedef {Record<string, any>} Message */
@@ -19,16 +20,22 @@ const SILENT_BEATS_MAX = 3;
 /** Errors that another server, a later try or a fresh token may resolve. */
 const RETRYABLE_CODES = ["draining", "overloaded", "unauthorized"];
 const CLOSE_UNAUTHORIZED = 4401;
+const CLOSE_TOO_LARGE = 1009;
+/** Every broker takes a message of this many bytes. */
+const MESSAGE_BYTES = 2 << 20;
 /** A token that lasts under a minute is expiring from the start, so renewals need a pause between them. */
 const RENEWAL_PAUSE_MS = 5000;
 const RESUBSCRIBE_MS = 1000;
 
 const CLIENT_OPTIONS = [
-  ...["token", "WebSocket", "heartbeat", "backoffMin", "backoffMax"],
+  ...["token", "WebSocket", "heartbeat", "backoffMin", "backoffMax", "decimals"],
   ...["onConnect", "onDisconnect", "onDelivery", "onError"],
 ];
 /** The feed options that are sent to the broker, which refuses any other field. */
-const FEED_FIELDS = ["topic", "subject", "filter", "snapshot", "partial", "history", "after", "conflate", "interval"];
+const FEED_FIELDS = [
+  ...["topic", "subject", "subjects", "filter", "snapshot", "partial", "history", "after"],
+  ...["conflate", "interval", "fields", "delta", "batches"],
+];
 const FEED_OPTIONS = [...FEED_FIELDS, "onEvent", "onLive", "onResync", "onStale", "onError"];
 const SUBSCRIPTION_FIELDS = [
   ...["clientId", "topic", "mode", "group", "exclusive", "ordered", "filter", "start"],
@@ -84,12 +91,14 @@ export class Client {
   #options;
   #nextId = 1;
   #isClosed = false;
-  /** @type {Map<number, Feed>} */
+  /** @type {Map<number, Feed | Demand>} */
   #feeds = new Map();
   /** @type {Map<number, Request>} All are sent while the link is up, and none while it is down. */
   #requests = new Map();
   /** @type {Map<string, Message>} */
   #subscriptions = new Map();
+  /** @type {Map<string, { topic: string, text: string }>} By topic, source and subject. */
+  #wills = new Map();
   /** The token that the link goes back to if the broker refuses one given to `auth`. */
   #trustedToken;
   #nextRenewal = 0;
@@ -111,6 +120,7 @@ export class Client {
       onDown: (wasUp) => this.#suspend(wasUp),
       onMessage: (message) => this.#route(message),
       onError: (error) => this.#report(error),
+      onTooLarge: () => this.#dropLargeMessages(),
     });
   }
 
@@ -124,19 +134,45 @@ export class Client {
     checkOptions("feed", options, FEED_OPTIONS);
     if (typeof options.onEvent !== "function") throw new TypeError("a feed needs the option onEvent");
     const id = this.#nextId++;
-    const feed = new Feed(options, () => {
-      // The answer is ignored, but an error without an id would reach `onError`.
-      if (this.#feeds.delete(id)) this.#send({ op: "cancel", id: this.#nextId++, feed: id });
+    const feed = new Feed(options, {
+      cancel: () => this.#cancel(id),
+      update: (change, onDone) => this.#request({ ...change, op: "update", feed: id }, true, onDone),
     });
-    this.#feeds.set(id, feed);
     this.#open(id, feed);
     return feed;
   }
 
+  /** @type {Api.Client["demand"]} */
+  demand(options) {
+    if (this.#isClosed) throw closed();
+    checkOptions("demand", options, ["topic", "onWanted", "onUnwanted", "onError"]);
+    if (this.#demandFor(options.topic)) throw new TypeError(`the client has a demand for ${options.topic} already`);
+    const id = this.#nextId++;
+    const demand = new Demand(options, () => this.#cancel(id));
+    this.#open(id, demand);
+    return demand;
+  }
+
   /** @type {Api.Client["publish"]} */
   async publish(topic, event) {
-    const { offset, cursor, duplicate } = await this.#request({ op: "publish", topic, event: encodeEvent(event) });
+    const content = Array.isArray(event) ? { events: event.map(encodeEvent) } : { event: encodeEvent(event) };
+    const { offset, cursor, duplicate } = await this.#request({ op: "publish", topic, ...content });
     return { offset, cursor, duplicate: duplicate === true };
+  }
+
+  /** @type {Api.Client["will"]} */
+  async will(topic, event, options) {
+    checkOptions("will", options, ["stale", "heartbeat"]);
+    const fields = { ...options, op: "will", topic, event: encodeEvent(event) };
+    const [key, text] = [JSON.stringify([topic, event.source, event.subject]), stringify(fields)];
+    await this.#request(fields, true, () => this.#wills.set(key, { topic, text }));
+  }
+
+  /** @type {Api.Client["withdraw"]} */
+  async withdraw(topic) {
+    // Until the answer, a new connection leaves the wills again: after a crash, the broker may still have them.
+    const forget = () => this.#wills.forEach((will, key) => will.topic === topic && this.#wills.delete(key));
+    return (await this.#request({ op: "withdraw", topic }, true, forget)).count;
   }
 
   /** @type {Api.Client["subscribe"]} */
@@ -201,9 +237,10 @@ export class Client {
 
   /**
    * @param {Message} fields
+   * @param {() => void} [onDone] Called before the next message is handled, unlike the promise's callbacks.
    * @returns {Promise<Message>}
    */
-  #request(fields, isRepeatable = false) {
+  #request(fields, isRepeatable = false, onDone = undefined) {
     return new Promise((resolve, reject) => {
       if (this.#isClosed) throw closed();
       if (this.#requests.size >= REQUESTS_MAX) {
@@ -211,7 +248,9 @@ export class Client {
       }
       const id = this.#nextId++;
       const text = stringify({ ...fields, id });
-      this.#requests.set(id, { text, isRepeatable, resolve, reject });
+      /** @param {Message} answer */
+      const finish = (answer) => (onDone?.(), resolve(answer));
+      this.#requests.set(id, { text, isRepeatable, resolve: finish, reject });
       this.#link.send(text);
     });
   }
@@ -223,10 +262,41 @@ export class Client {
 
   /**
    * @param {number} id
-   * @param {Feed} feed
+   * @param {Feed | Demand} feed
    */
   #open(id, feed) {
-    if (this.connected) this.#send({ ...feed.reopen(), op: "feed", id, heartbeat: this.#link.beat });
+    this.#feeds.set(id, feed);
+    if (this.connected) this.#send({ ...feed.reopen(this.#link.beat), id });
+  }
+
+  /** @param {number} id */
+  #cancel(id) {
+    // The answer is ignored, but an error without an id would reach `onError`.
+    if (this.#feeds.delete(id)) this.#send({ op: "cancel", id: this.#nextId++, feed: id });
+  }
+
+  /**
+   * @param {Feed | Demand | undefined} feed
+   * @param {MillraceError} error
+   */
+  #end(feed, error) {
+    feed?.close();
+    if (feed?.options.onError) feed.options.onError(error);
+    else this.#report(error);
+  }
+
+  /** @param {string} topic */
+  #demandFor(topic) {
+    for (const each of this.#feeds.values()) if (each instanceof Demand && each.options.topic === topic) return each;
+    return undefined;
+  }
+
+  /** Gives up what would end each new connection as it has ended the last. */
+  #dropLargeMessages() {
+    const error = new MillraceError("too_large", "the message is larger than the broker takes");
+    const isLarge = (/** @type {string} */ text) => new Blob([text]).size > MESSAGE_BYTES;
+    for (const [id, request] of this.#requests) if (isLarge(request.text) && this.#requests.delete(id)) request.reject(error);
+    for (const feed of this.#feeds.values()) if (feed instanceof Feed && isLarge(feed.describe())) this.#end(feed, error);
   }
 
   #renewSoon() {
@@ -267,7 +337,7 @@ export class Client {
   #restore(url) {
     this.#resubscribe();
     for (const [id, feed] of this.#feeds) this.#open(id, feed);
-    for (const { text } of this.#requests.values()) this.#link.send(text);
+    for (const { text } of [...this.#wills.values(), ...this.#requests.values()]) this.#link.send(text);
     this.#options.onConnect?.(url);
   }
 
@@ -313,6 +383,8 @@ export class Client {
       this.#options.onDelivery?.(this.#delivery(message));
     } else if (message.op === "expiring") {
       this.#renewSoon();
+    } else if (message.op === "wanted" || message.op === "unwanted") {
+      this.#demandFor(message.topic)?.receive(message);
     } else if (!error) {
       feed?.receive(message);
     } else if (RETRYABLE_CODES.includes(error.code)) {
@@ -322,9 +394,7 @@ export class Client {
       clearTimeout(this.#resubscribeTimer);
       this.#resubscribeTimer = setTimeout(() => this.#resubscribe(), RESUBSCRIBE_MS);
     } else if (feed || id === undefined) {
-      feed?.close();
-      if (feed?.options.onError) feed.options.onError(error);
-      else this.#report(error);
+      this.#end(feed, error);
     }
   }
 }
@@ -333,8 +403,16 @@ export class Client {
 class Feed {
   /** @type {Api.FeedState} */
   state = "syncing";
-  #cancel;
+  #owner;
   #fields;
+  /** @type {Set<string> | undefined} The watch list that is in force. */
+  #subjects;
+  /** @type {Map<string, object> | undefined} With `delta`, each subject's state. */
+  #states;
+  /** @type {Api.FeedEvent<any>[]} With `batches`, the events of the batch that has yet to end. */
+  #batch = [];
+  /** Whether the snapshots of added subjects are under way, which no cursor can resume. */
+  #isAdding = false;
   #isPattern;
   /** Whether the broker has asked for a resync, after which the application needs a snapshot. */
   #wasReset = false;
@@ -348,30 +426,68 @@ class Feed {
 
   /**
    * @param {Api.FeedOptions<any>} options
-   * @param {() => void} cancel
+   * @param {object} owner
+   * @param {() => void} owner.cancel
+   * @param {(change: Message, onDone: () => void) => Promise<unknown>} owner.update
    */
-  constructor(options, cancel) {
+  constructor(options, owner) {
     this.options = options;
     this.#fields = pick(options, FEED_FIELDS);
+    this.#subjects = options.subjects === undefined ? undefined : new Set(listOf("subjects", options.subjects));
+    this.#states = options.delta ? new Map() : undefined;
     // A value that cannot be sent throws here, at the caller, rather than on a later connect.
-    stringify(this.#fields);
+    this.describe();
     this.cursor = options.after;
-    this.#cancel = cancel;
+    this.#owner = owner;
     this.#isPattern = /[*>]/.test(options.topic);
   }
 
   close() {
     this.state = "closed";
-    this.#cancel();
+    this.#owner.cancel();
   }
 
-  /** @returns {Message} The options with which a new connection goes on from here. */
-  reopen() {
+  /** @type {Api.Feed["update"]} */
+  async update(change) {
+    checkOptions("update", change, ["add", "remove", "interval"]);
+    const [add, remove] = [change.add && listOf("add", change.add), change.remove && listOf("remove", change.remove)];
+    const { interval } = change;
+    await this.#owner.update({ add, remove, interval }, () => {
+      const { conflate, interval: before, snapshot, history } = this.#fields;
+      // A feed that has had an interval stays conflated.
+      if (interval !== undefined) Object.assign(this.#fields, { interval, conflate: conflate || before > 0 });
+      const subjects = this.#subjects ?? new Set();
+      for (const entry of remove ?? []) subjects.delete(entry);
+      const count = subjects.size;
+      for (const entry of add ?? []) subjects.add(entry);
+      this.#isAdding ||= subjects.size > count && (snapshot || history > 0 || this.#wasReset);
+      // A pattern may still cover a subject that has been removed.
+      if (!this.#states || !remove || [...subjects].some((entry) => /[*>]/.test(entry))) return;
+      for (const entry of remove) this.#states.delete(stateKey(this.options.topic, entry));
+    });
+  }
+
+  /** The options as JSON. */
+  describe() {
+    return stringify(this.#currentFields());
+  }
+
+  #currentFields() {
+    return { ...this.#fields, subjects: this.#subjects && [...this.#subjects] };
+  }
+
+  /**
+   * @param {number} heartbeat
+   * @returns {Message} The command with which a new connection goes on from here.
+   */
+  reopen(heartbeat) {
     this.state = "syncing";
-    this.#isInterrupted = this.#isPartial;
+    this.#batch = [];
+    if (this.#isAdding) this.cursor = undefined;
+    this.#isInterrupted = this.#isPartial || this.#isAdding;
     for (const key of this.#recent) this.#repeats.add(key);
     const start = this.#wasReset ? { snapshot: true, history: undefined } : {};
-    return { ...this.#fields, ...start, after: this.cursor };
+    return { ...this.#currentFields(), ...start, op: "feed", after: this.cursor, heartbeat };
   }
 
   suspend() {
@@ -387,27 +503,55 @@ class Feed {
     if (this.state === "closed") return;
     switch (message.op) {
       case "event":
-        return this.#deliver(/** @type {Api.FeedEvent<any>} */ (message));
+        if (!this.#fields.batches) return this.#deliver(/** @type {Api.FeedEvent<any>} */ (message));
+        this.#batch.push(/** @type {Api.FeedEvent<any>} */ (message));
+        return message.event.emmore ? undefined : this.#endBatch();
       case "resync":
         this.#wasReset = true;
         return this.#reset(message.reason);
       case "heartbeat":
-        if (!this.#isPattern) this.cursor = message.cursor ?? this.cursor;
+        if (!this.#isPattern && this.#batch.length === 0) this.cursor = message.cursor ?? this.cursor;
         return;
       case "position":
-        return this.#checkpoint(message.cursor);
+        return this.#batch.length === 0 ? this.#checkpoint(message.cursor) : undefined;
       case "stale":
         return this.suspend();
       case "live":
-        this.#checkpoint(message.cursor);
-        this.#repeats.clear();
-        this.state = "live";
-        return this.options.onLive?.();
+        try {
+          return this.#endBatch();
+        } finally {
+          this.#becomeLive(message.cursor);
+        }
     }
+  }
+
+  /** Delivers a whole batch in one task, so that a page never shows a part of it. */
+  #endBatch() {
+    const errors = [];
+    for (const message of this.#batch.splice(0)) {
+      try {
+        if (this.state !== "closed") this.#deliver(message);
+      } catch (error) {
+        errors.push(error);
+      }
+    }
+    if (errors.length > 0) throw errors[0];
+  }
+
+  /** @param {string} cursor */
+  #becomeLive(cursor) {
+    if (this.state === "closed") return;
+    this.#checkpoint(cursor);
+    this.#repeats.clear();
+    this.#isAdding = false;
+    this.state = "live";
+    this.options.onLive?.();
   }
 
   /** @param {Api.FeedEvent<any>} message */
   #deliver(message) {
+    // The broker's next delta builds on this event, also if the application has had it before.
+    if (this.#states) applyDelta(this.#states, message);
     if (!this.#isPattern) {
       this.cursor = message.cursor;
     } else if (this.cursor === undefined) {
@@ -433,8 +577,50 @@ class Feed {
   #reset(reason) {
     this.#checkpoint(undefined);
     this.#repeats.clear();
+    this.#states?.clear();
+    this.#batch = [];
+    this.#isAdding = false;
     this.state = "syncing";
     this.options.onResync?.(reason);
+  }
+}
+
+/** @implements {Api.Demand} */
+class Demand {
+  /** @type {Set<string>} */
+  wanted = new Set();
+  #cancel;
+
+  /**
+   * @param {Api.DemandOptions} options
+   * @param {() => void} cancel
+   */
+  constructor(options, cancel) {
+    this.options = options;
+    this.#cancel = cancel;
+  }
+
+  close() {
+    this.wanted.clear();
+    this.#cancel();
+  }
+
+  reopen() {
+    return { op: "demand", topic: this.options.topic };
+  }
+
+  /** Takes back all that it has reported, since the broker will report it anew. */
+  suspend() {
+    for (const subject of this.wanted) this.receive({ op: "unwanted", subject });
+  }
+
+  /** @param {Message} message */
+  receive({ op, subject }) {
+    if (op === "resync") this.suspend();
+    if (op === "unwanted" && this.wanted.delete(subject)) this.options.onUnwanted?.(subject);
+    if (op !== "wanted" || this.wanted.has(subject)) return;
+    this.wanted.add(subject);
+    this.options.onWanted?.(subject);
   }
 }
 
@@ -445,6 +631,7 @@ class Link {
   #WebSocket;
   #backoff;
   #owner;
+  #hasDecimals;
   #nextUrl = 0;
   #failures = 0;
   #silentBeats = 0;
@@ -465,6 +652,7 @@ class Link {
    * @param {(wasUp: boolean) => void} owner.onDown
    * @param {(message: Message) => void} owner.onMessage
    * @param {(error: MillraceError) => void} owner.onError
+   * @param {() => void} owner.onTooLarge
    */
   constructor(urls, options, owner) {
     const { WebSocket = globalThis.WebSocket, heartbeat = 5000 } = options;
@@ -480,6 +668,7 @@ class Link {
     this.#WebSocket = WebSocket;
     this.#backoff = { min: backoffMin, max: backoffMax };
     this.#owner = owner;
+    this.#hasDecimals = options.decimals === true;
     this.#connect();
   }
 
@@ -544,7 +733,7 @@ class Link {
       this.#owner.onUp(url);
     });
     on("message", ({ data }) => {
-      const message = parse(data);
+      const message = parse(data, this.#hasDecimals);
       if (typeof message.event?.data_base64 === "string") decodeBytes(message.event);
       this.#silentBeats = 0;
       if (message.op !== "error") this.#failures = 0;
@@ -552,6 +741,7 @@ class Link {
     });
     on("error", () => this.retry());
     on("close", ({ code, reason }) => {
+      if (code === CLOSE_TOO_LARGE) this.#owner.onTooLarge();
       if (code !== CLOSE_UNAUTHORIZED) return this.retry();
       this.#fail(new MillraceError("unauthorized", reason || "the token has expired or was withdrawn"));
     });
@@ -606,6 +796,70 @@ function checkOptions(call, options, known) {
  */
 function pick(options, names) {
   return Object.fromEntries(names.map((name) => [name, options[name]]));
+}
+
+/**
+ * @param {string} name
+ * @param {Iterable<string>} entries
+ */
+function listOf(name, entries) {
+  if (typeof entries === "string") throw new TypeError(`${name} must be an array of strings`);
+  return [...entries];
+}
+
+/**
+ * @param {string} topic
+ * @param {string} subject
+ */
+function stateKey(topic, subject = "") {
+  return `${topic} ${subject}`;
+}
+
+/**
+ * Applies an event to its subject's state. If it is a patch, it becomes that state, with `emreplace`.
+ * @param {Map<string, object>} states
+ * @param {Api.FeedEvent<any>} message
+ */
+function applyDelta(states, message) {
+  const { event } = message;
+  const key = stateKey(message.topic, event.subject);
+  const is = (/** @type {string} */ name, /** @type {string} */ value) => String(event[name]).toLowerCase() === value;
+  if (is("emlate", "true") || (is("emretain", "false") && !is("emdelete", "true"))) return;
+  if (is("emdelete", "true") || !isObject(event.data)) return void states.delete(key);
+  if (!is("emreplace", "true")) {
+    message.patch = event.data;
+    Object.assign(event, { data: mergePatch(states.get(key), event.data), emreplace: true });
+  }
+  states.set(key, freeze(event.data));
+}
+
+/**
+ * RFC 7386. The target stays as it is, and the result shares what has not changed.
+ * @param {any} target
+ * @param {any} patch
+ */
+function mergePatch(target, patch) {
+  if (!isObject(patch)) return patch;
+  let result = isObject(target) ? { ...target } : {};
+  for (const [name, value] of Object.entries(patch)) {
+    if (value === null) delete result[name];
+    else if (Object.hasOwn(result, name)) result[name] = mergePatch(result[name], value);
+    // An assignment to `__proto__` would make no member.
+    else if (name === "__proto__") result = { ...result, [name]: mergePatch(undefined, value) };
+    else result[name] = mergePatch(undefined, value);
+  }
+  return result;
+}
+
+/** @param {unknown} value */
+function isObject(value) {
+  return typeof value === "object" && value !== null && Object.getPrototypeOf(value) === Object.prototype;
+}
+
+/** @param {any} value A state, which the next delta builds on, and which the application must therefore not change. */
+function freeze(value) {
+  if (!Object.isFrozen(value)) Object.values(Object.freeze(value)).forEach(freeze);
+  return value;
 }
 
 /** @param {Message} subscription */
@@ -674,16 +928,20 @@ function decodeBytes(event) {
 /**
  * As `JSON.parse`, but a number that a double cannot hold becomes a `BigInt` or a `Decimal`.
  * @param {string} text
+ * @param {boolean} hasDecimals Whether each number that is not written as an integer becomes a `Decimal`.
  * @returns {Message}
  */
-function parse(text) {
+function parse(text, hasDecimals) {
   const rounded = JSON.parse(text);
-  const quoted = LONG_NUMBER.test(text) ? quoteWideNumbers(text) : text;
+  const quoted = hasDecimals || LONG_NUMBER.test(text) ? quoteWideNumbers(text, hasDecimals) : text;
   return quoted.length === text.length ? rounded : restoreNumbers(rounded, JSON.parse(quoted));
 }
 
-/** @param {string} json Known to be valid. */
-function quoteWideNumbers(json) {
+/**
+ * @param {string} json Known to be valid.
+ * @param {boolean} hasDecimals
+ */
+function quoteWideNumbers(json, hasDecimals) {
   // An escape is a token of its own, so that no string is too long for the matcher's stack.
   const tokens = /\\.|"|-?\d[\d.eE+-]*/g;
   let [quoted, copied, isInString] = ["", 0, false];
@@ -691,7 +949,7 @@ function quoteWideNumbers(json) {
     const [token] = match;
     if (token === '"') {
       isInString = !isInString;
-    } else if (!isInString && !fitsDouble(token)) {
+    } else if (!isInString && ((hasDecimals && !isIntegerText(token)) || !fitsDouble(token))) {
       quoted += `${json.slice(copied, match.index)}"${token}"`;
       copied = tokens.lastIndex;
     }

@@ -128,6 +128,13 @@ impl Account {
         self.used(resource) <= resource.multiple().saturating_mul(free)
     }
 
+    /// Whether the account may take `more` memory for something that it can do without. That leaves a
+    /// quarter of the memory for all else.
+    pub(crate) fn has_spare_memory(&self, more: u64) -> bool {
+        let limit = self.0.totals[Resource::Memory as usize].limit.load(Relaxed);
+        self.has_room(Resource::Memory, more + limit / 4)
+    }
+
     /// Refuses a request that would take `more` than there is room for, and counts that.
     pub fn check(&self, resource: Resource, more: u64) -> Result<(), ApiError> {
         if self.has_room(resource, more) {

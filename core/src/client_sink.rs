@@ -6,8 +6,8 @@ use uuid::Uuid;
 use crate::cluster::GroupReport;
 use crate::lite::StoredEntry;
 use crate::{
-    ApiError, BackendOffset, ConnectionId, Cursor, Delivery, EventBatch, EventBuf, FeedNotice,
-    RequestId, Rows,
+    ApiError, BackendOffset, Caller, ConnectionId, Cursor, Delivery, EventBatch, EventBuf,
+    FeedNotice, RequestId, Rows,
 };
 
 /// The result of a request that succeeded.
@@ -100,6 +100,11 @@ pub trait ClientSink<Tag> {
     /// its end, however much it is sent.
     fn pending_sends(&self) -> usize {
         0
+    }
+
+    /// The present rights of the user who left a [`Will`](crate::Will) with this `login`, if there are any.
+    fn restore_login(&mut self, _login: &str) -> Option<Caller> {
+        None
     }
 
     /// Sends deliveries on a stream. An error ends the stream.

@@ -34,12 +34,14 @@ pub struct Config {
     pub cache_events_max: usize,
     pub cache_expiry_ms: u64,
     pub cache_bytes: u64,
-    pub keeps_snapshots: bool,
+    pub snapshot_mode: SnapshotMode,
     pub snapshot_expiry_ms: Option<u64>,
     /// The JSON of all snapshots, which stays in the log.
     pub snapshot_bytes: u64,
     /// The heap that the subjects of all these logs may take together, apart from their history.
     pub subjects_memory_bytes: u64,
+    /// How long after a start the publishers have to come back before their wills are published.
+    pub will_grace_ms: u64,
     /// With `None`, the positions of lite topics are saved only at shutdown.
     pub lite_save_interval_ms: Option<u64>,
     /// How far back a new mirror begins.
@@ -50,6 +52,27 @@ pub struct Config {
     pub forwarded: Vec<Topics>,
     /// Set in a cluster.
     pub instance_id: Option<InstanceId>,
+}
+
+/// What is kept of each subject.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SnapshotMode {
+    /// Nothing.
+    None,
+    /// Its last event.
+    Last,
+    /// Its last event, and the state that the data of its events add up to as merge patches.
+    Merge,
+}
+
+impl SnapshotMode {
+    /// Each mode, with its word in the policy file.
+    pub const WORDS: [(&str, Self); 3] =
+        [("last", Self::Last), ("merge", Self::Merge), ("none", Self::None)];
+
+    pub(crate) fn word(self) -> &'static str {
+        Self::WORDS.iter().find(|(_, mode)| *mode == self).expect("every mode is listed").0
+    }
 }
 
 impl Config {
@@ -66,7 +89,7 @@ impl Config {
             client_memory_bytes: 1 << 30,
             topics_max: 1000,
             subscriptions_max: 1_000_000,
-            keeps_snapshots: true,
+            snapshot_mode: SnapshotMode::Last,
             is_in_memory: false,
             event_bytes_max: 1 << 20,
             dedup_window_ms: None,
@@ -82,6 +105,7 @@ impl Config {
             snapshot_expiry_ms: None,
             snapshot_bytes: 16 << 20,
             subjects_memory_bytes: 1 << 30,
+            will_grace_ms: 15_000,
             lite_save_interval_ms: Some(0),
             look_back_ms: 180_000,
             mirroring: None,

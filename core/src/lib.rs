@@ -30,6 +30,7 @@ mod client_router;
 mod client_sink;
 pub mod cluster;
 mod config;
+mod demand;
 mod event;
 mod fair_queue;
 mod feed;
@@ -64,7 +65,8 @@ pub use access::{Caller, ConnectionPermit, Quota, Rule, Rules, Tenant, Verb};
 pub use accounts::{Account, Accounts, Charge, Resource};
 pub use api::{
     Delivery, DeliveryId, DeliveryUpdate, Fields, ListKind, Listing, Mode, Options, PageToken,
-    RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRead, TopicRow, missing,
+    RateLimit, Request, Rows, Start, Subscription, SubscriptionRow, TopicRead, TopicRow, Will,
+    WillOwner, missing,
 };
 pub use backend::{
     BackendOffset, Check, Coverage, MirrorStep, MirrorUpdate, Mirroring, PartitionOffsets,
@@ -73,10 +75,10 @@ pub use backend::{
 pub use broker::Broker;
 pub use client_router::LitePollId;
 pub use client_sink::{Answer, ClientSink, Receipt, TopicPage};
-pub use config::Config;
+pub use config::{Config, SnapshotMode};
 pub use feed::{
-    Cursor, EventBatch, FeedCursor, FeedNotice, FeedRequest, InitialKind, InitialState, Resync,
-    StateOptions,
+    Cursor, EventBatch, EventOptions, FeedCursor, FeedNotice, FeedRequest, FeedUpdate, FieldNames,
+    InitialKind, InitialState, ListChange, Resync, StateOptions,
 };
 pub use filter::{Filter, Selection};
 pub use ids::{ConnectionId, ConsumerId, FeedId, LogId, RequestId, ShardId};
@@ -89,7 +91,7 @@ pub use millrace_event::{
 };
 pub use millrace_protocol::{ApiError, ErrorCode};
 pub use millrace_wal::{Offset, StoredEvent};
-pub use names::{Name, Pattern, Topics};
+pub use names::{Name, Pattern, SubjectList, Topics};
 pub use payload::{PayloadLimit, PayloadLimits, PayloadWriter};
 pub use placement::Placement;
 pub use policy::{POLICIES_MAX, Policies, Policy, Scope};

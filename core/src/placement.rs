@@ -169,6 +169,11 @@ impl Placement {
         self.set_of(topic).log(self.index_of(topic), self.logs)
     }
 
+    /// The log that stores the wills for a topic. It is on the topic's shard, and outlives a table in memory.
+    pub(crate) fn log_of_wills(&self, topic: &Name) -> LogId {
+        SetId::DEFAULT.log(self.index_of(topic), self.logs)
+    }
+
     /// The log of a topic that an earlier placement gave `log`.
     pub(crate) fn log_beside(&self, log: LogId, topic: &Name) -> LogId {
         self.set_of(topic).log(self.index_of_log(log), self.logs)

@@ -215,6 +215,11 @@ fn topic_of(write: &Write) -> Option<&Name> {
         Write::Unsubscribe { topics, .. } => topics.as_ref()?.single(),
         Write::RemoveGroup(key) => key.topics.single(),
         Write::Seek { topics, .. } => topics.single(),
-        Write::ScanDeadLetters(_) | Write::Mirror(_) | Write::TakeOwnership(_) => None,
+        Write::Will(change) => Some(&change.topic),
+        Write::MarkStale(scan) => Some(&scan.topic),
+        Write::StoreWill(_)
+        | Write::ScanDeadLetters(_)
+        | Write::Mirror(_)
+        | Write::TakeOwnership(_) => None,
     }
 }

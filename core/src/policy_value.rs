@@ -45,7 +45,7 @@ impl Config {
             ("sync", (!self.is_in_memory).then_some(sync)),
             ("retention_size", Some(Bytes(self.retention_bytes))),
             ("retention_age", Some(Millis(self.retention_ms))),
-            ("snapshot", Some(Word(if self.keeps_snapshots { "last" } else { "none" }))),
+            ("snapshot", Some(Word(self.snapshot_mode.word()))),
             ("snapshot_size", Some(Bytes(self.snapshot_bytes))),
             ("history", Some(Count(self.cache_events_max as u64))),
             ("dedup_window", Some(Millis(self.dedup_window_ms.unwrap_or(0)))),

@@ -5,18 +5,18 @@ use std::sync::mpsc::Sender;
 
 use millrace_wal::{Job, JobResult};
 
-use crate::client_router::{ClientRouter, unfetch};
+use crate::client_router::{ClientRouter, send_will, unfetch};
 use crate::fair_queue::FairQueue;
 use crate::filter::FilterCost;
 use crate::lite::LitePoll;
-use crate::message::{Command, Context, Notice, PageRequest, Routed};
+use crate::message::{Command, Context, Notice, PageRequest, ReturnTo, Routed, WillAction};
 use crate::policy_change::{ChangeReport, ChangeStep, PolicyChange};
 use crate::reply_router::ReplyRouter;
 use crate::{
-    Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId, ConsumerId,
-    Deferred, Delivery, FeedId, FeedRequest, LitePollId, LogId, Message, Millis, Name, Now,
-    PayloadLimits, Placement, Publisher, Request, RequestId, SLICE_WORK, ShardId, Slice, Stats,
-    Store,
+    Account, Answer, ApiError, BackendOffset, BackendRequest, Caller, ClientSink, ConnectionId,
+    ConsumerId, Deferred, Delivery, FeedId, FeedRequest, FeedUpdate, LitePollId, LogId, Message,
+    Millis, Name, Now, PayloadLimits, Placement, Publisher, Request, RequestId, SLICE_WORK,
+    ShardId, Slice, Stats, Store, Topics, WillOwner,
 };
 
 /// The most rounds in which one turn handles the messages that the shard sends itself. Several let a
@@ -201,18 +201,60 @@ impl<Tag: Copy> Shard<Tag> {
 
     /// An estimate of the memory that a feed would take while it is open.
     pub fn feed_bytes(&self, request: &FeedRequest) -> usize {
-        request.memory_bytes(self.cx.placement.logs_holding(&request.topics).len())
+        request.memory_bytes(self.log_count(&request.topics))
     }
 
-    /// Ends a feed. Nothing more is sent for it.
+    /// In how many logs a feed of these topics has its watch list indexed.
+    pub fn log_count(&self, topics: &Topics) -> usize {
+        self.cx.placement.logs_holding(topics).len()
+    }
+
+    /// Changes an open feed. The request is answered when the change takes effect, and counts as
+    /// [stored](ClientSink::stored) until then.
+    pub fn update_feed(&mut self, request_id: RequestId, feed: FeedId, update: FeedUpdate) {
+        self.cx.notify(self.cx.shard, Notice::UpdateFeed(feed, request_id, Box::new(update)));
+    }
+
+    /// Starts to tell a publisher which subjects of a topic have readers. The demand is a feed that has only
+    /// notices, and `account` pays for what it takes.
+    pub fn open_demand(
+        &mut self,
+        (conn, tag): (ConnectionId, Tag),
+        (caller, account): (&Caller, &Account),
+        topic: Name,
+    ) -> Result<FeedId, ApiError> {
+        let id = self.client_router.feeds.new_id();
+        self.client_router
+            .demands
+            .open(id, (conn, tag), (caller, account), topic, &mut self.cx)
+            .map(|()| id)
+    }
+
+    /// Ends a feed or a demand. Nothing more is sent for it.
     pub fn close_feed(&mut self, feed: FeedId) {
         self.client_router.feeds.close(feed, &mut self.cx);
+        self.client_router.demands.close(feed, &mut self.cx);
+    }
+
+    /// Publishes the wills that a connection has left for a topic. A broker that is stopping keeps them for its
+    /// next start, since their publishers may be well.
+    pub fn publish_wills(&mut self, mut topic: Name, owner: WillOwner, caller: &Caller) {
+        if !self.is_draining {
+            caller.scope(&mut topic);
+            send_will(
+                topic,
+                WillAction::Publish(owner, caller.clone()),
+                ReturnTo::Nobody,
+                &mut self.cx,
+            );
+        }
     }
 
     /// Reports that a connection which had no room accepts output again.
     pub fn on_writable(&mut self, conn: ConnectionId) {
         self.client_router.consumers.on_writable(conn, &mut self.cx);
         self.client_router.feeds.on_writable(conn);
+        self.client_router.demands.on_writable(conn);
     }
 
     /// Queues messages from another shard for the next turn.
@@ -247,6 +289,7 @@ impl<Tag: Copy> Shard<Tag> {
         }
         let cx = &mut self.cx;
         let feeds = self.client_router.feeds.turn(cx, out);
+        let demands = self.client_router.demands.turn(cx, out);
         let maintenance = self.stores.iter_mut().map(|store| store.maintain(cx)).min();
         let is_checking = self.policy_change.turn(&self.stores, &self.client_router, cx);
         let input_work = command_work + self.client_router.feeds.live_work();
@@ -262,7 +305,7 @@ impl<Tag: Copy> Shard<Tag> {
         {
             return now;
         }
-        let deadlines = [maintenance, feeds, polls, self.reply_router.deadline()];
+        let deadlines = [maintenance, feeds, demands, polls, self.reply_router.deadline()];
         deadlines.into_iter().flatten().min().unwrap_or(Millis(u64::MAX))
     }
 

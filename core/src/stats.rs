@@ -118,6 +118,10 @@ metrics! {
         lite_entries: counter "millrace_lite_entries_total",
         /// Entries of lite topics that retention took before they were read.
         lite_skipped: counter "millrace_lite_skipped_total",
+        /// Wills that were published.
+        wills_published: counter "millrace_wills_published_total",
+        /// Wills that were due and could never be published, as when their user had lost the right.
+        wills_dropped: counter "millrace_wills_dropped_total",
         /// Open feeds.
         feeds: gauge "millrace_feeds",
         /// Events sent to feeds.

@@ -66,6 +66,19 @@ impl Attribute {
             && text.as_bytes().get(at..at + name.len()) == Some(name.as_bytes())
     }
 
+    /// Where its member ends in the event's JSON, with which `text` begins. For an attribute that has
+    /// escapes there, the result lies beyond the JSON.
+    #[inline]
+    pub(crate) fn end_in_json(self, text: &str) -> Option<usize> {
+        if self.kind == Self::TEXT {
+            return Some(
+                self.value.to_native() as usize + usize::from(self.value_len.to_native()) + 1,
+            );
+        }
+        let name_end = self.name_at.to_native() as usize + usize::from(self.name_len);
+        Some(name_end + text.get(name_end..)?.find(',')?)
+    }
+
     #[inline]
     fn value(self, text: &str) -> Value<'_> {
         match self.kind {

@@ -88,6 +88,31 @@ impl EventBuf {
         Self { buffers, summary: Summary::of_binary(json_len, Data::NONE.encoding) }
     }
 
+    /// Copies an event's attributes, also the hidden ones, and gives the copy other data. Each of `changes`
+    /// sets an attribute, or removes it. Nothing is validated.
+    pub fn derived(
+        event: EventRef<'_>,
+        changes: &[(&str, Option<Value<'_>>)],
+        data: Data<'_>,
+    ) -> Self {
+        let is_kept = |(name, _): &(&str, _)| changes.iter().all(|(changed, _)| changed != name);
+        let added = changes.iter().filter_map(|(name, value)| Some((*name, (*value)?)));
+        let (mut buffers, mut json_len) = (Buffers::default(), render::BRACES_BYTES);
+        buffers.text.reserve_exact(ATTRIBUTES_TEXT_BYTES);
+        buffers
+            .table
+            .reserve_exact(event.shared.table.len() + event.own.table.len() + changes.len());
+        for (name, value) in
+            event.shared.iter().chain(event.own.iter()).filter(is_kept).chain(added)
+        {
+            buffers.push_attribute(Boundary::default(), name, value);
+            json_len += if is_hidden(name) { 0 } else { render::attribute_len(name, value) };
+        }
+        buffers.data = data.bytes.to_vec();
+        let summary = Summary::of_binary(json_len + render::data_len(data), data.encoding);
+        Self { buffers, summary }
+    }
+
     /// Copies an event into JSON form, with its hidden attributes.
     pub fn in_json_form(parser: &mut Parser, event: EventRef<'_>) -> Self {
         let (mut copy, _) = Self::extended(parser, &event.json(), &[]);

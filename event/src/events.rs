@@ -45,6 +45,8 @@ pub struct Numbering {
     pub first: u64,
     /// The publisher has been answered for every number below this.
     pub floor: u64,
+    /// Whether the publisher has made the events a batch. Otherwise they only came in one frame.
+    pub is_atomic: bool,
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use millrace_protocol::patch;
 
 use crate::attribute::is_hidden;
 use crate::{Attributes, Data, Parser, Value, is_json, render};
@@ -80,27 +81,54 @@ impl<'a> EventRef<'a> {
     where
         'a: 'b,
     {
-        self.binary.or_else(|| self.find_data(parser, buffer)).unwrap_or_default()
+        let at_end = || self.json_data_at_end().map(Data::json);
+        self.binary.or_else(at_end).or_else(|| self.find_data(parser, buffer)).unwrap_or_default()
+    }
+
+    /// The event's data, if that is a JSON object.
+    #[inline]
+    pub fn object(&self, parser: &mut Parser) -> Option<&'a [u8]> {
+        let in_json = || {
+            let member = || self.find_member(parser).filter(|it| it.0).map(|it| it.1);
+            self.json_data_at_end().or_else(member).map(Data::json)
+        };
+        patch::as_object(self.binary.or_else(in_json)?)
+    }
+
+    /// Finds JSON data without parsing, if it follows the last attribute, as it nearly always does.
+    #[inline]
+    fn json_data_at_end(&self) -> Option<&'a str> {
+        let last = self.own.table.iter().rfind(|it| !is_hidden(it.name(self.own.text)))?;
+        let rest = self.kept_json().get(last.end_in_json(self.own.text)?..)?;
+        let data = rest.strip_prefix(r#","data":"#)?.strip_suffix('}')?;
+        // A string may be text, which has to be unescaped.
+        (!data.starts_with('"')).then_some(data)
+    }
+
+    /// Whether the member that holds the data is `data`, and its value as it was written.
+    fn find_member(&self, parser: &mut Parser) -> Option<(bool, &'a str)> {
+        let json = self.kept_json();
+        let (name, value) = (parser.parse_str(json).ok()?.members()?)
+            .filter_map(|(name, value)| Some((name.as_str()?, value)))
+            .find(|(name, _)| crate::member::is_data(name))?;
+        Some((name == "data", &json[value.span()]))
     }
 
     fn find_data<'b>(&self, parser: &mut Parser, buffer: &'b mut Vec<u8>) -> Option<Data<'b>>
     where
         'a: 'b,
     {
-        let json = self.kept_json();
-        let (name, value) = (parser.parse_str(json).ok()?.members()?)
-            .filter_map(|(name, value)| Some((name.as_str()?, value)))
-            .find(|(name, _)| crate::member::is_data(name))?;
-        let raw = &json[value.span()];
-        buffer.clear();
-        if name != "data" {
-            STANDARD.decode_vec(&*value.as_str()?, buffer).ok()?;
-            return Some(Data::bytes(buffer));
-        }
-        if self.text_attribute("datacontenttype").is_none_or(is_json) {
+        let (is_data, raw) = self.find_member(parser)?;
+        if is_data && self.text_attribute("datacontenttype").is_none_or(is_json) {
             return Some(Data::json(raw));
         }
-        buffer.extend_from_slice(value.as_str()?.as_bytes());
+        let text = parser.parse_str(raw).ok()?.as_str()?;
+        buffer.clear();
+        if !is_data {
+            STANDARD.decode_vec(&*text, buffer).ok()?;
+            return Some(Data::bytes(buffer));
+        }
+        buffer.extend_from_slice(text.as_bytes());
         Some(Data { bytes: buffer, ..Data::text("") })
     }
 }

@@ -1,22 +1,23 @@
-// Shows the newest price of every subject of the topic `prices`.
+// Shows the newest price of each watched subject of the topic `prices`.
 //
 // Events only mark a tile as changed, and each frame paints those, so a burst costs one repaint.
 // Whatever comes from an event is shown through `textContent`, and so stays text.
 
-import { Client, Decimal } from "../../clients/js/millrace.js";
+import { Client } from "../../clients/js/millrace.js";
+import { Book } from "./book.js";
+import { digits, find, isSet } from "./page.js";
+import { WatchList } from "./watch-list.js";
 
 /** @import { CloudEvent } from "../../clients/js/millrace.js" */
 /** @typedef {{ price?: unknown, bid?: unknown, ask?: unknown, open?: unknown }} Quote */
 
 const TRAIL_POINTS = 40;
-const money = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 const percent = new Intl.NumberFormat("en", {
   style: "percent",
   minimumFractionDigits: 2,
   signDisplay: "exceptZero",
 });
 
-const search = /** @type {HTMLInputElement} */ (find("#search"));
 const template = /** @type {HTMLTemplateElement} */ (find("#tile"));
 
 /** @type {Map<string, Tile>} */
@@ -29,6 +30,8 @@ let updates = 0;
 class Tile {
   /** @type {Quote} */
   quote = {};
+  /** Whether the publisher of the quote has died. */
+  isStale = false;
   /** @type {number[]} The latest prices that this page has seen. */
   trail = [];
 
@@ -37,24 +40,26 @@ class Tile {
     this.symbol = symbol;
     this.element = /** @type {HTMLElement} */ (find("li", template.content).cloneNode(true));
     this.write(".symbol", symbol);
-    this.applySearch();
+    this.element.addEventListener("click", () => select(this));
   }
 
-  /** @param {Quote} quote */
-  update(quote) {
-    const [price, bid, ask, open] = [quote.price, quote.bid, quote.ask, quote.open].map(approximate);
-    this.quote = { price, bid, ask, open };
-    if (typeof price === "number") this.trail.push(price);
+  /** @param {CloudEvent<Quote | null>} event */
+  update({ data, emstale }) {
+    this.quote = data ?? {};
+    this.isStale = isSet(emstale);
+    const price = Number(digits(this.quote.price));
+    if (Number.isFinite(price)) this.trail.push(price);
     if (this.trail.length > TRAIL_POINTS) this.trail.shift();
   }
 
   paint() {
     const { price, bid, ask, open } = this.quote;
-    const change = typeof price === "number" && typeof open === "number" ? price / open - 1 : NaN;
-    this.write(".price", format(money, price));
-    this.write(".bid", format(money, bid));
-    this.write(".ask", format(money, ask));
-    this.write(".change", format(percent, change));
+    const change = Number(digits(price)) / Number(digits(open)) - 1;
+    this.element.toggleAttribute("data-stale", this.isStale);
+    this.write(".price", digits(price));
+    this.write(".bid", digits(bid));
+    this.write(".ask", digits(ask));
+    this.write(".change", Number.isFinite(change) ? percent.format(change) : "–");
     this.element.dataset.trend = change > 0 ? "up" : change < 0 ? "down" : "flat";
 
     const [low, high] = [Math.min(...this.trail), Math.max(...this.trail)];
@@ -63,10 +68,6 @@ class Tile {
       high > low ? (100 * (high - each)) / (high - low) : 50,
     ]);
     find("polyline", this.element).setAttribute("points", points.join(" "));
-  }
-
-  applySearch() {
-    this.element.hidden = !this.symbol.toLowerCase().includes(search.value.trim().toLowerCase());
   }
 
   /**
@@ -78,38 +79,23 @@ class Tile {
   }
 }
 
-/**
- * @param {string} selector
- * @param {ParentNode} parent
- */
-function find(selector, parent = document) {
-  const element = parent.querySelector(selector);
-  if (!element) throw new Error(`the page has no ${selector}`);
-  return element;
-}
-
-/** @param {unknown} value The board shows two places, for which a double is exact enough. */
-function approximate(value) {
-  return typeof value === "bigint" || value instanceof Decimal ? Number(value) : value;
-}
-
-/**
- * @param {Intl.NumberFormat} style
- * @param {unknown} value
- */
-function format(style, value) {
-  return typeof value === "number" && Number.isFinite(value) ? style.format(value) : "–";
+/** @param {Tile} tile */
+function select(tile) {
+  document.querySelector("[aria-current]")?.removeAttribute("aria-current");
+  tile.element.setAttribute("aria-current", "true");
+  book.show(tile.symbol);
 }
 
 /** @param {CloudEvent<Quote | null>} event */
-function apply({ subject, data, emdelete, emlate }) {
+function apply(event) {
+  const { subject, emdelete, emlate } = event;
   if (subject === undefined || emlate) return;
   updates++;
-  if (String(emdelete) === "true") return remove(subject);
+  if (isSet(emdelete)) return remove(subject);
   const tile = tiles.get(subject) ?? new Tile(subject);
   hasNewTiles ||= !tiles.has(subject);
   tiles.set(subject, tile);
-  tile.update(data ?? {});
+  tile.update(event);
   // While a snapshot comes in, painting would only slow it down.
   if (changed.size === 0 && document.body.dataset.state === "live") requestAnimationFrame(paint);
   changed.add(tile);
@@ -132,6 +118,9 @@ function paint() {
     if (element === next) next = element.nextElementSibling;
     else board.insertBefore(element, next);
   }
+  watchList.suggest(tiles.keys());
+  const [first] = tiles.values();
+  if (first && book.symbol === undefined) select(first);
 }
 
 /**
@@ -146,10 +135,18 @@ function show(state, label, warning = "") {
   find("#warning").textContent = warning;
 }
 
-new Client(new URL("../../ws", location.href), { heartbeat: 1000, backoffMax: 2000 }).feed({
+const client = new Client(new URL("../../ws", location.href), { heartbeat: 1000, backoffMax: 2000, decimals: true });
+const book = new Book(client);
+const watchList = new WatchList(
+  (change) => feed.update(change),
+  () => [...tiles.keys()].filter((symbol) => !watchList.has(symbol)).forEach(remove),
+);
+const feed = client.feed({
   topic: "prices",
+  subjects: watchList.entries,
   snapshot: true,
   conflate: true,
+  delta: true,
   onEvent: apply,
   onLive: () => show("live", "Live"),
   onStale() {
@@ -162,8 +159,6 @@ new Client(new URL("../../ws", location.href), { heartbeat: 1000, backoffMax: 20
   },
   onError: (error) => show("stale", "Stopped", `The broker ended the feed: ${error.message}`),
 });
-
-search.addEventListener("input", () => tiles.forEach((tile) => tile.applySearch()));
 
 setInterval(() => {
   find("#count").textContent = tiles.size.toLocaleString("en");

@@ -7,6 +7,7 @@ use crate::config::Port;
 use crate::memory::ConnectionMemory;
 use crate::observer::Protocol;
 use crate::pacing::TurnUsage;
+use crate::wills::ConnectionWills;
 
 /// A connection with this many unanswered requests, or bytes in them, is not read until some are answered.
 const REQUESTS_MAX: u32 = 1024;
@@ -27,6 +28,7 @@ pub(crate) struct Connection {
     pub(crate) credit: Credit,
     pub(crate) usage: TurnUsage,
     pub(crate) memory: ConnectionMemory,
+    pub(crate) wills: Option<Box<ConnectionWills>>,
     pub(crate) opened_at: Millis,
     /// When the present wait began: for a request, for the next keep-alive, or for the client to close.
     pub(crate) waiting_since: Millis,
@@ -78,6 +80,7 @@ impl Connection {
             credit: Credit::default(),
             usage: TurnUsage::default(),
             memory: ConnectionMemory::default(),
+            wills: None,
             opened_at: now,
             waiting_since: now,
             leftover: Vec::new(),

@@ -22,11 +22,12 @@ use crate::memory::STEP_BYTES;
 use crate::message::{FrontendMessage, Notifier, Outgoing};
 use crate::observer::{Observer, Protocol, Tracer};
 use crate::session::{
-    AnySession, Attachment, Context, Core, Flow, Push, Session, SessionTable, ShardState,
+    AnySession, Attachment, Context, Core, Entry, Flow, Push, Session, SessionTable, ShardState,
     review_login,
 };
 use crate::sink::Sink;
 use crate::transport::Transport;
+use crate::wills;
 
 /// A blocked connection is still read up to this much, so that its closing is noticed.
 const LEFTOVER_BYTES_MAX: usize = 128 << 10;
@@ -165,6 +166,7 @@ impl<S: Clone> Frontend<S> {
         let Some((entry, shard, _)) = self.sessions.get_with_shared(id) else { return };
         let began = shard.pacing.begin(&mut entry.conn.usage);
         shard.pacing.charge(if new.is_empty() { LOOKUP_WORK } else { READ_WORK + new.len() / 8 });
+        entry.conn.wills.iter_mut().filter(|_| !new.is_empty()).for_each(|wills| wills.on_input());
         let mut leftover = mem::take(&mut entry.conn.leftover);
         let flow = if leftover.is_empty() {
             let (used, flow) = self.parse(id, new, transport);
@@ -310,6 +312,7 @@ impl<S: Clone> Frontend<S> {
             let due = slots.div_ceil((round_ms / CHECK_INTERVAL_MS) as usize);
             self.checks_left = slots.min(self.checks_left + due);
         }
+        self.send_heartbeats(transport);
         let slice = self.sessions.shard.pacing.background_slice();
         while self.checks_left > 0 && !slice.is_over(self.core.stats()) {
             self.checks_left -= 1;
@@ -324,11 +327,44 @@ impl<S: Clone> Frontend<S> {
         }
     }
 
+    /// Pings a slice of the connections whose heartbeats are due, and closes those that have stopped answering.
+    fn send_heartbeats(&mut self, transport: &mut impl Transport) {
+        let (now, slice) =
+            (self.sessions.shard.now.steady, self.sessions.shard.pacing.background_slice());
+        while let Some(&(at, id)) = self.sessions.shard.heartbeats.first()
+            && at <= now
+            && !slice.is_over(self.core.stats())
+        {
+            self.core.stats().charge(SEND_WORK);
+            self.sessions.shard.heartbeats.pop_first();
+            let Some((Entry { conn, .. }, shard, _)) =
+                self.sessions.get_with_shared(ConnectionId(id))
+            else {
+                continue;
+            };
+            let Some(wills) = &mut conn.wills else { continue };
+            // Its answer may be among what the broker has not read yet.
+            if conn.is_blocked || conn.usage.has_yielded() {
+                wills.on_input();
+            }
+            if wills.on_beat() {
+                shard.schedule_heartbeat(conn);
+                self.with_session(ConnectionId(id), transport, |session, cx, _| {
+                    session.on_push(Push::Heartbeat, cx)
+                });
+            } else {
+                shard.traffic().closed_silent.add(1);
+                self.close(ConnectionId(id), transport);
+            }
+        }
+    }
+
     /// Runs the core, which writes answers and events. Returns when the next turn is due.
     pub fn run_core(&mut self, transport: &mut impl Transport<Shared = S>) -> Millis {
         let mut sink = Sink { sessions: &mut self.sessions, fan_out: &mut self.fan_out, transport };
         let error_due = sink.send_due_errors().unwrap_or(Millis(u64::MAX));
         let due = self.core.turn(&mut sink).min(error_due).min(self.check_due);
+        let due = self.sessions.shard.heartbeats.first().map_or(due, |(at, _)| due.min(*at));
         self.sessions.shard.is_overloaded = self.core.is_overloaded();
         due
     }
@@ -411,8 +447,14 @@ impl<S: Clone> Frontend<S> {
     /// Drops a connection's session, and ends what that has open in the core or the gateway.
     fn end_session(&mut self, id: ConnectionId) {
         let now = self.sessions.shard.now.steady;
-        let Some(entry) = self.sessions.get(id) else { return };
+        let Some((entry, shard, _)) = self.sessions.get_with_shared(id) else { return };
         let Some(session) = entry.session.take() else { return };
+        if let Some(wills) = entry.conn.wills.take() {
+            wills.beat_at.inspect(|at| _ = shard.heartbeats.remove(&(*at, id.0)));
+            let (owner, caller) =
+                (wills::owner(shard.id, id), &entry.conn.login.principal().caller);
+            wills.into_topics().for_each(|topic| self.core.publish_wills(topic, owner, caller));
+        }
         entry.conn.waiting_since = now;
         let (charge, attachments) = (entry.conn.memory.take_held(), session.attachments());
         let (closes_later, mut feeds) = (attachments.len() > FEEDS_CLOSED_AT_ONCE_MAX, Vec::new());

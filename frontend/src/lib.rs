@@ -50,6 +50,7 @@ mod sink;
 mod tests;
 mod traceparent;
 mod transport;
+mod wills;
 
 pub use api::{Format, Framing, Route, RouteKind, RouteTable};
 pub use auth::{

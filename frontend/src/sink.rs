@@ -1,7 +1,8 @@
 //! Takes the core's output to the connections: answers, deliveries, notices and the fan-out of events.
 
 use millrace_core::{
-    Answer, ApiError, ClientSink, ConnectionId, Delivery, EventBatch, FeedNotice, Millis, RequestId,
+    Answer, ApiError, Caller, ClientSink, ConnectionId, Delivery, EventBatch, FeedNotice, Millis,
+    RequestId,
 };
 
 use crate::api::{Format, Framing};
@@ -74,6 +75,11 @@ impl<T: Transport> ClientSink<Format> for Sink<'_, T> {
 
     fn has_room(&mut self, conn: ConnectionId) -> bool {
         !self.sessions.shard.out_of_credit.contains(&conn) && self.transport.has_room(conn)
+    }
+
+    fn restore_login(&mut self, login: &str) -> Option<Caller> {
+        let shard = &self.sessions.shard;
+        shard.authenticator.restore(&serde_json::from_str(login).ok()?, shard.now.unix_ms)
     }
 
     fn pending_sends(&self) -> usize {

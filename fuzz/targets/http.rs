@@ -64,8 +64,11 @@ fn read(pieces: &[&[u8]]) -> Vec<Part> {
 
 /// Any bytes unpack within the limit or are refused, in a number of steps that their length bounds.
 fn unpack(input: &[u8]) {
-    for coding in [Coding::Gzip, Coding::Deflate] {
-        let mut unpacker = Decompressor::new(coding, input.to_vec(), BODY_BYTES_MAX);
+    let bodies = [Coding::Gzip, Coding::Deflate]
+        .map(|coding| Decompressor::new(coding, input.to_vec(), BODY_BYTES_MAX));
+    for mut unpacker in
+        bodies.into_iter().chain([Decompressor::of_message(input.to_vec(), BODY_BYTES_MAX)])
+    {
         let outcome = (0..input.len() + 2).find_map(|_| unpacker.step().transpose());
         assert!(outcome.expect("it ends").unwrap_or_default().len() <= BODY_BYTES_MAX);
     }

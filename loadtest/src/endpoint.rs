@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
+use millrace_client::{ConnectOptions, Tls};
 use nix::sys::socket::{setsockopt, sockopt};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -49,6 +50,21 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl Credentials {
+    /// The same for the Rust client.
+    pub(crate) fn connect_options(&self, url: &str) -> Result<ConnectOptions> {
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let [ca, cert, key] =
+            [&self.ca, &self.cert, &self.key].map(|path| path.as_ref().map(read).transpose());
+        let token = self.token.clone().map(|token| Arc::new(move || token.clone()) as _);
+        Ok(ConnectOptions {
+            token,
+            tls: Tls { ca: ca?, identity: cert?.zip(key?) },
+            ..ConnectOptions::new(url)
+        })
+    }
+
     fn tls(&self) -> Result<ClientConfig> {
         let certificates = |path: &Path| {
             let found = CertificateDer::pem_file_iter(path)

@@ -222,6 +222,11 @@ impl ApiError {
         Self::new(ErrorCode::Draining, "the broker is stopping")
     }
 
+    /// The error for a command about a feed that is not open.
+    pub fn unknown_feed() -> Self {
+        Self::new(ErrorCode::UnknownFeed, "feed names none that is open")
+    }
+
     /// Creates the error for a reply that no request waits for.
     pub fn unknown_correlation() -> Self {
         Self::new(ErrorCode::UnknownCorrelation, "no request is waiting with this correlation id")

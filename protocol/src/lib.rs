@@ -5,6 +5,7 @@
 mod error;
 pub mod mold;
 pub mod native;
+pub mod patch;
 mod value;
 
 pub use error::{ApiError, ErrorCode};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_cluster::{Instance, Status};
-use millrace_core::{Broker, Mirroring, Topics};
+use millrace_core::{Broker, Mirroring, SnapshotMode, Topics};
 use millrace_io::{BandwidthCaps, Shaping};
 use millrace_storage_adapters::AdapterConfig;
 
@@ -37,7 +37,8 @@ pub(crate) fn core(settings: &Settings) -> millrace_core::Config {
         client_memory_bytes: 0,
         topics_max: settings.topics_max,
         subscriptions_max: settings.subscriptions_max,
-        keeps_snapshots: true,
+        snapshot_mode: SnapshotMode::Last,
+        will_grace_ms: millis(settings.will_grace),
         is_in_memory,
         event_bytes_max: settings.message_size_max,
         dedup_window_ms: settings.dedup_window.map(millis),

@@ -13,8 +13,7 @@ macro_rules! folder {
 }
 
 pub(crate) const CONSOLE: Folder = folder!("server/console": "index.html", "console.css", "console.js", "api.js", "charts.js", "cluster.js", "overview.js", "tables.js", "tools.js", "icon.svg");
-pub(crate) const BOARD: Folder =
-    folder!("examples/price-board": "index.html", "board.css", "board.js");
+pub(crate) const BOARD: Folder = folder!("examples/price-board": "index.html", "board.css", "board.js", "book.js", "page.js", "watch-list.js");
 pub(crate) const CLIENT: Folder = folder!("clients/js": "millrace.js");
 
 const HEADERS: &[(&str, &str)] = &[

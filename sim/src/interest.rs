@@ -125,6 +125,10 @@ impl Interest {
 
     pub(crate) fn selection(&self) -> Selection {
         let pattern = |rule: Rule| Pattern::parse("subject", rule.text).expect("it is valid");
-        Selection { subject: self.subject.map(pattern), filter: self.filter.to_filter() }
+        Selection {
+            subject: self.subject.map(pattern),
+            subjects: None,
+            filter: self.filter.to_filter(),
+        }
     }
 }

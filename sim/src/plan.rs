@@ -4,7 +4,9 @@
 //! run long enough to reach its rarer states.
 
 use fastrand::Rng;
-use millrace_core::{Config, Mode, Name, Offset, Options, Policy, Scope, SetId, Sets, Start};
+use millrace_core::{
+    Config, Mode, Name, Offset, Options, Policy, Scope, SetId, Sets, SnapshotMode, Start,
+};
 
 use crate::interest::{Interest, OptionalFilter};
 use crate::random::RngExt;
@@ -193,7 +195,8 @@ fn draw_config(logs: usize, rng: &mut Rng) -> Config {
         client_memory_bytes: 1 << 30,
         topics_max: 100_000,
         subscriptions_max: 1_000_000,
-        keeps_snapshots: true,
+        snapshot_mode: SnapshotMode::Last,
+        will_grace_ms: 15_000,
         is_in_memory: false,
         event_bytes_max: 16 << 10,
         dedup_window_ms: rng.pick(&[None, None, Some(400), Some(FOREVER_MS)]),

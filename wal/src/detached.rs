@@ -11,7 +11,7 @@ use rkyv::rancor::Failure;
 use rkyv::util::AlignedVec;
 
 use crate::event_frames::{ArchivedJsonEvent, with_json_form};
-use crate::{Event, record};
+use crate::{Event, EventFlags, record};
 
 /// A copy of a [`StoredEvent`](crate::StoredEvent), cheap to clone.
 #[derive(Clone, Debug)]
@@ -34,6 +34,7 @@ impl DetachedEvent {
     /// Borrows the event.
     pub fn view(&self) -> Event<'_> {
         // SAFETY: `decode` has validated these bytes where they lie, and nothing can change them.
-        unsafe { rkyv::access_unchecked::<ArchivedJsonEvent<'_>>(&self.0) }.view()
+        unsafe { rkyv::access_unchecked::<ArchivedJsonEvent<'_>>(&self.0) }
+            .view(EventFlags::default())
     }
 }

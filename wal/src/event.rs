@@ -23,6 +23,45 @@ pub struct Event<'a> {
     pub content: EventRef<'a>,
     /// Set if the event is a dead letter, which is always in JSON form.
     pub dead_letter: Option<DeadLetter>,
+    /// How it relates to the events around it.
+    pub flags: EventFlags,
+}
+
+/// What the header of an event's frame says about the event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EventFlags {
+    /// The topic's next event was published in the same batch.
+    pub has_more: bool,
+    /// Whether its data is a patch.
+    pub merge: Merge,
+}
+
+/// What an event's data is to the merged state of its subject. The numbers are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Merge {
+    /// It is no patch.
+    #[default]
+    None = 0,
+    /// It is a patch on the empty object.
+    Start = 1,
+    /// It is a patch on the state.
+    Patch = 2,
+    /// It is a backend's patch that could not be applied, so the state is not known any more.
+    Lost = 3,
+}
+
+impl EventFlags {
+    #[inline]
+    pub(crate) fn to_bits(self) -> u8 {
+        u8::from(self.has_more) | (self.merge as u8) << 1
+    }
+
+    #[inline]
+    pub(crate) fn from_bits(bits: u8) -> Self {
+        let merge =
+            [Merge::None, Merge::Start, Merge::Patch, Merge::Lost][usize::from(bits >> 1 & 3)];
+        Self { has_more: bits & 1 != 0, merge }
+    }
 }
 
 impl Event<'_> {

@@ -9,7 +9,7 @@ use rkyv::with::{InlineAsBox, Niche};
 use rkyv::{Archive, Serialize};
 
 use crate::event::ArchivedDeadLetter;
-use crate::{DeadLetter, Event, Offset, frame};
+use crate::{DeadLetter, Event, EventFlags, Offset, frame};
 
 #[derive(Archive, Serialize)]
 pub(crate) struct JsonEvent<'a> {
@@ -99,7 +99,7 @@ impl ArchivedJsonEvent<'_> {
     }
 
     #[inline]
-    pub(crate) fn view(&self) -> Event<'_> {
+    pub(crate) fn view(&self, flags: EventFlags) -> Event<'_> {
         let dead_letter = self.dead_letter.as_ref().map(|stored| DeadLetter {
             group: stored.group.into(),
             offset: stored.offset.into(),
@@ -117,6 +117,7 @@ impl ArchivedJsonEvent<'_> {
                 json_len: self.json_len.to_native() as usize,
             },
             dead_letter,
+            flags,
         }
     }
 }
@@ -164,7 +165,11 @@ impl ArchivedBinaryEvent<'_> {
     }
 
     #[inline]
-    pub(crate) fn view<'a>(&'a self, shared: &'a ArchivedShared<'_>) -> Event<'a> {
+    pub(crate) fn view<'a>(
+        &'a self,
+        shared: &'a ArchivedShared<'_>,
+        flags: EventFlags,
+    ) -> Event<'a> {
         let encoding = Encoding::from_bits(self.shared_and_encoding.to_native() as u8);
         Event {
             offset: Offset(self.offset.into()),
@@ -178,6 +183,7 @@ impl ArchivedBinaryEvent<'_> {
                 json_len: self.json_len.to_native() as usize,
             },
             dead_letter: None,
+            flags,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) const HEAD: &str = "head";
 pub(crate) const TAIL: &str = "tail";
+pub(crate) const CREATED: &str = "created";
 
 /// Identifies a file of frames: a segment as it was written, or what compaction kept of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

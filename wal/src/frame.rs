@@ -19,13 +19,15 @@ use rkyv::util::AlignedVec;
 use crate::corrections::ClockRecord;
 use crate::event_frames::{ArchivedBinaryEvent, ArchivedJsonEvent, ArchivedShared};
 use crate::record::{self, Layout, Record, SegmentStart, kind};
-use crate::{Epoch, Event, FORMAT_VERSION, Mark, Position};
+use crate::{Epoch, Event, EventFlags, FORMAT_VERSION, Mark, Position};
 
 pub(crate) const HEADER_BYTES: usize = 32;
 pub(crate) const ALIGN: usize = 8;
 
 /// The next frame belongs to the same batch, which survives a crash whole or not at all.
 const CONTINUED: u8 = 1;
+/// The three bits above that one are the [`EventFlags`].
+const FLAGS_MAX: u8 = 15;
 
 /// The size of a frame whose archive has this length.
 pub(crate) const fn bytes_for(archive_len: usize) -> usize {
@@ -74,7 +76,7 @@ fn has_suspect_word(data: &[u8], segment: u32) -> bool {
     let mut test = |bytes: &[u8]| {
         for (lane, half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
             let half = u32::from_le_bytes(*half);
-            *lane |= u32::from((half == segment) | ((half & 0xfffe_f0fc == 0) & (half != 0)));
+            *lane |= u32::from((half == segment) | ((half & 0xfff0_f0fc == 0) & (half != 0)));
         }
     };
     let (blocks, rest) = data.as_chunks::<32>();
@@ -89,7 +91,7 @@ fn is_header_end_of_event(word: u64) -> bool {
     let [.., version, kind, flags, zero] = word.to_le_bytes();
     let is_of_event =
         (kind == kind::JSON_EVENT) | (kind == kind::SHARED) | (kind == kind::BINARY_EVENT);
-    (version.wrapping_sub(1) < FORMAT_VERSION) & is_of_event & (flags <= CONTINUED) & (zero == 0)
+    (version.wrapping_sub(1) < FORMAT_VERSION) & is_of_event & (flags <= FLAGS_MAX) & (zero == 0)
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -101,12 +103,13 @@ pub(crate) struct Header {
     pub(crate) epoch: Epoch,
     pub(crate) kind: u8,
     pub(crate) continued: bool,
+    pub(crate) event_flags: EventFlags,
 }
 
 impl Header {
     /// Completes a frame whose archive is in place. Returns the size of the frame.
     pub(crate) fn seal(&self, frame: &mut [u8], archive_len: usize) -> usize {
-        let flags = if self.continued { CONTINUED } else { 0 };
+        let flags = if self.continued { CONTINUED } else { 0 } | self.event_flags.to_bits() << 1;
         frame[4..8].copy_from_slice(&(archive_len as u32).to_le_bytes());
         frame[8..16].copy_from_slice(&self.position.0.to_le_bytes());
         frame[16..24].copy_from_slice(&self.synced.0.to_le_bytes());
@@ -205,6 +208,7 @@ impl<'a> Frame<'a> {
             epoch: Epoch(u32::from_le_bytes(self.field(24))),
             kind: self.0[29],
             continued: self.0[30] & CONTINUED != 0,
+            event_flags: EventFlags::from_bits(self.0[30] >> 1),
         }
     }
 
@@ -231,16 +235,16 @@ impl<'a> Frame<'a> {
         self,
         before: impl FnOnce(usize) -> Option<Self>,
     ) -> Result<Content<'a>, FrameError> {
-        let archive = self.archive();
+        let (archive, flags) = (self.archive(), self.header().event_flags);
         match self.header().kind {
             kind::JSON_EVENT => rkyv::access::<ArchivedJsonEvent<'_>, Failure>(archive)
                 .ok()
-                .map(|event| Content::Event(event.view())),
+                .map(|event| Content::Event(event.view(flags))),
             kind::BINARY_EVENT => match rkyv::access::<ArchivedBinaryEvent<'_>, Failure>(archive) {
                 Ok(event) => {
                     let shared = before(event.shared_distance()).and_then(Self::shared);
                     let lost = FrameError::Corrupt("the frame with the event's topic is damaged");
-                    Some(Content::Event(event.view(shared.ok_or(lost)?)))
+                    Some(Content::Event(event.view(shared.ok_or(lost)?, flags)))
                 }
                 Err(Failure) => None,
             },

@@ -49,7 +49,7 @@ pub use directory::{Directory, DirectoryError};
 pub use disk::FaultyDisk;
 pub use disk::{Disk, FileDisk, MemoryDisk};
 pub use error::{AppendError, Corruption, OpenError};
-pub use event::{DeadLetter, Event};
+pub use event::{DeadLetter, Event, EventFlags, Merge};
 pub use event_frames::{EVENT_OVERHEAD_MAX, stored_bytes_max};
 pub use fair_share::{SharedSizes, Sizes};
 #[cfg(feature = "testing")]

@@ -228,6 +228,50 @@ pub struct Snapshot {
     pub json_len: u32,
 }
 
+/// A slice of a topic's merged states.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct MergedStates {
+    /// The topic's key.
+    pub topic: String,
+    /// In no order.
+    pub states: Vec<MergedState>,
+}
+
+/// What the patches of one subject have added up to.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct MergedState {
+    /// The subject, which is empty for events that have none.
+    pub subject: String,
+    /// The offset of the subject's snapshot, which is the last event that the state includes.
+    pub offset: u64,
+    /// A JSON object.
+    pub data: Vec<u8>,
+}
+
+/// An event to be published when its publisher is gone.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Will {
+    /// A random id.
+    pub id: u64,
+    /// The topic's key.
+    pub topic: String,
+    /// The key of the user who left it, if the broker has access rules.
+    pub user: Option<String>,
+    /// What the front end needs to find that user's rights again.
+    pub login: String,
+    /// The event's JSON.
+    pub event: String,
+    /// Whether the snapshots that have the event's `source` are then marked as stale.
+    pub marks_stale: bool,
+}
+
+/// A will was withdrawn, replaced or published.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct WillRemoved {
+    /// The will's id.
+    pub id: u64,
+}
+
 /// How far a backend's topic has been copied into the log.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct MirrorPosition {
@@ -570,6 +614,9 @@ records! {
     43 => TopicDedupEntries,
     44 => ProgressChange,
     45 => Published,
+    46 => MergedStates,
+    47 => Will,
+    48 => WillRemoved,
 }
 
 type Serializer<'a> =

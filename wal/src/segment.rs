@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::{fmt, io, iter};
 
 use foldhash::HashMap;
-use millrace_event::{Data, Encoding, Value};
+use millrace_event::{Data, Encoding, EventBuf, Value};
 
 use crate::disk::{Appender, Mapping};
 use crate::event_frames::{
@@ -17,7 +17,7 @@ use crate::file_id::FileId;
 use crate::frame::{self, Content, Flat, Frame, FrameError, Header};
 use crate::index::{Index, OpenIndex, OpenTopic};
 use crate::record::kind;
-use crate::{ClockCorrections, Corruption, Disk, Epoch, Event, Mark, Offset, Position};
+use crate::{ClockCorrections, Corruption, Disk, Epoch, Event, EventFlags, Mark, Offset, Position};
 
 /// An event is appended no further than this from its shared frame. Reading it then takes few pages,
 /// and damage to that frame costs few events.
@@ -139,7 +139,9 @@ impl Segment {
     /// The event at `at`, validated. Reading it may wait for the disk.
     pub(crate) fn event(self: &Arc<Self>, at: usize) -> Result<StoredEvent, Corruption> {
         match self.frame(at).and_then(|frame| self.content(at, frame)) {
-            Ok(Content::Event(_)) => Ok(StoredEvent { segment: Arc::clone(self), at: at as u32 }),
+            Ok(Content::Event(_)) => {
+                Ok(StoredEvent { segment: Arc::clone(self), at: at as u32, content: None })
+            }
             Ok(_) => Err(self.corruption(at, "the frame should hold an event")),
             Err(error) => Err(self.corruption(at, error.problem())),
         }
@@ -232,7 +234,7 @@ impl Writer {
         });
         topic.add(event.offset.0, at, self.appender.len() + self.pending - start);
         self.advance(0, header.continued);
-        StoredEvent { segment: handle, at: at as u32 }
+        StoredEvent { segment: handle, at: at as u32, content: None }
     }
 
     /// Appends events of other segments, in the order in which those have them. Each keeps its header
@@ -282,7 +284,7 @@ impl Writer {
 
     /// The event at `at`, which must be a value that `index` holds.
     pub(crate) fn event(&self, at: u32) -> StoredEvent {
-        StoredEvent { segment: Arc::clone(&self.segment), at }
+        StoredEvent { segment: Arc::clone(&self.segment), at, content: None }
     }
 
     /// Seals the segment, which can only be read from now on.
@@ -376,6 +378,8 @@ impl Frames<'_> {
 pub struct StoredEvent {
     segment: Arc<Segment>,
     at: u32,
+    /// What a reader is sent in place of the stored CloudEvent.
+    content: Option<Arc<EventBuf>>,
 }
 
 enum Archive<'a> {
@@ -417,15 +421,44 @@ impl StoredEvent {
         self.segment.retired.load(Ordering::Relaxed)
     }
 
+    /// The same place in the log, with another CloudEvent in it.
+    #[must_use]
+    pub fn with_content(&self, content: EventBuf) -> Self {
+        Self { content: Some(Arc::new(content)), ..self.original() }
+    }
+
+    /// Whether this comes from [`Self::with_content`].
+    #[inline]
+    pub fn has_other_content(&self) -> bool {
+        self.content.is_some()
+    }
+
+    /// The event as it is stored.
+    #[must_use]
+    pub fn original(&self) -> Self {
+        Self { segment: Arc::clone(&self.segment), at: self.at, content: None }
+    }
+
+    /// How the event relates to those around it.
+    #[inline]
+    pub fn flags(&self) -> EventFlags {
+        self.frame().header().event_flags
+    }
+
     /// Borrows the event.
     #[inline(always)]
     pub fn view(&self) -> Event<'_> {
-        match self.archive() {
-            Archive::Json(event) => event.view(),
+        let stored = match self.archive() {
+            Archive::Json(event) => event.view(self.flags()),
             Archive::Binary(event) => {
                 // SAFETY: What `archive` says of an event also holds for the shared frame that it points to.
-                event.view(unsafe { rkyv::access_unchecked(self.shared_of(event).1.archive()) })
+                let shared = unsafe { rkyv::access_unchecked(self.shared_of(event).1.archive()) };
+                event.view(shared, self.flags())
             }
+        };
+        match &self.content {
+            None => stored,
+            Some(content) => Event { content: content.view(), ..stored },
         }
     }
 
@@ -444,7 +477,7 @@ impl StoredEvent {
     /// The length of the event's JSON.
     #[inline]
     pub fn json_len(&self) -> usize {
-        self.offset_and_json_len().1
+        self.content.as_ref().map_or_else(|| self.offset_and_json_len().1, |it| it.json_len())
     }
 
     /// The attribute of this name.

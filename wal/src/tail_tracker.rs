@@ -22,15 +22,16 @@ impl TailTracker {
             let mut file = disk.tail_file()?;
             let (cache, recorded_cache) = (file.cache_id(), file.get(TailField::Cache));
             // A new file is all zeros, and means that nothing was lost.
-            let is_exact =
-                recorded_cache == 0 || recorded_cache == cache || file.get(TailField::IsFinal) == 1;
+            let is_exact = recorded_cache == 0
+                || (recorded_cache == cache && !file.is_restored())
+                || file.get(TailField::IsFinal) == 1;
             let is_whole = is_exact && file.get(TailField::End) <= end.0;
             let uncertain_below = match is_whole {
                 true => file.get(TailField::UncertainBelow).min(beyond_end),
                 false => beyond_end,
             };
             let history = match file.get(TailField::History) as u32 {
-                kept @ 1.. if is_whole => kept,
+                kept @ 1.. if is_whole && !file.is_restored() => kept,
                 earlier => earlier.wrapping_add(random.max(1)),
             };
             // In this order, a kill between two of the writes cannot hide a possible loss.

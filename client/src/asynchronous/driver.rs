@@ -12,8 +12,8 @@ use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::FeedItem;
 use crate::{
-    CommandId, DeliveryTag, Error, FeedId, FeedNotice, Incoming, OwnedMessage, PollingClient,
-    SubscriptionId,
+    CommandId, DeliveryTag, DemandChange, DemandId, Error, FeedId, FeedNotice, Incoming,
+    OwnedMessage, PollingClient, SubscriptionId,
 };
 
 pub(super) struct Shared {
@@ -40,6 +40,8 @@ pub(super) struct Routes {
     pub(super) feeds: HashMap<FeedId, mpsc::UnboundedSender<Result<FeedItem, Error>>>,
     pub(super) subscriptions:
         HashMap<SubscriptionId, mpsc::UnboundedSender<Result<SubscriptionItem, Error>>>,
+    pub(super) wills: HashMap<CommandId, mpsc::UnboundedSender<Result<(), Error>>>,
+    pub(super) demands: HashMap<DemandId, mpsc::UnboundedSender<Result<DemandChange, Error>>>,
     /// The size of the events in those queues. It is bounded, since the broker gets that much less credit.
     pub(super) queued_bytes: usize,
     pub(super) connection_error: Option<Error>,
@@ -200,6 +202,15 @@ impl Routes {
                 {
                     _ = done.send(result.clone());
                 }
+            }
+            Incoming::Demand(id, Ok(change)) => {
+                _ = self.demands.get(&id).map(|it| it.send(Ok(change)))
+            }
+            Incoming::Demand(id, Err(error)) => {
+                _ = self.demands.remove(&id).map(|it| it.send(Err(error)))
+            }
+            Incoming::Answer(id, result) if self.wills.contains_key(&id) => {
+                _ = self.wills[&id].send(result.map(drop))
             }
             Incoming::Answer(id, result) => {
                 let result = result.map(|it| Answered {

@@ -1,6 +1,7 @@
 //! The client for tokio: a [`PollingClient`] that a task polls, and that futures share under a lock.
 
 mod driver;
+mod publisher;
 mod streams;
 
 use std::pin::Pin;
@@ -11,10 +12,11 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use self::driver::{Answered, Shared};
+pub use self::publisher::{Demand, Will};
 pub use self::streams::{Delivery, Feed, FeedItem, Subscription};
 use crate::{
     CommandId, ConnectOptions, Error, Event, FeedOptions, OwnedMessage, PollingClient, Sender,
-    SubscribeOptions,
+    SubscribeOptions, WillOptions,
 };
 
 /// A client for tokio. Clones share one connection, which closes when they and their feeds,
@@ -118,6 +120,27 @@ impl Client {
     /// Opens a feed, which resumes by itself on each new connection. Dropping it closes it.
     pub fn feed(&self, options: FeedOptions) -> Feed {
         Feed::open(self, options)
+    }
+
+    /// Leaves an event that the broker publishes when the connection ends, unless it has been withdrawn. Each new
+    /// connection leaves it again.
+    pub async fn will(
+        &self,
+        topic: &str,
+        event: Event<'_>,
+        options: WillOptions,
+    ) -> Result<Will, Error> {
+        Will::leave(self, topic, event, options).await
+    }
+
+    /// Removes the client's wills for a topic.
+    pub async fn withdraw(&self, topic: &str) -> Result<(), Error> {
+        self.command(|sender| sender.withdraw(topic)).await.map(drop)
+    }
+
+    /// Asks which subjects of a topic have readers, now and from now on.
+    pub fn demand(&self, topic: &str) -> Result<Demand, Error> {
+        Demand::open(self, topic)
     }
 
     /// Creates a subscription, or takes it up again. Dropping it stops the deliveries, and leaves the

@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::Client;
 use super::driver::SubscriptionItem;
 use crate::{
-    DeliveryTag, Error, EventKind, FeedId, FeedNotice, FeedOptions, Message, Nack, OwnedMessage,
-    SubscribeOptions, SubscriptionId,
+    DeliveryTag, Error, EventKind, FeedId, FeedNotice, FeedOptions, FeedUpdate, Message, Nack,
+    OwnedMessage, SubscribeOptions, SubscriptionId,
 };
 
 /// The size of the events that the program has taken, which is passed on in steps.
@@ -69,6 +69,22 @@ impl Feed {
             id
         });
         Self { id, items, taken: Taken { client: client.clone(), bytes: 0 } }
+    }
+
+    /// Changes the watch list or the interval. The change is sent at once, and the future ends when it is in force.
+    /// That is once the feed is live, so go on reading meanwhile.
+    pub fn update(&self, update: FeedUpdate) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (done, answer) = oneshot::channel();
+        let started = self.taken.client.shared().with(|state| {
+            state
+                .client
+                .update(self.id, update)
+                .map(|id| _ = state.routes.commands.insert(id, done))
+        });
+        async move {
+            started?;
+            answer.await.unwrap_or(Err(Error::Closed)).map(drop)
+        }
     }
 
     /// Waits for the next event or notice. An error ends the feed.

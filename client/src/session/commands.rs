@@ -5,19 +5,50 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{Error, FeedOptions, SubscribeOptions};
+use crate::{Error, FeedOptions, FeedUpdate, SubscribeOptions, WillOptions};
 
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "lowercase", rename_all_fields = "camelCase")]
 pub(super) enum Command<'a> {
     Feed(&'a FeedOptions),
-    Cancel { feed: i64 },
+    Update {
+        feed: i64,
+        #[serde(flatten)]
+        update: &'a FeedUpdate,
+    },
+    Demand {
+        topic: &'a str,
+    },
+    Will {
+        topic: &'a str,
+        #[serde(flatten)]
+        options: &'a WillOptions,
+    },
+    Withdraw {
+        topic: &'a str,
+    },
+    Cancel {
+        feed: i64,
+    },
     Subscribe(&'a SubscribeOptions),
-    Unsubscribe { client_id: &'a str, topic: &'a str },
-    Publish { topic: &'a str, event: &'a RawValue },
-    Request { topic: &'a str, timeout_ms: u64 },
-    Reply { correlation_id: &'a str },
-    Auth { token: &'a str },
+    Unsubscribe {
+        client_id: &'a str,
+        topic: &'a str,
+    },
+    Publish {
+        topic: &'a str,
+        event: &'a RawValue,
+    },
+    Request {
+        topic: &'a str,
+        timeout_ms: u64,
+    },
+    Reply {
+        correlation_id: &'a str,
+    },
+    Auth {
+        token: &'a str,
+    },
 }
 
 impl Command<'_> {
@@ -43,6 +74,10 @@ pub(super) struct Notice<'a> {
     pub(super) subscription_id: Option<&'a str>,
     #[serde(default, borrow)]
     pub(super) cursor: Cow<'a, str>,
+    #[serde(default, borrow)]
+    pub(super) topic: Cow<'a, str>,
+    #[serde(default, borrow)]
+    pub(super) subject: Cow<'a, str>,
     #[serde(default)]
     pub(super) reason: &'a str,
     #[serde(default)]

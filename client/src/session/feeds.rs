@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use millrace_protocol::native::{Cursor, Decoded, Head, Place};
 
 use super::commands::Notice;
-use crate::{FeedNotice, FeedOptions};
+use super::states::States;
+use crate::{FeedNotice, FeedOptions, FeedUpdate};
 
 /// With more topics than this, their offsets are dropped whenever a cursor has made them needless.
 const KEPT_TOPICS_MAX: usize = 100_000;
@@ -20,17 +21,89 @@ pub(super) struct Feed {
     pub(super) head: Head,
     /// Whether the program holds events from before the first cursor.
     is_partial: bool,
+    /// Whether the snapshots of added subjects are under way, which no cursor can resume.
+    is_adding: bool,
     /// Whether events may come that an earlier connection has brought.
     is_resuming: bool,
     is_stale: bool,
     /// Under a pattern, the last offset in each partition of each topic.
     offsets: HashMap<Box<str>, Vec<(Option<u32>, u64)>>,
+    pub(super) states: Option<Box<States>>,
+    /// About how much the watch list adds to the command that opens the feed.
+    list_bytes: usize,
+}
+
+/// The most that an entry of a watch list takes in JSON.
+pub(super) fn entry_bytes(entry: &String) -> usize {
+    serde_json::to_string(entry).map_or(0, |json| json.len() + 1)
 }
 
 impl Feed {
     pub(super) fn new(options: FeedOptions) -> Self {
         let (cursor_bytes, head, is_partial, is_resuming, is_stale, offsets) = Default::default();
-        Self { options, cursor_bytes, head, is_partial, is_resuming, is_stale, offsets }
+        let (states, list_bytes) = (
+            options.delta.then(Box::default),
+            options.subjects.iter().flatten().map(entry_bytes).sum(),
+        );
+        Self {
+            options,
+            cursor_bytes,
+            head,
+            is_partial,
+            is_adding: false,
+            is_resuming,
+            is_stale,
+            offsets,
+            states,
+            list_bytes,
+        }
+    }
+
+    /// What the watch list would take in JSON after an update.
+    pub(super) fn list_bytes_after(&self, update: &FeedUpdate) -> usize {
+        let bytes = |entries: &[String], is_listed| {
+            let is_chosen = |entry: &&String| {
+                self.options
+                    .subjects
+                    .as_ref()
+                    .is_some_and(|list| list.contains(*entry) == is_listed)
+            };
+            entries.iter().filter(is_chosen).map(entry_bytes).sum::<usize>()
+        };
+        (self.list_bytes + bytes(&update.add, false)).saturating_sub(bytes(&update.remove, true))
+    }
+
+    /// Takes in an update that the broker has applied.
+    pub(super) fn on_updated(&mut self, FeedUpdate { add, remove, interval_ms }: FeedUpdate) {
+        let FeedOptions { subjects, snapshot, history, conflate, interval_ms: interval, .. } =
+            &mut self.options;
+        if let Some(interval_ms) = interval_ms {
+            // A feed that has had an interval stays conflated.
+            *conflate |= std::mem::replace(interval, interval_ms) > 0;
+        }
+        let Some(list) = subjects else { return };
+        self.list_bytes -=
+            remove.iter().filter(|entry| list.remove(*entry)).map(entry_bytes).sum::<usize>();
+        for entry in add {
+            let bytes = entry_bytes(&entry);
+            if list.insert(entry) {
+                self.list_bytes += bytes;
+                self.is_adding |= *snapshot || *history > 0;
+            }
+        }
+        // A pattern may still cover a subject that has been removed.
+        if let Some(states) = self.states.as_mut().filter(|_| !remove.is_empty())
+            && !list.iter().any(|entry| entry.contains(['*', '>']))
+        {
+            states.remove(&remove);
+        }
+    }
+
+    fn start_over(&mut self) {
+        (self.options.after, self.cursor_bytes) = (None, None);
+        (self.is_partial, self.is_adding, self.is_resuming) = (false, false, false);
+        self.offsets.clear();
+        self.states.iter_mut().for_each(|states| states.clear());
     }
 
     /// The options with which a new connection goes on, and what the program must be told first.
@@ -40,8 +113,10 @@ impl Feed {
         }
         (self.head, self.is_resuming) = (Head::default(), true);
         // The snapshot starts again, and would not mention what has been deleted from it since.
-        let resync =
-            std::mem::take(&mut self.is_partial).then(|| FeedNotice::Resync("interrupted".into()));
+        let resync = (self.is_partial || self.is_adding).then(|| {
+            self.start_over();
+            FeedNotice::Resync("interrupted".into())
+        });
         (&self.options, resync)
     }
 
@@ -58,6 +133,7 @@ impl Feed {
             Some(Cursor::Bytes(bytes)) => self.cursor_bytes = Some(bytes),
             Some(Cursor::Text(text)) => self.set_cursor(text),
             None if self.options.after.is_none() => self.is_partial = true,
+            None if self.is_adding => {}
             // Conflation sends events out of their order, and a repeat of one does no harm.
             None if self.options.conflate || self.options.interval_ms > 0 => {}
             None => return self.advance(event.topic, place) || !self.is_resuming,
@@ -88,7 +164,7 @@ impl Feed {
         match notice.op {
             "live" => {
                 self.set_cursor(&notice.cursor);
-                (self.is_resuming, self.is_stale) = (false, false);
+                (self.is_adding, self.is_resuming, self.is_stale) = (false, false, false);
                 Some(FeedNotice::Live(notice.cursor.to_string()))
             }
             "position" => {
@@ -99,9 +175,8 @@ impl Feed {
                 None
             }
             "resync" => {
-                (self.options.after, self.options.snapshot, self.options.history) = (None, true, 0);
-                (self.cursor_bytes, self.is_partial, self.is_resuming) = (None, false, false);
-                self.offsets.clear();
+                (self.options.snapshot, self.options.history) = (true, 0);
+                self.start_over();
                 Some(FeedNotice::Resync(notice.reason.into()))
             }
             "stale" => self.mark_stale(),

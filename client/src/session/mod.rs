@@ -2,21 +2,25 @@
 //!
 //! A [`Session`] outlives its connections. It is told when one begins and ends, and is given what that
 //! receives. Each connection starts with all that is still wanted: the feeds from their cursors, the
-//! subscriptions, and the events that have had no answer.
+//! subscriptions, wills and demands, and the events that have had no answer.
 
 mod commands;
 mod feeds;
+mod messages;
 mod publisher;
 mod sender;
+mod standing;
+mod states;
 mod upgrade;
 
 use std::ops::{Deref, DerefMut};
 
-use millrace_protocol::native::{Decoder, EventKind, Frame, Head, VERSION, WholeEvent};
+use millrace_protocol::native::{Decoder, EventKind, Frame, Head, VERSION};
 
-use self::commands::{Command, Notice};
+use self::messages::on_message;
 pub use self::sender::Sender;
-use crate::{Answer, CommandId, DeliveryTag, Error, FeedId, FeedNotice, Incoming, SubscriptionId};
+use self::states::Parts;
+use crate::{DeliveryTag, Error, FeedId, Incoming, SubscriptionId};
 
 /// How much the broker may send ahead of what the program has handled.
 const WINDOW_BYTES: i64 = 4 << 20;
@@ -30,6 +34,7 @@ pub struct Session {
     decoder: Decoder,
     /// The head of the last delivery.
     delivery_head: Head,
+    whole_state: Parts,
     /// The start of a frame that has not arrived whole.
     incomplete: Vec<u8>,
     /// How much more the broker may send, as it reckons.
@@ -54,6 +59,7 @@ impl Default for Session {
             stage: Stage::Disconnected,
             decoder,
             delivery_head,
+            whole_state: Parts::default(),
             incomplete,
             credit,
             held_bytes,
@@ -216,7 +222,10 @@ impl Session {
             }
             Frame::Error(failure) => return Err(failure.into()),
             Frame::Ping => Frame::Pong.write(&mut sender.output),
-            Frame::Pong | Frame::Optional { .. } => {}
+            Frame::Pong => std::mem::take(&mut sender.unreported)
+                .into_iter()
+                .for_each(|it| handler(sender, it)),
+            Frame::Optional { .. } => {}
             _ => return Err(Error::unreadable("a frame that a broker does not send")),
         }
         Ok(())
@@ -231,7 +240,11 @@ impl Session {
     ) -> Result<(), Error> {
         // The handler may cancel the feed, so it is looked up for each event.
         while let Some(feed) = self.sender.feeds.get_mut(&id).filter(|_| !events.is_empty()) {
-            let event = self.decoder.decode(&mut events, &mut feed.head)?;
+            let mut event = self.decoder.decode(&mut events, &mut feed.head)?;
+            // The broker's next delta builds on this event, also if the program has had it before.
+            if let Some(states) = &mut feed.states {
+                states.apply(&mut event, &mut self.whole_state)?;
+            }
             if feed.on_event(&event) {
                 handler(&mut self.sender, Incoming::Event(id, kind, (&event).into()));
             }
@@ -257,43 +270,4 @@ impl Session {
         }
         Ok(())
     }
-}
-
-fn on_message(
-    sender: &mut Sender,
-    json: &str,
-    event: Option<WholeEvent<'_>>,
-    handler: &mut impl FnMut(&mut Sender, Incoming<'_>),
-) -> Result<(), Error> {
-    let notice: Notice<'_> = serde_json::from_str(json).map_err(Error::unreadable)?;
-    let (id, result) = (notice.feed.or(notice.id).unwrap_or(0), notice.result());
-    let incoming = if sender.commands.remove(&CommandId(id)) {
-        let answer = Answer { reply: event.map(Into::into), count: notice.count, json };
-        Some(Incoming::Answer(CommandId(id), result.map(|()| answer)))
-    } else if let Some(error) = result.clone().err().filter(Error::calls_for_reconnect) {
-        return Err(error);
-    } else if let Some(feed) = sender.feeds.get_mut(&FeedId(id)) {
-        let news = result
-            .map_or_else(|error| Some(FeedNotice::Ended(error)), |()| feed.on_notice(&notice));
-        if let Some(FeedNotice::Ended(_)) = news {
-            sender.feeds.remove(&FeedId(id));
-        }
-        news.map(|news| Incoming::Feed(FeedId(id), news))
-    } else if let Some(options) = sender.subscriptions.get_mut(&SubscriptionId(id)) {
-        // If it were sent again, `start` could move a group that has emptied.
-        options.start = None;
-        if result.is_err() {
-            sender.subscriptions.remove(&SubscriptionId(id));
-        }
-        Some(Incoming::Subscribed(SubscriptionId(id), result))
-    } else {
-        sender.is_token_expiring |= notice.op == "expiring";
-        // A subscription that was given up before this answer has opened its stream only now.
-        if notice.subscription_id.is_some() {
-            sender.send(None, &Command::Cancel { feed: id }, None);
-        }
-        None
-    };
-    incoming.into_iter().for_each(|incoming| handler(sender, incoming));
-    Ok(())
 }

@@ -10,14 +10,17 @@ use millrace_protocol::native::{AttributeListBuf, Frame, Ranges, Welcome, WholeE
 use super::commands::Command;
 use super::feeds::Feed;
 use super::publisher::Publisher;
+use super::standing::{Standing, StandingCommands, Will};
 use crate::{
-    CommandId, DeliveryTag, Error, Event, FeedId, FeedOptions, Incoming, Nack, SubscribeOptions,
-    SubscriptionId,
+    CommandId, DeliveryTag, DemandId, Error, Event, FeedId, FeedNotice, FeedOptions, FeedUpdate,
+    Incoming, Nack, SubscribeOptions, SubscriptionId, WillOptions,
 };
 
 /// The most commands that may wait for their answers, and the most bytes that may wait to be sent.
 const COMMANDS_MAX: usize = 10_000;
 const UNSENT_BYTES_MAX: usize = 16 << 20;
+/// What a watch list leaves for the other options of its feed.
+const FEED_OPTIONS_BYTES: usize = 64 << 10;
 /// The most acks in one frame, which is well below what the broker takes.
 const ACKS_MAX: usize = 16_384;
 
@@ -31,6 +34,9 @@ pub struct Sender {
     pub(super) subscriptions: HashMap<SubscriptionId, SubscribeOptions>,
     /// The commands that wait for their answers.
     pub(super) commands: HashSet<CommandId>,
+    pub(super) standing: StandingCommands,
+    /// What the program is told at the next pong, since a call has no handler to tell.
+    pub(super) unreported: Vec<Incoming<'static>>,
     /// Counts the connections that have ended.
     pub(super) connection: u32,
     pub(super) is_token_expiring: bool,
@@ -105,9 +111,63 @@ impl Sender {
     /// Opens a feed, which resumes by itself on each new connection.
     pub fn feed(&mut self, options: FeedOptions) -> FeedId {
         let id = self.next_id();
-        self.send_if_connected(Some(id), &Command::Feed(&options));
-        self.feeds.insert(FeedId(id), Feed::new(options));
+        if self.is_connected && !self.send(Some(id), &Command::Feed(&options), None) {
+            self.unreported.push(Incoming::Feed(FeedId(id), FeedNotice::Ended(self.too_large())));
+            self.ping();
+        } else {
+            self.feeds.insert(FeedId(id), Feed::new(options));
+        }
         FeedId(id)
+    }
+
+    /// Changes a feed's watch list or its interval. The answer comes when the change is in force, which is
+    /// once the feed is live. Until then, each new connection is sent it again.
+    pub fn update(&mut self, feed: FeedId, update: FeedUpdate) -> Result<CommandId, Error> {
+        let open =
+            self.feeds.get(&feed).ok_or_else(|| Error::Invalid("the feed has ended".into()))?;
+        if !update.add.is_empty()
+            && open.list_bytes_after(&update) + FEED_OPTIONS_BYTES
+                > self.publisher.frame_bytes_max()
+        {
+            return Err(self.too_large());
+        }
+        self.stand(Standing::Update(feed, update))
+    }
+
+    /// Leaves an event that the broker publishes when the connection ends, unless it has been withdrawn. It replaces
+    /// an earlier will with the same topic, `source` and `subject`. Each new connection leaves it again, and is
+    /// answered again. After an error, the client has given it up.
+    pub fn will(
+        &mut self,
+        topic: &str,
+        event: Event<'_>,
+        options: WillOptions,
+    ) -> Result<CommandId, Error> {
+        let mut attributes = AttributeListBuf::default();
+        self.publisher.write_attributes(&event, &mut self.scratch.id, &mut attributes);
+        let (topic, encoding, data) = (topic.into(), event.data.encoding, event.data.bytes.into());
+        self.stand(Standing::Will(Box::new(Will { topic, options, attributes, encoding, data })))
+    }
+
+    /// Removes the client's wills for a topic. Wait for the answer before closing the client.
+    pub fn withdraw(&mut self, topic: &str) -> Result<CommandId, Error> {
+        self.stand(Standing::Withdraw { topic: topic.into() })
+    }
+
+    /// Asks which subjects of a topic have readers, now and from now on.
+    pub fn demand(&mut self, topic: &str) -> Result<DemandId, Error> {
+        if self.standing.demand_for(topic).is_some() {
+            return Err(Error::Invalid(format!("the client has a demand for {topic:?} already")));
+        }
+        self.stand(Standing::Demand { topic: topic.into(), wanted: Default::default() })
+            .map(|id| DemandId(id.0))
+    }
+
+    /// Ends a demand. Nothing more is reported of it.
+    pub fn cancel_demand(&mut self, demand: DemandId) {
+        if self.standing.0.remove(&demand.0).is_some() {
+            self.send_if_connected(None, &Command::Cancel { feed: demand.0 });
+        }
     }
 
     /// Closes a feed. Nothing more is reported of it.
@@ -254,12 +314,28 @@ impl Sender {
         let id = self.begin_command()?;
         if !self.send(Some(id.0), command, event) {
             self.commands.remove(&id);
-            return Err(Error::Invalid(format!(
-                "a command may have {} bytes",
-                self.publisher.frame_bytes_max()
-            )));
+            return Err(self.too_large());
         }
         Ok(id)
+    }
+
+    fn stand(&mut self, standing: Standing) -> Result<CommandId, Error> {
+        if self.standing.0.len() >= COMMANDS_MAX {
+            return Err(Error::Full);
+        }
+        let (id, (command, event)) = (self.next_id(), standing.command());
+        if self.is_connected && !self.send_whole(Some(id), &command, event) {
+            return Err(self.too_large());
+        }
+        self.standing.0.insert(id, standing);
+        Ok(CommandId(id))
+    }
+
+    fn too_large(&self) -> Error {
+        Error::Invalid(format!(
+            "a command may have {} bytes, also one that opens a feed with its whole watch list",
+            self.publisher.frame_bytes_max()
+        ))
     }
 
     /// For what each connection is told at its start anyway.
@@ -276,15 +352,30 @@ impl Sender {
         command: &Command<'_>,
         event: Option<Event<'_>>,
     ) -> bool {
+        let Some(event) = event else { return self.send_whole(id, command, None) };
+        let mut attributes = std::mem::take(&mut self.scratch.attributes);
+        self.publisher.write_attributes(&event, &mut self.scratch.id, &mut attributes);
+        let fits = self.send_whole(
+            id,
+            command,
+            Some(WholeEvent { attributes: attributes.as_list(), data: event.data }),
+        );
+        self.scratch.attributes = attributes;
+        fits
+    }
+
+    fn send_whole(
+        &mut self,
+        id: Option<i64>,
+        command: &Command<'_>,
+        event: Option<WholeEvent<'_>>,
+    ) -> bool {
         if self.is_connected {
             self.flush();
         }
-        let Scratch { bytes: json, id: event_id, attributes } = &mut self.scratch;
+        let json = &mut self.scratch.bytes;
         json.clear();
         command.write(id, json);
-        event.iter().for_each(|event| self.publisher.write_attributes(event, event_id, attributes));
-        let event =
-            event.map(|event| WholeEvent { attributes: attributes.as_list(), data: event.data });
         let out = if self.is_connected { &mut self.output } else { &mut self.held_output };
         let start = out.len();
         Frame::Message { json: str::from_utf8(json).expect("JSON is UTF-8"), event }.write(out);
@@ -314,16 +405,28 @@ impl Sender {
         // The feeds come before the events, so that a program which opens one and then publishes gets
         // its own event. Without a connection, `send` appends to `held_output`.
         let commands = std::mem::take(&mut self.held_output);
-        let mut feeds = std::mem::take(&mut self.feeds);
-        for (id, feed) in BTreeMap::from_iter(feeds.iter_mut().map(|(id, feed)| (id.0, feed))) {
-            let (options, resync) = feed.reopen();
-            self.send(Some(id), &Command::Feed(options), None);
-            news.extend(resync.map(|resync| Incoming::Feed(FeedId(id), resync)));
+        let feeds = BTreeMap::from_iter(self.feeds.drain().map(|(id, feed)| (id.0, feed)));
+        for (id, mut feed) in feeds {
+            let (options, mut notice) = feed.reopen();
+            if self.send(Some(id), &Command::Feed(options), None) {
+                self.feeds.insert(FeedId(id), feed);
+            } else {
+                notice = Some(FeedNotice::Ended(self.too_large()));
+            }
+            news.extend(notice.map(|notice| Incoming::Feed(FeedId(id), notice)));
+        }
+        for (id, standing) in std::mem::take(&mut self.standing.0) {
+            let (command, event) = standing.command();
+            if self.send_whole(Some(id), &command, event) {
+                self.standing.0.insert(id, standing);
+            } else {
+                news.push(Incoming::Answer(CommandId(id), Err(self.too_large())));
+            }
         }
         for (id, options) in self.subscriptions.clone() {
             self.send(Some(id.0), &Command::Subscribe(&options), None);
         }
-        (self.feeds, self.is_connected) = (feeds, true);
+        self.is_connected = true;
         self.output.append(&mut self.held_output);
         self.flush();
         self.output.extend_from_slice(&commands);
@@ -344,7 +447,14 @@ impl Sender {
             .feeds
             .iter_mut()
             .filter_map(|(id, feed)| Some(Incoming::Feed(*id, feed.mark_stale()?)));
-        self.publisher.on_disconnected().into_iter().chain(commands).chain(feeds).collect()
+        let others = self.unreported.drain(..).chain(self.standing.reset_demands(|_| true));
+        self.publisher
+            .on_disconnected()
+            .into_iter()
+            .chain(commands)
+            .chain(feeds)
+            .chain(others)
+            .collect()
     }
 }
 

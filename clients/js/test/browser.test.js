@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
+import { fileURLToPath } from "node:url";
 
 import { becomes, draft, eventually, launchChromium, range, startBroker, startTicker } from "./harness.js";
 
@@ -11,7 +12,8 @@ before(async () => (browser = await launchChromium()));
 after(() => browser?.close());
 
 async function openBoard(t) {
-  const broker = await startBroker(t, "millrace.examples=true");
+  const policy = fileURLToPath(new URL("../../../examples/price-board/policy.toml", import.meta.url));
+  const broker = await startBroker(t, "millrace.examples=true", `millrace.policy.file=${policy}`);
   const page = await browser.newPage();
   const errors = [];
   page.on("pageerror", (error) => errors.push(error));
@@ -40,7 +42,7 @@ async function whileAway(broker, work) {
 }
 
 test("bytes and wide numbers are unchanged in a browser", async (t) => {
-  const { page, prices } = await openBoard(t);
+  const { page } = await openBoard(t);
   const arrived = await page.evaluate(async () => {
     const { Client, Decimal, stringify } = await import("/clients/js/millrace.js");
     const client = new Client(location.origin);
@@ -54,7 +56,7 @@ test("bytes and wide numbers are unchanged in a browser", async (t) => {
     return [all[0].constructor.name, [...all[0]], stringify(all[1])];
   });
   assert.deepEqual(arrived, ["Uint8Array", [0, 128, 255], "[18446744073709551615,41.500000000000000000001]"]);
-  await becomes(prices, { ACME: 41.5 });
+  await becomes(() => page.textContent(".price"), "41.500000000000000000001");
 });
 
 test("the board fills, outlives a kill, and ends on the right prices", async (t) => {
@@ -98,6 +100,42 @@ test("the board shows names as text, and forgets what is deleted or lost", async
   await broker.start();
   await broker.publish("prices", draft({ price: 2 }, { subject: "NEW" }));
   await becomes(prices, { NEW: 2 });
+});
+
+test("the board has a watch list and an order book, and turns grey when the ticker dies", async (t) => {
+  const { broker, page, prices } = await openBoard(t);
+  const symbols = async () => Object.keys(await prices());
+  const ticker = startTicker(t, broker.url);
+  await becomes(async () => (await symbols()).length, 48);
+  const [a, b] = (await symbols()).slice(5);
+  for (const [symbol, shown] of [[b, [b]], [a, [a, b]]]) {
+    await page.fill("#watch input", symbol);
+    await page.keyboard.press("Enter");
+    await becomes(symbols, shown);
+  }
+  await page.click(`#watched button:text("${b}")`);
+  await becomes(symbols, [a]);
+  await page.reload();
+  await becomes(symbols, [a]);
+
+  const books = new Set();
+  await eventually(async () => {
+    const levels = await page.$$eval("#book td:first-child", (cells) => cells.map((cell) => cell.textContent));
+    assert.ok(books.add(levels.length === 0 ? "" : String(levels)).size > 5);
+  });
+  for (const levels of [...books].filter(Boolean).map((book) => book.split(","))) {
+    assert.equal(levels.length, 16);
+    assert.ok(levels.every((price, index) => /\.\d\d$/.test(price) && !(Number(price) >= Number(levels[index - 1]))), String(levels));
+  }
+
+  const grey = () => page.locator("main [data-stale]").count();
+  assert.equal(await grey(), 0);
+  await ticker.kill();
+  await becomes(grey, 2);
+  await page.reload();
+  await becomes(grey, 2);
+  startTicker(t, broker.url);
+  await becomes(grey, 0);
 });
 
 test("a bare EventSource resumes by itself with no gap", async (t) => {

@@ -114,6 +114,18 @@ impl Caller {
             .is_ok_and(|part| part.is_none() || topics.single().is_some())
     }
 
+    /// Whether the caller may publish to a topic with some subject that a pattern matches, or with any.
+    pub(crate) fn may_publish_some(&self, topic: &Name, subjects: Option<&Pattern>) -> bool {
+        self.view_for(Verb::Publish, &topic.clone().into(), subjects).is_ok()
+    }
+
+    /// Whether both callers may publish the same subjects to a topic.
+    pub(crate) fn publishes_as(&self, other: &Self, topic: &Name) -> bool {
+        let [own, others] =
+            [self, other].map(|it| it.view_for(Verb::Publish, &topic.clone().into(), None).ok());
+        own == others
+    }
+
     /// Refuses an action on a lite topic that the caller may not take.
     pub fn check_lite(&self, verb: Verb, lite: &Lite) -> Result<(), ApiError> {
         self.check_lite_rules(verb, lite)?;
@@ -167,6 +179,11 @@ impl Caller {
             Request::RequestReply { topic, event, .. } => {
                 self.authorize_events(Verb::Request, topic, (&*event).into(), now)?
             }
+            Request::Will(topic, will) => {
+                self.check_events(Verb::Publish, topic, (&will.event).into())?;
+                self.scope(topic);
+            }
+            Request::WithdrawWills(topic, _) => self.scope(topic),
             Request::PublishLite(publication) => {
                 let (lite, entry) = &mut **publication;
                 self.check_lite(Verb::Publish, lite)?;

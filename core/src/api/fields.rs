@@ -136,6 +136,30 @@ impl<'a> Fields<'a> {
         self.elements(name)?.into_iter().map(|json| json.as_str().ok_or_else(refuse)).collect()
     }
 
+    /// Reads an array of strings, or a text with commas between its items. In that, white space around an item
+    /// does not count, and `\,` is a comma within an item. Returns whether the field is present.
+    pub fn list(&self, name: &str, mut item: impl FnMut(&str)) -> Result<bool, ApiError> {
+        if let Some(elements) = self.json(name).and_then(Json::elements) {
+            let refuse = || ApiError::parameter(format!("{name} must be an array of strings"));
+            for json in elements {
+                item(&json.as_str().ok_or_else(refuse)?);
+            }
+            return Ok(true);
+        }
+        let Some(text) = self.text(name)? else { return Ok(false) };
+        let mut is_escaped = false;
+        let ends_item = |char| {
+            let is_plain = !std::mem::replace(&mut is_escaped, false);
+            is_escaped = is_plain && char == '\\';
+            is_plain && char == ','
+        };
+        text.split(ends_item)
+            .map(str::trim)
+            .filter(|text| !text.is_empty())
+            .for_each(|text| item(&text.replace("\\,", ",")));
+        Ok(true)
+    }
+
     /// Reads the members of an object. An absent object has none.
     pub fn object(&self, name: &str) -> Result<Self, ApiError> {
         let members = self.json(name).map_or(Ok(Self(SmallVec::new())), Self::of_object);

@@ -13,5 +13,6 @@ pub use self::fields::{Fields, missing};
 pub use self::group_key::{GroupKey, GroupName};
 pub use self::listing::{ListKind, Listing, PageToken, Rows, SubscriptionRow, TopicRow};
 pub use self::request::{
-    DeliveryUpdate, Mode, Options, RateLimit, Request, Start, Subscription, TopicRead,
+    DeliveryUpdate, Mode, Options, RateLimit, Request, Start, Subscription, TopicRead, Will,
+    WillOwner,
 };

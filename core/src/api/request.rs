@@ -13,6 +13,10 @@ use crate::{DeliveryId, EventBuf, EventRefs, Events, Filter, Listing, MirrorUpda
 pub enum Request {
     /// Stores all of the events or none. There is at least one event.
     Publish { topic: Name, events: Events },
+    /// Leaves an event, to be published when its connection has ended.
+    Will(Name, Box<Will>),
+    /// Removes a connection's wills for a topic. The answer is their number.
+    WithdrawWills(Name, WillOwner),
     /// Appends to a lite topic.
     PublishLite(Box<(Lite, Entry)>),
     /// Prepares a lite topic for writing and reading. The answer has the offset of its newest
@@ -63,6 +67,7 @@ impl Request {
         match self {
             Self::Publish { topic, events } => Some((topic, events.iter())),
             Self::RequestReply { topic, event, .. } => Some((topic, event.into())),
+            Self::Will(topic, will) => Some((topic, (&will.event).into())),
             Self::PublishLite(it) => Some((it.0.parent(), it.1.event.as_slice().into())),
             _ => None,
         }
@@ -85,6 +90,23 @@ impl Request {
         }
     }
 }
+
+/// An event that is published when its publisher is gone.
+#[derive(Debug)]
+pub struct Will {
+    /// The connection that leaves it.
+    pub owner: WillOwner,
+    /// The event. With the user and the topic, its `source` and `subject` identify the publisher.
+    pub event: EventBuf,
+    /// Whether the snapshots that have the event's `source` are then marked as stale.
+    pub marks_stale: bool,
+    /// What [`ClientSink::restore_login`](crate::ClientSink::restore_login) is given after a restart.
+    pub login: String,
+}
+
+/// Tells a connection from all others of this run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WillOwner(pub u128);
 
 /// Which events of a topic to read.
 #[derive(Debug)]

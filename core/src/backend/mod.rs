@@ -12,6 +12,7 @@ use millrace_wal::{Event, Value};
 pub use self::offsets::PartitionOffsets;
 pub(crate) use self::offsets::TopicOffsets;
 use self::offsets::{OFFSETS_ATTRIBUTE, PARTITIONS_MAX};
+use crate::event::is_stale_mark;
 use crate::{EventBuf, Name, Parser};
 
 /// The hidden attributes of mirrored events. They are in an event's attribute table but not in its
@@ -40,8 +41,8 @@ pub fn mark_for_snapshot(event: &mut EventBuf) {
     }
 }
 
-/// Whether an event was mirrored only for its subject's snapshot: in a rebuild, or in place of an
-/// unreadable record. No subscription receives such an event.
+/// Whether an event is only for its subject's snapshot: in a rebuild, in place of an
+/// unreadable record, or to mark the subject as stale. No subscription receives such an event.
 pub(crate) fn is_for_snapshot(event: &Event<'_>) -> bool {
     event.attribute(FOR_SNAPSHOT_ATTRIBUTE).is_some()
 }
@@ -187,7 +188,7 @@ impl From<MirrorUpdate> for MirrorBatch {
         let mut partition_offsets = before.clone().filter(|it| it.0.len() <= PARTITIONS_MAX);
         let with_offsets = |(mut event, backend_offset): (EventBuf, BackendOffset)| {
             backend_offset.write(&mut event, OFFSET_ATTRIBUTE);
-            if let MirrorStep::Rebuild { .. } = step {
+            if matches!(step, MirrorStep::Rebuild { .. }) || is_stale_mark(event.view()) {
                 mark_for_snapshot(&mut event);
             }
             if let Some(partition_offsets) = &mut partition_offsets {

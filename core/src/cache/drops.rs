@@ -101,22 +101,24 @@ impl Cache {
 
     /// Finds the oldest snapshots of the topic that has to make room, if there is one.
     pub(crate) fn find_evictions(&mut self, slice: Slice, stats: &Stats) -> Option<DueDrops> {
-        let in_log = match self.keeps_snapshots {
+        let in_log = match self.keeps_snapshots() {
             true => self.snapshot_usage.excess(),
             false => self.snapshot_usage.excess().or(self.snapshot_usage.excess_over(0)),
         };
-        let (Excess { topic, mut bytes }, bytes_of): (_, fn(&Subject) -> u64) =
-            match (self.subject_usage.excess(), in_log) {
-                (Some(excess), _) => (excess, Subject::memory_bytes),
-                (None, excess) => (excess?, Subject::snapshot_bytes),
-            };
+        let in_memory = self.subject_usage.excess();
+        let lacks_memory = in_memory.is_some();
+        let Excess { topic, mut bytes } = in_memory.or(in_log)?;
         let (mut due, from) =
             (DueDrops::new(DropCause::Evicted), &mut self.topics[topic].snapshots_from);
         for entry in self.current.after(Some(topic), *from) {
             match self.subjects.with_snapshot_at(entry.subject, entry.position) {
                 Some(subject) => {
                     due.add(entry.subject, subject, stats);
-                    bytes = bytes.saturating_sub(bytes_of(subject));
+                    let (state_memory, state_in_log) = self.states.bytes_of(entry.subject);
+                    bytes = bytes.saturating_sub(match lacks_memory {
+                        true => subject.memory_bytes() + state_memory,
+                        false => subject.snapshot_bytes() + state_in_log,
+                    });
                 }
                 None if due.subjects.is_empty() => *from = entry.position,
                 None => {}
@@ -179,6 +181,7 @@ impl Cache {
         if cause == DropCause::Evicted {
             self.evicted.add(subject.topic(), subject.name(), subject.snapshot());
         }
+        self.remove_state(id);
         self.set_snapshot(id, Location::default(), 0);
         self.remove_if_empty(id);
     }

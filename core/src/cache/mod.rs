@@ -12,21 +12,27 @@ mod drops;
 mod event_list;
 mod evicted;
 mod history;
+mod merged;
 mod replay;
+mod state;
 mod subjects;
 mod superseded;
 #[cfg(test)]
 mod tests;
 mod walk;
 
-use millrace_wal::{ClockCorrections, Event, Position};
+use millrace_protocol::patch::Change;
+use millrace_wal::{ClockCorrections, Event, Merge, Position};
 
 use self::drops::DROP_WORK;
 pub(crate) use self::drops::{DropCause, DueDrops};
 use self::event_list::{Entry, EventLists};
 use self::evicted::Evicted;
+use self::merged::MergedStates;
+pub(crate) use self::merged::{Base, LIVE_STATE_BYTES_MAX};
 use self::replay::Replay;
-use self::subjects::{Location, Subject, SubjectId, Subjects};
+pub(crate) use self::state::{MergedState, PATCH_BYTE_WORK};
+use self::subjects::{DELETED, Location, Subject, SubjectId, Subjects};
 pub(crate) use self::superseded::Role;
 use self::superseded::{SupersededEvent, SupersededEvents};
 use self::walk::Walker;
@@ -34,7 +40,7 @@ pub(crate) use self::walk::{Depth, FoundEvent, Walk};
 use crate::budget::Usage;
 use crate::event::flag;
 use crate::tables::ChunkedVec;
-use crate::{LOOKUP_WORK, LogSet, SLICE_WORK, Stats, backend};
+use crate::{LOOKUP_WORK, LogSet, Parser, SLICE_WORK, SnapshotMode, Stats, backend};
 
 /// About what an event takes in its subject's history and in two lists, with the slack of each.
 const HISTORY_EVENT_BYTES: u64 = 96;
@@ -64,8 +70,11 @@ struct TopicPositions {
 pub(crate) struct Cache {
     /// The most events in one subject's history.
     history_max: usize,
-    keeps_snapshots: bool,
+    mode: SnapshotMode,
     subjects: Subjects,
+    states: MergedStates,
+    /// Finds the data of patches.
+    parser: Parser,
     current: EventLists,
     history: EventLists,
     superseded: SupersededEvents,
@@ -96,8 +105,10 @@ impl Cache {
         let (history_from, snapshots_from, known_from, topics) = Default::default();
         let mut cache = Self {
             history_max: 0,
-            keeps_snapshots: true,
+            mode: SnapshotMode::Last,
             subjects,
+            states: MergedStates::default(),
+            parser: Parser::default(),
             current,
             history,
             superseded,
@@ -120,7 +131,7 @@ impl Cache {
     /// What is now over a limit goes in the following turns.
     pub(crate) fn reconfigure(&mut self, set: &LogSet) {
         self.history_max = set.config.cache_events_max;
-        self.keeps_snapshots = set.config.keeps_snapshots;
+        self.mode = set.config.snapshot_mode;
         self.evicted.set_bytes_max(self.side_table_bytes());
     }
 
@@ -131,7 +142,11 @@ impl Cache {
     }
 
     pub(crate) fn keeps_snapshots(&self) -> bool {
-        self.keeps_snapshots
+        self.mode != SnapshotMode::None
+    }
+
+    pub(crate) fn merges(&self) -> bool {
+        self.mode == SnapshotMode::Merge
     }
 
     pub(crate) fn history_max(&self) -> usize {
@@ -152,23 +167,56 @@ impl Cache {
 
     /// Adds the log's next event, whose frame ends at `position`. Returns true if that makes its topic's
     /// snapshot incomplete.
-    pub(crate) fn add(&mut self, topic: usize, event: &Event<'_>, position: Position) -> bool {
-        let effect = match (flag(event, "emdelete"), flag(event, "emretain")) {
-            // A snapshot would keep a dead letter beyond the retention age.
-            _ if event.dead_letter.is_some() => Effect::Keep,
-            _ if backend::is_late(event) => Effect::Keep,
-            (Some(true), _) => Effect::Delete,
-            (_, Some(false)) => Effect::Keep,
-            _ => Effect::Replace { json_len: event.json_len as u32 },
+    pub(crate) fn add(
+        &mut self,
+        topic: usize,
+        event: &Event<'_>,
+        position: Position,
+        stats: &Stats,
+    ) -> bool {
+        let merge = event.flags.merge;
+        let patch =
+            matches!(merge, Merge::Start | Merge::Patch).then(|| event.object(&mut self.parser));
+        let effect = match (merge, patch) {
+            (Merge::Lost, _) => Effect::Delete,
+            // A backend's record that is no object could not be refused, and is passed over.
+            (_, Some(None)) => Effect::Keep,
+            (_, Some(Some(_))) => Effect::Replace { json_len: event.json_len as u32 },
+            (_, None) => self.effect_of(event),
         };
         let location = Location { position, offset: event.offset, time_ms: event.time_ms };
-        let is_left_out = !self.keeps_snapshots && matches!(effect, Effect::Replace { .. });
+        let is_left_out = !self.keeps_snapshots() && matches!(effect, Effect::Replace { .. });
         let effect = if is_left_out { Effect::Delete } else { effect };
-        self.insert(topic, event.subject(), location, effect);
+        let id = self.insert(topic, event.subject(), location, effect);
+        match (effect, patch.flatten()) {
+            (Effect::Keep, _) => {}
+            (Effect::Replace { .. }, Some(data)) => self.apply_patch(id, merge, data, stats),
+            _ => self.remove_state(id),
+        }
+        if merge == Merge::Lost {
+            self.evicted.add(topic, event.subject(), location);
+            return true;
+        }
         is_left_out && self.evicted.add_unnamed(topic, location)
     }
 
-    fn insert(&mut self, topic: usize, name: &str, new: Location, effect: Effect) {
+    /// The effect of an event that is no patch.
+    #[inline]
+    fn effect_of(&self, event: &Event<'_>) -> Effect {
+        match (flag(event, "emdelete"), flag(event, "emretain")) {
+            // A snapshot would keep a dead letter beyond the retention age.
+            _ if event.dead_letter.is_some() => Effect::Keep,
+            _ if backend::is_late(event) => Effect::Keep,
+            _ if self.merges() && Change::of(|name| event.attribute(name)) == Change::Nothing => {
+                Effect::Keep
+            }
+            (Some(true), _) => Effect::Delete,
+            (_, Some(false)) => Effect::Keep,
+            _ => Effect::Replace { json_len: event.json_len as u32 },
+        }
+    }
+
+    fn insert(&mut self, topic: usize, name: &str, new: Location, effect: Effect) -> SubjectId {
         let id = self.find_or_add_subject(topic, name);
         let previous = self.subjects[id].push(new);
         let entry = Entry { position: new.position, subject: id };
@@ -182,13 +230,25 @@ impl Cache {
         (0..surplus).for_each(|_| self.shorten_history(id));
         self.history_usage.change(topic, surplus as u64 * HISTORY_EVENT_BYTES, HISTORY_EVENT_BYTES);
 
-        let superseded =
-            |location| SupersededEvent { location, subject: id, topic, replaced_by: new };
-        self.superseded.insert_if_needed(Role::Newest, superseded(previous));
+        let superseded = |location| SupersededEvent {
+            location,
+            subject: id,
+            topic,
+            replaced_by: new,
+            state: None,
+        };
+        self.superseded.insert_if_needed(Role::Newest, superseded(previous), None);
         let snapshot = self.subjects[id].snapshot();
         if effect != Effect::Keep {
-            self.superseded.insert_if_needed(Role::Snapshot, superseded(snapshot));
+            self.superseded.insert_if_needed(
+                Role::Snapshot,
+                superseded(snapshot),
+                self.states.get(id),
+            );
             if !snapshot.is_some() {
+                if self.subjects[id].has_hidden_deletion() {
+                    self.superseded.note_lost(new.position);
+                }
                 self.evicted.remove(topic, name);
             }
         }
@@ -197,9 +257,10 @@ impl Cache {
         self.release(id, topic, previous);
         match effect {
             Effect::Replace { json_len } => self.set_snapshot(id, new, json_len),
-            Effect::Delete => self.set_snapshot(id, Location::default(), 0),
-            Effect::Keep => {}
+            Effect::Delete => self.set_snapshot(id, Location::default(), DELETED),
+            Effect::Keep => self.subjects[id].hide_deletion(),
         }
+        id
     }
 
     fn find_or_add_subject(&mut self, topic: usize, name: &str) -> SubjectId {
@@ -264,13 +325,19 @@ impl Cache {
 
     /// Takes one step of a walk. Returns its events, in the order of the log, and how far it came.
     pub(crate) fn walk(&self, walk: &Walk<'_>, stats: &Stats) -> (Vec<FoundEvent>, Position) {
-        let Self { subjects, superseded, current, history, .. } = self;
-        Walker { walk, subjects, superseded }.step(current, history, stats)
+        let Self { subjects, superseded, current, history, states, .. } = self;
+        Walker { walk, subjects, superseded, states }.step(current, history, stats)
     }
 
     /// Keeps what a walk to `end` should see, because that walk takes more than one step.
     pub(crate) fn keep_for_walk(&mut self, end: Position) {
         self.superseded.keep_through(end);
+    }
+
+    /// Whether a walk to `end` may have missed an event that was replaced meanwhile, or with `of_state`
+    /// one that had a merged state.
+    pub(crate) fn may_have_missed(&self, end: Position, of_state: bool) -> bool {
+        self.superseded.lost_through(of_state) > end
     }
 
     /// Whether the newest event is known of every subject that has had one beyond `position`, in one
@@ -294,6 +361,11 @@ impl Cache {
 
     pub(crate) fn has_snapshot(&self, topic: usize, name: &str) -> bool {
         self.subjects.find(topic, name).is_some_and(|id| self.subjects[id].snapshot().is_some())
+    }
+
+    pub(crate) fn is_snapshot(&self, topic: usize, event: &Event<'_>) -> bool {
+        let id = self.subjects.find(topic, event.subject());
+        id.is_some_and(|id| self.subjects[id].snapshot_offset() == event.offset)
     }
 
     /// Whether anything in the cache still refers to a topic.

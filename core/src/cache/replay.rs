@@ -39,7 +39,7 @@ impl Cache {
     ) {
         self.replay.first_event.get_or_insert(position);
         self.replay.events_unsorted.iter_mut().for_each(|count| *count += 1);
-        self.add(topic, event, position);
+        self.add(topic, event, position, stats);
         while let Some(excess) = self.history_usage.excess_over(self.history_usage.share()) {
             let bytes_max = self.history_usage.of(excess.topic) - excess.bytes;
             let _ = self.shrink_history(excess.topic, bytes_max, Slice::new(stats), stats);

@@ -16,8 +16,23 @@ const SNAPSHOT_OVERHEAD_BYTES: u64 = 160;
 /// name, and its entries in two lists, with the slack of each.
 const SUBJECT_BYTES: u64 = 176;
 
+/// Says that an event has deleted the subject's snapshot.
+pub(super) const DELETED: u32 = u32::MAX;
+/// Says that events which are not retained have followed that one.
+const DELETION_HIDDEN: u32 = u32::MAX - 1;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SubjectId(u32);
+
+impl SubjectId {
+    pub(super) fn at(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
 
 /// Where an event is in the log. The default stands for no event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +53,7 @@ pub(crate) struct Subject {
     /// Empty for the events that have no subject.
     name: Box<str>,
     topic: u32,
+    /// Without a snapshot, it is [`DELETED`], [`DELETION_HIDDEN`] or zero.
     snapshot_json_len: u32,
     snapshot: Location,
     newest: Location,
@@ -69,6 +85,16 @@ impl Subject {
 
     pub(crate) fn snapshot_offset(&self) -> Offset {
         self.snapshot.offset
+    }
+
+    /// Notes an event that is not retained.
+    pub(super) fn hide_deletion(&mut self) {
+        self.snapshot_json_len = self.snapshot_json_len.min(DELETION_HIDDEN);
+    }
+
+    /// Whether its snapshot has been deleted by another event than its newest.
+    pub(super) fn has_hidden_deletion(&self) -> bool {
+        self.snapshot_json_len == DELETION_HIDDEN
     }
 
     /// What the snapshot counts towards `snapshot.size`.

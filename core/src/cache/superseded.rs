@@ -3,12 +3,14 @@
 //! A walk shows each subject as it was when the walk began. Without these events, a subject that
 //! changes faster than a slow reader walks would always have moved on, and that reader would never
 //! see it. Walks are not tracked, so a superseded event simply stays for a while. Losing one early is
-//! safe: the event that replaced it reaches the reader after the walk.
+//! safe, since the event that replaced it reaches the reader after the walk, unless that is a patch or the
+//! reader wants whole batches. Such readers ask whether any was lost.
 
 use std::collections::BTreeMap;
 
 use millrace_wal::{ClockCorrections, Position};
 
+use super::state::MergedState;
 use super::subjects::{Location, SubjectId};
 
 /// How long a superseded event stays: about as long as a reader may stall.
@@ -29,6 +31,14 @@ pub(super) struct SupersededEvent {
     pub(super) subject: SubjectId,
     pub(super) topic: usize,
     pub(super) replaced_by: Location,
+    /// The merged state that it was the snapshot of.
+    pub(super) state: Option<Box<MergedState>>,
+}
+
+impl SupersededEvent {
+    fn memory_bytes(&self) -> u64 {
+        EVENT_BYTES + self.state.as_ref().map_or(0, |state| state.memory_bytes())
+    }
 }
 
 /// In this order, a subject's events in one role lie together, the oldest first.
@@ -41,6 +51,9 @@ pub(super) struct SupersededEvents {
     all: BTreeMap<Key, SupersededEvent>,
     /// The keys, in the order in which their events were replaced.
     order: BTreeMap<(Position, Role), Key>,
+    bytes: u64,
+    /// The latest position at which an event was replaced that is no longer kept, and one with a state.
+    lost_through: [Position; 2],
 }
 
 impl SupersededEvents {
@@ -49,8 +62,15 @@ impl SupersededEvents {
     }
 
     /// Keeps a replaced event, if a walk may want it.
-    pub(super) fn insert_if_needed(&mut self, role: Role, event: SupersededEvent) {
+    pub(super) fn insert_if_needed(
+        &mut self,
+        role: Role,
+        mut event: SupersededEvent,
+        state: Option<&MergedState>,
+    ) {
         if event.location.is_some() && event.location.position <= self.needed_through {
+            event.state = state.cloned().map(Box::new);
+            self.bytes += event.memory_bytes();
             let key = (event.subject, role, event.location.position);
             self.order.insert((event.replaced_by.position, role), key);
             self.all.insert(key, event);
@@ -85,7 +105,20 @@ impl SupersededEvents {
         let oldest = self.order.first_entry()?;
         let Location { position, time_ms, .. } = self.all[oldest.get()].replaced_by;
         let is_due = corrections.arrival_ms(position, time_ms) + KEEP_MS <= now_ms
-            || self.all.len() as u64 * EVENT_BYTES > bytes_max();
-        is_due.then(|| self.all.remove(&oldest.remove()))?
+            || self.bytes > bytes_max();
+        let event = is_due.then(|| self.all.remove(&oldest.remove()))??;
+        self.bytes -= event.memory_bytes();
+        let lost = &mut self.lost_through[..=usize::from(event.state.is_some())];
+        lost.iter_mut().for_each(|through| *through = position.max(*through));
+        Some(event)
+    }
+
+    /// Notes that the event at `position` has replaced something that no walk will learn of.
+    pub(super) fn note_lost(&mut self, position: Position) {
+        self.lost_through[0] = position;
+    }
+
+    pub(super) fn lost_through(&self, of_state: bool) -> Position {
+        self.lost_through[usize::from(of_state)]
     }
 }

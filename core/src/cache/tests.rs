@@ -141,7 +141,7 @@ fn history_comes_in_order_with_or_without_the_snapshot() {
         let expected = fixture.expected(depth, |_| true);
         assert_eq!(fixture.walk(None, &Selection::default(), depth, 0), expected, "seed {seed}");
 
-        let one = Selection { subject: Some(Pattern::of_name("2")), filter: None };
+        let one = Selection { subject: Some(Pattern::of_name("2")), ..Selection::default() };
         let expected =
             fixture.expected(depth, |event| (event.found.topic, event.subject) == (0, 2));
         assert_eq!(fixture.walk(Some(0), &one, depth, 0), expected, "seed {seed}");
@@ -150,7 +150,7 @@ fn history_comes_in_order_with_or_without_the_snapshot() {
 
 #[test]
 fn one_subjects_snapshot_is_kept_for_a_reader_that_is_still_in_its_history() {
-    let one = Selection { subject: Some(Pattern::of_name("2")), filter: None };
+    let one = Selection { subject: Some(Pattern::of_name("2")), ..Selection::default() };
     let depth = Depth { role: Some(Role::Snapshot), history: HISTORY_MAX };
     let is_wanted = |event: &Event| (event.found.topic, event.subject) == (0, 2);
     for seed in 0..60 {

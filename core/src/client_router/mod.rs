@@ -2,6 +2,7 @@
 //! store or reply router that owns its state, and passes the results to the [`ClientSink`].
 
 mod consumers;
+mod demands;
 mod feeds;
 mod gather;
 mod held;
@@ -12,6 +13,7 @@ use millrace_wal::Value;
 
 use self::consumers::Consumers;
 pub(crate) use self::consumers::unfetch;
+use self::demands::Demands;
 use self::feeds::Feeds;
 use self::gather::Gathers;
 use self::held::HeldRequests;
@@ -22,8 +24,9 @@ use crate::access::ForwardedIdentity;
 use crate::cluster::ControlRequest;
 use crate::lite::task;
 use crate::message::{
-    Command, Context, DeadLetterScan, IfUnknown, ListScan, LiteCommand, Notice, Registration,
-    Reply, ReplyCommand, ReturnTo, Subscriber, Write,
+    Command, Context, DeadLetterScan, DemandNotice, IfUnknown, ListScan, LiteCommand, Notice,
+    Registration, Reply, ReplyCommand, ReturnTo, Subscriber, WillAction, WillChange, WillCommand,
+    Write,
 };
 use crate::{
     Answer, ApiError, Caller, ClientSink, ErrorCode, EventBuf, Events, Listing, LogId, Name,
@@ -40,6 +43,7 @@ const REAUTHORIZE_WORK: usize = 500;
 
 pub(crate) struct ClientRouter<Tag> {
     pub(crate) feeds: Feeds<Tag>,
+    pub(crate) demands: Demands<Tag>,
     pub(crate) consumers: Consumers<Tag>,
     pub(crate) lite_polls: LitePolls,
     pub(crate) payload_limits: PayloadLimits,
@@ -53,6 +57,7 @@ impl<Tag: Copy> ClientRouter<Tag> {
     pub(crate) fn new() -> Self {
         Self {
             feeds: Feeds::new(),
+            demands: Demands::default(),
             consumers: Consumers::new(),
             lite_polls: LitePolls::default(),
             payload_limits: PayloadLimits::default(),
@@ -106,6 +111,13 @@ impl<Tag: Copy> ClientRouter<Tag> {
         let is_in_cluster = cx.placement.relay().is_some();
         match request {
             Request::Publish { topic, events } => self.publish(topic, events, caller, to, cx)?,
+            Request::Will(topic, will) => {
+                self.payload_limits.check(&topic, (&will.event).into())?;
+                send_will(topic, WillAction::Leave(*will, caller.clone()), to, cx);
+            }
+            Request::WithdrawWills(topic, owner) => {
+                send_will(topic, WillAction::Withdraw(owner), to, cx)
+            }
             Request::Ack(ids) => {
                 let by_log = cx.placement.group_by_log(ids);
                 let mut acks = Vec::new();
@@ -293,7 +305,19 @@ impl<Tag: Copy> ClientRouter<Tag> {
             }
             Notice::ReauthorizeFeed(feed, caller) => {
                 cx.stats.charge(REAUTHORIZE_WORK);
-                self.feeds.reauthorize(feed, &caller, cx, out)
+                self.feeds.reauthorize(feed, &caller, cx, out);
+                self.demands.reauthorize(feed, &caller, cx, out);
+            }
+            Notice::UpdateFeed(feed, request_id, update) => {
+                self.feeds.update(feed, request_id, *update, cx, out)
+            }
+            Notice::Demand(notice) => match *notice {
+                DemandNotice::Start(address) => self.feeds.start_reporting(address),
+                DemandNotice::Stop(address) => self.feeds.stop_reporting(&address),
+                report => self.demands.on_report(report, cx),
+            },
+            Notice::WillLogin { log, id, login } => {
+                cx.will_command(log, WillCommand::Login(id, out.restore_login(&login)))
             }
             Notice::ReauthorizeConsumer(id, caller) => {
                 self.consumers.reauthorize(id, caller, cx, out)
@@ -326,6 +350,10 @@ impl<Tag: Copy> ClientRouter<Tag> {
             Notice::Page(page) => self.feeds.on_page(*page, cx, out),
         }
     }
+}
+
+pub(crate) fn send_will(topic: Name, action: WillAction, to: ReturnTo, cx: &mut Context) {
+    cx.write(cx.placement.log_of(&topic), Write::Will(Box::new(WillChange { topic, action })), to);
 }
 
 /// Sends a listing to the first log of its page.

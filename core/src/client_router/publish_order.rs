@@ -76,5 +76,5 @@ impl PublishOrder {
 }
 
 fn send(topic: Name, events: Events, caller: Caller, to: ReturnTo, cx: &mut Context) {
-    cx.write(cx.placement.log_of(&topic), Write::Publish { topic, events, caller }, to);
+    cx.write(cx.placement.log_of(&topic), Write::publish(topic, events, caller), to);
 }

@@ -1,13 +1,17 @@
 //! What a feed requests, and the events and notices that it is sent.
 
 mod cursor;
+mod options;
+
+use std::sync::Arc;
 
 use millrace_wal::{Epoch, Offset, StoredEvent};
 
 pub(crate) use self::cursor::FeedPosition;
 pub use self::cursor::{Cursor, FeedCursor};
+pub use self::options::{EventOptions, FeedUpdate, FieldNames, ListChange};
 use crate::backend::TopicOffsets;
-use crate::{ApiError, PartitionOffsets, Selection, Topics};
+use crate::{Account, ApiError, Name, PartitionOffsets, Selection, SubjectList, Topics};
 
 /// The parameters of a feed.
 #[derive(Clone, Debug)]
@@ -30,6 +34,10 @@ pub struct FeedRequest {
     pub heartbeat_ms: u32,
     /// The feed ends after its initial state, with a [`FeedNotice::Live`].
     pub initial_only: bool,
+    /// How its events are rewritten.
+    pub options: EventOptions,
+    /// Pays for remembering what a feed with such options was sent. Without it, that has no limit.
+    pub account: Option<Account>,
 }
 
 impl FeedRequest {
@@ -37,8 +45,10 @@ impl FeedRequest {
     pub(crate) fn memory_bytes(&self, logs: usize) -> usize {
         const FEED_BYTES: usize = 500;
         const READER_BYTES: usize = 700;
-        let Selection { subject, filter } = &self.selection;
+        let Selection { subject, subjects, filter } = &self.selection;
         let selection_bytes = subject.as_ref().map_or(0, |it| it.memory_bytes())
+            + subjects.as_ref().map_or(0, SubjectList::memory_bytes)
+            + self.options.fields.as_ref().map_or(0, FieldNames::memory_bytes)
             + filter.as_ref().map_or(0, |it| it.memory_bytes());
         FEED_BYTES + logs * (READER_BYTES + selection_bytes)
     }
@@ -55,6 +65,8 @@ impl FeedRequest {
             interval_ms: 0,
             heartbeat_ms: 0,
             initial_only: false,
+            options: EventOptions::default(),
+            account: None,
         }
     }
 
@@ -169,6 +181,15 @@ pub enum FeedNotice {
     Stale,
     /// The reader must discard its state. A snapshot follows.
     Resync(Resync),
+    /// On a [demand](crate::Shard::open_demand): a subject or a pattern has its first reader, or has lost its last.
+    Demand {
+        /// The demand's topic.
+        topic: Name,
+        /// The subject, written as a pattern.
+        subject: Arc<str>,
+        /// Whether it has readers now.
+        is_wanted: bool,
+    },
     /// The feed has failed, and is closed.
     Ended(ApiError),
 }

@@ -8,25 +8,44 @@ use super::index_key::IndexKey;
 use crate::tables::ChunkedMap;
 
 use crate::names::{PatternIndex, PrefixMap, update_entry};
-use crate::{Filter, Pattern, Stats};
+use crate::{Filter, Pattern, Stats, SubjectList};
 
-/// A subject pattern and a filter. The default selects every event.
+/// Some subjects and a filter. The default selects every event.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selection {
     /// A pattern for the subject. It never matches an event without a subject.
     pub subject: Option<Pattern>,
+    /// A watch list, in place of that pattern.
+    pub subjects: Option<SubjectList>,
     /// A condition on the attributes.
     pub filter: Option<Filter>,
 }
 
 impl Selection {
     pub(crate) fn is_everything(&self) -> bool {
-        self.subject.is_none() && self.filter.is_none()
+        !self.names_subjects() && self.filter.is_none()
+    }
+
+    pub(crate) fn names_subjects(&self) -> bool {
+        self.subject.is_some() || self.subjects.is_some()
+    }
+
+    /// The subjects that it selects, if it names each of them, and up to `max`.
+    pub(crate) fn literal_subjects(&self, max: usize) -> Option<impl Iterator<Item = &str>> {
+        let one = self.subject.as_ref().and_then(Pattern::literal);
+        let list =
+            self.subjects.as_ref().filter(|list| list.pattern_count() == 0 && list.len() <= max);
+        (one.is_some() || list.is_some())
+            .then(|| one.into_iter().chain(list.into_iter().flat_map(SubjectList::subjects)))
     }
 
     /// `subject` is empty for an event that has none.
     pub(crate) fn matches_subject(&self, subject: &str) -> bool {
         self.subject.as_ref().is_none_or(|pattern| !subject.is_empty() && pattern.matches(subject))
+            && self
+                .subjects
+                .as_ref()
+                .is_none_or(|list| !subject.is_empty() && list.matches(subject))
     }
 
     pub(crate) fn passes_filter(&self, event: &Event<'_>, stats: &Stats) -> bool {
@@ -65,9 +84,8 @@ impl<T: Copy + Ord> SelectionIndex<T> {
         }
     }
 
-    /// Replaces `found` with the items whose subject matches, and whose filter may match.
+    /// Adds to `found` the items whose subject matches, and whose filter may match. An item may be added twice.
     pub(crate) fn find(&self, event: &Event<'_>, found: &mut Vec<T>) {
-        found.clear();
         self.any_subject.gather(event.attributes(), found);
         if let subject = event.subject()
             && !subject.is_empty()
@@ -75,8 +93,6 @@ impl<T: Copy + Ord> SelectionIndex<T> {
             self.by_subject
                 .visit(subject, &mut |filters| filters.gather(event.attributes(), found));
         }
-        found.sort_unstable();
-        found.dedup();
     }
 }
 

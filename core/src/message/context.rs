@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
-use super::{Command, Message, Notice, Reply, ReplyCommand, ReturnTo, Routed, Write};
+use super::{Command, Message, Notice, Reply, ReplyCommand, ReturnTo, Routed, WillCommand, Write};
 use crate::cluster::ControlRequest;
 use crate::{
     Answer, ApiError, BackendRequest, ErrorCode, LogId, Millis, Now, Placement, SLICE_WORK,
@@ -107,7 +107,13 @@ impl Context {
             ReturnTo::ReplyRouter(shard, serial) => {
                 self.reply_command(shard, ReplyCommand::Published(serial, answer))
             }
+            ReturnTo::Will(log, id) => self.will_command(log, WillCommand::Answered(id, answer)),
+            ReturnTo::Nobody => {}
         }
+    }
+
+    pub(crate) fn will_command(&mut self, log: LogId, command: WillCommand) {
+        self.command(log, Command::Will(Box::new(command)));
     }
 
     fn send(&mut self, shard: ShardId, message: Routed) {

@@ -6,8 +6,10 @@
 
 mod backend;
 mod context;
+mod demand;
 mod page;
 mod scans;
+mod wills;
 
 use std::sync::Arc;
 
@@ -17,8 +19,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::backend::{BackendRequest, Deferred, Publisher};
 pub(crate) use self::context::Context;
+pub(crate) use self::demand::{DemandAddress, DemandNotice};
 pub(crate) use self::page::{Interest, Page, PageCursor, PageEnd, PageError, PageRequest};
 pub(crate) use self::scans::{DeadLetterScan, ListScan, ScanMode};
+pub(crate) use self::wills::{StaleCursor, StaleScan, WillAction, WillChange, WillCommand};
 use crate::access::View;
 use crate::backend::{MirrorBatch, TopicOffsets};
 use crate::cluster::{ControlRequest, GroupKey, GroupQuery, OwnedGroup};
@@ -27,8 +31,9 @@ use crate::ids::{ChannelId, ConsumerId, FeedId};
 use crate::leases::Isolation;
 use crate::lite::{ReadMode, StoredEntry};
 use crate::{
-    Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, Events, LogId,
-    Millis, Name, RateLimit, RequestId, Resync, ShardId, Start, Subscription, TopicRead, Topics,
+    Answer, ApiError, Caller, Delivery, DeliveryId, DeliveryUpdate, EventBuf, Events, FeedUpdate,
+    LogId, Millis, Name, RateLimit, RequestId, Resync, ShardId, Start, Subscription, TopicRead,
+    Topics,
 };
 
 /// An opaque message from one shard to another.
@@ -49,6 +54,9 @@ pub(crate) enum Routed {
 pub(crate) enum ReturnTo {
     ClientRouter(ShardId, RequestId),
     ReplyRouter(ShardId, u64),
+    /// To the store that is publishing the will with this id.
+    Will(LogId, u64),
+    Nobody,
 }
 
 /// An answer that waits for some records to be stored, if there is one.
@@ -66,6 +74,8 @@ pub(crate) struct Consumer {
 pub(crate) struct Watcher {
     pub(crate) shard: ShardId,
     pub(crate) channel: ChannelId,
+    /// Whether it is sent merged states in place of patches, as far as they are small.
+    pub(crate) wants_states: bool,
 }
 
 /// A message to a store.
@@ -121,6 +131,7 @@ pub(crate) enum Command {
     /// whether the backend is unreachable.
     Stale(Option<Name>, bool),
     Lite(Box<LiteCommand>),
+    Will(Box<WillCommand>),
     /// A log in memory passes on records to be stored, and the answer that must wait for that.
     StoreDefinitions(Box<(Vec<Record>, Waiter)>),
     /// The adapter returns a command that the store had deferred.
@@ -206,6 +217,7 @@ pub(crate) enum Write {
         topic: Name,
         events: Events,
         caller: Caller,
+        progress: PublishProgress,
     },
     PublishLite(Name, Events, Caller),
     Subscribe(Box<Subscription>, Subscriber),
@@ -226,6 +238,35 @@ pub(crate) enum Write {
     Follow(Name),
     Mirror(Box<MirrorBatch>),
     TakeOwnership(Arc<OwnedGroup>),
+    /// It goes to the log of its topic, which checks it and passes it on as [`Write::StoreWill`].
+    Will(Box<WillChange>),
+    StoreWill(Box<WillChange>),
+    MarkStale(Box<StaleScan>),
+}
+
+/// The checks that a publish is past.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PublishProgress {
+    /// The sizes of the merged states that it leads to have been worked out.
+    pub(crate) is_prepared: bool,
+    /// The broker publishes it for a will, so it is no duplicate, whatever its id.
+    pub(crate) is_own: bool,
+}
+
+impl Write {
+    pub(crate) fn publish(topic: Name, events: Events, caller: Caller) -> Self {
+        Self::Publish { topic, events, caller, progress: PublishProgress::default() }
+    }
+
+    /// The topic to which it appends events that feeds are sent.
+    pub(crate) fn appends_to(&self) -> Option<&Name> {
+        match self {
+            Self::Publish { topic, .. } => Some(topic),
+            Self::Mirror(batch) => Some(&batch.internal_topic),
+            Self::MarkStale(scan) => Some(&scan.topic),
+            _ => None,
+        }
+    }
 }
 
 /// The caller of a subscribe, with its view of the topics.
@@ -297,6 +338,8 @@ pub(crate) enum Notice {
     /// consumer may have changed.
     ReauthorizeFeed(FeedId, Caller),
     ReauthorizeConsumer(ConsumerId, Caller),
+    /// It sends this to itself too, since an update may write to the feed's connection.
+    UpdateFeed(FeedId, RequestId, Box<FeedUpdate>),
     /// Every client router gets this when a client's first subscription in a log is created, or its
     /// last is removed.
     Presence {
@@ -341,6 +384,13 @@ pub(crate) enum Notice {
     /// The client router has been sent all its events up to this mark.
     Tail(LogId, Mark),
     Page(Box<Page>),
+    Demand(Box<DemandNotice>),
+    /// A store needs the present rights of the user who left the will with this id.
+    WillLogin {
+        log: LogId,
+        id: u64,
+        login: String,
+    },
 }
 
 /// A message to a reply router.

@@ -10,22 +10,35 @@ use crate::backend::TopicOffsets;
 use crate::feed::{FeedPosition, UnsyncedEpoch};
 use crate::filter::FilterCost;
 use crate::{
-    ApiError, ConnectionId, EventBatch, FeedId, Filter, InitialKind, InitialState, LogId, Resync,
-    Selection, StateOptions, Stats, Topics,
+    ApiError, ConnectionId, EventBatch, EventOptions, FeedId, Filter, InitialKind, InitialState,
+    LogId, Resync, Selection, StateOptions, Stats, Topics,
 };
 
 /// The events that a feed wants and may see.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Interest {
     pub(crate) topics: Topics,
     pub(crate) selection: Selection,
     /// `None` if the reader may see everything that it selects.
     pub(crate) view: Option<View>,
+    pub(crate) conflates: bool,
+    pub(crate) options: EventOptions,
+    /// Whether its channel is one that is sent merged states.
+    pub(crate) wants_live_states: bool,
 }
 
 impl Interest {
+    /// Whether it wants every event, just as it is.
     pub(crate) fn is_everything(&self) -> bool {
-        self.selection.is_everything() && self.view.is_none()
+        self.selection.is_everything()
+            && self.view.is_none()
+            && !self.conflates
+            && !self.options.rewrites()
+    }
+
+    /// Whether it wants merged states in place of patches.
+    pub(crate) fn wants_states(&self) -> bool {
+        self.conflates || self.options.delta
     }
 
     /// `None` without a filter.
@@ -41,7 +54,7 @@ impl Interest {
 
     /// Applies the subject, the filter and the view to an event whose topic is known to match.
     pub(crate) fn matches(&self, event: &StoredEvent, stats: &Stats) -> bool {
-        (self.selection.subject.is_none() || self.selection.matches_subject(event.subject()))
+        (!self.selection.names_subjects() || self.selection.matches_subject(event.subject()))
             && self.passes(event, stats)
     }
 
@@ -68,7 +81,6 @@ pub(crate) struct PageRequest {
     pub(crate) conn: ConnectionId,
     pub(crate) generation: u32,
     pub(crate) interest: Arc<Interest>,
-    pub(crate) conflates: bool,
     pub(crate) state: StateOptions,
     /// Otherwise only a resync brings a snapshot, and topics that keep none are simply left out of it.
     pub(crate) asks_for_snapshot: bool,
@@ -87,6 +99,8 @@ pub(crate) struct PageCursor {
     pub(crate) walked: Position,
     /// Where that walk ends, which is the head at the time of its first step.
     pub(crate) end: Option<FeedPosition>,
+    /// Whether that walk may have left a subject for a later one, and so ends within a batch.
+    pub(crate) is_uneven: bool,
 }
 
 impl PageCursor {
@@ -114,6 +128,8 @@ pub(crate) struct Page {
     pub(crate) request: PageRequest,
     pub(crate) log: LogId,
     pub(crate) found: Result<(Vec<StoredEvent>, PageEnd), PageError>,
+    /// For a feed that marks batches and gets every event, where the batches that the page went through end.
+    pub(crate) batch_ends: Vec<Position>,
     pub(crate) unsynced: Option<UnsyncedEpoch>,
     /// In a cluster, for a page that reaches the head, the backend offsets of the head.
     pub(crate) head: Option<TopicOffsets>,

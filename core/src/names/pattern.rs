@@ -35,6 +35,9 @@ impl Pattern {
         if text.matches('/').count() >= LEVELS_MAX {
             return refuse(&format!("may have {LEVELS_MAX} levels"));
         }
+        if !text.contains(['*', '>', '\\']) {
+            return Ok(Self::of_name(text));
+        }
         let (mut levels, mut literal) = (Vec::new(), String::new());
         let mut wildcard = None;
         let mut chars = text.chars();

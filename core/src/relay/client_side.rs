@@ -11,11 +11,14 @@ use foldhash::{HashMap, HashSet};
 use millrace_wal::DetachedEvent;
 use slab::Slab;
 
+use super::demand::RemoteDemand;
 use super::wire::{CallerId, EncodedDelivery, LinkRequest, LinkResponse, Operation, PeerRequest};
 use super::{LinkId, Outbox, Output};
 use crate::api::DeliveredEvent;
 use crate::cluster::{ForwardedIdentity, InstanceId};
-use crate::message::{Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, ReturnTo};
+use crate::message::{
+    Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, ReturnTo, WillCommand,
+};
 use crate::{Answer, ApiError, Caller, Delivery, DeliveryUpdate, ErrorCode, LogId, Name};
 
 const ALIASES_MAX: usize = (u16::MAX - LogId::FIRST_ALIAS) as usize;
@@ -26,6 +29,7 @@ pub(super) struct ClientSide {
     aliases: Slab<(LinkId, LogId)>,
     pending: HashMap<u64, PendingOperation>,
     last_serial: u64,
+    pub(super) demand: RemoteDemand,
 }
 
 struct Link {
@@ -76,6 +80,7 @@ impl ClientSide {
 
     pub(super) fn link_down(&mut self, id: LinkId, outbox: &mut Outbox) {
         let Some(link) = self.links.remove(&id) else { return };
+        self.demand.link_down(id, outbox);
         for (client, log) in link.clients {
             notify_presence(&client, log, false, None, outbox);
         }
@@ -163,6 +168,26 @@ impl ClientSide {
                     link.send(LinkRequest::ClientResponded { log, client, age_ms }, outbox);
                 }
             }
+            Command::Will(ref command)
+                if let WillCommand::Find(topic, publisher, to) = &**command =>
+            {
+                let links = self
+                    .links
+                    .values()
+                    .filter(|link| link.version >= 2)
+                    .map(|link| link.id)
+                    .collect();
+                let operation = Operation::FindWill {
+                    topic: topic.clone(),
+                    publisher: [(publisher >> 64) as u64, *publisher as u64],
+                };
+                self.start_operation(
+                    operation,
+                    &Caller::default(),
+                    PendingOperation { to: *to, links, reply: None },
+                    outbox,
+                );
+            }
             other => {
                 unreachable!("a client router only consumes from an alias, and sent {other:?}")
             }
@@ -223,6 +248,12 @@ impl ClientSide {
         match response {
             LinkResponse::Presence { client, log, present, owner, version } => {
                 link.version = version;
+                if version >= 2 {
+                    self.demand.add_link(id, outbox);
+                }
+                if client == Name::forwarder() {
+                    return;
+                }
                 if !link.aliases.contains_key(&log) && self.aliases.len() == ALIASES_MAX {
                     return tracing::error!(
                         "the other instances have over {ALIASES_MAX} logs, and some cannot be reached"
@@ -251,6 +282,9 @@ impl ClientSide {
                 if let Some(&alias) = link.aliases.get(&log) {
                     outbox.cx.notify(consumer.shard, Notice::Ready(consumer.id, alias));
                 }
+            }
+            LinkResponse::Wanted { topic, serial, subjects, is_wanted } => {
+                self.demand.on_wanted(id, (&topic, serial), subjects, is_wanted, outbox)
             }
             LinkResponse::Counted(serial, count) => self.on_counted(serial, id, count, outbox),
         }

@@ -4,6 +4,7 @@
 //! whose stores own their groups.
 
 mod client_side;
+mod demand;
 mod server_side;
 mod wire;
 
@@ -16,7 +17,9 @@ use self::server_side::ServerSide;
 use self::wire::LinkResponse;
 pub use self::wire::{PeerRequest, PeerResponse};
 use crate::cluster::{ControlRequest, GroupQuery, GroupReport, InstanceId, Instruction};
-use crate::message::{Command, Context, Notice, ReplyCommand, ReturnTo, Routed, Subscriber, Write};
+use crate::message::{
+    Command, Context, DemandNotice, Notice, ReplyCommand, ReturnTo, Routed, Subscriber, Write,
+};
 use crate::{
     Answer, ApiError, BackendRequest, Broker, Caller, LogId, Message, Placement, RequestId,
 };
@@ -171,6 +174,11 @@ impl Relay {
                 Routed::ClientRouter(Notice::Answer(request_id, answer)) => {
                     outbox.on_answer(request_id, answer)
                 }
+                Routed::ClientRouter(Notice::Demand(notice)) => match *notice {
+                    DemandNotice::Start(address) => client_side.demand.start(address, outbox),
+                    DemandNotice::Stop(address) => client_side.demand.stop(&address, outbox),
+                    report => server_side.demand.on_reader(report, outbox),
+                },
                 Routed::ClientRouter(notice) => server_side.on_notice(notice, outbox),
                 Routed::Cluster(control_request, to) => outbox
                     .outputs
@@ -244,11 +252,8 @@ impl Relay {
                 outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Publish(topic, event) => {
-                let write = || Write::Publish {
-                    topic: topic.clone(),
-                    events: event.clone().into(),
-                    caller: Caller::default(),
-                };
+                let write =
+                    || Write::publish(topic.clone(), event.clone().into(), Caller::default());
                 outbox.write(serial, vec![placement.log_of(&topic)], write);
             }
             Instruction::Follow(topics) => {

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::demand::LocalDemand;
 use super::wire::{CallerId, EncodedDelivery, LinkRequest, LinkResponse, Operation, VERSION};
 use super::{LinkId, Outbox, Waiter};
 use millrace_wal::DetachedEvent;
 
-use crate::message::{Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply};
+use crate::client_router::send_will;
+use crate::message::{Command, Consumer, Fetch, Fetched, IfUnknown, Notice, Reply, WillAction};
 use crate::{Broker, Caller, ConsumerId, Delivery, DeliveryUpdate, EventBuf, LogId, Name, Parser};
 
 pub(super) struct ServerSide {
@@ -20,6 +22,7 @@ pub(super) struct ServerSide {
     clients: HashMap<(Name, LogId), Option<Name>>,
     consumers: HashMap<ConsumerId, RemoteConsumer>,
     last_id: u64,
+    pub(super) demand: LocalDemand,
 }
 
 #[derive(Default)]
@@ -46,17 +49,28 @@ fn presence(client: &Name, log: LogId, present: bool, owner: &Option<Name>) -> L
 impl ServerSide {
     pub(super) fn new(broker: Arc<Broker>) -> Self {
         let (parser, links, clients, consumers) = Default::default();
-        Self { broker, parser, links, clients, consumers, last_id: 0 }
+        Self {
+            broker,
+            parser,
+            links,
+            clients,
+            consumers,
+            last_id: 0,
+            demand: LocalDemand::default(),
+        }
     }
 
     pub(super) fn link_up(&mut self, id: LinkId, outbox: &mut Outbox) {
         self.links.insert(id, Link::default());
+        // Every version takes this message, and it tells the client side ours at once.
+        outbox.respond(id, presence(&Name::forwarder(), LogId(0), false, &None));
         for ((client, log), owner) in &self.clients {
             outbox.respond(id, presence(client, *log, true, owner));
         }
     }
 
     pub(super) fn link_down(&mut self, id: LinkId, outbox: &mut Outbox) {
+        self.demand.stop(id, None, outbox);
         for id in self.links.remove(&id).into_iter().flat_map(|link| link.consumers.into_values()) {
             if !self.consumers[&id].is_fetching {
                 self.detach(id, true, outbox);
@@ -127,6 +141,12 @@ impl ServerSide {
                     self.detach(id, hung_up, outbox);
                 }
             }
+            LinkRequest::Demand { topic, serial: Some(serial) } => {
+                self.demand.start(from, (topic, serial), &self.broker.unowned, outbox)
+            }
+            LinkRequest::Demand { topic, serial: None } => {
+                self.demand.stop(from, Some(&topic), outbox)
+            }
             LinkRequest::Count { serial, caller, operation } => {
                 let (caller, waiter) = (caller_of(caller), Waiter::Count(from, serial));
                 if self.start_operation(operation, caller, waiter, outbox).is_none() {
@@ -161,6 +181,11 @@ impl ServerSide {
                 let (log, to) = (log_of_delivery(&id)?, outbox.add_waiter(waiter));
                 let update = DeliveryUpdate::Extend { timeout_ms };
                 outbox.cx.command(log, Command::UpdateDelivery { id, attempt, update, caller, to });
+            }
+            Operation::FindWill { topic, publisher: [high, low] } => {
+                let (publisher, to) =
+                    (u128::from(high) << 64 | u128::from(low), outbox.add_waiter(waiter));
+                send_will(topic, WillAction::Find(publisher), to, &mut outbox.cx);
             }
             Operation::Reply { correlation, json } => {
                 let event = EventBuf::extended(&mut self.parser, &json, &[]).0;

@@ -12,8 +12,8 @@ use crate::{ApiError, DeliveryId, LogId, Name};
 
 /// The protocol version of this build's server side. A cluster is upgraded one instance at a time,
 /// and a message of an unknown kind would break the link. Version 1 added `LinkRequest::ClientResponded` and
-/// `Operation::Extend`.
-pub(super) const VERSION: u8 = 1;
+/// `Operation::Extend`, and version 2 `LinkRequest::Demand` and `Operation::FindWill`.
+pub(super) const VERSION: u8 = 2;
 
 /// An opaque message from the client side of a link.
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,6 +53,11 @@ pub(super) enum LinkRequest {
         log: LogId,
         hung_up: bool,
     },
+    /// With a serial number, the server side sends `Wanted` for a topic from now on. Without one, it stops.
+    Demand {
+        topic: Name,
+        serial: Option<u64>,
+    },
     /// The server side answers with `Counted`.
     Count {
         serial: u64,
@@ -82,6 +87,11 @@ pub(super) enum Operation {
         correlation: Name,
         json: String,
     },
+    /// Counts the connections that have a will of the publisher with this hash.
+    FindWill {
+        topic: Name,
+        publisher: [u64; 2],
+    },
 }
 
 /// Most variants mean the same as the `Notice` of that name.
@@ -105,6 +115,12 @@ pub(super) enum LinkResponse {
     },
     Ready(Consumer, LogId),
     Counted(u64, Result<usize, ApiError>),
+    Wanted {
+        topic: Name,
+        serial: u64,
+        subjects: Vec<String>,
+        is_wanted: bool,
+    },
 }
 
 /// A delivery's id, topic and attempt, and the stored bytes of its event.

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wal::record::{Published, Record};
-use millrace_wal::{AppendError, DeadLetter, Offset, StoredEvent};
+use millrace_wal::{AppendError, DeadLetter, EventFlags, Merge, Offset, StoredEvent};
 
 use super::apply::apply_record;
 use super::commit_log::{AfterSync, CommitLog};
@@ -14,6 +14,7 @@ use super::dead_letters;
 use super::dedup::{Dedup, Lookup};
 use super::feeds::FeedSource;
 use super::lite_topics::LiteTopics;
+use super::merging::Merger;
 use super::mirrors::Mirrors;
 use super::publishers::{Publishers, record_of};
 use super::refusing::{BatchSize, Refusing};
@@ -24,7 +25,7 @@ use crate::backend::MirrorBatch;
 use crate::cache::DropCause;
 use crate::feed::FeedPosition;
 use crate::group::{BackendProgress, GroupId};
-use crate::message::Context;
+use crate::message::{Context, PublishProgress};
 use crate::{
     Answer, ApiError, Config, Cursor, EventBuf, EventRef, Events, MirrorStep, Name, Parser,
     PartitionOffsets, Receipt, log_errors,
@@ -43,6 +44,25 @@ pub(super) struct Appender<'a> {
     pub(super) subscriptions: &'a mut Subscriptions,
     pub(super) feeds: &'a mut FeedSource,
     pub(super) refusing: &'a mut Refusing,
+}
+
+/// The flags of the events that are appended together.
+#[derive(Default)]
+pub(super) struct BatchFlags {
+    /// Zero unless their publisher has made them a batch.
+    batch_len: usize,
+    /// Empty unless their topic merges.
+    merges: Vec<Merge>,
+}
+
+impl BatchFlags {
+    #[inline]
+    pub(super) fn of(&self, index: usize) -> EventFlags {
+        EventFlags {
+            has_more: index + 1 < self.batch_len,
+            merge: self.merges.get(index).copied().unwrap_or_default(),
+        }
+    }
 }
 
 impl Appender<'_> {
@@ -71,7 +91,7 @@ impl Appender<'_> {
     pub(super) fn publish(
         &mut self,
         name: &Name,
-        events: &Events,
+        (events, progress): (&Events, PublishProgress),
         user: Option<&Name>,
         (dedup, publishers): (&mut Dedup, &mut Publishers),
         cx: &mut Context,
@@ -79,7 +99,7 @@ impl Appender<'_> {
         self.check_log(cx)?;
         let corrections = self.log.wal().corrections();
         let deleted_through = || self.topics.deleted_through_of(name);
-        let lookups = (dedup.is_enabled()).then(|| {
+        let lookups = (dedup.is_enabled() && !progress.is_own).then(|| {
             dedup.find_duplicates(name, events.iter(), None, deleted_through, (cx.now, corrections))
         });
         let is_new =
@@ -90,11 +110,12 @@ impl Appender<'_> {
         // An event can be read only once its whole batch is appended, so all are kept until then.
         let mut stored = std::mem::take(self.log.spare_list());
         if count > 0 {
+            let flags = self.plan(name, (events, new()), count, progress, cx)?;
             let topic = self.reserve(name, user, new(), cx)?;
             self.topics.spend_rate(topic, count);
             for (index, event) in new().enumerate() {
                 let is_continued = index + 1 < count || numbers.is_some();
-                stored.push(self.append(topic, event, None, is_continued, cx));
+                stored.push(self.append(topic, event, (None, flags.of(index)), is_continued, cx));
             }
             self.end_numbered(numbers, user, publishers, cx);
             self.check_log(cx)?;
@@ -116,6 +137,25 @@ impl Appender<'_> {
         let duplicates = events.len() - count;
         cx.stats.duplicates.add(duplicates);
         Ok(Answer::Accepted(Receipt { cursor, duplicates }))
+    }
+
+    /// Works out the flags of the `count` events of a publish that are `new`.
+    #[inline]
+    pub(super) fn plan<'e>(
+        &self,
+        name: &Name,
+        (events, new): (&Events, impl Iterator<Item = EventRef<'e>>),
+        count: usize,
+        progress: PublishProgress,
+        cx: &Context,
+    ) -> Result<BatchFlags, WriteError> {
+        let merger = Merger::new(name, self.feeds.snapshots(), self.topics, &cx.stats);
+        let merges = merger.map(|mut merger| merger.plan(new, progress.is_prepared)).transpose()?;
+        let is_atomic = events.numbering().is_none_or(|numbering| numbering.is_atomic);
+        Ok(BatchFlags {
+            batch_len: if is_atomic { count } else { 0 },
+            merges: merges.unwrap_or_default(),
+        })
     }
 
     /// Ends a batch with the numbers that its publisher gave it, if there are any.
@@ -195,7 +235,7 @@ impl Appender<'_> {
         &mut self,
         topic: TopicId,
         event: EventRef<'_>,
-        dead_letter: Option<DeadLetter>,
+        relations: (Option<DeadLetter>, EventFlags),
         is_continued: bool,
         cx: &Context,
     ) -> StoredEvent {
@@ -203,7 +243,7 @@ impl Appender<'_> {
             APPEND_WORK + (event.own.text.len() + event.binary.map_or(0, |it| it.bytes.len())) / 2,
         );
         let wal = self.log.wal_mut();
-        self.topics.append(topic, event, dead_letter, is_continued, wal, cx.now.unix_ms)
+        self.topics.append(topic, event, relations, is_continued, wal, cx.now.unix_ms)
     }
 
     /// Passes a complete batch on to the feeds, and to the groups when that is due.
@@ -255,7 +295,8 @@ impl Appender<'_> {
         let topic = self.topics.admit(name, user, self.subscriptions)?;
         let mut last = None;
         for (index, entry) in entries.iter().enumerate() {
-            last = Some(self.append(topic, entry, None, index + 1 < entries.len(), cx));
+            last =
+                Some(self.append(topic, entry, Default::default(), index + 1 < entries.len(), cx));
         }
         cx.stats.lite_entries.add(entries.len());
         lites.on_appended(topic, self.topics, self.log, cx);
@@ -286,7 +327,7 @@ impl Appender<'_> {
         let topic = self.find_or_create(&name);
         let first = self.topics.extent(topic).head.next();
         let append = |(event, original): &(EventBuf, _)| {
-            self.append(topic, event.view(), Some(*original), true, cx)
+            self.append(topic, event.view(), (Some(*original), EventFlags::default()), true, cx)
         };
         let stored = Vec::from_iter(built.iter().map(append));
         let entry = self.subscriptions.groups_mut().mark_dirty(id, self.topics);
@@ -316,6 +357,8 @@ impl Appender<'_> {
         let MirrorBatch { internal_topic, events, .. } = batch;
         mirrors.check_batch(internal_topic)?;
         let topic = self.topics.find(internal_topic.key());
+        let lacks_records = matches!(batch.step, MirrorStep::Advance { .. })
+            && topic.is_some_and(|id| mirrors.lacks_records(id, self.topics, cx.now.unix_ms));
         let Some((topic, mirror)) = topic.and_then(|id| Some((id, mirrors.get_mut(id)?))) else {
             return Ok(Answer::Count(0));
         };
@@ -346,6 +389,14 @@ impl Appender<'_> {
         // Each event of a carrier is an entry of the lite topic that its subject names.
         let (entries, events) =
             events.split_at(if internal_topic.is_lite() { events.len() } else { 0 });
+        let merges =
+            match Merger::new(internal_topic, self.feeds.snapshots(), self.topics, &cx.stats) {
+                Some(mut merger) => merger
+                    .plan_mirrored(events, lacks_records)
+                    .ok_or(WriteError::Wait(WaitFor::Preparation))?,
+                None => Vec::new(),
+            };
+        let flags = BatchFlags { batch_len: 0, merges };
         let entries_bytes = entries
             .iter()
             .map(|it| stored_bytes_max(&internal_topic.lite(it.subject()), it.view()));
@@ -363,11 +414,13 @@ impl Appender<'_> {
         let mut lite_topics = BTreeSet::new();
         for entry in entries {
             let lite = self.find_or_create(&internal_topic.lite(entry.subject()));
-            self.append(lite, entry.view(), None, true, cx);
+            self.append(lite, entry.view(), Default::default(), true, cx);
             lite_topics.insert(lite);
         }
-        let stored =
-            Vec::from_iter(events.iter().map(|it| self.append(topic, it.view(), None, true, cx)));
+        let append = |(index, event): (_, &EventBuf)| {
+            self.append(topic, event.view(), (None, flags.of(index)), true, cx)
+        };
+        let stored = Vec::from_iter(events.iter().enumerate().map(append));
         self.log.wal_mut().append_records(&records).expect("the batch reserved room for them");
         mirror.on_batch_appended(batch.lag, self.log.wal().tail().position);
         self.apply(topic, records, mirrors);

@@ -66,12 +66,15 @@ pub(super) fn apply_record(
         }
         // This has an effect only in another log.
         Record::MemoryRecord(_) => {}
-        // These describe the publishers, the deduplication window and the cache, which take them in
+        // These describe the publishers, the wills, the deduplication window and the cache, which take them in
         // themselves.
         Record::Published(_)
         | Record::DedupEntries(_)
         | Record::TopicDedupEntries(_)
+        | Record::Will(_)
+        | Record::WillRemoved(_)
         | Record::Snapshots(_)
+        | Record::MergedStates(_)
         | Record::SnapshotsDropped(_)
         | Record::SubjectsEvicted(_) => {}
         // This changes the caches too, so the `Remover` applies it.

@@ -9,14 +9,17 @@ use std::hash::{BuildHasher, Hash};
 use foldhash::fast::FixedState;
 use millrace_wal::record::Record;
 use millrace_wal::{
-    Corruption, Job, JobOutcome, JobResult, Log, Offset, Position, ReadRequest, StoredEvent,
+    Corruption, EventAddress, Job, JobOutcome, JobResult, Log, Offset, Position, ReadRequest,
+    ScanRequest, StoredEvent,
 };
 
 use super::topics::TopicId;
 use crate::fair_queue::FairQueue;
 use crate::group::{GroupId, GroupRead};
 use crate::log_errors;
-use crate::message::{Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo, Waiter};
+use crate::message::{
+    Context, DeadLetterScan, LiteFetch, PageRequest, ReturnTo, StaleScan, Waiter,
+};
 use crate::{Answer, ApiError, BackendRequest, LogId, LogSet, Millis, TopicRead};
 
 /// How many actions a turn releases after a sync, besides two for each one that it adds.
@@ -24,6 +27,9 @@ const RELEASES_PER_TURN: usize = 256;
 
 /// One read runs on the helper thread and one waits behind it. The others wait here, in turn.
 const READS_RUNNING_MAX: usize = 2;
+
+/// Set in the tokens of [`CommitLog::fetch`], and in those of no feed's scan.
+const FETCH_TOKEN_BIT: u64 = 1 << 63;
 
 pub(crate) enum AfterSync {
     Answer(ReturnTo, Answer),
@@ -41,6 +47,9 @@ pub(crate) enum Reader {
     Topic(Box<TopicRead>, ReturnTo),
     /// A poll, with the first and the last offset that it could get when the read began.
     Lite(Box<LiteFetch>, (Offset, Offset)),
+    /// They are to become merged states.
+    Snapshots,
+    Stale(Box<StaleScan>, ReturnTo),
 }
 
 pub(crate) struct CommitLog {
@@ -246,6 +255,25 @@ impl CommitLog {
         Some((state, events))
     }
 
+    /// Reads the first of some events, which are in the order of the log. Returns `reader` with them if
+    /// they are in memory. Otherwise it gets them when the disk has answered.
+    pub(super) fn fetch(
+        &mut self,
+        addresses: Vec<EventAddress>,
+        bytes_max: usize,
+        reader: Reader,
+        cx: &Context,
+    ) -> Option<(Reader, Result<Vec<StoredEvent>, ApiError>)> {
+        let token = self.next_token | FETCH_TOKEN_BIT;
+        let Some(found) = self.wal.scan(ScanRequest::Addresses(addresses), bytes_max, token) else {
+            self.reads.insert(token, reader);
+            self.next_token += 1;
+            self.queue_read(());
+            return None;
+        };
+        Some((reader, check_read(found, cx).map(|found| found.events)))
+    }
+
     /// Has the read or scan that the log could not answer at once take turns with those of other
     /// owners, so that nobody waits for all the reads of a client that has many.
     pub(super) fn queue_read(&mut self, owner: impl Hash) {
@@ -265,7 +293,12 @@ impl CommitLog {
         let outcome = self.wal.complete(done);
         let is_read = matches!(outcome, JobOutcome::Read { .. } | JobOutcome::Scanned { .. });
         self.reads_running -= usize::from(is_read);
-        outcome
+        match outcome {
+            JobOutcome::Scanned { token, found } if token & FETCH_TOKEN_BIT != 0 => {
+                JobOutcome::Read { token, found: found.map(|found| found.events) }
+            }
+            other => other,
+        }
     }
 
     pub(super) fn has_reads(&self) -> bool {

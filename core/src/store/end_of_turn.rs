@@ -10,9 +10,10 @@ use crate::{Millis, Step, log_errors};
 impl Store {
     /// Ends a turn with a slice of maintenance. Returns when the store next has something to do.
     pub(crate) fn maintain(&mut self, cx: &mut Context) -> Millis {
+        let is_preparing = self.step_preparation(cx);
         self.step_long_append(cx);
         let due = if self.frozen_by().is_some() { None } else { Some(self.maintain_parts(cx)) };
-        due.filter(|_| self.long_append.is_none()).unwrap_or(cx.now.steady)
+        due.filter(|_| self.long_append.is_none() && !is_preparing).unwrap_or(cx.now.steady)
     }
 
     fn maintain_parts(&mut self, cx: &mut Context) -> Millis {
@@ -34,6 +35,7 @@ impl Store {
         }
         has_more |= self.step_topics(is_due, cx);
         self.pass_on_definitions(cx);
+        has_more |= self.wills.step(&mut self.log, cx) == Step::More;
         self.memory_definitions.save(&mut self.log, cx);
         self.mirrors.announce_changes(&self.topics, cx);
         has_more |= self.dedup.expire(is_due, cx.now, self.log.wal().corrections(), &cx.stats)
@@ -53,6 +55,7 @@ impl Store {
             dedup,
             publishers: &self.publishers,
             memory_definitions,
+            wills: &self.wills,
         };
         has_more |= maintenance.write_slice(source, log, &cx.stats);
         let sync_at = log.sync_if_due(now);

@@ -9,7 +9,7 @@
 use millrace_wal::{JobResult, StoredEvent};
 
 use super::Store;
-use super::appender::Appender;
+use super::appender::{Appender, BatchFlags};
 use super::dedup::{BatchIdentities, Lookup};
 use super::publishers::record_of;
 use super::topics::TopicId;
@@ -36,6 +36,7 @@ pub(super) struct LongAppend {
     lookups: Vec<Lookup>,
     identities: BatchIdentities,
     event_count: usize,
+    flags: BatchFlags,
     stored: ChunkedVec<StoredEvent>,
     /// What has come for the store while it was frozen.
     held_commands: Vec<Command>,
@@ -72,6 +73,7 @@ impl LongAppend {
             lookups: Vec::new(),
             identities: BatchIdentities::default(),
             event_count: 0,
+            flags: BatchFlags::default(),
             stored: ChunkedVec::default(),
             held_commands: Vec::new(),
             held_results: Vec::new(),
@@ -154,9 +156,10 @@ impl Store {
     }
 
     fn advance(&mut self, append: &mut LongAppend, cx: &mut Context) -> Result<Step, WriteError> {
-        let LongAppend { write, stage, done, lookups, identities, event_count, stored, .. } =
-            append;
-        let Write::Publish { topic: name, events, caller } = write else {
+        let LongAppend {
+            write, stage, done, lookups, identities, event_count, flags, stored, ..
+        } = append;
+        let Write::Publish { topic: name, events, caller, progress } = write else {
             unreachable!("only a publish is long");
         };
         let Self { log, topics, subscriptions, feeds, dedup, publishers, refusing, .. } = self;
@@ -186,8 +189,9 @@ impl Store {
                     cx.stats.duplicates.add(events.len());
                     return Ok(Step::Done);
                 }
-                let topic =
-                    appender.reserve(name, caller.name(), new().map(|it| events.at(it)), cx)?;
+                let new_events = || new().map(|index| events.at(index));
+                *flags = appender.plan(name, (events, new_events()), new_count, *progress, cx)?;
+                let topic = appender.reserve(name, caller.name(), new_events(), cx)?;
                 appender.topics.spend_rate(topic, new_count);
                 (*stage, *done) = (Stage::Appending { topic, new_count }, 0);
             }
@@ -195,7 +199,14 @@ impl Store {
                 if is_new(lookups, *done) {
                     let is_continued =
                         stored.len() + 1 < *new_count || events.numbering().is_some();
-                    stored.push(appender.append(*topic, events.at(*done), None, is_continued, cx));
+                    let relations = (None, flags.of(stored.len()));
+                    stored.push(appender.append(
+                        *topic,
+                        events.at(*done),
+                        relations,
+                        is_continued,
+                        cx,
+                    ));
                 }
                 *done += 1;
             }

@@ -9,6 +9,7 @@
 //! | [`WriteQueue`] | the writes that have to wait |
 //! | [`ControlQueue`] | the writes that change subscriptions, until they are done |
 //! | [`LongAppend`] | a large batch while it is published, and what waits for it |
+//! | [`Preparations`] | the slow part of merging, for the batches that need it |
 //! | [`TopicCatalog`] | topics, their offsets, owners and rate limits |
 //! | [`Dedup`] | the ids of recent events |
 //! | [`Publishers`] | the numbers of the events that publishers may resend |
@@ -18,6 +19,7 @@
 //! | [`Mirrors`] | how far each topic of a backend is copied |
 //! | [`Ownership`] | what is to be reported to the cluster |
 //! | [`MemoryDefinitions`] | the subscriptions that it stores for logs in memory |
+//! | [`Wills`] | the events that publishers have left, to be published when they are gone |
 //! | [`Refusing`] | the size of all backlogs, and the topics that refuse publishes |
 //! | [`Maintenance`] | the running checkpoint and retention scan |
 //!
@@ -39,6 +41,7 @@ mod lite_topics;
 mod long_append;
 mod maintenance;
 mod memory_definitions;
+mod merging;
 mod mirrors;
 mod moving;
 mod ownership;
@@ -49,6 +52,7 @@ mod removal;
 mod subscriptions;
 mod topic_reads;
 mod topics;
+mod wills;
 mod write_queue;
 
 use std::sync::Arc;
@@ -68,6 +72,7 @@ use self::long_append::LongAppend;
 use self::maintenance::Maintenance;
 use self::memory_definitions::MemoryDefinitions;
 pub use self::memory_definitions::restore_definitions;
+use self::merging::Preparations;
 use self::mirrors::Mirrors;
 pub use self::moving::{MoveError, PatternGroups, move_topics};
 use self::ownership::Ownership;
@@ -77,9 +82,10 @@ use self::refusing::Refusing;
 use self::subscriptions::Subscriptions;
 use self::topic_reads::TopicReader;
 use self::topics::TopicCatalog;
+use self::wills::Wills;
 use self::write_queue::{WaitFor, WriteError, WriteQueue};
 use crate::group::GroupId;
-use crate::message::{Command, Context, Fetch, Publisher, ReturnTo, Write};
+use crate::message::{Command, Context, Fetch, PublishProgress, Publisher, ReturnTo, Write};
 use crate::work::LOOKUP_WORK;
 use crate::{
     Answer, ApiError, BackendRequest, Caller, Events, LogId, LogSet, Mirroring, Name, Parser, Step,
@@ -93,6 +99,8 @@ pub struct Store {
     writes: WriteQueue,
     long_append: Option<Box<LongAppend>>,
     control: ControlQueue,
+    preparations: Preparations,
+    wills: Wills,
     topics: TopicCatalog,
     dedup: Dedup,
     publishers: Publishers,
@@ -125,6 +133,7 @@ impl Store {
             dedup,
             publishers,
             memory_definitions,
+            wills,
         } = recover(id, disk, set, random)?;
         Ok(Self {
             set: Arc::clone(set),
@@ -132,6 +141,8 @@ impl Store {
             writes: WriteQueue::default(),
             long_append: None,
             control: ControlQueue::default(),
+            preparations: Preparations::default(),
+            wills,
             topics,
             dedup,
             publishers,
@@ -244,14 +255,27 @@ impl Store {
             Command::StoreDefinitions(passed) => {
                 self.memory_definitions.add(passed.0, passed.1, cx)
             }
+            Command::Will(command) => self.on_will_command(*command, cx),
             Command::Lite(command) => lites.handle(*command, topics, log, cx),
         }
     }
 
+    fn is_holding_writes(&self) -> bool {
+        self.writes.is_waiting_for_room() || self.long_append.is_some()
+    }
+
     fn write(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
-        if self.writes.is_waiting_for_room() || self.long_append.is_some() {
-            return self.writes.push(WaitFor::Room, write, to);
+        if self.is_holding_writes() {
+            self.writes.push(WaitFor::Room, write, to);
+        } else if self.writes.is_behind_unprepared(&write) {
+            self.writes.push(WaitFor::Preparation, write, to);
+        } else {
+            self.write_now(write, to, cx);
         }
+    }
+
+    /// Carries out a write that no earlier one holds up.
+    fn write_now(&mut self, write: Write, to: ReturnTo, cx: &mut Context) {
         if let Some(key) = control_queue::key_of(&write).cloned() {
             self.control.push(key, write, to);
             return self.run_control(cx);
@@ -260,20 +284,31 @@ impl Store {
         let (dedup, publishers, config) = (&mut self.dedup, &mut self.publishers, &self.set.config);
         let mut appender = Appender { log, topics, subscriptions, feeds, refusing };
         let result = match write {
-            Write::Publish { topic, events, caller } if mirrors.is_enabled() => {
-                return self.produce(topic, events, caller, to, cx);
+            Write::Publish { topic, events, caller, progress } if mirrors.is_enabled() => {
+                match appender.plan(&topic, (&events, events.iter()), events.len(), progress, cx) {
+                    Ok(_) => self.produce(topic, events, caller, to, cx),
+                    Err(error) => self.writes.on_error(
+                        Write::Publish { topic, events, caller, progress },
+                        to,
+                        error,
+                        cx,
+                    ),
+                }
+                return;
             }
             Write::PublishLite(topic, entries, caller) if mirrors.is_enabled() => {
                 return self.produce(topic.to_shared(), entries, caller, to, cx);
             }
-            Write::Publish { ref topic, ref events, ref caller } => {
+            Write::Publish { ref topic, ref events, ref caller, progress } => {
                 let user = caller.name();
                 match appender.answer_if_resent(topic, events, user, publishers, cx) {
                     Some(result) => result,
                     None if long_append::is_long(events) => {
                         return self.long_append = Some(LongAppend::new(write, to));
                     }
-                    None => appender.publish(topic, events, user, (dedup, publishers), cx),
+                    None => {
+                        appender.publish(topic, (events, progress), user, (dedup, publishers), cx)
+                    }
                 }
             }
             Write::PublishLite(ref topic, ref entries, ref caller) => {
@@ -290,11 +325,15 @@ impl Store {
                 Err(error) => Err(WriteError::Refused(error)),
             },
             Write::ScanDeadLetters(scan) => return self.dead_letter_scanner().step(scan, to, cx),
+            Write::Will(change) => return self.pass_on_will(change, to, cx),
+            Write::StoreWill(ref change) => self.wills.change(change, log.wal_mut(), cx),
+            Write::MarkStale(scan) => return self.mark_stale(scan, to, cx),
             _ => unreachable!("the other writes have a key"),
         };
         let awaits_sync = match write {
             Write::Publish { .. } | Write::PublishLite(..) => self.log.publishes_await_sync(),
             Write::Mirror(_) => self.set.config.mirroring == Some(Mirroring::ByAck),
+            Write::StoreWill(_) => true,
             // In a cluster, the meta store keeps what the other writes change.
             _ => self.set.config.instance_id.is_none(),
         };
@@ -336,7 +375,13 @@ impl Store {
                 self.log.send_after_sync(position, request, cx);
             }
             Err(error) => {
-                self.writes.on_error(Write::Publish { topic, events, caller }, to, error, cx)
+                let progress = PublishProgress { is_prepared: true, ..PublishProgress::default() };
+                self.writes.on_error(
+                    Write::Publish { topic, events, caller, progress },
+                    to,
+                    error,
+                    cx,
+                )
             }
         }
     }
@@ -417,7 +462,10 @@ impl Store {
                 self.log.refuse_if_failed(cx);
                 self.retry_writes(WaitFor::Room, cx);
             }
-            JobOutcome::Read { token, found } => self.on_read(token, check_read(found, cx), cx),
+            JobOutcome::Read { token, found } => {
+                let reader = self.log.take_reader(token);
+                self.on_read(reader, check_read(found, cx), cx)
+            }
             JobOutcome::Scanned { token, found } => {
                 let mut pager = self.feeds.pager(&mut self.log, &self.topics, &self.mirrors);
                 pager.on_scanned(token, check_read(found, cx), cx);
@@ -444,9 +492,14 @@ impl Store {
         }
     }
 
-    fn on_read(&mut self, token: u64, found: Result<Vec<StoredEvent>, ApiError>, cx: &mut Context) {
+    fn on_read(
+        &mut self,
+        reader: Reader,
+        found: Result<Vec<StoredEvent>, ApiError>,
+        cx: &mut Context,
+    ) {
         let Self { log, topics, subscriptions, feeds, lites, mirrors, .. } = self;
-        match log.take_reader(token) {
+        match reader {
             Reader::Group(id, read) => {
                 subscriptions.dispatcher(topics).on_read(id, read, found, cx)
             }
@@ -462,6 +515,8 @@ impl Store {
                 self.dead_letter_scanner().on_read(scan, to, found, cx)
             }
             Reader::Topic(read, to) => TopicReader { log, topics }.on_read(*read, to, found, cx),
+            Reader::Snapshots => self.on_snapshots_read(found, cx),
+            Reader::Stale(scan, to) => self.on_stale_read(scan, to, found, cx),
             Reader::Lite(fetch, span) => lites.on_read(*fetch, span, found, topics, log, cx),
         }
     }
@@ -483,6 +538,7 @@ impl Store {
             && !self.subscriptions.has_work()
             && self.control.is_empty()
             && self.lites.is_saved()
+            && !self.writes.has_unprepared()
             && !self.writes.is_waiting_for_room();
         let is_stored = wal.is_closed() && (is_saved || wal.allocation_error().is_some());
         (self.has_failed() || is_stored) && !self.log.has_synced_actions()

@@ -15,6 +15,7 @@ use super::publishers::Publishers;
 use super::removal::Remover;
 use super::subscriptions::Subscriptions;
 use super::topics::TopicCatalog;
+use super::wills::Wills;
 use crate::{LogId, LogSet, Slice, Stats};
 
 pub(super) struct Recovered {
@@ -26,6 +27,7 @@ pub(super) struct Recovered {
     pub(super) snapshots: Snapshots,
     pub(super) dedup: Dedup,
     pub(super) publishers: Publishers,
+    pub(super) wills: Wills,
 }
 
 pub(super) fn recover(
@@ -41,6 +43,7 @@ pub(super) fn recover(
     let mut memory_definitions = MemoryDefinitions::default();
     let mut dedup = Dedup::new(set);
     let mut publishers = Publishers::new(&set.broker);
+    let mut wills = Wills::new(id, &set.broker);
     let stats = Stats::default();
 
     let wal = Log::open(disk, set.log_config(), random, |replayed: Replayed<'_>| {
@@ -61,6 +64,12 @@ pub(super) fn recover(
             Replayed::Record(Record::Snapshots(slice)) => {
                 snapshots.restore(topic_id(&slice.topic), &slice)
             }
+            Replayed::Record(Record::MergedStates(slice)) => {
+                let topic = topic_id(&slice.topic);
+                slice.states.iter().for_each(|state| snapshots.cache_mut().set_state(topic, state));
+            }
+            Replayed::Record(Record::Will(record)) => wills.replay(record),
+            Replayed::Record(Record::WillRemoved(record)) => wills.remove(record.id),
             Replayed::Record(Record::SnapshotsDropped(record)) => {
                 snapshots.replay_dropped(topic_id(&record.topic), &record, &stats);
             }
@@ -114,5 +123,6 @@ pub(super) fn recover(
         dedup,
         publishers,
         memory_definitions,
+        wills,
     })
 }

@@ -44,6 +44,11 @@ impl<K, V> ChunkedMap<K, V> {
         self.parts().flat_map(HashMap::keys)
     }
 
+    /// Takes a part out of a map that is being dropped, which makes it useless for all else.
+    pub(crate) fn pop_part(&mut self) -> Option<HashMap<K, V>> {
+        self.rest.as_mut()?.parts.pop()
+    }
+
     fn parts(&self) -> impl Iterator<Item = &HashMap<K, V>> {
         [&self.first].into_iter().chain(self.rest.iter().flat_map(|rest| &rest.parts))
     }

@@ -22,6 +22,7 @@ pub(crate) enum AnswerKind {
     Unsubscribe,
     AckOne,
     AckMany,
+    Withdraw,
     Nack,
     Extend,
     Poll,
@@ -47,7 +48,7 @@ pub(crate) enum AnswerKind {
     Seek,
     RemoveGroup,
     DeleteTopic,
-    /// An operator's change, which has nothing to report but its success.
+    /// A change, which has nothing to report but its success.
     Done,
     /// A request whose answer has no members, such as the opening of a feed.
     Plain,
@@ -209,7 +210,9 @@ fn write_members(out: &mut Vec<u8>, config: &Config, kind: &AnswerKind, answer: 
             write_string(out, client.as_str());
             write!(out, r#","removed":{count}"#)
         }
-        (AnswerKind::AckMany, Answer::Count(count)) => write!(out, r#","count":{count}"#),
+        (AnswerKind::AckMany | AnswerKind::Withdraw, Answer::Count(count)) => {
+            write!(out, r#","count":{count}"#)
+        }
         (_, Answer::Reply(event)) => write!(out, r#","event":{}"#, event.json()),
         (AnswerKind::Replay { topic }, Answer::Replayed { replayed, skipped }) => {
             out.extend_from_slice(br#","topic":"#);

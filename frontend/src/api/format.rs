@@ -193,6 +193,10 @@ impl Format {
                 });
                 return false;
             }
+            FeedNotice::Demand { topic, subject, is_wanted } => {
+                self.write_demand(out, topic.as_str(), &subject, is_wanted);
+                return false;
+            }
             FeedNotice::Resync(reason) => return self.write_resync(out, reason),
             FeedNotice::Ended(error) => {
                 self.write_error(out, &error);
@@ -208,6 +212,22 @@ impl Format {
         write_body(out, chunked, |out| write_all(out, &[start, "],", &member.concat(), "}"]));
         out.extend_from_slice(if chunked { chunked::LAST } else { &[] });
         true
+    }
+
+    fn write_demand(self, out: &mut Vec<u8>, topic: &str, subject: &str, is_wanted: bool) {
+        let Self::Multiplexed { framing, .. } = self else {
+            unreachable!("only a command opens a demand")
+        };
+        framing.write_message(out, None, |out| {
+            write_all(
+                out,
+                &[r#"{"op":""#, if is_wanted { "wanted" } else { "unwanted" }, r#"","topic":"#],
+            );
+            write_string(out, topic);
+            write_all(out, &[r#","subject":"#]);
+            write_string(out, subject);
+            out.push(b'}');
+        });
     }
 
     fn write_resync(self, out: &mut Vec<u8>, reason: Resync) -> bool {

@@ -3,16 +3,16 @@
 use std::sync::LazyLock;
 
 use millrace_core::{
-    ApiError, EventBuf, Events, FeedRequest, Fields, Parser, Request, Topics, missing,
+    ApiError, EventBuf, Events, FeedRequest, Fields, Name, Parser, Request, Topics, missing,
 };
 use millrace_protocol::native::WholeEvent;
 
-use super::AnswerKind;
 use super::descriptions::ASYNC_API;
 use super::known_fields::{KnownFields, Strictness};
 use super::requests::{self, Parsed};
+use super::{AnswerKind, ListEdit, feed};
 
-const OPS: [&str; 11] = [
+const OPS: [&str; 15] = [
     "publish",
     "feed",
     "cancel",
@@ -24,6 +24,10 @@ const OPS: [&str; 11] = [
     "request",
     "reply",
     "auth",
+    "update",
+    "demand",
+    "will",
+    "withdraw",
 ];
 
 /// The fields of each of [`OPS`].
@@ -41,9 +45,38 @@ fn known(op: &str, strictness: Strictness) -> KnownFields {
 /// A message on `/ws`.
 pub(crate) enum Op {
     Request(Request, AnswerKind),
-    Feed { id: i64, request: Box<FeedRequest> },
-    Cancel { feed: i64 },
-    Auth { token: String },
+    /// The request still lacks its `subjects`.
+    Feed {
+        id: i64,
+        request: Box<FeedRequest>,
+        subjects: Option<Box<ListEdit>>,
+    },
+    Update {
+        feed: i64,
+        subjects: Option<Box<ListEdit>>,
+        interval_ms: Option<u32>,
+    },
+    Demand {
+        id: i64,
+        topic: Name,
+    },
+    Cancel {
+        feed: i64,
+    },
+    Will(Box<WillOp>),
+    Withdraw {
+        topic: Name,
+    },
+    Auth {
+        token: String,
+    },
+}
+
+pub(crate) struct WillOp {
+    pub(crate) topic: Name,
+    pub(crate) event: EventBuf,
+    pub(crate) marks_stale: bool,
+    pub(crate) heartbeat_ms: Option<u32>,
 }
 
 /// Parses a message on `/ws`. Its `id` is returned even if the rest is refused. In the native protocol,
@@ -80,6 +113,17 @@ fn op(
     };
     KNOWN_FIELDS[number].check_body(fields)?;
     let (request, kind) = match OPS[number] {
+        "publish" if let Some(batch) = fields.json("events") => {
+            if is_attached || fields.has("event") {
+                return Err(ApiError::parameter("event and events cannot be given together"));
+            }
+            let (topic, events) = (fields.topic()?, Events::of_array(batch, event_bytes_max)?);
+            let kind = AnswerKind::Batch { count: events.len() };
+            if events.is_empty() {
+                return Err(ApiError::parameter("events must not be empty"));
+            }
+            (Request::Publish { topic, events }, kind)
+        }
         "publish" if is_attached => requests::publish(fields.topic()?, event()?.into())?,
         "publish" => {
             let (topic, event) =
@@ -98,18 +142,40 @@ fn op(
         "feed" => {
             return Ok(Op::Feed {
                 id: id.ok_or_else(|| missing("id"))?,
-                request: Box::new(super::feed::feed(fields, None)?),
+                request: Box::new(feed::feed(fields, None)?),
+                subjects: ListEdit::of_feed(fields)?,
             });
         }
-        "cancel" => {
-            return Ok(Op::Cancel {
-                feed: fields.number("feed", i64::MIN..=i64::MAX)?.ok_or_else(|| missing("feed"))?,
-            });
+        "update" => {
+            let (subjects, interval_ms) = (ListEdit::of_update(fields)?, feed::interval(fields)?);
+            if subjects.is_none() && interval_ms.is_none() {
+                return Err(missing("add, remove or interval"));
+            }
+            return Ok(Op::Update { feed: feed_id(fields)?, subjects, interval_ms });
         }
+        "demand" => {
+            return Ok(Op::Demand { id: id.ok_or_else(|| missing("id"))?, topic: fields.topic()? });
+        }
+        "cancel" => return Ok(Op::Cancel { feed: feed_id(fields)? }),
+        "will" => {
+            let (marks_stale, heartbeat_ms) =
+                (fields.flag("stale")?.unwrap_or(false), feed::heartbeat(fields)?);
+            return Ok(Op::Will(Box::new(WillOp {
+                topic: fields.topic()?,
+                event: event()?,
+                marks_stale,
+                heartbeat_ms,
+            })));
+        }
+        "withdraw" => return Ok(Op::Withdraw { topic: fields.topic()? }),
         "auth" => return Ok(Op::Auth { token: fields.required("token")?.into_owned() }),
         other => unreachable!("{other} is in OPS"),
     };
     Ok(Op::Request(request, kind))
+}
+
+fn feed_id(fields: &Fields<'_>) -> Result<i64, ApiError> {
+    fields.number("feed", i64::MIN..=i64::MAX)?.ok_or_else(|| missing("feed"))
 }
 
 /// A message on `/feed` is an event for its topic.

@@ -39,6 +39,8 @@ metrics! {
         closed_rings: counter "millrace_connections_closed_rings_total",
         /// Connections closed because a request did not arrive in time, or none came.
         closed_timeout: counter "millrace_connections_closed_timeout_total",
+        /// Connections with wills that were closed because they missed their heartbeats.
+        closed_silent: counter "millrace_connections_closed_silent_total",
         /// Connections closed because they took no output.
         closed_stalled: counter "millrace_connections_closed_stalled_total",
         /// Connections closed because they held input or output while their user had no memory left.

@@ -3,15 +3,15 @@
 //! Every request from a session to the core starts here, so each takes credit, and none skips the
 //! checks on a publish or the audit. It is up to the session to ask [`Context::has_credit`] first.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashSet;
 use millrace_core::{
-    ApiError, Caller, ConnectionId, EventRefs, FeedId, FeedRequest, Filter, Now, Parser, Request,
-    RequestId, Resource, ShardId, Stats,
+    Account, ApiError, Caller, ConnectionId, ErrorCode, EventRefs, FeedId, FeedRequest, FeedUpdate,
+    Filter, Millis, Now, Parser, Request, RequestId, Resource, ShardId, Stats,
 };
 
 use super::{AnySession, Attachment, Core};
@@ -63,6 +63,8 @@ pub(crate) struct ShardState {
     pub(crate) scheduled: VecDeque<ConnectionId>,
     /// The native connections that take no events until their clients give them more credit.
     pub(crate) out_of_credit: HashSet<ConnectionId>,
+    /// When each connection that has wills is next pinged.
+    pub(crate) heartbeats: BTreeSet<(Millis, u64)>,
     pub(crate) outgoing: Vec<Outgoing>,
     notifier: Notifier,
 }
@@ -90,6 +92,7 @@ impl ShardState {
             requests: RequestTable::default(),
             scheduled: VecDeque::new(),
             out_of_credit: HashSet::default(),
+            heartbeats: BTreeSet::new(),
             outgoing: Vec::new(),
             notifier,
         }
@@ -126,6 +129,16 @@ impl ShardState {
         if std::mem::take(&mut conn.is_blocked) {
             self.schedule(conn);
         }
+    }
+
+    /// Sets the time of a connection's next heartbeat anew, if it has wills.
+    pub(crate) fn schedule_heartbeat(&mut self, conn: &mut Connection) {
+        let Some(wills) = &mut conn.wills else { return };
+        let next = wills.next_beat(self.now.steady);
+        if let Some(earlier) = std::mem::replace(&mut wills.beat_at, next) {
+            self.heartbeats.remove(&(earlier, conn.id.0));
+        }
+        self.heartbeats.extend(next.map(|at| (at, conn.id.0)));
     }
 
     pub(super) fn signal_gateway(&mut self, conn: ConnectionId, signal: Signal) {
@@ -286,7 +299,7 @@ impl<T: Transport> Context<'_, T> {
     ) {
         let record = self.shard.observer.on_request(self.conn.login.principal().into(), &request);
         let is_publish = matches!(request, Request::Publish { .. } | Request::PublishLite(_));
-        let is_costly = request.events().is_none()
+        let is_costly = (request.events().is_none() || matches!(request, Request::Will(..)))
             && !matches!(
                 request,
                 Request::Ack(_) | Request::UpdateDelivery { .. } | Request::Reply { .. }
@@ -330,6 +343,10 @@ impl<T: Transport> Context<'_, T> {
         request: &FeedRequest,
         core: &Core,
     ) -> Result<usize, ApiError> {
+        if request.options.marks_batches && self.config.broker.config.mirroring.is_some() {
+            let message = "batches is not possible with a backend as the store, which keeps no batch together";
+            return Err(ApiError::new(ErrorCode::Unsupported, message));
+        }
         self.charge_filter(request.selection.filter.as_ref());
         let bytes = core.feed_bytes(request);
         self.admit_memory(bytes).map(|()| bytes)
@@ -362,15 +379,37 @@ impl<T: Transport> Context<'_, T> {
         tag: u64,
         bytes: usize,
         format: Format,
-        request: FeedRequest,
+        mut request: FeedRequest,
         core: &mut Core,
     ) -> FeedId {
+        request.account = request.options.rewrites().then(|| self.account());
         if request.conflates() {
             self.transport.limit_send_queue(self.conn.id);
         }
         let record = self.shard.observer.on_feed(&request);
         let request_id = self.add_request(tag, Weight { bytes, is_costly: true }, false, record);
         core.open_feed(request_id, self.conn.id, format, self.caller(), request)
+    }
+
+    /// Starts to change an open feed.
+    pub(super) fn update_feed(
+        &mut self,
+        tag: u64,
+        feed: FeedId,
+        update: FeedUpdate,
+        core: &mut Core,
+    ) {
+        if update.interval_ms > Some(0) {
+            self.transport.limit_send_queue(self.conn.id);
+        }
+        let request_id = self.add_request(tag, Weight { bytes: 0, is_costly: true }, false, None);
+        core.update_feed(request_id, feed, update);
+    }
+
+    /// The account of the connection's user.
+    pub(super) fn account(&mut self) -> Account {
+        let Connection { memory, login, .. } = &mut *self.conn;
+        memory.account(&login.principal().caller, &self.config.broker.accounts).clone()
     }
 
     /// Sends a request to the gateway.

@@ -108,7 +108,7 @@ impl Session for EventStreamSession {
                 cx.finish();
             }
             Push::Drained => self.request_more(cx),
-            Push::Block { .. } | Push::Response(..) | Push::LoginExpires(_) => {}
+            Push::Block { .. } | Push::Heartbeat | Push::Response(..) | Push::LoginExpires(_) => {}
         }
     }
 

@@ -25,7 +25,7 @@ use millrace_core::{
 
 pub(crate) use self::any::AnySession;
 pub(crate) use self::context::{Context, ShardState};
-pub(crate) use self::table::SessionTable;
+pub(crate) use self::table::{Entry, SessionTable};
 use crate::api::{Format, NamedBlock};
 use crate::forward::{ResponsePart, Signal};
 use crate::transport::Transport;
@@ -127,6 +127,8 @@ pub(crate) enum Push<'a> {
     Forwarded(ResponsePart),
     /// The connection has room for output again.
     Drained,
+    /// The connection has wills, and is to be pinged.
+    Heartbeat,
     /// The login is valid until this Unix millisecond. It comes each time the login is reviewed.
     LoginExpires(u64),
 }

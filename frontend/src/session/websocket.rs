@@ -187,6 +187,7 @@ impl<P: Subprotocol> Session for WebSocketSession<P> {
             // Even `/ws` has no message for the end of a stream, so the socket has to close.
             Push::StreamFailed(error) => close_with_error(error, cx),
             Push::LoginExpires(unix_ms) => self.subprotocol.on_login_expires(unix_ms, cx),
+            Push::Heartbeat => cx.write_now(|out| Format::WEBSOCKET.write_keep_alive(out)),
             Push::Block { .. } => self.subprotocol.on_push(push, cx),
             Push::Events(..) | Push::Response(..) | Push::Forwarded(_) | Push::Drained => {}
         }

@@ -1,9 +1,8 @@
 //! Made-up instruments whose prices take a random walk.
 
-use std::time::SystemTime;
+use std::fmt;
 
 use fastrand::Rng;
-use serde_json::{Value, json};
 
 const SYMBOL_LETTERS: u32 = 4;
 pub(super) const INSTRUMENTS_MAX: u32 = 26_u32.pow(SYMBOL_LETTERS);
@@ -12,15 +11,24 @@ const SYMBOL_STRIDE: u64 = 282_427;
 const PRICE_CENTS_MIN: i64 = 100;
 
 pub(super) struct Market {
-    instruments: Vec<Instrument>,
-    rng: Rng,
+    pub(super) instruments: Vec<Instrument>,
+    pub(super) rng: Rng,
 }
 
 /// Prices are in cents, so that they print without rounding noise.
-struct Instrument {
-    symbol: String,
+pub(super) struct Instrument {
+    pub(super) symbol: String,
     open: i64,
-    price: i64,
+    pub(super) price: i64,
+}
+
+/// A price, which prints with two places.
+pub(super) struct Cents(pub(super) i64);
+
+impl fmt::Display for Cents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2}", units(self.0))
+    }
 }
 
 impl Market {
@@ -33,20 +41,15 @@ impl Market {
         Self { instruments: (0..instruments).map(instrument).collect(), rng }
     }
 
-    /// Moves one price, and returns its event.
-    pub(super) fn trade(&mut self) -> Value {
+    /// Moves one price, and returns the index of its instrument.
+    pub(super) fn trade(&mut self) -> usize {
         let index = self.rng.usize(..self.instruments.len());
         let instrument = &mut self.instruments[index];
         let step_max = instrument.open / 500;
         // The pull towards the open keeps a ticker that runs for days believable.
         let step = self.rng.i64(-step_max..=step_max) + (instrument.open - instrument.price) / 200;
         instrument.price = (instrument.price + step).max(PRICE_CENTS_MIN);
-        instrument.event()
-    }
-
-    /// An event with the current price of each instrument.
-    pub(super) fn events(&self) -> impl Iterator<Item = Value> {
-        self.instruments.iter().map(Instrument::event)
+        index
     }
 
     pub(super) fn prices(&self) -> impl Iterator<Item = (String, f64)> {
@@ -55,23 +58,25 @@ impl Market {
 }
 
 impl Instrument {
-    /// The event holds the whole state, so that a reader may skip any event but the last.
-    fn event(&self) -> Value {
-        let half_spread = 1 + self.price / 5000;
-        json!({
-            "specversion": "1.0",
-            "id": format!("{:032x}", fastrand::u128(..)),
-            "source": "/ticker",
-            "type": "price.changed",
-            "subject": self.symbol,
-            "time": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            "data": {
-                "price": units(self.price),
-                "bid": units(self.price - half_spread),
-                "ask": units(self.price + half_spread),
-                "open": units(self.open),
-            },
-        })
+    pub(super) fn half_spread(&self) -> i64 {
+        1 + self.price / 5000
+    }
+
+    /// The distance between two levels of its order book.
+    pub(super) fn tick(&self) -> i64 {
+        1 + self.open / 2000
+    }
+
+    /// The whole state as JSON, so that a reader may skip any quote but the last.
+    pub(super) fn quote(&self) -> String {
+        let [price, bid, ask, open] = [
+            self.price,
+            self.price - self.half_spread(),
+            self.price + self.half_spread(),
+            self.open,
+        ]
+        .map(Cents);
+        format!(r#"{{"price":{price},"bid":{bid},"ask":{ask},"open":{open}}}"#)
     }
 }
 
@@ -87,7 +92,7 @@ fn units(cents: i64) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::{BTreeMap, HashSet};
+    use std::collections::HashSet;
 
     use super::*;
 
@@ -95,20 +100,5 @@ mod tests {
     fn no_two_instruments_share_a_symbol() {
         let symbols: HashSet<_> = (0..INSTRUMENTS_MAX).map(symbol).collect();
         assert_eq!(symbols.len(), INSTRUMENTS_MAX as usize);
-    }
-
-    #[test]
-    fn the_last_event_of_each_subject_has_its_closing_price() {
-        let mut market = Market::new(20, Rng::with_seed(1));
-        let mut events: Vec<_> = market.events().collect();
-        events.extend((0..500).map(|_| market.trade()));
-        let price = |event: &Value| {
-            (
-                event["subject"].as_str().unwrap().to_owned(),
-                event["data"]["price"].as_f64().unwrap(),
-            )
-        };
-        let newest: BTreeMap<_, _> = events.iter().map(price).collect();
-        assert_eq!(newest, market.prices().collect());
     }
 }

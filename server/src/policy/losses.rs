@@ -9,7 +9,7 @@
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use millrace_core::PolicyValue::{self, Bytes, Count, Millis, Word};
-use millrace_core::{Config, Scope, SetUsage};
+use millrace_core::{Config, Scope, SetUsage, SnapshotMode};
 
 use super::{Plan, SetPlan};
 
@@ -127,7 +127,7 @@ impl Change<'_> {
         #[rustfmt::skip]
         let sizes = [
             ("events",    usage.log_bytes,      old.retention_bytes,       new.retention_bytes,       has_less_memory || is_log_asked, "give it a retention size, or raise millrace.memory.max"),
-            ("snapshots", usage.snapshot_bytes, old.snapshot_bytes,        new.snapshot_bytes,        !new.keeps_snapshots || is_written("millrace.snapshot.size"), "give it a snapshot size"),
+            ("snapshots", usage.snapshot_bytes, old.snapshot_bytes,        new.snapshot_bytes,        new.snapshot_mode == SnapshotMode::None || is_written("millrace.snapshot.size"), "give it a snapshot size"),
             ("history",   usage.history_bytes,  old.cache_bytes,           new.cache_bytes,           has_less_memory || new.cache_bytes == 0 || is_written("millrace.cache.size"), MORE_MEMORY),
             ("subjects",  usage.subjects_bytes, old.subjects_memory_bytes, new.subjects_memory_bytes, has_less_memory, MORE_MEMORY),
             ("repeats",   usage.dedup_bytes,    old.dedup_bytes,           new.dedup_bytes,           has_less_memory || new.dedup_bytes == 0 || is_written("millrace.dedup.size"), MORE_MEMORY),

@@ -13,7 +13,7 @@ use std::iter;
 
 use anyhow::{Result, anyhow, ensure};
 use millrace_core::cluster::InstanceId;
-use millrace_core::{Config, Policies, Policy, PolicyValue, Scope};
+use millrace_core::{Config, Policies, Policy, PolicyValue, Scope, SnapshotMode};
 use serde_json::{Value, json};
 
 use self::file::Tables;
@@ -165,7 +165,7 @@ impl SetPlan {
                 },
             ),
             retention_ms: it.retention_age.map_or(broker.retention_ms, millis),
-            keeps_snapshots: it.keeps_snapshots.unwrap_or(broker.keeps_snapshots),
+            snapshot_mode: it.snapshot_mode.unwrap_or(broker.snapshot_mode),
             cache_events_max: it.history.unwrap_or(broker.cache_events_max),
             dedup_window_ms: it.dedup_window.unwrap_or(settings.dedup_window).map(millis),
             ..broker
@@ -220,7 +220,7 @@ impl SetPlan {
 
     fn warnings(&self, settings: &Settings) -> Vec<String> {
         let (Some(table), config) = (&self.table, &self.config) else { return Vec::new() };
-        let fills_log = config.keeps_snapshots
+        let fills_log = config.snapshot_mode != SnapshotMode::None
             && table.snapshot_size.is_some_and(|bytes| bytes >= config.retention_bytes);
         let retention = PolicyValue::Bytes(config.retention_bytes);
         let problems = [
@@ -229,7 +229,7 @@ impl SetPlan {
                 "sync does not apply in memory, where a restart loses every event".to_owned(),
             ),
             (
-                !config.keeps_snapshots && table.snapshot_size.is_some(),
+                config.snapshot_mode == SnapshotMode::None && table.snapshot_size.is_some(),
                 "snapshot_size does not apply with snapshot = \"none\"".to_owned(),
             ),
             (

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use millrace_core::Scope;
+use millrace_core::{Scope, SnapshotMode};
 
 use super::entry::Entry;
 use crate::settings::{lint, one_of, shared};
@@ -33,7 +33,7 @@ pub(super) struct Table {
     pub(super) sync: Option<Option<Duration>>,
     pub(super) retention_size: Option<u64>,
     pub(super) retention_age: Option<Duration>,
-    pub(super) keeps_snapshots: Option<bool>,
+    pub(super) snapshot_mode: Option<SnapshotMode>,
     pub(super) snapshot_size: Option<u64>,
     pub(super) history: Option<usize>,
     pub(super) dedup_window: Option<Option<Duration>>,
@@ -53,7 +53,7 @@ impl Table {
             sync: entry.parse("sync", shared::sync())?,
             retention_size: entry.parse("retention_size", shared::retention_size())?,
             retention_age: entry.parse("retention_age", shared::retention_age())?,
-            keeps_snapshots: entry.parse("snapshot", one_of(&[("last", true), ("none", false)]))?,
+            snapshot_mode: entry.parse("snapshot", one_of(&SnapshotMode::WORDS))?,
             snapshot_size: entry.parse("snapshot_size", shared::snapshot_size())?,
             history: entry.parse("history", shared::history())?,
             dedup_window: entry.parse("dedup_window", shared::dedup_window())?,

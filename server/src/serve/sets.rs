@@ -96,7 +96,7 @@ pub(super) fn config_for_emptying(default: &Config, tables: &[Policy]) -> Config
     let widen = |wide: Config, Policy { config, .. }: &Policy| Config {
         dedup_window_ms: wide.dedup_window_ms.max(config.dedup_window_ms),
         dedup_bytes: wide.dedup_bytes.max(config.dedup_bytes),
-        keeps_snapshots: wide.keeps_snapshots || config.keeps_snapshots,
+        snapshot_mode: wide.snapshot_mode.max(config.snapshot_mode),
         ..wide
     };
     tables.iter().fold(default.clone(), widen)

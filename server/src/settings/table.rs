@@ -338,6 +338,11 @@ settings! {
         key("millrace.stream.stall.timeout").defaults_to("60s"),
         duration("100ms", DURATION_MAX);
 
+    /// How long after a start a publisher has to leave its will again, before that is published.
+    will_grace: Duration =
+        key("millrace.will.grace").defaults_to("15s"),
+        duration("100ms", DURATION_MAX);
+
     /// The topics whose events are copied to a backend.
     forward_topics: Vec<Topics> = key("millrace.forward.topics"), topics();
 

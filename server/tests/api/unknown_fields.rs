@@ -13,7 +13,7 @@ fn assert_names(reply: Reply, unknown: &str, nearest: &str) {
 fn millraces_own_routes_refuse_any_unknown_field_and_name_the_nearest() {
     let broker = broker!();
     assert_names(broker.get("/feed?topic=t&fitler=a"), "fitler", "filter");
-    assert_names(broker.get("/feed?topic=t&subjects=a"), "subjects", "subject");
+    assert_names(broker.get("/feed?topic=t&subjct=a"), "subjct", "subject");
     assert_names(broker.get("/snapshot?topic=t&symbols=a"), "symbols", "");
     assert_names(broker.get("/feed?topik=t"), "topik", "topic");
     let nack = json!({"deliveryId": "d", "delay": 5});

@@ -146,3 +146,32 @@ fn a_topic_that_becomes_compacted_gets_a_complete_snapshot() {
     eventually("the change is noticed", || broker.get("/snapshot?topic=ref").status != 409);
     await_snapshot(&broker, "ref", &[1, 2, 3]);
 }
+
+#[test]
+#[ignore = "needs a Kafka server"]
+fn a_mirror_merges_all_of_a_topics_patches_whoever_wrote_them() {
+    let deployment = Backend::Kafka.shared();
+    let topic = Topic::create(&deployment, "book", "--partitions 1");
+    topic.kcat.produce(&[], b"A|{\"bid\": 1.10, \"size\": 5}\nA|not json\nA|{\"size\":null}\n");
+    let launcher = without_look_back(&deployment).set("millrace.policy.file=policy.toml");
+    std::fs::write(
+        launcher.home().join("policy.toml"),
+        "[[topic]]\nmatch = 'book'\nsnapshot = 'merge'",
+    )
+    .unwrap();
+    let mut broker = launcher.start();
+    let patch = |data| with(event(1), json!({"subject": "A", "data": data}));
+    broker.post("/events/publish?topic=book", patch(json!(1))).refused(
+        400,
+        "invalid_event",
+        "object",
+    );
+    broker.publish("book", &patch(json!({"ask": 2})));
+    for _ in 0..2 {
+        eventually("the state", || {
+            broker.get("/snapshot?topic=book").expect(200).text.contains(r#"{"bid":1.10,"ask":2}"#)
+        });
+        broker.kill();
+        broker.restart();
+    }
+}

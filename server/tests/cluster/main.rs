@@ -9,5 +9,6 @@ mod harness;
 mod membership;
 mod native;
 mod proxy;
+mod publishers;
 mod subscriptions;
 mod traffic;

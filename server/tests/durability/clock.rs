@@ -38,6 +38,7 @@ fn after_a_run_in_the_future(launcher: Launcher, first: &Value) -> Broker {
         topic: TOPIC,
         content: content.view(),
         dead_letter: None,
+        flags: Default::default(),
     };
     let disk = Arc::new(Directory::open(&launcher.data_dir(), 1).unwrap().disk(0));
     let size_budget = Arc::new(SizeBudget::new(u64::MAX, 1));

@@ -108,7 +108,7 @@ fn a_mistake_is_named_with_its_line() {
             with("retention_age = 3600"),
             "p.toml:5: retention_age = \"3600\" is not allowed; expected a duration with its unit",
         ),
-        (with("snapshot = false"), "expected one of last, none"),
+        (with("snapshot = false"), "expected one of last, merge, none"),
         (with("sync = 1s"), "a line has the form key = \"value\""),
         (with("sync = “1s”"), "curly quotes"),
         (with("sync\u{a0}= '1s'"), "no-break space"),

@@ -185,6 +185,32 @@ fn the_session_changes_only_when_an_offset_could_be_used_again() {
     let restored = start(&copy).1;
     assert!(restored.session != first.session && restored.sequence == 3);
 
+    let mut sessions = vec![first.session];
+    for way in ["-rT", "-aT"] {
+        let mut restore = millrace_testkit::command("cp");
+        assert!(
+            restore
+                .arg(way)
+                .args([copy.data_dir(), launcher.data_dir()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let (mut broker, restored) = start(&launcher);
+        assert!(!sessions.contains(&restored.session), "after cp {way}");
+        sessions.push(restored.session);
+        broker.stop();
+        let mut backup = millrace_testkit::command("cp");
+        assert!(
+            backup
+                .arg("-aT")
+                .args([launcher.data_dir(), copy.data_dir()])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     let in_memory =
         with_policy(&(table(line.address(), "") + "[[topic]]\nmatch = 't'\nstorage = 'memory'"));
     let [first, second] = [(); 2].map(|()| start(&in_memory).1.session);

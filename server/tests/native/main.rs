@@ -4,6 +4,7 @@ mod clients;
 mod crossing;
 mod frames;
 mod golden;
+mod market_data;
 mod proxy;
 mod resuming;
 mod shared_memory;

@@ -9,6 +9,7 @@ mod golden;
 mod keys;
 mod limits;
 mod proxies;
+mod publishers;
 mod reloads;
 mod rights;
 #[expect(dead_code, reason = "the durability tests use the rest")]

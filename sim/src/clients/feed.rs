@@ -108,6 +108,7 @@ impl Feed {
             FeedNotice::Position(cursor) => self.model.on_position(cursor, cx.oracle),
             FeedNotice::Heartbeat(cursor) => self.model.on_heartbeat(cursor, cx.oracle),
             FeedNotice::Stale => panic!("a feed is stale, though there is no backend"),
+            FeedNotice::Demand { .. } => panic!("a feed is told of demand"),
             FeedNotice::Resync(reason) => self.model.on_resync(reason, cx.oracle),
             FeedNotice::Ended(error) => {
                 cx.oracle.check_error(&error);

@@ -163,7 +163,12 @@ impl Publisher {
         if self.behaviour.is_native {
             let floor = self.waiting.first().map_or(batch.first, |(.., oldest)| oldest.first);
             let publisher = (cx.id.0 as u128).to_le_bytes();
-            events.set_numbering(Numbering { publisher, first: batch.first, floor });
+            events.set_numbering(Numbering {
+                publisher,
+                first: batch.first,
+                floor,
+                is_atomic: true,
+            });
         }
         let request = Request::Publish { topic: batch.topic.clone(), events };
         let request_id = cx.process.request(cx.id, conn, request);

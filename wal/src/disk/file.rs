@@ -12,6 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 
 use super::tail::MappedTail;
 use super::{Disk, Mapping, TailFile, sigbus};
+use crate::file_id::{CREATED, TAIL};
 
 /// The types that `statfs` gives for btrfs, ZFS and bcachefs, which never write in place.
 const COPY_ON_WRITE: [u32; 3] = [0x9123_683e, 0x2fc1_2fc1, 0xca45_1a4e];
@@ -153,7 +154,8 @@ impl Disk for FileDisk {
     }
 
     fn tail_file(&self) -> io::Result<Box<dyn TailFile>> {
-        let file = MappedTail::new(&self.open_writable(crate::file_id::TAIL, true)?)?;
+        let [tail, created] = [TAIL, CREATED].map(|name| self.open_writable(name, true));
+        let file = MappedTail::new(&tail?, &created?)?;
         self.sync_folder()?;
         Ok(Box::new(file))
     }

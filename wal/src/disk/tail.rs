@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::time::UNIX_EPOCH;
 
 use memmap2::MmapOptions;
 
@@ -35,6 +34,10 @@ pub(crate) trait TailFile: Send {
     fn file_id(&self) -> u32 {
         0
     }
+    /// Whether another program has put the file in place since the last run, as a restore does.
+    fn is_restored(&self) -> bool {
+        false
+    }
     fn get(&mut self, field: TailField) -> u64;
     fn set(&mut self, field: TailField, value: u64);
     fn sync(&self) -> io::Result<()>;
@@ -64,19 +67,24 @@ pub(super) struct MappedTail {
     bytes: Appender,
     cache_id: u64,
     file_id: u32,
+    is_restored: bool,
 }
 
 impl MappedTail {
-    pub(super) fn new(file: &File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
+    /// `created` is a file that no run changes. A backup that is copied over the directory shows in that
+    /// file's time of change, or else in the time of modification that it has given back to this one.
+    pub(super) fn new(file: &File, created: &File) -> io::Result<Self> {
+        let (metadata, created) = (file.metadata()?, created.metadata()?);
+        let is_restored =
+            (metadata.mtime(), metadata.mtime_nsec()) != (metadata.ctime(), metadata.ctime_nsec());
         if metadata.len() < BYTES as u64 {
             file.write_all_at(&[0; BYTES][metadata.len() as usize..], metadata.len())?;
         }
         // A reboot changes the first of these, and a copy of the directory the others.
         let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
-        let created = metadata.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
-        let numbers =
-            [metadata.dev(), metadata.ino(), created.unwrap_or_default().as_nanos() as u64];
+        let [seconds, nanoseconds] =
+            [created.ctime(), created.ctime_nsec()].map(i64::cast_unsigned);
+        let numbers = [metadata.dev(), metadata.ino(), seconds, nanoseconds];
         let numbers = numbers.map(u64::to_le_bytes);
         // A device may get another number at a reboot.
         let [boot, identity, file_id] =
@@ -84,7 +92,8 @@ impl MappedTail {
         let bytes =
             Appender::new(Mapping::of_file(MmapOptions::new().len(BYTES).map_raw(file)?, 0));
         bytes.mapping().set_backed(BYTES);
-        Ok(Self { bytes, cache_id: (u64::from(boot) << 32 | u64::from(identity)).max(1), file_id })
+        let cache_id = (u64::from(boot) << 32 | u64::from(identity)).max(1);
+        Ok(Self { bytes, cache_id, file_id, is_restored })
     }
 }
 
@@ -95,6 +104,10 @@ impl TailFile for MappedTail {
 
     fn file_id(&self) -> u32 {
         self.file_id
+    }
+
+    fn is_restored(&self) -> bool {
+        self.is_restored
     }
 
     fn get(&mut self, field: TailField) -> u64 {

@@ -293,7 +293,8 @@ impl Log {
     /// forms a batch with the next frame, and cannot be read until that is appended.
     pub fn append_event(&mut self, event: &Event<'_>, continued: bool) -> StoredEvent {
         // The writer chooses between the kinds of event.
-        let header = self.header(kind::JSON_EVENT, continued);
+        let header =
+            Header { event_flags: event.flags, ..self.header(kind::JSON_EVENT, continued) };
         let stored = self.segments.writer().append_event(header, event);
         self.clock.advance_to(event.time_ms);
         self.retention.on_event(self.time_ms());

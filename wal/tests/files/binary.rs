@@ -26,8 +26,15 @@ fn append(run: &mut OpenLog, offset: u64, data: &[u8]) -> StoredEvent {
         run.log.run_jobs();
     }
     let (offset, content) = (Offset(offset), events.at(0));
-    let event =
-        Event { offset, time_ms: 0, bytes_before: 0, topic: TOPIC, content, dead_letter: None };
+    let event = Event {
+        offset,
+        time_ms: 0,
+        bytes_before: 0,
+        topic: TOPIC,
+        content,
+        dead_letter: None,
+        flags: Default::default(),
+    };
     run.log.append_event(&event, false)
 }
 

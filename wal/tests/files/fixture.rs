@@ -218,6 +218,7 @@ impl OpenLog {
                 topic,
                 content: in_json_form(text, table),
                 dead_letter: None,
+                flags: Default::default(),
             };
             self.log.append_event(&event, offset < *offsets.end());
         }

@@ -46,7 +46,11 @@ fn a_mutated_archive_with_a_valid_checksum_is_read_or_refused() {
 #[test]
 fn any_flipped_bit_in_any_file_is_harmless_or_reported() {
     let filled = TestDir::filled();
-    let names: Vec<_> = filled.contents().into_keys().filter(|name| name != "manifest").collect();
+    let files = filled
+        .contents()
+        .into_iter()
+        .filter(|(name, bytes)| name != "manifest" && !bytes.is_empty());
+    let names: Vec<_> = files.map(|(name, _)| name).collect();
     let mut reported = 0;
     for seed in 0..100 {
         let (mut rng, dir) = (Rng::with_seed(seed), filled.copy());

@@ -68,6 +68,7 @@ impl Logs {
             topic,
             content,
             dead_letter,
+            flags: Default::default(),
         };
         log.append_event(&event, false);
         self.pass(20);

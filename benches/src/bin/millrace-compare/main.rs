@@ -2,7 +2,7 @@
 //!
 //! `cases` defines what is run and the targets, `servers` starts each server, and `rounds` runs the
 //! measurements. `results` is the JSON, from which `page` and `charts` make the HTML.
-//! `isolation` and `wide` are scenarios with a method and a report of their own.
+//! `isolation`, `market_data` and `wide` are scenarios with a method and a report of their own.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,7 @@ mod charts;
 mod http;
 mod isolation;
 mod machine;
+mod market_data;
 mod page;
 mod results;
 mod rounds;
@@ -81,6 +82,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Scenario {
     Isolation(isolation::Options),
+    MarketData(market_data::Options),
     Wide(wide::Options),
 }
 
@@ -90,6 +92,7 @@ fn main() -> Result<ExitCode> {
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     match &arguments.scenario {
         Some(Scenario::Isolation(options)) => return isolation::run(&arguments, options),
+        Some(Scenario::MarketData(options)) => return market_data::run(&arguments, options),
         Some(Scenario::Wide(options)) => return wide::run(&arguments, options),
         None => {}
     }

@@ -259,6 +259,18 @@ pub(crate) struct Running {
     port: u16,
 }
 
+impl Running {
+    /// The CPU time of all the server's threads so far.
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id()))?;
+        let nanos = |text: String| text.split(' ').next()?.parse::<u64>().ok();
+        let all = threads
+            .flatten()
+            .filter_map(|it| nanos(fs::read_to_string(it.path().join("schedstat")).ok()?));
+        Ok(Duration::from_nanos(all.sum()))
+    }
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
         // These fail only if the server has exited already.

@@ -8,7 +8,7 @@
 //! served first in each turn, and the others share a slice. A lane that falls too far behind gives up
 //! its events, and its readers go on by pages.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -18,12 +18,13 @@ use super::fanout_group::{
     Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId, LiveReader,
 };
 use super::lane::{Batch, Lane, LaneKey, Stop, Turn};
+use super::rewrite::Rewrites;
 use crate::backend::TopicOffsets;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
 use crate::message::{Command, Context, Interest, Watcher};
 use crate::tables::{ChunkedMap, ChunkedSlab};
-use crate::{ClientSink, Filter, LogId, SLICE_WORK, Slice, Stats, Topics};
+use crate::{ClientSink, Filter, LogId, SLICE_WORK, Slice, Stats, Step, Topics};
 
 /// What each new event adds to the work that a turn's fan-out may do, and the most that all add.
 const EVENT_WORK: usize = 1000;
@@ -46,7 +47,8 @@ pub(super) struct FanOut<Tag> {
     last_id: u64,
     /// The lanes of each channel.
     channels: ChunkedMap<ChannelId, Vec<LaneId>>,
-    by_topics: ChunkedMap<(Topics, LogId), ChannelId>,
+    /// The flag is the watcher's `wants_states`.
+    by_topics: ChunkedMap<(Topics, LogId, bool), ChannelId>,
     lanes: ChunkedSlab<Lane>,
     groups: ChunkedSlab<FanoutGroup<Tag>>,
     by_interest: ChunkedMap<(Arc<Interest>, LogId), FanoutGroupId>,
@@ -62,6 +64,8 @@ pub(super) struct FanOut<Tag> {
     /// The tail that each log last reported. All its events up to there have arrived.
     tails: HashMap<LogId, Mark>,
     spare: Option<Box<Batch>>,
+    /// The lanes with watch lists that have yet to be indexed. One that has been removed may still be here.
+    indexing: BTreeSet<LaneId>,
 }
 
 impl<Tag: Copy> FanOut<Tag> {
@@ -80,6 +84,7 @@ impl<Tag: Copy> FanOut<Tag> {
             unreturned_credit: HashMap::default(),
             tails: HashMap::default(),
             spare: None,
+            indexing: BTreeSet::new(),
         }
     }
 
@@ -103,7 +108,7 @@ impl<Tag: Copy> FanOut<Tag> {
 
     fn add_group(&mut self, interest: &Arc<Interest>, log: LogId, key: LaneKey) -> FanoutGroupId {
         self.last_id += 1;
-        let topics = (interest.topics.clone(), log);
+        let topics = (interest.topics.clone(), log, interest.wants_live_states);
         let channel = *self.by_topics.entry(topics).or_insert(ChannelId(self.last_id));
         let lanes = self.channels.entry(channel).or_default();
         let known = lanes.iter().copied().find(|lane| self.lanes[lane.0].key == key);
@@ -115,8 +120,46 @@ impl<Tag: Copy> FanOut<Tag> {
         });
         let id = FanoutGroupId(self.groups.insert(FanoutGroup::new(Arc::clone(interest), lane)));
         self.by_interest.insert((Arc::clone(interest), log), id);
-        self.lanes[lane.0].set_group(interest, id, true);
+        self.set_group(lane, interest, id, true);
         id
+    }
+
+    fn set_group(
+        &mut self,
+        lane: LaneId,
+        interest: &Interest,
+        id: FanoutGroupId,
+        is_present: bool,
+    ) {
+        self.lanes[lane.0].set_group(interest, id, is_present);
+        self.indexing.extend(interest.selection.subjects.as_ref().map(|_| lane));
+    }
+
+    /// Gives the group of a feed with a watch list, which is its only feed, another such interest. Only what
+    /// differs between the lists has to be indexed. The feed must not be live.
+    pub(super) fn replace_interest(&mut self, id: FanoutGroupId, interest: &Arc<Interest>) {
+        let group = &mut self.groups[id.0];
+        let (lane, old) =
+            (group.lane, std::mem::replace(&mut group.interest, Arc::clone(interest)));
+        let log = self.lanes[lane.0].log;
+        self.by_interest.remove(&(old, log));
+        self.by_interest.insert((Arc::clone(interest), log), id);
+        self.set_group(lane, interest, id, true);
+    }
+
+    /// Takes a slice of indexing the watch lists.
+    pub(super) fn index_lists(&mut self, slice: Slice, stats: &Stats) -> Step {
+        while let Some(id) = self.indexing.first() {
+            if self
+                .lanes
+                .get_mut(id.0)
+                .is_some_and(|lane| lane.index_lists(slice, stats) == Step::More)
+            {
+                return Step::More;
+            }
+            self.indexing.pop_first();
+        }
+        Step::Done
     }
 
     /// Undoes [`Self::add_feed`]. The feed must not be live.
@@ -129,8 +172,8 @@ impl<Tag: Copy> FanOut<Tag> {
         let watcher = self.watcher(id, cx);
         let FanoutGroup { interest, lane: lane_id, .. } = self.groups.remove(id.0);
         cx.stats.charge(group_work(&interest));
-        let lane = &mut self.lanes[lane_id.0];
-        lane.set_group(&interest, id, false);
+        self.set_group(lane_id, &interest, id, false);
+        let lane = &self.lanes[lane_id.0];
         let (log, topics) = (lane.log, interest.topics.clone());
         self.by_interest.remove(&(interest, log));
         if lane.has_groups() {
@@ -141,7 +184,7 @@ impl<Tag: Copy> FanOut<Tag> {
         lanes.retain(|other| *other != lane_id);
         if lanes.is_empty() {
             self.channels.remove(&watcher.channel);
-            self.by_topics.remove(&(topics.clone(), log));
+            self.by_topics.remove(&(topics.clone(), log, watcher.wants_states));
             cx.command(log, Command::Unwatch { topics, watcher });
         }
     }
@@ -151,7 +194,8 @@ impl<Tag: Copy> FanOut<Tag> {
     }
 
     pub(super) fn watcher(&self, id: FanoutGroupId, cx: &Context) -> Watcher {
-        Watcher { shard: cx.shard, channel: self.lane_of(id).channel }
+        let wants_states = self.groups[id.0].interest.wants_live_states;
+        Watcher { shard: cx.shard, channel: self.lane_of(id).channel, wants_states }
     }
 
     pub(super) fn has_channel(&self, id: ChannelId) -> bool {
@@ -236,6 +280,7 @@ impl<Tag: Copy> FanOut<Tag> {
     pub(super) fn flush(
         &mut self,
         outcome: &mut FanoutOutcome,
+        rewrites: &mut Rewrites,
         cx: &Context,
         out: &mut impl ClientSink<Tag>,
     ) -> usize {
@@ -243,7 +288,7 @@ impl<Tag: Copy> FanOut<Tag> {
         let (stats, began) = (&*cx.stats, cx.stats.work.get());
         let for_events = |count: usize| SLICE_WORK + (count * EVENT_WORK).min(EVENTS_WORK_MAX);
         let allowance = Allowance::new(for_events(std::mem::take(arrived)), stats, out);
-        let mut turn = Turn { groups, spare, outcome, allowance, cx, out };
+        let mut turn = Turn { groups, spare, outcome, rewrites, allowance, cx, out };
         // Returns why the lane stopped, if it has more to do.
         let mut step = |id: LaneId, work: &dyn Fn(&Lane) -> Slice, turn: &mut Turn<'_, _, _>| {
             let lane = lanes.get_mut(id.0)?;
@@ -293,5 +338,7 @@ fn schedule(lane: &mut Lane, quick: &mut VecDeque<LaneId>, slow: &mut VecDeque<L
 
 /// The work of adding or removing a group.
 fn group_work(interest: &Interest) -> usize {
-    3 * FEED_WORK + interest.selection.filter.as_ref().map_or(0, Filter::index_work)
+    3 * FEED_WORK
+        + interest.options.fields.as_ref().map_or(0, |it| it.memory_bytes())
+        + interest.selection.filter.as_ref().map_or(0, Filter::index_work)
 }

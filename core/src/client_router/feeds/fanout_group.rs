@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use millrace_wal::StoredEvent;
+use millrace_wal::{Position, StoredEvent};
 
+use super::rewrite::{Input, Rewrites, is_bare_patch};
 use crate::feed::FeedPosition;
 use crate::message::Interest;
 use crate::tables::ChunkedIndexMap;
-use crate::{ClientSink, ConnectionId, FeedId, LogId, SEND_WORK, Stats, Step};
+use crate::{ClientSink, ConnectionId, EventBatch, FeedId, LogId, SEND_WORK, Stats, Step};
 
 /// The work of adding shared bytes to a connection's output. Copying them is charged on top.
 const READER_WORK: usize = 30;
@@ -22,7 +23,7 @@ const EXTENSION_WORK_MAX: usize = 8_000_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FanoutGroupId(pub(super) u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LaneId(pub(super) u32);
 
 pub(super) struct FanoutGroup<Tag> {
@@ -55,6 +56,16 @@ pub(super) struct FanoutOutcome {
     pub(super) behind: Vec<(FeedId, LogId, FeedPosition)>,
     /// The timed feeds that were sent events.
     pub(super) sent_to: Vec<FeedId>,
+}
+
+/// What the groups of a lane borrow to send their parts of a batch.
+pub(super) struct Sending<'a> {
+    pub(super) log: LogId,
+    pub(super) batch_ends: &'a [Position],
+    pub(super) allowance: &'a Allowance,
+    pub(super) outcome: &'a mut FanoutOutcome,
+    pub(super) rewrites: &'a mut Rewrites,
+    pub(super) stats: &'a Stats,
 }
 
 /// How long a fan-out may go on in one turn.
@@ -126,13 +137,21 @@ impl<Tag: Copy> FanoutGroup<Tag> {
     pub(super) fn send(
         &mut self,
         events: &[StoredEvent],
-        log: LogId,
-        allowance: &Allowance,
-        outcome: &mut FanoutOutcome,
-        stats: &Stats,
+        sending: &mut Sending<'_>,
         out: &mut impl ClientSink<Tag>,
     ) -> Step {
-        let batch = self.interest.batch(events, None);
+        let Sending { log, batch_ends, allowance, ref mut outcome, ref mut rewrites, stats } =
+            *sending;
+        let (interest, batch) = (&*self.interest, self.interest.batch(events, None));
+        let input = interest.options.rewrites().then_some(Input {
+            interest,
+            log,
+            events,
+            batch_ends,
+            is_initial: false,
+            awaits_live: false,
+        });
+        let lacks_states = interest.conflates && events.iter().any(is_bare_patch);
         let (first, end) =
             (events[0].mark().position, FeedPosition::after(&events[events.len() - 1]));
         let bytes: usize = events.iter().map(|event| event.json_len()).sum();
@@ -148,18 +167,33 @@ impl<Tag: Copy> FanoutGroup<Tag> {
                     self.served += 1;
                     stats.charge(READER_WORK);
                 }
-                Some(next) if reader.is_wake_only || !out.has_room(reader.conn) => {
+                Some(next)
+                    if reader.is_wake_only
+                        || lacks_states
+                        || !out.has_room(reader.conn)
+                        || input.is_some_and(|input| rewrites.needs_pages(feed, input, skip)) =>
+                {
                     outcome.behind.push((feed, log, FeedPosition::before(next)));
                     self.live.remove_via(self.served, self.served);
                     stats.charge(BEHIND_WORK);
                 }
                 Some(_) => {
-                    out.events(reader.conn, reader.tag, batch, skip);
-                    outcome.sent_to.extend(reader.is_timed.then_some(feed));
+                    let (batch, skip) = match input {
+                        None => (batch, skip),
+                        Some(input) => {
+                            let (events, is_new) = rewrites.rewrite(feed, input, skip, stats);
+                            is_new.then(|| out.begin_events());
+                            (EventBatch { events, ..batch }, 0)
+                        }
+                    };
+                    if !batch.events.is_empty() {
+                        out.events(reader.conn, reader.tag, batch, skip);
+                        outcome.sent_to.extend(reader.is_timed.then_some(feed));
+                    }
                     let timed = if reader.is_timed { TIMED_WORK } else { 0 };
                     stats.charge(READER_WORK + bytes / BYTES_PER_WORK + timed);
                     reader.from = end;
-                    sent += events.len() - skip;
+                    sent += batch.events.len() - skip;
                     self.served += 1;
                 }
             }
@@ -167,6 +201,7 @@ impl<Tag: Copy> FanoutGroup<Tag> {
                 break;
             }
         }
+        input.inspect(|_| rewrites.end_input());
         stats.feed_events.add(sent);
         if self.served < self.live.len() {
             return Step::More;

@@ -8,19 +8,26 @@ use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
-use millrace_wal::{Mark, StoredEvent};
+use millrace_wal::{Mark, Position, StoredEvent};
 
-use super::fanout_group::{Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId};
+use super::fanout_group::{Allowance, FanoutGroup, FanoutGroupId, FanoutOutcome, LaneId, Sending};
+use super::list_index::ListIndex;
+use super::rewrite::Rewrites;
 use crate::backend::TopicOffsets;
 use crate::feed::FeedPosition;
 use crate::filter::{FilterCost, SelectionIndex};
 use crate::ids::ChannelId;
 use crate::message::{Context, Interest};
 use crate::tables::ChunkedSlab;
-use crate::{Caller, ClientSink, ConnectionId, LOOKUP_WORK, LogId, Slice, Stats, Step};
+use crate::{
+    Caller, ClientSink, ConnectionId, LOOKUP_WORK, LogId, Slice, Stats, Step, SubjectList,
+};
 
 /// The most JSON that a reader is sent between two checks that its connection has room.
 const BATCH_BYTES_MAX: usize = 32 << 10;
+
+/// Where readers want to know the ends of published batches, it goes on to the next such end, up to this size.
+const EXTENDED_BYTES_MAX: usize = 256 << 10;
 
 /// A batch ends with the event that brings it to this many candidates.
 const BATCH_CANDIDATES_MAX: usize = 8192;
@@ -35,23 +42,24 @@ const CANDIDATE_WORK: usize = 20;
 const OWNER_LANES: u64 = 8;
 
 /// Which of a channel's lanes a group is in. Cheap filters never share one with costly ones, and the
-/// costly filters of two users seldom do.
+/// costly filters of two users seldom do. The same holds for groups whose events are rewritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LaneKey {
     cost: Option<FilterCost>,
+    rewrites: bool,
     owner: u8,
 }
 
 impl LaneKey {
     /// Without access rules, the connection stands for the user.
     pub(super) fn new(interest: &Interest, caller: &Caller, conn: ConnectionId) -> Self {
-        let cost = interest.filter_cost();
+        let (cost, rewrites) = (interest.filter_cost(), interest.options.rewrites());
         let owner = match caller.name() {
-            _ if cost <= Some(FilterCost::Indexed) => 0,
+            _ if cost <= Some(FilterCost::Indexed) && !rewrites => 0,
             Some(user) => FixedState::default().hash_one(user),
             None => conn.0,
         };
-        Self { cost, owner: (owner % OWNER_LANES) as u8 }
+        Self { cost, rewrites, owner: (owner % OWNER_LANES) as u8 }
     }
 
     /// Whether an event costs only the groups that an index finds for it.
@@ -72,9 +80,10 @@ pub(super) struct Lane {
     /// Whether the lane is in a queue of those that have work.
     pub(super) is_scheduled: bool,
     groups: BTreeSet<FanoutGroupId>,
-    /// The group that selects every event. All other groups are in `selective`.
+    /// The group that selects every event. Those with watch lists are in `lists`, and all others in `selective`.
     everything: Option<FanoutGroupId>,
     selective: Option<Box<SelectionIndex<FanoutGroupId>>>,
+    lists: Option<Box<ListIndex>>,
     /// The events that not all live readers have been sent yet.
     events: VecDeque<StoredEvent>,
     /// The position of the last event that they all were sent.
@@ -99,6 +108,8 @@ pub(super) struct Batch {
     matches: Vec<(FanoutGroupId, u32)>,
     stage: Stage,
     selected: Vec<StoredEvent>,
+    /// In a lane that rewrites, where the published batches among its events end.
+    ends: Vec<Position>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -130,6 +141,7 @@ pub(super) struct Turn<'a, Tag, Out> {
     pub(super) groups: &'a mut ChunkedSlab<FanoutGroup<Tag>>,
     pub(super) spare: &'a mut Option<Box<Batch>>,
     pub(super) outcome: &'a mut FanoutOutcome,
+    pub(super) rewrites: &'a mut Rewrites,
     pub(super) allowance: Allowance,
     pub(super) cx: &'a Context,
     pub(super) out: &'a mut Out,
@@ -146,6 +158,7 @@ impl Lane {
             groups: BTreeSet::new(),
             everything: None,
             selective: None,
+            lists: None,
             events: VecDeque::new(),
             sent_through: FeedPosition::default(),
             topic_offsets: None,
@@ -187,12 +200,21 @@ impl Lane {
         } else {
             self.groups.remove(&id);
         }
-        if interest.is_everything() {
+        if let Some(list) = &interest.selection.subjects {
+            self.lists
+                .get_or_insert_default()
+                .set(id, if is_present { list.clone() } else { SubjectList::default() });
+        } else if interest.is_everything() {
             self.everything = is_present.then_some(id);
         } else {
             self.selective.get_or_insert_default().set(&interest.selection, id, is_present);
             self.selective.take_if(|index| index.is_empty());
         }
+    }
+
+    /// Takes a slice of indexing the watch lists that have changed.
+    pub(super) fn index_lists(&mut self, slice: Slice, stats: &Stats) -> Step {
+        self.lists.as_mut().map_or(Step::Done, |lists| lists.step(slice, stats))
     }
 
     pub(super) fn push(&mut self, event: StoredEvent) {
@@ -241,6 +263,7 @@ impl Lane {
             self.events.shrink_to(KEPT_EVENTS_MAX);
         }
         batch.matches.clear();
+        batch.ends.clear();
         (batch.len, batch.bytes, batch.candidate_count, batch.stage) = Default::default();
         *turn.spare = Some(batch);
         Stop::Yielded
@@ -268,7 +291,14 @@ impl Lane {
                 let (index, group) = (batch.len - 1, self.group(id, groups));
                 stats.charge(CANDIDATE_WORK);
                 if group.is_some_and(|it| {
-                    it.has_live() && it.interest.passes(&self.events[index], stats)
+                    let (interest, event) = (&it.interest, &self.events[index]);
+                    // The index of watch lists may be out of date.
+                    it.has_live()
+                        && if self.lists.is_some() {
+                            interest.matches(event, stats)
+                        } else {
+                            interest.passes(event, stats)
+                        }
                 }) {
                     batch.matches.push((id, index as u32));
                 }
@@ -276,12 +306,23 @@ impl Lane {
                     return Step::More;
                 }
             }
-            let has_room =
-                batch.bytes < BATCH_BYTES_MAX && batch.candidate_count < BATCH_CANDIDATES_MAX;
+            let is_open = || {
+                self.key.rewrites && batch.len > 0 && self.events[batch.len - 1].flags().has_more
+            };
+            let has_room = (batch.bytes < BATCH_BYTES_MAX
+                && batch.candidate_count < BATCH_CANDIDATES_MAX)
+                || (batch.bytes < EXTENDED_BYTES_MAX && is_open());
             let Some(event) = self.events.get(batch.len).filter(|_| has_room) else { break };
             (batch.len, batch.bytes) = (batch.len + 1, batch.bytes + event.json_len());
-            if let Some(index) = &self.selective {
-                index.find(&event.view(), &mut batch.candidates);
+            if self.key.rewrites && !event.flags().has_more {
+                batch.ends.push(event.mark().position);
+            }
+            if self.selective.is_some() || self.lists.is_some() {
+                let (event, found) = (event.view(), &mut batch.candidates);
+                self.selective.iter().for_each(|index| index.find(&event, found));
+                self.lists.iter().for_each(|index| index.find(event.subject(), found));
+                found.sort_unstable();
+                found.dedup();
                 batch.candidate_count += batch.candidates.len();
                 stats.charge(LOOKUP_WORK + 4 * batch.candidates.len());
             }
@@ -296,7 +337,15 @@ impl Lane {
         batch: &mut Batch,
         turn: &mut Turn<'_, Tag, impl ClientSink<Tag>>,
     ) -> Step {
-        let Turn { groups, outcome, allowance, cx, out, .. } = turn;
+        let Turn { groups, outcome, rewrites, allowance, cx, out, .. } = turn;
+        let mut sending = Sending {
+            log: self.log,
+            batch_ends: &batch.ends,
+            allowance,
+            outcome,
+            rewrites,
+            stats: &cx.stats,
+        };
         if batch.stage == Stage::SendingEverything {
             if let Some(id) = self.everything {
                 let events = match self.events.as_slices().0.len() >= batch.len {
@@ -304,7 +353,7 @@ impl Lane {
                     false => self.events.make_contiguous(),
                 };
                 let (group, events) = (&mut groups[id.0], &events[..batch.len]);
-                if group.send(events, self.log, allowance, outcome, &cx.stats, *out) == Step::More {
+                if group.send(events, &mut sending, *out) == Step::More {
                     return Step::More;
                 }
             }
@@ -315,9 +364,9 @@ impl Lane {
         {
             let of_group = batch.matches[sent..].iter().take_while(|(other, _)| *other == id);
             batch.selected.extend(of_group.map(|(_, index)| self.events[*index as usize].clone()));
-            let step = self.group(id, groups).map_or(Step::Done, |group| {
-                group.send(&batch.selected, self.log, allowance, outcome, &cx.stats, *out)
-            });
+            let step = self
+                .group(id, groups)
+                .map_or(Step::Done, |group| group.send(&batch.selected, &mut sending, *out));
             let sent = sent + batch.selected.len();
             batch.selected.clear();
             if step == Step::More {

@@ -9,14 +9,17 @@
 //! that it concerns.
 
 mod catch_up;
+mod demand_reports;
 mod failover;
 mod fan_out;
 mod fanout_group;
 mod feed;
 mod lane;
+mod list_index;
 mod phase;
 mod readers;
 mod relocation;
+mod rewrite;
 mod stale;
 #[cfg(test)]
 mod tests;
@@ -27,18 +30,21 @@ use std::collections::VecDeque;
 use millrace_wal::{Mark, StoredEvent};
 
 use self::catch_up::CatchUpQueue;
+use self::demand_reports::DemandReports;
 use self::fan_out::FanOut;
 use self::fanout_group::{Allowance, FanoutOutcome};
 use self::feed::{Feed, Shared, Status};
 use self::relocation::Relocations;
+use self::rewrite::Rewrites;
 use self::stale::StaleMirrors;
 use crate::feed::FeedPosition;
 use crate::ids::{ChannelId, FeedId};
-use crate::message::{Command, Context, FeedStart, Page, PageEnd, ReturnTo};
+use crate::message::{Command, Context, DemandAddress, FeedStart, Page, PageEnd, ReturnTo};
 use crate::tables::ChunkedMap;
 use crate::timers::Timers;
 use crate::{
-    Caller, ClientSink, ConnectionId, FeedRequest, LOOKUP_WORK, LogId, Millis, Name, RequestId,
+    ApiError, Caller, ClientSink, ConnectionId, FeedRequest, FeedUpdate, LOOKUP_WORK, LogId,
+    Millis, Name, RequestId, Step,
 };
 
 /// The work of handling a feed's timer, which may write a notice.
@@ -70,6 +76,8 @@ impl<Tag: Copy> Feeds<Tag> {
                 catch_up: CatchUpQueue::default(),
                 timers: Timers::default(),
                 stale: StaleMirrors::default(),
+                rewrites: Rewrites::default(),
+                demand: DemandReports::default(),
             },
             outcome: FanoutOutcome::default(),
             unreviewed: Vec::new(),
@@ -78,6 +86,11 @@ impl<Tag: Copy> Feeds<Tag> {
             live_work: 0,
             relocations: Relocations::default(),
         }
+    }
+
+    pub(crate) fn new_id(&mut self) -> FeedId {
+        self.last_id += 1;
+        FeedId(self.last_id)
     }
 
     pub(crate) fn open(
@@ -89,14 +102,13 @@ impl<Tag: Copy> Feeds<Tag> {
         mut request: FeedRequest,
         cx: &mut Context,
     ) -> FeedId {
-        self.last_id += 1;
-        let id = FeedId(self.last_id);
+        let id = self.new_id();
         caller.scope_topics(&mut request.topics);
         match caller.feed_view(&request.topics, request.selection.subject.as_ref()) {
             Ok(view) => {
-                let fan_out = &mut self.shared.fan_out;
+                let shared = &mut self.shared;
                 let feed =
-                    Feed::open(id, request_id, (conn, tag), request, (caller, view), fan_out, cx);
+                    Feed::open(id, request_id, (conn, tag), request, (caller, view), shared, cx);
                 self.feeds.insert(id, Box::new(feed));
                 cx.stats.feeds.add(1);
             }
@@ -113,6 +125,47 @@ impl<Tag: Copy> Feeds<Tag> {
         }
     }
 
+    /// The update is answered when it is applied. Its connection gets its credit back at once, since the
+    /// feed may first have to be read.
+    pub(super) fn update(
+        &mut self,
+        id: FeedId,
+        request_id: RequestId,
+        update: FeedUpdate,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
+        let Some(feed) = self.feeds.get_mut(&id) else {
+            return out.answer(request_id, Err(ApiError::unknown_feed()));
+        };
+        out.stored(request_id);
+        feed.queue_update(request_id, update);
+        feed.apply_updates(&mut self.shared, cx, out);
+    }
+
+    /// Goes on with a feed that has just handled a message.
+    fn after(
+        &mut self,
+        id: FeedId,
+        status: Option<Status>,
+        cx: &mut Context,
+        out: &mut impl ClientSink<Tag>,
+    ) {
+        match status.zip(self.feeds.get_mut(&id)) {
+            Some((Status::Open, feed)) => feed.apply_updates(&mut self.shared, cx, out),
+            Some((Status::Ended, _)) => self.close(id, cx),
+            None => {}
+        }
+    }
+
+    pub(super) fn start_reporting(&mut self, to: DemandAddress) {
+        self.shared.demand.start(to);
+    }
+
+    pub(super) fn stop_reporting(&mut self, to: &DemandAddress) {
+        self.shared.demand.stop(to);
+    }
+
     pub(super) fn reauthorize(
         &mut self,
         id: FeedId,
@@ -120,11 +173,9 @@ impl<Tag: Copy> Feeds<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) {
-        if let Some(feed) = self.feeds.get_mut(&id)
-            && feed.reauthorize(caller, &mut self.shared, cx, out) == Status::Ended
-        {
-            self.close(id, cx);
-        }
+        let status =
+            self.feeds.get_mut(&id).map(|feed| feed.reauthorize(caller, &mut self.shared, cx, out));
+        self.after(id, status, cx, out);
     }
 
     pub(super) fn on_watching(
@@ -136,11 +187,11 @@ impl<Tag: Copy> Feeds<Tag> {
         out: &mut impl ClientSink<Tag>,
     ) {
         self.relocations.on_progress(id);
-        if let Some(feed) = self.feeds.get_mut(&id)
-            && feed.on_watching(log, start, &mut self.shared, cx, out) == Status::Ended
-        {
-            self.close(id, cx);
-        }
+        let status = self
+            .feeds
+            .get_mut(&id)
+            .map(|feed| feed.on_watching(log, start, &mut self.shared, cx, out));
+        self.after(id, status, cx, out);
     }
 
     pub(super) fn on_page(&mut self, page: Page, cx: &mut Context, out: &mut impl ClientSink<Tag>) {
@@ -155,11 +206,9 @@ impl<Tag: Copy> Feeds<Tag> {
             cx.command(page.log, Command::Unwatch { topics, watcher });
         }
         self.relocations.on_progress(id);
-        if let Some(feed) = self.feeds.get_mut(&id)
-            && feed.on_page(page, &mut self.shared, cx, out) == Status::Ended
-        {
-            self.close(id, cx);
-        }
+        let status =
+            self.feeds.get_mut(&id).map(|feed| feed.on_page(page, &mut self.shared, cx, out));
+        self.after(id, status, cx, out);
     }
 
     pub(super) fn on_event(
@@ -202,6 +251,17 @@ impl<Tag: Copy> Feeds<Tag> {
         self.relocations.has_due()
     }
 
+    /// Takes a slice of each kind of work that watch lists, deltas and demand leave. Returns whether more is due.
+    fn maintain(&mut self, cx: &mut Context) -> bool {
+        let (feeds, Shared { fan_out, rewrites, demand, .. }) = (&self.feeds, &mut self.shared);
+        let steps = [
+            fan_out.index_lists(cx.background_slice(), &cx.stats),
+            rewrites.free_discarded(cx.background_slice(), &cx.stats),
+            demand.step(feeds.keys().copied(), |id| feeds.get(&id)?.lasting_interest(), cx),
+        ];
+        steps.contains(&Step::More)
+    }
+
     pub(crate) fn on_writable(&mut self, conn: ConnectionId) {
         self.shared.catch_up.on_writable(conn);
     }
@@ -213,7 +273,8 @@ impl<Tag: Copy> Feeds<Tag> {
         out: &mut impl ClientSink<Tag>,
     ) -> Option<Millis> {
         let now = cx.now.steady;
-        self.live_work = self.shared.fan_out.flush(&mut self.outcome, cx, out);
+        self.live_work =
+            self.shared.fan_out.flush(&mut self.outcome, &mut self.shared.rewrites, cx, out);
         self.apply_outcome(cx);
         let allowance = Allowance::new(cx.background_work, &cx.stats, out);
         while !allowance.is_over_with_sends(&cx.stats, out)
@@ -223,9 +284,9 @@ impl<Tag: Copy> Feeds<Tag> {
             feed.on_timer(now, &mut self.shared, out);
             cx.stats.charge(TIMER_WORK);
         }
-        let has_reviews = self.apply_staleness(cx, out) | self.relocate(cx);
+        let has_reviews = self.apply_staleness(cx, out) | self.relocate(cx) | self.maintain(cx);
 
-        let Shared { fan_out, catch_up, timers, stale } = &mut self.shared;
+        let Shared { fan_out, catch_up, timers, stale, .. } = &mut self.shared;
         let read = |(id, log), bytes_max| {
             let request = self.feeds[&id].page_request(log, bytes_max, fan_out, cx);
             cx.command(log, Command::Page(Box::new(request)));

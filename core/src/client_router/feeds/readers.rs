@@ -72,6 +72,21 @@ impl Readers {
         }
     }
 
+    /// Gives stopped readers another interest in the same topics. With a watch list, they keep their groups.
+    pub(super) fn change_interest<Tag: Copy>(
+        &mut self,
+        interest: &mut Arc<Interest>,
+        fan_out: &mut FanOut<Tag>,
+        cx: &mut Context,
+    ) {
+        match interest.selection.subjects {
+            Some(_) => {
+                self.0.iter().for_each(|reader| fan_out.replace_interest(reader.group, interest))
+            }
+            None => self.regroup(interest, fan_out.lane_key_of(self.0[0].group), fan_out, cx),
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

@@ -30,17 +30,37 @@ impl FeedTiming {
     pub(super) fn new(request: &FeedRequest, readers: usize, now: Millis) -> Option<Box<Self>> {
         let is_under_pattern = request.topics.single().is_none();
         (is_under_pattern || request.interval_ms > 0 || request.heartbeat_ms > 0).then(|| {
+            let (interval_ms, heartbeat_ms) =
+                (request.interval_ms.into(), request.heartbeat_ms.into());
             Box::new(Self {
-                interval_ms: request.interval_ms.into(),
-                heartbeat_ms: request.heartbeat_ms.into(),
+                interval_ms,
+                heartbeat_ms,
                 is_under_pattern,
-                sent_at: now,
-                cursor_sent_at: now,
-                has_events_since_cursor: false,
-                interval_ends: vec![Millis(0); readers].into(),
-                timer: None,
+                ..Self::idle(readers, now)
             })
         })
+    }
+
+    /// The timing of a feed on one topic, without an interval or a heartbeat.
+    pub(super) fn idle(readers: usize, now: Millis) -> Self {
+        Self {
+            interval_ms: 0,
+            heartbeat_ms: 0,
+            is_under_pattern: false,
+            sent_at: now,
+            cursor_sent_at: now,
+            has_events_since_cursor: false,
+            interval_ends: vec![Millis(0); readers].into(),
+            timer: None,
+        }
+    }
+
+    /// The intervals that are running get the new length too.
+    pub(super) fn set_interval(&mut self, interval_ms: u64) {
+        for end in self.interval_ends.iter_mut().filter(|end| **end > Millis(0)) {
+            *end = Millis(end.0 - self.interval_ms + interval_ms);
+        }
+        self.interval_ms = interval_ms;
     }
 
     /// Gives the feed another number of readers, whose intervals all end with the latest.

@@ -18,15 +18,18 @@ use self::watchers::Watchers;
 use super::commit_log::CommitLog;
 use super::mirrors::Mirrors;
 use super::topics::{TopicCatalog, TopicId};
-use crate::cache::{ADD_WORK, DropCause, DueDrops};
+use crate::cache::{ADD_WORK, DropCause, DueDrops, LIVE_STATE_BYTES_MAX};
 use crate::feed::FeedPosition;
 use crate::message::{Context, Watcher};
-use crate::{LogId, LogSet, Millis, Name, ShardId, Slice, Step, Topics};
+use crate::{LogId, LogSet, Millis, Name, SLICE_WORK, ShardId, Slice, Step, Topics};
 
 /// Each expiry makes readers start over, so snapshots expire together, in this many steps of
 /// `snapshot.expiry`, but at least once a minute.
 const EXPIRY_STEPS: u64 = 16;
 const EXPIRY_STEP_MS_MAX: u64 = 60_000;
+
+/// The most work that goes into the states of one batch. Readers that need the others fetch them.
+const LIVE_STATES_WORK: usize = 8 * SLICE_WORK;
 
 pub(super) struct FeedSource {
     snapshots: Snapshots,
@@ -74,13 +77,25 @@ impl FeedSource {
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
         cx: &mut Context,
     ) {
+        let wants_states = self.snapshots.cache().merges() && self.watchers.want_states(name);
+        let (slice, mut with_states) = (Slice::of(LIVE_STATES_WORK, &cx.stats), Vec::new());
         for event in events.clone() {
             cx.stats.charge(ADD_WORK);
-            if self.snapshots.cache_mut().add(topic, &event.view(), event.mark().position) {
+            if self.snapshots.cache_mut().add(
+                topic,
+                &event.view(),
+                event.mark().position,
+                &cx.stats,
+            ) {
                 self.snapshots.mark_maybe_incomplete(topic, name);
             }
+            if wants_states && !slice.is_over(&cx.stats) {
+                let cache = self.snapshots.cache_mut();
+                let with_state = cache.with_state(topic, event, LIVE_STATE_BYTES_MAX, &cx.stats);
+                with_states.push(with_state.unwrap_or_else(|| event.clone()));
+            }
         }
-        self.watchers.send(name, events, cx);
+        self.watchers.send(name, events, &with_states, cx);
     }
 
     pub(super) fn unwatch(&mut self, topics: &Topics, watcher: Watcher) {

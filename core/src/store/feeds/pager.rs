@@ -45,7 +45,12 @@ pub(crate) enum PageSource {
     Disk,
 }
 
-type Found = Result<(Vec<StoredEvent>, PageEnd), PageError>;
+/// A page's events, where it ends, and its [`Page::batch_ends`].
+type Found = Result<(Vec<StoredEvent>, PageEnd, Vec<Position>), PageError>;
+
+fn nothing(page_end: PageEnd) -> Found {
+    Ok((Vec::new(), page_end, Vec::new()))
+}
 
 pub(crate) struct Pager<'a> {
     pub(super) snapshots: &'a mut Snapshots,
@@ -123,15 +128,15 @@ impl Pager<'_> {
             None => at.position() >= head.position(),
         };
         if is_at_head && request.page_cursor.initial.is_none() {
-            return self.send(request, Ok((Vec::new(), PageEnd::End)), PageSource::Memory, cx);
+            return self.send(request, nothing(PageEnd::End), PageSource::Memory, cx);
         }
         if let Some(depth) = self.cached_depth(&request) {
             return self.walk_cache(request, depth, head, cx);
         }
-        let end = request.conflates.then(|| request.page_cursor.end.unwrap_or(head));
-        request.page_cursor = PageCursor { end, ..PageCursor::after(at) };
+        let end = request.interest.conflates.then(|| request.page_cursor.end.unwrap_or(head));
+        request.page_cursor = PageCursor { end, is_uneven: true, ..PageCursor::after(at) };
         if let Some(topic) = selected.single() {
-            let is_filtered = request.conflates || !request.interest.is_everything();
+            let is_filtered = !request.interest.is_everything();
             let query = ReadRequest {
                 topic: Arc::clone(topic.key()),
                 from: at.offset.next(),
@@ -181,7 +186,7 @@ impl Pager<'_> {
 
     /// What to take from the cache, if that has all that the feed wants next.
     fn cached_depth(&self, request: &PageRequest) -> Option<Depth> {
-        let PageRequest { interest, page_cursor, conflates, .. } = request;
+        let PageRequest { interest, page_cursor, .. } = request;
         let cache = self.snapshots.cache();
         if let Some(initial) = page_cursor.initial {
             let history = (initial.history as usize).min(cache.history_max());
@@ -192,11 +197,13 @@ impl Pager<'_> {
             return None;
         }
         let topic = interest.topics.single().and_then(|topic| self.topics.find(topic.key()));
-        if *conflates {
+        if interest.conflates {
             let depth = Depth { role: Some(Role::Newest), history: 0 };
             return cache.knows_newest_after(topic, position).then_some(depth);
         }
-        let is_cached = cache.has_history_after(topic?, literal_subject(interest)?, position);
+        let is_cached = cache.has_history_after(topic?, literal_subject(interest)?, position)
+            // Where a batch ends may show only in the events of other subjects.
+            && !interest.options.marks_batches;
         is_cached.then_some(Depth { role: None, history: usize::MAX })
     }
 
@@ -239,10 +246,11 @@ impl Pager<'_> {
                 (ScanRequest::Addresses(addresses.collect()), request.bytes_max);
             let read = PageRead { request, walk_step: Some((last.position, reached)) };
             let walked = self.scan(scan, bytes_max, read, cx);
-            is_finished &= walked == Some(reached) || found.len() == 1;
+            is_finished &= walked == Some(reached)
+                || (found.len() == 1 && !self.snapshots.cache().has_states());
         } else {
             let page_end = request.page_cursor.walk_to(reached);
-            self.send(request, Ok((Vec::new(), page_end)), PageSource::Memory, cx);
+            self.send(request, nothing(page_end), PageSource::Memory, cx);
         }
         if is_pass && !is_finished {
             self.snapshots.cache_mut().keep_for_walk(end);
@@ -284,25 +292,20 @@ impl Pager<'_> {
         cx: &mut Context,
     ) -> Position {
         let stats = &*cx.stats;
-        let found = found.map_err(PageError::Refused).map(|ScanResult { mut events, end }| {
+        let found = found.map_err(PageError::Refused).and_then(|ScanResult { events, end }| {
             let Some((last_event, reached)) = walk_step else {
                 return self.select(&mut request, events, Some(end), stats);
             };
-            let (slice, mut is_cut_short) = (Slice::new(stats), false);
-            events.retain(|event| {
-                is_cut_short |= slice.is_over(stats);
-                if !is_cut_short {
-                    stats.charge(EVENT_WORK);
-                    request.page_cursor.at = FeedPosition::after(event);
-                }
-                !is_cut_short && request.interest.matches(event, stats)
-            });
+            let (events, is_cut_short) = self.fill(&mut request, events, stats, |_, _| {
+                stats.charge(EVENT_WORK);
+                true
+            })?;
             let walked = match is_cut_short {
                 true => request.page_cursor.at.position(),
                 false if end.position == last_event => reached,
                 false => end.position,
             };
-            (events, request.page_cursor.walk_to(walked))
+            Ok((events, request.page_cursor.walk_to(walked), Vec::new()))
         });
         let walked = request.page_cursor.walked;
         self.send(request, found, source, cx);
@@ -321,7 +324,7 @@ impl Pager<'_> {
             let last_offset = request.page_cursor.at.offset + events.len() as u64;
             let is_whole = events.last().is_some_and(|last| last.offset() == last_offset);
             match is_whole {
-                true => Ok(self.select(&mut request, events, None, &cx.stats)),
+                true => self.select(&mut request, events, None, &cx.stats),
                 false => Err(PageError::Resync(Resync::Retention)),
             }
         });
@@ -331,39 +334,62 @@ impl Pager<'_> {
     /// Keeps what a feed wants of some events from the log, until its page is full, its slice is over
     /// or its pass ends, and moves its cursor on. Under a pattern, `scanned` is how far the read went.
     fn select(
-        &self,
+        &mut self,
         request: &mut PageRequest,
         mut events: Vec<StoredEvent>,
         scanned: Option<Mark>,
         stats: &Stats,
-    ) -> (Vec<StoredEvent>, PageEnd) {
-        let PageRequest { interest, conflates, page_cursor: cursor, bytes_max, .. } = request;
+    ) -> Found {
+        let (end, interest) = (request.page_cursor.end, &request.interest);
         let read_count = events.len();
-        events.retain(|event| cursor.end.is_none_or(|end| event.mark().position <= end.position()));
+        events.retain(|event| end.is_none_or(|end| event.mark().position <= end.position()));
         let ends_pass = events.len() < read_count
             || (scanned.is_none()
-                && events.last().map(|it| it.offset()) == cursor.end.map(|it| it.offset));
-        let mut outdated = self.find_outdated(if *conflates { &events } else { &[] }).into_iter();
+                && events.last().map(|it| it.offset()) == end.map(|it| it.offset));
+        let mut outdated =
+            self.find_outdated(if interest.conflates { &events } else { &[] }).into_iter();
         stats.charge(read_count * EVENT_WORK);
-        let (slice, mut bytes, mut is_cut_short) = (Slice::new(stats), 0, false);
-        events.retain(|event| {
-            is_cut_short |= bytes >= *bytes_max || slice.is_over(stats);
+        let (topics, lists_ends, mut batch_ends) =
+            (self.topics, interest.options.marks_batches && !interest.conflates, Vec::new());
+        let (events, is_cut_short) = self.fill(request, events, stats, |event, interest| {
+            batch_ends
+                .extend((lists_ends && !event.flags().has_more).then(|| event.mark().position));
+            outdated.next() != Some(true)
+                && interest.topics.matches(event.topic())
+                && !topics.is_event_deleted(event)
+        })?;
+        let cursor = &mut request.page_cursor;
+        if !is_cut_short {
+            let scanned = scanned.map(|mark| FeedPosition { mark, ..FeedPosition::default() });
+            cursor.at = end.filter(|_| ends_pass).or(scanned).unwrap_or(cursor.at);
+        }
+        Ok((events, cursor.walk_to(cursor.at.position()), batch_ends))
+    }
+
+    /// Makes a page of those `events` that are candidates and that the feed wants, and moves its cursor
+    /// past them. Also returns whether the page was full, or its slice over, before their end.
+    fn fill(
+        &mut self,
+        request: &mut PageRequest,
+        mut events: Vec<StoredEvent>,
+        stats: &Stats,
+        mut is_candidate: impl FnMut(&StoredEvent, &Interest) -> bool,
+    ) -> Result<(Vec<StoredEvent>, bool), PageError> {
+        let (slice, mut bytes, mut is_cut_short, mut error) = (Slice::new(stats), 0, false, None);
+        events.retain_mut(|event| {
+            is_cut_short |= bytes >= request.bytes_max || slice.is_over(stats);
             if is_cut_short {
                 return false;
             }
-            cursor.at = FeedPosition::after(event);
-            let is_selected = outdated.next() != Some(true)
-                && interest.topics.matches(event.topic())
-                && interest.matches(event, stats)
-                && !self.topics.is_event_deleted(event);
+            request.page_cursor.at = FeedPosition::after(event);
+            let is_selected = is_candidate(event, &request.interest)
+                && request.interest.matches(event, stats)
+                && (self.snapshots.resolve_patch(event, request, self.topics, stats))
+                    .unwrap_or_else(|reason| error.replace(reason).is_some());
             bytes += if is_selected { event.json_len() } else { 0 };
             is_selected
         });
-        if !is_cut_short {
-            let scanned = scanned.map(|mark| FeedPosition { mark, ..FeedPosition::default() });
-            cursor.at = cursor.end.filter(|_| ends_pass).or(scanned).unwrap_or(cursor.at);
-        }
-        (events, cursor.walk_to(cursor.at.position()))
+        error.map_or(Ok((events, is_cut_short)), |reason| Err(PageError::Resync(reason)))
     }
 
     /// For each event, whether its subject has a later one, among these or in the cache.
@@ -371,10 +397,11 @@ impl Pager<'_> {
         let newest: HashMap<_, _> =
             events.iter().map(|it| ((it.topic(), it.subject()), it.offset())).collect();
         let is_outdated = |event: &StoredEvent| {
-            let topic = self.topics.find(event.topic());
-            newest[&(event.topic(), event.subject())] > event.offset()
-                || topic
-                    .is_some_and(|topic| self.snapshots.cache().is_outdated(topic, &event.view()))
+            let (topic, cache, view) =
+                (self.topics.find(event.topic()), self.snapshots.cache(), event.view());
+            let has_later = newest[&(event.topic(), event.subject())] > event.offset()
+                || topic.is_some_and(|topic| cache.is_outdated(topic, &view));
+            has_later && !topic.is_some_and(|topic| cache.is_last_of_state(topic, &view))
         };
         events.iter().map(is_outdated).collect()
     }
@@ -388,9 +415,19 @@ impl Pager<'_> {
         source: PageSource,
         cx: &mut Context,
     ) {
-        let PageRequest { interest, page_cursor: cursor, watcher, conflates, .. } = &mut request;
-        let (selected, wal) = (&interest.topics, self.log.wal());
-        if let Ok((_, page_end)) = &mut found
+        let PageRequest { interest, page_cursor: cursor, watcher, .. } = &mut request;
+        let (selected, conflates, wal) = (&interest.topics, interest.conflates, self.log.wal());
+        let may_have_missed = |of_state| {
+            cursor
+                .end
+                .is_some_and(|end| self.snapshots.cache().may_have_missed(end.position(), of_state))
+        };
+        // The reader would apply the following patches to a state that it has not had.
+        if cursor.initial.is_some_and(|it| it.snapshot) && !conflates && may_have_missed(true) {
+            found = Err(PageError::Resync(Resync::MidSnapshot));
+        }
+        cursor.is_uneven |= may_have_missed(false);
+        if let Ok((_, page_end, _)) = &mut found
             && cursor.initial.is_none()
         {
             let head = self.head(selected);
@@ -399,15 +436,15 @@ impl Pager<'_> {
             if is_at_head && source == PageSource::Memory {
                 self.watchers.add(selected, *watcher);
                 (*cursor, *page_end) = (PageCursor::after(head), PageEnd::Head);
-            } else if !*conflates {
+            } else if !conflates {
                 *page_end = PageEnd::Partway;
             }
         }
-        let is_live = matches!(found, Ok((_, PageEnd::Head)));
+        let is_live = matches!(found, Ok((_, PageEnd::Head, _)));
         // Events were left out for later ones that a crash may yet take back. To resume from between
         // them would then leave the reader with a stale subject, so such a cursor must lead to a resync.
         let mut unsynced = None;
-        if *conflates && cursor.initial.is_none() && wal.synced() < wal.tail().position {
+        if conflates && cursor.initial.is_none() && wal.synced() < wal.tail().position {
             let epoch = wal.volatile_epoch();
             unsynced = Some(UnsyncedEpoch { epoch, head: self.head(selected).offset });
             if !is_live {
@@ -416,6 +453,14 @@ impl Pager<'_> {
         }
         let head = if is_live { self.mirrors.head_offsets(selected, self.topics) } else { None };
         let (shard, log) = (watcher.shard, self.log.id());
-        cx.notify(shard, Notice::Page(Box::new(Page { request, log, found, unsynced, head })));
+        let mut batch_ends = Vec::new();
+        let found = found.map(|(events, page_end, ends)| {
+            batch_ends = ends;
+            (events, page_end)
+        });
+        cx.notify(
+            shard,
+            Notice::Page(Box::new(Page { request, log, found, batch_ends, unsynced, head })),
+        );
     }
 }

@@ -7,11 +7,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wal::record::{self, Record, SnapshotsDropped};
-use millrace_wal::{Log, Offset, Position};
+use millrace_wal::{Log, Merge, Offset, Position, StoredEvent};
 
 use crate::cache::{Cache, DropCause};
 use crate::feed::FeedPosition;
-use crate::message::{Context, Interest};
+use crate::message::{Context, Interest, PageCursor, PageRequest};
 use crate::store::mirrors::Mirrors;
 use crate::store::topics::{TopicCatalog, TopicId, with_prefix_of};
 use crate::{ApiError, ErrorCode, LogSet, Name, Resync, Slice, Stats, Step};
@@ -22,11 +22,14 @@ const SEARCH_MAX: usize = 4096;
 /// The work of matching one topic in such a search.
 const MATCH_WORK: usize = 40;
 
+/// A longer watch list counts as incomplete if its topic lacks any subject.
+const NAMED_SUBJECTS_MAX: usize = 512;
+
 const CAUSES: [DropCause; 4] =
     [DropCause::Deleted, DropCause::Rebuilt, DropCause::Expired, DropCause::Evicted];
 
 const NO_ROOM: &str = "subjects were dropped from the snapshot for lack of millrace.snapshot.size or \
-    of memory, or while the topic's policy had snapshot = \"none\"";
+    of memory, while the topic's policy had snapshot = \"none\", or for a backend's patch that could not be merged";
 const NOT_KEPT: &str = "the topic's policy has snapshot = \"none\"";
 const TOO_MANY: &str = "too many topics that begin like this pattern have incomplete snapshots";
 const BEYOND_LOOK_BACK: &str = "the backend has records from before millrace.backend.lookback";
@@ -171,7 +174,7 @@ impl Snapshots {
     }
 
     /// The offset up to which a topic's events are in no snapshot and no history.
-    pub(super) fn discarded_through(&self, topic: TopicId, topics: &TopicCatalog) -> Offset {
+    pub(crate) fn discarded_through(&self, topic: TopicId, topics: &TopicCatalog) -> Offset {
         topics.deleted_through(topic).max(self.dropped_through(topic, DropCause::Rebuilt))
     }
 
@@ -221,16 +224,18 @@ impl Snapshots {
         mirrors: &Mirrors,
         cx: &Context,
     ) -> Result<(), ApiError> {
-        let (cache, subject, mut complete) = (&self.cache, literal_subject(interest), Vec::new());
+        let (cache, mut complete) = (&self.cache, Vec::new());
         let no_room = if cache.keeps_snapshots() { NO_ROOM } else { NOT_KEPT };
         let why_incomplete =
             |topic, subject| match mirrors.lacks_records(topic, topics, cx.now.unix_ms) {
                 true => Some(BEYOND_LOOK_BACK),
                 false => cache.evicted().lacks(topic, subject).then_some(no_room),
             };
-        let why_refused = |topic| {
-            let has_subject = || subject.is_some_and(|it| cache.has_snapshot(topic, it));
-            why_incomplete(topic, subject).filter(|_| !has_subject())
+        let why_refused = |topic| match interest.selection.literal_subjects(NAMED_SUBJECTS_MAX) {
+            Some(subjects) => subjects.inspect(|_| cx.stats.charge(MATCH_WORK)).find_map(|it| {
+                why_incomplete(topic, Some(it)).filter(|_| !cache.has_snapshot(topic, it))
+            }),
+            None => why_incomplete(topic, None),
         };
         let reason = match interest.topics.single() {
             Some(_) if !cache.keeps_snapshots() => Some(NOT_KEPT),
@@ -254,6 +259,48 @@ impl Snapshots {
         let Some(reason) = reason else { return Ok(()) };
         let message = format!("{reason}; pass partial=true to take what there is");
         Err(ApiError::new(ErrorCode::SnapshotIncomplete, message))
+    }
+
+    /// Puts the merged state into a patch, for a page that wants that. Returns whether the event is to be sent.
+    pub(super) fn resolve_patch(
+        &mut self,
+        event: &mut StoredEvent,
+        request: &PageRequest,
+        topics: &TopicCatalog,
+        stats: &Stats,
+    ) -> Result<bool, Resync> {
+        let PageRequest { interest, page_cursor: PageCursor { initial, .. }, state, .. } = request;
+        let wants_state = interest.wants_states() || initial.is_some_and(|it| it.snapshot);
+        let is_patch = event.flags().merge != Merge::None;
+        if !wants_state || !(is_patch || self.cache.merges()) {
+            return Ok(true);
+        }
+        let Some(topic) = topics.find(event.topic()) else { return Ok(false) };
+        if !is_patch {
+            let may_hide_deletion = interest.conflates && initial.is_none();
+            if let Some(deletion) =
+                may_hide_deletion.then(|| self.cache.with_deletion(topic, event)).flatten()
+            {
+                *event = deletion;
+            }
+            return Ok(true);
+        }
+        if let Some(with_state) = self.cache.with_state(topic, event, usize::MAX, stats) {
+            *event = with_state;
+            return Ok(true);
+        }
+        match initial {
+            Some(initial) => Ok(initial.history > 0),
+            None if !interest.conflates => Ok(true),
+            // No later event will bring the state that this one has changed.
+            None if self.cache.evicted().lacks(topic, Some(event.subject()))
+                && !self.cache.has_snapshot(topic, event.subject())
+                && !state.is_partial =>
+            {
+                Err(Resync::Retention)
+            }
+            None => Ok(false),
+        }
     }
 
     /// Why a reader must start over, if a drop after its position concerns it.

@@ -55,22 +55,32 @@ impl Watchers {
         *self.credit_used.entry(shard).or_default() -= events;
     }
 
-    /// Sends new events to a topic's watchers, and removes those that run out of credit.
+    pub(super) fn want_states(&self, topic: &Name) -> bool {
+        let mut is_wanted = false;
+        self.by_topics.visit(topic.key(), |(watcher, _)| is_wanted |= watcher.wants_states);
+        is_wanted
+    }
+
+    /// Sends new events to a topic's watchers, and removes those that run out of credit. Those that want
+    /// states get `with_states` in place of the first events.
     pub(super) fn send<'a>(
         &mut self,
         topic: &Name,
         events: impl Iterator<Item = &'a StoredEvent> + Clone,
+        with_states: &[StoredEvent],
         cx: &mut Context,
     ) {
         let (mut lagged, mut sent) = (Vec::new(), 0);
         let shards = self.credit_used.len();
         self.by_topics.visit(topic.key(), |entry| {
-            let (Watcher { shard, channel }, _) = *entry;
+            let (Watcher { shard, channel, wants_states }, _) = *entry;
             let credit_used = self.credit_used.entry(shard).or_default();
             let count = events.clone().count();
             // Sending one event costs less than a page would.
             let is_too_many = count > 1 && sent + count > shards * count + EXTRA_EVENTS_MAX;
+            let mut with_states = with_states.iter().filter(|_| wants_states);
             for event in events.clone() {
+                let event = with_states.next().unwrap_or(event);
                 if is_too_many || *credit_used >= CREDIT_EVENTS {
                     cx.notify(shard, Notice::Lagged(channel, FeedPosition::before(event)));
                     return lagged.push(entry.clone());

@@ -3,8 +3,8 @@
 
 use std::ops::Bound;
 
-use millrace_wal::Position;
 use millrace_wal::record::{self, Record, Span};
+use millrace_wal::{Offset, Position};
 
 use crate::Name;
 use crate::group::{GroupId, MemberId};
@@ -16,7 +16,7 @@ use crate::store::publishers::{Publishers, PublishersCursor};
 use crate::store::subscriptions::Subscriptions;
 use crate::store::subscriptions::records;
 use crate::store::topics::{TopicCatalog, TopicId};
-use millrace_wal::Offset;
+use crate::store::wills::Wills;
 
 /// How many small items go into one batch of records.
 const ITEMS: usize = 128;
@@ -29,6 +29,10 @@ pub(super) enum Stage {
         after: Position,
         end: Position,
     },
+    /// The merged states, from the subject with this id.
+    States(usize),
+    /// The wills, from this id.
+    Wills(u64),
     Topics(TopicId),
     /// The removed topics, after this name.
     Removed(Option<Name>),
@@ -63,6 +67,7 @@ pub(crate) struct CheckpointSource<'a> {
     pub(crate) memory_definitions: &'a MemoryDefinitions,
     pub(crate) dedup: &'a Dedup,
     pub(crate) publishers: &'a Publishers,
+    pub(crate) wills: &'a Wills,
 }
 
 impl CheckpointSource<'_> {
@@ -83,8 +88,16 @@ impl CheckpointSource<'_> {
         let (records, next) = match stage {
             Stage::Snapshots { after, end } => {
                 let (records, reached) = self.snapshot_records(after, end);
-                (records, reached.map_or(Stage::Topics(0), |after| Stage::Snapshots { after, end }))
+                (records, reached.map_or(Stage::States(0), |after| Stage::Snapshots { after, end }))
             }
+            Stage::States(from) => {
+                let (records, next) = self.state_records(from);
+                (records, next.map_or(Stage::Wills(0), Stage::States))
+            }
+            Stage::Wills(from) => match self.wills.checkpoint_record(from) {
+                Some((record, next)) => (vec![record], next.map_or(Stage::Topics(0), Stage::Wills)),
+                None => (Vec::new(), Stage::Topics(0)),
+            },
             Stage::Topics(from) if from == topics.len() => (Vec::new(), Stage::Removed(None)),
             Stage::Topics(from) => {
                 let end = topics.len().min(from + ITEMS / 8);
@@ -174,6 +187,25 @@ impl CheckpointSource<'_> {
             }
         });
         (records, reached)
+    }
+
+    fn state_records(&self, from: usize) -> (Vec<Record>, Option<usize>) {
+        let ((states, next), mut records) =
+            (self.snapshots.cache().checkpoint_states(from, ITEMS), Vec::new());
+        for (id, state) in states
+            .into_iter()
+            .filter(|(id, state)| Offset(state.offset) > self.topics.deleted_through(*id))
+        {
+            let topic = &**self.topics.name(id).key();
+            match records.last_mut() {
+                Some(Record::MergedStates(last)) if last.topic == topic => last.states.push(state),
+                _ => records.push(Record::MergedStates(record::MergedStates {
+                    topic: topic.to_owned(),
+                    states: vec![state],
+                })),
+            }
+        }
+        (records, next)
     }
 
     fn replayed_records(&self, id: TopicId, from: u64) -> (Vec<Record>, Stage) {

@@ -4,14 +4,18 @@
 use millrace_wal::Position;
 
 use crate::backend::MirrorBatch;
-use crate::{Config, Coverage, MirrorStep};
+use crate::{Config, Coverage, MirrorStep, SnapshotMode};
 
 /// However short `cache.expiry` is, a mirror must reach back to the publish that began it, also by
 /// the backend's clock.
 const LOOK_BACK_MS_MIN: u64 = 5000;
 
+/// A merged state depends on every patch, however old.
 pub(super) fn look_back_ms(config: &Config) -> u64 {
-    config.look_back_ms.max(LOOK_BACK_MS_MIN)
+    match config.snapshot_mode {
+        SnapshotMode::Merge => u64::MAX,
+        SnapshotMode::None | SnapshotMode::Last => config.look_back_ms.max(LOOK_BACK_MS_MIN),
+    }
 }
 
 #[derive(Clone, Copy, Default)]

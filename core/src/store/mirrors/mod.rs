@@ -423,6 +423,10 @@ fn followed_by(command: &Command) -> Option<(Topics, bool)> {
         Command::Lite(it) if matches!(**it, LiteCommand::Open(..) | LiteCommand::Fetch(_)) => {
             (it.internal_topic().to_shared().into(), true)
         }
+        // The publisher's last events must be among the snapshots that are marked.
+        Command::Write(Write::MarkStale(scan), _) if scan.cursor.is_none() => {
+            (scan.topic.clone().into(), false)
+        }
         Command::Unwatch { topics, .. }
         | Command::Write(Write::Unsubscribe { topics: Some(topics), .. }, _) => {
             (topics.clone(), false)

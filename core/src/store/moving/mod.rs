@@ -78,6 +78,7 @@ impl Store {
             dedup,
             publishers: &self.publishers,
             memory_definitions,
+            wills: &self.wills,
         };
         source.read_all(log.wal().tail().position)
     }

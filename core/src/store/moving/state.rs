@@ -140,6 +140,7 @@ impl<'a> State<'a> {
                 });
                 of_topic(&slice.topic)
             }
+            Record::MergedStates(slice) => of_topic(&slice.topic),
             Record::Topic(record) => of_topic(&record.key),
             Record::TopicRateLimit(record) => of_topic(&record.topic),
             Record::TopicDeleted(record) => of_topic(&record.topic),
@@ -155,7 +156,9 @@ impl<'a> State<'a> {
             Record::MemberLeft(record) => of_group(&mut record.group),
             Record::Progress(record) => of_group(&mut record.group),
             Record::ProgressChange(record) => of_group(&mut record.progress.group),
-            Record::MemoryRecord(_) => Destination::Log(Some(from)),
+            Record::MemoryRecord(_) | Record::Will(_) | Record::WillRemoved(_) => {
+                Destination::Log(Some(from))
+            }
             Record::ClientOwner(_) => Destination::WithPrevious,
             Record::TopicOwner(record) => of_topic(&record.topic),
             Record::TopicRemoved(record) => of_topic(&record.topic),

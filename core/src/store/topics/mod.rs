@@ -16,7 +16,9 @@ use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use millrace_wal::record::{self, Record, Span, TopicDeleted, TopicOwner};
-use millrace_wal::{AppendError, DeadLetter, Event, Log, Offset, Position, StoredEvent};
+use millrace_wal::{
+    AppendError, DeadLetter, Event, EventFlags, Log, Offset, Position, StoredEvent,
+};
 use rangemap::RangeInclusiveSet;
 
 use self::owners::Owners;
@@ -117,6 +119,10 @@ impl TopicCatalog {
 
     pub(super) fn reconfigure(&mut self, set: &Arc<LogSet>) {
         self.set = Arc::clone(set);
+    }
+
+    pub(super) fn event_bytes_max(&self) -> usize {
+        self.set.config.event_bytes_max
     }
 
     /// Every id is below this. One that has no topic has an internal name, and no events.
@@ -296,7 +302,7 @@ impl TopicCatalog {
         &mut self,
         id: TopicId,
         content: EventRef<'_>,
-        dead_letter: Option<DeadLetter>,
+        (dead_letter, flags): (Option<DeadLetter>, EventFlags),
         is_continued: bool,
         wal: &mut Log,
         now_ms: u64,
@@ -309,6 +315,7 @@ impl TopicCatalog {
             topic: name.key(),
             content,
             dead_letter,
+            flags,
         };
         extent.head = extent.head.next();
         extent.bytes += content.json_len as u64;

@@ -81,7 +81,9 @@ impl NativeSession {
             if cx.has_session_ended() {
                 return Flow::SessionEnded;
             }
-            if !input.is_empty() && (cx.shard.is_draining || !cx.has_credit()) {
+            if self.commands.read_kept(cx, core) == Flow::Blocked
+                || (!input.is_empty() && (cx.shard.is_draining || !cx.has_credit()))
+            {
                 return Flow::Blocked;
             }
             let before = input.len();
@@ -287,6 +289,7 @@ impl Session for NativeSession {
             Push::Notice(format, notice) => self.commands.on_notice(format, notice, cx),
             Push::StreamFailed(error) => self.on_error(error.clone(), cx),
             Push::LoginExpires(unix_ms) => self.commands.on_login_expires(unix_ms, cx),
+            Push::Heartbeat => cx.write_now(|out| self.framing.write_frame(out, Frame::Ping)),
             Push::Events(..) | Push::Response(..) | Push::Forwarded(_) | Push::Drained => {}
         }
     }

@@ -138,7 +138,7 @@ impl Publishes {
                 else {
                     return;
                 };
-                events.set_numbering(Numbering { publisher: *publisher, first, floor });
+                events.set_numbering(Numbering { publisher: *publisher, first, floor, is_atomic });
                 let tag = answers.add(first..first + events.len() as u64);
                 cx.charge_request(0);
                 cx.shard.traffic().requests.add(1);

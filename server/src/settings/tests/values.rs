@@ -57,6 +57,7 @@ fn defaults_are_the_documented_ones() {
         ws_compression: false,
         keepalive_interval: Duration::from_secs(15),
         stall_timeout: Duration::from_secs(60),
+        will_grace: Duration::from_secs(15),
         forward_topics: vec![],
         forward_to: None,
         backend_topics: vec![],

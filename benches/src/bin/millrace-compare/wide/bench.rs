@@ -93,15 +93,7 @@ impl<'a> Bench<'a> {
     }
 
     fn cpu_time(&self) -> Result<Duration> {
-        let threads = fs::read_dir(format!(
-            "/proc/{}/task",
-            self.running.as_ref().context("no broker")?.child.id()
-        ))?;
-        let nanos = |text: String| text.split(' ').next()?.parse::<u64>().ok();
-        let all = threads
-            .flatten()
-            .filter_map(|it| nanos(fs::read_to_string(it.path().join("schedstat")).ok()?));
-        Ok(Duration::from_nanos(all.sum()))
+        self.running.as_ref().context("no broker")?.cpu_time()
     }
 
     /// The broker's CPU time while `work` runs, in microseconds for each event.

@@ -1,15 +1,17 @@
 //! `/ws`: any number of requests, feeds and subscriptions on one WebSocket. The native protocol has
 //! the same commands.
 
-use std::sync::atomic::Ordering::Relaxed;
+mod feeds;
+mod wills;
 
 use foldhash::{HashMap, HashSet};
-use millrace_core::{Answer, ApiError, ConsumerId, ErrorCode, FeedId, Name, Request};
+use millrace_core::{Answer, ApiError, ConsumerId, ErrorCode, Name, Request};
 use millrace_protocol::native::{Head, WholeEvent};
 use slab::Slab;
 
+use self::feeds::{Editing, OpenFeed};
 use super::websocket::{BINARY_ERROR, Subprotocol};
-use super::{Attachment, Context, Core};
+use super::{Attachment, Context, Core, Flow};
 use crate::api::{self, AnswerKind, Format, Framing, Op};
 use crate::auth::Credential;
 use crate::transport::Transport;
@@ -24,8 +26,10 @@ pub(crate) struct Multiplexed {
     framing: Framing,
     /// The unanswered requests. The key is the request's tag.
     pending: Slab<Pending>,
-    /// The open feeds, by the id that the client gave each.
+    /// The open feeds and demands, by the id that the client gave each.
     feeds: HashMap<i64, OpenFeed>,
+    /// A command whose watch list takes several turns to read. No other is read meanwhile.
+    editing: Option<Box<Editing>>,
     /// One stream of deliveries for each `clientId` that has subscribed on this socket, with the id of
     /// the subscribe that opened it.
     streams: HashMap<Name, (ConsumerId, i64)>,
@@ -33,24 +37,30 @@ pub(crate) struct Multiplexed {
     subscribing: HashSet<Name>,
     /// The changes that answers have called for. They wait until the core is not running.
     stream_changes: Vec<StreamChange>,
-    /// How many messages with the op `request` wait for their reply.
-    awaiting_reply: usize,
+    /// How many messages with the op `request` or `update` are unanswered. They take no credit while they wait.
+    waiting_count: usize,
     /// The expiry that the client was last warned of.
     warned_of: Option<u64>,
-}
-
-struct OpenFeed {
-    id: FeedId,
-    memory_bytes: usize,
-    /// In the native protocol, the head of the last event that it was sent.
-    head: Option<Box<Head>>,
 }
 
 struct Pending {
     /// The message's `id`. A message without one is answered only if it fails.
     id: Option<i64>,
     kind: AnswerKind,
-    on_success: Option<StreamChange>,
+    sequel: Sequel,
+}
+
+/// What there is to do when a request is answered.
+enum Sequel {
+    Nothing,
+    /// If it has succeeded.
+    Stream(StreamChange),
+    /// If it has failed, the feed with this id is not open.
+    Feed(i64),
+    /// The update has taken so much memory while it waited.
+    Update(usize),
+    /// If it has succeeded, the topic has none of the connection's first so many wills.
+    Withdrawal(Name, u64),
 }
 
 enum StreamChange {
@@ -68,6 +78,10 @@ impl Subprotocol for Multiplexed {
         let error = ApiError::parameter(BINARY_ERROR);
         cx.observe_error(&error, false);
         self.answer_now(None, Err(error), cx);
+    }
+
+    fn read_kept(&mut self, cx: &mut Context<'_, impl Transport>, core: &mut Core) -> Flow {
+        if self.editing.is_some() { self.continue_editing(cx, core) } else { Flow::NeedsInput }
     }
 
     fn on_resume(&mut self, cx: &mut Context<'_, impl Transport>, core: &mut Core) {
@@ -98,20 +112,26 @@ impl Subprotocol for Multiplexed {
         answer: Result<Answer, ApiError>,
         cx: &mut Context<'_, impl Transport>,
     ) {
-        let Pending { id, kind, on_success } = self.pending.remove(tag as usize);
-        match on_success {
-            Some(change) if answer.is_ok() => {
+        let Pending { id, kind, sequel } = self.pending.remove(tag as usize);
+        match (sequel, answer.is_ok()) {
+            (Sequel::Stream(change), true) => {
                 self.stream_changes.push(change);
                 cx.shard.schedule(cx.conn);
             }
-            Some(StreamChange::Open(client, _)) => _ = self.subscribing.remove(&client),
-            Some(StreamChange::Close(_)) | None => {}
-        }
-        match (&kind, id) {
-            (AnswerKind::Plain, Some(feed)) if answer.is_err() => _ = self.remove_feed(feed, cx),
-            (AnswerKind::RequestReply, _) => self.awaiting_reply -= 1,
+            (Sequel::Stream(StreamChange::Open(client, _)), false) => {
+                _ = self.subscribing.remove(&client)
+            }
+            (Sequel::Feed(feed), false) => _ = self.remove_feed(feed, cx),
+            (Sequel::Update(bytes), _) => {
+                self.waiting_count -= 1;
+                cx.release_memory(bytes);
+            }
+            (Sequel::Withdrawal(topic, will_count), true) => {
+                wills::on_withdrawn(&topic, will_count, cx)
+            }
             _ => {}
         }
+        self.waiting_count -= usize::from(matches!(kind, AnswerKind::RequestReply));
         let (config, is_awaited) = (cx.config, id.is_some() || answer.is_err());
         cx.write(|out| api::ws_answer(out, self.framing, config, id, &kind, answer));
         if is_awaited {
@@ -148,16 +168,17 @@ impl Subprotocol for Multiplexed {
 
 impl Multiplexed {
     pub(super) fn new(framing: Framing) -> Self {
-        let (pending, feeds, streams, subscribing, stream_changes, awaiting_reply, warned_of) =
+        let (pending, feeds, streams, subscribing, stream_changes, waiting_count, warned_of) =
             Default::default();
         Self {
             framing,
             pending,
             feeds,
+            editing: None,
             streams,
             subscribing,
             stream_changes,
-            awaiting_reply,
+            waiting_count,
             warned_of,
         }
     }
@@ -213,35 +234,25 @@ impl Multiplexed {
     ) -> Result<(), ApiError> {
         match op {
             Op::Request(request, kind) => {
-                let on_success = self.admit(id, &request)?;
-                let tag = self.pending.insert(Pending { id, kind, on_success });
+                let sequel = self.admit(id, &request)?.map_or(Sequel::Nothing, Sequel::Stream);
+                let tag = self.pending.insert(Pending { id, kind, sequel });
                 cx.submit(tag as u64, bytes, request, core);
             }
-            Op::Feed { id: feed, request } => {
-                let what = "feeds (millrace.connection.feeds.max)";
-                let max = cx.config.connection_feeds_max.load(Relaxed);
-                check_limit(self.feeds.len(), max, what)?;
-                if self.feeds.contains_key(&feed) {
-                    let message = "id names a feed that is open; cancel that first";
-                    return Err(ApiError::new(ErrorCode::Conflict, message));
-                }
-                let memory_bytes = cx.admit_feed(&request, core)?;
-                let tag =
-                    self.pending.insert(Pending { id, kind: AnswerKind::Plain, on_success: None });
-                let format = Format::Multiplexed { feed, framing: self.framing };
-                let opened = cx.open_feed(tag as u64, bytes, format, *request, core);
-                self.feeds.insert(feed, OpenFeed { id: opened, memory_bytes, head: None });
-                // The socket counts as a reader only from its first feed or subscription on.
-                cx.transport.shape(cx.conn.id, true);
+            Op::Feed { id: feed, request, subjects } => {
+                self.start_feed(feed, request, subjects, bytes, cx, core)?
             }
+            Op::Update { feed, subjects, interval_ms } => {
+                self.start_update(id, feed, (subjects, interval_ms), cx, core)?
+            }
+            Op::Demand { id: feed, topic } => self.open_demand(feed, topic, cx, core)?,
+            Op::Will(will) => self.leave_will(id, *will, bytes, cx, core)?,
+            Op::Withdraw { topic } => self.withdraw_wills(id, topic, bytes, cx, core),
             Op::Cancel { feed } if let Some(stream) = self.remove_stream(feed) => {
                 core.hang_up(stream);
                 self.answer_now(id, Ok(Answer::Count(1)), cx);
             }
             Op::Cancel { feed } => {
-                let unknown =
-                    || ApiError::new(ErrorCode::UnknownFeed, "feed names none that is open");
-                core.close_feed(self.remove_feed(feed, cx).ok_or_else(unknown)?);
+                core.close_feed(self.remove_feed(feed, cx).ok_or_else(ApiError::unknown_feed)?);
                 self.answer_now(id, Ok(Answer::Count(1)), cx);
             }
             Op::Auth { token } => {
@@ -257,12 +268,6 @@ impl Multiplexed {
             }
         }
         Ok(())
-    }
-
-    fn remove_feed(&mut self, id: i64, cx: &mut Context<'_, impl Transport>) -> Option<FeedId> {
-        let feed = self.feeds.remove(&id)?;
-        cx.release_memory(feed.memory_bytes);
-        Some(feed.id)
     }
 
     /// In the native protocol, a stream of deliveries can be cancelled like a feed.
@@ -286,6 +291,14 @@ impl Multiplexed {
         });
     }
 
+    fn check_waiting(&self) -> Result<(), ApiError> {
+        check_limit(
+            self.waiting_count,
+            REQUESTS_WAITING_MAX,
+            "requests waiting for a reply, or updates waiting for their feeds",
+        )
+    }
+
     /// Counts a request against the socket's limits. Returns the change that its success calls for.
     fn admit(
         &mut self,
@@ -307,9 +320,8 @@ impl Multiplexed {
                 Some(StreamChange::Close(client.clone()))
             }
             Request::RequestReply { .. } => {
-                let what = "requests waiting for a reply";
-                check_limit(self.awaiting_reply, REQUESTS_WAITING_MAX, what)?;
-                self.awaiting_reply += 1;
+                self.check_waiting()?;
+                self.waiting_count += 1;
                 None
             }
             _ => None,

@@ -7,30 +7,31 @@
 //! the feed have caught up. Its initial state waits until the mirror is current, since only then is it
 //! known whether a snapshot is complete.
 
+mod pages;
+mod updates;
+
 use std::mem;
 use std::sync::Arc;
 
-use millrace_wal::StoredEvent;
-
+use self::updates::Updates;
 use super::catch_up::CatchUpQueue;
+use super::demand_reports::DemandReports;
 use super::failover::FailoverResume;
 use super::fan_out::FanOut;
 use super::fanout_group::LiveReader;
 use super::lane::LaneKey;
 use super::phase::Phase;
 use super::readers::Readers;
+use super::rewrite::Rewrites;
 use super::stale::StaleMirrors;
 use super::timing::FeedTiming;
 use crate::access::{View, forbidden};
-use crate::feed::{FeedPosition, UnsyncedEpoch};
-use crate::message::{
-    Command, Context, FeedStart, Interest, Page, PageCursor, PageEnd, PageError, PageRequest,
-    ResumeFrom, ReturnTo,
-};
+use crate::feed::FeedPosition;
+use crate::message::{Command, Context, FeedStart, Interest, PageCursor, ResumeFrom, ReturnTo};
 use crate::timers::Timers;
 use crate::{
-    Answer, ApiError, Caller, ClientSink, ConnectionId, ErrorCode, EventBatch, FeedCursor, FeedId,
-    FeedNotice, FeedRequest, InitialState, LogId, Millis, RequestId, Resync, StateOptions,
+    Answer, ApiError, Caller, ClientSink, ConnectionId, FeedCursor, FeedId, FeedNotice,
+    FeedRequest, InitialState, LogId, Millis, RequestId, Resync, StateOptions, SubjectList,
 };
 
 /// The parts that all feeds of a shard share, and that each borrows in turn.
@@ -39,6 +40,8 @@ pub(super) struct Shared<Tag> {
     pub(super) catch_up: CatchUpQueue,
     pub(super) timers: Timers<FeedId>,
     pub(super) stale: StaleMirrors,
+    pub(super) rewrites: Rewrites,
+    pub(super) demand: DemandReports,
 }
 
 /// Whether a feed continues after a call.
@@ -55,9 +58,9 @@ pub(super) struct Feed<Tag> {
     conn: ConnectionId,
     tag: Tag,
     interest: Arc<Interest>,
-    conflates: bool,
     state: StateOptions,
-    asks_for_snapshot: bool,
+    /// What it has asked for, which subjects that are added to it get too.
+    initial: InitialState,
     /// True from opening with a cursor until the feed is live or resyncs.
     is_resuming: bool,
     /// True from a `stale` notice until the next `live`.
@@ -70,6 +73,8 @@ pub(super) struct Feed<Tag> {
     timing: Option<Box<FeedTiming>>,
     /// Set in a cluster.
     failover: Option<Box<FailoverResume>>,
+    /// Set once the feed has been sent an update.
+    updates: Option<Box<Updates>>,
 }
 
 impl<Tag: Copy> Feed<Tag> {
@@ -80,7 +85,7 @@ impl<Tag: Copy> Feed<Tag> {
         (conn, tag): (ConnectionId, Tag),
         request: FeedRequest,
         (caller, view): (&Caller, Option<View>),
-        fan_out: &mut FanOut<Tag>,
+        shared: &mut Shared<Tag>,
         cx: &mut Context,
     ) -> Self {
         let logs = cx.placement.logs_holding(&request.topics);
@@ -94,8 +99,19 @@ impl<Tag: Copy> Feed<Tag> {
         let (phase, positions) = Phase::opening(request_id, &request, &logs, offsets.is_some());
 
         let (conflates, is_resuming) = (request.conflates(), request.after.is_some());
-        let FeedRequest { topics, selection, initial, state, .. } = request;
-        let mut interest = Arc::new(Interest { topics, selection, view });
+        shared.rewrites.open(id, &request);
+        // A feed with an interval fetches its events itself.
+        let wants_live_states =
+            request.interval_ms == 0 && (request.conflate || request.options.delta);
+        let FeedRequest { topics, mut selection, initial, initial_only, state, options, .. } =
+            request;
+        selection.subjects = selection.subjects.as_ref().map(SubjectList::distinct);
+        let mut interest =
+            Arc::new(Interest { topics, selection, view, conflates, options, wants_live_states });
+        if !initial_only {
+            shared.demand.report(id, &interest, true, cx);
+        }
+        let fan_out = &mut shared.fan_out;
         let lane = LaneKey::new(&interest, caller, conn);
         let readers = Readers::new(&logs, &mut interest, lane, fan_out, &cx.stats);
         let needs_whole_snapshot = initial.snapshot && !is_resuming && !state.is_partial;
@@ -116,8 +132,7 @@ impl<Tag: Copy> Feed<Tag> {
             conn,
             tag,
             interest,
-            conflates,
-            asks_for_snapshot: initial.snapshot,
+            initial,
             state,
             is_resuming,
             is_stale: false,
@@ -126,12 +141,16 @@ impl<Tag: Copy> Feed<Tag> {
             generation: 0,
             timing,
             failover,
+            updates: None,
         }
     }
 
     /// Removes the feed from the shared parts.
     pub(super) fn close(mut self, shared: &mut Shared<Tag>, cx: &mut Context) {
         self.stop_readers(shared);
+        self.refuse_updates(cx);
+        shared.rewrites.close(self.id);
+        shared.demand.report(self.id, &self.interest, false, cx);
         self.readers.close(&mut shared.fan_out, cx);
         if let Some(timing) = &mut self.timing {
             timing.cancel(self.id, &mut shared.timers);
@@ -139,6 +158,16 @@ impl<Tag: Copy> Feed<Tag> {
         if let Phase::Opening(opening) = self.phase {
             cx.answer(ReturnTo::ClientRouter(cx.shard, opening.request_id), Ok(Answer::Opened));
         }
+    }
+
+    /// What the feed wants for as long as it is open, or `None` if it only fetches a snapshot.
+    pub(super) fn lasting_interest(&self) -> Option<&Arc<Interest>> {
+        let next = if let Phase::Opening(opening) = &self.phase {
+            opening.next.as_ref().ok()
+        } else {
+            None
+        };
+        (!next.unwrap_or(&self.phase).is_snapshot_only()).then_some(&self.interest)
     }
 
     /// Handles a log's report of where the feed starts.
@@ -168,77 +197,6 @@ impl<Tag: Copy> Feed<Tag> {
             _ => {}
         }
         self.finish_phase(log, position.unwrap_or_default(), true, shared, cx, out)
-    }
-
-    /// The request for the next page of a reader that is behind.
-    pub(super) fn page_request(
-        &self,
-        log: LogId,
-        bytes_max: usize,
-        fan_out: &FanOut<Tag>,
-        cx: &Context,
-    ) -> PageRequest {
-        PageRequest {
-            watcher: self.readers.watcher(log, fan_out, cx),
-            feed: self.id,
-            conn: self.conn,
-            generation: self.generation,
-            interest: Arc::clone(&self.interest),
-            conflates: self.conflates,
-            state: self.state,
-            asks_for_snapshot: self.asks_for_snapshot,
-            page_cursor: self.readers.page_cursor(log),
-            bytes_max,
-        }
-    }
-
-    pub(super) fn on_page(
-        &mut self,
-        Page { request, log, found, unsynced, head }: Page,
-        shared: &mut Shared<Tag>,
-        cx: &Context,
-        out: &mut impl ClientSink<Tag>,
-    ) -> Status {
-        if request.generation != self.generation {
-            return Status::Open;
-        }
-        let (page_cursor, now) = (request.page_cursor, cx.now.steady);
-        let (mut events, page_end) = match found {
-            Ok(found) => found,
-            Err(PageError::Resync(_)) if self.phase.is_snapshot_only() => {
-                let message = "a topic was deleted meanwhile; ask again";
-                return self.fail(ApiError::new(ErrorCode::Conflict, message), out);
-            }
-            Err(PageError::Resync(reason)) => return self.resync(reason, shared, cx, out),
-            Err(PageError::Refused(error)) => return self.fail(error, out),
-        };
-        if let Some(failover) = &self.failover {
-            failover.drop_received(log, &mut events);
-        }
-        if !events.is_empty() {
-            self.send_page(&events, unsynced, out);
-            cx.stats.feed_events.add(events.len());
-            if let Some(timing) = &mut self.timing {
-                timing.on_page_sent(self.readers.index_of(log), now);
-            }
-        }
-        if let Some(failover) = &mut self.failover {
-            failover.on_sent(&events);
-            if head.is_some_and(|head| !failover.on_head(log, &head, now)) {
-                return self.resync(Resync::OtherHistory, shared, cx, out);
-            }
-        }
-        match (page_end, &self.phase) {
-            (PageEnd::Partway, _) => self.queue_read(log, page_cursor, shared),
-            (PageEnd::Head, Phase::Live) => self.go_live(log, page_cursor.at, shared),
-            (PageEnd::End, Phase::Live) => self.read_from(log, page_cursor.at, now, shared),
-            (PageEnd::Head | PageEnd::End, _) => {
-                let is_at_head = page_end == PageEnd::Head;
-                return self.finish_phase(log, page_cursor.at, is_at_head, shared, cx, out);
-            }
-        }
-        self.schedule(shared);
-        Status::Open
     }
 
     /// Records that the fan-out has sent the feed events.
@@ -278,8 +236,10 @@ impl<Tag: Copy> Feed<Tag> {
             }
         }
         let is_live = self.phase.is_live();
+        // A cursor would cover an event that is kept back.
+        let may_notify = || out.has_room(self.conn) && !shared.rewrites.is_holding_back(self.id);
         let timing = self.timing.as_mut().expect("only a feed with timing has a timer");
-        if let Some(notice) = timing.on_timer(is_live, now, || out.has_room(self.conn)) {
+        if let Some(notice) = timing.on_timer(is_live, now, may_notify) {
             out.notice(self.conn, self.tag, notice(self.cursor(&shared.fan_out)));
         }
         self.schedule(shared);
@@ -293,7 +253,7 @@ impl<Tag: Copy> Feed<Tag> {
         cx: &mut Context,
         out: &mut impl ClientSink<Tag>,
     ) -> Status {
-        let Interest { topics, selection, view: old_view } = &*self.interest;
+        let Interest { topics, selection, view: old_view, .. } = &*self.interest;
         let view = match caller.feed_view(topics, selection.subject.as_ref()) {
             Ok(view) if view == *old_view => return Status::Open,
             Ok(view) => view,
@@ -302,8 +262,9 @@ impl<Tag: Copy> Feed<Tag> {
         if matches!(self.phase, Phase::Opening(_)) || self.phase.is_snapshot_only() {
             return self.fail(forbidden("your rights have just changed; ask again"), out);
         }
-        self.interest =
-            Arc::new(Interest { topics: topics.clone(), selection: selection.clone(), view });
+        let new = Arc::new(Interest { view, ..(*self.interest).clone() });
+        shared.demand.report(self.id, &mem::replace(&mut self.interest, new), false, cx);
+        shared.demand.report(self.id, &self.interest, true, cx);
         self.stop_readers(shared);
         let lane = LaneKey::new(&self.interest, caller, self.conn);
         self.readers.regroup(&mut self.interest, lane, &mut shared.fan_out, cx);
@@ -318,9 +279,14 @@ impl<Tag: Copy> Feed<Tag> {
             return true;
         }
         let positions = self.readers.positions(self.id, &shared.fan_out);
-        let Some(positions) = positions.filter(|_| self.phase.is_live()) else { return false };
+        let Some(positions) =
+            positions.filter(|_| self.phase.is_live() && !shared.rewrites.is_holding_back(self.id))
+        else {
+            return false;
+        };
         self.stop_readers(shared);
         self.generation = self.generation.wrapping_add(1);
+        self.updates.iter_mut().for_each(|updates| updates.keep_logs(&logs));
         self.readers.relocate(&logs, &mut self.interest, &mut shared.fan_out, cx);
         self.timing.iter_mut().for_each(|timing| timing.set_readers(logs.len()));
         for log in logs {
@@ -392,6 +358,10 @@ impl<Tag: Copy> Feed<Tag> {
                 out.notice(self.conn, self.tag, FeedNotice::Live(self.cursor(&shared.fan_out)));
                 return Status::Ended;
             }
+            Phase::InitialState { .. } if self.added_interest().is_some() => {
+                self.finish_adding(shared, cx, out);
+                return Status::Open;
+            }
             Phase::InitialState { .. } => Phase::Recovering,
             Phase::Recovering | Phase::Live => Phase::Live,
         };
@@ -401,11 +371,7 @@ impl<Tag: Copy> Feed<Tag> {
             return Status::Open;
         }
         if self.phase.is_live() {
-            if shared.stale.affects(&self.interest.topics) {
-                self.notify_stale(out);
-            } else {
-                self.notify_live(now, &shared.fan_out, out);
-            }
+            self.notify_live_or_stale(now, shared, out);
             cx.stats.feeds_resumed.add(mem::take(&mut self.is_resuming).into());
         }
         // The other readers have waited, and their channels may have sent on without them.
@@ -455,6 +421,8 @@ impl<Tag: Copy> Feed<Tag> {
         out.notice(self.conn, self.tag, FeedNotice::Resync(reason));
         self.stop_readers(shared);
         self.generation = self.generation.wrapping_add(1);
+        shared.rewrites.reset(self.id);
+        self.updates.iter_mut().for_each(|updates| updates.cancel_adding());
         if let Some(failover) = &mut self.failover {
             **failover = FailoverResume::default();
         }
@@ -510,21 +478,21 @@ impl<Tag: Copy> Feed<Tag> {
     }
 
     fn is_within_interval(&self, log: LogId, now: Millis) -> bool {
-        self.timing.as_ref().is_some_and(|it| it.interval_end(self.readers.index_of(log)) > now)
+        self.timing.as_ref().is_some_and(|it| {
+            it.has_interval() && it.interval_end(self.readers.index_of(log)) > now
+        })
     }
 
-    fn send_page(
-        &self,
-        events: &[StoredEvent],
-        unsynced: Option<UnsyncedEpoch>,
+    fn notify_live_or_stale(
+        &mut self,
+        now: Millis,
+        shared: &Shared<Tag>,
         out: &mut impl ClientSink<Tag>,
     ) {
-        let (kind, is_in_snapshot) = self.phase.event_kind();
-        let received = self.failover.as_ref().filter(|it| it.is_ahead()).map(|it| it.received());
-        let batch =
-            EventBatch { is_in_snapshot, unsynced, received, ..self.interest.batch(events, kind) };
-        out.begin_events();
-        out.events(self.conn, self.tag, batch, 0);
+        match shared.stale.affects(&self.interest.topics) {
+            true => self.notify_stale(out),
+            false => self.notify_live(now, &shared.fan_out, out),
+        }
     }
 
     fn notify_live(&mut self, now: Millis, fan_out: &FanOut<Tag>, out: &mut impl ClientSink<Tag>) {
