@@ -89,7 +89,10 @@ impl Allowance {
     }
 
     pub(super) fn is_over<Tag>(&self, stats: &Stats, out: &impl ClientSink<Tag>) -> bool {
-        let work = stats.work.get();
+        self.is_over_at(stats.work.get(), out)
+    }
+
+    fn is_over_at<Tag>(&self, work: u64, out: &impl ClientSink<Tag>) -> bool {
         work >= self.ends_at && work >= self.ends_at + work_of_sends(out.pending_sends()) as u64
     }
 
@@ -155,7 +158,7 @@ impl<Tag: Copy> FanoutGroup<Tag> {
         let (first, end) =
             (events[0].mark().position, FeedPosition::after(&events[events.len() - 1]));
         let bytes: usize = events.iter().map(|event| event.json_len()).sum();
-        let mut sent = 0;
+        let (mut sent, mut work, mut shared_work) = (0, stats.work.get(), 0);
         out.begin_events();
         while let Some((feed, reader)) = self.live.at_mut(self.served) {
             let skip = match reader.from.position() {
@@ -197,7 +200,11 @@ impl<Tag: Copy> FanoutGroup<Tag> {
                     self.served += 1;
                 }
             }
-            if allowance.is_over(stats, out) {
+            // The costliest reader has paid for what the others share, such as deltas or compressed bytes. A later
+            // step must do that again, so this one goes on for at least as long as it took.
+            let before = std::mem::replace(&mut work, stats.work.get());
+            shared_work = shared_work.max(work - before);
+            if allowance.is_over_at(work.saturating_sub(2 * shared_work), out) {
                 break;
             }
         }
