@@ -114,13 +114,13 @@ function paint() {
   hasNewTiles = false;
   const board = find("#board");
   let next = board.firstElementChild;
-  for (const { element } of [...tiles.values()].sort((a, b) => (a.symbol < b.symbol ? -1 : 1))) {
+  const sorted = [...tiles.values()].sort((a, b) => (a.symbol < b.symbol ? -1 : 1));
+  for (const { element } of sorted) {
     if (element === next) next = element.nextElementSibling;
     else board.insertBefore(element, next);
   }
   watchList.suggest(tiles.keys());
-  const [first] = tiles.values();
-  if (first && book.symbol === undefined) select(first);
+  if (sorted.length > 0 && book.symbol === undefined) select(sorted[0]);
 }
 
 /**

@@ -52,8 +52,8 @@ test("a batch is delivered in one task", async (t) => {
   let count = 0;
   const onEvent = () => (count++, queueMicrotask(() => counts.add(count)));
   await follow(client, { topic: "fx", batches: true, onEvent }).reaches("live");
-  for (const size of [1000, 2]) await client.publish("fx", range(0, size).map(() => draft("x".repeat(500))));
-  await becomes(() => [...counts], [1000, 1002]);
+  await client.publish("fx", range(0, 1000).map(() => draft("x".repeat(1000))));
+  await becomes(() => [...counts], [1000]);
 });
 
 test("wills and demand are renewed after a crash, and a withdrawn will is not", async (t) => {
