@@ -65,6 +65,12 @@ def test_messages_on_the_websocket_are_as_described(start):
         exchange("error", "ack", deliveryId="unknown")
         exchange("ok", "unsubscribe", id=8, clientId="c")
         exchange("ok", "auth", id=9, token="t")
+        exchange("ok", "cancel", id=11, feed=5)
+        exchange("ok", "will", id=12, topic="fx", event=event, stale=True, heartbeat=60000)
+        exchange("ok", "withdraw", id=13, topic="fx")
+        exchange("live", "feed", id=14, topic="fx", subjects=["A"], fields="bid,ask", delta=True, batches=True)
+        exchange("wanted", "demand", id=15, topic="fx")
+        exchange("unwanted", "update", id=16, feed=14, remove=["A"], interval=10)
     backend = ["eventmesh.storage.type=kafka", f"kafka.bootstrap.servers=127.0.0.1:{free_port()}"]
     alone = start(*backend, "millrace.data.dir=alone")
     with connect(f"{alone.traffic.replace('http', 'ws')}/ws", proxy=None) as socket:

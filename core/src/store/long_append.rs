@@ -25,6 +25,9 @@ const SHORT_BYTES_MAX: usize = 512 << 10;
 /// How many events are looked up or announced between two looks at the slice.
 const STEP_EVENTS: usize = 32;
 
+/// The work of adding an event to the size that its batch reserves.
+const SIZING_WORK: usize = 5;
+
 pub(super) struct LongAppend {
     /// A [`Write::Publish`].
     write: Write,
@@ -183,7 +186,7 @@ impl Store {
             Stage::LookingUp => {
                 appender.check_log(cx)?;
                 let new = || (0..events.len()).filter(|index| is_new(lookups, *index));
-                let new_count = new().count();
+                let new_count = if lookups.is_empty() { events.len() } else { new().count() };
                 *event_count = events.len();
                 if new_count == 0 {
                     cx.stats.duplicates.add(events.len());
@@ -193,6 +196,7 @@ impl Store {
                 *flags = appender.plan(name, (events, new_events()), new_count, *progress, cx)?;
                 let topic = appender.reserve(name, caller.name(), new_events(), cx)?;
                 appender.topics.spend_rate(topic, new_count);
+                cx.stats.charge(SIZING_WORK * new_count);
                 (*stage, *done) = (Stage::Appending { topic, new_count }, 0);
             }
             Stage::Appending { topic, new_count } if stored.len() < *new_count => {
