@@ -119,6 +119,9 @@ impl SmallDisk {
         // This segment size gives the default reserve, which must also cover the new file that a
         // start creates.
         disk.launcher = disk.launcher.set("millrace.wal.segment.size=16MiB");
+        // btrfs counts rewritten blocks only at a commit, so it may end up some MiB below the margin.
+        // Removing the ballast has to bring it above that again.
+        fs::write(&disk.ballast, vec![1; (3 << 20) + margin / 4]).unwrap();
         let spacer = disk.root.join("spacer");
         fs::write(&spacer, vec![1; margin + (8 << 20)]).unwrap();
         fill(&disk.root.join("filler"));
